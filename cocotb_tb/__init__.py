@@ -1,0 +1,1 @@
+"""Verilator under cocotb: regressions against independent models, and stuck-at injection."""

@@ -1,0 +1,147 @@
+"""The bit-parallel machine that all fast simulation runs on.
+
+Its memory is an array of planes, called rows. A program is a table of steps, each
+`(target row, left row, right row, truth table)`, where bit `2 * left + right` of the truth table
+is the result. One branch-free step covers every two-input function, so the loop never mispredicts.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stuckat.gates.bits import WORDS, Words
+from stuckat.gates.jit import Array, Flow, Kernel, Value
+from stuckat.gates.netlist import Netlist
+
+Step = tuple[int, int, int, int]
+Program = NDArray[np.int32]  # (steps, 4)
+
+ZERO, ONE, COPY, NOT = 0b0000, 0b1111, 0b1100, 0b0011  # these read at most the left row
+AND, OR, XOR, AND_NOT = 0b1000, 0b1110, 0b0110, 0b0100
+
+# How a kind of gate combines its pins, and what then inverts the result.
+_OPERATIONS = {
+    "zero": (ZERO, 0),
+    "one": (ONE, 0),
+    "buf": (COPY, 0),
+    "not": (COPY, ONE),
+    "and": (AND, 0),
+    "nand": (AND, ONE),
+    "or": (OR, 0),
+    "nor": (OR, ONE),
+    "xor": (XOR, 0),
+    "xnor": (XOR, ONE),
+}
+_TRUTH_MASKS = np.array(
+    [[-(truth >> bit & 1) for bit in range(4)] for truth in range(16)], dtype=np.int64
+)
+
+
+def gate_steps(kind: str, target: int, pins: Sequence[int]) -> list[Step]:
+    """Compute one gate into row `target`, which must not be one of the rows in `pins`."""
+    if kind == "input":
+        return []
+    truth, invert = _OPERATIONS[kind]
+    left, *others = pins or [target]
+    steps = []
+    for right in others[:-1]:  # a wide gate accumulates in its own row
+        steps.append((target, left, right, truth))
+        left = target
+    return [*steps, (target, left, others[-1] if others else left, truth ^ invert)]
+
+
+def as_program(steps: Sequence[Step]) -> Program:
+    return np.array(steps, dtype=np.int32).reshape(-1, 4)
+
+
+def reuse_rows(netlist: Netlist) -> NDArray[np.int32]:
+    """Give each net a row, handing a row on once its net's last reader has run.
+
+    A few hundred rows then serve thousands of gates, and stay in the CPU's cache. The choice
+    holds for any subset of the gates, run in order. Input bit `n` keeps row `n`.
+    """
+    rows = list(range(netlist.input_bits))
+    kept = {*rows, *netlist.output_nets}
+    free: list[int] = []
+    used = len(rows)
+    for gate in range(netlist.input_bits, len(netlist)):
+        if not free:
+            free.append(used)
+            used += 1
+        rows.append(free.pop())
+        for net in dict.fromkeys(netlist.fanin[gate]):
+            if netlist.readers[net][-1][0] == gate and net not in kept:
+                free.append(rows[net])
+    return np.array(rows, dtype=np.int32)
+
+
+def new_rows(*shape: int) -> Words:
+    """Give zeroed planes, `(*shape, WORDS)`, that start on a cache line."""
+    size = int(np.prod(shape)) * WORDS
+    raw = np.zeros(size + 8, np.uint64)
+    start = -raw.ctypes.data % 64 // 8
+    return raw[start : start + size].reshape(*shape, WORDS)
+
+
+@Kernel
+def _run(
+    flow: Flow,
+    masks: Array,
+    program: Array,
+    steps: Value,
+    memory: Array,
+    passes: Value,
+    inputs: Array,
+    input_rows: Value,
+    outputs: Array,
+    output_rows: Array,
+    output_count: Value,
+) -> None:
+    with flow.each(passes) as turn:
+        with flow.each(input_rows) as row:
+            (memory + row * WORDS).store(
+                (inputs + (turn * input_rows + row) * WORDS).vectors(WORDS)
+            )
+        with flow.each(steps) as index:
+            target, left, right, truth = (program.as_int32()[index * 4 + at] for at in range(4))
+            t00, t01, t10, t11 = (masks[truth * 4 + bit].broadcast() for bit in range(4))
+            results = []
+            for a, b in zip(
+                (memory + left * WORDS).vectors(WORDS),
+                (memory + right * WORDS).vectors(WORDS),
+                strict=True,
+            ):
+                low, high = t00 ^ (b & (t00 ^ t01)), t10 ^ (b & (t10 ^ t11))
+                results.append(low ^ (a & (low ^ high)))
+            (memory + target * WORDS).store(results)
+        with flow.each(output_count) as index:
+            source = memory + output_rows.as_int32()[index] * WORDS
+            (outputs + (turn * output_count + index) * WORDS).store(source.vectors(WORDS))
+
+
+class Machine:
+    """A program with its memory, for one thread. Rows keep their values between passes."""
+
+    def __init__(self, program: Program, rows: int, outputs: Sequence[int] = ()) -> None:
+        self.memory = new_rows(rows)
+        self._program = np.ascontiguousarray(program, dtype=np.int32)
+        self._outputs = np.array(outputs, dtype=np.int32)
+        assert max(self._program[:, :3].max(initial=0), self._outputs.max(initial=0)) < rows
+
+    def run(self, inputs: Words, outputs: Words | None = None) -> Words:
+        """For each of `inputs`, (passes, rows, WORDS): load the first rows, and run the program.
+
+        Returns the output rows after each pass, (passes, outputs, WORDS), in `outputs` if given.
+        """
+        passes, input_rows, _ = inputs.shape
+        if outputs is None:
+            outputs = new_rows(passes, len(self._outputs))
+        assert input_rows <= len(self.memory)
+        assert outputs.shape == (passes, len(self._outputs), WORDS)
+        _run(
+            *(_TRUTH_MASKS, self._program, len(self._program), self.memory),
+            *(passes, inputs, input_rows),
+            *(outputs, self._outputs, len(self._outputs)),
+        )
+        return outputs

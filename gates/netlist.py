@@ -1,0 +1,119 @@
+"""A circuit as flat arrays of gates.
+
+Gate `n` drives net `n`, so one number names both. The input bits come first, as gates of kind
+"input", in port order and least significant bit first. Every other gate follows all that it reads.
+
+    kinds[n]     "and", "not", ...
+    fanin[n]     the nets on its pins, in pin order
+    stage_of[n]  an index into `stages`
+
+A *vector* is one value for all input bits, in that order; output bits are numbered the same way.
+"""
+
+import functools
+import json
+from dataclasses import dataclass
+
+from stuckat.core.errors import NetlistError
+from stuckat.core.files import digest
+
+# The least and the most pins that each kind of gate has.
+_MANY = 1 << 16
+PINS = {
+    **dict.fromkeys(("input", "zero", "one"), (0, 0)),
+    **dict.fromkeys(("buf", "not"), (1, 1)),
+    **dict.fromkeys(("and", "nand", "or", "nor", "xor", "xnor"), (2, _MANY)),
+}
+REVISION_DIGITS = 6
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Port:
+    name: str
+    nets: tuple[int, ...]  # least significant first
+    format: str | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.nets)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stage:
+    name: str  # the RTL instance path
+    source: str = ""  # file:line of its module
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Netlist:
+    unit: str
+    kinds: tuple[str, ...]
+    fanin: tuple[tuple[int, ...], ...]
+    stage_of: tuple[int, ...]
+    stages: tuple[Stage, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    def __post_init__(self) -> None:
+        # Generated code indexes memory with these numbers, and they may come from a file.
+        if not len(self.kinds) == len(self.fanin) == len(self.stage_of):
+            raise NetlistError(f"{self.unit}: the gate arrays differ in length")
+        for net, (kind, pins) in enumerate(zip(self.kinds, self.fanin, strict=True)):
+            if kind not in PINS or not PINS[kind][0] <= len(pins) <= PINS[kind][1]:
+                raise NetlistError(f"{self.unit}: n{net} is a {kind!r} gate with {len(pins)} pins")
+            if not all(0 <= pin < net for pin in pins):
+                raise NetlistError(f"{self.unit}: n{net} reads a net that does not precede it")
+        declared = [net for port in self.inputs for net in port.nets]
+        actual = [net for net, kind in enumerate(self.kinds) if kind == "input"]
+        if not declared or not declared == actual == list(range(len(actual))):
+            raise NetlistError(f"{self.unit}: the input ports must be the first nets, in order")
+        if not self.output_nets or not all(0 <= net < len(self) for net in self.output_nets):
+            raise NetlistError(f"{self.unit}: it needs outputs, each driven by one of its nets")
+
+    def __len__(self) -> int:
+        """Count the nets, inputs included."""
+        return len(self.kinds)
+
+    @functools.cached_property
+    def input_bits(self) -> int:
+        return sum(port.width for port in self.inputs)
+
+    @functools.cached_property
+    def output_nets(self) -> tuple[int, ...]:
+        return tuple(net for port in self.outputs for net in port.nets)
+
+    @property
+    def gate_count(self) -> int:
+        return len(self) - self.input_bits
+
+    @functools.cached_property
+    def readers(self) -> list[list[tuple[int, int]]]:
+        """For each net, the (gate, pin) pairs that read it."""
+        readers: list[list[tuple[int, int]]] = [[] for _ in self.kinds]
+        for gate, pins in enumerate(self.fanin):
+            for pin, net in enumerate(pins):
+                readers[net].append((gate, pin))
+        return readers
+
+    @functools.cached_property
+    def fanout(self) -> list[int]:
+        """For each net, how many pins and output bits read it."""
+        counts = [len(readers) for readers in self.readers]
+        for net in self.output_nets:
+            counts[net] += 1
+        return counts
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Hash the gates, their stages' names and the ports. IDs depend on it: never change it."""
+        stages = [self.stages[stage].name for stage in self.stage_of]
+        inputs, outputs = (
+            [(port.name, port.nets, port.format) for port in ports]
+            for ports in (self.inputs, self.outputs)
+        )
+        return digest(json.dumps([self.kinds, self.fanin, stages, inputs, outputs]))
+
+    @property
+    def name(self) -> str:
+        """The unit and its revision, such as `fma_bf16.3fa9c1`: the start of its faults' IDs."""
+        return f"{self.unit}.{self.digest[:REVISION_DIGITS]}"

@@ -1,0 +1,61 @@
+"""Vectors as CSV: a column per port, a row per vector, values in hex."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from stuckat.core.errors import TableError
+from stuckat.core.tables import read_columns
+from stuckat.gates.bits import BLOCK, Bits, from_ints, hex_digits, split_ports, to_ints
+from stuckat.gates.netlist import Netlist, Port
+from stuckat.gates.stimulus import Stimulus
+
+_HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
+_RESPELLED_NUMBER = re.compile(r"\d+([.,]\d+)?[eE][+-]\d+|\d+[.,]\d+")
+
+
+def _value(path: Path, line: int, port: Port, cell: str) -> int:
+    if not cell:
+        problem = "is empty; give it a hex value"
+    elif _RESPELLED_NUMBER.fullmatch(cell):
+        problem = (
+            f"holds {cell!r}, a decimal number; values are bit patterns in hex. A spreadsheet "
+            "does this to hex such as 3e80: write 0x3e80, or format the column as text"
+        )
+    elif not _HEX.fullmatch(cell):
+        problem = f"holds {cell[:40]!r}, which is not hex; write a bit pattern such as 0x3f"
+    elif int(cell, 16) >> port.width:
+        problem = f"holds {cell[:40]!r}, which is hex for more than its {port.width} bits"
+    else:
+        return int(cell, 16)
+    raise TableError(f"{path}, line {line}: column {port.name} {problem}")
+
+
+def _chunks(path: Path, netlist: Netlist) -> Iterator[Bits]:
+    ports = netlist.inputs
+    rows = read_columns(
+        path, [port.name for port in ports], ignored=[port.name for port in netlist.outputs]
+    )
+    while chunk := [
+        [_value(path, line, port, cell) for port, cell in zip(ports, cells, strict=True)]
+        for line, cells in itertools.islice(rows, BLOCK)
+    ]:
+        columns = zip(ports, zip(*chunk, strict=True), strict=True)
+        yield np.hstack([from_ints(values, port.width) for port, values in columns])
+
+
+def read_stimulus(path: Path, netlist: Netlist) -> Stimulus:
+    """Read vectors for a netlist's inputs. Columns that name its outputs are ignored."""
+    return Stimulus(_chunks(path, netlist), width=netlist.input_bits, origin=f"file {path.name}")
+
+
+def hex_rows(ports: Sequence[Port], bits: Bits) -> Iterator[tuple[str, ...]]:
+    """Spell vectors as a stimulus file does."""
+    columns = [
+        [f"{value:0{hex_digits(port.width)}x}" for value in to_ints(own)]
+        for port, own in split_ports(ports, bits)
+    ]
+    return zip(*columns, strict=True)

@@ -1,0 +1,1 @@
+"""The SystemVerilog units and their manifest, `units.toml`. This package holds no code."""

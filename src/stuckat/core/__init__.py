@@ -1,0 +1,1 @@
+"""What the stages share: errors, number formats, seeds, files, tables and progress."""

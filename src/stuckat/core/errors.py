@@ -1,0 +1,58 @@
+"""The errors that users see. The command line prints each as one message, without a traceback."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class StuckatError(Exception):
+    """Bad input, or something missing from the machine. The command line exits with 2."""
+
+
+class OptionError(StuckatError, ValueError):
+    """An argument is out of range or does not fit the others."""
+
+
+class UnknownNameError(StuckatError, LookupError):
+    """No unit, stage, layer or signature has this name."""
+
+
+class DatabaseError(StuckatError):
+    """A folder is not a database that this release can read."""
+
+
+class NetlistError(StuckatError):
+    """A design cannot be turned into gates that we can simulate."""
+
+
+class TableError(StuckatError):
+    """A CSV file cannot be read without guessing."""
+
+
+class ToolError(StuckatError):
+    """An outside program or package is missing, or failed."""
+
+
+class CheckFailedError(StuckatError):
+    """Two things that must agree do not. The command line exits with 1."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError:
+    """Build the error for a mistyped name: all the choices if they are few, else the nearest."""
+    choices = list(dict.fromkeys(known))
+    if not choices:
+        return UnknownNameError(f"unknown {kind} {name!r}; there are none to choose from")
+    if len(choices) <= 12:
+        return UnknownNameError(f"unknown {kind} {name!r}; choose from {', '.join(choices)}")
+    near = difflib.get_close_matches(name[:200], choices, n=3, cutoff=0)
+    return UnknownNameError(f"unknown {kind} {name!r}; the nearest are {', '.join(near)}")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raise `ToolError`, with the install command, unless every module can be imported."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ToolError(
+                f"this needs the package {module}; "
+                f'run `pip install ".[{extra}]"` in a clone of stuckat'
+            )

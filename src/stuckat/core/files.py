@@ -1,0 +1,104 @@
+"""Writing files and folders so that a crash leaves the old version or the new one, whole."""
+
+import ctypes
+import hashlib
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+
+def _sibling(path: Path) -> Path:
+    return path.with_name(f".{path.name}.stuckat-{secrets.token_hex(4)}")
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, and move it onto `path` if the block ends without an error."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _sibling(path)
+    try:
+        yield draft
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one system call, if this system and file system have one."""
+    if sys.platform not in ("linux", "darwin"):
+        return False
+    libc = ctypes.CDLL(None)
+    swap, working_folder = 2, -100  # RENAME_EXCHANGE and RENAME_SWAP are both 2; AT_FDCWD
+    old, new = os.fsencode(first), os.fsencode(second)
+    if hasattr(libc, "renameat2"):
+        return bool(libc.renameat2(working_folder, old, working_folder, new, swap) == 0)
+    return hasattr(libc, "renamex_np") and bool(libc.renamex_np(old, new, swap) == 0)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, and put it in place of `path` if the block ends without an error."""
+    path = path.resolve()
+    draft = _sibling(path)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in draft.iterdir():
+            if file.is_file() and not file.is_symlink() and os.access(file, os.W_OK):
+                _flush(file)
+        if not path.exists():
+            draft.rename(path)
+        elif not _exchange(draft, path):
+            # Killed between these renames, we leave the old folder whole under its hidden name.
+            old = path.rename(_sibling(path))
+            draft.rename(path)
+            shutil.rmtree(old)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def cache_root() -> Path:
+    """The folder for tools and builds: `$STUCKAT_CACHE`, or the user's cache folder."""
+    chosen = os.environ.get("STUCKAT_CACHE")
+    return Path(chosen).resolve() if chosen else platformdirs.user_cache_path("stuckat")
+
+
+def digest(*parts: str | bytes) -> str:
+    """Give the SHA-256, in hex, of a sequence of parts."""
+    total = hashlib.sha256()
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        total.update(len(data).to_bytes(8, "little") + data)
+    return total.hexdigest()
+
+
+def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
+    """Give a folder of the cache, calling `fill` on it first if no process has finished it.
+
+    It is filled in place, since installed programs record their own path.
+    """
+    folder = cache_root() / name
+    finished = folder / ".finished"
+    if not finished.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not finished.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                finished.touch()
+    return folder

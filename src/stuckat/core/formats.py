@@ -1,0 +1,63 @@
+"""The floating-point formats, and conversion between their bit patterns and values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """A binary format laid out as | sign | exponent | mantissa |."""
+
+    name: str
+    exp_bits: int
+    man_bits: int
+    dtype: np.dtype[Any]
+    has_inf: bool = True  # E4M3 spends its top exponent on numbers, and keeps one NaN
+
+    @property
+    def width(self) -> int:
+        return 1 + self.exp_bits + self.man_bits
+
+    @property
+    def bias(self) -> int:
+        return (1 << (self.exp_bits - 1)) - 1
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def largest(self) -> float:
+        return float(ml_dtypes.finfo(self.dtype).max)
+
+    def field(self, bit: int) -> str:
+        """Name the field that holds a bit, counting from the least significant."""
+        if bit < self.man_bits:
+            return "mantissa"
+        return "sign" if bit == self.width - 1 else "exponent"
+
+    def decode(self, patterns: NDArray[np.uint64]) -> NDArray[np.float64]:
+        """Give the exact value of each bit pattern."""
+        with np.errstate(invalid="ignore"):  # widening a signalling NaN raises the flag
+            return patterns.astype(f"u{self.dtype.itemsize}").view(self.dtype).astype(np.float64)
+
+    def encode(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
+        """Round values to the format, through FP32, saturating at its largest finite number."""
+        rounded = values.clip(-self.largest, self.largest).astype(np.float32).astype(self.dtype)
+        return rounded.view(f"u{self.dtype.itemsize}").astype(np.uint64)
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format("fp32", 8, 23, np.dtype(np.float32)),
+        Format("fp16", 5, 10, np.dtype(np.float16)),
+        Format("bf16", 8, 7, np.dtype(ml_dtypes.bfloat16)),
+        Format("e4m3", 4, 3, np.dtype(ml_dtypes.float8_e4m3fn), has_inf=False),
+        Format("e5m2", 5, 2, np.dtype(ml_dtypes.float8_e5m2)),
+    )
+}

@@ -1,0 +1,38 @@
+"""Random numbers that depend only on a seed, a purpose and a position.
+
+NumPy may change what its generators give between releases, and stored results must not change
+with it. Drawing by position also makes a result independent of how work is split.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def random_words(seed: int, purpose: str, count: int, start: int = 0) -> NDArray[np.uint64]:
+    """Give words `start` to `start + count` of one endless stream (SplitMix64)."""
+    key = hashlib.sha256(f"{seed}/{purpose}".encode()).digest()
+    words = np.arange(start + 1, start + count + 1, dtype=np.uint64)
+    words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(int.from_bytes(key[:8], "little"))
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def uniform(seed: int, purpose: str, count: int, start: int = 0) -> NDArray[np.float64]:
+    """Give numbers spread evenly over the open interval (0, 1)."""
+    return ((random_words(seed, purpose, count, start) >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def normal(seed: int, purpose: str, count: int, start: int = 0) -> NDArray[np.float64]:
+    """Give standard normal numbers (Box-Muller)."""
+    radius, turn = uniform(seed, purpose, 2 * count, 2 * start).reshape(count, 2).T
+    values: NDArray[np.float64] = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * turn)
+    return values
+
+
+def choose(seed: int, purpose: str, population: int, count: int) -> NDArray[np.int64]:
+    """Pick sorted indices without replacement. A larger count keeps every earlier pick."""
+    order = np.argsort(random_words(seed, purpose, population), kind="stable")
+    return np.sort(order[:count]).astype(np.int64)

@@ -1,0 +1,99 @@
+"""Reading CSV files as people and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from stuckat.core.errors import TableError
+
+MAX_LINE_CHARS = 1 << 20
+_HEADER_SEARCH_LINES = 100
+_SEPARATORS = ",;\t| "
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as raw:
+        start = raw.peek(4)[:4]
+        if start == b"PK\x03\x04":
+            raise TableError(f"{path} is a workbook or an archive; save it as CSV")
+        encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+        # Other encodings differ only outside ASCII: in titles and comments, which are skipped.
+        text = io.TextIOWrapper(raw, encoding=encoding, errors="replace")
+        while line := text.readline(MAX_LINE_CHARS + 1):
+            if len(line) > MAX_LINE_CHARS:
+                raise TableError(f"{path} has a line of over {MAX_LINE_CHARS:,} characters")
+            yield line
+
+
+def _cells(path: Path, number: int, line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split()
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=separator != "\t"))
+    except csv.Error as error:
+        raise TableError(f"{path}, line {number}: {error}") from None
+    return [cell.strip() for cell in cells]
+
+
+def _match(cells: list[str], names: Sequence[str]) -> list[str]:
+    """Spell each cell as the name that it matches; an exact match beats one of another case."""
+    folded = {name.casefold(): name for name in names}
+    return [cell if cell in names else folded.get(cell.casefold(), cell) for cell in cells]
+
+
+def _find_header(
+    path: Path, lines: Iterable[tuple[int, str]], wanted: Sequence[str], known: Sequence[str]
+) -> tuple[int, list[str], str]:
+    nearest: list[str] = list(wanted)
+    for number, line in itertools.islice(lines, _HEADER_SEARCH_LINES):
+        for separator in _SEPARATORS:
+            header = _match(_cells(path, number, line, separator), known)
+            missing = [name for name in wanted if name not in header]
+            # A title may mention every column, so words count only when all are column names.
+            if separator == " " and not set(header) <= set(known):
+                continue
+            if not missing:
+                return number, header, separator
+            nearest = min(nearest, missing, key=len)
+    raise TableError(
+        f"{path} has no column {', '.join(nearest)}; "
+        f"it needs a header row that names {', '.join(wanted)}"
+    )
+
+
+def read_columns(
+    path: Path, wanted: Sequence[str], ignored: Sequence[str] = ()
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield each data row's line number and its cells, in the order of `wanted`.
+
+    The separator, encoding and header row are found; title rows, blank rows and `# ` comments
+    are skipped. A named column that is neither wanted nor ignored is an error.
+    """
+    known = [*ignored, *wanted]
+    lines = enumerate(_lines(path), start=1)
+    number, header, separator = _find_header(path, lines, wanted, known)
+    for name in filter(None, header):
+        if name not in known:
+            raise TableError(
+                f"{path}, line {number}: unknown column {name!r}; "
+                f"remove it, or name it one of {', '.join([*wanted, *ignored])}"
+            )
+        if name in wanted and header.count(name) > 1:
+            raise TableError(f"{path}, line {number}: two columns are named {name!r}")
+    places = [header.index(name) for name in wanted]
+    for number, line in lines:
+        cells = _cells(path, number, line, separator)
+        if not any(cells) or line.lstrip().startswith("# "):
+            continue
+        if any(cells[len(header) :]):
+            raise TableError(f"{path}, line {number}: more cells than the header has columns")
+        yield number, [cells[place] if place < len(cells) else "" for place in places]
