@@ -94,8 +94,7 @@ def build_simulator(
 ) -> Simulator:
     """Build a cocotb simulator, unless the cache has one for `key`.
 
-    `write` puts the sources in a folder, and returns Verilator's arguments. Any JSON file that it
-    writes is kept beside the program.
+    `write` puts the sources in a folder, and returns Verilator's arguments.
     """
     require_extra("rtl", "cocotb")
     from cocotb_tools import config
@@ -118,17 +117,11 @@ def build_simulator(
             _verilate(scratch, ["--vpi", "--top-module", top, *link, *sources])
             # cocotb sets the pace, so optimising the model would cost more time than it saves.
             _make(scratch, "OPT_FAST=-O0", "VM_PARALLEL_BUILDS=0", *_share_runtime(scratch))
-            for kept in [scratch / PROGRAM, *scratch.glob("*.json")]:
-                shutil.move(kept, folder)
+            shutil.move(scratch / PROGRAM, folder)
 
     return Simulator(
         folder=cached_folder(f"sim-{digest(_toolchain_key(), key)[:16]}", fill), top=top
     )
-
-
-def _rtl_arguments(design: Design, folder: Path) -> list[str]:
-    parameters = [f"-G{name}={value:d}" for name, value in design.parameters.items()]
-    return [*parameters, *design.copy_sources(folder)]
 
 
 def build_rtl(design: Design) -> Simulator:
@@ -137,8 +130,8 @@ def build_rtl(design: Design) -> Simulator:
         title=f"{design.name}: compiling the RTL with Verilator",
         key=design.source_digest(),
         top=design.top,
-        ports=[*design.operands.values(), *design.results.values()],
-        write=lambda folder: _rtl_arguments(design, folder),
+        ports=[*design.driven_ports, *(bus.port for bus in design.outputs)],
+        write=design.copy_sources,
     )
 
 
@@ -146,5 +139,5 @@ def lint(design: Design) -> None:
     """Raise `ToolError` if Verilator has any warning about a design."""
     with tempfile.TemporaryDirectory() as name:
         options = ["--lint-only", "-Wall", "--top-module", design.top]
-        command = [str(find_verilator().program), *options, *_rtl_arguments(design, Path(name))]
+        command = [str(find_verilator().program), *options, *design.copy_sources(Path(name))]
         _run(command, Path(name), f"Verilator's lint refuses {design.name}")

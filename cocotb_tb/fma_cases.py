@@ -40,7 +40,8 @@ def random_cases(fmt: Format, count: int, seed: int) -> Words:
         shapes = [mantissa, mantissa & ~run, mantissa | run, mantissa & run]
         mantissa = np.choose(draw(f"{name} shape", len(shapes)), shapes)
         sign = draw(f"{name} sign", 2) << fmt.width - 1
-        return sign | exponent.clip(0, exponents - 1) * unit | mantissa
+        pattern: NDArray[np.int64] = sign | exponent.clip(0, exponents - 1) * unit | mantissa
+        return pattern
 
     reach = 3 * (fmt.man_bits + 2)  # a little more than the adder's width
     a_exp = np.where(draw("a subnormal", 8) == 0, 0, draw("a exponent", exponents))
@@ -57,13 +58,3 @@ def random_cases(fmt: Format, count: int, seed: int) -> Words:
     c = np.where(draw("cancel", 4) == 0, cancelling % (1 << fmt.width), aligned)
     uniform = [draw(f"{name} bits", 1 << fmt.width) for name in "abc"]
     return np.where(draw("uniform", 5) == 0, uniform, [a, b, c]).astype(np.uint64)
-
-
-def describe_mismatch(fmt: Format, cases: Words, got: Words, expected: Words) -> str | None:
-    """Say how many results are wrong and show the first, or give None if all are right."""
-    wrong = np.flatnonzero(got != expected)
-    if len(wrong) == 0:
-        return None
-    first = (*cases[:, wrong[0]], got[wrong[0]], expected[wrong[0]])
-    a, b, c, y, right = (f"{int(value):0{fmt.width // 4}x}" for value in first)
-    return f"{len(wrong):,} wrong; a={a} b={b} c={c} gives {y}, MPFR gives {right}"

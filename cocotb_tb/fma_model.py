@@ -3,8 +3,13 @@
 import gmpy2
 import numpy as np
 
-from stuckat.core.formats import Format
+from stuckat.cocotb_tb.fma_cases import corner_cases, random_cases
+from stuckat.cocotb_tb.rtl_ports import Columns
+from stuckat.core.formats import FORMATS, Format
 from stuckat.gates.bits import Words
+from stuckat.gates.units import Design
+
+_OPERANDS = ("a_i", "b_i", "c_i")
 
 
 def quiet_nan(fmt: Format) -> int:
@@ -45,3 +50,14 @@ def fma_table(fmt: Format) -> Words:
     a, b = (np.repeat(codes[index], len(codes)) for index in np.divmod(first, len(codes)))
     results = fma(fmt, a, b, np.tile(codes, len(first))).reshape(len(first), -1)
     return results[product_of].reshape(len(codes), len(codes), len(codes))
+
+
+def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+    fmt = FORMATS[design.format]
+    cases = {"corner cases": corner_cases(fmt), "random operands": random_cases(fmt, vectors, seed)}
+    return {name: dict(zip(_OPERANDS, each.tolist(), strict=True)) for name, each in cases.items()}
+
+
+def expected(design: Design, inputs: Columns) -> Columns:
+    operands = (np.array(inputs[port], dtype=np.uint64) for port in _OPERANDS)
+    return {"y_o": fma(FORMATS[design.format], *operands).tolist()}

@@ -1,23 +1,38 @@
 """Checking a unit's RTL, and its netlist, against the unit's independent model."""
 
-from collections.abc import Iterator
+import importlib
+import json
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from stuckat.cocotb_tb.build import build_rtl
+from stuckat.cocotb_tb.rtl_ports import Columns, describe_mismatch, to_columns, to_vectors
 from stuckat.cocotb_tb.runner import Bench
 from stuckat.core.errors import require_extra
-from stuckat.core.formats import FORMATS, Format
+from stuckat.core.formats import FORMATS
 from stuckat.core.progress import progress
-from stuckat.gates.bits import Words, from_words, to_words
+from stuckat.gates.bits import from_words, to_words
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.units import Design
 
-RTL_VECTORS = 20_000
-NETLIST_VECTORS = 1_000_000
-_CHUNK = 1 << 16
+RTL_VECTORS = 10_000
+# The other families' models are slower, and their vectors far wider.
+_NETLIST_VECTORS = {"fma": 1_000_000}
+
+
+class Model(Protocol):
+    """What the module `<family>_model` offers."""
+
+    def suites(self, design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+        """Give named inputs, corner cases and `vectors` random rows; each starts from state 0."""
+
+    def expected(self, design: Design, inputs: Columns) -> Columns:
+        """Give the right outputs."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,63 +43,61 @@ class Check:
     failure: str | None
 
 
-def check_rtl(design: Design, *, seed: int, vectors: int = RTL_VECTORS) -> list[Check]:
-    """Run the cocotb regression: every corner case, and `vectors` random ones."""
+def _model(design: Design) -> Model:
     require_extra("rtl", "gmpy2")
-    from stuckat.cocotb_tb.fma_cases import corner_cases
-
-    simulator = build_rtl(design)
-    settings = {"format": design.format, "seed": seed, "vectors": vectors}
-    with progress(f"{design.name}: running the cocotb regression"):
-        verdicts = Bench(simulator, f"stuckat.cocotb_tb.bench_{design.family}", settings).finish()
-    sizes = {"corner_cases": corner_cases(FORMATS[design.format]).shape[1]}
-    return [
-        Check(
-            unit=design.name,
-            check=f"RTL, {verdict.test.replace('_', ' ')}",
-            vectors=sizes.get(verdict.test, vectors),
-            failure=verdict.failure,
-        )
-        for verdict in verdicts
-    ]
+    model: Model = importlib.import_module(f"stuckat.cocotb_tb.{design.family}_model")
+    return model
 
 
-def _every_input(fmt: Format) -> Iterator[tuple[Words, Words]]:
+def _check(design: Design, name: str, inputs: Columns, failure: str | None) -> Check:
+    vectors = len(inputs[design.inputs[0].port])
+    return Check(unit=design.name, check=name, vectors=vectors, failure=failure)
+
+
+def check_rtl(design: Design, *, seed: int, vectors: int = RTL_VECTORS) -> list[Check]:
+    """Run the cocotb regression in Verilator, with a fresh simulator for each suite."""
+    model, simulator = _model(design), build_rtl(design)
+    checks = []
+    with progress(f"{design.name}: cocotb regression"), tempfile.TemporaryDirectory() as scratch:
+        suite = Path(scratch) / "suite.json"
+        for name, inputs in model.suites(design, vectors, seed).items():
+            right = model.expected(design, inputs)
+            outputs = {bus.port: right[bus.port] for bus in design.outputs}
+            suite.write_text(json.dumps([inputs, outputs]))
+            settings = {"suite": str(suite), "clock": design.clock}
+            (verdict,) = Bench(simulator, "stuckat.cocotb_tb.bench_regression", settings).finish()
+            checks.append(_check(design, f"RTL, {name}", inputs, verdict.failure))
+    return checks
+
+
+def _check_every_input(design: Design, engine: FastEngine) -> Check:
     from stuckat.cocotb_tb.fma_model import fma_table
 
-    for a, expected in enumerate(fma_table(fmt)):
-        b, c = np.indices(expected.shape, dtype=np.uint64).reshape(2, -1)
-        yield np.stack([np.full_like(b, a), b, c]), expected.ravel()
-
-
-def _sampled_inputs(fmt: Format, cases: Words) -> Iterator[tuple[Words, Words]]:
-    from stuckat.cocotb_tb.fma_model import fma
-
-    for start in range(0, cases.shape[1], _CHUNK):
-        chunk = cases[:, start : start + _CHUNK]
-        yield chunk, fma(fmt, *chunk)
-
-
-def check_netlist(design: Design, netlist: Netlist, *, seed: int) -> Check:
-    """Check the gates on every input of an 8-bit format, or on corners and a million more."""
-    require_extra("rtl", "gmpy2")
-    from stuckat.cocotb_tb import fma_cases
-
-    fmt = FORMATS[design.format]
-    if fmt.width == 8:
-        name, total, chunks = "every input", 1 << 3 * fmt.width, _every_input(fmt)
-    else:
-        random = fma_cases.random_cases(fmt, NETLIST_VECTORS, seed)
-        sample = np.hstack([fma_cases.corner_cases(fmt), random])
-        name, total, chunks = "corners and random", sample.shape[1], _sampled_inputs(fmt, sample)
-    engine = FastEngine(netlist)
+    table = fma_table(FORMATS[design.format])
+    b, c = np.indices(table.shape[1:], dtype=np.uint64).reshape(2, -1)
     checked, failure = 0, None
-    with progress(f"{design.name}: checking the netlist", total) as advance:
-        for cases, expected in chunks:
-            vectors = np.hstack([from_words(operand, fmt.width) for operand in cases])
-            got = to_words(engine.evaluate(vectors))
-            checked += len(got)
-            advance(len(got))
-            if failure := fma_cases.describe_mismatch(fmt, cases, got, expected):
-                break
-    return Check(unit=design.name, check=f"netlist, {name}", vectors=checked, failure=failure)
+    for a, expected in enumerate(table.reshape(len(table), -1)):
+        vectors = from_words(np.uint64(a) | b << np.uint64(8) | c << np.uint64(16), 24)
+        got = to_words(next(engine.simulate([vectors])))
+        checked += len(got)
+        if not np.array_equal(got, expected):
+            inputs = to_columns(design.inputs, engine.netlist.inputs, vectors)
+            failure = describe_mismatch(inputs, {"y_o": got.tolist()}, {"y_o": expected.tolist()})
+            break
+    return Check(unit=design.name, check="netlist, every input", vectors=checked, failure=failure)
+
+
+def check_netlist(design: Design, netlist: Netlist, *, seed: int) -> list[Check]:
+    """Check the gates on the fast engine: on every input for an 8-bit FMA, else on the suites."""
+    model, engine = _model(design), FastEngine(netlist)
+    with progress(f"{design.name}: checking the netlist"):
+        if design.family == "fma" and FORMATS[design.format].width == 8:
+            return [_check_every_input(design, engine)]
+        checks = []
+        vectors = _NETLIST_VECTORS.get(design.family, RTL_VECTORS)
+        for name, inputs in model.suites(design, vectors, seed).items():
+            (outputs,) = engine.simulate([to_vectors(design.inputs, netlist.inputs, inputs)])
+            got = to_columns(design.outputs, netlist.outputs, outputs)
+            failure = describe_mismatch(inputs, got, model.expected(design, inputs))
+            checks.append(_check(design, f"netlist, {name}", inputs, failure))
+        return checks

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from stuckat.cocotb_tb.build import Simulator
@@ -49,7 +49,7 @@ class _Connection:
 
 
 class Remote:
-    """Simulators of one combinational design, one for each thread that is using it."""
+    """Simulators of one design, one for each thread that is using it."""
 
     def __init__(self, simulator: Simulator, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._recipe = (simulator, inputs, outputs)
@@ -58,8 +58,9 @@ class Remote:
         self._idle: list[_Connection] = []
         self._open = True
 
-    def apply(self, rows: Sequence[Row]) -> list[list[int]]:
-        """Drive each row onto the inputs, let it settle, and read the outputs."""
+    @contextlib.contextmanager
+    def connect(self) -> Iterator[Callable[[Sequence[Row]], list[list[int]]]]:
+        """Borrow a simulator, as a function that drives each row and reads the settled outputs."""
         with self._lock:
             if not self._open:
                 raise ToolError("the simulator has been closed")
@@ -67,10 +68,9 @@ class Remote:
                 self._all.append(_Connection(*self._recipe))
                 self._idle.append(self._all[-1])
             connection = self._idle.pop()
-        results = connection.apply(rows)
+        yield connection.apply
         with self._lock:
             self._idle.append(connection)
-        return results
 
     def __enter__(self) -> Self:
         return self

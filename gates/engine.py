@@ -1,6 +1,6 @@
 """What a fault simulator must do. The fast engine and the Verilator one share only this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,7 +25,7 @@ class Responses:
     golden: Words  # (output bits, WORDS)
     flips: Words  # (groups, output bits, WORDS)
     active: Words  # (faults, WORDS)
-    group_of: NDArray[np.int64]  # (faults,)
+    group_of: NDArray[np.int64]  # (faults,), never decreasing
 
 
 class Engine(Protocol):
@@ -33,8 +33,12 @@ class Engine(Protocol):
 
     netlist: Netlist
 
-    def evaluate(self, vectors: Bits, fault: Fault | None = None) -> Bits:
-        """Give the outputs for each vector, with one fault or none."""
+    def simulate(self, chunks: Iterable[Bits], fault: Fault | None = None) -> Iterator[Bits]:
+        """Give the outputs for each chunk of vectors, with one fault or none.
+
+        For a clocked netlist a vector is a cycle: state starts at 0 and carries over from chunk to
+        chunk, and outputs are read just before the rising edge.
+        """
 
     def batches(self, faults: Sequence[Fault]) -> list[list[Fault]]:
         """Split faults into the batches that `responses` takes, in any order."""
@@ -45,6 +49,7 @@ class Engine(Protocol):
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
         """Run chains in which each step's outputs are the next step's `feedback` input.
 
+        Only for a netlist without a clock.
         `vectors` is (steps, chains, input bits), for at most 64 chains; its `feedback` columns
         are ignored, and start at 0. Returns the last outputs, (faults, chains, output bits).
         """

@@ -9,14 +9,20 @@ A site is a net's stem or, where a net has several readers, one of its branches:
 An ID is `unit.revision.site.saV`, such as `fma_bf16.3fa9c1.n40p1.sa0`.
 """
 
-from collections import Counter
-from collections.abc import Iterator
+import itertools
+import re
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stuckat.gates.netlist import Netlist
 
 STEM = -1
 OUTPUT = -2
+
+_NUMBER = r"(0|[1-9][0-9]{0,8})"
+_ID = re.compile(rf"(.+)\.(?:o{_NUMBER}|n{_NUMBER}(?:p{_NUMBER})?)\.sa([01])")
 
 # A pin stuck at the first value cannot be told from the gate's output stuck at the second.
 _EQUIVALENT = {
@@ -45,43 +51,75 @@ def fault_id(netlist_name: str, fault: Fault) -> str:
     return f"{netlist_name}.{fault.site}.sa{fault.stuck_at}"
 
 
-def netlist_of(identifier: str) -> str:
-    """Give the `unit.revision` part of an ID."""
-    return identifier.rsplit(".", 2)[0]
+def split_id(identifier: str) -> tuple[str, Fault] | None:
+    """Give an ID's netlist name and its fault, or None if it does not have an ID's form."""
+    parts = _ID.fullmatch(identifier)
+    if parts is None:
+        return None
+    name, bit, gate, pin, stuck_at = parts.groups()
+    if bit is not None:
+        return name, Fault(int(bit), OUTPUT, int(stuck_at))
+    return name, Fault(int(gate), STEM if pin is None else int(pin), int(stuck_at))
 
 
-def stage_of(netlist: Netlist, fault: Fault) -> str:
-    """A stem lies in its driver's stage, and a branch in its reader's."""
-    gate = netlist.output_nets[fault.gate] if fault.pin == OUTPUT else fault.gate
-    return netlist.stages[netlist.stage_of[gate]].name
+def fault_of(identifier: str) -> Fault:
+    """Give the fault of an ID that is known to be well formed."""
+    parts = split_id(identifier)
+    assert parts is not None, identifier
+    return parts[1]
 
 
-def all_faults(netlist: Netlist) -> Iterator[Fault]:
-    """List both stuck values on every stem and branch, from the inputs to the outputs."""
-    fanout = netlist.fanout
-    for gate, nets in enumerate(netlist.fanin):
-        for pin in [*(pin for pin, net in enumerate(nets) if fanout[net] > 1), STEM]:
-            yield Fault(gate, pin, 0)
-            yield Fault(gate, pin, 1)
-    for bit, net in enumerate(netlist.output_nets):
-        if fanout[net] > 1:
-            yield Fault(bit, OUTPUT, 0)
-            yield Fault(bit, OUTPUT, 1)
+class FaultList:
+    """Both stuck values on every stem and branch of a netlist, collapsed by equivalence.
 
+    Fault `2 * site + stuck_at` is on `gates[site]`, `pins[site]`. A class is represented by its
+    member nearest the outputs: `collapsed` numbers those faults, and `weights` gives their
+    classes' sizes.
+    """
 
-def representatives(netlist: Netlist) -> dict[Fault, Fault]:
-    """Map every fault to the member of its equivalence class that is nearest the outputs."""
-    chosen = {fault: fault for fault in all_faults(netlist)}
-    for gate in reversed(range(len(netlist))):
-        for on_pin, on_output in _EQUIVALENT.get(netlist.kinds[gate], ()):
-            for pin, net in enumerate(netlist.fanin[gate]):
-                site = (gate, pin) if netlist.fanout[net] > 1 else (net, STEM)
-                chosen[Fault(*site, on_pin)] = chosen[Fault(gate, STEM, on_output)]
-    return chosen
+    def __init__(self, netlist: Netlist) -> None:
+        self._netlist = netlist
+        branching = np.array(netlist.fanout) > 1
+        sizes = np.array([len(pins) for pins in netlist.fanin])
+        pin_net = np.fromiter(itertools.chain.from_iterable(netlist.fanin), np.int64)
+        pin_gate = np.repeat(np.arange(len(netlist)), sizes)
+        pin_number = np.arange(len(pin_net)) - (np.cumsum(sizes) - sizes)[pin_gate]
+        is_branch = branching[pin_net]
+        bits = np.flatnonzero(branching[list(netlist.output_nets)])
+        self.gates = np.concatenate([np.arange(len(netlist)), pin_gate[is_branch], bits])
+        self.pins = np.concatenate(
+            [np.full(len(netlist), STEM), pin_number[is_branch], np.full(len(bits), OUTPUT)]
+        )
 
+        # Stems come first, so a net's stem has the net's own number.
+        pin_site = np.where(is_branch, len(netlist) + np.cumsum(is_branch) - 1, pin_net)
+        pin_kind = np.array(netlist.kinds)[pin_gate]
+        parent = np.arange(2 * len(self.gates))
+        for kind, rules in _EQUIVALENT.items():
+            chosen = pin_kind == kind
+            for on_pin, on_output in rules:
+                parent[2 * pin_site[chosen] + on_pin] = 2 * pin_gate[chosen] + on_output
+        while not np.array_equal(parent, parent[parent]):
+            parent = parent[parent]
+        self._representative = parent
+        self.collapsed, self.weights = np.unique(parent, return_counts=True)
 
-def collapsed_faults(netlist: Netlist) -> dict[Fault, int]:
-    """Map each class's representative to its weight: the number of faults in the class."""
-    chosen = representatives(netlist)
-    weights = Counter(chosen.values())
-    return {fault: weights[fault] for fault in chosen if fault in weights}
+    def __len__(self) -> int:
+        """Count all faults, before collapsing."""
+        return len(self._representative)
+
+    def faults(self, numbers: NDArray[np.int64]) -> list[Fault]:
+        fields = (self.gates[numbers // 2], self.pins[numbers // 2], numbers % 2)
+        return list(map(Fault, *(field.tolist() for field in fields)))
+
+    def representative(self, fault: Fault) -> Fault | None:
+        """Give the fault that stands for this one's class, or None if there is no such site."""
+        sites = np.flatnonzero((self.gates == fault.gate) & (self.pins == fault.pin))
+        return next(iter(self.faults(self._representative[2 * sites + fault.stuck_at])), None)
+
+    def stages(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Index the netlist's stages: a stem lies in its driver's, and a branch in its reader's."""
+        gates, on_output = self.gates[numbers // 2], self.pins[numbers // 2] == OUTPUT
+        gates[on_output] = np.array(self._netlist.output_nets)[gates[on_output]]
+        stages: NDArray[np.int64] = np.array(self._netlist.stage_of)[gates]
+        return stages

@@ -59,10 +59,12 @@ def reuse_rows(netlist: Netlist) -> NDArray[np.int32]:
     """Give each net a row, handing a row on once its net's last reader has run.
 
     A few hundred rows then serve thousands of gates, and stay in the CPU's cache. The choice
-    holds for any subset of the gates, run in order. Input bit `n` keeps row `n`.
+    holds for any subset of the gates, run in order. Input bit `n` keeps row `n`, and the
+    nets that outputs and flip-flops read keep theirs to the end.
     """
     rows = list(range(netlist.input_bits))
-    kept = {*rows, *netlist.output_nets}
+    stored = (netlist.fanin[flip_flop][0] for flip_flop in netlist.flip_flops)
+    kept = {*rows, *netlist.output_nets, *stored}
     free: list[int] = []
     used = len(rows)
     for gate in range(netlist.input_bits, len(netlist)):

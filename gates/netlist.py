@@ -1,7 +1,8 @@
 """A circuit as flat arrays of gates.
 
 Gate `n` drives net `n`, so one number names both. The input bits come first, as gates of kind
-"input", in port order and least significant bit first. Every other gate follows all that it reads.
+"input", in port order and least significant bit first. A logic gate follows all that it reads.
+A flip-flop ("dff") may read any net; it starts at 0, and all share one clock, which is not a net.
 
     kinds[n]     "and", "not", ...
     fanin[n]     the nets on its pins, in pin order
@@ -16,12 +17,13 @@ from dataclasses import dataclass
 
 from stuckat.core.errors import NetlistError
 from stuckat.core.files import digest
+from stuckat.core.formats import FORMATS, Format
 
 # The least and the most pins that each kind of gate has.
 _MANY = 1 << 16
 PINS = {
     **dict.fromkeys(("input", "zero", "one"), (0, 0)),
-    **dict.fromkeys(("buf", "not"), (1, 1)),
+    **dict.fromkeys(("buf", "not", "dff"), (1, 1)),
     **dict.fromkeys(("and", "nand", "or", "nor", "xor", "xnor"), (2, _MANY)),
 }
 REVISION_DIGITS = 6
@@ -29,8 +31,18 @@ REVISION_DIGITS = 6
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Port:
+    """A named group of nets. Its role, if it has one, tells the extractor what it means:
+
+    a, b, addend   a multiplier's operands, and the sum that it adds to
+    valid          the operands count in this cycle
+    row            which row of the unit's grid the results come from
+    result         data: one number of `format`, or several side by side
+    alarm          the unit reports an error
+    """
+
     name: str
     nets: tuple[int, ...]  # least significant first
+    role: str | None = None
     format: str | None = None
 
     @property
@@ -42,6 +54,11 @@ class Port:
 class Stage:
     name: str  # the RTL instance path
     source: str = ""  # file:line of its module
+
+    @property
+    def kind(self) -> str:
+        """The last name of the path, which the copies of a stage in an array share."""
+        return self.name.rpartition(".")[2]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,7 +78,8 @@ class Netlist:
         for net, (kind, pins) in enumerate(zip(self.kinds, self.fanin, strict=True)):
             if kind not in PINS or not PINS[kind][0] <= len(pins) <= PINS[kind][1]:
                 raise NetlistError(f"{self.unit}: n{net} is a {kind!r} gate with {len(pins)} pins")
-            if not all(0 <= pin < net for pin in pins):
+            limit = len(self) if kind == "dff" else net
+            if not all(0 <= pin < limit for pin in pins):
                 raise NetlistError(f"{self.unit}: n{net} reads a net that does not precede it")
         declared = [net for port in self.inputs for net in port.nets]
         actual = [net for net, kind in enumerate(self.kinds) if kind == "input"]
@@ -87,6 +105,36 @@ class Netlist:
         return len(self) - self.input_bits
 
     @functools.cached_property
+    def flip_flops(self) -> tuple[int, ...]:
+        return tuple(net for net, kind in enumerate(self.kinds) if kind == "dff")
+
+    def ports_with(self, role: str) -> list[Port]:
+        return [port for port in self.inputs + self.outputs if port.role == role]
+
+    def output_bits(self, role: str) -> list[int]:
+        """Number the bits of the outputs that have a role."""
+        roles = [port.role for port in self.outputs for _ in port.nets]
+        return [bit for bit, each in enumerate(roles) if each == role]
+
+    @functools.cached_property
+    def result_format(self) -> Format:
+        names = {port.format for port in self.ports_with("result")}
+        if len(names) != 1 or (name := names.pop()) not in FORMATS:
+            raise NetlistError(f"{self.unit}: its results must share one number format")
+        return FORMATS[name]
+
+    @functools.cached_property
+    def result_words(self) -> list[list[int]]:
+        """The output bits of each number in a result: the columns of the unit's grid."""
+        bits, width = self.output_bits("result"), self.result_format.width
+        return [bits[start : start + width] for start in range(0, len(bits), width)]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of results that the unit computes or holds."""
+        return 2 ** sum(port.width for port in self.ports_with("row")), len(self.result_words)
+
+    @functools.cached_property
     def readers(self) -> list[list[tuple[int, int]]]:
         """For each net, the (gate, pin) pairs that read it."""
         readers: list[list[tuple[int, int]]] = [[] for _ in self.kinds]
@@ -108,12 +156,16 @@ class Netlist:
         """Hash the gates, their stages' names and the ports. IDs depend on it: never change it."""
         stages = [self.stages[stage].name for stage in self.stage_of]
         inputs, outputs = (
-            [(port.name, port.nets, port.format) for port in ports]
+            [(port.name, port.nets, port.role, port.format) for port in ports]
             for ports in (self.inputs, self.outputs)
         )
         return digest(json.dumps([self.kinds, self.fanin, stages, inputs, outputs]))
 
     @property
+    def revision(self) -> str:
+        return self.digest[:REVISION_DIGITS]
+
+    @property
     def name(self) -> str:
         """The unit and its revision, such as `fma_bf16.3fa9c1`: the start of its faults' IDs."""
-        return f"{self.unit}.{self.digest[:REVISION_DIGITS]}"
+        return f"{self.unit}.{self.revision}"

@@ -58,7 +58,7 @@ class Stimulus:
             content.update(to_bytes(bits).tobytes())
             self._file.write(to_planes(bits).tobytes())
         if self.vectors == 0:
-            raise OptionError(f"{origin} has no vectors; add a row of values under the header")
+            raise OptionError(f"{origin} gives no vectors")
         self.digest = content.hexdigest()
 
     def _block(self, index: int) -> Block:
@@ -74,6 +74,9 @@ class Stimulus:
 
     def blocks(self) -> Iterator[Block]:
         return map(self._block, range(-(-self.vectors // BLOCK)))
+
+    def chunks(self) -> Iterator[Bits]:
+        return (block.bits() for block in self.blocks())
 
     def rows(self, indices: NDArray[np.int64]) -> Bits:
         """Fetch the vectors at these indices."""

@@ -5,18 +5,18 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stuckat.core.errors import NetlistError, require_extra
 from stuckat.core.progress import progress
 from stuckat.gates.netlist import Netlist, Port, Stage
-from stuckat.gates.units import Design
+from stuckat.gates.units import Bus, Design
 
 # Without multiplexer cells, the faults inside a multiplexer are on the list too.
 _LIBRARY = ("AND", "NAND", "OR", "NOR", "XOR", "XNOR")
-_KINDS = {f"$_{name}_": name.lower() for name in (*_LIBRARY, "NOT", "BUF")}
+_KINDS = {f"$_{name}_": name.lower() for name in (*_LIBRARY, "NOT", "BUF")} | {"$_DFF_P_": "dff"}
 _CONSTANTS = {"0": "zero", "1": "one"}
 PORT_STAGE = "ports"
 
@@ -30,6 +30,13 @@ for command in sys.argv[1:]:
 """
 
 Json = dict[str, Any]
+Wire = int | str  # Yosys numbers its wires, and spells constants
+
+
+class _Cell(NamedTuple):
+    kind: str
+    pins: list[Wire]
+    stage: str
 
 
 def yosys_version() -> str:
@@ -37,18 +44,18 @@ def yosys_version() -> str:
 
 
 def synthesise(design: Design) -> Netlist:
-    """Map a design to two-input gates and inverters. Raises `NetlistError` if Yosys refuses it."""
+    """Map a design to two-input gates, inverters and flip-flops, or raise `NetlistError`."""
     require_extra("rtl", "pyosys")
     with tempfile.TemporaryDirectory() as scratch, progress(f"{design.name}: mapping to gates"):
         sources = design.copy_sources(Path(scratch))
-        parameters = [f"-G{name}={value:d}" for name, value in design.parameters.items()]
         passes = [
-            " ".join(["read_slang --keep-hierarchy --top", design.top, *parameters, *sources]),
+            " ".join(["read_slang --keep-hierarchy --top", design.top, *sources]),
             # A module marked (* part_of_stage *) melts into its parent. The rest are stages.
             "setattr -mod -set keep_hierarchy 1 * A:part_of_stage %d",
             "flatten -noscopeinfo",
             # ABC forgets where a gate came from, so each instance is mapped before flattening.
             "synth -noabc",
+            "dffunmap",  # enables and synchronous resets become gates
             f"abc -g {','.join(_LIBRARY)}",
             "opt_clean -purge",
             "rename -hide t:$_*",
@@ -76,61 +83,81 @@ def _source(attribute: str) -> str:
     return f"{Path(file).name}:{place.split('.')[0]}"
 
 
-def _read_module(design: Design, module: Json) -> Netlist:
-    """Number the gates by a walk back from the outputs, so that Yosys's names do not matter."""
+def _cells(design: Design, module: Json) -> tuple[dict[Wire, _Cell], dict[str, str]]:
+    """Give the cell that drives each wire, and the source of each stage."""
     top_source = _source(module["attributes"]["src"])
     sources = {PORT_STAGE: top_source, design.top: top_source}
-    drivers: dict[int | str, tuple[str, list[int | str], str]] = {
-        bit: (kind, [], design.top) for bit, kind in _CONSTANTS.items()
-    }
+    clock = module["ports"][design.clock]["bits"] if design.clock else None
+    drivers: dict[Wire, _Cell] = {}
     for name, cell in module["cells"].items():
-        path = cell["attributes"].get("hdlname", name).split()
+        path, wires = cell["attributes"].get("hdlname", name).split(), cell["connections"]
         if cell["type"] == "$scopeinfo":
             sources[".".join(path)] = _source(cell["attributes"]["module_src"])
-        elif cell["type"] in _KINDS:
-            wires = cell["connections"]
-            pins = [wires[pin][0] for pin in ("A", "B") if pin in wires]
-            drivers[wires["Y"][0]] = (_KINDS[cell["type"]], pins, ".".join(path[:-1]) or design.top)
-        else:
-            raise NetlistError(f"{design.name}: {name} is a {cell['type']}, not a logic gate")
-
-    def bits_of(ports: Mapping[str, str]) -> list[int | str]:
-        return [bit for port in ports.values() for bit in module["ports"][port]["bits"]]
-
-    nets = {bit: net for net, bit in enumerate(bits_of(design.operands))}
-    gates: list[tuple[str, tuple[int, ...], str]] = [("input", (), PORT_STAGE)] * len(nets)
-    waiting = bits_of(design.results)[::-1]
-    while waiting:
-        bit = waiting.pop()
-        if bit in nets:
             continue
-        if bit not in drivers:
-            raise NetlistError(f"{design.name}: an output depends on a net that nothing drives")
-        kind, pins, stage = drivers[bit]
-        if unnumbered := [pin for pin in pins if pin not in nets]:
-            waiting += [bit, *reversed(unnumbered)]
-        else:
-            nets[bit] = len(gates)
-            gates.append((kind, tuple(nets[pin] for pin in pins), stage))
-
-    def ports_of(ports: Mapping[str, str]) -> tuple[Port, ...]:
-        return tuple(
-            Port(
-                name=column,
-                nets=tuple(nets[bit] for bit in module["ports"][port]["bits"]),
-                format=design.format,
+        if cell["type"] not in _KINDS or wires.get("C", clock) != clock:
+            raise NetlistError(
+                f"{design.name}: {name} ({cell['type']}) is neither a logic gate nor a flip-flop "
+                "on the rising edge of the unit's clock"
             )
-            for column, port in ports.items()
-        )
+        pins = [wires[pin][0] for pin in "ABD" if pin in wires]
+        stage = ".".join(path[:-1]) or design.top
+        drivers[(wires.get("Y") or wires["Q"])[0]] = _Cell(_KINDS[cell["type"]], pins, stage)
+        for pin in pins:  # a tie-off belongs to a stage that reads it
+            if pin in _CONSTANTS:
+                drivers.setdefault(pin, _Cell(_CONSTANTS[pin], [], stage))
+    for wire, kind in _CONSTANTS.items():
+        drivers.setdefault(wire, _Cell(kind, [], PORT_STAGE))
+    return drivers, sources
 
-    kinds, fanin, stage_names = zip(*gates, strict=True)
-    stages = {name: index for index, name in enumerate(dict.fromkeys(stage_names))}
+
+def _in_order(
+    unit: str, drivers: dict[Wire, _Cell], inputs: list[Wire], outputs: list[Wire]
+) -> dict[Wire, _Cell]:
+    """Order the cells by a walk back from the outputs, so that Yosys's names do not matter."""
+    cells = {wire: _Cell("input", [], PORT_STAGE) for wire in inputs}
+    roots = list(outputs)
+    for root in roots:  # each flip-flop that is reached adds its input
+        waiting = [root]
+        while waiting:
+            wire = waiting.pop()
+            if wire in cells:
+                continue
+            if wire not in drivers:
+                raise NetlistError(f"{unit}: an output depends on a net that nothing drives")
+            cell = drivers[wire]
+            if cell.kind == "dff":
+                roots += cell.pins
+            elif unplaced := [pin for pin in cell.pins if pin not in cells]:
+                waiting += [wire, *reversed(unplaced)]
+                continue
+            cells[wire] = cell
+    return cells
+
+
+def _read_module(design: Design, module: Json) -> Netlist:
+    def wires_of(buses: Sequence[Bus]) -> list[Wire]:
+        return [wire for bus in buses for wire in module["ports"][bus.port]["bits"]]
+
+    drivers, sources = _cells(design, module)
+    cells = _in_order(design.name, drivers, wires_of(design.inputs), wires_of(design.outputs))
+    net_of = {wire: net for net, wire in enumerate(cells)}
+
+    def ports_of(buses: Sequence[Bus]) -> Iterator[Port]:
+        for bus in buses:
+            nets = tuple(net_of[wire] for wire in wires_of([bus]))
+            width = len(nets) // len(bus.columns)
+            for index, column in enumerate(bus.columns):
+                own = nets[index * width : (index + 1) * width]
+                yield Port(name=column, nets=own, role=bus.role, format=bus.format)
+
+    names = dict.fromkeys(cell.stage for cell in cells.values())
+    stages = {name: index for index, name in enumerate(names)}
     return Netlist(
         unit=design.name,
-        kinds=kinds,
-        fanin=fanin,
-        stage_of=tuple(stages[name] for name in stage_names),
+        kinds=tuple(cell.kind for cell in cells.values()),
+        fanin=tuple(tuple(net_of[pin] for pin in cell.pins) for cell in cells.values()),
+        stage_of=tuple(stages[cell.stage] for cell in cells.values()),
         stages=tuple(Stage(name=name, source=sources[name]) for name in stages),
-        inputs=ports_of(design.operands),
-        outputs=ports_of(design.results),
+        inputs=tuple(ports_of(design.inputs)),
+        outputs=tuple(ports_of(design.outputs)),
     )

@@ -1,9 +1,11 @@
 """Vectors as CSV: a column per port, a row per vector, values in hex."""
 
+import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -11,7 +13,6 @@ from stuckat.core.errors import TableError
 from stuckat.core.tables import read_columns
 from stuckat.gates.bits import BLOCK, Bits, from_ints, hex_digits, split_ports, to_ints
 from stuckat.gates.netlist import Netlist, Port
-from stuckat.gates.stimulus import Stimulus
 
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 _RESPELLED_NUMBER = re.compile(r"\d+([.,]\d+)?[eE][+-]\d+|\d+[.,]\d+")
@@ -34,7 +35,8 @@ def _value(path: Path, line: int, port: Port, cell: str) -> int:
     raise TableError(f"{path}, line {line}: column {port.name} {problem}")
 
 
-def _chunks(path: Path, netlist: Netlist) -> Iterator[Bits]:
+def read_chunks(path: Path, netlist: Netlist) -> Iterator[Bits]:
+    """Read vectors for a netlist's inputs. Columns that name its outputs are ignored."""
     ports = netlist.inputs
     rows = read_columns(
         path, [port.name for port in ports], ignored=[port.name for port in netlist.outputs]
@@ -47,15 +49,14 @@ def _chunks(path: Path, netlist: Netlist) -> Iterator[Bits]:
         yield np.hstack([from_ints(values, port.width) for port, values in columns])
 
 
-def read_stimulus(path: Path, netlist: Netlist) -> Stimulus:
-    """Read vectors for a netlist's inputs. Columns that name its outputs are ignored."""
-    return Stimulus(_chunks(path, netlist), width=netlist.input_bits, origin=f"file {path.name}")
-
-
-def hex_rows(ports: Sequence[Port], bits: Bits) -> Iterator[tuple[str, ...]]:
-    """Spell vectors as a stimulus file does."""
-    columns = [
-        [f"{value:0{hex_digits(port.width)}x}" for value in to_ints(own)]
-        for port, own in split_ports(ports, bits)
-    ]
-    return zip(*columns, strict=True)
+def write_chunks(stream: TextIO, ports: Sequence[Port], chunks: Iterable[Bits]) -> None:
+    """Write vectors in the form that `read_chunks` reads."""
+    writer = csv.writer(stream, lineterminator="\n")
+    for index, bits in enumerate(chunks):
+        if index == 0:  # not sooner, so that a simulator that cannot start prints nothing
+            writer.writerow(port.name for port in ports)
+        columns = [
+            [f"{value:0{hex_digits(port.width)}x}" for value in to_ints(own)]
+            for port, own in split_ports(ports, bits)
+        ]
+        writer.writerows(zip(*columns, strict=True))

@@ -1,0 +1,37 @@
+"""Follow a stuck-at fault from the gate to the loss curve.
+
+The names in `__all__` are the whole public surface; the subpackages are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stuckat.core.errors import StuckatError
+    from stuckat.injector.replay import Injection, inject
+    from stuckat.signatures_db.database import Database, open_db
+    from stuckat.signatures_db.signature import Signature
+
+__all__ = ["Database", "Injection", "Signature", "StuckatError", "inject", "open_db"]
+
+# Imported on first use, so that the command line starts without torch or pyarrow.
+_HOMES = {
+    "Database": "signatures_db.database",
+    "Injection": "injector.replay",
+    "Signature": "signatures_db.signature",
+    "StuckatError": "core.errors",
+    "inject": "injector.replay",
+    "open_db": "signatures_db.database",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'stuckat' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"stuckat.{_HOMES[name]}"), name)

@@ -32,7 +32,10 @@ class Format:
 
     @property
     def largest(self) -> float:
-        return float(ml_dtypes.finfo(self.dtype).max)
+        last_place = 2.0**-self.man_bits
+        if self.has_inf:
+            return (2 - last_place) * 2.0**self.bias
+        return (2 - 2 * last_place) * 2.0 ** (self.bias + 1)
 
     def field(self, bit: int) -> str:
         """Name the field that holds a bit, counting from the least significant."""

@@ -1,0 +1,1 @@
+"""Stimulus and fault campaigns, distilled into signatures."""

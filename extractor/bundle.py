@@ -1,0 +1,67 @@
+"""Regenerating the bundled database: what `make rtl` does."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+import stuckat
+from stuckat.cocotb_tb.regression import check_netlist, check_rtl
+from stuckat.core.errors import CheckFailedError
+from stuckat.core.files import digest
+from stuckat.core.progress import say
+from stuckat.extractor.extract import extract
+from stuckat.extractor.revisions import revision_of
+from stuckat.extractor.workloads import make_stimulus
+from stuckat.gates.units import Design
+from stuckat.signatures_db.folder import read_records, write_records
+from stuckat.signatures_db.record import UnitRecord
+
+_PACKAGES = ("core", "gates", "cocotb_tb", "signatures_db", "extractor")
+
+
+def _code_digest() -> str:
+    root = Path(stuckat.__file__).parent
+    files = sorted(file for package in _PACKAGES for file in (root / package).glob("*.py"))
+    return digest(*(file.read_bytes() for file in files))
+
+
+def _regenerate(design: Design, frozen: list[UnitRecord], work: Path, jobs: int) -> UnitRecord:
+    revision = revision_of(design, frozen)
+    stimulus = make_stimulus(design, revision.netlist)
+    inputs = (design.source_digest(), revision.netlist.digest, stimulus.digest, stimulus.origin)
+    done = work / f"{design.name}-{digest(_code_digest(), str(design.bundled), *inputs)[:16]}"
+    if done.exists():
+        say(f"{design.name}: unchanged; reusing {done}")
+    else:
+        for check in check_rtl(design, seed=0) + check_netlist(design, revision.netlist, seed=0):
+            if check.failure:
+                raise CheckFailedError(f"{design.name} fails ({check.check}): {check.failure}")
+        write_records(done, [extract(revision, stimulus, sample=design.bundled, jobs=jobs)])
+    return read_records(done)[0]
+
+
+def _ids(records: Iterable[UnitRecord]) -> set[str]:
+    return {each for record in records for each in record.signatures["id"].to_pylist()}
+
+
+def regenerate(designs: Iterable[Design], bundle: Path, work: Path, *, jobs: int) -> None:
+    """Verify and extract each design, keeping finished ones in `work`; then replace `bundle`.
+
+    Users cite IDs, so revisions that changed RTL has replaced stay in the database, and a result
+    that would lose an ID is refused.
+    """
+    frozen = read_records(bundle) if bundle.exists() else []
+    records = [_regenerate(design, frozen, work, jobs) for design in designs if design.bundled]
+    current = {record.name for record in records}
+    records += [
+        dataclasses.replace(record, info={**record.info, "current": False})
+        for record in frozen
+        if record.name not in current
+    ]
+    if lost := sorted(_ids(frozen) - _ids(records)):
+        raise CheckFailedError(
+            f"{len(lost):,} bundled IDs, such as {lost[0]}, would lose their signatures; keep the "
+            "sample at least as large, and the vectors that expose them in the stimulus"
+        )
+    write_records(bundle, records)
+    say(f"wrote {len(_ids(records)):,} signatures to {bundle}")

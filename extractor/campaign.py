@@ -1,0 +1,87 @@
+"""Simulating a set of faults under a stimulus, and distilling a signature for each."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stuckat.core.parallel import map_parallel
+from stuckat.core.progress import progress
+from stuckat.extractor.distil import as_float32, distil
+from stuckat.extractor.features import Features
+from stuckat.extractor.severity import severity_for
+from stuckat.extractor.tally import Tally
+from stuckat.gates.engine import Engine
+from stuckat.gates.faults import Fault, FaultList, fault_id
+from stuckat.gates.stimulus import Stimulus
+from stuckat.signatures_db import schema
+
+
+def run_campaign(
+    engine: Engine,
+    fault_list: FaultList,
+    chosen: NDArray[np.int64],
+    stimulus: Stimulus,
+    *,
+    seed: int,
+    jobs: int,
+) -> tuple[pa.Table, pa.Table]:
+    """Give the signatures, still unconfirmed, and the masked faults.
+
+    `chosen` indexes `fault_list.collapsed`, and the rows keep its order. They do not depend on the
+    engine, on `jobs`, or on which other faults are chosen (apart from `probability`).
+    """
+    netlist, numbers = engine.netlist, fault_list.collapsed[chosen]
+    faults = fault_list.faults(numbers)
+    place_of = {fault: place for place, fault in enumerate(faults)}
+    features = Features(netlist.result_format, netlist.grid[0])
+    severity = severity_for(engine, stimulus, seed)
+    title = f"{netlist.unit}: simulating {len(faults):,} faults on {stimulus.vectors:,} vectors"
+
+    with progress(title, len(faults) * stimulus.vectors) as advance:
+
+        def measure(batch: list[Fault]) -> tuple[list[int], dict[str, object]]:
+            tally = Tally(netlist, features, len(batch), seed)
+            worst = np.full(len(batch), np.nan)
+            for responses in engine.responses(batch, stimulus):
+                tally.add(responses)
+                worst = np.fmax(worst, severity.errors_in(responses))
+                advance(len(batch) * responses.block.vectors)
+            exposed = np.flatnonzero(tally.outcomes.any(axis=1))
+            if len(exposed) == 0:
+                return [], {}
+            shown = [batch[index] for index in exposed]
+            worst = np.fmax(worst[exposed], severity.errors_of(shown))
+            columns = {**distil(netlist, tally, exposed), "severity": as_float32(worst)}
+            return [place_of[fault] for fault in shown], columns
+
+        measured = map_parallel(measure, engine.batches(faults), jobs)
+
+    stages = [netlist.stages[stage] for stage in fault_list.stages(numbers)]
+    operand_formats = (port.format for port in netlist.inputs if port.format)
+    same_for_all = {
+        "unit": netlist.unit,
+        "revision": netlist.revision,
+        "format": next(operand_formats, None),
+        "result_format": netlist.result_format.name,
+        "probability": len(faults) / len(fault_list.collapsed),
+        "confirmed": False,
+    }
+    identity = {
+        "id": pa.array([fault_id(netlist.name, fault) for fault in faults]),
+        "stage": pa.array([stage.kind for stage in stages]),
+        "instance": pa.array([stage.name for stage in stages]),
+        "site": pa.array([fault.site for fault in faults]),
+        "stuck_at": pa.array(numbers % 2),
+        "weight": pa.array(fault_list.weights[chosen]),
+        **{name: pa.repeat(value, len(faults)) for name, value in same_for_all.items()},
+    }
+    tables = [schema.SIGNATURES.empty_table()]
+    for places, columns in measured:
+        if places:
+            named = {name: values.take(places) for name, values in identity.items()}
+            table = pa.table({**named, **columns})
+            tables.append(table.select(schema.SIGNATURES.names).cast(schema.SIGNATURES))
+    exposed_places = np.array([place for places, _ in measured for place in places], np.int64)
+    masked = identity["id"].take(np.setdiff1d(np.arange(len(faults)), exposed_places))
+    signatures = pa.concat_tables(tables).take(np.argsort(exposed_places))
+    return signatures, pa.table([masked], schema=schema.MASKED)

@@ -1,0 +1,58 @@
+"""Replaying every signature's witnesses under cocotb and Verilator, with its fault injected."""
+
+import pyarrow as pa
+
+from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.core.errors import CheckFailedError
+from stuckat.core.parallel import map_parallel
+from stuckat.core.progress import progress
+from stuckat.gates.faults import Fault, fault_id, fault_of
+from stuckat.gates.netlist import Netlist
+from stuckat.gates.stimulus import Stimulus
+
+
+def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs: int) -> pa.Table:
+    """Give the table with its rows marked confirmed, or raise `CheckFailedError` naming a fault.
+
+    On each witness, Verilator must give the recorded outputs with the fault, and others without
+    it. The second half is what catches an injection that does not take effect.
+    """
+    if len(signatures) == 0:
+        return signatures
+    rows = signatures.select(["id", "witnesses"]).to_pylist()
+    witnesses = {
+        fault_of(row["id"]): [
+            (each["vector"], int(each["output"], 16)) for each in row["witnesses"]
+        ]
+        for row in rows
+    }
+    # Clocked faults share a replay, which runs until its last witness: keep the late ones together.
+    faults = sorted(witnesses, key=lambda fault: witnesses[fault][-1][0])
+    vectors = sorted({vector for each in witnesses.values() for vector, _ in each})
+    title = f"{netlist.unit}: confirming {len(faults):,} signatures in Verilator"
+
+    with verilator_engine(netlist, faults) as engine, progress(title, len(faults)) as advance:
+
+        def replay(group: list[Fault] | None) -> list[int]:
+            if group is None:
+                return engine.observe([(None, vector) for vector in vectors], stimulus)
+            trials = [(fault, vector) for fault in group for vector, _ in witnesses[fault]]
+            outputs = engine.observe(trials, stimulus)
+            advance(len(group))
+            return outputs
+
+        groups = engine.share_replays(faults)[::-1]  # the longest first
+        fault_free, *replayed = map_parallel(replay, [None, *groups], jobs)
+        golden = dict(zip(vectors, fault_free, strict=True))
+        for group, outputs in zip(groups, replayed, strict=True):
+            claims = [(fault, *witness) for fault in group for witness in witnesses[fault]]
+            for (fault, vector, recorded), output in zip(claims, outputs, strict=True):
+                if output != recorded or output == golden[vector]:
+                    effect = "has no effect" if output == golden[vector] else f"gives {output:x}"
+                    raise CheckFailedError(
+                        f"{fault_id(netlist.name, fault)} is not confirmed: on vector {vector} its "
+                        f"signature records {recorded:x}, but in Verilator the fault {effect} "
+                        f"(fault-free: {golden[vector]:x})"
+                    )
+    column = signatures.schema.get_field_index("confirmed")
+    return signatures.set_column(column, "confirmed", pa.repeat(True, len(signatures)))

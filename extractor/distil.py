@@ -1,0 +1,134 @@
+"""From a tally to the measured columns of the signatures table."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stuckat.core.formats import Format
+from stuckat.extractor.tally import Tally
+from stuckat.gates.bits import Bits, Words, from_words, hex_digits, to_bytes
+from stuckat.gates.netlist import Netlist
+from stuckat.signatures_db.schema import OUTCOMES
+from stuckat.signatures_db.shape import fit_span, name_shape
+
+COMMONEST_MASKS = 6
+
+
+def _hex(bits: Bits) -> pa.Array:
+    digits = hex_digits(bits.shape[1])
+    text = np.frombuffer(to_bytes(bits)[:, ::-1].tobytes().hex().encode(), np.uint8)
+    text = text.reshape(len(bits), digits + digits % 2)[:, digits % 2 :]
+    data = pa.py_buffer(text.tobytes())
+    return pa.Array.from_buffers(pa.binary(digits), len(bits), [None, data]).cast(pa.string())
+
+
+def _lists(sizes: NDArray[np.int64], values: Any) -> pa.Array:
+    return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), values)
+
+
+def _rows_as_lists(counts: NDArray[np.int64]) -> pa.Array:
+    return _lists(np.full(len(counts), counts.shape[1]), counts.ravel())
+
+
+def _commonest_masks(masks: Words, width: int) -> pa.Array:
+    """Rank each row's non-zero masks by count, then by value."""
+    ordered = np.sort(masks, axis=1)
+    begins = np.ones(ordered.shape, np.bool_)
+    begins[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    starts = np.flatnonzero(begins)
+    counts = np.zeros(ordered.shape, np.int16)
+    counts.flat[starts] = np.diff(starts, append=ordered.size)
+    counts[ordered == 0] = 0
+    top = np.argsort(-counts, axis=1, kind="stable")[:, :COMMONEST_MASKS]
+    counts, values = np.take_along_axis(counts, top, 1), np.take_along_axis(ordered, top, 1)
+    used = counts > 0
+    fields = [_hex(from_words(values[used], width)), pa.array(counts[used])]
+    return _lists(used.sum(axis=1), pa.StructArray.from_arrays(fields, ["mask", "count"]))
+
+
+def as_float32(values: NDArray[np.float64]) -> pa.Array:
+    """Store a measure: NaN means that there is none, and past FP32's range it is infinite."""
+    with np.errstate(over="ignore"):
+        return pa.array(values.astype(np.float32), mask=np.isnan(values))
+
+
+def _error_sizes(fmt: Format, golden: Words, masks: Words) -> dict[str, pa.Array]:
+    """Relative errors, among the wrong results where both values are finite."""
+    right, wrong = fmt.decode(golden), fmt.decode(golden ^ masks)
+    usable = (masks != 0) & np.isfinite(right) & np.isfinite(wrong)
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(wrong - right) / np.maximum(np.abs(right), fmt.smallest_normal)
+    ordered = np.sort(np.where(usable, errors, np.nan), axis=1)  # NaN sorts last
+    last, rows = np.maximum(usable.sum(axis=1) - 1, 0), np.arange(len(masks))
+    median = (ordered[rows, last // 2] + ordered[rows, (last + 1) // 2]) / 2
+    return {"error_median": as_float32(median), "error_max": as_float32(ordered[rows, last])}
+
+
+def _shapes(
+    footprints: NDArray[np.int64], vectors_by_row: NDArray[np.int64], *, storage: bool
+) -> dict[str, Any]:
+    """Fit a shape to each (rows, columns) count of wrong results."""
+    hits = np.hstack([footprints.any(axis=2), footprints.any(axis=1)])
+    patterns, pattern_of = np.unique(hits, axis=0, return_inverse=True)
+    fitted: list[dict[str, Any]] = []
+    covered = []
+    for pattern in patterns:
+        if not pattern.any():
+            fitted.append({"shape": "none", "shape_rows": None, "shape_columns": None})
+            covered.append(1)
+            continue
+        rows, columns = map(fit_span, np.split(pattern, [len(vectors_by_row)]))
+        fitted.append(
+            {
+                "shape": name_shape(rows, columns, storage=storage),
+                "shape_rows": dataclasses.asdict(rows),
+                "shape_columns": dataclasses.asdict(columns),
+            }
+        )
+        seen = vectors_by_row[rows.cover(len(vectors_by_row))].sum()
+        covered.append(seen * columns.cover(footprints.shape[2]).sum())
+    table = pa.Table.from_pylist(fitted).take(pattern_of.ravel())
+    density = footprints.sum(axis=(1, 2)) / np.array(covered)[pattern_of.ravel()]
+    return {
+        **dict(zip(table.column_names, table.columns, strict=True)),
+        "density": as_float32(density),
+    }
+
+
+def distil(netlist: Netlist, tally: Tally, exposed: NDArray[np.int64]) -> dict[str, Any]:
+    """Give the measured columns for the faults of a tally that `exposed` indexes."""
+    fmt, features = netlist.result_format, tally.features
+    outcomes = tally.outcomes[exposed]
+    worst = len(OUTCOMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
+    by_column = tally.counts[:, exposed]
+    counts = by_column.sum(axis=0)
+    footprints = by_column[..., features.by_row].transpose(1, 2, 0)
+
+    golden, masks = (part[exposed] for part in tally.subsample())
+
+    vectors = tally.witness_vectors[exposed, worst]
+    found = vectors >= 0
+    fields = [pa.array(vectors[found]), _hex(tally.witness_outputs[exposed, worst][found])]
+    return {
+        "outcome": pa.array(OUTCOMES).take(worst),
+        "activation": outcomes.sum(axis=1) / tally.vectors_by_row.sum(),
+        **dict(zip(OUTCOMES, np.ascontiguousarray(outcomes.T), strict=True)),
+        "behaviour": _hex(from_words(tally.hashes[exposed], 64)),
+        **{
+            name: counts[:, getattr(features, name)] for name in ("wrong", "zeroed", "nans", "infs")
+        },
+        "rises": _rows_as_lists(counts[:, features.rises]),
+        "falls": _rows_as_lists(counts[:, features.falls]),
+        "multiplicity": _rows_as_lists(counts[:, features.multiplicity]),
+        "footprint": _rows_as_lists(footprints.reshape(len(exposed), -1)),
+        **_shapes(footprints, tally.vectors_by_row, storage=not netlist.ports_with("a")),
+        "subsample": np.count_nonzero(masks, axis=1),
+        "masks": _commonest_masks(masks, fmt.width),
+        **_error_sizes(fmt, golden, masks),
+        "witnesses": _lists(
+            found.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])
+        ),
+    }

@@ -1,0 +1,91 @@
+"""One unit, from its netlist and a stimulus to its part of a database."""
+
+import contextlib
+import importlib.metadata
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.cocotb_tb.toolchain import find_verilator
+from stuckat.core.seeds import choose
+from stuckat.extractor.campaign import run_campaign
+from stuckat.extractor.confirm import confirm
+from stuckat.extractor.revisions import Revision
+from stuckat.gates.engine import Engine
+from stuckat.gates.fast import FastEngine
+from stuckat.gates.faults import Fault, FaultList
+from stuckat.gates.netlist import Netlist
+from stuckat.gates.stimulus import Stimulus
+from stuckat.signatures_db.encoding import describe_netlist
+from stuckat.signatures_db.record import UnitRecord
+
+EngineName = Literal["fast", "verilator"]
+
+
+def open_engine(
+    name: EngineName, netlist: Netlist, faults: Sequence[Fault]
+) -> contextlib.AbstractContextManager[Engine]:
+    if name == "verilator":
+        return verilator_engine(netlist, faults)
+    return contextlib.nullcontext(FastEngine(netlist))
+
+
+def sample_faults(
+    netlist: Netlist, fault_list: FaultList, count: int | None, seed: int
+) -> NDArray[np.int64]:
+    """Index `count` collapsed faults, or all. Each is equally likely; more keeps the same ones."""
+    population = len(fault_list.collapsed)
+    return choose(seed, f"faults of {netlist.name}", population, count or population)
+
+
+def extract(
+    revision: Revision,
+    stimulus: Stimulus,
+    *,
+    sample: int | None,
+    seed: int = 0,
+    jobs: int = 1,
+    engine: EngineName = "fast",
+    confirmed: bool = True,
+) -> UnitRecord:
+    """Simulate `sample` faults, or all of them, and confirm their signatures unless told not to."""
+    design, netlist = revision.design, revision.netlist
+    confirmed_by = f"Verilator {find_verilator().version}" if confirmed else None
+    fault_list = FaultList(netlist)
+    chosen = sample_faults(netlist, fault_list, sample, seed)
+    with open_engine(engine, netlist, fault_list.faults(fault_list.collapsed[chosen])) as simulator:
+        signatures, masked = run_campaign(
+            simulator, fault_list, chosen, stimulus, seed=seed, jobs=jobs
+        )
+    if confirmed:
+        signatures = confirm(netlist, stimulus, signatures, jobs=jobs)
+    info = {
+        **describe_netlist(netlist),
+        "current": True,
+        "family": design.family,
+        "format": design.format,
+        "parameters": [
+            {"name": key, "value": str(each)} for key, each in design.parameters.items()
+        ],
+        "faults": len(fault_list),
+        "collapsed": len(fault_list.collapsed),
+        "sampled": len(chosen),
+        "vectors": stimulus.vectors,
+        "seed": seed,
+        "stimulus": stimulus.origin,
+        "stimulus_digest": stimulus.digest,
+        "source_digest": design.source_digest(),
+        "mapped_by": revision.mapped_by,
+        "extracted_by": f"stuckat {importlib.metadata.version('stuckat')}",
+        "confirmed_by": confirmed_by,
+    }
+    return UnitRecord(
+        info=info,
+        signatures=signatures,
+        masked=masked,
+        load_netlist=lambda: netlist,
+        load_stimulus=lambda: stimulus,
+    )

@@ -1,0 +1,1 @@
+"""The signature database: its Arrow schema, reading, writing and queries."""

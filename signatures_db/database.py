@@ -1,0 +1,152 @@
+"""Opening databases, looking up IDs and drawing faults."""
+
+import difflib
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from stuckat.core.errors import OptionError, UnknownNameError, unknown_name
+from stuckat.core.seeds import uniform
+from stuckat.gates.faults import Fault, fault_id, split_id
+from stuckat.signatures_db import schema
+from stuckat.signatures_db.area import area_of, gpu_shares, sites_of
+from stuckat.signatures_db.folder import BUNDLED, read_records
+from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.signature import Signature
+
+
+class Database:
+    """Signatures, with the netlists and stimuli that they came from. Get one from `open_db`."""
+
+    def __init__(self, records: Iterable[UnitRecord]) -> None:
+        self._records = {record.name: record for record in records}  # a later one wins
+
+    def __repr__(self) -> str:
+        return f"<Database of {len(self.signatures):,} signatures in {len(self._records)} units>"
+
+    @functools.cached_property
+    def units(self) -> pa.Table:
+        """A row for each revision of each unit."""
+        rows = [dict(record.info) for record in self._records.values()]
+        return pa.Table.from_pylist(rows, schema.UNITS)
+
+    @functools.cached_property
+    def signatures(self) -> pa.Table:
+        """A row for each sampled fault that some vector exposed."""
+        return pa.concat_tables(record.signatures for record in self._records.values())
+
+    @functools.cached_property
+    def faults(self) -> pa.Table:
+        """A row for each collapsed fault, with its weight, sampling probability and status."""
+        return pa.concat_tables(record.faults for record in self._records.values())
+
+    def signature(self, identifier: str) -> Signature:
+        """Look an ID up here, then in the bundled database.
+
+        The ID of any fault in a signature's equivalence class finds it. Raises `LookupError`,
+        with the nearest IDs.
+        """
+        record, fault = find_fault(self, identifier)
+        chosen = fault_id(record.name, record.fault_list.representative(fault) or fault)
+        rows = record.signatures.filter(pc.field("id") == chosen).to_pylist()
+        if rows:
+            return Signature(chosen, rows[0], record)
+        if chosen in record.masked["id"].to_pylist():
+            reason = "no vector of the stimulus exposed it"
+        else:
+            reason = "it was not sampled (`stuckat extract --all` takes every fault)"
+        near = _nearest(identifier, [record])
+        raise UnknownNameError(f"the fault {identifier} has no signature: {reason}{near}")
+
+    def sample(
+        self,
+        unit: str | None = None,
+        *,
+        stage: str | None = None,
+        area: bool | Mapping[str, float] = False,
+        seed: int = 0,
+    ) -> Signature:
+        """Draw a fault that silently corrupts results; the same seed gives the same one.
+
+        Every such fault site of the current revisions is equally likely, whatever its class's
+        size and its unit's sampling rate. With `area`, a site's chance follows the area that it
+        stands for instead: pass True for an H100-like GPU, or your own share for each unit.
+        """
+        records = [record for record in self._records.values() if record.info["current"]]
+        known = [record.info["unit"] for record in records]
+        for name in [unit, *(area if isinstance(area, Mapping) else ())]:
+            if name is not None and name not in known:
+                raise unknown_name("unit", name, known)
+        records = [record for record in records if unit in (None, record.info["unit"])]
+        table = pa.concat_tables(record.signatures for record in records)
+        weights = np.concatenate([_chances(record, area) for record in records])
+        eligible = pc.equal(table["outcome"], "silent").to_numpy()
+        if stage is not None:
+            if stage not in (stages := table["stage"].unique().to_pylist()):
+                raise unknown_name("stage", stage, stages)
+            eligible = eligible & pc.equal(table["stage"], stage).to_numpy()
+        totals = np.cumsum(weights * eligible)
+        if not totals.any():
+            raise UnknownNameError(
+                f"no silent fault fits{' and has an area' if area else ''}; choose another unit or stage"
+            )
+        index = np.searchsorted(totals, uniform(seed, "sample", 1)[0] * totals[-1])
+        return self.signature(table["id"][int(index)].as_py())
+
+
+def _chances(record: UnitRecord, area: bool | Mapping[str, float]) -> NDArray[np.float64]:
+    if area is False:
+        return sites_of(record)
+    shares = gpu_shares(bundled_records()) if area is True else area
+    share = shares.get(record.info["unit"], 0)
+    if not 0 <= share < np.inf:
+        raise OptionError(f"the area of {record.info['unit']} must be 0 or more, not {share}")
+    return area_of(record) * float(share) if share else np.zeros(len(record.signatures))
+
+
+def records_of(database: Database) -> Mapping[str, UnitRecord]:
+    return database._records
+
+
+@functools.cache
+def bundled_records() -> list[UnitRecord]:
+    return read_records(BUNDLED) if BUNDLED.exists() else []
+
+
+def open_db(path: str | os.PathLike[str] | None = None) -> Database:
+    """Open the database in a folder, or the bundled one. Raises `StuckatError` if it is not one."""
+    return Database(read_records(BUNDLED if path is None else Path(path).expanduser()))
+
+
+def open_all(paths: Sequence[Path]) -> Database:
+    """Open several databases as one, or the bundled one if there are none."""
+    return Database(record for path in paths or [BUNDLED] for record in read_records(path))
+
+
+def _nearest(identifier: str, records: Iterable[UnitRecord]) -> str:
+    """Suggest IDs: the nearest by edit distance, among those that share the most fields."""
+    ids = [each for record in records for each in record.signatures["id"].to_pylist()]
+    typed = identifier.strip().lower()[:100]
+    fields = set(typed.split("."))
+    ids.sort(key=lambda each: -len(fields.intersection(each.split("."))))
+    near = difflib.get_close_matches(typed, ids[:3000], n=3, cutoff=0)
+    return f"; the nearest signatures are {', '.join(near)}" if near else ""
+
+
+def find_fault(database: Database, identifier: str) -> tuple[UnitRecord, Fault]:
+    """Resolve any fault's ID, with or without a signature, here or in the bundled database."""
+    records = records_of(database)
+    name, fault = split_id(identifier) or ("", None)
+    if name not in records:
+        records = {record.name: record for record in bundled_records()} | dict(records)
+    if name in records and fault and records[name].fault_list.representative(fault):
+        return records[name], fault
+    near = _nearest(identifier, [records[name]] if name in records else records.values())
+    hint = "" if name in records or not name else f" (no open database has {name})"
+    raise UnknownNameError(f"unknown signature {identifier!r}{hint}{near}")

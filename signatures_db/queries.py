@@ -1,0 +1,70 @@
+"""Summarising and filtering a database."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stuckat.core.errors import OptionError, unknown_name
+from stuckat.signatures_db import schema
+from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.shape import SHAPES
+from stuckat.signatures_db.signature import severity_class
+
+_CLOSED = {"outcome": schema.OUTCOMES, "shape": SHAPES}
+
+
+def status_shares(faults: pa.Table) -> dict[str, float]:
+    """Give each status's share of the sampled rows of a faults table, weighted by class size."""
+    groups = faults.group_by("status").aggregate([("weight", "sum")]).to_pydict()
+    weights = dict(zip(groups["status"], groups["weight_sum"], strict=True))
+    statuses = ("masked", *schema.OUTCOMES)
+    total = sum(weights.get(status, 0) for status in statuses)
+    return {status: weights.get(status, 0) / total if total else 0.0 for status in statuses}
+
+
+def summarise(record: UnitRecord) -> dict[str, Any]:
+    signatures = record.signatures
+    copied = ("unit", "revision", "current", "gates", "collapsed", "sampled", "vectors", "stimulus")
+    return {
+        **{name: record.info[name] for name in copied},
+        "signatures": len(signatures),
+        "confirmed": pc.sum(signatures["confirmed"], min_count=0).as_py(),
+        "behaviours": len(signatures["behaviour"].unique()),
+        **status_shares(record.faults),
+    }
+
+
+def select(
+    table: pa.Table,
+    *,
+    severity: Sequence[str] = (),
+    min_activation: float | None = None,
+    max_activation: float | None = None,
+    **choices: Sequence[str],
+) -> pa.Table:
+    """Keep the rows whose columns hold one of the given values.
+
+    A value that no row of the whole table has is taken for a typing error.
+    """
+    bounded = min_activation is not None or max_activation is not None
+    for column, used in {**choices, "severity": severity, "activation": bounded}.items():
+        if used and column not in table.column_names:
+            raise OptionError(f"this table has no {column} to filter by")
+    kept = table
+    for column, values in choices.items():
+        if values:
+            known = _CLOSED.get(column) or table[column].drop_null().unique().to_pylist()
+            for value in values:
+                if value not in known:
+                    raise unknown_name(column, value, known)
+            kept = kept.filter(pc.field(column).isin(values))
+    if min_activation is not None:
+        kept = kept.filter(pc.field("activation") >= min_activation)
+    if max_activation is not None:
+        kept = kept.filter(pc.field("activation") <= max_activation)
+    if severity:
+        fits = [severity_class(each) in severity for each in kept["severity"].to_pylist()]
+        kept = kept.filter(pa.array(fits, pa.bool_()))
+    return kept

@@ -1,0 +1,73 @@
+"""All that a database holds about one revision of one unit."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stuckat.gates.faults import OUTPUT, STEM, FaultList
+from stuckat.gates.netlist import Netlist
+from stuckat.gates.stimulus import Stimulus
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UnitRecord:
+    info: Mapping[str, Any]  # its row of the units table
+    signatures: pa.Table
+    masked: pa.Table  # the sampled faults that no vector exposed
+    load_netlist: Callable[[], Netlist]
+    load_stimulus: Callable[[], Stimulus]
+
+    @property
+    def name(self) -> str:
+        return f"{self.info['unit']}.{self.info['revision']}"
+
+    @property
+    def probability(self) -> float:
+        """The chance that a collapsed fault was sampled."""
+        return float(self.info["sampled"] / self.info["collapsed"])
+
+    @functools.cached_property
+    def netlist(self) -> Netlist:
+        return self.load_netlist()
+
+    @functools.cached_property
+    def fault_list(self) -> FaultList:
+        return FaultList(self.netlist)
+
+    @functools.cached_property
+    def faults(self) -> pa.Table:
+        """Every collapsed fault, derived from the netlist, with what became of it."""
+        listed, stages = self.fault_list, self.netlist.stages
+        numbers = listed.collapsed
+        gates, pins = listed.gates[numbers // 2], listed.pins[numbers // 2]
+        branch = pc.binary_join_element_wise("p", pa.array(pins).cast(pa.string()), "")
+        sites = pc.binary_join_element_wise(
+            pc.if_else(pins == OUTPUT, "o", "n"),
+            pa.array(gates).cast(pa.string()),
+            pc.if_else(pins > STEM, branch, ""),
+            "",
+        )
+        stuck = pc.if_else(numbers % 2 == 1, "sa1", "sa0")
+        ids = pc.binary_join_element_wise(self.name, sites, stuck, ".")
+        outcome = self.signatures["outcome"].take(pc.index_in(ids, self.signatures["id"]))
+        otherwise = pc.if_else(pc.is_in(ids, self.masked["id"]), "masked", "unsampled")
+        stage_of = listed.stages(numbers)
+        return pa.table(
+            {
+                "id": ids,
+                "unit": pa.repeat(self.info["unit"], len(ids)),
+                "revision": pa.repeat(self.info["revision"], len(ids)),
+                "stage": pa.array([stage.kind for stage in stages]).take(stage_of),
+                "instance": pa.array([stage.name for stage in stages]).take(stage_of),
+                "site": sites,
+                "stuck_at": (numbers % 2).astype(np.int8),
+                "weight": listed.weights.astype(np.int32),
+                "probability": np.full(len(ids), self.probability),
+                "status": pc.coalesce(outcome, otherwise),
+            }
+        )

@@ -1,0 +1,133 @@
+"""The stored format of a database. docs/database.md says what each column means.
+
+Within one version, a release may add files and nullable columns, and nothing else.
+"""
+
+import pyarrow as pa
+
+KIND = "database"
+VERSION = 1
+
+OUTCOMES = ("corrected", "detected", "silent")  # from harmless to worst
+
+_COUNTS = pa.list_(pa.int64())
+_SPAN = pa.struct([("start", pa.int32()), ("length", pa.int32()), ("period", pa.int32())])
+_PORT = pa.struct(
+    [
+        ("name", pa.string()),
+        ("role", pa.string()),
+        ("format", pa.string()),
+        ("nets", pa.list_(pa.int32())),
+    ]
+)
+_STAGE = pa.struct([("name", pa.string()), ("source", pa.string()), ("gates", pa.int64())])
+
+UNITS = pa.schema(
+    [
+        ("unit", pa.string()),
+        ("revision", pa.string()),
+        ("current", pa.bool_()),
+        ("family", pa.string()),
+        ("format", pa.string()),
+        ("parameters", pa.list_(pa.struct([("name", pa.string()), ("value", pa.string())]))),
+        ("gates", pa.int64()),
+        ("flip_flops", pa.int64()),
+        ("faults", pa.int64()),
+        ("collapsed", pa.int64()),
+        ("sampled", pa.int64()),
+        ("vectors", pa.int64()),
+        ("seed", pa.int64()),
+        ("grid_rows", pa.int32()),
+        ("grid_columns", pa.int32()),
+        ("stimulus", pa.string()),
+        ("stimulus_digest", pa.string()),
+        ("netlist_digest", pa.string()),
+        ("source_digest", pa.string()),
+        ("mapped_by", pa.string()),
+        ("extracted_by", pa.string()),
+        ("confirmed_by", pa.string()),
+        ("stages", pa.list_(_STAGE)),
+        ("inputs", pa.list_(_PORT)),
+        ("outputs", pa.list_(_PORT)),
+    ]
+)
+
+SIGNATURES = pa.schema(
+    [
+        ("id", pa.string()),
+        ("unit", pa.string()),
+        ("revision", pa.string()),
+        ("format", pa.string()),
+        ("result_format", pa.string()),
+        ("stage", pa.string()),
+        ("instance", pa.string()),
+        ("site", pa.string()),
+        ("stuck_at", pa.int8()),
+        ("weight", pa.int32()),
+        ("probability", pa.float64()),
+        ("confirmed", pa.bool_()),
+        # Exact, over all vectors.
+        ("outcome", pa.string()),
+        ("activation", pa.float64()),
+        *((outcome, pa.int64()) for outcome in OUTCOMES),
+        ("behaviour", pa.string()),
+        # Exact, over all wrong results.
+        ("wrong", pa.int64()),
+        ("zeroed", pa.int64()),
+        ("nans", pa.int64()),
+        ("infs", pa.int64()),
+        ("rises", _COUNTS),
+        ("falls", _COUNTS),
+        ("multiplicity", _COUNTS),
+        ("footprint", _COUNTS),
+        ("shape", pa.string()),
+        ("shape_rows", _SPAN),
+        ("shape_columns", _SPAN),
+        ("density", pa.float32()),
+        # From seeded subsamples.
+        ("subsample", pa.int16()),
+        ("masks", pa.list_(pa.struct([("mask", pa.string()), ("count", pa.int16())]))),
+        ("error_median", pa.float32()),
+        ("error_max", pa.float32()),
+        ("severity", pa.float32()),
+        ("witnesses", pa.list_(pa.struct([("vector", pa.int64()), ("output", pa.string())]))),
+    ]
+)
+
+MASKED = pa.schema([("id", pa.string())])
+
+# Row n is gate n. A pin is stored as the distance back to its net, which compresses far better.
+GATES = pa.schema(
+    [
+        ("kind", pa.string()),
+        ("stage", pa.int32()),
+        ("back0", pa.int32()),
+        ("back1", pa.int32()),
+        ("back_more", pa.list_(pa.int32())),
+    ]
+)
+
+# Stored as Arrow dictionaries, and read back as plain strings.
+CATEGORIES = {
+    "unit",
+    "revision",
+    "format",
+    "result_format",
+    "stage",
+    "instance",
+    "outcome",
+    "shape",
+    "kind",
+}
+
+UNITS_FILE = "units.arrow"
+SIGNATURES_FILE = "signatures.arrow"
+MASKED_FILE = "masked.arrow"
+
+
+def gates_file(netlist_name: str) -> str:
+    return f"gates.{netlist_name}.arrow"
+
+
+def stimulus_file(netlist_name: str) -> str:
+    return f"stimulus.{netlist_name}.arrow"

@@ -1,0 +1,3 @@
+from stuckat.cli.main import main
+
+main(prog_name="stuckat")

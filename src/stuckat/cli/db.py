@@ -1,0 +1,203 @@
+"""`stuckat db`: looking into a signature database."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stuckat.cli import options
+from stuckat.cli.output import percent, print_json, print_table
+from stuckat.core.errors import CheckFailedError, OptionError
+
+_LISTED = ["id", "stage", "outcome", "shape", "weight", "activation", "severity", "confirmed"]
+_SORTABLE = ["activation", "severity", "weight", "error_median", "error_max", "density"]
+_KINDS = ["csv", "json", "parquet"]
+
+
+def _filters(command: Any) -> Any:
+    share = click.FloatRange(0, 1)
+    severities = click.Choice(["none", "minor", "major", "catastrophic"])
+    for option in reversed(
+        [
+            click.option("--unit", multiple=True, help="Only this unit. Filters may be repeated."),
+            click.option("--format", multiple=True, help="Only this operand format."),
+            click.option("--stage", multiple=True, help="Only this RTL stage."),
+            click.option("--outcome", multiple=True, help="Only silent, detected or corrected."),
+            click.option("--shape", multiple=True, help="Only this shape, such as row."),
+            click.option("--severity", multiple=True, type=severities, help="Only this class."),
+            click.option("--min-activation", type=share, help="Wrong on at least this share."),
+            click.option("--max-activation", type=share, help="Wrong on at most this share."),
+        ]
+    ):
+        command = option(command)
+    return command
+
+
+@click.group()
+def db() -> None:
+    """Look into a signature database; by default, the bundled one.
+
+    \b
+    Example:
+      stuckat db summary
+    """
+
+
+@db.command()
+@options.databases
+@options.as_json
+def summary(databases: tuple[Path, ...], as_json: bool) -> None:
+    """Count each unit's faults and signatures, and say what became of the faults.
+
+    The shares are of all fault sites, estimated from the sample.
+
+    \b
+    Example:
+      stuckat db summary --db my_db
+    """
+    from stuckat.signatures_db.database import open_all, records_of
+    from stuckat.signatures_db.queries import summarise
+
+    rows = [summarise(record) for record in records_of(open_all(databases)).values()]
+    if as_json:
+        print_json(rows)
+        return
+    counts = ["gates", "collapsed", "sampled", "vectors", "signatures", "confirmed", "behaviours"]
+    shares = dict.fromkeys(["masked", "corrected", "detected", "silent"], percent)
+    for row in rows:
+        row["revision"] += "" if row["current"] else " (replaced)"
+    print_table(rows, ["unit", "revision", *counts, *shares], **shares)
+    totals = ", ".join(f"{sum(row[name] for row in rows):,} {name}" for name in counts[-3:])
+    click.echo(f"\nIn all: {totals}")
+    for stimulus in dict.fromkeys(row["stimulus"] for row in rows):
+        click.echo(f"Stimulus: {stimulus}")
+
+
+@db.command("list")
+@options.databases
+@_filters
+@click.option("--sort", type=click.Choice(_SORTABLE), help="Put the largest first.")
+@click.option("--limit", type=click.IntRange(0), metavar="N", help="Show at most N.")
+@options.as_json
+def list_signatures(
+    databases: tuple[Path, ...], sort: str | None, limit: int | None, as_json: bool, **filters: Any
+) -> None:
+    """List signatures, one a line.
+
+    \b
+    Example:
+      stuckat db list --unit fma_bf16 --stage multiply --sort activation --limit 10
+    """
+    from stuckat.signatures_db.database import open_all
+    from stuckat.signatures_db.export import write_text
+    from stuckat.signatures_db.queries import select
+
+    table = select(open_all(databases).signatures, **filters)
+    if sort:
+        table = table.sort_by([(sort, "descending")])
+    table = table.slice(0, limit)
+    if as_json:
+        write_text(table, "json", sys.stdout)
+    else:
+        columns = list(dict.fromkeys([*_LISTED, sort or "id"]))
+        print_table(table.select(columns).to_pylist(), columns, activation=percent)
+
+
+@db.command()
+@click.argument("identifier", metavar="ID")
+@options.databases
+@options.as_json
+def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
+    """Show one signature, with a histogram of its bits and a drawing of its shape.
+
+    \b
+    Example:
+      stuckat db show "$(stuckat db list --limit 1 | awk 'NR == 2 {print $1}')"
+    """
+    from stuckat.cli.show import describe
+    from stuckat.signatures_db.database import open_all
+    from stuckat.signatures_db.schema import SIGNATURES
+
+    signature = open_all(databases).signature(identifier)
+    if as_json:
+        print_json({name: signature[name] for name in SIGNATURES.names})
+        return
+    if signature.id != identifier:
+        click.echo(f"{identifier} is equivalent to:")
+    click.echo("\n".join(describe(signature)))
+
+
+@db.command()
+@options.databases
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The file to write.  [default: stdout]",
+)
+@click.option("--to", "kind", type=click.Choice(_KINDS), help="[default: --out's suffix, or csv]")
+@click.option(
+    "--table",
+    "name",
+    type=click.Choice(["signatures", "units", "faults"]),
+    default="signatures",
+    show_default=True,
+    help="The table to write.",
+)
+@_filters
+def export(
+    databases: tuple[Path, ...], out: Path | None, kind: str | None, name: str, **filters: Any
+) -> None:
+    """Write a table as CSV, JSON or Parquet.
+
+    \b
+    Example:
+      stuckat db export --unit fma_bf16 --out fma_bf16.parquet
+    """
+    from stuckat.signatures_db.database import open_all
+    from stuckat.signatures_db.export import write_file, write_text
+    from stuckat.signatures_db.queries import select
+
+    kind = kind or (out.suffix.lower().lstrip(".") if out else "csv")
+    if kind not in _KINDS:
+        raise OptionError(f"{out} does not end in .csv, .json or .parquet; say which with --to")
+    if kind == "parquet" and out is None:
+        raise OptionError("Parquet is not text; give a file with --out")
+    table = select(getattr(open_all(databases), name), **filters)
+    if out is None:
+        write_text(table, kind, sys.stdout)
+    else:
+        write_file(table, kind, out)
+        click.echo(f"wrote {len(table):,} rows to {out}", err=True)
+
+
+@db.command()
+@options.databases
+@click.option("--quick", is_flag=True, help="Check the files' checksums, and simulate nothing.")
+@options.jobs
+@options.as_json
+def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) -> None:
+    """Check that a database is whole, and that its netlists and stimuli still give its rows.
+
+    Needs no Verilator. Exits with 1 if a row differs, and with 2 if a file is damaged.
+
+    \b
+    Example:
+      stuckat db check --db my_db
+    """
+    from stuckat.extractor.audit import audit
+    from stuckat.signatures_db.database import open_all, records_of
+
+    rows: list[dict[str, Any]] = []
+    for name, record in records_of(open_all(databases)).items():
+        problem = audit(record, simulate=not quick, jobs=jobs)
+        signatures = len(record.signatures)
+        rows.append(
+            {"unit": name, "signatures": signatures, "passed": not problem, "problem": problem}
+        )
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(rows, ["unit", "signatures", "passed"])
+    if problems := [f"{row['unit']}: {row['problem']}" for row in rows if row["problem"]]:
+        raise CheckFailedError("\n".join(problems))

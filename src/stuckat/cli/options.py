@@ -1,0 +1,40 @@
+"""Options that mean the same thing in every command that has them."""
+
+from pathlib import Path
+
+import click
+
+from stuckat.core.parallel import cores
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
+databases = click.option(
+    "--db",
+    "databases",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="DB",
+    help="Use this database; may be repeated. IDs are looked up in the bundled one too.",
+)
+engine = click.option(
+    "--engine",
+    type=click.Choice(["fast", "verilator"]),
+    default="fast",
+    show_default=True,
+    help="The bit-parallel engine, or the reference: cocotb and Verilator.",
+)
+jobs = click.option(
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    default=cores,
+    show_default="all cores",
+    metavar="N",
+    help="Threads to use. Results do not depend on it.",
+)
+seed = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**63 - 1),
+    default=0,
+    metavar="N",
+    help="Seed of every random choice.  [default: 0]",
+)
+stimulus_file = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -1,0 +1,82 @@
+"""One signature as text."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stuckat.cli.output import percent, spell
+from stuckat.core.formats import FORMATS
+from stuckat.signatures_db.schema import OUTCOMES
+from stuckat.signatures_db.shape import Span
+from stuckat.signatures_db.signature import Signature, record_of, severity_class
+
+_BAR = 24
+
+
+def _bar(share: float) -> str:
+    return ("#" * round(share * _BAR) or "." * (share > 0)).ljust(_BAR)
+
+
+def _span(span: Span) -> str:
+    if span.length is None:
+        return f"{span.start} to the edge"
+    run = f"{span.start}" + (f" to {span.start + span.length - 1}" if span.length > 1 else "")
+    return run + (f", again every {span.period}" if span.period else "")
+
+
+def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
+    info = record_of(signature).info
+    (source,) = (each["source"] for each in info["stages"] if each["name"] == signature["instance"])
+    yield "fault", f"{signature['site']} stuck at {signature['stuck_at']}"
+    yield "stage", f"{signature['instance']} ({source})"
+    yield "weight", f"{signature['weight']} (the size of its equivalence class)"
+    yield "stimulus", info["stimulus"]
+    yield "activation", f"{percent(signature['activation'])} of {info['vectors']:,} vectors"
+    counts = (f"{signature[name]:,} {name}" for name in OUTCOMES if signature[name])
+    yield "outcome", f"{signature['outcome']} (vectors: {', '.join(counts)})"
+    yield "confirmed", f"by {info['confirmed_by']}" if signature["confirmed"] else "no"
+    witnesses = (f"{each['vector']} gives {each['output']}" for each in signature["witnesses"])
+    yield "witnesses", f"vector {', '.join(witnesses)}"
+    if signature["severity"] is not None:
+        severity = signature["severity"]
+        yield "severity", f"{spell(severity)} ({severity_class(severity)})"
+    if wrong := signature["wrong"]:
+        kinds = {"zeroed": "zeroed", "nans": "NaN", "infs": "Inf"}
+        shares = (f"{percent(signature[column] / wrong)} {name}" for column, name in kinds.items())
+        yield "wrong results", f"{wrong:,}: {', '.join(shares)}"
+        sizes = (spell(signature[column]) for column in ("error_median", "error_max"))
+        yield "relative error", "median {}, largest {}".format(*sizes)
+        at_once = enumerate(signature["multiplicity"], start=1)
+        yield (
+            "bits at once",
+            ", ".join(f"{n}: {percent(count / wrong)}" for n, count in at_once if count),
+        )
+        masks = (f"{each['mask']} ({each['count']})" for each in signature["masks"])
+        yield "masks", f"{', '.join(masks)}, of {signature['subsample']} sampled"
+
+
+def _histogram(signature: Signature) -> Iterator[str]:
+    fmt = FORMATS[signature["result_format"]]
+    yield f"Share of wrong {fmt.name} results in which each bit flips:"
+    yield f"  bit           {'0 -> 1':<{_BAR + 9}}1 -> 0"
+    for bit in reversed(range(fmt.width)):
+        shares = (signature[column][bit] / signature["wrong"] for column in ("rises", "falls"))
+        bars = "".join(f"{percent(share) if share else '':>7} {_bar(share)} " for share in shares)
+        yield f"  {bit:>3} {fmt.field(bit):<9}{bars}".rstrip()
+
+
+def _drawing(signature: Signature) -> Iterator[str]:
+    info = record_of(signature).info
+    rows, columns = (_span(Span(**signature[f"shape_{axis}"])) for axis in ("rows", "columns"))
+    yield f"Shape: {signature['shape']} (rows {rows}; columns {columns})"
+    yield f"  {percent(signature['density'])} of its results are wrong; # marks where any was"
+    counts = np.reshape(signature["footprint"], (info["grid_rows"], info["grid_columns"]))
+    for row, cells in enumerate(counts):
+        yield f"  {row:>3}  " + " ".join("#" if count else "." for count in cells)
+
+
+def describe(signature: Signature) -> Iterator[str]:
+    yield signature.id
+    yield from (f"  {name:<15} {text}" for name, text in _facts(signature))
+    if signature["wrong"]:
+        yield from ("", *_histogram(signature), "", *_drawing(signature))
