@@ -1,0 +1,1 @@
+"""Putting signatures into PyTorch models, and recording their operands."""

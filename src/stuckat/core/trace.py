@@ -1,0 +1,285 @@
+"""The stored form of an operand trace: one zstd-compressed Arrow IPC file, a row to a tile.
+
+A tile is 4 rows of A and 4 columns of B from one matmul `A @ B`, over 64 consecutive places of the
+inner dimension.
+
+| Column | Holds |
+|---|---|
+| step, layer, phase | Where in the run the matmul was |
+| m, n, k | A is (m, k) and B is (k, n); for a batch of matmuls, one of them |
+| offset | The tile's first place |
+| length | How many places are real. The others lie past the end of k, and hold zeros |
+| dtype | The operands' torch dtype, such as `bfloat16`; `A's,B's` if they differ |
+| a, b | The (4, 64) and (64, 4) operands, row by row, as float32 |
+| c | The (4, 4) sums over all places before `offset`, without bias: float64, rounded to float32 |
+| a_rms, b_rms, a_max, b_max | RMS and largest magnitude of each whole operand's finite elements |
+
+`a`, `b` and `c` hold NaN or Inf wherever the run did.
+"""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
+
+from stuckat.core import files
+from stuckat.core.errors import StuckatError
+
+__all__ = [
+    "DEPTH",
+    "MAX_TILES",
+    "PHASES",
+    "TILE",
+    "Tiles",
+    "Trace",
+    "TraceError",
+    "is_trace",
+    "read_trace",
+    "write_trace",
+]
+
+TILE = 4
+DEPTH = 64
+PHASES = ("fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights")
+MAX_TILES = 65_536
+
+_VERSION = 1
+_MAGIC = b"ARROW1"
+_MAX_FILE_BYTES = 4096 * MAX_TILES  # a tile takes about 2,300 bytes before compression
+_BLOCKS = {"a": (TILE, DEPTH), "b": (DEPTH, TILE), "c": (TILE, TILE)}
+_SCALES = ("a_rms", "b_rms", "a_max", "b_max")
+_SCHEMA = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("layer", pa.string()),
+        ("phase", pa.string()),
+        *((name, pa.int64()) for name in ("m", "n", "k", "offset", "length")),
+        ("dtype", pa.string()),
+        *((name, pa.list_(pa.float32(), math.prod(shape))) for name, shape in _BLOCKS.items()),
+        *((name, pa.float64()) for name in _SCALES),
+    ]
+)
+
+
+class TraceError(StuckatError):
+    """A trace cannot be read, written or recorded."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tiles:
+    """The numbers of a trace. The first axis counts tiles."""
+
+    a: NDArray[np.float32]  # (tiles, TILE, DEPTH)
+    b: NDArray[np.float32]  # (tiles, DEPTH, TILE)
+    c: NDArray[np.float32]  # (tiles, TILE, TILE)
+    length: NDArray[np.int64]  # (tiles,), as are the rest
+    a_rms: NDArray[np.float64]
+    b_rms: NDArray[np.float64]
+    a_max: NDArray[np.float64]
+    b_max: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.length)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trace:
+    """A checked trace. Its arrays are read-only.
+
+    `digest` is the SHA-256 of every column's values, in order. Compression and the description
+    do not affect it.
+    """
+
+    tiles: Tiles
+    table: pa.Table
+    description: str
+    digest: str
+
+
+def is_trace(path: str | os.PathLike[str]) -> bool:
+    """Tell whether a file starts as Arrow files do. Only `read_trace` checks the rest."""
+    try:
+        if not Path(path).is_file():  # reading from a pipe would consume it
+            return False
+        with Path(path).open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
+
+
+def read_trace(path: str | os.PathLike[str]) -> Trace:
+    """Read and check a trace of at most `MAX_TILES` tiles, or raise `TraceError`."""
+    path = Path(path)
+    data = _arrow_bytes(path)
+    try:
+        reader = pa.ipc.open_file(data)
+        metadata = reader.schema.metadata or {}
+        _check_header(path, reader.schema, metadata)
+        # Count the tiles in one narrow column before unpacking the wide ones.
+        steps = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(included_fields=[0]))
+        _check_count(path, steps.read_all().num_rows)
+        table = reader.read_all()
+        table.validate(full=True)
+        description = metadata.get(b"stuckat.description", b"").decode()
+    except (pa.ArrowException, OSError, UnicodeDecodeError):
+        raise TraceError(f"{path} is cut short or damaged; copy or record it again") from None
+    trace = _checked(path, table, description)
+    if metadata.get(b"stuckat.digest", trace.digest.encode()) != trace.digest.encode():
+        raise TraceError(
+            f"{path} does not match its own digest, so it was damaged or edited; "
+            "copy it again, or save edited tiles with write_trace"
+        )
+    return trace
+
+
+def write_trace(
+    path: str | os.PathLike[str], columns: Mapping[str, ArrayLike] | pa.Table, description: str = ""
+) -> Trace:
+    """Check tiles, store them atomically, and give the trace as `read_trace` would.
+
+    `columns` is a trace's table, or maps each column's name to its values, with `a`, `b` and `c`
+    shaped as in `Tiles`.
+    """
+    path = Path(path)
+    table = columns if isinstance(columns, pa.Table) else _table(path, columns)
+    _check_columns(path, table.schema)
+    _check_count(path, table.num_rows)
+    trace = _checked(path, table, description)
+    metadata = {
+        "stuckat.kind": "trace",
+        "stuckat.version": str(_VERSION),
+        "stuckat.description": description,
+        "stuckat.digest": trace.digest,
+    }
+    table = table.combine_chunks().replace_schema_metadata(metadata)
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
+    try:
+        with (
+            files.new_file(path) as draft,
+            draft.open("wb") as file,
+            pa.ipc.new_file(file, table.schema, options=options) as writer,
+        ):
+            writer.write_table(table)
+    except OSError as error:
+        raise TraceError(f"cannot write {path}: {error.strerror or error}") from None
+    return Trace(tiles=trace.tiles, table=table, description=description, digest=trace.digest)
+
+
+def _arrow_bytes(path: Path) -> bytes:
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise TraceError(f"{path} is not a file; a trace is one .arrow file")
+        if size > _MAX_FILE_BYTES:
+            raise TraceError(f"{path} is too large for a trace, which holds {MAX_TILES:,} tiles")
+        data = path.read_bytes()
+    except OSError as error:
+        raise TraceError(f"cannot read {path}: {error.strerror}") from None
+    if not data.startswith(_MAGIC):
+        what = "not an Arrow file" if data else "empty"
+        raise TraceError(f"{path} is {what}; stuckat.record makes a trace")
+    return data
+
+
+def _check_header(path: Path, schema: pa.Schema, metadata: Mapping[bytes, bytes]) -> None:
+    if metadata.get(b"stuckat.kind") != b"trace":
+        raise TraceError(f"{path} is an Arrow file but not a trace; stuckat.record makes one")
+    version = metadata.get(b"stuckat.version", b"").decode()
+    if version != str(_VERSION):
+        raise TraceError(
+            f"{path} has trace format {version!r}, and this release reads format {_VERSION}; "
+            "upgrade stuckat, or record it again"
+        )
+    _check_columns(path, schema)
+
+
+def _check_columns(path: Path, schema: pa.Schema) -> None:
+    _check_names(path, schema.names)
+    for found, wanted in zip(schema, _SCHEMA, strict=True):
+        if (found.name, found.type) != (wanted.name, wanted.type):
+            raise TraceError(
+                f"{path}: found column {found.name} ({found.type}) "
+                f"where a trace has {wanted.name} ({wanted.type})"
+            )
+
+
+def _check_names(path: Path, names: list[str]) -> None:
+    if sorted(names) != sorted(_SCHEMA.names):
+        raise TraceError(
+            f"{path}: a trace has the columns {', '.join(_SCHEMA.names)}; found {', '.join(names)}"
+        )
+
+
+def _check_count(path: Path, count: int) -> None:
+    if not 1 <= count <= MAX_TILES:
+        raise TraceError(f"{path}: a trace holds 1 to {MAX_TILES:,} tiles, not {count:,}")
+
+
+def _table(path: Path, columns: Mapping[str, ArrayLike]) -> pa.Table:
+    _check_names(path, list(columns))
+    try:
+        arrays = [_array(field, columns[field.name]) for field in _SCHEMA]
+        return pa.Table.from_arrays(arrays, schema=_SCHEMA)
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        raise TraceError(f"{path}: these columns do not make a trace: {error}") from None
+
+
+def _array(field: pa.Field, values: ArrayLike) -> pa.Array:
+    if field.name not in _BLOCKS:
+        return pa.array(np.asarray(values)).cast(field.type)
+    blocks, shape = np.asarray(values, np.float32), _BLOCKS[field.name]
+    if blocks.shape[1:] != shape:
+        raise ValueError(f"each tile's {field.name} must be {shape}, not {blocks.shape[1:]}")
+    return pa.FixedSizeListArray.from_arrays(blocks.ravel(), type=field.type)
+
+
+def _values(path: Path, table: pa.Table, name: str) -> NDArray[Any]:
+    column = table[name].combine_chunks()
+    flat = column.flatten() if name in _BLOCKS else column
+    if column.null_count or flat.null_count:
+        raise TraceError(f"{path}: column {name} has missing values")
+    values: NDArray[Any] = flat.to_numpy(zero_copy_only=False).reshape(-1, *_BLOCKS.get(name, ()))
+    values.setflags(write=False)
+    return values
+
+
+def _checked(path: Path, table: pa.Table, description: str) -> Trace:
+    columns = {name: _values(path, table, name) for name in _SCHEMA.names}
+    offset, length = columns["offset"], columns["length"]
+    scales = np.stack([columns[name] for name in _SCALES], axis=1)
+    used = (columns["a"] != 0).any(axis=1) | (columns["b"] != 0).any(axis=2)  # (tiles, DEPTH)
+    flaws = {
+        f"its phase is not one of {', '.join(PHASES)}": ~np.isin(columns["phase"], PHASES),
+        f"its length is not from 1 to {DEPTH}": (length < 1) | (length > DEPTH),
+        "it lies outside its matmul": (
+            (offset < 0)
+            | (offset > columns["k"] - length)
+            | (columns["m"] < 1)
+            | (columns["n"] < 1)
+        ),
+        "it is not zero past its length": (used & (np.arange(DEPTH) >= length[:, None])).any(1),
+        "an RMS or maximum is negative or not finite": ~(np.isfinite(scales) & (scales >= 0)).all(
+            1
+        ),
+    }
+    for flaw, where in flaws.items():
+        if where.any():
+            raise TraceError(f"{path}, tile {where.argmax()}: {flaw}")
+    return Trace(
+        tiles=Tiles(**{field.name: columns[field.name] for field in fields(Tiles)}),
+        table=table,
+        description=description,
+        digest=files.digest(*map(_content, columns.values())),
+    )
+
+
+def _content(values: NDArray[Any]) -> str | bytes:
+    if values.dtype == object:
+        return files.digest(*values)
+    return values.astype(values.dtype.newbyteorder("<")).tobytes()
