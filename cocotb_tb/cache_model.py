@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from stuckat.cocotb_tb.rtl_ports import Columns
 from stuckat.core.seeds import random_words
 from stuckat.gates.units import Design
-
-Columns = dict[str, list[int]]  # RTL port -> its value in each cycle
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from stuckat.cocotb_tb.rtl_ports import Columns
 from stuckat.core.seeds import random_words
 from stuckat.gates.units import Design
-
-Columns = dict[str, list[int]]  # RTL port -> its value in each cycle
 
 
 class _Cycle(NamedTuple):

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.cocotb_tb.fma_cases import corner_cases
+from stuckat.cocotb_tb.rtl_ports import Columns
 from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
 from stuckat.gates.units import Design
 
-Columns = dict[str, list[int]]  # RTL port -> its packed value in each cycle
 _Integers = NDArray[np.int64]
 
 _QUIET_NAN = 0x7FC00000

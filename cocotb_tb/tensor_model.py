@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.cocotb_tb.fma_cases import corner_cases
+from stuckat.cocotb_tb.rtl_ports import Columns
 from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
 from stuckat.gates.units import Design
 
-Columns = dict[str, list[int]]  # RTL port -> its packed value in each vector
 _Integers = NDArray[np.int64]
 _Factors = tuple[int, int]  # the bit patterns of a and b
 _Case = tuple[list[_Factors], int]  # the products, from lane 0 up, and c

@@ -94,7 +94,7 @@ class Database:
         totals = np.cumsum(weights * eligible)
         if not totals.any():
             raise UnknownNameError(
-                f"no silent fault fits{' and has an area' if area else ''}; choose another unit or stage"
+                "no silent fault fits, or none that has an area; choose another unit or stage"
             )
         index = np.searchsorted(totals, uniform(seed, "sample", 1)[0] * totals[-1])
         return self.signature(table["id"][int(index)].as_py())

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stuckat.core.errors import StuckatError
+    from stuckat.injector.recorder import record
     from stuckat.injector.replay import Injection, inject
     from stuckat.signatures_db.database import Database, open_db
     from stuckat.signatures_db.signature import Signature
 
-__all__ = ["Database", "Injection", "Signature", "StuckatError", "inject", "open_db"]
+__all__ = ["Database", "Injection", "Signature", "StuckatError", "inject", "open_db", "record"]
 
 # Imported on first use, so that the command line starts without torch or pyarrow.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "StuckatError": "core.errors",
     "inject": "injector.replay",
     "open_db": "signatures_db.database",
+    "record": "injector.recorder",
 }
 
 
