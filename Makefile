@@ -44,7 +44,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/fault_simulation.py
 
 figures: $(READY)
-	$(BIN)/python examples/fault_figures.py --docs docs
+	$(BIN)/python tools/fault_figures.py
 
 clean:
 	rm -rf build

@@ -11,17 +11,9 @@ from stuckat.signatures_db import schema
 from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.shape import SHAPES
 from stuckat.signatures_db.signature import severity_class
+from stuckat.signatures_db.statistics import status_shares
 
 _CLOSED = {"outcome": schema.OUTCOMES, "shape": SHAPES}
-
-
-def status_shares(faults: pa.Table) -> dict[str, float]:
-    """Give each status's share of the sampled rows of a faults table, weighted by class size."""
-    groups = faults.group_by("status").aggregate([("weight", "sum")]).to_pydict()
-    weights = dict(zip(groups["status"], groups["weight_sum"], strict=True))
-    statuses = ("masked", *schema.OUTCOMES)
-    total = sum(weights.get(status, 0) for status in statuses)
-    return {status: weights.get(status, 0) / total if total else 0.0 for status in statuses}
 
 
 def summarise(record: UnitRecord) -> dict[str, Any]:

@@ -1,0 +1,160 @@
+import csv
+import dataclasses
+import io
+import json
+import re
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+import stuckat
+from stuckat.signatures_db.export import write_text
+from stuckat.signatures_db.folder import read_records, write_records
+from support import run
+
+
+@pytest.mark.parametrize("engine", ["fast", "verilator"])
+def test_simulate_computes_a_times_b_plus_c(tmp_path, engine):
+    (tmp_path / "in.csv").write_text(
+        "a,b,c\n3c,40,38\n0,0,80\n7e,7e,0\n"
+    )  # 1.5 * 2 + 1; 0 + -0; NaN
+    result = run("simulate", "fma_e4m3", "--stimulus", tmp_path / "in.csv", "--engine", engine)
+    assert result.stdout == "y\n48\n00\n7f\n"
+
+
+@pytest.mark.parametrize("engine", ["fast", "verilator"])
+def test_simulate_steps_a_clocked_unit_from_zero_state(tmp_path, engine):
+    (tmp_path / "in.csv").write_text("write,waddr,wdata,raddr\n1,2,a5,2\n0,2,ff,2\n0,0,0,3\n")
+    result = run("simulate", "regfile", "--stimulus", tmp_path / "in.csv", "--engine", engine)
+    assert result.stdout == "rdata\n00000000\n000000a5\n00000000\n"
+
+
+@pytest.mark.parametrize("engine", ["fast", "verilator"])
+def test_simulating_the_stored_stimulus_shows_a_signatures_witnesses(small_db, tmp_path, engine):
+    fault = stuckat.open_db(small_db).sample("fma_e4m3")
+    rows = pa.ipc.open_file(next(small_db.glob("stimulus.fma_e4m3*"))).read_all().to_pylist()
+    (tmp_path / "in.csv").write_text(
+        "a,b,c\n" + "".join("{a:x},{b:x},{c:x}\n".format(**r) for r in rows)
+    )
+    command = ["simulate", "fma_e4m3", "--stimulus", tmp_path / "in.csv", "--engine", engine]
+    clean = run(*command).stdout.split()[1:]
+    faulty = run(*command, "--signature", fault, "--db", small_db).stdout.split()[1:]
+    assert sum(map(str.__ne__, clean, faulty)) / len(rows) == fault["activation"]
+    assert all(faulty[each["vector"]] == each["output"] for each in fault["witnesses"])
+
+
+def test_list_filters_sorts_and_limits(small_db):
+    options = ["--unit", "fma_bf16", "--stage", "add", "--stage", "round", "--min-activation", 0.1]
+    listed = run(
+        "db", "list", "--db", small_db, *options, "--sort", "activation", "--limit", 5, "--json"
+    )
+    rows = stuckat.open_db(small_db).signatures.to_pylist()
+    rates = [
+        r["activation"] for r in rows if r["unit"] == "fma_bf16" and r["stage"] in ("add", "round")
+    ]
+    assert [row["activation"] for row in json.loads(listed.stdout)] == sorted(rates)[::-1][:5]
+    worst = run("db", "list", "--db", small_db, "--severity", "catastrophic").stdout.splitlines()[
+        1:
+    ]
+    assert [line.split()[0] for line in worst] == [r["id"] for r in rows if r["severity"] >= 100]
+
+
+def test_show_draws_a_bar_for_each_bit_that_flips(small_db):
+    fault = stuckat.open_db(small_db).sample("fma_bf16", stage="align")
+    lines = run("db", "show", fault, "--db", small_db).stdout.splitlines()
+    fields = ("sign", "exponent", "mantissa")
+    bars = {
+        int(words[0]): words[2:] for words in map(str.split, lines) if set(words[1:2]) & set(fields)
+    }
+    assert sorted(bars) == list(range(16))
+    for bit, bar in bars.items():
+        assert bool(bar) == bool(fault["rises"][bit] + fault["falls"][bit])
+
+
+def test_summary_counts_what_the_tables_hold(small_db):
+    rows = json.loads(run("db", "summary", "--db", small_db, "--json").stdout)
+    assert sum(row["signatures"] for row in rows) == len(stuckat.open_db(small_db).signatures)
+    assert all(row["masked"] + row["silent"] == pytest.approx(1) for row in rows)
+    assert "Gaussian operands, seed 5" in run("db", "summary", "--db", small_db).stdout
+
+
+def test_exports_hold_the_same_rows(small_db, tmp_path):
+    table = stuckat.open_db(small_db).signatures
+    for kind in ("csv", "json", "parquet"):
+        assert run("db", "export", "--db", small_db, "--out", tmp_path / f"x.{kind}").exit_code == 0
+    assert pyarrow.parquet.read_table(tmp_path / "x.parquet").to_pylist() == table.to_pylist()
+    from_json = json.loads((tmp_path / "x.json").read_text(), parse_constant=pytest.fail)
+    from_csv = list(csv.DictReader((tmp_path / "x.csv").read_text().splitlines()))
+    for row, one, other in zip(table.to_pylist(), from_json, from_csv, strict=True):
+        assert row["witnesses"] == one["witnesses"] == json.loads(other["witnesses"])
+        assert row["severity"] == float(one["severity"]) == float(other["severity"])
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text_in_csv():
+    stream = io.StringIO()
+    write_text(pa.table({"name": ["=1+1"], "number": [-1]}), "csv", stream)
+    assert stream.getvalue() == "name,number\n'=1+1,-1\n"
+
+
+def test_check_passes_a_true_database_and_names_a_false_row(own_db):
+    assert run("db", "check", "--db", own_db).exit_code == 0
+    record = read_records(own_db)[0]
+    rows = record.signatures.to_pylist()
+    rows[3]["rises"][0] += 1
+    false = pa.Table.from_pylist(rows, record.signatures.schema)
+    write_records(own_db, [dataclasses.replace(record, signatures=false)])
+    result = run("db", "check", "--db", own_db)
+    assert result.exit_code == 1
+    assert f"{rows[3]['id']} stores rises" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("verify fma_bf61", "unknown unit 'fma_bf61'.*fma_bf16"),
+        ("extract fma_e5m2 --all --sample 3 --out new", "exclude each other"),
+        ("extract fma_e5m2 --stimulus empty.csv --out new", "gives no vectors"),
+        ("extract fma_e5m2 --stimulus in.csv --vectors 2 --out new", "only 1 vectors"),
+        ("extract fma_e5m2 --stimulus in.csv --no-confirm --out in.csv/db", "Not a directory"),
+        ("simulate fma_e5m2 --stimulus in.csv --signature nothing", "nearest signatures"),
+        ("db summary --db nowhere", "does not exist"),
+        ("db list --db .", "not a stuckat database"),
+        ("db list --stage multipy", "unknown stage.*multiply"),
+        ("db export --out x.xlsx", "say which with --to"),
+        ("db export --table units --stage add", "no stage to filter by"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(monkeypatch, tmp_path, command, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.csv").write_text("a,b,c\n1,2,3\n")
+    (tmp_path / "empty.csv").write_text("a,b,c\n")
+    result = run(*command.split())
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert re.match(f"Error: .*{message}", result.stderr.splitlines()[-1])
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_fault_of_another_unit_is_refused(tmp_path):
+    (tmp_path / "in.csv").write_text("a,b,c\n1,2,3\n")
+    fault = stuckat.open_db().sample("fma_e4m3")
+    result = run("simulate", "fma_e5m2", "--stimulus", tmp_path / "in.csv", "--signature", fault)
+    assert "is a fault of fma_e4m3" in result.stderr
+
+
+def modules_after(code):
+    script = f"import sys, stuckat\n{code}\nprint(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_the_command_line_starts_without_heavy_imports():
+    assert not {"torch", "pyarrow", "numpy"} & modules_after("import stuckat.cli.main")
+
+
+def test_injecting_imports_nothing_from_the_extras():
+    code = (
+        "import torch; stuckat.inject(torch.nn.Linear(2, 2), stuckat.open_db().sample('fma_bf16'))"
+    )
+    assert not {"cocotb", "pyverilog", "pyosys", "rattler", "transformers"} & modules_after(code)

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import softfloatpy as softfloat
+
+from stuckat.cocotb_tb.fma_cases import corner_cases, random_cases
+from stuckat.cocotb_tb.fma_model import fma, fma_table
+from stuckat.core.formats import FORMATS
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "nan"),
+    [("fp16", softfloat.Float16, 0x7E00), ("fp32", softfloat.Float32, 0x7FC00000)],
+)
+def test_the_mpfr_model_agrees_with_softfloat(name, kind, nan):
+    fmt = FORMATS[name]
+    cases = np.hstack([corner_cases(fmt), random_cases(fmt, 20_000, seed=1)])
+
+    def soft(*operands):
+        result = kind.mul_add(*(kind.from_bytes(x.to_bytes(fmt.width // 8)) for x in operands))
+        return nan if result.is_nan() else int.from_bytes(result.to_bytes())
+
+    assert fma(fmt, *cases).tolist() == [soft(*case) for case in cases.T.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("addend", "result"),
+    [(0x58, 0x7E), (0x59, 0x7F)],  # 448 + 16 ties down to 448; 448 + 18 would round to 480
+)
+def test_e4m3_overflows_to_nan_only_when_rounding_passes_448(addend, result):
+    assert fma(FORMATS["e4m3"], *np.array([[0x7E], [0x38], [addend]], np.uint64)) == [result]
+
+
+@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
+def test_the_table_of_an_8_bit_format_is_the_model_on_every_triple_tried(name):
+    fmt = FORMATS[name]
+    cases = np.hstack([corner_cases(fmt), random_cases(fmt, 20_000, seed=2)])
+    assert np.array_equal(fma_table(fmt)[tuple(cases)], fma(fmt, *cases))

@@ -1,0 +1,23 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from support import run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def small_db(tmp_path_factory):
+    """A database to read, but not to change."""
+    path = tmp_path_factory.mktemp("databases") / "small"
+    options = ["--sample", 300, "--vectors", 500, "--no-confirm", "--seed", 5]
+    assert run("extract", "fma_e4m3", "fma_bf16", *options, "--out", path).exit_code == 0
+    return path
+
+
+@pytest.fixture
+def own_db(small_db, tmp_path):
+    return shutil.copytree(small_db, tmp_path / "db")

@@ -1,0 +1,23 @@
+import math
+
+import numpy as np
+import pytest
+
+from stuckat.core.seeds import choose, normal, random_words
+
+
+def test_a_stream_is_fixed_for_good_and_can_be_entered_anywhere():
+    assert random_words(0, "test", 1).tolist() == [0xBC14D2EB6804F0B2]
+    assert np.array_equal(random_words(3, "x", 10)[4:], random_words(3, "x", 6, start=4))
+    assert np.array_equal(normal(3, "x", 10)[4:], normal(3, "x", 6, start=4))
+
+
+def test_normal_numbers_follow_the_normal_distribution():
+    values = normal(1, "x", 100_000)
+    for x in (-2, -0.5, 0, 1, 3):
+        assert (values < x).mean() == pytest.approx((1 + math.erf(x / 2**0.5)) / 2, abs=0.005)
+
+
+def test_every_member_is_chosen_equally_often():
+    counts = np.bincount(np.concatenate([choose(seed, "x", 10, 3) for seed in range(3000)]))
+    assert counts == pytest.approx(np.full(10, 900), abs=90)

@@ -1,0 +1,64 @@
+import dataclasses
+
+import pytest
+import torch
+
+import stuckat
+from stuckat.core.errors import CheckFailedError
+from stuckat.extractor import bundle, revisions
+from stuckat.gates.units import built_in_unit
+from stuckat.signatures_db.folder import read_records
+from support import edited
+
+DESIGN = dataclasses.replace(built_in_unit("fma_e5m2"), bundled=50)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_regenerating_a_unit_from_nothing_gives_its_bundled_rows(tmp_path):
+    bundle.regenerate([built_in_unit("fma_e5m2")], tmp_path / "db", tmp_path / "work", jobs=2)
+    (fresh,) = read_records(tmp_path / "db")
+    stored = stuckat.open_db().signatures.to_pylist()
+    assert fresh.signatures.to_pylist() == [row for row in stored if row["unit"] == "fma_e5m2"]
+
+
+def test_ids_outlive_rtl_edits_and_yosys_and_no_id_is_ever_dropped(monkeypatch, tmp_path):
+    db, work = tmp_path / "db", tmp_path / "work"
+    bundle.regenerate([DESIGN], db, work, jobs=2)
+    first, old_ids = contents(db), stuckat.open_db(db).signatures["id"].to_pylist()
+
+    with monkeypatch.context() as patch:  # an unchanged unit needs neither Yosys nor simulation
+        patch.delattr(revisions, "synthesise")
+        patch.delattr(bundle, "extract")
+        bundle.regenerate([DESIGN], db, work, jobs=2)
+    assert contents(db) == first
+
+    with monkeypatch.context() as patch:
+        patch.setattr(bundle, "check_netlist", lambda *_, **__: [])
+        with pytest.raises(CheckFailedError, match="would lose their signatures"):
+            bundle.regenerate([dataclasses.replace(DESIGN, bundled=10)], db, work, jobs=2)
+        broken = edited(
+            DESIGN, tmp_path / "broken", "fma_round.sv", "(sticky_i || mantissa_i[0])", "1'b1"
+        )
+        with pytest.raises(CheckFailedError, match="fma_e5m2 fails"):
+            bundle.regenerate([broken], db, work, jobs=2)
+    assert contents(db) == first
+
+    rewritten = edited(
+        DESIGN,
+        tmp_path / "rtl",
+        "fma_add.sv",
+        "? ~raw[SumBits-1:0]",
+        "? addend_i - product[SumBits-1:0]",
+    )
+    bundle.regenerate([rewritten], db, work, jobs=2)
+    both = stuckat.open_db(db)
+    assert both.units["current"].to_pylist() == [True, False]
+    assert all(both.signature(each).id == each for each in old_ids)
+    assert all(both.sample(seed=seed).id not in old_ids for seed in range(20))
+    model = torch.nn.Linear(16, 16)
+    with stuckat.inject(model, old_ids[0], db=both, density=1.0) as run:
+        model(torch.ones(16, 16))
+    assert run.events["elements"][0].as_py() > 0

@@ -1,0 +1,160 @@
+"""Every column of a signature, against the same figure worked out from naive simulation."""
+
+import math
+import statistics
+from collections import Counter
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from stuckat.extractor.campaign import run_campaign
+from stuckat.extractor.workloads import make_stimulus
+from stuckat.gates.fast import FastEngine
+from stuckat.gates.faults import FaultList, fault_of
+from stuckat.gates.units import built_in_unit
+from support import naive_outputs, netlist_of, numbers, random_bits, random_netlist, stimulus_of
+
+TYPES = {"e5m2": ml_dtypes.float8_e5m2, "e4m3": ml_dtypes.float8_e4m3fn, "bf16": ml_dtypes.bfloat16}
+
+
+def values(bits, name):
+    packed = np.packbits(np.ascontiguousarray(bits), axis=1, bitorder="little")
+    with np.errstate(invalid="ignore"):
+        return np.ascontiguousarray(packed).view(TYPES[name])[:, 0].astype(float)
+
+
+def campaign(netlist, stimulus, *, step=1, seed=0, jobs=1):
+    listed = FaultList(netlist)
+    chosen = np.arange(0, len(listed.collapsed), step)
+    return run_campaign(FastEngine(netlist), listed, chosen, stimulus, seed=seed, jobs=jobs)
+
+
+def check_outcomes(row, netlist, golden, faulty):
+    exposed = (golden != faulty).any(axis=1)
+    wrong = (golden != faulty)[:, netlist.output_bits("result")].any(axis=1)
+    alarm = faulty[:, netlist.output_bits("alarm")].any(axis=1)
+    names = np.where(alarm, "detected", np.where(wrong, "silent", "corrected"))
+    counts = Counter(names[exposed].tolist())
+    assert row["activation"] == exposed.mean()
+    assert all(row[name] == counts[name] for name in ("silent", "detected", "corrected"))
+    assert row["outcome"] == max(counts)  # the worst is also the last in the alphabet
+    first = np.flatnonzero(exposed & (names == row["outcome"]))[:3]
+    stored = [(each["vector"], int(each["output"], 16)) for each in row["witnesses"]]
+    assert stored == list(zip(first, numbers(faulty[first]), strict=True))
+
+
+def check_results(row, netlist, bits, golden, faulty):
+    name, width = netlist.result_format.name, netlist.result_format.width
+    rows, columns = netlist.grid
+    right, got = (each[:, : columns * width].reshape(-1, width) for each in (golden, faulty))
+    flips = right != got
+    wrong = flips.any(axis=1)
+    assert row["wrong"] == wrong.sum()
+    assert row["rises"] == (flips & (right == 0)).sum(axis=0).tolist()
+    assert row["falls"] == (flips & (right == 1)).sum(axis=0).tolist()
+    assert row["multiplicity"] == np.bincount(flips.sum(axis=1), minlength=width + 1)[1:].tolist()
+    before, after = values(right, name), values(got, name)
+    for column, test in (("zeroed", lambda x: x == 0), ("nans", np.isnan), ("infs", np.isinf)):
+        assert row[column] == (test(after) & ~test(before)).sum()
+    row_of = bits[:, 0] + 2 * bits[:, 1] if rows == 4 else np.zeros(len(bits))
+    by_row = [wrong.reshape(-1, columns)[row_of == each].sum(axis=0) for each in range(rows)]
+    assert row["footprint"] == np.ravel(by_row).tolist()
+
+    masks = Counter(numbers(flips[wrong]))
+    stored = [(int(each["mask"], 16), each["count"]) for each in row["masks"]]
+    finite = wrong & np.isfinite(before) & np.isfinite(after)
+    floor = float(ml_dtypes.finfo(TYPES[name]).smallest_normal)
+    pairs = zip(before[finite].tolist(), after[finite].tolist(), strict=True)
+    with np.errstate(over="ignore"):
+        errors = [float(np.float32(abs(y - x) / max(abs(x), floor))) for x, y in pairs]
+    if wrong.sum() <= 128:  # the subsample is then everything
+        assert row["subsample"] == wrong.sum()
+        assert stored == sorted(masks.items(), key=lambda each: (-each[1], each[0]))[:6]
+        assert row["error_max"] == max(errors, default=None)
+        assert row["error_median"] == (pytest.approx(statistics.median(errors)) if errors else None)
+    else:
+        assert 30 < row["subsample"] <= 128
+        assert all(count <= masks[mask] for mask, count in stored)
+        assert row["error_max"] in [*errors, None]
+
+
+def check_campaign(netlist, bits, step=1):
+    signatures, masked = campaign(netlist, stimulus_of(bits), step=step)
+    golden, behaviours = naive_outputs(netlist, bits), set()
+    for identifier in masked["id"].to_pylist():
+        assert np.array_equal(naive_outputs(netlist, bits, fault_of(identifier)), golden)
+    for row in signatures.to_pylist():
+        faulty = naive_outputs(netlist, bits, fault_of(row["id"]))
+        check_outcomes(row, netlist, golden, faulty)
+        check_results(row, netlist, bits, golden, faulty)
+        behaviours.add((row["behaviour"], faulty.tobytes()))
+    # The hash tells responses apart exactly when they differ.
+    assert len(behaviours) == len(dict(behaviours)) == len({each for _, each in behaviours}) > 10
+    assert len(signatures) + len(masked) == math.ceil(len(FaultList(netlist).collapsed) / step)
+
+
+@pytest.mark.parametrize(
+    ("seed", "clocked", "vectors"), [(1, False, 60), (2, False, 2500), (3, True, 90)]
+)
+def test_signatures_of_a_random_circuit_match_naive_simulation(seed, clocked, vectors):
+    netlist = random_netlist(seed, clocked=clocked)
+    check_campaign(netlist, random_bits(seed, vectors, netlist.input_bits))
+
+
+@pytest.mark.parametrize("unit", ["fma_e4m3", "fma_bf16"])
+def test_signatures_of_an_fma_match_naive_simulation(unit):
+    netlist = netlist_of(unit)
+    check_campaign(netlist, random_bits(0, 2100, netlist.input_bits), step=61)
+
+
+def test_severity_is_the_worst_error_of_a_dot_product_over_its_typical_size():
+    netlist = netlist_of("fma_e5m2")
+    stimulus = make_stimulus(built_in_unit("fma_e5m2"), netlist, vectors=192)
+    (bits,) = stimulus.chunks()
+    products = (values(bits[:, :8], "e5m2") * values(bits[:, 8:16], "e5m2")).reshape(3, 64)
+
+    def dot_products(fault):
+        total = np.zeros((3, 8), np.uint8)
+        for step in bits.reshape(3, 64, 24).swapaxes(0, 1):
+            total = naive_outputs(netlist, np.hstack([step[:, :16], total]), fault)
+        return values(total, "e5m2")
+
+    golden, seen = dot_products(None), []
+    for row in campaign(netlist, stimulus, step=97)[0].to_pylist():
+        errors = np.abs(dot_products(fault_of(row["id"])) - golden) / np.linalg.norm(
+            products, axis=1
+        )
+        seen.append(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+        assert row["severity"] == pytest.approx(seen[-1], rel=1e-6)
+    assert len(set(seen)) > 5
+
+
+def test_the_subsample_is_spread_over_the_whole_stimulus():
+    # With b = c = 0, a stuck low bit of c gives mask 1 at first; later c's sign makes it 0x81.
+    netlist = netlist_of("fma_e5m2")
+    bits = np.zeros((40_000, 24), np.uint8)
+    bits[30_000:, 23] = 1
+    shares = []
+    for seed in range(20):
+        table = campaign(
+            netlist,
+            stimulus_of(bits),
+            step=FaultList(netlist).collapsed.tolist().index(33),
+            seed=seed,
+        )[0]
+        (row,) = (row for row in table.to_pylist() if row["site"] == "n16")
+        shares.append(
+            {each["mask"]: each["count"] for each in row["masks"]}["81"] / row["subsample"]
+        )
+    assert len(set(shares)) > 10
+    assert np.mean(shares) == pytest.approx(0.25, abs=0.04)
+
+
+def test_rows_do_not_depend_on_threads_or_on_the_other_faults():
+    netlist = netlist_of("fma_e4m3")
+    stimulus = make_stimulus(built_in_unit("fma_e4m3"), netlist, vectors=5000)
+    every, some = campaign(netlist, stimulus, jobs=3)[0], campaign(netlist, stimulus, step=7)[0]
+    rows = {row["id"]: row for row in every.drop_columns("probability").to_pylist()}
+    assert len(some) > 200
+    assert all(row == rows[row["id"]] for row in some.drop_columns("probability").to_pylist())

@@ -1,0 +1,71 @@
+import pytest
+
+import stuckat
+from stuckat.cocotb_tb import instrument, reference
+from stuckat.extractor.extract import extract
+from stuckat.extractor.revisions import revision_of
+from stuckat.extractor.workloads import make_stimulus
+from stuckat.gates.cones import ConeSimulator
+from support import SMALL, resized, run
+
+
+def test_both_engines_give_identical_rows_for_a_whole_fp8_unit(tmp_path):
+    for engine in ("fast", "verilator"):
+        options = ["--all", "--vectors", 40, "--engine", engine, "--out", tmp_path / engine]
+        assert run("extract", "fma_e5m2", *options).exit_code == 0
+    fast, slow = (stuckat.open_db(tmp_path / engine) for engine in ("fast", "verilator"))
+    assert len(fast.signatures) > 1000
+    assert all(fast.signatures["confirmed"].to_pylist())
+    assert "unsampled" not in fast.faults["status"].to_pylist()
+    for table in ("signatures", "faults", "units"):
+        assert getattr(fast, table).equals(getattr(slow, table))
+
+
+@pytest.mark.parametrize("unit", SMALL)
+def test_both_engines_give_identical_rows_for_a_clocked_unit(unit):
+    revision = revision_of(resized(unit), [])
+    stimulus = make_stimulus(revision.design, revision.netlist, vectors=80)
+    fast, slow = (
+        extract(revision, stimulus, sample=60, engine=engine, confirmed=engine == "fast")
+        for engine in ("fast", "verilator")
+    )
+    assert len(fast.signatures) > 20
+    assert fast.signatures.drop_columns("confirmed").equals(
+        slow.signatures.drop_columns("confirmed")
+    )
+
+
+def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, tmp_path):
+    monkeypatch.setattr(instrument, "_selectable", lambda value, slot, lanes: value)
+    monkeypatch.setattr(reference, "digest", lambda *parts: f"without injection {parts[0]}")
+    result = run("extract", "fma_e5m2", "--sample", 20, "--vectors", 64, "--out", tmp_path / "db")
+    assert result.exit_code == 1
+    assert "Error: fma_e5m2." in result.stderr
+    assert "in Verilator the fault has no effect" in result.stderr
+    assert not (tmp_path / "db").exists()
+
+
+def test_a_wrong_fast_engine_fails_confirmation_and_the_fault_is_named(monkeypatch, tmp_path):
+    activate = ConeSimulator._activate
+
+    def swapped(self, fault, target):
+        return activate(self, fault._replace(gate=1) if fault.site == "n0" else fault, target)
+
+    monkeypatch.setattr(ConeSimulator, "_activate", swapped)
+    result = run("extract", "fma_e5m2", "--all", "--vectors", 64, "--out", tmp_path / "db")
+    assert result.exit_code == 1
+    assert ".n0.sa" in result.stderr
+    assert "is not confirmed" in result.stderr
+
+
+def test_no_confirm_marks_rows_unconfirmed(small_db):
+    db = stuckat.open_db(small_db)
+    assert set(db.signatures["confirmed"].to_pylist()) == {False}
+    assert db.units["confirmed_by"].null_count == len(db.units)
+
+
+def test_a_larger_sample_keeps_the_smaller_one(small_db, tmp_path):
+    options = ["--sample", 400, "--vectors", 500, "--no-confirm", "--seed", 5]
+    run("extract", "fma_e4m3", "fma_bf16", *options, "--out", tmp_path)
+    smaller, larger = (stuckat.open_db(each).signatures["id"] for each in (small_db, tmp_path))
+    assert set(smaller.to_pylist()) < set(larger.to_pylist())

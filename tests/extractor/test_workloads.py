@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+
+import stuckat
+from stuckat.core.formats import FORMATS
+from stuckat.core.trace import read_trace
+from stuckat.extractor.campaign import run_campaign
+from stuckat.extractor.workloads import BUNDLED_TRACE, make_stimulus
+from stuckat.gates.bits import split_ports, to_words
+from stuckat.gates.fast import FastEngine
+from stuckat.gates.faults import FaultList, fault_of
+from stuckat.gates.units import built_in_unit
+from support import netlist_of, run
+
+TILES = read_trace(BUNDLED_TRACE).tiles
+
+
+def ports(side, bits):
+    """Give each port's values: floats if it holds one number, or else its bits as an integer."""
+    return {
+        port.name: FORMATS[port.format].decode(to_words(own))
+        if port.format and FORMATS[port.format].width == port.width
+        else to_words(own)
+        for port, own in split_ports(side, bits)
+    }
+
+
+def simulate(unit, **options):
+    netlist = netlist_of(unit)
+    bits = np.vstack(list(make_stimulus(built_in_unit(unit), netlist, **options).chunks()))
+    (outputs,) = FastEngine(netlist).simulate([bits])
+    return ports(netlist.inputs, bits), ports(netlist.outputs, outputs)
+
+
+@pytest.mark.parametrize(
+    ("unit", "steps", "slack"), [("fma_fp32", 64, 1e-5), ("tensor_h100_bf16", 4, 0.02)]
+)
+def test_each_addend_is_the_sum_that_the_vector_before_it_gives(unit, steps, slack):
+    inputs, outputs = simulate(unit)
+    c, y = inputs["c"].reshape(-1, steps), outputs["y"].reshape(-1, steps)
+    assert (np.abs(y[:, :-1] - c[:, 1:]).max(axis=1) <= slack * np.abs(y).max(axis=1)).mean() > 0.99
+    assert np.array_equal(c[:4, 0], TILES.c[range(4), 0, range(4)])
+
+
+def test_an_array_shows_each_tiles_product_at_the_end_of_its_pause():
+    _, outputs = simulate("systolic_bf16", file=BUNDLED_TRACE, vectors=76 * 5)
+    shown = np.stack([outputs[f"y{column}"] for column in range(4)], axis=1).reshape(5, 76, 4)
+    a, b = (torch.tensor(each[:5]).bfloat16().double().numpy() for each in (TILES.a, TILES.b))
+    assert (np.abs(shown[:, -4:] - a @ b) <= 1e-5 * (np.abs(a) @ np.abs(b))).all()
+
+
+def test_an_arrays_severity_is_its_worst_finished_result_over_the_tiles_rms():
+    netlist = netlist_of("systolic_e5m2")
+    stimulus = make_stimulus(built_in_unit("systolic_e5m2"), netlist, vectors=76 * 3)
+    engine, listed = FastEngine(netlist), FaultList(netlist)
+    chosen = np.arange(0, len(listed.collapsed), 7001)
+
+    def finished(fault):
+        outputs = ports(netlist.outputs, next(engine.simulate(stimulus.chunks(), fault)))
+        return np.stack(list(outputs.values()), axis=1).reshape(3, 76, 4)[:, -4:].reshape(3, 16)
+
+    golden = finished(None)
+    rows = run_campaign(engine, listed, chosen, stimulus, seed=0, jobs=1)[0].to_pylist()
+    for row in rows:
+        errors = np.abs(finished(fault_of(row["id"])) - golden).T / np.sqrt(
+            (golden**2).mean(axis=1)
+        )
+        assert row["severity"] == pytest.approx(
+            np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max()
+        )
+    assert len({row["severity"] for row in rows}) > 3
+
+
+def test_the_caches_traffic_is_that_of_one_consistent_memory():
+    inputs, outputs = simulate("cache")
+    assert np.array_equal(outputs["rdata"], inputs["wdata"])
+    assert 0.7 < outputs["hit"].mean() < 0.8
+    assert len(set(zip(inputs["set"], inputs["victim"], strict=True))) == 64
+
+
+@pytest.mark.parametrize("unit", ["fma_fp16", "fma_e4m3", "fma_e5m2", "tensor_h100_e4m3"])
+def test_scaling_keeps_operands_within_a_narrow_formats_range(unit):
+    inputs, outputs = simulate(unit)
+    b = inputs.get("b", inputs.get("b0"))
+    assert (b == 0).mean() < 0.1
+    assert np.isfinite(outputs["y"]).mean() > 0.99
+
+
+def test_a_users_own_trace_drives_every_family_and_is_named_in_the_database(tmp_path):
+    model = torch.nn.Linear(20, 3)  # every inner dimension is shorter than a tile
+    with stuckat.record(model, tmp_path / "mine.arrow", tiles=40, description="a small layer"):
+        model(torch.rand(9, 20, requires_grad=True) + 1).square().sum().backward()
+    units = ["fma_fp32", "tensor_h100_e5m2", "systolic_e5m2", "cache", "regfile"]
+    options = ["--sample", 20, "--no-confirm", "--stimulus", tmp_path / "mine.arrow"]
+    assert run("extract", *units, *options, "--out", tmp_path / "db").exit_code == 0
+    stored = stuckat.open_db(tmp_path / "db").units
+    assert all(
+        "mine.arrow" in each and "a small layer" in each for each in stored["stimulus"].to_pylist()
+    )
+    inputs, _ = simulate("fma_fp32", file=tmp_path / "mine.arrow")
+    assert len(inputs["a"]) == 16 * read_trace(tmp_path / "mine.arrow").tiles.length.sum()
+    assert (inputs["a"] * inputs["b"] != 0).all()  # no padding
+
+
+def test_random_stimulus_follows_the_seed_and_grows_by_appending():
+    short, long, other = (
+        simulate("fma_bf16", vectors=vectors, seed=seed)[0]["a"]
+        for vectors, seed in ((100, 1), (5000, 1), (100, 2))
+    )
+    assert np.array_equal(short, long[:100])
+    assert not np.array_equal(short, other)

@@ -1,0 +1,96 @@
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from stuckat.gates.bits import from_planes, transpose_words
+from stuckat.gates.fast import FastEngine
+from stuckat.signatures_db.folder import read_records
+from support import (
+    every_fault,
+    naive_outputs,
+    netlist_of,
+    random_bits,
+    random_netlist,
+    stimulus_of,
+)
+
+
+def campaign_outputs(engine, faults, bits):
+    outputs = {fault: [] for fault in faults}
+    for batch in engine.batches(faults):
+        for each in engine.responses(batch, stimulus_of(bits)):
+            for index, fault in enumerate(batch):
+                planes = each.golden ^ (each.flips[each.group_of[index]] & each.active[index])
+                outputs[fault].append(from_planes(planes, each.block.vectors))
+    return {fault: np.vstack(blocks) for fault, blocks in outputs.items()}
+
+
+@given(st.integers(0, 10**6), st.sampled_from([1, 63, 65, 2049]), st.sampled_from([10, 25]))
+@example(1, 100, 200)  # more stems than one batch holds
+def test_every_fault_of_a_random_circuit_matches_a_naive_simulator(seed, vectors, size):
+    netlist = random_netlist(seed, clocked=False, size=size)
+    bits = random_bits(seed, vectors, netlist.input_bits)
+    for fault, outputs in campaign_outputs(FastEngine(netlist), every_fault(netlist), bits).items():
+        assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 10**6), st.sampled_from([1, 20, 70]))
+def test_every_fault_of_a_random_clocked_circuit_matches_a_naive_simulator(seed, cycles):
+    netlist = random_netlist(seed, clocked=True, size=16)
+    bits = random_bits(seed, cycles, netlist.input_bits)
+    for fault, outputs in campaign_outputs(FastEngine(netlist), every_fault(netlist), bits).items():
+        assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
+
+
+def test_state_carries_across_blocks_and_more_faults_than_lanes_fit():
+    netlist = random_netlist(4, clocked=True, size=400)
+    faults, bits = every_fault(netlist), random_bits(0, 2100, netlist.input_bits)
+    assert len(faults) > 2048
+    outputs = campaign_outputs(FastEngine(netlist), faults, bits)
+    for fault in (faults[0], faults[2046], faults[2047]):
+        assert np.array_equal(outputs[fault], naive_outputs(netlist, bits, fault)), fault
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 10**6), st.booleans())
+def test_one_fault_at_a_time_matches_a_naive_simulator_across_chunks(seed, clocked):
+    netlist = random_netlist(seed, clocked=clocked, size=14)
+    engine, bits = FastEngine(netlist), random_bits(seed, 70, netlist.input_bits)
+    for fault in [None, *every_fault(netlist)]:
+        outputs = np.vstack(list(engine.simulate([bits[:3], bits[3:]], fault)))
+        assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
+
+
+def test_accumulating_equals_feeding_each_result_back_by_hand():
+    netlist = netlist_of("fma_e5m2")
+    every = every_fault(netlist)
+    faults = [None, *every[32:36], *every[::70]]  # the addend's own stems among them
+    vectors = random_bits(1, 4 * 7, 24).reshape(4, 7, 24)
+    vectors[..., [6, 14]] = 0  # so that sums stay finite
+    sums = FastEngine(netlist).accumulate(faults, vectors, netlist.inputs[2])
+    for fault, got in zip(faults, sums, strict=True):
+        total = np.zeros((7, 8), np.uint8)
+        for step in vectors:
+            total = naive_outputs(netlist, np.hstack([step[:, :16], total]), fault)
+        assert np.array_equal(got, total), fault
+
+
+def test_transposing_words_swaps_word_and_bit():
+    bits = random_bits(2, 64, 64)
+    words, turned = (np.packbits(m.copy(), 1, "little").view(np.uint64) for m in (bits, bits.T))
+    assert np.array_equal(transpose_words(words), turned)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+def test_a_processor_without_wide_vectors_and_no_compiler_gives_the_same_rows(small_db, tmp_path):
+    command = [sys.executable, "-m", "stuckat", "extract", "fma_e4m3", "--out", tmp_path / "db"]
+    command += ["--sample", "300", "--vectors", "500", "--no-confirm", "--seed", "5"]
+    subprocess.run(command, env=os.environ | {"STUCKAT_CPU": "x86-64", "PATH": ""}, check=True)
+    assert read_records(tmp_path / "db")[0].signatures.equals(read_records(small_db)[0].signatures)

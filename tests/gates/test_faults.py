@@ -1,0 +1,104 @@
+import csv
+import graphlib
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stuckat.core.errors import NetlistError
+from stuckat.gates.faults import OUTPUT, STEM, Fault, FaultList, fault_id, split_id
+from support import (
+    every_fault,
+    make_netlist,
+    naive_outputs,
+    outside_data,
+    random_bits,
+    random_netlist,
+)
+
+
+def test_an_and_gate_has_six_faults_in_four_classes():
+    listed = FaultList(make_netlist(2, [("and", 0, 1)], [2]))
+    assert len(listed) == 6
+    assert dict(zip(listed.faults(listed.collapsed), listed.weights, strict=True)) == {
+        Fault(0, STEM, 1): 1,
+        Fault(1, STEM, 1): 1,
+        Fault(2, STEM, 0): 3,
+        Fault(2, STEM, 1): 1,
+    }
+
+
+def test_an_output_that_also_feeds_a_gate_is_a_branch():
+    sites = {fault.site for fault in every_fault(make_netlist(1, [("not", 0), ("not", 1)], [1, 2]))}
+    assert sites == {"n0", "n1", "n2", "n2p0", "o0"}
+
+
+@given(st.integers(0, 10**6), st.booleans())
+def test_a_fault_behaves_as_its_representative_does(seed, clocked):
+    netlist = random_netlist(seed, clocked=clocked, size=12)
+    listed, bits = FaultList(netlist), random_bits(seed, 24, netlist.input_bits)
+    for fault in every_fault(netlist):
+        chosen = listed.representative(fault)
+        if chosen != fault:
+            assert np.array_equal(*(naive_outputs(netlist, bits, f) for f in (fault, chosen)))
+    assert listed.weights.sum() == len(listed)
+
+
+def read_bench(text):
+    inputs, outputs = (re.findall(rf"^{side}\((.+)\)", text, re.M) for side in ("INPUT", "OUTPUT"))
+    gates = {
+        name: (kind.lower().replace("buff", "buf"), pins.replace(" ", "").split(","))
+        for name, kind, pins in re.findall(r"^(\S+) = (\w+)\((.+)\)", text, re.M)
+    }
+    order = graphlib.TopologicalSorter({name: pins for name, (_, pins) in gates.items()})
+    names = inputs + [name for name in order.static_order() if name in gates]
+    net = {name: index for index, name in enumerate(names)}
+    rows = [
+        (gates[name][0], *(net[pin] for pin in gates[name][1])) for name in names[len(inputs) :]
+    ]
+    return make_netlist(len(inputs), rows, [net[name] for name in outputs])
+
+
+def test_fault_counts_match_the_published_iscas_85_counts():
+    folder = outside_data("iscas")
+    rows = list(csv.DictReader((folder / "faults.csv").read_text().splitlines()))
+    assert len(rows) == 11
+    for row in rows:
+        listed = FaultList(read_bench((folder / f"{row['circuit']}.bench").read_text()))
+        assert (len(listed), len(listed.collapsed)) == (int(row["faults"]), int(row["collapsed"]))
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [
+        (Fault(12, STEM, 0), "n12.sa0"),
+        (Fault(4, 1, 1), "n4p1.sa1"),
+        (Fault(0, OUTPUT, 1), "o0.sa1"),
+    ],
+)
+def test_an_id_spells_its_fault_and_reads_back(fault, text):
+    assert fault_id("my.unit.3fa9c1", fault) == f"my.unit.3fa9c1.{text}"
+    assert split_id(f"my.unit.3fa9c1.{text}") == ("my.unit.3fa9c1", fault)
+
+
+def test_the_revision_of_a_known_netlist_never_changes():
+    assert make_netlist(2, [("and", 0, 1)], [2]).name == "toy.2bab73"
+    assert make_netlist(2, [("and", 1, 0)], [2]).name != "toy.2bab73"
+
+
+@pytest.mark.parametrize(
+    ("gates", "outputs", "message"),
+    [
+        ([("and", 0, 2)], [2], "does not precede"),
+        ([("and", 0, -1)], [2], "does not precede"),
+        ([("dff", 3)], [2], "does not precede"),
+        ([("latch", 0, 1)], [2], "'latch' gate"),
+        ([("not", 0, 1)], [2], "with 2 pins"),
+        ([("not", 0)], [3], "needs outputs"),
+    ],
+)
+def test_a_malformed_netlist_is_refused(gates, outputs, message):
+    with pytest.raises(NetlistError, match=message):
+        make_netlist(2, gates, outputs)

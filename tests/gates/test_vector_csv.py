@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stuckat.core.errors import TableError
+from stuckat.gates.netlist import Port
+from stuckat.gates.vector_csv import read_chunks
+from support import make_netlist, numbers
+
+PORTS = (Port(name="a", nets=tuple(range(8))), Port(name="b", nets=tuple(range(8, 80))))
+NETLIST = make_netlist(80, [], [0], input_ports=PORTS)
+CLEAN = "a,b\n1f,ff0000000000000001\n02,3\n"
+
+
+def read(folder, content):
+    path = folder / "in.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return numbers(np.vstack([np.zeros((0, 80), np.uint8), *read_chunks(path, NETLIST)]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.upper(),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "  "),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("\n", "\n\n,\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("Vectors for a and b, \xe9t\xe9\n\n" + CLEAN).encode("cp1252"),
+        'y,b,a\nzz,"0xFF0000000000000001",0X1f\n# a note\n0,3,2',
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
+    assert read(tmp_path, content) == [0xFF0000000000000001_1F, 0x3_02]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no column a, b"),
+        ("a\n1\n", "no column b"),
+        ("a,b,z\n1,2,3\n", "unknown column 'z'"),
+        ("a,b,A\n1,2,3\n", "two columns are named 'a'"),
+        ("a,b\n1,2\n1\n", "line 3: column b is empty"),
+        ("a,b\n1,2,3\n", "line 2: more cells"),
+        ("a,b\n100,2\n", "more than its 8 bits"),
+        ("a,b\n-1,2\n", "not hex"),
+        ("a,b\n1_0,2\n", "not hex"),
+        ("a,b\n1,3.00E+80\n", "spreadsheet"),
+        ("a,b\n" + "1" * (1 << 21), "line of over"),
+        (b"PK\x03\x04", "workbook"),
+    ],
+    ids=lambda value: repr(value[:20]),
+)
+def test_a_file_that_would_need_a_guess_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(TableError, match=message):
+        read(tmp_path, content)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([b"", b"a,b\n", b"\xff\xfe"]), st.binary(max_size=30) | st.text('01x,"\n\r\0 ')
+)
+def test_any_bytes_give_vectors_or_our_own_error(tmp_path_factory, start, rest):
+    content = start + (rest if isinstance(rest, bytes) else rest.encode())
+    try:
+        vectors = read(tmp_path_factory.mktemp("fuzz"), content)
+    except TableError:
+        return
+    assert len(vectors) < len(content.splitlines())

@@ -1,0 +1,115 @@
+"""What the bundled database promises."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+
+import stuckat
+from stuckat.extractor.audit import audit
+from stuckat.extractor.campaign import run_campaign
+from stuckat.extractor.workloads import BUNDLED_TRACE, make_stimulus
+from stuckat.gates.fast import FastEngine
+from stuckat.gates.faults import STEM
+from stuckat.gates.units import built_in_units
+from stuckat.signatures_db.database import bundled_records
+from stuckat.signatures_db.folder import BUNDLED
+from stuckat.signatures_db.shape import Span
+
+CURRENT = {record.info["unit"]: record for record in bundled_records() if record.info["current"]}
+SIGNATURES = stuckat.open_db().signatures
+
+
+def test_it_is_large_confirmed_and_varied_within_ten_megabytes():
+    assert len(SIGNATURES["id"].unique()) == len(SIGNATURES) >= 20_000
+    assert pc.all(SIGNATURES["confirmed"]).as_py()
+    by_family = Counter()
+    for record in CURRENT.values():
+        by_family[record.info["family"]] += len(record.signatures)
+    assert len(by_family) == 5
+    assert min(by_family.values()) >= 500
+    of_fmas = SIGNATURES.filter(pc.starts_with(SIGNATURES["unit"], "fma_"))
+    assert len(of_fmas["behaviour"].unique()) > 6000
+    assert sum(file.stat().st_size for file in [*BUNDLED.iterdir(), BUNDLED_TRACE]) < 10**7
+
+
+@pytest.mark.parametrize("unit", [name for name, each in built_in_units().items() if each.bundled])
+def test_it_was_made_from_todays_rtl_and_trace(unit):
+    design, record = built_in_units()[unit], CURRENT[unit]
+    assert record.info["source_digest"] == design.source_digest(), "run `make rtl`"
+    assert record.info["sampled"] == design.bundled
+    stimulus = make_stimulus(design, record.netlist)
+    assert (record.info["stimulus"], record.info["stimulus_digest"]) == (
+        stimulus.origin,
+        stimulus.digest,
+    )
+    assert "GPT-2" in stimulus.origin
+
+
+@pytest.mark.parametrize("unit", ["fma_fp32", "tensor_h100_e4m3", "systolic_e5m2", "cache_parity"])
+def test_simulating_a_unit_again_gives_its_rows(unit):
+    assert audit(CURRENT[unit], simulate=True, jobs=2) is None
+
+
+@pytest.mark.parametrize(
+    ("unit", "outcomes"),
+    [("cache_secded", {"corrected"}), ("cache_parity", {"detected"})],
+)
+def test_no_stuck_storage_cell_is_silent_in_a_protected_cache(unit, outcomes):
+    record = CURRENT[unit]
+    listed = record.fault_list
+    sites = listed.collapsed // 2
+    cells = np.flatnonzero(
+        np.isin(listed.gates[sites], record.netlist.flip_flops) & (listed.pins[sites] == STEM)
+    )
+    assert len(cells) == 2 * record.info["flip_flops"] > 2 * 4 * 16 * 64
+    engine, stimulus = FastEngine(record.netlist), record.load_stimulus()
+    signatures, masked = run_campaign(engine, listed, cells, stimulus, seed=0, jobs=2)
+    assert set(signatures["outcome"].to_pylist()) == outcomes
+    assert len(masked) < 0.1 * len(cells)  # or the claim would be empty
+    if unit == "cache_secded":
+        assert pc.sum(signatures["wrong"]).as_py() == 0
+
+
+def test_cells_are_silent_without_protection_and_decoders_and_checkers_even_with_it():
+    def silent_stages(unit):
+        return set(
+            CURRENT[unit].signatures.filter(pc.field("outcome") == "silent")["stage"].to_pylist()
+        )
+
+    assert "data_cells" in silent_stages("cache")
+    assert {"data_decoder", "data_checker"} <= silent_stages("cache_secded")
+    assert not {"data_cells", "tag_cells"} & silent_stages("cache_secded")
+
+
+@pytest.mark.parametrize("unit", [unit for unit in CURRENT if unit.startswith("systolic")])
+def test_an_arrays_shapes_follow_from_where_the_fault_is(unit):
+    seen = Counter()
+    for row in CURRENT[unit].signatures.to_pylist():
+        if place := re.match(r"g_row\[(\d)\]\.g_col\[(\d)\]", row["instance"]):
+            r, c = map(int, place.groups())
+            allowed = np.zeros((4, 4), bool)
+            reach = {"operand_a": np.s_[r, c:], "control": np.s_[r, c:], "operand_b": np.s_[r:, c]}
+            allowed[reach.get(row["stage"], (r, c))] = True
+            hit = np.reshape(row["footprint"], (4, 4)) > 0
+            assert not (hit & ~allowed).any(), row["id"]
+            cover = np.outer(
+                *(Span(**row[f"shape_{axis}"]).cover(4) for axis in ("rows", "columns"))
+            )
+            assert np.array_equal(cover, hit)
+            seen[row["stage"], row["shape"]] += 1
+    assert {("multiply", "element"), ("accumulator", "element")} <= set(seen)
+
+
+def test_every_kind_of_shape_occurs_where_it_should():
+    pairs = set(zip(SIGNATURES["stage"].to_pylist(), SIGNATURES["shape"].to_pylist(), strict=True))
+    assert {
+        ("operand_a", "row"),
+        ("operand_b", "column"),
+        ("data_cells", "element"),
+        ("data_bit_lines", "column"),
+        ("data_word_lines", "line"),
+        ("read_decoder", "periodic"),
+    } <= pairs

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stuckat.signatures_db.shape import fit_span
+
+
+def marks(text):
+    return np.array([each == "#" for each in text])
+
+
+@pytest.mark.parametrize(
+    ("seen", "doubled"),
+    [
+        (".#..", ".#......"),
+        (".###", ".#######"),
+        ("####", "########"),
+        ("##..", "##......"),
+        (".#.#", ".#.#.#.#"),
+        ("#..##..#", "#..##..##..##..#"),
+        ("#.#.....", "###............."),
+    ],
+)
+def test_a_span_carries_over_to_an_axis_twice_as_long(seen, doubled):
+    assert np.array_equal(fit_span(marks(seen)).cover(len(doubled)), marks(doubled))
+
+
+@settings(max_examples=200)
+@given(st.lists(st.booleans(), min_size=1, max_size=16).filter(any))
+def test_a_span_covers_every_hit_and_nothing_outside_them(hits):
+    places = np.flatnonzero(hits)
+    covered = np.flatnonzero(fit_span(np.array(hits)).cover(len(hits)))
+    assert set(places) <= set(covered)
+    assert (covered[0], covered[-1]) == (places[0], places[-1])

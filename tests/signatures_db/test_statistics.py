@@ -1,0 +1,40 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from stuckat.signatures_db.statistics import effects, status_margin, status_shares
+
+
+def test_result_shares_weight_a_fault_by_its_class_and_by_how_often_it_acts():
+    table = pa.table(
+        {
+            "outcome": ["silent", "silent", "detected"],
+            "wrong": [10, 30, 99],
+            "multiplicity": [[10, 0], [0, 30], [99, 0]],
+            "zeroed": [5, 0, 99],
+            "nans": [0, 3, 0],
+            "infs": [0, 0, 0],
+            "shape": ["row", "element", "line"],
+            "severity": [1e3, 0.001, None],
+            "error_median": [8.0, 2.0, 1.0],
+        }
+    )
+    found = effects(table, np.array([3.0, 1.0, 1.0]))
+    assert found.bits_at_once == {"1": 0.5, "2 to 3": 0.5, "4 to 7": 0, "8+": 0}
+    assert (found.zeroed, found.nans, found.error_median) == (0.25, 0.05, 8.0)
+    assert found.shapes == {"row": 0.75, "element": 0.25}
+    assert found.severities == {"catastrophic": 0.75, "minor": 0.25}
+
+
+def test_the_interval_around_a_share_holds_the_truth_about_95_times_in_100():
+    rng = np.random.default_rng(0)
+    weights = rng.integers(1, 6, 2000)
+    masked = rng.random(2000) < weights / 10
+    truth, held = weights[masked].sum() / weights.sum(), []
+    for _ in range(300):
+        status = np.where(
+            rng.permutation(2000) < 800, np.where(masked, "masked", "silent"), "unsampled"
+        )
+        faults = pa.table({"status": status, "weight": weights, "probability": np.full(2000, 0.4)})
+        held.append(abs(status_shares(faults)["masked"] - truth) <= status_margin(faults, "masked"))
+    assert np.mean(held) == pytest.approx(0.95, abs=0.035)

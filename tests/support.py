@@ -1,0 +1,164 @@
+"""Oracles and builders that the tests share. The simulator here is as naive as can be."""
+
+import dataclasses
+import functools
+import operator
+import os
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from stuckat.cli.main import main
+from stuckat.extractor.revisions import revision_of
+from stuckat.gates.faults import OUTPUT, STEM, FaultList
+from stuckat.gates.netlist import Netlist, Port, Stage
+from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.units import built_in_unit
+from stuckat.signatures_db.database import bundled_records
+
+ROOT = Path(__file__).resolve().parent.parent
+SMALL = {
+    "systolic_e5m2": {"Rows": 2, "Cols": 2},
+    "cache_secded": {"Ways": 2, "Sets": 4, "DataBits": 32, "TagBits": 3},
+    "regfile": {"Registers": 4},
+}
+_COMBINE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+
+
+def outside_data(name):
+    folder = Path(os.environ.get("STUCKAT_TEST_DATA", ROOT.parent / "shared" / "data")) / name
+    if not folder.is_dir():
+        pytest.skip(f"the outside data set {name!r} is absent; set STUCKAT_TEST_DATA")
+    return folder
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+
+
+def netlist_of(unit):
+    return revision_of(built_in_unit(unit), bundled_records()).netlist
+
+
+def resized(unit, **parameters):
+    """A built-in unit with other parameters; its sliced ports follow them."""
+    design = built_in_unit(unit)
+    parameters = {**design.parameters, **(parameters or SMALL[unit])}
+    counts = {"a_i": "Rows", "b_i": "Cols", "y_o": "Cols"} if design.family == "systolic" else {}
+
+    def buses(side):
+        return tuple(
+            dataclasses.replace(bus, columns=bus.columns[: parameters[counts[bus.port]]])
+            if bus.port in counts
+            else bus
+            for bus in side
+        )
+
+    return dataclasses.replace(
+        design, parameters=parameters, inputs=buses(design.inputs), outputs=buses(design.outputs)
+    )
+
+
+def edited(design, folder, file, old, new):
+    """A design whose sources are copies, one of them changed."""
+    folder.mkdir(exist_ok=True)
+    sources = tuple(Path(shutil.copy(source, folder)) for source in design.sources)
+    text = (folder / file).read_text()
+    assert old in text
+    (folder / file).write_text(text.replace(old, new))
+    return dataclasses.replace(design, sources=sources)
+
+
+def make_netlist(inputs, gates, outputs, *, input_ports=None, output_ports=None):
+    """`gates` are (kind, pins...) tuples, numbered after the inputs."""
+    kinds = ("input",) * inputs + tuple(gate[0] for gate in gates)
+    return Netlist(
+        unit="toy",
+        kinds=kinds,
+        fanin=((),) * inputs + tuple(tuple(gate[1:]) for gate in gates),
+        stage_of=(0,) * len(kinds),
+        stages=(Stage(name="all"),),
+        inputs=input_ports or (Port(name="x", nets=tuple(range(inputs))),),
+        outputs=output_ports or (Port(name="y", nets=tuple(outputs)),),
+    )
+
+
+def random_netlist(seed, *, clocked, size=25):
+    """Wide gates, constants, dangling nets, repeated pins and shared outputs all occur.
+
+    The ports are a two-bit row, two E5M2 results, a status bit and an alarm.
+    """
+    rng = random.Random(seed)
+    inputs, gates = 6, []
+    kinds = ["and", "nand", "or", "nor", "xor", "xnor"] * 3 + ["not", "buf", "zero", "one"]
+    for net in range(inputs, inputs + size):
+        kind = "dff" if clocked and net % 5 == 2 else rng.choice(kinds)
+        pins = {"not": 1, "buf": 1, "dff": 1, "zero": 0, "one": 0}.get(kind, rng.choice([2, 2, 4]))
+        low, high = (0, inputs + size) if kind == "dff" else (max(0, net - 9), net)
+        gates.append((kind, *(rng.randrange(low, high) for _ in range(pins))))
+    nets = [rng.randrange(inputs + size) for _ in range(18)]
+    return make_netlist(
+        inputs,
+        gates,
+        nets,
+        input_ports=(Port(name="row", nets=(0, 1), role="row"), Port(name="x", nets=(2, 3, 4, 5))),
+        output_ports=(
+            Port(name="y", nets=tuple(nets[:16]), role="result", format="e5m2"),
+            Port(name="status", nets=(nets[16],)),
+            Port(name="alarm", nets=(nets[17],), role="alarm"),
+        ),
+    )
+
+
+def random_bits(seed, vectors, width):
+    return np.random.default_rng(seed).integers(0, 2, (vectors, width), dtype=np.uint8)
+
+
+def stimulus_of(bits):
+    return Stimulus([bits], width=bits.shape[1], origin="test")
+
+
+def every_fault(netlist):
+    listed = FaultList(netlist)
+    return listed.faults(np.arange(len(listed)))
+
+
+def _settle(netlist, inputs, state, fault):
+    def seen(gate, pin, value):
+        stuck = fault is not None and (fault.gate, fault.pin) == (gate, pin)
+        return value * 0 + fault.stuck_at if stuck else value
+
+    values = []
+    for net, (kind, nets) in enumerate(zip(netlist.kinds, netlist.fanin, strict=True)):
+        if kind == "input":
+            value = inputs[net]
+        elif kind == "dff":
+            value = state.get(net, 0)
+        elif kind in ("zero", "one"):
+            value = inputs[0] * 0 + (kind == "one")
+        else:
+            pins = [seen(net, pin, values[source]) for pin, source in enumerate(nets)]
+            plain = {"nand": "and", "nor": "or", "xnor": "xor", "not": "buf"}.get(kind, kind)
+            value = functools.reduce(_COMBINE.get(plain), pins) ^ (plain != kind)
+        values.append(seen(net, STEM, value))
+    outputs = [seen(bit, OUTPUT, values[net]) for bit, net in enumerate(netlist.output_nets)]
+    return outputs, {net: seen(net, 0, values[netlist.fanin[net][0]]) for net in netlist.flip_flops}
+
+
+def naive_outputs(netlist, bits, fault=None):
+    """Evaluate gate by gate: a cycle at a time with a clock, else on whole columns."""
+    if not netlist.flip_flops:
+        return np.array(_settle(netlist, bits.T, {}, fault)[0], np.uint8).T
+    rows, state = [], {}
+    for vector in bits.tolist():
+        outputs, state = _settle(netlist, vector, state, fault)
+        rows.append(outputs)
+    return np.array(rows, np.uint8)
+
+
+def numbers(bits):
+    return [sum(int(bit) << place for place, bit in enumerate(row)) for row in bits]

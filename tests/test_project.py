@@ -1,0 +1,96 @@
+"""The docs' examples, the demo, and the build."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from fault_tables import PAGE, with_current_tables
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_pages_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    exec("\n".join(blocks(page, "python")), scope)
+    assert "stuckat" in scope or "pyarrow" in scope
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
+def test_a_pages_commands_print_what_it_shows(page, tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for command, shown in re.findall(
+        r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M
+    ):
+        printed = subprocess.check_output(
+            command, shell=True, text=True, cwd=tmp_path, env=environment
+        )
+        assert all(line in printed for line in shown.splitlines() if line != "..."), printed
+
+
+def test_links_between_pages_lead_somewhere():
+    links = [
+        (p, link) for p in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())
+    ]
+    assert len(links) > 10
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_tables_of_fault_statistics_are_current():
+    page = PAGE.read_text()
+    assert page.count("<!-- table") == 5
+    assert page == with_current_tables(page), "run `make figures`"
+
+
+def test_the_demo_trains_twice_and_leaves_a_plot(tmp_path):
+    command = [
+        sys.executable,
+        ROOT / "examples" / "demo.py",
+        "--steps",
+        "12",
+        "--out",
+        "a/loss.png",
+    ]
+    printed = subprocess.check_output(command, text=True, cwd=tmp_path)
+    healthy, faulty = map(float, re.findall(r"^mean loss.*: (\S+)$", printed, re.M))
+    assert healthy < faulty < 100
+    assert (tmp_path / "a" / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_missing_prerequisites_are_named_with_their_fixes():
+    command = [shutil.which("sh"), ROOT / "tools" / "prerequisites.sh", sys.executable]
+    result = subprocess.run(command, env={"PATH": "/nowhere"}, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert re.findall(r"apt install (\S+)'", result.stderr) == ["g++", "perl"]
+
+
+def test_the_wheel_holds_code_and_data_under_one_name_and_needs_its_links(tmp_path):
+    junk = shutil.ignore_patterns(".*", "build", "__pycache__", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=junk)
+    build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", source]
+    subprocess.run(build, cwd=tmp_path, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert {name.split("/")[0] for name in names} == {"stuckat"}
+    inside = ["py.typed", "rtl/fma.sv", "rtl/units.toml", "gates/jit.py", "cli/main.py"]
+    inside += ["extractor/gpt2.trace.arrow", "signatures_db/bundled/units.arrow"]
+    assert {f"stuckat/{name}" for name in inside} <= names
+
+    link = source / "src" / "stuckat" / "gates"
+    link.unlink()
+    link.write_text("../../gates")
+    failed = subprocess.run(build, cwd=tmp_path, capture_output=True, text=True)
+    assert failed.returncode != 0
+    assert "must be a symbolic link" in failed.stdout + failed.stderr

@@ -1,0 +1,118 @@
+"""The tables of docs/faults.md, computed from the bundled database."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stuckat.cli.output import percent
+from stuckat.signatures_db.area import area_of, gpu_shares, sites_of
+from stuckat.signatures_db.database import bundled_records
+from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.statistics import Effects, effects, status_margin, status_shares
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "faults.md"
+
+Rows = Iterator[Sequence[object]]
+
+
+def current_records() -> list[UnitRecord]:
+    return [record for record in bundled_records() if record.info["current"]]
+
+
+def effects_of(record: UnitRecord, stage: str | None = None) -> Effects | None:
+    weights = sites_of(record)
+    if stage is not None:
+        weights = weights * pc.equal(record.signatures["stage"], stage).to_numpy()
+    return effects(record.signatures, weights)
+
+
+def _pooled(records: Sequence[UnitRecord]) -> Effects | None:
+    """Mix units as the GPU does."""
+    shares = gpu_shares(current_records())
+    weights = [area_of(each) * shares.get(each.info["unit"], 0) for each in records]
+    results = [each.info["vectors"] * each.info["grid_columns"] for each in records]
+    return effects(
+        pa.concat_tables(each.signatures for each in records),
+        np.concatenate(weights),
+        np.repeat(np.array(results, float), [len(each) for each in weights]),
+    )
+
+
+def _units() -> Rows:
+    yield "Unit", "Gates", "Collapsed faults", "Sampled", "Signatures", "Masked", "Silent"
+    for record in current_records():
+        counts = [record.info[name] for name in ("gates", "collapsed", "sampled")]
+        shares = status_shares(record.faults)
+        yield (
+            f"`{record.info['unit']}`",
+            *(f"{count:,}" for count in (*counts, len(record.signatures))),
+            *(
+                f"{percent(shares[status])} ± {100 * status_margin(record.faults, status):.1f}"
+                for status in ("masked", "silent")
+            ),
+        )
+
+
+def _effects() -> Rows:
+    yield "Unit", "One bit", "Zeroed", "NaN", "Inf", "Median error", "Catastrophic"
+    for record in current_records():
+        if found := effects_of(record):
+            shares = (found.bits_at_once["1"], found.zeroed, found.nans, found.infs)
+            worst = percent(found.severities.get("catastrophic", 0)) if found.severities else "-"
+            yield (
+                f"`{record.info['unit']}`",
+                *map(percent, shares),
+                f"{found.error_median:.2g}",
+                worst,
+            )
+
+
+def _secded() -> Rows:
+    yield "Stage", "Sampled", "Silent"
+    (record,) = (each for each in current_records() if each.info["unit"] == "cache_secded")
+    sampled = record.faults.filter(pc.field("status") != "unsampled")
+    counts = {}
+    for stage in sorted(sampled["stage"].unique().to_pylist()):
+        statuses = sampled.filter(pc.field("stage") == stage)["status"].to_pylist()
+        counts[stage] = (len(statuses), statuses.count("silent"))
+    yield from ((f"`{stage}`", *pair) for stage, pair in counts.items() if pair[1])
+    never = {stage: size for stage, (size, silent) in counts.items() if not silent}
+    yield ", ".join(f"`{stage}`" for stage in never), f"{sum(never.values()):,}", 0
+
+
+def _published() -> Rows:
+    records = current_records()
+    compute = [each for each in records if each.info["family"] in ("fma", "tensor")]
+    ours = [found for group in (records, compute) if (found := _pooled(group))]
+    yield "Share of wrong results", "NVIDIA", "Ours, by area", "Ours, arithmetic alone"
+    yield "NaN or Inf", "1.01%", *(percent(each.nans + each.infs) for each in ours)
+    yield "One bit flipped", "under 40%", *(percent(each.bits_at_once["1"]) for each in ours)
+
+
+def _area() -> Rows:
+    yield "Unit", "Share of the area"
+    yield from (
+        (f"`{unit}`", percent(share)) for unit, share in gpu_shares(current_records()).items()
+    )
+
+
+def _markdown(rows: Iterable[Sequence[object]]) -> str:
+    header, *body = rows
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *body]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def with_current_tables(page: str) -> str:
+    """Rewrite what stands between each `<!-- table NAME -->` and the next `<!-- end -->`."""
+    tables = {"units": _units, "effects": _effects, "secded": _secded}
+    tables |= {"published": _published, "area": _area}
+    return re.sub(
+        r"(<!-- table (\w+) -->\n).*?(<!-- end -->)",
+        lambda found: found[1] + _markdown(tables[found[2]]()) + found[3],
+        page,
+        flags=re.DOTALL,
+    )
