@@ -37,6 +37,8 @@ def _row(
 class VerilatorEngine:
     """Implements `Engine`, a vector at a time."""
 
+    forkable = False
+
     def __init__(
         self, netlist: Netlist, remote: Remote, slots: dict[Fault, int], lanes: int
     ) -> None:

@@ -61,16 +61,19 @@ def quietly_harmful(db: stuckat.Database) -> stuckat.Signature:
 
 
 def plot(clean: list[float], faulty: list[float], fault: stuckat.Signature, start: int) -> Figure:
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(faulty, color="tab:red", linewidth=1, label=f"with {fault} ({fault['stage']} stage)")
-    axes.plot(clean, color="tab:blue", linewidth=1, label="healthy")
-    axes.axvline(start, color="grey", linestyle=":", label="the gate sticks")
-    if broken := [step for step, loss in enumerate(faulty) if not math.isfinite(loss)]:
-        axes.axvline(broken[0], color="tab:red", linestyle="--", label="first non-finite loss")
-    axes.set(xlabel="step", ylabel="training loss (nats per byte)", yscale="log")
-    axes.set_title("A tiny GPT-2, with and without one stuck gate (mask replay)")
-    axes.legend()
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    whole, close = figure.subplots(2, sharex=True, height_ratios=(1, 2))
+    broken = [step for step, loss in enumerate(faulty) if not math.isfinite(loss)]
+    for axes in (whole, close):
+        axes.plot(faulty, color="tab:red", linewidth=1, label=f"{fault} ({fault['stage']} stage)")
+        axes.plot(clean, color="tab:blue", linewidth=1, label="healthy")
+        axes.axvline(start, color="grey", linestyle=":", label="the gate sticks")
+        if broken:
+            axes.axvline(broken[0], color="tab:red", linestyle="--", label="first non-finite loss")
+    whole.set(yscale="log", ylabel="loss", title="A tiny GPT-2, with and without one stuck gate")
+    close.set(xlabel="step", ylabel="loss, close up (nats per byte)")
+    close.set_ylim(0.95 * min(clean), 1.4 * clean[start])
+    figure.legend(*close.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 
@@ -92,10 +95,9 @@ def main(db: Path | None, signature: str | None, steps: int, out: Path) -> None:
     faulty, changed = train(text, steps, fault, start)
     out.parent.mkdir(parents=True, exist_ok=True)
     plot(clean, faulty, fault, start).savefig(out, dpi=110)
-    for name, losses in (("healthy", clean), (str(fault), faulty)):
-        click.echo(
-            f"mean loss from step {start}, {name}: {sum(losses[start:]) / (steps - start):.3f}"
-        )
+    spikes = sum(not loss < 2 * healthy for healthy, loss in zip(clean, faulty, strict=True))
+    click.echo(f"Last loss: {clean[-1]:.4f} healthy, {faulty[-1]:.4f} with {fault}")
+    click.echo(f"In {spikes} of {steps - start} faulty steps, the loss more than doubled.")
     click.echo(f"The fault changed {changed:,} elements. The plot is {out}")
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stuckat.core.parallel import map_parallel
+from stuckat.core.parallel import Advance, map_processes, map_threads
 from stuckat.core.progress import progress
 from stuckat.extractor.distil import as_float32, distil
 from stuckat.extractor.features import Features
@@ -37,24 +37,24 @@ def run_campaign(
     severity = severity_for(engine, stimulus, seed)
     title = f"{netlist.unit}: simulating {len(faults):,} faults on {stimulus.vectors:,} vectors"
 
+    def measure(batch: list[Fault], advance: Advance) -> tuple[list[int], dict[str, object]]:
+        tally = Tally(netlist, features, len(batch), seed)
+        worst = np.full(len(batch), np.nan)
+        for responses in engine.responses(batch, stimulus):
+            tally.add(responses)
+            worst = np.fmax(worst, severity.errors_in(responses))
+            advance(len(batch) * responses.block.vectors)
+        exposed = np.flatnonzero(tally.outcomes.any(axis=1))
+        if len(exposed) == 0:
+            return [], {}
+        shown = [batch[index] for index in exposed]
+        worst = np.fmax(worst[exposed], severity.errors_of(shown))
+        columns = {**distil(netlist, tally, exposed), "severity": as_float32(worst)}
+        return [place_of[fault] for fault in shown], columns
+
     with progress(title, len(faults) * stimulus.vectors) as advance:
-
-        def measure(batch: list[Fault]) -> tuple[list[int], dict[str, object]]:
-            tally = Tally(netlist, features, len(batch), seed)
-            worst = np.full(len(batch), np.nan)
-            for responses in engine.responses(batch, stimulus):
-                tally.add(responses)
-                worst = np.fmax(worst, severity.errors_in(responses))
-                advance(len(batch) * responses.block.vectors)
-            exposed = np.flatnonzero(tally.outcomes.any(axis=1))
-            if len(exposed) == 0:
-                return [], {}
-            shown = [batch[index] for index in exposed]
-            worst = np.fmax(worst[exposed], severity.errors_of(shown))
-            columns = {**distil(netlist, tally, exposed), "severity": as_float32(worst)}
-            return [place_of[fault] for fault in shown], columns
-
-        measured = map_parallel(measure, engine.batches(faults), jobs)
+        spread = map_processes if engine.forkable else map_threads
+        measured = spread(measure, engine.batches(faults), advance, jobs)
 
     stages = [netlist.stages[stage] for stage in fault_list.stages(numbers)]
     operand_formats = (port.format for port in netlist.inputs if port.format)
@@ -82,6 +82,7 @@ def run_campaign(
             table = pa.table({**named, **columns})
             tables.append(table.select(schema.SIGNATURES.names).cast(schema.SIGNATURES))
     exposed_places = np.array([place for places, _ in measured for place in places], np.int64)
-    masked = identity["id"].take(np.setdiff1d(np.arange(len(faults)), exposed_places))
+    unexposed = np.setdiff1d(np.arange(len(faults)), exposed_places)
+    masked = [identity[name].take(unexposed) for name in schema.MASKED.names]
     signatures = pa.concat_tables(tables).take(np.argsort(exposed_places))
-    return signatures, pa.table([masked], schema=schema.MASKED)
+    return signatures, pa.table(masked, schema.MASKED.names).cast(schema.MASKED)

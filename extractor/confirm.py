@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.core.errors import CheckFailedError
-from stuckat.core.parallel import map_parallel
+from stuckat.core.parallel import Advance, map_threads
 from stuckat.core.progress import progress
 from stuckat.gates.faults import Fault, fault_id, fault_of
 from stuckat.gates.netlist import Netlist
@@ -33,7 +33,7 @@ def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs:
 
     with verilator_engine(netlist, faults) as engine, progress(title, len(faults)) as advance:
 
-        def replay(group: list[Fault] | None) -> list[int]:
+        def replay(group: list[Fault] | None, advance: Advance) -> list[int]:
             if group is None:
                 return engine.observe([(None, vector) for vector in vectors], stimulus)
             trials = [(fault, vector) for fault in group for vector, _ in witnesses[fault]]
@@ -42,7 +42,7 @@ def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs:
             return outputs
 
         groups = engine.share_replays(faults)[::-1]  # the longest first
-        fault_free, *replayed = map_parallel(replay, [None, *groups], jobs)
+        fault_free, *replayed = map_threads(replay, [None, *groups], advance, jobs)
         golden = dict(zip(vectors, fault_free, strict=True))
         for group, outputs in zip(groups, replayed, strict=True):
             claims = [(fault, *witness) for fault in group for witness in witnesses[fault]]

@@ -61,12 +61,12 @@ def _array_tiles(netlist: Netlist, batches: Iterable[Operands], seed: int) -> It
 
 
 def _numbers(batches: Iterable[Operands], count: int) -> Iterator[Floats]:
-    """Give the tiles' real operands, `count` at a time."""
+    """Give real operands, `count` at a time: from each tile, a row of A and a column of B."""
     waiting = np.zeros(0)
     for batch in batches:
-        real = np.arange(DEPTH) < batch.length[:, np.newaxis, np.newaxis]
-        both = np.concatenate([batch.a, batch.b], axis=1)
-        waiting = np.concatenate([waiting, both[np.broadcast_to(real, both.shape)]])
+        real = np.arange(DEPTH) < batch.length[:, np.newaxis]
+        both = np.hstack([batch.a[:, batch.turn], batch.b[:, batch.turn]])
+        waiting = np.concatenate([waiting, both[np.hstack([real, real])]])
         whole = len(waiting) - len(waiting) % count
         yield from waiting[:whole].reshape(-1, count)
         waiting = waiting[whole:]
@@ -133,8 +133,8 @@ _WORKLOADS = {
     "fma": _Workload(_dot_products, 32_768, turns=TILE**2),
     "tensor": _Workload(_dot_products, 4_096, turns=TILE**2),
     "systolic": _Workload(_array_tiles, 8_192),
-    "cache": _Workload(_cached_blocks, 8_192),
-    "regfile": _Workload(_register_traffic, 8_192),
+    "cache": _Workload(_cached_blocks, 8_192, turns=TILE),
+    "regfile": _Workload(_register_traffic, 8_192, turns=TILE),
 }
 
 

@@ -32,6 +32,7 @@ class Engine(Protocol):
     """A simulator of one netlist. Several threads may call it at once."""
 
     netlist: Netlist
+    forkable: bool  # a forked process may use it too
 
     def simulate(self, chunks: Iterable[Bits], fault: Fault | None = None) -> Iterator[Bits]:
         """Give the outputs for each chunk of vectors, with one fault or none.

@@ -34,6 +34,8 @@ _FAULTS_PER_CLOCKED_BATCH = BLOCK - 1  # the last lane stays fault-free
 class FastEngine:
     """Implements `Engine`."""
 
+    forkable = True
+
     def __init__(self, netlist: Netlist) -> None:
         self.netlist = netlist
         self._reused_rows = reuse_rows(netlist)

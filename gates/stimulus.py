@@ -1,8 +1,8 @@
 """Input vectors, kept in a temporary file so that memory does not grow with their number."""
 
 import hashlib
+import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def _in_blocks(chunks: Iterable[Bits], width: int) -> Iterator[Bits]:
 
 
 class Stimulus:
-    """A fixed sequence of vectors that any number of threads may read.
+    """A fixed sequence of vectors that any number of threads and forked processes may read.
 
     `digest` is the SHA-256 of the vectors, each packed into little-endian bytes.
     """
@@ -48,7 +48,6 @@ class Stimulus:
         self.origin = origin  # says where the vectors came from, for people
         self.vectors = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
         content = hashlib.sha256()
         for bits in _in_blocks(chunks, width):
@@ -59,13 +58,12 @@ class Stimulus:
             self._file.write(to_planes(bits).tobytes())
         if self.vectors == 0:
             raise OptionError(f"{origin} gives no vectors")
+        self._file.flush()
         self.digest = content.hexdigest()
 
     def _block(self, index: int) -> Block:
         size = self.width * WORDS * 8
-        with self._lock:
-            self._file.seek(index * size)
-            data = self._file.read(size)
+        data = os.pread(self._file.fileno(), size, index * size)
         return Block(
             start=index * BLOCK,
             vectors=min(BLOCK, self.vectors - index * BLOCK),

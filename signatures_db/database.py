@@ -52,11 +52,13 @@ class Database:
         The ID of any fault in a signature's equivalence class finds it. Raises `LookupError`,
         with the nearest IDs.
         """
+        for record in self._records.values():  # most IDs are found without reading a netlist
+            if identifier.startswith(record.name) and (found := _stored(record, identifier)):
+                return found
         record, fault = find_fault(self, identifier)
         chosen = fault_id(record.name, record.fault_list.representative(fault) or fault)
-        rows = record.signatures.filter(pc.field("id") == chosen).to_pylist()
-        if rows:
-            return Signature(chosen, rows[0], record)
+        if found := _stored(record, chosen):
+            return found
         if chosen in record.masked["id"].to_pylist():
             reason = "no vector of the stimulus exposed it"
         else:
@@ -98,6 +100,13 @@ class Database:
             )
         index = np.searchsorted(totals, uniform(seed, "sample", 1)[0] * totals[-1])
         return self.signature(table["id"][int(index)].as_py())
+
+
+def _stored(record: UnitRecord, identifier: str) -> Signature | None:
+    index = pc.index(record.signatures["id"], identifier).as_py()
+    if index < 0:
+        return None
+    return Signature(identifier, record.signatures.slice(index, 1).to_pylist()[0], record)
 
 
 def _chances(record: UnitRecord, area: bool | Mapping[str, float]) -> NDArray[np.float64]:

@@ -24,7 +24,7 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
         "signatures": len(signatures),
         "confirmed": pc.sum(signatures["confirmed"], min_count=0).as_py(),
         "behaviours": len(signatures["behaviour"].unique()),
-        **status_shares(record.faults),
+        **status_shares(record.sampled),
     }
 
 

@@ -32,6 +32,13 @@ class UnitRecord:
         return float(self.info["sampled"] / self.info["collapsed"])
 
     @functools.cached_property
+    def sampled(self) -> pa.Table:
+        """The ID, stage, weight and status of each sampled fault. It needs no netlist."""
+        exposed = self.signatures.select([*self.masked.column_names, "outcome"])
+        masked = self.masked.append_column("status", pa.repeat("masked", len(self.masked)))
+        return pa.concat_tables([exposed.rename_columns(masked.column_names), masked])
+
+    @functools.cached_property
     def netlist(self) -> Netlist:
         return self.load_netlist()
 
@@ -54,8 +61,7 @@ class UnitRecord:
         )
         stuck = pc.if_else(numbers % 2 == 1, "sa1", "sa0")
         ids = pc.binary_join_element_wise(self.name, sites, stuck, ".")
-        outcome = self.signatures["outcome"].take(pc.index_in(ids, self.signatures["id"]))
-        otherwise = pc.if_else(pc.is_in(ids, self.masked["id"]), "masked", "unsampled")
+        status = self.sampled["status"].take(pc.index_in(ids, self.sampled["id"]))
         stage_of = listed.stages(numbers)
         return pa.table(
             {
@@ -68,6 +74,6 @@ class UnitRecord:
                 "stuck_at": (numbers % 2).astype(np.int8),
                 "weight": listed.weights.astype(np.int32),
                 "probability": np.full(len(ids), self.probability),
-                "status": pc.coalesce(outcome, otherwise),
+                "status": status.fill_null("unsampled"),
             }
         )

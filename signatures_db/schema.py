@@ -94,7 +94,7 @@ SIGNATURES = pa.schema(
     ]
 )
 
-MASKED = pa.schema([("id", pa.string())])
+MASKED = pa.schema([SIGNATURES.field(name) for name in ("id", "stage", "weight")])
 
 # Row n is gate n. A pin is stored as the distance back to its net, which compresses far better.
 GATES = pa.schema(

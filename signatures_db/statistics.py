@@ -29,29 +29,30 @@ def _shares(labels: list[str | None], weights: Floats) -> dict[str, float]:
     return {label: total / sum(totals.values()) for label, total in totals.items()}
 
 
-def status_shares(faults: pa.Table) -> dict[str, float]:
-    """Give each status's share of the fault sites, from one unit's rows of the faults table."""
-    sampled = faults.filter(pc.field("status") != "unsampled")
+def _margin(parts: Floats, wholes: Floats) -> float:
+    """Give the half-width of a 95% interval around `sum(parts) / sum(wholes)`, over a sample."""
+    deviations = parts - parts.sum() / wholes.sum() * wholes
+    return float(1.96 * np.linalg.norm(deviations) / wholes.sum())
+
+
+def status_shares(sampled: pa.Table) -> dict[str, float]:
+    """Give each status's share of the fault sites, from rows of one unit's `sampled` table."""
     shares = _shares(sampled["status"].to_pylist(), sampled["weight"].to_numpy())
     return {status: shares.get(status, 0.0) for status in STATUSES}
 
 
-def status_margin(faults: pa.Table, status: str) -> float:
-    """Give the half-width of a 95% interval around one of those shares (a ratio estimator)."""
-    sampled = faults.filter(pc.field("status") != "unsampled")
-    weights = sampled["weight"].to_numpy()
-    deviations = pc.equal(sampled["status"], status).to_numpy() - status_shares(faults)[status]
-    unseen = 1 - sampled["probability"][0].as_py()
-    return float(1.96 * np.sqrt(unseen * np.sum((weights * deviations) ** 2)) / weights.sum())
+def status_margin(sampled: pa.Table, status: str, probability: float) -> float:
+    """Give the margin of one of those shares; sampling most of the faults narrows it."""
+    weights = sampled["weight"].to_numpy().astype(np.float64)
+    matching = weights * pc.equal(sampled["status"], status).to_numpy()
+    return _margin(matching, weights) * float(np.sqrt(1 - probability))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Effects:
     # Shares of the wrong results, so that a fault counts by how often it acts.
-    bits_at_once: dict[str, float]
-    zeroed: float
-    nans: float
-    infs: float
+    results: dict[str, float]  # by BITS_AT_ONCE's labels, "zeroed", "NaN", "Inf", "NaN or Inf"
+    margins: dict[str, float]  # of those
     # Over the faults.
     shapes: dict[str, float]
     severities: dict[str, float]
@@ -68,18 +69,17 @@ def effects(signatures: pa.Table, weights: Floats, results: Floats | float = 1.0
         return None
     rates = (weights / results)[silent]
     table, weights = signatures.filter(silent), weights[silent]
-    wrong = float(rates @ table["wrong"].to_numpy())
+    wrong = rates * table["wrong"].to_numpy()
     histograms = table["multiplicity"].to_pylist()
+    zeroed, nans, infs = (table[name].to_numpy() for name in ("zeroed", "nans", "infs"))
+    counts = {"zeroed": zeroed, "NaN": nans, "Inf": infs, "NaN or Inf": nans + infs}
+    for label, bits in BITS_AT_ONCE.items():
+        counts[label] = np.array([sum(each[bits]) for each in histograms])
     errors = table["error_median"].to_numpy()
     known = ~np.isnan(errors)
     return Effects(
-        bits_at_once={
-            label: float(rates @ [sum(each[bits]) for each in histograms]) / wrong
-            for label, bits in BITS_AT_ONCE.items()
-        },
-        zeroed=float(rates @ table["zeroed"].to_numpy()) / wrong,
-        nans=float(rates @ table["nans"].to_numpy()) / wrong,
-        infs=float(rates @ table["infs"].to_numpy()) / wrong,
+        results={name: float(rates @ each / wrong.sum()) for name, each in counts.items()},
+        margins={name: _margin(rates * each, wrong) for name, each in counts.items()},
         shapes=_shares(table["shape"].to_pylist(), weights),
         severities=_shares(list(map(severity_class, table["severity"].to_pylist())), weights),
         error_median=(

@@ -64,8 +64,8 @@ def test_the_demo_trains_twice_and_leaves_a_plot(tmp_path):
         "a/loss.png",
     ]
     printed = subprocess.check_output(command, text=True, cwd=tmp_path)
-    healthy, faulty = map(float, re.findall(r"^mean loss.*: (\S+)$", printed, re.M))
-    assert healthy < faulty < 100
+    healthy, faulty = map(float, re.search(r"Last loss: (\S+) healthy, (\S+)", printed).groups())
+    assert faulty != healthy < 5  # an untrained model's loss is 5.5
     assert (tmp_path / "a" / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize
+from matplotlib.colors import LogNorm, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -18,7 +18,7 @@ from stuckat.signatures_db.statistics import BITS_AT_ONCE, STATUSES, Effects, st
 
 RISING = ("#d9d9d9", "#92c5de", "#f4a582", "#b2182b")
 DISTINCT = ("#d9d9d9", "#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#0072b2")
-LEAST_SAMPLED = 10  # a stage with fewer sampled faults is left blank
+LEAST_SAMPLED = 5  # a stage with fewer sampled faults is left blank
 
 Measure = Callable[[pa.Table, Effects | None], float]
 
@@ -29,10 +29,10 @@ def _of_silent(measure: Callable[[Effects], float]) -> Measure:
 
 MEASURES: dict[str, Measure] = {
     "masked": lambda faults, _: status_shares(faults)["masked"],
-    "one bit flipped": _of_silent(lambda found: found.bits_at_once["1"]),
+    "one bit flipped": _of_silent(lambda found: found.results["1"]),
     "median relative error": _of_silent(lambda found: found.error_median),
-    "zeroed": _of_silent(lambda found: found.zeroed),
-    "NaN or Inf": _of_silent(lambda found: found.nans + found.infs),
+    "zeroed": _of_silent(lambda found: found.results["zeroed"]),
+    "NaN or Inf": _of_silent(lambda found: found.results["NaN or Inf"]),
     "wider than one element": _of_silent(lambda found: 1 - found.shapes.get("element", 0)),
 }
 
@@ -49,6 +49,7 @@ def _stack(
         axes.barh(range(len(shares)), widths, left=left, color=colour, label=label)
         left += widths
     axes.set(title=title, xlim=(0, 1))
+    axes.set_xticks([0.25, 0.5, 0.75])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.06), ncols=2, frameon=False)
 
@@ -59,8 +60,8 @@ def by_unit(records: Sequence[UnitRecord]) -> Figure:
     found = [each for record in records if (each := effects_of(record))]
     assert len(found) == len(records)
     contents = {
-        "All faults": ([status_shares(record.faults) for record in records], STATUSES),
-        "Bits flipped in a wrong result": ([each.bits_at_once for each in found], BITS_AT_ONCE),
+        "All faults": ([status_shares(record.sampled) for record in records], STATUSES),
+        "Bits flipped in a wrong result": ([each.results for each in found], BITS_AT_ONCE),
         "Severity of silent faults": ([each.severities for each in found], SEVERITY_CLASSES),
         "Shape of silent faults": ([each.shapes for each in found], SHAPES[1:]),
     }
@@ -75,7 +76,7 @@ def by_unit(records: Sequence[UnitRecord]) -> Figure:
 def by_stage(records: Sequence[UnitRecord]) -> Figure:
     cells = {}
     for column, record in enumerate(records):
-        sampled = record.faults.filter(pc.field("status") != "unsampled")
+        sampled = record.sampled
         for stage in sampled["stage"].unique().to_pylist():
             faults = sampled.filter(pc.field("stage") == stage)
             if len(faults) >= LEAST_SAMPLED:
@@ -90,7 +91,7 @@ def by_stage(records: Sequence[UnitRecord]) -> Figure:
     panels = figure.subplots(2, 3, sharex=True, sharey=True).ravel()
     for axes, title, grid in zip(panels, MEASURES, values, strict=True):
         is_error = "error" in title
-        norm = LogNorm(1e-7, 1e2, clip=True) if is_error else Normalize(0, 1)
+        norm = LogNorm(1e-7, 1e2, clip=True) if is_error else PowerNorm(0.5, 0, 1)
         image = axes.imshow(grid.clip(1e-9), aspect="auto", norm=norm, cmap="viridis")
         figure.colorbar(image, format=None if is_error else PercentFormatter(1), shrink=0.6)
         axes.set_title(title)

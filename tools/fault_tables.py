@@ -42,16 +42,24 @@ def _pooled(records: Sequence[UnitRecord]) -> Effects | None:
     )
 
 
+def _interval(share: float, margin: float) -> str:
+    return f"{100 * share:.1f} ± {100 * margin:.1f}%"
+
+
+def _estimate(found: Effects, name: str) -> str:
+    return _interval(found.results[name], found.margins[name])
+
+
 def _units() -> Rows:
     yield "Unit", "Gates", "Collapsed faults", "Sampled", "Signatures", "Masked", "Silent"
     for record in current_records():
         counts = [record.info[name] for name in ("gates", "collapsed", "sampled")]
-        shares = status_shares(record.faults)
+        shares = status_shares(record.sampled)
         yield (
             f"`{record.info['unit']}`",
             *(f"{count:,}" for count in (*counts, len(record.signatures))),
             *(
-                f"{percent(shares[status])} ± {100 * status_margin(record.faults, status):.1f}"
+                _interval(shares[status], status_margin(record.sampled, status, record.probability))
                 for status in ("masked", "silent")
             ),
         )
@@ -61,11 +69,11 @@ def _effects() -> Rows:
     yield "Unit", "One bit", "Zeroed", "NaN", "Inf", "Median error", "Catastrophic"
     for record in current_records():
         if found := effects_of(record):
-            shares = (found.bits_at_once["1"], found.zeroed, found.nans, found.infs)
+            shares = (_estimate(found, name) for name in ("1", "zeroed", "NaN", "Inf"))
             worst = percent(found.severities.get("catastrophic", 0)) if found.severities else "-"
             yield (
                 f"`{record.info['unit']}`",
-                *map(percent, shares),
+                *shares,
                 f"{found.error_median:.2g}",
                 worst,
             )
@@ -74,7 +82,7 @@ def _effects() -> Rows:
 def _secded() -> Rows:
     yield "Stage", "Sampled", "Silent"
     (record,) = (each for each in current_records() if each.info["unit"] == "cache_secded")
-    sampled = record.faults.filter(pc.field("status") != "unsampled")
+    sampled = record.sampled
     counts = {}
     for stage in sorted(sampled["stage"].unique().to_pylist()):
         statuses = sampled.filter(pc.field("stage") == stage)["status"].to_pylist()
@@ -89,8 +97,8 @@ def _published() -> Rows:
     compute = [each for each in records if each.info["family"] in ("fma", "tensor")]
     ours = [found for group in (records, compute) if (found := _pooled(group))]
     yield "Share of wrong results", "NVIDIA", "Ours, by area", "Ours, arithmetic alone"
-    yield "NaN or Inf", "1.01%", *(percent(each.nans + each.infs) for each in ours)
-    yield "One bit flipped", "under 40%", *(percent(each.bits_at_once["1"]) for each in ours)
+    yield "NaN or Inf", "1.01%", *(_estimate(each, "NaN or Inf") for each in ours)
+    yield "One bit flipped", "under 40%", *(_estimate(each, "1") for each in ours)
 
 
 def _area() -> Rows:

@@ -20,8 +20,8 @@ def test_result_shares_weight_a_fault_by_its_class_and_by_how_often_it_acts():
         }
     )
     found = effects(table, np.array([3.0, 1.0, 1.0]))
-    assert found.bits_at_once == {"1": 0.5, "2 to 3": 0.5, "4 to 7": 0, "8+": 0}
-    assert (found.zeroed, found.nans, found.error_median) == (0.25, 0.05, 8.0)
+    assert [found.results[each] for each in ("1", "2 to 3", "8+")] == [0.5, 0.5, 0]
+    assert (found.results["zeroed"], found.results["NaN"], found.error_median) == (0.25, 0.05, 8.0)
     assert found.shapes == {"row": 0.75, "element": 0.25}
     assert found.severities == {"catastrophic": 0.75, "minor": 0.25}
 
@@ -32,9 +32,8 @@ def test_the_interval_around_a_share_holds_the_truth_about_95_times_in_100():
     masked = rng.random(2000) < weights / 10
     truth, held = weights[masked].sum() / weights.sum(), []
     for _ in range(300):
-        status = np.where(
-            rng.permutation(2000) < 800, np.where(masked, "masked", "silent"), "unsampled"
-        )
-        faults = pa.table({"status": status, "weight": weights, "probability": np.full(2000, 0.4)})
-        held.append(abs(status_shares(faults)["masked"] - truth) <= status_margin(faults, "masked"))
+        faults = pa.table({"status": np.where(masked, "masked", "silent"), "weight": weights})
+        sampled = faults.take(rng.permutation(2000)[:800])
+        error = abs(status_shares(sampled)["masked"] - truth)
+        held.append(error <= status_margin(sampled, "masked", 0.4))
     assert np.mean(held) == pytest.approx(0.95, abs=0.035)

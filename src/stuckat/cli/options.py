@@ -28,7 +28,7 @@ jobs = click.option(
     default=cores,
     show_default="all cores",
     metavar="N",
-    help="Threads to use. Results do not depend on it.",
+    help="Cores to use. Results do not depend on it.",
 )
 seed = click.option(
     "--seed",

@@ -1,5 +1,6 @@
 """One signature as text."""
 
+import textwrap
 from collections.abc import Iterator
 
 import numpy as np
@@ -30,7 +31,7 @@ def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
     yield "fault", f"{signature['site']} stuck at {signature['stuck_at']}"
     yield "stage", f"{signature['instance']} ({source})"
     yield "weight", f"{signature['weight']} (the size of its equivalence class)"
-    yield "stimulus", info["stimulus"]
+    yield "stimulus", textwrap.shorten(info["stimulus"], 80, placeholder=" ...")
     yield "activation", f"{percent(signature['activation'])} of {info['vectors']:,} vectors"
     counts = (f"{signature[name]:,} {name}" for name in OUTCOMES if signature[name])
     yield "outcome", f"{signature['outcome']} (vectors: {', '.join(counts)})"

@@ -2,14 +2,14 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
 from rich import progress as rich
 from rich.console import Console
 
-Advance = Callable[[int], None]
+from stuckat.core.parallel import Advance
 
 _LOG_EVERY_S = 10.0
 
