@@ -76,7 +76,7 @@ def map_processes(
     waiting = iter(range(len(items)))
     results: dict[int, Result] = {}
     busy: dict[Any, int] = {}
-    workers = {}
+    workers: dict[Any, Any] = {}
 
     def assign(connection: "Connection") -> None:
         if (index := next(waiting, None)) is not None:
