@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import string
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -10,10 +11,12 @@ from typing import TextIO
 import numpy as np
 
 from stuckat.core.errors import TableError
+from stuckat.core.progress import say
 from stuckat.core.tables import read_columns
 from stuckat.gates.bits import BLOCK, Bits, from_ints, hex_digits, split_ports, to_ints
 from stuckat.gates.netlist import Netlist, Port
 
+_CLOCKS = {"clk", "clk_i", "clock"}
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 _RESPELLED_NUMBER = re.compile(r"\d+([.,]\d+)?[eE][+-]\d+|\d+[.,]\d+")
 
@@ -38,9 +41,19 @@ def _value(path: Path, line: int, port: Port, cell: str) -> int:
 def read_chunks(path: Path, netlist: Netlist) -> Iterator[Bits]:
     """Read vectors for a netlist's inputs. Columns that name its outputs are ignored."""
     ports = netlist.inputs
-    rows = read_columns(
-        path, [port.name for port in ports], ignored=[port.name for port in netlist.outputs]
-    )
+    inputs, outputs = ([port.name for port in side] for side in (ports, netlist.outputs))
+
+    def on_other(column: str) -> None:
+        # A ninth operand or a clock means that the rows are not what this unit takes.
+        stems = {name.rstrip(string.digits).lower() for name in inputs} | _CLOCKS
+        if column.rstrip(string.digits).lower() in stems:
+            raise TableError(
+                f"{path} has a column {column!r}, which {netlist.unit} does not take; give it "
+                f"one row for each vector or clock cycle, with {', '.join(inputs)}"
+            )
+        say(f"{path}: ignoring the column {column!r}")
+
+    rows = read_columns(path, inputs, outputs, on_other)
     while chunk := [
         [_value(path, line, port, cell) for port, cell in zip(ports, cells, strict=True)]
         for line, cells in itertools.islice(rows, BLOCK)

@@ -24,6 +24,7 @@ def read(folder, content):
     [
         CLEAN,
         CLEAN.upper(),
+        CLEAN.replace("\n", ",remarks\n"),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", "  "),
@@ -47,7 +48,8 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
     [
         ("", "no column a, b"),
         ("a\n1\n", "no column b"),
-        ("a,b,z\n1,2,3\n", "unknown column 'z'"),
+        ("a,b,b1\n1,2,3\n", "column 'b1', which toy does not take"),
+        ("clk,a,b\n1,2,3\n", "one row for each vector or clock cycle"),
         ("a,b,A\n1,2,3\n", "two columns are named 'a'"),
         ("a,b\n1,2\n1\n", "line 3: column b is empty"),
         ("a,b\n1,2,3\n", "line 2: more cells"),

@@ -4,7 +4,7 @@ import codecs
 import csv
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from stuckat.core.errors import TableError
@@ -71,22 +71,19 @@ def _find_header(
 
 
 def read_columns(
-    path: Path, wanted: Sequence[str], ignored: Sequence[str] = ()
+    path: Path, wanted: Sequence[str], ignored: Sequence[str], on_other: Callable[[str], None]
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each data row's line number and its cells, in the order of `wanted`.
 
     The separator, encoding and header row are found; title rows, blank rows and `# ` comments
-    are skipped. A named column that is neither wanted nor ignored is an error.
+    are skipped. `on_other` is told of each column that is neither wanted nor ignored.
     """
     known = [*ignored, *wanted]
     lines = enumerate(_lines(path), start=1)
     number, header, separator = _find_header(path, lines, wanted, known)
     for name in filter(None, header):
         if name not in known:
-            raise TableError(
-                f"{path}, line {number}: unknown column {name!r}; "
-                f"remove it, or name it one of {', '.join([*wanted, *ignored])}"
-            )
+            on_other(name)
         if name in wanted and header.count(name) > 1:
             raise TableError(f"{path}, line {number}: two columns are named {name!r}")
     places = [header.index(name) for name in wanted]
