@@ -16,6 +16,7 @@ import numpy as np
 
 from stuckat.cocotb_tb import instrument
 from stuckat.cocotb_tb.build import PROGRAM, compile_program
+from stuckat.core.files import scratch_folder
 from stuckat.core.parallel import cores
 from stuckat.core.progress import progress
 from stuckat.core.seeds import choose
@@ -47,8 +48,7 @@ def time_serial(
     numbers = [len(faults), stimulus.vectors]
     numbers += [n for fault in faults for n in (sites.index(fault.site) + 1, fault.stuck_at)]
     numbers += [vector for bits in stimulus.chunks() for vector in to_ints(bits)]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         (folder / "netlist.v").write_text(instrument.instrument(plain, sites, lanes=1))
         shutil.copy(Path(__file__).with_name("serial_loop.cpp"), folder)
         with progress("building the serial loop at -O2"):

@@ -5,14 +5,13 @@ import platform
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from stuckat.cocotb_tb.toolchain import find_libpython, find_verilator
 from stuckat.core.errors import ToolError, require_extra
-from stuckat.core.files import cached_folder, digest
+from stuckat.core.files import cached_folder, digest, scratch_folder
 from stuckat.core.parallel import cores
 from stuckat.core.progress import progress
 from stuckat.gates.units import Design
@@ -60,7 +59,7 @@ def _verilate(folder: Path, arguments: Sequence[str]) -> None:
     verilator = find_verilator()
     (folder / "root").symlink_to(verilator.root)
     (folder / "python").symlink_to(Path(sys.executable).resolve())
-    common = ["--cc", "--exe", "--prefix", PROGRAM, "-Mdir", ".", "-Wno-fatal"]
+    common = ["--cc", "--exe", "--prefix", PROGRAM, "-Mdir", ".", "-Wno-fatal", "--no-MMD"]
     _run([verilator.program, *common, *arguments], folder, "Verilator could not read the design")
 
 
@@ -103,8 +102,7 @@ def build_simulator(
     find_libpython()
 
     def fill(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as name, progress(title):
-            scratch = Path(name)
+        with scratch_folder() as scratch, progress(title):
             # Exposing every signal, as cocotb's own runner does, slows building and simulating.
             public = [f'public_flat_rw -module "{top}" -var "{port}"\n' for port in ports]
             (scratch / "ports.vlt").write_text("".join(["`verilator_config\n", *public]))
@@ -137,7 +135,7 @@ def build_rtl(design: Design) -> Simulator:
 
 def lint(design: Design) -> None:
     """Raise `ToolError` if Verilator has any warning about a design."""
-    with tempfile.TemporaryDirectory() as name:
+    with scratch_folder() as scratch:
         options = ["--lint-only", "-Wall", "--top-module", design.top]
-        command = [str(find_verilator().program), *options, *design.copy_sources(Path(name))]
-        _run(command, Path(name), f"Verilator's lint refuses {design.name}")
+        command = [str(find_verilator().program), *options, *design.copy_sources(scratch)]
+        _run(command, scratch, f"Verilator's lint refuses {design.name}")

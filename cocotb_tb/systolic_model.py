@@ -5,15 +5,13 @@ array's latency only when a row is read.
 """
 
 import itertools
-import math
-import struct
-from collections.abc import Iterable
 
 import gmpy2
 import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.cocotb_tb.fma_cases import corner_cases
+from stuckat.cocotb_tb.packing import fp32_pattern, pack, unpack_values
 from stuckat.cocotb_tb.rtl_ports import Columns
 from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
@@ -21,15 +19,16 @@ from stuckat.gates.units import Design
 
 _Integers = NDArray[np.int64]
 
-_QUIET_NAN = 0x7FC00000
-
 
 def expected(design: Design, inputs: Columns) -> Columns:
     """Give `y_o` just before each cycle's rising edge, starting from zero state."""
     fmt = FORMATS[design.format]
     rows, cols = design.parameters["Rows"], design.parameters["Cols"]
     fma = gmpy2.ieee(32).fma
-    a_values, b_values = _values(fmt, inputs["a_i"], rows), _values(fmt, inputs["b_i"], cols)
+    a_values, b_values = (
+        unpack_values(fmt, inputs["a_i"], rows),
+        unpack_values(fmt, inputs["b_i"], cols),
+    )
 
     cleared = [[0.0] * cols] * rows
     after = [cleared]  # after[n][r][c] is the sum once the first n cycles' operands are in it
@@ -45,7 +44,7 @@ def expected(design: Design, inputs: Columns) -> Columns:
         if r >= rows:
             return 0
         # Cycle t's operands arrive in cycle t + r + c + 2, and they are in after[t + 1].
-        return _pack((_fp32(after[max(cycle - r - c - 1, 0)][r][c]) for c in range(cols)), 32)
+        return pack((fp32_pattern(after[max(cycle - r - c - 1, 0)][r][c]) for c in range(cols)), 32)
 
     return {"y_o": [read(cycle, r) for cycle, r in enumerate(inputs["row_i"])]}
 
@@ -60,21 +59,6 @@ def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
     }
 
 
-def _pack(elements: Iterable[int], width: int) -> int:
-    return sum(element << index * width for index, element in enumerate(elements))
-
-
-def _values(fmt: Format, words: list[int], count: int) -> list[list[float]]:
-    mask = (1 << fmt.width) - 1
-    patterns = [[word >> index * fmt.width & mask for index in range(count)] for word in words]
-    values: list[list[float]] = fmt.decode(np.array(patterns, dtype=np.uint64)).tolist()
-    return values
-
-
-def _fp32(value: float) -> int:
-    return _QUIET_NAN if math.isnan(value) else int.from_bytes(struct.pack(">f", value))
-
-
 def _row_codes(rows: int) -> int:
     """Count the values that `row_i` can take, whether or not they name a row."""
     return 1 << max((rows - 1).bit_length(), 1)
@@ -84,10 +68,10 @@ def _corner_cases(fmt: Format, rows: int, cols: int) -> Columns:
     """Every pair of edge values in every row: alone, cancelled, and in a sum. Then ties."""
     edges: list[int] = np.unique(corner_cases(fmt)).tolist()
     finite = [edge for edge in edges if np.isfinite(fmt.decode(np.array(edge, dtype=np.uint64)))]
-    signs = _pack([1 << fmt.width - 1] * rows, fmt.width)
+    signs = pack([1 << fmt.width - 1] * rows, fmt.width)
 
     def window(values: list[int], start: int, count: int) -> int:
-        return _pack((values[(start + step) % len(values)] for step in range(count)), fmt.width)
+        return pack((values[(start + step) % len(values)] for step in range(count)), fmt.width)
 
     def product(factor: int, exponent: int) -> tuple[int, int]:
         """Give every element `factor * 2 ** exponent`, or the nearest that the format allows."""
@@ -174,7 +158,7 @@ def _random_cases(fmt: Format, rows: int, cols: int, count: int, seed: int) -> C
     return {
         "valid_i": valid[:, 0].astype(int).tolist(),
         "first_i": first[:, 0].astype(int).tolist(),
-        "a_i": [_pack(column, fmt.width) for column in a.tolist()],
-        "b_i": [_pack(line, fmt.width) for line in b.tolist()],
+        "a_i": [pack(column, fmt.width) for column in a.tolist()],
+        "b_i": [pack(line, fmt.width) for line in b.tolist()],
         "row_i": row[:, 0].tolist(),
     }

@@ -5,13 +5,13 @@ The header of `rtl/tensor_dot.sv` states the rule, and which parts of it GPUs ha
 
 import itertools
 import math
-import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.cocotb_tb.fma_cases import corner_cases
+from stuckat.cocotb_tb.packing import fp32_pattern, pack, unpack_values
 from stuckat.cocotb_tb.rtl_ports import Columns
 from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
@@ -22,15 +22,14 @@ _Factors = tuple[int, int]  # the bit patterns of a and b
 _Case = tuple[list[_Factors], int]  # the products, from lane 0 up, and c
 
 _FP32 = FORMATS["fp32"]
-_QUIET_NAN = 0x7FC00000
 
 
 def expected(design: Design, inputs: Columns) -> Columns:
     """Give `y_o` for each vector."""
     fmt, products = FORMATS[design.format], design.parameters["Products"]
-    a, b = (_values(fmt, inputs[port], products) for port in ("a_i", "b_i"))
-    vectors = zip(a, b, _values(_FP32, inputs["c_i"], 1), strict=True)
-    return {"y_o": [_fp32(_dot(fmt, design.parameters, x, y, c)) for x, y, (c,) in vectors]}
+    a, b = (unpack_values(fmt, inputs[port], products) for port in ("a_i", "b_i"))
+    vectors = zip(a, b, unpack_values(_FP32, inputs["c_i"], 1), strict=True)
+    return {"y_o": [fp32_pattern(_dot(fmt, design.parameters, x, y, c)) for x, y, (c,) in vectors]}
 
 
 def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
@@ -66,21 +65,6 @@ def _dot(
         return math.copysign(math.inf, total)
     place = _exponent(_FP32, total) - parameters["ResultFracBits"]
     return math.copysign(math.ldexp(int(math.ldexp(total, -place)), place), total)
-
-
-def _pack(elements: Iterable[int], width: int) -> int:
-    return sum(element << index * width for index, element in enumerate(elements))
-
-
-def _values(fmt: Format, words: list[int], count: int) -> list[list[float]]:
-    mask = (1 << fmt.width) - 1
-    patterns = [[word >> index * fmt.width & mask for index in range(count)] for word in words]
-    values: list[list[float]] = fmt.decode(np.array(patterns, dtype=np.uint64)).tolist()
-    return values
-
-
-def _fp32(value: float) -> int:
-    return _QUIET_NAN if math.isnan(value) else int.from_bytes(struct.pack(">f", value))
 
 
 def _pattern(fmt: Format, value: float) -> int:
@@ -149,8 +133,8 @@ def _corner_cases(fmt: Format, products: int, frac_bits: int) -> Columns:
         # The extra step keeps cases that repeat every two or four rows from favouring some lanes.
         turn = (index + index // products) % products
         lanes = lanes[turn:] + lanes[:turn]
-        columns["a_i"].append(_pack((a for a, _ in lanes), fmt.width))
-        columns["b_i"].append(_pack((b for _, b in lanes), fmt.width))
+        columns["a_i"].append(pack((a for a, _ in lanes), fmt.width))
+        columns["b_i"].append(pack((b for _, b in lanes), fmt.width))
         columns["c_i"].append(c)
     return columns
 
@@ -217,7 +201,7 @@ def _random_cases(fmt: Format, products: int, frac_bits: int, count: int, seed: 
     addends = [draw("c zero", 2) << 31, number("c", _FP32, c_exp), opposite]
     c = np.choose(np.array([0, 1, 1, 2])[draw("addend", 4)], addends)
     return {
-        "a_i": [_pack(lanes, fmt.width) for lanes in sprinkle("a", fmt, a).tolist()],
-        "b_i": [_pack(lanes, fmt.width) for lanes in sprinkle("b", fmt, b).tolist()],
+        "a_i": [pack(lanes, fmt.width) for lanes in sprinkle("a", fmt, a).tolist()],
+        "b_i": [pack(lanes, fmt.width) for lanes in sprinkle("b", fmt, b).tolist()],
         "c_i": sprinkle("c", _FP32, c)[:, 0].tolist(),
     }

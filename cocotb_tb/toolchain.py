@@ -81,7 +81,8 @@ def find_verilator() -> Verilator:
     if (on_path := shutil.which("verilator")) and (found := _describe(Path(on_path))):
         return found
     prefix = cached_folder(f"verilator-{INSTALLED}", _install)
-    if found := _describe(prefix / "bin" / "verilator"):
+    # Its Perl wrapper cannot run from a path with a space.
+    if found := _describe(prefix / "bin" / "verilator_bin"):
         return found
     raise ToolError(
         f"the Verilator in {prefix} does not run; unset VERILATOR_ROOT if it is set, "

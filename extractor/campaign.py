@@ -49,7 +49,7 @@ def run_campaign(
             return [], {}
         shown = [batch[index] for index in exposed]
         worst = np.fmax(worst[exposed], severity.errors_of(shown))
-        columns = {**distil(netlist, tally, exposed), "severity": as_float32(worst)}
+        columns = {**distil(netlist, tally, exposed, shown), "severity": as_float32(worst)}
         return [place_of[fault] for fault in shown], columns
 
     with progress(title, len(faults) * stimulus.vectors) as advance:

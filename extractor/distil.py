@@ -1,6 +1,7 @@
 """From a tally to the measured columns of the signatures table."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from stuckat.core.formats import Format
 from stuckat.extractor.tally import Tally
 from stuckat.gates.bits import Bits, Words, from_words, hex_digits, to_bytes
+from stuckat.gates.faults import OUTPUT, Fault
 from stuckat.gates.netlist import Netlist
 from stuckat.signatures_db.schema import OUTCOMES
 from stuckat.signatures_db.shape import fit_span, name_shape
@@ -68,19 +70,27 @@ def _error_sizes(fmt: Format, golden: Words, masks: Words) -> dict[str, pa.Array
 
 
 def _shapes(
-    footprints: NDArray[np.int64], vectors_by_row: NDArray[np.int64], *, storage: bool
+    netlist: Netlist,
+    faults: Sequence[Fault],
+    footprints: NDArray[np.int64],
+    vectors_by_row: NDArray[np.int64],
 ) -> dict[str, Any]:
-    """Fit a shape to each (rows, columns) count of wrong results."""
-    hits = np.hstack([footprints.any(axis=2), footprints.any(axis=1)])
+    """Fit a shape to each fault's (rows, columns) count of wrong results."""
+    storage = not netlist.ports_with("a")
+    # Only an array's registers hand errors on; its readout, and storage, select among rows.
+    travels = [not storage and f.pin != OUTPUT and netlist.feeds_state[f.gate] for f in faults]
+    hits = np.column_stack([travels, footprints.any(axis=2), footprints.any(axis=1)])
     patterns, pattern_of = np.unique(hits, axis=0, return_inverse=True)
     fitted: list[dict[str, Any]] = []
     covered = []
-    for pattern in patterns:
+    for moving, pattern in zip(patterns[:, 0], patterns[:, 1:], strict=True):
         if not pattern.any():
             fitted.append({"shape": "none", "shape_rows": None, "shape_columns": None})
             covered.append(1)
             continue
-        rows, columns = map(fit_span, np.split(pattern, [len(vectors_by_row)]))
+        rows, columns = (
+            fit_span(hit, travels=moving) for hit in np.split(pattern, [len(vectors_by_row)])
+        )
         fitted.append(
             {
                 "shape": name_shape(rows, columns, storage=storage),
@@ -98,8 +108,10 @@ def _shapes(
     }
 
 
-def distil(netlist: Netlist, tally: Tally, exposed: NDArray[np.int64]) -> dict[str, Any]:
-    """Give the measured columns for the faults of a tally that `exposed` indexes."""
+def distil(
+    netlist: Netlist, tally: Tally, exposed: NDArray[np.int64], faults: Sequence[Fault]
+) -> dict[str, Any]:
+    """Give the measured columns for `faults`, which `exposed` finds in the tally."""
     fmt, features = netlist.result_format, tally.features
     outcomes = tally.outcomes[exposed]
     worst = len(OUTCOMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
@@ -124,7 +136,7 @@ def distil(netlist: Netlist, tally: Tally, exposed: NDArray[np.int64]) -> dict[s
         "falls": _rows_as_lists(counts[:, features.falls]),
         "multiplicity": _rows_as_lists(counts[:, features.multiplicity]),
         "footprint": _rows_as_lists(footprints.reshape(len(exposed), -1)),
-        **_shapes(footprints, tally.vectors_by_row, storage=not netlist.ports_with("a")),
+        **_shapes(netlist, faults, footprints, tally.vectors_by_row),
         "subsample": np.count_nonzero(masks, axis=1),
         "masks": _commonest_masks(masks, fmt.width),
         **_error_sizes(fmt, golden, masks),

@@ -15,7 +15,8 @@ from stuckat.core.trace import DEPTH, TILE, Tiles
 Floats = NDArray[np.float64]
 
 _BATCH = 64  # tiles
-_FP16_LEAST_RMS = 2.0**-8
+_FP16_GRADIENT_RMS = 2.0**-8  # a tensor below this is taken for a gradient
+_FP16_SCALED_RMS, _FP16_SCALED_LARGEST = 0.25, 2.0**12
 _FP8_SUM_RMS = 0.5
 
 
@@ -66,7 +67,8 @@ def _scale(rms: Floats, largest: Floats, operand: Format, accumulator: Format) -
     """Give the power of two by which training in a format would multiply each tensor."""
     rms, largest = (np.where(each > 0, each, 1.0) for each in (rms, largest))
     if operand.name == "fp16":  # as loss scaling lifts gradients out of the subnormals
-        wanted = np.maximum(_FP16_LEAST_RMS / rms, 1)
+        lifted = np.minimum(_FP16_SCALED_RMS / rms, _FP16_SCALED_LARGEST / largest)
+        wanted = np.where(rms < _FP16_GRADIENT_RMS, lifted, 1.0)
     elif operand.width > 8:
         wanted = np.ones_like(rms)
     elif accumulator.width > 8:  # per-tensor scaling fills the range

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.formats import FORMATS
+from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
 from stuckat.gates.bits import Bits, Words, to_words
 from stuckat.gates.engine import Engine, Responses
@@ -23,12 +23,14 @@ PRODUCTS = 64  # in each, for a unit whose sum is fed back from outside
 Floats = NDArray[np.float64]
 
 
-def _worst(faulty: Floats, golden: Floats, scale: Floats) -> Floats:
+def _worst(fmt: Format, faulty: Floats, golden: Floats, scale: Floats) -> Floats:
     """Reduce (faults, results), leaving out results that have no size or no finite value."""
     usable = np.isfinite(golden) & np.isfinite(scale) & (scale > 0)
     if not usable.any():
         return np.full(len(faulty), np.nan)
-    errors = np.abs(faulty[:, usable] - golden[usable]) / scale[usable]
+    # Without a floor, one step of a subnormal would be catastrophic for a sum that underflows.
+    scale = np.maximum(scale[usable], fmt.smallest_normal)
+    errors = np.abs(faulty[:, usable] - golden[usable]) / scale
     worst: Floats = np.where(np.isnan(errors), np.inf, errors).max(axis=1)
     return worst
 
@@ -81,7 +83,8 @@ class _FedBack(Severity):
         return self._engine.netlist.result_format.decode(patterns)
 
     def errors_of(self, faults: Sequence[Fault]) -> Floats:
-        return _worst(self._sums(faults), self._golden, self._scale)
+        fmt = self._engine.netlist.result_format
+        return _worst(fmt, self._sums(faults), self._golden, self._scale)
 
 
 class _ReadOut(Severity):
@@ -121,7 +124,8 @@ class _ReadOut(Severity):
                 lanes = np.array(pause) - block.start
                 (golden,) = self._values(responses.golden[np.newaxis], lanes)
                 scale = np.full_like(golden, np.sqrt(np.mean(golden**2)))
-                worst = np.fmax(worst, _worst(self._values(faulty, lanes), golden, scale))
+                values = self._values(faulty, lanes)
+                worst = np.fmax(worst, _worst(self._netlist.result_format, values, golden, scale))
         return worst
 
 

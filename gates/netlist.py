@@ -144,6 +144,18 @@ class Netlist:
         return readers
 
     @functools.cached_property
+    def feeds_state(self) -> list[bool]:
+        """For each gate, whether it is a flip-flop or has a path to one."""
+        feeds = [kind == "dff" for kind in self.kinds]
+        for flip_flop in self.flip_flops:  # these may read later nets, which the sweep has passed
+            feeds[self.fanin[flip_flop][0]] = True
+        for gate in reversed(range(len(self))):
+            if feeds[gate]:
+                for net in self.fanin[gate]:
+                    feeds[net] = True
+        return feeds
+
+    @functools.cached_property
     def fanout(self) -> list[int]:
         """For each net, how many pins and output bits read it."""
         counts = [len(readers) for readers in self.readers]

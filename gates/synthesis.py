@@ -2,14 +2,15 @@
 
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stuckat.core.errors import NetlistError, require_extra
+from stuckat.core.files import scratch_folder
 from stuckat.core.progress import progress
 from stuckat.gates.netlist import Netlist, Port, Stage
 from stuckat.gates.units import Bus, Design
@@ -46,8 +47,8 @@ def yosys_version() -> str:
 def synthesise(design: Design) -> Netlist:
     """Map a design to two-input gates, inverters and flip-flops, or raise `NetlistError`."""
     require_extra("rtl", "pyosys")
-    with tempfile.TemporaryDirectory() as scratch, progress(f"{design.name}: mapping to gates"):
-        sources = design.copy_sources(Path(scratch))
+    with scratch_folder() as scratch, progress(f"{design.name}: mapping to gates"):
+        sources = design.copy_sources(scratch)
         passes = [
             " ".join(["read_slang --keep-hierarchy --top", design.top, *sources]),
             # A module marked (* part_of_stage *) melts into its parent. The rest are stages.
@@ -68,12 +69,19 @@ def synthesise(design: Design) -> Netlist:
             "write_json netlist.json",
         ]
         command = [sys.executable, "-c", _RUN_PASSES, *passes]
-        run = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+        run = subprocess.run(
+            command,
+            cwd=scratch,
+            env=os.environ | {"TMPDIR": str(scratch)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
         if run.returncode != 0:
             log = (run.stdout + run.stderr).splitlines()
             causes = [line for line in log if "error" in line.lower()] or log[-5:]
             raise NetlistError(f"Yosys could not map {design.name}: " + "\n".join(causes[:5]))
-        modules = json.loads((Path(scratch) / "netlist.json").read_bytes())["modules"]
+        modules = json.loads((scratch / "netlist.json").read_bytes())["modules"]
     return _read_module(design, modules[design.top])
 
 

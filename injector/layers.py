@@ -1,7 +1,8 @@
 """Finding the layers of a model that a fault can strike."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -16,10 +17,19 @@ def _multiplies(module: nn.Module) -> bool:
     return isinstance(module, _MULTIPLYING) or type(module).__name__ == "Conv1D"
 
 
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """Stop torch's Transformer layers from fusing their submodules away at inference."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
 def find_layers(model: nn.Module, patterns: str | Sequence[str] | None) -> dict[str, nn.Module]:
     """Give the matmul layers that have, or lie within, one of the names or globs; or all."""
-    if not isinstance(model, nn.Module):
-        raise OptionError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     modules = dict(model.named_modules())
     for module in modules.values():
         compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
@@ -40,7 +50,9 @@ def find_layers(model: nn.Module, patterns: str | Sequence[str] | None) -> dict[
     if patterns is None:
         return layers
     chosen: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
+        if not isinstance(pattern, str):
+            raise OptionError(f"layer takes names and globs, not {type(pattern).__name__}")
         matched = {*fnmatch.filter(layers, pattern), *fnmatch.filter(layers, f"{pattern}.*")}
         if not matched:
             raise unknown_name("matmul layer", pattern, layers)

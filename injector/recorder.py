@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stuckat.core.errors import OptionError
+from stuckat.core.files import check_writable
+from stuckat.core.seeds import check_seed
 from stuckat.core.trace import MAX_TILES, PHASES, Trace, TraceError, read_trace, write_trace
+from stuckat.injector.layers import without_fast_path
+from stuckat.injector.steps import StepCounter
 from stuckat.injector.trace_labels import Labeller, tensors_in
 from stuckat.injector.trace_matmuls import UnreachableError, matmuls_of, may_multiply
 from stuckat.injector.trace_sample import Reservoir
@@ -77,13 +80,19 @@ def record(
     Raises `OptionError` or `TraceError` on entry for a bad option or path, and `TraceError` on
     exit if nothing was recorded. An existing file is replaced only if it is a trace.
     """
-    _check_options(model, optimizer, tiles, seed, description)
+    steps = StepCounter(model, optimizer)
+    _check_options(tiles, seed, description)
     recording = Recording(path=_writable(Path(path)))
-    labeller, reservoir = Labeller(model, optimizer), Reservoir(int(tiles), int(seed))
+    labeller, reservoir = Labeller(steps), Reservoir(int(tiles), int(seed))
     torch.clear_autocast_cache()  # a cast made before now would not be known as a weight
-    with _unfused(), labeller.attached(), _Recorder(recording, labeller, reservoir):
+    with (
+        _unfused(),
+        steps.attached(),
+        labeller.attached(),
+        _Recorder(recording, labeller, reservoir),
+    ):
         yield recording
-    recording.steps = labeller.steps
+    recording.steps = steps.count
     missed = "; ".join(f"{calls:,} x {what}" for what, calls in recording.unrecorded.items())
     if not reservoir.macs:
         why = (
@@ -97,18 +106,11 @@ def record(
         warnings.warn(f"{path} leaves out {missed}", UnrecordedWarning, stacklevel=3)
 
 
-def _check_options(
-    model: object, optimizer: object, tiles: object, seed: object, description: object
-) -> None:
-    if not isinstance(model, nn.Module):
-        raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise OptionError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
+def _check_options(tiles: object, seed: object, description: object) -> None:
     whole = isinstance(tiles, numbers.Integral) and not isinstance(tiles, bool)
     if not whole or tiles not in range(1, MAX_TILES + 1):
         raise OptionError(f"tiles must be a whole number from 1 to {MAX_TILES:,}, not {tiles!r}")
-    if not isinstance(seed, numbers.Integral):
-        raise OptionError(f"seed must be a whole number, not {seed!r}")
+    check_seed(seed)
     if not isinstance(description, str):
         raise OptionError(f"description must be text, not {type(description).__name__}")
 
@@ -120,9 +122,7 @@ def _writable(path: Path) -> Path:
         if target.exists():
             read_trace(path)
             target.open("rb+").close()
-        folder = next(parent for parent in target.parents if parent.exists())
-        # As long a name as the draft that the trace is written to.
-        tempfile.NamedTemporaryFile(dir=folder, prefix=f".{target.name}.stuckat-").close()
+        check_writable(target)
     except TraceError as error:
         raise TraceError(
             f"{path} exists and is not a readable trace; remove it, or choose another path"
@@ -135,13 +135,12 @@ def _writable(path: Path) -> Path:
 @contextmanager
 def _unfused() -> Iterator[None]:
     """Make torch run as separate matmuls what it would hide inside one kernel."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    with (
+        without_fast_path(),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
 
 
 @cache

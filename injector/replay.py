@@ -1,22 +1,23 @@
 """`inject`: replaying a signature on the outputs of a model's layers."""
 
-import functools
 import numbers
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.module import register_module_forward_hook
 
 from stuckat.core.errors import OptionError
-from stuckat.core.seeds import uniform
-from stuckat.injector.layers import find_layers
+from stuckat.core.seeds import check_seed, uniform
+from stuckat.injector.layers import find_layers, without_fast_path
 from stuckat.injector.patterns import Pattern, Strike
+from stuckat.injector.steps import StepCounter, in_backward
 from stuckat.signatures_db.database import Database
 from stuckat.signatures_db.signature import Signature
 
@@ -55,8 +56,7 @@ class _Schedule:
                 raise OptionError(
                     f"{name} must be a whole number of steps, 0 or more, not {step!r}"
                 )
-        if not isinstance(self.seed, numbers.Integral):
-            raise OptionError(f"seed must be a whole number, not {self.seed!r}")
+        check_seed(self.seed)
         if self.stop is not None and self.stop <= self.start:
             raise OptionError(f"stop ({self.stop}) must come after start ({self.start})")
         for name, share in {"rate": self.rate, "density": self.density or 0}.items():
@@ -71,71 +71,85 @@ class _Schedule:
         return layers[int(pick * len(layers))] if chance < self.rate else None
 
 
-def _in_backward() -> bool:
-    """Tell a forward pass that activation checkpointing repeats from the first one."""
-    return torch._C._current_graph_task_id() != -1
-
-
 class Injection:
     """A fault in a model, for the length of a `with` block. Get one from `inject`."""
 
+    _active: ClassVar[set[tuple[int, str, int]]] = set()  # models, with a fault and a seed in each
+
     def __init__(
         self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
+        steps: StepCounter,
         layers: dict[str, nn.Module],
         signature: Signature,
         schedule: _Schedule,
     ) -> None:
-        self._model, self._optimizer, self._layers = model, optimizer, layers
+        self._steps, self._layers = steps, layers
         self._signature, self._schedule = signature, schedule
         self._pattern = Pattern(signature, schedule.density)
-        self._hooks: list[RemovableHandle] = []
+        self._names = {id(module): name for name, module in layers.items()}
+        self._exits = ExitStack()
         self._events: list[dict[str, Any]] = []
-        # Without an optimizer, a step begins with each forward pass and lasts until the next.
-        self._step = schedule.first_step - (optimizer is None)
-        self._target: str | None = None
+        self._targets: dict[int, str | None] = {}  # of the latest step
+        self._drawn: set[str | None] = set()
+        self._called: set[str] = set()
 
     @property
     def events(self) -> pa.Table:
         """A row for each time that the fault struck a layer's output."""
         return pa.Table.from_pylist(self._events, _EVENTS)
 
+    @property
+    def _step(self) -> int:
+        return self._schedule.first_step + self._steps.current
+
     def __enter__(self) -> Self:
-        if self._hooks:
-            raise OptionError("this injection is already active; call inject again for another")
-        if self._optimizer is None:
-            self._hooks.append(self._model.register_forward_pre_hook(self._next_step))
-        else:
-            self._hooks.append(self._optimizer.register_step_post_hook(self._next_step))
-            self._aim()
-        for name, layer in self._layers.items():
-            self._hooks.append(layer.register_forward_hook(functools.partial(self._hook, name)))
+        key = (id(self._steps.model), self._signature.id, self._schedule.seed)
+        if key in self._active:
+            raise OptionError(
+                f"{self._signature} is already in this model with this seed, and the two would "
+                "undo each other's flips; give the second another seed"
+            )
+        self._active.add(key)
+        self._exits.callback(self._active.discard, key)
+        self._exits.enter_context(without_fast_path())
+        # The hook is global: one on a layer would stay in every copy and checkpoint of the model.
+        self._exits.enter_context(register_module_forward_hook(self._hook))
+        self._exits.enter_context(self._steps.attached())
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        if error_type is None and not any(event["elements"] for event in self._events):
-            cause = (
-                f"it struck {len(self._events)} times, but its density is too low or its flips "
-                "were rounded away"
-                if self._events
-                else "no chosen layer ran in a step in which it was active; check layer, start, "
-                "stop and rate, and call the model as model(...)"
+        self._exits.close()
+        if error_type is None and (problem := self._problem()):
+            warnings.warn(f"the fault {self._signature} {problem}", stacklevel=2)
+
+    def _problem(self) -> str | None:
+        if not self._events:
+            return (
+                "changed nothing: no chosen layer ran in a step in which it was active; check "
+                "layer, start, stop and rate, and call this very model, without torch.compile"
             )
-            warnings.warn(f"the fault {self._signature} changed nothing: {cause}", stacklevel=2)
+        if not any(event["elements"] for event in self._events):
+            return (
+                f"changed nothing: it struck {len(self._events)} times, but its density is too "
+                "low or its flips were rounded away"
+            )
+        if idle := [name for name in self._layers if name in self._drawn - self._called]:
+            return f"lost some steps to layers that never ran, such as {idle[0]!r}; narrow `layer`"
+        return None
 
-    def _aim(self) -> None:
-        self._target = self._schedule.layer_at(self._step, list(self._layers))
-
-    def _next_step(self, *_: object) -> None:
-        if not _in_backward():
-            self._step += 1
-            self._aim()
-
-    def _hook(self, name: str, _module: nn.Module, _inputs: object, output: Any) -> Any:
-        if name != self._target:
+    def _hook(self, module: nn.Module, _inputs: object, output: Any) -> Any:
+        if (name := self._names.get(id(module))) is None:
+            return None
+        if self._steps.optimizer is None and in_backward():
+            raise OptionError(
+                "with activation checkpointing, pass optimizer= to inject: a recomputed layer "
+                "cannot tell which call of the model it repeats"
+            )
+        self._called.add(name)
+        if self._step not in self._targets:
+            self._targets = {self._step: self._schedule.layer_at(self._step, list(self._layers))}
+            self._drawn.update(self._targets.values())
+        if name != self._targets[self._step]:
             return None
         if isinstance(output, tuple):  # attention gives its weights too
             return (self._corrupt(name, output[0]), *output[1:])
@@ -144,6 +158,8 @@ class Injection:
     def _corrupt(self, name: str, output: torch.Tensor) -> torch.Tensor:
         if type(output) is not torch.Tensor or output.is_nested or not output.is_floating_point():
             raise OptionError(f"layer {name!r} must give a plain floating-point tensor")
+        if torch._C._are_functorch_transforms_active():
+            raise OptionError("a fault cannot be injected under torch.func; use backward()")
         if output.numel() == 0:
             return output
         shape = tuple(output.shape) or (1,)
@@ -158,7 +174,7 @@ class Injection:
         elements = corrupted.detach().view(shape)
         before = elements[where]
         elements[where] = after = self._pattern.flip(before, strike.masks)
-        if not _in_backward():
+        if not in_backward():
             self._log(name, strike, before, after)
         return corrupted
 
@@ -197,7 +213,8 @@ def inject(
     first_step: int = 0,
     rate: float = 1.0,
     density: float | None = None,
-    profile: str = "mask",
+    profile: str | None = None,
+    mode: str = "replay",
 ) -> Injection:
     """Replay a signature on a model's layer outputs, within a `with` block.
 
@@ -208,15 +225,17 @@ def inject(
     element of the signature's shape gets one of its masks with probability `density`, which is by
     default the signature's own.
 
-    The only `phase` is "fwd_outputs", and the only `profile` "mask". All draws follow from `seed`
+    The only `phase` is "fwd_outputs", the only `profile` "mask" and the only `mode` "replay". None
+    means any phase and the best profile, so name them to pin them. All draws follow from `seed`
     and the step; torch's generators are not used. Bad arguments raise `StuckatError` here.
     """
     if phase not in (None, PHASE):
         raise OptionError(f"phase {phase!r} is not available; faults strike {PHASE!r}")
-    if profile != "mask":
+    if profile not in (None, "mask"):
         raise OptionError(f"profile {profile!r} is not available; use 'mask'")
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise OptionError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    if mode != "replay":
+        raise OptionError(f"mode {mode!r} is not available; use 'replay'")
+    steps = StepCounter(model, optimizer)
     if db is not None and not isinstance(db, Database):
         raise OptionError(f"db must be a Database; pass stuckat.open_db({db!r})")
     schedule = _Schedule(
@@ -227,4 +246,4 @@ def inject(
         fault = (db or Database([])).signature(fault)
     elif not isinstance(fault, Signature):
         raise OptionError(f"fault must be an ID or a Signature, not {type(fault).__name__}")
-    return Injection(model, optimizer, layers, fault, schedule)
+    return Injection(steps, layers, fault, schedule)

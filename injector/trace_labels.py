@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._pytree import tree_leaves
 
 from stuckat.core.trace import PHASES
+from stuckat.injector.steps import StepCounter
 from stuckat.injector.trace_matmuls import Matmul, UnreachableError
 from stuckat.injector.trace_sample import Label
 from stuckat.injector.trace_weights import Weights
@@ -112,15 +113,13 @@ def _nodes_since(first: int, outputs: Any) -> Iterator[Any]:
 class Labeller:
     """Follows a model and its optimizer, and labels the matmuls that it is shown."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-        self._model = model
-        self._optimizer = optimizer
+    def __init__(self, steps: StepCounter) -> None:
+        self._steps = steps
+        model, optimizer = steps.model, steps.optimizer
         self._layers = {id(module): (module, name) for name, module in model.named_modules()}
         groups = optimizer.param_groups if optimizer is not None else []
         trained = [each for group in groups for each in group["params"]]
         self.weights = Weights([*model.parameters(), *trained], model.buffers())
-        self.steps = 0
-        self._optimizer_depth = 0  # a subclass's step may call its parent's
         self._stack = _Stack()
         self._latest: list[tuple[Any, _Origin]] = []  # outputs that are about to get a node
         self._origin_key, self._host_key = object(), object()
@@ -131,9 +130,6 @@ class Labeller:
         with ExitStack() as hooks:
             hooks.enter_context(register_module_forward_pre_hook(self._enter))
             hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            if self._optimizer is not None:
-                hooks.enter_context(self._optimizer.register_step_pre_hook(self._begin_update))
-                hooks.enter_context(self._optimizer.register_step_post_hook(self._end_update))
             yield
 
     def settle(self) -> None:
@@ -154,7 +150,7 @@ class Labeller:
             layer = call.layer
             call.checkpoints_own_matmuls |= caller == "checkpoint"
         elif node is None:
-            if self._optimizer_depth and caller == "other" and not torch.is_grad_enabled():
+            if self._steps.in_optimizer and caller == "other" and not torch.is_grad_enabled():
                 raise UnreachableError("in the optimizer, which is none of the three phases")
             layer = OUTSIDE
         elif caller != "other":
@@ -166,8 +162,7 @@ class Labeller:
             if not _in_custom_checkpoint(node):
                 phases = [self._gradient_phase(matmul, origin) for matmul in matmuls]
         self._remember(layer, matmuls, outputs, call)
-        step = self.steps if self._optimizer is not None else max(self.steps - 1, 0)
-        return [Label(step=step, layer=layer, phase=phase) for phase in phases]
+        return [Label(step=self._steps.current, layer=layer, phase=phase) for phase in phases]
 
     def _gradient_phase(self, matmul: Matmul, origin: _Origin) -> str:
         # A weight's gradient has the weight's size, and is the one that does not read the weight.
@@ -199,8 +194,6 @@ class Labeller:
         if id(module) not in self._layers:
             return
         calls, node = self._stack.calls, _running_node()
-        if self._optimizer is None and module is self._model and not calls and node is None:
-            self.steps += 1
         _, layer = self._layers[id(module)]
         calls.append(_Call(module=module, layer=layer, under=node, first_node=_next_node_number()))
 
@@ -218,10 +211,3 @@ class Labeller:
             # Any of these nodes may set off the recomputation, when this module is not running.
             if call.checkpoints_own_matmuls:
                 node.metadata.setdefault(self._host_key, call.layer)
-
-    def _begin_update(self, *_: Any) -> None:
-        self._optimizer_depth += 1
-
-    def _end_update(self, *_: Any) -> None:
-        self._optimizer_depth -= 1
-        self.steps += not self._optimizer_depth

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError, UnknownNameError, unknown_name
-from stuckat.core.seeds import uniform
+from stuckat.core.seeds import check_seed, uniform
 from stuckat.gates.faults import Fault, fault_id, split_id
 from stuckat.signatures_db import schema
 from stuckat.signatures_db.area import area_of, gpu_shares, sites_of
@@ -52,12 +53,22 @@ class Database:
         The ID of any fault in a signature's equivalence class finds it. Raises `LookupError`,
         with the nearest IDs.
         """
-        for record in self._records.values():  # most IDs are found without reading a netlist
-            if identifier.startswith(record.name) and (found := _stored(record, identifier)):
-                return found
+
+        def search(wanted: str) -> Signature | None:
+            # The bundle may sample more faults of the same netlist than this database does.
+            records = itertools.chain.from_iterable(
+                source() for source in (self._records.values, bundled_records)
+            )
+            found = (_stored(each, wanted) for each in records if wanted.startswith(each.name))
+            return next(filter(None, found), None)
+
+        if not isinstance(identifier, str):
+            raise OptionError(f"an ID is text, not {type(identifier).__name__}")
+        if found := search(identifier):  # most IDs are found without reading a netlist
+            return found
         record, fault = find_fault(self, identifier)
         chosen = fault_id(record.name, record.fault_list.representative(fault) or fault)
-        if found := _stored(record, chosen):
+        if found := search(chosen):
             return found
         if chosen in record.masked["id"].to_pylist():
             reason = "no vector of the stimulus exposed it"
@@ -80,6 +91,9 @@ class Database:
         size and its unit's sampling rate. With `area`, a site's chance follows the area that it
         stands for instead: pass True for an H100-like GPU, or your own share for each unit.
         """
+        check_seed(seed)
+        if not isinstance(area, bool | Mapping):
+            raise OptionError(f"area must be True, False or a share for each unit, not {area!r}")
         records = [record for record in self._records.values() if record.info["current"]]
         known = [record.info["unit"] for record in records]
         for name in [unit, *(area if isinstance(area, Mapping) else ())]:

@@ -7,6 +7,7 @@ SHA-256, so that a truncated, altered or mixed folder is refused rather than mis
 import functools
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stuckat.core.errors import DatabaseError
-from stuckat.core.files import digest, new_folder
+from stuckat.core.files import check_writable, digest, new_folder
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
 from stuckat.signatures_db import encoding, schema
@@ -163,6 +164,11 @@ def read_records(path: Path) -> list[UnitRecord]:
 
 def check_destination(path: Path) -> list[Path]:
     """Refuse a path that holds anything but a database. Give the user's own files in that one."""
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise DatabaseError(
+            f"{path} holds the working folder, which will not be overwritten; name a folder in it"
+        )
+    check_writable(path)
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return []
     try:
@@ -173,6 +179,14 @@ def check_destination(path: Path) -> list[Path]:
             f"{reason}; it will not be overwritten, so choose a new folder"
         ) from None
     return [entry for entry in path.iterdir() if entry.name not in ours]
+
+
+def _keep(source: str | Path, target: str | Path) -> None:
+    """Carry a file over as a hard link where possible, so that a program may go on writing it."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def write_records(path: Path, records: Sequence[UnitRecord]) -> None:
@@ -207,6 +221,6 @@ def write_records(path: Path, records: Sequence[UnitRecord]) -> None:
             if entry.name in files:
                 raise DatabaseError(f"{entry} is not part of the database there; move it away")
             if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, draft / entry.name, symlinks=True)
+                shutil.copytree(entry, draft / entry.name, symlinks=True, copy_function=_keep)
             else:
-                shutil.copy2(entry, draft / entry.name, follow_symlinks=False)
+                _keep(entry, draft / entry.name)

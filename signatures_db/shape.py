@@ -27,8 +27,12 @@ class Span:
         return (offsets >= 0) & (offsets < (self.length or size))
 
 
-def fit_span(hit: NDArray[np.bool_]) -> Span:
-    """Give a repeating span if one matches `hit` exactly, or else the run that encloses it."""
+def fit_span(hit: NDArray[np.bool_], *, travels: bool) -> Span:
+    """Give a repeating span if one matches `hit` exactly, or else the run that encloses it.
+
+    A run that ends at the edge would go on in a larger grid if it is the whole axis, or if the
+    error `travels` from neighbour to neighbour.
+    """
     places = np.flatnonzero(hit)
     first, last = int(places[0]), int(places[-1])
     if len(places) < last - first + 1:
@@ -37,7 +41,8 @@ def fit_span(hit: NDArray[np.bool_]) -> Span:
                 span = Span(start, int(hit[:period].sum()), period)
                 if span.length and np.array_equal(span.cover(len(hit)), hit):
                     return span
-    return Span(first, None if first < last == len(hit) - 1 else last - first + 1)
+    goes_on = first < last == len(hit) - 1 and (travels or first == 0)
+    return Span(first, None if goes_on else last - first + 1)
 
 
 def name_shape(rows: Span, columns: Span, *, storage: bool) -> str:

@@ -15,7 +15,7 @@ from stuckat.gates.faults import fault_of
 from stuckat.signatures_db.record import UnitRecord
 
 # Lower bounds on the largest error of a dot product, as a multiple of its typical size.
-SEVERITY_CLASSES = {"none": 0.0, "minor": 1e-300, "major": 0.01, "catastrophic": 100.0}
+SEVERITY_CLASSES = {"unseen": 0.0, "minor": 1e-300, "major": 0.01, "catastrophic": 100.0}
 
 
 def severity_class(severity: float | None) -> str | None:

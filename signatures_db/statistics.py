@@ -35,6 +35,11 @@ def _margin(parts: Floats, wholes: Floats) -> float:
     return float(1.96 * np.linalg.norm(deviations) / wholes.sum())
 
 
+def _effective(weights: Floats) -> float:
+    """Give Kish's effective sample size."""
+    return float(weights.sum() ** 2 / np.sum(weights**2)) if weights.any() else 0.0
+
+
 def status_shares(sampled: pa.Table) -> dict[str, float]:
     """Give each status's share of the fault sites, from rows of one unit's `sampled` table."""
     shares = _shares(sampled["status"].to_pylist(), sampled["weight"].to_numpy())
@@ -52,7 +57,8 @@ def status_margin(sampled: pa.Table, status: str, probability: float) -> float:
 class Effects:
     # Shares of the wrong results, so that a fault counts by how often it acts.
     results: dict[str, float]  # by BITS_AT_ONCE's labels, "zeroed", "NaN", "Inf", "NaN or Inf"
-    margins: dict[str, float]  # of those
+    margins: dict[str, float | None]  # of those; None where a handful of faults decide the share
+    effective_faults: float  # how many equal faults the wrong results are worth as a sample
     # Over the faults.
     shapes: dict[str, float]
     severities: dict[str, float]
@@ -79,7 +85,11 @@ def effects(signatures: pa.Table, weights: Floats, results: Floats | float = 1.0
     known = ~np.isnan(errors)
     return Effects(
         results={name: float(rates @ each / wrong.sum()) for name, each in counts.items()},
-        margins={name: _margin(rates * each, wrong) for name, each in counts.items()},
+        margins={
+            name: _margin(rates * each, wrong) if _effective(rates * each) >= 10 else None
+            for name, each in counts.items()
+        },
+        effective_faults=_effective(wrong),
         shapes=_shares(table["shape"].to_pylist(), weights),
         severities=_shares(list(map(severity_class, table["severity"].to_pylist())), weights),
         error_median=(

@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from fault_tables import PAGE, current_records, effects_of, with_current_tables
+from fault_tables import LEAST_EFFECTIVE, PAGE, current_records, effects_of, with_current_tables
 from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.shape import SHAPES
 from stuckat.signatures_db.signature import SEVERITY_CLASSES
@@ -61,7 +61,10 @@ def by_unit(records: Sequence[UnitRecord]) -> Figure:
     assert len(found) == len(records)
     contents = {
         "All faults": ([status_shares(record.sampled) for record in records], STATUSES),
-        "Bits flipped in a wrong result": ([each.results for each in found], BITS_AT_ONCE),
+        "Bits flipped in a wrong result": (
+            [each.results if each.effective_faults >= LEAST_EFFECTIVE else {} for each in found],
+            BITS_AT_ONCE,
+        ),
         "Severity of silent faults": ([each.severities for each in found], SEVERITY_CLASSES),
         "Shape of silent faults": ([each.shapes for each in found], SHAPES[1:]),
     }

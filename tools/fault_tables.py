@@ -15,6 +15,8 @@ from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.statistics import Effects, effects, status_margin, status_shares
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "faults.md"
+# With fewer faults than this behind a unit's wrong results, its shares were seen to be far out.
+LEAST_EFFECTIVE = 30
 
 Rows = Iterator[Sequence[object]]
 
@@ -43,11 +45,15 @@ def _pooled(records: Sequence[UnitRecord]) -> Effects | None:
 
 
 def _interval(share: float, margin: float) -> str:
-    return f"{100 * share:.1f} ± {100 * margin:.1f}%"
+    digits = 1 if margin >= 0.001 else 3
+    return f"{100 * share:.{digits}f} ± {100 * margin:.{digits}f}%"
 
 
 def _estimate(found: Effects, name: str) -> str:
-    return _interval(found.results[name], found.margins[name])
+    share, margin = found.results[name], found.margins[name]
+    if margin is None:
+        return f"(~{float(f'{100 * share:.1g}'):g}%)" if share else "none seen"
+    return _interval(share, margin)
 
 
 def _units() -> Rows:
@@ -68,7 +74,7 @@ def _units() -> Rows:
 def _effects() -> Rows:
     yield "Unit", "One bit", "Zeroed", "NaN", "Inf", "Median error", "Catastrophic"
     for record in current_records():
-        if found := effects_of(record):
+        if (found := effects_of(record)) and found.effective_faults >= LEAST_EFFECTIVE:
             shares = (_estimate(found, name) for name in ("1", "zeroed", "NaN", "Inf"))
             worst = percent(found.severities.get("catastrophic", 0)) if found.severities else "-"
             yield (

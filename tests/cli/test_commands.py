@@ -5,15 +5,17 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
 import stuckat
+from stuckat.gates.units import built_in_unit, built_in_units
 from stuckat.signatures_db.export import write_text
 from stuckat.signatures_db.folder import read_records, write_records
-from support import run
+from support import edited, run
 
 
 @pytest.mark.parametrize("engine", ["fast", "verilator"])
@@ -120,6 +122,8 @@ def test_check_passes_a_true_database_and_names_a_false_row(own_db):
         ("extract fma_e5m2 --stimulus in.csv --vectors 2 --out new", "only 1 vectors"),
         ("extract fma_e5m2 --stimulus in.csv --no-confirm --out in.csv/db", "Not a directory"),
         ("simulate fma_e5m2 --stimulus in.csv --signature nothing", "nearest signatures"),
+        ("extract fma_e5m2 --out .", "holds the working folder"),
+        ("db export --to csv --out db/units.arrow", "database's own file"),
         ("db summary --db nowhere", "does not exist"),
         ("db list --db .", "not a stuckat database"),
         ("db list --stage multipy", "unknown stage.*multiply"),
@@ -142,6 +146,19 @@ def test_a_fault_of_another_unit_is_refused(tmp_path):
     fault = stuckat.open_db().sample("fma_e4m3")
     result = run("simulate", "fma_e5m2", "--stimulus", tmp_path / "in.csv", "--signature", fault)
     assert "is a fault of fma_e4m3" in result.stderr
+
+
+def test_spaces_in_the_temporary_folder_do_not_stop_yosys_or_verilator(monkeypatch, tmp_path):
+    (tmp_path / "my temp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "my temp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    unique = edited(
+        built_in_unit("fma_e5m2"), tmp_path, "fma.sv", "endmodule", f"endmodule // {tmp_path}"
+    )
+    monkeypatch.setitem(built_in_units(), "fma_e5m2", unique)
+    (tmp_path / "in.csv").write_text("a,b,c\n3c,3c,3c\n")
+    result = run("simulate", "fma_e5m2", "--stimulus", tmp_path / "in.csv", "--engine", "verilator")
+    assert result.stdout == "y\n40\n"
 
 
 def modules_after(code):

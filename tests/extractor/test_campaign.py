@@ -120,14 +120,22 @@ def test_severity_is_the_worst_error_of_a_dot_product_over_its_typical_size():
             total = naive_outputs(netlist, np.hstack([step[:, :16], total]), fault)
         return values(total, "e5m2")
 
+    sizes = np.linalg.norm(products, axis=1).clip(2.0**-14)
     golden, seen = dot_products(None), []
     for row in campaign(netlist, stimulus, step=97)[0].to_pylist():
-        errors = np.abs(dot_products(fault_of(row["id"])) - golden) / np.linalg.norm(
-            products, axis=1
-        )
+        errors = np.abs(dot_products(fault_of(row["id"])) - golden) / sizes
         seen.append(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
         assert row["severity"] == pytest.approx(seen[-1], rel=1e-6)
     assert len(set(seen)) > 5
+
+
+def test_a_flip_of_the_last_subnormal_bit_is_not_catastrophic_in_a_sum_that_underflows():
+    netlist = netlist_of("fma_e5m2")
+    bits = np.zeros((64, 24), np.uint8)
+    bits[:, [0, 8]] = 1  # each product is 2**-32
+    rows = campaign(netlist, stimulus_of(bits))[0].to_pylist()
+    (row,) = (row for row in rows if (row["site"], row["stuck_at"]) == ("n16", 1))
+    assert row["severity"] == 2.0**-16 / 2.0**-14
 
 
 def test_the_subsample_is_spread_over_the_whole_stimulus():

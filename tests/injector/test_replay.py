@@ -1,4 +1,6 @@
 import contextlib
+import copy
+import io
 
 import numpy as np
 import pyarrow.compute as pc
@@ -178,6 +180,9 @@ def test_it_reaches_convolutions_and_attention(model, inputs):
     ("options", "message"),
     [
         ({"layer": "fc3"}, "unknown matmul layer 'fc3'"),
+        ({"layer": 3}, "names and globs"),
+        ({"seed": None}, "whole number"),
+        ({"mode": "exact"}, "not available"),
         ({"rate": 1.5}, "between 0 and 1"),
         ({"density": float("nan")}, "between 0 and 1"),
         ({"start": 5, "stop": 5}, "must come after"),
@@ -198,3 +203,62 @@ def test_bad_arguments_are_refused_before_training(options, message):
 def test_a_compiled_model_is_refused_by_name():
     with pytest.raises(stuckat.StuckatError, match=r"torch\.compile"):
         stuckat.inject(torch.compile(nn.Linear(2, 2), backend="eager"), MILD)
+
+
+def test_a_copy_or_checkpoint_made_during_injection_is_healthy():
+    model, x, saved = passthrough(16), torch.rand(16, 16), io.BytesIO()
+    with stuckat.inject(model, MILD):
+        twin = copy.deepcopy(model)
+        torch.save(model, saved)
+        assert not torch.equal(model(x), x)
+        assert torch.equal(twin(x), x)
+    assert b"stuckat" not in saved.getvalue()
+
+
+def test_an_optimizer_that_calls_its_parents_step_counts_once():
+    class Logged(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    model = nn.Linear(16, 16)
+    torch.optim.SGD(model.parameters())  # building one is what gives the parent's step its hooks
+    optimizer = Logged(model.parameters())
+    with stuckat.inject(model, MILD, optimizer=optimizer) as run:
+        for _ in range(3):
+            model(torch.ones(16, 16))
+            optimizer.step()
+    assert run.events["step"].to_pylist() == [0, 1, 2]
+
+
+def test_checkpointing_without_an_optimizer_is_refused():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(4, 4, requires_grad=True)
+    with pytest.raises(stuckat.StuckatError, match="pass optimizer="), stuckat.inject(model, MILD):
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+
+
+def test_the_same_fault_and_seed_twice_is_refused():
+    model = passthrough(16)
+    with (
+        pytest.raises(stuckat.StuckatError, match="undo each other"),
+        stuckat.inject(model, MILD),
+        stuckat.inject(model, MILD),
+    ):
+        pass
+
+
+def test_steps_lost_to_a_layer_that_never_runs_are_reported():
+    model = passthrough(16)
+    model.spare = nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="'spare'"), stuckat.inject(model, MILD):  # noqa: PT031
+        for _ in range(20):
+            model(torch.ones(16, 16))
+
+
+def test_torchs_own_encoder_is_struck_at_inference():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    padding = torch.arange(8).expand(2, 8) > 5
+    with torch.no_grad(), stuckat.inject(model, MILD) as run:
+        for _ in range(20):
+            model(torch.rand(2, 8, 16), src_key_padding_mask=padding)
+    assert len(run.events) == 20
+    assert torch.backends.mha.get_fastpath_enabled()

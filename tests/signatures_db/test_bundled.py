@@ -103,6 +103,20 @@ def test_an_arrays_shapes_follow_from_where_the_fault_is(unit):
     assert {("multiply", "element"), ("accumulator", "element")} <= set(seen)
 
 
+def test_only_errors_that_travel_run_from_the_middle_to_the_edge():
+    stages = {
+        row["stage"]
+        for row in SIGNATURES.select(["stage", "shape_rows", "shape_columns"]).to_pylist()
+        for span in (row["shape_rows"], row["shape_columns"])
+        if span and span["start"] > 0 and span["length"] is None
+    }
+    assert (
+        {"operand_a", "operand_b"}
+        <= stages
+        <= {"operand_a", "operand_b", "control", "skew_control"}
+    )
+
+
 def test_every_kind_of_shape_occurs_where_it_should():
     pairs = set(zip(SIGNATURES["stage"].to_pylist(), SIGNATURES["shape"].to_pylist(), strict=True))
     assert {

@@ -56,15 +56,17 @@ def test_a_mistyped_id_gets_the_right_one_as_a_near_match(bundled, mistype):
 @pytest.mark.parametrize(
     ("status", "reason"), [("masked", "no vector"), ("unsampled", "not sampled")]
 )
-def test_a_fault_without_a_signature_says_why(small_db, status, reason):
-    db = stuckat.open_db(small_db)
+def test_a_fault_without_a_signature_says_why(bundled, status, reason):
+    faults = next(each for each in bundled_records() if each.info["unit"] == "fma_bf16").faults
     with pytest.raises(LookupError, match=reason):
-        db.signature(db.faults.filter(pc.field("status") == status)["id"][0].as_py())
+        bundled.signature(faults.filter(pc.field("status") == status)["id"][0].as_py())
 
 
-def test_an_id_from_another_unit_falls_back_to_the_bundled_database(small_db, bundled):
-    fault = bundled.sample("fma_fp32")
-    assert stuckat.open_db(small_db).signature(fault.id) == fault
+@pytest.mark.parametrize("unit", ["fma_fp32", "fma_bf16"])
+def test_an_id_that_a_database_lacks_falls_back_to_the_bundled_one(small_db, bundled, unit):
+    db, fault = stuckat.open_db(small_db), bundled.sample(unit)
+    assert fault.id not in db.signatures["id"].to_pylist()
+    assert db.signature(fault.id) == fault
 
 
 def test_sampling_is_seeded_and_follows_the_sites_that_signatures_stand_for(small_db):

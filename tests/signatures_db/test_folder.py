@@ -118,8 +118,11 @@ def test_replacing_a_database_keeps_the_files_beside_it(monkeypatch, own_db, can
     if not can_swap:
         monkeypatch.setattr(files, "_exchange", lambda *_: False)
     (own_db / "notes").mkdir()
-    (own_db / "notes" / "a.txt").write_text("mine")
-    assert run(*EXTRACT, own_db).exit_code == 0
+    own_db.chmod(0o700)
+    with (own_db / "notes" / "a.txt").open("w") as log:
+        assert run(*EXTRACT, own_db).exit_code == 0
+        log.write("mine")
+    assert own_db.stat().st_mode & 0o777 == 0o700
     assert stuckat.open_db(own_db).units["unit"].to_pylist() == ["fma_e5m2"]
     assert (own_db / "notes" / "a.txt").read_text() == "mine"
     assert not list(own_db.glob("*bf16*"))

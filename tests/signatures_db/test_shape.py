@@ -23,13 +23,18 @@ def marks(text):
     ],
 )
 def test_a_span_carries_over_to_an_axis_twice_as_long(seen, doubled):
-    assert np.array_equal(fit_span(marks(seen)).cover(len(doubled)), marks(doubled))
+    assert np.array_equal(fit_span(marks(seen), travels=True).cover(len(doubled)), marks(doubled))
+
+
+@pytest.mark.parametrize(("seen", "doubled"), [("..##", "..##...."), ("####", "########")])
+def test_an_error_that_does_not_travel_grows_only_if_it_fills_the_axis(seen, doubled):
+    assert np.array_equal(fit_span(marks(seen), travels=False).cover(8), marks(doubled))
 
 
 @settings(max_examples=200)
 @given(st.lists(st.booleans(), min_size=1, max_size=16).filter(any))
 def test_a_span_covers_every_hit_and_nothing_outside_them(hits):
     places = np.flatnonzero(hits)
-    covered = np.flatnonzero(fit_span(np.array(hits)).cover(len(hits)))
+    covered = np.flatnonzero(fit_span(np.array(hits), travels=True).cover(len(hits)))
     assert set(places) <= set(covered)
     assert (covered[0], covered[-1]) == (places[0], places[-1])

@@ -17,7 +17,7 @@ _KINDS = ["csv", "json", "parquet"]
 
 def _filters(command: Any) -> Any:
     share = click.FloatRange(0, 1)
-    severities = click.Choice(["none", "minor", "major", "catastrophic"])
+    severities = click.Choice(["unseen", "minor", "major", "catastrophic"])
     for option in reversed(
         [
             click.option("--unit", multiple=True, help="Only this unit. Filters may be repeated."),
@@ -78,7 +78,7 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
 @options.databases
 @_filters
 @click.option("--sort", type=click.Choice(_SORTABLE), help="Put the largest first.")
-@click.option("--limit", type=click.IntRange(0), metavar="N", help="Show at most N.")
+@click.option("--limit", type=click.IntRange(0, 2**31), metavar="N", help="Show at most N.")
 @options.as_json
 def list_signatures(
     databases: tuple[Path, ...], sort: str | None, limit: int | None, as_json: bool, **filters: Any
@@ -145,8 +145,14 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
     help="The table to write.",
 )
 @_filters
+@options.as_json
 def export(
-    databases: tuple[Path, ...], out: Path | None, kind: str | None, name: str, **filters: Any
+    databases: tuple[Path, ...],
+    out: Path | None,
+    kind: str | None,
+    name: str,
+    as_json: bool,
+    **filters: Any,
 ) -> None:
     """Write a table as CSV, JSON or Parquet.
 
@@ -158,7 +164,12 @@ def export(
     from stuckat.signatures_db.export import write_file, write_text
     from stuckat.signatures_db.queries import select
 
-    kind = kind or (out.suffix.lower().lstrip(".") if out else "csv")
+    out = None if out == Path("-") else out
+    kind = "json" if as_json else kind or (out.suffix.lower().lstrip(".") if out else "csv")
+    if out and out.exists() and not out.is_file():
+        raise OptionError(f"{out} is not a regular file; leave out --out to write to stdout")
+    if out and out.suffix == ".arrow":
+        raise OptionError(f"{out} is named like a database's own file; choose another name")
     if kind not in _KINDS:
         raise OptionError(f"{out} does not end in .csv, .json or .parquet; say which with --to")
     if kind == "parquet" and out is None:
@@ -186,14 +197,19 @@ def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) ->
       stuckat db check --db my_db
     """
     from stuckat.extractor.audit import audit
-    from stuckat.signatures_db.database import open_all, records_of
+    from stuckat.signatures_db.folder import BUNDLED, read_records
 
     rows: list[dict[str, Any]] = []
-    for name, record in records_of(open_all(databases)).items():
+    for record in [each for path in databases or [BUNDLED] for each in read_records(path)]:
         problem = audit(record, simulate=not quick, jobs=jobs)
         signatures = len(record.signatures)
         rows.append(
-            {"unit": name, "signatures": signatures, "passed": not problem, "problem": problem}
+            {
+                "unit": record.name,
+                "signatures": signatures,
+                "passed": not problem,
+                "problem": problem,
+            }
         )
     if as_json:
         print_json(rows)

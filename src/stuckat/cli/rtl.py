@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,7 +11,9 @@ from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import CheckFailedError, OptionError
 
-EngineName = Literal["fast", "verilator"]
+if TYPE_CHECKING:
+    from stuckat.extractor.extract import EngineName
+
 DEFAULT_SAMPLE = 2000
 
 
@@ -98,7 +100,7 @@ def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
 @options.databases
 @options.engine
 def simulate(
-    name: str, file: Path, signature: str | None, databases: tuple[Path, ...], engine: EngineName
+    name: str, file: Path, signature: str | None, databases: tuple[Path, ...], engine: "EngineName"
 ) -> None:
     """Print a unit's outputs for each row of a stimulus, as CSV.
 
@@ -175,7 +177,7 @@ def extract(
     sample: int | None,
     vectors: int | None,
     file: Path | None,
-    engine: EngineName,
+    engine: "EngineName",
     no_confirm: bool,
     remap: bool,
     jobs: int,

@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,13 +63,33 @@ def new_folder(path: Path) -> Iterator[Path]:
                 _flush(file)
         if not path.exists():
             draft.rename(path)
-        elif not _exchange(draft, path):
+            return
+        shutil.copymode(path, draft)
+        if not _exchange(draft, path):
             # Killed between these renames, we leave the old folder whole under its hidden name.
             old = path.rename(_sibling(path))
             draft.rename(path)
             shutil.rmtree(old)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def check_writable(path: Path) -> None:
+    """Raise `OSError` now if `path` could not be made later, after the work."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    try:
+        # With as long a name as its draft will have.
+        tempfile.NamedTemporaryFile(dir=folder, prefix=f".{path.name}.stuckat-").close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder without white space in its path, which make and ABC cannot take."""
+    usual = str(Path(tempfile.gettempdir()).resolve())
+    with tempfile.TemporaryDirectory(dir=usual if len(usual.split()) == 1 else "/tmp") as name:
+        yield Path(name)
 
 
 def cache_root() -> Path:

@@ -49,8 +49,10 @@ class Format:
             return patterns.astype(f"u{self.dtype.itemsize}").view(self.dtype).astype(np.float64)
 
     def encode(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
-        """Round values to the format, through FP32, saturating at its largest finite number."""
-        rounded = values.clip(-self.largest, self.largest).astype(np.float32).astype(self.dtype)
+        """Round values to the format, through FP32. Finite ones saturate at its largest number."""
+        bounded = np.where(np.isinf(values), values, values.clip(-self.largest, self.largest))
+        with np.errstate(invalid="ignore"):  # E4M3 turns Inf into NaN
+            rounded = bounded.astype(np.float32).astype(self.dtype)
         return rounded.view(f"u{self.dtype.itemsize}").astype(np.uint64)
 
 

@@ -5,9 +5,18 @@ with it. Drawing by position also makes a result independent of how work is spli
 """
 
 import hashlib
+import numbers
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stuckat.core.errors import OptionError
+
+
+def check_seed(seed: object) -> None:
+    """Refuse what a user may take for a request for fresh randomness, such as None."""
+    if not isinstance(seed, numbers.Integral):
+        raise OptionError(f"seed must be a whole number, not {seed!r}")
 
 
 def random_words(seed: int, purpose: str, count: int, start: int = 0) -> NDArray[np.uint64]:
