@@ -20,8 +20,13 @@ def find(unit, condition):
     return DB.signature(table.sort_by([("activation", "descending")])["id"][0].as_py())
 
 
-FINITE = (pc.field("nans") == 0) & (pc.field("infs") == 0) & (pc.field("error_max") < 10)
-MILD = find("fma_bf16", FINITE & (pc.field("stage") == "multiply"))
+def only_in_the_mantissa():
+    rows = DB.signatures.filter(pc.field("unit") == "fma_bf16").to_pylist()
+    mild = [row for row in rows if not any(row["rises"][7:] + row["falls"][7:])]
+    return DB.signature(max(mild, key=lambda row: row["activation"])["id"])
+
+
+MILD = only_in_the_mantissa()
 
 
 def passthrough(size, dtype=torch.float32):
