@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -50,30 +49,23 @@ class Database:
     def signature(self, identifier: str) -> Signature:
         """Look an ID up here, then in the bundled database.
 
-        The ID of any fault in a signature's equivalence class finds it. Raises `LookupError`,
-        with the nearest IDs.
+        The ID of any fault in a signature's equivalence class finds it. A fault that is masked
+        here is not taken from the bundle. Raises `LookupError`, with the nearest IDs.
         """
-
-        def search(wanted: str) -> Signature | None:
-            # The bundle may sample more faults of the same netlist than this database does.
-            records = itertools.chain.from_iterable(
-                source() for source in (self._records.values, bundled_records)
-            )
-            found = (_stored(each, wanted) for each in records if wanted.startswith(each.name))
-            return next(filter(None, found), None)
-
         if not isinstance(identifier, str):
             raise OptionError(f"an ID is text, not {type(identifier).__name__}")
-        if found := search(identifier):  # most IDs are found without reading a netlist
-            return found
+        for record in self._records.values():  # most IDs are found without reading a netlist
+            if identifier.startswith(record.name) and (found := _stored(record, identifier)):
+                return found
         record, fault = find_fault(self, identifier)
         chosen = fault_id(record.name, record.fault_list.representative(fault) or fault)
-        if found := search(chosen):
-            return found
-        if chosen in record.masked["id"].to_pylist():
-            reason = "no vector of the stimulus exposed it"
-        else:
-            reason = "it was not sampled (`stuckat extract --all` takes every fault)"
+        reason = "it was not sampled (`stuckat extract --all` takes every fault)"
+        for source in [record, *(each for each in bundled_records() if each.name == record.name)]:
+            if found := _stored(source, chosen):
+                return found
+            if chosen in source.masked["id"].to_pylist():
+                reason = "no vector of the stimulus exposed it"
+                break
         near = _nearest(identifier, [record])
         raise UnknownNameError(f"the fault {identifier} has no signature: {reason}{near}")
 

@@ -50,7 +50,7 @@ def test_links_between_pages_lead_somewhere():
 
 def test_the_tables_of_fault_statistics_are_current():
     page = PAGE.read_text()
-    assert page.count("<!-- table") == 5
+    assert page.count("<!-- table") == 6
     assert page == with_current_tables(page), "run `make figures`"
 
 

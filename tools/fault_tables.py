@@ -1,7 +1,7 @@
 """The tables of docs/faults.md, computed from the bundled database."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -71,18 +71,35 @@ def _units() -> Rows:
         )
 
 
-def _effects() -> Rows:
+def _effect_rows(found_in: Mapping[str, Effects]) -> Rows:
     yield "Unit", "One bit", "Zeroed", "NaN", "Inf", "Median error", "Catastrophic"
-    for record in current_records():
-        if (found := effects_of(record)) and found.effective_faults >= LEAST_EFFECTIVE:
-            shares = (_estimate(found, name) for name in ("1", "zeroed", "NaN", "Inf"))
-            worst = percent(found.severities.get("catastrophic", 0)) if found.severities else "-"
-            yield (
-                f"`{record.info['unit']}`",
-                *shares,
-                f"{found.error_median:.2g}",
-                worst,
-            )
+    for unit, found in found_in.items():
+        shares = (_estimate(found, name) for name in ("1", "zeroed", "NaN", "Inf"))
+        worst = percent(found.severities.get("catastrophic", 0)) if found.severities else "-"
+        yield f"`{unit}`", *shares, f"{found.error_median:.2g}", worst
+
+
+def _effects() -> Rows:
+    found = {each.info["unit"]: effects_of(each) for each in current_records()}
+    return _effect_rows(
+        {
+            unit: each
+            for unit, each in found.items()
+            if each and each.effective_faults >= LEAST_EFFECTIVE
+        }
+    )
+
+
+def _storage() -> Rows:
+    """Count each fault alike, by dividing its counts by its own number of wrong results."""
+    found = {
+        each.info["unit"]: effects(
+            each.signatures, sites_of(each), each.signatures["wrong"].to_numpy().clip(1.0)
+        )
+        for each in current_records()
+        if each.info["family"] in ("cache", "regfile")
+    }
+    return (row[:-1] for row in _effect_rows({unit: each for unit, each in found.items() if each}))
 
 
 def _secded() -> Rows:
@@ -122,7 +139,7 @@ def _markdown(rows: Iterable[Sequence[object]]) -> str:
 
 def with_current_tables(page: str) -> str:
     """Rewrite what stands between each `<!-- table NAME -->` and the next `<!-- end -->`."""
-    tables = {"units": _units, "effects": _effects, "secded": _secded}
+    tables = {"units": _units, "effects": _effects, "storage": _storage, "secded": _secded}
     tables |= {"published": _published, "area": _area}
     return re.sub(
         r"(<!-- table (\w+) -->\n).*?(<!-- end -->)",

@@ -69,6 +69,14 @@ def test_an_id_that_a_database_lacks_falls_back_to_the_bundled_one(small_db, bun
     assert db.signature(fault.id) == fault
 
 
+def test_a_fault_that_ones_own_stimulus_masks_is_not_taken_from_the_bundle(small_db, bundled):
+    db = stuckat.open_db(small_db)
+    masked = db.faults.filter(pc.field("status") == "masked")["id"]
+    exposed_there = masked.filter(pc.is_in(masked, bundled.signatures["id"]))[0].as_py()
+    with pytest.raises(LookupError, match="no vector"):
+        db.signature(exposed_there)
+
+
 def test_sampling_is_seeded_and_follows_the_sites_that_signatures_stand_for(small_db):
     db = stuckat.open_db(small_db)
     drawn = [db.sample(seed=seed) for seed in range(600)]
