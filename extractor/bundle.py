@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-import stuckat
+from stuckat import core
 from stuckat.cocotb_tb.regression import check_netlist, check_rtl
 from stuckat.core.errors import CheckFailedError
 from stuckat.core.files import digest
@@ -20,7 +20,7 @@ _PACKAGES = ("core", "gates", "cocotb_tb", "signatures_db", "extractor")
 
 
 def _code_digest() -> str:
-    root = Path(stuckat.__file__).parent
+    root = Path(core.__file__).parent.parent
     files = sorted(file for package in _PACKAGES for file in (root / package).glob("*.py"))
     return digest(*(file.read_bytes() for file in files))
 

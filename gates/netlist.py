@@ -7,12 +7,14 @@ A flip-flop ("dff") may read any net; it starts at 0, and all share one clock, w
     kinds[n]     "and", "not", ...
     fanin[n]     the nets on its pins, in pin order
     stage_of[n]  an index into `stages`
+    names[n]     what the user's source calls the net, or ""; built-in units have no names
 
 A *vector* is one value for all input bits, in that order; output bits are numbered the same way.
 """
 
 import functools
 import json
+import re
 from dataclasses import dataclass
 
 from stuckat.core.errors import NetlistError
@@ -27,6 +29,9 @@ PINS = {
     **dict.fromkeys(("and", "nand", "or", "nor", "xor", "xnor"), (2, _MANY)),
 }
 REVISION_DIGITS = 6
+PORT_STAGE = "ports"  # holds the input bits
+MAX_GATES = 500_000
+MAX_PORT_BITS = 8_192  # of all inputs, and of all outputs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,7 +41,9 @@ class Port:
     a, b, addend   a multiplier's operands, and the sum that it adds to
     valid          the operands count in this cycle
     row            which row of the unit's grid the results come from
+    reset, reset_n a reset, active high or low
     result         data: one number of `format`, or several side by side
+    data           any other output that must be right
     alarm          the unit reports an error
     """
 
@@ -52,13 +59,34 @@ class Port:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stage:
-    name: str  # the RTL instance path
-    source: str = ""  # file:line of its module
+    """An RTL instance. In a user's design, the part of one that comes from one source line."""
+
+    name: str  # the instance's path
+    source: str = ""  # file:line
 
     @property
     def kind(self) -> str:
         """The last name of the path, which the copies of a stage in an array share."""
         return self.name.rpartition(".")[2]
+
+
+def check_size(design: str, *, gates: int = 0, inputs: int = 0, outputs: int = 0) -> None:
+    """Refuse a design that is past a limit. Call it as soon as a count, or a low estimate, is known."""
+    for count, limit, what in (
+        (gates, MAX_GATES, "gates"),
+        (inputs, MAX_PORT_BITS, "input bits"),
+        (outputs, MAX_PORT_BITS, "output bits"),
+    ):
+        if count > limit:
+            raise NetlistError(
+                f"{design} has {count:,} {what} or more, and the limit is {limit:,}; "
+                "take one block of it at a time, or make its parameters smaller"
+            )
+
+
+def unit_name(text: str) -> str:
+    """Make a module's or a file's name fit for IDs and file names."""
+    return re.sub(r"[^A-Za-z0-9_]+", "_", text).strip("_")[:60] or "design"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -70,10 +98,11 @@ class Netlist:
     stages: tuple[Stage, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         # Generated code indexes memory with these numbers, and they may come from a file.
-        if not len(self.kinds) == len(self.fanin) == len(self.stage_of):
+        if not len(self) == len(self.fanin) == len(self.stage_of) == len(self.names or self.kinds):
             raise NetlistError(f"{self.unit}: the gate arrays differ in length")
         for net, (kind, pins) in enumerate(zip(self.kinds, self.fanin, strict=True)):
             if kind not in PINS or not PINS[kind][0] <= len(pins) <= PINS[kind][1]:

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 from stuckat.core.errors import NetlistError, require_extra
 from stuckat.core.files import scratch_folder
 from stuckat.core.progress import progress
-from stuckat.gates.netlist import Netlist, Port, Stage
+from stuckat.gates.netlist import PORT_STAGE, Netlist, Port, Stage
 from stuckat.gates.units import Bus, Design
 
 # Without multiplexer cells, the faults inside a multiplexer are on the list too.
 _LIBRARY = ("AND", "NAND", "OR", "NOR", "XOR", "XNOR")
 _KINDS = {f"$_{name}_": name.lower() for name in (*_LIBRARY, "NOT", "BUF")} | {"$_DFF_P_": "dff"}
 _CONSTANTS = {"0": "zero", "1": "one"}
-PORT_STAGE = "ports"
 
 # An error in Yosys ends the interpreter, so it gets one of its own.
 _RUN_PASSES = """
