@@ -71,7 +71,7 @@ class Stage:
 
 
 def check_size(design: str, *, gates: int = 0, inputs: int = 0, outputs: int = 0) -> None:
-    """Refuse a design that is past a limit. Call it as soon as a count, or a low estimate, is known."""
+    """Refuse a design that is past a limit, as soon as a count or a low estimate is known."""
     for count, limit, what in (
         (gates, MAX_GATES, "gates"),
         (inputs, MAX_PORT_BITS, "input bits"),
