@@ -43,6 +43,20 @@ def yosys_version() -> str:
     return importlib.metadata.version("pyosys")
 
 
+def run_yosys(passes: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+    """Run passes in a scratch folder; `stdout` has the whole log. No user's text may be in them."""
+    return subprocess.run(
+        [sys.executable, "-P", "-c", _RUN_PASSES, *passes],
+        cwd=folder,
+        env=os.environ | {"TMPDIR": str(folder)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+
+
 def synthesise(design: Design) -> Netlist:
     """Map a design to two-input gates, inverters and flip-flops, or raise `NetlistError`."""
     require_extra("rtl", "pyosys")
@@ -67,17 +81,9 @@ def synthesise(design: Design) -> Netlist:
             "check -assert",
             "write_json netlist.json",
         ]
-        command = [sys.executable, "-c", _RUN_PASSES, *passes]
-        run = subprocess.run(
-            command,
-            cwd=scratch,
-            env=os.environ | {"TMPDIR": str(scratch)},
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        run = run_yosys(passes, scratch)
         if run.returncode != 0:
-            log = (run.stdout + run.stderr).splitlines()
+            log = run.stdout.splitlines()
             causes = [line for line in log if "error" in line.lower()] or log[-5:]
             raise NetlistError(f"Yosys could not map {design.name}: " + "\n".join(causes[:5]))
         modules = json.loads((scratch / "netlist.json").read_bytes())["modules"]
