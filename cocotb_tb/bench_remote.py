@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from typing import Any
 
 import cocotb
@@ -13,6 +14,8 @@ from stuckat.cocotb_tb.runner import bench_settings
 @cocotb.test()
 async def serve(dut: Any) -> None:
     settings = bench_settings()
+    for path in settings["data"]:  # `initial` blocks look here, and have not run yet
+        shutil.copy(path, ".")
     inputs = [dut[name] for name in settings["inputs"]]
     outputs = [dut[name] for name in settings["outputs"]]
     driven = [None] * len(inputs)

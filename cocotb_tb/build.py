@@ -17,6 +17,7 @@ from stuckat.core.progress import progress
 from stuckat.gates.units import Design
 
 PROGRAM = "Vtop"  # the class name that cocotb's main program expects
+_DATA = "*.mem"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +29,11 @@ class Simulator:
     def program(self) -> Path:
         return self.folder / PROGRAM
 
+    @property
+    def data(self) -> list[Path]:
+        """The files that the design loads from its working folder."""
+        return sorted(self.folder.glob(_DATA))
+
 
 def _run(command: Sequence[str | Path], folder: Path, failure: str) -> None:
     # Flags that an outer make passes down, such as its job server, mean nothing here.
@@ -36,7 +42,10 @@ def _run(command: Sequence[str | Path], folder: Path, failure: str) -> None:
         command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
     )
     if run.returncode != 0:
-        raise ToolError(f"{failure}:\n" + "\n".join((run.stderr or run.stdout).splitlines()[:20]))
+        lines = (run.stderr or run.stdout).splitlines()
+        errors = [line for line in lines if line.startswith("%Error")]  # warnings may bury them
+        shown = errors if len(errors) > 1 else lines
+        raise ToolError(f"{failure}:\n" + "\n".join(shown[:20]))
 
 
 def _make(folder: Path, *arguments: str) -> None:
@@ -115,7 +124,8 @@ def build_simulator(
             _verilate(scratch, ["--vpi", "--top-module", top, *link, *sources])
             # cocotb sets the pace, so optimising the model would cost more time than it saves.
             _make(scratch, "OPT_FAST=-O0", "VM_PARALLEL_BUILDS=0", *_share_runtime(scratch))
-            shutil.move(scratch / PROGRAM, folder)
+            for path in (scratch / PROGRAM, *scratch.glob(_DATA)):
+                shutil.move(path, folder)
 
     return Simulator(
         folder=cached_folder(f"sim-{digest(_toolchain_key(), key)[:16]}", fill), top=top

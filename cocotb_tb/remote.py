@@ -21,6 +21,7 @@ class _Connection:
         settings = {
             "inputs": inputs,
             "outputs": outputs,
+            "data": [str(path) for path in simulator.data],
             "requests": their_requests,
             "replies": their_replies,
         }

@@ -1,15 +1,42 @@
-"""Mapping a user's Verilog or SystemVerilog to a netlist."""
+"""Mapping a user's Verilog or SystemVerilog to a netlist.
 
-import dataclasses
+    hdl_staging    copies the sources under plain names
+    hdl_elaborate  has slang, in Yosys, turn them into word-level cells; hdl_rtlil reads those
+    hdl_flatten    joins the instances, and puts in library cells (hdl_liberty, hdl_cells)
+    hdl_lowering   makes gates (hdl_operators, hdl_memory), in parts that keep their source line
+    hdl_clocking   finds the clock and the resets
+    hdl_abc        optimises each part
+
+Yosys's own synthesis would lose the lines and the names, and merge deliberate copies.
+"""
+
 import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from stuckat.core.errors import NetlistError
+from stuckat.core.errors import NetlistError, OptionError, require_extra, unknown_name
 from stuckat.core.files import digest, scratch_folder
-from stuckat.gates.netlist import Netlist, unit_name
-from stuckat.gates.sources import Sources
-from stuckat.gates.synthesis import run_yosys, synthesise, yosys_version
-from stuckat.gates.units import Bus, Design
+from stuckat.core.progress import progress, say
+from stuckat.gates import hdl_clocking
+from stuckat.gates.hdl_abc import optimise
+from stuckat.gates.hdl_cells import LibraryCell, read_primitives
+from stuckat.gates.hdl_circuit import Circuit, Word
+from stuckat.gates.hdl_elaborate import RTLIL, elaborate
+from stuckat.gates.hdl_flatten import Flat
+from stuckat.gates.hdl_liberty import read_liberty
+from stuckat.gates.hdl_lowering import Lowered
+from stuckat.gates.hdl_rtlil import Design
+from stuckat.gates.hdl_staging import Staged, stage
+from stuckat.gates.hdl_text import NAME
+from stuckat.gates.netlist import PORT_STAGE, Netlist, Port, Stage, check_size, unit_name
+from stuckat.gates.ordering import LoopError
+from stuckat.gates.sources import Sources, read_text, unescaped
+from stuckat.gates.synthesis import yosys_version
+
+_ABC_LEAVES = 0.6  # a low estimate of the share of gates that optimising keeps
+_LISTED = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,44 +44,212 @@ class Mapped:
     netlist: Netlist
     sources: Sources
     top: str
-    clock: str | None
+    clock: str | None  # a port of the RTL, but not of the netlist
     mapped_by: str
-    source_digest: str
+    source_digest: str  # of all that was read; paths and line endings do not count
+    falling_edge: bool  # a cycle then ends at the clock's falling edge
+    asynchronous: Mapping[str, int]  # inputs that set or reset at once, with their active levels
+    staged: Staged  # the text that was mapped, whatever has become of the files
 
 
-def map_design(sources: Sources) -> Mapped:
-    with scratch_folder() as scratch:
-        (scratch / "all.sv").write_bytes(b"\n".join(path.read_bytes() for path in sources.files))
-        run = run_yosys(["read_slang all.sv", "write_json out.json"], scratch)
-        if run.returncode != 0:
-            raise NetlistError(run.stdout[-500:])
-        top, module = json.loads((scratch / "out.json").read_bytes())["modules"].popitem()
-    clock = sources.clock or ("clk" if "clk" in module["ports"] else None)
+def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, LibraryCell], list[str]]:
+    """Give the Liberty cells that the design mentions, and the files' digests."""
+    cells: dict[str, LibraryCell] = {}
+    digests: list[str] = []
+    if sources.liberty:
+        code = "\n".join(text for n, text in staged.texts.items() if n not in staged.cell_files)
+        own = re.findall(rf"\bmodule\s+({NAME})", code)
+        wanted = set(map(unescaped, {*re.findall(NAME, code)} - {*own}))
+        for path in sources.liberty:
+            text = read_text(path)
+            cells = read_liberty(path, text, wanted) | cells
+            digests.append(digest(text.encode(errors="surrogateescape")))
+    return cells, digests
+
+
+def _check_ports(flat: Flat, top: str) -> None:
+    for wire in flat.ports:
+        if wire.direction == "inout":
+            raise NetlistError(
+                f"{flat.place('', wire.source)}: {wire.name!r} is an inout port; take the module "
+                "inside it that has separate inputs and outputs"
+            )
     inputs, outputs = (
-        tuple(
-            Bus(port=name, columns=(name,), role=None, format=None)
-            for name, port in module["ports"].items()
-            if port["direction"] == direction and name != clock
-        )
+        sum(len(wire.bits) for wire in flat.ports if wire.direction == direction)
         for direction in ("input", "output")
     )
-    design = Design(
-        name=unit_name(top),
-        family="",
-        format="",
-        top=top,
-        sources=sources.files,
-        parameters={},
-        inputs=inputs,
-        outputs=outputs,
-        clock=clock,
+    check_size(top, inputs=inputs - 1, outputs=outputs)  # one input may be the clock
+    if not outputs:
+        raise NetlistError(
+            f"{flat.top_place}: {top} has no outputs, so no fault could show; if it is a test "
+            "bench, name the design with --top"
+        )
+
+
+def _some(items: Sequence[object]) -> str:
+    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+    return ", ".join(map(str, items[:_LISTED])) + more
+
+
+def _checked_order(lowered: Lowered) -> list[int]:
+    """Refuse what an output depends on and we cannot simulate; simplify and order the rest."""
+    c = lowered.circuit
+    try:
+        order = c.in_order(lowered.outputs)
+    except LoopError as loop:
+        named = [node for node in loop.path if node in c.names] or loop.path
+        names = list(dict.fromkeys(c.names.get(node, "a net") for node in named))
+        raise NetlistError(
+            f"{c.place(named[0])}: combinational loop: {' -> '.join([*names[:40], names[0]])}; "
+            "break it with a flip-flop"
+        ) from None
+    unknown = [c.place(node) for node in order if c.kinds[node] == "x"]
+    c.simplify(order)
+    lowered.outputs = [c.behind_wires(node) for node in lowered.outputs]
+    order = c.in_order(lowered.outputs)
+    for node in order:
+        if node in lowered.refusals:
+            raise NetlistError(lowered.refusals[node])
+    if unknown:
+        places = _some(list(dict.fromkeys(map(str, unknown))))
+        say(f"{c.unit}: X (written, or from an index out of range) becomes 0, at {places}")
+    return order
+
+
+def _one_bit_input(name: str, inputs: Mapping[str, Word], what: str) -> int:
+    if name not in inputs:
+        raise OptionError(f"{what}: {unknown_name('input port', name, inputs)}")
+    if len(inputs[name]) != 1:
+        raise OptionError(f"the {what} {name!r} has {len(inputs[name])} bits, and must have one")
+    return inputs[name][0]
+
+
+def _choose_clock(
+    lowered: Lowered, order: Sequence[int], inputs: Mapping[str, Word], named: str | None
+) -> tuple[str | None, bool]:
+    """Give the clock's port, and whether its falling edge counts."""
+    c = lowered.circuit
+    name = unescaped(named) if named else None
+    given = _one_bit_input(name, inputs, "clock") if name else None
+    found = hdl_clocking.find_clock(lowered, order)
+    if found and found.clock != given:
+        if name:
+            raise OptionError(
+                f"{found.place}: the flip-flops are clocked by {c.names[found.clock]!r}, "
+                f"not by {name!r}"
+            )
+        name = next(port for port, nodes in inputs.items() if found.clock in nodes)
+        if len(inputs[name]) > 1:
+            raise NetlistError(
+                f"{found.place}: the clock {c.names[found.clock]!r} is part of a wider port; "
+                "give it a port of its own"
+            )
+    if name:
+        hdl_clocking.check_not_data(c, inputs[name][0], order, lowered.outputs)
+    if found and not (named and found.rising):
+        say(f"{c.unit}: the clock is {name} ({'rising' if found.rising else 'falling'} edge)")
+    return name, bool(found and not found.rising)
+
+
+def _netlist(
+    c: Circuit,
+    top: str,
+    inputs: Mapping[str, Word],
+    outputs: Mapping[str, Word],
+    resets: Mapping[str, int],
+) -> Netlist:
+    outputs = {name: [c.behind_wires(node) for node in nodes] for name, nodes in outputs.items()}
+    shown = [node for nodes in outputs.values() for node in nodes]
+    order = c.in_order(shown, first=[node for nodes in inputs.values() for node in nodes])
+    net_of = {node: net for net, node in enumerate(order)}
+    places = {node: c.place(node) for node in order}
+    for node in reversed(order):  # a tie-off belongs to a stage that reads it
+        places |= {pin: places[node] for pin in c.pins[node] if pin < 2}
+    stages: dict[tuple[str, str], int] = {}
+    stage_of = []
+    for node, place in places.items():
+        name = PORT_STAGE if c.kinds[node] == "input" else place.instance or top
+        stage_of.append(stages.setdefault((name, f"{place.file.name}:{place.line}"), len(stages)))
+
+    def ports(side: Mapping[str, Word]) -> Iterator[Port]:
+        for name, nodes in side.items():
+            role = ("reset_n", "reset")[resets[name]] if name in resets else None
+            yield Port(name=name, nets=tuple(net_of[node] for node in nodes), role=role)
+
+    return Netlist(
+        unit=unit_name(top),
+        kinds=tuple(c.kinds[node] for node in order),
+        fanin=tuple(tuple(net_of[pin] for pin in c.pins[node]) for node in order),
+        stage_of=tuple(stage_of),
+        stages=tuple(Stage(name=name, source=source) for name, source in stages),
+        inputs=tuple(ports(inputs)),
+        outputs=tuple(ports(outputs)),
+        names=tuple(c.names.get(node, "") for node in order),
     )
-    netlist = synthesise(design)
+
+
+def _map(sources: Sources, scratch: Path) -> Mapped:
+    staged = stage(sources)
+    library, library_digests = _read_libraries(sources, staged)
+    staged, top = elaborate(staged, sources.top and unescaped(sources.top), library, scratch)
+    if not sources.top:
+        say(f"the top module is {top}")
+    with (scratch / RTLIL).open(encoding="utf-8", errors="replace", newline="\n") as lines:
+        flat = Flat(Design(lines), staged, read_primitives(staged.texts.values()) | library)
+    _check_ports(flat, top)
+    lowered = Lowered(flat, top)
+    c, order = lowered.circuit, _checked_order(lowered)
+
+    shown = iter(lowered.outputs)
+    inputs, outputs = {}, {}
+    for wire in flat.ports:
+        if wire.direction == "input":
+            inputs[wire.name] = [lowered.nodes[bit] for bit in wire.bits]
+        else:
+            outputs[wire.name] = [next(shown) for _ in wire.bits]
+    clock, falling_edge = _choose_clock(lowered, order, inputs, sources.clock)
+    inputs = {name: nodes for name, nodes in inputs.items() if name != clock}
+    if not inputs:
+        raise NetlistError(f"{flat.top_place}: {top} needs an input besides its clock")
+    for name in sources.reset_levels:
+        _one_bit_input(name, inputs, "reset")
+    single = {name: nodes[0] for name, nodes in inputs.items() if len(nodes) == 1}
+    controls = hdl_clocking.Controls(lowered, order, flat.loads, single)
+    resets = {}
+    for name, level, how in controls.resets(
+        None if sources.resets is None else sources.reset_levels
+    ):
+        resets[name] = level
+        if how:
+            say(f"{top}: {name} is a reset, active {'high' if level else 'low'} ({how})")
+
+    input_bits = sum(map(len, inputs.values()))
+    check_size(top, gates=int((len(order) - input_bits) * _ABC_LEAVES), inputs=input_bits)
+    optimise(c, lowered.outputs, scratch)
+    netlist = _netlist(c, top, inputs, outputs, resets)
+    check_size(top, gates=netlist.gate_count)
+    choices = json.dumps([top, clock, sorted(resets.items())])
     return Mapped(
-        netlist=dataclasses.replace(netlist, names=("",) * len(netlist)),
+        netlist=netlist,
         sources=sources,
         top=top,
         clock=clock,
         mapped_by=f"Yosys {yosys_version()}",
-        source_digest=digest(*(path.read_bytes() for path in sources.files)),
+        source_digest=digest(staged.digest, choices, *library_digests),
+        falling_edge=falling_edge,
+        asynchronous=controls.asynchronous,
+        staged=staged,
     )
+
+
+def map_design(sources: Sources) -> Mapped:
+    """Map a design to gates and plain flip-flops, saying on stderr what was inferred or changed.
+
+    Raises `NetlistError` for what cannot be simulated, and `OptionError` for a wrong choice.
+    """
+    if not sources.files:
+        raise OptionError("give at least one Verilog or SystemVerilog file")
+    require_extra("rtl", "pyosys")
+    title = f"{sources.top or sources.files[-1].name}: mapping to gates"
+    with scratch_folder() as scratch, progress(title):
+        return _map(sources, scratch)

@@ -13,6 +13,7 @@ from stuckat.core.errors import NetlistError, require_extra
 from stuckat.core.files import scratch_folder
 from stuckat.core.progress import progress
 from stuckat.gates.netlist import PORT_STAGE, Netlist, Port, Stage
+from stuckat.gates.ordering import walk_back
 from stuckat.gates.units import Bus, Design
 
 # Without multiplexer cells, the faults inside a multiplexer are on the list too.
@@ -126,25 +127,15 @@ def _cells(design: Design, module: Json) -> tuple[dict[Wire, _Cell], dict[str, s
 def _in_order(
     unit: str, drivers: dict[Wire, _Cell], inputs: list[Wire], outputs: list[Wire]
 ) -> dict[Wire, _Cell]:
-    """Order the cells by a walk back from the outputs, so that Yosys's names do not matter."""
-    cells = {wire: _Cell("input", [], PORT_STAGE) for wire in inputs}
-    roots = list(outputs)
-    for root in roots:  # each flip-flop that is reached adds its input
-        waiting = [root]
-        while waiting:
-            wire = waiting.pop()
-            if wire in cells:
-                continue
-            if wire not in drivers:
-                raise NetlistError(f"{unit}: an output depends on a net that nothing drives")
-            cell = drivers[wire]
-            if cell.kind == "dff":
-                roots += cell.pins
-            elif unplaced := [pin for pin in cell.pins if pin not in cells]:
-                waiting += [wire, *reversed(unplaced)]
-                continue
-            cells[wire] = cell
-    return cells
+    cells = drivers | {wire: _Cell("input", [], PORT_STAGE) for wire in inputs}
+
+    def holds_state(wire: Wire) -> bool:
+        if wire not in cells:
+            raise NetlistError(f"{unit}: an output depends on a net that nothing drives")
+        return cells[wire].kind == "dff"
+
+    order = walk_back(outputs, lambda wire: cells[wire].pins, holds_state, first=inputs)
+    return {wire: cells[wire] for wire in order}
 
 
 def _read_module(design: Design, module: Json) -> Netlist:

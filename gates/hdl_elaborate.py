@@ -1,0 +1,143 @@
+"""Elaborating staged sources into word-level cells, with the slang front end of Yosys."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from stuckat.core.errors import NetlistError, OptionError
+from stuckat.gates.hdl_cells import LibraryCell
+from stuckat.gates.hdl_staging import Staged
+from stuckat.gates.hdl_text import replace_code, with_single_loads, without_plusargs
+from stuckat.gates.synthesis import run_yosys
+
+RTLIL = "design.il"
+LOAD_WIRE = "stuckat_load_"
+_STUBS = "cells.sv"
+_PROBE = "stuckat_probe"
+_OPTIONS = (
+    "--single-unit --libraries-inherit-macros --allow-lib-module-redef --timescale 1ns/1ns",
+    "--allow-use-before-declare --relax-enum-conversions --allow-merging-ansi-ports",
+    "--ignore-timing --ignore-assertions --udp-handling blackboxes --unroll-limit 200000",
+    "--best-effort-hierarchy --no-proc --threads 1",
+)
+_ADVICE = {
+    "unknown module": "give the file that defines it, or its library with --liberty or as a "
+    "cell-model file",
+    "No such file": "add its folder with -I",
+    "unknown macro": "define it with -D, or list the file that defines it first",
+    "unknown class or package": "give the file that defines it",
+    "interface port": "a top module needs plain ports, so take one that holds the interface",
+    "unroll limit": "the loop never ends, or the design is far too large",
+    "multiple asynchronous": "test each set and reset signal by itself, in one if-else chain",
+}
+_SHOWN_ERRORS = 5
+
+
+def escaped(name: str) -> str:
+    return f"\\{name} "
+
+
+def _for_synthesis(name: str, text: str) -> str:
+    text = with_single_loads(without_plusargs(text), f"{LOAD_WIRE}{name.partition('.')[0]}")
+    return replace_code(r"\$(?:time|stime|realtime)\b(?:\s*\(\s*\))?", "0", text)
+
+
+def _stubs(library: Mapping[str, LibraryCell]) -> str:
+    lines = []
+    for name, cell in library.items():
+        ports = ", ".join(f"{direction} {escaped(pin)}" for pin, direction in cell.pins.items())
+        lines.append(f"(* blackbox *) module {escaped(name)}({ports}); endmodule\n")
+    return "".join(lines)
+
+
+def _slang(folder: Path, arguments: Sequence[str], *after: str) -> tuple[bool, str]:
+    # In a command file, a backslash makes the next character plain text.
+    plain = (re.sub(r"[^\w-]", r"\\\g<0>", argument) for argument in arguments)
+    (folder / "slang.f").write_bytes("\n".join([*_OPTIONS, *plain, ""]).encode())
+    run = run_yosys(["read_slang -f slang.f", *after], folder)
+    return run.returncode == 0, run.stdout
+
+
+def _errors(log: str) -> list[str]:
+    found = re.findall(r"^(\S+?:\d+(?::\d+)?: |<.*?>\S* )?(?:ERROR|error): (.*)", log, re.M)
+    causes = [place + text for place, text in found if "see full log" not in text]
+    return list(dict.fromkeys(causes)) or log.splitlines()[-3:]
+
+
+def _report(staged: Staged, log: str) -> NetlistError:
+    causes = _errors(log)
+    lines = []
+    for cause in causes[:_SHOWN_ERRORS]:
+        advice = [f"; {advice}" for sign, advice in _ADVICE.items() if sign in cause]
+        lines.append(re.sub(r" [(\[][^(\[]*'?--[\w-]+.*", "", cause) + "".join(advice[:1]))
+    if len(causes) > len(lines):
+        lines.append(f"and {len(causes) - len(lines)} more errors")
+    return NetlistError(staged.in_users_terms("\n".join(lines)))
+
+
+def _tops(log: str) -> list[str]:
+    listed = re.search(r"^Top level design units:\n((?: +\S+\n)*)", log, re.M)
+    return listed[1].split() if listed else []
+
+
+def _with_2005_keywords(staged: Staged) -> Staged:
+    """Let `.v` files use words such as `logic` and `priority` as names."""
+    old = (*staged.files[1:], *staged.cell_models)
+    changed = {
+        name: f'`begin_keywords "1364-2005" {staged.texts[name]}\n`end_keywords'
+        for name in old
+        if staged.origins[name].suffix.lower() != ".sv"
+    }
+    return dataclasses.replace(staged, texts={**staged.texts, **changed}) if changed else staged
+
+
+def _check_parameters(staged: Staged, top: str, files: Sequence[str], folder: Path) -> None:
+    """slang ignores a -G that names nothing, but not an instance that does."""
+    settings = ", ".join(f".{name}({value})" for name, value in staged.parameters.items())
+    probe = f"module {_PROBE}; {escaped(top)} #({settings}) probe(); endmodule\n"
+    (folder / f"{_PROBE}.sv").write_bytes(probe.encode())
+    _, log = _slang(folder, [*files, f"{_PROBE}.sv", "--top", _PROBE, "--ast-compilation-only"])
+    for cause in _errors(log):
+        if cause.startswith(_PROBE) and re.search("does not exist|local", cause):
+            raise OptionError(f"-G: {cause.partition(' ')[2]}")
+
+
+def elaborate(
+    staged: Staged, top: str | None, library: Mapping[str, LibraryCell], folder: Path
+) -> tuple[Staged, str]:
+    """Write RTLIL in `folder`. Returns the sources as they were understood, and the top's name."""
+    (folder / _STUBS).write_text(_stubs(library))
+    libraries = [word for name in (_STUBS, *staged.cell_models) for word in ("-v", name)]
+    files = [*staged.files, *libraries]
+    settings = [word for item in staged.parameters.items() for word in ("-G", "=".join(item))]
+    settings += [f"--top={top}"] if top else []
+
+    def attempt(reading: Staged) -> tuple[bool, str]:
+        reading.write(folder, _for_synthesis)
+        return _slang(folder, [*files, *settings], f"write_rtlil {RTLIL}")
+
+    passed, log = attempt(staged)
+    if not passed and "expected" in log and (older := _with_2005_keywords(staged)) is not staged:
+        passed, other = attempt(older)
+        if passed or ("expected" not in other and len(_errors(other)) < len(_errors(log))):
+            staged, log = older, other
+    tops = _tops(log)
+    if len(tops) > 1:
+        raise OptionError(f"several modules could be the top: {', '.join(tops)}; choose with --top")
+    if top and "is not a valid top-level module" in log:
+        others = ", ".join(_tops(_slang(folder, [*files, "--ast-compilation-only"])[1]))
+        raise OptionError(
+            f"{top!r} is not a module of these files, or one of its parameters needs -G"
+            + (f"; the top could be {others}" if others else "")
+        )
+    if not tops and (passed or "no top-level" in log):
+        raise NetlistError(
+            "these files have no module that could be the top; if a parameter of it has no "
+            "default, give it with -G"
+        )
+    if not passed:
+        raise _report(staged, log)
+    if staged.parameters:
+        _check_parameters(staged, tops[0], files, folder)
+    return staged, tops[0]
