@@ -13,7 +13,7 @@ from stuckat.cocotb_tb.remote import Remote, Row
 from stuckat.core.errors import require_extra
 from stuckat.core.files import digest
 from stuckat.gates import verilog
-from stuckat.gates.bits import ALL_LANES, WORDS, Bits, from_ints, to_ints
+from stuckat.gates.bits import Bits, from_ints, to_ints
 from stuckat.gates.engine import Responses
 from stuckat.gates.faults import Fault
 from stuckat.gates.netlist import Netlist, Port
@@ -118,7 +118,7 @@ class VerilatorEngine:
         readings = itertools.chain(*self._run_cycles(group, sum(set(values)), chunks))
         return [reading for _, reading in sorted(zip(order, readings, strict=True))]
 
-    def batches(self, faults: Sequence[Fault]) -> list[list[Fault]]:
+    def batches(self, faults: Sequence[Fault], jobs: int = 1) -> list[list[Fault]]:
         starts = range(0, len(faults), _FAULTS_PER_BATCH)
         return [list(faults[start : start + _FAULTS_PER_BATCH]) for start in starts]
 
@@ -132,21 +132,17 @@ class VerilatorEngine:
             for fault in [None, *batch]
         )
         for block, right, *wrong in zip(stimulus.blocks(), golden, *faulty, strict=True):
-            yield Responses(
-                block=block,
-                golden=right.planes,
-                flips=np.stack([each.planes ^ right.planes for each in wrong]),
-                active=np.full((len(batch), WORDS), ALL_LANES),
-                group_of=np.arange(len(batch), dtype=np.int64),
-            )
+            flips = np.stack([each.planes ^ right.planes for each in wrong])
+            yield Responses.of_each(block, right.planes, flips)
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
-        shift = feedback.nets[0]
+        shift, result = feedback.nets[0], self.netlist.output_bits("result")
         others = ~((1 << feedback.width) - 1 << shift)
         sums = [0] * (len(faults) * vectors.shape[1])
         for step in vectors:
             trials = zip(itertools.product(faults, to_ints(step)), sums, strict=True)
-            sums = self._apply((f, vector & others | c << shift) for (f, vector), c in trials)
+            outputs = self._apply((f, vector & others | c << shift) for (f, vector), c in trials)
+            sums = to_ints(from_ints(outputs, len(self.netlist.output_nets))[:, result])
         return from_ints(sums, feedback.width).reshape(len(faults), vectors.shape[1], -1)
 
 

@@ -29,6 +29,9 @@ def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
 
     Reading them checks their checksums, and raises `DatabaseError`.
     """
+    if not record.has_netlist:
+        record.load_masks()
+        return None
     netlist, fault_list, seed = record.netlist, record.fault_list, record.info["seed"]
     counts = {"faults": len(fault_list), "collapsed": len(fault_list.collapsed)}
     for name, count in counts.items():

@@ -11,7 +11,7 @@ from stuckat.core.files import digest
 from stuckat.core.progress import say
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
-from stuckat.extractor.workloads import make_stimulus
+from stuckat.extractor.stimuli import make_stimulus
 from stuckat.gates.units import Design
 from stuckat.signatures_db.folder import read_records, write_records
 from stuckat.signatures_db.record import UnitRecord
@@ -27,7 +27,7 @@ def _code_digest() -> str:
 
 def _regenerate(design: Design, frozen: list[UnitRecord], work: Path, jobs: int) -> UnitRecord:
     revision = revision_of(design, frozen)
-    stimulus = make_stimulus(design, revision.netlist)
+    stimulus = make_stimulus(revision)
     inputs = (design.source_digest(), revision.netlist.digest, stimulus.digest, stimulus.origin)
     done = work / f"{design.name}-{digest(_code_digest(), str(design.bundled), *inputs)[:16]}"
     if done.exists():
@@ -63,5 +63,5 @@ def regenerate(designs: Iterable[Design], bundle: Path, work: Path, *, jobs: int
             f"{len(lost):,} bundled IDs, such as {lost[0]}, would lose their signatures; keep the "
             "sample at least as large, and the vectors that expose them in the stimulus"
         )
-    write_records(bundle, records)
+    write_records(bundle, records, smallest=True)
     say(f"wrote {len(_ids(records)):,} signatures to {bundle}")

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from stuckat.core.parallel import Advance, map_processes, map_threads
 from stuckat.core.progress import progress
 from stuckat.extractor.distil import as_float32, distil
-from stuckat.extractor.features import Features
 from stuckat.extractor.severity import severity_for
 from stuckat.extractor.tally import Tally
 from stuckat.gates.engine import Engine
@@ -33,12 +32,11 @@ def run_campaign(
     netlist, numbers = engine.netlist, fault_list.collapsed[chosen]
     faults = fault_list.faults(numbers)
     place_of = {fault: place for place, fault in enumerate(faults)}
-    features = Features(netlist.result_format, netlist.grid[0])
     severity = severity_for(engine, stimulus, seed)
     title = f"{netlist.unit}: simulating {len(faults):,} faults on {stimulus.vectors:,} vectors"
 
     def measure(batch: list[Fault], advance: Advance) -> tuple[list[int], dict[str, object]]:
-        tally = Tally(netlist, features, len(batch), seed)
+        tally = Tally(netlist, len(batch), seed)
         worst = np.full(len(batch), np.nan)
         for responses in engine.responses(batch, stimulus):
             tally.add(responses)
@@ -54,15 +52,14 @@ def run_campaign(
 
     with progress(title, len(faults) * stimulus.vectors) as advance:
         spread = map_processes if engine.forkable else map_threads
-        measured = spread(measure, engine.batches(faults), advance, jobs)
+        measured = spread(measure, engine.batches(faults, jobs), advance, jobs)
 
     stages = [netlist.stages[stage] for stage in fault_list.stages(numbers)]
-    operand_formats = (port.format for port in netlist.inputs if port.format)
     same_for_all = {
         "unit": netlist.unit,
         "revision": netlist.revision,
-        "format": next(operand_formats, None),
-        "result_format": netlist.result_format.name,
+        "format": netlist.operand_format,
+        "result_format": netlist.result_numbers and netlist.result_numbers.name,
         "probability": len(faults) / len(fault_list.collapsed),
         "confirmed": False,
     }
@@ -70,6 +67,7 @@ def run_campaign(
         "id": pa.array([fault_id(netlist.name, fault) for fault in faults]),
         "stage": pa.array([stage.kind for stage in stages]),
         "instance": pa.array([stage.name for stage in stages]),
+        "source": pa.array([stage.source for stage in stages]),
         "site": pa.array([fault.site for fault in faults]),
         "stuck_at": pa.array(numbers % 2),
         "weight": pa.array(fault_list.weights[chosen]),
@@ -79,8 +77,7 @@ def run_campaign(
     for places, columns in measured:
         if places:
             named = {name: values.take(places) for name, values in identity.items()}
-            table = pa.table({**named, **columns})
-            tables.append(table.select(schema.SIGNATURES.names).cast(schema.SIGNATURES))
+            tables.append(schema.conform(pa.table({**named, **columns}), schema.SIGNATURES))
     exposed_places = np.array([place for places, _ in measured for place in places], np.int64)
     unexposed = np.setdiff1d(np.arange(len(faults)), exposed_places)
     masked = [identity[name].take(unexposed) for name in schema.MASKED.names]

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stuckat.core.formats import Format
+from stuckat.core.formats import Format, Integer
 from stuckat.extractor.tally import Tally
-from stuckat.gates.bits import Bits, Words, from_words, hex_digits, to_bytes
+from stuckat.gates.bits import Bits, Words, from_bytes, from_words, hex_digits, to_bytes
 from stuckat.gates.faults import OUTPUT, Fault
 from stuckat.gates.netlist import Netlist
 from stuckat.signatures_db.schema import OUTCOMES
@@ -35,29 +35,47 @@ def _rows_as_lists(counts: NDArray[np.int64]) -> pa.Array:
     return _lists(np.full(len(counts), counts.shape[1]), counts.ravel())
 
 
+def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[str, pa.Array]:
+    """Plain bits can be thousands, so `sparse` lists only those that flip, and no trailing 0."""
+    counts = {name: getattr(tally, name)[exposed] for name in ("rises", "falls", "multiplicity")}
+    if not sparse:
+        return {name: _rows_as_lists(each) for name, each in counts.items()}
+    flipped = (counts["rises"] | counts["falls"]) > 0
+    occurs = np.logical_or.accumulate(counts["multiplicity"][:, ::-1] > 0, axis=1)[:, ::-1]
+    kept = {"rises": flipped, "falls": flipped, "multiplicity": occurs}
+    return {
+        "bits": _lists(flipped.sum(axis=1), np.nonzero(flipped)[1]),
+        **{name: _lists(kept[name].sum(axis=1), each[kept[name]]) for name, each in counts.items()},
+    }
+
+
 def _commonest_masks(masks: Words, width: int) -> pa.Array:
-    """Rank each row's non-zero masks by count, then by value."""
-    ordered = np.sort(masks, axis=1)
-    begins = np.ones(ordered.shape, np.bool_)
-    begins[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    """Rank each fault's non-zero masks, (faults, samples, words), by count and then by value."""
+    if masks.shape[2] == 1:
+        ordered = np.sort(masks, axis=1)
+    else:
+        ordered = np.take_along_axis(masks, np.lexsort(np.moveaxis(masks, 2, 0))[..., None], 1)
+    begins = np.ones(ordered.shape[:2], np.bool_)
+    begins[:, 1:] = (ordered[:, 1:] != ordered[:, :-1]).any(axis=2)
     starts = np.flatnonzero(begins)
-    counts = np.zeros(ordered.shape, np.int16)
-    counts.flat[starts] = np.diff(starts, append=ordered.size)
-    counts[ordered == 0] = 0
+    counts = np.zeros(begins.shape, np.int16)
+    counts.flat[starts] = np.diff(starts, append=begins.size)
+    counts[~ordered.any(axis=2)] = 0
     top = np.argsort(-counts, axis=1, kind="stable")[:, :COMMONEST_MASKS]
-    counts, values = np.take_along_axis(counts, top, 1), np.take_along_axis(ordered, top, 1)
+    counts = np.take_along_axis(counts, top, 1)
     used = counts > 0
-    fields = [_hex(from_words(values[used], width)), pa.array(counts[used])]
+    values = np.take_along_axis(ordered, top[..., None], 1)[used]
+    fields = [_hex(from_bytes(values.view(np.uint8), width)), pa.array(counts[used])]
     return _lists(used.sum(axis=1), pa.StructArray.from_arrays(fields, ["mask", "count"]))
 
 
-def as_float32(values: NDArray[np.float64]) -> pa.Array:
+def as_float32(values: NDArray[np.floating]) -> pa.Array:
     """Store a measure: NaN means that there is none, and past FP32's range it is infinite."""
     with np.errstate(over="ignore"):
         return pa.array(values.astype(np.float32), mask=np.isnan(values))
 
 
-def _error_sizes(fmt: Format, golden: Words, masks: Words) -> dict[str, pa.Array]:
+def _error_sizes(fmt: Format | Integer, golden: Words, masks: Words) -> dict[str, pa.Array]:
     """Relative errors, among the wrong results where both values are finite."""
     right, wrong = fmt.decode(golden), fmt.decode(golden ^ masks)
     usable = (masks != 0) & np.isfinite(right) & np.isfinite(wrong)
@@ -111,36 +129,35 @@ def _shapes(
 def distil(
     netlist: Netlist, tally: Tally, exposed: NDArray[np.int64], faults: Sequence[Fault]
 ) -> dict[str, Any]:
-    """Give the measured columns for `faults`, which `exposed` finds in the tally."""
-    fmt, features = netlist.result_format, tally.features
-    outcomes = tally.outcomes[exposed]
+    """Give the measured columns for `faults`, which `exposed` finds in the tally.
+
+    Those that need a number format are left out for results that have none.
+    """
+    numbers, outcomes = netlist.result_numbers, tally.outcomes[exposed]
     worst = len(OUTCOMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
-    by_column = tally.counts[:, exposed]
-    counts = by_column.sum(axis=0)
-    footprints = by_column[..., features.by_row].transpose(1, 2, 0)
-
-    golden, masks = (part[exposed] for part in tally.subsample())
-
+    footprints = tally.footprint[exposed]
+    golden, masks = tally.subsample(exposed)
     vectors = tally.witness_vectors[exposed, worst]
     found = vectors >= 0
     fields = [pa.array(vectors[found]), _hex(tally.witness_outputs[exposed, worst][found])]
-    return {
+    columns = {
         "outcome": pa.array(OUTCOMES).take(worst),
         "activation": outcomes.sum(axis=1) / tally.vectors_by_row.sum(),
-        **dict(zip(OUTCOMES, np.ascontiguousarray(outcomes.T), strict=True)),
+        **dict(zip(OUTCOMES, outcomes.T.copy(), strict=True)),
         "behaviour": _hex(from_words(tally.hashes[exposed], 64)),
-        **{
-            name: counts[:, getattr(features, name)] for name in ("wrong", "zeroed", "nans", "infs")
-        },
-        "rises": _rows_as_lists(counts[:, features.rises]),
-        "falls": _rows_as_lists(counts[:, features.falls]),
-        "multiplicity": _rows_as_lists(counts[:, features.multiplicity]),
-        "footprint": _rows_as_lists(footprints.reshape(len(exposed), -1)),
-        **_shapes(netlist, faults, footprints, tally.vectors_by_row),
-        "subsample": np.count_nonzero(masks, axis=1),
-        "masks": _commonest_masks(masks, fmt.width),
-        **_error_sizes(fmt, golden, masks),
+        "wrong": footprints.sum(axis=1),
+        **_by_bit(tally, exposed, sparse=numbers is None),
+        "footprint": _rows_as_lists(footprints),
+        **_shapes(netlist, faults, footprints.reshape(-1, *netlist.grid), tally.vectors_by_row),
+        "subsample": masks.any(axis=2).sum(axis=1),
+        "masks": _commonest_masks(masks, tally.rises.shape[1]),
         "witnesses": _lists(
             found.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])
         ),
     }
+    if numbers is not None:
+        columns |= dict(
+            zip(("zeroed", "nans", "infs"), tally.classes[exposed].T.copy(), strict=True)
+        )
+        columns |= _error_sizes(numbers, golden, masks[..., 0])
+    return columns

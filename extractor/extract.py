@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.cocotb_tb.toolchain import find_verilator
+from stuckat.core.errors import OptionError
 from stuckat.core.seeds import choose
 from stuckat.extractor.campaign import run_campaign
 from stuckat.extractor.confirm import confirm
@@ -23,6 +24,7 @@ from stuckat.signatures_db.encoding import describe_netlist
 from stuckat.signatures_db.record import UnitRecord
 
 EngineName = Literal["fast", "verilator"]
+MAX_RESPONSE_BITS = 500_000_000  # faults x output bits, which sizes the signatures
 
 
 def open_engine(
@@ -52,10 +54,15 @@ def extract(
     confirmed: bool = True,
 ) -> UnitRecord:
     """Simulate `sample` faults, or all of them, and confirm their signatures unless told not to."""
-    design, netlist = revision.design, revision.netlist
+    netlist = revision.netlist
     confirmed_by = f"Verilator {find_verilator().version}" if confirmed else None
     fault_list = FaultList(netlist)
     chosen = sample_faults(netlist, fault_list, sample, seed)
+    if len(chosen) > (most := MAX_RESPONSE_BITS // len(netlist.output_nets)):
+        raise OptionError(
+            f"{netlist.unit} has {len(netlist.output_nets):,} output bits, so at most {most:,} "
+            "faults fit in memory; use --sample, or give some outputs the role ignore"
+        )
     with open_engine(engine, netlist, fault_list.faults(fault_list.collapsed[chosen])) as simulator:
         signatures, masked = run_campaign(
             simulator, fault_list, chosen, stimulus, seed=seed, jobs=jobs
@@ -65,10 +72,9 @@ def extract(
     info = {
         **describe_netlist(netlist),
         "current": True,
-        "family": design.family,
-        "format": design.format,
+        "family": revision.family,
         "parameters": [
-            {"name": key, "value": str(each)} for key, each in design.parameters.items()
+            {"name": key, "value": str(each)} for key, each in revision.parameters.items()
         ],
         "faults": len(fault_list),
         "collapsed": len(fault_list.collapsed),
@@ -77,10 +83,11 @@ def extract(
         "seed": seed,
         "stimulus": stimulus.origin,
         "stimulus_digest": stimulus.digest,
-        "source_digest": design.source_digest(),
+        "source_digest": revision.source_digest,
         "mapped_by": revision.mapped_by,
         "extracted_by": f"stuckat {importlib.metadata.version('stuckat')}",
         "confirmed_by": confirmed_by,
+        "rtl_check": revision.rtl_check,
     }
     return UnitRecord(
         info=info,

@@ -37,25 +37,26 @@ def batches_of(tiles: Tiles) -> Iterator[Tiles]:
         yield Tiles(**{name: getattr(tiles, name)[start : start + _BATCH] for name in fields})
 
 
-def gaussian_tiles(seed: int) -> Iterator[Tiles]:
-    """Endless tiles of normal operands, from dot products of length 768.
+def gaussian_tiles(seed: int, side: int) -> Iterator[Tiles]:
+    """Endless tiles of normal operands, `side` rows by `side` columns, from dot products of 768.
 
     Each operand's deviation is log-uniform from 1/64 (weights) to 2 (activations).
     """
+    size = _BATCH * TILE // side
     for batch in itertools.count():
 
         def draw(name: str, *shape: int, batch: int = batch) -> Floats:
-            count = _BATCH * int(np.prod(shape))
-            return normal(seed, name, count, batch * count).reshape(_BATCH, *shape)
+            count = size * int(np.prod(shape))
+            return normal(seed, name, count, batch * count).reshape(size, *shape)
 
-        spread = uniform(seed, "scales", 3 * _BATCH, 3 * _BATCH * batch).reshape(3, _BATCH, 1, 1)
+        spread = uniform(seed, "scales", 3 * size, 3 * size * batch).reshape(3, size, 1, 1)
         a_rms, b_rms = 2.0 ** (7 * spread[:2] - 6)
         earlier = np.floor(spread[2] * 768 / DEPTH) * DEPTH
         yield Tiles(
-            a=(draw("a", TILE, DEPTH) * a_rms).astype(np.float32),
-            b=(draw("b", DEPTH, TILE) * b_rms).astype(np.float32),
-            c=(draw("c", TILE, TILE) * a_rms * b_rms * np.sqrt(earlier) + 0.0).astype(np.float32),
-            length=np.full(_BATCH, DEPTH),
+            a=(draw("a", side, DEPTH) * a_rms).astype(np.float32),
+            b=(draw("b", DEPTH, side) * b_rms).astype(np.float32),
+            c=(draw("c", side, side) * a_rms * b_rms * np.sqrt(earlier) + 0.0).astype(np.float32),
+            length=np.full(size, DEPTH),
             a_rms=a_rms.ravel(),
             b_rms=b_rms.ravel(),
             a_max=5 * a_rms.ravel(),

@@ -1,19 +1,34 @@
 """Which netlist stands for a design: its frozen revision, or a fresh mapping of changed RTL."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from stuckat.gates.netlist import Netlist
-from stuckat.gates.synthesis import synthesise, yosys_version
 from stuckat.gates.units import Design
 from stuckat.signatures_db.record import UnitRecord
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Revision:
-    design: Design
+    """A netlist, and where it came from."""
+
     netlist: Netlist
+    family: str
+    parameters: Mapping[str, int | str]
+    clock: str | None
+    source_digest: str
     mapped_by: str
+    rtl_check: str | None = None  # how a user's netlist compared with their RTL
+
+
+def _frozen_or_mapped(design: Design, frozen: Iterable[UnitRecord]) -> tuple[Netlist, str]:
+    wanted = (design.name, design.source_digest())
+    for record in frozen:
+        if (record.info["unit"], record.info["source_digest"]) == wanted:
+            return record.netlist, record.info["mapped_by"]
+    from stuckat.gates.synthesis import synthesise, yosys_version
+
+    return synthesise(design), f"Yosys {yosys_version()}"
 
 
 def revision_of(design: Design, frozen: Iterable[UnitRecord]) -> Revision:
@@ -21,9 +36,12 @@ def revision_of(design: Design, frozen: Iterable[UnitRecord]) -> Revision:
 
     A frozen netlist wins so that IDs outlive Yosys upgrades.
     """
-    wanted = (design.name, design.source_digest())
-    for record in frozen:
-        if (record.info["unit"], record.info["source_digest"]) == wanted:
-            mapped_by = record.info["mapped_by"]
-            return Revision(design=design, netlist=record.netlist, mapped_by=mapped_by)
-    return Revision(design=design, netlist=synthesise(design), mapped_by=f"Yosys {yosys_version()}")
+    netlist, mapped_by = _frozen_or_mapped(design, frozen)
+    return Revision(
+        netlist=netlist,
+        family=design.family,
+        parameters=design.parameters,
+        clock=design.clock,
+        source_digest=design.source_digest(),
+        mapped_by=mapped_by,
+    )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
-from stuckat.gates.bits import Bits, Words, to_words
+from stuckat.gates.bits import WORDS, Bits, Words, to_words
 from stuckat.gates.engine import Engine, Responses
 from stuckat.gates.faults import Fault
 from stuckat.gates.netlist import Netlist
@@ -118,7 +118,7 @@ class _ReadOut(Severity):
     def errors_in(self, responses: Responses) -> Floats:
         block, worst = responses.block, super().errors_in(responses)
         # A clocked unit's faults each have a group of their own, and are always active.
-        faulty = responses.flips ^ responses.golden
+        faulty = responses.flips.reshape(len(worst), -1, WORDS) ^ responses.golden
         for pause in self._pauses:
             if block.start <= pause.start and pause.stop <= block.start + block.vectors:
                 lanes = np.array(pause) - block.start
@@ -132,7 +132,8 @@ class _ReadOut(Severity):
 def severity_for(engine: Engine, stimulus: Stimulus, seed: int) -> Severity:
     """Choose the measure that fits a unit's ports."""
     netlist = engine.netlist
-    if netlist.ports_with("addend") and not netlist.flip_flops:
+    sums = [port.format for port in netlist.ports_with("addend")]
+    if sums and not netlist.flip_flops and sums == [netlist.result_format.name]:
         return _FedBack(engine, stimulus, seed)
     if netlist.ports_with("valid") and netlist.flip_flops:
         return _ReadOut(netlist, stimulus)

@@ -3,23 +3,15 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stuckat.core.errors import OptionError
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import random_words
-from stuckat.core.trace import DEPTH, TILE, Tiles, Trace, is_trace, read_trace
-from stuckat.extractor.operands import Floats, Operands, batches_of, gaussian_tiles, scaled
-from stuckat.gates.bits import Bits, from_words
+from stuckat.core.trace import DEPTH, TILE
+from stuckat.extractor.operands import Floats, Operands
 from stuckat.gates.netlist import Netlist
-from stuckat.gates.stimulus import Stimulus
-from stuckat.gates.units import Design
-from stuckat.gates.vector_csv import read_chunks
-
-BUNDLED_TRACE = Path(__file__).resolve().parent / "gpt2.trace.arrow"
 
 # For each input port, its values: floats, (vectors, numbers) or (vectors,), or plain integers.
 Values = Mapping[str, ArrayLike]
@@ -30,9 +22,10 @@ def _dot_products(netlist: Netlist, batches: Iterable[Operands], seed: int) -> I
     a_ports, b_ports = netlist.ports_with("a"), netlist.ports_with("b")
     block = len(a_ports)
     for batch in batches:
-        tile = np.arange(len(batch.length))
-        row, column = np.divmod((tile + batch.turn) % TILE**2, TILE)
-        a, b = batch.a[tile, row], batch.b[tile, column]
+        tile, side = np.arange(len(batch.length)), batch.a.shape[1]
+        row, column = np.divmod((tile + batch.turn) % side**2, side)
+        padding = ((0, 0), (0, -DEPTH % block))
+        a, b = np.pad(batch.a[tile, row], padding), np.pad(batch.b[tile, column], padding)
         with np.errstate(invalid="ignore"):
             steps = np.hstack([batch.c[tile, row, column, np.newaxis], a * b])
             sums = np.cumsum(steps, axis=1)[:, :DEPTH:block]
@@ -122,83 +115,37 @@ def _register_traffic(netlist: Netlist, batches: Iterable[Operands], seed: int) 
         }
 
 
+def _plain_numbers(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
+    """A user's floating-point inputs take the operands in turn."""
+    names = [port.name for port in netlist.operands if port.format in FORMATS]
+    rows = _numbers(batches, len(names))
+    while chunk := list(itertools.islice(rows, 1024)):
+        yield dict(zip(names, np.transpose(chunk), strict=True))
+
+
 @dataclass(frozen=True, slots=True)
-class _Workload:
+class Workload:
     drive: Callable[[Netlist, Iterable[Operands], int], Iterator[Values]]
-    vectors: int  # by default
+    vectors: int | None  # by default
     turns: int = 1  # how many times a trace can be gone through without repeating a vector
+    tile_side: int = 1  # how many of a tile's rows and columns one turn uses
 
 
 _WORKLOADS = {
-    "fma": _Workload(_dot_products, 32_768, turns=TILE**2),
-    "tensor": _Workload(_dot_products, 4_096, turns=TILE**2),
-    "systolic": _Workload(_array_tiles, 8_192),
-    "cache": _Workload(_cached_blocks, 8_192, turns=TILE),
-    "regfile": _Workload(_register_traffic, 8_192, turns=TILE),
+    "fma": Workload(_dot_products, 32_768, turns=TILE**2),
+    "tensor": Workload(_dot_products, 4_096, turns=TILE**2),
+    "systolic": Workload(_array_tiles, 8_192, tile_side=TILE),
+    "cache": Workload(_cached_blocks, 8_192, turns=TILE),
+    "regfile": Workload(_register_traffic, 8_192, turns=TILE),
 }
 
 
-def _encode(netlist: Netlist, values: Values) -> Bits:
-    columns = []
-    for port in netlist.inputs:
-        given = np.asarray(values[port.name])
-        if port.format is None:
-            columns.append(from_words(given.astype(np.uint64), port.width))
-        else:
-            fmt = FORMATS[port.format]
-            columns.append(from_words(fmt.encode(given.ravel()), fmt.width).reshape(-1, port.width))
-    return np.hstack(columns)
-
-
-def _drive(
-    design: Design, netlist: Netlist, turns: Iterable[Iterable[Tiles]], seed: int
-) -> Iterator[Bits]:
-    formats = FORMATS[design.format], netlist.result_format
-    batches = (scaled(each, *formats, turn) for turn, tiles in enumerate(turns) for each in tiles)
-    return (
-        _encode(netlist, each) for each in _WORKLOADS[design.family].drive(netlist, batches, seed)
-    )
-
-
-def _first(chunks: Iterable[Bits], vectors: int) -> Iterator[Bits]:
-    for chunk in chunks:
-        yield chunk[:vectors]
-        vectors -= len(chunk)
-        if vectors <= 0:
-            return
-
-
-def _describe(path: Path, trace: Trace) -> str:
-    about = f": {trace.description}" if trace.description else ""
-    return f"trace {path.name} ({trace.digest[:12]}){about}"
-
-
-def make_stimulus(
-    design: Design,
-    netlist: Netlist,
-    *,
-    file: Path | None = None,
-    vectors: int | None = None,
-    seed: int = 0,
-) -> Stimulus:
-    """Give a unit's stimulus: from a CSV file or a trace, or else `vectors` random ones, or else
-    from the bundled trace. With a file, `vectors` takes its first so many."""
-    workload = _WORKLOADS[design.family]
-    if file is None and vectors is not None:
-        origin = f"Gaussian operands, seed {seed}"
-        chunks = _first(_drive(design, netlist, [gaussian_tiles(seed)], seed), vectors)
-    elif file is not None and not is_trace(file):
-        origin, chunks = f"file {file.name}", read_chunks(file, netlist)
-        chunks = _first(chunks, vectors) if vectors else chunks
-    else:
-        trace = read_trace(file or BUNDLED_TRACE)
-        origin = _describe(file or BUNDLED_TRACE, trace)
-        turns = (batches_of(trace.tiles) for _ in range(workload.turns))
-        chunks = _first(_drive(design, netlist, turns, seed), vectors or workload.vectors)
-    stimulus = Stimulus(chunks, width=netlist.input_bits, origin=origin)
-    if vectors is not None and stimulus.vectors < vectors:
-        raise OptionError(
-            f"{file} gives {design.name} only {stimulus.vectors:,} vectors, not {vectors:,}; "
-            "ask for fewer, or record more"
-        )
-    return stimulus
+def workload_for(family: str, netlist: Netlist) -> Workload | None:
+    """A user's design goes by its ports, and has no workload if none is floating-point."""
+    if family in _WORKLOADS:
+        return _WORKLOADS[family]
+    if products := len(netlist.ports_with("a")):
+        return _WORKLOADS["fma" if products == 1 else "tensor"]
+    if any(port.format in FORMATS for port in netlist.inputs):
+        return Workload(_plain_numbers, None, turns=TILE)
+    return None

@@ -32,22 +32,9 @@ def from_planes(planes: Words, vectors: int = BLOCK) -> Bits:
     return np.unpackbits(planes.view(np.uint8), axis=1, count=vectors, bitorder="little").T
 
 
-def broadcast(bits: Bits) -> Words:
-    """Give (vectors, width, WORDS) planes, each of which holds one bit in all of its lanes."""
-    return np.repeat((-bits.astype(np.int64)).view(np.uint64)[..., np.newaxis], WORDS, axis=-1)
-
-
-def transpose_words(words: Words) -> Words:
-    """Transpose 64 x 64 bit matrices: bit `j` of `words[i]` becomes bit `i` of result `[j]`."""
-    result = words.copy()
-    for shift in (32, 16, 8, 4, 2, 1):
-        # Swap the off-diagonal quarters of every square of side 2 * shift.
-        low_halves = np.uint64((2**64 - 1) // (2**shift + 1))
-        upper, lower = np.moveaxis(result.reshape(32 // shift, 2, shift, -1), 1, 0)
-        swapped = ((upper >> np.uint64(shift)) ^ lower) & low_halves
-        lower ^= swapped
-        upper ^= swapped << np.uint64(shift)
-    return result
+def broadcast(bits: Bits, words: int) -> Words:
+    """Give (vectors, width, words) planes, each of which holds one bit in all of its lanes."""
+    return np.repeat((-bits.astype(np.int64)).view(np.uint64)[..., np.newaxis], words, axis=-1)
 
 
 def to_bytes(bits: Bits, size: int | None = None) -> NDArray[np.uint8]:

@@ -2,125 +2,175 @@
 
 Between a fault and the next fan-out stem there is only one path, so the fault either inverts that
 stem or does nothing. A program therefore inverts each stem once, and recomputes only the gates
-after it (its cone). Each fault then costs just its short path, which says when the stem inverts.
+after it (its cone). Each fault then costs a step or two, which say when it inverts its stem.
 
-Rows: | fault-free nets | a cone's nets | 2 of scratch | flips: stems x outputs | active: faults |
+Rows: | fault-free nets | a cone's nets | active: faults | flips | paths to a stem |
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.gates import machine
+from stuckat.gates.bits import ALL_LANES
 from stuckat.gates.engine import Responses
 from stuckat.gates.faults import OUTPUT, STEM, Fault
 from stuckat.gates.machine import Machine, Program, Step, as_program, gate_steps
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.tracing import WITH_INVERSIONS, Graph, Scratch, trace_cones
 
-_STEMS_PER_BATCH = 64  # a stem is one bit of a word in `_cones`
+# A batch reruns the fault-free netlist for each block, so it is as large as memory allows.
+_STEPS_PER_BATCH = 1 << 22
+_ROWS_PER_BATCH = 1 << 14
+_RESPONSE_BITS_PER_BATCH = 1 << 21  # faults x outputs, which sizes what is tallied
+_NEIGHBOURS = 8  # stems that stay together, since their cones read the same nets
+
+# A change on one pin passes where this holds of each other pin.
+_PASSES = {"and": machine.AND, "nand": machine.AND, "or": machine.AND_NOT, "nor": machine.AND_NOT}
+
+Numbers = NDArray[np.int64]
+
+
+def _firsts(sizes: Iterable[int]) -> Numbers:
+    return np.array([0, *itertools.accumulate(sizes)], np.int64)
 
 
 class ConeSimulator:
-    def __init__(self, netlist: Netlist, reused_rows: NDArray[np.int32]) -> None:
+    def __init__(self, netlist: Netlist, cone_rows: int) -> None:
         self._netlist = netlist
-        self._outputs = np.array(netlist.output_nets, dtype=np.int32)
-        self._cone_rows = reused_rows + len(netlist)
-        self._scratch = int(self._cone_rows.max()) + 1
+        self._first_active = len(netlist) + cone_rows
         gates = enumerate(zip(netlist.kinds, netlist.fanin, strict=True))
-        self._golden = as_program(
-            [s for n, (kind, pins) in gates for s in gate_steps(kind, n, pins)]
+        steps = [gate_steps(kind, net, pins) for net, (kind, pins) in gates]
+        self._graph: Graph[NDArray[np.integer]] = Graph(
+            first_step=_firsts(map(len, steps)).astype(np.int32),
+            steps=as_program(list(itertools.chain.from_iterable(steps))),
+            first_reader=_firsts(map(len, netlist.readers)).astype(np.int32),
+            readers=np.array([gate for each in netlist.readers for gate, _ in each], np.int32),
+            fanout=np.array(netlist.fanout, np.int32),
+            outputs=np.array(netlist.output_nets, np.int32),
+            with_inversions=WITH_INVERSIONS,
         )
         self._stem_of = list(range(len(netlist)))
         for net in reversed(range(len(netlist))):
             if netlist.fanout[net] == 1 and netlist.readers[net]:
                 self._stem_of[net] = self._stem_of[netlist.readers[net][0][0]]
+        # Each stem's steps and flips, once traced. A branch into an output is a stem of its own,
+        # numbered past the nets.
+        self._sizes = np.full((len(netlist) + len(netlist.output_nets), 2), -1, np.int64)
+        self._sizes[len(netlist) :] = 0, 1
 
-    def _stem(self, fault: Fault) -> int:
-        """A branch into output bit `b` is a stem of its own, numbered past the nets."""
-        if fault.pin == OUTPUT:
-            return len(self._netlist) + fault.gate
-        return self._stem_of[fault.gate]
+    def _by_stem(self, faults: Sequence[Fault]) -> dict[int, list[Fault]]:
+        groups = defaultdict(list)
+        for fault in faults:
+            on_output = fault.pin == OUTPUT
+            stem = len(self._netlist) + fault.gate if on_output else self._stem_of[fault.gate]
+            groups[stem].append(fault)
+        return dict(sorted(groups.items()))
 
-    def batches(self, faults: Sequence[Fault]) -> list[list[Fault]]:
-        groups = [
-            list(group)
-            for _, group in itertools.groupby(sorted(faults, key=self._stem), self._stem)
-        ]
-        return [
-            list(itertools.chain(*groups[start : start + _STEMS_PER_BATCH]))
-            for start in range(0, len(groups), _STEMS_PER_BATCH)
-        ]
-
-    def _cones(self, stems: Sequence[int]) -> NDArray[np.uint64]:
-        """For each net, set bit `k` if it is `stems[k]` or comes after it."""
-        netlist = self._netlist
-        reach = [0] * (len(netlist) + len(self._outputs))
-        for bit, stem in enumerate(stems):
-            reach[stem] = 1 << bit
-        for gate in range(min(stems), len(netlist)):
-            for net in netlist.fanin[gate]:
-                reach[gate] |= reach[net]
-        return np.array(reach[: len(netlist)], dtype=np.uint64)
-
-    def _flip_stem(self, stem: int, in_cone: NDArray[np.bool_], first_flip: int) -> Program:
-        """Steps that leave, from row `first_flip` on, the outputs that inverting a stem changes."""
-        if stem >= len(self._netlist):
-            row = first_flip + stem - len(self._netlist)
-            return as_program([(row, row, row, machine.ONE)])
-        rows = np.where(in_cone, self._cone_rows, np.arange(len(in_cone), dtype=np.int32))
-        targets = self._golden[:, 0]
-        cone = self._golden[in_cone[targets] & (targets != stem)]
-        cone[:, :3] = rows[cone[:, :3]]
-        bits = np.flatnonzero(in_cone[self._outputs])  # the other outputs' rows stay 0
-        nets = self._outputs[bits]
-        compare = np.stack(
-            [first_flip + bits, rows[nets], nets, np.full_like(bits, machine.XOR)], 1
+    def _trace(self, stems: Numbers, first_flip: int | None = None) -> tuple[Program, Numbers]:
+        """Measure the stems' cones. With `first_flip`, give their program and each flip's bit."""
+        nets, writing = len(self._netlist), first_flip is not None
+        steps, flips = self._sizes[stems].sum(axis=0) if writing else (1, 1)
+        program, bit_of = np.empty((steps, 4), np.int32), np.empty(flips, np.int64)
+        scratch = Scratch(
+            place=2 * np.arange(nets, dtype=np.int32),
+            pending=np.zeros(nets // 64 + 1, np.uint64),
+            holds=np.zeros(self._first_active, np.int32),
+            free=np.zeros(self._first_active, np.int32),
+            cone=np.zeros(nets, np.int32),
         )
-        invert = as_program([(int(rows[stem]), stem, stem, machine.NOT)])
-        return np.concatenate([invert, cone, compare], dtype=np.int32)
+        sizes = np.empty((len(stems), 2), np.int64)
+        trace_cones(
+            *(self._graph, scratch, nets, len(self._graph.outputs), stems, len(stems), sizes),
+            *(writing, program, first_flip or 0, bit_of),
+        )
+        self._sizes[stems] = sizes
+        return program, bit_of
 
-    def _activate(self, fault: Fault, target: int) -> list[Step]:
-        """Steps that leave, in row `target`, the vectors for which a fault inverts its stem."""
-        netlist = self._netlist
-        here, spare = self._scratch, self._scratch + 1
-        steps = [(here, here, here, machine.ONE if fault.stuck_at else machine.ZERO)]
-        if fault.pin == OUTPUT:
-            return [*steps, (target, here, netlist.output_nets[fault.gate], machine.XOR)]
-        gate, pin = fault.gate, fault.pin
-        while True:
-            if pin != STEM:
-                pins = list(netlist.fanin[gate])
-                pins[pin] = here
-                steps += gate_steps(netlist.kinds[gate], spare, pins)
-                here, spare = spare, here
-            if self._stem_of[gate] == gate:
-                return [*steps, (target, here, gate, machine.XOR)]
-            gate, pin = netlist.readers[gate][0]
+    def _measure(self, stems: Numbers) -> Numbers:
+        self._trace(stems[self._sizes[stems, 0] < 0])
+        return self._sizes[stems]
+
+    def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
+        """Deal stems out in turn, to a multiple of `jobs` batches, which then cost the same."""
+        groups = self._by_stem(faults)
+        steps, flips = self._measure(np.array(list(groups), np.int64)).sum(axis=0)
+        needed = max(
+            steps / _STEPS_PER_BATCH,
+            (flips + len(faults)) / _ROWS_PER_BATCH,
+            len(faults) * len(self._graph.outputs) / _RESPONSE_BITS_PER_BATCH,
+        )
+        batches: list[list[Fault]] = [[] for _ in range(jobs * int(np.ceil(needed / jobs)))]
+        together = _NEIGHBOURS if len(groups) > _NEIGHBOURS**2 * len(batches) else 1
+        for index, group in enumerate(groups.values()):
+            # There and back, since cones shrink towards the outputs.
+            turn = index // together % (2 * len(batches))
+            batches[min(turn, 2 * len(batches) - 1 - turn)] += group
+        return [batch for batch in batches if batch]
+
+    def _activate(self, faults: Sequence[Fault], first_target: int, ones: int) -> list[Step]:
+        """Steps that leave, in a row for each of one stem's faults, where it inverts that stem.
+
+        Row `ones` is all 1, and the rows after it are free.
+        """
+        netlist, spare = self._netlist, itertools.count(ones + 1)
+        steps: list[Step] = []
+        seen: dict[tuple[int, int], int] = {}  # rows that mark where a site's change gets through
+
+        def path_from(gate: int, pin: int) -> int:
+            path = []
+            while (gate, pin) not in seen and (pin != STEM or self._stem_of[gate] != gate):
+                path.append((gate, pin))
+                gate, pin = netlist.readers[gate][0] if pin == STEM else (gate, STEM)
+            row = seen.get((gate, pin), ones)
+            for gate, pin in reversed(path):
+                if pin != STEM and (truth := _PASSES.get(netlist.kinds[gate])):
+                    target = next(spare)
+                    for other, net in enumerate(netlist.fanin[gate]):
+                        if other != pin:
+                            steps.append((target, row, net, truth))
+                            row = target
+                seen[gate, pin] = row
+            return row
+
+        for target, (gate, pin, stuck_at) in enumerate(faults, start=first_target):
+            if pin == OUTPUT:
+                net, row = netlist.output_nets[gate], ones
+            else:
+                net, row = gate if pin == STEM else netlist.fanin[gate][pin], path_from(gate, pin)
+            steps.append((target, row, net, machine.AND_NOT if stuck_at else machine.AND))
+        return steps
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
-        stems, group_of = np.unique([self._stem(fault) for fault in batch], return_inverse=True)
-        assert len(stems) <= _STEMS_PER_BATCH
-        width = len(self._outputs)
-        first_flip = self._scratch + 2
-        first_active = first_flip + len(stems) * width
-        cones = self._cones(stems.tolist())
-        parts = [self._golden]
-        for index, stem in enumerate(stems.tolist()):
-            in_cone = (cones >> np.uint64(index) & np.uint64(1)).astype(np.bool_)
-            parts.append(self._flip_stem(stem, in_cone, first_flip + index * width))
-        rows = enumerate(batch, start=first_active)
-        parts.append(as_program([s for row, fault in rows for s in self._activate(fault, row)]))
-        simulator = Machine(
-            np.concatenate(parts), first_active + len(batch), self._outputs.tolist()
-        )
+        groups, nets = self._by_stem(batch), len(self._netlist)
+        assert list(itertools.chain.from_iterable(groups.values())) == list(batch)
+        stems = np.array(list(groups), np.int64)
+        first_fault = _firsts(map(len, groups.values()))
+        first_flip = _firsts(self._measure(stems)[:, 1].tolist())
+        active = slice(self._first_active, self._first_active + len(batch))
+        flips = slice(active.stop, active.stop + int(first_flip[-1]))
+        cones, bit_of = self._trace(stems[stems < nets], flips.start)
+        activation = [
+            step
+            for group, first in zip(groups.values(), first_fault.tolist(), strict=False)
+            for step in self._activate(group, active.start + first, flips.stop)
+        ]
+        program = np.concatenate([self._graph.steps, cones, as_program(activation)])
+        rows = max(flips.stop, int(program[:, 0].max())) + 1
+        simulator = Machine(program, rows, self._netlist.output_nets)
+        simulator.memory[flips.start : flips.stop + 1] = ALL_LANES  # so outputs' own stems flip
+        bit_of = np.concatenate([bit_of, stems[stems >= nets] - nets])
         for block in stimulus.blocks():
             yield Responses(
                 block=block,
                 golden=simulator.run(block.planes[np.newaxis])[0],
-                flips=simulator.memory[first_flip:first_active].reshape(len(stems), width, -1),
-                active=simulator.memory[first_active:],
-                group_of=group_of.astype(np.int64),
+                first_flip=first_flip,
+                flips=simulator.memory[flips],
+                bit_of=bit_of,
+                first_fault=first_fault,
+                active=simulator.memory[active],
             )

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.bits import Bits, Words
+from stuckat.gates.bits import ALL_LANES, WORDS, Bits, Words
 from stuckat.gates.faults import Fault
 from stuckat.gates.netlist import Netlist, Port
 from stuckat.gates.stimulus import Block, Stimulus
@@ -17,15 +17,33 @@ from stuckat.gates.stimulus import Block, Stimulus
 class Responses:
     """What a batch of faults does to one block of vectors.
 
-    Fault `f` flips the output bits `flips[group_of[f]] & active[f]`. Lanes past the block's last
-    vector hold anything. The arrays may be overwritten when the next block is simulated.
+    Faults come in groups. Group `g` has the faults from `first_fault[g]` up to the next group's,
+    and likewise the rows of `flips` from `first_flip[g]`. For each of those rows, whose bits
+    ascend, its fault `f` changes output bit `bit_of[r]` in the lanes `flips[r] & active[f]`. Lanes
+    past the block's last vector hold anything. The next block may overwrite the arrays.
     """
 
     block: Block
     golden: Words  # (output bits, WORDS)
-    flips: Words  # (groups, output bits, WORDS)
+    first_flip: NDArray[np.int64]  # (groups + 1,)
+    flips: Words  # (rows, WORDS)
+    bit_of: NDArray[np.int64]  # (rows,)
+    first_fault: NDArray[np.int64]  # (groups + 1,)
     active: Words  # (faults, WORDS)
-    group_of: NDArray[np.int64]  # (faults,), never decreasing
+
+    @classmethod
+    def of_each(cls, block: Block, golden: Words, flips: Words) -> Self:
+        """Put each fault in a group of its own; `flips` is (faults, output bits, WORDS)."""
+        faults, width, _ = flips.shape
+        return cls(
+            block=block,
+            golden=golden,
+            first_flip=width * np.arange(faults + 1),
+            flips=flips.reshape(-1, WORDS),
+            bit_of=np.tile(np.arange(width), faults),
+            first_fault=np.arange(faults + 1),
+            active=np.full((faults, WORDS), ALL_LANES),
+        )
 
 
 class Engine(Protocol):
@@ -41,16 +59,16 @@ class Engine(Protocol):
         chunk, and outputs are read just before the rising edge.
         """
 
-    def batches(self, faults: Sequence[Fault]) -> list[list[Fault]]:
-        """Split faults into the batches that `responses` takes, in any order."""
+    def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
+        """Split faults into the batches that `responses` takes, to keep `jobs` cores busy."""
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
         """Simulate every vector under every fault of a batch, block by block."""
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
-        """Run chains in which each step's outputs are the next step's `feedback` input.
+        """Run chains in which each step's result is the next step's `feedback` input.
 
         Only for a netlist without a clock.
         `vectors` is (steps, chains, input bits), for at most 64 chains; its `feedback` columns
-        are ignored, and start at 0. Returns the last outputs, (faults, chains, output bits).
+        are ignored, and start at 0. Returns the last results, (faults, chains, result bits).
         """

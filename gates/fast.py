@@ -18,7 +18,6 @@ from stuckat.gates.bits import (
     from_planes,
     to_planes,
     to_words,
-    transpose_words,
 )
 from stuckat.gates.cones import ConeSimulator
 from stuckat.gates.engine import Responses
@@ -27,8 +26,15 @@ from stuckat.gates.lanes import LaneSimulator
 from stuckat.gates.machine import new_rows, reuse_rows
 from stuckat.gates.netlist import Netlist, Port
 from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.transpose import transpose_words
 
-_FAULTS_PER_CLOCKED_BATCH = BLOCK - 1  # the last lane stays fault-free
+# A clocked batch is one of these wide, and its last lane stays fault-free.
+_CLOCKED_WORDS = (8, 16, 32)
+_CLOCKED_FLIPS = 1 << 20  # planes, in which a batch keeps a block's responses
+
+
+def _words_for(faults: float) -> int:
+    return next((words for words in _CLOCKED_WORDS if faults < 64 * words), _CLOCKED_WORDS[-1])
 
 
 class FastEngine:
@@ -43,13 +49,14 @@ class FastEngine:
 
     @functools.cached_property
     def _cones(self) -> ConeSimulator:
-        return ConeSimulator(self.netlist, self._reused_rows)
+        return ConeSimulator(self.netlist, int(self._reused_rows.max()) + 1)
 
     def simulate(self, chunks: Iterable[Bits], fault: Fault | None = None) -> Iterator[Bits]:
-        machine = self._lanes.machine([fault], np.full((1, WORDS), ALL_LANES))
+        words = _CLOCKED_WORDS[0] if self.netlist.flip_flops else WORDS
+        machine = self._lanes.machine([fault], np.full((1, words), ALL_LANES))
 
         def cycles(bits: Bits) -> Bits:
-            return (machine.run(broadcast(bits))[..., 0] & np.uint64(1)).astype(np.uint8)
+            return (machine.run(broadcast(bits, words))[..., 0] & np.uint64(1)).astype(np.uint8)
 
         def vectors(bits: Bits) -> Bits:
             return from_planes(machine.run(to_planes(bits)[np.newaxis])[0], len(bits))
@@ -58,10 +65,12 @@ class FastEngine:
         for chunk in chunks:
             yield np.concatenate([run(chunk[at : at + size]) for at in range(0, len(chunk), size)])
 
-    def batches(self, faults: Sequence[Fault]) -> list[list[Fault]]:
+    def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
         if not self.netlist.flip_flops:
-            return self._cones.batches(faults)
-        size = _FAULTS_PER_CLOCKED_BATCH
+            return self._cones.batches(faults, jobs)
+        # A wider batch costs less for each fault, but a narrower one may be needed to fill a core.
+        room = min(len(faults) / jobs, _CLOCKED_FLIPS / len(self.netlist.output_nets) / 2)
+        size = 64 * _words_for(room) - 1
         return [list(faults[start : start + size]) for start in range(0, len(faults), size)]
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
@@ -70,25 +79,20 @@ class FastEngine:
         return self._cones.responses(batch, stimulus)
 
     def _clocked_responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
-        machine = self._lanes.machine(batch, to_planes(np.eye(len(batch), dtype=np.uint8)))
-        width = len(self.netlist.output_nets)
-        outputs = new_rows(64, width)  # (cycles, output bits, lanes)
-        by_lane = new_rows(BLOCK, width)  # (lanes, output bits, cycles)
+        words, width = _words_for(len(batch)), len(self.netlist.output_nets)
+        masks = to_planes(np.eye(len(batch), dtype=np.uint8))[:, :words]
+        machine = self._lanes.machine(batch, masks)
+        outputs = new_rows(64, width, words=words)  # (cycles, output bits, lanes)
+        by_lane = new_rows(words, 64, width)  # (lanes, output bits, cycles)
         for block in stimulus.blocks():
             bits = from_planes(block.planes)
             for word in range(-(-block.vectors // 64)):
-                machine.run(broadcast(bits[64 * word : 64 * (word + 1)]), outputs)
-                turned = transpose_words(outputs).transpose(2, 0, 1)
-                by_lane[..., word] = turned.reshape(BLOCK, width)
-            golden = by_lane[-1].copy()
+                machine.run(broadcast(bits[64 * word : 64 * (word + 1)], words), outputs)
+                transpose_words(outputs.reshape(1, 64, -1))
+                by_lane[..., word] = outputs.transpose(2, 0, 1)
+            golden = by_lane[-1, -1].copy()
             by_lane ^= golden
-            yield Responses(
-                block=block,
-                golden=golden,
-                flips=by_lane[: len(batch)],
-                active=np.full((len(batch), WORDS), ALL_LANES),
-                group_of=np.arange(len(batch), dtype=np.int64),
-            )
+            yield Responses.of_each(block, golden, by_lane.reshape(-1, width, WORDS)[: len(batch)])
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
         # Each word of a plane holds every chain, under a fault of its own.
@@ -96,10 +100,15 @@ class FastEngine:
         inputs = new_rows(steps, width)
         inputs[:] = to_words(vectors.transpose(0, 2, 1).reshape(-1, chains)).reshape(steps, -1, 1)
         masks = np.eye(WORDS, dtype=np.uint64) * ALL_LANES
-        outputs = new_rows(steps, feedback.width)
+        outputs, result = (
+            new_rows(steps, len(self.netlist.output_nets)),
+            self.netlist.output_bits("result"),
+        )
         results = []
         for start in range(0, len(faults), WORDS):
             group = faults[start : start + WORDS]
             self._lanes.machine(group, masks[: len(group)], feedback.nets).run(inputs, outputs)
-            results.append(from_planes(outputs[-1]).reshape(WORDS, 64, -1)[: len(group), :chains])
+            results.append(
+                from_planes(outputs[-1, result]).reshape(WORDS, 64, -1)[: len(group), :chains]
+            )
         return np.concatenate(results)

@@ -73,8 +73,8 @@ class FaultList:
     """Both stuck values on every stem and branch of a netlist, collapsed by equivalence.
 
     Fault `2 * site + stuck_at` is on `gates[site]`, `pins[site]`. A class is represented by its
-    member nearest the outputs: `collapsed` numbers those faults, and `weights` gives their
-    classes' sizes.
+    member nearest the outputs: `collapsed` numbers those faults, `weights` gives their
+    classes' sizes, and `classes` gives each fault's index into both.
     """
 
     def __init__(self, netlist: Netlist) -> None:
@@ -91,6 +91,9 @@ class FaultList:
             [np.full(len(netlist), STEM), pin_number[is_branch], np.full(len(bits), OUTPUT)]
         )
 
+        on_outputs = np.array(netlist.output_nets)[bits]
+        self._nets = np.concatenate([np.arange(len(netlist)), pin_net[is_branch], on_outputs])
+
         # Stems come first, so a net's stem has the net's own number.
         pin_site = np.where(is_branch, len(netlist) + np.cumsum(is_branch) - 1, pin_net)
         pin_kind = np.array(netlist.kinds)[pin_gate]
@@ -102,7 +105,9 @@ class FaultList:
         while not np.array_equal(parent, parent[parent]):
             parent = parent[parent]
         self._representative = parent
-        self.collapsed, self.weights = np.unique(parent, return_counts=True)
+        self.collapsed, self.classes, self.weights = np.unique(
+            parent, return_inverse=True, return_counts=True
+        )
 
     def __len__(self) -> int:
         """Count all faults, before collapsing."""
@@ -117,9 +122,13 @@ class FaultList:
         sites = np.flatnonzero((self.gates == fault.gate) & (self.pins == fault.pin))
         return next(iter(self.faults(self._representative[2 * sites + fault.stuck_at])), None)
 
+    def nets(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Give the net whose stem or branch each fault is on."""
+        nets: NDArray[np.int64] = self._nets[numbers // 2]
+        return nets
+
     def stages(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """Index the netlist's stages: a stem lies in its driver's, and a branch in its reader's."""
-        gates, on_output = self.gates[numbers // 2], self.pins[numbers // 2] == OUTPUT
-        gates[on_output] = np.array(self._netlist.output_nets)[gates[on_output]]
+        gates = np.where(self.pins == OUTPUT, self._nets, self.gates)[numbers // 2]
         stages: NDArray[np.int64] = np.array(self._netlist.stage_of)[gates]
         return stages

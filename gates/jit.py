@@ -1,26 +1,21 @@
-"""Writing small kernels in Python syntax, and compiling them for this CPU with LLVM.
+"""Writing kernels in Python syntax. `compiler.py` turns them into machine code.
 
-A kernel computes with 64-bit integers and with vectors of eight of them. LLVM maps a vector to one
-512-bit register where the CPU has them, and to narrower ones elsewhere. `$STUCKAT_CPU` names
-another CPU to compile for, such as `haswell` or `generic`.
+A kernel computes with unsigned 64-bit words, and with vectors of them. LLVM spreads a vector over
+512-bit registers where the CPU has them, and over narrower ones elsewhere.
 """
 
-import ctypes
-import os
-import threading
-from collections.abc import Callable, Iterator
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-from llvmlite import binding, ir
-from numpy.typing import NDArray
+from llvmlite import ir
 
-VECTOR_WORDS = 8
-_WORD = ir.IntType(64)
+WORD = ir.IntType(64)
 _INT32 = ir.IntType(32)
-_VECTOR = ir.VectorType(_WORD, VECTOR_WORDS)
+_BYTES_AT_ONCE = 64
 
 Operand: TypeAlias = "Value | int"
 
@@ -39,9 +34,17 @@ def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
     return apply
 
 
+def _plain(value: Operand) -> Any:
+    return value.ir if isinstance(value, Value) else WORD(value)
+
+
+def _suffix(kind: Any) -> str:
+    return f"v{kind.count}{kind.element}" if isinstance(kind, ir.VectorType) else str(kind)
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
-    """An unsigned word, or a vector of them, that exists when the kernel runs."""
+    """A word, a vector of words or a condition, that exists when the kernel runs."""
 
     code: ir.IRBuilder
     ir: ir.Value
@@ -56,73 +59,100 @@ class Value:
     __rshift__ = _arithmetic("lshr")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
+    equals = _comparison("==")
+
+    def __invert__(self) -> "Value":
+        return Value(self.code, self.code.not_(self.ir))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is not known yet; use Flow.when or Value.choose")
 
     def like(self, other: Operand) -> Any:
         """Give `other` in LLVM's terms; a Python integer takes this value's type."""
         return other.ir if isinstance(other, Value) else self.ir.type(other)
 
+    def choose(self, if_true: Operand, if_false: Operand) -> "Value":
+        return Value(self.code, self.code.select(self.ir, _plain(if_true), _plain(if_false)))
+
     def _intrinsic(self, name: str, result: Any, *more: Any) -> "Value":
-        name += ".v8i64" if self.ir.type == _VECTOR else ".i64"
+        name = f"llvm.{name}.{_suffix(self.ir.type)}"
         arguments = [self.ir, *more]
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         module = self.code.module
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return Value(self.code, self.code.call(function, arguments))
 
-    def popcount(self) -> "Value":
-        return self._intrinsic("llvm.ctpop", self.ir.type)
-
     def trailing_zeros(self) -> "Value":
-        return self._intrinsic("llvm.cttz", self.ir.type, ir.IntType(1)(0))
+        return self._intrinsic("cttz", WORD, ir.IntType(1)(0))
 
     def total(self) -> "Value":
         """Add a vector's words, modulo 2**64."""
-        return self._intrinsic("llvm.vector.reduce.add", _WORD)
+        return self._intrinsic("vector.reduce.add", self.ir.type.element)
 
-    def broadcast(self) -> "Value":
+    def any(self) -> "Value":
+        """Tell whether a vector has a set bit."""
+        return self._intrinsic("vector.reduce.or", WORD) > 0
+
+    def ones(self) -> "Value":
+        """Count a vector's set bits. Bytes are counted and added first, which AVX2 does best."""
+        code, size = self.code, 8 * self.ir.type.count
+        as_bytes = Value(code, code.bitcast(self.ir, ir.VectorType(ir.IntType(8), size)))
+        counts = as_bytes._intrinsic("ctpop", as_bytes.ir.type).ir
+        indices = ir.VectorType(_INT32, _BYTES_AT_ONCE)
+        parts = (
+            code.shuffle_vector(counts, counts, indices(list(range(at, at + _BYTES_AT_ONCE))))
+            for at in range(0, size, _BYTES_AT_ONCE)
+        )
+        summed = functools.reduce(operator.add, (Value(code, part) for part in parts))
+        total = Value(code, code.zext(summed.ir, indices)).total()
+        return Value(code, code.zext(total.ir, WORD))
+
+    def nonzero_words(self) -> "Value":
+        """Give a word whose bit `i` says that word `i` of this vector is not 0."""
+        flags = self.code.bitcast((self > 0).ir, ir.IntType(self.ir.type.count))
+        return Value(self.code, self.code.zext(flags, WORD))
+
+    def broadcast(self, words: int) -> "Value":
         """Fill a vector with this word."""
-        single = self.code.insert_element(_VECTOR(ir.Undefined), self.ir, _INT32(0))
-        firsts = ir.VectorType(_INT32, VECTOR_WORDS)(0)
+        vector = ir.VectorType(WORD, words)
+        single = self.code.insert_element(vector(ir.Undefined), self.ir, _INT32(0))
+        firsts = ir.VectorType(_INT32, words)(0)
         return Value(self.code, self.code.shuffle_vector(single, single, firsts))
 
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """Flat, unchecked memory. Indices count elements."""
+    """Flat, unchecked memory. Narrow elements are widened as unsigned."""
 
     code: ir.IRBuilder
     pointer: ir.Value
 
     def _at(self, index: Operand) -> Any:
-        return self.code.gep(self.pointer, [index.ir if isinstance(index, Value) else _WORD(index)])
+        return self.code.gep(self.pointer, [_plain(index)])
 
     def __add__(self, offset: Operand) -> "Array":
         return Array(self.code, self._at(offset))
 
     def __getitem__(self, index: Operand) -> Value:
-        loaded = self.code.load(self._at(index))
-        return Value(self.code, loaded if loaded.type == _WORD else self.code.zext(loaded, _WORD))
+        loaded = self.code.load(self._at(index), align=1)
+        narrow = isinstance(loaded.type, ir.IntType)
+        return Value(self.code, self.code.zext(loaded, WORD) if narrow else loaded)
 
     def __setitem__(self, index: Operand, value: Operand) -> None:
-        self.code.store(value.ir if isinstance(value, Value) else _WORD(value), self._at(index))
+        kind = self.pointer.type.pointee
+        stored = value.ir if isinstance(value, Value) else kind(value)
+        if isinstance(kind, ir.IntType):
+            stored = self.code.trunc(stored, kind)
+        self.code.store(stored, self._at(index), align=1)
 
-    def as_int32(self) -> "Array":
-        """View the memory as non-negative 32-bit integers, for reading."""
-        return Array(self.code, self.code.bitcast(self.pointer, _INT32.as_pointer()))
+    def vectors(self, words: int) -> "Array":
+        """View words as vectors."""
+        kind = ir.VectorType(WORD, words).as_pointer()
+        return Array(self.code, self.code.bitcast(self.pointer, kind))
 
-    def _vector_pointers(self, words: int) -> list[Any]:
-        starts = range(0, words, VECTOR_WORDS)
-        return [self.code.bitcast(self._at(start), _VECTOR.as_pointer()) for start in starts]
-
-    def vectors(self, words: int) -> list[Value]:
-        """Load the first `words` words."""
-        pointers = self._vector_pointers(words)
-        return [Value(self.code, self.code.load(pointer, align=8)) for pointer in pointers]
-
-    def store(self, vectors: list[Value]) -> None:
-        pointers = self._vector_pointers(len(vectors) * VECTOR_WORDS)
-        for vector, pointer in zip(vectors, pointers, strict=True):
-            self.code.store(vector.ir, pointer, align=8)
+    def words(self) -> "Array":
+        """View vectors as words."""
+        return Array(self.code, self.code.bitcast(self.pointer, WORD.as_pointer()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,17 +161,31 @@ class Flow:
 
     code: ir.IRBuilder
 
-    def variable(self, initial: Operand) -> Array:
-        """Make a word that can change: an array of one element."""
-        entry = self.code.function.entry_basic_block
-        with self.code.goto_block(entry):
-            cell = Array(self.code, self.code.alloca(_WORD))
+    def word(self, number: int) -> Value:
+        return Value(self.code, WORD(number))
+
+    def variable(self, initial: Operand, words: int | None = None) -> Array:
+        """Make a word, or a vector of `words`, that can change: an array of one element."""
+        with self.code.goto_block(self.code.function.entry_basic_block):
+            cell = Array(self.code, self.code.alloca(ir.VectorType(WORD, words) if words else WORD))
         cell[0] = initial
         return cell
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
         branch: AbstractContextManager[object] = self.code.if_then(condition.ir)
         return branch
+
+    def cases(self, chooser: Value, values: Iterable[int]) -> Iterator[int]:
+        """Write the loop's body once for each value; the kernel runs the one that is chosen."""
+        after = self.code.append_basic_block()
+        switch = self.code.switch(chooser.ir, after)
+        for value in values:
+            body = self.code.append_basic_block()
+            switch.add_case(WORD(value), body)
+            self.code.position_at_end(body)
+            yield value
+            self.code.branch(after)
+        self.code.position_at_end(after)
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
@@ -155,70 +199,20 @@ class Flow:
         self.code.position_at_end(after)
 
     @contextmanager
-    def each(self, count: Operand) -> Iterator[Value]:
-        """Loop over 0, 1, ... `count` - 1."""
-        index, limit = self.variable(0), self.variable(count)
+    def each(self, stop: Operand, *, start: Operand = 0) -> Iterator[Value]:
+        index, limit = self.variable(start), self.variable(stop)
         with self.repeat_while(lambda: limit[0] > index[0]):
             yield index[0]
             index[0] += 1
 
+    def each_of(self, firsts: Array, index: Value) -> AbstractContextManager[Value]:
+        """Loop from `firsts[index]` up to `firsts[index + 1]`."""
+        return self.each(firsts[index + 1], start=firsts[index])
 
-def target_cpu() -> tuple[str, str]:
-    """Give the name and the features of the CPU that kernels are compiled for."""
-    if chosen := os.environ.get("STUCKAT_CPU"):
-        return chosen, ""
-    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-
-
-class Kernel:
-    """Decorates `body(flow, *parameters)`, where each parameter is a `Value` or an `Array`.
-
-    Call the result with integers and contiguous arrays. It compiles on first use, and runs
-    without the GIL.
-    """
-
-    _compiling = threading.Lock()
-
-    def __init__(self, body: Callable[..., None]) -> None:
-        self._body = body
-        self._types = [kind for kind in body.__annotations__.values() if kind in (Value, Array)]
-        self._function: Callable[..., None] | None = None
-
-    def __call__(self, *arguments: int | NDArray[Any]) -> None:
-        if self._function is None:
-            with self._compiling:
-                self._function = self._function or self._compile()
-        assert all(each.flags.c_contiguous for each in arguments if isinstance(each, np.ndarray))
-        self._function(
-            *(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments)
-        )
-
-    def _source(self) -> str:
-        module = ir.Module()
-        module.triple = binding.get_process_triple()
-        types = [_WORD if kind is Value else _WORD.as_pointer() for kind in self._types]
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), types), "kernel")
-        entry, start = function.append_basic_block(), function.append_basic_block()
-        ir.IRBuilder(entry).branch(start)  # the entry block holds only variables
-        code = ir.IRBuilder(start)
-        parameters = zip(self._types, function.args, strict=True)
-        self._body(Flow(code), *(kind(code, argument) for kind, argument in parameters))
-        code.ret_void()
-        return str(module)
-
-    def _compile(self) -> Callable[..., None]:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        cpu, features = target_cpu()
-        target = binding.Target.from_triple(binding.get_process_triple())
-        machine = target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-        module = binding.parse_assembly(self._source())
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        passes = binding.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
-        self._engine = binding.create_mcjit_compiler(module, machine)  # owns the machine code
-        self._engine.finalize_object()
-        types = [ctypes.c_uint64 if kind is Value else ctypes.c_void_p for kind in self._types]
-        return ctypes.CFUNCTYPE(None, *types)(self._engine.get_function_address("kernel"))
+    @contextmanager
+    def each_set_bit(self, word: Value) -> Iterator[Value]:
+        pending = self.variable(word)
+        with self.repeat_while(lambda: pending[0] > 0):
+            bit = pending[0].trailing_zeros()
+            pending[0] &= pending[0] - 1
+            yield bit

@@ -74,16 +74,15 @@ class LaneSimulator:
     ) -> Machine:
         """Build a machine whose pass is one clock cycle, with fault `k` in the lanes `masks[k]`.
 
-        The input bits in `feedback` take the previous pass's outputs, in order.
+        The input bits in `feedback` take the previous pass's result.
         """
         forces = defaultdict(list)
         for mask, fault in enumerate(faults, start=self._first_mask):
             if fault is not None:
                 forces[fault.gate, fault.pin].append((mask, fault.stuck_at))
-        loop = [
-            s for net, row in zip(feedback, self.output_rows, strict=False) for s in _copy(net, row)
-        ]
+        result = (self.output_rows[bit] for bit in self._netlist.output_bits("result"))
+        loop = [s for net, row in zip(feedback, result, strict=False) for s in _copy(net, row)]
         program = np.concatenate([as_program(loop), self._program(forces)])
-        built = Machine(program, self._first_mask + len(faults), self.output_rows)
+        built = Machine(program, self._first_mask + len(faults), self.output_rows, masks.shape[1])
         built.memory[self._first_mask :] = masks
         return built

@@ -2,16 +2,20 @@
 
 Its memory is an array of planes, called rows. A program is a table of steps, each
 `(target row, left row, right row, truth table)`, where bit `2 * left + right` of the truth table
-is the result. One branch-free step covers every two-input function, so the loop never mispredicts.
+is the result.
 """
 
+import functools
+import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.gates.bits import WORDS, Words
-from stuckat.gates.jit import Array, Flow, Kernel, Value
+from stuckat.gates.compiler import Kernel
+from stuckat.gates.jit import Array, Flow, Value
 from stuckat.gates.netlist import Netlist
 
 Step = tuple[int, int, int, int]
@@ -33,9 +37,6 @@ _OPERATIONS = {
     "xor": (XOR, 0),
     "xnor": (XOR, ONE),
 }
-_TRUTH_MASKS = np.array(
-    [[-(truth >> bit & 1) for bit in range(4)] for truth in range(16)], dtype=np.int64
-)
 
 
 def gate_steps(kind: str, target: int, pins: Sequence[int]) -> list[Step]:
@@ -78,18 +79,24 @@ def reuse_rows(netlist: Netlist) -> NDArray[np.int32]:
     return np.array(rows, dtype=np.int32)
 
 
-def new_rows(*shape: int) -> Words:
-    """Give zeroed planes, `(*shape, WORDS)`, that start on a cache line."""
-    size = int(np.prod(shape)) * WORDS
+def new_rows(*shape: int, words: int = WORDS) -> Words:
+    """Give zeroed planes, `(*shape, words)`, that start on a cache line."""
+    size = math.prod(shape) * words
     raw = np.zeros(size + 8, np.uint64)
     start = -raw.ctypes.data % 64 // 8
-    return raw[start : start + size].reshape(*shape, WORDS)
+    return raw[start : start + size].reshape(*shape, words)
+
+
+def _apply(truth: int, left: Value, right: Value) -> Value:
+    """Spell a truth table out, for LLVM to simplify."""
+    cases = (~left & ~right, ~left & right, left & ~right, left & right)
+    chosen = (case for bit, case in enumerate(cases) if truth >> bit & 1)
+    return functools.reduce(operator.or_, chosen, left & 0)
 
 
 @Kernel
 def _run(
     flow: Flow,
-    masks: Array,
     program: Array,
     steps: Value,
     memory: Array,
@@ -99,51 +106,49 @@ def _run(
     outputs: Array,
     output_rows: Array,
     output_count: Value,
+    *,
+    words: int,
 ) -> None:
+    rows = memory.vectors(words)
     with flow.each(passes) as turn:
         with flow.each(input_rows) as row:
-            (memory + row * WORDS).store(
-                (inputs + (turn * input_rows + row) * WORDS).vectors(WORDS)
-            )
+            rows[row] = inputs.vectors(words)[turn * input_rows + row]
         with flow.each(steps) as index:
-            target, left, right, truth = (program.as_int32()[index * 4 + at] for at in range(4))
-            t00, t01, t10, t11 = (masks[truth * 4 + bit].broadcast() for bit in range(4))
-            results = []
-            for a, b in zip(
-                (memory + left * WORDS).vectors(WORDS),
-                (memory + right * WORDS).vectors(WORDS),
-                strict=True,
-            ):
-                low, high = t00 ^ (b & (t00 ^ t01)), t10 ^ (b & (t10 ^ t11))
-                results.append(low ^ (a & (low ^ high)))
-            (memory + target * WORDS).store(results)
+            step = program + index * 4
+            target, left, right = ((memory + step[at] * words).vectors(8) for at in range(3))
+            for truth in flow.cases(step[3], range(16)):
+                for part in range(words // 8):
+                    target[part] = _apply(truth, left[part], right[part])
         with flow.each(output_count) as index:
-            source = memory + output_rows.as_int32()[index] * WORDS
-            (outputs + (turn * output_count + index) * WORDS).store(source.vectors(WORDS))
+            outputs.vectors(words)[turn * output_count + index] = rows[output_rows[index]]
 
 
 class Machine:
     """A program with its memory, for one thread. Rows keep their values between passes."""
 
-    def __init__(self, program: Program, rows: int, outputs: Sequence[int] = ()) -> None:
-        self.memory = new_rows(rows)
+    def __init__(
+        self, program: Program, rows: int, outputs: Sequence[int] = (), words: int = WORDS
+    ) -> None:
+        self.memory = new_rows(rows, words=words)
         self._program = np.ascontiguousarray(program, dtype=np.int32)
         self._outputs = np.array(outputs, dtype=np.int32)
         assert max(self._program[:, :3].max(initial=0), self._outputs.max(initial=0)) < rows
 
     def run(self, inputs: Words, outputs: Words | None = None) -> Words:
-        """For each of `inputs`, (passes, rows, WORDS): load the first rows, and run the program.
+        """For each of `inputs`, (passes, rows, words): load the first rows, and run the program.
 
-        Returns the output rows after each pass, (passes, outputs, WORDS), in `outputs` if given.
+        Returns the output rows after each pass, (passes, outputs, words), in `outputs` if given.
         """
-        passes, input_rows, _ = inputs.shape
+        passes, input_rows, words = inputs.shape
         if outputs is None:
-            outputs = new_rows(passes, len(self._outputs))
+            outputs = new_rows(passes, len(self._outputs), words=words)
         assert input_rows <= len(self.memory)
-        assert outputs.shape == (passes, len(self._outputs), WORDS)
+        assert words == self.memory.shape[1]
+        assert outputs.shape == (passes, len(self._outputs), words)
         _run(
-            *(_TRUTH_MASKS, self._program, len(self._program), self.memory),
+            *(self._program, len(self._program), self.memory),
             *(passes, inputs, input_rows),
             *(outputs, self._outputs, len(self._outputs)),
+            words=words,
         )
         return outputs

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from stuckat.core.errors import NetlistError
 from stuckat.core.files import digest
-from stuckat.core.formats import FORMATS, Format
+from stuckat.core.formats import Format, Integer, number_format
 
 # The least and the most pins that each kind of gate has.
 _MANY = 1 << 16
@@ -43,7 +43,7 @@ class Port:
     row            which row of the unit's grid the results come from
     reset, reset_n a reset, active high or low
     result         data: one number of `format`, or several side by side
-    data           any other output that must be right
+    data           any other output that must be right; one without a role may change harmlessly
     alarm          the unit reports an error
     """
 
@@ -137,8 +137,30 @@ class Netlist:
     def flip_flops(self) -> tuple[int, ...]:
         return tuple(net for net, kind in enumerate(self.kinds) if kind == "dff")
 
+    @functools.cached_property
+    def operands(self) -> list[Port]:
+        """Each number among the inputs, as a port of its own. Roles share a port evenly."""
+        numbers = []
+        for port in (port for port in self.inputs if port.format):
+            size, roles = number_format(str(port.format)).width, (port.role or "").split(",")
+            numbers += [
+                Port(
+                    name=f"{port.name}[{low + size - 1}:{low}]" if port.width > size else port.name,
+                    nets=port.nets[low : low + size],
+                    role=roles[low * len(roles) // port.width] or None,
+                    format=port.format,
+                )
+                for low in range(0, port.width, size)
+            ]
+        return numbers
+
+    @property
+    def operand_format(self) -> str | None:
+        return next((port.format for port in self.ports_with("a") + self.operands), None)
+
     def ports_with(self, role: str) -> list[Port]:
-        return [port for port in self.inputs + self.outputs if port.role == role]
+        plain = [port for port in self.inputs if not port.format]
+        return [port for port in (*self.operands, *plain, *self.outputs) if port.role == role]
 
     def output_bits(self, role: str) -> list[int]:
         """Number the bits of the outputs that have a role."""
@@ -146,16 +168,25 @@ class Netlist:
         return [bit for bit, each in enumerate(roles) if each == role]
 
     @functools.cached_property
-    def result_format(self) -> Format:
-        names = {port.format for port in self.ports_with("result")}
-        if len(names) != 1 or (name := names.pop()) not in FORMATS:
+    def result_numbers(self) -> Format | Integer | None:
+        """The results' format. Without one, all data bits together are the result."""
+        names = {str(port.format) for port in self.ports_with("result")}
+        if len(names) > 1:
             raise NetlistError(f"{self.unit}: its results must share one number format")
-        return FORMATS[name]
+        return number_format(names.pop()) if names else None
+
+    @property
+    def result_format(self) -> Format:
+        """The same, for a unit that is known to compute in floating point."""
+        assert isinstance(self.result_numbers, Format)
+        return self.result_numbers
 
     @functools.cached_property
     def result_words(self) -> list[list[int]]:
         """The output bits of each number in a result: the columns of the unit's grid."""
-        bits, width = self.output_bits("result"), self.result_format.width
+        if self.result_numbers is None:
+            return [self.output_bits("data")]
+        bits, width = self.output_bits("result"), self.result_numbers.width
         return [bits[start : start + width] for start in range(0, len(bits), width)]
 
     @property

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from stuckat.core.errors import OptionError
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
+from stuckat.signatures_db.masks import all_masks
 from stuckat.signatures_db.shape import Span
-from stuckat.signatures_db.signature import Signature, all_masks, record_of
+from stuckat.signatures_db.signature import Signature, record_of
 
 TILE_SIDE = 16
 
@@ -38,6 +39,11 @@ class Pattern:
     """A signature's errors, ready to be drawn from."""
 
     def __init__(self, signature: Signature, density: float | None) -> None:
+        if signature["result_format"] not in FORMATS:
+            raise OptionError(
+                f"{signature.id} has no floating-point result, so it cannot meet a tensor; "
+                "extract its design again, with a --format for its result"
+            )
         if signature["wrong"] == 0:
             raise OptionError(
                 f"{signature.id} is {signature['outcome']}: it never changed a result, so there "
@@ -47,10 +53,12 @@ class Pattern:
         self._density = signature["density"] if density is None else density
         self._masks, counts = all_masks(signature)
         self._cumulative = np.cumsum(counts) / counts.sum()
-        grid = record_of(signature).netlist.grid
+        info = record_of(signature).info
+        grid = info["grid_rows"], info["grid_columns"]
         sides = [max(TILE_SIDE, size) for size in grid]
-        if grid == (1, 1):  # a lone unit computes the tile's elements one after another
-            self._cover = np.ones(sides, np.bool_)
+        if grid[0] == 1:  # its lanes compute the tile's elements one after another
+            lanes = Span(**signature["shape_columns"]).cover(grid[1])
+            self._cover = np.tile(np.resize(lanes, sides[1]), (sides[0], 1))
         else:
             spans = (Span(**signature[f"shape_{axis}"]) for axis in ("rows", "columns"))
             self._cover = np.outer(*map(Span.cover, spans, sides))

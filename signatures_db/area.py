@@ -51,7 +51,7 @@ def area_of(record: UnitRecord) -> NDArray[np.float64]:
     Our storage is built from flip-flops and is tiny, so its gates would misprice it: its cells get
     an SRAM's share instead, and all else the rest.
     """
-    if not any(stage["name"].endswith("cells") for stage in record.info["stages"]):
+    if record.info["family"] not in ("cache", "regfile"):
         return sites_of(record) / int(record.info["faults"])
     faults = record.faults
     in_cells = int(faults["weight"].filter(pc.ends_with(faults["stage"], "cells")).to_numpy().sum())

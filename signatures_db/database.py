@@ -57,6 +57,10 @@ class Database:
         for record in self._records.values():  # most IDs are found without reading a netlist
             if identifier.startswith(record.name) and (found := _stored(record, identifier)):
                 return found
+            if identifier.startswith(record.name) and not record.has_netlist:
+                raise UnknownNameError(
+                    f"unknown signature {identifier!r}{_nearest(identifier, [record])}"
+                )
         record, fault = find_fault(self, identifier)
         chosen = fault_id(record.name, record.fault_list.representative(fault) or fault)
         reason = "it was not sampled (`stuckat extract --all` takes every fault)"
@@ -94,7 +98,7 @@ class Database:
         records = [record for record in records if unit in (None, record.info["unit"])]
         table = pa.concat_tables(record.signatures for record in records)
         weights = np.concatenate([_chances(record, area) for record in records])
-        eligible = pc.equal(table["outcome"], "silent").to_numpy()
+        eligible = pc.equal(table["outcome"], "silent").to_numpy() & (table["wrong"].to_numpy() > 0)
         if stage is not None:
             if stage not in (stages := table["stage"].unique().to_pylist()):
                 raise unknown_name("stage", stage, stages)

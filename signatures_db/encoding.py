@@ -1,6 +1,5 @@
 """Netlists and stimuli as Arrow tables, and back."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stuckat.gates.bits import Bits, from_bytes, split_ports, to_bytes
+from stuckat.gates.bits import BLOCK, Bits, from_bytes
 from stuckat.gates.netlist import Netlist, Port, Stage
 from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.transpose import packed_of
 from stuckat.signatures_db import schema
 
-_BLOCKS_PER_BATCH = 16
-_INTEGERS = (pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64())
+_BITS_PER_BATCH = 1 << 22
+_INTEGERS = (pa.bool_(), pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64())
 
 
 def describe_netlist(netlist: Netlist) -> dict[str, Any]:
@@ -30,6 +30,8 @@ def describe_netlist(netlist: Netlist) -> dict[str, Any]:
     return {
         "unit": netlist.unit,
         "revision": netlist.revision,
+        "format": netlist.operand_format,
+        "result_format": netlist.result_numbers and netlist.result_numbers.name,
         "netlist_digest": netlist.digest,
         "gates": netlist.gate_count,
         "flip_flops": len(netlist.flip_flops),
@@ -48,7 +50,7 @@ def gates_table(netlist: Netlist) -> pa.Table:
     back = [[gate - net for net in nets] for gate, nets in enumerate(netlist.fanin)]
     first, second = ([pins[pin] if pin < len(pins) else None for pins in back] for pin in (0, 1))
     columns = [netlist.kinds, netlist.stage_of, first, second, [pins[2:] for pins in back]]
-    return pa.table(columns, schema=schema.GATES)
+    return pa.table([*columns, netlist.names or [None] * len(netlist)], schema=schema.GATES)
 
 
 def read_ports(stored: Iterable[Mapping[str, Any]]) -> tuple[Port, ...]:
@@ -59,7 +61,8 @@ def read_ports(stored: Iterable[Mapping[str, Any]]) -> tuple[Port, ...]:
 
 
 def read_netlist(info: Mapping[str, Any], gates: pa.Table) -> Netlist:
-    kinds, stage_of, first, second, more = (gates[name].to_pylist() for name in schema.GATES.names)
+    columns = (gates[name].to_pylist() for name in schema.GATES.names)
+    kinds, stage_of, first, second, more, names = columns
     return Netlist(
         unit=info["unit"],
         kinds=tuple(kinds),
@@ -71,11 +74,12 @@ def read_netlist(info: Mapping[str, Any], gates: pa.Table) -> Netlist:
         stages=tuple(Stage(name=each["name"], source=each["source"]) for each in info["stages"]),
         inputs=read_ports(info["inputs"]),
         outputs=read_ports(info["outputs"]),
+        names=() if None in names else tuple(names),
     )
 
 
 def stimulus_schema(ports: Sequence[Port]) -> pa.Schema:
-    """A port is the smallest unsigned integer that holds it, or else little-endian bytes."""
+    """A port is a boolean, the smallest unsigned integer that holds it, or else bytes."""
 
     def column(width: int) -> pa.DataType:
         fitting = (each for each in _INTEGERS if each.bit_width >= width)
@@ -85,20 +89,21 @@ def stimulus_schema(ports: Sequence[Port]) -> pa.Schema:
 
 
 def stimulus_batches(ports: Sequence[Port], stimulus: Stimulus) -> Iterator[pa.RecordBatch]:
-    layout, chunks = stimulus_schema(ports), stimulus.chunks()
-    while group := list(itertools.islice(chunks, _BLOCKS_PER_BATCH)):
+    layout = stimulus_schema(ports)
+    for block in stimulus.blocks(BLOCK * max(_BITS_PER_BATCH // stimulus.width // BLOCK, 1)):
         columns = []
-        for kind, (_, bits) in zip(layout.types, split_ports(ports, np.vstack(group)), strict=True):
-            data = pa.py_buffer(to_bytes(bits, kind.byte_width))
-            columns.append(pa.Array.from_buffers(kind, len(bits), [None, data]))
+        for kind, port in zip(layout.types, ports, strict=True):
+            planes = block.planes[port.nets[0] : port.nets[-1] + 1]
+            data = pa.py_buffer(planes if port.width == 1 else packed_of(planes, kind.byte_width))
+            columns.append(pa.Array.from_buffers(kind, block.vectors, [None, data]))
         yield pa.record_batch(columns, schema=layout)
 
 
 def stimulus_chunks(ports: Sequence[Port], batches: Iterable[pa.RecordBatch]) -> Iterator[Bits]:
     for batch in batches:
         parts = []
-        for port in ports:
-            column = batch[port.name]
+        for port, column in zip(ports, batch.columns, strict=True):
+            column = column.cast(pa.uint8()) if port.width == 1 else column
             size = column.type.byte_width
             data = np.frombuffer(column.buffers()[1], np.uint8, len(column) * size)
             parts.append(from_bytes(data.reshape(-1, size), port.width))

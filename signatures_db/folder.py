@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -39,19 +40,19 @@ def _rows_digest(units: pa.Table) -> str:
     return digest(json.dumps(units.to_pylist()))
 
 
-def _write(path: Path, layout: pa.Schema, parts: Iterable[Any], level: int = 19) -> None:
+def _write(path: Path, layout: pa.Schema, parts: Iterable[Any], level: int) -> None:
     options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", compression_level=level))
     with path.open("wb") as file, pa.ipc.new_file(file, layout, options=options) as writer:
         for part in parts:
             writer.write(part)
 
 
-def _write_table(path: Path, table: pa.Table) -> None:
+def _write_table(path: Path, table: pa.Table, level: int) -> None:
     table = table.combine_chunks()
     for index, name in enumerate(table.column_names):
         if name in schema.CATEGORIES and table.num_rows:
             table = table.set_column(index, name, table[name].dictionary_encode())
-    _write(path, table.schema, [table])
+    _write(path, table.schema, [table], level)
 
 
 class _Folder:
@@ -82,7 +83,7 @@ class _Folder:
                 raise ValueError("its content does not match its checksum")
             if any(Path(name).name != name for name in self.files):
                 raise ValueError("it lists a file outside the folder")
-            self.units = self._conform(units, schema.UNITS)
+            self.units = schema.conform(units, schema.UNITS)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -95,10 +96,6 @@ class _Folder:
             raise DatabaseError(
                 f"{self.path / name} is truncated or damaged ({cause}); {_REPAIR}"
             ) from None
-
-    @staticmethod
-    def _conform(table: pa.Table, layout: pa.Schema) -> pa.Table:
-        return table.select(layout.names).cast(layout).replace_schema_metadata()
 
     def check_sizes(self) -> None:
         for name, recorded in self.files.items():
@@ -119,9 +116,20 @@ class _Folder:
         with self._open(name) as reader:
             table = reader.read_all()
             table.validate(full=True)
-            return self._conform(table, layout)
+            return schema.conform(table, layout)
+
+    def has_netlist(self, name: str) -> bool:
+        return schema.gates_file(name) in self.files
+
+    def _need_netlist(self, name: str) -> None:
+        if not self.has_netlist(name):
+            raise DatabaseError(
+                f"{self.path} was exported for replay only, and this needs the netlist of {name}; "
+                "use the database that it was exported from"
+            )
 
     def netlist(self, info: Mapping[str, Any], name: str) -> Netlist:
+        self._need_netlist(name)
         file = schema.gates_file(name)
         gates = self.table(file, schema.GATES)
         with self._reading(file):
@@ -131,6 +139,7 @@ class _Folder:
         return netlist
 
     def stimulus(self, info: Mapping[str, Any], name: str) -> Stimulus:
+        self._need_netlist(name)
         ports = encoding.read_ports(info["inputs"])
         with self._open(schema.stimulus_file(name)) as reader:
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -140,6 +149,13 @@ class _Folder:
             if stimulus.digest != info["stimulus_digest"]:
                 raise ValueError("it is not the stimulus that the signatures came from")
         return stimulus
+
+
+def _rows_of(name: str, table: pa.Table) -> pa.Table:
+    """Give a unit's rows, without a copy if they stand together, as we write them."""
+    rows = np.flatnonzero(pc.starts_with(table["id"], f"{name}."))
+    together = len(rows) > 0 and rows[-1] - rows[0] + 1 == len(rows)
+    return table.slice(rows[0], len(rows)) if together else table.take(rows)
 
 
 def read_records(path: Path) -> list[UnitRecord]:
@@ -153,8 +169,10 @@ def read_records(path: Path) -> list[UnitRecord]:
         name = f"{info['unit']}.{info['revision']}"
         return UnitRecord(
             info=info,
-            signatures=signatures.filter(pc.starts_with(signatures["id"], f"{name}.")),
-            masked=masked.filter(pc.starts_with(masked["id"], f"{name}.")),
+            signatures=_rows_of(name, signatures),
+            masked=_rows_of(name, masked),
+            has_netlist=folder.has_netlist(name),
+            load_masks=functools.partial(folder.table, schema.masks_file(name), schema.MASKS),
             load_netlist=functools.partial(folder.netlist, info, name),
             load_stimulus=functools.partial(folder.stimulus, info, name),
         )
@@ -189,24 +207,35 @@ def _keep(source: str | Path, target: str | Path) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def write_records(path: Path, records: Sequence[UnitRecord]) -> None:
-    """Replace the database at `path` in one step. Other files in its folder are kept."""
-    theirs = check_destination(path)
+def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
+    if not record.has_netlist:
+        _write_table(folder / schema.masks_file(record.name), record.load_masks(), level)
+        return
+    ports = record.netlist.inputs
+    _write_table(
+        folder / schema.gates_file(record.name), encoding.gates_table(record.netlist), level
+    )
+    _write(
+        folder / schema.stimulus_file(record.name),
+        encoding.stimulus_schema(ports),
+        encoding.stimulus_batches(ports, record.load_stimulus()),
+        level,
+    )
+
+
+def write_records(path: Path, records: Sequence[UnitRecord], *, smallest: bool = False) -> None:
+    """Replace the database at `path` in one step. Other files in its folder are kept.
+
+    The `smallest` files take far longer to compress.
+    """
+    theirs, level = check_destination(path), 19 if smallest else 1
     with new_folder(path) as draft:
         signatures = pa.concat_tables(record.signatures for record in records)
-        _write_table(draft / schema.SIGNATURES_FILE, signatures)
-        _write_table(draft / schema.MASKED_FILE, pa.concat_tables(each.masked for each in records))
+        masked = pa.concat_tables(record.masked for record in records)
+        _write_table(draft / schema.SIGNATURES_FILE, signatures, level)
+        _write_table(draft / schema.MASKED_FILE, masked, level)
         for record in records:
-            ports = record.netlist.inputs
-            _write_table(
-                draft / schema.gates_file(record.name), encoding.gates_table(record.netlist)
-            )
-            _write(
-                draft / schema.stimulus_file(record.name),
-                encoding.stimulus_schema(ports),
-                encoding.stimulus_batches(ports, record.load_stimulus()),
-                level=9,
-            )
+            _write_unit(draft, record, level)
         units = pa.Table.from_pylist([dict(record.info) for record in records], schema.UNITS)
         files = {file.name: _fingerprint(file) for file in sorted(draft.iterdir())}
         notes = {
@@ -216,7 +245,7 @@ def write_records(path: Path, records: Sequence[UnitRecord]) -> None:
             "stuckat.rows": _rows_digest(units),
         }
         units = units.replace_schema_metadata(notes)
-        _write(draft / schema.UNITS_FILE, units.schema, [units])
+        _write(draft / schema.UNITS_FILE, units.schema, [units], level)
         for entry in theirs:
             if entry.name in files:
                 raise DatabaseError(f"{entry} is not part of the database there; move it away")

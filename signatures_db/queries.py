@@ -8,22 +8,36 @@ import pyarrow.compute as pc
 
 from stuckat.core.errors import OptionError, unknown_name
 from stuckat.signatures_db import schema
+from stuckat.signatures_db.blocks import coverage
 from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.shape import SHAPES
 from stuckat.signatures_db.signature import severity_class
-from stuckat.signatures_db.statistics import status_shares
+from stuckat.signatures_db.statistics import STATUSES, status_shares
 
-_CLOSED = {"outcome": schema.OUTCOMES, "shape": SHAPES}
+_CLOSED = {"outcome": schema.OUTCOMES, "shape": SHAPES, "status": STATUSES}
 
 
 def summarise(record: UnitRecord) -> dict[str, Any]:
     signatures = record.signatures
-    copied = ("unit", "revision", "current", "gates", "collapsed", "sampled", "vectors", "stimulus")
+    copied = (
+        "unit",
+        "revision",
+        "current",
+        "family",
+        "gates",
+        "faults",
+        "collapsed",
+        "sampled",
+        "vectors",
+        "stimulus",
+        "rtl_check",
+    )
     return {
         **{name: record.info[name] for name in copied},
         "signatures": len(signatures),
         "confirmed": pc.sum(signatures["confirmed"], min_count=0).as_py(),
         "behaviours": len(signatures["behaviour"].unique()),
+        **coverage(record),
         **status_shares(record.sampled),
     }
 

@@ -12,6 +12,9 @@ import pyarrow.compute as pc
 from stuckat.gates.faults import OUTPUT, STEM, FaultList
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
+from stuckat.signatures_db.schema import MASKS
+
+USER_FAMILY = "user"  # of every design that is not built in
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -21,6 +24,9 @@ class UnitRecord:
     masked: pa.Table  # the sampled faults that no vector exposed
     load_netlist: Callable[[], Netlist]
     load_stimulus: Callable[[], Stimulus]
+    # A database for replay only has these in place of the two above, which then raise.
+    load_masks: Callable[[], pa.Table] = MASKS.empty_table
+    has_netlist: bool = True
 
     @property
     def name(self) -> str:
@@ -63,6 +69,9 @@ class UnitRecord:
         ids = pc.binary_join_element_wise(self.name, sites, stuck, ".")
         status = self.sampled["status"].take(pc.index_in(ids, self.sampled["id"]))
         stage_of = listed.stages(numbers)
+        names = pa.array(
+            [name or None for name in self.netlist.names or [""] * len(self.netlist)], pa.string()
+        )
         return pa.table(
             {
                 "id": ids,
@@ -70,7 +79,9 @@ class UnitRecord:
                 "revision": pa.repeat(self.info["revision"], len(ids)),
                 "stage": pa.array([stage.kind for stage in stages]).take(stage_of),
                 "instance": pa.array([stage.name for stage in stages]).take(stage_of),
+                "source": pa.array([stage.source for stage in stages]).take(stage_of),
                 "site": sites,
+                "net": names.take(listed.nets(numbers)),
                 "stuck_at": (numbers % 2).astype(np.int8),
                 "weight": listed.weights.astype(np.int32),
                 "probability": np.full(len(ids), self.probability),

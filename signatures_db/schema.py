@@ -29,6 +29,7 @@ UNITS = pa.schema(
         ("current", pa.bool_()),
         ("family", pa.string()),
         ("format", pa.string()),
+        ("result_format", pa.string()),
         ("parameters", pa.list_(pa.struct([("name", pa.string()), ("value", pa.string())]))),
         ("gates", pa.int64()),
         ("flip_flops", pa.int64()),
@@ -46,6 +47,7 @@ UNITS = pa.schema(
         ("mapped_by", pa.string()),
         ("extracted_by", pa.string()),
         ("confirmed_by", pa.string()),
+        ("rtl_check", pa.string()),
         ("stages", pa.list_(_STAGE)),
         ("inputs", pa.list_(_PORT)),
         ("outputs", pa.list_(_PORT)),
@@ -61,6 +63,7 @@ SIGNATURES = pa.schema(
         ("result_format", pa.string()),
         ("stage", pa.string()),
         ("instance", pa.string()),
+        ("source", pa.string()),
         ("site", pa.string()),
         ("stuck_at", pa.int8()),
         ("weight", pa.int32()),
@@ -76,6 +79,7 @@ SIGNATURES = pa.schema(
         ("zeroed", pa.int64()),
         ("nans", pa.int64()),
         ("infs", pa.int64()),
+        ("bits", pa.list_(pa.int16())),
         ("rises", _COUNTS),
         ("falls", _COUNTS),
         ("multiplicity", _COUNTS),
@@ -96,6 +100,10 @@ SIGNATURES = pa.schema(
 
 MASKED = pa.schema([SIGNATURES.field(name) for name in ("id", "stage", "weight")])
 
+MASKS = pa.schema(
+    [("id", pa.string()), ("masks", pa.list_(pa.uint64())), ("counts", pa.list_(pa.int32()))]
+)
+
 # Row n is gate n. A pin is stored as the distance back to its net, which compresses far better.
 GATES = pa.schema(
     [
@@ -104,6 +112,7 @@ GATES = pa.schema(
         ("back0", pa.int32()),
         ("back1", pa.int32()),
         ("back_more", pa.list_(pa.int32())),
+        ("name", pa.string()),
     ]
 )
 
@@ -115,6 +124,7 @@ CATEGORIES = {
     "result_format",
     "stage",
     "instance",
+    "source",
     "outcome",
     "shape",
     "kind",
@@ -125,8 +135,21 @@ SIGNATURES_FILE = "signatures.arrow"
 MASKED_FILE = "masked.arrow"
 
 
+def conform(table: pa.Table, layout: pa.Schema) -> pa.Table:
+    """Give a table exactly these columns; those that it lacks are null."""
+    columns = [
+        table[field.name] if field.name in table.column_names else pa.nulls(len(table), field.type)
+        for field in layout
+    ]
+    return pa.table(columns, layout.names).cast(layout)
+
+
 def gates_file(netlist_name: str) -> str:
     return f"gates.{netlist_name}.arrow"
+
+
+def masks_file(netlist_name: str) -> str:
+    return f"masks.{netlist_name}.arrow"
 
 
 def stimulus_file(netlist_name: str) -> str:

@@ -1,17 +1,9 @@
-"""One signature, and the errors behind it."""
+"""One signature."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from stuckat.core.errors import DatabaseError
-from stuckat.gates.bits import Words, to_words
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import fault_of
 from stuckat.signatures_db.record import UnitRecord
 
 # Lower bounds on the largest error of a dot product, as a multiple of its typical size.
@@ -50,26 +42,3 @@ class Signature:
 
 def record_of(signature: Signature) -> UnitRecord:
     return signature._record
-
-
-def all_masks(signature: Signature) -> tuple[Words, NDArray[np.int64]]:
-    """Give every XOR mask that the fault put on a result, and how often.
-
-    The row keeps only the commonest masks, and the rare ones do the most harm, so this runs the
-    stored stimulus through the stored netlist again.
-    """
-    record = record_of(signature)
-    engine, stimulus = FastEngine(record.netlist), record.load_stimulus()
-    counts: Counter[int] = Counter()
-    runs = (engine.simulate(stimulus.chunks(), fault) for fault in (None, fault_of(signature.id)))
-    for golden, faulty in zip(*runs, strict=True):
-        for word in record.netlist.result_words:
-            masks = to_words((golden ^ faulty)[:, word])
-            counts.update(masks[masks != 0].tolist())
-    if counts.total() != signature["wrong"]:
-        raise DatabaseError(
-            f"{signature.id} records {signature['wrong']} wrong results, but simulating it gives "
-            f"{counts.total()}; run `stuckat db check` on its database"
-        )
-    found = sorted(counts)
-    return np.array(found, np.uint64), np.array([counts[mask] for mask in found], np.int64)

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from stuckat.cli.main import main
 from stuckat.extractor.revisions import revision_of
+from stuckat.extractor.stimuli import make_stimulus
 from stuckat.gates.faults import OUTPUT, STEM, FaultList
 from stuckat.gates.netlist import Netlist, Port, Stage
 from stuckat.gates.stimulus import Stimulus
@@ -42,6 +43,10 @@ def run(*arguments):
 
 def netlist_of(unit):
     return revision_of(built_in_unit(unit), bundled_records()).netlist
+
+
+def stimulus_for(unit, **options):
+    return make_stimulus(revision_of(built_in_unit(unit), bundled_records()), **options)
 
 
 def resized(unit, **parameters):
@@ -87,10 +92,11 @@ def make_netlist(inputs, gates, outputs, *, input_ports=None, output_ports=None)
     )
 
 
-def random_netlist(seed, *, clocked, size=25):
+def random_netlist(seed, *, clocked, size=25, plain=0):
     """Wide gates, constants, dangling nets, repeated pins and shared outputs all occur.
 
-    The ports are a two-bit row, two E5M2 results, a status bit and an alarm.
+    The ports are a two-bit row, two E5M2 results, a status bit and an alarm. With `plain`, the
+    results are that many bits without a format, on both sides of the other outputs.
     """
     rng = random.Random(seed)
     inputs, gates = 6, []
@@ -101,16 +107,24 @@ def random_netlist(seed, *, clocked, size=25):
         low, high = (0, inputs + size) if kind == "dff" else (max(0, net - 9), net)
         gates.append((kind, *(rng.randrange(low, high) for _ in range(pins))))
     nets = [rng.randrange(inputs + size) for _ in range(18)]
+    flags = (
+        Port(name="status", nets=(nets[16],)),
+        Port(name="alarm", nets=(nets[17],), role="alarm"),
+    )
+    outputs = (Port(name="y", nets=tuple(nets[:16]), role="result", format="e5m2"), *flags)
+    if plain:
+        more = tuple(rng.randrange(inputs + size) for _ in range(plain - 3))
+        outputs = (
+            Port(name="low", nets=tuple(nets[:3]), role="data"),
+            *flags,
+            Port(name="high", nets=more, role="data"),
+        )
     return make_netlist(
         inputs,
         gates,
         nets,
         input_ports=(Port(name="row", nets=(0, 1), role="row"), Port(name="x", nets=(2, 3, 4, 5))),
-        output_ports=(
-            Port(name="y", nets=tuple(nets[:16]), role="result", format="e5m2"),
-            Port(name="status", nets=(nets[16],)),
-            Port(name="alarm", nets=(nets[17],), role="alarm"),
-        ),
+        output_ports=outputs,
     )
 
 

@@ -9,11 +9,17 @@ import numpy as np
 import pytest
 
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.workloads import make_stimulus
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import FaultList, fault_of
-from stuckat.gates.units import built_in_unit
-from support import naive_outputs, netlist_of, numbers, random_bits, random_netlist, stimulus_of
+from support import (
+    naive_outputs,
+    netlist_of,
+    numbers,
+    random_bits,
+    random_netlist,
+    stimulus_for,
+    stimulus_of,
+)
 
 TYPES = {"e5m2": ml_dtypes.float8_e5m2, "e4m3": ml_dtypes.float8_e4m3fn, "bf16": ml_dtypes.bfloat16}
 
@@ -32,7 +38,9 @@ def campaign(netlist, stimulus, *, step=1, seed=0, jobs=1):
 
 def check_outcomes(row, netlist, golden, faulty):
     exposed = (golden != faulty).any(axis=1)
-    wrong = (golden != faulty)[:, netlist.output_bits("result")].any(axis=1)
+    wrong = (golden != faulty)[:, netlist.output_bits("result") + netlist.output_bits("data")].any(
+        axis=1
+    )
     alarm = faulty[:, netlist.output_bits("alarm")].any(axis=1)
     names = np.where(alarm, "detected", np.where(wrong, "silent", "corrected"))
     counts = Counter(names[exposed].tolist())
@@ -79,6 +87,23 @@ def check_results(row, netlist, bits, golden, faulty):
         assert row["error_max"] in [*errors, None]
 
 
+def check_plain_bits(row, netlist, bits, golden, faulty):
+    right, got = (each[:, netlist.output_bits("data")] for each in (golden, faulty))
+    flips = right != got
+    wrong = flips.any(axis=1)
+    assert row["wrong"] == wrong.sum()
+    assert row["bits"] == np.flatnonzero(flips.any(axis=0)).tolist()
+    assert row["rises"] == (flips & (right == 0)).sum(axis=0)[row["bits"]].tolist()
+    assert row["falls"] == (flips & (right == 1)).sum(axis=0)[row["bits"]].tolist()
+    assert row["multiplicity"] == np.bincount(flips.sum(axis=1))[1:].tolist()
+    assert row["result_format"] is row["zeroed"] is row["error_max"] is None
+    masks = Counter(numbers(flips[wrong]))
+    stored = [(int(each["mask"], 16), each["count"]) for each in row["masks"]]
+    assert all(count <= masks[mask] for mask, count in stored)
+    if wrong.sum() <= 128:
+        assert stored == sorted(masks.items(), key=lambda each: (-each[1], each[0]))[:6]
+
+
 def check_campaign(netlist, bits, step=1):
     signatures, masked = campaign(netlist, stimulus_of(bits), step=step)
     golden, behaviours = naive_outputs(netlist, bits), set()
@@ -87,7 +112,8 @@ def check_campaign(netlist, bits, step=1):
     for row in signatures.to_pylist():
         faulty = naive_outputs(netlist, bits, fault_of(row["id"]))
         check_outcomes(row, netlist, golden, faulty)
-        check_results(row, netlist, bits, golden, faulty)
+        check = check_results if netlist.result_numbers else check_plain_bits
+        check(row, netlist, bits, golden, faulty)
         behaviours.add((row["behaviour"], faulty.tobytes()))
     # The hash tells responses apart exactly when they differ.
     assert len(behaviours) == len(dict(behaviours)) == len({each for _, each in behaviours}) > 10
@@ -95,10 +121,18 @@ def check_campaign(netlist, bits, step=1):
 
 
 @pytest.mark.parametrize(
-    ("seed", "clocked", "vectors"), [(1, False, 60), (2, False, 2500), (3, True, 90)]
+    ("seed", "clocked", "vectors", "plain"),
+    [
+        (1, False, 60, 0),
+        (2, False, 2500, 0),
+        (3, True, 90, 0),
+        (4, False, 2100, 9),
+        (5, False, 100, 150),
+        (6, True, 70, 70),
+    ],
 )
-def test_signatures_of_a_random_circuit_match_naive_simulation(seed, clocked, vectors):
-    netlist = random_netlist(seed, clocked=clocked)
+def test_signatures_of_a_random_circuit_match_naive_simulation(seed, clocked, vectors, plain):
+    netlist = random_netlist(seed, clocked=clocked, plain=plain)
     check_campaign(netlist, random_bits(seed, vectors, netlist.input_bits))
 
 
@@ -110,7 +144,7 @@ def test_signatures_of_an_fma_match_naive_simulation(unit):
 
 def test_severity_is_the_worst_error_of_a_dot_product_over_its_typical_size():
     netlist = netlist_of("fma_e5m2")
-    stimulus = make_stimulus(built_in_unit("fma_e5m2"), netlist, vectors=192)
+    stimulus = stimulus_for("fma_e5m2", vectors=192)
     (bits,) = stimulus.chunks()
     products = (values(bits[:, :8], "e5m2") * values(bits[:, 8:16], "e5m2")).reshape(3, 64)
 
@@ -161,7 +195,7 @@ def test_the_subsample_is_spread_over_the_whole_stimulus():
 
 def test_rows_do_not_depend_on_threads_or_on_the_other_faults():
     netlist = netlist_of("fma_e4m3")
-    stimulus = make_stimulus(built_in_unit("fma_e4m3"), netlist, vectors=5000)
+    stimulus = stimulus_for("fma_e4m3", vectors=5000)
     every, some = campaign(netlist, stimulus, jobs=3)[0], campaign(netlist, stimulus, step=7)[0]
     rows = {row["id"]: row for row in every.drop_columns("probability").to_pylist()}
     assert len(some) > 200

@@ -4,7 +4,7 @@ import stuckat
 from stuckat.cocotb_tb import instrument, reference
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
-from stuckat.extractor.workloads import make_stimulus
+from stuckat.extractor.stimuli import make_stimulus
 from stuckat.gates.cones import ConeSimulator
 from support import SMALL, resized, run
 
@@ -24,7 +24,7 @@ def test_both_engines_give_identical_rows_for_a_whole_fp8_unit(tmp_path):
 @pytest.mark.parametrize("unit", SMALL)
 def test_both_engines_give_identical_rows_for_a_clocked_unit(unit):
     revision = revision_of(resized(unit), [])
-    stimulus = make_stimulus(revision.design, revision.netlist, vectors=80)
+    stimulus = make_stimulus(revision, vectors=80)
     fast, slow = (
         extract(revision, stimulus, sample=60, engine=engine, confirmed=engine == "fast")
         for engine in ("fast", "verilator")

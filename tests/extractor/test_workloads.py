@@ -6,12 +6,11 @@ import stuckat
 from stuckat.core.formats import FORMATS
 from stuckat.core.trace import read_trace
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.workloads import BUNDLED_TRACE, make_stimulus
+from stuckat.extractor.stimuli import BUNDLED_TRACE
 from stuckat.gates.bits import split_ports, to_words
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import FaultList, fault_of
-from stuckat.gates.units import built_in_unit
-from support import netlist_of, run
+from support import netlist_of, run, stimulus_for
 
 TILES = read_trace(BUNDLED_TRACE).tiles
 
@@ -28,7 +27,7 @@ def ports(side, bits):
 
 def simulate(unit, **options):
     netlist = netlist_of(unit)
-    bits = np.vstack(list(make_stimulus(built_in_unit(unit), netlist, **options).chunks()))
+    bits = np.vstack(list(stimulus_for(unit, **options).chunks()))
     (outputs,) = FastEngine(netlist).simulate([bits])
     return ports(netlist.inputs, bits), ports(netlist.outputs, outputs)
 
@@ -52,7 +51,7 @@ def test_an_array_shows_each_tiles_product_at_the_end_of_its_pause():
 
 def test_an_arrays_severity_is_its_worst_finished_result_over_the_tiles_rms():
     netlist = netlist_of("systolic_e5m2")
-    stimulus = make_stimulus(built_in_unit("systolic_e5m2"), netlist, vectors=76 * 3)
+    stimulus = stimulus_for("systolic_e5m2", vectors=76 * 3)
     engine, listed = FastEngine(netlist), FaultList(netlist)
     chosen = np.arange(0, len(listed.collapsed), 7001)
 

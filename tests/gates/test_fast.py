@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from stuckat.gates.bits import from_planes, transpose_words
+from stuckat.gates.bits import from_planes
 from stuckat.gates.fast import FastEngine
 from stuckat.signatures_db.folder import read_records
 from support import (
@@ -21,22 +21,25 @@ from support import (
 )
 
 
-def campaign_outputs(engine, faults, bits):
+def campaign_outputs(engine, faults, bits, jobs=1):
     outputs = {fault: [] for fault in faults}
-    for batch in engine.batches(faults):
+    for batch in engine.batches(faults, jobs):
         for each in engine.responses(batch, stimulus_of(bits)):
             for index, fault in enumerate(batch):
-                planes = each.golden ^ (each.flips[each.group_of[index]] & each.active[index])
+                group = np.searchsorted(each.first_fault, index, side="right") - 1
+                rows, planes = slice(*each.first_flip[group : group + 2]), each.golden.copy()
+                planes[each.bit_of[rows]] ^= each.flips[rows] & each.active[index]
                 outputs[fault].append(from_planes(planes, each.block.vectors))
     return {fault: np.vstack(blocks) for fault, blocks in outputs.items()}
 
 
 @given(st.integers(0, 10**6), st.sampled_from([1, 63, 65, 2049]), st.sampled_from([10, 25]))
-@example(1, 100, 200)  # more stems than one batch holds
+@example(1, 100, 200)  # cones that span several words of the tracer's bit set
 def test_every_fault_of_a_random_circuit_matches_a_naive_simulator(seed, vectors, size):
     netlist = random_netlist(seed, clocked=False, size=size)
     bits = random_bits(seed, vectors, netlist.input_bits)
-    for fault, outputs in campaign_outputs(FastEngine(netlist), every_fault(netlist), bits).items():
+    found = campaign_outputs(FastEngine(netlist), every_fault(netlist), bits, jobs=1 + seed % 3)
+    for fault, outputs in found.items():
         assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
 
 
@@ -49,12 +52,13 @@ def test_every_fault_of_a_random_clocked_circuit_matches_a_naive_simulator(seed,
         assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
 
 
-def test_state_carries_across_blocks_and_more_faults_than_lanes_fit():
+@pytest.mark.parametrize("jobs", [1, 3, 8])  # each makes batches of another width
+def test_state_carries_across_blocks_and_more_faults_than_lanes_fit(jobs):
     netlist = random_netlist(4, clocked=True, size=400)
     faults, bits = every_fault(netlist), random_bits(0, 2100, netlist.input_bits)
     assert len(faults) > 2048
-    outputs = campaign_outputs(FastEngine(netlist), faults, bits)
-    for fault in (faults[0], faults[2046], faults[2047]):
+    outputs = campaign_outputs(FastEngine(netlist), faults, bits, jobs)
+    for fault in (faults[0], faults[2044], faults[2046], faults[2047]):
         assert np.array_equal(outputs[fault], naive_outputs(netlist, bits, fault)), fault
 
 
@@ -80,12 +84,6 @@ def test_accumulating_equals_feeding_each_result_back_by_hand():
         for step in vectors:
             total = naive_outputs(netlist, np.hstack([step[:, :16], total]), fault)
         assert np.array_equal(got, total), fault
-
-
-def test_transposing_words_swaps_word_and_bit():
-    bits = random_bits(2, 64, 64)
-    words, turned = (np.packbits(m.copy(), 1, "little").view(np.uint64) for m in (bits, bits.T))
-    assert np.array_equal(transpose_words(words), turned)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")

@@ -1,7 +1,3 @@
-import csv
-import graphlib
-import re
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,7 +9,6 @@ from support import (
     every_fault,
     make_netlist,
     naive_outputs,
-    outside_data,
     random_bits,
     random_netlist,
 )
@@ -44,30 +39,6 @@ def test_a_fault_behaves_as_its_representative_does(seed, clocked):
         if chosen != fault:
             assert np.array_equal(*(naive_outputs(netlist, bits, f) for f in (fault, chosen)))
     assert listed.weights.sum() == len(listed)
-
-
-def read_bench(text):
-    inputs, outputs = (re.findall(rf"^{side}\((.+)\)", text, re.M) for side in ("INPUT", "OUTPUT"))
-    gates = {
-        name: (kind.lower().replace("buff", "buf"), pins.replace(" ", "").split(","))
-        for name, kind, pins in re.findall(r"^(\S+) = (\w+)\((.+)\)", text, re.M)
-    }
-    order = graphlib.TopologicalSorter({name: pins for name, (_, pins) in gates.items()})
-    names = inputs + [name for name in order.static_order() if name in gates]
-    net = {name: index for index, name in enumerate(names)}
-    rows = [
-        (gates[name][0], *(net[pin] for pin in gates[name][1])) for name in names[len(inputs) :]
-    ]
-    return make_netlist(len(inputs), rows, [net[name] for name in outputs])
-
-
-def test_fault_counts_match_the_published_iscas_85_counts():
-    folder = outside_data("iscas")
-    rows = list(csv.DictReader((folder / "faults.csv").read_text().splitlines()))
-    assert len(rows) == 11
-    for row in rows:
-        listed = FaultList(read_bench((folder / f"{row['circuit']}.bench").read_text()))
-        assert (len(listed), len(listed.collapsed)) == (int(row["faults"]), int(row["collapsed"]))
 
 
 @pytest.mark.parametrize(

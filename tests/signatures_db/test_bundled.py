@@ -10,13 +10,14 @@ import pytest
 import stuckat
 from stuckat.extractor.audit import audit
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.workloads import BUNDLED_TRACE, make_stimulus
+from stuckat.extractor.stimuli import BUNDLED_TRACE
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import STEM
 from stuckat.gates.units import built_in_units
 from stuckat.signatures_db.database import bundled_records
 from stuckat.signatures_db.folder import BUNDLED
 from stuckat.signatures_db.shape import Span
+from support import stimulus_for
 
 CURRENT = {record.info["unit"]: record for record in bundled_records() if record.info["current"]}
 SIGNATURES = stuckat.open_db().signatures
@@ -40,7 +41,7 @@ def test_it_was_made_from_todays_rtl_and_trace(unit):
     design, record = built_in_units()[unit], CURRENT[unit]
     assert record.info["source_digest"] == design.source_digest(), "run `make rtl`"
     assert record.info["sampled"] == design.bundled
-    stimulus = make_stimulus(design, record.netlist)
+    stimulus = stimulus_for(unit)
     assert (record.info["stimulus"], record.info["stimulus_digest"]) == (
         stimulus.origin,
         stimulus.digest,

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,9 +10,15 @@ from stuckat.cli import options
 from stuckat.cli.output import percent, print_json, print_table
 from stuckat.core.errors import CheckFailedError, OptionError
 
+if TYPE_CHECKING:
+    from stuckat.signatures_db.blocks import Grouping
+
 _LISTED = ["id", "stage", "outcome", "shape", "weight", "activation", "severity", "confirmed"]
 _SORTABLE = ["activation", "severity", "weight", "error_median", "error_max", "density"]
+_UNDETECTED = ["id", "instance", "source", "net", "stuck_at", "weight"]
 _KINDS = ["csv", "json", "parquet"]
+
+_limit = click.option("--limit", type=click.IntRange(0, 2**31), metavar="N", help="Show at most N.")
 
 
 def _filters(command: Any) -> Any:
@@ -50,7 +56,8 @@ def db() -> None:
 def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     """Count each unit's faults and signatures, and say what became of the faults.
 
-    The shares are of all fault sites, estimated from the sample.
+    Coverage is the share of the sampled collapsed faults that some vector exposes. The other
+    shares are of all fault sites, estimated from the sample.
 
     \b
     Example:
@@ -64,7 +71,7 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
         print_json(rows)
         return
     counts = ["gates", "collapsed", "sampled", "vectors", "signatures", "confirmed", "behaviours"]
-    shares = dict.fromkeys(["masked", "corrected", "detected", "silent"], percent)
+    shares = dict.fromkeys(["coverage", "masked", "corrected", "detected", "silent"], percent)
     for row in rows:
         row["revision"] += "" if row["current"] else " (replaced)"
     print_table(rows, ["unit", "revision", *counts, *shares], **shares)
@@ -78,10 +85,16 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
 @options.databases
 @_filters
 @click.option("--sort", type=click.Choice(_SORTABLE), help="Put the largest first.")
-@click.option("--limit", type=click.IntRange(0, 2**31), metavar="N", help="Show at most N.")
+@_limit
+@click.option("--undetected", is_flag=True, help="List the sampled faults that no vector exposed.")
 @options.as_json
 def list_signatures(
-    databases: tuple[Path, ...], sort: str | None, limit: int | None, as_json: bool, **filters: Any
+    databases: tuple[Path, ...],
+    sort: str | None,
+    limit: int | None,
+    undetected: bool,
+    as_json: bool,
+    **filters: Any,
 ) -> None:
     """List signatures, one a line.
 
@@ -93,15 +106,73 @@ def list_signatures(
     from stuckat.signatures_db.export import write_text
     from stuckat.signatures_db.queries import select
 
-    table = select(open_all(databases).signatures, **filters)
+    if undetected and sort:
+        raise OptionError(f"an undetected fault has no {sort} to sort by")
+    database = open_all(databases)
+    if undetected:
+        table = select(select(database.faults, **filters), status=["masked"])
+    else:
+        table = select(database.signatures, **filters)
     if sort:
         table = table.sort_by([(sort, "descending")])
     table = table.slice(0, limit)
     if as_json:
         write_text(table, "json", sys.stdout)
     else:
-        columns = list(dict.fromkeys([*_LISTED, sort or "id"]))
+        columns = list(dict.fromkeys([*(_UNDETECTED if undetected else _LISTED), sort or "id"]))
         print_table(table.select(columns).to_pylist(), columns, activation=percent)
+
+
+@db.command()
+@options.databases
+@click.option("--unit", multiple=True, help="Only this unit; may be repeated.")
+@click.option(
+    "--by",
+    type=click.Choice(["instance", "line"]),
+    default="instance",
+    show_default=True,
+    help="What counts as a block.",
+)
+@click.option(
+    "--sort",
+    type=click.Choice(["share", "rate", "severity"]),
+    default="share",
+    show_default=True,
+    help="Put the largest first.",
+)
+@_limit
+@options.as_json
+def blocks(
+    databases: tuple[Path, ...],
+    unit: tuple[str, ...],
+    by: "Grouping",
+    sort: str,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """Rank each design's blocks by the silent errors of their faults.
+
+    silent_rate is the share of vectors that a fault in the block silently corrupts, on average;
+    share weights it by the block's size. Severity is catastrophic, then error_median, then bits.
+
+    \b
+    Example:
+      stuckat db blocks --unit fma_bf16 --sort severity
+    """
+    from stuckat.cli.report import print_blocks
+    from stuckat.signatures_db.blocks import rank_blocks
+    from stuckat.signatures_db.database import open_all, records_of
+    from stuckat.signatures_db.queries import select
+
+    database = open_all(databases)
+    chosen = select(database.units, unit=unit)["unit"].to_pylist()
+    rows = [
+        row
+        for record in records_of(database).values()
+        if record.info["unit"] in chosen and record.info["current"]
+        for row in rank_blocks(record, by, sort).slice(0, limit).to_pylist()
+    ]
+    (print_json if as_json else print_blocks)(rows)
 
 
 @db.command()
@@ -132,8 +203,13 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
 @options.databases
 @click.option(
     "--out",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=click.Path(path_type=Path),
     help="The file to write.  [default: stdout]",
+)
+@click.option(
+    "--replay-only",
+    is_flag=True,
+    help="Write a database, into the folder --out, that holds no netlist and no stimulus.",
 )
 @click.option("--to", "kind", type=click.Choice(_KINDS), help="[default: --out's suffix, or csv]")
 @click.option(
@@ -149,22 +225,30 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
 def export(
     databases: tuple[Path, ...],
     out: Path | None,
+    replay_only: bool,
     kind: str | None,
     name: str,
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """Write a table as CSV, JSON or Parquet.
+    """Write a table as CSV, JSON or Parquet, or a database without its netlists.
 
     \b
     Example:
       stuckat db export --unit fma_bf16 --out fma_bf16.parquet
     """
     from stuckat.signatures_db.database import open_all
-    from stuckat.signatures_db.export import write_file, write_text
+    from stuckat.signatures_db.export import export_for_replay, write_file, write_text
     from stuckat.signatures_db.queries import select
 
     out = None if out == Path("-") else out
+    if replay_only:
+        units = filters.pop("unit")
+        if out is None or kind or as_json or name != "signatures" or any(filters.values()):
+            raise OptionError("--replay-only takes a folder, --out, and no other option but --unit")
+        export_for_replay(databases, units, out)
+        click.echo(f"wrote {out}, without netlists or stimuli", err=True)
+        return
     kind = "json" if as_json else kind or (out.suffix.lower().lstrip(".") if out else "csv")
     if out and out.exists() and not out.is_file():
         raise OptionError(f"{out} is not a regular file; leave out --out to write to stdout")

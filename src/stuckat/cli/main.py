@@ -10,7 +10,9 @@ from typing import Any
 import click
 
 from stuckat.cli.db import db
-from stuckat.cli.rtl import bundle, extract, simulate, units, verify
+from stuckat.cli.extract import extract
+from stuckat.cli.rtl import bundle, units, verify
+from stuckat.cli.simulate import simulate
 from stuckat.core.errors import CheckFailedError, StuckatError
 
 

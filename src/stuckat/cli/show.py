@@ -4,9 +4,10 @@ import textwrap
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow.compute as pc
 
 from stuckat.cli.output import percent, spell
-from stuckat.core.formats import FORMATS
+from stuckat.core.formats import number_format
 from stuckat.signatures_db.schema import OUTCOMES
 from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import Signature, record_of, severity_class
@@ -25,11 +26,18 @@ def _span(span: Span) -> str:
     return run + (f", again every {span.period}" if span.period else "")
 
 
+def _net_name(signature: Signature) -> str:
+    record = record_of(signature)
+    if not record.has_netlist or not record.netlist.names:
+        return ""
+    name = record.faults.filter(pc.field("id") == signature.id)["net"][0].as_py()
+    return f" (on {name})" if name else ""
+
+
 def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
     info = record_of(signature).info
-    (source,) = (each["source"] for each in info["stages"] if each["name"] == signature["instance"])
-    yield "fault", f"{signature['site']} stuck at {signature['stuck_at']}"
-    yield "stage", f"{signature['instance']} ({source})"
+    yield "fault", f"{signature['site']}{_net_name(signature)} stuck at {signature['stuck_at']}"
+    yield "stage", f"{signature['instance']} ({signature['source']})"
     yield "weight", f"{signature['weight']} (the size of its equivalence class)"
     yield "stimulus", textwrap.shorten(info["stimulus"], 80, placeholder=" ...")
     yield "activation", f"{percent(signature['activation'])} of {info['vectors']:,} vectors"
@@ -43,10 +51,11 @@ def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
         yield "severity", f"{spell(severity)} ({severity_class(severity)})"
     if wrong := signature["wrong"]:
         kinds = {"zeroed": "zeroed", "nans": "NaN", "infs": "Inf"}
-        shares = (f"{percent(signature[column] / wrong)} {name}" for column, name in kinds.items())
-        yield "wrong results", f"{wrong:,}: {', '.join(shares)}"
-        sizes = (spell(signature[column]) for column in ("error_median", "error_max"))
-        yield "relative error", "median {}, largest {}".format(*sizes)
+        if signature["result_format"]:
+            shares = (f"{percent(signature[key] / wrong)} {name}" for key, name in kinds.items())
+            yield "wrong results", f"{wrong:,}: {', '.join(shares)}"
+            sizes = (spell(signature[column]) for column in ("error_median", "error_max"))
+            yield "relative error", "median {}, largest {}".format(*sizes)
         at_once = enumerate(signature["multiplicity"], start=1)
         yield (
             "bits at once",
@@ -56,14 +65,30 @@ def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
         yield "masks", f"{', '.join(masks)}, of {signature['subsample']} sampled"
 
 
+def _bit_labels(signature: Signature) -> list[str]:
+    """Name each entry of `rises`: a number's bit and field, or an output's own bit."""
+    if signature["result_format"]:
+        fmt = number_format(signature["result_format"])
+        return [f"{bit:>3} {fmt.field(bit):<8}" for bit in range(fmt.width)]
+    names = [
+        f"{port['name']}[{bit}]" if len(port["nets"]) > 1 else port["name"]
+        for port in record_of(signature).info["outputs"]
+        for bit in range(len(port["nets"]))
+        if port["role"] == "data"
+    ]
+    return [names[bit] for bit in signature["bits"]]
+
+
 def _histogram(signature: Signature) -> Iterator[str]:
-    fmt = FORMATS[signature["result_format"]]
-    yield f"Share of wrong {fmt.name} results in which each bit flips:"
-    yield f"  bit           {'0 -> 1':<{_BAR + 9}}1 -> 0"
-    for bit in reversed(range(fmt.width)):
-        shares = (signature[column][bit] / signature["wrong"] for column in ("rises", "falls"))
+    labels, results = _bit_labels(signature), signature["result_format"]
+    size = max(3, *map(len, labels)) + 1
+    wrong = f"{results} results" if results else "vectors"
+    yield f"Share of wrong {wrong} in which each bit flips:"
+    yield f"  {'bit':<{size}} {'0 -> 1':<{_BAR + 9}}1 -> 0"
+    for index, label in reversed(list(enumerate(labels))):
+        shares = (signature[column][index] / signature["wrong"] for column in ("rises", "falls"))
         bars = "".join(f"{percent(share) if share else '':>7} {_bar(share)} " for share in shares)
-        yield f"  {bit:>3} {fmt.field(bit):<9}{bars}".rstrip()
+        yield f"  {label:<{size}}{bars}".rstrip()
 
 
 def _drawing(signature: Signature) -> Iterator[str]:
@@ -80,4 +105,6 @@ def describe(signature: Signature) -> Iterator[str]:
     yield signature.id
     yield from (f"  {name:<15} {text}" for name, text in _facts(signature))
     if signature["wrong"]:
-        yield from ("", *_histogram(signature), "", *_drawing(signature))
+        yield from ("", *_histogram(signature))
+    if signature["wrong"] and signature["result_format"]:
+        yield from ("", *_drawing(signature))

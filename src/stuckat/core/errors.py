@@ -2,7 +2,7 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class StuckatError(Exception):
@@ -35,6 +35,11 @@ class ToolError(StuckatError):
 
 class CheckFailedError(StuckatError):
     """Two things that must agree do not. The command line exits with 1."""
+
+
+def listed(names: Sequence[str], most: int = 40) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError:

@@ -1,11 +1,14 @@
-"""The floating-point formats, and conversion between their bit patterns and values."""
+"""The number formats, and conversion between their bit patterns and values."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from stuckat.core.errors import unknown_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,3 +69,31 @@ FORMATS = {
         Format("e5m2", 5, 2, np.dtype(ml_dtypes.float8_e5m2)),
     )
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Integer:
+    """Two's complement, or unsigned."""
+
+    name: str
+    width: int
+    signed: bool
+    smallest_normal: float = 1.0
+
+    def field(self, bit: int) -> str:
+        return "sign" if self.signed and bit == self.width - 1 else ""
+
+    def decode(self, patterns: NDArray[np.uint64]) -> NDArray[np.longdouble]:
+        """Give each pattern's value, in a type that on x86 holds 64 bits exactly."""
+        spare = 64 - self.width
+        raised = patterns << np.uint64(spare)
+        return ((raised.view(np.int64) if self.signed else raised) >> spare).astype(np.longdouble)
+
+
+def number_format(name: str) -> Format | Integer:
+    """Look up a floating-point format, or `intN` or `uintN` for N up to 64."""
+    if (found := re.fullmatch(r"(u?)int([1-9][0-9]?)", name)) and int(found[2]) <= 64:
+        return Integer(name, int(found[2]), signed=not found[1])
+    if name not in FORMATS:
+        raise unknown_name("number format", name, [*FORMATS, "int1 to int64", "uint1 to uint64"])
+    return FORMATS[name]

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from stuckat.core.errors import TableError
+from stuckat.core.errors import StuckatError, TableError, listed
 
 MAX_LINE_CHARS = 1 << 20
 _HEADER_SEARCH_LINES = 100
@@ -20,17 +20,23 @@ _MARKS = (
 )
 
 
-def _lines(path: Path) -> Iterator[str]:
+def as_text(cell: str) -> str:
+    """Mark a cell that a spreadsheet would run as a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def text_lines(path: Path, error: type[StuckatError] = TableError) -> Iterator[str]:
+    """Read a text file in whatever encoding its byte-order mark names, or else UTF-8."""
     with path.open("rb") as raw:
         start = raw.peek(4)[:4]
         if start == b"PK\x03\x04":
-            raise TableError(f"{path} is a workbook or an archive; save it as CSV")
+            raise error(f"{path} is a workbook or an archive; save it as text, such as CSV")
         encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
         # Other encodings differ only outside ASCII: in titles and comments, which are skipped.
         text = io.TextIOWrapper(raw, encoding=encoding, errors="replace")
         while line := text.readline(MAX_LINE_CHARS + 1):
             if len(line) > MAX_LINE_CHARS:
-                raise TableError(f"{path} has a line of over {MAX_LINE_CHARS:,} characters")
+                raise error(f"{path} has a line of over {MAX_LINE_CHARS:,} characters")
             yield line
 
 
@@ -46,8 +52,9 @@ def _cells(path: Path, number: int, line: str, separator: str) -> list[str]:
 
 def _match(cells: list[str], names: Sequence[str]) -> list[str]:
     """Spell each cell as the name that it matches; an exact match beats one of another case."""
+    exact = {as_text(name): name for name in names} | {name: name for name in names}
     folded = {name.casefold(): name for name in names}
-    return [cell if cell in names else folded.get(cell.casefold(), cell) for cell in cells]
+    return [exact.get(cell) or folded.get(cell.casefold(), cell) for cell in cells]
 
 
 def _find_header(
@@ -57,16 +64,16 @@ def _find_header(
     for number, line in itertools.islice(lines, _HEADER_SEARCH_LINES):
         for separator in _SEPARATORS:
             header = _match(_cells(path, number, line, separator), known)
-            missing = [name for name in wanted if name not in header]
+            named = set(header)
+            missing = [name for name in wanted if name not in named]
             # A title may mention every column, so words count only when all are column names.
-            if separator == " " and not set(header) <= set(known):
+            if separator == " " and not named <= set(known):
                 continue
             if not missing:
                 return number, header, separator
             nearest = min(nearest, missing, key=len)
     raise TableError(
-        f"{path} has no column {', '.join(nearest)}; "
-        f"it needs a header row that names {', '.join(wanted)}"
+        f"{path} has no column {listed(nearest)}; it needs a header row that names {listed(wanted)}"
     )
 
 
@@ -79,7 +86,7 @@ def read_columns(
     are skipped. `on_other` is told of each column that is neither wanted nor ignored.
     """
     known = [*ignored, *wanted]
-    lines = enumerate(_lines(path), start=1)
+    lines = enumerate(text_lines(path), start=1)
     number, header, separator = _find_header(path, lines, wanted, known)
     for name in filter(None, header):
         if name not in known:

@@ -1,0 +1,147 @@
+"""A user's own design, from its files to a netlist that is checked against what they said of it."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stuckat.core.errors import OptionError, ToolError
+from stuckat.core.files import digest
+from stuckat.core.formats import FORMATS
+from stuckat.core.progress import progress, say
+from stuckat.extractor.revisions import Revision
+from stuckat.gates.bench import read_bench
+from stuckat.gates.bits import Bits, from_ints, split_ports, to_ints, to_words
+from stuckat.gates.fast import FastEngine
+from stuckat.gates.netlist import Netlist
+from stuckat.gates.port_settings import PortSetting
+from stuckat.gates.sources import Sources
+from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.wiring import wire
+from stuckat.signatures_db.record import USER_FAMILY
+
+if TYPE_CHECKING:
+    from stuckat.gates.hdl import Mapped
+
+_LEAST_SHARE_RIGHT = 0.75
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UserDesign:
+    revision: Revision
+    settings: Mapping[str, PortSetting]
+    mapped: "Mapped | None"  # a .bench circuit has no RTL
+
+
+def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> UserDesign:
+    """Read a `.bench` file, or map Verilog; then apply the port settings."""
+    mapped, parameters = None, {}
+    if isinstance(source, Path):
+        netlist, mapped_by, clock = read_bench(source), "as written", None
+        source_digest = digest(source.read_bytes().replace(b"\r\n", b"\n"))
+    else:
+        from stuckat.gates.hdl import map_design
+
+        mapped = map_design(source)
+        netlist, mapped_by, clock = mapped.netlist, mapped.mapped_by, mapped.clock
+        source_digest = mapped.source_digest
+        parameters = dict(each.partition("=")[::2] for each in source.parameters)
+        if clock in settings:
+            raise OptionError(f"port {clock} is the clock, so it can have no format, role or tie")
+    ties = {name: each.tie for name, each in settings.items() if each.tie is not None}
+    revision = Revision(
+        netlist=wire(netlist, settings),
+        family=USER_FAMILY,
+        parameters=parameters | {f"tie {name}": f"{value:#x}" for name, value in ties.items()},
+        clock=clock,
+        source_digest=source_digest,
+        mapped_by=mapped_by,
+    )
+    return UserDesign(revision=revision, settings=settings, mapped=mapped)
+
+
+def run_rtl(design: UserDesign, chunks: Iterable[Bits]) -> Iterator[Bits]:
+    """Run the RTL as written in Verilator, with the wired netlist's inputs and outputs."""
+    from stuckat.cocotb_tb.user_rtl import simulate_user_rtl
+
+    assert design.mapped is not None
+    plain, wired = design.mapped.netlist, design.revision.netlist
+
+    def with_ties(bits: Bits) -> Bits:
+        columns = {port.name: own for port, own in split_ports(wired.inputs, bits)}
+        for port in plain.inputs:
+            if port.name not in columns:
+                tie = from_ints([design.settings[port.name].tie or 0], port.width)
+                columns[port.name] = np.repeat(tie, len(bits), axis=0)
+        return np.hstack([columns[port.name] for port in plain.inputs])
+
+    for bits in simulate_user_rtl(design.mapped, map(with_ties, chunks)):
+        columns = {port.name: own for port, own in split_ports(plain.outputs, bits)}
+        yield np.hstack([columns[port.name] for port in wired.outputs])
+
+
+def compare_with_rtl(design: UserDesign, stimulus: Stimulus) -> str | None:
+    """Say whether the fault-free netlist and the RTL agree on the stimulus's first block.
+
+    A difference only warns, since an X in the RTL allows one.
+    """
+    if design.mapped is None:
+        return None
+    netlist, first = design.revision.netlist, list(itertools.islice(stimulus.chunks(), 1))
+    try:
+        with progress(f"{netlist.unit}: comparing the netlist with the RTL"):
+            (theirs,) = run_rtl(design, first)
+    except ToolError as error:
+        say(f"warning: the netlist of {netlist.unit} is not checked against its RTL: {error}")
+        return "not compared: Verilator could not run the RTL"
+    (ours,) = FastEngine(netlist).simulate(first)
+    wrong = np.flatnonzero((ours != theirs).any(axis=1))
+    if len(wrong) == 0:
+        return f"agrees with the RTL on {len(ours):,} vectors"
+    verdict = f"differs from the RTL on {len(wrong):,} of {len(ours):,} vectors"
+    port, values = next(
+        (port, to_ints(own))
+        for port, own in split_ports(netlist.outputs, np.stack([ours[wrong[0]], theirs[wrong[0]]]))
+        if (own[0] != own[1]).any()
+    )
+    say(
+        f"warning: the netlist of {netlist.unit} {verdict}: on vector {wrong[0]}, {port.name} is "
+        f"{values[0]:x}, and {values[1]:x} in Verilator. The signatures describe the netlist. "
+        "Look for an X, an index out of range, or code that only a simulator runs"
+    )
+    return verdict
+
+
+def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
+    """Refuse operand roles that the unit does not follow: its severities would mean nothing."""
+    if netlist.flip_flops or not netlist.ports_with("a"):
+        return
+    bits = next(stimulus.chunks())
+    a, b, c = (
+        np.reshape(
+            [
+                FORMATS[str(port.format)].decode(to_words(bits[:, port.nets]))
+                for port in netlist.ports_with(role)
+            ],
+            (-1, len(bits)),
+        )
+        for role in ("a", "b", "addend")
+    )
+    fmt, (outputs,) = netlist.result_format, FastEngine(netlist).simulate([bits])
+    got = fmt.decode(to_words(outputs[:, netlist.output_bits("result")]))
+    with np.errstate(invalid="ignore"):
+        terms = np.vstack([a * b, c])
+        exact, size = terms.sum(axis=0), np.abs(terms).sum(axis=0)
+        usable = (size > fmt.smallest_normal) & (size < fmt.largest)
+        wrong = usable & ~(np.abs(got - exact) <= size * max(2.0**-fmt.man_bits, 0.02))
+    if wrong.sum() > (1 - _LEAST_SHARE_RIGHT) * usable.sum():
+        first = int(wrong.argmax())
+        raise OptionError(
+            f"{netlist.unit} does not compute a * b{' + addend' * len(c)}: {wrong.sum():,} of "
+            f"{usable.sum():,} results are far off, and on vector {first} it gives "
+            f"{got[first]:.4g} for {exact[first]:.4g}. Check the formats and the roles, and tie "
+            "the inputs that choose its operation"
+        )
