@@ -1,122 +1,145 @@
-"""The fast engine, distilling included, against a serial C++ loop in Verilator, on `fma_bf16`.
+"""`stuckat extract` against KyuPy and a serial Verilator loop, on the same circuits.
 
-Both run the same netlist and vectors, with no fault dropping, and must count the same errors.
-Then memory is measured as the vectors grow.
+All three give full responses, drop no fault, and must count the same errors. Ours is timed as a
+whole command, from Python's start to the written database, without confirmation. Rounds alternate
+between them, and each keeps its best, since a shared machine's speed drifts.
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from stuckat.cocotb_tb import instrument
-from stuckat.cocotb_tb.build import PROGRAM, compile_program
-from stuckat.core.files import scratch_folder
+from logic_rate import peak_rate, simulation_rate
+from peers import Peer, kyupy, serial_loop
+from stuckat.cli.output import percent, print_table
 from stuckat.core.parallel import cores
-from stuckat.core.progress import progress
+from stuckat.core.progress import progress, say
 from stuckat.core.seeds import choose
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.revisions import revision_of
-from stuckat.extractor.workloads import make_stimulus
-from stuckat.gates.bits import to_ints
+from stuckat.extractor.revisions import Revision, revision_of
+from stuckat.extractor.stimuli import make_stimulus
+from stuckat.extractor.user_design import load_design
+from stuckat.gates.compiler import target_cpu
 from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import Fault, FaultList, fault_of
-from stuckat.gates.jit import target_cpu
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.faults import STEM, FaultList, fault_id
 from stuckat.gates.units import built_in_unit
-from stuckat.gates.verilog import to_verilog
 from stuckat.signatures_db.database import bundled_records
 
-UNIT = "fma_bf16"
-TARGET = 300
-SERIAL_FAULTS = 24  # the serial loop takes as long for one fault as for another
-REPEATS = 3
+VECTORS = 4_000_000
+ROUNDS = 3
+PEERS = {"KyuPy": (kyupy, 1 << 19), "Verilator": (serial_loop, 1 << 13)}  # with their vectors
+PEER_FAULTS = 8
+TARGETS = {("c6288", "KyuPy"): 75, ("c7552", "KyuPy"): 75, ("fma_bf16", "Verilator"): 1000}
+TWO_CORE_TARGET = 1.7
+
+# A child's peak memory starts from its parent's, so a small process starts and measures ours.
+_MEASURE = """
+import os, resource, subprocess, sys
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+subprocess.run(sys.argv[2:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
-def time_serial(
-    netlist: Netlist, faults: list[Fault], stimulus: Stimulus
-) -> tuple[float, list[int]]:
-    """Give the best time in seconds, and each fault's count of wrong vectors."""
-    plain = to_verilog(netlist)
-    sites = instrument.list_sites(plain)
-    numbers = [len(faults), stimulus.vectors]
-    numbers += [n for fault in faults for n in (sites.index(fault.site) + 1, fault.stuck_at)]
-    numbers += [vector for bits in stimulus.chunks() for vector in to_ints(bits)]
-    with scratch_folder() as folder:
-        (folder / "netlist.v").write_text(instrument.instrument(plain, sites, lanes=1))
-        shutil.copy(Path(__file__).with_name("serial_loop.cpp"), folder)
-        with progress("building the serial loop at -O2"):
-            compile_program(folder, ["-O3", "netlist.v", "serial_loop.cpp"], ["OPT_FAST=-O2"])
-        text = " ".join(map(str, numbers))
-        runs = [
-            subprocess.check_output([folder / PROGRAM], input=text, text=True)
-            for _ in range(REPEATS)
-        ]
-    return min(float(run.split()[0]) for run in runs), [int(count) for count in runs[0].split()[1:]]
+def designs() -> dict[str, Revision]:
+    """Give each circuit under its name on the command line."""
+    found = {"fma_bf16": revision_of(built_in_unit("fma_bf16"), bundled_records())}
+    data = Path(os.environ.get("STUCKAT_TEST_DATA", Path(__file__).parent / "../../shared/data"))
+    for path in (data / "iscas" / f"{name}.bench" for name in ("c6288", "c7552")):
+        if path.exists():
+            found[str(path)] = load_design(path, {}).revision
+        else:
+            say(f"leaving out {path.name}: set STUCKAT_TEST_DATA (see docs/contributing.md)")
+    return found
 
 
-def time_fast(netlist: Netlist, stimulus: Stimulus, jobs: int) -> tuple[float, dict[Fault, int]]:
-    """Time a whole campaign: the fault list, programs, simulation, severity and the Arrow rows."""
-    seconds = []
-    for _ in range(REPEATS):
+def extract(design: str, vectors: int, jobs: int) -> tuple[float, float]:
+    """Run the command on `jobs` cores; give its seconds, and its largest process's megabytes."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "stuckat", "extract", design, "--all", "--no-confirm"]
+        command += ["--vectors", str(vectors), "--jobs", str(jobs), "--out", out]
         start = time.perf_counter()
-        listed = FaultList(netlist)
-        every = np.arange(len(listed.collapsed))
-        table, _ = run_campaign(FastEngine(netlist), listed, every, stimulus, seed=0, jobs=jobs)
-        seconds.append(time.perf_counter() - start)
-    ids, counts = table["id"].to_pylist(), table["silent"].to_pylist()
-    return min(seconds), dict(zip(map(fault_of, ids), counts, strict=True))
+        size = int(subprocess.check_output([sys.executable, "-c", _MEASURE, str(jobs), *command]))
+        return time.perf_counter() - start, size / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def peak_memory_mb(vectors: int) -> float:
-    """Run `stuckat extract` in a process of its own, and give its peak resident size."""
-    with tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "stuckat", "extract", UNIT, "--all", "--no-confirm"]
-        process = subprocess.Popen([*command, "--vectors", str(vectors), "--out", name])
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != 0:
-        raise SystemExit("the extraction failed")
-    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+def checked_peer(name: str, revision: Revision) -> Peer:
+    """Prepare a peer on a few faults, and stop unless it counts the errors that we do."""
+    netlist, (prepare, vectors) = revision.netlist, PEERS[name]
+    listed, stimulus = FaultList(netlist), make_stimulus(revision, vectors=vectors)
+    sites = listed.collapsed // 2
+    stems = np.flatnonzero((listed.pins[sites] == STEM) & (sites >= netlist.input_bits))
+    chosen = stems[choose(0, "peers", len(stems), PEER_FAULTS)]
+    faults = listed.faults(listed.collapsed[chosen])
+    peer = prepare(netlist, faults, stimulus)
+    table, _ = run_campaign(FastEngine(netlist), listed, chosen, stimulus, seed=0, jobs=1)
+    ours = dict(zip(table["id"].to_pylist(), table["silent"].to_pylist(), strict=True))
+    comparable = name != "KyuPy" or max(map(len, netlist.fanin)) <= 4  # it drops a fifth pin
+    if comparable and peer()[1] != [ours.get(fault_id(netlist.name, f), 0) for f in faults]:
+        raise SystemExit(f"{name} counts other errors in {netlist.unit}")
+    return peer
+
+
+def measure(design: str, revision: Revision) -> dict[str, float]:
+    peers = {name: checked_peer(name, revision) for name in PEERS}
+    netlist, short = revision.netlist, make_stimulus(revision, vectors=1 << 17)
+    pairs = len(FaultList(netlist).collapsed) * VECTORS
+    extract(design, 1, 1)  # so that the kernels are in the cache
+    best: dict[str, float] = defaultdict(float)
+    with progress(f"{netlist.unit}: timing", ROUNDS) as advance:
+        for _ in range(ROUNDS):
+            rates = {name: PEER_FAULTS * PEERS[name][1] / run()[0] for name, run in peers.items()}
+            steps, rates["simulating"] = simulation_rate(netlist, short)
+            rates["peak"] = max(peak_rate() for _ in range(10))
+            seconds, rates["MB"] = extract(design, VECTORS, 1)
+            tenth, rates["MB for a tenth"] = extract(design, VECTORS // 10, 1)
+            rates |= {"ours": pairs / seconds, "a tenth": pairs / 10 / tenth}
+            rates["two cores"] = pairs / extract(design, VECTORS, min(2, cores()))[0]
+            rates["extracting"] = steps * VECTORS / seconds
+            best |= {name: max(best[name], rate) for name, rate in rates.items()}
+            advance(1)
+    return best
 
 
 def main() -> None:
-    # A child's peak starts from its parent's size, so these run while this process is small.
-    memory = {vectors: peak_memory_mb(vectors) for vectors in (1 << 17, 1 << 22)}
-    design = built_in_unit(UNIT)
-    netlist = revision_of(design, bundled_records()).netlist
-    stimulus, listed = make_stimulus(design, netlist), FaultList(netlist)
-    population = len(listed.collapsed)
-    few = listed.faults(listed.collapsed[choose(0, "baseline", population, SERIAL_FAULTS)])
-
-    serial_s, serial_counts = time_serial(netlist, few, stimulus)
-    rates = {"Verilator, serial C++ loop, -O2": len(few) * stimulus.vectors / serial_s}
-    for jobs in sorted({1, cores()}):
-        fast_s, fast_counts = time_fast(netlist, stimulus, jobs)
-        if serial_counts != [fast_counts.get(fault, 0) for fault in few]:
-            raise SystemExit("the two simulators count different errors")
-        rates[f"fast engine with distilling, --jobs {jobs}"] = (
-            population * stimulus.vectors / fast_s
-        )
-
-    baseline, one_core, *_ = rates.values()
-    print(
-        f"\n{netlist.name}: {population:,} faults, {stimulus.vectors:,} vectors, {target_cpu()[0]}"
-    )
-    for name, rate in rates.items():
-        print(f"{name:<40} {rate:9.2e} faults x vectors / s {rate / baseline:7,.0f}x")
-    for vectors, size in memory.items():
-        print(
-            f"peak memory at {vectors:>9,} vectors: {size:.0f} MB ({size / memory[1 << 17]:.2f}x)"
-        )
-    if one_core / baseline < TARGET:
-        raise SystemExit(f"one core is under the target of {TARGET}x")
+    found = {each.netlist.unit: measure(name, each) for name, each in designs().items()}
+    lines = {
+        "KyuPy": lambda m: f"{m['KyuPy']:.2e}",
+        "serial Verilator loop": lambda m: f"{m['Verilator']:.2e}",
+        "stuckat extract, one core": lambda m: f"{m['ours']:.2e}",
+        "  over KyuPy": lambda m: f"{m['ours'] / m['KyuPy']:,.0f}x",
+        "  over Verilator": lambda m: f"{m['ours'] / m['Verilator']:,.0f}x",
+        "two cores over one": lambda m: f"{m['two cores'] / m['ours']:.2f}x",
+        "time over a tenth of the vectors": lambda m: f"{10 * m['a tenth'] / m['ours']:.1f}x",
+        "memory over a tenth of the vectors": lambda m: f"{m['MB'] / m['MB for a tenth']:.2f}x",
+        "memory": lambda m: f"{m['MB']:.0f} MB",
+        "share of peak logic, simulating": lambda m: percent(m["simulating"] / m["peak"]),
+        "share of peak logic, whole command": lambda m: percent(m["extracting"] / m["peak"]),
+    }
+    peak = max(each["peak"] for each in found.values())
+    print(f"\n{VECTORS:,} vectors on {target_cpu()[0]}, whose peak is {peak:.2e} gates a second")
+    title = "faults x vectors / s"
+    rows = [{title: name} | {u: line(m) for u, m in found.items()} for name, line in lines.items()]
+    print_table(rows, [title, *found])
+    missed = [
+        f"{unit} is under {target}x {peer}"
+        for (unit, peer), target in TARGETS.items()
+        if unit in found and found[unit]["ours"] < target * found[unit][peer]
+    ]
+    missed += [
+        f"two cores give {unit} under {TWO_CORE_TARGET}x"
+        for unit, each in found.items()
+        if cores() > 1 and each["two cores"] < TWO_CORE_TARGET * each["ours"]
+    ]
+    if missed:
+        raise SystemExit("; ".join(missed))
 
 
 if __name__ == "__main__":

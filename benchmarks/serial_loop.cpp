@@ -1,30 +1,42 @@
 // The baseline: every fault on every vector, one at a time, in an instrumented netlist.
-// Reads "faults vectors", then "group value" for each fault, then each vector; prints the seconds
-// taken, then each fault's count of wrong vectors.
+// Reads "faults vectors bytes", then "group value" for each fault, then each vector's bytes; prints
+// the seconds taken, then each fault's count of wrong vectors.
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <iostream>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "Vtop.h"
 
 int main() {
-  std::size_t fault_count, vector_count;
-  std::cin >> fault_count >> vector_count;
-  std::vector<std::pair<uint32_t, uint32_t>> faults(fault_count);
-  std::vector<uint64_t> vectors(vector_count), golden;
-  for (auto& fault : faults) std::cin >> fault.first >> fault.second;
-  for (auto& vector : vectors) std::cin >> vector;
-
   Vtop top;
-  auto respond = [&](uint64_t vector) {
+  // An integer up to 64 bits, and an array of words past that.
+  using Vector = std::remove_reference_t<decltype(top.vector_i)>;
+  using Response = std::remove_reference_t<decltype(top.response_o)>;
+
+  std::size_t fault_count, vector_count, size;
+  std::cin >> fault_count >> vector_count >> size;
+  std::vector<std::pair<uint32_t, uint32_t>> faults(fault_count);
+  std::vector<Vector> vectors(vector_count);
+  for (auto& fault : faults) std::cin >> fault.first >> fault.second;
+  std::memset(vectors.data(), 0, vector_count * sizeof(Vector));
+  for (auto& vector : vectors) {
+    for (std::size_t at = 0, byte; at < size && std::cin >> byte; at++) {
+      reinterpret_cast<uint8_t*>(&vector)[at] = byte;
+    }
+  }
+
+  auto respond = [&](const Vector& vector) {
     top.vector_i = vector;
     top.eval();
     return top.response_o;
   };
+  std::vector<Response> golden;
   top.fault_group_i = 0;
-  for (auto vector : vectors) golden.push_back(respond(vector));
+  for (auto& vector : vectors) golden.push_back(respond(vector));
 
   std::vector<std::size_t> wrong(fault_count);
   const auto start = std::chrono::steady_clock::now();

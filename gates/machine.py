@@ -130,9 +130,9 @@ class Machine:
         self, program: Program, rows: int, outputs: Sequence[int] = (), words: int = WORDS
     ) -> None:
         self.memory = new_rows(rows, words=words)
-        self._program = np.ascontiguousarray(program, dtype=np.int32)
+        self.program = np.ascontiguousarray(program, dtype=np.int32)
         self._outputs = np.array(outputs, dtype=np.int32)
-        assert max(self._program[:, :3].max(initial=0), self._outputs.max(initial=0)) < rows
+        assert max(self.program[:, :3].max(initial=0), self._outputs.max(initial=0)) < rows
 
     def run(self, inputs: Words, outputs: Words | None = None) -> Words:
         """For each of `inputs`, (passes, rows, words): load the first rows, and run the program.
@@ -146,7 +146,7 @@ class Machine:
         assert words == self.memory.shape[1]
         assert outputs.shape == (passes, len(self._outputs), words)
         _run(
-            *(self._program, len(self._program), self.memory),
+            *(self.program, len(self.program), self.memory),
             *(passes, inputs, input_rows),
             *(outputs, self._outputs, len(self._outputs)),
             words=words,

@@ -13,7 +13,7 @@ from stuckat.gates.stimulus import Stimulus
 from stuckat.gates.transpose import packed_of
 from stuckat.signatures_db import schema
 
-_BITS_PER_BATCH = 1 << 22
+_BITS_PER_BATCH = 1 << 24
 _INTEGERS = (pa.bool_(), pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64())
 
 

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from stuckat.cli.main import main
-from stuckat.extractor.revisions import revision_of
+from stuckat.extractor.revisions import Revision, revision_of
 from stuckat.extractor.stimuli import make_stimulus
 from stuckat.gates.faults import OUTPUT, STEM, FaultList
 from stuckat.gates.netlist import Netlist, Port, Stage
@@ -43,6 +43,17 @@ def run(*arguments):
 
 def netlist_of(unit):
     return revision_of(built_in_unit(unit), bundled_records()).netlist
+
+
+def user_revision(netlist):
+    return Revision(
+        netlist=netlist,
+        family="user",
+        parameters={},
+        clock=None,
+        source_digest="",
+        mapped_by="test",
+    )
 
 
 def stimulus_for(unit, **options):

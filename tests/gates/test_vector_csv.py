@@ -24,6 +24,8 @@ def read(folder, content):
     [
         CLEAN,
         CLEAN.upper(),
+        CLEAN.replace("1f", "'1f"),
+        "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("\n", ",remarks\n"),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
@@ -56,7 +58,13 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         ("a,b\n100,2\n", "more than its 8 bits"),
         ("a,b\n-1,2\n", "not hex"),
         ("a,b\n1_0,2\n", "not hex"),
-        ("a,b\n1,3.00E+80\n", "spreadsheet"),
+        ("a,b\n1,3.00E+80\n", "spreadsheet may have turned it into a decimal number"),
+        ("a;b\n1;1,234E+19\n", "decimal number"),
+        ('a,b\n1,"1,234,567"\n', "decimal number"),
+        ("a,b\n1,01-Dec\n", "into a date"),
+        ("a,b\n1,02/02/2026\n", "into a date"),
+        ("a,b\n1,#NUM!\n", "into an error value"),
+        ("a,b\n" + "1,123456789012345000\n" * 2, "line 2.* digits after the 15th into zeros"),
         ("a,b\n" + "1" * (1 << 21), "line of over"),
         (b"PK\x03\x04", "workbook"),
     ],
@@ -65,6 +73,12 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
 def test_a_file_that_would_need_a_guess_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(TableError, match=message):
         read(tmp_path, content)
+
+
+def test_long_hex_of_decimal_digits_is_not_mistaken_for_damage(tmp_path):
+    values = ["1234567890123450", "400000000000000000", "100000000000000000"]
+    content = "a,b\n" + "".join(f"0,{value}\n" for value in values)
+    assert read(tmp_path, content) == [int(value, 16) << 8 for value in values]
 
 
 @settings(max_examples=300)

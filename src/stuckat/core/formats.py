@@ -1,10 +1,12 @@
-"""The number formats, and conversion between their bit patterns and values."""
+"""The number formats, and conversion between their bit patterns and values.
 
+ml_dtypes does this too, and is the tests' oracle, but it takes over a second to import.
+"""
+
+import functools
 import re
 from dataclasses import dataclass
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,7 +20,6 @@ class Format:
     name: str
     exp_bits: int
     man_bits: int
-    dtype: np.dtype[Any]
     has_inf: bool = True  # E4M3 spends its top exponent on numbers, and keeps one NaN
 
     @property
@@ -46,27 +47,51 @@ class Format:
             return "mantissa"
         return "sign" if bit == self.width - 1 else "exponent"
 
+    @property
+    def _top_exponent(self) -> int:
+        return ((1 << self.exp_bits) - 1) << self.man_bits
+
     def decode(self, patterns: NDArray[np.uint64]) -> NDArray[np.float64]:
         """Give the exact value of each bit pattern."""
+        if self.width < 32:
+            return _values(self)[patterns]
         with np.errstate(invalid="ignore"):  # widening a signalling NaN raises the flag
-            return patterns.astype(f"u{self.dtype.itemsize}").view(self.dtype).astype(np.float64)
+            return patterns.astype(np.uint32).view(np.float32).astype(np.float64)
 
     def encode(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
-        """Round values to the format, through FP32. Finite ones saturate at its largest number."""
-        bounded = np.where(np.isinf(values), values, values.clip(-self.largest, self.largest))
-        with np.errstate(invalid="ignore"):  # E4M3 turns Inf into NaN
-            rounded = bounded.astype(np.float32).astype(self.dtype)
-        return rounded.view(f"u{self.dtype.itemsize}").astype(np.uint64)
+        """Round values to nearest even, through FP32. Finite ones saturate at the largest number,
+        and E4M3 turns Inf into NaN."""
+        size = np.fmin(np.abs(values), self.largest).astype(np.float32)
+        # Counting from the subnormals' exponent, a carry out of the mantissa is what it should be.
+        exponent = np.frexp(np.maximum(size, np.float32(self.smallest_normal)))[1] - 1
+        mantissa = np.rint(np.ldexp(size, self.man_bits - exponent)).astype(np.int32)
+        patterns = ((exponent + self.bias - 1 << self.man_bits) + mantissa).astype(np.uint64)
+        quiet = 1 << self.man_bits - 1 if self.has_inf else (1 << self.man_bits) - 1
+        patterns[np.isinf(values)] = self._top_exponent | (0 if self.has_inf else quiet)
+        patterns[np.isnan(values)] = self._top_exponent | quiet
+        return patterns | np.signbit(values).astype(np.uint64) << np.uint64(self.width - 1)
+
+
+@functools.cache
+def _values(fmt: Format) -> NDArray[np.float64]:
+    """Give the value of every pattern."""
+    exponent, mantissa = np.divmod(np.arange(1 << fmt.width - 1), 1 << fmt.man_bits)
+    hidden = np.where(exponent > 0, 1 << fmt.man_bits, 0)
+    sizes = np.ldexp(hidden + mantissa, np.maximum(exponent, 1) - fmt.bias - fmt.man_bits)
+    sizes[sizes > fmt.largest] = np.nan
+    if fmt.has_inf:
+        sizes[fmt._top_exponent] = np.inf
+    return np.concatenate([sizes, -sizes])
 
 
 FORMATS = {
     each.name: each
     for each in (
-        Format("fp32", 8, 23, np.dtype(np.float32)),
-        Format("fp16", 5, 10, np.dtype(np.float16)),
-        Format("bf16", 8, 7, np.dtype(ml_dtypes.bfloat16)),
-        Format("e4m3", 4, 3, np.dtype(ml_dtypes.float8_e4m3fn), has_inf=False),
-        Format("e5m2", 5, 2, np.dtype(ml_dtypes.float8_e5m2)),
+        Format("fp32", 8, 23),
+        Format("fp16", 5, 10),
+        Format("bf16", 8, 7),
+        Format("e4m3", 4, 3, has_inf=False),
+        Format("e5m2", 5, 2),
     )
 }
 

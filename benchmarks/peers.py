@@ -1,0 +1,90 @@
+"""The simulators that ours is measured against. Each takes as long for one fault as for another.
+
+A peer is a function that runs some faults, and gives its seconds and each fault's wrong vectors.
+"""
+
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from stuckat.cocotb_tb import instrument
+from stuckat.cocotb_tb.build import PROGRAM, compile_program
+from stuckat.core.files import cached_folder, digest, scratch_folder
+from stuckat.core.progress import progress
+from stuckat.gates.faults import Fault
+from stuckat.gates.netlist import Netlist
+from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.verilog import to_verilog
+
+Peer = Callable[[], tuple[float, list[int]]]
+
+_LOOP = Path(__file__).with_name("serial_loop.cpp")
+
+
+def serial_loop(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus) -> Peer:
+    """A C++ loop over the instrumented netlist in Verilator. Its build is not timed."""
+    plain = to_verilog(netlist)
+    sites = instrument.list_sites(plain)
+
+    def build(folder: Path) -> None:
+        with scratch_folder() as scratch, progress(f"{netlist.unit}: building the serial loop"):
+            (scratch / "netlist.v").write_text(instrument.instrument(plain, sites, lanes=1))
+            shutil.copy(_LOOP, scratch)
+            compile_program(scratch, ["-O3", "netlist.v", _LOOP.name], ["OPT_FAST=-O2"])
+            shutil.move(scratch / PROGRAM, folder)
+
+    program = cached_folder(f"serial-{digest(plain, _LOOP.read_bytes())[:16]}", build) / PROGRAM
+    (block,) = stimulus.blocks(stimulus.vectors)
+    numbers = [len(faults), *block.packed.shape]
+    numbers += [n for fault in faults for n in (sites.index(fault.site) + 1, fault.stuck_at)]
+    text = " ".join(map(str, numbers + block.packed.ravel().tolist()))
+
+    def run() -> tuple[float, list[int]]:
+        seconds, *counts = subprocess.check_output([program], input=text, text=True).split()
+        return float(seconds), [int(count) for count in counts]
+
+    return run
+
+
+def _as_bench(netlist: Netlist) -> str:
+    lines = [f"INPUT(n{net})" for net in range(netlist.input_bits)]
+    lines += [f"OUTPUT(o{bit})" for bit in range(len(netlist.output_nets))]
+    for net in range(netlist.input_bits, len(netlist)):
+        kind = {"zero": "xor", "one": "xnor"}.get(netlist.kinds[net], netlist.kinds[net])
+        pins = ", ".join(f"n{pin}" for pin in netlist.fanin[net] or (0, 0))
+        lines.append(f"n{net} = {kind.upper()}({pins})")
+    lines += [f"o{bit} = BUF(n{net})" for bit, net in enumerate(netlist.output_nets)]
+    return "\n".join(lines)
+
+
+def kyupy(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus) -> Peer:
+    """KyuPy's two-valued simulator, for faults on gates' outputs, with all vectors in one pass and
+    its memory reused, which is its fastest setting. Only propagating is timed."""
+    from kyupy import bench
+    from kyupy.logic_sim import LogicSim
+
+    circuit = bench.parse(_as_bench(netlist))
+    simulator = LogicSim(circuit, stimulus.vectors, m=2, c_reuse=True)
+    (block,) = stimulus.blocks(stimulus.vectors)
+    simulator.s[0, : netlist.input_bits, 0] = block.planes.view(np.uint8)
+
+    def respond(line: int, stuck_at: int) -> tuple[float, np.typing.NDArray[np.uint8]]:
+        simulator.s_to_c()
+        start = time.perf_counter()
+        simulator.c_prop(fault_line=line, fault_model=stuck_at)
+        seconds = time.perf_counter() - start
+        simulator.c_to_s()
+        return seconds, simulator.s[1, netlist.input_bits :, 0].copy()
+
+    _, golden = respond(-1, 0)  # which compiles it, too
+
+    def run() -> tuple[float, list[int]]:
+        runs = [respond(circuit.forks[f.site].ins[0].index, f.stuck_at) for f in faults]
+        wrong = (np.bitwise_or.reduce(outputs ^ golden) for _, outputs in runs)
+        return sum(each for each, _ in runs), [int(np.bitwise_count(w).sum()) for w in wrong]
+
+    return run

@@ -1,0 +1,149 @@
+"""A user's own files, from the command line to an injection."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import stuckat
+from stuckat.extractor import extract, user_design
+from stuckat.extractor.stimuli import BUNDLED_TRACE
+from stuckat.gates.units import built_in_unit
+from stuckat.signatures_db.folder import read_records
+from support import run
+
+ACCUMULATOR = """\
+module adder #(parameter W = 4) (input [W-1:0] a, b, output [W-1:0] y);
+  assign y = a + b;  // gr\xf6\xdfe
+endmodule
+module acc #(parameter W = 4) (
+  input ck, rst_n, \\hold! , input [W-1:0] step, output reg [W-1:0] total, output odd);
+  wire [W-1:0] next;
+  adder #(W) u_add (.a(total), .b(step), .y(next));
+  always @(posedge ck or negedge rst_n)
+    if (!rst_n) total <= 0;
+    else if (!\\hold! ) total <= next;
+  assign odd = total[0];
+endmodule
+"""
+WRAPPER = """\
+module my_fma (input logic [7:0] a, b, c, input logic subtract, output logic odd, logic [7:0] y);
+  fma #(.ExpBits(5), .ManBits(2)) core (.a_i(a), .b_i(b), .c_i(c ^ {subtract, 7'd0}), .y_o(y));
+  assign odd = ^y;
+endmodule
+"""
+REDUNDANT = "INPUT(a)\nINPUT(b)\nOUTPUT(y)\nboth = AND(a, b)\ny = OR(a, both)\n"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my rtl").mkdir()
+    (tmp_path / "my rtl" / "acc.v").write_bytes(ACCUMULATOR.replace("\n", "\r\n").encode())
+    (tmp_path / "my_fma.sv").write_text(WRAPPER)
+    (tmp_path / "small.bench").write_text(REDUNDANT)
+
+
+def test_a_wide_clocked_design_is_extracted_confirmed_ranked_and_simulated(tmp_path):
+    design = ["my rtl/acc.v", "-G", "W=70", "--tie", "hold!=0"]
+    result = run("extract", *design, "--sample", 200, "--vectors", 600, "--out", "db", "--json")
+    (report,) = json.loads(result.stdout)
+    assert report["confirmed"] == report["signatures"] > 150
+    assert report["rtl_check"] == "agrees with the RTL on 600 vectors"
+    assert {row["instance"]: row["source"] for row in report["instances"]}["u_add"] == "acc.v:2"
+    assert "holds your netlist" in result.stderr
+
+    (record,) = read_records(tmp_path / "db")
+    (bits,) = record.load_stimulus().chunks()
+    assert np.flatnonzero(bits[:, 0] == 0).tolist() == [
+        at + n for at in (0, 256, 512) for n in range(4)
+    ]
+    assert run("db", "check", "--db", "db").exit_code == 0
+
+    (tmp_path / "in.csv").write_text(f"rst_n,step\n1,{2**69 + 1:x}\n1,2\n1,0\n0,0\n")
+    command = ["simulate", *design, "--stimulus", "in.csv"]
+    totals = [f"{total:018x},{total & 1}" for total in (0, 2**69 + 1, 2**69 + 3, 0)]
+    for engine in ("fast", "verilator"):
+        assert run(*command, "--engine", engine).stdout.split() == ["total,odd", *totals]
+    faults = [row for row in record.faults.to_pylist() if row["net"] == "rst_n"]
+    (fault,) = (row["id"] for row in faults if (row["site"], row["stuck_at"]) == ("n0", 1))
+    assert run(*command, "--signature", fault, "--db", "db").stdout.split()[-1] == totals[2]
+    command[3] = "W=71"
+    assert "other sources" in run(*command, "--signature", fault, "--db", "db").stderr
+
+
+def test_a_users_fma_gets_real_operands_and_severities_and_is_injected():
+    command = ["extract", "my_fma.sv", *built_in_unit("fma_e5m2").sources, "--no-confirm"]
+    command += [f"--format={port}=e5m2" for port in "abcy"] + ["--out", "db"]
+    assert "does not compute a * b + addend" in run(*command, "--tie", "subtract=1").stderr
+    assert run(*command, "--tie", "subtract=0").exit_code == 0
+    database = stuckat.open_db("db")
+    assert "GPT-2" in database.units["stimulus"][0].as_py()
+    rows = database.signatures.to_pylist()
+    assert all(row["severity"] is not None for row in rows)
+    # The parity bit is no result, but it is still an output that must be right.
+    assert {row["outcome"] for row in rows if row["wrong"] == 0} == {"silent"}
+
+    model = torch.nn.Linear(16, 16)
+    with stuckat.inject(model, database.sample("my_fma", stage="round"), density=1) as injection:
+        model(torch.randn(16, 16))
+    assert injection.events["elements"][0].as_py() > 200
+
+
+def test_integer_results_get_error_sizes(tmp_path):
+    ports = ["--format", "y=uint4", "--top", "adder"]
+    run("extract", "my rtl/acc.v", *ports, "--vectors", 100, "--no-confirm", "--out", "db")
+    database = stuckat.open_db("db")
+    (record,) = read_records(tmp_path / "db")
+    top = f"{record.name}.n{record.netlist.output_nets[3]}.sa0"
+    assert database.signature(top)["error_max"] == 1  # 8 becomes 0
+    assert 8 / 15 < database.signature(top)["error_median"] < 1
+    assert "uint4 results" in run("db", "show", top, "--db", "db").stdout
+    with pytest.raises(stuckat.StuckatError, match="no floating-point result"):
+        stuckat.inject(torch.nn.Linear(2, 2), top, db=database)
+
+
+def test_coverage_is_printed_and_undetected_faults_are_listed_by_name():
+    printed = run("extract", "small.bench", "--no-confirm", "--out", "db").stdout
+    assert "Fault coverage: 75.00% (6 of 8)" in printed
+    listed = json.loads(run("db", "list", "--undetected", "--db", "db", "--json").stdout)
+    assert {(row["net"], row["stuck_at"]) for row in listed} == {("both", 0), ("b", 1)}
+    assert "small.bench:4" in run("db", "list", "--undetected", "--db", "db").stdout
+    ranked = run("db", "blocks", "--db", "db", "--by", "line", "--limit", 1).stdout
+    assert re.fullmatch(r"instance .*\nsmall +small.bench:5 .*\n", ranked)
+
+
+def test_a_netlist_that_differs_from_its_rtl_is_reported(monkeypatch):
+    real = user_design.run_rtl
+    monkeypatch.setattr(user_design, "run_rtl", lambda *given: (1 - each for each in real(*given)))
+    result = run("extract", "my rtl/acc.v", "--top", "adder", "--vectors", 9, "--out", "db")
+    assert "warning: the netlist of adder differs from the RTL on 9 of 9" in result.stderr
+    assert "differs" in stuckat.open_db("db").units["rtl_check"][0].as_py()
+
+
+def test_a_ports_name_stays_text_in_the_csv(tmp_path):
+    (tmp_path / "odd.bench").write_text("INPUT(-a)\nOUTPUT(@y)\n@y = NOT(-a)\n")
+    (tmp_path / "in.csv").write_text("'-a\n1\n")
+    assert run("simulate", "odd.bench", "--stimulus", "in.csv").stdout == "'@y\n0\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a design"),
+        (["none.v"], "none.v does not exist"),
+        (["my rtl"], "my rtl is not a file"),
+        (["fma_bf16", "-G", "ManBits=3"], "describe Verilog files"),
+        (["fma_bf16", "--tie", "c=0"], "one design of your own"),
+        (["small.bench", "./small.bench"], "two designs are named small"),
+        (["small.bench", "--stimulus", BUNDLED_TRACE], "with --format"),
+        (["small.bench", "--all"], "at most 7 faults fit in memory"),
+    ],
+)
+def test_a_bad_design_gets_one_message(arguments, message, monkeypatch):
+    monkeypatch.setattr(extract, "MAX_RESPONSE_BITS", 7)
+    result = run("extract", *arguments, "--no-confirm", "--out", "db")
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert message in result.stderr

@@ -1,0 +1,55 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from stuckat.core.errors import UnknownNameError
+from stuckat.core.formats import FORMATS, number_format
+
+TYPES = {
+    "fp32": np.float32,
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
+
+
+def patterns_of(fmt):
+    if fmt.width < 32:
+        return np.arange(2**fmt.width, dtype=np.uint64)
+    drawn = np.random.default_rng(0).integers(0, 2**32, 10**5, dtype=np.uint64)
+    return np.append(drawn, np.array([0, 1, 2**31, 0x7F800000, 0x7F7FFFFF], np.uint64))
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_every_pattern_decodes_as_in_ml_dtypes(name):
+    fmt = FORMATS[name]
+    patterns = patterns_of(fmt)
+    with np.errstate(invalid="ignore"):
+        expected = patterns.astype(f"u{fmt.width // 8}").view(TYPES[name]).astype(np.float64)
+    values = fmt.decode(patterns)
+    assert np.array_equal(values, expected, equal_nan=True)
+    assert np.array_equal(np.signbit(values), patterns >> (fmt.width - 1))
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_numbers_ties_and_their_neighbours_round_as_in_ml_dtypes_but_saturate(name):
+    fmt = FORMATS[name]
+    exact = fmt.decode(patterns_of(fmt))
+    exact = np.sort(exact[np.isfinite(exact)])
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = np.concatenate([exact, ties, ties * (1 + 2e-7), ties * (1 - 2e-7)])
+    values = np.append(values.clip(-fmt.largest, fmt.largest), [np.inf, -np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        expected = values.astype(np.float32).astype(TYPES[name]).view(f"u{fmt.width // 8}")
+    assert np.array_equal(fmt.encode(values), expected)
+    largest = float(ml_dtypes.finfo(TYPES[name]).max)
+    assert fmt.decode(fmt.encode(np.array([1e300, -1e300]))).tolist() == [largest, -largest]
+
+
+def test_integers_decode_with_or_without_a_sign():
+    patterns = np.array([0x1F, 0x10, 0x0F], np.uint64)
+    assert number_format("int5").decode(patterns).tolist() == [-1, -16, 15]
+    assert number_format("uint5").decode(patterns).tolist() == [31, 16, 15]
+    with pytest.raises(UnknownNameError, match="int1 to int64"):
+        number_format("int65")

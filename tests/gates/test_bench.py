@@ -1,0 +1,128 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stuckat.core.errors import NetlistError
+from stuckat.gates import netlist as limits
+from stuckat.gates.bench import read_bench
+from stuckat.gates.fast import FastEngine
+from support import outside_data, random_bits, run
+
+CLEAN = """\
+# a full adder with a stored carry
+INPUT(a)
+INPUT(b)
+OUTPUT(sum)
+OUTPUT(b)
+sum = XOR(a, b, held)
+held = DFF(carry)
+carry = NAND(both, either)
+both = NAND(a, b)
+either = NAND(held, some)
+some = OR(a, b)
+"""
+
+
+def read(folder, content, name="adder.bench"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_bench(folder / name)
+
+
+def test_a_circuit_in_any_order_computes_what_it_says(tmp_path):
+    netlist, bits = read(tmp_path, CLEAN), random_bits(0, 60, 2)
+    (outputs,) = FastEngine(netlist).simulate([bits])
+    a, b, total = (int("".join(map(str, x[::-1])), 2) for x in (*bits.T, outputs[:, 0]))
+    assert total == (a + b) % 2**60
+    assert np.array_equal(outputs[:, 1], bits[:, 1])
+    net = netlist.names.index("either")
+    assert netlist.stages[netlist.stage_of[net]].source == "adder.bench:10"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", " # gr\xf6\xdfe\n\n").encode("cp1252"),
+        CLEAN.lower().replace(" ", ""),
+        CLEAN.replace("(", " (\t").replace(")", " )"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_netlist(tmp_path, content):
+    assert read(tmp_path, content).name == read(tmp_path, CLEAN).name
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("DFF(carry)", "BUFF(carry)", r":7: combinational loop: held -> either -> carry -> held"),
+        ("OR(a, b)\n", "OR(a, b)\nboth = NOT(a)", r":12: 'both' has several drivers.* line 9"),
+        ("some = OR", "a = OR", r":11: 'a' has several drivers.* line 2"),
+        ("some = OR(a, b)", "", r":10: nothing drives 'some'"),
+        ("OUTPUT(sum)", "OUTPUT(sun)", r":4: nothing drives 'sun'"),
+        ("DFF(", "LATCH(", r":7: 'held' is driven by an unknown gate, LATCH"),
+        ("DFF(carry)", "DFF(carry, a)", r":7: 'held' is driven by a DFF with 2 pins"),
+        ("OR(a, b)\n", "OR(a b)", "put commas"),
+        ("OR(a, b)\n", "OR(a, b", r":11: cannot read"),
+        ("OR(a, b)\n", "OR(" + "a, " * 2000 + "b)", "the limit is 1,024"),
+        ("OUTPUT", "#", "declares no OUTPUT"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_cannot_be_simulated_is_refused_with_its_net_and_line(tmp_path, old, new, message):
+    with pytest.raises(NetlistError, match=message):
+        read(tmp_path, CLEAN.replace(old, new))
+
+
+def test_a_circuit_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_GATES", 3)
+    with pytest.raises(NetlistError, match="4 gates or more, and the limit is 3"):
+        read(tmp_path, CLEAN + "this line is never reached")
+
+
+def test_a_chain_deeper_than_pythons_stack_is_read(tmp_path):
+    gates = "".join(f"n{at + 1} = NOT(n{at})\n" for at in reversed(range(5000)))
+    assert read(tmp_path, f"INPUT(n0)\nOUTPUT(n5000)\n{gates}").gate_count == 5000
+
+
+WORDS = [*"ab()=,#\n\n \0", "INPUT(a)\n", "OUTPUT(b)\n", "AND", "DFF", "GND", "b = ", "(a, b)\n"]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.sampled_from(WORDS), max_size=25).map("".join).map(str.encode)
+    | st.tuples(st.integers(0, len(CLEAN)), st.integers(0, 12), st.binary(max_size=4)).map(
+        lambda edit: CLEAN.encode()[: edit[0]] + edit[2] + CLEAN.encode()[edit[0] + edit[1] :]
+    )
+    | st.binary(max_size=20).map(b"\xff\xfe".__add__)
+)
+def test_any_bytes_give_a_netlist_or_our_own_error(tmp_path_factory, content):
+    try:
+        netlist = read(tmp_path_factory.getbasetemp(), content)
+    except NetlistError:
+        return
+    (outputs,) = FastEngine(netlist).simulate([random_bits(0, 3, netlist.input_bits)])
+    assert outputs.shape == (3, len(netlist.outputs))
+
+
+@pytest.mark.parametrize(
+    ("vectors", "complete"), [(2000, []), (200_000, ["c432", "c880", "c6288"])]
+)
+def test_iscas_85_has_its_published_fault_counts_and_coverage(tmp_path, vectors, complete):
+    folder = outside_data("iscas")
+    rows = list(csv.DictReader((folder / "faults.csv").read_text().splitlines()))
+    assert len(rows) == 11
+    rows = [row for row in rows if row["circuit"] in complete] or rows
+    command = ["extract", *(folder / f"{row['circuit']}.bench" for row in rows), "--all", "--json"]
+    printed = run(*command, "--vectors", vectors, "--no-confirm", "--out", tmp_path / "db")
+    for row, report in zip(rows, json.loads(printed.stdout), strict=True):
+        assert (report["faults"], report["collapsed"]) == (
+            int(row["faults"]),
+            int(row["collapsed"]),
+        )
+        missed = int(row["detectable"]) - report["signatures"]
+        assert missed == 0 if complete else 0 <= missed < 0.2 * report["collapsed"]

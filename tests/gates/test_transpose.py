@@ -1,0 +1,17 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stuckat.gates.transpose import packed_of, planes_of
+from support import random_bits
+
+
+@given(st.sampled_from([1, 63, 2048, 2049]), st.integers(1, 200))
+def test_planes_hold_each_bit_of_the_vectors_and_give_them_back(vectors, width):
+    bits = random_bits(width, vectors, width)
+    packed = np.packbits(bits, axis=1, bitorder="little")
+    planes = planes_of(packed, width)
+    lanes = np.unpackbits(planes.view(np.uint8), axis=1, bitorder="little")
+    assert np.array_equal(lanes[:, :vectors], bits.T)
+    assert not lanes[:, vectors:].any()
+    assert np.array_equal(packed_of(planes, packed.shape[1])[:vectors], packed)

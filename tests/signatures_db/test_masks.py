@@ -1,0 +1,66 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import stuckat
+from stuckat.gates.faults import fault_of
+from stuckat.signatures_db import masks
+from stuckat.signatures_db.masks import all_masks
+from stuckat.signatures_db.signature import record_of
+from support import naive_outputs, numbers, run
+
+
+def export(database, out):
+    assert run("db", "export", "--db", database, "--replay-only", "--out", out).exit_code == 0
+    return stuckat.open_db(out)
+
+
+def test_a_signatures_masks_are_those_of_naive_simulation(small_db):
+    signature = stuckat.open_db(small_db).sample("fma_bf16", stage="align")
+    netlist, (bits,) = record_of(signature).netlist, record_of(signature).load_stimulus().chunks()
+    flips = naive_outputs(netlist, bits) ^ naive_outputs(netlist, bits, fault_of(signature.id))
+    assert dict(zip(*all_masks(signature), strict=True)) == Counter(filter(None, numbers(flips)))
+
+
+def test_an_export_for_replay_holds_no_netlist_and_injects_as_its_source_does(small_db, tmp_path):
+    whole, shared = stuckat.open_db(small_db), export(small_db, tmp_path / "shared")
+    kinds = {file.name.split(".")[0] for file in (tmp_path / "shared").iterdir()}
+    assert kinds == {"units", "signatures", "masked", "masks"}
+    assert shared.signatures.equals(whole.signatures)
+    model, batch, outputs = torch.nn.Linear(16, 16), torch.randn(16, 16), []
+    for database in (whole, shared):
+        with stuckat.inject(model, database.sample("fma_bf16"), density=1):
+            outputs.append(model(batch).view(torch.int32))
+    assert torch.equal(*outputs)
+    assert not torch.equal(outputs[0], model(batch).view(torch.int32))
+
+    for command in (["summary"], ["check"], ["show", shared.sample()]):
+        assert run("db", *command, "--db", tmp_path / "shared").exit_code == 0
+    for command in (["blocks"], ["list", "--undetected"]):
+        assert "for replay only" in run("db", *command, "--db", tmp_path / "shared").stderr
+    with pytest.raises(LookupError, match="the nearest signatures are"):
+        shared.signature(shared.sample().id + "1")
+
+
+def test_many_wrong_results_are_thinned_without_bias(small_db, tmp_path, monkeypatch):
+    monkeypatch.setattr(masks, "KEPT_RESULTS", 100)
+    whole, shared = stuckat.open_db(small_db), export(small_db, tmp_path / "shared")
+    errors = []
+    for row in [row for row in whole.signatures.to_pylist() if row["wrong"] > 200][::5]:
+        exact, kept = (
+            dict(zip(*all_masks(each.signature(row["id"])), strict=True))
+            for each in (whole, shared)
+        )
+        assert 60 < sum(kept.values()) < 140
+        top = max(exact, key=exact.get)
+        errors.append(kept.get(top, 0) / sum(kept.values()) - exact[top] / row["wrong"])
+    assert len(errors) > 5
+    assert abs(np.mean(errors)) < 0.04
+
+
+def test_an_export_never_replaces_its_source(own_db):
+    refused = run("db", "export", "--db", own_db, "--replay-only", "--out", own_db)
+    assert "would lose its netlists" in refused.stderr
+    assert list(own_db.glob("gates.*"))
