@@ -157,8 +157,9 @@ def verilator_engine(netlist: Netlist, faults: Sequence[Fault]) -> Iterator[Veri
 
     lanes = _CLOCKED_LANES if netlist.flip_flops else 1
     plain = verilog.to_verilog(netlist, lanes)
-    if lanes == 1 and netlist.gate_count <= _GATES_FOR_EVERY_SITE:
-        sites = instrument.list_sites(plain)
+    if lanes == 1:
+        small = netlist.gate_count <= _GATES_FOR_EVERY_SITE
+        sites = instrument.list_sites(plain) if small else sorted({each.site for each in faults})
         slot_of = {site: slot for slot, site in enumerate(sites)}
         slots = {fault: slot_of[fault.site] for fault in faults}
     else:

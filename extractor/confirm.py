@@ -10,26 +10,19 @@ from stuckat.gates.faults import Fault, fault_id, fault_of
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
 
+FAULTS_PER_BUILD = 32_000  # which bounds the memory that Verilator and g++ take
 
-def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs: int) -> pa.Table:
-    """Give the table with its rows marked confirmed, or raise `CheckFailedError` naming a fault.
 
-    On each witness, Verilator must give the recorded outputs with the fault, and others without
-    it. The second half is what catches an injection that does not take effect.
-    """
-    if len(signatures) == 0:
-        return signatures
-    rows = signatures.select(["id", "witnesses"]).to_pylist()
+def _replay(netlist: Netlist, stimulus: Stimulus, rows: pa.Table, title: str, jobs: int) -> None:
     witnesses = {
         fault_of(row["id"]): [
             (each["vector"], int(each["output"], 16)) for each in row["witnesses"]
         ]
-        for row in rows
+        for row in rows.to_pylist()
     }
     # Clocked faults share a replay, which runs until its last witness: keep the late ones together.
     faults = sorted(witnesses, key=lambda fault: witnesses[fault][-1][0])
     vectors = sorted({vector for each in witnesses.values() for vector, _ in each})
-    title = f"{netlist.unit}: confirming {len(faults):,} signatures in Verilator"
 
     with verilator_engine(netlist, faults) as engine, progress(title, len(faults)) as advance:
 
@@ -54,5 +47,19 @@ def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs:
                         f"signature records {recorded:x}, but in Verilator the fault {effect} "
                         f"(fault-free: {golden[vector]:x})"
                     )
+
+
+def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs: int) -> pa.Table:
+    """Give the table with its rows marked confirmed, or raise `CheckFailedError` naming a fault.
+
+    On each witness, Verilator must give the recorded outputs with the fault, and others without
+    it. The second half is what catches an injection that does not take effect.
+    """
+    starts = range(0, len(signatures), FAULTS_PER_BUILD)
+    for part, start in enumerate(starts, start=1):
+        rows = signatures.select(["id", "witnesses"]).slice(start, FAULTS_PER_BUILD)
+        title = f"{netlist.unit}: confirming {len(rows):,} signatures in Verilator"
+        title += f" ({part} of {len(starts)})" if len(starts) > 1 else ""
+        _replay(netlist, stimulus, rows, title, jobs)
     column = signatures.schema.get_field_index("confirmed")
     return signatures.set_column(column, "confirmed", pa.repeat(True, len(signatures)))

@@ -51,10 +51,16 @@ def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[s
 
 def _commonest_masks(masks: Words, width: int) -> pa.Array:
     """Rank each fault's non-zero masks, (faults, samples, words), by count and then by value."""
-    if masks.shape[2] == 1:
-        ordered = np.sort(masks, axis=1)
+    # Of a wide result, a fault touches few words, and only those need to be compared.
+    touched = masks.any(axis=1)
+    words = np.argsort(~touched, axis=1, kind="stable")[
+        :, None, : max(touched.sum(axis=1).max(), 1)
+    ]
+    ordered = np.take_along_axis(masks, words, 2)
+    if ordered.shape[2] == 1:
+        ordered.sort(axis=1)
     else:
-        ordered = np.take_along_axis(masks, np.lexsort(np.moveaxis(masks, 2, 0))[..., None], 1)
+        ordered = np.take_along_axis(ordered, np.lexsort(np.moveaxis(ordered, 2, 0))[..., None], 1)
     begins = np.ones(ordered.shape[:2], np.bool_)
     begins[:, 1:] = (ordered[:, 1:] != ordered[:, :-1]).any(axis=2)
     starts = np.flatnonzero(begins)
@@ -64,8 +70,9 @@ def _commonest_masks(masks: Words, width: int) -> pa.Array:
     top = np.argsort(-counts, axis=1, kind="stable")[:, :COMMONEST_MASKS]
     counts = np.take_along_axis(counts, top, 1)
     used = counts > 0
-    values = np.take_along_axis(ordered, top[..., None], 1)[used]
-    fields = [_hex(from_bytes(values.view(np.uint8), width)), pa.array(counts[used])]
+    values = np.zeros((*top.shape, masks.shape[2]), np.uint64)
+    np.put_along_axis(values, words, np.take_along_axis(ordered, top[..., None], 1), 2)
+    fields = [_hex(from_bytes(values[used].view(np.uint8), width)), pa.array(counts[used])]
     return _lists(used.sum(axis=1), pa.StructArray.from_arrays(fields, ["mask", "count"]))
 
 
@@ -149,7 +156,7 @@ def distil(
         **_by_bit(tally, exposed, sparse=numbers is None),
         "footprint": _rows_as_lists(footprints),
         **_shapes(netlist, faults, footprints.reshape(-1, *netlist.grid), tally.vectors_by_row),
-        "subsample": masks.any(axis=2).sum(axis=1),
+        "subsample": tally.sample_sizes[exposed],
         "masks": _commonest_masks(masks, tally.rises.shape[1]),
         "witnesses": _lists(
             found.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])

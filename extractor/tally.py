@@ -65,8 +65,9 @@ class Tally:
         self.witness_vectors = np.full(witnesses, -1, np.int64)
         self.witness_outputs = np.zeros((*witnesses, layout.outputs), np.uint8)
         fields = 2 + -(-width // 64)
-        levels, sizes = np.zeros((2, faults), np.uint64)
-        sample = Sample(fields, levels, sizes, np.zeros((faults, 2 * SUBSAMPLE, fields), np.uint64))
+        levels, self.sample_sizes = np.zeros((2, faults), np.int64)
+        entries = np.zeros((faults, 2 * SUBSAMPLE, fields), np.uint64)
+        sample = Sample(fields, levels, self.sample_sizes, entries)
         self._totals: Totals[Any, int] = Totals(
             counts.shape[1], counts, self.hashes, self.witness_vectors, self.witness_outputs, sample
         )

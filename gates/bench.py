@@ -1,5 +1,6 @@
 """Reading ISCAS `.bench` circuits. The gates stay as written, so fault counts match the papers'."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,9 +8,19 @@ from typing import NamedTuple
 
 from stuckat.core.errors import NetlistError
 from stuckat.core.tables import text_lines
-from stuckat.gates.netlist import PINS, PORT_STAGE, Netlist, Port, Stage, check_size, unit_name
+from stuckat.gates.netlist import (
+    MAX_GATES,
+    PINS,
+    PORT_STAGE,
+    Netlist,
+    Port,
+    Stage,
+    check_size,
+    unit_name,
+)
 
 _NAME = r"[^\s(),=]+"
+_PIN = re.compile(_NAME)
 _PORT = re.compile(rf"(INPUT|OUTPUT)\s*\(\s*({_NAME})\s*\)", re.IGNORECASE)
 _GATE = re.compile(rf"({_NAME})\s*=\s*(\w+)\s*(?:\(([^()=]*)\))?")
 _SPELLINGS = {"buff": "buf", "inv": "not", "gnd": "zero", "vdd": "one"}
@@ -28,7 +39,7 @@ def _gate(path: Path, line: int, name: str, spelled: str, arguments: str) -> _Ga
     pins = [pin.strip() for pin in arguments.split(",")] if arguments.strip() else []
     if kind not in PINS or kind == "input":
         problem = f"is driven by an unknown gate, {spelled}; the gates are {_KNOWN}"
-    elif not all(re.fullmatch(_NAME, pin) for pin in pins):
+    elif not all(_PIN.fullmatch(pin) for pin in pins):
         problem = "has a pin that is not one name; put commas between the pins"
     elif len(pins) == 1 and PINS[kind][0] == 2:  # some writers leave these behind
         return _Gate("not" if kind in ("nand", "nor", "xnor") else "buf", pins, line)
@@ -66,7 +77,7 @@ def _parse(path: Path) -> tuple[dict[str, _Gate], dict[str, int]]:
                     f"{path}:{line}: {name!r} has several drivers, here and on line "
                     f"{gates[name].line}; keep one"
                 )
-        check_size(path.name, gates=len(gates) - inputs, inputs=inputs, outputs=len(outputs))
+    check_size(path.name, inputs=inputs, outputs=len(outputs))
     for side, count in (("INPUT", inputs), ("OUTPUT", len(outputs))):
         if not count:
             raise NetlistError(f"{path} declares no {side}(...); a circuit needs at least one")
@@ -99,6 +110,8 @@ def _in_order(path: Path, gates: dict[str, _Gate]) -> Iterator[str]:
 
 def read_bench(path: Path) -> Netlist:
     """Read a circuit, or raise `NetlistError` with the net and the line. A port is one bit."""
+    defining = (line for line in text_lines(path, NetlistError) if "=" in line.partition("#")[0])
+    check_size(path.name, gates=sum(1 for _ in itertools.islice(defining, MAX_GATES + 1)))
     gates, outputs = _parse(path)
     uses = [(pin, gate.line) for gate in gates.values() for pin in gate.pins]
     for name, line in [*uses, *outputs.items()]:

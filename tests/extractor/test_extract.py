@@ -1,11 +1,16 @@
+import pyarrow as pa
 import pytest
 
 import stuckat
 from stuckat.cocotb_tb import instrument, reference
+from stuckat.core.errors import CheckFailedError
+from stuckat.extractor import confirm
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimuli import make_stimulus
 from stuckat.gates.cones import ConeSimulator
+from stuckat.gates.units import built_in_unit
+from stuckat.signatures_db.database import bundled_records
 from support import SMALL, resized, run
 
 
@@ -48,14 +53,26 @@ def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, 
 def test_a_wrong_fast_engine_fails_confirmation_and_the_fault_is_named(monkeypatch, tmp_path):
     activate = ConeSimulator._activate
 
-    def swapped(self, fault, target):
-        return activate(self, fault._replace(gate=1) if fault.site == "n0" else fault, target)
+    def swapped(self, faults, *rows):
+        faults = [fault._replace(gate=1) if fault.site == "n0" else fault for fault in faults]
+        return activate(self, faults, *rows)
 
     monkeypatch.setattr(ConeSimulator, "_activate", swapped)
     result = run("extract", "fma_e5m2", "--all", "--vectors", 64, "--out", tmp_path / "db")
     assert result.exit_code == 1
     assert ".n0.sa" in result.stderr
     assert "is not confirmed" in result.stderr
+
+
+def test_confirming_in_several_builds_reaches_the_last_signature(monkeypatch):
+    monkeypatch.setattr(confirm, "FAULTS_PER_BUILD", 7)
+    revision = revision_of(built_in_unit("fma_e5m2"), bundled_records())
+    stimulus = make_stimulus(revision, vectors=64)
+    rows = extract(revision, stimulus, sample=20, confirmed=False).signatures.to_pylist()
+    rows[-1]["witnesses"][0]["output"] = f"{int(rows[-1]['witnesses'][0]['output'], 16) ^ 1:x}"
+    assert len(rows) > 14
+    with pytest.raises(CheckFailedError, match=rows[-1]["id"]):
+        confirm.confirm(revision.netlist, stimulus, pa.Table.from_pylist(rows), jobs=1)
 
 
 def test_no_confirm_marks_rows_unconfirmed(small_db):

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates import netlist as limits
 from stuckat.gates.bench import read_bench
 from stuckat.gates.fast import FastEngine
 from support import outside_data, random_bits, run
@@ -78,10 +77,9 @@ def test_what_cannot_be_simulated_is_refused_with_its_net_and_line(tmp_path, old
         read(tmp_path, CLEAN.replace(old, new))
 
 
-def test_a_circuit_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_GATES", 3)
-    with pytest.raises(NetlistError, match="4 gates or more, and the limit is 3"):
-        read(tmp_path, CLEAN + "this line is never reached")
+def test_a_circuit_past_the_limit_is_refused_before_it_is_parsed(tmp_path):
+    with pytest.raises(NetlistError, match="500,001 gates or more, and the limit is 500,000"):
+        read(tmp_path, "a = not even a gate\n" * 600_000)
 
 
 def test_a_chain_deeper_than_pythons_stack_is_read(tmp_path):
