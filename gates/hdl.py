@@ -10,9 +10,11 @@
 Yosys's own synthesis would lose the lines and the names, and merge deliberate copies.
 """
 
+import gc
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +25,7 @@ from stuckat.gates import hdl_clocking
 from stuckat.gates.hdl_abc import optimise
 from stuckat.gates.hdl_cells import LibraryCell, read_primitives
 from stuckat.gates.hdl_circuit import Circuit, Word
-from stuckat.gates.hdl_elaborate import RTLIL, elaborate
+from stuckat.gates.hdl_elaborate import FLAT_RTLIL, RTLIL, elaborate
 from stuckat.gates.hdl_flatten import Flat
 from stuckat.gates.hdl_liberty import read_liberty
 from stuckat.gates.hdl_lowering import Lowered
@@ -65,6 +67,11 @@ def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, Library
             cells = read_liberty(path, text, wanted) | cells
             digests.append(digest(text.encode(errors="surrogateescape")))
     return cells, digests
+
+
+def _read_rtlil(path: Path) -> Design:
+    with path.open(encoding="utf-8", errors="replace", newline="\n") as lines:
+        return Design(lines)
 
 
 def _check_ports(flat: Flat, top: str) -> None:
@@ -112,7 +119,7 @@ def _checked_order(lowered: Lowered) -> list[int]:
             raise NetlistError(lowered.refusals[node])
     if unknown:
         places = _some(list(dict.fromkeys(map(str, unknown))))
-        say(f"{c.unit}: X (written, or from an index out of range) becomes 0, at {places}")
+        say(f"{c.unit}: any X (a written one, an index out of range) becomes 0, at {places}")
     return order
 
 
@@ -194,9 +201,13 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
     staged, top = elaborate(staged, sources.top and unescaped(sources.top), library, scratch)
     if not sources.top:
         say(f"the top module is {top}")
-    with (scratch / RTLIL).open(encoding="utf-8", errors="replace", newline="\n") as lines:
-        flat = Flat(Design(lines), staged, read_primitives(staged.texts.values()) | library)
+    primitives = read_primitives(staged.texts.values())
+    flat = Flat(_read_rtlil(scratch / RTLIL), staged, primitives | library)
+    if (scratch / FLAT_RTLIL).exists():
+        flat.take_initial_values(_read_rtlil(scratch / FLAT_RTLIL))
     _check_ports(flat, top)
+    if any(re.search(r"(?<!#)#\s*\d", staged.texts[name]) for name in staged.files):
+        say(f"{top}: delays are ignored")
     lowered = Lowered(flat, top)
     c, order = lowered.circuit, _checked_order(lowered)
 
@@ -242,6 +253,18 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
     )
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A large design makes millions of objects that all stay alive; scanning them is wasted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def map_design(sources: Sources) -> Mapped:
     """Map a design to gates and plain flip-flops, saying on stderr what was inferred or changed.
 
@@ -251,5 +274,5 @@ def map_design(sources: Sources) -> Mapped:
         raise OptionError("give at least one Verilog or SystemVerilog file")
     require_extra("rtl", "pyosys")
     title = f"{sources.top or sources.files[-1].name}: mapping to gates"
-    with scratch_folder() as scratch, progress(title):
+    with scratch_folder() as scratch, progress(title), _without_collecting():
         return _map(sources, scratch)

@@ -27,10 +27,8 @@ _FORMULAS = {
     "xnor": "(A*B)+(!A*!B)",
 }
 _COVERS = {"not": "0 1\n", "and": "11 1\n", "or": "00 0\n", "xor": "01 1\n10 1\n"}
-_SCRIPT = (
-    "strash; &get -n; &fraig -x -C 200; &put; dc2; &get -n; &dch -f -C 200; &nf -R 10000; &put"
-)
-_LARGE_SCRIPT = "strash; &get -n; &nf -R 10000; &put"
+_SCRIPT = "strash; &get -n; &fraig -x -C 200; &put; dc2; &get -n; &dch -f -C 200; &nf; &put"
+_LARGE_SCRIPT = "strash; &get -n; &nf; &put"
 _LARGE = 20_000  # gates in a part
 _BATCH = 5_000  # gates in a network; ABC's time grows faster than their number
 

@@ -130,11 +130,12 @@ def _primitive(header: str, body: str, table: str) -> LibraryCell:
     (pin,) = variables(clock)
     clocked = [row for row in rows if clock in row.edges]
     held = [row for row in rows if not row.edges and row.keeps_state and pin not in row.levels]
+    holding: Function = ("or", *(row.cube for row in held))  # a level's row beats an edge's
     flip_flop = FlipFlop(
         clock=clock,
-        next_state=_ones(clocked + held),
+        next_state=("or", _ones(held), ("and", ("not", holding), _ones(clocked))),
         load=("or", *(row.cube for row in loads)),
-        loaded=_ones(loads),
+        loaded=TRUE if {row.result for row in loads} == {"1"} else _ones(loads),
         initial=bool(re.search(r"=\s*(?:1'b)?1\s*[;,]", header + body, re.I)),
     )
     return LibraryCell(pins=pins, outputs={output: STATE}, flip_flop=flip_flop)

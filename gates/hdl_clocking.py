@@ -86,14 +86,15 @@ def _live_loads(
         used = [(state, value) for state, value in pairs if lowered.nodes.get(state) in live]
         if not used:
             continue
-        (signal,) = lowered.word([load.signal])
+        if (signal := c.behind_wires(lowered.word([load.signal])[0])) < 2:
+            continue
         values = [node for node in lowered.word([value for _, value in used]) if node > 1]
         if values and (data := _leaves(c, values) - _leaves(c, [signal])):
             raise NetlistError(
                 f"{load.place}: {c.names[lowered.nodes[used[0][0]]]!r} is loaded asynchronously "
                 f"from {c.names[min(data)]!r}, which makes it a latch; reset it to a constant"
             )
-        yield c.behind_wires(signal), load.level
+        yield signal, load.level
 
 
 class _Forcing:

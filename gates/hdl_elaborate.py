@@ -8,10 +8,22 @@ from pathlib import Path
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.gates.hdl_cells import LibraryCell
 from stuckat.gates.hdl_staging import Staged
-from stuckat.gates.hdl_text import replace_code, with_single_loads, without_plusargs
+from stuckat.gates.hdl_text import (
+    decode_names,
+    encode_names,
+    replace_code,
+    with_single_loads,
+    without_attributes,
+    without_reports,
+    without_simulator_calls,
+    without_supplies,
+    without_timing_checks,
+)
+from stuckat.gates.sources import unescaped
 from stuckat.gates.synthesis import run_yosys
 
 RTLIL = "design.il"
+FLAT_RTLIL = "flat.il"  # only for the initial values in interfaces, which a hierarchy loses
 LOAD_WIRE = "stuckat_load_"
 _STUBS = "cells.sv"
 _PROBE = "stuckat_probe"
@@ -19,7 +31,7 @@ _OPTIONS = (
     "--single-unit --libraries-inherit-macros --allow-lib-module-redef --timescale 1ns/1ns",
     "--allow-use-before-declare --relax-enum-conversions --allow-merging-ansi-ports",
     "--ignore-timing --ignore-assertions --udp-handling blackboxes --unroll-limit 200000",
-    "--best-effort-hierarchy --no-proc --threads 1",
+    "--no-proc --threads 1",
 )
 _ADVICE = {
     "unknown module": "give the file that defines it, or its library with --liberty or as a "
@@ -28,6 +40,7 @@ _ADVICE = {
     "unknown macro": "define it with -D, or list the file that defines it first",
     "unknown class or package": "give the file that defines it",
     "interface port": "a top module needs plain ports, so take one that holds the interface",
+    "hierarchical reference": "bring the signal out through a port",
     "unroll limit": "the loop never ends, or the design is far too large",
     "multiple asynchronous": "test each set and reset signal by itself, in one if-else chain",
 }
@@ -39,8 +52,10 @@ def escaped(name: str) -> str:
 
 
 def _for_synthesis(name: str, text: str) -> str:
-    text = with_single_loads(without_plusargs(text), f"{LOAD_WIRE}{name.partition('.')[0]}")
-    return replace_code(r"\$(?:time|stime|realtime)\b(?:\s*\(\s*\))?", "0", text)
+    text = without_timing_checks(without_attributes(encode_names(text)))
+    text = without_supplies(without_simulator_calls(text))
+    text = replace_code(r"`(?:end)?celldefine\b", "", text)  # slang would make black boxes
+    return with_single_loads(text, f"{LOAD_WIRE}{name.partition('.')[0]}")
 
 
 def _stubs(library: Mapping[str, LibraryCell]) -> str:
@@ -48,7 +63,7 @@ def _stubs(library: Mapping[str, LibraryCell]) -> str:
     for name, cell in library.items():
         ports = ", ".join(f"{direction} {escaped(pin)}" for pin, direction in cell.pins.items())
         lines.append(f"(* blackbox *) module {escaped(name)}({ports}); endmodule\n")
-    return "".join(lines)
+    return encode_names("".join(lines))
 
 
 def _slang(folder: Path, arguments: Sequence[str], *after: str) -> tuple[bool, str]:
@@ -56,7 +71,7 @@ def _slang(folder: Path, arguments: Sequence[str], *after: str) -> tuple[bool, s
     plain = (re.sub(r"[^\w-]", r"\\\g<0>", argument) for argument in arguments)
     (folder / "slang.f").write_bytes("\n".join([*_OPTIONS, *plain, ""]).encode())
     run = run_yosys(["read_slang -f slang.f", *after], folder)
-    return run.returncode == 0, run.stdout
+    return run.returncode == 0, decode_names(run.stdout)
 
 
 def _errors(log: str) -> list[str]:
@@ -67,10 +82,17 @@ def _errors(log: str) -> list[str]:
 
 def _report(staged: Staged, log: str) -> NetlistError:
     causes = _errors(log)
+    for name in staged.files if "Assert `" in log else ():
+        # slang's front end crashes on these, and says nothing about where.
+        if net := re.search(
+            r"\b(?:tri[01]|trireg|supply[01])\b[^;\n]*", without_supplies(staged.texts[name])
+        ):
+            line = net.string.count("\n", 0, net.start()) + 1
+            causes = [f"{name}:{line}: `{net[0].strip()}` has no gates; use a wire with one driver"]
     lines = []
     for cause in causes[:_SHOWN_ERRORS]:
         advice = [f"; {advice}" for sign, advice in _ADVICE.items() if sign in cause]
-        lines.append(re.sub(r" [(\[][^(\[]*'?--[\w-]+.*", "", cause) + "".join(advice[:1]))
+        lines.append(re.sub(r" [(\[](?:[^(\[]*--\w|-W).*", "", cause) + "".join(advice[:1]))
     if len(causes) > len(lines):
         lines.append(f"and {len(causes) - len(lines)} more errors")
     return NetlistError(staged.in_users_terms("\n".join(lines)))
@@ -96,7 +118,7 @@ def _check_parameters(staged: Staged, top: str, files: Sequence[str], folder: Pa
     """slang ignores a -G that names nothing, but not an instance that does."""
     settings = ", ".join(f".{name}({value})" for name, value in staged.parameters.items())
     probe = f"module {_PROBE}; {escaped(top)} #({settings}) probe(); endmodule\n"
-    (folder / f"{_PROBE}.sv").write_bytes(probe.encode())
+    (folder / f"{_PROBE}.sv").write_bytes(encode_names(probe).encode())
     _, log = _slang(folder, [*files, f"{_PROBE}.sv", "--top", _PROBE, "--ast-compilation-only"])
     for cause in _errors(log):
         if cause.startswith(_PROBE) and re.search("does not exist|local", cause):
@@ -111,11 +133,18 @@ def elaborate(
     libraries = [word for name in (_STUBS, *staged.cell_models) for word in ("-v", name)]
     files = [*staged.files, *libraries]
     settings = [word for item in staged.parameters.items() for word in ("-G", "=".join(item))]
-    settings += [f"--top={top}"] if top else []
+    settings += [f"--top={unescaped(encode_names(escaped(top)))}"] if top else []
 
-    def attempt(reading: Staged) -> tuple[bool, str]:
+    def attempt(reading: Staged, *, flat: bool = False) -> tuple[bool, str]:
+        arguments = [*files, *settings, *([] if flat else ["--best-effort-hierarchy"])]
+        write = f"write_rtlil {FLAT_RTLIL if flat else RTLIL}"
         reading.write(folder, _for_synthesis)
-        return _slang(folder, [*files, *settings], f"write_rtlil {RTLIL}")
+        passed, log = _slang(folder, arguments, write)
+        if re.search(r"unsupported system task '\$(?:fatal|error|warning|info)'", log):
+            # The checks of parameters have passed by now, so these are checks of signals.
+            reading.write(folder, lambda name, text: without_reports(_for_synthesis(name, text)))
+            return _slang(folder, arguments, write)
+        return passed, log
 
     passed, log = attempt(staged)
     if not passed and "expected" in log and (older := _with_2005_keywords(staged)) is not staged:
@@ -136,6 +165,8 @@ def elaborate(
             "these files have no module that could be the top; if a parameter of it has no "
             "default, give it with -G"
         )
+    if passed and any("endinterface" in text for text in staged.texts.values()):
+        passed, log = attempt(staged, flat=True)
     if not passed:
         raise _report(staged, log)
     if staged.parameters:

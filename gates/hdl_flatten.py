@@ -1,14 +1,24 @@
 """Flattening a design into operations on wire bits, each with its instance and source line."""
 
+import bisect
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stuckat.gates.hdl_cells import FALSE, STATE, Function, LibraryCell, single_gate, variables
+from stuckat.gates.hdl_cells import (
+    FALSE,
+    STATE,
+    TRUE,
+    Function,
+    LibraryCell,
+    single_gate,
+    variables,
+)
 from stuckat.gates.hdl_elaborate import LOAD_WIRE
 from stuckat.gates.hdl_rtlil import FIRST_BIT, ONE, Cell, Design, Memory, Module, Signal, Wire, X
+from stuckat.gates.hdl_scopes import Scopes
 from stuckat.gates.hdl_staging import Staged
 
 _REGISTERS = ("$dff", "$dffe", "$aldff", "$aldffe")
@@ -16,7 +26,6 @@ _PRIMITIVES = {"$not": "not", "$buf": "buf"} | {
     f"${prefix}{kind}": kind for kind in ("and", "or", "xor", "xnor") for prefix in ("", "reduce_")
 }
 _INVERSE = {"and": "nand", "or": "nor", "xor": "xnor"}
-_X_LITERAL = r"'s?[bodh]?[\da-f_]*x"
 
 
 class Place(NamedTuple):
@@ -78,10 +87,11 @@ class Flat:
         self.initial_ones: set[int] = set()
         self.loads: list[Load] = []
         self._design, self._staged, self._library = design, staged, library
+        self._scopes = Scopes(staged)
         self._places: dict[tuple[str, str], Place] = {}
         top = design.modules[design.top]
         self.top_place = self.place("", top.source)
-        self.ports = [wire for wire in top.wires.values() if wire.direction]
+        self.ports = self._scopes.ports(top)
         self._inputs = {
             bit for wire in self.ports if wire.direction == "input" for bit in wire.bits
         }
@@ -96,6 +106,16 @@ class Flat:
             path = self._staged.origins.get(file, Path("-D"))
             self._places[key] = Place(instance, path, int(line or 0))
         return self._places[key]
+
+    def take_initial_values(self, other: Design) -> None:
+        """Add those of the same design, elaborated without its hierarchy."""
+        wires = other.modules[other.top].wires.values()
+        values = {wire.name: wire.initial for wire in wires if wire.initial}
+        for wire, place in self.wires:
+            self._start(wire.bits, values.get(place.inside(wire.name), ()))
+
+    def _start(self, bits: Signal, values: Signal) -> None:
+        self.initial_ones.update(bit for bit, v in zip(bits, values, strict=False) if v == ONE)
 
     def _claim(self, bit: int, place: Place | None) -> bool:
         if bit not in self.drivers and bit not in self.copies and bit not in self._inputs:
@@ -162,6 +182,8 @@ class Flat:
             return self._add("$function", inputs, output, function=function).output
 
         def internal(function: Function) -> Signal:
+            if function in (FALSE, TRUE):
+                return [int(function == TRUE)]
             if single_gate(function) == "buf":
                 return pins[variables(function)[0]]
             return compute(function, self._design.new_bits(1))
@@ -203,13 +225,20 @@ class Flat:
                 self._copy(outer, wire.bits[: len(outer)])
 
     def _is_unassigned(self, cell: Cell, module: Module) -> bool:
-        """slang fills a variable that nothing assigns with X, just as `assign v = 'x` does."""
         if cell.kind != "$buf" or set(cell.ports["A"]) != {X}:
             return False
         wire = next(wire for wire in module.wires.values() if cell.ports["Y"][0] in wire.bits)
-        name = re.escape(wire.name.rpartition(".")[2])
-        text = self._staged.texts.get(module.source.partition(":")[0], "")
-        return not re.search(rf"(?<!\w){name}\b[^;=]*=[^;]*(?i:{_X_LITERAL})", text)
+        return not self._scopes.is_assigned_x(module, wire)
+
+    def _is_second_output(self, cell: Cell) -> bool:
+        """slang connects the further outputs of a `buf` or a `not` to the first, backwards."""
+        if len(cell.ports["Y"]) != 1 or not (driver := self.drivers.get(cell.ports["Y"][0])):
+            return False
+        return (
+            driver.kind == "$gate"
+            and len(driver.inputs["A"]) == 1
+            and cell.ports["A"][0] >= FIRST_BIT
+        )
 
     def _add_cell(self, cell: Cell, storages: Mapping[str, Storage], names: "_Names") -> None:
         inputs = dict(cell.ports)
@@ -223,10 +252,13 @@ class Flat:
             elif cell.kind == "$memwr_v2":
                 assert cell.parameters["CLK_ENABLE"]
                 rising = cell.parameters["CLK_POLARITY"]
-                storage.writes.append(self._add("$write", inputs, (), rising=rising))
+                port = self._add("$write", inputs, (), rising=rising, id=cell.parameters["PORTID"])
+                bisect.insort(storage.writes, port, key=lambda each: each.parameters["id"])
             else:
                 assert not cell.parameters["CLK_ENABLE"]
                 self._add("$read", {"ADDR": inputs["ADDR"]}, inputs["DATA"], storage=storage)
+        elif cell.kind == "$connect" and self._is_second_output(cell):
+            self._copy(inputs["A"], inputs["Y"])
         elif cell.kind in ("$buf", "$connect"):
             self._copy(inputs["Y"], inputs["A"])
         elif cell.kind not in ("$print", "$check"):
@@ -250,7 +282,7 @@ class Flat:
         home = cell_place or self.place(instance, module.source)
         names = _Names(module, Place(instance, home.file, home.line), in_cell=bool(cell_place))
         for wire in module.wires.values():
-            self.initial_ones.update(b for b, v in zip(wire.bits, wire.initial) if v == ONE)  # noqa: B905
+            self._start(wire.bits, wire.initial)
             if wire.name and not cell_place and LOAD_WIRE not in wire.name:
                 self.wires.append((wire, self.place(instance, wire.source or module.source)))
         storages = {
@@ -258,18 +290,20 @@ class Flat:
             for key, memory in module.memories.items()
         }
         primitive: tuple[str, Operation] | None = None
+        dissolved = {} if cell_place else self._scopes.of_cells(module)
         for cell in module.cells:
+            owner = home.inside(dissolved[cell]) if cell in dissolved else instance
             self._in_cell = bool(cell_place)
-            self._here = cell_place or self.place(instance, cell.source or module.source)
+            self._here = cell_place or self.place(owner, cell.source or module.source)
             child = self._design.modules.get(cell.kind)
             if cell.kind[0] != "$":
-                path = instance if cell_place else self._here.inside(cell.name)
+                path = instance if cell_place else home.inside(cell.name)
                 if cell.kind[1:] in self._library and (not child or child.is_black_box):
                     self._add_library_cell(cell, self._library[cell.kind[1:]], path)
                     continue
                 assert child, f"slang left {cell.kind} undefined"
                 self._add_instance(cell, child, path)
-                is_cell = child.source.partition(":")[0] in self._staged.cell_files
+                is_cell = self._scopes.is_library_cell(child)
                 yield child, path, self._here if is_cell or cell_place else None
             elif cell.kind in _PRIMITIVES and cell.source and "-" not in cell.source:
                 same = primitive and primitive[0] == cell.source

@@ -5,6 +5,7 @@ So every named net survives, and so does logic that was written twice.
 """
 
 import bisect
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -189,6 +190,11 @@ class Lowered:
             c.names[node] = name
         return node
 
+    def _state_name(self, register: Operation, bit: int) -> str:
+        """A library's flip-flop goes by its instance's name only if it drives no named net."""
+        net = self._describe(bit) if register.in_library_cell else None
+        return net[0] if net else self._flat.state_names[bit]
+
     def _store(self, shown: int, value: int, clocks: list[Clocking]) -> int:
         c = self.circuit
         node, value = (shown, value) if c.kinds[shown] == "dff" else (shown - 1, c.not_(value))
@@ -216,16 +222,37 @@ class Lowered:
             self._storages[storage] = words
         return self._storages[storage]
 
+    def _holds(self, read: int, result: int) -> bool:
+        """Whether a `$select`'s input is its own result, come back through other branches."""
+        waiting = [self.source(read)]
+        for bit in waiting:
+            driver = self._flat.drivers.get(bit)
+            if bit not in self.nodes and driver and driver.kind == "$select":
+                lane = driver.inputs["B"][bit - driver.output[0] :: len(driver.output)]
+                waiting += [each for each in map(self.source, lane) if each not in waiting]
+        return result in waiting
+
+    def _latch(self, place: Place, bit: int) -> int:
+        advice = "assign it on every path, or use a flip-flop"
+        return self._refuse(place, f"{self._called(bit)} is a latch; {advice}")
+
+    def _branch_values(self, select: Operation) -> Word:
+        """A variable that keeps its value is a latch; where no `unique case` item matches, X."""
+        values, width = [], len(select.output)
+        last = len(select.inputs["B"]) - width if select.parameters["open_ended"] else math.inf
+        for at, bit in enumerate(select.inputs["B"]):
+            if self.source(bit) in self.nodes or not self._holds(bit, select.output[at % width]):
+                values.append(self._node(bit))
+            else:
+                values.append(self._node(X) if at >= last else self._latch(select.place, bit))
+        return values
+
     def _operands(self, operation: Operation) -> dict[str, Word]:
-        inputs, settings = dict(operation.inputs), operation.parameters
-        if settings.get("open_ended"):
-            # Where no item of a `unique case` matches, a variable that would hold its value is X.
-            last = len(inputs["B"]) - len(operation.output)
-            copies, assigned = self._flat.copies, settings["assigned"]
-            held = [X if copies.get(bit) in assigned else bit for bit in inputs["B"][last:]]
-            inputs["B"] = [*inputs["B"][:last], *held]
+        inputs = operation.inputs
         if operation.kind == "$case" and {X, Z} & set(inputs["B"]):
             raise UnsupportedError("a case item with X or Z in it (`casez` takes `?`)")
+        if operation.kind == "$select":
+            return {"S": self.word(inputs["S"]), "B": self._branch_values(operation)}
         pins = {pin: self.word(bits) for pin, bits in inputs.items()}
         if operation.in_library_cell and operation.kind != "$dlatch":
             for pin, bits in inputs.items():
@@ -238,17 +265,16 @@ class Lowered:
         c, settings, place = self.circuit, operation.parameters, operation.place
         kind, output = operation.kind, operation.output
         if kind == "$dff":
-            shown = settings["shown"]
             return [
-                self._flip_flop(self._flat.state_names[bit], q in self._initial_ones)
-                for bit, q in zip(output, shown, strict=True)
+                self._flip_flop(self._state_name(operation, bit), q in self._initial_ones)
+                for bit, q in zip(output, settings["shown"], strict=True)
             ]
         if kind == "$refused":
             return [self._refuse(place, settings["why"])] * len(output)
         read = {bit for bits in operation.inputs.values() for bit in bits}
         if kind in ("$eqx", "$nex") and read & {X, Z}:
             return [int(kind == "$nex")] + [0] * (len(output) - 1)
-        if kind == "$tribuf" or (kind == "$mux" and Z in read):
+        if kind in ("$tribuf", "$_TBUF_") or (kind == "$mux" and Z in read):
             return [self._tri_state(place, self._called(bit)) for bit in output]
         pins = self._operands(operation)
         if kind == "$gate":
@@ -256,10 +282,13 @@ class Lowered:
         if kind == "$dlatch":
             if pins["EN"] == [settings["EN_POLARITY"]]:
                 return pins["D"]
-            advice = "assign it on every path, or use a flip-flop"
-            return [self._refuse(place, f"{self._called(b)} is a latch; {advice}") for b in output]
+            return [self._latch(place, bit) for bit in output]
         if kind == "$read":
-            words = self._words_of(settings["storage"])
+            storage = settings["storage"]
+            if not storage.writes and not storage.contents:
+                why = f"nothing writes the memory {place.inside(storage.memory.name)!r}"
+                return [self._refuse(storage.place, why)] * len(output)
+            words = self._words_of(storage)
             return hdl_memory.read(c, words, pins["ADDR"], len(output))
         return build(c, kind, pins, len(output), settings)
 

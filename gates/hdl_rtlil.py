@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.netlist import MAX_GATES
+from stuckat.gates.hdl_text import decode_names
+from stuckat.gates.netlist import MAX_GATES, check_size
 
 ZERO, ONE, X, Z, ANY, FIRST_BIT = range(6)
 _STATES = {"0": ZERO, "1": ONE, "x": X, "z": Z, "-": ANY}
@@ -127,6 +128,7 @@ class Design:
         self.top = ""
         self.bit_count = FIRST_BIT
         self._attributes: dict[str, str] = {}
+        self._flip_flops = 0
         self._wire_starts: list[int] = []
         self._lines = self._statements(lines)
         for words in self._lines:
@@ -148,7 +150,7 @@ class Design:
 
     def _statements(self, lines: Iterable[str]) -> Iterator[list[str]]:
         for line in lines:
-            words = line.split()
+            words = decode_names(line, quoted=line.endswith('"\n')).split()
             if words and words[0] == "attribute":
                 self._attributes[words[1]] = " ".join(words[2:])
             elif words:
@@ -209,6 +211,10 @@ class Design:
                 addresses=range(offset, offset + option("size", 0)),
             )
             return
+        if words[-1] in self._module.wires:
+            raise NetlistError(
+                f"two nets are both called {words[-1][1:]!r}; rename the escaped one"
+            )
         initial = self._attributes.get("\\init")
         self._wire_starts.append(self.bit_count)
         self._module.wires[words[-1]] = Wire(
@@ -228,6 +234,9 @@ class Design:
         for words in self._lines:
             if words[0] == "end":
                 return
+            if words[1] == "\\WIDTH" and "dff" in kind:
+                self._flip_flops += int(words[2])
+                check_size(self.top[1:] or "the design", gates=self._flip_flops)
             if words[0] == "connect":
                 (cell.ports[words[1][1:]],) = self._chunks(words[2:])
             elif words[-1].endswith('"'):
@@ -241,7 +250,6 @@ class Design:
         """Turn a tree of switches into cells. Yosys's own pass would mix its don't-cares with the
         user's X, and drop a default value that a `unique case` leaves standing."""
         stack = [_Switch(values=[{}])]
-        first_cell = len(self._module.cells)
         for words in self._lines:
             match words[0]:
                 case "assign":
@@ -258,9 +266,6 @@ class Design:
                     self._join(stack.pop(), stack)
                 case "end":
                     assigned = stack[0].values[0]
-                    for cell in self._module.cells[first_cell:]:
-                        if cell.parameters.get("open_ended"):
-                            cell.parameters["assigned"] = assigned
                     self._connect(list(assigned), list(assigned.values()))
                     return
                 case _:

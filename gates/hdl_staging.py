@@ -61,15 +61,14 @@ class _Copier:
             raise NetlistError(f"{path} is not a text file")
         self.read.append(digest(text.encode(errors="surrogateescape")))
         self.origins[name] = path
-        if is_data:
-            self.data.add(name)
-            self.texts[name] = without_comments(text)
-            return name
         try:
             self.texts[name] = without_comments(text)
         except ValueError as error:
             raise NetlistError(f"{path}:{error}") from None
-        self.rename_files(name, any_string=False)
+        if is_data:
+            self.data.add(name)
+        else:
+            self.rename_files(name, any_string=False)
         return name
 
     def find(self, spelled: str, folders: Sequence[Path]) -> Path | None:

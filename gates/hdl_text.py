@@ -1,5 +1,6 @@
 """Changes to Verilog text that keep its meaning and its line numbers."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -7,11 +8,18 @@ from stuckat.gates.sources import IDENTIFIER, STRING
 
 NAME = rf"\\\S+|{IDENTIFIER}"
 _QUOTED = rf"{STRING}|\\\S+"  # neither holds comments or keywords
-_COMMENT = re.compile(rf"{_QUOTED}|(//.*|/\*[\s\S]*?\*/|`line\b.*)")
+_COMMENT = re.compile(rf"{_QUOTED}|(//.*|/\*[\s\S]*?\*/|`line\b.*)|`define\b")
+_REST_OF_MACRO = re.compile(r"(?:/\*[\s\S]*?\*/|//(?:.*\\\n|.*)|\\\n|.)*")
 _TRANSLATE = re.compile(
     r"(?:pragma|synopsys|synthesis|xilinx)\s+(?:translate|synthesis)_(on|off)\b"
 )
 _TOKEN = re.compile(rf"{_QUOTED}|[`$]?\w[\w$]*|\S")
+_ENCODED = "stuckat_escaped_"
+_SIMULATOR_TASKS = r"f?(?:display|write|strobe|monitor)[bho]?|dump\w+|timeformat|finish|stop|fflush"
+# Balanced, to a depth that no sane call exceeds.
+PARENTHESES = functools.reduce(
+    lambda inner, _: rf'\((?:{STRING}|[^()"]|{inner})*+\)', range(8), r"\(\)"
+)
 _CLOSERS = {"(": ")", "begin": "end", **dict.fromkeys(("case", "casez", "casex"), "endcase")}
 
 
@@ -23,13 +31,18 @@ def _blank(text: str) -> str:
 
 def without_comments(text: str) -> str:
     """Drop comments, and what lies between `translate_off` and `translate_on`."""
-    kept, start, translating = [], 0, True
+    kept, start, macro_end, translating = [], 0, 0, True
     for match in _COMMENT.finditer(text):
+        if match[0] == "`define" and (macro := _REST_OF_MACRO.match(text, match.end())):
+            macro_end = macro.end()
         if match[1] is None:
             continue
         pragma = _TRANSLATE.match(match[1][2:].strip())
         if translating:
-            kept += [text[start : match.start()], _blank(match[1])]
+            in_macro = match.start() < macro_end
+            blank = (" \\\n" if in_macro else " \n") * match[1].count("\n")
+            blank += " \\" if in_macro and match[1].endswith("\\") else " "
+            kept += [text[start : match.start()], blank]
             start, translating = match.end(), not (pragma and pragma[1] == "off")
         elif pragma and pragma[1] == "on":
             kept.append("\n" * text.count("\n", start, match.end()) + " ")
@@ -43,17 +56,82 @@ def replace_code(pattern: str, new: str, text: str) -> str:
     """Replace a pattern, but not inside strings and escaped names."""
 
     def replacement(match: re.Match[str]) -> str:
-        return match[0] if match[1] is None else new + "\n" * match[1].count("\n")
+        return match[0] if match[1] is None else new + _blank(match[1])
 
     if not re.search(pattern, text):
         return text
     return re.sub(rf"{_QUOTED}|({pattern})", replacement, text)
 
 
-def without_plusargs(text: str) -> str:
-    """Answer every question about the simulator's command line with "absent"."""
-    call = rf"\$(?:value|test)\$plusargs\s*\((?:{STRING}|[^()\"]|\([^()]*\))*\)"
-    return replace_code(call, "0", replace_code(rf"void\s*'\s*\(\s*{call}\s*\)", "", text))
+def without_simulator_calls(text: str) -> str:
+    """Drop printing and dumping, and answer questions about the command line with "absent"."""
+    plusargs = rf"\$(?:value|test)\$plusargs\s*{PARENTHESES}"
+    text = replace_code(rf"void\s*'\s*\(\s*{plusargs}\s*\)", "", text)
+    text = replace_code(plusargs, "0", text)
+    return replace_code(rf"\$(?:{_SIMULATOR_TASKS})\b(?:\s*{PARENTHESES})?(?=\s*;)", "", text)
+
+
+def without_attributes(text: str) -> str:
+    """A netlist that Yosys wrote has `src` and `hdlname` attributes, which would replace ours."""
+    kept = r"\s*(?:\)|blackbox|full_case|init\b)"
+    return replace_code(rf"\(\*(?!{kept})(?:{STRING}|[^\"])*?\*\)", "", text)
+
+
+def without_reports(text: str) -> str:
+    return replace_code(rf"\$(?:fatal|error|warning|info)\b(?:\s*{PARENTHESES})?", "", text)
+
+
+def without_timing_checks(text: str) -> str:
+    """Drop `specify` blocks, but connect the delayed copies of pins that their checks drive."""
+
+    def connections(block: re.Match[str]) -> str:
+        if not block[1]:
+            return block[0]
+        delayed: dict[str, str] = {}
+        for call in re.findall(rf"\$(?:setuphold|recrem)\s*({PARENTHESES})", block[1]):
+            arguments = re.sub(PARENTHESES, "", call[1:-1]).split(",")
+            for event, copy in zip(arguments[:2], arguments[7:], strict=False):
+                pin = re.sub(r"\b(?:pos|neg)edge\b|&&&[\s\S]*", "", event)
+                delayed["".join(copy.split())] = "".join(pin.split())
+        assigns = (f"assign {copy} = {pin} ;" for copy, pin in delayed.items() if copy)
+        return " ".join(assigns) + _blank(block[1])
+
+    pattern = rf"{_QUOTED}|(\bspecify\b[\s\S]*?\bendspecify\b)"
+    return re.sub(pattern, connections, text) if "endspecify" in text else text
+
+
+def without_supplies(text: str) -> str:
+    """Make `supply0` and `supply1` nets, on which slang's front end crashes, constant wires."""
+
+    def wires(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0]
+        return "wire" + re.sub(NAME, rf"\g<0> = '{match[1]}", match[2])
+
+    declaration = rf"\bsupply([01])(\s+(?:{NAME})(?:\s*,\s*(?:{NAME}))*\s*;)"
+    return re.sub(rf"{_QUOTED}|{declaration}", wires, text) if "supply" in text else text
+
+
+def encode_names(text: str) -> str:
+    """Spell escaped names plainly: slang cannot keep the hierarchy under one."""
+
+    def encode(match: re.Match[str]) -> str:
+        name = match[0][1:]
+        if match[0][0] == '"' or "`" in name or re.fullmatch(IDENTIFIER, name):
+            return match[0]
+        return f"{_ENCODED}{name.encode(errors='surrogateescape').hex()}_"
+
+    return re.sub(_QUOTED, encode, text)
+
+
+def decode_names(text: str, *, quoted: bool = False) -> str:
+    """Undo `encode_names`; for the inside of a string, with backslashes doubled."""
+
+    def decode(match: re.Match[str]) -> str:
+        name = bytes.fromhex(match[1]).decode(errors="replace")
+        return name.replace("\\", "\\\\") if quoted else name
+
+    return re.sub(rf"{_ENCODED}((?:[0-9a-f]{{2}})+)_", decode, text) if _ENCODED in text else text
 
 
 def _after_group(words: Sequence[str], at: int) -> int:

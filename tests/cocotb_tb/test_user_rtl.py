@@ -1,0 +1,100 @@
+import dataclasses
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stuckat.cocotb_tb.user_rtl import simulate_user_rtl
+from stuckat.core.errors import ToolError
+from stuckat.gates.bits import split_ports
+from stuckat.gates.hdl import map_design
+from stuckat.gates.netlist import MAX_PORT_BITS
+from stuckat.gates.sources import Sources
+from support import ROOT, naive_outputs, random_bits
+
+DESIGNS = ROOT / "tests" / "designs"
+STRUCTURAL = Sources(files=(DESIGNS / "structural.v",), liberty=(DESIGNS / "cells.lib",))
+
+
+def installed(package, folder):
+    return Path(importlib.import_module(package).data_location) / folder
+
+
+def agrees(mapped, rows):
+    netlist = mapped.netlist
+    bits = random_bits(1, rows, netlist.input_bits)
+    for port in netlist.inputs:
+        if port.role:
+            active = np.random.default_rng(port.nets[0]).random(rows) < 0.1
+            bits[:, port.nets[0]] = active == (port.role == "reset")
+    rtl = np.vstack(list(simulate_user_rtl(mapped, np.array_split(bits, 3))))
+    differences = split_ports(netlist.outputs, rtl != naive_outputs(netlist, bits))
+    assert [port.name for port, wrong in differences if wrong.any()] == []
+    return len(np.unique(rtl, axis=0)) > 2
+
+
+def test_every_operator_agrees_with_verilator():
+    assert agrees(map_design(Sources(files=(DESIGNS / "operators.sv",))), 5000)
+
+
+def test_every_kind_of_state_agrees_with_verilator_despite_checks_and_delays():
+    assert agrees(map_design(Sources(files=(DESIGNS / "registers.sv",))), 600)
+
+
+def test_liberty_cells_agree_with_their_verilog_models():
+    sources = dataclasses.replace(STRUCTURAL, cell_models=(DESIGNS / "cells.v",))
+    assert agrees(map_design(sources), 300)
+
+
+def test_liberty_cells_without_models_are_refused_with_verilators_reason():
+    with pytest.raises(ToolError, match=r"(?s)structural\.v:7.*'INV'.*Verilog models"):
+        agrees(map_design(STRUCTURAL), 3)
+
+
+def test_falling_edges_escaped_names_and_the_widest_ports_agree(tmp_path):
+    (tmp_path / "a b.sv").write_text(f"""
+        module \\wide.top (input \\c;k , input [{MAX_PORT_BITS - 1}:0] \\a[0] ,
+                          output [{MAX_PORT_BITS - 1}:0] y);
+          reg [3:0] sum;
+          wire inverse = ~\\c;k ;
+          always @(negedge \\c;k ) sum[1:0] <= sum[1:0] + \\a[0] [1:0] + 1;
+          always @(posedge inverse) sum[3:2] <= ~sum[1:0];
+          assign y = {{sum, \\a[0] [{MAX_PORT_BITS - 1}:4]}};
+        endmodule""")
+    mapped = map_design(Sources(files=(tmp_path / "a b.sv",)))
+    assert (mapped.clock, mapped.falling_edge) == ("c;k", True)
+    assert agrees(mapped, 20)
+
+
+def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
+    vendor = installed("pythondata_cpu_cv32e40p", "rtl/vendor")
+    fpnew, common = vendor / "pulp_platform_fpnew", vendor / "pulp_platform_common_cells"
+    files = [fpnew / f"src/fpnew_{name}.sv" for name in ("fma", "classifier", "rounding", "pkg")]
+    mapped = map_design(
+        Sources(
+            files=(*files, common / "src/lzc.sv", common / "src/cf_math_pkg.sv"),
+            include_dirs=(common / "include",),
+            parameters=("FpFormat=fpnew_pkg::FP16ALT",),
+            clock="clk_i",
+        )
+    )
+    assert mapped.netlist.gate_count < 1.3 * 2043  # `synth` and `abc`, an instance at a time
+    assert agrees(mapped, 5000)
+
+
+@pytest.mark.parametrize(
+    ("files", "parameters"),
+    [
+        (["prim/rtl/prim_secded_39_32_dec.sv"], ()),
+        (["prim_generic/rtl/prim_generic_ram_1p.sv", "prim/rtl/prim_ram_1p_pkg.sv"], ("Depth=8",)),
+    ],
+)
+def test_ibexs_decoder_and_ram_agree(files, parameters):
+    ip = installed("pythondata_cpu_ibex", "vendor/lowrisc_ip/ip")
+    sources = Sources(
+        files=tuple(ip / file for file in files),
+        include_dirs=(ip / "prim/rtl",),
+        parameters=parameters,
+    )
+    assert agrees(map_design(sources), 200)

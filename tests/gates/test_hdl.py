@@ -1,0 +1,354 @@
+import itertools
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from stuckat.core.errors import NetlistError, OptionError
+from stuckat.gates.bits import from_ints, split_ports
+from stuckat.gates.hdl import map_design
+from stuckat.gates.netlist import PORT_STAGE
+from stuckat.gates.sources import Sources
+from support import ROOT, naive_outputs, numbers
+
+DESIGNS = ROOT / "tests" / "designs"
+LIBERTY = {"liberty": (DESIGNS / "cells.lib",)}
+MODELS = {"cell_models": (DESIGNS / "cells.v",)}
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    def map_text(text, name="top.sv", **options):
+        (tmp_path / name).write_text(text)
+        return map_design(Sources(files=(tmp_path / name,), **options))
+
+    return map_text
+
+
+def design(name, **options):
+    return map_design(Sources(files=(DESIGNS / name,), **options))
+
+
+def outputs(netlist, **columns):
+    bits = np.hstack([from_ints(columns[port.name], port.width) for port in netlist.inputs])
+    ports = split_ports(netlist.outputs, naive_outputs(netlist, bits))
+    return {port.name: numbers(part) for port, part in ports}
+
+
+def places(netlist):
+    stages = (netlist.stages[stage] for stage in netlist.stage_of[netlist.input_bits :])
+    return Counter((stage.name, stage.source) for stage in stages)
+
+
+def roles(netlist):
+    return {port.name: port.role for port in netlist.inputs if port.role}
+
+
+def test_a_struct_from_a_package_is_one_port():
+    assert outputs(design("package_import.sv").netlist, pair=[0xF9]) == {"sum": [0x18]}
+
+
+def test_a_memory_shows_a_write_from_the_next_row_and_its_bits_have_names():
+    netlist = design("small_ram.v").netlist
+    got = outputs(netlist, write=[1, 0, 0, 0], address=[2, 2, 1, 2], data=[0xA5, 0, 0, 0])
+    assert got == {"word": [0, 0xA5, 0, 0xA5]}
+    stored = {f"words[{word}][{bit}]" for word in range(4) for bit in range(8)}
+    assert {netlist.names[net] for net in netlist.flip_flops} == stored
+
+
+def test_an_asynchronous_reset_acts_in_its_own_row(capsys):
+    result = design("async_reset.v")
+    got = outputs(result.netlist, rst_n=[1, 1, 1, 0, 1], step=[3] * 5)
+    assert got == {"total": [0, 3, 6, 0, 0]}
+    assert (result.top, result.clock) == ("async_reset", "clk")
+    assert roles(result.netlist) == {"rst_n": "reset_n"}
+    said = capsys.readouterr().err
+    assert "the clock is clk" in said
+    assert "rst_n is a reset, active low" in said
+
+
+def test_gates_keep_their_instance_and_line_and_constants_cross_both(mapped):
+    netlist = mapped("""module alu (input [3:0] a, b, input on, output [3:0] y);
+        wire [3:0] sum = a + b;
+        assign y = on ? sum : a * b;
+    endmodule
+    module top (input [3:0] a, b, output [3:0] y, z);
+        for (genvar i = 0; i < 1; i++) begin : lane alu u_alu (a, b, 1'b1, y); end
+        assign z = y ^ a;
+    endmodule""").netlist
+    assert set(places(netlist)) == {("lane[0].u_alu", "top.sv:2"), ("top", "top.sv:7")}
+    assert places(netlist)["top", "top.sv:7"] == 4
+    assert netlist.names[netlist.outputs[0].nets[3]] == "lane[0].u_alu.sum[3]"
+    assert netlist.names[:2] == ("a[0]", "a[1]")
+    assert {netlist.stages[stage].name for stage in netlist.stage_of[:8]} == {PORT_STAGE}
+
+
+def test_instances_behind_bare_interfaces_keep_their_paths(mapped):
+    netlist = mapped("""interface link; logic [1:0] d; endinterface
+    module leaf (input [1:0] a, link out);
+        always_comb if (a[0]) out.d = a + 1; else out.d = ~a;
+    endmodule
+    module top (input [1:0] a, b, output [3:0] y);
+        link p (), q (); leaf one (a, p); leaf two (b, q);
+        assign y = {p.d, q.d};
+    endmodule""").netlist
+    assert set(places(netlist)) == {("one", "top.sv:3"), ("two", "top.sv:3")}
+    assert len(set(places(netlist).values())) == 1
+
+
+def test_copies_made_on_purpose_stay_apart_even_on_one_line(mapped):
+    netlist = mapped("""module top (input clk, input [3:0] a, b, output [3:0] y, output alarm);
+        logic [2:0][3:0] r;
+        always @(posedge clk) for (int i = 0; i < 3; i++) r[i] <= a & b;
+        assign y = r[0] & r[1] | r[0] & r[2] | r[1] & r[2];
+        assign alarm = (a[0] ^ b[0]) != (a[0] ^ b[0]);
+    endmodule""").netlist
+    assert len({netlist.fanin[net][0] for net in netlist.flip_flops}) == 12
+    assert places(netlist)["top", "top.sv:5"] == 3
+
+
+def test_primitives_stay_as_written_and_ports_follow_the_header(mapped):
+    netlist = mapped(
+        """module top (y, c, b, a); input a, b, c; output y;
+        (* src = "other.v:9.1" *) not (p, a); not (q, p); buf (r, q);
+        nand (s, r, b, c); nor (t, s, 1'b0); xnor (y, t, t); endmodule""",
+        "top.v",
+    ).netlist
+    assert [port.name for port in netlist.inputs] == ["c", "b", "a"]
+    written = ["not", "not", "buf", "nand", "zero", "nor", "xnor"]
+    assert sorted(netlist.kinds[3:]) == sorted(written)
+    assert len(netlist.fanin[netlist.kinds.index("nand")]) == 3
+    assert set(places(netlist)) == {("top", "top.v:2"), ("top", "top.v:3")}
+
+
+@pytest.mark.parametrize("cells", [LIBERTY, MODELS], ids=["liberty", "models"])
+def test_library_cells_keep_their_gates_and_melt_into_their_line(cells):
+    result = design("structural.v", **cells)
+    netlist = result.netlist
+    assert (result.clock, roles(netlist)) == ("ck", {"rn": "reset_n", "sn": "reset_n"})
+    counts = places(netlist)
+    assert set(counts) == {
+        ("structural", f"structural.v:{n}") for n in (7, 8, 9, 10, 11, 13, 14, 15)
+    }
+    assert [counts["structural", f"structural.v:{n}"] for n in (7, 8, 10, 14, 15)] == [
+        1,
+        1,
+        2,
+        1,
+        1,
+    ]
+    assert len(netlist.fanin[netlist.names.index("n3")]) == 3
+
+    rows = np.random.default_rng(0).random((200, 4)) < [0.8, 0.8, 0.5, 0.5]
+    state, expected = 0, []
+    for rn, sn, a, b in rows.tolist():
+        q = rn and (state or not sn)
+        qn, n3 = sn and not q, not (a and b)
+        expected.append([not ((a and n3 and q) or qn), q, qn])
+        state = n3 ^ q if rn and sn else q
+    assert naive_outputs(netlist, rows.astype(np.uint8))[:, :3].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "cells", "message"),
+    [
+        ("LATCH held (.D(a), .G(a), .Q(y))", LIBERTY, "'held', a LATCH, is a latch"),
+        ("LATCH held (.D(a), .G(a), .Q(y))", MODELS, "'held', a udp_latch, is a latch"),
+        ("ODD odd (.A(a), .Y(y))", LIBERTY, "'odd', a ODD, has a function that we cannot read"),
+        ("INV open (.Y(y))", LIBERTY, "pin A of 'open' is not connected"),
+    ],
+)
+def test_a_cell_that_we_cannot_take_is_refused_where_it_is_used(mapped, cell, cells, message):
+    with pytest.raises(NetlistError, match=rf"top\.sv:2: {message}"):
+        mapped(f"module top (input a, output y);\n{cell}; endmodule", **cells)
+
+
+def test_initial_values_and_a_rom_are_honoured():
+    netlist = design("registers.sv").netlist
+    idle = {port.name: [0] * 3 for port in netlist.inputs}
+    got = outputs(netlist, **idle | {"rst_n": [1] * 3, "address": [2, 5, 3], "other": [1, 6, 3]})
+    assert got["started"] == [0b0110, 0b1100, 0b1000]
+    assert (got["square"], got["stored"]) == ([4, 0x19, 0], [1, 6, 3])
+    assert got["linked"][0] == 9 * 3 % 16
+
+
+def test_x_becomes_zero_with_a_note(mapped, capsys):
+    netlist = mapped("""module top (input [1:0] s, output logic y, z, w);
+        assign y = s[0] ? 1'b1 : 1'bx, w = 'x;
+        always_comb unique case (s) 0: z = 1; 3: z = 1; endcase
+    endmodule""").netlist
+    assert outputs(netlist, s=[0, 1, 2, 3]) == {"y": [0, 1, 0, 1], "z": [1, 0, 0, 1], "w": [0] * 4}
+    assert re.search(r"X .* becomes 0, at .*top\.sv:2.*top\.sv:3", capsys.readouterr().err)
+
+
+def test_logic_that_reenters_its_own_line_is_not_a_loop(mapped):
+    netlist = mapped("""module top (input [3:0] a, output [4:0] c);
+        assign c = {(c[3:0] & a) | (~c[3:0] & ~a), 1'b1};
+    endmodule""").netlist
+    chains = (
+        itertools.accumulate(bits, int.__eq__, initial=1)
+        for bits in from_ints(range(16), 4).tolist()
+    )
+    assert outputs(netlist, a=range(16))["c"] == numbers(chains)
+
+
+COUNTER = """module top (input clk, {port}, mask, output reg [1:0] y);
+    always @(posedge clk) if ({test}) y <= 0; else y <= y + mask; endmodule"""
+
+
+@pytest.mark.parametrize(
+    ("port", "test", "resets", "expected"),
+    [
+        ("rst", "!rst", None, {"rst": "reset_n"}),
+        ("restart", "restart", None, {"restart": "reset"}),
+        ("rst_n", "rst_n ^ y[0]", None, {"rst_n": "reset_n"}),
+        ("go", "go ^ y[0]", None, {}),
+        ("rst", "rst", (), {}),
+        ("go", "!go", ("go",), {"go": "reset_n"}),
+        ("rst", "rst", ("mask=0",), {"mask": "reset_n"}),
+    ],
+)
+def test_a_resets_level_comes_from_the_option_the_logic_or_the_name(
+    mapped, port, test, resets, expected
+):
+    assert roles(mapped(COUNTER.format(port=port, test=test), resets=resets).netlist) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"resets": ("go",)}, "write go=0 or go=1"),
+        ({"resets": ("gone",)}, "unknown input port 'gone'; choose from go, mask"),
+        ({"clock": "go"}, "clocked by 'clk', not by 'go'"),
+        ({"top": "tip"}, "'tip' is not a module.*could be top"),
+        ({"parameters": ("Width=3",)}, "'Width' does not exist"),
+    ],
+)
+def test_an_option_that_does_not_fit_the_design_is_refused(mapped, options, message):
+    with pytest.raises(OptionError, match=message):
+        mapped(COUNTER.format(port="go", test="go ^ y[0]"), **options)
+
+
+def test_several_candidates_for_the_top_are_listed(mapped):
+    text = "".join(f"module {name} (input a, output y); assign y = a; endmodule\n" for name in "pq")
+    with pytest.raises(OptionError, match="top: p, q"):
+        mapped(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("latch.v", r"latch\.v:2: 'held' is a latch"),
+        ("loop.v", r"loop\.v:2: combinational loop: back -> y -> back"),
+        ("missing_cell.v", r"missing_cell\.v:2: unknown module 'vendor_dff_x1'"),
+    ],
+)
+def test_a_refusal_names_the_signal_and_the_users_file_and_line(name, message):
+    with pytest.raises(NetlistError, match=f"^{re.escape(str(DESIGNS))}/{message}"):
+        design(name)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("always_comb if (a) begin if (b) y = 1; end else y = 0;", "2: 'y' is a latch"),
+        ("wire w; assign w = a, w = b, y = w;", "2: 'w' has several drivers"),
+        ("wire w; assign y = w & a;", "2: nothing drives 'w'"),
+        ("logic w; assign y = w & a;", "2: nothing drives 'w'"),
+        ("logic m[2]; assign y = m[a];", "2: nothing writes the memory 'm'"),
+        ("assign y = a ? b : 1'bz;", "2: 'y' is tri-state"),
+        ("tri1 w; assign y = w;", "2: `tri1 w` has no gates"),
+        ("assign y = a +;", "2: expected expression"),
+        ("hollow u (a, y);", "2: 'u' is a black box: give a model of hollow"),
+        ("wire g = c & a; always @(posedge g) y <= b;", "2: the clock of 'y', 'g', is gated"),
+        ("always @(posedge c) y <= a ^ c;", "2: the clock 'c' is read as data"),
+        ("reg r; always @(posedge c) r <= a; always @(posedge b) y <= r;", "2: .*'c', but .*'b'"),
+        ("reg r; always @(negedge c) r <= a; always @(posedge c) y <= r;", "2: .*falling.*rising"),
+        (
+            "always @(posedge c, posedge a) if (a) y <= b; else y <= 0;",
+            "2: .*asynchronously from 'b'",
+        ),
+        ("initial y = $random; always @(posedge c) y <= a;", r"2: .*\$random"),
+        ('reg m[2]; initial $readmemh("no.hex", m); assign y = m[a];', "2: .*'no.hex'"),
+        ('`include "absent.svh"', "2: 'absent.svh'.*-I"),
+        ('if (1) $error("too wide");', "2: .*too wide"),
+        ("// synopsys translate_off", "2: translate_off is never ended"),
+    ],
+)
+def test_what_cannot_be_simulated_is_refused(mapped, body, message):
+    text = f"module top (input a, b, c, output logic y);\n{body}\nendmodule\n"
+    with pytest.raises(NetlistError, match=rf"top\.sv:{message}"):
+        mapped(text + "module hollow (input a, output y); endmodule", top="top")
+
+
+def test_an_inout_port_is_refused(mapped):
+    with pytest.raises(NetlistError, match=r"top\.sv:1: 'pad' is an inout"):
+        mapped("module top (inout pad, output y); assign y = pad; endmodule")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "reg [63:0] m[1<<24]; always @(posedge c) m[a] <= b; assign y = m[b];",
+        "assign y = a * b;",
+        "reg [600000:0] r; always @(posedge c) r <= {r, a}; assign y = r[600000];",
+    ],
+)
+def test_a_huge_design_is_refused_before_its_gates_are_made(mapped, monkeypatch, body):
+    monkeypatch.setattr("stuckat.gates.hdl._checked_order", None)
+    with pytest.raises(NetlistError, match="the limit is 500,000"):
+        mapped(f"module top (input c, input [999:0] a, b, output [999:0] y); {body} endmodule")
+
+
+def awkward_copy(folder, *, encode, comment):
+    texts = {
+        "one/top.sv": f"""`include "sub dir/width.svh" // {comment} \\
+            module \\t;op #(parameter Step = 1) (input [`W-1:0] \\a"b , output [`W-1:0] \\y[0] );
+              /* {comment} */ leaf \\u.0 (\\a"b + Step + amounts::Extra, \\y[0] );
+              // pragma translate_off
+              not for synthesis
+              // pragma translate_on
+            endmodule""",
+        "two/top.sv": "module leaf (input [`W-1:0] a, output [`W-1:0] y);"
+        "assign y = `FLIP(a); endmodule",
+        "last.sv": "package amounts; localparam Extra = `EXTRA; endpackage",
+        "inc/sub dir/width.svh": "`define W 70\n`define FLIP(v) /* all\n */ ~ // of \\\n v\n",
+    }
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(encode(text))
+    return Sources(
+        files=tuple(folder / name for name in list(texts)[:3]),
+        include_dirs=(folder / "inc",),
+        defines=("EXTRA=4", 'UNUSED="; !touch gotcha #"'),
+        parameters=("Step=(1 + 2)",),
+    )
+
+
+def test_paths_encodings_and_comments_change_nothing_but_includes_count(tmp_path):
+    plain = map_design(awkward_copy(tmp_path / "plain", encode=str.encode, comment="é"))
+    assert (plain.top, plain.netlist.unit) == ("t;op", "t_op")
+    assert outputs(plain.netlist, **{'a"b': [1 << 69]}) == {"y[0]": [(1 << 69) - 1 - 7]}
+    assert {name for name, _ in places(plain.netlist)} == {"t;op", "u.0"}
+
+    def windows(text):
+        return text.replace("\n", "\r\n").encode("utf-8-sig")
+
+    sources = awkward_copy(tmp_path / "a; 'b\"\n$é", encode=windows, comment="é")
+    moved = map_design(sources)
+    assert (moved.netlist.digest, moved.source_digest) == (
+        plain.netlist.digest,
+        plain.source_digest,
+    )
+    latin = awkward_copy(tmp_path / "latin", encode=lambda t: t.encode("latin-1"), comment="ÿ µ")
+    assert map_design(latin).netlist.digest == plain.netlist.digest
+
+    header = sources.include_dirs[0] / "sub dir" / "width.svh"
+    header.write_bytes(header.read_bytes() + b"`define MORE")
+    assert map_design(sources).source_digest != plain.source_digest
+
+
+def test_verilog_2001_may_use_systemverilogs_keywords_as_names(mapped):
+    text = "module top (input logic, priority, output do); assign do = logic & priority; endmodule"
+    assert outputs(mapped(text, "top.v").netlist, logic=[1, 1], priority=[0, 1]) == {"do": [0, 1]}
