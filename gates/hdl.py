@@ -118,7 +118,8 @@ def _checked_order(lowered: Lowered) -> list[int]:
         if node in lowered.refusals:
             raise NetlistError(lowered.refusals[node])
     if unknown:
-        places = _some(list(dict.fromkeys(map(str, unknown))))
+        lines = sorted({(place.file.name, place.line) for place in unknown})
+        places = _some([f"{file}:{line}" for file, line in lines])
         say(f"{c.unit}: any X (a written one, an index out of range) becomes 0, at {places}")
     return order
 

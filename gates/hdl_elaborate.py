@@ -1,6 +1,7 @@
 """Elaborating staged sources into word-level cells, with the slang front end of Yosys."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,6 +28,8 @@ FLAT_RTLIL = "flat.il"  # only for the initial values in interfaces, which a hie
 LOAD_WIRE = "stuckat_load_"
 _STUBS = "cells.sv"
 _PROBE = "stuckat_probe"
+_POWER = r"(?i:V(?:DD|SS|CC|PWR|GND|[PN][BW])\w*|GND)"
+_POWER_PINS = rf"{_POWER}(?:\s*,\s*{_POWER})*\s*(?:[;)]|,\s*(?:input|output|inout)\b)"
 _OPTIONS = (
     "--single-unit --libraries-inherit-macros --allow-lib-module-redef --timescale 1ns/1ns",
     "--allow-use-before-declare --relax-enum-conversions --allow-merging-ansi-ports",
@@ -51,7 +54,9 @@ def escaped(name: str) -> str:
     return f"\\{name} "
 
 
-def _for_synthesis(name: str, text: str) -> str:
+def _for_synthesis(staged: Staged, name: str, text: str) -> str:
+    if name in staged.cell_files:  # slang would dissolve a cell that has an inout pin
+        text = replace_code(rf"\binout(?=\s+(?:wire\s+)?{_POWER_PINS})", "input", text)
     text = without_timing_checks(without_attributes(encode_names(text)))
     text = without_supplies(without_simulator_calls(text))
     text = replace_code(r"`(?:end)?celldefine\b", "", text)  # slang would make black boxes
@@ -138,11 +143,12 @@ def elaborate(
     def attempt(reading: Staged, *, flat: bool = False) -> tuple[bool, str]:
         arguments = [*files, *settings, *([] if flat else ["--best-effort-hierarchy"])]
         write = f"write_rtlil {FLAT_RTLIL if flat else RTLIL}"
-        reading.write(folder, _for_synthesis)
+        change = functools.partial(_for_synthesis, reading)
+        reading.write(folder, change)
         passed, log = _slang(folder, arguments, write)
         if re.search(r"unsupported system task '\$(?:fatal|error|warning|info)'", log):
             # The checks of parameters have passed by now, so these are checks of signals.
-            reading.write(folder, lambda name, text: without_reports(_for_synthesis(name, text)))
+            reading.write(folder, lambda name, text: without_reports(change(name, text)))
             return _slang(folder, arguments, write)
         return passed, log
 

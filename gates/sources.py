@@ -190,7 +190,9 @@ def _read_list(path: Path, listed: _Listed, within: tuple[Path, ...], own_first:
         chain = " -> ".join(map(str, (*within, path)))
         raise OptionError(f"file lists include each other: {chain}")
     folders = [path.parent, Path()] if own_first else [Path(), path.parent]
-    for place, option, word in _options(path):
+    if not (options := list(_options(path))) and not within:
+        raise OptionError(f"{path}: this file list names nothing")
+    for place, option, word in options:
         if option in ("", "-v"):
             files = listed.cell_models if option else listed.files
             files.append(_locate(place, word, folders, is_folder=False))

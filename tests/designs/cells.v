@@ -50,7 +50,7 @@ module INV (Y, A);
   endspecify
 endmodule
 module TIE1 (output Y); supply1 high; assign Y = high; endmodule
-module NAND3 (output Y, input A, B, C); nand (Y, A, B, C); endmodule
+module NAND3 (output Y, input A, B, C, inout VDD); nand (Y, A, B, C); endmodule
 module AOI21 (output Y, input A, B, C); udp_aoi (Y, A, B, C); endmodule
 module HA (output S, CO, input A, B); assign S = A ^ B, CO = A & B; endmodule
 module DFF (output reg Q, input D, CK); always @(posedge CK) Q <= D; endmodule

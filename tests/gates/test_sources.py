@@ -55,6 +55,7 @@ def test_a_library_folder_gives_only_the_modules_that_are_used():
         ("\n\ngone.v", r"files\.f:3: no file 'gone\.v'"),
         ("$STUCKAT_UNSET/top.v", "STUCKAT_UNSET is not set"),
         ("-f files.f", "include each other"),
+        ("// empty", "names nothing"),
         ("-I", "-I needs a value"),
         ("-G W", r"files\.f:1: parameter 'W'"),
     ],
