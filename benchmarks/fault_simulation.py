@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -110,7 +111,7 @@ def measure(design: str, revision: Revision) -> dict[str, float]:
 
 def main() -> None:
     found = {each.netlist.unit: measure(name, each) for name, each in designs().items()}
-    lines = {
+    lines: dict[str, Callable[[dict[str, float]], str]] = {
         "KyuPy": lambda m: f"{m['KyuPy']:.2e}",
         "serial Verilator loop": lambda m: f"{m['Verilator']:.2e}",
         "stuckat extract, one core": lambda m: f"{m['ours']:.2e}",

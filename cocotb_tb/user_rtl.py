@@ -11,9 +11,9 @@ from stuckat.cocotb_tb.remote import Remote, Row
 from stuckat.core.errors import ToolError
 from stuckat.core.files import digest
 from stuckat.gates.bits import Bits, from_ints, to_ints
-from stuckat.gates.hdl import Mapped
-from stuckat.gates.hdl_elaborate import escaped
-from stuckat.gates.hdl_text import PARENTHESES, replace_code
+from stuckat.gates.hdl.elaborate import escaped
+from stuckat.gates.hdl.mapping import Mapped
+from stuckat.gates.hdl.text import PARENTHESES, replace_code
 from stuckat.gates.netlist import Port
 
 _WRAPPER = "stuckat_wrapper"

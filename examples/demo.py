@@ -33,7 +33,15 @@ def train(
     )
     model = GPT2LMHeadModel(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    run = stuckat.inject(model, fault, optimizer=optimizer, start=start) if fault else None
+    run = fault and stuckat.inject(
+        model,
+        fault,
+        optimizer=optimizer,
+        start=start,
+        layer="linear",
+        phase="fwd_outputs",
+        profile="mask",
+    )
     title = "training with the fault" if fault else "training clean"
     losses = []
     with run or contextlib.nullcontext():

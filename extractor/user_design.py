@@ -16,15 +16,15 @@ from stuckat.extractor.revisions import Revision
 from stuckat.gates.bench import read_bench
 from stuckat.gates.bits import Bits, from_ints, split_ports, to_ints, to_words
 from stuckat.gates.fast import FastEngine
+from stuckat.gates.hdl.sources import Sources
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.port_settings import PortSetting
-from stuckat.gates.sources import Sources
 from stuckat.gates.stimulus import Stimulus
 from stuckat.gates.wiring import wire
 from stuckat.signatures_db.record import USER_FAMILY
 
 if TYPE_CHECKING:
-    from stuckat.gates.hdl import Mapped
+    from stuckat.gates.hdl.mapping import Mapped
 
 _LEAST_SHARE_RIGHT = 0.75
 
@@ -43,7 +43,7 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
         netlist, mapped_by, clock = read_bench(source), "as written", None
         source_digest = digest(source.read_bytes().replace(b"\r\n", b"\n"))
     else:
-        from stuckat.gates.hdl import map_design
+        from stuckat.gates.hdl.mapping import map_design
 
         mapped = map_design(source)
         netlist, mapped_by, clock = mapped.netlist, mapped.mapped_by, mapped.clock
@@ -110,7 +110,8 @@ def compare_with_rtl(design: UserDesign, stimulus: Stimulus) -> str | None:
     say(
         f"warning: the netlist of {netlist.unit} {verdict}: on vector {wrong[0]}, {port.name} is "
         f"{values[0]:x}, and {values[1]:x} in Verilator. The signatures describe the netlist. "
-        "Look for an X, an index out of range, or code that only a simulator runs"
+        "Look for an X, an index out of range, an incomplete sensitivity list, or a glitch on an "
+        "asynchronous reset"
     )
     return verdict
 

@@ -159,7 +159,7 @@ class ConeSimulator:
             for group, first in zip(groups.values(), first_fault.tolist(), strict=False)
             for step in self._activate(group, active.start + first, flips.stop)
         ]
-        program = np.concatenate([self._graph.steps, cones, as_program(activation)])
+        program = np.concatenate([self._graph.steps, cones, as_program(activation)], dtype=np.int32)
         rows = max(flips.stop, int(program[:, 0].max())) + 1
         simulator = Machine(program, rows, self._netlist.output_nets)
         simulator.memory[flips.start : flips.stop + 1] = ALL_LANES  # so outputs' own stems flip

@@ -1,20 +1,42 @@
 """Finding the layers of a model that a fault can strike."""
 
 import fnmatch
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from stuckat.core.errors import OptionError, unknown_name
+from stuckat.injector.parallel import is_megatron_linear
 
-_MULTIPLYING = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+KINDS = ("attention", "mlp", "norm", "linear", "conv")
+
+_CHANNELS_SECOND = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_ATTENTION = re.compile(r"(attention|attn)(\d|layer|module|block)?$", re.IGNORECASE)
+_MLP = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
 
 
-def _multiplies(module: nn.Module) -> bool:
-    # Hugging Face's Conv1D is a Linear with a transposed weight; naming it spares the import.
-    return isinstance(module, _MULTIPLYING) or type(module).__name__ == "Conv1D"
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layer:
+    name: str
+    module: nn.Module
+    operation: str  # "linear", "conv", "norm", "multihead", "attention" (its products) or "other"
+    kinds: frozenset[str]
+
+    @property
+    def channels_second(self) -> bool:
+        return isinstance(self.module, _CHANNELS_SECOND)
+
+    @property
+    def trains_a_weight(self) -> bool:
+        own = self.module.named_parameters(recurse=self.operation != "other")
+        weights = [each.requires_grad for name, each in own if "bias" not in name]
+        # Megatron's output layer is handed the embedding's weight in each call.
+        return self.operation != "attention" and any(weights or [is_megatron_linear(self.module)])
 
 
 @contextmanager
@@ -28,35 +50,101 @@ def without_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def find_layers(model: nn.Module, patterns: str | Sequence[str] | None) -> dict[str, nn.Module]:
-    """Give the matmul layers that have, or lie within, one of the names or globs; or all."""
-    modules = dict(model.named_modules())
-    for module in modules.values():
+def refuse_compiled(model: nn.Module) -> None:
+    for module in model.modules():
         compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+        compiled |= hasattr(module.forward, "_torchdynamo_orig_callable")
         if compiled or isinstance(module, torch.jit.ScriptModule):
-            raise OptionError(
-                "torch.compile and TorchScript can skip the hooks that carry a fault; "
-                "inject into the model without them"
-            )
-    # MultiheadAttention uses its projection's weights without calling it.
-    uncalled = {
-        each.out_proj for each in modules.values() if isinstance(each, nn.MultiheadAttention)
-    }
+            raise compiled_error()
+
+
+def compiled_error() -> OptionError:
+    return OptionError(
+        "torch.compile and TorchScript can skip the hooks that carry a fault; "
+        "run the model without them"
+    )
+
+
+def _operation(module: nn.Module) -> str:
+    name = type(module).__name__
+    # Hugging Face's Conv1D is a Linear with a transposed weight; naming it spares the import.
+    is_conv1d = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+    if isinstance(module, nn.Linear | nn.Bilinear) or is_conv1d or is_megatron_linear(module):
+        return "linear"
+    if isinstance(module, nn.modules.conv._ConvNd):
+        return "conv"
+    if isinstance(module, nn.MultiheadAttention):
+        return "multihead"
+    if isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.LayerNorm):
+        return "norm"
+    if re.search(r"Norm([123]d|Gated)?$", name) and next(module.children(), None) is None:
+        return "other" if name.startswith("_") else "norm"  # not a weight's parametrization
+    return "attention" if _ATTENTION.search(name) else "other"
+
+
+def _walk(
+    module: nn.Module, path: tuple[str, ...], within: frozenset[str], seen: set[int]
+) -> Iterator[Layer]:
+    """Give every module once; `within` says whether it lies in attention, or in an MLP."""
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    operation = _operation(module)
+    attends = [_operation(each) in ("attention", "multihead") for each in module.modules()]
+    labels = (type(module).__name__, *path[-1:])
+    if attends[0] or any(map(_ATTENTION.search, labels)):
+        within = frozenset({"attention"})
+    elif any(map(_MLP.search, labels)):
+        within = frozenset({"mlp"})
+    if operation == "attention" and any(attends[1:]):
+        operation = "other"  # the one inside computes the products
+    kinds = {"norm"} if operation == "norm" else {operation, *within}
+    yield Layer(name=".".join(path), module=module, operation=operation, kinds=frozenset(kinds))
+    if operation == "multihead":  # it uses its projection's weights without calling it
+        return
+    children = dict(module.named_children())
+    if "attention" not in within and any(attends):
+        # Beside attention, in one block, is that block's MLP.
+        beside = any(_operation(each) in ("attention", "multihead") for each in children.values())
+        within = frozenset({"mlp"} if beside else ())
+    for name, child in children.items():
+        yield from _walk(child, path if name in _WRAPPERS else (*path, name), within, seen)
+
+
+def find_layers(
+    model: nn.Module, patterns: Sequence[str] | None, *, any_with_parameters: bool = False
+) -> list[Layer]:
+    """Give the layers of these kinds, and those that have or lie within these names or globs."""
+
+    def counts(layer: Layer) -> bool:
+        if any_with_parameters:
+            own = layer.module.parameters(recurse=layer.operation == "multihead")
+            return any(parameter.requires_grad for parameter in own)
+        return layer.operation != "other"
+
     layers = {
-        name: each for name, each in modules.items() if _multiplies(each) and each not in uncalled
+        each.name: each for each in _walk(model, (), frozenset({"mlp"}), set()) if counts(each)
     }
     if not layers:
-        raise OptionError("the model has no Linear, Conv1D, convolution or attention layer")
-    if patterns is None:
-        return layers
+        wanted = (
+            "parameter to train"
+            if any_with_parameters
+            else "Linear, convolution, norm or attention layer"
+        )
+        raise OptionError(f"the model has no {wanted}")
     chosen: set[str] = set()
-    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
-        if not isinstance(pattern, str):
-            raise OptionError(f"layer takes names and globs, not {type(pattern).__name__}")
-        matched = {*fnmatch.filter(layers, pattern), *fnmatch.filter(layers, f"{pattern}.*")}
+    for pattern in patterns or ():
+        bare = pattern.removeprefix("module.")  # as DistributedDataParallel names them
+        globs = {pattern, f"{pattern}.*", bare, f"{bare}.*"}
+        matched = {
+            name
+            for name, layer in layers.items()
+            if any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+            or (pattern.lower() in KINDS and pattern.lower() in layer.kinds)
+        }
+        if not matched and pattern.lower() in KINDS:
+            raise OptionError(f"the model has no layer of the kind {pattern!r}; use names or globs")
         if not matched:
-            raise unknown_name("matmul layer", pattern, layers)
+            raise unknown_name("layer", pattern, layers)
         chosen |= matched
-    if not chosen:
-        raise OptionError("layer is an empty list; pass None to choose among all layers")
-    return {name: module for name, module in layers.items() if name in chosen}
+    return [layer for name, layer in layers.items() if patterns is None or name in chosen]

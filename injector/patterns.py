@@ -1,97 +1,109 @@
-"""Drawing where a signature strikes a tensor, and flipping the bits there."""
+"""Drawing where a fault strikes a matrix, and with which masks."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError
-from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
-from stuckat.signatures_db.masks import all_masks
+from stuckat.gates.bits import Words
+from stuckat.injector.baselines import BitFlip
+from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import Signature, record_of
 
 TILE_SIDE = 16
 
-_FLOATS = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-}
-_INTEGERS = {8: torch.int8, 16: torch.int16, 32: torch.int32}
+Indices = NDArray[np.int64]
+_remembered_errors = functools.lru_cache(maxsize=32)(errors_of)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Strike:
-    """Elements of a tensor seen as (rows, last dimension), with a mask for each."""
+class Places:
+    corner: tuple[int, int] | None  # of the tile, if there is only one
+    rows: Indices
+    columns: Indices
 
-    corner: tuple[int, int]  # of the tile
-    rows: NDArray[np.int64]
-    columns: NDArray[np.int64]
-    masks: NDArray[np.uint64]
+
+def _each_with_chance(count: int, chance: float, seed: int, purpose: str) -> Indices:
+    """Choose indices below `count` by drawing the gaps between them, so few cost little."""
+    if chance in (0, 1):
+        return np.arange(count if chance else 0)
+    expected = count * chance
+    draws = int(expected + 4 * expected**0.5) + 8
+    while True:
+        with np.errstate(over="ignore"):
+            gaps = np.floor(np.log(uniform(seed, purpose, draws)) / np.log1p(-chance))
+        chosen = np.cumsum(np.minimum(gaps, count).astype(np.int64) + 1) - 1
+        if chosen[-1] >= count:
+            return np.compress(chosen < count, chosen)
+        draws *= 2
+
+
+def _cover(signature: Signature) -> NDArray[np.bool_]:
+    """Mark the elements of a tile that a signature's shape covers."""
+    info = record_of(signature).info
+    grid = info["grid_rows"], info["grid_columns"]
+    height, width = (max(TILE_SIDE, size) for size in grid)
+    rows, columns = (Span(**signature[f"shape_{axis}"]) for axis in ("rows", "columns"))
+    if grid[0] == 1:  # its lanes compute the tile's elements one after another
+        return np.tile(np.resize(columns.cover(grid[1]), width), (height, 1))
+    return np.outer(rows.cover(height), columns.cover(width))
 
 
 class Pattern:
-    """A signature's errors, ready to be drawn from."""
+    """A fault's errors, ready to be drawn from."""
 
-    def __init__(self, signature: Signature, density: float | None) -> None:
-        if signature["result_format"] not in FORMATS:
+    def __init__(
+        self, fault: Signature | BitFlip, density: float | None, spread: float | None
+    ) -> None:
+        self._fault, self._density, self._spread = fault, density, spread
+        self.format: str | None = None  # that of its masks; None for any tensor's own
+        self.stuck = 0
+        cover = np.ones((TILE_SIDE, TILE_SIDE), np.bool_)
+        if isinstance(fault, Signature):
+            errors, cover = _remembered_errors(fault), _cover(fault)
+            self.format, self.stuck = fault["result_format"], errors.stuck
+            self._density = errors.exposure if density is None else density
+            self._masks, self._cumulative = errors.masks, np.cumsum(errors.counts)
+        self._tile, self._cells = cover.shape, np.nonzero(cover)
+
+    def _corners(self, rows: int, columns: int, seed: int, purpose: str) -> tuple[Indices, Indices]:
+        height, width = self._tile
+        if self._spread is None:  # by an element, so that a partial tile is as likely as its size
+            down, across = (uniform(seed, purpose, 2) * (rows, columns)).astype(np.int64)[:, None]
+            return down // height * height, across // width * width
+        in_a_row = -(-columns // width)
+        tiles = _each_with_chance(-(-rows // height) * in_a_row, self._spread, seed, purpose)
+        return tiles // in_a_row * height, tiles % in_a_row * width
+
+    def places(self, rows: int, columns: int, seed: int, purpose: str) -> Places:
+        """Choose tiles of a matrix, and the elements in them that the fault reaches."""
+        tops, lefts = self._corners(rows, columns, seed, f"{purpose} tiles")
+        corner = (int(tops[0]), int(lefts[0])) if self._spread is None else None
+        if self._density is None:
+            sides = np.minimum(self._tile, np.column_stack([rows - tops, columns - lefts]))
+            offsets = uniform(seed, f"{purpose} elements", sides.size).reshape(sides.shape) * sides
+            down, across = offsets.astype(np.int64).T
+            return Places(corner=corner, rows=tops + down, columns=lefts + across)
+        size = len(self._cells[0])
+        chosen = _each_with_chance(len(tops) * size, self._density, seed, f"{purpose} elements")
+        tile, cell = np.divmod(chosen, size)
+        down, across = tops[tile] + self._cells[0][cell], lefts[tile] + self._cells[1][cell]
+        inside = (down < rows) & (across < columns)
+        return Places(corner=corner, rows=down[inside], columns=across[inside])
+
+    def masks(self, count: int, width: int, seed: int, purpose: str) -> Words:
+        picks = uniform(seed, f"{purpose} masks", count)
+        if isinstance(self._fault, Signature):
+            turns = (picks * self._cumulative[-1]).astype(np.int64)
+            return self._masks.take(np.searchsorted(self._cumulative, turns, side="right"))
+        bits = np.array(self._fault.bits or range(width), np.uint64)
+        if bits[-1] >= width:
             raise OptionError(
-                f"{signature.id} has no floating-point result, so it cannot meet a tensor; "
-                "extract its design again, with a --format for its result"
+                f"{self._fault} names bit {bits[-1]}, and the tensor has {width} bits"
             )
-        if signature["wrong"] == 0:
-            raise OptionError(
-                f"{signature.id} is {signature['outcome']}: it never changed a result, so there "
-                "is nothing to replay; `Database.sample` draws faults that do"
-            )
-        self.format = FORMATS[signature["result_format"]]
-        self._density = signature["density"] if density is None else density
-        self._masks, counts = all_masks(signature)
-        self._cumulative = np.cumsum(counts) / counts.sum()
-        info = record_of(signature).info
-        grid = info["grid_rows"], info["grid_columns"]
-        sides = [max(TILE_SIDE, size) for size in grid]
-        if grid[0] == 1:  # its lanes compute the tile's elements one after another
-            lanes = Span(**signature["shape_columns"]).cover(grid[1])
-            self._cover = np.tile(np.resize(lanes, sides[1]), (sides[0], 1))
-        else:
-            spans = (Span(**signature[f"shape_{axis}"]) for axis in ("rows", "columns"))
-            self._cover = np.outer(*map(Span.cover, spans, sides))
-
-    def draw(self, rows: int, columns: int, seed: int, purpose: str) -> Strike:
-        """Choose a tile of a (rows, columns) tensor, and the elements in it that go wrong."""
-        height, width = self._cover.shape
-        draws = uniform(seed, purpose, 2 + 2 * self._cover.size)
-        top = int(draws[0] * rows) // height * height  # so a partial tile is as likely as its size
-        left = int(draws[1] * columns) // width * width
-        chances, picks = draws[2:].reshape(2, height, width)[:, : rows - top, : columns - left]
-        hit = self._cover[: rows - top, : columns - left] & (chances < self._density)
-        down, across = np.nonzero(hit)
-        masks = self._masks[np.searchsorted(self._cumulative, picks[hit])]
-        return Strike(corner=(top, left), rows=top + down, columns=left + across, masks=masks)
-
-    def flip(self, values: torch.Tensor, masks: NDArray[np.uint64]) -> torch.Tensor:
-        """Apply a mask to each value.
-
-        A value of another type is rounded to the signature's format (saturating), flipped there,
-        and moved by the difference, so that the rounding is not blamed on the fault. A result that
-        is not finite replaces it.
-        """
-        fmt, dtype = self.format, _FLOATS[self.format.name]
-        patterns = torch.from_numpy(masks.astype(f"u{fmt.width // 8}").view(f"i{fmt.width // 8}"))
-
-        def flipped(numbers: torch.Tensor) -> torch.Tensor:
-            return (numbers.view(_INTEGERS[fmt.width]) ^ patterns.to(values.device)).view(dtype)
-
-        if values.dtype == dtype:
-            return flipped(values)
-        wide = values.cpu().double()  # exact, and not every device has doubles
-        rounded = wide.clamp(-fmt.largest, fmt.largest).float().to(dtype).to(values.device)
-        before, after = rounded.cpu().double(), flipped(rounded).cpu().double()
-        moved = torch.where(after.isfinite(), after + (wide - before), after)
-        return moved.to(values.dtype).to(values.device)
+        masks: Words = np.uint64(1) << bits[(picks * len(bits)).astype(np.int64)]
+        return masks

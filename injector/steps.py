@@ -1,13 +1,18 @@
 """Counting the steps of a training run, for the injector and the recorder alike."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from stuckat.core.errors import OptionError
+
+_watching: list["StepCounter"] = []
 
 
 def in_backward() -> bool:
@@ -15,18 +20,58 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _plain(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap an optimizer in a subclass that takes no hooks of its own."""
+    while optimizer is not None and "_optimizer_step_pre_hooks" not in getattr(
+        optimizer, "__dict__", ()
+    ):
+        if (inner := getattr(optimizer, "optimizer", None)) is None:
+            raise OptionError(
+                f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}"
+            )
+        optimizer = inner
+    return optimizer
+
+
+def _counting_skips(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def counted(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = [(each, each.count) for each in _watching if each.optimizer is _plain(optimizer)]
+        result = step(scaler, optimizer, *args, **kwargs)
+        for counter, before in ours:
+            if counter.count == before:
+                counter.advance()
+        return result
+
+    return counted
+
+
+@contextmanager
+def _watching_scalers(counter: "StepCounter") -> Iterator[None]:
+    """A loss scaler has no hooks, and a step that it skips never reaches the optimizer's. Were it
+    not counted, the fault that caused the overflow would strike again forever."""
+    if not _watching:
+        GradScaler.step = _counting_skips(GradScaler.step)  # type: ignore[method-assign]
+    _watching.append(counter)
+    try:
+        yield
+    finally:
+        _watching.remove(counter)
+        if not _watching:
+            GradScaler.step = GradScaler.step.__wrapped__  # type: ignore[method-assign, attr-defined]
+
+
 class StepCounter:
-    """A step ends with each step of the optimizer or, without one, begins with each model call."""
+    """A step ends with each step of the optimizer, taken or skipped by a loss scaler. Without an
+    optimizer, one begins with each call of the model."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         if not isinstance(model, nn.Module):
             raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-            raise OptionError(
-                f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}"
-            )
-        self.model, self.optimizer = model, optimizer
+        self.model = model
+        self.optimizer: torch.optim.Optimizer | None = _plain(optimizer)
         self.count = 0
+        self.on_step: Callable[[], None] = lambda: None  # called as each further step begins
         self._depth = 0  # a subclass's step may call its parent's, and a model may call itself
 
     @property
@@ -37,6 +82,10 @@ class StepCounter:
     @property
     def in_optimizer(self) -> bool:
         return self.optimizer is not None and self._depth > 0
+
+    def advance(self) -> None:
+        self.count += 1
+        self.on_step()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -49,12 +98,14 @@ class StepCounter:
             else:
                 hooks.enter_context(self.optimizer.register_step_pre_hook(self._begin_update))
                 hooks.enter_context(self.optimizer.register_step_post_hook(self._end_update))
+                hooks.enter_context(_watching_scalers(self))
             yield
 
     def _begin_call(self, module: nn.Module, *_: object) -> None:
         if module is self.model:
-            self.count += self._depth == 0 and not in_backward()
             self._depth += 1
+            if self._depth == 1 and not in_backward():
+                self.advance()
 
     def _end_call(self, module: nn.Module, *_: object) -> None:
         if module is self.model:
@@ -65,4 +116,5 @@ class StepCounter:
 
     def _end_update(self, *_: object) -> None:
         self._depth -= 1
-        self.count += self._depth == 0
+        if self._depth == 0:
+            self.advance()

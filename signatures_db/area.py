@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
 
 GATE_AREA = 1.5  # our netlists mix inverters with AND, OR and XOR
 SRAM_BIT_AREA = 1.0  # with its part of the decoders, sense amplifiers and checkers
@@ -51,7 +51,7 @@ def area_of(record: UnitRecord) -> NDArray[np.float64]:
     Our storage is built from flip-flops and is tiny, so its gates would misprice it: its cells get
     an SRAM's share instead, and all else the rest.
     """
-    if record.info["family"] not in ("cache", "regfile"):
+    if record.info["family"] not in STORAGE_FAMILIES:
         return sites_of(record) / int(record.info["faults"])
     faults = record.faults
     in_cells = int(faults["weight"].filter(pc.ends_with(faults["stage"], "cells")).to_numpy().sum())

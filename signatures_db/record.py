@@ -14,6 +14,7 @@ from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
 from stuckat.signatures_db.schema import MASKS
 
+STORAGE_FAMILIES = ("cache", "regfile")
 USER_FAMILY = "user"  # of every design that is not built in
 
 

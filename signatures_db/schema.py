@@ -101,7 +101,13 @@ SIGNATURES = pa.schema(
 MASKED = pa.schema([SIGNATURES.field(name) for name in ("id", "stage", "weight")])
 
 MASKS = pa.schema(
-    [("id", pa.string()), ("masks", pa.list_(pa.uint64())), ("counts", pa.list_(pa.int32()))]
+    [
+        ("id", pa.string()),
+        ("masks", pa.list_(pa.uint64())),
+        ("counts", pa.list_(pa.int32())),
+        ("stuck", pa.uint64()),
+        ("exposure", pa.float64()),
+    ]
 )
 
 # Row n is gate n. A pin is stored as the distance back to its net, which compresses far better.

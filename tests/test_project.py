@@ -69,6 +69,16 @@ def test_the_demo_trains_twice_and_leaves_a_plot(tmp_path):
     assert (tmp_path / "a" / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_fpnew_example_prints_the_figures_that_the_docs_give(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "fpnew.py"]
+    rows = subprocess.check_output(command, text=True, cwd=tmp_path).splitlines()[-9:]
+    page = (ROOT / "docs" / "your-rtl.md").read_text()
+    shown = [
+        f"| {' | '.join(row.split()[-2:])} |" in page for row in rows if "collapsed" not in row
+    ]
+    assert shown == [True] * 8
+
+
 def test_missing_prerequisites_are_named_with_their_fixes():
     command = [shutil.which("sh"), ROOT / "tools" / "prerequisites.sh", sys.executable]
     result = subprocess.run(command, env={"PATH": "/nowhere"}, capture_output=True, text=True)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from stuckat.cli.output import percent
 from stuckat.signatures_db.area import area_of, gpu_shares, sites_of
 from stuckat.signatures_db.database import bundled_records
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
 from stuckat.signatures_db.statistics import Effects, effects, status_margin, status_shares
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "faults.md"
@@ -97,7 +97,7 @@ def _storage() -> Rows:
             each.signatures, sites_of(each), each.signatures["wrong"].to_numpy().clip(1.0)
         )
         for each in current_records()
-        if each.info["family"] in ("cache", "regfile")
+        if each.info["family"] in STORAGE_FAMILIES
     }
     return (row[:-1] for row in _effect_rows({unit: each for unit, each in found.items() if each}))
 

@@ -8,20 +8,42 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stuckat.core.errors import StuckatError
+    from stuckat.injector.baselines import BitFlip, GradientBias
+    from stuckat.injector.emulation import emulate
+    from stuckat.injector.injection import Injection, inject
     from stuckat.injector.recorder import record
-    from stuckat.injector.replay import Injection, inject
+    from stuckat.injector.site import FaultSite
+    from stuckat.injector.trainer import InjectionCallback
     from stuckat.signatures_db.database import Database, open_db
     from stuckat.signatures_db.signature import Signature
 
-__all__ = ["Database", "Injection", "Signature", "StuckatError", "inject", "open_db", "record"]
+__all__ = [
+    "BitFlip",
+    "Database",
+    "FaultSite",
+    "GradientBias",
+    "Injection",
+    "InjectionCallback",
+    "Signature",
+    "StuckatError",
+    "emulate",
+    "inject",
+    "open_db",
+    "record",
+]
 
 # Imported on first use, so that the command line starts without torch or pyarrow.
 _HOMES = {
+    "BitFlip": "injector.baselines",
     "Database": "signatures_db.database",
-    "Injection": "injector.replay",
+    "FaultSite": "injector.site",
+    "GradientBias": "injector.baselines",
+    "Injection": "injector.injection",
+    "InjectionCallback": "injector.trainer",
     "Signature": "signatures_db.signature",
     "StuckatError": "core.errors",
-    "inject": "injector.replay",
+    "emulate": "injector.emulation",
+    "inject": "injector.injection",
     "open_db": "signatures_db.database",
     "record": "injector.recorder",
 }

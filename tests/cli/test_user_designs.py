@@ -1,5 +1,6 @@
 """A user's own files, from the command line to an injection."""
 
+import importlib.resources
 import json
 import re
 
@@ -147,3 +148,28 @@ def test_a_bad_design_gets_one_message(arguments, message, monkeypatch):
     result = run("extract", *arguments, "--no-confirm", "--out", "db")
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr
+
+
+def ibex(*files):
+    ip = importlib.resources.files("pythondata_cpu_ibex") / "system_verilog/vendor/lowrisc_ip/ip"
+    return [*(ip / file for file in files), "-I", ip / "prim/rtl", "--json", "--out", "db"]
+
+
+def test_ibexs_secded_decoder_is_confirmed_and_its_alarm_is_heard():
+    design = ibex("prim/rtl/prim_secded_39_32_dec.sv")
+    (report,) = json.loads(run("extract", *design, "--role", "err_o=alarm", "--all").stdout)
+    assert report["confirmed"] == report["signatures"] > 0.9 * report["collapsed"]
+    assert report["rtl_check"].startswith("agrees")
+    rows = stuckat.open_db("db").signatures.to_pylist()
+    assert sum(row["detected"] for row in rows) > 10 * sum(row["silent"] for row in rows) > 0
+
+
+def test_ibexs_ram_is_confirmed_and_its_cells_are_fault_sites():
+    design = ibex("prim_generic/rtl/prim_generic_ram_1p.sv", "prim/rtl/prim_ram_1p_pkg.sv")
+    sizes = ["-G", "Depth=4", "-G", "Width=8", "--vectors", 500, "--all"]
+    (report,) = json.loads(run("extract", *design, *sizes).stdout)
+    assert report["confirmed"] == report["signatures"] > 0.8 * report["collapsed"]
+    assert report["rtl_check"].startswith("agrees")
+    faults = stuckat.open_db("db").faults.to_pylist()
+    silent = {row["net"] for row in faults if row["status"] == "silent"}
+    assert {f"mem[{word}][{bit}]" for word in range(4) for bit in range(8)} <= silent

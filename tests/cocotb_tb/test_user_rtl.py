@@ -8,9 +8,9 @@ import pytest
 from stuckat.cocotb_tb.user_rtl import simulate_user_rtl
 from stuckat.core.errors import ToolError
 from stuckat.gates.bits import split_ports
-from stuckat.gates.hdl import map_design
+from stuckat.gates.hdl.mapping import map_design
+from stuckat.gates.hdl.sources import Sources
 from stuckat.gates.netlist import MAX_PORT_BITS
-from stuckat.gates.sources import Sources
 from support import ROOT, naive_outputs, random_bits
 
 DESIGNS = ROOT / "tests" / "designs"

@@ -7,9 +7,14 @@ import torch
 import stuckat
 from stuckat.gates.faults import fault_of
 from stuckat.signatures_db import masks
-from stuckat.signatures_db.masks import all_masks
+from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.signature import record_of
 from support import naive_outputs, numbers, run
+
+
+def all_masks(signature):
+    errors = errors_of(signature)
+    return errors.masks, errors.counts
 
 
 def export(database, out):

@@ -81,8 +81,8 @@ def load_designs(
 ) -> tuple[list["Design"], list["UserDesign"]]:
     """Give the built-in units and the user's designs. All Verilog files together are one."""
     from stuckat.extractor.user_design import load_design
+    from stuckat.gates.hdl.sources import Sources, with_file_lists
     from stuckat.gates.port_settings import read_settings
-    from stuckat.gates.sources import Sources, with_file_lists
 
     units, benches, files = _sort(names)
     ports = {key: options.pop(key) for key in ("format", "role", "tie")}

@@ -69,7 +69,8 @@ class Format:
         quiet = 1 << self.man_bits - 1 if self.has_inf else (1 << self.man_bits) - 1
         patterns[np.isinf(values)] = self._top_exponent | (0 if self.has_inf else quiet)
         patterns[np.isnan(values)] = self._top_exponent | quiet
-        return patterns | np.signbit(values).astype(np.uint64) << np.uint64(self.width - 1)
+        signed: NDArray[np.uint64] = patterns | np.signbit(values) * np.uint64(1 << self.width - 1)
+        return signed
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 
-from stuckat.gates.sources import IDENTIFIER, STRING
+from stuckat.gates.hdl.sources import IDENTIFIER, STRING
 
 NAME = rf"\\\S+|{IDENTIFIER}"
 _QUOTED = rf"{STRING}|\\\S+"  # neither holds comments or keywords
@@ -190,7 +190,7 @@ def with_single_loads(text: str, prefix: str) -> str:
 
     The new wires' names start with `prefix`. A block in an unusual form is left to be refused.
     """
-    edits = []
+    edits: list[tuple[int, int, str]] = []
     edge = r"(?:posedge|negedge)[^();@]+?"
     for block in re.finditer(rf"\balways(?:_ff)?\s*@\s*\(\s*(?:{edge}){{3,}}\)", text):
         end = text.find("endmodule", block.start())

@@ -7,7 +7,7 @@ there are "wire", which stands for the node on its pin, "x", and "refused".
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from stuckat.gates.hdl_flatten import Place
+from stuckat.gates.hdl.flatten import Place
 from stuckat.gates.netlist import MAX_GATES, check_size
 from stuckat.gates.ordering import walk_back
 

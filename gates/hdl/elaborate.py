@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stuckat.core.errors import NetlistError, OptionError
-from stuckat.gates.hdl_cells import LibraryCell
-from stuckat.gates.hdl_staging import Staged
-from stuckat.gates.hdl_text import (
+from stuckat.gates.hdl.cells import LibraryCell
+from stuckat.gates.hdl.sources import unescaped
+from stuckat.gates.hdl.staging import Staged
+from stuckat.gates.hdl.text import (
     decode_names,
     encode_names,
     replace_code,
@@ -20,7 +21,6 @@ from stuckat.gates.hdl_text import (
     without_supplies,
     without_timing_checks,
 )
-from stuckat.gates.sources import unescaped
 from stuckat.gates.synthesis import run_yosys
 
 RTLIL = "design.il"

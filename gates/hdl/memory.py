@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from stuckat.gates.hdl_circuit import Circuit, Word
-from stuckat.gates.hdl_flatten import Storage
-from stuckat.gates.hdl_operators import decode, mux
-from stuckat.gates.hdl_rtlil import ONE, ZERO
+from stuckat.gates.hdl.circuit import Circuit, Word
+from stuckat.gates.hdl.flatten import Storage
+from stuckat.gates.hdl.operators import decode, mux
+from stuckat.gates.hdl.rtlil import ONE, ZERO
 from stuckat.gates.netlist import check_size
 
 _GATES_PER_BIT = 6  # a low estimate: the flip-flop, and a multiplexer on each side of it

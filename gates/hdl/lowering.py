@@ -9,11 +9,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stuckat.gates import hdl_memory
-from stuckat.gates.hdl_circuit import Circuit, Part, Word
-from stuckat.gates.hdl_flatten import Flat, Operation, Place, Storage
-from stuckat.gates.hdl_operators import WILDCARD, UnsupportedError, build
-from stuckat.gates.hdl_rtlil import ANY, FIRST_BIT, ONE, ZERO, Signal, X, Z
+from stuckat.gates.hdl import memory
+from stuckat.gates.hdl.circuit import Circuit, Part, Word
+from stuckat.gates.hdl.flatten import Flat, Operation, Place, Storage
+from stuckat.gates.hdl.operators import WILDCARD, UnsupportedError, build
+from stuckat.gates.hdl.rtlil import ANY, FIRST_BIT, ONE, ZERO, Signal, X, Z
 from stuckat.gates.ordering import walk_back
 
 _STATE = ("$dff", "$write")
@@ -38,7 +38,7 @@ class Lowered:
         self._flat = flat
         self._sources: dict[int, int] = {}
         self._early: dict[int, int] = {}  # wires for bits that were read before they were made
-        self._storages: dict[Storage, hdl_memory.Words] = {}
+        self._storages: dict[Storage, memory.Words] = {}
         self._wires = sorted(flat.wires, key=lambda named: named[0].bits.start)
         self._starts = [wire.bits.start for wire, _ in self._wires]
         self._named = self._choose_names()
@@ -53,7 +53,7 @@ class Lowered:
         )
         for operation in order:
             if operation.kind == "$read":
-                hdl_memory.check_memory_size(unit, operation.parameters["storage"])
+                memory.check_memory_size(unit, operation.parameters["storage"])
         parts = self._partition(order)
         for operation in order:
             self._lower(operation, parts)
@@ -66,7 +66,8 @@ class Lowered:
 
     def source(self, bit: int) -> int:
         """Follow copies to the bit that has a driver, or should have just one."""
-        copies, conflicts, path = self._flat.copies, self._flat.conflicts, {}
+        copies, conflicts = self._flat.copies, self._flat.conflicts
+        path: dict[int, None] = {}
         while bit in copies and bit not in conflicts and bit not in path:
             path[bit] = None
             bit = self._sources.get(bit, copies[bit])
@@ -201,22 +202,22 @@ class Lowered:
         c.pins[node], self.clocks[node] = (value,), clocks
         return node
 
-    def _words_of(self, storage: Storage) -> hdl_memory.Words:
+    def _words_of(self, storage: Storage) -> memory.Words:
         if storage not in self._storages:
-            c, memory = self.circuit, storage.memory
-            if memory.addresses.start < 0:
-                raise UnsupportedError(f"the memory {memory.name!r}, with negative addresses,")
-            words = {index: [0] * memory.width for index in memory.addresses if storage.writes}
-            for index, bit, value in hdl_memory.initial_bits(storage):
+            c, declared = self.circuit, storage.memory
+            if declared.addresses.start < 0:
+                raise UnsupportedError(f"the memory {declared.name!r}, with negative addresses,")
+            words = {index: [0] * declared.width for index in declared.addresses if storage.writes}
+            for index, bit, value in memory.initial_bits(storage):
                 if index not in words:
-                    words[index] = [0] * memory.width
+                    words[index] = [0] * declared.width
                 words[index][bit] = value
             if storage.writes:
-                reader, name = c.part, storage.place.inside(memory.name)
+                reader, name = c.part, storage.place.inside(declared.name)
                 c.start_part(Part(storage.place, optimised=False))
                 for index, word in words.items():
                     for bit, value in enumerate(word):
-                        suffix = f"[{bit}]" if memory.width > 1 else ""
+                        suffix = f"[{bit}]" if declared.width > 1 else ""
                         word[bit] = self._flip_flop(f"{name}[{index}]{suffix}", value == 1)
                 c.part = reader
             self._storages[storage] = words
@@ -289,7 +290,7 @@ class Lowered:
                 why = f"nothing writes the memory {place.inside(storage.memory.name)!r}"
                 return [self._refuse(storage.place, why)] * len(output)
             words = self._words_of(storage)
-            return hdl_memory.read(c, words, pins["ADDR"], len(output))
+            return memory.read(c, words, pins["ADDR"], len(output))
         return build(c, kind, pins, len(output), settings)
 
     def _lower(self, operation: Operation, parts: dict[Operation, int]) -> None:
@@ -323,7 +324,7 @@ class Lowered:
             for port in storage.writes:
                 self.circuit.part = shared.setdefault(port.place, parts[port])
                 pins = (self.word(port.inputs[pin]) for pin in ("ADDR", "EN", "DATA"))
-                hdl_memory.write(self.circuit, after, *pins)
+                memory.write(self.circuit, after, *pins)
             clocks = list(dict.fromkeys(map(self._clocking, storage.writes)))
             for index, word in words.items() if storage.writes else ():
                 for shown, value in zip(word, after[index], strict=True):

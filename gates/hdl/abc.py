@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stuckat.core.errors import ToolError
-from stuckat.gates.hdl_circuit import Circuit
+from stuckat.gates.hdl.circuit import Circuit
 from stuckat.gates.ordering import LoopError, walk_back
 
 _FORMULAS = {

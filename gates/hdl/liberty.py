@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.hdl_cells import FALSE, STATE, TRUE, FlipFlop, Function, LibraryCell, variables
+from stuckat.gates.hdl.cells import FALSE, STATE, TRUE, FlipFlop, Function, LibraryCell, variables
 
 _QUOTED = r'"[^"]*"'
 _STATEMENT = re.compile(

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from stuckat.core.errors import NetlistError, OptionError
-from stuckat.gates.hdl_circuit import Circuit, Word
-from stuckat.gates.hdl_flatten import Load
-from stuckat.gates.hdl_lowering import Clocking, Lowered
+from stuckat.gates.hdl.circuit import Circuit, Word
+from stuckat.gates.hdl.flatten import Load
+from stuckat.gates.hdl.lowering import Clocking, Lowered
 from stuckat.gates.ordering import walk_back
 
 _RESET_NAME = re.compile(

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stuckat.gates.hdl_text import NAME
-from stuckat.gates.sources import unescaped
+from stuckat.gates.hdl.sources import unescaped
+from stuckat.gates.hdl.text import NAME
 
 # A pin's name, or "not", "and", "or" or "xor" with its operands.
 Function = str | tuple["Function", ...]

@@ -1,11 +1,11 @@
 """Mapping a user's Verilog or SystemVerilog to a netlist.
 
-    hdl_staging    copies the sources under plain names
-    hdl_elaborate  has slang, in Yosys, turn them into word-level cells; hdl_rtlil reads those
-    hdl_flatten    joins the instances, and puts in library cells (hdl_liberty, hdl_cells)
-    hdl_lowering   makes gates (hdl_operators, hdl_memory), in parts that keep their source line
-    hdl_clocking   finds the clock and the resets
-    hdl_abc        optimises each part
+    staging    copies the sources under plain names
+    elaborate  has slang, in Yosys, turn them into word-level cells; rtlil reads those
+    flatten    joins the instances, and puts in library cells (liberty, cells)
+    lowering   makes gates (operators, memory), in parts that keep their source line
+    clocking   finds the clock and the resets
+    abc        optimises each part
 
 Yosys's own synthesis would lose the lines and the names, and merge deliberate copies.
 """
@@ -21,20 +21,20 @@ from pathlib import Path
 from stuckat.core.errors import NetlistError, OptionError, require_extra, unknown_name
 from stuckat.core.files import digest, scratch_folder
 from stuckat.core.progress import progress, say
-from stuckat.gates import hdl_clocking
-from stuckat.gates.hdl_abc import optimise
-from stuckat.gates.hdl_cells import LibraryCell, read_primitives
-from stuckat.gates.hdl_circuit import Circuit, Word
-from stuckat.gates.hdl_elaborate import FLAT_RTLIL, RTLIL, elaborate
-from stuckat.gates.hdl_flatten import Flat
-from stuckat.gates.hdl_liberty import read_liberty
-from stuckat.gates.hdl_lowering import Lowered
-from stuckat.gates.hdl_rtlil import Design
-from stuckat.gates.hdl_staging import Staged, stage
-from stuckat.gates.hdl_text import NAME
+from stuckat.gates.hdl import clocking
+from stuckat.gates.hdl.abc import optimise
+from stuckat.gates.hdl.cells import LibraryCell, read_primitives
+from stuckat.gates.hdl.circuit import Circuit, Word
+from stuckat.gates.hdl.elaborate import FLAT_RTLIL, RTLIL, elaborate
+from stuckat.gates.hdl.flatten import Flat
+from stuckat.gates.hdl.liberty import read_liberty
+from stuckat.gates.hdl.lowering import Lowered
+from stuckat.gates.hdl.rtlil import Design
+from stuckat.gates.hdl.sources import Sources, read_text, unescaped
+from stuckat.gates.hdl.staging import Staged, stage
+from stuckat.gates.hdl.text import NAME
 from stuckat.gates.netlist import PORT_STAGE, Netlist, Port, Stage, check_size, unit_name
 from stuckat.gates.ordering import LoopError
-from stuckat.gates.sources import Sources, read_text, unescaped
 from stuckat.gates.synthesis import yosys_version
 
 _ABC_LEAVES = 0.6  # a low estimate of the share of gates that optimising keeps
@@ -139,7 +139,7 @@ def _choose_clock(
     c = lowered.circuit
     name = unescaped(named) if named else None
     given = _one_bit_input(name, inputs, "clock") if name else None
-    found = hdl_clocking.find_clock(lowered, order)
+    found = clocking.find_clock(lowered, order)
     if found and found.clock != given:
         if name:
             raise OptionError(
@@ -153,7 +153,7 @@ def _choose_clock(
                 "give it a port of its own"
             )
     if name:
-        hdl_clocking.check_not_data(c, inputs[name][0], order, lowered.outputs)
+        clocking.check_not_data(c, inputs[name][0], order, lowered.outputs)
     if found and not (named and found.rising):
         say(f"{c.unit}: the clock is {name} ({'rising' if found.rising else 'falling'} edge)")
     return name, bool(found and not found.rising)
@@ -226,7 +226,7 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
     for name in sources.reset_levels:
         _one_bit_input(name, inputs, "reset")
     single = {name: nodes[0] for name, nodes in inputs.items() if len(nodes) == 1}
-    controls = hdl_clocking.Controls(lowered, order, flat.loads, single)
+    controls = clocking.Controls(lowered, order, flat.loads, single)
     resets = {}
     for name, level, how in controls.resets(
         None if sources.resets is None else sources.reset_levels

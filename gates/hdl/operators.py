@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stuckat.gates.hdl_cells import Function
-from stuckat.gates.hdl_circuit import Circuit, Word
+from stuckat.gates.hdl.cells import Function
+from stuckat.gates.hdl.circuit import Circuit, Word
 from stuckat.gates.netlist import check_size
 
 WILDCARD = -1  # in a `casez` label

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stuckat.gates.hdl_cells import (
+from stuckat.gates.hdl.cells import (
     FALSE,
     STATE,
     TRUE,
@@ -16,10 +16,10 @@ from stuckat.gates.hdl_cells import (
     single_gate,
     variables,
 )
-from stuckat.gates.hdl_elaborate import LOAD_WIRE
-from stuckat.gates.hdl_rtlil import FIRST_BIT, ONE, Cell, Design, Memory, Module, Signal, Wire, X
-from stuckat.gates.hdl_scopes import Scopes
-from stuckat.gates.hdl_staging import Staged
+from stuckat.gates.hdl.elaborate import LOAD_WIRE
+from stuckat.gates.hdl.rtlil import FIRST_BIT, ONE, Cell, Design, Memory, Module, Signal, Wire, X
+from stuckat.gates.hdl.scopes import Scopes
+from stuckat.gates.hdl.staging import Staged
 
 _REGISTERS = ("$dff", "$dffe", "$aldff", "$aldffe")
 _PRIMITIVES = {"$not": "not", "$buf": "buf"} | {

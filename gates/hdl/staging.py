@@ -8,9 +8,9 @@ from pathlib import Path
 
 from stuckat.core.errors import NetlistError
 from stuckat.core.files import digest
-from stuckat.gates.hdl_text import without_comments
+from stuckat.gates.hdl.sources import IDENTIFIER, STRING, Sources, read_text
+from stuckat.gates.hdl.text import without_comments
 from stuckat.gates.ordering import walk_back
-from stuckat.gates.sources import IDENTIFIER, STRING, Sources, read_text
 
 DEFINES = "defines.sv"
 STAGED_NAME = r"src\d+_\.\w+"
@@ -125,7 +125,10 @@ def stage(sources: Sources) -> Staged:
     copier = _Copier(sources)
     files = list(dict.fromkeys(copier.add(path) for path in sources.files))
     models = [name for name in map(copier.add, sources.cell_models) if name not in files]
-    defines = dict((*define.split("=", 1), "1")[:2] for define in sources.defines)
+    defines = {
+        name: value if sign else "1"
+        for name, sign, value in (each.partition("=") for each in sources.defines)
+    }
     parameters = dict(parameter.split("=", 1) for parameter in sources.parameters)
     copier.texts[DEFINES] = "".join(f"`define {name} {text}\n" for name, text in defines.items())
     # A file's name may reach its use through macros and parameters.

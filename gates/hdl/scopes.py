@@ -3,10 +3,10 @@
 import bisect
 import re
 
-from stuckat.gates.hdl_rtlil import FIRST_BIT, Cell, Module, Wire
-from stuckat.gates.hdl_staging import Staged
-from stuckat.gates.hdl_text import NAME, PARENTHESES
-from stuckat.gates.sources import unescaped
+from stuckat.gates.hdl.rtlil import FIRST_BIT, Cell, Module, Wire
+from stuckat.gates.hdl.sources import unescaped
+from stuckat.gates.hdl.staging import Staged
+from stuckat.gates.hdl.text import NAME, PARENTHESES
 
 _DEFINITION = re.compile(r"(?<![\w$\\.])(module|endmodule)\b")
 _X_LITERAL = r"(?i:'s?[bodh]?[\da-f_]*x)"

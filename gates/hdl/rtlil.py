@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.hdl_text import decode_names
+from stuckat.gates.hdl.text import decode_names
 from stuckat.gates.netlist import MAX_GATES, check_size
 
 ZERO, ONE, X, Z, ANY, FIRST_BIT = range(6)

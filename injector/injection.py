@@ -1,0 +1,256 @@
+"""`inject`: fault sites in a model, for the length of a `with` block."""
+
+import dataclasses
+import os
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, ClassVar, Self
+
+import pyarrow as pa
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from stuckat.core.errors import OptionError
+from stuckat.injector.baselines import GradientBias
+from stuckat.injector.events import Log
+from stuckat.injector.intercept import around_calls
+from stuckat.injector.layers import compiled_error, refuse_compiled, without_fast_path
+from stuckat.injector.parallel import rank_and_world, refuse_unreachable, unwrapped
+from stuckat.injector.runner import BiasedParameters, SiteRunner, Target
+from stuckat.injector.site import OPTIONS, FaultModel, FaultSite, whole_number
+from stuckat.injector.steps import StepCounter, in_backward
+from stuckat.signatures_db.database import Database
+
+Fault = str | os.PathLike[str] | FaultModel | FaultSite
+
+
+class Injection:
+    """Faults in a model, for the length of a `with` block. Get one from `inject`."""
+
+    _active: ClassVar[set[tuple[int, FaultSite]]] = set()
+
+    def __init__(self, steps: StepCounter, sites: Sequence[FaultSite], first_step: int) -> None:
+        self._steps, self._first_step, self._sites = steps, first_step, tuple(sites)
+        self._log = Log()
+        runners = [SiteRunner(site, at, steps, self._log) for at, site in enumerate(sites)]
+        self._runners = [each for each in runners if each.site.rank == rank_and_world()[0]]
+        for runner in self._runners:  # now, so that no step pays for it
+            if not isinstance(runner.site.fault, GradientBias):
+                _ = runner.pattern
+        self._modules = {id(module) for module in steps.model.modules()}
+        self._exits, self._hooks, self._biased = ExitStack(), ExitStack(), BiasedParameters()
+        self._targets: dict[int, list[Target]] = {}  # of the running step, by their module's id
+        self._model_ran = self._entered = False
+        self._graphs = 0  # without an optimizer: calls of the model since its last recomputation
+        steps.on_step = self._begin_step
+
+    @property
+    def sites(self) -> tuple[FaultSite, ...]:
+        """The faults, with their options. An event's `site` indexes these."""
+        return self._sites
+
+    @property
+    def step(self) -> int:
+        """The number of the running step."""
+        return self._first_step + self._steps.current
+
+    @property
+    def events(self) -> pa.Table:
+        """A row for each tensor that a fault struck on this rank, or was due to and did not."""
+        return self._log.table(self.step if self._entered else None)
+
+    def skip_step(self) -> None:
+        """Count a step in which your own code did not call the optimizer."""
+        self._steps.advance()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as exits:
+            for site in self._sites:
+                if (key := (id(self._steps.model), site)) in self._active:
+                    raise OptionError(
+                        f"{site.fault} is already in this model with this seed, and the two would "
+                        "undo each other's flips; give the second another seed"
+                    )
+                self._active.add(key)
+                exits.callback(self._active.discard, key)
+            exits.enter_context(self._steps.attached())
+            exits.callback(self._end_step)
+            self._entered = True
+            for runner in self._runners:
+                runner.running = True
+            if self._steps.optimizer is not None:
+                self._begin_step()
+            elif self._runners:  # a step begins within the model's call, too late for its hooks
+                self._install(exits)
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        activations = self._log.activations
+        while (
+            self._targets
+            and not self._model_ran
+            and activations
+            and activations[-1].step == self.step
+        ):
+            activations.pop()  # drawn for the step after the last
+        self._exits.close()
+        self._entered = False
+        for runner in self._runners:
+            runner.running = False
+            if error_type is None and (problem := self._problem(runner.number)):
+                warnings.warn(f"the fault {runner.site.fault} {problem}", stacklevel=2)
+
+    def _problem(self, site: int) -> str | None:
+        self._log.settle()
+        own = [each for each in self._log.activations if each.site == site]
+        strikes = [strike for each in own for strike in each.strikes]
+        if not own:
+            return (
+                "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
+            )
+        if not strikes:
+            return (
+                f"REACHED NOTHING in {len({each.step for each in own}):,} active steps: its layers "
+                "did not run, or did not compute that phase; check layer and phase, and call this "
+                "very model, without torch.compile"
+            )
+        if not any(strike["elements"] for strike in strikes):
+            return (
+                f"changed nothing: it struck {len(strikes):,} times, but its density is too low, "
+                "or its errors were masked or rounded away"
+            )
+        struck = {each.layer for each in own if each.strikes}
+        lost = (each for each in own if not each.ran or each.phase == "fwd_outputs")
+        if idle := next((each.layer for each in lost if each.layer not in struck), None):
+            return (
+                f"lost some steps to layers that it never reached, such as {idle!r}; narrow `layer`"
+            )
+        return None
+
+    def _install(self, hooks: ExitStack) -> None:
+        hooks.enter_context(around_calls(self._before_call))
+        hooks.enter_context(register_module_forward_hook(self._after_call, with_kwargs=True))
+
+    def _end_step(self) -> None:
+        self._hooks.close()
+        self._biased.close()
+        self._targets, self._biased = {}, BiasedParameters()
+
+    def _begin_step(self) -> None:
+        """Hooks are installed only for an active step, so an idle one runs as without us."""
+        missed = self._targets and not self._model_ran and self._steps.optimizer is not None
+        self._end_step()
+        if missed:
+            raise OptionError(
+                "the optimizer stepped, but no layer of the model was seen to run; inject into the "
+                "very model that is trained, and run it without torch.compile"
+            )
+        self._graphs += torch.is_grad_enabled() or self._steps.model.training
+        targets = defaultdict(list)
+        for runner in self._runners if self._entered else ():
+            for target in runner.targets(self.step):
+                targets[id(target.layer.module)].append(target)
+        self._targets, self._model_ran = dict(targets), False
+        if targets:
+            self._hooks.enter_context(without_fast_path())
+            if self._steps.optimizer is not None:
+                self._install(self._hooks)
+
+    def _before_call(self, module: nn.Module) -> list[AbstractContextManager[object]]:
+        if id(module) not in self._modules:
+            return []
+        if "torch._dynamo" in sys.modules and (
+            torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        ):
+            raise compiled_error()
+        self._model_ran = True
+        if self._steps.optimizer is None and in_backward():
+            if self._graphs > 1:
+                raise OptionError(
+                    "with activation checkpointing and several calls of the model before "
+                    "backward(), pass optimizer= to inject: a recomputed layer cannot tell which "
+                    "call it repeats"
+                )
+            self._graphs = 0
+        return [each for target in self._targets.get(id(module), ()) for each in target.contexts()]
+
+    def _after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        for target in self._targets.get(id(module), ()):
+            output = target.after_call((args, kwargs), output, self._biased)
+        return output
+
+
+def _site_of(fault: Fault, db: Database | None, options: dict[str, Any]) -> FaultSite:
+    if isinstance(fault, os.PathLike) or (
+        isinstance(fault, str) and fault.lower().endswith(".json")
+    ):
+        fault = FaultSite.load(fault, db)
+    if not isinstance(fault, FaultSite):
+        return FaultSite(
+            (db or Database([])).signature(fault) if isinstance(fault, str) else fault, **options
+        )
+    for field in dataclasses.fields(fault):
+        if field.name in OPTIONS and options[field.name] != field.default:
+            raise OptionError(
+                f"a fault site has its own {field.name}; change it with dataclasses.replace"
+            )
+    return fault
+
+
+def inject(
+    model: nn.Module,
+    fault: Fault | Sequence[Fault],
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    db: Database | None = None,
+    seed: int = 0,
+    rank: int = 0,
+    layer: str | Sequence[str] | None = None,
+    phase: str | Sequence[str] | None = None,
+    start: int = 0,
+    stop: int | None = None,
+    first_step: int = 0,
+    rate: float = 1.0,
+    density: float | None = None,
+    spread: float | None = None,
+    profile: str | None = None,
+    mode: str = "replay",
+) -> Injection:
+    """Put faults into a model, within a `with` block. Call it on every rank.
+
+    `fault` is a signature or its ID (in `db` or the bundled database), a `BitFlip`, a
+    `GradientBias`, a `FaultSite` or its saved file, or a list of those.
+
+    A step is one step of `optimizer`, or without one a call of the model; they count from
+    `first_step`. On `rank`, in each step from `start` and before `stop`, with probability `rate`,
+    the fault draws one of the phases in `phase` and one of the layers in `layer` (names, globs, or
+    the kinds "attention", "mlp", "norm", "linear" and "conv"), and strikes one tile there. With
+    `spread` it strikes that share of the tiles of every such layer. Within a tile, each element of
+    the signature's shape is hit with probability `density`, by default the signature's own.
+
+    The phases are "fwd_outputs", "bwd_grad_inputs" and "bwd_grad_weights"; None means all, or only
+    the first without an optimizer. The only `profile` is "mask", and None means the best there is.
+    Every draw follows from the fault, `seed` and the step; torch's generators are not used.
+
+    Bad arguments raise `StuckatError` here. A fault that changed nothing warns at the end.
+    """
+    options = {name: value for name, value in locals().items() if name in OPTIONS}
+    steps = StepCounter(unwrapped(model), optimizer)
+    if db is not None and not isinstance(db, Database):
+        raise OptionError(f"db must be a Database; pass stuckat.open_db({db!r})")
+    faults: list[Any] = list(fault) if isinstance(fault, list | tuple) else [fault]
+    if not faults:
+        raise OptionError("fault is an empty list; give at least one")
+    sites = [_site_of(each, db, options) for each in faults]
+    _, world = rank_and_world()
+    for site in sites:
+        if site.rank >= world:
+            raise OptionError(f"there is no rank {site.rank}: the world's size is {world}")
+    refuse_compiled(steps.model)
+    refuse_unreachable(steps.model)
+    return Injection(steps, sites, whole_number("first_step", first_step))

@@ -1,0 +1,87 @@
+"""What injection must know of distributed training: ranks, shards, and Megatron-Core's layers."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stuckat.core.errors import OptionError
+
+_MEGATRON_LINEARS = ("ColumnParallelLinear", "RowParallelLinear")
+
+
+def rank_and_world() -> tuple[int, int]:
+    """Ask torch.distributed, or before it has started, torchrun's variables."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else (0, 1)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Take off the data-parallel wrapper, so that layers keep their names."""
+    if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+        raise OptionError(
+            "DataParallel runs copies of the layers, which a fault cannot follow; "
+            "use DistributedDataParallel"
+        )
+    wrappers = ("DistributedDataParallel", "DataParallel", "Float16Module")
+    while any(kind.__name__ in wrappers for kind in type(model).__mro__):
+        model = model.get_submodule("module")
+    return model
+
+
+def is_megatron_linear(module: nn.Module) -> bool:
+    return any(kind.__name__ in _MEGATRON_LINEARS for kind in type(module).__mro__)
+
+
+def refuse_unreachable(model: nn.Module) -> None:
+    """Name the settings under which a product is hidden from us, or reduced before we see it."""
+    for name, module in model.named_modules():
+        problem = None
+        if any(kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__):
+            problem = "Transformer Engine's fused layers; use plain ones, or Megatron's local spec"
+        elif not is_megatron_linear(module):
+            continue
+        elif getattr(module, "sequence_parallel", False):
+            problem = "Megatron's sequence parallelism; set sequence_parallel=False"
+        elif getattr(module.config, "pipeline_model_parallel_size", 1) > 1:
+            problem = "Megatron's pipeline parallelism; set pipeline_model_parallel_size=1"
+        elif getattr(module, "gradient_accumulation_fusion", False):
+            problem = "Megatron's gradient_accumulation_fusion; set it to False"
+        if problem:
+            raise OptionError(f"layer {name!r}: a fault cannot be injected under {problem}")
+
+
+@contextmanager
+def late_input_reduction(module: Any) -> Iterator[None]:
+    """Have Megatron reduce a layer's input gradient after its backward pass, and not within it."""
+    fused = getattr(module, "allreduce_dgrad", False)
+    if fused:
+        module.allreduce_dgrad = False
+    try:
+        yield
+    finally:
+        if fused:
+            module.allreduce_dgrad = True
+
+
+def on_local_part(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Change a tensor, or this rank's shard or partial sum of a DTensor, without communicating."""
+    tensors = sys.modules.get("torch.distributed.tensor")
+    if tensors is None or not isinstance(tensor, tensors.DTensor):
+        return change(tensor)
+    local = tensor.to_local()
+    changed: Tensor = tensors.DTensor.from_local(
+        change(local.wait() if hasattr(local, "wait") else local),
+        tensor.device_mesh,
+        tensor.placements,
+        run_check=False,
+        shape=tensor.shape,
+        stride=tensor.stride(),
+    )
+    return changed

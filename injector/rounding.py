@@ -1,0 +1,74 @@
+"""Rounding tensors to a number format, and changing their bits in one. All stays on the device."""
+
+import torch
+from torch import Tensor
+
+DTYPES = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+}
+FORMAT_OF = {dtype: name for name, dtype in DTYPES.items()}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    return tensor.view(_INTEGERS[tensor.dtype.itemsize])
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Give values exactly, in a type with room for their differences."""
+    return tensor.float() if tensor.device.type == "mps" else tensor.double()
+
+
+def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:
+    """FP8 is scaled for each tensor: by the power of two that takes its largest finite magnitude
+    to the top binade of the range. Other formats are not scaled."""
+    if DTYPES[fmt].itemsize > 1 or tensor.numel() == 0:
+        return 1.0
+    largest = tensor.detach().float().nan_to_num(0.0, 0.0, 0.0).abs().max()
+    _, exponent = torch.frexp(torch.finfo(DTYPES[fmt]).max / largest.clamp_min(2.0**-100))
+    return torch.ldexp(torch.ones_like(largest), exponent - 1)
+
+
+def _saturated(values: Tensor, fmt: str) -> Tensor:
+    """Convert, holding finite values within the range. E4M3 has no Inf, and gives NaN."""
+    largest = torch.finfo(DTYPES[fmt]).max
+    beyond = torch.nan if fmt == "e4m3" else values
+    return torch.where(values.isinf(), beyond, values.clamp(-largest, largest)).to(DTYPES[fmt])
+
+
+def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
+    """Give what `fmt` would hold, in the values' own type. FP8 saturates; the others overflow."""
+    if DTYPES[fmt].itemsize > 1:
+        return values.to(DTYPES[fmt]).to(values.dtype)
+    wide = values if values.dtype.itemsize >= 4 else values.float()
+    return (_saturated(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
+
+
+def with_bits_changed(
+    values: Tensor, stuck: int, masks: Tensor, fmt: str, scale: Tensor | float
+) -> Tensor:
+    """Clear the `stuck` bits of each value's pattern in `fmt`, then XOR it with its mask.
+
+    A value of another type is scaled and rounded to `fmt`, changed there, and moved by the
+    difference, so that the rounding is not blamed on the fault. A result that is not finite
+    replaces it. The result is in the widened type, unless the values are in `fmt`.
+    """
+    width = 8 * DTYPES[fmt].itemsize
+    kept: int = ~stuck + (stuck >> width - 1 << width)  # as a signed number of that width
+
+    def changed(numbers: Tensor) -> Tensor:
+        return ((bits_of(numbers) & kept) ^ masks).view(numbers.dtype)
+
+    if values.dtype == DTYPES[fmt]:
+        return changed(values)
+    wide = widened(values)
+    before = _saturated(wide * scale, fmt)
+    after = changed(before)
+    old, new = before.to(wide.dtype) / scale, after.to(wide.dtype) / scale
+    moved = torch.where(new.isfinite() & old.isfinite(), new + (wide - old), new)
+    return torch.where(bits_of(after) == bits_of(before), wide, moved)

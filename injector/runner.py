@@ -1,0 +1,147 @@
+"""One fault site in one model: which layers it strikes in a step, and how it reaches them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from stuckat.core.errors import OptionError
+from stuckat.core.seeds import uniform
+from stuckat.core.trace import PHASES
+from stuckat.injector.baselines import GradientBias
+from stuckat.injector.emulation import emulated_format
+from stuckat.injector.events import Activation, Log
+from stuckat.injector.gradients import LayerGraph, on_gradient
+from stuckat.injector.intercept import Arguments, OnProduct
+from stuckat.injector.layers import Layer, find_layers
+from stuckat.injector.parallel import is_megatron_linear, late_input_reduction
+from stuckat.injector.patterns import Pattern
+from stuckat.injector.site import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS, FaultSite
+from stuckat.injector.steps import StepCounter, in_backward
+from stuckat.injector.strikes import add_bias, corrupt, strike_tiles
+from stuckat.injector.trace_labels import tensors_in
+
+
+class SiteRunner:
+    def __init__(self, site: FaultSite, number: int, steps: StepCounter, log: Log) -> None:
+        self.site, self.number, self.log = site, number, log
+        self.running = False
+        self._biasing = isinstance(site.fault, GradientBias)
+        layers = find_layers(steps.model, site.layer, any_with_parameters=self._biasing)
+        trained = [each for each in layers if self._biasing or each.trains_a_weight]
+        phases = site.phase or (PHASES if steps.optimizer else (FORWARD,))
+        self._layers = {p: trained if p == GRAD_WEIGHTS else layers for p in phases}
+        if not trained and site.phase and GRAD_WEIGHTS in phases:
+            raise OptionError(
+                f"no chosen layer has a weight to train, so none has {GRAD_WEIGHTS!r}"
+            )
+        self._layers = {phase: own for phase, own in self._layers.items() if own}
+
+    @functools.cached_property
+    def pattern(self) -> Pattern:
+        assert not isinstance(self.site.fault, GradientBias)
+        return Pattern(self.site.fault, self.site.density, self.site.spread)
+
+    def targets(self, step: int) -> Iterator["Target"]:
+        """Draw what the site strikes in a step. Nothing but the site and the step decides it."""
+        site = self.site
+        if step < site.start or (site.stop is not None and step >= site.stop):
+            return
+        chance, phase_pick, layer_pick = uniform(site.seed, f"{site.fault} steps", 3, 3 * step)
+        if chance >= site.rate:
+            return
+        phase, layers = list(self._layers.items())[int(phase_pick * len(self._layers))]
+        everywhere = self._biasing or site.spread is not None
+        for layer in layers if everywhere else [layers[int(layer_pick * len(layers))]]:
+            activation = Activation(
+                step=step,
+                site=self.number,
+                fault=str(site.fault),
+                rank=site.rank,
+                layer=layer.name,
+                phase=phase,
+            )
+            self.log.activations.append(activation)
+            yield Target(self, layer, activation)
+
+
+class Target:
+    """A layer in the step in which a site strikes it. Each call in that step is struck alike, so
+    a recomputation under activation checkpointing gives what the first pass did."""
+
+    def __init__(self, runner: SiteRunner, layer: Layer, activation: Activation) -> None:
+        self.layer, self._runner, self._activation = layer, runner, activation
+        self._phase, self._seed = activation.phase, runner.site.seed
+        self._purpose = f"{activation.fault} step {activation.step} in {layer.name}"
+        # Attention's product is no module's output, and Megatron reduces before it returns.
+        self._inside = layer.operation == "attention" or (
+            self._phase == FORWARD and is_megatron_linear(layer.module)
+        )
+
+    def contexts(self) -> list[AbstractContextManager[object]]:
+        """Give what a call of the layer must run within."""
+        self._activation.ran = True
+        if self._inside and not isinstance(self._runner.site.fault, GradientBias):
+            return [OnProduct(self._reach, of_attention=self.layer.operation == "attention")]
+        if self._phase == GRAD_INPUTS and is_megatron_linear(self.layer.module):
+            return [late_input_reduction(self.layer.module)]
+        return []
+
+    def after_call(self, arguments: Arguments, output: Any, biased: "BiasedParameters") -> Any:
+        if isinstance(fault := self._runner.site.fault, GradientBias):
+            change = functools.partial(add_bias, size=fault.size, report=self._report)
+            biased.add(self._runner.number, self.layer, self._guarded(change))
+            return output
+        if self._inside:
+            return output
+        if type(output) is tuple:  # attention gives its weights too, and Megatron a bias
+            return (self._reach(arguments, output[0]), *output[1:])
+        return self._reach(arguments, output)
+
+    def _reach(self, arguments: Arguments, output: Tensor) -> Tensor:
+        layer, backward = self.layer, self._phase != FORWARD
+        columns = "channels" if layer.channels_second else "last"
+        change = functools.partial(
+            strike_tiles,
+            pattern=self._runner.pattern,
+            columns="rest" if self._phase == GRAD_WEIGHTS else columns,
+            emulated=emulated_format(layer.module, backward=backward),
+            seed=self._seed,
+            purpose=self._purpose,
+            report=self._report,
+        )
+        if not backward:
+            return corrupt(output, layer.name, change)
+        graph = LayerGraph(layer.module, tensors_in(arguments), output)
+        if self._phase == GRAD_WEIGHTS:
+            place = graph.weight_gradient()
+        else:
+            place = graph.input_gradient(uniform(self._seed, self._purpose, 1)[0])
+        if place is not None:
+            on_gradient(place, self._guarded(change))
+        return output
+
+    def _guarded(self, change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """A graph may outlive the `with` block."""
+        runner, name = self._runner, self.layer.name
+        return lambda gradient: corrupt(gradient, name, change) if runner.running else gradient
+
+    def _report(self, measured: Tensor, **details: Any) -> None:
+        if self._phase != FORWARD or not in_backward():
+            self._runner.log.add(self._activation, measured, **details)
+
+
+class BiasedParameters(ExitStack):
+    """One step's hooks on parameters. They are found as layers run, since FSDP swaps them in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooked: dict[tuple[int, int], Tensor] = {}
+
+    def add(self, site: int, layer: Layer, change: Callable[[Tensor], Tensor]) -> None:
+        for parameter in layer.module.parameters(recurse=layer.operation == "multihead"):
+            if parameter.requires_grad and (site, id(parameter)) not in self._hooked:
+                self._hooked[site, id(parameter)] = parameter
+                self.enter_context(parameter.register_hook(change))  # type: ignore[no-untyped-call]

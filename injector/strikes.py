@@ -1,0 +1,109 @@
+"""Corrupting one tensor: a copy of it, through which gradients pass unchanged."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stuckat.core.errors import OptionError
+from stuckat.injector.events import measure
+from stuckat.injector.parallel import on_local_part
+from stuckat.injector.patterns import Pattern, Places
+from stuckat.injector.rounding import DTYPES, FORMAT_OF, rounded, scale_for, with_bits_changed
+
+Report = Callable[..., None]  # takes `measure`'s result, and the event's other columns
+
+
+class _Corruption(torch.autograd.Function):
+    """A faulty chip does not know of its error, so the backward pass does not either."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        return on_local_part(tensor, change)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def corrupt(tensor: object, layer: str, change: Callable[[Tensor], Tensor]) -> Tensor:
+    def checked(local: Tensor) -> Tensor:
+        plain = type(local) is Tensor and local.layout == torch.strided and not local.is_nested
+        if not plain or local.dtype not in FORMAT_OF:
+            raise OptionError(f"layer {layer!r} must give a dense floating-point tensor")
+        return change(local)
+
+    if not isinstance(tensor, Tensor):
+        raise OptionError(f"layer {layer!r} gives a {type(tensor).__name__}, and not a tensor")
+    if torch._C._are_functorch_transforms_active():
+        raise OptionError("a fault cannot be injected under torch.func; use backward()")
+    corrupted: Tensor = _Corruption.apply(tensor, checked)  # type: ignore[no-untyped-call]
+    return corrupted
+
+
+def _offsets(tensor: Tensor, row_axes: int, places: Places) -> np.typing.NDArray[np.int64]:
+    """Find elements in memory, for a tensor whose first `row_axes` axes number a matrix's rows."""
+    offsets = np.zeros(len(places.rows), np.int64)
+    for index, axes in ((places.rows, slice(row_axes)), (places.columns, slice(row_axes, None))):
+        merged: list[list[int]] = []  # from the innermost; axes that follow on in memory are one
+        for size, stride in zip(tensor.shape[axes][::-1], tensor.stride()[axes][::-1], strict=True):
+            if merged and stride == math.prod(merged[-1]):
+                merged[-1][0] *= size
+            else:
+                merged.append([size, stride])
+        for size, stride in merged[:-1]:
+            index, place = np.divmod(index, size)
+            offsets += place * stride
+        offsets += index * (merged[-1][1] if merged else 0)
+    return offsets
+
+
+def strike_tiles(
+    tensor: Tensor,
+    pattern: Pattern,
+    *,
+    columns: str,
+    emulated: str | None,
+    seed: int,
+    purpose: str,
+    report: Report,
+) -> Tensor:
+    """Give a struck copy. The tensor is seen as the matrix that a matmul would have computed, whose
+    `columns` are its "last" axis, its "channels" (the second), or the "rest" after the first."""
+    copy = tensor.clone()  # dense, and otherwise laid out alike
+    if tensor.numel() == 0:
+        return copy
+    view = copy.movedim(1, -1) if columns == "channels" and copy.dim() > 1 else copy
+    row_axes = max(min(1, view.dim() - 1) if columns == "rest" else view.dim() - 1, 0)
+    sides = math.prod(view.shape[:row_axes]), math.prod(view.shape[row_axes:])
+    places = pattern.places(*sides, seed, purpose)
+    held = emulated or FORMAT_OF[tensor.dtype]
+    fmt = pattern.format or held
+    size = DTYPES[fmt].itemsize
+    masks = (
+        pattern.masks(len(places.rows), 8 * size, seed, purpose).astype(f"u{size}").view(f"i{size}")
+    )
+    where, patterns = (
+        torch.from_numpy(each).to(tensor.device, non_blocking=True)
+        for each in (_offsets(view, row_axes, places), masks)
+    )
+    memory = copy.as_strided((copy.numel(),), (1,))
+    before = memory[where]
+    after = with_bits_changed(before, pattern.stuck, patterns, fmt, scale_for(tensor, fmt))
+    if emulated and emulated != fmt:
+        after = rounded(after, emulated, scale_for(tensor, emulated))
+    memory[where] = after = after.to(tensor.dtype)
+    top, left = places.corner or (None, None)
+    report(
+        measure(before, after), fault_format=fmt, tensor_format=held, tile_row=top, tile_column=left
+    )
+    return copy
+
+
+def add_bias(tensor: Tensor, size: float, report: Report) -> Tensor:
+    biased = tensor + size
+    report(measure(tensor, biased), tensor_format=FORMAT_OF[tensor.dtype])
+    return biased
