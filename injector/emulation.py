@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from stuckat.core.errors import OptionError, unknown_name
+from stuckat.injector.compiled import refuse_compiled
 from stuckat.injector.intercept import around_calls
-from stuckat.injector.layers import find_layers, refuse_compiled, without_fast_path
+from stuckat.injector.layers import find_layers, without_fast_path
 from stuckat.injector.parallel import is_megatron_linear, on_local_part
 from stuckat.injector.rounding import rounded, scale_for
 

@@ -12,6 +12,13 @@ from torch import Tensor, nn
 
 Edge = tuple[Any, int]  # a node, and which of its outputs
 
+# Autocast's conversion, and Megatron's communication.
+_PASSING = (
+    "ToCopyBackward0",
+    "_CopyToModelParallelRegionBackward",
+    "_ScatterToModelParallelRegionBackward",
+)
+
 
 class Place(NamedTuple):
     """A node, and which of the gradients that it gives."""
@@ -53,9 +60,9 @@ class LayerGraph:
                     waiting.append(source)
 
     def _producer(self, edge: Edge) -> Place:
-        """Of several terms take the last operation's, and go on past autocast's conversions."""
+        """Of several terms take the last operation's, and go on past what only passes it along."""
         place = max(self._readers[edge], key=lambda each: each.node._sequence_nr())
-        while place.node.name() == "ToCopyBackward0" and len(self._readers[place.node, 0]) == 1:
+        while place.node.name() in _PASSING and len(self._readers[place.node, 0]) == 1:
             (place,) = self._readers[place.node, 0]
         return place
 

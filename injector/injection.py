@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,9 +15,16 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from stuckat.core.errors import OptionError
 from stuckat.injector.baselines import GradientBias
+from stuckat.injector.compiled import (
+    compiled_error,
+    forget_compiled_graphs,
+    has_compiled,
+    refuse_compiled,
+    within_compiled,
+)
 from stuckat.injector.events import Log
 from stuckat.injector.intercept import around_calls
-from stuckat.injector.layers import compiled_error, refuse_compiled, without_fast_path
+from stuckat.injector.layers import without_fast_path
 from stuckat.injector.parallel import rank_and_world, refuse_unreachable, unwrapped
 from stuckat.injector.runner import BiasedParameters, SiteRunner, Target
 from stuckat.injector.site import OPTIONS, FaultModel, FaultSite, whole_number
@@ -86,6 +92,7 @@ class Injection:
                 self._begin_step()
             elif self._runners:  # a step begins within the model's call, too late for its hooks
                 self._install(exits)
+                forget_compiled_graphs()
             self._exits = exits.pop_all()
         return self
 
@@ -143,13 +150,12 @@ class Injection:
 
     def _begin_step(self) -> None:
         """Hooks are installed only for an active step, so an idle one runs as without us."""
+        if within_compiled() and self._steps.optimizer is None:
+            raise compiled_error()
         missed = self._targets and not self._model_ran and self._steps.optimizer is not None
         self._end_step()
-        if missed:
-            raise OptionError(
-                "the optimizer stepped, but no layer of the model was seen to run; inject into the "
-                "very model that is trained, and run it without torch.compile"
-            )
+        if missed and has_compiled():  # a compiled graph runs without a word to our hooks
+            raise compiled_error()
         self._graphs += torch.is_grad_enabled() or self._steps.model.training
         targets = defaultdict(list)
         for runner in self._runners if self._entered else ():
@@ -164,9 +170,7 @@ class Injection:
     def _before_call(self, module: nn.Module) -> list[AbstractContextManager[object]]:
         if id(module) not in self._modules:
             return []
-        if "torch._dynamo" in sys.modules and (
-            torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
-        ):
+        if within_compiled():
             raise compiled_error()
         self._model_ran = True
         if self._steps.optimizer is None and in_backward():

@@ -50,21 +50,6 @@ def without_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def refuse_compiled(model: nn.Module) -> None:
-    for module in model.modules():
-        compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-        compiled |= hasattr(module.forward, "_torchdynamo_orig_callable")
-        if compiled or isinstance(module, torch.jit.ScriptModule):
-            raise compiled_error()
-
-
-def compiled_error() -> OptionError:
-    return OptionError(
-        "torch.compile and TorchScript can skip the hooks that carry a fault; "
-        "run the model without them"
-    )
-
-
 def _operation(module: nn.Module) -> str:
     name = type(module).__name__
     # Hugging Face's Conv1D is a Linear with a transposed weight; naming it spares the import.

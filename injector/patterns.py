@@ -61,11 +61,11 @@ class Pattern:
     ) -> None:
         self._fault, self._density, self._spread = fault, density, spread
         self.format: str | None = None  # that of its masks; None for any tensor's own
-        self.stuck = 0
+        self.one_way = (0, 0)  # the bits that only rise, and that only fall
         cover = np.ones((TILE_SIDE, TILE_SIDE), np.bool_)
         if isinstance(fault, Signature):
             errors, cover = _remembered_errors(fault), _cover(fault)
-            self.format, self.stuck = fault["result_format"], errors.stuck
+            self.format, self.one_way = fault["result_format"], (errors.only_rise, errors.only_fall)
             self._density = errors.exposure if density is None else density
             self._masks, self._cumulative = errors.masks, np.cumsum(errors.counts)
         self._tile, self._cells = cover.shape, np.nonzero(cover)
@@ -99,11 +99,11 @@ class Pattern:
         picks = uniform(seed, f"{purpose} masks", count)
         if isinstance(self._fault, Signature):
             turns = (picks * self._cumulative[-1]).astype(np.int64)
-            return self._masks.take(np.searchsorted(self._cumulative, turns, side="right"))
+            masks: Words = self._masks[np.searchsorted(self._cumulative, turns, side="right")]
+            return masks
         bits = np.array(self._fault.bits or range(width), np.uint64)
         if bits[-1] >= width:
             raise OptionError(
                 f"{self._fault} names bit {bits[-1]}, and the tensor has {width} bits"
             )
-        masks: Words = np.uint64(1) << bits[(picks * len(bits)).astype(np.int64)]
-        return masks
+        return np.array(np.uint64(1) << bits[(picks * len(bits)).astype(np.int64)])

@@ -50,19 +50,21 @@ def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
 
 
 def with_bits_changed(
-    values: Tensor, stuck: int, masks: Tensor, fmt: str, scale: Tensor | float
+    values: Tensor, one_way: tuple[int, int], masks: Tensor, fmt: str, scale: Tensor | float
 ) -> Tensor:
-    """Clear the `stuck` bits of each value's pattern in `fmt`, then XOR it with its mask.
+    """XOR each value's pattern in `fmt` with its mask; the `one_way` bits only rise, and only fall.
 
     A value of another type is scaled and rounded to `fmt`, changed there, and moved by the
     difference, so that the rounding is not blamed on the fault. A result that is not finite
     replaces it. The result is in the widened type, unless the values are in `fmt`.
     """
     width = 8 * DTYPES[fmt].itemsize
-    kept: int = ~stuck + (stuck >> width - 1 << width)  # as a signed number of that width
+    rising, falling = (bits - (bits >> width - 1 << width) for bits in one_way)  # as signed
 
     def changed(numbers: Tensor) -> Tensor:
-        return ((bits_of(numbers) & kept) ^ masks).view(numbers.dtype)
+        bits = bits_of(numbers)
+        flips = masks & ~(bits & rising | ~bits & falling) if rising or falling else masks
+        return (bits ^ flips).view(numbers.dtype)
 
     if values.dtype == DTYPES[fmt]:
         return changed(values)

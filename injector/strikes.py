@@ -92,7 +92,7 @@ def strike_tiles(
     )
     memory = copy.as_strided((copy.numel(),), (1,))
     before = memory[where]
-    after = with_bits_changed(before, pattern.stuck, patterns, fmt, scale_for(tensor, fmt))
+    after = with_bits_changed(before, pattern.one_way, patterns, fmt, scale_for(tensor, fmt))
     if emulated and emulated != fmt:
         after = rounded(after, emulated, scale_for(tensor, emulated))
     memory[where] = after = after.to(tensor.dtype)

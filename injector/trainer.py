@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from stuckat.core.errors import OptionError, require_extra
+from stuckat.injector.compiled import compiled_error
 from stuckat.injector.events import EVENTS
 from stuckat.injector.injection import Fault, Injection, inject
-from stuckat.injector.layers import compiled_error
 
 require_extra("study", "transformers")
 

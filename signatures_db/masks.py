@@ -30,20 +30,21 @@ from stuckat.signatures_db.signature import Signature, record_of
 
 KEPT_RESULTS = 2048  # about so many of a signature's wrong results stand in for its netlist
 _NEEDED = ("id", "wrong", "density", "rises", "falls", "shape_rows", "shape_columns")
-_MOST_EXPOSURE = 1.25  # past this, overwriting bits cannot explain how often they were wrong
+_MOST_COMPARED = 1024  # distinct masks, and distinct values, in finding an exposure
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Errors:
-    """A value that the fault reaches loses its `stuck` bits, and is XORed with one of `masks`.
+    """A value that the fault reaches is XORed with one of `masks`.
 
-    Arithmetic has no stuck bits. In storage they are all that the fault ever flipped, and a mask is
-    what they held in a wrong read. So a stuck cell changes only values that hold the other bit.
+    In storage, a bit that was only ever seen to rise, or to fall, still flips only that way. So a
+    stuck cell changes the values that hold the other bit, and no others.
     """
 
     masks: Words  # in order
     counts: NDArray[np.int64]
-    stuck: int
+    only_rise: int
+    only_fall: int
     exposure: float  # the chance that it reaches a value within its shape
 
 
@@ -64,28 +65,56 @@ def _masks_in(responses: Responses, words: Sequence[list[int]]) -> Iterator[Word
             yield masks * from_planes(active[np.newaxis], vectors)
 
 
+def _storage_errors(row: Mapping[str, Any], right: Words, flips: Words, held: Words) -> Errors:
+    """Take wrong reads' right values and flips, and all right values within the shape."""
+    rises, falls = (
+        np.uint64(sum(1 << bit for bit, count in enumerate(row[name]) if count))
+        for name in ("rises", "falls")
+    )
+    only_rise, only_fall = rises & ~falls, falls & ~rises
+
+    def blocked(values: Words) -> Words:
+        return values & only_rise | ~values & only_fall
+
+    # Where a read could not show a flip, it borrows what other reads showed of that bit.
+    masks = flips.copy()
+    for bit in np.uint64(1) << np.arange(len(row["rises"]), dtype=np.uint64):
+        hidden = (blocked(right) & bit) != 0
+        masks[hidden] |= np.resize(flips[~hidden] & bit, hidden.sum())
+    (masks, counts), (values, weights) = (
+        np.unique(each, return_counts=True) for each in (masks, blocked(held))
+    )
+    some, others = (slice(None, None, len(each) // _MOST_COMPARED + 1) for each in (masks, values))
+    changes = (masks[some, np.newaxis] & ~values[others]) != 0
+    changing = np.average(changes, weights=np.outer(counts[some], weights[others]))
+    return Errors(
+        masks=masks,
+        counts=counts,
+        only_rise=int(only_rise),
+        only_fall=int(only_fall),
+        exposure=row["density"] / max(float(changing), row["density"]),
+    )
+
+
 class _Collector:
-    """Counts one signature's errors, both as arithmetic's and as storage's."""
+    """Gathers one signature's errors, block by block."""
 
     def __init__(self, record: UnitRecord, row: Mapping[str, Any], chance: float) -> None:
         self.id, self._row, self._chance = row["id"], row, chance
+        self._is_storage = record.info["family"] in STORAGE_FAMILIES
+        self._wrong = 0
         self._flips: Counter[int] = Counter()
-        self._reads: Counter[int] = Counter()  # the stuck bits in wrong reads
-        self._held: Counter[int] = Counter()  # and what they should hold, within the shape
-        self._wrong = self._stuck = 0
-        if record.info["family"] in STORAGE_FAMILIES:
-            flipped = np.flatnonzero(np.add(row["rises"], row["falls"])).tolist()
-            self._stuck = sum(1 << bit for bit in flipped)
+        self._reads: list[tuple[Words, Words, Words]] = []
         spans = (Span(**row[f"shape_{axis}"]) for axis in ("rows", "columns"))
         self._cover = np.outer(*map(Span.cover, spans, record.netlist.grid))
 
     def add(self, right: Words, masks: Words, grid_rows: Words, draws: NDArray[np.float64]) -> None:
         self._wrong += int(np.count_nonzero(masks))
         kept = (masks != 0) & (draws < self._chance)
-        self._flips.update(masks[kept].tolist())
-        if self._stuck:
-            self._reads.update(((right ^ masks)[kept] & np.uint64(self._stuck)).tolist())
-            self._held.update((right[self._cover[grid_rows]] & np.uint64(self._stuck)).tolist())
+        if self._is_storage:
+            self._reads.append((right[kept], masks[kept], right[self._cover[grid_rows]]))
+        else:
+            self._flips.update(masks[kept].tolist())
 
     def errors(self) -> Errors:
         if self._wrong != self._row["wrong"]:
@@ -93,18 +122,15 @@ class _Collector:
                 f"{self.id} records {self._row['wrong']} wrong results, but simulating it gives "
                 f"{self._wrong}; run `stuckat db check` on its database"
             )
-        counts, stuck, exposure = self._flips, 0, self._row["density"]
-        if self._stuck:
-            unchanged = sum(count * self._held[read] for read, count in self._reads.items())
-            changing = 1 - unchanged / (self._reads.total() * self._held.total())
-            if exposure <= _MOST_EXPOSURE * changing:
-                counts, stuck, exposure = self._reads, self._stuck, min(exposure / changing, 1)
-        found = sorted(counts)
+        if self._is_storage:
+            return _storage_errors(self._row, *map(np.concatenate, zip(*self._reads, strict=True)))
+        masks, counts = zip(*sorted(self._flips.items()), strict=True)
         return Errors(
-            masks=np.array(found, np.uint64),
-            counts=np.array([counts[mask] for mask in found], np.int64),
-            stuck=stuck,
-            exposure=float(exposure),
+            masks=np.array(masks, np.uint64),
+            counts=np.array(counts, np.int64),
+            only_rise=0,
+            only_fall=0,
+            exposure=self._row["density"],
         )
 
 
@@ -152,4 +178,6 @@ def errors_of(signature: Signature) -> Errors:
         return collector.errors()
     (row,) = record.load_masks().filter(pc.field("id") == signature.id).to_pylist()
     masks, counts = np.array(row["masks"], np.uint64), np.array(row["counts"], np.int64)
-    return Errors(masks=masks, counts=counts, stuck=row["stuck"], exposure=row["exposure"])
+    return Errors(
+        masks=masks, counts=counts, **{name: row[name] for name in schema.MASKS.names[3:]}
+    )

@@ -105,7 +105,8 @@ MASKS = pa.schema(
         ("id", pa.string()),
         ("masks", pa.list_(pa.uint64())),
         ("counts", pa.list_(pa.int32())),
-        ("stuck", pa.uint64()),
+        ("only_rise", pa.uint64()),
+        ("only_fall", pa.uint64()),
         ("exposure", pa.float64()),
     ]
 )

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import settings
 
 from support import run
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # pytest's workers already fill the cores
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

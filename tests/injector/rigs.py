@@ -1,0 +1,75 @@
+"""Small models, and a training loop, for the injector's tests."""
+
+import contextlib
+
+import pyarrow.compute as pc
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import stuckat
+
+DB = stuckat.open_db()
+PHASES = ("fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights")
+SIGN = stuckat.BitFlip([31])
+EVERYWHERE = {"spread": 1, "density": 1}  # with SIGN, this negates whole FP32 tensors
+
+
+def find(unit, condition):
+    table = DB.signatures.filter((pc.field("unit") == unit) & condition)
+    return DB.signature(table.sort_by([("activation", "descending")])["id"][0].as_py())
+
+
+def _only_in_the_mantissa():
+    rows = DB.signatures.filter(pc.field("unit") == "fma_bf16").to_pylist()
+    mild = [row for row in rows if not any(row["rises"][7:] + row["falls"][7:])]
+    return DB.signature(max(mild, key=lambda row: row["activation"])["id"])
+
+
+MILD = _only_in_the_mantissa()
+
+
+def passthrough(size, dtype=torch.float32):
+    layer = nn.Linear(size, size, bias=False, dtype=dtype).requires_grad_(False)
+    layer.weight.copy_(torch.eye(size))
+    return layer
+
+
+def gpt2(device="cpu", **settings):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 2}
+    config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False, **settings)
+    return GPT2LMHeadModel(config).to(device)
+
+
+def checkpointed(model, reentrant=False):
+    for block in model.transformer.h:
+        block.forward = lambda x, *rest, run=block.forward, **more: checkpoint(
+            lambda x: run(x, *rest, **more), x, use_reentrant=reentrant
+        )
+    return model
+
+
+def loss_of(model, step):
+    tokens = torch.randint(50, (3, 12), generator=torch.Generator().manual_seed(step))
+    tokens = tokens.to(next(model.parameters()).device)
+    return model(tokens, labels=tokens).loss
+
+
+def train(fault=None, *, model=None, steps=range(6), micro_batches=1, **options):
+    """Give the losses, the events, and all weights as one vector."""
+    model = model or gpt2()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = fault and stuckat.inject(model, fault, optimizer=optimizer, **options)
+    losses = []
+    with run or contextlib.nullcontext():
+        for step in steps:
+            for part in range(micro_batches):
+                loss = loss_of(model, step + 100 * part)
+                loss.backward()
+                losses.append(loss.item())
+            optimizer.step()
+            optimizer.zero_grad()
+    return losses, run and run.events, nn.utils.parameters_to_vector(model.parameters()).tolist()

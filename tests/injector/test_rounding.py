@@ -1,0 +1,131 @@
+"""How a fault meets each number format, real or emulated. ml_dtypes is the oracle."""
+
+import contextlib
+
+import ml_dtypes
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+from torch import nn
+
+import stuckat
+from rigs import EVERYWHERE, MILD, PHASES, checkpointed, gpt2, passthrough, train
+
+TYPES = {
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
+
+
+def scale_of(tensor, fmt):
+    largest = float(ml_dtypes.finfo(TYPES[fmt]).max)
+    return 2.0 ** np.floor(np.log2(largest / tensor.abs().max().item())) if fmt[0] == "e" else 1
+
+
+def narrowed(tensor, fmt, mask=0):
+    scale = np.float32(scale_of(tensor, fmt))
+    numbers = (tensor.detach().float().numpy() * scale).astype(TYPES[fmt])
+    flipped = (numbers.view(f"u{numbers.itemsize}") ^ mask).view(TYPES[fmt])
+    return torch.from_numpy(flipped.astype(np.float32) / scale)
+
+
+def three_tensors(model, x, upstream, context):
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    with context:
+        y = model(x)
+    y.backward(upstream.to(y.dtype))
+    return [y.detach().float(), x.grad, model.weight.grad]
+
+
+@pytest.fixture
+def linear():
+    torch.manual_seed(0)
+    return nn.Linear(24, 20, bias=False), torch.randn(18, 24), 1e-3 * torch.randn(18, 20)
+
+
+@pytest.mark.parametrize(
+    ("precision", "forward", "backward"), [("fp16",) * 3, ("bf16",) * 3, ("fp8", "e4m3", "e5m2")]
+)
+def test_emulation_rounds_what_each_matmul_takes_and_gives(linear, precision, forward, backward):
+    model, x, upstream = linear
+    got = three_tensors(*linear, stuckat.emulate(model, precision))
+    x, weight, upstream = (
+        narrowed(x, forward),
+        narrowed(model.weight, forward),
+        narrowed(upstream, backward),
+    )
+    exact = [(x @ weight.T, forward), (upstream @ weight, backward), (upstream.T @ x, backward)]
+    torch.testing.assert_close(got, [narrowed(*each) for each in exact], rtol=0, atol=0)
+    assert torch.equal(model(linear[1]), linear[1] @ model.weight.T)
+
+
+@pytest.mark.parametrize("phase", range(3))
+@pytest.mark.parametrize(
+    ("precision", "real"),
+    [("bf16", True), ("fp16", True), ("bf16", False), ("fp16", False), ("fp8", False)],
+)
+def test_a_flip_meets_the_real_bits_of_an_autocast_or_emulated_format(
+    linear, precision, real, phase
+):
+    model, fmt = linear[0], ("e5m2" if phase else "e4m3") if precision == "fp8" else precision
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    with contextlib.nullcontext() if real else stuckat.emulate(model, precision):
+        cast = torch.autocast("cpu", dtype, enabled=real)
+        expected = three_tensors(*linear, cast)
+        with stuckat.inject(model, stuckat.BitFlip([1]), phase=PHASES[phase], **EVERYWHERE) as run:
+            got = three_tensors(*linear, cast)
+    expected[phase] = narrowed(expected[phase], fmt, mask=2)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    assert run.events["tensor_format"].to_pylist() == [fmt]
+
+
+@pytest.mark.parametrize("fmt", TYPES)
+def test_a_signature_moves_an_fp32_value_by_what_it_would_move_the_rounded_one(fmt):
+    rows = stuckat.open_db().signatures.filter(pc.field("unit") == f"fma_{fmt}").to_pylist()
+    single = (row for row in rows if row["multiplicity"][0] == row["wrong"])
+    fault = next(row["id"] for row in single if row["rises"][1] + row["falls"][1] == row["wrong"])
+    model, x = passthrough(16), 0.01 * (torch.rand(16, 16) + 1)
+    with stuckat.inject(model, fault, density=1) as run:
+        y = model(x)
+    moved = narrowed(x, fmt, mask=2).double() - narrowed(x, fmt)
+    torch.testing.assert_close(y, (x + moved).float(), rtol=0, atol=0, equal_nan=True)
+    (event,) = run.events.to_pylist()
+    assert (event["fault_format"], event["tensor_format"], event["elements"]) == (fmt, "fp32", 256)
+
+
+def test_low_fp32_flips_vanish_in_bf16_and_are_logged_as_masked():
+    rows = stuckat.open_db().signatures.filter(pc.field("unit") == "fma_fp32").to_pylist()
+    low = next(row["id"] for row in rows if not any(row["rises"][4:] + row["falls"][4:]))
+    model, x = passthrough(16), torch.rand(16, 16) + 1
+    for context in (torch.autocast("cpu"), stuckat.emulate(model, "bf16")):
+        run = stuckat.inject(model, low, density=1)
+        with pytest.warns(UserWarning, match="rounded away"), context, run:
+            assert torch.equal(model(x).float(), narrowed(x, "bf16"))
+        assert run.events["outcome"].to_pylist() == ["masked"]
+
+
+def test_emulated_fp16_overflows_so_that_loss_scaling_notices():
+    model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", init_scale=2.0**17)
+    optimizer = torch.optim.SGD(model.parameters())
+    with stuckat.emulate(model, "fp16"):
+        for _ in range(4):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(1, 4)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() == 2.0**15
+
+
+def test_gpt2_trains_in_fp8_with_a_fault_and_with_checkpointing():
+    runs = []
+    for prepare in (lambda model: model, checkpointed):
+        model = prepare(gpt2())
+        with stuckat.emulate(model, "fp8"):
+            runs.append(train(MILD, model=model, layer="linear", density=1))
+    assert runs[0] == runs[1]
+    assert set(runs[0][1]["tensor_format"].to_pylist()) == {"e4m3", "e5m2"}
+    assert runs[0][0] == pytest.approx(train()[0], rel=0.05)

@@ -1,0 +1,61 @@
+import dataclasses
+import json
+
+import pytest
+
+import stuckat
+from rigs import MILD, train
+
+# As the first release wrote it. It must always load.
+VERSION_1 = """{"kind": "fault site", "version": 1, "fault": {"bit_flip": [3, 7]}, "seed": 5,
+"rank": 0, "layer": ["mlp"], "phase": ["bwd_grad_inputs"], "start": 1, "stop": null, "rate": 0.5,
+"density": 0.25, "spread": null, "profile": "mask", "mode": "replay"}"""
+
+
+@pytest.mark.parametrize("fault", [MILD, stuckat.BitFlip(range(9)), stuckat.GradientBias(5e-5)])
+def test_a_saved_site_replays_exactly(tmp_path, fault):
+    options = {"seed": 4, "layer": ["mlp", "norm"], "start": 1, "rate": 0.7}
+    site = stuckat.FaultSite(fault, **options)
+    site.save(tmp_path / "site.json")
+    assert stuckat.FaultSite.load(tmp_path / "site.json") == site
+    first = train(fault, **options)
+    assert train(str(tmp_path / "site.json")) == first
+    assert train(dataclasses.replace(site, seed=5))[2] != first[2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_first_format_loads_however_an_editor_saved_it(tmp_path, encoding):
+    (tmp_path / "site.json").write_text(VERSION_1, encoding, newline="\r\n")
+    options = {"layer": "mlp", "phase": "bwd_grad_inputs", "start": 1, "rate": 0.5, "density": 0.25}
+    expected = stuckat.FaultSite(stuckat.BitFlip([7, 3]), seed=5, **options)
+    assert stuckat.FaultSite.load(tmp_path / "site.json") == expected
+
+
+def test_a_site_is_not_replayed_from_another_stimulus(tmp_path, small_db):
+    own, bundled = stuckat.open_db(small_db), set(stuckat.open_db().signatures["id"].to_pylist())
+    identifier = next(each for each in own.signatures["id"].to_pylist() if each in bundled)
+    stuckat.FaultSite(own.signature(identifier)).save(tmp_path / "site.json")
+    assert stuckat.FaultSite.load(tmp_path / "site.json", own).fault == own.signature(identifier)
+    with pytest.raises(stuckat.StuckatError, match="another stimulus_digest"):
+        stuckat.FaultSite.load(tmp_path / "site.json")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "upgrade stuckat"),
+        ({"kind": "trace"}, "not a fault site"),
+        ({"rte": 1}, "unknown key 'rte'"),
+        ({"rate": "0,5"}, "site.json: rate must lie between"),
+        ({"fault": "fma_bf16"}, 'must hold a "signature"'),
+        ({"fault": {"signature": 3}}, "an ID is text"),
+        ({"fault": {"bit_flip": [64]}}, "from 0 to 63"),
+        ({"fault": {"gradient_bias": None}}, "finite number"),
+        ("{", "not valid JSON"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, change, message):
+    text = change if isinstance(change, str) else json.dumps(json.loads(VERSION_1) | change)
+    (tmp_path / "site.json").write_text(text)
+    with pytest.raises(stuckat.StuckatError, match=message):
+        stuckat.FaultSite.load(tmp_path / "site.json")

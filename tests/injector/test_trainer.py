@@ -1,0 +1,27 @@
+import torch
+from transformers import Trainer, TrainingArguments
+
+import stuckat
+from rigs import MILD, gpt2
+
+ROWS = [{"input_ids": row, "labels": row} for row in (torch.arange(480).view(40, 12) % 50)]
+
+
+def trained(folder, callbacks, resume=None):
+    settings = {"max_steps": 6, "save_steps": 3, "gradient_accumulation_steps": 2}
+    arguments = TrainingArguments(
+        folder, per_device_train_batch_size=2, use_cpu=True, disable_tqdm=True, **settings
+    )
+    trainer = Trainer(gpt2(), arguments, train_dataset=ROWS, callbacks=callbacks)
+    trainer.train(resume)
+    return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).tolist()
+
+
+def test_the_callback_follows_the_trainers_steps_through_accumulation_and_resuming(tmp_path):
+    whole, resumed = (stuckat.InjectionCallback(MILD, start=1, density=1) for _ in range(2))
+    weights = trained(tmp_path, [whole])
+    assert whole.events["step"].to_pylist() == [step for step in range(1, 6) for _ in range(2)]
+    assert trained(tmp_path / "again", [resumed], str(tmp_path / "checkpoint-3")) == weights
+    assert resumed.events == whole.events.slice(4)
+    assert trained(tmp_path / "clean", []) != weights
+    assert not torch.nn.modules.module._global_forward_hooks
