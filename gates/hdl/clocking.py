@@ -15,6 +15,7 @@ _RESET_NAME = re.compile(
     r"(?P<after>_?[nbl])?(?:_?(?:i|in))?",
     re.I,
 )
+_RESET_WORD = re.compile(r"(?:^|_)n?[ahps]?(?:rst|reset)[nbl]?(?:_|$)", re.I)
 _ONE_CLOCK = "only one edge of one clock can be simulated"
 
 
@@ -181,7 +182,9 @@ class Controls:
         """Give (port, active level, how that was inferred) for the named resets, or for all."""
         if named is None:
             usual = [name for name in self._forced if _RESET_NAME.fullmatch(name)]
-            named = dict.fromkeys([*self.asynchronous, *usual])
+            # A name such as `wb_rst_i` counts only where the logic agrees, and there is no other.
+            likely = [n for n, (a, b) in self._forced.items() if a != b and _RESET_WORD.search(n)]
+            named = dict.fromkeys([*self.asynchronous, *usual] or likely)
             # Where no register reads another, such a port is more likely a mask on the data.
             if not named and len(self._clearing) == 1 and len(self._registers) > 1:
                 is_machine = _leaves(self._circuit, self._stored) & self._registers

@@ -14,6 +14,8 @@ from stuckat.gates.hdl.text import (
     decode_names,
     encode_names,
     replace_code,
+    with_counted_loops,
+    with_priority_cases,
     with_single_loads,
     without_attributes,
     without_reports,
@@ -27,6 +29,7 @@ RTLIL = "design.il"
 FLAT_RTLIL = "flat.il"  # only for the initial values in interfaces, which a hierarchy loses
 LOAD_WIRE = "stuckat_load_"
 _STUBS = "cells.sv"
+_OLD_KEYWORDS = '`begin_keywords "1364-2005"'
 _PROBE = "stuckat_probe"
 _POWER = r"(?i:V(?:DD|SS|CC|PWR|GND|[PN][BW])\w*|GND)"
 _POWER_PINS = rf"{_POWER}(?:\s*,\s*{_POWER})*\s*(?:[;)]|,\s*(?:input|output|inout)\b)"
@@ -44,6 +47,9 @@ _ADVICE = {
     "unknown class or package": "give the file that defines it",
     "interface port": "a top module needs plain ports, so take one that holds the interface",
     "hierarchical reference": "bring the signal out through a port",
+    "unsupported language feature": "`disable`, and a task's `inout` argument, are two such",
+    "if-else pattern": "write the block as `if (reset) ... else ...`",
+    "matched to any signal": "test the asynchronous reset by itself, and the rest under `else`",
     "unroll limit": "the loop never ends, or the design is far too large",
     "multiple asynchronous": "test each set and reset signal by itself, in one if-else chain",
 }
@@ -57,7 +63,9 @@ def escaped(name: str) -> str:
 def _for_synthesis(staged: Staged, name: str, text: str) -> str:
     if name in staged.cell_files:  # slang would dissolve a cell that has an inout pin
         text = replace_code(rf"\binout(?=\s+(?:wire\s+)?{_POWER_PINS})", "input", text)
-    text = without_timing_checks(without_attributes(encode_names(text)))
+    if not text.startswith(_OLD_KEYWORDS):  # `priority` is then a name
+        text = with_priority_cases(text)
+    text = with_counted_loops(without_timing_checks(without_attributes(encode_names(text))))
     text = without_supplies(without_simulator_calls(text))
     text = replace_code(r"`(?:end)?celldefine\b", "", text)  # slang would make black boxes
     return with_single_loads(text, f"{LOAD_WIRE}{name.partition('.')[0]}")
@@ -112,7 +120,7 @@ def _with_2005_keywords(staged: Staged) -> Staged:
     """Let `.v` files use words such as `logic` and `priority` as names."""
     old = (*staged.files[1:], *staged.cell_models)
     changed = {
-        name: f'`begin_keywords "1364-2005" {staged.texts[name]}\n`end_keywords'
+        name: f"{_OLD_KEYWORDS} {staged.texts[name]}\n`end_keywords"
         for name in old
         if staged.origins[name].suffix.lower() != ".sv"
     }

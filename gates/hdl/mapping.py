@@ -13,7 +13,7 @@ Yosys's own synthesis would lose the lines and the names, and merge deliberate c
 import gc
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,6 +159,24 @@ def _choose_clock(
     return name, bool(found and not found.rising)
 
 
+def _file_labels(files: Iterable[Path]) -> dict[Path, str]:
+    """Give each file its name, with as many folders as tell it from the others."""
+    paths = {file: file.absolute().parts for file in set(files)}
+    labels = {}
+    for file, own in paths.items():
+        others = [parts for parts in paths.values() if parts != own and parts[-1] == own[-1]]
+        kept = 1
+        while any(parts[-kept:] == own[-kept:] for parts in others):
+            kept += 1
+        labels[file] = str(Path(*own[-kept:]))
+    return labels
+
+
+def _stage_name(instance: str, top: str) -> str:
+    """An instance must not be counted with the top's own logic, or with the ports."""
+    return f"{top}.{instance}" if instance in (top, PORT_STAGE) else instance or top
+
+
 def _netlist(
     c: Circuit,
     top: str,
@@ -174,10 +192,10 @@ def _netlist(
     for node in reversed(order):  # a tie-off belongs to a stage that reads it
         places |= {pin: places[node] for pin in c.pins[node] if pin < 2}
     stages: dict[tuple[str, str], int] = {}
-    stage_of = []
+    stage_of, files = [], _file_labels(part.place.file for part in c.parts)
     for node, place in places.items():
-        name = PORT_STAGE if c.kinds[node] == "input" else place.instance or top
-        stage_of.append(stages.setdefault((name, f"{place.file.name}:{place.line}"), len(stages)))
+        name = PORT_STAGE if c.kinds[node] == "input" else _stage_name(place.instance, top)
+        stage_of.append(stages.setdefault((name, f"{files[place.file]}:{place.line}"), len(stages)))
 
     def ports(side: Mapping[str, Word]) -> Iterator[Port]:
         for name, nodes in side.items():
@@ -234,6 +252,8 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         resets[name] = level
         if how:
             say(f"{top}: {name} is a reset, active {'high' if level else 'low'} ({how})")
+    if clock and not resets and sources.resets is None:
+        say(f"{top}: no reset was found; if there is one, name it with --reset")
 
     input_bits = sum(map(len, inputs.values()))
     check_size(top, gates=int((len(order) - input_bits) * _ABC_LEAVES), inputs=input_bits)

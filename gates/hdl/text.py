@@ -13,8 +13,11 @@ _REST_OF_MACRO = re.compile(r"(?:/\*[\s\S]*?\*/|//(?:.*\\\n|.*)|\\\n|.)*")
 _TRANSLATE = re.compile(
     r"(?:pragma|synopsys|synthesis|xilinx)\s+(?:translate|synthesis)_(on|off)\b"
 )
+_FULL_CASE = re.compile(r"(?:pragma|synopsys|synthesis|cadence)\s[\w\s,]*\bfull_case\b")
 _TOKEN = re.compile(rf"{_QUOTED}|[`$]?\w[\w$]*|\S")
+_HEADER_PIECES = 8  # code and blanks: a few comments may lie between `case` and its pragma
 _ENCODED = "stuckat_escaped_"
+_LOOK_BACK = 1000  # characters, for the condition of a `generate`
 _SIMULATOR_TASKS = r"f?(?:display|write|strobe|monitor)[bho]?|dump\w+|timeformat|finish|stop|fflush"
 # Balanced, to a depth that no sane call exceeds.
 PARENTHESES = functools.reduce(
@@ -29,8 +32,18 @@ def _blank(text: str) -> str:
     return "\n".join(" \\" if line.endswith("\\") else " " for line in lines)
 
 
+def _mark_full_case(kept: list[str]) -> None:
+    """Put an attribute on the `case (...)` that the text so far ends with, if it does."""
+    tail = "".join(kept[-_HEADER_PIECES:])
+    header = rf"\b(?:(?:unique0?|priority)\s+)?case[zx]?\s*{PARENTHESES}[\s\\]*\Z"
+    kept[-_HEADER_PIECES:] = [re.sub(header, r"(* full_case *) \g<0>", tail)]
+
+
 def without_comments(text: str) -> str:
-    """Drop comments, and what lies between `translate_off` and `translate_on`."""
+    """Drop comments, and what lies between `translate_off` and `translate_on`.
+
+    A `full_case` comment becomes the attribute of that name.
+    """
     kept, start, macro_end, translating = [], 0, 0, True
     for match in _COMMENT.finditer(text):
         if match[0] == "`define" and (macro := _REST_OF_MACRO.match(text, match.end())):
@@ -43,6 +56,8 @@ def without_comments(text: str) -> str:
             blank = (" \\\n" if in_macro else " \n") * match[1].count("\n")
             blank += " \\" if in_macro and match[1].endswith("\\") else " "
             kept += [text[start : match.start()], blank]
+            if _FULL_CASE.match(match[1][2:].strip()):
+                _mark_full_case(kept)
             start, translating = match.end(), not (pragma and pragma[1] == "off")
         elif pragma and pragma[1] == "on":
             kept.append("\n" * text.count("\n", start, match.end()) + " ")
@@ -68,7 +83,29 @@ def without_simulator_calls(text: str) -> str:
     plusargs = rf"\$(?:value|test)\$plusargs\s*{PARENTHESES}"
     text = replace_code(rf"void\s*'\s*\(\s*{plusargs}\s*\)", "", text)
     text = replace_code(plusargs, "0", text)
-    return replace_code(rf"\$(?:{_SIMULATOR_TASKS})\b(?:\s*{PARENTHESES})?(?=\s*;)", "", text)
+    call = rf"\$(?:{_SIMULATOR_TASKS})\b(?:\s*{PARENTHESES})?(?=\s*;)"
+    text = replace_code(rf"\bfinal(?=\s*{call})", "initial", text)  # `final;` is not legal
+    return replace_code(call, "", text)
+
+
+def with_priority_cases(text: str) -> str:
+    """slang heeds `full_case` only in `always_comb`, but its synonym `priority` anywhere."""
+    attribute = r"\(\*[\w\s,=]+\*\)\s*"
+    marked = rf"\(\*[\w\s,=]*\bfull_case\b(?!\s*=\s*0)[\w\s,=]*\*\)\s*(?:{attribute})*"
+    return replace_code(rf"{marked}(?=case[zx]?\b)", "priority ", text)
+
+
+def with_counted_loops(text: str) -> str:
+    """Make `repeat`, which slang cannot unroll, a `for` loop."""
+
+    def loop(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0]
+        left = "stuckat_repeats"
+        return f"for (integer {left} = $unsigned{match[1]}; {left} > 0; {left} = {left} - 1)"
+
+    pattern = rf"{_QUOTED}|(?<![\w$`])repeat(\s*{PARENTHESES})(?!\s*@)"
+    return re.sub(pattern, loop, text) if "repeat" in text else text
 
 
 def without_attributes(text: str) -> str:
@@ -160,8 +197,11 @@ def _after_statement(words: Sequence[str], at: int) -> int:
     return at + 1
 
 
-def _merge_loads(words: Sequence[str], wire: str) -> Iterator[tuple[int, int, str]]:
-    """Yield (first word, last word + 1, new text) for the `always` that `words` start with."""
+def _merge_loads(words: Sequence[str], wire: str, *, alone: bool) -> Iterator[tuple[int, int, str]]:
+    """Yield (first word, last word + 1, new text) for the `always` that `words` start with.
+
+    One that is `alone` in a branch of a `generate` needs a block, to hold the wire too.
+    """
     body = _after_group(words, 2)
     events = re.split(r" (?:or|,) ", " ".join(words[3 : body - 1]))
     at = _after_label(words, body + 1) if words[body] == "begin" else body
@@ -179,10 +219,14 @@ def _merge_loads(words: Sequence[str], wire: str) -> Iterator[tuple[int, int, st
         low = test and bool(test[1]) != (test[3] == "0")
         clocks.remove(f"{'neg' if low else 'pos'}edge {test and test[2]}")
     either = " || ".join(conditions).replace("= =", "==").replace(" ' ", "'")
-    yield 0, body, f"wire {wire} = {either}; {words[0]} @({clocks[0]} or posedge {wire})"
+    header = f"wire {wire} = {either}; {words[0]} @({clocks[0]} or posedge {wire})"
+    yield 0, body, f"begin {header}" if alone else header
     yield first, first + 1, f"if ({wire}) begin if"
     yield last, statement, ""
     yield at - 1, at, "end else"
+    if alone:
+        end = _after_statement(words, body)
+        yield end - 1, end, f"{words[end - 1]} end"
 
 
 def with_single_loads(text: str, prefix: str) -> str:
@@ -195,8 +239,11 @@ def with_single_loads(text: str, prefix: str) -> str:
     for block in re.finditer(rf"\balways(?:_ff)?\s*@\s*\(\s*(?:{edge}){{3,}}\)", text):
         end = text.find("endmodule", block.start())
         tokens = list(_TOKEN.finditer(text, block.start(), end + 1 if end > 0 else len(text)))
+        before = text[max(block.start() - _LOOK_BACK, 0) : block.start()]
+        alone = bool(re.search(rf"(?:\b(?:if|for)\s*{PARENTHESES}|(?<!`)\belse|:)\s*\Z", before))
+        words = [token[0] for token in tokens]
         try:
-            changes = list(_merge_loads([token[0] for token in tokens], f"{prefix}{len(edits)}"))
+            changes = list(_merge_loads(words, f"{prefix}{len(edits)}", alone=alone))
         except (ValueError, IndexError, KeyError):
             continue
         edits += [(tokens[a].start(), tokens[b - 1].end(), new) for a, b, new in changes]

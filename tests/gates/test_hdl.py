@@ -352,3 +352,68 @@ def test_paths_encodings_and_comments_change_nothing_but_includes_count(tmp_path
 def test_verilog_2001_may_use_systemverilogs_keywords_as_names(mapped):
     text = "module top (input logic, priority, output do); assign do = logic & priority; endmodule"
     assert outputs(mapped(text, "top.v").netlist, logic=[1, 1], priority=[0, 1]) == {"do": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "(* full_case *) case (s)",
+        "(* parallel_case, full_case *)\n casez (s)",
+        "(* full_case *) (* parallel_case *) case (s)",
+        "case (s) // synopsys parallel_case full_case\n",
+        "case (s) /* the state */ /* synthesis full_case */",
+    ],
+)
+def test_a_full_case_is_not_a_latch_and_leaves_a_default_value_standing(mapped, header):
+    text = f"""module top (input [1:0] s, output reg y, z);
+        always @* begin z = 1; {header} 0: y = 1; 1: {{y, z}} = 0; 2: y = 1; endcase end
+    endmodule"""
+    got = outputs(mapped(text, "top.v").netlist, s=[0, 1, 2, 3])
+    assert got == {"y": [1, 0, 1, 0], "z": [1, 0, 1, 1]}
+
+
+def test_repeat_loops_nest_and_a_final_block_may_print(mapped):
+    netlist = mapped("""module top (input [3:0] a, output reg [3:0] y);
+        always @* begin y = a; repeat (2) repeat (1 + 2) y = y + 1; repeat (0) y = 0; end
+        final $display("repeat (2)");
+    endmodule""").netlist
+    assert outputs(netlist, a=[1, 12]) == {"y": [7, 2]}
+
+
+def test_a_register_with_a_set_and_a_reset_may_be_a_whole_branch_of_a_generate(mapped):
+    netlist = mapped("""module top #(parameter P = 1) (input clk, r, s, d, output reg q);
+        if (P) always @(posedge clk or posedge r or posedge s)
+            if (r) q <= 0; else if (s) q <= 1; else q <= d;
+        else always @(posedge clk) q <= d;
+    endmodule""").netlist
+    got = outputs(netlist, r=[0, 0, 1, 0, 0], s=[0, 0, 0, 1, 0], d=[1, 0, 1, 0, 0])
+    assert got == {"q": [0, 1, 0, 1, 1]}
+
+
+def test_files_and_instances_with_the_same_name_stay_apart(tmp_path):
+    texts = {
+        "add/unit.v": "module add (input a, b, output y); assign y = a ^ b; endmodule",
+        "mul/unit.v": "module mul (input a, b, output y); assign y = a & b; endmodule",
+        "top.v": "module top (input a, b, output x, y, z); assign z = a | b;\n"
+        "add top (a, b, x); mul ports (a, b, y); endmodule",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    netlist = map_design(Sources(files=tuple(tmp_path / name for name in texts))).netlist
+    assert set(places(netlist)) == {
+        ("top", "top.v:1"),
+        ("top.top", "add/unit.v:1"),
+        ("top.ports", "mul/unit.v:1"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "found"), [("wb_rst_i", True), ("cpu_reset", True), ("first", False)]
+)
+def test_a_reset_may_have_any_prefix_and_a_missing_one_is_noted(mapped, capsys, name, found):
+    netlist = mapped(f"""module top (input clk, {name}, a, output reg [3:0] y, output reg z);
+        always @(posedge clk) begin z <= a; y <= {name} ? 0 : y + 1; end
+    endmodule""").netlist
+    assert roles(netlist) == ({name: "reset"} if found else {})
+    assert ("no reset was found" in capsys.readouterr().err) != found
