@@ -30,7 +30,7 @@ class Layout(NamedTuple, Generic[A, V]):
     column_of: A  # for each output bit, its result, or `columns` if it is in none
     place_of: A  # and its place in that result
     alarm_count: V
-    alarms: A
+    alarms: A  # (alarm_count, 2): the output bit, and its value while all is well
     columns: V
     rows: V
     width: V  # of a result
@@ -175,7 +175,8 @@ class _Writer:
         flow, totals = self.flow, self.totals
         alarm = flow.variable(0, WORDS)
         with flow.each(self.layout.alarm_count) as index:
-            alarm[0] |= self.shown[self.layout.alarms[index]]
+            bit, quiet = (self.layout.alarms[index * 2 + at] for at in range(2))
+            alarm[0] |= self.shown[bit] ^ (flow.word(0) - quiet).broadcast(WORDS)
         self.waiting[0] = 0
         self._queue(exposed & ~wrong & ~alarm[0], CORRECTED)
         self._queue(exposed & alarm[0], DETECTED)

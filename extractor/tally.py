@@ -30,7 +30,7 @@ Counts = NDArray[np.int64]
 
 def _layout(netlist: Netlist) -> Layout[Counts, int]:
     outputs, numbers = len(netlist.output_nets), netlist.result_numbers
-    bits, alarms = np.array(netlist.result_words), netlist.output_bits("alarm")
+    bits, alarms = np.array(netlist.result_words), netlist.alarms
     (rows, columns), width = netlist.grid, bits.shape[1]
     is_data, place_of = np.zeros((2, outputs), np.int64)
     is_data[netlist.output_bits("result") + netlist.output_bits("data")] = 1

@@ -20,6 +20,7 @@ from stuckat.gates.hdl.sources import Sources
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.port_settings import PortSetting
 from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.vector_csv import CLOCK_NAMES
 from stuckat.gates.wiring import wire
 from stuckat.signatures_db.record import USER_FAMILY
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from stuckat.gates.hdl.mapping import Mapped
 
 _LEAST_SHARE_RIGHT = 0.75
+_MOST_FALSE_ALARMS = 0.01
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +53,10 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
         parameters = dict(each.partition("=")[::2] for each in source.parameters)
         if clock in settings:
             raise OptionError(f"port {clock} is the clock, so it can have no format, role or tie")
+        idle = (port for port in netlist.inputs if not any(netlist.fanout[n] for n in port.nets))
+        settings = {
+            p.name: PortSetting(tie=0) for p in idle if p.name.lower() in CLOCK_NAMES
+        } | dict(settings)
     ties = {name: each.tie for name, each in settings.items() if each.tie is not None}
     revision = Revision(
         netlist=wire(netlist, settings),
@@ -90,6 +96,9 @@ def compare_with_rtl(design: UserDesign, stimulus: Stimulus) -> str | None:
     """
     if design.mapped is None:
         return None
+    if design.mapped.sources.liberty and not design.mapped.sources.cell_models:
+        say("Verilator cannot run Liberty cells; add --cells MODELS to check the mapping")
+        return "not compared: the cells have no Verilog models"
     netlist, first = design.revision.netlist, list(itertools.islice(stimulus.chunks(), 1))
     try:
         with progress(f"{netlist.unit}: comparing the netlist with the RTL"):
@@ -116,6 +125,20 @@ def compare_with_rtl(design: UserDesign, stimulus: Stimulus) -> str | None:
     return verdict
 
 
+def check_alarms(netlist: Netlist, stimulus: Stimulus) -> None:
+    """Warn if a healthy unit often raises its alarm: that passes for detecting a fault."""
+    if not netlist.alarms:
+        return
+    (outputs,) = FastEngine(netlist).simulate([next(stimulus.chunks())])
+    bits, quiet = np.transpose(netlist.alarms)
+    if (share := (outputs[:, bits] != quiet).any(axis=1).mean()) > _MOST_FALSE_ALARMS:
+        say(
+            f"warning: without a fault, {netlist.unit} raises its alarm on {share:.0%} of the "
+            "vectors, and every error in those counts as detected. If the alarm is active low, "
+            "give it the role alarm_n; if the inputs must be valid, give a --stimulus"
+        )
+
+
 def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
     """Refuse operand roles that the unit does not follow: its severities would mean nothing."""
     if netlist.flip_flops or not netlist.ports_with("a"):
@@ -136,7 +159,9 @@ def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
     with np.errstate(invalid="ignore"):
         terms = np.vstack([a * b, c])
         exact, size = terms.sum(axis=0), np.abs(terms).sum(axis=0)
-        usable = (size > fmt.smallest_normal) & (size < fmt.largest)
+        # A large addend would hide what becomes of the products.
+        telling = np.abs(c).sum(axis=0) < 0.75 * size
+        usable = telling & (size > fmt.smallest_normal) & (size < fmt.largest)
         wrong = usable & ~(np.abs(got - exact) <= size * max(2.0**-fmt.man_bits, 0.02))
     if wrong.sum() > (1 - _LEAST_SHARE_RIGHT) * usable.sum():
         first = int(wrong.argmax())
@@ -144,5 +169,5 @@ def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
             f"{netlist.unit} does not compute a * b{' + addend' * len(c)}: {wrong.sum():,} of "
             f"{usable.sum():,} results are far off, and on vector {first} it gives "
             f"{got[first]:.4g} for {exact[first]:.4g}. Check the formats and the roles, and tie "
-            "the inputs that choose its operation"
+            "the inputs that choose its operation; if it is no FMA, give its inputs the role data"
         )

@@ -24,15 +24,22 @@ def _dot_products(netlist: Netlist, batches: Iterable[Operands], seed: int) -> I
     for batch in batches:
         tile, side = np.arange(len(batch.length)), batch.a.shape[1]
         row, column = np.divmod((tile + batch.turn) % side**2, side)
-        padding = ((0, 0), (0, -DEPTH % block))
-        a, b = np.pad(batch.a[tile, row], padding), np.pad(batch.b[tile, column], padding)
+        # A unit that is wider than a tile is deep takes further rows and columns of it too.
+        turns = np.arange(-(-block // DEPTH))
+        a, b = (
+            operand[tile[:, np.newaxis], (first[:, np.newaxis] + turns) % side].reshape(
+                len(tile), -1
+            )
+            for operand, first in ((batch.a, row), (batch.b, column))
+        )
+        starts = np.arange(0, a.shape[1] - block + 1, block)
         with np.errstate(invalid="ignore"):
             steps = np.hstack([batch.c[tile, row, column, np.newaxis], a * b])
-            sums = np.cumsum(steps, axis=1)[:, :DEPTH:block]
-        real = np.arange(0, DEPTH, block) < batch.length[:, np.newaxis]
+            sums = np.cumsum(steps, axis=1)[:, starts]
+        real = starts < batch.length[:, np.newaxis]
         values = {port.name: sums[real] for port in netlist.ports_with("addend")}
         for ports, operand in ((a_ports, a), (b_ports, b)):
-            values |= {port.name: operand[:, at::block][real] for at, port in enumerate(ports)}
+            values |= {port.name: operand[:, starts + at][real] for at, port in enumerate(ports)}
         yield values
 
 
@@ -144,7 +151,10 @@ def workload_for(family: str, netlist: Netlist) -> Workload | None:
     """A user's design goes by its ports, and has no workload if none is floating-point."""
     if family in _WORKLOADS:
         return _WORKLOADS[family]
-    if products := len(netlist.ports_with("a")):
+    products = len(netlist.ports_with("a"))
+    if DEPTH < products <= DEPTH * TILE:
+        return Workload(_dot_products, _WORKLOADS["tensor"].vectors, turns=TILE**2, tile_side=TILE)
+    if 0 < products <= DEPTH:
         return _WORKLOADS["fma" if products == 1 else "tensor"]
     if any(port.format in FORMATS for port in netlist.inputs):
         return Workload(_plain_numbers, None, turns=TILE)

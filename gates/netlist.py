@@ -44,7 +44,7 @@ class Port:
     reset, reset_n a reset, active high or low
     result         data: one number of `format`, or several side by side
     data           any other output that must be right; one without a role may change harmlessly
-    alarm          the unit reports an error
+    alarm, alarm_n the unit reports an error, with a 1 or with a 0
     """
 
     name: str
@@ -166,6 +166,12 @@ class Netlist:
         """Number the bits of the outputs that have a role."""
         roles = [port.role for port in self.outputs for _ in port.nets]
         return [bit for bit, each in enumerate(roles) if each == role]
+
+    @functools.cached_property
+    def alarms(self) -> list[tuple[int, int]]:
+        """Each alarm's output bit, with its value while all is well."""
+        roles = enumerate(("alarm", "alarm_n"))
+        return [(bit, quiet) for quiet, role in roles for bit in self.output_bits(role)]
 
     @functools.cached_property
     def result_numbers(self) -> Format | Integer | None:

@@ -12,8 +12,8 @@ from stuckat.core.formats import number_format
 from stuckat.core.tables import text_lines
 
 OPERAND_ROLES = ("a", "b", "addend")
-INPUT_ROLES = (*OPERAND_ROLES, "reset", "reset_n")
-OUTPUT_ROLES = ("result", "data", "alarm", "status", "ignore")
+INPUT_ROLES = (*OPERAND_ROLES, "reset", "reset_n", "data")
+OUTPUT_ROLES = ("result", "data", "alarm", "alarm_n", "status", "ignore")
 
 _KEYS = ("format", "role", "tie")
 _MAX_FILE_BYTES = 1 << 20
@@ -45,7 +45,7 @@ def _number(value: object) -> int:
 def _role(value: object) -> str:
     parts = value if isinstance(value, list) else str(value).split(",")
     roles = [str(part).strip().lower() for part in parts] or [""]
-    known = OPERAND_ROLES if len(roles) > 1 else INPUT_ROLES + OUTPUT_ROLES
+    known = OPERAND_ROLES if len(roles) > 1 else (*INPUT_ROLES, *OUTPUT_ROLES)
     for role in roles:
         if role not in known:
             raise unknown_name("role", role, known)

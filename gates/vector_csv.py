@@ -16,7 +16,7 @@ from stuckat.core.tables import as_text, read_columns
 from stuckat.gates.bits import BLOCK, Bits, from_ints, hex_digits, split_ports, to_ints
 from stuckat.gates.netlist import Netlist, Port
 
-_CLOCKS = {"clk", "clk_i", "clock"}
+CLOCK_NAMES = {"clk", "clk_i", "clock"}
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 _LONG = re.compile(r"[1-9]\d{11}(?!000)\d{4,}")
 _ADVICE = "write 0x before each value, or format the column as text"
@@ -65,7 +65,7 @@ def read_chunks(path: Path, netlist: Netlist, clock: str | None = None) -> Itera
 
     def on_other(column: str) -> None:
         # A ninth operand or a clock means that the rows are not what this unit takes.
-        stems = {name.rstrip(string.digits).lower() for name in inputs} | _CLOCKS
+        stems = {name.rstrip(string.digits).lower() for name in inputs} | CLOCK_NAMES
         if column == clock or column.rstrip(string.digits).lower() in stems - {""}:
             raise TableError(
                 f"{path} has a column {column!r}, which {netlist.unit} does not take; give it "

@@ -36,7 +36,7 @@ def _describe(port: Port, setting: PortSetting, *, is_input: bool) -> Port:
         problem = "is a result, so it needs a format; plain bits have the role data"
     elif fmt not in FORMATS and roles and roles[0] in OPERAND_ROLES:
         problem = f"is an operand, so it needs one of the formats {', '.join(FORMATS)}"
-    elif fmt and role and roles[0] not in (*OPERAND_ROLES, "result"):
+    elif fmt and role and roles[0] not in (*OPERAND_ROLES, "data" if is_input else "result"):
         problem = f"has the role {role}, which takes no format"
     elif fmt and port.width % (number_format(fmt).width * max(len(roles), 1)):
         each = f" for each of {len(roles)} roles" if len(roles) > 1 else ""
@@ -53,7 +53,15 @@ def _guess_operands(inputs: list[Port], outputs: list[Port]) -> list[Port]:
     floats = [port for port in inputs if port.format in FORMATS]
     names = [found[1].lower() for port in floats if (found := _OPERAND_NAME.fullmatch(port.name))]
     named = len(floats) == 3 and sorted(names) == ["a", "b", "c"]
-    if not named or any(port.role for port in floats) or not any(p.format for p in outputs):
+    results = [port for port in outputs if port.format in FORMATS]
+    if not named or any(port.role for port in floats) or len(results) != 1:
+        return inputs
+    ports = dict(zip(names, floats, strict=True))
+    counts = [
+        port.width // FORMATS[str(port.format)].width
+        for port in (*map(ports.__getitem__, "abc"), *results)
+    ]
+    if counts != [counts[0], counts[0], 1, 1]:  # several FMAs side by side, perhaps
         return inputs
     roles = {p.name: OPERAND_ROLES["abc".index(n)] for p, n in zip(floats, names, strict=True)}
     say("taking " + ", ".join(f"{name} as {role}" for name, role in roles.items()))

@@ -18,6 +18,7 @@ _PASSING = (
     "_CopyToModelParallelRegionBackward",
     "_ScatterToModelParallelRegionBackward",
 )
+_VIEWS = ("ViewBackward0", "UnsafeViewBackward0", "TBackward0")  # which may come before those
 
 
 class Place(NamedTuple):
@@ -62,8 +63,10 @@ class LayerGraph:
     def _producer(self, edge: Edge) -> Place:
         """Of several terms take the last operation's, and go on past what only passes it along."""
         place = max(self._readers[edge], key=lambda each: each.node._sequence_nr())
-        while place.node.name() in _PASSING and len(self._readers[place.node, 0]) == 1:
-            (place,) = self._readers[place.node, 0]
+        ahead = place
+        while ahead.node.name() in _PASSING + _VIEWS and len(self._readers[ahead.node, 0]) == 1:
+            passed, (ahead,) = ahead, self._readers[ahead.node, 0]
+            place = ahead if passed.node.name() in _PASSING else place
         return place
 
     def input_gradient(self, pick: float) -> Place | None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist import Stage
+from stuckat.gates.netlist import PORT_STAGE, Stage
 from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.signature import SEVERITY_CLASSES
 
@@ -21,6 +21,7 @@ ORDERS = {
     "rate": ["silent_rate"],
     "severity": ["catastrophic", "error_median", "bits"],
 }
+_LEAST_SAMPLED = 10
 
 
 def coverage(record: UnitRecord) -> dict[str, Any]:
@@ -115,6 +116,7 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
     # A block's total, not its mean times its size: that would make one unlucky draw a whole block.
     errors = np.bincount(blocks, values["silent_rate"], len(members))
     names = [list(dict.fromkeys(stage.name for stage in own)) for own in members.values()]
+    names = [[name for name in own if name != PORT_STAGE] or own for own in names]
     columns = {
         "unit": pa.repeat(record.info["unit"], len(members)),
         "instance": [own[0] + (f" and {len(own) - 1} more" if own[1:] else "") for own in names],
@@ -129,4 +131,7 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
         "catastrophic": mean("catastrophic"),
     }
     table = pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
-    return table.sort_by([(name, "descending") for name in ORDERS[order]])
+    # A mean of a few sampled faults says little, so it does not get to lead.
+    table = table.sort_by([(name, "descending") for name in ORDERS[order]])
+    thin = table["sampled"].to_numpy() < np.minimum(table["faults"].to_numpy(), _LEAST_SAMPLED)
+    return table if order == "share" else table.take(np.argsort(thin, kind="stable"))

@@ -22,7 +22,7 @@ def llama() -> LlamaForCausalLM:
     torch.manual_seed(0)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 2 * WIDTH}
     config = sizes | {"num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
-    return LlamaForCausalLM(LlamaConfig.from_dict(config))  # type: ignore[no-untyped-call]
+    return LlamaForCausalLM(LlamaConfig.from_dict(config))
 
 
 def tokens(step: int, shard: int) -> Tensor:

@@ -71,8 +71,9 @@ def test_a_wide_clocked_design_is_extracted_confirmed_ranked_and_simulated(tmp_p
     faults = [row for row in record.faults.to_pylist() if row["net"] == "rst_n"]
     (fault,) = (row["id"] for row in faults if (row["site"], row["stuck_at"]) == ("n0", 1))
     assert run(*command, "--signature", fault, "--db", "db").stdout.split()[-1] == totals[2]
-    command[3] = "W=71"
-    assert "other sources" in run(*command, "--signature", fault, "--db", "db").stderr
+    for old, new in (("W=70", "W=71"), ("hold!=0", "hold!=1")):
+        changed = [new if each == old else each for each in command]
+        assert "other sources" in run(*changed, "--signature", fault, "--db", "db").stderr
 
 
 def test_a_users_fma_gets_real_operands_and_severities_and_is_injected():
@@ -104,6 +105,37 @@ def test_integer_results_get_error_sizes(tmp_path):
     assert "uint4 results" in run("db", "show", top, "--db", "db").stdout
     with pytest.raises(stuckat.StuckatError, match="no floating-point result"):
         stuckat.inject(torch.nn.Linear(2, 2), top, db=database)
+
+
+def test_an_active_low_alarm_counts_as_its_inverse_does_and_a_mistaken_one_warns(tmp_path):
+    twins = "INPUT(a)\nINPUT(b)\nOUTPUT(y)\nOUTPUT(flag)\ny = AND(a, b)\nz = AND(a, b)\n"
+    found = []
+    for gate, role in (("XOR", "alarm"), ("XNOR", "alarm_n"), ("XNOR", "alarm")):
+        (tmp_path / "twins.bench").write_text(f"{twins}flag = {gate}(y, z)")
+        result = run(
+            "extract",
+            "twins.bench",
+            "--role",
+            f"flag={role}",
+            "--no-confirm",
+            "--json",
+            "--out",
+            "db",
+        )
+        (report,) = json.loads(result.stdout)
+        found.append((report["detected"], report["silent"], "on 100% of the" in result.stderr))
+    # Of 22 faults, those on a, b and y's branch into the output escape the comparison.
+    assert found[0] == found[1] == (15 / 22, 6 / 22, False)
+    assert found[2][2]
+
+
+def test_side_by_side_numbers_are_no_fma_and_an_idle_clock_is_no_input(tmp_path):
+    ports = "input clk, input [15:0] a, b, c, output [15:0] y"
+    (tmp_path / "lanes.v").write_text(f"module lanes ({ports}); assign y = a ^ b ^ c; endmodule")
+    formats = [f"--format={port}=e4m3" for port in "abcy"]
+    printed = run("extract", "lanes.v", *formats, "--vectors", 99, "--no-confirm", "--out", "db")
+    assert "32 gates, 160 faults" in printed.stdout
+    assert set(stuckat.open_db("db").signatures["shape"].to_pylist()) == {"element"}
 
 
 def test_coverage_is_printed_and_undetected_faults_are_listed_by_name():

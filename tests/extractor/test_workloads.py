@@ -6,11 +6,12 @@ import stuckat
 from stuckat.core.formats import FORMATS
 from stuckat.core.trace import read_trace
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.stimuli import BUNDLED_TRACE
+from stuckat.extractor.stimuli import BUNDLED_TRACE, make_stimulus
 from stuckat.gates.bits import split_ports, to_words
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import FaultList, fault_of
-from support import netlist_of, run, stimulus_for
+from stuckat.gates.netlist import Port
+from support import make_netlist, netlist_of, run, stimulus_for, user_revision
 
 TILES = read_trace(BUNDLED_TRACE).tiles
 
@@ -109,3 +110,19 @@ def test_random_stimulus_follows_the_seed_and_grows_by_appending():
     )
     assert np.array_equal(short, long[:100])
     assert not np.array_equal(short, other)
+
+
+@pytest.mark.parametrize("vectors", [None, 500])
+@pytest.mark.parametrize("products", [3, 48, 100, 300])
+def test_every_operand_of_a_users_dot_product_gets_values_of_its_own(products, vectors):
+    width = 8 * products
+    ports = [
+        Port(name=role, nets=tuple(range(at * width, (at + 1) * width)), role=role, format="e4m3")
+        for at, role in enumerate("ab")
+    ]
+    result = Port(name="y", nets=tuple(range(8)), role="result", format="e4m3")
+    netlist = make_netlist(2 * width, [], [], input_ports=tuple(ports), output_ports=(result,))
+    bits = next(make_stimulus(user_revision(netlist), vectors=vectors).chunks())
+    numbers = np.packbits(bits, axis=1, bitorder="little") & 0x7F
+    assert (numbers != 0).mean(axis=0).min() > 0.7
+    assert len(np.unique(numbers, axis=1).T) == 2 * products

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import stuckat
-from rigs import EVERYWHERE, MILD, PHASES, checkpointed, gpt2, passthrough, train
+from rigs import EVERYWHERE, MILD, PHASES, checkpointed, gpt2, loss_of, passthrough, train
 
 TYPES = {
     "fp16": np.float16,
@@ -95,6 +95,17 @@ def test_a_signature_moves_an_fp32_value_by_what_it_would_move_the_rounded_one(f
     torch.testing.assert_close(y, (x + moved).float(), rtol=0, atol=0, equal_nan=True)
     (event,) = run.events.to_pylist()
     assert (event["fault_format"], event["tensor_format"], event["elements"]) == (fmt, "fp32", 256)
+
+
+def test_every_matmul_of_gpt2_is_struck_in_autocasts_own_format():
+    model = gpt2()
+    with stuckat.inject(model, stuckat.BitFlip([0]), layer="linear", phase=PHASES, spread=1) as run:
+        for step in range(8):
+            with torch.autocast("cpu"):
+                loss = loss_of(model, step)
+            loss.backward()
+    assert set(run.events["phase"].to_pylist()) == set(PHASES)
+    assert set(run.events["tensor_format"].to_pylist()) == {"bf16"}
 
 
 def test_low_fp32_flips_vanish_in_bf16_and_are_logged_as_masked():

@@ -41,7 +41,7 @@ _FOR_PORTS = [
     _repeated(
         "--role",
         metavar="PORT=ROLE",
-        help="For an input: a, b or addend. For an output: data, alarm, status or ignore.",
+        help="For an input: a, b or addend. For an output: data, alarm, alarm_n, status or ignore.",
     ),
     _repeated("--tie", metavar="PORT=VALUE", help="Hold an input at a constant, such as 0x3."),
     click.option("--ports", type=_FILE, help="A TOML file of formats, roles and ties."),

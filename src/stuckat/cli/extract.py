@@ -85,7 +85,7 @@ def extract(
     from stuckat.extractor import extract as extractor
     from stuckat.extractor.revisions import revision_of
     from stuckat.extractor.stimuli import make_stimulus
-    from stuckat.extractor.user_design import check_arithmetic, compare_with_rtl
+    from stuckat.extractor.user_design import check_alarms, check_arithmetic, compare_with_rtl
     from stuckat.signatures_db import folder
     from stuckat.signatures_db.database import bundled_records
 
@@ -103,6 +103,7 @@ def extract(
     stimuli = [make_stimulus(each, file=file, vectors=vectors, seed=seed) for each in revisions]
     for index, design in enumerate(own):
         check_arithmetic(design.revision.netlist, stimuli[index])
+        check_alarms(design.revision.netlist, stimuli[index])
         if not no_confirm:
             verdict = compare_with_rtl(design, stimuli[index])
             revisions[index] = dataclasses.replace(design.revision, rtl_check=verdict)

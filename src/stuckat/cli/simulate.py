@@ -34,7 +34,13 @@ def _find(revision: "Revision", database: "Database", identifier: str) -> tuple[
             f"{identifier} is a fault of {record.info['unit']}, not of {netlist.unit}"
         )
     families = (revision.family, record.info["family"])
-    if USER_FAMILY in families and record.info["source_digest"] != revision.source_digest:
+    # Ties that are left out come from the database.
+    recorded = {(each["name"], each["value"]) for each in record.info["parameters"]}
+    same_ties = {
+        each for each in revision.parameters.items() if each[0].startswith("tie ")
+    } <= recorded
+    same = same_ties and record.info["source_digest"] == revision.source_digest
+    if USER_FAMILY in families and not same:
         raise OptionError(
             f"{identifier} comes from other sources or options than these; "
             "give those that it was extracted with, or extract again"

@@ -1,0 +1,162 @@
+"""What injection costs on a small GPT-2, beside MRFI and PyTorchFI, which only strike forward.
+
+Each figure is the median, over many rounds, of a pass's time over that of a clean pass beside it.
+"""
+
+import contextlib
+import copy
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mrfi import MRFI, EasyConfig
+from pytorchfi.core import fault_injection
+from torch import Tensor, nn
+from transformers import GPT2Config, GPT2Model
+from transformers.pytorch_utils import Conv1D
+
+import stuckat
+from stuckat.cli.output import print_table
+from stuckat.core.progress import progress
+
+BATCH, CONTEXT, WIDTH, BLOCKS = 4, 128, 256, 4
+ROUNDS, SLOW_ROUNDS = 101, 5
+SHARE = 0.01
+IDLE, TILE, MANY = "idle", "one tile a step", "1% of all outputs"
+TARGETS = {IDLE: 1.02, TILE: 1.05, MANY: 1.3}
+OURS: dict[str, dict[str, Any]] = {
+    IDLE: {"start": 10**9},
+    TILE: {"density": 1},
+    MANY: {"layer": "linear", "phase": "fwd_outputs", "spread": 1, "density": SHARE},
+}
+
+
+class Gpt2(nn.Module):
+    """It takes embeddings, since PyTorchFI probes a model with random floats."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        sizes = {"n_embd": WIDTH, "n_layer": BLOCKS, "n_head": 4, "n_positions": CONTEXT}
+        config = sizes | {"vocab_size": 2, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+        self.body = GPT2Model(GPT2Config.from_dict(config))
+
+    def forward(self, embedded: Tensor) -> Any:
+        return self.body(inputs_embeds=embedded).last_hidden_state
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def ratio(clean: Callable[[], float], other: Callable[[], float], rounds: int) -> float:
+    ratios = []
+    for turn in range(rounds):  # each goes first in turn
+        times = {each: each() for each in ((clean, other) if turn % 2 else (other, clean))}
+        ratios.append(times[other] / times[clean])
+    return statistics.median(ratios)
+
+
+def ours(model: nn.Module, batch: Tensor, case: str, *, training: bool) -> float:
+    """The block is entered anew for each pass, so that the clean one sees none of our hooks."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0) if training else None
+    fault = stuckat.open_db().sample("fma_fp32", stage="multiply", seed=1)
+    run = stuckat.inject(model, fault, optimizer=optimizer, profile="mask", **OURS[case])
+
+    def step() -> None:
+        with torch.set_grad_enabled(training):
+            output = model(batch)
+        if optimizer:
+            output.square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def faulty() -> float:
+        with run:
+            return seconds(step)
+
+    result = ratio(lambda: seconds(step), faulty, ROUNDS)
+    changed = sum(run.events["elements"].to_pylist()) / ROUNDS
+    outputs = BATCH * CONTEXT * BLOCKS * 9 * WIDTH
+    expected = {IDLE: 0, TILE: 256, MANY: SHARE * outputs}[case]
+    if not 0.5 * expected <= changed <= 1.1 * expected:
+        raise SystemExit(f"{case}: {changed:.0f} elements changed in a step, not {expected:.0f}")
+    return result
+
+
+def mrfi(model: nn.Module, case: str) -> Any:
+    first = {"module_fullname": ["body.h.0.mlp.c_fc"]}
+    strike = {
+        "type": "activation_out",
+        "error_mode": {"method": "FloatFixedBitFlip", "bit": 10, "floattype": "float32"},
+        **(first if case == TILE else {"module_type": ["Conv1D"]}),
+        "selector": (
+            {"method": "RandomPositionByNumber", "n": 256}
+            if case == TILE
+            else {"method": "RandomPositionByRate", "rate": SHARE}
+        ),
+    }
+    return MRFI(copy.deepcopy(model), EasyConfig({"faultinject": [] if case == IDLE else [strike]}))
+
+
+def pytorchfi(model: nn.Module, case: str) -> Any:
+    probe = fault_injection(model, BATCH, [CONTEXT, WIDTH], [Conv1D], use_cuda=False)
+    places = []
+    for layer, (*_, columns) in enumerate(probe.get_output_size()):
+        size = BATCH * CONTEXT * columns
+        count = {IDLE: 0, TILE: 256 * (layer == 0), MANY: int(SHARE * size)}[case]
+        index = torch.unravel_index(torch.randint(size, (count,)), (BATCH, CONTEXT, columns))
+        places.append(torch.stack([torch.full((count,), layer), *index]))
+    layers, batch, down, across = torch.cat(places, dim=1).tolist()
+    nothing, values = [None] * len(layers), [0.0] * len(layers)
+    faulty = probe.declare_neuron_fi(
+        layer_num=layers, batch=batch, dim1=down, dim2=across, dim3=nothing, value=values
+    )
+    faulty.register_forward_pre_hook(lambda *_: probe.reset_current_layer())
+    return faulty
+
+
+@torch.no_grad()
+def peer(model: nn.Module, batch: Tensor, case: str, faulty: Any) -> float:
+    if torch.equal(faulty(batch), model(batch)) != (case == IDLE):
+        raise SystemExit(f"{case}: a peer does not strike as it was told to")
+    rounds = SLOW_ROUNDS if seconds(lambda: faulty(batch)) > 0.5 else ROUNDS
+    return ratio(
+        lambda: seconds(lambda: model(batch)), lambda: seconds(lambda: faulty(batch)), rounds
+    )
+
+
+def main() -> None:
+    warnings.filterwarnings("ignore", "the fault")  # the idle one reaches nothing
+    torch.manual_seed(0)
+    model, batch = Gpt2().eval(), torch.randn(BATCH, CONTEXT, WIDTH)
+    rows: list[dict[str, Any]] = []
+    with progress("timing injection", len(TARGETS)) as advance:
+        for case in TARGETS:
+            with contextlib.redirect_stdout(None):
+                peers = {"MRFI": mrfi(model, case), "PyTorchFI": pytorchfi(model, case)}
+            rows.append(
+                {
+                    "over a clean pass": case,
+                    "stuckat, training": ours(model, batch, case, training=True),
+                    "stuckat, forward": ours(model, batch, case, training=False),
+                    **{name: peer(model, batch, case, each) for name, each in peers.items()},
+                }
+            )
+            advance(1)
+    print(f"\nGPT-2 with {BLOCKS} blocks of width {WIDTH}, on {BATCH} x {CONTEXT} tokens")
+    title, *columns = rows[0]
+    print_table(rows, [title, *columns], **dict.fromkeys(columns, "{:.3f}x".format))
+    worst = {row[title]: max(row[name] for name in columns[:2]) for row in rows}
+    if missed := [
+        f"{case} is over {most}x" for case, most in TARGETS.items() if worst[case] > most
+    ]:
+        raise SystemExit("; ".join(missed))
+
+
+if __name__ == "__main__":
+    main()
