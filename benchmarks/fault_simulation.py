@@ -2,10 +2,12 @@
 
 All three give full responses, drop no fault, and must count the same errors. Ours is timed as a
 whole command, from Python's start to the written database, without confirmation. Rounds alternate
-between them, and each keeps its best, since a shared machine's speed drifts.
+between them, and each keeps its best, since a shared machine's speed drifts. For the same reason,
+two cores are compared with the run on one just before, and the median of those ratios is given.
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -93,6 +95,7 @@ def measure(design: str, revision: Revision) -> dict[str, float]:
     netlist, short = revision.netlist, make_stimulus(revision, vectors=1 << 17)
     pairs = len(FaultList(netlist).collapsed) * VECTORS
     extract(design, 1, 1)  # so that the kernels are in the cache
+    speedups = []
     best: dict[str, float] = defaultdict(float)
     with progress(f"{netlist.unit}: timing", ROUNDS) as advance:
         for _ in range(ROUNDS):
@@ -100,13 +103,17 @@ def measure(design: str, revision: Revision) -> dict[str, float]:
             steps, rates["simulating"] = simulation_rate(netlist, short)
             rates["peak"] = max(peak_rate() for _ in range(10))
             seconds, rates["MB"] = extract(design, VECTORS, 1)
+            speedups.append(seconds / extract(design, VECTORS, min(2, cores()))[0])
             tenth, rates["MB for a tenth"] = extract(design, VECTORS // 10, 1)
             rates |= {"ours": pairs / seconds, "a tenth": pairs / 10 / tenth}
-            rates["two cores"] = pairs / extract(design, VECTORS, min(2, cores()))[0]
             rates["extracting"] = steps * VECTORS / seconds
             best |= {name: max(best[name], rate) for name, rate in rates.items()}
             advance(1)
-    return best
+    return best | {
+        "two cores": statistics.median(speedups),
+        "least": min(speedups),
+        "most": max(speedups),
+    }
 
 
 def main() -> None:
@@ -117,7 +124,9 @@ def main() -> None:
         "stuckat extract, one core": lambda m: f"{m['ours']:.2e}",
         "  over KyuPy": lambda m: f"{m['ours'] / m['KyuPy']:,.0f}x",
         "  over Verilator": lambda m: f"{m['ours'] / m['Verilator']:,.0f}x",
-        "two cores over one": lambda m: f"{m['two cores'] / m['ours']:.2f}x",
+        "two cores over one": lambda m: (
+            f"{m['two cores']:.2f}x ({m['least']:.2f} to {m['most']:.2f})"
+        ),
         "time over a tenth of the vectors": lambda m: f"{10 * m['a tenth'] / m['ours']:.1f}x",
         "memory over a tenth of the vectors": lambda m: f"{m['MB'] / m['MB for a tenth']:.2f}x",
         "memory": lambda m: f"{m['MB']:.0f} MB",
@@ -137,7 +146,7 @@ def main() -> None:
     missed += [
         f"two cores give {unit} under {TWO_CORE_TARGET}x"
         for unit, each in found.items()
-        if cores() > 1 and each["two cores"] < TWO_CORE_TARGET * each["ours"]
+        if cores() > 1 and each["two cores"] < TWO_CORE_TARGET
     ]
     if missed:
         raise SystemExit("; ".join(missed))

@@ -50,10 +50,6 @@ def run_campaign(
         columns = {**distil(netlist, tally, exposed, shown), "severity": as_float32(worst)}
         return [place_of[fault] for fault in shown], columns
 
-    with progress(title, len(faults) * stimulus.vectors) as advance:
-        spread = map_processes if engine.forkable else map_threads
-        measured = spread(measure, engine.batches(faults, jobs), advance, jobs)
-
     stages = [netlist.stages[stage] for stage in fault_list.stages(numbers)]
     same_for_all = {
         "unit": netlist.unit,
@@ -73,6 +69,11 @@ def run_campaign(
         "weight": pa.array(fault_list.weights[chosen]),
         **{name: pa.repeat(value, len(faults)) for name, value in same_for_all.items()},
     }
+
+    with progress(title, len(faults) * stimulus.vectors) as advance:
+        spread = map_processes if engine.forkable else map_threads
+        measured = spread(measure, engine.batches(faults, jobs), advance, jobs)
+
     tables = [schema.SIGNATURES.empty_table()]
     for places, columns in measured:
         if places:

@@ -42,7 +42,7 @@ def gaussian_tiles(seed: int, side: int) -> Iterator[Tiles]:
 
     Each operand's deviation is log-uniform from 1/64 (weights) to 2 (activations).
     """
-    size = _BATCH * TILE // side
+    size = _BATCH * (TILE // side) ** 2
     for batch in itertools.count():
 
         def draw(name: str, *shape: int, batch: int = batch) -> Floats:

@@ -8,6 +8,7 @@ import numpy as np
 
 from stuckat.core.errors import OptionError
 from stuckat.core.formats import FORMATS
+from stuckat.core.parallel import ahead
 from stuckat.core.seeds import random_words
 from stuckat.core.trace import Tiles, Trace, is_trace, read_trace
 from stuckat.extractor.operands import batches_of, gaussian_tiles, scaled
@@ -110,7 +111,7 @@ def make_stimulus(
         chunks = _first(chunks, vectors or default)
     elif file is None and vectors is not None:
         origin, tiles = f"Gaussian operands, seed {seed}", gaussian_tiles(seed, workload.tile_side)
-        chunks = _first(_drive(netlist, workload, [tiles], seed), vectors)
+        chunks = _first(_drive(netlist, workload, [ahead(tiles)], seed), vectors)
     else:
         trace = read_trace(file or BUNDLED_TRACE)
         origin = _describe(file or BUNDLED_TRACE, trace)
@@ -118,7 +119,7 @@ def make_stimulus(
         chunks = _first(
             _drive(netlist, workload, turns, seed), vectors or workload.vectors or default
         )
-    stimulus = Stimulus(chunks, width=netlist.input_bits, origin=origin, packed=True)
+    stimulus = Stimulus(ahead(chunks), width=netlist.input_bits, origin=origin, packed=True)
     if vectors is not None and stimulus.vectors < vectors:
         raise OptionError(
             f"{file} gives {netlist.unit} only {stimulus.vectors:,} vectors, not {vectors:,}; "

@@ -18,7 +18,7 @@ def refuse_compiled(model: nn.Module) -> None:
 
 def compiled_error() -> OptionError:
     return OptionError(
-        "torch.compile and TorchScript can skip the hooks that carry a fault; "
+        "torch.compile and TorchScript can skip the hooks that carry a fault or a format; "
         "run the model without them"
     )
 

@@ -10,8 +10,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from stuckat.core.errors import OptionError, unknown_name
-from stuckat.injector.compiled import refuse_compiled
-from stuckat.injector.intercept import around_calls
+from stuckat.injector.compiled import (
+    compiled_error,
+    forget_compiled_graphs,
+    refuse_compiled,
+    within_compiled,
+)
+from stuckat.injector.intercept import WEIGHTED, CallHooks
 from stuckat.injector.layers import find_layers, without_fast_path
 from stuckat.injector.parallel import is_megatron_linear, on_local_part
 from stuckat.injector.rounding import rounded, scale_for
@@ -23,9 +28,7 @@ PRECISIONS = {
     "bf16": ("bf16", "bf16"),
     "fp8": ("e4m3", "e5m2"),
 }
-_MULTIPLYING = {"linear", "bilinear", "addmm", "matmul", "multi_head_attention_forward"} | {
-    f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in "123"
-}
+_MULTIPLYING = (*WEIGHTED, "multi_head_attention_forward")
 
 _emulated: dict[int, tuple[str, str]] = {}  # by a module's id
 
@@ -99,11 +102,18 @@ def emulate(model: nn.Module, precision: str) -> Iterator[None]:
         raise OptionError("this model is already within `emulate`")
     if megatron := [each.name for each in layers if is_megatron_linear(each.module)]:
         raise OptionError(f"layer {megatron[0]!r} is Megatron's; use its own fp16 or bf16 setting")
+
+    def contexts_for(module: nn.Module) -> list[_RoundedProducts]:
+        if id(module) in own and within_compiled():
+            raise compiled_error()
+        return [_RoundedProducts(formats)] if id(module) in own else []
+
+    forget_compiled_graphs()
     _emulated.update(dict.fromkeys(own, formats))
     try:
         with (
             without_fast_path(),
-            around_calls(lambda module: [_RoundedProducts(formats)] if id(module) in own else []),
+            CallHooks(contexts_for),
         ):
             yield
     finally:

@@ -4,6 +4,8 @@ A hook on the layer's own node sees a gradient before it is added to those of ot
 branch, a tied weight, an earlier micro-batch), and before any reduction across ranks.
 """
 
+import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -34,15 +36,18 @@ def _edge_of(tensor: Tensor) -> Edge:
 
 
 class LayerGraph:
-    """The nodes between a call's output, and its inputs and parameters."""
+    """The nodes between a call's output, and its inputs and parameters. `weight` may be a tensor
+    that was computed from those."""
 
-    def __init__(self, module: nn.Module, inputs: Sequence[Tensor], output: Tensor) -> None:
+    def __init__(
+        self, module: nn.Module, inputs: Sequence[Tensor], output: Tensor, weight: object
+    ) -> None:
         self._inputs = list(dict.fromkeys(map(_edge_of, inputs)))
         self._readers: dict[Edge, list[Place]] = defaultdict(list)
         biases = {id(each) for name, each in module.named_parameters() if "bias" in name}
-        # A weight may be a view of a flat parameter, or be handed over as an argument.
+        # Megatron hands a tied weight over as an argument.
         given: list[Tensor] = [each for each in inputs[1:] if isinstance(each, nn.Parameter)]
-        given += [each for each in [vars(module).get("weight")] if isinstance(each, Tensor)]
+        given += [each for each in [weight] if isinstance(each, Tensor)]
         self._weights = {_edge_of(each): each.numel() for each in given}
         self._inputs = [edge for edge in self._inputs if edge not in self._weights]
         waiting = [output.grad_fn] if output.grad_fn else []
@@ -74,9 +79,11 @@ class LayerGraph:
         edges = [edge for edge in self._inputs if self._readers[edge]]
         return self._producer(edges[int(pick * len(edges))]) if edges else None
 
-    def weight_gradient(self) -> Place | None:
+    def weight_gradient(self, pick: float) -> Place | None:
+        """Among several weights, each is as likely as its size."""
         edges = [edge for edge in self._weights if self._readers[edge]]
-        return self._producer(max(edges, key=self._weights.__getitem__)) if edges else None
+        ends = list(itertools.accumulate(self._weights[edge] for edge in edges))
+        return self._producer(edges[bisect.bisect(ends, pick * ends[-1])]) if edges else None
 
 
 def on_gradient(place: Place, change: Callable[[Tensor], Tensor]) -> None:

@@ -11,9 +11,8 @@ from typing import Any, ClassVar, Self
 import pyarrow as pa
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook
 
-from stuckat.core.errors import OptionError
+from stuckat.core.errors import OptionError, listed
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.compiled import (
     compiled_error,
@@ -23,8 +22,8 @@ from stuckat.injector.compiled import (
     within_compiled,
 )
 from stuckat.injector.events import Log
-from stuckat.injector.intercept import around_calls
-from stuckat.injector.layers import without_fast_path
+from stuckat.injector.intercept import CallHooks
+from stuckat.injector.layers import bare_matrices, without_fast_path
 from stuckat.injector.parallel import rank_and_world, refuse_unreachable, unwrapped
 from stuckat.injector.runner import BiasedParameters, SiteRunner, Target
 from stuckat.injector.site import OPTIONS, FaultModel, FaultSite, whole_number
@@ -34,10 +33,15 @@ from stuckat.signatures_db.database import Database
 Fault = str | os.PathLike[str] | FaultModel | FaultSite
 
 
+def _share_draws(one: FaultSite, other: FaultSite) -> bool:
+    apart = any(a.stop is not None and a.stop <= b.start for a, b in ((one, other), (other, one)))
+    return (str(one.fault), one.seed) == (str(other.fault), other.seed) and not apart
+
+
 class Injection:
     """Faults in a model, for the length of a `with` block. Get one from `inject`."""
 
-    _active: ClassVar[set[tuple[int, FaultSite]]] = set()
+    _active: ClassVar[list[tuple[nn.Module, FaultSite]]] = []
 
     def __init__(self, steps: StepCounter, sites: Sequence[FaultSite], first_step: int) -> None:
         self._steps, self._first_step, self._sites = steps, first_step, tuple(sites)
@@ -52,6 +56,8 @@ class Injection:
         self._targets: dict[int, list[Target]] = {}  # of the running step, by their module's id
         self._model_ran = self._entered = False
         self._graphs = 0  # without an optimizer: calls of the model since its last recomputation
+        self._calls = CallHooks(self._before_call, self._after_call)
+        self._graphs_forgotten = self._warned_of_strays = False
         steps.on_step = self._begin_step
 
     @property
@@ -71,18 +77,21 @@ class Injection:
 
     def skip_step(self) -> None:
         """Count a step in which your own code did not call the optimizer."""
+        self._model_ran = True  # or it was skipped whole, which is no sign of compiling
         self._steps.advance()
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             for site in self._sites:
-                if (key := (id(self._steps.model), site)) in self._active:
+                others = (each for model, each in self._active if model is self._steps.model)
+                if any(_share_draws(site, other) for other in others):
                     raise OptionError(
-                        f"{site.fault} is already in this model with this seed, and the two would "
-                        "undo each other's flips; give the second another seed"
+                        f"{site.fault} is already in this model with this seed, so the two "
+                        "would act in the same steps, and undo each other's flips; "
+                        "give the second another seed"
                     )
-                self._active.add(key)
-                exits.callback(self._active.discard, key)
+                self._active.append((self._steps.model, site))
+                exits.callback(self._active.remove, (self._steps.model, site))
             exits.enter_context(self._steps.attached())
             exits.callback(self._end_step)
             self._entered = True
@@ -91,7 +100,7 @@ class Injection:
             if self._steps.optimizer is not None:
                 self._begin_step()
             elif self._runners:  # a step begins within the model's call, too late for its hooks
-                self._install(exits)
+                exits.enter_context(self._calls)
                 forget_compiled_graphs()
             self._exits = exits.pop_all()
         return self
@@ -106,42 +115,13 @@ class Injection:
         ):
             activations.pop()  # drawn for the step after the last
         self._exits.close()
-        self._entered = False
+        self._entered, stalled = False, self._steps.count == 0
         for runner in self._runners:
             runner.running = False
-            if error_type is None and (problem := self._problem(runner.number)):
+            if error_type is None and (
+                problem := self._log.problem(runner.number, stalled=stalled)
+            ):
                 warnings.warn(f"the fault {runner.site.fault} {problem}", stacklevel=2)
-
-    def _problem(self, site: int) -> str | None:
-        self._log.settle()
-        own = [each for each in self._log.activations if each.site == site]
-        strikes = [strike for each in own for strike in each.strikes]
-        if not own:
-            return (
-                "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
-            )
-        if not strikes:
-            return (
-                f"REACHED NOTHING in {len({each.step for each in own}):,} active steps: its layers "
-                "did not run, or did not compute that phase; check layer and phase, and call this "
-                "very model, without torch.compile"
-            )
-        if not any(strike["elements"] for strike in strikes):
-            return (
-                f"changed nothing: it struck {len(strikes):,} times, but its density is too low, "
-                "or its errors were masked or rounded away"
-            )
-        struck = {each.layer for each in own if each.strikes}
-        lost = (each for each in own if not each.ran or each.phase == "fwd_outputs")
-        if idle := next((each.layer for each in lost if each.layer not in struck), None):
-            return (
-                f"lost some steps to layers that it never reached, such as {idle!r}; narrow `layer`"
-            )
-        return None
-
-    def _install(self, hooks: ExitStack) -> None:
-        hooks.enter_context(around_calls(self._before_call))
-        hooks.enter_context(register_module_forward_hook(self._after_call, with_kwargs=True))
 
     def _end_step(self) -> None:
         self._hooks.close()
@@ -165,13 +145,19 @@ class Injection:
         if targets:
             self._hooks.enter_context(without_fast_path())
             if self._steps.optimizer is not None:
-                self._install(self._hooks)
+                self._hooks.enter_context(self._calls)
+                if not self._graphs_forgotten:
+                    self._graphs_forgotten = True
+                    forget_compiled_graphs()
 
     def _before_call(self, module: nn.Module) -> list[AbstractContextManager[object]]:
         if id(module) not in self._modules:
             return []
         if within_compiled():
             raise compiled_error()
+        if self._steps.outside_steps:
+            self._warn_of_stray(module)
+            return []
         self._model_ran = True
         if self._steps.optimizer is None and in_backward():
             if self._graphs > 1:
@@ -183,7 +169,21 @@ class Injection:
             self._graphs = 0
         return [each for target in self._targets.get(id(module), ()) for each in target.contexts()]
 
+    def _warn_of_stray(self, module: nn.Module) -> None:
+        layers = (
+            () if self._warned_of_strays else (each for r in self._runners for each in r.layers)
+        )
+        if stray := next((layer for layer in layers if layer.module is module), None):
+            self._warned_of_strays = True
+            warnings.warn(
+                f"layer {stray.name!r} ran outside a call of the model, and so in no step and "
+                "without the fault; call the model itself, or inject into the part that is called",
+                stacklevel=1,
+            )
+
     def _after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if self._steps.outside_steps and module is not self._steps.model:
+            return output
         for target in self._targets.get(id(module), ()):
             output = target.after_call((args, kwargs), output, self._biased)
         return output
@@ -257,4 +257,17 @@ def inject(
             raise OptionError(f"there is no rank {site.rank}: the world's size is {world}")
     refuse_compiled(steps.model)
     refuse_unreachable(steps.model)
-    return Injection(steps, sites, whole_number("first_step", first_step))
+    injection = Injection(steps, sites, whole_number("first_step", first_step))
+    broad = any(
+        not isinstance(site.fault, GradientBias)
+        and {"mlp", "linear"} & {name.lower() for name in site.layer or ["mlp"]}
+        for site in sites
+    )
+    if broad and (bare := bare_matrices(steps.model)):
+        share = sum(bare.values()) / sum(each.numel() for each in steps.model.parameters())
+        warnings.warn(
+            f"no fault can strike the products of {listed(list(bare), 3)} ({share:.0%} of the "
+            "parameters): they are bare matrices, in no layer that stuckat knows",
+            stacklevel=2,
+        )
+    return injection

@@ -1,17 +1,26 @@
 """Seeing the torch functions that a layer calls, for the length of that layer's call only."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
-_PRODUCTS = ("matmul", "bmm", "einsum", "__matmul__")
+_BATCHED = ("matmul", "bmm", "einsum", "__matmul__")
+WEIGHTED = (
+    "linear",
+    "bilinear",
+    "addmm",
+    "matmul",
+    *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123"),
+)
 _FUSED_ATTENTION = "scaled_dot_product_attention"
 
 
@@ -20,35 +29,48 @@ class _Calls(threading.local):
         self.open: list[tuple[nn.Module, ExitStack]] = []
 
 
-@contextmanager
-def around_calls(
-    contexts_for: Callable[[nn.Module], Sequence[AbstractContextManager[object]]],
-) -> Iterator[None]:
-    """Run each module's calls within its contexts.
+class CallHooks:
+    """Within its block, runs each module's calls within their contexts, and lets `after` replace
+    their outputs. It may be entered again and again.
 
-    The hooks are global: one on a layer would stay in every copy and checkpoint of the model.
+    The hooks are global: one on a layer would stay in every copy and checkpoint of the model. They
+    keep their keys, since torch compiles any compiled module again for keys that it has not seen.
     """
-    calls = _Calls()
 
-    def begin(module: nn.Module, _: object) -> None:
-        if contexts := contexts_for(module):
-            calls.open.append((module, ExitStack()))
+    def __init__(
+        self,
+        contexts_for: Callable[[nn.Module], Sequence[AbstractContextManager[object]]],
+        after: Callable[[nn.Module, Any, Any, Any], Any] = lambda *_: None,
+    ) -> None:
+        self._contexts_for, self._calls = contexts_for, _Calls()
+        before, ending, replacing = (RemovableHandle(OrderedDict()).id for _ in range(3))
+        self._entries: list[tuple[dict[int, Any], int, Any]] = [
+            (modules._global_forward_pre_hooks, before, self._begin),
+            (modules._global_forward_hooks, ending, self._end),
+            (modules._global_forward_hooks_always_called, ending, True),
+            (modules._global_forward_hooks, replacing, after),
+            (modules._global_forward_hooks_with_kwargs, replacing, True),
+        ]
+
+    def _begin(self, module: nn.Module, _: object) -> None:
+        if contexts := self._contexts_for(module):
+            self._calls.open.append((module, ExitStack()))
             for context in contexts:
-                calls.open[-1][1].enter_context(context)
+                self._calls.open[-1][1].enter_context(context)
 
-    def end(module: nn.Module, *_: object) -> None:
-        if calls.open and calls.open[-1][0] is module:
-            calls.open.pop()[1].close()
+    def _end(self, module: nn.Module, *_: object) -> None:
+        if self._calls.open and self._calls.open[-1][0] is module:
+            self._calls.open.pop()[1].close()
 
-    try:
-        with (
-            register_module_forward_pre_hook(begin),
-            register_module_forward_hook(end, always_call=True),
-        ):
-            yield
-    finally:
-        while calls.open:  # Ctrl-C skips even the hooks that are always called
-            calls.open.pop()[1].close()
+    def __enter__(self) -> None:
+        for table, key, entry in self._entries:
+            table[key] = entry
+
+    def __exit__(self, *_: object) -> None:
+        for table, key, _entry in self._entries:
+            del table[key]
+        while self._calls.open:  # Ctrl-C skips even the hooks that are always called
+            self._calls.open.pop()[1].close()
 
 
 class OnProduct(TorchFunctionMode):
@@ -60,7 +82,7 @@ class OnProduct(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._replace = replace
-        self._awaited: tuple[str, ...] = (_FUSED_ATTENTION,) if of_attention else _PRODUCTS
+        self._awaited: tuple[str, ...] = (_FUSED_ATTENTION,) if of_attention else WEIGHTED
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -70,5 +92,5 @@ class OnProduct(TorchFunctionMode):
             self._awaited = ()
             return self._replace((args, kwargs or {}), result)
         if name == "softmax" and self._awaited:
-            self._awaited = _PRODUCTS
+            self._awaited = _BATCHED
         return result

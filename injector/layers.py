@@ -17,6 +17,7 @@ KINDS = ("attention", "mlp", "norm", "linear", "conv")
 _CHANNELS_SECOND = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
 _WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _ATTENTION = re.compile(r"(attention|attn)(\d|layer|module|block)?$", re.IGNORECASE)
+_TABLE = re.compile(r"emb|pos|token|bias", re.IGNORECASE)  # looked up or added, not multiplied
 _MLP = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
 
 
@@ -39,15 +40,18 @@ class Layer:
         return self.operation != "attention" and any(weights or [is_megatron_linear(self.module)])
 
 
+_fast_path_before: list[bool] = []  # an entry for each open block; they may close in any order
+
+
 @contextmanager
 def without_fast_path() -> Iterator[None]:
     """Stop torch's Transformer layers from fusing their submodules away at inference."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
+    _fast_path_before.append(torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
+        torch.backends.mha.set_fastpath_enabled(_fast_path_before.pop())
 
 
 def _operation(module: nn.Module) -> str:
@@ -133,3 +137,23 @@ def find_layers(
             raise unknown_name("layer", pattern, layers)
         chosen |= matched
     return [layer for name, layer in layers.items() if patterns is None or name in chosen]
+
+
+def bare_matrices(model: nn.Module) -> dict[str, int]:
+    """Give the sizes of the weight matrices that no layer owns, such as a mixture's experts."""
+    layers = list(_walk(model, (), frozenset(), set()))
+    owned = {
+        id(p)
+        for each in layers
+        if each.operation not in ("other", "attention")
+        for p in each.module.parameters()
+    }
+    return {
+        f"{layer.name}.{name}".lstrip("."): parameter.numel()
+        for layer in layers
+        for name, parameter in layer.module.named_parameters(recurse=False)
+        if id(parameter) not in owned
+        and parameter.dim() > 1
+        and min(parameter.shape[-2:]) > 1
+        and not _TABLE.search(f"{type(layer.module).__name__} {name}")
+    }

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import uniform
@@ -29,15 +30,17 @@ class SiteRunner:
         self.site, self.number, self.log = site, number, log
         self.running = False
         self._biasing = isinstance(site.fault, GradientBias)
-        layers = find_layers(steps.model, site.layer, any_with_parameters=self._biasing)
-        trained = [each for each in layers if self._biasing or each.trains_a_weight]
-        phases = site.phase or (PHASES if steps.optimizer else (FORWARD,))
-        self._layers = {p: trained if p == GRAD_WEIGHTS else layers for p in phases}
-        if not trained and site.phase and GRAD_WEIGHTS in phases:
+        self.layers = find_layers(steps.model, site.layer, any_with_parameters=self._biasing)
+        self._phases = site.phase or (PHASES if steps.optimizer else (FORWARD,))
+        if site.phase and GRAD_WEIGHTS in site.phase and not any(self._layers_in(GRAD_WEIGHTS)):
             raise OptionError(
                 f"no chosen layer has a weight to train, so none has {GRAD_WEIGHTS!r}"
             )
-        self._layers = {phase: own for phase, own in self._layers.items() if own}
+
+    def _layers_in(self, phase: str) -> Iterator[Layer]:
+        """Weights may be frozen or thawed during the run."""
+        every = phase != GRAD_WEIGHTS or self._biasing
+        return (layer for layer in self.layers if every or layer.trains_a_weight)
 
     @functools.cached_property
     def pattern(self) -> Pattern:
@@ -45,14 +48,17 @@ class SiteRunner:
         return Pattern(self.site.fault, self.site.density, self.site.spread)
 
     def targets(self, step: int) -> Iterator["Target"]:
-        """Draw what the site strikes in a step. Nothing but the site and the step decides it."""
+        """Draw what the site strikes in a step. Earlier steps have no part in it."""
         site = self.site
         if step < site.start or (site.stop is not None and step >= site.stop):
             return
         chance, phase_pick, layer_pick = uniform(site.seed, f"{site.fault} steps", 3, 3 * step)
         if chance >= site.rate:
             return
-        phase, layers = list(self._layers.items())[int(phase_pick * len(self._layers))]
+        phases = [phase for phase in self._phases if any(self._layers_in(phase))]
+        if not phases:
+            return
+        layers = list(self._layers_in(phase := phases[int(phase_pick * len(phases))]))
         everywhere = self._biasing or site.spread is not None
         for layer in layers if everywhere else [layers[int(layer_pick * len(layers))]]:
             activation = Activation(
@@ -75,9 +81,15 @@ class Target:
         self.layer, self._runner, self._activation = layer, runner, activation
         self._phase, self._seed = activation.phase, runner.site.seed
         self._purpose = f"{activation.fault} step {activation.step} in {layer.name}"
-        # Attention's product is no module's output, and Megatron reduces before it returns.
-        self._inside = layer.operation == "attention" or (
-            self._phase == FORWARD and is_megatron_linear(layer.module)
+        # Attention's product is no module's output, Megatron reduces before it returns, and a
+        # parametrized weight exists only as the product's argument.
+        self._parametrized = layer.operation in ("linear", "conv") and is_parametrized(
+            layer.module, "weight"
+        )
+        self._inside = (
+            layer.operation == "attention"
+            or self._parametrized
+            or (self._phase == FORWARD and is_megatron_linear(layer.module))
         )
 
     def contexts(self) -> list[AbstractContextManager[object]]:
@@ -114,11 +126,14 @@ class Target:
         )
         if not backward:
             return corrupt(output, layer.name, change)
-        graph = LayerGraph(layer.module, tensors_in(arguments), output)
-        if self._phase == GRAD_WEIGHTS:
-            place = graph.weight_gradient()
+        inputs, pick = tensors_in(arguments), uniform(self._seed, self._purpose, 1)[0]
+        if self._parametrized:
+            graph = LayerGraph(layer.module, inputs[:1], output, inputs[1])
         else:
-            place = graph.input_gradient(uniform(self._seed, self._purpose, 1)[0])
+            graph = LayerGraph(layer.module, inputs, output, vars(layer.module).get("weight"))
+        place = (graph.weight_gradient if self._phase == GRAD_WEIGHTS else graph.input_gradient)(
+            pick
+        )
         if place is not None:
             on_gradient(place, self._guarded(change))
         return output

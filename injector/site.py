@@ -193,9 +193,11 @@ def _read(path: Path) -> dict[str, Any]:
         raise OptionError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(stored, dict) or stored.get("kind") != KIND:
         raise OptionError(f"{path} is not a fault site; FaultSite.save writes one")
-    if stored.get("version") != VERSION:
+    if type(version := stored.get("version")) is not int or version < 1:
+        raise OptionError(f'{path}: its "version" must be a number, such as {VERSION}')
+    if version > VERSION:
         raise OptionError(
-            f"{path} has fault site format {stored.get('version')!r}, and this release reads "
-            f"{VERSION}; upgrade stuckat"
+            f"{path} has fault site format {version}, and this release reads up to {VERSION}; "
+            "upgrade stuckat"
         )
     return stored

@@ -1,6 +1,8 @@
 """Counting the steps of a training run, for the injector and the recorder alike."""
 
 import functools
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -31,6 +33,13 @@ def _plain(optimizer: Any) -> Any:
             )
         optimizer = inner
     return optimizer
+
+
+def _open_steps(optimizer: object) -> int:
+    """Count the calls of an optimizer's `step` on the stack, by torch's wrapper of each."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = (each for each in frames if each.f_globals.get("__name__") == "torch.optim.optimizer")
+    return sum(f.f_code.co_name == "wrapper" and f.f_locals.get("self") is optimizer for f in ours)
 
 
 def _counting_skips(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,6 +92,11 @@ class StepCounter:
     def in_optimizer(self) -> bool:
         return self.optimizer is not None and self._depth > 0
 
+    @property
+    def outside_steps(self) -> bool:
+        """Without an optimizer, what runs between the model's calls belongs to no step."""
+        return self.optimizer is None and self._depth == 0 and not in_backward()
+
     def advance(self) -> None:
         self.count += 1
         self.on_step()
@@ -96,8 +110,10 @@ class StepCounter:
                 hooks.enter_context(register_module_forward_pre_hook(self._begin_call))
                 hooks.enter_context(register_module_forward_hook(self._end_call, always_call=True))
             else:
-                hooks.enter_context(self.optimizer.register_step_pre_hook(self._begin_update))
-                hooks.enter_context(self.optimizer.register_step_post_hook(self._end_update))
+                # A compiled optimizer step must not trace these.
+                begin, end = map(torch.compiler.disable, (self._begin_update, self._end_update))
+                hooks.enter_context(self.optimizer.register_step_pre_hook(begin))
+                hooks.enter_context(self.optimizer.register_step_post_hook(end))
                 hooks.enter_context(_watching_scalers(self))
             yield
 
@@ -115,6 +131,8 @@ class StepCounter:
         self._depth += 1
 
     def _end_update(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
+        # A step that raised never came here, so the stack has the last word on nesting.
+        self._depth = self._depth - 1 and _open_steps(self.optimizer) - 1
+        if self._depth <= 0:
+            self._depth = 0
             self.advance()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from stuckat.core.errors import OptionError
 from stuckat.injector.events import measure
@@ -34,7 +35,8 @@ def corrupt(tensor: object, layer: str, change: Callable[[Tensor], Tensor]) -> T
         plain = type(local) is Tensor and local.layout == torch.strided and not local.is_nested
         if not plain or local.dtype not in FORMAT_OF:
             raise OptionError(f"layer {layer!r} must give a dense floating-point tensor")
-        return change(local)
+        with _disable_current_modes():  # selective checkpointing would keep our intermediate values
+            return change(local)
 
     if not isinstance(tensor, Tensor):
         raise OptionError(f"layer {layer!r} gives a {type(tensor).__name__}, and not a tensor")

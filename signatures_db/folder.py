@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 
 from stuckat.core.errors import DatabaseError
 from stuckat.core.files import check_writable, digest, new_folder
+from stuckat.core.parallel import cores, map_threads
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
 from stuckat.signatures_db import encoding, schema
@@ -232,10 +233,12 @@ def write_records(path: Path, records: Sequence[UnitRecord], *, smallest: bool =
     with new_folder(path) as draft:
         signatures = pa.concat_tables(record.signatures for record in records)
         masked = pa.concat_tables(record.masked for record in records)
-        _write_table(draft / schema.SIGNATURES_FILE, signatures, level)
-        _write_table(draft / schema.MASKED_FILE, masked, level)
-        for record in records:
-            _write_unit(draft, record, level)
+        writes = [
+            functools.partial(_write_table, draft / schema.SIGNATURES_FILE, signatures, level),
+            functools.partial(_write_table, draft / schema.MASKED_FILE, masked, level),
+            *(functools.partial(_write_unit, draft, record, level) for record in records),
+        ]
+        map_threads(lambda write, _: write(), writes, lambda _: None, min(cores(), 2))
         units = pa.Table.from_pylist([dict(record.info) for record in records], schema.UNITS)
         files = {file.name: _fingerprint(file) for file in sorted(draft.iterdir())}
         notes = {

@@ -11,7 +11,9 @@ import pytest
 from stuckat.extractor.campaign import run_campaign
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import FaultList, fault_of
+from stuckat.gates.netlist import Port
 from support import (
+    make_netlist,
     naive_outputs,
     netlist_of,
     numbers,
@@ -191,6 +193,15 @@ def test_the_subsample_is_spread_over_the_whole_stimulus():
         )
     assert len(set(shares)) > 10
     assert np.mean(shares) == pytest.approx(0.25, abs=0.04)
+
+
+def test_lanes_past_the_last_vector_have_no_part_in_a_behaviour():
+    # With both inputs 1, a stuck input acts as the stuck output does; on zeros it would not.
+    netlist = make_netlist(
+        2, [("xor", 0, 1)], [], output_ports=(Port(name="y", nets=(2,), role="data"),)
+    )
+    signatures, _ = campaign(netlist, stimulus_of(np.ones((3, 2), np.uint8)))
+    assert (len(signatures), len(signatures["behaviour"].unique())) == (3, 1)
 
 
 def test_rows_do_not_depend_on_threads_or_on_the_other_faults():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import io
 import weakref
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.nn.modules import module as torch_modules
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import stuckat
 from rigs import (
@@ -260,7 +261,7 @@ def test_a_copy_or_checkpoint_made_during_injection_is_healthy():
 def test_the_same_site_twice_is_refused_until_it_has_another_seed():
     model, site = passthrough(16), stuckat.FaultSite(MILD)
     with pytest.raises(stuckat.StuckatError, match="undo each other"):
-        stuckat.inject(model, [MILD, site]).__enter__()
+        stuckat.inject(model, [MILD, dataclasses.replace(site, stop=9)]).__enter__()
     with stuckat.inject(model, [site, dataclasses.replace(site, seed=1)]) as run:
         model(torch.ones(16, 16))
     assert run.events["site"].to_pylist() == [0, 1]
@@ -291,3 +292,86 @@ def test_a_struck_steps_tensors_are_freed_without_the_garbage_collector(phase):
             assert freed() is None
     finally:
         gc.enable()
+
+
+def test_a_step_that_raised_does_not_stop_the_count():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[0], stop=2) as run:
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        for _ in range(4):
+            optimizer.step(lambda: model(torch.ones(4)).sum())
+    assert (run.step, run.events["step"].to_pylist()) == (4, [0, 1])
+
+
+def test_a_compiled_loss_and_optimizer_work_and_a_compiled_block_is_refused():
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    loss = torch.compile(lambda y, mse=nn.MSELoss(): mse(y, x), backend="eager", fullgraph=True)  # noqa: B008
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    with stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[0]) as run:
+        for _ in range(12):
+            loss(model(x)).backward()
+            step()
+        run.skip_step()
+    assert run.events["outcome"].to_pylist() == ["hit"] * 12 + ["not_reached"]
+
+    for block in (stuckat.inject(model, SIGN, optimizer=optimizer), stuckat.emulate(model, "bf16")):
+        torch.compiler.reset()
+        last = torch.compile(lambda hidden: model[1](hidden), backend="eager")
+        last(model[0](x))
+        with pytest.raises(stuckat.StuckatError, match=r"torch\.compile"), block:
+            last(model[0](x))
+
+
+def test_blocks_that_overlap_restore_torchs_fast_path():
+    model = gpt2()
+    optimizer = torch.optim.SGD(model.parameters())
+    run = stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[0], stop=1)
+    with run, stuckat.emulate(model, "bf16"):
+        loss_of(model, 0)
+        optimizer.step()
+        assert not torch.backends.mha.get_fastpath_enabled()
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_frozen_backbone_warns_and_a_thawed_weight_is_struck():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4)))
+    model[:3].requires_grad_(False)
+    run = stuckat.inject(model, SIGN, phase=PHASES)
+    with pytest.warns(UserWarning, match="acted below its rate"), run:  # noqa: PT031
+        for step in range(120):
+            model[2].requires_grad_(step >= 90)
+            model(torch.ones(2)).sum().backward()
+    struck = run.events.filter((pc.field("phase") == PHASES[2]) & (pc.field("layer") == "2"))
+    assert min(struck["step"].to_pylist()) >= 90
+
+
+def test_calls_that_no_step_counts_warn():
+    model, x = nn.Sequential(passthrough(4)), torch.ones(4)
+    with stuckat.inject(model, SIGN):
+        assert not torch.equal(model(x), x)
+        with pytest.warns(UserWarning, match="'0' ran outside a call of the model"):
+            assert torch.equal(model.forward(x), x)
+    unused = torch.optim.SGD([nn.Parameter(x)])
+    run = stuckat.inject(model, SIGN, optimizer=unused, phase=PHASES[0])
+    with pytest.warns(UserWarning, match="its optimizer never stepped"), run:
+        model(model(x))
+
+
+def test_a_nan_that_stays_nan_is_no_hit():
+    model = passthrough(4)
+    with pytest.warns(UserWarning, match="changed nothing"), stuckat.inject(model, SIGN):
+        model(torch.full((4,), torch.nan))
+
+
+def test_a_selective_checkpoint_that_saves_everything_gives_the_same_gradient():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(4, 4, requires_grad=True)
+    saving = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: True)
+    gradients = []
+    for call in (model, lambda x: checkpoint(model, x, use_reentrant=False, context_fn=saving)):
+        with stuckat.inject(model, MILD, density=1):
+            gradients.append(torch.autograd.grad(call(x).sum(), x)[0])
+    assert torch.equal(*gradients)

@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import weight_norm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
@@ -75,6 +77,8 @@ def test_a_phase_strikes_its_own_tensor_and_leaves_the_others_bit_identical(
     expected = tensors_of(layer, x, weights)
     with stuckat.inject(layer, SIGN, phase=PHASES[phase], **EVERYWHERE) as run:
         got = tensors_of(layer, x, weights)
+    if name == "multihead" and phase == 2 and torch.equal(got[2], expected[2]):
+        phase = 4  # it has two weights, and the other was drawn
     assert run.events["elements"].to_pylist() == [expected[phase].numel()]
     if "rms" in name and phase == 1:  # its gradient is a sum of terms, and the main one is struck
         assert (got.pop(1) * expected.pop(1)).mean() < 0
@@ -167,3 +171,26 @@ def test_a_layer_that_gives_complex_numbers_is_refused():
     model = passthrough(2, torch.complex64)
     with pytest.raises(stuckat.StuckatError, match="floating-point"), stuckat.inject(model, SIGN):
         model(torch.ones(2, 2, dtype=torch.complex64))
+
+
+def test_a_parametrized_weight_is_struck_at_the_matmul_of_each_call():
+    model, x = weight_norm(nn.Linear(4, 4)), torch.rand(3, 4)
+    weights = list(model.parametrizations.parameters())
+
+    def gradients():
+        with parametrize.cached(), torch.autocast("cpu"):
+            return torch.autograd.grad(model(x).sum() + model(2 * x).sum(), weights)
+
+    clean, fault = gradients(), stuckat.BitFlip([15])
+    with stuckat.inject(model, fault, phase=PHASES[2], **EVERYWHERE) as run:
+        torch.testing.assert_close(gradients(), [-each for each in clean], rtol=0, atol=0)
+    assert run.events["tensor_format"].to_pylist() == ["bf16"] * 2
+
+
+def test_experts_that_are_bare_matrices_are_named_in_a_warning(recwarn):
+    model = gpt2()
+    stuckat.inject(model, SIGN)
+    assert not [each for each in recwarn if "bare" in str(each.message)]
+    model.transformer.h[0].mlp.experts = nn.Parameter(torch.ones(8, 24, 96))
+    with pytest.warns(UserWarning, match=r"transformer.h.0.mlp.experts \(53% of the parameters"):
+        stuckat.inject(model, SIGN, layer="mlp")

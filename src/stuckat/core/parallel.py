@@ -1,11 +1,12 @@
 """Running work on every core: in threads when it waits on simulators, else in processes."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stuckat.core.errors import ToolError
@@ -38,6 +39,17 @@ def map_threads(
         return list(pool.map(lambda item: work(item, advance), items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Compute each item in another thread, while the one before it is being used."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(list, itertools.islice(items, 1))
+        while ready := coming.result():
+            coming = pool.submit(list, itertools.islice(items, 1))
+            yield ready[0]
 
 
 def _serve(
