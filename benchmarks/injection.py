@@ -23,7 +23,7 @@ from stuckat.cli.output import print_table
 from stuckat.core.progress import progress
 
 BATCH, CONTEXT, WIDTH, BLOCKS = 4, 128, 256, 4
-ROUNDS, SLOW_ROUNDS = 101, 5
+ROUNDS, SLOW_ROUNDS = 61, 3
 SHARE = 0.01
 IDLE, TILE, MANY = "idle", "one tile a step", "1% of all outputs"
 TARGETS = {IDLE: 1.02, TILE: 1.05, MANY: 1.3}
@@ -75,12 +75,16 @@ def ours(model: nn.Module, batch: Tensor, case: str, *, training: bool) -> float
             optimizer.step()
             optimizer.zero_grad()
 
+    def second_pass() -> float:
+        step()  # so that what we leave until a step's end is timed too
+        return seconds(step)
+
     def faulty() -> float:
         with run:
-            return seconds(step)
+            return second_pass()
 
-    result = ratio(lambda: seconds(step), faulty, ROUNDS)
-    changed = sum(run.events["elements"].to_pylist()) / ROUNDS
+    result = ratio(second_pass, faulty, ROUNDS)
+    changed = sum(run.events["elements"].to_pylist()) / ROUNDS / 2
     outputs = BATCH * CONTEXT * BLOCKS * 9 * WIDTH
     expected = {IDLE: 0, TILE: 256, MANY: SHARE * outputs}[case]
     if not 0.5 * expected <= changed <= 1.1 * expected:

@@ -1,5 +1,7 @@
 """The log of what faults did. Counts stay on the device until they are read."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,16 +30,24 @@ EVENTS = pa.schema(
         ("tile_column", pa.int64()),
     ]
 )
-_MOST_WAITING = 256
+_MOST_WAITING = 1024  # batches of counts on the device
+_MOST_HELD = 1 << 16  # elements that wait to be counted with others
+
+Details = dict[str, Any]
 
 
-def measure(before: Tensor, after: Tensor) -> Tensor:
-    """Count the elements that changed and that stopped being finite, and find the largest error."""
-    old, new = widened(before).flatten(), widened(after).flatten()
-    errors = torch.cat([(new - old).abs().nan_to_num(0.0, 0.0, 0.0), old.new_zeros(1)])
-    changed = (bits_of(before) != bits_of(after)).flatten() & ~(old.isnan() & new.isnan())
-    broken = old.isfinite() & ~new.isfinite()
-    return torch.stack([changed.sum().to(old.dtype), broken.sum().to(old.dtype), errors.max()])
+def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
+    """Give (3, pairs): the elements that changed, those that stopped being finite, and the largest
+    finite error. Small pairs are measured together, since each operation has a fixed cost."""
+    before, after = (torch.cat([each.flatten() for each in side]) for side in (befores, afters))
+    old, new = widened(before), widened(after)
+    changed = (bits_of(before) != bits_of(after)) & ~(old.isnan() & new.isnan())
+    counted = torch.stack([changed, old.isfinite() & ~new.isfinite()]).to(old.dtype)
+    errors = (new - old).abs().nan_to_num(0.0, 0.0, 0.0)
+    sizes = [each.numel() for each in befores]
+    totals = torch.stack([part.sum(1) for part in counted.split(sizes, 1)], 1)
+    largest = [part.max() if len(part) else part.sum() for part in errors.split(sizes)]
+    return torch.cat([totals, torch.stack(largest)[None]])
 
 
 @dataclass(slots=True, kw_only=True)
@@ -57,21 +67,39 @@ class Activation:
 class Log:
     def __init__(self) -> None:
         self.activations: list[Activation] = []
-        self._waiting: list[tuple[dict[str, Any], Tensor]] = []
+        self._held: dict[object, list[tuple[Details, Tensor, Tensor]]] = defaultdict(list)
+        self._waiting: list[tuple[Sequence[Details], Tensor]] = []
 
-    def add(self, activation: Activation, measured: Tensor, **details: Any) -> None:
+    def add(self, activation: Activation, before: Tensor, after: Tensor, **details: Any) -> None:
+        """Log a strike. The tensors must not change before the next `count`."""
         activation.strikes.append(details)
-        self._waiting.append((details, measured))
+        self._held[before.device, before.dtype].append((details, before, after))
+        if (
+            sum(each[1].numel() + 64 for each in self._held[before.device, before.dtype])
+            > _MOST_HELD
+        ):
+            self.count()
+
+    def count(self) -> None:
+        """Reduce the held tensors to counts, on their device."""
+        while self._held:
+            details, befores, afters = zip(*self._held.popitem()[1], strict=True)
+            with torch.no_grad():
+                self._waiting.append((details, _measure(befores, afters)))
         if len(self._waiting) > _MOST_WAITING:
-            self.settle()
+            self._fetch()
+
+    def _fetch(self) -> None:
+        while self._waiting:
+            strikes, measured = self._waiting.pop()
+            for details, (changed, broken, error) in zip(strikes, measured.T.tolist(), strict=True):
+                details |= {"elements": int(changed), "non_finite": int(broken), "max_error": error}
+                details["outcome"] = "hit" if changed else "masked"
 
     def settle(self) -> None:
-        """Fetch the counts from the device."""
-        while self._waiting:
-            details, measured = self._waiting.pop()
-            changed, broken, error = measured.tolist()
-            details |= {"elements": int(changed), "non_finite": int(broken), "max_error": error}
-            details["outcome"] = "hit" if changed else "masked"
+        """Complete every strike's details, which waits for the device."""
+        self.count()
+        self._fetch()
 
     def problem(self, site: int, *, stalled: bool) -> str | None:
         """Say how a site did less than was asked. `stalled` means that no step ever ended."""

@@ -27,7 +27,7 @@ from stuckat.injector.layers import bare_matrices, without_fast_path
 from stuckat.injector.parallel import rank_and_world, refuse_unreachable, unwrapped
 from stuckat.injector.runner import BiasedParameters, SiteRunner, Target
 from stuckat.injector.site import OPTIONS, FaultModel, FaultSite, whole_number
-from stuckat.injector.steps import StepCounter, in_backward
+from stuckat.injector.steps import StepCounter
 from stuckat.signatures_db.database import Database
 
 Fault = str | os.PathLike[str] | FaultModel | FaultSite
@@ -58,7 +58,7 @@ class Injection:
         self._graphs = 0  # without an optimizer: calls of the model since its last recomputation
         self._calls = CallHooks(self._before_call, self._after_call)
         self._graphs_forgotten = self._warned_of_strays = False
-        steps.on_step = self._begin_step
+        steps.on_step, steps.on_recomputation = self._begin_step, self._check_recomputation
 
     @property
     def sites(self) -> tuple[FaultSite, ...]:
@@ -99,8 +99,8 @@ class Injection:
                 runner.running = True
             if self._steps.optimizer is not None:
                 self._begin_step()
-            elif self._runners:  # a step begins within the model's call, too late for its hooks
-                exits.enter_context(self._calls)
+            elif self._runners:  # to notice what runs before the first step
+                self._hooks.enter_context(self._calls)
                 forget_compiled_graphs()
             self._exits = exits.pop_all()
         return self
@@ -126,6 +126,7 @@ class Injection:
     def _end_step(self) -> None:
         self._hooks.close()
         self._biased.close()
+        self._log.count()
         self._targets, self._biased = {}, BiasedParameters()
 
     def _begin_step(self) -> None:
@@ -144,22 +145,27 @@ class Injection:
         self._targets, self._model_ran = dict(targets), False
         if targets:
             self._hooks.enter_context(without_fast_path())
-            if self._steps.optimizer is not None:
-                self._hooks.enter_context(self._calls)
-                if not self._graphs_forgotten:
-                    self._graphs_forgotten = True
-                    forget_compiled_graphs()
+            self._hooks.enter_context(self._calls)
+            if self._steps.optimizer is None:  # the model's own call has already begun
+                self._calls.begin(self._steps.model)
+            if not self._graphs_forgotten:
+                self._graphs_forgotten = True
+                forget_compiled_graphs()
 
     def _before_call(self, module: nn.Module) -> list[AbstractContextManager[object]]:
-        if id(module) not in self._modules:
-            return []
-        if within_compiled():
-            raise compiled_error()
         if self._steps.outside_steps:
             self._warn_of_stray(module)
             return []
+        # The model's own call comes here twice if it began while the last step's hooks were on.
+        if id(module) not in self._modules or self._calls.is_within(module):
+            return []
+        if within_compiled():
+            raise compiled_error()
         self._model_ran = True
-        if self._steps.optimizer is None and in_backward():
+        return [each for target in self._targets.get(id(module), ()) for each in target.contexts()]
+
+    def _check_recomputation(self, module: nn.Module) -> None:
+        if id(module) in self._modules and self._runners:
             if self._graphs > 1:
                 raise OptionError(
                     "with activation checkpointing and several calls of the model before "
@@ -167,13 +173,13 @@ class Injection:
                     "call it repeats"
                 )
             self._graphs = 0
-        return [each for target in self._targets.get(id(module), ()) for each in target.contexts()]
 
     def _warn_of_stray(self, module: nn.Module) -> None:
         layers = (
             () if self._warned_of_strays else (each for r in self._runners for each in r.layers)
         )
-        if stray := next((layer for layer in layers if layer.module is module), None):
+        stray = next((layer for layer in layers if layer.module is module), None)
+        if stray and module is not self._steps.model:
             self._warned_of_strays = True
             warnings.warn(
                 f"layer {stray.name!r} ran outside a call of the model, and so in no step and "
@@ -182,9 +188,9 @@ class Injection:
             )
 
     def _after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if self._steps.outside_steps and module is not self._steps.model:
-            return output
-        for target in self._targets.get(id(module), ()):
+        if id(module) not in self._targets or self._steps.outside_steps:
+            return None
+        for target in self._targets[id(module)]:
             output = target.after_call((args, kwargs), output, self._biased)
         return output
 

@@ -45,21 +45,24 @@ class CallHooks:
         self._contexts_for, self._calls = contexts_for, _Calls()
         before, ending, replacing = (RemovableHandle(OrderedDict()).id for _ in range(3))
         self._entries: list[tuple[dict[int, Any], int, Any]] = [
-            (modules._global_forward_pre_hooks, before, self._begin),
+            (modules._global_forward_pre_hooks, before, self.begin),
             (modules._global_forward_hooks, ending, self._end),
             (modules._global_forward_hooks_always_called, ending, True),
             (modules._global_forward_hooks, replacing, after),
             (modules._global_forward_hooks_with_kwargs, replacing, True),
         ]
 
-    def _begin(self, module: nn.Module, _: object) -> None:
+    def begin(self, module: nn.Module, *_: object) -> None:
         if contexts := self._contexts_for(module):
             self._calls.open.append((module, ExitStack()))
             for context in contexts:
                 self._calls.open[-1][1].enter_context(context)
 
+    def is_within(self, module: nn.Module) -> bool:
+        return bool(self._calls.open) and self._calls.open[-1][0] is module
+
     def _end(self, module: nn.Module, *_: object) -> None:
-        if self._calls.open and self._calls.open[-1][0] is module:
+        if self.is_within(module):
             self._calls.open.pop()[1].close()
 
     def __enter__(self) -> None:

@@ -33,6 +33,16 @@ class Layer:
         return isinstance(self.module, _CHANNELS_SECOND)
 
     @property
+    def gives_a_fresh_result(self) -> bool:
+        """Whether its output is known to be new memory, which autograd has not saved."""
+        home = getattr(self.module.forward, "__module__", None)
+        return home in (
+            "torch.nn.modules.linear",
+            "torch.nn.modules.conv",
+            "transformers.pytorch_utils",
+        )
+
+    @property
     def trains_a_weight(self) -> bool:
         own = self.module.named_parameters(recurse=self.operation != "other")
         weights = [each.requires_grad for name, each in own if "bias" not in name]

@@ -1,13 +1,14 @@
 """Drawing where a fault strikes a matrix, and with which masks."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError
-from stuckat.core.seeds import uniform
+from stuckat.core.seeds import random_words, uniform
 from stuckat.gates.bits import Words
 from stuckat.injector.baselines import BitFlip
 from stuckat.signatures_db.masks import errors_of
@@ -15,6 +16,8 @@ from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import Signature, record_of
 
 TILE_SIDE = 16
+_HALF = np.uint64(2**32 - 1)
+_LEAST_CHANCE = 1e-15  # below this, a sum of gaps could overflow
 
 Indices = NDArray[np.int64]
 _remembered_errors = functools.lru_cache(maxsize=32)(errors_of)
@@ -23,22 +26,26 @@ _remembered_errors = functools.lru_cache(maxsize=32)(errors_of)
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Places:
     corner: tuple[int, int] | None  # of the tile, if there is only one
-    rows: Indices
-    columns: Indices
+    elements: Indices  # row * columns + column
+    picks: Words  # 32 random bits for each, which choose its mask
 
 
-def _each_with_chance(count: int, chance: float, seed: int, purpose: str) -> Indices:
-    """Choose indices below `count` by drawing the gaps between them, so few cost little."""
-    if chance in (0, 1):
-        return np.arange(count if chance else 0)
+def _each_with_chance(count: int, chance: float, seed: int, purpose: str) -> tuple[Indices, Words]:
+    """Choose indices below `count` by drawing the gaps between them, so that few cost little.
+
+    A random word's upper half gives a gap, and its lower half is returned.
+    """
+    if chance < _LEAST_CHANCE or chance == 1:
+        count *= chance == 1
+        return np.arange(count), random_words(seed, purpose, count) & _HALF
     expected = count * chance
     draws = int(expected + 4 * expected**0.5) + 8
     while True:
-        with np.errstate(over="ignore"):
-            gaps = np.floor(np.log(uniform(seed, purpose, draws)) / np.log1p(-chance))
-        chosen = np.cumsum(np.minimum(gaps, count).astype(np.int64) + 1) - 1
-        if chosen[-1] >= count:
-            return np.compress(chosen < count, chosen)
+        words = random_words(seed, purpose, draws)
+        gaps = np.log(((words >> np.uint64(32)) + 0.5) / 2**32) / math.log1p(-chance)
+        chosen = (gaps.astype(np.int64) + 1).cumsum() - 1
+        if (end := int(chosen.searchsorted(count))) < draws:
+            return chosen[:end], words[:end] & _HALF
         draws *= 2
 
 
@@ -67,8 +74,9 @@ class Pattern:
             errors, cover = _remembered_errors(fault), _cover(fault)
             self.format, self.one_way = fault["result_format"], (errors.only_rise, errors.only_fall)
             self._density = errors.exposure if density is None else density
-            self._masks, self._cumulative = errors.masks, np.cumsum(errors.counts)
+            self._masks = np.repeat(errors.masks, errors.counts)
         self._tile, self._cells = cover.shape, np.nonzero(cover)
+        self._anywhere = spread == 1 and cover.all()  # then tiles make no difference
 
     def _corners(self, rows: int, columns: int, seed: int, purpose: str) -> tuple[Indices, Indices]:
         height, width = self._tile
@@ -76,34 +84,40 @@ class Pattern:
             down, across = (uniform(seed, purpose, 2) * (rows, columns)).astype(np.int64)[:, None]
             return down // height * height, across // width * width
         in_a_row = -(-columns // width)
-        tiles = _each_with_chance(-(-rows // height) * in_a_row, self._spread, seed, purpose)
+        tiles, _ = _each_with_chance(-(-rows // height) * in_a_row, self._spread, seed, purpose)
         return tiles // in_a_row * height, tiles % in_a_row * width
 
     def places(self, rows: int, columns: int, seed: int, purpose: str) -> Places:
         """Choose tiles of a matrix, and the elements in them that the fault reaches."""
+        if self._anywhere and self._density is not None:
+            chosen, picks = _each_with_chance(rows * columns, self._density, seed, purpose)
+            return Places(corner=None, elements=chosen, picks=picks)
         tops, lefts = self._corners(rows, columns, seed, f"{purpose} tiles")
         corner = (int(tops[0]), int(lefts[0])) if self._spread is None else None
         if self._density is None:
             sides = np.minimum(self._tile, np.column_stack([rows - tops, columns - lefts]))
             offsets = uniform(seed, f"{purpose} elements", sides.size).reshape(sides.shape) * sides
-            down, across = offsets.astype(np.int64).T
-            return Places(corner=corner, rows=tops + down, columns=lefts + across)
-        size = len(self._cells[0])
-        chosen = _each_with_chance(len(tops) * size, self._density, seed, f"{purpose} elements")
-        tile, cell = np.divmod(chosen, size)
-        down, across = tops[tile] + self._cells[0][cell], lefts[tile] + self._cells[1][cell]
+            down, across = offsets.astype(np.int64).T + np.stack([tops, lefts])
+            picks = random_words(seed, purpose, len(tops)) & _HALF
+        else:
+            size = len(self._cells[0])
+            chosen, picks = _each_with_chance(len(tops) * size, self._density, seed, purpose)
+            tile, cell = np.divmod(chosen, size)
+            down, across = tops[tile] + self._cells[0][cell], lefts[tile] + self._cells[1][cell]
         inside = (down < rows) & (across < columns)
-        return Places(corner=corner, rows=down[inside], columns=across[inside])
+        return Places(
+            corner=corner, elements=(down * columns + across)[inside], picks=picks[inside]
+        )
 
-    def masks(self, count: int, width: int, seed: int, purpose: str) -> Words:
-        picks = uniform(seed, f"{purpose} masks", count)
+    def masks(self, picks: Words, width: int) -> Words:
         if isinstance(self._fault, Signature):
-            turns = (picks * self._cumulative[-1]).astype(np.int64)
-            masks: Words = self._masks[np.searchsorted(self._cumulative, turns, side="right")]
-            return masks
-        bits = np.array(self._fault.bits or range(width), np.uint64)
-        if bits[-1] >= width:
-            raise OptionError(
-                f"{self._fault} names bit {bits[-1]}, and the tensor has {width} bits"
-            )
-        return np.array(np.uint64(1) << bits[(picks * len(bits)).astype(np.int64)])
+            choices = self._masks
+        else:
+            bits = self._fault.bits or range(width)
+            if bits[-1] >= width:
+                raise OptionError(
+                    f"{self._fault} names bit {bits[-1]}, and the tensor has {width} bits"
+                )
+            choices = np.uint64(1) << np.array(bits, np.uint64)
+        masks: Words = choices[(picks * np.uint64(len(choices)) >> np.uint64(32)).view(np.int64)]
+        return masks

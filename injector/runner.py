@@ -21,7 +21,7 @@ from stuckat.injector.parallel import is_megatron_linear, late_input_reduction
 from stuckat.injector.patterns import Pattern
 from stuckat.injector.site import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS, FaultSite
 from stuckat.injector.steps import StepCounter, in_backward
-from stuckat.injector.strikes import add_bias, corrupt, strike_tiles
+from stuckat.injector.strikes import add_bias, corrupt, may_overwrite, strike_tiles
 from stuckat.injector.trace_labels import tensors_in
 
 
@@ -124,6 +124,9 @@ class Target:
             purpose=self._purpose,
             report=self._report,
         )
+        if not backward and layer.gives_a_fresh_result and may_overwrite(output):
+            change(output.data, in_place=True)
+            return output
         if not backward:
             return corrupt(output, layer.name, change)
         inputs, pick = tensors_in(arguments), uniform(self._seed, self._purpose, 1)[0]
@@ -143,9 +146,9 @@ class Target:
         runner, name = self._runner, self.layer.name
         return lambda gradient: corrupt(gradient, name, change) if runner.running else gradient
 
-    def _report(self, measured: Tensor, **details: Any) -> None:
+    def _report(self, before: Tensor, after: Tensor, **details: Any) -> None:
         if self._phase != FORWARD or not in_backward():
-            self._runner.log.add(self._activation, measured, **details)
+            self._runner.log.add(self._activation, before, after, **details)
 
 
 class BiasedParameters(ExitStack):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from stuckat.core.errors import OptionError
 
@@ -81,7 +81,10 @@ class StepCounter:
         self.optimizer: torch.optim.Optimizer | None = _plain(optimizer)
         self.count = 0
         self.on_step: Callable[[], None] = lambda: None  # called as each further step begins
-        self._depth = 0  # a subclass's step may call its parent's, and a model may call itself
+        # Without an optimizer: called for each module that runs in a backward pass.
+        self.on_recomputation: Callable[[nn.Module], None] = lambda _: None
+        self._call_hook = ExitStack()
+        self._depth = 0  # a subclass's step may call its parent's
 
     @property
     def current(self) -> int:
@@ -103,12 +106,12 @@ class StepCounter:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Install the hooks. None sits on a module, where a copy or a checkpoint would keep it."""
+        """Install the hooks. Between calls none is on a module, where a copy would keep it."""
         self._depth = 0
         with ExitStack() as hooks:
             if self.optimizer is None:
-                hooks.enter_context(register_module_forward_pre_hook(self._begin_call))
-                hooks.enter_context(register_module_forward_hook(self._end_call, always_call=True))
+                self._await_call()
+                hooks.callback(self._call_hook.close)
             else:
                 # A compiled optimizer step must not trace these.
                 begin, end = map(torch.compiler.disable, (self._begin_update, self._end_update))
@@ -117,15 +120,22 @@ class StepCounter:
                 hooks.enter_context(_watching_scalers(self))
             yield
 
-    def _begin_call(self, module: nn.Module, *_: object) -> None:
-        if module is self.model:
-            self._depth += 1
-            if self._depth == 1 and not in_backward():
-                self.advance()
+    def _await_call(self, *_: object) -> None:
+        self._call_hook.close()
+        self._call_hook.enter_context(register_module_forward_pre_hook(self._begin_call))
+        self._depth = 0
 
-    def _end_call(self, module: nn.Module, *_: object) -> None:
-        if module is self.model:
-            self._depth = max(self._depth - 1, 0)
+    def _begin_call(self, module: nn.Module, *_: object) -> None:
+        if in_backward():
+            self.on_recomputation(module)
+        elif module is self.model:
+            # A global hook slows every layer, so during the call ours is on the model alone.
+            self._depth = 1
+            self.advance()
+            self._call_hook.close()
+            self._call_hook.enter_context(
+                module.register_forward_hook(self._await_call, always_call=True)
+            )
 
     def _begin_update(self, *_: object) -> None:
         self._depth += 1

@@ -1,4 +1,4 @@
-"""Corrupting one tensor: a copy of it, through which gradients pass unchanged."""
+"""Corrupting one tensor: gradients pass through the change as if it were not there."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stuckat.core.errors import OptionError
-from stuckat.injector.events import measure
 from stuckat.injector.parallel import on_local_part
-from stuckat.injector.patterns import Pattern, Places
+from stuckat.injector.patterns import Indices, Pattern
 from stuckat.injector.rounding import DTYPES, FORMAT_OF, rounded, scale_for, with_bits_changed
 
-Report = Callable[..., None]  # takes `measure`'s result, and the event's other columns
+Report = Callable[..., None]  # takes values before and after, and the event's other columns
 
 
 class _Corruption(torch.autograd.Function):
@@ -28,6 +27,19 @@ class _Corruption(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+def may_overwrite(tensor: object) -> bool:
+    """Tell whether a fresh result can be struck where it lies, which spares a copy. A dispatch
+    mode, such as selective checkpointing's, may have kept it."""
+    return (
+        type(tensor) is Tensor
+        and tensor.dtype in FORMAT_OF
+        and not tensor.is_nested
+        and tensor.is_contiguous()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def corrupt(tensor: object, layer: str, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -46,20 +58,11 @@ def corrupt(tensor: object, layer: str, change: Callable[[Tensor], Tensor]) -> T
     return corrupted
 
 
-def _offsets(tensor: Tensor, row_axes: int, places: Places) -> np.typing.NDArray[np.int64]:
-    """Find elements in memory, for a tensor whose first `row_axes` axes number a matrix's rows."""
-    offsets = np.zeros(len(places.rows), np.int64)
-    for index, axes in ((places.rows, slice(row_axes)), (places.columns, slice(row_axes, None))):
-        merged: list[list[int]] = []  # from the innermost; axes that follow on in memory are one
-        for size, stride in zip(tensor.shape[axes][::-1], tensor.stride()[axes][::-1], strict=True):
-            if merged and stride == math.prod(merged[-1]):
-                merged[-1][0] *= size
-            else:
-                merged.append([size, stride])
-        for size, stride in merged[:-1]:
-            index, place = np.divmod(index, size)
-            offsets += place * stride
-        offsets += index * (merged[-1][1] if merged else 0)
+def _offsets(tensor: Tensor, elements: Indices) -> Indices:
+    """Find in memory the elements that have these numbers in the tensor's own order."""
+    if tensor.is_contiguous():
+        return elements
+    offsets: Indices = np.dot(tensor.stride(), np.unravel_index(elements, tensor.shape))
     return offsets
 
 
@@ -72,10 +75,12 @@ def strike_tiles(
     seed: int,
     purpose: str,
     report: Report,
+    in_place: bool = False,
 ) -> Tensor:
-    """Give a struck copy. The tensor is seen as the matrix that a matmul would have computed, whose
-    `columns` are its "last" axis, its "channels" (the second), or the "rest" after the first."""
-    copy = tensor.clone()  # dense, and otherwise laid out alike
+    """Give the struck tensor, or copy. It is seen as the matrix that a matmul would have computed,
+    whose `columns` are its "last" axis, its "channels" (the second), or the "rest" after the first.
+    """
+    copy = tensor if in_place else tensor.clone()  # dense, and otherwise laid out alike
     if tensor.numel() == 0:
         return copy
     view = copy.movedim(1, -1) if columns == "channels" and copy.dim() > 1 else copy
@@ -85,12 +90,10 @@ def strike_tiles(
     held = emulated or FORMAT_OF[tensor.dtype]
     fmt = pattern.format or held
     size = DTYPES[fmt].itemsize
-    masks = (
-        pattern.masks(len(places.rows), 8 * size, seed, purpose).astype(f"u{size}").view(f"i{size}")
-    )
+    masks = pattern.masks(places.picks, 8 * size).astype(f"u{size}").view(f"i{size}")
     where, patterns = (
         torch.from_numpy(each).to(tensor.device, non_blocking=True)
-        for each in (_offsets(view, row_axes, places), masks)
+        for each in (_offsets(view, places.elements), masks)
     )
     memory = copy.as_strided((copy.numel(),), (1,))
     before = memory[where]
@@ -99,13 +102,11 @@ def strike_tiles(
         after = rounded(after, emulated, scale_for(tensor, emulated))
     memory[where] = after = after.to(tensor.dtype)
     top, left = places.corner or (None, None)
-    report(
-        measure(before, after), fault_format=fmt, tensor_format=held, tile_row=top, tile_column=left
-    )
+    report(before, after, fault_format=fmt, tensor_format=held, tile_row=top, tile_column=left)
     return copy
 
 
 def add_bias(tensor: Tensor, size: float, report: Report) -> Tensor:
     biased = tensor + size
-    report(measure(tensor, biased), tensor_format=FORMAT_OF[tensor.dtype])
+    report(tensor.clone(), biased.clone(), tensor_format=FORMAT_OF[tensor.dtype])
     return biased
