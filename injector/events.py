@@ -45,8 +45,8 @@ def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
     counted = torch.stack([changed, old.isfinite() & ~new.isfinite()]).to(old.dtype)
     errors = (new - old).abs().nan_to_num(0.0, 0.0, 0.0)
     sizes = [each.numel() for each in befores]
-    totals = torch.stack([part.sum(1) for part in counted.split(sizes, 1)], 1)
-    largest = [part.max() if len(part) else part.sum() for part in errors.split(sizes)]
+    totals = torch.stack([part.sum(1) for part in torch.split(counted, sizes, 1)], 1)
+    largest = [part.max() if len(part) else part.sum() for part in torch.split(errors, sizes)]
     return torch.cat([totals, torch.stack(largest)[None]])
 
 
