@@ -5,7 +5,7 @@ import torch
 
 import stuckat
 from stuckat.core.errors import CheckFailedError
-from stuckat.extractor import bundle, revisions
+from stuckat.extractor import bundle
 from stuckat.gates.units import built_in_unit
 from stuckat.signatures_db.folder import read_records
 from support import edited
@@ -30,7 +30,7 @@ def test_ids_outlive_rtl_edits_and_yosys_and_no_id_is_ever_dropped(monkeypatch, 
     first, old_ids = contents(db), stuckat.open_db(db).signatures["id"].to_pylist()
 
     with monkeypatch.context() as patch:  # an unchanged unit needs neither Yosys nor simulation
-        patch.delattr(revisions, "synthesise")
+        patch.delattr("stuckat.gates.synthesis.synthesise")
         patch.delattr(bundle, "extract")
         bundle.regenerate([DESIGN], db, work, jobs=2)
     assert contents(db) == first

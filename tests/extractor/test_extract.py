@@ -68,7 +68,7 @@ def test_confirming_in_several_builds_reaches_the_last_signature(monkeypatch):
     monkeypatch.setattr(confirm, "FAULTS_PER_BUILD", 7)
     revision = revision_of(built_in_unit("fma_e5m2"), bundled_records())
     stimulus = make_stimulus(revision, vectors=64)
-    rows = extract(revision, stimulus, sample=20, confirmed=False).signatures.to_pylist()
+    rows = extract(revision, stimulus, sample=30, confirmed=False).signatures.to_pylist()
     rows[-1]["witnesses"][0]["output"] = f"{int(rows[-1]['witnesses'][0]['output'], 16) ^ 1:x}"
     assert len(rows) > 14
     with pytest.raises(CheckFailedError, match=rows[-1]["id"]):
