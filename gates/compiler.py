@@ -16,9 +16,11 @@ import numpy as np
 from llvmlite import binding, ir
 
 from stuckat.core.files import cache_root, digest, new_file
-from stuckat.gates.jit import WORD, Array, Flow, Value
+from stuckat.core.progress import progress
+from stuckat.gates.jit import WORD, Array, Flow
 
 _CHECKSUM_BYTES = 32
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # of a kernel: its arguments, as words
 _compiling = threading.Lock()
 
 
@@ -37,31 +39,66 @@ def _target_machine() -> Any:
     return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
-def _compile(source: str, machine: Any) -> bytes:
+def _compile(source: str, machine: Any, *, optimise: bool) -> bytes:
     module = binding.parse_assembly(source)
-    module.data_layout = str(machine.target_data)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    tuning = binding.create_pipeline_tuning_options(speed_level=2)
-    # The kernels' vectors are explicit, and their scalar loops short.
-    tuning.loop_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
-    passes = binding.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    if optimise:
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        # The kernels' vectors are explicit, and their scalar loops short.
+        tuning.loop_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+        passes = binding.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
     code: bytes = machine.emit_object(module)
     return code
 
 
-def _machine_code(source: str, machine: Any) -> bytes:
+def _cached(key: str, make: Callable[[], bytes]) -> bytes:
     """Give the cached code if it is whole. The cache only saves time, so it may be unwritable."""
-    key = digest(source, *target_cpu(), str(binding.llvm_version_info))
-    path = cache_root() / "kernels" / key[:32]
+    path = cache_root() / "kernels" / digest(key, *target_cpu(), str(binding.llvm_version_info))[:32]
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
             return stored[_CHECKSUM_BYTES:]
-    code = _compile(source, machine)
+    code = make()
     with contextlib.suppress(OSError), new_file(path) as draft:
         draft.write_bytes(hashlib.sha256(code).digest() + code)
     return code
+
+
+class Library:
+    """Machine code, in memory for as long as this lives. `key` must determine the source.
+
+    With a `title`, compiling shows as progress.
+    """
+
+    def __init__(
+        self, key: str, source: Callable[[], str], *, optimise: bool, title: str | None = None
+    ) -> None:
+        def make() -> bytes:
+            with progress(title) if title else contextlib.nullcontext():
+                return _compile(source(), machine, optimise=optimise)
+
+        with _compiling:
+            machine = _target_machine()
+            code = _cached(key, make)
+            self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))
+
+
+@functools.cache
+def _team() -> Callable[[int, int, int, int], None] | None:
+    """Find the OpenMP runtime that torch has loaded. Its threads spin between torch's operations,
+    so threads of our own would have to fight them for the cores."""
+    start = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+    if start is not None:
+        start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        start.restype = None
+    return start
 
 
 def _flatten(arguments: tuple[Any, ...]) -> Iterator[Any]:
@@ -79,46 +116,45 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        self._compiled: dict[object, Callable[..., None]] = {}
-        self._engines: list[Any] = []  # they own the machine code
+        self._compiled: dict[object, tuple[Library, int]] = {}
 
     def __call__(self, *arguments: Any, **constants: int) -> None:
+        self.on_threads(1, *arguments, **constants)
+
+    def on_threads(self, threads: int, *arguments: Any, **constants: int) -> None:
+        """Run the body on up to so many threads at once. It must share the work out itself."""
         flat = list(_flatten(arguments))
         sizes = tuple(each.itemsize if isinstance(each, np.ndarray) else 0 for each in flat)
         if (key := (sizes, *constants.items())) not in self._compiled:
-            with _compiling:
-                body = functools.partial(self._body, **constants)
-                self._compiled[key] = self._load(_source(body, arguments, sizes), len(sizes))
+            source = _source(functools.partial(self._body, **constants), arguments, sizes)
+            library = Library(source, lambda: source, optimise=True)
+            self._compiled.setdefault(key, (library, library.address("kernel")))
         assert all(each.flags.c_contiguous for each in flat if isinstance(each, np.ndarray))
-        self._compiled[key](
+        words = (ctypes.c_uint64 * len(flat))(
             *(each.ctypes.data if isinstance(each, np.ndarray) else int(each) for each in flat)
         )
-
-    def _load(self, source: str, parameters: int) -> Callable[..., None]:
-        machine = _target_machine()
-        code = _machine_code(source, machine)
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        self._engines.append(engine)
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * parameters)
-        return signature(engine.get_function_address("kernel"))
+        _, address = self._compiled[key]
+        if threads > 1 and (team := _team()):
+            team(address, ctypes.addressof(words), threads, 0)
+        else:
+            _SIGNATURE(address)(words)
 
 
 def _source(body: Callable[..., None], arguments: tuple[Any, ...], sizes: tuple[int, ...]) -> str:
     module = ir.Module()
-    module.triple = binding.get_process_triple()
-    types = [ir.IntType(8 * size).as_pointer() if size else WORD for size in sizes]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), types), "kernel")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), "kernel")
     entry, start = function.append_basic_block(), function.append_basic_block()
     ir.IRBuilder(entry).branch(start)  # the entry block holds only variables
     code = ir.IRBuilder(start)
-    parameters = iter(function.args)
+    words, places = Array(code, function.args[0]), iter(enumerate(sizes))
 
     def stand_in(argument: Any) -> Any:
         if isinstance(argument, tuple):
             return type(argument)(*map(stand_in, argument))
-        return (Array if isinstance(argument, np.ndarray) else Value)(code, next(parameters))
+        place, size = next(places)
+        if not size:
+            return words[place]
+        return Array(code, code.inttoptr(words[place].ir, ir.IntType(8 * size).as_pointer()))
 
     body(Flow(code), *map(stand_in, arguments))
     code.ret_void()

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 WORD = ir.IntType(64)
-_INT32 = ir.IntType(32)
+_INT32, _BYTE = ir.IntType(32), ir.IntType(8)
 _BYTES_AT_ONCE = 64
 
 Operand: TypeAlias = "Value | int"
@@ -39,7 +39,8 @@ def _plain(value: Operand) -> Any:
 
 
 def _suffix(kind: Any) -> str:
-    return f"v{kind.count}{kind.element}" if isinstance(kind, ir.VectorType) else str(kind)
+    count = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+    return f"{count}{getattr(kind, 'element', kind).intrinsic_name}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,8 @@ class Value:
     __add__ = _arithmetic("add")
     __sub__ = _arithmetic("sub")
     __mul__ = _arithmetic("mul")
+    __floordiv__ = _arithmetic("udiv")
+    __mod__ = _arithmetic("urem")
     __and__ = _arithmetic("and_")
     __or__ = _arithmetic("or_")
     __xor__ = _arithmetic("xor")
@@ -96,7 +99,7 @@ class Value:
     def ones(self) -> "Value":
         """Count a vector's set bits. Bytes are counted and added first, which AVX2 does best."""
         code, size = self.code, 8 * self.ir.type.count
-        as_bytes = Value(code, code.bitcast(self.ir, ir.VectorType(ir.IntType(8), size)))
+        as_bytes = self._as(_BYTE, size)
         counts = as_bytes._intrinsic("ctpop", as_bytes.ir.type).ir
         indices = ir.VectorType(_INT32, _BYTES_AT_ONCE)
         parts = (
@@ -118,6 +121,33 @@ class Value:
         single = self.code.insert_element(vector(ir.Undefined), self.ir, _INT32(0))
         firsts = ir.VectorType(_INT32, words)(0)
         return Value(self.code, self.code.shuffle_vector(single, single, firsts))
+
+    def _as(self, element: Any, count: int) -> "Value":
+        return Value(self.code, self.code.bitcast(self.ir, ir.VectorType(element, count)))
+
+    def _picked(self, indices: list[int]) -> "Value":
+        chooser = ir.VectorType(_INT32, len(indices))(indices)
+        return Value(self.code, self.code.shuffle_vector(self.ir, self.ir, chooser))
+
+    def bits_as_bytes(self) -> "Value":
+        """Give 8 words, in which byte `i` is filled with bit `i` of this word."""
+        filled = self.code.sext(self._as(ir.IntType(1), 64).ir, ir.VectorType(_BYTE, 64))
+        return Value(self.code, filled)._as(WORD, 8)
+
+    def bytes_as_words(self) -> "Value":
+        """Give 8 words, in which word `i` is filled with byte `i` of this word."""
+        # Each word takes from its own copy, so that the shuffle crosses no 128-bit lane.
+        copies = self.broadcast(8)._as(_BYTE, 64)
+        return copies._picked([at // 8 * 9 for at in range(64)])._as(WORD, 8)
+
+    def plus_products(self, left: "Value", right: "Value") -> "Value":
+        """Read all three as FP32, and add each left number times each right one, fused."""
+        count, single = 2 * left.ir.type.count, ir.FloatType()
+        pairs = range(count * count)
+        down = left._as(single, count)._picked([at // count for at in pairs])
+        across = right._as(single, count)._picked([at % count for at in pairs])
+        sums = down._intrinsic("fma", down.ir.type, across.ir, self._as(single, len(pairs)).ir)
+        return sums._as(WORD, self.ir.type.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +174,14 @@ class Array:
         if isinstance(kind, ir.IntType):
             stored = self.code.trunc(stored, kind)
         self.code.store(stored, self._at(index), align=1)
+
+    def either(self, condition: Value, other: "Array") -> "Array":
+        """Give this array if the condition holds, and else the other."""
+        return Array(self.code, self.code.select(condition.ir, self.pointer, other.pointer))
+
+    def take_a_number(self) -> Value:
+        """Give the first word and add one to it, safely among threads."""
+        return Value(self.code, self.code.atomic_rmw("add", self.pointer, WORD(1), "monotonic"))
 
     def vectors(self, words: int) -> "Array":
         """View words as vectors."""
@@ -204,6 +242,18 @@ class Flow:
         with self.repeat_while(lambda: limit[0] > index[0]):
             yield index[0]
             index[0] += 1
+
+    @contextmanager
+    def each_shared(self, counter: Array, stop: Value) -> Iterator[Value]:
+        """Loop over the indices that no other thread with this counter has taken."""
+        index = self.variable(counter.take_a_number())
+        with self.repeat_while(lambda: stop > index[0]):
+            yield index[0]
+            index[0] = counter.take_a_number()
+
+    def call(self, address: Value, argument: Array) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [argument.pointer.type])
+        self.code.call(self.code.inttoptr(address.ir, kind.as_pointer()), [argument.pointer])
 
     def each_of(self, firsts: Array, index: Value) -> AbstractContextManager[Value]:
         """Loop from `firsts[index]` up to `firsts[index + 1]`."""

@@ -5,25 +5,29 @@ from numpy.typing import NDArray
 
 from stuckat.gates.bits import BLOCK, Words
 from stuckat.gates.compiler import Kernel
-from stuckat.gates.jit import Array, Flow, Value
+from stuckat.gates.jit import Array, Flow, Operand, Value
 
 Packed = NDArray[np.uint8]  # (vectors, bytes), little-endian
 
 _AT_ONCE = 8  # words
 
 
+def transpose_square(flow: Flow, matrix: Array, stride: Operand) -> None:
+    """Within a kernel, transpose each word of 64 vectors that lie `stride` apart."""
+    for shift in (32, 16, 8, 4, 2, 1):
+        # Swap the off-diagonal quarters of every square of side 2 * shift.
+        with flow.each(32) as pair:
+            upper = matrix + (pair + (pair & -shift)) * stride
+            lower = upper + flow.word(shift) * stride
+            one, two = upper[0], lower[0]
+            swapped = ((one >> shift) ^ two) & (2**64 - 1) // (2**shift + 1)
+            upper[0], lower[0] = one ^ (swapped << shift), two ^ swapped
+
+
 @Kernel
 def _transpose(flow: Flow, words: Array, groups: Value, size: Value) -> None:
     with flow.each(groups) as group, flow.each(size) as column:
-        matrix = words.vectors(_AT_ONCE) + (group * size * 64 + column)
-        for shift in (32, 16, 8, 4, 2, 1):
-            # Swap the off-diagonal quarters of every square of side 2 * shift.
-            with flow.each(32) as pair:
-                upper = matrix + (pair + (pair & -shift)) * size
-                lower = upper + size * shift
-                one, two = upper[0], lower[0]
-                swapped = ((one >> shift) ^ two) & (2**64 - 1) // (2**shift + 1)
-                upper[0], lower[0] = one ^ (swapped << shift), two ^ swapped
+        transpose_square(flow, words.vectors(_AT_ONCE) + (group * size * 64 + column), size)
 
 
 def transpose_words(words: Words) -> Words:

@@ -28,8 +28,13 @@ EVENTS = pa.schema(
         ("tensor_format", pa.string()),
         ("tile_row", pa.int64()),
         ("tile_column", pa.int64()),
+        ("operation", pa.string()),
+        ("severity", pa.float64()),
     ]
 )
+NEVER_ACTIVE = "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
+
+_MOST_ROWS = 4096  # that wait to be packed into a table
 _MOST_WAITING = 1024  # batches of counts on the device
 _MOST_HELD = 1 << 16  # elements that wait to be counted with others
 
@@ -69,6 +74,15 @@ class Log:
         self.activations: list[Activation] = []
         self._held: dict[object, list[tuple[Details, Tensor, Tensor]]] = defaultdict(list)
         self._waiting: list[tuple[Sequence[Details], Tensor]] = []
+        self._rows: list[Details] = []
+        self._packed: list[pa.Table] = []
+
+    def add_row(self, **row: Any) -> None:
+        """Log an event that is already complete. Exact mode has hundreds in each step."""
+        self._rows.append(row)
+        if len(self._rows) >= _MOST_ROWS:
+            self._packed.append(pa.Table.from_pylist(self._rows, EVENTS))
+            self._rows = []
 
     def add(self, activation: Activation, before: Tensor, after: Tensor, **details: Any) -> None:
         """Log a strike. The tensors must not change before the next `count`."""
@@ -109,9 +123,7 @@ class Log:
         missed = [each for each in own if not each.strikes]
         struck = {each.layer for each in own if each.strikes}
         if not own:
-            return (
-                "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
-            )
+            return NEVER_ACTIVE
         if not strikes:
             return (
                 f"REACHED NOTHING in {len({each.step for each in own}):,} active steps: its layers "
@@ -147,4 +159,5 @@ class Log:
             for activation in self.activations
             for strike in activation.strikes or (missed if activation.step != open_step else [])
         ]
-        return pa.Table.from_pylist(rows, EVENTS)
+        tables = [*self._packed, pa.Table.from_pylist(self._rows + rows, EVENTS)]
+        return pa.concat_tables(tables).sort_by("step")

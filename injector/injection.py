@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
+from stuckat.core.chip import Chip, Place
 from stuckat.core.errors import OptionError, listed
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.compiled import (
@@ -22,11 +23,12 @@ from stuckat.injector.compiled import (
     within_compiled,
 )
 from stuckat.injector.events import Log
+from stuckat.injector.exact.runner import ExactRunner, ExactSite
 from stuckat.injector.intercept import CallHooks
 from stuckat.injector.layers import bare_matrices, without_fast_path
 from stuckat.injector.parallel import rank_and_world, refuse_unreachable, unwrapped
 from stuckat.injector.runner import BiasedParameters, SiteRunner, Target
-from stuckat.injector.site import OPTIONS, FaultModel, FaultSite, whole_number
+from stuckat.injector.site import OPTIONS, FaultModel, FaultSite, look_up, whole_number
 from stuckat.injector.steps import StepCounter
 from stuckat.signatures_db.database import Database
 
@@ -35,7 +37,8 @@ Fault = str | os.PathLike[str] | FaultModel | FaultSite
 
 def _share_draws(one: FaultSite, other: FaultSite) -> bool:
     apart = any(a.stop is not None and a.stop <= b.start for a, b in ((one, other), (other, one)))
-    return (str(one.fault), one.seed) == (str(other.fault), other.seed) and not apart
+    same = len({(str(each.fault), each.seed, each.mode, each.place) for each in (one, other)}) == 1
+    return same and not apart
 
 
 class Injection:
@@ -46,8 +49,15 @@ class Injection:
     def __init__(self, steps: StepCounter, sites: Sequence[FaultSite], first_step: int) -> None:
         self._steps, self._first_step, self._sites = steps, first_step, tuple(sites)
         self._log = Log()
-        runners = [SiteRunner(site, at, steps, self._log) for at, site in enumerate(sites)]
-        self._runners = [each for each in runners if each.site.rank == rank_and_world()[0]]
+        runners = [
+            ExactSite(site, at, steps) if site.mode == "exact" else SiteRunner(site, at, steps, self._log)
+            for at, site in enumerate(sites)
+        ]
+        own = [each for each in runners if each.site.rank == rank_and_world()[0]]
+        self._runners = [each for each in own if isinstance(each, SiteRunner)]
+        exact = [each for each in own if isinstance(each, ExactSite)]
+        self._exact = ExactRunner(exact, steps, self._log) if exact else None
+        self._acting = False  # some site acts in the running step
         for runner in self._runners:  # now, so that no step pays for it
             if not isinstance(runner.site.fault, GradientBias):
                 _ = runner.pattern
@@ -93,13 +103,17 @@ class Injection:
                 self._active.append((self._steps.model, site))
                 exits.callback(self._active.remove, (self._steps.model, site))
             exits.enter_context(self._steps.attached())
+            if self._exact:
+                exits.enter_context(self._exact.attached())
             exits.callback(self._end_step)
             self._entered = True
             for runner in self._runners:
                 runner.running = True
             if self._steps.optimizer is not None:
                 self._begin_step()
-            elif self._runners:  # to notice what runs before the first step
+            elif self._runners or self._exact:  # to notice what runs before the first step
+                if self._exact:
+                    self._exact.begin_step(self.step)
                 self._hooks.enter_context(self._calls)
                 forget_compiled_graphs()
             self._exits = exits.pop_all()
@@ -122,18 +136,21 @@ class Injection:
                 problem := self._log.problem(runner.number, stalled=stalled)
             ):
                 warnings.warn(f"the fault {runner.site.fault} {problem}", stacklevel=2)
+        for each in self._exact.sites if self._exact and error_type is None else ():
+            for problem in each.problems():
+                warnings.warn(f"the fault {each.site.fault} {problem}", stacklevel=2)
 
     def _end_step(self) -> None:
         self._hooks.close()
         self._biased.close()
         self._log.count()
-        self._targets, self._biased = {}, BiasedParameters()
+        self._targets, self._biased, self._acting = {}, BiasedParameters(), False
 
     def _begin_step(self) -> None:
         """Hooks are installed only for an active step, so an idle one runs as without us."""
         if within_compiled() and self._steps.optimizer is None:
             raise compiled_error()
-        missed = self._targets and not self._model_ran and self._steps.optimizer is not None
+        missed = self._acting and not self._model_ran and self._steps.optimizer is not None
         self._end_step()
         if missed and has_compiled():  # a compiled graph runs without a word to our hooks
             raise compiled_error()
@@ -143,7 +160,9 @@ class Injection:
             for target in runner.targets(self.step):
                 targets[id(target.layer.module)].append(target)
         self._targets, self._model_ran = dict(targets), False
-        if targets:
+        exact = self._exact is not None and self._exact.begin_step(self.step)
+        self._acting = bool(targets) or (exact and self._entered)
+        if self._acting:
             self._hooks.enter_context(without_fast_path())
             self._hooks.enter_context(self._calls)
             if self._steps.optimizer is None:  # the model's own call has already begun
@@ -165,7 +184,7 @@ class Injection:
         return [each for target in self._targets.get(id(module), ()) for each in target.contexts()]
 
     def _check_recomputation(self, module: nn.Module) -> None:
-        if id(module) in self._modules and self._runners:
+        if id(module) in self._modules and (self._runners or self._exact):
             if self._graphs > 1:
                 raise OptionError(
                     "with activation checkpointing and several calls of the model before "
@@ -201,9 +220,8 @@ def _site_of(fault: Fault, db: Database | None, options: dict[str, Any]) -> Faul
     ):
         fault = FaultSite.load(fault, db)
     if not isinstance(fault, FaultSite):
-        return FaultSite(
-            (db or Database([])).signature(fault) if isinstance(fault, str) else fault, **options
-        )
+        found = look_up(fault, db, options["mode"]) if isinstance(fault, str) else fault
+        return FaultSite(found, **options)
     for field in dataclasses.fields(fault):
         if field.name in OPTIONS and options[field.name] != field.default:
             raise OptionError(
@@ -230,6 +248,8 @@ def inject(
     spread: float | None = None,
     profile: str | None = None,
     mode: str = "replay",
+    chip: Chip | None = None,
+    place: Place | None = None,
 ) -> Injection:
     """Put faults into a model, within a `with` block. Call it on every rank.
 
@@ -244,8 +264,13 @@ def inject(
     the signature's shape is hit with probability `density`, by default the signature's own.
 
     The phases are "fwd_outputs", "bwd_grad_inputs" and "bwd_grad_weights"; None means all, or only
-    the first without an optimizer. The only `profile` is "mask", and None means the best there is.
+    the first without an optimizer. The `profile` "chain" adds the errors of whole dot products to
+    those elements, and "mask" flips their bits; None means "chain" where the fault has one.
     Every draw follows from the fault, `seed` and the step; torch's generators are not used.
+
+    With `mode="exact"` nothing is drawn but the steps. Every matmul in `layer` and `phase` (None
+    means all) runs on `chip`, by default `Chip()`, whose unit at `place` is the faulty netlist; the
+    default is (0, 0, 0). Any fault's ID will do, with or without a signature.
 
     Bad arguments raise `StuckatError` here. A fault that changed nothing warns at the end.
     """
@@ -265,15 +290,16 @@ def inject(
     refuse_unreachable(steps.model)
     injection = Injection(steps, sites, whole_number("first_step", first_step))
     broad = any(
-        not isinstance(site.fault, GradientBias)
+        site.mode == "replay"
+        and not isinstance(site.fault, GradientBias)
         and {"mlp", "linear"} & {name.lower() for name in site.layer or ["mlp"]}
         for site in sites
     )
     if broad and (bare := bare_matrices(steps.model)):
         share = sum(bare.values()) / sum(each.numel() for each in steps.model.parameters())
         warnings.warn(
-            f"no fault can strike the products of {listed(list(bare), 3)} ({share:.0%} of the "
-            "parameters): they are bare matrices, in no layer that stuckat knows",
+            f"replay cannot strike the products of {listed(list(bare), 3)} ({share:.0%} of the "
+            "parameters): they are bare matrices, in no layer that replay knows; mode='exact' reaches them",
             stacklevel=2,
         )
     return injection

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import nn
@@ -64,6 +65,11 @@ def without_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(_fast_path_before.pop())
 
 
+def plain_name(name: str) -> str:
+    """Take the wrappers of checkpointing and sharding out of a module's name."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
 def _operation(module: nn.Module) -> str:
     name = type(module).__name__
     # Hugging Face's Conv1D is a Linear with a transposed weight; naming it spares the import.
@@ -111,15 +117,18 @@ def _walk(
 
 
 def find_layers(
-    model: nn.Module, patterns: Sequence[str] | None, *, any_with_parameters: bool = False
+    model: nn.Module, patterns: Sequence[str] | None, *, among: Literal["known", "trained", "all"] = "known"
 ) -> list[Layer]:
-    """Give the layers of these kinds, and those that have or lie within these names or globs."""
+    """Give the layers of these kinds, and those that have or lie within these names or globs.
+
+    They are chosen `among` those whose operation we know, those with a parameter to train, or all.
+    """
 
     def counts(layer: Layer) -> bool:
-        if any_with_parameters:
+        if among == "trained":
             own = layer.module.parameters(recurse=layer.operation == "multihead")
             return any(parameter.requires_grad for parameter in own)
-        return layer.operation != "other"
+        return among == "all" or layer.operation != "other"
 
     layers = {
         each.name: each for each in _walk(model, (), frozenset({"mlp"}), set()) if counts(each)
@@ -127,7 +136,7 @@ def find_layers(
     if not layers:
         wanted = (
             "parameter to train"
-            if any_with_parameters
+            if among == "trained"
             else "Linear, convolution, norm or attention layer"
         )
         raise OptionError(f"the model has no {wanted}")

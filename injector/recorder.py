@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from stuckat.core.trace import MAX_TILES, PHASES, Trace, TraceError, read_trace,
 from stuckat.injector.layers import without_fast_path
 from stuckat.injector.steps import StepCounter
 from stuckat.injector.trace_labels import Labeller, tensors_in
-from stuckat.injector.trace_matmuls import UnreachableError, matmuls_of, may_multiply
+from stuckat.injector.trace_matmuls import UnreachableError, is_composite, matmuls_of, may_multiply
 from stuckat.injector.trace_sample import Reservoir
 
 __all__ = ["Recording", "UnrecordedWarning", "record"]
@@ -143,17 +142,6 @@ def _unfused() -> Iterator[None]:
         yield
 
 
-@cache
-def _is_composite(operation: Any) -> bool:
-    """Tell whether an operation has no kernel but the one that calls other operations."""
-    name, has_kernel = operation.name(), torch._C._dispatch_has_kernel_for_dispatch_key
-    return (
-        torch._C._dispatch_has_kernel(name)
-        and has_kernel(name, "CompositeImplicitAutograd")
-        and not any(has_kernel(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
-    )
-
-
 class _Recorder(TorchDispatchMode):
     """Runs every operation unchanged, and offers its matmuls to the reservoir."""
 
@@ -179,7 +167,7 @@ class _Recorder(TorchDispatchMode):
         self._labeller.weights.notice(inputs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor comes back with plain tensors
-        if _is_composite(func) and not any(each.is_nested for each in inputs):
+        if is_composite(func) and not any(each.is_nested for each in inputs):
             with self:  # in inference mode, `linear` and its like arrive whole
                 return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = func(*args, **kwargs)

@@ -34,7 +34,7 @@ def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:
     return torch.ldexp(torch.ones_like(largest), exponent - 1)
 
 
-def _saturated(values: Tensor, fmt: str) -> Tensor:
+def saturated(values: Tensor, fmt: str) -> Tensor:
     """Convert, holding finite values within the range. E4M3 has no Inf, and gives NaN."""
     largest = torch.finfo(DTYPES[fmt]).max
     beyond = torch.nan if fmt == "e4m3" else values
@@ -46,7 +46,7 @@ def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
     if DTYPES[fmt].itemsize > 1:
         return values.to(DTYPES[fmt]).to(values.dtype)
     wide = values if values.dtype.itemsize >= 4 else values.float()
-    return (_saturated(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
+    return (saturated(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
 
 
 def with_bits_changed(
@@ -69,7 +69,7 @@ def with_bits_changed(
     if values.dtype == DTYPES[fmt]:
         return changed(values)
     wide = widened(values)
-    before = _saturated(wide * scale, fmt)
+    before = saturated(wide * scale, fmt)
     after = changed(before)
     old, new = before.to(wide.dtype) / scale, after.to(wide.dtype) / scale
     moved = torch.where(new.isfinite() & old.isfinite(), new + (wide - old), new)

@@ -30,7 +30,7 @@ class SiteRunner:
         self.site, self.number, self.log = site, number, log
         self.running = False
         self._biasing = isinstance(site.fault, GradientBias)
-        self.layers = find_layers(steps.model, site.layer, any_with_parameters=self._biasing)
+        self.layers = find_layers(steps.model, site.layer, among="trained" if self._biasing else "known")
         self._phases = site.phase or (PHASES if steps.optimizer else (FORWARD,))
         if site.phase and GRAD_WEIGHTS in site.phase and not any(self._layers_in(GRAD_WEIGHTS)):
             raise OptionError(
@@ -50,11 +50,9 @@ class SiteRunner:
     def targets(self, step: int) -> Iterator["Target"]:
         """Draw what the site strikes in a step. Earlier steps have no part in it."""
         site = self.site
-        if step < site.start or (site.stop is not None and step >= site.stop):
+        if (draws := site.draws(step)) is None:
             return
-        chance, phase_pick, layer_pick = uniform(site.seed, f"{site.fault} steps", 3, 3 * step)
-        if chance >= site.rate:
-            return
+        phase_pick, layer_pick = draws
         phases = [phase for phase in self._phases if any(self._layers_in(phase))]
         if not phases:
             return

@@ -9,21 +9,55 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from stuckat.core.errors import OptionError, StuckatError, unknown_name
+from stuckat.core.chip import Chip, Place, checked_place
+from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unknown_name
 from stuckat.core.files import new_file
 from stuckat.core.formats import FORMATS
-from stuckat.core.seeds import check_seed
+from stuckat.core.seeds import check_seed, uniform
 from stuckat.core.tables import text_lines
 from stuckat.core.trace import PHASES
 from stuckat.injector.baselines import BitFlip, GradientBias
-from stuckat.signatures_db.database import Database
+from stuckat.injector.hardware import obstacle
+from stuckat.signatures_db.database import Database, find_fault
+from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
 from stuckat.signatures_db.signature import Signature, record_of
 
 FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
 KIND, VERSION = "fault site", 1
 _MAX_FILE_BYTES = 1 << 20
 
-FaultModel = Signature | BitFlip | GradientBias
+MODES, PROFILES = ("replay", "exact"), ("chain", "mask")
+
+
+@dataclass(frozen=True, slots=True)
+class GateFault:
+    """A fault that has no signature, since it was not sampled, or no vector exposed it."""
+
+    id: str
+    record: UnitRecord = dataclasses.field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self.id
+
+
+FaultModel = Signature | GateFault | BitFlip | GradientBias
+
+
+def look_up(identifier: str, db: Database | None, mode: object) -> Signature | GateFault:
+    """Find an ID in `db`, then in the bundled database. Exact mode needs no signature."""
+    db = db or Database([])
+    try:
+        return db.signature(identifier)
+    except UnknownNameError:
+        if mode != "exact":
+            raise
+    return GateFault(identifier, find_fault(db, identifier)[0])
+
+
+def source_of(fault: FaultModel) -> tuple[UnitRecord, str]:
+    """Give the unit and the ID of a fault that is no baseline."""
+    assert isinstance(fault, Signature | GateFault)
+    return (record_of(fault) if isinstance(fault, Signature) else fault.record), fault.id
 
 
 def whole_number(name: str, value: object) -> int:
@@ -71,7 +105,10 @@ _OPTIONAL = {
 
 @dataclass(frozen=True, slots=True)
 class FaultSite:
-    """A signature or a baseline, with the options of `inject` that say where and when it acts."""
+    """A signature or a baseline, with the options of `inject` that say where and when it acts.
+
+    In exact mode, the fault may also be the ID of any fault of a bundled unit.
+    """
 
     fault: FaultModel
     _: KW_ONLY
@@ -86,6 +123,8 @@ class FaultSite:
     spread: float | None = None
     profile: str | None = None
     mode: str = "replay"
+    chip: Chip | None = None
+    place: Place | None = None
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
@@ -95,21 +134,65 @@ class FaultSite:
                 object.__setattr__(self, name, check(name, getattr(self, name)))
         if self.stop is not None and self.stop <= self.start:
             raise OptionError(f"stop ({self.stop}) must come after start ({self.start})")
-        if self.mode != "replay":
-            raise OptionError(f"mode {self.mode!r} is not available; use 'replay'")
-        if self.profile not in (None, "mask"):
-            raise OptionError(f"profile {self.profile!r} is not available; use 'mask'")
-        object.__setattr__(self, "profile", "mask")  # so that a saved site keeps it
-        self._check_fault()
-
-    def _check_fault(self) -> None:
-        fault = self.fault
-        if not isinstance(fault, FaultModel):
-            hint = "; look an ID up with open_db().signature(ID)" * isinstance(fault, str)
+        if self.mode not in MODES:
+            raise unknown_name("mode", str(self.mode), MODES)
+        if self.profile not in (None, *PROFILES):
+            raise unknown_name("profile", str(self.profile), PROFILES)
+        if isinstance(self.fault, str) and self.mode == "exact":
+            object.__setattr__(self, "fault", look_up(self.fault, None, self.mode))
+        if not isinstance(self.fault, FaultModel):
+            hint = "; look an ID up with open_db().signature(ID)" * isinstance(self.fault, str)
             raise OptionError(
                 "a fault is a Signature, a BitFlip or a GradientBias, "
-                f"not {type(fault).__name__}{hint}"
+                f"not {type(self.fault).__name__}{hint}"
             )
+        if self.mode == "exact":
+            self._check_exact()
+        else:
+            self._check_replay()
+            object.__setattr__(self, "profile", self._best_profile())  # a saved site keeps it
+
+    def draws(self, step: int) -> tuple[float, float] | None:
+        """If the site acts in a step, give two numbers from 0 to 1. Earlier steps have no part."""
+        if step < self.start or (self.stop is not None and step >= self.stop):
+            return None
+        chance, first, second = uniform(self.seed, f"{self.fault} steps", 3, 3 * step)
+        return (first, second) if chance < self.rate else None
+
+    def _check_exact(self) -> None:
+        if isinstance(self.fault, BitFlip | GradientBias):
+            raise OptionError(f"{self.fault} has no gates to simulate; use mode='replay'")
+        if self.profile == "mask" or {self.density, self.spread} != {None}:
+            raise OptionError(
+                "in exact mode the chip and the operands decide what changes; "
+                "leave out profile, density and spread"
+            )
+        record, _ = source_of(self.fault)
+        if reason := obstacle(record):
+            raise OptionError(f"exact mode cannot run a matmul on {record.name}: {reason}")
+        chip = Chip() if self.chip is None else self.chip
+        if not isinstance(chip, Chip):
+            raise OptionError(f"chip must be a stuckat.Chip, such as Chip.h100(), not {chip!r}")
+        place = checked_place(chip, (0, 0, 0) if self.place is None else self.place)
+        for name, value in (("chip", chip), ("place", place), ("profile", None)):
+            object.__setattr__(self, name, value)
+
+    def _best_profile(self) -> str:
+        """Storage and the baselines have no chains, so "chain" leaves them as they are."""
+        if self.profile == "mask" or not isinstance(self.fault, Signature):
+            return "mask"
+        if (record := record_of(self.fault)).info["family"] in STORAGE_FAMILIES:
+            return "mask"
+        if (reason := obstacle(record)) and self.profile == "chain":
+            raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
+        return "mask" if reason else "chain"
+
+    def _check_replay(self) -> None:
+        fault = self.fault
+        if self.chip is not None or self.place is not None:
+            raise OptionError("chip and place have a meaning only with mode='exact'")
+        if isinstance(fault, GateFault):
+            raise OptionError(f"{fault} has no signature to replay; use mode='exact'")
         if isinstance(fault, GradientBias):
             if self.phase not in (None, (GRAD_WEIGHTS,)) or {self.density, self.spread} != {None}:
                 raise OptionError(
@@ -125,12 +208,13 @@ class FaultSite:
         elif isinstance(fault, Signature) and fault["wrong"] == 0:
             raise OptionError(
                 f"{fault} is {fault['outcome']}, and never changed a result, so there is nothing "
-                "to replay; `Database.sample` draws faults that do"
+                "to replay; `Database.sample` draws faults that do, and mode='exact' takes any"
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the site as JSON. A signature is named by its ID and its stimulus's digest."""
         fields = {name: getattr(self, name) for name in OPTIONS}
+        fields["chip"] = self.chip and dataclasses.asdict(self.chip)
         stored = {"kind": KIND, "version": VERSION, "fault": _describe(self.fault), **fields}
         with new_file(Path(path)) as draft:
             draft.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
@@ -144,6 +228,7 @@ class FaultSite:
                 if key not in ("kind", "version", "fault", *OPTIONS):
                     raise unknown_name("key", key, OPTIONS)
             fault = _restore(stored.get("fault"), db or Database([]))
+            stored["chip"] = _restore_chip(stored.get("chip"))
             return cls(fault, **{name: stored[name] for name in OPTIONS if name in stored})
         except StuckatError as error:
             raise type(error)(f"{path}: {error}") from None
@@ -157,6 +242,8 @@ def _describe(fault: FaultModel) -> dict[str, Any]:
         return {"bit_flip": fault.bits}
     if isinstance(fault, GradientBias):
         return {"gradient_bias": fault.size}
+    if isinstance(fault, GateFault):
+        return {"id": fault.id}
     record = record_of(fault)
     digest = record.info["stimulus_digest"]
     return {"signature": fault.id, "stimulus_digest": digest, "replay_only": not record.has_netlist}
@@ -168,6 +255,8 @@ def _restore(stored: object, db: Database) -> FaultModel:
             return BitFlip(bits)
         case {"gradient_bias": size}:
             return GradientBias(size)
+        case {"id": identifier}:
+            return look_up(identifier, db, "exact")
         case {"signature": identifier, **origin}:
             signature = db.signature(identifier)
             found = _describe(signature)
@@ -177,7 +266,16 @@ def _restore(stored: object, db: Database) -> FaultModel:
                     "replay exactly; pass the db that the site was saved from"
                 )
             return signature
-    raise OptionError('its "fault" must hold a "signature", a "bit_flip" or a "gradient_bias"')
+    raise OptionError('its "fault" must hold a "signature", an "id", a "bit_flip" or a "gradient_bias"')
+
+
+def _restore_chip(stored: object) -> Chip | None:
+    match stored:
+        case None:
+            return None
+        case {"cores": cores, "rows": rows, "cols": cols, **others} if not others:
+            return Chip(cores, rows, cols)
+    raise OptionError('its "chip" must hold just "cores", "rows" and "cols"')
 
 
 def _read(path: Path) -> dict[str, Any]:

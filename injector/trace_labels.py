@@ -1,6 +1,6 @@
 """Finding the step, layer and phase of each matmul as it runs.
 
-A forward matmul belongs to the innermost module that is running. It leaves an `_Origin` on its
+A forward matmul belongs to the innermost module that is running. It leaves an `Origin` on its
 autograd node, and the matmuls that this node runs in the backward pass take their labels from it.
 """
 
@@ -30,15 +30,15 @@ _FORWARD, _GRAD_INPUTS, _GRAD_WEIGHTS = PHASES
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class _Origin:
+class Origin:
     """What the backward pass needs to know of the forward matmuls of one autograd node."""
 
     layer: str
     weight_sizes: frozenset[int]  # elements in each operand that is a weight
     only_weights: bool
 
-    def __or__(self, other: "_Origin") -> "_Origin":
-        return _Origin(
+    def __or__(self, other: "Origin") -> "Origin":
+        return Origin(
             layer=self.layer,
             weight_sizes=self.weight_sizes | other.weight_sizes,
             only_weights=self.only_weights and other.only_weights,
@@ -46,7 +46,7 @@ class _Origin:
 
 
 @dataclass(slots=True, kw_only=True)
-class _Call:
+class Call:
     """A running module. Autograd numbers its nodes in order, a thread at a time."""
 
     module: nn.Module
@@ -54,13 +54,13 @@ class _Call:
     under: Any  # the node whose backward pass is recomputing this module, or None
     first_node: int
     # By a node's number, and whether it is a custom Function's.
-    origins: dict[tuple[int, bool], _Origin] = field(default_factory=dict)
+    origins: dict[tuple[int, bool], Origin] = field(default_factory=dict)
     checkpoints_own_matmuls: bool = False
 
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.calls: list[_Call] = []
+        self.calls: list[Call] = []
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -68,11 +68,11 @@ def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-def _running_node() -> Any:
+def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
-def _next_node_number() -> int:
+def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
@@ -117,11 +117,12 @@ class Labeller:
         self._steps = steps
         model, optimizer = steps.model, steps.optimizer
         self._layers = {id(module): (module, name) for name, module in model.named_modules()}
+        self._modules = {name: key for key, (_, name) in self._layers.items()}
         groups = optimizer.param_groups if optimizer is not None else []
         trained = [each for group in groups for each in group["params"]]
         self.weights = Weights([*model.parameters(), *trained], model.buffers())
         self._stack = _Stack()
-        self._latest: list[tuple[Any, _Origin]] = []  # outputs that are about to get a node
+        self._latest: list[tuple[Any, Origin]] = []  # outputs that are about to get a node
         self._origin_key, self._host_key = object(), object()
 
     @contextmanager
@@ -139,63 +140,81 @@ class Labeller:
                 output.grad_fn.metadata.setdefault(self._origin_key, origin)
         self._latest.clear()
 
+    def module_of(self, layer: str) -> int | None:
+        """Give the id of a layer's module, or None outside the model."""
+        return self._modules.get(layer)
+
     def label(self, matmuls: Sequence[Matmul], outputs: Sequence[Tensor]) -> list[Label]:
         """Label the matmuls of one operation, or raise `UnreachableError` rather than guess."""
-        node, caller = _running_node(), _nearest_caller()
-        origin = node.metadata.get(self._origin_key) if node is not None else None
-        calls = self._stack.calls
-        call = calls[-1] if calls and calls[-1].under is node else None
-        phases = [_FORWARD] * len(matmuls)
-        if call is not None:
-            layer = call.layer
-            call.checkpoints_own_matmuls |= caller == "checkpoint"
-        elif node is None:
-            if self._steps.in_optimizer and caller == "other" and not torch.is_grad_enabled():
-                raise UnreachableError("in the optimizer, which is none of the three phases")
-            layer = OUTSIDE
-        elif caller != "other":
-            layer = node.metadata.get(self._host_key, OUTSIDE)
-        elif origin is None:
-            raise UnreachableError(f"in {node.name()}, whose forward matmul was not seen")
-        else:
-            layer = origin.layer
-            if not _in_custom_checkpoint(node):
-                phases = [self._gradient_phase(matmul, origin) for matmul in matmuls]
+        layer, origin, call = self._find()
+        phases = self._gradient_phases(matmuls, origin) if origin else [_FORWARD] * len(matmuls)
         self._remember(layer, matmuls, outputs, call)
         return [Label(step=self._steps.current, layer=layer, phase=phase) for phase in phases]
 
-    def _gradient_phase(self, matmul: Matmul, origin: _Origin) -> str:
-        # A weight's gradient has the weight's size, and is the one that does not read the weight.
-        fits = math.prod(matmul.shape[:3]) in origin.weight_sizes
-        reads_weight = matmul.a.source in self.weights or matmul.b.source in self.weights
-        return _GRAD_WEIGHTS if origin.only_weights or (fits and not reads_weight) else _GRAD_INPUTS
+    def locate(self, outputs: Sequence[Tensor]) -> tuple[str, bool]:
+        """Give the layer of an operation without weights, and whether it runs forward."""
+        layer, origin, call = self._find()
+        self._remember(layer, [], outputs, call)
+        return layer, origin is None
+
+    def _find(self) -> tuple[str, Origin | None, Call | None]:
+        """Give the running layer, and its forward matmuls if this is their backward pass."""
+        node, caller = running_node(), _nearest_caller()
+        origin = node.metadata.get(self._origin_key) if node is not None else None
+        calls = self._stack.calls
+        if calls and calls[-1].under is node:
+            calls[-1].checkpoints_own_matmuls |= caller == "checkpoint"
+            return calls[-1].layer, None, calls[-1]
+        if node is None:
+            if self._steps.in_optimizer and caller == "other" and not torch.is_grad_enabled():
+                raise UnreachableError("in the optimizer, which is none of the three phases")
+            return OUTSIDE, None, None
+        if caller != "other":
+            return node.metadata.get(self._host_key, OUTSIDE), None, None
+        if origin is None:
+            raise UnreachableError(f"in {node.name()}, whose forward matmul was not seen")
+        return origin.layer, None if _in_custom_checkpoint(node) else origin, None
+
+    def _gradient_phases(self, matmuls: Sequence[Matmul], origin: Origin) -> list[str]:
+        def phase(matmul: Matmul) -> str:
+            # A weight's gradient has its size, and is the one that does not read the weight.
+            fits = math.prod(matmul.shape[:3]) in origin.weight_sizes
+            reads = matmul.a.source in self.weights or matmul.b.source in self.weights
+            return _GRAD_WEIGHTS if origin.only_weights or (fits and not reads) else _GRAD_INPUTS
+
+        return list(map(phase, matmuls))
+
+    def _needs_gradient(self, matmuls: Sequence[Matmul]) -> bool:
+        return any(each.a.source.requires_grad or each.b.source.requires_grad for each in matmuls)
 
     def _remember(
-        self, layer: str, matmuls: Sequence[Matmul], outputs: Sequence[Tensor], call: _Call | None
+        self, layer: str, matmuls: Sequence[Matmul], outputs: Sequence[Tensor], call: Call | None
     ) -> None:
         operands = [each for matmul in matmuls for each in (matmul.a, matmul.b)]
         sizes = [each.view.numel() for each in operands if each.source in self.weights]
-        origin = _Origin(
-            layer=layer, weight_sizes=frozenset(sizes), only_weights=len(sizes) == len(operands)
+        origin = Origin(
+            layer=layer, weight_sizes=frozenset(sizes), only_weights=0 < len(sizes) == len(operands)
         )
-        custom = not torch.is_grad_enabled()  # as it is inside a custom Function
-        if not custom:
-            if not any(each.source.requires_grad for each in operands):
+        if torch.is_grad_enabled():  # it is not inside a custom Function
+            if not self._needs_gradient(matmuls):
                 return
             # Asking a view for its node can run operations, which would come back here.
             self._latest = [(output, origin) for output in outputs if not output._is_view()]
-        # The output does not always get the node: a custom Function or another dispatch mode may
-        # return a different tensor. So the node is also looked for, by number, on the way out.
+        self._keep(origin, call)
+
+    def _keep(self, origin: Origin, call: Call | None) -> None:
+        """The output does not always get the node: a custom Function or another dispatch mode may
+        return a different tensor. So the node is also looked for, by number, on the way out."""
         if call is not None:
-            key = (_next_node_number() - 1, custom)
+            key = (next_node_number() - 1, not torch.is_grad_enabled())
             call.origins[key] = call.origins.get(key, origin) | origin
 
     def _enter(self, module: nn.Module, _inputs: Any) -> None:
         if id(module) not in self._layers:
             return
-        calls, node = self._stack.calls, _running_node()
+        calls, node = self._stack.calls, running_node()
         _, layer = self._layers[id(module)]
-        calls.append(_Call(module=module, layer=layer, under=node, first_node=_next_node_number()))
+        calls.append(Call(module=module, layer=layer, under=node, first_node=next_node_number()))
 
     def _leave(self, module: nn.Module, _inputs: Any, outputs: Any) -> None:
         calls = self._stack.calls

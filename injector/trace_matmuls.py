@@ -24,6 +24,7 @@ _MATMUL_LIKE = re.compile(
     r"|[cp]dist|euclidean_dist|cholesky|solve|ormqr|geqrf|affine_grid"
     r"|linalg_(?!vector_norm|cross|check_errors|_powsum)"
 )
+_LOOKALIKES = re.compile(r"_thnn_fused|flatten_weight|reorder")  # these multiply no matrices
 # Any other library's operation is opaque, and may hold a matmul.
 _LIBRARIES_WITHOUT_MATMULS = re.compile(r"prims?|profiler|fsdp|_?c10d.*|_dtensor")
 _CHUNK_ELEMENTS = 1 << 18
@@ -108,8 +109,19 @@ def _chunks(values: Tensor) -> Iterator[Tensor]:
 
 
 @cache
-def _base_name(operation: Any) -> str:
+def base_name(operation: Any) -> str:
     return str(operation.name()).split("::")[-1].split(".")[0].removesuffix("_")
+
+
+@cache
+def is_composite(operation: Any) -> bool:
+    """Tell whether an operation has no kernel but the one that calls other operations."""
+    name, has_kernel = operation.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not any(has_kernel(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
+    )
 
 
 @cache
@@ -117,8 +129,8 @@ def may_multiply(operation: Any) -> bool:
     """Tell whether an operation is a matmul, is built on them, or is opaque."""
     if operation.namespace != "aten":
         return not _LIBRARIES_WITHOUT_MATMULS.fullmatch(operation.namespace)
-    name = _base_name(operation)
-    return name in _FIRST_OPERAND or bool(_MATMUL_LIKE.search(name))
+    name = base_name(operation)
+    return name in _FIRST_OPERAND or bool(_MATMUL_LIKE.search(name) and not _LOOKALIKES.search(name))
 
 
 def matmuls_of(operation: Any, args: Sequence[Any]) -> list[Matmul]:
@@ -126,21 +138,21 @@ def matmuls_of(operation: Any, args: Sequence[Any]) -> list[Matmul]:
 
     Biases and scale factors are no part of them.
     """
-    name = _base_name(operation)
+    name = base_name(operation)
     if operation.namespace != "aten":
         raise UnreachableError("opaque")
     if name in _FIRST_OPERAND:
         a, b = args[_FIRST_OPERAND[name] :][:2]
-        return [_product(name, a, b)] if _have_values(a, b) else []
+        return [product_of(name, a, b)] if _have_values(a, b) else []
     if name not in _CONVOLUTIONS:
         raise UnreachableError("its matmuls are inside one kernel")
     if name == "convolution_backward":
         gradient, inputs, kernel = args[:3]
         if not _have_values(gradient, inputs, kernel):
             return []
-        both = _Convolution(kernel, *args[4:10]).gradients(gradient, inputs)
+        both = Convolution(kernel, *args[4:10]).gradients(gradient, inputs)
         return [matmul for matmul, wanted in zip(both, args[10][:2], strict=True) if wanted]
-    return [_Convolution(args[1], *args[3:9]).forward(args[0])] if _have_values(*args[:2]) else []
+    return [Convolution(args[1], *args[3:9]).forward(args[0])] if _have_values(*args[:2]) else []
 
 
 def _have_values(*operands: Tensor) -> bool:
@@ -154,7 +166,7 @@ def _have_values(*operands: Tensor) -> bool:
     return all(operand.numel() for operand in operands)
 
 
-def _product(name: str, a: Tensor, b: Tensor) -> Matmul:
+def product_of(name: str, a: Tensor, b: Tensor) -> Matmul:
     if name == "addr":
         rows, columns = a[None, :, None], b[None, :, None]
     elif name == "addbmm":  # one sum runs through the whole batch
@@ -166,7 +178,7 @@ def _product(name: str, a: Tensor, b: Tensor) -> Matmul:
 
 
 @dataclass(frozen=True, slots=True)
-class _Convolution:
+class Convolution:
     """A convolution as a `Linear` on unfolded patches (im2col), with one matmul to a group.
 
     A transposed convolution is a `Linear` on pixels, whose outputs are then folded. As in a
@@ -195,6 +207,17 @@ class _Convolution:
             after, before = self._pixels(gradient), self._patches(inputs)
             filters = self._filters().transposed()
         return Matmul(after, filters), Matmul(after.transposed(), before.transposed())
+
+    def output(self, result: Tensor, inputs: Tensor) -> Operand:
+        """View a result as its matmul's, as the next two do. Patches overlap, and may be a copy."""
+        return self._patches(result, inputs.shape[2:]) if self.is_transposed else self._pixels(result)
+
+    def input_gradient(self, result: Tensor) -> Operand:
+        return self._pixels(result) if self.is_transposed else self._patches(result)
+
+    def kernel_gradient(self, result: Tensor) -> Operand:
+        filters = replace(self, kernel=result)._filters()
+        return filters.transposed() if self.is_transposed else filters
 
     def _filters(self) -> Operand:
         return Operand(source=self.kernel, view=torch.unflatten(self.kernel, 0, (self.groups, -1)))

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from stuckat.core.chip import Chip
     from stuckat.core.errors import StuckatError
     from stuckat.injector.baselines import BitFlip, GradientBias
     from stuckat.injector.emulation import emulate
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BitFlip",
+    "Chip",
     "Database",
     "FaultSite",
     "GradientBias",
@@ -35,6 +37,7 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch or pyarrow.
 _HOMES = {
     "BitFlip": "injector.baselines",
+    "Chip": "core.chip",
     "Database": "signatures_db.database",
     "FaultSite": "injector.site",
     "GradientBias": "injector.baselines",

@@ -1,0 +1,205 @@
+"""Straight-line vector code for part of a netlist, with one fault or none.
+
+The code works on rows of 512 lanes: | inputs | outputs | nets that pass between pieces |. It is cut
+into pieces, since LLVM is slow on long blocks, and so that a fault costs one piece to compile.
+"""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stuckat.core.errors import NetlistError
+from stuckat.core.files import digest
+from stuckat.gates.compiler import Library, target_cpu
+from stuckat.gates.exact.logic import Logic
+from stuckat.gates.exact.ternary import cover
+from stuckat.gates.faults import STEM, Fault
+from stuckat.gates.netlist import Netlist
+
+WORDS = 8
+
+_GATES_IN_A_PIECE = 500
+_VERSION = "1"  # of the code that a piece becomes, for the cache
+_ROW = f"<{WORDS} x i64>"
+_ONES = "splat (i64 -1)"
+_TERNARY = "@llvm.x86.avx512.pternlog.q.512"
+
+
+class Piece(NamedTuple):
+    """Values are numbered: 0 and 1 for the constants, then the loads, then the gates."""
+
+    loads: Sequence[int]  # rows
+    gates: Sequence[tuple[str, Sequence[int]]]  # kinds, and the values on their pins
+    stores: Sequence[tuple[int, int]]  # rows, and their values
+
+
+def _instructions(piece: Piece, *, ternary: bool) -> Iterator[str]:
+    logic = Logic(len(piece.loads))
+    literals = [0, 1, *range(2, 2 * logic.first, 2)]
+    for kind, pins in piece.gates:
+        literals.append(logic.gate(kind, (literals[pin] for pin in pins)))
+    stores: dict[int, list[tuple[int, int]]] = {}
+    for row, value in piece.stores:
+        stores.setdefault(literals[value] >> 1, []).append((row, literals[value]))
+    wanted = [2 * node for node in stores]
+    functions = cover(logic, wanted) if ternary else {}
+    computed = functions or [node for node in logic.needed(wanted) if node >= logic.first]
+    lines: list[str] = []
+
+    def emit(text: str) -> str:
+        lines.append(f"%v{len(lines)} = {text}")
+        return f"%v{len(lines) - 1}"
+
+    def address(row: int) -> str:
+        return emit(f"getelementptr {_ROW}, ptr %rows, i64 {row}")
+
+    def value_of(literal: int) -> str:
+        node = literal >> 1
+        if node not in names:
+            names[node] = emit(f"load {_ROW}, ptr {address(piece.loads[node - 1])}, align 64")
+        return emit(f"xor {_ROW} {names[node]}, {_ONES}") if literal & 1 else names[node]
+
+    names = {0: "zeroinitializer"}
+    for node in [*(node for node in stores if node < logic.first), *computed]:
+        if node in functions:
+            leaves, truth = functions[node]
+            inputs = "".join(f"{_ROW} {value_of(2 * leaf)}, " for leaf in (leaves * 3)[:3])
+            names[node] = emit(f"call {_ROW} {_TERNARY}({inputs}i32 {truth})")
+        elif node >= logic.first:
+            is_xor, left, right = logic.nodes[node]
+            operation = "xor" if is_xor else "and"
+            names[node] = emit(f"{operation} {_ROW} {value_of(left)}, {value_of(right)}")
+        for row, literal in stores.get(node, ()):
+            lines.append(f"store {_ROW} {value_of(literal)}, ptr {address(row)}, align 64")
+    yield from lines
+
+
+def _compiled(pieces: Sequence[Piece], title: str | None = None) -> tuple[Library, list[int]]:
+    ternary = "+avx512f" in target_cpu()[1]
+
+    def source() -> str:
+        lines = [f"declare {_ROW} {_TERNARY}({_ROW}, {_ROW}, {_ROW}, i32)"] * ternary
+        for number, piece in enumerate(pieces):
+            lines.append(f"define void @piece{number}(ptr %rows) nounwind {{")
+            lines += [*_instructions(piece, ternary=ternary), "ret void", "}"]
+        return "\n".join(lines)
+
+    library = Library(digest(_VERSION, json.dumps(pieces)), source, optimise=False, title=title)
+    return library, [library.address(f"piece{number}") for number in range(len(pieces))]
+
+
+def depth_first(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) -> list[int]:
+    """Order the gates between some nets so that few values are live at once."""
+    order, done, opened = [], set(known), set()
+    waiting = list(reversed(outputs))
+    while waiting:
+        net = waiting[-1]
+        pins = [pin for pin in netlist.fanin[net] if pin not in done]
+        if net not in done and pins and net in opened:
+            name = netlist.names[net] if netlist.names and netlist.names[net] else f"n{net}"
+            raise NetlistError(f"{name} depends on its own earlier value")
+        if net not in done and pins:
+            opened.add(net)
+            waiting += reversed(pins)
+            continue
+        if waiting.pop() not in done:
+            done.add(net)
+            order.append(net)
+    return order
+
+
+class Program(NamedTuple):
+    pieces: NDArray[np.uint64]  # the addresses of functions, to be called in turn with the rows
+    libraries: tuple[Library, ...]  # which own the code
+
+
+class StraightCode:
+    """The logic from `inputs`, each a net or None for an unused row, to the nets `outputs`.
+
+    A flip-flop on the way is taken for a wire. The nets in `tied` hold a constant.
+    """
+
+    def __init__(
+        self,
+        netlist: Netlist,
+        inputs: Sequence[int | None],
+        outputs: Sequence[int],
+        tied: Mapping[int, int],
+    ) -> None:
+        self._netlist, self._outputs, self._tied = netlist, outputs, tied
+        self._input_rows = {net: row for row, net in enumerate(inputs) if net is not None}
+        self.first_output = len(inputs)
+        order = depth_first(netlist, outputs, [*self._input_rows, *tied])
+        order = [*tied, *order]
+        count = max(1, round(len(order) / _GATES_IN_A_PIECE))
+        self._nets = [order[at * len(order) // count : (at + 1) * len(order) // count] for at in range(count)]
+        self._piece_of = {net: at for at, nets in enumerate(self._nets) for net in nets}
+        self._row_of, self.rows = self._place_nets()
+
+    def _pins(self, net: int) -> Sequence[int]:
+        return () if net in self._tied else self._netlist.fanin[net]
+
+    def _place_nets(self) -> tuple[dict[int, int], int]:
+        """Give a row to each net that a later piece reads, and hand it on after the last."""
+        last = {pin: at for net, at in self._piece_of.items() for pin in self._pins(net)}
+        row_of, used = dict(self._input_rows), self.first_output + len(self._outputs)
+        free: list[int] = []
+        freed: list[list[int]] = [[] for _ in self._nets]
+        for at, nets in enumerate(self._nets):
+            for net in (net for net in nets if last.get(net, at) > at):
+                row_of[net] = free.pop() if free else used
+                used = max(used, row_of[net] + 1)
+                freed[last[net]].append(row_of[net])
+            free += freed[at]
+        return row_of, used
+
+    def _piece(self, at: int, fault: Fault | None = None) -> Piece:
+        nets = self._nets[at]
+        # The first piece also passes on the inputs that are outputs too.
+        given = [net for net in self._outputs if self._piece_of.get(net, 0) == at]
+        read = [*(pin for net in nets for pin in self._pins(net)), *given]
+        loaded = list(dict.fromkeys(net for net in read if self._piece_of.get(net) != at))
+        value = {net: number for number, net in enumerate([*loaded, *nets], start=2)}
+        gates = []
+        for net in nets:
+            kind, pins = self._netlist.kinds[net], [value[pin] for pin in self._pins(net)]
+            if fault and fault.gate == net and fault.pin == STEM:
+                kind, pins = "buf", [fault.stuck_at]
+            elif net in self._tied:
+                kind, pins = "buf", [self._tied[net]]
+            elif fault and fault.gate == net:
+                pins[fault.pin] = fault.stuck_at
+            gates.append((kind, pins))
+        stores = [(self._row_of[net], value[net]) for net in nets if net in self._row_of]
+        rows = enumerate(self._outputs, self.first_output)
+        stores += [(row, value[net]) for row, net in rows if net in given]
+        return Piece([self._row_of[net] for net in loaded], gates, stores)
+
+    @functools.cached_property
+    def fault_free(self) -> Program:
+        pieces = [self._piece(at) for at in range(len(self._nets))]
+        library, addresses = _compiled(pieces, f"{self._netlist.unit}: compiling its gates, once")
+        return Program(np.array(addresses, np.uint64), (library,))
+
+    def _with(self, piece: Piece, start: int, stop: int) -> Program:
+        library, (address,) = _compiled([piece])
+        addresses = self.fault_free.pieces.tolist()
+        addresses[start:stop] = [address]
+        return Program(np.array(addresses, np.uint64), (*self.fault_free.libraries, library))
+
+    def with_fault(self, fault: Fault) -> Program:
+        """Take a fault on a stem or a pin. One that lies elsewhere in the netlist does nothing."""
+        if fault.gate in self._piece_of:
+            at = self._piece_of[fault.gate]
+            return self._with(self._piece(at, fault), at, at + 1)
+        if fault.gate in self._input_rows and fault.pin == STEM:
+            return self._with(Piece([], [], [(self._input_rows[fault.gate], fault.stuck_at)]), 0, 0)
+        return self.fault_free
+
+    def with_stuck_output(self, bit: int, stuck_at: int) -> Program:
+        end = len(self._nets)
+        return self._with(Piece([], [], [(self.first_output + bit, stuck_at)]), end, end)

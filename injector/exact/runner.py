@@ -1,0 +1,206 @@
+"""Exact fault sites in one model: which of them each matmul meets, and what is logged of that."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stuckat.core.errors import listed
+from stuckat.gates.exact.multiplier import Multiplier
+from stuckat.gates.exact.storage import Storage
+from stuckat.injector.events import NEVER_ACTIVE, Log
+from stuckat.injector.exact.attention import Attention, is_fused_attention
+from stuckat.injector.exact.faulty_chip import Changes, changes_in
+from stuckat.injector.exact.labels import GraphLabeller
+from stuckat.injector.exact.outputs import Effect, Output, outputs_of, write
+from stuckat.injector.exact.tap import tapped, unseen
+from stuckat.injector.hardware import rms_of, unit_of
+from stuckat.injector.layers import find_layers, plain_name
+from stuckat.injector.rounding import FORMAT_OF
+from stuckat.injector.site import FORWARD, GRAD_INPUTS, FaultSite, source_of
+from stuckat.injector.steps import StepCounter, in_backward
+from stuckat.injector.trace_labels import tensors_in
+from stuckat.injector.trace_matmuls import Matmul, UnreachableError, base_name, matmuls_of, product_of
+
+# Their kernels may call plain matmuls, and do no others.
+_BUILT_ON_MATMULS = ("_grouped_mm", "_trilinear", "_euclidean_dist", "_foreach_mm", "linear")
+
+
+class ExactSite:
+    """One fault site, and a tally of what it met."""
+
+    def __init__(self, site: FaultSite, number: int, steps: StepCounter) -> None:
+        assert site.chip is not None
+        assert site.place is not None
+        self.site, self.number, self.chip, self.place = site, number, site.chip, site.place
+        layers = find_layers(steps.model, site.layer, among="all")
+        self._modules = {id(layer.module) for layer in layers}
+        self.outcomes: Counter[str] = Counter()
+        self.unreachable: Counter[str] = Counter()
+        self.most_tiles = 0
+        self.was_active = False
+
+    @functools.cached_property
+    def unit(self) -> Multiplier | Storage:
+        return unit_of(*source_of(self.site.fault))
+
+    def covers(self, module: int | None, phase: str | None) -> bool:
+        """Take a module's id, or None outside the model; and None for any gradient."""
+        phases = self.site.phase
+        in_phase = phases is None or phase in phases or (phase is None and phases != (FORWARD,))
+        return in_phase and (self.site.layer is None or module in self._modules)
+
+    def problems(self) -> Iterator[str]:
+        """Say how the site did less than was asked."""
+        struck, missed = self.outcomes["hit"] + self.outcomes["masked"], self.outcomes["not_reached"]
+        if self.unreachable:
+            calls = listed([f"{count:,} x {what}" for what, count in self.unreachable.items()], 5)
+            yield f"could not reach these operations, which ran on healthy hardware: {calls}"
+        if not self.was_active:
+            yield NEVER_ACTIVE
+        elif not struck and missed:
+            yield (
+                f"REACHED NOTHING: the unit at {self.place} of {self.chip} had no part in any of "
+                f"{missed:,} matmuls, which had at most {self.most_tiles:,} tiles; use a smaller "
+                f"chip, such as Chip(cores=1, rows={self.chip.rows}, cols={self.chip.cols}), or a "
+                "place nearer to (0, 0, 0)"
+            )
+        elif not struck and not self.unreachable:
+            yield "REACHED NOTHING: no matmul ran in its layers and phases; check layer and phase"
+        elif struck and not self.outcomes["hit"]:
+            yield (
+                f"changed nothing: in {struck:,} matmuls, the operands never exposed it, or its "
+                "errors were rounded away"
+            )
+
+
+class ExactRunner:
+    def __init__(self, sites: Sequence[ExactSite], steps: StepCounter, log: Log) -> None:
+        self.sites, self._log, self._labeller = sites, log, GraphLabeller(steps)
+        self._active: list[ExactSite] = []
+        self._step = self._seen = 0
+        for each in sites:  # now, so that no step pays for it
+            _ = each.unit
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with self._labeller.attached(), tapped(self._on_operation):
+            yield
+
+    def begin_step(self, step: int) -> bool:
+        """Tell whether any site acts in the step."""
+        self._step, self._active = step, [each for each in self.sites if each.site.draws(step)]
+        return bool(self._active)
+
+    def _on_operation(
+        self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]
+    ) -> Any:
+        if not self._active or not self._labeller.belongs(tensors_in(args)):
+            return run()
+        self._seen += 1
+        for each in self._active:
+            each.was_active = True
+        if base_name(operation) in _BUILT_ON_MATMULS or operation.namespace != "aten":
+            seen, result = self._seen, run()
+            if seen == self._seen or operation.namespace != "aten":
+                self._report(operation, "opaque", result)
+            return result
+        with unseen():
+            result = None
+            try:
+                if is_fused_attention(operation):
+                    result = run()
+                    self._attend(operation, Attention.of(operation, args, kwargs), result)
+                else:
+                    outputs = outputs_of(operation, args, kwargs)
+                    result = run()
+                    self._multiply(operation, matmuls_of(operation, args), outputs, result)
+            except UnreachableError as reason:
+                result = run() if result is None else result
+                self._report(operation, str(reason), result)
+            return result
+
+    def _multiply(
+        self, operation: Any, matmuls: Sequence[Matmul], outputs: Sequence[Output], result: Any
+    ) -> None:
+        labels = self._labeller.label(matmuls, tensors_in(result)) if matmuls else []
+        for matmul, output, label in zip(matmuls, outputs, labels, strict=False):
+            tensor = result if output.index is None else result[output.index]
+            self._strike(base_name(operation), label.layer, label.phase, matmul, output, tensor)
+
+    def _attend(self, operation: Any, attention: Attention, results: Any) -> None:
+        layer, _ = self._labeller.locate(tensors_in(results[0]))
+        module, phases = self._labeller.module_of(layer), (FORWARD, GRAD_INPUTS)[: 1 + bool(attention.given)]
+        if not any(each.covers(module, phase) for each in self._active for phase in phases):
+            return
+
+        def product(a: Tensor, b: Tensor, phase: str) -> tuple[Tensor, Tensor]:
+            wide = torch.promote_types(a.dtype, torch.float32)
+            result = torch.bmm(a.to(wide), b.to(wide))
+            changed = torch.zeros_like(result, dtype=torch.bool)
+            matmul = product_of("bmm", a, b)
+            for changes in self._strike(base_name(operation), layer, phase, matmul, Output(), result):
+                changed[tuple(torch.from_numpy(each) for each in changes.elements)] = True
+            return result, changed
+
+        attention.strike(results, product)
+
+    def _strike(
+        self, operation: str, layer: str, phase: str, matmul: Matmul, output: Output, result: Tensor
+    ) -> list[Changes]:
+        module, made, size = self._labeller.module_of(layer), [], None
+        for each in (each for each in self._active if each.covers(module, phase)):
+            changes, effect = changes_in(matmul, each.unit, each.chip, each.place), Effect()
+            if changes is None:
+                count, m, n, _ = matmul.shape
+                tiles = count * -(-m // each.chip.rows) * -(-n // each.chip.cols)
+                each.most_tiles = max(each.most_tiles, tiles)
+            elif len(changes.errors):
+                size = rms_of(result) if size is None else size
+                effect = write(output, result, changes)
+                made.append(changes)
+            outcome = "not_reached" if changes is None else "hit" if effect.elements else "masked"
+            if phase != FORWARD or not in_backward():  # a recomputation is logged once
+                each.outcomes[outcome] += 1
+                details = {
+                    "severity": effect.worst and (effect.worst / size if size else math.inf),
+                    "fault_format": source_of(each.site.fault)[0].info["result_format"],
+                    "tensor_format": FORMAT_OF.get(result.dtype),
+                }
+                self._add(each, operation, layer, phase, outcome, effect, **details)
+        return made
+
+    def _report(self, operation: Any, reason: str, result: Any) -> None:
+        try:
+            layer, forward = self._labeller.locate(tensors_in(result))
+        except UnreachableError:
+            layer, forward = None, False
+        phase = FORWARD if forward else None
+        for each in self._active:
+            if layer is None or each.covers(self._labeller.module_of(layer), phase):
+                each.unreachable[f"{operation.name()} ({reason})"] += 1
+                self._add(each, base_name(operation), layer, phase, "unreachable", Effect())
+
+    def _add(
+        self, each: ExactSite, operation: str, layer: str | None, phase: str | None, outcome: str,
+        effect: Effect, **details: Any,
+    ) -> None:
+        self._log.add_row(
+            step=self._step,
+            site=each.number,
+            fault=str(each.site.fault),
+            rank=each.site.rank,
+            layer=layer and plain_name(layer),
+            phase=phase,
+            outcome=outcome,
+            elements=effect.elements,
+            non_finite=effect.non_finite,
+            max_error=effect.max_error,
+            operation=operation,
+            **details,
+        )
