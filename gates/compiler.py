@@ -3,17 +3,19 @@
 `$STUCKAT_CPU` names another CPU to compile for, such as `haswell` or `generic`.
 """
 
+import array
 import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
+from numpy.typing import NDArray
 
 from stuckat.core.files import cache_root, digest, new_file
 from stuckat.core.progress import progress
@@ -101,9 +103,41 @@ def _team() -> Callable[[int, int, int, int], None] | None:
     return start
 
 
-def _flatten(arguments: tuple[Any, ...]) -> Iterator[Any]:
-    for argument in arguments:
-        yield from _flatten(argument) if isinstance(argument, tuple) else [argument]
+class Memory:
+    """An argument that stands for an array: unchecked memory, and what keeps it alive."""
+
+    __slots__ = ("_owner", "address", "itemsize")
+
+    def __init__(self, address: int, itemsize: int, owner: object) -> None:
+        self.address, self.itemsize, self._owner = address, itemsize, owner
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "Memory":
+        return cls(_address(values), values.itemsize, values)
+
+
+def _address(values: NDArray[Any]) -> int:
+    try:  # a third of the time of `ctypes.data`
+        return ctypes.addressof(ctypes.c_char.from_buffer(values))
+    except (TypeError, ValueError):  # it is read-only, or empty
+        assert values.flags.c_contiguous
+        return values.ctypes.data
+
+
+def _flatten(arguments: tuple[Any, ...], words: list[int], sizes: list[int]) -> None:
+    """List each argument's value or address, and the size of its elements, or 0."""
+    for each in arguments:
+        if type(each) is int:
+            words.append(each)
+            sizes.append(0)
+        elif isinstance(each, tuple):
+            _flatten(each, words, sizes)
+        elif isinstance(each, np.ndarray | Memory):
+            words.append(each.address if isinstance(each, Memory) else _address(each))
+            sizes.append(each.itemsize)
+        else:
+            words.append(int(each))
+            sizes.append(0)
 
 
 class Kernel:
@@ -123,24 +157,22 @@ class Kernel:
 
     def on_threads(self, threads: int, *arguments: Any, **constants: int) -> None:
         """Run the body on up to so many threads at once. It must share the work out itself."""
-        flat = list(_flatten(arguments))
-        sizes = tuple(each.itemsize if isinstance(each, np.ndarray) else 0 for each in flat)
-        if (key := (sizes, *constants.items())) not in self._compiled:
+        words: list[int] = []
+        sizes: list[int] = []
+        _flatten(arguments, words, sizes)
+        if (key := (*sizes, *constants.items())) not in self._compiled:
             source = _source(functools.partial(self._body, **constants), arguments, sizes)
             library = Library(source, lambda: source, optimise=True)
             self._compiled.setdefault(key, (library, library.address("kernel")))
-        assert all(each.flags.c_contiguous for each in flat if isinstance(each, np.ndarray))
-        words = (ctypes.c_uint64 * len(flat))(
-            *(each.ctypes.data if isinstance(each, np.ndarray) else int(each) for each in flat)
-        )
         _, address = self._compiled[key]
+        packed = array.array("Q", words)
         if threads > 1 and (team := _team()):
-            team(address, ctypes.addressof(words), threads, 0)
+            team(address, packed.buffer_info()[0], threads, 0)
         else:
-            _SIGNATURE(address)(words)
+            _SIGNATURE(address)(packed.buffer_info()[0])
 
 
-def _source(body: Callable[..., None], arguments: tuple[Any, ...], sizes: tuple[int, ...]) -> str:
+def _source(body: Callable[..., None], arguments: tuple[Any, ...], sizes: list[int]) -> str:
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), "kernel")
     entry, start = function.append_basic_block(), function.append_basic_block()

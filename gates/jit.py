@@ -77,6 +77,9 @@ class Value:
     def choose(self, if_true: Operand, if_false: Operand) -> "Value":
         return Value(self.code, self.code.select(self.ir, _plain(if_true), _plain(if_false)))
 
+    def at_most(self, limit: Operand) -> "Value":
+        return (self > limit).choose(limit, self)
+
     def _intrinsic(self, name: str, result: Any, *more: Any) -> "Value":
         name = f"llvm.{name}.{_suffix(self.ir.type)}"
         arguments = [self.ir, *more]

@@ -1,5 +1,7 @@
 """Rounding tensors to a number format, and changing their bits in one. All stays on the device."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,18 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.device.type == "mps" else tensor.double()
 
 
+def rms_of(tensor: Tensor) -> float:
+    """Give the root mean square of the finite elements, or 0; for BF16, to its own precision."""
+    values = tensor.detach()
+    values = values if values.dtype.itemsize >= 4 or values.dtype == torch.bfloat16 else values.float()
+    size = float(torch.linalg.vector_norm(values))
+    if 2.0**-40 < size < math.inf:
+        return size / math.sqrt(values.numel())
+    values = values[values.isfinite()]  # or its squares left the range
+    largest = float(values.abs().max()) if len(values) else 0.0
+    return largest and largest * float(torch.linalg.vector_norm(values / largest)) / len(values) ** 0.5
+
+
 def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:
     """FP8 is scaled for each tensor: by the power of two that takes its largest finite magnitude
     to the top binade of the range. Other formats are not scaled."""
@@ -34,11 +48,18 @@ def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:
     return torch.ldexp(torch.ones_like(largest), exponent - 1)
 
 
-def saturated(values: Tensor, fmt: str) -> Tensor:
+def _saturated(values: Tensor, fmt: str) -> Tensor:
     """Convert, holding finite values within the range. E4M3 has no Inf, and gives NaN."""
     largest = torch.finfo(DTYPES[fmt]).max
     beyond = torch.nan if fmt == "e4m3" else values
     return torch.where(values.isinf(), beyond, values.clamp(-largest, largest)).to(DTYPES[fmt])
+
+
+def converted(values: Tensor, fmt: str, scale: float = 1.0) -> Tensor:
+    """Give an operand as a unit takes it. FP16 and FP8 saturate; the others have FP32's range."""
+    if values.dtype == DTYPES[fmt] or fmt in ("fp32", "bf16"):
+        return values.to(DTYPES[fmt])
+    return _saturated((values if values.dtype.itemsize >= 4 else values.float()) * scale, fmt)
 
 
 def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
@@ -46,7 +67,7 @@ def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
     if DTYPES[fmt].itemsize > 1:
         return values.to(DTYPES[fmt]).to(values.dtype)
     wide = values if values.dtype.itemsize >= 4 else values.float()
-    return (saturated(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
+    return (_saturated(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
 
 
 def with_bits_changed(
@@ -69,7 +90,7 @@ def with_bits_changed(
     if values.dtype == DTYPES[fmt]:
         return changed(values)
     wide = widened(values)
-    before = saturated(wide * scale, fmt)
+    before = _saturated(wide * scale, fmt)
     after = changed(before)
     old, new = before.to(wide.dtype) / scale, after.to(wide.dtype) / scale
     moved = torch.where(new.isfinite() & old.isfinite(), new + (wide - old), new)

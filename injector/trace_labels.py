@@ -65,6 +65,10 @@ class _Stack(threading.local):
 
 def tensors_in(values: Any) -> list[Tensor]:
     """List the tensors in nested lists, tuples and dictionaries."""
+    if isinstance(values, Tensor):
+        return [values]
+    if type(values) in (tuple, list):  # much quicker than the general case
+        return [tensor for each in values for tensor in tensors_in(each)]
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 

@@ -173,7 +173,10 @@ def product_of(name: str, a: Tensor, b: Tensor) -> Matmul:
         rows, columns = a.permute(1, 0, 2)[None], b.permute(2, 0, 1)[None]
     else:
         rows, columns = a, b.mT if b.ndim > 1 else b
-        rows, columns = (each[(None,) * (3 - each.ndim)] for each in (rows, columns))
+        while rows.ndim < 3:
+            rows = rows.unsqueeze(0)
+        while columns.ndim < 3:
+            columns = columns.unsqueeze(0)
     return Matmul(Operand(source=a, view=rows), Operand(source=b, view=columns))
 
 

@@ -5,6 +5,7 @@ the next sum. The 64 lanes of a word are 8 lines of A by 8 of B, so only 64 line
 into bits for 512 lanes, and two instructions spread those over a row.
 """
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,61 +28,60 @@ _ALL = 2**64 - 1
 
 
 class _Job(NamedTuple):
-    programs: Any  # (programs, pieces): addresses, or 0
+    programs: Any  # each one's count of pieces, then their addresses
     program_count: Any
-    pieces: Any
-    groups: Any  # (passes, 2, WORDS): for each word, its group of lines in A, and in B
-    passes: Any
+    blocks: Any
+    block_count: Any
     a: Any  # (lines, line_rows) rows
     b: Any
     line_rows: Any
     steps: Any
     products: Any  # in a step
     number_bits: Any
-    segment_steps: Any  # those that one square for each product feeds
-    segments: Any
     sum_bits: Any
     idle: Any  # steps before and after, with zeros as operands and without valid
-    scratch: Any  # for each thread: its squares, then the code's rows
+    scratch: Any  # a row of counters; then for each thread, its squares and the code's rows
     scratch_rows: Any
-    counters: Any  # of the threads that have begun, and the tasks taken
-    sums: Any  # (programs, passes, 64, WORDS)
+    sums: Any  # (programs, blocks, 64)
 
 
-def _gather(flow: Flow, job: _Job, groups: Array, segment: Value, squares: Array) -> None:
+def _gather(flow: Flow, job: _Job, first: Value, segment: Value, squares: Array) -> None:
     """Turn a segment of 64 lines of each operand into words that hold one bit of every line."""
     start = segment * job.products
-    left = job.line_rows - start
-    with flow.each(2) as side, flow.each((left > job.products).choose(job.products, left)) as part:
+    with flow.each(2) as side, flow.each((job.line_rows - start).at_most(job.products)) as part:
         square = squares + (side * job.products + part) * _SQUARE
         source = job.a.either(side.equals(0), job.b).vectors(WORDS) + (start + part)
         with flow.each(_SQUARE) as line:
-            number = groups[side * WORDS + (line >> 3)] * SIDE + (line & SIDE - 1)
+            block = (first + (line >> 3)).at_most(job.block_count - 1)
+            number = job.blocks[block * 2 + side] * SIDE + (line & SIDE - 1)
             square[line] = source[number * job.line_rows]
         transpose_square(flow, square, 1)
 
 
 def _load(flow: Flow, job: _Job, squares: Array, step: Value, rows: Array) -> None:
     planes = job.products * job.number_bits
-    with flow.each(planes) as plane:
-        bit = step * planes + plane
-        at = (bit & ~511 & _ALL) + (bit & 63) * WORDS + (bit >> 6 & WORDS - 1)
-        rows[plane] = squares.words()[at].bits_as_bytes()
-        rows[planes + plane] = (squares + job.products * _SQUARE).words()[at].bytes_as_words()
+    with flow.each(planes >> 3) as byte:
+        bit = step * planes + byte * 8
+        a = squares.words() + ((bit >> 9 << 9) + (bit & 63) * WORDS + (bit >> 6 & WORDS - 1))
+        b = a + job.products * (_SQUARE * WORDS)
+        for at in range(8):
+            rows[byte * 8 + at] = a[at * WORDS].bits_as_bytes()
+            rows[byte * 8 + at + planes] = b[at * WORDS].bytes_as_words()
 
 
 @Kernel
 def _run(flow: Flow, job: _Job) -> None:
-    squares = job.scratch.vectors(WORDS) + job.counters.take_a_number() * job.scratch_rows
+    squares = job.scratch.vectors(WORDS) + (job.scratch.take_a_number() * job.scratch_rows + 1)
     rows = squares + job.products * 2 * _SQUARE
     operand_rows = job.products * job.number_bits * 2
     total = rows + operand_rows
     controls = total + job.sum_bits
+    passes, in_a_segment = (job.block_count + WORDS - 1) >> 3, flow.word(512) // job.number_bits
 
     def step(program: Array, valid: int, first: Value) -> None:
         controls[0], controls[1] = flow.word(valid).broadcast(WORDS), first.broadcast(WORDS)
-        with flow.each(job.pieces) as piece, flow.when(program[piece] > 0):
-            flow.call(program[piece], rows)
+        with flow.each(program[0]) as piece:
+            flow.call(program[piece + 1], rows)
         with flow.each(job.sum_bits) as bit:
             total[bit] = controls[bit + 2]
 
@@ -94,23 +94,36 @@ def _run(flow: Flow, job: _Job) -> None:
             clear(operand_rows)
             step(program, 0, flow.word(0))
 
-    with flow.each_shared(job.counters + 1, job.passes * job.program_count) as task:
-        program = job.programs + task // job.passes * job.pieces
-        groups = job.groups + task % job.passes * (2 * WORDS)
+    with flow.each_shared(job.scratch + 1, passes * job.program_count) as task:
+        program = job.programs + (task >= passes).choose(job.programs[0] + 1, 0)
+        first = task % passes * WORDS
         clear(operand_rows + job.sum_bits)
         idle(program)
-        with flow.each(job.segments) as segment:
-            _gather(flow, job, groups, segment, squares)
-            done = segment * job.segment_steps
-            left = job.steps - done
-            with flow.each((left > job.segment_steps).choose(job.segment_steps, left)) as at:
+        with flow.each((job.steps + in_a_segment - 1) // in_a_segment) as segment:
+            _gather(flow, job, first, segment, squares)
+            done = segment * in_a_segment
+            with flow.each((job.steps - done).at_most(in_a_segment)) as at:
                 _load(flow, job, squares, at, rows)
                 step(program, _ALL, (done + at).equals(0).choose(_ALL, 0))
         idle(program)
-        sums = job.sums.vectors(WORDS) + task * _SQUARE
-        with flow.each(job.sum_bits) as bit:
-            sums[bit] = total[bit]
-        transpose_square(flow, sums, 1)
+        with flow.each(_SQUARE) as bit:
+            squares[bit] = 0
+            with flow.when(job.sum_bits > bit):
+                squares[bit] = total[bit]
+        transpose_square(flow, squares, 1)
+        sums = job.sums + (task // passes * job.block_count + first) * 64
+        with flow.each((job.block_count - first).at_most(WORDS)) as word, flow.each(64) as lane:
+            sums[word * 64 + lane] = squares.words()[lane * WORDS + word]
+
+
+class _Scratch(threading.local):
+    """Fresh memory would cost more in page faults than a small matmul takes."""
+
+    def __init__(self) -> None:
+        self.rows = new_rows(0, words=WORDS)
+
+
+_scratch = _Scratch()
 
 
 class Chains(NamedTuple):
@@ -127,46 +140,39 @@ class Chains(NamedTuple):
         blocks: Indices,
         threads: int,
     ) -> NDArray[np.uint32]:
-        """Sum `length` products from zero, for each program: (programs, blocks * SIDE * SIDE).
+        """Sum `length` products from zero in one or two programs: (programs, blocks * 64).
 
-        The operands are lines, with zeros after `length` up to a whole step and LINE_BYTES.
+        The operands are a tiling's padded lines, with zeros after `length` up to a whole step and
+        LINE_BYTES.
         """
         a, b = operands
-        steps, passes = -(-length // self.products), -(-len(blocks) // WORDS)
-        assert a.dtype == b.dtype
-        assert a.shape[1] == b.shape[1] >= steps * self.products
+        steps = -(-length // self.products)
+        assert a.strides == b.strides
+        assert a.shape[1] >= steps * self.products
         assert a.strides[0] % LINE_BYTES == 0
-        assert (blocks.max(axis=0) < (len(a) // SIDE, len(b) // SIDE)).all()
-        groups = np.zeros((passes * WORDS, 2), np.int64)
-        groups[: len(blocks)] = blocks
-        table = np.zeros((len(programs), max(len(each.pieces) for each in programs)), np.uint64)
-        for row, program in zip(table, programs, strict=True):
-            row[: len(program.pieces)] = program.pieces
-        threads = min(threads, passes * len(programs))
-        scratch = new_rows(threads, 2 * self.products * _SQUARE + self.code.rows, words=WORDS)
-        sums = np.zeros((len(programs), passes, _SQUARE, WORDS), np.uint64)
-        segment_steps = LINE_BYTES // a.itemsize
+        threads = min(threads, -(-len(blocks) // WORDS) * len(programs))
+        rows = 2 * self.products * _SQUARE + self.code.rows
+        if len(_scratch.rows) <= threads * rows:
+            _scratch.rows = new_rows(threads * rows + 1, words=WORDS)
+        _scratch.rows[0] = 0
+        sums = np.empty((len(programs), len(blocks) * SIDE * SIDE), np.uint32)
+        table = [word for each in programs for word in (len(each.pieces), *each.pieces)]
         job = _Job(
-            programs=table,
+            programs=np.array(table, np.uint64),
             program_count=len(programs),
-            pieces=table.shape[1],
-            groups=groups.reshape(passes, WORDS, 2).swapaxes(1, 2).copy(),
-            passes=passes,
-            a=a.view(np.uint64),
-            b=b.view(np.uint64),
+            blocks=blocks,
+            block_count=len(blocks),
+            a=a,
+            b=b,
             line_rows=a.strides[0] // LINE_BYTES,
             steps=steps,
             products=self.products,
             number_bits=8 * a.itemsize,
-            segment_steps=segment_steps,
-            segments=-(-steps // segment_steps),
             sum_bits=self.sum_bits,
             idle=self.idle,
-            scratch=scratch,
-            scratch_rows=scratch.shape[1],
-            counters=np.zeros(2, np.uint64),
+            scratch=_scratch.rows,
+            scratch_rows=rows,
             sums=sums,
         )
         _run.on_threads(threads, job)
-        by_word = sums.swapaxes(2, 3).astype(np.uint32, order="C")
-        return by_word.reshape(len(programs), -1)[:, : len(blocks) * SIDE * SIDE]
+        return sums

@@ -54,7 +54,8 @@ def _table(fmt: Format, stuck: tuple[int, int] | None) -> Singles:
 
 def keeps_subnormals() -> bool:
     """`torch.set_flush_denormal` makes the CPU round unlike the netlist."""
-    return bool((np.ones(1, np.uint32).view(np.float32) * 2).view(np.uint32)[0])
+    smallest = 5e-324
+    return smallest + smallest > 0
 
 
 def widened(
@@ -69,8 +70,7 @@ def widened(
 
 
 def fused_sums(a: Singles, b: Singles, blocks: Indices, threads: int) -> Singles:
-    """Give (blocks * SIDE * SIDE) sums from +0."""
-    assert (blocks.max(axis=0) < (len(a), len(b))).all()
+    """Give (blocks * SIDE * SIDE) sums from +0, of a tiling's widened lines."""
     sums = np.empty(len(blocks) * SIDE * SIDE, np.uint32)
     _multiply.on_threads(threads, a, b, a.shape[1], blocks, len(blocks), sums, np.zeros(1, np.uint64))
     sums[np.isnan(sums.view(np.float32))] = _NAN

@@ -15,7 +15,7 @@ from stuckat.gates.exact.tiling import Cells, Tiling
 from stuckat.gates.faults import OUTPUT, Fault
 from stuckat.gates.netlist import Netlist
 
-Sums = NDArray[np.uint32]  # (2, tiles, rows, columns): the faulty patterns, then the fault-free
+Sums = NDArray[np.uint32]  # (2, outputs): the faulty patterns, then the fault-free
 
 
 class Multiplier(Protocol):
@@ -29,7 +29,7 @@ class Multiplier(Protocol):
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
-        """Compute those cells' dot products, from operands as `Chains.sums` takes them."""
+        """Compute the tiling's outputs, from operands as `Chains.sums` takes them."""
 
 
 def _check_shape(netlist: Netlist) -> None:
@@ -89,4 +89,4 @@ class FedBack:
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
         sums = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
-        return sums[:, tiling.sums]
+        return sums.take(tiling.sums, axis=1)

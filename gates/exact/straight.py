@@ -6,24 +6,21 @@ into pieces, since LLVM is slow on long blocks, and so that a fault costs one pi
 
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from stuckat.core.errors import NetlistError
 from stuckat.core.files import digest
 from stuckat.gates.compiler import Library, target_cpu
 from stuckat.gates.exact.logic import Logic
+from stuckat.gates.exact.schedule import by_stage, eagerly
 from stuckat.gates.exact.ternary import cover
 from stuckat.gates.faults import STEM, Fault
 from stuckat.gates.netlist import Netlist
 
 WORDS = 8
 
-_GATES_IN_A_PIECE = 500
-_VERSION = "1"  # of the code that a piece becomes, for the cache
+_GATES_IN_A_PIECE = 1000
+_VERSION = "3"  # of the code that a piece becomes, for the cache
 _ROW = f"<{WORDS} x i64>"
 _ONES = "splat (i64 -1)"
 _TERNARY = "@llvm.x86.avx512.pternlog.q.512"
@@ -37,7 +34,7 @@ class Piece(NamedTuple):
     stores: Sequence[tuple[int, int]]  # rows, and their values
 
 
-def _instructions(piece: Piece, *, ternary: bool) -> Iterator[str]:
+def _instructions(piece: Piece, *, ternary: bool) -> list[str]:
     logic = Logic(len(piece.loads))
     literals = [0, 1, *range(2, 2 * logic.first, 2)]
     for kind, pins in piece.gates:
@@ -45,9 +42,9 @@ def _instructions(piece: Piece, *, ternary: bool) -> Iterator[str]:
     stores: dict[int, list[tuple[int, int]]] = {}
     for row, value in piece.stores:
         stores.setdefault(literals[value] >> 1, []).append((row, literals[value]))
-    wanted = [2 * node for node in stores]
+    wanted = [literals[value] for _, value in piece.stores]
     functions = cover(logic, wanted) if ternary else {}
-    computed = functions or [node for node in logic.needed(wanted) if node >= logic.first]
+    computed = eagerly({each: reads for each, (reads, _) in functions.items()}) or [2 * node for node in logic.needed(wanted) if node >= logic.first]
     lines: list[str] = []
 
     def emit(text: str) -> str:
@@ -58,24 +55,24 @@ def _instructions(piece: Piece, *, ternary: bool) -> Iterator[str]:
         return emit(f"getelementptr {_ROW}, ptr %rows, i64 {row}")
 
     def value_of(literal: int) -> str:
-        node = literal >> 1
-        if node not in names:
-            names[node] = emit(f"load {_ROW}, ptr {address(piece.loads[node - 1])}, align 64")
-        return emit(f"xor {_ROW} {names[node]}, {_ONES}") if literal & 1 else names[node]
+        if literal not in names and literal ^ 1 not in names:
+            row = address(piece.loads[literal // 2 - 1])
+            names[literal & ~1] = emit(f"load {_ROW}, ptr {row}, align 64")
+        return names.get(literal) or emit(f"xor {_ROW} {names[literal ^ 1]}, {_ONES}")
 
     names = {0: "zeroinitializer"}
-    for node in [*(node for node in stores if node < logic.first), *computed]:
-        if node in functions:
-            leaves, truth = functions[node]
-            inputs = "".join(f"{_ROW} {value_of(2 * leaf)}, " for leaf in (leaves * 3)[:3])
-            names[node] = emit(f"call {_ROW} {_TERNARY}({inputs}i32 {truth})")
-        elif node >= logic.first:
-            is_xor, left, right = logic.nodes[node]
+    for literal in [*(2 * node for node in stores if node < logic.first), *computed]:
+        if literal in functions:
+            leaves, truth = functions[literal]
+            inputs = "".join(f"{_ROW} {value_of(leaf)}, " for leaf in (leaves * 3)[:3])
+            names[literal] = emit(f"call {_ROW} {_TERNARY}({inputs}i32 {truth})")
+        elif literal >> 1 >= logic.first:
+            is_xor, left, right = logic.nodes[literal >> 1]
             operation = "xor" if is_xor else "and"
-            names[node] = emit(f"{operation} {_ROW} {value_of(left)}, {value_of(right)}")
-        for row, literal in stores.get(node, ()):
-            lines.append(f"store {_ROW} {value_of(literal)}, ptr {address(row)}, align 64")
-    yield from lines
+            names[literal] = emit(f"{operation} {_ROW} {value_of(left)}, {value_of(right)}")
+        for row, stored in stores.get(literal >> 1, ()):
+            lines.append(f"store {_ROW} {value_of(stored)}, ptr {address(row)}, align 64")
+    return lines
 
 
 def _compiled(pieces: Sequence[Piece], title: str | None = None) -> tuple[Library, list[int]]:
@@ -92,28 +89,8 @@ def _compiled(pieces: Sequence[Piece], title: str | None = None) -> tuple[Librar
     return library, [library.address(f"piece{number}") for number in range(len(pieces))]
 
 
-def depth_first(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) -> list[int]:
-    """Order the gates between some nets so that few values are live at once."""
-    order, done, opened = [], set(known), set()
-    waiting = list(reversed(outputs))
-    while waiting:
-        net = waiting[-1]
-        pins = [pin for pin in netlist.fanin[net] if pin not in done]
-        if net not in done and pins and net in opened:
-            name = netlist.names[net] if netlist.names and netlist.names[net] else f"n{net}"
-            raise NetlistError(f"{name} depends on its own earlier value")
-        if net not in done and pins:
-            opened.add(net)
-            waiting += reversed(pins)
-            continue
-        if waiting.pop() not in done:
-            done.add(net)
-            order.append(net)
-    return order
-
-
 class Program(NamedTuple):
-    pieces: NDArray[np.uint64]  # the addresses of functions, to be called in turn with the rows
+    pieces: Sequence[int]  # the addresses of functions, to be called in turn with the rows
     libraries: tuple[Library, ...]  # which own the code
 
 
@@ -133,8 +110,8 @@ class StraightCode:
         self._netlist, self._outputs, self._tied = netlist, outputs, tied
         self._input_rows = {net: row for row, net in enumerate(inputs) if net is not None}
         self.first_output = len(inputs)
-        order = depth_first(netlist, outputs, [*self._input_rows, *tied])
-        order = [*tied, *order]
+        order = [*tied, *by_stage(netlist, outputs, [*self._input_rows, *tied])]
+        order = eagerly({net: self._pins(net) for net in order})
         count = max(1, round(len(order) / _GATES_IN_A_PIECE))
         self._nets = [order[at * len(order) // count : (at + 1) * len(order) // count] for at in range(count)]
         self._piece_of = {net: at for at, nets in enumerate(self._nets) for net in nets}
@@ -183,13 +160,13 @@ class StraightCode:
     def fault_free(self) -> Program:
         pieces = [self._piece(at) for at in range(len(self._nets))]
         library, addresses = _compiled(pieces, f"{self._netlist.unit}: compiling its gates, once")
-        return Program(np.array(addresses, np.uint64), (library,))
+        return Program(addresses, (library,))
 
     def _with(self, piece: Piece, start: int, stop: int) -> Program:
         library, (address,) = _compiled([piece])
-        addresses = self.fault_free.pieces.tolist()
+        addresses = list(self.fault_free.pieces)
         addresses[start:stop] = [address]
-        return Program(np.array(addresses, np.uint64), (*self.fault_free.libraries, library))
+        return Program(addresses, (*self.fault_free.libraries, library))
 
     def with_fault(self, fault: Fault) -> Program:
         """Take a fault on a stem or a pin. One that lies elsewhere in the netlist does nothing."""

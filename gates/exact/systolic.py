@@ -20,7 +20,8 @@ from stuckat.gates.exact.chains import Chains, Patterns
 from stuckat.gates.exact.fused import Singles, fused_sums, keeps_subnormals, widened
 from stuckat.gates.exact.logic import Logic
 from stuckat.gates.exact.multiplier import Sums
-from stuckat.gates.exact.straight import Program, StraightCode, depth_first
+from stuckat.gates.exact.schedule import depth_first
+from stuckat.gates.exact.straight import WORDS, Program, StraightCode
 from stuckat.gates.exact.tiling import Cells, Tiling
 from stuckat.gates.faults import OUTPUT, STEM, Fault
 from stuckat.gates.netlist import Netlist
@@ -65,7 +66,7 @@ class _Array:
         return (int(found[1]), int(found[2])) if found else None
 
     def _element(self, position: Position) -> tuple[Chains, dict[Signal, int]]:
-        """Give an element's code, and its registers. All elements share their cached pieces."""
+        """Give an element's code, and its registers."""
         own = [net for net in self.netlist.flip_flops if self.position(net) == position]
         registers = {self.signals[net]: net for net in own if net in self.signals}
         total = sorted((net for net in own if net in self.totals), key=self.totals.__getitem__)
@@ -121,8 +122,11 @@ class _Systolic:
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
+        if 2 * len(tiling.blocks) <= WORDS * threads:  # a thread is free for the fault-free gates
+            both = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
+            return both.take(tiling.sums, axis=1)
         (faulty,) = self._chains.sums(self._programs[:1], operands, length, tiling.blocks, threads)
-        return np.stack([faulty, self._healthy(tiling, operands, length, threads)])[:, tiling.sums]
+        return np.array([faulty[tiling.sums], self._healthy(tiling, operands, length, threads)[tiling.sums]])
 
 
 class _InElement(_Systolic):
@@ -166,7 +170,7 @@ class _PassedOn(_Systolic):
         wrong, side = list(right), "ab".index(self._name)
         wrong[side] = widened(operands[side], length, self.formats[0], threads, self._stuck)
         sums = [fused_sums(a, b, tiling.blocks, threads) for a, b in (wrong, right)]
-        return np.stack(sums)[:, tiling.sums]
+        return np.array([each[tiling.sums] for each in sums])
 
 
 class _InReadout(_Systolic):
@@ -193,14 +197,14 @@ class _InReadout(_Systolic):
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
-        right = self._healthy(tiling, operands, length, threads)[tiling.sums]
+        right = self._healthy(tiling, operands, length, threads)[tiling.cells]
         columns = right.shape[-1]
         totals = right.reshape(-1, self._group, 1, columns)
         # Each row's total chooses, bit by bit, between two halves of the cases.
         cases = list(self._results[..., np.arange(columns) % self._results.shape[-1]].swapaxes(0, 1))
         for total in totals.swapaxes(0, 1):
             cases = [low & ~total | high & total for low, high in zip(cases[::2], cases[1::2], strict=True)]
-        return np.stack([cases[0].reshape(right.shape), right])
+        return np.array([cases[0].reshape(right.shape)[tiling.inside], right[tiling.inside]])
 
 
 def systolic_unit(netlist: Netlist, fault: Fault) -> _InElement | _PassedOn | _InReadout:

@@ -66,11 +66,18 @@ def _truth(logic: Logic, node: int, known: dict[int, int]) -> int:
 
 
 def cover(logic: Logic, literals: Sequence[int]) -> dict[int, tuple[list[int], int]]:
-    """Give, in order, the nodes that must be computed: each one's inputs, and its truth table."""
+    """Give, in order, the literals that must be computed: each one's inputs, and its truth table.
+
+    A node is computed as `literals` has it, so that inverting it costs nothing.
+    """
     nodes = [node for node in logic.needed(literals) if node >= logic.first]
     outputs = [literal >> 1 for literal in literals]
-    functions = {}
+    functions, wanted = {}, {each >> 1: each for each in literals if each >> 1 >= logic.first}
     for node, cut in _choose(_cuts(logic, nodes, outputs), outputs).items():
         leaves = sorted(cut, reverse=True)  # the instruction overwrites its first: the newest
-        functions[node] = leaves, _truth(logic, node, dict(zip(leaves, _COLUMNS, strict=False)))
+        inputs = [wanted.get(leaf, 2 * leaf) for leaf in leaves]
+        columns = zip(inputs, _COLUMNS, strict=False)
+        truth = _truth(logic, node, {each >> 1: bits ^ 0xFF * (each & 1) for each, bits in columns})
+        literal = wanted.get(node, 2 * node)
+        functions[literal] = inputs, truth ^ 0xFF * (literal & 1)
     return functions

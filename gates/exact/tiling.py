@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.chip import Chip
+from stuckat.core.chip import Chip, tiles_in
 
 Indices = NDArray[np.int64]
 
@@ -23,25 +23,26 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Tiling:
-    """Lines are A's rows and B's columns, numbered on through the batch.
+    """Lines are A's rows and B's columns.
 
     A kernel takes each operand's `lines` in groups of SIDE, with lines of zeros after them, and
     gives (blocks, SIDE, SIDE) sums.
     """
 
-    lines: tuple[Indices, Indices]
-    blocks: Indices  # (blocks, 2): a group of A's lines, and one of B's
-    sums: Indices  # (tiles, rows, columns): where each cell's is among the kernel's
+    lines: tuple[Indices, Indices]  # (2, lines): each one's batch, and its number within that
+    blocks: Indices  # (blocks, 2): a group of A's lines, and one of B's, both in `padded_lines`
+    cells: Indices  # (tiles, rows, columns): where each cell's sum is among the kernel's
     inside: NDArray[np.bool_]  # the same shape: the cell is within the matrix
-    elements: tuple[Indices, Indices, Indices]  # the batch, row and column of each of those
+    sums: Indices  # `cells[inside]`
+    elements: Indices  # (3, outputs): the batch, row and column of each of those
 
     def padded_lines(self, operand: int) -> int:
-        return (len(self.lines[operand]) // SIDE + 1) * SIDE
+        return (self.lines[operand].shape[1] // SIDE + 1) * SIDE
 
 
 def core_of(chip: Chip, shape: tuple[int, int, int], batch: Indices, row: Indices, column: Indices) -> Indices:
     """Give the core that computes each of some outputs."""
-    down, across = -(-shape[1] // chip.rows), -(-shape[2] // chip.cols)
+    _, down, across = tiles_in(chip, shape)
     return ((batch * down + row // chip.rows) * across + column // chip.cols) % chip.cores
 
 
@@ -56,8 +57,7 @@ def _ranked(own: Indices, other: Indices) -> tuple[Indices, Indices]:
 @functools.lru_cache(maxsize=128)
 def tiling_of(chip: Chip, core: int, cells: Cells, shape: tuple[int, int, int]) -> Tiling:
     """`shape` is the output's: (batch, m, n)."""
-    count, m, n = shape
-    grid = count, -(-m // chip.rows), -(-n // chip.cols)
+    (_, m, n), grid = shape, tiles_in(chip, shape)
     tiles = np.arange(core, np.prod(grid), chip.cores).reshape(-1, 1, 1)
     batch, down, across = np.unravel_index(tiles, grid)
     offsets = np.array(cells.rows).reshape(-1, 1)
@@ -69,10 +69,12 @@ def tiling_of(chip: Chip, core: int, cells: Cells, shape: tuple[int, int, int]) 
     groups = len(b_lines) // SIDE + 1
     blocks, block = np.unique(a_at // SIDE * groups + b_at // SIDE, return_inverse=True)
     inside = (row < m) & (column < n)
+    places = ((block * SIDE + a_at % SIDE) * SIDE + b_at % SIDE).reshape(inside.shape)
     return Tiling(
-        lines=(a_lines, b_lines),
+        lines=(np.array(np.divmod(a_lines, m)), np.array(np.divmod(b_lines, n))),
         blocks=np.column_stack(np.divmod(blocks, groups)),
-        sums=((block * SIDE + a_at % SIDE) * SIDE + b_at % SIDE).reshape(inside.shape),
+        cells=places,
         inside=inside,
-        elements=(batch[inside], row[inside], column[inside]),
+        sums=places[inside],
+        elements=np.stack([batch[inside], row[inside], column[inside]]),
     )

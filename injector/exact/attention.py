@@ -7,16 +7,21 @@ orders them, and replace only the results that a changed product reaches.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, UntypedStorage
 
 from stuckat.core.trace import PHASES
+from stuckat.gates.exact.tiling import Indices
 from stuckat.injector.trace_matmuls import UnreachableError, base_name
 
-# It takes (batch, m, k), (batch, k, n) and a phase; it gives their product in FP32 or wider, and
-# marks the elements that a fault changed.
-Product = Callable[[Tensor, Tensor, str], tuple[Tensor, Tensor]]
+# It takes (batch, m, k) and (batch, k, n), their healthy product, and a phase. It changes the
+# product where it lies, and gives the changed elements: (3, changes).
+Strike = Callable[[Tensor, Tensor, Tensor, str], Indices]
+Marks = NDArray[np.bool_]  # (batch * heads, positions or 1)
 
 _FORWARD, _GRAD_INPUTS, _ = PHASES
 _KERNELS = {
@@ -24,19 +29,34 @@ _KERNELS = {
     for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
     for direction in ("", "_backward")
 }
+_MOST_KEPT = 1 << 22  # weights of one call; more are computed again, to the same bits
+
+# For the backward pass, by the memory of the logsumexp that autograd keeps for it.
+_kept: WeakKeyDictionary[UntypedStorage, tuple[Tensor, Marks]] = WeakKeyDictionary()
 
 
 def is_fused_attention(operation: Any) -> bool:
     return operation._overloadname == "default" and base_name(operation) in _KERNELS
 
 
-def _overwrite(target: Tensor, values: Tensor, changed: Tensor) -> None:
-    """Heads that share their keys and values add their gradients."""
-    groups = (*target.shape[:2], -1, *target.shape[2:])
-    values, changed = values.view(groups), changed.expand(values.shape).reshape(groups)
-    if values.shape[2] > 1:
-        values, changed = values.sum(2, keepdim=True), changed.any(2, keepdim=True)
-    target.copy_(torch.where(changed[:, :, 0], values[:, :, 0].to(target.dtype), target))
+def _overwrite(target: Tensor, values: Tensor, rows: Marks, elements: Indices) -> None:
+    """Replace some rows, and some further elements, of (batch, heads, positions, features).
+
+    Heads that share their keys and values add their gradients.
+    """
+    count, heads, *sides = target.shape
+    sharing = len(values) // (count * heads)
+    values = values.view(count, heads, sharing, *sides)
+    values = values.sum(2) if sharing > 1 else values[:, :, 0]
+    rows = np.broadcast_to(rows, (len(rows), sides[0])).reshape(count, heads, sharing, -1).any(2)
+    if rows.all():
+        target.copy_(values)
+        return
+    others = (*np.divmod(elements[0] // sharing, heads), *elements[1:])
+    for indices in (rows.nonzero(), others):
+        if len(indices[0]):
+            where = tuple(torch.from_numpy(each).to(target.device) for each in indices)
+            target[where] = values[where].to(target.dtype)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,7 +70,7 @@ class Attention:
     scale: float
     bias: Tensor | None
     last_visible: int | None  # with causal masking: the last key that the first query sees
-    given: tuple[Tensor, Tensor] | None  # in the backward pass: the output, and its gradient
+    given: tuple[Tensor, Tensor, Tensor] | None  # backward: the output, its gradient, and logsumexp
 
     @classmethod
     def of(cls, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
@@ -81,44 +101,59 @@ class Attention:
             scale=query.shape[3] ** -0.5 if scale is None else scale,
             bias=named.get("attn_mask", named.get("attn_bias")),
             last_visible=(key.shape[2] - query.shape[2]) * at_the_end if named.get("is_causal") else None,
-            given=(flat("out"), flat("grad_out")) if "out" in named else None,
+            given=(flat("out"), flat("grad_out"), named["logsumexp"]) if "out" in named else None,
         )
 
-    def _weights(self, product: Product) -> tuple[Tensor, Tensor]:
-        """Give the softmax, and mark the queries whose row of it changed."""
-        scores, changed = product(self.query, self.key.mT, _FORWARD)
+    def _rows(self, elements: Indices) -> Marks:
+        """Mark the queries that see any of these elements of a matrix of scores."""
+        head, query, key = elements
+        seen = np.ones(len(head), np.bool_)
+        if self.last_visible is not None:
+            seen = key <= query + self.last_visible
+        rows = np.zeros(self.query.shape[:2], np.bool_)
+        rows[head[seen], query[seen]] = True
+        return rows
+
+    def strike(self, results: Sequence[Any], strike: Strike) -> None:
+        """Change the kernel's results where they lie."""
+        narrow = self.query.dtype
+        wide = torch.promote_types(narrow, torch.float32)  # scores never leave the accumulators
+
+        def product(a: Tensor, b: Tensor, phase: str, kind: torch.dtype = narrow) -> tuple[Tensor, Indices]:
+            result = torch.bmm(a.to(kind), b.to(kind))
+            return result, strike(a, b, result, phase)
+
+        if self.given is None or (kept := _kept.pop(self.given[2].untyped_storage(), None)) is None:
+            scores, changed = product(self.query, self.key.mT, _FORWARD, wide)
+            kept = self._softmax(scores), self._rows(changed)
+        weights, rows = kept
+        if self.given is None:
+            if torch.is_grad_enabled() and results[1] is not None and weights.numel() <= _MOST_KEPT:
+                _kept[results[1].untyped_storage()] = kept
+            output, changed = product(weights.to(narrow), self.value, _FORWARD)
+            _overwrite(results[0], output, rows, changed)
+            return
+        output, gradient, _ = self.given
+        of_value, changed = product(weights.to(narrow).mT, gradient, _GRAD_INPUTS)
+        _overwrite(results[2], of_value, rows.any(1, keepdims=True), changed)
+        of_scores, changed = product(gradient, self.value.mT, _GRAD_INPUTS, wide)
+        rows |= self._rows(changed)
+        of_scores.sub_((gradient.to(wide) * output).sum(-1, keepdim=True)).mul_(weights)
+        if self.last_visible is not None:
+            of_scores.tril_(self.last_visible)
+        if len(results) > 3 and results[3] is not None:  # the bias's gradient
+            _overwrite(results[3], of_scores, rows, changed[:, :0])
+        of_scores = of_scores.mul_(self.scale).to(narrow)
+        of_query, changed = product(of_scores, self.key, _GRAD_INPUTS)
+        _overwrite(results[0], of_query, rows, changed)
+        of_key, changed = product(of_scores.mT, self.query, _GRAD_INPUTS)
+        _overwrite(results[1], of_key, rows.any(1, keepdims=True), changed)
+
+    def _softmax(self, scores: Tensor) -> Tensor:
         scores *= self.scale
         if self.bias is not None:
             scores.view(*self.heads, *scores.shape[1:]).add_(self.bias)
         if self.last_visible is not None:  # a kernel overwrites these, whatever they hold
             scores.tril_(self.last_visible)
             scores += scores.new_full(scores.shape[1:], -torch.inf).triu_(self.last_visible + 1)
-        changed &= scores != -torch.inf
-        softmax = torch.softmax if self.bias is None else torch._safe_softmax
-        return softmax(scores, -1), changed.any(-1, keepdim=True)
-
-    def strike(self, results: Sequence[Any], product: Product) -> None:
-        """Change the kernel's results where they lie."""
-        weights, rows = self._weights(product)
-        narrow = weights.to(self.query.dtype)
-        if self.given is None:
-            output, changed = product(narrow, self.value, _FORWARD)
-            _overwrite(results[0], output, changed | rows)
-            return
-        output, gradient = self.given
-        of_value, changed = product(narrow.mT, gradient, _GRAD_INPUTS)
-        _overwrite(results[2], of_value, changed | rows.any(1, keepdim=True))
-        of_scores, changed = product(gradient, self.value.mT, _GRAD_INPUTS)
-        of_scores -= (gradient.to(weights.dtype) * output).sum(-1, keepdim=True)
-        of_scores *= weights
-        if self.last_visible is not None:
-            of_scores.tril_(self.last_visible)
-            changed.tril_(self.last_visible)
-        rows = rows | changed.any(-1, keepdim=True)
-        if len(results) > 3 and results[3] is not None:  # the bias's gradient
-            _overwrite(results[3], of_scores, rows)
-        narrow = of_scores.to(self.query.dtype)
-        of_query, changed = product(narrow, self.key, _GRAD_INPUTS)
-        _overwrite(results[0], of_query * self.scale, changed | rows)
-        of_key, changed = product(narrow.mT, self.query, _GRAD_INPUTS)
-        _overwrite(results[1], of_key * self.scale, changed | rows.any(1, keepdim=True))
+        return (torch.softmax if self.bias is None else torch._safe_softmax)(scores, -1)

@@ -1,50 +1,62 @@
-"""One matmul on a chip with one fault: which outputs change, and to what."""
+"""One matmul on a chip with one fault: the outputs that it may change, with it and without."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from stuckat.core.chip import Chip, Place
+from stuckat.core.chip import Chip, Place, tiles_in
 from stuckat.gates.exact.multiplier import Multiplier
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.tiling import Indices, core_of, tiling_of
-from stuckat.injector.hardware import Floats, differences, multiplier_for, patterns_of, sums_of
-from stuckat.injector.rounding import DTYPES, widened
-from stuckat.injector.trace_matmuls import Matmul, Operand
+from stuckat.injector.exact.operands import packed, scale_of
+from stuckat.injector.hardware import Unit
+from stuckat.injector.rounding import DTYPES, bits_of, converted
+from stuckat.injector.trace_matmuls import Matmul
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Changes:
-    """The outputs of a matmul whose faulty result is not the fault-free one."""
+class Results:
+    elements: Indices  # (3, outputs): each one's batch, row and column
+    sums: NDArray[np.floating[Any]]  # (2, outputs), FP32 or FP64: the faulty, then the fault-free
+    factor: float = 1.0  # that undoes the operands' scaling
+    replace: bool  # the faulty sums stand as they are; or else their errors are added
 
-    elements: tuple[Indices, ...]  # each one's batch, row and column
-    faulty: Floats
-    errors: Floats  # faulty minus fault-free
-    replace: bool  # the faulty results stand as they are; or else their errors are added
+    def wrong(self) -> NDArray[np.bool_]:
+        """Mark the sums that differ. One NaN is as good as another."""
+        faulty, right = self.sums.view(f"u{self.sums.itemsize}")
+        wrong: NDArray[np.bool_] = (faulty != right) & ~np.isnan(self.sums).all(axis=0)
+        return wrong
+
+    def changed(self) -> "Results":
+        wrong = self.wrong()
+        elements, sums = (each.compress(wrong, axis=1) for each in (self.elements, self.sums))
+        return dataclasses.replace(self, elements=elements, sums=sums)
+
+    def errors(self) -> NDArray[np.float64]:
+        """Give faulty minus fault-free, which is not finite if they differ and either is not."""
+        with np.errstate(invalid="ignore"):
+            faulty, right = self.sums.astype(np.float64)
+            return np.where(self.wrong(), (faulty - right) * self.factor, 0.0)
 
 
-def _lines(operand: Operand, numbers: Indices) -> Tensor:
-    """Copy lines, numbered on through the batch, as (lines, places). They stay on their device."""
-    view = operand.view
-    indices = np.unravel_index(numbers, view.shape[: 1 + operand.line_axes])
-    return view[tuple(torch.from_numpy(each).to(view.device) for each in indices)].flatten(1)
-
-
-def _multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Changes | None:
+def multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Results | None:
     tiling = tiling_of(chip, place[0], unit.cells(chip, place), matmul.shape[:3])
-    if not len(tiling.elements[0]):
+    if not len(tiling.sums):
         return None
-    operands = matmul.a, matmul.b
-    scales = [multiplier_for(unit, side, each.source) for side, each in enumerate(operands)]
-    a, b = map(patterns_of, map(_lines, operands, tiling.lines), unit.formats, scales)
-    changed, faulty, errors = differences(unit.result, sums_of(unit, tiling, a, b)[:, tiling.inside])
-    return Changes(
-        elements=tuple(each[changed] for each in tiling.elements),
-        faulty=faulty / (scales[0] * scales[1]),
-        errors=errors / (scales[0] * scales[1]),
-        replace=unit.result.name == "fp32",
+    scales, threads = (scale_of(unit, 0, matmul.a), scale_of(unit, 1, matmul.b)), torch.get_num_threads()
+    operands = packed(unit, tiling, matmul, scales, threads)
+    sums, wide = unit.sums(tiling, operands, matmul.a.places, threads), unit.result.name == "fp32"
+    return Results(
+        elements=tiling.elements,
+        sums=sums.view(np.float32) if wide else unit.result.decode(sums),
+        factor=1 / (scales[0] * scales[1]),
+        replace=wide,
     )
 
 
@@ -54,10 +66,10 @@ def _through(unit: Storage, values: Tensor) -> Tensor:
     flat = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % unit.capacity))
     blocks = flat.view(-1, unit.capacity).clone()
     sources, reached = (torch.from_numpy(each).to(flat.device) for each in (unit.sources, unit.reached))
-    written = patterns_of(blocks[:, sources], unit.format)
+    written = bits_of(converted(blocks[:, sources], unit.format.name)).numpy(force=True)
     kept, read = written[:, np.searchsorted(unit.sources, unit.reached)], unit.read_back(written)
     old, new = (
-        torch.from_numpy(each.astype(f"i{each.itemsize}")).view(DTYPES[unit.format.name]).to(flat)
+        torch.from_numpy(np.ascontiguousarray(each)).view(DTYPES[unit.format.name]).to(flat)
         for each in (kept, read)
     )
     own = blocks[:, reached]
@@ -66,29 +78,26 @@ def _through(unit: Storage, values: Tensor) -> Tensor:
     return blocks.flatten()[: values.numel()].view(values.shape)
 
 
-def _stored(unit: Storage, matmul: Matmul, chip: Chip, core: int) -> Changes | None:
+def _stored(unit: Storage, matmul: Matmul, chip: Chip, core: int) -> Results | None:
     """Both operands pass through the faulty core's storage, for the tiles of that core."""
     count, m, n, k = matmul.shape
-    if core >= count * -(-m // chip.rows) * -(-n // chip.cols):
+    if core >= math.prod(tiles_in(chip, matmul.shape)):
         return None
-    wide = torch.promote_types(torch.float32, matmul.a.view.dtype if matmul.a.view.dtype.itemsize > 1 else torch.float32)
+    wide = torch.float64 if matmul.a.view.dtype == torch.float64 else torch.float32
     a, b = (each.view.reshape(count, -1, k).to(wide) for each in (matmul.a, matmul.b))
     right = faulty = a @ b.mT
     if len(unit.reached):
         faulty = _through(unit, a) @ _through(unit, b).mT
-    wrong = (faulty != right) & ~(faulty.isnan() & right.isnan())
-    elements = tuple(wrong.nonzero().numpy(force=True).T)
+    wrong = bits_of(faulty) != bits_of(right)
+    elements = wrong.nonzero().numpy(force=True).T
     own = core_of(chip, (count, m, n), *elements) == core
-    after, before = (widened(each[wrong]).numpy(force=True)[own] for each in (faulty, right))
-    with np.errstate(invalid="ignore"):
-        errors = after - before
-    return Changes(
-        elements=tuple(each[own] for each in elements), faulty=after, errors=errors, replace=True
-    )
+    sums = torch.stack([faulty[wrong], right[wrong]]).numpy(force=True)
+    elements, sums = (np.ascontiguousarray(each[:, own]) for each in (elements, sums))
+    return Results(elements=elements, sums=sums, replace=True)
 
 
-def changes_in(matmul: Matmul, unit: Multiplier | Storage, chip: Chip, place: Place) -> Changes | None:
+def results_of(matmul: Matmul, unit: Unit, chip: Chip, place: Place) -> Results | None:
     """Give None if the faulty unit has no part in the matmul."""
     if isinstance(unit, Storage):
         return _stored(unit, matmul, chip, place[0])
-    return _multiplied(unit, matmul, chip, place)
+    return multiplied(unit, matmul, chip, place)

@@ -7,21 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from stuckat.core.chip import tiles_in
 from stuckat.core.errors import listed
-from stuckat.gates.exact.multiplier import Multiplier
-from stuckat.gates.exact.storage import Storage
+from stuckat.gates.exact.tiling import Indices
 from stuckat.injector.events import NEVER_ACTIVE, Log
 from stuckat.injector.exact.attention import Attention, is_fused_attention
-from stuckat.injector.exact.faulty_chip import Changes, changes_in
+from stuckat.injector.exact.faulty_chip import Results, results_of
 from stuckat.injector.exact.labels import GraphLabeller
-from stuckat.injector.exact.outputs import Effect, Output, outputs_of, write
+from stuckat.injector.exact.outputs import Output, outputs_of
 from stuckat.injector.exact.tap import tapped, unseen
-from stuckat.injector.hardware import rms_of, unit_of
+from stuckat.injector.exact.writing import Effect, write
+from stuckat.injector.hardware import Unit, unit_of
 from stuckat.injector.layers import find_layers, plain_name
-from stuckat.injector.rounding import FORMAT_OF
+from stuckat.injector.rounding import FORMAT_OF, rms_of
 from stuckat.injector.site import FORWARD, GRAD_INPUTS, FaultSite, source_of
 from stuckat.injector.steps import StepCounter, in_backward
 from stuckat.injector.trace_labels import tensors_in
@@ -46,7 +47,7 @@ class ExactSite:
         self.was_active = False
 
     @functools.cached_property
-    def unit(self) -> Multiplier | Storage:
+    def unit(self) -> Unit:
         return unit_of(*source_of(self.site.fault))
 
     def covers(self, module: int | None, phase: str | None) -> bool:
@@ -139,32 +140,25 @@ class ExactRunner:
         if not any(each.covers(module, phase) for each in self._active for phase in phases):
             return
 
-        def product(a: Tensor, b: Tensor, phase: str) -> tuple[Tensor, Tensor]:
-            wide = torch.promote_types(a.dtype, torch.float32)
-            result = torch.bmm(a.to(wide), b.to(wide))
-            changed = torch.zeros_like(result, dtype=torch.bool)
-            matmul = product_of("bmm", a, b)
-            for changes in self._strike(base_name(operation), layer, phase, matmul, Output(), result):
-                changed[tuple(torch.from_numpy(each) for each in changes.elements)] = True
-            return result, changed
+        def strike(a: Tensor, b: Tensor, result: Tensor, phase: str) -> Indices:
+            made = self._strike(base_name(operation), layer, phase, product_of("bmm", a, b), Output(), result)
+            return np.hstack([np.zeros((3, 0), np.int64), *(each.elements[:, each.wrong()] for each in made)])
 
-        attention.strike(results, product)
+        attention.strike(results, strike)
 
     def _strike(
         self, operation: str, layer: str, phase: str, matmul: Matmul, output: Output, result: Tensor
-    ) -> list[Changes]:
+    ) -> list[Results]:
         module, made, size = self._labeller.module_of(layer), [], None
         for each in (each for each in self._active if each.covers(module, phase)):
-            changes, effect = changes_in(matmul, each.unit, each.chip, each.place), Effect()
-            if changes is None:
-                count, m, n, _ = matmul.shape
-                tiles = count * -(-m // each.chip.rows) * -(-n // each.chip.cols)
-                each.most_tiles = max(each.most_tiles, tiles)
-            elif len(changes.errors):
+            results, effect = results_of(matmul, each.unit, each.chip, each.place), Effect()
+            if results is None:
+                each.most_tiles = max(each.most_tiles, math.prod(tiles_in(each.chip, matmul.shape)))
+            else:
                 size = rms_of(result) if size is None else size
-                effect = write(output, result, changes)
-                made.append(changes)
-            outcome = "not_reached" if changes is None else "hit" if effect.elements else "masked"
+                effect = write(output, result, results)
+                made.append(results)
+            outcome = "not_reached" if results is None else "hit" if effect.elements else "masked"
             if phase != FORWARD or not in_backward():  # a recomputation is logged once
                 each.outcomes[outcome] += 1
                 details = {

@@ -45,6 +45,11 @@ class Chip:
         return cls(cores=132 * 4, rows=8, cols=4)
 
 
+def tiles_in(chip: Chip, shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Count the tiles of an output of (batch, m, n) along each of those."""
+    return shape[0], -(-shape[1] // chip.rows), -(-shape[2] // chip.cols)
+
+
 def checked_place(chip: Chip, place: object) -> Place:
     if not isinstance(place, list | tuple) or len(place) != 3 or not all(map(_is_whole, place)):
         raise OptionError(f"place must be three whole numbers, (core, row, col), not {place!r}")

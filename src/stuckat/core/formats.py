@@ -6,6 +6,7 @@ ml_dtypes does this too, and is the tests' oracle, but it takes over a second to
 import functools
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +52,7 @@ class Format:
     def _top_exponent(self) -> int:
         return ((1 << self.exp_bits) - 1) << self.man_bits
 
-    def decode(self, patterns: NDArray[np.uint64]) -> NDArray[np.float64]:
+    def decode(self, patterns: NDArray[np.unsignedinteger[Any]]) -> NDArray[np.float64]:
         """Give the exact value of each bit pattern."""
         if self.width < 32:
             return _values(self)[patterns]
