@@ -9,7 +9,7 @@ help:
 	@echo 'make demo     from RTL to a corrupted training run; leaves build/demo/loss.png'
 	@echo 'make test     lint, types and every test'
 	@echo 'make rtl      verify the units and regenerate the bundled database'
-	@echo 'make bench    the fault simulator and the injector against their peers'
+	@echo 'make bench    speed against peers, and replay against exact mode'
 	@echo 'make figures  the figures and tables of docs/faults.md'
 	@echo 'make setup    only install, with every extra'
 	@echo 'make clean    delete build/'
@@ -43,7 +43,7 @@ rtl: $(READY)
 # MRFI asks for torchvision, which it does not need here, and which must match torch's build.
 bench: $(READY)
 	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt --no-deps mrfi
-	status=0; for name in fault_simulation injection; do \
+	status=0; for name in fault_simulation injection exact_mode replay_fidelity; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 figures: $(READY)

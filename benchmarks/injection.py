@@ -61,11 +61,11 @@ def ratio(clean: Callable[[], float], other: Callable[[], float], rounds: int) -
     return statistics.median(ratios)
 
 
-def ours(model: nn.Module, batch: Tensor, case: str, *, training: bool) -> float:
+def ours(model: nn.Module, batch: Tensor, case: str, profile: str, *, training: bool) -> float:
     """The block is entered anew for each pass, so that the clean one sees none of our hooks."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=0) if training else None
     fault = stuckat.open_db().sample("fma_fp32", stage="multiply", seed=1)
-    run = stuckat.inject(model, fault, optimizer=optimizer, profile="mask", **OURS[case])
+    run = stuckat.inject(model, fault, optimizer=optimizer, profile=profile, **OURS[case])
 
     def step() -> None:
         with torch.set_grad_enabled(training):
@@ -146,8 +146,11 @@ def main() -> None:
             rows.append(
                 {
                     "over a clean pass": case,
-                    "stuckat, training": ours(model, batch, case, training=True),
-                    "stuckat, forward": ours(model, batch, case, training=False),
+                    **{
+                        f"{profile}, {kind}": ours(model, batch, case, profile, training=training)
+                        for profile in ("chain", "mask")
+                        for kind, training in (("training", True), ("forward", False))
+                    },
                     **{name: peer(model, batch, case, each) for name, each in peers.items()},
                 }
             )
@@ -155,7 +158,7 @@ def main() -> None:
     print(f"\nGPT-2 with {BLOCKS} blocks of width {WIDTH}, on {BATCH} x {CONTEXT} tokens")
     title, *columns = rows[0]
     print_table(rows, [title, *columns], **dict.fromkeys(columns, "{:.3f}x".format))
-    worst = {row[title]: max(row[name] for name in columns[:2]) for row in rows}
+    worst = {row[title]: max(row[name] for name in columns[:4]) for row in rows}
     if missed := [
         f"{case} is over {most}x" for case, most in TARGETS.items() if worst[case] > most
     ]:

@@ -25,10 +25,12 @@ Peer = Callable[[], tuple[float, list[int]]]
 _LOOP = Path(__file__).with_name("serial_loop.cpp")
 
 
-def serial_loop(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus) -> Peer:
+def serial_loop(
+    netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus, *, every_site: bool = True
+) -> Peer:
     """A C++ loop over the instrumented netlist in Verilator. Its build is not timed."""
     plain = to_verilog(netlist)
-    sites = instrument.list_sites(plain)
+    sites = instrument.list_sites(plain) if every_site else [fault.site for fault in faults]
 
     def build(folder: Path) -> None:
         with scratch_folder() as scratch, progress(f"{netlist.unit}: building the serial loop"):
@@ -37,7 +39,9 @@ def serial_loop(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus) -
             compile_program(scratch, ["-O3", "netlist.v", _LOOP.name], ["OPT_FAST=-O2"])
             shutil.move(scratch / PROGRAM, folder)
 
-    program = cached_folder(f"serial-{digest(plain, _LOOP.read_bytes())[:16]}", build) / PROGRAM
+    program = (
+        cached_folder(f"serial-{digest(plain, *sites, _LOOP.read_bytes())[:16]}", build) / PROGRAM
+    )
     (block,) = stimulus.blocks(stimulus.vectors)
     numbers = [len(faults), *block.packed.shape]
     numbers += [n for fault in faults for n in (sites.index(fault.site) + 1, fault.stuck_at)]

@@ -57,7 +57,9 @@ def _compile(source: str, machine: Any, *, optimise: bool) -> bytes:
 
 def _cached(key: str, make: Callable[[], bytes]) -> bytes:
     """Give the cached code if it is whole. The cache only saves time, so it may be unwritable."""
-    path = cache_root() / "kernels" / digest(key, *target_cpu(), str(binding.llvm_version_info))[:32]
+    path = (
+        cache_root() / "kernels" / digest(key, *target_cpu(), str(binding.llvm_version_info))[:32]
+    )
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
@@ -118,7 +120,7 @@ class Memory:
 
 def _address(values: NDArray[Any]) -> int:
     try:  # a third of the time of `ctypes.data`
-        return ctypes.addressof(ctypes.c_char.from_buffer(values))
+        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it is read-only, or empty
         assert values.flags.c_contiguous
         return values.ctypes.data

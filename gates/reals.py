@@ -42,7 +42,9 @@ def decoded(pattern: Value, fmt: str) -> Real:
     if fmt == "fp64":
         return Real(code, code.bitcast(pattern.ir, _DOUBLE))
     if fmt == "fp32":
-        return Real(code, code.fpext(code.bitcast(code.trunc(pattern.ir, _INT32), _SINGLE), _DOUBLE))
+        return Real(
+            code, code.fpext(code.bitcast(code.trunc(pattern.ir, _INT32), _SINGLE), _DOUBLE)
+        )
     if fmt == "bf16":
         return decoded(pattern << 16, "fp32")
     moved = (pattern & 0x8000) << 48 | (pattern & 0x7FFF) << 42
@@ -52,7 +54,9 @@ def decoded(pattern: Value, fmt: str) -> Real:
 
 def rounded_to_bf16(single: Value) -> Value:
     """Take an FP32 pattern."""
-    return ((single & 0x7FFFFFFF) > 0x7F800000).choose(0x7FC0, (single + 0x7FFF + (single >> 16 & 1)) >> 16)
+    return ((single & 0x7FFFFFFF) > 0x7F800000).choose(
+        0x7FC0, (single + 0x7FFF + (single >> 16 & 1)) >> 16
+    )
 
 
 def encoded(number: Real, fmt: str) -> Value:

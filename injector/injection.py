@@ -50,7 +50,9 @@ class Injection:
         self._steps, self._first_step, self._sites = steps, first_step, tuple(sites)
         self._log = Log()
         runners = [
-            ExactSite(site, at, steps) if site.mode == "exact" else SiteRunner(site, at, steps, self._log)
+            ExactSite(site, at, steps)
+            if site.mode == "exact"
+            else SiteRunner(site, at, steps, self._log)
             for at, site in enumerate(sites)
         ]
         own = [each for each in runners if each.site.rank == rank_and_world()[0]]
@@ -299,7 +301,7 @@ def inject(
         share = sum(bare.values()) / sum(each.numel() for each in steps.model.parameters())
         warnings.warn(
             f"replay cannot strike the products of {listed(list(bare), 3)} ({share:.0%} of the "
-            "parameters): they are bare matrices, in no layer that replay knows; mode='exact' reaches them",
+            "parameters): they are bare matrices, which only mode='exact' reaches",
             stacklevel=2,
         )
     return injection

@@ -70,11 +70,18 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a Linear with a transposed weight; naming it spares the import."""
+    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+
+
 def _operation(module: nn.Module) -> str:
     name = type(module).__name__
-    # Hugging Face's Conv1D is a Linear with a transposed weight; naming it spares the import.
-    is_conv1d = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
-    if isinstance(module, nn.Linear | nn.Bilinear) or is_conv1d or is_megatron_linear(module):
+    if (
+        isinstance(module, nn.Linear | nn.Bilinear)
+        or is_conv1d(module)
+        or is_megatron_linear(module)
+    ):
         return "linear"
     if isinstance(module, nn.modules.conv._ConvNd):
         return "conv"
@@ -117,7 +124,10 @@ def _walk(
 
 
 def find_layers(
-    model: nn.Module, patterns: Sequence[str] | None, *, among: Literal["known", "trained", "all"] = "known"
+    model: nn.Module,
+    patterns: Sequence[str] | None,
+    *,
+    among: Literal["known", "trained", "all"] = "known",
 ) -> list[Layer]:
     """Give the layers of these kinds, and those that have or lie within these names or globs.
 

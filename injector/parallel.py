@@ -70,14 +70,24 @@ def late_input_reduction(module: Any) -> Iterator[None]:
             module.allreduce_dgrad = True
 
 
-def on_local_part(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """Change a tensor, or this rank's shard or partial sum of a DTensor, without communicating."""
+def _is_sharded(tensor: Tensor) -> bool:
     tensors = sys.modules.get("torch.distributed.tensor")
-    if tensors is None or not isinstance(tensor, tensors.DTensor):
+    return tensors is not None and isinstance(tensor, tensors.DTensor)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Give a tensor, or this rank's shard or partial sum of a DTensor."""
+    local = tensor.to_local() if _is_sharded(tensor) else tensor
+    ready: Tensor = local.wait() if hasattr(local, "wait") else local
+    return ready
+
+
+def on_local_part(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Change a tensor's local part, without communicating."""
+    if not _is_sharded(tensor):
         return change(tensor)
-    local = tensor.to_local()
-    changed: Tensor = tensors.DTensor.from_local(
-        change(local.wait() if hasattr(local, "wait") else local),
+    changed: Tensor = type(tensor).from_local(
+        change(local_part(tensor)),
         tensor.device_mesh,
         tensor.placements,
         run_check=False,

@@ -1,8 +1,9 @@
-"""Drawing where a fault strikes a matrix, and with which masks."""
+"""Drawing where a fault strikes a matrix, and with which errors."""
 
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words, uniform
 from stuckat.gates.bits import Words
 from stuckat.injector.baselines import BitFlip
+from stuckat.injector.chain_profile import ChainErrors, Product, chain_errors
+from stuckat.injector.hardware import unit_of
+from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import Signature, record_of
@@ -27,7 +31,7 @@ _remembered_errors = functools.lru_cache(maxsize=32)(errors_of)
 class Places:
     corner: tuple[int, int] | None  # of the tile, if there is only one
     elements: Indices  # row * columns + column
-    picks: Words  # 32 random bits for each, which choose its mask
+    picks: Words  # 32 random bits for each, which choose its error
 
 
 def _each_with_chance(count: int, chance: float, seed: int, purpose: str) -> tuple[Indices, Words]:
@@ -49,6 +53,13 @@ def _each_with_chance(count: int, chance: float, seed: int, purpose: str) -> tup
         draws *= 2
 
 
+def chosen_by(picks: Words, choices: NDArray[Any]) -> NDArray[Any]:
+    chosen: NDArray[Any] = choices[
+        (picks * np.uint64(len(choices)) >> np.uint64(32)).view(np.int64)
+    ]
+    return chosen
+
+
 def _cover(signature: Signature) -> NDArray[np.bool_]:
     """Mark the elements of a tile that a signature's shape covers."""
     info = record_of(signature).info
@@ -61,22 +72,31 @@ def _cover(signature: Signature) -> NDArray[np.bool_]:
 
 
 class Pattern:
-    """A fault's errors, ready to be drawn from."""
+    """A fault site's errors, ready to be drawn from."""
 
-    def __init__(
-        self, fault: Signature | BitFlip, density: float | None, spread: float | None
-    ) -> None:
-        self._fault, self._density, self._spread = fault, density, spread
-        self.format: str | None = None  # that of its masks; None for any tensor's own
+    def __init__(self, site: FaultSite) -> None:
+        fault = site.fault
+        assert isinstance(fault, Signature | BitFlip)
+        self._fault, self._density, self._spread = fault, site.density, site.spread
+        self.format: str | None = None  # that of its results; None for any tensor's own
         self.one_way = (0, 0)  # the bits that only rise, and that only fall
+        self.has_chains = site.profile == "chain"
         cover = np.ones((TILE_SIDE, TILE_SIDE), np.bool_)
         if isinstance(fault, Signature):
-            errors, cover = _remembered_errors(fault), _cover(fault)
-            self.format, self.one_way = fault["result_format"], (errors.only_rise, errors.only_fall)
-            self._density = errors.exposure if density is None else density
-            self._masks = np.repeat(errors.masks, errors.counts)
+            self.format, cover = fault["result_format"], _cover(fault)
+            if self.has_chains:
+                unit_of(record_of(fault), fault.id)
+            else:
+                errors = _remembered_errors(fault)
+                self.one_way = errors.only_rise, errors.only_fall
+                self._density = errors.exposure if site.density is None else site.density
+                self._masks = np.repeat(errors.masks, errors.counts)
         self._tile, self._cells = cover.shape, np.nonzero(cover)
-        self._anywhere = spread == 1 and cover.all()  # then tiles make no difference
+        self._anywhere = site.spread == 1 and cover.all()  # then tiles make no difference
+
+    def chain_errors(self, product: Product) -> ChainErrors:
+        assert isinstance(self._fault, Signature)
+        return chain_errors(self._fault, product)
 
     def _corners(self, rows: int, columns: int, seed: int, purpose: str) -> tuple[Indices, Indices]:
         height, width = self._tile
@@ -87,21 +107,26 @@ class Pattern:
         tiles, _ = _each_with_chance(-(-rows // height) * in_a_row, self._spread, seed, purpose)
         return tiles // in_a_row * height, tiles % in_a_row * width
 
-    def places(self, rows: int, columns: int, seed: int, purpose: str) -> Places:
+    def places(
+        self, rows: int, columns: int, seed: int, purpose: str, chains: ChainErrors | None = None
+    ) -> Places:
         """Choose tiles of a matrix, and the elements in them that the fault reaches."""
-        if self._anywhere and self._density is not None:
-            chosen, picks = _each_with_chance(rows * columns, self._density, seed, purpose)
+        density = self._density
+        if chains is not None and (density is None or not chains.share):
+            density = chains.share
+        if self._anywhere and density is not None:
+            chosen, picks = _each_with_chance(rows * columns, density, seed, purpose)
             return Places(corner=None, elements=chosen, picks=picks)
         tops, lefts = self._corners(rows, columns, seed, f"{purpose} tiles")
         corner = (int(tops[0]), int(lefts[0])) if self._spread is None else None
-        if self._density is None:
+        if density is None:
             sides = np.minimum(self._tile, np.column_stack([rows - tops, columns - lefts]))
             offsets = uniform(seed, f"{purpose} elements", sides.size).reshape(sides.shape) * sides
             down, across = offsets.astype(np.int64).T + np.stack([tops, lefts])
             picks = random_words(seed, purpose, len(tops)) & _HALF
         else:
             size = len(self._cells[0])
-            chosen, picks = _each_with_chance(len(tops) * size, self._density, seed, purpose)
+            chosen, picks = _each_with_chance(len(tops) * size, density, seed, purpose)
             tile, cell = np.divmod(chosen, size)
             down, across = tops[tile] + self._cells[0][cell], lefts[tile] + self._cells[1][cell]
         inside = (down < rows) & (across < columns)
@@ -119,5 +144,4 @@ class Pattern:
                     f"{self._fault} names bit {bits[-1]}, and the tensor has {width} bits"
                 )
             choices = np.uint64(1) << np.array(bits, np.uint64)
-        masks: Words = choices[(picks * np.uint64(len(choices)) >> np.uint64(32)).view(np.int64)]
-        return masks
+        return chosen_by(picks, choices)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
+from torch.utils._python_dispatch import _disable_current_modes
 
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import uniform
@@ -19,6 +20,7 @@ from stuckat.injector.intercept import Arguments, OnProduct
 from stuckat.injector.layers import Layer, find_layers
 from stuckat.injector.parallel import is_megatron_linear, late_input_reduction
 from stuckat.injector.patterns import Pattern
+from stuckat.injector.products import product_behind
 from stuckat.injector.site import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS, FaultSite
 from stuckat.injector.steps import StepCounter, in_backward
 from stuckat.injector.strikes import add_bias, corrupt, may_overwrite, strike_tiles
@@ -30,7 +32,9 @@ class SiteRunner:
         self.site, self.number, self.log = site, number, log
         self.running = False
         self._biasing = isinstance(site.fault, GradientBias)
-        self.layers = find_layers(steps.model, site.layer, among="trained" if self._biasing else "known")
+        self.layers = find_layers(
+            steps.model, site.layer, among="trained" if self._biasing else "known"
+        )
         self._phases = site.phase or (PHASES if steps.optimizer else (FORWARD,))
         if site.phase and GRAD_WEIGHTS in site.phase and not any(self._layers_in(GRAD_WEIGHTS)):
             raise OptionError(
@@ -44,8 +48,7 @@ class SiteRunner:
 
     @functools.cached_property
     def pattern(self) -> Pattern:
-        assert not isinstance(self.site.fault, GradientBias)
-        return Pattern(self.site.fault, self.site.density, self.site.spread)
+        return Pattern(self.site)
 
     def targets(self, step: int) -> Iterator["Target"]:
         """Draw what the site strikes in a step. Earlier steps have no part in it."""
@@ -113,6 +116,10 @@ class Target:
     def _reach(self, arguments: Arguments, output: Tensor) -> Tensor:
         layer, backward = self.layer, self._phase != FORWARD
         columns = "channels" if layer.channels_second else "last"
+        inputs, product = tensors_in(arguments), None
+        if self._runner.pattern.has_chains and isinstance(output, Tensor):
+            with _disable_current_modes():
+                product = product_behind(layer, self._phase, inputs, output)
         change = functools.partial(
             strike_tiles,
             pattern=self._runner.pattern,
@@ -121,13 +128,14 @@ class Target:
             seed=self._seed,
             purpose=self._purpose,
             report=self._report,
+            product=product,
         )
         if not backward and layer.gives_a_fresh_result and may_overwrite(output):
             change(output.data, in_place=True)
             return output
         if not backward:
             return corrupt(output, layer.name, change)
-        inputs, pick = tensors_in(arguments), uniform(self._seed, self._purpose, 1)[0]
+        pick = uniform(self._seed, self._purpose, 1)[0]
         if self._parametrized:
             graph = LayerGraph(layer.module, inputs[:1], output, inputs[1])
         else:

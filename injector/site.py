@@ -266,7 +266,9 @@ def _restore(stored: object, db: Database) -> FaultModel:
                     "replay exactly; pass the db that the site was saved from"
                 )
             return signature
-    raise OptionError('its "fault" must hold a "signature", an "id", a "bit_flip" or a "gradient_bias"')
+    raise OptionError(
+        'its "fault" must hold a "signature", an "id", a "bit_flip" or a "gradient_bias"'
+    )
 
 
 def _restore_chip(stored: object) -> Chip | None:

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stuckat.core.errors import OptionError
+from stuckat.injector.chain_profile import Product
 from stuckat.injector.parallel import on_local_part
-from stuckat.injector.patterns import Indices, Pattern
+from stuckat.injector.patterns import Indices, Pattern, chosen_by
 from stuckat.injector.rounding import DTYPES, FORMAT_OF, rounded, scale_for, with_bits_changed
 
 Report = Callable[..., None]  # takes values before and after, and the event's other columns
@@ -75,10 +77,12 @@ def strike_tiles(
     seed: int,
     purpose: str,
     report: Report,
+    product: Callable[[Tensor], Product] | None = None,
     in_place: bool = False,
 ) -> Tensor:
     """Give the struck tensor, or copy. It is seen as the matrix that a matmul would have computed,
     whose `columns` are its "last" axis, its "channels" (the second), or the "rest" after the first.
+    A pattern that has chains needs that matmul's `product`.
     """
     copy = tensor if in_place else tensor.clone()  # dense, and otherwise laid out alike
     if tensor.numel() == 0:
@@ -86,19 +90,30 @@ def strike_tiles(
     view = copy.movedim(1, -1) if columns == "channels" and copy.dim() > 1 else copy
     row_axes = max(min(1, view.dim() - 1) if columns == "rest" else view.dim() - 1, 0)
     sides = math.prod(view.shape[:row_axes]), math.prod(view.shape[row_axes:])
-    places = pattern.places(*sides, seed, purpose)
+    chains = product and pattern.chain_errors(product(tensor))
+    places = pattern.places(*sides, seed, purpose, chains)
     held = emulated or FORMAT_OF[tensor.dtype]
     fmt = pattern.format or held
-    size = DTYPES[fmt].itemsize
-    masks = pattern.masks(places.picks, 8 * size).astype(f"u{size}").view(f"i{size}")
-    where, patterns = (
-        torch.from_numpy(each).to(tensor.device, non_blocking=True)
-        for each in (_offsets(view, places.elements), masks)
+
+    def on_device(values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(tensor.device, non_blocking=True)
+
+    where, memory = (
+        on_device(_offsets(view, places.elements)),
+        copy.as_strided((copy.numel(),), (1,)),
     )
-    memory = copy.as_strided((copy.numel(),), (1,))
     before = memory[where]
-    after = with_bits_changed(before, pattern.one_way, patterns, fmt, scale_for(tensor, fmt))
-    if emulated and emulated != fmt:
+    if chains:
+        with np.errstate(over="ignore"):
+            errors = chosen_by(places.picks, chains.errors) * chains.factor
+            after = before + on_device(errors.astype(f"f{max(before.element_size(), 4)}"))
+    else:
+        size = DTYPES[fmt].itemsize
+        masks = pattern.masks(places.picks, 8 * size).astype(f"u{size}").view(f"i{size}")
+        after = with_bits_changed(
+            before, pattern.one_way, on_device(masks), fmt, scale_for(tensor, fmt)
+        )
+    if emulated and (chains or emulated != fmt):
         after = rounded(after, emulated, scale_for(tensor, emulated))
     memory[where] = after = after.to(tensor.dtype)
     top, left = places.corner or (None, None)

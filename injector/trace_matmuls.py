@@ -130,7 +130,9 @@ def may_multiply(operation: Any) -> bool:
     if operation.namespace != "aten":
         return not _LIBRARIES_WITHOUT_MATMULS.fullmatch(operation.namespace)
     name = base_name(operation)
-    return name in _FIRST_OPERAND or bool(_MATMUL_LIKE.search(name) and not _LOOKALIKES.search(name))
+    return name in _FIRST_OPERAND or bool(
+        _MATMUL_LIKE.search(name) and not _LOOKALIKES.search(name)
+    )
 
 
 def matmuls_of(operation: Any, args: Sequence[Any]) -> list[Matmul]:
@@ -213,7 +215,9 @@ class Convolution:
 
     def output(self, result: Tensor, inputs: Tensor) -> Operand:
         """View a result as its matmul's, as the next two do. Patches overlap, and may be a copy."""
-        return self._patches(result, inputs.shape[2:]) if self.is_transposed else self._pixels(result)
+        return (
+            self._patches(result, inputs.shape[2:]) if self.is_transposed else self._pixels(result)
+        )
 
     def input_gradient(self, result: Tensor) -> Operand:
         return self._pixels(result) if self.is_transposed else self._patches(result)

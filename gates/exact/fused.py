@@ -18,8 +18,14 @@ _NAN = 0x7FC00000  # the netlists' only one
 
 @Kernel
 def _widen(
-    flow: Flow, lines: Array, groups: Value, stride: Value, length: Value, table: Array,
-    wide: Array, counter: Array,
+    flow: Flow,
+    lines: Array,
+    groups: Value,
+    stride: Value,
+    length: Value,
+    table: Array,
+    wide: Array,
+    counter: Array,
 ) -> None:
     with flow.each_shared(counter, groups) as group, flow.each(length) as place:
         for line in range(SIDE):
@@ -29,7 +35,13 @@ def _widen(
 
 @Kernel
 def _multiply(
-    flow: Flow, a: Array, b: Array, length: Value, blocks: Array, count: Value, sums: Array,
+    flow: Flow,
+    a: Array,
+    b: Array,
+    length: Value,
+    blocks: Array,
+    count: Value,
+    sums: Array,
     counter: Array,
 ) -> None:
     with flow.each_shared(counter, count) as block:
@@ -72,6 +84,8 @@ def widened(
 def fused_sums(a: Singles, b: Singles, blocks: Indices, threads: int) -> Singles:
     """Give (blocks * SIDE * SIDE) sums from +0, of a tiling's widened lines."""
     sums = np.empty(len(blocks) * SIDE * SIDE, np.uint32)
-    _multiply.on_threads(threads, a, b, a.shape[1], blocks, len(blocks), sums, np.zeros(1, np.uint64))
+    _multiply.on_threads(
+        threads, a, b, a.shape[1], blocks, len(blocks), sums, np.zeros(1, np.uint64)
+    )
     sums[np.isnan(sums.view(np.float32))] = _NAN
     return sums

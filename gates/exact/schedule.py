@@ -47,7 +47,9 @@ def eagerly(reads: Mapping[int, Sequence[int]]) -> list[int]:
 
     def frees(node: int) -> bool:
         computed = [source for source in reads[node] if source in reads]
-        return all(each in done for each in computed) and any(unread[each] == 1 for each in computed)
+        return all(each in done for each in computed) and any(
+            unread[each] == 1 for each in computed
+        )
 
     waiting = list(reversed(list(reads)))
     while waiting:

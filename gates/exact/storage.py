@@ -37,13 +37,15 @@ def _accesses(netlist: Netlist) -> Iterator[tuple[Access, Access]]:
 
 
 class _Unrolled:
-    """A clocked netlist of two-input gates, with literals for values. Two more nets hold 0 and 1."""
+    """A clocked netlist of two-input gates, whose values are literals. Two more nets are 0 and 1."""
 
     def __init__(self, netlist: Netlist) -> None:
         self._netlist, zero = netlist, len(netlist)
         self._forms = np.array([FORMS.get(kind, FORMS["buf"]) for kind in netlist.kinds])
         padded = zip(netlist.fanin, self._forms[:, 0].tolist(), strict=True)
-        self._pins = np.array([(*pins, *[zero + 1 - is_xor] * (2 - len(pins))) for pins, is_xor in padded])
+        self._pins = np.array(
+            [(*pins, *[zero + 1 - is_xor] * (2 - len(pins))) for pins, is_xor in padded]
+        )
         depth = [0] * len(netlist)
         for gate in range(netlist.input_bits, len(netlist)):
             if netlist.kinds[gate] != "dff":
@@ -54,7 +56,10 @@ class _Unrolled:
     def read_back(self, logic: Logic, fault: Fault | None) -> Literals:
         """Give the literal of every bit that is read; the logic's inputs are the written ones."""
         netlist, pins = self._netlist, self._pins.copy()
-        outputs, stuck = np.array(netlist.output_nets), len(netlist) + (fault.stuck_at if fault else 0)
+        outputs, stuck = (
+            np.array(netlist.output_nets),
+            len(netlist) + (fault.stuck_at if fault else 0),
+        )
         if fault and fault.pin == OUTPUT:
             outputs[fault.gate] = stuck
         elif fault and fault.pin == STEM:
@@ -95,7 +100,7 @@ _unrolled = functools.lru_cache(maxsize=4)(_Unrolled)
 
 
 class Storage:
-    """It holds `capacity` values. Those at `reached` may change, and depend on those at `sources`."""
+    """Of its `capacity` values, those at `reached` may change. They depend on `sources`."""
 
     def __init__(self, netlist: Netlist, fault: Fault) -> None:
         self.format = netlist.result_format

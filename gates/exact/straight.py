@@ -19,11 +19,17 @@ from stuckat.gates.netlist import Netlist
 
 WORDS = 8
 
-_GATES_IN_A_PIECE = 1000
-_VERSION = "3"  # of the code that a piece becomes, for the cache
-_ROW = f"<{WORDS} x i64>"
+_INSTRUCTIONS_IN_A_PIECE = 500
+_VERSION = "4"  # of the code that a piece becomes, for the cache
+_ROW, _HALF_ROW = (f"<{words} x i64>" for words in (WORDS, WORDS // 2))
 _ONES = "splat (i64 -1)"
 _TERNARY = "@llvm.x86.avx512.pternlog.q.512"
+_BOTH_HALVES = """define void @piece{number}(ptr %rows) nounwind {{
+call void @half{number}(ptr %rows)
+%upper = getelementptr i8, ptr %rows, i64 32
+call void @half{number}(ptr %upper)
+ret void
+}}"""
 
 
 class Piece(NamedTuple):
@@ -34,8 +40,13 @@ class Piece(NamedTuple):
     stores: Sequence[tuple[int, int]]  # rows, and their values
 
 
+def _has_ternary() -> bool:
+    return "+avx512f" in target_cpu()[1]
+
+
 def _instructions(piece: Piece, *, ternary: bool) -> list[str]:
-    logic = Logic(len(piece.loads))
+    """Without AVX-512 they are for half a row, which fits the registers that there are."""
+    logic, vector = Logic(len(piece.loads)), _ROW if ternary else _HALF_ROW
     literals = [0, 1, *range(2, 2 * logic.first, 2)]
     for kind, pins in piece.gates:
         literals.append(logic.gate(kind, (literals[pin] for pin in pins)))
@@ -44,7 +55,9 @@ def _instructions(piece: Piece, *, ternary: bool) -> list[str]:
         stores.setdefault(literals[value] >> 1, []).append((row, literals[value]))
     wanted = [literals[value] for _, value in piece.stores]
     functions = cover(logic, wanted) if ternary else {}
-    computed = eagerly({each: reads for each, (reads, _) in functions.items()}) or [2 * node for node in logic.needed(wanted) if node >= logic.first]
+    computed = eagerly({each: reads for each, (reads, _) in functions.items()}) or [
+        2 * node for node in logic.needed(wanted) if node >= logic.first
+    ]
     lines: list[str] = []
 
     def emit(text: str) -> str:
@@ -57,8 +70,8 @@ def _instructions(piece: Piece, *, ternary: bool) -> list[str]:
     def value_of(literal: int) -> str:
         if literal not in names and literal ^ 1 not in names:
             row = address(piece.loads[literal // 2 - 1])
-            names[literal & ~1] = emit(f"load {_ROW}, ptr {row}, align 64")
-        return names.get(literal) or emit(f"xor {_ROW} {names[literal ^ 1]}, {_ONES}")
+            names[literal & ~1] = emit(f"load {vector}, ptr {row}")
+        return names.get(literal) or emit(f"xor {vector} {names[literal ^ 1]}, {_ONES}")
 
     names = {0: "zeroinitializer"}
     for literal in [*(2 * node for node in stores if node < logic.first), *computed]:
@@ -69,20 +82,22 @@ def _instructions(piece: Piece, *, ternary: bool) -> list[str]:
         elif literal >> 1 >= logic.first:
             is_xor, left, right = logic.nodes[literal >> 1]
             operation = "xor" if is_xor else "and"
-            names[literal] = emit(f"{operation} {_ROW} {value_of(left)}, {value_of(right)}")
+            names[literal] = emit(f"{operation} {vector} {value_of(left)}, {value_of(right)}")
         for row, stored in stores.get(literal >> 1, ()):
-            lines.append(f"store {_ROW} {value_of(stored)}, ptr {address(row)}, align 64")
+            lines.append(f"store {vector} {value_of(stored)}, ptr {address(row)}")
     return lines
 
 
 def _compiled(pieces: Sequence[Piece], title: str | None = None) -> tuple[Library, list[int]]:
-    ternary = "+avx512f" in target_cpu()[1]
+    ternary = _has_ternary()
 
     def source() -> str:
         lines = [f"declare {_ROW} {_TERNARY}({_ROW}, {_ROW}, {_ROW}, i32)"] * ternary
         for number, piece in enumerate(pieces):
-            lines.append(f"define void @piece{number}(ptr %rows) nounwind {{")
+            name = f"piece{number}" if ternary else f"half{number}"
+            lines.append(f"define void @{name}(ptr %rows) nounwind {{")
             lines += [*_instructions(piece, ternary=ternary), "ret void", "}"]
+            lines += [] if ternary else [_BOTH_HALVES.format(number=number)]
         return "\n".join(lines)
 
     library = Library(digest(_VERSION, json.dumps(pieces)), source, optimise=False, title=title)
@@ -112,8 +127,10 @@ class StraightCode:
         self.first_output = len(inputs)
         order = [*tied, *by_stage(netlist, outputs, [*self._input_rows, *tied])]
         order = eagerly({net: self._pins(net) for net in order})
-        count = max(1, round(len(order) / _GATES_IN_A_PIECE))
-        self._nets = [order[at * len(order) // count : (at + 1) * len(order) // count] for at in range(count)]
+        count = max(1, round(len(order) / (1 + _has_ternary()) / _INSTRUCTIONS_IN_A_PIECE))
+        self._nets = [
+            order[at * len(order) // count : (at + 1) * len(order) // count] for at in range(count)
+        ]
         self._piece_of = {net: at for at, nets in enumerate(self._nets) for net in nets}
         self._row_of, self.rows = self._place_nets()
 

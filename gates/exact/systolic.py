@@ -92,7 +92,9 @@ class _Array:
             for gate in order:
                 pins = (seen(gate, *each, values) for each in enumerate(netlist.fanin[gate]))
                 values[gate] = logic.gate(netlist.kinds[gate], pins)
-            bits.append([seen(at, OUTPUT, net, values) for at, net in enumerate(netlist.output_nets)])
+            bits.append(
+                [seen(at, OUTPUT, net, values) for at, net in enumerate(netlist.output_nets)]
+            )
         packed = np.packbits(np.array(bits, np.uint8), axis=1, bitorder="little")
         return packed.view(np.uint32).reshape(rows, 1 << rows, columns)
 
@@ -115,7 +117,9 @@ class _Systolic:
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Singles:
         if not keeps_subnormals():
-            return self._chains.sums(self._programs[-1:], operands, length, tiling.blocks, threads)[0]
+            return self._chains.sums(self._programs[-1:], operands, length, tiling.blocks, threads)[
+                0
+            ]
         a, b = (widened(each, length, self.formats[0], threads) for each in operands)
         return fused_sums(a, b, tiling.blocks, threads)
 
@@ -126,7 +130,9 @@ class _Systolic:
             both = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
             return both.take(tiling.sums, axis=1)
         (faulty,) = self._chains.sums(self._programs[:1], operands, length, tiling.blocks, threads)
-        return np.array([faulty[tiling.sums], self._healthy(tiling, operands, length, threads)[tiling.sums]])
+        return np.array(
+            [faulty[tiling.sums], self._healthy(tiling, operands, length, threads)[tiling.sums]]
+        )
 
 
 class _InElement(_Systolic):
@@ -201,9 +207,14 @@ class _InReadout(_Systolic):
         columns = right.shape[-1]
         totals = right.reshape(-1, self._group, 1, columns)
         # Each row's total chooses, bit by bit, between two halves of the cases.
-        cases = list(self._results[..., np.arange(columns) % self._results.shape[-1]].swapaxes(0, 1))
+        cases = list(
+            self._results[..., np.arange(columns) % self._results.shape[-1]].swapaxes(0, 1)
+        )
         for total in totals.swapaxes(0, 1):
-            cases = [low & ~total | high & total for low, high in zip(cases[::2], cases[1::2], strict=True)]
+            cases = [
+                low & ~total | high & total
+                for low, high in zip(cases[::2], cases[1::2], strict=True)
+            ]
         return np.array([cases[0].reshape(right.shape)[tiling.inside], right[tiling.inside]])
 
 

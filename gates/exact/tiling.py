@@ -37,10 +37,12 @@ class Tiling:
     elements: Indices  # (3, outputs): the batch, row and column of each of those
 
     def padded_lines(self, operand: int) -> int:
-        return (self.lines[operand].shape[1] // SIDE + 1) * SIDE
+        return (len(self.lines[operand][0]) // SIDE + 1) * SIDE
 
 
-def core_of(chip: Chip, shape: tuple[int, int, int], batch: Indices, row: Indices, column: Indices) -> Indices:
+def core_of(
+    chip: Chip, shape: tuple[int, int, int], batch: Indices, row: Indices, column: Indices
+) -> Indices:
     """Give the core that computes each of some outputs."""
     _, down, across = tiles_in(chip, shape)
     return ((batch * down + row // chip.rows) * across + column // chip.cols) % chip.cores
@@ -58,8 +60,9 @@ def _ranked(own: Indices, other: Indices) -> tuple[Indices, Indices]:
 def tiling_of(chip: Chip, core: int, cells: Cells, shape: tuple[int, int, int]) -> Tiling:
     """`shape` is the output's: (batch, m, n)."""
     (_, m, n), grid = shape, tiles_in(chip, shape)
-    tiles = np.arange(core, np.prod(grid), chip.cores).reshape(-1, 1, 1)
-    batch, down, across = np.unravel_index(tiles, grid)
+    # NumPy 2.4 unravels wrongly past 8,192 indices if their last axis has length 1.
+    tiles = np.unravel_index(np.arange(core, np.prod(grid), chip.cores), grid)
+    batch, down, across = (each.reshape(-1, 1, 1) for each in tiles)
     offsets = np.array(cells.rows).reshape(-1, 1)
     row = np.where(offsets < 0, m, down * chip.rows + offsets)
     batch, row, column = np.broadcast_arrays(batch, row, across * chip.cols + cells.columns)

@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
 from stuckat.core.trace import PHASES
@@ -21,12 +20,17 @@ from stuckat.injector.trace_matmuls import UnreachableError, base_name
 # It takes (batch, m, k) and (batch, k, n), their healthy product, and a phase. It changes the
 # product where it lies, and gives the changed elements: (3, changes).
 Strike = Callable[[Tensor, Tensor, Tensor, str], Indices]
-Marks = NDArray[np.bool_]  # (batch * heads, positions or 1)
+Marks = Any  # an array of booleans: (batch * heads, positions or 1)
 
 _FORWARD, _GRAD_INPUTS, _ = PHASES
 _KERNELS = {
     f"_scaled_dot_product_{kind}{direction}"
-    for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    for kind in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
     for direction in ("", "_backward")
 }
 _MOST_KEPT = 1 << 22  # weights of one call; more are computed again, to the same bits
@@ -100,7 +104,9 @@ class Attention:
             value=flat("value"),
             scale=query.shape[3] ** -0.5 if scale is None else scale,
             bias=named.get("attn_mask", named.get("attn_bias")),
-            last_visible=(key.shape[2] - query.shape[2]) * at_the_end if named.get("is_causal") else None,
+            last_visible=(key.shape[2] - query.shape[2]) * at_the_end
+            if named.get("is_causal")
+            else None,
             given=(flat("out"), flat("grad_out"), named["logsumexp"]) if "out" in named else None,
         )
 
@@ -119,7 +125,9 @@ class Attention:
         narrow = self.query.dtype
         wide = torch.promote_types(narrow, torch.float32)  # scores never leave the accumulators
 
-        def product(a: Tensor, b: Tensor, phase: str, kind: torch.dtype = narrow) -> tuple[Tensor, Indices]:
+        def product(
+            a: Tensor, b: Tensor, phase: str, kind: torch.dtype = narrow
+        ) -> tuple[Tensor, Indices]:
             result = torch.bmm(a.to(kind), b.to(kind))
             return result, strike(a, b, result, phase)
 

@@ -49,7 +49,10 @@ def multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Re
     tiling = tiling_of(chip, place[0], unit.cells(chip, place), matmul.shape[:3])
     if not len(tiling.sums):
         return None
-    scales, threads = (scale_of(unit, 0, matmul.a), scale_of(unit, 1, matmul.b)), torch.get_num_threads()
+    scales, threads = (
+        (scale_of(unit, 0, matmul.a), scale_of(unit, 1, matmul.b)),
+        torch.get_num_threads(),
+    )
     operands = packed(unit, tiling, matmul, scales, threads)
     sums, wide = unit.sums(tiling, operands, matmul.a.places, threads), unit.result.name == "fp32"
     return Results(
@@ -65,7 +68,9 @@ def _through(unit: Storage, values: Tensor) -> Tensor:
     moves by as much as its rounded copy did."""
     flat = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % unit.capacity))
     blocks = flat.view(-1, unit.capacity).clone()
-    sources, reached = (torch.from_numpy(each).to(flat.device) for each in (unit.sources, unit.reached))
+    sources, reached = (
+        torch.from_numpy(each).to(flat.device) for each in (unit.sources, unit.reached)
+    )
     written = bits_of(converted(blocks[:, sources], unit.format.name)).numpy(force=True)
     kept, read = written[:, np.searchsorted(unit.sources, unit.reached)], unit.read_back(written)
     old, new = (

@@ -43,9 +43,11 @@ def _gives_a_weight(start: Any) -> bool:
             if not isinstance(leaf, nn.Parameter):
                 return False
             has_matrix |= leaf.dim() > 1
-        elif len(nodes) > _MOST_NODES or _OF_DATA.match(node.name()):
-            return False
-        elif None in sources and not _MASKING.match(node.name()):
+        elif (
+            len(nodes) > _MOST_NODES
+            or _OF_DATA.match(node.name())
+            or (None in sources and not _MASKING.match(node.name()))
+        ):
             return False
         nodes += (source for source in sources if source is not None and source not in nodes)
     return has_matrix

@@ -53,7 +53,9 @@ def as_matrices(tensor: Tensor) -> Operand:
     return Operand(source=tensor, view=view if view.dim() == 3 else view.unsqueeze(0))
 
 
-def indices_of(operand: Operand, batch: Indices, line: Indices, place: Indices | None = None) -> tuple[Tensor, ...]:
+def indices_of(
+    operand: Operand, batch: Indices, line: Indices, place: Indices | None = None
+) -> tuple[Tensor, ...]:
     """Index the view, on its own device, for some lines or some elements."""
     shape, split = operand.view.shape, 1 + operand.line_axes
     indices = [batch, *np.unravel_index(line, shape[1:split])]

@@ -28,7 +28,9 @@ class _Source(NamedTuple):
 
 
 @Kernel
-def _pack(flow: Flow, a: _Source, b: _Source, length: Value, room: Value, counter: Array, *, rounding: int) -> None:
+def _pack(
+    flow: Flow, a: _Source, b: _Source, length: Value, room: Value, counter: Array, *, rounding: int
+) -> None:
     """Bit `i` of `rounding` says that operand `i` is FP32, and is wanted in BF16."""
     with flow.each_shared(counter, flow.word(4)) as task:
         for side in flow.cases(task & 1, (0, 1)):

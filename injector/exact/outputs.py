@@ -15,7 +15,7 @@ _WITH_BIAS = ("addmm", "baddbmm", "addbmm", "addmv", "addr")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Output:
-    """A result that is the product, times `alpha` and each of `scales`, plus `bias` times `beta`."""
+    """A result: the product, times `alpha` and each of `scales`, plus `bias` times `beta`."""
 
     index: int | None = None  # among the operation's results, if it has several
     matrices: Callable[[Tensor], Operand] = as_matrices  # views a tensor of the result's shape
@@ -37,7 +37,9 @@ def outputs_of(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
         return [Output(alpha=kwargs.get("alpha", 1), bias=bias if beta else None, beta=beta)]
     if name == "_scaled_mm":
         scales, (bias, _, dtype) = args[2:4], [*args[4:], None, None, None][:3]
-        by_line = all(each.dtype == torch.float32 and 1 in (*each.shape, each.numel()) for each in scales)
+        by_line = all(
+            each.dtype == torch.float32 and 1 in (*each.shape, each.numel()) for each in scales
+        )
         if by_line and dtype is not None and dtype.itemsize > 1:
             return [Output(scales=scales, bias=bias)]
         raise UnreachableError("scales for blocks, or an FP8 result")
@@ -52,8 +54,8 @@ def outputs_of(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
         inputs, convolution = args[0], Convolution(args[1], *args[3:9])
         bias = None if args[2] is None else args[2].view(-1, *[1] * (inputs.dim() - 2))
         return [
-            Output(matrices=lambda each: convolution.output(each, inputs), bias=bias, folded=args[6])
+            Output(
+                matrices=lambda each: convolution.output(each, inputs), bias=bias, folded=args[6]
+            )
         ]
     raise UnreachableError("its matmul is fused with other work")
-
-

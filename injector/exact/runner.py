@@ -26,7 +26,13 @@ from stuckat.injector.rounding import FORMAT_OF, rms_of
 from stuckat.injector.site import FORWARD, GRAD_INPUTS, FaultSite, source_of
 from stuckat.injector.steps import StepCounter, in_backward
 from stuckat.injector.trace_labels import tensors_in
-from stuckat.injector.trace_matmuls import Matmul, UnreachableError, base_name, matmuls_of, product_of
+from stuckat.injector.trace_matmuls import (
+    Matmul,
+    UnreachableError,
+    base_name,
+    matmuls_of,
+    product_of,
+)
 
 # Their kernels may call plain matmuls, and do no others.
 _BUILT_ON_MATMULS = ("_grouped_mm", "_trilinear", "_euclidean_dist", "_foreach_mm", "linear")
@@ -58,7 +64,10 @@ class ExactSite:
 
     def problems(self) -> Iterator[str]:
         """Say how the site did less than was asked."""
-        struck, missed = self.outcomes["hit"] + self.outcomes["masked"], self.outcomes["not_reached"]
+        struck, missed = (
+            self.outcomes["hit"] + self.outcomes["masked"],
+            self.outcomes["not_reached"],
+        )
         if self.unreachable:
             calls = listed([f"{count:,} x {what}" for what, count in self.unreachable.items()], 5)
             yield f"could not reach these operations, which ran on healthy hardware: {calls}"
@@ -136,13 +145,20 @@ class ExactRunner:
 
     def _attend(self, operation: Any, attention: Attention, results: Any) -> None:
         layer, _ = self._labeller.locate(tensors_in(results[0]))
-        module, phases = self._labeller.module_of(layer), (FORWARD, GRAD_INPUTS)[: 1 + bool(attention.given)]
+        module, phases = (
+            self._labeller.module_of(layer),
+            (FORWARD, GRAD_INPUTS)[: 1 + bool(attention.given)],
+        )
         if not any(each.covers(module, phase) for each in self._active for phase in phases):
             return
 
         def strike(a: Tensor, b: Tensor, result: Tensor, phase: str) -> Indices:
-            made = self._strike(base_name(operation), layer, phase, product_of("bmm", a, b), Output(), result)
-            return np.hstack([np.zeros((3, 0), np.int64), *(each.elements[:, each.wrong()] for each in made)])
+            made = self._strike(
+                base_name(operation), layer, phase, product_of("bmm", a, b), Output(), result
+            )
+            return np.hstack(
+                [np.zeros((3, 0), np.int64), *(each.elements[:, each.wrong()] for each in made)]
+            )
 
         attention.strike(results, strike)
 
@@ -181,8 +197,14 @@ class ExactRunner:
                 self._add(each, base_name(operation), layer, phase, "unreachable", Effect())
 
     def _add(
-        self, each: ExactSite, operation: str, layer: str | None, phase: str | None, outcome: str,
-        effect: Effect, **details: Any,
+        self,
+        each: ExactSite,
+        operation: str,
+        layer: str | None,
+        phase: str | None,
+        outcome: str,
+        effect: Effect,
+        **details: Any,
     ) -> None:
         self._log.add_row(
             step=self._step,

@@ -23,7 +23,7 @@ Listener = Callable[[Any, Sequence[Any], dict[str, Any], Callable[[], Any]], Any
 _KEY = torch._C.DispatchKey.BackendSelect
 
 _listeners: list[Listener] = []
-_libraries: dict[str, Library] = {}
+_libraries: dict[str, Any] = {}
 _changing = threading.Lock()
 
 
@@ -68,7 +68,7 @@ def _operation(name: str) -> Any:
 def _install() -> None:
     for operation in filter(None, map(_operation, torch._C._dispatch_get_all_op_names())):
         if (namespace := operation.namespace) not in _libraries:
-            _libraries[namespace] = Library(namespace, "IMPL")
+            _libraries[namespace] = Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
         kernel = functools.partial(_kernel, operation)
         _libraries[namespace].impl(operation, kernel, _KEY.name, with_keyset=True)
 

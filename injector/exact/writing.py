@@ -100,7 +100,9 @@ def _folded(output: Output, result: Tensor, results: Results) -> Results:
     targets, inverse = np.unique(_fetched(output.matrices(numbers), results), return_inverse=True)
     errors = np.bincount(inverse, results.errors())[targets > 0].astype(np.float64)
     elements = np.unravel_index(targets[targets > 0] - 1, (len(result), 1, result[0].numel()))
-    return Results(elements=np.array(elements), sums=np.stack([errors, np.zeros_like(errors)]), replace=False)
+    return Results(
+        elements=np.array(elements), sums=np.stack([errors, np.zeros_like(errors)]), replace=False
+    )
 
 
 def write(output: Output, result: Tensor, results: Results) -> Effect:
@@ -122,6 +124,8 @@ def write(output: Output, result: Tensor, results: Results) -> Effect:
     values, elements = _fetched(target, results), np.zeros_like(results.elements)
     elements[1] = np.arange(len(values))
     staged = dataclasses.replace(results, elements=elements)
-    effect = _on_the_cpu(staged, as_matrices(values), bias and as_matrices(_fetched(bias, results)), output.beta)
+    effect = _on_the_cpu(
+        staged, as_matrices(values), bias and as_matrices(_fetched(bias, results)), output.beta
+    )
     target.view[indices_of(target, *results.elements)] = values.to(result.device)
     return effect

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stuckat
+from stuckat.signatures_db.database import bundled_records
 
 DB = stuckat.open_db()
 PHASES = ("fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights")
@@ -27,6 +28,42 @@ def _only_in_the_mantissa():
 
 
 MILD = _only_in_the_mantissa()
+
+
+def fault_on(unit, port, bit, stuck_at):
+    """The ID of a fault on one bit of an input port."""
+    netlist = next(each.netlist for each in bundled_records() if each.info["unit"] == unit)
+    net = next(each for each in netlist.inputs if each.name == port).nets[bit]
+    return f"{netlist.name}.n{net}.sa{stuck_at}"
+
+
+# On this chip, A @ B gives |A| @ B.
+UNSIGNED = {
+    "fault": fault_on("fma_fp32", "a", 31, 0),
+    "mode": "exact",
+    "chip": stuckat.Chip(1, 1, 1),
+}
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def on_chip(function, fault, *args, **options):
+    """Give a function's result in exact mode, and the events."""
+    model = Calling(function)
+    with stuckat.inject(model, fault, **{"mode": "exact"} | options) as run:
+        return model(*args), run.events
+
+
+def whole_numbers(*shape, seed=0):
+    """Their sums of products are exact in any order."""
+    return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(seed)).float()
 
 
 def passthrough(size, dtype=torch.float32):

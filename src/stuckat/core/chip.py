@@ -31,7 +31,9 @@ class Chip:
         for name in (field.name for field in fields(self)):
             value, most = getattr(self, name), _LIMITS[name]
             if not _is_whole(value) or not 1 <= value <= most:
-                raise OptionError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
+                raise OptionError(
+                    f"{name} must be a whole number from 1 to {most:,}, not {value!r}"
+                )
             object.__setattr__(self, name, int(value))
 
     @classmethod
@@ -56,5 +58,7 @@ def checked_place(chip: Chip, place: object) -> Place:
     core, row, col = map(int, place)
     if not (0 <= core < chip.cores and 0 <= row < chip.rows and 0 <= col < chip.cols):
         last = (chip.cores - 1, chip.rows - 1, chip.cols - 1)
-        raise OptionError(f"{chip} has no place {(core, row, col)}; they run from (0, 0, 0) to {last}")
+        raise OptionError(
+            f"{chip} has no place {(core, row, col)}; they run from (0, 0, 0) to {last}"
+        )
     return core, row, col

@@ -55,7 +55,7 @@ class Format:
     def decode(self, patterns: NDArray[np.unsignedinteger[Any]]) -> NDArray[np.float64]:
         """Give the exact value of each bit pattern."""
         if self.width < 32:
-            return _values(self)[patterns]
+            return _values(self).take(patterns.astype(np.int64))
         with np.errstate(invalid="ignore"):  # widening a signalling NaN raises the flag
             return patterns.astype(np.uint32).view(np.float32).astype(np.float64)
 

@@ -1,0 +1,148 @@
+"""What exact mode costs: a GPT-2 training step over a clean one, and its kernel beside Verilator."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import stuckat
+from injection import ratio, seconds
+from peers import serial_loop
+from stuckat.cli.output import print_table
+from stuckat.core.progress import progress
+from stuckat.gates.exact.schedule import depth_first
+from stuckat.gates.faults import STEM, Fault
+from stuckat.gates.netlist import Netlist, Port
+from stuckat.gates.stimulus import Stimulus
+from stuckat.signatures_db.signature import record_of
+
+BATCH, CONTEXT, WIDTH, BLOCKS, VOCABULARY = 8, 128, 256, 4, 256
+ROUNDS, TARGET, VECTORS = 15, 2.0, 4096
+FAULTS = {  # the targets are for the first two
+    "systolic_bf16": ("systolic_bf16", "multiply"),
+    "tensor_h100_bf16": ("tensor_h100_bf16", "multiply"),
+    "systolic_bf16, along a row": ("systolic_bf16", "operand_a"),
+}
+STEPS = {  # autocast, and dropout; without dropout, the CPU's attention is fused
+    "BF16": (True, 0.1),
+    "FP32": (False, 0.1),
+    "BF16, fused": (True, 0.0),
+    "FP32, fused": (False, 0.0),
+}
+
+
+def step_ratio(fault: stuckat.Signature, autocast: bool, dropout: float) -> float:
+    torch.manual_seed(0)
+    sizes = {"n_embd": WIDTH, "n_layer": BLOCKS, "n_head": 4, "n_positions": CONTEXT}
+    others = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+    drops = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), dropout)
+    model = GPT2LMHeadModel(GPT2Config.from_dict(sizes | others | drops))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0)
+    tokens = torch.randint(VOCABULARY, (BATCH, CONTEXT))
+    run = stuckat.inject(model, fault, optimizer=optimizer, mode="exact")
+
+    def step() -> None:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = torch.nn.functional.cross_entropy(model(tokens).logits.mT, tokens)
+        torch.autograd.backward(loss)
+        optimizer.zero_grad(set_to_none=False)  # so that no step spoils the weights
+        optimizer.step()
+
+    def faulty() -> float:
+        with run:
+            return seconds(step)
+
+    for _ in range(2):
+        step()
+        faulty()
+    result = ratio(lambda: seconds(step), faulty, ROUNDS)
+    hits = run.events["outcome"].to_pylist().count("hit") / (ROUNDS + 2)
+    if hits < 0.8 * (18 * BLOCKS + 3):
+        raise SystemExit(f"{fault} changed only {hits:.0f} matmuls in a step")
+    return result
+
+
+def one_element(netlist: Netlist) -> Netlist:
+    """Cut the logic of a systolic array's first element out, with its registers as ports."""
+    stages = (netlist.stages[netlist.stage_of[net]].name for net in netlist.flip_flops)
+    own = {
+        net: name
+        for net, name in zip(netlist.flip_flops, stages, strict=True)
+        if "g_row[0].g_col[0]" in name
+    }
+    outputs = [netlist.fanin[net][0] for net, name in own.items() if name.endswith("accumulator")]
+    gates = depth_first(netlist, outputs, list(own))
+    number = {net: at for at, net in enumerate([*own, *gates])}
+    return dataclasses.replace(
+        netlist,
+        kinds=("input",) * len(own) + tuple(netlist.kinds[net] for net in gates),
+        fanin=((),) * len(own)
+        + tuple(tuple(number[pin] for pin in netlist.fanin[net]) for net in gates),
+        stage_of=(0,) * len(number),
+        inputs=(Port(name="state", nets=tuple(range(len(own)))),),
+        outputs=(Port(name="next", nets=tuple(number[net] for net in outputs)),),
+    )
+
+
+def rates(fault: stuckat.Signature) -> tuple[float, float]:
+    """Give MACs a second on one core: ours, and Verilator's with one stuck site in the same gates.
+
+    Ours is all that exact mode adds to a matmul. Verilator's is only the faulty gates, from C++.
+    """
+    netlist = record_of(fault).netlist
+    products = 1 if netlist.flip_flops else len(netlist.ports_with("a"))
+    netlist = one_element(netlist) if netlist.flip_flops else netlist
+    bits = np.random.default_rng(0).integers(0, 2, (VECTORS, netlist.input_bits), np.uint8)
+    stimulus = Stimulus([bits], width=netlist.input_bits, origin="random")
+    verilator = serial_loop(
+        netlist, [Fault(len(netlist) // 2, STEM, 1)], stimulus, every_site=False
+    )
+    layer, x = torch.nn.Linear(1024, 1024).bfloat16(), torch.randn(1024, 1024).bfloat16()
+    threads, run = torch.get_num_threads(), stuckat.inject(layer, fault, mode="exact")
+
+    def timed(work: Callable[[], object]) -> float:
+        work()
+        return min(seconds(work) for _ in range(3))
+
+    torch.set_num_threads(1)
+    ours, theirs = [], []
+    with torch.no_grad():
+        for _ in range(ROUNDS):
+            with run:
+                faulty = timed(lambda: layer(x))
+            ours.append(faulty - timed(lambda: layer(x)))
+            theirs.append(verilator()[0])
+    torch.set_num_threads(threads)
+    return 1024**3 / 256 / statistics.median(ours), VECTORS * products / statistics.median(theirs)
+
+
+def main() -> None:
+    db = stuckat.open_db()
+    faults = {name: db.sample(unit, stage=stage, seed=3) for name, (unit, stage) in FAULTS.items()}
+    targeted = list(faults)[:2]
+    speeds = {name: rates(faults[name]) for name in targeted}
+    rows: list[dict[str, Any]] = [{"fault in": name} for name in faults]
+    with progress("timing exact mode", len(faults) * len(STEPS)) as advance:
+        for row, fault in zip(rows, faults.values(), strict=True):
+            for name, settings in STEPS.items():
+                row[name] = step_ratio(fault, *settings)
+                advance(1)
+    print(
+        f"\nOver a clean step of GPT-2: {BLOCKS} blocks of width {WIDTH}, {BATCH} x {CONTEXT} tokens"
+    )
+    print_table(rows, list(rows[0]), **dict.fromkeys(STEPS, "{:.2f}x".format))
+    for name, (ours, verilator) in speeds.items():
+        print(f"{name}: {ours:.1e} MACs a second on one core, {ours / verilator:,.0f}x Verilator")
+    over = [
+        f"{row['fault in']} in {name}" for row in rows[:2] for name in STEPS if row[name] > TARGET
+    ]
+    if over:
+        raise SystemExit(f"over {TARGET}x: {'; '.join(over)}")
+
+
+if __name__ == "__main__":
+    main()

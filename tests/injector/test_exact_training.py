@@ -1,0 +1,413 @@
+"""Exact mode in models. A stuck sign bit turns A @ B into |A| @ B, which gives every oracle."""
+
+import copy
+import dataclasses
+
+import pyarrow.compute as pc
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import stuckat
+from rigs import (
+    DB,
+    MILD,
+    PHASES,
+    UNSIGNED,
+    Calling,
+    checkpointed,
+    fault_on,
+    gpt2,
+    loss_of,
+    on_chip,
+    train,
+    whole_numbers,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:the fault")
+
+FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
+SMALL = {"mode": "exact", "chip": stuckat.Chip(1, 4, 4)}
+NO_DROPOUT = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0)
+# An addend of 2 or more never occurs in the tests that use this.
+MASKED = fault_on("fma_fp32", "c", 30, 0)
+
+
+def unsigned(function, *args, **options):
+    fault, others = UNSIGNED["fault"], {"chip": UNSIGNED["chip"]} | options
+    return on_chip(function, fault, *args, **others)
+
+
+def filled(model):
+    with torch.no_grad():
+        for seed, parameter in enumerate(model.parameters()):
+            parameter.copy_(whole_numbers(*parameter.shape, seed=seed + 10))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.matmul, [(5, 7), (7, 3)]),
+        (torch.matmul, [(2, 3, 5, 7), (3, 7, 4)]),
+        (torch.matmul, [(5, 7), (7,)]),
+        (torch.dot, [(7,), (7,)]),
+        (lambda a, b: a[::2, 1:] @ b.T, [(9, 8), (3, 7)]),
+        (lambda a, b: a.expand(4, 5, 7) @ b, [(1, 7), (4, 7, 3)]),
+        (lambda a, b: torch.einsum("bij,bjk->bik", a, b), [(2, 5, 7), (2, 7, 3)]),
+        (lambda a, b, c: torch.addmm(c, a, b, beta=-2, alpha=0.5), [(5, 7), (7, 3), (3,)]),
+        (lambda a, b, c: torch.addmm(c * torch.nan, a, b, beta=0), [(5, 7), (7, 3), (3,)]),
+        (lambda a, b, c: c.clone().addmm_(a, b), [(5, 7), (7, 3), (5, 3)]),
+        (lambda a, b, c: torch.mm(a, b, out=c.clone().T), [(5, 7), (7, 3), (3, 5)]),
+        (lambda a, b, c: torch.baddbmm(c, a, b), [(2, 5, 7), (2, 7, 3), (5, 1)]),
+        (lambda a, b, c: torch.addbmm(c, a, b), [(2, 5, 7), (2, 7, 3), (5, 3)]),
+        (lambda a, b, c: torch.addmv(c, a, b), [(5, 7), (7,), (5,)]),
+        (lambda a, b, c: torch.addr(c, a, b), [(5,), (3,), (5, 3)]),
+        (
+            lambda a, b, c: torch._scaled_mm(
+                *(each.to(torch.float8_e4m3fn) for each in (a, b.T)),
+                torch.tensor(0.5),
+                torch.tensor(4.0),
+                c,
+                out_dtype=torch.float32,
+            ),
+            [(16, 32), (16, 32), (16,)],
+        ),
+    ],
+)
+@pytest.mark.parametrize("inference", [False, True])
+def test_every_way_to_write_a_matmul_is_reached(function, shapes, inference):
+    a, *others = (whole_numbers(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    with torch.inference_mode(inference):
+        found, _ = unsigned(function, a, *others)
+    assert torch.equal(found, function(a.abs(), *others))
+
+
+@pytest.mark.parametrize("phase", [*PHASES, None])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_each_phase_of_a_square_linear_is_struck_alone(phase, autocast):
+    model, x = filled(nn.Linear(3, 3)), whole_numbers(3, 3).requires_grad_()
+    gradient, weight = whole_numbers(3, 3, seed=1), model.weight.detach()
+    with stuckat.inject(model, **UNSIGNED, phase=phase) as run:
+        with torch.autocast("cpu", enabled=autocast):
+            y = model(x)
+        y.backward(gradient.to(y.dtype))
+
+    def first(operand, struck):
+        return operand.abs() if phase in (struck, None) else operand
+
+    assert torch.equal(y.float(), first(x, FORWARD) @ weight.T + model.bias)
+    assert torch.equal(x.grad, first(gradient, GRAD_INPUTS) @ weight)
+    assert torch.equal(model.weight.grad, first(gradient.T, GRAD_WEIGHTS) @ x)
+    assert torch.equal(model.bias.grad, gradient.sum(0))
+    assert run.events["phase"].to_pylist() == ([phase] if phase else list(PHASES))
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_a_gradient_that_is_computed_alone_keeps_its_phase(wanted):
+    model, x = (
+        nn.utils.parametrizations.weight_norm(nn.Linear(3, 3, bias=False)),
+        torch.randn(3, 3, requires_grad=True),
+    )
+    with stuckat.inject(model, **UNSIGNED) as run:
+        torch.autograd.grad(-model(x).sum(), [x, model.parametrizations.weight.original1][wanted])
+    assert run.events["phase"].to_pylist() == [FORWARD, PHASES[1 + wanted]]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv1d(4, 6, 3, stride=2, padding=2, dilation=2), (2, 4, 11)),
+        (nn.Conv2d(4, 6, (3, 2), padding=1, groups=2), (2, 4, 6, 5)),
+        (nn.Conv2d(4, 4, 3, padding=1).to(memory_format=torch.channels_last), (2, 4, 5, 5)),
+        (nn.Conv3d(2, 3, 2, bias=False), (1, 2, 3, 4, 3)),
+        (nn.ConvTranspose2d(4, 6, 3, 2, padding=1, output_padding=1, groups=2), (2, 4, 3, 4)),
+    ],
+)
+def test_a_convolution_is_reached_in_every_phase(layer, shape):
+    x, twin = whole_numbers(*shape).requires_grad_(), copy.deepcopy(filled(layer))
+    with stuckat.inject(layer, **UNSIGNED) as run:
+        y = layer(x)
+        gradient = whole_numbers(*y.shape, seed=1)
+        found = torch.autograd.grad(y, [x, layer.weight], gradient)
+    assert torch.equal(y, twin(x.abs()))
+    assert_close(
+        found, torch.autograd.grad(twin(x), [x, twin.weight], gradient.abs()), rtol=0, atol=0
+    )
+    assert run.events["phase"].to_pylist() == list(PHASES)
+
+
+def test_a_convolutions_rows_are_positions_and_its_columns_channels():
+    layer, x = filled(nn.Conv1d(2, 6, 3)), whole_numbers(2, 2, 10)
+    expected = layer(x)
+    expected[:, 2::3, 1::4] = layer(x.abs())[:, 2::3, 1::4]
+    with stuckat.inject(layer, **UNSIGNED | {"chip": stuckat.Chip(1, 4, 3)}, place=(0, 1, 2)):
+        assert torch.equal(layer(x), expected)
+
+
+@pytest.mark.parametrize("phase", PHASES[:2])
+@pytest.mark.parametrize("chip", [stuckat.Chip(1, 1, 1), stuckat.Chip(5, 3, 2)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True},
+        {"attn_mask": torch.randn(7, 9)},
+        {"enable_gqa": True, "scale": 0.25},
+    ],
+)
+def test_fused_attention_is_struck_as_its_separate_matmuls_are(phase, chip, options):
+    torch.manual_seed(0)
+    shared = 2 if "enable_gqa" in options else 4
+    tensors = [
+        torch.randn(2, *sizes, 8, requires_grad=True)
+        for sizes in ((4, 7), (shared, 9), (shared, 9))
+    ]
+    gradient, outcomes = torch.randn(2, 4, 7, 8), []
+
+    class Separate(torch.autograd.Function):
+        """FlashAttention's order of operands, and its sum over the output."""
+
+        @staticmethod
+        def forward(ctx, q, k, v):
+            scores = q @ k.mT * options.get("scale", 8**-0.5) + options.get("attn_mask", 0)
+            hidden = torch.ones(7, 9).triu(1).bool() & options.get("is_causal", False)
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            ctx.saved = q, k, v, weights, (weights @ v)
+            return ctx.saved[-1].clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            q, k, v, weights, out = ctx.saved
+            of_scores = weights * (g @ v.mT - (g * out).sum(-1, keepdim=True))
+            of_scores = of_scores * options.get("scale", 8**-0.5)
+            return of_scores @ k, of_scores.mT @ q, weights.mT @ g
+
+    for function in (
+        lambda *qkv: functional.scaled_dot_product_attention(*qkv, **options),
+        lambda q, *kv: Separate.apply(q, *(each.repeat_interleave(4 // shared, 1) for each in kv)),
+    ):
+        model, fault = Calling(function), fault_on("fma_fp32", "b", 31, 0)
+        with stuckat.inject(model, fault, mode="exact", chip=chip, phase=phase) as run:
+            y = model(*tensors)
+            outcomes.append((y, *torch.autograd.grad(y, tensors, gradient)))
+        assert run.events["outcome"].to_pylist() == ["hit"] * (2 if phase == FORWARD else 4)
+        assert ("flash" in run.events["operation"][0].as_py()) == (len(outcomes) == 1)
+    assert_close(*outcomes)
+
+
+def test_attention_too_large_to_keep_is_computed_again_to_the_same_bits(monkeypatch):
+    kept = train(MILD, model=gpt2(**NO_DROPOUT), steps=range(2), **SMALL)
+    monkeypatch.setattr("stuckat.injector.exact.attention._MOST_KEPT", 0)
+    assert train(MILD, model=gpt2(**NO_DROPOUT), steps=range(2), **SMALL) == kept
+
+
+@pytest.mark.parametrize("settings", [{}, NO_DROPOUT, {"attn_implementation": "eager"}])
+def test_every_matmul_of_gpt2_is_logged_and_a_masked_fault_leaves_training_bit_identical(settings):
+    with pytest.warns(UserWarning, match="changed nothing"):
+        losses, events, weights = train(MASKED, model=gpt2(**settings), steps=range(2), **SMALL)
+    state = torch.get_rng_state()
+    assert (losses, None, weights) == train(model=gpt2(**settings), steps=range(2))
+    assert torch.equal(state, torch.get_rng_state())
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        loss_of(gpt2(**settings), 0).backward()
+    assert set(map(str, counter.get_flop_counts()["Global"])) == {
+        "aten.addmm",
+        "aten.mm",
+        "aten.bmm",
+    }
+    counts = events.filter(pc.field("step") == 1).to_pandas().groupby(["layer", "phase"]).size()
+    linears = [
+        name for name, each in gpt2().named_modules() if type(each).__name__ in ("Conv1D", "Linear")
+    ]
+    expected = {(name, phase): 1 for name in linears for phase in PHASES}
+    expected |= {
+        (f"transformer.h.{at}.attn", p): n
+        for at in (0, 1)
+        for p, n in ((FORWARD, 2), (GRAD_INPUTS, 4))
+    }
+    assert counts.to_dict() == expected
+    assert set(events["outcome"].to_pylist()) == {"masked"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("phase", [None, GRAD_WEIGHTS])
+def test_checkpointing_changes_neither_the_run_nor_its_log(reentrant, phase):
+    options = {"steps": range(2), "phase": phase, **SMALL}
+    plain = train(MILD, model=gpt2(**NO_DROPOUT), **options)
+    assert train(MILD, model=checkpointed(gpt2(**NO_DROPOUT), reentrant), **options) == plain
+    assert plain[2] != train(model=gpt2(**NO_DROPOUT), steps=range(2))[2]
+
+
+def test_layer_start_stop_and_rate_narrow_it():
+    options = {"layer": ["mlp", "lm_head"], "start": 2, "stop": 11, "rate": 0.5}
+    losses, events, _ = train(MILD, steps=range(12), **SMALL, **options)
+    steps = sorted(set(events["step"].to_pylist()))
+    assert (
+        steps == train(MILD, steps=range(12), spread=1, **options)[1]["step"].unique().to_pylist()
+    )
+    assert 2 <= steps[0] < steps[-1] < 11
+    assert len(steps) < 9
+    assert losses[: steps[0]] == train(steps=range(steps[0]))[0]
+    assert {name.rpartition(".")[2] for name in events["layer"].to_pylist()} == {
+        "c_fc",
+        "c_proj",
+        "lm_head",
+    }
+    assert not any("attn" in name for name in events["layer"].to_pylist())
+
+
+def test_a_loss_is_on_the_chip_and_other_work_is_not():
+    model, x = filled(nn.Linear(4, 4)), whole_numbers(4, 4)
+    twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters())
+    right, square = twin(x), x @ x
+    with stuckat.inject(model, optimizer=optimizer, **UNSIGNED) as run:
+        assert torch.equal(x @ x, square)
+        again = twin(x)
+        assert torch.equal(again, right)
+        again.sum().backward()
+        y = model(x)
+        logits = y @ x
+        assert torch.equal(logits, y.detach().abs() @ x)
+        logits.div_(2).sum().backward()
+    assert torch.equal(model(x), right)
+    assert [tuple(row.values()) for row in run.events.select(["layer", "phase"]).to_pylist()] == [
+        ("", FORWARD),
+        ("<outside>", FORWARD),
+        ("<outside>", GRAD_INPUTS),
+        ("", GRAD_WEIGHTS),
+    ]
+
+
+def test_a_mixtures_bare_experts_are_reached():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(whole_numbers(2, 8, 8, seed=1))
+
+        def forward(self, x):
+            return torch._grouped_mm(x, self.weights, torch.tensor([3, 8], dtype=torch.int32))
+
+    model, x = Experts(), whole_numbers(8, 8).requires_grad_()
+    expected = model(x.abs())
+    with stuckat.inject(model, **UNSIGNED) as run:
+        y = model(x)
+        assert torch.equal(y, expected)
+        y.backward(whole_numbers(8, 8, seed=2))
+    assert sorted(run.events["phase"].to_pylist()) == sorted(PHASES * 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: torch.linalg.solve(x, x), "_linalg_solve_ex"),
+        (lambda x: torch.cdist(x, x, 1), "_cdist_forward"),
+        (lambda x: x.long() @ x.long(), "int64 operands"),
+        (lambda x: torch.mm(x.to_sparse(), x), "not dense"),
+        (lambda x: torch._addmm_activation(x, x, x), "fused with other work"),
+    ],
+)
+def test_what_cannot_be_reached_runs_healthy_and_is_reported(function, name):
+    x = whole_numbers(4, 4)
+    with pytest.warns(UserWarning, match=f"could not reach .*1 x .*{name}"):
+        found, events = unsigned(function, x)
+    assert torch.equal(found, function(x))
+    assert events.select(["outcome", "phase"]).to_pylist() == [
+        {"outcome": "unreachable", "phase": FORWARD}
+    ]
+
+
+def test_a_fused_lstm_is_reported_only_if_it_was_chosen():
+    model = nn.ModuleDict({"lstm": nn.LSTM(4, 4), "head": nn.Linear(4, 4)})
+
+    def step(**options):
+        with stuckat.inject(
+            model, optimizer=torch.optim.SGD(model.parameters()), **UNSIGNED, **options
+        ):
+            model["head"](model["lstm"](torch.randn(3, 2, 4))[0]).sum().backward()
+
+    step(layer="head")
+    with pytest.warns(UserWarning, match=r"rnn_layer \(.*rnn_layer_backward"):
+        step()
+
+
+def test_a_unit_that_a_small_model_never_reaches_suggests_a_smaller_chip():
+    message = r"REACHED NOTHING.*\(300, 0, 0\).*at most \d+ tiles.*Chip\(cores=1, rows=8, cols=4\)"
+    with pytest.warns(UserWarning, match=message):
+        _, events, weights = train(
+            MILD, steps=[0], mode="exact", chip=stuckat.Chip.h100(), place=(300, 0, 0)
+        )
+    assert set(events["outcome"].to_pylist()) == {"not_reached"}
+    assert weights == train(steps=[0])[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"start": 9}, "active in no step"), ({"layer": "norm"}, "no matmul ran")],
+)
+def test_a_fault_that_met_no_matmul_warns(options, message):
+    with pytest.warns(UserWarning, match=message):
+        train(MILD, steps=[0], mode="exact", **options)
+
+
+def test_an_error_in_the_block_leaves_torch_as_it_was():
+    model, x = filled(nn.Linear(4, 4)), whole_numbers(4, 4)
+    right = model(x)
+    with (
+        pytest.raises(RuntimeError, match="shapes cannot be multiplied"),
+        stuckat.inject(model, **UNSIGNED),
+    ):
+        model(x[:, :3])
+    assert torch.equal(model(x), right)
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+
+def test_exact_and_replayed_faults_act_together_and_are_logged_apart(tmp_path):
+    unsampled = DB.faults.filter(
+        (pc.field("unit") == "fma_fp32")
+        & (pc.field("status") == "unsampled")
+        & (pc.field("stage") == "ports")
+    )
+    site = stuckat.FaultSite(unsampled["id"][0].as_py(), place=[0, 1, 2], **SMALL)
+    site.save(tmp_path / "site.json")
+    assert stuckat.FaultSite.load(tmp_path / "site.json") == site
+    sites = [
+        tmp_path / "site.json",
+        dataclasses.replace(site, place=(0, 2, 2)),
+        stuckat.FaultSite(MILD, spread=1),
+    ]
+    events = train(sites, steps=range(2))[1].filter(pc.field("outcome") == "hit").to_pandas()
+    assert events.groupby("site")["severity"].count().gt(0).tolist() == [True, True, False]
+    assert events["step"].is_monotonic_increasing
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"place": (0, 16, 0)},
+            r"no place \(0, 16, 0\); they run from \(0, 0, 0\) to \(0, 15, 15\)",
+        ),
+        ({"place": (1, 2)}, "three whole numbers"),
+        ({"place": (0, 0.0, 0)}, "three whole numbers"),
+        ({"chip": "h100"}, r"such as Chip.h100\(\)"),
+        ({"density": 0.5}, "leave out profile, density and spread"),
+        ({"profile": "mask"}, "leave out profile"),
+        ({"fault": stuckat.BitFlip()}, "no gates"),
+        ({"fault": MILD.id.replace(".n", ".n99")}, "unknown signature"),
+        ({"mode": "replay", "chip": stuckat.Chip()}, "only with mode='exact'"),
+    ],
+)
+def test_bad_options_are_refused_before_training(options, message):
+    with pytest.raises(stuckat.StuckatError, match=message):
+        stuckat.inject(nn.Linear(2, 2), **{"fault": MILD, "mode": "exact"} | options)
+
+
+@pytest.mark.parametrize("size", [0, -1, 2.0, True, "16", 10**9])
+def test_a_chip_of_no_sensible_size_is_refused(size):
+    with pytest.raises(stuckat.StuckatError, match="rows must be a whole number from 1 to 1,024"):
+        stuckat.Chip(rows=size)
