@@ -1,4 +1,4 @@
-"""What exact mode costs: a GPT-2 training step over a clean one, and its kernel beside Verilator."""
+"""What exact mode costs: a GPT-2 training step over a clean one, and its MACs beside Verilator."""
 
 import dataclasses
 import statistics
@@ -132,7 +132,7 @@ def main() -> None:
                 row[name] = step_ratio(fault, *settings)
                 advance(1)
     print(
-        f"\nOver a clean step of GPT-2: {BLOCKS} blocks of width {WIDTH}, {BATCH} x {CONTEXT} tokens"
+        f"\nOver a clean GPT-2 step: {BLOCKS} blocks of width {WIDTH}, {BATCH} x {CONTEXT} tokens"
     )
     print_table(rows, list(rows[0]), **dict.fromkeys(STEPS, "{:.2f}x".format))
     for name, (ours, verilator) in speeds.items():

@@ -37,7 +37,7 @@ def _accesses(netlist: Netlist) -> Iterator[tuple[Access, Access]]:
 
 
 class _Unrolled:
-    """A clocked netlist of two-input gates, whose values are literals. Two more nets are 0 and 1."""
+    """A clocked netlist of two-input gates, run on literals. Two more nets hold 0 and 1."""
 
     def __init__(self, netlist: Netlist) -> None:
         self._netlist, zero = netlist, len(netlist)

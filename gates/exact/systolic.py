@@ -117,9 +117,8 @@ class _Systolic:
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Singles:
         if not keeps_subnormals():
-            return self._chains.sums(self._programs[-1:], operands, length, tiling.blocks, threads)[
-                0
-            ]
+            sums = self._chains.sums(self._programs[-1:], operands, length, tiling.blocks, threads)
+            return sums.ravel()
         a, b = (widened(each, length, self.formats[0], threads) for each in operands)
         return fused_sums(a, b, tiling.blocks, threads)
 

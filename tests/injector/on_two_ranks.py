@@ -15,6 +15,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pyarrow.compute as pc
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,6 +37,7 @@ import megatron_gpt
 import stuckat
 import tensor_parallel
 import training
+from rigs import MILD, PHASES
 
 EXAMPLES = {each.__name__: each for each in (ddp, fsdp2, tensor_parallel, megatron_gpt)}
 RANK = int(os.environ["RANK"])
@@ -55,10 +57,10 @@ def from_both(tensor):
     return parts
 
 
-def three_steps(example, **options):
+def three_steps(example, fault=None, **options):
     model, loss_in = example.build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    fault = stuckat.BitFlip([22])
+    fault = fault or stuckat.BitFlip([22])
     run = options and stuckat.inject(model, fault, optimizer=optimizer, rank=1, **options)
     losses = []
     with run or contextlib.nullcontext():
@@ -78,7 +80,7 @@ def every_phase(example):
         idle_losses, idle_weights, _ = three_steps(example, rate=0)
     assert torch.equal(losses, idle_losses)
     assert_close(weights, idle_weights, rtol=0, atol=0)
-    for phase in ("fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights"):
+    for phase in PHASES:
         layers = ["attention", "mlp"]
         got, after, events = three_steps(example, phase=phase, layer=layers, spread=1, density=0.1)
         assert set(events["outcome"].to_pylist()) == ({"hit"} if RANK == 1 else set()), phase
@@ -87,6 +89,21 @@ def every_phase(example):
         for name, weight in after.items():
             if example is not megatron_gpt or "norm" in name:  # its other weights are shards
                 assert torch.equal(*from_both(weight)), (phase, name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the fault")
+        got, _, events = three_steps(example, MILD, mode="exact")
+    assert got[2] != losses[2]
+    assert set(events["phase"].to_pylist()) == (set(PHASES) if RANK == 1 else set())
+    # Every weight that is multiplied has one gradient, and only a weight has.
+    rows = events.filter(pc.field("step") == 1).to_pylist()
+    linears = [
+        row["layer"]
+        for row in rows
+        if row["phase"] == PHASES[0]
+        and "attention_" not in row["operation"]
+        and "bmm" not in row["operation"]
+    ]
+    assert sorted(linears) == sorted(row["layer"] for row in rows if row["phase"] == PHASES[2])
 
 
 def weight_gradients_are_struck_before_they_are_averaged(example):

@@ -89,7 +89,7 @@ def test_a_signature_moves_an_fp32_value_by_what_it_would_move_the_rounded_one(f
     single = (row for row in rows if row["multiplicity"][0] == row["wrong"])
     fault = next(row["id"] for row in single if row["rises"][1] + row["falls"][1] == row["wrong"])
     model, x = passthrough(16), 0.01 * (torch.rand(16, 16) + 1)
-    with stuckat.inject(model, fault, density=1) as run:
+    with stuckat.inject(model, fault, density=1, profile="mask") as run:
         y = model(x)
     moved = narrowed(x, fmt, mask=2).double() - narrowed(x, fmt)
     torch.testing.assert_close(y, (x + moved).float(), rtol=0, atol=0, equal_nan=True)
