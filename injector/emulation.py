@@ -33,8 +33,8 @@ _MULTIPLYING = (*WEIGHTED, "multi_head_attention_forward")
 _emulated: dict[int, tuple[str, str]] = {}  # by a module's id
 
 
-def emulated_format(module: nn.Module, *, backward: bool) -> str | None:
-    return _emulated[id(module)][backward] if id(module) in _emulated else None
+def emulated_format(module_id: int | None, *, backward: bool) -> str | None:
+    return _emulated[module_id][backward] if module_id in _emulated else None
 
 
 def _round(tensor: Tensor, fmt: str) -> Tensor:

@@ -23,7 +23,8 @@ from stuckat.injector.compiled import (
     within_compiled,
 )
 from stuckat.injector.events import Log
-from stuckat.injector.exact.runner import ExactRunner, ExactSite
+from stuckat.injector.exact.runner import ExactRunner
+from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.intercept import CallHooks
 from stuckat.injector.layers import bare_matrices, without_fast_path
 from stuckat.injector.parallel import rank_and_world, refuse_unreachable, unwrapped
@@ -37,8 +38,9 @@ Fault = str | os.PathLike[str] | FaultModel | FaultSite
 
 def _share_draws(one: FaultSite, other: FaultSite) -> bool:
     apart = any(a.stop is not None and a.stop <= b.start for a, b in ((one, other), (other, one)))
-    same = len({(str(each.fault), each.seed, each.mode, each.place) for each in (one, other)}) == 1
-    return same and not apart
+    if "exact" in (one.mode, other.mode):  # nothing is drawn, so only a copy is a mistake
+        return one == other
+    return (str(one.fault), one.seed) == (str(other.fault), other.seed) and not apart
 
 
 class Injection:
@@ -58,7 +60,7 @@ class Injection:
         own = [each for each in runners if each.site.rank == rank_and_world()[0]]
         self._runners = [each for each in own if isinstance(each, SiteRunner)]
         exact = [each for each in own if isinstance(each, ExactSite)]
-        self._exact = ExactRunner(exact, steps, self._log) if exact else None
+        self._exact = ExactRunner(exact, steps, self._log, first_step) if exact else None
         self._acting = False  # some site acts in the running step
         for runner in self._runners:  # now, so that no step pays for it
             if not isinstance(runner.site.fault, GradientBias):
@@ -99,8 +101,8 @@ class Injection:
                 if any(_share_draws(site, other) for other in others):
                     raise OptionError(
                         f"{site.fault} is already in this model with this seed, so the two "
-                        "would act in the same steps, and undo each other's flips; "
-                        "give the second another seed"
+                        "would act in the same steps, and undo or repeat each other's changes; "
+                        "give the second another seed, or in exact mode another place"
                     )
                 self._active.append((self._steps.model, site))
                 exits.callback(self._active.remove, (self._steps.model, site))
@@ -114,8 +116,6 @@ class Injection:
             if self._steps.optimizer is not None:
                 self._begin_step()
             elif self._runners or self._exact:  # to notice what runs before the first step
-                if self._exact:
-                    self._exact.begin_step(self.step)
                 self._hooks.enter_context(self._calls)
                 forget_compiled_graphs()
             self._exits = exits.pop_all()
@@ -162,7 +162,7 @@ class Injection:
             for target in runner.targets(self.step):
                 targets[id(target.layer.module)].append(target)
         self._targets, self._model_ran = dict(targets), False
-        exact = self._exact is not None and self._exact.begin_step(self.step)
+        exact = self._exact is not None and self._exact.acts()
         self._acting = bool(targets) or (exact and self._entered)
         if self._acting:
             self._hooks.enter_context(without_fast_path())
@@ -183,6 +183,8 @@ class Injection:
         if within_compiled():
             raise compiled_error()
         self._model_ran = True
+        if self._exact:
+            self._exact.model_runs()
         return [each for target in self._targets.get(id(module), ()) for each in target.contexts()]
 
     def _check_recomputation(self, module: nn.Module) -> None:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from stuckat.injector.chain_profile import Product
@@ -19,26 +21,28 @@ def _guessed(tensor: Tensor) -> Product:
     return Product(length, scale, scale)
 
 
+def can_be_measured(tensor: object) -> TypeGuard[Tensor]:
+    dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and not torch._C._are_functorch_transforms_active()
+
+
 def product_behind(
-    layer: Layer, phase: str, inputs: Sequence[Tensor], output: Tensor
+    layer: Layer, phase: str, inputs: Sequence[Tensor], weight: object, output: Tensor
 ) -> Callable[[Tensor], Product]:
     """Measure a call's operands while they exist. The result takes the tensor to be struck."""
     if layer.operation not in ("linear", "conv") or isinstance(layer.module, nn.Bilinear):
         return _guessed
-    # A parametrized weight, or one that Megatron ties, is among the arguments.
-    weight = inputs[1] if len(inputs) > 1 else getattr(layer.module, "weight", None)
-    if not inputs or not isinstance(weight, Tensor) or weight.dim() < 2 or output.is_nested:
+    if weight is None and len(inputs) > 1:  # Megatron hands a tied one over
+        weight = inputs[1]
+    if not (inputs and can_be_measured(inputs[0]) and can_be_measured(weight) and weight.dim() > 1):
         return _guessed
     data, weight, result = map(local_part, (inputs[0], weight, output))
     if not (data.numel() and result.numel()):
         return _guessed
     # Each weight meets every position of the output, or for a transposed convolution, the input.
     positions = data if getattr(layer.module, "transposed", False) else result
-    macs = (
-        weight.numel()
-        * positions.numel()
-        // positions.shape[1 - weight.dim() if layer.operation == "conv" else -1]
-    )
+    channels = positions.shape[1 - weight.dim() if layer.operation == "conv" else -1]
+    macs = weight.numel() * positions.numel() // channels
     if phase == FORWARD:
         product = Product(max(macs // result.numel(), 1), rms_of(data), rms_of(weight))
         return lambda _: product

@@ -20,7 +20,7 @@ from stuckat.injector.intercept import Arguments, OnProduct
 from stuckat.injector.layers import Layer, find_layers
 from stuckat.injector.parallel import is_megatron_linear, late_input_reduction
 from stuckat.injector.patterns import Pattern
-from stuckat.injector.products import product_behind
+from stuckat.injector.products import can_be_measured, product_behind
 from stuckat.injector.site import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS, FaultSite
 from stuckat.injector.steps import StepCounter, in_backward
 from stuckat.injector.strikes import add_bias, corrupt, may_overwrite, strike_tiles
@@ -117,14 +117,15 @@ class Target:
         layer, backward = self.layer, self._phase != FORWARD
         columns = "channels" if layer.channels_second else "last"
         inputs, product = tensors_in(arguments), None
-        if self._runner.pattern.has_chains and isinstance(output, Tensor):
+        if self._runner.pattern.has_chains and can_be_measured(output):
+            weight = inputs[1] if self._parametrized else getattr(layer.module, "weight", None)
             with _disable_current_modes():
-                product = product_behind(layer, self._phase, inputs, output)
+                product = product_behind(layer, self._phase, inputs, weight, output)
         change = functools.partial(
             strike_tiles,
             pattern=self._runner.pattern,
             columns="rest" if self._phase == GRAD_WEIGHTS else columns,
-            emulated=emulated_format(layer.module, backward=backward),
+            emulated=emulated_format(id(layer.module), backward=backward),
             seed=self._seed,
             purpose=self._purpose,
             report=self._report,

@@ -48,9 +48,10 @@ def look_up(identifier: str, db: Database | None, mode: object) -> Signature | G
     db = db or Database([])
     try:
         return db.signature(identifier)
-    except UnknownNameError:
-        if mode != "exact":
-            raise
+    except UnknownNameError as error:
+        if mode == "replay":
+            hint = "; mode='exact' needs no signature" * ("has no signature" in str(error))
+            raise UnknownNameError(f"{error}{hint}") from None
     return GateFault(identifier, find_fault(db, identifier)[0])
 
 

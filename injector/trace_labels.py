@@ -33,12 +33,14 @@ _FORWARD, _GRAD_INPUTS, _GRAD_WEIGHTS = PHASES
 class Origin:
     """What the backward pass needs to know of the forward matmuls of one autograd node."""
 
+    step: int
     layer: str
     weight_sizes: frozenset[int]  # elements in each operand that is a weight
     only_weights: bool
 
     def __or__(self, other: "Origin") -> "Origin":
         return Origin(
+            step=self.step,
             layer=self.layer,
             weight_sizes=self.weight_sizes | other.weight_sizes,
             only_weights=self.only_weights and other.only_weights,
@@ -170,7 +172,7 @@ class Labeller:
             calls[-1].checkpoints_own_matmuls |= caller == "checkpoint"
             return calls[-1].layer, None, calls[-1]
         if node is None:
-            if self._steps.in_optimizer and caller == "other" and not torch.is_grad_enabled():
+            if self._in_an_update():
                 raise UnreachableError("in the optimizer, which is none of the three phases")
             return OUTSIDE, None, None
         if caller != "other":
@@ -178,6 +180,11 @@ class Labeller:
         if origin is None:
             raise UnreachableError(f"in {node.name()}, whose forward matmul was not seen")
         return origin.layer, None if _in_custom_checkpoint(node) else origin, None
+
+    def _in_an_update(self) -> bool:
+        """Tell the optimizer's own arithmetic from that of a closure that it calls."""
+        plain = self._steps.in_optimizer and not torch.is_grad_enabled() and not running_node()
+        return plain and _nearest_caller() == "other"
 
     def _gradient_phases(self, matmuls: Sequence[Matmul], origin: Origin) -> list[str]:
         def phase(matmul: Matmul) -> str:
@@ -197,7 +204,10 @@ class Labeller:
         operands = [each for matmul in matmuls for each in (matmul.a, matmul.b)]
         sizes = [each.view.numel() for each in operands if each.source in self.weights]
         origin = Origin(
-            layer=layer, weight_sizes=frozenset(sizes), only_weights=0 < len(sizes) == len(operands)
+            step=self._steps.current,
+            layer=layer,
+            weight_sizes=frozenset(sizes),
+            only_weights=0 < len(sizes) == len(operands),
         )
         if torch.is_grad_enabled():  # it is not inside a custom Function
             if not self._needs_gradient(matmuls):

@@ -33,6 +33,7 @@ _KERNELS = {
     )
     for direction in ("", "_backward")
 }
+_HIDING = -1e4  # a bias this low is a mask
 _MOST_KEPT = 1 << 22  # weights of one call; more are computed again, to the same bits
 
 # For the backward pass, by the memory of the logsumexp that autograd keeps for it.
@@ -110,12 +111,17 @@ class Attention:
             given=(flat("out"), flat("grad_out"), named["logsumexp"]) if "out" in named else None,
         )
 
-    def _rows(self, elements: Indices) -> Marks:
-        """Mark the queries that see any of these elements of a matrix of scores."""
+    def _rows(self, elements: Indices, weighted: Tensor) -> Marks:
+        """Mark the queries that see any of some scores, which the softmax has since `weighted`."""
         head, query, key = elements
         seen = np.ones(len(head), np.bool_)
         if self.last_visible is not None:
             seen = key <= query + self.last_visible
+        if self.bias is not None:  # a mask hides a score unless that has overcome it
+            at = [torch.from_numpy(each).to(weighted.device) for each in elements]
+            bias = self.bias.expand(*self.heads, *weighted.shape[1:])
+            hidden = bias[at[0] // self.heads[1], at[0] % self.heads[1], *at[1:]] <= _HIDING
+            seen &= ~(hidden & (weighted[*at] == 0)).numpy(force=True)
         rows = np.zeros(self.query.shape[:2], np.bool_)
         rows[head[seen], query[seen]] = True
         return rows
@@ -133,7 +139,8 @@ class Attention:
 
         if self.given is None or (kept := _kept.pop(self.given[2].untyped_storage(), None)) is None:
             scores, changed = product(self.query, self.key.mT, _FORWARD, wide)
-            kept = self._softmax(scores), self._rows(changed)
+            weights = self._softmax(scores)
+            kept = weights, self._rows(changed, weights)
         weights, rows = kept
         if self.given is None:
             if torch.is_grad_enabled() and results[1] is not None and weights.numel() <= _MOST_KEPT:
@@ -145,8 +152,8 @@ class Attention:
         of_value, changed = product(weights.to(narrow).mT, gradient, _GRAD_INPUTS)
         _overwrite(results[2], of_value, rows.any(1, keepdims=True), changed)
         of_scores, changed = product(gradient, self.value.mT, _GRAD_INPUTS, wide)
-        rows |= self._rows(changed)
         of_scores.sub_((gradient.to(wide) * output).sum(-1, keepdim=True)).mul_(weights)
+        rows |= self._rows(changed, of_scores)
         if self.last_visible is not None:
             of_scores.tril_(self.last_visible)
         if len(results) > 3 and results[3] is not None:  # the bias's gradient

@@ -89,7 +89,9 @@ def _stored(unit: Storage, matmul: Matmul, chip: Chip, core: int) -> Results | N
     if core >= math.prod(tiles_in(chip, matmul.shape)):
         return None
     wide = torch.float64 if matmul.a.view.dtype == torch.float64 else torch.float32
-    a, b = (each.view.reshape(count, -1, k).to(wide) for each in (matmul.a, matmul.b))
+    # Both products must have one layout, or they would be summed in different orders.
+    fresh: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
+    a, b = (each.view.reshape(count, -1, k).to(wide, **fresh) for each in (matmul.a, matmul.b))
     right = faulty = a @ b.mT
     if len(unit.reached):
         faulty = _through(unit, a) @ _through(unit, b).mT

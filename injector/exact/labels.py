@@ -3,6 +3,7 @@
 The recorder follows weights through every operation. Here they are found in autograd's graph.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,30 +27,44 @@ _GRADIENTS = {
     "MvBackward0": (1,),
     "ConvolutionBackward0": (0, 1),
 }
-_OF_DATA = re.compile(r"Embedding|Index(Select)?Backward|Convolution|Native.*Norm|Softmax")
-_MASKING = re.compile(r"Mul|Div|Where")  # an operand without a gradient is a mask or a scale
+_OF_DATA = re.compile(r"Embedding|Convolution|Native.*Norm|Softmax")
+_LOOKING_UP = re.compile(r"Index(Select)?Backward")
 _MOST_NODES = 48  # between a weight and its parameters
 _MOST_OUTSIDE = 4096  # matmuls outside the model that wait for their backward pass
 
 
+def _shape(node: Any) -> Sequence[int]:
+    result = node._input_metadata[0]
+    return () if result.is_nested_tensor else result.shape
+
+
+def _takes_in_data(node: Any) -> bool:
+    """Data has no gradient, like a mask or a frozen weight. But it is multiplied as a matrix, or
+    looks rows up in a table, or is larger than the parameter that it meets."""
+    name, sources = node.name(), [source for source, _ in node.next_functions]
+    shapes = [_shape(source) for source in sources if source is not None]
+    if _OF_DATA.match(name) or (_LOOKING_UP.match(name) and len(shapes[0]) < 3):
+        return True
+    if name in _GRADIENTS:
+        return any(sources[slot] is None for slot in _GRADIENTS[name])
+    grows = math.prod(_shape(node)) > max(map(math.prod, shapes), default=0)
+    return None in sources and grows
+
+
 def _gives_a_weight(start: Any) -> bool:
-    """Tell whether a node's result is a parameter, or is made of matrices that are."""
+    """Tell whether a node's result is a parameter, or is made of matrices that are. Vectors and
+    scalars on the way, such as a norm, decide nothing."""
     if isinstance(getattr(start, "variable", None), nn.Parameter):
         return True
     nodes, has_matrix = [start], False
-    for node in nodes:
-        sources = [source for source, _ in node.next_functions]
+    for node in (node for node in nodes if len(_shape(node)) > 1):
         if (leaf := getattr(node, "variable", None)) is not None:
+            has_matrix = True
             if not isinstance(leaf, nn.Parameter):
                 return False
-            has_matrix |= leaf.dim() > 1
-        elif (
-            len(nodes) > _MOST_NODES
-            or _OF_DATA.match(node.name())
-            or (None in sources and not _MASKING.match(node.name()))
-        ):
+        elif len(nodes) > _MOST_NODES or _takes_in_data(node):
             return False
-        nodes += (source for source in sources if source is not None and source not in nodes)
+        nodes += (each for each, _ in node.next_functions if each is not None and each not in nodes)
     return has_matrix
 
 
@@ -75,13 +90,18 @@ class GraphLabeller(Labeller):
             node.metadata.setdefault(self._origin_key, self._outside[node._sequence_nr()])
         ours = (
             bool(calls)
-            or self._steps.in_optimizer
+            or self._in_an_update()
             or any(each in self.weights for each in tensors)
             or any(map(self._descends, [node] if node else [each.grad_fn for each in tensors]))
         )
         if ours:
             self.weights.notice(tensors)
         return ours
+
+    def step_of_forward_pass(self) -> int | None:
+        """In a backward matmul, give the step of its forward one. Call `belongs` first."""
+        origin = node.metadata.get(self._origin_key) if (node := running_node()) else None
+        return origin and origin.step
 
     def _descends(self, start: Any) -> bool:
         nodes, seen = [start] if start else [], set()
@@ -116,7 +136,7 @@ class GraphLabeller(Labeller):
 
     def _keep(self, origin: Origin, call: Call | None) -> None:
         super()._keep(origin, call)
-        if call is None and running_node() is None:
+        if call is None and running_node() is None and torch.is_grad_enabled():
             self._outside[next_node_number() - 1] = origin
             if len(self._outside) > _MOST_OUTSIDE:
                 del self._outside[next(iter(self._outside))]

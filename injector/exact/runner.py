@@ -1,8 +1,6 @@
 """Exact fault sites in one model: which of them each matmul meets, and what is logged of that."""
 
-import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,19 +9,19 @@ import numpy as np
 from torch import Tensor
 
 from stuckat.core.chip import tiles_in
-from stuckat.core.errors import listed
 from stuckat.gates.exact.tiling import Indices
-from stuckat.injector.events import NEVER_ACTIVE, Log
+from stuckat.injector.emulation import emulated_format
+from stuckat.injector.events import Log
 from stuckat.injector.exact.attention import Attention, is_fused_attention
 from stuckat.injector.exact.faulty_chip import Results, results_of
 from stuckat.injector.exact.labels import GraphLabeller
 from stuckat.injector.exact.outputs import Output, outputs_of
+from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.exact.tap import tapped, unseen
-from stuckat.injector.exact.writing import Effect, write
-from stuckat.injector.hardware import Unit, unit_of
-from stuckat.injector.layers import find_layers, plain_name
+from stuckat.injector.exact.writing import FORMATS_WRITTEN, Effect, write
+from stuckat.injector.layers import plain_name
 from stuckat.injector.rounding import FORMAT_OF, rms_of
-from stuckat.injector.site import FORWARD, GRAD_INPUTS, FaultSite, source_of
+from stuckat.injector.site import FORWARD, GRAD_INPUTS, source_of
 from stuckat.injector.steps import StepCounter, in_backward
 from stuckat.injector.trace_labels import tensors_in
 from stuckat.injector.trace_matmuls import (
@@ -38,62 +36,14 @@ from stuckat.injector.trace_matmuls import (
 _BUILT_ON_MATMULS = ("_grouped_mm", "_trilinear", "_euclidean_dist", "_foreach_mm", "linear")
 
 
-class ExactSite:
-    """One fault site, and a tally of what it met."""
-
-    def __init__(self, site: FaultSite, number: int, steps: StepCounter) -> None:
-        assert site.chip is not None
-        assert site.place is not None
-        self.site, self.number, self.chip, self.place = site, number, site.chip, site.place
-        layers = find_layers(steps.model, site.layer, among="all")
-        self._modules = {id(layer.module) for layer in layers}
-        self.outcomes: Counter[str] = Counter()
-        self.unreachable: Counter[str] = Counter()
-        self.most_tiles = 0
-        self.was_active = False
-
-    @functools.cached_property
-    def unit(self) -> Unit:
-        return unit_of(*source_of(self.site.fault))
-
-    def covers(self, module: int | None, phase: str | None) -> bool:
-        """Take a module's id, or None outside the model; and None for any gradient."""
-        phases = self.site.phase
-        in_phase = phases is None or phase in phases or (phase is None and phases != (FORWARD,))
-        return in_phase and (self.site.layer is None or module in self._modules)
-
-    def problems(self) -> Iterator[str]:
-        """Say how the site did less than was asked."""
-        struck, missed = (
-            self.outcomes["hit"] + self.outcomes["masked"],
-            self.outcomes["not_reached"],
-        )
-        if self.unreachable:
-            calls = listed([f"{count:,} x {what}" for what, count in self.unreachable.items()], 5)
-            yield f"could not reach these operations, which ran on healthy hardware: {calls}"
-        if not self.was_active:
-            yield NEVER_ACTIVE
-        elif not struck and missed:
-            yield (
-                f"REACHED NOTHING: the unit at {self.place} of {self.chip} had no part in any of "
-                f"{missed:,} matmuls, which had at most {self.most_tiles:,} tiles; use a smaller "
-                f"chip, such as Chip(cores=1, rows={self.chip.rows}, cols={self.chip.cols}), or a "
-                "place nearer to (0, 0, 0)"
-            )
-        elif not struck and not self.unreachable:
-            yield "REACHED NOTHING: no matmul ran in its layers and phases; check layer and phase"
-        elif struck and not self.outcomes["hit"]:
-            yield (
-                f"changed nothing: in {struck:,} matmuls, the operands never exposed it, or its "
-                "errors were rounded away"
-            )
-
-
 class ExactRunner:
-    def __init__(self, sites: Sequence[ExactSite], steps: StepCounter, log: Log) -> None:
+    def __init__(
+        self, sites: Sequence[ExactSite], steps: StepCounter, log: Log, first_step: int
+    ) -> None:
+        self._steps, self._first_step = steps, first_step
         self.sites, self._log, self._labeller = sites, log, GraphLabeller(steps)
         self._active: list[ExactSite] = []
-        self._step = self._seen = 0
+        self._step, self._seen = -1, 0
         for each in sites:  # now, so that no step pays for it
             _ = each.unit
 
@@ -102,19 +52,28 @@ class ExactRunner:
         with self._labeller.attached(), tapped(self._on_operation):
             yield
 
-    def begin_step(self, step: int) -> bool:
-        """Tell whether any site acts in the step."""
-        self._step, self._active = step, [each for each in self.sites if each.site.draws(step)]
+    def acts(self, count: int | None = None) -> bool:
+        """Turn to the running step, or the one after `count` others. Tell whether any site acts."""
+        if (
+            step := self._first_step + (self._steps.current if count is None else count)
+        ) != self._step:
+            self._step, self._active = step, [each for each in self.sites if each.site.draws(step)]
         return bool(self._active)
+
+    def model_runs(self) -> None:
+        for each in self._active:
+            each.was_active = True
 
     def _on_operation(
         self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
-        if not self._active or not self._labeller.belongs(tensors_in(args)):
+        # Without an optimizer, a backward pass may come steps after its forward one.
+        lagging = self._steps.optimizer is None
+        if not (lagging or self.acts()) or not self._labeller.belongs(tensors_in(args)):
             return run()
+        self.acts(self._labeller.step_of_forward_pass() if lagging else None)
+        self.model_runs()
         self._seen += 1
-        for each in self._active:
-            each.was_active = True
         if base_name(operation) in _BUILT_ON_MATMULS or operation.namespace != "aten":
             seen, result = self._seen, run()
             if seen == self._seen or operation.namespace != "aten":
@@ -138,17 +97,19 @@ class ExactRunner:
     def _multiply(
         self, operation: Any, matmuls: Sequence[Matmul], outputs: Sequence[Output], result: Any
     ) -> None:
-        labels = self._labeller.label(matmuls, tensors_in(result)) if matmuls else []
+        results = tensors_in(result)
+        for tensor in results + [each.bias for each in outputs if each.bias is not None]:
+            if matmuls and FORMAT_OF.get(tensor.dtype) not in FORMATS_WRITTEN:
+                raise UnreachableError(f"a {tensor.dtype} result or bias")
+        labels = self._labeller.label(matmuls, results) if matmuls else []
         for matmul, output, label in zip(matmuls, outputs, labels, strict=False):
             tensor = result if output.index is None else result[output.index]
             self._strike(base_name(operation), label.layer, label.phase, matmul, output, tensor)
 
     def _attend(self, operation: Any, attention: Attention, results: Any) -> None:
         layer, _ = self._labeller.locate(tensors_in(results[0]))
-        module, phases = (
-            self._labeller.module_of(layer),
-            (FORWARD, GRAD_INPUTS)[: 1 + bool(attention.given)],
-        )
+        module = self._labeller.module_of(layer)
+        phases = (FORWARD, GRAD_INPUTS) if attention.given else (FORWARD,)
         if not any(each.covers(module, phase) for each in self._active for phase in phases):
             return
 
@@ -180,7 +141,8 @@ class ExactRunner:
                 details = {
                     "severity": effect.worst and (effect.worst / size if size else math.inf),
                     "fault_format": source_of(each.site.fault)[0].info["result_format"],
-                    "tensor_format": FORMAT_OF.get(result.dtype),
+                    "tensor_format": emulated_format(module, backward=phase != FORWARD)
+                    or FORMAT_OF[result.dtype],
                 }
                 self._add(each, operation, layer, phase, outcome, effect, **details)
         return made

@@ -18,7 +18,7 @@ from stuckat.injector.exact.outputs import Output
 from stuckat.injector.rounding import FORMAT_OF
 from stuckat.injector.trace_matmuls import Operand
 
-_FORMATS = ("fp64", "fp32", "bf16", "fp16")
+FORMATS_WRITTEN = ("fp64", "fp32", "bf16", "fp16")
 
 
 class Effect(NamedTuple):
@@ -42,18 +42,22 @@ class _Job(NamedTuple):
 
 @Kernel
 def _write(flow: Flow, job: _Job, *, sums: int, result: int, bias: int) -> None:
-    """The constants index `_FORMATS`."""
-    factor, beta, own = decoded(job.factor, "fp64"), decoded(job.beta, "fp64"), _FORMATS[result]
+    """The constants index `FORMATS_WRITTEN`."""
+    factor, beta, own = (
+        decoded(job.factor, "fp64"),
+        decoded(job.beta, "fp64"),
+        FORMATS_WRITTEN[result],
+    )
     with flow.each(job.count) as at:
         patterns = job.sums[at], job.sums[job.count + at]
-        faulty, right = (decoded(each, _FORMATS[sums]) * factor for each in patterns)
+        faulty, right = (decoded(each, FORMATS_WRITTEN[sums]) * factor for each in patterns)
         with flow.when(~(patterns[0].equals(patterns[1]) | faulty.is_nan() & right.is_nan())):
             element = [job.elements[job.count * axis + at] for axis in range(3)]
             target = job.result.memory + job.result.offset(*element)
             before, error = target[0], faulty - right
             old, value = decoded(before, own), flow.variable(encoded(faulty, "fp64"))
             with flow.when(job.beta > 0):
-                added = decoded(job.bias.memory[job.bias.offset(*element)], _FORMATS[bias])
+                added = decoded(job.bias.memory[job.bias.offset(*element)], FORMATS_WRITTEN[bias])
                 value[0] = encoded(faulty + added * beta, "fp64")
             with flow.when(job.replace.equals(0) & error.is_finite()):
                 value[0] = encoded(old + error, "fp64")
@@ -83,7 +87,9 @@ def _on_the_cpu(results: Results, target: Operand, bias: Operand | None, beta: f
         beta=_pattern(beta) if bias else 0,
         effect=effect,
     )
-    own, added = (_FORMATS.index(FORMAT_OF[each.view.dtype]) for each in (target, bias or target))
+    own, added = (
+        FORMATS_WRITTEN.index(FORMAT_OF[each.view.dtype]) for each in (target, bias or target)
+    )
     _write(job, sums=results.sums.itemsize == 4, result=own, bias=added)
     elements, non_finite, largest, worst = struct.unpack("QQdd", effect.data)
     return Effect(elements, non_finite, largest, math.inf if math.isnan(worst) else worst)

@@ -101,3 +101,16 @@ def test_it_gives_most_faults_the_severity_of_exact_mode_and_masks_do_not():
         for profile, votes in agreed.items():
             votes.append(severity(fault, profile=profile) == exact)
     assert np.mean(agreed["chain"]) >= 0.85 > np.mean(agreed["mask"])
+
+
+def test_a_layers_further_argument_is_not_taken_for_its_weight_and_a_sparse_input_works():
+    class Masked(nn.Linear):
+        def forward(self, x, mask=None):
+            return super().forward(x)
+
+    layer, x, outputs = Masked(32, 32), torch.randn(32, 32), []
+    for arguments in ([x], [x, torch.ones(32, 32)], [x.to_sparse()]):
+        with stuckat.inject(layer, MILD, density=1):
+            outputs.append(layer(*arguments))
+    assert torch.equal(*outputs[:2])
+    assert (outputs[2] - layer(x)).abs().max() > 1e-4

@@ -309,6 +309,7 @@ def test_a_mixtures_bare_experts_are_reached():
         (lambda x: x.long() @ x.long(), "int64 operands"),
         (lambda x: torch.mm(x.to_sparse(), x), "not dense"),
         (lambda x: torch._addmm_activation(x, x, x), "fused with other work"),
+        (lambda x: torch.addr(x.long(), x[0], x[1]), "int64 result or bias"),
     ],
 )
 def test_what_cannot_be_reached_runs_healthy_and_is_reported(function, name):
@@ -411,3 +412,87 @@ def test_bad_options_are_refused_before_training(options, message):
 def test_a_chip_of_no_sensible_size_is_refused(size):
     with pytest.raises(stuckat.StuckatError, match="rows must be a whole number from 1 to 1,024"):
         stuckat.Chip(rows=size)
+
+
+class Computed(nn.Module):
+    def __init__(self, function, shape):
+        super().__init__()
+        self.function, self.w = function, nn.Parameter(torch.randn(shape))
+
+    def forward(self, x):
+        return self.function(x, self.w)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "gradients"),
+    [
+        (lambda x, w: x @ (w + (w.sign() - w).detach()), (4, 4), [GRAD_WEIGHTS]),
+        (lambda x, w: x @ (w * torch.ones(4, 4).tril()), (4, 4), [GRAD_WEIGHTS]),
+        (lambda x, w: x @ (torch.ones(4, 4) + w @ w.T), (4, 2), [GRAD_WEIGHTS] * 3),
+        (lambda x, w: x @ (w / (torch.ones(4) * w.sum(1)).sum()), (4, 4), [GRAD_WEIGHTS]),
+        (lambda x, w: x[:, None] @ w[torch.tensor([0, 1, 1, 0])], (2, 4, 4), [GRAD_WEIGHTS]),
+        (lambda x, w: (x * w) @ x, (1, 4), [GRAD_INPUTS]),
+        (lambda x, w: w[torch.tensor([0, 1, 1, 0])] @ x, (4, 4), [GRAD_INPUTS]),
+        (lambda x, w: (x @ w).relu() @ x, (4, 4), [GRAD_INPUTS, GRAD_WEIGHTS]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the fault .* changed nothing")
+def test_a_computed_weight_is_told_from_an_activation(function, shape, gradients):
+    model = Computed(function, shape)
+    with stuckat.inject(model, **UNSIGNED) as run:
+        model(torch.randn(4, 4)).sum().backward()
+    assert [each for each in run.events["phase"].to_pylist() if each != FORWARD] == gradients
+
+
+def test_in_a_closure_a_teacher_is_healthy_and_the_optimizers_own_products_are_reported():
+    model, x = filled(nn.Linear(4, 4)), whole_numbers(4, 4)
+    teacher, optimizer = copy.deepcopy(model), torch.optim.LBFGS(model.parameters(), max_iter=2)
+    right = teacher(x)
+
+    def closure():
+        with torch.no_grad():
+            assert torch.equal(teacher(x), right)
+        loss = (model(x) - right.detach()).square().mean()
+        loss.backward()
+        return loss
+
+    with (
+        pytest.warns(UserWarning, match="dot .in the optimizer"),
+        stuckat.inject(model, optimizer=optimizer, **UNSIGNED),
+    ):
+        optimizer.step(closure)
+
+
+@pytest.mark.parametrize(("options", "step"), [({"stop": 6}, 5), ({"start": 6}, 6)])
+def test_without_an_optimizer_a_backward_matmul_is_in_the_step_of_its_forward_one(options, step):
+    model, x = filled(nn.Linear(4, 4)), whole_numbers(4, 4)
+    with stuckat.inject(model, **UNSIGNED, **options, first_step=5) as run:
+        (-model(x) - model(x)).sum().backward()
+    assert run.events.select(["step", "phase"]).to_pylist() == [
+        {"step": step, "phase": each} for each in (FORWARD, GRAD_WEIGHTS)
+    ]
+
+
+def test_an_error_in_a_score_that_a_mask_hides_changes_nothing():
+    q, k, v = torch.rand(3, 1, 2, 5, 8)
+    k[:, :, 4] *= -1
+    mask = torch.arange(5).expand(5, 5) < 4
+    found, events = on_chip(
+        functional.scaled_dot_product_attention,
+        fault_on("fma_fp32", "b", 31, 0),
+        q,
+        k,
+        v,
+        mask,
+        chip=UNSIGNED["chip"],
+    )
+    assert events["outcome"].to_pylist() == ["hit", "masked"]
+    assert torch.equal(found, functional.scaled_dot_product_attention(q, k, v, mask))
+
+
+@pytest.mark.parametrize(("unit", "bit"), [("regfile", 31), ("cache", 15)])
+def test_a_masked_fault_in_storage_is_bit_identical_whatever_the_layout(unit, bit):
+    a, b = torch.rand(2, 768), torch.rand(768, 768)
+    with pytest.warns(UserWarning, match="changed nothing"):
+        found, _ = on_chip(lambda: (a @ b, a @ b.T), fault_on(unit, "wdata", bit, 0))
+    assert_close(found, (a @ b, a @ b.T), rtol=0, atol=0)
