@@ -18,6 +18,7 @@ from stuckat.gates.exact.storage import Storage
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.trace_matmuls import product_of
+from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import Signature, record_of
 
@@ -57,11 +58,11 @@ def _operand(side: str, lines: int, length: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _simulated(signature: Signature, product: Product) -> ChainErrors:
-    record = record_of(signature)
-    unit, grid = unit_of(record, signature.id), record.netlist.grid
+def _simulated(
+    record: UnitRecord, identifier: str, shape: tuple[Span, ...], product: Product
+) -> ChainErrors:
+    unit, grid, (rows, columns) = unit_of(record, identifier), record.netlist.grid, shape
     assert not isinstance(unit, Storage)
-    rows, columns = (Span(**signature[f"shape_{axis}"]) for axis in ("rows", "columns"))
     a = _operand("a", _TILES * grid[0], product.length) * product.a
     b = _operand("b", _TILES * grid[1], product.length) * product.b
     results = multiplied(
@@ -84,6 +85,7 @@ def chain_errors(signature: Signature, product: Product) -> ChainErrors:
     step = 1 << max(product.length.bit_length() - 3, 0)
     length = min(max(round(product.length / step) * step, 1), MAX_LENGTH)
     near = Product(length, *(rms and _nearest_scale(rms) for rms in product[1:]))
-    errors, share, _ = _simulated(signature, near)
+    shape = tuple(Span(**signature[f"shape_{axis}"]) for axis in ("rows", "columns"))
+    errors, share, _ = _simulated(record_of(signature), signature.id, shape, near)
     ratios = (own / nearest for own, nearest in zip(product[1:], near[1:], strict=True) if nearest)
     return ChainErrors(errors, share, math.prod(ratios) * math.sqrt(product.length / length))

@@ -1,12 +1,15 @@
 """The log of what faults did. Counts stay on the device until they are read."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stuckat.core.trace import PHASES
@@ -39,20 +42,37 @@ _MOST_WAITING = 1024  # batches of counts on the device
 _MOST_HELD = 1 << 16  # elements that wait to be counted with others
 
 Details = dict[str, Any]
+Floats = NDArray[np.float64]
 
 
 def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
     """Give (3, pairs): the elements that changed, those that stopped being finite, and the largest
     finite error. Small pairs are measured together, since each operation has a fixed cost."""
     before, after = (torch.cat([each.flatten() for each in side]) for side in (befores, afters))
-    old, new = widened(before), widened(after)
+    old, new, sizes = widened(before), widened(after), [each.numel() for each in befores]
+    if before.is_cpu and all(sizes):  # NumPy needs far fewer operations, and each costs less
+        return torch.from_numpy(
+            _measure_arrays(old.numpy(force=True), new.numpy(force=True), sizes)
+        )
     changed = (bits_of(before) != bits_of(after)) & ~(old.isnan() & new.isnan())
     counted = torch.stack([changed, old.isfinite() & ~new.isfinite()]).to(old.dtype)
     errors = (new - old).abs().nan_to_num(0.0, 0.0, 0.0)
-    sizes = [each.numel() for each in befores]
     totals = torch.stack([part.sum(1) for part in torch.split(counted, sizes, 1)], 1)
     largest = [part.max() if len(part) else part.sum() for part in torch.split(errors, sizes)]
     return torch.cat([totals, torch.stack(largest)[None]])
+
+
+def _measure_arrays(old: Floats, new: Floats, sizes: Sequence[int]) -> Floats:
+    starts = [0, *itertools.accumulate(sizes[:-1])]
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.abs(new - old)
+    changed, broken = old.view(np.int64) != new.view(np.int64), ~np.isfinite(errors)
+    if broken.any():
+        errors[broken] = 0
+        changed &= ~(np.isnan(old) & np.isnan(new))
+        broken = np.isfinite(old) & ~np.isfinite(new)
+    counts = (np.add.reduceat(each, starts) for each in (changed, broken))
+    return np.array([*counts, np.maximum.reduceat(errors, starts)])
 
 
 @dataclass(slots=True, kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError
-from stuckat.core.seeds import random_words, uniform
+from stuckat.core.seeds import few_uniform, random_words, uniform
 from stuckat.gates.bits import Words
 from stuckat.injector.baselines import BitFlip
 from stuckat.injector.chain_profile import ChainErrors, Product, chain_errors
@@ -101,8 +101,9 @@ class Pattern:
     def _corners(self, rows: int, columns: int, seed: int, purpose: str) -> tuple[Indices, Indices]:
         height, width = self._tile
         if self._spread is None:  # by an element, so that a partial tile is as likely as its size
-            down, across = (uniform(seed, purpose, 2) * (rows, columns)).astype(np.int64)[:, None]
-            return down // height * height, across // width * width
+            down, across = few_uniform(seed, purpose, 2)
+            top, left = int(down * rows) // height * height, int(across * columns) // width * width
+            return np.array([top]), np.array([left])
         in_a_row = -(-columns // width)
         tiles, _ = _each_with_chance(-(-rows // height) * in_a_row, self._spread, seed, purpose)
         return tiles // in_a_row * height, tiles % in_a_row * width

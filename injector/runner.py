@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stuckat.core.errors import OptionError
-from stuckat.core.seeds import uniform
+from stuckat.core.seeds import few_uniform
 from stuckat.core.trace import PHASES
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.emulation import emulated_format
@@ -136,7 +136,7 @@ class Target:
             return output
         if not backward:
             return corrupt(output, layer.name, change)
-        pick = uniform(self._seed, self._purpose, 1)[0]
+        pick = few_uniform(self._seed, self._purpose, 1)[0]
         if self._parametrized:
             graph = LayerGraph(layer.module, inputs[:1], output, inputs[1])
         else:

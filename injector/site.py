@@ -13,7 +13,7 @@ from stuckat.core.chip import Chip, Place, checked_place
 from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unknown_name
 from stuckat.core.files import new_file
 from stuckat.core.formats import FORMATS
-from stuckat.core.seeds import check_seed, uniform
+from stuckat.core.seeds import check_seed, few_uniform
 from stuckat.core.tables import text_lines
 from stuckat.core.trace import PHASES
 from stuckat.injector.baselines import BitFlip, GradientBias
@@ -157,7 +157,7 @@ class FaultSite:
         """If the site acts in a step, give two numbers from 0 to 1. Earlier steps have no part."""
         if step < self.start or (self.stop is not None and step >= self.stop):
             return None
-        chance, first, second = uniform(self.seed, f"{self.fault} steps", 3, 3 * step)
+        chance, first, second = few_uniform(self.seed, f"{self.fault} steps", 3, 3 * step)
         return (first, second) if chance < self.rate else None
 
     def _check_exact(self) -> None:

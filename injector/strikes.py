@@ -98,10 +98,8 @@ def strike_tiles(
     def on_device(values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).to(tensor.device, non_blocking=True)
 
-    where, memory = (
-        on_device(_offsets(view, places.elements)),
-        copy.as_strided((copy.numel(),), (1,)),
-    )
+    where = on_device(_offsets(view, places.elements))
+    memory = copy.as_strided((copy.numel(),), (1,))
     before = memory[where]
     if chains:
         with np.errstate(over="ignore"):

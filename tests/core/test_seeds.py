@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from stuckat.core.seeds import choose, normal, random_words
+from stuckat.core.seeds import choose, few_uniform, normal, random_words, uniform
 
 
 def test_a_stream_is_fixed_for_good_and_can_be_entered_anywhere():
@@ -21,3 +21,7 @@ def test_normal_numbers_follow_the_normal_distribution():
 def test_every_member_is_chosen_equally_often():
     counts = np.bincount(np.concatenate([choose(seed, "x", 10, 3) for seed in range(3000)]))
     assert counts == pytest.approx(np.full(10, 900), abs=90)
+
+
+def test_a_few_numbers_are_the_same_without_numpy():
+    assert few_uniform(7, "steps", 5, 2**40) == uniform(7, "steps", 5, 2**40).tolist()

@@ -6,6 +6,8 @@ with it. Drawing by position also makes a result independent of how work is spli
 
 import hashlib
 import numbers
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +21,31 @@ def check_seed(seed: object) -> None:
         raise OptionError(f"seed must be a whole number, not {seed!r}")
 
 
+def _key(seed: int, purpose: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:8], "little")
+
+
+def _mixed(places: Any, key: int, wrap: Callable[[Any], Any] = lambda words: words) -> Any:
+    """An array of words wraps around by itself, and a Python integer does not."""
+    words = wrap(places * 0x9E3779B97F4A7C15 + key)
+    words = wrap((words ^ words >> 30) * 0xBF58476D1CE4E5B9)
+    words = wrap((words ^ words >> 27) * 0x94D049BB133111EB)
+    return words ^ words >> 31
+
+
 def random_words(seed: int, purpose: str, count: int, start: int = 0) -> NDArray[np.uint64]:
     """Give words `start` to `start + count` of one endless stream (SplitMix64)."""
-    key = hashlib.sha256(f"{seed}/{purpose}".encode()).digest()
-    words = np.arange(start + 1, start + count + 1, dtype=np.uint64)
-    words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(int.from_bytes(key[:8], "little"))
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    places = np.arange(start + 1, start + count + 1, dtype=np.uint64)
+    words: NDArray[np.uint64] = _mixed(places, _key(seed, purpose))
+    return words
+
+
+def few_uniform(seed: int, purpose: str, count: int, start: int = 0) -> list[float]:
+    """Give what `uniform` does, without the cost of calling NumPy."""
+    key, places = _key(seed, purpose), range(start + 1, start + count + 1)
+    return [
+        ((_mixed(place, key, lambda word: word % 2**64) >> 12) + 0.5) / 2.0**52 for place in places
+    ]
 
 
 def uniform(seed: int, purpose: str, count: int, start: int = 0) -> NDArray[np.float64]:
