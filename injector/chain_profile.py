@@ -39,6 +39,21 @@ class Product(NamedTuple):
     b: float
 
 
+class Source(NamedTuple):
+    """What chains need of a signature."""
+
+    record: UnitRecord
+    identifier: str
+    shape: tuple[Span, ...]
+
+    @classmethod
+    def of(cls, signature: Signature) -> "Source":
+        """Compile its unit too, so that no step pays for that."""
+        unit_of(record_of(signature), signature.id)
+        shape = tuple(Span(**signature[f"shape_{axis}"]) for axis in ("rows", "columns"))
+        return cls(record_of(signature), signature.id, shape)
+
+
 class ChainErrors(NamedTuple):
     errors: NDArray[np.float64]  # of the dot products that came out wrong
     share: float  # of all
@@ -58,9 +73,8 @@ def _operand(side: str, lines: int, length: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _simulated(
-    record: UnitRecord, identifier: str, shape: tuple[Span, ...], product: Product
-) -> ChainErrors:
+def _simulated(source: Source, product: Product) -> ChainErrors:
+    record, identifier, shape = source
     unit, grid, (rows, columns) = unit_of(record, identifier), record.netlist.grid, shape
     assert not isinstance(unit, Storage)
     a = _operand("a", _TILES * grid[0], product.length) * product.a
@@ -77,15 +91,14 @@ def _simulated(
 
 def _nearest_scale(rms: float) -> float:
     steps = round(_SCALES_IN_A_BINADE * math.log2(min(max(rms, 2.0**-120), 2.0**120)))
-    return float(2.0 ** (steps / _SCALES_IN_A_BINADE))
+    return rms and float(2.0 ** (steps / _SCALES_IN_A_BINADE))
 
 
-def chain_errors(signature: Signature, product: Product) -> ChainErrors:
+def chain_errors(source: Source, product: Product) -> ChainErrors:
     """Simulate the nearest of a grid of products, so that a run soon has all that it needs."""
     step = 1 << max(product.length.bit_length() - 3, 0)
     length = min(max(round(product.length / step) * step, 1), MAX_LENGTH)
-    near = Product(length, *(rms and _nearest_scale(rms) for rms in product[1:]))
-    shape = tuple(Span(**signature[f"shape_{axis}"]) for axis in ("rows", "columns"))
-    errors, share, _ = _simulated(record_of(signature), signature.id, shape, near)
-    ratios = (own / nearest for own, nearest in zip(product[1:], near[1:], strict=True) if nearest)
-    return ChainErrors(errors, share, math.prod(ratios) * math.sqrt(product.length / length))
+    a, b = _nearest_scale(product.a), _nearest_scale(product.b)
+    errors, share, _ = _simulated(source, Product(length, a, b))
+    ratio = product.a * product.b / (a * b) if a and b else 1.0
+    return ChainErrors(errors, share, ratio * math.sqrt(product.length / length))

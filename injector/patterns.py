@@ -12,8 +12,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import few_uniform, random_words, uniform
 from stuckat.gates.bits import Words
 from stuckat.injector.baselines import BitFlip
-from stuckat.injector.chain_profile import ChainErrors, Product, chain_errors
-from stuckat.injector.hardware import unit_of
+from stuckat.injector.chain_profile import ChainErrors, Product, Source, chain_errors
 from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.shape import Span
@@ -85,7 +84,7 @@ class Pattern:
         if isinstance(fault, Signature):
             self.format, cover = fault["result_format"], _cover(fault)
             if self.has_chains:
-                unit_of(record_of(fault), fault.id)
+                self._source = Source.of(fault)
             else:
                 errors = _remembered_errors(fault)
                 self.one_way = errors.only_rise, errors.only_fall
@@ -95,8 +94,7 @@ class Pattern:
         self._anywhere = site.spread == 1 and cover.all()  # then tiles make no difference
 
     def chain_errors(self, product: Product) -> ChainErrors:
-        assert isinstance(self._fault, Signature)
-        return chain_errors(self._fault, product)
+        return chain_errors(self._source, product)
 
     def _corners(self, rows: int, columns: int, seed: int, purpose: str) -> tuple[Indices, Indices]:
         height, width = self._tile

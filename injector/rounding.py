@@ -29,17 +29,14 @@ def widened(tensor: Tensor) -> Tensor:
 def rms_of(tensor: Tensor) -> float:
     """Give the root mean square of the finite elements, or 0; for BF16, to its own precision."""
     values = tensor.detach()
-    values = (
-        values if values.dtype.itemsize >= 4 or values.dtype == torch.bfloat16 else values.float()
-    )
+    if values.dtype.itemsize < 4 and values.dtype != torch.bfloat16:
+        values = values.float()
     size = float(torch.linalg.vector_norm(values))
     if 2.0**-40 < size < math.inf:
         return size / math.sqrt(values.numel())
     values = values[values.isfinite()]  # or its squares left the range
     largest = float(values.abs().max()) if len(values) else 0.0
-    return (
-        largest and largest * float(torch.linalg.vector_norm(values / largest)) / len(values) ** 0.5
-    )
+    return largest and largest * float((values / largest).square().mean().sqrt())
 
 
 def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:

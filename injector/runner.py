@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
-from torch.utils._python_dispatch import _disable_current_modes
 
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import few_uniform
@@ -23,7 +22,7 @@ from stuckat.injector.patterns import Pattern
 from stuckat.injector.products import can_be_measured, product_behind
 from stuckat.injector.site import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS, FaultSite
 from stuckat.injector.steps import StepCounter, in_backward
-from stuckat.injector.strikes import add_bias, corrupt, may_overwrite, strike_tiles
+from stuckat.injector.strikes import add_bias, corrupt, may_overwrite, strike_tiles, without_modes
 from stuckat.injector.trace_labels import tensors_in
 
 
@@ -119,7 +118,7 @@ class Target:
         inputs, product = tensors_in(arguments), None
         if self._runner.pattern.has_chains and can_be_measured(output):
             weight = inputs[1] if self._parametrized else getattr(layer.module, "weight", None)
-            with _disable_current_modes():
+            with without_modes():
                 product = product_behind(layer, self._phase, inputs, weight, output)
         change = functools.partial(
             strike_tiles,

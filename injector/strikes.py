@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ class _Corruption(torch.autograd.Function):
         return gradient, None
 
 
+def without_modes() -> AbstractContextManager[object]:
+    """Selective checkpointing would keep our intermediate values."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
 def may_overwrite(tensor: object) -> bool:
     """Tell whether a fresh result can be struck where it lies, which spares a copy. A dispatch
     mode, such as selective checkpointing's, may have kept it."""
@@ -49,7 +55,7 @@ def corrupt(tensor: object, layer: str, change: Callable[[Tensor], Tensor]) -> T
         plain = type(local) is Tensor and local.layout == torch.strided and not local.is_nested
         if not plain or local.dtype not in FORMAT_OF:
             raise OptionError(f"layer {layer!r} must give a dense floating-point tensor")
-        with _disable_current_modes():  # selective checkpointing would keep our intermediate values
+        with without_modes():
             return change(local)
 
     if not isinstance(tensor, Tensor):

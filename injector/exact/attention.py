@@ -44,11 +44,13 @@ def is_fused_attention(operation: Any) -> bool:
     return operation._overloadname == "default" and base_name(operation) in _KERNELS
 
 
-def _overwrite(target: Tensor, values: Tensor, rows: Marks, elements: Indices) -> None:
+def _overwrite(target: Tensor | None, values: Tensor, rows: Marks, elements: Indices) -> None:
     """Replace some rows, and some further elements, of (batch, heads, positions, features).
 
     Heads that share their keys and values add their gradients.
     """
+    if target is None:  # a gradient that nothing needs
+        return
     count, heads, *sides = target.shape
     sharing = len(values) // (count * heads)
     values = values.view(count, heads, sharing, *sides)
@@ -156,7 +158,7 @@ class Attention:
         rows |= self._rows(changed, of_scores)
         if self.last_visible is not None:
             of_scores.tril_(self.last_visible)
-        if len(results) > 3 and results[3] is not None:  # the bias's gradient
+        if len(results) > 3:  # the bias's gradient
             _overwrite(results[3], of_scores, rows, changed[:, :0])
         of_scores = of_scores.mul_(self.scale).to(narrow)
         of_query, changed = product(of_scores, self.key, _GRAD_INPUTS)

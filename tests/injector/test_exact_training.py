@@ -496,3 +496,24 @@ def test_a_masked_fault_in_storage_is_bit_identical_whatever_the_layout(unit, bi
     with pytest.warns(UserWarning, match="changed nothing"):
         found, _ = on_chip(lambda: (a @ b, a @ b.T), fault_on(unit, "wdata", bit, 0))
     assert_close(found, (a @ b, a @ b.T), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("unit", ["fma_bf16", "fma_fp32"])
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(nn.Linear(80, 80), (80, 80)), (nn.Conv1d(48, 48, 3), (4, 48, 40))]
+)
+def test_the_path_for_a_gpus_tensors_gives_the_same(
+    unit, layer, shape, monkeypatch
+):
+    """Large tensors pretend to be elsewhere, and the kernels refuse to touch them."""
+    x, outcomes = torch.randn(shape, requires_grad=True), []
+    for pretending in (False, True):
+        if pretending:
+            small = property(lambda tensor: tensor.untyped_storage().nbytes() < 4 * 80 * 80)
+            monkeypatch.setattr(torch.Tensor, "is_cpu", small, raising=False)
+        with stuckat.inject(layer, fault_on(unit, "a", -1, 0), mode="exact") as run:
+            y = layer(x)
+            outcomes.append((y, *torch.autograd.grad(y, [x, layer.weight], y.detach())))
+        assert run.events["outcome"].to_pylist() == ["hit"] * 3
+    assert not y.is_cpu
+    assert_close(*outcomes, rtol=0, atol=0)

@@ -294,7 +294,7 @@ def test_a_faulty_result_is_rounded_as_torch_rounds(dtype):
     )
     expected = (-a.double() * b.double()).float().to(dtype)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-    assert events["severity"][0].as_py() == np.inf
+    assert events["elements"][0].as_py() > 100_000
 
 
 def test_a_result_that_is_not_finite_replaces_torchs_under_a_narrow_accumulator():
