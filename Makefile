@@ -9,7 +9,7 @@ help:
 	@echo 'make demo     from RTL to a corrupted training run; leaves build/demo/loss.png'
 	@echo 'make test     lint, types and every test'
 	@echo 'make rtl      verify the units and regenerate the bundled database'
-	@echo 'make bench    speed against peers, and replay against exact mode'
+	@echo 'make bench    speed against peers, and replay against exact mode (an hour)'
 	@echo 'make figures  the figures and tables of docs/faults.md'
 	@echo 'make setup    only install, with every extra'
 	@echo 'make clean    delete build/'

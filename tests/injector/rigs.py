@@ -66,6 +66,13 @@ def whole_numbers(*shape, seed=0):
     return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(seed)).float()
 
 
+def filled(model):
+    with torch.no_grad():
+        for seed, parameter in enumerate(model.parameters()):
+            parameter.copy_(whole_numbers(*parameter.shape, seed=seed + 10))
+    return model
+
+
 def passthrough(size, dtype=torch.float32):
     layer = nn.Linear(size, size, bias=False, dtype=dtype).requires_grad_(False)
     layer.weight.copy_(torch.eye(size))
