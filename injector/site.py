@@ -4,6 +4,7 @@ import dataclasses
 import json
 import numbers
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -186,6 +187,11 @@ class FaultSite:
             return "mask"
         if (reason := obstacle(record)) and self.profile == "chain":
             raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
+        if not record.has_netlist:  # its source would have given other results
+            warnings.warn(
+                f"{self.fault} replays its bit masks, since {reason}; pass profile='mask'",
+                stacklevel=4,
+            )
         return "mask" if reason else "chain"
 
     def _check_replay(self) -> None:

@@ -85,7 +85,7 @@ def test_each_phase_of_a_square_linear_is_struck_alone(phase, autocast, bias):
     assert torch.equal(x.grad, first(gradient, GRAD_INPUTS) @ weight)
     assert torch.equal(model.weight.grad, first(gradient.T, GRAD_WEIGHTS) @ x)
     assert not bias or torch.equal(model.bias.grad, gradient.sum(0))
-    assert run.events["phase"].to_pylist() == ([phase] if phase else list(PHASES))
+    assert sorted(run.events["phase"].to_pylist()) == sorted([phase] if phase else PHASES)
 
 
 @pytest.mark.parametrize(

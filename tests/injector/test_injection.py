@@ -260,7 +260,7 @@ def test_a_copy_or_checkpoint_made_during_injection_is_healthy():
 
 def test_the_same_site_twice_is_refused_until_it_has_another_seed():
     model, site = passthrough(16), stuckat.FaultSite(MILD)
-    with pytest.raises(stuckat.StuckatError, match="undo each other"):
+    with pytest.raises(stuckat.StuckatError, match="undo or repeat each other"):
         stuckat.inject(model, [MILD, dataclasses.replace(site, stop=9)]).__enter__()
     with stuckat.inject(model, [site, dataclasses.replace(site, seed=1)]) as run:
         model(torch.ones(16, 16))

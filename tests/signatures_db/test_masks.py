@@ -36,9 +36,13 @@ def test_an_export_for_replay_holds_no_netlist_and_injects_as_its_source_does(sm
     assert shared.signatures.equals(whole.signatures)
     model, batch, outputs = torch.nn.Linear(16, 16), torch.randn(16, 16), []
     for database in (whole, shared):
-        with stuckat.inject(model, database.sample("fma_bf16"), density=1):
+        with stuckat.inject(model, database.sample("fma_bf16"), density=1, profile="mask"):
             outputs.append(model(batch).view(torch.int32))
     assert torch.equal(*outputs)
+    with pytest.warns(UserWarning, match="replays its bit masks, since its database is for replay"):
+        assert stuckat.FaultSite(shared.sample("fma_bf16")).profile == "mask"
+    with pytest.raises(stuckat.StuckatError, match="has no netlist"):
+        stuckat.FaultSite(shared.sample("fma_bf16"), mode="exact")
     assert not torch.equal(outputs[0], model(batch).view(torch.int32))
 
     for command in (["summary"], ["check"], ["show", shared.sample()]):
