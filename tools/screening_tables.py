@@ -1,7 +1,8 @@
 """The tables of docs/screening.md: what each unit's vectors expose, and how well they locate it.
 
 Every signature, and a sample of the faults outside the database, is run on the bit-parallel
-machine. Some of each are also screened from end to end, on a chip in exact mode.
+machine. Some of each are also screened from end to end, on a chip in exact mode. Healthy results
+come from the reference kernel, so that the tables are the same on every host.
 """
 
 import functools
@@ -24,10 +25,12 @@ from stuckat.detect.screening.circuits import Circuit, circuit_of, obstacle
 from stuckat.detect.screening.device import Matmul, run_vectors
 from stuckat.detect.screening.diagnosis import Diagnoser
 from stuckat.detect.screening.dictionary import dictionary_of
+from stuckat.detect.screening.reference import reference_kernel
 from stuckat.detect.screening.selection import exposure
 from stuckat.detect.screening.vectors import Marks
 from stuckat.detect.screening.verdict import PASSED, screened
 from stuckat.gates.faults import Fault, fault_of
+from stuckat.injector.exact.tap import tapped
 from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.record import UnitRecord
 
@@ -49,7 +52,10 @@ def _can_show(circuit: Circuit, faults: Sequence[Fault]) -> Marks:
 def _end_to_end(record: UnitRecord, rows: pa.Table, exposed: Marks) -> Counter[str]:
     dictionary, matmul, counts = dictionary_of(record), Matmul(), Counter[str]()
     for at in choose(0, "end to end", len(rows), END_TO_END).tolist():
-        with stuckat.inject(matmul, rows["id"][at].as_py(), mode="exact", place=(0, at % 16, 5)):
+        with (
+            tapped(reference_kernel),
+            stuckat.inject(matmul, rows["id"][at].as_py(), mode="exact", place=(0, at % 16, 5)),
+        ):
             verdict = screened(dictionary, matmul, CPU, SIZE, most=3)
         found = verdict["result"] != PASSED
         located = rows["stage"][at].as_py() in [each["stage"] for each in verdict["stages"]]
@@ -60,9 +66,10 @@ def _end_to_end(record: UnitRecord, rows: pa.Table, exposed: Marks) -> Counter[s
 def _measured(record: UnitRecord, rows: pa.Table) -> Counter[str]:
     circuit, dictionary = circuit_of(record), dictionary_of(record)
     unit, faults = circuit.arithmetic, [fault_of(each) for each in rows["id"].to_pylist()]
-    healthy = run_vectors(dictionary, Matmul(), CPU, SIZE, lambda _: None)
-    if healthy.counts.any():
+    if run_vectors(dictionary, Matmul(), CPU, SIZE, lambda _: None).counts.any():
         raise SystemExit(f"this CPU does not pass the vectors of {dictionary.unit}")
+    with tapped(reference_kernel):
+        healthy = run_vectors(dictionary, Matmul(), CPU, SIZE, lambda _: None)
     sums = circuit.sums(faults, dictionary.vectors)
     exposed = unit.shown(sums, dictionary.healthy, healthy.usual).sum(axis=1) > 0
     missed = [faults[at] for at in np.flatnonzero(~exposed).tolist()]

@@ -7,14 +7,17 @@ import pytest
 import torch
 
 import stuckat
+from stuckat.core.dtypes import DTYPES
 from stuckat.core.errors import CheckFailedError
 from stuckat.detect.screening import dictionary as cache
 from stuckat.detect.screening.circuits import circuit_of
 from stuckat.detect.screening.device import Matmul, run_vectors
 from stuckat.detect.screening.dictionary import dictionary_of
+from stuckat.detect.screening.reference import reference_kernel
 from stuckat.detect.screening.vectors import differ
 from stuckat.detect.screening.verdict import screened
 from stuckat.gates.faults import fault_of
+from stuckat.injector.exact.tap import tapped
 from stuckat.signatures_db.database import current_units
 from support import run
 
@@ -144,6 +147,39 @@ def test_the_command_names_the_positions_the_stage_and_the_fault():
     assert verdict["signatures"][0] == {"id": FAULT, "stage": "normalise", "match": 1}
     healthy = run("screen", "--unit", "fma_bf16", "--device", "cpu")
     assert (healthy.exit_code, healthy.stdout.split()[-3:]) == (0, ["passed", "256", "0"])
+
+
+@pytest.mark.parametrize("fmt", ["fp32", "fp16", "bf16", "e4m3", "e5m2"])
+def test_the_reference_kernel_gives_each_row_and_column_their_exact_small_sum(fmt):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randint(-2, 3, (2, 5, 32), generator=generator)
+    a, b = a[[3, 0, 1, 0, 4, 2]], b[[1, 1, 4, 0]].T
+    operands = a.to(DTYPES[fmt]), b.to(DTYPES[fmt])
+    with tapped(reference_kernel):
+        result = Matmul()(*operands)
+    assert result.dtype == DTYPES[fmt if fmt in ("fp32", "fp16") else "bf16"]
+    assert result.tolist() == (a @ b).tolist()
+
+
+@pytest.mark.parametrize("flushed_below", [0, 2.0**-126], ids=["subnormals", "no subnormals"])
+def test_a_simulated_chips_verdict_does_not_depend_on_the_hosts_kernel(flushed_below):
+    def flushed(values):
+        return values.where(~(values.abs() < flushed_below), 0)
+
+    def other_kernel(_operation, args, _kwargs, _run):
+        """Sum backwards. The BF16 dot product of AVX-512 also flushes subnormals to zero."""
+        a, b = (flushed(operand.double()) for operand in args)
+        sums = torch.zeros(len(a), b.shape[1])
+        for k in reversed(range(len(b))):
+            sums = flushed((sums + a[:, k, None] * b[k]).float())
+        return sums.bfloat16()
+
+    command = "screen", "--fault", FAULT, "--device", "cpu", "--size", 16, "--json"
+    (here,) = json.loads(run(*command).stdout)
+    with tapped(other_kernel):
+        (elsewhere,) = json.loads(run(*command).stdout)
+    assert here["stages"]
+    assert elsewhere == here
 
 
 @pytest.mark.parametrize(
