@@ -8,16 +8,16 @@ import stuckat
 from exact_mode import training_step
 from stuckat.cli.output import print_table
 from stuckat.core.progress import progress
-from stuckat.detect.names import RECOMMENDED
+from stuckat.detect.names import DEFAULT
 from timing import seconds
 
 TARGET, LAYERS = 0.02, 17
 CASES = [  # the detectors, the model's width, and the turns that each layer has
-    (RECOMMENDED, 256, 12),
+    (DEFAULT, 256, 12),
     (("probe",), 256, 12),
     (("recompute",), 256, 6),
     (("cusum",), 256, 6),
-    (RECOMMENDED, 512, 6),
+    (DEFAULT, 512, 6),
 ]
 STEPS = {"BF16": True, "FP32": False}  # autocast; attention is fused, so the step is at its fastest
 
@@ -53,7 +53,7 @@ def main() -> int:
             for column, autocast in STEPS.items():
                 cost, error = overhead(choice, autocast, width, turns * LAYERS)
                 row[column] = f"{cost:.1%} ± {error:.1%}"
-                worst = max(worst, cost * (choice == RECOMMENDED))
+                worst = max(worst, cost * (choice == DEFAULT))
                 advance(1)
     print_table(rows, list(rows[0]))
     return int(worst > TARGET)

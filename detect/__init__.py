@@ -10,16 +10,26 @@ from stuckat.core.lazy import imported
 if TYPE_CHECKING:
     from stuckat.detect.calibration import calibrate
     from stuckat.detect.detector import Detector
+    from stuckat.detect.huggingface import WatchCallback
+    from stuckat.detect.lightning import LightningWatchCallback
     from stuckat.detect.monitor import Alarm, Monitor, watch
-    from stuckat.detect.trainer import WatchCallback
 
-__all__ = ["Alarm", "Detector", "Monitor", "WatchCallback", "calibrate", "watch"]
+__all__ = [
+    "Alarm",
+    "Detector",
+    "LightningWatchCallback",
+    "Monitor",
+    "WatchCallback",
+    "calibrate",
+    "watch",
+]
 
 _HOMES = {
     "Alarm": "monitor",
     "Detector": "detector",
+    "LightningWatchCallback": "lightning",
     "Monitor": "monitor",
-    "WatchCallback": "trainer",
+    "WatchCallback": "huggingface",
     "calibrate": "calibration",
     "watch": "monitor",
 }

@@ -21,6 +21,7 @@ class Product(NamedTuple):
     b: Tensor  # (k, n)
     bias: Tensor | None  # broadcasts to (m, n)
     result: Tensor
+    of_fp8: bool = False  # `a` and `b` were FP8, and are given here with their scales applied
 
 
 def _grouped(matrix: Tensor) -> Tensor:
@@ -34,7 +35,7 @@ def _grouped(matrix: Tensor) -> Tensor:
 
 def _window(product: Product, generator: torch.Generator) -> Product:
     """Cut a random part out of a large product, so that a check's cost has a bound."""
-    a, b, bias, result = product
+    a, b, bias, result, of_fp8 = product
     picks = torch.randint(2**62, (2,), generator=generator, device="cpu").tolist()
     firsts = (
         pick % -(-size // _WINDOW) * _WINDOW for pick, size in zip(picks, result.shape, strict=True)
@@ -43,13 +44,13 @@ def _window(product: Product, generator: torch.Generator) -> Product:
     if bias is not None:
         bias = bias.expand(result.shape)[rows, columns]
         bias = bias if bias.stride(0) else bias[0]
-    return Product(a[rows], b[:, columns], bias, result[rows, columns])
+    return Product(a[rows], b[:, columns], bias, result[rows, columns], of_fp8)
 
 
 def checksum(product: Product, generator: torch.Generator) -> Tensor:
     """Compare the sums of the result's columns with `a` times the sums of `b`'s."""
     product = _window(product, generator)
-    rounding = rounding_of(product.result.dtype, product.result.device)
+    rounding = rounding_of(product.result.dtype, product.result.device, of_fp8=product.of_fp8)
     own = rounding_of(rounding.wide, product.result.device)
     a, b, result = (each.to(rounding.wide) for each in (product.a, product.b, product.result))
     length, rows, columns = a.shape[1] + 1, norms(a, 1)[:, None], norms(b, 0)
@@ -69,8 +70,8 @@ def checksum(product: Product, generator: torch.Generator) -> Tensor:
 def recompute(product: Product, generator: torch.Generator) -> Tensor:
     """Compute a block again, its rows and columns drawn in a random order, so that nearly every
     output falls to another unit."""
-    a, b, bias, result = product
-    rounding = rounding_of(result.dtype, result.device)
+    a, b, bias, result, of_fp8 = product
+    rounding = rounding_of(result.dtype, result.device, of_fp8=of_fp8)
     rows, columns = (
         torch.randperm(count, generator=generator, device="cpu")[:_BLOCK].to(result.device)
         for count in result.shape

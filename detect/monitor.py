@@ -1,39 +1,42 @@
 """`watch`: detectors and checks on a training run, and the alarms that they raise."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
 
-import torch
 from torch import Tensor, nn
 
 from stuckat.core.errors import OptionError, unknown_name
-from stuckat.core.ranks import rank_and_world, unwrapped
+from stuckat.core.ranks import rank_and_world
 from stuckat.core.seeds import check_seed
-from stuckat.core.steps import StepCounter
 from stuckat.detect.checks import Checks
 from stuckat.detect.detector import NAMES, SIGNAL_OF, Detector
-from stuckat.detect.names import CHECKS, RECOMMENDED
-from stuckat.detect.signals import SIGNALS
+from stuckat.detect.names import CHECKS, DEFAULT, WEIGHTS
+from stuckat.detect.signals import SIGNALS, first_non_finite, parameters_of
+from stuckat.intercept.layers import plain_name
+from stuckat.intercept.steps import Optimizers, StepCounter
 
 VERSION = 1
 _MOST_ALARMS = 1000
 _LOSS = "loss"
+_STEPS_BEFORE_WARNING = 3  # of a detector that has had nothing to look at
 
 Choice = str | Detector | tuple[str | Detector, str]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Alarm:
-    """A check names the faulty rank. A statistic fires on every rank that shares the gradients."""
+    """A check of the arithmetic fires only on the faulty rank. The check of the weights, and a
+    statistic, fire on every rank that shares the gradients."""
 
     step: int
     rank: int
     detector: str
-    layer: str | None  # of a matmul that was checked; the probe and the statistics have none
+    layer: str | None  # of the matmul or the weight; the probe and the statistics have none
     score: float
     threshold: float
 
@@ -50,7 +53,7 @@ def _statistic(choice: object, first_step: int) -> tuple[Detector, str]:
     detector, signal = choice if isinstance(choice, tuple) and len(choice) == 2 else (choice, None)
     if isinstance(detector, str):
         if detector not in NAMES:
-            raise unknown_name("detector", detector, [*CHECKS, *NAMES])
+            raise unknown_name("detector", detector, [*CHECKS, WEIGHTS, *NAMES])
         detector = Detector(detector)
     if not isinstance(detector, Detector):
         raise OptionError(f"a detector is a name or a Detector, not {type(detector).__name__}")
@@ -71,30 +74,37 @@ class Monitor:
         choices: Sequence[Choice],
         on_alarm: Callable[[Alarm], object] | None,
         seed: int,
-        first_step: int,
     ) -> None:
-        assert steps.optimizer is not None
-        self._steps, self._on_alarm, self._first_step = steps, on_alarm, first_step
-        self._names = [each for each in CHECKS if each in choices]
-        self._statistics = [_statistic(e, first_step) for e in choices if e not in CHECKS]
-        self._checks = Checks(steps.model, self._names, seed, self._deliver)
+        self._steps, self._on_alarm = steps, on_alarm
+        self._names = [name for name in CHECKS if name in choices]
+        self._checks_weights = WEIGHTS in choices and bool(steps.optimizers)
+        self._statistics = [
+            _statistic(choice, steps.first_step)
+            for choice in choices
+            if choice not in (*CHECKS, WEIGHTS)
+        ]
+        for detector, signal in self._statistics:
+            if signal != _LOSS and not steps.optimizers:
+                raise OptionError(f"{detector.name} watches {signal}, which needs the optimizer")
+        self._checks = Checks(
+            steps.model, self._names, seed, self._deliver, in_inference=not steps.optimizers
+        )
         self._alarms: list[Alarm] = []
-        self._warned: set[str] = set()
+        self._warned: set[str] = set()  # the detectors whose first alarm has been a warning
         self._loss: Tensor | float | None = None
-        self._updating = self._saw_loss = False
-        with ExitStack() as exits:
-            exits.enter_context(steps.attached())
-            before = torch.compiler.disable(self._before_update)  # type: ignore[no-untyped-call]
-            exits.enter_context(steps.optimizer.register_step_pre_hook(before))
-            exits.callback(self._checks.close)
-            steps.on_step = self._end_step
+        self._seen: set[str] = set()  # the signals that have had a value
+        self._warned_of_idle = self._weights_are_broken = self._has_updated = False
+        # A handler that raises before the update keeps the wrong gradients from the weights.
+        steps.on_step, steps.before_update = self._end_step, self._deliver
+        self._exits: ExitStack | None = ExitStack()
+        self._exits.enter_context(steps.attached(*([self._checks] if self._names else [])))
+        if steps.optimizers:
             self._checks.begin(self.step)
-            self._exits: ExitStack | None = exits.pop_all()
 
     @property
     def step(self) -> int:
         """The number of the running step."""
-        return self._first_step + self._steps.count
+        return self._steps.step
 
     @property
     def alarms(self) -> tuple[Alarm, ...]:
@@ -104,7 +114,6 @@ class Monitor:
     def observe(self, loss: SupportsFloat) -> None:
         """Give the step's loss, before its update, to the detectors that watch it."""
         self._loss = loss.detach() if isinstance(loss, Tensor) else float(loss)
-        self._saw_loss = True
 
     def skip_step(self) -> None:
         """Count a step in which your own code did not call the optimizer."""
@@ -123,8 +132,8 @@ class Monitor:
             raise OptionError(f"the state is of {state['watched']}, and not of {self._watched()}")
         for (detector, _), own in zip(self._statistics, state["states"], strict=True):
             detector.load_state_dict(own)
-        self._first_step = state["step"] - self._steps.count
-        self._loss, self._updating = None, False
+        self._steps.first_step += state["step"] - self.step
+        self._loss = None
         self._checks.take()
         if self._exits:
             self._checks.begin(self.step)
@@ -136,16 +145,33 @@ class Monitor:
         self._exits.close()
         self._exits = None
         self._deliver()
-        idle = [name for name in self._names if not self._checks.done[name]]
-        if idle and self._steps.count:
-            warnings.warn(
-                f"{idle[0]} never ran: it needs a call of this very model, and the checksum and "
-                "the recomputation need linear layers that are not compiled",
-                stacklevel=2,
-            )
-        blind = [each.name for each, signal in self._statistics if signal == _LOSS]
-        if blind and self._steps.count and not self._saw_loss:
-            warnings.warn(f"{blind[0]} saw no loss; call monitor.observe(loss)", stacklevel=2)
+        if self._steps.count and not self._steps.optimizers:
+            self._raise(self._statistics_alarms(self.step))
+        if self._steps.count:
+            self._warn_of_idle_detectors()
+
+    def _warn_of_idle_detectors(self) -> None:
+        if self._warned_of_idle:
+            return
+        self._warned_of_idle = True
+        for name in self._names:
+            if not self._checks.done[name]:
+                needed = (
+                    "a call of this very model" if name == "probe" else "a linear layer that runs"
+                )
+                why = self._checks.why_unchecked if name != "probe" else None
+                warnings.warn(f"{name} never ran: {why or f'it needs {needed}'}", stacklevel=3)
+        for detector, signal in self._statistics:
+            if signal == _LOSS and signal not in self._seen:
+                warnings.warn(
+                    f"{detector.name} saw no loss; call monitor.observe(loss)", stacklevel=3
+                )
+            elif signal not in self._seen and self._has_updated:
+                warnings.warn(
+                    f"{detector.name} saw no {signal}, since the gradients were freed within the "
+                    "optimizer's step; watch another signal",
+                    stacklevel=3,
+                )
 
     def __enter__(self) -> Self:
         return self
@@ -170,57 +196,84 @@ class Monitor:
         return Alarm(step=step, rank=rank, detector=name, layer=layer, score=score, threshold=limit)
 
     def _found(self, step: int) -> list[Alarm]:
-        found = self._checks.take()
-        return [self._alarm(step, e.check, e.layer, score, 1.0) for e, score in found if score > 1]
+        return [
+            self._alarm(step, finding.check, finding.layer, score, 1.0)
+            for finding, score in self._checks.take()
+            if score > 1
+        ]
 
     def _deliver(self) -> None:
         self._raise(self._found(self.step))
 
-    def _before_update(self, *_: object) -> None:
-        """A handler that raises here keeps the wrong gradients from the weights."""
-        self._deliver()
-        self._updating = True
-
     def _value(self, signal: str) -> float | None:
         if signal == _LOSS:
             return None if self._loss is None else float(self._loss)
-        assert self._steps.optimizer is not None
-        return SIGNALS[signal](self._steps.optimizer) if self._updating else None
+        return SIGNALS[signal](self._steps.updated) if self._steps.updated else None
 
-    def _end_step(self) -> None:
-        step = self.step - 1
-        alarms = self._found(step)
-        values = {signal: self._value(signal) for signal in {e for _, e in self._statistics}}
+    def _statistics_alarms(self, step: int) -> list[Alarm]:
+        values = {signal: self._value(signal) for signal in {own for _, own in self._statistics}}
+        self._seen |= {signal for signal, value in values.items() if value is not None}
+        self._loss, alarms = None, []
         for detector, signal in self._statistics:
             if (value := values[signal]) is None:
                 detector.skip()
             elif detector.update(value):
-                limit = detector.threshold
-                alarms.append(self._alarm(step, detector.name, None, detector.score, limit))
-        self._loss, self._updating = None, False
+                alarms.append(
+                    self._alarm(step, detector.name, None, detector.score, detector.threshold)
+                )
+        return alarms
+
+    def _weights_alarms(self, step: int) -> list[Alarm]:
+        """Raise one alarm when the weights stop being finite, and no more while they stay so."""
+        if not self._checks_weights or not self._steps.updated:
+            return []
+        trained = [weight for weight in parameters_of(self._steps.updated) if weight.requires_grad]
+        broken, was_broken = first_non_finite(trained), self._weights_are_broken
+        self._weights_are_broken = broken is not None
+        if broken is None or was_broken:
+            return []
+        names = (name for name, own in self._steps.model.named_parameters() if own is broken)
+        layer = next((plain_name(name).rpartition(".")[0] for name in names), None)
+        return [self._alarm(step, WEIGHTS, layer, math.inf, 1.0)]
+
+    def _end_step(self) -> None:
+        """Without an optimizer, a step ends as the next begins, and the first call ends none."""
+        ended = self._steps.count - (not self._steps.optimizers)
+        step, alarms = self.step - 1, []
+        self._has_updated |= bool(self._steps.updated)
+        if ended:
+            alarms = self._found(step) + self._weights_alarms(step) + self._statistics_alarms(step)
         self._checks.begin(self.step)
         self._raise(alarms)
+        if ended >= _STEPS_BEFORE_WARNING:
+            self._warn_of_idle_detectors()
 
 
 def watch(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    detectors: Choice | Sequence[Choice] = RECOMMENDED,
+    optimizer: Optimizers = None,
+    detectors: Choice | Sequence[Choice] = DEFAULT,
     *,
     on_alarm: Callable[[Alarm], object] | None = None,
     seed: int = 0,
     first_step: int = 0,
 ) -> Monitor:
-    """Watch a training run from now on. Call it on every rank.
+    """Check a model while it runs, and raise an alarm when it goes wrong. Call it on every rank.
 
-    `detectors` lists checks ("probe", "checksum", "recompute") and statistics: a name, which
-    calibrates itself, a `Detector`, or a pair of either and the signal to watch. `on_alarm` is
-    called with each `Alarm`; without it, each detector warns once. A check's alarm comes before the
-    step's update, so a handler that raises leaves the weights as they were.
+    An alarm about the arithmetic comes before the step's update, so a handler that raises leaves
+    the weights as they were. A detector that has had nothing to look at warns after three steps.
+
+    Args:
+        model: The model, compiled or not.
+        optimizer: One optimizer or a list, whose steps number the alarms. Without one, each
+            outermost call of the model or of a part of it is a step.
+        detectors: Checks ("probe", "checksum", "recompute", "weights") and statistics. A statistic
+            is a name, which calibrates itself, a `Detector`, or a pair of either and its signal.
+        on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
+        seed: Chooses which matmuls are checked. Torch's generators are not used.
+        first_step: The number of the first step, for a resumed run.
     """
     check_seed(seed)
-    if optimizer is None:
-        raise OptionError("watch needs the optimizer, to tell the steps apart")
     if on_alarm is not None and not callable(on_alarm):
         raise OptionError(f"on_alarm must be a function, not {type(on_alarm).__name__}")
     is_pair = (
@@ -231,4 +284,6 @@ def watch(
     )
     if not choices:
         raise OptionError("detectors is empty; give at least one")
-    return Monitor(StepCounter(unwrapped(model), optimizer), choices, on_alarm, seed, first_step)
+    if choices == [WEIGHTS] and optimizer is None:
+        raise OptionError("the check of the weights follows each update, so it needs the optimizer")
+    return Monitor(StepCounter(model, optimizer, first_step), choices, on_alarm, seed)

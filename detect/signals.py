@@ -1,54 +1,69 @@
-"""The numbers that statistical detectors watch, read from an optimizer."""
+"""The numbers that statistical detectors watch, read from the optimizers after their step."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stuckat.core.errors import OptionError
 from stuckat.core.ranks import local_part
+from stuckat.intercept.torch_internals import norm_of_each, shard_of
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
-    return (each for group in optimizer.param_groups for each in group["params"])
+def parameters_of(optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return (parameter for group in groups for parameter in group["params"])
 
 
-def _moments(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    states = (optimizer.state.get(each, {}) for each in _parameters(optimizer))
-    found = (each.get("exp_avg", each.get("momentum_buffer")) for each in states)
-    if not (moments := [local_part(each) for each in found if each is not None]):
+def _moments(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    states = (own.state.get(weight, {}) for own in optimizers for weight in parameters_of([own]))
+    found = (state.get("exp_avg", state.get("momentum_buffer")) for state in states)
+    if not (moments := [local_part(moment) for moment in found if moment is not None]):
         raise OptionError(
-            f"{type(optimizer).__name__} keeps no first moment; watch grad_norm or loss instead"
+            f"{type(optimizers[0]).__name__} keeps no first moment; watch grad_norm or loss instead"
         )
-    return [each for each in moments if each.numel()]
+    return [moment for moment in moments if moment.numel()]
 
 
 def _gathered(parts: list[Tensor]) -> Tensor:
     return torch.stack([each.to(parts[0].device, torch.float32) for each in parts])
 
 
-def moment_mean(optimizer: torch.optim.Optimizer) -> float:
-    moments = _moments(optimizer)
-    sums = _gathered([each.sum(dtype=torch.float32) for each in moments])
-    return float(sums.sum()) / sum(each.numel() for each in moments)
+def moment_mean(optimizers: Sequence[Optimizer]) -> float:
+    moments = _moments(optimizers)
+    sums = _gathered([moment.sum(dtype=torch.float32) for moment in moments])
+    return float(sums.sum()) / sum(moment.numel() for moment in moments)
 
 
-def moment_max(optimizer: torch.optim.Optimizer) -> float:
-    bounds = _gathered([bound for each in _moments(optimizer) for bound in torch.aminmax(each)])
-    return float(bounds.abs().max())
+def moment_max(optimizers: Sequence[Optimizer]) -> float:
+    bounds = [bound for moment in _moments(optimizers) for bound in torch.aminmax(moment)]
+    return float(_gathered(bounds).abs().max())
 
 
-def grad_norm(optimizer: torch.optim.Optimizer) -> float:
-    """Give the norm of the gradients as the optimizer gets them, and so after any clipping."""
-    grads = (each.grad for each in _parameters(optimizer))
-    dense = [
-        local_part(e.coalesce().values() if e.is_sparse else e) for e in grads if e is not None
-    ]
-    return float(_gathered(list(torch._foreach_norm(dense))).norm()) if dense else math.nan
+def grad_norm(optimizers: Sequence[Optimizer]) -> float | None:
+    """Give the norm of the gradients as the optimizers got them, and so after any clipping. Give
+    None if they are gone: DeepSpeed frees them within its step."""
+    grads = (weight.grad for weight in parameters_of(optimizers) if weight.grad is not None)
+    dense = [local_part(grad.coalesce().values() if grad.is_sparse else grad) for grad in grads]
+    return float(_gathered(list(norm_of_each(dense))).norm()) if dense else None
 
 
-# Each is read after a step of the optimizer.
-SIGNALS: dict[str, Callable[[torch.optim.Optimizer], float]] = {
-    each.__name__: each for each in (moment_mean, moment_max, grad_norm)
+def first_non_finite(weights: Sequence[Tensor]) -> Tensor | None:
+    """Find a weight that holds a NaN or an infinity. It reads each weight once."""
+    if not (own := [shard_of(weight).detach() for weight in weights]):
+        return None
+    # A sum is the quickest pass on a CPU, and a GPU takes all the norms in one launch.
+    totals = [values.sum() for values in own] if own[0].is_cpu else list(norm_of_each(own))
+    if math.isfinite(_gathered(totals).sum()):
+        return None
+    # A total may also have overflowed.
+    return next(
+        (w for w, values in zip(weights, own, strict=True) if not values.isfinite().all()), None
+    )
+
+
+SIGNALS: dict[str, Callable[[Sequence[Optimizer]], float | None]] = {
+    signal.__name__: signal for signal in (moment_mean, moment_max, grad_norm)
 }

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _TF32, _BF16 = 2.0**-10, 2.0**-7  # an ulp of 1
+# An FP8 tensor core adds 32 products at a time, and keeps 13 fraction bits of each term.
+_FP8_BLOCK, _FP8_SUM_ULP = 32, 2.0**-13
 
 
 class Rounding(NamedTuple):
@@ -40,14 +42,19 @@ def _sums_narrowly(dtype: torch.dtype, device: torch.device) -> tuple[bool, bool
     )
 
 
-def rounding_of(dtype: torch.dtype, device: torch.device) -> Rounding:
+def rounding_of(dtype: torch.dtype, device: torch.device, *, of_fp8: bool = False) -> Rounding:
     """Take a whole ulp for each rounding, since tensor cores truncate; and underflow as a flush."""
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     own, (each_step, partial_sums) = torch.finfo(dtype), _sums_narrowly(dtype, device)
     operands = 2 * _operand_ulp(device) if dtype == torch.float32 else 0.0
+    step = own.eps if each_step else torch.finfo(wide).eps
+    if of_fp8:  # scales are applied in another order, and a check may multiply them in TF32
+        operands = 4 * torch.finfo(wide).eps + 2 * _operand_ulp(device)
+    if of_fp8 and device.type == "cuda":
+        step, operands = step + _FP8_SUM_ULP / _FP8_BLOCK, operands + _FP8_SUM_ULP * _FP8_BLOCK
     return Rounding(
         wide=wide,
-        step=own.eps if each_step else torch.finfo(wide).eps,
+        step=step,
         once=operands + own.eps * partial_sums,
         result=own.eps,
         floor=own.tiny * own.eps if dtype == torch.float16 else own.tiny,

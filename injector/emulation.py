@@ -1,25 +1,20 @@
 """Training in a narrow format on a device that lacks it or is slow at it, by rounding."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from stuckat.core.errors import OptionError, unknown_name
-from stuckat.injector.compiled import (
-    compiled_error,
-    forget_compiled_graphs,
-    refuse_compiled,
-    within_compiled,
-)
-from stuckat.injector.intercept import WEIGHTED, CallHooks
-from stuckat.injector.layers import find_layers, without_fast_path
-from stuckat.injector.parallel import is_megatron_linear, on_local_part
+from stuckat.injector.parallel import on_local_part
 from stuckat.injector.rounding import scaled_and_rounded
+from stuckat.intercept.attachment import attach, checked_model
+from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.layers import find_layers, is_megatron_linear, unwrapped, without_fast_path
+from stuckat.intercept.torch_internals import map_tensors
 
 # The formats of the forward and the backward pass.
 PRECISIONS = {
@@ -28,13 +23,16 @@ PRECISIONS = {
     "bf16": ("bf16", "bf16"),
     "fp8": ("e4m3", "e5m2"),
 }
-_MULTIPLYING = (*WEIGHTED, "multi_head_attention_forward")
+_MULTIPLYING = (
+    *("linear", "bilinear", "addmm", "matmul", "multi_head_attention_forward"),
+    *(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in "123"),
+)
 
 _emulated: dict[int, tuple[str, str]] = {}  # by a module's id
 
 
-def emulated_format(module_id: int | None, *, backward: bool) -> str | None:
-    return _emulated[module_id][backward] if module_id in _emulated else None
+def emulated_format(module: nn.Module | None, *, backward: bool) -> str | None:
+    return _emulated[id(module)][backward] if id(module) in _emulated else None
 
 
 def _round(tensor: Tensor, fmt: str) -> Tensor:
@@ -78,43 +76,70 @@ class _RoundedProducts(TorchFunctionMode):
                 once[id(tensor)] = self._round(tensor)
             return once[id(tensor)]
 
-        result = func(*tree_map_only(Tensor, operand, args), **kwargs or {})
-        return tree_map_only(Tensor, lambda each: _rounding(each, self._formats), result)
+        result = func(*map_tensors(operand, args), **kwargs or {})
+        return map_tensors(lambda tensor: _rounding(tensor, self._formats), result)
+
+
+class _Quantiser(Handler):
+    """Rounds around each layer's function, and not around each of its matmuls. So the backward pass
+    reuses the operands that the forward pass rounded, and a bias's gradient is rounded too."""
+
+    stage = Stage.QUANTISE
+
+    def __init__(self, modules: set[int], formats: tuple[str, str]) -> None:
+        self._modules, self._formats = modules, formats
+
+    def around_call(
+        self, module: nn.Module, *, is_compiled: bool
+    ) -> Sequence[AbstractContextManager[object]]:
+        if id(module) not in self._modules:
+            return ()
+        if is_compiled:
+            raise _compiled_error()
+        return [_RoundedProducts(self._formats)]
+
+    def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
+        if any(id(module) in self._modules for module in modules):
+            raise _compiled_error()
+
+
+def _compiled_error() -> OptionError:
+    return OptionError(
+        "emulate cannot round within torch.compile or TorchScript; run the model without them"
+    )
 
 
 @contextmanager
 def emulate(model: nn.Module, precision: str) -> Iterator[None]:
     """Within the block, round what a model's matmul layers take and give, and those gradients.
 
-    `precision` is "fp32" (no rounding), "fp16", "bf16", or "fp8": E4M3 forward and E5M2 backward,
-    scaled for each tensor. Products are summed, and tensors are stored, in their own type. A fault
-    in such a layer meets the bits of the emulated format.
+    Products are summed, and tensors are stored, in their own type. A fault in such a layer meets
+    the bits of the emulated format.
+
+    Args:
+        model: The model. It must not be compiled.
+        precision: "fp32" (no rounding), "fp16", "bf16", or "fp8", which is E4M3 forward and E5M2
+            backward, with a scale for each tensor.
     """
     if precision not in PRECISIONS:
         raise unknown_name("precision", str(precision), PRECISIONS)
     if (formats := PRECISIONS[precision]) is None:
         yield
         return
-    refuse_compiled(model)
-    layers = find_layers(model, None)
-    own = {id(each.module) for each in layers if each.operation in ("linear", "conv", "multihead")}
+    model = unwrapped(checked_model(model))
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise _compiled_error()
+    layers = find_layers(model, None, among="standard")
+    own = {
+        id(layer.module) for layer in layers if layer.operation in ("linear", "conv", "multihead")
+    }
     if own & set(_emulated):
         raise OptionError("this model is already within `emulate`")
-    if megatron := [each.name for each in layers if is_megatron_linear(each.module)]:
+    if megatron := [layer.name for layer in layers if is_megatron_linear(layer.module)]:
         raise OptionError(f"layer {megatron[0]!r} is Megatron's; use its own fp16 or bf16 setting")
-
-    def contexts_for(module: nn.Module) -> list[_RoundedProducts]:
-        if id(module) in own and within_compiled():
-            raise compiled_error()
-        return [_RoundedProducts(formats)] if id(module) in own else []
-
-    forget_compiled_graphs()
     _emulated.update(dict.fromkeys(own, formats))
     try:
-        with (
-            without_fast_path(),
-            CallHooks(contexts_for),
-        ):
+        with without_fast_path(), attach(model, _Quantiser(own, formats)):
             yield
     finally:
         for key in own:

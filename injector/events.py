@@ -1,8 +1,8 @@
 """The log of what faults did. Counts stay on the device until they are read."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stuckat.core.errors import listed
 from stuckat.core.trace import FORWARD
 from stuckat.injector.rounding import bits_of, widened
 
@@ -33,6 +34,8 @@ EVENTS = pa.schema(
         ("tile_column", pa.int64()),
         ("operation", pa.string()),
         ("severity", pa.float64()),
+        ("mode", pa.string()),
+        ("chip", pa.string()),
     ]
 )
 NEVER_ACTIVE = "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
@@ -43,6 +46,12 @@ _MOST_HELD = 1 << 16  # elements that wait to be counted with others
 
 Details = dict[str, Any]
 Floats = NDArray[np.float64]
+
+
+def unreachable_message(calls: Counter[str]) -> str:
+    """Take the number of calls of each "name (reason)"."""
+    named = listed([f"{count:,} x {what}" for what, count in calls.items()], 5)
+    return f"could not reach these operations, which ran on healthy hardware: {named}"
 
 
 def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
@@ -86,7 +95,9 @@ class Activation:
     layer: str
     phase: str
     ran: bool = False  # the layer was called
-    strikes: list[dict[str, Any]] = field(default_factory=list)
+    corruptions: list[dict[str, Any]] = field(default_factory=list)
+    # The operations or layers that it could not reach, each as a name and a reason.
+    unreachable: list[tuple[str, str]] = field(default_factory=list)
 
 
 class Log:
@@ -105,8 +116,8 @@ class Log:
             self._rows = []
 
     def add(self, activation: Activation, before: Tensor, after: Tensor, **details: Any) -> None:
-        """Log a strike. The tensors must not change before the next `count`."""
-        activation.strikes.append(details)
+        """Log a corrupted tensor. The tensors must not change before the next `count`."""
+        activation.corruptions.append(details)
         self._held[before.device, before.dtype].append((details, before, after))
         if (
             sum(each[1].numel() + 64 for each in self._held[before.device, before.dtype])
@@ -125,59 +136,71 @@ class Log:
 
     def _fetch(self) -> None:
         while self._waiting:
-            strikes, measured = self._waiting.pop()
-            for details, (changed, broken, error) in zip(strikes, measured.T.tolist(), strict=True):
+            batch, measured = self._waiting.pop()
+            for details, (changed, broken, error) in zip(batch, measured.T.tolist(), strict=True):
                 details |= {"elements": int(changed), "non_finite": int(broken), "max_error": error}
                 details["outcome"] = "hit" if changed else "masked"
 
     def settle(self) -> None:
-        """Complete every strike's details, which waits for the device."""
+        """Complete every corruption's details, which waits for the device."""
         self.count()
         self._fetch()
 
-    def problem(self, site: int, *, stalled: bool) -> str | None:
-        """Say how a site did less than was asked. `stalled` means that no step ever ended."""
+    def problems(self, site: int, *, stalled: bool) -> Iterator[str]:
+        """Say how a replayed site did less than was asked. `stalled` means that no step ended."""
         self.settle()
-        own = [each for each in self.activations if each.site == site]
-        strikes = [strike for each in own for strike in each.strikes]
-        missed = [each for each in own if not each.strikes]
-        struck = {each.layer for each in own if each.strikes}
-        if not own:
-            return NEVER_ACTIVE
-        if not strikes:
-            return (
-                f"REACHED NOTHING in {len({each.step for each in own}):,} active steps: its layers "
-                "did not run, or did not compute that phase; check layer and phase, and call this "
-                "very model, without torch.compile"
-            )
-        if not any(strike["elements"] for strike in strikes):
-            return (
-                f"changed nothing: it struck {len(strikes):,} times, but its density is too low, "
-                "or its errors were masked or rounded away"
-            )
-        if stalled and len(strikes) > len(own):
-            return "struck again and again in one step, since its optimizer never stepped"
-        lost = [each for each in missed if not each.ran or each.phase == FORWARD]
-        if idle := next((each.layer for each in lost if each.layer not in struck), None):
-            return (
-                f"lost some steps to layers that it never reached, such as {idle!r}; narrow `layer`"
-            )
-        if len(missed) > max(10, len(own) / 5):
-            return (
-                f"reached nothing in {len(missed):,} of its {len(own):,} turns, such as "
-                f"{missed[0].phase} of {missed[0].layer!r}, so it acted below its rate; narrow "
-                "`layer` or `phase`"
-            )
-        return None
+        turns = [turn for turn in self.activations if turn.site == site]
+        unreachable = Counter(f"{name} ({why})" for turn in turns for name, why in turn.unreachable)
+        if unreachable:
+            yield unreachable_message(unreachable)
+        reachable = [turn for turn in turns if turn.corruptions or not turn.unreachable]
+        if not turns:
+            yield NEVER_ACTIVE
+        elif reachable and (problem := _shortfall(reachable, stalled=stalled)):
+            yield problem
 
     def table(self, open_step: int | None) -> pa.Table:
         """What `open_step` has not reached may still come, and is left out."""
         self.settle()
-        missed = [{"outcome": "not_reached", "elements": 0, "non_finite": 0, "max_error": 0.0}]
-        rows = [
-            {name: getattr(activation, name) for name in EVENTS.names[:6]} | strike
-            for activation in self.activations
-            for strike in activation.strikes or (missed if activation.step != open_step else [])
-        ]
+        nothing = {"elements": 0, "non_finite": 0, "max_error": 0.0}
+        rows: list[Details] = []
+        for turn in self.activations:
+            own = turn.corruptions + [
+                nothing | {"outcome": "unreachable", "operation": name}
+                for name, _ in turn.unreachable
+            ]
+            if not own and turn.step != open_step:
+                own = [nothing | {"outcome": "not_reached"}]
+            where = {name: getattr(turn, name) for name in EVENTS.names[:6]} | {"mode": "replay"}
+            rows += (where | details for details in own)
         tables = [*self._packed, pa.Table.from_pylist(self._rows + rows, EVENTS)]
         return pa.concat_tables(tables).sort_by("step")
+
+
+def _shortfall(turns: Sequence[Activation], *, stalled: bool) -> str | None:
+    corruptions = [details for turn in turns for details in turn.corruptions]
+    missed = [turn for turn in turns if not turn.corruptions]
+    if not corruptions:
+        return (
+            f"REACHED NOTHING in {len({turn.step for turn in turns}):,} active steps: its layers "
+            "did not run, or did not compute that phase; check layer and phase, and call this "
+            "very model"
+        )
+    if not any(details["elements"] for details in corruptions):
+        return (
+            f"changed nothing in {len(corruptions):,} tensors: its density is too low, or its "
+            "errors were masked or rounded away"
+        )
+    if stalled and len(corruptions) > len(turns):
+        return "acted again and again in one step, since its optimizer never stepped"
+    reached = {turn.layer for turn in turns if turn.corruptions}
+    lost = [turn for turn in missed if not turn.ran or turn.phase == FORWARD]
+    if idle := next((turn.layer for turn in lost if turn.layer not in reached), None):
+        return f"lost some steps to layers that it never reached, such as {idle!r}; narrow `layer`"
+    if len(missed) > max(10, len(turns) / 5):
+        return (
+            f"reached nothing in {len(missed):,} of its {len(turns):,} turns, such as "
+            f"{missed[0].phase} of {missed[0].layer!r}, so it acted below its rate; narrow "
+            "`layer` or `phase`"
+        )
+    return None

@@ -12,8 +12,8 @@ from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
 Unit = Multiplier | Storage
 
 
-def obstacle(record: UnitRecord) -> str | None:
-    """Say why a matmul cannot run on a unit."""
+def why_not_exact(record: UnitRecord) -> str | None:
+    """Say why exact mode cannot run a matmul on a unit, or give None if it can."""
     if not record.has_netlist:
         return "its database is for replay only, and has no netlist"
     try:
@@ -26,7 +26,7 @@ def obstacle(record: UnitRecord) -> str | None:
 
 @functools.lru_cache(maxsize=32)
 def unit_of(record: UnitRecord, identifier: str) -> Unit:
-    """Take a unit without an obstacle."""
+    """Compile a unit that exact mode can run, with one fault in it."""
     family, fault = record.info["family"], fault_of(identifier)
     if family in STORAGE_FAMILIES:
         return Storage(record.netlist, fault)

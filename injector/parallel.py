@@ -1,26 +1,25 @@
 """What injection must know of distributed training: shards, and Megatron-Core's layers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stuckat.core.errors import OptionError
 from stuckat.core.ranks import is_sharded, local_part
-
-_MEGATRON_LINEARS = ("ColumnParallelLinear", "RowParallelLinear")
-
-
-def is_megatron_linear(module: nn.Module) -> bool:
-    return any(kind.__name__ in _MEGATRON_LINEARS for kind in type(module).__mro__)
+from stuckat.intercept.layers import is_megatron_linear
 
 
 def refuse_unreachable(model: nn.Module) -> None:
     """Name the settings under which a product is hidden from us, or reduced before we see it."""
     for name, module in model.named_modules():
         problem = None
-        if any(kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__):
+        if isinstance(module, torch.jit.ScriptModule):
+            problem = (
+                "TorchScript, which calls no modules; use the model as it was before scripting"
+            )
+        elif any(kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__):
             problem = "Transformer Engine's fused layers; use plain ones, or Megatron's local spec"
         elif not is_megatron_linear(module):
             continue
@@ -31,20 +30,7 @@ def refuse_unreachable(model: nn.Module) -> None:
         elif getattr(module, "gradient_accumulation_fusion", False):
             problem = "Megatron's gradient_accumulation_fusion; set it to False"
         if problem:
-            raise OptionError(f"layer {name!r}: a fault cannot be injected under {problem}")
-
-
-@contextmanager
-def late_input_reduction(module: Any) -> Iterator[None]:
-    """Have Megatron reduce a layer's input gradient after its backward pass, and not within it."""
-    fused = getattr(module, "allreduce_dgrad", False)
-    if fused:
-        module.allreduce_dgrad = False
-    try:
-        yield
-    finally:
-        if fused:
-            module.allreduce_dgrad = True
+            raise OptionError(f"layer {name!r}: stuckat cannot reach its matmuls under {problem}")
 
 
 def on_local_part(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:

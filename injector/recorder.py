@@ -2,28 +2,27 @@
 
 import numbers
 import os
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import nn
 
 from stuckat.core.errors import OptionError
 from stuckat.core.files import check_writable
 from stuckat.core.seeds import check_seed
-from stuckat.core.steps import StepCounter
 from stuckat.core.trace import MAX_TILES, PHASES, Trace, TraceError, read_trace, write_trace
-from stuckat.injector.layers import without_fast_path
-from stuckat.injector.trace_labels import Labeller, tensors_in
-from stuckat.injector.trace_matmuls import UnreachableError, is_composite, matmuls_of, may_multiply
 from stuckat.injector.trace_sample import Reservoir
+from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.labels import Label
+from stuckat.intercept.layers import without_fast_path
+from stuckat.intercept.matmuls import Matmul, UnreachableError
+from stuckat.intercept.steps import Optimizers, StepCounter
+from stuckat.intercept.torch_internals import in_backward
 
 
 class UnrecordedWarning(UserWarning):
@@ -46,7 +45,7 @@ def record(
     model: nn.Module,
     path: str | os.PathLike[str],
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     tiles: int = 512,
     seed: int = 0,
     description: str = "",
@@ -54,40 +53,30 @@ def record(
     """Sample the matmuls that run inside the block, and write a trace if it ends without an error.
 
     Each tile is an independent draw in which every multiply-accumulate is equally likely, so any
-    prefix of the trace is a fair sample. Convolutions count as matmuls on unfolded patches.
+    prefix of the trace is a fair sample. Steps, layers and phases are those of `inject`'s events.
 
-    A step is one optimizer step or, without an optimizer, one call of `model`; the first is 0.
-    A layer is a name from `model.named_modules()`, or "<outside>". A backward matmul is
-    "bwd_grad_weights" if it gives the gradient of a parameter, or of something computed from
-    parameters with no other tensors than buffers and scalars, and "bwd_grad_inputs" if not.
-    Recomputation under activation checkpointing is "fwd_outputs".
+    Recording changes no tensor and draws from no global generator, so training stays bit-identical.
+    Only `nn.Transformer` layers and `nn.MultiheadAttention` lose their fast path for inference.
+    Operations whose matmuls cannot be read are named in an `UnrecordedWarning`.
 
-    Recording changes no tensor and draws from no global generator. Training stays bit-identical,
-    except where torch runs other kernels, whose rounding and use of random numbers may differ:
+    Args:
+        model: The model, compiled or not.
+        path: Where to write the trace. An existing file is replaced only if it is a trace.
+        optimizer: One optimizer or a list, whose steps number the tiles. Without one, each
+            outermost call of the model or of a part of it is a step.
+        tiles: How many tiles to keep.
+        seed: Decides which.
+        description: Is stored with the trace.
 
-    - `scaled_dot_product_attention` runs on its math backend, which widens 16-bit operands to
-      FP32 and holds the whole attention matrix;
-    - `nn.Transformer` layers and `nn.MultiheadAttention` lose their inference fast path;
-    - `torch.compile` is suspended;
-    - a few operations, such as the gradient of `prod`, take another path under any dispatch mode.
-
-    Matmul-like operations that cannot be recorded or labelled are named in an `UnrecordedWarning`.
-    Work on other Python threads, and kernels that bypass torch's dispatcher, cannot be seen at all.
-
-    Raises `OptionError` or `TraceError` on entry for a bad option or path, and `TraceError` on
-    exit if nothing was recorded. An existing file is replaced only if it is a trace.
+    Raises:
+        OptionError: On entry, for a bad option.
+        TraceError: On entry for a bad path, and on exit if nothing was recorded.
     """
     steps = StepCounter(model, optimizer)
     _check_options(tiles, seed, description)
     recording = Recording(path=_writable(Path(path)))
-    labeller, reservoir = Labeller(steps), Reservoir(int(tiles), int(seed))
-    torch.clear_autocast_cache()  # a cast made before now would not be known as a weight
-    with (
-        _unfused(),
-        steps.attached(),
-        labeller.attached(),
-        _Recorder(recording, labeller, reservoir),
-    ):
+    reservoir = Reservoir(int(tiles), int(seed))
+    with without_fast_path(), steps.attached(_Recorder(recording, steps, reservoir)):
         yield recording
     recording.steps = steps.count
     missed = "; ".join(f"{calls:,} x {what}" for what, calls in recording.unrecorded.items())
@@ -129,64 +118,37 @@ def _writable(path: Path) -> Path:
     return target
 
 
-@contextmanager
-def _unfused() -> Iterator[None]:
-    """Make torch run as separate matmuls what it would hide inside one kernel."""
-    with (
-        without_fast_path(),
-        sdpa_kernel(SDPBackend.MATH),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        yield
+class _Recorder(Handler):
+    """Offers every matmul to the reservoir."""
 
+    stage, reads_matmuls = Stage.OBSERVE, True
 
-class _Recorder(TorchDispatchMode):
-    """Runs every operation unchanged, and offers its matmuls to the reservoir."""
+    def __init__(self, recording: Recording, steps: StepCounter, reservoir: Reservoir) -> None:
+        self._recording, self._steps, self._reservoir = recording, steps, reservoir
+        self._thread = threading.get_ident()
 
-    supports_higher_order_operators = True
+    def _counts(self, label: Label) -> bool:
+        """Another thread's own work, such as a data loader's, would come in no fixed order."""
+        return not label.is_foreign or threading.get_ident() == self._thread or in_backward()
 
-    def __init__(self, recording: Recording, labeller: Labeller, reservoir: Reservoir) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._recording = recording
-        self._labeller = labeller
-        self._reservoir = reservoir
+    def wants(self, module: nn.Module | None) -> bool:
+        return True
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        self._labeller.settle()
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-            return func(*args, **kwargs)  # only shapes are being worked out, as DTensor does
-        if isinstance(func, torch._ops.HigherOrderOperator):
-            self._recording.unrecorded[f"{func.__name__} (opaque)"] += 1
-            return func(*args, **kwargs)
-        inputs = tensors_in((args, kwargs))
-        self._labeller.weights.notice(inputs)
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented  # a subclass such as DTensor comes back with plain tensors
-        if is_composite(func) and not any(each.is_nested for each in inputs):
-            with self:  # in inference mode, `linear` and its like arrive whole
-                return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        result = func(*args, **kwargs)
-        if func.is_view:
-            return result
-        outputs = tensors_in(result)
-        factors = self._offer(func, args, outputs) if may_multiply(func) else []
-        self._labeller.weights.follow(
-            func.name(), factors or inputs, outputs, product=bool(factors)
-        )
-        return result
+    def wants_attention(self, label: Label) -> bool:
+        return True
 
-    def _offer(self, func: Any, args: Sequence[Any], outputs: Sequence[Tensor]) -> list[Tensor]:
-        """Sample an operation's matmuls, and give their operands."""
-        try:
-            matmuls = matmuls_of(func, args)
-            labels = self._labeller.label(matmuls, outputs) if matmuls else []
-        except UnreachableError as reason:
-            self._recording.unrecorded[f"{func.name()} ({reason})"] += 1
-            return []
-        for matmul, label in zip(matmuls, labels, strict=True):
-            self._reservoir.offer(matmul, label)
-            self._recording.macs[label.phase] += matmul.macs
-        return [each.source for matmul in matmuls for each in (matmul.a, matmul.b)]
+    def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
+        if why_opaque:
+            self._recording.unrecorded[f"a compiled graph ({why_opaque})"] += 1
+
+    def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
+        assert label.layer is not None
+        assert label.phase is not None
+        macs, step = self._recording.macs, self._steps.step_of(label)
+        for matmul in matmuls if self._counts(label) else ():
+            self._reservoir.offer(matmul, step=step, layer=label.layer, phase=label.phase)
+            macs[label.phase] = macs.get(label.phase, 0) + matmul.macs
+
+    def on_unreachable(self, name: str, reason: UnreachableError, label: Label) -> None:
+        if self._counts(label):
+            self._recording.unrecorded[f"{name} ({reason})"] += 1

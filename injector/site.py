@@ -1,11 +1,12 @@
 """A fault site: a fault, with where and when it acts. It is checked on creation, and saved."""
 
+import contextlib
 import dataclasses
 import json
 import numbers
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,9 +17,9 @@ from stuckat.core.files import new_file
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import check_seed, few_uniform
 from stuckat.core.tables import text_lines
-from stuckat.core.trace import GRAD_WEIGHTS, PHASES
+from stuckat.core.trace import ALL_PHASES, GRAD_WEIGHTS, OPTIMIZER
 from stuckat.injector.baselines import BitFlip, GradientBias
-from stuckat.injector.hardware import obstacle
+from stuckat.injector.hardware import why_not_exact
 from stuckat.signatures_db.database import Database, find_fault
 from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
 from stuckat.signatures_db.signature import Signature, record_of
@@ -27,6 +28,11 @@ KIND, VERSION = "fault site", 1
 _MAX_FILE_BYTES = 1 << 20
 
 MODES, PROFILES = ("replay", "exact", "matched"), ("chain", "mask", "flip")
+TARGETS = OUTPUTS, WEIGHTS = "outputs", "weights"
+REPLAY_ONLY = ("density", "spread", "profile", "target")  # options that imply mode="replay"
+
+# A site that was given no chip holds this very object, until `inject` sees the model's device.
+_DEFAULT_CHIP, _DEFAULT_CHIP_NAME = Chip(), "default"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +55,28 @@ def look_up(identifier: str, db: Database | None, mode: object) -> Signature | G
     try:
         return db.signature(identifier)
     except UnknownNameError as error:
-        if mode != "exact":
-            hint = "; mode='exact' needs no signature" * ("has no signature" in str(error))
+        if mode not in ("exact", None):
+            hint = "; mode='exact' needs none" if "has no signature" in str(error) else ""
             raise UnknownNameError(f"{error}{hint}") from None
     return GateFault(identifier, find_fault(db, identifier)[0])
+
+
+def mode_implied_by(options: Mapping[str, Any]) -> str | None:
+    """Give the mode that some options ask for, or None if they leave it to the fault."""
+    if options["mode"] is not None:
+        return str(options["mode"])
+    if options["chip"] is not None or options["place"] is not None:
+        return "exact"
+    return "replay" if any(options[name] is not None for name in REPLAY_ONLY) else None
+
+
+def _default_mode(fault: FaultModel) -> str:
+    """Exact mode would overstate a storage fault, since our arrays are far smaller than a GPU's."""
+    if isinstance(fault, Signature):
+        record = record_of(fault)
+        is_storage = record.info["family"] in STORAGE_FAMILIES
+        return "replay" if is_storage or why_not_exact(record) else "exact"
+    return "exact" if isinstance(fault, GateFault) else "replay"
 
 
 def source_of(fault: FaultModel) -> tuple[UnitRecord, str]:
@@ -81,17 +105,17 @@ def _names(name: str, value: object) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not names:
         raise OptionError(f"{name} is an empty list; pass None to draw among all")
-    for each in names:
-        if not isinstance(each, str):
-            raise OptionError(f"{name} takes names, not {type(each).__name__}")
+    for item in names:
+        if not isinstance(item, str):
+            raise OptionError(f"{name} takes names, not {type(item).__name__}")
     return names
 
 
 def _phases(name: str, value: object) -> tuple[str, ...]:
     for phase in (names := _names(name, value)):
-        if phase not in PHASES:
-            raise unknown_name("phase", phase, PHASES)
-    return tuple(phase for phase in PHASES if phase in names)
+        if phase not in ALL_PHASES:
+            raise unknown_name("phase", phase, ALL_PHASES)
+    return tuple(phase for phase in ALL_PHASES if phase in names)
 
 
 _REQUIRED = {"rank": whole_number, "start": whole_number, "rate": _share}
@@ -106,9 +130,13 @@ _OPTIONAL = {
 
 @dataclass(frozen=True, slots=True)
 class FaultSite:
-    """A signature or a baseline, with the options of `inject` that say where and when it acts.
+    """A fault, with the options that say where and when it acts. `inject` describes them.
 
-    In exact mode, the fault may also be the ID of any fault of a bundled unit.
+    Args:
+        fault: A signature, a `BitFlip`, a `GradientBias`, or the ID of a bundled unit's fault.
+        standard_layers_only: Replay draws neither bare matrices, such as a mixture's experts, nor
+            integer layers. It is set in a site that was saved before replay could draw those, so
+            that the site keeps its draws.
     """
 
     fault: FaultModel
@@ -123,9 +151,11 @@ class FaultSite:
     density: float | None = None
     spread: float | None = None
     profile: str | None = None
-    mode: str = "replay"
+    target: str | None = None
+    mode: str | None = None
     chip: Chip | None = None
     place: Place | None = None
+    standard_layers_only: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
@@ -135,18 +165,18 @@ class FaultSite:
                 object.__setattr__(self, name, check(name, getattr(self, name)))
         if self.stop is not None and self.stop <= self.start:
             raise OptionError(f"stop ({self.stop}) must come after start ({self.start})")
-        if self.mode not in MODES:
-            raise unknown_name("mode", str(self.mode), MODES)
-        if self.profile not in (None, *PROFILES):
-            raise unknown_name("profile", str(self.profile), PROFILES)
-        if isinstance(self.fault, str) and self.mode == "exact":
-            object.__setattr__(self, "fault", look_up(self.fault, None, self.mode))
+        for name, known in (("mode", MODES), ("profile", PROFILES), ("target", TARGETS)):
+            if (value := getattr(self, name)) not in (None, *known):
+                raise unknown_name(name, str(value), known)
+        mode = mode_implied_by({name: getattr(self, name) for name in OPTIONS})
+        if isinstance(self.fault, str):
+            object.__setattr__(self, "fault", look_up(self.fault, None, mode))
         if not isinstance(self.fault, FaultModel):
-            hint = "; look an ID up with open_db().signature(ID)" * isinstance(self.fault, str)
             raise OptionError(
-                "a fault is a Signature, a BitFlip or a GradientBias, "
-                f"not {type(self.fault).__name__}{hint}"
+                "a fault is a Signature or its ID, a BitFlip or a GradientBias, "
+                f"not {type(self.fault).__name__}"
             )
+        object.__setattr__(self, "mode", mode or _default_mode(self.fault))
         if self.profile == "flip" and self.mode != "matched":
             raise OptionError("profile='flip' needs mode='matched'; to replay flips, use BitFlip()")
         if self.mode != "replay":
@@ -165,24 +195,39 @@ class FaultSite:
         chance, first, second = few_uniform(self.seed, f"{self.fault} steps", 3, 3 * step)
         return (first, second) if chance < self.rate else None
 
+    def for_device(self, *, is_accelerator: bool) -> Self:
+        """Give the site with its default chip settled. The small chip's one unit would have so many
+        of a GPU-sized model's outputs to compute that a step took minutes."""
+        if self.chip is not _DEFAULT_CHIP:
+            return self
+        return dataclasses.replace(self, chip=Chip.h100() if is_accelerator else Chip())
+
     def _check_chip(self) -> None:
         if isinstance(self.fault, BitFlip | GradientBias):
-            raise OptionError(f"{self.fault} has no gates to simulate; use mode='replay'")
-        exact = self.mode == "exact"
-        if (exact and self.profile == "mask") or {self.density, self.spread} != {None}:
+            raise OptionError(
+                f"{self.fault} has no gates to simulate; leave out chip and place, and use "
+                "mode='replay'"
+            )
+        exact, others = self.mode == "exact", {self.density, self.spread, self.target}
+        if (exact and self.profile == "mask") or others != {None}:
+            names = "profile, density, spread" if exact else "density, spread"
             raise OptionError(
                 f"in {self.mode} mode the chip and the operands decide what changes; "
-                f"leave out {'profile, ' * exact}density and spread"
+                f"leave out {names} and target, or use mode='replay' without chip and place"
             )
         record, _ = source_of(self.fault)
-        if reason := obstacle(record):
+        if reason := why_not_exact(record):
             raise OptionError(f"exact mode cannot run a matmul on {record.name}: {reason}")
-        chip = Chip() if self.chip is None else self.chip
+        chip = _DEFAULT_CHIP if self.chip is None else self.chip
         if not isinstance(chip, Chip):
             raise OptionError(f"chip must be a stuckat.Chip, such as Chip.h100(), not {chip!r}")
-        place = checked_place(chip, (0, 0, 0) if self.place is None else self.place)
-        for name, value in (("chip", chip), ("place", place)):
-            object.__setattr__(self, name, value)
+        given = (0, 0, 0) if self.place is None else self.place
+        place = None
+        if chip is _DEFAULT_CHIP:  # the place may be meant for a GPU's default chip
+            with contextlib.suppress(OptionError):
+                place = checked_place(Chip.h100(), given)
+        object.__setattr__(self, "place", place or checked_place(chip, given))
+        object.__setattr__(self, "chip", chip)
 
     def _best_profile(self) -> str:
         """Storage and the baselines have no chains, so "chain" leaves them as they are."""
@@ -190,7 +235,7 @@ class FaultSite:
             return "flip" if self.profile == "flip" else "mask"
         if (record := record_of(self.fault)).info["family"] in STORAGE_FAMILIES:
             return "mask"
-        if (reason := obstacle(record)) and self.profile == "chain":
+        if (reason := why_not_exact(record)) and self.profile == "chain":
             raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
         if not record.has_netlist:  # its source would have given other results
             warnings.warn(
@@ -203,11 +248,19 @@ class FaultSite:
         fault = self.fault
         if isinstance(fault, GateFault):
             raise OptionError(f"{fault} has no signature to replay; use mode='exact'")
+        if self.target == WEIGHTS and self.phase is not None:
+            raise OptionError("a stored weight is wrong in every phase; leave out phase")
+        if self.target == OUTPUTS and {GRAD_WEIGHTS, OPTIMIZER} & set(self.phase or ()):
+            raise OptionError(
+                "target='outputs' acts on a module's output, or on the gradient of its input; "
+                "choose the phase 'fwd_outputs' or 'bwd_grad_inputs'"
+            )
         if isinstance(fault, GradientBias):
-            if self.phase not in (None, (GRAD_WEIGHTS,)) or {self.density, self.spread} != {None}:
+            others = {self.density, self.spread, self.target}
+            if self.phase not in (None, (GRAD_WEIGHTS,)) or others != {None}:
                 raise OptionError(
                     f"a gradient bias acts on whole gradients in {GRAD_WEIGHTS!r}; "
-                    "leave out phase, density and spread"
+                    "leave out phase, density, spread and target"
                 )
             object.__setattr__(self, "phase", (GRAD_WEIGHTS,))
         elif isinstance(fault, Signature) and fault["result_format"] not in FORMATS:
@@ -224,6 +277,9 @@ class FaultSite:
         """Write the site as JSON. A signature is named by its ID and its stimulus's digest."""
         fields = {name: getattr(self, name) for name in OPTIONS}
         fields["chip"] = self.chip and dataclasses.asdict(self.chip)
+        if self.chip is _DEFAULT_CHIP:
+            fields["chip"] = _DEFAULT_CHIP_NAME
+        fields["standard_layers_only"] = self.standard_layers_only
         stored = {"kind": KIND, "version": VERSION, "fault": _describe(self.fault), **fields}
         with new_file(Path(path)) as draft:
             draft.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
@@ -234,16 +290,20 @@ class FaultSite:
         stored = _read(Path(path))
         try:
             for key in stored:
-                if key not in ("kind", "version", "fault", *OPTIONS):
+                if key not in ("kind", "version", "fault", "standard_layers_only", *OPTIONS):
                     raise unknown_name("key", key, OPTIONS)
             fault = _restore(stored.get("fault"), db or Database([]))
-            stored["chip"] = _restore_chip(stored.get("chip"))
-            return cls(fault, **{name: stored[name] for name in OPTIONS if name in stored})
+            options = {name: stored[name] for name in OPTIONS if name in stored}
+            # A key that is left out has the meaning that it had in the first release.
+            options["mode"] = options.get("mode") or "replay"
+            options["chip"] = _restore_chip(stored.get("chip"), options["mode"])
+            standard = stored.get("standard_layers_only", True) is not False
+            return cls(fault, standard_layers_only=standard, **options)
         except StuckatError as error:
             raise type(error)(f"{path}: {error}") from None
 
 
-OPTIONS = [field.name for field in dataclasses.fields(FaultSite) if field.kw_only]
+OPTIONS = [field.name for field in dataclasses.fields(FaultSite) if field.kw_only and field.compare]
 
 
 def _describe(fault: FaultModel) -> dict[str, Any]:
@@ -280,13 +340,15 @@ def _restore(stored: object, db: Database) -> FaultModel:
     )
 
 
-def _restore_chip(stored: object) -> Chip | None:
+def _restore_chip(stored: object, mode: object) -> Chip | None:
+    if stored == _DEFAULT_CHIP_NAME:
+        return _DEFAULT_CHIP
     match stored:
         case None:
-            return None
+            return None if mode == "replay" else Chip()
         case {"cores": cores, "rows": rows, "cols": cols, **others} if not others:
             return Chip(cores, rows, cols)
-    raise OptionError('its "chip" must hold just "cores", "rows" and "cols"')
+    raise OptionError('its "chip" must hold just "cores", "rows" and "cols", or be "default"')
 
 
 def _read(path: Path) -> dict[str, Any]:

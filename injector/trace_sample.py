@@ -1,23 +1,19 @@
 """A sample of tiles, of fixed size, in which every multiply-accumulate is equally likely."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from stuckat.core.seeds import uniform
 from stuckat.core.trace import DEPTH, TILE
-from stuckat.injector.trace_matmuls import Matmul
+from stuckat.intercept.matmuls import Matmul, Operand
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Label:
-    """Where in the run a matmul is."""
-
-    step: int
-    layer: str
-    phase: str
+_CHUNK_ELEMENTS = 1 << 18
 
 
 class Reservoir:
@@ -35,7 +31,7 @@ class Reservoir:
         self._due = np.zeros(tiles)
         self._tiles: list[dict[str, Any]] = [{} for _ in range(tiles)]
 
-    def offer(self, matmul: Matmul, label: Label) -> None:
+    def offer(self, matmul: Matmul, *, step: int, layer: str, phase: str) -> None:
         """Count a matmul's MACs, and give it its share of the slots."""
         _, m, n, k = matmul.shape
         self.macs += matmul.macs
@@ -45,12 +41,12 @@ class Reservoir:
         draws = uniform(self._seed, "trace", 5 * len(slots), self._drawn).reshape(-1, 5)
         self._drawn += draws.size
         self._due[slots] = float(self.macs) / draws[:, 0]
-        (a_rms, a_max), (b_rms, b_max) = matmul.a.scale(), matmul.b.scale()
-        dtypes = (str(each.view.dtype).removeprefix("torch.") for each in (matmul.a, matmul.b))
+        (a_rms, a_max), (b_rms, b_max) = _scale(matmul.a), _scale(matmul.b)
+        dtypes = (str(x.view.dtype).removeprefix("torch.") for x in (matmul.a, matmul.b))
         shared = {
-            "step": label.step,
-            "layer": label.layer,
-            "phase": label.phase,
+            "step": step,
+            "layer": layer,
+            "phase": phase,
             "m": m,
             "n": n,
             "k": k,
@@ -68,6 +64,40 @@ class Reservoir:
         return {name: [tile[name] for tile in self._tiles] for name in self._tiles[0]}
 
 
+def _chunks(values: Tensor) -> Iterator[Tensor]:
+    if values.numel() <= _CHUNK_ELEMENTS:
+        yield values
+        return
+    axes = (axis for axis in range(values.ndim) if values.shape[axis] > 1)
+    for half in values.chunk(2, max(axes, key=values.stride)):
+        yield from _chunks(half)
+
+
+def _scale(operand: Operand) -> tuple[float, float]:
+    """Give the RMS and largest magnitude of the whole batch's finite elements, or zeros."""
+    wide = torch.float32 if operand.view.device.type == "mps" else torch.float64
+    count, parts = 0, []
+    for chunk in _chunks(operand.view):
+        values = chunk.to(wide).abs()
+        count += int(values.isfinite().sum())
+        values.nan_to_num_(0.0, 0.0)
+        if peak := float(values.max()):  # dividing by it keeps the squares in range
+            parts.append((peak, float(values.div_(peak).square_().sum())))
+    if not parts:
+        return 0.0, 0.0
+    largest = max(peak for peak, _ in parts)
+    squares = math.fsum((peak / largest) ** 2 * part for peak, part in parts)
+    return largest * math.sqrt(squares / count), largest
+
+
+def _fetch(operand: Operand, batch: int, rows: Sequence[int], stop: int) -> NDArray[np.float64]:
+    """Copy the first `stop` elements of some rows to the CPU, as (rows, stop)."""
+    shape = operand.view.shape[1 : 1 + operand.row_axes]
+    indices = ((batch, *map(int, np.unravel_index(row, shape))) for row in rows)
+    picked = [operand.view[index].reshape(-1)[:stop].cpu().double() for index in indices]
+    return torch.stack(picked).numpy(force=True)
+
+
 def _tile(matmul: Matmul, batch: int, row: int, column: int, place: int) -> dict[str, Any]:
     """Cut out the tile that holds one MAC.
 
@@ -77,8 +107,8 @@ def _tile(matmul: Matmul, batch: int, row: int, column: int, place: int) -> dict
     _, m, n, k = matmul.shape
     offset = place - place % DEPTH
     stop = min(offset + DEPTH, k)
-    rows = matmul.a.fetch(batch, [(row + each) % m for each in range(TILE)], stop)
-    columns = matmul.b.fetch(batch, [(column + each) % n for each in range(TILE)], stop)
+    rows = _fetch(matmul.a, batch, [(row + down) % m for down in range(TILE)], stop)
+    columns = _fetch(matmul.b, batch, [(column + across) % n for across in range(TILE)], stop)
     with np.errstate(all="ignore"):  # a diverging run's NaN and Inf are data too
         sums = np.einsum("ik,jk->ij", rows[:, :offset], columns[:, :offset])
         return {

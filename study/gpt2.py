@@ -12,7 +12,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from stuckat.core.ranks import rank_and_world
 from stuckat.core.seeds import random_words
-from stuckat.injector.layers import find_layers
+from stuckat.intercept.layers import find_layers
+from stuckat.intercept.torch_internals import divide_each
 from stuckat.study.settings import PRESETS, Training
 from stuckat.study.text import VOCABULARIES, Windows, read_windows
 from stuckat.study.training_run import TrainingRun, summed_over_ranks
@@ -98,7 +99,7 @@ def train(run: TrainingRun, training: Training, text: Path) -> None:
         optimizer.zero_grad()
         (loss * scale.value).backward()  # type: ignore[no-untyped-call]
         if scale.value != 1:
-            torch._foreach_div_([each.grad for each in parameters], scale.value)  # type: ignore[misc]
+            divide_each([parameter.grad for parameter in parameters], scale.value)
         norm = nn.utils.get_total_norm([e.grad for e in parameters], foreach=True)  # type: ignore[misc]
         if training.clip:
             nn.utils.clip_grads_with_norm_(parameters, training.clip, norm, foreach=True)

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from stuckat.core.errors import OptionError
 from stuckat.core.parallel import Advance
-from stuckat.core.ranks import rank_and_world, unwrapped
+from stuckat.core.ranks import rank_and_world
 from stuckat.core.seeds import random_words
+from stuckat.detect.signals import first_non_finite
 from stuckat.injector.emulation import emulate
 from stuckat.injector.injection import Injection, inject
 from stuckat.injector.rounding import bits_of
 from stuckat.injector.site import FaultSite
+from stuckat.intercept.layers import unwrapped
 from stuckat.study import checkpoints
 from stuckat.study.job import Job
 from stuckat.study.results import CURVES, Result
@@ -47,11 +49,6 @@ def _distance(weights: Sequence[Tensor], twin: Sequence[Tensor]) -> tuple[float,
     size = sum(float(b.double().square().sum()) for _, b in pairs)
     same = all(torch.equal(bits_of(a), bits_of(b)) for a, b in pairs)
     return math.sqrt(apart / (size or 1.0)), same
-
-
-def _are_finite(weights: Sequence[Tensor]) -> bool:
-    sums = torch._foreach_norm(list(weights), 1)  # which may overflow, so they only raise a doubt
-    return math.isfinite(sum(map(float, sums))) or all(each.isfinite().all() for each in weights)
 
 
 class TrainingRun:
@@ -152,7 +149,7 @@ class TrainingRun:
                     row |= self._watching.end(updated=not row.get("skipped"))
                 _check_step(row, injection)
                 self._advance(1)
-                if not (finite := _are_finite(weights)) or step in self._evaluated:
+                if not (finite := first_non_finite(weights) is None) or step in self._evaluated:
                     faulty.close()
                     injection, row["perplexity"] = None, _evaluate(model, perplexity)
                     if not finite and not math.isfinite(row["perplexity"]):

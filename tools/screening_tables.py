@@ -30,7 +30,6 @@ from stuckat.detect.screening.selection import exposure
 from stuckat.detect.screening.vectors import Marks
 from stuckat.detect.screening.verdict import PASSED, screened
 from stuckat.gates.faults import Fault, fault_of
-from stuckat.injector.exact.tap import tapped
 from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.record import UnitRecord
 
@@ -53,7 +52,7 @@ def _end_to_end(record: UnitRecord, rows: pa.Table, exposed: Marks) -> Counter[s
     dictionary, matmul, counts = dictionary_of(record), Matmul(), Counter[str]()
     for at in choose(0, "end to end", len(rows), END_TO_END).tolist():
         with (
-            tapped(reference_kernel),
+            reference_kernel(matmul),
             stuckat.inject(matmul, rows["id"][at].as_py(), mode="exact", place=(0, at % 16, 5)),
         ):
             verdict = screened(dictionary, matmul, CPU, SIZE, most=3)
@@ -68,8 +67,8 @@ def _measured(record: UnitRecord, rows: pa.Table) -> Counter[str]:
     unit, faults = circuit.arithmetic, [fault_of(each) for each in rows["id"].to_pylist()]
     if run_vectors(dictionary, Matmul(), CPU, SIZE, lambda _: None).counts.any():
         raise SystemExit(f"this CPU does not pass the vectors of {dictionary.unit}")
-    with tapped(reference_kernel):
-        healthy = run_vectors(dictionary, Matmul(), CPU, SIZE, lambda _: None)
+    with reference_kernel(matmul := Matmul()):
+        healthy = run_vectors(dictionary, matmul, CPU, SIZE, lambda _: None)
     sums = circuit.sums(faults, dictionary.vectors)
     exposed = unit.shown(sums, dictionary.healthy, healthy.usual).sum(axis=1) > 0
     missed = [faults[at] for at in np.flatnonzero(~exposed).tolist()]

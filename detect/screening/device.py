@@ -13,6 +13,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.parallel import Advance
 from stuckat.detect.screening.dictionary import Dictionary
 from stuckat.detect.screening.vectors import ROTA, Marks, Patterns, Values
+from stuckat.intercept.torch_internals import scaled_mm
 
 Position = tuple[int, int]  # row and column
 
@@ -27,7 +28,7 @@ class Matmul(nn.Module):
         if a.dtype.itemsize > 1:
             return a @ b
         one = torch.ones((), device=a.device)
-        return torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
+        return scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

@@ -5,16 +5,20 @@ error to it. Torch's kernels differ between CPUs: they sum in different orders, 
 product of AVX-512 flushes subnormals to zero. Screening vectors are sensitive to both.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stuckat.core.dtypes import DTYPES, FORMAT_OF, INTEGERS
 from stuckat.core.formats import FORMATS
 from stuckat.detect.screening.vectors import Arithmetic, Indices, Patterns, Vectors
+from stuckat.intercept.attachment import attach
+from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.labels import Label
+from stuckat.intercept.matmuls import Matmul
 
 
 def _distinct_rows(matrix: Tensor) -> tuple[Patterns, Indices]:
@@ -26,25 +30,30 @@ def _distinct_rows(matrix: Tensor) -> tuple[Patterns, Indices]:
     return bits[firsts].astype(np.uint32), indices
 
 
-def reference_kernel(
-    operation: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]
-) -> Tensor:
-    """Compute a call of `Matmul` as `Arithmetic.in_order` does, in place of torch's kernel.
-
-    Give it to the injector's `tapped` before entering `inject`, so that the fault acts on its
-    results. It replaces every matmul within that block, so run only screening there.
-
-    Args:
-        operation: `mm`, or `_scaled_mm` with scales of one and a BF16 result.
-        args: The operation's arguments, which start with A and B.
-        kwargs: Not used.
-        run: Torch's kernel, which is not called.
-    """
-    assert operation in (torch.ops.aten.mm.default, torch.ops.aten._scaled_mm.default), operation
-    a, b = args[:2]
+def _product_in_order(a: Tensor, b: Tensor) -> Tensor:
     arithmetic = Arithmetic(FORMATS[FORMAT_OF[a.dtype]], FORMATS["fp32"], products=1)
     (rows, row_of), (columns, column_of) = _distinct_rows(a), _distinct_rows(b.T)
     pairs = Vectors.alone(rows.repeat(len(columns), axis=0), np.tile(columns, (len(rows), 1)))
     sums = torch.from_numpy(arithmetic.in_order(pairs).reshape(len(rows), len(columns)))
     sums = sums.to(DTYPES[arithmetic.result.name]).to(a.device)
     return sums[:, torch.from_numpy(column_of)][torch.from_numpy(row_of)]
+
+
+class _ReferenceKernel(Handler):
+    stage, reads_matmuls = Stage.COMPUTE, True
+
+    def wants(self, module: nn.Module | None) -> bool:
+        return module is not None
+
+    def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
+        for matmul in matmuls if label.module is not None else ():
+            matmul.out.tensor.copy_(_product_in_order(matmul.a.source, matmul.b.source))
+
+
+def reference_kernel(matmul: nn.Module) -> AbstractContextManager[object]:
+    """Within the block, compute as `Arithmetic.in_order` does, before any fault acts.
+
+    Args:
+        matmul: Screening's `Matmul` module, whose products have no bias and scales of one.
+    """
+    return attach(matmul, _ReferenceKernel())

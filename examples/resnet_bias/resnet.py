@@ -80,7 +80,7 @@ def _train(
         loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
         torch.autograd.backward(loss)
         optimizer.step()
-        read = (each(optimizer) for each in (moment_mean, moment_max, grad_norm))
+        read = (signal([optimizer]) for signal in (moment_mean, moment_max, grad_norm))
         rows.append([*read, loss.item()])
     return np.array(rows)
 

@@ -18,7 +18,7 @@ from stuckat.gates.exact.tiling import Indices, core_of, tiling_of
 from stuckat.injector.exact.operands import packed, scale_of
 from stuckat.injector.hardware import Unit
 from stuckat.injector.rounding import bits_of, converted
-from stuckat.injector.trace_matmuls import Matmul
+from stuckat.intercept.matmuls import Matmul
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +55,7 @@ def multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Re
         torch.get_num_threads(),
     )
     operands = packed(unit, tiling, matmul, scales, threads)
-    sums, wide = unit.sums(tiling, operands, matmul.a.places, threads), unit.result.name == "fp32"
+    sums, wide = unit.sums(tiling, operands, matmul.a.k, threads), unit.result.name == "fp32"
     return Results(
         elements=tiling.elements,
         sums=sums.view(np.float32) if wide else unit.result.decode(sums),

@@ -4,16 +4,15 @@ import dataclasses
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from stuckat.injector.baselines import BitFlip
-from stuckat.injector.chain_profile import Product
 from stuckat.injector.exact.faulty_chip import Results
-from stuckat.injector.patterns import Pattern, picks_for
+from stuckat.injector.replay.chain_profile import Product
+from stuckat.injector.replay.corruption import altered
+from stuckat.injector.replay.patterns import Pattern, picks_for
 from stuckat.injector.rounding import rms_of, scale_for
 from stuckat.injector.site import FaultSite
-from stuckat.injector.strikes import altered
-from stuckat.injector.trace_matmuls import Matmul
+from stuckat.intercept.matmuls import Matmul
 
 
 class Substitute:
@@ -22,9 +21,7 @@ class Substitute:
         replayed = FaultSite(BitFlip()) if flips else FaultSite(site.fault, profile=site.profile)
         self._pattern, self._seed = Pattern(replayed), site.seed
 
-    def errors_for(
-        self, results: Results, matmul: Matmul, tensor: Tensor, held: str, purpose: str
-    ) -> Results:
+    def errors_for(self, results: Results, matmul: Matmul, held: str, purpose: str) -> Results:
         """Give the wrong results, with the profile's errors in place of the gates'. `held` is the
         format of the tensor that they go into."""
         results, pattern, chains = results.changed(), self._pattern, None
@@ -38,6 +35,7 @@ class Substitute:
         wrong, fmt = right, pattern.format_for(held)
         if chains is None or chains.share:
             picks = picks_for(self._seed, purpose, count)
-            wrong = altered(right, pattern, picks, chains, fmt, float(scale_for(tensor, fmt)))
+            scale = float(scale_for(matmul.out.tensor, fmt))
+            wrong = altered(right, pattern, picks, chains, fmt, scale)
         sums = torch.stack([wrong, right]).numpy()
         return dataclasses.replace(results, sums=sums, factor=1.0, replace=False)

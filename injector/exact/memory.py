@@ -10,7 +10,7 @@ from torch import Tensor
 from stuckat.gates.compiler import Memory
 from stuckat.gates.exact.tiling import Indices
 from stuckat.gates.jit import Value
-from stuckat.injector.trace_matmuls import Operand
+from stuckat.intercept.matmuls import Operand
 
 
 class Matrices(NamedTuple):
@@ -36,7 +36,7 @@ def _offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> Memory:
 
 
 def matrices_of(operand: Operand) -> Matrices:
-    view, split = operand.view, 1 + operand.line_axes
+    view, split = operand.view, 1 + operand.row_axes
     assert view.is_cpu
     shape, strides = view.shape, view.stride()
     return Matrices(
@@ -47,17 +47,11 @@ def matrices_of(operand: Operand) -> Matrices:
     )
 
 
-def as_matrices(tensor: Tensor) -> Operand:
-    """See a vector as a column, and a matrix as a batch of one."""
-    view = tensor if tensor.dim() > 1 else tensor.reshape(-1, 1)
-    return Operand(source=tensor, view=view if view.dim() == 3 else view.unsqueeze(0))
-
-
 def indices_of(
     operand: Operand, batch: Indices, line: Indices, place: Indices | None = None
 ) -> tuple[Tensor, ...]:
     """Index the view, on its own device, for some lines or some elements."""
-    shape, split = operand.view.shape, 1 + operand.line_axes
+    shape, split = operand.view.shape, 1 + operand.row_axes
     indices = [batch, *np.unravel_index(line, shape[1:split])]
     indices += () if place is None else np.unravel_index(place, shape[split:])
     return tuple(torch.from_numpy(each).to(operand.view.device) for each in indices)

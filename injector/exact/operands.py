@@ -13,9 +13,9 @@ from stuckat.gates.exact.multiplier import Multiplier
 from stuckat.gates.exact.tiling import Tiling
 from stuckat.gates.jit import Array, Flow, Value
 from stuckat.gates.reals import rounded_to_bf16
-from stuckat.injector.exact.memory import as_matrices, indices_of, matrices_of
+from stuckat.injector.exact.memory import indices_of, matrices_of
 from stuckat.injector.rounding import converted, fp8_scale, rms_of
-from stuckat.injector.trace_matmuls import Matmul, Operand
+from stuckat.intercept.matmuls import Matmul, Operand, as_matrices
 
 _RUN = 8  # places of a transposed operand that are copied from one line before the next
 
@@ -64,7 +64,7 @@ def packed(
     unit: Multiplier, tiling: Tiling, matmul: Matmul, scales: tuple[float, float], threads: int
 ) -> tuple[Patterns, Patterns]:
     """Give the operands as `Multiplier.sums` takes them. Only their lines leave a GPU."""
-    size, length = max(fmt.width for fmt in unit.formats) // 8, matmul.a.places
+    size, length = max(fmt.width for fmt in unit.formats) // 8, matmul.a.k
     room = length + -length % unit.products
     room += -room % (LINE_BYTES // size)
     sources, rounding = [], 0

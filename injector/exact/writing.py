@@ -14,9 +14,8 @@ from stuckat.gates.compiler import Kernel
 from stuckat.gates.jit import Flow
 from stuckat.gates.reals import decoded, encoded
 from stuckat.injector.exact.faulty_chip import Results
-from stuckat.injector.exact.memory import as_matrices, indices_of, matrices_of
-from stuckat.injector.exact.outputs import Output
-from stuckat.injector.trace_matmuls import Operand
+from stuckat.injector.exact.memory import indices_of, matrices_of
+from stuckat.intercept.matmuls import Operand, Output, as_matrices
 
 FORMATS_WRITTEN = ("fp64", "fp32", "bf16", "fp16")
 
@@ -99,8 +98,9 @@ def _fetched(operand: Operand, results: Results) -> Tensor:
     return operand.view[indices_of(operand, *results.elements)].cpu()
 
 
-def _folded(output: Output, result: Tensor, results: Results) -> Results:
+def _folded(output: Output, results: Results) -> Results:
     """Add up the errors that fall on each element, numbered as in one row. Padding takes some."""
+    result = output.tensor
     numbers = torch.arange(1, result.numel() + 1, device="cpu").view(result.shape)
     results = results.changed()
     targets, inverse = np.unique(_fetched(output.matrices(numbers), results), return_inverse=True)
@@ -111,11 +111,12 @@ def _folded(output: Output, result: Tensor, results: Results) -> Results:
     )
 
 
-def write(output: Output, result: Tensor, results: Results) -> Effect:
+def write(output: Output, results: Results) -> Effect:
     """Change the result where it lies. On a GPU, only the changed elements are moved."""
+    result = output.tensor
     if output.folded:
-        results = _folded(output, result, results)
-        output = Output(matrices=lambda each: Operand(source=each, view=each[:, None]))
+        results = _folded(output, results)
+        output = Output(tensor=result, matrices=lambda own: Operand(source=own, view=own[:, None]))
     if output.alpha != 1:
         results = dataclasses.replace(results, factor=results.factor * output.alpha)
     for scale in output.scales:

@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from stuckat.injector.baselines import BitFlip, GradientBias
     from stuckat.injector.emulation import emulate
     from stuckat.injector.injection import Injection, inject
+    from stuckat.injector.integrations.huggingface import InjectionCallback
+    from stuckat.injector.integrations.lightning import LightningInjectionCallback
     from stuckat.injector.recorder import record
     from stuckat.injector.site import FaultSite
-    from stuckat.injector.trainer import InjectionCallback
     from stuckat.signatures_db.database import Database, open_db
     from stuckat.signatures_db.signature import Signature
     from stuckat.study.training_run import TrainingRun
@@ -29,6 +30,7 @@ __all__ = [
     "GradientBias",
     "Injection",
     "InjectionCallback",
+    "LightningInjectionCallback",
     "Signature",
     "StuckatError",
     "TrainingRun",
@@ -47,7 +49,8 @@ _HOMES = {
     "FaultSite": "injector.site",
     "GradientBias": "injector.baselines",
     "Injection": "injector.injection",
-    "InjectionCallback": "injector.trainer",
+    "InjectionCallback": "injector.integrations.huggingface",
+    "LightningInjectionCallback": "injector.integrations.lightning",
     "Signature": "signatures_db.signature",
     "StuckatError": "core.errors",
     "TrainingRun": "study.training_run",

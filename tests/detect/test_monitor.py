@@ -137,7 +137,7 @@ def test_a_detector_with_nothing_to_look_at_says_so():
     model = nn.Sequential(nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters())
     monitor = watch(model, optimizer, ["probe", "spike"])
-    model[0](torch.ones(2, 4)).sum().backward()
+    copy.deepcopy(model)(torch.ones(2, 4)).sum().backward()
     optimizer.step()
     with pytest.warns(UserWarning, match="probe never ran|spike saw no loss") as warned:
         monitor.close()
@@ -209,17 +209,18 @@ def test_one_line_watches_a_trainer(tmp_path):
     assert alarms[:2] == [("probe", 3), ("nan", 3)]
 
 
-def test_only_the_faulty_rank_raises_alarms_though_both_are_ruined(tmp_path):
+def test_only_the_faulty_rank_blames_its_arithmetic_though_both_are_ruined(tmp_path):
     command, environment = torchrun(tmp_path)
     script = Path(__file__).with_name("two_ranks.py")
     subprocess.run(
         [*command, script, tmp_path, EXPLODING], env=environment, check=True, timeout=600
     )
     healthy, faulty = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
-    assert healthy == {"alarms": [], "finite": False}
+    assert not healthy["finite"]
+    assert [alarm["detector"] for alarm in healthy["alarms"]] == ["weights"]
     # Step 7 checks the first layer's forward matmul, the last one whose operands are finite.
     first = {(e["detector"], e["rank"]) for e in faulty["alarms"] if e["step"] <= 7}
-    assert first == {("probe", 1), ("checksum", 1)}
+    assert first - {("weights", 1)} == {("probe", 1), ("checksum", 1)}
 
 
 def test_the_example_rolls_back_and_ends_as_a_clean_run_does(capsys):

@@ -17,7 +17,6 @@ from stuckat.detect.screening.reference import reference_kernel
 from stuckat.detect.screening.vectors import differ
 from stuckat.detect.screening.verdict import screened
 from stuckat.gates.faults import fault_of
-from stuckat.injector.exact.tap import tapped
 from stuckat.signatures_db.database import current_units
 from support import run
 
@@ -155,18 +154,18 @@ def test_the_reference_kernel_gives_each_row_and_column_their_exact_small_sum(fm
     a, b = torch.randint(-2, 3, (2, 5, 32), generator=generator)
     a, b = a[[3, 0, 1, 0, 4, 2]], b[[1, 1, 4, 0]].T
     operands = a.to(DTYPES[fmt]), b.to(DTYPES[fmt])
-    with tapped(reference_kernel):
-        result = Matmul()(*operands)
+    with reference_kernel(matmul := Matmul()):
+        result = matmul(*operands)
     assert result.dtype == DTYPES[fmt if fmt in ("fp32", "fp16") else "bf16"]
     assert result.tolist() == (a @ b).tolist()
 
 
 @pytest.mark.parametrize("flushed_below", [0, 2.0**-126], ids=["subnormals", "no subnormals"])
-def test_a_simulated_chips_verdict_does_not_depend_on_the_hosts_kernel(flushed_below):
+def test_a_simulated_chips_verdict_does_not_depend_on_the_hosts_kernel(flushed_below, monkeypatch):
     def flushed(values):
         return values.where(~(values.abs() < flushed_below), 0)
 
-    def other_kernel(_operation, args, _kwargs, _run):
+    def other_kernel(_operation, _keys, args, _kwargs):
         """Sum backwards. The BF16 dot product of AVX-512 also flushes subnormals to zero."""
         a, b = (flushed(operand.double()) for operand in args)
         sums = torch.zeros(len(a), b.shape[1])
@@ -176,8 +175,8 @@ def test_a_simulated_chips_verdict_does_not_depend_on_the_hosts_kernel(flushed_b
 
     command = "screen", "--fault", FAULT, "--device", "cpu", "--size", 16, "--json"
     (here,) = json.loads(run(*command).stdout)
-    with tapped(other_kernel):
-        (elsewhere,) = json.loads(run(*command).stdout)
+    monkeypatch.setattr("stuckat.intercept.dispatch.run_on_device", other_kernel)
+    (elsewhere,) = json.loads(run(*command).stdout)
     assert here["stages"]
     assert elsewhere == here
 

@@ -1,6 +1,7 @@
 """Small models, and a training loop, for the injector's tests."""
 
 import contextlib
+import functools
 
 import pyarrow.compute as pc
 import torch
@@ -28,6 +29,7 @@ def _only_in_the_mantissa():
 
 
 MILD = _only_in_the_mantissa()
+replay = functools.partial(stuckat.inject, mode="replay")
 
 
 def fault_on(unit, port, bit, stuck_at):
@@ -117,3 +119,6 @@ def train(fault=None, *, model=None, steps=range(6), micro_batches=1, **options)
             optimizer.step()
             optimizer.zero_grad()
     return losses, run and run.events, nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+
+train_replayed = functools.partial(train, mode="replay")

@@ -8,8 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import stuckat
-from rigs import DB, MILD, PHASES, fault_on, find, gpt2, loss_of
-from stuckat.injector import patterns
+from rigs import DB, MILD, PHASES, fault_on, find, gpt2, loss_of, replay
+from stuckat.injector.replay import patterns
 from stuckat.signatures_db.signature import severity_class
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fault")
@@ -19,7 +19,7 @@ def test_it_is_the_default_for_compute_units_alone():
     faults = [DB.sample(unit) for unit in ("fma_bf16", "systolic_e4m3", "cache", "regfile")]
     for profile in (None, "chain"):
         found = [
-            stuckat.FaultSite(each, profile=profile).profile
+            stuckat.FaultSite(each, mode="replay", profile=profile).profile
             for each in [*faults, stuckat.BitFlip()]
         ]
         assert found == ["chain", "chain", "mask", "mask", "mask"]
@@ -43,7 +43,7 @@ def test_chains_have_the_length_and_scales_of_the_struck_matmul(
         patterns, "chain_errors", lambda *args: asked.append(args[1]) or simulate(*args)
     )
     x = torch.full(shape, 3.0, requires_grad=True)
-    with stuckat.inject(layer, MILD, phase=PHASES[phase]):
+    with replay(layer, MILD, phase=PHASES[phase]):
         layer(x).mul_(0.25).sum().backward()
     weight = float(layer.weight.detach().square().mean().sqrt())
     scales = [(3, weight), (0.25, weight), (3, 0.25) if isinstance(layer, Conv1D) else (0.25, 3)]
@@ -55,7 +55,7 @@ def test_errors_have_the_size_that_the_fault_gives_whole_dot_products(scale):
     """Losing the sign of A takes twice each of half the products away."""
     torch.manual_seed(0)
     layer, x = nn.Linear(100, 64, bias=False), scale * torch.randn(64, 100)
-    with stuckat.inject(layer, fault_on("fma_bf16", "a", -1, 0), spread=1):
+    with replay(layer, fault_on("fma_bf16", "a", -1, 0), spread=1):
         faulty = layer(x).detach()
     clean = layer(x).detach()
     assert (faulty - clean).std() / clean.std() == pytest.approx(2**0.5, rel=0.15)
@@ -66,7 +66,7 @@ def test_density_is_the_share_of_wrong_chains_unless_it_is_given():
     shares = []
     for length, density in ((2, None), (200, None), (200, 0.25)):
         layer = nn.Linear(length, 128)
-        with stuckat.inject(layer, fault, spread=1, density=density) as run:
+        with replay(layer, fault, spread=1, density=density) as run:
             layer(torch.randn(128, length))
         shares.append(run.events["elements"][0].as_py() / 128**2)
     assert shares[0] < 0.1 < shares[1]
@@ -76,7 +76,7 @@ def test_density_is_the_share_of_wrong_chains_unless_it_is_given():
 def test_a_systolic_fault_keeps_its_shape():
     fault = find("systolic_bf16", (pc.field("stage") == "operand_a") & (pc.field("shape") == "row"))
     layer, x = nn.Linear(64, 16), torch.randn(16, 64)
-    with stuckat.inject(layer, fault):
+    with replay(layer, fault):
         faulty = layer(x)
     assert (faulty != layer(x)).any(1).nonzero().tolist() == [[fault["shape_rows"]["start"]]]
 
@@ -91,7 +91,7 @@ def test_it_gives_most_faults_the_severity_of_exact_mode_and_masks_do_not():
     clean = layer(x).detach()
 
     def severity(fault, **options):
-        with stuckat.inject(layer, fault, **options):
+        with replay(layer, fault, **options):
             errors = (layer(x).detach() - clean).abs().nan_to_num(np.inf)
         return severity_class(float(errors.max() / clean.square().mean().sqrt()))
 
@@ -110,7 +110,7 @@ def test_a_layers_further_argument_is_not_taken_for_its_weight_and_a_sparse_inpu
 
     layer, x, outputs = Masked(32, 32), torch.randn(32, 32), []
     for arguments in ([x], [x, torch.ones(32, 32)], [x.to_sparse()]):
-        with stuckat.inject(layer, MILD, density=1):
+        with replay(layer, MILD, density=1):
             outputs.append(layer(*arguments))
     assert torch.equal(*outputs[:2])
     assert (outputs[2] - layer(x)).abs().max() > 1e-4

@@ -47,7 +47,7 @@ def test_a_gradient_that_is_computed_alone_keeps_its_phase(wanted):
 
 def test_attention_too_large_to_keep_is_computed_again_to_the_same_bits(monkeypatch):
     kept = train(MILD, model=gpt2(**NO_DROPOUT), steps=range(2), **SMALL)
-    monkeypatch.setattr("stuckat.injector.exact.attention._MOST_KEPT", 0)
+    monkeypatch.setattr("stuckat.intercept.attention._MOST_KEPT", 0)
     assert train(MILD, model=gpt2(**NO_DROPOUT), steps=range(2), **SMALL) == kept
 
 
@@ -188,7 +188,7 @@ def test_exact_and_replayed_faults_act_together_and_are_logged_apart(tmp_path):
         ({"place": (1, 2)}, "three whole numbers"),
         ({"place": (0, 0.0, 0)}, "three whole numbers"),
         ({"chip": "h100"}, r"such as Chip.h100\(\)"),
-        ({"density": 0.5}, "leave out profile, density and spread"),
+        ({"density": 0.5}, "leave out profile, density, spread and target"),
         ({"profile": "mask"}, "leave out profile"),
         ({"fault": stuckat.BitFlip()}, "no gates"),
         ({"fault": MILD.id.replace(".n", ".n99")}, "unknown signature"),
@@ -223,20 +223,27 @@ class Computed(nn.Module):
         (lambda x, w: x @ (torch.ones(4, 4) + w @ w.T), (4, 2), [GRAD_WEIGHTS] * 3),
         (lambda x, w: x @ (w / (torch.ones(4) * w.sum(1)).sum()), (4, 4), [GRAD_WEIGHTS]),
         (lambda x, w: x[:, None] @ w[torch.tensor([0, 1, 1, 0])], (2, 4, 4), [GRAD_WEIGHTS]),
+        (lambda x, w: x @ w.softmax(-1), (4, 4), [GRAD_WEIGHTS]),
+        (lambda x, w: x @ nn.functional.layer_norm(w, [4]), (4, 4), [GRAD_WEIGHTS]),
+        (lambda x, w: nn.functional.layer_norm(x + w, [4]) @ x, (4, 4), [GRAD_INPUTS]),
+        (lambda x, w: (x @ w).softmax(-1) @ x, (4, 4), [GRAD_INPUTS, GRAD_WEIGHTS]),
         (lambda x, w: (x * w) @ x, (1, 4), [GRAD_INPUTS]),
         (lambda x, w: w[torch.tensor([0, 1, 1, 0])] @ x, (4, 4), [GRAD_INPUTS]),
         (lambda x, w: (x @ w).relu() @ x, (4, 4), [GRAD_INPUTS, GRAD_WEIGHTS]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:the fault .* changed nothing")
-def test_a_computed_weight_is_told_from_an_activation(function, shape, gradients):
+def test_a_computed_weight_is_told_from_an_activation(function, shape, gradients, tmp_path):
     model = Computed(function, shape)
     with stuckat.inject(model, **UNSIGNED) as run:
         model(torch.randn(4, 4)).sum().backward()
     assert [each for each in run.events["phase"].to_pylist() if each != FORWARD] == gradients
+    with stuckat.record(model, tmp_path / "trace.arrow", tiles=1) as recording:
+        model(torch.randn(4, 4)).sum().backward()
+    assert {phase for phase, macs in recording.macs.items() if macs} == {FORWARD, *gradients}
 
 
-def test_in_a_closure_a_teacher_is_healthy_and_the_optimizers_own_products_are_reported():
+def test_in_a_closure_a_teacher_is_healthy_and_the_optimizers_own_products_have_their_phase():
     model, x = filled(nn.Linear(4, 4)), whole_numbers(4, 4)
     teacher, optimizer = copy.deepcopy(model), torch.optim.LBFGS(model.parameters(), max_iter=2)
     right = teacher(x)
@@ -248,11 +255,14 @@ def test_in_a_closure_a_teacher_is_healthy_and_the_optimizers_own_products_are_r
         loss.backward()
         return loss
 
-    with (
-        pytest.warns(UserWarning, match="dot .in the optimizer"),
-        stuckat.inject(model, optimizer=optimizer, **UNSIGNED),
-    ):
+    with stuckat.inject(model, optimizer=optimizer, **UNSIGNED) as run:
         optimizer.step(closure)
+    found = {(row["operation"], row["layer"], row["phase"]) for row in run.events.to_pylist()}
+    assert found == {
+        ("addmm", "", FORWARD),
+        ("mm", "", GRAD_WEIGHTS),
+        ("dot", "<outside>", "optimizer"),
+    }
 
 
 @pytest.mark.parametrize(("options", "step"), [({"stop": 6}, 5), ({"start": 6}, 6)])

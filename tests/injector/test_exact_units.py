@@ -22,7 +22,7 @@ from stuckat.gates.faults import fault_of
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.site import look_up, source_of
-from stuckat.injector.trace_matmuls import product_of
+from stuckat.intercept.matmuls import Matmul, Output, operands_of
 from support import naive_outputs, netlist_of, run
 
 M, K, N = 17, 33, 5
@@ -36,6 +36,10 @@ TYPES = {
 CHECKED = ["fma_bf16", "fma_e4m3", "systolic_bf16", "tensor_h100_bf16"]
 if os.environ.get("STUCKAT_EVERY_UNIT"):
     CHECKED = [each for each in DB.units["unit"].to_pylist() if not re.match("cache|reg", each)]
+
+
+def matmul_of(a, b):
+    return Matmul(*operands_of(a, b), Output(tensor=torch.empty(0)))
 
 
 def operands(fmt, shape, seed):
@@ -125,7 +129,7 @@ def own_places(netlist, row):
 
 def kernels_sums(identifier, a, b, chip, place, healthy):
     unit = unit_of(*source_of(look_up(identifier, DB, "exact")))
-    results, sums = multiplied(unit, product_of("mm", a, b), chip, place), np.stack([healthy] * 2)
+    results, sums = multiplied(unit, matmul_of(a, b), chip, place), np.stack([healthy] * 2)
     if results:
         narrow = results.sums.astype(TYPES[unit.result.name])
         sums[:, *results.elements[1:]] = narrow.view(f"u{narrow.itemsize}")
@@ -428,7 +432,7 @@ def test_a_users_pipelined_unit_is_given_each_step_until_it_settles(tmp_path):
                 netlist, 3, a=a_bits[row, place], b=b_bits[place, 0], c=expected[row], rst_n=1
             )
             expected[row] = to_words(naive_outputs(netlist, bits, fault_of(identifier)))[-1]
-        matmul = product_of("mm", as_tensor(a, "e5m2"), as_tensor(b, "fp16"))
+        matmul = matmul_of(as_tensor(a, "e5m2"), as_tensor(b, "fp16"))
         sums = multiplied(
             unit_of(record, identifier), matmul, stuckat.Chip(1, 1, 1), (0, 0, 0)
         ).sums

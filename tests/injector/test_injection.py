@@ -27,7 +27,9 @@ from rigs import (
     gpt2,
     loss_of,
     passthrough,
+    replay,
     train,
+    train_replayed,
 )
 
 DRAWN = ["step", "layer", "phase", "tile_row", "tile_column"]
@@ -36,7 +38,7 @@ DRAWN = ["step", "layer", "phase", "tile_row", "tile_column"]
 def test_training_is_bit_identical_until_the_fault_starts_and_generators_are_untouched():
     clean, _, _ = train()
     state = torch.get_rng_state()
-    faulty, events, _ = train(MILD.id, start=3, stop=5, phase="fwd_outputs")
+    faulty, events, _ = train_replayed(MILD.id, start=3, stop=5, phase="fwd_outputs")
     assert faulty[:3] == clean[:3]
     assert faulty[3] != clean[3]
     assert events["step"].to_pylist() == [3, 4]
@@ -46,17 +48,18 @@ def test_training_is_bit_identical_until_the_fault_starts_and_generators_are_unt
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_fault_that_is_masked_everywhere_leaves_training_bit_identical_and_warns(phase):
     with pytest.warns(UserWarning, match="changed nothing"):
-        losses, events, weights = train(MILD, phase=phase, spread=1, density=0)
+        losses, events, weights = train_replayed(MILD, phase=phase, spread=1, density=0)
     assert (losses, None, weights) == train()
     assert set(events["outcome"].to_pylist()) == {"masked"}
 
 
-def test_an_idle_step_has_no_hooks_and_a_fault_that_never_acts_warns():
+def test_no_hook_is_left_for_a_compiler_to_see_and_a_fault_that_never_acts_warns():
     model = gpt2()
     hooks = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
+    hooks += tuple(module._forward_hooks for module in model.transformer.modules())
     model.register_forward_hook(lambda *_: pytest.fail("hooked") if any(hooks) else None)
     with pytest.warns(UserWarning, match="REACHED NOTHING: it was active in no step"):
-        losses, events, weights = train(MILD, model=model, start=100)
+        losses, events, weights = train_replayed(MILD, model=model, start=100)
     assert (losses, None, weights) == train()
     assert len(events) == 0
 
@@ -64,7 +67,7 @@ def test_an_idle_step_has_no_hooks_and_a_fault_that_never_acts_warns():
 def test_on_another_rank_nothing_happens_and_nothing_warns(monkeypatch, recwarn):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    losses, events, weights = train(MILD, rank=1)
+    losses, events, weights = train_replayed(MILD, rank=1)
     assert (losses, None, weights) == train()
     assert len(events) == len([each for each in recwarn if "fault" in str(each.message)]) == 0
 
@@ -72,7 +75,7 @@ def test_on_another_rank_nothing_happens_and_nothing_warns(monkeypatch, recwarn)
 def test_after_exit_even_a_graph_that_was_built_inside_is_healthy():
     model, x, step = nn.Linear(4, 4), torch.ones(2, 4), GradScaler.step
     optimizer = torch.optim.SGD(model.parameters())
-    run = stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[2], **EVERYWHERE)
+    run = replay(model, SIGN, optimizer=optimizer, phase=PHASES[2], **EVERYWHERE)
     with pytest.warns(UserWarning, match="REACHED NOTHING in 1 active steps"), run:
         loss = model(x).sum()
     loss.backward()
@@ -84,34 +87,34 @@ def test_after_exit_even_a_graph_that_was_built_inside_is_healthy():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("options", [{}, {"spread": 0.5, "phase": PHASES}], ids=["one", "all"])
 def test_results_are_the_same_under_activation_checkpointing(reentrant, options):
-    plain = train(MILD, steps=range(14), **options)
+    plain = train_replayed(MILD, steps=range(14), **options)
     model = checkpointed(gpt2(), reentrant)
-    assert train(MILD, model=model, steps=range(14), **options) == plain
+    assert train_replayed(MILD, model=model, steps=range(14), **options) == plain
     assert set(plain[1]["phase"].to_pylist()) == set(PHASES)
-    assert train(MILD, steps=range(14), seed=1, **options)[0] != plain[0]
+    assert train_replayed(MILD, steps=range(14), seed=1, **options)[0] != plain[0]
 
 
 def test_checkpointing_needs_an_optimizer_only_if_two_calls_await_their_backward_pass():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(4, 4, requires_grad=True)
     gradients = []
     for call in (model, lambda x: checkpoint(model, x, use_reentrant=False)):
-        with stuckat.inject(model, MILD, density=1):
+        with replay(model, MILD, density=1):
             gradients += [torch.autograd.grad(call(x).sum(), x)[0].tolist() for _ in range(2)]
     assert gradients[:2] == gradients[2:]
-    with pytest.raises(stuckat.StuckatError, match="pass optimizer="), stuckat.inject(model, MILD):
+    with pytest.raises(stuckat.StuckatError, match="pass optimizer="), replay(model, MILD):
         (call(x) + call(x)).sum().backward()
 
 
 def test_every_micro_batch_of_a_step_is_struck_in_one_place():
-    once, thrice = (train(MILD, micro_batches=count)[1].select(DRAWN) for count in (1, 3))
+    once, thrice = (train_replayed(MILD, micro_batches=count)[1].select(DRAWN) for count in (1, 3))
     assert thrice.to_pylist() == [row for row in once.to_pylist() for _ in range(3)]
 
 
 def test_resuming_at_a_step_gives_the_uninterrupted_run():
     model = gpt2()
-    train(MILD, model=model, steps=range(4))
-    losses, events, weights = train(MILD, model=model, steps=range(4, 6), first_step=4)
-    whole = train(MILD)
+    train_replayed(MILD, model=model, steps=range(4))
+    losses, events, weights = train_replayed(MILD, model=model, steps=range(4, 6), first_step=4)
+    whole = train_replayed(MILD)
     assert (losses, events, weights) == (whole[0][4:], whole[1].slice(4), whole[2])
 
 
@@ -121,7 +124,7 @@ def test_a_step_that_the_loss_scaler_skips_counts_so_the_fault_moves_on(fused):
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     infinite = stuckat.BitFlip([30])  # on gradients of 1
     options = {"phase": PHASES[2], "start": 1, "stop": 2}
-    with stuckat.inject(model, infinite, optimizer=optimizer, **options) as run:
+    with replay(model, infinite, optimizer=optimizer, **options) as run:
         for _ in range(4):
             scaler.scale(model(torch.ones(1, 4)).sum() / 4).backward()
             scaler.step(optimizer)
@@ -134,7 +137,7 @@ def test_a_step_that_the_loss_scaler_skips_counts_so_the_fault_moves_on(fused):
 def test_a_step_that_ones_own_code_skips_can_be_counted():
     model = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters())
-    with stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[0]) as run:
+    with replay(model, SIGN, optimizer=optimizer, phase=PHASES[0]) as run:
         for finish in (optimizer.step, run.skip_step, optimizer.step):
             model(torch.ones(4))
             finish()
@@ -149,7 +152,7 @@ def test_an_optimizer_that_calls_its_parents_step_counts_once():
     model = nn.Linear(16, 16)
     torch.optim.SGD(model.parameters())  # building one is what gives the parent's step its hooks
     optimizer = Logged(model.parameters())
-    with stuckat.inject(model, MILD, optimizer=optimizer, phase=PHASES[0]) as run:
+    with replay(model, MILD, optimizer=optimizer, phase=PHASES[0]) as run:
         for _ in range(3):
             model(torch.ones(16, 16))
             optimizer.step()
@@ -158,7 +161,7 @@ def test_an_optimizer_that_calls_its_parents_step_counts_once():
 
 def test_the_rate_is_the_share_of_steps_struck_and_phases_and_layers_are_equally_likely():
     model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
-    with stuckat.inject(model, SIGN, rate=0.4, phase=PHASES) as run:
+    with replay(model, SIGN, rate=0.4, phase=PHASES) as run:
         for _ in range(1500):
             model(torch.rand(2, 2)).sum().backward()
     rows = run.events.to_pylist()
@@ -172,17 +175,17 @@ def test_the_rate_is_the_share_of_steps_struck_and_phases_and_layers_are_equally
 
 def test_several_faults_act_together_as_each_does_alone_and_are_logged_apart():
     faults = [MILD, stuckat.FaultSite(stuckat.BitFlip([3]), rate=0.5), stuckat.GradientBias(1e-3)]
-    together = train(faults)[1]
+    together = train_replayed(faults)[1]
     for number, fault in enumerate(faults):
         own = together.filter(pc.field("site") == number)
-        assert own.select([*DRAWN, "fault"]) == train(fault)[1].select([*DRAWN, "fault"])
+        assert own.select([*DRAWN, "fault"]) == train_replayed(fault)[1].select([*DRAWN, "fault"])
     assert len(together["fault"].unique()) == 3
 
 
 def test_a_gradient_bias_is_added_once_to_every_gradient():
     clean, faulty = gpt2().eval(), gpt2().eval()
     loss_of(clean, 0).backward()
-    with stuckat.inject(faulty, stuckat.GradientBias(0.25)):
+    with replay(faulty, stuckat.GradientBias(0.25)):
         loss_of(faulty, 0).backward()
     for right, wrong in zip(clean.parameters(), faulty.parameters(), strict=True):
         assert torch.equal(wrong.grad, right.grad + 0.25)
@@ -212,7 +215,7 @@ def test_a_gradient_bias_is_added_once_to_every_gradient():
         ({"optimizer": "adam"}, "must be a torch Optimizer"),
         ({"fault": []}, "empty list"),
         ({"fault": 7}, "not int"),
-        ({"fault": stuckat.FaultSite(MILD), "rate": 0.5}, "has its own rate"),
+        ({"fault": stuckat.FaultSite(MILD, mode="replay"), "rate": 0.5}, "has its own rate"),
         ({"fault": MILD.id + "0"}, f"nearest signatures are .*{MILD.id}"),
         ({"fault": find("cache_secded", pc.field("wrong") == 0)}, "nothing to replay"),
         ({"model": nn.ReLU()}, "no Linear"),
@@ -221,36 +224,12 @@ def test_a_gradient_bias_is_added_once_to_every_gradient():
 )
 def test_bad_arguments_are_refused_before_training(options, message):
     with pytest.raises(stuckat.StuckatError, match=message):
-        stuckat.inject(**{"model": nn.Sequential(nn.Linear(2, 2)), "fault": MILD} | options)
-
-
-def test_a_compiled_model_is_refused_by_name():
-    with pytest.raises(stuckat.StuckatError, match=r"torch\.compile"):
-        stuckat.inject(torch.compile(nn.Linear(2, 2), backend="eager"), MILD)
-
-
-@pytest.mark.filterwarnings("ignore:Using `torch.compile")
-@pytest.mark.parametrize("trained", [False, True])
-@pytest.mark.parametrize("warm", [False, True])
-@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x) + 1])
-def test_compiling_around_the_model_is_refused_by_name_in_the_first_active_step(
-    wrap, warm, trained
-):
-    torch.compiler.reset()
-    model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2, 2)
-    optimizer = torch.optim.SGD(model.parameters())
-    compiled = torch.compile(wrap(model), backend="eager")
-    if warm:
-        compiled(x)
-    run = stuckat.inject(model, MILD, optimizer=optimizer if trained else None)
-    with pytest.raises(stuckat.StuckatError, match=r"torch\.compile"), run:  # noqa: PT012
-        compiled(x).sum().backward()
-        optimizer.step()
+        replay(**{"model": nn.Sequential(nn.Linear(2, 2)), "fault": MILD} | options)
 
 
 def test_a_copy_or_checkpoint_made_during_injection_is_healthy():
     model, x, saved = passthrough(16), torch.rand(16, 16), io.BytesIO()
-    with stuckat.inject(model, MILD):
+    with replay(model, MILD):
         twin = copy.deepcopy(model)
         torch.save(model, saved)
         assert not torch.equal(model(x), x)
@@ -259,10 +238,10 @@ def test_a_copy_or_checkpoint_made_during_injection_is_healthy():
 
 
 def test_the_same_site_twice_is_refused_until_it_has_another_seed():
-    model, site = passthrough(16), stuckat.FaultSite(MILD)
+    model, site = passthrough(16), stuckat.FaultSite(MILD, mode="replay")
     with pytest.raises(stuckat.StuckatError, match="undo or repeat each other"):
-        stuckat.inject(model, [MILD, dataclasses.replace(site, stop=9)]).__enter__()
-    with stuckat.inject(model, [site, dataclasses.replace(site, seed=1)]) as run:
+        replay(model, [MILD, dataclasses.replace(site, stop=9)]).__enter__()
+    with replay(model, [site, dataclasses.replace(site, seed=1)]) as run:
         model(torch.ones(16, 16))
     assert run.events["site"].to_pylist() == [0, 1]
 
@@ -270,7 +249,7 @@ def test_the_same_site_twice_is_refused_until_it_has_another_seed():
 def test_steps_lost_to_a_layer_that_never_runs_are_logged_and_reported():
     model = passthrough(16)
     model.spare = nn.Linear(2, 2)
-    run = stuckat.inject(model, MILD)
+    run = replay(model, MILD)
     with pytest.warns(UserWarning, match="'spare'"), run:  # noqa: PT031
         for _ in range(20):
             model(torch.ones(16, 16))
@@ -283,7 +262,7 @@ def test_a_struck_steps_tensors_are_freed_without_the_garbage_collector(phase):
     model, first = nn.Linear(4, 4), torch.ones(4, 4, requires_grad=True)
     gc.disable()
     try:
-        with stuckat.inject(model, SIGN, phase=phase):
+        with replay(model, SIGN, phase=phase):
             model(first).sum().backward()
             x = first * 2
             freed = weakref.ref(x)
@@ -297,7 +276,7 @@ def test_a_struck_steps_tensors_are_freed_without_the_garbage_collector(phase):
 def test_a_step_that_raised_does_not_stop_the_count():
     model = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters())
-    with stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[0], stop=2) as run:
+    with replay(model, SIGN, optimizer=optimizer, phase=PHASES[0], stop=2) as run:
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
         for _ in range(4):
@@ -305,31 +284,24 @@ def test_a_step_that_raised_does_not_stop_the_count():
     assert (run.step, run.events["step"].to_pylist()) == (4, [0, 1])
 
 
-def test_a_compiled_loss_and_optimizer_work_and_a_compiled_block_is_refused():
+def test_a_compiled_loss_and_optimizer_work_with_any_backend():
     torch.compiler.reset()
     model, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(2, 2)
     optimizer = torch.optim.SGD(model.parameters())
     loss = torch.compile(lambda y, mse=nn.MSELoss(): mse(y, x), backend="eager", fullgraph=True)  # noqa: B008
     step = torch.compile(lambda: optimizer.step(), backend="eager")
-    with stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[0]) as run:
+    with replay(model, SIGN, optimizer=optimizer, phase=PHASES[0]) as run:
         for _ in range(12):
             loss(model(x)).backward()
             step()
         run.skip_step()
     assert run.events["outcome"].to_pylist() == ["hit"] * 12 + ["not_reached"]
 
-    for block in (stuckat.inject(model, SIGN, optimizer=optimizer), stuckat.emulate(model, "bf16")):
-        torch.compiler.reset()
-        last = torch.compile(lambda hidden: model[1](hidden), backend="eager")
-        last(model[0](x))
-        with pytest.raises(stuckat.StuckatError, match=r"torch\.compile"), block:
-            last(model[0](x))
-
 
 def test_blocks_that_overlap_restore_torchs_fast_path():
     model = gpt2()
     optimizer = torch.optim.SGD(model.parameters())
-    run = stuckat.inject(model, SIGN, optimizer=optimizer, phase=PHASES[0], stop=1)
+    run = replay(model, SIGN, optimizer=optimizer, phase=PHASES[0], stop=1)
     with run, stuckat.emulate(model, "bf16"):
         loss_of(model, 0)
         optimizer.step()
@@ -340,7 +312,7 @@ def test_blocks_that_overlap_restore_torchs_fast_path():
 def test_a_frozen_backbone_warns_and_a_thawed_weight_is_struck():
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4)))
     model[:3].requires_grad_(False)
-    run = stuckat.inject(model, SIGN, phase=PHASES)
+    run = replay(model, SIGN, phase=PHASES)
     with pytest.warns(UserWarning, match="acted below its rate"), run:  # noqa: PT031
         for step in range(120):
             model[2].requires_grad_(step >= 90)
@@ -349,21 +321,17 @@ def test_a_frozen_backbone_warns_and_a_thawed_weight_is_struck():
     assert min(struck["step"].to_pylist()) >= 90
 
 
-def test_calls_that_no_step_counts_warn():
+def test_an_optimizer_that_never_steps_warns():
     model, x = nn.Sequential(passthrough(4)), torch.ones(4)
-    with stuckat.inject(model, SIGN):
-        assert not torch.equal(model(x), x)
-        with pytest.warns(UserWarning, match="'0' ran outside a call of the model"):
-            assert torch.equal(model.forward(x), x)
     unused = torch.optim.SGD([nn.Parameter(x)])
-    run = stuckat.inject(model, SIGN, optimizer=unused, phase=PHASES[0])
+    run = replay(model, SIGN, optimizer=unused, phase=PHASES[0])
     with pytest.warns(UserWarning, match="its optimizer never stepped"), run:
         model(model(x))
 
 
 def test_a_nan_that_stays_nan_is_no_hit():
     model = passthrough(4)
-    with pytest.warns(UserWarning, match="changed nothing"), stuckat.inject(model, SIGN):
+    with pytest.warns(UserWarning, match="changed nothing"), replay(model, SIGN):
         model(torch.full((4,), torch.nan))
 
 
@@ -372,6 +340,6 @@ def test_a_selective_checkpoint_that_saves_everything_gives_the_same_gradient():
     saving = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: True)
     gradients = []
     for call in (model, lambda x: checkpoint(model, x, use_reentrant=False, context_fn=saving)):
-        with stuckat.inject(model, MILD, density=1):
+        with replay(model, MILD, density=1):
             gradients.append(torch.autograd.grad(call(x).sum(), x)[0])
     assert torch.equal(*gradients)

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 import stuckat
-from rigs import EVERYWHERE, MILD, PHASES, SIGN, gpt2, loss_of, passthrough
+from rigs import EVERYWHERE, MILD, PHASES, SIGN, gpt2, loss_of, passthrough, replay
 
 
 class SelfAttention(nn.MultiheadAttention):
@@ -72,16 +72,18 @@ def test_a_phase_strikes_its_own_tensor_and_leaves_the_others_bit_identical(
     x, weights = (x[0], weights[0]) if name == "multihead" else (x, weights)
     if isinstance(layer, Attention) and phase == 2:
         with pytest.raises(stuckat.StuckatError, match="has a weight"):
-            stuckat.inject(layer, SIGN, phase=PHASES[2])
+            replay(layer, SIGN, phase=PHASES[2])
         return
     expected = tensors_of(layer, x, weights)
-    with stuckat.inject(layer, SIGN, phase=PHASES[phase], **EVERYWHERE) as run:
+    with replay(layer, SIGN, phase=PHASES[phase], **EVERYWHERE) as run:
         got = tensors_of(layer, x, weights)
     if name == "multihead" and phase == 2 and torch.equal(got[2], expected[2]):
         phase = 4  # it has two weights, and the other was drawn
     assert run.events["elements"].to_pylist() == [expected[phase].numel()]
     if "rms" in name and phase == 1:  # its gradient is a sum of terms, and the main one is struck
         assert (got.pop(1) * expected.pop(1)).mean() < 0
+    elif (name, phase, contiguous) == ("linear", 0, False):  # torch then adds the bias afterwards
+        torch.testing.assert_close(got.pop(0), 2 * layer.bias.detach() - expected.pop(0))
     else:
         expected[phase] = -expected[phase]
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
@@ -94,12 +96,12 @@ def test_only_the_layers_own_term_of_a_shared_gradient_is_struck():
     second.weight, second.bias = first.weight, first.bias
     model = nn.Sequential(first, second)
     own, other = torch.autograd.grad(untied(first(x)).sum(), [untied.weight, first.weight])
-    with stuckat.inject(model, SIGN, layer="1", phase=PHASES[2], **EVERYWHERE):
+    with replay(model, SIGN, layer="1", phase=PHASES[2], **EVERYWHERE):
         model(x).sum().backward()
     assert torch.equal(first.weight.grad, other - own)
 
     (through,) = torch.autograd.grad(first(x).sum(), x)
-    with stuckat.inject(first, SIGN, phase=PHASES[1], **EVERYWHERE):
+    with replay(first, SIGN, phase=PHASES[1], **EVERYWHERE):
         assert torch.equal(torch.autograd.grad((x + first(x)).sum(), x)[0], 1 - through)
 
 
@@ -107,7 +109,7 @@ def test_a_weight_gradient_fault_leaves_gpt2s_loss_and_other_gradients_bit_ident
     clean, faulty = gpt2().eval(), gpt2().eval()
     loss = loss_of(clean, 0)
     loss.backward()
-    with stuckat.inject(faulty, MILD, layer="*.h.1.mlp.c_fc", phase=PHASES[2], density=1) as run:
+    with replay(faulty, MILD, layer="*.h.1.mlp.c_fc", phase=PHASES[2], density=1) as run:
         again = loss_of(faulty, 0)
         again.backward()
     assert again == loss
@@ -134,7 +136,7 @@ def test_a_weight_gradient_fault_leaves_gpt2s_loss_and_other_gradients_bit_ident
 )
 def test_gpt2s_layers_are_reached_by_kind_and_by_glob(pattern, names, attention):
     model = gpt2(attn_implementation=attention)
-    with stuckat.inject(model, SIGN, layer=pattern, spread=1) as run:
+    with replay(model, SIGN, layer=pattern, spread=1) as run:
         loss_of(model, 0)
     expected = {f"transformer.h.{block}.{name}" for block in (0, 1) for name in names}
     assert set(run.events["layer"].to_pylist()) == expected | (
@@ -146,7 +148,7 @@ def test_gpt2s_layers_are_reached_by_kind_and_by_glob(pattern, names, attention)
 def test_torchs_own_encoder_is_struck_at_inference_and_its_mlp_is_found():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
     padding = torch.arange(8).expand(2, 8) > 5
-    with torch.inference_mode(), stuckat.inject(model, MILD, layer="mlp") as run:
+    with torch.inference_mode(), replay(model, MILD, layer="mlp") as run:
         for _ in range(20):
             model(torch.rand(2, 8, 16), src_key_padding_mask=padding)
     assert run.events["outcome"].to_pylist() == ["hit"] * 20
@@ -158,7 +160,7 @@ def test_torchs_own_encoder_is_struck_at_inference_and_its_mlp_is_found():
 def test_a_convolutions_tile_is_positions_by_channels(layout):
     model, x = nn.Conv2d(2, 40, 1), torch.rand(2, 2, 5, 7).to(memory_format=layout)
     clean = model(x)
-    with stuckat.inject(model, SIGN, density=1, seed=3) as run:
+    with replay(model, SIGN, density=1, seed=3) as run:
         faulty = model(x)
     (event,) = run.events.to_pylist()
     expected = torch.zeros(70, 40, dtype=torch.bool)
@@ -169,7 +171,7 @@ def test_a_convolutions_tile_is_positions_by_channels(layout):
 
 def test_a_layer_that_gives_complex_numbers_is_refused():
     model = passthrough(2, torch.complex64)
-    with pytest.raises(stuckat.StuckatError, match="floating-point"), stuckat.inject(model, SIGN):
+    with pytest.raises(stuckat.StuckatError, match="floating-point"), replay(model, SIGN):
         model(torch.ones(2, 2, dtype=torch.complex64))
 
 
@@ -182,15 +184,6 @@ def test_a_parametrized_weight_is_struck_at_the_matmul_of_each_call():
             return torch.autograd.grad(model(x).sum() + model(2 * x).sum(), weights)
 
     clean, fault = gradients(), stuckat.BitFlip([15])
-    with stuckat.inject(model, fault, phase=PHASES[2], **EVERYWHERE) as run:
+    with replay(model, fault, phase=PHASES[2], **EVERYWHERE) as run:
         torch.testing.assert_close(gradients(), [-each for each in clean], rtol=0, atol=0)
     assert run.events["tensor_format"].to_pylist() == ["bf16"] * 2
-
-
-def test_experts_that_are_bare_matrices_are_named_in_a_warning(recwarn):
-    model = gpt2()
-    stuckat.inject(model, SIGN)
-    assert not [each for each in recwarn if "bare" in str(each.message)]
-    model.transformer.h[0].mlp.experts = nn.Parameter(torch.ones(8, 24, 96))
-    with pytest.warns(UserWarning, match=r"transformer.h.0.mlp.experts \(53% of the parameters"):
-        stuckat.inject(model, SIGN, layer="mlp")

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stuckat
-from rigs import DB, MILD, SIGN, find, passthrough
+from rigs import DB, MILD, SIGN, find, passthrough, replay
 from stuckat.gates.bits import to_words
-from stuckat.injector.patterns import Flips, _packed
+from stuckat.injector.replay.patterns import Flips, _packed
 from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import record_of
 
@@ -24,7 +24,7 @@ class Norm(torch.nn.Module):
 
 def flips(fault, x, calls, **options):
     model, integer = Norm(), {2: torch.int16, 4: torch.int32}[x.itemsize]
-    with stuckat.inject(model, fault, profile="mask", **options) as run:
+    with replay(model, fault, profile="mask", **options) as run:
         masks = torch.stack([model(x).view(integer) ^ x.view(integer) for _ in range(calls)])
     assert run.events["elements"].to_pylist() == masks.count_nonzero((1, 2)).tolist()
     return masks.numpy().view(f"u{x.itemsize}")
@@ -90,7 +90,7 @@ def test_a_stuck_cell_flips_every_value_that_holds_the_other_bit_and_no_other(di
 
     # Bit 12 of a word is bit 12 of a 16-bit value, whatever its format.
     model, x = Norm(), x.half()
-    with stuckat.inject(model, row["id"], spread=1) as run:
+    with replay(model, row["id"], spread=1) as run:
         flipped = (model(x).view(torch.int16) ^ x.view(torch.int16)).numpy()
     assert np.array_equal(flipped, (cell & (x.view(torch.int16).numpy() >> 12 & 1 == held)) << 12)
     assert run.events["fault_format"].to_pylist() == ["fp16"]
@@ -125,7 +125,7 @@ def test_storage_replayed_on_its_own_data_matches_the_signatures_rates_and_direc
 def test_a_strike_fills_the_logged_tile_of_a_tensor_of_any_shape_and_layout(shape, rng):
     order = rng.sample(range(len(shape)), len(shape))
     model, x = Norm(), (torch.rand(shape) + 1).permute(order)[..., :: rng.choice([1, 2])]
-    with stuckat.inject(model, MILD, density=1, seed=rng.randrange(100)) as run:
+    with replay(model, MILD, density=1, seed=rng.randrange(100)) as run:
         y = model(x)
     (event,) = run.events.to_pylist()
     expected = torch.zeros(x.numel() // x.shape[-1], x.shape[-1], dtype=torch.bool)
@@ -149,5 +149,5 @@ def test_spread_and_density_multiply():
 
 def test_a_bit_that_the_tensor_lacks_is_refused():
     model = passthrough(2, torch.bfloat16)
-    with pytest.raises(stuckat.StuckatError, match="has 16 bits"), stuckat.inject(model, SIGN):
+    with pytest.raises(stuckat.StuckatError, match="has 16 bits"), replay(model, SIGN):
         model(torch.ones(2, 2, dtype=torch.bfloat16))

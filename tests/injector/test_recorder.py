@@ -418,7 +418,6 @@ def test_the_model_can_be_copied_while_it_is_recorded(path):
 @pytest.mark.parametrize(
     ("work", "named"),
     [
-        (lambda x: functional.bilinear(x, x, torch.ones(2, 4, 4)), "_trilinear"),
         (lambda x: torch.cdist(x, x), "cdist"),
         (lambda x: torch.linalg.inv(x), "linalg_inv"),
         (lambda x: x.long() @ x.long(), "mm .torch.int64 operands"),
@@ -440,7 +439,7 @@ def test_a_backward_pass_without_its_forward_pass_is_not_guessed_at(path):
         loss.backward()
 
 
-def test_an_optimizers_own_matmuls_are_left_out_and_named(path):
+def test_an_optimizers_own_matmuls_have_a_phase_of_their_own(path):
     class Whitening(torch.optim.SGD):
         @torch.no_grad()
         def step(self):
@@ -449,14 +448,11 @@ def test_an_optimizers_own_matmuls_are_left_out_and_named(path):
     model = nn.Linear(4, 4)
     optimizer = Whitening(model.parameters())
 
-    def train():
-        with record(model, path, optimizer=optimizer, tiles=1) as recording:
-            model(torch.ones(4, 4))
-            optimizer.step()
-        return recording.macs[FORWARD]
-
-    with pytest.warns(UnrecordedWarning, match="in the optimizer"):
-        assert train() == 64
+    with record(model, path, optimizer=optimizer, tiles=40) as recording:
+        model(torch.ones(4, 4))
+        optimizer.step()
+    assert recording.macs == {FORWARD: 64, INPUTS: 0, WEIGHTS: 0, "optimizer": 64}
+    assert labels(path) == {("", FORWARD), ("<outside>", "optimizer")}
 
 
 def test_recording_nothing_is_an_error(path):

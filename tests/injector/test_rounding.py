@@ -10,7 +10,18 @@ import torch
 from torch import nn
 
 import stuckat
-from rigs import EVERYWHERE, MILD, PHASES, checkpointed, gpt2, loss_of, passthrough, train
+from rigs import (
+    EVERYWHERE,
+    MILD,
+    PHASES,
+    checkpointed,
+    gpt2,
+    loss_of,
+    passthrough,
+    replay,
+    train,
+    train_replayed,
+)
 from stuckat.injector.rounding import scaled_and_rounded
 
 TYPES = {
@@ -77,7 +88,7 @@ def test_a_flip_meets_the_real_bits_of_an_autocast_or_emulated_format(
     with contextlib.nullcontext() if real else stuckat.emulate(model, precision):
         cast = torch.autocast("cpu", dtype, enabled=real)
         expected = three_tensors(*linear, cast)
-        with stuckat.inject(model, stuckat.BitFlip([1]), phase=PHASES[phase], **EVERYWHERE) as run:
+        with replay(model, stuckat.BitFlip([1]), phase=PHASES[phase], **EVERYWHERE) as run:
             got = three_tensors(*linear, cast)
     expected[phase] = narrowed(expected[phase], fmt, mask=2)
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
@@ -90,7 +101,7 @@ def test_a_signature_moves_an_fp32_value_by_what_it_would_move_the_rounded_one(f
     single = (row for row in rows if row["multiplicity"][0] == row["wrong"])
     fault = next(row["id"] for row in single if row["rises"][1] + row["falls"][1] == row["wrong"])
     model, x = passthrough(16), 0.01 * (torch.rand(16, 16) + 1)
-    with stuckat.inject(model, fault, density=1, profile="mask") as run:
+    with replay(model, fault, density=1, profile="mask") as run:
         y = model(x)
     moved = narrowed(x, fmt, mask=2).double() - narrowed(x, fmt)
     torch.testing.assert_close(y, (x + moved).float(), rtol=0, atol=0, equal_nan=True)
@@ -100,7 +111,7 @@ def test_a_signature_moves_an_fp32_value_by_what_it_would_move_the_rounded_one(f
 
 def test_every_matmul_of_gpt2_is_struck_in_autocasts_own_format():
     model = gpt2()
-    with stuckat.inject(model, stuckat.BitFlip([0]), layer="linear", phase=PHASES, spread=1) as run:
+    with replay(model, stuckat.BitFlip([0]), layer="linear", phase=PHASES, spread=1) as run:
         for step in range(8):
             with torch.autocast("cpu"):
                 loss = loss_of(model, step)
@@ -114,7 +125,7 @@ def test_low_fp32_flips_vanish_in_bf16_and_are_logged_as_masked():
     low = next(row["id"] for row in rows if not any(row["rises"][4:] + row["falls"][4:]))
     model, x = passthrough(16), torch.rand(16, 16) + 1
     for context in (torch.autocast("cpu"), stuckat.emulate(model, "bf16")):
-        run = stuckat.inject(model, low, density=1)
+        run = replay(model, low, density=1)
         with pytest.warns(UserWarning, match="rounded away"), context, run:
             assert torch.equal(model(x).float(), narrowed(x, "bf16"))
         assert run.events["outcome"].to_pylist() == ["masked"]
@@ -137,7 +148,7 @@ def test_gpt2_trains_in_fp8_with_a_fault_and_with_checkpointing():
     for prepare in (lambda model: model, checkpointed):
         model = prepare(gpt2())
         with stuckat.emulate(model, "fp8"):
-            runs.append(train(MILD, model=model, layer="linear", density=1))
+            runs.append(train_replayed(MILD, model=model, layer="linear", density=1))
     assert runs[0] == runs[1]
     assert set(runs[0][1]["tensor_format"].to_pylist()) == {"e4m3", "e5m2"}
     assert runs[0][0] == pytest.approx(train()[0], rel=0.05)

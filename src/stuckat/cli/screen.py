@@ -126,7 +126,6 @@ def screen(
     from stuckat.detect.screening.dictionary import dictionary_of
     from stuckat.detect.screening.reference import reference_kernel
     from stuckat.detect.screening.verdict import PASSED, SKIPPED, screened
-    from stuckat.injector.exact.tap import tapped
     from stuckat.injector.injection import inject
     from stuckat.signatures_db.database import open_all
 
@@ -136,7 +135,7 @@ def screen(
     use_full_precision()
     with ExitStack() as stack:
         if fault:
-            stack.enter_context(tapped(reference_kernel))
+            stack.enter_context(reference_kernel(matmul))
             stack.enter_context(inject(matmul, _site(db, fault, chip, place, size), db=db))
         for record in records:
             dictionary = dictionary_of(record)

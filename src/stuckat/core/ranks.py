@@ -5,9 +5,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from stuckat.core.errors import OptionError
+from torch import Tensor
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -16,19 +14,6 @@ def rank_and_world() -> tuple[int, int]:
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else (0, 1)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Take off the data-parallel wrapper, so that layers keep their names."""
-    if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
-        raise OptionError(
-            "DataParallel runs copies of the layers, which a fault cannot follow; "
-            "use DistributedDataParallel"
-        )
-    wrappers = ("DistributedDataParallel", "DataParallel", "Float16Module")
-    while any(kind.__name__ in wrappers for kind in type(model).__mro__):
-        model = model.get_submodule("module")
-    return model
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -34,6 +34,8 @@ from stuckat.core.errors import StuckatError
 TILE = 4
 DEPTH = 64
 PHASES = FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = "fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights"
+OPTIMIZER = "optimizer"  # the phase of an optimizer's own matmuls, such as Muon's
+ALL_PHASES = (*PHASES, OPTIMIZER)
 MAX_TILES = 65_536
 
 _VERSION = 1
@@ -242,7 +244,7 @@ def _checked(path: Path, table: pa.Table, description: str) -> Trace:
     scales = np.stack([columns[name] for name in _SCALES], axis=1)
     used = (columns["a"] != 0).any(axis=1) | (columns["b"] != 0).any(axis=2)  # (tiles, DEPTH)
     flaws = {
-        f"its phase is not one of {', '.join(PHASES)}": ~np.isin(columns["phase"], PHASES),
+        f"its phase is not one of {', '.join(ALL_PHASES)}": ~np.isin(columns["phase"], ALL_PHASES),
         f"its length is not from 1 to {DEPTH}": (length < 1) | (length > DEPTH),
         "it lies outside its matmul": (
             (offset < 0)

@@ -1,4 +1,4 @@
-"""Drawing where a fault strikes a matrix, and with which errors."""
+"""Drawing where a fault corrupts a matrix, and with which errors."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import few_uniform, random_words, uniform
 from stuckat.gates.bits import Words
 from stuckat.injector.baselines import BitFlip
-from stuckat.injector.chain_profile import ChainErrors, Product, Source, chain_errors
+from stuckat.injector.replay.chain_profile import ChainErrors, Product, Source, chain_errors
 from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.record import STORAGE_FAMILIES
@@ -160,7 +160,7 @@ class Pattern:
         )
 
     def format_for(self, held: str) -> str:
-        """Give the format in which a tensor's values are struck. Storage knows no format, so it
+        """Give the format in which a tensor's values are corrupted. Storage knows no format, so it
         holds their own bits, if they fit its word."""
         fits = self._format and DTYPES[held].itemsize <= DTYPES[self._format].itemsize
         return held if self._format is None or (self._stores and fits) else self._format

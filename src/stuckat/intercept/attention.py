@@ -1,7 +1,7 @@
 """The matmuls within fused attention.
 
-Torch's kernel runs as usual. We compute its products again on the faulty chip, as FlashAttention
-orders them, and replace only the results that a changed product reaches.
+Torch's kernel runs as usual. We compute its products again, as FlashAttention orders them, and show
+each to the handlers. Of the kernel's results, only those that a corrupted product reaches change.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +14,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from stuckat.core.trace import FORWARD, GRAD_INPUTS
-from stuckat.gates.exact.tiling import Indices
-from stuckat.injector.trace_matmuls import UnreachableError, base_name
+from stuckat.intercept.matmuls import Indices, Matmul, Output, UnreachableError, operands_of
+from stuckat.intercept.operations import base_name
+from stuckat.intercept.torch_internals import Operation, argument_names, softmax_of_masked_rows
 
-# It takes (batch, m, k) and (batch, k, n), their healthy product, and a phase. It changes the
-# product where it lies, and gives the changed elements: (3, changes).
-Strike = Callable[[Tensor, Tensor, Tensor, str], Indices]
 Marks = Any  # an array of booleans: (batch * heads, positions or 1)
 
 _KERNELS = {
@@ -39,8 +37,13 @@ _MOST_KEPT = 1 << 22  # weights of one call; more are computed again, to the sam
 _kept: WeakKeyDictionary[UntypedStorage, tuple[Tensor, Marks]] = WeakKeyDictionary()
 
 
-def is_fused_attention(operation: Any) -> bool:
-    return operation._overloadname == "default" and base_name(operation) in _KERNELS
+def is_fused_attention(operation: Operation) -> bool:
+    return base_name(operation) in _KERNELS
+
+
+def attention_phase(operation: Operation) -> str:
+    """Attention has no weights, so all of its backward pass is for its inputs."""
+    return GRAD_INPUTS if base_name(operation).endswith("_backward") else FORWARD
 
 
 def _overwrite(target: Tensor | None, values: Tensor, rows: Marks, elements: Indices) -> None:
@@ -61,7 +64,7 @@ def _overwrite(target: Tensor | None, values: Tensor, rows: Marks, elements: Ind
     others = (*np.divmod(elements[0] // sharing, heads), *elements[1:])
     for indices in (rows.nonzero(), others):
         if len(indices[0]):
-            where = tuple(torch.from_numpy(each).to(target.device) for each in indices)
+            where = tuple(torch.from_numpy(axis).to(target.device) for axis in indices)
             target[where] = values[where].to(target.dtype)
 
 
@@ -79,8 +82,8 @@ class Attention:
     given: tuple[Tensor, Tensor, Tensor] | None  # backward: the output, its gradient, and logsumexp
 
     @classmethod
-    def of(cls, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
-        names = (argument.name.removesuffix("_") for argument in operation._schema.arguments)
+    def of(cls, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
+        names = (name.removesuffix("_") for name in argument_names(operation))
         named = dict(zip(names, args, strict=False)) | kwargs
         if named.get("dropout_p"):
             raise UnreachableError(
@@ -113,13 +116,13 @@ class Attention:
         )
 
     def _rows(self, elements: Indices, weighted: Tensor) -> Marks:
-        """Mark the queries that see any of some scores, which the softmax has since `weighted`."""
+        """Mark the queries that see any of these scores. `weighted` is 0 where a mask hid one."""
         head, query, key = elements
         seen = np.ones(len(head), np.bool_)
         if self.last_visible is not None:
             seen = key <= query + self.last_visible
         if self.bias is not None:  # a mask hides a score unless that has overcome it
-            at = [torch.from_numpy(each).to(weighted.device) for each in elements]
+            at = [torch.from_numpy(axis).to(weighted.device) for axis in elements]
             bias = self.bias.expand(*self.heads, *weighted.shape[1:])
             hidden = bias[at[0] // self.heads[1], at[0] % self.heads[1], *at[1:]] <= _HIDING
             seen &= ~(hidden & (weighted[*at] == 0)).numpy(force=True)
@@ -127,16 +130,17 @@ class Attention:
         rows[head[seen], query[seen]] = True
         return rows
 
-    def strike(self, results: Sequence[Any], strike: Strike) -> None:
-        """Change the kernel's results where they lie."""
+    def visit(self, results: Sequence[Any], handle: Callable[[Matmul, str], None]) -> None:
+        """Give `handle` each matmul and its phase, and carry its changes into the results."""
         narrow = self.query.dtype
         wide = torch.promote_types(narrow, torch.float32)  # scores never leave the accumulators
 
         def product(
             a: Tensor, b: Tensor, phase: str, kind: torch.dtype = narrow
         ) -> tuple[Tensor, Indices]:
-            result = torch.bmm(a.to(kind), b.to(kind))
-            return result, strike(a, b, result, phase)
+            result, changes = torch.bmm(a.to(kind), b.to(kind)), [np.zeros((3, 0), np.int64)]
+            handle(Matmul(*operands_of(a, b), Output(tensor=result, changes=changes)), phase)
+            return result, np.hstack(changes)
 
         if self.given is None or (kept := _kept.pop(self.given[2].untyped_storage(), None)) is None:
             scores, changed = product(self.query, self.key.mT, FORWARD, wide)
@@ -172,4 +176,4 @@ class Attention:
         if self.last_visible is not None:  # a kernel overwrites these, whatever they hold
             scores.tril_(self.last_visible)
             scores += scores.new_full(scores.shape[1:], -torch.inf).triu_(self.last_visible + 1)
-        return (torch.softmax if self.bias is None else torch._safe_softmax)(scores, -1)
+        return scores.softmax(-1) if self.bias is None else softmax_of_masked_rows(scores, -1)

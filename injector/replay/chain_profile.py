@@ -1,4 +1,4 @@
-"""The "chain" profile: a fault's errors in whole dot products like those of the struck matmul.
+"""The "chain" profile: a fault's errors in whole dot products like those of the corrupted matmul.
 
 They come from the stored netlist, on random operands of that matmul's length and scales.
 """
@@ -17,7 +17,8 @@ from stuckat.core.seeds import normal, uniform
 from stuckat.gates.exact.storage import Storage
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.trace_matmuls import product_of
+from stuckat.injector.rounding import rms_of
+from stuckat.intercept.matmuls import Matmul, Output, operands_of
 from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
@@ -37,6 +38,22 @@ class Product(NamedTuple):
     length: int
     a: float
     b: float
+
+
+def product_of(matmul: Matmul) -> Product:
+    """Measure a matmul. A convolution's overlapping outputs each add up several products."""
+    a, b = rms_of(matmul.a.source), rms_of(matmul.b.source)
+    if scales := matmul.out.scales:
+        a, b = a * rms_of(scales[0]), b * rms_of(scales[1])
+    return Product(max(matmul.macs // matmul.out.tensor.numel(), 1), a, b)
+
+
+def guessed_product(tensor: Tensor) -> Product:
+    """Take a tensor that no matmul gave for the product of two operands of one scale, with an
+    inner dimension as long as its rows."""
+    length = tensor.shape[-1] if tensor.dim() else 1
+    scale = math.sqrt(rms_of(tensor) / math.sqrt(length))
+    return Product(length, scale, scale)
 
 
 class Source(NamedTuple):
@@ -78,9 +95,8 @@ def _simulated(source: Source, product: Product) -> ChainErrors:
     assert not isinstance(unit, Storage)
     a = _operand("a", _TILES * grid[0], product.length) * product.a
     b = _operand("b", _TILES * grid[1], product.length) * product.b
-    results = multiplied(
-        unit, product_of("mm", a, b.T), Chip(1, *grid), (0, rows.start, columns.start)
-    )
+    matmul = Matmul(*operands_of(a, b.T), Output(tensor=a.new_empty(0)))  # nothing is written
+    results = multiplied(unit, matmul, Chip(1, *grid), (0, rows.start, columns.start))
     assert results is not None
     _, down, across = results.elements
     within = rows.cover(grid[0])[down % grid[0]] & columns.cover(grid[1])[across % grid[1]]

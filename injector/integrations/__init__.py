@@ -1,0 +1,1 @@
+"""Callbacks that keep faults in a model while another library trains it."""

@@ -1,0 +1,224 @@
+"""`attach`: a model's one attachment, which follows its calls for all of its handlers."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from stuckat.core.errors import OptionError
+from stuckat.intercept.compiled import CompiledGraph, announce, graphs_followed
+from stuckat.intercept.dispatch import intercept_matmuls, only_bypassed, report_announced
+from stuckat.intercept.handler import Handler
+from stuckat.intercept.labels import Call, Labeller
+from stuckat.intercept.torch_internals import (
+    call_override,
+    call_without_override,
+    compiler_is_running,
+    is_compiled_function,
+    never_compiled,
+    next_node_number,
+    only_inlined,
+    plain_call_of,
+    running_node,
+    set_call_override,
+)
+
+_attachments: list["Attachment"] = []
+_following_graphs, _intercepting = ExitStack(), ExitStack()  # open while any attachment needs them
+_changing = threading.RLock()
+
+OpenCalls = list[tuple["Attachment", bool]]  # each with whether it is an outermost call
+
+
+class Attachment:
+    """One model with its handlers. Get it from `attach`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.labeller = model, Labeller(model)
+        self.handlers: Sequence[Handler] = ()
+        self.readers: Sequence[Handler] = ()
+        self._wrapping: Sequence[Handler] = ()
+
+    def set_handlers(self, handlers: Sequence[Handler]) -> None:
+        self.handlers = sorted(handlers, key=lambda handler: handler.stage)
+        self.readers = [handler for handler in self.handlers if handler.reads_matmuls]
+        self._wrapping = [
+            h for h in self.handlers if type(h).around_call is not Handler.around_call
+        ]
+
+    def _begin_outermost(self, module: nn.Module | None, node: object) -> bool:
+        """Tell the handlers if a call begins a new pass through the model, and say whether it does.
+        Within a backward pass, `node` is running, and a call only repeats earlier work."""
+        calls = self.labeller.thread.calls
+        if node is not None:
+            for handler in self.handlers if not calls or calls[-1].under is not node else ():
+                handler.begin_recomputation()
+            return False
+        if calls:
+            return False
+        self.labeller.outermost_calls += 1
+        for handler in self.handlers:
+            handler.begin_call(module)
+        return True
+
+    def enter_module(self, module: nn.Module, is_compiled: bool, opened: OpenCalls) -> None:
+        node = running_node()
+        is_outermost = self._begin_outermost(module, node)
+        self.labeller.thread.calls.append(call := Call(module, node, next_node_number()))
+        opened.append((self, is_outermost))
+        for handler in self._wrapping:
+            for context in handler.around_call(module, is_compiled=is_compiled):
+                call.contexts = call.contexts or ExitStack()
+                call.contexts.enter_context(context)
+
+    def enter_graph(self, graph: CompiledGraph, inputs: Sequence[Any], opened: OpenCalls) -> None:
+        labeller, node = self.labeller, running_node()
+        trace = not labeller.thread.calls and any(h.wants(None) for h in self.readers)
+        run = labeller.graph_run(graph, inputs, trace=trace)
+        if graph.why_opaque and not run.has_layers and run.caller is None:
+            return  # such as a compiled loss, whose matmuls are labelled as they come
+        is_outermost = run.has_layers and self._begin_outermost(None, node)
+        run = run._replace(call=labeller.outermost_calls)
+        labeller.thread.calls.append(Call(run.caller, node, next_node_number(), run))
+        opened.append((self, is_outermost))
+        if run.has_layers or run.caller is not None:
+            modules = [module for module in run.modules if module is not None]
+            for handler in self.handlers:
+                handler.on_graph(modules, graph.why_opaque)
+
+
+@never_compiled
+def _enter(wrapper: "_CallWrapper", is_compiled: bool, opened: OpenCalls) -> None:
+    for attachment in wrapper.attachments:
+        attachment.enter_module(wrapper.module, is_compiled or wrapper.is_compiled, opened)
+
+
+@never_compiled
+def _leave(opened: OpenCalls, output: Any, *, returned: bool) -> None:
+    try:
+        for attachment, is_outermost in opened if returned else ():
+            for handler in attachment.handlers if is_outermost else ():
+                handler.end_call(output)
+    finally:
+        for attachment, _ in reversed(opened):
+            if contexts := attachment.labeller.thread.calls[-1].contexts:
+                contexts.close()
+            attachment.labeller.leave(output)
+
+
+class _CallWrapper:
+    """Runs in place of a module's call, around its hooks and its `forward`.
+
+    A hook would stay in every copy and checkpoint of the model, and the compiler would trace it.
+    A global hook would slow all other models, and make the compiler compile them again.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.replaced = module, call_override(module)
+        self.run: Callable[..., Any] = self.replaced or plain_call_of(module)
+        self.is_compiled = self.replaced is not None or is_compiled_function(module.forward)
+        self.attachments: list[Attachment] = []
+
+    @only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return call_without_override(self.module, *args, **kwargs)
+        opened: OpenCalls = []
+        output, returned = None, False
+        try:
+            _enter(self, compiler_is_running(), opened)
+            output = self.run(*args, **kwargs)
+            returned = True
+        finally:
+            _leave(opened, output, returned=returned)
+        return output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A few modules, such as RNNs, copy all of their attributes. The copy gets None."""
+        return type(None), ()
+
+
+class _GraphListener:
+    def compiling(self) -> AbstractContextManager[object]:
+        return only_bypassed()
+
+    def run_graph(self, graph: CompiledGraph, inputs: Sequence[Any]) -> Any:
+        opened: OpenCalls = []
+        outputs, returned = None, False
+        try:
+            for attachment in tuple(_attachments):
+                attachment.enter_graph(graph, inputs, opened)
+            announce(None)
+            outputs = graph.run(*inputs)
+            returned = True
+        finally:
+            _leave(opened, outputs, returned=returned)
+        return outputs
+
+    def report(self, name: str, reason: str) -> None:
+        report_announced(_attachments, name, reason)
+
+
+def _add(model: nn.Module) -> Attachment:
+    if not _attachments:
+        _following_graphs.enter_context(graphs_followed(_GraphListener()))
+    _attachments.append(attachment := Attachment(model))
+    for module in attachment.labeller.modules.values():
+        if not isinstance(wrapper := call_override(module), _CallWrapper):
+            set_call_override(module, wrapper := _CallWrapper(module))
+        wrapper.attachments = [*wrapper.attachments, attachment]
+    return attachment
+
+
+def _remove(attachment: Attachment) -> None:
+    for module in attachment.labeller.modules.values():
+        # `module.compile()` may have taken our wrapper's place since.
+        if isinstance(wrapper := call_override(module), _CallWrapper):
+            wrapper.attachments = [
+                other for other in wrapper.attachments if other is not attachment
+            ]
+            if not wrapper.attachments:
+                set_call_override(module, wrapper.replaced)
+    _attachments.remove(attachment)
+    if not _attachments:
+        _following_graphs.close()
+
+
+def _set_handlers(attachment: Attachment, handlers: Sequence[Handler]) -> None:
+    was_reading = any(other.readers for other in _attachments)
+    attachment.set_handlers(handlers)
+    if not handlers:
+        _remove(attachment)
+    if not any(other.readers for other in _attachments):
+        _intercepting.close()
+    elif not was_reading:
+        _intercepting.enter_context(intercept_matmuls(_attachments))
+
+
+def checked_model(model: object) -> nn.Module:
+    """Refuse what is no model."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+@contextmanager
+def attach(model: nn.Module, *handlers: Handler) -> Iterator[Attachment]:
+    """Within the block, tell some handlers what a model does. Blocks may close in any order.
+
+    Args:
+        model: The model, compiled or not.
+        handlers: They join those that the model already has.
+    """
+    with _changing:
+        attachment = next((known for known in _attachments if known.model is model), None)
+        attachment = attachment or _add(model)
+        _set_handlers(attachment, [*attachment.handlers, *handlers])
+    try:
+        yield attachment
+    finally:
+        with _changing:
+            _set_handlers(attachment, [h for h in attachment.handlers if h not in handlers])

@@ -1,0 +1,156 @@
+"""Telling a weight's gradient from an input's, in an eager backward pass.
+
+A weight is a parameter, or a matrix that is computed from parameters without data: cast, masked,
+normalised, quantised or merged with an adapter. That is read from autograd's graph.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from stuckat.core.trace import GRAD_INPUTS, GRAD_WEIGHTS
+from stuckat.intercept.matmuls import Matmul
+from stuckat.intercept.torch_internals import (
+    Node,
+    leaf_of,
+    node_name,
+    result_shape,
+    shard_of,
+    will_run,
+)
+
+# Which of a node's inputs its matmuls give the gradients of, in the order in which it runs them.
+_ORDER_OF_GRADIENTS = {
+    **dict.fromkeys(("MmBackward0", "BmmBackward0", "GroupedMmBackward0"), (1, 0)),
+    **dict.fromkeys(("AddmmBackward0", "BaddbmmBackward0", "AddbmmBackward0"), (1, 2)),
+    "AddrBackward0": (1, 2),
+    "AddmvBackward0": (2,),
+    "MvBackward0": (1,),
+    "ConvolutionBackward0": (0, 1),
+}
+_ALWAYS_OF_DATA = re.compile(r"Embedding|Convolution")
+_USUALLY_OF_DATA = re.compile(r"Native.*Norm|Softmax")
+_LOOKING_UP = re.compile(r"Index(Select)?Backward")
+_MOST_NODES = 48  # between a weight and its parameters
+
+
+class ParameterMemory:
+    """The storages that hold a model's parameters, so that any view of one is known."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._storages: WeakSet[UntypedStorage] = WeakSet()
+        self.add(parameters)
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return _storage(tensor) in self._storages
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        """Note the parameters among some tensors. They may have moved, or been gathered."""
+        storages = (_storage(tensor) for tensor in tensors if isinstance(tensor, nn.Parameter))
+        self._storages.update(storage for storage in storages if storage is not None)
+
+
+def _storage(tensor: Tensor) -> UntypedStorage | None:
+    tensor = shard_of(tensor)
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return None
+    return tensor.untyped_storage()
+
+
+def _takes_in_data(node: Node) -> bool:
+    """Data has no gradient, and nor has a mask or a frozen weight. But data is multiplied as a
+    matrix, or looks rows up in a table, or is larger than the parameter that it meets."""
+    name, sources = node_name(node), [source for source, _ in node.next_functions]
+    shapes = [result_shape(source) for source in sources if source is not None]
+    if _ALWAYS_OF_DATA.match(name) or (_LOOKING_UP.match(name) and len(shapes[0]) < 3):
+        return True
+    if name in _ORDER_OF_GRADIENTS:
+        return any(sources[slot] is None for slot in _ORDER_OF_GRADIENTS[name])
+    grows = math.prod(result_shape(node)) > max(map(math.prod, shapes), default=0)
+    return None in sources and grows
+
+
+def gives_a_weight(start: Node) -> bool:
+    """Tell whether a node's result is a weight. Vectors and scalars on the way decide nothing."""
+    if isinstance(leaf_of(start), nn.Parameter):
+        return True
+    nodes, has_matrix, is_normalised = [start], False, False
+    for node in (node for node in nodes if len(result_shape(node)) > 1):
+        name, sources = node_name(node), [source for source, _ in node.next_functions]
+        if (leaf := leaf_of(node)) is not None:
+            has_matrix = True
+            if not isinstance(leaf, nn.Parameter):
+                return False
+        elif len(nodes) > _MOST_NODES or _takes_in_data(node):
+            return False
+        elif is_normalised and name == "AddBackward0" and None in sources:
+            return False  # such as a frozen embedding plus a learned table of positions
+        is_normalised |= bool(_USUALLY_OF_DATA.match(name))
+        nodes += (source for source in sources if source is not None and source not in nodes)
+    return has_matrix
+
+
+class Gradient(NamedTuple):
+    """One of the gradient matmuls that follow from a forward one."""
+
+    phase: str
+    turn: int  # its place among them
+    turns: int
+
+
+def builtin_gradients(node: Node) -> list[Gradient] | None:
+    """List the matmuls that one of torch's own nodes is about to run, or None for another node."""
+    if (slots := _ORDER_OF_GRADIENTS.get(node_name(node))) is None:
+        return None
+    sources = [source for slot in slots if will_run(source := node.next_functions[slot][0])]
+    return [
+        Gradient(GRAD_WEIGHTS if gives_a_weight(source) else GRAD_INPUTS, turn, len(sources))
+        for turn, source in enumerate(sources)
+    ]
+
+
+def custom_gradient(
+    node: Node,
+    matmuls: Sequence[Matmul],
+    count: int,
+    weight_sizes: frozenset[int],
+    parameters: ParameterMemory,
+) -> Gradient:
+    """Label a matmul of a backward pass that someone wrote by hand.
+
+    A weight's gradient has the weight's size, and does not read the weight.
+
+    Args:
+        node: The running node.
+        matmuls: Those of one result.
+        count: How many results this node has computed before.
+        weight_sizes: The elements in each forward operand that lay in a parameter's memory.
+        parameters: The memory of the model's parameters.
+    """
+    sizes: dict[bool, set[int]] = {True: set(), False: set()}  # of its weights, and other inputs
+    for source, number in node.next_functions:
+        if source is not None and len(shape := result_shape(source, number)) > 1:
+            sizes[gives_a_weight(source)] |= {math.prod(shape), math.prod(shape[-2:])}
+    turns = max(bool(sizes[True]) + bool(sizes[False]), 1)
+    first, turn = matmuls[0], count % turns
+    size = math.prod(first.shape[:3])
+    if not sizes[True] or not sizes[False]:
+        of_weight = bool(sizes[True]) and size in sizes[True] | weight_sizes
+    elif first.a.source in parameters or first.b.source in parameters:
+        of_weight = False
+    elif weight_sizes:
+        of_weight = size in weight_sizes
+    else:
+        # It multiplies a copy of its weight, as in FP8 training. If the sizes cannot tell either,
+        # rely on the custom that the input's gradient comes first.
+        of_weight = (
+            size not in sizes[False]
+            if (size in sizes[True]) != (size in sizes[False])
+            else turn > 0
+        )
+    return Gradient(GRAD_WEIGHTS if of_weight else GRAD_INPUTS, turn, turns)

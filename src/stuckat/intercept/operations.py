@@ -1,0 +1,241 @@
+"""The table from a torch operation to the matmuls in it. A new operation is one more entry."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stuckat.intercept.matmuls import (
+    Convolution,
+    IntegerMatmulError,
+    Matmul,
+    Operand,
+    Output,
+    UnreachableError,
+    operands_of,
+)
+from stuckat.intercept.torch_internals import Operation, argument_names
+
+Arguments = dict[str, Any]  # by their names in the operation's schema
+# For each tensor that an operation gives, the matmuls that fill it. A grouped matmul has several.
+Matmuls = list[list[Matmul]]
+
+_MATMUL_LIKE = re.compile(
+    r"(mm|mv)(_|$)|matmul|conv(?!ert)|attention|transformer|rnn|lstm|gru|(^|_)q?(tri)?linear(_|$)"
+    r"|[cp]dist|euclidean_dist|cholesky|solve|ormqr|geqrf|affine_grid"
+    r"|linalg_(?!vector_norm|cross|check_errors|_powsum)"
+)
+_LOOKALIKES = re.compile(r"_thnn_fused|flatten_weight|reorder|prepack|unpack|_convert_weight")
+_INTEGER_LIBRARIES = re.compile(r"_?quantized|onednn")
+# The names of these libraries' operations tell what they do. Any other library's may hold a matmul.
+_KNOWN_LIBRARIES = re.compile(r"aten|mkl(dnn)?|inductor|quantized_decomposed")
+_LIBRARIES_WITHOUT_MATMULS = re.compile(r"(rng)?prims?|profiler|fsdp|_?c10d.*|_dtensor|streams")
+# Their kernels may call plain matmuls, which are then intercepted one by one.
+_BUILT_ON_MATMULS = ("_trilinear", "_euclidean_dist", "_foreach_mm", "linear")
+
+
+@functools.cache
+def base_name(operation: Operation) -> str:
+    """Give "addmm" for aten::addmm, aten::addmm_ and aten::addmm.out alike."""
+    return short_name(operation.name())
+
+
+def short_name(name: str) -> str:
+    """Take the namespace and the overload off an operation's full name."""
+    return _split(name)[1] or name
+
+
+def _split(name: str) -> tuple[str, str]:
+    namespace, _, rest = name.partition("::")
+    return namespace, rest.partition(".")[0].removesuffix("_")
+
+
+@functools.cache
+def may_multiply(name: str) -> bool:
+    """Tell whether the operation of this full name is a matmul, holds some, or is unknown to us."""
+    namespace, base = _split(name)
+    if _KNOWN_LIBRARIES.fullmatch(namespace) or _INTEGER_LIBRARIES.fullmatch(namespace):
+        return base in _READERS or bool(_MATMUL_LIKE.search(base) and not _LOOKALIKES.search(base))
+    return not _LIBRARIES_WITHOUT_MATMULS.fullmatch(namespace)
+
+
+@functools.cache
+def may_call_matmuls(operation: Operation) -> bool:
+    """Tell whether an operation's kernel may do its work through the operations of the table."""
+    if operation.namespace == "aten":
+        return base_name(operation) in _BUILT_ON_MATMULS
+    return not _INTEGER_LIBRARIES.fullmatch(operation.namespace)
+
+
+def operand_names(operation: Operation) -> Sequence[str]:
+    """Name the arguments that are multiplied with each other, or none if the table lacks them."""
+    name = base_name(operation)
+    if operation.namespace != "aten" or name not in _READERS:
+        return ()
+    first = int(_READERS[name] is _with_bias)
+    return _names_of(operation)[first : first + 2]
+
+
+@functools.cache
+def _names_of(operation: Operation) -> list[str]:
+    return argument_names(operation)
+
+
+def arguments_of(operation: Operation, args: Sequence[Any], kwargs: Arguments) -> Arguments:
+    """Name an operation's arguments. Call it before the operation, which may overwrite its bias."""
+    named = dict(zip(_names_of(operation), args, strict=False)) | kwargs
+    if _READERS.get(base_name(operation)) is _with_bias:
+        in_place = operation.name().partition(".")[0].endswith("_")
+        if in_place or ("out" in named and named["out"].data_ptr() == named["self"].data_ptr()):
+            named["self"] = named["self"].clone()
+    return named
+
+
+def matmuls_of(operation: Operation, arguments: Arguments, result: Any) -> Matmuls:
+    """Read an operation that has run, or raise `UnreachableError`. Empty matmuls are left out."""
+    if _INTEGER_LIBRARIES.fullmatch(operation.namespace):
+        raise IntegerMatmulError("a quantised matmul, and there is no integer unit yet")
+    if not (names := operand_names(operation)):
+        raise UnreachableError("its matmuls are inside one kernel")
+    a, b = (arguments[name] for name in names)
+    reader = _READERS[base_name(operation)]
+    for operand in (a,) if reader is _packed_weight else (a, b):
+        if operand.is_nested or operand.layout != torch.strided:
+            raise UnreachableError("operands that are not dense")
+        if operand.is_complex() or operand.dtype == torch.float4_e2m1fn_x2:
+            raise UnreachableError(f"{operand.dtype} operands")
+        if not operand.is_floating_point():
+            raise IntegerMatmulError(f"{operand.dtype} operands, and there is no integer unit yet")
+    return reader(operation, a, b, arguments, result) if a.numel() and b.numel() else []
+
+
+def _plain(_: Operation, a: Tensor, b: Tensor, __: Arguments, result: Tensor) -> Matmuls:
+    return [[Matmul(*operands_of(a, b), Output(tensor=result))]]
+
+
+def _with_bias(
+    operation: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
+) -> Matmuls:
+    name, beta = base_name(operation), arguments.get("beta", 1)
+    if name == "addr":
+        operands = (
+            Operand(source=a, view=a[None, :, None]),
+            Operand(source=b, view=b[None, :, None]),
+        )
+    elif name == "addbmm":  # one sum runs through the whole batch
+        rows, columns = a.permute(1, 0, 2)[None], b.permute(2, 0, 1)[None]
+        operands = (Operand(source=a, view=rows), Operand(source=b, view=columns))
+    else:
+        operands = operands_of(a, b)
+    out = Output(
+        tensor=result,
+        alpha=arguments.get("alpha", 1),
+        bias=arguments["self"] if beta else None,
+        beta=beta,
+        why_no_formula="its matmul is fused with other work" if "activation" in name else None,
+    )
+    return [[Matmul(*operands, out)]]
+
+
+def _scaled(_: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor) -> Matmuls:
+    """`F.scaled_mm` gives each operand a list of scales, and `torch._scaled_mm` one."""
+    scales = [
+        scale
+        for given in (arguments["scale_a"], arguments["scale_b"])
+        for scale in ([given] if isinstance(given, Tensor) else given)
+    ]
+    for_tensors_or_rows = len(scales) == 2 and all(
+        scale.dtype == torch.float32
+        and scale.numel() in (1, size)
+        and 1 in (*scale.shape, scale.numel())
+        for scale, size in zip(scales, result.shape, strict=True)
+    )
+    if for_tensors_or_rows and result.dtype.itemsize > 1:
+        scales = [scales[0].reshape(-1, 1), scales[1].reshape(1, -1)]
+        out = Output(tensor=result, scales=scales, bias=arguments.get("bias"))
+    else:
+        out = Output(tensor=result, why_no_formula="scales for blocks, or an FP8 result")
+    return [[Matmul(*operands_of(a, b), out)]]
+
+
+def _grouped(_: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor) -> Matmuls:
+    """Split a mixture's matmul by its offsets. They cut whichever axis has no group of its own."""
+    parts = [(a, b, result)]
+    if (offsets := arguments.get("offs")) is not None:
+        spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
+        if b.dim() == 3:
+            parts = [(a[span], b[group], result[span]) for group, span in enumerate(spans)]
+        elif a.dim() == 3:
+            parts = [(a[group], b[:, span], result[:, span]) for group, span in enumerate(spans)]
+        else:
+            parts = [(a[:, span], b[span], result[group]) for group, span in enumerate(spans)]
+    scaled = "scale_a" in arguments or arguments.get("bias") is not None
+    why = "scales or a bias for each group" if scaled else None
+    matmuls = [
+        Matmul(*operands_of(rows, columns), Output(tensor=part, why_no_formula=why))
+        for rows, columns, part in parts
+        if rows.numel() and columns.numel()
+    ]
+    return [matmuls] if matmuls else []
+
+
+def _packed_weight(
+    operation: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
+) -> Matmuls:
+    """A weight-only kernel widens its integer weight, and multiplies in floating point. Its packing
+    differs between devices, so the kernel itself unpacks it, by multiplying the identity."""
+    identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+    others = [arguments[name] for name in _names_of(operation)[2:] if name != "out"]
+    weight = getattr(torch.ops.aten, base_name(operation))(identity, b, *others)
+    return [[Matmul(*operands_of(a, weight), Output(tensor=result))]]
+
+
+def _geometry(arguments: Arguments) -> Convolution:
+    names = ("weight", "stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    return Convolution(*(arguments[name] for name in names))
+
+
+def _convolution(
+    _: Operation, inputs: Tensor, __: Tensor, arguments: Arguments, result: Tensor
+) -> Matmuls:
+    convolution, bias = _geometry(arguments), arguments["bias"]
+    out = Output(
+        tensor=result,
+        matrices=functools.partial(convolution.output, inputs=inputs),
+        bias=None if bias is None else bias.view(-1, *[1] * (inputs.dim() - 2)),
+        folded=convolution.is_transposed,
+    )
+    return [[Matmul(*convolution.forward(inputs), out)]]
+
+
+def _convolution_backward(
+    _: Operation, gradient: Tensor, inputs: Tensor, arguments: Arguments, results: Sequence[Tensor]
+) -> Matmuls:
+    convolution = _geometry(arguments)
+    overlapping = not convolution.is_transposed
+    outputs = (
+        Output(tensor=results[0], matrices=convolution.input_gradient, folded=overlapping),
+        Output(tensor=results[1], matrices=convolution.kernel_gradient),
+    )
+    both = zip(
+        convolution.gradients(gradient, inputs), outputs, arguments["output_mask"], strict=False
+    )
+    return [[Matmul(*operands, out)] for operands, out, wanted in both if wanted]
+
+
+# Each takes the operation, its two operands, all of its arguments, and its result.
+_READERS: dict[str, Callable[[Operation, Tensor, Tensor, Arguments, Any], Matmuls]] = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm"), _plain),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "addr"), _with_bias),
+    "_addmm_activation": _with_bias,
+    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _scaled),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), _grouped),
+    **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm"), _packed_weight),
+    "_weight_int4pack_mm_for_cpu": _packed_weight,
+    **dict.fromkeys(("convolution", "_convolution"), _convolution),
+    "convolution_backward": _convolution_backward,
+}

@@ -1,0 +1,434 @@
+"""Every private name of torch that stuckat uses.
+
+A new torch may change any of these. Each has a test in tests/intercept/test_torch_internals.py,
+which then fails by name, and another test there keeps private names out of all other files.
+"""
+
+import functools
+import inspect
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Literal, Protocol, TypeVar
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._dynamo.convert_frame import output_codes
+from torch._dynamo.output_graph import OutputGraph
+from torch.autograd.function import BackwardCFunction
+from torch.utils import _python_dispatch, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+Node = Any  # of autograd's graph
+Operation = Any  # one overload of an operator, such as aten::mm.out
+
+# Tensors and modules
+
+CONVOLUTION = nn.modules.conv._ConvNd
+BATCH_OR_INSTANCE_NORM = nn.modules.batchnorm._NormBase
+# The attributes under which compiling, checkpointing and sharding keep the module that they wrap.
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+norm_of_each: Callable[..., Sequence[Tensor]] = torch._foreach_norm
+divide_each: Callable[..., None] = torch._foreach_div_
+scaled_mm: Callable[..., Tensor] = torch._scaled_mm
+softmax_of_masked_rows: Callable[[Tensor, int], Tensor] = torch._safe_softmax
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """List the tensors in nested lists, tuples and dictionaries."""
+    if isinstance(values, Tensor):
+        return [values]
+    if type(values) in (tuple, list):  # much quicker than the general case
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [leaf for leaf in _pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, values)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Give the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def shard_of(tensor: Tensor) -> Tensor:
+    """Give a DTensor's local shard without running an operation, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """Look a parameter up without running a parametrization of that name."""
+    return module._parameters.get(name)
+
+
+def call_override(module: nn.Module) -> Callable[..., Any] | None:
+    """Give what runs in place of a module's hooks and `forward`, as after `module.compile()`."""
+    return module._compiled_call_impl
+
+
+def set_call_override(module: nn.Module, override: Callable[..., Any] | None) -> None:
+    """Unlike a hook, this is left out of copies, and adds nothing to a compiled graph."""
+    if override is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = override
+
+
+def call_without_override(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def plain_call_of(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+# Optimizers
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """Accelerate and Lightning wrap an optimizer in a subclass that has no hooks of its own."""
+    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
+
+
+def running_optimizer_steps(optimizers: Sequence[object]) -> int:
+    """Count the calls of these optimizers' `step` on Python's stack, by torch's wrapper of each."""
+    return sum(
+        frame.f_code.co_name == "wrapper"
+        and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        and any(frame.f_locals.get("self") is optimizer for optimizer in optimizers)
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+
+
+# Autograd
+
+_ACCUMULATOR: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def node_number(node: Node) -> int:
+    """Autograd numbers the nodes that each thread makes, in order."""
+    return int(node._sequence_nr())
+
+
+def is_custom_function(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def node_name(node: Node) -> str:
+    """A custom Function's node is its `ctx`, on which its author may have set `name`."""
+    return type(node).__name__ if isinstance(node, BackwardCFunction) else str(node.name())
+
+
+def leaf_of(node: Node | None) -> Tensor | None:
+    """Give the tensor into which a node accumulates its gradient, if it is such a node."""
+    return node.variable if isinstance(node, _ACCUMULATOR) else None  # type: ignore[union-attr]
+
+
+def result_shape(node: Node, number: int = 0) -> Sequence[int]:
+    """Give the shape of a result of the forward operation that a node stands for."""
+    result = node._input_metadata[number]
+    return () if result.is_nested_tensor else result.shape
+
+
+def will_run(node: Node | None) -> bool:
+    """Tell whether the running backward pass needs a node's gradient."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it refuses to say this of the leaves that `autograd.grad` asks for
+        return True
+
+
+def nearest_caller() -> Literal["module", "checkpoint", "other"]:
+    """Look up Python's stack, no further than the call that began a backward pass."""
+    frame, module_call = inspect.currentframe(), nn.Module._call_impl.__code__
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code is module_call:
+            return "module"
+        in_checkpoint = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        if in_checkpoint and frame.f_code.co_name != "__torch_dispatch__":
+            return "checkpoint"
+        frame = frame.f_back
+    return "other"
+
+
+# The dispatcher
+
+_LAST_KEY = torch._C.DispatchKey.BackendSelect
+
+without_autocast: Callable[[], AbstractContextManager[object]] = torch._C._DisableAutocast
+without_function_modes: Callable[[], AbstractContextManager[object]] = torch._C.DisableTorchFunction
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    return _python_dispatch._disable_current_modes() if has_dispatch_modes() else nullcontext()
+
+
+def argument_names(operation: Operation) -> list[str]:
+    return [argument.name for argument in operation._schema.arguments]
+
+
+def operation_names() -> list[str]:
+    """List every registered operation, as "namespace::name.overload"."""
+    return list(torch._C._dispatch_get_all_op_names())
+
+
+def can_be_intercepted(name: str) -> bool:
+    """An operation that only calls others never reaches our key, and a few use it themselves."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    composite = has_kernel("CompositeImplicitAutograd") and not any(
+        map(has_kernel, ("CPU", "CUDA", "CompositeExplicitAutograd"))
+    )
+    return not composite and not has_kernel(_LAST_KEY.name)
+
+
+@contextmanager
+def kernel_installed(operations: Iterable[Operation], kernel: Callable[..., Any]) -> Iterator[None]:
+    """Call `kernel(operation, keys, *args, **kwargs)` in place of these operations.
+
+    It is registered under BackendSelect, a key that all calls carry. That lies below autograd,
+    autocast and tensor subclasses such as DTensor, and just above the device's own kernel.
+    """
+    libraries: dict[str, Any] = {}
+    try:
+        for operation in operations:
+            if (namespace := operation.namespace) not in libraries:
+                libraries[namespace] = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+            own = functools.partial(kernel, operation)
+            libraries[namespace].impl(operation, own, _LAST_KEY.name, with_keyset=True)
+        yield
+    finally:
+        for library in libraries.values():
+            library._destroy()
+
+
+def run_on_device(operation: Operation, keys: Any, args: Any, kwargs: Any) -> Any:
+    """Go on from an installed kernel to the device's own."""
+    return operation._handle.redispatch_boxed(keys.remove(_LAST_KEY), *args, **kwargs)
+
+
+# The compiler
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep the compiler from taking up a function, and all that it calls, when eager code calls it
+    between two graphs. Unlike `torch.compiler.disable`, this adds nothing to each call."""
+    return _skipped(function, eval_frame._FrameAction.SKIP)
+
+
+def only_inlined(function: _Function) -> _Function:
+    """Let the compiler trace through a function, but never start a graph with it."""
+    return _skipped(function, eval_frame._FrameAction.DEFAULT)
+
+
+def _skipped(function: _Function, callees: Any) -> _Function:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+only_inlined(call_without_override)
+
+
+@only_inlined
+def compiler_is_running() -> bool:
+    """Tell whether a function that is called now may be compiled. Ask it from `only_inlined`
+    code: `never_compiled` turns the compiler off for what it calls."""
+    return bool(eval_frame.get_eval_frame_callback())
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def compiled_code() -> list[weakref.ref[Any]]:
+    """List all that Dynamo has compiled, in order, since the last `torch.compiler.reset()`."""
+    return list(output_codes.seen)
+
+
+def forget_compiled_code() -> None:
+    torch._dynamo.reset_code_caches()
+
+
+@contextmanager
+def replaced(owner: type | Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Within the block, `owner.name` is `wrap` of what it was."""
+    own = vars(owner).get(name)
+    setattr(owner, name, wrap(getattr(owner, name)))
+    try:
+        yield
+    finally:
+        delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
+# It takes Dynamo's graph, that graph's inputs, the modules that were traced by their ids, and a
+# function that compiles the graph. It gives the function that will run in the graph's place.
+GraphCompiler = Callable[[Any, Sequence[Any], dict[int, nn.Module], Callable[[], Any]], Any]
+
+
+def graphs_compiled_by(compiler: GraphCompiler) -> AbstractContextManager[None]:
+    """Put a step of our own between Dynamo and whichever backend the user chose."""
+
+    def wrap(call_backend: Any) -> Any:
+        def call(output: Any, graph_module: Any, inputs: Any) -> Any:
+            run_backend = functools.partial(call_backend, output, graph_module, inputs)
+            if output.export:
+                return run_backend()
+            traced = output.side_effects.keepalive
+            modules = {id(module): module for module in traced if isinstance(module, nn.Module)}
+            return compiler(graph_module, inputs, modules, run_backend)
+
+        return call
+
+    return replaced(OutputGraph, "call_user_compiler", wrap)
+
+
+def module_ids_of(graph_node: Any) -> list[int]:
+    """Give the modules within which Dynamo traced a node, from the outermost."""
+    keys = (key.partition("@")[0] for key in graph_node.meta.get("nn_module_stack") or ())
+    return [int(key) for key in keys if key.isdecimal()]
+
+
+def is_in_backward_graph(graph_node: Any) -> bool:
+    return graph_node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def autograd_number_of(graph_node: Any) -> int | None:
+    """A forward operation and the operations of its backward pass have the same number."""
+    number: int | None = graph_node.meta.get("seq_nr")
+    return number
+
+
+def decomposed_operation(graph_node: Any) -> Operation | None:
+    """Give the operation that a node is, or that the compiler has rewritten into this node."""
+    return graph_node.meta.get("original_aten")
+
+
+def notes_on(graph_node: Any) -> dict[str, Any]:
+    """Give the notes that tracing copies from a node to all that it becomes, backward ones too."""
+    return dict(graph_node.meta.get("custom") or {})
+
+
+def set_notes(graph_node: Any, notes: dict[str, Any]) -> None:
+    graph_node.meta["custom"] = notes
+
+
+class InductorListener(Protocol):
+    """What `inductor_followed` tells of one compilation. It has no way to change a kernel."""
+
+    cache_key: str
+
+    def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool) -> None: ...
+
+    def on_joint_graph(self, graph: Any, static_inputs: Sequence[int]) -> None:
+        """See the forward and backward passes as one graph, before Inductor rewrites it."""
+
+    def on_rewrite(self, old_nodes: Sequence[Any], new_nodes: Sequence[Any]) -> None: ...
+
+    def lines_around(self, graph_node: Any) -> tuple[str, str] | None:
+        """Give Python to run before and after the call of a library kernel."""
+
+    def last_lines(self, graph: Any) -> list[str]:
+        """Give Python to run after all of a graph's kernels."""
+
+
+@contextmanager
+def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[None]:
+    """Within the block, Inductor tells a listener what it compiles, and adds the listener's lines
+    to the Python that launches its kernels."""
+    # These take seconds to import, so only a program that compiles pays for them.
+    from torch._functorch import config as autograd_config
+    from torch._inductor import codecache, compile_fx, config, pattern_matcher, scheduler
+    from torch._inductor.virtualized import V
+
+    def write(line: str) -> None:
+        V.graph.wrapper_code.writeline(line)  # type: ignore[no-untyped-call]
+
+    def seeing_settings(compile_graph: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:  # it calls itself again, with its options set
+            listener.on_settings(
+                cuda_graphs=config.triton.cudagraphs, cpp_wrapper=config.cpp_wrapper
+            )
+            return compile_graph(*args, **kwargs)
+
+        return call
+
+    def seeing_joint_graph(partition: Any) -> Any:
+        def call(graph_module: Any, *args: Any, **kwargs: Any) -> Any:
+            static = kwargs.get("static_lifetime_input_indices") or ()
+            listener.on_joint_graph(graph_module.graph, static)
+            return partition(graph_module, *args, **kwargs)
+
+        return call
+
+    def seeing_rewrites(rewrite: Any) -> Any:
+        def call(match: Any, graph: Any, replacement: Any, *args: Any, **kwargs: Any) -> Any:
+            listener.on_rewrite(match.nodes, list(getattr(replacement, "graph", replacement).nodes))
+            return rewrite(match, graph, replacement, *args, **kwargs)
+
+        return staticmethod(call)
+
+    def with_our_key(describe: Any) -> Any:
+        def call(details: Any, *args: Any, **kwargs: Any) -> None:
+            describe(details, *args, **kwargs)
+            details.stuckat = listener.cache_key  # every attribute is hashed
+
+        return call
+
+    def around_library_calls(generate: Any) -> Any:
+        def call(own: Any, kernel: Any) -> None:
+            graph_node = getattr(kernel.node, "fx_node", None) or kernel.node.origin_node
+            lines = None if config.cpp_wrapper else graph_node and listener.lines_around(graph_node)
+            if lines:
+                write(lines[0])
+            generate(own, kernel)
+            if lines:
+                write(lines[1])
+
+        return call
+
+    def after_all_kernels(generate: Any) -> Any:
+        def call(own: Any) -> None:
+            if config.cpp_wrapper:
+                generate(own)
+                return
+            V.graph.wrapper_code.add_import_once(import_line)
+            generate(own)
+            for line in listener.last_lines(V.graph.graph):
+                write(line)
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name, wrap in (
+            (compile_fx, "compile_fx", seeing_settings),
+            (compile_fx, "partition_fn", seeing_joint_graph),
+            (pattern_matcher.ReplacementPatternEntry, "replace_with_graph", seeing_rewrites),
+            (codecache.FxGraphHashDetails, "__init__", with_our_key),
+            (scheduler.Scheduler, "codegen_extern_call", around_library_calls),
+            (scheduler.Scheduler, "codegen", after_all_kernels),
+        ):
+            patches.enter_context(replaced(owner, name, wrap))
+        # The backward graph would otherwise be compiled later, outside this block.
+        patches.enter_context(autograd_config.patch(force_non_lazy_backward_lowering=True))
+        yield
