@@ -95,6 +95,11 @@ class Checks(Handler):
         self.done: Counter[str] = Counter()
         self.seconds: dict[str, float] = defaultdict(float)
         self.why_unchecked: str | None = None  # the latest reason why a matmul could not be checked
+        if not self._layers:
+            self.why_unchecked = (
+                "the model has no linear layer with floating-point weights; convolutions and "
+                "integer matmuls are not checked"
+            )
 
     def begin(self, step: int) -> None:
         """Layers take turns, in an order that follows from the seed, and so do their matmuls."""

@@ -52,8 +52,8 @@ class _Guard(Handler):
 
     stage = Stage.CORRUPT
 
-    def __init__(self, steps: StepCounter, *, needs_matmuls: bool) -> None:
-        self._steps, self._needs_matmuls = steps, needs_matmuls
+    def __init__(self, steps: StepCounter) -> None:
+        self._steps = steps
         self.model_ran = False  # in the running step
         self._awaiting_backward = 0  # calls of the model, if there is no optimizer
 
@@ -70,7 +70,7 @@ class _Guard(Handler):
         self._awaiting_backward = 0
 
     def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
-        if why_opaque and self._needs_matmuls:
+        if why_opaque:
             raise OptionError(f"a fault cannot be injected into this compiled model: {why_opaque}")
 
 
@@ -94,8 +94,7 @@ class Injection:
         for site in self._replay.sites:  # now, so that no step pays for it
             if not site.adds_bias:
                 _ = site.pattern
-        in_matmuls = (not site.adds_bias and site.site.target != WEIGHTS for site in replayed)
-        self._guard = _Guard(steps, needs_matmuls=bool(exact) or any(in_matmuls))
+        self._guard = _Guard(steps)
         self._exits, self._step_exits, self._entered = ExitStack(), ExitStack(), False
         steps.on_step, steps.before_update = self._begin_step, self._replay.restore_weights
 

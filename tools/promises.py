@@ -19,7 +19,13 @@ RELEASED = Path(__file__).resolve().parent.parent / "tests" / "released"
 _IDS_A_LINE = 1000
 # Users are handed these, and never build one.
 _HANDED_OUT = ("Alarm", "Database", "Injection", "Monitor", "Signature", "TrainingRun")
-_INTERNAL = ("_", "on_", "draws", "warm_up")  # how members begin that no page describes
+_INTERNAL = (
+    "_",
+    "on_",
+    "draws",
+    "for_device",
+    "warm_up",
+)  # how members begin that no page describes
 
 
 def _arguments(name: str, function: Callable[..., object]) -> Iterator[str]:
@@ -43,7 +49,10 @@ def _names(module: ModuleType) -> Iterator[str]:
             continue
         if own not in _HANDED_OUT:
             yield from _arguments(name, value)
-        for member in vars(value) if isinstance(value, type) else ():
+        bases = [
+            base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("stuckat")
+        ]
+        for member in dict.fromkeys(member for base in bases for member in vars(base)):
             if not member.startswith(_INTERNAL):
                 yield f"{name}.{member}"
                 if callable(method := getattr(value, member)):

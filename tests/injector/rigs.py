@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 
 import pyarrow.compute as pc
 import torch
@@ -122,3 +123,18 @@ def train(fault=None, *, model=None, steps=range(6), micro_batches=1, **options)
 
 
 train_replayed = functools.partial(train, mode="replay")
+
+
+def llama(device="cpu", **settings):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes | heads | settings, use_cache=False)).to(device)
+
+
+def labels_of(events, *more):
+    """Count the events of each step, layer and phase."""
+    columns = ["step", "layer", "phase", *more]
+    return Counter(tuple(row.values()) for row in events.select(columns).to_pylist())

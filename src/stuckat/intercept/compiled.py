@@ -5,6 +5,7 @@ tells the attachments when it runs, and which modules were inlined into it. The 
 generates calls `announce` and `report`.
 """
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,9 +21,11 @@ from stuckat.intercept.torch_internals import (
     forget_compiled_code,
     graphs_compiled_by,
     inductor_followed,
-    module_ids_of,
+    modules_around,
     never_compiled,
 )
+
+_FROZEN = "Inductor's freezing folds the weights into its kernels; compile without it"
 
 
 class GraphListener(Protocol):
@@ -50,7 +53,7 @@ def announce(announcement: tuple[Any, ...] | None) -> None:
 
 
 @never_compiled
-def report(announcement: tuple[Any, ...], name: str, reason: str) -> None:
+def report(announcement: tuple[Any, ...] | None, name: str, reason: str) -> None:
     for listener in _listeners:
         announce(announcement)
         try:
@@ -67,28 +70,29 @@ def latest_announcement() -> Announcement | None:
 class InlinedLayer:
     """A module that was traced into a graph, and how to find it again.
 
-    Dynamo runs one graph for all modules that look alike, such as the blocks of a transformer or a
-    model and its copy. So the module is found by its `anchor`: a parameter or buffer that is an
-    input of the graph, and that this module or one around it holds.
+    Dynamo runs one graph for all modules that look alike, such as the blocks of a transformer, or a
+    model and its copy. So in each run, the module is looked up by its name within the module that
+    calls it, or by its anchor: one of its parameters or buffers that is an input of the graph.
     """
 
     traced: weakref.ref[nn.Module]
-    parent: int | None  # the number of the layer that called it
-    anchor: int | None = None  # among the graph's inputs
-    holder_type: type = nn.Module
-    anchor_name: str = ""  # within its holder
-    name: str = ""  # of this module within that holder
-    traced_holder: weakref.ref[nn.Module] | None = None
+    kind: type
+    parent: int | None  # the number of the layer that calls it; None if the graph's caller does
+    name: str | None  # within that module, if it is a part of it
+    anchor: int | None  # among the graph's inputs
+    anchor_name: str
 
-    def find(self, anchor: Tensor | None, modules: Mapping[int, nn.Module]) -> nn.Module | None:
-        """Give the one of a model's modules that this layer stands for in a run of its graph."""
-        if self.traced_holder is None:
-            return modules.get(id(self.traced()))
-        first = modules.get(id(self.traced_holder()))  # tied weights have several holders
-        for holder in (first, *modules.values()):
-            if type(holder) is self.holder_type and _member(holder, self.anchor_name) is anchor:
-                found: nn.Module | None = _member(holder, self.name)
-                return found
+    def find(
+        self, caller: nn.Module | None, anchor: Tensor | None, modules: Mapping[int, nn.Module]
+    ) -> nn.Module | None:
+        """Give the one of a model's `modules` that this layer stands for in a run of its graph."""
+        candidates = [self.traced() if self.name is None else _member(caller, self.name)]
+        if anchor is not None:
+            candidates += [self.traced(), *modules.values()]
+        for module in candidates:
+            fits = type(module) is self.kind and id(module) in modules
+            if fits and (anchor is None or _member(module, self.anchor_name) is anchor):
+                return module
         return None
 
 
@@ -99,25 +103,20 @@ def _member(module: object, name: str) -> Any:
 
 
 def _inlined_layer(
-    stack: Sequence[nn.Module], parent: int | None, inputs: Mapping[int, int]
+    module: nn.Module, name: str | None, parent: int | None, inputs: Mapping[int, int]
 ) -> InlinedLayer:
-    """Describe the innermost of some running modules. `inputs` numbers the graph's, by their id."""
-    module = stack[-1]
-    for holder in reversed(stack):
-        name = next((name for name, part in holder.named_modules() if part is module), None)
-        held = (*holder.named_parameters(), *holder.named_buffers()) if name is not None else ()
-        for anchor_name, tensor in held:
-            if id(tensor) in inputs:
-                return InlinedLayer(
-                    traced=weakref.ref(module),
-                    parent=parent,
-                    anchor=inputs[id(tensor)],
-                    holder_type=type(holder),
-                    anchor_name=anchor_name,
-                    name=name or "",
-                    traced_holder=weakref.ref(holder),
-                )
-    return InlinedLayer(traced=weakref.ref(module), parent=parent)
+    """Describe a traced module. `inputs` numbers the graph's inputs, by their ids."""
+    held = itertools.chain(module.named_parameters(), module.named_buffers())
+    anchors = ((inputs[id(tensor)], own_name) for own_name, tensor in held if id(tensor) in inputs)
+    anchor, anchor_name = next(anchors, (None, ""))
+    return InlinedLayer(
+        traced=weakref.ref(module),
+        kind=type(module),
+        parent=parent,
+        name=name,
+        anchor=anchor,
+        anchor_name=anchor_name,
+    )
 
 
 @dataclass(slots=True, kw_only=True, eq=False, weakref_slot=True)
@@ -126,6 +125,7 @@ class CompiledGraph:
 
     run: Callable[..., Any]
     layers: Sequence[InlinedLayer] = field(repr=False)
+    frozen_weights: Sequence[int]  # the ids of the parameters that it holds as constants
     why_opaque: str | None  # set if its matmuls cannot be labelled
 
     def __call__(self, *inputs: Any) -> Any:
@@ -156,17 +156,23 @@ def _compile(
     numbers: dict[int, int] = {}  # of the layers, by their module's id
     innermost: list[int | None] = []
     for node in nodes:
-        stack, number = [modules[key] for key in module_ids_of(node) if key in modules], None
-        for depth, module in enumerate(stack, 1):
-            if id(module) not in numbers:
-                numbers[id(module)] = len(layers)
-                layers.append(_inlined_layer(stack[:depth], number, numbered_inputs))
-            number = numbers[id(module)]
+        number, caller = None, None
+        for key, name in modules_around(node):
+            if (module := modules.get(key)) is None:
+                continue
+            if key not in numbers:
+                if caller is not None:
+                    names = (own for own, part in caller.named_modules() if part is module)
+                    name = next(names, None)
+                numbers[key] = len(layers)
+                layers.append(_inlined_layer(module, name, number, numbered_inputs))
+            number, caller = numbers[key], module
         innermost.append(number)
-    labeller = GraphLabeller(nodes, innermost)
+    labeller, frozen = GraphLabeller(nodes, innermost), list(map(id, graph_module.parameters()))
     with _listeners[0].compiling(), inductor_followed(labeller, IMPORT_LINE):
         run = run_backend()
-    return CompiledGraph(run=run, layers=layers, why_opaque=_why_opaque(labeller, inputs))
+    why_opaque = _FROZEN if frozen else _why_opaque(labeller, inputs)
+    return CompiledGraph(run=run, layers=layers, frozen_weights=frozen, why_opaque=why_opaque)
 
 
 @contextmanager

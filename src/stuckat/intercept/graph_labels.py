@@ -9,6 +9,7 @@ import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,12 +28,13 @@ from stuckat.intercept.torch_internals import (
     set_notes,
 )
 
-IMPORT_LINE = "from stuckat.intercept import compiled as stuckat_compiled"
+_RUNTIME = "stuckat_compiled"
+IMPORT_LINE = f"from stuckat.intercept import compiled as {_RUNTIME}"
 
 # Keys in a node's notes. Their values are numbers and our own words, never a user's text.
 _SOURCE, _LAYER, _GRADIENTS = "stuckat_source", "stuckat_layer", "stuckat_gradients"
 
-_TEMPLATE = "Inductor replaced it with a matmul template; compile without max-autotune"
+_TEMPLATE = "Inductor replaced it with a template of its own, as under max-autotune"
 _REWRITTEN = "Inductor rewrote it as element-wise arithmetic"
 
 
@@ -132,7 +134,7 @@ class GraphLabeller:
             set_notes(node, notes_on(node) | {_SOURCE: source, _LAYER: layer})
         self.cache_key = hashlib.sha256(_source_digest() + repr(layers).encode()).hexdigest()
         self.is_inductor = self.cuda_graphs = self.cpp_wrapper = False
-        self._announced: set[fx.Node] = set()
+        self._called: set[fx.Node] = set()
 
     def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool) -> None:
         self.is_inductor, self.cuda_graphs, self.cpp_wrapper = True, cuda_graphs, cpp_wrapper
@@ -156,46 +158,39 @@ class GraphLabeller:
                 phases = _gradient_phases(node, own or forward[source], weights)
                 set_notes(node, notes_on(node) | {_GRADIENTS: (phases, turn, len(nodes))})
 
-    def on_rewrite(self, old_nodes: Sequence[fx.Node], new_nodes: Sequence[fx.Node]) -> None:
+    @contextmanager
+    def rewriting(self, graph: fx.Graph, nodes: Sequence[fx.Node]) -> Iterator[None]:
         """Pass a matmul's label on, as when a matmul and a sum become one `addmm`."""
-        if old := next((node for node in old_nodes if _multiplies(node.target)), None):
-            ours = {key: note for key, note in notes_on(old).items() if key.startswith("stuckat")}
-            for node in new_nodes:
-                set_notes(node, notes_on(node) | ours)
+        matmul = next((node for node in nodes if _multiplies(node.target)), None)
+        if matmul is None:
+            yield
+            return
+        notes, before = notes_on(matmul), set(graph.nodes)
+        yield
+        ours = {key: notes[key] for key in (_SOURCE, _LAYER, _GRADIENTS) if key in notes}
+        for node in set(graph.nodes) - before:
+            set_notes(node, notes_on(node) | ours)
 
     def lines_around(self, node: fx.Node) -> tuple[str, str] | None:
-        notes = notes_on(node)
         # A matmul that Inductor matched as a pattern has a plain function as its target.
-        if _LAYER not in notes or not (
-            _multiplies(node.target) or not hasattr(node.target, "name")
-        ):
+        if not _multiplies(node.target) and hasattr(node.target, "name"):
             return None
-        self._announced.add(node)
-        return (
-            f"stuckat_compiled.announce({_announcement(notes)!r})",
-            "stuckat_compiled.announce(None)",
-        )
+        self._called.add(node)
+        return f"{_RUNTIME}.announce({_announcement(node)!r})", f"{_RUNTIME}.announce(None)"
 
     def last_lines(self, graph: fx.Graph) -> list[str]:
         """Report the matmuls that will never reach the dispatcher."""
-        lines, rewritten = [], set[object]()
-        called = {_identity(node) for node in self._announced}
-        for node in graph.nodes:
-            notes, original = notes_on(node), decomposed_operation(node)
-            if _LAYER not in notes or node in self._announced:
-                continue
+        lines, known = [], {_identity(node) for node in self._called}
+        for node in (node for node in graph.nodes if node not in self._called):
+            original = decomposed_operation(node)
             if _multiplies(node.target):
                 name, reason = _name_of(node.target), _TEMPLATE
-            elif (
-                _multiplies(original)
-                and _identity(node) not in called | rewritten
-                and _is_product(node)
-            ):
-                rewritten.add(_identity(node))
+            elif _multiplies(original) and _is_product(node) and _identity(node) not in known:
+                known.add(_identity(node))
                 name, reason = _name_of(original), _REWRITTEN
             else:
                 continue
-            lines.append(f"stuckat_compiled.report({_announcement(notes)!r}, {name!r}, {reason!r})")
+            lines.append(f"{_RUNTIME}.report({_announcement(node)!r}, {name!r}, {reason!r})")
         return lines
 
 
@@ -208,6 +203,8 @@ def _is_product(node: fx.Node) -> bool:
     return str(node.target) == "aten.mul.Tensor" and len(node.all_input_nodes) == 2
 
 
-def _announcement(notes: dict[str, Any]) -> tuple[Any, ...]:
-    """Give an `Announcement` as a plain tuple, whose text is a constant in generated code."""
-    return notes[_LAYER], *notes.get(_GRADIENTS, ((FORWARD,), 0, 1))
+def _announcement(node: fx.Node) -> tuple[Any, ...] | None:
+    """Give an `Announcement` as a plain tuple, whose text is a constant in generated code. Give
+    None if one of Inductor's passes has lost the node's notes."""
+    notes = notes_on(node)
+    return (notes[_LAYER], *notes.get(_GRADIENTS, ((FORWARD,), 0, 1))) if _LAYER in notes else None

@@ -5,6 +5,7 @@ autograd node, and the matmuls that this node runs in the backward pass take the
 In a compiled graph, the generated code announces each matmul's label instead.
 """
 
+import bisect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -133,6 +134,7 @@ class Labeller:
         self.modules = {id(module): module for module in model.modules()}
         self.names = {id(module): plain_name(name) for name, module in model.named_modules()}
         self.parameters = ParameterMemory(model.parameters())
+        self._parameter_ids = set(map(id, model.parameters()))
         self.thread = _ThreadState()
         self.outermost_calls = 0
         self._outside: dict[int, Origin] = {}  # by the number of the node that each is for
@@ -152,12 +154,17 @@ class Labeller:
         marked = self._mark_latest()
         if not call.checkpoints_own_matmuls and call.origins.keys() <= marked:
             return
-        for node in _nodes_since(call.first_node, outputs):
-            if origin := call.origins.get((node_number(node), is_custom_function(node))):
-                node.metadata.setdefault(self._origin_key, origin)
-            # Any of these nodes may set off the recomputation, when this module is not running.
-            if call.checkpoints_own_matmuls:
-                node.metadata.setdefault(self._host_key, call.module)
+        nodes = sorted(_nodes_since(call.first_node, outputs), key=node_number)
+        functions = list(filter(is_custom_function, nodes))
+        for (number, in_function), origin in call.origins.items():
+            # A Function may apply others before its matmul. They take numbers, but leave no node.
+            earlier = functions if in_function else nodes
+            at = bisect.bisect(earlier, number, key=node_number) - 1
+            if at >= 0 and (in_function or node_number(earlier[at]) == number):
+                earlier[at].metadata.setdefault(self._origin_key, origin)
+        # Any of these nodes may set off the recomputation, when this module is not running.
+        for node in nodes if call.checkpoints_own_matmuls else ():
+            node.metadata.setdefault(self._host_key, call.module)
 
     def _mark_latest(self) -> set[tuple[int, bool]]:
         """Mark the last matmul's node, which autograd attached only after we saw its result."""
@@ -171,21 +178,23 @@ class Labeller:
 
     def graph_run(self, graph: CompiledGraph, inputs: Sequence[Any], *, trace: bool) -> GraphRun:
         """Find the model's modules in a graph. With `trace`, also ask where its inputs are from."""
-        found, modules = self._found.setdefault(graph, {}), []
+        calls, found = self.thread.calls, self._found.setdefault(graph, {})
+        caller, modules = calls[-1].module if calls else None, list[nn.Module | None]()
         for number, layer in enumerate(graph.layers):
             anchor = None if layer.anchor is None else inputs[layer.anchor]
-            # The model's own anchors are kept, so that no other tensor can take their ids.
-            if (known := found.get((number, id(anchor)))) is None:
-                module = layer.find(anchor, self.modules)
-                known = found[number, id(anchor)] = module, None if module is None else anchor
+            parent = caller if layer.parent is None else modules[layer.parent]
+            if (known := found.get(key := (number, id(parent), id(anchor)))) is None:
+                module = layer.find(parent, anchor, self.modules)
+                # The model's own anchors are kept, so that no other tensor can take their ids.
+                known = found[key] = module, None if module is None else anchor
             modules.append(known[0])
-        calls = self.thread.calls
         return GraphRun(
             graph=graph,
             modules=modules,
-            caller=calls[-1].module if calls else None,
+            caller=caller,
             call=self.outermost_calls,
-            has_layers=any(module is not None for module in modules),
+            has_layers=any(module is not None for module in modules)
+            or any(key in self._parameter_ids for key in graph.frozen_weights),
             takes_from_model=trace and self._takes_from_model(tensors_in(inputs), None),
         )
 

@@ -43,9 +43,12 @@ class Layer:
         return isinstance(self.module, _CHANNELS_SECOND)
 
     @property
-    def has_sublayers(self) -> bool:
+    def is_innermost(self) -> bool:
+        """Whether it calls no other layer. What computes a parametrized weight is no layer."""
+        if "parametrizations" in self.name.split("."):
+            return False
         children = (name for name, _ in self.module.named_children() if name != "parametrizations")
-        return self.operation in ("other", "attention", "matrices") and any(children)
+        return self.operation not in ("other", "attention", "matrices") or not any(children)
 
     def own_parameters(self) -> list[nn.Parameter]:
         return list(self.module.parameters(recurse=self.operation == "multihead"))
@@ -177,7 +180,7 @@ def _walk(
         operation = "other"  # the one inside computes the products
     kinds = _kinds(module, operation, within)
     yield Layer(name=".".join(path), module=module, operation=operation, kinds=kinds)
-    if operation == "multihead":  # it uses its projection's weights without calling it
+    if operation in ("multihead", "integer"):  # their parts hold weights, and are never called
         return
     children = dict(module.named_children())
     if "attention" not in within and holds_attention:
@@ -199,7 +202,7 @@ _SETS: dict[str, tuple[Callable[[Layer], bool], str]] = {
         lambda layer: layer.operation not in ("other", "matrices", "integer"),
         "Linear, convolution, norm or attention layer",
     ),
-    "leaves": (lambda layer: not layer.has_sublayers, "module"),
+    "leaves": (lambda layer: layer.is_innermost, "module"),
     "trained": (
         lambda layer: any(parameter.requires_grad for parameter in layer.own_parameters()),
         "parameter to train",

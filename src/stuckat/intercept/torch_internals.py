@@ -6,6 +6,7 @@ which then fails by name, and another test there keeps private names out of all 
 
 import functools
 import inspect
+import re
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -138,7 +139,7 @@ def node_name(node: Node) -> str:
 
 def leaf_of(node: Node | None) -> Tensor | None:
     """Give the tensor into which a node accumulates its gradient, if it is such a node."""
-    return node.variable if isinstance(node, _ACCUMULATOR) else None  # type: ignore[union-attr]
+    return node.variable if isinstance(node, _ACCUMULATOR) else None  # type: ignore[attr-defined]
 
 
 def result_shape(node: Node, number: int = 0) -> Sequence[int]:
@@ -303,10 +304,13 @@ def graphs_compiled_by(compiler: GraphCompiler) -> AbstractContextManager[None]:
     return replaced(OutputGraph, "call_user_compiler", wrap)
 
 
-def module_ids_of(graph_node: Any) -> list[int]:
-    """Give the modules within which Dynamo traced a node, from the outermost."""
-    keys = (key.partition("@")[0] for key in graph_node.meta.get("nn_module_stack") or ())
-    return [int(key) for key in keys if key.isdecimal()]
+def modules_around(graph_node: Any) -> Iterator[tuple[int, str | None]]:
+    """Give the id of each module within which Dynamo traced a node, from the outermost. Each comes
+    with its name within the `self` of the compiled method, if it was reached from there."""
+    for key, (source, _) in (graph_node.meta.get("nn_module_stack") or {}).items():
+        name = re.fullmatch(r"L\['self'\]((?:\.\w+)*)", source)
+        if (module_id := key.partition("@")[0]).isdecimal():
+            yield int(module_id), name and name[1]
 
 
 def is_in_backward_graph(graph_node: Any) -> bool:
@@ -343,7 +347,8 @@ class InductorListener(Protocol):
     def on_joint_graph(self, graph: Any, static_inputs: Sequence[int]) -> None:
         """See the forward and backward passes as one graph, before Inductor rewrites it."""
 
-    def on_rewrite(self, old_nodes: Sequence[Any], new_nodes: Sequence[Any]) -> None: ...
+    def rewriting(self, graph: Any, nodes: Sequence[Any]) -> AbstractContextManager[None]:
+        """Give a context in which Inductor replaces some nodes that match one of its patterns."""
 
     def lines_around(self, graph_node: Any) -> tuple[str, str] | None:
         """Give Python to run before and after the call of a library kernel."""
@@ -382,9 +387,9 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
         return call
 
     def seeing_rewrites(rewrite: Any) -> Any:
-        def call(match: Any, graph: Any, replacement: Any, *args: Any, **kwargs: Any) -> Any:
-            listener.on_rewrite(match.nodes, list(getattr(replacement, "graph", replacement).nodes))
-            return rewrite(match, graph, replacement, *args, **kwargs)
+        def call(match: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+            with listener.rewriting(graph, match.nodes):
+                return rewrite(match, graph, *args, **kwargs)
 
         return staticmethod(call)
 

@@ -1,0 +1,289 @@
+"""Mixtures of experts, FP8 and quantised models, each with its real library.
+
+A stuck sign bit turns A @ B into |A| @ B, and a replayed flip of the sign negates a whole result.
+"""
+
+import copy
+
+import pyarrow.compute as pc
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import stuckat
+from rigs import (
+    EVERYWHERE,
+    MILD,
+    PHASES,
+    SIGN,
+    UNSIGNED,
+    Calling,
+    filled,
+    labels_of,
+    loss_of,
+    replay,
+    whole_numbers,
+)
+from studies import NEGATING
+
+FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
+CHECKS = ["probe", "checksum", "recompute"]
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+pytestmark = pytest.mark.filterwarnings("error:the fault", "error:.* never ran")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+class Experts(nn.Module):
+    ENDS = (16, 16, 48)  # the second expert has no tokens
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(whole_numbers(3, 32, 32, seed=1).sign())
+
+    def forward(self, x):
+        ends = torch.tensor(self.ENDS, dtype=torch.int32, device=x.device)
+        return torch._grouped_mm(x, self.weights, ends)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_grouped_matmul_is_split_by_its_offsets_and_its_own_kernel_is_never_entered(device):
+    model = Experts().to(device, torch.bfloat16)
+    x, gradient = (whole_numbers(48, 32, seed=n).sign().to(device, torch.bfloat16) for n in (2, 3))
+    weights, parts = model.weights.detach(), [(0, slice(0, 16)), (2, slice(16, 48))]
+    with stuckat.inject(model, **UNSIGNED) as run:
+        y = model(x.requires_grad_())
+        y.backward(gradient)
+    for expert, rows in parts:
+        assert torch.equal(y[rows], x[rows].abs() @ weights[expert])
+        assert torch.equal(x.grad[rows], gradient[rows].abs() @ weights[expert].T)
+        assert torch.equal(model.weights.grad[expert], x[rows].T.abs() @ gradient[rows])
+    assert labels_of(run.events, "operation") == {(0, "", p, "_grouped_mm"): 2 for p in PHASES}
+
+
+def mixtral(experts, device="cpu"):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = MixtralConfig(**sizes, **heads, use_cache=False, experts_implementation=experts)
+    return MixtralForCausalLM(config).to(device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("experts", "compiled"), [("grouped_mm", False), ("eager", False), ("grouped_mm", True)]
+)
+def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, device, tmp_path):
+    name, model = "model.layers.0.mlp.experts", mixtral(experts, device).bfloat16()
+    if compiled:
+        model.get_submodule(name).compile(fullgraph=True)
+
+    def events_of(fault, **options):
+        with stuckat.inject(model, fault, layer="experts", **options) as run:
+            loss_of(model, 0).backward()
+        assert set(run.events["layer"].to_pylist()) == {name}
+        return run.events
+
+    counts = labels_of(events_of(NEGATING, chip=stuckat.Chip(1, 2, 2)), "outcome")
+    assert counts == {(0, name, phase, "hit"): 2 * 4 for phase in PHASES}
+    for phase in PHASES:
+        events = events_of(stuckat.BitFlip([3]), phase=phase)
+        assert labels_of(events, "outcome") == {
+            (0, name, phase, "hit"): 8 if experts == "eager" else 2
+        }
+
+    with stuckat.record(model, tmp_path / "trace.arrow", tiles=600) as recording:
+        loss_of(model, 0).backward()
+    own = recording.trace.table.filter(pc.field("layer") == name)
+    assert set(own["phase"].to_pylist()) == set(PHASES)
+    work = 3 * 36 * 2 * 3 * 32 * 48  # phases, tokens, experts for each, and matrices
+    assert len(own) / 600 == pytest.approx(work / sum(recording.macs.values()), abs=0.07)
+
+    with (
+        stuckat.detect.watch(model, detectors="recompute", on_alarm=id) as monitor,
+        stuckat.inject(model, NEGATING, layer="experts", chip=stuckat.Chip(1, 2, 2)),
+    ):
+        for step in range(7):  # each layer has one turn
+            loss_of(model, step)
+    assert [alarm.layer for alarm in monitor.alarms] == [name]
+
+
+def test_a_custom_operation_that_calls_matmuls_is_reached_when_compiled():
+    """For FP32, Hugging Face compiles its experts as an operation of its own."""
+    found = []
+    for compiled in (False, True):
+        model = mixtral("grouped_mm")
+        if compiled:
+            model.model.layers[0].mlp.experts.compile(fullgraph=True)
+        with stuckat.inject(model, NEGATING, layer="experts") as run:
+            loss_of(model, 0).backward()
+        found.append(labels_of(run.events, "outcome"))
+    assert found[0] == found[1]
+
+
+@pytest.mark.skipif(not hasattr(functional, "scaled_mm"), reason="this torch has no F.scaled_mm")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("recipe", ["TensorWise", "RowWise"])
+def test_scaled_mm_is_reached_with_its_scales(recipe, device):
+    a, b = (whole_numbers(16, 32, seed=seed).sign().to(device) for seed in (0, 1))
+    scales = [torch.tensor(0.5, device=device), torch.tensor(4.0, device=device)]
+    if recipe == "RowWise":
+        powers = 2.0 ** torch.arange(-8, 8, device=device)
+        scales = [powers[:, None].contiguous(), powers.flip(0)[None].contiguous()]
+
+    def multiply(a):
+        kind, narrow = getattr(functional.ScalingType, recipe), torch.float8_e4m3fn
+        return functional.scaled_mm(a.to(narrow), b.to(narrow).T, scales[0], kind, scales[1], kind)
+
+    model = Calling(multiply)
+    with stuckat.inject(model, **UNSIGNED):
+        found = model(a)
+    assert torch.equal(found.float(), (a.abs() @ b.T) * scales[0] * scales[1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torchaos_float8_training_is_injected_watched_and_recorded(compiled, device, tmp_path):
+    float8 = pytest.importorskip("torchao.float8")
+    # Every matrix is square, so that sizes cannot tell the two gradients apart.
+    model = nn.Sequential(nn.Linear(32, 32, bias=False, device=device))
+    float8.convert_to_float8_training(model)
+    running = torch.compile(model, fullgraph=True) if compiled else model
+    x, gradient = (
+        torch.randn(32, 32, device=device, requires_grad=True),
+        torch.randn(32, 32, device=device),
+    )
+
+    def tensors():
+        y = running(x)
+        return [y, *torch.autograd.grad(y, [x, model[0].weight], gradient)]
+
+    clean = tensors()
+    for at, phase in enumerate(PHASES):
+        with replay(model, SIGN, phase=phase, **EVERYWHERE):
+            assert_close(
+                tensors(), [-t if n == at else t for n, t in enumerate(clean)], rtol=0, atol=0
+            )
+        with stuckat.inject(model, NEGATING, phase=phase) as run:
+            assert [not torch.equal(*pair) for pair in zip(tensors(), clean, strict=True)] == [
+                other == phase for other in PHASES
+            ]
+        assert labels_of(run.events, "outcome") == {(0, "0", phase, "hit"): 1}
+    with stuckat.record(model, tmp_path / "trace.arrow", tiles=8) as recording:
+        tensors()
+    assert recording.macs == dict.fromkeys(PHASES, 32**3)
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with (
+        stuckat.detect.watch(model, optimizer, "checksum", on_alarm=id) as monitor,
+        stuckat.inject(model, NEGATING, optimizer=optimizer, start=6, chip=stuckat.Chip(1, 2, 2)),
+    ):
+        for _ in range(9):
+            tensors()
+            optimizer.step()
+    assert [alarm.step for alarm in monitor.alarms] == [6, 7, 8]
+
+
+def weight_only(bits):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(64, 32, bias=False))
+    configs = {
+        "int8": quantization.Int8WeightOnlyConfig,
+        "int4": lambda: quantization.IntxWeightOnlyConfig(weight_dtype=torch.int4),
+        "fp8": quantization.Float8WeightOnlyConfig,
+    }
+    quantization.quantize_(model, configs[bits]())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("bits", "compiled"), [("int8", False), ("int4", False), ("fp8", False), ("int8", True)]
+)
+@torch.no_grad()
+def test_torchaos_weight_only_models_are_injected_watched_and_recorded(bits, compiled, tmp_path):
+    model, x = weight_only(bits), torch.randn(16, 64)
+    running = torch.compile(model, fullgraph=True) if compiled else model
+    clean, unsigned = running(x), running(x.abs())
+    with stuckat.inject(model, **UNSIGNED) as run:
+        assert_close(running(x), unsigned, rtol=1e-4, atol=1e-4)
+    assert labels_of(run.events, "outcome") == {(0, "0", FORWARD, "hit"): 1}
+    with replay(model, SIGN, **EVERYWHERE):
+        assert torch.equal(running(x), -clean)
+    with replay(model, MILD, density=1):
+        assert not torch.equal(running(x), clean)
+    with stuckat.record(model, tmp_path / "trace.arrow", tiles=8) as recording:
+        running(x)
+    assert recording.macs[FORWARD] == 16 * 64 * 32
+    with stuckat.detect.watch(model, detectors="checksum", on_alarm=id) as monitor:
+        running(x)
+        with stuckat.inject(model, NEGATING):
+            running(x)
+    assert [alarm.step for alarm in monitor.alarms] == [1]
+    with pytest.raises(stuckat.StuckatError, match=r"'0' stores its weight as \w+Tensor"):
+        stuckat.inject(model, SIGN, target="weights")
+
+
+def test_a_kernel_for_packed_weights_is_taken_as_a_matmul_on_the_widened_weight():
+    x, weight = whole_numbers(4, 32), whole_numbers(16, 32, seed=1).to(torch.int8)
+    scales = 2.0 ** torch.arange(-8.0, 8)
+    model = Calling(lambda x: torch.ops.aten._weight_int8pack_mm(x, weight, scales))
+    with stuckat.inject(model, **UNSIGNED):
+        assert torch.equal(model(x), x.abs() @ weight.float().T * scales)
+
+
+def dynamic_by_torch():
+    layers = nn.Sequential(nn.Linear(32, 32))
+    return torch.ao.quantization.quantize_dynamic(layers, {nn.Linear}, torch.qint8)
+
+
+def dynamic_by_torchao():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(32, 32))
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    return model
+
+
+@pytest.mark.parametrize("build", [dynamic_by_torch, dynamic_by_torchao])
+@torch.no_grad()
+def test_an_integer_matmul_runs_healthy_and_every_tool_says_so(build, tmp_path):
+    model, x = build(), torch.randn(32, 32)
+    clean = model(x)
+    for mode in ("exact", "replay"):
+        with (
+            pytest.warns(UserWarning, match="could not reach .*no integer unit"),
+            stuckat.inject(model, MILD, mode=mode) as run,
+        ):
+            assert torch.equal(model(x), clean)
+        assert labels_of(run.events, "outcome") == {(0, "0", FORWARD, "unreachable"): 1}
+    with (
+        pytest.raises(stuckat.StuckatError, match="no integer unit"),
+        stuckat.record(model, tmp_path / "t"),
+    ):
+        model(x)
+    with (
+        pytest.warns(UserWarning, match="checksum never ran: .*integer"),
+        stuckat.detect.watch(model),
+    ):
+        model(x)
+    with replay(model, SIGN, target="outputs", **EVERYWHERE):
+        assert torch.equal(model(x), -clean)
+
+
+def test_a_linear_whose_kernel_hides_its_matmul_is_replayed_in_its_output():
+    class Hidden(nn.Linear):
+        def forward(self, x):
+            return (x[:, None] * self.weight).sum(-1)
+
+    model, x = filled(Hidden(4, 4)), whole_numbers(4, 4)
+    twin = copy.deepcopy(model)
+    with replay(model, SIGN, **EVERYWHERE):
+        assert torch.equal(model(x), -twin(x))
