@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
@@ -92,8 +92,10 @@ class Monitor:
         self._alarms: list[Alarm] = []
         self._warned: set[str] = set()  # the detectors whose first alarm has been a warning
         self._loss: Tensor | float | None = None
-        self._seen: set[str] = set()  # the signals that have had a value
-        self._warned_of_idle = self._weights_are_broken = self._has_updated = False
+        self._seen: set[str] = set()  # the signals that have had a value, and WEIGHTS
+        self._idle: set[str] = set()  # the detectors that have warned of having nothing to look at
+        self._weights_are_broken = self._has_updated = False
+        self._is_scored = False  # the statistics have had the running step's values
         # A handler that raises before the update keeps the wrong gradients from the weights.
         steps.on_step, steps.before_update = self._end_step, self._deliver
         self._exits: ExitStack | None = ExitStack()
@@ -112,8 +114,14 @@ class Monitor:
         return tuple(self._alarms)
 
     def observe(self, loss: SupportsFloat) -> None:
-        """Give the step's loss, before its update, to the detectors that watch it."""
+        """Give the step's loss to the detectors that watch it.
+
+        With an optimizer, call this before the update, and the step's last loss counts. Without
+        one, call it after the model: the step's first loss counts, and may raise an alarm at once.
+        """
         self._loss = loss.detach() if isinstance(loss, Tensor) else float(loss)
+        if not self._steps.optimizers:
+            self._raise(self._statistics_alarms(self.step))
 
     def skip_step(self) -> None:
         """Count a step in which your own code did not call the optimizer."""
@@ -122,7 +130,8 @@ class Monitor:
     def state_dict(self) -> dict[str, Any]:
         """Give plain numbers and text, which JSON can hold too."""
         states = [detector.state_dict() for detector, _ in self._statistics]
-        return {"version": VERSION, "step": self.step, "watched": self._watched(), "states": states}
+        step = self._steps.first_step + self._steps.count  # the next to begin
+        return {"version": VERSION, "step": step, "watched": self._watched(), "states": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint, between two steps."""
@@ -132,52 +141,56 @@ class Monitor:
             raise OptionError(f"the state is of {state['watched']}, and not of {self._watched()}")
         for (detector, _), own in zip(self._statistics, state["states"], strict=True):
             detector.load_state_dict(own)
-        self._steps.first_step += state["step"] - self.step
-        self._loss = None
+        self._steps.first_step = state["step"] - self._steps.count
+        self._loss, self._is_scored = None, self._steps.count > 0 and not self._steps.optimizers
         self._checks.take()
         if self._exits:
             self._checks.begin(self.step)
 
     def close(self) -> None:
         """Detach, and warn of any detector that had nothing to look at."""
+        self.__exit__(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if self._exits is None:
             return
         self._exits.close()
         self._exits = None
         self._deliver()
-        if self._steps.count and not self._steps.optimizers:
-            self._raise(self._statistics_alarms(self.step))
-        if self._steps.count:
+        if self._steps.count and error_type is None:  # an error may have cut the run short
             self._warn_of_idle_detectors()
 
-    def _warn_of_idle_detectors(self) -> None:
-        if self._warned_of_idle:
-            return
-        self._warned_of_idle = True
+    def _idle_detectors(self) -> Iterator[tuple[str, str]]:
+        """Give each detector that has had nothing to look at, and what to say of it."""
         for name in self._names:
-            if not self._checks.done[name]:
-                needed = (
-                    "a call of this very model" if name == "probe" else "a linear layer that runs"
-                )
-                why = self._checks.why_unchecked if name != "probe" else None
-                warnings.warn(f"{name} never ran: {why or f'it needs {needed}'}", stacklevel=3)
+            if self._checks.done[name]:
+                continue
+            if name == "probe":
+                why = "it needs a call of this very model"
+            elif self._checks.why_unchecked:
+                why = self._checks.why_unchecked
+            elif self._steps.count < _STEPS_BEFORE_WARNING:
+                why = "the run ended before the turn of a linear layer that runs"
+            else:
+                why = "it needs a linear layer that runs"
+            yield name, f"never ran: {why}"
+        if self._checks_weights and self._has_updated and WEIGHTS not in self._seen:
+            yield WEIGHTS, "never ran: the optimizer shows no weight that it trains"
         for detector, signal in self._statistics:
             if signal == _LOSS and signal not in self._seen:
-                warnings.warn(
-                    f"{detector.name} saw no loss; call monitor.observe(loss)", stacklevel=3
-                )
+                yield detector.name, "saw no loss; call monitor.observe(loss)"
             elif signal not in self._seen and self._has_updated:
-                warnings.warn(
-                    f"{detector.name} saw no {signal}, since the gradients were freed within the "
-                    "optimizer's step; watch another signal",
-                    stacklevel=3,
-                )
+                why = "since the gradients were freed within the optimizer's step"
+                yield detector.name, f"saw no {signal}, {why}; watch another signal"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _warn_of_idle_detectors(self) -> None:
+        for name, problem in self._idle_detectors():
+            if name not in self._idle:
+                self._idle.add(name)
+                warnings.warn(f"{name} {problem}", stacklevel=3)
 
     def _watched(self) -> list[str]:
         return [f"{detector.name} on {signal}" for detector, signal in self._statistics]
@@ -203,7 +216,11 @@ class Monitor:
         ]
 
     def _deliver(self) -> None:
-        self._raise(self._found(self.step))
+        try:
+            self._raise(self._found(self.step))
+        except BaseException:
+            self._checks.begin(self.step)  # or a second try of this step would go unchecked
+            raise
 
     def _value(self, signal: str) -> float | None:
         if signal == _LOSS:
@@ -211,9 +228,13 @@ class Monitor:
         return SIGNALS[signal](self._steps.updated) if self._steps.updated else None
 
     def _statistics_alarms(self, step: int) -> list[Alarm]:
+        """Give each statistic its one value of the step."""
+        if self._is_scored:
+            return []
+        self._is_scored = True
         values = {signal: self._value(signal) for signal in {own for _, own in self._statistics}}
         self._seen |= {signal for signal, value in values.items() if value is not None}
-        self._loss, alarms = None, []
+        alarms = []
         for detector, signal in self._statistics:
             if (value := values[signal]) is None:
                 detector.skip()
@@ -227,13 +248,23 @@ class Monitor:
         """Raise one alarm when the weights stop being finite, and no more while they stay so."""
         if not self._checks_weights or not self._steps.updated:
             return []
-        trained = [weight for weight in parameters_of(self._steps.updated) if weight.requires_grad]
+        trained = [
+            weight
+            for weight in parameters_of(self._steps.optimizers)
+            if weight.requires_grad or weight.grad is not None  # as Megatron's copies do
+        ]
+        if trained:
+            self._seen.add(WEIGHTS)
         broken, was_broken = first_non_finite(trained), self._weights_are_broken
         self._weights_are_broken = broken is not None
         if broken is None or was_broken:
             return []
-        names = (name for name, own in self._steps.model.named_parameters() if own is broken)
-        layer = next((plain_name(name).rpartition(".")[0] for name in names), None)
+        names = {id(weight): name for name, weight in self._steps.model.named_parameters()}
+        if id(broken) not in names:  # DeepSpeed and Megatron update copies of the weights
+            own = [weight for weight in self._steps.model.parameters() if weight.requires_grad]
+            broken = first_non_finite(own)
+        name = names.get(id(broken))
+        layer = None if name is None else plain_name(name).rpartition(".")[0]
         return [self._alarm(step, WEIGHTS, layer, math.inf, 1.0)]
 
     def _end_step(self) -> None:
@@ -243,6 +274,7 @@ class Monitor:
         self._has_updated |= bool(self._steps.updated)
         if ended:
             alarms = self._found(step) + self._weights_alarms(step) + self._statistics_alarms(step)
+            self._loss, self._is_scored = None, False
         self._checks.begin(self.step)
         self._raise(alarms)
         if ended >= _STEPS_BEFORE_WARNING:

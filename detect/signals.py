@@ -13,8 +13,12 @@ from stuckat.intercept.torch_internals import norm_of_each, shard_of
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return (parameter for group in groups for parameter in group["params"])
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            yield from group["params"]
+        # Between steps, DeepSpeed's ZeRO-3 leaves the groups empty.
+        if not any(group["params"] for group in optimizer.param_groups):
+            yield from optimizer.state
 
 
 def _moments(optimizers: Sequence[Optimizer]) -> list[Tensor]:
@@ -28,7 +32,7 @@ def _moments(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 
 def _gathered(parts: list[Tensor]) -> Tensor:
-    return torch.stack([each.to(parts[0].device, torch.float32) for each in parts])
+    return torch.stack([part.to(parts[0].device, torch.float32) for part in parts])
 
 
 def moment_mean(optimizers: Sequence[Optimizer]) -> float:

@@ -3,8 +3,10 @@ import copy
 import functools
 import io
 import json
+import math
 import runpy
 import subprocess
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import stuckat
-from rigs import UNSIGNED, checkpointed, gpt2, loss_of
+from rigs import EVERYWHERE, PHASES, SIGN, UNSIGNED, checkpointed, gpt2, loss_of
 from stuckat.detect import calibrate, watch
 from studies import EXPLODING, NEGATING
 from support import ROOT, torchrun
@@ -142,8 +144,84 @@ def test_a_detector_with_nothing_to_look_at_says_so():
     with pytest.warns(UserWarning, match="probe never ran|spike saw no loss") as warned:
         monitor.close()
     assert len(warned) == 2
-    with pytest.raises(stuckat.StuckatError, match="the nearest is checksum"):
+    with pytest.raises(stuckat.StuckatError, match=r"the nearest (is|are) checksum"):
         watch(model, optimizer, "chekcsum")
+
+
+def test_an_idle_detector_warns_at_the_end_of_the_third_step_and_never_again():
+    model = nn.Sequential(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer, ["probe", "checksum", "spike"]):
+        optimizer.step()
+        optimizer.step()
+        with pytest.warns(UserWarning, match="never ran|saw no loss") as warned:
+            optimizer.step()
+        assert [str(one.message).split()[0] for one in warned] == ["probe", "checksum", "spike"]
+        with warnings.catch_warnings(action="error"):
+            optimizer.step()
+
+
+def test_an_error_in_the_block_is_not_joined_by_warnings_of_idle_detectors():
+    model = nn.Sequential(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters())
+    monitor = watch(model, optimizer)
+    optimizer.step()
+    with warnings.catch_warnings(action="error"), pytest.raises(LookupError), monitor:
+        raise LookupError
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_by_default_a_weight_that_stops_being_finite_is_one_alarm_that_names_its_layer(value):
+    model = gpt2()
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer, on_alarm=ignore) as monitor:
+        for step in range(6):
+            optimizer.zero_grad()
+            loss_of(model, step).backward()
+            if step == 3:
+                model.transformer.h[1].mlp.c_fc.weight.grad[2, 5] = value
+            optimizer.step()
+            found = [(a.step, a.layer) for a in monitor.alarms if a.detector == "weights"]
+            assert found == ([(3, "transformer.h.1.mlp.c_fc")] if step >= 3 else [])
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"fault": NEGATING, "chip": stuckat.Chip(1, 4, 4)}, {"fault": SIGN, **EVERYWHERE}],
+    ids=["exact", "replay"],
+)
+def test_the_checks_own_matmuls_are_in_no_event_and_no_trace(fault, tmp_path):
+    def run_with(detectors):
+        model = gpt2()
+        optimizer = torch.optim.SGD(model.parameters())
+        with (
+            watch(model, optimizer, detectors, on_alarm=ignore),
+            stuckat.inject(model, **fault, optimizer=optimizer, layer="linear") as run,
+            stuckat.record(model, tmp_path / "trace.arrow", optimizer=optimizer) as recording,
+        ):
+            for step in range(6):
+                loss_of(model, step).backward()
+                optimizer.step()
+        return run.events.to_pylist(), recording.macs, recording.trace.digest
+
+    assert run_with(CHECKS) == run_with("weights")
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("check", ["checksum", "recompute"])
+def test_a_check_sees_a_replayed_fault_when_its_matmul_has_the_turn(check, phase):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters())
+    with (
+        watch(model, optimizer, check, on_alarm=ignore) as monitor,
+        stuckat.inject(model, SIGN, optimizer=optimizer, phase=phase, start=3, density=0.5),
+    ):
+        for _ in range(6):
+            model(torch.randn(8, 8, requires_grad=True)).square().sum().backward()
+            optimizer.step()
+    (alarm,) = monitor.alarms  # the layer's three matmuls take turns
+    assert (alarm.layer, alarm.step >= 3) == ("0", True)
 
 
 def regression(detectors, steps, seed=0, state=None, bias_from=None):

@@ -2,9 +2,9 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -21,7 +21,8 @@ from stuckat.intercept.torch_internals import replaced, running_optimizer_steps,
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 _counters: list["StepCounter"] = []  # those that are attached, and have optimizers
-_patches, _patched = ExitStack(), set[tuple[type, str]]()
+_hooks: dict[Optimizer, ExitStack] = {}  # one pair for all the counters of an optimizer
+_patches: dict[tuple[type, str], ExitStack] = {}  # of the methods that `_drivers` lists
 
 
 def _unwrap(given: Any) -> Iterator[Any]:
@@ -31,8 +32,10 @@ def _unwrap(given: Any) -> Iterator[Any]:
         inner = given
     elif takes_step_hooks(given):
         return
-    else:  # Megatron chains several, and asserts if it is asked for one
-        inner = getattr(given, "chained_optimizers", None) or [getattr(given, "optimizer", None)]
+    elif hasattr(given, "chained_optimizers"):  # Megatron's, which asserts if it is asked for one
+        inner = given.chained_optimizers
+    else:
+        inner = [getattr(given, "optimizer", None)]
     for part in inner:
         if part is not None:
             yield from _unwrap(part)
@@ -40,6 +43,54 @@ def _unwrap(given: Any) -> Iterator[Any]:
 
 def _torch_optimizers(given: Any) -> list[Optimizer]:
     return list(dict.fromkeys(filter(takes_step_hooks, _unwrap(given))))
+
+
+def _call_all(calls: Iterable[Callable[[], None]]) -> None:
+    """Make each call even if an earlier one raises. An alarm's handler may, and the other counters
+    must not miss that step."""
+    with ExitStack() as stack:
+        for call in reversed(list(calls)):
+            stack.callback(call)
+
+
+def _counters_of(optimizer: Optimizer) -> list["StepCounter"]:
+    return [counter for counter in _counters if optimizer in counter.optimizers]
+
+
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    counters = _counters_of(optimizer)
+    if callable(kwargs.get("closure")):
+        kwargs = kwargs | {"closure": _followed(kwargs["closure"], counters)}
+    elif len(args) > 1 and callable(args[1]):
+        args = (args[0], _followed(args[1], counters), *args[2:])
+    else:
+        _call_all(counter.before_update for counter in counters)
+    for counter in counters:
+        counter.depth += 1
+    return args, kwargs
+
+
+def _followed(closure: Callable[..., Any], counters: Sequence["StepCounter"]) -> Callable[..., Any]:
+    """With a closure, the gradients are computed within the optimizer's step."""
+
+    @functools.wraps(closure, updated=())
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        depths = [counter.depth for counter in counters]
+        for counter in counters:
+            counter.depth = 0
+        loss = closure(*args, **kwargs)
+        _call_all(counter.before_update for counter in counters)
+        for counter, depth in zip(counters, depths, strict=True):  # an error ends the step instead
+            counter.depth = depth
+        return loss
+
+    return followed
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    _call_all(functools.partial(own.end_update, optimizer) for own in _counters_of(optimizer))
 
 
 def _counted_once(method: Callable[..., Any], driven_by: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,9 +103,7 @@ def _counted_once(method: Callable[..., Any], driven_by: Callable[..., Any]) -> 
         finally:
             for counter, optimizers in claims:
                 counter.release(optimizers)
-        for counter, optimizers in claims:
-            for optimizer in optimizers:
-                counter.note_step(optimizer)
+        _call_all(functools.partial(counter.note_steps, own) for counter, own in claims if own)
         return result
 
     return step
@@ -76,12 +125,38 @@ def _drivers(given: object) -> Iterator[tuple[type, str, Callable[..., Any]]]:
             yield type(wrapper), "step", lambda own, *_, **__: own
 
 
+@contextmanager
+def _told_of_steps(counter: "StepCounter", given: Optimizers) -> Iterator[None]:
+    """Within the block, a counter hears from its optimizers, and from whatever drives them."""
+    _counters.append(counter)
+    try:
+        for optimizer in counter.optimizers:
+            if optimizer not in _hooks:
+                hooks = _hooks[optimizer] = ExitStack()
+                # A compiled optimizer must not trace these.
+                before, after = map(torch.compiler.disable, (_before_step, _after_step))
+                hooks.enter_context(optimizer.register_step_pre_hook(before))
+                hooks.enter_context(optimizer.register_step_post_hook(after))
+        for owner, name, driven_by in _drivers(given):
+            if (owner, name) not in _patches:
+                wrap = functools.partial(_counted_once, driven_by=driven_by)
+                patch = _patches[owner, name] = ExitStack()
+                patch.enter_context(replaced(owner, name, wrap))
+        yield
+    finally:
+        _counters.remove(counter)
+        for optimizer in [hooked for hooked in _hooks if not _counters_of(hooked)]:
+            _hooks.pop(optimizer).close()
+        while _patches and not _counters:
+            _patches.popitem()[1].close()
+
+
 class StepCounter(Handler):
     """Numbers the steps for one user of a model.
 
-    With optimizers, a step ends when each of them has stepped, or was skipped by a loss scaler. If
-    one steps again before another has, that begins the next step. Without an optimizer, a step
-    begins with each outermost call of the model or of a part of it.
+    With optimizers, a step ends when each of them has stepped, or was skipped by a loss scaler.
+    Once one has stepped twice while another has not, steps no longer wait for that other one.
+    Without an optimizer, a step begins with each outermost call of the model or of a part of it.
     """
 
     stage = Stage.COUNT
@@ -101,10 +176,12 @@ class StepCounter(Handler):
         self.on_step: Callable[[], None] = lambda: None  # called when `count` has risen
         # Called when the gradients are complete, and an optimizer is about to use them.
         self.before_update: Callable[[], None] = lambda: None
+        # Running calls of an optimizer's `step`, where a subclass's may call its parent's. It is 0
+        # within a closure.
+        self.depth = 0
+        self._awaited = self.optimizers  # those that a step waits for
         self._stepped: list[Optimizer] = []
         self._driven: list[Optimizer] = []
-        self._depth = 0  # of calls of `step`: a subclass's may call its parent's
-        self._in_closure = False
         self._labeller: Labeller | None = None
 
     @property
@@ -120,7 +197,7 @@ class StepCounter(Handler):
 
     @property
     def in_update(self) -> bool:
-        return self._depth > 0 and not self._in_closure
+        return self.depth > 0
 
     def advance(self) -> None:
         self.count += 1
@@ -134,38 +211,17 @@ class StepCounter(Handler):
         if not self.optimizers:
             self.advance()
         elif self.in_update:  # perhaps only because a step raised an error, and never ended
-            self._depth = running_optimizer_steps(self.optimizers)
+            self.depth = running_optimizer_steps(self.optimizers)
 
     @contextmanager
     def attached(self, *handlers: Handler) -> Iterator[None]:
         """Within the block, count steps, and tell these handlers what the model does."""
-        self._depth = 0
+        self.depth = 0
         with ExitStack() as exits:
             self._labeller = exits.enter_context(attach(self.model, self, *handlers)).labeller
-            # A compiled optimizer must not trace these.
-            begin, end = map(torch.compiler.disable, (self._begin_update, self._end_update))
-            for optimizer in self.optimizers:
-                exits.enter_context(optimizer.register_step_pre_hook(begin))
-                exits.enter_context(optimizer.register_step_post_hook(end))
             if self.optimizers:
-                exits.enter_context(self._following_drivers())
+                exits.enter_context(_told_of_steps(self, self._given))
             yield
-
-    @contextmanager
-    def _following_drivers(self) -> Iterator[None]:
-        _counters.append(self)
-        try:
-            for owner, name, driven_by in _drivers(self._given):
-                if (owner, name) not in _patched:
-                    _patched.add((owner, name))
-                    wrap = functools.partial(_counted_once, driven_by=driven_by)
-                    _patches.enter_context(replaced(owner, name, wrap))
-            yield
-        finally:
-            _counters.remove(self)
-            if not _counters:
-                _patches.close()
-                _patched.clear()
 
     def claim(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
         """Leave the counting of these optimizers' steps to a driver, unless another one has it."""
@@ -176,48 +232,63 @@ class StepCounter(Handler):
     def release(self, optimizers: Sequence[Optimizer]) -> None:
         self._driven = [own for own in self._driven if own not in optimizers]
 
-    def note_step(self, optimizer: Optimizer) -> None:
-        """Count one optimizer's step, whether it was taken or skipped."""
-        if optimizer in self._stepped:
-            self.advance()
-        self._stepped.append(optimizer)
-        if len(self._stepped) == len(self.optimizers):
-            self.advance()
-
-    def _begin_update(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if callable(kwargs.get("closure")):
-            kwargs = kwargs | {"closure": self._followed(kwargs["closure"])}
-        elif len(args) > 1 and callable(args[1]):
-            args = (args[0], self._followed(args[1]), *args[2:])
-        else:
-            self.before_update()
-        self._depth += 1
-        return args, kwargs
-
-    def _followed(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """With a closure, the gradients are computed within the optimizer's step."""
-
-        def followed(*args: Any, **kwargs: Any) -> Any:
-            before, self._in_closure = self._in_closure, True
+    def note_steps(self, optimizers: Sequence[Optimizer]) -> None:
+        """Count a step of each of these optimizers, whether it was taken or skipped."""
+        if any(optimizer in self._stepped for optimizer in optimizers):
+            # The others step more rarely, so the running step should have ended already.
+            self._awaited, updated = self._stepped, self.updated
             try:
-                loss = closure(*args, **kwargs)
+                self.advance()
             finally:
-                self._in_closure = before
-            self.before_update()
-            return loss
+                self.updated = updated
+                self.note_steps(optimizers)
+            return
+        self._stepped += optimizers
+        if all(optimizer in self._stepped for optimizer in self._awaited):
+            self.advance()
 
-        return followed
-
-    def _end_update(self, optimizer: Optimizer, *_: object) -> None:
+    def end_update(self, optimizer: Optimizer) -> None:
+        """An optimizer's `step` is about to return."""
         # A step that raised never came here, so the stack has the last word on nesting.
-        self._depth = max(self._depth - 1 and running_optimizer_steps(self.optimizers) - 1, 0)
-        if self._depth:
+        self.depth = max(running_optimizer_steps(self.optimizers) - 1, 0) if self.depth > 1 else 0
+        if self.depth:
             return
         # A loss scaler calls a fused optimizer even after an overflow, and that skips the update.
         overflowed = getattr(optimizer, "found_inf", None)
         if optimizer not in self.updated and (overflowed is None or not float(overflowed)):
             self.updated.append(optimizer)
         if optimizer not in self._driven:
-            self.note_step(optimizer)
+            self.note_steps([optimizer])
+
+
+class _Counting(Protocol):
+    @property
+    def step(self) -> int: ...
+
+    def skip_step(self) -> None: ...
+
+
+class LightningSteps:
+    """Lets a Lightning callback number steps across checkpoints. Lightning's `global_step` adds up
+    the steps of all optimizers, and gives ours only if they step equally often."""
+
+    _KEY = "stuckat_steps"
+    _latest = (0, 0)  # a `global_step`, and our step at that time
+
+    def _step_of(self, trainer: Any) -> int:
+        global_step, step = self._latest
+        if trainer.global_step < global_step:  # this is another run
+            global_step, step = self._latest = (0, 0)
+        return step + int(trainer.global_step - global_step) // max(len(trainer.optimizers), 1)
+
+    def _catch_up(self, trainer: Any, run: _Counting) -> None:
+        """Count the steps in which Lightning did not call the optimizer."""
+        while run.step < self._step_of(trainer):
+            run.skip_step()
+        self._latest = trainer.global_step, run.step
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[self._KEY] = self._latest
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._latest = checkpoint.get(self._KEY, (0, 0))

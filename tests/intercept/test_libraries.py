@@ -1,0 +1,283 @@
+"""`inject`, `watch` and `record` with Accelerate, PEFT and `generate`, and in processes of their
+own with DeepSpeed and Megatron."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+
+import stuckat
+from rigs import EVERYWHERE, gpt2, loss_of
+from stuckat.detect import checks, watch
+from studies import NEGATING
+
+pytestmark = pytest.mark.filterwarnings("error:.*(never ran|saw no|the fault|stuckat):UserWarning")
+EXACT = {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)}
+REPLAY = {"fault": stuckat.BitFlip([15]), "phase": "fwd_outputs", **EVERYWHERE}
+in_both_modes = pytest.mark.parametrize("fault", [EXACT, REPLAY], ids=["exact", "replay"])
+PROMPT = torch.tensor([[3, 1, 4, 1, 5]])
+
+
+def steps_in(table):
+    return sorted(set(table["step"].to_pylist()))
+
+
+def probed_steps(monitor):
+    return [alarm.step for alarm in monitor.alarms if alarm.detector == "probe"]
+
+
+def first_difference(values, clean):
+    return next(n for n, pair in enumerate(zip(values, clean, strict=True)) if pair[0] != pair[1])
+
+
+@contextlib.contextmanager
+def all_three(model, optimizer, folder, fault, **options):
+    with (
+        watch(model, optimizer, on_alarm=id) as monitor,
+        stuckat.inject(model, **fault, optimizer=optimizer, **options) as run,
+        stuckat.record(model, folder / "trace.arrow", optimizer=optimizer) as recording,
+    ):
+        yield run, monitor, recording
+
+
+# Accelerate
+
+
+@pytest.fixture
+def accelerated():
+    """Give a function from Accelerate's options to an accelerator, a model and its optimizer."""
+    accelerate = pytest.importorskip("accelerate")
+
+    def forget():  # Accelerate keeps its options for the whole process
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.state.GradientState._reset_state()
+
+    def prepare(**options):
+        forget()
+        accelerator, model = accelerate.Accelerator(cpu=True, **options), gpt2()
+        return accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+
+    yield prepare
+    forget()
+
+
+def train_accelerated(accelerator, model, optimizer, batches):
+    losses = []
+    for batch in range(batches):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss := loss_of(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@in_both_modes
+def test_under_accelerates_bf16_the_probe_multiplies_bf16(
+    fault, accelerated, tmp_path, monkeypatch
+):
+    probed, probe = [], checks.probe
+    monkeypatch.setattr(checks, "probe", lambda *args: probed.append(args[0]) or probe(*args))
+    accelerator, model, optimizer = accelerated(mixed_precision="bf16")
+    with all_three(model, optimizer, tmp_path, fault, layer="mlp", start=3) as (run, monitor, rec):
+        train_accelerated(accelerator, model, optimizer, 4)
+    assert probed == [torch.bfloat16] * 4
+    assert set(run.events["tensor_format"].to_pylist()) == {"bf16"}
+    assert "bfloat16" in rec.trace.table["dtype"].to_pylist()
+    assert {alarm.step for alarm in monitor.alarms} <= {3}
+
+
+@in_both_modes
+def test_accelerates_micro_batches_make_one_step(fault, accelerated, tmp_path):
+    clean = train_accelerated(*accelerated(gradient_accumulation_steps=2), 8)
+    accelerator, model, optimizer = accelerated(gradient_accumulation_steps=2)
+    with all_three(model, optimizer, tmp_path, fault, start=2, stop=3) as (run, monitor, recording):
+        losses = train_accelerated(accelerator, model, optimizer, 8)
+    assert run.step == monitor.step == recording.steps == 4
+    assert optimizer.state[model.lm_head.weight]["step"] == 4
+    assert (steps_in(run.events), first_difference(losses, clean)) == ([2], 4)
+    assert probed_steps(monitor) == ([2] if fault is EXACT else [])
+
+
+# PEFT and `generate`
+
+
+def with_lora():
+    peft = pytest.importorskip("peft")
+    options = {"fan_in_fan_out": True, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    return peft.get_peft_model(gpt2(), peft.LoraConfig(r=4, target_modules=["c_attn"], **options))
+
+
+def t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1}
+    return T5ForConditionalGeneration(T5Config(**sizes, num_heads=2, decoder_start_token_id=0))
+
+
+def logits_of_four_tokens(model):
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0, "use_cache": True}
+    made = model.generate(
+        input_ids=PROMPT, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return [logits.tolist() for logits in made.logits]
+
+
+@in_both_modes
+@pytest.mark.parametrize(("build", "encoder_steps"), [(with_lora, 0), (t5, 1)])
+def test_generate_takes_a_step_for_each_token_and_one_for_an_encoder(
+    fault, build, encoder_steps, tmp_path
+):
+    model, start = build().eval(), encoder_steps + 2
+    clean = logits_of_four_tokens(model)
+    with all_three(model, None, tmp_path, fault, layer="*lm_head", start=start) as (run, _, rec):
+        logits = logits_of_four_tokens(model)
+    assert first_difference(logits, clean) == 2
+    assert steps_in(run.events) == [start, start + 1]
+    assert rec.steps == encoder_steps + 4
+    rows = rec.trace.table.to_pylist()
+    in_encoder = {row["step"] for row in rows if row["layer"].startswith("encoder")}
+    assert in_encoder == set(range(encoder_steps))
+
+
+@pytest.mark.parametrize(("build", "step"), [(with_lora, 2), (t5, 0), (t5, 3)])
+def test_the_probe_alarms_in_the_faults_step_of_generate(build, step):
+    model = build().eval()
+    with (
+        stuckat.inject(model, **EXACT, start=step, stop=step + 1),
+        watch(model, on_alarm=id) as monitor,
+    ):
+        logits_of_four_tokens(model)
+    assert probed_steps(monitor) == [step]
+
+
+def train_lora(model, optimizer, steps):
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        optimizer.step()
+    return parameters_to_vector(model.parameters()).detach()
+
+
+def adamw_of(model):
+    return torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+
+
+@pytest.mark.parametrize("fault", [EXACT, REPLAY | {"phase": None}], ids=["exact", "replay"])
+def test_with_lora_only_the_adapters_have_gradients_of_weights(fault, tmp_path):
+    model = with_lora()
+    optimizer = adamw_of(model)
+    adapters = {name for name, _ in model.named_modules() if name.endswith(".default")}
+    adapters -= {name for name in adapters if "dropout" in name}
+    fault = fault | {"phase": "bwd_grad_weights"}
+    with all_three(model, optimizer, tmp_path, fault, layer="linear") as (run, _, recording):
+        train_lora(model, optimizer, 3)
+    assert len(adapters) == 4
+    assert set(run.events["layer"].to_pylist()) == adapters
+    tokens, trained = 3 * 3 * 12, sum(weight.numel() for weight in optimizer.state)
+    assert recording.macs["bwd_grad_weights"] == tokens * trained
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_with_a_frozen_backbone_every_check_runs_and_changes_nothing(seed):
+    twin = with_lora()
+    clean = train_lora(twin, adamw_of(twin), 4)
+    model = with_lora()
+    optimizer = adamw_of(model)
+    with watch(model, optimizer, ["probe", "checksum", "recompute", "weights"], seed=seed) as seen:
+        assert torch.equal(train_lora(model, optimizer, 4), clean)
+    assert seen.alarms == ()
+
+
+# DeepSpeed and Megatron, which need a process group
+
+
+def results_of(script, library, folder):
+    if importlib.util.find_spec(library) is None:  # importing it would take seconds
+        pytest.skip(f"{library} is not installed")
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
+    command = [sys.executable, Path(__file__).with_name(script), folder, NEGATING]
+    subprocess.run(command, env=environment, cwd=folder, check=True, timeout=600)
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def under_deepspeed(tmp_path_factory):
+    return results_of("under_deepspeed.py", "deepspeed", tmp_path_factory.mktemp("deepspeed"))
+
+
+@pytest.fixture(scope="module")
+def under_megatron(tmp_path_factory):
+    return results_of("under_megatron.py", "megatron", tmp_path_factory.mktemp("megatron"))
+
+
+@pytest.mark.parametrize("mode", ["exact", "replay"])
+@pytest.mark.parametrize("given", ["engine wrapped", "engine raw", "model wrapped", "model raw"])
+@pytest.mark.parametrize("stage", range(4))
+def test_deepspeeds_steps_count_once(under_deepspeed, stage, given, mode):
+    """Each of four steps has two micro-batches and two parameter groups. The fault is in step 2."""
+    layer = 8 * 4 * 8 * 8  # micro-batches, rows, inputs, outputs
+    assert under_deepspeed[f"{stage} {given} {mode}"] == {
+        "steps": {"deepspeed": 4, "inject": 4, "watch": 4, "record": 4},
+        "faulty_steps": [2],
+        "layers": ["0", "2"],
+        "first_wrong_batch": 4,
+        "probed_steps": [2] if mode == "exact" else [],
+        "macs": {"fwd_outputs": 2 * layer, "bwd_grad_inputs": layer, "bwd_grad_weights": 2 * layer},
+        "warnings": [],
+    }
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_under_deepspeed_a_nan_in_the_weights_is_an_alarm(under_deepspeed, stage):
+    assert under_deepspeed[f"{stage} nan"] == {
+        "alarms": [["weights", 1, "2"]],
+        "warnings": [],
+    }
+
+
+def test_under_zero_a_statistic_of_the_gradients_says_that_it_sees_none(under_deepspeed):
+    (warning,) = under_deepspeed["grad_norm"]["warnings"]
+    assert warning.startswith("nan saw no grad_norm")
+
+
+def test_a_step_that_deepspeed_skips_after_an_overflow_counts(under_deepspeed):
+    counts = {"skipped": 1, "deepspeed": 4, "watch": 4}
+    assert under_deepspeed["overflow"] == counts | {"alarms": [], "warnings": []}
+
+
+def test_the_callbacks_follow_a_trainer_that_uses_deepspeed(under_deepspeed):
+    assert under_deepspeed["trainer"] == {
+        "steps": {"deepspeed": 4, "inject": 4, "watch": 4},
+        "faulty_steps": [2],
+        "probed_steps": [2],
+        "warnings": [],
+    }
+
+
+@pytest.mark.parametrize("mode", ["exact", "replay"])
+def test_megatrons_chained_optimizers_make_one_step_even_if_they_skip_it(under_megatron, mode):
+    """Of five steps, the second overflows and the fourth has the fault."""
+    assert under_megatron[mode] == {
+        "updates": [True, False, True, True, True],
+        "steps": {"inject": 5, "watch": 5, "record": 5},
+        "faulty_steps": [3],
+        "first_wrong_batch": 3,
+        "probed_steps": [3] if mode == "exact" else [],
+    }
+
+
+def test_a_nan_in_megatrons_copy_of_a_weight_is_an_alarm_that_names_the_layer(under_megatron):
+    assert under_megatron["nan"] == [["weights", 0, "2"]]

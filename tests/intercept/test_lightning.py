@@ -1,0 +1,249 @@
+"""`inject`, `watch` and `record` under Lightning's own trainer."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+from torch.utils.data import DataLoader
+
+import stuckat
+from rigs import EVERYWHERE
+from stuckat.detect import checks
+from studies import NEGATING
+
+lightning = pytest.importorskip("lightning.pytorch")
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:lightning",
+    "ignore::FutureWarning:lightning",
+    "error:.*(never ran|saw no|the fault|stuckat):UserWarning",
+)
+EXACT = {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)}
+REPLAY = {"fault": stuckat.BitFlip([15]), "phase": "fwd_outputs", **EVERYWHERE}
+in_both_modes = pytest.mark.parametrize("fault", [EXACT, REPLAY], ids=["exact", "replay"])
+ROWS, WIDTH = 4, 8
+DATA = torch.randn(24 * ROWS, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+class Autoencoder(lightning.LightningModule):
+    """It has no `forward`."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder, self.decoder = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.losses = []
+
+    def loss_of(self, rows):
+        return (self.decoder(self.encoder(rows).tanh()).float() - rows).square().mean()
+
+    def training_step(self, rows, number):
+        self.losses.append((loss := self.loss_of(rows)).item())
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+class Validated(Autoencoder):
+    def validation_step(self, rows, number):
+        self.loss_of(rows)
+
+
+class Alternating(Autoencoder):
+    """Each optimizer has a pass of its own, as in a GAN."""
+
+    def __init__(self, decoder_every=1):
+        super().__init__()
+        self.automatic_optimization, self.decoder_every = False, decoder_every
+
+    def training_step(self, rows, number):
+        for optimizer in self.optimizers()[: 1 if number % self.decoder_every else 2]:
+            optimizer.zero_grad()
+            self.manual_backward(super().training_step(rows, number))
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.AdamW(part.parameters()) for part in (self.encoder, self.decoder)]
+
+
+def trainer_with(*callbacks, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        accelerator="cpu", callbacks=list(callbacks), enable_checkpointing=False, **quiet, **options
+    )
+
+
+def fit(module, *callbacks, resume=None, **options):
+    trainer = trainer_with(*callbacks, **options)
+    validation = DataLoader(DATA[:ROWS], ROWS) if isinstance(module, Validated) else None
+    trainer.fit(module, DataLoader(DATA, ROWS), validation, ckpt_path=resume)
+    return trainer
+
+
+def callbacks_for(fault, detectors=("probe", "checksum", "weights", "nan"), **options):
+    return (
+        stuckat.LightningInjectionCallback(**fault, **options),
+        stuckat.detect.LightningWatchCallback(list(detectors), on_alarm=id),
+    )
+
+
+def steps_in(table):
+    return sorted(set(table["step"].to_pylist()))
+
+
+def first_difference(module, twin):
+    pairs = enumerate(zip(module.losses, twin.losses, strict=True))
+    return next(number for number, (own, clean) in pairs if own != clean)
+
+
+def probed_steps(watching):
+    return [alarm.step for alarm in watching.monitor.alarms if alarm.detector == "probe"]
+
+
+def weights_of(module):
+    return parameters_to_vector(module.parameters()).detach()
+
+
+def scaled_fp16(scale):
+    scaler = torch.amp.GradScaler("cpu", scale)
+    return [lightning.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
+
+
+@in_both_modes
+@pytest.mark.parametrize("micro_batches", [1, 3])
+def test_a_step_is_lightnings_own_though_forward_is_never_called(fault, micro_batches):
+    options = {"max_steps": 5, "accumulate_grad_batches": micro_batches}
+    injecting, watching = callbacks_for(fault, start=3, stop=4)
+    trainer = fit(module := Autoencoder(), injecting, watching, **options)
+    fit(twin := Autoencoder(), **options)
+    assert injecting.run.step == watching.monitor.step == trainer.global_step == 5
+    assert steps_in(injecting.events) == [3]
+    assert first_difference(module, twin) == 3 * micro_batches
+    assert probed_steps(watching) == ([3] if fault is EXACT else [])
+
+
+@in_both_modes
+def test_validation_adds_no_step_and_an_idle_fault_changes_nothing(fault):
+    options = {"max_steps": 7, "val_check_interval": 2}
+    injecting, watching = callbacks_for(fault, start=7)
+    with pytest.warns(UserWarning, match="REACHED NOTHING"):
+        trainer = fit(module := Validated(), injecting, watching, **options)
+    fit(twin := Validated(), **options)
+    assert injecting.run.step == watching.monitor.step == trainer.global_step == 7
+    assert torch.equal(weights_of(module), weights_of(twin))
+    assert watching.monitor.alarms == ()
+
+
+@in_both_modes
+@pytest.mark.parametrize("kind", [Autoencoder, Alternating])
+def test_a_resumed_run_ends_as_an_unbroken_one_does(fault, kind, tmp_path):
+    options = {"limit_train_batches": 3}
+    fault = fault | {"start": 1, "stop": 8, "rate": 0.8}
+    whole, whole_watching = callbacks_for(fault)
+    fit(twin := kind(), whole, whole_watching, max_epochs=3, **options)
+    fit(kind(), *callbacks_for(fault), max_epochs=1, **options).save_checkpoint(tmp_path / "last")
+    injecting, watching = callbacks_for(fault)
+    fit(module := kind(), injecting, watching, max_epochs=3, resume=tmp_path / "last", **options)
+    assert torch.equal(weights_of(module), weights_of(twin))
+    assert steps_in(injecting.events) == [step for step in steps_in(whole.events) if step >= 3]
+    assert watching.monitor.alarms == tuple(a for a in whole_watching.monitor.alarms if a.step >= 3)
+
+
+@in_both_modes
+def test_under_bf16_mixed_the_fault_and_the_probe_meet_bf16(fault, monkeypatch):
+    probed, probe = [], checks.probe
+    monkeypatch.setattr(checks, "probe", lambda *args: probed.append(args[0]) or probe(*args))
+    injecting, watching = callbacks_for(fault, start=2)
+    fit(Autoencoder(), injecting, watching, max_steps=4, precision="bf16-mixed")
+    assert probed == [torch.bfloat16] * 4
+    assert set(injecting.events["tensor_format"].to_pylist()) == {"bf16"}
+    assert probed_steps(watching) == ([2, 3] if fault is EXACT else [])
+
+
+@in_both_modes
+def test_with_two_optimizers_a_step_is_one_of_each(fault):
+    injecting, watching = callbacks_for(fault, start=2, stop=3)
+    fit(module := Alternating(), injecting, watching, max_epochs=1, limit_train_batches=4)
+    fit(twin := Alternating(), max_epochs=1, limit_train_batches=4)
+    assert injecting.run.step == watching.monitor.step == 4
+    assert steps_in(injecting.events) == [2]
+    assert first_difference(module, twin) == 2 * 2
+    assert probed_steps(watching) == ([2] if fault is EXACT else [])
+
+
+def test_a_resumed_run_keeps_its_step_if_one_optimizer_steps_more_rarely(tmp_path):
+    options = {"limit_train_batches": 5}
+    first = callbacks_for(EXACT)
+    fit(Alternating(3), *first, max_epochs=1, **options).save_checkpoint(tmp_path / "last")
+    injecting, watching = callbacks_for(EXACT)
+    fit(Alternating(3), injecting, watching, max_epochs=2, resume=tmp_path / "last", **options)
+    assert steps_in(injecting.events)[0] == probed_steps(watching)[0] == 5
+    assert injecting.run.step == watching.monitor.step == 10
+
+
+def test_a_checkpoint_that_was_saved_without_the_callbacks_gives_them_its_step(tmp_path):
+    options = {"limit_train_batches": 3}
+    fit(Alternating(), max_epochs=1, **options).save_checkpoint(tmp_path / "last")
+    injecting, watching = callbacks_for(EXACT)
+    fit(Alternating(), injecting, watching, max_epochs=2, resume=tmp_path / "last", **options)
+    assert steps_in(injecting.events) == probed_steps(watching) == [3, 4, 5]
+
+
+def test_callbacks_that_join_a_second_trainer_begin_again():
+    injecting, watching = callbacks_for(EXACT)
+    for _ in range(2):
+        fit(Autoencoder(), injecting, watching, max_steps=3)
+        assert steps_in(injecting.events) == probed_steps(watching) == [0, 1, 2]
+
+
+def test_the_watched_loss_has_no_loss_scale_and_an_overflow_is_a_step(monkeypatch):
+    observed, plugins = [], scaled_fp16(2.0**22)
+    monkeypatch.setattr(stuckat.detect.Monitor, "observe", lambda _, loss: observed.append(loss))
+    watching = stuckat.detect.LightningWatchCallback()
+    fit(module := Autoencoder(), watching, max_steps=8, plugins=plugins)
+    assert [float(loss) for loss in observed] == module.losses
+    assert plugins[0].scaler.get_scale() < 2**22
+    assert (watching.monitor.step, watching.monitor.alarms) == (8, ())
+
+
+def test_a_batch_that_the_module_skips_under_a_loss_scaler_is_a_step():
+    class Skipping(Autoencoder):
+        def training_step(self, rows, number):
+            return None if number == 1 else super().training_step(rows, number)
+
+    injecting, watching = callbacks_for(EXACT, ["probe"], start=3)
+    trainer = fit(Skipping(), injecting, watching, max_steps=4, plugins=scaled_fp16(1.0))
+    assert injecting.run.step == watching.monitor.step == trainer.global_step == 4
+    assert probed_steps(watching) == [3]
+
+
+def test_a_handler_that_raises_stops_training_before_the_update_and_both_detach():
+    def stop(alarm):
+        raise LookupError(alarm.step)
+
+    injecting = stuckat.LightningInjectionCallback(**EXACT, start=3)
+    watching = stuckat.detect.LightningWatchCallback(on_alarm=stop)
+    fit(twin := Autoencoder(), max_steps=3)
+    with pytest.raises(LookupError, match="3"):
+        fit(module := Autoencoder(), injecting, watching, max_steps=9)
+    assert torch.equal(weights_of(module), weights_of(twin))
+    assert torch.equal(module.loss_of(DATA), twin.loss_of(DATA))
+    module.trainer.optimizers[0].step()
+    assert injecting.run.step == watching.monitor.step == 3
+
+
+def test_a_fit_can_be_recorded_with_the_optimizer_that_the_module_will_give(tmp_path):
+    module = Autoencoder()
+    optimizer = module.configure_optimizers()
+    module.configure_optimizers = lambda: optimizer
+    with stuckat.record(module, tmp_path / "trace.arrow", optimizer=optimizer) as recording:
+        fit(module, max_steps=3, accumulate_grad_batches=2)
+    layer = 3 * 2 * ROWS * WIDTH * WIDTH
+    assert recording.steps == 3
+    assert recording.macs == {
+        "fwd_outputs": 2 * layer,
+        "bwd_grad_inputs": layer,
+        "bwd_grad_weights": 2 * layer,
+    }
+    assert set(recording.trace.table["layer"].to_pylist()) == {"encoder", "decoder"}

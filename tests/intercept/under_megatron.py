@@ -1,0 +1,100 @@
+"""Train with Megatron's chained optimizers, and write what stuckat saw, for test_libraries.py."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.optimizer.grad_scaler import ConstantGradScaler
+from megatron.core.optimizer.optimizer import ChainedOptimizer, Float16OptimizerWithFloat16Params
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+import stuckat
+from stuckat.detect import watch
+
+FOLDER, NEGATING = Path(sys.argv[1]), sys.argv[2]
+FAULTS = {
+    "exact": {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)},
+    "replay": {"fault": stuckat.BitFlip([15]), "phase": "fwd_outputs", "spread": 1, "density": 1},
+}
+
+
+class CpuAsGpu(TorchFunctionMode):
+    """Megatron's optimizers make their tensors on "cuda", and ask that the weights are there."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if kwargs.get("device") == "cuda":
+            kwargs = kwargs | {"device": "cpu"}
+        result = function(*args, **kwargs)
+        if function is torch.Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+
+def built():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).bfloat16()
+    config = OptimizerConfig(bf16=True, clip_grad=0.0)
+    with CpuAsGpu():
+        parts = [
+            Float16OptimizerWithFloat16Params(
+                torch.optim.AdamW(layer.parameters()), config, ConstantGradScaler(4.0), None
+            )
+            for layer in model[::2]
+        ]
+    return model, ChainedOptimizer(parts)
+
+
+def train(model, optimizer):
+    losses, updates = [], []
+    for step in range(5):
+        optimizer.zero_grad()
+        rows = torch.randn(4, 8, generator=torch.Generator().manual_seed(step))
+        loss = (model(rows.bfloat16()).float() - rows).square().mean()
+        optimizer.scale_loss(loss).backward()
+        if step == 1:
+            model[0].weight.grad[0, 0] = math.inf
+        with CpuAsGpu():
+            updates.append(optimizer.step()[0])
+        losses.append(loss.item())
+    return losses, updates
+
+
+def with_a_fault(fault):
+    clean, _ = train(*built())
+    model, optimizer = built()
+    with (
+        watch(model, optimizer, on_alarm=id) as monitor,
+        stuckat.inject(model, **fault, optimizer=optimizer, start=3, stop=4) as run,
+        stuckat.record(model, FOLDER / "trace.arrow", optimizer=optimizer, tiles=8) as recording,
+    ):
+        losses, updates = train(model, optimizer)
+    return {
+        "updates": updates,
+        "steps": {"inject": run.step, "watch": monitor.step, "record": recording.steps},
+        "faulty_steps": sorted(set(run.events["step"].to_pylist())),
+        "first_wrong_batch": [a == b for a, b in zip(losses, clean, strict=True)].index(False),
+        "probed_steps": [alarm.step for alarm in monitor.alarms if alarm.detector == "probe"],
+    }
+
+
+def with_a_nan():
+    model, optimizer = built()
+    optimizer.param_groups[1]["lr"] = math.nan
+    with watch(model, optimizer, "weights", on_alarm=id) as monitor:
+        train(model, optimizer)
+    return [(alarm.detector, alarm.step, alarm.layer) for alarm in monitor.alarms]
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/meeting", rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    results = {mode: with_a_fault(fault) for mode, fault in FAULTS.items()}
+    (FOLDER / "results.json").write_text(json.dumps(results | {"nan": with_a_nan()}))
+    dist.destroy_process_group()
