@@ -37,7 +37,9 @@ def _multiplies(module: nn.Module) -> bool:
     if "Embedding" in type(module).__name__ or isinstance(module, nn.Embedding):
         return False
     if (weight := own_parameter(module, "weight")) is not None:
-        return not nn.parameter.is_lazy(weight) and weight.dim() == 2
+        # Between its uses, ZeRO-3 leaves a weight empty, and keeps its shape as `ds_shape`.
+        shape = () if nn.parameter.is_lazy(weight) else getattr(weight, "ds_shape", weight.shape)
+        return len(shape) == 2
     return any(matrix.dim() == 3 for matrix in bare_matrices(module))
 
 
@@ -146,7 +148,8 @@ class Checks(Handler):
         self.why_unchecked = why_opaque or self.why_unchecked
 
     def wants(self, module: nn.Module | None) -> bool:
-        return id(module) in (self._layer_ids if self._probe_is_due else self._awaited)
+        for_probe = self._probe_is_due and self._is_checked_call
+        return id(module) in (self._layer_ids if for_probe else self._awaited)
 
     def on_unreachable(self, name: str, reason: UnreachableError, label: Label) -> None:
         if id(label.module) in self._layer_ids:

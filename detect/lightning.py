@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stuckat.core.extras import require_extra
 from stuckat.detect.callback import WatchDuringTraining
-from stuckat.intercept.steps import LightningSteps
+from stuckat.intercept.lightning_steps import LightningSteps
 
 require_extra("lightning", "lightning")
 

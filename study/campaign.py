@@ -32,9 +32,19 @@ from stuckat.study.text import write_windows
 from stuckat.study.worker import work
 
 # Raise it when a release would give other results for the same spec, so that none are mixed.
-RECIPE = 1
+RECIPE = 2
 
 Task = list[tuple[Path, Job]]  # what one worker does in a row, and where each result goes
+
+
+def _recipe_of(spec: Spec, planned: pa.Table) -> int:
+    """Give the oldest recipe that has today's results for a study, so that it can be resumed.
+
+    Since recipe 2 the checks see replayed faults, and faults reach an optimizer's matmuls and a
+    mixture's experts, which only a user's own function has.
+    """
+    replays = any(mode.startswith("replay") for mode in planned["mode"].drop_null().to_pylist())
+    return RECIPE if spec.training.function or (spec.detect and replays) else 1
 
 
 def manifest_of(spec: Spec, planned: pa.Table, db: Database, databases: Sequence[Path]) -> Manifest:
@@ -45,7 +55,7 @@ def manifest_of(spec: Spec, planned: pa.Table, db: Database, databases: Sequence
         "sweeps": digest(*(json.dumps(each.to_pylist()) for each in planned.columns)),
         "database": digest(*(str(units[each].info["stimulus_digest"]) for each in used)),
         "[detect]": spec.detect and dataclasses.asdict(spec.detect),
-        "release's recipe": RECIPE,
+        "release's recipe": _recipe_of(spec, planned),
     }
     del identity["twins"]  # no run depends on them, and all are judged again at the end
     return Manifest(

@@ -4,7 +4,7 @@ from typing import Any
 
 from stuckat.core.extras import require_extra
 from stuckat.injector.integrations.callback import InjectionDuringTraining
-from stuckat.intercept.steps import LightningSteps
+from stuckat.intercept.lightning_steps import LightningSteps
 
 require_extra("lightning", "lightning")
 

@@ -13,7 +13,13 @@ from stuckat.core.dtypes import DTYPES, FORMAT_OF
 from stuckat.gates.bits import Words
 from stuckat.injector.replay.chain_profile import ChainErrors, Product
 from stuckat.injector.replay.patterns import Indices, Pattern, chosen_by
-from stuckat.injector.rounding import bits_of, rounded, scale_for, with_bits_changed
+from stuckat.injector.rounding import (
+    bits_of,
+    rounded,
+    scale_for,
+    scaled_and_rounded,
+    with_bits_changed,
+)
 
 # Which axes of a tensor are the columns of the matrix that a matmul would have given: the last one,
 # the second (its channels), or all after the first (the rest of a weight).
@@ -103,13 +109,14 @@ def corrupt_tiles(
     )
     memory = tensor.as_strided((span,), (1,))
     before = stored = memory[offsets]
+    held_values = tensor
     if emulated:  # the fault meets the rounded values
-        own_scale = scale_for(tensor, emulated)
-        before = rounded(stored, emulated, own_scale)
-    scale = 1.0 if chains else scale_for(tensor, fmt)
+        held_values = scaled_and_rounded(tensor, emulated)
+        before = rounded(stored, emulated, scale_for(tensor, emulated))
+    scale = 1.0 if chains else scale_for(held_values, fmt)
     after = altered(before, pattern, places.picks, chains, fmt, scale)
     if emulated and (chains or emulated != fmt):
-        after = rounded(after, emulated, own_scale)
+        after = rounded(after, emulated, scale_for(held_values, emulated))
     after = after.to(tensor.dtype)
     # `emulate` rounds later. Until then, a check must find the other values as they were computed.
     memory[offsets] = (

@@ -18,11 +18,15 @@ from rigs import (
     fault_on,
     find,
     gpt2,
+    labels_of,
+    llama,
     loss_of,
     on_chip,
+    replay,
     train,
     whole_numbers,
 )
+from stuckat.injector.exact import writing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -41,7 +45,7 @@ def no_synchronisation():
     "unit", ["fma_fp32", "fma_fp16", "fma_bf16", "fma_e4m3", "fma_e5m2", "cache"]
 )
 @pytest.mark.parametrize("profile", ["mask", "chain"])
-def test_a_strike_gives_what_it_gives_on_the_cpu(unit, dtype, profile):
+def test_replay_gives_what_it_gives_on_the_cpu(unit, dtype, profile):
     fault, x, outputs = find(unit, pc.field("wrong") > 0), torch.randn(64, 64).to(dtype), []
     for device in ("cpu", "cuda"):
         model = nn.Linear(64, 64, bias=False, dtype=dtype, device=device)
@@ -58,7 +62,7 @@ def test_a_strike_gives_what_it_gives_on_the_cpu(unit, dtype, profile):
 def test_neither_an_idle_step_nor_one_with_masks_waits_for_the_device(precision, options):
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64)).cuda()
     optimizer, x = torch.optim.SGD(model.parameters()), torch.randn(32, 64, device="cuda")
-    run = stuckat.inject(model, [MILD, stuckat.GradientBias(1e-3)], optimizer=optimizer, **options)
+    run = replay(model, [MILD, stuckat.GradientBias(1e-3)], optimizer=optimizer, **options)
     with stuckat.emulate(model, precision), run:
         for step in range(80):
             with no_synchronisation() if step < 40 else contextlib.nullcontext():
@@ -79,7 +83,7 @@ def test_gpt2_gives_the_same_under_checkpointing_and_is_bit_identical_when_maske
     assert masked[2] == train(model=gpt2("cuda"))[2]
 
 
-def test_fp16_autocast_is_struck_in_its_own_bits_and_skipped_steps_count():
+def test_fp16_autocast_is_corrupted_in_its_own_bits_and_skipped_steps_count():
     model, scaler = gpt2("cuda"), torch.amp.GradScaler(init_scale=2.0**20)
     optimizer = torch.optim.AdamW(model.parameters())
     with stuckat.inject(model, stuckat.BitFlip([0]), optimizer=optimizer, layer="attention") as run:
@@ -96,7 +100,7 @@ def test_fp16_autocast_is_struck_in_its_own_bits_and_skipped_steps_count():
 
 
 def test_a_trace_is_recorded_in_all_three_phases(tmp_path):
-    model = gpt2("cuda")
+    model = gpt2("cuda", attn_pdrop=0.0)
     with stuckat.record(model, tmp_path / "trace.arrow", tiles=32) as recording:
         loss_of(model, 0).backward()
     forward, *backward = recording.macs.values()
@@ -119,7 +123,7 @@ def test_exact_mode_gives_what_it_gives_on_the_cpu(unit, dtype, convolving):
             for each in model.parameters():
                 each.copy_(whole_numbers(*each.shape, seed=1).sign())
         x = whole_numbers(4, 8, 24).sign().to(device, dtype).requires_grad_()
-        with stuckat.inject(model, find(unit, pc.field("wrong") > 0), mode="exact") as run:
+        with stuckat.inject(model, find(unit, pc.field("wrong") > 0), chip=stuckat.Chip()) as run:
             y = model(x)
             y.backward(x.detach())
         outcomes.append(
@@ -130,12 +134,13 @@ def test_exact_mode_gives_what_it_gives_on_the_cpu(unit, dtype, convolving):
 
 
 def test_exact_mode_moves_only_the_faulty_units_lines(monkeypatch):
+    on_chip(torch.mm, UNSIGNED["fault"], *torch.ones(2, 2, 2).cuda())  # the device's first use
     moved, to_cpu = [], torch.Tensor.cpu
     monkeypatch.setattr(
         torch.Tensor, "cpu", lambda self: moved.append(self.numel()) or to_cpu(self)
     )
     a, b = (torch.randn(256, 256, device="cuda") for _ in range(2))
-    found, _ = on_chip(torch.mm, UNSIGNED["fault"], a, b)
+    found, _ = on_chip(torch.mm, UNSIGNED["fault"], a, b, chip=stuckat.Chip())
     assert sorted(moved) == [16 * 16, 16 * 256, 16 * 256]
     assert (found != a @ b).sum() == 16 * 16
 
@@ -143,7 +148,7 @@ def test_exact_mode_moves_only_the_faulty_units_lines(monkeypatch):
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("phase", PHASES[:2])
-def test_each_fused_attention_is_struck_as_the_cpus_is(kernel, causal, phase):
+def test_each_fused_attention_is_corrupted_as_the_cpus_is(kernel, causal, phase):
     torch.manual_seed(0)
     *tensors, gradient = torch.randn(4, 2, 2, 64, 64).bfloat16()
     model = Calling(lambda *qkv: nn.functional.scaled_dot_product_attention(*qkv, is_causal=causal))
@@ -180,3 +185,63 @@ def test_exact_training_is_the_same_under_checkpointing_and_bit_identical_when_m
     with pytest.warns(UserWarning, match="changed nothing"):
         masked = train(fault_on("fma_fp32", "c", 30, 0), model=model(), **options)
     assert masked[2] == train(model=model(), steps=range(3))[2]
+
+
+def test_a_model_on_a_gpu_gets_an_h100_and_the_device_is_checked_first(monkeypatch):
+    model, x = nn.Linear(64, 64).cuda(), torch.randn(64, 64, device="cuda")
+    with stuckat.inject(model, UNSIGNED["fault"]) as run:
+        model(x)
+    assert (run.sites[0].chip, run.events["chip"].to_pylist()) == (stuckat.Chip.h100(), ["528x8x4"])
+    fetched = writing._fetched
+    monkeypatch.setattr(writing, "_fetched", lambda *args: fetched(*args) + 1)
+    with (
+        pytest.raises(stuckat.StuckatError, match="other results on cuda:0 than on the CPU"),
+        stuckat.inject(model, fault_on("fma_fp32", "b", 30, 1)),
+    ):
+        model(x)
+
+
+@pytest.mark.filterwarnings("ignore:the fault")
+def test_a_compiled_llama_has_the_eager_ones_labels_and_an_idle_fault_changes_no_bit():
+    def trained(compiled, **options):
+        model = llama("cuda", hidden_size=64, intermediate_size=128)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        running = torch.compile(model, fullgraph=True) if compiled else model
+        with contextlib.ExitStack() as blocks:
+            run = monitor = None
+            if options:
+                monitor = blocks.enter_context(stuckat.detect.watch(model, optimizer, on_alarm=id))
+                run = blocks.enter_context(stuckat.inject(model, optimizer=optimizer, **options))
+            for step in range(3):
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = loss_of(running, step)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        # The embedding's gradient is summed in no fixed order.
+        return model.model.layers[0].mlp.up_proj.weight.detach(), run, monitor
+
+    torch.compiler.reset()
+    clean, _, _ = trained(True)
+    weights, _, monitor = trained(True, fault=MILD, start=9)
+    assert torch.equal(weights, clean)
+    assert (monitor.alarms, monitor._checks.done) == ((), {"probe": 3, "checksum": 3})
+    (_, eager, _), (_, compiled, monitor) = (trained(how, **UNSIGNED) for how in (False, True))
+    assert labels_of(compiled.events, "outcome") == labels_of(eager.events, "outcome")
+    assert monitor.alarms[0].step == 0
+
+
+def test_cuda_graphs_are_refused_and_a_triton_template_is_reported():
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(64, 64)).cuda(), torch.randn(64, 64, device="cuda")
+    with pytest.raises(stuckat.StuckatError, match="CUDA graphs"), stuckat.inject(model, MILD):
+        torch.compile(model, mode="reduce-overhead")(x)
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    with (
+        pytest.warns(UserWarning, match="could not reach .*a template of its own"),
+        stuckat.inject(model, MILD) as run,
+    ):
+        torch.compile(model, options=options)(x).sum().backward()
+    assert labels_of(run.events, "outcome") == {
+        (0, "0", phase, "unreachable"): 1 for phase in PHASES[::2]
+    }

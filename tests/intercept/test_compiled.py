@@ -383,3 +383,33 @@ def test_a_compiled_optimizers_matmuls_have_their_phase():
         gradient = model[0].up.weight.grad.sign_()
         assert torch.equal(optimizer.step(), gradient.abs() @ gradient)
     assert labels_of(run.events) == {(0, "<outside>", "optimizer"): 1}
+
+
+def test_a_module_that_is_compiled_within_the_block_keeps_its_name():
+    model = nn.Sequential(Calling(lambda x: x @ x))
+    with stuckat.inject(model, **UNSIGNED) as run:
+        model[0].compile()
+        model(whole_numbers(4, 4))
+    assert labels_of(run.events) == {(0, "0", FORWARD): 1}
+
+
+def test_a_compiled_backward_pass_is_in_the_step_of_its_forward_one():
+    model, x = two_blocks(), whole_numbers(4, 4)
+    with replay(model, SIGN, phase=GRAD_WEIGHTS, layer="1.up", stop=1) as run:
+        (whole(model)(x) + whole(model)(x)).sum().backward()
+    assert labels_of(run.events, "outcome") == {(0, "1.up", GRAD_WEIGHTS, "hit"): 1}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_flex_attention_is_reached_eagerly_and_reported_when_compiled(compiled):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    model, x = Calling(lambda x: flex_attention(x, x, x)), torch.randn(1, 2, 16, 16)
+    reported = pytest.warns(UserWarning, match="could not reach .*flex_attention")
+    with (
+        reported if compiled else contextlib.nullcontext(),
+        stuckat.inject(model, **UNSIGNED) as run,
+    ):
+        (whole(model) if compiled else model)(x)
+    assert run.events["outcome"].to_pylist() == (["unreachable"] if compiled else ["hit", "masked"])

@@ -240,6 +240,21 @@ def test_a_kernel_for_packed_weights_is_taken_as_a_matmul_on_the_widened_weight(
         assert torch.equal(model(x), x.abs() @ weight.float().T * scales)
 
 
+def test_a_kernel_for_four_bit_weights_is_reached_too():
+    x = whole_numbers(4, 32).sign().bfloat16()
+    weight = torch.ops.aten._convert_weight_to_int4pack_for_cpu(
+        (whole_numbers(16, 32) % 16).int(), 1
+    )
+    scale_and_zero = torch.tensor([1.0, 0.0]).bfloat16().expand(1, 16, 2).contiguous()
+    model = Calling(
+        lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, weight, 32, scale_and_zero)
+    )
+    with stuckat.inject(model, **UNSIGNED):
+        found = model(x)
+    assert torch.equal(found, model(x.abs()))
+    assert not torch.equal(found, model(x))
+
+
 def dynamic_by_torch():
     layers = nn.Sequential(nn.Linear(32, 32))
     return torch.ao.quantization.quantize_dynamic(layers, {nn.Linear}, torch.qint8)

@@ -24,6 +24,7 @@ from stuckat.intercept.torch_internals import (
     plain_call_of,
     running_node,
     set_call_override,
+    tensors_in,
 )
 
 _attachments: list["Attachment"] = []
@@ -49,6 +50,21 @@ class Attachment:
             h for h in self.handlers if type(h).around_call is not Handler.around_call
         ]
 
+    def wrap_calls(self) -> None:
+        """Wrap every module's call. `module.compile()` takes a wrapper off, so this is repeated."""
+        for module in self.labeller.modules.values():
+            if not isinstance(wrapper := call_override(module), _CallWrapper):
+                set_call_override(module, wrapper := _CallWrapper(module))
+            if self not in wrapper.attachments:
+                wrapper.attachments = [*wrapper.attachments, self]
+
+    def unwrap_calls(self) -> None:
+        for module in self.labeller.modules.values():
+            if isinstance(wrapper := call_override(module), _CallWrapper):
+                wrapper.attachments = [other for other in wrapper.attachments if other is not self]
+                if not wrapper.attachments:
+                    set_call_override(module, wrapper.replaced)
+
     def _begin_outermost(self, module: nn.Module | None, node: object) -> bool:
         """Tell the handlers if a call begins a new pass through the model, and say whether it does.
         Within a backward pass, `node` is running, and a call only repeats earlier work."""
@@ -59,6 +75,7 @@ class Attachment:
             return False
         if calls:
             return False
+        self.wrap_calls()
         self.labeller.outermost_calls += 1
         for handler in self.handlers:
             handler.begin_call(module)
@@ -78,8 +95,12 @@ class Attachment:
         labeller, node = self.labeller, running_node()
         trace = not labeller.thread.calls and any(h.wants(None) for h in self.readers)
         run = labeller.graph_run(graph, inputs, trace=trace)
-        if graph.why_opaque and not run.has_layers and run.caller is None:
-            return  # such as a compiled loss, whose matmuls are labelled as they come
+        if graph.why_opaque and not run.has_layers:
+            # A loss is no part of the model. And a function without weights that another backend
+            # has compiled, as torch.cond does by itself, runs operations that are labelled eagerly.
+            has_weights = any(tensor in labeller.parameters for tensor in tensors_in(inputs))
+            if run.caller is None or not (graph.is_inductors or has_weights):
+                return
         is_outermost = run.has_layers and self._begin_outermost(None, node)
         run = run._replace(call=labeller.outermost_calls)
         labeller.thread.calls.append(Call(run.caller, node, next_node_number(), run))
@@ -166,22 +187,12 @@ def _add(model: nn.Module) -> Attachment:
     if not _attachments:
         _following_graphs.enter_context(graphs_followed(_GraphListener()))
     _attachments.append(attachment := Attachment(model))
-    for module in attachment.labeller.modules.values():
-        if not isinstance(wrapper := call_override(module), _CallWrapper):
-            set_call_override(module, wrapper := _CallWrapper(module))
-        wrapper.attachments = [*wrapper.attachments, attachment]
+    attachment.wrap_calls()
     return attachment
 
 
 def _remove(attachment: Attachment) -> None:
-    for module in attachment.labeller.modules.values():
-        # `module.compile()` may have taken our wrapper's place since.
-        if isinstance(wrapper := call_override(module), _CallWrapper):
-            wrapper.attachments = [
-                other for other in wrapper.attachments if other is not attachment
-            ]
-            if not wrapper.attachments:
-                set_call_override(module, wrapper.replaced)
+    attachment.unwrap_calls()
     _attachments.remove(attachment)
     if not _attachments:
         _following_graphs.close()

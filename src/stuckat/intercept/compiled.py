@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, fx, nn
 
@@ -24,6 +25,8 @@ from stuckat.intercept.torch_internals import (
     modules_around,
     never_compiled,
 )
+
+_Found = tuple[list[weakref.ref[Tensor]], list[nn.Module | None]]  # anchors, and their modules
 
 _FROZEN = "Inductor's freezing folds the weights into its kernels; compile without it"
 
@@ -126,10 +129,40 @@ class CompiledGraph:
     run: Callable[..., Any]
     layers: Sequence[InlinedLayer] = field(repr=False)
     frozen_weights: Sequence[int]  # the ids of the parameters that it holds as constants
+    is_inductors: bool
     why_opaque: str | None  # set if its matmuls cannot be labelled
 
     def __call__(self, *inputs: Any) -> Any:
         return _listeners[0].run_graph(self, inputs) if _listeners else self.run(*inputs)
+
+
+class LayerFinder:
+    """Finds one model's modules in each run of a graph, and remembers what it found."""
+
+    def __init__(self, modules: Mapping[int, nn.Module]) -> None:
+        self._modules = modules
+        self._found: WeakKeyDictionary[CompiledGraph, dict[tuple[int, int], _Found]] = (
+            WeakKeyDictionary()
+        )
+
+    def modules_in(
+        self, graph: CompiledGraph, inputs: Sequence[Any], caller: nn.Module | None
+    ) -> list[nn.Module | None]:
+        """Give the module that each of a graph's layers stands for, or None for another model's."""
+        anchors = [inputs[layer.anchor] for layer in graph.layers if layer.anchor is not None]
+        found, key = self._found.setdefault(graph, {}), (id(caller), id(next(iter(anchors), None)))
+        known = found.get(key)
+        if known and all(old() is new for old, new in zip(known[0], anchors, strict=True)):
+            return known[1]
+        modules: list[nn.Module | None] = []
+        for layer in graph.layers:
+            parent = caller if layer.parent is None else modules[layer.parent]
+            anchor = None if layer.anchor is None else inputs[layer.anchor]
+            modules.append(layer.find(parent, anchor, self._modules))
+        if len(found) > len(self._modules):  # some models make new tensors for every call
+            found.clear()
+        found[key] = [weakref.ref(anchor) for anchor in anchors], modules
+        return modules
 
 
 def _why_opaque(labeller: GraphLabeller, inputs: Sequence[Any]) -> str | None:
@@ -172,7 +205,13 @@ def _compile(
     with _listeners[0].compiling(), inductor_followed(labeller, IMPORT_LINE):
         run = run_backend()
     why_opaque = _FROZEN if frozen else _why_opaque(labeller, inputs)
-    return CompiledGraph(run=run, layers=layers, frozen_weights=frozen, why_opaque=why_opaque)
+    return CompiledGraph(
+        run=run,
+        layers=layers,
+        frozen_weights=frozen,
+        is_inductors=labeller.is_inductor,
+        why_opaque=why_opaque,
+    )
 
 
 @contextmanager

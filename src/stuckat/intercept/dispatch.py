@@ -136,8 +136,10 @@ def _sightings(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
         if check and check.of_whole_model and (labeller.thread.calls or position.module):
             position = Position(attachment.model)
         module = position.module
-        # A gradient matmul has an origin only if its forward matmul was wanted.
-        if position.origin is None and not any(h.wants(module) for h in attachment.readers):
+        # A gradient matmul has an origin only if its forward matmul was wanted. A compiled one has
+        # none, and if the model has been called since, it may be wanted for an earlier step.
+        is_late = position.graph is not None and position.graph.call != labeller.outermost_calls
+        if not (position.origin or is_late or any(h.wants(module) for h in attachment.readers)):
             continue
         label = labeller.describe(position, tensors_in(args))
         if check:

@@ -64,15 +64,14 @@ def _storage(tensor: Tensor) -> UntypedStorage | None:
 
 def _takes_in_data(node: Node) -> bool:
     """Data has no gradient, and nor has a mask or a frozen weight. But data is multiplied as a
-    matrix, or looks rows up in a table, or is larger than the parameter that it meets."""
+    matrix, or looks rows up in a table, or changes the shape of the parameter that it meets."""
     name, sources = node_name(node), [source for source, _ in node.next_functions]
     shapes = [result_shape(source) for source in sources if source is not None]
     if _ALWAYS_OF_DATA.match(name) or (_LOOKING_UP.match(name) and len(shapes[0]) < 3):
         return True
     if name in _ORDER_OF_GRADIENTS:
         return any(sources[slot] is None for slot in _ORDER_OF_GRADIENTS[name])
-    grows = math.prod(result_shape(node)) > max(map(math.prod, shapes), default=0)
-    return None in sources and grows
+    return None in sources and tuple(result_shape(node)) not in map(tuple, shapes)
 
 
 def gives_a_weight(start: Node) -> bool:
@@ -132,25 +131,20 @@ def custom_gradient(
         weight_sizes: The elements in each forward operand that lay in a parameter's memory.
         parameters: The memory of the model's parameters.
     """
-    sizes: dict[bool, set[int]] = {True: set(), False: set()}  # of its weights, and other inputs
+    weights, others = set[int](), set[int]()  # the sizes of its inputs, and of their matrices
     for source, number in node.next_functions:
         if source is not None and len(shape := result_shape(source, number)) > 1:
-            sizes[gives_a_weight(source)] |= {math.prod(shape), math.prod(shape[-2:])}
-    turns = max(bool(sizes[True]) + bool(sizes[False]), 1)
+            sizes = weights if gives_a_weight(source) else others
+            sizes |= {math.prod(shape), math.prod(shape[-2:])}
+    turns = max(bool(weights) + bool(others), 1)
     first, turn = matmuls[0], count % turns
     size = math.prod(first.shape[:3])
-    if not sizes[True] or not sizes[False]:
-        of_weight = bool(sizes[True]) and size in sizes[True] | weight_sizes
-    elif first.a.source in parameters or first.b.source in parameters:
+    if not weights or first.a.source in parameters or first.b.source in parameters:
         of_weight = False
-    elif weight_sizes:
-        of_weight = size in weight_sizes
-    else:
-        # It multiplies a copy of its weight, as in FP8 training. If the sizes cannot tell either,
-        # rely on the custom that the input's gradient comes first.
-        of_weight = (
-            size not in sizes[False]
-            if (size in sizes[True]) != (size in sizes[False])
-            else turn > 0
-        )
+    elif weight_sizes or not others:
+        of_weight = size in (weight_sizes or weights)
+    elif (size in weights) != (size in others):  # it multiplies a copy of its weight, as in FP8
+        of_weight = size in weights
+    else:  # the sizes cannot tell, but by custom the input's gradient comes first
+        of_weight = turn > 0
     return Gradient(GRAD_WEIGHTS if of_weight else GRAD_INPUTS, turn, turns)

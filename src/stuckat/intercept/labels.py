@@ -11,13 +11,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from stuckat.core.trace import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS
-from stuckat.intercept.compiled import CompiledGraph, latest_announcement
+from stuckat.intercept.compiled import CompiledGraph, LayerFinder, latest_announcement
 from stuckat.intercept.gradients import (
     Gradient,
     ParameterMemory,
@@ -138,7 +137,7 @@ class Labeller:
         self.thread = _ThreadState()
         self.outermost_calls = 0
         self._outside: dict[int, Origin] = {}  # by the number of the node that each is for
-        self._found: WeakKeyDictionary[CompiledGraph, dict[object, Any]] = WeakKeyDictionary()
+        self._finder = LayerFinder(self.modules)
         # Keys of what we keep in the metadata of autograd's nodes.
         self._origin_key, self._host_key, self._graph_key = object(), object(), object()
         self._foreign_key, self._count_key = object(), object()
@@ -178,16 +177,8 @@ class Labeller:
 
     def graph_run(self, graph: CompiledGraph, inputs: Sequence[Any], *, trace: bool) -> GraphRun:
         """Find the model's modules in a graph. With `trace`, also ask where its inputs are from."""
-        calls, found = self.thread.calls, self._found.setdefault(graph, {})
-        caller, modules = calls[-1].module if calls else None, list[nn.Module | None]()
-        for number, layer in enumerate(graph.layers):
-            anchor = None if layer.anchor is None else inputs[layer.anchor]
-            parent = caller if layer.parent is None else modules[layer.parent]
-            if (known := found.get(key := (number, id(parent), id(anchor)))) is None:
-                module = layer.find(parent, anchor, self.modules)
-                # The model's own anchors are kept, so that no other tensor can take their ids.
-                known = found[key] = module, None if module is None else anchor
-            modules.append(known[0])
+        caller = self.thread.calls[-1].module if self.thread.calls else None
+        modules = self._finder.modules_in(graph, inputs, caller)
         return GraphRun(
             graph=graph,
             modules=modules,

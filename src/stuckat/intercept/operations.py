@@ -186,11 +186,12 @@ def _grouped(_: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: T
 def _packed_weight(
     operation: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
-    """A weight-only kernel widens its integer weight, and multiplies in floating point. Its packing
-    differs between devices, so the kernel itself unpacks it, by multiplying the identity."""
-    identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
-    others = [arguments[name] for name in _names_of(operation)[2:] if name != "out"]
-    weight = getattr(torch.ops.aten, base_name(operation))(identity, b, *others)
+    """A weight-only kernel widens its integer weight, and multiplies in floating point."""
+    if "scales" in arguments:  # INT8, with one scale for each output
+        weight = (b.to(a.dtype) * arguments["scales"][:, None]).T
+    else:  # INT4's packing differs between devices, so the kernel unpacks it, from the identity
+        identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+        weight = operation(identity, b, *(arguments[name] for name in _names_of(operation)[2:]))
     return [[Matmul(*operands_of(a, weight), Output(tensor=result))]]
 
 
