@@ -405,11 +405,11 @@ def test_a_compiled_backward_pass_is_in_the_step_of_its_forward_one():
 def test_flex_attention_is_reached_eagerly_and_reported_when_compiled(compiled):
     from torch.nn.attention.flex_attention import flex_attention
 
-    model, x = Calling(lambda x: flex_attention(x, x, x)), torch.randn(1, 2, 16, 16)
+    model, x = Calling(flex_attention), [torch.randn(1, 2, 16, 16) for _ in range(3)]
     reported = pytest.warns(UserWarning, match="could not reach .*flex_attention")
     with (
         reported if compiled else contextlib.nullcontext(),
         stuckat.inject(model, **UNSIGNED) as run,
     ):
-        (whole(model) if compiled else model)(x)
+        (whole(model) if compiled else model)(*x)
     assert run.events["outcome"].to_pylist() == (["unreachable"] if compiled else ["hit", "masked"])
