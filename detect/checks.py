@@ -17,7 +17,7 @@ from stuckat.detect.arithmetic import OF_PRODUCTS, Product, probe
 from stuckat.intercept.dispatch import running_check
 from stuckat.intercept.handler import Handler, Stage
 from stuckat.intercept.labels import Label
-from stuckat.intercept.layers import bare_matrices
+from stuckat.intercept.layers import bare_matrices, is_linear
 from stuckat.intercept.matmuls import Matmul, UnreachableError
 from stuckat.intercept.torch_internals import own_parameter
 
@@ -34,12 +34,12 @@ class Finding:
 
 def _multiplies(module: nn.Module) -> bool:
     """Tell whether a module is a linear layer, or holds a mixture's experts."""
+    if is_linear(module):  # its weight may be pruned, parametrized, or sharded by ZeRO-3
+        return True
     if "Embedding" in type(module).__name__ or isinstance(module, nn.Embedding):
         return False
     if (weight := own_parameter(module, "weight")) is not None:
-        # Between its uses, ZeRO-3 leaves a weight empty, and keeps its shape as `ds_shape`.
-        shape = () if nn.parameter.is_lazy(weight) else getattr(weight, "ds_shape", weight.shape)
-        return len(shape) == 2
+        return not nn.parameter.is_lazy(weight) and weight.dim() == 2
     return any(matrix.dim() == 3 for matrix in bare_matrices(module))
 
 
@@ -85,8 +85,7 @@ class Checks(Handler):
         self._model, self._seed, self._after_call = model, seed, after_call
         self._probes, self._in_inference = "probe" in names, in_inference
         self._own = {name: OF_PRODUCTS[name] for name in names if name in OF_PRODUCTS}
-        self._layers = [module for module in model.modules() if _multiplies(module)]
-        self._layer_ids = set(map(id, self._layers))
+        self.on_new_modules()
         if self._own and not self._layers and not self._probes:
             raise OptionError(f"{next(iter(self._own))} needs a linear layer; use the probe alone")
         self._generator, self._findings = torch.Generator(), list[Finding]()
@@ -102,6 +101,10 @@ class Checks(Handler):
                 "the model has no linear layer with floating-point weights; convolutions and "
                 "integer matmuls are not checked"
             )
+
+    def on_new_modules(self) -> None:
+        self._layers = [module for module in self._model.modules() if _multiplies(module)]
+        self._layer_ids = set(map(id, self._layers))
 
     def begin(self, step: int) -> None:
         """Layers take turns, in an order that follows from the seed, and so do their matmuls."""
@@ -151,7 +154,9 @@ class Checks(Handler):
         for_probe = self._probe_is_due and self._is_checked_call
         return id(module) in (self._layer_ids if for_probe else self._awaited)
 
-    def on_unreachable(self, name: str, reason: UnreachableError, label: Label) -> None:
+    def on_unreachable(
+        self, name: str, reason: UnreachableError, label: Label, result: Any
+    ) -> None:
         if id(label.module) in self._layer_ids:
             self.why_unchecked = f"{name} is out of reach: {reason}"
 
@@ -165,7 +170,7 @@ class Checks(Handler):
             self._probe(result.dtype, result.device)
         if id(label.module) not in self._awaited or is_forward != (self._turn == 0):
             return
-        if not is_forward and label.turn != -self._turn % label.turns:
+        if not is_forward and label.order != -self._turn % label.siblings:
             return
         with running_check(label.phase):
             product = _product_of(max(matmuls, key=lambda matmul: matmul.macs))

@@ -18,7 +18,7 @@ from transformers import TrainerCallback  # noqa: E402
 class _LossReader(Handler):
     """The trainer shows its callbacks no loss, so it is taken from what the model returns."""
 
-    stage = Stage.OBSERVE
+    stage, is_idle = Stage.OBSERVE, True
 
     def __init__(self, model: Any, monitor: Monitor) -> None:
         self._model, self._monitor = model, monitor

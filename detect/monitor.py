@@ -16,13 +16,15 @@ from stuckat.core.seeds import check_seed
 from stuckat.detect.checks import Checks
 from stuckat.detect.detector import NAMES, SIGNAL_OF, Detector
 from stuckat.detect.names import CHECKS, DEFAULT, WEIGHTS
-from stuckat.detect.signals import SIGNALS, first_non_finite, parameters_of
+from stuckat.detect.signals import SIGNALS, first_non_finite, infinite_among, parameters_of
 from stuckat.intercept.layers import plain_name
 from stuckat.intercept.steps import Optimizers, StepCounter
+from stuckat.intercept.torch_internals import shard_of
 
 VERSION = 1
 _MOST_ALARMS = 1000
 _LOSS = "loss"
+_CALLS_BEFORE_WARNING = 1000  # without a step; more than any accumulation of gradients takes
 _STEPS_BEFORE_WARNING = 3  # of a detector that has had nothing to look at
 
 Choice = str | Detector | tuple[str | Detector, str]
@@ -87,9 +89,14 @@ class Monitor:
             if signal != _LOSS and not steps.optimizers:
                 raise OptionError(f"{detector.name} watches {signal}, which needs the optimizer")
         self._checks = Checks(
-            steps.model, self._names, seed, self._deliver, in_inference=not steps.optimizers
+            steps.model, self._names, seed, self._after_call, in_inference=not steps.optimizers
         )
         self._alarms: list[Alarm] = []
+        # A parameter that holds an infinity from the start, such as a mask, may keep it.
+        self._masks = (
+            infinite_among(list(parameters_of(steps.optimizers))) if self._checks_weights else set()
+        )
+        self._calls = 0
         self._warned: set[str] = set()  # the detectors whose first alarm has been a warning
         self._loss: Tensor | float | None = None
         self._seen: set[str] = set()  # the signals that have had a value, and WEIGHTS
@@ -162,6 +169,8 @@ class Monitor:
         self._deliver()
         if self._steps.count and error_type is None:  # an error may have cut the run short
             self._warn_of_idle_detectors()
+        elif 1 < self._calls < _CALLS_BEFORE_WARNING and error_type is None and not self._alarms:
+            self._warn_of_stall()
 
     def _idle_detectors(self) -> Iterator[tuple[str, str]]:
         """Give each detector that has had nothing to look at, and what to say of it."""
@@ -215,6 +224,19 @@ class Monitor:
             if score > 1
         ]
 
+    def _after_call(self) -> None:
+        self._calls += 1
+        if self._calls == _CALLS_BEFORE_WARNING and not self._steps.count:
+            self._warn_of_stall()
+        self._deliver()
+
+    def _warn_of_stall(self) -> None:
+        warnings.warn(
+            f"the checks ran only once in {self._calls:,} calls of the model, since its optimizer "
+            "never stepped; give watch the optimizer that you use, or none for inference",
+            stacklevel=3,
+        )
+
     def _deliver(self) -> None:
         try:
             self._raise(self._found(self.step))
@@ -255,7 +277,11 @@ class Monitor:
         ]
         if trained:
             self._seen.add(WEIGHTS)
-        broken, was_broken = first_non_finite(trained), self._weights_are_broken
+        masks = [weight for weight in trained if id(weight) in self._masks]
+        broken = first_non_finite([weight for weight in trained if id(weight) not in self._masks])
+        if broken is None:
+            broken = next((mask for mask in masks if shard_of(mask).isnan().any()), None)
+        was_broken = self._weights_are_broken
         self._weights_are_broken = broken is not None
         if broken is None or was_broken:
             return []

@@ -68,6 +68,14 @@ def first_non_finite(weights: Sequence[Tensor]) -> Tensor | None:
     )
 
 
+def infinite_among(weights: Sequence[Tensor]) -> set[int]:
+    """Give the ids of the weights that hold an infinity."""
+    weights = [w for w in weights if not w.is_meta and not torch.nn.parameter.is_lazy(w)]
+    if first_non_finite(weights) is None:
+        return set()
+    return {id(weight) for weight in weights if shard_of(weight).isinf().any()}
+
+
 SIGNALS: dict[str, Callable[[Sequence[Optimizer]], float | None]] = {
     signal.__name__: signal for signal in (moment_mean, moment_max, grad_norm)
 }

@@ -66,7 +66,7 @@ def norms(matrix: Tensor, dim: int) -> Tensor:
     """Give upper bounds, although small squares underflow. By Cauchy and Schwarz, the product of
     two bounds `sum(|a * b|)`, with no matmul that a fault could reach."""
     lost = (matrix.shape[dim] * torch.finfo(matrix.dtype).tiny) ** 0.5
-    return matrix.square().sum(dim).sqrt().add(lost)
+    return matrix.square().sum(dim).sqrt_().add_(lost)
 
 
 def excess(error: Tensor, tolerance: Tensor, may_overflow: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ EVENTS = pa.schema(
     ]
 )
 NEVER_ACTIVE = "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
+STALLED = "acted again and again in one step, since its optimizer never stepped"
 
 _MOST_ROWS = 4096  # that wait to be packed into a table
 _MOST_WAITING = 1024  # batches of counts on the device
@@ -85,8 +86,8 @@ def _measure_arrays(old: Floats, new: Floats, sizes: Sequence[int]) -> Floats:
 
 
 @dataclass(slots=True, kw_only=True)
-class Activation:
-    """One fault site's turn at one layer, in one step."""
+class Draw:
+    """One fault site's choice of one layer and phase, for one step."""
 
     step: int
     site: int
@@ -102,7 +103,7 @@ class Activation:
 
 class Log:
     def __init__(self) -> None:
-        self.activations: list[Activation] = []
+        self.draws: list[Draw] = []
         self._held: dict[object, list[tuple[Details, Tensor, Tensor]]] = defaultdict(list)
         self._waiting: list[tuple[Sequence[Details], Tensor]] = []
         self._rows: list[Details] = []
@@ -115,9 +116,9 @@ class Log:
             self._packed.append(pa.Table.from_pylist(self._rows, EVENTS))
             self._rows = []
 
-    def add(self, activation: Activation, before: Tensor, after: Tensor, **details: Any) -> None:
+    def add(self, draw: Draw, before: Tensor, after: Tensor, **details: Any) -> None:
         """Log a corrupted tensor. The tensors must not change before the next `count`."""
-        activation.corruptions.append(details)
+        draw.corruptions.append(details)
         self._held[before.device, before.dtype].append((details, before, after))
         if (
             sum(each[1].numel() + 64 for each in self._held[before.device, before.dtype])
@@ -149,12 +150,12 @@ class Log:
     def problems(self, site: int, *, stalled: bool) -> Iterator[str]:
         """Say how a replayed site did less than was asked. `stalled` means that no step ended."""
         self.settle()
-        turns = [turn for turn in self.activations if turn.site == site]
-        unreachable = Counter(f"{name} ({why})" for turn in turns for name, why in turn.unreachable)
+        draws = [draw for draw in self.draws if draw.site == site]
+        unreachable = Counter(f"{name} ({why})" for draw in draws for name, why in draw.unreachable)
         if unreachable:
             yield unreachable_message(unreachable)
-        reachable = [turn for turn in turns if turn.corruptions or not turn.unreachable]
-        if not turns:
+        reachable = [draw for draw in draws if draw.corruptions or not draw.unreachable]
+        if not draws:
             yield NEVER_ACTIVE
         elif reachable and (problem := _shortfall(reachable, stalled=stalled)):
             yield problem
@@ -164,25 +165,25 @@ class Log:
         self.settle()
         nothing = {"elements": 0, "non_finite": 0, "max_error": 0.0}
         rows: list[Details] = []
-        for turn in self.activations:
-            own = turn.corruptions + [
+        for draw in self.draws:
+            own = draw.corruptions + [
                 nothing | {"outcome": "unreachable", "operation": name}
-                for name, _ in turn.unreachable
+                for name, _ in draw.unreachable
             ]
-            if not own and turn.step != open_step:
+            if not own and draw.step != open_step:
                 own = [nothing | {"outcome": "not_reached"}]
-            where = {name: getattr(turn, name) for name in EVENTS.names[:6]} | {"mode": "replay"}
+            where = {name: getattr(draw, name) for name in EVENTS.names[:6]} | {"mode": "replay"}
             rows += (where | details for details in own)
         tables = [*self._packed, pa.Table.from_pylist(self._rows + rows, EVENTS)]
         return pa.concat_tables(tables).sort_by("step")
 
 
-def _shortfall(turns: Sequence[Activation], *, stalled: bool) -> str | None:
-    corruptions = [details for turn in turns for details in turn.corruptions]
-    missed = [turn for turn in turns if not turn.corruptions]
+def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
+    corruptions = [details for draw in draws for details in draw.corruptions]
+    missed = [draw for draw in draws if not draw.corruptions]
     if not corruptions:
         return (
-            f"REACHED NOTHING in {len({turn.step for turn in turns}):,} active steps: its layers "
+            f"REACHED NOTHING in {len({draw.step for draw in draws}):,} active steps: its layers "
             "did not run, or did not compute that phase; check layer and phase, and call this "
             "very model"
         )
@@ -191,15 +192,15 @@ def _shortfall(turns: Sequence[Activation], *, stalled: bool) -> str | None:
             f"changed nothing in {len(corruptions):,} tensors: its density is too low, or its "
             "errors were masked or rounded away"
         )
-    if stalled and len(corruptions) > len(turns):
-        return "acted again and again in one step, since its optimizer never stepped"
-    reached = {turn.layer for turn in turns if turn.corruptions}
-    lost = [turn for turn in missed if not turn.ran or turn.phase == FORWARD]
-    if idle := next((turn.layer for turn in lost if turn.layer not in reached), None):
+    if stalled and len(corruptions) > len(draws):
+        return STALLED
+    reached = {draw.layer for draw in draws if draw.corruptions}
+    lost = [draw for draw in missed if not draw.ran or draw.phase == FORWARD]
+    if idle := next((draw.layer for draw in lost if draw.layer not in reached), None):
         return f"lost some steps to layers that it never reached, such as {idle!r}; narrow `layer`"
-    if len(missed) > max(10, len(turns) / 5):
+    if len(missed) > max(10, len(draws) / 5):
         return (
-            f"reached nothing in {len(missed):,} of its {len(turns):,} turns, such as "
+            f"reached nothing in {len(missed):,} of its {len(draws):,} turns, such as "
             f"{missed[0].phase} of {missed[0].layer!r}, so it acted below its rate; narrow "
             "`layer` or `phase`"
         )

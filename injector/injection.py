@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, Self
@@ -25,6 +26,7 @@ from stuckat.injector.replay.stored_weights import check_weights
 from stuckat.injector.site import (
     OPTIONS,
     WEIGHTS,
+    DefaultMode,
     FaultModel,
     FaultSite,
     look_up,
@@ -32,7 +34,8 @@ from stuckat.injector.site import (
     whole_number,
 )
 from stuckat.intercept.handler import Handler, Stage
-from stuckat.intercept.layers import without_fast_path
+from stuckat.intercept.labels import OUTSIDE
+from stuckat.intercept.layers import find_layers, without_fast_path
 from stuckat.intercept.steps import Optimizers, StepCounter
 from stuckat.signatures_db.database import Database
 
@@ -41,7 +44,7 @@ Fault = str | os.PathLike[str] | FaultModel | FaultSite
 
 def _share_draws(one: FaultSite, other: FaultSite) -> bool:
     apart = any(a.stop is not None and a.stop <= b.start for a, b in ((one, other), (other, one)))
-    if one.chip or other.chip:  # nothing is drawn, so only a copy is a mistake
+    if {one.mode, other.mode} != {"replay"}:  # nothing is drawn, so only a copy is a mistake
         return one == other
     same = all(getattr(one, name) == getattr(other, name) for name in ("seed", "target"))
     return same and str(one.fault) == str(other.fault) and not apart
@@ -50,15 +53,17 @@ def _share_draws(one: FaultSite, other: FaultSite) -> bool:
 class _Guard(Handler):
     """Stops a run in which the faults would silently do something else than was asked."""
 
-    stage = Stage.CORRUPT
+    stage, is_idle = Stage.CORRUPT, True
 
     def __init__(self, steps: StepCounter) -> None:
         self._steps = steps
         self.model_ran = False  # in the running step
+        self.calls: Counter[int] = Counter()  # the outermost ones, by their module's id
         self._awaiting_backward = 0  # calls of the model, if there is no optimizer
 
     def begin_call(self, module: nn.Module | None) -> None:
         self.model_ran = True
+        self.calls[id(module)] += 1
         self._awaiting_backward += torch.is_grad_enabled() or self._steps.model.training
 
     def begin_recomputation(self) -> None:
@@ -83,9 +88,9 @@ class Injection:
         self._steps, self._sites, self._log = steps, tuple(sites), Log()
         # Every rank looks at every site, so that a bad one stops them all.
         numbered, (rank, _) = list(enumerate(sites)), rank_and_world()
-        exact = [ExactSite(site, at, steps.model) for at, site in numbered if site.chip]
+        exact = [ExactSite(site, at, steps.model) for at, site in numbered if site.mode != "replay"]
         replayed = [
-            ReplaySite(site, at, steps, self._log) for at, site in numbered if not site.chip
+            ReplaySite(site, at, steps, self._log) for at, site in numbered if site.mode == "replay"
         ]
         for site in replayed:
             _check_replayed_layers(site)
@@ -132,28 +137,30 @@ class Injection:
                 exits.callback(self._active.remove, (self._steps.model, site))
             handlers = [handler for handler in (self._exact, self._replay) if handler.sites]
             exits.enter_context(self._steps.attached(self._guard, *handlers))
+            exits.callback(self._replay.close)
             exits.callback(self._end_step)
             self._entered = self._replay.is_running = True
             if self._steps.optimizers:
                 self._begin_step()
+                self._steps.wake_handlers()
             self._exits = exits.pop_all()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        activations = self._log.activations
-        while not self._guard.model_ran and activations and activations[-1].step == self.step:
-            if activations[-1].ran:
+        draws = self._log.draws
+        while not self._guard.model_ran and draws and draws[-1].step == self.step:
+            if draws[-1].ran:
                 break
-            activations.pop()  # it was drawn for the step after the last
+            draws.pop()  # it was drawn for the step after the last
         self._exits.close()
         self._entered = self._replay.is_running = False
         if error_type is not None:
             return
-        stalled = self._steps.count == 0
+        stalled = self._steps.count == 0 and max(self._guard.calls.values(), default=0) > 1
         problems = [
             (s.site, self._log.problems(s.number, stalled=stalled)) for s in self._replay.sites
         ]
-        problems += ((site.site, site.problems()) for site in self._exact.sites)
+        problems += ((site.site, site.problems(stalled=stalled)) for site in self._exact.sites)
         for site, own in problems:
             for problem in own:
                 warnings.warn(f"the fault {site.fault} {problem}", stacklevel=2)
@@ -181,6 +188,16 @@ def _check_replayed_layers(site: ReplaySite) -> None:
             "target='outputs' reaches their floating-point outputs",
             stacklevel=4,
         )
+
+
+def _refuse_norms(model: nn.Module, site: FaultSite) -> None:
+    """A user who did not ask for exact mode may not know that it passes a norm by."""
+    for pattern in (name for name in site.layer or () if name != OUTSIDE):
+        if {layer.operation for layer in find_layers(model, [pattern], among="all")} == {"norm"}:
+            raise OptionError(
+                f"layer {pattern!r} is a norm, which has no matmul for exact mode to corrupt; "
+                "pass mode='replay'"
+            )
 
 
 def _site_of(fault: Fault, db: Database | None, options: dict[str, Any]) -> FaultSite:
@@ -255,7 +272,8 @@ def inject(
         target: For replay: "outputs" aims at the output of any module that `layer` names.
             "weights" aims at stored weights, which are restored when the block ends.
         mode: "exact", "replay" or "matched". The default is "exact" for a compute unit's fault
-            that exact mode can run, unless an option for replay is given, and otherwise "replay".
+            that exact mode can run, unless `layer` has the kind "norm" or an option for replay
+            is given. Otherwise it is "replay".
         chip: For exact and matched mode. The default is `Chip.h100()` for a model on a GPU, and
             `Chip()` for one on the CPU.
         place: The faulty unit's core, row and column. The default is (0, 0, 0).
@@ -271,7 +289,10 @@ def inject(
     if not faults:
         raise OptionError("fault is an empty list; give at least one")
     devices = {weight.device.type for weight in steps.model.parameters()} - {"cpu", "meta"}
-    sites = [_site_of(one, db, options).for_device(is_accelerator=bool(devices)) for one in faults]
+    sites = [_site_of(one, db, options) for one in faults]
+    for site in (site for site in sites if isinstance(site.mode, DefaultMode)):
+        _refuse_norms(steps.model, site)
+    sites = [site.for_device(is_accelerator=bool(devices)) for site in sites]
     _, world = rank_and_world()
     for site in sites:
         if site.rank >= world:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -149,6 +150,8 @@ class _Recorder(Handler):
             self._reservoir.offer(matmul, step=step, layer=label.layer, phase=label.phase)
             macs[label.phase] = macs.get(label.phase, 0) + matmul.macs
 
-    def on_unreachable(self, name: str, reason: UnreachableError, label: Label) -> None:
+    def on_unreachable(
+        self, name: str, reason: UnreachableError, label: Label, result: Any
+    ) -> None:
         if self._counts(label):
             self._recording.unrecorded[f"{name} ({reason})"] += 1

@@ -35,6 +35,12 @@ REPLAY_ONLY = ("density", "spread", "profile", "target")  # options that imply m
 _DEFAULT_CHIP, _DEFAULT_CHIP_NAME = Chip(), "default"
 
 
+class DefaultMode(str):
+    """A mode that the user did not name. `dataclasses.replace` then chooses it anew."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class GateFault:
     """A fault that has no signature, since it was not sampled, or no vector exposed it."""
@@ -67,7 +73,9 @@ def mode_implied_by(options: Mapping[str, Any]) -> str | None:
         return str(options["mode"])
     if options["chip"] is not None or options["place"] is not None:
         return "exact"
-    return "replay" if any(options[name] is not None for name in REPLAY_ONLY) else None
+    layers = options["layer"] if isinstance(options["layer"], list | tuple) else [options["layer"]]
+    has_norms = any(str(name).lower() == "norm" for name in layers)
+    return "replay" if has_norms or any(options[name] is not None for name in REPLAY_ONLY) else None
 
 
 def _default_mode(fault: FaultModel) -> str:
@@ -75,8 +83,8 @@ def _default_mode(fault: FaultModel) -> str:
     if isinstance(fault, Signature):
         record = record_of(fault)
         is_storage = record.info["family"] in STORAGE_FAMILIES
-        return "replay" if is_storage or why_not_exact(record) else "exact"
-    return "exact" if isinstance(fault, GateFault) else "replay"
+        return "replay" if is_storage or why_not_exact(record) else DefaultMode("exact")
+    return DefaultMode("exact") if isinstance(fault, GateFault) else "replay"
 
 
 def source_of(fault: FaultModel) -> tuple[UnitRecord, str]:
@@ -168,6 +176,13 @@ class FaultSite:
         for name, known in (("mode", MODES), ("profile", PROFILES), ("target", TARGETS)):
             if (value := getattr(self, name)) not in (None, *known):
                 raise unknown_name(name, str(value), known)
+        # `dataclasses.replace` hands us the defaults that we chose, as if the user had given them.
+        if self.chip is _DEFAULT_CHIP:
+            object.__setattr__(self, "chip", None)
+            if self.place == (0, 0, 0):
+                object.__setattr__(self, "place", None)
+        if isinstance(self.mode, DefaultMode):
+            object.__setattr__(self, "mode", None)
         mode = mode_implied_by({name: getattr(self, name) for name in OPTIONS})
         if isinstance(self.fault, str):
             object.__setattr__(self, "fault", look_up(self.fault, None, mode))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from stuckat.core.chip import tiles_in
@@ -47,13 +48,22 @@ class ExactHandler(Handler):
             self._active = step, [site for site in self.sites if site.site.draws(step)]
         return self._active[1]
 
+    @property
+    def is_idle(self) -> bool:
+        # Without an optimizer, a backward pass may come steps after its forward one. It must then
+        # be known as an idle step's, and not as one whose forward pass we missed.
+        may_lag = not self._steps.optimizers and torch.is_grad_enabled()
+        return not may_lag and not self.active_in(self._steps.step)
+
+    def on_new_modules(self) -> None:
+        for site in self.sites:
+            site.choose_layers(self._steps.model)
+
     def begin_call(self, module: nn.Module | None) -> None:
         for site in self.active_in(self._steps.step):
             site.was_active = True
 
     def wants(self, module: nn.Module | None) -> bool:
-        # Without an optimizer, a backward pass may come steps after its forward one. It must then
-        # be known as an idle step's, and not as one whose forward pass we missed.
         return not self._steps.optimizers or bool(self.active_in(self._steps.step))
 
     def wants_attention(self, label: Label) -> bool:
@@ -75,7 +85,7 @@ class ExactHandler(Handler):
         if not sites:
             return
         if why := _why_unwritable(matmuls[0].out):
-            self.on_unreachable(f"aten::{name}", UnreachableError(why), label)
+            self.on_unreachable(f"aten::{name}", UnreachableError(why), label, None)
             return
         for matmul in matmuls:
             self._compute(sites, name, matmul, label)
@@ -114,7 +124,9 @@ class ExactHandler(Handler):
             }
             self._add(site, name, label, outcome, effect, **details)
 
-    def on_unreachable(self, name: str, reason: UnreachableError, label: Label) -> None:
+    def on_unreachable(
+        self, name: str, reason: UnreachableError, label: Label, result: Any
+    ) -> None:
         for site in () if label.is_check or label.is_recomputed else self._sites_for(label):
             covered = site.covers_layer(label.module) and site.covers_phase(label.phase)
             if covered or label.layer is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from stuckat.core.trace import FORWARD
-from stuckat.injector.events import NEVER_ACTIVE, unreachable_message
+from stuckat.injector.events import NEVER_ACTIVE, STALLED, unreachable_message
 from stuckat.injector.exact.matched import Substitute
 from stuckat.injector.hardware import Unit, unit_of
 from stuckat.injector.site import FaultSite, source_of
@@ -20,16 +20,19 @@ class ExactSite:
         assert site.chip is not None
         assert site.place is not None
         self.site, self.number, self.chip, self.place = site, number, site.chip, site.place
-        names = site.layer and [name for name in site.layer if name != OUTSIDE]
-        chosen = [layer.module for layer in find_layers(model, names, among="all")]
-        self._modules = set(map(id, model.modules() if names is None else chosen))
-        if site.layer is None or OUTSIDE in site.layer:
-            self._modules.add(id(None))
+        self.choose_layers(model)
         self.substitute = Substitute(site) if site.mode == "matched" else None
         self.outcomes: Counter[str] = Counter()
         self.unreachable: Counter[str] = Counter()
         self.most_tiles = 0
         self.was_active = False
+
+    def choose_layers(self, model: nn.Module) -> None:
+        patterns = self.site.layer or ()
+        layers = find_layers(model, [name for name in patterns if name != OUTSIDE], among="all")
+        self._modules = {id(layer.module) for layer in layers}
+        if OUTSIDE in patterns:
+            self._modules.add(id(None))
 
     @functools.cached_property
     def unit(self) -> Unit:
@@ -37,21 +40,24 @@ class ExactSite:
 
     def covers_layer(self, module: nn.Module | None) -> bool:
         """None stands for all that runs outside the model."""
-        return id(module) in self._modules
+        return self.site.layer is None or id(module) in self._modules
 
     def covers_phase(self, phase: str | None) -> bool:
         """None stands for a gradient of either kind."""
         phases = self.site.phase
         return phases is None or phase in phases or (phase is None and phases != (FORWARD,))
 
-    def problems(self) -> Iterator[str]:
-        """Say how the site did less than was asked."""
+    def problems(self, *, stalled: bool) -> Iterator[str]:
+        """Say how the site did other than was asked. `stalled` means that the model was called
+        several times, and no step ever ended."""
         computed, missed = (
             self.outcomes["hit"] + self.outcomes["masked"],
             self.outcomes["not_reached"],
         )
         if self.unreachable:
             yield unreachable_message(self.unreachable)
+        if stalled and self.was_active:
+            yield STALLED
         if not self.was_active:
             yield NEVER_ACTIVE
         elif not computed and missed:

@@ -43,6 +43,12 @@ def is_plain(tensor: Tensor) -> bool:
     return dense and tensor.dtype in FORMAT_OF
 
 
+def memory_of(tensor: Tensor) -> Tensor:
+    """View as one row all the memory that a tensor spans, with any gaps."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.as_strided((1 + sum((size - 1) * stride for size, stride in steps),), (1,))
+
+
 def _offsets(tensor: Tensor, elements: Indices) -> Indices:
     """Find in memory the elements that have these numbers in the tensor's own order."""
     if tensor.is_contiguous():
@@ -104,10 +110,7 @@ def corrupt_tiles(
     fmt = pattern.format_for(held)
 
     offsets = _on_device(_offsets(view, places.elements), tensor)
-    span = 1 + sum(
-        (size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)
-    )
-    memory = tensor.as_strided((span,), (1,))
+    memory = memory_of(tensor)
     before = stored = memory[offsets]
     held_values = tensor
     if emulated:  # the fault meets the rounded values

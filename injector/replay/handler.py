@@ -10,6 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +76,10 @@ class ReplayHandler(Handler):
         self._earlier: dict[int, Targets] = {}  # by step
         self._biased, self._weights = BiasedGradients(), StoredWeights()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._targets
+
     def begin_step(self) -> bool:
         """Draw the running step's targets, and tell whether there are any."""
         step, targets = self._steps.step, defaultdict(list)
@@ -97,8 +102,15 @@ class ReplayHandler(Handler):
     def restore_weights(self) -> None:
         self._weights.restore()
 
+    def close(self) -> None:
+        self._weights.close()
+
     def _all_targets(self) -> Iterator[Target]:
         return itertools.chain.from_iterable(self._targets.values())
+
+    def on_new_modules(self) -> None:
+        for site in self.sites:
+            site.choose_layers(self._steps.model)
 
     def begin_call(self, module: nn.Module | None) -> None:
         for target in self._all_targets():
@@ -121,7 +133,7 @@ class ReplayHandler(Handler):
         if is_compiled or target.site.adds_bias or target.site.site.target == WEIGHTS:
             self._without_call_hooks(target)
             return None
-        target.activation.ran = True
+        target.draw.ran = True
         if _is_attention(target):
             return AttentionProduct(target, self._is_running)
         if not _is_one_matmul(target):
@@ -131,9 +143,11 @@ class ReplayHandler(Handler):
         return None
 
     def _has_fallback(self, target: Target) -> bool:
-        """A layer whose kernel hides its matmul, or whose input is sparse, still has an output."""
+        """A layer whose own kernel hides its matmul still has an output that can be corrupted."""
         is_layer = target.layer.operation in ("linear", "conv")
-        return is_layer and target.is_hooked and target.phase == FORWARD
+        return (
+            is_layer and target.is_hooked and target.phase == FORWARD and not target.layer.is_plain
+        )
 
     def _is_running(self) -> bool:
         return self.is_running
@@ -141,7 +155,7 @@ class ReplayHandler(Handler):
     def _without_call_hooks(self, target: Target) -> None:
         if target.site.site.target == WEIGHTS:
             return
-        target.activation.ran = True
+        target.draw.ran = True
         if target.site.adds_bias:
             self._biased.add(target)
         elif not _is_one_matmul(target) and not _is_attention(target):
@@ -180,7 +194,7 @@ class ReplayHandler(Handler):
 
     def _corrupt(self, target: Target, matmuls: Sequence[Matmul], label: Label) -> None:
         target.matmuls_seen += 1
-        target.activation.ran = True
+        target.draw.ran = True
         if len(matmuls) > 1 and target.site.site.spread is None:  # the one tile is one expert's
             ends = list(itertools.accumulate(matmul.out.tensor.numel() for matmul in matmuls))
             matmuls = [matmuls[bisect.bisect(ends, target.pick * ends[-1])]]
@@ -201,15 +215,22 @@ class ReplayHandler(Handler):
                 tensor = tensors[int(target.pick * len(tensors))]
                 target.corrupt(tensor, is_logged=not label.is_recomputed)
 
-    def on_unreachable(self, name: str, reason: UnreachableError, label: Label) -> None:
+    def on_unreachable(
+        self, name: str, reason: UnreachableError, label: Label, result: Any
+    ) -> None:
+        is_integer = isinstance(reason, IntegerMatmulError)
         for target in self._targets_for(label):
             if _is_attention(target):
                 is_missed = not target.is_hooked
-            else:
-                is_integer = isinstance(reason, IntegerMatmulError)
-                is_missed = _is_one_matmul(target) and (
-                    is_integer or not self._has_fallback(target)
+            elif not _is_one_matmul(target) or (self._has_fallback(target) and not is_integer):
+                is_missed = False
+            else:  # replay needs only the result, even if the operands are sparse
+                has_result = isinstance(result, Tensor) and is_plain(result)
+                is_missed = not (
+                    name.startswith("aten::") and has_result and label.phase == FORWARD
                 )
+                if not is_missed:
+                    target.corrupt(result, is_logged=not label.is_recomputed)
             if is_missed:
                 target.matmuls_seen += 1
                 if not label.is_recomputed:

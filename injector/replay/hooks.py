@@ -140,9 +140,7 @@ class BiasedGradients(ExitStack):
 
         def add_bias(gradient: Tensor) -> None:
             before, held = gradient.clone(), FORMAT_OF[gradient.dtype]
-            log.add(
-                target.activation, before, gradient.add_(fault.size).clone(), tensor_format=held
-            )
+            log.add(target.draw, before, gradient.add_(fault.size).clone(), tensor_format=held)
 
         @never_compiled
         def hook(gradient: Tensor) -> Tensor:

@@ -47,10 +47,10 @@ class LayerGraph:
         waiting = [output.grad_fn] if output.grad_fn else []
         seen = set(waiting)
         for node in waiting:
-            for slot, (source, number) in enumerate(node.next_functions):
+            for at, (source, number) in enumerate(node.next_functions):
                 leaf = leaf_of(source)
                 edge = (source, number) if leaf is None else _edge_of(leaf)
-                self._readers[edge].append(Slot(node, slot))
+                self._readers[edge].append(Slot(node, at))
                 if source is None or edge in self._inputs or edge in self._weights:
                     continue
                 if leaf is not None and id(leaf) not in biases:
@@ -61,12 +61,12 @@ class LayerGraph:
 
     def _producer(self, edge: Edge) -> Slot:
         """Of several terms take the last operation's, and go on past what only passes it along."""
-        place = max(self._readers[edge], key=lambda slot: node_number(slot.node))
-        ahead = place
+        slot = max(self._readers[edge], key=lambda slot: node_number(slot.node))
+        ahead = slot
         while node_name(ahead.node) in _PASSING + _VIEWS and len(self._readers[ahead.node, 0]) == 1:
             passed, (ahead,) = ahead, self._readers[ahead.node, 0]
-            place = ahead if node_name(passed.node) in _PASSING else place
-        return place
+            slot = ahead if node_name(passed.node) in _PASSING else slot
+        return slot
 
     def input_gradient(self, pick: float) -> Slot | None:
         """`pick`, from 0 to 1, chooses among several inputs."""
@@ -80,13 +80,13 @@ class LayerGraph:
         return self._producer(edges[bisect.bisect(ends, pick * ends[-1])]) if edges else None
 
 
-def on_gradient(place: Slot, change: Callable[[Tensor], Tensor]) -> None:
-    slot = place.number  # a hook that held its own node would keep the graph alive
+def on_gradient(slot: Slot, change: Callable[[Tensor], Tensor]) -> None:
+    number = slot.number  # a hook that held its own node would keep the graph alive
 
     @never_compiled
     def hook(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
-        if (gradient := gradients[slot]) is None:
+        if (gradient := gradients[number]) is None:
             return None
-        return (*gradients[:slot], change(gradient), *gradients[slot + 1 :])
+        return (*gradients[:number], change(gradient), *gradients[number + 1 :])
 
-    place.node.register_hook(hook)
+    slot.node.register_hook(hook)

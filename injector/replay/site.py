@@ -11,7 +11,7 @@ from stuckat.core.seeds import few_uniform
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS, OPTIMIZER, PHASES
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.emulation import emulated_format
-from stuckat.injector.events import Activation, Log
+from stuckat.injector.events import Draw, Log
 from stuckat.injector.replay.chain_profile import Product, guessed_product
 from stuckat.injector.replay.corruption import Change, Columns, corrupt_tiles
 from stuckat.injector.replay.patterns import Pattern
@@ -36,13 +36,16 @@ class ReplaySite:
     def __init__(self, site: FaultSite, number: int, steps: StepCounter, log: Log) -> None:
         self.site, self.number, self.log = site, number, log
         self.adds_bias = isinstance(site.fault, GradientBias)
-        self.layers = find_layers(steps.model, site.layer, among=_layer_set(site))
+        self.choose_layers(steps.model)
         trains = steps.optimizers and not site.target
         self._phases = site.phase or (PHASES if trains else (FORWARD,))
         if site.phase and GRAD_WEIGHTS in site.phase and not self._layers_in(GRAD_WEIGHTS):
             raise OptionError(
                 f"no chosen layer has a weight to train, so none has {GRAD_WEIGHTS!r}"
             )
+
+    def choose_layers(self, model: nn.Module) -> None:
+        self.layers = find_layers(model, self.site.layer, among=_layer_set(self.site))
 
     @functools.cached_property
     def pattern(self) -> Pattern:
@@ -63,11 +66,11 @@ class ReplaySite:
     def targets(self, step: int) -> Iterator["Target"]:
         """Draw what the site corrupts in a step. Earlier steps have no part in it."""
         site = self.site
-        if (draws := site.draws(step)) is None:
+        if (picks := site.draws(step)) is None:
             return
         if not (phases := [phase for phase in self._phases if self._has_layers_in(phase)]):
             return
-        phase_pick, layer_pick = draws
+        phase_pick, layer_pick = picks
         when = f"{site.fault} step {step}"
         if site.target == WEIGHTS:  # a faulty cell of memory holds the same weights in every step
             when = f"{site.fault} stored"
@@ -75,7 +78,7 @@ class ReplaySite:
         layers = self._layers_in(phase := phases[int(phase_pick * len(phases))])
         everywhere = self.adds_bias or site.spread is not None
         for layer in layers if everywhere else [layers[int(layer_pick * len(layers))]]:
-            activation = Activation(
+            draw = Draw(
                 step=step,
                 site=self.number,
                 fault=str(site.fault),
@@ -83,8 +86,8 @@ class ReplaySite:
                 layer=layer.name,
                 phase=phase,
             )
-            self.log.activations.append(activation)
-            yield Target(self, layer, activation, f"{when} in {layer.name}")
+            self.log.draws.append(draw)
+            yield Target(self, layer, draw, f"{when} in {layer.name}")
 
 
 @dataclass(slots=True, eq=False)
@@ -94,7 +97,7 @@ class Target:
 
     site: ReplaySite
     layer: Layer
-    activation: Activation
+    draw: Draw
     purpose: str  # with the site's seed, it decides the draws
     is_hooked: bool = False  # its latest call had our hooks
     matmuls_seen: int = 0
@@ -102,7 +105,7 @@ class Target:
 
     @property
     def phase(self) -> str:
-        return self.activation.phase
+        return self.draw.phase
 
     @property
     def pick(self) -> float:
@@ -137,11 +140,11 @@ class Target:
             product=product or functools.partial(guessed_product, tensor),
         )
         if is_logged:
-            self.site.log.add(self.activation, change.before, change.after, **change.details)
+            self.site.log.add(self.draw, change.before, change.after, **change.details)
         return change
 
     def report_unreachable(self, name: str, reason: str, call: int | None = None) -> None:
         """Log that the layer ran out of our reach: once for each outermost call, if it is given."""
         if call is None or call != self.reported_call:
             self.reported_call = call
-            self.activation.unreachable.append((name, reason))
+            self.draw.unreachable.append((name, reason))

@@ -2,12 +2,15 @@
 
 import bisect
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from stuckat.core.errors import OptionError
-from stuckat.injector.replay.corruption import Change, Columns, is_plain
+from stuckat.injector.replay.corruption import Change, Columns, is_plain, memory_of
 from stuckat.injector.replay.site import Target
 from stuckat.injector.rounding import bits_of
 from stuckat.intercept.layers import Layer
@@ -30,35 +33,69 @@ def check_weights(layer: Layer) -> None:
             )
 
 
+class _Corrupted(NamedTuple):
+    owner: "StoredWeights"
+    target: Target
+    weight: Tensor
+    change: Change
+
+
+_corrupted: list[_Corrupted] = []  # of every open block, in the order in which they were made
+
+
+def _undo(weight: Tensor, change: Change) -> None:
+    """Put the healthy values back, except where the user has written others since. The weight may
+    have been moved or converted meanwhile."""
+    memory = memory_of(_values_of(weight))
+    if memory.shape == change.memory.shape:
+        offsets = change.offsets.to(memory.device)
+        now, wrong = memory[offsets], change.after.to(memory)
+        is_wrong = (bits_of(now) == bits_of(wrong)) | (now.isnan() & wrong.isnan())
+        memory[offsets] = torch.where(is_wrong, change.stored.to(memory), now)
+
+
 class StoredWeights:
-    """The changes that are in a model's weights now."""
+    """One block's changes to a model's weights."""
 
     def __init__(self) -> None:
-        self._changes: list[Change] = []
-        self._targets: set[Target] = set()
+        self._hook: RemovableHandle | None = None
 
     def corrupt(self, target: Target) -> None:
         """Corrupt one of the target's weights, drawn by size, unless it is corrupt already."""
-        if target in self._targets:
+        if any(entry.target is target for entry in _corrupted):
             return
-        self._targets.add(target)
-        weights = [_values_of(weight) for weight in target.layer.own_weights()]
-        ends = list(itertools.accumulate(weight.numel() for weight in weights))
+        weights = target.layer.own_weights()
+        ends = list(itertools.accumulate(_values_of(weight).numel() for weight in weights))
         weight = weights[min(bisect.bisect(ends, target.pick * ends[-1]), len(ends) - 1)]
         # A closure's second evaluation corrupts the weight again, within the same step.
-        is_logged, target.activation.ran = not target.activation.ran, True
+        is_logged, target.draw.ran = not target.draw.ran, True
         columns: Columns = "last" if target.layer.operation == "matrices" else "rest"
-        if change := target.corrupt(weight, is_logged=is_logged, columns=columns):
-            self._changes.append(change)
-        torch.clear_autocast_cache()
+        if change := target.corrupt(_values_of(weight), is_logged=is_logged, columns=columns):
+            _corrupted.append(_Corrupted(self, target, weight, change))
+            torch.clear_autocast_cache()
+        if self._hook is None:  # an optimizer that `inject` was not given may update it too
+            self._hook = register_optimizer_step_pre_hook(
+                torch.compiler.disable(self._before_any_update)
+            )
+
+    def _before_any_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if any(id(entry.weight) in trained for entry in _corrupted if entry.owner is self):
+            self.restore()
 
     def restore(self) -> None:
-        """Undo every change, except where the user has written other values since."""
-        if self._changes:
+        """Undo our changes, and those of other blocks to the same weights, the latest first. The
+        others are made again when the model is next called."""
+        weights = {id(entry.weight) for entry in _corrupted if entry.owner is self}
+        for entry in reversed(_corrupted if weights else ()):
+            if id(entry.weight) in weights:
+                _undo(entry.weight, entry.change)
+        if weights:
+            _corrupted[:] = [entry for entry in _corrupted if id(entry.weight) not in weights]
             torch.clear_autocast_cache()
-        while self._changes:
-            change = self._changes.pop()
-            now = change.memory[change.offsets]
-            untouched = bits_of(now) == bits_of(change.after)
-            change.memory[change.offsets] = torch.where(untouched, change.stored, now)
-        self._targets.clear()
+
+    def close(self) -> None:
+        self.restore()
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None

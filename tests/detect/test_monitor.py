@@ -245,6 +245,7 @@ def regression(detectors, steps, seed=0, state=None, bias_from=None):
             optimizer.step()
             moments = [optimizer.state[each]["exp_avg"].flatten() for each in model.parameters()]
             means.append(float(torch.cat(moments).mean()))
+    monitor.close()  # it may be the second one
     return monitor, means
 
 

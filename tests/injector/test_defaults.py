@@ -117,3 +117,16 @@ def test_a_default_fault_and_a_default_watcher_meet_in_the_faults_first_step():
             model(x).sum().backward()
             optimizer.step()
     assert monitor.alarms[0].step == 2
+
+
+def test_replacing_an_option_chooses_the_default_mode_anew():
+    site = stuckat.FaultSite(MILD, seed=3)
+    for change in ({"density": 0.5}, {"mode": "replay"}, {"layer": "norm"}, {"rate": 0.5}):
+        assert dataclasses.replace(site, **change) == stuckat.FaultSite(MILD, seed=3, **change)
+
+
+def test_a_norm_is_replayed_by_its_kind_and_is_never_passed_over_by_its_name():
+    model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
+    assert stuckat.inject(model, MILD, layer="norm").sites[0].mode == "replay"
+    with pytest.raises(stuckat.StuckatError, match=r"'1' is a norm.*mode='replay'"):
+        stuckat.inject(model, MILD, layer=["0", "1"])

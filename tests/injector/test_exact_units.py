@@ -441,7 +441,7 @@ def test_a_users_pipelined_unit_is_given_each_step_until_it_settles(tmp_path):
         )
         wrong += not np.array_equal(*sums, equal_nan=True)
     assert wrong > len(rows) / 3
-    assert stuckat.FaultSite(db.sample()).profile == "chain"
+    assert stuckat.FaultSite(db.sample(), mode="replay").profile == "chain"
 
 
 @pytest.mark.parametrize(

@@ -169,9 +169,9 @@ def test_a_convolutions_tile_is_positions_by_channels(layout):
     assert faulty.stride() == clean.stride()
 
 
-def test_a_layer_that_gives_complex_numbers_is_refused():
+def test_a_layer_that_gives_complex_numbers_is_reported():
     model = passthrough(2, torch.complex64)
-    with pytest.raises(stuckat.StuckatError, match="floating-point"), replay(model, SIGN):
+    with pytest.warns(UserWarning, match="could not reach .*complex64"), replay(model, SIGN):
         model(torch.ones(2, 2, dtype=torch.complex64))
 
 

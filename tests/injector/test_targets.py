@@ -137,3 +137,25 @@ def test_weights_that_the_user_loads_meanwhile_are_kept_and_autocast_sees_the_fa
 def test_options_that_do_not_fit_a_target_are_refused(options, message):
     with pytest.raises(stuckat.StuckatError, match=message):
         stuckat.inject(network(), **{"fault": MILD} | options)
+
+
+@pytest.mark.parametrize("meanwhile", ["update", "convert", "nest"])
+def test_weights_are_restored_whatever_happens_within_the_block(meanwhile):
+    model, x = filled(nn.Linear(4, 4, bias=False)), whole_numbers(4, 4)
+    expected, optimizer = model.weight.detach().clone(), torch.optim.SGD(model.parameters(), lr=1)
+    given = {"optimizer": optimizer} if meanwhile == "nest" else {}
+    with stuckat.inject(model, SIGN, target="weights", **given, **EVERYWHERE):
+        if meanwhile == "nest":
+            with stuckat.inject(
+                model, stuckat.BitFlip([23]), target="weights", **given, **EVERYWHERE
+            ):
+                model(x)
+                optimizer.step()
+        elif meanwhile == "update":
+            model(x).sum().backward()
+            optimizer.step()
+            expected -= x.sum(0)
+        else:
+            model(x)
+            model.bfloat16()
+    assert torch.equal(model.weight.float(), expected)

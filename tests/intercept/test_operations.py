@@ -119,6 +119,8 @@ def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, d
 
 def test_a_custom_operation_that_calls_matmuls_is_reached_when_compiled():
     """For FP32, Hugging Face compiles its experts as an operation of its own."""
+    if not hasattr(pytest.importorskip("transformers.integrations.moe"), "_grouped_mm_fallback"):
+        pytest.skip("this transformers cannot compile FP32 experts")
     found = []
     for compiled in (False, True):
         model = mixtral("grouped_mm")
@@ -130,10 +132,11 @@ def test_a_custom_operation_that_calls_matmuls_is_reached_when_compiled():
     assert found[0] == found[1]
 
 
-@pytest.mark.skipif(not hasattr(functional, "scaled_mm"), reason="this torch has no F.scaled_mm")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("recipe", ["TensorWise", "RowWise"])
 def test_scaled_mm_is_reached_with_its_scales(recipe, device):
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", device.upper()):
+        pytest.skip("this torch has no kernel for F.scaled_mm on this device")
     a, b = (whole_numbers(16, 32, seed=seed).sign().to(device) for seed in (0, 1))
     scales = [torch.tensor(0.5, device=device), torch.tensor(4.0, device=device)]
     if recipe == "RowWise":

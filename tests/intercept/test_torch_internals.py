@@ -84,6 +84,7 @@ def test_modules():
     assert isinstance(nn.ConvTranspose1d(1, 1, 1), internals.CONVOLUTION)
     assert isinstance(nn.InstanceNorm1d(1), internals.BATCH_OR_INSTANCE_NORM)
     assert internals.own_parameter(layer, "weight") is layer.weight
+    assert internals.children_of([nn.Sequential(layer), layer]) == [layer]
     for wrapped in (torch.compile(layer), checkpoint_wrapper(layer)):
         assert dict(wrapped.named_children()).keys() <= set(internals.WRAPPED_MODULE_NAMES)
 
@@ -263,7 +264,7 @@ def test_inductor_tells_a_listener_what_it_compiles_and_runs_its_lines(capsys, t
     printed = ["aten.addmm.default False", "end", "aten.mm.default True", "end"]
     assert capsys.readouterr().out.splitlines() == printed
     assert seen == {
-        "settings": {"cuda_graphs": False, "cpp_wrapper": False},
+        "settings": {"cuda_graphs": False, "cpp_wrapper": False, "freezing": False},
         "static": 1,
         "backward": [False, True],
         "numbers": 1,

@@ -10,12 +10,13 @@ from torch import nn
 
 from stuckat.core.errors import OptionError
 from stuckat.intercept.compiled import CompiledGraph, announce, graphs_followed
-from stuckat.intercept.dispatch import intercept_matmuls, only_bypassed, report_announced
+from stuckat.intercept.dispatch import bypass_interception, intercept_matmuls, report_announced
 from stuckat.intercept.handler import Handler
 from stuckat.intercept.labels import Call, Labeller
 from stuckat.intercept.torch_internals import (
     call_override,
     call_without_override,
+    children_of,
     compiler_is_running,
     is_compiled_function,
     never_compiled,
@@ -28,8 +29,9 @@ from stuckat.intercept.torch_internals import (
 )
 
 _attachments: list["Attachment"] = []
-_following_graphs, _intercepting = ExitStack(), ExitStack()  # open while any attachment needs them
+_following, _intercepting = ExitStack(), ExitStack()  # open while any attachment needs them
 _changing = threading.RLock()
+_MOST_IDLE_STEPS = 32  # installing the kernels again costs about as much as this many idle steps
 
 OpenCalls = list[tuple["Attachment", bool]]  # each with whether it is an outermost call
 
@@ -42,6 +44,10 @@ class Attachment:
         self.handlers: Sequence[Handler] = ()
         self.readers: Sequence[Handler] = ()
         self._wrapping: Sequence[Handler] = ()
+        self.needs_kernels = False
+        self._children = children_of(model.modules())
+        self.idle_thread: int | None = None  # one whose running call no handler needs to follow
+        self._idle_steps = 0
 
     def set_handlers(self, handlers: Sequence[Handler]) -> None:
         self.handlers = sorted(handlers, key=lambda handler: handler.stage)
@@ -49,6 +55,41 @@ class Attachment:
         self._wrapping = [
             h for h in self.handlers if type(h).around_call is not Handler.around_call
         ]
+        self.idle_thread = None
+        self.review_handlers()
+
+    def review_handlers(self, *, may_lag: bool = True) -> None:
+        """Intercept matmuls from the first step that needs them, until they have long been idle.
+
+        Args:
+            may_lag: A backward pass may still come for an earlier step, so go on intercepting.
+        """
+        is_reading = any(not handler.is_idle for handler in self.readers)
+        self._idle_steps = 0 if is_reading or may_lag else self._idle_steps + 1
+        is_kept = self.needs_kernels and bool(self.readers) and self._idle_steps < _MOST_IDLE_STEPS
+        if (needs_kernels := is_reading or is_kept) == self.needs_kernels:
+            return
+        with _changing:
+            self.needs_kernels = needs_kernels
+            if not any(other.needs_kernels for other in _attachments if other is not self):
+                _intercepting.close()
+                if needs_kernels:
+                    _intercepting.enter_context(intercept_matmuls(_attachments))
+
+    def wants(self, module: nn.Module | None) -> bool:
+        for handler in self.readers:  # noqa: SIM110, since a generator costs more than the rest
+            if handler.wants(module):
+                return True
+        return False
+
+    def read_modules(self) -> None:
+        """Follow the model's modules as they are now: a head or an adapter may have been added."""
+        before, self._children = self.labeller.modules.keys(), children_of(self.model.modules())
+        self.unwrap_calls()
+        self.labeller.read_modules(self.model)
+        self.wrap_calls()
+        for handler in self.handlers if before != self.labeller.modules.keys() else ():
+            handler.on_new_modules()
 
     def wrap_calls(self) -> None:
         """Wrap every module's call. `module.compile()` takes a wrapper off, so this is repeated."""
@@ -75,6 +116,9 @@ class Attachment:
             return False
         if calls:
             return False
+        # A hook on adding modules would be traced, since slicing a ModuleList adds some.
+        if children_of(self.labeller.modules.values()) != self._children:
+            self.read_modules()
         self.wrap_calls()
         self.labeller.outermost_calls += 1
         for handler in self.handlers:
@@ -84,8 +128,12 @@ class Attachment:
     def enter_module(self, module: nn.Module, is_compiled: bool, opened: OpenCalls) -> None:
         node = running_node()
         is_outermost = self._begin_outermost(module, node)
-        self.labeller.thread.calls.append(call := Call(module, node, next_node_number()))
+        self.labeller.thread.calls.append(
+            call := Call(module, node, next_node_number(), torch.is_grad_enabled())
+        )
         opened.append((self, is_outermost))
+        if is_outermost and all(handler.is_idle for handler in self.handlers):
+            self.idle_thread = threading.get_ident()
         for handler in self._wrapping:
             for context in handler.around_call(module, is_compiled=is_compiled):
                 call.contexts = call.contexts or ExitStack()
@@ -98,12 +146,14 @@ class Attachment:
         if graph.why_opaque and not run.has_layers:
             # A loss is no part of the model. And a function without weights that another backend
             # has compiled, as torch.cond does by itself, runs operations that are labelled eagerly.
-            has_weights = any(tensor in labeller.parameters for tensor in tensors_in(inputs))
+            has_weights = any(map(labeller.is_parameter, tensors_in(inputs)))
             if run.caller is None or not (graph.is_inductors or has_weights):
                 return
         is_outermost = run.has_layers and self._begin_outermost(None, node)
         run = run._replace(call=labeller.outermost_calls)
-        labeller.thread.calls.append(Call(run.caller, node, next_node_number(), run))
+        labeller.thread.calls.append(
+            Call(run.caller, node, next_node_number(), torch.is_grad_enabled(), run)
+        )
         opened.append((self, is_outermost))
         if run.has_layers or run.caller is not None:
             modules = [module for module in run.modules if module is not None]
@@ -124,7 +174,9 @@ def _leave(opened: OpenCalls, output: Any, *, returned: bool) -> None:
             for handler in attachment.handlers if is_outermost else ():
                 handler.end_call(output)
     finally:
-        for attachment, _ in reversed(opened):
+        for attachment, is_outermost in reversed(opened):
+            if is_outermost:
+                attachment.idle_thread = None
             if contexts := attachment.labeller.thread.calls[-1].contexts:
                 contexts.close()
             attachment.labeller.leave(output)
@@ -147,6 +199,9 @@ class _CallWrapper:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return call_without_override(self.module, *args, **kwargs)
+        attachments = self.attachments
+        if len(attachments) == 1 and attachments[0].idle_thread == threading.get_ident():
+            return self.run(*args, **kwargs)
         opened: OpenCalls = []
         output, returned = None, False
         try:
@@ -164,7 +219,7 @@ class _CallWrapper:
 
 class _GraphListener:
     def compiling(self) -> AbstractContextManager[object]:
-        return only_bypassed()
+        return bypass_interception()
 
     def run_graph(self, graph: CompiledGraph, inputs: Sequence[Any]) -> Any:
         opened: OpenCalls = []
@@ -185,7 +240,7 @@ class _GraphListener:
 
 def _add(model: nn.Module) -> Attachment:
     if not _attachments:
-        _following_graphs.enter_context(graphs_followed(_GraphListener()))
+        _following.enter_context(graphs_followed(_GraphListener()))
     _attachments.append(attachment := Attachment(model))
     attachment.wrap_calls()
     return attachment
@@ -195,18 +250,13 @@ def _remove(attachment: Attachment) -> None:
     attachment.unwrap_calls()
     _attachments.remove(attachment)
     if not _attachments:
-        _following_graphs.close()
+        _following.close()
 
 
 def _set_handlers(attachment: Attachment, handlers: Sequence[Handler]) -> None:
-    was_reading = any(other.readers for other in _attachments)
     attachment.set_handlers(handlers)
     if not handlers:
         _remove(attachment)
-    if not any(other.readers for other in _attachments):
-        _intercepting.close()
-    elif not was_reading:
-        _intercepting.enter_context(intercept_matmuls(_attachments))
 
 
 def checked_model(model: object) -> nn.Module:
@@ -226,7 +276,13 @@ def attach(model: nn.Module, *handlers: Handler) -> Iterator[Attachment]:
     """
     with _changing:
         attachment = next((known for known in _attachments if known.model is model), None)
-        attachment = attachment or _add(model)
+        if attachment is None:
+            attachment = _add(model)
+        else:
+            attachment.read_modules()
+        if any(other.needs_kernels for other in _attachments):  # a library may have new operations
+            _intercepting.close()
+            _intercepting.enter_context(intercept_matmuls(_attachments))
         _set_handlers(attachment, [*attachment.handlers, *handlers])
     try:
         yield attachment

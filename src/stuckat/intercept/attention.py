@@ -4,6 +4,7 @@ Torch's kernel runs as usual. We compute its products again, as FlashAttention o
 each to the handlers. Of the kernel's results, only those that a corrupted product reaches change.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -37,6 +38,7 @@ _MOST_KEPT = 1 << 22  # weights of one call; more are computed again, to the sam
 _kept: WeakKeyDictionary[UntypedStorage, tuple[Tensor, Marks]] = WeakKeyDictionary()
 
 
+@functools.cache
 def is_fused_attention(operation: Operation) -> bool:
     return base_name(operation) in _KERNELS
 

@@ -28,8 +28,6 @@ from stuckat.intercept.torch_internals import (
 
 _Found = tuple[list[weakref.ref[Tensor]], list[nn.Module | None]]  # anchors, and their modules
 
-_FROZEN = "Inductor's freezing folds the weights into its kernels; compile without it"
-
 
 class GraphListener(Protocol):
     def compiling(self) -> AbstractContextManager[object]:
@@ -173,6 +171,8 @@ def _why_opaque(labeller: GraphLabeller, inputs: Sequence[Any]) -> str | None:
             "CUDA graphs replay kernels without calling them; compile without "
             "mode='reduce-overhead' or 'max-autotune'"
         )
+    if labeller.freezing:
+        return "Inductor's freezing folds the weights into its kernels; compile without it"
     if labeller.cpp_wrapper:
         return "Inductor's cpp_wrapper calls kernels from C++; compile without it"
     return None
@@ -185,6 +185,7 @@ def _compile(
     run_backend: Callable[[], Any],
 ) -> CompiledGraph:
     numbered_inputs = {id(tensor): at for at, tensor in enumerate(inputs)}
+    constants = set(map(id, graph_module.parameters()))
     nodes, layers = list(all_nodes(graph_module)), list[InlinedLayer]()
     numbers: dict[int, int] = {}  # of the layers, by their module's id
     innermost: list[int | None] = []
@@ -197,20 +198,21 @@ def _compile(
                 if caller is not None:
                     names = (own for own, part in caller.named_modules() if part is module)
                     name = next(names, None)
+                if constants.intersection(map(id, module.parameters())):
+                    name = None  # the graph holds its weights, and so is for this module alone
                 numbers[key] = len(layers)
                 layers.append(_inlined_layer(module, name, number, numbered_inputs))
             number, caller = numbers[key], module
         innermost.append(number)
-    labeller, frozen = GraphLabeller(nodes, innermost), list(map(id, graph_module.parameters()))
+    labeller = GraphLabeller(nodes, innermost)
     with _listeners[0].compiling(), inductor_followed(labeller, IMPORT_LINE):
         run = run_backend()
-    why_opaque = _FROZEN if frozen else _why_opaque(labeller, inputs)
     return CompiledGraph(
         run=run,
         layers=layers,
-        frozen_weights=frozen,
+        frozen_weights=list(constants) if labeller.freezing else [],
         is_inductors=labeller.is_inductor,
-        why_opaque=why_opaque,
+        why_opaque=_why_opaque(labeller, inputs),
     )
 
 

@@ -48,6 +48,9 @@ class Attached(Protocol):
     labeller: Labeller
     handlers: Sequence[Handler]
     readers: Sequence[Handler]  # the handlers that read matmuls
+    needs_kernels: bool
+
+    def wants(self, module: nn.Module | None) -> bool: ...
 
 
 class _Check(NamedTuple):
@@ -58,7 +61,7 @@ class _Check(NamedTuple):
 class _ThreadState(threading.local):
     bypassed = False
     check: _Check | None = None
-    outer: Sequence[Tensor] = ()  # the arguments of the custom operation that is running
+    custom_arguments: Sequence[Tensor] = ()  # those of the custom operation that is running
     operations = 0  # that were read so far
 
 
@@ -67,18 +70,7 @@ _state = _ThreadState()
 
 @contextmanager
 def bypass_interception() -> Iterator[None]:
-    """Within the block, this thread's operations run as they are written, on healthy hardware."""
-    before, _state.bypassed = _state.bypassed, True
-    try:
-        with without_autocast(), without_function_modes():
-            yield
-    finally:
-        _state.bypassed = before
-
-
-@contextmanager
-def only_bypassed() -> Iterator[None]:
-    """Hide this thread's matmuls from the handlers, and leave torch's own state as it is."""
+    """Within the block, no handler sees this thread's matmuls, so they run on healthy hardware."""
     before, _state.bypassed = _state.bypassed, True
     try:
         yield
@@ -110,7 +102,7 @@ def running_check(phase: str | None) -> Iterator[None]:
         _state.bypassed, _state.check = before
 
 
-class _Sighting(NamedTuple):
+class _View(NamedTuple):
     """One model's view of the running operation."""
 
     attachment: Attached
@@ -118,35 +110,35 @@ class _Sighting(NamedTuple):
     label: Label
 
     def with_phase(self, phase: str | None) -> Label:
-        return self.finished(self.label._replace(phase=phase))
+        return self.marked_if_recomputed(self.label._replace(phase=phase))
 
-    def finished(self, label: Label) -> Label:
+    def marked_if_recomputed(self, label: Label) -> Label:
         is_recomputed = label.phase == FORWARD and in_backward()
         return label._replace(is_recomputed=True) if is_recomputed else label
 
 
-def _sightings(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
+def _locate(attachments: Sequence[Attached], args: Any) -> list[_View]:
     """Ask each model where the running operation is, and whether any of its handlers wants it."""
     found, check = [], _state.check
     for attachment in attachments:
-        if not attachment.readers:
+        if not attachment.needs_kernels:
             continue
         labeller = attachment.labeller
-        position = labeller.find()
+        position = labeller.find(needs_reason=attachment.wants(None))
         if check and check.of_whole_model and (labeller.thread.calls or position.module):
             position = Position(attachment.model)
         module = position.module
         # A gradient matmul has an origin only if its forward matmul was wanted. A compiled one has
         # none, and if the model has been called since, it may be wanted for an earlier step.
         is_late = position.graph is not None and position.graph.call != labeller.outermost_calls
-        if not (position.origin or is_late or any(h.wants(module) for h in attachment.readers)):
+        if not (position.origin or is_late or attachment.wants(module)):
             continue
-        label = labeller.describe(position, tensors_in(args))
+        label = labeller.describe(position, tensors_in(args) if module is None else ())
         if check:
             label = label._replace(phase=check.phase, is_check=True)
         elif label.phase == FORWARD and module is None and _in_update(attachment):
             label = label._replace(phase=OPTIMIZER, is_foreign=False)
-        found.append(_Sighting(attachment, position, label))
+        found.append(_View(attachment, position, label))
     return found
 
 
@@ -154,106 +146,108 @@ def _in_update(attachment: Attached) -> bool:
     return any(handler.in_update for handler in attachment.handlers)
 
 
-def _in_order(sightings: Sequence[_Sighting]) -> list[tuple[Handler, int]]:
-    """Give each handler with the number of its sighting, by stage across all models."""
+def _in_order(views: Sequence[_View]) -> list[tuple[Handler, int]]:
+    """Give each handler with the number of its view, by stage across all models."""
     pairs = [
         (handler, number)
-        for number, sighting in enumerate(sightings)
-        for handler in sighting.attachment.readers
-        if not sighting.label.is_check or handler.stage < Stage.OBSERVE
+        for number, view in enumerate(views)
+        for handler in view.attachment.readers
+        if not view.label.is_check or handler.stage < Stage.OBSERVE
     ]
-    return sorted(pairs, key=lambda pair: pair[0].stage) if len(sightings) > 1 else pairs
+    return sorted(pairs, key=lambda pair: pair[0].stage) if len(views) > 1 else pairs
 
 
-def _report(
-    sightings: Sequence[_Sighting], name: str, reason: UnreachableError, result: Any
-) -> None:
-    for sighting in sightings:
-        if not sighting.label.is_check:
-            sighting.attachment.labeller.remember(sighting.position, sighting.label, (), result)
-            for handler in sighting.attachment.readers:
-                handler.on_unreachable(name, reason, sighting.finished(sighting.label))
+def _report(views: Sequence[_View], name: str, reason: UnreachableError, result: Any) -> None:
+    for view in views:
+        if not view.label.is_check:
+            view.attachment.labeller.remember(view.position, view.label, (), result)
+            for handler in view.attachment.readers:
+                handler.on_unreachable(name, reason, view.marked_if_recomputed(view.label), result)
 
 
 def report_announced(attachments: Sequence[Attached], name: str, reason: str) -> None:
     """Tell the handlers of a compiled matmul that never comes to the dispatcher."""
     if not _state.bypassed:
-        _report(_sightings(attachments, ()), name, UnreachableError(reason), ())
+        _report(_locate(attachments, ()), name, UnreachableError(reason), ())
 
 
 def _handle_matmuls(
-    sightings: Sequence[_Sighting], operation: Operation, arguments: dict[str, Any], result: Any
+    views: Sequence[_View], operation: Operation, arguments: dict[str, Any], result: Any
 ) -> None:
     try:
         results = matmuls_of(operation, arguments, result)
     except UnreachableError as reason:
-        _report(sightings, operation.name(), reason, result)
+        _report(views, operation.name(), reason, result)
         return
     labels: list[Sequence[Label]] = []
-    for sighting in sightings if results else ():
-        attachment, position, label = sighting
+    for view in views if results else ():
+        attachment, position, label = view
         if label.is_check or label.phase == OPTIMIZER:
             labels.append([label] * len(results))
             continue
         try:
-            own = attachment.labeller.label(position, label, results, _state.outer)
+            own = attachment.labeller.label(position, label, results, _state.custom_arguments)
         except UnreachableError as reason:
-            _report([sighting], operation.name(), reason, result)
+            _report([view], operation.name(), reason, result)
             own = []
         else:
             matmuls = [matmul for matmuls in results for matmul in matmuls]
             attachment.labeller.remember(position, label, matmuls, result)
-        labels.append([sighting.finished(label) for label in own])
-    for handler, number in _in_order(sightings) if results else ():
+        labels.append([view.marked_if_recomputed(label) for label in own])
+    for handler, number in _in_order(views) if results else ():
         for matmuls, label in zip(results, labels[number], strict=False):
             handler.on_matmuls(base_name(operation), matmuls, label)
 
 
 def _handle_attention(
-    sightings: Sequence[_Sighting], operation: Operation, args: Any, kwargs: Any, results: Any
+    views: Sequence[_View], operation: Operation, args: Any, kwargs: Any, results: Any
 ) -> None:
-    for sighting in sightings:
-        if problem := sighting.position.problem:
-            _report([sighting], operation.name(), UnreachableError(problem), results[0])
-    sightings = [sighting for sighting in sightings if not sighting.position.problem]
-    own_phase, handlers = attention_phase(operation), _in_order(sightings)
-    for attachment, position, label in sightings:
+    for view in views:
+        if problem := view.position.problem:
+            _report([view], operation.name(), UnreachableError(problem), results[0])
+    views = [view for view in views if not view.position.problem]
+    own_phase, handlers = attention_phase(operation), _in_order(views)
+    for attachment, position, label in views:
         attachment.labeller.remember(position, label, (), results[0])
     splitting = [
-        (handler, sightings[number])
+        (handler, views[number])
         for handler, number in handlers
-        if handler.wants_attention(sightings[number].with_phase(own_phase))
+        if handler.wants_attention(views[number].with_phase(own_phase))
     ]
 
     def handle(matmul: Matmul, phase: str) -> None:
-        for handler, sighting in splitting:
+        for handler, view in splitting:
             # The backward pass may need the scores again, which is no new work of the model's.
             if phase == own_phase or handler.stage < Stage.OBSERVE:
-                handler.on_matmuls(base_name(operation), [matmul], sighting.with_phase(phase))
+                handler.on_matmuls(base_name(operation), [matmul], view.with_phase(phase))
 
     try:
         if splitting:
             Attention.of(operation, args, kwargs).visit(results, handle)
     except UnreachableError as reason:
-        for handler, sighting in splitting:
-            handler.on_unreachable(operation.name(), reason, sighting.with_phase(own_phase))
+        for handler, view in splitting:
+            handler.on_unreachable(operation.name(), reason, view.with_phase(own_phase), None)
     tensors = results[: 1 if own_phase == FORWARD else 3]
     for handler, number in handlers:
-        handler.on_attention(tensors, sightings[number].with_phase(own_phase))
+        handler.on_attention(tensors, views[number].with_phase(own_phase))
 
 
 def _run_custom(
-    sightings: Sequence[_Sighting], operation: Operation, args: Any, run: Callable[[], Any]
+    views: Sequence[_View], operation: Operation, args: Any, run: Callable[[], Any]
 ) -> Any:
     """Run an operation whose matmuls may come by one at a time. If none does, report it."""
-    before, outer, _state.outer = _state.operations, _state.outer, tensors_in(args)
+    before, outer, _state.custom_arguments = (
+        _state.operations,
+        _state.custom_arguments,
+        tensors_in(args),
+    )
     try:
         result = run()
     finally:
-        _state.outer = outer
+        _state.custom_arguments = outer
     if _state.operations == before:
         reason = UnreachableError("its kernel calls no matmul that we can see")
-        _report(sightings, operation.name(), reason, result)
+        _report(views, operation.name(), reason, result)
     return result
 
 
@@ -261,21 +255,22 @@ def _run_custom(
 def _kernel(
     attachments: Sequence[Attached], operation: Operation, keys: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    sightings = () if _state.bypassed else _sightings(attachments, args)
-    if not sightings or any(isinstance(value, Tensor) and value.is_meta for value in args):
+    views = () if _state.bypassed else _locate(attachments, args)
+    if not views or any(isinstance(value, Tensor) and value.is_meta for value in args):
         return run_on_device(operation, keys, args, kwargs)
     _state.operations += 1
     if may_call_matmuls(operation):
         run = functools.partial(run_on_device, operation, keys, args, kwargs)
-        return _run_custom(sightings, operation, args, run)
-    with bypass_interception():
+        return _run_custom(views, operation, args, run)
+    # The handlers' own operations must run as they are written.
+    with bypass_interception(), without_autocast(), without_function_modes():
         if is_fused_attention(operation):
             result = run_on_device(operation, keys, args, kwargs)
-            _handle_attention(sightings, operation, args, kwargs, result)
+            _handle_attention(views, operation, args, kwargs, result)
         else:
             arguments = arguments_of(operation, args, kwargs)
             result = run_on_device(operation, keys, args, kwargs)
-            _handle_matmuls(sightings, operation, arguments, result)
+            _handle_matmuls(views, operation, arguments, result)
     return result
 
 

@@ -98,8 +98,8 @@ class Gradient(NamedTuple):
     """One of the gradient matmuls that follow from a forward one."""
 
     phase: str
-    turn: int  # its place among them
-    turns: int
+    order: int  # its place among them
+    siblings: int  # how many there are
 
 
 def builtin_gradients(node: Node) -> list[Gradient] | None:
@@ -108,8 +108,8 @@ def builtin_gradients(node: Node) -> list[Gradient] | None:
         return None
     sources = [source for slot in slots if will_run(source := node.next_functions[slot][0])]
     return [
-        Gradient(GRAD_WEIGHTS if gives_a_weight(source) else GRAD_INPUTS, turn, len(sources))
-        for turn, source in enumerate(sources)
+        Gradient(GRAD_WEIGHTS if gives_a_weight(source) else GRAD_INPUTS, order, len(sources))
+        for order, source in enumerate(sources)
     ]
 
 
@@ -136,8 +136,8 @@ def custom_gradient(
         if source is not None and len(shape := result_shape(source, number)) > 1:
             sizes = weights if gives_a_weight(source) else others
             sizes |= {math.prod(shape), math.prod(shape[-2:])}
-    turns = max(bool(weights) + bool(others), 1)
-    first, turn = matmuls[0], count % turns
+    siblings = max(bool(weights) + bool(others), 1)
+    first, order = matmuls[0], count % siblings
     size = math.prod(first.shape[:3])
     if not weights or first.a.source in parameters or first.b.source in parameters:
         of_weight = False
@@ -146,5 +146,5 @@ def custom_gradient(
     elif (size in weights) != (size in others):  # it multiplies a copy of its weight, as in FP8
         of_weight = size in weights
     else:  # the sizes cannot tell, but by custom the input's gradient comes first
-        of_weight = turn > 0
-    return Gradient(GRAD_WEIGHTS if of_weight else GRAD_INPUTS, turn, turns)
+        of_weight = order > 0
+    return Gradient(GRAD_WEIGHTS if of_weight else GRAD_INPUTS, order, siblings)

@@ -43,8 +43,8 @@ class Announcement(NamedTuple):
 
     layer: int | None  # among the graph's layers; None for the module that called the graph
     phases: tuple[str, ...]  # of its results; empty for a backward operation that we cannot read
-    turn: int = 0  # as in `Gradient`
-    turns: int = 1
+    order: int = 0  # as in `Gradient`
+    siblings: int = 1
 
 
 def _multiplies(target: Any) -> bool:
@@ -133,11 +133,12 @@ class GraphLabeller:
         for source, (node, layer) in enumerate(zip(nodes, layers, strict=True)):
             set_notes(node, notes_on(node) | {_SOURCE: source, _LAYER: layer})
         self.cache_key = hashlib.sha256(_source_digest() + repr(layers).encode()).hexdigest()
-        self.is_inductor = self.cuda_graphs = self.cpp_wrapper = False
+        self.is_inductor = self.cuda_graphs = self.cpp_wrapper = self.freezing = False
         self._called: set[fx.Node] = set()
 
-    def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool) -> None:
+    def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool, freezing: bool) -> None:
         self.is_inductor, self.cuda_graphs, self.cpp_wrapper = True, cuda_graphs, cpp_wrapper
+        self.freezing = freezing
 
     def on_joint_graph(self, graph: fx.Graph, static_inputs: Sequence[int]) -> None:
         weights = _weights_in(graph, static_inputs)
@@ -154,9 +155,9 @@ class GraphLabeller:
         for (source, number), nodes in backward.items():
             # One line of the model may hold several matmuls. A custom Function numbers none of its.
             own = [node for node in forward[source] if autograd_number_of(node) == number]
-            for turn, node in enumerate(nodes):
+            for order, node in enumerate(nodes):
                 phases = _gradient_phases(node, own or forward[source], weights)
-                set_notes(node, notes_on(node) | {_GRADIENTS: (phases, turn, len(nodes))})
+                set_notes(node, notes_on(node) | {_GRADIENTS: (phases, order, len(nodes))})
 
     @contextmanager
     def rewriting(self, graph: fx.Graph, nodes: Sequence[fx.Node]) -> Iterator[None]:

@@ -28,6 +28,11 @@ class Handler:
     reads_matmuls: ClassVar[bool] = False
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it needs only the outermost calls, until the next step begins."""
+        return False
+
+    @property
     def in_update(self) -> bool:
         """Whether the running operation is an optimizer's own."""
         return False
@@ -38,6 +43,9 @@ class Handler:
 
     def end_call(self, output: Any) -> None:
         """An outermost call has returned."""
+
+    def on_new_modules(self) -> None:
+        """Modules have been added to the model, or have replaced others."""
 
     def begin_recomputation(self) -> None:
         """The backward pass calls a part of the model, as activation checkpointing does."""
@@ -77,5 +85,7 @@ class Handler:
     def on_attention(self, results: Sequence[Tensor | None], label: Label) -> None:
         """A fused attention kernel has computed its output, or its inputs' gradients."""
 
-    def on_unreachable(self, name: str, reason: UnreachableError, label: Label) -> None:
+    def on_unreachable(
+        self, name: str, reason: UnreachableError, label: Label, result: Any
+    ) -> None:
         """The operation of this full name has run, and its matmuls could not be read."""

@@ -51,8 +51,8 @@ class Label(NamedTuple):
     layer: str | None  # the module's name, OUTSIDE, or None if it is not known
     phase: str | None  # None for an unreachable operation of the backward pass
     call: int  # which outermost call of the model ran it, or ran its forward matmul
-    turn: int = 0  # among the `turns` gradient matmuls of one forward matmul
-    turns: int = 1
+    order: int = 0  # among the gradient matmuls of one forward matmul
+    siblings: int = 1  # how many of those there are
     is_recomputed: bool = False  # a forward matmul that the backward pass runs again
     is_foreign: bool = False  # it has nothing from the model, as in a teacher or a data loader
     is_check: bool = False  # a detector's own matmul, which only meets the model's hardware
@@ -74,9 +74,11 @@ class Call:
     module: nn.Module | None  # for a graph, the module that called it
     under: Node | None  # the node whose backward pass is running it again
     first_node: int
+    has_gradients: bool  # they were on when it began
     graph: "GraphRun | None" = None
     # By the number of the node that each is for, and whether that is a custom Function's.
     origins: dict[tuple[int, bool], Origin] = field(default_factory=dict)
+    # Its own matmuls are within a checkpoint, so they will run again while it is not running.
     checkpoints_own_matmuls: bool = False
     contexts: ExitStack | None = None  # that handlers put around it
 
@@ -101,6 +103,9 @@ class Position(NamedTuple):
     graph: GraphRun | None = None
     announcement: Announcement | None = None
     problem: str | None = None  # why it has no label
+
+
+_NOWHERE = Position(None)
 
 
 class _ThreadState(threading.local):
@@ -130,17 +135,21 @@ class Labeller:
     """Follows the calls of one model, and labels the operations that run meanwhile."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = {id(module): module for module in model.modules()}
-        self.names = {id(module): plain_name(name) for name, module in model.named_modules()}
-        self.parameters = ParameterMemory(model.parameters())
-        self._parameter_ids = set(map(id, model.parameters()))
+        self.read_modules(model)
         self.thread = _ThreadState()
         self.outermost_calls = 0
         self._outside: dict[int, Origin] = {}  # by the number of the node that each is for
-        self._finder = LayerFinder(self.modules)
         # Keys of what we keep in the metadata of autograd's nodes.
-        self._origin_key, self._host_key, self._graph_key = object(), object(), object()
+        self._origin_key, self._checkpointing_key, self._graph_key = object(), object(), object()
         self._foreign_key, self._count_key = object(), object()
+
+    def read_modules(self, model: nn.Module) -> None:
+        """Note the model's modules and parameters as they are now."""
+        self.modules = {id(module): module for module in model.modules()}
+        self.names = {id(module): plain_name(name) for name, module in model.named_modules()}
+        self.parameters = ParameterMemory(model.parameters())
+        self._parameter_ids = {id(weight): weight for weight in model.parameters()}
+        self._finder = LayerFinder(self.modules)
 
     def leave(self, outputs: Any) -> None:
         """End the innermost call, and mark the autograd nodes that it made."""
@@ -163,7 +172,7 @@ class Labeller:
                 earlier[at].metadata.setdefault(self._origin_key, origin)
         # Any of these nodes may set off the recomputation, when this module is not running.
         for node in nodes if call.checkpoints_own_matmuls else ():
-            node.metadata.setdefault(self._host_key, call.module)
+            node.metadata.setdefault(self._checkpointing_key, call.module)
 
     def _mark_latest(self) -> set[tuple[int, bool]]:
         """Mark the last matmul's node, which autograd attached only after we saw its result."""
@@ -189,20 +198,26 @@ class Labeller:
             takes_from_model=trace and self._takes_from_model(tensors_in(inputs), None),
         )
 
-    def find(self) -> Position:
-        """Say where the running operation is. This is asked of every matmul, so it is quick."""
+    def find(self, *, needs_reason: bool) -> Position:
+        """Say where the running operation is. This is asked of every matmul, so it is quick.
+
+        Args:
+            needs_reason: Find out why a backward operation belongs to none of the model's layers.
+        """
         if self.thread.unmarked:
             self._mark_latest()
         node, calls = running_node(), self.thread.calls
         if calls and (call := calls[-1]).under is node:
             return _in_graph(call.graph) if call.graph else Position(call.module, call)
         if node is None:
-            return Position(None)
+            return _NOWHERE
         marks = node.metadata
         if self._outside and (origin := self._outside.get(node_number(node))):
             marks.setdefault(self._origin_key, origin)
+        if not marks and not needs_reason:
+            return _NOWHERE
         if nearest_caller() != "other":  # checkpointing is running a function again
-            return Position(marks.get(self._host_key))
+            return Position(marks.get(self._checkpointing_key))
         if (graph := marks.get(self._graph_key)) is not None:
             return _in_graph(graph)
         if (origin := marks.get(self._origin_key)) is None:
@@ -226,9 +241,10 @@ class Labeller:
             call, phase, is_ours = origin.call, None, not origin.is_foreign
         else:
             is_ours = module is not None or self._takes_from_model(tensors, running_node())
-        if is_ours := is_ours or module is not None:
-            self.parameters.add(tensors)
-        layer = None if problem else OUTSIDE if module is None else self.names[id(module)]
+        is_ours = is_ours or module is not None
+        layer = (
+            None if problem else OUTSIDE if module is None else self.names.get(id(module), OUTSIDE)
+        )
         return Label(module, layer, phase, call, is_foreign=not is_ours)
 
     def label(
@@ -236,7 +252,7 @@ class Labeller:
         position: Position,
         label: Label,
         results: Sequence[Sequence[Matmul]],
-        outer: Sequence[Tensor],
+        custom_arguments: Sequence[Tensor],
     ) -> list[Label]:
         """Give each of an operation's results its phase, or raise `UnreachableError`.
 
@@ -244,24 +260,27 @@ class Labeller:
             position: From `find`.
             label: From `describe`.
             results: The matmuls of each result.
-            outer: The arguments of the custom operation that runs this one, if there is any.
+            custom_arguments: Those of the custom operation that runs this one, if there is any.
         """
         if position.problem:
             raise UnreachableError(position.problem)
         if position.announcement:
-            _, phases, turn, turns = position.announcement
-            phases = phases or (self._phase_within_custom(results[0][0], outer),)
-            gradients = [Gradient(phase, turn, turns) for phase in phases]
+            _, phases, order, siblings = position.announcement
+            phases = phases or (self._phase_within_custom(results[0][0], custom_arguments),)
+            gradients = [Gradient(phase, order, siblings) for phase in phases]
         elif position.origin:
             gradients = [self._next_gradient(position.origin, matmuls) for matmuls in results]
         else:
             return [label] * len(results)
-        return [label._replace(phase=of.phase, turn=of.turn, turns=of.turns) for of in gradients]
+        return [
+            label._replace(phase=of.phase, order=of.order, siblings=of.siblings) for of in gradients
+        ]
 
-    def _phase_within_custom(self, matmul: Matmul, outer: Sequence[Tensor]) -> str:
+    def _phase_within_custom(self, matmul: Matmul, custom_arguments: Sequence[Tensor]) -> str:
         """Of a custom operation's gradient matmuls, the weight's is the one without the weight."""
-        if not any(tensor in self.parameters for tensor in outer):
+        if not any(map(self.is_parameter, custom_arguments)):
             raise UnreachableError("in a compiled backward pass that does not say its phase")
+        self.parameters.add(map(base_of, custom_arguments))
         reads = matmul.a.source in self.parameters or matmul.b.source in self.parameters
         return GRAD_INPUTS if reads else GRAD_WEIGHTS
 
@@ -284,10 +303,17 @@ class Labeller:
         if position.graph or position.problem or torch.is_inference_mode_enabled():
             return
         call, in_function = position.call, not torch.is_grad_enabled()
-        if call is None and in_function:
+        if in_function and not (call and call.has_gradients):  # then no node will be made
             return
-        operands = (operand for matmul in matmuls for operand in (matmul.a, matmul.b))
-        sizes = frozenset(x.view.numel() for x in operands if x.source in self.parameters)
+        operands = [operand for matmul in matmuls for operand in (matmul.a, matmul.b)]
+        sizes = frozenset[int]()
+        if in_function:  # only a hand-written backward pass needs them
+            # The parameters may have moved since we first saw them, or have been gathered.
+            self.parameters.add(
+                () if label.module is None else label.module.parameters(recurse=False)
+            )
+            self.parameters.add(base_of(operand.source) for operand in operands)
+            sizes = frozenset(x.view.numel() for x in operands if x.source in self.parameters)
         if not in_function:
             origin = Origin(label.module, label.call, sizes, label.is_foreign)
             # Asking a view for its node can run operations, which would come back here.
@@ -304,9 +330,13 @@ class Labeller:
             if len(self._outside) > _MOST_OUTSIDE:
                 del self._outside[next(iter(self._outside))]
 
+    def is_parameter(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor is one of the model's parameters, or a view of one."""
+        return id(base_of(tensor)) in self._parameter_ids or tensor in self.parameters
+
     def _takes_from_model(self, tensors: Sequence[Tensor], node: Node | None) -> bool:
         """Tell whether an operation reads the model's weights, or what the model has computed."""
-        if any(tensor in self.parameters for tensor in tensors):
+        if any(self.is_parameter(tensor) for tensor in tensors):
             return True
         nodes: list[Node] = (
             [node] if node else [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
@@ -317,7 +347,7 @@ class Labeller:
             origin, graph = marks.get(self._origin_key), marks.get(self._graph_key)
             if (origin and not origin.is_foreign) or (graph and graph.has_layers):
                 return True
-            if leaf is not None and leaf in self.parameters:
+            if leaf is not None and self.is_parameter(leaf):
                 return True
             if node not in seen and self._foreign_key not in marks:
                 seen.add(node)

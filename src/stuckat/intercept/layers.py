@@ -9,17 +9,24 @@ from typing import Literal
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from stuckat.core.errors import OptionError, unknown_name
 from stuckat.intercept.torch_internals import (
     BATCH_OR_INSTANCE_NORM,
     CONVOLUTION,
     WRAPPED_MODULE_NAMES,
+    own_parameter,
 )
 
 KINDS = ("attention", "mlp", "norm", "linear", "conv", "experts")
 
 _CHANNELS_SECOND = (CONVOLUTION, BATCH_OR_INSTANCE_NORM, nn.GroupNorm)
+_HOMES_OF_PLAIN_LAYERS = (
+    "torch.nn.modules.linear",
+    "torch.nn.modules.conv",
+    "transformers.pytorch_utils",
+)
 _MEGATRON_LINEARS = ("ColumnParallelLinear", "RowParallelLinear")
 # Each of these holds the user's model as its `module`.
 _MODEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine")
@@ -43,6 +50,13 @@ class Layer:
         return isinstance(self.module, _CHANNELS_SECOND)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is one of the usual layers, which multiply through torch's own operations."""
+        weight = own_parameter(self.module, "weight")
+        home = getattr(self.module.forward, "__module__", None)
+        return home in _HOMES_OF_PLAIN_LAYERS and type(weight) is nn.Parameter
+
+    @property
     def is_innermost(self) -> bool:
         """Whether it calls no other layer. What computes a parametrized weight is no layer."""
         if "parametrizations" in self.name.split("."):
@@ -55,7 +69,10 @@ class Layer:
 
     def own_weights(self) -> list[nn.Parameter]:
         """Give its own parameters, without the biases."""
-        own = self.module.named_parameters(recurse=self.operation == "multihead")
+        if "parametrizations" in self.name.split("."):  # those count as the parametrized layer's
+            return []
+        is_whole = self.operation == "multihead" or is_parametrized(self.module)
+        own = self.module.named_parameters(recurse=is_whole)
         return [parameter for name, parameter in own if "bias" not in name]
 
     @property
@@ -110,6 +127,11 @@ def is_megatron_linear(module: nn.Module) -> bool:
     return _is_named(module, _MEGATRON_LINEARS)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a Linear with a transposed weight."""
+    return isinstance(module, nn.Linear) or _is_named(module, ("Conv1D", *_MEGATRON_LINEARS))
+
+
 def bare_matrices(module: nn.Module) -> list[nn.Parameter]:
     """Give a module's own parameters that it probably multiplies by."""
     return [
@@ -124,10 +146,7 @@ def bare_matrices(module: nn.Module) -> list[nn.Parameter]:
 
 def _operation(module: nn.Module) -> str:
     name = type(module).__name__
-    # Hugging Face's Conv1D is a Linear with a transposed weight.
-    if isinstance(module, nn.Linear | nn.Bilinear) or _is_named(
-        module, ("Conv1D", *_MEGATRON_LINEARS)
-    ):
+    if is_linear(module) or isinstance(module, nn.Bilinear):
         return "linear"
     if _QUANTISED.search(f"{type(module).__module__}.{name}"):
         return "integer"

@@ -71,6 +71,7 @@ def may_call_matmuls(operation: Operation) -> bool:
     return not _INTEGER_LIBRARIES.fullmatch(operation.namespace)
 
 
+@functools.cache
 def operand_names(operation: Operation) -> Sequence[str]:
     """Name the arguments that are multiplied with each other, or none if the table lacks them."""
     name = base_name(operation)
@@ -85,21 +86,27 @@ def _names_of(operation: Operation) -> list[str]:
     return argument_names(operation)
 
 
+@functools.cache
+def _is_in_place(operation: Operation) -> bool:
+    return bool(operation.name().partition(".")[0].endswith("_"))
+
+
 def arguments_of(operation: Operation, args: Sequence[Any], kwargs: Arguments) -> Arguments:
     """Name an operation's arguments. Call it before the operation, which may overwrite its bias."""
     named = dict(zip(_names_of(operation), args, strict=False)) | kwargs
-    if _READERS.get(base_name(operation)) is _with_bias:
-        in_place = operation.name().partition(".")[0].endswith("_")
-        if in_place or ("out" in named and named["out"].data_ptr() == named["self"].data_ptr()):
-            named["self"] = named["self"].clone()
+    if _READERS.get(base_name(operation)) is not _with_bias:
+        return named
+    shares_memory = "out" in named and named["out"].data_ptr() == named["self"].data_ptr()
+    if shares_memory or _is_in_place(operation):
+        named["self"] = named["self"].clone()
     return named
 
 
 def matmuls_of(operation: Operation, arguments: Arguments, result: Any) -> Matmuls:
     """Read an operation that has run, or raise `UnreachableError`. Empty matmuls are left out."""
-    if _INTEGER_LIBRARIES.fullmatch(operation.namespace):
-        raise IntegerMatmulError("a quantised matmul, and there is no integer unit yet")
     if not (names := operand_names(operation)):
+        if _INTEGER_LIBRARIES.fullmatch(operation.namespace):
+            raise IntegerMatmulError("a quantised matmul, and there is no integer unit yet")
         raise UnreachableError("its matmuls are inside one kernel")
     a, b = (arguments[name] for name in names)
     reader = _READERS[base_name(operation)]

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,9 +13,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from stuckat.core.errors import OptionError
-from stuckat.intercept.attachment import attach, checked_model
+from stuckat.intercept.attachment import Attachment, attach, checked_model
 from stuckat.intercept.handler import Handler, Stage
-from stuckat.intercept.labels import Label, Labeller
+from stuckat.intercept.labels import Label
 from stuckat.intercept.layers import unwrapped
 from stuckat.intercept.torch_internals import replaced, running_optimizer_steps, takes_step_hooks
 
@@ -69,6 +70,7 @@ def _before_step(
         _call_all(counter.before_update for counter in counters)
     for counter in counters:
         counter.depth += 1
+        counter.stepping_thread = threading.get_ident()
     return args, kwargs
 
 
@@ -159,7 +161,7 @@ class StepCounter(Handler):
     Without an optimizer, a step begins with each outermost call of the model or of a part of it.
     """
 
-    stage = Stage.COUNT
+    stage, is_idle = Stage.COUNT, True
 
     def __init__(self, model: nn.Module, optimizer: Optimizers, first_step: int = 0) -> None:
         self.model, self._given = unwrapped(checked_model(model)), optimizer
@@ -179,10 +181,11 @@ class StepCounter(Handler):
         # Running calls of an optimizer's `step`, where a subclass's may call its parent's. It is 0
         # within a closure.
         self.depth = 0
+        self.stepping_thread: int | None = None
         self._awaited = self.optimizers  # those that a step waits for
         self._stepped: list[Optimizer] = []
         self._driven: list[Optimizer] = []
-        self._labeller: Labeller | None = None
+        self._attachment: Attachment | None = None
 
     @property
     def step(self) -> int:
@@ -191,13 +194,13 @@ class StepCounter(Handler):
 
     def step_of(self, label: Label) -> int:
         """Without an optimizer, a backward matmul is in the step of its forward one."""
-        if self.optimizers or self._labeller is None:
+        if self.optimizers or self._attachment is None:
             return self.step
-        return self.step - (self._labeller.outermost_calls - label.call)
+        return self.step - (self._attachment.labeller.outermost_calls - label.call)
 
     @property
     def in_update(self) -> bool:
-        return self.depth > 0
+        return self.depth > 0 and self.stepping_thread == threading.get_ident()
 
     def advance(self) -> None:
         self.count += 1
@@ -206,6 +209,12 @@ class StepCounter(Handler):
             self.on_step()
         finally:
             self.updated = []
+            self.wake_handlers()
+
+    def wake_handlers(self) -> None:
+        """Have the attachment ask again which handlers are idle."""
+        if self._attachment is not None:
+            self._attachment.review_handlers(may_lag=not self.optimizers)
 
     def begin_call(self, module: nn.Module | None) -> None:
         if not self.optimizers:
@@ -218,7 +227,7 @@ class StepCounter(Handler):
         """Within the block, count steps, and tell these handlers what the model does."""
         self.depth = 0
         with ExitStack() as exits:
-            self._labeller = exits.enter_context(attach(self.model, self, *handlers)).labeller
+            self._attachment = exits.enter_context(attach(self.model, self, *handlers))
             if self.optimizers:
                 exits.enter_context(_told_of_steps(self, self._given))
             yield

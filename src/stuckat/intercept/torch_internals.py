@@ -67,6 +67,11 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
     return module._parameters.get(name)
 
 
+def children_of(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
+    """List the children of some modules, quickly enough to do it for every call of a model."""
+    return [child for module in modules for child in module._modules.values()]
+
+
 def call_override(module: nn.Module) -> Callable[..., Any] | None:
     """Give what runs in place of a module's hooks and `forward`, as after `module.compile()`."""
     return module._compiled_call_impl
@@ -279,7 +284,10 @@ def replaced(owner: type | Any, name: str, wrap: Callable[[Any], Any]) -> Iterat
     try:
         yield
     finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
 
 
 # It takes Dynamo's graph, that graph's inputs, the modules that were traced by their ids, and a
@@ -342,7 +350,7 @@ class InductorListener(Protocol):
 
     cache_key: str
 
-    def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool) -> None: ...
+    def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool, freezing: bool) -> None: ...
 
     def on_joint_graph(self, graph: Any, static_inputs: Sequence[int]) -> None:
         """See the forward and backward passes as one graph, before Inductor rewrites it."""
@@ -372,7 +380,9 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
     def seeing_settings(compile_graph: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:  # it calls itself again, with its options set
             listener.on_settings(
-                cuda_graphs=config.triton.cudagraphs, cpp_wrapper=config.cpp_wrapper
+                cuda_graphs=config.triton.cudagraphs,
+                cpp_wrapper=config.cpp_wrapper,
+                freezing=config.freezing and not torch.is_grad_enabled(),
             )
             return compile_graph(*args, **kwargs)
 
