@@ -154,6 +154,9 @@ class Checks(Handler):
         for_probe = self._probe_is_due and self._is_checked_call
         return id(module) in (self._layer_ids if for_probe else self._awaited)
 
+    def wants_gradients(self, module: nn.Module | None) -> bool:
+        return self._turn > 0 and id(module) in self._awaited
+
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
     ) -> None:

@@ -172,6 +172,10 @@ class ReplayHandler(Handler):
     def wants(self, module: nn.Module | None) -> bool:
         return id(OPTIMIZERS_LAYER.module if module is None else module) in self._targets
 
+    def wants_gradients(self, module: nn.Module | None) -> bool:
+        targets = self._targets.get(id(module), ())
+        return any(target.phase != FORWARD for target in targets)
+
     def _targets_for(self, label: Label) -> list[Target]:
         """Give the targets in a label's layer and phase. An unknown phase is a gradient's."""
         step = self._steps.step_of(label)

@@ -75,7 +75,7 @@ class StoredWeights:
             torch.clear_autocast_cache()
         if self._hook is None:  # an optimizer that `inject` was not given may update it too
             self._hook = register_optimizer_step_pre_hook(
-                torch.compiler.disable(self._before_any_update)
+                torch.compiler.disable(self._before_any_update)  # type: ignore[no-untyped-call]
             )
 
     def _before_any_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

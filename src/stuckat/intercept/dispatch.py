@@ -109,6 +109,12 @@ class _View(NamedTuple):
     position: Position
     label: Label
 
+    def remember(self, matmuls: Sequence[Matmul], results: Any) -> None:
+        """Leave an origin for the backward pass, if that will be wanted."""
+        attachment, position, label = self
+        if any(handler.wants_gradients(label.module) for handler in attachment.readers):
+            attachment.labeller.remember(position, label, matmuls, results)
+
     def with_phase(self, phase: str | None) -> Label:
         return self.marked_if_recomputed(self.label._replace(phase=phase))
 
@@ -160,7 +166,7 @@ def _in_order(views: Sequence[_View]) -> list[tuple[Handler, int]]:
 def _report(views: Sequence[_View], name: str, reason: UnreachableError, result: Any) -> None:
     for view in views:
         if not view.label.is_check:
-            view.attachment.labeller.remember(view.position, view.label, (), result)
+            view.remember((), result)
             for handler in view.attachment.readers:
                 handler.on_unreachable(name, reason, view.marked_if_recomputed(view.label), result)
 
@@ -191,8 +197,7 @@ def _handle_matmuls(
             _report([view], operation.name(), reason, result)
             own = []
         else:
-            matmuls = [matmul for matmuls in results for matmul in matmuls]
-            attachment.labeller.remember(position, label, matmuls, result)
+            view.remember([matmul for matmuls in results for matmul in matmuls], result)
         labels.append([view.marked_if_recomputed(label) for label in own])
     for handler, number in _in_order(views) if results else ():
         for matmuls, label in zip(results, labels[number], strict=False):
@@ -207,8 +212,8 @@ def _handle_attention(
             _report([view], operation.name(), UnreachableError(problem), results[0])
     views = [view for view in views if not view.position.problem]
     own_phase, handlers = attention_phase(operation), _in_order(views)
-    for attachment, position, label in views:
-        attachment.labeller.remember(position, label, (), results[0])
+    for view in views:
+        view.remember((), results[0])
     splitting = [
         (handler, views[number])
         for handler, number in handlers

@@ -38,6 +38,8 @@ _USUALLY_OF_DATA = re.compile(r"Native.*Norm|Softmax")
 _LOOKING_UP = re.compile(r"Index(Select)?Backward")
 _MOST_NODES = 48  # between a weight and its parameters
 
+Shape = tuple[int, ...]
+
 
 class ParameterMemory:
     """The storages that hold a model's parameters, so that any view of one is known."""
@@ -62,35 +64,46 @@ def _storage(tensor: Tensor) -> UntypedStorage | None:
     return tensor.untyped_storage()
 
 
-def _takes_in_data(node: Node) -> bool:
+def _takes_in_data(name: str, shape: Shape, sources: Sequence[Shape | None]) -> bool:
     """Data has no gradient, and nor has a mask or a frozen weight. But data is multiplied as a
-    matrix, or looks rows up in a table, or changes the shape of the parameter that it meets."""
-    name, sources = node_name(node), [source for source, _ in node.next_functions]
-    shapes = [result_shape(source) for source in sources if source is not None]
-    if _ALWAYS_OF_DATA.match(name) or (_LOOKING_UP.match(name) and len(shapes[0]) < 3):
+    matrix, or looks rows up in a table, or changes the shape of the parameter that it meets.
+
+    Args:
+        name: A node's.
+        shape: That of its result.
+        sources: Those of its inputs, or None for an input without a gradient.
+    """
+    if _ALWAYS_OF_DATA.match(name) or (_LOOKING_UP.match(name) and len(sources[0] or ()) < 3):
         return True
     if name in _ORDER_OF_GRADIENTS:
         return any(sources[slot] is None for slot in _ORDER_OF_GRADIENTS[name])
-    return None in sources and tuple(result_shape(node)) not in map(tuple, shapes)
+    return None in sources and shape not in sources
 
 
 def gives_a_weight(start: Node) -> bool:
     """Tell whether a node's result is a weight. Vectors and scalars on the way decide nothing."""
     if isinstance(leaf_of(start), nn.Parameter):
         return True
-    nodes, has_matrix, is_normalised = [start], False, False
-    for node in (node for node in nodes if len(result_shape(node)) > 1):
-        name, sources = node_name(node), [source for source, _ in node.next_functions]
+    nodes, shapes = [start], {start: tuple(result_shape(start))}
+    has_matrix = is_normalised = False
+    for node in (node for node in nodes if len(shapes[node]) > 1):
         if (leaf := leaf_of(node)) is not None:
             has_matrix = True
             if not isinstance(leaf, nn.Parameter):
                 return False
-        elif len(nodes) > _MOST_NODES or _takes_in_data(node):
+            continue
+        if len(nodes) > _MOST_NODES:
             return False
-        elif is_normalised and name == "AddBackward0" and None in sources:
+        name, sources = node_name(node), [source for source, _ in node.next_functions]
+        for source in sources:
+            if source is not None and source not in shapes:
+                shapes[source] = tuple(result_shape(source))
+                nodes.append(source)
+        if _takes_in_data(name, shapes[node], [shapes.get(source) for source in sources]):
+            return False
+        if is_normalised and name == "AddBackward0" and None in sources:
             return False  # such as a frozen embedding plus a learned table of positions
         is_normalised |= bool(_USUALLY_OF_DATA.match(name))
-        nodes += (source for source in sources if source is not None and source not in nodes)
     return has_matrix
 
 

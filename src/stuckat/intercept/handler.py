@@ -74,6 +74,10 @@ class Handler:
         model. The methods below may also get those that only another handler wanted."""
         return False
 
+    def wants_gradients(self, module: nn.Module | None) -> bool:
+        """Tell whether the backward pass of a layer's running matmul will be worth reading."""
+        return self.wants(module)
+
     def wants_attention(self, label: Label) -> bool:
         """Tell whether `on_matmuls` needs the products within this call of a fused attention
         kernel. They have to be computed again."""
