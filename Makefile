@@ -45,6 +45,10 @@ rtl: $(READY)
 	$(BIN)/stuckat bundle build/rtl
 
 # MRFI asks for torchvision, which it does not need here, and which must match torch's build.
+# glibc would otherwise hand memory back in some passes and not in others, which moves a ratio by
+# several percent.
+bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+bench: export MALLOC_MMAP_THRESHOLD_ = 1000000000
 bench: $(READY)
 	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt --no-deps mrfi
 	status=0; for name in fault_simulation injection exact_mode detectors study_scale design_space replay_fidelity; do \

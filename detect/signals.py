@@ -59,8 +59,11 @@ def first_non_finite(weights: Sequence[Tensor]) -> Tensor | None:
     if not (own := [shard_of(weight).detach() for weight in weights]):
         return None
     # A sum is the quickest pass on a CPU, and a GPU takes all the norms in one launch.
-    totals = [values.sum() for values in own] if own[0].is_cpu else list(norm_of_each(own))
-    if math.isfinite(_gathered(totals).sum()):
+    if own[0].is_cpu:
+        total = sum(values.sum().item() for values in own)
+    else:
+        total = _gathered(list(norm_of_each(own))).sum().item()
+    if math.isfinite(total):
         return None
     # A total may also have overflowed.
     return next(

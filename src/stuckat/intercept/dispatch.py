@@ -129,15 +129,16 @@ def _locate(attachments: Sequence[Attached], args: Any) -> list[_View]:
     for attachment in attachments:
         if not attachment.needs_kernels:
             continue
-        labeller = attachment.labeller
-        position = labeller.find(needs_reason=attachment.wants(None))
+        labeller, wants_outside = attachment.labeller, attachment.wants(None)
+        position = labeller.find(needs_reason=wants_outside)
         if check and check.of_whole_model and (labeller.thread.calls or position.module):
             position = Position(attachment.model)
         module = position.module
         # A gradient matmul has an origin only if its forward matmul was wanted. A compiled one has
         # none, and if the model has been called since, it may be wanted for an earlier step.
         is_late = position.graph is not None and position.graph.call != labeller.outermost_calls
-        if not (position.origin or is_late or attachment.wants(module)):
+        is_wanted = wants_outside if module is None else attachment.wants(module)
+        if not (position.origin or is_late or is_wanted):
             continue
         label = labeller.describe(position, tensors_in(args) if module is None else ())
         if check:
