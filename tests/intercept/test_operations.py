@@ -31,6 +31,8 @@ from studies import NEGATING
 FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
 CHECKS = ["probe", "checksum", "recompute"]
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+# torchao would otherwise change the settings of Inductor and of FP32 matmuls for all later tests.
+WITHOUT_SETTINGS = {"set_inductor_config": False}
 
 pytestmark = pytest.mark.filterwarnings("error:the fault", "error:.* never ran")
 
@@ -200,9 +202,9 @@ def weight_only(bits):
     quantization = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(64, 32, bias=False))
     configs = {
-        "int8": quantization.Int8WeightOnlyConfig,
+        "int8": lambda: quantization.Int8WeightOnlyConfig(**WITHOUT_SETTINGS),
         "int4": lambda: quantization.IntxWeightOnlyConfig(weight_dtype=torch.int4),
-        "fp8": quantization.Float8WeightOnlyConfig,
+        "fp8": lambda: quantization.Float8WeightOnlyConfig(**WITHOUT_SETTINGS),
     }
     quantization.quantize_(model, configs[bits]())
     return model
@@ -266,7 +268,9 @@ def dynamic_by_torch():
 def dynamic_by_torchao():
     quantization = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(32, 32))
-    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    quantization.quantize_(
+        model, quantization.Int8DynamicActivationInt8WeightConfig(**WITHOUT_SETTINGS)
+    )
     return model
 
 

@@ -301,7 +301,7 @@ def test_a_handler_that_raises_keeps_wrong_gradients_from_the_weights(fault, kin
 def test_a_step_that_the_probe_stopped_is_probed_again_and_spares_other_matmuls(call):
     model, rows = mlp(), whole_numbers(WIDTH, WIDTH)
     optimizer, before = torch.optim.AdamW(model.parameters()), weights_of(model)
-    with (
+    with (  # noqa: PT031
         pytest.warns(UserWarning, match="its optimizer never stepped"),
         stuckat.inject(model, **EXACT, optimizer=optimizer),
         watch(model, optimizer, "probe", on_alarm=stop),
