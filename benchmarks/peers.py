@@ -13,7 +13,8 @@ import numpy as np
 
 from stuckat.cocotb_tb import instrument
 from stuckat.cocotb_tb.build import PROGRAM, compile_program
-from stuckat.core.files import cached_folder, digest, scratch_folder
+from stuckat.core.cache import cached_folder
+from stuckat.core.files import digest, scratch_folder
 from stuckat.core.progress import progress
 from stuckat.gates.faults import Fault
 from stuckat.gates.netlist import Netlist

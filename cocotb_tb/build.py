@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stuckat.cocotb_tb.toolchain import find_libpython, find_verilator
+from stuckat.core.cache import cached_folder
 from stuckat.core.errors import ToolError
 from stuckat.core.extras import require_extra
-from stuckat.core.files import cached_folder, digest, scratch_folder
+from stuckat.core.files import digest, scratch_folder
 from stuckat.core.parallel import cores
 from stuckat.core.progress import progress
 from stuckat.gates.units import Design
@@ -36,7 +37,7 @@ class Simulator:
         return sorted(self.folder.glob(_DATA))
 
 
-def _run(command: Sequence[str | Path], folder: Path, failure: str) -> None:
+def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:
     # Flags that an outer make passes down, such as its job server, mean nothing here.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MAKE")}
     run = subprocess.run(
@@ -55,7 +56,7 @@ def _make(folder: Path, *arguments: str) -> None:
         *("CXX=g++", "LINK=g++", "AR=ar", "PYTHON3=./python", "VERILATOR_ROOT=root"),
         *(f"-j{cores()}", "-f", f"{PROGRAM}.mk"),
     ]
-    _run(["make", *settings, *arguments], folder, "g++ could not compile Verilator's output")
+    run_tool(["make", *settings, *arguments], folder, "g++ could not compile Verilator's output")
 
 
 def compile_program(folder: Path, arguments: Sequence[str], make: Sequence[str] = ()) -> None:
@@ -70,7 +71,9 @@ def _verilate(folder: Path, arguments: Sequence[str]) -> None:
     (folder / "root").symlink_to(verilator.root)
     (folder / "python").symlink_to(Path(sys.executable).resolve())
     common = ["--cc", "--exe", "--prefix", PROGRAM, "-Mdir", ".", "-Wno-fatal", "--no-MMD"]
-    _run([verilator.program, *common, *arguments], folder, "Verilator could not read the design")
+    run_tool(
+        [verilator.program, *common, *arguments], folder, "Verilator could not read the design"
+    )
 
 
 def _toolchain_key() -> str:
@@ -149,4 +152,4 @@ def lint(design: Design) -> None:
     with scratch_folder() as scratch:
         options = ["--lint-only", "-Wall", "--top-module", design.top]
         command = [str(find_verilator().program), *options, *design.copy_sources(scratch)]
-        _run(command, scratch, f"Verilator's lint refuses {design.name}")
+        run_tool(command, scratch, f"Verilator's lint refuses {design.name}")

@@ -9,9 +9,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from stuckat.core.cache import cached_folder
 from stuckat.core.errors import ToolError
 from stuckat.core.extras import require_extra
-from stuckat.core.files import cached_folder
 from stuckat.core.progress import progress
 
 OLDEST = "5.036"  # the first that cocotb 2.1 works with

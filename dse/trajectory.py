@@ -11,8 +11,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from stuckat.core.cache import cache_folder
 from stuckat.core.errors import OptionError, listed
-from stuckat.core.files import cache_folder, check_writable, digest, writing
+from stuckat.core.files import check_writable, digest, writing
 from stuckat.dse.evaluation import OBJECTIVES, SDC, evaluation_from
 from stuckat.dse.search import Move, Step
 from stuckat.dse.space import A100, VALUES, key_of

@@ -1,5 +1,6 @@
 """A user's own design, from its files to a netlist that is checked against what they said of it."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ import numpy as np
 
 from stuckat.core.errors import OptionError, ToolError
 from stuckat.core.files import digest
-from stuckat.core.formats import FORMATS
 from stuckat.core.progress import progress, say
+from stuckat.extractor.multiply_add import check_arithmetic
 from stuckat.extractor.revisions import Revision
 from stuckat.gates.bench import read_bench
-from stuckat.gates.bits import Bits, from_ints, split_ports, to_ints, to_words
+from stuckat.gates.bits import Bits, from_ints, split_ports, to_ints
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.hdl.sources import Sources
 from stuckat.gates.netlist import Netlist
@@ -27,7 +28,6 @@ from stuckat.signatures_db.record import USER_FAMILY
 if TYPE_CHECKING:
     from stuckat.gates.hdl.mapping import Mapped
 
-_LEAST_SHARE_RIGHT = 0.75
 _MOST_FALSE_ALARMS = 0.01
 
 
@@ -139,35 +139,9 @@ def check_alarms(netlist: Netlist, stimulus: Stimulus) -> None:
         )
 
 
-def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
-    """Refuse operand roles that the unit does not follow: its severities would mean nothing."""
-    if netlist.flip_flops or not netlist.ports_with("a"):
-        return
-    bits = next(stimulus.chunks())
-    a, b, c = (
-        np.reshape(
-            [
-                FORMATS[str(port.format)].decode(to_words(bits[:, port.nets]))
-                for port in netlist.ports_with(role)
-            ],
-            (-1, len(bits)),
-        )
-        for role in ("a", "b", "addend")
-    )
-    fmt, (outputs,) = netlist.result_format, FastEngine(netlist).simulate([bits])
-    got = fmt.decode(to_words(outputs[:, netlist.output_bits("result")]))
-    with np.errstate(invalid="ignore"):
-        terms = np.vstack([a * b, c])
-        exact, size = terms.sum(axis=0), np.abs(terms).sum(axis=0)
-        # A large addend would hide what becomes of the products.
-        telling = np.abs(c).sum(axis=0) < 0.75 * size
-        usable = telling & (size > fmt.smallest_normal) & (size < fmt.largest)
-        wrong = usable & ~(np.abs(got - exact) <= size * max(2.0**-fmt.man_bits, 0.02))
-    if wrong.sum() > (1 - _LEAST_SHARE_RIGHT) * usable.sum():
-        first = int(wrong.argmax())
-        raise OptionError(
-            f"{netlist.unit} does not compute a * b{' + addend' * len(c)}: {wrong.sum():,} of "
-            f"{usable.sum():,} results are far off, and on vector {first} it gives "
-            f"{got[first]:.4g} for {exact[first]:.4g}. Check the formats and the roles, and tie "
-            "the inputs that choose its operation; if it is no FMA, give its inputs the role data"
-        )
+def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -> Revision:
+    """Run every check of a user's design, and give its revision with what they found."""
+    check_arithmetic(design.revision.netlist, stimulus)
+    check_alarms(design.revision.netlist, stimulus)
+    verdict = compare_with_rtl(design, stimulus) if against_rtl else None
+    return dataclasses.replace(design.revision, rtl_check=verdict)

@@ -17,7 +17,8 @@ import numpy as np
 from llvmlite import binding, ir
 from numpy.typing import NDArray
 
-from stuckat.core.files import cache_root, digest, new_file
+from stuckat.core.cache import cache_root
+from stuckat.core.files import digest, new_file
 from stuckat.core.progress import progress
 from stuckat.gates.jit import WORD, Array, Flow
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from stuckat.core.files import cache_root, digest, new_file
+from stuckat.core.cache import cache_root
+from stuckat.core.files import digest, new_file
 from stuckat.core.progress import progress, say
 from stuckat.core.seeds import choose
 from stuckat.detect.screening.circuits import circuit_of

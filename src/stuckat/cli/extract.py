@@ -1,6 +1,5 @@
 """`stuckat extract`: from designs to a database, with a report on each."""
 
-import dataclasses
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -88,7 +87,7 @@ def extract(
     from stuckat.extractor import extract as extractor
     from stuckat.extractor.revisions import revision_of
     from stuckat.extractor.stimuli import make_stimulus
-    from stuckat.extractor.user_design import check_alarms, check_arithmetic, compare_with_rtl
+    from stuckat.extractor.user_design import check_design
     from stuckat.signatures_db import folder
     from stuckat.signatures_db.database import bundled_records
 
@@ -107,11 +106,7 @@ def extract(
         raise OptionError(f"two designs are named {twice[0]}; extract them into separate databases")
     stimuli = [make_stimulus(each, file=file, vectors=vectors, seed=seed) for each in revisions]
     for index, design in enumerate(own):
-        check_arithmetic(design.revision.netlist, stimuli[index])
-        check_alarms(design.revision.netlist, stimuli[index])
-        if not no_confirm:
-            verdict = compare_with_rtl(design, stimuli[index])
-            revisions[index] = dataclasses.replace(design.revision, rtl_check=verdict)
+        revisions[index] = check_design(design, stimuli[index], against_rtl=not no_confirm)
     with open_workers(jobs, scheduler) as workers:
         records = [
             extractor.extract(
