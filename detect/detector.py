@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from stuckat.core.errors import OptionError, unknown_name
 from stuckat.core.files import new_file
+from stuckat.core.text import decode_text
 from stuckat.detect.baseline import Baseline, Floats, Run
 from stuckat.detect.published import PUBLISHED, REFERENCE
 from stuckat.detect.statistics import SOUND
@@ -222,8 +223,9 @@ class Detector:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         with Path(path).open("rb") as file:
-            try:
-                state = json.loads(file.read(_MAX_FILE_BYTES))
-            except (ValueError, RecursionError):
-                state = None
+            text = decode_text(file.read(_MAX_FILE_BYTES), str(path), OptionError)
+        try:
+            state = json.loads(text)
+        except (ValueError, RecursionError):
+            state = None
         return cls._restored(state, str(path))

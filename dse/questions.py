@@ -15,6 +15,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.files import new_file
 from stuckat.core.progress import progress
 from stuckat.core.seeds import few_uniform
+from stuckat.core.text import read_text
 from stuckat.dse.evaluation import AREA, PERFORMANCE, TPOT, TTFT
 from stuckat.dse.evaluator import modelled
 from stuckat.dse.gpu.layer import PHASES, Model
@@ -158,7 +159,7 @@ def write_questions(model: Model, seed: int, path: Path) -> None:
         draft.write_text("".join(lines), encoding="utf-8")
 
 
-def _question(line: bytes) -> Question:
+def _question(line: str) -> Question:
     data = json.loads(line)
     if data["version"] > VERSION:
         raise OptionError("these questions have a later format than this release reads")
@@ -173,10 +174,10 @@ def read_questions(path: Path) -> list[Question]:
     if path.stat().st_size > _MOST_BYTES:
         raise OptionError(f"{path} is too large for questions: the limit is 64 MiB")
     questions = []
-    for at, line in enumerate(path.read_bytes().splitlines(), 1):
+    for at, line in enumerate(read_text(path, OptionError).split("\n"), 1):
         try:
             questions += [_question(line)] if line.strip() else []
-        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, RecursionError):
+        except (json.JSONDecodeError, KeyError, TypeError, RecursionError):
             raise OptionError(
                 f"line {at} of {path} is not a question, as `stuckat dse questions` writes them"
             ) from None

@@ -8,6 +8,7 @@ import subprocess
 from typing import Any
 
 from stuckat.core.errors import OptionError, ToolError
+from stuckat.core.text import decode_text
 from stuckat.dse.evaluation import PERFORMANCE, WHOLE, Parts
 from stuckat.dse.gpu.layer import PHASES
 from stuckat.dse.gpu.workload import Workload
@@ -60,7 +61,7 @@ def simulated(command: str, workload: Workload, design: Design) -> Parts:
         raise ToolError(f"cannot run the simulator {words[0]}: {error.strerror}") from None
     if done.returncode:
         raise ToolError(f"the simulator exited with {done.returncode} on {json.dumps(request)}")
-    text = done.stdout.decode("utf-8-sig", errors="replace").strip()
+    text = decode_text(done.stdout, "the simulator's output", ToolError).strip()
     try:
         # A simulator may print its own log first.
         return _parts_in(json.loads(text[text.rfind("\n{") + 1 :]))

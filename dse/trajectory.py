@@ -1,6 +1,7 @@
 """A search's log: JSON Lines, with one line for each evaluation. docs/exploring.md has the keys."""
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -13,7 +14,8 @@ from filelock import FileLock, Timeout
 
 from stuckat.core.cache import cache_folder
 from stuckat.core.errors import OptionError, listed
-from stuckat.core.files import check_writable, digest, writing
+from stuckat.core.files import check_writable, digest, new_file, writing
+from stuckat.core.text import read_text
 from stuckat.dse.evaluation import OBJECTIVES, SDC, evaluation_from
 from stuckat.dse.search import Move, Step
 from stuckat.dse.space import A100, VALUES, key_of
@@ -26,7 +28,7 @@ _MOST_BYTES = 256 << 20
 class Trajectory:
     settings: dict[str, Any]  # all that decides the search's moves, but its adviser
     steps: list[Step]
-    end: int = 0  # in bytes, of the last whole line
+    whole_lines: str = ""  # the log's text, without a last line that was cut short
 
 
 def _line(settings: dict[str, Any], step: Step, better: bool) -> bytes:
@@ -64,8 +66,8 @@ def read_trajectory(path: Path) -> Trajectory:
         raise OptionError(f"{path} is too large for a search's log: the limit is 256 MiB")
     settings: dict[str, Any] = {}
     steps: list[Step] = []
-    end, seen = 0, set[Any]()
-    for at, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
+    text, end, seen = read_text(path, OptionError), 0, set[Any]()
+    for at, line in enumerate(io.StringIO(text), 1):
         try:
             if line.strip():
                 data = json.loads(line)
@@ -75,16 +77,16 @@ def read_trajectory(path: Path) -> Trajectory:
                 if dict(data["search"]) != (settings := settings or dict(data["search"])):
                     raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            opening = b'{"version": %d, "evaluation": %d,' % (VERSION, len(steps) + 1)
-            cut = isinstance(error, json.JSONDecodeError) and not line.endswith(b"\n")
+            opening = f'{{"version": {VERSION}, "evaluation": {len(steps) + 1},'
+            cut = isinstance(error, json.JSONDecodeError) and not line.endswith("\n")
             if cut and opening.startswith(line[: len(opening)]):
-                return Trajectory(settings, steps, end)
+                return Trajectory(settings, steps, text[:end])
             raise OptionError(
                 f"line {at} of {path} is not the next evaluation of a `stuckat dse explore`"
             ) from None
         end += len(line)
     else:
-        return Trajectory(settings, steps, end)
+        return Trajectory(settings, steps, text[:end])
     raise OptionError(f"{path} has a later format than this release reads; upgrade stuckat")
 
 
@@ -112,7 +114,12 @@ def continued(
                 f"{path} holds a search that differs in its {listed(other)}, and the two are never "
                 "mixed; give another --out"
             )
-        end = old.end
+        kept = old.whole_lines.encode()
+        end = len(kept)
+        # A log that an editor saved in UTF-16, or with other line ends, cannot be appended to.
+        if kept and not path.read_bytes().startswith(kept):
+            with new_file(path) as draft:
+                draft.write_bytes(kept)
 
         def add(step: Step, better: bool) -> None:
             nonlocal end

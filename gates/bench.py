@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stuckat.core.errors import NetlistError
-from stuckat.core.tables import text_lines
+from stuckat.core.text import text_lines
 from stuckat.gates.netlist import (
     MAX_GATES,
     PINS,

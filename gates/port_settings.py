@@ -9,7 +9,7 @@ from typing import Any
 
 from stuckat.core.errors import OptionError, StuckatError, unknown_name
 from stuckat.core.formats import number_format
-from stuckat.core.tables import text_lines
+from stuckat.core.text import read_text
 
 OPERAND_ROLES = ("a", "b", "addend")
 INPUT_ROLES = (*OPERAND_ROLES, "reset", "reset_n", "data")
@@ -63,8 +63,9 @@ def _parse(key: str, value: object) -> Any:
 def _read_file(path: Path) -> Mapping[str, Any]:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise OptionError(f"{path} is too large for a port file: the limit is 1 MiB")
+    text = read_text(path, OptionError)
     try:
-        document = tomllib.loads("".join(text_lines(path, OptionError)))
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise OptionError(f"{path} is not valid TOML: {error}") from None
     tables = [table for name, table in document.items() if name.lower() == "ports"]

@@ -16,7 +16,7 @@ from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unk
 from stuckat.core.files import new_file
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import check_seed, few_uniform
-from stuckat.core.tables import text_lines
+from stuckat.core.text import read_text
 from stuckat.core.trace import ALL_PHASES, GRAD_WEIGHTS, OPTIMIZER
 from stuckat.injector.baselines import BitFlip, GradientBias
 from stuckat.injector.hardware import why_not_exact
@@ -370,7 +370,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise OptionError(f"{path} is too large for a fault site: the limit is 1 MiB")
-        stored = json.loads("".join(text_lines(path, OptionError)))
+        stored = json.loads(read_text(path, OptionError))
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
     except OptionError:

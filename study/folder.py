@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from stuckat.core.errors import StudyError, listed
 from stuckat.core.files import new_file
+from stuckat.core.text import read_text
 from stuckat.study.settings import Detect, Training, detect_from, training_from
 
 KIND, VERSION = "study", 1
@@ -88,7 +89,7 @@ def read_manifest(folder: Folder) -> Manifest:
     try:
         if path.stat().st_size > _MAX_MANIFEST_BYTES:
             raise ValueError
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(read_text(path, StudyError))
         if stored["kind"] != KIND:
             raise ValueError
         if stored["version"] > VERSION:

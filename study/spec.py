@@ -11,7 +11,7 @@ from typing import Any
 
 from stuckat.core.chip import chip_from
 from stuckat.core.errors import OptionError, StuckatError, StudyError, unknown_name
-from stuckat.core.tables import text_lines
+from stuckat.core.text import read_text
 from stuckat.detect.whitening import WARM_UP
 from stuckat.study import values
 from stuckat.study.population import CLASSES
@@ -157,7 +157,7 @@ def _parsed(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise StudyError(f"{path} is too large for a spec: the limit is 16 MiB")
     try:
-        return tomllib.loads("".join(text_lines(path, StudyError)))
+        return tomllib.loads(read_text(path, StudyError))
     except (ValueError, RecursionError) as error:
         raise StudyError(f"{path} is not valid TOML: {error}") from None
 

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 
 from stuckat.core.errors import TableError
 from stuckat.core.progress import say
-from stuckat.core.tables import guess_header, rows_under, text_lines, whole_text
+from stuckat.core.tables import guess_header, rows_under
+from stuckat.core.text import read_text, text_lines
 
 MAX_BYTES, MAX_ROWS = 1 << 30, 2_000_000
 _MAX_DOCUMENT_BYTES = 1 << 27  # of JSON that is parsed whole
@@ -84,7 +85,7 @@ def _json_lines(path: Path) -> LogFile:
     cut_short: set[int] = set()
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in enumerate(text_lines(path), start=1):
+        for number, line in enumerate(text_lines(path, TableError), start=1):
             if not line.strip():
                 continue
             try:
@@ -105,7 +106,7 @@ def _json_document(path: Path) -> LogFile | None:
     if path.stat().st_size > _MAX_DOCUMENT_BYTES:
         return None
     try:
-        document = json.loads(whole_text(path))
+        document = json.loads(read_text(path, TableError))
         listed = document if isinstance(document, list) else document["log_history"]
         records = [_flat(each) for each in listed]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -132,7 +133,7 @@ def open_log(path: Path) -> LogFile:
         return _parquet(path)
     if start.startswith(b"\x1f\x8b"):
         raise TableError(f"{path} is compressed; run gunzip on it first")
-    if not (first := next(filter(str.strip, text_lines(path)), "").strip()):
+    if not (first := next(filter(str.strip, text_lines(path, TableError)), "").strip()):
         raise TableError(f"{path} is empty")
     maybe_whole = path.suffix.lower() == ".json" or first.startswith("[") or first == "{"
     if maybe_whole and (document := _json_document(path)):

@@ -46,7 +46,7 @@ def test_a_circuit_in_any_order_computes_what_it_says(tmp_path):
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", " # gr\xf6\xdfe\n\n").encode("cp1252"),
+        CLEAN.replace("\n", " # gr\xf6\xdfe\n\n").encode("utf-8"),
         CLEAN.lower().replace(" ", ""),
         CLEAN.replace("(", " (\t").replace(")", " )"),
     ],

@@ -37,7 +37,7 @@ def read(folder, content):
         CLEAN.replace("\n", "\n\n,\n"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        ("Vectors for a and b, \xe9t\xe9\n\n" + CLEAN).encode("cp1252"),
+        ("Vectors for a and b, \xe9t\xe9\n\n" + CLEAN).encode("utf-8"),
         'y,b,a\nzz,"0xFF0000000000000001",0X1f\n# a note\n0,3,2',
     ],
 )

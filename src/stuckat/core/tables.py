@@ -1,26 +1,18 @@
 """Reading CSV files as people and spreadsheets save them."""
 
-import codecs
 import csv
-import io
 import itertools
 import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
-from stuckat.core.errors import StuckatError, TableError, listed
+from stuckat.core.errors import TableError, listed
+from stuckat.core.text import text_lines
 
-MAX_LINE_CHARS = 1 << 20
 _HEADER_SEARCH_LINES = 100
 _SEPARATORS = ",;\t| "
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NAME = re.compile(r"(?!(?:nan|inf|infinity|true|false|null|none|n/?a)$)[\W_]*[^\W\d_]", re.I)
 
 
@@ -35,31 +27,8 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
-def _opened(path: Path, error: type[StuckatError], errors: str) -> TextIO:
-    """Open a text file in whatever encoding its byte-order mark names, or else UTF-8."""
-    raw = path.open("rb")
-    if (start := raw.peek(4)[:4]) == b"PK\x03\x04":
-        raw.close()
-        raise error(f"{path} is a workbook or an archive; save it as text, such as CSV")
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
-    return io.TextIOWrapper(raw, encoding=encoding, errors=errors)
-
-
-def whole_text(path: Path) -> str:
-    with _opened(path, TableError, "strict") as text:
-        try:
-            return text.read()
-        except UnicodeDecodeError as error:
-            raise TableError(f"{path} is not UTF-8 text ({error.reason}); save it so") from None
-
-
-def text_lines(path: Path, error: type[StuckatError] = TableError) -> Iterator[str]:
-    # Other encodings differ only outside ASCII: in titles and comments, which are skipped.
-    with _opened(path, error, "replace") as text:
-        while line := text.readline(MAX_LINE_CHARS + 1):
-            if len(line) > MAX_LINE_CHARS:
-                raise error(f"{path} has a line of over {MAX_LINE_CHARS:,} characters")
-            yield line
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    return enumerate(text_lines(path, TableError), start=1)
 
 
 def _cells(path: Path, number: int, line: str, separator: str) -> list[str]:
@@ -116,7 +85,7 @@ def _likeness_to_a_header(rows: Sequence[list[str]], separator: str) -> list[tup
 
 def guess_header(path: Path) -> Header:
     """Find the header of a table of numbers, whose columns' names are not known."""
-    lines = itertools.islice(enumerate(text_lines(path), start=1), _HEADER_SEARCH_LINES)
+    lines = itertools.islice(_numbered_lines(path), _HEADER_SEARCH_LINES)
     kept = [(number, line) for number, line in lines if not _is_skipped(line)]
     best, found = (1, False, 0), None
     for separator in _SEPARATORS if kept else ():
@@ -141,7 +110,7 @@ def rows_under(
         if header.names.count(name) > 1:
             raise TableError(f"{path}, line {header.line}: two columns are named {name!r}")
     places = [header.names.index(name) for name in wanted]
-    for number, line in itertools.islice(enumerate(text_lines(path), start=1), header.line, None):
+    for number, line in itertools.islice(_numbered_lines(path), header.line, None):
         if _is_skipped(line):
             continue
         cells = _cells(path, number, line, header.separator)
@@ -155,11 +124,11 @@ def read_columns(
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each data row's line number and its cells, in the order of `wanted`.
 
-    The separator, encoding and header row are found; title rows, blank rows and `# ` comments
+    The separator and the header row are found; title rows, blank rows and `# ` comments
     are skipped. `on_other` is told of each column that is neither wanted nor ignored.
     """
     known = [*ignored, *wanted]
-    header = _find_header(path, enumerate(text_lines(path), start=1), wanted, known)
+    header = _find_header(path, _numbered_lines(path), wanted, known)
     for name in filter(None, header.names):
         if name not in known:
             on_other(name)
