@@ -22,6 +22,7 @@ import stuckat
 from stuckat.cli.output import print_table
 from stuckat.core.progress import progress
 from stuckat.core.seeds import choose
+from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.signature import severity_class
 
 MODEL, SIDE, LOSS_SCALE = "openai-community/gpt2", 256, 4096
@@ -85,7 +86,7 @@ def scores(trials: list[dict[str, str | None]], profile: str) -> dict[str, float
 def main() -> None:
     warnings.filterwarnings("ignore", "the fault")  # many change nothing
     db, trials = stuckat.open_db(), defaultdict(list)
-    units = [each for each in db.units["unit"].to_pylist() if each.startswith(FAMILIES)]
+    units = [each for each in current_units(db) if each.startswith(FAMILIES)]
     plain, scaled = real_matmuls(1), real_matmuls(LOSS_SCALE)
     with progress("comparing replay with exact mode", len(units) * FAULTS) as advance:
         for unit, seed in ((unit, seed) for unit in units for seed in range(FAULTS)):

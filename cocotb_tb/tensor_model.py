@@ -20,6 +20,7 @@ _Factors = tuple[int, int]  # the bit patterns of a and b
 _Case = tuple[list[_Factors], int]  # the products, from lane 0 up, and c
 
 _FP32 = FORMATS["fp32"]
+_NAN = 0x7FFFFFFF  # the only NaN that NVIDIA's tensor cores give
 
 
 def expected(design: Design, inputs: Columns) -> Columns:
@@ -27,7 +28,8 @@ def expected(design: Design, inputs: Columns) -> Columns:
     fmt, products = FORMATS[design.format], design.parameters["Products"]
     a, b = (unpack_values(fmt, inputs[port], products) for port in ("a_i", "b_i"))
     vectors = zip(a, b, unpack_values(_FP32, inputs["c_i"], 1), strict=True)
-    return {"y_o": [fp32_pattern(_dot(fmt, design.parameters, x, y, c)) for x, y, (c,) in vectors]}
+    results = (_dot(fmt, design.parameters, x, y, c) for x, y, (c,) in vectors)
+    return {"y_o": [_NAN if math.isnan(result) else fp32_pattern(result) for result in results]}
 
 
 def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
@@ -62,7 +64,7 @@ def _dot(
     if abs(total) >= 2.0**128:
         return math.copysign(math.inf, total)
     place = _exponent(_FP32, total) - parameters["ResultFracBits"]
-    return math.copysign(math.ldexp(int(math.ldexp(total, -place)), place), total)
+    return math.ldexp(int(math.ldexp(total, -place)), place)  # an integer zero has no sign
 
 
 def _pattern(fmt: Format, value: float) -> int:

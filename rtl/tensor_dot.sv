@@ -11,19 +11,19 @@
 //
 // The arithmetic matches results that Khattak and Mikaitis recorded on those GPUs ("Accurate Models
 // of NVIDIA Tensor Cores", doi 10.1145/3830409); the circuit is ours, not NVIDIA's. The records we
-// compare with have operands near N(0, 1), and c = 0 with FP8. Beyond them we follow the same
-// authors' software model, and have not checked against a GPU:
+// compare with have operands near N(0, 1), and c = 0 with FP8. Beyond them we follow MMA-Sim,
+// Microsoft's bit-accurate model of the same GPUs, and have not checked against a GPU ourselves:
 //
-// - A NaN operand, 0 * Inf, or infinite terms of both signs give NaN; its pattern, 0x7fc00000, is
-//   our choice. Otherwise an infinite term gives Inf of its sign.
+// - A NaN operand, 0 * Inf, or infinite terms of both signs give NaN, whose pattern is always
+//   0x7fffffff. Otherwise an infinite term gives Inf of its sign.
 // - A product never overflows by itself. A sum of 2 ** 128 or more gives Inf, although truncation
 //   under IEEE 754 would give the largest number.
 // - Nothing is flushed. A subnormal operand keeps its leading zeros and counts with its format's
 //   smallest normal exponent. A subnormal result is cut ResultFracBits places below 2 ** -126.
 // - A zero product or a zero c has no part in the largest exponent.
 // - The largest exponent counts as MinExp if it is lower, which only BF16 products can be.
-// - If the aligned terms add up to zero the result is +0, even when every term is -0. A negative
-//   sum too small for a subnormal gives -0.
+// - The result is never -0. It is +0 if the aligned terms add up to zero, even when every term is
+//   -0, and also if a negative sum is too small for a subnormal.
 // - With FP8 operands c is a term like any other, so it too keeps only FracBits fraction bits.
 //
 // This module holds wires only, so that every gate belongs to one named stage. A level is an

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stuckat
-from stuckat.signatures_db.database import bundled_records
+from stuckat.signatures_db.database import current_units
 
 DB = stuckat.open_db()
 PHASES = ("fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights")
@@ -19,7 +19,7 @@ EVERYWHERE = {"spread": 1, "density": 1}  # with SIGN, this negates whole FP32 t
 
 
 def find(unit, condition):
-    table = DB.signatures.filter((pc.field("unit") == unit) & condition)
+    table = current_units(DB)[unit].signatures.filter(condition)
     return DB.signature(table.sort_by([("activation", "descending")])["id"][0].as_py())
 
 
@@ -35,7 +35,7 @@ replay = functools.partial(stuckat.inject, mode="replay")
 
 def fault_on(unit, port, bit, stuck_at):
     """The ID of a fault on one bit of an input port."""
-    netlist = next(each.netlist for each in bundled_records() if each.info["unit"] == unit)
+    netlist = current_units(DB)[unit].netlist
     net = next(each for each in netlist.inputs if each.name == port).nets[bit]
     return f"{netlist.name}.n{net}.sa{stuck_at}"
 

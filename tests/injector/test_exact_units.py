@@ -23,6 +23,7 @@ from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.site import look_up, source_of
 from stuckat.intercept.matmuls import Matmul, Output, operands_of
+from stuckat.signatures_db.database import current_units
 from support import naive_outputs, netlist_of, run
 
 M, K, N = 17, 33, 5
@@ -35,7 +36,7 @@ TYPES = {
 }
 CHECKED = ["fma_bf16", "fma_e4m3", "systolic_bf16", "tensor_h100_bf16"]
 if os.environ.get("STUCKAT_EVERY_UNIT"):
-    CHECKED = [each for each in DB.units["unit"].to_pylist() if not re.match("cache|reg", each)]
+    CHECKED = [each for each in current_units(DB) if not re.match("cache|reg", each)]
 
 
 def matmul_of(a, b):
@@ -60,9 +61,7 @@ def as_tensor(values, fmt):
 
 def in_every_stage(unit, count):
     """Faults with and without signatures, the stages in turn."""
-    rows = (
-        DB.faults.filter(pc.field("unit") == unit).select(["id", "stage", "instance"]).to_pandas()
-    )
+    rows = current_units(DB)[unit].faults.select(["id", "stage", "instance"]).to_pandas()
     rows = rows.sample(frac=1, random_state=0)
     rows["turn"] = rows.groupby("stage").cumcount()
     return rows.sort_values("turn", kind="stable")[:count].to_dict("records")

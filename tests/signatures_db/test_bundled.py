@@ -10,7 +10,6 @@ import pytest
 import stuckat
 from stuckat.extractor.audit import audit
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.stimuli import BUNDLED_TRACE
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import STEM
 from stuckat.gates.units import built_in_units
@@ -33,7 +32,7 @@ def test_it_is_large_confirmed_and_varied_within_ten_megabytes():
     assert min(by_family.values()) >= 500
     of_fmas = SIGNATURES.filter(pc.starts_with(SIGNATURES["unit"], "fma_"))
     assert len(of_fmas["behaviour"].unique()) > 6000
-    assert sum(file.stat().st_size for file in [*BUNDLED.iterdir(), BUNDLED_TRACE]) < 10**7
+    assert sum(file.stat().st_size for file in BUNDLED.iterdir()) < 10**7
 
 
 @pytest.mark.parametrize("unit", [name for name, each in built_in_units().items() if each.bundled])

@@ -67,8 +67,9 @@ def test_weights_undo_oversampling(tmp_path):
     runs = planned(tmp_path, text)
     totals = Counter()
     for unit, area in (("fma_bf16", 1), ("tensor_h100_bf16", 3)):
-        [sites] = DB.units.filter(pc.field("unit") == unit)["faults"].to_pylist()
-        for row in DB.signatures.filter(pc.field("unit") == unit).to_pylist():
+        [info] = DB.units.filter((pc.field("unit") == unit) & pc.field("current")).to_pylist()
+        sites = info["faults"]
+        for row in DB.signatures.filter(pc.field("revision") == info["revision"]).to_pylist():
             share = area * row["weight"] / row["probability"] / sites
             totals.update({"all": share, unit: share, "worst": share * (row["severity"] >= 100)})
     worst = [each for each in runs if each.member.severity == "catastrophic"]
