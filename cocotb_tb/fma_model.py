@@ -32,7 +32,7 @@ def fma(fmt: Format, a: Words, b: Words, c: Words) -> Words:
     operands = (fmt.decode(patterns).tolist() for patterns in (a, b, c))
     values = np.array([float(result) for result in map(context.fma, *operands)])
     invalid = np.isnan(values) | ((np.abs(values) > fmt.largest) & (not fmt.has_inf))
-    patterns = fmt.encode(np.where(invalid, 0, values))  # each is a number of the format
+    patterns = fmt.encode_keeping_inf(np.where(invalid, 0, values))  # the format holds each one
     return np.where(invalid, np.uint64(quiet_nan(fmt)), patterns)
 
 

@@ -35,23 +35,27 @@ def emulated_format(module: nn.Module | None, *, backward: bool) -> str | None:
     return _emulated[id(module)][backward] if id(module) in _emulated else None
 
 
-def _round(tensor: Tensor, fmt: str) -> Tensor:
-    return on_local_part(tensor, lambda local: scaled_and_rounded(local, fmt))
+def _round(tensor: Tensor, fmt: str, is_operand: bool) -> Tensor:
+    return on_local_part(
+        tensor, lambda local: scaled_and_rounded(local, fmt, is_operand=is_operand)
+    )
 
 
 class _Rounding(torch.autograd.Function):
+    """An operand's gradient is a backward matmul's result, and a result's is its operand."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, formats: tuple[str, str]) -> Tensor:
-        ctx.backward_format = formats[1]
-        result = _round(tensor, formats[0])
+    def forward(ctx: Any, tensor: Tensor, formats: tuple[str, str], is_operand: bool) -> Tensor:
+        ctx.backward_format, ctx.is_operand = formats[1], is_operand
+        result = _round(tensor, formats[0], is_operand)
         return result.clone() if result is tensor else result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _round(gradient, ctx.backward_format), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _round(gradient, ctx.backward_format, not ctx.is_operand), None, None
 
 
-_rounding: Callable[[Tensor, tuple[str, str]], Tensor] = _Rounding.apply
+_rounding: Callable[[Tensor, tuple[str, str], bool], Tensor] = _Rounding.apply
 
 
 class _RoundedProducts(TorchFunctionMode):
@@ -62,7 +66,7 @@ class _RoundedProducts(TorchFunctionMode):
     def _round(self, tensor: Tensor) -> Tensor:
         # As in FP8 training, a bias stays wide.
         narrow = tensor.is_floating_point() and (tensor.dim() > 1 or self._formats[0] != "e4m3")
-        return _rounding(tensor, self._formats) if narrow else tensor
+        return _rounding(tensor, self._formats, True) if narrow else tensor
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -77,7 +81,7 @@ class _RoundedProducts(TorchFunctionMode):
             return once[id(tensor)]
 
         result = func(*map_tensors(operand, args), **kwargs or {})
-        return map_tensors(lambda tensor: _rounding(tensor, self._formats), result)
+        return map_tensors(lambda tensor: _rounding(tensor, self._formats, False), result)
 
 
 class _Quantiser(Handler):
@@ -119,7 +123,8 @@ def emulate(model: nn.Module, precision: str) -> Iterator[None]:
     Args:
         model: The model. It must not be compiled.
         precision: "fp32" (no rounding), "fp16", "bf16", or "fp8", which is E4M3 forward and E5M2
-            backward, with a scale for each tensor.
+            backward, with a scale for each tensor. As in NVIDIA's recipe, an Inf in an FP8
+            matmul's operand saturates, and one in its result stays.
     """
     if precision not in PRECISIONS:
         raise unknown_name("precision", str(precision), PRECISIONS)

@@ -41,16 +41,26 @@ def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:
 
 
 def fp8_scale(size: float, fmt: str, wanted: float | None = None) -> float:
-    """Give what `scale_for` does, from a magnitude that is known; or aim it at `wanted`."""
+    """Give what `scale_for` does, from a magnitude that is known; or aim it at `wanted`.
+
+    A magnitude of 0 or Inf gives no scale, so it is 1, as in Transformer Engine.
+    """
+    if size in (0, math.inf):
+        return 1.0
     wanted = wanted or torch.finfo(DTYPES[fmt]).max
-    return math.ldexp(1.0, math.frexp(wanted / max(size, 2.0**-100))[1] - 1) if size else 1.0
+    return math.ldexp(1.0, math.frexp(wanted / max(size, 2.0**-100))[1] - 1)
 
 
 def _saturated(values: Tensor, fmt: str) -> Tensor:
-    """Convert, holding finite values within the range. E4M3 has no Inf, and gives NaN."""
+    """Cast, and take a finite value beyond the range to the largest number of its sign.
+
+    In FP8 that goes for Inf too, as in NVIDIA's `satfinite` cast. NaN stays NaN.
+    """
     largest = torch.finfo(DTYPES[fmt]).max
-    beyond = torch.nan if fmt == "e4m3" else values
-    return torch.where(values.isinf(), beyond, values.clamp(-largest, largest)).to(DTYPES[fmt])
+    within_range = values.clamp(-largest, largest)
+    if DTYPES[fmt].itemsize > 1:
+        within_range = torch.where(values.isinf(), values, within_range)
+    return within_range.to(DTYPES[fmt])
 
 
 def converted(values: Tensor, fmt: str, scale: float = 1.0) -> Tensor:
@@ -60,16 +70,27 @@ def converted(values: Tensor, fmt: str, scale: float = 1.0) -> Tensor:
     return _saturated((values if values.dtype.itemsize >= 4 else values.float()) * scale, fmt)
 
 
-def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
-    """Give what `fmt` would hold, in the values' own type. FP8 saturates; the others overflow."""
-    if DTYPES[fmt].itemsize > 1:
-        return values.to(DTYPES[fmt]).to(values.dtype)
+def _through_fp8(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
     wide = values if values.dtype.itemsize >= 4 else values.float()
     return (_saturated(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
 
 
-def scaled_and_rounded(values: Tensor, fmt: str) -> Tensor:
-    """Give `rounded` at the tensor's own scale.
+def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
+    """Round a matmul's result to `fmt`, and give it in its own type.
+
+    FP16 and BF16 overflow to Inf, and FP8 saturates. An Inf stays even in FP8: NVIDIA's recipe
+    keeps results in a wider type, so there no cast hides one from the loss or from the optimizer.
+    """
+    if DTYPES[fmt].itemsize > 1:
+        return values.to(DTYPES[fmt]).to(values.dtype)
+    return torch.where(values.isinf(), values, _through_fp8(values, fmt, scale))
+
+
+def scaled_and_rounded(values: Tensor, fmt: str, *, is_operand: bool = False) -> Tensor:
+    """Give `rounded` at the tensor's own scale, or cast an operand as FP8 training does.
+
+    The two differ only for FP8, in a tensor that holds Inf. Transformer Engine can take no scale
+    from such an operand, so it casts it with a scale of 1, and the Inf becomes the largest number.
 
     A CPU converts to FP8 one element at a time. Adding and taking away a number whose last place
     is FP8's rounds alike, several times faster, wherever neither can leave FP32's range.
@@ -81,7 +102,10 @@ def scaled_and_rounded(values: Tensor, fmt: str) -> Tensor:
             binades = (bits_of(values) & 0x7F800000).view(torch.float32)
             large = binades.clamp_min_(limits.tiny / scale).mul_(1.5 * 2**23 * limits.eps)
             return (values + large).sub_(large).copysign_(values)
-    return rounded(values, fmt, scale_for(values, fmt))
+    scale = scale_for(values, fmt)
+    if is_operand and DTYPES[fmt].itemsize == 1:
+        return _through_fp8(values, fmt, torch.where(values.isinf().any(), 1.0, scale))
+    return rounded(values, fmt, scale)
 
 
 def with_bits_changed(

@@ -187,7 +187,7 @@ def candidates(circuit: Circuit, seed: int, block: int, *, exact: bool = False) 
         a[step], b[step] = (np.take_along_axis(each[step], order, axis=0) for each in (a, b))
         sums = circuit.step(a[step].T, b[step].T, sums)
 
-    specials = fmt.encode(np.array([np.inf, -np.inf, np.nan, fmt.largest])).astype(np.uint32)
+    specials = fmt.encode_keeping_inf(np.array([np.inf, -np.inf, np.nan, fmt.largest]))
     for side in (a, b):
         (lanes,) = draws.chance([2]).nonzero()
         places = draws.between(0, unit.length - 1)[lanes]

@@ -1,5 +1,6 @@
 """The lines of a matmul's operands that a faulty unit reads, packed in its own formats."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,8 @@ def scale_of(unit: Multiplier, side: int, operand: Operand) -> float:
     if fmt.width > 8 or tensor.dtype == DTYPES[fmt.name]:
         return 1.0
     if unit.result.width > 8:
-        return fp8_scale(float(tensor.float().nan_to_num(0.0, 0.0, 0.0).abs().max()), fmt.name)
+        largest = tensor.float().abs().nan_to_num(nan=0.0, posinf=math.inf).max()
+        return fp8_scale(float(largest), fmt.name)
     return fp8_scale(rms_of(tensor), fmt.name, FP8_SUM_RMS)
 
 

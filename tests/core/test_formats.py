@@ -42,9 +42,19 @@ def test_numbers_ties_and_their_neighbours_round_as_in_ml_dtypes_but_saturate(na
     values = np.append(values.clip(-fmt.largest, fmt.largest), [np.inf, -np.inf, np.nan])
     with np.errstate(invalid="ignore"):
         expected = values.astype(np.float32).astype(TYPES[name]).view(f"u{fmt.width // 8}")
-    assert np.array_equal(fmt.encode(values), expected)
+    assert np.array_equal(fmt.encode_keeping_inf(values), expected)
+    alike = ~np.isinf(values) | (fmt.width > 8)
+    assert np.array_equal(fmt.encode(values)[alike], expected[alike])
     largest = float(ml_dtypes.finfo(TYPES[name]).max)
     assert fmt.decode(fmt.encode(np.array([1e300, -1e300]))).tolist() == [largest, -largest]
+
+
+@pytest.mark.parametrize(("name", "largest"), [("e4m3", 0x7E), ("e5m2", 0x7B)])
+def test_the_fp8_cast_takes_inf_to_the_largest_number_as_nvidias_does(name, largest):
+    fmt = FORMATS[name]
+    patterns = fmt.encode(np.array([np.inf, -np.inf, np.nan]))
+    assert patterns[:2].tolist() == [largest, 0x80 | largest]
+    assert np.isnan(fmt.decode(patterns)[2])
 
 
 def test_integers_decode_with_or_without_a_sign():

@@ -15,14 +15,16 @@ from rigs import (
     MILD,
     PHASES,
     checkpointed,
+    fault_on,
     gpt2,
     loss_of,
+    on_chip,
     passthrough,
     replay,
     train,
     train_replayed,
 )
-from stuckat.injector.rounding import scaled_and_rounded
+from stuckat.injector.rounding import converted, scaled_and_rounded
 
 TYPES = {
     "fp16": np.float16,
@@ -162,3 +164,42 @@ def test_fp8_emulation_rounds_ties_subnormals_and_signed_zeros_as_ml_dtypes_does
     scale = np.float32(scale_of(values, fmt))
     expected = (values.numpy() * scale).astype(TYPES[fmt]).astype(np.float32) / scale
     assert scaled_and_rounded(values, fmt).numpy().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("fmt", "largest"), [("e4m3", 448), ("e5m2", 57344), ("fp16", torch.inf)])
+def test_an_fp8_unit_takes_an_infinite_operand_as_the_largest_number(fmt, largest):
+    cast = converted(torch.tensor([torch.inf, -torch.inf, torch.nan]), fmt).float()
+    assert cast[:2].tolist() == [largest, -largest]
+    assert cast[2].isnan()
+
+
+def test_exact_mode_casts_an_operand_that_holds_inf_with_a_scale_of_one():
+    drops_the_sign = fault_on("tensor_h100_e4m3", "a0", 7, 0)
+    a, b = torch.tensor([[-torch.inf, 2.0]]), torch.ones(2, 1)
+    result, _ = on_chip(torch.mm, drops_the_sign, a, b, chip=stuckat.Chip(1, 1, 1))
+    assert result.item() == 448 + 2
+
+
+def test_emulated_fp8_saturates_an_inf_in_an_operand_as_transformer_engine_does():
+    """With an infinite amax its scale is 1, so the Inf does not shrink to its neighbours' size."""
+    model, x = passthrough(2), torch.tensor([[torch.inf, 0.5]], requires_grad=True)
+    with stuckat.emulate(model, "fp8"):
+        y = model(x)
+    y.backward(torch.tensor([[-torch.inf, 0.5]]))
+    assert y.tolist() == [[448, 0.5]]
+    assert x.grad.tolist() == [[-57344, 0.5]]
+
+
+def test_emulated_fp8_hides_no_nan_in_an_operand():
+    model = passthrough(2)
+    with stuckat.emulate(model, "fp8"):
+        assert model(torch.tensor([[torch.nan, 0.5]])).isnan().all()
+
+
+def test_emulated_fp8_hides_no_inf_in_a_result_or_a_gradient():
+    """NVIDIA's recipe casts only operands, so these reach the loss and the optimizer."""
+    model, large = nn.Linear(1, 1, bias=False), torch.full((1, 1), 2.0**100)
+    with torch.no_grad():
+        model.weight.copy_(large)
+    got = three_tensors(model, large, -large, stuckat.emulate(model, "fp8"))
+    assert [each.item() for each in got] == [torch.inf, -torch.inf, -torch.inf]

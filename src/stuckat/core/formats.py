@@ -62,8 +62,20 @@ class Format:
             return patterns.astype(np.uint32).view(np.float32).astype(np.float64)
 
     def encode(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
-        """Round values to nearest even, through FP32. Finite ones saturate at the largest number,
-        and E4M3 turns Inf into NaN."""
+        """Cast values to this format, through FP32 and to nearest even, and give their patterns.
+
+        A finite value beyond the range becomes the largest number of its sign. In FP8 so does Inf,
+        as in NVIDIA's `satfinite` cast; the wider formats keep it. NaN stays NaN.
+        """
+        if self.width == 8:
+            values = np.clip(values, -self.largest, self.largest)
+        return self.encode_keeping_inf(values)
+
+    def encode_keeping_inf(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
+        """Do as `encode`, but give Inf its own pattern in FP8 too. E4M3 has none, and gives NaN.
+
+        This is for spelling a unit's special operands and results, which no cast has touched.
+        """
         size = np.fmin(np.abs(values), self.largest).astype(np.float32)
         # Counting from the subnormals' exponent, a carry out of the mantissa is what it should be.
         exponent = np.frexp(np.maximum(size, np.float32(self.smallest_normal)))[1] - 1
