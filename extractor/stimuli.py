@@ -1,5 +1,6 @@
 """Choosing a design's stimulus: a CSV file, a trace's operands, or random values."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from stuckat.extractor.operands import batches_of, gaussian_tiles, scaled
 from stuckat.extractor.revisions import Revision
 from stuckat.extractor.workloads import Values, Workload, workload_for
 from stuckat.gates.bits import BLOCK, Bits, from_bytes, from_words, to_bytes
+from stuckat.gates.forcing import Forcing
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
 from stuckat.gates.transpose import Packed
@@ -23,8 +25,36 @@ from stuckat.gates.vector_csv import read_chunks
 BUNDLED_TRACE = Path(__file__).resolve().parent / "gpt2.trace.arrow"
 
 RANDOM_VECTORS, RANDOM_CYCLES = 32_768, 8_192
-_RESET_CYCLES = 4
+_PULSE_CYCLES = (4, 8, 16, 32, 64, 128)
 _FIRST_RUN = 256
+_CSV_ORIGIN = "file "
+
+
+@functools.lru_cache(maxsize=4)
+def _pulse_cycles(netlist: Netlist) -> int:
+    """Give the shortest pulse that clears all the feedback state that holding the resets would.
+
+    Four cycles pass through a synchroniser of any depth, but a glitch filter may need more.
+    """
+    forcing, idle = Forcing.of(netlist), netlist.idle_resets
+    active = {net: 1 - level for net, level in idle.items()}
+    held = forcing.held(active)
+    late = held.keys() - forcing.held(active, edges=_PULSE_CYCLES[0]).keys()
+    wanted = late and late & forcing.looping(forcing.held(idle))
+    for cycles in _PULSE_CYCLES:
+        state, missing = dict[int, int](), set(wanted)
+        # The pulse cannot take longer than this to pass through the flip-flops that it decides.
+        for cycle in range(cycles + len(late & forcing.flip_flops) + _PULSE_CYCLES[0]):
+            before, state = state, forcing.step(state, active if cycle < cycles else idle)
+            missing -= {net for net in missing if state.get(net) == held[net]}
+            if not missing:
+                return cycles
+            if cycle >= cycles and state == before:
+                break
+    raise OptionError(
+        f"the reset of {netlist.unit} must last more than {_PULSE_CYCLES[-1]} cycles to act; "
+        "give a CSV with --stimulus"
+    )
 
 
 def _random_vectors(netlist: Netlist, seed: int, start: int, count: int) -> Packed:
@@ -40,7 +70,7 @@ def _random_vectors(netlist: Netlist, seed: int, start: int, count: int) -> Pack
     for role in ("reset", "reset_n"):
         for port in netlist.ports_with(role):
             run, phase = np.divmod(np.arange(start, start + count), _FIRST_RUN)
-            acting = (run & (run - 1) == 0) & (phase < _RESET_CYCLES)
+            acting = (run & (run - 1) == 0) & (phase < _pulse_cycles(netlist))
             byte, bit = divmod(port.nets[0], 8)
             packed[:, byte] &= 0xFF ^ 1 << bit
             packed[:, byte] |= (acting == (role == "reset")).astype(np.uint8) << bit
@@ -86,6 +116,11 @@ def _describe(path: Path, trace: Trace) -> str:
     return f"trace {path.name} ({trace.digest[:12]}){about}"
 
 
+def is_generated(stimulus: Stimulus) -> bool:
+    """Tell whether we chose the bits of the control inputs, which a CSV file gives itself."""
+    return not stimulus.origin.startswith(_CSV_ORIGIN)
+
+
 def make_stimulus(
     revision: Revision, *, file: Path | None = None, vectors: int | None = None, seed: int = 0
 ) -> Stimulus:
@@ -97,7 +132,7 @@ def make_stimulus(
     default = RANDOM_CYCLES if netlist.flip_flops else RANDOM_VECTORS
     chunks: Iterator[Packed]
     if file is not None and not is_trace(file):
-        origin = f"file {file.name}"
+        origin = f"{_CSV_ORIGIN}{file.name}"
         chunks = map(to_bytes, read_chunks(file, netlist, revision.clock))
         chunks = _first(chunks, vectors) if vectors else chunks
     elif workload is None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,9 +14,11 @@ from stuckat.core.files import digest
 from stuckat.core.progress import progress, say
 from stuckat.extractor.multiply_add import check_arithmetic
 from stuckat.extractor.revisions import Revision
+from stuckat.extractor.stimuli import is_generated
 from stuckat.gates.bench import read_bench
 from stuckat.gates.bits import Bits, from_ints, split_ports, to_ints
 from stuckat.gates.fast import FastEngine
+from stuckat.gates.hdl.resets import Finding, confirm_resets, with_bench_resets
 from stuckat.gates.hdl.sources import Sources
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.port_settings import PortSetting
@@ -36,6 +38,7 @@ class UserDesign:
     revision: Revision
     settings: Mapping[str, PortSetting]
     mapped: "Mapped | None"  # a .bench circuit has no RTL
+    reset_findings: Sequence[Finding]  # for the ports that have no setting
 
 
 def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> UserDesign:
@@ -44,12 +47,14 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
     if isinstance(source, Path):
         netlist, mapped_by, clock = read_bench(source), "as written", None
         source_digest = digest(source.read_bytes().replace(b"\r\n", b"\n"))
+        netlist, findings = with_bench_resets(netlist, settings)
     else:
         from stuckat.gates.hdl.mapping import map_design
 
         mapped = map_design(source)
         netlist, mapped_by, clock = mapped.netlist, mapped.mapped_by, mapped.clock
         source_digest = mapped.source_digest
+        findings = [found for found in mapped.reset_findings if found.port not in settings]
         parameters = dict(each.partition("=")[::2] for each in source.parameters)
         if clock in settings:
             raise OptionError(f"port {clock} is the clock, so it can have no format, role or tie")
@@ -66,7 +71,7 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
         source_digest=source_digest,
         mapped_by=mapped_by,
     )
-    return UserDesign(revision=revision, settings=settings, mapped=mapped)
+    return UserDesign(revision=revision, settings=settings, mapped=mapped, reset_findings=findings)
 
 
 def run_rtl(design: UserDesign, chunks: Iterable[Bits]) -> Iterator[Bits]:
@@ -141,6 +146,10 @@ def check_alarms(netlist: Netlist, stimulus: Stimulus) -> None:
 
 def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -> Revision:
     """Run every check of a user's design, and give its revision with what they found."""
+    # With a CSV a reset's role changes nothing, unless exact mode may later hold that port idle.
+    if is_generated(stimulus) or design.revision.netlist.ports_with("addend"):
+        is_bench = design.mapped is None
+        confirm_resets(design.revision.netlist, design.reset_findings, is_bench=is_bench)
     check_arithmetic(design.revision.netlist, stimulus)
     check_alarms(design.revision.netlist, stimulus)
     verdict = compare_with_rtl(design, stimulus) if against_rtl else None

@@ -4,7 +4,7 @@
     elaborate  has slang, in Yosys, turn them into word-level cells; rtlil reads those
     flatten    joins the instances, and puts in library cells (liberty, cells)
     lowering   makes gates (operators, memory), in parts that keep their source line
-    clocking   finds the clock and the resets
+    clocking   finds the clock; resets finds the resets
     abc        optimises each part
 
 Yosys's own synthesis would lose the lines and the names, and merge deliberate copies.
@@ -22,6 +22,7 @@ from stuckat.core.errors import NetlistError, OptionError, listed, unknown_name
 from stuckat.core.extras import require_extra
 from stuckat.core.files import digest, scratch_folder
 from stuckat.core.progress import progress, say
+from stuckat.gates.forcing import Forcing
 from stuckat.gates.hdl import clocking
 from stuckat.gates.hdl.abc import optimise
 from stuckat.gates.hdl.cells import LibraryCell, read_primitives
@@ -30,6 +31,7 @@ from stuckat.gates.hdl.elaborate import FLAT_RTLIL, RTLIL, elaborate
 from stuckat.gates.hdl.flatten import Flat
 from stuckat.gates.hdl.liberty import read_liberty
 from stuckat.gates.hdl.lowering import Lowered
+from stuckat.gates.hdl.resets import ROLES, Controls, Finding, announce, levels_of
 from stuckat.gates.hdl.rtlil import Design
 from stuckat.gates.hdl.sources import Sources, read_text, unescaped
 from stuckat.gates.hdl.staging import Staged, stage
@@ -52,6 +54,7 @@ class Mapped:
     source_digest: str  # of all that was read; paths and line endings do not count
     falling_edge: bool  # a cycle then ends at the clock's falling edge
     asynchronous: Mapping[str, int]  # inputs that set or reset at once, with their active levels
+    reset_findings: Sequence[Finding]  # the resets, and the ports that look like one
     staged: Staged  # the text that was mapped, whatever has become of the files
 
 
@@ -195,7 +198,7 @@ def _netlist(
 
     def ports(side: Mapping[str, Word]) -> Iterator[Port]:
         for name, nodes in side.items():
-            role = ("reset_n", "reset")[resets[name]] if name in resets else None
+            role = ROLES[resets[name]] if name in resets else None
             yield Port(name=name, nets=tuple(net_of[node] for node in nodes), role=role)
 
     return Netlist(
@@ -239,16 +242,13 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         raise NetlistError(f"{flat.top_place}: {top} needs an input besides its clock")
     for name in sources.reset_levels:
         _one_bit_input(name, inputs, "reset")
-    single = {name: nodes[0] for name, nodes in inputs.items() if len(nodes) == 1}
-    controls = clocking.Controls(lowered, order, flat.loads, single)
-    resets = {}
-    for name, level, how in controls.resets(
-        None if sources.resets is None else sources.reset_levels
-    ):
-        resets[name] = level
-        if how:
-            say(f"{top}: {name} is a reset, active {'high' if level else 'low'} ({how})")
-    if clock and not resets and sources.resets is None:
+    forcing = Forcing(c.kinds, c.pins, order)
+    asynchronous = clocking.asynchronous_ports(lowered, flat.loads, forcing, inputs)
+    controls = Controls(forcing, inputs, asynchronous, lowered.memory_bits)
+    findings = controls.findings(None if sources.resets is None else sources.reset_levels)
+    resets = levels_of(findings)
+    announce(top, findings)
+    if clock and not findings and sources.resets is None:
         say(f"{top}: no reset was found; if there is one, name it with --reset")
 
     input_bits = sum(map(len, inputs.values()))
@@ -265,7 +265,8 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         mapped_by=f"Yosys {yosys_version()}",
         source_digest=digest(staged.digest, choices, *library_digests),
         falling_edge=falling_edge,
-        asynchronous=controls.asynchronous,
+        asynchronous=asynchronous,
+        reset_findings=findings,
         staged=staged,
     )
 
