@@ -4,10 +4,11 @@ import functools
 
 from stuckat.core.errors import NetlistError
 from stuckat.gates.exact.multiplier import FedBack, Multiplier, fed_back_chains
+from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.systolic import systolic_unit
 from stuckat.gates.faults import fault_of
-from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
+from stuckat.signatures_db.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
 Unit = Multiplier | Storage
 
@@ -21,7 +22,7 @@ def why_not_exact(record: UnitRecord) -> str | None:
             fed_back_chains(record.netlist)
     except NetlistError as error:
         return str(error)
-    return None
+    return why_not_pipeline(record.netlist) if record.info["family"] == USER_FAMILY else None
 
 
 @functools.lru_cache(maxsize=32)
