@@ -26,9 +26,15 @@ class _Connection:
             "replies": their_replies,
         }
         pipes = (their_requests, their_replies)
-        self.bench = Bench(simulator, "stuckat.cocotb_tb.bench_remote", settings, pipes)
-        for pipe in pipes:
-            os.close(pipe)
+        try:
+            self.bench = Bench(simulator, "stuckat.cocotb_tb.bench_remote", settings, pipes)
+        except ToolError:
+            os.close(our_requests)
+            os.close(our_replies)
+            raise
+        finally:
+            for pipe in pipes:
+                os.close(pipe)
         self.requests = os.fdopen(our_requests, "w")
         self.replies = os.fdopen(our_replies)
 
@@ -37,7 +43,7 @@ class _Connection:
             print(json.dumps(rows), file=self.requests, flush=True)
         reply = self.replies.readline()
         if not reply.endswith("\n"):
-            raise ToolError(f"the simulator stopped early: {self.bench.finish()[0]}")
+            raise self.bench.stopped_early()
         results: list[list[int]] = json.loads(reply)
         return results
 

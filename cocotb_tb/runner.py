@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -53,19 +54,28 @@ class Bench:
         settings: Mapping[str, object],
         pipes: Sequence[int] = (),
     ) -> None:
-        self._module = module
+        self._program = simulator.program
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name)
+        environment = _environment(simulator, module, settings)
         with (self._folder / "log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [simulator.program],
-                cwd=self._folder,
-                env=_environment(simulator, module, settings),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=pipes,
-            )
+            try:
+                self._process = subprocess.Popen(
+                    [simulator.program],
+                    cwd=self._folder,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=pipes,
+                )
+            except OSError as error:
+                self._scratch.cleanup()
+                raise ToolError(
+                    f"cannot start the simulator {self._program}: {error.strerror}; run the "
+                    "command again, and if this recurs, set STUCKAT_CACHE to a folder from which "
+                    "programs may be run"
+                ) from None
 
     def stop(self) -> None:
         self._process.kill()
@@ -75,18 +85,43 @@ class Bench:
     def finish(self) -> list[str | None]:
         """Wait for the end, and give each test's failure, or None if it passed.
 
-        The exit status says nothing, and running no test is an error.
+        The exit status does not tell whether the tests passed, and running no test is an error.
         """
         try:
             self._process.wait()
-            results = self._folder / "results.xml"
-            cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
+            try:
+                cases = list(ElementTree.parse(self._folder / "results.xml").iter("testcase"))
+            except (FileNotFoundError, ElementTree.ParseError):
+                cases = []
             if not cases:
-                log = (self._folder / "log").read_text(errors="replace").splitlines()
-                raise ToolError(f"{self._module} ran no test:\n" + "\n".join(log[-10:]))
+                raise self._death()
             return [_failure(case) for case in cases]
         finally:
             self.stop()
+
+    def stopped_early(self) -> ToolError:
+        """Wait for a simulator that has stopped replying, and describe how it ended."""
+        (failure, *_) = self.finish()
+        return ToolError(
+            f"the simulator {self._program} stopped early: {failure or 'its bench ended'}"
+        )
+
+    def _death(self) -> ToolError:
+        status = self._process.returncode
+        if status < 0:
+            ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        else:
+            ending = f"exited with code {status}"
+        if status == -signal.SIGKILL:
+            fix = "that usually means too little memory, so free some or lower --jobs"
+        else:
+            fix = f"delete {self._program.parent} to have it built again"
+        message = f"the simulator {self._program} {ending} before any test finished; {fix}"
+        # The log is only shown, so no byte in it may hide the error.
+        log = (self._folder / "log").read_text("utf-8", "backslashreplace").splitlines()
+        if log:
+            message += ". Its last output was:\n" + "\n".join(log[-10:])
+        return ToolError(message)
 
 
 def _failure(case: ElementTree.Element) -> str | None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import os
+import platform
 import re
 import shutil
 import subprocess
@@ -29,8 +31,13 @@ class Verilator:
 
 
 def _ask(program: Path, *arguments: str) -> str:
-    run = subprocess.run([program, *arguments], capture_output=True, text=True, errors="replace")
-    return run.stdout.strip()
+    """Give what a program prints, or nothing if it cannot be started."""
+    try:
+        return os.fsdecode(
+            subprocess.run([program, *arguments], capture_output=True).stdout
+        ).strip()
+    except OSError:
+        return ""
 
 
 def _describe(program: Path) -> Verilator | None:
@@ -81,13 +88,15 @@ def find_verilator() -> Verilator:
             )
     if (on_path := shutil.which("verilator")) and (found := _describe(Path(on_path))):
         return found
-    prefix = cached_folder(f"verilator-{INSTALLED}", _install)
+    # Machines of several kinds may share one home folder, and so one cache.
+    prefix = cached_folder(f"verilator-{INSTALLED}-{platform.machine()}", _install)
     # Its Perl wrapper cannot run from a path with a space.
     if found := _describe(prefix / "bin" / "verilator_bin"):
         return found
     raise ToolError(
         f"the Verilator in {prefix} does not run; unset VERILATOR_ROOT if it is set, "
-        "or delete that folder to install it again"
+        "set STUCKAT_CACHE to a folder from which programs may be run, "
+        f"or put Verilator {OLDEST} or newer on PATH"
     )
 
 

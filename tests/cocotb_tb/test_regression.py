@@ -58,7 +58,7 @@ def test_a_broken_unit_fails_verify(monkeypatch, tmp_path, unit, file, old, new)
 
 
 def test_a_bench_that_runs_no_test_is_an_error():
-    with pytest.raises(ToolError, match="ran no test"):
+    with pytest.raises(ToolError, match="before any test finished"):
         Bench(build_rtl(built_in_unit("fma_e5m2")), "json", {}).finish()
 
 

@@ -1,0 +1,96 @@
+"""A folder of the cache is made once, and made again if anything in it is damaged."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from stuckat.core.cache import cached_folder
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
+
+
+def fill(folder):
+    (folder / "program").write_text("#!/bin/sh\necho 42\n")
+    (folder / "program").chmod(0o755)
+    (folder / "share").mkdir()
+    (folder / "share" / "table.mem").write_text("01 02 03\n")
+    (folder / "link").symlink_to("program")
+
+
+def replace_with_a_file(folder):
+    shutil.rmtree(folder)
+    folder.touch()
+
+
+DAMAGE = {
+    "truncated": lambda folder: (folder / "program").write_text("#!/bin/sh\n"),
+    "altered": lambda folder: (folder / "program").write_text("#!/bin/sh\necho 43\n"),
+    "missing": lambda folder: (folder / "program").unlink(),
+    "not executable": lambda folder: (folder / "program").chmod(0o644),
+    "altered data": lambda folder: (folder / "share" / "table.mem").write_text("01 02 04\n"),
+    "missing data": lambda folder: shutil.rmtree(folder / "share"),
+    "missing link": lambda folder: (folder / "link").unlink(),
+    "empty record": lambda folder: (folder / ".finished").write_text(""),
+    "other record": lambda folder: (folder / ".finished").write_text("[]"),
+}
+
+
+def is_whole(folder):
+    printed = subprocess.run([folder / "link"], capture_output=True).stdout
+    return (printed, (folder / "share" / "table.mem").read_text()) == (b"42\n", "01 02 03\n")
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_folder_is_made_again_with_one_line_that_says_so(damage, capsys):
+    folder = cached_folder("tool", fill)
+    assert capsys.readouterr().err == ""
+    DAMAGE[damage](folder)
+    assert is_whole(cached_folder("tool", fill))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"making {folder} in the cache again, because ")
+    cached_folder("tool", lambda _: pytest.fail("a whole folder was made again"))
+
+
+def test_a_file_in_place_of_the_folder_is_replaced():
+    replace_with_a_file(cached_folder("tool", fill))
+    assert is_whole(cached_folder("tool", fill))
+
+
+def test_a_folder_whose_filling_failed_is_filled_again():
+    with pytest.raises(ZeroDivisionError):
+        cached_folder("tool", lambda folder: fill(folder) or 1 / 0)
+    assert is_whole(cached_folder("tool", fill))
+
+
+MEND = """
+import sys, time
+from stuckat.core.cache import cached_folder
+
+def fill(folder):
+    print("filled")
+    (folder / "program").write_text("half")
+    time.sleep(0.2)
+    (folder / "program").write_text("whole")
+
+print(flush=True)
+sys.stdin.read()
+print((cached_folder("tool", fill) / "program").read_text())
+"""
+
+
+def test_of_several_processes_that_find_damage_one_mends_it_and_all_get_it_whole():
+    DAMAGE["truncated"](cached_folder("tool", fill))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-c", MEND], **pipes) for _ in range(3)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        process.stdin.close()
+    printed = sorted(process.stdout.read().split() for process in processes)
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert printed == [["filled", "whole"], ["whole"], ["whole"]]
