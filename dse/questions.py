@@ -20,7 +20,8 @@ from stuckat.dse.evaluation import AREA, PERFORMANCE, TPOT, TTFT
 from stuckat.dse.evaluator import modelled
 from stuckat.dse.gpu.layer import PHASES, Model
 from stuckat.dse.gpu.operators import RESOURCES
-from stuckat.dse.llm import ANSWERED, REPLIED, Endpoint
+from stuckat.dse.llm import Endpoint
+from stuckat.dse.replies import ANSWERED, FINISHED, REPLIED
 from stuckat.dse.space import A100, SIZES, Design, changes
 
 VERSION = 1
@@ -187,7 +188,11 @@ def read_questions(path: Path) -> list[Question]:
 
 
 def score(llm: Endpoint, questions: Sequence[Question]) -> list[dict[str, Any]]:
-    """A reply that names no option is wrong. A question that got no reply at all is left out."""
+    """Give a row for each kind of question that has a finished reply.
+
+    A finished reply that names no option is wrong. A question whose reply was cut off, or that got
+    none, is neither right nor wrong: it counts only as `left_out`.
+    """
     tallies: dict[str, Counter[str]] = {}
     silent = 0  # questions in a row
     with progress("asking", len(questions)) as advance:
@@ -195,7 +200,7 @@ def score(llm: Endpoint, questions: Sequence[Question]) -> list[dict[str, Any]]:
             at, how = llm.choose(each.question, each.options, insist=True)
             if (silent := 0 if how in REPLIED else silent + 1) == _MOST_SILENT:
                 break
-            if not silent:
+            if how in FINISHED:
                 right = at is not None and string.ascii_uppercase[at] == each.answer
                 own = tallies.setdefault(each.kind, Counter())
                 own.update(questions=1, right=int(right), unanswered=int(how != ANSWERED))
@@ -208,5 +213,6 @@ def score(llm: Endpoint, questions: Sequence[Question]) -> list[dict[str, Any]]:
             "low": float(low),
             "high": float(high),
         }
-        rows.append({"kind": kind, **own, **shares})
+        left_out = sum(question.kind == kind for question in questions) - own["questions"]
+        rows.append({"kind": kind, **own, "left_out": left_out, **shares})
     return rows

@@ -7,7 +7,8 @@ from stuckat.core.progress import say
 from stuckat.dse.evaluation import AREA
 from stuckat.dse.gpu import area, hardware, operators
 from stuckat.dse.gpu.layer import PHASES, Model
-from stuckat.dse.llm import ANSWERED, BAD_REPLY, Endpoint
+from stuckat.dse.llm import Endpoint
+from stuckat.dse.replies import ANSWERED, BAD_REPLY
 from stuckat.dse.space import SIZES
 from stuckat.dse.structure import Map, confirmed, traced, with_protection
 
@@ -22,8 +23,7 @@ def _prompt(keys: list[str]) -> str:
     )
 
 
-def _claims(reply: str) -> dict[str, frozenset[str]]:
-    text = reply.rpartition("</think>")[2]
+def _claims(text: str) -> dict[str, frozenset[str]]:
     try:
         given = json.loads(text[text.index("{") : text.rindex("}") + 1])
     except (ValueError, RecursionError):
@@ -38,11 +38,12 @@ def read_map(llm: Endpoint, model: Model) -> Map:
     keys = {
         p: f"{'area' if p[0] == AREA else 'time'}.{p[1]}" for p in rules if p[0] in (*PHASES, AREA)
     }
-    reply, how = llm.ask(_prompt(list(dict.fromkeys(keys.values()))))
-    claims = _claims(reply)
+    reply = llm.ask(_prompt(list(dict.fromkeys(keys.values()))))
+    claims = _claims(reply.text)
     claimed = {part: claims[key] for part, key in keys.items() if key in claims}
     kept = {part: names for part, names in confirmed(model, claimed).items() if names}
-    llm.counts[how := BAD_REPLY if how == ANSWERED and not kept else how] += 1
+    how = BAD_REPLY if reply.how == ANSWERED and not kept else reply.how
+    llm.counts[how] += 1
     stated, right = (sum(map(len, each.values())) for each in (claimed, kept))
     known = sum(len(rules[part]) for part in keys)
     if kept:

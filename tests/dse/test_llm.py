@@ -1,20 +1,25 @@
 """A language model as the explorer's adviser, and the questions that score one."""
 
+import functools
 import itertools
 import json
 import re
-import time
 from collections import Counter
 
 import pytest
 
-from endpoints import SMALL_MODEL, completion, serving, small_model
+from endpoints import SMALL_MODEL, completion, serving, small_model, waits_of_the_client
 from stuckat.dse.evaluator import modelled
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.operators import RESOURCES
-from stuckat.dse.llm import letter_in
+from stuckat.dse.replies import letter_in
 from stuckat.dse.space import SIZES
 from support import run
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    waits_of_the_client(monkeypatch)
 
 
 def explore(out, budget, *options):
@@ -33,7 +38,7 @@ def designs(lines):
         ("B", 1),
         (" c) more cores", 2),
         ("**D**", 3),
-        ("<think>A or B?\nA.</think>The answer is: C.", 2),
+        ("The answer is: C.", 2),
         ("Looking at the options:\nA) no\nAnswer: B", 1),
         ("The answer is B, because A is small.", 1),
         ("The correct choice is B.", 1),
@@ -41,7 +46,6 @@ def designs(lines):
         ("So \\boxed{B}", 1),
         ("It cannot be option A.", None),
         ("The answer is a larger array.", None),
-        ("<think>The answer is A.", None),
         ("A larger array would help.", None),
         ("A) one\nB) another", None),
         ("E", None),
@@ -73,26 +77,27 @@ def test_every_failure_falls_back_to_the_rules_and_is_counted(tmp_path):
     failures = {
         "bad_reply": completion("I cannot say."),
         "rate_limit": (429, ""),
-        "timeout": None,
+        "cut_off": completion("Perhaps the answer is B, but", "length"),
         "refused": (307, ""),
     }
     turns = itertools.cycle(failures.values())
-    with serving(lambda _: next(turns) or time.sleep(3) or completion("A")) as (options, requests):
-        lines, said = explore(tmp_path / "a.jsonl", 13, *options, "--llm-timeout", 1.5)
+    # A request that is tried again fails in the same way.
+    with serving(functools.cache(lambda _: next(turns))) as (options, _):
+        lines, said = explore(tmp_path / "a.jsonl", 13, *options)
     assert designs(lines) == designs(explore(tmp_path / "b.jsonl", 13)[0])
     asked = [line["llm"] for line in lines if line["kind"] == "move"]
-    assert asked == (list(failures) * 3)[1 : len(requests)]
+    assert asked == (list(failures) * 3)[1 : len(asked) + 1]
     assert len(asked) >= 4
     assert "the LLM gave no map (bad reply)" in said
     assert "2 bad reply" in said
 
 
 def test_an_endpoint_that_keeps_failing_is_asked_less(tmp_path):
-    with serving(lambda _: (500, "")) as (options, requests):
+    with serving(lambda _: (404, "")) as (options, requests):
         lines, said = explore(tmp_path / "log.jsonl", 30, *options)
     counts = Counter(line["llm"] for line in lines)
     assert counts["refused"] == len(requests) - 1 < counts["not_asked"]
-    assert "HTTP 500" in said
+    assert "HTTP 404" in said
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +170,7 @@ def test_rate_limits_cost_no_accuracy_and_an_endpoint_that_dies_is_reported(ques
     with serving(answer) as (options, _):
         result = run("dse", "score", path, *options, "--json")
     assert [(row["questions"], row["accuracy"]) for row in json.loads(result.stdout)] == [(60, 1)]
-    assert (result.exit_code, "405 questions got no reply" in result.stderr) == (1, True)
+    assert (result.exit_code, "405 of 465 questions got no finished" in result.stderr) == (1, True)
 
 
 def test_a_real_small_model_advises_a_search(tmp_path):

@@ -154,12 +154,21 @@ def with_llm(command: Command) -> Command:
     """Give the command `llm`, which may be None."""
 
     @functools.wraps(command)
-    def wrapped(llm: str | None, llm_model: str | None, llm_timeout: float, **given: Any) -> None:
+    def wrapped(
+        llm: str | None,
+        llm_model: str | None,
+        llm_timeout: float,
+        llm_max_tokens: int,
+        **given: Any,
+    ) -> None:
         from stuckat.dse.llm import Endpoint
 
         if (llm is None) != (llm_model is None):
             raise OptionError("give both --llm and --llm-model")
-        command(llm=None if llm is None else Endpoint(llm, llm_model or "", llm_timeout), **given)
+        endpoint = None
+        if llm is not None:
+            endpoint = Endpoint(llm, llm_model or "", llm_timeout, llm_max_tokens)
+        command(llm=endpoint, **given)
 
     return _with(
         wrapped,
@@ -176,5 +185,12 @@ def with_llm(command: Command) -> Command:
             default=60,
             metavar="S",
             help="Seconds to wait for a reply.  [default: 60]",
+        ),
+        click.option(
+            "--llm-max-tokens",
+            type=click.IntRange(1),
+            default=32768,
+            metavar="N",
+            help="The most tokens in a reply, the model's thinking included.  [default: 32768]",
         ),
     )
