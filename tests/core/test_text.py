@@ -1,0 +1,126 @@
+"""Text is UTF-8, or UTF-16 with its mark. Anything else is refused, by every reader."""
+
+import codecs
+import json
+import shlex
+import sys
+import tracemalloc
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stuckat.core import text
+from stuckat.core.errors import StuckatError
+from stuckat.core.tables import read_columns
+from stuckat.core.text import MAX_LINE_CHARS, read_text, text_lines
+from stuckat.detect.logs.files import open_log
+from stuckat.dse.questions import read_questions
+from stuckat.dse.trajectory import read_trajectory
+from stuckat.gates.bench import read_bench
+from stuckat.injector.site import FaultSite
+from stuckat.study.spec import read_spec
+from support import run
+
+MARKS = [
+    (b"", "utf-8"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+]
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("text") / "file"
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("a,\r\né€😀\u2028\x0c\u0a0d"), st.sampled_from(MARKS), st.integers(1, 9))
+def test_lines_are_those_of_pythons_own_reader_wherever_chunks_end(scratch, written, mark, size):
+    scratch.write_bytes(written.encode())
+    with scratch.open(encoding="utf-8") as file:
+        expected = list(file)
+    scratch.write_bytes(mark[0] + written.encode(mark[1]))
+    with mock.patch.object(text, "_CHUNK_BYTES", size):
+        assert list(text_lines(scratch)) == expected
+        assert read_text(scratch) == "".join(expected)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a\r\n" * 50_000 + b"caf\xe9\n", "line 50001: the byte 0xe9 is not valid UTF-8"),
+        (b"a\rb\r\x80", "line 3: the byte 0x80"),
+        ("a\né".encode()[:-1], "line 2: .*unexpected end of data"),
+        ("a\nb".encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
+        ("a,b\n".encode("utf-16-le"), "line 1: a NUL"),
+        ("a,b\n".encode("utf-32"), "line 1: a NUL"),
+    ],
+    ids=range(6),
+)
+def test_other_bytes_are_refused_with_their_line_and_the_fix(scratch, data, message):
+    scratch.write_bytes(data)
+    for read in (read_text, lambda path: list(text_lines(path))):
+        with pytest.raises(StuckatError, match=f"file, {message}.*; save the text as UTF-8$"):
+            read(scratch)
+
+
+def test_kept_bytes_encode_back_to_the_file(scratch):
+    scratch.write_bytes(data := b"// \xb5m \xc3\xa9\r\r\nwire a;\r")
+    assert read_text(scratch, keep_bytes=True).encode(errors="surrogateescape") == data
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_line_may_not_be_endless(scratch, end):
+    scratch.write_text("a\n" + "b" * (MAX_LINE_CHARS + 1) + end)
+    with pytest.raises(StuckatError, match="has a line of over"):
+        list(text_lines(scratch))
+
+
+def test_reading_lines_takes_flat_memory(scratch):
+    scratch.write_text(("x" * 999 + "\n") * 10_000)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in text_lines(scratch)) == 10_000
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("read", "name", "written"),
+    [
+        (read_spec, "spec.toml", '[sweep.a]\nlayer = "tête"\n'),
+        (FaultSite.load, "site.json", '{"kind": "site",\n"layer": "tête"}'),
+        (open_log, "log.csv", "step,loss\n# tête\n0,1\n"),
+        (open_log, "log.jsonl", '{"step": 0}\n{"tête": 1}\n'),
+        (lambda path: list(read_columns(path, ["a"], [], print)), "in.csv", "a\n# tête\n1\n"),
+        (read_bench, "c.bench", "INPUT(a)\nOUTPUT(tête)\ntàte = NOT(a)\n"),
+        (read_questions, "questions.jsonl", '\n{"question": "tête"}\n'),
+        (read_trajectory, "search.jsonl", '\n{"reason": "tête"}\n'),
+    ],
+)
+def test_every_reader_refuses_cp1252(tmp_path, read, name, written):
+    (path := tmp_path / name).write_bytes(written.encode("cp1252"))
+    with pytest.raises(StuckatError, match=f"{name}, line 2: the byte 0xea is not valid UTF-8"):
+        read(path)
+
+
+def test_a_simulators_output_in_cp1252_is_refused(tmp_path):
+    reply = {"ttft_s": 1, "tpot_s": 1, "area_mm2": 1, "parts": {"ttft_s": {"tête": 1}}}
+    data = json.dumps(reply, ensure_ascii=False).encode("cp1252")
+    command = shlex.join([sys.executable, "-c", f"import os; os.write(1, {data!r})"])
+    result = run("dse", "explore", "--simulator", command, "--budget", 1, "--out", tmp_path / "a")
+    assert result.exit_code == 2
+    assert "the simulator's output, line 1: the byte 0xea" in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_search_continues_from_a_log_that_an_editor_saved(tmp_path, encoding):
+    whole, edited = tmp_path / "whole.jsonl", tmp_path / "edited.jsonl"
+    run("dse", "explore", "--budget", 4, "--out", whole)
+    edited.write_bytes("\r\n".join(whole.read_text().splitlines()[:2]).encode(encoding))
+    assert run("dse", "explore", "--budget", 4, "--out", edited).exit_code == 0
+    assert edited.read_bytes() == whole.read_bytes()
