@@ -81,11 +81,15 @@ def why_not_multiply_add(netlist: Netlist, bits: Bits) -> str | None:
         wrong = usable & ~(np.abs(got - exact) <= size * max(2.0**-fmt.man_bits, 0.02))
     if wrong.sum() <= (1 - _LEAST_SHARE_RIGHT) * usable.sum():
         return None
-    first = int(wrong.argmax())
+    first, idle = int(wrong.argmax()), netlist.idle_resets if netlist.flip_flops else {}
+    held = [
+        f"{port.name} at {idle[port.nets[0]]}" for port in netlist.inputs if port.nets[0] in idle
+    ]
+    condition = f" with the reset {' and '.join(held)}" if held else ""
     return (
-        f"does not compute a * b{' + addend' * len(c)}: {wrong.sum():,} of {usable.sum():,} "
-        f"results are far off, and on vector {first} it gives {got[first]:.4g} for "
-        f"{exact[first]:.4g}"
+        f"does not compute a * b{' + addend' * len(c)}{condition}: {wrong.sum():,} of "
+        f"{usable.sum():,} results are far off, and on vector {first} it gives {got[first]:.4g} "
+        f"for {exact[first]:.4g}"
     )
 
 

@@ -8,11 +8,10 @@ flip-flops. An enable or a mask can clear flip-flops too, so the name has its sa
 
 import dataclasses
 import functools
-import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from stuckat.core.errors import OptionError, listed
+from stuckat.core.errors import OptionError
 from stuckat.core.progress import say
 from stuckat.gates.forcing import Forcing, Known
 from stuckat.gates.hdl.reset_names import read_name
@@ -98,7 +97,7 @@ class Controls:
         low, high = (set[int]().union(*(each[level] for each in found)) for level in (0, 1))
         return low - high, high - low
 
-    def _judge(self, port: str) -> Finding:
+    def _judge(self, port: str, *, is_given: bool = False) -> Finding:
         """Find the active level of a port that is named as a reset, or that the user called one."""
         name, finding = read_name(port), functools.partial(Finding, port=port)
         if port in self._asynchronous:
@@ -110,7 +109,7 @@ class Controls:
         low, high = cleared = self._evidence(port)
         usual = 1 if name.level is None else name.level
         if not low and not high:
-            return self._judge_without_clearing(port, usual)
+            return self._judge_without_clearing(port, usual, is_given=is_given)
         level = usual if len(low) == len(high) else int(len(high) > len(low))
         most, fewest = cleared[level], cleared[1 - level]
         clears = f"it clears {_count(most)} while {_LEVELS[level]}"
@@ -122,22 +121,24 @@ class Controls:
             # The counter that debounces an active-high reset is cleared while that is low.
             reason = f"its name suggests active high, but {clears}, and leaves other state as it is"
         else:
-            return finding(level=level, reason="synchronous")
+            return finding(level=level, reason=f"it clears {_count(most)}")
         return finding(level=level, reason=reason, is_sure=False)
 
-    def _judge_without_clearing(self, port: str, usual: int) -> Finding:
+    def _judge_without_clearing(self, port: str, usual: int, *, is_given: bool) -> Finding:
         name, finding = read_name(port), functools.partial(Finding, port=port)
-        if name.is_plain:
-            # A reset that loads a seed or a start address forces nothing, but it cuts feedback.
-            if name.level is not None or self._looping(port, 0) > self._looping(port, 1):
-                return finding(level=usual, reason="by its name")
-        elif not name.is_reset:
+        if not name.is_reset:
             raise OptionError(
                 f"neither the logic nor the name shows the active level of the reset {port!r}; "
                 f"write {port}=0 or {port}=1"
             )
         reason = "it is named like one, but neither level clears a flip-flop"
-        return finding(level=usual if name.is_plain else None, reason=reason, is_sure=False)
+        if not (name.is_plain or is_given):
+            return finding(level=None, reason=reason, is_sure=False)
+        # A reset that loads a seed or a start address forces nothing, but it cuts feedback.
+        active, idle = (self._looping(port, level) for level in (usual, 1 - usual))
+        if active < idle or (active == idle and (is_given or name.level is not None)):
+            return finding(level=usual, reason="by its name")
+        return finding(level=usual, reason=reason, is_sure=False)
 
     @functools.cached_property
     def _clearing_everything(self) -> list[Finding]:
@@ -205,7 +206,9 @@ class Controls:
         """
         if named is not None:
             found = [
-                self._judge(port) if level is None else Finding(port=port, level=level)
+                self._judge(port, is_given=True)
+                if level is None
+                else Finding(port=port, level=level)
                 for port, level in named.items()
             ]
         else:
@@ -247,59 +250,3 @@ def with_bench_resets(
         for port in netlist.inputs
     )
     return dataclasses.replace(netlist, inputs=ports) if levels else netlist, findings
-
-
-def _options(levels: Mapping[str, int]) -> str:
-    words = [shlex.quote(f"{port}={level}") for port, level in levels.items()]
-    return " ".join(f"--reset {word}" for word in words or ["none"])
-
-
-def _choices(found: Finding, others: Mapping[str, int], *, is_bench: bool) -> list[str]:
-    """Give the options that make a port active low, active high, and data."""
-    if is_bench:
-        return [f"--role {shlex.quote(f'{found.port}={role}')}" for role in (*ROLES, "data")]
-    levels = [{**others, found.port: level} for level in (0, 1)]
-    return [*map(_options, levels), _options(others)]
-
-
-def confirm_resets(netlist: Netlist, findings: Sequence[Finding], *, is_bench: bool) -> None:
-    """Refuse to go on with a reset that is in doubt, and name the look-alikes that stay data.
-
-    Args:
-        netlist: The design with its port settings applied. Tied and unread ports do not matter.
-        findings: Those for the ports that the user gave no role, format or tie.
-        is_bench: A `.bench` circuit's resets are named with `--role`, and not with `--reset`.
-    """
-    read = {port.name for port in netlist.inputs if any(netlist.fanout[n] for n in port.nets)}
-    findings = [found for found in findings if found.port in read]
-    roles = {port.name: ROLES.index(port.role) for port in netlist.inputs if port.role in ROLES}
-    doubts = [found for found in findings if not found.is_sure]
-    for found in doubts or [found for found in findings if found.level is None]:
-        port, others = found.port, {name: at for name, at in roles.items() if name != found.port}
-        low, high, data = _choices(found, others, is_bench=is_bench)
-        if found.width > 1:
-            text = (
-                f"{netlist.unit}: {port} looks like {found.width} resets in one port, since "
-                f"{found.reason}, and only a port of one bit can be pulsed"
-            )
-            if found.is_sure:
-                say(f"{text}; it is treated as data")
-                continue
-            raise OptionError(
-                f"{text}. Hold it idle with --tie, drive it from a CSV with --stimulus, or give it "
-                f"random bits with --role {shlex.quote(f'{port}=data')}"
-            )
-        if found.is_sure:
-            advice = f"; if it is a reset, give `{low}` or `{high}`" if netlist.flip_flops else ""
-            say(
-                f"{netlist.unit}: {port} is treated as data, and so driven at random, though "
-                f"{found.reason}{advice or '; to hold it idle, use --tie'}"
-            )
-            continue
-        rest = [other.port for other in doubts if other is not found]
-        raise OptionError(
-            f"{netlist.unit}: cannot tell how to drive {port}, which may be a reset: "
-            f"{found.reason}. Give `{low}` if it is active low, `{high}` if it is active high, or "
-            f"`{data}` to drive it at random"
-            + (f". Check {listed(rest)} too, for which these options are a guess" if rest else "")
-        )

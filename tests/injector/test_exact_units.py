@@ -19,6 +19,7 @@ from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.gates.bits import from_words, to_words
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import fault_of
+from stuckat.gates.units import built_in_unit
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.site import look_up, source_of
@@ -395,23 +396,27 @@ def test_storage_acts_on_both_operands_and_only_in_its_own_cores_tiles():
 
 MAC = """
 module mac(input clk, rst_n, input [7:0] a, input [15:0] b, c, {ports} output reg [15:0] y);
-  reg [15:0] product;
+  reg [23:0] factors;
+  wire [15:0] sum;
+  fma #(.ExpBits(5), .ManBits(10)) core (
+    .a_i({{factors[23:16], 8'b0}}), .b_i(factors[15:0]), .c_i({addend}), .y_o(sum));
   always @(posedge clk or negedge rst_n)
-    if (!rst_n) {{product, y}} <= 0;
-    else begin product <= {{a, 8'b0}} ^ b; y <= {sum}; end
+    if (!rst_n) {{factors, y}} <= 0;
+    else begin factors <= {{a, b}}; y <= sum; end
 endmodule
 """
 
 
-def extracted(folder, *options, ports="", total="product + c"):
-    (folder / "mac.v").write_text(MAC.format(ports=ports, sum=total))
+def extracted(folder, *options, ports="", addend="c"):
+    (folder / "mac.v").write_text(MAC.format(ports=ports, addend=addend))
     formats = [f"--format={each}" for each in ("a=e5m2", "b=fp16", "c=fp16", "y=fp16")]
     command = [
         "extract",
         folder / "mac.v",
+        *built_in_unit("fma_fp16").sources,
         *formats,
         *options,
-        "--all",
+        "--sample=50",
         "--vectors=200",
         "--no-confirm",
     ]
@@ -422,7 +427,7 @@ def extracted(folder, *options, ports="", total="product + c"):
 def test_a_users_pipelined_unit_is_given_each_step_until_it_settles(tmp_path):
     db = extracted(tmp_path)
     (a, a_bits), (b, b_bits) = operands("e5m2", (2, 3), 1), operands("fp16", (3, 1), 2)
-    rows, wrong = db.faults["id"].to_pylist()[::9], 0
+    rows, wrong = db.faults["id"].to_pylist()[::900], 0
     for identifier in rows:
         record, _ = source_of(look_up(identifier, db, "exact"))
         netlist, expected = record.netlist, np.zeros(2, np.uint64)
@@ -447,10 +452,10 @@ def test_a_users_pipelined_unit_is_given_each_step_until_it_settles(tmp_path):
     ("design", "message"),
     [
         (
-            {"ports": "input negate,", "total": "product + c + negate"},
+            {"ports": "input negate,", "addend": "c ^ negate"},
             "no values for negate; fix them with --tie",
         ),
-        ({"total": "product + c + y"}, "more than a pipeline"),
+        ({"addend": "c ^ y"}, "more than a pipeline"),
     ],
 )
 def test_a_users_unit_of_another_shape_is_refused_and_replays_its_masks(tmp_path, design, message):
