@@ -49,5 +49,5 @@ def read_map(llm: Endpoint, model: Model) -> Map:
     if kept:
         say(f"the LLM's map has {right} of the {known} edges, and {stated - right} that failed")
     else:
-        say(f"the LLM gave no map ({how.replace('_', ' ')}), so the rules' is used")
+        say(f"the LLM gave no map ({how.replace('_', ' ')}), so the built-in map is used")
     return with_protection(rules | kept)
