@@ -2,7 +2,7 @@
 
     python examples/finetune_llama.py
 
-The fault and the watcher are on their defaults. It needs the `study` extra, and downloads
+The injector and the watcher use their defaults. It needs the `study` extra, and downloads
 SmolLM2-135M (about 270 MB) from huggingface.co. On a CPU, compiling takes some minutes. The exit
 code is 1 unless the first alarm comes in the fault's first step.
 """
@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stuckat
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+FAULT = "tensor_h100_bf16.3eda78.n18040.sa1"
 STEPS, TOKENS, FAULT_START = 4, 64, 2
 
 
@@ -30,8 +31,8 @@ def batches(device: str) -> torch.Tensor:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--fault", metavar="ID", help="default: a tensor core's, drawn with seed 0")
-    fault = parser.parse_args().fault or stuckat.open_db().sample(unit="tensor_h100_bf16")
+    parser.add_argument("--fault", metavar="ID", default=FAULT, help="default: %(default)s")
+    fault = parser.parse_args().fault
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)

@@ -19,6 +19,7 @@ from stuckat.dse.reliability.evidence import published
 from stuckat.study.plan import plan
 from stuckat.study.spec import read_spec
 from stuckat.study.table import planned_table
+from study_tables import database_behind
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,8 +65,8 @@ def test_the_tables_of_fault_statistics_are_current():
 
 def test_the_published_table_is_of_the_published_spec_and_the_docs_give_its_figures():
     spec = read_spec(study_tables.TABLE.with_name("study.toml"))
-    planned = planned_table(plan(spec, open_db()), spec.training).to_pylist()
     rows = study_tables.published_rows()
+    planned = planned_table(plan(spec, database_behind(rows)), spec.training).to_pylist()
     assert len(rows) >= 400
     assert [{key: row[key] for key in planned[0]} for row in rows] == planned
     assert not any(row["error"] for row in rows)
@@ -77,8 +78,8 @@ def test_the_published_table_is_of_the_published_spec_and_the_docs_give_its_figu
 
 def test_the_scorecard_is_of_its_spec_and_exploration_has_the_published_evidence():
     spec = read_spec(scorecard_tables.FOLDER.with_suffix(".toml"))
-    planned = planned_table(plan(spec, open_db()), spec.training).to_pylist()
     rows = rows_of(scorecard_tables.FOLDER / "runs.csv", RUNS)
+    planned = planned_table(plan(spec, database_behind(rows)), spec.training).to_pylist()
     assert [{key: row[key] for key in planned[0]} for row in rows] == planned
     assert dse_tables.current_evidence() == published(), "run `make figures`"
     for tables in (scorecard_tables, dse_tables):

@@ -4,12 +4,14 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from page_tables import Rows, rows_of, with_tables
 from stuckat.core.runs import RUNS
 from stuckat.core.trace import PHASES
+from stuckat.gates.faults import split_id
+from stuckat.signatures_db.database import Database, bundled_records
 from stuckat.study import findings
 from stuckat.study.estimates import (
     Estimate,
@@ -48,6 +50,18 @@ MODES = {
 @functools.cache
 def published_rows() -> list[Row]:
     return rows_of(TABLE, RUNS)
+
+
+def database_behind(rows: Sequence[Row]) -> Database:
+    """Give the bundled database as a study saw it: the revisions that it ran are current."""
+    ran = {found[0] for row in rows if (found := split_id(row["fault"]))}
+    units = {row["unit"] for row in rows}
+    return Database(
+        replace(record, info={**record.info, "current": record.name in ran})
+        if record.info["unit"] in units
+        else record
+        for record in bundled_records()
+    )
 
 
 def runs(sweep: str, **wanted: object) -> list[Row]:
