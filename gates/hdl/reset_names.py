@@ -15,7 +15,7 @@ _PLAIN = {"i", "in", "io", "sys", "core", "hw", "por", "sync", "async", "s", "m"
 _PLAIN_START = re.compile(r"n?[ahps]?")
 # After the word for a reset, these name something that has to do with one.
 _ABOUT = re.compile(
-    r"val(ue)?|vec(tor)?|addr(ess)?|pc|data|state|status|cause|mask|sel|mode|count|cnt"
+    r"val(ue)?|vec(tor)?|addr(ess)?|pc|data|state|status|cause|mask|sel|count|cnt"
     r"|en(able)?|req(uest)?|ack|done|busy"
 )
 _CLEARING = re.compile(r"[ans]?(?:clr|clear|init|flush|restart|res)[nb]?|rn")

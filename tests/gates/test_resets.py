@@ -71,7 +71,7 @@ def test_inferred_resets_give_the_results_of_named_ones(tmp_path, name, resets, 
 
 NAMES = {
     0: "rst_n rst_ni resetn aresetn nrst n_rst rst_b npu_rst_n reset_reg_N HRESETn nRST coreRstN "
-    "i_rst_l sysresetn por_n wrst_n rst2_n RSTn",
+    "i_rst_l sysresetn por_n wrst_n rst2_n RSTn rst_test_mode_ni",
     1: "rst reset acc_rst softReset wb_rst_i io_reset srst RST0 cpureset rst_sync por",
 }
 NO_RESETS = "first burst awburst worst isFirst preset_value reset_done rst_en rstart vapor port"
