@@ -12,7 +12,8 @@ from typing import Any
 
 from stuckat.core.cluster import Lost, Workers
 from stuckat.core.errors import OptionError, ToolError
-from stuckat.core.files import digest, new_file
+from stuckat.core.files import check_folder, digest
+from stuckat.core.outputs import Kind, Output, has_json_lines
 from stuckat.core.progress import progress
 from stuckat.dse.evaluation import WHOLE, Evaluation
 from stuckat.dse.evaluator import modelled
@@ -74,8 +75,25 @@ def _recipe(method: str) -> str:
     return digest(*sources, version(NEEDS.get(method, "numpy")))
 
 
-def _kept(folder: Path, contest: Contest, entry: Entry) -> Path:
-    return folder / f"{entry[0]}-{digest(_recipe(entry[0]), str((contest, entry)))[:24]}.json"
+_SCORES = Kind(
+    "a search's scores from `stuckat dse compare`",
+    lambda path: has_json_lines(path, ["version", "scores"]),
+)
+
+
+def _kept(folder: Path, contest: Contest, entry: Entry) -> Output:
+    name = f"{entry[0]}-{digest(_recipe(entry[0]), str((contest, entry)))[:24]}.json"
+    return Output(folder / name, _SCORES)
+
+
+def _stored_scores(kept: Output) -> Scores | None:
+    if not _SCORES.matches(kept.path):
+        return None
+    try:
+        stored = json.loads(kept.path.read_bytes())
+        return [(int(count), float(volume)) for count, volume in stored["scores"]]
+    except (ValueError, TypeError):
+        return None
 
 
 def _all_scores(
@@ -83,19 +101,19 @@ def _all_scores(
 ) -> Iterator[tuple[Entry, Scores]]:
     left = []
     for entry in entries:
-        try:
-            stored = json.loads(_kept(folder, contest, entry).read_bytes()) if folder else {}
-            scores = [(int(count), float(volume)) for count, volume in stored["scores"]]
-        except (OSError, ValueError, KeyError, TypeError):
-            left.append(entry)
-        else:
+        kept = _kept(folder, contest, entry) if folder else None
+        if kept and (scores := _stored_scores(kept)) is not None:
             yield entry, scores
+            continue
+        if kept:
+            kept.check()
+        left.append(entry)
     with progress(f"searches ({len(left):,})", len(left)) as advance:
         for at, found in workers.run(functools.partial(_scores, contest), left):
             if isinstance(found, Lost):
                 raise ToolError(f"{left[at][0]} could not run: {found.reason}")
             if folder:
-                with new_file(_kept(folder, contest, left[at])) as draft:
+                with _kept(folder, contest, left[at]).draft() as draft:
                     draft.write_text(json.dumps({"version": 1, "scores": found}))
             yield left[at], found
             advance(1)
@@ -114,6 +132,8 @@ def compare(
     Each search's scores are kept in `folder`, and a search that is there is not done again.
     """
     entries = _entries(methods, seeds, budgets)
+    if folder:
+        check_folder(folder)
     found: dict[tuple[int, int], dict[int, tuple[int, float]]] = defaultdict(dict)
     if not (whole := everything(contest.model).volume(contest.goal())):
         raise OptionError("no design keeps the limits and beats the A100 in the other objectives")

@@ -2,20 +2,25 @@
 
 import itertools
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from stuckat.core.curves import FAULTY, HEALTHY
-from stuckat.core.pages import embedded, write_page
+from stuckat.core.outputs import Output
+from stuckat.core.pages import Report, embedded, write_page
 from stuckat.dse.evaluation import OBJECTIVES, SDC, Evaluation
 from stuckat.dse.exploration import best_designs, goal_of
 from stuckat.dse.goal import SHORT, Goal
 from stuckat.dse.space import A100, VALUES, changes
 from stuckat.dse.trajectory import Trajectory
 
+REPORT = Report(
+    package="stuckat.dse",
+    command="stuckat dse report",
+    landmark="<h1>GPU designs beside the A100</h1>",
+)
 LABELS = dict(
     zip(
         OBJECTIVES,
@@ -72,7 +77,7 @@ def _progress_figure(goal: Goal, results: list[Evaluation]) -> Figure:
     return figure
 
 
-def write_report(trajectory: Trajectory, path: Path) -> None:
+def write_report(trajectory: Trajectory, output: Output) -> None:
     goal, steps = goal_of(trajectory), trajectory.steps
     results = [each.result for each in steps]
     front, shown = goal.front(results), [steps[0], *best_designs(trajectory, _BEST)]
@@ -94,4 +99,4 @@ def write_report(trajectory: Trajectory, path: Path) -> None:
         "front_picture": embedded(_front_figure(goal, results, front)),
         "progress_picture": embedded(_progress_figure(goal, results)),
     }
-    write_page(path, "stuckat.dse", {"changes": lambda design: changes(design, A100)}, contents)
+    write_page(output, REPORT, {"changes": lambda design: changes(design, A100)}, contents)

@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 
 from stuckat.core.cache import cache_folder
 from stuckat.core.errors import OptionError, listed
-from stuckat.core.files import check_writable, digest, new_file, writing
+from stuckat.core.files import check_replaceable, check_writable, digest, new_file, writing
+from stuckat.core.outputs import require_force
 from stuckat.core.text import read_text
 from stuckat.dse.evaluation import OBJECTIVES, SDC, evaluation_from
 from stuckat.dse.search import Move, Step
@@ -100,6 +101,20 @@ def _locked(path: Path) -> Iterator[None]:
         raise OptionError(f"another process is writing {path}") from None
 
 
+def _own_log(path: Path, settings: dict[str, Any]) -> Trajectory:
+    """Read this very search's log. Any other file needs `--force`, and the search starts again."""
+    check_replaceable(path)
+    try:
+        old = read_trajectory(path) if path.exists() else Trajectory({}, [])
+    except OptionError as error:
+        require_force(str(error))
+        return Trajectory({}, [])
+    if old.steps and (other := [key for key in settings if settings[key] != old.settings.get(key)]):
+        require_force(f"{path} holds a search that differs in its {listed(other)}")
+        return Trajectory({}, [])
+    return old
+
+
 @contextlib.contextmanager
 def continued(
     path: Path, settings: dict[str, Any]
@@ -107,29 +122,27 @@ def continued(
     """Give the steps of this very search that are in a log, and a function that adds one."""
     check_writable(path)
     with _locked(path):
-        old = read_trajectory(path) if path.exists() else Trajectory({}, [])
         settings = json.loads(json.dumps(settings))
-        if old.steps and (other := [e for e in settings if settings[e] != old.settings.get(e)]):
-            raise OptionError(
-                f"{path} holds a search that differs in its {listed(other)}, and the two are never "
-                "mixed; give another --out"
-            )
-        kept = old.whole_lines.encode()
-        end = len(kept)
-        # A log that an editor saved in UTF-16, or with other line ends, cannot be appended to.
-        if kept and not path.read_bytes().startswith(kept):
-            with new_file(path) as draft:
-                draft.write_bytes(kept)
+        old = _own_log(path, settings)
+        size: int | None = None  # of the file, once this process has written to it
 
         def add(step: Step, better: bool) -> None:
-            nonlocal end
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with writing(path), path.open("a+b") as file:
-                file.truncate(end)
-                file.seek(max(end - 1, 0))
-                file.write(b"\n" * (file.read(1) not in b"\n") + _line(settings, step, better))
+            nonlocal size
+            line = _line(settings, step, better)
+            if size is None:
+                # The first line goes into a new file. That drops a line that was cut short, and
+                # undoes an editor's UTF-16, to which nothing could be appended.
+                kept = old.whole_lines.encode()
+                with new_file(path) as draft:
+                    separator = b"\n" if kept and not kept.endswith(b"\n") else b""
+                    size = draft.write_bytes(kept + separator + line)
+                    _own_log(path, settings)
+                return
+            if not path.is_file() or path.stat().st_size != size:
+                raise OptionError(f"another program changed {path}, so the search has stopped")
+            with writing(path), path.open("ab") as file:
+                size += file.write(line)
                 file.flush()
                 os.fsync(file.fileno())
-                end = file.tell()
 
         yield list(old.steps), add

@@ -88,7 +88,7 @@ def record(
             else "no matmul ran; run the model inside the `with` block, on the same thread"
         )
         raise TraceError(f"nothing was recorded for {path}, because {why}")
-    recording.trace = write_trace(recording.path, reservoir.columns(), description)
+    recording.trace = write_trace(_writable(recording.path), reservoir.columns(), description)
     if missed:
         warnings.warn(f"{path} leaves out {missed}", UnrecordedWarning, stacklevel=3)
 

@@ -1,23 +1,24 @@
-"""Writing a table as CSV, JSON or Parquet, or a database without its netlists."""
+"""Writing a table as CSV, JSON or Parquet, and recognising a file that was written so."""
 
 import csv
-import dataclasses
 import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 import pyarrow as pa
 
-from stuckat.core.errors import OptionError
-from stuckat.core.files import new_file
+from stuckat.core.outputs import HEAD_BYTES, Kind, Output, csv_header, head
 from stuckat.core.tables import as_text
-from stuckat.signatures_db.database import open_all, records_of
-from stuckat.signatures_db.folder import BUNDLED, check_destination, write_records
-from stuckat.signatures_db.masks import sample_masks
-from stuckat.signatures_db.queries import select
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db import schema
+
+_FAULT_COLUMNS = [
+    *("id", "unit", "revision", "stage", "instance", "source", "site", "net", "stuck_at"),
+    *("weight", "probability", "status"),
+]
+_ADDED_COLUMNS = {"notes"}  # which an earlier release's export lacks
+_MAX_ROW_BYTES = 1024 * HEAD_BYTES  # A unit's row lists all its stages and ports.
 
 
 def as_json(value: Any, indent: int | None = None) -> str:
@@ -57,28 +58,60 @@ def write_text(table: pa.Table, kind: str, stream: TextIO) -> None:
     stream.write("\n]\n")
 
 
-def write_file(table: pa.Table, kind: str, path: Path) -> None:
-    with new_file(path) as draft:
-        if kind == "parquet":
-            import pyarrow.parquet
+def write_table(table: pa.Table, kind: str, draft: Path) -> None:
+    """Write "csv", "json" or "parquet" into the draft of an `Output`."""
+    if kind == "parquet":
+        import pyarrow.parquet
 
-            pyarrow.parquet.write_table(table, draft, compression="zstd")
-        else:
-            with draft.open("w", encoding="utf-8", newline="") as stream:
-                write_text(table, kind, stream)
+        pyarrow.parquet.write_table(table, draft, compression="zstd")
+    else:
+        with draft.open("w", encoding="utf-8", newline="") as stream:
+            write_text(table, kind, stream)
 
 
-def export_for_replay(databases: Sequence[Path], units: Sequence[str], path: Path) -> None:
-    """Write a database in which a sample of each signature's masks stands in for the netlist."""
-    if path.resolve() in {each.resolve() for each in (*databases, BUNDLED)}:
-        raise OptionError(f"{path} would lose its netlists; export into another folder")
-    check_destination(path)
-    database = open_all(databases)
-    chosen = select(database.units, unit=units)["unit"].to_pylist()
+def _is_export(path: Path) -> bool:
+    """An export has exactly the columns of one of a database's tables."""
+    start = head(path)
+    if start == b"[\n]\n":  # JSON without rows
+        return True
+    if start.startswith(b"PAR1"):
+        import pyarrow.parquet
 
-    def without_netlist(record: UnitRecord) -> UnitRecord:
-        masks = sample_masks(record)
-        return dataclasses.replace(record, has_netlist=False, load_masks=lambda: masks)
+        layout = pyarrow.parquet.read_schema(path)
+        # Other programs, such as pandas, leave metadata when they save the table again.
+        columns = [] if layout.metadata else layout.names
+    elif start.startswith(b"[\n{"):
+        with path.open("rb") as file:
+            file.readline()
+            columns = list(json.loads(file.readline(_MAX_ROW_BYTES).rstrip(b",\n")))
+    else:
+        columns = csv_header(path)
+    return any(
+        columns == [name for name in names if name in columns or name not in _ADDED_COLUMNS]
+        for names in (schema.SIGNATURES.names, schema.UNITS.names, _FAULT_COLUMNS)
+    )
 
-    records = [each for each in records_of(database).values() if each.info["unit"] in chosen]
-    write_records(path, [without_netlist(record) for record in records])
+
+EXPORTED_TABLE = Kind("a table from `stuckat db export`", _is_export)
+
+
+def study_csv(columns: Sequence[str]) -> Kind:
+    """A study's CSV has these columns, or those of the Parquet table that it was written with."""
+
+    def recognises(path: Path) -> bool:
+        import pyarrow.parquet
+
+        from stuckat.core.runs import STUDY_TABLE
+
+        header, table = csv_header(path), path.with_suffix(".parquet")
+        if header == list(columns):
+            return True
+        return STUDY_TABLE.matches(table) and header == pyarrow.parquet.read_schema(table).names
+
+    return Kind("this table of a study", recognises)
+
+
+def write_file(table: pa.Table, kind: Literal["csv"], path: Path) -> None:
+    """Write the CSV copy of a study's table."""
+    with Output(path, study_csv(table.column_names)).draft() as draft:
+        write_table(table, kind, draft)

@@ -8,9 +8,8 @@ import functools
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stuckat.core.errors import DatabaseError
-from stuckat.core.files import check_writable, digest, new_folder
+from stuckat.core.files import (
+    carry_file,
+    check_folder,
+    check_replaceable,
+    check_writable,
+    copy_access,
+    digest,
+    locked,
+    new_folder,
+)
+from stuckat.core.outputs import require_force
 from stuckat.core.parallel import cores, map_threads
+from stuckat.core.progress import say
 from stuckat.gates.netlist import Netlist
 from stuckat.gates.stimulus import Stimulus
 from stuckat.signatures_db import encoding, schema
@@ -29,6 +39,7 @@ from stuckat.signatures_db.record import UnitRecord
 BUNDLED = Path(__file__).resolve().parent / "bundled"
 
 _REPAIR = "copy the database again, or extract it again into a new folder"
+SHARED_FILES = schema.UNITS_FILE, schema.SIGNATURES_FILE, schema.MASKED_FILE
 
 
 def _fingerprint(path: Path) -> dict[str, Any]:
@@ -56,7 +67,7 @@ def _write_table(path: Path, table: pa.Table, level: int) -> None:
     _write(path, table.schema, [table], level)
 
 
-class _Folder:
+class StoredDatabase:
     """An existing database, checked as far as that is cheap."""
 
     def __init__(self, path: Path) -> None:
@@ -84,7 +95,14 @@ class _Folder:
                 raise ValueError("its content does not match its checksum")
             if any(Path(name).name != name for name in self.files):
                 raise ValueError("it lists a file outside the folder")
+            self.unknown_columns = set(units.column_names) - set(schema.UNITS.names)
             self.units = schema.conform(units, schema.UNITS)
+
+    @property
+    def names(self) -> list[str]:
+        """Each record's `unit.revision`."""
+        rows = self.units.select(["unit", "revision"]).to_pylist()
+        return [f"{row['unit']}.{row['revision']}" for row in rows]
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -98,9 +116,10 @@ class _Folder:
                 f"{self.path / name} is truncated or damaged ({cause}); {_REPAIR}"
             ) from None
 
-    def check_sizes(self) -> None:
-        for name, recorded in self.files.items():
+    def check_sizes(self, names: Iterable[str]) -> None:
+        for name in names:
             with self._reading(name):
+                recorded = self.files[name]
                 if (size := (self.path / name).stat().st_size) != recorded["size"]:
                     raise ValueError(f"it has {size:,} bytes, not {recorded['size']:,}")
 
@@ -117,6 +136,7 @@ class _Folder:
         with self._open(name) as reader:
             table = reader.read_all()
             table.validate(full=True)
+            self.unknown_columns |= set(table.column_names) - set(layout.names)
             return schema.conform(table, layout)
 
     def has_netlist(self, name: str) -> bool:
@@ -151,6 +171,22 @@ class _Folder:
                 raise ValueError("it is not the stimulus that the signatures came from")
         return stimulus
 
+    def records(self) -> list[UnitRecord]:
+        signatures = self.table(schema.SIGNATURES_FILE, schema.SIGNATURES)
+        masked = self.table(schema.MASKED_FILE, schema.MASKED)
+        return [
+            UnitRecord(
+                info=info,
+                signatures=_rows_of(name, signatures),
+                masked=_rows_of(name, masked),
+                has_netlist=self.has_netlist(name),
+                load_masks=functools.partial(self.table, schema.masks_file(name), schema.MASKS),
+                load_netlist=functools.partial(self.netlist, info, name),
+                load_stimulus=functools.partial(self.stimulus, info, name),
+            )
+            for name, info in zip(self.names, self.units.to_pylist(), strict=True)
+        ]
+
 
 def _rows_of(name: str, table: pa.Table) -> pa.Table:
     """Give a unit's rows, without a copy if they stand together, as we write them."""
@@ -161,51 +197,57 @@ def _rows_of(name: str, table: pa.Table) -> pa.Table:
 
 def read_records(path: Path) -> list[UnitRecord]:
     """Open a database, or raise `DatabaseError`. Netlists and stimuli are read when needed."""
-    folder = _Folder(path.absolute())
-    folder.check_sizes()
-    signatures = folder.table(schema.SIGNATURES_FILE, schema.SIGNATURES)
-    masked = folder.table(schema.MASKED_FILE, schema.MASKED)
-
-    def record(info: Mapping[str, Any]) -> UnitRecord:
-        name = f"{info['unit']}.{info['revision']}"
-        return UnitRecord(
-            info=info,
-            signatures=_rows_of(name, signatures),
-            masked=_rows_of(name, masked),
-            has_netlist=folder.has_netlist(name),
-            load_masks=functools.partial(folder.table, schema.masks_file(name), schema.MASKS),
-            load_netlist=functools.partial(folder.netlist, info, name),
-            load_stimulus=functools.partial(folder.stimulus, info, name),
-        )
-
-    return [record(info) for info in folder.units.to_pylist()]
+    database = StoredDatabase(path.absolute())
+    database.check_sizes(database.files)
+    return database.records()
 
 
-def check_destination(path: Path) -> list[Path]:
-    """Refuse a path that holds anything but a database. Give the user's own files in that one."""
+def unit_files(name: str, *, has_netlist: bool) -> list[str]:
+    """Name the files that belong to one `unit.revision`."""
+    if has_netlist:
+        return [schema.gates_file(name), schema.stimulus_file(name)]
+    return [schema.masks_file(name)]
+
+
+def cause_of(error: DatabaseError) -> str:
+    """Give an error's message without its advice, which is meant for a reader."""
+    return str(error).split(";")[0]
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a path at which no database can be written, even with `--force`."""
     if Path.cwd().is_relative_to(path.resolve()):
         raise DatabaseError(
             f"{path} holds the working folder, which will not be overwritten; name a folder in it"
         )
+    check_folder(path)
     check_writable(path)
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return []
+
+
+def exclusive(path: Path) -> AbstractContextManager[None]:
+    """Keep other writers away from the database at `path`."""
+    return locked(path, lambda: say(f"waiting for another process that is writing {path}"))
+
+
+def database_to_replace(path: Path) -> StoredDatabase | None:
+    """Give the database at `path`, if any. A folder of other files needs `--force`."""
+    if not path.exists() or not any(path.iterdir()):
+        return None
     try:
-        ours = {schema.UNITS_FILE, *_Folder(path).files}
+        return StoredDatabase(path)
     except DatabaseError as error:
-        reason = str(error).split(";")[0]
-        raise DatabaseError(
-            f"{reason}; it will not be overwritten, so choose a new folder"
-        ) from None
-    return [entry for entry in path.iterdir() if entry.name not in ours]
+        require_force(cause_of(error), "write a new database there, beside the other files")
+        return None
 
 
-def _keep(source: str | Path, target: str | Path) -> None:
-    """Carry a file over as a hard link where possible, so that a program may go on writing it."""
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except (OSError, NotImplementedError):
-        shutil.copy2(source, target, follow_symlinks=False)
+def check_in_the_way(path: Path, old: StoredDatabase | None, names: Iterable[str]) -> None:
+    """Refuse to write a file of these names over one that is no part of the old database."""
+    own = {schema.UNITS_FILE, *old.files} if old else set()
+    for name in {*SHARED_FILES, *names}:
+        if not (file := path / name).is_symlink():
+            check_replaceable(file)
+        if name not in own and os.path.lexists(file):
+            require_force(f"{file} is not part of a database there")
 
 
 def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
@@ -224,35 +266,81 @@ def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
     )
 
 
+def _write_tables(
+    folder: Path, records: Sequence[UnitRecord], new: Iterable[UnitRecord], level: int
+) -> None:
+    signatures = pa.concat_tables(record.signatures for record in records)
+    masked = pa.concat_tables(record.masked for record in records)
+    writes = [
+        functools.partial(_write_table, folder / schema.SIGNATURES_FILE, signatures, level),
+        functools.partial(_write_table, folder / schema.MASKED_FILE, masked, level),
+        *(functools.partial(_write_unit, folder, record, level) for record in new),
+    ]
+    map_threads(lambda write, _: write(), writes, lambda _: None, min(cores(), 2))
+
+
+def _write_root(
+    folder: Path, records: Sequence[UnitRecord], files: Mapping[str, Any], level: int
+) -> None:
+    units = pa.Table.from_pylist([dict(record.info) for record in records], schema.UNITS)
+    notes = {
+        "stuckat.kind": schema.KIND,
+        "stuckat.version": str(schema.VERSION),
+        "stuckat.files": json.dumps(dict(sorted(files.items()))),
+        "stuckat.rows": _rows_digest(units),
+    }
+    units = units.replace_schema_metadata(notes)
+    _write(folder / schema.UNITS_FILE, units.schema, [units], level)
+
+
+def write_database(
+    path: Path,
+    records: Sequence[UnitRecord],
+    old: StoredDatabase | None,
+    *,
+    unchanged: Collection[str] = (),
+    level: int = 1,
+) -> None:
+    """Put a database in place of `old` in one step, and keep the other files in its folder.
+
+    Args:
+        path: The folder, which the caller holds with `exclusive`.
+        records: All that the new database holds.
+        old: What `database_to_replace` gave.
+        unchanged: The names of the records that come from `old`. Their files are carried over
+            unread, with the checksums that they had, so any damage can still be found.
+        level: Of zstd.
+    """
+    listed = old.files if old else {}
+    carried = {
+        file: listed[file] for name in unchanged for file in unit_files(name, has_netlist=True)
+    }
+    with new_folder(path, dropped=listed) as draft:
+        _write_tables(draft, records, [r for r in records if r.name not in unchanged], level)
+        written = {file.name: _fingerprint(file) for file in draft.iterdir()}
+        _write_root(draft, records, written | carried, level)
+        for file in draft.iterdir():
+            # A new unit's files are no more open than the rest of the database.
+            models = [path / file.name, path / schema.UNITS_FILE]
+            if model := next(filter(Path.is_file, models), None):
+                copy_access(model, file)
+        for name in carried:
+            carry_file(path / name, draft / name)
+        # The lock does not stop other programs, and some file systems have no locks.
+        now = database_to_replace(path)
+        if (now.files if now else {}) != listed:
+            raise DatabaseError(
+                f"another process changed {path} while this one was writing, so nothing was "
+                "written; run the command again"
+            )
+        check_in_the_way(path, old, written)
+
+
 def write_records(path: Path, records: Sequence[UnitRecord], *, smallest: bool = False) -> None:
-    """Replace the database at `path` in one step. Other files in its folder are kept.
+    """Replace the whole database at `path` in one step. Other files in its folder are kept.
 
     The `smallest` files take far longer to compress.
     """
-    theirs, level = check_destination(path), 19 if smallest else 1
-    with new_folder(path) as draft:
-        signatures = pa.concat_tables(record.signatures for record in records)
-        masked = pa.concat_tables(record.masked for record in records)
-        writes = [
-            functools.partial(_write_table, draft / schema.SIGNATURES_FILE, signatures, level),
-            functools.partial(_write_table, draft / schema.MASKED_FILE, masked, level),
-            *(functools.partial(_write_unit, draft, record, level) for record in records),
-        ]
-        map_threads(lambda write, _: write(), writes, lambda _: None, min(cores(), 2))
-        units = pa.Table.from_pylist([dict(record.info) for record in records], schema.UNITS)
-        files = {file.name: _fingerprint(file) for file in sorted(draft.iterdir())}
-        notes = {
-            "stuckat.kind": schema.KIND,
-            "stuckat.version": str(schema.VERSION),
-            "stuckat.files": json.dumps(files),
-            "stuckat.rows": _rows_digest(units),
-        }
-        units = units.replace_schema_metadata(notes)
-        _write(draft / schema.UNITS_FILE, units.schema, [units], level)
-        for entry in theirs:
-            if entry.name in files:
-                raise DatabaseError(f"{entry} is not part of the database there; move it away")
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, draft / entry.name, symlinks=True, copy_function=_keep)
-            else:
-                _keep(entry, draft / entry.name)
+    check_destination(path)
+    with exclusive(path):
+        write_database(path, records, database_to_replace(path), level=19 if smallest else 1)

@@ -5,16 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stuckat.core.pages import embedded, write_page
+from stuckat.core.pages import Report, embedded, write_page
 from stuckat.core.runs import CRASHED, DETECTIONS, ERROR, OUTCOMES, PLANNED, read_runs
 from stuckat.study import findings, outcomes, scores
 from stuckat.study.estimates import Row, counted, grouped
-from stuckat.study.folder import Folder, Manifest, read_manifest
+from stuckat.study.folder import RECIPE_KEY, Folder, Manifest, read_manifest
 from stuckat.study.plots import examples_figure
 from stuckat.study.results import read_result
 from stuckat.study.settings import PRESETS
 from stuckat.study.table import judged_table
 
+REPORT = Report(
+    package="stuckat.study",
+    command="stuckat study report",
+    landmark='<h2 id="overview">Overview</h2>',
+)
 _EXAMPLES = 3
 _MOST_ERRORS = 20
 
@@ -32,8 +37,9 @@ def _picture(folder: Folder, manifest: Manifest, rows: Sequence[Row]) -> str | N
         {len(ranked) * (2 * part + 1) // (2 * _EXAMPLES) for part in range(_EXAMPLES)}
     ):
         row, twins = ranked[at], range(manifest.training.twins)
-        paths = [folder.clean(row["format"]), folder.run(row["run"])]
-        paths += [folder.resumed(row["format"], row["start"], each) for each in twins]
+        own = folder.of_twins(row["twins"])
+        paths = [own.clean(row["format"]), folder.run(row["run"])]
+        paths += [own.resumed(row["format"], row["start"], each) for each in twins]
         if all(each.exists() for each in paths):
             clean, faulty, *nudged = map(read_result, paths)
             ending = (
@@ -46,10 +52,28 @@ def _picture(folder: Folder, manifest: Manifest, rows: Sequence[Row]) -> str | N
     return embedded(examples_figure(runs))
 
 
-def _sweep(rows: Sequence[Row], steps: int) -> dict[str, Any]:
+def _nan_check_was_applied(manifest: Manifest, rows: Sequence[Row]) -> bool:
+    """Tell whether the runs are known to have had the NaN check as their rows say.
+
+    A user's function may have a check of its own, or none. Since recipe 2, a study that asks for
+    the check proves that the function reads the setting. In an older one, only an effect shows it.
+    """
+    if not manifest.training.function:
+        return True
+    if manifest.identity.get(RECIPE_KEY) != 1:
+        return any(row["nan_check"] for row in rows)
+    return any(
+        (off["outcome"], off["skipped_steps"]) != (on["outcome"], on["skipped_steps"])
+        for off, on in findings.pairs(rows, "nan_check", False, True)
+    )
+
+
+def _sweep(rows: Sequence[Row], steps: int, *, applied: bool) -> dict[str, Any]:
     kinds = []
     for (mode, check), own in grouped(rows, "mode", "nan_check").items():
         label = f"{mode}, NaN check {'on' if check else 'off'}"
+        if not applied:
+            label = f"{mode}, NaN check asked for" if check else mode
         kinds.append(
             {
                 "tally": findings.tally(label, own),
@@ -59,7 +83,7 @@ def _sweep(rows: Sequence[Row], steps: int) -> dict[str, Any]:
         )
     checks, comparisons = {}, {}
     for mode, own in grouped(rows, "mode").items():
-        if matched := findings.pairs(own, "nan_check", False, True):
+        if applied and (matched := findings.pairs(own, "nan_check", False, True)):
             stalled = sum(findings.stalled(on, steps) for _, on in matched)
             checks[mode] = findings.transitions(matched), stalled
         for check, alike in grouped(rows, "nan_check").items():
@@ -104,15 +128,17 @@ def _contents(folder: Folder, manifest: Manifest) -> dict[str, Any]:
         rows = judged_table(folder, manifest.training).to_pylist()
     own = counted(rows)
     shown = grouped(own, "failure_mode") | {CRASHED: grouped(own, "outcome").get(CRASHED, [])}
-    clean = [folder.clean(fmt) for fmt in grouped(rows, "format")]
-    twins = {each.stem: read_result(each) for each in clean if each.exists()}
+    sets = {(row["format"], row["twins"] or "") for row in rows if row["outcome"] != ERROR}
+    clean = {(fmt, name): folder.of_twins(name).clean(fmt) for fmt, name in sorted(sets)}
+    twins = {key: read_result(path) for key, path in clean.items() if path.exists()}
+    applied = _nan_check_was_applied(manifest, rows)
     errors = [row for row in rows if row["outcome"] == ERROR]
     return {
         "planned": planned,
         "all": findings.tally("", rows),
         "ended": len(rows),
         "sweeps": {
-            name: _sweep(each, manifest.training.steps)
+            name: _sweep(each, manifest.training.steps, applied=applied)
             for name, each in grouped(rows, "sweep").items()
         },
         "curves": {
@@ -125,16 +151,19 @@ def _contents(folder: Folder, manifest: Manifest) -> dict[str, Any]:
         "elsewhere": sum(not row["same_machine"] for row in own),
         "unreachable": sum(row["unreachable"] > 0 for row in own),
         "twins": twins,
+        "machines": {name: twin.machine for (_, name), twin in twins.items()},
+        "unproved_nan_check": not applied and any(row["nan_check"] for row in rows),
         "scorecard": _scorecard(folder, rows),
         "limits": {
-            key: (each[0]["tolerance"], each[0]["drift_limit"])
-            for key, each in sorted(grouped(own, "format", "start").items())
+            (fmt, start, name or ""): (each[0]["tolerance"], each[0]["drift_limit"])
+            for (fmt, start, name), each in grouped(own, "format", "start", "twins").items()
         },
     }
 
 
 def write_report(path: Path) -> Path:
     manifest = read_manifest(folder := Folder(path))
+    (output := REPORT.output(folder.report)).check()
     training = manifest.training
     command = functools.partial(findings.command, training=training, databases=manifest.databases)
     contents = _contents(folder, manifest) | {
@@ -144,5 +173,5 @@ def write_report(path: Path) -> Path:
         "rules": outcomes,
         "outcomes": OUTCOMES,
     }
-    write_page(folder.report, "stuckat.study", {"signed": _signed, "command": command}, contents)
+    write_page(output, REPORT, {"signed": _signed, "command": command}, contents)
     return folder.report

@@ -33,7 +33,7 @@ CURVES = pa.schema(
         *((name, pa.float64()) for name in WATCHED),
     ]
 )
-_FACTS = ("identical", "machine", "error", "seconds")
+_FACTS = ("identical", "machine", "error", "seconds", "kind", "twins")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +41,9 @@ class Result:
     # From the fault's start. It is empty if no step drew the fault, and so none was trained.
     curves: pa.Table = field(default_factory=CURVES.empty_table)
     identical: bool = False  # its last weights are the clean twin's, bit for bit
-    machine: str = ""  # all that decides how sums are rounded
+    machine: str = ""  # its processor and libraries, in words
+    kind: str = ""  # its kind of machine; format 1 of a study's folder did not record that
+    twins: str = ""  # the set of twins that it is judged against; format 1 had one, with no name
     error: str | None = None  # what broke the run, which then says nothing of its fault
     seconds: dict[str, float] = field(default_factory=dict)  # by `WATCHED` and `WHOLE_STEP`
 
@@ -60,7 +62,7 @@ def without_unwatched(curves: pa.Table) -> pa.Table:
 
 def write_result(path: Path, result: Result) -> None:
     facts = json.dumps({name: getattr(result, name) for name in _FACTS})
-    with new_file(path) as draft:
+    with new_file(path, follow_link=False) as draft:
         pq.write_table(
             without_unwatched(result.curves).replace_schema_metadata({"stuckat": facts}), draft
         )

@@ -151,7 +151,7 @@ def test_bad_input_exits_2_with_one_message(monkeypatch, tmp_path, command, mess
         ("--help >/dev/full", "stdout"),
         ("db list >/dev/full", "stdout"),
         ("extract fma_e4m3 --sample 20 --no-confirm --out db", "the temporary folder"),
-        ("db export --unit fma_e5m2 --out old.csv", "old.csv"),
+        ("db export --unit fma_e5m2 --out old.csv --force", "old.csv"),
         ("dse explore --budget 20 --out log.jsonl", "log.jsonl"),
     ],
 )

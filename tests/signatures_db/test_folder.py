@@ -114,7 +114,7 @@ def test_out_refuses_a_folder_or_file_that_is_not_a_database(tmp_path):
 
 
 @pytest.mark.parametrize("can_swap", [True, False])
-def test_replacing_a_database_keeps_the_files_beside_it(monkeypatch, own_db, can_swap):
+def test_adding_to_a_database_keeps_the_files_beside_it(monkeypatch, own_db, can_swap):
     if not can_swap:
         monkeypatch.setattr(files, "_exchange", lambda *_: False)
     (own_db / "notes").mkdir()
@@ -123,10 +123,15 @@ def test_replacing_a_database_keeps_the_files_beside_it(monkeypatch, own_db, can
         assert run(*EXTRACT, own_db).exit_code == 0
         log.write("mine")
     assert own_db.stat().st_mode & 0o777 == 0o700
-    assert stuckat.open_db(own_db).units["unit"].to_pylist() == ["fma_e5m2"]
+    assert "fma_e5m2" in stuckat.open_db(own_db).units["unit"].to_pylist()
     assert (own_db / "notes" / "a.txt").read_text() == "mine"
-    assert not list(own_db.glob("*bf16*"))
     assert list(own_db.parent.iterdir()) == [own_db]
+
+
+def test_writing_records_replaces_every_unit_and_removes_their_files(own_db):
+    write_records(own_db, read_records(own_db)[:1])
+    assert stuckat.open_db(own_db).units["unit"].to_pylist() == ["fma_e4m3"]
+    assert not list(own_db.glob("*bf16*"))
 
 
 @pytest.mark.parametrize("moment", ["folder._fingerprint", "files._exchange"])

@@ -33,7 +33,8 @@ def test_an_export_for_replay_holds_no_netlist_and_injects_as_its_source_does(sm
     whole, shared = stuckat.open_db(small_db), export(small_db, tmp_path / "shared")
     kinds = {file.name.split(".")[0] for file in (tmp_path / "shared").iterdir()}
     assert kinds == {"units", "signatures", "masked", "masks"}
-    assert shared.signatures.equals(whole.signatures)
+    ours, theirs = (db.signatures.drop(["witnesses", "behaviour"]) for db in (whole, shared))
+    assert ours.equals(theirs)
     model, batch, outputs = torch.nn.Linear(16, 16), torch.randn(16, 16), []
     for database in (whole, shared):
         with stuckat.inject(model, database.sample("fma_bf16"), density=1, profile="mask"):

@@ -64,6 +64,7 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     Example:
       stuckat db summary --db my_db
     """
+    from stuckat.cli.report import print_caveats
     from stuckat.signatures_db.database import open_all, records_of
     from stuckat.signatures_db.queries import summarise
 
@@ -80,6 +81,8 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     click.echo(f"\nIn all: {totals}")
     for stimulus in dict.fromkeys(row["stimulus"] for row in rows):
         click.echo(f"Stimulus: {stimulus}")
+    for row in rows:
+        print_caveats(row)
 
 
 @db.command("list")
@@ -207,10 +210,11 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
     type=click.Path(path_type=Path),
     help="The file to write.  [default: stdout]",
 )
+@options.force
 @click.option(
     "--replay-only",
     is_flag=True,
-    help="Write a database, into the folder --out, that holds no netlist and no stimulus.",
+    help="Write a database, into the folder --out, without netlists, stimuli or settings.",
 )
 @click.option("--to", "kind", type=click.Choice(_KINDS), help="[default: --out's suffix, or csv]")
 @click.option(
@@ -238,9 +242,11 @@ def export(
     Example:
       stuckat db export --unit fma_bf16 --out fma_bf16.parquet
     """
+    from stuckat.core.outputs import Output
     from stuckat.signatures_db.database import open_all
-    from stuckat.signatures_db.export import export_for_replay, write_file, write_text
+    from stuckat.signatures_db.export import EXPORTED_TABLE, write_table, write_text
     from stuckat.signatures_db.queries import select
+    from stuckat.signatures_db.sharing import export_for_replay
 
     out = None if out == Path("-") else out
     if replay_only:
@@ -248,13 +254,13 @@ def export(
         if out is None or kind or as_json or name != "signatures" or any(filters.values()):
             raise OptionError("--replay-only takes a folder, --out, and no other option but --unit")
         export_for_replay(databases, units, out)
-        click.echo(f"wrote {out}, without netlists or stimuli", err=True)
+        click.echo(f"wrote {out}, without netlists, stimuli, parameters or ties", err=True)
         return
     kind = "json" if as_json else kind or (out.suffix.lower().lstrip(".") if out else "csv")
-    if out and out.exists() and not out.is_file():
-        raise OptionError(f"{out} is not a regular file; leave out --out to write to stdout")
     if out and out.suffix == ".arrow":
         raise OptionError(f"{out} is named like a database's own file; choose another name")
+    if out:
+        (output := Output(out, EXPORTED_TABLE, named_by_user=True)).check()
     if kind not in _KINDS:
         raise OptionError(f"{out} does not end in .csv, .json or .parquet; say which with --to")
     if kind == "parquet" and out is None:
@@ -263,7 +269,8 @@ def export(
     if out is None:
         write_text(table, kind, sys.stdout)
     else:
-        write_file(table, kind, out)
+        with output.draft() as draft:
+            write_table(table, kind, draft)
         click.echo(f"wrote {len(table):,} rows to {out}", err=True)
 
 

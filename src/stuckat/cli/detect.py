@@ -1,5 +1,6 @@
 """`stuckat detect`: statistical detectors on a training log."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,9 +10,12 @@ from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import OptionError
 from stuckat.core.extras import require_extra
+from stuckat.core.outputs import Kind, Output
+from stuckat.core.pictures import PICTURE_FORMATS, save_picture, was_drawn_by
 
 _LOG_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
-_PICTURES = ("png", "svg", "pdf")
+_COMMAND = "stuckat detect"
+_PLOT = Kind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _COMMAND))
 
 
 def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
@@ -75,6 +79,7 @@ def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
     metavar="FILE",
     help="Plot the columns and their alarms in this .png, .svg or .pdf.",
 )
+@options.force
 @options.as_json
 def detect(
     log: Path,
@@ -98,7 +103,6 @@ def detect(
       stuckat detect run/log.csv --out alarms.png
       stuckat detect log.jsonl --column grad_norm --detector bandit --clean healthy_runs/
     """
-    from stuckat.core.files import check_writable, new_file
     from stuckat.core.progress import say
     from stuckat.detect.detector import Detector
     from stuckat.detect.logs.scan import scan
@@ -107,10 +111,10 @@ def detect(
     for name in detectors or ["nan"]:
         Detector(name, false_alarm)
     if out:
-        if out.suffix[1:].lower() not in _PICTURES:
+        if out.suffix[1:].lower() not in PICTURE_FORMATS:
             raise OptionError(f"--out must end in .png, .svg or .pdf, and not as {out.name} does")
         require_extra("study", "matplotlib")
-        check_writable(out)
+        Output(out, _PLOT, named_by_user=True).check()
     gap = None if nan is None else nan == "gap"
     reading = Reading(
         columns=columns, step_column=step_column, decimal_mark=decimal, nan_is_gap=gap
@@ -129,8 +133,8 @@ def detect(
     if out:
         from stuckat.detect.logs.plot import alarms_figure
 
-        with new_file(out) as draft:
-            alarms_figure(scans).savefig(draft, format=out.suffix[1:].lower(), dpi=110)
+        with Output(out, _PLOT, named_by_user=True).draft() as draft:
+            save_picture(alarms_figure(scans), draft, out.suffix[1:].lower(), _COMMAND)
         say(f"wrote {out}")
     if any(row["alarms"] for row in rows):
         click.get_current_context().exit(1)

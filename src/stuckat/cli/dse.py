@@ -125,6 +125,7 @@ def protect(
     metavar="FILE.jsonl",
     help="The log, with a line an evaluation: a new file, or this search's own, to resume it.",
 )
+@options.force
 @click.option(
     "--budget",
     type=click.IntRange(1, 20_000),
@@ -209,6 +210,7 @@ def explore(
     metavar="FILE.html",
     help="[default: LOG, ending in .html]",
 )
+@options.force
 def report(log: Path, out: Path | None) -> None:
     """Write a search's front, trajectory and best designs as one HTML file.
 
@@ -217,10 +219,12 @@ def report(log: Path, out: Path | None) -> None:
       stuckat dse report search.jsonl
     """
     require_extra("dse", "scipy", "moocore", "jinja2", "matplotlib")
-    from stuckat.dse.report import write_report
+    from stuckat.dse.report import REPORT, write_report
     from stuckat.dse.trajectory import read_trajectory
 
-    if (out := out or log.with_suffix(".html")).resolve() == log.resolve():
-        raise OptionError(f"the report would replace {log}; give another --out")
-    write_report(read_trajectory(log), out)
-    click.echo(out)
+    output = REPORT.output(out or log.with_suffix(".html"), named_by_user=out is not None)
+    if output.path.exists() and output.path.samefile(log):
+        raise OptionError(f"the report would replace {log}, which it reads; give another --out")
+    output.check()
+    write_report(read_trajectory(log), output)
+    click.echo(output.path)

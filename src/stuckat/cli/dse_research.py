@@ -1,5 +1,6 @@
 """The `stuckat dse` commands that judge a method of search, or a language model."""
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -83,10 +84,11 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
 )
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=click.Path(path_type=Path),
     metavar="DIR",
     help="Keep each search's scores here, so that the same command resumes.",
 )
+@options.force
 @dse_options.settings
 @dse_options.limits
 @dse_options.with_model
@@ -161,6 +163,7 @@ def map_(model: "Model", as_json: bool) -> None:
     metavar="FILE.jsonl",
     help="Write the questions and their answers here.",
 )
+@options.force
 @options.seed
 @dse_options.with_model
 def questions(out: Path, seed: int, model: "Model") -> None:
@@ -170,11 +173,14 @@ def questions(out: Path, seed: int, model: "Model") -> None:
     Example:
       stuckat dse questions --out questions.jsonl
     """
-    from stuckat.core.files import check_writable
-    from stuckat.dse.questions import write_questions
+    from stuckat.core.outputs import Kind, Output, has_json_lines
+    from stuckat.dse.questions import Question, write_questions
 
-    check_writable(out)
-    write_questions(model, seed, out)
+    keys = ["version", *(field.name for field in dataclasses.fields(Question))]
+    kind = Kind("a file from `stuckat dse questions`", lambda path: has_json_lines(path, keys))
+    (output := Output(out, kind, named_by_user=True)).check()
+    with output.draft() as draft:
+        write_questions(model, seed, draft)
     click.echo(out)
 
 
@@ -185,8 +191,8 @@ def questions(out: Path, seed: int, model: "Model") -> None:
 def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
     """Put the questions of FILE to a language model, and give its accuracy, with a 95% interval.
 
-    A reply that names no option counts as wrong. A request that fails is tried again; a question
-    that still has no reply is left out, and the exit code is then 1.
+    A finished reply that names no option counts as wrong. A question whose reply was cut off, or
+    that got no reply, is left out, and the exit code is then 1.
 
     \b
     Example:
@@ -199,8 +205,11 @@ def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
     if llm is None:
         raise OptionError("give --llm and --llm-model; there is no default address")
     if not (rows := benchmark.score(llm, asked := benchmark.read_questions(file))):
-        raise ToolError(f"no question got a reply; {llm.summary()}")
+        raise ToolError(f"no question got a finished reply; {llm.summary()}")
     say(llm.summary())
     _print(rows, as_json, **dict.fromkeys(("accuracy", "low", "high"), percent))
     if missing := len(asked) - sum(row["questions"] for row in rows):
-        raise CheckFailedError(f"{missing:,} questions got no reply, and are not in these figures")
+        raise CheckFailedError(
+            f"{missing:,} of {len(asked):,} questions got no finished reply. They are not in these "
+            "figures, and may be harder than the rest"
+        )

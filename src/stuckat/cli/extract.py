@@ -1,5 +1,6 @@
 """`stuckat extract`: from designs to a database, with a report on each."""
 
+import dataclasses
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,12 +10,18 @@ import click
 from stuckat.cli import options
 from stuckat.cli.designs import design_options, load_designs
 from stuckat.cli.output import print_json
-from stuckat.core.errors import OptionError
+from stuckat.core.errors import OptionError, listed
 
 if TYPE_CHECKING:
     from stuckat.extractor.extract import EngineName
+    from stuckat.signatures_db.merging import Changes
 
 DEFAULT_SAMPLE = 2000
+
+
+def _described(changes: "Changes") -> str:
+    groups = dataclasses.asdict(changes)
+    return "; ".join(f"{verb} {listed(names)}" for verb, names in groups.items() if names)
 
 
 @click.command()
@@ -24,8 +31,9 @@ DEFAULT_SAMPLE = 2000
     required=True,
     type=click.Path(path_type=Path),
     metavar="DB",
-    help="A new folder, or a database to replace.",
+    help="A new folder, or a database to add to. A unit that it already has is replaced.",
 )
+@options.force
 @click.option("--all", "every", is_flag=True, help="Simulate every collapsed fault.")
 @click.option(
     "--sample",
@@ -88,7 +96,7 @@ def extract(
     from stuckat.extractor.revisions import revision_of
     from stuckat.extractor.stimuli import make_stimulus
     from stuckat.extractor.user_design import check_design
-    from stuckat.signatures_db import folder
+    from stuckat.signatures_db import folder, merging
     from stuckat.signatures_db.database import bundled_records
 
     if every and sample is not None:
@@ -97,13 +105,14 @@ def extract(
         raise OptionError("a cluster runs only the fast engine; leave out --engine or --scheduler")
     if out.resolve() == folder.BUNDLED:
         raise OptionError(f"{out} is the bundled database; `make rtl` regenerates it")
-    folder.check_destination(out)
+    merging.check_addition(out)
     units, own = load_designs(names, described)
     revisions = [design.revision for design in own]
     revisions += [revision_of(unit, [] if remap else bundled_records()) for unit in units]
     named = [revision.netlist.unit for revision in revisions]
     if twice := [name for name in named if named.count(name) > 1]:
         raise OptionError(f"two designs are named {twice[0]}; extract them into separate databases")
+    merging.check_addition(out, [revision.netlist.name for revision in revisions])
     stimuli = [make_stimulus(each, file=file, vectors=vectors, seed=seed) for each in revisions]
     for index, design in enumerate(own):
         revisions[index] = check_design(design, stimuli[index], against_rtl=not no_confirm)
@@ -121,7 +130,7 @@ def extract(
             )
             for revision, stimulus in zip(revisions, stimuli, strict=True)
         ]
-    folder.write_records(out, records)
+    changes = merging.add_records(out, records)
     reports = [report_of(record) for record in records]
     if as_json:
         print_json(reports)
@@ -130,6 +139,8 @@ def extract(
             print_report(report)
     total = sum(len(record.signatures) for record in records)
     say(f"wrote {total:,} {'unconfirmed' if no_confirm else 'confirmed'} signatures to {out}")
+    if changes.replaced or changes.kept or changes.removed:
+        say(f"In {out}: {_described(changes)}.")
     if own:
         where = f"--db {shlex.quote(str(out))}"
         say(f"For more: `stuckat db blocks {where}` and `stuckat db list --undetected {where}`.")

@@ -1,9 +1,13 @@
 """Options that mean the same thing in every command that has them."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
+from stuckat.core.outputs import forcing
 from stuckat.core.parallel import cores
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
@@ -43,3 +47,15 @@ seed = click.option(
     help="Seed of every random choice.  [default: 0]",
 )
 stimulus_file = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def force(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--force`, which every command that writes a file must have."""
+
+    @functools.wraps(command)
+    def wrapped(force: bool, **given: Any) -> None:
+        with forcing(force):
+            command(**given)
+
+    text = "Replace output that this kind of command did not write."
+    return click.option("--force", is_flag=True, help=text)(wrapped)

@@ -45,8 +45,8 @@ def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
     counts = (f"{signature[name]:,} {name}" for name in OUTCOMES if signature[name])
     yield "outcome", f"{signature['outcome']} (vectors: {', '.join(counts)})"
     yield "confirmed", f"by {info['confirmed_by']}" if signature["confirmed"] else "no"
-    witnesses = (f"{each['vector']} gives {each['output']}" for each in signature["witnesses"])
-    yield "witnesses", f"vector {', '.join(witnesses)}"
+    if witnesses := [f"{one['vector']} gives {one['output']}" for one in signature["witnesses"]]:
+        yield "witnesses", f"vector {', '.join(witnesses)}"
     if signature["severity"] is not None:
         severity = signature["severity"]
         yield "severity", f"{spell(severity)} ({severity_class(severity)})"
@@ -62,8 +62,8 @@ def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
             "bits at once",
             ", ".join(f"{n}: {percent(count / wrong)}" for n, count in at_once if count),
         )
-        masks = (f"{each['mask']} ({each['count']})" for each in signature["masks"])
-        yield "masks", f"{', '.join(masks)}, of {signature['subsample']} sampled"
+        if masks := [f"{each['mask']} ({each['count']})" for each in signature["masks"]]:
+            yield "masks", f"{', '.join(masks)}, of {signature['subsample']} sampled"
 
 
 def _bit_labels(signature: Signature) -> list[str]:

@@ -33,6 +33,7 @@ def _find(revision: "Revision", database: "Database", identifier: str) -> tuple[
         raise OptionError(
             f"{identifier} is a fault of {record.info['unit']}, not of {netlist.unit}"
         )
+    stored = record.netlist  # An export for replay says here that it has none.
     families = (revision.family, record.info["family"])
     # Ties that are left out come from the database.
     recorded = {(each["name"], each["value"]) for each in record.info["parameters"]}
@@ -45,7 +46,7 @@ def _find(revision: "Revision", database: "Database", identifier: str) -> tuple[
             f"{identifier} comes from other sources or options than these; "
             "give those that it was extracted with, or extract again"
         )
-    return record.netlist, fault
+    return stored, fault
 
 
 @click.command()
@@ -86,8 +87,8 @@ def simulate(
     from stuckat.cocotb_tb.rtl_ports import simulate_rtl
     from stuckat.extractor.extract import open_engine
     from stuckat.extractor.revisions import revision_of
+    from stuckat.extractor.rtl_check import run_rtl
     from stuckat.extractor.stimuli import make_stimulus
-    from stuckat.extractor.user_design import run_rtl
     from stuckat.gates.vector_csv import write_chunks
     from stuckat.signatures_db.database import bundled_records, open_all
 

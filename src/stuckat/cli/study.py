@@ -47,6 +47,7 @@ def _counts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     metavar="DIR",
     help="A new folder, or this study's own, to resume it.",
 )
+@options.force
 @click.option("--dry-run", is_flag=True, help="Check the spec and count its runs, but train none.")
 @options.databases
 @options.jobs
@@ -85,8 +86,10 @@ def run(
     if out is None or dry_run:
         table = planned_table(checked_plan(read, open_all(databases)), read.training)
     else:
+        from stuckat.study.destination import prepare_folder
         from stuckat.study.report import write_report
 
+        prepare_folder(out)
         jobs = max(jobs // read.training.threads, 1)
         table = run_study(read, out, databases=databases, jobs=jobs, scheduler=scheduler)
         say(f"wrote {out / 'runs.parquet'} and {write_report(out)}")
@@ -104,6 +107,7 @@ def run(
 
 @study.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@options.force
 def report(folder: Path) -> None:
     """Write DIR/report.html, one file that needs no network. The study may still be running.
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stuckat.core.errors import StudyError
-from stuckat.core.files import new_file
+from stuckat.core.outputs import Kind, Output
 
 VERSION = 1
 
@@ -61,6 +61,7 @@ RUNS = pa.schema(
         ("skipped_steps", pa.int64()),
         ("same_machine", pa.bool_()),
         ("error", pa.string()),
+        ("twins", pa.string()),
     ]
 )
 
@@ -89,9 +90,17 @@ COVERAGE = pa.schema(
 )
 
 
+def _is_own_table(path: Path) -> bool:
+    stamp = pq.read_schema(path).metadata or {}
+    return stamp[b"kind"] == path.stem.encode() and int(stamp[b"version"]) <= VERSION
+
+
+STUDY_TABLE = Kind("this table of a study", _is_own_table)
+
+
 def write_runs(path: Path, table: pa.Table) -> None:
     stamped = table.replace_schema_metadata({"kind": path.stem, "version": str(VERSION)})
-    with new_file(path) as draft:
+    with Output(path, STUDY_TABLE).draft() as draft:
         pq.write_table(stamped, draft, compression="zstd")
 
 
@@ -102,6 +111,8 @@ def read_runs(path: Path, schema: pa.Schema = RUNS) -> pa.Table:
         stamp = table.schema.metadata or {}
         if int(stamp.get(b"version", VERSION)) > VERSION:
             raise StudyError(f"{path} has a later format than this release reads; upgrade stuckat")
+        if "twins" not in table.column_names:  # the column is younger than the version
+            table = table.append_column("twins", pa.nulls(len(table), pa.string()))
         return table.select(schema.names).cast(schema)
     except (pa.ArrowException, OSError, KeyError, ValueError):
         raise StudyError(

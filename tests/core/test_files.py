@@ -1,0 +1,151 @@
+"""Atomic writing keeps permissions, other people's files, and whatever is no regular file."""
+
+import os
+import stat
+import struct
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stuckat
+from stuckat.core import files
+from stuckat.core.errors import OptionError
+from stuckat.core.files import new_file, new_folder
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@given(st.integers(0, 0o777).map(lambda mode: mode | 0o400))
+def test_a_replaced_file_keeps_its_mode_and_its_draft_is_private(tmp_path_factory, mode):
+    (path := tmp_path_factory.mktemp("modes") / "file").write_text("old")
+    path.chmod(mode)
+    with new_file(path) as draft:
+        draft.write_text("new")
+        assert mode_of(draft) & 0o077 == 0
+    assert (path.read_text(), mode_of(path)) == ("new", mode)
+
+
+def test_a_new_file_gets_the_mode_that_any_other_would(tmp_path):
+    (tmp_path / "plain").write_text("")
+    with new_file(tmp_path / "ours") as draft:
+        draft.write_text("")
+    assert mode_of(tmp_path / "ours") == mode_of(tmp_path / "plain")
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_groups_rights_never_pass_to_another_group(tmp_path, monkeypatch, allowed):
+    (path := tmp_path / "file").write_text("old")
+    path.chmod(0o640)
+    group = max({*os.getgroups()} - {path.stat().st_gid}, default=12345)
+    try:
+        os.chown(path, -1, group)
+    except OSError:
+        pytest.skip("this user has only one group")
+    if not allowed:
+        monkeypatch.setattr(os, "chown", lambda *_: None)
+    with new_file(path) as draft:
+        draft.write_text("new")
+    assert (path.stat().st_gid == group, mode_of(path)) == (allowed, 0o640 if allowed else 0o600)
+
+
+def test_an_access_list_is_kept(tmp_path):
+    """With a list, the mode's group bits are its mask, and the file's own group may have less."""
+    (path := tmp_path / "file").write_text("old")
+    nobody = 2**32 - 1
+    entries = [(1, 6, nobody), (2, 4, 12345), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)]
+    rights = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", rights)
+    except (OSError, AttributeError):
+        pytest.skip("this file system has no access lists")
+    with new_file(path) as draft:
+        draft.write_text("new")
+    assert os.getxattr(path, "system.posix_acl_access") == rights
+
+
+SAVERS = {
+    "site": lambda path: stuckat.FaultSite(stuckat.BitFlip([30])).save(path),
+    "detector": lambda path: stuckat.detect.Detector("cusum").save(path),
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_a_saver_keeps_a_mode_and_a_link_and_never_replaces_a_fifo(tmp_path, save):
+    (tmp_path / "file").touch(0o600)
+    (tmp_path / "link").symlink_to("file")
+    save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert (mode_of(tmp_path / "file"), (tmp_path / "file").read_text()[0]) == (0o600, "{")
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(OSError, match="it is a FIFO"):
+        save(tmp_path / "fifo")
+    assert (tmp_path / "fifo").is_fifo()
+
+
+def test_a_recording_does_not_replace_a_file_that_appeared_while_it_ran(tmp_path):
+    import torch
+
+    def record():
+        with stuckat.record(model := torch.nn.Linear(4, 4), path):
+            model(torch.ones(4, 4))
+            path.write_text("mine")
+
+    path = tmp_path / "trace.arrow"
+    with pytest.raises(stuckat.StuckatError, match="is not a readable trace"):
+        record()
+    assert path.read_text() == "mine"
+
+
+def test_files_that_are_made_while_a_folder_is_replaced_are_kept(tmp_path, monkeypatch):
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "notes").mkdir()
+    (folder / "stale").touch()
+    exchange = files._exchange
+
+    def at_the_last_moment(*paths):
+        (folder / "notes" / "late").write_text("mine")
+        return exchange(*paths)
+
+    monkeypatch.setattr(files, "_exchange", at_the_last_moment)
+    with new_folder(folder, dropped=["stale"]) as draft:
+        assert mode_of(draft) == 0o700
+        (draft / "new").touch()
+        (folder / "early").write_text("mine")
+    found = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    assert found == ["early", "new", "notes", "notes/late"]
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_lock_that_removes_its_file_still_admits_one_holder_at_a_time(tmp_path):
+    (counter := tmp_path / "counter").write_text("0")
+
+    def count():
+        for _ in range(100):
+            with files.locked(counter, lambda: None):
+                counter.write_text(str(int(counter.read_text()) + 1))
+
+    threads = [threading.Thread(target=count) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (counter.read_text(), list(tmp_path.iterdir())) == ("400", [counter])
+
+
+def test_an_output_is_checked_again_when_it_is_written(tmp_path):
+    from stuckat.core.outputs import Kind, Output
+
+    def write():
+        with output.draft() as draft:
+            draft.write_text("ours")
+            path.write_text("mine")
+
+    output = Output(path := tmp_path / "file", Kind("ours", lambda _: False))
+    output.check()
+    with pytest.raises(OptionError, match="--force"):
+        write()
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("mine", [path])
