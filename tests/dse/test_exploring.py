@@ -121,7 +121,7 @@ def test_a_log_saved_by_an_editor_goes_on(log, tmp_path):
     first = b"\xef\xbb\xbf" + b"\r\n\r\n".join(log.read_bytes().splitlines()[:12])
     (saved := tmp_path / "saved.jsonl").write_bytes(first)
     assert run("dse", "explore", "--out", saved, "--budget", 40).exit_code == 0
-    assert saved.read_bytes() == first + b"\n" + b"".join(log.read_bytes().splitlines(True)[12:])
+    assert saved.read_bytes().replace(b"\n\n", b"\n") == log.read_bytes()
 
 
 @pytest.mark.parametrize(
