@@ -6,21 +6,23 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from stuckat.cocotb_tb import user_text
 from stuckat.cocotb_tb.build import Simulator, build_simulator
 from stuckat.cocotb_tb.remote import Remote, Row
+from stuckat.cocotb_tb.user_text import disarmed, write_for_verilator
 from stuckat.core.errors import ToolError
 from stuckat.core.files import digest
 from stuckat.gates.bits import Bits, from_ints, to_ints
-from stuckat.gates.hdl.elaborate import escaped
+from stuckat.gates.hdl.elaborate import escaped, file_arguments
 from stuckat.gates.hdl.mapping import Mapped
-from stuckat.gates.hdl.text import PARENTHESES, replace_code
+from stuckat.gates.hdl.text import as_ascii, decode_names
 from stuckat.gates.netlist import Port
 
 _WRAPPER = "stuckat_wrapper"
 _INPUTS, _CLOCK, _OUTPUTS = "vector_i", "clock_i", "response_o"
 _READING = "reading_i"  # high in the half of a cycle in which the outputs are read
 _OPTIONS = (
-    *("-DSYNTHESIS", "--no-timing", "--no-assert", "--timescale", "1ns/1ns"),
+    *("--bbox-sys", "--no-timing", "--no-assert", "--timescale", "1ns/1ns"),
     *("--x-assign", "0", "--x-initial", "0"),
     *("-Wno-lint", "-Wno-style", "-Wno-ENUMVALUE", "-Wno-BLKANDNBLK", "-Wno-PROCASSWIRE"),
 )
@@ -71,39 +73,19 @@ def _wrapper(mapped: Mapped, *, streamed: bool) -> str:
     )
 
 
-def _also_on_levels(block: re.Match[str]) -> str:
-    """An asynchronous reset acts for as long as it is active, but Verilog sees only its edge: not
-    one that is active from power-up, nor a set that outlasts a reset."""
-    events = re.split(r"\bor\b|,", block[1][1:-1].replace("\\\n", " ").replace("\n", " "))
-    edges = [re.fullmatch(r"\s*(pos|neg)edge\b(.*)", event) for event in events]
-    if len(edges) < 2 or not all(edges) or re.search(r"\biff\b", block[1]):
-        return block[0]
-    # The clock is idle while outputs are read, so its own term never fires.
-    active = " || ".join(f"{'!' * (edge[1] == 'neg')}({edge[2]} )" for edge in edges if edge)
-    return f"{block[0][:-1]} or posedge ({_WRAPPER}.{_READING} && ({active})))"
-
-
-def _for_simulation(_: str, text: str) -> str:
-    text = re.sub(rf"\balways(?:_ff)?\s*@\s*({PARENTHESES})", _also_on_levels, text)
-    # Random inputs trip a design's own checks, which must not end the run.
-    return replace_code(r"\$(?:finish|stop|fatal|error)\b", "$info", text)
-
-
 def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
     staged, wrapper = mapped.staged, _wrapper(mapped, streamed=streamed)
 
     def write(folder: Path) -> list[str]:
-        staged.write(folder, _for_simulation)
-        (folder / "wrapper.sv").write_bytes(wrapper.encode())
-        models = [word for name in staged.cell_models for word in ("-v", name)]
-        return [*_OPTIONS, *staged.files, "wrapper.sv", *models]
+        write_for_verilator(mapped, folder, reading=f"{_WRAPPER}.{_READING}")
+        (folder / "wrapper.sv").write_text(disarmed(as_ascii(wrapper)), encoding="ascii")
+        return [*_OPTIONS, *file_arguments(staged), "wrapper.sv"]
 
+    recipe = (Path(file).read_bytes() for file in (__file__, user_text.__file__))
     try:
         return build_simulator(
             title=f"{mapped.top}: compiling the RTL with Verilator",
-            key=digest(
-                json.dumps([staged.texts, staged.files]), wrapper, Path(__file__).read_bytes()
-            ),
+            key=digest(json.dumps([staged.texts, staged.files]), wrapper, *recipe),
             top=_WRAPPER,
             ports=[_INPUTS, _CLOCK, _READING, _OUTPUTS],
             write=write,
@@ -111,7 +93,7 @@ def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
     except ToolError as error:
         if not streamed and re.search(r"port which is an array|g\+\+ could not", str(error)):
             return _build(mapped, streamed=True)
-        reason = staged.in_users_terms(str(error))
+        reason = staged.in_users_terms(decode_names(str(error)))
         if mapped.sources.liberty and "MODMISSING" in reason:
             reason += "\nVerilator cannot read Liberty files; give the cells' Verilog models too"
         raise ToolError(reason) from None

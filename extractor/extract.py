@@ -95,6 +95,7 @@ def extract(
         "extracted_by": f"stuckat {importlib.metadata.version('stuckat')}",
         "confirmed_by": confirmed_by,
         "rtl_check": revision.rtl_check,
+        "notes": list(revision.notes) or None,
     }
     return UnitRecord(
         info=info,

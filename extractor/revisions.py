@@ -1,6 +1,6 @@
 """Which netlist stands for a design: its frozen revision, or a fresh mapping of changed RTL."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stuckat.gates.netlist import Netlist
@@ -19,6 +19,7 @@ class Revision:
     source_digest: str
     mapped_by: str
     rtl_check: str | None = None  # how a user's netlist compared with their RTL
+    notes: Sequence[str] = ()  # what was assumed about a user's design, in words
 
 
 def _frozen_or_mapped(design: Design, frozen: Iterable[UnitRecord]) -> tuple[Netlist, str]:

@@ -34,6 +34,7 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
     )
     return {
         **{name: record.info[name] for name in copied},
+        "notes": record.info["notes"] or [],
         "signatures": len(signatures),
         "confirmed": pc.sum(signatures["confirmed"], min_count=0).as_py(),
         "behaviours": len(signatures["behaviour"].unique()),

@@ -48,6 +48,7 @@ UNITS = pa.schema(
         ("extracted_by", pa.string()),
         ("confirmed_by", pa.string()),
         ("rtl_check", pa.string()),
+        ("notes", pa.list_(pa.string())),
         ("stages", pa.list_(_STAGE)),
         ("inputs", pa.list_(_PORT)),
         ("outputs", pa.list_(_PORT)),

@@ -1,10 +1,11 @@
-"""Optimising each part of a circuit by itself, with one launch of ABC.
+"""Running ABC: to optimise each part of a circuit by itself, and as a SAT solver.
 
 Parts that are alike are optimised once. The others stand side by side in one network, each with
 inputs of its own, so that ABC can move no logic from one to another.
 """
 
 import importlib.util
+import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ _SCRIPT = "strash; &get -n; &fraig -x -C 200; &put; dc2; &get -n; &dch -f -C 200
 _LARGE_SCRIPT = "strash; &get -n; &nf; &put"
 _LARGE = 20_000  # gates in a part
 _BATCH = 5_000  # gates in a network; ABC's time grows faster than their number
+_MOST_CONFLICTS = 5_000  # of the SAT solver, for one question
 
 Gate = tuple[str, tuple[int, ...]]
 
@@ -118,6 +120,40 @@ def _batches(shapes: Sequence[_Shape]) -> list[list[_Shape]]:
     return batches
 
 
+def _launch(script: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+    (folder / "script.abc").write_text("\n".join([*script, ""]))
+    package = importlib.util.find_spec("pyosys")
+    assert package
+    assert package.origin
+    command = [str(Path(package.origin).with_name("yosys-abc")), "-s", "-f", "script.abc"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+
+
+def can_be_one(gates: Sequence[Gate], nets: Sequence[int], folder: Path) -> list[bool]:
+    """Say for each net whether some input sets it. False is a proof, and True may be a timeout.
+
+    Gate `n` drives net `n`. Beside the kinds that `_COVERS` has, there are inputs and constants.
+    """
+    covers = _COVERS | {"zero": "", "one": "1\n"}
+    script = []
+    for number, net in enumerate(nets):
+        cone = walk_back([net], lambda gate: gates[gate][1], lambda _: False)
+        lines = [f".inputs n{gate}\n" for gate in cone if gates[gate][0] == "input"]
+        lines += [".outputs y\n", f".names n{net} y\n1 1\n"]
+        for gate in cone:
+            if (kind := gates[gate][0]) != "input":
+                pins = " ".join(f"n{pin}" for pin in (*gates[gate][1], gate))
+                lines.append(f".names {pins}\n{covers[kind]}")
+        text = "".join([".model question\n.inputs spare\n", *lines, ".end\n"])
+        (folder / f"question{number}.blif").write_text(text)
+        script.append(f"read_blif question{number}.blif; strash; dsat -C {_MOST_CONFLICTS}")
+    run = _launch(script, folder)
+    answers = re.findall(r"^(SATISFIABLE|UNSATISFIABLE|UNDECIDED)", run.stdout, re.M)
+    if len(answers) != len(nets):
+        raise ToolError(f"ABC failed: {(run.stdout + run.stderr)[-500:]}")
+    return [answer != "UNSATISFIABLE" for answer in answers]
+
+
 def _run_abc(shapes: Sequence[_Shape], folder: Path) -> Iterator[_Shape]:
     # Every gate counts alike, since each adds as many faults.
     (folder / "gates.genlib").write_text(
@@ -132,12 +168,7 @@ def _run_abc(shapes: Sequence[_Shape], folder: Path) -> Iterator[_Shape]:
         (folder / f"in{number}.blif").write_text("".join(_blif(batch)))
         steps = _LARGE_SCRIPT if len(batch[0].gates) > _LARGE else _SCRIPT
         script.append(f"read_blif in{number}.blif; {steps}; write_blif out{number}.blif")
-    (folder / "script.abc").write_text("\n".join([*script, ""]))
-    package = importlib.util.find_spec("pyosys")
-    assert package
-    assert package.origin
-    command = [str(Path(package.origin).with_name("yosys-abc")), "-s", "-f", "script.abc"]
-    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    run = _launch(script, folder)
     for number, batch in enumerate(batches):
         if run.returncode != 0 or not (result := folder / f"out{number}.blif").exists():
             raise ToolError(f"ABC failed: {(run.stdout + run.stderr)[-500:]}")

@@ -3,11 +3,16 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.gates.hdl.cells import LibraryCell
+from stuckat.gates.hdl.declarations import Declarations, read_declarations
+from stuckat.gates.hdl.diagnostics import design_error
+from stuckat.gates.hdl.memory_files import expand_memory_files
+from stuckat.gates.hdl.slang import Parsed, write_command_file
 from stuckat.gates.hdl.sources import unescaped
 from stuckat.gates.hdl.staging import Staged
 from stuckat.gates.hdl.text import (
@@ -33,27 +38,16 @@ _OLD_KEYWORDS = '`begin_keywords "1364-2005"'
 _PROBE = "stuckat_probe"
 _POWER = r"(?i:V(?:DD|SS|CC|PWR|GND|[PN][BW])\w*|GND)"
 _POWER_PINS = rf"{_POWER}(?:\s*,\s*{_POWER})*\s*(?:[;)]|,\s*(?:input|output|inout)\b)"
-_OPTIONS = (
-    "--single-unit --libraries-inherit-macros --allow-lib-module-redef --timescale 1ns/1ns",
-    "--allow-use-before-declare --relax-enum-conversions --allow-merging-ansi-ports",
-    "--ignore-timing --ignore-assertions --udp-handling blackboxes --unroll-limit 200000",
-    "--no-proc --threads 1",
+_YOSYS_OPTIONS = (
+    *("--ignore-timing", "--ignore-assertions", "--udp-handling=blackboxes"),
+    *("--unroll-limit=200000", "--no-proc"),
 )
-_ADVICE = {
-    "unknown module": "give the file that defines it, or its library with --liberty or as a "
-    "cell-model file",
-    "No such file": "add its folder with -I",
-    "unknown macro": "define it with -D, or list the file that defines it first",
-    "unknown class or package": "give the file that defines it",
-    "interface port": "a top module needs plain ports, so take one that holds the interface",
-    "hierarchical reference": "bring the signal out through a port",
-    "unsupported language feature": "`disable`, and a task's `inout` argument, are two such",
-    "if-else pattern": "write the block as `if (reset) ... else ...`",
-    "matched to any signal": "test the asynchronous reset by itself, and the rest under `else`",
-    "unroll limit": "the loop never ends, or the design is far too large",
-    "multiple asynchronous": "test each set and reset signal by itself, in one if-else chain",
-}
-_SHOWN_ERRORS = 5
+
+
+class Elaborated(NamedTuple):
+    staged: Staged  # the sources as they were understood
+    top: str
+    declarations: Declarations
 
 
 def escaped(name: str) -> str:
@@ -80,9 +74,7 @@ def _stubs(library: Mapping[str, LibraryCell]) -> str:
 
 
 def _slang(folder: Path, arguments: Sequence[str], *after: str) -> tuple[bool, str]:
-    # In a command file, a backslash makes the next character plain text.
-    plain = (re.sub(r"[^\w-]", r"\\\g<0>", argument) for argument in arguments)
-    (folder / "slang.f").write_bytes("\n".join([*_OPTIONS, *plain, ""]).encode())
+    write_command_file(folder / "slang.f", [*_YOSYS_OPTIONS, *arguments])
     run = run_yosys(["read_slang -f slang.f", *after], folder)
     return run.returncode == 0, decode_names(run.stdout)
 
@@ -102,13 +94,7 @@ def _report(staged: Staged, log: str) -> NetlistError:
         ):
             line = net.string.count("\n", 0, net.start()) + 1
             causes = [f"{name}:{line}: `{net[0].strip()}` has no gates; use a wire with one driver"]
-    lines = []
-    for cause in causes[:_SHOWN_ERRORS]:
-        advice = [f"; {advice}" for sign, advice in _ADVICE.items() if sign in cause]
-        lines.append(re.sub(r" [(\[](?:[^(\[]*--\w|-W).*", "", cause) + "".join(advice[:1]))
-    if len(causes) > len(lines):
-        lines.append(f"and {len(causes) - len(lines)} more errors")
-    return NetlistError(staged.in_users_terms("\n".join(lines)))
+    return design_error(staged, causes)
 
 
 def _tops(log: str) -> list[str]:
@@ -138,25 +124,38 @@ def _check_parameters(staged: Staged, top: str, files: Sequence[str], folder: Pa
             raise OptionError(f"-G: {cause.partition(' ')[2]}")
 
 
+def file_arguments(staged: Staged) -> list[str]:
+    """Name the files, as both slang and Verilator take them."""
+    return [*staged.files, *(word for name in staged.cell_models for word in ("-v", name))]
+
+
+def top_arguments(staged: Staged, top: str | None) -> list[str]:
+    """Give slang the top module and its parameters."""
+    settings = [word for item in staged.parameters.items() for word in ("-G", "=".join(item))]
+    return [*settings, f"--top={unescaped(encode_names(escaped(top)))}"] if top else settings
+
+
 def elaborate(
     staged: Staged, top: str | None, library: Mapping[str, LibraryCell], folder: Path
-) -> tuple[Staged, str]:
-    """Write RTLIL in `folder`. Returns the sources as they were understood, and the top's name."""
+) -> Elaborated:
+    """Write RTLIL in `folder`, from sources whose macros are expanded."""
     (folder / _STUBS).write_text(_stubs(library))
-    libraries = [word for name in (_STUBS, *staged.cell_models) for word in ("-v", name)]
-    files = [*staged.files, *libraries]
-    settings = [word for item in staged.parameters.items() for word in ("-G", "=".join(item))]
-    settings += [f"--top={unescaped(encode_names(escaped(top)))}"] if top else []
+    files, settings = ["-v", _STUBS, *file_arguments(staged)], top_arguments(staged, top)
+
+    def prepare(reading: Staged, change: Callable[[str, str], str]) -> None:
+        reading.write(folder, change)
+        if any("$readmem" in text for text in reading.texts.values()):
+            expand_memory_files(Parsed(folder, [*files, *settings]), reading)
 
     def attempt(reading: Staged, *, flat: bool = False) -> tuple[bool, str]:
         arguments = [*files, *settings, *([] if flat else ["--best-effort-hierarchy"])]
         write = f"write_rtlil {FLAT_RTLIL if flat else RTLIL}"
         change = functools.partial(_for_synthesis, reading)
-        reading.write(folder, change)
+        prepare(reading, change)
         passed, log = _slang(folder, arguments, write)
         if re.search(r"unsupported system task '\$(?:fatal|error|warning|info)'", log):
             # The checks of parameters have passed by now, so these are checks of signals.
-            reading.write(folder, lambda name, text: without_reports(change(name, text)))
+            prepare(reading, lambda name, text: without_reports(change(name, text)))
             return _slang(folder, arguments, write)
         return passed, log
 
@@ -185,4 +184,5 @@ def elaborate(
         raise _report(staged, log)
     if staged.parameters:
         _check_parameters(staged, tops[0], files, folder)
-    return staged, tops[0]
+    declarations = read_declarations(Parsed(folder, [*files, *settings]), staged, tops[0])
+    return Elaborated(staged, tops[0], declarations)

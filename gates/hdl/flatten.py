@@ -1,7 +1,6 @@
 """Flattening a design into operations on wire bits, each with its instance and source line."""
 
 import bisect
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +15,10 @@ from stuckat.gates.hdl.cells import (
     single_gate,
     variables,
 )
-from stuckat.gates.hdl.elaborate import LOAD_WIRE
+from stuckat.gates.hdl.elaborate import LOAD_WIRE, Elaborated
 from stuckat.gates.hdl.rtlil import FIRST_BIT, ONE, Cell, Design, Memory, Module, Signal, Wire, X
 from stuckat.gates.hdl.scopes import Scopes
-from stuckat.gates.hdl.staging import Staged
+from stuckat.gates.hdl.shapes import Array, Shape, width_of
 
 _REGISTERS = ("$dff", "$dffe", "$aldff", "$aldffe")
 _PRIMITIVES = {"$not": "not", "$buf": "buf"} | {
@@ -61,6 +60,8 @@ class Operation:
 class Storage:
     memory: Memory
     place: Place
+    word_shape: Shape
+    refusal: tuple[Place, str] | None = None  # where and why, if we cannot simulate its writes
     contents: list[Cell] = field(default_factory=list)
     writes: list[Operation] = field(default_factory=list)  # the last has priority
 
@@ -78,16 +79,19 @@ class Load(NamedTuple):
 class Flat:
     """A whole design. Each bit is driven by an operation, or copies another bit, or is undriven."""
 
-    def __init__(self, design: Design, staged: Staged, library: Mapping[str, LibraryCell]) -> None:
+    def __init__(
+        self, design: Design, elaborated: Elaborated, library: Mapping[str, LibraryCell]
+    ) -> None:
         self.drivers: dict[int, Operation] = {}
         self.copies: dict[int, int] = {}
         self.conflicts: dict[int, list[Place]] = {}  # bits with several drivers
         self.wires: list[tuple[Wire, Place]] = []  # those that the user named
         self.state_names: dict[int, str] = {}
-        self.initial_ones: set[int] = set()
+        self.initial: dict[int, int] = {}  # the values of the bits that have one at time 0
         self.loads: list[Load] = []
-        self._design, self._staged, self._library = design, staged, library
-        self._scopes = Scopes(staged)
+        self._design, self._staged, self._library = design, elaborated.staged, library
+        self._declared = elaborated.declarations
+        self._scopes = Scopes(self._staged)
         self._places: dict[tuple[str, str], Place] = {}
         top = design.modules[design.top]
         self.top_place = self.place("", top.source)
@@ -98,6 +102,8 @@ class Flat:
         waiting: list[tuple[Module, str, Place | None]] = [(top, "", None)]
         for module, instance, cell_place in waiting:
             waiting += self._add_module(module, instance, cell_place)
+        for module, instance, cell_place in waiting if self._declared.refusals else ():
+            self._refuse_waiting_variables(module, instance, cell_place)
 
     def place(self, instance: str, source: str) -> Place:
         file, _, position = source.partition(":")
@@ -115,7 +121,7 @@ class Flat:
             self._start(wire.bits, values.get(place.inside(wire.name), ()))
 
     def _start(self, bits: Signal, values: Signal) -> None:
-        self.initial_ones.update(bit for bit, v in zip(bits, values, strict=False) if v == ONE)
+        self.initial.update(pair for pair in zip(bits, values, strict=False) if pair[1] <= ONE)
 
     def _claim(self, bit: int, place: Place | None) -> bool:
         if bit not in self.drivers and bit not in self.copies and bit not in self._inputs:
@@ -199,7 +205,7 @@ class Flat:
             settings = {"CLK_POLARITY": 1, "ALOAD_POLARITY": level}
             (state,) = self._add_register(ports | {"Q": pins[STATE]}, settings)
             self.state_names[state] = name
-            self.initial_ones.update(pins[STATE] if flip_flop.initial else ())
+            self._start(pins[STATE], [ONE] if flip_flop.initial else [])
         # A primitive whose definition we could not read has its output first.
         for pin in [pin for pin in pins if model.pins.get(pin) == "output"] or [*cell.ports][:1]:
             if pin not in model.outputs:
@@ -275,6 +281,39 @@ class Flat:
             kind = "not" if kind in ("not", "nand", "nor", "xnor") else "buf"
         return self._add("$gate", {"A": pins}, output, kind=kind)
 
+    def _refusal(self, instance: str, declared: Wire | Memory) -> tuple[Place, str] | None:
+        if not (refusal := self._declared.refusals.get(declared.source)):
+            return None
+        place = self.place(instance, refusal.position)
+        return place, f"{place.inside(declared.name)!r} {refusal.why}"
+
+    def _refuse_waiting_variables(
+        self, module: Module, instance: str, cell_place: Place | None
+    ) -> None:
+        """Replace the logic that slang made by dropping a wait."""
+        for wire in module.wires.values():
+            if wire.name and (refusal := self._refusal(instance, wire)):
+                for bit in wire.bits:
+                    for known in (self.drivers, self.copies, self.conflicts):
+                        known.pop(bit, None)
+                self._here, self._in_cell = cell_place or refusal[0], False
+                self._add("$refused", {}, wire.bits, why=refusal[1])
+
+    def _shape(self, place: Place, name: str, width: int) -> Shape:
+        shape = self._declared.shapes.get(place.inside(name))
+        return shape if width_of(shape) == width else None
+
+    def _storage(self, memory: Memory, instance: str, cell_place: Place | None) -> Storage:
+        place = cell_place or self.place(instance, memory.source)
+        whole = self._shape(place, memory.name, memory.width * len(memory.addresses))
+        plain = Array(memory.width - 1, 0, None) if memory.width > 1 else None
+        return Storage(
+            memory=memory,
+            place=place,
+            word_shape=whole.element if isinstance(whole, Array) else plain,
+            refusal=self._refusal(instance, memory),
+        )
+
     def _add_module(
         self, module: Module, instance: str, cell_place: Place | None
     ) -> Iterator[tuple[Module, str, Place | None]]:
@@ -284,9 +323,10 @@ class Flat:
         for wire in module.wires.values():
             self._start(wire.bits, wire.initial)
             if wire.name and not cell_place and LOAD_WIRE not in wire.name:
+                wire.shape = self._shape(home, wire.name, len(wire.bits))
                 self.wires.append((wire, self.place(instance, wire.source or module.source)))
         storages = {
-            key: Storage(memory=memory, place=cell_place or self.place(instance, memory.source))
+            key: self._storage(memory, instance, cell_place)
             for key, memory in module.memories.items()
         }
         primitive: tuple[str, Operation] | None = None
@@ -314,24 +354,20 @@ class Flat:
                 self._add_cell(cell, storages, names)
 
 
-@dataclass(slots=True)
 class _Names:
-    module: Module
-    home: Place
-    in_cell: bool
+    """Names a module's flip-flops after the bits of the variables that they drive."""
+
+    def __init__(self, module: Module, home: Place, *, in_cell: bool) -> None:
+        self._wires = list(module.wires.values())  # in the order of their bits
+        self._home, self._in_cell = home, in_cell
 
     def of_register(self, cell: Cell) -> list[str]:
-        """slang names a register after its variable, with the element or field that it holds."""
-        width = len(cell.ports["Q"])
-        if self.in_cell:
-            return [self.home.instance] * width
-        name = cell.name.removeprefix("$driver$")
-        if (wire := self.module.wires.get(f"\\{name}")) and len(wire.bits) == width:
-            return [self.home.inside(wire.bit_name(position)) for position in range(width)]
-        if part := re.fullmatch(r"(.*)\[(\d+):(\d+)\]", name):
-            left, right = int(part[2]), int(part[3])
-            indices = range(right, left + 1) if left >= right else range(right, left - 1, -1)
-            if len(indices) == width:
-                return [self.home.inside(f"{part[1]}[{index}]") for index in indices]
-        name = self.home.inside(name)
-        return [f"{name}[{index}]" for index in range(width)] if width > 1 else [name]
+        if self._in_cell:
+            return [self._home.instance] * len(cell.ports["Q"])
+        names = []
+        for index, bit in enumerate(cell.ports["Q"]):
+            wire = self._wires[bisect.bisect(self._wires, bit, key=lambda w: w.bits.start) - 1]
+            unnamed = f"{cell.name.removeprefix('$driver$')}[{index}]"
+            name = wire.bit_name(bit - wire.bits.start) if wire.name else unnamed
+            names.append(self._home.inside(name))
+        return names

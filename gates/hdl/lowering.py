@@ -14,6 +14,7 @@ from stuckat.gates.hdl.circuit import Circuit, Part, Word
 from stuckat.gates.hdl.flatten import Flat, Operation, Place, Storage
 from stuckat.gates.hdl.operators import WILDCARD, UnsupportedError, build
 from stuckat.gates.hdl.rtlil import ANY, FIRST_BIT, ONE, ZERO, Signal, X, Z
+from stuckat.gates.hdl.shapes import selector
 from stuckat.gates.ordering import walk_back
 
 _STATE = ("$dff", "$write")
@@ -34,6 +35,10 @@ class Lowered:
         self.refusals: dict[int, str] = {}
         self.clocks: dict[int, list[Clocking]] = {}  # by flip-flop
         self.memory_bits: set[int] = set()
+        self.initialised: set[int] = set()  # the flip-flops that the source gives an initial value
+        # The flip-flops that a simulator may change before the first clock edge: those with an
+        # asynchronous load, and a library's, whose model may store the inverse.
+        self.unsettled: set[int] = set()
         self.nodes: dict[int, int] = {ZERO: 0, ONE: 1, ANY: WILDCARD}  # by source bit
         self._flat = flat
         self._sources: dict[int, int] = {}
@@ -42,7 +47,7 @@ class Lowered:
         self._wires = sorted(flat.wires, key=lambda named: named[0].bits.start)
         self._starts = [wire.bits.start for wire, _ in self._wires]
         self._named = self._choose_names()
-        self._initial_ones = set(map(self.source, flat.initial_ones))
+        self._initial = {self.source(bit): value for bit, value in flat.initial.items()}
 
         for wire in flat.ports:
             for bit in wire.bits if wire.direction == "input" else ():
@@ -181,12 +186,14 @@ class Lowered:
     def word(self, bits: Signal) -> Word:
         return [self._node(bit) for bit in bits]
 
-    def _flip_flop(self, name: str, starts_high: bool) -> int:
+    def _flip_flop(self, name: str, initial: int | None) -> int:
         """Give the node that shows its value. One that starts at 1 stores the inverse."""
         c = self.circuit
         node = c.add("dff")
-        c.names[node] = f"~{name}" if starts_high else name
-        if starts_high:
+        c.names[node] = f"~{name}" if initial else name
+        if initial is not None:
+            self.initialised.add(node)
+        if initial:
             node = c.add("not", node)
             c.names[node] = name
         return node
@@ -208,17 +215,18 @@ class Lowered:
             if declared.addresses.start < 0:
                 raise UnsupportedError(f"the memory {declared.name!r}, with negative addresses,")
             words = {index: [0] * declared.width for index in declared.addresses if storage.writes}
+            given: dict[tuple[int, int], int] = {}
             for index, bit, value in memory.initial_bits(storage):
                 if index not in words:
                     words[index] = [0] * declared.width
-                words[index][bit] = value
+                words[index][bit] = given[index, bit] = value
             if storage.writes:
                 reader, name = c.part, storage.place.inside(declared.name)
                 c.start_part(Part(storage.place, optimised=False))
                 for index, word in words.items():
-                    for bit, value in enumerate(word):
-                        suffix = f"[{bit}]" if declared.width > 1 else ""
-                        word[bit] = self._flip_flop(f"{name}[{index}]{suffix}", value == 1)
+                    for bit in range(declared.width):
+                        element = f"{name}[{index}]{selector(storage.word_shape, bit)}"
+                        word[bit] = self._flip_flop(element, given.get((index, bit)))
                 c.part = reader
             self._storages[storage] = words
         return self._storages[storage]
@@ -267,7 +275,7 @@ class Lowered:
         kind, output = operation.kind, operation.output
         if kind == "$dff":
             return [
-                self._flip_flop(self._state_name(operation, bit), q in self._initial_ones)
+                self._flip_flop(self._state_name(operation, bit), self._initial.get(q))
                 for bit, q in zip(output, settings["shown"], strict=True)
             ]
         if kind == "$refused":
@@ -286,6 +294,8 @@ class Lowered:
             return [self._latch(place, bit) for bit in output]
         if kind == "$read":
             storage = settings["storage"]
+            if storage.refusal:
+                return [self._refuse(*storage.refusal)] * len(output)
             if not storage.writes and not storage.contents:
                 why = f"nothing writes the memory {place.inside(storage.memory.name)!r}"
                 return [self._refuse(storage.place, why)] * len(output)
@@ -311,13 +321,16 @@ class Lowered:
         return Clocking(clock, bool(operation.parameters["rising"]), operation.place)
 
     def _connect_state(self, order: Sequence[Operation], parts: dict[Operation, int]) -> None:
+        loaded = {bit for load in self._flat.loads for bit in load.state}
         for operation in order:
             if operation.kind == "$dff":
                 self.circuit.part = parts[operation]
                 clocks = [self._clocking(operation)]
                 for bit, value in zip(operation.output, operation.inputs["D"], strict=True):
                     if self._flat.drivers.get(bit) is operation:
-                        self._store(self.nodes[bit], self._node(value), clocks)
+                        node = self._store(self.nodes[bit], self._node(value), clocks)
+                        if operation.in_library_cell or bit in loaded:
+                            self.unsettled.add(node)
         for storage, words in self._storages.items():
             after = {index: word.copy() for index, word in words.items()}
             shared: dict[Place, int] = {}  # a loop over bytes or bits needs only one decoder

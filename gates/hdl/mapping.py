@@ -1,11 +1,14 @@
 """Mapping a user's Verilog or SystemVerilog to a netlist.
 
     staging    copies the sources under plain names
-    elaborate  has slang, in Yosys, turn them into word-level cells; rtlil reads those
+    macros     expands their macros
+    elaborate  has slang, in Yosys, turn them into word-level cells; rtlil reads those, and
+               declarations (shapes, waits) and memory_files supply what Yosys drops or misreads
     flatten    joins the instances, and puts in library cells (liberty, cells)
     lowering   makes gates (operators, memory), in parts that keep their source line
     clocking   finds the clock; resets finds the resets
     abc        optimises each part
+    unknowns   finds where a value can be X
 
 Yosys's own synthesis would lose the lines and the names, and merge deliberate copies.
 """
@@ -19,7 +22,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stuckat.core.errors import NetlistError, OptionError, listed, unknown_name
-from stuckat.core.extras import require_extra
 from stuckat.core.files import digest, scratch_folder
 from stuckat.core.progress import progress, say
 from stuckat.gates.forcing import Forcing
@@ -27,15 +29,17 @@ from stuckat.gates.hdl import clocking
 from stuckat.gates.hdl.abc import optimise
 from stuckat.gates.hdl.cells import LibraryCell, read_primitives
 from stuckat.gates.hdl.circuit import Circuit, Word
-from stuckat.gates.hdl.elaborate import FLAT_RTLIL, RTLIL, elaborate
+from stuckat.gates.hdl.elaborate import FLAT_RTLIL, RTLIL, Elaborated, elaborate
 from stuckat.gates.hdl.flatten import Flat
 from stuckat.gates.hdl.liberty import read_liberty
 from stuckat.gates.hdl.lowering import Lowered
+from stuckat.gates.hdl.macros import expand_macros
 from stuckat.gates.hdl.resets import ROLES, Controls, Finding, announce, levels_of
 from stuckat.gates.hdl.rtlil import Design
-from stuckat.gates.hdl.sources import Sources, read_text, unescaped
+from stuckat.gates.hdl.sources import Sources, read_source, unescaped
 from stuckat.gates.hdl.staging import Staged, stage
 from stuckat.gates.hdl.text import NAME
+from stuckat.gates.hdl.unknowns import GatesWithX
 from stuckat.gates.netlist import PORT_STAGE, Netlist, Port, Stage, check_size, unit_name
 from stuckat.gates.ordering import LoopError
 from stuckat.gates.synthesis import yosys_version
@@ -56,6 +60,10 @@ class Mapped:
     asynchronous: Mapping[str, int]  # inputs that set or reset at once, with their active levels
     reset_findings: Sequence[Finding]  # the resets, and the ports that look like one
     staged: Staged  # the text that was mapped, whatever has become of the files
+    notes: Sequence[str]  # what was assumed, in words
+    initialised: frozenset[str]  # the names of the flip-flops that have an initial value
+    with_x: GatesWithX
+    input_nodes: Word  # the nodes of `with_x` that are the netlist's input bits
 
 
 def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, LibraryCell], list[str]]:
@@ -67,7 +75,7 @@ def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, Library
         own = re.findall(rf"\bmodule\s+({NAME})", code)
         wanted = set(map(unescaped, {*re.findall(NAME, code)} - {*own}))
         for path in sources.liberty:
-            text = read_text(path)
+            text = read_source(path)
             cells = read_liberty(path, text, wanted) | cells
             digests.append(digest(text.encode(errors="surrogateescape")))
     return cells, digests
@@ -97,7 +105,7 @@ def _check_ports(flat: Flat, top: str) -> None:
         )
 
 
-def _checked_order(lowered: Lowered) -> list[int]:
+def _checked_order(lowered: Lowered) -> tuple[list[int], GatesWithX]:
     """Refuse what an output depends on and we cannot simulate; simplify and order the rest."""
     c = lowered.circuit
     try:
@@ -109,18 +117,32 @@ def _checked_order(lowered: Lowered) -> list[int]:
             f"{c.place(named[0])}: combinational loop: {' -> '.join([*names[:40], names[0]])}; "
             "break it with a flip-flop"
         ) from None
-    unknown = [c.place(node) for node in order if c.kinds[node] == "x"]
+    with_x = GatesWithX.of(lowered, order)
     c.simplify(order)
     lowered.outputs = [c.behind_wires(node) for node in lowered.outputs]
     order = c.in_order(lowered.outputs)
     for node in order:
         if node in lowered.refusals:
             raise NetlistError(lowered.refusals[node])
-    if unknown:
-        lines = sorted({(place.file.name, place.line) for place in unknown})
-        places = listed([f"{file}:{line}" for file, line in lines], _LISTED)
-        say(f"{c.unit}: any X (a written one, an index out of range) becomes 0, at {places}")
-    return order
+    return order, with_x
+
+
+def _notes(flat: Flat, elaborated: Elaborated, with_x: GatesWithX, scratch: Path) -> list[str]:
+    """Say what the netlist makes of the parts of a design that do not settle their own value."""
+    notes = []
+    if nets := elaborated.declarations.implicit_nets:
+        places = ((name, flat.place("", position)) for position, name in nets.items())
+        names = [f"{name} ({place.file.name}:{place.line})" for name, place in places]
+        notes.append(
+            "a net that is not declared has one bit, which may hide a mistyped name: "
+            + listed(names, _LISTED)
+        )
+    if lines := with_x.lines_with_x(scratch):
+        notes.append(
+            "any X (a written one, an index out of range) becomes 0, at "
+            + listed([f"{file.name}:{line}" for file, line in lines], _LISTED)
+        )
+    return notes
 
 
 def _one_bit_input(name: str, inputs: Mapping[str, Word], what: str) -> int:
@@ -214,20 +236,21 @@ def _netlist(
 
 
 def _map(sources: Sources, scratch: Path) -> Mapped:
-    staged = stage(sources)
+    staged = expand_macros(stage(sources), scratch / "macros")
     library, library_digests = _read_libraries(sources, staged)
-    staged, top = elaborate(staged, sources.top and unescaped(sources.top), library, scratch)
+    elaborated = elaborate(staged, sources.top and unescaped(sources.top), library, scratch)
+    staged, top = elaborated.staged, elaborated.top
     if not sources.top:
         say(f"the top module is {top}")
     primitives = read_primitives(staged.texts.values())
-    flat = Flat(_read_rtlil(scratch / RTLIL), staged, primitives | library)
+    flat = Flat(_read_rtlil(scratch / RTLIL), elaborated, primitives | library)
     if (scratch / FLAT_RTLIL).exists():
         flat.take_initial_values(_read_rtlil(scratch / FLAT_RTLIL))
     _check_ports(flat, top)
     if any(re.search(r"(?<!#)#\s*\d", staged.texts[name]) for name in staged.files):
         say(f"{top}: delays are ignored")
     lowered = Lowered(flat, top)
-    c, order = lowered.circuit, _checked_order(lowered)
+    c, (order, with_x) = lowered.circuit, _checked_order(lowered)
 
     shown = iter(lowered.outputs)
     inputs, outputs = {}, {}
@@ -256,6 +279,8 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
     optimise(c, lowered.outputs, scratch)
     netlist = _netlist(c, top, inputs, outputs, resets)
     check_size(top, gates=netlist.gate_count)
+    for note in (notes := _notes(flat, elaborated, with_x, scratch)):
+        say(f"{top}: {note}")
     choices = json.dumps([top, clock, sorted(resets.items())])
     return Mapped(
         netlist=netlist,
@@ -268,6 +293,10 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         asynchronous=asynchronous,
         reset_findings=findings,
         staged=staged,
+        notes=notes,
+        initialised=frozenset(c.names[node] for node in lowered.initialised),
+        with_x=with_x,
+        input_nodes=[node for nodes in inputs.values() for node in nodes],
     )
 
 
@@ -290,7 +319,6 @@ def map_design(sources: Sources) -> Mapped:
     """
     if not sources.files:
         raise OptionError("give at least one Verilog or SystemVerilog file")
-    require_extra("rtl", "pyosys")
     title = f"{sources.top or sources.files[-1].name}: mapping to gates"
     with scratch_folder() as scratch, progress(title), _without_collecting():
         return _map(sources, scratch)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stuckat.core.errors import NetlistError
+from stuckat.gates.hdl.shapes import Shape, selector
 from stuckat.gates.hdl.text import decode_names
 from stuckat.gates.netlist import MAX_GATES, check_size
 
@@ -31,8 +32,11 @@ class Wire:
     offset: int
     ascending: bool
     initial: Signal
+    shape: Shape = None  # of an array or a struct
 
     def bit_name(self, position: int) -> str:
+        if self.shape:
+            return self.name + selector(self.shape, position)
         if len(self.bits) == 1 and not self.offset:
             return self.name
         index = len(self.bits) - 1 - position if self.ascending else position

@@ -1,6 +1,5 @@
 """A user's design as a tool is told about it: files, options, and `-f` file lists."""
 
-import codecs
 import dataclasses
 import os
 import re
@@ -8,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stuckat.core.errors import OptionError
+from stuckat.core.errors import NetlistError, OptionError
+from stuckat.core.text import read_text
 
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_$]*"
 STRING = r'"(?:[^"\\\n]|\\[\s\S])*"'
@@ -93,13 +93,9 @@ def _check_parameter(parameter: str) -> None:
         )
 
 
-def read_text(path: Path) -> str:
-    """Read a source whatever editor saved it. Bytes that are not UTF-8 become surrogates."""
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        text = data.decode("utf-8-sig", "surrogateescape")
+def read_source(path: Path) -> str:
+    """Read Verilog or Liberty. Vendors' comments are often Latin-1, so every byte is kept."""
+    text = read_text(path, NetlistError, keep_bytes=True)
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
@@ -124,7 +120,7 @@ class _Listed:
 
 def _words(path: Path) -> Iterator[tuple[str, str]]:
     """Yield each word of a list with its place, quotes still on."""
-    text = read_text(path)
+    text = read_source(path)
     if "\0" in text:
         raise OptionError(f"{path} is not a text file")
     line, counted = 1, 0
@@ -227,7 +223,7 @@ def _from_libraries(files: Sequence[Path], listed: _Listed) -> list[Path]:
                     offered.setdefault(path.stem, path)
     found = list(files)
     for path in found if offered else ():
-        code = re.sub(rf"{STRING}|//.*|/\*[\s\S]*?\*/", " ", read_text(path))
+        code = re.sub(rf"{STRING}|//.*|/\*[\s\S]*?\*/", " ", read_source(path))
         for declared in re.findall(rf"\b(?:module|package|interface)\s+({IDENTIFIER})", code):
             offered.pop(declared, None)
         used = re.findall(rf"({IDENTIFIER})(?=\s*(?:#|::|\.\w+\s+\w)|\s+[\\\w])", code)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stuckat.core.errors import NetlistError
 from stuckat.core.files import digest
-from stuckat.gates.hdl.sources import IDENTIFIER, STRING, Sources, read_text
+from stuckat.gates.hdl.sources import IDENTIFIER, STRING, Sources, read_source
 from stuckat.gates.hdl.text import without_comments
 from stuckat.gates.ordering import walk_back
 
@@ -56,7 +56,7 @@ class _Copier:
         if (resolved := path.resolve()) in self._names:
             return self._names[resolved]
         name = self._names[resolved] = f"src{len(self._names)}_.{'mem' if is_data else 'sv'}"
-        text = read_text(path)
+        text = read_source(path)
         if "\0" in text:
             raise NetlistError(f"{path} is not a text file")
         self.read.append(digest(text.encode(errors="surrogateescape")))

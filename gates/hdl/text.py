@@ -161,6 +161,25 @@ def encode_names(text: str) -> str:
     return re.sub(_QUOTED, encode, text)
 
 
+def octal(text: str) -> str:
+    """Spell characters as the escapes that stand for them in a string."""
+    return "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
+
+
+def as_ascii(text: str) -> str:
+    """Respell the names and strings that are not ASCII, since slang counts positions in bytes."""
+
+    def respell(match: re.Match[str]) -> str:
+        if match[0].isascii():
+            return match[0]
+        if match[0].startswith("\\"):
+            return encode_names(match[0].replace("`", "'"))
+        return "".join(char if char.isascii() else octal(char) for char in match[0])
+
+    # Anywhere else such a character is an error, and so is the control character that we put there.
+    return text if text.isascii() else re.sub(r"[^\0-\x7f]", "\a", re.sub(_QUOTED, respell, text))
+
+
 def decode_names(text: str, *, quoted: bool = False) -> str:
     """Undo `encode_names`; for the inside of a string, with backslashes doubled."""
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import stuckat
-from stuckat.extractor import extract, user_design
+from stuckat.extractor import extract
 from stuckat.extractor.stimuli import BUNDLED_TRACE
 from stuckat.gates.units import built_in_unit
 from stuckat.signatures_db.folder import read_records
@@ -107,26 +107,22 @@ def test_integer_results_get_error_sizes(tmp_path):
         stuckat.inject(torch.nn.Linear(2, 2), top, db=database)
 
 
-def test_an_active_low_alarm_counts_as_its_inverse_does_and_a_mistaken_one_warns(tmp_path):
-    twins = "INPUT(a)\nINPUT(b)\nOUTPUT(y)\nOUTPUT(flag)\ny = AND(a, b)\nz = AND(a, b)\n"
-    found = []
-    for gate, role in (("XOR", "alarm"), ("XNOR", "alarm_n"), ("XNOR", "alarm")):
+def test_an_active_low_alarm_counts_as_its_inverse_does_and_a_mistaken_one_is_refused(tmp_path):
+    def extract_twins(gate, role):
+        twins = "INPUT(a)\nINPUT(b)\nOUTPUT(y)\nOUTPUT(flag)\ny = AND(a, b)\nz = AND(a, b)\n"
         (tmp_path / "twins.bench").write_text(f"{twins}flag = {gate}(y, z)")
-        result = run(
-            "extract",
-            "twins.bench",
-            "--role",
-            f"flag={role}",
-            "--no-confirm",
-            "--json",
-            "--out",
-            "db",
-        )
-        (report,) = json.loads(result.stdout)
-        found.append((report["detected"], report["silent"], "on 100% of the" in result.stderr))
-    # Of 22 faults, those on a, b and y's branch into the output escape the comparison.
-    assert found[0] == found[1] == (15 / 22, 6 / 22, False)
-    assert found[2][2]
+        options = ["--role", f"flag={role}", "--no-confirm", "--json", "--out", "db"]
+        return run("extract", "twins.bench", *options)
+
+    for gate, role in (("XOR", "alarm"), ("XNOR", "alarm_n")):
+        (report,) = json.loads(extract_twins(gate, role).stdout)
+        # Of 22 faults, those on a, b and y's branch into the output escape the comparison.
+        assert (report["detected"], report["silent"], report["notes"]) == (15 / 22, 6 / 22, [])
+    mistaken = extract_twins("XNOR", "alarm")
+    assert mistaken.exit_code == 2
+    assert re.search("on 100% of the vectors without a fault.* alarm_n", mistaken.stderr)
+    (often,) = json.loads(extract_twins("OR", "alarm").stdout)
+    assert re.search(r"raises its alarm on 2\d% of the vectors", often["notes"][0])
 
 
 def test_side_by_side_numbers_are_no_fma_and_an_idle_clock_is_no_input(tmp_path):
@@ -146,14 +142,6 @@ def test_coverage_is_printed_and_undetected_faults_are_listed_by_name():
     assert "small.bench:4" in run("db", "list", "--undetected", "--db", "db").stdout
     ranked = run("db", "blocks", "--db", "db", "--by", "line", "--limit", 1).stdout
     assert re.fullmatch(r"instance .*\nsmall +small.bench:5 .*\n", ranked)
-
-
-def test_a_netlist_that_differs_from_its_rtl_is_reported(monkeypatch):
-    real = user_design.run_rtl
-    monkeypatch.setattr(user_design, "run_rtl", lambda *given: (1 - each for each in real(*given)))
-    result = run("extract", "my rtl/acc.v", "--top", "adder", "--vectors", 9, "--out", "db")
-    assert "warning: the netlist of adder differs from the RTL on 9 of 9" in result.stderr
-    assert "differs" in stuckat.open_db("db").units["rtl_check"][0].as_py()
 
 
 def test_a_ports_name_stays_text_in_the_csv(tmp_path):

@@ -10,7 +10,7 @@ from stuckat.core.spelling import percent
 from stuckat.gates.netlist import PORT_STAGE
 from stuckat.signatures_db.blocks import rank_blocks
 from stuckat.signatures_db.queries import summarise
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.record import USER_FAMILY, UnitRecord
 
 _SHOWN = 10
 _SHARES = ("coverage", "silent_rate", "share", "catastrophic")
@@ -34,6 +34,15 @@ def report_of(record: UnitRecord) -> dict[str, Any]:
     }
 
 
+def print_caveats(summary: Row) -> None:
+    """Say how far a user's netlist was checked against its RTL, and what was assumed about it."""
+    if summary["family"] == USER_FAMILY:
+        verdict = summary["rtl_check"] or "not compared with any RTL"
+        click.echo(f"Netlist of {summary['unit']}: {verdict}")
+    for note in summary["notes"]:
+        click.echo(f"Note on {summary['unit']}: {note}")
+
+
 def print_report(report: Row) -> None:
     sampled, collapsed = report["sampled"], report["collapsed"]
     click.echo(
@@ -45,9 +54,10 @@ def print_report(report: Row) -> None:
         low, high = (percent(report[f"coverage_{end}"], 2) for end in ("low", "high"))
         counted += f" sampled; 95% interval {low} to {high}; --all takes every fault"
     click.echo(f"Fault coverage: {percent(report['coverage'], 2)} ({counted})")
+    print_caveats(report)
     several = sum(row["instance"] != PORT_STAGE for row in report["instances"]) > 1
     for blocks, what in (("instances", "instances"), ("lines", "source lines"))[not several :]:
-        if blocks == "instances" or report["family"] == "user":
+        if blocks == "instances" or report["family"] == USER_FAMILY:
             click.echo(f"\nThe {what} with the largest share of silent errors:")
             print_blocks(report[blocks])
     click.echo()
