@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import stuckat
+from stuckat.core.ranks import start_process_group
 
 
 def main():
@@ -35,7 +36,7 @@ def main():
     (Path(sys.argv[1]) / f"{rank}.json").write_text(json.dumps(found))
 
 
-torch.distributed.init_process_group("gloo")
+start_process_group(torch.device("cpu"))  # unlike torch, it listens only on 127.0.0.1
 main()
 torch.distributed.barrier()
 gc.collect()

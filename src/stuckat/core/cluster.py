@@ -1,51 +1,92 @@
 """Running long, independent tasks in fresh processes here, or on a Dask cluster."""
 
 import contextlib
-import itertools
+import functools
 import logging
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
 import signal
+import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from filelock import FileLock, Timeout
+
+from stuckat.core.cache import cache_folder
 from stuckat.core.errors import ToolError
 from stuckat.core.extras import require_extra
+from stuckat.core.files import digest
 from stuckat.core.progress import say
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_CONNECT_S, _REMIND_S = 10, 60
+_CONNECT_S, _REMIND_S, _POLL_S = 10, 60, 0.2
+_SCHEDULER_LOST = "the Dask scheduler was lost; start it, and run this again"
 _TRIES = 2  # a task whose process dies gets another
-_number = 0
+_number: int | None = None  # of a local worker
+_dask_address: str | None = None  # of a Dask worker
 
 
 @dataclass(frozen=True, slots=True)
 class Lost:
-    """Stands for the result of a task that kept killing its worker."""
+    """Stands for the result of a task that no worker could finish."""
 
     reason: str = "its worker died each time that it ran, perhaps for lack of memory"
 
 
+NO_WORKER = Lost("none of the workers that it may run on is left")
+Avoided = Sequence[Collection[str]]  # for each task, the names of workers that it must not run on
+
+
 class Workers(Protocol):
     def run(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task]
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided = ()
     ) -> Iterator[tuple[int, Result | Lost]]:
-        """Give each task's index and result as it ends. Both are pickled on their way."""
+        """Give each task's index and result as it ends. Both are pickled on their way.
+
+        A task that avoids some workers does not wait for new ones: its result is `NO_WORKER` once
+        all the others are gone.
+        """
         ...
 
 
-def worker_number() -> int:
-    """Tell apart the local workers, so that each can take a device of its own."""
-    return _number
+def worker_name() -> str:
+    """Give the name by which a task can avoid the worker that this process is."""
+    return _dask_address or str(_number)
+
+
+@functools.cache
+def _lowest_free_number() -> tuple[int, FileLock]:
+    """Take a number that no other process has on this host with these GPUs.
+
+    Its lock ends with the process, so a worker that replaces a dead one takes over that number.
+    """
+    place = digest(socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", "all"))[:16]
+    folder, number = cache_folder("workers"), 0
+    while True:
+        try:
+            (lock := FileLock(folder / f"{place}-{number}.lock", thread_local=False)).acquire(0)
+        except Timeout:
+            number += 1
+        else:
+            return number, lock
+
+
+def worker_number() -> int | None:
+    """Number a host's workers from 0, so that they can take its GPUs in turn.
+
+    A process that is no worker has no number.
+    """
+    return _lowest_free_number()[0] if _dask_address else _number
 
 
 def _begin(number: int) -> None:
@@ -76,9 +117,9 @@ class _Local:
         return self._pools[number]
 
     def run(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task]
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided = ()
     ) -> Iterator[tuple[int, Result | Lost]]:
-        waiting = iter(range(len(tasks)))
+        waiting = list(range(len(tasks)))
         running: dict[Future[Result], tuple[int, int, int]] = {}
 
         def submit(number: int, index: int, tries: int) -> None:
@@ -89,8 +130,14 @@ class _Local:
                 future = self._pool(number).submit(work, tasks[index])
             running[future] = number, index, tries
 
-        for number, index in zip(range(self._jobs), waiting, strict=False):
-            submit(number, index, 1)
+        def submit_next(number: int) -> None:
+            allowed = (index for index in waiting if not (avoid and str(number) in avoid[index]))
+            if (index := next(allowed, None)) is not None:
+                waiting.remove(index)
+                submit(number, index, 1)
+
+        for number in range(self._jobs):
+            submit_next(number)
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 number, index, tries = running.pop(future)
@@ -98,9 +145,10 @@ class _Local:
                 if died and tries < _TRIES:
                     submit(number, index, tries + 1)
                     continue
-                for following in itertools.islice(waiting, 1):
-                    submit(number, following, 1)
+                submit_next(number)
                 yield index, Lost() if died else future.result()
+        for index in waiting:
+            yield index, NO_WORKER
 
     def close(self) -> None:
         for pool in self._pools.values():
@@ -120,6 +168,10 @@ def _opened(sealed: bytes, release: str) -> object:
 
 
 def _call(sealed: bytes, work: Callable[[object], Result]) -> Result:
+    import distributed
+
+    global _dask_address
+    _dask_address = distributed.get_worker().address
     return work(pickle.loads(sealed))
 
 
@@ -151,39 +203,69 @@ class _Dask:
                     say(f"The cluster at {address} has no workers; waiting for them.")
 
     def run(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task]
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided = ()
     ) -> Iterator[tuple[int, Result | Lost]]:
         """Dask blames every task that a dying worker held, so each of those then runs alone."""
-        suspects = []
-        for index, result in self._together(work, tasks):
-            if isinstance(result, Lost) and len(tasks) > 1:
+        suspects, avoid = [], avoid or [()] * len(tasks)
+        for index, result in self._together(work, tasks, avoid):
+            if isinstance(result, Lost) and result is not NO_WORKER and len(tasks) > 1:
                 suspects.append(index)
             else:
                 yield index, result
         for index in suspects:
-            yield from ((index, each) for _, each in self._together(work, [tasks[index]]))
+            for _, result in self._together(work, [tasks[index]], [avoid[index]]):
+                yield index, result
+
+    def _present(self) -> set[str]:
+        try:
+            return set(self._client.nthreads())
+        except OSError:
+            raise ToolError(_SCHEDULER_LOST) from None
 
     def _together(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task]
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided
     ) -> Iterator[tuple[int, Result | Lost]]:
         import distributed
 
         # Sealed, since Dask would take a list or a dataclass apart. What `work` holds is sent once,
         # as a task's result, which the scheduler can make again when it loses a worker.
         shared = self._client.submit(_opened, pickle.dumps(work), _release(), pure=False)
-        sealed = [pickle.dumps(each) for each in tasks]
-        futures = self._client.map(_call, sealed, work=shared, pure=False)
-        indices = {future.key: index for index, future in enumerate(futures)}
-        for future in distributed.as_completed(futures, loop=self._client.loop):
-            try:
-                yield indices[future.key], future.result()
-            except distributed.KilledWorker:
-                yield indices[future.key], Lost()
-            except CancelledError:
-                raise ToolError(
-                    "the Dask scheduler was lost; start it, and run this again"
-                ) from None
-            future.release()
+        groups: dict[frozenset[str], list[int]] = {}
+        for index, names in enumerate(avoid):
+            groups.setdefault(frozenset(names), []).append(index)
+        indices: dict[Any, int] = {}  # by future
+        confined: dict[Any, set[str]] = {}  # the workers that a future may run on, if not all
+        for avoided, group in groups.items():
+            allowed = self._present() - avoided if avoided else set()
+            if avoided and not allowed:
+                yield from ((index, NO_WORKER) for index in group)
+                continue
+            sealed = [pickle.dumps(tasks[index]) for index in group]
+            futures = self._client.map(
+                _call, sealed, work=shared, pure=False, workers=sorted(allowed) or None
+            )
+            indices |= zip(futures, group, strict=True)
+            confined |= dict.fromkeys(futures if allowed else (), allowed)
+        ended = distributed.as_completed(indices, loop=self._client.loop)
+        while indices:
+            if confined and not ended.has_ready():
+                # Dask would wait forever for a worker that is gone.
+                time.sleep(_POLL_S)
+                present = self._present()
+                for future in [key for key, allowed in confined.items() if not allowed & present]:
+                    del confined[future]
+                    future.cancel()
+                    yield indices.pop(future), NO_WORKER
+            elif (future := next(ended)) in indices:
+                confined.pop(future, None)
+                index = indices.pop(future)
+                try:
+                    yield index, future.result()
+                except distributed.KilledWorker:
+                    yield index, Lost()
+                except CancelledError:
+                    raise ToolError(_SCHEDULER_LOST) from None
+                future.release()
 
     def close(self) -> None:
         self._closed.set()

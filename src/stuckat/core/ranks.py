@@ -1,6 +1,7 @@
 """Where this process stands in a distributed run."""
 
 import os
+import socket
 import sys
 from typing import Any
 
@@ -14,6 +15,35 @@ def rank_and_world() -> tuple[int, int]:
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() else (0, 1)
+
+
+def _meeting_store(rank: int, world: int) -> Any:
+    """Open the store that torchrun's variables name."""
+    distributed: Any = torch.distributed  # it declares no types for its stores
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    ours = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if ours and port and host == "127.0.0.1":
+        # Left to itself, torch listens on every interface, whatever the address.
+        listener = socket.create_server((host, int(port))).detach()
+        store = distributed.TCPStore(host, int(port), world, True, master_listen_fd=listener)
+    else:
+        store = next(distributed.rendezvous("env://"))[0]
+    return distributed.PrefixStore("stuckat", store)
+
+
+def start_process_group(device: torch.device) -> None:
+    """Join torchrun's other ranks, with NCCL if each has a GPU to itself, and otherwise with gloo.
+
+    NCCL refuses two ranks on one GPU. The ranks tell each other which GPU they have, since all
+    must choose alike, and none can tell from its own count of GPUs what the others see.
+    """
+    rank, world = rank_and_world()
+    store = _meeting_store(rank, world)
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "none"
+    store.set(f"gpu of {rank}", gpu)
+    gpus = {store.get(f"gpu of {other}") for other in range(world)} - {b"none"}
+    backend = "nccl" if len(gpus) == world else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=world)
 
 
 def is_sharded(tensor: Tensor) -> bool:
