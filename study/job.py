@@ -5,6 +5,8 @@ from pathlib import Path
 
 from stuckat.study.settings import Conditions, Training
 
+BRIEF_STEPS = 3
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
@@ -16,6 +18,8 @@ class Job:
     nudge: int | None = None  # the seed of a move of every weight by one ulp
     watched: bool = False  # it logs what the detectors need
     alone: bool = False  # a clean run of another seed, which has no twin and is none
+    brief: bool = False  # it ends after `BRIEF_STEPS`, with an evaluation
+    provoking: bool = False  # it makes the weights NaN, unless the function asks for the NaN check
     databases: tuple[Path, ...] = ()
     source: str | None = None  # the digest that the user's function had when the study began
     launch: str = ""  # new for each `study run`, which a cluster's worker and its caches outlive

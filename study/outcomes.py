@@ -92,6 +92,11 @@ def _failure_mode(result: Result, yardstick: Yardstick, worse: bool) -> str:
     return NO_MODE if result.last("distance") <= yardstick.drift_limit else DRIFT
 
 
+def from_another_machine(result: Result, clean: Result) -> bool:
+    """Only format 1 of a study's folder can hold such a run, as it had one twin for all."""
+    return not result.twins and len(result.curves) > 0 and result.machine != clean.machine
+
+
 def judge(result: Result, yardstick: Yardstick) -> dict[str, Any]:
     """Give the columns of `RUNS` that are not planned."""
     if result.error:
@@ -120,5 +125,5 @@ def judge(result: Result, yardstick: Yardstick) -> dict[str, Any]:
         "unreachable": int(result.column("unreachable").sum()),
         "non_finite_steps": int(non_finite(result).sum()),
         "skipped_steps": int(result.column("skipped").sum()),
-        "same_machine": trained.machine == clean.machine,
+        "same_machine": not from_another_machine(trained, clean),
     }

@@ -60,13 +60,20 @@ def _statistic(name: str, detector: Detector, signal: str | None = None) -> Entr
 def entrants(clean: Sequence[Result], false_alarm: float) -> Iterator[Entrant]:
     for name, columns in [(COMBINED, RECOMMENDED), *((each, (each,)) for each in CHECKS)]:
         yield Entrant(name=name, columns=columns, alarms=lambda scores, _: scores > 1)
-    for name in NAMES:
-        series = [_logged(each, SIGNAL_OF[name]) for each in clean]
+
+    def is_logged(column: str) -> bool:
+        """An optimizer may keep no moment, and a user's function may log no gradient norm."""
+        return all(len(_logged(run, column)[0]) for run in clean)
+
+    for name in (name for name in NAMES if is_logged(SIGNAL_OF[name])):
         if name in PUBLISHED or name == "nan":
             yield _statistic(name, Detector(name))
-        elif all(len(steps) for steps, _ in series):  # an optimizer may keep no moment
+        else:
+            series = [_logged(run, SIGNAL_OF[name]) for run in clean]
             yield _statistic(name, calibrate_together([(name, series)], false_alarm)[0])
     for name, signal in SELF_CALIBRATING:
+        if not is_logged(signal or SIGNAL_OF[name]):
+            continue
         detector = Detector(name, false_alarm=false_alarm, steps=len(clean[0].curves))
         label = f"{name}, self-calibrating" + f" on {signal}" * bool(signal)
         yield _statistic(label, detector, signal)
@@ -91,14 +98,17 @@ def _overhead(entrant: Entrant, runs: Sequence[Result]) -> float:
     return spent / sum(run.seconds[WHOLE_STEP] for run in runs)
 
 
-def _rows(folder: Folder, manifest: Manifest, fmt: str, rows: Sequence[Any]) -> Iterator[Any]:
+def _rows(
+    folder: Folder, manifest: Manifest, fmt: str, rows: Sequence[Any], share: slice
+) -> Iterator[Any]:
+    """Score the runs of one set of twins, and its `share` of the held-out seeds."""
     assert manifest.detect
     clean = [read_result(folder.other_seed(fmt, at)) for at in range(manifest.detect.clean_runs)]
     held_out, twin = clean[len(clean) // 2 :], read_result(folder.clean(fmt))
     field = list(entrants(clean[: len(clean) // 2], manifest.detect.false_alarm))
     for entrant in field:
         cost = {"overhead": _overhead(entrant, held_out)}
-        for run in held_out:
+        for run in held_out[share]:
             steps = np.flatnonzero(functools.reduce(np.logical_or, entrant.marks(run).values()))
             step = int(steps[0]) if len(steps) else None
             yield {"detector": entrant.name, "format": fmt, "step": step} | cost
@@ -120,7 +130,16 @@ def _rows(folder: Folder, manifest: Manifest, fmt: str, rows: Sequence[Any]) -> 
 
 
 def detections(folder: Folder, manifest: Manifest, table: pa.Table) -> pa.Table:
-    """Calibrate on the first half of the clean runs; try the second half, and the faulty runs."""
-    by_format = grouped(counted(table.to_pylist()), "format")
-    rows = [row for fmt, own in by_format.items() for row in _rows(folder, manifest, fmt, own)]
+    """Calibrate on the first half of the clean runs; try the second half, and the faulty runs.
+
+    Each set of twins is calibrated on its own clean runs. They all have the same seeds, so the
+    held-out seeds are dealt among the sets, and none counts twice.
+    """
+    rows: list[Any] = []
+    for fmt, own in grouped(counted(table.to_pylist()), "format").items():
+        sets = grouped(own, "twins")
+        for turn, (name, judged) in enumerate(sets.items()):
+            rows += _rows(
+                folder.of_twins(name), manifest, fmt, judged, slice(turn, None, len(sets))
+            )
     return pa.Table.from_pylist(rows, DETECTIONS)

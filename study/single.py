@@ -14,15 +14,16 @@ import torch
 from stuckat.core.errors import OptionError
 from stuckat.core.files import scratch_folder
 from stuckat.core.progress import progress
-from stuckat.core.ranks import rank_and_world
+from stuckat.core.ranks import rank_and_world, start_process_group
 from stuckat.injector.site import FaultSite
 from stuckat.study import twins
 from stuckat.study.job import Job
+from stuckat.study.machines import device_for
 from stuckat.study.outcomes import judge, yardstick_of
 from stuckat.study.results import Result
 from stuckat.study.settings import Conditions, Training
 from stuckat.study.text import write_windows
-from stuckat.study.worker import device_for, train
+from stuckat.study.worker import reads_nan_check, train
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,7 +53,7 @@ def _ranks(training: Training) -> Iterator[None]:
     if "RANK" not in os.environ or rank_and_world()[1] == 1:
         yield
         return
-    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    start_process_group(device)
     try:
         yield
         # A group that is still in use at exit aborts the process, and a DDP model is in a cycle.
@@ -100,6 +101,8 @@ def train_once(training: Training, fmt: str, nan_check: bool, site: FaultSite | 
         if not training.function:
             write_windows(training, job.text)
         single = Single(clean=run("clean twin" if site else "training", job))
+        if training.function and nan_check and not reads_nan_check(job):
+            raise OptionError(twins.IGNORED_NAN_CHECK)
         if site is None:
             return single
         resumed = twins.resumed(job, site.start, None)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from stuckat.core.runs import PLANNED, RUNS, read_runs, write_runs
+from stuckat.core.runs import ERROR, PLANNED, RUNS, read_runs, write_runs
 from stuckat.signatures_db.export import write_file
 from stuckat.study.folder import Folder, Manifest
 from stuckat.study.outcomes import Yardstick, judge, yardstick_of
@@ -37,15 +37,20 @@ def judged_table(folder: Folder, training: Training) -> pa.Table:
     """Judge the runs that have ended."""
 
     @functools.cache
-    def yardstick(fmt: str, start: int) -> Yardstick:
-        nudged = [read_result(folder.resumed(fmt, start, each)) for each in range(training.twins)]
-        return yardstick_of(read_result(folder.clean(fmt)), nudged)
+    def yardstick(name: str, fmt: str, start: int) -> Yardstick:
+        own = folder.of_twins(name)
+        nudged = [read_result(own.resumed(fmt, start, each)) for each in range(training.twins)]
+        return yardstick_of(read_result(own.clean(fmt)), nudged)
 
-    rows = [
-        row | judge(read_result(folder.run(row["run"])), yardstick(row["format"], row["start"]))
-        for row in read_runs(folder.plan, PLANNED).to_pylist()
-        if folder.run(row["run"]).exists()
-    ]
+    rows = []
+    for row in read_runs(folder.plan, PLANNED).to_pylist():
+        if not folder.run(row["run"]).exists():
+            continue
+        if (result := read_result(folder.run(row["run"]))).error:
+            rows.append(row | {"outcome": ERROR, "error": result.error})
+        else:
+            verdict = judge(result, yardstick(result.twins, row["format"], row["start"]))
+            rows.append(row | verdict | {"twins": result.twins or None})
     return pa.Table.from_pylist(rows, RUNS)
 
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, SupportsFloat
 
 import pyarrow as pa
@@ -22,7 +22,8 @@ from stuckat.injector.rounding import bits_of
 from stuckat.injector.site import FaultSite
 from stuckat.intercept.layers import unwrapped
 from stuckat.study import checkpoints
-from stuckat.study.job import Job
+from stuckat.study.job import BRIEF_STEPS, Job
+from stuckat.study.machines import machine_in_words
 from stuckat.study.results import CURVES, Result
 from stuckat.study.watching import Watching
 
@@ -56,8 +57,6 @@ class TrainingRun:
 
     format: str
     """The number format, which `steps` emulates."""
-    nan_check: bool
-    """Whether to skip an update whose loss or gradients are not finite."""
     seed: int
     length: int
     """The number of steps in the whole run."""
@@ -66,16 +65,26 @@ class TrainingRun:
     def __init__(
         self, job: Job, site: FaultSite | None, device: torch.device, advance: Advance
     ) -> None:
-        self.format, self.nan_check = job.conditions.format, job.conditions.nan_check
+        self.format, self._asked_for_nan_check = job.conditions.format, False
         self.seed, self.length, self.device = job.training.seed, job.training.steps, device
         self._job, self._site, self._advance = job, site, advance
         self._start, self._evaluated = job.conditions.start, job.training.evaluated_steps
+        self._end = min(self._start + BRIEF_STEPS, self.length) if job.brief else self.length
+        if job.brief:
+            self._evaluated = [self._end - 1]
+        self._model_device = device
         self._rows: list[dict[str, Any]] = []
         self._events: list[pa.Table] = []
         self._began = self._ended = self._identical = False
         self._exits = ExitStack()
         self._watching: Watching | None = None
         torch.manual_seed(self.seed)
+
+    @property
+    def nan_check(self) -> bool:
+        """Whether to skip an update whose loss or gradients are not finite."""
+        self._asked_for_nan_check = True
+        return self._job.conditions.nan_check
 
     def log(
         self,
@@ -112,9 +121,21 @@ class TrainingRun:
         if self._began:
             raise OptionError("run.steps can be called only once")
         self._began, model = True, unwrapped(model)
+        self._check_device(model)
         steps = self._steps(model, optimizer, perplexity, [model, optimizer, *state])
         self._exits.callback(steps.close)  # an error's traceback would keep the fault in place
         return steps
+
+    def _check_device(self, model: nn.Module) -> None:
+        devices = [weight.device for weight in model.parameters()]
+        if not devices or any(device.type == self.device.type for device in devices):
+            return
+        if self._job.training.device != "auto":
+            raise OptionError(
+                f"the device is set to {self.device.type}, but the training function put its model "
+                f"on {devices[0].type}; move the model to run.device"
+            )
+        self._model_device = devices[0]
 
     def _steps(
         self,
@@ -134,7 +155,10 @@ class TrainingRun:
             self._exits.callback(self._watching.close)
         with emulate(model, self.format), ExitStack() as faulty:
             injection = None
-            for step in range(self._start, self.length):
+            for step in range(self._start, self._end):
+                if job.provoking and step == self._end - 1 and not self._asked_for_nan_check:
+                    for weight in weights:
+                        weight.fill_(math.nan)
                 if step in (job.saves or ()):
                     checkpoints.save_state(job.checkpoint(step), holders)
                 if self._site and injection is None:
@@ -156,7 +180,7 @@ class TrainingRun:
                         self._advance(self.length - 1 - step)
                         self._identical = False
                         break
-                if step in self._evaluated and not job.alone:
+                if step in self._evaluated and not (job.alone or job.brief):
                     self._compare(weights, row)
         self._ended = True
 
@@ -205,6 +229,7 @@ class TrainingRun:
         return Result(
             curves=pa.Table.from_pylist(self._rows, CURVES),
             identical=self._identical,
+            machine=machine_in_words(self._model_device, self._job.training),
             seconds=self._watching.seconds() if self._watching else {},
         )
 
@@ -235,3 +260,10 @@ def drive(run: TrainingRun, function: Callable[[TrainingRun], object]) -> Result
     with run._exits:
         function(run)
     return run._result()
+
+
+def asks_for_nan_check(run: TrainingRun, function: Callable[[TrainingRun], object]) -> bool:
+    """Tell whether a function reads `run.nan_check`, in a run whose job is `provoking`."""
+    with suppress(Exception, SystemExit):  # what it then does with a NaN is not the question
+        drive(run, function)
+    return run._asked_for_nan_check

@@ -1,63 +1,60 @@
-"""Doing a job in this process."""
+"""Doing a job in this process, and a study's task in a worker."""
 
 import dataclasses
 import functools
-import os
-import platform
 import threading
 import traceback
-from collections.abc import Callable
-from importlib.metadata import version
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stuckat.core.cluster import worker_number
+from stuckat.core.cluster import worker_name
 from stuckat.core.errors import OptionError, StuckatError
 from stuckat.core.parallel import Advance
 from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.database import open_all
+from stuckat.study import twins
 from stuckat.study.job import Job
 from stuckat.study.results import Result
-from stuckat.study.settings import Training, site_of
-from stuckat.study.sources import load_function, source_digest
+from stuckat.study.settings import site_of
+from stuckat.study.sources import imported_code, load_function, source_digest
 
 if TYPE_CHECKING:  # the process that only plans and collects needs no torch
-    import torch
+    from stuckat.study.training_run import TrainingRun
 
 _one_at_a_time = threading.Lock()  # a fault is in the whole process, and so is an import
 _open_all = functools.lru_cache(maxsize=1)(lambda paths, _: open_all(paths))
 
 
-def device_for(choice: str) -> "torch.device":
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    """What one worker does in a row. Without jobs, it only asks for the worker's kind."""
+
+    clean: Job  # of the clean twin in the jobs' format
+    jobs: tuple[Job, ...] = ()  # one, or two that differ only in the NaN check, with it first
+    # For each kind of machine that may do the jobs, the folder of its twin's checkpoints.
+    checkpoints: Mapping[str, Path] = field(default_factory=dict)
+    tries_nan_check: bool = False  # find out whether the function reads `run.nan_check`
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    worker: str
+    kind: str
+    results: tuple[Result, ...] = ()  # none, if the task was not for this kind of machine
+    spot_check: Result | None = None  # a few healthy steps, trained just after the jobs
+    code: Mapping[str, str] = field(default_factory=dict)  # see `imported_code`
+    ignores_nan_check: bool = False
+
+
+def _prepared(
+    job: Job, site: FaultSite | None, advance: Advance = lambda _: None
+) -> tuple["TrainingRun", Callable[["TrainingRun"], object]]:
     import torch
 
-    if choice == "cuda" and not torch.cuda.is_available():
-        raise OptionError("the device is cuda, and torch finds none here; use cpu or auto")
-    if choice == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    number = int(os.environ.get("LOCAL_RANK", worker_number()))
-    torch.cuda.set_device(device := torch.device("cuda", number % torch.cuda.device_count()))
-    return device
-
-
-def _machine(device: "torch.device", training: Training) -> str:
-    import torch
-
-    if device.type == "cuda":
-        name = f"{torch.cuda.get_device_name(device)} (CUDA)"
-    else:
-        info = Path("/proc/cpuinfo")
-        lines = info.read_text().splitlines() if info.exists() else []
-        models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-        name = f"{next(models, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
-    packages = ("torch",) if training.function else ("torch", "transformers")
-    return ", ".join([name, *(f"{each} {version(each)}" for each in packages)])
-
-
-def train(job: Job, site: FaultSite | None, advance: Advance = lambda _: None) -> Result:
-    import torch
-
-    from stuckat.study.training_run import TrainingRun, drive
+    from stuckat.study.machines import device_for
+    from stuckat.study.training_run import TrainingRun
 
     function: Callable[[TrainingRun], object]
     if job.training.function:
@@ -69,9 +66,20 @@ def train(job: Job, site: FaultSite | None, advance: Advance = lambda _: None) -
 
         function = functools.partial(gpt2.train, training=job.training, text=job.text)
     torch.set_num_threads(job.training.threads)
-    device = device_for(job.training.device)
-    result = drive(TrainingRun(job, site, device, advance), function)
-    return dataclasses.replace(result, machine=_machine(device, job.training))
+    return TrainingRun(job, site, device_for(job.training.device), advance), function
+
+
+def train(job: Job, site: FaultSite | None, advance: Advance = lambda _: None) -> Result:
+    from stuckat.study.training_run import drive
+
+    return drive(*_prepared(job, site, advance))
+
+
+def reads_nan_check(clean: Job) -> bool:
+    """Tell whether the function reads `run.nan_check`, at the latest when its loss is NaN."""
+    from stuckat.study.training_run import asks_for_nan_check
+
+    return asks_for_nan_check(*_prepared(twins.provoking(clean), None))
 
 
 def _attempt(job: Job) -> Result:
@@ -90,10 +98,36 @@ def _attempt(job: Job) -> Result:
         return Result(error=traceback.format_exc().strip())
 
 
-def work(jobs: list[Job]) -> list[Result]:
-    """Do one job, or two that differ only in the NaN check, with it first. If our own check never
-    skipped a step, the run without it is the same run."""
+_passed: dict[Job, Result] = {}  # the built-in GPT-2's spot checks
+
+
+def _spot_check(clean: Job) -> Result:
+    """A user's function may read files, which can change at any time, so it is checked after
+    each task. The built-in GPT-2 is checked once in each process."""
+    result = _passed.get(clean) or _attempt(twins.spot_check(clean))
+    if not clean.training.function and not result.error:
+        _passed[clean] = result
+    return result
+
+
+def work(task: Task) -> Reply:
+    from stuckat.study.machines import machine_kind
+
     with _one_at_a_time:
+        reply = Reply(worker=worker_name(), kind=machine_kind(task.clean.training))
+        if reply.kind not in task.checkpoints:
+            return reply
+        folder, own = task.checkpoints[reply.kind], bool(task.clean.training.function)
+        clean, *jobs = (dataclasses.replace(job, twin=folder) for job in (task.clean, *task.jobs))
         first = _attempt(jobs[0])
-        same = not (first.error or jobs[0].training.function or first.column("skipped").any())
-        return [first, *(first if same else _attempt(each) for each in jobs[1:])]
+        # If our own NaN check never skipped a step, the run without it is the same run.
+        same = not (first.error or own or first.column("skipped").any())
+        results = (first, *(first if same else _attempt(job) for job in jobs[1:]))
+        trained = any(len(result.curves) for result in results)
+        return dataclasses.replace(
+            reply,
+            results=results,
+            spot_check=_spot_check(clean) if trained else None,
+            ignores_nan_check=trained and task.tries_nan_check and not reads_nan_check(clean),
+            code=imported_code() if own else {},
+        )

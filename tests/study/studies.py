@@ -4,10 +4,12 @@ import contextlib
 import shutil
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rigs import fault_on
+from stuckat.core.cluster import NO_WORKER, worker_name
 from stuckat.study.results import CURVES, Result
 from support import netlist_of
 
@@ -41,10 +43,45 @@ def own_spec(folder, function="train", sweeps=GRID, top=""):
     return folder / "spec.toml"
 
 
+# The fault acts in each run and changes no bit, so each run must end as its twin did.
+HARMLESS = f"""
+[[sweep]]
+faults = ["{MASKED}"]
+format = "fp32"
+phase = "bwd_grad_weights"
+start = 2
+site_seed = [0, 1, 2, 3]
+"""
+
+
+def changing_spec(folder, function="train", sweeps=HARMLESS, steps=8):
+    """Give the command that runs a study of a function in changing_training.py."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(HERE / "changing_training.py", folder)
+    (folder / "target.txt").write_text("1")
+    training = f'function = "changing_training.py:{function}"\nsteps = {steps}\ntwins = 1'
+    (folder / "spec.toml").write_text(f"[training]\n{training}\nevaluations = 2\n{sweeps}")
+    return "study", "run", folder / "spec.toml", "--out", folder / "out"
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def rows_of(folder):
     """NaN is spelled out, so that rows can be compared."""
     rows = pq.read_table(folder / "runs.parquet").to_pylist()
     return [{key: each if each == each else "nan" for key, each in row.items()} for row in rows]
+
+
+def listening_hosts(*processes):
+    """Give the addresses on which some processes and their descendants accept connections."""
+    hosts = set()
+    for process in [*processes, *(c for p in processes for c in p.children(recursive=True))]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections()
+            hosts |= {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    return hosts
 
 
 class Here:
@@ -53,10 +90,13 @@ class Here:
     def __init__(self):
         self.jobs = []
 
-    def run(self, work, tasks):
+    def run(self, work, tasks, avoid=()):
         for index, task in enumerate(tasks):
-            self.jobs += task
-            yield index, work(task)
+            if avoid and worker_name() in avoid[index]:
+                yield index, NO_WORKER
+            else:
+                self.jobs += task.jobs
+                yield index, work(task)
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ def test_a_diverged_run_is_a_crash_and_the_nan_check_saves_it(finished):
 
 
 def test_nudged_twins_differ_from_the_clean_one_and_each_other_but_barely(finished):
-    twins = sorted((finished / "out" / "twins").glob("*nudged*"))
+    twins = sorted((finished / "out" / "twins").glob("*/*nudged*"))
     distances = {read_result(each).last("distance") for each in twins}
     assert len(distances) == 4
     assert all(0 < each < 1e-4 for each in distances)
@@ -115,7 +115,7 @@ def test_an_error_is_shown_apart_as_text_and_tried_again(finished, tmp_path, wor
     (tmp_path / "mended").touch()
     workers.jobs.clear()
     assert run(*command).exit_code == 0
-    assert [job.conditions.fault for job in workers.jobs] == [EXPLODING] * 4
+    assert [job.conditions.fault for job in workers.jobs] == [None, *[EXPLODING] * 4]
     assert rows_of(tmp_path / "out") == rows_of(finished / "out")
 
 
@@ -180,7 +180,7 @@ def test_more_twins_are_added_to_a_finished_study(copied, workers):
     spec = copied / "spec.toml"
     spec.write_text(spec.read_text().replace("twins = 2", "twins = 3"))
     assert run("study", "run", spec, "--out", copied / "out").exit_code == 0
-    assert [(job.nudge, job.conditions.start) for job in workers.jobs] == [(2, 0), (2, 5)]
+    assert [(job.nudge, job.conditions.start) for job in workers.jobs[1:]] == [(2, 0), (2, 5)]
 
 
 def test_a_folder_that_is_busy_or_not_a_study_is_left_alone(copied, workers):
@@ -190,7 +190,7 @@ def test_a_folder_that_is_busy_or_not_a_study_is_left_alone(copied, workers):
         assert "another process is running" in run(*command, copied / "out").stderr
     assert "holds no study" in run("study", "report", copied).stderr
     manifest = copied / "out" / "study.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
     assert "upgrade stuckat" in run("study", "report", copied / "out").stderr
 
 
@@ -220,7 +220,7 @@ def test_an_unfinished_study_is_reported_as_such_without_running_its_function(co
     assert "6 of 8 runs have ended" in (copied / "out" / "report.html").read_text()
     (copied / "out" / "runs" / "000003.parquet").write_text("")
     assert "000003.parquet is damaged" in run("study", "report", copied / "out").stderr
-    (copied / "out" / "twins" / "fp32.parquet").unlink()
+    next(copied.glob("out/twins/*/fp32.parquet")).unlink()
     assert "fp32.parquet is missing" in run("study", "report", copied / "out").stderr
 
 

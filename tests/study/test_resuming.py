@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from stuckat import open_db
-from studies import EXPLODING, NEGATING, in_process, own_spec, rows_of
+from studies import EXPLODING, NEGATING, in_process, listening_hosts, own_spec, rows_of
 from support import run
 
 
@@ -58,7 +58,7 @@ def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(
     (tmp_path / "pause").unlink()
     with in_process(monkeypatch) as workers:
         assert run(*command).exit_code == 0
-    assert len(workers.jobs) == 8 - done
+    assert len(workers.jobs) == 1 + 8 - done  # the clean twin is proved first
     assert rows_of(tmp_path / "out") == undisturbed
 
 
@@ -79,6 +79,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_table_and_database(
     settings = {"n_workers": 2, "threads_per_worker": 1, "local_directory": str(tmp_path / "dask")}
     with LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **settings) as cluster:
         address = cluster.scheduler_address
+        assert listening_hosts(psutil.Process()) == {"127.0.0.1"}
         _, process, worker = paused_study(tmp_path, "--scheduler", address)
         assert worker in {each.pid for each in cluster.workers.values()}
         os.kill(worker, signal.SIGKILL)

@@ -52,7 +52,7 @@ def test_the_probe_finds_a_crash_before_its_nan_and_the_nan_check_by_rule_cannot
 
 
 def test_false_alarms_are_those_of_calibrating_on_half_of_the_clean_runs(scored):
-    clean = [read_result(each).column("moment_mean") for each in sorted(scored.glob("clean/*"))]
+    clean = [read_result(each).column("moment_mean") for each in sorted(scored.glob("clean/*/*"))]
     assert len({each[0] for each in clean}) == 18
     detector = calibrate("cusum", clean[:9], 0.1)
     found = [row["step"] for row in detections(scored, "cusum") if row["run"] is None]

@@ -1,0 +1,137 @@
+"""The documented Dask cluster, with real processes, and which GPU a worker or a rank takes."""
+
+import contextlib
+import importlib
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import types
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from worker_tasks import die, gpu_among
+
+from stuckat.core import ranks
+from stuckat.core.cluster import NO_WORKER, open_workers
+from studies import HERE, changing_spec, listening_hosts, rows_of
+from support import ROOT, run
+
+
+def documented(program, port):
+    """Give a line of the docs as a command, for a free port and one worker."""
+    page = (ROOT / "docs" / "studies.md").read_text().replace("\\\n", "")
+    [line] = re.findall(rf"^dask {program} (.*) &$", page, re.MULTILINE)
+    line = line.replace(":8786", f":{port}").replace(":8787", ":0")
+    words = shlex.split(re.sub(r"--nworkers \d+", "--nworkers 1", line))
+    # Checked before it starts, so that a wrong line is never exposed.
+    command = importlib.import_module(f"distributed.cli.dask_{program}").main
+    options = command.make_context(program, list(words)).params
+    assert options["host"] == "127.0.0.1"
+    assert options["dashboard_address"].startswith("127.0.0.1:")
+    own_port = ["--port", str(port)] if program == "scheduler" else []
+    return [sys.executable, "-m", "dask", program, *words, *own_port]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def stop(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [process, *process.children(recursive=True)]:
+            member.kill()
+    process.wait()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two workers, of which the second has torch's kernels without vector instructions."""
+    from distributed import Client
+
+    port, folder = free_port(), tmp_path_factory.mktemp("cluster")
+    paths = [*map(str, (HERE, HERE.parent)), *filter(None, [os.environ.get("PYTHONPATH")])]
+    shared = {"PYTHONPATH": os.pathsep.join(paths), "DASK_TEMPORARY_DIRECTORY": str(folder)}
+    shared["CUDA_VISIBLE_DEVICES"] = f"-{port}"  # it names no GPU, and no other test's workers
+    starts = [("scheduler", {}), ("worker", {}), ("worker", {"ATEN_CPU_CAPABILITY": "default"})]
+    commands = [(documented(program, port), own) for program, own in starts]
+    with contextlib.ExitStack() as exits:
+        processes = []
+        for command, own in commands:
+            environment = os.environ | shared | own
+            processes.append(psutil.Popen(command, env=environment, stderr=subprocess.DEVNULL))
+            exits.callback(stop, processes[-1])
+        with Client(address := f"tcp://127.0.0.1:{port}", timeout=240) as client:
+            client.wait_for_workers(2, timeout=240)
+        yield types.SimpleNamespace(address=address, processes=processes)
+
+
+def test_the_documented_cluster_listens_only_on_this_machine(cluster):
+    assert [listening_hosts(process) for process in cluster.processes] == [{"127.0.0.1"}] * 3
+
+
+def gpus_of_each_worker(workers, count):
+    found = {}
+    while (reply := next(workers.run(gpu_among, [count], [set(found)]))[1]) is not NO_WORKER:
+        found[reply[0]] = reply[1]
+    return sorted(found.values())
+
+
+def test_dask_workers_take_the_gpus_in_turn(cluster):
+    with open_workers(1, cluster.address) as workers:
+        assert gpus_of_each_worker(workers, 4) == ["cuda:0", "cuda:1"]
+        assert gpus_of_each_worker(workers, 1) == ["cuda:0", "cuda:0"]
+
+
+def test_local_workers_take_the_gpus_in_turn_whatever_rank_they_inherit(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert gpu_among(4)[1] == "cuda:3"
+    with open_workers(2) as workers:
+        assert gpus_of_each_worker(workers, 4) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs two kinds"
+)
+def test_workers_that_really_round_otherwise_each_get_their_own_twins(cluster, tmp_path):
+    command = changing_spec(tmp_path)
+    spec = tmp_path / "spec.toml"
+    spec.write_text(spec.read_text().replace("[0, 1, 2, 3]", str(list(range(16)))))
+    assert run(*command, "--scheduler", cluster.address).exit_code == 0
+    rows = rows_of(tmp_path / "out")
+    assert all(row["identical"] and row["change"] == 0 for row in rows)
+    assert len({row["twins"] for row in rows}) == 2
+
+
+def test_a_task_does_not_wait_for_the_only_worker_that_it_may_run_on_once_that_is_gone(cluster):
+    with open_workers(1, cluster.address) as workers:
+        [(_, (spared, _))] = workers.run(gpu_among, [1])
+        assert list(workers.run(die, [None], [{spared}])) == [(0, NO_WORKER)]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "backend"),
+    [("A", "B", "nccl"), ("A", "A", "gloo"), ("A", "none", "gloo"), (None, "none", "gloo")],
+)
+def test_ranks_use_nccl_only_if_each_has_a_gpu_to_itself(monkeypatch, ours, theirs, backend):
+    (store := torch.distributed.HashStore()).set("gpu of 1", theirs)
+    monkeypatch.setattr(ranks, "_meeting_store", lambda *_: store)
+    monkeypatch.setattr(ranks, "rank_and_world", lambda: (0, 2))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(uuid=ours))
+    monkeypatch.setattr(torch.distributed, "init_process_group", start := mock.Mock())
+    ranks.start_process_group(torch.device("cuda:0" if ours else "cpu"))
+    assert start.call_args.args == (backend,)
+
+
+def test_ranks_that_meet_on_this_machine_listen_only_there(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(port := free_port()))
+    monkeypatch.setattr(torch.distributed, "rendezvous", None)  # it would listen everywhere
+    store = ranks._meeting_store(0, 1)
+    assert store.underlying_store.port == port
+    assert listening_hosts(psutil.Process()) == {"127.0.0.1"}

@@ -1,0 +1,106 @@
+"""Resuming the folders that an earlier release wrote, in format 1."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+from stuckat import open_db
+from stuckat.signatures_db.database import Database, current_units, records_of
+from stuckat.study.results import read_result, write_result
+from studies import NEGATING, changing_spec, in_process, rows_of
+from support import ROOT, run
+
+SAMPLE = ROOT / "tests" / "released" / "samples" / "1"
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    with in_process(monkeypatch) as here:
+        yield here
+
+
+@pytest.fixture
+def out(tmp_path):
+    return shutil.copytree(SAMPLE / "study", tmp_path / "out")
+
+
+def resume(out):
+    result = run("study", "run", SAMPLE / "study.toml", "--out", out)
+    assert result.exit_code == 0, result.stderr
+    return [row["outcome"] for row in rows_of(out)]
+
+
+def test_a_finished_study_trains_nothing_and_keeps_its_table(out, workers):
+    resume(out)
+    assert workers.jobs == []
+    assert rows_of(out) == [row | {"twins": None} for row in rows_of(SAMPLE / "study")]
+
+
+def test_only_the_run_from_another_machine_is_trained_again_and_the_old_one_is_kept(out, workers):
+    path = out / "runs" / "000000.parquet"
+    write_result(path, dataclasses.replace(read_result(path), machine="Another CPU"))
+    old = path.read_bytes()
+    for table in out.glob("runs.*"):
+        table.unlink()
+    assert run("study", "report", out).exit_code == 0
+    assert "1 runs were judged against a twin from another" in (out / "report.html").read_text()
+    assert resume(out) == ["changed", "crashed", "unchanged"]
+    assert sum(bool(job.conditions.fault) for job in workers.jobs) == 1
+    assert all(row["same_machine"] for row in rows_of(out))
+    assert (out / "superseded" / "runs" / path.name).read_bytes() == old
+    assert json.loads((out / "study.json").read_text())["version"] == 2
+
+
+def test_a_calibration_run_from_another_machine_has_every_run_trained_again(out, workers):
+    path = out / "clean" / "bf16-00001.parquet"
+    write_result(path, dataclasses.replace(read_result(path), machine="Another CPU"))
+    assert resume(out) == ["changed", "crashed", "unchanged"]
+    assert sum(bool(job.conditions.fault) for job in workers.jobs) == 3
+    assert all(read_result(each).machine != "Another CPU" for each in out.glob("clean/**/*.*"))
+
+
+@pytest.mark.parametrize(
+    ("sweep", "refused"),
+    [
+        (f'faults = ["{NEGATING}"]\nformat = "fp8"', True),
+        ('sample = 1\nunits = ["fma_e4m3"]', True),
+        (f'faults = ["{NEGATING}"]', False),
+    ],
+)
+def test_a_study_that_casts_to_fp8_is_not_resumed_with_another_cast(
+    tmp_path, workers, sweep, refused
+):
+    training = f"text = {json.dumps(str(ROOT / 'LICENSE'))}\nsteps = 1\nbatch = 1\ncontext = 4"
+    (spec := tmp_path / "spec.toml").write_text(
+        f"[training]\n{training}\ntwins = 1\n[[sweep]]\nrate = 0\n{sweep}"
+    )
+    out = tmp_path / "out"
+    assert run("study", "run", spec, "--out", out).exit_code == 0
+    manifest = json.loads((out / "study.json").read_text())
+    manifest["identity"]["release's recipe"] = 1
+    (out / "study.json").write_text(json.dumps(manifest))
+    result = run("study", "run", spec, "--out", out)
+    assert result.exit_code == 2 * refused
+    assert ("finish it with that release" in result.stderr) == refused
+
+
+def test_a_study_keeps_the_faults_that_it_drew_when_their_unit_gets_a_new_revision(
+    tmp_path, workers, monkeypatch
+):
+    command = changing_spec(tmp_path, sweeps='[[sweep]]\nsample = 3\nunits = ["fma"]')
+    assert run(*command).exit_code == 0
+    rows = rows_of(tmp_path / "out")
+    (tmp_path / "out" / "runs" / "000001.parquet").unlink()
+    units = current_units(open_db())
+    old, other = units["fma_bf16"], units["fma_fp16"]
+    later = [
+        dataclasses.replace(old, info={**old.info, "current": False}),
+        dataclasses.replace(other, info={**other.info, "unit": "fma_bf16"}),
+    ]
+    db = Database([*records_of(open_db()).values(), *later])
+    monkeypatch.setattr("stuckat.study.campaign.open_all", lambda _: db)
+    result = run(*command)
+    assert f"drew its faults from {old.name}, and keeps them" in result.stderr
+    assert rows_of(tmp_path / "out") == rows

@@ -1,0 +1,21 @@
+"""What tests have workers do. A worker cannot import a test module by pytest's name for it."""
+
+import os
+from unittest import mock
+
+import torch
+
+from stuckat.core.cluster import worker_name
+from stuckat.study.machines import device_for
+
+
+def gpu_among(count):
+    """Give the worker's name, and the device that it would take if there were `count` GPUs."""
+    with mock.patch.multiple(
+        torch.cuda, is_available=lambda: True, device_count=lambda: count, set_device=lambda _: None
+    ):
+        return worker_name(), str(device_for("auto"))
+
+
+def die(_):
+    os._exit(1)
