@@ -146,6 +146,8 @@ def carry_file(source: Path, target: Path) -> None:
         os.link(source, target, follow_symlinks=False)
     except (OSError, NotImplementedError):
         shutil.copy2(source, target, follow_symlinks=False)
+        if not source.is_symlink():
+            copy_access(source, target)
 
 
 def _carry_entries(old: Path, new: Path, dropped: Collection[str] = ()) -> None:
