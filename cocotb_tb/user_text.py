@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pyslang import ast
+from pyslang import SourceRange, ast
 from pyslang.syntax import SyntaxKind
 
 from stuckat.gates.hdl.elaborate import file_arguments, top_arguments
@@ -92,7 +92,27 @@ def _range_checks(parsed: Parsed, target: Node) -> Iterator[str]:
         target = whole
 
 
-def _edits(parsed: Parsed, cell_files: Collection[str]) -> list[Edit]:
+def _delayed_output(parsed: Parsed, primitive: Node, reading: str) -> list[Edit]:
+    """Pass a sequential primitive's output through a non-blocking assignment.
+
+    Verilator writes it with a blocking one, so a flip-flop could see its neighbour's new value.
+    """
+    if not primitive.primitiveType.isSequential:
+        return []
+    instance, statement = primitive.syntax, primitive.syntax.parent.sourceRange
+    output = instance.connections[0].sourceRange
+    now, late = (f"stuckat_{name}{output.start.offset}" for name in ("now", "late"))
+    is_array = instance.decl is not None and len(instance.decl.dimensions) > 0
+    bits = f"[$bits({parsed.text(output)}) - 1:0]" if is_array else ""
+    relay = (
+        f"wire {bits} {now}; reg {bits} {late}; assign {parsed.text(output)} = {late}; "
+        f"always @({now} or posedge {reading}) {late} <= {now}; "
+    )
+    before = SourceRange(statement.start, statement.start)
+    return [*parsed.replacement(before, relay), *parsed.replacement(output, now)]
+
+
+def _edits(parsed: Parsed, cell_files: Collection[str], reading: str) -> list[Edit]:
     edits: list[Edit] = []
 
     def drop(assertion: Node) -> None:
@@ -110,7 +130,15 @@ def _edits(parsed: Parsed, cell_files: Collection[str]) -> list[Edit]:
 
     for tree in parsed.trees:
         tree.root.visit(lookup_table=dict.fromkeys(_ASSERTIONS, drop))
-    parsed.visit_design({ast.StatementKind.ExpressionStatement: guard}, once_in=cell_files)
+
+    def delay(primitive: Node) -> None:
+        edits.extend(_delayed_output(parsed, primitive, reading))
+
+    visitors = {
+        ast.StatementKind.ExpressionStatement: guard,
+        ast.SymbolKind.PrimitiveInstance: delay,
+    }
+    parsed.visit_design(visitors, once_in=cell_files)
     return edits
 
 
@@ -122,7 +150,7 @@ def write_for_verilator(mapped: Mapped, folder: Path, reading: str) -> None:
     staged = mapped.staged
     staged.write(folder, lambda _, text: encode_names(text))
     parsed = Parsed(folder, [*file_arguments(staged), *top_arguments(staged, mapped.top)])
-    parsed.apply(_edits(parsed, staged.cell_files))
+    parsed.apply(_edits(parsed, staged.cell_files, reading))
     for name in staged.texts.keys() - staged.data:
         text = re.sub(
             rf"\balways(?:_ff)?\s*@\s*({PARENTHESES})",

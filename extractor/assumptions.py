@@ -1,5 +1,6 @@
 """What a user's signatures rest on that their design does not say, for the summary and database."""
 
+import re
 from collections.abc import Collection
 
 import numpy as np
@@ -31,7 +32,7 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
     names = [netlist.names[net] for net in netlist.flip_flops if net not in known]
     if not (names := [name for name in names if name not in initialised]):
         return []
-    registers = listed(sorted({name.partition("[")[0] for name in names}), _LISTED)
+    registers = listed(sorted({re.sub(r"(\[\d+\])+$", "", name) for name in names}), _LISTED)
     count = "1 flip-flop was" if len(names) == 1 else f"{len(names):,} flip-flops were"
     return [f"{count} assumed to start at 0, for want of a reset or an initial value: {registers}"]
 

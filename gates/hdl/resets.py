@@ -136,7 +136,9 @@ class Controls:
             return finding(level=None, reason=reason, is_sure=False)
         # A reset that loads a seed or a start address forces nothing, but it cuts feedback.
         active, idle = (self._looping(port, level) for level in (usual, 1 - usual))
-        if active < idle or (active == idle and (is_given or name.level is not None)):
+        # One that a register only copies, as in `valid <= !rst`, clears it at one level or both.
+        is_copied = self._state(self._at(port, 0)) != self._state(self._at(port, 1))
+        if active < idle or (active == idle and (is_given or is_copied or name.level is not None)):
             return finding(level=usual, reason="by its name")
         return finding(level=usual, reason=reason, is_sure=False)
 

@@ -126,7 +126,7 @@ PIECES = [
 def test_no_way_of_quoting_leaves_a_dangerous_word(samples):
     for pieces in samples:
         text = disarmed("".join(pieces))
-        assert not re.search(r'\$(?!stuckat_)\w|`|import\s*"|/[/*]', text), pieces
+        assert not re.search(r'\$(?!stuckat_)\w|`|\bimport\s*"|/[/*]', text), pieces
 
 
 def test_state_without_a_reset_is_counted_in_the_summary_and_the_database():
@@ -149,3 +149,18 @@ def test_state_with_an_initial_value_or_behind_a_reset_register_is_not_counted(t
     endmodule"""
     (report,) = json.loads(extract(tmp_path, text, "--no-confirm", "--json").stdout)
     assert re.fullmatch("2 flip-flops were assumed .*: free, m", *report["notes"])
+
+
+def test_flip_flops_that_are_primitives_do_not_race(tmp_path):
+    # Verilator gives a primitive a blocking assignment, so a ring of them has no safe order.
+    text = """primitive flip_flop (output reg q, input d, clk);
+        table 0 r : ? : 0; 1 r : ? : 1; ? f : ? : -; * ? : ? : -; endtable
+    endprimitive
+    module top (input clk, rst, d, output [3:0] y);
+        wire late; buf (late, clk);
+        flip_flop (y[0], !rst & (d ^ y[3]), clk);
+        flip_flop second (y[1], y[0], late);
+        flip_flop rest [1:0] (y[3:2], y[2:1], clk);
+    endmodule"""
+    assert extract(tmp_path, text, "--vectors", 100).exit_code == 0
+    assert verdict() == "agrees with the RTL on 100 vectors"

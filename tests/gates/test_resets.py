@@ -273,3 +273,8 @@ def test_what_a_level_forces_holds_in_any_simulation(seed):
     bits[10:, list(held)] = list(held.values())
     known = {**forcing.constants, **forcing.held(held)}
     assert (naive_outputs(netlist, bits)[20:, list(known)] == list(known.values())).all()
+
+
+def test_a_reset_that_a_register_only_copies_goes_by_its_name():
+    netlist = load_design(Sources(files=(DESIGNS / "no_reset_x.v",)), {}).revision.netlist
+    assert {port.name: port.role for port in netlist.inputs} == {"rst": "reset", "a": None}

@@ -35,7 +35,9 @@ def outputs(netlist, **columns):
 
 
 def lines_of(netlist):
-    return {netlist.stages[stage].source for stage in netlist.stage_of[netlist.input_bits :]}
+    """Give the source lines of the gates, without the inputs and the constants."""
+    gates = (net for net in range(len(netlist)) if netlist.fanin[net])
+    return {netlist.stages[netlist.stage_of[net]].source for net in gates}
 
 
 def test_a_memory_file_fills_two_dimensions_row_by_row():
