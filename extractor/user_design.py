@@ -70,11 +70,16 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
     return UserDesign(revision=revision, settings=settings, mapped=mapped, reset_findings=findings)
 
 
-def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -> Revision:
-    """Run every check of a user's design, and give its revision with what they found."""
+def check_resets(design: UserDesign, stimulus: Stimulus) -> None:
+    """Ask about a reset that is in doubt, if the answer would change the results."""
     if is_generated(stimulus):  # a CSV drives the resets itself
         is_bench = design.mapped is None
         confirm_resets(design.revision.netlist, design.reset_findings, is_bench=is_bench)
+
+
+def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -> Revision:
+    """Run every check of a user's design, and give its revision with what they found."""
+    check_resets(design, stimulus)
     check_arithmetic(design.revision.netlist, stimulus)
     netlist, mapped = design.revision.netlist, design.mapped
     notes = false_alarms(netlist, stimulus)

@@ -89,6 +89,7 @@ def simulate(
     from stuckat.extractor.revisions import revision_of
     from stuckat.extractor.rtl_check import run_rtl
     from stuckat.extractor.stimuli import make_stimulus
+    from stuckat.extractor.user_design import check_resets
     from stuckat.gates.vector_csv import write_chunks
     from stuckat.signatures_db.database import bundled_records, open_all
 
@@ -102,6 +103,8 @@ def simulate(
         netlist, fault = _find(revision, database, signature)
         faults.append(fault)
     stimulus = make_stimulus(dataclasses.replace(revision, netlist=netlist), file=file)
+    for design in own:
+        check_resets(design, stimulus)
     if engine == "verilator" and not faults and units:
         write_chunks(sys.stdout, netlist.outputs, simulate_rtl(units[0], netlist, stimulus))
     elif engine == "verilator" and not faults and own[0].mapped:
