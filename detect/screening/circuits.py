@@ -17,6 +17,7 @@ from stuckat.core.formats import FORMATS
 from stuckat.detect.screening.vectors import ROTA, Arithmetic, Patterns, Vectors
 from stuckat.gates.bits import ALL_LANES, BLOCK, WORDS, Words
 from stuckat.gates.exact.multiplier import check_shape
+from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.systolic import ArrayParts, Position, parts_of
 from stuckat.gates.faults import OUTPUT, STEM, Fault
@@ -24,7 +25,7 @@ from stuckat.gates.lanes import LaneSimulator
 from stuckat.gates.machine import new_rows, reuse_rows
 from stuckat.gates.netlist import Netlist, Port, Stage
 from stuckat.gates.transpose import packed_of, planes_of
-from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
+from stuckat.signatures_db.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
 Faults = Sequence[Fault | None]
 
@@ -252,7 +253,7 @@ def obstacle(record: UnitRecord) -> str | None:
         depth_first(netlist, netlist.result_nets, range(netlist.input_bits))
     except NetlistError as error:
         return str(error)
-    return None
+    return why_not_pipeline(netlist) if record.info["family"] == USER_FAMILY else None
 
 
 def circuit_of(record: UnitRecord) -> Circuit:

@@ -1,16 +1,16 @@
 """A unit's chosen vectors, with what each fault of the database makes of them; and their cache."""
 
-import contextlib
-import zipfile
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from stuckat.core.cache import cache_root
-from stuckat.core.files import digest, new_file
+from stuckat.core.cache import cache_root, cached_folder
+from stuckat.core.errors import ToolError
+from stuckat.core.files import digest
 from stuckat.core.progress import progress, say
 from stuckat.core.seeds import choose
 from stuckat.detect.screening.circuits import circuit_of
@@ -20,6 +20,7 @@ from stuckat.gates.faults import Fault, fault_of
 from stuckat.signatures_db.record import UnitRecord
 
 _VERSION = "1"  # of the candidates, the search and the simulation, for the cache
+_FILE = "vectors.npz"
 _MOST_FAULTS = 8_000  # that the search takes from a larger database; the dictionary has them all
 
 
@@ -44,24 +45,20 @@ class Dictionary:
         return self.arithmetic.known(self.vectors, self.healthy)
 
 
-def _read(path: Path) -> tuple[Vectors, Patterns] | None:
-    """A file that is missing, cut short or fails its checksums is made again."""
-    with (
-        contextlib.suppress(OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.error),
-        path.open("rb") as file,
-        np.load(file, allow_pickle=False) as stored,
-    ):
-        return Vectors(a=stored["a"], b=stored["b"], below=stored["below"]), stored["sums"]
-    return None
+def _cached(name: str, search: Callable[[], tuple[Vectors, Patterns]]) -> tuple[Vectors, Patterns]:
+    """Search, unless the cache has the result undamaged. The cache may be unwritable."""
+    search = functools.cache(search)
 
+    def fill(folder: Path) -> None:
+        vectors, sums = search()
+        np.savez(folder / _FILE, a=vectors.a, b=vectors.b, below=vectors.below, sums=sums)
 
-def _write(path: Path, vectors: Vectors, sums: Patterns) -> None:
-    """Two processes may both do this: each moves a whole file into place, and they are equal."""
     try:
-        with new_file(path) as draft, draft.open("wb") as file:
-            np.savez(file, a=vectors.a, b=vectors.b, below=vectors.below, sums=sums)
-    except OSError as error:
-        say(f"cannot keep the vectors in {path.parent} ({error.strerror}); set STUCKAT_CACHE")
+        with np.load(cached_folder(name, fill) / _FILE, allow_pickle=False) as stored:
+            return Vectors(a=stored["a"], b=stored["b"], below=stored["below"]), stored["sums"]
+    except (OSError, ToolError):
+        say(f"cannot keep the vectors in {cache_root()}; set STUCKAT_CACHE to another folder")
+        return search()
 
 
 def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> Dictionary:
@@ -75,17 +72,16 @@ def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> Dictionary:
     faults: list[Fault] = [fault_of(each) for each in identifiers]
     signatures = len(record.signatures)  # they come first
     key = digest(_VERSION, record.netlist.digest, f"{blocks} {signatures}", " ".join(identifiers))
-    path = cache_root() / "screening" / f"{unit}.{key[:32]}.npz"
-    if stored := _read(path):
-        vectors, sums = stored
-    else:
+
+    def search() -> tuple[Vectors, Patterns]:
         searched = choose(0, "screening faults", len(faults), _MOST_FAULTS)
         with progress(f"{unit}: choosing vectors, once", blocks) as advance:
             vectors = choose_vectors(
                 circuit, [faults[at] for at in searched], searched < signatures, advance, blocks
             )
-            sums = circuit.sums([None, *faults], vectors)
-        _write(path, vectors, sums)
+            return vectors, circuit.sums([None, *faults], vectors)
+
+    vectors, sums = _cached(f"screening/{key[:32]}", search)
     return Dictionary(
         unit=unit,
         arithmetic=circuit.arithmetic,

@@ -9,16 +9,16 @@ import torch
 import stuckat
 from stuckat.core.dtypes import DTYPES
 from stuckat.core.errors import CheckFailedError
-from stuckat.detect.screening import dictionary as cache
 from stuckat.detect.screening.circuits import circuit_of
 from stuckat.detect.screening.device import Matmul, run_vectors
 from stuckat.detect.screening.dictionary import dictionary_of
 from stuckat.detect.screening.reference import reference_kernel
 from stuckat.detect.screening.vectors import differ
 from stuckat.detect.screening.verdict import screened
+from stuckat.extractor import user_design
 from stuckat.gates.faults import fault_of
 from stuckat.signatures_db.database import current_units
-from support import run
+from support import ROOT, run
 
 CPU = torch.device("cpu")
 UNITS = ["fma_bf16", "systolic_e5m2", "tensor_h100_bf16"]
@@ -128,12 +128,35 @@ def test_a_format_that_the_device_lacks_is_skipped_and_any_other_error_fails():
 
 
 def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "cache_root", lambda: tmp_path)
+    monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
     first = dictionary_of(record_of("fma_e4m3"), blocks=2)
-    (path,) = tmp_path.glob("screening/*")
-    path.write_bytes(path.read_bytes()[:1000])
-    assert np.array_equal(dictionary_of(record_of("fma_e4m3"), blocks=2).sums, first.sums)
-    assert path.stat().st_size > 1000
+    (path,) = tmp_path.glob("screening/**/*.npz")
+    whole = path.read_bytes()
+    # With this bit of its header flipped, an array is read from two bytes before its start.
+    at = whole.rindex(b"\x93NUMPY") + 8
+    for damaged in (whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :], whole[:1000]):
+        path.write_bytes(damaged)
+        assert np.array_equal(dictionary_of(record_of("fma_e4m3"), blocks=2).sums, first.sums)
+        assert path.read_bytes() != damaged
+
+
+def test_vectors_are_chosen_even_if_they_cannot_be_kept(tmp_path, monkeypatch):
+    expected = quick("fma_e4m3").sums
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path / "file"))
+    assert np.array_equal(dictionary_of(record_of("fma_e4m3"), blocks=2).sums, expected)
+
+
+def test_a_clocked_unit_that_is_no_multiply_add_is_not_screened(tmp_path, monkeypatch):
+    # Earlier releases wrote such a unit to a database without checking its arithmetic.
+    monkeypatch.setattr(user_design, "check_arithmetic", lambda *_: None)
+    source = ROOT / "tests" / "designs" / "clocked_not_fma.sv"
+    formats = [f"--format={port}=bf16" for port in "abcy"]
+    options = "--sample=40", "--vectors=256", "--no-confirm", "--jobs=1", "--out", tmp_path / "db"
+    assert run("extract", source, *formats, *options).exit_code == 0
+    result = run("screen", "--db", tmp_path / "db", "--device", "cpu", "--size", 32)
+    assert result.exit_code == 2
+    assert "cannot be screened: it does not compute a * b + addend" in result.stderr
 
 
 def test_the_command_names_the_positions_the_stage_and_the_fault():
