@@ -1,5 +1,6 @@
 """Every method on the same problem, scored against the true front."""
 
+import contextlib
 import functools
 import json
 import statistics
@@ -14,7 +15,7 @@ from stuckat.core.cluster import Lost, Workers
 from stuckat.core.errors import OptionError, ToolError
 from stuckat.core.files import check_folder, digest
 from stuckat.core.outputs import Kind, Output, has_json_lines
-from stuckat.core.progress import progress
+from stuckat.core.progress import progress, say
 from stuckat.dse.evaluation import WHOLE, Evaluation
 from stuckat.dse.evaluator import modelled
 from stuckat.dse.front import everything
@@ -77,7 +78,7 @@ def _recipe(method: str) -> str:
 
 _SCORES = Kind(
     "a search's scores from `stuckat dse compare`",
-    lambda path: has_json_lines(path, ["version", "scores"]),
+    lambda path: has_json_lines(path, ["version", "scores", "checksum"]),
 )
 
 
@@ -86,14 +87,21 @@ def _kept(folder: Path, contest: Contest, entry: Entry) -> Output:
     return Output(folder / name, _SCORES)
 
 
+def _text_of(scores: Scores, path: Path) -> str:
+    """The checksum covers the file's name too, so that another search's scores do not pass."""
+    checksum = digest(path.name, json.dumps(scores))
+    return json.dumps({"version": 1, "scores": scores, "checksum": checksum})
+
+
 def _stored_scores(kept: Output) -> Scores | None:
     if not _SCORES.matches(kept.path):
         return None
-    try:
+    with contextlib.suppress(ValueError, TypeError):
         stored = json.loads(kept.path.read_bytes())
-        return [(int(count), float(volume)) for count, volume in stored["scores"]]
-    except (ValueError, TypeError):
-        return None
+        if stored == json.loads(_text_of(stored["scores"], kept.path)):
+            return [(int(count), float(volume)) for count, volume in stored["scores"]]
+    say(f"making {kept.path} again, because it has changed")
+    return None
 
 
 def _all_scores(
@@ -113,8 +121,9 @@ def _all_scores(
             if isinstance(found, Lost):
                 raise ToolError(f"{left[at][0]} could not run: {found.reason}")
             if folder:
-                with _kept(folder, contest, left[at]).draft() as draft:
-                    draft.write_text(json.dumps({"version": 1, "scores": found}))
+                kept = _kept(folder, contest, left[at])
+                with kept.draft() as draft:
+                    draft.write_text(_text_of(found, kept.path))
             yield left[at], found
             advance(1)
 

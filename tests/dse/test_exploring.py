@@ -221,3 +221,13 @@ def test_a_comparison_scores_the_very_search_that_explore_does(log, tmp_path):
     lines = explore(log, 40)
     assert [row["better"] for row in rows[::2]] == [len(beating(lines[:n])) for n in (20, 40)]
     assert 1 > rows[2]["hypervolume"] > rows[0]["hypervolume"] > rows[1]["hypervolume"]
+
+
+def test_kept_scores_with_an_altered_digit_are_made_again(tmp_path):
+    options = "--method", "hill", "--budget", 20, "--seeds", 1, "--jobs", 1, "--json"
+    command = "dse", "compare", *options, "--out", tmp_path
+    rows = run(*command).stdout
+    (kept,) = tmp_path.iterdir()
+    whole = kept.read_text()
+    kept.write_text(whole.replace('"scores": [[', '"scores": [[1'))
+    assert (run(*command).stdout, kept.read_text()) == (rows, whole)
