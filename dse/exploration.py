@@ -12,12 +12,13 @@ from stuckat.dse.evaluation import OBJECTIVES, PERFORMANCE, Evaluation
 from stuckat.dse.evaluator import Evaluator
 from stuckat.dse.goal import Goal, Limits
 from stuckat.dse.llm import Endpoint
-from stuckat.dse.lumina.advice import read_map
+from stuckat.dse.lumina.advice import check_endpoint, read_map
 from stuckat.dse.methods import BY_BUDGET, OURS, method_named
+from stuckat.dse.repeating import check_repeatable
 from stuckat.dse.search import REFERENCE, START, Move, Problem, Step, search
 from stuckat.dse.space import A100, SIZES, VALUES, Design, changes
 from stuckat.dse.structure import qualitative_map
-from stuckat.dse.trajectory import Trajectory, continued
+from stuckat.dse.trajectory import ADVISER, Trajectory, continued
 
 _RECIPE = 1  # raise it when the model gives other figures for a design, so that none are mixed
 
@@ -30,6 +31,7 @@ class Exploration:
     start: Design
     limits: Limits
     protection: bool  # is searched too, with the silent corruption as a fourth objective
+    llm_model: str | None = None  # the name of the language model that advises it
 
     def settings(self, budget: int) -> dict[str, Any]:
         model = self.evaluator.model
@@ -45,7 +47,7 @@ class Exploration:
             "simulator": self.evaluator.simulator,
             "release's model": digest(str((_RECIPE, model.fitted)))[:8],
             "database or studies": self.evaluator.reliability.digest,
-        }
+        } | ({} if self.llm_model is None else {ADVISER: self.llm_model})
 
 
 def goal_of(trajectory: Trajectory) -> Goal:
@@ -73,9 +75,12 @@ def explore(own: Exploration, budget: int, out: Path, llm: Endpoint | None = Non
     if own.start != A100:
         openings.insert(0, Move(design=A100, kind=REFERENCE, reason="the A100, to compare with"))
     with continued(out, settings) as (steps, log):
+        if llm and len(steps) < budget:
+            check_endpoint(llm)
         if steps:
-            trust = ", and the simulator is taken to be unchanged" * bool(own.evaluator.simulator)
-            say(f"{len(steps):,} evaluations are already in {out}{trust}")
+            source = "the simulator" if own.evaluator.simulator else "the GPU model"
+            say(f"{len(steps):,} evaluations are already in {out}; repeating one to check {source}")
+            check_repeatable(steps, own.evaluator, source, out)
         with progress("evaluations", max(budget - len(steps), 1)) as advance:
 
             def record(step: Step) -> None:

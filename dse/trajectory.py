@@ -22,12 +22,13 @@ from stuckat.dse.search import Move, Step
 from stuckat.dse.space import A100, VALUES, key_of
 
 VERSION = 1
+ADVISER = "language model"  # the setting that names it, in a search that has one
 _MOST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Trajectory:
-    settings: dict[str, Any]  # all that decides the search's moves, but its adviser
+    settings: dict[str, Any]  # all that decides the search's moves
     steps: list[Step]
     whole_lines: str = ""  # the log's text, without a last line that was cut short
 
@@ -75,7 +76,8 @@ def read_trajectory(path: Path) -> Trajectory:
                 if data["version"] > VERSION:
                     break
                 steps.append(_step(data, len(steps) + 1, seen))
-                if dict(data["search"]) != (settings := settings or dict(data["search"])):
+                earlier, settings = settings, dict(data["search"])
+                if earlier and earlier | {ADVISER: None} != settings | {ADVISER: None}:
                     raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             opening = f'{{"version": {VERSION}, "evaluation": {len(steps) + 1},'
@@ -101,6 +103,17 @@ def _locked(path: Path) -> Iterator[None]:
         raise OptionError(f"another process is writing {path}") from None
 
 
+def _differences(old: Trajectory, settings: dict[str, Any]) -> list[str]:
+    """Name the settings in which a logged search differs from the one that is asked for."""
+    logged, moves = dict(old.settings), [step.move for step in old.steps]
+    if any(move.llm for move in moves):
+        # The first release did not name its adviser, so any model may go on, but the rules may not.
+        logged.setdefault(ADVISER, settings.get(ADVISER, "unnamed"))
+    elif ADVISER not in logged and not any(move.kind == "move" for move in moves):
+        logged[ADVISER] = settings.get(ADVISER)  # Nothing has been chosen yet.
+    return [key for key in settings | logged if settings.get(key) != logged.get(key)]
+
+
 def _own_log(path: Path, settings: dict[str, Any]) -> Trajectory:
     """Read this very search's log. Any other file needs `--force`, and the search starts again."""
     check_replaceable(path)
@@ -109,7 +122,7 @@ def _own_log(path: Path, settings: dict[str, Any]) -> Trajectory:
     except OptionError as error:
         require_force(str(error))
         return Trajectory({}, [])
-    if old.steps and (other := [key for key in settings if settings[key] != old.settings.get(key)]):
+    if old.steps and (other := _differences(old, settings)):
         require_force(f"{path} holds a search that differs in its {listed(other)}")
         return Trajectory({}, [])
     return old

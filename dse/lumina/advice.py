@@ -3,14 +3,29 @@
 import inspect
 import json
 
+from stuckat.core.errors import ToolError
 from stuckat.core.progress import say
 from stuckat.dse.evaluation import AREA
 from stuckat.dse.gpu import area, hardware, operators
 from stuckat.dse.gpu.layer import PHASES, Model
 from stuckat.dse.llm import Endpoint
-from stuckat.dse.replies import ANSWERED, BAD_REPLY
+from stuckat.dse.replies import ANSWERED, BAD_REPLY, FINISHED
 from stuckat.dse.space import SIZES
 from stuckat.dse.structure import Map, confirmed, traced, with_protection
+
+
+def check_endpoint(llm: Endpoint) -> None:
+    """Raise `ToolError` unless the model finishes a reply to one short question.
+
+    The map's prompt would not do: a small model may refuse one so long, and still choose moves.
+    """
+    reply = llm.ask("Which is larger?\nA) 2\nB) 1\nAnswer with one letter.")
+    if reply.how not in FINISHED:
+        raise ToolError(
+            f"the LLM did not answer a first question ({reply.how.replace('_', ' ')}: "
+            f"{reply.problem}), so nothing was evaluated. Check --llm, --llm-model and "
+            "STUCKAT_LLM_KEY"
+        )
 
 
 def _prompt(keys: list[str]) -> str:

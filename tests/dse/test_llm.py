@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from endpoints import SMALL_MODEL, completion, serving, small_model, waits_of_the_client
+from endpoints import SMALL_MODEL, completion, error, serving, small_model, waits_of_the_client
 from stuckat.dse.evaluator import modelled
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.operators import RESOURCES
@@ -22,10 +22,20 @@ def no_waiting(monkeypatch):
     waits_of_the_client(monkeypatch)
 
 
+def lines_of(log):
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def after_a_good_start(answer):
+    """Answer the question with which a search tries the endpoint, and leave `answer` the rest."""
+    first = iter([completion("A")])
+    return lambda prompt: next(first, None) or answer(prompt)
+
+
 def explore(out, budget, *options):
     result = run("dse", "explore", "--out", out, "--budget", budget, *options)
     assert result.exit_code == 0, result.stderr
-    return [json.loads(line) for line in out.read_text().splitlines()], result.stderr
+    return lines_of(out), result.stderr
 
 
 def designs(lines):
@@ -63,7 +73,7 @@ def test_the_llms_choice_is_the_move_and_its_false_edges_are_dropped(tmp_path, m
         lines, said = explore(out := tmp_path / "log.jsonl", 12, *options)
     assert {each[:2] for each in requests} == {("/v1/chat/completions", "Bearer a-secret")}
     assert "a-secret" not in out.read_text() + said
-    source, *prompts = (each[2]["messages"][0]["content"] for each in requests)
+    _, source, *prompts = (each[2]["messages"][0]["content"] for each in requests)
     assert "def _all_reduce" in source
     assert re.search(r"map has 4 of the \d+ edges, and 2 that failed", said)
     moves = [line for line in lines if line["kind"] == "move"]
@@ -82,22 +92,73 @@ def test_every_failure_falls_back_to_the_rules_and_is_counted(tmp_path):
     }
     turns = itertools.cycle(failures.values())
     # A request that is tried again fails in the same way.
-    with serving(functools.cache(lambda _: next(turns))) as (options, _):
-        lines, said = explore(tmp_path / "a.jsonl", 13, *options)
+    with serving(after_a_good_start(functools.cache(lambda _: next(turns)))) as (options, _):
+        result = run("dse", "explore", "--out", tmp_path / "a.jsonl", "--budget", 13, *options)
+    lines, said = lines_of(tmp_path / "a.jsonl"), result.stderr
     assert designs(lines) == designs(explore(tmp_path / "b.jsonl", 13)[0])
     asked = [line["llm"] for line in lines if line["kind"] == "move"]
     assert asked == (list(failures) * 3)[1 : len(asked) + 1]
     assert len(asked) >= 4
     assert "the LLM gave no map (bad reply)" in said
     assert "2 bad reply" in said
+    assert (result.exit_code, "the LLM chose none of the" in said) == (1, True)
 
 
 def test_an_endpoint_that_keeps_failing_is_asked_less(tmp_path):
-    with serving(lambda _: (404, "")) as (options, requests):
-        lines, said = explore(tmp_path / "log.jsonl", 30, *options)
+    good = iter([completion("A")] * 3)
+    with serving(lambda _: next(good, (404, ""))) as (options, requests):
+        lines, said = explore(tmp_path / "log.jsonl", 40, *options)
     counts = Counter(line["llm"] for line in lines)
-    assert counts["refused"] == len(requests) - 1 < counts["not_asked"]
+    assert counts["refused"] == len(requests) - 3 < counts["not_asked"]
     assert "HTTP 404" in said
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (error(401, "wrong key"), "HTTP 401 Unauthorized: wrong key"),
+        (error(429, "no quota"), "no quota"),
+        (completion("Let me think", "length"), "raise --llm-max-tokens"),
+    ],
+)
+def test_an_endpoint_that_fails_from_the_start_stops_the_search_before_it_writes(
+    tmp_path, reply, message
+):
+    with serving(lambda _: reply) as (options, _):
+        result = run("dse", "explore", "--out", tmp_path / "log.jsonl", "--budget", 12, *options)
+    assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "goes_on"),
+    [
+        ("one", "one", True),
+        ("one", "another", False),
+        ("one", None, False),
+        (None, "one", False),
+        ("unnamed", "one", True),
+        ("unnamed", None, False),
+    ],
+)
+def test_a_search_goes_on_only_with_its_own_adviser(tmp_path, first, then, goes_on):
+    out = tmp_path / "log.jsonl"
+    with serving(lambda _: completion("B")) as (options, _):
+
+        def resumed(model, budget):
+            adviser = [*options[:-1], model] if model else []
+            return run("dse", "explore", "--out", out, "--budget", budget, *adviser)
+
+        assert resumed(first, 8).exit_code == 0
+        # The first release did not name the model.
+        out.write_text(text := out.read_text().replace(', "language model": "unnamed"', ""))
+        result = resumed(then, 10)
+        if goes_on:
+            assert (result.exit_code, len(lines_of(out))) == (0, 10)
+            assert out.read_text().startswith(text)
+            result, text = resumed("a third", 12), out.read_text()
+        assert (result.exit_code, out.read_text()) == (2, text)
+        assert "differs in its language model" in result.stderr
 
 
 @pytest.fixture(scope="module")

@@ -162,7 +162,9 @@ def explore(
 ) -> None:
     """Search for designs that beat the A100, from the one that --set gives, and print the best.
 
-    Stop it at any time: the same command resumes, and a larger --budget goes on.
+    Stop it at any time: the same command resumes, and a larger --budget goes on. It first repeats
+    one evaluation, and stops if the simulator has changed. With --llm, the exit code is 1 if the
+    language model chose none of the moves.
 
     \b
     Examples:
@@ -172,6 +174,7 @@ def explore(
     from stuckat.core.progress import say
     from stuckat.dse import exploration
     from stuckat.dse.goal import limits_from
+    from stuckat.dse.replies import ANSWERED
     from stuckat.dse.space import A100, changes, design_from
 
     own = exploration.Exploration(
@@ -181,6 +184,7 @@ def explore(
         start=design_from(settings, listed=True),
         limits=limits_from(limits),
         protection=protection,
+        llm_model=click.get_current_context().params["llm_model"],
     )
     trajectory = exploration.explore(own, budget, out, llm)
     goal, best = exploration.goal_of(trajectory), exploration.best_designs(trajectory, _SHOWN)
@@ -200,6 +204,12 @@ def explore(
         )
     else:
         say("No design keeps the limits.")
+    asked = [step.move.llm for step in trajectory.steps if step.move.llm]
+    if asked and ANSWERED not in asked:
+        raise CheckFailedError(
+            f"the LLM chose none of the {len(asked):,} moves that were its to choose, so {out} "
+            "holds a search by the rules alone"
+        )
 
 
 @dse.command()
