@@ -135,10 +135,7 @@ class Reliability:
 
     def _harm_of(self, kind: str) -> Draws:
         """Give a kind's chance of harm. Its prior is that of the wider kind, and at last a half."""
-        own = [
-            tally for key, tally in self._evidence.harm.items() if f"{key}/".startswith(kind + "/")
-        ]
-        hits, faults = (sum(each[at] for each in own) for at in (0, 1))
+        hits, faults = self._evidence.harm_for(kind)
         wider = kind.rpartition("/")[0]
         prior = np.clip(self._harm(wider), 0.01, 0.99) if wider else 0.5
         misses = faults - hits + _PRIOR_FAULTS * (1 - prior)
@@ -160,18 +157,14 @@ class Reliability:
 
     def _missed(self, record: UnitRecord) -> Draws:
         """Give the share of harmful faults that the checks miss: in the nearest units studied."""
-        found, family = self._evidence.found, record.info["unit"].rpartition("_")[0]
-        own = [found[each] for each in found if each == record.info["unit"]]
-        own = own or [found[each] for each in found if each.rpartition("_")[0] == family]
-        own = own or [found[each] for each in found if not each.startswith(STORAGE_FAMILIES)]
-        hits, runs = (sum(each[at] for each in own) for at in (0, 1))
+        hits, runs = self._evidence.found_for(record.info["unit"])
         return _share(runs - hits + 1, hits + 1, "missed")
 
     def _per_amount_of(self, part: str, protection: str, side: float) -> Draws:
         record, total = self._record(part, protection), np.zeros(1 + _DRAWS)
         for (kind, shape), share in self._silent(record, protection == DUPLICATION).items():
             # In a wider array than the study's, each further row's worth is another chance of harm.
-            reach = (side / self._evidence.side) ** (_SPREAD.get(shape, 0) if side else 0)
+            reach = (side / self._evidence.side_for(kind)) ** (_SPREAD.get(shape, 0) if side else 0)
             total -= share * np.expm1(reach * np.log1p(-np.minimum(self._harm(kind), 1 - 1e-12)))
         if part in ARITHMETIC:
             size = record.info["gates"] * GATE_AREA / _amount_in(record)

@@ -11,9 +11,10 @@ from stuckat import open_db
 from stuckat.core.runs import COVERAGE, RUNS, write_runs
 from stuckat.dse.evaluator import Evaluator
 from stuckat.dse.gpu.layer import Model
-from stuckat.dse.reliability.evidence import Evidence, _worth, published
+from stuckat.dse.reliability.evidence import Evidence, _worth, kind_of, published, read_evidence
 from stuckat.dse.reliability.risk import Reliability
 from stuckat.dse.space import A100, VALUES
+from stuckat.signatures_db.database import current_units
 from support import run
 
 # Three copies and a vote, so that few faults show.
@@ -108,14 +109,15 @@ def test_another_database_changes_the_protection_that_is_chosen(tmp_path):
     assert "--unit arrays=voted" in run("dse", "protect", "--db", tmp_path / "db").stderr
 
 
-def write_study(folder, outcome, found=None, **conditions):
+def write_study(folder, outcome, found=None, faults=None, scored=999, **conditions):
     db = open_db()
     plain = {"mode": "exact", "nan_check": False, "rate": 1.0, "phase": "all", "layer": "all"}
     plain |= {"chip": "1x16x16", "stage": "any", "outcome": outcome, "activations": 1} | conditions
-    rows = [plain | {"fault": db.sample(unit="fma_bf16", seed=at).id} for at in range(60)]
+    faults = faults or [db.sample(unit="fma_bf16", seed=at).id for at in range(60)]
+    rows = [plain | {"fault": fault} for fault in faults]
     write_runs(folder / "runs.parquet", pa.Table.from_pylist(rows, RUNS))
     if found is not None:
-        row = plain | {"unit": "systolic_fp16", "detector": "recommended", "harmful_runs": 999}
+        row = plain | {"unit": "systolic_fp16", "detector": "recommended", "harmful_runs": scored}
         row |= {"harmful": found, "harmful_low": found - 0.03, "harmful_high": found + 0.03}
         table = pa.Table.from_pylist([row], COVERAGE)
         write_runs(folder / "coverage.parquet", table)
@@ -130,6 +132,31 @@ def test_a_study_sets_the_harm_and_its_scorecard_the_coverage(tmp_path):
     assert checked["arrays"] == pytest.approx(0.75 * mild["arrays"], rel=0.01)
     replayed = run("dse", "evaluate", *write_study(tmp_path / "c", "crashed", mode="replay"))
     assert "no run of these studies has a permanent signature in exact mode" in replayed.stderr
+
+
+def faults_of(unit, kind):
+    record = current_units(open_db())[unit]
+    return [row["id"] for row in record.signatures.to_pylist() if kind_of(record, row) == kind]
+
+
+def test_a_studys_chip_does_not_rescale_the_published_harm(tmp_path):
+    # A study of storage says nothing of the arithmetic, whatever the size of its arrays.
+    faults = faults_of("regfile", "storage/major/often")[:1]
+    parts = sdc_parts(*write_study(tmp_path, "crashed", faults=faults, chip="1x2x2"))
+    usual = sdc_parts()
+    assert parts["arrays"] / parts["alus"] == pytest.approx(usual["arrays"] / usual["alus"])
+
+
+def test_one_run_does_not_outweigh_the_published_ones_and_twenty_stand_alone(tmp_path):
+    faults = faults_of("fma_bf16", kind := "arithmetic/catastrophic/often")
+    study = write_study(tmp_path / "one", "unchanged", found=1.0, faults=faults[:1], scored=1)
+    assert sdc_parts(*study)["alus"] == pytest.approx(sdc_parts()["alus"], rel=0.05)
+    # One more fault that the checks found is added to the published 8 of 8.
+    checked = sdc_parts(*study, "--set", "protect_arrays=checksums")
+    assert checked["arrays"] == pytest.approx(sdc_parts(*study)["arrays"] / 11)
+    write_study(tmp_path / "twenty", "unchanged", faults=faults[:20], chip="1x4x4")
+    evidence = read_evidence([tmp_path / "twenty"], open_db())
+    assert (evidence.harm[kind], evidence.side_for(kind)) == ((0, 20), pytest.approx(4))
 
 
 def test_weighted_runs_count_for_as_few_as_their_interval_says():

@@ -144,7 +144,8 @@ def with_evaluator(command: Command) -> Command:
                 multiple=True,
                 type=click.Path(exists=True, file_okay=False, path_type=Path),
                 metavar="DIR",
-                help="Take the faults' harm, and the checks' coverage, from this study too.",
+                help="Take the faults' harm, and the checks' coverage, from this study. Where it "
+                "has under 20 faults of a class, our published runs make up the rest.",
             ),
         )
     )
