@@ -1,25 +1,52 @@
 """The cells of a log, whichever kind of file holds it."""
 
 import functools
+import heapq
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stuckat.core.errors import TableError
 from stuckat.core.progress import say
-from stuckat.core.tables import guess_header, rows_under
+from stuckat.core.tables import Header, guess_header, rows_under
 from stuckat.core.text import read_text, text_lines
 
 MAX_BYTES, MAX_ROWS = 1 << 30, 2_000_000
 _MAX_DOCUMENT_BYTES = 1 << 27  # of JSON that is parsed whole
 _MAX_KEYS = 100_000
+_EMPTY = ("", "-", "na", "n/a", "#n/a", "null", "none")
 
 Rows = Iterator[tuple[int, Sequence[Any]]]  # a row's number, and its cells
+
+
+class Layout(NamedTuple):
+    """Which columns have a value in a row, and which have an empty cell there.
+
+    A key that a JSON record lacks is neither, and nor is the rest of an unfinished line.
+    """
+
+    filled: frozenset[str]
+    empty: frozenset[str]
+
+
+def is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().casefold() in _EMPTY)
+
+
+def _layout(cells: Iterable[tuple[str, Any]]) -> Layout:
+    filled: list[str] = []
+    empty: list[str] = []
+    for name, cell in cells:
+        (empty if is_empty(cell) else filled).append(name)
+    return Layout(frozenset(filled), frozenset(empty))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +54,7 @@ class LogFile:
     path: Path
     names: list[str]
     rows: Callable[[Sequence[str]], Rows]
+    layouts: Callable[[], Iterator[tuple[int, Layout]]]  # of all rows, each with its number
     unit: str  # what the rows' numbers count
     separator: str | None = None
 
@@ -44,6 +72,16 @@ def _parquet(path: Path) -> LogFile:
         except (pa.ArrowException, OSError):
             raise damaged from None
 
+    def layouts() -> Iterator[tuple[int, Layout]]:
+        try:
+            columns = (pq.read_table(path, columns=[name])[0] for name in names)
+            has_value = np.column_stack([column.is_valid().to_numpy() for column in columns])
+        except (pa.ArrowException, OSError):
+            raise damaged from None
+        for number, row in enumerate(has_value, 1):
+            filled = frozenset(itertools.compress(names, row))
+            yield number, Layout(filled, frozenset(names) - filled)
+
     try:
         with pq.ParquetFile(path) as file:
             empty, count = file.schema_arrow.empty_table(), file.metadata.num_rows
@@ -52,9 +90,9 @@ def _parquet(path: Path) -> LogFile:
     check_rows(path, count)
     while any(map(pa.types.is_struct, empty.schema.types)):
         empty = empty.flatten()
-    if len(set(empty.column_names)) < empty.num_columns:
+    if len(set(names := empty.column_names)) < empty.num_columns:
         raise TableError(f"{path} has two columns of one name")
-    return LogFile(path, empty.column_names, rows, "row")
+    return LogFile(path, names, rows, layouts, "row")
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -72,13 +110,16 @@ def _of_records(
     def rows(names: Sequence[str]) -> Rows:
         return ((number, [each.get(name) for name in names]) for number, each in records())
 
+    def layouts() -> Iterator[tuple[int, Layout]]:
+        return ((number, _layout(record.items())) for number, record in records())
+
     names: dict[str, None] = {}
     for number, record in records():
         names |= dict.fromkeys(record)
         check_rows(path, number)
         if len(names) > _MAX_KEYS:
             raise TableError(f"{path} has over {_MAX_KEYS:,} keys; give each step's the same ones")
-    return LogFile(path, list(names), rows, unit)
+    return LogFile(path, list(names), rows, layouts, unit)
 
 
 def _json_lines(path: Path) -> LogFile:
@@ -114,6 +155,25 @@ def _json_document(path: Path) -> LogFile | None:
     return _of_records(path, lambda: enumerate(records, start=1), "record")
 
 
+def _csv_rows(path: Path, header: Header, names: Sequence[str]) -> Rows:
+    """A line of empty cells is a row too: it is how a step looks whose values are all NaN."""
+    lines = itertools.islice(enumerate(text_lines(path, TableError), 1), header.line, None)
+    empty_rows = (
+        (number, [""] * len(names))
+        for number, line in lines
+        if (text := line.strip(" \r\n")) and not text.strip(f'{header.separator}" ')
+    )
+    return heapq.merge(rows_under(path, header, names), empty_rows, key=lambda row: row[0])
+
+
+def _csv_layouts(path: Path, header: Header) -> Iterator[tuple[int, Layout]]:
+    names = [name for name, count in Counter(header.names).items() if count == 1]
+    whole_lines = sum(line.endswith("\n") for line in text_lines(path, TableError))
+    for number, cells in _csv_rows(path, header, names):
+        layout = _layout(zip(names, cells, strict=True))
+        yield number, layout if number <= whole_lines else layout._replace(empty=frozenset())
+
+
 def check_rows(path: Path, count: int) -> None:
     if count > MAX_ROWS:
         raise TableError(f"{path} has over {MAX_ROWS:,} rows; split it, or keep every tenth")
@@ -144,5 +204,6 @@ def open_log(path: Path) -> LogFile:
     names = list(filter(None, header.names))
     if ends_in_a_digit:
         say(f"{path}: the last line has no end; if it is still being written, it may be cut short")
-    rows = functools.partial(rows_under, path, header)
-    return LogFile(path, names, rows, "line", header.separator)
+    rows = functools.partial(_csv_rows, path, header)
+    layouts = functools.partial(_csv_layouts, path, header)
+    return LogFile(path, names, rows, layouts, "line", header.separator)

@@ -92,8 +92,13 @@ def _notes(series: Series, detector: Detector, clean_end: int | None) -> Iterato
     if not len(series.values):
         yield "no values"
         return
-    if len(finite) < len(series.values):
-        yield f"not finite at step {series.steps[~np.isfinite(series.values)][0]}"
+    if len(broken := series.steps[~np.isfinite(series.values)]) and broken[0] != series.empty_from:
+        yield f"not finite at step {broken[0]}"
+    if series.empty_from is not None:
+        yield (
+            f"empty from step {series.empty_from}, which is how many tools log NaN (if it was "
+            "simply no longer logged, give --nan gap)"
+        )
     if (zeros := _zeros_for_nan(series)).any():
         yield f"0 from step {series.steps[zeros][0]}, as Hugging Face's Trainer logs NaN"
     if len(finite) > 1 and finite.min() == finite.max():
@@ -104,7 +109,7 @@ def _notes(series: Series, detector: Detector, clean_end: int | None) -> Iterato
     if missing := int(due[-1] - due[0]) + 1 - len(due):
         yield f"{missing:,} missing"
     if series.last_step >= series.steps[-1] + stride:
-        yield f"ends at step {series.steps[-1]} (some tools write NaN as nothing)"
+        yield f"ends at step {series.steps[-1]}"
     if clean_end is not None and series.steps[-1] > clean_end:
         yield f"the clean runs end at step {clean_end}, and so does the rate's guarantee"
 

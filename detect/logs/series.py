@@ -1,5 +1,6 @@
 """From a log's cells to a series for each watched column."""
 
+import functools
 import itertools
 import math
 import re
@@ -14,14 +15,17 @@ from numpy.typing import NDArray
 from stuckat.core.errors import TableError, listed, unknown_name
 from stuckat.core.numerals import decimal_marks, number_of
 from stuckat.detect.baseline import Floats
-from stuckat.detect.logs.files import LogFile, check_rows, open_log
+from stuckat.detect.logs.empty_cells import final_nans, layouts_at, steps_left_empty
+from stuckat.detect.logs.files import Layout, LogFile, check_rows, is_empty, open_log
 
 _STEP = re.compile(r"(\w+ )?(global )?(steps?|iter|iteration)( num(ber)?)?|num updates")
 _SIGNAL = re.compile(r"\b(loss|grad(ient)? ?norm|gnorm|moment|exp avg|m (mean|max))\b")
 _OTHER = re.compile(
     r"\b(scaler?|clean|eval|val|valid|validation|test|time|epoch)\b|(loss|norm) m(in|ax)$"
 )
-_GAPS = ("", "-", "na", "n/a", "#n/a", "null", "none")
+_TOTAL_LOSS = re.compile(r"((train(ing)?|total|lm) )*loss( step)?")
+_LEARNING_RATE = re.compile(r"\b(lr|learning rate)\b")
+_MOST_CLOSING_ROWS = 2  # a summary, and a last evaluation
 _SPREADSHEET_NANS = ("#num!", "#div/0!")
 _LAST_STEP = 2**53
 
@@ -43,6 +47,7 @@ class Series:
     values: Floats
     last_step: int  # of the whole log
     step_column: str | None
+    empty_from: int | None = None  # the step from which empty cells are taken for NaN
 
 
 def words(name: str) -> str:
@@ -107,10 +112,11 @@ def _decimal_mark(file: LogFile, columns: Sequence[Sequence[Any]]) -> str:
 
 
 def _number(cell: Any, decimal_mark: str) -> float | None:
-    if not isinstance(cell, str):
-        return None if cell is None else float(cell)
-    if (text := cell.strip().casefold()) in _GAPS:
+    if is_empty(cell):
         return None
+    if not isinstance(cell, str):
+        return float(cell)
+    text = cell.strip().casefold()
     return math.nan if text in _SPREADSHEET_NANS else number_of(text, decimal_mark)
 
 
@@ -165,6 +171,30 @@ def _in_order(
     return np.delete(steps, again).astype(np.int64), np.delete(values, again)
 
 
+def _is_total_loss(name: str) -> bool:
+    return bool(_TOTAL_LOSS.fullmatch(metric(name)))
+
+
+def _outlives(name: str, other: str) -> bool:
+    """Tell whether `other` is another run's column, or the total of which `name` is a part."""
+    run, other_run = name.rpartition(" - ")[0], other.rpartition(" - ")[0]
+    if run and other_run and run != other_run:
+        return True
+    return "loss" in metric(name) and not _is_total_loss(name) and _is_total_loss(other)
+
+
+def _nans_at_the_end(
+    name: str, logged: NDArray[np.int64], layouts: Sequence[Layout], steps: Floats, has_steps: bool
+) -> NDArray[np.int64]:
+    """Give the steps at a log's end whose empty cells in a column stand for NaN."""
+    empty = steps_left_empty(name, layouts, steps, functools.partial(_outlives, name))
+    nans = final_nans(logged, empty)
+    # In a log that was cut down to a few columns, a summary has no column of its own to show it.
+    lost = next(row for row in reversed(layouts) if name in row.filled).filled & layouts[-1].empty
+    may_be_summary = not has_steps or any(_LEARNING_RATE.search(metric(other)) for other in lost)
+    return nans[:0] if may_be_summary and len(nans) <= _MOST_CLOSING_ROWS else nans
+
+
 def read_log(path: Path, reading: Reading) -> list[Series]:
     """Without a column of steps, the rows are steps 0, 1, 2 and so on."""
     file = open_log(path)
@@ -187,14 +217,29 @@ def read_log(path: Path, reading: Reading) -> list[Series]:
     steps = np.arange(float(len(lines)))
     if step is not None:
         steps = np.where(read[step][1], read[step][0], np.nan)
+    last = int(steps[np.isfinite(steps)].max(initial=0))
+    layouts = functools.cache(lambda: layouts_at(file, lines))
     found = []
     for name in watched:
         values, present = read[name]
         kept = np.flatnonzero(present)
         kept = kept[_without_filler(file, name, values[kept], reading.nan_is_gap)]
         own, values = _in_order(file, name, np.array(lines)[kept], steps[kept], values[kept])
-        last = int(steps[np.isfinite(steps)].max(initial=0))
-        found.append(Series(name=name, steps=own, values=values, last_step=last, step_column=step))
+        nans = own[:0]
+        # One value is no series, unless it is the loss of a run that diverged in its first update.
+        is_series = len(own) > 1 or (kept.tolist() == [0] and _is_total_loss(name))
+        if is_series and own[-1] < last and not reading.nan_is_gap:
+            nans = _nans_at_the_end(name, own, layouts(), steps, has_steps=step is not None)
+        found.append(
+            Series(
+                name=name,
+                steps=np.append(own, nans),
+                values=np.append(values, np.full(len(nans), np.nan)),
+                last_step=last,
+                step_column=step,
+                empty_from=int(nans[0]) if len(nans) else None,
+            )
+        )
     if not any(len(each.values) for each in found):
         raise TableError(f"{path} has no values of {listed(watched)}")
     # A summary at the end of a log, such as the Trainer's `train_loss`, is no series.

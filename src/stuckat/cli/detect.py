@@ -71,7 +71,8 @@ def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
 @click.option(
     "--nan",
     type=click.Choice(["alarm", "gap"]),
-    help="What NaN means.  [default: alarm, unless it looks like filler]",
+    help="What NaN means, and a column that turns empty for good.  "
+    "[default: alarm, unless it looks like filler]",
 )
 @click.option(
     "--out",

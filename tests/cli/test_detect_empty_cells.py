@@ -1,0 +1,146 @@
+"""A run whose NaNs were logged as empty cells alarms, and a sparse log does not."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stuckat.detect.logs.series import Reading, read_log
+from support import run
+
+LOSSES = np.random.default_rng(0).normal(2, 0.02, 200).round(4).tolist()
+
+
+def training(end=200, nan_from=200, every=1):
+    return [
+        {"step": step, "loss": LOSSES[step] if step < nan_from else None, "lr": 0.1}
+        for step in range(0, end, every)
+    ]
+
+
+def names_in(records):
+    return list(dict.fromkeys(name for record in records for name in record))
+
+
+def csv_of(records, names=None, empty=""):
+    names = names or names_in(records)
+    rows = ([record.get(name) for name in names] for record in records)
+    lines = (",".join(empty if cell is None else str(cell) for cell in row) for row in rows)
+    return "".join(f"{line}\n" for line in (",".join(names), *lines))
+
+
+def jsonl_of(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def parquet_of(records):
+    columns = {name: [record.get(name) for record in records] for name in names_in(records)}
+    pq.write_table(pa.table(columns), sink := pa.BufferOutputStream())
+    return sink.getvalue().to_pybytes()
+
+
+def lightning(nan_from=200):
+    """The learning rate, the training loss and the other losses each have rows of their own."""
+    records = []
+    for record in training(nan_from=nan_from, every=2):
+        step = {"step": record["step"]}
+        records += [step | {"lr-Adam": 0.1}, step | {"epoch": 0, "train_loss": record["loss"]}]
+        records += [step | {"epoch": 0, "val_loss": 2.0}] * (record["step"] % 50 == 0)
+    return [*records, {"step": 200, "lr-Adam": 0.1}, {"step": 200, "epoch": 1, "test_loss": 2.0}]
+
+
+def detect(tmp_path, content, *options):
+    (path := tmp_path / "log").write_bytes(
+        content.encode() if isinstance(content, str) else content
+    )
+    result = run("detect", path, "--json", "--detector", "nan", *options)
+    assert result.exit_code != 2, result.stderr
+    alarms = [row["first_alarm"] for row in json.loads(result.stdout) if row["alarms"]]
+    assert result.exit_code == bool(alarms)
+    return min(alarms, default=None)
+
+
+DIVERGED = training(nan_from=120)
+DIVERGED_LOGS = {
+    "csv": csv_of(DIVERGED),
+    "NA": csv_of(DIVERGED, empty="NA"),
+    "newest first": csv_of(DIVERGED[::-1]),
+    "no step": csv_of([e | {"grad_norm": e["loss"]} for e in DIVERGED], ["loss", "grad_norm"]),
+    "one column": csv_of(DIVERGED, ["loss"], empty='""'),
+    "stopped at once": csv_of(DIVERGED[:121]),
+    "still being written": csv_of(DIVERGED) + "200,",
+    "another loss goes on": csv_of([record | {"z_loss": 0.5} for record in DIVERGED]),
+    "a column began lately": csv_of([e | {"beta": 1} if e["step"] > 99 else e for e in DIVERGED]),
+    "every tenth step": csv_of(training(nan_from=120, every=10)),
+    "every tenth row": csv_of([e | {"loss": None} if e["step"] % 10 else e for e in DIVERGED]),
+    "lightning": csv_of(lightning(nan_from=120)),
+    "null": jsonl_of(DIVERGED),
+    "parquet": parquet_of(DIVERGED),
+}
+
+
+@pytest.mark.parametrize("name", DIVERGED_LOGS)
+def test_a_loss_that_is_empty_for_good_alarms_at_its_first_missing_step(tmp_path, name):
+    assert detect(tmp_path, DIVERGED_LOGS[name]) == 120
+    assert detect(tmp_path, DIVERGED_LOGS[name], "--nan", "gap") is None
+
+
+def test_a_run_that_diverges_in_its_first_update_alarms(tmp_path):
+    assert detect(tmp_path, csv_of(training(nan_from=1))) == 1
+
+
+def test_the_default_detectors_alarm_too_and_such_a_run_is_not_clean(tmp_path):
+    (diverged := tmp_path / "diverged.csv").write_text(csv_of(DIVERGED))
+    result = run("detect", diverged, "--json")
+    (row,) = json.loads(result.stdout)
+    assert (result.exit_code, row["first_alarm"]) == (1, 120)
+    assert row["note"].startswith("empty from step 120")
+    (healthy := tmp_path / "healthy.csv").write_text(csv_of(training()))
+    assert "is no clean run" in run("detect", healthy, "--clean", diverged).stderr
+
+
+SUMMARY = {"step": 200, "train_runtime": 9.5, "train_loss": 2.0}
+HEALTHY_LOGS = {
+    "summary": csv_of([*training(), SUMMARY]),
+    "summary in parquet": parquet_of([*training(), SUMMARY]),
+    "summary without steps": csv_of([*training(), SUMMARY], ["loss", "lr", "train_runtime"]),
+    "summary without its columns": csv_of([*training(), SUMMARY], ["step", "loss", "lr"]),
+    "summary with nothing left": csv_of([*training(), SUMMARY], ["loss", "lr"]),
+    "last step not due": csv_of([*training(every=10), {"step": 195, "lr": 0.1}]),
+    "lightning": csv_of(lightning()),
+    "still being written": csv_of(training()) + "200,",
+    "still being written, in UTF-16": (csv_of(training()) + "200").encode("utf-16"),
+    "a spreadsheet's empty rows": csv_of(training()) + ",,\n" * 9,
+    "blank lines": csv_of(training(), ["loss"]) + "\n\n",
+    "no such key": jsonl_of([*training(), {"step": 200, "lr": 0.1}]),
+    "a part of the loss ends": csv_of(
+        [record | {"aux_loss": 0.5 if record["step"] < 90 else None} for record in training()]
+    ),
+    "a shorter run beside it": csv_of(
+        [{"Step": e["step"], "a - loss": e["loss"], "b - loss": 2.0} for e in DIVERGED]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY_LOGS)
+def test_cells_that_were_never_due_are_no_alarm(tmp_path, name):
+    assert detect(tmp_path, HEALTHY_LOGS[name]) is None
+
+
+@given(st.integers(1, 60), st.integers(0, 59), st.integers(60, 200), st.booleans(), st.booleans())
+def test_a_column_that_is_filled_every_so_many_steps_never_gains_a_nan(
+    tmp_path_factory, every, offset, end, has_steps, has_own_rows
+):
+    records = []
+    for record in training(end):
+        evaluation = {"accuracy": 0.5} if record["step"] % every == offset % every else {}
+        own_row = [{"step": record["step"], **evaluation}] * bool(evaluation)
+        records += [record, *own_row] if has_own_rows else [record | evaluation]
+    path = tmp_path_factory.getbasetemp() / "sparse.csv"
+    path.write_text(csv_of(records, ["step"] * has_steps + ["loss", "lr", "accuracy"]))
+    for series in read_log(path, Reading(columns=["loss", "accuracy"])):
+        assert np.isfinite(series.values).all()
