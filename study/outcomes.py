@@ -94,7 +94,7 @@ def _failure_mode(result: Result, yardstick: Yardstick, worse: bool) -> str:
 
 def from_another_machine(result: Result, clean: Result) -> bool:
     """Only format 1 of a study's folder can hold such a run, as it had one twin for all."""
-    return not result.twins and len(result.curves) > 0 and result.machine != clean.machine
+    return not result.kind and len(result.curves) > 0 and result.machine != clean.machine
 
 
 def judge(result: Result, yardstick: Yardstick) -> dict[str, Any]:

@@ -53,6 +53,15 @@ def test_only_the_run_from_another_machine_is_trained_again_and_the_old_one_is_k
     assert json.loads((out / "study.json").read_text())["version"] == 2
 
 
+def test_a_run_whose_machine_proved_the_old_twin_is_sound_whatever_its_name(out, workers):
+    path = out / "runs" / "000000.parquet"
+    proved = dataclasses.replace(read_result(path), machine="A later torch", kind="a" * 12)
+    write_result(path, proved)
+    resume(out)
+    assert workers.jobs == []
+    assert all(row["same_machine"] for row in rows_of(out))
+
+
 def test_a_calibration_run_from_another_machine_has_every_run_trained_again(out, workers):
     path = out / "clean" / "bf16-00001.parquet"
     write_result(path, dataclasses.replace(read_result(path), machine="Another CPU"))

@@ -123,7 +123,7 @@ def test_a_gpu_trains_as_the_cpu_does(tmp_path, mode):
         (["--fault", NEGATING, "--layer", "mpl"], "unknown layer 'mpl'"),
         (["--format", "fp16", "--loss-scale", 1e9], "lower learning_rate or loss_scale"),
         (["--context", 4000], "is too short"),
-        (["--text", ROOT / "docs" / "images" / "faults_by_unit.png"], "is not UTF-8 text"),
+        (["--text", ROOT / "docs" / "images" / "faults_by_unit.png"], "is not valid UTF-8"),
     ],
 )
 def test_bad_options_get_one_message(options, said):
