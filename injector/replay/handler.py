@@ -71,10 +71,21 @@ class ReplayHandler(Handler):
 
     def __init__(self, sites: Sequence[ReplaySite], steps: StepCounter) -> None:
         self.sites, self._steps = sites, steps
-        self.is_running = False
+        self._is_open = False
         self._targets: Targets = {}  # of the running step
         self._earlier: dict[int, Targets] = {}  # by step
-        self._biased, self._weights = BiasedGradients(), StoredWeights()
+        self._biased, self._weights = BiasedGradients(), StoredWeights(sites)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the `inject` block is open."""
+        return self._is_open
+
+    @is_running.setter
+    def is_running(self, is_open: bool) -> None:
+        self._is_open = is_open
+        if is_open:  # A state dict that is taken before the first call must stay healthy too.
+            self._weights.open()
 
     @property
     def is_idle(self) -> bool:

@@ -63,6 +63,19 @@ class ReplaySite:
         needs_weight = phase == GRAD_WEIGHTS and not self.adds_bias
         return not needs_weight or any(layer.trains_a_weight for layer in self.layers)
 
+    @property
+    def _hits_every_layer(self) -> bool:
+        return self.adds_bias or self.site.spread is not None
+
+    def layers_with_faulty_memory(self) -> Sequence[Layer]:
+        """Give the layers whose stored weights the site corrupts, in whichever step it acts."""
+        if self.site.target != WEIGHTS:
+            return []
+        if self._hits_every_layer:
+            return self.layers
+        (pick,) = few_uniform(self.site.seed, f"{self.site.fault} stored", 1)
+        return [self.layers[int(pick * len(self.layers))]]
+
     def targets(self, step: int) -> Iterator["Target"]:
         """Draw what the site corrupts in a step. Earlier steps have no part in it."""
         site = self.site
@@ -72,12 +85,12 @@ class ReplaySite:
             return
         phase_pick, layer_pick = picks
         when = f"{site.fault} step {step}"
-        if site.target == WEIGHTS:  # a faulty cell of memory holds the same weights in every step
-            when = f"{site.fault} stored"
-            (layer_pick,) = few_uniform(site.seed, when, 1)
         layers = self._layers_in(phase := phases[int(phase_pick * len(phases))])
-        everywhere = self.adds_bias or site.spread is not None
-        for layer in layers if everywhere else [layers[int(layer_pick * len(layers))]]:
+        if site.target == WEIGHTS:  # a faulty cell of memory holds the same weights in every step
+            when, layers = f"{site.fault} stored", self.layers_with_faulty_memory()
+        elif not self._hits_every_layer:
+            layers = [layers[int(layer_pick * len(layers))]]
+        for layer in layers:
             draw = Draw(
                 step=step,
                 site=self.number,

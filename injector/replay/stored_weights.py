@@ -2,6 +2,8 @@
 
 import bisect
 import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -10,9 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from stuckat.core.errors import OptionError
+from stuckat.injector.replay.checkpoints import healthy_checkpoints
 from stuckat.injector.replay.corruption import Change, Columns, is_plain, memory_of
-from stuckat.injector.replay.site import Target
+from stuckat.injector.replay.site import ReplaySite, Target
 from stuckat.injector.rounding import bits_of
+from stuckat.injector.site import WEIGHTS
 from stuckat.intercept.layers import Layer
 from stuckat.intercept.torch_internals import shard_of
 
@@ -41,6 +45,8 @@ class _Corrupted(NamedTuple):
 
 
 _corrupted: list[_Corrupted] = []  # of every open block, in the order in which they were made
+_open_blocks: list["StoredWeights"] = []
+_checkpoints = ExitStack()  # open while any block is
 
 
 def _undo(weight: Tensor, change: Change) -> None:
@@ -54,11 +60,41 @@ def _undo(weight: Tensor, change: Change) -> None:
         memory[offsets] = torch.where(is_wrong, change.stored.to(memory), now)
 
 
+@contextmanager
+def _briefly_healthy(only: Tensor | None) -> Iterator[None]:
+    """Undo every change, or those to one weight, and afterwards put back the very same bits."""
+    with ExitStack() as redo:
+        for _, _, weight, change in reversed(_corrupted):
+            if only is None or only is weight:
+                memory = memory_of(_values_of(weight))
+                if memory.shape == change.memory.shape:
+                    offsets = change.offsets.to(memory.device)
+                    redo.callback(memory.__setitem__, offsets, memory[offsets])
+                    _undo(weight, change)
+        yield
+
+
+def _weights_at_risk() -> list[Tensor]:
+    """Give the weights that are corrupt now, or may be so later in an open block."""
+    sites = [site for block in _open_blocks for site in block.sites]
+    layers = [layer for site in sites for layer in site.layers_with_faulty_memory()]
+    later = [weight for layer in layers for weight in layer.own_weights()]
+    return [*(entry.weight for entry in _corrupted), *later]
+
+
 class StoredWeights:
     """One block's changes to a model's weights."""
 
-    def __init__(self) -> None:
+    def __init__(self, sites: Sequence[ReplaySite]) -> None:
+        self.sites = [site for site in sites if site.site.target == WEIGHTS]
         self._hook: RemovableHandle | None = None
+
+    def open(self) -> None:
+        """From now until `close`, keep the corruption out of checkpoints and copies."""
+        if self.sites:
+            if not _open_blocks:
+                _checkpoints.enter_context(healthy_checkpoints(_weights_at_risk, _briefly_healthy))
+            _open_blocks.append(self)
 
     def corrupt(self, target: Target) -> None:
         """Corrupt one of the target's weights, drawn by size, unless it is corrupt already."""
@@ -99,3 +135,7 @@ class StoredWeights:
         if self._hook is not None:
             self._hook.remove()
             self._hook = None
+        if self in _open_blocks:
+            _open_blocks.remove(self)
+        if not _open_blocks:
+            _checkpoints.close()

@@ -1,6 +1,7 @@
 """Replay in any module's output, and in stored weights. A flipped sign gives every oracle."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -159,3 +160,60 @@ def test_weights_are_restored_whatever_happens_within_the_block(meanwhile):
             model(x)
             model.bfloat16()
     assert torch.equal(model.weight.float(), expected)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+COPIES = {
+    "state_dict": lambda model: model.state_dict()["1.0.weight"],
+    "submodule": lambda model: model[1][0].state_dict(prefix="own.")["own.weight"],
+    "deepcopy": lambda model: copy.deepcopy(model)[1][0].weight,
+    "torch.save": lambda model: saved_and_loaded(model)[1][0].weight,
+}
+
+
+@pytest.mark.parametrize("has_optimizer", [False, True])
+@pytest.mark.parametrize("how", COPIES)
+def test_a_checkpoint_has_the_healthy_weights_and_taking_it_changes_nothing(how, has_optimizer):
+    def train(take):
+        model, results, copies = network(), [], []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        options = {"optimizer": optimizer if has_optimizer else None, "start": 1, **EVERYWHERE}
+        with stuckat.inject(model, SIGN, target="weights", layer="1.0", **options) as run:
+            for _ in range(2):
+                copies.append(take(model))
+                results.append(model(TOKENS))
+                copies.append(take(model))
+                results[-1].sum().backward()
+                results.append(model[0].weight.grad.clone())
+                optimizer.step()
+            results.append(model(TOKENS))
+            assert not torch.equal(model[1][0].weight, healthy)
+            assert all(torch.equal(weight, healthy) for weight in copies)
+        return results, run.events.to_pylist()
+
+    healthy = network()[1][0].weight
+    results, events = train(COPIES[how])
+    expected, expected_events = train(lambda _: healthy)
+    assert all(map(torch.equal, results, expected))
+    assert events == expected_events
+
+
+def test_save_pretrained_writes_the_healthy_models_file_with_its_weights_still_tied(tmp_path):
+    model, methods = gpt2(), (dict(vars(nn.Module)), dict(vars(nn.Parameter)))
+    model.save_pretrained(tmp_path / "healthy")
+    with stuckat.inject(model, SIGN, target="weights", layer="lm_head", **EVERYWHERE):
+        with stuckat.inject(model, stuckat.BitFlip([23]), target="weights", **EVERYWHERE):
+            loss_of(model, 0)
+            model.save_pretrained(tmp_path / "nested")
+        loss_of(model, 0)
+        model.save_pretrained(tmp_path / "faulty")
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+    for name in ("state_dict", "__deepcopy__", "__reduce_ex__"):
+        assert [own.get(name) for own in methods] == [
+            vars(e).get(name) for e in (nn.Module, nn.Parameter)
+        ]
