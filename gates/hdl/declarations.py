@@ -1,12 +1,12 @@
 """What the elaborated design says about its variables and nets, and Yosys's output leaves out."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from pyslang import ast
 
 from stuckat.gates.hdl.shapes import Shape, shape_of
 from stuckat.gates.hdl.slang import Node, Parsed
-from stuckat.gates.hdl.staging import Staged
 from stuckat.gates.hdl.text import decode_names
 from stuckat.gates.hdl.waits import Refusal, variables_that_wait
 
@@ -20,7 +20,8 @@ class Declarations:
     implicit_nets: dict[str, str] = field(default_factory=dict)  # each one's name, by position
 
 
-def read_declarations(parsed: Parsed, staged: Staged, top: str) -> Declarations:
+def read_declarations(parsed: Parsed, top: str, cell_files: Collection[str]) -> Declarations:
+    """Walk the design under `top`. The library cells in `cell_files` are looked at only once."""
     found = Declarations()
 
     def variable(symbol: Node) -> None:
@@ -32,7 +33,7 @@ def read_declarations(parsed: Parsed, staged: Staged, top: str) -> Declarations:
     def net(symbol: Node) -> None:
         if not symbol.isImplicit:
             variable(symbol)
-        elif parsed.file(symbol.location) not in staged.cell_files:
+        elif parsed.file(symbol.location) not in cell_files:
             found.implicit_nets[parsed.position(symbol.location)] = decode_names(symbol.name)
 
     parsed.visit_design(
@@ -43,6 +44,6 @@ def read_declarations(parsed: Parsed, staged: Staged, top: str) -> Declarations:
                 variables_that_wait(parsed, block)
             ),
         },
-        once_in=staged.cell_files,
+        once_in=cell_files,
     )
     return found

@@ -184,5 +184,6 @@ def elaborate(
         raise _report(staged, log)
     if staged.parameters:
         _check_parameters(staged, tops[0], files, folder)
-    declarations = read_declarations(Parsed(folder, [*files, *settings]), staged, tops[0])
+    parsed = Parsed(folder, [*files, *settings])
+    declarations = read_declarations(parsed, tops[0], staged.cell_files | {_STUBS})
     return Elaborated(staged, tops[0], declarations)

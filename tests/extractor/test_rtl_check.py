@@ -156,11 +156,13 @@ def test_flip_flops_that_are_primitives_do_not_race(tmp_path):
     text = """primitive flip_flop (output reg q, input d, clk);
         table 0 r : ? : 0; 1 r : ? : 1; ? f : ? : -; * ? : ? : -; endtable
     endprimitive
-    module top (input clk, rst, d, output [3:0] y);
-        wire late; buf (late, clk);
-        flip_flop (y[0], !rst & (d ^ y[3]), clk);
-        flip_flop second (y[1], y[0], late);
-        flip_flop rest [1:0] (y[3:2], y[2:1], clk);
+    module register (output q, input d, clk); wire stored;
+        flip_flop (stored, d, clk); buf (q, stored);
+    endmodule
+    module top (input clk, rst, input [7:0] d, output [7:0] y, output [1:0] z);
+        wire [7:0] next = rst ? 0 : y * y + d;
+        for (genvar i = 0; i < 8; i++) register bits (y[i], next[i], clk);
+        flip_flop pair [1:0] (z, {z[0], y[7]}, clk);
     endmodule"""
     assert extract(tmp_path, text, "--vectors", 100).exit_code == 0
     assert verdict() == "agrees with the RTL on 100 vectors"
