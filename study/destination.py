@@ -12,7 +12,7 @@ from stuckat.signatures_db.export import study_csv
 from stuckat.study.folder import Folder, read_manifest
 from stuckat.study.report import REPORT
 
-_SUBFOLDERS = ("runs", "twins", "clean", "work")
+_SUBFOLDERS = ("runs", "twins", "clean", "work", "superseded")
 _CODE = Kind(
     "a study's record of its code", lambda path: "modules" in json.loads(path.read_bytes())
 )

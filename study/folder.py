@@ -183,10 +183,6 @@ def _take_over(folder: Folder, manifest: Manifest) -> None:
 def claimed(folder: Folder, manifest: Manifest) -> Iterator[None]:
     """Hold a folder that is new or has this very study, and keep other processes out of it."""
     path = folder.path
-    if path.is_file():
-        raise StudyError(f"{path} is a file; give --out a new folder")
-    if not folder.manifest.exists() and any(not e.name.startswith(".") for e in path.glob("*")):
-        raise StudyError(f"{path} is not empty, and holds no study; give --out a new folder")
     path.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as held:
         try:

@@ -23,7 +23,7 @@ NO_MODE = "none"
 LEAST_CHANGE = 0.01  # of the perplexity
 LEAST_DRIFT = 0.01  # of the weights' norm
 LEAST_SPIKE = 0.1  # of the loss
-MARGIN = 2.0  # over the nudged twins, for drift and spikes
+MARGIN = 2.0  # over the furthest nudged twin, which a harmless run would often pass
 _SPIKE_WINDOW = 10  # steps
 
 
@@ -74,7 +74,7 @@ def yardstick_of(clean: Result, nudged: Sequence[Result]) -> Yardstick:
     start = int(nudged[0].column("step")[0])
     return Yardstick(
         clean=clean,
-        tolerance=max(LEAST_CHANGE, *(abs(_change(each, clean)) for each in nudged)),
+        tolerance=max(LEAST_CHANGE, *(MARGIN * abs(_change(each, clean)) for each in nudged)),
         drift_limit=max(LEAST_DRIFT, *(MARGIN * each.last("distance") for each in nudged)),
         spike_limit=max(LEAST_SPIKE, *(MARGIN * _largest_jump(each, clean) for each in nudged)),
         upsets=max(upsets_in(each, start) for each in (clean, *nudged)),

@@ -277,6 +277,15 @@ def test_a_study_writes_through_no_link_in_its_folder():
     assert (list(Path("elsewhere").iterdir()), manifest.stat().st_ino) == ([], inode)
 
 
+def test_force_puts_a_study_beside_the_users_files():
+    Path("out").mkdir()
+    Path("out/notes.txt").write_text("my own")
+    is_refused(command := "study run spec.toml --jobs 1 --out out")
+    succeeds(f"{command} --force")
+    assert Path("out/notes.txt").read_text() == "my own"
+    assert Path("out/runs.parquet").exists()
+
+
 def test_not_even_force_gives_a_study_the_users_own_subfolder():
     Path("out/work").mkdir(parents=True)
     Path("out/work/thesis.tex").write_text("my own")

@@ -50,7 +50,7 @@ def test_a_netlist_that_differs_fails_the_check_even_beside_an_x_and_late_in_the
 
 
 def test_an_x_and_a_write_out_of_range_do_not_fail_the_check(tmp_path):
-    text = """module top (input clk, rst, input [3:0] a, d, output [3:0] y, z, output reg [3:0] sum);
+    text = """module top (input clk, rst, input [3:0] a, d, output logic [3:0] y, z, sum);
         reg [3:0] m [8];
         always @(posedge clk) m[a] <= d;
         assign y = m[d[2:0]], z = m[a];

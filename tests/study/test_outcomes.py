@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 
@@ -48,8 +49,19 @@ def test_each_rule(run, expected):
 
 def test_twins_that_stray_widen_every_limit():
     wild = [*QUIET, result_of(SPIKE, start=10, perplexity=9.7, distance=0.3)]
-    assert verdict(SPIKE, wild, perplexity=10.29, distance=0.59) == ("unchanged", "none")
-    assert verdict(SPIKE, wild, perplexity=10.31) == ("changed", "silent degradation")
+    assert verdict(SPIKE, wild, perplexity=10.59, distance=0.59) == ("unchanged", "none")
+    assert verdict(SPIKE, wild, perplexity=10.61) == ("changed", "silent degradation")
+
+
+def test_a_harmless_run_among_twins_that_stray_is_seldom_changed():
+    generator, changed = random.Random(0), 0
+    for _ in range(200):
+        clean, harmless, *twins = (generator.gauss(10, 0.5) for _ in range(6))
+        nudged = [result_of(FLAT[10:], start=10, perplexity=twin) for twin in twins]
+        limits = yardstick_of(result_of(FLAT, perplexity=clean), nudged)
+        row = judge(result_of(FLAT[10:], start=10, perplexity=harmless), limits)
+        changed += row["outcome"] == "changed"
+    assert changed <= 14  # The furthest twin alone would be passed about 40 times.
 
 
 def test_skips_that_a_healthy_loss_scaler_makes_are_no_spike():
