@@ -98,14 +98,14 @@ def scaled_and_rounded(values: Tensor, fmt: str, *, is_operand: bool = False) ->
     if DTYPES[fmt].itemsize == 1 and values.is_cpu and values.dtype == torch.float32:
         low, high = map(float, torch.aminmax(values)) if values.numel() else (0.0, 0.0)
         if 2.0**-60 < (largest := max(-low, high)) < 2.0**60:
-            limits, scale = torch.finfo(DTYPES[fmt]), fp8_scale(largest, fmt)
+            limits, factor = torch.finfo(DTYPES[fmt]), fp8_scale(largest, fmt)
             binades = (bits_of(values) & 0x7F800000).view(torch.float32)
-            large = binades.clamp_min_(limits.tiny / scale).mul_(1.5 * 2**23 * limits.eps)
+            large = binades.clamp_min_(limits.tiny / factor).mul_(1.5 * 2**23 * limits.eps)
             return (values + large).sub_(large).copysign_(values)
-    scale = scale_for(values, fmt)
+    own_scale = scale_for(values, fmt)
     if is_operand and DTYPES[fmt].itemsize == 1:
-        return _through_fp8(values, fmt, torch.where(values.isinf().any(), 1.0, scale))
-    return rounded(values, fmt, scale)
+        return _through_fp8(values, fmt, torch.where(values.isinf().any(), 1.0, own_scale))
+    return rounded(values, fmt, own_scale)
 
 
 def with_bits_changed(
