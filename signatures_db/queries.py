@@ -1,5 +1,6 @@
 """Summarising and filtering a database."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,29 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
         **coverage(record),
         **status_shares(record.sampled),
     }
+
+
+def of_units(table: pa.Table, units: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Keep the rows of the named units, or of all, with one revision standing for each unit.
+
+    Args:
+        table: Signatures or faults.
+        units: The database's table of units.
+        names: A unit's name means its current revision, and `UNIT.REVISION` means that one.
+    """
+    revisions = defaultdict(list)
+    for row in units.select(["unit", "revision", "current"]).to_pylist():
+        name = f"{row['unit']}.{row['revision']}"
+        revisions[name].append(name)
+        if row["current"]:
+            revisions[row["unit"]].append(name)
+    known_units = [name for name, own in revisions.items() if name not in own]
+    for name in names:
+        if name not in revisions:
+            raise unknown_name("unit", name, revisions if "." in name else known_units)
+    wanted = [revision for name in names or known_units for revision in revisions[name]]
+    of_rows = pc.binary_join_element_wise(table["unit"], table["revision"], ".")
+    return table.filter(pc.is_in(of_rows, pa.array(wanted, pa.string())))
 
 
 def select(

@@ -27,7 +27,11 @@ def _filters(command: Any) -> Any:
     severities = click.Choice(["unseen", "minor", "major", "catastrophic"])
     for option in reversed(
         [
-            click.option("--unit", multiple=True, help="Only this unit. Filters may be repeated."),
+            click.option(
+                "--unit",
+                multiple=True,
+                help="Only this unit, or UNIT.REVISION. Filters may be repeated.",
+            ),
             click.option("--format", multiple=True, help="Only this operand format."),
             click.option("--stage", multiple=True, help="Only this RTL stage."),
             click.option("--outcome", multiple=True, help="Only silent, detected or corrected."),
@@ -77,8 +81,10 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     for row in rows:
         row["revision"] += "" if row["current"] else " (replaced)"
     print_table(rows, ["unit", "revision", *counts, *shares], **shares)
-    totals = ", ".join(f"{sum(row[name] for row in rows):,} {name}" for name in counts[-3:])
-    click.echo(f"\nIn all: {totals}")
+    current = [row for row in rows if row["current"]]
+    totals = ", ".join(f"{sum(row[name] for row in current):,} {name}" for name in counts[-3:])
+    scope = "all" if len(current) == len(rows) else "all current revisions"
+    click.echo(f"\nIn {scope}: {totals}")
     for stimulus in dict.fromkeys(row["stimulus"] for row in rows):
         click.echo(f"Stimulus: {stimulus}")
     for row in rows:
@@ -108,15 +114,16 @@ def list_signatures(
     """
     from stuckat.signatures_db.database import open_all
     from stuckat.signatures_db.export import write_text
-    from stuckat.signatures_db.queries import select
+    from stuckat.signatures_db.queries import of_units, select
 
     if undetected and sort:
         raise OptionError(f"an undetected fault has no {sort} to sort by")
-    database = open_all(databases)
+    database, units = open_all(databases), filters.pop("unit")
     if undetected:
         table = select(select(database.faults, **filters), status=["masked"])
     else:
         table = select(database.signatures, **filters)
+    table = of_units(table, database.units, units)
     if sort:
         table = table.sort_by([(sort, "descending")])
     table = table.slice(0, limit)
@@ -245,7 +252,7 @@ def export(
     from stuckat.core.outputs import Output
     from stuckat.signatures_db.database import open_all
     from stuckat.signatures_db.export import EXPORTED_TABLE, write_table, write_text
-    from stuckat.signatures_db.queries import select
+    from stuckat.signatures_db.queries import of_units, select
     from stuckat.signatures_db.sharing import export_for_replay
 
     out = None if out == Path("-") else out
@@ -265,7 +272,12 @@ def export(
         raise OptionError(f"{out} does not end in .csv, .json or .parquet; say which with --to")
     if kind == "parquet" and out is None:
         raise OptionError("Parquet is not text; give a file with --out")
-    table = select(getattr(open_all(databases), name), **filters)
+    database = open_all(databases)
+    if name == "units":  # it lists every revision
+        table = select(database.units, **filters)
+    else:
+        units = filters.pop("unit")
+        table = of_units(select(getattr(database, name), **filters), database.units, units)
     if out is None:
         write_text(table, kind, sys.stdout)
     else:

@@ -26,13 +26,16 @@ def _records(db: "Database", units: tuple[str, ...], fault: str | None) -> list[
     from stuckat.signatures_db.database import current_units, find_fault, records_of
 
     known = current_units(db)
+    if fault:  # its unit is screened in the fault's own revision
+        faulty = find_fault(db, fault)[0]
+        known[faulty.info["unit"]] = faulty
     for unit in units:
         if unit not in known:
             raise unknown_name("unit", unit, known)
     if units:
         return [known[unit] for unit in dict.fromkeys(units)]
     if fault:
-        return [find_fault(db, fault)[0]]
+        return [faulty]
     own = [each for each in records_of(db).values() if each.info["current"]]
     return [each for each in own if not obstacle(each)] or own
 

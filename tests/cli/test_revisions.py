@@ -1,0 +1,41 @@
+"""The commands count a unit once, although the bundled database holds two of its revisions."""
+
+import csv
+import json
+
+import pytest
+
+import stuckat
+from stuckat.cli.screen import _records
+from stuckat.signatures_db.database import current_units
+from support import run
+
+DB = stuckat.open_db()
+UNIT, EARLIER = "tensor_h100_bf16", "3eda78"
+CURRENT = current_units(DB)
+
+
+def test_the_summary_lists_replaced_revisions_and_leaves_them_out_of_its_totals():
+    printed = run("db", "summary").stdout
+    assert f"{EARLIER} (replaced)" in printed
+    assert f": {sum(len(record.signatures) for record in CURRENT.values()):,} signatures" in printed
+
+
+@pytest.mark.parametrize("command", [["list"], ["list", "--undetected"], ["export"]])
+def test_a_units_name_means_its_current_revision_and_an_earlier_one_can_be_named(command):
+    def revisions(*filters):
+        rows = json.loads(run("db", *command, "--stage", "truncate", *filters, "--json").stdout)
+        return {row["revision"] for row in rows if row["unit"] == UNIT}
+
+    assert revisions() == revisions("--unit", UNIT) == {CURRENT[UNIT].info["revision"]}
+    assert revisions("--unit", f"{UNIT}.{EARLIER}") == {EARLIER}
+
+
+def test_the_exported_table_of_units_has_every_revision():
+    rows = csv.DictReader(run("db", "export", "--table", "units").stdout.splitlines())
+    assert [row["revision"] for row in rows] == DB.units["revision"].to_pylist()
+
+
+def test_a_faulty_unit_is_screened_with_the_vectors_of_the_faults_own_revision():
+    [record] = _records(DB, (UNIT,), f"{UNIT}.{EARLIER}.n18040.sa1")
+    assert record.info["revision"] == EARLIER
