@@ -44,9 +44,16 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
 
     Since recipe 2 the checks see replayed faults; the cast to FP8 takes Inf to the largest finite
     value; and faults reach an optimizer's matmuls and a mixture's experts, which only a user's own
-    function has.
+    function has. A systolic fault may carry a sum from tile to tile, in exact mode and in the
+    chains of replay. And exact mode does not count the rounding of a unit's operands as an error.
     """
-    replays = any(mode.startswith("replay") for mode in planned["mode"].drop_null().to_pylist())
+    modes = planned["mode"].drop_null().to_pylist()
+    replays = any(mode.startswith("replay") for mode in modes)
+    runs_gates = not all(mode.startswith("replay") for mode in modes)
+    for info in (record.info for record in revisions):
+        rounds_operands = info["result_format"] == "fp32" != info["format"]
+        if info["family"] == "systolic" or (runs_gates and rounds_operands):
+            return RECIPE
     formats = {*planned["format"].to_pylist(), *(record.info["format"] for record in revisions)}
     casts_to_fp8 = bool(formats & {"fp8", "e4m3", "e5m2"})
     return RECIPE if spec.training.function or (spec.detect and replays) or casts_to_fp8 else 1

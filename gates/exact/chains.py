@@ -43,6 +43,7 @@ class _Job(NamedTuple):
     scratch: Any  # a row of counters; then for each thread, its squares and the code's rows
     scratch_rows: Any
     sums: Any  # (programs, blocks, 64)
+    has_starts: Any  # `sums` holds what each lane starts from, which is otherwise zero
 
 
 def _gather(flow: Flow, job: _Job, first: Value, segment: Value, squares: Array) -> None:
@@ -97,7 +98,15 @@ def _run(flow: Flow, job: _Job) -> None:
     with flow.each_shared(job.scratch + 1, passes * job.program_count) as task:
         program = job.programs + (task >= passes).choose(job.programs[0] + 1, 0)
         first = task % passes * WORDS
+        sums = job.sums + (task // passes * job.block_count + first) * 64
+        words = (job.block_count - first).at_most(WORDS)
         clear(operand_rows + job.sum_bits)
+        with flow.when(job.has_starts > 0):
+            with flow.each(words) as word, flow.each(64) as lane:
+                squares.words()[lane * WORDS + word] = sums[word * 64 + lane]
+            transpose_square(flow, squares, 1)
+            with flow.each(job.sum_bits) as bit:
+                total[bit] = squares[bit]
         idle(program)
         with flow.each((job.steps + in_a_segment - 1) // in_a_segment) as segment:
             _gather(flow, job, first, segment, squares)
@@ -111,8 +120,7 @@ def _run(flow: Flow, job: _Job) -> None:
             with flow.when(job.sum_bits > bit):
                 squares[bit] = total[bit]
         transpose_square(flow, squares, 1)
-        sums = job.sums + (task // passes * job.block_count + first) * 64
-        with flow.each((job.block_count - first).at_most(WORDS)) as word, flow.each(64) as lane:
+        with flow.each(words) as word, flow.each(64) as lane:
             sums[word * 64 + lane] = squares.words()[lane * WORDS + word]
 
 
@@ -139,11 +147,12 @@ class Chains(NamedTuple):
         length: int,
         blocks: Indices,
         threads: int,
+        starts: NDArray[np.uint32] | None = None,
     ) -> NDArray[np.uint32]:
-        """Sum `length` products from zero in one or two programs: (programs, blocks * 64).
+        """Sum `length` products in one or two programs: (programs, blocks * 64).
 
         The operands are a tiling's padded lines, with zeros after `length` up to a whole step and
-        LINE_BYTES.
+        LINE_BYTES. The accumulators begin at zero, or at the (blocks * 64) patterns of `starts`.
         """
         a, b = operands
         steps = -(-length // self.products)
@@ -156,6 +165,8 @@ class Chains(NamedTuple):
             _scratch.rows = new_rows(threads * rows + 1, words=WORDS)
         _scratch.rows[0] = 0
         sums = np.empty((len(programs), len(blocks) * SIDE * SIDE), np.uint32)
+        if starts is not None:
+            sums[:] = starts
         table = [word for each in programs for word in (len(each.pieces), *each.pieces)]
         job = _Job(
             programs=np.array(table, np.uint64),
@@ -173,6 +184,7 @@ class Chains(NamedTuple):
             scratch=_scratch.rows,
             scratch_rows=rows,
             sums=sums,
+            has_starts=starts is not None,
         )
         _run.on_threads(threads, job)
         return sums

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from stuckat.core.formats import Format
 from stuckat.gates.compiler import Kernel
 from stuckat.gates.exact.chains import Patterns
-from stuckat.gates.exact.tiling import SIDE, Indices
+from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
 from stuckat.gates.jit import Array, Flow, Value
+from stuckat.gates.reals import decoded, encoded
 
 Singles = NDArray[np.uint32]  # FP32 patterns
 
@@ -55,6 +56,33 @@ def _multiply(
         sums.vectors(SIDE * SIDE // 2)[block] = total[0]
 
 
+@Kernel
+def _run_on(
+    flow: Flow,
+    a: Array,
+    b: Array,
+    length: Value,
+    blocks: Array,
+    lanes: Array,
+    tiles: Value,
+    cells: Value,
+    sums: Array,
+    counter: Array,
+) -> None:
+    """FP64 holds each product exactly, and is wide enough that rounding twice changes no sum."""
+    with flow.each_shared(counter, cells) as cell:
+        total = flow.variable(0)
+        with flow.each(tiles) as tile:
+            lane = lanes[tile * cells + cell]
+            block = blocks + lane // (SIDE * SIDE) * 2
+            left = a + (block[0] * length * SIDE + lane // SIDE % SIDE)
+            right = b + (block[1] * length * SIDE + lane % SIDE)
+            with flow.each(length) as place:
+                product = decoded(left[place * SIDE], "fp32") * decoded(right[place * SIDE], "fp32")
+                total[0] = encoded(decoded(total[0], "fp32") + product, "fp32")
+            sums[tile * cells + cell] = total[0]
+
+
 @functools.lru_cache(maxsize=16)
 def _table(fmt: Format, stuck: tuple[int, int] | None) -> Singles:
     patterns = np.arange(1 << fmt.width, dtype=np.uint64)
@@ -87,5 +115,14 @@ def fused_sums(a: Singles, b: Singles, blocks: Indices, threads: int) -> Singles
     _multiply.on_threads(
         threads, a, b, a.shape[1], blocks, len(blocks), sums, np.zeros(1, np.uint64)
     )
+    sums[np.isnan(sums.view(np.float32))] = _NAN
+    return sums
+
+
+def running_sums(a: Singles, b: Singles, tiling: Tiling, threads: int) -> Singles:
+    """Give (tiles, rows, columns) sums, where each cell adds on to its sum of the tile before."""
+    sums, lanes = np.empty(tiling.cells.shape, np.uint32), np.ascontiguousarray(tiling.cells)
+    sizes, counter = (len(sums), sums[0].size), np.zeros(1, np.uint64)
+    _run_on.on_threads(threads, a, b, a.shape[1], tiling.blocks, lanes, *sizes, sums, counter)
     sums[np.isnan(sums.view(np.float32))] = _NAN
     return sums

@@ -1,7 +1,8 @@
 """A fault of the systolic netlist, carried over to an array of any size.
 
-Each tile starts from zero state: an idle cycle, a valid one for each product, then idle ones until
-it is read. Operands are zeros while it idles. The netlist has three kinds of site:
+A matmul starts from zero state, and a core's tiles follow each other. Each has an idle cycle, a
+valid one for each product, then idle ones until it is read. Operands are zeros while the array
+idles. The netlist has three kinds of site:
 
     an element's arithmetic or accumulator   that element's gates are run
     a wire or register that passes a bit on  all elements downstream see that bit stuck
@@ -16,13 +17,14 @@ from numpy.typing import NDArray
 
 from stuckat.core.chip import Chip, Place
 from stuckat.core.formats import FORMATS
+from stuckat.gates.exact.carry import Carry, ElementNets, carried_sums, carry_of
 from stuckat.gates.exact.chains import Chains, Patterns
-from stuckat.gates.exact.fused import Singles, fused_sums, keeps_subnormals, widened
+from stuckat.gates.exact.fused import Singles, fused_sums, keeps_subnormals, running_sums, widened
 from stuckat.gates.exact.logic import Logic
 from stuckat.gates.exact.multiplier import Sums
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.straight import WORDS, Program, StraightCode
-from stuckat.gates.exact.tiling import Cells, Tiling
+from stuckat.gates.exact.tiling import Cells, Indices, Tiling
 from stuckat.gates.faults import OUTPUT, STEM, Fault
 from stuckat.gates.netlist import Netlist
 
@@ -72,14 +74,15 @@ class ArrayParts:
         total = sorted((net for net in own if net in self.totals), key=self.totals.__getitem__)
         return registers, total
 
-    def _element(self, position: Position) -> tuple[Chains, dict[Signal, int]]:
-        """Give an element's code, and its registers."""
+    def _element(self, position: Position) -> tuple[Chains, dict[Signal, int], ElementNets]:
+        """Give an element's code, its registers by signal, and all of its flip-flops."""
         registers, total = self.state(position)
-        inputs = [net for (name, _), net in sorted(registers.items()) if name in "ab"]
-        inputs += [*total, registers["valid", 0], registers["first", 0]]
+        operands = [net for (name, _), net in sorted(registers.items()) if name in "ab"]
+        nets = ElementNets(operands, total, registers["valid", 0], registers["first", 0])
+        inputs = [*operands, *total, nets.valid, nets.first]
         outputs = [self.netlist.fanin[net][0] for net in total]
         code = StraightCode(self.netlist, inputs, outputs, {})
-        return Chains(code, products=1, sum_bits=len(total), idle=1), registers
+        return Chains(code, products=1, sum_bits=len(total), idle=1), registers, nets
 
     def readout(self, fault: Fault) -> NDArray[np.uint32]:
         """Give (rows, cases, columns) results. In case `i`, the totals of row `r` are all ones if
@@ -115,7 +118,8 @@ class _Systolic:
     def __init__(self, array: ArrayParts, position: Position = (0, 0)) -> None:
         fmt = FORMATS[str(array.netlist.operand_format)]
         self.formats, self.result = (fmt, fmt), array.netlist.result_format
-        self._chains, self._registers = array.element(position)
+        self._chains, self._registers, self._nets = array.element(position)
+        self._carry = Carry(bits=0, never_restarts=False)
         self._programs: list[Program] = [self._chains.code.fault_free]
 
     def _healthy(
@@ -127,9 +131,26 @@ class _Systolic:
         a, b = (widened(each, length, self.formats[0], threads) for each in operands)
         return fused_sums(a, b, tiling.blocks, threads)
 
+    def _carried(
+        self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
+    ) -> Singles:
+        def run(blocks: Indices, starts: Singles | None) -> Singles:
+            sums = self._chains.sums(self._programs[:1], operands, length, blocks, threads, starts)
+            return sums.ravel()
+
+        from_zero = run(tiling.blocks, None)[tiling.cells]
+        return carried_sums(from_zero, self._carry.bits, tiling, run)[tiling.inside]
+
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
+        if self._carry.never_restarts and keeps_subnormals():
+            a, b = (widened(each, length, self.formats[0], threads) for each in operands)
+            right = fused_sums(a, b, tiling.blocks, threads)[tiling.sums]
+            return np.array([running_sums(a, b, tiling, threads)[tiling.inside], right])
+        if self._carry.bits:
+            right = self._healthy(tiling, operands, length, threads)[tiling.sums]
+            return np.array([self._carried(tiling, operands, length, threads), right])
         if 2 * len(tiling.blocks) <= WORDS * threads:  # a thread is free for the fault-free gates
             both = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
             return both.take(tiling.sums, axis=1)
@@ -147,6 +168,9 @@ class _InElement(_Systolic):
             faulty = code.with_stuck_output(array.totals[fault.gate][1], fault.stuck_at)
         else:
             faulty = code.with_fault(fault)
+            stage = array.netlist.stages[array.netlist.stage_of[fault.gate]]
+            if stage.kind == "accumulator":  # the arithmetic sees the total only through it
+                self._carry = carry_of(array.netlist, self._nets, fault)
         self._programs.insert(0, faulty)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
@@ -161,6 +185,8 @@ class _PassedOn(_Systolic):
         self._at_port = fault.gate < array.netlist.input_bits
         register = Fault(self._registers[self._name, bit], STEM, fault.stuck_at)
         self._programs.insert(0, self._chains.code.with_fault(register))
+        if self._name in ("valid", "first"):
+            self._carry = carry_of(array.netlist, self._nets, register)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place

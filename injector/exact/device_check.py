@@ -13,6 +13,7 @@ from torch import Tensor
 from stuckat.core.chip import Chip
 from stuckat.core.errors import ToolError
 from stuckat.core.seeds import uniform
+from stuckat.gates.exact.storage import Storage
 from stuckat.injector.exact.faulty_chip import Results, results_of
 from stuckat.injector.exact.writing import write
 from stuckat.injector.hardware import Unit
@@ -30,9 +31,10 @@ def _whole_numbers(name: str, rows: int, columns: int) -> Tensor:
     return torch.from_numpy(values.astype(np.float32).reshape(rows, columns))
 
 
-def _outcome(unit: Unit, device: torch.device) -> list[bytes]:
+def _outcome(unit: Unit, device: torch.device, fraction: float) -> list[bytes]:
     """Give the faulty unit's sums, and the result that they were written into."""
-    a, b = _whole_numbers("a", _M, _K).to(device), _whole_numbers("b", _N, _K).to(device).T
+    a = (_whole_numbers("a", _M, _K) + fraction).to(device)
+    b = _whole_numbers("b", _N, _K).to(device).T
     matmul = Matmul(*operands_of(a, b), Output(tensor=a @ b))
     results = results_of(matmul, unit, _CHIP, _PLACE)
     assert results is not None
@@ -50,7 +52,9 @@ def check_device(unit: Unit, device: torch.device) -> None:
     """Raise `ToolError` unless a small faulty matmul is the same on a device as on the CPU."""
     if device in (passed := _passed.setdefault(unit, set())):
         return
-    if _outcome(unit, device) != _outcome(unit, torch.device("cpu")):
+    # A 64th fits TF32 but not BF16 or FP8, so the device must notice that operands were rounded.
+    fractions, cpu = [0.0] if isinstance(unit, Storage) else [0.0, 1 / 64], torch.device("cpu")
+    if any(_outcome(unit, device, part) != _outcome(unit, cpu, part) for part in fractions):
         raise ToolError(
             f"exact mode gives other results on {device} than on the CPU for a small test matmul, "
             "so none of its results there can be trusted; test the device with `stuckat screen`, "

@@ -54,13 +54,16 @@ def multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Re
         (scale_of(unit, 0, matmul.a), scale_of(unit, 1, matmul.b)),
         torch.get_num_threads(),
     )
-    operands = packed(unit, tiling, matmul, scales, threads)
-    sums, wide = unit.sums(tiling, operands, matmul.a.k, threads), unit.result.name == "fp32"
+    # The faulty sum can stand for torch's only if it is as precise. The rounding of a narrow
+    # accumulator, or of the operands, would otherwise be counted as the fault's error.
+    wide = unit.result.name == "fp32"
+    operands = packed(unit, tiling, matmul, scales, threads, compare=wide)
+    sums = unit.sums(tiling, operands.patterns, matmul.a.k, threads)
     return Results(
         elements=tiling.elements,
         sums=sums.view(np.float32) if wide else unit.result.decode(sums),
         factor=1 / (scales[0] * scales[1]),
-        replace=wide,
+        replace=operands.is_exact,
     )
 
 

@@ -17,6 +17,7 @@ import stuckat
 from rigs import DB, fault_on, on_chip, whole_numbers
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.gates.bits import from_words, to_words
+from stuckat.gates.exact.systolic import parts_of
 from stuckat.gates.fast import FastEngine
 from stuckat.gates.faults import fault_of
 from stuckat.gates.units import built_in_unit
@@ -98,6 +99,7 @@ def fed_back(engine, faults, a, b):
 
 
 def tile_by_tile(engine, fault, a, b):
+    """The tiles follow each other in one simulation, so the array keeps its state between them."""
     a, b = np.pad(a, ((0, -M % 4), (1, 12))), np.pad(b, ((1, 12), (0, -N % 4)))
     cycle, sums = np.arange(len(b)), np.zeros((len(a), b.shape[1]), np.uint64)
     control = {
@@ -105,11 +107,14 @@ def tile_by_tile(engine, fault, a, b):
         "first": cycle == 1,
         "row": (cycle - len(b)) % 4,
     }
-    for top, left in np.ndindex(len(a) // 4, b.shape[1] // 4):
+    tiles, cycles = list(np.ndindex(len(a) // 4, b.shape[1] // 4)), []
+    for top, left in tiles:
         ports = {f"a{i}": a[4 * top + i] for i in range(4)} | {
             f"b{i}": b[:, 4 * left + i] for i in range(4)
         }
-        (outputs,) = engine.simulate([vectors(engine.netlist, len(b), **control, **ports)], fault)
+        cycles.append(vectors(engine.netlist, len(b), **control, **ports))
+    (all_outputs,) = engine.simulate([np.concatenate(cycles)], fault)
+    for (top, left), outputs in zip(tiles, np.split(all_outputs, len(tiles)), strict=True):
         sums[4 * top :, 4 * left :][:4, :4] = to_words(outputs[-4:].reshape(16, 32)).reshape(4, 4)
     return sums[:M, :N]
 
@@ -162,6 +167,75 @@ def test_a_matmul_of_awkward_sizes_equals_verilators_bit_for_bit(unit):
             np.array_equal(one_nan(each, netlist.result_format.name), right) for each in found
         ), row
     assert sum(not np.array_equal(each, healthy) for each in expected) > len(rows) / 2
+
+
+def that_may_carry_a_total(netlist):
+    """Both values of each control port and register, and of an accumulator's gates for its sign,
+    for an exponent bit and for the bits that all share."""
+    rows = current_units(DB)[netlist.unit].faults.select(["id", "instance"]).to_pylist()
+    instance = "g_row[1].g_col[2].pe.accumulator"
+    own = [row for row in rows if row["instance"] == instance]
+    registers, total = parts_of(netlist).state((1, 2))
+    controls, bits = {registers["valid", 0], registers["first", 0]}, {total[31], total[27]}
+
+    def is_chosen(row):
+        gate = fault_of(row["id"]).gate
+        return (
+            netlist.kinds[gate] == "not"
+            if controls >= {*netlist.fanin[gate]}
+            else bits & {*netlist.fanin[gate]}
+        )
+
+    ports = [
+        fault_on(netlist.unit, name, 0, value) for name in ("valid", "first") for value in (0, 1)
+    ]
+    lines = ("g_left[2].skew_control", "g_row[1].g_col[2].pe.control")
+    return [
+        *filter(is_chosen, own),
+        *({"id": identifier, "instance": "ports"} for identifier in ports),
+        *(row for row in rows if row["instance"] in lines and "p" not in row["id"].split(".")[2]),
+    ]
+
+
+@pytest.mark.parametrize("unit", [unit for unit in CHECKED if "systolic" in unit])
+def test_a_total_that_a_fault_carries_into_the_next_tile_equals_the_whole_netlists(unit):
+    netlist = netlist_of(unit)
+    fmt, engine, wrong = netlist.operand_format, FastEngine(netlist), 0
+    (a, a_bits), (b, b_bits) = operands(fmt, (M, K), 3), operands(fmt, (K, N), 4)
+    tensors, healthy = (
+        (as_tensor(a, fmt), as_tensor(b, fmt)),
+        tile_by_tile(engine, None, a_bits, b_bits),
+    )
+    threads = torch.get_num_threads()
+    for row in that_may_carry_a_total(netlist):
+        faulty = tile_by_tile(engine, fault_of(row["id"]), a_bits, b_bits)
+        (place,) = own_places(netlist, row)
+        for count, flushing in ((1, False), (3, False), (1, True)):
+            torch.set_num_threads(count), torch.set_flush_denormal(flushing)
+            try:
+                found = kernels_sums(row["id"], *tensors, stuckat.Chip(1, 4, 4), place, healthy)
+            finally:
+                torch.set_num_threads(threads), torch.set_flush_denormal(False)
+            assert np.array_equal(found, [faulty, healthy]), (row, count, flushing)
+        wrong += not np.array_equal(faulty, healthy)
+    assert wrong > 15
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), *[st.integers(1, 40)] * 3),
+    sizes=st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)),
+)
+@pytest.mark.filterwarnings("ignore:the fault")
+def test_an_array_that_never_restarts_adds_up_its_own_cores_tiles(shape, sizes):
+    (count, m, n, k), (cores, rows, cols) = shape, sizes
+    a, b = whole_numbers(count, m, k), whole_numbers(count, k, n, seed=1)
+    expected, total = torch.nn.functional.pad(a @ b, (0, cols, 0, rows)), 0
+    for batch, top, left in list(np.ndindex(count, -(-m // rows), -(-n // cols)))[::cores]:
+        tile = expected[batch, top * rows :, left * cols :][:rows, :cols]
+        total = tile.add_(total)
+    fault = fault_on("systolic_bf16", "first", 0, 0)
+    found, _ = on_chip(torch.bmm, fault, a, b, chip=stuckat.Chip(*sizes))
+    assert torch.equal(found, expected[:, :m, :n])
 
 
 @pytest.mark.parametrize("cpu", ["generic", "haswell"])
@@ -259,10 +333,13 @@ def test_a_stuck_output_of_the_readout_takes_its_whole_column():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-def test_a_wide_accumulator_replaces_the_product_and_a_narrow_one_adds_its_error(dtype):
+@pytest.mark.parametrize("fits", [False, True])
+def test_a_wide_sum_of_unrounded_operands_replaces_the_product_and_others_add_errors(dtype, fits):
     torch.manual_seed(0)
     a, b, bias = (torch.randn(*shape).to(dtype) for shape in ((30, 7), (7, 20), (20,)))
     a[::2] = a[::2].abs()  # which masks the fault
+    if fits := fits or dtype == torch.bfloat16:
+        a, b = a.bfloat16().to(dtype), b.bfloat16().to(dtype)
 
     def chain(left, kind):
         sums = torch.zeros(30, 20, dtype=torch.float64)
@@ -276,13 +353,70 @@ def test_a_wide_accumulator_replaces_the_product_and_a_narrow_one_adds_its_error
         ("fma_bf16", "a", torch.bfloat16),
     ):
         faulty, right = chain(a.abs(), kind), chain(a, kind)
-        wrong = faulty + bias if kind == torch.float32 else clean + (faulty - right)
+        wrong = faulty + bias if fits and kind == torch.float32 else clean + (faulty - right)
         found, events = on_chip(torch.addmm, fault_on(unit, port, -1, 0), bias, a, b, chip=one)
         assert torch.equal(found, torch.where(faulty != right, wrong.to(dtype), clean))
         assert events["elements"].to_pylist() == [int((found != clean).sum())]
         assert events["max_error"][0].as_py() == (found.double() - clean.double()).abs().max()
         severity = (faulty - right).abs().max() / clean.double().square().mean().sqrt()
         assert events["severity"][0].as_py() == pytest.approx(float(severity), rel=0.005)
+
+
+@pytest.mark.parametrize("mode", ["exact", "matched"])
+@pytest.mark.parametrize(
+    "fault", ["systolic_bf16.2c1f46.n180.sa1", "systolic_e4m3.d7d762.n465.sa1"]
+)
+def test_a_slight_fault_is_not_blamed_for_the_rounding_of_its_operands(fault, mode):
+    torch.manual_seed(0)
+    a, b = torch.randn(128, 256), torch.randn(256, 128)
+    found, events = on_chip(torch.mm, fault, a, b, mode=mode)
+    change = float((found - a @ b).abs().max() / (a @ b).square().mean().sqrt())
+    assert 0 < change < 1e-4
+    assert change == pytest.approx(events["severity"][0].as_py(), abs=3e-7)
+
+
+def test_storage_and_a_scaled_matmul_of_another_format_add_only_the_faults_error():
+    torch.manual_seed(0)
+    a, b, one = torch.randn(128, 256), torch.randn(128, 256).T, torch.ones(())
+    found, events = on_chip(torch.mm, fault_on("cache", "wdata", 0, 1), a, b)
+    assert events["max_error"][0].as_py() == pytest.approx(
+        events["severity"][0].as_py() * float((a @ b).square().mean().sqrt()), rel=1e-3
+    )
+
+    def scaled(a, b):
+        return torch._scaled_mm(a, b, one, one, out_dtype=torch.float32)
+
+    a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+    found, _ = on_chip(scaled, fault_on("systolic_e5m2", "a0", 0, 0), a, b)
+    narrow_a, narrow_b = (each.float().to(torch.float8_e5m2) for each in (a, b))
+    error = (narrow_a.view(torch.uint8) & 0xFE).view(narrow_a.dtype).float() - narrow_a.float()
+    expected = scaled(a, b)
+    expected[::16] += error[::16] @ narrow_b.float()
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("threads", "dtype"), [(1, torch.float32), (3, torch.float32), (1, torch.float64)]
+)
+@pytest.mark.parametrize("unit", ["systolic_bf16", "systolic_fp16", "systolic_e4m3"])
+def test_one_rounded_value_is_noticed_wherever_the_unit_reads_it(unit, threads, dtype):
+    compiled = unit_of(*source_of(look_up(fault_on(unit, "a0", -1, 0), DB, "exact")))
+
+    def replaces(side, line, value):
+        factors = [whole_numbers(8, 5), whole_numbers(8, 5, seed=1)]
+        factors[side][line, 3] = value
+        matmul = matmul_of(factors[0].to(dtype), factors[1].T.to(dtype))
+        return multiplied(compiled, matmul, stuckat.Chip(1, 2, 1), (0, 0, 0)).replace
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for side, line in np.ndindex(2, 8):
+            is_read = side == 1 or line % 2 == 0
+            assert replaces(side, line, 1 + 2.0**-20) != is_read
+        assert replaces(0, 0, torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32))
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -11,6 +11,7 @@ from torch import nn
 
 import stuckat
 from rigs import (
+    DB,
     EVERYWHERE,
     MILD,
     PHASES,
@@ -18,13 +19,16 @@ from rigs import (
     fault_on,
     gpt2,
     loss_of,
-    on_chip,
     passthrough,
     replay,
     train,
     train_replayed,
 )
+from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.injector.hardware import unit_of
 from stuckat.injector.rounding import converted, scaled_and_rounded
+from stuckat.injector.site import look_up, source_of
+from stuckat.intercept.matmuls import Matmul, Output, operands_of
 
 TYPES = {
     "fp16": np.float16,
@@ -176,8 +180,10 @@ def test_an_fp8_unit_takes_an_infinite_operand_as_the_largest_number(fmt, larges
 def test_exact_mode_casts_an_operand_that_holds_inf_with_a_scale_of_one():
     drops_the_sign = fault_on("tensor_h100_e4m3", "a0", 7, 0)
     a, b = torch.tensor([[-torch.inf, 2.0]]), torch.ones(2, 1)
-    result, _ = on_chip(torch.mm, drops_the_sign, a, b, chip=stuckat.Chip(1, 1, 1))
-    assert result.item() == 448 + 2
+    unit = unit_of(*source_of(look_up(drops_the_sign, DB, "exact")))
+    matmul = Matmul(*operands_of(a, b), Output(tensor=a @ b))
+    results = multiplied(unit, matmul, stuckat.Chip(1, 1, 1), (0, 0, 0))
+    assert (results.sums.ravel().tolist(), results.factor) == ([450 * 256, -446 * 256], 2**-8)
 
 
 def test_emulated_fp8_saturates_an_inf_in_an_operand_as_transformer_engine_does():

@@ -75,10 +75,13 @@ def test_a_calibration_run_from_another_machine_has_every_run_trained_again(out,
     [
         (f'faults = ["{NEGATING}"]\nformat = "fp8"', True),
         ('sample = 1\nunits = ["fma_e4m3"]', True),
+        ('sample = 1\nunits = ["tensor_h100_bf16"]', True),
+        ('sample = 1\nunits = ["tensor_h100_bf16"]\nmode = "replay"', False),
+        ('sample = 1\nunits = ["systolic_bf16"]\nmode = "replay"', True),
         (f'faults = ["{NEGATING}"]', False),
     ],
 )
-def test_a_study_that_casts_to_fp8_is_not_resumed_with_another_cast(
+def test_a_study_is_not_resumed_if_this_release_computes_its_faults_otherwise(
     tmp_path, workers, sweep, refused
 ):
     training = f"text = {json.dumps(str(ROOT / 'LICENSE'))}\nsteps = 1\nbatch = 1\ncontext = 4"
