@@ -19,6 +19,18 @@ OF_PYTHON = {"_replace", "_asdict", "_fields", "_make"}
 USERS_OF_TORCH = ("injector", "detect", "study", "intercept", "core", "cli")
 
 
+def test_a_custom_functions_forward_is_told_from_other_code_without_gradients():
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + internals.in_custom_function()
+
+    assert Asking.apply(torch.zeros(())) == 1
+    for context in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with context():
+            assert not internals.in_custom_function()
+
+
 def private_names(tree):
     """Give the private names that a file imports from torch, or reads on anything but itself."""
     for node in ast.walk(tree):

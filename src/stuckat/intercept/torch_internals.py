@@ -52,6 +52,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, values)
 
 
+def in_custom_function() -> bool:
+    """Tell whether the `forward` of a `torch.autograd.Function` is running.
+
+    Unlike `no_grad`, it switches off both kinds of differentiation.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """Give the tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
