@@ -44,8 +44,9 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
 
     Since recipe 2 the checks see replayed faults; the cast to FP8 takes Inf to the largest finite
     value; and faults reach an optimizer's matmuls and a mixture's experts, which only a user's own
-    function has. A systolic fault may carry a sum from tile to tile, in exact mode and in the
-    chains of replay. And exact mode does not count the rounding of a unit's operands as an error.
+    function has. A systolic fault may carry a sum from tile to tile, or add while its array
+    idles, in exact mode and in the chains of replay. And exact mode does not count the rounding of
+    a unit's operands as an error.
     """
     modes = planned["mode"].drop_null().to_pylist()
     replays = any(mode.startswith("replay") for mode in modes)

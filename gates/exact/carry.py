@@ -1,7 +1,8 @@
 """Faults that let a systolic element's accumulator carry something from one tile into the next.
 
 A healthy element forgets its total when `first` comes, so its tiles can be computed side by side.
-Under these faults each tile must start from what the one before it left.
+Under these faults each tile must start from what the one before it left. Their relatives make the
+element go on adding after `valid` has fallen.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ class ElementNets(NamedTuple):
 class Carry(NamedTuple):
     bits: int  # a mask of the total's bits that the next tile may depend on; 0 for most faults
     never_restarts: bool  # the element is healthy, except that it ignores `first`
+    adds_while_idle: bool  # the total depends on operands that are not valid
 
 
 def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
@@ -60,13 +62,15 @@ def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
             values[gate] = logic.gate(netlist.kinds[gate], pins)
         return [values[net] for net in outputs]
 
-    restarted = step(step(old_total, FALSE, FALSE), TRUE, TRUE)  # an idle cycle comes before
+    idled = step(old_total, FALSE, FALSE)
+    adds_while_idle = any(2 * node in operands for node in logic.needed(idled))
+    restarted = step(idled, TRUE, TRUE)
     bits = sum(1 << node - 1 for node in logic.needed(restarted) if node <= len(old_total))
     never_restarts = bool(bits) and all(
         step(old_total, valid, first) == step(old_total, valid, FALSE, faulty=False)
         for valid, first in ((TRUE, TRUE), (TRUE, FALSE), (FALSE, FALSE))
     )
-    return Carry(bits, never_restarts)
+    return Carry(bits, never_restarts, adds_while_idle)
 
 
 def carried_sums(

@@ -40,6 +40,7 @@ class _Job(NamedTuple):
     number_bits: Any
     sum_bits: Any
     idle: Any  # steps before and after, with zeros as operands and without valid
+    holds: Any  # a further idle step comes right after the last product, with its operands
     scratch: Any  # a row of counters; then for each thread, its squares and the code's rows
     scratch_rows: Any
     sums: Any  # (programs, blocks, 64)
@@ -114,6 +115,8 @@ def _run(flow: Flow, job: _Job) -> None:
             with flow.each((job.steps - done).at_most(in_a_segment)) as at:
                 _load(flow, job, squares, at, rows)
                 step(program, _ALL, (done + at).equals(0).choose(_ALL, 0))
+        with flow.when(job.holds > 0):
+            step(program, 0, flow.word(0))
         idle(program)
         with flow.each(_SQUARE) as bit:
             squares[bit] = 0
@@ -139,6 +142,7 @@ class Chains(NamedTuple):
     products: int  # in a step
     sum_bits: int
     idle: int
+    holds: bool = False  # the last operands stay on the inputs for one step without valid
 
     def sums(
         self,
@@ -181,6 +185,7 @@ class Chains(NamedTuple):
             number_bits=8 * a.itemsize,
             sum_bits=self.sum_bits,
             idle=self.idle,
+            holds=self.holds,
             scratch=_scratch.rows,
             scratch_rows=rows,
             sums=sums,

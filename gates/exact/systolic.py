@@ -1,8 +1,8 @@
 """A fault of the systolic netlist, carried over to an array of any size.
 
 A matmul starts from zero state, and a core's tiles follow each other. Each has an idle cycle, a
-valid one for each product, then idle ones until it is read. Operands are zeros while the array
-idles. The netlist has three kinds of site:
+valid one for each product, then idle ones until it is read. The last operands stay on the inputs
+for the first of those, and zeros follow. The netlist has three kinds of site:
 
     an element's arithmetic or accumulator   that element's gates are run
     a wire or register that passes a bit on  all elements downstream see that bit stuck
@@ -119,8 +119,13 @@ class _Systolic:
         fmt = FORMATS[str(array.netlist.operand_format)]
         self.formats, self.result = (fmt, fmt), array.netlist.result_format
         self._chains, self._registers, self._nets = array.element(position)
-        self._carry = Carry(bits=0, never_restarts=False)
+        self._carry = Carry(bits=0, never_restarts=False, adds_while_idle=False)
         self._programs: list[Program] = [self._chains.code.fault_free]
+
+    def _follow_total(self, netlist: Netlist, fault: Fault) -> None:
+        """Simulate between tiles only what this fault can tell from a fresh start."""
+        self._carry = carry_of(netlist, self._nets, fault)
+        self._chains = self._chains._replace(holds=self._carry.adds_while_idle)
 
     def _healthy(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
@@ -170,7 +175,7 @@ class _InElement(_Systolic):
             faulty = code.with_fault(fault)
             stage = array.netlist.stages[array.netlist.stage_of[fault.gate]]
             if stage.kind == "accumulator":  # the arithmetic sees the total only through it
-                self._carry = carry_of(array.netlist, self._nets, fault)
+                self._follow_total(array.netlist, fault)
         self._programs.insert(0, faulty)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
@@ -186,7 +191,7 @@ class _PassedOn(_Systolic):
         register = Fault(self._registers[self._name, bit], STEM, fault.stuck_at)
         self._programs.insert(0, self._chains.code.with_fault(register))
         if self._name in ("valid", "first"):
-            self._carry = carry_of(array.netlist, self._nets, register)
+            self._follow_total(array.netlist, register)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place

@@ -101,6 +101,7 @@ def fed_back(engine, faults, a, b):
 def tile_by_tile(engine, fault, a, b):
     """The tiles follow each other in one simulation, so the array keeps its state between them."""
     a, b = np.pad(a, ((0, -M % 4), (1, 12))), np.pad(b, ((1, 12), (0, -N % 4)))
+    a[:, K + 1], b[K + 1] = a[:, K], b[K]  # held for a cycle after `valid` has fallen
     cycle, sums = np.arange(len(b)), np.zeros((len(a), b.shape[1]), np.uint64)
     control = {
         "valid": (cycle >= 1) & (cycle <= K),
@@ -190,8 +191,11 @@ def that_may_carry_a_total(netlist):
         fault_on(netlist.unit, name, 0, value) for name in ("valid", "first") for value in (0, 1)
     ]
     lines = ("g_left[2].skew_control", "g_row[1].g_col[2].pe.control")
+    # The gates that let the new sum into those bits.
+    merging = {netlist.fanin[net][0] for net in bits}
+    own_gates = {pin for gate in merging for pin in netlist.fanin[gate]}
     return [
-        *filter(is_chosen, own),
+        *(row for row in own if is_chosen(row) or fault_of(row["id"]).gate in own_gates),
         *({"id": identifier, "instance": "ports"} for identifier in ports),
         *(row for row in rows if row["instance"] in lines and "p" not in row["id"].split(".")[2]),
     ]
@@ -236,6 +240,12 @@ def test_an_array_that_never_restarts_adds_up_its_own_cores_tiles(shape, sizes):
     fault = fault_on("systolic_bf16", "first", 0, 0)
     found, _ = on_chip(torch.bmm, fault, a, b, chip=stuckat.Chip(*sizes))
     assert torch.equal(found, expected[:, :m, :n])
+
+
+def test_an_array_whose_valid_is_stuck_high_adds_its_last_product_again():
+    a, b = whole_numbers(20, 7), whole_numbers(7, 20, seed=1)
+    found, _ = on_chip(torch.mm, "systolic_bf16.2c1f46.n49532p0.sa1", a, b)
+    assert torch.equal(found, a @ b + a[:, -1:] @ b[-1:])
 
 
 @pytest.mark.parametrize("cpu", ["generic", "haswell"])
