@@ -1,12 +1,12 @@
 """Running a user's RTL as it is written: the independent check of its mapping to gates."""
 
+import inspect
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from stuckat.cocotb_tb import user_text
 from stuckat.cocotb_tb.build import Simulator, build_simulator
 from stuckat.cocotb_tb.remote import Remote, Row
 from stuckat.cocotb_tb.user_text import disarmed, write_for_verilator
@@ -81,7 +81,9 @@ def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
         (folder / "wrapper.sv").write_text(disarmed(as_ascii(wrapper)), encoding="ascii")
         return [*_OPTIONS, *file_arguments(staged), "wrapper.sv"]
 
-    recipe = (Path(file).read_bytes() for file in (__file__, user_text.__file__))
+    # The build depends on the code that prepares the text, too.
+    here, hdl = Path(__file__).parent, Path(inspect.getfile(Mapped)).parent
+    recipe = (file.read_bytes() for folder in (here, hdl) for file in sorted(folder.glob("*.py")))
     try:
         return build_simulator(
             title=f"{mapped.top}: compiling the RTL with Verilator",

@@ -4,16 +4,14 @@ The text has had its macros expanded and its comments removed. Lines stay where 
 """
 
 import re
-from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pyslang import SourceRange, ast
-from pyslang.syntax import SyntaxKind
-
+from stuckat.cocotb_tb.corrections import corrections
 from stuckat.gates.hdl.elaborate import file_arguments, top_arguments
 from stuckat.gates.hdl.macros import KEPT_DIRECTIVES
 from stuckat.gates.hdl.mapping import Mapped
-from stuckat.gates.hdl.slang import SELECTS, Edit, Node, Parsed
+from stuckat.gates.hdl.memory_files import memory_file_edits
+from stuckat.gates.hdl.slang import Parsed
 from stuckat.gates.hdl.sources import STRING
 from stuckat.gates.hdl.text import PARENTHESES, encode_names, octal, replace_code
 
@@ -26,17 +24,6 @@ _HARMLESS = re.compile(
     r"|setup|hold|setuphold|recovery|removal|recrem|(?:time|full)?skew|period|width|nochange"
 )
 _DIRECTIVE = re.compile(rf"`(?:{'|'.join(KEPT_DIRECTIVES)}|include)\b")
-# Verilator refuses much of the language of assertions, even when it is told to ignore them.
-_ASSERTIONS = (
-    SyntaxKind.ConcurrentAssertionMember,
-    SyntaxKind.AssertPropertyStatement,
-    SyntaxKind.AssumePropertyStatement,
-    SyntaxKind.CoverPropertyStatement,
-    SyntaxKind.CoverSequenceStatement,
-    SyntaxKind.RestrictPropertyStatement,
-    SyntaxKind.PropertyDeclaration,
-    SyntaxKind.SequenceDeclaration,
-)
 
 
 def disarmed(text: str) -> str:
@@ -76,72 +63,6 @@ def _also_on_levels(block: re.Match[str], reading: str) -> str:
     return f"{block[0][:-1]} or posedge ({reading} && ({active})))"
 
 
-def _range_checks(parsed: Parsed, target: Node) -> Iterator[str]:
-    """Yield the conditions under which an assignment's left side exists."""
-    while target.kind in SELECTS:
-        whole = target.value
-        if (
-            target.kind == ast.ExpressionKind.ElementSelect
-            and whole.type.hasFixedRange
-            and whole.type.fixedRange.lower >= 0
-            and parsed.constant(target.selector) is None
-        ):
-            array, index = parsed.text(whole.sourceRange), parsed.text(target.selector.sourceRange)
-            if not re.search(r"\+\+|--", array + index):  # It must not be stepped twice.
-                yield f"$unsigned({index}) >= $low({array}) && $unsigned({index}) <= $high({array})"
-        target = whole
-
-
-def _delayed_output(parsed: Parsed, primitive: Node, reading: str) -> list[Edit]:
-    """Pass a sequential primitive's output through a non-blocking assignment.
-
-    Verilator writes it with a blocking one, so a flip-flop could see its neighbour's new value.
-    """
-    if not primitive.primitiveType.isSequential:
-        return []
-    instance, statement = primitive.syntax, primitive.syntax.parent.sourceRange
-    output = instance.connections[0].sourceRange
-    now, late = (f"stuckat_{name}{output.start.offset}" for name in ("now", "late"))
-    is_array = instance.decl is not None and len(instance.decl.dimensions) > 0
-    bits = f"[$bits({parsed.text(output)}) - 1:0]" if is_array else ""
-    relay = (
-        f"wire {bits} {now}; reg {bits} {late}; assign {parsed.text(output)} = {late}; "
-        f"always @({now} or posedge {reading}) {late} <= {now}; "
-    )
-    before = SourceRange(statement.start, statement.start)
-    return [*parsed.replacement(before, relay), *parsed.replacement(output, now)]
-
-
-def _edits(parsed: Parsed, cell_files: Collection[str], reading: str) -> list[Edit]:
-    edits: list[Edit] = []
-
-    def drop(assertion: Node) -> None:
-        in_a_list = assertion.kind in _ASSERTIONS[-2:]
-        is_member = assertion.kind == SyntaxKind.ConcurrentAssertionMember
-        nothing = "" if in_a_list else "initial begin end" if is_member else "begin end"
-        edits.extend(parsed.replacement(assertion.sourceRange, nothing))
-
-    def guard(statement: Node) -> None:
-        """A write past the end of an array does nothing, but Verilator wraps its index around."""
-        is_assignment = statement.expr.kind == ast.ExpressionKind.Assignment
-        if is_assignment and (checks := list(_range_checks(parsed, statement.expr.left))):
-            guarded = f"begin if ({' && '.join(checks)}) {parsed.text(statement.sourceRange)} end"
-            edits.extend(parsed.replacement(statement.sourceRange, guarded))
-
-    for tree in parsed.trees:
-        tree.root.visit(lookup_table=dict.fromkeys(_ASSERTIONS, drop))
-
-    def delay(primitive: Node) -> None:
-        edits.extend(_delayed_output(parsed, primitive, reading))
-
-    visitors = {
-        ast.StatementKind.ExpressionStatement: guard,
-        ast.SymbolKind.PrimitiveInstance: delay,
-    }
-    parsed.visit_design(visitors, once_in=cell_files)
-    return edits
-
-
 def write_for_verilator(mapped: Mapped, folder: Path, reading: str) -> None:
     """Write a design's staged files into `folder`.
 
@@ -150,7 +71,8 @@ def write_for_verilator(mapped: Mapped, folder: Path, reading: str) -> None:
     staged = mapped.staged
     staged.write(folder, lambda _, text: encode_names(text))
     parsed = Parsed(folder, [*file_arguments(staged), *top_arguments(staged, mapped.top)])
-    parsed.apply(_edits(parsed, staged.cell_files, reading))
+    loads = memory_file_edits(parsed, staged, with_ranges=True)
+    parsed.apply([*loads, *corrections(parsed, staged.cell_files, reading)])
     for name in staged.texts.keys() - staged.data:
         text = re.sub(
             rf"\balways(?:_ff)?\s*@\s*({PARENTHESES})",

@@ -34,7 +34,7 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
         return []
     registers = listed(sorted({re.sub(r"(\[\d+\])+$", "", name) for name in names}), _LISTED)
     count = "1 flip-flop was" if len(names) == 1 else f"{len(names):,} flip-flops were"
-    return [f"{count} assumed to start at 0, for want of a reset or an initial value: {registers}"]
+    return [f"{count} assumed to start at 0, having no reset or initial value: {registers}"]
 
 
 def false_alarms(netlist: Netlist, stimulus: Stimulus) -> list[str]:

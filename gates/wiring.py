@@ -65,7 +65,8 @@ def _guess_operands(inputs: list[Port], outputs: list[Port]) -> list[Port]:
     if counts != [counts[0], counts[0], 1, 1]:  # several FMAs side by side, perhaps
         return inputs
     roles = {p.name: OPERAND_ROLES["abc".index(n)] for p, n in zip(floats, names, strict=True)}
-    say("taking it for {} * {} + {}".format(*(ports[name].name for name in "abc")))
+    a, b, c = (ports[name].name for name in "abc")
+    say(f"the design is taken for the multiply-add {a} * {b} + {c}")
     return [dataclasses.replace(port, role=roles.get(port.name, port.role)) for port in inputs]
 
 

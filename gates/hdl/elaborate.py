@@ -11,7 +11,7 @@ from stuckat.core.errors import NetlistError, OptionError
 from stuckat.gates.hdl.cells import LibraryCell
 from stuckat.gates.hdl.declarations import Declarations, read_declarations
 from stuckat.gates.hdl.diagnostics import design_error
-from stuckat.gates.hdl.memory_files import expand_memory_files
+from stuckat.gates.hdl.memory_files import memory_file_edits
 from stuckat.gates.hdl.slang import Parsed, write_command_file
 from stuckat.gates.hdl.sources import unescaped
 from stuckat.gates.hdl.staging import Staged
@@ -144,8 +144,9 @@ def elaborate(
 
     def prepare(reading: Staged, change: Callable[[str, str], str]) -> None:
         reading.write(folder, change)
-        if any("$readmem" in text for text in reading.texts.values()):
-            expand_memory_files(Parsed(folder, [*files, *settings]), reading)
+        if reading.loads_memories:
+            parsed = Parsed(folder, [*files, *settings])
+            parsed.apply(memory_file_edits(parsed, reading))
 
     def attempt(reading: Staged, *, flat: bool = False) -> tuple[bool, str]:
         arguments = [*files, *settings, *([] if flat else ["--best-effort-hierarchy"])]

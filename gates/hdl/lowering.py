@@ -218,7 +218,7 @@ class Lowered:
             given: dict[tuple[int, int], int] = {}
             for index, bit, value in memory.initial_bits(storage):
                 if index not in words:
-                    words[index] = [0] * declared.width
+                    words[index] = [c.shared("x")] * declared.width
                 words[index][bit] = given[index, bit] = value
             if storage.writes:
                 reader, name = c.part, storage.place.inside(declared.name)

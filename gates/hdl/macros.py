@@ -81,7 +81,7 @@ class _Printer:
                 and trivia.syntax().kind in KEPT_DIRECTIVES.values()
             ):
                 trivia.syntax().visit(self._print)
-        if text := node.rawText:
+        if (text := node.rawText) and not node.isMissing:  # The parser makes up the missing ones.
             manager = self._parsed.manager
             used_at = manager.getFullyExpandedLoc(node.location)
             text = text if node.location == self._end else f" {text}"

@@ -139,7 +139,7 @@ def _notes(flat: Flat, elaborated: Elaborated, with_x: GatesWithX, scratch: Path
         )
     if lines := with_x.lines_with_x(scratch):
         notes.append(
-            "any X (a written one, an index out of range) becomes 0, at "
+            "any X (a written one, an index out of range, a word never loaded) becomes 0, at "
             + listed([f"{file.name}:{line}" for file, line in lines], _LISTED)
         )
     return notes

@@ -1,7 +1,8 @@
-"""Loading `$readmemh` and `$readmemb` files ourselves, where Yosys would load them wrongly.
+"""Loading `$readmemh` and `$readmemb` files ourselves, where a tool would load them wrongly.
 
 Yosys takes each number as a whole row of an array of several dimensions, and it misplaces the
-words of a file that is longer than its array. Such a call becomes one assignment for each word.
+words of a file that is longer than its array. Verilator stops at such a file. So such a call
+becomes one assignment for each word.
 """
 
 import itertools
@@ -94,8 +95,10 @@ def _assignments(parsed: Parsed, call: Node, load: _Load, text: str) -> str:
     return f"if ({' && '.join(conditions)}) begin {' '.join(statements)} end"
 
 
-def _rewrite(parsed: Parsed, staged: Staged, statements: list[Node]) -> list[Edit]:
-    """Replace a call, given as each instance has it, unless Yosys gets all of them right."""
+def _rewrite(
+    parsed: Parsed, staged: Staged, statements: list[Node], *, with_ranges: bool
+) -> list[Edit]:
+    """Replace a call, given as each instance makes it, unless the tool gets all of them right."""
     calls = [statement.expr for statement in statements]
     loads = {_load_of(parsed, call): call for call in calls}
     known = {load: call for load, call in loads.items() if load and load.file in staged.data}
@@ -103,20 +106,27 @@ def _rewrite(parsed: Parsed, staged: Staged, statements: list[Node]) -> list[Edi
     is_too_long = any(
         indices is None for load in known for indices, _ in _words(load, staged.texts[load.file])
     )
-    if not has_rows and not is_too_long:
+    if not (has_rows or is_too_long or (with_ranges and any(load.limits for load in known))):
         return []
-    is_slice = calls[0].arguments[1].left.kind == ast.ExpressionKind.RangeSelect
-    if None in loads or is_slice:
+    if None in loads or calls[0].arguments[1].left.kind == ast.ExpressionKind.RangeSelect:
+        if with_ranges:  # Yosys has taken the call, and the check will show whether both agree.
+            return []
         raise ValueError("give it a whole array, and a file's name and addresses that are constant")
-    if len(known) < len(loads):
-        missing = next(load.file for load in loads if load and load not in known)
-        raise ValueError(f"failed to open file {missing!r}; add its folder with -I")
-    branches = (_assignments(parsed, c, load, staged.texts[load.file]) for load, c in known.items())
-    return parsed.replacement(statements[0].sourceRange, f"begin {' '.join(branches)} end")
+    span = statements[0].sourceRange
+    branches = [_assignments(parsed, c, load, staged.texts[load.file]) for load, c in known.items()]
+    if len(known) < len(loads):  # The tool reports the missing file, if the call is ever reached.
+        branches.append(parsed.text(span))
+    return parsed.replacement(span, f"begin {' else '.join(branches)} end")
 
 
-def expand_memory_files(parsed: Parsed, staged: Staged) -> None:
-    """Rewrite the calls that need it, in the files that `parsed` has read."""
+def memory_file_edits(parsed: Parsed, staged: Staged, *, with_ranges: bool = False) -> list[Edit]:
+    """Give the edits that replace the calls which need it.
+
+    Args:
+        parsed: The design.
+        staged: Its sources, with the memory files.
+        with_ranges: Also replace a call that has addresses, some of which stop Verilator.
+    """
     sites: dict[str, list[Node]] = {}
 
     def collect(statement: Node) -> None:
@@ -124,12 +134,13 @@ def expand_memory_files(parsed: Parsed, staged: Staged) -> None:
         if call.kind == ast.ExpressionKind.Call and call.subroutineName in _BASES:
             sites.setdefault(parsed.position(statement.sourceRange.start), []).append(statement)
 
-    parsed.visit_design({ast.StatementKind.ExpressionStatement: collect})
+    if staged.loads_memories:
+        parsed.visit_design({ast.StatementKind.ExpressionStatement: collect})
     edits = []
     for position, statements in sites.items():
         try:
-            edits += _rewrite(parsed, staged, statements)
+            edits += _rewrite(parsed, staged, statements, with_ranges=with_ranges)
         except ValueError as error:
             where, task = position.rpartition(".")[0], statements[0].expr.subroutineName
             raise NetlistError(staged.in_users_terms(f"{where}: {task}: {error}")) from None
-    parsed.apply(edits)
+    return edits

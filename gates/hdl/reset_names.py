@@ -4,10 +4,12 @@ import re
 from typing import NamedTuple
 
 _BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z]+")
+_RST = r"(?<!fi)(?<!bu)(?<!wo)(?<!thi)rst"
 _RESET = re.compile(
-    r"(?P<before>[a-z]*?)(?:reset|(?<!fi)(?<!bu)(?<!wo)(?<!thi)rst|(?<![a-mo-z])por)"
-    r"(?P<after>[nbl]?)(?:i|in)?"
+    rf"(?P<before>[a-z]*?)(?:reset|{_RST}|(?<![a-mo-z])por)(?P<after>[nbl]?)(?:i|in)?"
 )
+# As in `rstacc`, but not in `bursts`, or in a read channel's `rstart` and `rstrb`.
+_WITHIN_A_WORD = re.compile(rf"reset|{_RST}(?!art|at|all|ep|op|r[bo])|^res[nb]?$")
 _LOW = {"n", "ni", "nin", "b", "l", "neg", "low", "bar"}
 _HIGH = {"h", "high", "pos"}
 # Words, and letters joined to the front, that leave a name as the design's one main reset.
@@ -18,7 +20,7 @@ _ABOUT = re.compile(
     r"val(ue)?|vec(tor)?|addr(ess)?|pc|data|state|status|cause|mask|sel|count|cnt"
     r"|en(able)?|req(uest)?|ack|done|busy"
 )
-_CLEARING = re.compile(r"[ans]?(?:clr|clear|init|flush|restart|res)[nb]?|rn")
+_CLEARING = re.compile(r"[ans]?(?:clr|clear|init|flush|restart)[nb]?|rn")
 _ENABLING = re.compile(r"[a-z]?(?:en|ena|enable|valid|vld|ready|rdy)|ce|we|mask|sel|stall")
 
 
@@ -26,17 +28,21 @@ class Name(NamedTuple):
     is_reset: bool  # as `rst_ni` and `accRst` are, and `burst` and `reset_done` are not
     is_plain: bool = False  # it says no more than that: `aresetn` or `sys_rst`, but not `acc_rst`
     level: int | None = None  # the active level, if the name marks one
-    may_clear: bool = False  # as `clr` or `soft_reset_req` may
+    mentions_reset: bool = False  # as `soft_reset_req`, `rstacc` and `res_n` do
+    may_clear: bool = False  # as `clr` or `flush` may
     is_enable: bool = False
 
 
 def read_name(name: str) -> Name:
     words = [word.lower() for word in _BOUNDARY.split(name) if word]
     matches = [(at, found) for at, word in enumerate(words) if (found := _RESET.fullmatch(word))]
-    if not matches or any(map(_ABOUT.fullmatch, words[matches[-1][0] + 1 :])):
+    # `reset_done` is about a reset, but `rst_data_n` is the reset of the data.
+    is_about = matches and words[-1] not in _LOW
+    if not matches or (is_about and any(map(_ABOUT.fullmatch, words[matches[-1][0] + 1 :]))):
         return Name(
             is_reset=False,
-            may_clear=bool(matches) or any(map(_CLEARING.fullmatch, words)),
+            mentions_reset=bool(matches) or any(map(_WITHIN_A_WORD.search, words)),
+            may_clear=any(map(_CLEARING.fullmatch, words)),
             is_enable=not matches and any(map(_ENABLING.fullmatch, words)),
         )
     at, found = matches[-1]
@@ -44,5 +50,6 @@ def read_name(name: str) -> Name:
     starts_low = found["before"] in ("n", "na", "nh", "np", "ns", "nsys", "npo") or "n" in before
     is_low = starts_low or found["after"] or _LOW.intersection(after)
     is_plain = _PLAIN_START.fullmatch(found["before"]) and {*before, *after} <= _PLAIN | _LOW
+    is_plain = is_plain and (is_low or words[at] != "preset")  # APB's reset is `presetn`
     level = 0 if is_low else 1 if _HIGH.intersection(after) else None
     return Name(is_reset=True, is_plain=bool(is_plain), level=level)

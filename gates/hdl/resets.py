@@ -153,7 +153,7 @@ class Controls:
             levels = [at for at in (0, 1) if needed <= self._state(self._at(port, at)).keys()]
             if len(levels) != 1:
                 continue
-            found = Finding(port=port, level=levels[0], reason="it sets every register")
+            found = Finding(port=port, level=levels[0], reason="it forces every register")
             if needed <= self._state(self._at(port, levels[0]), edges=1).keys():
                 # Where no register reads another, such a port is more likely a mask on the data.
                 direct += [found] if self._reads_state else []
@@ -177,7 +177,7 @@ class Controls:
             return
         found = self._clearing_everything
         if len(found) == 1 and read_name(found[0].port).is_enable:
-            reason = "it is named like an enable, but one of its levels sets every register"
+            reason = "it is named like an enable, but one of its levels forces every register"
             yield dataclasses.replace(found[0], reason=reason, is_sure=False)
         elif len(found) == 1:
             yield found[0]
@@ -185,14 +185,16 @@ class Controls:
     def _left_as_data(self, port: str) -> Finding | None:
         """Give a finding for a port that is not taken for a reset, if it looks like one."""
         name, width = read_name(port), len(self._inputs[port])
+        may_clear = name.may_clear or name.mentions_reset
         if port in self._asynchronous:
             reason = "it sets or resets flip-flops asynchronously"
         elif any(found.port == port for found in self._clearing_everything):
-            reason = "one of its levels sets every register"
+            reason = "one of its levels forces every register"
         elif name.is_reset and width == 1:
             reason = "it is named like a reset"
-        elif (name.is_reset or (name.may_clear and width == 1)) and any(self._cleared(port)):
-            reason = f"it clears {_count(max(self._cleared(port), key=len))}"
+        elif (name.is_reset or (may_clear and width == 1)) and any(cleared := self._cleared(port)):
+            level = int(len(cleared[1]) > len(cleared[0]))
+            reason = f"it clears {_count(cleared[level])} while {_LEVELS[level]}"
         else:
             return None
         return Finding(port=port, level=None, reason=reason, width=width)
@@ -218,8 +220,8 @@ class Controls:
         taken = {finding.port for finding in found}
         for port in self._used:
             if port not in taken and (other := self._left_as_data(port)):
-                is_bus_of_resets = named is None and other.width > 1
-                found.append(dataclasses.replace(other, is_sure=not is_bus_of_resets))
+                is_in_doubt = named is None and (other.width > 1 or read_name(port).mentions_reset)
+                found.append(dataclasses.replace(other, is_sure=not is_in_doubt))
         return found
 
 

@@ -91,7 +91,20 @@ class Parsed:
         table = {ast.SymbolKind.GenerateBlock: generate_block, **visitors}
         table |= {ast.SymbolKind.Instance: instance} if once_in else {}
         for top in self._compilation.getRoot().topInstances:
-            top.visit(lookup_table=table)
+            self.visit(top, table)
+
+    def visit(self, root: Node, visitors: Mapping[Any, Callable[[Node], object]]) -> None:
+        """Call the visitor for each kind of node, but not in a branch that can never be taken."""
+
+        def branch(statement: Node) -> object:
+            (condition, *others) = statement.conditions
+            if others or condition.pattern or (value := self.constant(condition.expr)) is None:
+                return None
+            if taken := statement.ifTrue if value.isTrue() else statement.ifFalse:
+                self.visit(taken, visitors)
+            return SKIP
+
+        root.visit(lookup_table={ast.StatementKind.Conditional: branch, **visitors})
 
     def constant(self, expression: Node) -> Node | None:
         """Give an expression's value, if it is known before the design runs."""

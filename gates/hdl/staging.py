@@ -30,6 +30,10 @@ class Staged:
     parameters: Mapping[str, str]
     digest: str
 
+    @property
+    def loads_memories(self) -> bool:
+        return any("$readmem" in text for text in self.texts.values())
+
     def write(self, folder: Path, change: Callable[[str, str], str]) -> None:
         """Write the copies; `change` takes the name and the text of each that holds Verilog."""
         for name, text in self.texts.items():

@@ -5,6 +5,7 @@ Yosys is told to ignore delays, and then drops every other timing control too. T
 that writes long after time 0. Such a variable is refused, if an output depends on it.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -38,6 +39,9 @@ def _targets(left: Node) -> Iterator[Node]:
     if left.kind == ast.ExpressionKind.Concatenation:
         for operand in left.operands:
             yield from _targets(operand)
+    elif left.kind == ast.ExpressionKind.Streaming:
+        for stream in left.streams:
+            yield from _targets(stream.operand)
     elif left.kind in SELECTS:
         yield from _targets(left.value)
     elif (variable := left.getSymbolReference()) is not None:
@@ -57,11 +61,12 @@ class _Block:
     def follow(self, statement: Node) -> None:
         visitors: dict[object, Callable[[Node], object]] = {
             ast.StatementKind.Timed: lambda timed: self._waits(timed.timing),
+            ast.StatementKind.Wait: self._waits,
             ast.ExpressionKind.Assignment: self._assigns,
             ast.ExpressionKind.UnaryOp: self._steps,
             ast.ExpressionKind.Call: self._calls_task,
         }
-        statement.visit(lookup_table=visitors | dict.fromkeys(_LOOPS, self._loops))
+        self._parsed.visit(statement, visitors | dict.fromkeys(_LOOPS, self._loops))
 
     def _matters(self, timing: Node) -> bool:
         if timing.kind != ast.TimingControlKind.Delay:
@@ -99,20 +104,36 @@ class _Block:
         return SKIP
 
 
+def _after_event_list(body: Node) -> list[Node]:
+    """Give the statements of an `always` block, without the event control at its top."""
+    if body.kind == ast.StatementKind.Timed:
+        return [body.stmt]
+    inner = body.body if body.kind == ast.StatementKind.Block else body
+    first, *rest = (inner.list if inner.kind == ast.StatementKind.List else None) or [inner]
+    if first.kind == ast.StatementKind.Timed:
+        # Yosys takes `always begin @(...) ... end` for combinational, which is right without edges.
+        events = str(first.timing.syntax)
+        if not re.search(r"\b(?:pos|neg)?edge\b", events):
+            return [first.stmt, *rest]
+    return [body]
+
+
 def variables_that_wait(parsed: Parsed, procedure: Node) -> dict[str, Refusal]:
     """Give the variables of an `initial` or `always` block that gates cannot stand for.
 
     The keys are the positions of their declarations.
     """
     is_initial = procedure.procedureKind == ast.ProceduralBlockKind.Initial
-    body = procedure.body
-    if not is_initial and body.kind == ast.StatementKind.Timed:
-        body = body.stmt  # past the block's own event list
     block = _Block(parsed, is_initial=is_initial)
-    block.follow(body)
+    for statement in [procedure.body] if is_initial else _after_event_list(procedure.body):
+        block.follow(statement)
     if block.wait is None:
         return {}
     wait = parsed.text(block.wait.sourceRange).strip()
+    if block.wait.kind in (ast.TimingControlKind.SignalEvent, ast.TimingControlKind.EventList):
+        wait = wait if wait.startswith("@") else f"@({wait})"
+    elif block.wait.kind == ast.StatementKind.Wait:
+        wait = f"wait ({parsed.text(block.wait.cond.sourceRange).strip()})"
     if is_initial:
         variables = block.after
         why = (
@@ -122,7 +143,7 @@ def variables_that_wait(parsed: Parsed, procedure: Node) -> dict[str, Refusal]:
     else:
         variables = block.before + block.after
         why = (
-            f"is written by a block that waits for `{wait}`; gates need a block whose only event "
+            f"is written by a block that waits at `{wait}`; gates need a block whose only event "
             "control is at its top, so write it as a state machine or a shift register"
         )
     refusal = Refusal(parsed.position(block.wait.sourceRange.start), why)

@@ -131,7 +131,7 @@ def test_no_way_of_quoting_leaves_a_dangerous_word(samples):
 
 def test_state_without_a_reset_is_counted_in_the_summary_and_the_database():
     options = ["--sample", 1, "--vectors", 10, "--no-confirm", "--out", "db"]
-    note = "8 flip-flops were assumed to start at 0, for want of a reset or an initial value: s"
+    note = "8 flip-flops were assumed to start at 0, having no reset or initial value: s"
     assert note in run("extract", DESIGNS / "no_reset_x.v", *options).stdout
     assert note in run("db", "summary", "--db", "db").stdout
     assert stuckat.open_db("db").units["notes"].to_pylist() == [[note]]
@@ -166,3 +166,24 @@ def test_flip_flops_that_are_primitives_do_not_race(tmp_path):
     endmodule"""
     assert extract(tmp_path, text, "--vectors", 100).exit_code == 0
     assert verdict() == "agrees with the RTL on 100 vectors"
+
+
+def test_what_verilator_simulates_against_the_standard_is_corrected(tmp_path):
+    (tmp_path / "w.hex").write_text("11 22 33 44 55 66 77 88")
+    (tmp_path / "rows.hex").write_text("@1 5 6 7 8 @0 1 2 3 4")
+    text = """module top (input clk, input [2:0] i, input signed [2:0] s, input [7:0] d,
+        output logic [31:0] lanes, output logic [7:0] down, bits, first, second,
+        output logic [0:7] up, output [23:0] words);
+        always @(posedge clk) lanes[i * 8 +: 8] <= d;
+        always_comb begin down = 0; down[i -: 3] = d; up = 0; up[i +: 3] = d; end
+        always_comb begin bits = 0; bits[s] = 1; end
+        always @(posedge clk) first = #1 second + d;
+        always @(posedge clk) if (i == 0) second = #1 0; else second = #1 first;
+        reg [7:0] few [4], backwards [8], rows [2][4];
+        initial begin
+          $readmemh("w.hex", few); $readmemh("w.hex", backwards, 7, 0); $readmemh("rows.hex", rows);
+        end
+        assign words = {few[i[1:0]], backwards[i], rows[i[2]][i[1:0]]};
+    endmodule"""
+    assert extract(tmp_path, text, "--vectors", 300).exit_code == 0
+    assert verdict() == "agrees with the RTL on 300 vectors"

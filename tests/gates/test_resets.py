@@ -71,10 +71,10 @@ def test_inferred_resets_give_the_results_of_named_ones(tmp_path, name, resets, 
 
 NAMES = {
     0: "rst_n rst_ni resetn aresetn nrst n_rst rst_b npu_rst_n reset_reg_N HRESETn nRST coreRstN "
-    "i_rst_l sysresetn por_n wrst_n rst2_n RSTn rst_test_mode_ni",
+    "i_rst_l sysresetn por_n wrst_n rst2_n RSTn rst_test_mode_ni rst_data_n",
     1: "rst reset acc_rst softReset wb_rst_i io_reset srst RST0 cpureset rst_sync por",
 }
-NO_RESETS = "first burst awburst worst isFirst preset_value reset_done rst_en rstart vapor port"
+NO_RESETS = "first burst awburst worst isFirst bursts rstart vapor port"
 
 
 @pytest.mark.parametrize("level", [0, 1])
@@ -172,6 +172,13 @@ def test_a_mask_or_an_enable_is_no_reset_and_loading_a_seed_is(tmp_path, body, e
     assert levels(tmp_path / "top.sv") == expected
 
 
+def test_a_load_that_is_called_preset_is_not_taken_for_a_reset(tmp_path):
+    (tmp_path / "top.sv").write_text("""module top (input clk, rst, preset, input [3:0] a,
+        output reg [3:0] y); always @(posedge clk) y <= rst ? 0 : preset ? a : y + 1; endmodule""")
+    with pytest.raises(OptionError, match="cannot tell how to drive preset"):
+        levels(tmp_path / "top.sv")
+
+
 def test_a_seed_that_is_loaded_at_the_other_level_than_the_names_is_a_doubt(tmp_path):
     (tmp_path / "top.sv").write_text(
         """module top (input clk, rst_n, input [3:0] seed, output reg [3:0] s);
@@ -191,9 +198,11 @@ DEBOUNCER = "reg [7:0] n; always @(posedge clk) n <= rst ? n + (n < 200) : 0;"
         ("rst_n, acc_rst", "!rst_n || acc_rst ^ s[0]", "", "acc_rst", {"rst_n": 0}),
         ("rst", "n > 2", DEBOUNCER, "rst", {}),
         ("enable", "!enable", "", "enable", {}),
+        ("rst_n, softresetreq", "!rst_n || softresetreq", "", "softresetreq", {"rst_n": 0}),
+        ("rst, res_n", "rst || !res_n", "", "res_n", {"rst": 1}),
         ("\\rst_n[0] ", "\\rst_n[0] ", "", "rst_n[0]", {}),
     ],
-    ids=["conflict", "no evidence", "debounced", "enable", "escaped"],
+    ids=["conflict", "no evidence", "debounced", "enable", "within a word", "res", "escaped"],
 )
 def test_a_doubt_is_refused_with_options_that_work(tmp_path, ports, test, more, doubted, others):
     path = accumulator(tmp_path, ports, test, more)

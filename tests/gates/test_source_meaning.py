@@ -86,6 +86,24 @@ def test_each_instance_loads_its_own_file_into_its_own_shape(tmp_path):
     assert got == {"y": [1, 2, 3, 4, 0], "z": [1, 15, 5, 6, 7]}
 
 
+def test_a_load_that_a_parameter_turns_off_needs_no_file_and_a_gap_is_noted_as_x(tmp_path):
+    mapped = written(
+        tmp_path,
+        """module rom #(parameter File = "", Hex = 1) (input [1:0] a, output [7:0] y);
+            reg [7:0] m [2][2];
+            initial if (File == "") m[0][0] = 7;
+              else if (Hex) $readmemh(File, m); else $readmemb(File, m);
+            assign y = m[a[1]][a[0]];
+        endmodule
+        module top (input [1:0] a, output [7:0] y, z);
+            rom #("w.hex") loaded (a, y); rom empty (2'd0, z);
+        endmodule""",
+        w_hex="a b c",
+    )
+    assert outputs(mapped.netlist, a=range(4)) == {"y": [10, 11, 12, 0], "z": [7] * 4}
+    assert "a word never loaded" in mapped.notes[0]
+
+
 @pytest.mark.parametrize(
     ("call", "content", "message"),
     [
@@ -96,16 +114,16 @@ def test_each_instance_loads_its_own_file_into_its_own_shape(tmp_path):
 )
 def test_a_bad_memory_file_is_refused_with_the_line_that_loads_it(tmp_path, call, content, message):
     text = f"""module top (input a, output [7:0] y); reg [7:0] m [2][2];
-        initial $readmemh({call}, m); assign y = m[a][0]; endmodule"""
-    with pytest.raises(NetlistError, match=rf"top\.sv:2: \$readmemh: {message}"):
+        initial $readmemh({call}); assign y = m[a][0]; endmodule"""
+    with pytest.raises(NetlistError, match=rf"top\.sv:2:.* {message}"):
         written(tmp_path, text, w_hex=content)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("intra_event.sv", r":3: 'q' is written by a block that waits for `repeat\(2\)"),
-        ("two_waits.sv", ":4: 'q' is written by a block that waits for `posedge clk`"),
+        ("intra_event.sv", r":3: 'q' is written by a block that waits at `repeat\(2\)"),
+        ("two_waits.sv", r":4: 'q' is written by a block that waits at `@\(posedge clk\)`"),
         ("init_delay.sv", ":3: 'go' is written after `#1000000` in an initial block"),
     ],
 )
@@ -128,6 +146,9 @@ endmodule"""
         ("always @(posedge clk) begin @(posedge clk); m[d] <= 1; end", "m[d]"),
         ("initial begin q = 0; repeat (3) begin q = ~q; #5; end end", "q ^ d"),
         ("initial q = #5 1;", "q ^ d"),
+        ("initial #5 {>>{q, other}} = 2'b11;", "q ^ d"),
+        ("always @(posedge clk) begin wait (other); q <= d; end", "q"),
+        ("initial begin wait (d); q = 1; end", "q ^ d"),
         ("initial begin m[0] = 0; @(posedge clk) m[1] = 1; end", "m[d]"),
         ("struct packed {logic a, b;} s; initial #2 s.b = 1;", "s[0] ^ d"),
     ],
@@ -142,6 +163,8 @@ def test_every_form_of_wait_is_refused(tmp_path, body, read):
     [
         "initial begin q = 1; #5 other = 1; @(posedge clk) $display(q); end",
         "initial #0 q = 1;",
+        "localparam Slow = 0; initial begin if (Slow) #10; q = 1; end",
+        "always begin @(d); q = d | ~d; end",
         "initial q = 1; always @(posedge clk) #1 q <= #2 1;",
         "initial q = 1; if (0) always @(posedge clk) @(posedge clk) q <= d;",
         "initial q = 1; endmodule module bench (input clk); reg q; initial @(clk) q = 1;",
@@ -180,6 +203,15 @@ def test_macros_expand_as_text_and_each_inclusion_sees_its_own(tmp_path):
     assert lines_of(netlist) == {"step.svh:2", "top.sv:13"}
 
 
+def test_verilog_2001_with_macros_may_use_systemverilogs_keywords_as_names(tmp_path):
+    (tmp_path / "old.v").write_text("""`define STEP 1
+        module top (input [1:0] priority, input bit, output [3:0] do);
+          wire [3:0] type = priority + bit; assign do = type + `STEP;
+        endmodule""")
+    netlist = map_design(Sources(files=(tmp_path / "old.v",))).netlist
+    assert outputs(netlist, priority=[3], bit=[1]) == {"do": [5]}
+
+
 def test_an_unknown_macro_is_refused_on_its_line(tmp_path):
     with pytest.raises(NetlistError, match=r"top\.sv:2: unknown macro .*`WIDTH.*-D"):
         written(tmp_path, "module top (input a, output y);\nassign y = `WIDTH; endmodule")
@@ -187,7 +219,7 @@ def test_an_unknown_macro_is_refused_on_its_line(tmp_path):
 
 def test_an_arrays_nets_have_their_elements_names():
     netlist = design("array_names.v").netlist
-    kinds = {name: kind for name, kind in zip(netlist.names, netlist.kinds, strict=True)}
+    kinds = dict(zip(netlist.names, netlist.kinds, strict=True))
     named = {name: kind for name, kind in kinds.items() if name.startswith("arr")}
     assert named == {"arr[0][0]": "and", "arr[0][1]": "and", "arr[1][0]": "xor", "arr[1][1]": "xor"}
 
@@ -256,12 +288,12 @@ def test_an_implicit_net_is_named():
         ("always_comb case (s) 0, 3: y = 1; 1, 2: y = v[0]; default: y = 'x; endcase", False),
         ("always_comb case (s) 0, 3: y = 1; 1: y = v[0]; default: y = 'x; endcase", True),
         ("logic unread; assign unread = m[s], y = v[0];", False),
-        ("always @(posedge a[0]) y <= m[s];", True),
+        ("always @(posedge clk) y <= m[s];", True),
     ],
 )
 def test_the_note_on_x_comes_only_where_one_can_occur(tmp_path, body, can_be_x):
-    text = f"""module top (input [1:0] s, input [3:0] v, input {"[31:0]" * ("posedge" not in body)} a,
-        output logic y); wire m [3]; assign m[0] = v[0], m[1] = v[1], m[2] = v[2];
-        {body.replace("a[0]", "a")} endmodule"""
+    text = f"""module top (input clk, input [1:0] s, input [3:0] v, input [31:0] a, output logic y);
+        wire m [3]; assign m[0] = v[0], m[1] = v[1], m[2] = v[2];
+        {body} endmodule"""
     notes = written(tmp_path, text).notes
     assert [note.partition(" becomes ")[2] for note in notes] == ["0, at top.sv:3"] * can_be_x

@@ -139,6 +139,9 @@ def extract(
             print_report(report)
     total = sum(len(record.signatures) for record in records)
     say(f"wrote {total:,} {'unconfirmed' if no_confirm else 'confirmed'} signatures to {out}")
+    for record in records:
+        if (record.info["rtl_check"] or "").startswith("not compared"):
+            say(f"Those of {record.name} are confirmed on a netlist that nothing has checked.")
     if changes.replaced or changes.kept or changes.removed:
         say(f"In {out}: {_described(changes)}.")
     if own:
