@@ -86,9 +86,12 @@ def _within_range(parsed: Parsed, statement: Node) -> list[Edit]:
     return parsed.replacement(statement.sourceRange, f"begin if ({condition}) {guarded} end")
 
 
-def _last_statements(statement: Node) -> Iterator[Node]:
-    """Yield the statements after which a block has nothing more to do."""
+def _last_delayed(statement: Node, *, is_delayed: bool = False) -> Iterator[Node]:
+    """Yield the assignments that follow a delay, and after which a block has nothing more to do."""
+    inner: list[Node] = []
     match statement.kind if statement else None:
+        case ast.StatementKind.Timed:
+            inner, is_delayed = [statement.stmt], True
         case ast.StatementKind.Block:
             inner = [statement.body]
         case ast.StatementKind.List:
@@ -98,21 +101,19 @@ def _last_statements(statement: Node) -> Iterator[Node]:
         case ast.StatementKind.Case:
             inner = [*(item.stmt for item in statement.items), statement.defaultCase]
         case ast.StatementKind.ExpressionStatement:
-            inner = []
-            yield statement
-        case _:
-            inner = []
+            write = statement.expr
+            if write.kind == ast.ExpressionKind.Assignment and (is_delayed or write.timingControl):
+                yield write
     for child in inner:
-        yield from _last_statements(child)
+        yield from _last_delayed(child, is_delayed=is_delayed)
 
 
 def _without_racing(parsed: Parsed, procedure: Node) -> Iterator[Edit]:
     """`q = #1 d` at a clock edge acts as `q <= d`, but would race once its delay is ignored."""
     body = procedure.body
     if body.kind == ast.StatementKind.Timed and "edge" in str(body.timing.syntax):
-        for write in (statement.expr for statement in _last_statements(body.stmt)):
-            is_assignment = write.kind == ast.ExpressionKind.Assignment and not write.isCompound
-            if is_assignment and write.timingControl is not None and not write.isNonBlocking:
+        for write in _last_delayed(body.stmt):
+            if not write.isCompound:
                 yield from parsed.replacement(write.syntax.operatorToken.range, "<=")
 
 

@@ -2,7 +2,8 @@
 
 Exact mode compiles code for each fault, which is too slow for a search. Here the same gates are cut
 out as a circuit without a clock, whose inputs are | a | b | valid | first | the sum | and whose
-outputs are the next sum. A fault means what it does in `gates/exact/`.
+outputs are the next sum. A fault means what it does in `gates/exact/` within one tile that starts
+from zero; what it carries from one tile to the next is left out.
 """
 
 import functools

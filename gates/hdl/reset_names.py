@@ -37,7 +37,7 @@ def read_name(name: str) -> Name:
     words = [word.lower() for word in _BOUNDARY.split(name) if word]
     matches = [(at, found) for at, word in enumerate(words) if (found := _RESET.fullmatch(word))]
     # `reset_done` is about a reset, but `rst_data_n` is the reset of the data.
-    is_about = matches and words[-1] not in _LOW
+    is_about = bool(matches) and words[-1] not in _LOW
     if not matches or (is_about and any(map(_ABOUT.fullmatch, words[matches[-1][0] + 1 :]))):
         return Name(
             is_reset=False,
@@ -50,6 +50,7 @@ def read_name(name: str) -> Name:
     starts_low = found["before"] in ("n", "na", "nh", "np", "ns", "nsys", "npo") or "n" in before
     is_low = starts_low or found["after"] or _LOW.intersection(after)
     is_plain = _PLAIN_START.fullmatch(found["before"]) and {*before, *after} <= _PLAIN | _LOW
-    is_plain = is_plain and (is_low or words[at] != "preset")  # APB's reset is `presetn`
+    if words[at] == "preset" and not is_low:  # It usually loads a value; APB's reset is `presetn`.
+        is_plain = False
     level = 0 if is_low else 1 if _HIGH.intersection(after) else None
     return Name(is_reset=True, is_plain=bool(is_plain), level=level)

@@ -177,7 +177,7 @@ def test_what_verilator_simulates_against_the_standard_is_corrected(tmp_path):
         always @(posedge clk) lanes[i * 8 +: 8] <= d;
         always_comb begin down = 0; down[i -: 3] = d; up = 0; up[i +: 3] = d; end
         always_comb begin bits = 0; bits[s] = 1; end
-        always @(posedge clk) first = #1 second + d;
+        always @(posedge clk) #1 first = second + d;
         always @(posedge clk) if (i == 0) second = #1 0; else second = #1 first;
         reg [7:0] few [4], backwards [8], rows [2][4];
         initial begin
