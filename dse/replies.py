@@ -18,12 +18,20 @@ REPLIED = (*FINISHED, CUT_OFF)
 
 # The values of `finish_reason` with which servers say that the model ended its own turn.
 _OWN_ENDINGS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls")
-_THOUGHT_START = re.compile(r"<think(?:ing)?>|\[THINK\]")
-_THOUGHT_END = re.compile(r"</think(?:ing)?>|\[/THINK\]")
-_STATED = (
-    r"(?:\b(?i:answer|choice|option) (?i:is)|\b(?i:answer)\W*:|\\boxed)\W*(?i:option )?([A-Z])\b"
+_THOUGHT_START = re.compile(r"<(?:think|thinking|thought)>|\[THINK\]|<\|channel\|>analysis")
+_THOUGHT_END = re.compile(
+    r"</(?:think|thinking|thought)>|\[/THINK\]|<\|channel\|>final<\|message\|>"
 )
-_ALONE = r"^\W*(?i:option )?([A-Za-z])(?:[).:*\]]| - |\s*$)"
+_ANSWER = r"(?:\b(?i:answer) (?i:is)|\b(?i:answer)\W*:|\\boxed(?:\{\\text\w*)?|<answer>)"
+_LETTER = r"\W*(?i:option )?([A-Z]\b(?!['\u2019]| would| think)|[a-z](?=\W*$))"
+# The ways of naming an option, the most explicit first. Of a statement, the last one counts.
+_STATED_ANSWER = re.compile(_ANSWER + _LETTER, re.M)
+_BARE_LINE = re.compile(r"^\W*(?i:option )?([A-Za-z])\W*$", re.M)
+_STATED_CHOICE = re.compile(rf"\b(?i:choice|option) (?i:is){_LETTER}", re.M)
+_LISTED = re.compile(r"^\W*(?i:option )?([A-Za-z])(?:[).:*\]]| - |\s*$)", re.M)
+# "A" and "I" before a word are English, unless that word is "is".
+_MENTIONED = re.compile(r"(?<![\w'\u2019-])([B-HJ-Z]|[AI](?! (?!is\b)\w))(?![\w'\u2019-])")
+_DENIAL = re.compile(r"\b(?:no|not|cannot|never|neither|wrong|incorrect)\b|n\Wt\b", re.I)
 
 
 class Reply(NamedTuple):
@@ -61,7 +69,13 @@ def reply_in(completion: Any, max_tokens: int | None) -> Reply:
 
 
 def letter_in(text: str, count: int) -> int | None:
-    """Give the option that a text last states as its answer, or else the only one it lists."""
-    named = re.findall(_STATED, text)[-1:] or re.findall(_ALONE, text, re.M)
+    """Give the option that a text last states as its answer, or else the only one that it names."""
+    named = (
+        _STATED_ANSWER.findall(text)[-1:]
+        or _BARE_LINE.findall(text)
+        or _STATED_CHOICE.findall(text)[-1:]
+        or _LISTED.findall(text)
+        or ([] if _DENIAL.search(text) else _MENTIONED.findall(text))
+    )
     own = {string.ascii_uppercase.index(letter.upper()) for letter in named}
     return own.pop() if len(own) == 1 and max(own) < count else None

@@ -30,7 +30,7 @@ def _is_export(old: StoredDatabase) -> bool:
     if all(map(old.has_netlist, old.names)):
         return False
     require_force(
-        f"{old.path} is an export for replay, which must not gain netlists",
+        f"{old.path} was exported for replay only, and must not gain netlists",
         "replace the whole export with a full database",
     )
     return True

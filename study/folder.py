@@ -149,6 +149,11 @@ def read_manifest(folder: Folder) -> Manifest:
         raise StudyError(f"{path} is damaged, or is not a study's") from None
 
 
+def access_keeper(table: Path) -> Path:
+    """Give the empty file that keeps a table's permissions while a resumed study has no table."""
+    return table.with_name(f".{table.name}.access")
+
+
 def write_manifest(folder: Folder, manifest: Manifest) -> None:
     stored = {"kind": KIND, "version": VERSION} | {
         name: getattr(manifest, name) for name in Manifest.__slots__

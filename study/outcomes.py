@@ -1,7 +1,7 @@
 """The rules that give a run its outcome and its failure mode. docs/outcomes.md has them too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,11 +70,16 @@ def _growth(result: Result) -> float | None:
     return float(rises.mean()) if len(rises) else None
 
 
+def tolerance_of(clean: Result, nudged: Iterable[Result]) -> float:
+    """Give the largest relative change of the perplexity that still counts as none."""
+    return max([LEAST_CHANGE, *(MARGIN * abs(_change(twin, clean)) for twin in nudged)])
+
+
 def yardstick_of(clean: Result, nudged: Sequence[Result]) -> Yardstick:
     start = int(nudged[0].column("step")[0])
     return Yardstick(
         clean=clean,
-        tolerance=max(LEAST_CHANGE, *(MARGIN * abs(_change(each, clean)) for each in nudged)),
+        tolerance=tolerance_of(clean, nudged),
         drift_limit=max(LEAST_DRIFT, *(MARGIN * each.last("distance") for each in nudged)),
         spike_limit=max(LEAST_SPIKE, *(MARGIN * _largest_jump(each, clean) for each in nudged)),
         upsets=max(upsets_in(each, start) for each in (clean, *nudged)),

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pyarrow.parquet import read_schema
+
 from stuckat.core.pages import Report, embedded, write_page
 from stuckat.core.runs import CRASHED, DETECTIONS, ERROR, OUTCOMES, PLANNED, read_runs
 from stuckat.study import findings, outcomes, scores
@@ -135,6 +137,8 @@ def _contents(folder: Folder, manifest: Manifest) -> dict[str, Any]:
     errors = [row for row in rows if row["outcome"] == ERROR]
     return {
         "planned": planned,
+        # Folder format 1, whose table names no twins, judged by the furthest nudged twin itself.
+        "has_margin": not folder.table.exists() or "twins" in read_schema(folder.table).names,
         "all": findings.tally("", rows),
         "ended": len(rows),
         "sweeps": {

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stuckat.core.errors import StudyError, listed
-from stuckat.core.files import new_file
+from stuckat.core.files import copy_access, new_file
 from stuckat.core.progress import say
 from stuckat.core.text import read_text
-from stuckat.study.folder import Folder, Manifest, write_manifest
+from stuckat.study.folder import Folder, Manifest, access_keeper, write_manifest
 from stuckat.study.outcomes import from_another_machine
 from stuckat.study.plan import Run
 from stuckat.study.results import Result, read_result, write_result
@@ -84,6 +84,10 @@ class Stored:
 
     def _begin_writing(self) -> None:
         write_manifest(self.folder, self.manifest)
+        for table in filter(Path.is_file, self.folder.tables()):
+            (keeper := access_keeper(table)).unlink(missing_ok=True)
+            keeper.touch(0o600, exist_ok=False)
+            copy_access(table, keeper)
         if self._superseded:
             # The runs go first: without the healthy ones, they would no longer look unsound.
             for path in filter(Path.exists, [*self.folder.tables(), *self._superseded[::-1]]):

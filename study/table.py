@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from stuckat.core.runs import ERROR, PLANNED, RUNS, read_runs, write_runs
 from stuckat.signatures_db.export import write_file
-from stuckat.study.folder import Folder, Manifest
+from stuckat.study.folder import Folder, Manifest, access_keeper
 from stuckat.study.outcomes import Yardstick, judge, yardstick_of
 from stuckat.study.plan import Run
 from stuckat.study.results import read_result
@@ -61,6 +61,9 @@ def write_tables(folder: Folder, manifest: Manifest) -> pa.Table:
         tables[folder.detections] = found = detections(folder, manifest, runs)
         tables[folder.coverage] = coverage(found.to_pylist(), runs.to_pylist())
     for path, table in (tables | {folder.table: runs}).items():
+        for file in (path.with_suffix(".csv"), path):
+            if (keeper := access_keeper(file)).exists() and not file.exists():
+                keeper.replace(file)
         write_file(table, "csv", path.with_suffix(".csv"))
         write_runs(path, table)
     return runs

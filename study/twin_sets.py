@@ -14,7 +14,7 @@ from pathlib import Path
 from stuckat.core.errors import StudyError
 from stuckat.study import twins
 from stuckat.study.job import Job
-from stuckat.study.outcomes import LEAST_CHANGE
+from stuckat.study.outcomes import tolerance_of
 from stuckat.study.plan import Run
 from stuckat.study.results import Result, read_result
 from stuckat.study.stored import Stored
@@ -66,11 +66,9 @@ class TwinSets:
         ]
 
     def _tolerance(self, fmt: str, name: str) -> float:
-        """Give the furthest that rounding alone carried a set's perplexity, and at least 1%."""
-        folder, clean = self._folder.of_twins(name), self.twin(fmt, name).last("perplexity")
-        nudged = [path for path in folder.healthy_runs(fmt) if "nudged" in path.name]
-        changes = [abs(read_result(path).last("perplexity") / clean - 1) for path in nudged]
-        return max([LEAST_CHANGE, *changes])
+        runs = self._folder.of_twins(name).healthy_runs(fmt)
+        nudged = (read_result(path) for path in runs if "nudged" in path.name)
+        return tolerance_of(self.twin(fmt, name), nudged)
 
     def _is_within_gpu_noise(self, fmt: str, name: str, result: Result) -> bool:
         """Tell whether a twin is as near to a set's as a GPU that does not repeat itself gets."""

@@ -277,6 +277,30 @@ def test_a_study_writes_through_no_link_in_its_folder():
     assert (list(Path("elsewhere").iterdir()), manifest.stat().st_ino) == ([], inode)
 
 
+def test_not_even_force_replaces_a_commands_own_input():
+    Path("out").mkdir()
+    Path("out/log.csv").write_text(text := "step,loss\n" + "1,2\n" * 50)
+    Path("link.csv").symlink_to("db/signatures.arrow")
+    for command in (
+        "train --text out/log.csv --steps 2 --out out --force",
+        "db export --db db --out link.csv --force",
+    ):
+        result = run(*command.split())
+        assert (result.exit_code, "which it reads" in result.stderr) == (2, True)
+    assert Path("out/log.csv").read_text() == text
+    assert run("db", "summary", "--db", "db").exit_code == 0
+
+
+def test_a_resumed_study_keeps_its_tables_private():
+    succeeds(command := "study run spec.toml --jobs 1 --out out")
+    for table in (tables := [Path("out/runs.csv"), Path("out/runs.parquet")]):
+        table.chmod(0o600)
+    Path("out/runs/000000.parquet").unlink()
+    succeeds(command)
+    assert [table.stat().st_mode & 0o777 for table in tables] == [0o600, 0o600]
+    assert not list(Path("out").glob(".*.access"))
+
+
 def test_force_puts_a_study_beside_the_users_files():
     Path("out").mkdir()
     Path("out/notes.txt").write_text("my own")

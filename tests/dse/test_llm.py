@@ -12,7 +12,7 @@ from endpoints import SMALL_MODEL, completion, error, serving, small_model, wait
 from stuckat.dse.evaluator import modelled
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.operators import RESOURCES
-from stuckat.dse.replies import letter_in
+from stuckat.dse.replies import letter_in, reply_in
 from stuckat.dse.space import SIZES
 from support import run
 
@@ -64,6 +64,26 @@ def designs(lines):
 )
 def test_a_reply_names_one_option_or_none(reply, at):
     assert letter_in(reply, 4) == at
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "The correct answer is **B**.\n\nThe second-best option is C.",
+        "B\n\nThe next best choice is C, which is slower.",
+        "<thought>Maybe the answer is A</thought>B",
+        "<|channel|>analysis<|message|>the answer is A? no.<|end|><|channel|>final<|message|>B",
+        "B is correct.",
+        "The answer is b",
+        "\\boxed{\\text{B}}",
+        "<answer>B</answer>",
+        "Answer: I would pick B",
+        "A larger buffer helps most, so B.",
+    ],
+)
+def test_a_right_answer_counts_however_it_is_put(content):
+    message = {"choices": [{"message": {"content": content}, "finish_reason": "stop"}]}
+    assert letter_in(reply_in(message, None).text, 4) == 1
 
 
 def test_the_llms_choice_is_the_move_and_its_false_edges_are_dropped(tmp_path, monkeypatch):

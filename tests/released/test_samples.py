@@ -123,6 +123,7 @@ def test_a_study_and_its_scorecard_have_their_tables_logs_and_report(tmp_path):
     assert run("study", "report", folder).exit_code == 0
     page = (folder / "report.html").read_text()
     assert all(each in page for each in (runs[0]["fault"], "recommended", "data:image"))
+    assert "further than any nudged twin" in page  # the rule that it was judged by
     assert run("dse", "evaluate", "--study", folder).exit_code == 0
 
 

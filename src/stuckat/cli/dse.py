@@ -9,7 +9,7 @@ import click
 from stuckat.cli import dse_options, options
 from stuckat.cli.dse_research import compare, front, map_, questions, score
 from stuckat.cli.output import print_json, print_table
-from stuckat.core.errors import CheckFailedError, OptionError
+from stuckat.core.errors import CheckFailedError
 from stuckat.core.extras import require_extra
 
 if TYPE_CHECKING:
@@ -233,8 +233,6 @@ def report(log: Path, out: Path | None) -> None:
     from stuckat.dse.trajectory import read_trajectory
 
     output = REPORT.output(out or log.with_suffix(".html"), named_by_user=out is not None)
-    if output.path.exists() and output.path.samefile(log):
-        raise OptionError(f"the report would replace {log}, which it reads; give another --out")
     output.check()
     write_report(read_trajectory(log), output)
     click.echo(output.path)

@@ -1,7 +1,8 @@
 """Options that mean the same thing in every command that has them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +50,22 @@ seed = click.option(
 stimulus_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
+def _input_files(given: Mapping[str, Any]) -> Iterator[Path]:
+    """Yield the files that a command's other arguments name, and those of a database."""
+    for name, values in given.items():
+        for value in values if isinstance(values, tuple) else (values,):
+            if name != "out" and isinstance(value, str | Path):
+                with contextlib.suppress(OSError):  # Any other text may be too long for a path.
+                    path = Path(value)
+                    yield from [path] if path.is_file() else path.glob("*.arrow")
+
+
 def force(command: Callable[..., None]) -> Callable[..., None]:
     """Add `--force`, which every command that writes a file must have."""
 
     @functools.wraps(command)
     def wrapped(force: bool, **given: Any) -> None:
-        with forcing(force):
+        with forcing(force, list(_input_files(given))):
             command(**given)
 
     text = "Replace output that this kind of command did not write."

@@ -5,7 +5,7 @@ command checks before it starts work, and again at the moment of writing.
 """
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,18 +16,20 @@ from stuckat.core.files import check_replaceable, check_writable, new_file
 
 HEAD_BYTES = 1 << 16
 
-# The option covers a whole command, whose files are written far from the command line.
+# These cover a whole command, whose files are written far from the command line.
 _FORCED = ContextVar("forced", default=False)
+_INPUTS = ContextVar[Sequence[Path]]("inputs", default=())
 
 
 @contextmanager
-def forcing(forced: bool) -> Iterator[None]:
-    """Run a command with `--force`, or without it."""
-    token = _FORCED.set(forced)
+def forcing(forced: bool, inputs: Sequence[Path] = ()) -> Iterator[None]:
+    """Run a command with `--force`, or without it. Either way, its `inputs` are never replaced."""
+    forced_before, inputs_before = _FORCED.set(forced), _INPUTS.set(inputs)
     try:
         yield
     finally:
-        _FORCED.reset(token)
+        _FORCED.reset(forced_before)
+        _INPUTS.reset(inputs_before)
 
 
 def require_force(problem: str, effect: str = "replace it") -> None:
@@ -81,6 +83,11 @@ class Output:
             require_force(f"{path} is a symbolic link", "replace the link, and not its target")
             return
         check_replaceable(path)
+        for source in _INPUTS.get() if path.exists() else ():
+            if source.exists() and path.samefile(source):
+                raise OptionError(
+                    f"the output would replace {source}, which it reads; give another --out"
+                )
         # An empty file, such as `mktemp` makes, has nothing to lose.
         if path.exists() and path.stat().st_size and not self.kind.matches(path):
             require_force(f"{path} exists, and is not {self.kind.description}")
