@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import stuckat
 from exact_mode import training_step
 from stuckat.cli.output import print_table
-from stuckat.core.progress import progress
-from stuckat.detect.names import DEFAULT
+from stuckat.core.workers.progress import progress
+from stuckat.detect.checks.names import DEFAULT
 from timing import seconds
 
 TARGET, LAYERS = 0.02, 17

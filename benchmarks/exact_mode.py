@@ -12,11 +12,11 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import stuckat
 from peers import serial_loop
 from stuckat.cli.output import print_table
-from stuckat.core.progress import progress
+from stuckat.core.workers.progress import progress
 from stuckat.gates.exact.schedule import depth_first
-from stuckat.gates.faults import STEM, Fault
-from stuckat.gates.netlist import Netlist, Port
-from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.netlist.faults import STEM, Fault
+from stuckat.gates.netlist.graph import Netlist, Port
+from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.signature import record_of
 from timing import ratio, seconds
 

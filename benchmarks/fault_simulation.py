@@ -18,18 +18,18 @@ import numpy as np
 from logic_rate import peak_rate, simulation_rate
 from peers import Peer, kyupy, serial_loop
 from stuckat.cli.output import print_table
-from stuckat.core.parallel import cores
-from stuckat.core.progress import progress, say
+from stuckat.core.reports.spelling import percent
 from stuckat.core.seeds import choose
-from stuckat.core.spelling import percent
+from stuckat.core.workers.parallel import cores
+from stuckat.core.workers.progress import progress, say
 from stuckat.extractor.campaign import run_campaign
 from stuckat.extractor.revisions import Revision, revision_of
-from stuckat.extractor.stimuli import make_stimulus
-from stuckat.extractor.user_design import load_design
-from stuckat.gates.compiler import target_cpu
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import STEM, FaultList, fault_id
-from stuckat.gates.units import built_in_unit
+from stuckat.extractor.stimulus.selection import make_stimulus
+from stuckat.extractor.user_design.loading import load_design
+from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.jit.compiler import target_cpu
+from stuckat.gates.netlist.faults import STEM, FaultList, fault_id
+from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.database import bundled_records
 from timing import measured
 

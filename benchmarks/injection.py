@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 import stuckat
 from stuckat.cli.output import print_table
-from stuckat.core.progress import progress
+from stuckat.core.workers.progress import progress
 from timing import ratio, seconds
 
 BATCH, CONTEXT, WIDTH, BLOCKS = 4, 128, 256, 4

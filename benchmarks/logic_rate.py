@@ -4,14 +4,14 @@ import time
 from typing import Any
 from unittest import mock
 
-from stuckat.gates.bits import BLOCK
-from stuckat.gates.compiler import Kernel
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import FaultList
-from stuckat.gates.jit import Array, Flow, Value
-from stuckat.gates.machine import Machine, new_rows
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.stimulus import Stimulus
+from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.netlist.faults import FaultList
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.bits import BLOCK
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.machine import Machine, new_rows
+from stuckat.gates.simulate.stimulus import Stimulus
 
 _VECTORS, _WORDS, _TURNS = 6, 8, 10**7  # six vectors fill twelve of AVX2's sixteen registers
 

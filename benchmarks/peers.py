@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from stuckat.cocotb_tb import instrument
-from stuckat.cocotb_tb.build import PROGRAM, compile_program
-from stuckat.core.cache import cached_folder
-from stuckat.core.files import digest, scratch_folder
-from stuckat.core.progress import progress
-from stuckat.gates.faults import Fault
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.stimulus import Stimulus
-from stuckat.gates.verilog import to_verilog
+from stuckat.cocotb_tb.verilator.build import PROGRAM, compile_program
+from stuckat.core.files.atomic import digest, scratch_folder
+from stuckat.core.files.cache import cached_folder
+from stuckat.core.workers.progress import progress
+from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.netlist.verilog import to_verilog
+from stuckat.gates.simulate.stimulus import Stimulus
 
 Peer = Callable[[], tuple[float, list[int]]]
 

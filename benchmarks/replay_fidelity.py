@@ -20,8 +20,8 @@ from transformers.pytorch_utils import Conv1D
 
 import stuckat
 from stuckat.cli.output import print_table
-from stuckat.core.progress import progress
 from stuckat.core.seeds import choose
+from stuckat.core.workers.progress import progress
 from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.signature import severity_class
 

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from stuckat import open_db
 from stuckat.cli.output import print_table
-from stuckat.core.parallel import cores
 from stuckat.core.runs import write_runs
-from stuckat.study.campaign import run_study
-from stuckat.study.estimates import grouped
-from stuckat.study.folder import Folder
-from stuckat.study.plan import plan
-from stuckat.study.spec import read_spec
-from stuckat.study.table import planned_table
+from stuckat.core.workers.parallel import cores
+from stuckat.study.analysis.estimates import grouped
+from stuckat.study.analysis.table import planned_table
+from stuckat.study.run.campaign import run_study
+from stuckat.study.spec.plan import plan
+from stuckat.study.spec.reading import read_spec
+from stuckat.study.storage.folder import Folder
 from timing import measured
 
 MOST_SECONDS, MOST_MEGABYTES = 60, 2048

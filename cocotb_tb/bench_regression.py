@@ -7,8 +7,8 @@ from typing import Any
 import cocotb
 from cocotb.triggers import Timer
 
-from stuckat.cocotb_tb.rtl_ports import Columns, describe_mismatch
-from stuckat.cocotb_tb.runner import bench_settings
+from stuckat.cocotb_tb.verilator.rtl_ports import Columns, describe_mismatch
+from stuckat.cocotb_tb.verilator.runner import bench_settings
 
 
 @cocotb.test()

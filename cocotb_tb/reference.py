@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from stuckat.cocotb_tb.build import build_simulator
-from stuckat.cocotb_tb.remote import Remote, Row
+from stuckat.cocotb_tb.verilator.build import build_simulator
+from stuckat.cocotb_tb.verilator.remote import Remote, Row
 from stuckat.core.extras import require_extra
-from stuckat.core.files import digest
-from stuckat.gates import verilog
-from stuckat.gates.bits import Bits, from_ints, to_ints
-from stuckat.gates.engine import Responses
-from stuckat.gates.faults import Fault
-from stuckat.gates.netlist import Netlist, Port
-from stuckat.gates.stimulus import Stimulus
+from stuckat.core.files.atomic import digest
+from stuckat.gates.netlist import verilog
+from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.netlist.graph import Netlist, Port
+from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
+from stuckat.gates.simulate.engine import Responses
+from stuckat.gates.simulate.stimulus import Stimulus
 
 # Past this size, instrumenting every site costs minutes of compiling that a sample does not need.
 _GATES_FOR_EVERY_SITE = 10_000

@@ -9,16 +9,16 @@ from typing import Protocol
 
 import numpy as np
 
-from stuckat.cocotb_tb.build import build_rtl
-from stuckat.cocotb_tb.rtl_ports import Columns, describe_mismatch, to_columns, to_vectors
-from stuckat.cocotb_tb.runner import Bench
+from stuckat.cocotb_tb.verilator.build import build_rtl
+from stuckat.cocotb_tb.verilator.rtl_ports import Columns, describe_mismatch, to_columns, to_vectors
+from stuckat.cocotb_tb.verilator.runner import Bench
 from stuckat.core.extras import require_extra
 from stuckat.core.formats import FORMATS
-from stuckat.core.progress import progress
-from stuckat.gates.bits import from_words, to_words
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.units import Design
+from stuckat.core.workers.progress import progress
+from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.bits import from_words, to_words
+from stuckat.gates.simulate.fast import FastEngine
 
 RTL_VECTORS = 10_000
 # The other families' models are slower, and their vectors far wider.
@@ -45,7 +45,7 @@ class Check:
 
 def _model(design: Design) -> Model:
     require_extra("rtl", "gmpy2")
-    model: Model = importlib.import_module(f"stuckat.cocotb_tb.{design.family}_model")
+    model: Model = importlib.import_module(f"stuckat.cocotb_tb.models.{design.family}")
     return model
 
 
@@ -71,7 +71,7 @@ def check_rtl(design: Design, *, seed: int, vectors: int = RTL_VECTORS) -> list[
 
 
 def _check_every_input(design: Design, engine: FastEngine) -> Check:
-    from stuckat.cocotb_tb.fma_model import fma_table
+    from stuckat.cocotb_tb.models.fma import fma_table
 
     table = fma_table(FORMATS[design.format])
     b, c = np.indices(table.shape[1:], dtype=np.uint64).reshape(2, -1)

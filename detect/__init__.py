@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from stuckat.core.lazy import imported
 
 if TYPE_CHECKING:
-    from stuckat.detect.calibration import calibrate
-    from stuckat.detect.detector import Detector
-    from stuckat.detect.huggingface import WatchCallback
-    from stuckat.detect.lightning import LightningWatchCallback
+    from stuckat.detect.integrations.huggingface import WatchCallback
+    from stuckat.detect.integrations.lightning import LightningWatchCallback
     from stuckat.detect.monitor import Alarm, Monitor, watch
+    from stuckat.detect.statistics.calibration import calibrate
+    from stuckat.detect.statistics.detector import Detector
 
 __all__ = [
     "Alarm",
@@ -26,11 +26,11 @@ __all__ = [
 
 _HOMES = {
     "Alarm": "monitor",
-    "Detector": "detector",
-    "LightningWatchCallback": "lightning",
+    "Detector": "statistics.detector",
+    "LightningWatchCallback": "integrations.lightning",
     "Monitor": "monitor",
-    "WatchCallback": "huggingface",
-    "calibrate": "calibration",
+    "WatchCallback": "integrations.huggingface",
+    "calibrate": "statistics.calibration",
     "watch": "monitor",
 }
 

@@ -11,12 +11,17 @@ from typing import Any, Self, SupportsFloat
 from torch import Tensor, nn
 
 from stuckat.core.errors import OptionError, unknown_name
-from stuckat.core.ranks import rank_and_world
 from stuckat.core.seeds import check_seed
-from stuckat.detect.checks import Checks
-from stuckat.detect.detector import NAMES, SIGNAL_OF, Detector
-from stuckat.detect.names import CHECKS, DEFAULT, WEIGHTS
-from stuckat.detect.signals import SIGNALS, first_non_finite, infinite_among, parameters_of
+from stuckat.core.workers.ranks import rank_and_world
+from stuckat.detect.checks.names import CHECKS, DEFAULT, WEIGHTS
+from stuckat.detect.checks.schedule import Checks
+from stuckat.detect.statistics.detector import NAMES, SIGNAL_OF, Detector
+from stuckat.detect.statistics.signals import (
+    SIGNALS,
+    first_non_finite,
+    infinite_among,
+    parameters_of,
+)
 from stuckat.intercept.layers import plain_name
 from stuckat.intercept.steps import Optimizers, StepCounter
 from stuckat.intercept.torch_internals import shard_of

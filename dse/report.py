@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from stuckat.core.curves import FAULTY, HEALTHY
-from stuckat.core.outputs import Output
-from stuckat.core.pages import Report, embedded, write_page
-from stuckat.dse.evaluation import OBJECTIVES, SDC, Evaluation
-from stuckat.dse.exploration import best_designs, goal_of
-from stuckat.dse.goal import SHORT, Goal
-from stuckat.dse.space import A100, VALUES, changes
-from stuckat.dse.trajectory import Trajectory
+from stuckat.core.files.outputs import Output
+from stuckat.core.reports.pages import Report, embedded, write_page
+from stuckat.core.reports.plots import FAULTY, HEALTHY
+from stuckat.dse.design.evaluation import OBJECTIVES, SDC, Evaluation
+from stuckat.dse.design.space import A100, VALUES, changes
+from stuckat.dse.search.exploration import best_designs, goal_of
+from stuckat.dse.search.goal import SHORT, Goal
+from stuckat.dse.search.trajectory import Trajectory
 
 REPORT = Report(
     package="stuckat.dse",

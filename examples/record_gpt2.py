@@ -15,10 +15,10 @@ import torch
 
 from stuckat.core.errors import StuckatError
 from stuckat.core.extras import require_extra
-from stuckat.core.progress import progress
 from stuckat.core.seeds import choose
 from stuckat.core.trace import PHASES, Trace
-from stuckat.injector.recorder import record
+from stuckat.core.workers.progress import progress
+from stuckat.injector.recording.recorder import record
 
 BUNDLED = Path(__file__).resolve().parent.parent / "extractor" / "gpt2.trace.arrow"
 MODEL = "openai-community/gpt2"

@@ -4,8 +4,8 @@ import pyarrow as pa
 
 from stuckat.extractor.campaign import run_campaign
 from stuckat.extractor.extract import sample_faults
-from stuckat.gates.fast import FastEngine
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.signatures_db.storage.record import UnitRecord
 
 
 def first_difference(stored: pa.Table, fresh: pa.Table) -> str | None:

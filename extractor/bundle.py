@@ -7,21 +7,21 @@ from pathlib import Path
 from stuckat import core
 from stuckat.cocotb_tb.regression import check_netlist, check_rtl
 from stuckat.core.errors import CheckFailedError
-from stuckat.core.files import digest
-from stuckat.core.progress import say
+from stuckat.core.files.atomic import digest
+from stuckat.core.workers.progress import say
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
-from stuckat.extractor.stimuli import make_stimulus
-from stuckat.gates.units import Design
-from stuckat.signatures_db.folder import read_records, write_records
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.extractor.stimulus.selection import make_stimulus
+from stuckat.gates.hdl.built_in_units import Design
+from stuckat.signatures_db.storage.folder import read_records, write_records
+from stuckat.signatures_db.storage.record import UnitRecord
 
 _PACKAGES = ("core", "gates", "cocotb_tb", "signatures_db", "extractor")
 
 
 def _code_digest() -> str:
     root = Path(core.__file__).parent.parent
-    files = sorted(file for package in _PACKAGES for file in (root / package).glob("*.py"))
+    files = sorted(file for package in _PACKAGES for file in (root / package).rglob("*.py"))
     return digest(*(file.read_bytes() for file in files))
 
 

@@ -1,18 +1,27 @@
-"""Simulating a set of faults under a stimulus, and distilling a signature for each."""
+"""Simulating a set of faults under a stimulus, and distilling a signature for each.
+
+One unit's campaign, cut into parts for the workers of a cluster.
+"""
+
+import functools
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stuckat.core.parallel import Advance, map_processes, map_threads
-from stuckat.core.progress import progress
-from stuckat.extractor.distil import as_float32, distil
-from stuckat.extractor.severity import severity_for
-from stuckat.extractor.tally import Tally
-from stuckat.gates.engine import Engine
-from stuckat.gates.faults import Fault, FaultList, fault_id
-from stuckat.gates.stimulus import Stimulus
-from stuckat.signatures_db import schema
+from stuckat.core.errors import OptionError, ToolError
+from stuckat.core.workers.cluster import Lost, Workers
+from stuckat.core.workers.parallel import Advance, map_processes, map_threads
+from stuckat.core.workers.progress import progress
+from stuckat.extractor.distil.columns import as_float32, distil
+from stuckat.extractor.distil.severity import severity_for
+from stuckat.extractor.distil.tally import Tally
+from stuckat.gates.netlist.faults import Fault, FaultList, fault_id
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.engine import Engine
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.signatures_db.storage import schema
 
 
 def run_campaign(
@@ -86,3 +95,34 @@ def run_campaign(
     masked = [identity[name].take(unexposed) for name in schema.MASKED.names]
     signatures = pa.concat_tables(tables).take(np.argsort(exposed_places))
     return signatures, pa.table(masked, schema.MASKED.names).cast(schema.MASKED)
+
+
+MAX_STIMULUS_BYTES = 1 << 30  # every worker is sent all of it
+_FAULTS_A_PART = 2047  # a full batch of a clocked design
+
+
+def _part(
+    netlist: Netlist, stimulus: Stimulus, seed: int, sampled: int, chosen: NDArray[np.int64]
+) -> tuple[pa.Table, pa.Table]:
+    engine, fault_list = FastEngine(netlist), FaultList(netlist)
+    return run_campaign(engine, fault_list, chosen, stimulus, seed=seed, jobs=1, sampled=sampled)
+
+
+def run_on_cluster(
+    workers: Workers, netlist: Netlist, chosen: NDArray[np.int64], stimulus: Stimulus, *, seed: int
+) -> tuple[pa.Table, pa.Table]:
+    """Give what `run_campaign` does."""
+    if stimulus.vectors * stimulus.width > 8 * MAX_STIMULUS_BYTES:
+        raise OptionError("a cluster takes a stimulus of up to 1 GiB; use fewer --vectors")
+    parts = np.array_split(chosen, -(-len(chosen) // _FAULTS_A_PART))
+    done = {}
+    title = f"{netlist.unit}: simulating {len(chosen):,} faults on the cluster"
+    with progress(title, len(chosen)) as advance:
+        work = functools.partial(_part, netlist, stimulus, seed, len(chosen))
+        for index, tables in workers.run(work, parts):
+            if isinstance(tables, Lost):
+                raise ToolError(f"a part of {netlist.unit} was not simulated: {tables.reason}")
+            done[index] = tables
+            advance(len(parts[index]))
+    signatures, masked = zip(*(done[index] for index in range(len(parts))), strict=True)
+    return pa.concat_tables(signatures).combine_chunks(), pa.concat_tables(masked).combine_chunks()

@@ -4,11 +4,11 @@ import pyarrow as pa
 
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.core.errors import CheckFailedError
-from stuckat.core.parallel import Advance, map_threads
-from stuckat.core.progress import progress
-from stuckat.gates.faults import Fault, fault_id, fault_of
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.stimulus import Stimulus
+from stuckat.core.workers.parallel import Advance, map_threads
+from stuckat.core.workers.progress import progress
+from stuckat.gates.netlist.faults import Fault, fault_id, fault_of
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.stimulus import Stimulus
 
 FAULTS_PER_BUILD = 32_000  # which bounds the memory that Verilator and g++ take
 

@@ -9,21 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.cocotb_tb.reference import verilator_engine
-from stuckat.cocotb_tb.toolchain import find_verilator
-from stuckat.core.cluster import Workers
+from stuckat.cocotb_tb.verilator.toolchain import find_verilator
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import choose
-from stuckat.extractor.campaign import run_campaign
+from stuckat.core.workers.cluster import Workers
+from stuckat.extractor.campaign import run_campaign, run_on_cluster
 from stuckat.extractor.confirm import confirm
-from stuckat.extractor.distributed import run_on_cluster
 from stuckat.extractor.revisions import Revision
-from stuckat.gates.engine import Engine
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import Fault, FaultList
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.stimulus import Stimulus
-from stuckat.signatures_db.encoding import describe_netlist
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.gates.netlist.faults import Fault, FaultList
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.engine import Engine
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.signatures_db.storage.encoding import describe_netlist
+from stuckat.signatures_db.storage.record import UnitRecord
 
 EngineName = Literal["fast", "verilator"]
 MAX_RESPONSE_BITS = 500_000_000  # faults x output bits, which sizes the signatures

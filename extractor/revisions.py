@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.units import Design
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.signatures_db.storage.record import UnitRecord
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +27,7 @@ def _frozen_or_mapped(design: Design, frozen: Iterable[UnitRecord]) -> tuple[Net
     for record in frozen:
         if (record.info["unit"], record.info["source_digest"]) == wanted:
             return record.netlist, record.info["mapped_by"]
-    from stuckat.gates.synthesis import synthesise, yosys_version
+    from stuckat.gates.hdl.built_in_synthesis import synthesise, yosys_version
 
     return synthesise(design), f"Yosys {yosys_version()}"
 

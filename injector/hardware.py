@@ -7,8 +7,8 @@ from stuckat.gates.exact.multiplier import FedBack, Multiplier, fed_back_chains
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.systolic import systolic_unit
-from stuckat.gates.faults import fault_of
-from stuckat.signatures_db.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
+from stuckat.gates.netlist.faults import fault_of
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
 Unit = Multiplier | Storage
 

@@ -14,8 +14,8 @@ from torch import nn
 
 from stuckat.core.chip import Chip, Place
 from stuckat.core.errors import OptionError, listed
-from stuckat.core.ranks import rank_and_world
 from stuckat.core.trace import OPTIMIZER
+from stuckat.core.workers.ranks import rank_and_world
 from stuckat.injector.events import Log
 from stuckat.injector.exact.handler import ExactHandler
 from stuckat.injector.exact.site import ExactSite

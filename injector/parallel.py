@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stuckat.core.errors import OptionError
-from stuckat.core.ranks import is_sharded, local_part
+from stuckat.core.workers.ranks import is_sharded, local_part
 from stuckat.intercept.layers import is_megatron_linear
 
 

@@ -13,16 +13,16 @@ from typing import Any, Self
 
 from stuckat.core.chip import Chip, Place, checked_place
 from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unknown_name
-from stuckat.core.files import new_file
+from stuckat.core.files.atomic import new_file
+from stuckat.core.files.text import read_text
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import check_seed, few_uniform
-from stuckat.core.text import read_text
 from stuckat.core.trace import ALL_PHASES, GRAD_WEIGHTS, OPTIMIZER
 from stuckat.injector.baselines import BitFlip, GradientBias
 from stuckat.injector.hardware import why_not_exact
 from stuckat.signatures_db.database import Database, find_fault
-from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
 from stuckat.signatures_db.signature import Signature, record_of
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 KIND, VERSION = "fault site", 1
 _MAX_FILE_BYTES = 1 << 20

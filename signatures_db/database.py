@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError, UnknownNameError, unknown_name
 from stuckat.core.seeds import check_seed, uniform
-from stuckat.gates.faults import Fault, split_id
-from stuckat.signatures_db import schema
-from stuckat.signatures_db.area import area_of, gpu_shares, sites_of
-from stuckat.signatures_db.folder import BUNDLED, read_records
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.gates.netlist.faults import Fault, split_id
+from stuckat.signatures_db.analysis.area import area_of, gpu_shares, sites_of
 from stuckat.signatures_db.signature import Signature
+from stuckat.signatures_db.storage import schema
+from stuckat.signatures_db.storage.folder import BUNDLED, read_records
+from stuckat.signatures_db.storage.record import UnitRecord
 
 
 class Database:

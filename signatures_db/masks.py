@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import DatabaseError
 from stuckat.core.formats import FORMATS
-from stuckat.core.progress import progress
 from stuckat.core.seeds import uniform
-from stuckat.gates.bits import BLOCK, Words, from_planes, to_words
-from stuckat.gates.engine import Responses
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import fault_of
-from stuckat.gates.transpose import packed_of
-from stuckat.signatures_db import schema
-from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
+from stuckat.core.workers.progress import progress
+from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.simulate.bits import BLOCK, Words, from_planes, to_words
+from stuckat.gates.simulate.engine import Responses
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.transpose import packed_of
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
+from stuckat.signatures_db.storage import schema
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 KEPT_RESULTS = 2048  # about so many of a signature's wrong results stand in for its netlist
 _NEEDED = ("id", "wrong", "density", "rises", "falls", "shape_rows", "shape_columns")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.storage.record import UnitRecord
 
 # Lower bounds on the largest error of a dot product, as a multiple of its typical size.
 SEVERITY_CLASSES = {"unseen": 0.0, "minor": 1e-300, "major": 0.01, "catastrophic": 100.0}

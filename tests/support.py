@@ -15,11 +15,11 @@ from click.testing import CliRunner
 
 from stuckat.cli.main import main
 from stuckat.extractor.revisions import Revision, revision_of
-from stuckat.extractor.stimuli import make_stimulus
-from stuckat.gates.faults import OUTPUT, STEM, FaultList
-from stuckat.gates.netlist import Netlist, Port, Stage
-from stuckat.gates.stimulus import Stimulus
-from stuckat.gates.units import built_in_unit
+from stuckat.extractor.stimulus.selection import make_stimulus
+from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.netlist.faults import OUTPUT, STEM, FaultList
+from stuckat.gates.netlist.graph import Netlist, Port, Stage
+from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.database import bundled_records
 
 ROOT = Path(__file__).resolve().parent.parent

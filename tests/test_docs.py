@@ -16,9 +16,9 @@ from page_tables import rows_of
 from stuckat import open_db
 from stuckat.core.runs import RUNS
 from stuckat.dse.reliability.evidence import published
-from stuckat.study.plan import plan
-from stuckat.study.spec import read_spec
-from stuckat.study.table import planned_table
+from stuckat.study.analysis.table import planned_table
+from stuckat.study.spec.plan import plan
+from stuckat.study.spec.reading import read_spec
 from study_tables import database_behind
 from support import ROOT
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from page_tables import Rows, with_tables
-from stuckat.core.cluster import open_workers
-from stuckat.core.parallel import cores
-from stuckat.dse.comparison import Contest, compare
+from stuckat.core.workers.cluster import open_workers
+from stuckat.core.workers.parallel import cores
+from stuckat.dse.design.space import A100, SIZES
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.workload import WORKLOADS
-from stuckat.dse.methods import METHODS, OURS
-from stuckat.dse.space import A100, SIZES
+from stuckat.dse.research.comparison import Contest, compare
+from stuckat.dse.search.methods import METHODS, OURS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "comparison.md"
 SEEDS, SLOW = 20, "bayes"

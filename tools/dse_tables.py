@@ -9,11 +9,11 @@ import study_tables
 from page_tables import Rows, rows_of, with_tables
 from stuckat import open_db
 from stuckat.core.runs import COVERAGE, RUNS
-from stuckat.dse.evaluator import Evaluator
+from stuckat.dse.design.evaluator import Evaluator
+from stuckat.dse.design.space import A100, PROTECTIONS
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.reliability.evidence import Evidence, evidence_of, published
 from stuckat.dse.reliability.risk import Reliability
-from stuckat.dse.space import A100, PROTECTIONS
 
 ROOT = Path(__file__).resolve().parent.parent
 EVIDENCE, PAGE = ROOT / "dse" / "reliability" / "published.json", ROOT / "docs" / "reliability.md"

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from fault_tables import LEAST_EFFECTIVE, PAGE, current_records, effects_of, with_current_tables
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.analysis.statistics import BITS_AT_ONCE, STATUSES, Effects, status_shares
 from stuckat.signatures_db.shape import SHAPES
 from stuckat.signatures_db.signature import SEVERITY_CLASSES
-from stuckat.signatures_db.statistics import BITS_AT_ONCE, STATUSES, Effects, status_shares
+from stuckat.signatures_db.storage.record import UnitRecord
 
 RISING = ("#d9d9d9", "#92c5de", "#f4a582", "#b2182b")
 DISTINCT = ("#d9d9d9", "#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#0072b2")

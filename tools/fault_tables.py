@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from page_tables import Rows, with_tables
-from stuckat.core.spelling import percent
-from stuckat.signatures_db.area import area_of, gpu_shares, sites_of
+from stuckat.core.reports.spelling import percent
+from stuckat.signatures_db.analysis.area import area_of, gpu_shares, sites_of
+from stuckat.signatures_db.analysis.statistics import Effects, effects, status_margin, status_shares
 from stuckat.signatures_db.database import bundled_records
-from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
-from stuckat.signatures_db.statistics import Effects, effects, status_margin, status_shares
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "faults.md"
 # With fewer faults than this behind a unit's wrong results, its shares were seen to be far out.

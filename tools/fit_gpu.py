@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from stuckat.dse.design.space import A100, gpu_of
 from stuckat.dse.gpu.hardware import WORD, Fitted
 from stuckat.dse.gpu.operators import critical, demand_of
 from stuckat.dse.gpu.workload import AllReduce, Matmul, Operator, Rows
-from stuckat.dse.space import A100, gpu_of
 
 Timed = list[tuple[Operator, float]]
 

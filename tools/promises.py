@@ -10,10 +10,10 @@ import click
 
 import stuckat
 from stuckat.cli.main import main
-from stuckat.core.files import digest
-from stuckat.gates.faults import fault_of
+from stuckat.core.files.atomic import digest
+from stuckat.gates.netlist.faults import fault_of
 from stuckat.signatures_db.database import bundled_records
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.storage.record import UnitRecord
 
 RELEASED = Path(__file__).resolve().parent.parent / "tests" / "released"
 _IDS_A_LINE = 1000

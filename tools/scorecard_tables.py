@@ -5,9 +5,9 @@ from pathlib import Path
 
 from page_tables import Rows, rows_of, with_tables
 from stuckat.core.runs import DETECTIONS, RUNS
-from stuckat.study import scores
-from stuckat.study.estimates import Row, grouped
-from stuckat.study.scorecard import COMBINED
+from stuckat.study.analysis import scores
+from stuckat.study.analysis.estimates import Row, grouped
+from stuckat.study.analysis.scorecard import COMBINED
 from study_tables import spelled
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -18,8 +18,8 @@ import torch
 
 import stuckat
 from page_tables import Rows, with_tables
-from stuckat.core.progress import progress
 from stuckat.core.seeds import choose
+from stuckat.core.workers.progress import progress
 from stuckat.detect.screening.candidates import candidates
 from stuckat.detect.screening.circuits import Circuit, circuit_of, obstacle
 from stuckat.detect.screening.device import Matmul, run_vectors
@@ -29,9 +29,9 @@ from stuckat.detect.screening.reference import reference_kernel
 from stuckat.detect.screening.selection import exposure
 from stuckat.detect.screening.vectors import Marks
 from stuckat.detect.screening.verdict import PASSED, screened
-from stuckat.gates.faults import Fault, fault_of
+from stuckat.gates.netlist.faults import Fault, fault_of
 from stuckat.signatures_db.database import current_units
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.signatures_db.storage.record import UnitRecord
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "screening.md"
 OUTSIDE, END_TO_END = 1000, 20  # faults of a unit

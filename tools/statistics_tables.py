@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 
 from page_tables import Rows, with_tables
 from stuckat.detect import Detector, calibrate
-from stuckat.detect.baseline import Floats
+from stuckat.detect.statistics.baseline import Floats
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "statistics.md"
 STEPS, START = 1000, 240

@@ -10,10 +10,9 @@ from pathlib import Path
 from page_tables import Rows, rows_of, with_tables
 from stuckat.core.runs import RUNS
 from stuckat.core.trace import PHASES
-from stuckat.gates.faults import split_id
+from stuckat.gates.netlist.faults import split_id
 from stuckat.signatures_db.database import Database, bundled_records
-from stuckat.study import findings
-from stuckat.study.estimates import (
+from stuckat.study.analysis.estimates import (
     Estimate,
     Event,
     Row,
@@ -24,8 +23,9 @@ from stuckat.study.estimates import (
     harmed,
     share,
 )
-from stuckat.study.outcomes import FAILURE_MODES
-from stuckat.study.spec import read_spec
+from stuckat.study.analysis.outcomes import FAILURE_MODES
+from stuckat.study.report import findings
+from stuckat.study.spec.reading import read_spec
 
 ROOT = Path(__file__).resolve().parent.parent
 TABLE = ROOT / "examples" / "published" / "runs.csv"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.detect.baseline import Floats
 from stuckat.detect.logs.files import Layout, LogFile
+from stuckat.detect.statistics.baseline import Floats
 
 Steps = NDArray[np.int64]
 

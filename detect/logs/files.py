@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stuckat.core.errors import TableError
-from stuckat.core.progress import say
-from stuckat.core.tables import Header, guess_header, rows_under
-from stuckat.core.text import read_text, text_lines
+from stuckat.core.files.tables import Header, guess_header, rows_under
+from stuckat.core.files.text import read_text, text_lines
+from stuckat.core.workers.progress import say
 
 MAX_BYTES, MAX_ROWS = 1 << 30, 2_000_000
 _MAX_DOCUMENT_BYTES = 1 << 27  # of JSON that is parsed whole

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stuckat.core.curves import FAULTY, HEALTHY, thinned
 from stuckat.core.errors import OptionError
+from stuckat.core.reports.plots import FAULTY, HEALTHY, thinned
 from stuckat.detect.logs.scan import Scan
 
 MOST_COLUMNS = 24

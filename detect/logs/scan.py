@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.errors import TableError
-from stuckat.core.progress import progress
-from stuckat.detect.baseline import Floats, Run
-from stuckat.detect.calibration import calibrate_together
-from stuckat.detect.detector import Detector
+from stuckat.core.workers.progress import progress
 from stuckat.detect.logs.series import Series, metric
-from stuckat.detect.statistics import SOUND
+from stuckat.detect.statistics.baseline import Floats, Run
+from stuckat.detect.statistics.calibration import calibrate_together
+from stuckat.detect.statistics.detector import Detector
+from stuckat.detect.statistics.scores import SOUND
 
 _LEAST_JUMP = 0.01  # a smaller loss may well be rounded to 0 next
 

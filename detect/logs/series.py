@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.errors import TableError, listed, unknown_name
-from stuckat.core.numerals import decimal_marks, number_of
-from stuckat.detect.baseline import Floats
+from stuckat.core.files.numerals import decimal_marks, number_of
 from stuckat.detect.logs.empty_cells import final_nans, layouts_at, steps_left_empty
 from stuckat.detect.logs.files import Layout, LogFile, check_rows, is_empty, open_log
+from stuckat.detect.statistics.baseline import Floats
 
 _STEP = re.compile(r"(\w+ )?(global )?(steps?|iter|iteration)( num(ber)?)?|num updates")
 _SIGNAL = re.compile(r"\b(loss|grad(ient)? ?norm|gnorm|moment|exp avg|m (mean|max))\b")

@@ -24,7 +24,7 @@ from stuckat.detect.screening.vectors import (
     Values,
     Vectors,
 )
-from stuckat.gates.bits import BLOCK
+from stuckat.gates.simulate.bits import BLOCK
 
 
 class _Draws:

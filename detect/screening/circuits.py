@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.core.formats import FORMATS
 from stuckat.detect.screening.vectors import ROTA, Arithmetic, Patterns, Vectors
-from stuckat.gates.bits import ALL_LANES, BLOCK, WORDS, Words
 from stuckat.gates.exact.multiplier import check_shape
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.systolic import ArrayParts, Position, parts_of
-from stuckat.gates.faults import OUTPUT, STEM, Fault
-from stuckat.gates.lanes import LaneSimulator
-from stuckat.gates.machine import new_rows, reuse_rows
-from stuckat.gates.netlist import Netlist, Port, Stage
-from stuckat.gates.transpose import packed_of, planes_of
-from stuckat.signatures_db.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
+from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.graph import Netlist, Port, Stage
+from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words
+from stuckat.gates.simulate.lanes import LaneSimulator
+from stuckat.gates.simulate.machine import new_rows, reuse_rows
+from stuckat.gates.simulate.transpose import packed_of, planes_of
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
 Faults = Sequence[Fault | None]
 

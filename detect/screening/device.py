@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stuckat.core.dtypes import DTYPES, INTEGERS
 from stuckat.core.errors import OptionError
-from stuckat.core.parallel import Advance
+from stuckat.core.workers.parallel import Advance
 from stuckat.detect.screening.dictionary import Dictionary
 from stuckat.detect.screening.vectors import ROTA, Marks, Patterns, Values
 from stuckat.intercept.torch_internals import scaled_mm

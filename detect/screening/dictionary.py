@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from stuckat.core.cache import cache_root, cached_folder
 from stuckat.core.errors import ToolError
-from stuckat.core.files import digest
-from stuckat.core.progress import progress, say
+from stuckat.core.files.atomic import digest
+from stuckat.core.files.cache import cache_root, cached_folder
 from stuckat.core.seeds import choose
+from stuckat.core.workers.progress import progress, say
 from stuckat.detect.screening.circuits import circuit_of
 from stuckat.detect.screening.selection import BLOCKS, choose_vectors
 from stuckat.detect.screening.vectors import Arithmetic, Marks, Patterns, Values, Vectors
-from stuckat.gates.faults import Fault, fault_of
-from stuckat.signatures_db.record import UnitRecord
+from stuckat.gates.netlist.faults import Fault, fault_of
+from stuckat.signatures_db.storage.record import UnitRecord
 
 _VERSION = "1"  # of the candidates, the search and the simulation, for the cache
 _FILE = "vectors.npz"

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from stuckat.core.parallel import Advance
+from stuckat.core.workers.parallel import Advance
 from stuckat.detect.screening.candidates import candidates, rotas
 from stuckat.detect.screening.circuits import Circuit
 from stuckat.detect.screening.vectors import Indices, Marks, Vectors
-from stuckat.gates.bits import BLOCK
-from stuckat.gates.faults import Fault
+from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.simulate.bits import BLOCK
 
 MAX_VECTORS = 256
 BLOCKS = 48  # of candidates

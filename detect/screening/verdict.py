@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stuckat.core.errors import CheckFailedError, OptionError
-from stuckat.core.parallel import Advance
+from stuckat.core.workers.parallel import Advance
 from stuckat.detect.screening.device import Readings, run_vectors
 from stuckat.detect.screening.diagnosis import Diagnoser
 from stuckat.detect.screening.dictionary import Dictionary

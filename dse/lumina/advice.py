@@ -4,14 +4,14 @@ import inspect
 import json
 
 from stuckat.core.errors import ToolError
-from stuckat.core.progress import say
-from stuckat.dse.evaluation import AREA
+from stuckat.core.workers.progress import say
+from stuckat.dse.design.evaluation import AREA
+from stuckat.dse.design.space import SIZES
+from stuckat.dse.design.structure import Map, confirmed, traced, with_protection
 from stuckat.dse.gpu import area, hardware, operators
 from stuckat.dse.gpu.layer import PHASES, Model
-from stuckat.dse.llm import Endpoint
-from stuckat.dse.replies import ANSWERED, BAD_REPLY, FINISHED
-from stuckat.dse.space import SIZES
-from stuckat.dse.structure import Map, confirmed, traced, with_protection
+from stuckat.dse.llm.client import Endpoint
+from stuckat.dse.llm.replies import ANSWERED, BAD_REPLY, FINISHED
 
 
 def check_endpoint(llm: Endpoint) -> None:

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from stuckat.dse.evaluation import AREA
-from stuckat.dse.goal import SHORT
+from stuckat.dse.design.evaluation import AREA
+from stuckat.dse.design.space import SIZES, Design, changes
+from stuckat.dse.design.structure import Part
 from stuckat.dse.gpu.layer import PHASES
 from stuckat.dse.lumina import strategy
 from stuckat.dse.lumina.memory import SURPRISE, Memory
 from stuckat.dse.lumina.sensitivities import Grid, Places, Sensitivities
-from stuckat.dse.search import Move, Moves, Problem
-from stuckat.dse.space import SIZES, Design, changes
-from stuckat.dse.structure import Part
+from stuckat.dse.search.goal import SHORT
+from stuckat.dse.search.loop import Move, Moves, Problem
 
 _OFFERED = 4  # moves that an adviser chooses among
 _RELIEF = 0.05  # the least share of its bottleneck that a move must be predicted to remove

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.dse.goal import Goal, Points, is_front, shortfall
+from stuckat.dse.design.space import SIZES
 from stuckat.dse.lumina.sensitivities import Grid, Places
-from stuckat.dse.search import Step
-from stuckat.dse.space import SIZES
+from stuckat.dse.search.goal import Goal, Points, is_front, shortfall
+from stuckat.dse.search.loop import Step
 
 SURPRISE = 0.15
 _COOLING = 3  # evaluations within which a change is not reversed

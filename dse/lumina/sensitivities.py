@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.dse.evaluation import Evaluation
+from stuckat.dse.design.evaluation import Evaluation
+from stuckat.dse.design.space import SIZES, Design, Space
+from stuckat.dse.design.structure import Map, Part
 from stuckat.dse.gpu.layer import PHASES
-from stuckat.dse.space import SIZES, Design, Space
-from stuckat.dse.structure import Map, Part
 
 Places = NDArray[np.intp]  # (designs, parameters): indices into a space's values
 Floats = NDArray[np.float64]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from stuckat.core.seeds import uniform
-from stuckat.dse.evaluation import AREA, WHOLE, Evaluation
-from stuckat.dse.goal import SHORT, Goal, Points, hypervolume, shortfall
+from stuckat.dse.design.evaluation import AREA, WHOLE, Evaluation
+from stuckat.dse.design.space import SIZES, Design, changes
+from stuckat.dse.design.structure import Map, Part
 from stuckat.dse.lumina.sensitivities import Grid, Places
-from stuckat.dse.space import SIZES, Design, changes
-from stuckat.dse.structure import Map, Part
+from stuckat.dse.search.goal import SHORT, Goal, Points, hypervolume, shortfall
 
 _DRAWN, _MOST_CHANGES = 1200, 4
 _FACTORS = (0.25, 0.5, 2, 4)

@@ -15,8 +15,8 @@ from stuckat.core.chip import chip_from
 from stuckat.core.errors import StudyError
 from stuckat.core.runs import COVERAGE, ERROR, UNCHANGED, read_runs
 from stuckat.signatures_db.database import Database, find_fault
-from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
 from stuckat.signatures_db.signature import severity_class
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 Row = Mapping[str, Any]
 Tally = tuple[float, int]  # so many of so many

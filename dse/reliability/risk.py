@@ -13,14 +13,23 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv, gammaincinv
 
 from stuckat.core.errors import OptionError, unknown_name
-from stuckat.core.files import digest
+from stuckat.core.files.atomic import digest
 from stuckat.core.seeds import uniform
+from stuckat.dse.design.space import (
+    A100,
+    ARITHMETIC,
+    CHECKSUMS,
+    DUPLICATION,
+    NONE,
+    SECDED,
+    Design,
+    gpu_of,
+)
 from stuckat.dse.gpu.hardware import Gpu, Numbers
 from stuckat.dse.reliability.evidence import FEATURES, Evidence, kind_of
-from stuckat.dse.space import A100, ARITHMETIC, CHECKSUMS, DUPLICATION, NONE, SECDED, Design, gpu_of
-from stuckat.signatures_db.area import GATE_AREA, SRAM_BIT_AREA, area_of
+from stuckat.signatures_db.analysis.area import GATE_AREA, SRAM_BIT_AREA, area_of
 from stuckat.signatures_db.database import Database, current_units, records_of
-from stuckat.signatures_db.record import STORAGE_FAMILIES, UnitRecord
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 Draws = NDArray[np.float64]
 

@@ -16,10 +16,10 @@ import torch
 from resnet import SIGNALS, START, STOP, Curves, read_images, runs
 
 from stuckat.cli.output import print_table
-from stuckat.core.files import digest, new_file
-from stuckat.core.progress import progress
+from stuckat.core.files.atomic import digest, new_file
+from stuckat.core.workers.progress import progress
 from stuckat.detect import Detector, calibrate
-from stuckat.detect.detector import SIGNAL_OF
+from stuckat.detect.statistics.detector import SIGNAL_OF
 
 NARROW, FULL = 16, 64
 CALIBRATION, HELD_OUT = range(27), range(100, 130)  # seeds

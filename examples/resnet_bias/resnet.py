@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import stuckat
-from stuckat.detect.signals import grad_norm, moment_max, moment_mean
+from stuckat.detect.statistics.signals import grad_norm, moment_max, moment_mean
 
 START, STOP = 200, 300  # of the bias; a run ends with it
 BATCH = 32

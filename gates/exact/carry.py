@@ -14,8 +14,8 @@ from stuckat.gates.exact.fused import Singles
 from stuckat.gates.exact.logic import FALSE, TRUE, Logic
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
-from stuckat.gates.faults import STEM, Fault
-from stuckat.gates.netlist import Netlist
+from stuckat.gates.netlist.faults import STEM, Fault
+from stuckat.gates.netlist.graph import Netlist
 
 _LANES = SIDE * SIDE  # of a block
 # Bits that can only rise take a total through at most 33 states. One that takes more has a new

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.compiler import Kernel
 from stuckat.gates.exact.straight import WORDS, Program, StraightCode
 from stuckat.gates.exact.tiling import SIDE, Indices
-from stuckat.gates.jit import Array, Flow, Value
-from stuckat.gates.machine import new_rows
-from stuckat.gates.transpose import transpose_square
+from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.simulate.machine import new_rows
+from stuckat.gates.simulate.transpose import transpose_square
 
 Patterns = NDArray[np.unsignedinteger[Any]]
 

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.formats import Format
-from stuckat.gates.compiler import Kernel
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
-from stuckat.gates.jit import Array, Flow, Value
-from stuckat.gates.reals import decoded, encoded
+from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.jit.reals import decoded, encoded
 
 Singles = NDArray[np.uint32]  # FP32 patterns
 

@@ -12,8 +12,8 @@ from stuckat.core.formats import FORMATS, Format
 from stuckat.gates.exact.chains import Chains, Patterns
 from stuckat.gates.exact.straight import StraightCode
 from stuckat.gates.exact.tiling import Cells, Tiling
-from stuckat.gates.faults import OUTPUT, Fault
-from stuckat.gates.netlist import Netlist
+from stuckat.gates.netlist.faults import OUTPUT, Fault
+from stuckat.gates.netlist.graph import Netlist
 
 Sums = NDArray[np.uint32]  # (2, outputs): the faulty patterns, then the fault-free
 

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
-from stuckat.gates.bits import Bits, from_words, to_words
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.forcing import Forcing
-from stuckat.gates.netlist import Netlist, Port
-from stuckat.gates.ordering import LoopError, walk_back
+from stuckat.gates.netlist.constants import Forcing
+from stuckat.gates.netlist.graph import Netlist, Port
+from stuckat.gates.netlist.ordering import LoopError, walk_back
+from stuckat.gates.simulate.bits import Bits, from_words, to_words
+from stuckat.gates.simulate.fast import FastEngine
 
 _LEAST_SHARE_RIGHT = 0.75
 _PROBES = 256

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.netlist import Netlist
+from stuckat.gates.netlist.graph import Netlist
 
 
 def depth_first(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) -> list[int]:

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates import machine
-from stuckat.gates.bits import WORDS
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.logic import FORMS, Logic
-from stuckat.gates.faults import OUTPUT, STEM, Fault
-from stuckat.gates.netlist import Netlist
-from stuckat.gates.transpose import packed_of, planes_of
+from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate import machine
+from stuckat.gates.simulate.bits import WORDS
+from stuckat.gates.simulate.transpose import packed_of, planes_of
 
 Literals = NDArray[np.int64]
 Access = Mapping[str, int]  # the control inputs of one cycle

@@ -9,13 +9,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from stuckat.core.files import digest
-from stuckat.gates.compiler import Library, target_cpu
+from stuckat.core.files.atomic import digest
 from stuckat.gates.exact.logic import Logic
 from stuckat.gates.exact.schedule import by_stage, eagerly
 from stuckat.gates.exact.ternary import cover
-from stuckat.gates.faults import STEM, Fault
-from stuckat.gates.netlist import Netlist
+from stuckat.gates.jit.compiler import Library, target_cpu
+from stuckat.gates.netlist.faults import STEM, Fault
+from stuckat.gates.netlist.graph import Netlist
 
 WORDS = 8
 

@@ -25,8 +25,8 @@ from stuckat.gates.exact.multiplier import Sums
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.straight import WORDS, Program, StraightCode
 from stuckat.gates.exact.tiling import Cells, Indices, Tiling
-from stuckat.gates.faults import OUTPUT, STEM, Fault
-from stuckat.gates.netlist import Netlist
+from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.graph import Netlist
 
 Position = tuple[int, int]
 Signal = tuple[str, int]  # "a", "b", "valid", "first" or "row", and a bit

@@ -10,7 +10,7 @@ from torch import nn
 from stuckat.core.chip import tiles_in
 from stuckat.core.dtypes import FORMAT_OF
 from stuckat.core.trace import FORWARD
-from stuckat.injector.emulation import emulated_format
+from stuckat.injector.emulation.handler import emulated_format
 from stuckat.injector.events import Log
 from stuckat.injector.exact.device_check import check_device
 from stuckat.injector.exact.faulty_chip import results_of

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stuckat.gates.compiler import Memory
 from stuckat.gates.exact.tiling import Indices
-from stuckat.gates.jit import Value
+from stuckat.gates.jit.compiler import Memory
+from stuckat.gates.jit.language import Value
 from stuckat.intercept.matmuls import Operand
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from stuckat.core.dtypes import DTYPES
 from stuckat.core.formats import FORMATS, FP8_SUM_RMS
-from stuckat.gates.compiler import Kernel, Memory
 from stuckat.gates.exact.chains import LINE_BYTES, Patterns
 from stuckat.gates.exact.multiplier import Multiplier
 from stuckat.gates.exact.tiling import Tiling
-from stuckat.gates.jit import Array, Flow, Value
-from stuckat.gates.reals import rounded_to_bf16
+from stuckat.gates.jit.compiler import Kernel, Memory
+from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.jit.reals import rounded_to_bf16
 from stuckat.injector.exact.memory import indices_of, matrices_of
 from stuckat.injector.rounding import converted, fp8_scale, rms_of
 from stuckat.intercept.matmuls import Matmul, Operand, as_matrices

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from stuckat.core.dtypes import FORMAT_OF
-from stuckat.gates.compiler import Kernel
-from stuckat.gates.jit import Flow
-from stuckat.gates.reals import decoded, encoded
+from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.language import Flow
+from stuckat.gates.jit.reals import decoded, encoded
 from stuckat.injector.exact.faulty_chip import Results
 from stuckat.injector.exact.memory import indices_of, matrices_of
 from stuckat.intercept.matmuls import Operand, Output, as_matrices

@@ -19,9 +19,9 @@ from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.rounding import rms_of
 from stuckat.intercept.matmuls import Matmul, Output, operands_of
-from stuckat.signatures_db.record import UnitRecord
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
+from stuckat.signatures_db.storage.record import UnitRecord
 
 MAX_LENGTH = 8192
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stuckat.core.dtypes import DTYPES, FORMAT_OF
-from stuckat.gates.bits import Words
+from stuckat.gates.simulate.bits import Words
 from stuckat.injector.replay.chain_profile import ChainErrors, Product
 from stuckat.injector.replay.patterns import Indices, Pattern, chosen_by
 from stuckat.injector.rounding import (

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from stuckat.core.dtypes import DTYPES
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import few_uniform, random_words, uniform
-from stuckat.gates.bits import Words
+from stuckat.gates.simulate.bits import Words
 from stuckat.injector.baselines import BitFlip
 from stuckat.injector.replay.chain_profile import ChainErrors, Product, Source, chain_errors
 from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.masks import errors_of
-from stuckat.signatures_db.record import STORAGE_FAMILIES
 from stuckat.signatures_db.shape import spans_of
 from stuckat.signatures_db.signature import Signature, record_of
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES
 
 TILE_SIDE = 16
 _HALF = np.uint64(2**32 - 1)

@@ -10,7 +10,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import few_uniform
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS, OPTIMIZER, PHASES
 from stuckat.injector.baselines import GradientBias
-from stuckat.injector.emulation import emulated_format
+from stuckat.injector.emulation.handler import emulated_format
 from stuckat.injector.events import Draw, Log
 from stuckat.injector.replay.chain_profile import Product, guessed_product
 from stuckat.injector.replay.corruption import Change, Columns, corrupt_tiles

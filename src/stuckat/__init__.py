@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from stuckat.core.chip import Chip
     from stuckat.core.errors import StuckatError
     from stuckat.injector.baselines import BitFlip, GradientBias
-    from stuckat.injector.emulation import emulate
+    from stuckat.injector.emulation.handler import emulate
     from stuckat.injector.injection import Injection, inject
     from stuckat.injector.integrations.huggingface import InjectionCallback
     from stuckat.injector.integrations.lightning import LightningInjectionCallback
-    from stuckat.injector.recorder import record
+    from stuckat.injector.recording.recorder import record
     from stuckat.injector.site import FaultSite
     from stuckat.signatures_db.database import Database, open_db
     from stuckat.signatures_db.signature import Signature
-    from stuckat.study.training_run import TrainingRun
+    from stuckat.study.training.training_run import TrainingRun
 
 __all__ = [
     "BitFlip",
@@ -53,12 +53,12 @@ _HOMES = {
     "LightningInjectionCallback": "injector.integrations.lightning",
     "Signature": "signatures_db.signature",
     "StuckatError": "core.errors",
-    "TrainingRun": "study.training_run",
+    "TrainingRun": "study.training.training_run",
     "detect": "detect",
-    "emulate": "injector.emulation",
+    "emulate": "injector.emulation.handler",
     "inject": "injector.injection",
     "open_db": "signatures_db.database",
-    "record": "injector.recorder",
+    "record": "injector.recording.recorder",
 }
 
 

@@ -15,9 +15,9 @@ import pytest
 import stuckat
 from stuckat.cli.main import main
 from stuckat.core.extras import install_command
-from stuckat.gates.units import built_in_unit, built_in_units
-from stuckat.signatures_db.export import write_text
-from stuckat.signatures_db.folder import read_records, write_records
+from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
+from stuckat.signatures_db.export.tables import write_text
+from stuckat.signatures_db.storage.folder import read_records, write_records
 from support import edited, run
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from statistics_tables import moment
-from stuckat.core.numerals import decimal_marks, number_of
+from stuckat.core.files.numerals import decimal_marks, number_of
 from stuckat.detect import Detector, calibrate
 from stuckat.detect.logs import files
 from support import run

@@ -76,9 +76,9 @@ def inputs(tmp_path, monkeypatch):
     shutil.copy(ROOT / "tests" / "study" / "own_training.py", ".")
     Path("spec.toml").write_text(SPEC)
     Path("losses.csv").write_text("loss\n" + "".join(f"{3 - n / 99}\n" for n in range(60)))
-    monkeypatch.setattr("stuckat.dse.questions.COUNTS", {"bottleneck": 4})
+    monkeypatch.setattr("stuckat.dse.research.questions.COUNTS", {"bottleneck": 4})
     monkeypatch.setattr(
-        "stuckat.study.campaign.open_workers", lambda *_, **__: contextlib.nullcontext(Here())
+        "stuckat.study.run.campaign.open_workers", lambda *_, **__: contextlib.nullcontext(Here())
     )
 
 
@@ -259,7 +259,7 @@ def test_a_report_without_a_tag_as_the_first_release_wrote_it_is_replaced(comman
 
 
 def test_every_file_of_a_released_study_is_recognised():
-    from stuckat.study.destination import prepare_folder
+    from stuckat.study.storage.destination import prepare_folder
 
     prepare_folder(Path("study"))
 
@@ -327,7 +327,7 @@ def test_force_resumes_a_searchs_own_log_and_starts_another_one_afresh():
 
 @pytest.mark.parametrize("evaluation", [1, 2])
 def test_a_file_that_appears_during_a_search_is_left_alone(monkeypatch, evaluation):
-    from stuckat.dse import trajectory
+    from stuckat.dse.search import trajectory
 
     def intruding(settings, step, better):
         if step.number == evaluation:
@@ -341,7 +341,7 @@ def test_a_file_that_appears_during_a_search_is_left_alone(monkeypatch, evaluati
 
 
 def test_a_log_that_appears_during_training_is_left_alone_and_the_verdict_is_shown(monkeypatch):
-    from stuckat.study import single
+    from stuckat.study.run import single
 
     def intruding(*arguments):
         Path("log.csv").write_text("my own")

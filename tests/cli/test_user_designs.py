@@ -10,9 +10,9 @@ import torch
 
 import stuckat
 from stuckat.extractor import extract
-from stuckat.extractor.stimuli import BUNDLED_TRACE
-from stuckat.gates.units import built_in_unit
-from stuckat.signatures_db.folder import read_records
+from stuckat.extractor.stimulus.selection import BUNDLED_TRACE
+from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.signatures_db.storage.folder import read_records
 from support import run
 
 ACCUMULATOR = """\

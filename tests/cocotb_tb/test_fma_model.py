@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import softfloatpy as softfloat
 
-from stuckat.cocotb_tb.fma_cases import corner_cases, random_cases
-from stuckat.cocotb_tb.fma_model import fma, fma_table
+from stuckat.cocotb_tb.models.fma import corner_cases, fma, fma_table, random_cases
 from stuckat.core.formats import FORMATS
 
 

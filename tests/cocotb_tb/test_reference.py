@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from stuckat.cocotb_tb import instrument, toolchain
+from stuckat.cocotb_tb import instrument
 from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.cocotb_tb.verilator import toolchain
 from stuckat.core.errors import ToolError
-from stuckat.gates.verilog import to_verilog
+from stuckat.gates.netlist.verilog import to_verilog
 from support import (
     every_fault,
     naive_outputs,

@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from stuckat.cocotb_tb.build import build_rtl, lint
-from stuckat.cocotb_tb.runner import Bench
+from stuckat.cocotb_tb.verilator.build import build_rtl, lint
+from stuckat.cocotb_tb.verilator.runner import Bench
 from stuckat.core.errors import ToolError
-from stuckat.gates.units import built_in_unit, built_in_units
+from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
 from support import edited, outside_data, run
 
 UNITS = list(built_in_units())

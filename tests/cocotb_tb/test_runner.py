@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from stuckat.cocotb_tb.build import Simulator, build_simulator
-from stuckat.cocotb_tb.remote import Remote
-from stuckat.core.cache import cache_root
+from stuckat.cocotb_tb.verilator.build import Simulator, build_simulator
+from stuckat.cocotb_tb.verilator.remote import Remote
 from stuckat.core.errors import ToolError
+from stuckat.core.files.cache import cache_root
 
 
 def lookup_table():

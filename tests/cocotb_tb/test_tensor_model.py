@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from stuckat.cocotb_tb import tensor_model
-from stuckat.cocotb_tb.rtl_ports import to_columns, to_vectors
+from stuckat.cocotb_tb.models import tensor as tensor_model
+from stuckat.cocotb_tb.verilator.rtl_ports import to_columns, to_vectors
 from stuckat.core.dtypes import DTYPES
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.units import built_in_units
+from stuckat.gates.hdl.built_in_units import built_in_units
+from stuckat.gates.simulate.fast import FastEngine
 from support import netlist_of
 
 DESIGNS = {name: design for name, design in built_in_units().items() if design.family == "tensor"}

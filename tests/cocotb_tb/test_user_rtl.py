@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stuckat.cocotb_tb.user_rtl import simulate_user_rtl
+from stuckat.cocotb_tb.user_rtl.simulation import simulate_user_rtl
 from stuckat.core.errors import ToolError
-from stuckat.gates.bits import split_ports
-from stuckat.gates.hdl.mapping import map_design
-from stuckat.gates.hdl.sources import Sources
-from stuckat.gates.netlist import MAX_PORT_BITS
+from stuckat.gates.hdl.mapping.flow import map_design
+from stuckat.gates.hdl.source.files import Sources
+from stuckat.gates.netlist.graph import MAX_PORT_BITS
+from stuckat.gates.simulate.bits import split_ports
 from support import ROOT, naive_outputs, random_bits
 
 DESIGNS = ROOT / "tests" / "designs"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stuckat.core.cache import cached_folder
+from stuckat.core.files.cache import cached_folder
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def test_a_folder_whose_filling_failed_is_filled_again():
 
 MEND = """
 import sys, time
-from stuckat.core.cache import cached_folder
+from stuckat.core.files.cache import cached_folder
 
 def fill(folder):
     print("filled")

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stuckat
-from stuckat.core import files
 from stuckat.core.errors import OptionError
-from stuckat.core.files import new_file, new_folder
+from stuckat.core.files import atomic as files
+from stuckat.core.files.atomic import new_file, new_folder
 
 
 def mode_of(path):
@@ -137,7 +137,7 @@ def test_a_lock_that_removes_its_file_still_admits_one_holder_at_a_time(tmp_path
 
 
 def test_an_output_is_checked_again_when_it_is_written(tmp_path):
-    from stuckat.core.outputs import Kind, Output
+    from stuckat.core.files.outputs import Kind, Output
 
     def write():
         with output.draft() as draft:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from stuckat.core.errors import OptionError, ToolError
-from stuckat.core.parallel import map_processes, map_threads
+from stuckat.core.workers.parallel import map_processes, map_threads
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 

@@ -11,16 +11,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stuckat.core import text
 from stuckat.core.errors import StuckatError
-from stuckat.core.tables import read_columns
-from stuckat.core.text import MAX_LINE_CHARS, read_text, text_lines
+from stuckat.core.files import text
+from stuckat.core.files.tables import read_columns
+from stuckat.core.files.text import MAX_LINE_CHARS, read_text, text_lines
 from stuckat.detect.logs.files import open_log
-from stuckat.dse.questions import read_questions
-from stuckat.dse.trajectory import read_trajectory
-from stuckat.gates.bench import read_bench
+from stuckat.dse.research.questions import read_questions
+from stuckat.dse.search.trajectory import read_trajectory
+from stuckat.gates.netlist.bench import read_bench
 from stuckat.injector.site import FaultSite
-from stuckat.study.spec import read_spec
+from stuckat.study.spec.reading import read_spec
 from support import run
 
 MARKS = [

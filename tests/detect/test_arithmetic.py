@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stuckat.detect.arithmetic import OF_PRODUCTS, Product, checksum, probe
+from stuckat.detect.checks.arithmetic import OF_PRODUCTS, Product, checksum, probe
 
 TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 CPU = torch.device("cpu")

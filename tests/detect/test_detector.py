@@ -11,9 +11,9 @@ from scipy import stats
 from statistics_tables import moment
 from stuckat import StuckatError
 from stuckat.detect import Detector, calibrate
-from stuckat.detect.calibration import calibrate_together, split
-from stuckat.detect.detector import NAMES, as_run
-from stuckat.detect.statistics import SOUND
+from stuckat.detect.statistics.calibration import calibrate_together, split
+from stuckat.detect.statistics.detector import NAMES, as_run
+from stuckat.detect.statistics.scores import SOUND
 
 
 @functools.cache

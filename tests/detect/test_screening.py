@@ -15,8 +15,8 @@ from stuckat.detect.screening.dictionary import dictionary_of
 from stuckat.detect.screening.reference import reference_kernel
 from stuckat.detect.screening.vectors import differ
 from stuckat.detect.screening.verdict import screened
-from stuckat.extractor import user_design
-from stuckat.gates.faults import fault_of
+from stuckat.extractor.user_design import loading as user_design
+from stuckat.gates.netlist.faults import fault_of
 from stuckat.signatures_db.database import current_units
 from support import ROOT, run
 

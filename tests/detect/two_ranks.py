@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import stuckat
-from stuckat.core.ranks import start_process_group
+from stuckat.core.workers.ranks import start_process_group
 
 
 def main():

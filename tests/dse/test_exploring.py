@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from stuckat.dse.evaluator import Evaluator
-from stuckat.dse.methods import METHODS
-from stuckat.dse.space import A100, SIZES, VALUES
+from stuckat.dse.design.evaluator import Evaluator
+from stuckat.dse.design.space import A100, SIZES, VALUES
+from stuckat.dse.search.methods import METHODS
 from support import run
 
 KEYS = ("ttft_s", "tpot_s", "area_mm2")

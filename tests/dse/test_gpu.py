@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fit_gpu
-from stuckat.dse.evaluator import modelled
-from stuckat.dse.front import everything
-from stuckat.dse.goal import Goal
+from stuckat.dse.design.evaluator import modelled
+from stuckat.dse.design.space import A100, SIZES
+from stuckat.dse.design.structure import confirmed, traced
 from stuckat.dse.gpu.hardware import Fitted
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.workload import Workload
-from stuckat.dse.space import A100, SIZES
-from stuckat.dse.structure import confirmed, traced
+from stuckat.dse.research.front import everything
+from stuckat.dse.search.goal import Goal
 from support import outside_data, run
 
 designs = st.fixed_dictionaries({name: st.sampled_from(own) for name, own in SIZES.items()})

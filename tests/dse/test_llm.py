@@ -9,11 +9,11 @@ from collections import Counter
 import pytest
 
 from endpoints import SMALL_MODEL, completion, error, serving, small_model, waits_of_the_client
-from stuckat.dse.evaluator import modelled
+from stuckat.dse.design.evaluator import modelled
+from stuckat.dse.design.space import SIZES
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.operators import RESOURCES
-from stuckat.dse.replies import letter_in, reply_in
-from stuckat.dse.space import SIZES
+from stuckat.dse.llm.replies import letter_in, reply_in
 from support import run
 
 

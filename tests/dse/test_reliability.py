@@ -9,11 +9,11 @@ from scipy.stats import spearmanr
 
 from stuckat import open_db
 from stuckat.core.runs import COVERAGE, RUNS, write_runs
-from stuckat.dse.evaluator import Evaluator
+from stuckat.dse.design.evaluator import Evaluator
+from stuckat.dse.design.space import A100, VALUES
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.reliability.evidence import Evidence, _worth, kind_of, published, read_evidence
 from stuckat.dse.reliability.risk import Reliability
-from stuckat.dse.space import A100, VALUES
 from stuckat.signatures_db.database import current_units
 from support import run
 

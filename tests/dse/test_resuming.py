@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from stuckat.core.errors import OptionError
-from stuckat.dse.evaluation import OBJECTIVES, Evaluation
-from stuckat.dse.repeating import check_repeatable
-from stuckat.dse.search import Move, Step
-from stuckat.dse.space import A100
+from stuckat.dse.design.evaluation import OBJECTIVES, Evaluation
+from stuckat.dse.design.space import A100
+from stuckat.dse.search.loop import Move, Step
+from stuckat.dse.search.repeating import check_repeatable
 from support import ROOT, run
 
 SIMULATOR = """

@@ -6,8 +6,8 @@ import torch
 import stuckat
 from stuckat.core.errors import CheckFailedError
 from stuckat.extractor import bundle
-from stuckat.gates.units import built_in_unit
-from stuckat.signatures_db.folder import read_records
+from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.signatures_db.storage.folder import read_records
 from support import edited
 
 DESIGN = dataclasses.replace(built_in_unit("fma_e5m2"), bundled=50)
@@ -30,7 +30,7 @@ def test_ids_outlive_rtl_edits_and_yosys_and_no_id_is_ever_dropped(monkeypatch, 
     first, old_ids = contents(db), stuckat.open_db(db).signatures["id"].to_pylist()
 
     with monkeypatch.context() as patch:  # an unchanged unit needs neither Yosys nor simulation
-        patch.delattr("stuckat.gates.synthesis.synthesise")
+        patch.delattr("stuckat.gates.hdl.built_in_synthesis.synthesise")
         patch.delattr(bundle, "extract")
         bundle.regenerate([DESIGN], db, work, jobs=2)
     assert contents(db) == first

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from stuckat.extractor.campaign import run_campaign
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import FaultList, fault_of
-from stuckat.gates.netlist import Port
+from stuckat.gates.netlist.faults import FaultList, fault_of
+from stuckat.gates.netlist.graph import Port
+from stuckat.gates.simulate.fast import FastEngine
 from support import (
     make_netlist,
     naive_outputs,

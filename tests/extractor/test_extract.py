@@ -7,9 +7,9 @@ from stuckat.core.errors import CheckFailedError
 from stuckat.extractor import confirm
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
-from stuckat.extractor.stimuli import make_stimulus
-from stuckat.gates.cones import ConeSimulator
-from stuckat.gates.units import built_in_unit
+from stuckat.extractor.stimulus.selection import make_stimulus
+from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.simulate.cones import ConeSimulator
 from stuckat.signatures_db.database import bundled_records
 from support import SMALL, resized, run
 

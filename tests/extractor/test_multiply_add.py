@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import stuckat
-from stuckat.extractor import user_design
-from stuckat.gates.units import built_in_unit
+from stuckat.extractor.user_design import loading as user_design
+from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.signatures_db.database import records_of
 from support import ROOT, run
 

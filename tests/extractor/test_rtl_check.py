@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stuckat
-from stuckat.cocotb_tb.user_text import disarmed
+from stuckat.cocotb_tb.user_rtl.preparation import disarmed
 from support import ROOT, run
 
 DESIGNS = ROOT / "tests" / "designs"

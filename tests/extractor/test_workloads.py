@@ -6,11 +6,11 @@ import stuckat
 from stuckat.core.formats import FORMATS
 from stuckat.core.trace import read_trace
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.stimuli import BUNDLED_TRACE, make_stimulus
-from stuckat.gates.bits import split_ports, to_words
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import FaultList, fault_of
-from stuckat.gates.netlist import Port
+from stuckat.extractor.stimulus.selection import BUNDLED_TRACE, make_stimulus
+from stuckat.gates.netlist.faults import FaultList, fault_of
+from stuckat.gates.netlist.graph import Port
+from stuckat.gates.simulate.bits import split_ports, to_words
+from stuckat.gates.simulate.fast import FastEngine
 from support import make_netlist, netlist_of, run, stimulus_for, user_revision
 
 TILES = read_trace(BUNDLED_TRACE).tiles

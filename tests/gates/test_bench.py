@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.bench import read_bench
-from stuckat.gates.fast import FastEngine
+from stuckat.gates.netlist.bench import read_bench
+from stuckat.gates.simulate.fast import FastEngine
 from support import outside_data, random_bits, run
 
 CLEAN = """\

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from stuckat.gates import compiler
-from stuckat.gates.compiler import Kernel
+from stuckat.gates.jit import compiler
+from stuckat.gates.jit.compiler import Kernel
 
 
 def add_up(flow, numbers, count, *, times):

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from stuckat.gates.bits import from_planes
-from stuckat.gates.fast import FastEngine
-from stuckat.signatures_db.folder import read_records
+from stuckat.gates.simulate.bits import from_planes
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.signatures_db.storage.folder import read_records
 from support import (
     every_fault,
     naive_outputs,

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.faults import OUTPUT, STEM, Fault, FaultList, fault_id, split_id
+from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault, FaultList, fault_id, split_id
 from support import (
     every_fault,
     make_netlist,

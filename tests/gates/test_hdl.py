@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from stuckat.core.errors import NetlistError, OptionError
-from stuckat.gates.bits import from_ints, split_ports
-from stuckat.gates.hdl.mapping import map_design
-from stuckat.gates.hdl.sources import Sources
-from stuckat.gates.netlist import PORT_STAGE
+from stuckat.gates.hdl.mapping.flow import map_design
+from stuckat.gates.hdl.source.files import Sources
+from stuckat.gates.netlist.graph import PORT_STAGE
+from stuckat.gates.simulate.bits import from_ints, split_ports
 from support import ROOT, naive_outputs, numbers
 
 DESIGNS = ROOT / "tests" / "designs"
@@ -296,7 +296,7 @@ def test_an_inout_port_is_refused(mapped):
     ],
 )
 def test_a_huge_design_is_refused_before_its_gates_are_made(mapped, monkeypatch, body):
-    monkeypatch.setattr("stuckat.gates.hdl.mapping._checked_order", None)
+    monkeypatch.setattr("stuckat.gates.hdl.mapping.flow._checked_order", None)
     with pytest.raises(NetlistError, match="the limit is 500,000"):
         mapped(f"module top (input c, input [999:0] a, b, output [999:0] y); {body} endmodule")
 

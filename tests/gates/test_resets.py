@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stuckat.core.errors import OptionError
-from stuckat.extractor.stimuli import make_stimulus
-from stuckat.extractor.user_design import check_design, load_design
-from stuckat.gates.forcing import Forcing
-from stuckat.gates.hdl.sources import Sources
-from stuckat.gates.netlist import Port
-from stuckat.gates.port_settings import read_settings
+from stuckat.extractor.stimulus.selection import make_stimulus
+from stuckat.extractor.user_design.loading import check_design, load_design
+from stuckat.gates.hdl.source.files import Sources
+from stuckat.gates.netlist.constants import Forcing
+from stuckat.gates.netlist.graph import Port
+from stuckat.gates.netlist.port_settings import read_settings
 from support import ROOT, naive_outputs, numbers, random_bits, random_netlist, run
 
 DESIGNS = ROOT / "tests" / "designs"

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.bits import from_ints, split_ports
-from stuckat.gates.hdl.mapping import map_design
-from stuckat.gates.hdl.sources import Sources
+from stuckat.gates.hdl.mapping.flow import map_design
+from stuckat.gates.hdl.source.files import Sources
+from stuckat.gates.simulate.bits import from_ints, split_ports
 from support import ROOT, naive_outputs, numbers
 
 DESIGNS = ROOT / "tests" / "designs"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from stuckat.core.errors import OptionError
-from stuckat.gates.hdl.sources import Sources, with_file_lists
+from stuckat.gates.hdl.source.files import Sources, with_file_lists
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 import pytest
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.synthesis import synthesise
-from stuckat.gates.units import built_in_unit
+from stuckat.gates.hdl.built_in_synthesis import synthesise
+from stuckat.gates.hdl.built_in_units import built_in_unit
 from support import edited, netlist_of
 
 STAGES = {"unpack", "multiply", "align", "add", "normalise", "round"}

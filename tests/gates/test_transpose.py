@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stuckat.gates.transpose import packed_of, planes_of
+from stuckat.gates.simulate.transpose import packed_of, planes_of
 from support import random_bits
 
 

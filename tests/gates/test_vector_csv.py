@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stuckat.core.errors import TableError
-from stuckat.gates.netlist import Port
-from stuckat.gates.vector_csv import read_chunks
+from stuckat.gates.netlist.graph import Port
+from stuckat.gates.simulate.vector_csv import read_chunks
 from support import make_netlist, numbers
 
 PORTS = (Port(name="a", nets=tuple(range(8))), Port(name="b", nets=tuple(range(8, 80))))

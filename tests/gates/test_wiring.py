@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from stuckat.core.errors import StuckatError
-from stuckat.gates.netlist import Port
-from stuckat.gates.port_settings import PortSetting, read_settings
-from stuckat.gates.wiring import wire
+from stuckat.gates.netlist.graph import Port
+from stuckat.gates.netlist.port_settings import PortSetting, read_settings
+from stuckat.gates.netlist.wiring import wire
 from support import make_netlist, naive_outputs, random_bits
 
 # y = x ^ (mode[0] & ~mode[1]) in each of 8 bits, and flag = x[0] & mode[0].

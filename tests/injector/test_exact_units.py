@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 import stuckat
 from rigs import DB, fault_on, on_chip, whole_numbers
 from stuckat.cocotb_tb.reference import verilator_engine
-from stuckat.gates.bits import from_words, to_words
 from stuckat.gates.exact.systolic import parts_of
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import fault_of
-from stuckat.gates.units import built_in_unit
+from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.simulate.bits import from_words, to_words
+from stuckat.gates.simulate.fast import FastEngine
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.site import look_up, source_of

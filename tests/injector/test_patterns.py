@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import stuckat
 from rigs import DB, MILD, SIGN, find, passthrough, replay
-from stuckat.gates.bits import to_words
+from stuckat.gates.simulate.bits import to_words
 from stuckat.injector.replay.patterns import Flips, _packed
 from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import record_of

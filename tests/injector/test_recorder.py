@@ -16,11 +16,13 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from stuckat.core.errors import OptionError
 from stuckat.core.trace import TraceError, read_trace
-from stuckat.injector.recorder import UnrecordedWarning, record
+from stuckat.injector.recording.recorder import UnrecordedWarning, record
 
 FORWARD, INPUTS, WEIGHTS = "fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights"
 
-pytestmark = pytest.mark.filterwarnings("error::stuckat.injector.recorder.UnrecordedWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::stuckat.injector.recording.recorder.UnrecordedWarning"
+)
 
 
 @pytest.fixture(autouse=True)

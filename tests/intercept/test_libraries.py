@@ -15,7 +15,8 @@ from torch.nn.utils import parameters_to_vector
 
 import stuckat
 from rigs import EVERYWHERE, gpt2, loss_of
-from stuckat.detect import checks, watch
+from stuckat.detect import watch
+from stuckat.detect.checks import schedule as checks
 from studies import NEGATING
 
 pytestmark = pytest.mark.filterwarnings("error:.*(never ran|saw no|the fault|stuckat):UserWarning")

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import stuckat
 from rigs import EVERYWHERE
-from stuckat.detect import checks
+from stuckat.detect.checks import schedule as checks
 from studies import NEGATING
 
 lightning = pytest.importorskip("lightning.pytorch")

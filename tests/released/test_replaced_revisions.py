@@ -5,7 +5,7 @@ import torch
 
 import stuckat
 from rigs import whole_numbers
-from stuckat.core.files import digest
+from stuckat.core.files.atomic import digest
 from stuckat.signatures_db.database import current_units
 from support import run
 

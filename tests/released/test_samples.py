@@ -13,10 +13,10 @@ import torch
 import stuckat
 from stuckat.core.runs import DETECTIONS, read_runs
 from stuckat.core.trace import read_trace
-from stuckat.dse.questions import read_questions
-from stuckat.dse.trajectory import read_trajectory
-from stuckat.study.results import read_result
-from stuckat.study.spec import read_spec
+from stuckat.dse.research.questions import read_questions
+from stuckat.dse.search.trajectory import read_trajectory
+from stuckat.study.spec.reading import read_spec
+from stuckat.study.training.results import read_result
 from support import run
 
 FIRST = Path(__file__).parent / "samples" / "1"

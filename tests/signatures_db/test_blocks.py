@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from stuckat.extractor.extract import extract
-from stuckat.gates.faults import OUTPUT
-from stuckat.gates.netlist import Stage
-from stuckat.signatures_db.blocks import coverage, rank_blocks
+from stuckat.gates.netlist.faults import OUTPUT
+from stuckat.gates.netlist.graph import Stage
+from stuckat.signatures_db.analysis.blocks import coverage, rank_blocks
 from stuckat.signatures_db.database import bundled_records
 from support import (
     every_fault,

@@ -10,12 +10,12 @@ import pytest
 import stuckat
 from stuckat.extractor.audit import audit
 from stuckat.extractor.campaign import run_campaign
-from stuckat.gates.fast import FastEngine
-from stuckat.gates.faults import STEM
-from stuckat.gates.units import built_in_units
+from stuckat.gates.hdl.built_in_units import built_in_units
+from stuckat.gates.netlist.faults import STEM
+from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.database import bundled_records
-from stuckat.signatures_db.folder import BUNDLED
 from stuckat.signatures_db.shape import Span
+from stuckat.signatures_db.storage.folder import BUNDLED
 from support import stimulus_for
 
 CURRENT = {record.info["unit"]: record for record in bundled_records() if record.info["current"]}

@@ -4,8 +4,8 @@ import pyarrow.compute as pc
 import pytest
 
 import stuckat
-from stuckat.gates.faults import FaultList, fault_id, fault_of
-from stuckat.signatures_db.area import area_of, gpu_shares
+from stuckat.gates.netlist.faults import FaultList, fault_id, fault_of
+from stuckat.signatures_db.analysis.area import area_of, gpu_shares
 from stuckat.signatures_db.database import bundled_records
 from support import every_fault, netlist_of
 

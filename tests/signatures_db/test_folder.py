@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 
 import stuckat
-from stuckat.core import files
 from stuckat.core.errors import DatabaseError
-from stuckat.gates.netlist import Port
-from stuckat.signatures_db import encoding
-from stuckat.signatures_db.folder import read_records, write_records
+from stuckat.core.files import atomic as files
+from stuckat.gates.netlist.graph import Port
+from stuckat.signatures_db.storage import encoding
+from stuckat.signatures_db.storage.folder import read_records, write_records
 from support import random_bits, random_netlist, run, stimulus_of
 
 EXTRACT = ["extract", "fma_e5m2", "--sample", "5", "--vectors", "9", "--no-confirm", "--out"]
@@ -140,8 +140,8 @@ def test_a_writer_that_is_killed_leaves_the_old_database_whole(own_db, moment):
     script = f"""
 import os, sys
 from pathlib import Path
-from stuckat.core import files
-from stuckat.signatures_db import folder
+from stuckat.core.files import atomic as files
+from stuckat.signatures_db.storage import folder
 records = folder.read_records(Path(sys.argv[1]))[:1]
 real = {moment}
 {moment} = lambda path, *more: os.kill(os.getpid(), 9) if "stuckat-" in str(path) else real(path)

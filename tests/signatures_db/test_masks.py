@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import stuckat
-from stuckat.gates.faults import fault_of
+from stuckat.gates.netlist.faults import fault_of
 from stuckat.signatures_db import masks
 from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.signature import record_of

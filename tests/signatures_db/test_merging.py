@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import stuckat
-from stuckat.signatures_db import folder
+from stuckat.signatures_db.storage import folder
 from support import ROOT, run
 
 RELEASED = ROOT / "tests" / "released" / "samples" / "1"
@@ -65,7 +65,8 @@ def test_a_released_database_gains_a_unit_and_its_files_are_not_rewritten(tmp_pa
 RACER = """
 import sys, time
 from stuckat.cli.main import main
-from stuckat.signatures_db import folder, merging
+from stuckat.signatures_db.storage import folder
+from stuckat.signatures_db.storage import merging
 add, write = merging.add_records, folder._write
 def together(*arguments):
     print("ready", flush=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from stuckat.signatures_db.statistics import effects, status_margin, status_shares
+from stuckat.signatures_db.analysis.statistics import effects, status_margin, status_shares
 
 
 def test_result_shares_weight_a_fault_by_its_class_and_by_how_often_it_acts():

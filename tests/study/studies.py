@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rigs import fault_on
-from stuckat.core.cluster import NO_WORKER, worker_name
-from stuckat.study.results import CURVES, Result
+from stuckat.core.workers.cluster import NO_WORKER, worker_name
+from stuckat.study.training.results import CURVES, Result
 from support import netlist_of
 
 HERE = Path(__file__).parent
@@ -104,7 +104,7 @@ def in_process(monkeypatch):
     with monkeypatch.context() as patch:
         workers = Here()
         patch.setattr(
-            "stuckat.study.campaign.open_workers", lambda *_: contextlib.nullcontext(workers)
+            "stuckat.study.run.campaign.open_workers", lambda *_: contextlib.nullcontext(workers)
         )
         yield workers
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 import own_training
 import stuckat
 from stuckat.core.seeds import random_words
-from stuckat.study.results import read_result
+from stuckat.study.training.results import read_result
 from studies import EXPLODING, GRID, MASKED, NEGATING, in_process, own_spec, rows_of
 from support import run
 

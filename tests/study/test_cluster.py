@@ -16,8 +16,8 @@ import pytest
 import torch
 from worker_tasks import die, gpu_among
 
-from stuckat.core import ranks
-from stuckat.core.cluster import NO_WORKER, open_workers
+from stuckat.core.workers import ranks
+from stuckat.core.workers.cluster import NO_WORKER, open_workers
 from studies import HERE, changing_spec, listening_hosts, rows_of
 from support import ROOT, run
 

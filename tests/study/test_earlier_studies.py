@@ -8,7 +8,7 @@ import pytest
 
 from stuckat import open_db
 from stuckat.signatures_db.database import Database, current_units, records_of
-from stuckat.study.results import read_result, write_result
+from stuckat.study.training.results import read_result, write_result
 from studies import NEGATING, changing_spec, in_process, rows_of
 from support import ROOT, run
 
@@ -112,7 +112,7 @@ def test_a_study_keeps_the_faults_that_it_drew_when_their_unit_gets_a_new_revisi
         dataclasses.replace(other, info={**other.info, "unit": "fma_bf16"}),
     ]
     db = Database([*records_of(open_db()).values(), *later])
-    monkeypatch.setattr("stuckat.study.campaign.open_all", lambda _: db)
+    monkeypatch.setattr("stuckat.study.run.campaign.open_all", lambda _: db)
     result = run(*command)
     assert f"drew its faults from {old.name}, and keeps them" in result.stderr
     assert rows_of(tmp_path / "out") == rows

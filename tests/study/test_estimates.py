@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from stuckat.study.estimates import Estimate, counted, share
+from stuckat.study.analysis.estimates import Estimate, counted, share
 
 
 def rows_for(events, weights):

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import stuckat
-from stuckat.study import checkpoints
-from stuckat.study.gpt2 import build_model
-from stuckat.study.settings import training_from
-from stuckat.study.text import read_windows, write_windows
+from stuckat.study.spec.settings import training_from
+from stuckat.study.training import checkpoints
+from stuckat.study.training.gpt2 import build_model
+from stuckat.study.training.text import read_windows, write_windows
 from studies import EXPLODING, NEGATING, in_process, rows_of
 from support import ROOT, run, torchrun
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from stuckat.study.outcomes import judge, yardstick_of
-from stuckat.study.results import Result
+from stuckat.study.analysis.outcomes import judge, yardstick_of
+from stuckat.study.training.results import Result
 from studies import result_of
 
 FLAT = [2.0] * 40

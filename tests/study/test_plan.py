@@ -4,8 +4,8 @@ import pyarrow.compute as pc
 import pytest
 
 from rigs import DB
-from stuckat.study.plan import plan
-from stuckat.study.spec import read_spec
+from stuckat.study.spec.plan import plan
+from stuckat.study.spec.reading import read_spec
 from studies import MASKED, NEGATING
 
 

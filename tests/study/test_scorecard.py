@@ -3,8 +3,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from stuckat.detect import calibrate
-from stuckat.study.results import read_result
-from stuckat.study.scorecard import Entrant, _first_in_time
+from stuckat.study.analysis.scorecard import Entrant, _first_in_time
+from stuckat.study.training.results import read_result
 from studies import EXPLODING, GRID, NEGATING, in_process, own_spec, result_of, rows_of
 from support import run
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stuckat.study.spec import read_spec
+from stuckat.study.spec.reading import read_spec
 from studies import NEGATING
 from support import ROOT, run
 

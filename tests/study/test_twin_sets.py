@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stuckat.core.cluster import NO_WORKER
-from stuckat.study.results import read_result
+from stuckat.core.workers.cluster import NO_WORKER
+from stuckat.study.training.results import read_result
 from studies import HARMLESS, MASKED, NEGATING, changing_spec, contents_of, in_process, rows_of
 from support import run
 
@@ -36,8 +36,10 @@ class Machines:
             kind, rounding = self.machines[number := free[turn % len(free)]]
             self.patch.setenv("TEST_ROUNDING", str(rounding))
             self.patch.setenv("TEST_WORKER", str(number))
-            self.patch.setattr("stuckat.core.cluster._number", number)
-            self.patch.setattr("stuckat.study.machines.machine_kind", lambda _, k=kind: k * 12)
+            self.patch.setattr("stuckat.core.workers.cluster._number", number)
+            self.patch.setattr(
+                "stuckat.study.training.machines.machine_kind", lambda _, k=kind: k * 12
+            )
             reply = work(task)
             self.jobs += task.jobs if reply.results else ()
             yield index, reply
@@ -48,10 +50,10 @@ A, B, LIKE_A = ("a", 0), ("b", 1e-5), ("c", 0)
 
 def run_on(machines, command, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stuckat.study.report._picture", lambda *_: None)  # it is slow
+        patch.setattr("stuckat.study.report.page._picture", lambda *_: None)  # it is slow
         workers = Machines(patch, machines, **options)
         patch.setattr(
-            "stuckat.study.campaign.open_workers", lambda *_: contextlib.nullcontext(workers)
+            "stuckat.study.run.campaign.open_workers", lambda *_: contextlib.nullcontext(workers)
         )
         result = run(*command)
     result.jobs = workers.jobs
@@ -211,7 +213,9 @@ def test_each_kind_is_scored_as_it_would_be_alone_and_no_clean_seed_counts_twice
 
 
 def test_a_gpu_that_does_not_repeat_itself_resumes_within_its_noise_only(tmp_path, monkeypatch):
-    monkeypatch.setattr("stuckat.study.training_run.machine_in_words", lambda *_: "A GPU (CUDA)")
+    monkeypatch.setattr(
+        "stuckat.study.training.training_run.machine_in_words", lambda *_: "A GPU (CUDA)"
+    )
     command = changing_spec(tmp_path, "noisy")
     assert run_on([A], command).exit_code == 0
     interrupt(tmp_path / "out", 1)

@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from stuckat.core.cluster import worker_name
-from stuckat.study.machines import device_for
+from stuckat.core.workers.cluster import worker_name
+from stuckat.study.training.machines import device_for
 
 
 def gpu_among(count):

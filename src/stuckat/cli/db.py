@@ -9,10 +9,10 @@ import click
 from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import CheckFailedError, OptionError
-from stuckat.core.spelling import percent
+from stuckat.core.reports.spelling import percent
 
 if TYPE_CHECKING:
-    from stuckat.signatures_db.blocks import Grouping
+    from stuckat.signatures_db.analysis.blocks import Grouping
 
 _LISTED = ["id", "stage", "outcome", "shape", "weight", "activation", "severity", "confirmed"]
 _SORTABLE = ["activation", "severity", "weight", "error_median", "error_max", "density"]
@@ -69,8 +69,8 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
       stuckat db summary --db my_db
     """
     from stuckat.cli.report import print_caveats
+    from stuckat.signatures_db.analysis.queries import summarise
     from stuckat.signatures_db.database import open_all, records_of
-    from stuckat.signatures_db.queries import summarise
 
     rows = [summarise(record) for record in records_of(open_all(databases)).values()]
     if as_json:
@@ -112,9 +112,9 @@ def list_signatures(
     Example:
       stuckat db list --unit fma_bf16 --stage multiply --sort activation --limit 10
     """
+    from stuckat.signatures_db.analysis.queries import of_units, select
     from stuckat.signatures_db.database import open_all
-    from stuckat.signatures_db.export import write_text
-    from stuckat.signatures_db.queries import of_units, select
+    from stuckat.signatures_db.export.tables import write_text
 
     if undetected and sort:
         raise OptionError(f"an undetected fault has no {sort} to sort by")
@@ -171,9 +171,9 @@ def blocks(
       stuckat db blocks --unit fma_bf16 --sort severity
     """
     from stuckat.cli.report import print_blocks
-    from stuckat.signatures_db.blocks import rank_blocks
+    from stuckat.signatures_db.analysis.blocks import rank_blocks
+    from stuckat.signatures_db.analysis.queries import select
     from stuckat.signatures_db.database import open_all, records_of
-    from stuckat.signatures_db.queries import select
 
     database = open_all(databases)
     chosen = select(database.units, unit=unit)["unit"].to_pylist()
@@ -199,7 +199,7 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
     """
     from stuckat.cli.show import describe
     from stuckat.signatures_db.database import open_all
-    from stuckat.signatures_db.schema import SIGNATURES
+    from stuckat.signatures_db.storage.schema import SIGNATURES
 
     signature = open_all(databases).signature(identifier)
     if as_json:
@@ -249,11 +249,11 @@ def export(
     Example:
       stuckat db export --unit fma_bf16 --out fma_bf16.parquet
     """
-    from stuckat.core.outputs import Output
+    from stuckat.core.files.outputs import Output
+    from stuckat.signatures_db.analysis.queries import of_units, select
     from stuckat.signatures_db.database import open_all
-    from stuckat.signatures_db.export import EXPORTED_TABLE, write_table, write_text
-    from stuckat.signatures_db.queries import of_units, select
-    from stuckat.signatures_db.sharing import export_for_replay
+    from stuckat.signatures_db.export.sharing import export_for_replay
+    from stuckat.signatures_db.export.tables import EXPORTED_TABLE, write_table, write_text
 
     out = None if out == Path("-") else out
     if replay_only:
@@ -301,7 +301,7 @@ def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) ->
       stuckat db check --db my_db
     """
     from stuckat.extractor.audit import audit
-    from stuckat.signatures_db.folder import BUNDLED, read_records
+    from stuckat.signatures_db.storage.folder import BUNDLED, read_records
 
     rows: list[dict[str, Any]] = []
     for record in [each for path in databases or [BUNDLED] for each in read_records(path)]:

@@ -9,8 +9,8 @@ import click
 from stuckat.core.errors import OptionError
 
 if TYPE_CHECKING:
-    from stuckat.extractor.user_design import UserDesign
-    from stuckat.gates.units import Design
+    from stuckat.extractor.user_design.loading import UserDesign
+    from stuckat.gates.hdl.built_in_units import Design
 
 _VERILOG = (".v", ".sv", ".vh", ".svh", ".vg", ".gv")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -56,7 +56,7 @@ def design_options(command: Any) -> Any:
 
 def _sort(names: Sequence[str]) -> tuple[list["Design"], list[Path], list[Path]]:
     """Give the built-in units, the .bench files and the Verilog files."""
-    from stuckat.gates.units import built_in_unit, built_in_units
+    from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
 
     units: list[Design] = []
     benches: list[Path] = []
@@ -80,9 +80,9 @@ def load_designs(
     names: Sequence[str], options: dict[str, Any]
 ) -> tuple[list["Design"], list["UserDesign"]]:
     """Give the built-in units and the user's designs. All Verilog files together are one."""
-    from stuckat.extractor.user_design import load_design
-    from stuckat.gates.hdl.sources import Sources, with_file_lists
-    from stuckat.gates.port_settings import read_settings
+    from stuckat.extractor.user_design.loading import load_design
+    from stuckat.gates.hdl.source.files import Sources, with_file_lists
+    from stuckat.gates.netlist.port_settings import read_settings
 
     units, benches, files = _sort(names)
     ports = {key: options.pop(key) for key in ("format", "role", "tie")}

@@ -10,8 +10,8 @@ from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import OptionError
 from stuckat.core.extras import require_extra
-from stuckat.core.outputs import Kind, Output
-from stuckat.core.pictures import PICTURE_FORMATS, save_picture, was_drawn_by
+from stuckat.core.files.outputs import Kind, Output
+from stuckat.core.reports.plots import PICTURE_FORMATS, save_picture, was_drawn_by
 
 _LOG_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _COMMAND = "stuckat detect"
@@ -104,10 +104,10 @@ def detect(
       stuckat detect run/log.csv --out alarms.png
       stuckat detect log.jsonl --column grad_norm --detector bandit --clean healthy_runs/
     """
-    from stuckat.core.progress import say
-    from stuckat.detect.detector import Detector
+    from stuckat.core.workers.progress import say
     from stuckat.detect.logs.scan import scan
     from stuckat.detect.logs.series import Reading, read_log
+    from stuckat.detect.statistics.detector import Detector
 
     for name in detectors or ["nan"]:
         Detector(name, false_alarm)

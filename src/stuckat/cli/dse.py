@@ -13,9 +13,9 @@ from stuckat.core.errors import CheckFailedError
 from stuckat.core.extras import require_extra
 
 if TYPE_CHECKING:
-    from stuckat.dse.evaluation import Evaluation
-    from stuckat.dse.evaluator import Evaluator
-    from stuckat.dse.llm import Endpoint
+    from stuckat.dse.design.evaluation import Evaluation
+    from stuckat.dse.design.evaluator import Evaluator
+    from stuckat.dse.llm.client import Endpoint
 
 _SHOWN = 8  # designs
 
@@ -49,8 +49,8 @@ def evaluate(settings: tuple[str, ...], evaluator: "Evaluator", as_json: bool) -
       stuckat dse evaluate --set cores=64 --set systolic_dim=32
       stuckat dse evaluate --tp 4 --json
     """
+    from stuckat.dse.design.space import design_from
     from stuckat.dse.gpu.hardware import RETICLE_MM2
-    from stuckat.dse.space import design_from
 
     found = evaluator(design_from(settings))
     if as_json:
@@ -70,7 +70,7 @@ def evaluate(settings: tuple[str, ...], evaluator: "Evaluator", as_json: bool) -
 
 
 def _shares(found: "Evaluation", reference: Mapping[str, float]) -> dict[str, Any]:
-    from stuckat.dse.goal import SHORT
+    from stuckat.dse.search.goal import SHORT
 
     shares = {SHORT[name]: f"{each / reference[name]:.1%}" for name, each in found.values.items()}
     return shares | {"sdc_interval": "{:.1%} to {:.1%}".format(*found.sdc_interval)}
@@ -98,9 +98,9 @@ def protect(
     Example:
       stuckat dse protect --set systolic_dim=32 --at-most sdc=20%
     """
-    from stuckat.dse.goal import limits_from
-    from stuckat.dse.protection import cheapest_protections
-    from stuckat.dse.space import A100, PROTECTIONS, design_from
+    from stuckat.dse.design.protection import cheapest_protections
+    from stuckat.dse.design.space import A100, PROTECTIONS, design_from
+    from stuckat.dse.search.goal import limits_from
 
     design, bounds, reference = design_from(settings), limits_from(limits), evaluator(A100).values
     if not (found := cheapest_protections(evaluator, design, reference, bounds)):
@@ -171,11 +171,11 @@ def explore(
       stuckat dse explore --budget 20 --out search.jsonl
       stuckat dse explore --protection --at-most area=110% --at-most sdc=25% --out safe.jsonl
     """
-    from stuckat.core.progress import say
-    from stuckat.dse import exploration
-    from stuckat.dse.goal import limits_from
-    from stuckat.dse.replies import ANSWERED
-    from stuckat.dse.space import A100, changes, design_from
+    from stuckat.core.workers.progress import say
+    from stuckat.dse.design.space import A100, changes, design_from
+    from stuckat.dse.llm.replies import ANSWERED
+    from stuckat.dse.search import exploration
+    from stuckat.dse.search.goal import limits_from
 
     own = exploration.Exploration(
         evaluator=evaluator,
@@ -230,7 +230,7 @@ def report(log: Path, out: Path | None) -> None:
     """
     require_extra("dse", "scipy", "moocore", "jinja2", "matplotlib")
     from stuckat.dse.report import REPORT, write_report
-    from stuckat.dse.trajectory import read_trajectory
+    from stuckat.dse.search.trajectory import read_trajectory
 
     output = REPORT.output(out or log.with_suffix(".html"), named_by_user=out is not None)
     output.check()

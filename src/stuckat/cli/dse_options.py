@@ -95,11 +95,11 @@ def with_evaluator(command: Command) -> Command:
         units: tuple[str, ...],
         **given: Any,
     ) -> None:
-        from stuckat.core.progress import say
-        from stuckat.dse.evaluator import Evaluator
+        from stuckat.core.workers.progress import say
+        from stuckat.dse.design.evaluator import Evaluator
+        from stuckat.dse.design.space import pairs_of
         from stuckat.dse.reliability.evidence import read_evidence
         from stuckat.dse.reliability.risk import UNITS, Reliability
-        from stuckat.dse.space import pairs_of
         from stuckat.signatures_db.database import open_all
 
         if simulator is not None and not model.tiled:
@@ -162,7 +162,7 @@ def with_llm(command: Command) -> Command:
         llm_max_tokens: int,
         **given: Any,
     ) -> None:
-        from stuckat.dse.llm import Endpoint
+        from stuckat.dse.llm.client import Endpoint
 
         if (llm is None) != (llm_model is None):
             raise OptionError("give both --llm and --llm-model")

@@ -10,12 +10,12 @@ from stuckat.cli import dse_options, options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import CheckFailedError, OptionError, ToolError
 from stuckat.core.extras import require_extra
-from stuckat.core.spelling import percent
+from stuckat.core.reports.spelling import percent
 
 if TYPE_CHECKING:
-    from stuckat.dse.goal import Limits
     from stuckat.dse.gpu.layer import Model
-    from stuckat.dse.llm import Endpoint
+    from stuckat.dse.llm.client import Endpoint
+    from stuckat.dse.search.goal import Limits
 
 
 def _print(rows: list[dict[str, Any]], as_json: bool, **spellings: Any) -> None:
@@ -26,7 +26,7 @@ def _print(rows: list[dict[str, Any]], as_json: bool, **spellings: Any) -> None:
 
 
 def _performance_limits(limits: tuple[str, ...]) -> "Limits":
-    from stuckat.dse.goal import limits_from
+    from stuckat.dse.search.goal import limits_from
 
     if "sdc" in (bounds := limits_from(limits)):
         raise OptionError("this command has only ttft, tpot and area; `explore` can limit sdc")
@@ -46,10 +46,10 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
     Example:
       stuckat dse front --at-most area=80%
     """
-    from stuckat.core.progress import say
-    from stuckat.dse.front import everything
-    from stuckat.dse.goal import Goal
-    from stuckat.dse.space import A100, SIZES
+    from stuckat.core.workers.progress import say
+    from stuckat.dse.design.space import A100, SIZES
+    from stuckat.dse.research.front import everything
+    from stuckat.dse.search.goal import Goal
 
     bounds, whole = _performance_limits(limits), everything(model)
     goal = Goal(reference=whole.evaluate(A100).values, limits=bounds)
@@ -116,10 +116,10 @@ def compare(
     Example:
       stuckat dse compare --method lumina --method nsga2 --budget 100 --seeds 5
     """
-    from stuckat.core.cluster import open_workers
-    from stuckat.dse import comparison
-    from stuckat.dse.methods import METHODS
-    from stuckat.dse.space import A100, PROTECTIONS, design_from
+    from stuckat.core.workers.cluster import open_workers
+    from stuckat.dse.design.space import A100, PROTECTIONS, design_from
+    from stuckat.dse.research import comparison
+    from stuckat.dse.search.methods import METHODS
 
     start = design_from(settings, listed=True)
     if any(start[name] != A100[name] for name in PROTECTIONS):
@@ -145,8 +145,8 @@ def map_(model: "Model", as_json: bool) -> None:
     Example:
       stuckat dse map --gpu-model roofline
     """
-    from stuckat.dse.space import VALUES
-    from stuckat.dse.structure import qualitative_map
+    from stuckat.dse.design.space import VALUES
+    from stuckat.dse.design.structure import qualitative_map
 
     rows = [
         {"objective": objective, "part": part, "parameters": [e for e in VALUES if e in names]}
@@ -173,8 +173,8 @@ def questions(out: Path, seed: int, model: "Model") -> None:
     Example:
       stuckat dse questions --out questions.jsonl
     """
-    from stuckat.core.outputs import Kind, Output, has_json_lines
-    from stuckat.dse.questions import Question, write_questions
+    from stuckat.core.files.outputs import Kind, Output, has_json_lines
+    from stuckat.dse.research.questions import Question, write_questions
 
     keys = ["version", *(field.name for field in dataclasses.fields(Question))]
     kind = Kind("a file from `stuckat dse questions`", lambda path: has_json_lines(path, keys))
@@ -199,8 +199,8 @@ def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
       stuckat dse score questions.jsonl --llm http://127.0.0.1:8000/v1 --llm-model NAME
     """
     require_extra("dse", "scipy")
-    from stuckat.core.progress import say
-    from stuckat.dse import questions as benchmark
+    from stuckat.core.workers.progress import say
+    from stuckat.dse.research import questions as benchmark
 
     if llm is None:
         raise OptionError("give --llm and --llm-model; there is no default address")

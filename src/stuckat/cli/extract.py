@@ -14,7 +14,7 @@ from stuckat.core.errors import OptionError, listed
 
 if TYPE_CHECKING:
     from stuckat.extractor.extract import EngineName
-    from stuckat.signatures_db.merging import Changes
+    from stuckat.signatures_db.storage.merging import Changes
 
 DEFAULT_SAMPLE = 2000
 
@@ -90,14 +90,14 @@ def extract(
       stuckat extract alu.sv adder.sv -G Width=16 --tie test_i=0 --out my_db
     """
     from stuckat.cli.report import print_report, report_of
-    from stuckat.core.cluster import open_workers
-    from stuckat.core.progress import say
+    from stuckat.core.workers.cluster import open_workers
+    from stuckat.core.workers.progress import say
     from stuckat.extractor import extract as extractor
     from stuckat.extractor.revisions import revision_of
-    from stuckat.extractor.stimuli import make_stimulus
-    from stuckat.extractor.user_design import check_design
-    from stuckat.signatures_db import folder, merging
+    from stuckat.extractor.stimulus.selection import make_stimulus
+    from stuckat.extractor.user_design.loading import check_design
     from stuckat.signatures_db.database import bundled_records
+    from stuckat.signatures_db.storage import folder, merging
 
     if every and sample is not None:
         raise OptionError("--all and --sample exclude each other; give one")

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from stuckat.core.outputs import forcing
-from stuckat.core.parallel import cores
+from stuckat.core.files.outputs import forcing
+from stuckat.core.workers.parallel import cores
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 databases = click.option(

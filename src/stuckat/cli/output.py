@@ -19,7 +19,7 @@ def spell(value: Any) -> str:
 
 
 def print_json(value: Any) -> None:
-    from stuckat.signatures_db.export import as_json
+    from stuckat.signatures_db.export.tables import as_json
 
     click.echo(as_json(value, indent=2))
 

@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from stuckat.cli.output import Row, print_table
-from stuckat.core.spelling import percent
-from stuckat.gates.netlist import PORT_STAGE
-from stuckat.signatures_db.blocks import rank_blocks
-from stuckat.signatures_db.queries import summarise
-from stuckat.signatures_db.record import USER_FAMILY, UnitRecord
+from stuckat.core.reports.spelling import percent
+from stuckat.gates.netlist.graph import PORT_STAGE
+from stuckat.signatures_db.analysis.blocks import rank_blocks
+from stuckat.signatures_db.analysis.queries import summarise
+from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 _SHOWN = 10
 _SHARES = ("coverage", "silent_rate", "share", "catastrophic")

@@ -19,7 +19,7 @@ def units(as_json: bool) -> None:
     Example:
       stuckat units
     """
-    from stuckat.gates.units import built_in_units
+    from stuckat.gates.hdl.built_in_units import built_in_units
 
     designs = built_in_units().values()
 
@@ -62,7 +62,7 @@ def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
     """
     from stuckat.cocotb_tb.regression import check_netlist, check_rtl
     from stuckat.extractor.revisions import revision_of
-    from stuckat.gates.units import built_in_unit, built_in_units
+    from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
     from stuckat.signatures_db.database import bundled_records
 
     checks = []
@@ -86,7 +86,7 @@ def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
 def bundle(work: Path, jobs: int) -> None:
     """Regenerate the bundled database, keeping finished units in WORK. Use `make rtl`."""
     from stuckat.extractor.bundle import regenerate
-    from stuckat.gates.units import built_in_units
-    from stuckat.signatures_db.folder import BUNDLED
+    from stuckat.gates.hdl.built_in_units import built_in_units
+    from stuckat.signatures_db.storage.folder import BUNDLED
 
     regenerate(built_in_units().values(), BUNDLED, work, jobs=jobs)

@@ -15,7 +15,7 @@ from stuckat.core.errors import CheckFailedError, OptionError, unknown_name
 if TYPE_CHECKING:
     from stuckat.injector.site import FaultSite
     from stuckat.signatures_db.database import Database
-    from stuckat.signatures_db.record import UnitRecord
+    from stuckat.signatures_db.storage.record import UnitRecord
 
 _SIZE_STEP, _CPU_SIZE, _OTHER_SIZE = 16, 256, 4096
 _SHOWN = 8  # positions
@@ -43,7 +43,7 @@ def _records(db: "Database", units: tuple[str, ...], fault: str | None) -> list[
 def _site(
     db: "Database", fault: str, chip: str | None, place: str | None, size: int
 ) -> "FaultSite":
-    from stuckat.study.settings import CONDITION_CHECKS, Conditions, site_of
+    from stuckat.study.spec.settings import CONDITION_CHECKS, Conditions, site_of
 
     given = {"chip": chip, "place": place}
     checked = {key: CONDITION_CHECKS[key](key, value) for key, value in given.items() if value}
@@ -124,7 +124,7 @@ def screen(
         raise OptionError(f"--size must be a multiple of {_SIZE_STEP}, not {size}")
     if not fault and (chip or place):
         raise OptionError("--chip and --place describe a simulated fault; give --fault too")
-    from stuckat.core.progress import progress
+    from stuckat.core.workers.progress import progress
     from stuckat.detect.screening.device import Matmul, device_named, use_full_precision
     from stuckat.detect.screening.dictionary import dictionary_of
     from stuckat.detect.screening.reference import reference_kernel

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from stuckat.cli.output import spell
 from stuckat.core.formats import number_format
-from stuckat.core.spelling import percent
-from stuckat.signatures_db.schema import OUTCOMES
+from stuckat.core.reports.spelling import percent
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of, severity_class
+from stuckat.signatures_db.storage.schema import OUTCOMES
 
 _BAR = 24
 

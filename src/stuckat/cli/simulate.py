@@ -13,16 +13,16 @@ from stuckat.core.errors import OptionError
 if TYPE_CHECKING:
     from stuckat.extractor.extract import EngineName
     from stuckat.extractor.revisions import Revision
-    from stuckat.gates.faults import Fault
-    from stuckat.gates.netlist import Netlist
+    from stuckat.gates.netlist.faults import Fault
+    from stuckat.gates.netlist.graph import Netlist
     from stuckat.signatures_db.database import Database
 
 
 def _find(revision: "Revision", database: "Database", identifier: str) -> tuple["Netlist", "Fault"]:
     """Give a fault with its own netlist: the design's, or one that a database made from it."""
-    from stuckat.gates.faults import FaultList, split_id
+    from stuckat.gates.netlist.faults import FaultList, split_id
     from stuckat.signatures_db.database import find_fault
-    from stuckat.signatures_db.record import USER_FAMILY
+    from stuckat.signatures_db.storage.record import USER_FAMILY
 
     netlist = revision.netlist
     name, fault = split_id(identifier) or ("", None)
@@ -84,13 +84,13 @@ def simulate(
     """
     import dataclasses
 
-    from stuckat.cocotb_tb.rtl_ports import simulate_rtl
+    from stuckat.cocotb_tb.verilator.rtl_ports import simulate_rtl
     from stuckat.extractor.extract import open_engine
     from stuckat.extractor.revisions import revision_of
-    from stuckat.extractor.rtl_check import run_rtl
-    from stuckat.extractor.stimuli import make_stimulus
-    from stuckat.extractor.user_design import check_resets
-    from stuckat.gates.vector_csv import write_chunks
+    from stuckat.extractor.stimulus.selection import make_stimulus
+    from stuckat.extractor.user_design.loading import check_resets
+    from stuckat.extractor.user_design.rtl_check import run_rtl
+    from stuckat.gates.simulate.vector_csv import write_chunks
     from stuckat.signatures_db.database import bundled_records, open_all
 
     database = open_all(databases)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stuckat.core.errors import StudyError
-from stuckat.core.outputs import Kind, Output
+from stuckat.core.files.outputs import Kind, Output
 
 VERSION = 1
 

@@ -28,8 +28,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from stuckat.core import files
 from stuckat.core.errors import StuckatError
+from stuckat.core.files import atomic as files
 
 TILE = 4
 DEPTH = 64

@@ -1,0 +1,1 @@
+"""The modules of `cocotb_tb/models`."""

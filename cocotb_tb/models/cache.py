@@ -1,0 +1,184 @@
+"""What a healthy cache must give, and accesses to test one with. It shares nothing with the RTL."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from stuckat.cocotb_tb.models.common import random_below, random_values
+from stuckat.cocotb_tb.verilator.rtl_ports import Columns, columns_of
+from stuckat.gates.hdl.built_in_units import Design
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Shape:
+    ways: int
+    sets: int
+    data_bits: int
+    tag_bits: int
+
+
+class _Access(NamedTuple):
+    set_i: int
+    tag_i: int
+    victim_i: int
+    wdata_i: int
+    write_i: int = 0
+    flush_i: int = 0
+
+
+def _shape(design: Design) -> _Shape:
+    """Read the sizes; one that the design leaves out has the RTL's default."""
+    given = design.parameters
+    return _Shape(
+        ways=given.get("Ways", 4),
+        sets=given.get("Sets", 16),
+        data_bits=given.get("DataBits", 64),
+        tag_bits=given.get("TagBits", 8),
+    )
+
+
+def expected(design: Design, inputs: Columns) -> Columns:
+    """Give the outputs just before each rising edge, starting from an empty cache.
+
+    Protection changes nothing in a healthy cache, so both flags stay 0. A miss that names a set
+    or a victim past the last one fills nothing.
+    """
+    shape = _shape(design)
+    data: dict[tuple[int, int], int] = {}  # (set, tag) -> value, for the addresses that are cached
+    owner: dict[tuple[int, int], tuple[int, int]] = {}  # (set, way) -> the address that it holds
+    rdata, hits = [], []
+    for row in zip(*(inputs[port] for port in _Access._fields), strict=True):
+        access = _Access(*row)
+        address, place = (access.set_i, access.tag_i), (access.set_i, access.victim_i)
+        hit = address in data
+        hits.append(int(hit))
+        rdata.append(data[address] if hit and not access.write_i else access.wdata_i)
+        if access.flush_i:
+            data.clear()
+            owner.clear()
+        elif hit:
+            if access.write_i:
+                data[address] = access.wdata_i
+        elif access.set_i < shape.sets and access.victim_i < shape.ways:
+            if place in owner:
+                del data[owner[place]]
+            owner[place] = address
+            data[address] = access.wdata_i
+    return {
+        "rdata_o": rdata,
+        "hit_o": hits,
+        "corrected_o": [0] * len(hits),
+        "error_o": [0] * len(hits),
+    }
+
+
+def _flush() -> _Access:
+    return _Access(set_i=0, tag_i=0, victim_i=0, wdata_i=0, flush_i=1)
+
+
+def _marches(shape: _Shape, seed: int) -> Iterator[_Access]:
+    """Fill every line, then read, invert and read each one, in both directions."""
+    ones, tag_ones = (1 << shape.data_bits) - 1, (1 << shape.tag_bits) - 1
+    places = list(product(range(shape.sets), range(shape.ways)))
+    distinct = random_values(seed, "cache/march", len(places), shape.data_bits)
+    odd_bytes = sum(1 << bit for bit in range(0, shape.data_bits, 8))  # sets every parity bit
+    backgrounds = [*([value] * len(places) for value in (0, ones // 3, odd_bytes)), distinct]
+    for (number, values), step in product(enumerate(backgrounds), (1, -1)):
+        tag_mask = number ^ (0 if step > 0 else tag_ones)  # the number varies each tag's parity
+        lines = [
+            (index, ((index + way) ^ tag_mask) & tag_ones, way, value)
+            for (index, way), value in zip(places, values, strict=True)
+        ][::step]
+        for index, tag, way, value in lines:
+            yield _Access(index, tag, way, value, write_i=int(step < 0))
+        # A hit names another way as its victim, and a read offers the opposite of the line.
+        for index, tag, way, value in lines:
+            other = (way + 1) % shape.ways
+            yield _Access(index, tag, other, value ^ ones)
+            yield _Access(index, tag, other, value ^ ones, write_i=1)
+        for index, tag, way, value in lines:
+            yield _Access(index, tag, (way + 1) % shape.ways, value)
+        # Every line must now miss, and the fills that show it are flushed in their turn.
+        yield _flush()
+        for index, tag, way, value in lines:
+            yield _Access(index, tag, way, value)
+        yield _flush()
+
+
+def _single_data_bits(shape: _Shape) -> Iterator[_Access]:
+    """Store a lone one and a lone zero at each position, moving through the sets and ways."""
+    ones = (1 << shape.data_bits) - 1
+    for bit, background in product(range(shape.data_bits), (0, ones)):
+        index, way, value = bit % shape.sets, bit // shape.sets % shape.ways, background ^ 1 << bit
+        tag = way % (1 << shape.tag_bits)
+        yield _Access(index, tag, way, value, write_i=1)
+        yield _Access(index, tag, way, value ^ ones)
+
+
+def _near_tags(shape: _Shape) -> Iterator[_Access]:
+    """In each way, miss on tags that differ from the stored one in a single bit."""
+    ones, tag_ones = (1 << shape.data_bits) - 1, (1 << shape.tag_bits) - 1
+    for way, base in product(range(shape.ways), (0, tag_ones)):
+        yield _flush()
+        for bit in range(shape.tag_bits):
+            for tag, value in [(base, 0), (base ^ 1 << bit, ones)]:
+                yield _Access(way % shape.sets, tag, way, value)
+                yield _Access(way % shape.sets, tag, way, value ^ ones)
+
+
+def _flushes(shape: _Shape) -> Iterator[_Access]:
+    """Flush during each kind of access: it answers as usual, and leaves nothing behind."""
+    ones, index = (1 << shape.data_bits) - 1, shape.sets - 1
+    for way, write, tag, probe in product(range(shape.ways), (0, 1), (0, 1), (0, 1)):
+        yield _flush()
+        yield _Access(index, 1, way, ones, write_i=1)
+        yield _Access(index, tag, way, ones // 3, write_i=write, flush_i=1)
+        yield _Access(index, probe, way, 0)
+
+
+def _corner_cases(shape: _Shape, seed: int) -> Iterator[_Access]:
+    # An empty cache holds tag 0 everywhere, and only the valid bits keep it from hitting.
+    for index in range(shape.sets):
+        yield _Access(index, tag_i=0, victim_i=0, wdata_i=(1 << shape.data_bits) - 1)
+    yield _flush()
+    yield from _marches(shape, seed)
+    yield from _single_data_bits(shape)
+    yield from _near_tags(shape)
+    yield from _flushes(shape)
+
+
+def _random_accesses(shape: _Shape, vectors: int, seed: int) -> Iterator[_Access]:
+    """Mostly return to a recent tag; else take one a bit away from it, or a fresh one."""
+
+    def below(limit: int, purpose: str) -> list[int]:
+        values: list[int] = random_below(seed, f"cache/{purpose}", limit, vectors).tolist()
+        return values
+
+    sets, victims = below(shape.sets, "set"), below(shape.ways, "victim")
+    kinds, picks = below(8, "kind"), below(shape.ways, "pick")
+    bits, writes = below(shape.tag_bits, "bit"), below(4, "write")
+    flushes = below(8 * shape.sets * shape.ways, "flush")  # rare enough for the sets to fill
+    fresh = random_values(seed, "cache/tag", vectors, shape.tag_bits)
+    # Data is drawn afresh for reads too, so a hit that returns wdata_i is seen.
+    data = random_values(seed, "cache/data", vectors, shape.data_bits)
+    recent: list[dict[int, int]] = [{} for _ in range(shape.sets)]  # victim -> tag, for each set
+    for row, index in enumerate(sets):
+        known = list(recent[index].values())
+        if not known or kinds[row] == 0:
+            tag = fresh[row]
+        else:
+            tag = known[picks[row] % len(known)] ^ (kinds[row] == 1) << bits[row]
+        if tag not in known:
+            recent[index][victims[row]] = tag
+        write, flush = int(writes[row] == 0), int(flushes[row] == 0)
+        yield _Access(index, tag, victims[row], data[row], write_i=write, flush_i=flush)
+
+
+def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+    """Give directed accesses, and `vectors` random ones. Each suite starts from an empty cache."""
+    shape = _shape(design)
+    return {
+        "corner cases": columns_of(_Access._fields, _corner_cases(shape, seed)),
+        "random operands": columns_of(_Access._fields, _random_accesses(shape, vectors, seed)),
+    }

@@ -1,0 +1,120 @@
+"""Running a user's RTL as it is written: the independent check of its mapping to gates."""
+
+import inspect
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from stuckat.cocotb_tb.user_rtl.preparation import disarmed, write_for_verilator
+from stuckat.cocotb_tb.verilator.build import Simulator, build_simulator
+from stuckat.cocotb_tb.verilator.remote import Remote, Row
+from stuckat.core.errors import ToolError
+from stuckat.core.files.atomic import digest
+from stuckat.gates.hdl.mapping.elaborate import escaped, file_arguments
+from stuckat.gates.hdl.mapping.flow import Mapped
+from stuckat.gates.hdl.source.text import as_ascii, decode_names
+from stuckat.gates.netlist.graph import Port
+from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
+
+_WRAPPER = "stuckat_wrapper"
+_INPUTS, _CLOCK, _OUTPUTS = "vector_i", "clock_i", "response_o"
+_READING = "reading_i"  # high in the half of a cycle in which the outputs are read
+_OPTIONS = (
+    *("--bbox-sys", "--no-timing", "--no-assert", "--timescale", "1ns/1ns"),
+    *("--x-assign", "0", "--x-initial", "0"),
+    *("-Wno-lint", "-Wno-style", "-Wno-ENUMVALUE", "-Wno-BLKANDNBLK", "-Wno-PROCASSWIRE"),
+)
+
+
+def _slices(ports: Sequence[Port], vector: str) -> Iterator[tuple[Port, str]]:
+    starts = itertools.accumulate((port.width for port in ports), initial=0)
+    for port, start in zip(ports, starts, strict=False):
+        yield port, f"{vector}[{start} +: {port.width}]"
+
+
+def _idle_vector(mapped: Mapped) -> int:
+    """Resets must not act before the first row."""
+    ports = mapped.netlist.inputs
+    return sum(1 << port.nets[0] for port in ports if mapped.asynchronous.get(port.name) == 0)
+
+
+def _wrapper(mapped: Mapped, *, streamed: bool) -> str:
+    """Give the design one input and one output vector. Only streaming reaches unpacked ports."""
+    netlist = mapped.netlist
+    inputs, outputs = netlist.input_bits, len(netlist.output_nets)
+    lines: list[str] = []
+    pins: list[str] = []
+    for vector, ports in ((_INPUTS, netlist.inputs), (_OUTPUTS, netlist.outputs)):
+        for port, bits in _slices(ports, vector):
+            name, own = escaped(port.name), f"port{len(pins)}"
+            pins.append(f".{name}({own if streamed else bits})")
+            if streamed:
+                stream = f"{{>>{{{own}}}}}"
+                target, value = (stream, bits) if vector == _INPUTS else (bits, stream)
+                lines.append(f"  var type(dut.{name}) {own}; assign {target} = {value};")
+    if mapped.clock:
+        pins.append(f".{escaped(mapped.clock)}({_CLOCK})")
+    settings = ", ".join(f".{name}({value})" for name, value in mapped.staged.parameters.items())
+    return "\n".join(
+        [
+            f"module {_WRAPPER};",
+            f"  logic [{inputs - 1}:0] {_INPUTS} = {inputs}'h{_idle_vector(mapped):x};",
+            f"  logic {_CLOCK} = 1'b{mapped.falling_edge:d};",
+            f"  logic {_READING} = 1'b0;",
+            f"  logic [{outputs - 1}:0] {_OUTPUTS};",
+            *lines,
+            f"  {escaped(mapped.top)} #({settings}) dut (",
+            ",\n".join(f"    {pin}" for pin in pins),
+            "  );",
+            "endmodule\n",
+        ]
+    )
+
+
+def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
+    staged, wrapper = mapped.staged, _wrapper(mapped, streamed=streamed)
+
+    def write(folder: Path) -> list[str]:
+        write_for_verilator(mapped, folder, reading=f"{_WRAPPER}.{_READING}")
+        (folder / "wrapper.sv").write_text(disarmed(as_ascii(wrapper)), encoding="ascii")
+        return [*_OPTIONS, *file_arguments(staged), "wrapper.sv"]
+
+    # The build depends on the code that prepares the text, too.
+    here, hdl = Path(__file__).parents[1], Path(inspect.getfile(Mapped)).parents[1]
+    recipe = (file.read_bytes() for folder in (here, hdl) for file in sorted(folder.rglob("*.py")))
+    try:
+        return build_simulator(
+            title=f"{mapped.top}: compiling the RTL with Verilator",
+            key=digest(json.dumps([staged.texts, staged.files]), wrapper, *recipe),
+            top=_WRAPPER,
+            ports=[_INPUTS, _CLOCK, _READING, _OUTPUTS],
+            write=write,
+        )
+    except ToolError as error:
+        if not streamed and re.search(r"port which is an array|g\+\+ could not", str(error)):
+            return _build(mapped, streamed=True)
+        reason = staged.in_users_terms(decode_names(str(error)))
+        if mapped.sources.liberty and "MODMISSING" in reason:
+            reason += "\nVerilator cannot read Liberty files; give the cells' Verilog models too"
+        raise ToolError(reason) from None
+
+
+def simulate_user_rtl(mapped: Mapped, chunks: Iterable[Bits]) -> Iterator[Bits]:
+    """Yield the RTL's outputs for each chunk of the netlist's input vectors.
+
+    A row is a cycle, read just before the clock's active edge. Raises `ToolError`, with
+    Verilator's reason, if it cannot take the design.
+    """
+    idle = int(mapped.falling_edge)
+    phases = [(idle, 1), (1 - idle, 0)] if mapped.clock else [(idle, 1)]
+    with (
+        Remote(_build(mapped), [_INPUTS, _CLOCK, _READING], [_OUTPUTS]) as remote,
+        remote.connect() as apply,
+    ):
+        apply([(_idle_vector(mapped), idle, 0)])
+        for bits in chunks:
+            rows: list[Row] = [(vector, *phase) for vector in to_ints(bits) for phase in phases]
+            readings = apply(rows)[:: len(phases)]
+            yield from_ints([value for (value,) in readings], len(mapped.netlist.output_nets))

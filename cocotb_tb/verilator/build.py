@@ -1,0 +1,155 @@
+"""Compiling Verilog into simulator programs, which are kept in the cache."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stuckat.cocotb_tb.verilator.toolchain import find_libpython, find_verilator
+from stuckat.core.errors import ToolError
+from stuckat.core.extras import require_extra
+from stuckat.core.files.atomic import digest, scratch_folder
+from stuckat.core.files.cache import cached_folder
+from stuckat.core.workers.parallel import cores
+from stuckat.core.workers.progress import progress
+from stuckat.gates.hdl.built_in_units import Design
+
+PROGRAM = "Vtop"  # the class name that cocotb's main program expects
+_DATA = "*.mem"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Simulator:
+    folder: Path
+    top: str
+
+    @property
+    def program(self) -> Path:
+        return self.folder / PROGRAM
+
+    @property
+    def data(self) -> list[Path]:
+        """The files that the design loads from its working folder."""
+        return sorted(self.folder.glob(_DATA))
+
+
+def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:
+    # Flags that an outer make passes down, such as its job server, mean nothing here.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("MAKE")}
+    run = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+    )
+    if run.returncode != 0:
+        lines = (run.stderr or run.stdout).splitlines()
+        errors = [line for line in lines if line.startswith("%Error")]  # warnings may bury them
+        shown = errors if len(errors) > 1 else lines
+        raise ToolError(f"{failure}:\n" + "\n".join(shown[:20]))
+
+
+def _make(folder: Path, *arguments: str) -> None:
+    settings = [
+        # conda-forge's build names a compiler that we do not install.
+        *("CXX=g++", "LINK=g++", "AR=ar", "PYTHON3=./python", "VERILATOR_ROOT=root"),
+        *(f"-j{cores()}", "-f", f"{PROGRAM}.mk"),
+    ]
+    run_tool(["make", *settings, *arguments], folder, "g++ could not compile Verilator's output")
+
+
+def compile_program(folder: Path, arguments: Sequence[str], make: Sequence[str] = ()) -> None:
+    """Verilate sources in `folder`, and build there. Make cannot take paths with spaces, so
+    everything outside the folder is reached through a link."""
+    _verilate(folder, arguments)
+    _make(folder, *make)
+
+
+def _verilate(folder: Path, arguments: Sequence[str]) -> None:
+    verilator = find_verilator()
+    (folder / "root").symlink_to(verilator.root)
+    (folder / "python").symlink_to(Path(sys.executable).resolve())
+    common = ["--cc", "--exe", "--prefix", PROGRAM, "-Mdir", ".", "-Wno-fatal", "--no-MMD"]
+    run_tool(
+        [verilator.program, *common, *arguments], folder, "Verilator could not read the design"
+    )
+
+
+def _toolchain_key() -> str:
+    import cocotb
+
+    compiler = subprocess.run(["g++", "--version"], capture_output=True, text=True).stdout
+    return digest(
+        *(find_verilator().version, cocotb.__version__, compiler, platform.machine()),
+        Path(__file__).read_bytes(),
+    )
+
+
+def _share_runtime(scratch: Path) -> list[str]:
+    """Bring in Verilator's runtime objects, compiled once for all designs; give make's options."""
+
+    def fill(folder: Path) -> None:
+        (scratch / "runtime.mk").write_text("runtime: $(VK_GLOBAL_OBJS)\n")
+        _make(scratch, "-f", "runtime.mk", "runtime", "OPT_GLOBAL=-O1")
+        for compiled in scratch.glob("verilated*.o"):
+            shutil.move(compiled, folder)
+
+    runtime = cached_folder(f"runtime-{_toolchain_key()[:16]}", fill)
+    (scratch / "runtime").symlink_to(runtime)
+    objects = " ".join(f"runtime/{path.name}" for path in sorted(runtime.glob("*.o")))
+    return [f"VK_GLOBAL_OBJS={objects}", *(f"--old-file={name}" for name in objects.split())]
+
+
+def build_simulator(
+    *, title: str, key: str, top: str, ports: Iterable[str], write: Callable[[Path], list[str]]
+) -> Simulator:
+    """Build a cocotb simulator, unless the cache has one for `key`.
+
+    `write` puts the sources in a folder, and returns Verilator's arguments.
+    """
+    require_extra("rtl", "cocotb")
+    from cocotb_tools import config
+
+    find_verilator()
+    find_libpython()
+
+    def fill(folder: Path) -> None:
+        with scratch_folder() as scratch, progress(title):
+            # Exposing every signal, as cocotb's own runner does, slows building and simulating.
+            public = [f'public_flat_rw -module "{top}" -var "{port}"\n' for port in ports]
+            (scratch / "ports.vlt").write_text("".join(["`verilator_config\n", *public]))
+            shutil.copy(
+                config.share_dir / "lib" / "verilator" / "verilator.cpp", scratch / "main.cpp"
+            )
+            (scratch / "cocotb").symlink_to(config.libs_dir)
+            link = ["-LDFLAGS", "-Lcocotb -lcocotbvpi_verilator"]
+            sources = ["ports.vlt", "main.cpp", *write(scratch)]
+            _verilate(scratch, ["--vpi", "--top-module", top, *link, *sources])
+            # cocotb sets the pace, so optimising the model would cost more time than it saves.
+            _make(scratch, "OPT_FAST=-O0", "VM_PARALLEL_BUILDS=0", *_share_runtime(scratch))
+            for path in (scratch / PROGRAM, *scratch.glob(_DATA)):
+                shutil.move(path, folder)
+
+    return Simulator(
+        folder=cached_folder(f"sim-{digest(_toolchain_key(), key)[:16]}", fill), top=top
+    )
+
+
+def build_rtl(design: Design) -> Simulator:
+    """Build a simulator of a design as it is written."""
+    return build_simulator(
+        title=f"{design.name}: compiling the RTL with Verilator",
+        key=design.source_digest(),
+        top=design.top,
+        ports=[*design.driven_ports, *(bus.port for bus in design.outputs)],
+        write=design.copy_sources,
+    )
+
+
+def lint(design: Design) -> None:
+    """Raise `ToolError` if Verilator has any warning about a design."""
+    with scratch_folder() as scratch:
+        options = ["--lint-only", "-Wall", "--top-module", design.top]
+        command = [str(find_verilator().program), *options, *design.copy_sources(scratch)]
+        run_tool(command, scratch, f"Verilator's lint refuses {design.name}")

@@ -1,0 +1,114 @@
+"""Finding Verilator and what it needs, and installing it from conda-forge when it is absent."""
+
+import asyncio
+import functools
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from stuckat.core.errors import ToolError
+from stuckat.core.extras import require_extra
+from stuckat.core.files.cache import cached_folder
+from stuckat.core.workers.progress import progress
+
+OLDEST = "5.036"  # the first that cocotb 2.1 works with
+INSTALLED = "5.052"
+# The package also asks for a whole compiler and a Python; the machine's own serve as well.
+_KEPT_PACKAGES = ("verilator", "libstdcxx", "libgcc", "libzlib", "libcxx")
+_PREREQUISITES = {"make": "make", "g++": "g++", "ar": "binutils", "perl": "perl"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verilator:
+    program: Path
+    version: str
+    root: Path  # holds its C++ runtime
+
+
+def _ask(program: Path, *arguments: str) -> str:
+    """Give what a program prints, or nothing if it cannot be started."""
+    try:
+        return os.fsdecode(
+            subprocess.run([program, *arguments], capture_output=True).stdout
+        ).strip()
+    except OSError:
+        return ""
+
+
+def _describe(program: Path) -> Verilator | None:
+    """Give None for a Verilator that is too old or does not run."""
+    version = re.match(r"Verilator (\d+\.\d+)", _ask(program, "--version"))
+    if version is None or float(version[1]) < float(OLDEST):
+        return None
+    root = Path(_ask(program, "--getenv", "VERILATOR_ROOT"))
+    return Verilator(program=program, version=version[1], root=root)
+
+
+async def _download(prefix: Path, scratch: Path) -> None:
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"],
+        [f"verilator=={INSTALLED}"],
+        gateway=rattler.Gateway(cache_dir=scratch / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    kept = [record for record in records if record.name.normalized in _KEPT_PACKAGES]
+    await rattler.install(kept, prefix, cache_dir=scratch / "packages", show_progress=False)
+
+
+def _install(prefix: Path) -> None:
+    require_extra("rtl", "rattler")
+    with (
+        progress(f"installing Verilator {INSTALLED} from conda-forge into {prefix}"),
+        tempfile.TemporaryDirectory(dir=prefix.parent) as scratch,
+    ):
+        try:
+            asyncio.run(_download(prefix, Path(scratch)))
+        except Exception as error:  # rattler's errors share no narrower base
+            raise ToolError(
+                f"could not install Verilator from conda-forge ({str(error).splitlines()[0]}); "
+                f"check the network, or put Verilator {OLDEST} or newer on PATH"
+            ) from None
+
+
+@functools.cache
+def find_verilator() -> Verilator:
+    """Give a new enough Verilator from PATH, or else the cache's, installing it once."""
+    for program, package in _PREREQUISITES.items():
+        if shutil.which(program) is None:
+            raise ToolError(
+                f"Verilator needs {program}, which is not on PATH; "
+                f"install it, for example with `sudo apt install {package}`"
+            )
+    if (on_path := shutil.which("verilator")) and (found := _describe(Path(on_path))):
+        return found
+    # Machines of several kinds may share one home folder, and so one cache.
+    prefix = cached_folder(f"verilator-{INSTALLED}-{platform.machine()}", _install)
+    # Its Perl wrapper cannot run from a path with a space.
+    if found := _describe(prefix / "bin" / "verilator_bin"):
+        return found
+    raise ToolError(
+        f"the Verilator in {prefix} does not run; unset VERILATOR_ROOT if it is set, "
+        "set STUCKAT_CACHE to a folder from which programs may be run, "
+        f"or put Verilator {OLDEST} or newer on PATH"
+    )
+
+
+@functools.cache
+def find_libpython() -> str:
+    """Give the shared library through which cocotb starts Python inside a simulator."""
+    import find_libpython as finder
+
+    library: str | None = finder.find_libpython()
+    if library is None:
+        raise ToolError(
+            "cocotb needs Python's shared library, and this Python has none; install it (for "
+            "example `sudo apt install libpython3-dev`), or use a Python built with --enable-shared"
+        )
+    return library

@@ -1,0 +1,185 @@
+"""One prompt to an OpenAI-compatible server, and its reply without the model's thinking."""
+
+import json
+import os
+import re
+import ssl
+import time
+import urllib.parse
+from typing import Any
+
+import httpx2
+import openai
+
+from stuckat.core.errors import OptionError, ToolError
+from stuckat.core.files.text import decode_text
+from stuckat.core.workers.progress import say
+from stuckat.dse.llm.replies import (
+    CUT_OFF,
+    RATE_LIMIT,
+    REFUSED,
+    TIMEOUT,
+    UNREACHABLE,
+    Reply,
+    reply_in,
+)
+
+KEY_VARIABLE = "STUCKAT_LLM_KEY"
+_MOST_BYTES = 1 << 20
+_MOST_SHOWN_CHARS = 300
+_KEY_PART_CHARS = 8  # A word that shares so many consecutive characters with the key is hidden.
+_KEPT_HEADERS = ("Retry-After", "Retry-After-Ms")
+# Settings that not every model takes, and the words with which servers refuse each. A limit on
+# tokens is refused where it exceeds the model's context.
+_REFUSALS = {
+    "temperature": re.compile("temperature", re.I),
+    "max_completion_tokens": re.compile(r"max_(completion_|new_)?tokens|context", re.I),
+}
+
+
+class _TooLongError(openai.OpenAIError):
+    """The client passes its own kind of error on, and does not ask again."""
+
+
+class _Transport(httpx2.HTTPTransport):
+    """Send only the body of each request, to one address, and bound the reply's size and time.
+
+    The client takes keys and headers from `OPENAI_*` variables. Those are meant for OpenAI, and
+    this may be anyone's server, so none of the client's headers is sent.
+    """
+
+    def __init__(self, url: httpx2.URL, key: str, timeout_s: float) -> None:
+        super().__init__(verify=ssl.create_default_context(), trust_env=False)
+        self._url, self._timeout_s = url, timeout_s
+        self._headers = {"Content-Type": "application/json", "User-Agent": "stuckat"}
+        self._headers["Accept-Encoding"] = "identity"
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        deadline = time.monotonic() + self._timeout_s
+        ours = httpx2.Request(
+            "POST",
+            self._url,
+            headers=self._headers,
+            content=request.read(),
+            extensions={"timeout": httpx2.Timeout(self._timeout_s).as_dict()},
+        )
+        response, body = super().handle_request(ours), bytearray()
+        try:
+            for chunk in response.iter_raw():
+                body += chunk
+                if len(body) > _MOST_BYTES:
+                    raise _TooLongError
+                if time.monotonic() > deadline:
+                    raise httpx2.ReadTimeout("the reply is too slow")
+        finally:
+            response.close()
+        kept = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
+        return httpx2.Response(response.status_code, headers=kept, content=bytes(body))
+
+
+def _completions_url(address: str) -> httpx2.URL:
+    try:
+        parts = urllib.parse.urlsplit(address.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+        path = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        return httpx2.URL(parts._replace(path=path, fragment="").geturl())
+    except (ValueError, httpx2.InvalidURL):
+        raise OptionError(
+            f"--llm must be an address such as http://HOST:PORT/v1, not {address!r}"
+        ) from None
+
+
+def _explanation(error: openai.APIStatusError) -> str:
+    """Give the reason in an error's body: its message if it has one, or else all of it."""
+    message = error.body.get("message") if isinstance(error.body, dict) else error.body
+    return message if isinstance(message, str) else error.response.text
+
+
+class Chat:
+    """It speaks only to the address that it is given: through no proxy, and after no redirect."""
+
+    def __init__(self, address: str, model: str, timeout_s: float, max_tokens: int) -> None:
+        url = _completions_url(address)
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise OptionError(f"{KEY_VARIABLE} must hold one line of ASCII; copy the key again")
+        self._model, self._timeout_s = model, timeout_s
+        self._settings: dict[str, Any] = {"temperature": 0, "max_completion_tokens": max_tokens}
+        transport = _Transport(url, self._key, timeout_s)
+        self._client = openai.OpenAI(
+            base_url=str(url.copy_with(path="/", query=None, userinfo=b"")),
+            api_key="unused",  # The client insists on one. Only the transport has the real key.
+            timeout=timeout_s,
+            http_client=httpx2.Client(transport=transport, trust_env=False, follow_redirects=False),
+        )
+
+    def ask(self, prompt: str, retries: int) -> Reply:
+        """Give the reply, or how asking failed.
+
+        The client retries a request that timed out or found the server busy, and first waits for
+        as long as `Retry-After` says, if that is at most two minutes.
+        """
+        reply = self._ask(prompt, retries)
+        return reply._replace(problem=self._printable(reply.problem))
+
+    def _ask(self, prompt: str, retries: int) -> Reply:
+        try:
+            body = self._post(prompt, retries)
+        except _TooLongError:
+            return Reply(CUT_OFF, problem="the reply is over 1 MiB")
+        except openai.APITimeoutError:
+            problem = f"no reply within {self._timeout_s:g} s; raise --llm-timeout"
+            return Reply(TIMEOUT, problem=problem)
+        except openai.APIConnectionError as error:
+            return Reply(UNREACHABLE, problem=str(error.__cause__ or error))
+        except openai.APIStatusError as error:
+            if error.status_code in (400, 422) and self._drop_refused_settings(error):
+                return self._ask(prompt, retries)
+            status = f"HTTP {error.status_code} {error.response.reason_phrase}".strip()
+            problem = ": ".join(filter(None, [status, _explanation(error)]))
+            return Reply(RATE_LIMIT if error.status_code == 429 else REFUSED, problem=problem)
+        try:
+            text = decode_text(body, "the server's reply", ToolError)
+        except ToolError:
+            return Reply(REFUSED, problem="the server's reply is not UTF-8 text")
+        try:
+            return reply_in(json.loads(text), self._settings.get("max_completion_tokens"))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return Reply(REFUSED, problem=f"the server's reply is no chat completion: {text}")
+
+    def _post(self, prompt: str, retries: int) -> bytes:
+        self._client.max_retries = retries
+        response = self._client.chat.completions.with_raw_response.create(
+            model=self._model,
+            messages=[{"role": "user", "content": prompt}],
+            extra_body=self._settings,
+            # The transport would drop these, but a malformed one must not stop us before that.
+            extra_headers=dict.fromkeys(self._client.default_headers, openai.omit),
+        )
+        return response.http_response.content
+
+    def _drop_refused_settings(self, error: openai.APIStatusError) -> bool:
+        """Stop sending the first setting that an error is about, and tell whether there was one."""
+        reason = _explanation(error)
+        for name in self._settings:
+            if name == error.param or _REFUSALS[name].search(reason):
+                say(
+                    f"the LLM's server refuses {name}={self._settings.pop(name)}, so its own "
+                    f"default is used ({self._printable(reason)})"
+                )
+                return True
+        return False
+
+    def _printable(self, text: str) -> str:
+        """Make one short line of a server's text, without the key or any long part of it."""
+        parts = {
+            word[start : start + _KEY_PART_CHARS]
+            for word in self._key.split()
+            for start in range(max(len(word) - _KEY_PART_CHARS, 0) + 1)
+        }
+        plain = "".join(c if c.isprintable() else " " for c in text[: 10 * _MOST_SHOWN_CHARS])
+        words = ("***" if any(part in word for part in parts) else word for word in plain.split())
+        return " ".join(words)[:_MOST_SHOWN_CHARS]

@@ -1,0 +1,1 @@
+"""The modules of `extractor/user_design`."""

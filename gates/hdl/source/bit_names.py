@@ -1,0 +1,59 @@
+"""Naming the bits of arrays and structs, which Yosys lays out as plain vectors."""
+
+from dataclasses import dataclass
+
+from stuckat.gates.hdl.source.slang import Node
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """A vector or an array. Its rightmost element has the lowest bits."""
+
+    left: int
+    right: int
+    element: "Shape"
+
+    @property
+    def width(self) -> int:
+        return (abs(self.left - self.right) + 1) * width_of(self.element)
+
+
+@dataclass(frozen=True, slots=True)
+class Struct:
+    fields: tuple[tuple[str, "Shape"], ...]  # the last has the lowest bits
+
+    @property
+    def width(self) -> int:
+        return sum(width_of(shape) for _, shape in self.fields)
+
+
+Shape = Array | Struct | None  # None is one bit
+
+
+def width_of(shape: Shape) -> int:
+    return shape.width if shape else 1
+
+
+def shape_of(declared: Node) -> Shape:
+    """Give the shape of one of slang's types. A union or an enum counts as a vector."""
+    declared = declared.canonicalType
+    if declared.isStruct:
+        return Struct(tuple((field.name, shape_of(field.type)) for field in declared))
+    if declared.isArray and declared.hasFixedRange:
+        bounds = declared.fixedRange
+        return Array(bounds.left, bounds.right, shape_of(declared.arrayElementType))
+    width = declared.bitstreamWidth
+    return Array(width - 1, 0, None) if width > 1 else None
+
+
+def selector(shape: Shape, position: int) -> str:
+    """Give what follows a variable's name to select one bit, such as `[2].valid` or `[0][3]`."""
+    if isinstance(shape, Array):
+        steps, within = divmod(position, width_of(shape.element))
+        index = shape.right + (steps if shape.left >= shape.right else -steps)
+        return f"[{index}]{selector(shape.element, within)}"
+    for name, field in reversed(shape.fields) if shape else ():
+        if position < width_of(field):
+            return f".{name}{selector(field, position)}"
+        position -= width_of(field)
+    return ""

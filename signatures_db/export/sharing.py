@@ -1,0 +1,123 @@
+"""The export for sharing: a database that can be replayed, without netlists, stimuli or settings.
+
+Only the columns that are listed here are copied, so a column that is added to the schema stays
+private until someone lists it. docs/database.md says what an export holds.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stuckat.core.errors import OptionError
+from stuckat.core.files.atomic import digest
+from stuckat.core.files.outputs import require_force
+from stuckat.core.formats import FORMATS
+from stuckat.core.workers.progress import say
+from stuckat.signatures_db.analysis.queries import select
+from stuckat.signatures_db.database import open_all, records_of
+from stuckat.signatures_db.masks import sample_masks
+from stuckat.signatures_db.storage import folder, schema
+from stuckat.signatures_db.storage.folder import StoredDatabase
+from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
+
+_UNIT_COLUMNS = (
+    *("unit", "revision", "current", "family", "format", "result_format"),
+    *("gates", "flip_flops", "faults", "collapsed", "sampled", "vectors"),
+    *("grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by", "rtl_check"),
+)
+_SIGNATURE_COLUMNS = (
+    *("id", "unit", "revision", "format", "result_format", "stage", "instance", "source", "site"),
+    *("stuck_at", "weight", "probability", "confirmed", "outcome", "activation", *schema.OUTCOMES),
+    *("wrong", "zeroed", "nans", "infs", "bits", "rises", "falls", "multiplicity", "footprint"),
+    *("shape", "shape_rows", "shape_columns", "density", "subsample"),
+    *("error_median", "error_max", "severity"),
+)
+_MASKED_COLUMNS = ("id", "stage", "weight")
+
+
+def _shared_signatures(record: UnitRecord) -> pa.Table:
+    signatures = record.signatures
+    # A behaviour's hash would confirm a guess at the design, so the behaviours are numbered.
+    behaviours = signatures["behaviour"]
+    numbers = pc.index_in(behaviours, behaviours.unique()).cast(pa.string())
+    shared = signatures.select(_SIGNATURE_COLUMNS).append_column("behaviour", numbers)
+    # A witness holds the unit's outputs. So does the mask of a fault that clears an output, and
+    # only floating-point results are replayed from masks.
+    for name in ("witnesses", "masks"):
+        is_needed = name == "masks" and record.info["result_format"] in FORMATS
+        empty = pa.array([[]] * len(signatures), schema.SIGNATURES.field(name).type)
+        shared = shared.append_column(name, signatures[name] if is_needed else empty)
+    return schema.conform(shared, schema.SIGNATURES)
+
+
+def _shared_ports(ports: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Keep only a port's width: the nets of a constant output would spell out its bits."""
+    return [
+        {key: port[key] for key in ("name", "role", "format")}
+        | {"nets": list(range(len(port["nets"])))}
+        for port in ports
+    ]
+
+
+def _shared_info(info: Mapping[str, Any], signatures: pa.Table) -> dict[str, Any]:
+    shared = dict.fromkeys(schema.UNITS.names) | {name: info[name] for name in _UNIT_COLUMNS}
+    counts = signatures.select(["id", "behaviour", *schema.OUTCOMES, "wrong", "rises", "falls"])
+    return shared | {
+        "inputs": _shared_ports(info["inputs"]),
+        "outputs": _shared_ports(info["outputs"]),
+        # A built-in unit's parameters are published with the package, and `dse` needs them.
+        "parameters": [] if info["family"] == USER_FAMILY else info["parameters"],
+        "stimulus": "left out of this export",
+        # Saved sites, studies and searches tell one stimulus from another by this column. The
+        # real digest would confirm a guess at the stimulus, so we hash what is shared anyway.
+        "stimulus_digest": digest(
+            str(info["vectors"]), *(json.dumps(column.to_pylist()) for column in counts.columns)
+        ),
+    }
+
+
+def _shared(record: UnitRecord) -> UnitRecord:
+    masks, signatures = sample_masks(record), _shared_signatures(record)
+    return dataclasses.replace(
+        record,
+        info=_shared_info(record.info, signatures),
+        signatures=signatures,
+        masked=schema.conform(record.masked.select(_MASKED_COLUMNS), schema.MASKED),
+        has_netlist=False,
+        load_masks=lambda: masks,
+    )
+
+
+def _export_to_replace(path: Path) -> StoredDatabase | None:
+    old = folder.database_to_replace(path)
+    if old and any(map(old.has_netlist, old.names)):
+        require_force(f"{path} is a full database, and would lose its netlists")
+    return old
+
+
+def export_for_replay(databases: Sequence[Path], units: Sequence[str], path: Path) -> None:
+    """Write a database in which a sample of each signature's masks stands in for the netlist."""
+    if path.resolve() in {source.resolve() for source in (*databases, folder.BUNDLED)}:
+        raise OptionError(f"{path} would lose its netlists; export into another folder")
+    folder.check_destination(path)
+    old = _export_to_replace(path)
+    database = open_all(databases)
+    chosen = select(database.units, unit=units)["unit"].to_pylist()
+    records = [record for record in records_of(database).values() if record.info["unit"] in chosen]
+    files = [file for each in records for file in folder.unit_files(each.name, has_netlist=False)]
+    folder.check_in_the_way(path, old, files)
+    shared = [_shared(record) for record in records]
+    with folder.exclusive(path):
+        folder.write_database(path, shared, _export_to_replace(path))
+    if any(
+        record.info["family"] == USER_FAMILY and record.info["parameters"] for record in records
+    ):
+        say(
+            "The values of -G and --tie are left out, but signatures describe the gates that those "
+            "values shaped. If one is a secret, extract with a stand-in value before you share."
+        )

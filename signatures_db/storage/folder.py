@@ -1,0 +1,346 @@
+"""Reading and writing a database's folder.
+
+`units.arrow` is the root: its metadata gives the format's version, and each other file's size and
+SHA-256, so that a truncated, altered or mixed folder is refused rather than misread.
+"""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stuckat.core.errors import DatabaseError
+from stuckat.core.files.atomic import (
+    carry_file,
+    check_folder,
+    check_replaceable,
+    check_writable,
+    copy_access,
+    digest,
+    locked,
+    new_folder,
+)
+from stuckat.core.files.outputs import require_force
+from stuckat.core.workers.parallel import cores, map_threads
+from stuckat.core.workers.progress import say
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.signatures_db.storage import encoding, schema
+from stuckat.signatures_db.storage.record import UnitRecord
+
+BUNDLED = Path(__file__).resolve().parents[1] / "bundled"
+
+_REPAIR = "copy the database again, or extract it again into a new folder"
+SHARED_FILES = schema.UNITS_FILE, schema.SIGNATURES_FILE, schema.MASKED_FILE
+
+
+def _fingerprint(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"size": path.stat().st_size, "sha256": content}
+
+
+def _rows_digest(units: pa.Table) -> str:
+    return digest(json.dumps(units.to_pylist()))
+
+
+def _write(path: Path, layout: pa.Schema, parts: Iterable[Any], level: int) -> None:
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", compression_level=level))
+    with path.open("wb") as file, pa.ipc.new_file(file, layout, options=options) as writer:
+        for part in parts:
+            writer.write(part)
+
+
+def _write_table(path: Path, table: pa.Table, level: int) -> None:
+    table = table.combine_chunks()
+    for index, name in enumerate(table.column_names):
+        if name in schema.CATEGORIES and table.num_rows:
+            table = table.set_column(index, name, table[name].dictionary_encode())
+    _write(path, table.schema, [table], level)
+
+
+class StoredDatabase:
+    """An existing database, checked as far as that is cheap."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        root = path / schema.UNITS_FILE
+        if not path.is_dir():
+            problem = "is a file; a database is a folder" if path.exists() else "does not exist"
+            raise DatabaseError(f"{path} {problem}; `stuckat extract --out` makes a database")
+        if not root.is_file():
+            raise DatabaseError(f"{path} is not a stuckat database: it has no {root.name}")
+        with self._reading(root.name), root.open("rb") as file:
+            reader = pa.ipc.open_file(file)
+            notes = {key.decode(): value for key, value in (reader.schema.metadata or {}).items()}
+            if notes.get("stuckat.kind") != schema.KIND.encode():
+                raise DatabaseError(f"{path} is not a stuckat database: {root.name} is not ours")
+            if (version := int(notes["stuckat.version"])) > schema.VERSION:
+                raise DatabaseError(
+                    f"{path} has database format {version}, and this release reads up to "
+                    f"{schema.VERSION}; upgrade stuckat"
+                )
+            self.files: dict[str, Any] = json.loads(notes["stuckat.files"])
+            units = reader.read_all()
+            units.validate(full=True)
+            if _rows_digest(units) != notes["stuckat.rows"].decode():
+                raise ValueError("its content does not match its checksum")
+            if any(Path(name).name != name for name in self.files):
+                raise ValueError("it lists a file outside the folder")
+            self.unknown_columns = set(units.column_names) - set(schema.UNITS.names)
+            self.units = schema.conform(units, schema.UNITS)
+
+    @property
+    def names(self) -> list[str]:
+        """Each record's `unit.revision`."""
+        rows = self.units.select(["unit", "revision"]).to_pylist()
+        return [f"{row['unit']}.{row['revision']}" for row in rows]
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError:
+            raise
+        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+            cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+            raise DatabaseError(
+                f"{self.path / name} is truncated or damaged ({cause}); {_REPAIR}"
+            ) from None
+
+    def check_sizes(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self._reading(name):
+                recorded = self.files[name]
+                if (size := (self.path / name).stat().st_size) != recorded["size"]:
+                    raise ValueError(f"it has {size:,} bytes, not {recorded['size']:,}")
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Any]:
+        with self._reading(name):
+            recorded = self.files[name]
+            if _fingerprint(self.path / name) != recorded:
+                raise ValueError("it is not the file that the database listed when it was opened")
+            with (self.path / name).open("rb") as file:
+                yield pa.ipc.open_file(file)
+
+    def table(self, name: str, layout: pa.Schema) -> pa.Table:
+        with self._open(name) as reader:
+            table = reader.read_all()
+            table.validate(full=True)
+            self.unknown_columns |= set(table.column_names) - set(layout.names)
+            return schema.conform(table, layout)
+
+    def has_netlist(self, name: str) -> bool:
+        return schema.gates_file(name) in self.files
+
+    def _need_netlist(self, name: str) -> None:
+        if not self.has_netlist(name):
+            raise DatabaseError(
+                f"{self.path} was exported for replay only, and this needs the netlist of {name}; "
+                "use the database that it was exported from"
+            )
+
+    def netlist(self, info: Mapping[str, Any], name: str) -> Netlist:
+        self._need_netlist(name)
+        file = schema.gates_file(name)
+        gates = self.table(file, schema.GATES)
+        with self._reading(file):
+            netlist = encoding.read_netlist(info, gates)
+            if (netlist.digest, netlist.name) != (info["netlist_digest"], name):
+                raise ValueError("it is not the netlist that the IDs name")
+        return netlist
+
+    def stimulus(self, info: Mapping[str, Any], name: str) -> Stimulus:
+        self._need_netlist(name)
+        ports = encoding.read_ports(info["inputs"])
+        with self._open(schema.stimulus_file(name)) as reader:
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+            chunks = encoding.stimulus_chunks(ports, batches)
+            width = sum(port.width for port in ports)
+            stimulus = Stimulus(chunks, width=width, origin=info["stimulus"])
+            if stimulus.digest != info["stimulus_digest"]:
+                raise ValueError("it is not the stimulus that the signatures came from")
+        return stimulus
+
+    def records(self) -> list[UnitRecord]:
+        signatures = self.table(schema.SIGNATURES_FILE, schema.SIGNATURES)
+        masked = self.table(schema.MASKED_FILE, schema.MASKED)
+        return [
+            UnitRecord(
+                info=info,
+                signatures=_rows_of(name, signatures),
+                masked=_rows_of(name, masked),
+                has_netlist=self.has_netlist(name),
+                load_masks=functools.partial(self.table, schema.masks_file(name), schema.MASKS),
+                load_netlist=functools.partial(self.netlist, info, name),
+                load_stimulus=functools.partial(self.stimulus, info, name),
+            )
+            for name, info in zip(self.names, self.units.to_pylist(), strict=True)
+        ]
+
+
+def _rows_of(name: str, table: pa.Table) -> pa.Table:
+    """Give a unit's rows, without a copy if they stand together, as we write them."""
+    rows = np.flatnonzero(pc.starts_with(table["id"], f"{name}."))
+    together = len(rows) > 0 and rows[-1] - rows[0] + 1 == len(rows)
+    return table.slice(rows[0], len(rows)) if together else table.take(rows)
+
+
+def read_records(path: Path) -> list[UnitRecord]:
+    """Open a database, or raise `DatabaseError`. Netlists and stimuli are read when needed."""
+    database = StoredDatabase(path.absolute())
+    database.check_sizes(database.files)
+    return database.records()
+
+
+def unit_files(name: str, *, has_netlist: bool) -> list[str]:
+    """Name the files that belong to one `unit.revision`."""
+    if has_netlist:
+        return [schema.gates_file(name), schema.stimulus_file(name)]
+    return [schema.masks_file(name)]
+
+
+def cause_of(error: DatabaseError) -> str:
+    """Give an error's message without its advice, which is meant for a reader."""
+    return str(error).split(";")[0]
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a path at which no database can be written, even with `--force`."""
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise DatabaseError(
+            f"{path} holds the working folder, which will not be overwritten; name a folder in it"
+        )
+    check_folder(path)
+    check_writable(path)
+
+
+def exclusive(path: Path) -> AbstractContextManager[None]:
+    """Keep other writers away from the database at `path`."""
+    return locked(path, lambda: say(f"waiting for another process that is writing {path}"))
+
+
+def database_to_replace(path: Path) -> StoredDatabase | None:
+    """Give the database at `path`, if any. A folder of other files needs `--force`."""
+    if not path.exists() or not any(path.iterdir()):
+        return None
+    try:
+        return StoredDatabase(path)
+    except DatabaseError as error:
+        require_force(cause_of(error), "write a new database there, beside the other files")
+        return None
+
+
+def check_in_the_way(path: Path, old: StoredDatabase | None, names: Iterable[str]) -> None:
+    """Refuse to write a file of these names over one that is no part of the old database."""
+    own = {schema.UNITS_FILE, *old.files} if old else set()
+    for name in {*SHARED_FILES, *names}:
+        if not (file := path / name).is_symlink():
+            check_replaceable(file)
+        if name not in own and os.path.lexists(file):
+            require_force(f"{file} is not part of a database there")
+
+
+def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
+    if not record.has_netlist:
+        _write_table(folder / schema.masks_file(record.name), record.load_masks(), level)
+        return
+    ports = record.netlist.inputs
+    _write_table(
+        folder / schema.gates_file(record.name), encoding.gates_table(record.netlist), level
+    )
+    _write(
+        folder / schema.stimulus_file(record.name),
+        encoding.stimulus_schema(ports),
+        encoding.stimulus_batches(ports, record.load_stimulus()),
+        level,
+    )
+
+
+def _write_tables(
+    folder: Path, records: Sequence[UnitRecord], new: Iterable[UnitRecord], level: int
+) -> None:
+    signatures = pa.concat_tables(record.signatures for record in records)
+    masked = pa.concat_tables(record.masked for record in records)
+    writes = [
+        functools.partial(_write_table, folder / schema.SIGNATURES_FILE, signatures, level),
+        functools.partial(_write_table, folder / schema.MASKED_FILE, masked, level),
+        *(functools.partial(_write_unit, folder, record, level) for record in new),
+    ]
+    map_threads(lambda write, _: write(), writes, lambda _: None, min(cores(), 2))
+
+
+def _write_root(
+    folder: Path, records: Sequence[UnitRecord], files: Mapping[str, Any], level: int
+) -> None:
+    units = pa.Table.from_pylist([dict(record.info) for record in records], schema.UNITS)
+    notes = {
+        "stuckat.kind": schema.KIND,
+        "stuckat.version": str(schema.VERSION),
+        "stuckat.files": json.dumps(dict(sorted(files.items()))),
+        "stuckat.rows": _rows_digest(units),
+    }
+    units = units.replace_schema_metadata(notes)
+    _write(folder / schema.UNITS_FILE, units.schema, [units], level)
+
+
+def write_database(
+    path: Path,
+    records: Sequence[UnitRecord],
+    old: StoredDatabase | None,
+    *,
+    unchanged: Collection[str] = (),
+    level: int = 1,
+) -> None:
+    """Put a database in place of `old` in one step, and keep the other files in its folder.
+
+    Args:
+        path: The folder, which the caller holds with `exclusive`.
+        records: All that the new database holds.
+        old: What `database_to_replace` gave.
+        unchanged: The names of the records that come from `old`. Their files are carried over
+            unread, with the checksums that they had, so any damage can still be found.
+        level: Of zstd.
+    """
+    listed = old.files if old else {}
+    carried = {
+        file: listed[file] for name in unchanged for file in unit_files(name, has_netlist=True)
+    }
+    with new_folder(path, dropped=listed) as draft:
+        _write_tables(draft, records, [r for r in records if r.name not in unchanged], level)
+        written = {file.name: _fingerprint(file) for file in draft.iterdir()}
+        _write_root(draft, records, written | carried, level)
+        for file in draft.iterdir():
+            # A new unit's files are no more open than the rest of the database.
+            models = [path / file.name, path / schema.UNITS_FILE]
+            if model := next(filter(Path.is_file, models), None):
+                copy_access(model, file)
+        for name in carried:
+            carry_file(path / name, draft / name)
+        # The lock does not stop other programs, and some file systems have no locks.
+        now = database_to_replace(path)
+        if (now.files if now else {}) != listed:
+            raise DatabaseError(
+                f"another process changed {path} while this one was writing, so nothing was "
+                "written; run the command again"
+            )
+        check_in_the_way(path, old, written)
+
+
+def write_records(path: Path, records: Sequence[UnitRecord], *, smallest: bool = False) -> None:
+    """Replace the whole database at `path` in one step. Other files in its folder are kept.
+
+    The `smallest` files take far longer to compress.
+    """
+    check_destination(path)
+    with exclusive(path):
+        write_database(path, records, database_to_replace(path), level=19 if smallest else 1)

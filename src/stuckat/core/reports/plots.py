@@ -1,0 +1,47 @@
+"""What the plots of curves share.
+
+Pictures that name the command that drew them, so that the same command may replace them.
+"""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stuckat.core.files.outputs import HEAD_BYTES, head
+
+FAULTY, HEALTHY = "#c8402b", "#20639b"
+MOST_POINTS = 1000
+
+
+def thinned(steps: NDArray[Any], values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Keep each stretch's largest value, so that no spike is lost."""
+    starts = np.arange(0, len(steps), -(-len(steps) // MOST_POINTS))
+    return steps[starts], np.fmax.reduceat(np.where(np.isfinite(values), values, np.nan), starts)
+
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PICTURE_FORMATS = ("png", "svg", "pdf")
+DPI = 110
+
+
+def save_picture(figure: "Figure", path: Path, picture_format: str, command: str) -> None:
+    """Save a figure, with `command`, such as "stuckat detect", as the creator in its metadata."""
+    figure.savefig(path, format=picture_format, dpi=DPI, metadata={"Creator": command})
+
+
+def was_drawn_by(command: str, path: Path) -> bool:
+    start, creator = head(path), command.encode()
+    if start.startswith(b"\x89PNG"):
+        return b"tEXtCreator\0" + creator in start
+    if start.startswith(b"<?xml"):
+        return b"<dc:title>" + creator + b"</dc:title>" in start
+    if not start.startswith(b"%PDF"):
+        return False
+    with path.open("rb") as file:  # A PDF's metadata is near its end.
+        file.seek(-min(path.stat().st_size, HEAD_BYTES), os.SEEK_END)
+        return b"/Creator (" + creator + b")" in file.read()

@@ -1,0 +1,113 @@
+"""The reference training job: Hugging Face's GPT-2, with AdamW, on one rank or several."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from stuckat.core.seeds import random_words
+from stuckat.core.workers.ranks import rank_and_world
+from stuckat.intercept.layers import find_layers
+from stuckat.intercept.torch_internals import divide_each
+from stuckat.study.spec.settings import PRESETS, Training
+from stuckat.study.training.text import VOCABULARIES, Windows, read_windows
+from stuckat.study.training.training_run import TrainingRun, summed_over_ranks
+
+_WARM_UP, _LAST_RATE = 0.1, 0.1  # shares of the steps, and of the learning rate
+_WEIGHT_DECAY, _BETAS = 0.1, (0.9, 0.95)
+_CALM_STEPS = 50  # after which a halved loss scale doubles
+
+
+def build_model(training: Training) -> nn.Module:
+    preset = PRESETS[training.model]
+    config = GPT2Config.from_dict(
+        {"n_layer": preset.layers, "n_embd": preset.width, "n_head": preset.heads}
+        | {"vocab_size": VOCABULARIES[training.tokenizer], "n_positions": training.context}
+        | {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+        # GPT-2's own function, in one kernel; and attention as plain matmuls, on any device.
+        | {"activation_function": "gelu_pytorch_tanh", "attn_implementation": "eager"}
+        | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    )
+    return GPT2LMHeadModel(config)
+
+
+def check_layer(training: Training, layer: str, *, replays: bool) -> None:
+    with torch.device("meta"):
+        find_layers(build_model(training), [layer], among="known" if replays else "all")
+
+
+class LossScale:
+    """It halves with each skipped step, down to 1, and climbs back to where it began."""
+
+    def __init__(self, first: float) -> None:
+        self._first, self.value, self._calm = first, first, 0
+
+    def update(self, *, skipped: bool) -> None:
+        self._calm = 0 if skipped else self._calm + 1
+        if skipped:
+            self.value = max(self.value / 2, 1.0)
+        elif self._calm % _CALM_STEPS == 0:
+            self.value = min(self.value * 2, self._first)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "calm": self._calm}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value, self._calm = state["value"], state["calm"]
+
+
+def _learning_rate(training: Training, step: int) -> float:
+    """Warm up along a line, and decay along a cosine."""
+    cosine = (1 + math.cos(math.pi * step / training.steps)) / 2
+    warm = min((step + 1) / (_WARM_UP * training.steps), 1.0)
+    return training.learning_rate * warm * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
+
+
+def _loss(model: nn.Module, windows: Windows, device: torch.device) -> Tensor:
+    tokens = torch.from_numpy(windows.astype(np.int64)).to(device)
+    logits = model(tokens[:, :-1]).logits
+    return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def train(run: TrainingRun, training: Training, text: Path) -> None:
+    held_out, windows = read_windows(training, text)
+    rank, world = rank_and_world()
+    model = build_model(training).to(run.device)
+    parameters = list(model.parameters())
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in parameters if each.dim() > 1]},
+        {"params": [each for each in parameters if each.dim() <= 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
+    scale = LossScale(training.loss_scale if run.format == "fp16" else 1.0)
+    replica = DistributedDataParallel(model) if world > 1 else model
+
+    def perplexity() -> float:
+        batches = held_out.reshape(-1, training.batch, held_out.shape[1])
+        losses = torch.stack([_loss(model, each, run.device) for each in batches])
+        return float(losses.cpu().double().mean().exp())
+
+    for step in run.steps(model, optimizer, perplexity, state=[scale]):
+        first = (step * world + rank) * training.batch
+        picks = random_words(run.seed, "batches", training.batch, first) % len(windows)
+        loss = _loss(replica, windows[picks], run.device)
+        optimizer.zero_grad()
+        (loss * scale.value).backward()  # type: ignore[no-untyped-call]
+        if scale.value != 1:
+            divide_each([parameter.grad for parameter in parameters], scale.value)
+        norm = nn.utils.get_total_norm([e.grad for e in parameters], foreach=True)  # type: ignore[misc]
+        if training.clip:
+            nn.utils.clip_grads_with_norm_(parameters, training.clip, norm, foreach=True)
+        mean_loss = summed_over_ranks([loss.item()], run.device)[0] / world
+        skipped = run.nan_check and not math.isfinite(mean_loss + float(norm))
+        run.log(loss=mean_loss, grad_norm=norm, loss_scale=scale.value, skipped=skipped)
+        if not skipped:
+            for group in optimizer.param_groups:
+                group["lr"] = _learning_rate(training, step)
+            optimizer.step()
+        scale.update(skipped=skipped)
