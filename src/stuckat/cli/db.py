@@ -1,4 +1,9 @@
-"""`stuckat db`: looking into a signature database."""
+"""The `stuckat db` commands, which summarise, list, show, export and check a signature database.
+
+The commands only read their options and print. The queries are in `signatures_db.analysis`, and
+the writers are in `signatures_db.export`. A command imports these when it runs, so that `--help`
+loads neither PyArrow nor NumPy.
+"""
 
 import sys
 from pathlib import Path
@@ -14,40 +19,71 @@ from stuckat.core.reports.spelling import percent
 if TYPE_CHECKING:
     from stuckat.signatures_db.analysis.blocks import Grouping
 
-_LISTED = ["id", "stage", "outcome", "shape", "weight", "activation", "severity", "confirmed"]
-_SORTABLE = ["activation", "severity", "weight", "error_median", "error_max", "density"]
-_UNDETECTED = ["id", "instance", "source", "net", "stuck_at", "weight"]
-_KINDS = ["csv", "json", "parquet"]
+_SIGNATURE_COLUMNS = [
+    "id",
+    "stage",
+    "outcome",
+    "shape",
+    "weight",
+    "activation",
+    "severity",
+    "confirmed",
+]
+_SORT_COLUMNS = ["activation", "severity", "weight", "error_median", "error_max", "density"]
+_UNDETECTED_COLUMNS = ["id", "instance", "source", "net", "stuck_at", "weight"]
+_FILE_FORMATS = ["csv", "json", "parquet"]
 
-_limit = click.option("--limit", type=click.IntRange(0, 2**31), metavar="N", help="Show at most N.")
-
-
-def _filters(command: Any) -> Any:
-    share = click.FloatRange(0, 1)
-    severities = click.Choice(["unseen", "minor", "major", "catastrophic"])
-    for option in reversed(
-        [
-            click.option(
-                "--unit",
-                multiple=True,
-                help="Only this unit, or UNIT.REVISION. Filters may be repeated.",
-            ),
-            click.option("--format", multiple=True, help="Only this operand format."),
-            click.option("--stage", multiple=True, help="Only this RTL stage."),
-            click.option("--outcome", multiple=True, help="Only silent, detected or corrected."),
-            click.option("--shape", multiple=True, help="Only this shape, such as row."),
-            click.option("--severity", multiple=True, type=severities, help="Only this class."),
-            click.option("--min-activation", type=share, help="Wrong on at least this share."),
-            click.option("--max-activation", type=share, help="Wrong on at most this share."),
-        ]
-    ):
-        command = option(command)
-    return command
+_filters = options.combine(
+    click.option(
+        "--unit",
+        multiple=True,
+        help="Keep only this unit, such as fma_bf16. Write UNIT.REVISION for an earlier revision.",
+    ),
+    click.option(
+        "--format", multiple=True, help="Keep only units with this operand format, such as bf16."
+    ),
+    click.option(
+        "--stage", multiple=True, help="Keep only faults in this RTL stage, such as multiply."
+    ),
+    click.option(
+        "--outcome",
+        multiple=True,
+        help="Keep only faults with this outcome: silent, detected or corrected.",
+    ),
+    click.option(
+        "--shape",
+        multiple=True,
+        help="Keep only faults whose wrong results form this shape, such as element or row.",
+    ),
+    click.option(
+        "--severity",
+        multiple=True,
+        type=click.Choice(["unseen", "minor", "major", "catastrophic"]),
+        help="Keep only faults in this class. The class is set by the largest error in a dot "
+        "product, relative to its typical size: 0 is unseen, under 0.01 is minor, under 100 is "
+        "major, and the rest is catastrophic.",
+    ),
+    click.option(
+        "--min-activation",
+        type=click.FloatRange(0, 1),
+        metavar="SHARE",
+        help="Keep only faults that give a wrong output on at least this share of the vectors.",
+    ),
+    click.option(
+        "--max-activation",
+        type=click.FloatRange(0, 1),
+        metavar="SHARE",
+        help="Keep only faults that give a wrong output on at most this share of the vectors.",
+    ),
+)
 
 
 @click.group()
 def db() -> None:
-    """Look into a signature database; by default, the bundled one.
+    """Look into a signature database.
+
+    A signature is the measured record of what one fault does to a unit's outputs. These commands
+    read the bundled database, unless you name another with --db.
 
     \b
     Example:
@@ -59,10 +95,16 @@ def db() -> None:
 @options.databases
 @options.as_json
 def summary(databases: tuple[Path, ...], as_json: bool) -> None:
-    """Count each unit's faults and signatures, and say what became of the faults.
+    """Count each unit's faults and signatures, and show the faults' outcomes.
 
-    Coverage is the share of the sampled collapsed faults that some vector exposes. The other
-    shares are of all fault sites, estimated from the sample.
+    "collapsed" counts the faults that are left when equivalent ones are merged, and "sampled"
+    counts those of them that were simulated. A sampled fault has a signature if some vector
+    exposes it, and "coverage" is the share that have one. "confirmed" counts the signatures that
+    Verilator reproduced. Faults that respond alike to every vector count as one of the
+    "behaviours".
+
+    The last four columns are shares of all fault sites, estimated from the sample. A fault is
+    masked if no vector exposed it, and silent if it gave a wrong result without an alarm.
 
     \b
     Example:
@@ -79,12 +121,18 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     counts = ["gates", "collapsed", "sampled", "vectors", "signatures", "confirmed", "behaviours"]
     shares = dict.fromkeys(["coverage", "masked", "corrected", "detected", "silent"], percent)
     for row in rows:
-        row["revision"] += "" if row["current"] else " (replaced)"
+        if not row["current"]:
+            row["revision"] += " (replaced)"
     print_table(rows, ["unit", "revision", *counts, *shares], **shares)
     current = [row for row in rows if row["current"]]
-    totals = ", ".join(f"{sum(row[name] for row in current):,} {name}" for name in counts[-3:])
-    scope = "all" if len(current) == len(rows) else "all current revisions"
-    click.echo(f"\nIn {scope}: {totals}")
+    signatures, confirmed, behaviours = (
+        sum(row[column] for row in current) for column in ("signatures", "confirmed", "behaviours")
+    )
+    scope = "Total" if len(current) == len(rows) else "Total for the current revisions"
+    click.echo(
+        f"\n{scope}: {signatures:,} signatures, of which Verilator confirmed {confirmed:,}. "
+        f"They show {behaviours:,} distinct behaviours."
+    )
     for stimulus in dict.fromkeys(row["stimulus"] for row in rows):
         click.echo(f"Stimulus: {stimulus}")
     for row in rows:
@@ -94,9 +142,15 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
 @db.command("list")
 @options.databases
 @_filters
-@click.option("--sort", type=click.Choice(_SORTABLE), help="Put the largest first.")
-@_limit
-@click.option("--undetected", is_flag=True, help="List the sampled faults that no vector exposed.")
+@click.option(
+    "--sort", type=click.Choice(_SORT_COLUMNS), help="Sort by this column, largest first."
+)
+@click.option("--limit", type=click.IntRange(0, 2**31), metavar="N", help="Show at most N rows.")
+@click.option(
+    "--undetected",
+    is_flag=True,
+    help="List the sampled faults that no vector exposed, instead of the signatures.",
+)
 @options.as_json
 def list_signatures(
     databases: tuple[Path, ...],
@@ -106,7 +160,13 @@ def list_signatures(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """List signatures, one a line.
+    """List signatures, one on each line.
+
+    "weight" is the number of equivalent faults that a signature stands for. "activation" is the
+    share of the vectors on which an output is wrong. "severity" is the largest error in a dot
+    product, relative to its typical size.
+
+    Repeat a filter to accept several values, as in --stage add --stage round.
 
     \b
     Example:
@@ -130,28 +190,36 @@ def list_signatures(
     if as_json:
         write_text(table, "json", sys.stdout)
     else:
-        columns = list(dict.fromkeys([*(_UNDETECTED if undetected else _LISTED), sort or "id"]))
+        columns = _UNDETECTED_COLUMNS if undetected else _SIGNATURE_COLUMNS
+        if sort and sort not in columns:
+            columns = [*columns, sort]
         print_table(table.select(columns).to_pylist(), columns, activation=percent)
 
 
 @db.command()
 @options.databases
-@click.option("--unit", multiple=True, help="Only this unit; may be repeated.")
+@click.option("--unit", multiple=True, help="Rank only this unit. Repeat it for several units.")
 @click.option(
     "--by",
     type=click.Choice(["instance", "line"]),
     default="instance",
     show_default=True,
-    help="What counts as a block.",
+    help="Choose whether a block is a module instance or a line of the source.",
 )
 @click.option(
     "--sort",
     type=click.Choice(["share", "rate", "severity"]),
     default="share",
     show_default=True,
-    help="Put the largest first.",
+    help="Sort by this measure, largest first. Severity sorts by the column catastrophic, then by "
+    "error_median, then by bits.",
 )
-@_limit
+@click.option(
+    "--limit",
+    type=click.IntRange(0, 2**31),
+    metavar="N",
+    help="Show at most N blocks of each unit.",
+)
 @options.as_json
 def blocks(
     databases: tuple[Path, ...],
@@ -161,10 +229,12 @@ def blocks(
     limit: int | None,
     as_json: bool,
 ) -> None:
-    """Rank each design's blocks by the silent errors of their faults.
+    """Rank the blocks of each unit by the silent errors that their faults cause.
 
-    silent_rate is the share of vectors that a fault in the block silently corrupts, on average;
-    share weights it by the block's size. Severity is catastrophic, then error_median, then bits.
+    "silent_rate" is the share of the vectors that a fault in the block corrupts without an alarm,
+    on average. "share" is the block's part of all the unit's silent errors, so it also grows with
+    the block's size. "bits" is the mean number of flipped bits in a wrong result, and
+    "catastrophic" is the share of the block's faults that are silent and of that severity.
 
     \b
     Example:
@@ -176,14 +246,17 @@ def blocks(
     from stuckat.signatures_db.database import open_all, records_of
 
     database = open_all(databases)
-    chosen = select(database.units, unit=unit)["unit"].to_pylist()
+    unit_names = select(database.units, unit=unit)["unit"].to_pylist()
     rows = [
         row
         for record in records_of(database).values()
-        if record.info["unit"] in chosen and record.info["current"]
+        if record.info["unit"] in unit_names and record.info["current"]
         for row in rank_blocks(record, by, sort).slice(0, limit).to_pylist()
     ]
-    (print_json if as_json else print_blocks)(rows)
+    if as_json:
+        print_json(rows)
+    else:
+        print_blocks(rows)
 
 
 @db.command()
@@ -191,11 +264,14 @@ def blocks(
 @options.databases
 @options.as_json
 def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
-    """Show one signature, with a histogram of its bits and a drawing of its shape.
+    """Show one signature, with a histogram of its flipped bits and its shape.
+
+    ID is a fault's ID, as `stuckat db list` prints it. Equivalent faults share one signature, and
+    the ID of any of them finds it.
 
     \b
     Example:
-      stuckat db show "$(stuckat db list --limit 1 | awk 'NR == 2 {print $1}')"
+      stuckat db show fma_bf16.9ee4f1.n48.sa0
     """
     from stuckat.cli.show import describe
     from stuckat.signatures_db.database import open_all
@@ -215,22 +291,28 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
-    help="The file to write.  [default: stdout]",
+    help="Write to this file, or with --replay-only to this folder.  [default: stdout]",
 )
 @options.force
 @click.option(
     "--replay-only",
     is_flag=True,
-    help="Write a database, into the folder --out, without netlists, stimuli or settings.",
+    help="Write a database for sharing instead of a table. Its faults can be replayed in a model, "
+    "but it holds no netlists, stimuli or settings.",
 )
-@click.option("--to", "kind", type=click.Choice(_KINDS), help="[default: --out's suffix, or csv]")
+@click.option(
+    "--to",
+    "file_format",
+    type=click.Choice(_FILE_FORMATS),
+    help="Write this file format.  [default: the suffix of --out, or csv]",
+)
 @click.option(
     "--table",
-    "name",
+    "table_name",
     type=click.Choice(["signatures", "units", "faults"]),
     default="signatures",
     show_default=True,
-    help="The table to write.",
+    help="Write this table.",
 )
 @_filters
 @options.as_json
@@ -238,16 +320,19 @@ def export(
     databases: tuple[Path, ...],
     out: Path | None,
     replay_only: bool,
-    kind: str | None,
-    name: str,
+    file_format: str | None,
+    table_name: str,
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """Write a table as CSV, JSON or Parquet, or a database without its netlists.
+    """Write a table as CSV, JSON or Parquet, or write a database for sharing.
+
+    The filters are those of `stuckat db list`. Repeat a filter to accept several values.
 
     \b
-    Example:
+    Examples:
       stuckat db export --unit fma_bf16 --out fma_bf16.parquet
+      stuckat db export --db my_db --replay-only --out shared_db
     """
     from stuckat.core.files.outputs import Output
     from stuckat.signatures_db.analysis.queries import of_units, select
@@ -258,43 +343,61 @@ def export(
     out = None if out == Path("-") else out
     if replay_only:
         units = filters.pop("unit")
-        if out is None or kind or as_json or name != "signatures" or any(filters.values()):
-            raise OptionError("--replay-only takes a folder, --out, and no other option but --unit")
+        if (
+            out is None
+            or file_format
+            or as_json
+            or table_name != "signatures"
+            or any(filters.values())
+        ):
+            raise OptionError(
+                "--replay-only needs a folder as --out. It cannot be combined with --to, --json or "
+                "--table, or with any filter but --unit"
+            )
         export_for_replay(databases, units, out)
         click.echo(f"wrote {out}, without netlists, stimuli, parameters or ties", err=True)
         return
-    kind = "json" if as_json else kind or (out.suffix.lower().lstrip(".") if out else "csv")
+    if as_json:
+        file_format = "json"
+    elif file_format is None:
+        file_format = out.suffix.lower().lstrip(".") if out else "csv"
     if out and out.suffix == ".arrow":
         raise OptionError(f"{out} is named like a database's own file; choose another name")
     if out:
-        (output := Output(out, EXPORTED_TABLE, named_by_user=True)).check()
-    if kind not in _KINDS:
+        output = Output(out, EXPORTED_TABLE, named_by_user=True)
+        output.check()
+    if file_format not in _FILE_FORMATS:
         raise OptionError(f"{out} does not end in .csv, .json or .parquet; say which with --to")
-    if kind == "parquet" and out is None:
+    if file_format == "parquet" and out is None:
         raise OptionError("Parquet is not text; give a file with --out")
     database = open_all(databases)
-    if name == "units":  # it lists every revision
+    if table_name == "units":  # This table lists every revision, not only the current ones.
         table = select(database.units, **filters)
     else:
         units = filters.pop("unit")
-        table = of_units(select(getattr(database, name), **filters), database.units, units)
+        table = of_units(select(getattr(database, table_name), **filters), database.units, units)
     if out is None:
-        write_text(table, kind, sys.stdout)
+        write_text(table, file_format, sys.stdout)
     else:
         with output.draft() as draft:
-            write_table(table, kind, draft)
+            write_table(table, file_format, draft)
         click.echo(f"wrote {len(table):,} rows to {out}", err=True)
 
 
 @db.command()
 @options.databases
-@click.option("--quick", is_flag=True, help="Check the files' checksums, and simulate nothing.")
+@click.option(
+    "--quick",
+    is_flag=True,
+    help="Check the files' checksums and fault counts, but do not simulate.",
+)
 @options.jobs
 @options.as_json
 def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) -> None:
-    """Check that a database is whole, and that its netlists and stimuli still give its rows.
+    """Check that a database is intact, and that simulation gives the same rows.
 
-    Needs no Verilator. Exits with 1 if a row differs, and with 2 if a file is damaged.
+    Every sampled fault is simulated again from the stored netlist and stimulus, which does not
+    need Verilator. The exit status is 1 if a row differs, and 2 if a file is damaged.
 
     \b
     Example:
@@ -304,7 +407,8 @@ def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) ->
     from stuckat.signatures_db.storage.folder import BUNDLED, read_records
 
     rows: list[dict[str, Any]] = []
-    for record in [each for path in databases or [BUNDLED] for each in read_records(path)]:
+    records = [record for path in databases or [BUNDLED] for record in read_records(path)]
+    for record in records:
         problem = audit(record, simulate=not quick, jobs=jobs)
         signatures = len(record.signatures)
         rows.append(

@@ -1,4 +1,8 @@
-"""Options that mean the same thing in every command that has them."""
+"""Options that mean the same thing in every command that has them.
+
+Each is a decorator, so a command takes one by writing, for example, `@options.seed`. Options that
+only the commands for a design or for the explorer share are in `designs` and `dse_options`.
+"""
 
 import contextlib
 import functools
@@ -11,21 +15,23 @@ import click
 from stuckat.core.files.outputs import forcing
 from stuckat.core.workers.parallel import cores
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 databases = click.option(
     "--db",
     "databases",
     multiple=True,
     type=click.Path(path_type=Path),
     metavar="DB",
-    help="Use this database; may be repeated. IDs are looked up in the bundled one too.",
+    help="Use this signature database instead of the bundled one. Repeat it for several. "
+    "An ID that none of them holds is still looked up in the bundled database.",
 )
 engine = click.option(
     "--engine",
     type=click.Choice(["fast", "verilator"]),
     default="fast",
     show_default=True,
-    help="The bit-parallel engine, or the reference: cocotb and Verilator.",
+    help="Simulate with the fast bit-parallel engine, or with the reference engine, which runs "
+    "cocotb and Verilator.",
 )
 jobs = click.option(
     "--jobs",
@@ -33,40 +39,60 @@ jobs = click.option(
     default=cores,
     show_default="all cores",
     metavar="N",
-    help="Cores to use. Results do not depend on it.",
+    help="Use this many cores. The results do not depend on the number.",
 )
 scheduler = click.option(
     "--scheduler",
     metavar="ADDRESS",
-    help="Use the Dask cluster at this address, such as tcp://HOST:8786, and not local cores.",
+    help="Run on the Dask cluster at this address, such as tcp://HOST:8786, not on local cores.",
 )
 seed = click.option(
     "--seed",
     type=click.IntRange(0, 2**63 - 1),
     default=0,
     metavar="N",
-    help="Seed of every random choice.  [default: 0]",
+    help="Seed every random choice with this number.  [default: 0]",
 )
 stimulus_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _input_files(given: Mapping[str, Any]) -> Iterator[Path]:
-    """Yield the files that a command's other arguments name, and those of a database."""
-    for name, values in given.items():
+def combine(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Make one decorator from several options, which `--help` then lists in the order given."""
+
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _input_files(arguments: Mapping[str, Any]) -> Iterator[Path]:
+    """Yield the files that a command's arguments name, apart from `--out`.
+
+    An argument that names a database's folder stands for the Arrow files in it.
+    """
+    for name, values in arguments.items():
         for value in values if isinstance(values, tuple) else (values,):
             if name != "out" and isinstance(value, str | Path):
-                with contextlib.suppress(OSError):  # Any other text may be too long for a path.
+                with contextlib.suppress(
+                    OSError
+                ):  # An argument that is no path may be too long for one.
                     path = Path(value)
                     yield from [path] if path.is_file() else path.glob("*.arrow")
 
 
 def force(command: Callable[..., None]) -> Callable[..., None]:
-    """Add `--force`, which every command that writes a file must have."""
+    """Add the `--force` option, which every command that writes a file must have.
+
+    The command does not receive the flag. It runs inside `forcing`, which passes the flag to the
+    code that writes outputs, and keeps that code from replacing the command's own input files.
+    """
 
     @functools.wraps(command)
-    def wrapped(force: bool, **given: Any) -> None:
-        with forcing(force, list(_input_files(given))):
-            command(**given)
+    def wrapped(force: bool, **arguments: Any) -> None:
+        with forcing(force, list(_input_files(arguments))):
+            command(**arguments)
 
-    text = "Replace output that this kind of command did not write."
+    text = "Replace an existing output even if this kind of command did not write it."
     return click.option("--force", is_flag=True, help=text)(wrapped)
