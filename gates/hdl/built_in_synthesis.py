@@ -1,4 +1,9 @@
-"""Mapping RTL to gates with Yosys, keeping each gate's stage."""
+"""Mapping a built-in unit's RTL to a `Netlist` with Yosys's own synthesis.
+
+Each RTL instance is mapped by itself, so that every gate still belongs to a stage afterwards. The
+extractor calls `synthesise` when no frozen netlist matches a unit's sources. A user's RTL takes
+another path, `gates.hdl.mapping`, which shares only `run_yosys` and `yosys_version` with this one.
+"""
 
 import importlib.metadata
 import json
@@ -17,12 +22,13 @@ from stuckat.gates.hdl.built_in_units import Bus, Design
 from stuckat.gates.netlist.graph import PORT_STAGE, Netlist, Port, Stage
 from stuckat.gates.netlist.ordering import walk_back
 
-# Without multiplexer cells, the faults inside a multiplexer are on the list too.
+# The gates that ABC may use. Multiplexer cells are left out, so that a multiplexer is built from
+# gates and the faults inside it are on the fault list too.
 _LIBRARY = ("AND", "NAND", "OR", "NOR", "XOR", "XNOR")
 _KINDS = {f"$_{name}_": name.lower() for name in (*_LIBRARY, "NOT", "BUF")} | {"$_DFF_P_": "dff"}
 _CONSTANTS = {"0": "zero", "1": "one"}
 
-# An error in Yosys ends the interpreter, so it gets one of its own.
+# An error in Yosys ends the whole Python process, so this script runs Yosys in a child process.
 _RUN_PASSES = """
 import sys
 from pyosys import libyosys
@@ -32,21 +38,33 @@ for command in sys.argv[1:]:
 """
 
 Json = dict[str, Any]
-Wire = int | str  # Yosys numbers its wires, and spells constants
+Wire = int | str  # In Yosys's JSON, a wire bit is a number and a constant is a string.
 
 
 class _Cell(NamedTuple):
+    """A gate from Yosys's output, whose pins are still Yosys's wires."""
+
     kind: str
     pins: list[Wire]
     stage: str
 
 
 def yosys_version() -> str:
+    """Return the version of the installed `pyosys` package."""
     return importlib.metadata.version("pyosys")
 
 
 def run_yosys(passes: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
-    """Run passes in a scratch folder; `stdout` has the whole log. No user's text may be in them."""
+    """Run Yosys in a child process. A failure shows in the result, and raises nothing.
+
+    Args:
+        passes: Yosys commands, run in order. They must hold no text from a user, since Yosys
+            would read it as part of its script.
+        folder: A scratch folder, which is the working directory and takes the temporary files.
+
+    Returns:
+        The finished process, with the whole log in `stdout`.
+    """
     return subprocess.run(
         [sys.executable, "-P", "-c", _RUN_PASSES, *passes],
         cwd=folder,
@@ -60,13 +78,19 @@ def run_yosys(passes: Sequence[str], folder: Path) -> subprocess.CompletedProces
 
 
 def synthesise(design: Design) -> Netlist:
-    """Map a design to two-input gates, inverters and flip-flops, or raise `NetlistError`."""
+    """Map a built-in unit to two-input gates, inverters and flip-flops.
+
+    Raises:
+        NetlistError: Yosys failed, or the design holds something other than logic and flip-flops
+            on the rising edge of its clock.
+    """
     require_extra("rtl", "pyosys")
     with scratch_folder() as scratch, progress(f"{design.name}: mapping to gates"):
         sources = design.copy_sources(scratch)
         passes = [
             " ".join(["read_slang --keep-hierarchy --top", design.top, *sources]),
-            # A module marked (* part_of_stage *) melts into its parent. The rest are stages.
+            # A module marked (* part_of_stage *) is flattened into its parent. Every other
+            # module is kept as a stage.
             "setattr -mod -set keep_hierarchy 1 * A:part_of_stage %d",
             "flatten -noscopeinfo",
             # ABC forgets where a gate came from, so each instance is mapped before flattening.
@@ -94,12 +118,12 @@ def synthesise(design: Design) -> Netlist:
 
 def _source(attribute: str) -> str:
     """Turn Yosys's `folder/file.sv:2.8` into `file.sv:2`."""
-    file, _, place = attribute.split("|")[0].rpartition(":")
-    return f"{Path(file).name}:{place.split('.')[0]}"
+    file, _, position = attribute.split("|")[0].rpartition(":")
+    return f"{Path(file).name}:{position.split('.')[0]}"
 
 
-def _cells(design: Design, module: Json) -> tuple[dict[Wire, _Cell], dict[str, str]]:
-    """Give the cell that drives each wire, and the source of each stage."""
+def _read_cells(design: Design, module: Json) -> tuple[dict[Wire, _Cell], dict[str, str]]:
+    """Return the cell that drives each wire, and each stage's file:line, from Yosys's JSON."""
     top_source = _source(module["attributes"]["src"])
     sources = {PORT_STAGE: top_source, design.top: top_source}
     clock = module["ports"][design.clock]["bits"] if design.clock else None
@@ -117,7 +141,7 @@ def _cells(design: Design, module: Json) -> tuple[dict[Wire, _Cell], dict[str, s
         pins = [wires[pin][0] for pin in "ABD" if pin in wires]
         stage = ".".join(path[:-1]) or design.top
         drivers[(wires.get("Y") or wires["Q"])[0]] = _Cell(_KINDS[cell["type"]], pins, stage)
-        for pin in pins:  # a tie-off belongs to a stage that reads it
+        for pin in pins:  # A constant gate belongs to the stage of the first cell that reads it.
             if pin in _CONSTANTS:
                 drivers.setdefault(pin, _Cell(_CONSTANTS[pin], [], stage))
     for wire, kind in _CONSTANTS.items():
@@ -128,6 +152,7 @@ def _cells(design: Design, module: Json) -> tuple[dict[Wire, _Cell], dict[str, s
 def _in_order(
     unit: str, drivers: dict[Wire, _Cell], inputs: list[Wire], outputs: list[Wire]
 ) -> dict[Wire, _Cell]:
+    """Return the inputs and the cells that the outputs depend on, in the netlist's order."""
     cells = drivers | {wire: _Cell("input", [], PORT_STAGE) for wire in inputs}
 
     def holds_state(wire: Wire) -> bool:
@@ -140,10 +165,12 @@ def _in_order(
 
 
 def _read_module(design: Design, module: Json) -> Netlist:
+    """Build the netlist from the flattened top module of Yosys's JSON."""
+
     def wires_of(buses: Sequence[Bus]) -> list[Wire]:
         return [wire for bus in buses for wire in module["ports"][bus.port]["bits"]]
 
-    drivers, sources = _cells(design, module)
+    drivers, sources = _read_cells(design, module)
     cells = _in_order(design.name, drivers, wires_of(design.inputs), wires_of(design.outputs))
     net_of = {wire: net for net, wire in enumerate(cells)}
 
@@ -152,11 +179,11 @@ def _read_module(design: Design, module: Json) -> Netlist:
             nets = tuple(net_of[wire] for wire in wires_of([bus]))
             width = len(nets) // len(bus.columns)
             for index, column in enumerate(bus.columns):
-                own = nets[index * width : (index + 1) * width]
-                yield Port(name=column, nets=own, role=bus.role, format=bus.format)
+                column_nets = nets[index * width : (index + 1) * width]
+                yield Port(name=column, nets=column_nets, role=bus.role, format=bus.format)
 
-    names = dict.fromkeys(cell.stage for cell in cells.values())
-    stages = {name: index for index, name in enumerate(names)}
+    stage_names = dict.fromkeys(cell.stage for cell in cells.values())
+    stages = {name: index for index, name in enumerate(stage_names)}
     return Netlist(
         unit=design.name,
         kinds=tuple(cell.kind for cell in cells.values()),

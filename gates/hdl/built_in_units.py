@@ -1,4 +1,8 @@
-"""The built-in units, as `rtl/units.toml` describes them."""
+"""The built-in units, read from their manifest, `rtl/units.toml`.
+
+Each entry of the manifest becomes a `Design`, which names the unit's RTL sources, parameters and
+ports. `built_in_synthesis` maps a `Design` to gates, and `cocotb_tb` builds it in Verilator.
+"""
 
 import dataclasses
 import functools
@@ -18,7 +22,15 @@ RTL_FOLDER = Path(stuckat.rtl.__file__).resolve().parent
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Bus:
-    """An RTL port. Its equal slices, lowest first, are the netlist's ports and a CSV's columns."""
+    """A port of a built-in unit's RTL.
+
+    Attributes:
+        port: Its name in the RTL, such as `a_i`.
+        columns: The names of its equal slices, lowest first. Each slice is a port of the netlist
+            and a column of a CSV. A port that holds one value has one slice.
+        role: The `Port.role` of each slice.
+        format: The `Port.format` of each slice.
+    """
 
     port: str
     columns: tuple[str, ...]
@@ -28,34 +40,50 @@ class Bus:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Design:
-    """RTL sources with their parameters chosen."""
+    """A built-in unit: RTL sources with their parameters chosen.
+
+    Attributes:
+        name: The unit's name, such as `fma_bf16`.
+        family: The name of the group of units that share its RTL, such as `fma`.
+        format: The number format of the operands, or of the stored data.
+        top: The name of the top module.
+        sources: The SystemVerilog files.
+        parameters: The values of the top module's parameters.
+        inputs: The input ports, without the clock.
+        outputs: The output ports.
+        clock: The clock's port, or None for a unit without a clock.
+        bundled: How many of its faults the bundled database samples; 0 leaves the unit out.
+    """
 
     name: str
     family: str
-    format: str  # of the operands, or of the stored data
+    format: str
     top: str
     sources: tuple[Path, ...]
     parameters: Mapping[str, int]
     inputs: tuple[Bus, ...]
     outputs: tuple[Bus, ...]
     clock: str | None = None
-    bundled: int = 0  # how many of its faults the bundled database samples
+    bundled: int = 0
 
     @property
     def driven_ports(self) -> list[str]:
-        """The RTL's inputs, with the clock last."""
+        """The names of the RTL's inputs, with the clock last."""
         return [bus.port for bus in self.inputs] + ([self.clock] if self.clock else [])
 
     def source_digest(self) -> str:
-        """Hash all that synthesis reads; paths and line endings do not count."""
+        """Hash everything that synthesis reads, apart from the files' paths and line endings."""
         buses = [dataclasses.astuple(bus) for bus in self.inputs + self.outputs]
         texts = [source.read_bytes().replace(b"\r\n", b"\n") for source in self.sources]
         return digest(json.dumps([self.top, self.parameters, self.clock, buses]), *texts)
 
     def copy_sources(self, folder: Path) -> list[str]:
-        """Copy the sources to where a tool runs, so that no user's path enters its script.
+        """Copy the sources into the `folder` in which a tool will run.
 
-        Returns the arguments that name them and set the parameters, for Yosys or Verilator.
+        The tool's script then needs only bare file names, and no path from the user's machine.
+
+        Returns:
+            The arguments, for Yosys or Verilator, that set the parameters and name the copies.
         """
         for source in self.sources:
             (folder / source.name).write_bytes(source.read_bytes())
@@ -64,6 +92,7 @@ class Design:
 
 
 def _bus(port: Mapping[str, str], unit: Mapping[str, Any]) -> Bus:
+    """Build a `Bus` from the manifest's entries for a family's port and for one of its units."""
     stem = port["name"][: -len("_i")]
     slices = range(unit["parameters"][port["count"]]) if "count" in port else [""]
     return Bus(
@@ -76,6 +105,7 @@ def _bus(port: Mapping[str, str], unit: Mapping[str, Any]) -> Bus:
 
 @functools.cache
 def built_in_units() -> dict[str, Design]:
+    """Return every built-in unit by name, in the manifest's order."""
     manifest = tomllib.loads((RTL_FOLDER / "units.toml").read_text(encoding="utf-8"))
     designs = {}
     for name, unit in manifest["units"].items():
@@ -98,6 +128,7 @@ def built_in_units() -> dict[str, Design]:
 
 
 def built_in_unit(name: str) -> Design:
+    """Return the built-in unit with this name, or raise `UnknownNameError`."""
     units = built_in_units()
     if name not in units:
         raise unknown_name("unit", name, units)

@@ -1,4 +1,8 @@
-"""Reading ISCAS `.bench` circuits. The gates stay as written, so fault counts match the papers'."""
+"""Reading a circuit in the ISCAS `.bench` format into a `Netlist`.
+
+This is the other way for a user's design to enter the extractor, beside RTL through `gates.hdl`.
+The gates stay exactly as they are written, so that fault counts match the published ones.
+"""
 
 import itertools
 import re
@@ -23,50 +27,56 @@ _NAME = r"[^\s(),=]+"
 _PIN = re.compile(_NAME)
 _PORT = re.compile(rf"(INPUT|OUTPUT)\s*\(\s*({_NAME})\s*\)", re.IGNORECASE)
 _GATE = re.compile(rf"({_NAME})\s*=\s*(\w+)\s*(?:\(([^()=]*)\))?")
-_SPELLINGS = {"buff": "buf", "inv": "not", "gnd": "zero", "vdd": "one"}
+_KIND_BY_ALIAS = {"buff": "buf", "inv": "not", "gnd": "zero", "vdd": "one"}
 _MAX_PINS = 1024
-_KNOWN = "AND, NAND, OR, NOR, XOR, XNOR, NOT, BUFF, DFF, GND and VDD"
+_GATE_NAMES = "AND, NAND, OR, NOR, XOR, XNOR, NOT, BUFF, DFF, GND and VDD"
 
 
 class _Gate(NamedTuple):
+    """A gate or an input as the file gives it: its pins are net names, not yet numbers."""
+
     kind: str
     pins: list[str]
     line: int
 
 
-def _gate(path: Path, line: int, name: str, spelled: str, arguments: str) -> _Gate:
-    kind = _SPELLINGS.get(spelled.lower(), spelled.lower())
+def _parse_gate(path: Path, line: int, name: str, keyword: str, arguments: str) -> _Gate:
+    """Check the line `name = keyword(arguments)`, and return its gate."""
+    kind = _KIND_BY_ALIAS.get(keyword.lower(), keyword.lower())
     pins = [pin.strip() for pin in arguments.split(",")] if arguments.strip() else []
     if kind not in PINS or kind == "input":
-        problem = f"is driven by an unknown gate, {spelled}; the gates are {_KNOWN}"
+        problem = f"is driven by an unknown gate, {keyword}; the gates are {_GATE_NAMES}"
     elif not all(_PIN.fullmatch(pin) for pin in pins):
         problem = "has a pin that is not one name; put commas between the pins"
-    elif len(pins) == 1 and PINS[kind][0] == 2:  # some writers leave these behind
+    elif len(pins) == 1 and PINS[kind][0] == 2:
+        # Some tools write gates such as AND(a), which act as buffers or inverters.
         return _Gate("not" if kind in ("nand", "nor", "xnor") else "buf", pins, line)
     elif len(pins) > _MAX_PINS:
         problem = f"has {len(pins):,} pins, and the limit is {_MAX_PINS:,}; split the gate"
     elif not PINS[kind][0] <= len(pins) <= PINS[kind][1]:
-        problem = f"is driven by a {spelled} with {len(pins)} pins, which no {spelled} has"
+        problem = f"is driven by a {keyword} with {len(pins)} pins, which no {keyword} has"
     else:
         return _Gate(kind, pins, line)
     raise NetlistError(f"{path}:{line}: {name!r} {problem}")
 
 
-def _parse(path: Path) -> tuple[dict[str, _Gate], dict[str, int]]:
-    """Give the gate that drives each net, inputs included, and the line of each output."""
+def _parse_file(path: Path) -> tuple[dict[str, _Gate], dict[str, int]]:
+    """Return the gate or input that drives each net, and the line that declares each output."""
     gates: dict[str, _Gate] = {}
     outputs: dict[str, int] = {}
-    inputs = 0
-    for line, whole in enumerate(text_lines(path, NetlistError), start=1):
-        if not (text := whole.partition("#")[0].strip()):
+    input_count = 0
+    for line, raw_text in enumerate(text_lines(path, NetlistError), start=1):
+        if not (text := raw_text.partition("#")[0].strip()):
             continue
         if (port := _PORT.fullmatch(text)) and port[1].upper() == "OUTPUT":
             outputs.setdefault(port[2], line)
         else:
             if port:
-                name, gate, inputs = port[2], _Gate("input", [], line), inputs + 1
-            elif found := _GATE.fullmatch(text):
-                name, gate = found[1], _gate(path, line, found[1], found[2], found[3] or "")
+                name, gate = port[2], _Gate("input", [], line)
+                input_count += 1
+            elif assignment := _GATE.fullmatch(text):
+                name, keyword, arguments = assignment.groups(default="")
+                gate = _parse_gate(path, line, name, keyword, arguments)
             else:
                 raise NetlistError(
                     f"{path}:{line}: cannot read {text[:60]!r}; a line is INPUT(a), OUTPUT(y) "
@@ -77,42 +87,52 @@ def _parse(path: Path) -> tuple[dict[str, _Gate], dict[str, int]]:
                     f"{path}:{line}: {name!r} has several drivers, here and on line "
                     f"{gates[name].line}; keep one"
                 )
-    check_size(path.name, inputs=inputs, outputs=len(outputs))
-    for side, count in (("INPUT", inputs), ("OUTPUT", len(outputs))):
+    check_size(path.name, inputs=input_count, outputs=len(outputs))
+    for side, count in (("INPUT", input_count), ("OUTPUT", len(outputs))):
         if not count:
             raise NetlistError(f"{path} declares no {side}(...); a circuit needs at least one")
     return gates, outputs
 
 
 def _in_order(path: Path, gates: dict[str, _Gate]) -> Iterator[str]:
-    """Give the inputs, then the gates in the file's order, each after the gates that it reads."""
-    placed = dict.fromkeys(name for name, gate in gates.items() if gate.kind == "input")
-    yield from placed
+    """Yield the inputs' names, then the gates' names, each after the gates that it reads.
+
+    The gates otherwise keep the file's order. A DFF may come before what it reads.
+    """
+    ordered = dict.fromkeys(name for name, gate in gates.items() if gate.kind == "input")
+    yield from ordered
     for root in gates:
-        trail = {} if root in placed else {root: iter(gates[root].pins)}
-        while trail:
-            name = next(reversed(trail))
-            unplaced = (pin for pin in trail[name] if pin not in placed)
-            pin = None if gates[name].kind == "dff" else next(unplaced, None)
+        # The stack maps each gate on the current path to the pins that are still to be visited.
+        stack = {} if root in ordered else {root: iter(gates[root].pins)}
+        while stack:
+            name = next(reversed(stack))
+            pending = (pin for pin in stack[name] if pin not in ordered)
+            pin = None if gates[name].kind == "dff" else next(pending, None)
             if pin is None:
-                placed[trail.popitem()[0]] = None
+                ordered[stack.popitem()[0]] = None
                 yield name
-            elif pin in trail:
-                loop = [pin, *reversed(list(trail)[list(trail).index(pin) :])]
-                shown = loop if len(loop) <= 20 else [*loop[:19], "...", pin]
+            elif pin in stack:
+                loop = [pin, *reversed(list(stack)[list(stack).index(pin) :])]
+                printed_loop = loop if len(loop) <= 20 else [*loop[:19], "...", pin]
                 raise NetlistError(
-                    f"{path}:{gates[pin].line}: combinational loop: {' -> '.join(shown)}; "
+                    f"{path}:{gates[pin].line}: combinational loop: {' -> '.join(printed_loop)}; "
                     "break it with a DFF"
                 )
             else:
-                trail[pin] = iter(gates[pin].pins)
+                stack[pin] = iter(gates[pin].pins)
 
 
 def read_bench(path: Path) -> Netlist:
-    """Read a circuit, or raise `NetlistError` with the net and the line. A port is one bit."""
-    defining = (line for line in text_lines(path, NetlistError) if "=" in line.partition("#")[0])
-    check_size(path.name, gates=sum(1 for _ in itertools.islice(defining, MAX_GATES + 1)))
-    gates, outputs = _parse(path)
+    """Read the `.bench` file at `path`. Each INPUT and OUTPUT becomes a port of one bit.
+
+    Raises:
+        NetlistError: The circuit is malformed or too large. Where one line is at fault, the
+            message names it and its net.
+    """
+    # Counting the gates first refuses a huge file without the time that parsing it would take.
+    gate_lines = (line for line in text_lines(path, NetlistError) if "=" in line.partition("#")[0])
+    check_size(path.name, gates=sum(1 for _ in itertools.islice(gate_lines, MAX_GATES + 1)))
+    gates, outputs = _parse_file(path)
     uses = [(pin, gate.line) for gate in gates.values() for pin in gate.pins]
     for name, line in [*uses, *outputs.items()]:
         if name not in gates:

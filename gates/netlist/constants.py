@@ -1,23 +1,38 @@
-"""What holding some inputs decides by itself, whatever the other inputs and the state are.
+"""Constant propagation: which nets are forced to a value while some inputs are held.
 
-This is simulation with three values, in which a net that is missing from a mapping is unknown. What
-it finds is always true, but it can miss a constant that only reconverging paths make.
+A net is *forced* if it has one value whatever the other inputs and the initial state are. Reset
+detection, the choice of a reset pulse's length, and exact mode's analysis of pipelines rely on it.
+
+The method is simulation with three values, in which a net that is missing from a mapping is
+unknown. Every value that it finds is right. It can miss a constant that only reconverging paths
+make, such as `a & ~a`.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from stuckat.gates.netlist.graph import Netlist
 
-Known = Mapping[int, int]  # nets, with their values
+NetValues = Mapping[int, int]  # the value, 0 or 1, of each net that is known
 
-_DECIDING = {"and": 0, "nand": 0, "or": 1, "nor": 1}  # one pin at this value decides the gate
+# A single pin at its gate's controlling value decides the gate's output.
+_CONTROLLING = {"and": 0, "nand": 0, "or": 1, "nor": 1}
 _INVERTING = ("not", "nand", "nor", "xnor")
 
 
 class Forcing:
-    """The gates `nets` of a circuit, with the kinds and pins that a `Netlist` has.
+    """Propagates known values through a circuit's gates and flip-flops.
 
-    `constants` holds the nets that settle to a constant with no input held.
+    The methods leave the nets in `constants` out of the forced nets that they return.
+
+    Args:
+        kinds: For each gate, its kind, as in `Netlist.kinds`.
+        pins: For each gate, the nets that it reads, as in `Netlist.fanin`.
+        nets: The gates to look at. They must include every net that one of them reads.
+
+    Attributes:
+        readers: For each of `nets`, the gates that read it.
+        flip_flops: Those of `nets` that are flip-flops.
+        constants: The nets that settle to a constant even with no input held.
     """
 
     def __init__(
@@ -29,31 +44,38 @@ class Forcing:
             for pin in pins[net]:
                 self.readers[pin].append(net)
         self.flip_flops = {net for net in self.readers if kinds[net] == "dff"}
-        ties = {n: int(kinds[n] == "one") for n in self.readers if kinds[n] in ("zero", "one")}
-        self.constants: Known = {}
+        ties = {
+            net: int(kinds[net] == "one") for net in self.readers if kinds[net] in ("zero", "one")
+        }
+        self.constants: NetValues = {}  # The call below reads this, so it must exist already.
         self.constants = self.held(ties)
 
     @classmethod
     def of(cls, netlist: Netlist) -> "Forcing":
+        """Prepare to propagate values through all the gates of a netlist."""
         return cls(netlist.kinds, netlist.fanin, range(len(netlist)))
 
-    def _value(self, gate: int, known: Known) -> int | None:
-        """Give a gate's value, or a flip-flop's next one."""
+    def _value(self, gate: int, known: NetValues) -> int | None:
+        """Return a gate's value or a flip-flop's next value, or None if it is unknown."""
         kind = self.kinds[gate]
         values = [known.get(pin, self.constants.get(pin)) for pin in self.pins[gate]]
-        deciding = _DECIDING.get(kind)
-        if deciding is not None and deciding in values:
-            value = deciding
+        controlling = _CONTROLLING.get(kind)
+        if controlling is not None and controlling in values:
+            value = controlling
         elif None in values:
             return None
         else:
-            value = values.count(1) % 2 if deciding is None else 1 - deciding
+            value = values.count(1) % 2 if controlling is None else 1 - controlling
         return value ^ (kind in _INVERTING)
 
-    def _spread(self, known: dict[int, int], changed: Iterable[int]) -> dict[int, int]:
-        """Add to `known` what follows within a cycle, and give what further flip-flops store."""
-        waiting, stored = list(changed), {}
-        for net in waiting:
+    def _propagate(self, known: dict[int, int], changed: Iterable[int]) -> dict[int, int]:
+        """Add to `known` the gates that the `changed` nets force within one cycle.
+
+        Returns:
+            The flip-flops that become known at the next clock edge, with their values.
+        """
+        worklist, stored = list(changed), {}
+        for net in worklist:
             for reader in self.readers.get(net, ()):
                 if reader in known or reader in self.constants:
                     continue
@@ -63,46 +85,64 @@ class Forcing:
                     stored[reader] = value
                 else:
                     known[reader] = value
-                    waiting.append(reader)
+                    worklist.append(reader)
         return stored
 
-    def at_once(self, given: Known) -> dict[int, int]:
-        """Give the nets that `given` decides before any clock edge, but for the constants."""
-        known = dict(given)
-        self._spread(known, given)
+    def forced_at_once(self, fixed: NetValues) -> dict[int, int]:
+        """Return the `fixed` nets, and all nets that they force before any clock edge."""
+        known = dict(fixed)
+        self._propagate(known, fixed)
         return known
 
-    def held(self, given: Known, edges: int | None = None) -> dict[int, int]:
-        """Give the nets that holding `given` decides in the end, or within so many clock edges."""
-        known = dict(given)
-        stored, passed = self._spread(known, given), 0
-        while stored and passed != edges:
+    def held(self, fixed: NetValues, edges: int | None = None) -> dict[int, int]:
+        """Return the nets that are forced while some nets are held, including the held ones.
+
+        Args:
+            fixed: The nets that are held, with their values.
+            edges: For how many clock edges they are held. None holds them until nothing changes.
+        """
+        known = dict(fixed)
+        stored, edges_passed = self._propagate(known, fixed), 0
+        while stored and edges_passed != edges:
             known |= stored
-            stored, passed = self._spread(known, stored), passed + 1
+            stored, edges_passed = self._propagate(known, stored), edges_passed + 1
         return known
 
-    def step(self, state: Known, inputs: Known) -> dict[int, int]:
-        """Give what is known of the flip-flops after one clock edge."""
-        known = self.at_once({**state, **inputs})
+    def step(self, state: NetValues, inputs: NetValues) -> dict[int, int]:
+        """Return the flip-flops that are known after one clock edge, even the constant ones.
+
+        Args:
+            state: The flip-flops that are known before the edge.
+            inputs: The inputs that are known before the edge.
+        """
+        known = self.forced_at_once({**state, **inputs})
         stored = {net: self._value(net, known) for net in self.flip_flops}
         return {net: value for net, value in stored.items() if value is not None}
 
-    def staying(self, state: Known, given: Known) -> set[int]:
-        """Give the flip-flops that can never leave `state` while `given` is held."""
-        known = self.at_once({**state, **given})
-        waiting = list(state)
-        for net in waiting:
+    def stuck_in_state(self, state: NetValues, fixed: NetValues) -> set[int]:
+        """Return the flip-flops that never leave their value in `state` while `fixed` is held."""
+        known = self.forced_at_once({**state, **fixed})
+        # Assume that every flip-flop stays. Then drop each value that no longer follows from the
+        # remaining ones, until those support each other.
+        worklist = list(state)
+        for net in worklist:
             if net in known and self._value(net, known) != known[net]:
                 del known[net]
-                waiting += self.readers[net]
+                worklist += self.readers[net]
         return state.keys() & known.keys()
 
     def looping(self, known: Collection[int]) -> set[int]:
-        """Give the flip-flops on a feedback loop, or between two, that no known net cuts."""
-        left = {net for net in self.readers if net not in known and net not in self.constants}
+        """Return the flip-flops that are on a feedback loop, or on a path between two loops.
+
+        Args:
+            known: Nets that are forced. A loop through one of them, or through a constant, is cut.
+        """
+        remaining = {net for net in self.readers if net not in known and net not in self.constants}
         reads, read_by = self.pins.__getitem__, self.readers.__getitem__
+        # Peel off the nets that read no remaining net, and then those that no remaining net
+        # reads. A net on a loop is never peeled off.
         for before, after in ((reads, read_by), (read_by, reads)):
-            counts = {net: sum(other in left for other in before(net)) for net in left}
+            counts = {net: sum(other in remaining for other in before(net)) for net in remaining}
             ends = [net for net, count in counts.items() if not count]
             for end in ends:
                 for net in after(end):
@@ -110,5 +150,5 @@ class Forcing:
                         counts[net] -= 1
                         if not counts[net]:
                             ends.append(net)
-            left.difference_update(ends)
-        return left & self.flip_flops
+            remaining.difference_update(ends)
+        return remaining & self.flip_flops

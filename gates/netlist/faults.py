@@ -1,12 +1,16 @@
 """Stuck-at faults: their sites, their IDs, and the fault list collapsed by equivalence.
 
-A site is a net's stem or, where a net has several readers, one of its branches:
+The extractor draws the faults that it simulates from a `FaultList`, and the database names each
+signature by its fault's ID.
 
-    n12      net 12, as all its readers see it
+Every net has a fault site at its driver, the *stem*. A net with several readers also has a site on
+the *branch* to each reader. Sites are spelled like this:
+
+    n12      the stem of net 12, which all its readers see
     n40p1    the branch into pin 1 of gate 40
     o3       the branch into output bit 3
 
-An ID is `unit.revision.site.saV`, such as `fma_bf16.3fa9c1.n40p1.sa0`.
+An ID is `unit.revision.site.saV`, where V is the stuck value: `fma_bf16.3fa9c1.n40p1.sa0`.
 """
 
 import itertools
@@ -18,13 +22,15 @@ from numpy.typing import NDArray
 
 from stuckat.gates.netlist.graph import Netlist
 
+# The values of `Fault.pin` for the sites that are not on a gate's input pin.
 STEM = -1
 OUTPUT = -2
 
 _NUMBER = r"(0|[1-9][0-9]{0,8})"
 _ID = re.compile(rf"(.+)\.(?:o{_NUMBER}|n{_NUMBER}(?:p{_NUMBER})?)\.sa([01])")
 
-# A pin stuck at the first value cannot be told from the gate's output stuck at the second.
+# Each pair is two equivalent faults: an input pin stuck at the first value has the same effect as
+# the gate's output stuck at the second.
 _EQUIVALENT = {
     "and": ((0, 0),),
     "nand": ((0, 1),),
@@ -36,23 +42,34 @@ _EQUIVALENT = {
 
 
 class Fault(NamedTuple):
-    gate: int  # the output bit, when `pin` is OUTPUT
-    pin: int  # a pin number, STEM or OUTPUT
+    """One site of a netlist, stuck at 0 or at 1.
+
+    Attributes:
+        gate: The gate's number or, if `pin` is `OUTPUT`, the output bit's number.
+        pin: The number of an input pin of the gate, `STEM` for the gate's output, or `OUTPUT` for
+            the branch into an output bit.
+        stuck_at: The value, 0 or 1, at which the site is stuck.
+    """
+
+    gate: int
+    pin: int
     stuck_at: int
 
     @property
     def site(self) -> str:
+        """The site as it is spelled in an ID, such as `n40p1`."""
         if self.pin == OUTPUT:
             return f"o{self.gate}"
         return f"n{self.gate}" if self.pin == STEM else f"n{self.gate}p{self.pin}"
 
 
 def fault_id(netlist_name: str, fault: Fault) -> str:
+    """Spell the ID of a fault in the netlist whose `Netlist.name` is `netlist_name`."""
     return f"{netlist_name}.{fault.site}.sa{fault.stuck_at}"
 
 
 def split_id(identifier: str) -> tuple[str, Fault] | None:
-    """Give an ID's netlist name and its fault, or None if it does not have an ID's form."""
+    """Split an ID into its netlist's name and its fault. Return None if it is malformed."""
     parts = _ID.fullmatch(identifier)
     if parts is None:
         return None
@@ -63,7 +80,7 @@ def split_id(identifier: str) -> tuple[str, Fault] | None:
 
 
 def fault_of(identifier: str) -> Fault:
-    """Give the fault of an ID that is known to be well formed."""
+    """Return the fault of an ID that is known to be well formed."""
     parts = split_id(identifier)
     assert parts is not None, identifier
     return parts[1]
@@ -72,36 +89,53 @@ def fault_of(identifier: str) -> Fault:
 class FaultList:
     """Both stuck values on every stem and branch of a netlist, collapsed by equivalence.
 
-    Fault `2 * site + stuck_at` is on `gates[site]`, `pins[site]`. A class is represented by its
-    member nearest the outputs: `collapsed` numbers those faults, `weights` gives their
-    classes' sizes, and `classes` gives each fault's index into both.
+    Sites are numbered with the stems first, then the branches into pins, then the branches into
+    outputs. A fault's *number* is `2 * site + stuck_at`. Equivalent faults form a *class*, which
+    is represented by its member nearest the outputs.
+
+    Attributes:
+        gates: For each site, its `Fault.gate`.
+        pins: For each site, its `Fault.pin`.
+        collapsed: For each class, the number of the fault that represents it, in rising order.
+        weights: For each class, how many faults it has.
+        classes: For each fault number, its class, as an index into `collapsed` and `weights`.
     """
 
     def __init__(self, netlist: Netlist) -> None:
         self._netlist = netlist
         branching = np.array(netlist.fanout) > 1
-        sizes = np.array([len(pins) for pins in netlist.fanin])
+        pin_counts = np.array([len(pins) for pins in netlist.fanin])
+        # Each of the `pin_` arrays has one entry for every input pin in the netlist.
         pin_net = np.fromiter(itertools.chain.from_iterable(netlist.fanin), np.int64)
-        pin_gate = np.repeat(np.arange(len(netlist)), sizes)
-        pin_number = np.arange(len(pin_net)) - (np.cumsum(sizes) - sizes)[pin_gate]
+        pin_gate = np.repeat(np.arange(len(netlist)), pin_counts)
+        pin_number = np.arange(len(pin_net)) - (np.cumsum(pin_counts) - pin_counts)[pin_gate]
         is_branch = branching[pin_net]
-        bits = np.flatnonzero(branching[list(netlist.output_nets)])
-        self.gates = np.concatenate([np.arange(len(netlist)), pin_gate[is_branch], bits])
+        output_branches = np.flatnonzero(branching[list(netlist.output_nets)])
+        self.gates = np.concatenate([np.arange(len(netlist)), pin_gate[is_branch], output_branches])
         self.pins = np.concatenate(
-            [np.full(len(netlist), STEM), pin_number[is_branch], np.full(len(bits), OUTPUT)]
+            [
+                np.full(len(netlist), STEM),
+                pin_number[is_branch],
+                np.full(len(output_branches), OUTPUT),
+            ]
         )
 
-        on_outputs = np.array(netlist.output_nets)[bits]
-        self._nets = np.concatenate([np.arange(len(netlist)), pin_net[is_branch], on_outputs])
+        output_branch_nets = np.array(netlist.output_nets)[output_branches]
+        self._nets = np.concatenate(
+            [np.arange(len(netlist)), pin_net[is_branch], output_branch_nets]
+        )
 
-        # Stems come first, so a net's stem has the net's own number.
+        # A pin that is its net's only reader shares the stem's site. Stems come first, so that
+        # site's number is the net's number.
         pin_site = np.where(is_branch, len(netlist) + np.cumsum(is_branch) - 1, pin_net)
         pin_kind = np.array(netlist.kinds)[pin_gate]
+        # Point each fault at the equivalent fault on its gate's output, if there is one. Then
+        # follow the pointers until each one reaches its class's representative.
         parent = np.arange(2 * len(self.gates))
         for kind, rules in _EQUIVALENT.items():
-            chosen = pin_kind == kind
+            has_kind = pin_kind == kind
             for on_pin, on_output in rules:
-                parent[2 * pin_site[chosen] + on_pin] = 2 * pin_gate[chosen] + on_output
+                parent[2 * pin_site[has_kind] + on_pin] = 2 * pin_gate[has_kind] + on_output
         while not np.array_equal(parent, parent[parent]):
             parent = parent[parent]
         self._representative = parent
@@ -114,21 +148,26 @@ class FaultList:
         return len(self._representative)
 
     def faults(self, numbers: NDArray[np.int64]) -> list[Fault]:
+        """Return the faults that have these numbers."""
         fields = (self.gates[numbers // 2], self.pins[numbers // 2], numbers % 2)
         return list(map(Fault, *(field.tolist() for field in fields)))
 
     def representative(self, fault: Fault) -> Fault | None:
-        """Give the fault that stands for this one's class, or None if there is no such site."""
+        """Return the fault that represents this one's class, or None if there is no such site."""
         sites = np.flatnonzero((self.gates == fault.gate) & (self.pins == fault.pin))
         return next(iter(self.faults(self._representative[2 * sites + fault.stuck_at])), None)
 
     def nets(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Give the net whose stem or branch each fault is on."""
+        """For each fault number, return the net whose stem or branch the fault is on."""
         nets: NDArray[np.int64] = self._nets[numbers // 2]
         return nets
 
     def stages(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Index the netlist's stages: a stem lies in its driver's, and a branch in its reader's."""
+        """For each fault number, return its stage, as an index into `Netlist.stages`.
+
+        A stem lies in the stage of the gate that drives it, and so does a branch into an output.
+        A branch into a pin lies in the stage of the gate that reads it.
+        """
         gates = np.where(self.pins == OUTPUT, self._nets, self.gates)[numbers // 2]
         stages: NDArray[np.int64] = np.array(self._netlist.stage_of)[gates]
         return stages

@@ -1,15 +1,15 @@
-"""A circuit as flat arrays of gates.
+"""`Netlist`: a circuit as flat arrays of gates, with its ports and stages.
+
+A netlist comes from `gates.hdl` or from a `.bench` file. The fault list, both simulation engines,
+the database and exact mode all work from it.
 
 Gate `n` drives net `n`, so one number names both. The input bits come first, as gates of kind
-"input", in port order and least significant bit first. A logic gate follows all that it reads.
-A flip-flop ("dff") may read any net; it starts at 0, and all share one clock, which is not a net.
+"input", in port order and least significant bit first. A logic gate comes after every net that it
+reads, but a flip-flop ("dff") may read any net. All flip-flops start at 0 and share one clock,
+which is not a net.
 
-    kinds[n]     "and", "not", ...
-    fanin[n]     the nets on its pins, in pin order
-    stage_of[n]  an index into `stages`
-    names[n]     what the user's source calls the net, or ""; built-in units have no names
-
-A *vector* is one value for all input bits, in that order; output bits are numbered the same way.
+A *vector* is one value for all input bits, in the order of their nets. Output bits are likewise
+numbered in port order, least significant bit first.
 """
 
 import functools
@@ -21,34 +21,41 @@ from stuckat.core.errors import NetlistError
 from stuckat.core.files.atomic import digest
 from stuckat.core.formats import Format, Integer, number_format
 
-# The least and the most pins that each kind of gate has.
 _MANY = 1 << 16
+# The kinds of gate, each with the least and the greatest number of input pins that it may have.
 PINS = {
     **dict.fromkeys(("input", "zero", "one"), (0, 0)),
     **dict.fromkeys(("buf", "not", "dff"), (1, 1)),
     **dict.fromkeys(("and", "nand", "or", "nor", "xor", "xnor"), (2, _MANY)),
 }
-REVISION_DIGITS = 6
-PORT_STAGE = "ports"  # holds the input bits
+REVISION_DIGITS = 6  # how many hex digits of a netlist's digest name its revision
+PORT_STAGE = "ports"  # the name of the stage that the input bits belong to
 MAX_GATES = 500_000
-MAX_PORT_BITS = 8_192  # of all inputs, and of all outputs
+MAX_PORT_BITS = 8_192  # for all inputs together, and again for all outputs together
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Port:
-    """A named group of nets. Its role, if it has one, tells the extractor what it means:
+    """A named group of nets: one input or output of a netlist.
 
-    a, b, addend   a multiplier's operands, and the sum that it adds to
-    valid          the operands count in this cycle
-    row            which row of the unit's grid the results come from
-    reset, reset_n a reset, active high or low
-    result         data: one number of `format`, or several side by side
-    data           any other output that must be right; one without a role may change harmlessly
-    alarm, alarm_n the unit reports an error, with a 1 or with a 0
+    Attributes:
+        name: The name that options and the columns of a CSV use for the port.
+        nets: Its nets, least significant bit first.
+        role: What the port means to the extractor. An output without a role may change
+            harmlessly. The roles are:
+
+            a, b, addend    a multiplier's operands, and the sum that it adds to
+            valid           says that the operands count in this cycle
+            row             says which row of the unit's grid the results come from
+            reset, reset_n  a reset, active high or active low
+            result          an output that holds one number, or several side by side
+            data            any other output that must be right
+            alarm, alarm_n  the unit reports an error, with a 1 or with a 0
+        format: The name of the number format of its values, or None for plain bits.
     """
 
     name: str
-    nets: tuple[int, ...]  # least significant first
+    nets: tuple[int, ...]
     role: str | None = None
     format: str | None = None
 
@@ -59,19 +66,36 @@ class Port:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stage:
-    """An RTL instance. In a user's design, the part of one that comes from one source line."""
+    """A group of gates by which faults are reported.
+
+    In a built-in unit, a stage is an RTL instance. In a user's design, it is the part of an
+    instance that comes from one source line.
+    """
 
     name: str  # the instance's path
-    source: str = ""  # file:line
+    source: str = ""  # where the stage is written, as file:line
 
     @property
     def kind(self) -> str:
-        """The last name of the path, which the copies of a stage in an array share."""
+        """The last part of the instance's path. All copies of a stage in an array share it."""
         return self.name.rpartition(".")[2]
 
 
 def check_size(design: str, *, gates: int = 0, inputs: int = 0, outputs: int = 0) -> None:
-    """Refuse a design that is past a limit, as soon as a count or a low estimate is known."""
+    """Refuse a design that is too large to simulate.
+
+    Call this as soon as a count, or a low estimate of one, is known, so that the user does not
+    wait for a mapping that will be refused.
+
+    Args:
+        design: What the message calls the design.
+        gates: The number of gates and flip-flops.
+        inputs: The number of input bits.
+        outputs: The number of output bits.
+
+    Raises:
+        NetlistError: A count is over `MAX_GATES` or `MAX_PORT_BITS`.
+    """
     for count, limit, what in (
         (gates, MAX_GATES, "gates"),
         (inputs, MAX_PORT_BITS, "input bits"),
@@ -85,12 +109,26 @@ def check_size(design: str, *, gates: int = 0, inputs: int = 0, outputs: int = 0
 
 
 def unit_name(text: str) -> str:
-    """Make a module's or a file's name fit for IDs and file names."""
+    """Turn a module's or a file's name into one that is safe in fault IDs and file names."""
     return re.sub(r"[^A-Za-z0-9_]+", "_", text).strip("_")[:60] or "design"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Netlist:
+    """A circuit of gates and flip-flops. Creating a malformed one raises `NetlistError`.
+
+    Attributes:
+        unit: The design's name, with which its fault IDs start.
+        kinds: For each gate, its kind: a key of `PINS`, such as "and".
+        fanin: For each gate, the nets on its input pins, in pin order.
+        stage_of: For each gate, an index into `stages`.
+        stages: The stages that the gates belong to.
+        inputs: The input ports, without the clock.
+        outputs: The output ports.
+        names: For each net, its name in the user's source, or "" if it has none. The tuple is
+            empty for a built-in unit.
+    """
+
     unit: str
     kinds: tuple[str, ...]
     fanin: tuple[tuple[int, ...], ...]
@@ -101,7 +139,8 @@ class Netlist:
     names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        # Generated code indexes memory with these numbers, and they may come from a file.
+        # A netlist may come from a file, and compiled kernels use its net numbers as unchecked
+        # memory indices, so every net number is checked here.
         if not len(self) == len(self.fanin) == len(self.stage_of) == len(self.names or self.kinds):
             raise NetlistError(f"{self.unit}: the gate arrays differ in length")
         for net, (kind, pins) in enumerate(zip(self.kinds, self.fanin, strict=True)):
@@ -110,9 +149,9 @@ class Netlist:
             limit = len(self) if kind == "dff" else net
             if not all(0 <= pin < limit for pin in pins):
                 raise NetlistError(f"{self.unit}: n{net} reads a net that does not precede it")
-        declared = [net for port in self.inputs for net in port.nets]
-        actual = [net for net, kind in enumerate(self.kinds) if kind == "input"]
-        if not declared or not declared == actual == list(range(len(actual))):
+        port_nets = [net for port in self.inputs for net in port.nets]
+        input_gates = [net for net, kind in enumerate(self.kinds) if kind == "input"]
+        if not port_nets or not port_nets == input_gates == list(range(len(input_gates))):
             raise NetlistError(f"{self.unit}: the input ports must be the first nets, in order")
         if not self.output_nets or not all(0 <= net < len(self) for net in self.output_nets):
             raise NetlistError(f"{self.unit}: it needs outputs, each driven by one of its nets")
@@ -123,23 +162,31 @@ class Netlist:
 
     @functools.cached_property
     def input_bits(self) -> int:
+        """The number of input bits, which is the width of a vector."""
         return sum(port.width for port in self.inputs)
 
     @functools.cached_property
     def output_nets(self) -> tuple[int, ...]:
+        """For each output bit, the net that drives it."""
         return tuple(net for port in self.outputs for net in port.nets)
 
     @property
     def gate_count(self) -> int:
+        """The number of gates, with flip-flops and constants but without inputs."""
         return len(self) - self.input_bits
 
     @functools.cached_property
     def flip_flops(self) -> tuple[int, ...]:
+        """The nets that flip-flops drive, in rising order."""
         return tuple(net for net, kind in enumerate(self.kinds) if kind == "dff")
 
     @functools.cached_property
     def operands(self) -> list[Port]:
-        """Each number among the inputs, as a port of its own. Roles share a port evenly."""
+        """The inputs that have a number format, split into one port for each number.
+
+        If an input has several roles, such as "a,b,addend", each role gets an equal share of its
+        numbers, starting from the low end.
+        """
         numbers = []
         for port in (port for port in self.inputs if port.format):
             size, roles = number_format(str(port.format)).width, (port.role or "").split(",")
@@ -156,36 +203,42 @@ class Netlist:
 
     @property
     def operand_format(self) -> str | None:
+        """The format of operand `a`, or else of the first input that has a format, or else None."""
         return next((port.format for port in self.ports_with("a") + self.operands), None)
 
     def ports_with(self, role: str) -> list[Port]:
+        """List the ports that have a role. An input with a format is split as in `operands`."""
         plain = [port for port in self.inputs if not port.format]
         return [port for port in (*self.operands, *plain, *self.outputs) if port.role == role]
 
     def output_bits(self, role: str) -> list[int]:
-        """Number the bits of the outputs that have a role."""
+        """List the positions, among all output bits, of those whose port has this role."""
         roles = [port.role for port in self.outputs for _ in port.nets]
-        return [bit for bit, each in enumerate(roles) if each == role]
+        return [bit for bit, bit_role in enumerate(roles) if bit_role == role]
 
     @property
     def result_nets(self) -> list[int]:
+        """The nets that drive the outputs whose role is "result"."""
         return [self.output_nets[bit] for bit in self.output_bits("result")]
 
     @property
     def idle_resets(self) -> dict[int, int]:
-        """Each reset's net, with its value while it does not act."""
+        """A map from each reset's net to its inactive level."""
         roles = enumerate(("reset", "reset_n"))
         return {port.nets[0]: idle for idle, role in roles for port in self.ports_with(role)}
 
     @functools.cached_property
     def alarms(self) -> list[tuple[int, int]]:
-        """Each alarm's output bit, with its value while all is well."""
+        """For each alarm bit, its position among the output bits and its level with no error."""
         roles = enumerate(("alarm", "alarm_n"))
         return [(bit, quiet) for quiet, role in roles for bit in self.output_bits(role)]
 
     @functools.cached_property
     def result_numbers(self) -> Format | Integer | None:
-        """The results' format. Without one, all data bits together are the result."""
+        """The results' number format, or None if no output has the role "result".
+
+        With None, all "data" bits together count as the result.
+        """
         names = {str(port.format) for port in self.ports_with("result")}
         if len(names) > 1:
             raise NetlistError(f"{self.unit}: its results must share one number format")
@@ -193,13 +246,13 @@ class Netlist:
 
     @property
     def result_format(self) -> Format:
-        """The same, for a unit that is known to compute in floating point."""
+        """The results' number format, for a unit that is known to compute in floating point."""
         assert isinstance(self.result_numbers, Format)
         return self.result_numbers
 
     @functools.cached_property
     def result_words(self) -> list[list[int]]:
-        """The output bits of each number in a result: the columns of the unit's grid."""
+        """For each number in a result, its output bits. Each is a column of the unit's `grid`."""
         if self.result_numbers is None:
             return [self.output_bits("data")]
         bits, width = self.output_bits("result"), self.result_numbers.width
@@ -207,7 +260,7 @@ class Netlist:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The rows and columns of results that the unit computes or holds."""
+        """How many rows and columns of results the unit computes or holds."""
         return 2 ** sum(port.width for port in self.ports_with("row")), len(self.result_words)
 
     @functools.cached_property
@@ -223,7 +276,9 @@ class Netlist:
     def feeds_state(self) -> list[bool]:
         """For each gate, whether it is a flip-flop or has a path to one."""
         feeds = [kind == "dff" for kind in self.kinds]
-        for flip_flop in self.flip_flops:  # these may read later nets, which the sweep has passed
+        # A flip-flop may read a later net, which the backward sweep below would already have
+        # passed, so the flip-flops' inputs are marked first.
+        for flip_flop in self.flip_flops:
             feeds[self.fanin[flip_flop][0]] = True
         for gate in reversed(range(len(self))):
             if feeds[gate]:
@@ -241,7 +296,10 @@ class Netlist:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Hash the gates, their stages' names and the ports. IDs depend on it: never change it."""
+        """A hash of the gates, their stages' names and the ports.
+
+        Every fault ID depends on it, so what is hashed here must never change.
+        """
         stages = [self.stages[stage].name for stage in self.stage_of]
         inputs, outputs = (
             [(port.name, port.nets, port.role, port.format) for port in ports]
@@ -251,6 +309,7 @@ class Netlist:
 
     @property
     def revision(self) -> str:
+        """The first digits of `digest`, which tell this netlist from others of the same unit."""
         return self.digest[:REVISION_DIGITS]
 
     @property

@@ -1,6 +1,10 @@
-"""Applying port settings to a user's netlist: formats, roles, ties, and outputs to leave out.
+"""Applying a user's port settings to their netlist: formats, roles, ties and ignored outputs.
 
-A tie is not propagated. The logic of the other modes stays, as it does on the chip.
+`extractor.user_design` calls `wire` with a freshly mapped netlist and the settings that
+`port_settings` has read. The result is the netlist that is simulated and stored.
+
+A tied input becomes constant gates, but the constant is not propagated. The logic of the design's
+other modes therefore stays, with its faults, as it does on the chip.
 """
 
 import dataclasses
@@ -20,10 +24,12 @@ from stuckat.gates.netlist.port_settings import (
     PortSetting,
 )
 
+# Matches the usual names of an FMA's operands, such as `a`, `i_b` and `operand_c_i`.
 _OPERAND_NAME = re.compile(r"(?:i_|in_|io_)?(?:op_?|operand_)?([abc])(?:_i|_in)?", re.IGNORECASE)
 
 
-def _describe(port: Port, setting: PortSetting, *, is_input: bool) -> Port:
+def _apply_setting(port: Port, setting: PortSetting, *, is_input: bool) -> Port:
+    """Return a port with its setting's role and format, or refuse a setting that does not fit."""
     fmt, role = setting.format, setting.role or port.role
     roles = role.split(",") if role else []
     side, allowed = ("input", INPUT_ROLES) if is_input else ("output", OUTPUT_ROLES)
@@ -45,80 +51,104 @@ def _describe(port: Port, setting: PortSetting, *, is_input: bool) -> Port:
     elif fmt and role and roles[0] not in (*OPERAND_ROLES, "data" if is_input else "result"):
         problem = f"has the role {role}, which takes no format"
     elif fmt and port.width % (number_format(fmt).width * max(len(roles), 1)):
-        each = f" for each of {len(roles)} roles" if len(roles) > 1 else ""
-        problem = f"has {port.width} bits, which is not a whole number of {fmt} values{each}"
+        problem = f"has {port.width} bits, which is not a whole number of {fmt} values"
+        if len(roles) > 1:
+            problem += f" for each of {len(roles)} roles"
     if problem:
         raise OptionError(f"port {port.name} {problem}")
-    if not is_input:  # a netlist's own output without a role is one that may change harmlessly
-        role = None if role == "status" else role or ("result" if fmt else "data")
+    if not is_input:
+        if role == "status":
+            role = None  # In a `Netlist`, an output that may change harmlessly has no role.
+        elif not role:
+            role = "result" if fmt else "data"
     return dataclasses.replace(port, role=role, format=fmt)
 
 
 def _guess_operands(inputs: list[Port], outputs: list[Port]) -> list[Port]:
-    """Take floating-point inputs named a, b and c for an FMA's, if no operand has a role."""
+    """Give floating-point inputs named a, b and c the roles of a multiply-add's operands.
+
+    The inputs are returned unchanged unless those three are the only floating-point inputs, none
+    of them has a role, and there is one floating-point output.
+    """
     floats = [port for port in inputs if port.format in FORMATS]
-    names = [found[1].lower() for port in floats if (found := _OPERAND_NAME.fullmatch(port.name))]
-    named = len(floats) == 3 and sorted(names) == ["a", "b", "c"]
+    matches = [_OPERAND_NAME.fullmatch(port.name) for port in floats]
+    letters = [match[1].lower() for match in matches if match]
+    are_named_abc = len(floats) == 3 and sorted(letters) == ["a", "b", "c"]
     results = [port for port in outputs if port.format in FORMATS]
-    if not named or any(port.role for port in floats) or len(results) != 1:
+    if not are_named_abc or any(port.role for port in floats) or len(results) != 1:
         return inputs
-    ports = dict(zip(names, floats, strict=True))
-    counts = [
-        port.width // FORMATS[str(port.format)].width
-        for port in (*map(ports.__getitem__, "abc"), *results)
-    ]
-    if counts != [counts[0], counts[0], 1, 1]:  # several FMAs side by side, perhaps
+    by_letter = dict(zip(letters, floats, strict=True))
+    a, b, c = (by_letter[letter] for letter in "abc")
+    # A dot product has as many numbers in a as in b, one addend and one result. Other counts may
+    # mean several FMAs side by side.
+    counts = [port.width // FORMATS[str(port.format)].width for port in (a, b, c, results[0])]
+    if counts != [counts[0], counts[0], 1, 1]:
         return inputs
-    roles = {p.name: OPERAND_ROLES["abc".index(n)] for p, n in zip(floats, names, strict=True)}
-    a, b, c = (ports[name].name for name in "abc")
-    say(f"the design is taken for the multiply-add {a} * {b} + {c}")
+    roles = {a.name: "a", b.name: "b", c.name: "addend"}
+    say(f"the design is taken for the multiply-add {a.name} * {b.name} + {c.name}")
     return [dataclasses.replace(port, role=roles.get(port.name, port.role)) for port in inputs]
 
 
-def _needed(netlist: Netlist, outputs: Sequence[Port]) -> set[int]:
-    shown = [net for port in outputs for net in port.nets]
-    return set(walk_back(shown, netlist.fanin.__getitem__, lambda _: False, allow_loops=True))
+def _fan_in_cone(netlist: Netlist, outputs: Sequence[Port]) -> set[int]:
+    """Return the nets that these outputs depend on, through flip-flops too."""
+    nets = [net for port in outputs for net in port.nets]
+    return set(walk_back(nets, netlist.fanin.__getitem__, lambda _: False, allow_loops=True))
 
 
 def _rebuild(
     netlist: Netlist, inputs: Sequence[Port], outputs: Sequence[Port], tied: Mapping[int, int]
 ) -> Netlist:
-    """Renumber the nets, without the logic that only the dropped outputs need."""
+    """Build the netlist with these ports, leaving out the logic that only dropped outputs need.
+
+    The nets are renumbered: first the inputs, then the constants that replace the `tied` input
+    nets, then the gates in their old order.
+    """
     pruned = len(outputs) < len(netlist.outputs)
-    needed = _needed(netlist, outputs) if pruned else range(len(netlist))
+    needed = _fan_in_cone(netlist, outputs) if pruned else range(len(netlist))
     order = [net for port in inputs for net in port.nets]
     order += [net for net in tied if net in needed and netlist.fanout[net]]
     order += [net for net in range(netlist.input_bits, len(netlist)) if net in needed]
-    new = {net: index for index, net in enumerate(order)}
-    stages = {old: at for at, old in enumerate(dict.fromkeys(netlist.stage_of[n] for n in order))}
+    new_net = {net: index for index, net in enumerate(order)}
+    used_stages = dict.fromkeys(netlist.stage_of[net] for net in order)
+    new_stage = {stage: index for index, stage in enumerate(used_stages)}
 
-    def moved(ports: Sequence[Port]) -> tuple[Port, ...]:
-        return tuple(dataclasses.replace(p, nets=tuple(new[net] for net in p.nets)) for p in ports)
+    def kind_of(net: int) -> str:
+        if net in tied:
+            return "one" if tied[net] else "zero"
+        return netlist.kinds[net]
+
+    def renumbered(ports: Sequence[Port]) -> tuple[Port, ...]:
+        return tuple(
+            dataclasses.replace(port, nets=tuple(new_net[net] for net in port.nets))
+            for port in ports
+        )
 
     return Netlist(
         unit=netlist.unit,
-        kinds=tuple(("zero", "one")[tied[n]] if n in tied else netlist.kinds[n] for n in order),
-        fanin=tuple(tuple(new[pin] for pin in netlist.fanin[net]) for net in order),
-        stage_of=tuple(stages[netlist.stage_of[net]] for net in order),
-        stages=tuple(netlist.stages[stage] for stage in stages),
-        inputs=moved(inputs),
-        outputs=moved(outputs),
+        kinds=tuple(kind_of(net) for net in order),
+        fanin=tuple(tuple(new_net[pin] for pin in netlist.fanin[net]) for net in order),
+        stage_of=tuple(new_stage[netlist.stage_of[net]] for net in order),
+        stages=tuple(netlist.stages[stage] for stage in new_stage),
+        inputs=renumbered(inputs),
+        outputs=renumbered(outputs),
         names=tuple(netlist.names[net] for net in order) if netlist.names else (),
     )
 
 
-def _check_whole(netlist: Netlist) -> None:
+def _check_results_and_operands(netlist: Netlist) -> None:
+    """Refuse settings that fit each port by itself, but do not fit together."""
     results = netlist.ports_with("result")
-    if len(formats := {str(port.format) for port in results}) > 1:
+    formats = {str(port.format) for port in results}
+    if len(formats) > 1:
         raise OptionError(
             f"{netlist.unit}'s results have the formats {' and '.join(sorted(formats))}, and a "
             "signature describes one; leave the other ports without a format"
         )
     counts = Counter({role: len(netlist.ports_with(role)) for role in OPERAND_ROLES})
     if counts.total() and not (counts["a"] == counts["b"] > 0 and counts["addend"] <= 1):
-        found = ", ".join(f"{count} {role}" for role, count in counts.items())
+        summary = ", ".join(f"{count} {role}" for role, count in counts.items())
         raise OptionError(
-            f"{netlist.unit}'s operands are {found}; a multiplier needs as many a as b, "
+            f"{netlist.unit}'s operands are {summary}; a multiplier needs as many a as b, "
             "and at most one addend"
         )
     if counts.total() and (len(netlist.result_words) != 1 or not formats & set(FORMATS)):
@@ -129,25 +159,35 @@ def _check_whole(netlist: Netlist) -> None:
 
 
 def wire(netlist: Netlist, settings: Mapping[str, PortSetting]) -> Netlist:
-    """Give the netlist that is simulated. By default every output is data, which must be right."""
-    known = [port.name for port in netlist.inputs + netlist.outputs]
+    """Apply port settings to a user's netlist, and return the netlist that is simulated.
+
+    Args:
+        netlist: The design as it was mapped or read.
+        settings: The user's settings, by port name. An output with neither a role nor a format
+            gets the role "data", which means that it must be right.
+
+    Raises:
+        UnknownNameError: A setting names a port that the design does not have.
+        OptionError: A setting does not fit its port, or the settings do not fit together.
+    """
+    port_names = [port.name for port in netlist.inputs + netlist.outputs]
     for name in settings:
-        if name not in known:
-            raise unknown_name(f"port of {netlist.unit}", name, known)
+        if name not in port_names:
+            raise unknown_name(f"port of {netlist.unit}", name, port_names)
     input_names = {port.name for port in netlist.inputs}
     output_names = {port.name for port in netlist.outputs}
 
-    def described(port: Port, *, is_input: bool) -> Port:
+    def configured(port: Port, *, is_input: bool) -> Port:
         setting = settings.get(port.name, PortSetting())
         # In a .bench circuit one name can be on both sides, and then the role says which is meant.
-        both = port.name in input_names and port.name in output_names
-        if both and is_input == (setting.role in OUTPUT_ROLES):
+        is_on_both_sides = port.name in input_names and port.name in output_names
+        if is_on_both_sides and is_input == (setting.role in OUTPUT_ROLES):
             setting = PortSetting()
-        return _describe(port, setting, is_input=is_input)
+        return _apply_setting(port, setting, is_input=is_input)
 
-    inputs = [described(port, is_input=True) for port in netlist.inputs]
-    outputs = [described(port, is_input=False) for port in netlist.outputs]
-    ties = {name: each.tie for name, each in settings.items() if each.tie is not None}
+    inputs = [configured(port, is_input=True) for port in netlist.inputs]
+    outputs = [configured(port, is_input=False) for port in netlist.outputs]
+    ties = {name: setting.tie for name, setting in settings.items() if setting.tie is not None}
     tied = {
         net: ties[port.name] >> bit & 1
         for port in inputs
@@ -161,5 +201,5 @@ def wire(netlist: Netlist, settings: Mapping[str, PortSetting]) -> Netlist:
     if not any(port.role in ("result", "data") for port in outputs):
         raise OptionError(f"no output of {netlist.unit} is a result or data, so none can be wrong")
     wired = _rebuild(netlist, _guess_operands(inputs, outputs), outputs, tied)
-    _check_whole(wired)
+    _check_results_and_operands(wired)
     return wired

@@ -99,7 +99,7 @@ def asynchronous_ports(
     for name, nodes in inputs.items():
         if active and len(nodes) == 1:
             low, high = (
-                not active.isdisjoint(forcing.at_once({nodes[0]: level}).items())
+                not active.isdisjoint(forcing.forced_at_once({nodes[0]: level}).items())
                 for level in (0, 1)
             )
             if low != high:

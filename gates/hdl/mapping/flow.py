@@ -35,7 +35,13 @@ from stuckat.gates.hdl.mapping.liberty import read_liberty
 from stuckat.gates.hdl.mapping.lowering import Lowered
 from stuckat.gates.hdl.mapping.rtlil import Design
 from stuckat.gates.hdl.mapping.unknowns import GatesWithX
-from stuckat.gates.hdl.resets.detection import ROLES, Controls, Finding, announce, levels_of
+from stuckat.gates.hdl.resets.detection import (
+    ROLE_BY_LEVEL,
+    Finding,
+    ResetFinder,
+    announce_resets,
+    reset_levels,
+)
 from stuckat.gates.hdl.source.files import Sources, read_source, unescaped
 from stuckat.gates.hdl.source.macros import expand_macros
 from stuckat.gates.hdl.source.staging import Staged, stage
@@ -220,7 +226,7 @@ def _netlist(
 
     def ports(side: Mapping[str, Word]) -> Iterator[Port]:
         for name, nodes in side.items():
-            role = ROLES[resets[name]] if name in resets else None
+            role = ROLE_BY_LEVEL[resets[name]] if name in resets else None
             yield Port(name=name, nets=tuple(net_of[node] for node in nodes), role=role)
 
     return Netlist(
@@ -267,10 +273,10 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         _one_bit_input(name, inputs, "reset")
     forcing = Forcing(c.kinds, c.pins, order)
     asynchronous = clocking.asynchronous_ports(lowered, flat.loads, forcing, inputs)
-    controls = Controls(forcing, inputs, asynchronous, lowered.memory_bits)
-    findings = controls.findings(None if sources.resets is None else sources.reset_levels)
-    resets = levels_of(findings)
-    announce(top, findings)
+    finder = ResetFinder(forcing, inputs, asynchronous, lowered.memory_bits)
+    findings = finder.findings(None if sources.resets is None else sources.reset_levels)
+    resets = reset_levels(findings)
+    announce_resets(top, findings)
     if clock and not findings and sources.resets is None:
         say(f"{top}: no reset was found; if there is one, name it with --reset")
 

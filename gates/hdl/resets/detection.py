@@ -1,9 +1,17 @@
 """Finding a design's resets and their active levels, from its logic and its ports' names.
 
-A level *clears* a flip-flop if holding it forces the flip-flop to a constant, through any number of
-registers, and the flip-flop can leave that constant at the other level. The second half keeps out
-the constant bits of a register that is loaded only while the design runs, and a synchroniser's own
-flip-flops. An enable or a mask can clear flip-flops too, so the name has its say as well.
+`mapping.flow` runs this on a user's RTL, and `with_bench_resets` runs it on a `.bench` circuit.
+The result is a list of `Finding`s, and `doubts` asks the user about those that are not sure.
+
+A level of a port *clears* a flip-flop if two things hold:
+
+1. Holding the port at that level forces the flip-flop to a constant, through any number of
+   registers.
+2. At the other level, the flip-flop is not forced, and can leave that constant. This rules out a
+   synchroniser's own flip-flops, and the constant bits of a register that is loaded only while
+   the design runs.
+
+An enable or a mask can clear flip-flops too, so the port's name counts as evidence as well.
 """
 
 import dataclasses
@@ -14,41 +22,52 @@ from dataclasses import dataclass
 from stuckat.core.errors import OptionError
 from stuckat.core.workers.progress import say
 from stuckat.gates.hdl.resets.names import read_name
-from stuckat.gates.netlist.constants import Forcing, Known
+from stuckat.gates.netlist.constants import Forcing, NetValues
 from stuckat.gates.netlist.graph import Netlist
 
-ROLES = ("reset_n", "reset")  # by active level
+ROLE_BY_LEVEL = ("reset_n", "reset")  # the role of a reset that is active at 0, and at 1
 
-_LEVELS = ("low", "high")
-_MOST_CONDITIONS = 64  # other inputs that are tried as the condition for a reset to act
-_CLEAR_MAJORITY = 4  # times as many flip-flops as the other level clears
+_LEVEL_NAMES = ("low", "high")
+_MAX_CONDITIONS = 64  # how many other inputs are tried as the condition for a reset to act
+# Where both levels clear flip-flops, the active one must clear this many times as many.
+_CLEAR_MAJORITY = 4
 
-Cleared = tuple[set[int], set[int]]  # the flip-flops that each level clears
+Cleared = tuple[set[int], set[int]]  # the flip-flops that level 0 clears, and those that 1 clears
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
-    """A port that is a reset, or looks like one."""
+    """A port that is a reset, or looks like one.
+
+    Attributes:
+        port: The port's name.
+        level: Its active level, or the best guess at it. With None, the port is driven as data.
+        reason: The evidence, as a clause for messages. It is empty if the user gave the level.
+        is_sure: False if the user must confirm the finding before a stimulus is generated.
+        width: The port's width in bits.
+    """
 
     port: str
-    level: int | None  # the active one, or our best guess; None leaves the port as data
-    reason: str = ""  # empty if the user gave the level
+    level: int | None
+    reason: str = ""
     is_sure: bool = True
     width: int = 1
 
 
-def _count(flip_flops: Collection[int]) -> str:
+def _count_text(flip_flops: Collection[int]) -> str:
     return f"{len(flip_flops):,} flip-flop{'' if len(flip_flops) == 1 else 's'}"
 
 
-class Controls:
-    """What a design's input ports do to its flip-flops.
+class ResetFinder:
+    """Finds resets by working out what each input port does to the design's flip-flops.
 
     Args:
-        forcing: The logic that reaches an output.
-        inputs: The nets of each input port but the clock.
-        asynchronous: The ports that set or reset at once, with their active levels.
-        memory_bits: The flip-flops of memories, which a reset is not expected to clear.
+        forcing: Propagates constants through the logic that reaches an output.
+        inputs: The nets of each input port, except the clock.
+        asynchronous: The ports that set or reset flip-flops asynchronously, with their active
+            levels.
+        memory_bits: The flip-flops of memories, which a reset is not expected to clear. The other
+            flip-flops are called *registers* here.
     """
 
     def __init__(
@@ -60,71 +79,96 @@ class Controls:
     ) -> None:
         self._forcing, self._inputs, self._asynchronous = forcing, inputs, asynchronous
         self._registers = forcing.flip_flops.difference(memory_bits)
-        self._used = [
-            port for port, nets in inputs.items() if any(n in forcing.readers for n in nets)
+        self._used_ports = [
+            port for port, nets in inputs.items() if any(net in forcing.readers for net in nets)
         ]
-        self._single = [port for port in self._used if len(inputs[port]) == 1]
+        self._one_bit_ports = [port for port in self._used_ports if len(inputs[port]) == 1]
 
-    def _at(self, port: str, level: int) -> dict[int, int]:
+    def _port_at(self, port: str, level: int) -> dict[int, int]:
+        """Return the values that hold every bit of a port at a level."""
         return dict.fromkeys(self._inputs[port], level)
 
-    def _state(self, given: Known, edges: int | None = None) -> dict[int, int]:
-        known = self._forcing.held(given, edges)
+    def _forced_state(self, fixed: NetValues, edges: int | None = None) -> dict[int, int]:
+        """Return the flip-flops that holding `fixed` forces, within `edges` edges or in the end."""
+        known = self._forcing.held(fixed, edges)
         return {net: known[net] for net in known.keys() & self._forcing.flip_flops}
 
-    def _cleared(self, port: str, condition: Known | None = None) -> Cleared:
-        given = [{**(condition or {}), **self._at(port, level)} for level in (0, 1)]
-        states = [self._state(each) for each in given]
+    def _cleared(self, port: str, condition: NetValues | None = None) -> Cleared:
+        """Return the flip-flops that each level of a port clears, while `condition` holds."""
+        inputs = [{**(condition or {}), **self._port_at(port, level)} for level in (0, 1)]
+        states = [self._forced_state(values) for values in inputs]
 
-        def by(level: int) -> set[int]:
-            own, other = states[level], states[1 - level]
-            only = own.keys() - other.keys()
-            return only and only - self._forcing.staying(own | other, given[1 - level])
+        def cleared_by(level: int) -> set[int]:
+            state, other_state = states[level], states[1 - level]
+            forced_only_here = state.keys() - other_state.keys()
+            if not forced_only_here:
+                return set()
+            stuck = self._forcing.stuck_in_state(state | other_state, inputs[1 - level])
+            return forced_only_here - stuck
 
-        return by(0), by(1)
+        return cleared_by(0), cleared_by(1)
 
-    def _looping(self, port: str, level: int) -> set[int]:
-        """Give the registers that depend on their own past while the port is at a level."""
-        return self._forcing.looping(self._forcing.held(self._at(port, level))) & self._registers
+    def _feedback_registers(self, port: str, level: int) -> set[int]:
+        """Return the registers that depend on their own past while the port is at a level."""
+        return (
+            self._forcing.looping(self._forcing.held(self._port_at(port, level))) & self._registers
+        )
 
-    def _evidence(self, port: str) -> Cleared:
-        """A reset may act only with a clock enable, or only outside a scan or test mode."""
+    def _cleared_in_any_mode(self, port: str) -> Cleared:
+        """Return the flip-flops that each level clears, with another input's help if need be.
+
+        A reset may act only together with a clock enable, or only outside a scan or test mode. So
+        if the port clears nothing alone, the other one-bit inputs are held at each level in turn.
+        """
         if any(cleared := self._cleared(port)):
             return cleared
-        others = [other for other in self._single if other != port][:_MOST_CONDITIONS]
-        conditions = [self._at(other, level) for other in others for level in (0, 1)]
-        found = [self._cleared(port, condition) for condition in conditions]
-        low, high = (set[int]().union(*(each[level] for each in found)) for level in (0, 1))
+        others = [other for other in self._one_bit_ports if other != port][:_MAX_CONDITIONS]
+        conditions = [self._port_at(other, level) for other in others for level in (0, 1)]
+        low: set[int] = set()
+        high: set[int] = set()
+        for condition in conditions:
+            cleared_while_low, cleared_while_high = self._cleared(port, condition)
+            low |= cleared_while_low
+            high |= cleared_while_high
         return low - high, high - low
 
-    def _judge(self, port: str, *, is_given: bool = False) -> Finding:
+    def _judge(self, port: str, *, named_by_user: bool = False) -> Finding:
         """Find the active level of a port that is named as a reset, or that the user called one."""
         name, finding = read_name(port), functools.partial(Finding, port=port)
         if port in self._asynchronous:
             level = self._asynchronous[port]
             if name.level in (None, level):
                 return finding(level=level, reason="asynchronous")
-            reason = f"its name says active {_LEVELS[1 - level]}, but it is an asynchronous reset"
-            return finding(level=level, reason=f"{reason} while {_LEVELS[level]}", is_sure=False)
-        low, high = cleared = self._evidence(port)
-        usual = 1 if name.level is None else name.level
+            reason = (
+                f"its name says active {_LEVEL_NAMES[1 - level]}, but it is an asynchronous reset"
+            )
+            return finding(
+                level=level, reason=f"{reason} while {_LEVEL_NAMES[level]}", is_sure=False
+            )
+        low, high = cleared = self._cleared_in_any_mode(port)
+        # A name that marks no level, such as `rst`, suggests active high.
+        expected = 1 if name.level is None else name.level
         if not low and not high:
-            return self._judge_without_clearing(port, usual, is_given=is_given)
-        level = usual if len(low) == len(high) else int(len(high) > len(low))
+            return self._judge_without_clearing(port, expected, named_by_user=named_by_user)
+        level = expected if len(low) == len(high) else int(len(high) > len(low))
         most, fewest = cleared[level], cleared[1 - level]
-        clears = f"it clears {_count(most)} while {_LEVELS[level]}"
-        if fewest and (level != usual or len(most) < _CLEAR_MAJORITY * len(fewest)):
-            reason = f"{clears}, and {_count(fewest)} while {_LEVELS[1 - level]}"
+        clears = f"it clears {_count_text(most)} while {_LEVEL_NAMES[level]}"
+        if fewest and (level != expected or len(most) < _CLEAR_MAJORITY * len(fewest)):
+            reason = f"{clears}, and {_count_text(fewest)} while {_LEVEL_NAMES[1 - level]}"
         elif name.level not in (None, level):
-            reason = f"its name says active {_LEVELS[usual]}, but {clears}"
-        elif name.is_reset and level != usual and self._looping(port, usual) - most:
-            # The counter that debounces an active-high reset is cleared while that is low.
+            reason = f"its name says active {_LEVEL_NAMES[expected]}, but {clears}"
+        elif (
+            name.is_reset and level != expected and self._feedback_registers(port, expected) - most
+        ):
+            # This may be an active-high reset with a debouncer, whose counter is cleared while
+            # the reset is low.
             reason = f"its name suggests active high, but {clears}, and leaves other state as it is"
         else:
-            return finding(level=level, reason=f"it clears {_count(most)}")
+            return finding(level=level, reason=f"it clears {_count_text(most)}")
         return finding(level=level, reason=reason, is_sure=False)
 
-    def _judge_without_clearing(self, port: str, usual: int, *, is_given: bool) -> Finding:
+    def _judge_without_clearing(self, port: str, expected: int, *, named_by_user: bool) -> Finding:
+        """Judge a port that clears no flip-flop. `expected` is the level that its name suggests."""
         name, finding = read_name(port), functools.partial(Finding, port=port)
         if not name.is_reset:
             raise OptionError(
@@ -132,69 +176,95 @@ class Controls:
                 f"write {port}=0 or {port}=1"
             )
         reason = "it is named like one, but neither level clears a flip-flop"
-        if not (name.is_plain or is_given):
+        if not (name.is_plain or named_by_user):
             return finding(level=None, reason=reason, is_sure=False)
-        # A reset that loads a seed or a start address forces nothing, but it cuts feedback.
-        active, idle = (self._looping(port, level) for level in (usual, 1 - usual))
-        # One that a register only copies, as in `valid <= !rst`, clears it at one level or both.
-        is_copied = self._state(self._at(port, 0)) != self._state(self._at(port, 1))
-        if active < idle or (active == idle and (is_given or is_copied or name.level is not None)):
-            return finding(level=usual, reason="by its name")
-        return finding(level=usual, reason=reason, is_sure=False)
+        # A reset that loads a seed or a start address forces no flip-flop. It does cut feedback
+        # loops, so the registers on a loop while it is active are a subset of the idle ones.
+        active, idle = (self._feedback_registers(port, level) for level in (expected, 1 - expected))
+        # A register that only copies the reset, as in `valid <= !rst`, does not count as cleared,
+        # but the two levels then force different states.
+        is_copied = self._forced_state(self._port_at(port, 0)) != self._forced_state(
+            self._port_at(port, 1)
+        )
+        has_other_evidence = named_by_user or is_copied or name.level is not None
+        if active < idle or (active == idle and has_other_evidence):
+            return finding(level=expected, reason="by its name")
+        return finding(level=expected, reason=reason, is_sure=False)
 
     @functools.cached_property
-    def _clearing_everything(self) -> list[Finding]:
-        """Find the ports that force every register, whatever they are called."""
+    def _ports_forcing_every_register(self) -> list[Finding]:
+        """The ports of which exactly one level forces every register, whatever their names.
+
+        Ports that do so at the first clock edge are preferred to those that take longer.
+        """
         needed = self._registers - self._forcing.constants.keys()
         if len(self._registers) < 2:
             return []
         direct, delayed = list[Finding](), list[Finding]()
-        for port in self._single:
-            levels = [at for at in (0, 1) if needed <= self._state(self._at(port, at)).keys()]
+        for port in self._one_bit_ports:
+            levels = [
+                level
+                for level in (0, 1)
+                if needed <= self._forced_state(self._port_at(port, level)).keys()
+            ]
             if len(levels) != 1:
                 continue
-            found = Finding(port=port, level=levels[0], reason="it forces every register")
-            if needed <= self._state(self._at(port, levels[0]), edges=1).keys():
+            finding = Finding(port=port, level=levels[0], reason="it forces every register")
+            if needed <= self._forced_state(self._port_at(port, levels[0]), edges=1).keys():
                 # Where no register reads another, such a port is more likely a mask on the data.
-                direct += [found] if self._reads_state else []
-            elif self._looping(port, 1 - levels[0]):  # or else it masks a pipeline's first stage
-                delayed.append(found)
+                if self._state_feeds_state:
+                    direct.append(finding)
+            elif self._feedback_registers(port, 1 - levels[0]):
+                # Without feedback, the port might only mask the first stage of a pipeline.
+                delayed.append(finding)
         return direct or delayed
 
     @functools.cached_property
-    def _reads_state(self) -> bool:
-        forcing, waiting, seen = self._forcing, list(self._registers), set[int]()
-        for net in waiting:
-            waiting += (fresh := set(forcing.readers[net]) - seen)
-            seen |= fresh
-        return not seen.isdisjoint(forcing.flip_flops)
+    def _state_feeds_state(self) -> bool:
+        """Whether some register has a path to a flip-flop."""
+        worklist = list(self._registers)
+        reached: set[int] = set()
+        for net in worklist:
+            new_readers = set(self._forcing.readers[net]) - reached
+            worklist += new_readers
+            reached |= new_readers
+        return not reached.isdisjoint(self._forcing.flip_flops)
 
     def _inferred(self, *, need_names: bool) -> Iterator[Finding]:
-        ports = [p for p in self._single if p in self._asynchronous or read_name(p).is_reset]
+        """Yield the ports that are asynchronous or named as resets, with their levels.
+
+        If that gives no reset, fall back on the port that forces every register, provided that
+        there is only one and that `need_names` is false.
+        """
+        ports = [
+            port
+            for port in self._one_bit_ports
+            if port in self._asynchronous or read_name(port).is_reset
+        ]
         judged = list(map(self._judge, ports))
         yield from judged
         if need_names or any(finding.level is not None for finding in judged):
             return
-        found = self._clearing_everything
-        if len(found) == 1 and read_name(found[0].port).is_enable:
+        candidates = self._ports_forcing_every_register
+        if len(candidates) == 1 and read_name(candidates[0].port).is_enable:
             reason = "it is named like an enable, but one of its levels forces every register"
-            yield dataclasses.replace(found[0], reason=reason, is_sure=False)
-        elif len(found) == 1:
-            yield found[0]
+            yield dataclasses.replace(candidates[0], reason=reason, is_sure=False)
+        elif len(candidates) == 1:
+            yield candidates[0]
 
     def _left_as_data(self, port: str) -> Finding | None:
-        """Give a finding for a port that is not taken for a reset, if it looks like one."""
+        """Return a finding for a port that is not taken for a reset, if it looks like one."""
         name, width = read_name(port), len(self._inputs[port])
         may_clear = name.may_clear or name.mentions_reset
         if port in self._asynchronous:
             reason = "it sets or resets flip-flops asynchronously"
-        elif any(found.port == port for found in self._clearing_everything):
+        elif any(finding.port == port for finding in self._ports_forcing_every_register):
             reason = "one of its levels forces every register"
         elif name.is_reset and width == 1:
             reason = "it is named like a reset"
         elif (name.is_reset or (may_clear and width == 1)) and any(cleared := self._cleared(port)):
             level = int(len(cleared[1]) > len(cleared[0]))
-            reason = f"it clears {_count(cleared[level])} while {_LEVELS[level]}"
+            reason = f"it clears {_count_text(cleared[level])} while {_LEVEL_NAMES[level]}"
         else:
             return None
         return Finding(port=port, level=None, reason=reason, width=width)
@@ -202,55 +272,75 @@ class Controls:
     def findings(
         self, named: Mapping[str, int | None] | None, *, need_names: bool = False
     ) -> list[Finding]:
-        """Describe the resets, and the other ports that look like one.
+        """Return a finding for each reset, and for each other port that looks like one.
 
         Args:
-            named: The user's resets, each with its level if they gave one. None infers them.
-            need_names: Infer no reset from the logic alone.
+            named: The resets that the user named, each with its level if they gave one. With
+                None, the resets are inferred.
+            need_names: Infer no reset from the logic alone: it must be named like one too.
+
+        Raises:
+            OptionError: Nothing shows the active level of a reset that the user named.
         """
         if named is not None:
-            found = [
-                self._judge(port, is_given=True)
+            results = [
+                self._judge(port, named_by_user=True)
                 if level is None
                 else Finding(port=port, level=level)
                 for port, level in named.items()
             ]
         else:
-            found = list(self._inferred(need_names=need_names)) if self._forcing.flip_flops else []
-        taken = {finding.port for finding in found}
-        for port in self._used:
-            if port not in taken and (other := self._left_as_data(port)):
-                is_in_doubt = named is None and (other.width > 1 or read_name(port).mentions_reset)
-                found.append(dataclasses.replace(other, is_sure=not is_in_doubt))
-        return found
+            results = (
+                list(self._inferred(need_names=need_names)) if self._forcing.flip_flops else []
+            )
+        judged_ports = {finding.port for finding in results}
+        for port in self._used_ports:
+            if port not in judged_ports and (lookalike := self._left_as_data(port)):
+                is_in_doubt = named is None and (
+                    lookalike.width > 1 or read_name(port).mentions_reset
+                )
+                results.append(dataclasses.replace(lookalike, is_sure=not is_in_doubt))
+        return results
 
 
-def levels_of(findings: Sequence[Finding]) -> dict[str, int]:
-    """Give the ports that are taken for resets, with their active levels."""
-    return {found.port: found.level for found in findings if found.level is not None}
+def reset_levels(findings: Sequence[Finding]) -> dict[str, int]:
+    """Return the active level of each port that the findings take for a reset."""
+    return {finding.port: finding.level for finding in findings if finding.level is not None}
 
 
-def announce(unit: str, findings: Sequence[Finding]) -> None:
-    """Say which resets were inferred."""
-    for found in findings:
-        if found.level is not None and found.reason and found.is_sure:
-            say(f"{unit}: {found.port} is a reset, active {_LEVELS[found.level]} ({found.reason})")
+def announce_resets(unit: str, findings: Sequence[Finding]) -> None:
+    """Report on stderr the resets of `unit` that were inferred and are not in doubt."""
+    for finding in findings:
+        if finding.level is not None and finding.reason and finding.is_sure:
+            level = _LEVEL_NAMES[finding.level]
+            say(f"{unit}: {finding.port} is a reset, active {level} ({finding.reason})")
 
 
 def with_bench_resets(
     netlist: Netlist, described: Collection[str]
 ) -> tuple[Netlist, list[Finding]]:
-    """Give a `.bench` circuit's resets their roles, but for the ports in `described`.
+    """Find the resets of a `.bench` circuit, and give their ports a reset's role.
 
-    Only a port that is named as a reset counts, since published figures for the ISCAS circuits
-    treat all of their numbered inputs alike.
+    Only a port that is named like a reset counts, because the published figures for the ISCAS
+    circuits treat all of their numbered inputs alike.
+
+    Args:
+        netlist: The circuit, as `read_bench` returns it.
+        described: The names of the ports that the user has settings for. They are left alone.
+
+    Returns:
+        The netlist with the roles, and the findings.
     """
     inputs = {port.name: port.nets for port in netlist.inputs if port.name not in described}
-    findings = Controls(Forcing.of(netlist), inputs, {}).findings(None, need_names=True)
-    announce(netlist.unit, findings)
-    levels = levels_of(findings)
+    findings = ResetFinder(Forcing.of(netlist), inputs, {}).findings(None, need_names=True)
+    announce_resets(netlist.unit, findings)
+    levels = reset_levels(findings)
     ports = tuple(
-        dataclasses.replace(port, role=ROLES[levels[port.name]]) if port.name in levels else port
+        dataclasses.replace(port, role=ROLE_BY_LEVEL[levels[port.name]])
+        if port.name in levels
+        else port
         for port in netlist.inputs
     )
-    return dataclasses.replace(netlist, inputs=ports) if levels else netlist, findings
+    if levels:
+        netlist = dataclasses.replace(netlist, inputs=ports)
+    return netlist, findings

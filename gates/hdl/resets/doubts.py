@@ -1,11 +1,16 @@
-"""Asking about a reset that is in doubt, before a generated stimulus drives it wrongly."""
+"""Asking the user about a reset that is in doubt, before a generated stimulus drives it wrongly.
+
+`detection` marks each finding as sure or not. The extractor calls `confirm_resets` when it has
+generated the stimulus itself; a CSV drives every input, so it leaves nothing to ask. Each message
+spells out the options that settle the doubt.
+"""
 
 import shlex
 from collections.abc import Mapping, Sequence
 
 from stuckat.core.errors import OptionError, listed
 from stuckat.core.workers.progress import say
-from stuckat.gates.hdl.resets.detection import ROLES, Finding
+from stuckat.gates.hdl.resets.detection import ROLE_BY_LEVEL, Finding
 from stuckat.gates.netlist.graph import Netlist
 
 
@@ -19,21 +24,22 @@ def _reset_options(levels: Mapping[str, int]) -> str:
 
 
 def _choices(netlist: Netlist, port: str, *, is_bench: bool) -> list[str]:
-    """Give the options that make a port active low, active high, and data.
+    """Spell the three options that make a port an active-low reset, an active-high one, or data.
 
-    One `--reset` turns inference off, so each choice names the other resets too.
+    A single `--reset` turns inference off, so each choice names the design's other resets too.
     """
     if is_bench:
-        return [_role_option(port, role) for role in (*ROLES, "data")]
+        return [_role_option(port, role) for role in (*ROLE_BY_LEVEL, "data")]
     others = {
-        other.name: ROLES.index(other.role)
+        other.name: ROLE_BY_LEVEL.index(other.role)
         for other in netlist.inputs
-        if other.role in ROLES and other.name != port
+        if other.role in ROLE_BY_LEVEL and other.name != port
     }
     return [_reset_options(levels) for levels in (others | {port: 0}, others | {port: 1}, others)]
 
 
 def _question(netlist: Netlist, doubt: Finding, *, is_bench: bool) -> str:
+    """Write the message that explains a doubt and says how to settle it."""
     if doubt.width > 1:
         return (
             f"{doubt.port} looks like {doubt.width} resets in one port, since {doubt.reason}, and "
@@ -49,23 +55,36 @@ def _question(netlist: Netlist, doubt: Finding, *, is_bench: bool) -> str:
 
 
 def confirm_resets(netlist: Netlist, findings: Sequence[Finding], *, is_bench: bool) -> None:
-    """Refuse to go on with a reset that is in doubt, and name the look-alikes that stay random.
+    """Stop at a reset that is in doubt, and report the reset-like ports that get random bits.
 
     Args:
-        netlist: The design with its port settings applied. Tied and unread ports do not matter.
-        findings: Those for the ports that the user gave no role, format or tie.
-        is_bench: A `.bench` circuit's resets are named with `--role`, and not with `--reset`.
+        netlist: The design with its port settings applied. Ports that are tied, or that nothing
+            reads, are passed over.
+        findings: The findings for the ports to which the user gave no role, format or tie.
+        is_bench: Whether it is a `.bench` circuit, whose resets are named with `--role` instead
+            of `--reset`.
+
+    Raises:
+        OptionError: A finding is not sure. The message lists the options to choose from.
     """
-    read = {port.name for port in netlist.inputs if any(netlist.fanout[n] for n in port.nets)}
-    findings = [found for found in findings if found.port in read]
-    if doubts := [found for found in findings if not found.is_sure]:
+    used_ports = {
+        port.name for port in netlist.inputs if any(netlist.fanout[net] for net in port.nets)
+    }
+    findings = [finding for finding in findings if finding.port in used_ports]
+    if doubts := [finding for finding in findings if not finding.is_sure]:
         message = f"{netlist.unit}: {_question(netlist, doubts[0], is_bench=is_bench)}"
         if len(doubts) > 1:
-            message += f". The same doubt holds for {listed([found.port for found in doubts[1:]])}"
+            message += (
+                f". The same doubt holds for {listed([finding.port for finding in doubts[1:]])}"
+            )
         raise OptionError(message)
-    for found in (found for found in findings if found.level is None):
+    for finding in findings:
+        if finding.level is not None:
+            continue
         advice = "to hold it idle, use --tie"
-        if netlist.flip_flops and found.width == 1:
-            low, high, _ = _choices(netlist, found.port, is_bench=is_bench)
+        if netlist.flip_flops and finding.width == 1:
+            low, high, _ = _choices(netlist, finding.port, is_bench=is_bench)
             advice = f"if it is a reset, give `{low}` or `{high}`"
-        say(f"{netlist.unit}: {found.port} is driven at random, though {found.reason}; {advice}")
+        say(
+            f"{netlist.unit}: {finding.port} is driven at random, though {finding.reason}; {advice}"
+        )
