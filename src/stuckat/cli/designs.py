@@ -1,4 +1,9 @@
-"""The DESIGN arguments of `simulate` and `extract`, and the options that describe a user's own."""
+"""The DESIGN arguments of `stuckat simulate` and `stuckat extract`, and their options.
+
+A design is a built-in unit, a `.bench` circuit or a set of Verilog files. `design_options` adds the
+options that describe a user's design to a command, and `load_designs` turns the arguments and those
+options into designs that the extractor can take.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,98 +11,164 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stuckat.cli.options import combine
 from stuckat.core.errors import OptionError
 
 if TYPE_CHECKING:
     from stuckat.extractor.user_design.loading import UserDesign
     from stuckat.gates.hdl.built_in_units import Design
 
-_VERILOG = (".v", ".sv", ".vh", ".svh", ".vg", ".gv")
+_VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh", ".vg", ".gv")
+# A file with one of these suffixes is no design, but the value of an option.
+_OPTION_FOR_SUFFIX = {".f": "-f", ".lib": "--liberty", ".toml": "--ports"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _repeated(*names: str, **settings: Any) -> Any:
+def _repeatable(*names: str, **settings: Any) -> Any:
+    """Declare an option that may be given several times."""
     return click.option(*names, multiple=True, **settings)
 
 
-_FOR_VERILOG = [
-    click.option("--top", metavar="MODULE", help="The top module, if there are several."),
-    _repeated("-I", "include_dirs", type=Path, metavar="DIR", help="Look for includes here."),
-    _repeated("-D", "defines", metavar="NAME[=VALUE]", help="Define a macro."),
-    _repeated("-G", "parameters", metavar="NAME=VALUE", help="Set a parameter of the top."),
-    _repeated("-f", "lists", type=_FILE, help="Read files and options from a list."),
-    _repeated("--liberty", type=_FILE, help="A Liberty library of the netlist's cells."),
-    _repeated("--cells", "cell_models", type=_FILE, help="Verilog models of the netlist's cells."),
-    click.option("--clock", metavar="PORT", help="The clock.  [default: inferred]"),
-    _repeated(
+_VERILOG_OPTIONS = [
+    click.option(
+        "--top",
+        metavar="MODULE",
+        help="Name the top module. This is needed only if several modules could be the top.",
+    ),
+    _repeatable(
+        "-I",
+        "include_dirs",
+        type=Path,
+        metavar="DIR",
+        help="Look for included files in this folder.",
+    ),
+    _repeatable("-D", "defines", metavar="NAME[=VALUE]", help="Define a Verilog macro."),
+    _repeatable(
+        "-G",
+        "parameters",
+        metavar="NAME=VALUE",
+        help="Set a parameter of the top module, as in -G Width=16.",
+    ),
+    _repeatable("-f", "lists", type=_FILE, help="Read file names and options from this file list."),
+    _repeatable(
+        "--liberty",
+        type=_FILE,
+        help="Read the cells of a structural netlist from this Liberty library.",
+    ),
+    _repeatable(
+        "--cells",
+        "cell_models",
+        type=_FILE,
+        help="Read the cells of a structural netlist from these Verilog models.",
+    ),
+    click.option(
+        "--clock",
+        metavar="PORT",
+        help="Name the clock.  [default: the input that clocks the flip-flops]",
+    ),
+    _repeatable(
         "--reset",
         "resets",
         metavar="PORT[=LEVEL]",
-        help="A reset, and its active level; or none.  [default: inferred]",
+        help="Name a reset and its active level, as in --reset rst_n=0. Repeat it for every reset, "
+        "or write --reset none if there is none.  [default: inferred from the design]",
     ),
 ]
-_FOR_PORTS = [
-    _repeated("--format", metavar="PORT=FORMAT", help="A port's numbers, such as bf16 or int8."),
-    _repeated(
+_PORT_OPTIONS = [
+    _repeatable(
+        "--format",
+        metavar="PORT=FORMAT",
+        help="Give the format of the numbers on a port, as in --format y=bf16 or --format a=int8.",
+    ),
+    _repeatable(
         "--role",
         metavar="PORT=ROLE",
-        help="For an input: a, b or addend. For an output: data, alarm, alarm_n, status or ignore.",
+        help="Say what a port is for. An input of a multiply-add is a, b or addend. An output is "
+        "data, alarm, alarm_n, status or ignore.",
     ),
-    _repeated("--tie", metavar="PORT=VALUE", help="Hold an input at a constant, such as 0x3."),
-    click.option("--ports", type=_FILE, help="A TOML file of formats, roles and ties."),
+    _repeatable(
+        "--tie",
+        metavar="PORT=VALUE",
+        help="Hold an input at a constant value, as in --tie mode=0x3.",
+    ),
+    click.option(
+        "--ports", type=_FILE, help="Read the ports' formats, roles and ties from this TOML file."
+    ),
 ]
 
-
-def design_options(command: Any) -> Any:
-    for option in reversed(_FOR_VERILOG + _FOR_PORTS):
-        command = option(command)
-    return command
+design_options = combine(*_VERILOG_OPTIONS, *_PORT_OPTIONS)
 
 
-def _sort(names: Sequence[str]) -> tuple[list["Design"], list[Path], list[Path]]:
-    """Give the built-in units, the .bench files and the Verilog files."""
+def _classify(names: Sequence[str]) -> tuple[list["Design"], list[Path], list[Path]]:
+    """Split the DESIGN arguments into built-in units, `.bench` files and Verilog files."""
     from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
 
     units: list[Design] = []
-    benches: list[Path] = []
-    verilog: list[Path] = []
+    bench_files: list[Path] = []
+    verilog_files: list[Path] = []
     for name in dict.fromkeys(names):
-        path, suffix = Path(name), Path(name).suffix.lower()
-        if name in built_in_units() or not (suffix or "/" in name or path.exists()):
+        path = Path(name)
+        suffix = path.suffix.lower()
+        looks_like_path = bool(suffix) or "/" in name or path.exists()
+        if name in built_in_units() or not looks_like_path:
             units.append(built_in_unit(name))
         elif not path.is_file():
             raise OptionError(f"{name} {'is not a file' if path.exists() else 'does not exist'}")
-        elif suffix in (".bench", *_VERILOG):
-            (benches if suffix == ".bench" else verilog).append(path)
+        elif suffix == ".bench":
+            bench_files.append(path)
+        elif suffix in _VERILOG_SUFFIXES:
+            verilog_files.append(path)
+        elif suffix in _OPTION_FOR_SUFFIX:
+            raise OptionError(f"{name} is not a design; give it with {_OPTION_FOR_SUFFIX[suffix]}")
         else:
-            option = {".f": "-f", ".lib": "--liberty", ".toml": "--ports"}.get(suffix)
-            hint = f"give it with {option}" if option else "a design is .v, .sv or .bench files"
-            raise OptionError(f"{name} is not a design; {hint}")
-    return units, benches, verilog
+            raise OptionError(f"{name} is not a design; a design's files end in .v, .sv or .bench")
+    return units, bench_files, verilog_files
 
 
 def load_designs(
     names: Sequence[str], options: dict[str, Any]
 ) -> tuple[list["Design"], list["UserDesign"]]:
-    """Give the built-in units and the user's designs. All Verilog files together are one."""
+    """Load the designs that a command line names.
+
+    All Verilog files together are one design, and each `.bench` file is another.
+
+    Args:
+        names: The DESIGN arguments: names of built-in units, and paths of files.
+        options: The values of the options in `design_options`, under the names that click gives
+            them. This function changes the dictionary.
+
+    Returns:
+        The built-in units, and the user's designs.
+
+    Raises:
+        OptionError: No design is named, or an option does not apply to the designs that are.
+    """
     from stuckat.extractor.user_design.loading import load_design
     from stuckat.gates.hdl.source.files import Sources, with_file_lists
     from stuckat.gates.netlist.port_settings import read_settings
 
-    units, benches, files = _sort(names)
-    ports = {key: options.pop(key) for key in ("format", "role", "tie")}
-    settings, lists = read_settings(options.pop("ports"), **ports), options.pop("lists")
-    sources: list[Path | Sources] = list(benches)
-    if files or lists:
-        options["resets"] = () if options["resets"] == ("none",) else options["resets"] or None
-        sources.append(with_file_lists(Sources(files=tuple(files), **options), lists))
+    units, bench_files, verilog_files = _classify(names)
+    port_options = {key: options.pop(key) for key in ("format", "role", "tie")}
+    port_settings = read_settings(options.pop("ports"), **port_options)
+    file_lists = options.pop("lists")
+    sources: list[Path | Sources] = list(bench_files)
+    if verilog_files or file_lists:
+        # For `Sources`, an empty tuple means that there is no reset, and None that it is inferred.
+        if options["resets"] == ("none",):
+            options["resets"] = ()
+        elif not options["resets"]:
+            options["resets"] = None
+        sources.append(with_file_lists(Sources(files=tuple(verilog_files), **options), file_lists))
     elif any(options.values()):
         raise OptionError(
             "--top, -I, -D, -G, --liberty, --cells, --clock and --reset describe Verilog files, "
-            "and none is given; in a .bench circuit, name a reset with --role PORT=reset"
+            "but no Verilog file is named. In a .bench circuit, name a reset with --role PORT=reset"
         )
     if not units and not sources:
         raise OptionError("name a design: a unit from `stuckat units`, or .v, .sv or .bench files")
-    if settings and len(sources) != 1:
-        raise OptionError("--format, --role, --tie and --ports describe one design of your own")
-    return units, [load_design(source, settings) for source in sources]
+    if port_settings and len(sources) != 1:
+        raise OptionError(
+            "--format, --role, --tie and --ports describe one design of your own, so name exactly "
+            "one .bench file or one set of Verilog files"
+        )
+    return units, [load_design(source, port_settings) for source in sources]

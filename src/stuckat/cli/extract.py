@@ -1,4 +1,9 @@
-"""`stuckat extract`: from designs to a database, with a report on each."""
+"""`stuckat extract`, which simulates the faults of designs and stores their signatures.
+
+The command loads the designs, makes a stimulus for each, and hands both to `extractor.extract`. It
+then adds the results to a database, and prints a report on each design. It checks its options and
+its destination first, because the simulation can take minutes.
+"""
 
 import dataclasses
 import shlex
@@ -19,7 +24,8 @@ if TYPE_CHECKING:
 DEFAULT_SAMPLE = 2000
 
 
-def _described(changes: "Changes") -> str:
+def _describe_changes(changes: "Changes") -> str:
+    """Say what became of a database's units, as in "added A; kept B, C"."""
     groups = dataclasses.asdict(changes)
     return "; ".join(f"{verb} {listed(names)}" for verb, names in groups.items() if names)
 
@@ -31,10 +37,13 @@ def _described(changes: "Changes") -> str:
     required=True,
     type=click.Path(path_type=Path),
     metavar="DB",
-    help="A new folder, or a database to add to. A unit that it already has is replaced.",
+    help="Write to this new folder, or add to this database. If the database already has a unit of "
+    "the same name, that unit is replaced.",
 )
 @options.force
-@click.option("--all", "every", is_flag=True, help="Simulate every collapsed fault.")
+@click.option(
+    "--all", "all_faults", is_flag=True, help="Simulate every collapsed fault, instead of a sample."
+)
 @click.option(
     "--sample",
     type=click.IntRange(1),
@@ -45,18 +54,27 @@ def _described(changes: "Changes") -> str:
     "--vectors",
     type=click.IntRange(1, 2**30),
     metavar="N",
-    help="Use N random vectors, or the first N of --stimulus.",
+    help="Use N random vectors or, with --stimulus, the first N vectors of that file.",
 )
 @click.option(
     "--stimulus",
     "file",
     type=options.stimulus_file,
-    help="A trace from stuckat.record, or a CSV of vectors.  [default: the bundled GPT-2 trace "
-    "for floating-point inputs, and random bits]",
+    help="Take the inputs from this file, which is a trace from stuckat.record or a CSV of "
+    "vectors.  [default: the bundled GPT-2 trace for floating-point inputs, and random bits for "
+    "the others]",
 )
 @options.engine
-@click.option("--no-confirm", is_flag=True, help="Skip Verilator, and mark the rows unconfirmed.")
-@click.option("--remap", is_flag=True, help="Run Yosys even if the RTL has a frozen netlist.")
+@click.option(
+    "--no-confirm",
+    is_flag=True,
+    help="Skip the checks in Verilator. The signatures are then marked as unconfirmed.",
+)
+@click.option(
+    "--remap",
+    is_flag=True,
+    help="Map a built-in unit to gates again with Yosys, instead of using its bundled netlist.",
+)
 @options.jobs
 @options.scheduler
 @options.seed
@@ -65,7 +83,7 @@ def _described(changes: "Changes") -> str:
 def extract(
     names: tuple[str, ...],
     out: Path,
-    every: bool,
+    all_faults: bool,
     sample: int | None,
     vectors: int | None,
     file: Path | None,
@@ -76,20 +94,23 @@ def extract(
     scheduler: str | None,
     seed: int,
     as_json: bool,
-    **described: Any,
+    **design_settings: Any,
 ) -> None:
-    """Simulate stuck-at faults, write their signatures to a database, and report on them.
+    """Simulate stuck-at faults, and write their signatures to a database.
 
-    A DESIGN is a built-in unit, a .bench circuit, or Verilog and SystemVerilog files. Every
-    signature's witnesses are replayed in Verilator with its fault injected. If one disagrees,
-    nothing is written and the exit code is 1.
+    A DESIGN is a built-in unit, a .bench circuit, or a set of Verilog and SystemVerilog files. The
+    command prints each design's fault coverage, and the blocks that cause most silent errors.
+
+    Each signature stores up to three witnesses: input vectors that expose its fault. Verilator
+    confirms the signature by running those with the fault injected. If it disagrees with any,
+    nothing is written and the exit status is 1.
 
     \b
     Examples:
       stuckat extract fma_bf16 --all --out my_db
       stuckat extract alu.sv adder.sv -G Width=16 --tie test_i=0 --out my_db
     """
-    from stuckat.cli.report import print_report, report_of
+    from stuckat.cli.report import design_report, print_report
     from stuckat.core.workers.cluster import open_workers
     from stuckat.core.workers.progress import say
     from stuckat.extractor import extract as extractor
@@ -99,29 +120,32 @@ def extract(
     from stuckat.signatures_db.database import bundled_records
     from stuckat.signatures_db.storage import folder, merging
 
-    if every and sample is not None:
+    if all_faults and sample is not None:
         raise OptionError("--all and --sample exclude each other; give one")
     if scheduler and engine != "fast":
         raise OptionError("a cluster runs only the fast engine; leave out --engine or --scheduler")
     if out.resolve() == folder.BUNDLED:
         raise OptionError(f"{out} is the bundled database; `make rtl` regenerates it")
     merging.check_addition(out)
-    units, own = load_designs(names, described)
-    revisions = [design.revision for design in own]
+    units, user_designs = load_designs(names, design_settings)
+    revisions = [design.revision for design in user_designs]
     revisions += [revision_of(unit, [] if remap else bundled_records()) for unit in units]
-    named = [revision.netlist.unit for revision in revisions]
-    if twice := [name for name in named if named.count(name) > 1]:
-        raise OptionError(f"two designs are named {twice[0]}; extract them into separate databases")
+    unit_names = [revision.netlist.unit for revision in revisions]
+    for name in unit_names:
+        if unit_names.count(name) > 1:
+            raise OptionError(f"two designs are named {name}; extract them into separate databases")
     merging.check_addition(out, [revision.netlist.name for revision in revisions])
-    stimuli = [make_stimulus(each, file=file, vectors=vectors, seed=seed) for each in revisions]
-    for index, design in enumerate(own):
+    stimuli = [
+        make_stimulus(revision, file=file, vectors=vectors, seed=seed) for revision in revisions
+    ]
+    for index, design in enumerate(user_designs):
         revisions[index] = check_design(design, stimuli[index], against_rtl=not no_confirm)
     with open_workers(jobs, scheduler) as workers:
         records = [
             extractor.extract(
                 revision,
                 stimulus,
-                sample=None if every else sample or DEFAULT_SAMPLE,
+                sample=None if all_faults else sample or DEFAULT_SAMPLE,
                 seed=seed,
                 jobs=jobs,
                 engine=engine,
@@ -131,7 +155,7 @@ def extract(
             for revision, stimulus in zip(revisions, stimuli, strict=True)
         ]
     changes = merging.add_records(out, records)
-    reports = [report_of(record) for record in records]
+    reports = [design_report(record) for record in records]
     if as_json:
         print_json(reports)
     else:
@@ -141,13 +165,17 @@ def extract(
     say(f"wrote {total:,} {'unconfirmed' if no_confirm else 'confirmed'} signatures to {out}")
     for record in records:
         if (record.info["rtl_check"] or "").startswith("not compared"):
-            say(f"Those of {record.name} are confirmed on a netlist that nothing has checked.")
+            say(
+                f"The signatures of {record.name} are confirmed on its netlist, but that netlist "
+                "was not compared with the RTL."
+            )
     if changes.replaced or changes.kept or changes.removed:
-        say(f"In {out}: {_described(changes)}.")
-    if own:
-        where = f"--db {shlex.quote(str(out))}"
-        say(f"For more: `stuckat db blocks {where}` and `stuckat db list --undetected {where}`.")
+        say(f"In {out}: {_describe_changes(changes)}.")
+    if user_designs:
+        db_option = f"--db {shlex.quote(str(out))}"
+        say(f"To rank all the blocks, run `stuckat db blocks {db_option}`.")
+        say(f"To list the undetected faults, run `stuckat db list --undetected {db_option}`.")
         say(
-            "The database holds your netlist and your stimulus. To share signatures without them: "
-            f"`stuckat db export --replay-only {where} --out DIR`."
+            "The database holds your netlist and your stimulus. To share its signatures without "
+            f"them, run `stuckat db export --replay-only {db_option} --out DIR`."
         )

@@ -1,4 +1,9 @@
-"""The `stuckat` command, and the one place where errors become messages and exit codes."""
+"""The `stuckat` command, which gathers all the others.
+
+This is the one place where an error becomes a message and an exit status. The status is 1 if a
+check failed, and 2 if the input was bad or a file could not be read or written. After Ctrl-C or a
+closed pipe it is 128 plus the signal's number, as in a shell.
+"""
 
 import errno
 import os
@@ -23,16 +28,20 @@ from stuckat.cli.train import train
 from stuckat.core.errors import CheckFailedError, StuckatError, WriteError
 
 
-def _described(error: OSError) -> str:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if isinstance(error, WriteError) or full:
-        place = error.filename or f"stdout, or the temporary folder {tempfile.gettempdir()}"
-        return f"cannot write {place}: {error.strerror}"
-    return f"{error.strerror or error}" + f": {error.filename}" * bool(error.filename)
+def _describe_os_error(error: OSError) -> str:
+    disk_is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if isinstance(error, WriteError) or disk_is_full:
+        destination = error.filename or f"stdout, or the temporary folder {tempfile.gettempdir()}"
+        return f"cannot write {destination}: {error.strerror}"
+    reason = str(error.strerror or error)
+    return f"{reason}: {error.filename}" if error.filename else reason
 
 
-def _drop_stdout() -> None:
-    """If it cannot be written, keep Python from trying again as it exits."""
+def _drop_broken_stdout() -> None:
+    """Point stdout at the null device if it cannot be written.
+
+    Otherwise Python would try to flush it again on exit, and print a second error.
+    """
     try:
         sys.stdout.flush()
     except OSError:
@@ -40,38 +49,47 @@ def _drop_stdout() -> None:
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def _errors_as_messages() -> Iterator[None]:
+    """Turn an expected error within the block into a message on stderr and an exit status."""
     try:
         yield
     except StuckatError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1 if isinstance(error, CheckFailedError) else 2)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        _drop_stdout()
+    except BrokenPipeError:  # The reader of the pipe, such as `head`, has stopped reading.
+        _drop_broken_stdout()
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
-        click.echo(f"Error: {_described(error)}", err=True)
-        _drop_stdout()
+        click.echo(f"Error: {_describe_os_error(error)}", err=True)
+        _drop_broken_stdout()
         sys.exit(2)
     except KeyboardInterrupt:
         click.echo("Interrupted.", err=True)
         sys.exit(128 + signal.SIGINT)
 
 
-class _Commands(click.Group):
+class _MainGroup(click.Group):
+    """A click group that reports errors both while it parses and while a command runs."""
+
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
-        with _reported():  # `--help` prints from here
+        with _errors_as_messages():  # `--help` prints during parsing, and printing can fail.
             return super().make_context(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _reported():
+        with _errors_as_messages():
             return super().invoke(ctx)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stuckat")
 def main() -> None:
     """Follow a stuck-at fault from the gate to the loss curve.
+
+    stuckat simulates faults in a unit's gates, and stores the errors that each causes as a
+    signature. It can then inject those errors into PyTorch training, try to detect them, and weigh
+    their risk in the design of a GPU.
+
+    The exit status is 0 on success, 1 if a check fails, and 2 if the input is bad.
 
     \b
     Example:

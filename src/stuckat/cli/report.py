@@ -1,4 +1,8 @@
-"""A design's coverage and its ranked blocks, as text."""
+"""The report on a design: its fault coverage, and the blocks that cause most silent errors.
+
+`stuckat extract` prints the whole report for each design. `stuckat db blocks` and
+`stuckat db summary` print parts of it. The figures come from `signatures_db.analysis`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,30 +16,39 @@ from stuckat.signatures_db.analysis.blocks import rank_blocks
 from stuckat.signatures_db.analysis.queries import summarise
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
-_SHOWN = 10
-_SHARES = ("coverage", "silent_rate", "share", "catastrophic")
+_BLOCKS_SHOWN = 10
+_PERCENT_COLUMNS = ("coverage", "silent_rate", "share", "catastrophic")
+_LEGEND = (
+    "silent_rate is the share of the vectors that a fault in the block corrupts, on average, with\n"
+    "no alarm. share is the block's part of all silent errors. For the other columns, see\n"
+    "`stuckat db blocks --help`."
+)
 
 
 def print_blocks(rows: Sequence[Row]) -> None:
-    """Leave out the columns that say nothing about these designs."""
-    columns = (
-        [name for name in rows[0] if any(row[name] is not None for row in rows)] if rows else []
-    )
+    """Print rows from `rank_blocks` as a table.
+
+    Columns without any value are left out, and so is `unit` if all rows are of one unit.
+    """
+    columns = []
+    if rows:
+        columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     if len({row["unit"] for row in rows}) == 1:
         columns.remove("unit")
-    print_table(rows, columns, **dict.fromkeys(_SHARES, percent))
+    print_table(rows, columns, **dict.fromkeys(_PERCENT_COLUMNS, percent))
 
 
-def report_of(record: UnitRecord) -> dict[str, Any]:
+def design_report(record: UnitRecord) -> dict[str, Any]:
+    """Give a unit's summary, with its top ten `instances` and source `lines` by silent errors."""
     return {
         **summarise(record),
-        "instances": rank_blocks(record, "instance").slice(0, _SHOWN).to_pylist(),
-        "lines": rank_blocks(record, "line").slice(0, _SHOWN).to_pylist(),
+        "instances": rank_blocks(record, "instance").slice(0, _BLOCKS_SHOWN).to_pylist(),
+        "lines": rank_blocks(record, "line").slice(0, _BLOCKS_SHOWN).to_pylist(),
     }
 
 
 def print_caveats(summary: Row) -> None:
-    """Say how far a user's netlist was checked against its RTL, and what was assumed about it."""
+    """Print, from a unit's summary, whether its netlist was checked and what was assumed."""
     if summary["family"] == USER_FAMILY:
         verdict = summary["rtl_check"] or "not compared with any RTL"
         click.echo(f"Netlist of {summary['unit']}: {verdict}")
@@ -43,21 +56,34 @@ def print_caveats(summary: Row) -> None:
         click.echo(f"Note on {summary['unit']}: {note}")
 
 
+def _print_coverage(report: Row) -> None:
+    coverage, sampled = percent(report["coverage"], 2), report["sampled"]
+    counts = f"{report['signatures']:,} of {sampled:,}"
+    if sampled < report["collapsed"]:
+        low, high = percent(report["coverage_low"], 2), percent(report["coverage_high"], 2)
+        click.echo(f"Fault coverage: {coverage} ({counts} sampled faults)")
+        click.echo(f"Its 95% interval is {low} to {high}. Use --all to simulate every fault.")
+    else:
+        click.echo(f"Fault coverage: {coverage} ({counts})")
+
+
 def print_report(report: Row) -> None:
-    sampled, collapsed = report["sampled"], report["collapsed"]
+    """Print a report from `design_report`."""
     click.echo(
         f"{report['unit']}.{report['revision']}: {report['gates']:,} gates, {report['faults']:,} "
-        f"faults, {collapsed:,} after collapsing, {report['vectors']:,} vectors"
+        f"faults, {report['collapsed']:,} after collapsing, {report['vectors']:,} vectors"
     )
-    counted = f"{report['signatures']:,} of {sampled:,}"
-    if sampled < collapsed:
-        low, high = (percent(report[f"coverage_{end}"], 2) for end in ("low", "high"))
-        counted += f" sampled; 95% interval {low} to {high}; --all takes every fault"
-    click.echo(f"Fault coverage: {percent(report['coverage'], 2)} ({counted})")
+    _print_coverage(report)
     print_caveats(report)
-    several = sum(row["instance"] != PORT_STAGE for row in report["instances"]) > 1
-    for blocks, what in (("instances", "instances"), ("lines", "source lines"))[not several :]:
-        if blocks == "instances" or report["family"] == USER_FAMILY:
-            click.echo(f"\nThe {what} with the largest share of silent errors:")
-            print_blocks(report[blocks])
+    rankings = {}
+    # A ranking of one instance would say nothing.
+    if sum(row["instance"] != PORT_STAGE for row in report["instances"]) > 1:
+        rankings["instances"] = report["instances"]
+    if report["family"] == USER_FAMILY:
+        rankings["source lines"] = report["lines"]
+    for title, rows in rankings.items():
+        click.echo(f"\nThe {title} with the largest share of silent errors:")
+        print_blocks(rows)
+    if rankings:
+        click.echo(f"\n{_LEGEND}")
     click.echo()

@@ -1,4 +1,8 @@
-"""The commands for the built-in units: units, verify, and what `make rtl` runs."""
+"""The commands for the built-in units, whose SystemVerilog is in `rtl/`.
+
+`stuckat units` lists them, and `stuckat verify` tests them with the benches in `cocotb_tb`. The
+hidden `stuckat bundle`, which `make rtl` runs, regenerates the bundled database from them.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -13,7 +17,9 @@ from stuckat.core.errors import CheckFailedError
 @click.command()
 @options.as_json
 def units(as_json: bool) -> None:
-    """List the built-in units, with the columns of their stimulus files.
+    """List the built-in units, with their inputs and outputs.
+
+    The inputs are the columns that a CSV file for --stimulus must have.
 
     \b
     Example:
@@ -24,6 +30,7 @@ def units(as_json: bool) -> None:
     designs = built_in_units().values()
 
     def columns(buses: list[tuple[str, ...]]) -> list[str] | str:
+        """List every column for JSON. For a table, shorten each bus, as in "a0..a15"."""
         if as_json:
             return [column for bus in buses for column in bus]
         return ",".join(bus[0] if len(bus) == 1 else f"{bus[0]}..{bus[-1]}" for bus in buses)
@@ -51,10 +58,11 @@ def units(as_json: bool) -> None:
 @options.seed
 @options.as_json
 def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
-    """Check units against independent models; by default, all of them.
+    """Test built-in units against independent models of what they should compute.
 
-    Each unit's RTL runs its cocotb regression in Verilator, and its netlist runs on the fast
-    engine. Exits with 1 if any check fails.
+    UNIT is a name from `stuckat units`. Without one, all units are tested. Each unit's RTL runs
+    its cocotb regression in Verilator, and its gate netlist runs on the fast engine. The exit
+    status is 1 if any check fails.
 
     \b
     Example:
@@ -74,17 +82,22 @@ def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
         print_json(rows)
     else:
         print_table(rows, ["unit", "check", "vectors", "passed"])
-    if failed := [f"{each.unit} ({each.check}): {each.failure}" for each in checks if each.failure]:
-        raise CheckFailedError(
-            "\n".join([f"{len(failed)} of {len(checks)} checks failed", *failed])
-        )
+    failures = [
+        f"{check.unit} ({check.check}): {check.failure}" for check in checks if check.failure
+    ]
+    if failures:
+        heading = f"{len(failures)} of {len(checks)} checks failed"
+        raise CheckFailedError("\n".join([heading, *failures]))
 
 
 @click.command(hidden=True)
 @click.argument("work", type=click.Path(path_type=Path))
 @options.jobs
 def bundle(work: Path, jobs: int) -> None:
-    """Regenerate the bundled database, keeping finished units in WORK. Use `make rtl`."""
+    """Regenerate the bundled database. Run this through `make rtl`.
+
+    Each finished unit is kept in the folder WORK, so that an interrupted run can resume.
+    """
     from stuckat.extractor.bundle import regenerate
     from stuckat.gates.hdl.built_in_units import built_in_units
     from stuckat.signatures_db.storage.folder import BUNDLED

@@ -1,4 +1,8 @@
-"""One signature as text."""
+"""The text that `stuckat db show` prints for one signature.
+
+It has three sections: a list of facts, a histogram of the bits that flip, and a drawing of where in
+the unit's grid the wrong results lie. `describe` yields its lines.
+"""
 
 import textwrap
 from collections.abc import Iterator
@@ -13,61 +17,94 @@ from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of, severity_class
 from stuckat.signatures_db.storage.schema import OUTCOMES
 
-_BAR = 24
+_BAR_WIDTH = 24  # The characters in a bar of 100%.
+
+_Fact = tuple[str, str]  # A label and its text.
 
 
 def _bar(share: float) -> str:
-    return ("#" * round(share * _BAR) or "." * (share > 0)).ljust(_BAR)
+    """Draw a share as a bar of `#`. A share above 0 that is too small for one `#` gets a dot."""
+    bar = "#" * round(share * _BAR_WIDTH)
+    if not bar and share > 0:
+        bar = "."
+    return bar.ljust(_BAR_WIDTH)
 
 
-def _span(span: Span) -> str:
+def _describe_span(axis: str, span: Span) -> str:
+    """Put a span into words, as in "rows 2 to 3". `axis` is "row" or "column"."""
     if span.length is None:
-        return f"{span.start} to the edge"
-    run = f"{span.start}" + (f" to {span.start + span.length - 1}" if span.length > 1 else "")
-    return run + (f", again every {span.period}" if span.period else "")
+        return f"{axis}s from {span.start} to the edge"
+    if span.length > 1:
+        text = f"{axis}s {span.start} to {span.start + span.length - 1}"
+    else:
+        text = f"{axis} {span.start}"
+    if span.period:
+        text += f", repeating every {span.period}"
+    return text
 
 
-def _net_name(signature: Signature) -> str:
+def _net_name(signature: Signature) -> str | None:
+    """Give the name that the faulty net has in the user's source, if it has one."""
     record = record_of(signature)
     if not record.has_netlist or not record.netlist.names:
-        return ""
-    name = record.faults.filter(pc.field("id") == signature.id)["net"][0].as_py()
-    return f" (on {name})" if name else ""
+        return None
+    name: str | None = record.faults.filter(pc.field("id") == signature.id)["net"][0].as_py()
+    return name
 
 
-def _facts(signature: Signature) -> Iterator[tuple[str, str]]:
+def _fault_facts(signature: Signature) -> Iterator[_Fact]:
+    """Say where the fault is, how it was measured, and how often it shows."""
     info = record_of(signature).info
-    yield "fault", f"{signature['site']}{_net_name(signature)} stuck at {signature['stuck_at']}"
+    site = signature["site"]
+    if net := _net_name(signature):
+        site += f" (on {net})"
+    yield "fault", f"{site} stuck at {signature['stuck_at']}"
     yield "stage", f"{signature['instance']} ({signature['source']})"
-    yield "weight", f"{signature['weight']} (the size of its equivalence class)"
+    yield "weight", f"{signature['weight']} (the number of equivalent faults that it stands for)"
     yield "stimulus", textwrap.shorten(info["stimulus"], 80, placeholder=" ...")
-    yield "activation", f"{percent(signature['activation'])} of {info['vectors']:,} vectors"
+    activation = percent(signature["activation"])
+    yield "activation", f"an output is wrong on {activation} of {info['vectors']:,} vectors"
     counts = (f"{signature[name]:,} {name}" for name in OUTCOMES if signature[name])
-    yield "outcome", f"{signature['outcome']} (vectors: {', '.join(counts)})"
+    yield "outcome", f"{signature['outcome']} (of those vectors: {', '.join(counts)})"
     yield "confirmed", f"by {info['confirmed_by']}" if signature["confirmed"] else "no"
-    if witnesses := [f"{one['vector']} gives {one['output']}" for one in signature["witnesses"]]:
-        yield "witnesses", f"vector {', '.join(witnesses)}"
-    if signature["severity"] is not None:
-        severity = signature["severity"]
-        yield "severity", f"{spell(severity)} ({severity_class(severity)})"
-    if wrong := signature["wrong"]:
-        kinds = {"zeroed": "zeroed", "nans": "NaN", "infs": "Inf"}
-        if signature["result_format"]:
-            shares = (f"{percent(signature[key] / wrong)} {name}" for key, name in kinds.items())
-            yield "wrong results", f"{wrong:,}: {', '.join(shares)}"
-            sizes = (spell(signature[column]) for column in ("error_median", "error_max"))
-            yield "relative error", "median {}, largest {}".format(*sizes)
-        at_once = enumerate(signature["multiplicity"], start=1)
-        yield (
-            "bits at once",
-            ", ".join(f"{n}: {percent(count / wrong)}" for n, count in at_once if count),
-        )
-        if masks := [f"{each['mask']} ({each['count']})" for each in signature["masks"]]:
-            yield "masks", f"{', '.join(masks)}, of {signature['subsample']} sampled"
+    witnesses = [
+        f"vector {witness['vector']} gives {witness['output']}"
+        for witness in signature["witnesses"]
+    ]
+    if witnesses:
+        yield "witnesses", ", ".join(witnesses)
+    severity = signature["severity"]
+    if severity is not None:
+        meaning = "a dot product's largest error, over its typical size"
+        yield "severity", f"{severity_class(severity)} ({meaning}, is {spell(severity)})"
+
+
+def _error_facts(signature: Signature) -> Iterator[_Fact]:
+    """Say what the wrong results look like. The signature must have at least one."""
+    wrong = signature["wrong"]
+    if signature["result_format"]:
+        zeroed, nans, infs = (percent(signature[key] / wrong) for key in ("zeroed", "nans", "infs"))
+        yield "wrong results", f"{wrong:,}, of which {zeroed} became 0, {nans} NaN and {infs} Inf"
+        median, largest = spell(signature["error_median"]), spell(signature["error_max"])
+        yield "relative error", f"median {median}, largest {largest} (of the finite results)"
+    shares = [
+        f"{bits} in {percent(count / wrong)}"
+        for bits, count in enumerate(signature["multiplicity"], start=1)
+        if count
+    ]
+    yield "bits flipped", f"{', '.join(shares)} of the wrong results"
+    masks = [f"{mask['mask']} ({mask['count']})" for mask in signature["masks"]]
+    if masks:
+        sample = f"the commonest in a sample of {signature['subsample']}, with their counts"
+        yield "XOR masks", f"{sample}: {', '.join(masks)}"
 
 
 def _bit_labels(signature: Signature) -> list[str]:
-    """Name each entry of `rises`: a number's bit and field, or an output's own bit."""
+    """Label each entry of the columns `rises` and `falls`.
+
+    If the results are numbers, a label is the bit's position and field, as in "15 sign". Otherwise
+    it is the bit's name on its output port, as in "sum_o[3]".
+    """
     if signature["result_format"]:
         fmt = number_format(signature["result_format"])
         return [f"{bit:>3} {fmt.field(bit):<8}" for bit in range(fmt.width)]
@@ -81,31 +118,42 @@ def _bit_labels(signature: Signature) -> list[str]:
 
 
 def _histogram(signature: Signature) -> Iterator[str]:
-    labels, results = _bit_labels(signature), signature["result_format"]
-    size = max(3, *map(len, labels)) + 1
-    wrong = f"{results} results" if results else "vectors"
-    yield f"Share of wrong {wrong} in which each bit flips:"
-    yield f"  {'bit':<{size}} {'0 -> 1':<{_BAR + 9}}1 -> 0"
+    """Draw two bars for each bit: how often it flips from 0 to 1, and from 1 to 0."""
+    labels, result_format = _bit_labels(signature), signature["result_format"]
+    label_width = max(len("bit"), *map(len, labels)) + 1
+    counted = f"{result_format} results" if result_format else "vectors"
+    yield f"Share of the wrong {counted} in which each bit flips:"
+    yield f"  {'bit':<{label_width}} {'0 -> 1':<{_BAR_WIDTH + 9}}1 -> 0"
     for index, label in reversed(list(enumerate(labels))):
         shares = (signature[column][index] / signature["wrong"] for column in ("rises", "falls"))
         bars = "".join(f"{percent(share) if share else '':>7} {_bar(share)} " for share in shares)
-        yield f"  {label:<{size}}{bars}".rstrip()
+        yield f"  {label:<{label_width}}{bars}".rstrip()
 
 
-def _drawing(signature: Signature) -> Iterator[str]:
+def _shape_drawing(signature: Signature) -> Iterator[str]:
+    """Draw the unit's grid of results, and mark the positions that had a wrong one."""
     info = record_of(signature).info
-    rows, columns = map(_span, spans_of(signature))
-    yield f"Shape: {signature['shape']} (rows {rows}; columns {columns})"
-    yield f"  {percent(signature['density'])} of its results are wrong; # marks where any was"
+    row_span, column_span = spans_of(signature)
+    extent = f"{_describe_span('row', row_span)}; {_describe_span('column', column_span)}"
+    yield f"Shape: {signature['shape']} ({extent})"
+    yield f"  Within this shape, {percent(signature['density'])} of the results are wrong."
+    yield "  In the unit's grid of results, # marks each position that had a wrong one:"
     counts = np.reshape(signature["footprint"], (info["grid_rows"], info["grid_columns"]))
-    for row, cells in enumerate(counts):
-        yield f"  {row:>3}  " + " ".join("#" if count else "." for count in cells)
+    for row, row_counts in enumerate(counts):
+        yield f"  {row:>3}  " + " ".join("#" if count else "." for count in row_counts)
 
 
 def describe(signature: Signature) -> Iterator[str]:
+    """Yield the lines that describe a signature, without line endings."""
     yield signature.id
-    yield from (f"  {name:<15} {text}" for name, text in _facts(signature))
+    facts = list(_fault_facts(signature))
     if signature["wrong"]:
-        yield from ("", *_histogram(signature))
-    if signature["wrong"] and signature["result_format"]:
-        yield from ("", *_drawing(signature))
+        facts += _error_facts(signature)
+    for label, text in facts:
+        yield f"  {label:<15} {text}"
+    if signature["wrong"]:
+        yield ""
+        yield from _histogram(signature)
+        if signature["result_format"]:
+            yield ""
+            yield from _shape_drawing(signature)

@@ -1,4 +1,8 @@
-"""`stuckat simulate`: one design, one stimulus, and at most one fault."""
+"""`stuckat simulate`, which runs one design on one stimulus, with at most one fault.
+
+The command prints the design's outputs and stores nothing. It shows what a unit computes, and lets
+a user reproduce the witnesses of a signature.
+"""
 
 import sys
 from pathlib import Path
@@ -18,8 +22,14 @@ if TYPE_CHECKING:
     from stuckat.signatures_db.database import Database
 
 
-def _find(revision: "Revision", database: "Database", identifier: str) -> tuple["Netlist", "Fault"]:
-    """Give a fault with its own netlist: the design's, or one that a database made from it."""
+def _resolve_fault(
+    revision: "Revision", database: "Database", identifier: str
+) -> tuple["Netlist", "Fault"]:
+    """Find a fault by its ID, together with the netlist that the ID refers to.
+
+    That is the design's netlist if the ID names its revision. Otherwise it is a netlist in the
+    database, which must be of the same unit and, for a user's design, of the same sources.
+    """
     from stuckat.gates.netlist.faults import FaultList, split_id
     from stuckat.signatures_db.database import find_fault
     from stuckat.signatures_db.storage.record import USER_FAMILY
@@ -33,20 +43,19 @@ def _find(revision: "Revision", database: "Database", identifier: str) -> tuple[
         raise OptionError(
             f"{identifier} is a fault of {record.info['unit']}, not of {netlist.unit}"
         )
-    stored = record.netlist  # An export for replay says here that it has none.
-    families = (revision.family, record.info["family"])
-    # Ties that are left out come from the database.
-    recorded = {(each["name"], each["value"]) for each in record.info["parameters"]}
-    same_ties = {
-        each for each in revision.parameters.items() if each[0].startswith("tie ")
-    } <= recorded
-    same = same_ties and record.info["source_digest"] == revision.source_digest
-    if USER_FAMILY in families and not same:
+    stored_netlist = record.netlist  # This raises if the database was exported without netlists.
+    # Each --tie must match the database. The user need not repeat them: the stored netlist has all.
+    stored_parameters = {(row["name"], row["value"]) for row in record.info["parameters"]}
+    ties = {(key, value) for key, value in revision.parameters.items() if key.startswith("tie ")}
+    same_design = (
+        ties <= stored_parameters and record.info["source_digest"] == revision.source_digest
+    )
+    if USER_FAMILY in (revision.family, record.info["family"]) and not same_design:
         raise OptionError(
             f"{identifier} comes from other sources or options than these; "
             "give those that it was extracted with, or extract again"
         )
-    return stored, fault
+    return stored_netlist, fault
 
 
 @click.command()
@@ -56,10 +65,14 @@ def _find(revision: "Revision", database: "Database", identifier: str) -> tuple[
     "file",
     required=True,
     type=options.stimulus_file,
-    help="A CSV with a column per input and a row per vector or clock cycle, in hex.",
+    help="Read the inputs from this CSV file. It has a column for each input and a row for each "
+    "vector or clock cycle, and its values are bit patterns in hex.",
 )
 @click.option(
-    "--signature", "--fault", metavar="ID", help="Inject this fault; it need not have a signature."
+    "--signature",
+    "--fault",
+    metavar="ID",
+    help="Inject the fault with this ID. It need not have a signature in any database.",
 )
 @options.databases
 @options.engine
@@ -70,15 +83,16 @@ def simulate(
     signature: str | None,
     databases: tuple[Path, ...],
     engine: "EngineName",
-    **described: Any,
+    **design_settings: Any,
 ) -> None:
     """Print a design's outputs for each row of a stimulus, as CSV.
 
-    DESIGN is a built-in unit, a .bench circuit, or Verilog files. With --engine verilator and no
-    fault, the RTL itself runs; otherwise its netlist does.
+    DESIGN is a built-in unit, a .bench circuit, or one or more Verilog files. Normally the
+    design's gate netlist is simulated. With --engine verilator and no fault, its RTL is simulated
+    instead.
 
     \b
-    Example:
+    Example, which computes 1.5 * 2 + 1 in BF16:
       printf 'a,b,c\\n3fc0,4000,3f80\\n' > in.csv
       stuckat simulate fma_bf16 --stimulus in.csv
     """
@@ -94,21 +108,23 @@ def simulate(
     from stuckat.signatures_db.database import bundled_records, open_all
 
     database = open_all(databases)
-    units, own = load_designs(names, described)
-    if len(units) + len(own) > 1:
+    units, user_designs = load_designs(names, design_settings)
+    if len(units) + len(user_designs) > 1:
         raise OptionError("simulate takes one design: a unit, a .bench file, or Verilog files")
-    revision = own[0].revision if own else revision_of(units[0], bundled_records())
+    revision = (
+        user_designs[0].revision if user_designs else revision_of(units[0], bundled_records())
+    )
     netlist, faults = revision.netlist, []
     if signature is not None:
-        netlist, fault = _find(revision, database, signature)
+        netlist, fault = _resolve_fault(revision, database, signature)
         faults.append(fault)
     stimulus = make_stimulus(dataclasses.replace(revision, netlist=netlist), file=file)
-    for design in own:
+    for design in user_designs:
         check_resets(design, stimulus)
     if engine == "verilator" and not faults and units:
         write_chunks(sys.stdout, netlist.outputs, simulate_rtl(units[0], netlist, stimulus))
-    elif engine == "verilator" and not faults and own[0].mapped:
-        write_chunks(sys.stdout, netlist.outputs, run_rtl(own[0], stimulus.chunks()))
+    elif engine == "verilator" and not faults and user_designs[0].mapped:
+        write_chunks(sys.stdout, netlist.outputs, run_rtl(user_designs[0], stimulus.chunks()))
     else:
         with open_engine(engine, netlist, faults) as simulator:
             outputs = simulator.simulate(stimulus.chunks(), *faults)
