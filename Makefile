@@ -22,7 +22,7 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@sh tools/prerequisites.sh "$(PYTHON)"
 	"$(PYTHON)" -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[rtl,study,dse,dev,bench]"
+	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[rtl,study,dse,docs,dev,bench]"
 	@touch $@
 
 demo: $(READY)

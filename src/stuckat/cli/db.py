@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stuckat.cli import options
+from stuckat.cli import db_report, options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.core.reports.spelling import percent
@@ -137,6 +137,9 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
         click.echo(f"Stimulus: {stimulus}")
     for row in rows:
         print_caveats(row)
+
+
+db.add_command(db_report.report)
 
 
 @db.command("list")

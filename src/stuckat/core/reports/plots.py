@@ -1,6 +1,7 @@
-"""What the plots of curves share.
+"""What the commands that draw curves share: colours, thinning long curves, and saving a picture.
 
-Pictures that name the command that drew them, so that the same command may replace them.
+A saved picture names the command that drew it in its metadata. The same command may later replace
+the picture without `--force`.
 """
 
 import os
@@ -17,7 +18,11 @@ MOST_POINTS = 1000
 
 
 def thinned(steps: NDArray[Any], values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Keep each stretch's largest value, so that no spike is lost."""
+    """Shorten a curve to at most `MOST_POINTS` points without losing a spike.
+
+    The steps are cut into equal stretches. Each stretch gives its first step and its largest finite
+    value, or NaN if it has none.
+    """
     starts = np.arange(0, len(steps), -(-len(steps) // MOST_POINTS))
     return steps[starts], np.fmax.reduceat(np.where(np.isfinite(values), values, np.nan), starts)
 
@@ -35,6 +40,7 @@ def save_picture(figure: "Figure", path: Path, picture_format: str, command: str
 
 
 def was_drawn_by(command: str, path: Path) -> bool:
+    """Tell whether a PNG, SVG or PDF file was saved by `save_picture` with this command."""
     start, creator = head(path), command.encode()
     if start.startswith(b"\x89PNG"):
         return b"tEXtCreator\0" + creator in start

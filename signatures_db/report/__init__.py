@@ -1,0 +1,5 @@
+"""`stuckat db report`: one self-contained HTML page on which to browse a signature database.
+
+`stages` ranks each unit's RTL stages and counts the bits that their faults flip. `page` puts that
+into `report.html.jinja`, with the list of signatures, which `filter.js` filters in the browser.
+"""

@@ -1,0 +1,59 @@
+"""The `stuckat db report` command, which writes a web page about a signature database.
+
+It reads the options and chooses the units. `signatures_db.report` makes the page.
+"""
+
+from pathlib import Path
+
+import click
+
+from stuckat.cli import options
+from stuckat.core.errors import OptionError, unknown_name
+
+
+@click.command()
+@options.databases
+@click.option("--unit", multiple=True, help="Report only on this unit. It may be repeated.")
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="REPORT.html",
+    help="The HTML file to write.",
+)
+@options.force
+def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> None:
+    """Write a web page on which to browse a database.
+
+    For the current revision of each unit, the page ranks the RTL stages by the silent errors that
+    they cause, and shows which bits each stage flips. It ends with a list of the signatures, which
+    you can filter, and gives the line of Python that injects each. The page is one file, and needs
+    no server and no network.
+
+    \b
+    Example:
+      stuckat db report --out signatures.html
+    """
+    from stuckat.signatures_db.database import open_db, records_of
+    from stuckat.signatures_db.report.page import REPORT, ReportedUnit, write_report
+
+    if out.suffix == ".arrow":
+        raise OptionError(f"{out} is named like a database's own file; choose another name")
+    output = REPORT.output(out, named_by_user=True)
+    output.check()
+
+    # The page names each unit's folder in its Python lines, so the databases are opened one by one.
+    # As elsewhere, a later database's revision of a unit replaces the same revision in an earlier.
+    revisions = {
+        name: ReportedUnit(record, folder)
+        for folder in databases or [None]
+        for name, record in records_of(open_db(folder)).items()
+    }
+    current = [revision for revision in revisions.values() if revision.record.info["current"]]
+    known = [revision.record.info["unit"] for revision in current]
+    for name in unit:
+        if name not in known:
+            raise unknown_name("unit", name, known)
+    chosen = [revision for revision in current if revision.record.info["unit"] in (unit or known)]
+    write_report(chosen, output)
+    click.echo(f"wrote {out}", err=True)
