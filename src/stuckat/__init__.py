@@ -1,6 +1,11 @@
 """Follow a stuck-at fault from the gate to the loss curve.
 
-The names in `__all__` and in `detect.__all__` are the whole public surface; all else is internal.
+`open_db` opens a database of fault signatures, `inject` puts a fault into a PyTorch model, and
+`detect.watch` checks a running model for faults. `emulate` runs a model in a narrower number
+format, and `record` saves its matmul operands as stimulus for fault simulation.
+
+The names in `__all__` and in `detect.__all__` are the whole public interface. Everything else is
+internal.
 """
 
 from typing import TYPE_CHECKING
@@ -41,8 +46,9 @@ __all__ = [
     "record",
 ]
 
-# Imported on first use, so that the command line starts without torch or pyarrow.
-_HOMES = {
+# The module that defines each name. It is imported when the name is first used, so that the command
+# line starts without torch or pyarrow.
+_MODULE_OF = {
     "BitFlip": "injector.baselines",
     "Chip": "core.chip",
     "Database": "signatures_db.database",
@@ -66,7 +72,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> object:
-        return imported(__name__, _HOMES, name)
+        return imported(__name__, _MODULE_OF, name)

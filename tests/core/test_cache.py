@@ -1,4 +1,8 @@
-"""A folder of the cache is made once, and made again if anything in it is damaged."""
+"""The cache: a folder is filled once, and filled again if anything in it is damaged.
+
+Each test damages a small installed tool in one way. The oracle is the tool itself, which must run
+and print its answer afterwards.
+"""
 
 import shutil
 import subprocess
@@ -10,7 +14,7 @@ from stuckat.core.files.cache import cached_folder
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
 
 
@@ -35,12 +39,12 @@ DAMAGE = {
     "altered data": lambda folder: (folder / "share" / "table.mem").write_text("01 02 04\n"),
     "missing data": lambda folder: shutil.rmtree(folder / "share"),
     "missing link": lambda folder: (folder / "link").unlink(),
-    "empty record": lambda folder: (folder / ".finished").write_text(""),
-    "other record": lambda folder: (folder / ".finished").write_text("[]"),
+    "empty manifest": lambda folder: (folder / ".finished").write_text(""),
+    "malformed manifest": lambda folder: (folder / ".finished").write_text("[]"),
 }
 
 
-def is_whole(folder):
+def is_intact(folder):
     printed = subprocess.run([folder / "link"], capture_output=True).stdout
     return (printed, (folder / "share" / "table.mem").read_text()) == (b"42\n", "01 02 03\n")
 
@@ -50,7 +54,7 @@ def test_a_damaged_folder_is_made_again_with_one_line_that_says_so(damage, capsy
     folder = cached_folder("tool", fill)
     assert capsys.readouterr().err == ""
     DAMAGE[damage](folder)
-    assert is_whole(cached_folder("tool", fill))
+    assert is_intact(cached_folder("tool", fill))
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"making {folder} in the cache again, because ")
     cached_folder("tool", lambda _: pytest.fail("a whole folder was made again"))
@@ -58,16 +62,16 @@ def test_a_damaged_folder_is_made_again_with_one_line_that_says_so(damage, capsy
 
 def test_a_file_in_place_of_the_folder_is_replaced():
     replace_with_a_file(cached_folder("tool", fill))
-    assert is_whole(cached_folder("tool", fill))
+    assert is_intact(cached_folder("tool", fill))
 
 
 def test_a_folder_whose_filling_failed_is_filled_again():
     with pytest.raises(ZeroDivisionError):
         cached_folder("tool", lambda folder: fill(folder) or 1 / 0)
-    assert is_whole(cached_folder("tool", fill))
+    assert is_intact(cached_folder("tool", fill))
 
 
-MEND = """
+REPAIR_SCRIPT = """
 import sys, time
 from stuckat.core.files.cache import cached_folder
 
@@ -83,10 +87,11 @@ print((cached_folder("tool", fill) / "program").read_text())
 """
 
 
-def test_of_several_processes_that_find_damage_one_mends_it_and_all_get_it_whole():
+def test_when_several_processes_find_damage_one_repairs_it_and_all_get_an_intact_folder():
     DAMAGE["truncated"](cached_folder("tool", fill))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, "-c", MEND], **pipes) for _ in range(3)]
+    processes = [subprocess.Popen([sys.executable, "-c", REPAIR_SCRIPT], **pipes) for _ in range(3)]
+    # Wait until every process is ready, and then release them all at once.
     for process in processes:
         process.stdout.readline()
     for process in processes:

@@ -1,4 +1,7 @@
-"""Atomic writing keeps permissions, other people's files, and whatever is no regular file."""
+"""Atomic writing: it keeps permissions and other people's files, and replaces only regular files.
+
+The oracle is the file system: each test reads back the modes, owners and contents afterwards.
+"""
 
 import os
 import stat
@@ -36,8 +39,8 @@ def test_a_new_file_gets_the_mode_that_any_other_would(tmp_path):
     assert mode_of(tmp_path / "ours") == mode_of(tmp_path / "plain")
 
 
-@pytest.mark.parametrize("allowed", [True, False])
-def test_a_groups_rights_never_pass_to_another_group(tmp_path, monkeypatch, allowed):
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_a_groups_rights_never_pass_to_another_group(tmp_path, monkeypatch, may_chown):
     (path := tmp_path / "file").write_text("old")
     path.chmod(0o640)
     group = max({*os.getgroups()} - {path.stat().st_gid}, default=12345)
@@ -45,18 +48,23 @@ def test_a_groups_rights_never_pass_to_another_group(tmp_path, monkeypatch, allo
         os.chown(path, -1, group)
     except OSError:
         pytest.skip("this user has only one group")
-    if not allowed:
+    if not may_chown:
         monkeypatch.setattr(os, "chown", lambda *_: None)
     with new_file(path) as draft:
         draft.write_text("new")
-    assert (path.stat().st_gid == group, mode_of(path)) == (allowed, 0o640 if allowed else 0o600)
+    assert (path.stat().st_gid == group, mode_of(path)) == (
+        may_chown,
+        0o640 if may_chown else 0o600,
+    )
 
 
 def test_an_access_list_is_kept(tmp_path):
-    """With a list, the mode's group bits are its mask, and the file's own group may have less."""
+    """Copying the mode is not enough: with an access list, its group bits are only a mask."""
     (path := tmp_path / "file").write_text("old")
-    nobody = 2**32 - 1
-    entries = [(1, 6, nobody), (2, 4, 12345), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)]
+    no_id = 2**32 - 1
+    # Each entry is (tag, rights, ID), for the owner, one named user, the group, the mask and
+    # others.
+    entries = [(1, 6, no_id), (2, 4, 12345), (4, 0, no_id), (16, 4, no_id), (32, 0, no_id)]
     rights = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
     try:
         os.setxattr(path, "system.posix_acl_access", rights)
@@ -74,7 +82,7 @@ SAVERS = {
 
 
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
-def test_a_saver_keeps_a_mode_and_a_link_and_never_replaces_a_fifo(tmp_path, save):
+def test_save_methods_keep_a_mode_and_a_link_and_never_replace_a_fifo(tmp_path, save):
     (tmp_path / "file").touch(0o600)
     (tmp_path / "link").symlink_to("file")
     save(tmp_path / "link")
@@ -90,7 +98,8 @@ def test_a_recording_does_not_replace_a_file_that_appeared_while_it_ran(tmp_path
     import torch
 
     def record():
-        with stuckat.record(model := torch.nn.Linear(4, 4), path):
+        model = torch.nn.Linear(4, 4)
+        with stuckat.record(model, path):
             model(torch.ones(4, 4))
             path.write_text("mine")
 
@@ -106,17 +115,17 @@ def test_files_that_are_made_while_a_folder_is_replaced_are_kept(tmp_path, monke
     (folder / "stale").touch()
     exchange = files._exchange
 
-    def at_the_last_moment(*paths):
+    def add_a_file_then_exchange(*paths):
         (folder / "notes" / "late").write_text("mine")
         return exchange(*paths)
 
-    monkeypatch.setattr(files, "_exchange", at_the_last_moment)
+    monkeypatch.setattr(files, "_exchange", add_a_file_then_exchange)
     with new_folder(folder, dropped=["stale"]) as draft:
         assert mode_of(draft) == 0o700
         (draft / "new").touch()
         (folder / "early").write_text("mine")
-    found = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
-    assert found == ["early", "new", "notes", "notes/late"]
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    assert names == ["early", "new", "notes", "notes/late"]
     assert list(tmp_path.iterdir()) == [folder]
 
 
@@ -144,7 +153,8 @@ def test_an_output_is_checked_again_when_it_is_written(tmp_path):
             draft.write_text("ours")
             path.write_text("mine")
 
-    output = Output(path := tmp_path / "file", Kind("ours", lambda _: False))
+    path = tmp_path / "file"
+    output = Output(path, Kind("ours", lambda _: False))
     output.check()
     with pytest.raises(OptionError, match="--force"):
         write()

@@ -1,3 +1,8 @@
+"""Converting between values and bit patterns, with the ml_dtypes package as the oracle.
+
+Formats of up to 16 bits are checked on every pattern, and FP32 on corner cases and a seeded sample.
+"""
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -5,7 +10,7 @@ import pytest
 from stuckat.core.errors import UnknownNameError
 from stuckat.core.formats import FORMATS, number_format
 
-TYPES = {
+ORACLE_DTYPES = {
     "fp32": np.float32,
     "fp16": np.float16,
     "bf16": ml_dtypes.bfloat16,
@@ -17,22 +22,24 @@ TYPES = {
 def patterns_of(fmt):
     if fmt.width < 32:
         return np.arange(2**fmt.width, dtype=np.uint64)
-    drawn = np.random.default_rng(0).integers(0, 2**32, 10**5, dtype=np.uint64)
-    return np.append(drawn, np.array([0, 1, 2**31, 0x7F800000, 0x7F7FFFFF], np.uint64))
+    sample = np.random.default_rng(0).integers(0, 2**32, 10**5, dtype=np.uint64)
+    return np.append(sample, np.array([0, 1, 2**31, 0x7F800000, 0x7F7FFFFF], np.uint64))
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", ORACLE_DTYPES)
 def test_every_pattern_decodes_as_in_ml_dtypes(name):
     fmt = FORMATS[name]
     patterns = patterns_of(fmt)
     with np.errstate(invalid="ignore"):
-        expected = patterns.astype(f"u{fmt.width // 8}").view(TYPES[name]).astype(np.float64)
+        expected = (
+            patterns.astype(f"u{fmt.width // 8}").view(ORACLE_DTYPES[name]).astype(np.float64)
+        )
     values = fmt.decode(patterns)
     assert np.array_equal(values, expected, equal_nan=True)
     assert np.array_equal(np.signbit(values), patterns >> (fmt.width - 1))
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", ORACLE_DTYPES)
 def test_numbers_ties_and_their_neighbours_round_as_in_ml_dtypes_but_saturate(name):
     fmt = FORMATS[name]
     exact = fmt.decode(patterns_of(fmt))
@@ -41,11 +48,11 @@ def test_numbers_ties_and_their_neighbours_round_as_in_ml_dtypes_but_saturate(na
     values = np.concatenate([exact, ties, ties * (1 + 2e-7), ties * (1 - 2e-7)])
     values = np.append(values.clip(-fmt.largest, fmt.largest), [np.inf, -np.inf, np.nan])
     with np.errstate(invalid="ignore"):
-        expected = values.astype(np.float32).astype(TYPES[name]).view(f"u{fmt.width // 8}")
+        expected = values.astype(np.float32).astype(ORACLE_DTYPES[name]).view(f"u{fmt.width // 8}")
     assert np.array_equal(fmt.encode_keeping_inf(values), expected)
-    alike = ~np.isinf(values) | (fmt.width > 8)
-    assert np.array_equal(fmt.encode(values)[alike], expected[alike])
-    largest = float(ml_dtypes.finfo(TYPES[name]).max)
+    same_in_both_casts = ~np.isinf(values) | (fmt.width > 8)
+    assert np.array_equal(fmt.encode(values)[same_in_both_casts], expected[same_in_both_casts])
+    largest = float(ml_dtypes.finfo(ORACLE_DTYPES[name]).max)
     assert fmt.decode(fmt.encode(np.array([1e300, -1e300]))).tolist() == [largest, -largest]
 
 

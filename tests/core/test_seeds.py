@@ -1,3 +1,8 @@
+"""Seeded random streams: they never change, and they have the right distributions.
+
+The oracles are one pinned word of a stream, and the exact probabilities of each distribution.
+"""
+
 import math
 
 import numpy as np
@@ -6,7 +11,7 @@ import pytest
 from stuckat.core.seeds import choose, few_uniform, normal, random_words, uniform
 
 
-def test_a_stream_is_fixed_for_good_and_can_be_entered_anywhere():
+def test_a_stream_never_changes_and_can_start_at_any_position():
     assert random_words(0, "test", 1).tolist() == [0xBC14D2EB6804F0B2]
     assert np.array_equal(random_words(3, "x", 10)[4:], random_words(3, "x", 6, start=4))
     assert np.array_equal(normal(3, "x", 10)[4:], normal(3, "x", 6, start=4))
@@ -23,5 +28,5 @@ def test_every_member_is_chosen_equally_often():
     assert counts == pytest.approx(np.full(10, 900), abs=90)
 
 
-def test_a_few_numbers_are_the_same_without_numpy():
+def test_plain_python_gives_the_same_uniform_numbers_as_numpy():
     assert few_uniform(7, "steps", 5, 2**40) == uniform(7, "steps", 5, 2**40).tolist()

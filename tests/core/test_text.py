@@ -1,4 +1,8 @@
-"""Text is UTF-8, or UTF-16 with its mark. Anything else is refused, by every reader."""
+"""Decoding text: UTF-8 and UTF-16 with a byte-order mark are read, and anything else is refused.
+
+Python's own text reader is the oracle for lines. The later tests give a file in another encoding to
+each of stuckat's readers, to show that all of them follow the rule.
+"""
 
 import codecs
 import json
@@ -23,7 +27,7 @@ from stuckat.injector.site import FaultSite
 from stuckat.study.spec.reading import read_spec
 from support import run
 
-MARKS = [
+MARKS_AND_ENCODINGS = [
     (b"", "utf-8"),
     (codecs.BOM_UTF8, "utf-8"),
     (codecs.BOM_UTF16_LE, "utf-16-le"),
@@ -37,12 +41,15 @@ def scratch(tmp_path_factory):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.text("a,\r\né€😀\u2028\x0c\u0a0d"), st.sampled_from(MARKS), st.integers(1, 9))
+@given(
+    st.text("a,\r\né€😀\u2028\x0c\u0a0d"), st.sampled_from(MARKS_AND_ENCODINGS), st.integers(1, 9)
+)
 def test_lines_are_those_of_pythons_own_reader_wherever_chunks_end(scratch, written, mark, size):
     scratch.write_bytes(written.encode())
     with scratch.open(encoding="utf-8") as file:
         expected = list(file)
-    scratch.write_bytes(mark[0] + written.encode(mark[1]))
+    byte_order_mark, encoding = mark
+    scratch.write_bytes(byte_order_mark + written.encode(encoding))
     with mock.patch.object(text, "_CHUNK_BYTES", size):
         assert list(text_lines(scratch)) == expected
         assert read_text(scratch) == "".join(expected)
@@ -67,13 +74,14 @@ def test_other_bytes_are_refused_with_their_line_and_the_fix(scratch, data, mess
             read(scratch)
 
 
-def test_kept_bytes_encode_back_to_the_file(scratch):
-    scratch.write_bytes(data := b"// \xb5m \xc3\xa9\r\r\nwire a;\r")
+def test_text_read_with_keep_bytes_encodes_back_to_the_same_bytes(scratch):
+    data = b"// \xb5m \xc3\xa9\r\r\nwire a;\r"
+    scratch.write_bytes(data)
     assert read_text(scratch, keep_bytes=True).encode(errors="surrogateescape") == data
 
 
 @pytest.mark.parametrize("end", ["", "\n"])
-def test_a_line_may_not_be_endless(scratch, end):
+def test_a_line_over_the_limit_is_refused(scratch, end):
     scratch.write_text("a\n" + "b" * (MAX_LINE_CHARS + 1) + end)
     with pytest.raises(StuckatError, match="has a line of over"):
         list(text_lines(scratch))

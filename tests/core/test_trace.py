@@ -1,3 +1,8 @@
+"""The trace format: every bit survives a round trip, and a damaged file is refused with a reason.
+
+Plain pyarrow is the oracle. It reads the traces that we write, and writes the faulty files.
+"""
+
 import subprocess
 import sys
 
@@ -9,20 +14,22 @@ from stuckat.core.trace import MAX_TILES, PHASES, TraceError, is_trace, read_tra
 
 
 def columns(count=3, **changes):
+    """Make the columns of a valid trace of `count` tiles; `changes` replaces some columns."""
     rng = np.random.default_rng(0)
     shapes = {"a": (4, 64), "b": (64, 4), "c": (4, 4)}
-    same = {"m": 5, "n": 6, "k": 128, "offset": 64, "length": 64, "dtype": "float32"}
+    same_in_every_tile = {"m": 5, "n": 6, "k": 128, "offset": 64, "length": 64, "dtype": "float32"}
     return {
         "step": np.arange(count),
         "layer": [f"h.{index}" for index in range(count)],
         "phase": [PHASES[index % 3] for index in range(count)],
-        **{name: [value] * count for name, value in same.items()},
+        **{name: [value] * count for name, value in same_in_every_tile.items()},
         **{name: rng.standard_normal((count, *shape), "f4") for name, shape in shapes.items()},
         **{name: rng.random(count) for name in ("a_rms", "b_rms", "a_max", "b_max")},
     } | changes
 
 
-def save(path, table, compression=None, **metadata):
+def save_with_pyarrow(path, table, compression=None, **metadata):
+    """Write a table in several batches, without the checks of `write_trace`."""
     header = {"kind": "trace", "version": "1"} | metadata
     table = table.replace_schema_metadata({f"stuckat.{key}": header[key] for key in header})
     options = pa.ipc.IpcWriteOptions(compression=compression)
@@ -37,14 +44,14 @@ def path(tmp_path):
 
 
 def test_every_bit_comes_back_even_of_nan_and_negative_zero(path):
-    given = columns()
-    given["a"][0, 1, :3] = np.nan, -np.inf, -0.0
-    written = write_trace(path, given, "naïve")
+    original = columns()
+    original["a"][0, 1, :3] = np.nan, -np.inf, -0.0
+    written = write_trace(path, original, "naïve")
     trace = read_trace(path)
     assert (len(trace.tiles), trace.description, trace.digest) == (3, "naïve", written.digest)
     for name, values in vars(trace.tiles).items():
-        assert values.shape == np.shape(given[name])
-        assert values.tobytes() == np.asarray(given[name]).tobytes()
+        assert values.shape == np.shape(original[name])
+        assert values.tobytes() == np.asarray(original[name]).tobytes()
 
 
 def test_pyarrow_alone_reads_a_trace_and_its_blocks_run_row_by_row(path):
@@ -58,7 +65,7 @@ def test_pyarrow_alone_reads_a_trace_and_its_blocks_run_row_by_row(path):
 
 def test_the_digest_ignores_compression_and_batches(path, tmp_path):
     trace = read_trace(path)
-    save(tmp_path / "plain.arrow", trace.table)
+    save_with_pyarrow(tmp_path / "plain.arrow", trace.table)
     assert read_trace(tmp_path / "plain.arrow").digest == trace.digest
 
 
@@ -85,7 +92,7 @@ def test_a_file_cut_anywhere_is_refused(path):
 
 def test_a_flipped_operand_bit_is_noticed(path):
     trace = read_trace(path)
-    save(path, trace.table, digest=trace.digest)
+    save_with_pyarrow(path, trace.table, digest=trace.digest)
     data = bytearray(path.read_bytes())
     data[data.index(trace.tiles.a[0, 0].tobytes())] ^= 1
     path.write_bytes(data)
@@ -94,28 +101,36 @@ def test_a_flipped_operand_bit_is_noticed(path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("damage", "message"),
     [
         (lambda path, table: path.unlink(), "cannot read"),
         (lambda path, table: path.write_bytes(b""), "is empty"),
         (lambda path, table: path.write_text("a,b,c\n"), "not an Arrow file"),
-        (lambda path, table: save(path, table, kind="signatures"), "but not a trace"),
-        (lambda path, table: save(path, table, version="2"), "format '2'.*upgrade"),
-        (lambda path, table: save(path, table.drop_columns("c")), "has the columns"),
-        (lambda path, table: save(path, table.set_column(0, "step", [["x"] * 3])), "step .string"),
-        (lambda path, table: save(path, table.set_column(0, "step", [[0, None, 2]])), "missing"),
-        (lambda path, table: save(path, table.slice(0, 0)), "tiles, not 0"),
+        (lambda path, table: save_with_pyarrow(path, table, kind="signatures"), "but not a trace"),
+        (lambda path, table: save_with_pyarrow(path, table, version="2"), "format '2'.*upgrade"),
+        (lambda path, table: save_with_pyarrow(path, table.drop_columns("c")), "has the columns"),
+        (
+            lambda path, table: save_with_pyarrow(path, table.set_column(0, "step", [["x"] * 3])),
+            "step .string",
+        ),
+        (
+            lambda path, table: save_with_pyarrow(
+                path, table.set_column(0, "step", [[0, None, 2]])
+            ),
+            "missing",
+        ),
+        (lambda path, table: save_with_pyarrow(path, table.slice(0, 0)), "tiles, not 0"),
     ],
 )
-def test_a_file_that_is_no_trace_gets_its_reason(path, spoil, message):
-    spoil(path, read_trace(path).table)
+def test_a_file_that_is_not_a_trace_is_refused_with_the_reason(path, damage, message):
+    damage(path, read_trace(path).table)
     with pytest.raises(TraceError, match=message):
         read_trace(path)
 
 
 def test_a_small_file_with_too_many_tiles_is_refused(path):
     table = read_trace(path).table.take(np.zeros(MAX_TILES + 1, int))
-    save(path, table, compression="zstd")
+    save_with_pyarrow(path, table, compression="zstd")
     with pytest.raises(TraceError, match="1 to 65,536 tiles, not 65,537"):
         read_trace(path)
 
@@ -140,11 +155,11 @@ def test_bad_tiles_are_refused_and_the_old_file_stays(path, change, message):
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
-    def full(*_):
+    def disk_full(*_):
         raise OSError(28, "No space left on device")
 
     before = path.read_bytes()
-    monkeypatch.setattr(pa.ipc.RecordBatchFileWriter, "write_table", full)
+    monkeypatch.setattr(pa.ipc.RecordBatchFileWriter, "write_table", disk_full)
     with pytest.raises(TraceError, match="No space left"):
         write_trace(path, columns(2))
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)

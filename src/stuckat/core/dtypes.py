@@ -1,4 +1,7 @@
-"""Torch's type for each number format."""
+"""The torch dtype of each number format, and the reverse.
+
+This is kept apart from `formats`, so that the stages which need no torch do not import it.
+"""
 
 import torch
 
@@ -11,4 +14,5 @@ DTYPES = {
     "e5m2": torch.float8_e5m2,
 }
 FORMAT_OF = {dtype: name for name, dtype in DTYPES.items()}
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
+# The integer dtype of each size in bytes, for viewing a float's bit pattern.
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

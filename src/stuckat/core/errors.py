@@ -1,11 +1,23 @@
-"""The errors that users see. The command line prints each as one message, without a traceback."""
+"""The errors that users see, and helpers that word their messages.
+
+Every stage raises these for bad input. The command line prints each as one message, without a
+traceback.
+"""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
 
 class StuckatError(Exception):
-    """Bad input, or something missing from the machine. The command line exits with 2."""
+    """The base class of the errors that stuckat raises for bad input or a missing tool.
+
+    Its message says what is wrong and what to do about it. An error for a bad argument is also a
+    `ValueError`, and one for an unknown name, such as a layer's, is also a `LookupError`. A file
+    that cannot be written may raise a plain `OSError` instead.
+
+    The command line prints the message and exits with 2, or with 1 if a check of results has
+    failed.
+    """
 
 
 class OptionError(StuckatError, ValueError):
@@ -41,22 +53,29 @@ class CheckFailedError(StuckatError):
 
 
 class WriteError(OSError):
-    """`filename` cannot be written. The command line exits with 2."""
+    """The file or folder in `filename` cannot be written. The command line exits with 2."""
 
 
 def listed(names: Sequence[str], most: int = 40) -> str:
+    """Join names with commas for a message. Those beyond the first `most` are only counted."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError:
-    """Build the error for a mistyped name: all the choices if they are few, else the nearest."""
+    """Build the error for a mistyped name. It lists all choices if they are few, else the nearest.
+
+    Args:
+        kind: What the name should stand for, such as "layer".
+        name: What the user typed.
+        known: The valid names.
+    """
     choices = list(dict.fromkeys(known))
     if not choices:
         return UnknownNameError(f"unknown {kind} {name!r}; there are none to choose from")
-    near = difflib.get_close_matches(name[:200].lower(), choices, n=3, cutoff=0)
+    nearest = difflib.get_close_matches(name[:200].lower(), choices, n=3, cutoff=0)
     if len(choices) <= 12:
-        close = difflib.get_close_matches(name[:200].lower(), near, n=1, cutoff=0.4)
-        hint = f" (the nearest is {close[0]})" if close and len(choices) > 1 else ""
+        similar = difflib.get_close_matches(name[:200].lower(), nearest, n=1, cutoff=0.4)
+        hint = f" (the nearest is {similar[0]})" if similar and len(choices) > 1 else ""
         return UnknownNameError(f"unknown {kind} {name!r}; choose from {', '.join(choices)}{hint}")
-    return UnknownNameError(f"unknown {kind} {name!r}; the nearest are {', '.join(near)}")
+    return UnknownNameError(f"unknown {kind} {name!r}; the nearest are {', '.join(nearest)}")

@@ -1,6 +1,8 @@
 """The number formats, and conversion between their bit patterns and values.
 
-ml_dtypes does this too, and is the tests' oracle, but it takes over a second to import.
+A unit's ports carry bit patterns. The extractor encodes stimulus values into them, and decodes a
+faulty result to measure its error. The ml_dtypes package can convert too, and is the tests' oracle,
+but it takes over a second to import.
 """
 
 import functools
@@ -13,17 +15,26 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import unknown_name
 
-FP8_SUM_RMS = 0.5  # what FP8 operands are scaled to where their sums must fit in eight bits too
+# FP8 operands are scaled to this RMS in a unit whose sums must fit in eight bits too.
+FP8_SUM_RMS = 0.5
 
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """A binary format laid out as | sign | exponent | mantissa |."""
+    """A binary floating-point format, laid out as | sign | exponent | mantissa |.
+
+    Attributes:
+        name: Its key in `FORMATS`, such as "bf16".
+        exp_bits: The width of the exponent field.
+        man_bits: The width of the mantissa field, without the hidden bit.
+        has_inf: Whether the top exponent stands for Inf and NaN, as in IEEE 754. E4M3 uses it for
+            finite numbers instead, and keeps one mantissa for NaN.
+    """
 
     name: str
     exp_bits: int
     man_bits: int
-    has_inf: bool = True  # E4M3 spends its top exponent on numbers, and keeps one NaN
+    has_inf: bool = True
 
     @property
     def width(self) -> int:
@@ -39,10 +50,11 @@ class Format:
 
     @property
     def largest(self) -> float:
-        last_place = 2.0**-self.man_bits
+        """The largest finite value."""
+        ulp = 2.0**-self.man_bits
         if self.has_inf:
-            return (2 - last_place) * 2.0**self.bias
-        return (2 - 2 * last_place) * 2.0 ** (self.bias + 1)
+            return (2 - ulp) * 2.0**self.bias
+        return (2 - 2 * ulp) * 2.0 ** (self.bias + 1)
 
     def field(self, bit: int) -> str:
         """Name the field that holds a bit, counting from the least significant."""
@@ -52,20 +64,22 @@ class Format:
 
     @property
     def _top_exponent(self) -> int:
+        """The bit pattern whose exponent field is all ones, and whose other bits are zero."""
         return ((1 << self.exp_bits) - 1) << self.man_bits
 
     def decode(self, patterns: NDArray[np.unsignedinteger[Any]]) -> NDArray[np.float64]:
         """Give the exact value of each bit pattern."""
         if self.width < 32:
-            return _values(self).take(patterns.astype(np.int64))
-        with np.errstate(invalid="ignore"):  # widening a signalling NaN raises the flag
+            return _value_table(self).take(patterns.astype(np.int64))
+        with np.errstate(invalid="ignore"):  # NumPy warns when it widens a signalling NaN.
             return patterns.astype(np.uint32).view(np.float32).astype(np.float64)
 
     def encode(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
-        """Cast values to this format, through FP32 and to nearest even, and give their patterns.
+        """Cast values to this format, and give their bit patterns.
 
-        A finite value beyond the range becomes the largest number of its sign. In FP8 so does Inf,
-        as in NVIDIA's `satfinite` cast; the wider formats keep it. NaN stays NaN.
+        The cast goes through FP32, and rounds to nearest even. A finite value beyond the range
+        becomes the largest number of its sign. In FP8 so does Inf, as in NVIDIA's `satfinite` cast;
+        the wider formats keep Inf. NaN stays NaN.
         """
         if self.width == 8:
             values = np.clip(values, -self.largest, self.largest)
@@ -74,35 +88,37 @@ class Format:
     def encode_keeping_inf(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
         """Do as `encode`, but give Inf its own pattern in FP8 too. E4M3 has none, and gives NaN.
 
-        This is for spelling a unit's special operands and results, which no cast has touched.
+        Use this for a unit's special operands and results, which do not come from a cast.
         """
-        size = np.fmin(np.abs(values), self.largest).astype(np.float32)
-        # Counting from the subnormals' exponent, a carry out of the mantissa is what it should be.
-        exponent = np.frexp(np.maximum(size, np.float32(self.smallest_normal)))[1] - 1
-        mantissa = np.rint(np.ldexp(size, self.man_bits - exponent)).astype(np.int32)
-        patterns = ((exponent + self.bias - 1 << self.man_bits) + mantissa).astype(np.uint64)
-        quiet = 1 << self.man_bits - 1 if self.has_inf else (1 << self.man_bits) - 1
-        patterns[np.isinf(values)] = self._top_exponent | (0 if self.has_inf else quiet)
-        patterns[np.isnan(values)] = self._top_exponent | quiet
-        signed: NDArray[np.uint64] = patterns | np.signbit(values) * np.uint64(1 << self.width - 1)
+        magnitude = np.fmin(np.abs(values), self.largest).astype(np.float32)
+        # The mantissa keeps its hidden bit, and is added to an exponent field that is one too low.
+        # That sum is right for subnormals too, and when rounding carries into the exponent.
+        exponent = np.frexp(np.maximum(magnitude, np.float32(self.smallest_normal)))[1] - 1
+        mantissa = np.rint(np.ldexp(magnitude, self.man_bits - exponent)).astype(np.int32)
+        patterns = (((exponent + self.bias - 1) << self.man_bits) + mantissa).astype(np.uint64)
+        nan_mantissa = 1 << (self.man_bits - 1) if self.has_inf else (1 << self.man_bits) - 1
+        patterns[np.isinf(values)] = self._top_exponent | (0 if self.has_inf else nan_mantissa)
+        patterns[np.isnan(values)] = self._top_exponent | nan_mantissa
+        sign_bits = np.signbit(values) * np.uint64(1 << (self.width - 1))
+        signed: NDArray[np.uint64] = patterns | sign_bits
         return signed
 
 
 @functools.cache
-def _values(fmt: Format) -> NDArray[np.float64]:
-    """Give the value of every pattern."""
-    exponent, mantissa = np.divmod(np.arange(1 << fmt.width - 1), 1 << fmt.man_bits)
+def _value_table(fmt: Format) -> NDArray[np.float64]:
+    """Give the value of every bit pattern of a format, indexed by the pattern."""
+    exponent, mantissa = np.divmod(np.arange(1 << (fmt.width - 1)), 1 << fmt.man_bits)
     hidden = np.where(exponent > 0, 1 << fmt.man_bits, 0)
-    sizes = np.ldexp(hidden + mantissa, np.maximum(exponent, 1) - fmt.bias - fmt.man_bits)
-    sizes[sizes > fmt.largest] = np.nan
+    magnitudes = np.ldexp(hidden + mantissa, np.maximum(exponent, 1) - fmt.bias - fmt.man_bits)
+    magnitudes[magnitudes > fmt.largest] = np.nan
     if fmt.has_inf:
-        sizes[fmt._top_exponent] = np.inf
-    return np.concatenate([sizes, -sizes])
+        magnitudes[fmt._top_exponent] = np.inf
+    return np.concatenate([magnitudes, -magnitudes])
 
 
 FORMATS = {
-    each.name: each
-    for each in (
+    fmt.name: fmt
+    for fmt in (
         Format("fp32", 8, 23),
         Format("fp16", 5, 10),
         Format("bf16", 8, 7),
@@ -114,7 +130,14 @@ FORMATS = {
 
 @dataclass(frozen=True, slots=True)
 class Integer:
-    """Two's complement, or unsigned."""
+    """An integer format: two's complement, or unsigned.
+
+    Attributes:
+        name: "intN" or "uintN".
+        width: N, the number of bits.
+        signed: Whether the top bit is a sign.
+        smallest_normal: The smallest positive value, under the name that `Format` gives it.
+    """
 
     name: str
     width: int
@@ -122,19 +145,22 @@ class Integer:
     smallest_normal: float = 1.0
 
     def field(self, bit: int) -> str:
+        """Give "sign" for the sign bit, and "" for any other. Bit 0 is the least significant."""
         return "sign" if self.signed and bit == self.width - 1 else ""
 
     def decode(self, patterns: NDArray[np.uint64]) -> NDArray[np.longdouble]:
         """Give each pattern's value, in a type that on x86 holds 64 bits exactly."""
-        spare = 64 - self.width
-        raised = patterns << np.uint64(spare)
-        return ((raised.view(np.int64) if self.signed else raised) >> spare).astype(np.longdouble)
+        unused_bits = 64 - self.width
+        left_aligned = patterns << np.uint64(unused_bits)
+        # Shifting back down extends the sign, if the type has one.
+        words = left_aligned.view(np.int64) if self.signed else left_aligned
+        return (words >> unused_bits).astype(np.longdouble)
 
 
 def number_format(name: str) -> Format | Integer:
     """Look up a floating-point format, or `intN` or `uintN` for N up to 64."""
-    if (found := re.fullmatch(r"(u?)int([1-9][0-9]?)", name)) and int(found[2]) <= 64:
-        return Integer(name, int(found[2]), signed=not found[1])
+    if (match := re.fullmatch(r"(u?)int([1-9][0-9]?)", name)) and int(match[2]) <= 64:
+        return Integer(name, int(match[2]), signed=not match[1])
     if name not in FORMATS:
         raise unknown_name("number format", name, [*FORMATS, "int1 to int64", "uint1 to uint64"])
     return FORMATS[name]

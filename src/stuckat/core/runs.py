@@ -1,6 +1,8 @@
-"""A study's tables. docs/outcomes.md and docs/scorecard.md say what each column means.
+"""The schemas of a study's Parquet tables, and how those tables are read and written.
 
-Within one version, a release may add nullable columns, and nothing else.
+A study writes them, and its report and the design explorer read them. docs/outcomes.md and
+docs/scorecard.md say what each column means. A release that keeps `VERSION` may add nullable
+columns, and may change nothing else.
 """
 
 from pathlib import Path
@@ -14,8 +16,9 @@ from stuckat.core.files.outputs import Kind, Output
 VERSION = 1
 
 OUTCOMES = UNCHANGED, CHANGED, CRASHED = ("unchanged", "changed", "crashed")
-ERROR = "error"  # in place of an outcome
+ERROR = "error"  # stands in the outcome column of a run that could not be completed
 
+# What is known of each run before it starts.
 PLANNED = pa.schema(
     [
         ("run", pa.int64()),
@@ -42,6 +45,7 @@ PLANNED = pa.schema(
         ("expected_activations", pa.float64()),
     ]
 )
+# Each run's plan, followed by its result.
 RUNS = pa.schema(
     [
         *PLANNED,
@@ -65,7 +69,8 @@ RUNS = pa.schema(
     ]
 )
 
-# A detector's first alarm in a faulty run, or with no `run`, in a held-out clean one.
+# A detector's first alarm in each faulty run. A row whose `run` is null is for a held-out clean
+# run.
 DETECTIONS = pa.schema(
     [
         ("detector", pa.string()),
@@ -76,42 +81,55 @@ DETECTIONS = pa.schema(
         ("overhead", pa.float64()),
     ]
 )
+# The scorecard: the share of the harmful faults, and of all faults, that each detector catches.
+# Each share comes with its number of runs and its confidence interval.
 COVERAGE = pa.schema(
     [
         *(RUNS.field(name) for name in ("sweep", "mode", "chip", "nan_check", "unit")),
         ("detector", pa.string()),
-        *(
-            (faults + ending, pa.int64() if ending == "_runs" else pa.float64())
-            for faults in ("harmful", "all")
-            for ending in ("_runs", "", "_low", "_high")
-        ),
-        *((name, pa.float64()) for name in ("delay", "false_alarm", "overhead")),
+        ("harmful_runs", pa.int64()),
+        ("harmful", pa.float64()),
+        ("harmful_low", pa.float64()),
+        ("harmful_high", pa.float64()),
+        ("all_runs", pa.int64()),
+        ("all", pa.float64()),
+        ("all_low", pa.float64()),
+        ("all_high", pa.float64()),
+        ("delay", pa.float64()),
+        ("false_alarm", pa.float64()),
+        ("overhead", pa.float64()),
     ]
 )
 
 
-def _is_own_table(path: Path) -> bool:
-    stamp = pq.read_schema(path).metadata or {}
-    return stamp[b"kind"] == path.stem.encode() and int(stamp[b"version"]) <= VERSION
+def _is_study_table(path: Path) -> bool:
+    metadata = pq.read_schema(path).metadata or {}
+    return metadata[b"kind"] == path.stem.encode() and int(metadata[b"version"]) <= VERSION
 
 
-STUDY_TABLE = Kind("this table of a study", _is_own_table)
+STUDY_TABLE = Kind("this table of a study", _is_study_table)
 
 
 def write_runs(path: Path, table: pa.Table) -> None:
+    """Write any of a study's tables atomically, stamped with the version and the file's stem."""
     stamped = table.replace_schema_metadata({"kind": path.stem, "version": str(VERSION)})
     with Output(path, STUDY_TABLE).draft() as draft:
         pq.write_table(stamped, draft, compression="zstd")
 
 
 def read_runs(path: Path, schema: pa.Schema = RUNS) -> pa.Table:
+    """Read one of a study's tables, with the columns and types of `schema`.
+
+    Raises:
+        StudyError: The file is missing, damaged, or of a later version.
+    """
     try:
         with pq.ParquetFile(path) as file:
             table = file.read()
-        stamp = table.schema.metadata or {}
-        if int(stamp.get(b"version", VERSION)) > VERSION:
+        metadata = table.schema.metadata or {}
+        if int(metadata.get(b"version", VERSION)) > VERSION:
             raise StudyError(f"{path} has a later format than this release reads; upgrade stuckat")
-        if "twins" not in table.column_names:  # the column is younger than the version
+        if "twins" not in table.column_names:  # Some files of version 1 lack this column.
             table = table.append_column("twins", pa.nulls(len(table), pa.string()))
         return table.select(schema.names).cast(schema)
     except (pa.ArrowException, OSError, KeyError, ValueError):

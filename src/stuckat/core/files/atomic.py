@@ -1,7 +1,9 @@
 """Writing files and folders so that a crash leaves the old version or the new one, whole.
 
-A new version has the permissions of the old one, and its draft is private until then. Only a
-regular file is ever replaced by a file. `outputs.py` decides whether a command may replace it.
+A new version is first written as a draft, under a hidden name beside the old one, and is then
+renamed into place. The draft is private until it takes over the old version's permissions. A file
+only ever replaces a regular file; `outputs.py` decides whether a command may replace that one.
+The module also has the lock, the scratch folder and the digest that writers need.
 """
 
 import ctypes
@@ -23,7 +25,7 @@ from stuckat.core.errors import WriteError
 _FILE_TYPES = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 
-def _sibling(path: Path) -> Path:
+def _hidden_sibling(path: Path) -> Path:
     return path.with_name(f".{path.name}.stuckat-{secrets.token_hex(4)}")
 
 
@@ -32,7 +34,7 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _located(path: Path, follow_link: bool) -> Path:
+def _resolve(path: Path, follow_link: bool) -> Path:
     """Resolve the links among a path's folders, and its last name too if that is to be followed."""
     if follow_link:
         return Path(os.path.realpath(path))
@@ -41,21 +43,28 @@ def _located(path: Path, follow_link: bool) -> Path:
 
 @contextmanager
 def writing(path: Path, draft: Path | None = None) -> Iterator[None]:
-    """Blame `path` for an error that names no file, a folder above it, or its draft."""
+    """Report an `OSError` in the block as a `WriteError` that names `path`, not its draft.
+
+    This applies to an error that names no file, `path`, a folder above it, or `draft`. An error
+    about any other file passes unchanged.
+    """
     try:
         yield
     except OSError as error:
         if error.errno is None and "written" not in str(error):
             raise
-        own = _located(path, follow_link=False)
-        named = _located(Path(os.fsdecode(error.filename)), False) if error.filename else own
-        if not (own.is_relative_to(named) or named.is_relative_to(draft or own)):
+        target = _resolve(path, follow_link=False)
+        failed_path = (
+            _resolve(Path(os.fsdecode(error.filename)), False) if error.filename else target
+        )
+        if not (target.is_relative_to(failed_path) or failed_path.is_relative_to(draft or target)):
             raise
         if isinstance(error, WriteError):
             raise WriteError(error.errno, error.strerror, str(path)) from None
-        # NumPy has no number for a short write, and mkdir says that a file in its way exists.
-        number = {None: errno.ENOSPC, errno.EEXIST: errno.ENOTDIR}.get(error.errno, error.errno)
-        raise WriteError(number, os.strerror(number or 0), str(path)) from None
+        # Two errors get a more telling code. NumPy gives none for a short write, which means a full
+        # disk. And mkdir says "File exists" when a file stands where a folder should be.
+        code = {None: errno.ENOSPC, errno.EEXIST: errno.ENOTDIR}.get(error.errno, error.errno)
+        raise WriteError(code, os.strerror(code or 0), str(path)) from None
 
 
 def check_replaceable(path: Path) -> None:
@@ -65,8 +74,8 @@ def check_replaceable(path: Path) -> None:
     except (FileNotFoundError, NotADirectoryError):
         return
     if not stat.S_ISREG(mode):
-        found = _FILE_TYPES.get(stat.S_IFMT(mode), "a device")
-        problem = f"it is {found} and not a regular file, so not even --force replaces it"
+        file_type = _FILE_TYPES.get(stat.S_IFMT(mode), "a device")
+        problem = f"it is {file_type} and not a regular file, so not even --force replaces it"
         raise WriteError(errno.EINVAL, problem, str(path))
 
 
@@ -85,8 +94,10 @@ def copy_access(old: Path, new: Path) -> None:
         os.chown(new, -1, status.st_gid)
         os.chown(new, status.st_uid, -1)
     if new.stat().st_gid != status.st_gid:
-        # Another group must not inherit the old one's rights, so it gets those of everyone else.
-        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        # The group could not be kept. The new group gets only the rights that everyone else has
+        # too.
+        others_as_group = (mode & stat.S_IRWXO) << 3
+        mode &= ~stat.S_IRWXG | others_as_group
     elif sys.platform == "linux":
         name = "system.posix_acl_access"
         with suppress(OSError):
@@ -112,7 +123,8 @@ def new_file(path: Path, *, follow_link: bool = True) -> Iterator[Path]:
     """
     if follow_link:
         check_replaceable(path)
-    draft = _sibling(path := _located(path, follow_link))
+    path = _resolve(path, follow_link)
+    draft = _hidden_sibling(path)
     with writing(path, draft):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -129,7 +141,7 @@ def new_file(path: Path, *, follow_link: bool = True) -> Iterator[Path]:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one system call, if this system and file system have one."""
+    """Swap two folders in one system call. Give False where there is no such call."""
     if sys.platform not in ("linux", "darwin"):
         return False
     libc = ctypes.CDLL(None)
@@ -141,7 +153,10 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def carry_file(source: Path, target: Path) -> None:
-    """Make a hard link, so that nothing is copied and a program may go on writing; else a copy."""
+    """Hard-link `source` as `target`, or copy it if the file system refuses the link.
+
+    A link copies no data, and a program that has the file open can go on writing to it.
+    """
     try:
         os.link(source, target, follow_symlinks=False)
     except (OSError, NotImplementedError):
@@ -150,8 +165,8 @@ def carry_file(source: Path, target: Path) -> None:
             copy_access(source, target)
 
 
-def _carry_entries(old: Path, new: Path, dropped: Collection[str] = ()) -> None:
-    """Give the folder `new` whatever `old` holds and it lacks, at any depth."""
+def _copy_missing_entries(old: Path, new: Path, dropped: Collection[str] = ()) -> None:
+    """Add to the folder `new` whatever only `old` has, at any depth, except for `dropped`."""
     for entry in old.iterdir():
         target = new / entry.name
         if entry.name in dropped:
@@ -162,10 +177,10 @@ def _carry_entries(old: Path, new: Path, dropped: Collection[str] = ()) -> None:
         elif entry.is_mount():  # Removing the old folder would empty it.
             raise WriteError(errno.EBUSY, "it is a mount point, which cannot be moved", str(entry))
         elif target.exists():
-            _carry_entries(entry, target)
+            _copy_missing_entries(entry, target)
         else:
             target.mkdir(0o700)
-            _carry_entries(entry, target)
+            _copy_missing_entries(entry, target)
             shutil.copystat(entry, target)
             copy_access(entry, target)
 
@@ -174,10 +189,14 @@ def _carry_entries(old: Path, new: Path, dropped: Collection[str] = ()) -> None:
 def new_folder(path: Path, dropped: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder, and put it in place of `path` if the block ends without an error.
 
-    The old folder's files are kept, but for those that are written again and those in `dropped`.
+    Args:
+        path: Where the folder goes. Files in the old folder are kept, unless the block writes them
+            again.
+        dropped: Names in the old folder that are not to be kept.
     """
     check_folder(path)
-    draft = _sibling(path := _located(path, follow_link=True))
+    path = _resolve(path, follow_link=True)
+    draft = _hidden_sibling(path)
     try:
         with writing(path, draft):
             draft.mkdir(0o700 if path.exists() else 0o777, parents=True)
@@ -187,26 +206,31 @@ def new_folder(path: Path, dropped: Collection[str] = ()) -> Iterator[Path]:
         if not path.exists():
             draft.rename(path)
             return
-        _carry_entries(path, draft, dropped)
+        _copy_missing_entries(path, draft, dropped)
         copy_access(path, draft)
         if _exchange(draft, path):
-            old = draft.rename(_sibling(path))
+            old = draft.rename(_hidden_sibling(path))
         else:
-            # Killed between these renames, we leave the old folder whole under its hidden name.
-            old = path.rename(_sibling(path))
+            # A crash between these renames leaves the old folder whole under its hidden name.
+            old = path.rename(_hidden_sibling(path))
             draft.rename(path)
-        _carry_entries(old, path, dropped)  # what another program made in the meantime
+        # Another program may have added files to the old folder in the meantime.
+        _copy_missing_entries(old, path, dropped)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _lock(file: Path, on_wait: Callable[[], None]) -> int:
-    """Give an open descriptor that holds the lock of the file that now has this name."""
+def _acquire_lock(file: Path, on_wait: Callable[[], None]) -> int:
+    """Lock a file, and give the open descriptor that holds the lock.
+
+    The previous holder deletes the file. So if the name no longer leads to the file that was
+    locked, this starts again.
+    """
     while True:
         try:
             descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        except PermissionError:  # It may be another user's.
+        except PermissionError:  # Another user may have made the lock file.
             descriptor = os.open(file, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             with suppress(OSError):  # A file system may have no locks.
@@ -224,16 +248,20 @@ def _lock(file: Path, on_wait: Callable[[], None]) -> int:
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
-    """Wait until no other process is in this block for the same path.
+    """Let only one process at a time into this block for the same path.
 
-    The lock is a hidden file beside the path, which other users and machines see too. `filelock`
-    would leave that file behind. Here its holder removes it, and whoever waited on it starts again.
+    The lock is a hidden file beside the path, so other users and machines see it too. Its holder
+    deletes it on leaving, which the `filelock` package would not do.
+
+    Args:
+        path: The file or folder to guard. It need not exist.
+        on_wait: Called before waiting, if another process holds the lock.
     """
-    path = _located(path, follow_link=True)
+    path = _resolve(path, follow_link=True)
     file = path.with_name(f".{path.name}.stuckat.lock")
     with writing(path, file):
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = _lock(file, on_wait)
+        descriptor = _acquire_lock(file, on_wait)
     try:
         yield
     finally:
@@ -243,10 +271,15 @@ def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 
 
 def check_writable(path: Path, *, follow_link: bool = True) -> None:
-    """Raise `OSError` now if `path` could not be made later, after the work."""
-    folder = next(parent for parent in _located(path, follow_link).parents if parent.exists())
+    """Raise `OSError` if `path` cannot be created, so that a command fails before it does its work.
+
+    Args:
+        path: The file or folder that will be written.
+        follow_link: If `path` is a symbolic link, check where it leads.
+    """
+    folder = next(parent for parent in _resolve(path, follow_link).parents if parent.exists())
     try:
-        # With as long a name as its draft will have.
+        # The trial file's name is as long as the draft's will be, in case that is too long.
         tempfile.NamedTemporaryFile(dir=folder, prefix=f".{path.name}.stuckat-").close()
     except OSError as error:
         raise WriteError(error.errno, error.strerror, str(path)) from None
@@ -254,14 +287,16 @@ def check_writable(path: Path, *, follow_link: bool = True) -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Yield a temporary folder without white space in its path, which make and ABC cannot take."""
-    usual = str(Path(tempfile.gettempdir()).resolve())
-    with tempfile.TemporaryDirectory(dir=usual if len(usual.split()) == 1 else "/tmp") as name:
+    """Yield a temporary folder whose path has no white space, because make and ABC fail on that."""
+    system_temp = str(Path(tempfile.gettempdir()).resolve())
+    with tempfile.TemporaryDirectory(
+        dir=system_temp if len(system_temp.split()) == 1 else "/tmp"
+    ) as name:
         yield Path(name)
 
 
 def digest(*parts: str | bytes) -> str:
-    """Give the SHA-256, in hex, of a sequence of parts."""
+    """Give the SHA-256 of some parts, in hex. Each part's length is hashed along with it."""
     total = hashlib.sha256()
     for part in parts:
         data = part.encode() if isinstance(part, str) else part

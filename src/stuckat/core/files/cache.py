@@ -1,4 +1,8 @@
-"""The cache folder, which holds tools and builds that any process may share or make again."""
+"""The cache folder, which keeps installed tools and compiled simulators between runs.
+
+Processes share it, and a user may delete it, since everything in it can be made again.
+`cached_folder` fills a subfolder once, and checks it against its checksums whenever it is used.
+"""
 
 import hashlib
 import json
@@ -16,19 +20,20 @@ from stuckat.core.errors import ToolError
 from stuckat.core.files.atomic import new_file
 from stuckat.core.workers.progress import say
 
-_RECORD = ".finished"  # written last, with a fingerprint of each file in the folder
+_MANIFEST = ".finished"  # written last, with a fingerprint of each file in the folder
 
 
 def cache_root() -> Path:
-    """The folder for tools and builds: `$STUCKAT_CACHE`, or the user's cache folder."""
+    """Give the cache's path: `$STUCKAT_CACHE`, or a folder within the user's cache folder."""
     chosen = os.environ.get("STUCKAT_CACHE")
     return Path(chosen).resolve() if chosen else platformdirs.user_cache_path("stuckat")
 
 
 def cache_folder(name: str) -> Path:
-    """Make a folder in the cache, for what cannot be done without one."""
+    """Make the cache's subfolder `name`, or raise `ToolError` if files cannot be written there."""
     try:
-        (folder := cache_root() / name).mkdir(parents=True, exist_ok=True)
+        folder = cache_root() / name
+        folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ToolError(
@@ -39,7 +44,7 @@ def cache_folder(name: str) -> Path:
 
 
 def _fingerprint(path: Path) -> str:
-    """Describe all that can go wrong with a file: its bytes, and whether it may be run."""
+    """Describe a file by its checksum and whether it is executable, or a link by its target."""
     if path.is_symlink():
         return f"link to {path.readlink()}"
     with path.open("rb") as file:
@@ -47,17 +52,17 @@ def _fingerprint(path: Path) -> str:
     return f"{'program' if path.stat().st_mode & stat.S_IXUSR else 'data'} {contents}"
 
 
-def _record(folder: Path) -> None:
+def _write_manifest(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
     fingerprints = {str(path.relative_to(folder)): _fingerprint(path) for path in files}
-    with new_file(folder / _RECORD) as draft:
+    with new_file(folder / _MANIFEST) as draft:
         draft.write_text(json.dumps(fingerprints), encoding="utf-8")
 
 
-def _damage(folder: Path) -> str | None:
-    """Say how a folder differs from the record that was made when it was filled, if it does."""
+def _find_damage(folder: Path) -> str | None:
+    """Say how a folder differs from its manifest, or give None if it does not."""
     try:
-        fingerprints = json.loads((folder / _RECORD).read_bytes()).items()
+        fingerprints = json.loads((folder / _MANIFEST).read_bytes()).items()
     except (OSError, ValueError, AttributeError):
         return "it has no list of checksums"
     for name, fingerprint in fingerprints:
@@ -69,7 +74,7 @@ def _damage(folder: Path) -> str | None:
     return None
 
 
-def _empty(folder: Path) -> None:
+def _make_empty(folder: Path) -> None:
     try:
         if folder.is_dir() and not folder.is_symlink():
             shutil.rmtree(folder)
@@ -84,19 +89,24 @@ def _empty(folder: Path) -> None:
 
 
 def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
-    """Give a folder of the cache, calling `fill` on it first unless it is finished and whole.
+    """Give a subfolder of the cache, filling it first if it is missing, unfinished or damaged.
 
-    Every call checks each file against its checksum. The folder is filled in place, since installed
-    programs record their own path. Of several processes, one fills it and the others wait.
+    Every call checks each file against its checksum. If several processes need the folder at once,
+    one fills it and the others wait.
+
+    Args:
+        name: The subfolder's path within the cache.
+        fill: Writes the contents into the empty folder that it is given. That is the final folder
+            and not a draft, because installed programs record their own path.
     """
     folder = cache_root() / name
-    if _damage(folder):
+    if _find_damage(folder):
         cache_folder(str(Path(name).parent))
         with FileLock(f"{folder}.lock"):
-            if damage := _damage(folder):  # Another process may have filled it meanwhile.
-                if (folder / _RECORD).exists():
+            if damage := _find_damage(folder):  # Another process may have filled it meanwhile.
+                if (folder / _MANIFEST).exists():
                     say(f"making {folder} in the cache again, because {damage}")
-                _empty(folder)
+                _make_empty(folder)
                 fill(folder)
-                _record(folder)
+                _write_manifest(folder)
     return folder

@@ -1,10 +1,16 @@
-"""Numbers as spreadsheets spell them, with either decimal mark and with thousands grouped."""
+"""Parsing numbers as spreadsheets write them, such as `1,234.5` and `1.234,5`.
+
+The cell `1,234` could mean either of two numbers. So a reader first asks `decimal_marks` which mark
+a whole table uses, and then parses each cell with that mark.
+"""
 
 import re
 from collections.abc import Iterable
 
-_SPACES = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys(" '\xa0\u202f\u2019"))
+# Turns a typeset minus into "-", and deletes the spaces and apostrophes that group thousands.
+_TO_PLAIN = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys(" '\xa0\u202f\u2019"))
 _NUMERAL = re.compile(r"[+-]?[\d.,]*\d[\d.,]*(e[+-]?\d+)?", re.I)
+# For each mark, the numbers in which it could be grouping thousands.
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{other}]\d*)?")
     for mark, other in (".,", ",.")
@@ -12,20 +18,25 @@ _GROUPED = {
 
 
 def decimal_marks(cells: Iterable[str]) -> dict[str, str]:
-    """Give the marks that some cell can only have as its decimal one, each with such a cell."""
-    found: dict[str, str] = {}
+    """Find which of "." and "," some cell must be using as its decimal mark.
+
+    Returns:
+        Each such mark, with the first cell that proves it. Two entries mean that the cells
+        disagree, and none that they leave the question open.
+    """
+    examples: dict[str, str] = {}
     for cell in cells:
         for mark in ".,":
-            if mark in cell and mark not in found:
-                plain = cell.translate(_SPACES)
+            if mark in cell and mark not in examples:
+                plain = cell.translate(_TO_PLAIN)
                 if _NUMERAL.fullmatch(plain) and not _GROUPED[mark].fullmatch(plain):
-                    found[mark] = cell
-    return found
+                    examples[mark] = cell
+    return examples
 
 
 def number_of(cell: str, decimal_mark: str) -> float:
-    """Raise `ValueError` for a cell that is no number."""
-    plain, grouping = cell.translate(_SPACES), "," if decimal_mark == "." else "."
+    """Parse a cell whose decimal mark is "." or ",". Raise `ValueError` if it is not a number."""
+    plain, grouping = cell.translate(_TO_PLAIN), "," if decimal_mark == "." else "."
     if grouping in plain and not _GROUPED[grouping].fullmatch(plain):
         raise ValueError(cell)
     return float(plain.replace(grouping, "").replace(decimal_mark, "."))

@@ -1,7 +1,8 @@
 """The rule for every `--out`: a command replaces only what the same kind of command wrote there.
 
-Anything else needs `--force`. A file is recognised by its content, and never by its name alone. A
-command checks before it starts work, and again at the moment of writing.
+Replacing anything else needs `--force`. A file is recognised by its content, and never by its name
+alone. A command checks each output before it starts work, and again at the moment of writing.
+`atomic.py` then does the writing.
 """
 
 import json
@@ -14,22 +15,28 @@ from pathlib import Path
 from stuckat.core.errors import OptionError, StuckatError
 from stuckat.core.files.atomic import check_replaceable, check_writable, new_file
 
-HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 16  # how much of a file is read to recognise it
 
-# These cover a whole command, whose files are written far from the command line.
+# The running command's `--force` and input files. They are context variables, because the code that
+# writes a file lies many calls below the code that parses the options.
 _FORCED = ContextVar("forced", default=False)
 _INPUTS = ContextVar[Sequence[Path]]("inputs", default=())
 
 
 @contextmanager
 def forcing(forced: bool, inputs: Sequence[Path] = ()) -> Iterator[None]:
-    """Run a command with `--force`, or without it. Either way, its `inputs` are never replaced."""
-    forced_before, inputs_before = _FORCED.set(forced), _INPUTS.set(inputs)
+    """Set what the command within the block may overwrite.
+
+    Args:
+        forced: Whether the user gave `--force`.
+        inputs: The files that the command reads. They are never replaced, even with `--force`.
+    """
+    forced_token, inputs_token = _FORCED.set(forced), _INPUTS.set(inputs)
     try:
         yield
     finally:
-        _FORCED.reset(forced_before)
-        _INPUTS.reset(inputs_before)
+        _FORCED.reset(forced_token)
+        _INPUTS.reset(inputs_token)
 
 
 def require_force(problem: str, effect: str = "replace it") -> None:
@@ -48,12 +55,19 @@ def require_force(problem: str, effect: str = "replace it") -> None:
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    """A kind of file that a command writes."""
+    """A kind of file that a command writes, and how to recognise one.
 
-    description: str  # completes "FILE is not ...", as in "a plot from `stuckat detect`"
-    recognises: Callable[[Path], bool]  # given a regular file; it may raise on one of another kind
+    Attributes:
+        description: Completes the message "FILE is not ...", as in "a plot from `stuckat detect`".
+        recognises: Tells whether a regular file is of this kind. It may raise an error on a file of
+            another kind.
+    """
+
+    description: str
+    recognises: Callable[[Path], bool]
 
     def matches(self, path: Path) -> bool:
+        """Tell whether a path leads to a readable file of this kind."""
         try:
             return path.is_file() and self.recognises(path)
         except (StuckatError, OSError, ValueError, LookupError, TypeError, RecursionError):
@@ -64,8 +78,12 @@ class Kind:
 class Output:
     """A file that a command is going to write.
 
-    A symbolic link is followed only if the user typed its path. Where we chose the name, as for a
-    report beside its input, the link may have come with someone else's folder and lead anywhere.
+    Attributes:
+        path: Where the file goes.
+        kind: What may be replaced there without `--force`.
+        named_by_user: Whether the user typed the path. Only then is a symbolic link followed. Where
+            we chose the name, as for a report beside its input, a link may have come with someone
+            else's folder and lead anywhere.
     """
 
     path: Path
@@ -73,7 +91,7 @@ class Output:
     named_by_user: bool = False
 
     def check(self) -> None:
-        """Raise unless the file may be written, and can be."""
+        """Raise an error if the rule or the file system would not let the file be written."""
         self._check_content()
         check_writable(self.path, follow_link=self.named_by_user)
 
@@ -83,13 +101,15 @@ class Output:
             require_force(f"{path} is a symbolic link", "replace the link, and not its target")
             return
         check_replaceable(path)
-        for source in _INPUTS.get() if path.exists() else ():
+        if not path.exists():
+            return
+        for source in _INPUTS.get():
             if source.exists() and path.samefile(source):
                 raise OptionError(
                     f"the output would replace {source}, which it reads; give another --out"
                 )
         # An empty file, such as `mktemp` makes, has nothing to lose.
-        if path.exists() and path.stat().st_size and not self.kind.matches(path):
+        if path.stat().st_size and not self.kind.matches(path):
             require_force(f"{path} exists, and is not {self.kind.description}")
 
     @contextmanager

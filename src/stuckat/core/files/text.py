@@ -1,7 +1,8 @@
 """Turning bytes into text, for every file and every program's output that a user supplies.
 
 Text is UTF-8, or UTF-16 if it begins with that encoding's byte-order mark. Anything else is an
-error. No other encoding is guessed and no byte is replaced, since either could change a name.
+error that names the line. No other encoding is guessed and no byte is replaced, since either could
+silently change a name in the file.
 """
 
 import io
@@ -22,10 +23,10 @@ def _decoded(chunks: Iterable[bytes], errors: str) -> Iterator[str]:
     yield from pieces
 
 
-def _fault(problem: UnicodeDecodeError, lines_before: int) -> str:
+def _describe_bad_byte(problem: UnicodeDecodeError, lines_before: int) -> str:
     """Say which line could not be decoded, and what to do about it."""
-    sound = problem.object[: problem.start].decode(problem.encoding, "ignore")
-    line = lines_before + io.StringIO(sound, newline=None).read().count("\n") + 1
+    valid_prefix = problem.object[: problem.start].decode(problem.encoding, "ignore")
+    line = lines_before + io.StringIO(valid_prefix, newline=None).read().count("\n") + 1
     byte = problem.object[problem.start]
     return (
         f"line {line}: the byte 0x{byte:02x} is not valid {problem.encoding.upper()} "
@@ -33,27 +34,29 @@ def _fault(problem: UnicodeDecodeError, lines_before: int) -> str:
     )
 
 
-def _pieces(chunks: Iterable[bytes], source: object, error: type[StuckatError]) -> Iterator[str]:
+def _text_pieces(
+    chunks: Iterable[bytes], source: object, error: type[StuckatError]
+) -> Iterator[str]:
     """Decode strictly, and turn every kind of line end into `\\n`."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    lines = 0
+    lines_before = 0
     try:
         for raw in _decoded(chunks, "strict"):
             piece = newlines.decode(raw)
             # UTF-32, and UTF-16 without its mark, can decode without an error, but full of NULs.
             if (nul := piece.find("\0")) >= 0:
-                line = lines + piece.count("\n", 0, nul) + 1
+                line = lines_before + piece.count("\n", 0, nul) + 1
                 raise error(
                     f"{source}, line {line}: a NUL character is not text; save the text as UTF-8"
                 )
-            lines += piece.count("\n")
+            lines_before += piece.count("\n")
             yield piece
     except UnicodeDecodeError as problem:
-        raise error(f"{source}, {_fault(problem, lines)}") from None
+        raise error(f"{source}, {_describe_bad_byte(problem, lines_before)}") from None
     yield newlines.decode("", final=True)
 
 
-def _chunks(path: Path, error: type[StuckatError]) -> Iterator[bytes]:
+def _byte_chunks(path: Path, error: type[StuckatError]) -> Iterator[bytes]:
     with path.open("rb") as file:
         if file.peek(len(_ZIP_SIGNATURE)).startswith(_ZIP_SIGNATURE):
             raise error(f"{path} is a workbook or an archive; save it as text, such as CSV")
@@ -62,8 +65,14 @@ def _chunks(path: Path, error: type[StuckatError]) -> Iterator[bytes]:
 
 
 def decode_text(data: bytes, source: str, error: type[StuckatError] = StuckatError) -> str:
-    """Decode bytes such as a program's output, as `read_text` does. `source` names them."""
-    return "".join(_pieces([data], source, error))
+    """Decode bytes, such as a program's output, by the rules of `read_text`.
+
+    Args:
+        data: The bytes.
+        source: What a message should call them, such as "the simulator's output".
+        error: What to raise if they are not text.
+    """
+    return "".join(_text_pieces([data], source, error))
 
 
 def read_text(
@@ -78,17 +87,22 @@ def read_text(
             are not UTF-8 become surrogates, which `errors="surrogateescape"` encodes back.
     """
     if not keep_bytes:
-        return "".join(_pieces(_chunks(path, error), path, error))
+        return "".join(_text_pieces(_byte_chunks(path, error), path, error))
     try:
-        return "".join(_decoded([b"".join(_chunks(path, error))], "surrogateescape"))
+        return "".join(_decoded([b"".join(_byte_chunks(path, error))], "surrogateescape"))
     except UnicodeDecodeError as problem:  # Damaged UTF-16 cannot be passed through.
-        raise error(f"{path}, {_fault(problem, 0)}") from None
+        raise error(f"{path}, {_describe_bad_byte(problem, 0)}") from None
 
 
 def text_lines(path: Path, error: type[StuckatError] = StuckatError) -> Iterator[str]:
-    """Yield the lines of `read_text`, each with its `\\n`, without holding the file in memory."""
+    r"""Yield the lines of `read_text`, each with its `\n`, without holding the file in memory.
+
+    Args:
+        path: The file.
+        error: What to raise if the file is not text, or has a line of over `MAX_LINE_CHARS`.
+    """
     unfinished = ""
-    for piece in _pieces(_chunks(path, error), path, error):
+    for piece in _text_pieces(_byte_chunks(path, error), path, error):
         *finished, unfinished = (unfinished + piece).split("\n")
         # A piece is much shorter than the limit, so only its first line can be too long.
         if len(finished[0] if finished else unfinished) > MAX_LINE_CHARS:

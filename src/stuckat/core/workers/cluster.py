@@ -1,4 +1,9 @@
-"""Running long, independent tasks in fresh processes here, or on a Dask cluster."""
+"""Running long, independent tasks, such as a study's training runs, in worker processes.
+
+`open_workers` gives either fresh processes on this machine or the workers of a Dask cluster, behind
+one interface. A task whose worker dies is tried again, and does not stop the other tasks. For short
+tasks that share the caller's memory, see `parallel.py`.
+"""
 
 import contextlib
 import functools
@@ -29,11 +34,15 @@ from stuckat.core.workers.progress import say
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_CONNECT_S, _REMIND_S, _POLL_S = 10, 60, 0.2
+_CONNECT_S = 10  # how long to wait for a Dask scheduler
+_REMIND_S = 60  # how often to say that a cluster has no workers
+_POLL_S = 0.2  # how often to check that a restricted task still has a worker
 _SCHEDULER_LOST = "the Dask scheduler was lost; start it, and run this again"
-_TRIES = 2  # a task whose process dies gets another
-_number: int | None = None  # of a local worker
-_dask_address: str | None = None  # of a Dask worker
+_MAX_TRIES = 2  # for a task whose local process dies
+
+# Who this process is. Each is set only within a worker of that kind.
+_number: int | None = None  # a local worker's number
+_dask_address: str | None = None  # a Dask worker's address
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,37 +53,46 @@ class Lost:
 
 
 NO_WORKER = Lost("none of the workers that it may run on is left")
-Avoided = Sequence[Collection[str]]  # for each task, the names of workers that it must not run on
+# For each task, the names of the workers that it must not run on.
+AvoidedWorkers = Sequence[Collection[str]]
 
 
 class Workers(Protocol):
-    def run(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided = ()
-    ) -> Iterator[tuple[int, Result | Lost]]:
-        """Give each task's index and result as it ends. Both are pickled on their way.
+    """A set of worker processes, from `open_workers`."""
 
-        A task that avoids some workers does not wait for new ones: its result is `NO_WORKER` once
-        all the others are gone.
+    def run(
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers = ()
+    ) -> Iterator[tuple[int, Result | Lost]]:
+        """Run `work` on every task, and yield each task's index and result as it ends.
+
+        Args:
+            work: The function to run. It is pickled, and so are the tasks and the results.
+            tasks: Its argument for each task.
+            avoid: For each task, the workers that must not run it, by their `worker_name`. Such a
+                task does not wait for new workers: once all the others are gone, its result is
+                `NO_WORKER`.
         """
         ...
 
 
 def worker_name() -> str:
-    """Give the name by which a task can avoid the worker that this process is."""
+    """Give this worker's name, as the `avoid` argument of `Workers.run` takes it."""
     return _dask_address or str(_number)
 
 
 @functools.cache
 def _lowest_free_number() -> tuple[int, FileLock]:
-    """Take a number that no other process has on this host with these GPUs.
+    """Claim the lowest number that no other process on this host, with the same GPUs, has claimed.
 
-    Its lock ends with the process, so a worker that replaces a dead one takes over that number.
+    The claim is a file lock, which ends with the process. So a worker that replaces a dead one
+    takes over its number.
     """
-    place = digest(socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", "all"))[:16]
+    host_key = digest(socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES", "all"))[:16]
     folder, number = cache_folder("workers"), 0
     while True:
+        lock = FileLock(folder / f"{host_key}-{number}.lock", thread_local=False)
         try:
-            (lock := FileLock(folder / f"{place}-{number}.lock", thread_local=False)).acquire(0)
+            lock.acquire(0)
         except Timeout:
             number += 1
         else:
@@ -82,17 +100,17 @@ def _lowest_free_number() -> tuple[int, FileLock]:
 
 
 def worker_number() -> int | None:
-    """Number a host's workers from 0, so that they can take its GPUs in turn.
+    """Give this worker's number on its host, or None if this process is not a worker.
 
-    A process that is no worker has no number.
+    The numbers count from 0, so that workers can take the host's GPUs in turn.
     """
     return _lowest_free_number()[0] if _dask_address else _number
 
 
-def _begin(number: int) -> None:
+def _start_local_worker(number: int) -> None:
     global _number
     _number = number
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports Ctrl-C, and stops us
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
 
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
@@ -103,8 +121,12 @@ def _begin(number: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-class _Local:
-    """A pool for each process, so that a death is known to be one task's."""
+class _LocalWorkers:
+    """Workers on this machine.
+
+    Each has its own pool of one process. A shared pool would fail all of its tasks when one process
+    died, and could not tell which task was the cause.
+    """
 
     def __init__(self, jobs: int) -> None:
         self._jobs = jobs
@@ -113,13 +135,14 @@ class _Local:
     def _pool(self, number: int) -> ProcessPoolExecutor:
         if number not in self._pools:
             context = multiprocessing.get_context("spawn")  # CUDA and OpenMP do not survive a fork
-            self._pools[number] = ProcessPoolExecutor(1, context, _begin, (number,))
+            self._pools[number] = ProcessPoolExecutor(1, context, _start_local_worker, (number,))
         return self._pools[number]
 
     def run(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided = ()
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers = ()
     ) -> Iterator[tuple[int, Result | Lost]]:
         waiting = list(range(len(tasks)))
+        # For each running task: its worker's number, its index, and which try this is.
         running: dict[Future[Result], tuple[int, int, int]] = {}
 
         def submit(number: int, index: int, tries: int) -> None:
@@ -142,7 +165,7 @@ class _Local:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 number, index, tries = running.pop(future)
                 died = isinstance(future.exception(), BrokenProcessPool)
-                if died and tries < _TRIES:
+                if died and tries < _MAX_TRIES:
                     submit(number, index, tries + 1)
                     continue
                 submit_next(number)
@@ -157,25 +180,30 @@ class _Local:
             pool.shutdown(cancel_futures=True)
 
 
-def _release() -> str:
+def _installed_version() -> str:
     return version("stuckat")
 
 
-def _opened(sealed: bytes, release: str) -> object:
-    if (ours := _release()) != release:
-        raise ToolError(f"a worker has stuckat {ours}, and this is {release}; install the same")
-    return pickle.loads(sealed)
+def _unpickle_work(pickled: bytes, caller_version: str) -> object:
+    """Unpickle the work on a Dask worker, if that has the same version of stuckat as the caller."""
+    if (worker_version := _installed_version()) != caller_version:
+        raise ToolError(
+            f"a worker has stuckat {worker_version}, and this is {caller_version}; install the same"
+        )
+    return pickle.loads(pickled)
 
 
-def _call(sealed: bytes, work: Callable[[object], Result]) -> Result:
+def _run_dask_task(pickled: bytes, work: Callable[[object], Result]) -> Result:
     import distributed
 
     global _dask_address
     _dask_address = distributed.get_worker().address
-    return work(pickle.loads(sealed))
+    return work(pickle.loads(pickled))
 
 
-class _Dask:
+class _DaskWorkers:
+    """The workers of a Dask cluster that the user has started."""
+
     def __init__(self, address: str) -> None:
         require_extra("study", "distributed")
         import distributed
@@ -187,77 +215,90 @@ class _Dask:
                 f"cannot reach a Dask scheduler at {address} ({error}); give the address that it "
                 "printed, such as tcp://HOST:8786"
             ) from None
-        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # `run` says what broke
+        # `run` reports each failure in one message, so Dask's own log would only repeat it.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         self._closed = threading.Event()
-        threading.Thread(target=self._remind, args=(address,), daemon=True).start()
+        threading.Thread(target=self._remind_while_empty, args=(address,), daemon=True).start()
         threads = self._client.nthreads().values()
         if not threads:
             say(f"The cluster at {address} has no workers yet; waiting for them.")
         elif max(threads) > 1:
             say("A worker does one run at a time; start more workers, each with --nthreads 1.")
 
-    def _remind(self, address: str) -> None:
+    def _remind_while_empty(self, address: str) -> None:
         while not self._closed.wait(_REMIND_S):
             with contextlib.suppress(Exception):  # a lost scheduler is reported by `run`
                 if not self._client.nthreads():
                     say(f"The cluster at {address} has no workers; waiting for them.")
 
     def run(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided = ()
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers = ()
     ) -> Iterator[tuple[int, Result | Lost]]:
-        """Dask blames every task that a dying worker held, so each of those then runs alone."""
+        """Run all tasks together, and then run each lost one again by itself.
+
+        Dask blames every task that a dying worker held, although only one of them may be the cause.
+        """
         suspects, avoid = [], avoid or [()] * len(tasks)
-        for index, result in self._together(work, tasks, avoid):
+        for index, result in self._run_batch(work, tasks, avoid):
             if isinstance(result, Lost) and result is not NO_WORKER and len(tasks) > 1:
                 suspects.append(index)
             else:
                 yield index, result
         for index in suspects:
-            for _, result in self._together(work, [tasks[index]], [avoid[index]]):
+            for _, result in self._run_batch(work, [tasks[index]], [avoid[index]]):
                 yield index, result
 
-    def _present(self) -> set[str]:
+    def _connected_workers(self) -> set[str]:
         try:
             return set(self._client.nthreads())
         except OSError:
             raise ToolError(_SCHEDULER_LOST) from None
 
-    def _together(
-        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: Avoided
+    def _run_batch(
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers
     ) -> Iterator[tuple[int, Result | Lost]]:
         import distributed
 
-        # Sealed, since Dask would take a list or a dataclass apart. What `work` holds is sent once,
-        # as a task's result, which the scheduler can make again when it loses a worker.
-        shared = self._client.submit(_opened, pickle.dumps(work), _release(), pure=False)
-        groups: dict[frozenset[str], list[int]] = {}
+        # We pickle the work and the tasks ourselves, since Dask would take a list or a dataclass
+        # apart. The work is sent only once, as the result of a task of its own, which the scheduler
+        # can run again if it loses a worker.
+        shared_work = self._client.submit(
+            _unpickle_work, pickle.dumps(work), _installed_version(), pure=False
+        )
+        groups: dict[frozenset[str], list[int]] = {}  # tasks' indices, by the workers they avoid
         for index, names in enumerate(avoid):
             groups.setdefault(frozenset(names), []).append(index)
-        indices: dict[Any, int] = {}  # by future
-        confined: dict[Any, set[str]] = {}  # the workers that a future may run on, if not all
+        indices: dict[Any, int] = {}  # the index of each unfinished future's task
+        restricted: dict[Any, set[str]] = {}  # the workers that a future may run on, if not all
         for avoided, group in groups.items():
-            allowed = self._present() - avoided if avoided else set()
+            allowed = self._connected_workers() - avoided if avoided else set()
             if avoided and not allowed:
                 yield from ((index, NO_WORKER) for index in group)
                 continue
-            sealed = [pickle.dumps(tasks[index]) for index in group]
+            pickled = [pickle.dumps(tasks[index]) for index in group]
             futures = self._client.map(
-                _call, sealed, work=shared, pure=False, workers=sorted(allowed) or None
+                _run_dask_task,
+                pickled,
+                work=shared_work,
+                pure=False,
+                workers=sorted(allowed) or None,
             )
             indices |= zip(futures, group, strict=True)
-            confined |= dict.fromkeys(futures if allowed else (), allowed)
+            if allowed:
+                restricted |= dict.fromkeys(futures, allowed)
         ended = distributed.as_completed(indices, loop=self._client.loop)
         while indices:
-            if confined and not ended.has_ready():
+            if restricted and not ended.has_ready():
                 # Dask would wait forever for a worker that is gone.
                 time.sleep(_POLL_S)
-                present = self._present()
-                for future in [key for key, allowed in confined.items() if not allowed & present]:
-                    del confined[future]
+                present = self._connected_workers()
+                stranded = [key for key, allowed in restricted.items() if not allowed & present]
+                for future in stranded:
+                    del restricted[future]
                     future.cancel()
                     yield indices.pop(future), NO_WORKER
             elif (future := next(ended)) in indices:
-                confined.pop(future, None)
+                restricted.pop(future, None)
                 index = indices.pop(future)
                 try:
                     yield index, future.result()
@@ -274,6 +315,13 @@ class _Dask:
 
 @contextlib.contextmanager
 def open_workers(jobs: int, scheduler: str | None = None) -> Iterator[Workers]:
-    """Leaving the block, by an error too, drops the tasks that are not done."""
-    with contextlib.closing(_Dask(scheduler) if scheduler else _Local(jobs)) as workers:
+    """Yield workers. Leaving the block, even by an error, abandons the unfinished tasks.
+
+    Args:
+        jobs: How many processes to use on this machine.
+        scheduler: The address of a Dask scheduler, whose workers are then used instead.
+    """
+    with contextlib.closing(
+        _DaskWorkers(scheduler) if scheduler else _LocalWorkers(jobs)
+    ) as workers:
         yield workers

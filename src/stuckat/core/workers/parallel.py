@@ -1,4 +1,8 @@
-"""Running work on every core: in threads when it waits on simulators, else in processes."""
+"""Spreading a list of work, such as batches of faults, over this machine's cores.
+
+Use `map_threads` for work that waits on another program, such as a simulator, and `map_processes`
+for work that holds the GIL. Both pass the workers' progress on to the caller's progress bar.
+"""
 
 import contextlib
 import itertools
@@ -11,12 +15,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stuckat.core.errors import ToolError
 
-if TYPE_CHECKING:  # `--help` needs only `cores`
+if TYPE_CHECKING:  # Slow imports are put off, since `--help` imports this module.
     from multiprocessing.connection import Connection
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Advance = Callable[[int], None]  # counts finished work
+Advance = Callable[[int], None]  # adds an amount of finished work to a progress bar
 
 
 def cores() -> int:
@@ -29,7 +33,14 @@ def cores() -> int:
 def map_threads(
     work: Callable[[Item, Advance], Result], items: Sequence[Item], advance: Advance, jobs: int
 ) -> list[Result]:
-    """Apply `work` to each item, keeping their order. An error drops the work not yet begun."""
+    """Apply `work` to each item in threads, and give the results in the items' order.
+
+    Args:
+        work: Takes an item and `advance`. If it raises, the items not yet begun are dropped.
+        items: The pieces of work.
+        advance: Receives the progress that `work` reports.
+        jobs: The most items to work on at once.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     if min(jobs, len(items)) <= 1:
@@ -42,13 +53,13 @@ def map_threads(
 
 
 def ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Compute each item in another thread, while the one before it is being used."""
+    """Yield an iterator's items, computing the next in another thread while the caller uses one."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(list, itertools.islice(items, 1))
-        while ready := coming.result():
-            coming = pool.submit(list, itertools.islice(items, 1))
+        next_item = pool.submit(list, itertools.islice(items, 1))
+        while ready := next_item.result():
+            next_item = pool.submit(list, itertools.islice(items, 1))
             yield ready[0]
 
 
@@ -58,8 +69,12 @@ def _serve(
     parent: "Connection",
     inherited: Sequence["Connection"],
 ) -> None:
-    """Do each item whose index arrives. Losing the parent, even to SIGKILL, ends the process."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports Ctrl-C, and stops us
+    """Run in a forked worker: do each item whose index the parent sends, and send back the result.
+
+    The worker ends when its pipe closes, even if the parent was killed. For that to happen, it must
+    first close the parent's ends of all pipes, which it has `inherited` through the fork.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
     for connection in inherited:
         connection.close()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -75,9 +90,10 @@ def _serve(
 def map_processes(
     work: Callable[[Item, Advance], Result], items: Sequence[Item], advance: Advance, jobs: int
 ) -> list[Result]:
-    """As `map_threads`, but free of the GIL. Workers are forked, so only results are copied.
+    """Do as `map_threads`, with the same arguments, but in processes that do not share the GIL.
 
-    Forking is safe only on Linux; elsewhere this uses threads.
+    The workers are forked, so only the results are pickled. Forking is safe only on Linux;
+    elsewhere this uses threads.
     """
     import multiprocessing
     from multiprocessing.connection import wait
@@ -87,8 +103,8 @@ def map_processes(
     context = multiprocessing.get_context("fork")
     waiting = iter(range(len(items)))
     results: dict[int, Result] = {}
-    busy: dict[Any, int] = {}
-    workers: dict[Any, Any] = {}
+    busy: dict[Any, int] = {}  # by a worker's pipe: the index of the item that it is working on
+    workers: dict[Any, Any] = {}  # by a worker's pipe: its process
 
     def assign(connection: "Connection") -> None:
         if (index := next(waiting, None)) is not None:
@@ -97,12 +113,14 @@ def map_processes(
 
     try:
         for _ in range(min(jobs, len(items))):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(work, items, theirs, [*workers, ours]))
+            parent_end, worker_end = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(work, items, worker_end, [*workers, parent_end])
+            )
             process.start()
-            workers[ours] = process
-            theirs.close()
-            assign(ours)
+            workers[parent_end] = process
+            worker_end.close()
+            assign(parent_end)
         while busy:
             connection: Any
             for connection in wait(busy):

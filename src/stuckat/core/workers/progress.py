@@ -1,4 +1,7 @@
-"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+"""Showing progress and status on stderr, which leaves stdout for a command's data.
+
+On a terminal, progress is a bar. When stderr goes to a log, it is a line every ten seconds or so.
+"""
 
 import datetime
 import math
@@ -17,15 +20,21 @@ _LOG_EVERY_S = 10.0
 
 
 def say(message: str) -> None:
-    """Print one line of status."""
+    """Print one line of status on stderr."""
     print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(title: str, total: int | None = None) -> Iterator[Advance]:
-    """Yield a function that any thread may call to count finished work.
+    """Show the progress of the block, and say how long it took when it ends.
 
-    It raises once the block has ended, which is how Ctrl-C reaches worker threads.
+    Args:
+        title: What is being done.
+        total: The amount of work, in any unit, or None if that is not known.
+
+    Yields:
+        A function that any thread may call with an amount of finished work. Once the block has
+        ended it raises `CancelledError`, which is how Ctrl-C reaches worker threads.
     """
     on_terminal = sys.stderr.isatty()
     bar = rich.Progress(
@@ -34,25 +43,28 @@ def progress(title: str, total: int | None = None) -> Iterator[Advance]:
         rich.TaskProgressColumn(),
         rich.TimeRemainingColumn(),
         console=Console(stderr=True),
-        speed_estimate_period=math.inf,  # a training run may take hours
+        speed_estimate_period=math.inf,  # Average over all updates, which may be hours apart.
         transient=True,
         redirect_stdout=False,
         disable=not on_terminal,
     )
     task = bar.add_task(title, total=total)
-    started = logged = time.monotonic()
+    started = last_logged = time.monotonic()
     running = True
 
     def advance(amount: int) -> None:
-        nonlocal logged
+        nonlocal last_logged
         if not running:
             raise CancelledError
         bar.advance(task, amount)
-        if not on_terminal and total and time.monotonic() - logged > _LOG_EVERY_S:
-            logged = time.monotonic()
+        if not on_terminal and total and time.monotonic() - last_logged > _LOG_EVERY_S:
+            last_logged = time.monotonic()
             share = bar.tasks[0].completed / total
-            left = datetime.timedelta(seconds=round((logged - started) * (1 / (share or 1) - 1)))
-            say(f"{title}: {share:.0%}" + f", about {left} left" * (0 < share < 1))
+            status = f"{title}: {share:.0%}"
+            if 0 < share < 1:
+                seconds_left = round((last_logged - started) * (1 / share - 1))
+                status += f", about {datetime.timedelta(seconds=seconds_left)} left"
+            say(status)
 
     if on_terminal:
         bar.start()

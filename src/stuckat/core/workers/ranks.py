@@ -1,4 +1,8 @@
-"""Where this process stands in a distributed run."""
+"""Helpers for a `torch.distributed` run: this process's rank, and its part of a sharded tensor.
+
+The injector and the detectors use them to tell which rank they are on. A training run that torchrun
+has launched also starts its process group here.
+"""
 
 import os
 import socket
@@ -10,7 +14,10 @@ from torch import Tensor
 
 
 def rank_and_world() -> tuple[int, int]:
-    """Ask torch.distributed, or before it has started, torchrun's variables."""
+    """Give this process's rank and the number of ranks, which are (0, 1) in an ordinary run.
+
+    Before `torch.distributed` has started, they come from torchrun's environment variables.
+    """
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
@@ -18,11 +25,11 @@ def rank_and_world() -> tuple[int, int]:
 
 
 def _meeting_store(rank: int, world: int) -> Any:
-    """Open the store that torchrun's variables name."""
+    """Open the key-value store in which the ranks meet, at the address that torchrun has set."""
     distributed: Any = torch.distributed  # it declares no types for its stores
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    ours = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if ours and port and host == "127.0.0.1":
+    hosts_the_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if hosts_the_store and port and host == "127.0.0.1":
         # Left to itself, torch listens on every interface, whatever the address.
         listener = socket.create_server((host, int(port))).detach()
         store = distributed.TCPStore(host, int(port), world, True, master_listen_fd=listener)
@@ -34,8 +41,12 @@ def _meeting_store(rank: int, world: int) -> Any:
 def start_process_group(device: torch.device) -> None:
     """Join torchrun's other ranks, with NCCL if each has a GPU to itself, and otherwise with gloo.
 
-    NCCL refuses two ranks on one GPU. The ranks tell each other which GPU they have, since all
-    must choose alike, and none can tell from its own count of GPUs what the others see.
+    NCCL refuses two ranks on one GPU. All ranks must choose the same backend, and none can tell
+    from its own count of GPUs what the others see. So they first tell each other which GPU they
+    have.
+
+    Args:
+        device: The device that this rank computes on.
     """
     rank, world = rank_and_world()
     store = _meeting_store(rank, world)
@@ -47,12 +58,16 @@ def start_process_group(device: torch.device) -> None:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    tensors = sys.modules.get("torch.distributed.tensor")
-    return tensors is not None and isinstance(tensor, tensors.DTensor)
+    """Tell whether a tensor is a DTensor, without importing the module that defines those."""
+    dtensor_module = sys.modules.get("torch.distributed.tensor")
+    return dtensor_module is not None and isinstance(tensor, dtensor_module.DTensor)
 
 
 def local_part(tensor: Any) -> Tensor:
-    """Give a tensor, or this rank's shard or partial sum of a DTensor."""
+    """Give this rank's shard or partial sum of a DTensor, or a plain tensor itself.
+
+    If the values are still arriving from other ranks, this waits for them.
+    """
     local = tensor.to_local() if is_sharded(tensor) else tensor
     ready: Tensor = local.wait() if hasattr(local, "wait") else local
     return ready
