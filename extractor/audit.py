@@ -1,4 +1,8 @@
-"""Checking a stored unit by simulating it again."""
+"""Check a unit in a database by simulating its faults again, as `stuckat db check` does.
+
+A unit's record holds its netlist, its stimulus and its seed, which determine every stored row. So
+a fresh campaign must give the same rows, and any difference is reported.
+"""
 
 import pyarrow as pa
 
@@ -9,25 +13,32 @@ from stuckat.signatures_db.storage.record import UnitRecord
 
 
 def first_difference(stored: pa.Table, fresh: pa.Table) -> str | None:
-    """Name the first signature and column in which two tables differ."""
+    """Describe the first difference between a stored table and a fresh one, if there is any."""
     if stored.equals(fresh):
         return None
-    rows = {row["id"]: row for row in fresh.to_pylist()}
+    fresh_rows = {row["id"]: row for row in fresh.to_pylist()}
     for row in stored.to_pylist():
-        if (again := rows.pop(row["id"], None)) is None:
+        fresh_row = fresh_rows.pop(row["id"], None)
+        if fresh_row is None:
             return f"{row['id']} is stored, but simulation gives no such signature"
         for column, value in row.items():
-            if value != again[column]:
-                return (
-                    f"{row['id']} stores {column} = {value}, but simulation gives {again[column]}"
-                )
-    return f"{next(iter(rows))} is missing" if rows else "the rows are out of order"
+            simulated = fresh_row[column]
+            if value != simulated:
+                return f"{row['id']} stores {column} = {value}, but simulation gives {simulated}"
+    return f"{next(iter(fresh_rows))} is missing" if fresh_rows else "the rows are out of order"
 
 
 def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
-    """Say what is wrong, or give None if the stored netlist and stimulus give the stored rows.
+    """Say what is wrong with a stored unit, or return None if nothing is.
 
-    Reading them checks their checksums, and raises `DatabaseError`.
+    Args:
+        record: The unit. If it is an export without a netlist, only its masks are read.
+        simulate: Whether to simulate its faults again. If not, its files are only read and its
+            faults counted.
+        jobs: How many cores to use.
+
+    Raises:
+        DatabaseError: One of the unit's files does not match its checksum.
     """
     if not record.has_netlist:
         record.load_masks()

@@ -1,4 +1,9 @@
-"""Regenerating the bundled database: what `make rtl` does."""
+"""Regenerate the bundled database from the built-in units, as `make rtl` does.
+
+Each unit's RTL and netlist must pass their regression tests before its faults are extracted. That
+is slow, so each finished unit is kept in a work folder, and is reused until its RTL, its stimulus
+or the extractor's code changes.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -20,12 +25,16 @@ _PACKAGES = ("core", "gates", "cocotb_tb", "signatures_db", "extractor")
 
 
 def _code_digest() -> str:
+    """Hash the source of every package that can affect an extraction."""
     root = Path(core.__file__).parent.parent
     files = sorted(file for package in _PACKAGES for file in (root / package).rglob("*.py"))
     return digest(*(file.read_bytes() for file in files))
 
 
-def _regenerate(design: Design, frozen: list[UnitRecord], work: Path, jobs: int) -> UnitRecord:
+def _extract_or_reuse(
+    design: Design, frozen: list[UnitRecord], work: Path, jobs: int
+) -> UnitRecord:
+    """Verify and extract one design, unless `work` has a result from the same inputs and code."""
     revision = revision_of(design, frozen)
     stimulus = make_stimulus(revision)
     inputs = (design.source_digest(), revision.netlist.digest, stimulus.digest, stimulus.origin)
@@ -40,28 +49,40 @@ def _regenerate(design: Design, frozen: list[UnitRecord], work: Path, jobs: int)
     return read_records(done)[0]
 
 
-def _ids(records: Iterable[UnitRecord]) -> set[str]:
-    return {each for record in records for each in record.signatures["id"].to_pylist()}
+def _signature_ids(records: Iterable[UnitRecord]) -> set[str]:
+    return {identifier for record in records for identifier in record.signatures["id"].to_pylist()}
 
 
 def regenerate(designs: Iterable[Design], bundle: Path, work: Path, *, jobs: int) -> None:
-    """Verify and extract each design, keeping finished ones in `work`; then replace `bundle`.
+    """Verify and extract each design, and then replace the database at `bundle`.
 
-    Users cite IDs, so revisions that changed RTL has replaced stay in the database, and a result
-    that would lose an ID is refused.
+    Users cite signature IDs, so none may disappear. If a unit's RTL has changed, its old revision
+    stays in the database, marked as not current.
+
+    Args:
+        designs: The built-in units. Those that are not meant to be bundled are skipped.
+        bundle: The database's folder, which need not exist yet.
+        work: The folder in which finished units are kept for later runs.
+        jobs: How many cores to use.
+
+    Raises:
+        CheckFailedError: A unit fails its checks, or an ID would lose its signature. The database
+            is then left as it was.
     """
     frozen = read_records(bundle) if bundle.exists() else []
-    records = [_regenerate(design, frozen, work, jobs) for design in designs if design.bundled]
+    records = [
+        _extract_or_reuse(design, frozen, work, jobs) for design in designs if design.bundled
+    ]
     current = {record.name for record in records}
     records += [
         dataclasses.replace(record, info={**record.info, "current": False})
         for record in frozen
         if record.name not in current
     ]
-    if lost := sorted(_ids(frozen) - _ids(records)):
+    if lost := sorted(_signature_ids(frozen) - _signature_ids(records)):
         raise CheckFailedError(
             f"{len(lost):,} bundled IDs, such as {lost[0]}, would lose their signatures; keep the "
             "sample at least as large, and the vectors that expose them in the stimulus"
         )
     write_records(bundle, records, smallest=True)
-    say(f"wrote {len(_ids(records)):,} signatures to {bundle}")
+    say(f"wrote {len(_signature_ids(records)):,} signatures to {bundle}")

@@ -1,6 +1,8 @@
-"""Simulating a set of faults under a stimulus, and distilling a signature for each.
+"""Run a fault campaign: simulate a set of faults on a stimulus, and distil a signature for each.
 
-One unit's campaign, cut into parts for the workers of a cluster.
+`run_campaign` splits the faults into batches for this machine's cores, and passes each batch's
+responses to `distil/`. `run_on_cluster` splits them into parts for a cluster's workers, each of
+which calls `run_campaign`. The signatures then go to `confirm.py`.
 """
 
 import functools
@@ -23,6 +25,9 @@ from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage import schema
 
+MAX_STIMULUS_BYTES = 1 << 30  # on a cluster, where every worker is sent the whole stimulus
+_FAULTS_PER_PART = 2047  # as many as fit in the fast engine's widest batch for a clocked design
+
 
 def run_campaign(
     engine: Engine,
@@ -34,19 +39,31 @@ def run_campaign(
     jobs: int,
     sampled: int | None = None,
 ) -> tuple[pa.Table, pa.Table]:
-    """Give the signatures, still unconfirmed, and the masked faults.
+    """Simulate the chosen faults on every vector, and distil their signatures.
 
-    `chosen` indexes `fault_list.collapsed`, and the rows keep its order. They do not depend on the
-    engine, on `jobs`, or on which other faults are chosen. If these are a part of a sample, give
-    its size as `sampled`.
+    What is measured for a fault does not depend on the engine, on `jobs`, or on which other faults
+    are chosen.
+
+    Args:
+        engine: A simulator of the netlist.
+        fault_list: The netlist's faults.
+        chosen: Indices into `fault_list.collapsed`. The rows of both tables keep their order.
+        stimulus: The input vectors.
+        seed: Chooses each fault's subsample of wrong results, and the dot products for severity.
+        jobs: How many cores to use.
+        sampled: The size of the whole sample, if `chosen` is only a part of it.
+
+    Returns:
+        The table of signatures, not yet confirmed, and the table of masked faults.
     """
     netlist, numbers = engine.netlist, fault_list.collapsed[chosen]
     faults = fault_list.faults(numbers)
-    place_of = {fault: place for place, fault in enumerate(faults)}
+    row_of = {fault: row for row, fault in enumerate(faults)}
     severity = severity_for(engine, stimulus, seed)
     title = f"{netlist.unit}: simulating {len(faults):,} faults on {stimulus.vectors:,} vectors"
 
     def measure(batch: list[Fault], advance: Advance) -> tuple[list[int], dict[str, object]]:
+        """Return a batch's exposed faults, as indices into `faults`, and their columns."""
         tally = Tally(netlist, len(batch), seed)
         worst = np.full(len(batch), np.nan)
         for responses in engine.responses(batch, stimulus):
@@ -56,10 +73,10 @@ def run_campaign(
         exposed = np.flatnonzero(tally.outcomes.any(axis=1))
         if len(exposed) == 0:
             return [], {}
-        shown = [batch[index] for index in exposed]
-        worst = np.fmax(worst[exposed], severity.errors_of(shown))
-        columns = {**distil(netlist, tally, exposed, shown), "severity": as_float32(worst)}
-        return [place_of[fault] for fault in shown], columns
+        exposed_faults = [batch[index] for index in exposed]
+        worst = np.fmax(worst[exposed], severity.errors_of(exposed_faults))
+        columns = {**distil(netlist, tally, exposed, exposed_faults), "severity": as_float32(worst)}
+        return [row_of[fault] for fault in exposed_faults], columns
 
     stages = [netlist.stages[stage] for stage in fault_list.stages(numbers)]
     same_for_all = {
@@ -82,28 +99,25 @@ def run_campaign(
     }
 
     with progress(title, len(faults) * stimulus.vectors) as advance:
-        spread = map_processes if engine.forkable else map_threads
-        measured = spread(measure, engine.batches(faults, jobs), advance, jobs)
+        map_batches = map_processes if engine.forkable else map_threads
+        measured = map_batches(measure, engine.batches(faults, jobs), advance, jobs)
 
     tables = [schema.SIGNATURES.empty_table()]
-    for places, columns in measured:
-        if places:
-            named = {name: values.take(places) for name, values in identity.items()}
-            tables.append(schema.conform(pa.table({**named, **columns}), schema.SIGNATURES))
-    exposed_places = np.array([place for places, _ in measured for place in places], np.int64)
-    unexposed = np.setdiff1d(np.arange(len(faults)), exposed_places)
+    for rows, columns in measured:
+        if rows:
+            labels = {name: values.take(rows) for name, values in identity.items()}
+            tables.append(schema.conform(pa.table({**labels, **columns}), schema.SIGNATURES))
+    exposed_rows = np.array([row for rows, _ in measured for row in rows], np.int64)
+    unexposed = np.setdiff1d(np.arange(len(faults)), exposed_rows)
     masked = [identity[name].take(unexposed) for name in schema.MASKED.names]
-    signatures = pa.concat_tables(tables).take(np.argsort(exposed_places))
+    signatures = pa.concat_tables(tables).take(np.argsort(exposed_rows))
     return signatures, pa.table(masked, schema.MASKED.names).cast(schema.MASKED)
 
 
-MAX_STIMULUS_BYTES = 1 << 30  # every worker is sent all of it
-_FAULTS_A_PART = 2047  # a full batch of a clocked design
-
-
-def _part(
+def _run_part(
     netlist: Netlist, stimulus: Stimulus, seed: int, sampled: int, chosen: NDArray[np.int64]
 ) -> tuple[pa.Table, pa.Table]:
+    """Run one part of a campaign, on a cluster's worker."""
     engine, fault_list = FastEngine(netlist), FaultList(netlist)
     return run_campaign(engine, fault_list, chosen, stimulus, seed=seed, jobs=1, sampled=sampled)
 
@@ -111,14 +125,21 @@ def _part(
 def run_on_cluster(
     workers: Workers, netlist: Netlist, chosen: NDArray[np.int64], stimulus: Stimulus, *, seed: int
 ) -> tuple[pa.Table, pa.Table]:
-    """Give what `run_campaign` does."""
+    """Run a campaign on a cluster's `workers`, with the fast engine.
+
+    The other arguments and the result are as in `run_campaign`.
+
+    Raises:
+        OptionError: The stimulus is too large to send.
+        ToolError: The cluster lost a part of the campaign.
+    """
     if stimulus.vectors * stimulus.width > 8 * MAX_STIMULUS_BYTES:
         raise OptionError("a cluster takes a stimulus of up to 1 GiB; use fewer --vectors")
-    parts = np.array_split(chosen, -(-len(chosen) // _FAULTS_A_PART))
+    parts = np.array_split(chosen, -(-len(chosen) // _FAULTS_PER_PART))
     done = {}
     title = f"{netlist.unit}: simulating {len(chosen):,} faults on the cluster"
     with progress(title, len(chosen)) as advance:
-        work = functools.partial(_part, netlist, stimulus, seed, len(chosen))
+        work = functools.partial(_run_part, netlist, stimulus, seed, len(chosen))
         for index, tables in workers.run(work, parts):
             if isinstance(tables, Lost):
                 raise ToolError(f"a part of {netlist.unit} was not simulated: {tables.reason}")

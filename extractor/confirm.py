@@ -1,4 +1,9 @@
-"""Replaying every signature's witnesses under cocotb and Verilator, with its fault injected."""
+"""Confirm signatures by replaying their witnesses in Verilator, with each fault injected.
+
+A witness is a stored input vector that exposes a fault, along with the faulty outputs. Verilator
+shares no evaluation code with the fast engine, so agreement on the witnesses is an independent
+check. `extract.py` runs it after a campaign, before anything is written.
+"""
 
 import pyarrow as pa
 
@@ -10,23 +15,26 @@ from stuckat.gates.netlist.faults import Fault, fault_id, fault_of
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
 
-FAULTS_PER_BUILD = 32_000  # which bounds the memory that Verilator and g++ take
+FAULTS_PER_BUILD = 32_000  # This limits the memory that Verilator and g++ need for one build.
 
 
 def _replay(netlist: Netlist, stimulus: Stimulus, rows: pa.Table, title: str, jobs: int) -> None:
-    witnesses = {
+    """Replay some signatures' witnesses in one Verilator build, and raise if any disagrees."""
+    witnesses = {  # for each fault, its (vector's index, faulty outputs) pairs
         fault_of(row["id"]): [
-            (each["vector"], int(each["output"], 16)) for each in row["witnesses"]
+            (witness["vector"], int(witness["output"], 16)) for witness in row["witnesses"]
         ]
         for row in rows.to_pylist()
     }
-    # Clocked faults share a replay, which runs until its last witness: keep the late ones together.
+    # In a clocked unit, a group of faults shares one replay, which runs until the group's last
+    # witness. Sorting puts the faults with late witnesses together, so most replays are short.
     faults = sorted(witnesses, key=lambda fault: witnesses[fault][-1][0])
-    vectors = sorted({vector for each in witnesses.values() for vector, _ in each})
+    vectors = sorted({vector for pairs in witnesses.values() for vector, _ in pairs})
 
     with verilator_engine(netlist, faults) as engine, progress(title, len(faults)) as advance:
 
         def replay(group: list[Fault] | None, advance: Advance) -> list[int]:
+            """Return the outputs on a group's witnesses. None runs every witness with no fault."""
             if group is None:
                 return engine.observe([(None, vector) for vector in vectors], stimulus)
             trials = [(fault, vector) for fault in group for vector, _ in witnesses[fault]]
@@ -34,7 +42,7 @@ def _replay(netlist: Netlist, stimulus: Stimulus, rows: pa.Table, title: str, jo
             advance(len(group))
             return outputs
 
-        groups = engine.share_replays(faults)[::-1]  # the longest first
+        groups = engine.share_replays(faults)[::-1]  # start the longest replays first
         fault_free, *replayed = map_threads(replay, [None, *groups], advance, jobs)
         golden = dict(zip(vectors, fault_free, strict=True))
         for group, outputs in zip(groups, replayed, strict=True):
@@ -50,16 +58,26 @@ def _replay(netlist: Netlist, stimulus: Stimulus, rows: pa.Table, title: str, jo
 
 
 def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs: int) -> pa.Table:
-    """Give the table with its rows marked confirmed, or raise `CheckFailedError` naming a fault.
+    """Check every signature's witnesses in Verilator, and return the table marked as confirmed.
 
-    On each witness, Verilator must give the recorded outputs with the fault, and others without
-    it. The second half is what catches an injection that does not take effect.
+    On each witness, Verilator must give the recorded outputs with the fault, and different outputs
+    without it. The second condition catches an injection that does not take effect.
+
+    Args:
+        netlist: The unit that the signatures belong to.
+        stimulus: The vectors that the witnesses index.
+        signatures: The table from a campaign.
+        jobs: How many simulations to run at once.
+
+    Raises:
+        CheckFailedError: Verilator disagrees. The message names the fault and the vector.
     """
     starts = range(0, len(signatures), FAULTS_PER_BUILD)
     for part, start in enumerate(starts, start=1):
         rows = signatures.select(["id", "witnesses"]).slice(start, FAULTS_PER_BUILD)
         title = f"{netlist.unit}: confirming {len(rows):,} signatures in Verilator"
-        title += f" ({part} of {len(starts)})" if len(starts) > 1 else ""
+        if len(starts) > 1:
+            title += f" ({part} of {len(starts)})"
         _replay(netlist, stimulus, rows, title, jobs)
     column = signatures.schema.get_field_index("confirmed")
     return signatures.set_column(column, "confirmed", pa.repeat(True, len(signatures)))

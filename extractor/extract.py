@@ -1,4 +1,8 @@
-"""One unit, from its netlist and a stimulus to its part of a database."""
+"""Extract one unit: from its netlist and a stimulus to its record in a signature database.
+
+This is the core of `stuckat extract`. It samples the unit's faults, runs the campaign, confirms the
+signatures in Verilator, and notes how they were made. The caller writes the record to disk.
+"""
 
 import contextlib
 import importlib.metadata
@@ -25,12 +29,13 @@ from stuckat.signatures_db.storage.encoding import describe_netlist
 from stuckat.signatures_db.storage.record import UnitRecord
 
 EngineName = Literal["fast", "verilator"]
-MAX_RESPONSE_BITS = 500_000_000  # faults x output bits, which sizes the signatures
+MAX_RESPONSE_BITS = 500_000_000  # faults x output bits, which sets the signatures' size in memory
 
 
 def open_engine(
     name: EngineName, netlist: Netlist, faults: Sequence[Fault]
 ) -> contextlib.AbstractContextManager[Engine]:
+    """Return a context manager for the named engine, able to simulate `faults` in `netlist`."""
     if name == "verilator":
         return verilator_engine(netlist, faults)
     return contextlib.nullcontext(FastEngine(netlist))
@@ -39,7 +44,13 @@ def open_engine(
 def sample_faults(
     netlist: Netlist, fault_list: FaultList, count: int | None, seed: int
 ) -> NDArray[np.int64]:
-    """Index `count` collapsed faults, or all. Each is equally likely; more keeps the same ones."""
+    """Choose `count` of a netlist's collapsed faults at random, or all of them if it is None.
+
+    Every fault is equally likely, and with the same seed a larger sample includes a smaller one.
+
+    Returns:
+        Sorted indices into `fault_list.collapsed`.
+    """
     population = len(fault_list.collapsed)
     return choose(seed, f"faults of {netlist.name}", population, count or population)
 
@@ -55,12 +66,28 @@ def extract(
     confirmed: bool = True,
     cluster: Workers | None = None,
 ) -> UnitRecord:
-    """Simulate `sample` faults, or all of them, and confirm their signatures unless told not to."""
+    """Simulate a sample of a unit's faults, and return the unit's record for a database.
+
+    Args:
+        revision: The unit's netlist, and where it came from.
+        stimulus: The input vectors.
+        sample: How many collapsed faults to simulate, or None for all of them.
+        seed: Chooses the faults, and the subsamples within each signature.
+        jobs: How many cores to use.
+        engine: The simulator for a campaign on this machine.
+        confirmed: Whether to confirm the signatures in Verilator.
+        cluster: Workers to run the campaign on instead. They always use the fast engine.
+
+    Raises:
+        OptionError: The signatures of so many faults would not fit in memory.
+        CheckFailedError: Verilator does not confirm a signature.
+    """
     netlist = revision.netlist
     confirmed_by = f"Verilator {find_verilator().version}" if confirmed else None
     fault_list = FaultList(netlist)
     chosen = sample_faults(netlist, fault_list, sample, seed)
-    if len(chosen) > (most := MAX_RESPONSE_BITS // len(netlist.output_nets)):
+    most = MAX_RESPONSE_BITS // len(netlist.output_nets)
+    if len(chosen) > most:
         raise OptionError(
             f"{netlist.unit} has {len(netlist.output_nets):,} output bits, so at most {most:,} "
             "faults fit in memory; use --sample, or give some outputs the role ignore"
@@ -80,7 +107,7 @@ def extract(
         "current": True,
         "family": revision.family,
         "parameters": [
-            {"name": key, "value": str(each)} for key, each in revision.parameters.items()
+            {"name": key, "value": str(value)} for key, value in revision.parameters.items()
         ],
         "faults": len(fault_list),
         "collapsed": len(fault_list.collapsed),

@@ -1,4 +1,9 @@
-"""Which netlist stands for a design: its frozen revision, or a fresh mapping of changed RTL."""
+"""Find the netlist of a built-in unit, which is the first step of an extraction.
+
+A *revision* is one frozen netlist of a unit, and its hash is part of every fault's ID. While a
+unit's RTL is unchanged, the revision in the bundled database is used, so that IDs outlive upgrades
+of Yosys. Only changed RTL is synthesised again.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +15,18 @@ from stuckat.signatures_db.storage.record import UnitRecord
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Revision:
-    """A netlist, and where it came from."""
+    """A unit's netlist, and where it came from.
+
+    Attributes:
+        netlist: The gates.
+        family: The kind of unit, such as "fma" or "systolic", which decides its stimulus.
+        parameters: The values of the RTL's parameters.
+        clock: The name of the clock port, or None if there is no clock.
+        source_digest: A hash of the RTL that the netlist was made from.
+        mapped_by: The tool that made the netlist, with its version.
+        rtl_check: For a user's design, the verdict of comparing the netlist with the RTL.
+        notes: For a user's design, what was assumed about it, in words.
+    """
 
     netlist: Netlist
     family: str
@@ -18,11 +34,12 @@ class Revision:
     clock: str | None
     source_digest: str
     mapped_by: str
-    rtl_check: str | None = None  # how a user's netlist compared with their RTL
-    notes: Sequence[str] = ()  # what was assumed about a user's design, in words
+    rtl_check: str | None = None
+    notes: Sequence[str] = ()
 
 
 def _frozen_or_mapped(design: Design, frozen: Iterable[UnitRecord]) -> tuple[Netlist, str]:
+    """Return the design's netlist, and the name of the tool that made it."""
     wanted = (design.name, design.source_digest())
     for record in frozen:
         if (record.info["unit"], record.info["source_digest"]) == wanted:
@@ -33,10 +50,7 @@ def _frozen_or_mapped(design: Design, frozen: Iterable[UnitRecord]) -> tuple[Net
 
 
 def revision_of(design: Design, frozen: Iterable[UnitRecord]) -> Revision:
-    """Give the frozen netlist of exactly this RTL if there is one, and else run Yosys.
-
-    A frozen netlist wins so that IDs outlive Yosys upgrades.
-    """
+    """Return the revision in `frozen` that was made from exactly this RTL, or else run Yosys."""
     netlist, mapped_by = _frozen_or_mapped(design, frozen)
     return Revision(
         netlist=netlist,

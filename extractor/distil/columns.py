@@ -1,4 +1,9 @@
-"""From a tally to the measured columns of the signatures table."""
+"""Turn a batch's finished tally into the measured columns of the signatures table.
+
+A campaign calls `distil` once for each batch, and adds the columns that identify the faults. Each
+column is computed for all of the batch's faults at once, in NumPy, and is returned ready for Arrow.
+`docs/database.md` says what each column means.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,10 +21,11 @@ from stuckat.gates.simulate.bits import Bits, Words, from_bytes, from_words, hex
 from stuckat.signatures_db.shape import fit_span, name_shape
 from stuckat.signatures_db.storage.schema import OUTCOMES
 
-COMMONEST_MASKS = 6
+COMMONEST_MASKS = 6  # how many XOR masks a signature lists
 
 
 def _hex(bits: Bits) -> pa.Array:
+    """Write each row of (values, width) bits as a hex string of fixed length."""
     digits = hex_digits(bits.shape[1])
     text = np.frombuffer(to_bytes(bits)[:, ::-1].tobytes().hex().encode(), np.uint8)
     text = text.reshape(len(bits), digits + digits % 2)[:, digits % 2 :]
@@ -28,6 +34,7 @@ def _hex(bits: Bits) -> pa.Array:
 
 
 def _lists(sizes: NDArray[np.int64], values: Any) -> pa.Array:
+    """Cut a flat array of values into consecutive Arrow lists of these sizes."""
     return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), values)
 
 
@@ -36,31 +43,41 @@ def _rows_as_lists(counts: NDArray[np.int64]) -> pa.Array:
 
 
 def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[str, pa.Array]:
-    """Plain bits can be thousands, so `sparse` lists only those that flip, and no trailing 0."""
+    """Build the columns that have a count for each bit of a result.
+
+    A result without a format can have thousands of bits. For those, `sparse` lists only the bits
+    that flipped, names them in the column `bits`, and drops the trailing zeros of `multiplicity`.
+    """
     counts = {name: getattr(tally, name)[exposed] for name in ("rises", "falls", "multiplicity")}
     if not sparse:
-        return {name: _rows_as_lists(each) for name, each in counts.items()}
+        return {name: _rows_as_lists(by_bit) for name, by_bit in counts.items()}
     flipped = (counts["rises"] | counts["falls"]) > 0
     occurs = np.logical_or.accumulate(counts["multiplicity"][:, ::-1] > 0, axis=1)[:, ::-1]
-    kept = {"rises": flipped, "falls": flipped, "multiplicity": occurs}
+    listed = {"rises": flipped, "falls": flipped, "multiplicity": occurs}
     return {
         "bits": _lists(flipped.sum(axis=1), np.nonzero(flipped)[1]),
-        **{name: _lists(kept[name].sum(axis=1), each[kept[name]]) for name, each in counts.items()},
+        **{
+            name: _lists(listed[name].sum(axis=1), by_bit[listed[name]])
+            for name, by_bit in counts.items()
+        },
     }
 
 
 def _commonest_masks(masks: Words, width: int) -> pa.Array:
-    """Rank each fault's non-zero masks, (faults, samples, words), by count and then by value."""
-    # Of a wide result, a fault touches few words, and only those need to be compared.
+    """List each fault's commonest XOR masks, by falling count and then by rising value.
+
+    `masks` is (faults, samples, words), with zeros as unused entries, and `width` is a mask's bits.
+    """
+    # A fault touches few of a wide result's words, so only those are gathered and compared.
     touched = masks.any(axis=1)
-    words = np.argsort(~touched, axis=1, kind="stable")[
-        :, None, : max(touched.sum(axis=1).max(), 1)
-    ]
+    most_touched = max(touched.sum(axis=1).max(), 1)
+    words = np.argsort(~touched, axis=1, kind="stable")[:, None, :most_touched]
     ordered = np.take_along_axis(masks, words, 2)
     if ordered.shape[2] == 1:
         ordered.sort(axis=1)
     else:
         ordered = np.take_along_axis(ordered, np.lexsort(np.moveaxis(ordered, 2, 0))[..., None], 1)
+    # Equal masks are now neighbours. Store the length of each run at its first entry.
     begins = np.ones(ordered.shape[:2], np.bool_)
     begins[:, 1:] = (ordered[:, 1:] != ordered[:, :-1]).any(axis=2)
     starts = np.flatnonzero(begins)
@@ -70,6 +87,7 @@ def _commonest_masks(masks: Words, width: int) -> pa.Array:
     top = np.argsort(-counts, axis=1, kind="stable")[:, :COMMONEST_MASKS]
     counts = np.take_along_axis(counts, top, 1)
     used = counts > 0
+    # Put the gathered words back in their positions within the whole mask.
     values = np.zeros((*top.shape, masks.shape[2]), np.uint64)
     np.put_along_axis(values, words, np.take_along_axis(ordered, top[..., None], 1), 2)
     fields = [_hex(from_bytes(values[used].view(np.uint8), width)), pa.array(counts[used])]
@@ -77,17 +95,20 @@ def _commonest_masks(masks: Words, width: int) -> pa.Array:
 
 
 def as_float32(values: NDArray[np.floating]) -> pa.Array:
-    """Store a measure: NaN means that there is none, and past FP32's range it is infinite."""
+    """Make an FP32 column of `values`. NaN becomes null, and a value too large becomes infinite."""
     with np.errstate(over="ignore"):
         return pa.array(values.astype(np.float32), mask=np.isnan(values))
 
 
 def _error_sizes(fmt: Format | Integer, golden: Words, masks: Words) -> dict[str, pa.Array]:
-    """Relative errors, among the wrong results where both values are finite."""
-    right, wrong = fmt.decode(golden), fmt.decode(golden ^ masks)
-    usable = (masks != 0) & np.isfinite(right) & np.isfinite(wrong)
+    """Build the columns of the median and the largest relative error in each fault's subsample.
+
+    Only results that are finite both with the fault and without it are counted.
+    """
+    healthy, faulty = fmt.decode(golden), fmt.decode(golden ^ masks)
+    usable = (masks != 0) & np.isfinite(healthy) & np.isfinite(faulty)
     with np.errstate(invalid="ignore"):
-        errors = np.abs(wrong - right) / np.maximum(np.abs(right), fmt.smallest_normal)
+        errors = np.abs(faulty - healthy) / np.maximum(np.abs(healthy), fmt.smallest_normal)
     ordered = np.sort(np.where(usable, errors, np.nan), axis=1)  # NaN sorts last
     last, rows = np.maximum(usable.sum(axis=1) - 1, 0), np.arange(len(masks))
     median = (ordered[rows, last // 2] + ordered[rows, (last + 1) // 2]) / 2
@@ -100,21 +121,29 @@ def _shapes(
     footprints: NDArray[np.int64],
     vectors_by_row: NDArray[np.int64],
 ) -> dict[str, Any]:
-    """Fit a shape to each fault's (rows, columns) count of wrong results."""
+    """Fit a shape to each fault's footprint, and compute the density of errors within that shape.
+
+    `footprints` holds the (faults, rows, columns) counts of wrong results.
+    """
     storage = not netlist.ports_with("a")
-    # Only an array's registers hand errors on; its readout, and storage, select among rows.
-    travels = [not storage and f.pin != OUTPUT and netlist.feeds_state[f.gate] for f in faults]
+    # An error travels on to other cells only through an array's registers. An array's readout
+    # merely selects among rows, and so does storage.
+    travels = [
+        not storage and fault.pin != OUTPUT and netlist.feeds_state[fault.gate] for fault in faults
+    ]
+    # Many faults hit the same rows and columns, so each distinct pattern is fitted only once.
     hits = np.column_stack([travels, footprints.any(axis=2), footprints.any(axis=1)])
     patterns, pattern_of = np.unique(hits, axis=0, return_inverse=True)
     fitted: list[dict[str, Any]] = []
-    covered = []
-    for moving, pattern in zip(patterns[:, 0], patterns[:, 1:], strict=True):
+    covered = []  # for each pattern, how many results of the stimulus lie within its shape
+    for pattern_travels, pattern in zip(patterns[:, 0], patterns[:, 1:], strict=True):
         if not pattern.any():
             fitted.append({"shape": "none", "shape_rows": None, "shape_columns": None})
             covered.append(1)
             continue
         rows, columns = (
-            fit_span(hit, travels=moving) for hit in np.split(pattern, [len(vectors_by_row)])
+            fit_span(hit, travels=pattern_travels)
+            for hit in np.split(pattern, [len(vectors_by_row)])
         )
         fitted.append(
             {
@@ -123,8 +152,8 @@ def _shapes(
                 "shape_columns": dataclasses.asdict(columns),
             }
         )
-        seen = vectors_by_row[rows.cover(len(vectors_by_row))].sum()
-        covered.append(seen * columns.cover(footprints.shape[2]).sum())
+        vectors = vectors_by_row[rows.cover(len(vectors_by_row))].sum()
+        covered.append(vectors * columns.cover(footprints.shape[2]).sum())
     table = pa.Table.from_pylist(fitted).take(pattern_of.ravel())
     density = footprints.sum(axis=(1, 2)) / np.array(covered)[pattern_of.ravel()]
     return {
@@ -136,17 +165,29 @@ def _shapes(
 def distil(
     netlist: Netlist, tally: Tally, exposed: NDArray[np.int64], faults: Sequence[Fault]
 ) -> dict[str, Any]:
-    """Give the measured columns for `faults`, which `exposed` finds in the tally.
+    """Build the measured columns of the signatures of a batch's exposed faults.
 
-    Those that need a number format are left out for results that have none.
+    Args:
+        netlist: The unit.
+        tally: The batch's totals over the whole stimulus.
+        exposed: The indices, in the tally, of the faults that changed an output.
+        faults: Those faults, in the same order.
+
+    Returns:
+        The columns by name. If the results have no number format, the columns that need one are
+        left out.
     """
     numbers, outcomes = netlist.result_numbers, tally.outcomes[exposed]
+    # The outcomes run from mildest to worst, so take the last one that occurred.
     worst = len(OUTCOMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
     footprints = tally.footprint[exposed]
     golden, masks = tally.subsample(exposed)
     vectors = tally.witness_vectors[exposed, worst]
-    found = vectors >= 0
-    fields = [pa.array(vectors[found]), _hex(tally.witness_outputs[exposed, worst][found])]
+    is_witness = vectors >= 0
+    fields = [
+        pa.array(vectors[is_witness]),
+        _hex(tally.witness_outputs[exposed, worst][is_witness]),
+    ]
     columns = {
         "outcome": pa.array(OUTCOMES).take(worst),
         "activation": outcomes.sum(axis=1) / tally.vectors_by_row.sum(),
@@ -159,7 +200,7 @@ def distil(
         "subsample": tally.sample_sizes[exposed],
         "masks": _commonest_masks(masks, tally.rises.shape[1]),
         "witnesses": _lists(
-            found.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])
+            is_witness.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])
         ),
     }
     if numbers is not None:

@@ -1,8 +1,21 @@
-"""The kernel that reduces a block of responses while it is still bit-sliced.
+"""The kernel that adds one block of responses to each fault's running totals.
 
-All faults of a group flip the same bits, in lanes of their own. So each thing to count becomes a
-plane, once for the group, and each fault then counts that plane within its lanes. Most planes are
-0, and are left out.
+`tally.py` owns the arrays, and calls this once for each block. The responses stay as planes, with
+one vector in each lane, because unpacking them would cost far more than simulating them did.
+
+All faults of a group flip the same output bits, and differ only in the lanes in which they act (see
+`Responses`). So for each group, the kernel works in three steps:
+
+1. It applies the group's flips to a copy of the fault-free outputs.
+2. It computes one plane for each event that is counted, such as "silent error" or "bit 3 rose".
+   Most of those planes are all zeros, and only the others are queued.
+3. For each fault, it counts the set bits of each queued plane within that fault's active lanes.
+
+A *result* is one number among the outputs. The results form the columns of the unit's grid, and an
+input may select which row of the grid a vector shows. Each fault's counters are laid out as:
+
+    | 3 outcomes | results that became zero, NaN, Inf | rises by bit | falls by bit |
+    | results with 1, 2, ... flipped bits | wrong results in each cell of the grid |
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -12,45 +25,46 @@ from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.simulate.bits import BLOCK, WORDS
 
-WITNESSES = 3
-LEVELS = 48
-# A fault's counters: 3 outcomes, 3 classes, rises, falls and multiplicity by bit, then the grid.
+WITNESSES = 3  # kept for each outcome of each fault
+LEVELS = 48  # the levels of sampling in `subsample.py`
+# Indices into a fault's counters.
 CORRECTED, DETECTED, SILENT, ZEROED, NANS, INFS, RISES = range(7)
-_LOW = 2**32 - 1
+_LOW_HALF = 2**32 - 1
 
-A = TypeVar("A")
-V = TypeVar("V")
+A = TypeVar("A")  # a NumPy array in the caller, and an `Array` within the kernel
+V = TypeVar("V")  # an integer in the caller, and a `Value` within the kernel
 
 
 class Layout(NamedTuple, Generic[A, V]):
     """What a netlist's outputs mean."""
 
-    outputs: V
-    is_data: A  # for each output bit, 1 if a change makes the vector wrong
-    column_of: A  # for each output bit, its result, or `columns` if it is in none
-    place_of: A  # and its place in that result
+    outputs: V  # the number of output bits
+    is_data: A  # for each output bit, 1 if it is data, and 0 if it is a flag that may change
+    column_of: A  # for each output bit, the result that it is in, or `columns` if it is in none
+    position_of: A  # for each output bit, its position within that result
     alarm_count: V
     alarms: A  # (alarm_count, 2): the output bit, and its value while all is well
-    columns: V
-    rows: V
-    width: V  # of a result
+    columns: V  # the grid's columns, and so the results in a vector
+    rows: V  # the grid's rows
+    width: V  # the bits in a result
     bits: A  # (columns, width): each result's output bits
-    man_bits: V  # an integer is all mantissa; plain bits have none
+    # The results' format. An integer counts as all mantissa, and unformatted bits as neither field.
+    man_bits: V
     exp_bits: V
     has_inf: V
 
 
-class Given(NamedTuple, Generic[A, V]):
-    """One block. Those without a comment are as in `Responses`."""
+class BlockInputs(NamedTuple, Generic[A, V]):
+    """The kernel's inputs for one block. The fields without a comment are as in `Responses`."""
 
-    start: V  # its first vector's index
-    real: A  # the plane of lanes that hold a vector
+    start: V  # the index of the block's first vector
+    has_vector: A  # the plane of lanes that hold a vector
     in_row: A  # for each row of the grid, the plane of vectors that show it
-    keys: A  # a random plane for each output bit
-    reaches: A  # (columns, LEVELS) planes: see `subsample.py`
-    right: A  # (columns, BLOCK): the right results, as numbers
+    keys: A  # a random plane for each output bit, for the hash
+    level_planes: A  # (columns, LEVELS) planes that choose the subsample
+    golden_results: A  # (columns, BLOCK): the fault-free results, one to a word
     golden: A
-    groups: V
+    groups: V  # the number of groups
     first_flip: A
     flips: A
     bit_of: A
@@ -59,74 +73,87 @@ class Given(NamedTuple, Generic[A, V]):
 
 
 class Totals(NamedTuple, Generic[A, V]):
-    """Each array has a row for each fault."""
+    """The running totals, which the kernel updates."""
 
-    counters: V
-    counts: A
-    hashes: A
-    witness_vectors: A  # (outcomes, WITNESSES)
-    witness_outputs: A  # (outcomes, WITNESSES, output bits)
-    sample: Sample[A, V]
+    counters: V  # the number of counters that each fault has
+    counts: A  # (faults, counters)
+    hashes: A  # (faults,): a hash of all of each fault's flips
+    witness_vectors: A  # (faults, outcomes, WITNESSES): the first vectors with each outcome
+    witness_outputs: A  # (faults, outcomes, WITNESSES, output bits): the outputs on those
+    sample: Sample[A, V]  # the subsample of wrong results
 
 
 class Scratch(NamedTuple, Generic[A]):
-    shown: A  # the outputs under the group's flips; it arrives equal to `golden`
-    live: A  # the group's rows of `flips` that are not 0, those of results first
-    places: A  # of the live rows, within their result
-    planes: A  # waiting to be counted
-    counter_of: A  # for each of those
-    digits: A  # planes that count the flipped bits, in binary
-    classes: A  # (columns, 3) planes: where the right result is zero, NaN or infinite
+    """The kernel's working memory."""
+
+    faulty: A  # the outputs with the group's flips applied; the caller sets it to `golden`
+    live: A  # the group's rows of `flips` that are not all zeros, with the results' rows first
+    positions: A  # for each live row, its bit's position within its result
+    planes: A  # the queue of planes to count
+    counter_of: A  # for each queued plane, the counter that it adds to
+    digits: A  # planes that hold, in binary, how many bits of a result flipped in each lane
+    classes: A  # (columns, 3) planes: where the fault-free result is zero, NaN and infinite
 
 
-class _Writer:
-    """Writes the kernel. Its variables describe the group that is being reduced."""
+class _KernelWriter:
+    """Writes the kernel's code, with a method for each part of it."""
 
     def __init__(
         self,
         flow: Flow,
         layout: Layout[Array, Value],
-        given: Given[Array, Value],
+        block: BlockInputs[Array, Value],
         totals: Totals[Array, Value],
         scratch: Scratch[Array],
     ) -> None:
-        self.flow, self.layout, self.given = flow, layout, given
+        self.flow, self.layout, self.block = flow, layout, block
         self.totals, self.scratch = totals, scratch
-        self.golden, self.flips, self.active, self.shown, self.planes = (
-            each.vectors(WORDS)
-            for each in (given.golden, given.flips, given.active, scratch.shown, scratch.planes)
-        )
-        self.group, self.live, self.in_results, self.waiting = (flow.variable(0) for _ in range(4))
+        # These views of the arrays have a whole plane as each element.
+        self.golden = block.golden.vectors(WORDS)
+        self.flips = block.flips.vectors(WORDS)
+        self.active = block.active.vectors(WORDS)
+        self.faulty = scratch.faulty.vectors(WORDS)
+        self.planes = scratch.planes.vectors(WORDS)
+        # These variables of the kernel describe the group that is being reduced.
+        self.group = flow.variable(0)
+        self.live_count = flow.variable(0)  # its live rows
+        self.live_in_results = flow.variable(0)  # how many of those belong to results
+        self.queued = flow.variable(0)  # the planes in the queue
 
     def write(self) -> None:
+        """Write the whole kernel: classify the fault-free results, and then reduce each group."""
         flow, layout, scratch = self.flow, self.layout, self.scratch
         with flow.each(layout.columns) as column:
             for index, plane in enumerate(self._classify(column)):
                 scratch.classes.vectors(WORDS)[column * 3 + index] = plane
-        with flow.each(self.given.groups) as group:
+        with flow.each(self.block.groups) as group:
             self.group[0] = group
             exposed, wrong = self._find_live_rows()
-            with flow.when(self.live[0] > 0):
-                self._toggle_shown()
+            with flow.when(self.live_count[0] > 0):
+                self._toggle_flips()
                 self._count_outcomes(exposed, wrong)
                 self._hash()
                 self._count_results()
-                self._toggle_shown()
+                self._toggle_flips()
 
     def _count_results(self) -> None:
+        """Count each result that has flips. The live rows of one result are consecutive."""
         flow = self.flow
         first, stop = flow.variable(0), flow.variable(0)
-        with flow.repeat_while(lambda: self.in_results[0] > first[0]):
+        with flow.repeat_while(lambda: self.live_in_results[0] > first[0]):
             column = self._column_at(first[0])
             with flow.repeat_while(
-                lambda: (self.in_results[0] > stop[0]) & self._column_at(stop[0]).equals(column)
+                lambda: (
+                    (self.live_in_results[0] > stop[0]) & self._column_at(stop[0]).equals(column)
+                )
             ):
                 stop[0] += 1
             self._count_result(column, first[0], stop[0])
             first[0] = stop[0]
 
     def _bit_at(self, index: Value) -> Value:
-        return self.given.bit_of[self.scratch.live[index]]
+        """Return the output bit of the live row at `index`."""
+        return self.block.bit_of[self.scratch.live[index]]
 
     def _column_at(self, index: Value) -> Value:
         return self.layout.column_of[self._bit_at(index)]
@@ -135,169 +162,194 @@ class _Writer:
         return self.flips[self.scratch.live[index]]
 
     def _find_live_rows(self) -> tuple[Value, Value]:
-        """Give the lanes in which any output changes, and those in which data does."""
-        flow, real = self.flow, self.given.real.vectors(WORDS)
+        """List the group's live rows, and return two planes of lanes.
+
+        The first marks where any output flips, and the second where a data bit does.
+        """
+        flow, has_vector = self.flow, self.block.has_vector.vectors(WORDS)
         exposed, wrong = flow.variable(0, WORDS), flow.variable(0, WORDS)
         live, others = self.scratch.live, flow.variable(0)
-        self.live[0] = 0
-        with flow.each_of(self.given.first_flip, self.group[0]) as row:
-            bit = self.given.bit_of[row]
+        self.live_count[0] = 0
+        with flow.each_in_group(self.block.first_flip, self.group[0]) as row:
+            bit = self.block.bit_of[row]
             with flow.when(self.flips[row].any()):
                 exposed[0] |= self.flips[row]
                 with flow.when(self.layout.is_data[bit] > 0):
                     wrong[0] |= self.flips[row]
-                live[self.live[0]] = self.scratch.places[others[0]] = row
+                # Rows outside the results wait in `positions`, and are appended afterwards. To
+                # avoid a branch, each row is written to both lists and only one list grows.
+                live[self.live_count[0]] = self.scratch.positions[others[0]] = row
                 in_result = self.layout.columns > self.layout.column_of[bit]
-                self.live[0] += in_result.choose(1, 0)
+                self.live_count[0] += in_result.choose(1, 0)
                 others[0] += in_result.choose(0, 1)
-        self.in_results[0] = self.live[0]
+        self.live_in_results[0] = self.live_count[0]
         with flow.each(others[0]) as index:
-            live[self.live[0]] = self.scratch.places[index]
-            self.live[0] += 1
-        return exposed[0] & real[0], wrong[0] & real[0]
+            live[self.live_count[0]] = self.scratch.positions[index]
+            self.live_count[0] += 1
+        return exposed[0] & has_vector[0], wrong[0] & has_vector[0]
 
-    def _toggle_shown(self) -> None:
-        with self.flow.each(self.live[0]) as index:
-            self.shown[self._bit_at(index)] ^= self._flip_at(index)
+    def _toggle_flips(self) -> None:
+        """Apply the group's flips to the outputs in `faulty`. A second call undoes them."""
+        with self.flow.each(self.live_count[0]) as index:
+            self.faulty[self._bit_at(index)] ^= self._flip_at(index)
 
     def _queue(self, plane: Value, counter: Value | int) -> None:
-        """Hold a plane for `_count`, unless it is 0."""
-        self.planes[self.waiting[0]] = plane
-        self.scratch.counter_of[self.waiting[0]] = counter
-        self.waiting[0] += plane.any().choose(1, 0)
+        """Queue a plane to be counted into `counter`, unless it is all zeros."""
+        self.planes[self.queued[0]] = plane
+        self.scratch.counter_of[self.queued[0]] = counter
+        self.queued[0] += plane.any().choose(1, 0)
 
     def _count(self, fault: Value, lanes: Value) -> None:
+        """Add each queued plane's set bits within `lanes` to that plane's counter for `fault`."""
         counts = self.totals.counts + fault * self.totals.counters
-        with self.flow.each(self.waiting[0]) as index:
+        with self.flow.each(self.queued[0]) as index:
             counts[self.scratch.counter_of[index]] += (self.planes[index] & lanes).ones()
 
     def _count_outcomes(self, exposed: Value, wrong: Value) -> None:
+        """Count each fault's vectors by outcome, and keep the first ones as witnesses."""
         flow, totals = self.flow, self.totals
         alarm = flow.variable(0, WORDS)
         with flow.each(self.layout.alarm_count) as index:
-            bit, quiet = (self.layout.alarms[index * 2 + at] for at in range(2))
-            alarm[0] |= self.shown[bit] ^ (flow.word(0) - quiet).broadcast(WORDS)
-        self.waiting[0] = 0
+            bit, quiet = (self.layout.alarms[index * 2 + field] for field in range(2))
+            alarm[0] |= self.faulty[bit] ^ (flow.word(0) - quiet).broadcast(WORDS)
+        self.queued[0] = 0
         self._queue(exposed & ~wrong & ~alarm[0], CORRECTED)
         self._queue(exposed & alarm[0], DETECTED)
         self._queue(wrong & ~alarm[0], SILENT)
-        with flow.each_of(self.given.first_fault, self.group[0]) as fault:
-            with flow.each(self.waiting[0]) as index:
+        with flow.each_in_group(self.block.first_fault, self.group[0]) as fault:
+            with flow.each(self.queued[0]) as index:
                 outcome = self.scratch.counter_of[index]
-                found = flow.variable(totals.counts[fault * totals.counters + outcome])
-                with flow.when(~(found[0] >= WITNESSES)):
-                    self._add_witnesses(fault, index, outcome, found)
+                witness_count = flow.variable(totals.counts[fault * totals.counters + outcome])
+                with flow.when(~(witness_count[0] >= WITNESSES)):
+                    self._add_witnesses(fault, index, outcome, witness_count)
             self._count(fault, self.active[fault])
 
-    def _add_witnesses(self, fault: Value, index: Value, outcome: Value, found: Array) -> None:
+    def _add_witnesses(
+        self, fault: Value, index: Value, outcome: Value, witness_count: Array
+    ) -> None:
+        """Record a fault's vectors in queued plane `index`, until `outcome` has enough."""
         flow, outputs = self.flow, self.layout.outputs
         with flow.each_set_bit((self.planes[index] & self.active[fault]).nonzero_words()) as word:
             lanes = (
-                self.scratch.planes[index * WORDS + word] & self.given.active[fault * WORDS + word]
+                self.scratch.planes[index * WORDS + word] & self.block.active[fault * WORDS + word]
             )
-            with flow.each_set_bit(lanes) as lane, flow.when(~(found[0] >= WITNESSES)):
-                slot = (fault * 3 + outcome) * WITNESSES + found[0]
-                self.totals.witness_vectors[slot] = self.given.start + word * 64 + lane
+            with flow.each_set_bit(lanes) as lane, flow.when(~(witness_count[0] >= WITNESSES)):
+                slot = (fault * 3 + outcome) * WITNESSES + witness_count[0]
+                self.totals.witness_vectors[slot] = self.block.start + word * 64 + lane
                 with flow.each(outputs) as bit:
-                    shown = self.scratch.shown[bit * WORDS + word] >> lane & 1
-                    self.totals.witness_outputs[slot * outputs + bit] = shown
-                found[0] += 1
+                    value = self.scratch.faulty[bit * WORDS + word] >> lane & 1
+                    self.totals.witness_outputs[slot * outputs + bit] = value
+                witness_count[0] += 1
 
     def _hash(self) -> None:
-        """Add up each 32 bits of a fault's flips, times a key of their own."""
-        flow, given = self.flow, self.given
-        with flow.each_of(given.first_fault, self.group[0]) as fault:
+        """Add this block's flips to each fault's hash, which tells faults that respond alike.
+
+        The hash is a sum over all 32-bit parts of the flips, each times its own random key. Zeros
+        add nothing, so the hash does not depend on how the engine grouped the faults.
+        """
+        flow, block = self.flow, self.block
+        with flow.each_in_group(block.first_fault, self.group[0]) as fault:
             total = flow.variable(0, 8)
             with flow.each(WORDS // 8) as part:
-                lanes = given.active.vectors(8)[fault * (WORDS // 8) + part]
-                lanes &= given.real.vectors(8)[part]
-                low, high = lanes & _LOW, lanes >> 32
-                with flow.each(self.live[0]) as index:
-                    flips = given.flips.vectors(8)[self.scratch.live[index] * (WORDS // 8) + part]
-                    key = given.keys.vectors(8)[self._bit_at(index) * (WORDS // 8) + part]
-                    total[0] += (flips & low & _LOW) * (key & _LOW) + (flips >> 32 & high) * (
-                        key >> 32
-                    )
+                lanes = block.active.vectors(8)[fault * (WORDS // 8) + part]
+                lanes &= block.has_vector.vectors(8)[part]
+                low, high = lanes & _LOW_HALF, lanes >> 32
+                with flow.each(self.live_count[0]) as index:
+                    flips = block.flips.vectors(8)[self.scratch.live[index] * (WORDS // 8) + part]
+                    key = block.keys.vectors(8)[self._bit_at(index) * (WORDS // 8) + part]
+                    low_product = (flips & low & _LOW_HALF) * (key & _LOW_HALF)
+                    high_product = (flips >> 32 & high) * (key >> 32)
+                    total[0] += low_product + high_product
             self.totals.hashes[fault] += total[0].total()
 
     def _classify(self, column: Value) -> tuple[Value, Value, Value]:
-        """Give the planes in which a shown result is zero, NaN and infinite."""
+        """Return the lanes in which one result of `faulty` is zero, NaN and infinite."""
         flow, layout = self.flow, self.layout
         bits = layout.bits + column * layout.width
 
-        def fold(start: Value | int, stop: Value) -> tuple[Value, Value]:
+        def any_and_all(start: Value | int, stop: Value) -> tuple[Value, Value]:
             some, every = flow.variable(0, WORDS), flow.variable(-1, WORDS)
-            with flow.each(stop, start=start) as place:
-                some[0] |= self.shown[bits[place]]
-                every[0] &= self.shown[bits[place]]
+            with flow.each(stop, start=start) as position:
+                some[0] |= self.faulty[bits[position]]
+                every[0] &= self.faulty[bits[position]]
             return some[0], every[0]
 
-        mantissa, full = fold(0, layout.man_bits)
-        exponent, top = fold(layout.man_bits, layout.man_bits + layout.exp_bits)
-        top &= exponent  # an integer has no exponent
-        infinite = top & ~mantissa & (flow.word(0) - layout.has_inf).broadcast(WORDS)
-        nan = top & (layout.has_inf > 0).choose(mantissa, full)
-        return ~(mantissa | exponent), nan, infinite
+        any_mantissa, full_mantissa = any_and_all(0, layout.man_bits)
+        any_exponent, top_exponent = any_and_all(layout.man_bits, layout.man_bits + layout.exp_bits)
+        top_exponent &= any_exponent  # An integer's empty exponent must not count as all ones.
+        infinite = top_exponent & ~any_mantissa & (flow.word(0) - layout.has_inf).broadcast(WORDS)
+        # In a format without Inf, only a mantissa of all ones is NaN.
+        nan = top_exponent & (layout.has_inf > 0).choose(any_mantissa, full_mantissa)
+        return ~(any_mantissa | any_exponent), nan, infinite
 
     def _queue_multiplicity(self, first: Value, stop: Value, wrong: Value) -> None:
-        """Add the flips up in binary, then mark each count that some lane has."""
+        """Queue a plane for each possible number of flipped bits in one result.
+
+        The live rows `first:stop` are added up in every lane, with a bit-sliced binary counter.
+        Each number's plane is then the lanes of `wrong` in which the counter equals that number.
+        """
         flow, digits = self.flow, self.scratch.digits.vectors(WORDS)
         used = flow.variable(0)
         with flow.each(stop, start=first) as index:
             carry = flow.variable(self._flip_at(index), WORDS)
             with flow.each(used[0]) as digit:
-                held = digits[digit]
-                digits[digit], carry[0] = held ^ carry[0], held & carry[0]
+                before_carry = digits[digit]
+                digits[digit], carry[0] = before_carry ^ carry[0], before_carry & carry[0]
             digits[used[0]] = carry[0]
             used[0] += carry[0].any().choose(1, 0)
         most = (flow.word(1) << used[0]) - 1
-        with flow.each((most > stop - first).choose(stop - first, most)) as less:
+        with flow.each((most > stop - first).choose(stop - first, most)) as count_less_one:
             lanes = flow.variable(wrong, WORDS)
             with flow.each(used[0]) as digit:
-                lanes[0] &= digits[digit] ^ (((less + 1) >> digit & 1) - 1).broadcast(WORDS)
-            self._queue(lanes[0], self.layout.width * 2 + RISES + less)
+                # Keep the lanes in which this digit is set if the count has it, or clear if not.
+                lanes[0] &= digits[digit] ^ (((count_less_one + 1) >> digit & 1) - 1).broadcast(
+                    WORDS
+                )
+            self._queue(lanes[0], self.layout.width * 2 + RISES + count_less_one)
 
     def _count_result(self, column: Value, first: Value, stop: Value) -> None:
-        """Count one result, whose live rows are those from `first` up to `stop`."""
-        flow, layout, given = self.flow, self.layout, self.given
+        """Count and sample the errors in one result, whose live rows are `first:stop`."""
+        flow, layout, block = self.flow, self.layout, self.block
         wrong = flow.variable(0, WORDS)
-        self.waiting[0] = 0
+        self.queued[0] = 0
         with flow.each(stop, start=first) as index:
             bit, flip = self._bit_at(index), self._flip_at(index)
-            self.scratch.places[index] = place = layout.place_of[bit]
+            self.scratch.positions[index] = position = layout.position_of[bit]
             wrong[0] |= flip
-            self._queue(flip & ~self.golden[bit], place + RISES)
-            self._queue(flip & self.golden[bit], place + layout.width + RISES)
+            self._queue(flip & ~self.golden[bit], position + RISES)
+            self._queue(flip & self.golden[bit], position + layout.width + RISES)
         self._queue_multiplicity(first, stop, wrong[0])
         before = self.scratch.classes.vectors(WORDS) + column * 3
         for kind, plane in enumerate(self._classify(column)):
             self._queue(plane & ~before[kind], ZEROED + kind)
         with flow.each(layout.rows) as row:
             counter = layout.width * 3 + RISES + row * layout.columns + column
-            self._queue(wrong[0] & given.in_row.vectors(WORDS)[row], counter)
+            self._queue(wrong[0] & block.in_row.vectors(WORDS)[row], counter)
 
-        with flow.each_of(given.first_fault, self.group[0]) as fault:
-            lanes = self.active[fault] & wrong[0] & given.real.vectors(WORDS)[0]
+        with flow.each_in_group(block.first_fault, self.group[0]) as fault:
+            lanes = self.active[fault] & wrong[0] & block.has_vector.vectors(WORDS)[0]
             with flow.when(lanes.any()):
                 self._count(fault, lanes)
 
                 def describe(entry: Array, word: Value, lane: Value) -> None:
-                    entry[0] = given.right[column * BLOCK + word * 64 + lane]
+                    """Fill in a sample's entry with one lane's fault-free result and XOR mask."""
+                    entry[0] = block.golden_results[column * BLOCK + word * 64 + lane]
                     with flow.each(stop, start=first) as index:
-                        flipped = given.flips[self.scratch.live[index] * WORDS + word] >> lane & 1
-                        place = self.scratch.places[index]
-                        entry[(place >> 6) + 1] |= flipped << (place & 63)
+                        flipped = block.flips[self.scratch.live[index] * WORDS + word] >> lane & 1
+                        position = self.scratch.positions[index]
+                        entry[(position >> 6) + 1] |= flipped << (position & 63)
 
-                reaches = given.reaches + column * (LEVELS * WORDS)
-                add_to_sample(flow, self.totals.sample, fault, lanes, reaches, describe)
+                level_planes = block.level_planes + column * (LEVELS * WORDS)
+                add_to_sample(flow, self.totals.sample, fault, lanes, level_planes, describe)
 
 
 @Kernel
 def reduce_block(
     flow: Flow,
     layout: Layout[Array, Value],
-    given: Given[Array, Value],
+    block: BlockInputs[Array, Value],
     totals: Totals[Array, Value],
     scratch: Scratch[Array],
 ) -> None:
-    _Writer(flow, layout, given, totals, scratch).write()
+    """Add one block of responses to `totals`. Each argument's class describes its fields."""
+    _KernelWriter(flow, layout, block, totals, scratch).write()

@@ -1,6 +1,9 @@
-"""Severity: the largest error that a fault leaves in whole dot products, over their typical size.
+"""Measure severity: the largest error that a fault leaves in whole dot products.
 
-It is infinite if a result stops being finite, and NaN if the stimulus holds no dot product.
+One wrong result says little about a matmul, because later additions may repeat the error or swamp
+it. So severity is measured on finished sums, and is relative to their typical size. It is infinite
+if a sum stops being finite, and NaN if the stimulus holds no dot product. A campaign picks the
+measure for its unit with `severity_for`, and stores the result in the `severity` column.
 """
 
 import itertools
@@ -17,14 +20,17 @@ from stuckat.gates.simulate.bits import WORDS, Bits, Words, to_words
 from stuckat.gates.simulate.engine import Engine, Responses
 from stuckat.gates.simulate.stimulus import Stimulus
 
-DOT_PRODUCTS = 64
-PRODUCTS = 64  # in each, for a unit whose sum is fed back from outside
+DOT_PRODUCTS = 64  # the most that are measured; for an array, the most tiles
+PRODUCTS = 64  # the length of a dot product, for a unit whose sum is fed back from outside
 
 Floats = NDArray[np.float64]
 
 
-def _worst(fmt: Format, faulty: Floats, golden: Floats, scale: Floats) -> Floats:
-    """Reduce (faults, results), leaving out results that have no size or no finite value."""
+def _worst_relative_error(fmt: Format, faulty: Floats, golden: Floats, scale: Floats) -> Floats:
+    """Return each fault's largest error over `scale`, given (faults, results) faulty values.
+
+    A result is left out if its fault-free value is not finite, or its scale is 0 or not finite.
+    """
     usable = np.isfinite(golden) & np.isfinite(scale) & (scale > 0)
     if not usable.any():
         return np.full(len(faulty), np.nan)
@@ -36,21 +42,25 @@ def _worst(fmt: Format, faulty: Floats, golden: Floats, scale: Floats) -> Floats
 
 
 class Severity:
-    """A unit's measure fills in one of these two methods. Storage has no dot products."""
+    """A measure of severity. This base class measures nothing, as storage has no dot products.
+
+    A subclass overrides one of the two methods, and the other goes on returning NaN.
+    """
 
     def errors_in(self, responses: Responses) -> Floats:
-        """Give each fault's severity as far as one block of the campaign shows it."""
+        """Return each fault's severity, as far as one block of the campaign shows it."""
         return np.full(len(responses.active), np.nan)
 
     def errors_of(self, faults: Sequence[Fault]) -> Floats:
-        """Give each fault's severity in simulations of its own."""
+        """Return each fault's severity, from simulations that are run just for this measure."""
         return np.full(len(faults), np.nan)
 
 
-class _FedBack(Severity):
-    """Runs of consecutive vectors, summed from 0 through the faulty unit.
+class _FeedbackSeverity(Severity):
+    """Severity for an FMA or a tensor core, whose result is fed back as its next addend.
 
-    A dot product's typical size is the root of the sum of its squared products.
+    Each dot product is a run of consecutive vectors, summed from 0 through the faulty unit. Its
+    typical size is the square root of the sum of its squared products.
     """
 
     def __init__(self, engine: Engine, stimulus: Stimulus, seed: int) -> None:
@@ -58,39 +68,41 @@ class _FedBack(Severity):
         (self._addend,) = netlist.ports_with("addend")
         steps = min(-(-PRODUCTS // len(netlist.ports_with("a"))), stimulus.vectors)
         runs = stimulus.vectors // steps
-        # One run from each of equal stretches of the stimulus.
+        # Cut the stimulus into equal stretches, and draw one run from each.
         edges = np.arange(min(runs, DOT_PRODUCTS) + 1) * runs // min(runs, DOT_PRODUCTS)
         draws = random_words(seed, "dot products", len(edges) - 1) >> np.uint64(1)
         starts = (edges[:-1] + draws.astype(np.int64) % np.diff(edges)) * steps
         rows = stimulus.rows((np.arange(steps)[:, np.newaxis] + starts).ravel())
         self._vectors = rows.reshape(steps, len(starts), -1)
-        a, b = (
-            np.stack(
-                [
-                    FORMATS[str(port.format)].decode(to_words(rows[:, port.nets]))
-                    for port in netlist.ports_with(role)
-                ]
+
+        def factors(role: str) -> Floats:
+            ports = netlist.ports_with(role)
+            return np.stack(
+                [FORMATS[str(port.format)].decode(to_words(rows[:, port.nets])) for port in ports]
             )
-            for role in "ab"
-        )
+
+        a, b = factors("a"), factors("b")
         with np.errstate(invalid="ignore"):
             self._scale = np.sqrt(((a * b) ** 2).reshape(-1, len(starts)).sum(axis=0))
         self._golden = self._sums([None])[0]
 
     def _sums(self, faults: Sequence[Fault | None]) -> Floats:
+        """Return the value of every dot product under each fault, (faults, dot products)."""
         bits = self._engine.accumulate(faults, self._vectors, self._addend)
         patterns = to_words(bits.reshape(-1, self._addend.width)).reshape(len(faults), -1)
         return self._engine.netlist.result_format.decode(patterns)
 
     def errors_of(self, faults: Sequence[Fault]) -> Floats:
         fmt = self._engine.netlist.result_format
-        return _worst(fmt, self._sums(faults), self._golden, self._scale)
+        return _worst_relative_error(fmt, self._sums(faults), self._golden, self._scale)
 
 
-class _ReadOut(Severity):
-    """The results that an array shows once its last operands have passed through.
+class _ArraySeverity(Severity):
+    """Severity for a systolic array, from the finished sums that it shows between tiles.
 
-    Their typical size is the root mean square of the right results in the same pause.
+    Those appear in each pause of `valid`, once the last operands have passed through the array.
+    Their typical size is the root mean square of the fault-free sums in the same pause. A readout
+    that straddles two blocks is left out.
     """
 
     def __init__(self, netlist: Netlist, stimulus: Stimulus) -> None:
@@ -98,7 +110,7 @@ class _ReadOut(Severity):
         (valid,) = netlist.ports_with("valid")
         latency = len(netlist.ports_with("a")) + len(netlist.ports_with("b"))
         flags = itertools.chain.from_iterable(bits[:, valid.nets[0]] for bits in stimulus.chunks())
-        self._pauses: list[range] = []
+        self._pauses: list[range] = []  # for each pause, the cycles that show finished sums
         cycle = 0
         for busy, run in itertools.groupby(flags):
             start, cycle = cycle, cycle + sum(1 for _ in run)
@@ -108,7 +120,7 @@ class _ReadOut(Severity):
                 break
 
     def _values(self, planes: Words, lanes: NDArray[np.int64]) -> Floats:
-        """Decode (faults, output bits, WORDS) at some lanes, into (faults, results)."""
+        """Decode some lanes of (faults, output bits, WORDS) planes into (faults, results)."""
         shifts = (lanes % 64).astype(np.uint64)
         bits: Bits = (planes[..., lanes // 64] >> shifts & np.uint64(1)).astype(np.uint8)
         words = bits[:, np.array(self._netlist.result_words)].swapaxes(2, 3)
@@ -117,7 +129,8 @@ class _ReadOut(Severity):
 
     def errors_in(self, responses: Responses) -> Floats:
         block, worst = responses.block, super().errors_in(responses)
-        # A clocked unit's faults each have a group of their own, and are always active.
+        # In a clocked unit, each fault is a group of its own that has a row for every output bit,
+        # and is active in every lane.
         faulty = responses.flips.reshape(len(worst), -1, WORDS) ^ responses.golden
         for pause in self._pauses:
             if block.start <= pause.start and pause.stop <= block.start + block.vectors:
@@ -125,16 +138,21 @@ class _ReadOut(Severity):
                 (golden,) = self._values(responses.golden[np.newaxis], lanes)
                 scale = np.full_like(golden, np.sqrt(np.mean(golden**2)))
                 values = self._values(faulty, lanes)
-                worst = np.fmax(worst, _worst(self._netlist.result_format, values, golden, scale))
+                worst = np.fmax(
+                    worst, _worst_relative_error(self._netlist.result_format, values, golden, scale)
+                )
         return worst
 
 
 def severity_for(engine: Engine, stimulus: Stimulus, seed: int) -> Severity:
-    """Choose the measure that fits a unit's ports."""
+    """Choose the measure that fits the ports of the engine's netlist.
+
+    `seed` chooses which runs of the stimulus become dot products.
+    """
     netlist = engine.netlist
-    sums = [port.format for port in netlist.ports_with("addend")]
-    if sums and not netlist.flip_flops and sums == [netlist.result_format.name]:
-        return _FedBack(engine, stimulus, seed)
+    addend_formats = [port.format for port in netlist.ports_with("addend")]
+    if addend_formats and not netlist.flip_flops and addend_formats == [netlist.result_format.name]:
+        return _FeedbackSeverity(engine, stimulus, seed)
     if netlist.ports_with("valid") and netlist.flip_flops:
-        return _ReadOut(netlist, stimulus)
+        return _ArraySeverity(netlist, stimulus)
     return Severity()

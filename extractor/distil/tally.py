@@ -1,4 +1,9 @@
-"""Running totals for a batch of faults. Their size does not depend on the number of vectors."""
+"""The running totals for a batch of faults, whose size does not grow with the number of vectors.
+
+A campaign makes one `Tally` for each batch, and adds every block of responses to it. The counting
+itself is done by the kernel in `reduction.py`, for which this module allocates and prepares the
+arrays. `columns.py` then turns the totals into signatures.
+"""
 
 from typing import Any
 
@@ -11,7 +16,7 @@ from stuckat.extractor.distil.reduction import (
     LEVELS,
     RISES,
     WITNESSES,
-    Given,
+    BlockInputs,
     Layout,
     Scratch,
     Totals,
@@ -29,26 +34,57 @@ Counts = NDArray[np.int64]
 
 
 def _layout(netlist: Netlist) -> Layout[Counts, int]:
+    """Describe a netlist's outputs for the kernel."""
     outputs, numbers = len(netlist.output_nets), netlist.result_numbers
     bits, alarms = np.array(netlist.result_words), netlist.alarms
     (rows, columns), width = netlist.grid, bits.shape[1]
-    is_data, place_of = np.zeros((2, outputs), np.int64)
+    is_data, position_of = np.zeros((2, outputs), np.int64)
     is_data[netlist.output_bits("result") + netlist.output_bits("data")] = 1
     column_of = np.full(outputs, columns)
-    column_of[bits], place_of[bits] = np.indices(bits.shape)
+    column_of[bits], position_of[bits] = np.indices(bits.shape)
+    if isinstance(numbers, Format):
+        man_bits, exp_bits, has_inf = numbers.man_bits, numbers.exp_bits, numbers.has_inf
+    else:
+        man_bits, exp_bits, has_inf = width if numbers else 0, 0, False
     return Layout(
-        *(outputs, is_data, column_of, place_of, len(alarms), np.array(alarms, np.int64)),
-        *(columns, rows, width, bits),
-        *(
-            (numbers.man_bits, numbers.exp_bits, numbers.has_inf)
-            if isinstance(numbers, Format)
-            else (width if numbers else 0, 0, False)
-        ),
+        outputs=outputs,
+        is_data=is_data,
+        column_of=column_of,
+        position_of=position_of,
+        alarm_count=len(alarms),
+        alarms=np.array(alarms, np.int64),
+        columns=columns,
+        rows=rows,
+        width=width,
+        bits=bits,
+        man_bits=man_bits,
+        exp_bits=exp_bits,
+        has_inf=has_inf,
     )
 
 
 class Tally:
-    """Each public array has a row for each fault; the counts are views that `add` updates."""
+    """What a batch of faults has done so far. `add` updates the attributes in place.
+
+    Args:
+        netlist: The unit.
+        faults: The number of faults in the batch.
+        seed: Chooses the subsample of wrong results.
+
+    Attributes:
+        outcomes: (faults, 3) counts of corrected, detected and silent vectors.
+        classes: (faults, 3) counts of results that became zero, NaN and infinite.
+        rises: (faults, result bits) counts of results in which each bit flipped from 0 to 1.
+        falls: The same for flips from 1 to 0.
+        multiplicity: (faults, result bits) counts of results with 1, 2, ... flipped bits.
+        footprint: (faults, cells) counts of wrong results in the unit's grid, row by row.
+        vectors_by_row: (rows,) counts of the vectors that showed each row of the grid.
+        hashes: (faults,) hashes, which are equal for faults that respond alike.
+        witness_vectors: (faults, 3, WITNESSES) indices of the first vectors with each outcome, or
+            -1 where there have been too few.
+        witness_outputs: (faults, 3, WITNESSES, output bits) faulty outputs on those vectors.
+        sample_sizes: (faults,) sizes of the subsamples.
+    """
 
     def __init__(self, netlist: Netlist, faults: int, seed: int) -> None:
         self._netlist, self._seed = netlist, seed
@@ -61,7 +97,7 @@ class Tally:
         )
         self.vectors_by_row = np.zeros(layout.rows, np.int64)
         self.hashes = np.zeros(faults, np.uint64)
-        witnesses = (faults, len(OUTCOMES), WITNESSES)  # each outcome's first
+        witnesses = (faults, len(OUTCOMES), WITNESSES)
         self.witness_vectors = np.full(witnesses, -1, np.int64)
         self.witness_outputs = np.zeros((*witnesses, layout.outputs), np.uint8)
         fields = 2 + -(-width // 64)
@@ -71,28 +107,35 @@ class Tally:
         self._totals: Totals[Any, int] = Totals(
             counts.shape[1], counts, self.hashes, self.witness_vectors, self.witness_outputs, sample
         )
-        waiting = RISES + 3 * width + layout.rows
+        queue_size = RISES + 3 * width + layout.rows
         self._scratch = Scratch(
-            shown=new_rows(layout.outputs),
+            faulty=new_rows(layout.outputs),
             live=np.zeros(layout.outputs + 1, np.uint64),
-            places=np.zeros(layout.outputs, np.uint64),
-            planes=new_rows(waiting),
-            counter_of=np.zeros(waiting, np.uint64),
+            positions=np.zeros(layout.outputs, np.uint64),
+            planes=new_rows(queue_size),
+            counter_of=np.zeros(queue_size, np.uint64),
             digits=new_rows(width.bit_length() + 1),
             classes=new_rows(layout.columns, 3),
         )
 
     def subsample(self, faults: Counts) -> tuple[Words, Words]:
-        """Give right results, (faults, SUBSAMPLE), and masks, (faults, SUBSAMPLE, words).
+        """Return the sampled wrong results of the faults at these indices.
 
-        Unused masks are 0, and so are the right results if they are not numbers.
+        Returns:
+            The fault-free results, (faults, SUBSAMPLE), and the XOR masks, (faults, SUBSAMPLE,
+            words). Unused entries are 0, and so are all results that have no number format.
         """
         sample = self._totals.sample
         entries = sample.entries[faults, :SUBSAMPLE]
         entries[np.arange(SUBSAMPLE) >= sample.sizes[faults, np.newaxis]] = 0
         return entries[..., 1], entries[..., 2:]
 
-    def _reaches(self, block: int) -> Words:
+    def _level_planes(self, block: int) -> Words:
+        """Draw the (columns, LEVELS) planes that give each result of a block its level.
+
+        Each level keeps a random half of the level before. Level 0 has every lane, and the last two
+        have none, which ends the kernel's searches.
+        """
         size = LEVELS * WORDS
         columns = range(self._layout.columns)
         draws = [random_words(self._seed, f"subsample {n}", size, block * size) for n in columns]
@@ -100,26 +143,28 @@ class Tally:
         halves[:, 0], halves[:, -2:] = ALL_LANES, 0
         return np.bitwise_and.accumulate(halves, axis=1)
 
-    def _right_results(self, golden: Words) -> Words:
+    def _golden_results(self, golden: Words) -> Words:
+        """Pack each lane's fault-free results into words, or give zeros if they have no format."""
         if self._netlist.result_numbers is None:
             return np.zeros(BLOCK, np.uint64)
         return np.stack([packed_of(golden[bits], 8) for bits in self._layout.bits]).view(np.uint64)
 
     def add(self, responses: Responses) -> None:
+        """Add one block of responses to the totals. Blocks must arrive in order."""
         block, index = responses.block, responses.block.start // BLOCK
-        in_row = real = to_planes(np.ones((block.vectors, 1), np.uint8))
-        for net in self._row_nets:
+        in_row = has_vector = to_planes(np.ones((block.vectors, 1), np.uint8))
+        for net in self._row_nets:  # each bit of the row's number splits every plane in two
             in_row = np.vstack([in_row & ~block.planes[net], in_row & block.planes[net]])
         self.vectors_by_row += np.bitwise_count(in_row).sum(axis=1, dtype=np.int64)
-        self._scratch.shown[:] = responses.golden
+        self._scratch.faulty[:] = responses.golden
         size = responses.golden.size
-        given: Given[NDArray[np.integer], int] = Given(
+        inputs: BlockInputs[NDArray[np.integer], int] = BlockInputs(
             start=block.start,
-            real=real,
+            has_vector=has_vector,
             in_row=in_row,
             keys=random_words(0, "behaviour", size, index * size),
-            reaches=self._reaches(index),
-            right=self._right_results(responses.golden),
+            level_planes=self._level_planes(index),
+            golden_results=self._golden_results(responses.golden),
             golden=responses.golden,
             groups=len(responses.first_fault) - 1,
             first_flip=responses.first_flip,
@@ -128,4 +173,4 @@ class Tally:
             first_fault=responses.first_fault,
             active=responses.active,
         )
-        reduce_block(self._layout, given, self._totals, self._scratch)
+        reduce_block(self._layout, inputs, self._totals, self._scratch)

@@ -1,4 +1,10 @@
-"""Choosing a design's stimulus: a CSV file, a trace's operands, or random values."""
+"""Choose and build a design's stimulus, from a CSV file, a trace's operands or random values.
+
+`make_stimulus` carries out the options `--stimulus` and `--vectors`. Floating-point inputs get
+matmul operands, through one of the workloads in `workloads.py`. Inputs that the workload does not
+drive get random bits, and resets get pulses. The result goes to a campaign or to `stuckat
+simulate`.
+"""
 
 import functools
 import itertools
@@ -24,29 +30,32 @@ from stuckat.gates.simulate.vector_csv import read_chunks
 
 BUNDLED_TRACE = Path(__file__).resolve().parents[1] / "gpt2.trace.arrow"
 
-RANDOM_VECTORS, RANDOM_CYCLES = 32_768, 8_192
-_PULSE_CYCLES = (4, 8, 16, 32, 64, 128)
-_FIRST_RUN = 256
-_CSV_ORIGIN = "file "
+RANDOM_VECTORS, RANDOM_CYCLES = 32_768, 8_192  # default lengths, without a clock and with one
+_PULSE_CYCLES = (4, 8, 16, 32, 64, 128)  # the lengths of reset pulse to try
+_FIRST_RUN = 256  # the cycles from the start of the first reset pulse to the start of the second
+_CSV_ORIGIN = "file "  # how the origin of a stimulus from a CSV file begins
 
 
 @functools.lru_cache(maxsize=4)
 def _pulse_cycles(netlist: Netlist) -> int:
-    """Give the shortest pulse that clears all the feedback state that holding the resets would.
+    """Find the shortest reset pulse that clears the feedback state as holding the resets would.
 
-    Four cycles pass through a synchroniser of any depth, but a glitch filter may need more.
+    A pulse of four cycles passes through a synchroniser of any depth, but a glitch filter may need
+    a longer one. Each length is tried in a simulation that starts from unknown state.
     """
     forcing, idle = Forcing.of(netlist), netlist.idle_resets
     active = {net: 1 - level for net, level in idle.items()}
-    held = forcing.held(active)
-    late = held.keys() - forcing.held(active, edges=_PULSE_CYCLES[0]).keys()
-    wanted = late and late & forcing.looping(forcing.held(idle))
+    reset_values = forcing.held(active)
+    # Only flip-flops that take longer than the shortest pulse to reset are in doubt. Of those, only
+    # the ones on a feedback loop matter, since the others soon lose their old values anyway.
+    late = reset_values.keys() - forcing.held(active, edges=_PULSE_CYCLES[0]).keys()
+    wanted = late & forcing.looping(forcing.held(idle)) if late else set()
     for cycles in _PULSE_CYCLES:
         state, missing = dict[int, int](), set(wanted)
-        # The pulse cannot take longer than this to pass through the flip-flops that it decides.
+        # Run on after the pulse, for long enough that it can pass through every late flip-flop.
         for cycle in range(cycles + len(late & forcing.flip_flops) + _PULSE_CYCLES[0]):
             before, state = state, forcing.step(state, active if cycle < cycles else idle)
-            missing -= {net for net in missing if state.get(net) == held[net]}
+            missing -= {net for net in missing if state.get(net) == reset_values[net]}
             if not missing:
                 return cycles
             if cycle >= cycles and state == before:
@@ -58,10 +67,11 @@ def _pulse_cycles(netlist: Netlist) -> int:
 
 
 def _random_vectors(netlist: Netlist, seed: int, start: int, count: int) -> Packed:
-    """Uniform bits, but for resets.
+    """Make the vectors `start` to `start + count` of a stream of uniform random bits.
 
-    Those act at the start, since state that is 0 may not be a legal one. They act again after runs
-    that double in length, so that both the reset logic and deep states are exercised.
+    Resets are not random. They act at the start, because the all-zero state may not be a legal
+    one. They act again at cycles 256, 512, 1,024 and so on, so that both the reset logic and states
+    far from reset are exercised.
     """
     width, words = netlist.input_bits, -(-netlist.input_bits // 64)
     drawn = random_words(seed, "vectors", count * words, start * words).reshape(count, words)
@@ -70,7 +80,8 @@ def _random_vectors(netlist: Netlist, seed: int, start: int, count: int) -> Pack
     for role in ("reset", "reset_n"):
         for port in netlist.ports_with(role):
             run, phase = np.divmod(np.arange(start, start + count), _FIRST_RUN)
-            acting = (run & (run - 1) == 0) & (phase < _pulse_cycles(netlist))
+            is_zero_or_power_of_two = run & (run - 1) == 0
+            acting = is_zero_or_power_of_two & (phase < _pulse_cycles(netlist))
             byte, bit = divmod(port.nets[0], 8)
             packed[:, byte] &= 0xFF ^ 1 << bit
             packed[:, byte] |= (acting == (role == "reset")).astype(np.uint8) << bit
@@ -78,32 +89,43 @@ def _random_vectors(netlist: Netlist, seed: int, start: int, count: int) -> Pack
 
 
 def _encode(netlist: Netlist, chunks: Iterable[Values], seed: int) -> Iterator[Packed]:
-    """Round each port's values; the ports that have none are random."""
+    """Pack a workload's values into vectors, rounding floats to their ports' formats.
+
+    Ports that have no values get random bits.
+    """
     ports, start = {port.name: port for port in (*netlist.inputs, *netlist.operands)}, 0
     for values in chunks:
         count = len(np.asarray(next(iter(values.values()))))
         bits = from_bytes(_random_vectors(netlist, seed, start, count), netlist.input_bits)
-        for name, given in values.items():
-            port, own = ports[name], np.asarray(given)
+        for name, port_values in values.items():
+            port, array = ports[name], np.asarray(port_values)
             fmt = FORMATS.get(port.format or "")
-            numbers = fmt.encode(own.ravel()) if fmt else own.astype(np.uint64)
+            numbers = fmt.encode(array.ravel()) if fmt else array.astype(np.uint64)
             columns: Bits = from_words(numbers, fmt.width if fmt else port.width)
             bits[:, port.nets[0] : port.nets[-1] + 1] = columns.reshape(count, port.width)
         start += count
         yield to_bytes(bits)
 
 
-def _drive(
+def _workload_vectors(
     netlist: Netlist, workload: Workload, turns: Iterable[Iterable[Tiles]], seed: int
 ) -> Iterator[Packed]:
-    floats = [p for p in (*netlist.ports_with("a"), *netlist.inputs) if p.format in FORMATS]
+    """Scale tiles for the unit and run its workload on them. `turns` has one item for each pass."""
+    floats = [
+        port for port in (*netlist.ports_with("a"), *netlist.inputs) if port.format in FORMATS
+    ]
     operand = FORMATS[str(floats[0].format)]
-    formats = operand, FORMATS.get(getattr(netlist.result_numbers, "name", ""), operand)
-    batches = (scaled(each, *formats, turn) for turn, tiles in enumerate(turns) for each in tiles)
+    accumulator = FORMATS.get(getattr(netlist.result_numbers, "name", ""), operand)
+    batches = (
+        scaled(batch, operand, accumulator, turn)
+        for turn, tiles in enumerate(turns)
+        for batch in tiles
+    )
     return _encode(netlist, workload.drive(netlist, batches, seed), seed)
 
 
-def _first(chunks: Iterable[Packed], vectors: int) -> Iterator[Packed]:
+def _truncated(chunks: Iterable[Packed], vectors: int) -> Iterator[Packed]:
+    """Yield chunks until they hold `vectors` vectors in all, cutting the last one short."""
     for chunk in chunks:
         yield chunk[:vectors]
         vectors -= len(chunk)
@@ -111,22 +133,36 @@ def _first(chunks: Iterable[Packed], vectors: int) -> Iterator[Packed]:
             return
 
 
-def _describe(path: Path, trace: Trace) -> str:
+def _describe_trace(path: Path, trace: Trace) -> str:
     about = f": {trace.description}" if trace.description else ""
     return f"trace {path.name} ({trace.digest[:12]}){about}"
 
 
 def is_generated(stimulus: Stimulus) -> bool:
-    """Tell whether we chose the bits of the control inputs, which a CSV file gives itself."""
+    """Tell whether stuckat chose a stimulus's control inputs, rather than a user's CSV file."""
     return not stimulus.origin.startswith(_CSV_ORIGIN)
 
 
 def make_stimulus(
     revision: Revision, *, file: Path | None = None, vectors: int | None = None, seed: int = 0
 ) -> Stimulus:
-    """Give a design's stimulus: from a CSV file or a trace, or else `vectors` random ones, or else
-    from the bundled trace if it has floating-point inputs. With a file, `vectors` takes its first
-    so many."""
+    """Build the input vectors for a design.
+
+    With neither `file` nor `vectors`, a design with floating-point inputs gets operands from the
+    bundled trace of GPT-2, and any other design gets random bits.
+
+    Args:
+        revision: The design.
+        file: A CSV file of vectors, or a trace of operands.
+        vectors: How many vectors to take from the start of `file`. Without a file, how many random
+            vectors to make; floating-point operands are then Gaussian.
+        seed: Chooses every random value.
+
+    Raises:
+        OptionError: The file gives too few vectors, or it is a trace and the design has no
+            floating-point input.
+        TableError: The CSV file is malformed.
+    """
     netlist = revision.netlist
     workload = workload_for(revision.family, netlist)
     default = RANDOM_CYCLES if netlist.flip_flops else RANDOM_VECTORS
@@ -134,7 +170,7 @@ def make_stimulus(
     if file is not None and not is_trace(file):
         origin = f"{_CSV_ORIGIN}{file.name}"
         chunks = map(to_bytes, read_chunks(file, netlist, revision.clock))
-        chunks = _first(chunks, vectors) if vectors else chunks
+        chunks = _truncated(chunks, vectors) if vectors else chunks
     elif workload is None:
         if file is not None:
             raise OptionError(
@@ -142,17 +178,18 @@ def make_stimulus(
                 "has such a format; give its operands one with --format"
             )
         origin, step = f"uniform random bits, seed {seed}", 4 * BLOCK
-        chunks = (_random_vectors(netlist, seed, at, step) for at in itertools.count(0, step))
-        chunks = _first(chunks, vectors or default)
+        chunks = (_random_vectors(netlist, seed, start, step) for start in itertools.count(0, step))
+        chunks = _truncated(chunks, vectors or default)
     elif file is None and vectors is not None:
         origin, tiles = f"Gaussian operands, seed {seed}", gaussian_tiles(seed, workload.tile_side)
-        chunks = _first(_drive(netlist, workload, [ahead(tiles)], seed), vectors)
+        chunks = _truncated(_workload_vectors(netlist, workload, [ahead(tiles)], seed), vectors)
     else:
         trace = read_trace(file or BUNDLED_TRACE)
-        origin = _describe(file or BUNDLED_TRACE, trace)
+        origin = _describe_trace(file or BUNDLED_TRACE, trace)
         turns = (batches_of(trace.tiles) for _ in range(workload.turns))
-        chunks = _first(
-            _drive(netlist, workload, turns, seed), vectors or workload.vectors or default
+        chunks = _truncated(
+            _workload_vectors(netlist, workload, turns, seed),
+            vectors or workload.vectors or default,
         )
     stimulus = Stimulus(ahead(chunks), width=netlist.input_bits, origin=origin, packed=True)
     if vectors is not None and stimulus.vectors < vectors:

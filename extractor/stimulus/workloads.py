@@ -1,4 +1,10 @@
-"""Turning matmul operands into the vectors that each family of units would see."""
+"""Turn matmul operands into the values that each family of units would see on its ports.
+
+A fault's signature depends on its inputs, so each unit is driven as it would be during a matmul. An
+FMA works through dot products, an array through whole tiles, and storage holds the operands. Each
+workload here takes scaled tiles from `operands.py`, and yields port values for `selection.py` to
+pack into vectors.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,60 +19,70 @@ from stuckat.core.trace import DEPTH, TILE
 from stuckat.extractor.stimulus.operands import Floats, Operands
 from stuckat.gates.netlist.graph import Netlist
 
-# For each input port, its values: floats, (vectors, numbers) or (vectors,), or plain integers.
+# The values of some consecutive vectors, by input port. A port with a floating-point format has
+# floats, (vectors,) or (vectors, numbers), and any other port has (vectors,) integers.
 Values = Mapping[str, ArrayLike]
 
 
 def _dot_products(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
-    """One dot product of each tile, in order, with the true sum so far as the addend."""
+    """Step through one dot product of each tile, with the true sum so far as the addend.
+
+    Each turn over the tiles picks a different row and column of them.
+    """
     a_ports, b_ports = netlist.ports_with("a"), netlist.ports_with("b")
-    block = len(a_ports)
+    products = len(a_ports)
     for batch in batches:
         tile, side = np.arange(len(batch.length)), batch.a.shape[1]
         row, column = np.divmod((tile + batch.turn) % side**2, side)
-        # A unit that is wider than a tile is deep takes further rows and columns of it too.
-        turns = np.arange(-(-block // DEPTH))
+        # If one step takes more products than a tile's depth, the tile's next rows and columns are
+        # joined on to make the dot product long enough.
+        offsets = np.arange(-(-products // DEPTH))
         a, b = (
-            operand[tile[:, np.newaxis], (first[:, np.newaxis] + turns) % side].reshape(
+            operand[tile[:, np.newaxis], (first[:, np.newaxis] + offsets) % side].reshape(
                 len(tile), -1
             )
             for operand, first in ((batch.a, row), (batch.b, column))
         )
-        starts = np.arange(0, a.shape[1] - block + 1, block)
+        starts = np.arange(0, a.shape[1] - products + 1, products)
         with np.errstate(invalid="ignore"):
-            steps = np.hstack([batch.c[tile, row, column, np.newaxis], a * b])
-            sums = np.cumsum(steps, axis=1)[:, starts]
-        real = starts < batch.length[:, np.newaxis]
-        values = {port.name: sums[real] for port in netlist.ports_with("addend")}
+            terms = np.hstack([batch.c[tile, row, column, np.newaxis], a * b])
+            sums = np.cumsum(terms, axis=1)[:, starts]
+        in_tile = starts < batch.length[:, np.newaxis]
+        values = {port.name: sums[in_tile] for port in netlist.ports_with("addend")}
         for ports, operand in ((a_ports, a), (b_ports, b)):
-            values |= {port.name: operand[:, starts + at][real] for at, port in enumerate(ports)}
+            values |= {
+                port.name: operand[:, starts + index][in_tile] for index, port in enumerate(ports)
+            }
         yield values
 
 
 def _array_tiles(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
-    """Each tile from a zero sum, then a pause in which it drains and every row is read."""
+    """Feed an array each tile from a zero sum, then pause while it drains and every row is read."""
     a_ports, b_ports = netlist.ports_with("a"), netlist.ports_with("b")
     pause = 2 * len(a_ports) + len(b_ports)
     for batch in batches:
         for a, b, length in zip(batch.a, batch.b, batch.length, strict=True):
             cycle = np.arange(length + pause)
-            held = np.minimum(cycle, length - 1)
+            k = np.minimum(cycle, length - 1)  # the last operands stay during the pause
             yield {
                 "valid": cycle < length,
                 "first": cycle == 0,
                 "row": cycle % len(a_ports),
-                **{port.name: a[at % TILE, held] for at, port in enumerate(a_ports)},
-                **{port.name: b[at % TILE, held] for at, port in enumerate(b_ports)},
+                **{port.name: a[index % TILE, k] for index, port in enumerate(a_ports)},
+                **{port.name: b[index % TILE, k] for index, port in enumerate(b_ports)},
             }
 
 
-def _numbers(batches: Iterable[Operands], count: int) -> Iterator[Floats]:
-    """Give real operands, `count` at a time: from each tile, a row of A and a column of B."""
+def _operand_stream(batches: Iterable[Operands], count: int) -> Iterator[Floats]:
+    """Yield operands `count` at a time, from one row of A and one column of B of each tile.
+
+    The tiles' padding is left out.
+    """
     waiting = np.zeros(0)
     for batch in batches:
-        real = np.arange(DEPTH) < batch.length[:, np.newaxis]
+        in_tile = np.arange(DEPTH) < batch.length[:, np.newaxis]
         both = np.hstack([batch.a[:, batch.turn], batch.b[:, batch.turn]])
-        waiting = np.concatenate([waiting, both[np.hstack([real, real])]])
+        waiting = np.concatenate([waiting, both[np.hstack([in_tile, in_tile])]])
         whole = len(waiting) - len(waiting) % count
         yield from waiting[:whole].reshape(-1, count)
         waiting = waiting[whole:]
@@ -77,13 +93,16 @@ def _widths(netlist: Netlist) -> dict[str, int]:
 
 
 def _cached_blocks(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
-    """Blocks that just fill the cache: each is read in order, then three more times at random,
-    as a tiled matmul reuses it. One access in eight writes, and every eighth block flushes."""
+    """Access a cache as a tiled matmul would, in blocks of lines that just fill it.
+
+    Each block is read once in order, and then three times as many lines of it are read at random.
+    One access in eight is a write instead, and every eighth block ends with a flush.
+    """
     widths, words = _widths(netlist), netlist.grid[1]
     sets, ways, tags = (2 ** widths[name] for name in ("set", "victim", "tag"))
     lines = sets * ways
     memory: dict[int, Floats] = {}
-    fresh = _numbers(batches, words)
+    fresh = _operand_stream(batches, words)
     for block in itertools.count():
         draws = random_words(seed, "cache", 4 * lines + 1, block * (4 * lines + 1)) >> np.uint64(1)
         base, *picks = draws.tolist()
@@ -91,26 +110,27 @@ def _cached_blocks(netlist: Netlist, batches: Iterable[Operands], seed: int) -> 
         write = np.array([pick // lines % 8 == 0 for pick in picks])
         address = (base % tags * sets + line) % (tags * sets)
         data = []
-        for place, written in zip(address.tolist(), write, strict=True):
-            if written or place not in memory:
-                if (numbers := next(fresh, None)) is None:
+        for line_address, written in zip(address.tolist(), write, strict=True):
+            if written or line_address not in memory:
+                numbers = next(fresh, None)
+                if numbers is None:
                     return
-                memory[place] = numbers
-            data.append(memory[place])
+                memory[line_address] = numbers
+            data.append(memory[line_address])
         yield {
             "flush": (np.arange(len(line)) == len(line) - 1) & (block % 8 == 7),
             "write": write,
             "set": address % sets,
             "tag": address // sets,
             "victim": (line // sets + base // tags % ways) % ways,
-            "wdata": np.array(data),  # on a read, what the next level would supply
+            "wdata": np.array(data),  # on a read, this is what the next level would supply
         }
 
 
 def _register_traffic(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
-    """Fill the registers in order; then read one at random each cycle, and write in every other."""
+    """Fill the registers in order. Then read one at random in every cycle, and write in half."""
     registers, words = netlist.grid
-    for turn, numbers in enumerate(_numbers(batches, registers * words)):
+    for turn, numbers in enumerate(_operand_stream(batches, registers * words)):
         draws = random_words(seed, "registers", 3 * registers, turn * 3 * registers)
         write, written, read = (draws % np.uint64(registers)).reshape(3, -1)
         in_order = np.arange(registers)
@@ -123,19 +143,28 @@ def _register_traffic(netlist: Netlist, batches: Iterable[Operands], seed: int) 
 
 
 def _plain_numbers(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
-    """A user's floating-point inputs take the operands in turn."""
+    """Deal operands in turn to the floating-point inputs of a design that has no products."""
     names = [port.name for port in netlist.operands if port.format in FORMATS]
-    rows = _numbers(batches, len(names))
+    rows = _operand_stream(batches, len(names))
     while chunk := list(itertools.islice(rows, 1024)):
         yield dict(zip(names, np.transpose(chunk), strict=True))
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """A way to drive one family of units.
+
+    Attributes:
+        drive: Takes the netlist, batches of operands and a seed, and yields the ports' values.
+        vectors: The default number of vectors, or None for as many as random stimulus has.
+        turns: How many passes can be made over a trace without repeating a vector.
+        tile_side: How many of a tile's rows and columns one pass uses.
+    """
+
     drive: Callable[[Netlist, Iterable[Operands], int], Iterator[Values]]
-    vectors: int | None  # by default
-    turns: int = 1  # how many times a trace can be gone through without repeating a vector
-    tile_side: int = 1  # how many of a tile's rows and columns one turn uses
+    vectors: int | None
+    turns: int = 1
+    tile_side: int = 1
 
 
 _WORKLOADS = {
@@ -148,7 +177,10 @@ _WORKLOADS = {
 
 
 def workload_for(family: str, netlist: Netlist) -> Workload | None:
-    """A user's design goes by its ports, and has no workload if none is floating-point."""
+    """Return the workload for a built-in family, or choose one from the ports of a user's design.
+
+    A design that has no floating-point input has no workload, and gives None.
+    """
     if family in _WORKLOADS:
         return _WORKLOADS[family]
     products = len(netlist.ports_with("a"))

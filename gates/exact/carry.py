@@ -1,8 +1,9 @@
-"""Faults that let a systolic element's accumulator carry something from one tile into the next.
+"""Faults that make a systolic element carry part of its total from one tile into the next.
 
-A healthy element forgets its total when `first` comes, so its tiles can be computed side by side.
-Under these faults each tile must start from what the one before it left. Their relatives make the
-element go on adding after `valid` has fallen.
+A healthy element discards its total when `first` is 1, so `systolic.py` can compute all of its
+tiles side by side. Under these faults, each tile must start from what the one before it left.
+`carry_of` finds out whether a fault is of that kind, or of the related kind that goes on adding
+after `valid` falls. `carried_sums` then computes the tiles in order.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,29 +18,37 @@ from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
 from stuckat.gates.netlist.faults import STEM, Fault
 from stuckat.gates.netlist.graph import Netlist
 
-_LANES = SIDE * SIDE  # of a block
-# Bits that can only rise take a total through at most 33 states. One that takes more has a new
-# state in nearly every tile, and then it is wasteful to compute later tiles from each.
+_LANES = SIDE * SIDE  # the lanes in a block
+# The most starting values for which all tiles are computed. If the carried bits can only rise, a
+# 32-bit total has at most 33 of them. A fault that has more brings a new one in nearly every tile,
+# so computing all tiles from each would be wasted work.
 _MOST_STATES = 33
 
 
 class ElementNets(NamedTuple):
     """The flip-flops that an element's next total is computed from."""
 
-    operands: Sequence[int]
-    total: Sequence[int]
-    valid: int
-    first: int
+    operands: Sequence[int]  # the bits of a, then those of b
+    total: Sequence[int]  # the accumulator, lowest bit first
+    valid: int  # 1 in a cycle whose product is to be added
+    first: int  # 1 in the cycle that starts a new sum
 
 
 class Carry(NamedTuple):
+    """What a fault makes an element do between tiles."""
+
     bits: int  # a mask of the total's bits that the next tile may depend on; 0 for most faults
     never_restarts: bool  # the element is healthy, except that it ignores `first`
     adds_while_idle: bool  # the total depends on operands that are not valid
 
 
 def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
-    """Find what a tile's start leaves of the total, by folding the control bits into the gates."""
+    """Find what a fault does between the tiles of the element whose flip-flops are `nets`.
+
+    The element's gates are evaluated symbolically, with constant control bits and with unknown
+    operands and total. After constants are folded, the unknowns that remain are those that the next
+    total may depend on.
+    """
     logic = Logic(len(nets.total) + len(nets.operands))
     literals = range(2, 2 * logic.first, 2)
     old_total, operands = literals[: len(nets.total)], literals[len(nets.total) :]
@@ -48,6 +57,7 @@ def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
     order = depth_first(netlist, outputs, inputs)
 
     def step(total: Sequence[int], valid: int, first: int, *, faulty: bool = True) -> list[int]:
+        """Return the literals of the total after one cycle with these control bits."""
         values = dict(zip(inputs, [*operands, *total, valid, first], strict=True))
         site = fault.gate if faulty else None
         if site in values:
@@ -65,6 +75,7 @@ def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
     idled = step(old_total, FALSE, FALSE)
     adds_while_idle = any(2 * node in operands for node in logic.needed(idled))
     restarted = step(idled, TRUE, TRUE)
+    # Bit `i` of the old total is input node `i + 1`.
     bits = sum(1 << node - 1 for node in logic.needed(restarted) if node <= len(old_total))
     never_restarts = bool(bits) and all(
         step(old_total, valid, first) == step(old_total, valid, FALSE, faulty=False)
@@ -76,28 +87,32 @@ def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
 def carried_sums(
     from_zero: Singles, bits: int, tiling: Tiling, run: Callable[[Indices, Singles], Singles]
 ) -> Singles:
-    """Give the (tiles, rows, columns) sums of a core that computes its tiles one after another.
+    """Compute the (tiles, rows, columns) sums of a core that runs its tiles one after another.
 
-    The gates are only fast on many tiles at once. Most faults carry one bit, and so have two
-    states: all tiles are computed from each, and each tile then takes the result that is its own.
+    The gates are fast only on many tiles at once. Most faults carry a single bit, so a tile has
+    only two possible starting values. All tiles are computed from each value, and each tile then
+    takes the result for the value that the tile before it left. If there are too many values, or
+    several cells, the tiles are computed one at a time.
 
     Args:
-        from_zero: The sums in that shape, if every tile started from zero.
-        bits: The bits of a sum that the next tile depends on.
-        tiling: The tiles.
-        run: Sums some blocks in the faulty gates, from a start for each of their lanes.
+        from_zero: The sums in the same shape, as they would be if every tile started from zero.
+        bits: A mask of the bits of a sum that the next tile depends on.
+        tiling: The core's tiles.
+        run: Takes blocks and a starting value for each of their lanes, and returns the lanes' sums
+            through the faulty gates.
     """
     if not (from_zero[:-1] & bits).any():
         return from_zero
 
     def all_tiles_from(start: int) -> Singles:
         starts = np.full(len(tiling.blocks) * _LANES, start, np.uint32)
-        return run(tiling.blocks, starts)[tiling.cells]
+        return run(tiling.blocks, starts)[tiling.lanes]
 
-    def one_tile_from(starts: Singles, cells: Indices) -> Singles:
-        # Cells beyond the matrix's edge share lanes but not starts, so each gets its own block.
-        sums = run(tiling.blocks[cells.ravel() // _LANES], starts.repeat(_LANES))
-        return sums.reshape(-1, _LANES)[np.arange(cells.size), cells.ravel() % _LANES]
+    def one_tile_from(starts: Singles, lanes: Indices) -> Singles:
+        # Cells beyond the matrix's edge may share a lane and yet need different starting values,
+        # so each cell gets its own copy of its block.
+        sums = run(tiling.blocks[lanes.ravel() // _LANES], starts.repeat(_LANES))
+        return sums.reshape(-1, _LANES)[np.arange(lanes.size), lanes.ravel() % _LANES]
 
     sums, by_start = from_zero.copy(), {0: from_zero}
     for tile in range(1, len(sums)):
@@ -108,5 +123,5 @@ def carried_sums(
             if start in by_start:
                 sums.flat[tile] = by_start[start].item(tile)
                 continue
-        sums[tile].flat = one_tile_from(sums[tile - 1].ravel() & bits, tiling.cells[tile])
+        sums[tile].flat = one_tile_from(sums[tile - 1].ravel() & bits, tiling.lanes[tile])
     return sums

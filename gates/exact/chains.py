@@ -1,8 +1,21 @@
-"""Dot products through straight-line code: a lane is one output, and a step adds some products.
+"""Sum dot products through a unit's compiled gates, 512 dot products at a time.
 
-The code's inputs are | numbers of A | as many of B | the sum | valid | first |, and its outputs are
-the next sum. The 64 lanes of a word are 8 lines of A by 8 of B, so only 64 lines of each are turned
-into bits for 512 lanes, and two instructions spread those over a row.
+Each lane is one output of a matmul. A *step* runs the gates once and adds one or more products to
+each lane's sum, and a *chain* is the steps of a whole dot product. The models in `multiplier.py`
+and `systolic.py` supply the code (see `straight_line.py`), whose rows of memory must start:
+
+    | numbers of A | as many numbers of B | sum | valid | first | next sum (the outputs) |
+
+Each of those rows holds one bit in every lane, so the operands must be transposed, and the layout
+of the lanes makes that cheap. A word's 64 lanes are one block of `tiling.py`: 8 rows of A by 8 rows
+of B transposed. The 512 lanes are 8 blocks, and so read only 64 rows of each operand.
+
+1. Those operand rows are read in *chunks* of 512 bits. One chunk of all 64 makes a *square*, which
+   is transposed so that each word holds the same bit of every operand row.
+2. A *segment* is one chunk for each product in a step, so it holds a whole number of steps. Its
+   squares are transposed together.
+3. For each step, two instructions spread such a word over a row of memory. A's bits are repeated
+   along each block's rows, and B's down its columns.
 """
 
 import threading
@@ -12,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.exact.straight import WORDS, Program, StraightCode
+from stuckat.gates.exact.straight_line import WORDS, Program, StraightCode
 from stuckat.gates.exact.tiling import SIDE, Indices
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
@@ -21,66 +34,82 @@ from stuckat.gates.simulate.transpose import transpose_square
 
 Patterns = NDArray[np.unsignedinteger[Any]]
 
-LINE_BYTES = 8 * WORDS  # a line's length in memory must be a multiple of this
+LINE_BYTES = 8 * WORDS  # the size of a chunk; each operand row is padded to a multiple of it
 
-_SQUARE = 64  # rows: 512 bits of each of 64 lines
-_ALL = 2**64 - 1
+_SQUARE = 64  # the rows of memory that a square takes
+_ALL_LANES = 2**64 - 1
 
 
 class _Job(NamedTuple):
-    programs: Any  # each one's count of pieces, then their addresses
-    program_count: Any
-    blocks: Any
+    """The kernel's arguments. The fields without a comment are as in `Chains`."""
+
+    programs: Any  # for each program, its number of pieces and then their addresses
+    program_count: Any  # 1 or 2
+    blocks: Any  # (block_count, 2), as in `Tiling`
     block_count: Any
-    a: Any  # (lines, line_rows) rows
-    b: Any
-    line_rows: Any
-    steps: Any
-    products: Any  # in a step
-    number_bits: Any
+    a: Any  # A's operand rows
+    b: Any  # B's operand rows
+    row_chunks: Any  # the chunks in an operand row
+    steps: Any  # the steps in a chain, not counting idle ones
+    products: Any
+    number_bits: Any  # the bits in one number of an operand
     sum_bits: Any
-    idle: Any  # steps before and after, with zeros as operands and without valid
-    holds: Any  # a further idle step comes right after the last product, with its operands
-    scratch: Any  # a row of counters; then for each thread, its squares and the code's rows
+    idle: Any
+    holds_operands: Any
+    # The first row of `scratch` has two shared counters, for threads and for tasks. Each thread
+    # then has `scratch_rows` rows: its squares, followed by the memory of the compiled gates.
+    scratch: Any
     scratch_rows: Any
-    sums: Any  # (programs, blocks, 64)
-    has_starts: Any  # `sums` holds what each lane starts from, which is otherwise zero
+    sums: Any  # receives the (programs, blocks, 64) results
+    has_starts: Any  # if true, `sums` arrives with each lane's initial sum, which is otherwise 0
 
 
-def _gather(flow: Flow, job: _Job, first: Value, segment: Value, squares: Array) -> None:
-    """Turn a segment of 64 lines of each operand into words that hold one bit of every line."""
+def _transpose_segment(
+    flow: Flow, job: _Job, first_block: Value, segment: Value, squares: Array
+) -> None:
+    """Fill the squares, A's and then B's, with one segment of 8 blocks' operands, transposed.
+
+    If there are fewer than 8 blocks from `first_block` on, the last one is repeated.
+    """
     start = segment * job.products
-    with flow.each(2) as side, flow.each((job.line_rows - start).at_most(job.products)) as part:
+    with flow.each(2) as side, flow.each((job.row_chunks - start).at_most(job.products)) as part:
         square = squares + (side * job.products + part) * _SQUARE
         source = job.a.either(side.equals(0), job.b).vectors(WORDS) + (start + part)
-        with flow.each(_SQUARE) as line:
-            block = (first + (line >> 3)).at_most(job.block_count - 1)
-            number = job.blocks[block * 2 + side] * SIDE + (line & SIDE - 1)
-            square[line] = source[number * job.line_rows]
+        with flow.each(_SQUARE) as slot:
+            block = (first_block + (slot >> 3)).at_most(job.block_count - 1)
+            operand_row = job.blocks[block * 2 + side] * SIDE + (slot & SIDE - 1)
+            square[slot] = source[operand_row * job.row_chunks]
         transpose_square(flow, square, 1)
 
 
-def _load(flow: Flow, job: _Job, squares: Array, step: Value, rows: Array) -> None:
-    planes = job.products * job.number_bits
-    with flow.each(planes >> 3) as byte:
-        bit = step * planes + byte * 8
+def _load_step(flow: Flow, job: _Job, squares: Array, step: Value, rows: Array) -> None:
+    """Spread one step's operands from the segment's squares over the code's input rows."""
+    operand_bits = job.products * job.number_bits
+    with flow.each(operand_bits >> 3) as byte:
+        bit = step * operand_bits + byte * 8
+        # The segment's bit `bit` is in square `bit // 512`, row `bit % 64`, word `bit // 64 % 8`.
         a = squares.words() + ((bit >> 9 << 9) + (bit & 63) * WORDS + (bit >> 6 & WORDS - 1))
         b = a + job.products * (_SQUARE * WORDS)
-        for at in range(8):
-            rows[byte * 8 + at] = a[at * WORDS].bits_as_bytes()
-            rows[byte * 8 + at + planes] = b[at * WORDS].bytes_as_words()
+        for offset in range(8):
+            rows[byte * 8 + offset] = a[offset * WORDS].bits_as_bytes()
+            rows[byte * 8 + offset + operand_bits] = b[offset * WORDS].bytes_as_words()
 
 
 @Kernel
-def _run(flow: Flow, job: _Job) -> None:
+def _sum_chains(flow: Flow, job: _Job) -> None:
+    """Run every program on every block. A thread takes one program and 8 blocks at a time."""
     squares = job.scratch.vectors(WORDS) + (job.scratch.take_a_number() * job.scratch_rows + 1)
     rows = squares + job.products * 2 * _SQUARE
-    operand_rows = job.products * job.number_bits * 2
-    total = rows + operand_rows
+    operand_bits = job.products * job.number_bits * 2
+    total = rows + operand_bits
     controls = total + job.sum_bits
-    passes, in_a_segment = (job.block_count + WORDS - 1) >> 3, flow.word(512) // job.number_bits
+    passes, steps_per_segment = (
+        (job.block_count + WORDS - 1) >> 3,
+        flow.word(512) // job.number_bits,
+    )
 
     def step(program: Array, valid: int, first: Value) -> None:
+        """Set the control inputs, run the gates, and feed the next sum back as the sum."""
         controls[0], controls[1] = flow.word(valid).broadcast(WORDS), first.broadcast(WORDS)
         with flow.each(program[0]) as piece:
             flow.call(program[piece + 1], rows)
@@ -93,15 +122,15 @@ def _run(flow: Flow, job: _Job) -> None:
 
     def idle(program: Array) -> None:
         with flow.each(job.idle):
-            clear(operand_rows)
+            clear(operand_bits)
             step(program, 0, flow.word(0))
 
     with flow.each_shared(job.scratch + 1, passes * job.program_count) as task:
         program = job.programs + (task >= passes).choose(job.programs[0] + 1, 0)
-        first = task % passes * WORDS
-        sums = job.sums + (task // passes * job.block_count + first) * 64
-        words = (job.block_count - first).at_most(WORDS)
-        clear(operand_rows + job.sum_bits)
+        first_block = task % passes * WORDS
+        sums = job.sums + (task // passes * job.block_count + first_block) * 64
+        words = (job.block_count - first_block).at_most(WORDS)
+        clear(operand_bits + job.sum_bits)
         with flow.when(job.has_starts > 0):
             with flow.each(words) as word, flow.each(64) as lane:
                 squares.words()[lane * WORDS + word] = sums[word * 64 + lane]
@@ -109,15 +138,16 @@ def _run(flow: Flow, job: _Job) -> None:
             with flow.each(job.sum_bits) as bit:
                 total[bit] = squares[bit]
         idle(program)
-        with flow.each((job.steps + in_a_segment - 1) // in_a_segment) as segment:
-            _gather(flow, job, first, segment, squares)
-            done = segment * in_a_segment
-            with flow.each((job.steps - done).at_most(in_a_segment)) as at:
-                _load(flow, job, squares, at, rows)
-                step(program, _ALL, (done + at).equals(0).choose(_ALL, 0))
-        with flow.when(job.holds > 0):
+        with flow.each((job.steps + steps_per_segment - 1) // steps_per_segment) as segment:
+            _transpose_segment(flow, job, first_block, segment, squares)
+            done = segment * steps_per_segment
+            with flow.each((job.steps - done).at_most(steps_per_segment)) as index:
+                _load_step(flow, job, squares, index, rows)
+                step(program, _ALL_LANES, (done + index).equals(0).choose(_ALL_LANES, 0))
+        with flow.when(job.holds_operands > 0):
             step(program, 0, flow.word(0))
         idle(program)
+        # Transpose the sums from one row for each bit to one number for each lane.
         with flow.each(_SQUARE) as bit:
             squares[bit] = 0
             with flow.when(job.sum_bits > bit):
@@ -128,7 +158,10 @@ def _run(flow: Flow, job: _Job) -> None:
 
 
 class _Scratch(threading.local):
-    """Fresh memory would cost more in page faults than a small matmul takes."""
+    """Working memory that each calling thread keeps between calls.
+
+    The page faults of fresh memory would take longer than a small matmul does.
+    """
 
     def __init__(self) -> None:
         self.rows = new_rows(0, words=WORDS)
@@ -138,11 +171,23 @@ _scratch = _Scratch()
 
 
 class Chains(NamedTuple):
+    """A unit's gates, and how to drive them through a dot product.
+
+    Attributes:
+        code: The gates, with the inputs and outputs that this module's docstring lays out.
+        products: How many products one step adds.
+        sum_bits: The width of the sum.
+        idle: How many idle steps come before the chain, and how many after it. In those, the
+            operands are zeros and `valid` is 0.
+        holds_operands: Whether one more step follows the last product directly, with `valid` at 0
+            and the last operands still on the inputs.
+    """
+
     code: StraightCode
-    products: int  # in a step
+    products: int
     sum_bits: int
     idle: int
-    holds: bool = False  # the last operands stay on the inputs for one step without valid
+    holds_operands: bool = False
 
     def sums(
         self,
@@ -153,10 +198,19 @@ class Chains(NamedTuple):
         threads: int,
         starts: NDArray[np.uint32] | None = None,
     ) -> NDArray[np.uint32]:
-        """Sum `length` products in one or two programs: (programs, blocks * 64).
+        """Compute every dot product of some blocks, with each of one or two programs.
 
-        The operands are a tiling's padded lines, with zeros after `length` up to a whole step and
-        LINE_BYTES. The accumulators begin at zero, or at the (blocks * 64) patterns of `starts`.
+        Args:
+            programs: Programs compiled from `code`, such as a faulty one and the fault-free one.
+            operands: The bit patterns of A's and B's rows, in a tiling's order and with its rows of
+                zeros. Each row is padded with zeros to a whole step and to a whole chunk.
+            length: The number of products in a dot product.
+            blocks: (blocks, 2) groups of operand rows, as in `Tiling`.
+            threads: The most threads to use.
+            starts: The (blocks * 64,) patterns that the sums start from. By default they are 0.
+
+        Returns:
+            The bit patterns of the sums, (programs, blocks * 64).
         """
         a, b = operands
         steps = -(-length // self.products)
@@ -171,7 +225,7 @@ class Chains(NamedTuple):
         sums = np.empty((len(programs), len(blocks) * SIDE * SIDE), np.uint32)
         if starts is not None:
             sums[:] = starts
-        table = [word for each in programs for word in (len(each.pieces), *each.pieces)]
+        table = [word for program in programs for word in (len(program.pieces), *program.pieces)]
         job = _Job(
             programs=np.array(table, np.uint64),
             program_count=len(programs),
@@ -179,17 +233,17 @@ class Chains(NamedTuple):
             block_count=len(blocks),
             a=a,
             b=b,
-            line_rows=a.strides[0] // LINE_BYTES,
+            row_chunks=a.strides[0] // LINE_BYTES,
             steps=steps,
             products=self.products,
             number_bits=8 * a.itemsize,
             sum_bits=self.sum_bits,
             idle=self.idle,
-            holds=self.holds,
+            holds_operands=self.holds_operands,
             scratch=_scratch.rows,
             scratch_rows=rows,
             sums=sums,
             has_starts=starts is not None,
         )
-        _run.on_threads(threads, job)
+        _sum_chains.on_threads(threads, job)
         return sums

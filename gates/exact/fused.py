@@ -1,4 +1,10 @@
-"""Dot products by the CPU's own FP32 fused multiply-add, in order: a healthy systolic element."""
+"""Sum dot products in order with the CPU's own FP32 fused multiply-add.
+
+A healthy systolic element gives exactly the same bits, so `systolic.py` uses these kernels in place
+of the gates wherever the arithmetic itself has no fault. The operands are first *widened* to FP32
+and interleaved, so that one load gives element `k` of all 8 operand rows in a group. `tiling.py`
+describes the groups and the blocks.
+"""
 
 import functools
 
@@ -12,15 +18,15 @@ from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.reals import decoded, encoded
 
-Singles = NDArray[np.uint32]  # FP32 patterns
+Singles = NDArray[np.uint32]  # FP32 bit patterns
 
-_NAN = 0x7FC00000  # the netlists' only one
+_NAN = 0x7FC00000  # the only NaN that the netlists produce
 
 
 @Kernel
 def _widen(
     flow: Flow,
-    lines: Array,
+    patterns: Array,
     groups: Value,
     stride: Value,
     length: Value,
@@ -28,14 +34,15 @@ def _widen(
     wide: Array,
     counter: Array,
 ) -> None:
-    with flow.each_shared(counter, groups) as group, flow.each(length) as place:
-        for line in range(SIDE):
-            pattern = lines[(group * SIDE + line) * stride + place]
-            wide[(group * length + place) * SIDE + line] = table[pattern]
+    """Look each pattern up in `table`, and write the results as (groups, length, SIDE)."""
+    with flow.each_shared(counter, groups) as group, flow.each(length) as k:
+        for row in range(SIDE):
+            pattern = patterns[(group * SIDE + row) * stride + k]
+            wide[(group * length + k) * SIDE + row] = table[pattern]
 
 
 @Kernel
-def _multiply(
+def _sum_blocks(
     flow: Flow,
     a: Array,
     b: Array,
@@ -45,19 +52,20 @@ def _multiply(
     sums: Array,
     counter: Array,
 ) -> None:
+    """Sum each block's 64 dot products, with one outer product for each `k`."""
     with flow.each_shared(counter, count) as block:
         left, right = (
             operand.vectors(SIDE // 2) + blocks[block * 2 + side] * length
             for side, operand in enumerate((a, b))
         )
         total = flow.variable(0, SIDE * SIDE // 2)
-        with flow.each(length) as place:
-            total[0] = total[0].plus_products(left[place], right[place])
+        with flow.each(length) as k:
+            total[0] = total[0].plus_products(left[k], right[k])
         sums.vectors(SIDE * SIDE // 2)[block] = total[0]
 
 
 @Kernel
-def _run_on(
+def _sum_across_tiles(
     flow: Flow,
     a: Array,
     b: Array,
@@ -69,7 +77,11 @@ def _run_on(
     sums: Array,
     counter: Array,
 ) -> None:
-    """FP64 holds each product exactly, and is wide enough that rounding twice changes no sum."""
+    """Sum each cell's products through all of its tiles, recording the total after each tile.
+
+    This computes in FP64 and rounds each sum to FP32. That equals an FP32 fused multiply-add,
+    because FP64 holds each product exactly and is so wide that rounding twice changes no sum.
+    """
     with flow.each_shared(counter, cells) as cell:
         total = flow.variable(0)
         with flow.each(tiles) as tile:
@@ -77,14 +89,15 @@ def _run_on(
             block = blocks + lane // (SIDE * SIDE) * 2
             left = a + (block[0] * length * SIDE + lane // SIDE % SIDE)
             right = b + (block[1] * length * SIDE + lane % SIDE)
-            with flow.each(length) as place:
-                product = decoded(left[place * SIDE], "fp32") * decoded(right[place * SIDE], "fp32")
+            with flow.each(length) as k:
+                product = decoded(left[k * SIDE], "fp32") * decoded(right[k * SIDE], "fp32")
                 total[0] = encoded(decoded(total[0], "fp32") + product, "fp32")
             sums[tile * cells + cell] = total[0]
 
 
 @functools.lru_cache(maxsize=16)
-def _table(fmt: Format, stuck: tuple[int, int] | None) -> Singles:
+def _fp32_table(fmt: Format, stuck: tuple[int, int] | None) -> Singles:
+    """Return the FP32 pattern for every pattern of `fmt`, after forcing any stuck (bit, value)."""
     patterns = np.arange(1 << fmt.width, dtype=np.uint64)
     if stuck:
         bit, value = stuck
@@ -93,26 +106,43 @@ def _table(fmt: Format, stuck: tuple[int, int] | None) -> Singles:
 
 
 def keeps_subnormals() -> bool:
-    """`torch.set_flush_denormal` makes the CPU round unlike the netlist."""
+    """Tell whether the CPU keeps subnormal numbers, as the netlists do.
+
+    After `torch.set_flush_denormal(True)` it does not, and the gates must be run instead.
+    """
     smallest = 5e-324
     return smallest + smallest > 0
 
 
 def widened(
-    lines: Patterns, length: int, fmt: Format, threads: int, stuck: tuple[int, int] | None = None
+    patterns: Patterns, length: int, fmt: Format, threads: int, stuck: tuple[int, int] | None = None
 ) -> Singles:
-    """Give (groups, length, SIDE) values. `stuck` is a bit of every pattern, and its value."""
-    assert 8 * lines.itemsize == fmt.width
-    wide = np.empty((len(lines) // SIDE, length, SIDE), np.uint32)
-    sizes = len(wide), lines.shape[1], length
-    _widen.on_threads(threads, lines, *sizes, _table(fmt, stuck), wide, np.zeros(1, np.uint64))
+    """Convert one operand's rows to FP32, interleaved as (groups, length, SIDE).
+
+    Args:
+        patterns: The operand's rows, as `Chains.sums` takes them.
+        length: How many numbers of each row to convert.
+        fmt: Their format, of 8 or 16 bits.
+        threads: The most threads to use.
+        stuck: A (bit, value) pair to force in every pattern first, or None.
+    """
+    assert 8 * patterns.itemsize == fmt.width
+    wide = np.empty((len(patterns) // SIDE, length, SIDE), np.uint32)
+    sizes = len(wide), patterns.shape[1], length
+    _widen.on_threads(
+        threads, patterns, *sizes, _fp32_table(fmt, stuck), wide, np.zeros(1, np.uint64)
+    )
     return wide
 
 
 def fused_sums(a: Singles, b: Singles, blocks: Indices, threads: int) -> Singles:
-    """Give (blocks * SIDE * SIDE) sums from +0, of a tiling's widened lines."""
+    """Sum the dot products of `blocks` from +0, given the widened operands `a` and `b`.
+
+    Returns:
+        The FP32 pattern in each lane, (blocks * SIDE * SIDE,).
+    """
     sums = np.empty(len(blocks) * SIDE * SIDE, np.uint32)
-    _multiply.on_threads(
+    _sum_blocks.on_threads(
         threads, a, b, a.shape[1], blocks, len(blocks), sums, np.zeros(1, np.uint64)
     )
     sums[np.isnan(sums.view(np.float32))] = _NAN
@@ -120,9 +150,15 @@ def fused_sums(a: Singles, b: Singles, blocks: Indices, threads: int) -> Singles
 
 
 def running_sums(a: Singles, b: Singles, tiling: Tiling, threads: int) -> Singles:
-    """Give (tiles, rows, columns) sums, where each cell adds on to its sum of the tile before."""
-    sums, lanes = np.empty(tiling.cells.shape, np.uint32), np.ascontiguousarray(tiling.cells)
+    """Sum like `fused_sums`, but let each cell add on to its sum from the tile before.
+
+    Returns:
+        The FP32 patterns, in the tiling's shape of (tiles, rows, columns).
+    """
+    sums, lanes = np.empty(tiling.lanes.shape, np.uint32), np.ascontiguousarray(tiling.lanes)
     sizes, counter = (len(sums), sums[0].size), np.zeros(1, np.uint64)
-    _run_on.on_threads(threads, a, b, a.shape[1], tiling.blocks, lanes, *sizes, sums, counter)
+    _sum_across_tiles.on_threads(
+        threads, a, b, a.shape[1], tiling.blocks, lanes, *sizes, sums, counter
+    )
     sums[np.isnan(sums.view(np.float32))] = _NAN
     return sums

@@ -1,4 +1,9 @@
-"""A faulty unit that multiplies and adds, and the plainest such: one whose sum is fed back."""
+"""The interface of a faulty multiply-add unit in exact mode, and its simplest implementation.
+
+The injector asks a unit which cells its fault can reach, and then for those cells' dot products
+with the fault and without. The implementation here serves FMAs, tensor cores and users' units,
+whose result is fed back from outside as the next addend. `systolic.py` has the other one.
+"""
 
 import functools
 from typing import Protocol
@@ -10,32 +15,54 @@ from stuckat.core.chip import Chip, Place
 from stuckat.core.errors import NetlistError, listed
 from stuckat.core.formats import FORMATS, Format
 from stuckat.gates.exact.chains import Chains, Patterns
-from stuckat.gates.exact.straight import StraightCode
+from stuckat.gates.exact.straight_line import StraightCode
 from stuckat.gates.exact.tiling import Cells, Tiling
 from stuckat.gates.netlist.faults import OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
-Sums = NDArray[np.uint32]  # (2, outputs): the faulty patterns, then the fault-free
+Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then the fault-free ones
 
 
 class Multiplier(Protocol):
-    formats: tuple[Format, Format]  # of A and of B; their patterns share the wider one's type
+    """A unit with one fault, which computes dot products.
+
+    Attributes:
+        formats: The formats of A and of B. Both operands' patterns are passed in the integer type
+            of the wider format.
+        result: The format of the sums.
+        products: How many products one step adds.
+    """
+
+    formats: tuple[Format, Format]
     result: Format
-    products: int  # in a step
+    products: int
 
     def cells(self, chip: Chip, place: Place) -> Cells:
-        """Give the units of the faulty core whose results may change."""
+        """Return the cells of the faulty core whose results may change, for a fault at `place`."""
 
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
-        """Compute the tiling's outputs, from operands as `Chains.sums` takes them."""
+        """Compute a tiling's outputs, with the fault and without.
+
+        Args:
+            tiling: The outputs of the cells that the fault may change.
+            operands: The bit patterns of A's and B's rows, as `Chains.sums` takes them.
+            length: The number of products in a dot product.
+            threads: The most threads to use.
+        """
 
 
 def check_shape(netlist: Netlist) -> None:
+    """Check that a netlist has the ports of `a * b + addend`, and no other inputs but resets.
+
+    Raises:
+        NetlistError: It does not. The message gives the reason, as the end of a sentence that the
+            caller begins.
+    """
     roles = {role: netlist.ports_with(role) for role in ("a", "b", "addend", "reset", "reset_n")}
-    known = {net for ports in roles.values() for port in ports for net in port.nets}
-    loose = [port.name for port in netlist.inputs if not known.issuperset(port.nets)]
+    driven = {net for ports in roles.values() for port in ports for net in port.nets}
+    undriven = [port.name for port in netlist.inputs if not driven.issuperset(port.nets)]
     if not (roles["a"] and roles["addend"]):
         missing = listed([role for role in ("a", "b", "addend") if not roles[role]])
         raise NetlistError(
@@ -46,18 +73,26 @@ def check_shape(netlist: Netlist) -> None:
         raise NetlistError("its result cannot be its next addend, since their formats differ")
     if any(len({port.format for port in roles[role]}) > 1 for role in "ab"):
         raise NetlistError("its operands with one role have several formats")
-    if loose:
-        raise NetlistError(f"a matmul has no values for {listed(loose, 5)}; fix them with --tie")
+    if undriven:
+        raise NetlistError(f"a matmul has no values for {listed(undriven, 5)}; fix them with --tie")
 
 
 @functools.lru_cache(maxsize=32)
 def fed_back_chains(netlist: Netlist) -> Chains:
-    """Raise `NetlistError`, with the reason, unless the netlist has an FMA's shape."""
+    """Prepare a netlist's gates to sum dot products, with its result as its next addend.
+
+    Raises:
+        NetlistError: The netlist lacks a multiply-add's ports, or it has a feedback loop.
+    """
     check_shape(netlist)
     operands = netlist.ports_with("a") + netlist.ports_with("b")
     bits = max(port.width for port in operands)
-    inputs = [net for port in operands for net in (*port.nets, *[None] * bits)[:bits]]
-    inputs += [*netlist.ports_with("addend")[0].nets, None, None]
+    inputs: list[int | None] = []
+    for port in operands:
+        inputs += port.nets
+        inputs += [None] * (bits - port.width)  # pad a narrower operand to the common width
+    inputs += netlist.ports_with("addend")[0].nets
+    inputs += [None, None]  # the unit has neither `valid` nor `first`
     outputs = netlist.result_nets
     try:
         code = StraightCode(netlist, inputs, outputs, netlist.idle_resets)
@@ -67,8 +102,11 @@ def fed_back_chains(netlist: Netlist) -> Chains:
 
 
 class FedBack:
-    """An FMA or a dot-product unit. A pipelined one is given each step's operands until it has
-    settled, as it must be when the next step waits for the sum."""
+    """An FMA or a dot-product unit with one fault, whose result is its next addend.
+
+    A pipelined unit is given each step's operands until it settles, because the next step must wait
+    for the sum in any case. Its flip-flops can therefore be treated as wires.
+    """
 
     def __init__(self, netlist: Netlist, fault: Fault) -> None:
         self._chains = fed_back_chains(netlist)
@@ -85,7 +123,8 @@ class FedBack:
         self._programs = faulty, code.fault_free
 
     def cells(self, chip: Chip, place: Place) -> Cells:
-        return Cells(place[1:2], place[2:])
+        _, row, column = place
+        return Cells((row,), (column,))
 
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int

@@ -1,6 +1,9 @@
-"""Checking that a user's unit is a multiply-add, and with a clock, a plain pipeline of one.
+"""Check that a user's unit really is a multiply-add and, if it has a clock, a plain pipeline.
 
-Ports with the right names and formats prove neither, and exact mode relies on both.
+Exact mode relies on both, and ports with the right names and formats prove neither. So the paths
+through the netlist are checked for feedback and for equal delays, and the unit is simulated and
+compared with `a * b + addend`. The injector runs these checks before it accepts a unit, and the
+extractor runs them to warn the user early.
 """
 
 import functools
@@ -16,16 +19,18 @@ from stuckat.gates.netlist.ordering import LoopError, walk_back
 from stuckat.gates.simulate.bits import Bits, from_words, to_words
 from stuckat.gates.simulate.fast import FastEngine
 
-_LEAST_SHARE_RIGHT = 0.75
-_PROBES = 256
+_LEAST_SHARE_RIGHT = 0.75  # a unit passes if this share of its results is close to the true value
+_PROBES = 256  # the number of test vectors
 
-Latencies = dict[int, tuple[int, int]]  # for a net, the fewest and the most flip-flops on a path
+# For each net, the fewest and the most flip-flops on a path from it to the result.
+Latencies = dict[int, tuple[int, int]]
 
 
 def latencies(netlist: Netlist) -> Latencies | None:
-    """Give the latencies to the result from each net that it depends on while no reset acts.
+    """Find the latency to the result from each net that it depends on, while no reset acts.
 
-    Give None if the result depends on a feedback loop.
+    Returns:
+        The latencies, or None if the result depends on a feedback loop.
     """
     forcing = Forcing.of(netlist)
     fixed = forcing.held(netlist.idle_resets).keys() | forcing.constants.keys()
@@ -38,84 +43,104 @@ def latencies(netlist: Netlist) -> Latencies | None:
         order = walk_back(results, reads, lambda _: False)
     except LoopError:
         return None
-    found = dict.fromkeys(results, (0, 0))
+    latency_of = dict.fromkeys(results, (0, 0))
     for net in reversed(order):
-        least, most = (cycles + (netlist.kinds[net] == "dff") for cycles in found[net])
+        least, most = (cycles + (netlist.kinds[net] == "dff") for cycles in latency_of[net])
         for pin in reads(net):
-            known = found.get(pin, (least, most))
-            found[pin] = min(known[0], least), max(known[1], most)
-    return found
+            known = latency_of.get(pin, (least, most))
+            latency_of[pin] = min(known[0], least), max(known[1], most)
+    return latency_of
 
 
 def _settled_outputs(netlist: Netlist, bits: Bits) -> Bits:
-    """Hold each vector, with the resets idle, until a unit without feedback has settled."""
+    """Return the outputs for each vector, once a unit without feedback has settled on it.
+
+    A clocked unit is given each vector for its longest latency, with its resets idle.
+    """
     engine = FastEngine(netlist)
     if not netlist.flip_flops:
         return next(engine.simulate([bits]))
     cycles = 1 + max((most for _, most in (latencies(netlist) or {}).values()), default=0)
-    # First the constants settle, such as those in a reset's synchroniser.
-    start = min(len(netlist.flip_flops), _PROBES)
-    held = np.repeat(bits, [start + cycles, *[cycles] * (len(bits) - 1)], axis=0)
-    held[:, list(netlist.idle_resets)] = list(netlist.idle_resets.values())
-    return next(engine.simulate([held]))[start + cycles - 1 :: cycles]
+    # The first vector is held for longer, so that constants such as the output of a reset's
+    # synchroniser can settle.
+    warm_up = min(len(netlist.flip_flops), _PROBES)
+    repeated = np.repeat(bits, [warm_up + cycles, *[cycles] * (len(bits) - 1)], axis=0)
+    repeated[:, list(netlist.idle_resets)] = list(netlist.idle_resets.values())
+    return next(engine.simulate([repeated]))[warm_up + cycles - 1 :: cycles]
 
 
-def _values(netlist: Netlist, role: str, bits: Bits) -> NDArray[np.float64]:
-    """Decode the operands with one role: (operands, vectors)."""
+def _operand_values(netlist: Netlist, role: str, bits: Bits) -> NDArray[np.float64]:
+    """Decode the input ports that have one role, giving (ports, vectors) values."""
     ports = netlist.ports_with(role)
     values = [FORMATS[str(port.format)].decode(to_words(bits[:, port.nets])) for port in ports]
     return np.reshape(values, (len(ports), len(bits)))
 
 
 def why_not_multiply_add(netlist: Netlist, bits: Bits) -> str | None:
-    """Say how a unit without feedback is far from `a * b + addend` on some input vectors."""
-    a, b, c = (_values(netlist, role, bits) for role in ("a", "b", "addend"))
+    """Compare a unit that has no feedback with `a * b + addend`, on the input vectors `bits`.
+
+    Returns:
+        None if it is close on most vectors. Otherwise a description of how it differs, which reads
+        on from the unit's name.
+    """
+    a, b, c = (_operand_values(netlist, role, bits) for role in ("a", "b", "addend"))
     fmt, outputs = netlist.result_format, _settled_outputs(netlist, bits)
-    got = fmt.decode(to_words(outputs[:, netlist.output_bits("result")]))
+    actual = fmt.decode(to_words(outputs[:, netlist.output_bits("result")]))
     with np.errstate(invalid="ignore"):
         terms = np.vstack([a * b, c])
         exact, size = terms.sum(axis=0), np.abs(terms).sum(axis=0)
-        # A large addend would hide what becomes of the products.
-        telling = np.abs(c).sum(axis=0) < 0.75 * size
-        usable = telling & (size > fmt.smallest_normal) & (size < fmt.largest)
-        wrong = usable & ~(np.abs(got - exact) <= size * max(2.0**-fmt.man_bits, 0.02))
+        # Leave out vectors whose addend is so large that it would hide wrong products.
+        products_matter = np.abs(c).sum(axis=0) < 0.75 * size
+        usable = products_matter & (size > fmt.smallest_normal) & (size < fmt.largest)
+        wrong = usable & ~(np.abs(actual - exact) <= size * max(2.0**-fmt.man_bits, 0.02))
     if wrong.sum() <= (1 - _LEAST_SHARE_RIGHT) * usable.sum():
         return None
     first, idle = int(wrong.argmax()), netlist.idle_resets if netlist.flip_flops else {}
-    held = [
+    resets = [
         f"{port.name} at {idle[port.nets[0]]}" for port in netlist.inputs if port.nets[0] in idle
     ]
-    condition = f" with the reset {' and '.join(held)}" if held else ""
+    condition = f" with the reset {' and '.join(resets)}" if resets else ""
+    formula = "a * b" + " + addend" * len(c)  # one term for each addend port, if there is any
     return (
-        f"does not compute a * b{' + addend' * len(c)}{condition}: {wrong.sum():,} of "
-        f"{usable.sum():,} results are far off, and on vector {first} it gives {got[first]:.4g} "
+        f"does not compute {formula}{condition}: {wrong.sum():,} of "
+        f"{usable.sum():,} results are far off, and on vector {first} it gives {actual[first]:.4g} "
         f"for {exact[first]:.4g}"
     )
 
 
-def _probes(netlist: Netlist) -> Bits:
-    """Give vectors with one product and an addend of like size, so that neither hides the other."""
+def _probe_vectors(netlist: Netlist) -> Bits:
+    """Make test vectors in which one product is not zero, and the addend is of a like size.
+
+    Neither can then hide an error in the other.
+    """
     bits = np.zeros((_PROBES, netlist.input_bits), np.uint8)
     for role in ("a", "b", "addend"):
         ports = netlist.ports_with(role)
         size, sign = uniform(0, f"multiply-add {role}", 2 * _PROBES).reshape(2, -1)
         values = np.copysign(1 + size, sign - 0.5) * (1.5 if role == "addend" else 1)
-        for at, port in enumerate(ports):
-            own = np.where(np.arange(_PROBES) % len(ports) == at, values, 0.0)
-            bits[:, port.nets] = from_words(FORMATS[str(port.format)].encode(own), port.width)
+        for index, port in enumerate(ports):
+            port_values = np.where(np.arange(_PROBES) % len(ports) == index, values, 0.0)
+            bits[:, port.nets] = from_words(
+                FORMATS[str(port.format)].encode(port_values), port.width
+            )
     return bits
 
 
-def _why_not_aligned(netlist: Netlist, found: Latencies) -> str | None:
-    """An addend may enter after the factors, and one product after another, as in a real FMA."""
+def _why_not_aligned(netlist: Netlist, latency_of: Latencies) -> str | None:
+    """Say how the result mixes operands from different cycles, or return None if it does not.
+
+    As in a real FMA, the addend may enter later than the factors, and one product later than
+    another.
+    """
 
     def cycles(*ports: Port) -> set[int]:
-        return {count for port in ports for net in port.nets for count in found.get(net, ())}
+        return {count for port in ports for net in port.nets for count in latency_of.get(net, ())}
 
     pairs = list(zip(netlist.ports_with("a"), netlist.ports_with("b"), strict=True))
     addends = netlist.ports_with("addend")
     for ports in (*pairs, addends):
-        if len(counts := cycles(*ports)) > 1:
+        counts = cycles(*ports)
+        if len(counts) > 1:
             names = " and ".join(port.name for port in ports)
             return f"it takes {names} from both {min(counts)} and {max(counts)} cycles before"
     longest = max(cycles(*(port for pair in pairs for port in pair)), default=0)
@@ -126,14 +151,15 @@ def _why_not_aligned(netlist: Netlist, found: Latencies) -> str | None:
 
 @functools.lru_cache(maxsize=32)
 def why_not_pipeline(netlist: Netlist) -> str | None:
-    """Say why a unit with a multiply-add's ports cannot sum a matmul's products step by step.
+    """Say why a unit with a multiply-add's ports cannot sum dot products, or return None if it can.
 
-    It uses operands of its own, since those that the unit was extracted with may show little.
+    The check makes its own vectors, because the extraction's stimulus may reveal little.
     """
     if netlist.flip_flops:
-        if (found := latencies(netlist)) is None:
+        latency_of = latencies(netlist)
+        if latency_of is None:
             return "it is more than a pipeline: its result depends on state that feeds back"
-        if reason := _why_not_aligned(netlist, found):
+        if reason := _why_not_aligned(netlist, latency_of):
             return f"its result depends on earlier operands: {reason}"
-    reason = why_not_multiply_add(netlist, _probes(netlist))
-    return reason and f"it {reason}"
+    reason = why_not_multiply_add(netlist, _probe_vectors(netlist))
+    return f"it {reason}" if reason else None

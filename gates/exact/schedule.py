@@ -1,4 +1,8 @@
-"""Ordering gates so that few values are live at once. Stores bound the speed of straight code."""
+"""Order gates so that few values are live at once.
+
+`straight_line.py` turns gates into instructions in the order that is chosen here. A value that does
+not fit in the CPU's registers must be stored, and stores are what limits that code's speed.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +12,16 @@ from stuckat.gates.netlist.graph import Netlist
 
 
 def depth_first(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) -> list[int]:
-    """Order the gates between some nets. A flip-flop is taken for a wire, so a loop is refused."""
+    """List the gates that `outputs` depend on, each after the gates that it reads.
+
+    Args:
+        netlist: The circuit. Its flip-flops are treated as wires.
+        outputs: The nets to compute.
+        known: Nets whose values are given. The search stops at them, and does not list them.
+
+    Raises:
+        NetlistError: The gates form a loop through a flip-flop.
+    """
     order, done, opened = [], set(known), set()
     waiting = list(reversed(outputs))
     while waiting:
@@ -28,35 +41,53 @@ def depth_first(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) 
 
 
 def by_stage(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) -> list[int]:
-    """Finish one stage before the next, which spares a quarter of a tensor core's instructions."""
+    """List the same gates as `depth_first`, but finish one RTL stage before starting the next.
+
+    This saves a quarter of a tensor core's instructions.
+    """
     order, stage_of = depth_first(netlist, outputs, known), netlist.stage_of
-    ends = {stage_of[net]: at for at, net in enumerate(order)}
-    leaving = {pin for net in order for pin in netlist.fanin[net] if stage_of[pin] != stage_of[net]}
-    targets = sorted((net for net in order if net in leaving), key=lambda net: ends[stage_of[net]])
+    stage_end = {stage_of[net]: index for index, net in enumerate(order)}
+    stage_outputs = {
+        pin for net in order for pin in netlist.fanin[net] if stage_of[pin] != stage_of[net]
+    }
+    targets = sorted(
+        (net for net in order if net in stage_outputs), key=lambda net: stage_end[stage_of[net]]
+    )
     return depth_first(netlist, [*targets, *outputs], known)
 
 
-def eagerly(reads: Mapping[int, Sequence[int]]) -> list[int]:
-    """Keep the order of some nodes, but take early any that is the last to read a value."""
+def free_values_early(reads: Mapping[int, Sequence[int]]) -> list[int]:
+    """Reorder nodes so that a node runs as soon as it can, if it is the last reader of a value.
+
+    That frees the value's register sooner. Other nodes keep their order.
+
+    Args:
+        reads: The values that each node reads, with the nodes in an order in which they can run.
+    """
     readers = defaultdict(list)
     for node, sources in reads.items():
         for source in set(sources):
             readers[source].append(node)
-    unread = {source: len(nodes) for source, nodes in readers.items()}
-    done: dict[int, None] = {}
+    readers_left = {source: len(nodes) for source, nodes in readers.items()}
+    done: dict[int, None] = {}  # an ordered set
 
-    def frees(node: int) -> bool:
+    def is_ready_and_frees_a_value(node: int) -> bool:
         computed = [source for source in reads[node] if source in reads]
-        return all(each in done for each in computed) and any(
-            unread[each] == 1 for each in computed
-        )
+        is_ready = all(source in done for source in computed)
+        return is_ready and any(readers_left[source] == 1 for source in computed)
 
     waiting = list(reversed(list(reads)))
     while waiting:
-        if (node := waiting.pop()) not in done:
-            done[node], others = None, list(readers[node])
-            for source in dict.fromkeys(reads[node]):
-                unread[source] -= 1
-                others += readers[source] if unread[source] == 1 else ()
-            waiting += (other for other in others if other not in done and frees(other))
+        node = waiting.pop()
+        if node in done:
+            continue
+        done[node] = None
+        candidates = list(readers[node])
+        for source in dict.fromkeys(reads[node]):
+            readers_left[source] -= 1
+            if readers_left[source] == 1:
+                candidates += readers[source]
+        waiting += (
+            other for other in candidates if other not in done and is_ready_and_frees_a_value(other)
+        )
     return list(done)

@@ -1,12 +1,16 @@
-"""A fault of the systolic netlist, carried over to an array of any size.
+"""Exact mode for systolic arrays: a fault of the small RTL array, moved into an array of any size.
 
-A matmul starts from zero state, and a core's tiles follow each other. Each has an idle cycle, a
-valid one for each product, then idle ones until it is read. The last operands stay on the inputs
-for the first of those, and zeros follow. The netlist has three kinds of site:
+Simulating a whole array would be slow, and its netlist has only one size. So each fault is reduced
+to one of three kinds, by where it lies:
 
-    an element's arithmetic or accumulator   that element's gates are run
-    a wire or register that passes a bit on  all elements downstream see that bit stuck
-    the readout                              it combines healthy totals wrongly
+    an element's arithmetic or accumulator   only that element's gates are run
+    a port or register that passes a bit on  every element downstream sees that bit stuck
+    the readout                              the totals are healthy, but are selected wrongly
+
+The array is assumed to be driven as follows. A matmul starts from zero state, and a core's tiles
+follow one another. A tile takes one idle cycle, one valid cycle for each product, and then idle
+cycles until it is read. Its last operands stay on the inputs for the first of those idle cycles,
+and zeros follow. An element's *total* is the sum in its accumulator.
 """
 
 import functools
@@ -23,59 +27,70 @@ from stuckat.gates.exact.fused import Singles, fused_sums, keeps_subnormals, run
 from stuckat.gates.exact.logic import Logic
 from stuckat.gates.exact.multiplier import Sums
 from stuckat.gates.exact.schedule import depth_first
-from stuckat.gates.exact.straight import WORDS, Program, StraightCode
+from stuckat.gates.exact.straight_line import WORDS, Program, StraightCode
 from stuckat.gates.exact.tiling import Cells, Indices, Tiling
 from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
 from stuckat.gates.netlist.graph import Netlist
 
-Position = tuple[int, int]
-Signal = tuple[str, int]  # "a", "b", "valid", "first" or "row", and a bit
+Position = tuple[int, int]  # an element's row and column in the netlist's array
+Signal = tuple[str, int]  # one bit of an input: ("a", "b", "valid", "first" or "row", the bit)
 
 _ELEMENT = re.compile(r"g_row\[(\d+)\]\.g_col\[(\d+)\]\.")
 
 
 class ArrayParts:
-    """The parts of the netlist."""
+    """Finds the elements, registers and readout in a systolic array's netlist.
+
+    Attributes:
+        netlist: The array.
+        signals: The signal on each input net, and on each flip-flop that only delays an input.
+        totals: For each flip-flop of an accumulator, its element's row and its bit of the total.
+        element: Returns the gates and flip-flops of the element at a position, and caches them.
+    """
 
     def __init__(self, netlist: Netlist) -> None:
         self.netlist = netlist
-        self.signals: dict[int, Signal] = {  # of the nets that only pass an input on
+        self.signals: dict[int, Signal] = {
             net: (port.role or port.name, bit)
             for port in netlist.inputs
             for bit, net in enumerate(port.nets)
         }
         for flip_flop in netlist.flip_flops:
             source = flip_flop
-            for _ in netlist.flip_flops:
+            for _ in netlist.flip_flops:  # a chain of delays cannot be longer than this
                 if netlist.kinds[source] != "dff":
                     break
                 (source,) = netlist.fanin[source]
             if source < netlist.input_bits:
                 self.signals[flip_flop] = self.signals[source]
-        self.totals: dict[int, tuple[int, int]] = {}  # each accumulator bit's row, and place
+        self.totals: dict[int, tuple[int, int]] = {}
         self._sources = [*netlist.flip_flops, *range(netlist.input_bits)]
+        # The accumulators are the elements' flip-flops that the outputs read through the readout.
         for word in netlist.result_words:
             for bit, output in enumerate(word):
                 net = netlist.output_nets[output]
                 for gate in depth_first(netlist, [net], self._sources):
                     for pin in netlist.fanin[gate]:
-                        if netlist.kinds[pin] == "dff" and (at := self.position(pin)):
-                            self.totals[pin] = at[0], bit
+                        if netlist.kinds[pin] == "dff" and (position := self.position(pin)):
+                            self.totals[pin] = position[0], bit
         self.element = functools.cache(self._element)
 
     def position(self, gate: int) -> Position | None:
-        found = _ELEMENT.match(self.netlist.stages[self.netlist.stage_of[gate]].name)
-        return (int(found[1]), int(found[2])) if found else None
+        """Return the position of the element that contains a gate, or None if none does."""
+        match = _ELEMENT.match(self.netlist.stages[self.netlist.stage_of[gate]].name)
+        return (int(match[1]), int(match[2])) if match else None
 
     def state(self, position: Position) -> tuple[dict[Signal, int], list[int]]:
-        """Give an element's registers, and its accumulator's bits in order."""
-        own = [net for net in self.netlist.flip_flops if self.position(net) == position]
-        registers = {self.signals[net]: net for net in own if net in self.signals}
-        total = sorted((net for net in own if net in self.totals), key=self.totals.__getitem__)
+        """Return an element's input registers by signal, and its total's bits, lowest first."""
+        flip_flops = [net for net in self.netlist.flip_flops if self.position(net) == position]
+        registers = {self.signals[net]: net for net in flip_flops if net in self.signals}
+        total = sorted(
+            (net for net in flip_flops if net in self.totals), key=self.totals.__getitem__
+        )
         return registers, total
 
     def _element(self, position: Position) -> tuple[Chains, dict[Signal, int], ElementNets]:
-        """Give an element's code, its registers by signal, and all of its flip-flops."""
+        """Return an element's gates, its input registers by signal, and all of its flip-flops."""
         registers, total = self.state(position)
         operands = [net for (name, _), net in sorted(registers.items()) if name in "ab"]
         nets = ElementNets(operands, total, registers["valid", 0], registers["first", 0])
@@ -85,23 +100,29 @@ class ArrayParts:
         return Chains(code, products=1, sum_bits=len(total), idle=1), registers, nets
 
     def readout(self, fault: Fault) -> NDArray[np.uint32]:
-        """Give (rows, cases, columns) results. In case `i`, the totals of row `r` are all ones if
-        bit `r` of `i` is set, and else zeros; no bit of a result reads another place's bits."""
+        """Tabulate what the readout gives under a fault, as (selected row, case, column) results.
+
+        In case `i`, the totals of row `r` are all ones if bit `r` of `i` is set, and otherwise all
+        zeros. These cases cover everything, because each bit of a result depends only on the same
+        bit of the totals in its column.
+        """
         netlist, logic, (rows, columns) = self.netlist, Logic(0), self.netlist.grid
         order = depth_first(netlist, netlist.output_nets, self._sources)
 
-        def seen(gate: int, pin: int, net: int, values: dict[int, int]) -> int:
+        def on_pin(gate: int, pin: int, net: int, values: dict[int, int]) -> int:
             return fault.stuck_at if fault[:2] in ((gate, pin), (net, STEM)) else values[net]
 
         bits = []
         for row, case in np.ndindex(rows, 1 << rows):
-            values = {net: case >> at & 1 for net, (at, _) in self.totals.items()}
+            values = {net: case >> its_row & 1 for net, (its_row, _) in self.totals.items()}
             values |= {net: row >> bit & 1 for net, (_, bit) in self.signals.items()}
             for gate in order:
-                pins = (seen(gate, *each, values) for each in enumerate(netlist.fanin[gate]))
+                pins = (
+                    on_pin(gate, pin, net, values) for pin, net in enumerate(netlist.fanin[gate])
+                )
                 values[gate] = logic.gate(netlist.kinds[gate], pins)
             bits.append(
-                [seen(at, OUTPUT, net, values) for at, net in enumerate(netlist.output_nets)]
+                [on_pin(bit, OUTPUT, net, values) for bit, net in enumerate(netlist.output_nets)]
             )
         packed = np.packbits(np.array(bits, np.uint8), axis=1, bitorder="little")
         return packed.view(np.uint32).reshape(rows, 1 << rows, columns)
@@ -110,8 +131,12 @@ class ArrayParts:
 parts_of = functools.lru_cache(maxsize=8)(ArrayParts)
 
 
-class _Systolic:
-    """Implements `Multiplier`, with a subclass for each kind of site."""
+class _SystolicFault:
+    """A systolic array with one fault, which exact mode uses as a multiply-add unit.
+
+    There is a subclass for each kind of fault site. Those that run faulty gates put their program
+    at the front of `_programs`, whose last entry is always the fault-free one.
+    """
 
     products = 1
 
@@ -122,126 +147,154 @@ class _Systolic:
         self._carry = Carry(bits=0, never_restarts=False, adds_while_idle=False)
         self._programs: list[Program] = [self._chains.code.fault_free]
 
-    def _follow_total(self, netlist: Netlist, fault: Fault) -> None:
-        """Simulate between tiles only what this fault can tell from a fresh start."""
+    def _analyse_carry(self, netlist: Netlist, fault: Fault) -> None:
+        """Find what the fault does between tiles, so that only those effects are simulated."""
         self._carry = carry_of(netlist, self._nets, fault)
-        self._chains = self._chains._replace(holds=self._carry.adds_while_idle)
+        self._chains = self._chains._replace(holds_operands=self._carry.adds_while_idle)
 
-    def _healthy(
+    def _healthy_sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Singles:
+        """Return every lane's fault-free sum, computed by the CPU if it rounds as the gates do."""
         if not keeps_subnormals():
             sums = self._chains.sums(self._programs[-1:], operands, length, tiling.blocks, threads)
             return sums.ravel()
-        a, b = (widened(each, length, self.formats[0], threads) for each in operands)
+        a, b = (widened(operand, length, self.formats[0], threads) for operand in operands)
         return fused_sums(a, b, tiling.blocks, threads)
 
-    def _carried(
+    def _carried_sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Singles:
+        """Return the outputs' faulty sums, where each tile starts from what the last one left."""
+
         def run(blocks: Indices, starts: Singles | None) -> Singles:
             sums = self._chains.sums(self._programs[:1], operands, length, blocks, threads, starts)
             return sums.ravel()
 
-        from_zero = run(tiling.blocks, None)[tiling.cells]
+        from_zero = run(tiling.blocks, None)[tiling.lanes]
         return carried_sums(from_zero, self._carry.bits, tiling, run)[tiling.inside]
 
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
+        """Compute the faulty and the fault-free sums in the cheapest way that is exact."""
         if self._carry.never_restarts and keeps_subnormals():
-            a, b = (widened(each, length, self.formats[0], threads) for each in operands)
-            right = fused_sums(a, b, tiling.blocks, threads)[tiling.sums]
-            return np.array([running_sums(a, b, tiling, threads)[tiling.inside], right])
+            a, b = (widened(operand, length, self.formats[0], threads) for operand in operands)
+            healthy = fused_sums(a, b, tiling.blocks, threads)[tiling.sums]
+            return np.array([running_sums(a, b, tiling, threads)[tiling.inside], healthy])
         if self._carry.bits:
-            right = self._healthy(tiling, operands, length, threads)[tiling.sums]
-            return np.array([self._carried(tiling, operands, length, threads), right])
-        if 2 * len(tiling.blocks) <= WORDS * threads:  # a thread is free for the fault-free gates
+            healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.sums]
+            return np.array([self._carried_sums(tiling, operands, length, threads), healthy])
+        # With so few blocks, threads would be idle, and they may as well run the fault-free gates.
+        if 2 * len(tiling.blocks) <= WORDS * threads:
             both = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
             return both.take(tiling.sums, axis=1)
         (faulty,) = self._chains.sums(self._programs[:1], operands, length, tiling.blocks, threads)
-        return np.array(
-            [faulty[tiling.sums], self._healthy(tiling, operands, length, threads)[tiling.sums]]
-        )
+        healthy = self._healthy_sums(tiling, operands, length, threads)
+        return np.array([faulty[tiling.sums], healthy[tiling.sums]])
 
 
-class _InElement(_Systolic):
+class _ElementFault(_SystolicFault):
+    """A fault in one element's arithmetic or accumulator. It changes only that element's sums."""
+
     def __init__(self, array: ArrayParts, fault: Fault, position: Position) -> None:
         super().__init__(array, position)
         code = self._chains.code
-        if fault.gate in array.totals:  # after an idle cycle, its input is as good as its output
+        if fault.gate in array.totals:
+            # The fault is on one of the total's flip-flops. An idle cycle comes before each tile,
+            # so a stuck output has the same effect as a stuck input.
             faulty = code.with_stuck_output(array.totals[fault.gate][1], fault.stuck_at)
         else:
             faulty = code.with_fault(fault)
             stage = array.netlist.stages[array.netlist.stage_of[fault.gate]]
-            if stage.kind == "accumulator":  # the arithmetic sees the total only through it
-                self._follow_total(array.netlist, fault)
+            # The accumulator decides when the old total is used, so only its faults can let one
+            # tile affect the next.
+            if stage.kind == "accumulator":
+                self._analyse_carry(array.netlist, fault)
         self._programs.insert(0, faulty)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
-        return Cells(place[1:2], place[2:])
+        _, row, column = place
+        return Cells((row,), (column,))
 
 
-class _PassedOn(_Systolic):
+class _PassedOnFault(_SystolicFault):
+    """A fault on a port or a register that passes an operand or a control bit along the array.
+
+    Every element downstream behaves as if its own register for that bit were stuck.
+    """
+
     def __init__(self, array: ArrayParts, fault: Fault) -> None:
         super().__init__(array)
-        self._name, bit = array.signals[fault.gate]
+        self._signal, bit = array.signals[fault.gate]
         self._stuck, self._in_element = (bit, fault.stuck_at), bool(array.position(fault.gate))
         self._at_port = fault.gate < array.netlist.input_bits
-        register = Fault(self._registers[self._name, bit], STEM, fault.stuck_at)
+        register = Fault(self._registers[self._signal, bit], STEM, fault.stuck_at)
         self._programs.insert(0, self._chains.code.with_fault(register))
-        if self._name in ("valid", "first"):
-            self._follow_total(array.netlist, register)
+        if self._signal in ("valid", "first"):
+            self._analyse_carry(array.netlist, register)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
-        if self._name == "b":
-            return Cells(tuple(range(row * self._in_element, chip.rows)), (column,))
+        # B moves down, and A and the control bits move right. A fault that lies before the
+        # elements reaches all of its column or row.
+        top, left = (row, column) if self._in_element else (0, 0)
+        if self._signal == "b":
+            return Cells(tuple(range(top, chip.rows)), (column,))
         rows = range(row, row + 1)
-        if self._name != "a" and not self._in_element:  # one line takes control to every row
+        if self._signal != "a" and not self._in_element:
+            # One delay line carries the control bits down the left edge, to every row in turn.
             rows = range(0 if self._at_port else row, chip.rows)
-        return Cells(tuple(rows), tuple(range(column * self._in_element, chip.cols)))
+        return Cells(tuple(rows), tuple(range(left, chip.cols)))
 
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
-        if self._name not in "ab" or not keeps_subnormals():
+        if self._signal not in "ab" or not keeps_subnormals():
             return super().sums(tiling, operands, length, threads)
-        right = [widened(each, length, self.formats[0], threads) for each in operands]
-        wrong, side = list(right), "ab".index(self._name)
-        wrong[side] = widened(operands[side], length, self.formats[0], threads, self._stuck)
-        sums = [fused_sums(a, b, tiling.blocks, threads) for a, b in (wrong, right)]
-        return np.array([each[tiling.sums] for each in sums])
+        # A stuck bit of an operand only changes its values, so no gates need to run.
+        healthy = [widened(operand, length, self.formats[0], threads) for operand in operands]
+        faulty, side = list(healthy), "ab".index(self._signal)
+        faulty[side] = widened(operands[side], length, self.formats[0], threads, self._stuck)
+        sums = [fused_sums(a, b, tiling.blocks, threads) for a, b in (faulty, healthy)]
+        return np.array([lane_sums[tiling.sums] for lane_sums in sums])
 
 
-class _InReadout(_Systolic):
-    """A taller array is read in groups of as many rows as the netlist has."""
+class _ReadoutFault(_SystolicFault):
+    """A fault in the logic that selects which row of totals the array shows.
+
+    An array that is taller than the netlist is read in groups of as many rows as the netlist has.
+    """
 
     def __init__(self, array: ArrayParts, fault: Fault) -> None:
         super().__init__(array)
         results = array.readout(fault)
-        self._group = len(results)
-        selected = np.arange(results.shape[1]) >> np.arange(self._group)[:, np.newaxis] & 1
+        self._group_size = len(results)
+        selected = np.arange(results.shape[1]) >> np.arange(self._group_size)[:, np.newaxis] & 1
         wrong = (results != selected[..., np.newaxis] * 0xFFFFFFFF).any(axis=1)
-        self._rows, self._columns = (np.flatnonzero(wrong.any(axis=axis)) for axis in (1, 0))
+        # These are the rows and columns of the netlist's array that can be read wrongly.
+        self._rows = np.flatnonzero(wrong.any(axis=1))
+        self._columns = np.flatnonzero(wrong.any(axis=0))
         self._results = results if len(self._columns) != 1 else results[..., self._columns]
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
-        rows = range(-(-chip.rows // self._group) * self._group)
+        rows = range(-(-chip.rows // self._group_size) * self._group_size)
         if len(self._rows) <= 1:
+            # Take one group of rows, shifted so that the row that is read wrongly is at `place`.
             top = row - int(self._rows.sum())
-            rows = range(top, top + self._group)
+            rows = range(top, top + self._group_size)
         columns = range(chip.cols) if len(self._columns) > 1 else [column]
-        return Cells(tuple(each if 0 <= each < chip.rows else -1 for each in rows), tuple(columns))
+        return Cells(tuple(row if 0 <= row < chip.rows else -1 for row in rows), tuple(columns))
 
     def sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
-        right = self._healthy(tiling, operands, length, threads)[tiling.cells]
-        columns = right.shape[-1]
-        totals = right.reshape(-1, self._group, 1, columns)
-        # Each row's total chooses, bit by bit, between two halves of the cases.
+        healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.lanes]
+        columns = healthy.shape[-1]
+        totals = healthy.reshape(-1, self._group_size, 1, columns)
+        # Look every bit up in the readout's table, with a tree of multiplexers. Each row's total
+        # selects between pairs of cases, which halves their number until one is left.
         cases = list(
             self._results[..., np.arange(columns) % self._results.shape[-1]].swapaxes(0, 1)
         )
@@ -250,14 +303,16 @@ class _InReadout(_Systolic):
                 low & ~total | high & total
                 for low, high in zip(cases[::2], cases[1::2], strict=True)
             ]
-        return np.array([cases[0].reshape(right.shape)[tiling.inside], right[tiling.inside]])
+        return np.array([cases[0].reshape(healthy.shape)[tiling.inside], healthy[tiling.inside]])
 
 
-def systolic_unit(netlist: Netlist, fault: Fault) -> _InElement | _PassedOn | _InReadout:
+def systolic_unit(netlist: Netlist, fault: Fault) -> _ElementFault | _PassedOnFault | _ReadoutFault:
+    """Return exact mode's model of a systolic array's netlist with one fault in it."""
     array = parts_of(netlist)
     if fault.pin == OUTPUT:
-        return _InReadout(array, fault)
-    if array.signals.get(fault.gate, ("row",))[0] != "row":
-        return _PassedOn(array, fault)
+        return _ReadoutFault(array, fault)
+    signal = array.signals.get(fault.gate)
+    if signal is not None and signal[0] != "row":  # `row` feeds only the readout
+        return _PassedOnFault(array, fault)
     position = array.position(fault.gate)
-    return _InElement(array, fault, position) if position else _InReadout(array, fault)
+    return _ElementFault(array, fault, position) if position else _ReadoutFault(array, fault)

@@ -1,4 +1,14 @@
-"""Which outputs of a batch of matmuls some units of one core compute, and their order in lanes."""
+"""Find which outputs of a matmul a faulty unit computes, and give each of them a lane.
+
+A chip cuts a matmul's output into tiles, and deals them to its cores in turn. Within a core, each
+*cell* of the grid computes one element of every tile. A fault reaches some cells of one core, so
+only those cells' outputs need to be simulated.
+
+Each output is the dot product of two *operand rows*: a row of A, and a row of B transposed. The
+kernels in `chains.py` and `fused.py` work on *blocks* of 8 rows of A by 8 rows of B transposed,
+whose 64 dot products are the lanes of one word. A `Tiling` lists the operand rows that are needed,
+the blocks that cover the outputs, and the lane in which each output is then found.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -11,11 +21,14 @@ from stuckat.core.chip import Chip, tiles_in
 
 Indices = NDArray[np.int64]
 
-SIDE = 8  # a block is SIDE lines of A by SIDE lines of B: the 64 lanes of one word
+SIDE = 8  # a block takes this many rows from each operand
 
 
 class Cells(NamedTuple):
-    """Units of one core: those in both these rows and these columns. A row of -1 is absent."""
+    """The cells of one core that lie in any of `rows` and in any of `columns`.
+
+    A row of -1 is a placeholder outside the grid, whose operands are zeros.
+    """
 
     rows: tuple[int, ...]
     columns: tuple[int, ...]
@@ -23,61 +36,90 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Tiling:
-    """Lines are A's rows and B's columns.
+    """The operand rows, blocks and lanes for the outputs of some cells.
 
-    A kernel takes each operand's `lines` in groups of SIDE, with lines of zeros after them, and
-    gives (blocks, SIDE, SIDE) sums.
+    A kernel takes each operand's rows in the order listed here, followed by rows of zeros, and
+    counts them off in groups of SIDE. It returns (blocks, SIDE, SIDE) sums, and a lane is an index
+    into those sums once they are flattened.
+
+    Attributes:
+        lines: For A and for B, a (2, operand rows) array that gives each needed row's index in the
+            batch, and then its index within that matrix.
+        blocks: (blocks, 2): each block's group of rows from A, and its group from B.
+        lanes: (tiles, rows, columns): the lane of each cell's sum, in each of the core's tiles.
+        inside: In the same shape, whether the cell lies within the matrix's edges.
+        sums: (outputs,): the lanes of the cells that do, `lanes[inside]`.
+        elements: (3, outputs): the batch, row and column of each of those outputs.
     """
 
-    lines: tuple[Indices, Indices]  # (2, lines): each one's batch, and its number within that
-    blocks: Indices  # (blocks, 2): a group of A's lines, and one of B's, both in `padded_lines`
-    cells: Indices  # (tiles, rows, columns): where each cell's sum is among the kernel's
-    inside: NDArray[np.bool_]  # the same shape: the cell is within the matrix
-    sums: Indices  # `cells[inside]`
-    elements: Indices  # (3, outputs): the batch, row and column of each of those
+    lines: tuple[Indices, Indices]
+    blocks: Indices
+    lanes: Indices
+    inside: NDArray[np.bool_]
+    sums: Indices
+    elements: Indices
 
     def padded_lines(self, operand: int) -> int:
+        """Count the rows that a kernel takes of A (operand 0) or of B (operand 1).
+
+        They fill whole groups, and end in at least one row of zeros for cells outside the matrix.
+        """
         return (len(self.lines[operand][0]) // SIDE + 1) * SIDE
 
 
 def core_of(
     chip: Chip, shape: tuple[int, int, int], batch: Indices, row: Indices, column: Indices
 ) -> Indices:
-    """Give the core that computes each of some outputs."""
+    """Return the core of `chip` that computes each output `[batch, row, column]`.
+
+    `shape` is the whole output's, (batch, m, n).
+    """
     _, down, across = tiles_in(chip, shape)
     return ((batch * down + row // chip.rows) * across + column // chip.cols) % chip.cores
 
 
-def _ranked(own: Indices, other: Indices) -> tuple[Indices, Indices]:
-    """Order the distinct lines so that those with the same partners are neighbours, which fills
-    the blocks. Give them, and each pair's place among them; a line of -1 comes after all."""
-    lines, first, inverse = np.unique(own, return_index=True, return_inverse=True)
-    order = np.lexsort((lines, other[first], lines < 0))
-    return lines[order][: np.count_nonzero(lines >= 0)], order.argsort()[inverse]
+def _order_rows(rows: Indices, partners: Indices) -> tuple[Indices, Indices]:
+    """Order one operand's rows so that rows with the same partners are neighbours, to fill blocks.
+
+    Args:
+        rows: For each cell of each tile, its row of this operand, or -1 if it has none.
+        partners: The same for the other operand.
+
+    Returns:
+        The distinct rows in order, and each cell's index among them. A cell with no row gets the
+        index just past the last one.
+    """
+    distinct, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
+    order = np.lexsort((distinct, partners[first], distinct < 0))
+    return distinct[order][: np.count_nonzero(distinct >= 0)], order.argsort()[inverse]
 
 
 @functools.lru_cache(maxsize=128)
 def tiling_of(chip: Chip, core: int, cells: Cells, shape: tuple[int, int, int]) -> Tiling:
-    """`shape` is the output's: (batch, m, n)."""
+    """Lay out the outputs that `cells` compute, in all tiles of one core of `chip`.
+
+    `shape` is the whole output's, (batch, m, n).
+    """
     (_, m, n), grid = shape, tiles_in(chip, shape)
-    # NumPy 2.4 unravels wrongly past 8,192 indices if their last axis has length 1.
+    # Unravel first and reshape afterwards. NumPy 2.4 unravels more than 8,192 indices wrongly if
+    # their last axis has length 1.
     tiles = np.unravel_index(np.arange(core, np.prod(grid), chip.cores), grid)
-    batch, down, across = (each.reshape(-1, 1, 1) for each in tiles)
+    batch, down, across = (indices.reshape(-1, 1, 1) for indices in tiles)
     offsets = np.array(cells.rows).reshape(-1, 1)
     row = np.where(offsets < 0, m, down * chip.rows + offsets)
     batch, row, column = np.broadcast_arrays(batch, row, across * chip.cols + cells.columns)
     a = np.where(row < m, batch * m + row, -1).ravel()
     b = np.where(column < n, batch * n + column, -1).ravel()
-    (a_lines, a_at), (b_lines, b_at) = _ranked(a, b), _ranked(b, a)
-    groups = len(b_lines) // SIDE + 1
-    blocks, block = np.unique(a_at // SIDE * groups + b_at // SIDE, return_inverse=True)
+    (a_rows, a_index), (b_rows, b_index) = _order_rows(a, b), _order_rows(b, a)
+    groups = len(b_rows) // SIDE + 1
+    blocks, block = np.unique(a_index // SIDE * groups + b_index // SIDE, return_inverse=True)
     inside = (row < m) & (column < n)
-    places = ((block * SIDE + a_at % SIDE) * SIDE + b_at % SIDE).reshape(inside.shape)
+    lanes = ((block * SIDE + a_index % SIDE) * SIDE + b_index % SIDE).reshape(inside.shape)
     return Tiling(
-        lines=(np.array(np.divmod(a_lines, m)), np.array(np.divmod(b_lines, n))),
+        lines=(np.array(np.divmod(a_rows, m)), np.array(np.divmod(b_rows, n))),
         blocks=np.column_stack(np.divmod(blocks, groups)),
-        cells=places,
+        lanes=lanes,
         inside=inside,
-        sums=places[inside],
+        sums=lanes[inside],
         elements=np.stack([batch[inside], row[inside], column[inside]]),
     )

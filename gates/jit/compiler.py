@@ -1,6 +1,8 @@
-"""Compiling kernels for this CPU with LLVM, and keeping the machine code in the cache.
+"""Compile kernels for this CPU with LLVM, cache their machine code on disk, and call them.
 
-`$STUCKAT_CPU` names another CPU to compile for, such as `haswell` or `generic`.
+`Kernel` takes a Python function that is written with the types of `language.py`. `Library` takes
+LLVM's intermediate representation (IR) as text, which exact mode writes for a unit's gates.
+Set `$STUCKAT_CPU` to compile for another CPU, such as `haswell` or `generic`.
 """
 
 import array
@@ -23,14 +25,15 @@ from stuckat.core.workers.progress import progress, say
 from stuckat.gates.jit.language import WORD, Array, Flow
 
 _CHECKSUM_BYTES = 32
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # of a kernel: its arguments, as words
+# Every kernel has one C parameter: the address of its arguments, which are packed as 64-bit words.
+_KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _compiling = threading.Lock()
 
 
 def target_cpu() -> tuple[str, str]:
     """Give the name and the features of the CPU that kernels are compiled for."""
-    if chosen := os.environ.get("STUCKAT_CPU"):
-        return chosen, ""
+    if name := os.environ.get("STUCKAT_CPU"):
+        return name, ""
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
@@ -43,12 +46,14 @@ def _target_machine() -> Any:
 
 
 def _compile(source: str, machine: Any, *, optimise: bool) -> bytes:
+    """Compile LLVM IR to the bytes of an object file."""
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     if optimise:
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        # The kernels' vectors are explicit, and their scalar loops short.
+        # The kernels are vectorised by hand and their scalar loops are short, so LLVM's loop
+        # transformations have nothing to gain.
         tuning.loop_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
         passes = binding.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
@@ -57,7 +62,11 @@ def _compile(source: str, machine: Any, *, optimise: bool) -> bytes:
 
 
 def _cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """Give the cached code if it is whole. The cache only saves time, so it may be unwritable."""
+    """Load the machine code for `key` from the cache, or call `make` and store what it returns.
+
+    A cached file holds a SHA-256 checksum and then the code, and a damaged file is replaced. The
+    cache only saves time, so a failure to read or write it is not an error.
+    """
     path = (
         cache_root() / "kernels" / digest(key, *target_cpu(), str(binding.llvm_version_info))[:32]
     )
@@ -73,9 +82,13 @@ def _cached(key: str, make: Callable[[], bytes]) -> bytes:
 
 
 class Library:
-    """Machine code, in memory for as long as this lives. `key` must determine the source.
+    """Compiled functions, whose machine code stays in memory for as long as this object lives.
 
-    With a `title`, compiling shows as progress.
+    Args:
+        key: Names the code in the cache. Different sources must have different keys.
+        source: Returns the LLVM IR. It is called only if the cache does not have the code.
+        optimise: Whether to run LLVM's optimisation passes before generating code.
+        title: The progress message to show while compiling, or None to show nothing.
     """
 
     def __init__(
@@ -93,22 +106,32 @@ class Library:
             self._engine.finalize_object()
 
     def address(self, function: str) -> int:
+        """Return the address of the function with this name."""
         return int(self._engine.get_function_address(function))
 
 
 @functools.cache
-def _team() -> Callable[[int, int, int, int], None] | None:
-    """Find the OpenMP runtime that torch has loaded. Its threads spin between torch's operations,
-    so threads of our own would have to fight them for the cores."""
-    start = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
-    if start is not None:
-        start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-        start.restype = None
-    return start
+def _find_openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+    """Return `GOMP_parallel` from the OpenMP runtime that torch has loaded, if there is one.
+
+    Kernels run on torch's threads because those spin between torch's operations. Threads of our
+    own would have to compete with them for the cores.
+    """
+    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.restype = None
+    return parallel
 
 
 class Memory:
-    """An argument that stands for an array: unchecked memory, and what keeps it alive."""
+    """A kernel argument for an array that is known only by its address, such as a tensor's data.
+
+    Args:
+        address: Where the first element is. Nothing checks a kernel's accesses.
+        itemsize: The size of an element, in bytes.
+        owner: The object that owns the memory, which this one keeps alive.
+    """
 
     __slots__ = ("_owner", "address", "itemsize")
 
@@ -117,39 +140,46 @@ class Memory:
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Memory":
+        """Wrap a contiguous array, so that its address is looked up once and not at every call."""
         return cls(_address(values), values.itemsize, values)
 
 
 def _address(values: NDArray[Any]) -> int:
-    try:  # a third of the time of `ctypes.data`
+    try:  # This takes a third of the time that `values.ctypes.data` takes.
         return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # it is read-only, or empty
+    except (TypeError, ValueError):  # The array is read-only or empty.
         assert values.flags.c_contiguous
         return values.ctypes.data
 
 
 def _flatten(arguments: tuple[Any, ...], words: list[int], sizes: list[int]) -> None:
-    """List each argument's value or address, and the size of its elements, or 0."""
-    for each in arguments:
-        if type(each) is int:
-            words.append(each)
+    """Append each argument's value or address to `words`, and its element size to `sizes`.
+
+    An integer has size 0. A tuple contributes its members in order.
+    """
+    for argument in arguments:
+        if type(argument) is int:
+            words.append(argument)
             sizes.append(0)
-        elif isinstance(each, tuple):
-            _flatten(each, words, sizes)
-        elif isinstance(each, np.ndarray | Memory):
-            words.append(each.address if isinstance(each, Memory) else _address(each))
-            sizes.append(each.itemsize)
+        elif isinstance(argument, tuple):
+            _flatten(argument, words, sizes)
+        elif isinstance(argument, np.ndarray | Memory):
+            words.append(argument.address if isinstance(argument, Memory) else _address(argument))
+            sizes.append(argument.itemsize)
         else:
-            words.append(int(each))
+            words.append(int(argument))
             sizes.append(0)
 
 
 class Kernel:
-    """Decorates `body(flow, *parameters, **constants)`.
+    """A decorator that compiles `body(flow, *parameters, **constants)` to machine code.
 
-    Call the result with integers, contiguous integer arrays, and named tuples of those: the body
-    sees them as `Value`s and `Array`s. It is compiled for each choice of constants on first use,
-    and runs without the GIL.
+    Call the result with integers, contiguous integer arrays, and named tuples of those. The body
+    sees the integers as `Value`s and the arrays as `Array`s. Keyword arguments are compile-time
+    constants, which the body sees as plain Python integers.
+
+    The kernel is compiled on first use, once for each combination of constants and element sizes.
+    It runs without the GIL, and returns results only by writing to its arrays.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -160,38 +190,44 @@ class Kernel:
         self.on_threads(1, *arguments, **constants)
 
     def on_threads(self, threads: int, *arguments: Any, **constants: int) -> None:
-        """Run the body on up to so many threads at once. It must share the work out itself."""
+        """Run the kernel on up to `threads` threads at once, each with the same arguments.
+
+        The body must divide the work itself, as `Flow.each_shared` does. If no OpenMP runtime is
+        loaded, it runs once, on the calling thread.
+        """
         words: list[int] = []
         sizes: list[int] = []
         _flatten(arguments, words, sizes)
-        if (key := (*sizes, *constants.items())) not in self._compiled:
-            source = _source(functools.partial(self._body, **constants), arguments, sizes)
+        key = (*sizes, *constants.items())
+        if key not in self._compiled:
+            source = _kernel_ir(functools.partial(self._body, **constants), arguments, sizes)
             library = Library(source, lambda: source, optimise=True)
             self._compiled.setdefault(key, (library, library.address("kernel")))
         _, address = self._compiled[key]
         packed = array.array("Q", words)
-        if threads > 1 and (team := _team()):
-            team(address, packed.buffer_info()[0], threads, 0)
+        if threads > 1 and (parallel := _find_openmp_parallel()):
+            parallel(address, packed.buffer_info()[0], threads, 0)
         else:
-            _SIGNATURE(address)(packed.buffer_info()[0])
+            _KERNEL_TYPE(address)(packed.buffer_info()[0])
 
 
-def _source(body: Callable[..., None], arguments: tuple[Any, ...], sizes: list[int]) -> str:
+def _kernel_ir(body: Callable[..., None], arguments: tuple[Any, ...], sizes: list[int]) -> str:
+    """Run a kernel's body once on symbolic parameters, and return the LLVM IR that it writes."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), "kernel")
     entry, start = function.append_basic_block(), function.append_basic_block()
-    ir.IRBuilder(entry).branch(start)  # the entry block holds only variables
+    ir.IRBuilder(entry).branch(start)  # The entry block is reserved for variables.
     code = ir.IRBuilder(start)
-    words, places = Array(code, function.args[0]), iter(enumerate(sizes))
+    words, slots = Array(code, function.args[0]), iter(enumerate(sizes))
 
-    def stand_in(argument: Any) -> Any:
+    def parameter_for(argument: Any) -> Any:
         if isinstance(argument, tuple):
-            return type(argument)(*map(stand_in, argument))
-        place, size = next(places)
+            return type(argument)(*map(parameter_for, argument))
+        slot, size = next(slots)
         if not size:
-            return words[place]
-        return Array(code, code.inttoptr(words[place].ir, ir.IntType(8 * size).as_pointer()))
+            return words[slot]
+        return Array(code, code.inttoptr(words[slot].ir, ir.IntType(8 * size).as_pointer()))
 
-    body(Flow(code), *map(stand_in, arguments))
+    body(Flow(code), *map(parameter_for, arguments))
     code.ret_void()
     return str(module)

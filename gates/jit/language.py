@@ -1,7 +1,17 @@
-"""Writing kernels in Python syntax. `compiler.py` turns them into machine code.
+"""The small language, embedded in Python, in which kernels are written.
 
-A kernel computes with unsigned 64-bit words, and with vectors of them. LLVM spreads a vector over
-512-bit registers where the CPU has them, and over narrower ones elsewhere.
+A kernel's body is an ordinary Python function that `compiler.py` runs once. Its operations on
+`Value`s and `Array`s compute nothing: each one emits an LLVM instruction. So Python's `for` and
+`if` act at compile time and unroll the code, while the methods of `Flow` give the loops and
+branches that act when the kernel runs:
+
+    @Kernel
+    def double(flow, numbers, count):
+        with flow.each(count) as index:
+            numbers[index] *= 2
+
+A kernel computes with unsigned 64-bit words, and with SIMD vectors of them. LLVM spreads a vector
+over 512-bit registers where the CPU has them, and over narrower ones elsewhere.
 """
 
 import functools
@@ -22,30 +32,40 @@ Operand: TypeAlias = "Value | int"
 
 def _arithmetic(instruction: str) -> Callable[["Value", Operand], "Value"]:
     def apply(left: "Value", right: Operand) -> "Value":
-        return Value(left.code, getattr(left.code, instruction)(left.ir, left.like(right)))
+        return Value(left.code, getattr(left.code, instruction)(left.ir, left._coerce(right)))
 
     return apply
 
 
 def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
     def apply(left: "Value", right: Operand) -> "Value":
-        return Value(left.code, left.code.icmp_unsigned(sign, left.ir, left.like(right)))
+        return Value(left.code, left.code.icmp_unsigned(sign, left.ir, left._coerce(right)))
 
     return apply
 
 
-def _plain(value: Operand) -> Any:
+def _as_ir(value: Operand) -> Any:
+    """Return the LLVM value of an operand. A Python integer becomes a constant word."""
     return value.ir if isinstance(value, Value) else WORD(value)
 
 
-def _suffix(kind: Any) -> str:
+def _intrinsic_suffix(kind: Any) -> str:
+    """Spell a type as LLVM does in the names of intrinsics, such as `v8i64`."""
     count = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
     return f"{count}{getattr(kind, 'element', kind).intrinsic_name}"
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A word, a vector of words or a condition, that exists when the kernel runs."""
+    """A word, a vector of words or a condition, whose value is known only when the kernel runs.
+
+    Arithmetic wraps around, and comparisons are unsigned. A Python integer may be the right
+    operand. Test for equality with `equals`, because `==` compares the Python objects.
+
+    Attributes:
+        code: The builder that receives the kernel's instructions.
+        ir: The LLVM value.
+    """
 
     code: ir.IRBuilder
     ir: ir.Value
@@ -68,20 +88,25 @@ class Value:
         return Value(self.code, self.code.not_(self.ir))
 
     def __bool__(self) -> bool:
-        raise TypeError("a kernel's value is not known yet; use Flow.when or Value.choose")
+        raise TypeError(
+            "a kernel's value is not known until it runs; use Flow.when or Value.choose"
+        )
 
-    def like(self, other: Operand) -> Any:
-        """Give `other` in LLVM's terms; a Python integer takes this value's type."""
+    def _coerce(self, other: Operand) -> Any:
+        """Return the LLVM value of `other`. A Python integer takes this value's type."""
         return other.ir if isinstance(other, Value) else self.ir.type(other)
 
     def choose(self, if_true: Operand, if_false: Operand) -> "Value":
-        return Value(self.code, self.code.select(self.ir, _plain(if_true), _plain(if_false)))
+        """Select one of two values by this condition, without a branch."""
+        return Value(self.code, self.code.select(self.ir, _as_ir(if_true), _as_ir(if_false)))
 
     def at_most(self, limit: Operand) -> "Value":
+        """Return the smaller of this word and `limit`."""
         return (self > limit).choose(limit, self)
 
     def _intrinsic(self, name: str, result: Any, *more: Any) -> "Value":
-        name = f"llvm.{name}.{_suffix(self.ir.type)}"
+        """Call `llvm.<name>` on this value and `more`. The intrinsic returns the type `result`."""
+        name = f"llvm.{name}.{_intrinsic_suffix(self.ir.type)}"
         arguments = [self.ir, *more]
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         module = self.code.module
@@ -89,6 +114,7 @@ class Value:
         return Value(self.code, self.code.call(function, arguments))
 
     def trailing_zeros(self) -> "Value":
+        """Return the index of this word's lowest set bit, or 64 if the word is 0."""
         return self._intrinsic("cttz", WORD, ir.IntType(1)(0))
 
     def total(self) -> "Value":
@@ -100,74 +126,94 @@ class Value:
         return self._intrinsic("vector.reduce.or", WORD) > 0
 
     def ones(self) -> "Value":
-        """Count a vector's set bits. Bytes are counted and added first, which AVX2 does best."""
+        """Count a vector's set bits.
+
+        The bits of each byte are counted and those counts are added, which is fastest on AVX2.
+        """
         code, size = self.code, 8 * self.ir.type.count
-        as_bytes = self._as(_BYTE, size)
+        as_bytes = self._reinterpret(_BYTE, size)
         counts = as_bytes._intrinsic("ctpop", as_bytes.ir.type).ir
         indices = ir.VectorType(_INT32, _BYTES_AT_ONCE)
         parts = (
-            code.shuffle_vector(counts, counts, indices(list(range(at, at + _BYTES_AT_ONCE))))
-            for at in range(0, size, _BYTES_AT_ONCE)
+            code.shuffle_vector(counts, counts, indices(list(range(start, start + _BYTES_AT_ONCE))))
+            for start in range(0, size, _BYTES_AT_ONCE)
         )
         summed = functools.reduce(operator.add, (Value(code, part) for part in parts))
         total = Value(code, code.zext(summed.ir, indices)).total()
         return Value(code, code.zext(total.ir, WORD))
 
     def nonzero_words(self) -> "Value":
-        """Give a word whose bit `i` says that word `i` of this vector is not 0."""
+        """Return a word whose bit `i` is set if word `i` of this vector is not 0."""
         flags = self.code.bitcast((self > 0).ir, ir.IntType(self.ir.type.count))
         return Value(self.code, self.code.zext(flags, WORD))
 
     def broadcast(self, words: int) -> "Value":
-        """Fill a vector with this word."""
+        """Return a vector of `words` copies of this word."""
         vector = ir.VectorType(WORD, words)
         single = self.code.insert_element(vector(ir.Undefined), self.ir, _INT32(0))
-        firsts = ir.VectorType(_INT32, words)(0)
-        return Value(self.code, self.code.shuffle_vector(single, single, firsts))
+        all_from_first = ir.VectorType(_INT32, words)(0)
+        return Value(self.code, self.code.shuffle_vector(single, single, all_from_first))
 
-    def _as(self, element: Any, count: int) -> "Value":
+    def _reinterpret(self, element: Any, count: int) -> "Value":
+        """View the same bits as a vector of `count` elements of the type `element`."""
         return Value(self.code, self.code.bitcast(self.ir, ir.VectorType(element, count)))
 
-    def _picked(self, indices: list[int]) -> "Value":
+    def _shuffled(self, indices: list[int]) -> "Value":
+        """Return the vector whose element `i` is element `indices[i]` of this one."""
         chooser = ir.VectorType(_INT32, len(indices))(indices)
         return Value(self.code, self.code.shuffle_vector(self.ir, self.ir, chooser))
 
     def bits_as_bytes(self) -> "Value":
-        """Give 8 words, in which byte `i` is filled with bit `i` of this word."""
-        filled = self.code.sext(self._as(ir.IntType(1), 64).ir, ir.VectorType(_BYTE, 64))
-        return Value(self.code, filled)._as(WORD, 8)
+        """Return 8 words (64 bytes), in which byte `i` is filled with bit `i` of this word."""
+        filled = self.code.sext(self._reinterpret(ir.IntType(1), 64).ir, ir.VectorType(_BYTE, 64))
+        return Value(self.code, filled)._reinterpret(WORD, 8)
 
     def bytes_as_words(self) -> "Value":
-        """Give 8 words, in which word `i` is filled with byte `i` of this word."""
-        # Each word takes from its own copy, so that the shuffle crosses no 128-bit lane.
-        copies = self.broadcast(8)._as(_BYTE, 64)
-        return copies._picked([at // 8 * 9 for at in range(64)])._as(WORD, 8)
+        """Return 8 words, in which word `i` is filled with byte `i` of this word."""
+        # Word i reads byte i of copy i, which is byte 9 * i of the vector. That keeps the shuffle
+        # within each 128-bit part of a register, where it is cheap.
+        copies = self.broadcast(8)._reinterpret(_BYTE, 64)
+        return copies._shuffled([byte // 8 * 9 for byte in range(64)])._reinterpret(WORD, 8)
 
     def plus_products(self, left: "Value", right: "Value") -> "Value":
-        """Read all three as FP32, and add each left number times each right one, fused."""
+        """Add the outer product of two FP32 vectors to this one, by fused multiply-adds.
+
+        `left` and `right` each hold `n` numbers, two to a word. This vector holds the `n * n` sums,
+        row by row, so sum `i * n + j` gains `left[i] * right[j]`.
+        """
         count, single = 2 * left.ir.type.count, ir.FloatType()
         pairs = range(count * count)
-        down = left._as(single, count)._picked([at // count for at in pairs])
-        across = right._as(single, count)._picked([at % count for at in pairs])
-        sums = down._intrinsic("fma", down.ir.type, across.ir, self._as(single, len(pairs)).ir)
-        return sums._as(WORD, self.ir.type.count)
+        down = left._reinterpret(single, count)._shuffled([pair // count for pair in pairs])
+        across = right._reinterpret(single, count)._shuffled([pair % count for pair in pairs])
+        sums = down._intrinsic(
+            "fma", down.ir.type, across.ir, self._reinterpret(single, len(pairs)).ir
+        )
+        return sums._reinterpret(WORD, self.ir.type.count)
 
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """Flat, unchecked memory. Narrow elements are widened as unsigned."""
+    """A pointer into flat memory, with no bounds checks.
+
+    Reading an element of fewer than 64 bits widens it as unsigned, and writing one truncates the
+    value. As in C, `array + n` starts `n` elements further on.
+
+    Attributes:
+        code: The builder that receives the kernel's instructions.
+        pointer: The LLVM pointer to the first element.
+    """
 
     code: ir.IRBuilder
     pointer: ir.Value
 
-    def _at(self, index: Operand) -> Any:
-        return self.code.gep(self.pointer, [_plain(index)])
+    def _address_of(self, index: Operand) -> Any:
+        return self.code.gep(self.pointer, [_as_ir(index)])
 
     def __add__(self, offset: Operand) -> "Array":
-        return Array(self.code, self._at(offset))
+        return Array(self.code, self._address_of(offset))
 
     def __getitem__(self, index: Operand) -> Value:
-        loaded = self.code.load(self._at(index), align=1)
+        loaded = self.code.load(self._address_of(index), align=1)
         narrow = isinstance(loaded.type, ir.IntType)
         return Value(self.code, self.code.zext(loaded, WORD) if narrow else loaded)
 
@@ -176,50 +222,63 @@ class Array:
         stored = value.ir if isinstance(value, Value) else kind(value)
         if isinstance(kind, ir.IntType):
             stored = self.code.trunc(stored, kind)
-        self.code.store(stored, self._at(index), align=1)
+        self.code.store(stored, self._address_of(index), align=1)
 
     def either(self, condition: Value, other: "Array") -> "Array":
-        """Give this array if the condition holds, and else the other."""
+        """Return this array if `condition` holds, and `other` if it does not."""
         return Array(self.code, self.code.select(condition.ir, self.pointer, other.pointer))
 
     def take_a_number(self) -> Value:
-        """Give the first word and add one to it, safely among threads."""
+        """Add one to the first word atomically, and return the value that it had before."""
         return Value(self.code, self.code.atomic_rmw("add", self.pointer, WORD(1), "monotonic"))
 
     def vectors(self, words: int) -> "Array":
-        """View words as vectors."""
+        """View the same memory as an array of vectors, each of `words` words."""
         kind = ir.VectorType(WORD, words).as_pointer()
         return Array(self.code, self.code.bitcast(self.pointer, kind))
 
     def words(self) -> "Array":
-        """View vectors as words."""
+        """View the same memory as an array of words."""
         return Array(self.code, self.code.bitcast(self.pointer, WORD.as_pointer()))
 
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """Loops, branches and variables."""
+    """The loops, branches and variables of a kernel. Its body receives one as the first argument.
+
+    Attributes:
+        code: The builder that receives the kernel's instructions.
+    """
 
     code: ir.IRBuilder
 
     def word(self, number: int) -> Value:
+        """Make a constant word, for where a Python integer cannot stand, such as left of `<<`."""
         return Value(self.code, WORD(number))
 
     def variable(self, initial: Operand, words: int | None = None) -> Array:
-        """Make a word, or a vector of `words`, that can change: an array of one element."""
+        """Make a variable that holds one word, or one vector of `words` words.
+
+        The result is an array of one element, so read and write it as `variable[0]`.
+        """
         with self.code.goto_block(self.code.function.entry_basic_block):
             cell = Array(self.code, self.code.alloca(ir.VectorType(WORD, words) if words else WORD))
         cell[0] = initial
         return cell
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
+        """Run the `with` block only if `condition` holds."""
         branch: AbstractContextManager[object] = self.code.if_then(condition.ir)
         return branch
 
-    def cases(self, chooser: Value, values: Iterable[int]) -> Iterator[int]:
-        """Write the loop's body once for each value; the kernel runs the one that is chosen."""
+    def cases(self, selector: Value, values: Iterable[int]) -> Iterator[int]:
+        """Write a switch statement, as in `for value in flow.cases(selector, values)`.
+
+        The loop's body is compiled once for each value, which it sees as a Python integer. The
+        kernel runs the copy whose value equals `selector`, or none of them.
+        """
         after = self.code.append_basic_block()
-        switch = self.code.switch(chooser.ir, after)
+        switch = self.code.switch(selector.ir, after)
         for value in values:
             body = self.code.append_basic_block()
             switch.add_case(WORD(value), body)
@@ -230,6 +289,7 @@ class Flow:
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Repeat the `with` block while `condition()` holds. It is tested before each pass."""
         test, body, after = (self.code.append_basic_block() for _ in range(3))
         self.code.branch(test)
         self.code.position_at_end(test)
@@ -241,6 +301,7 @@ class Flow:
 
     @contextmanager
     def each(self, stop: Operand, *, start: Operand = 0) -> Iterator[Value]:
+        """Run the `with` block for each index in `range(start, stop)`."""
         index, limit = self.variable(start), self.variable(stop)
         with self.repeat_while(lambda: limit[0] > index[0]):
             yield index[0]
@@ -248,22 +309,27 @@ class Flow:
 
     @contextmanager
     def each_shared(self, counter: Array, stop: Value) -> Iterator[Value]:
-        """Loop over the indices that no other thread with this counter has taken."""
+        """Divide the indices in `range(stop)` among threads, and loop over this thread's share.
+
+        The threads claim indices one at a time from `counter`, a shared word that starts at 0.
+        """
         index = self.variable(counter.take_a_number())
         with self.repeat_while(lambda: stop > index[0]):
             yield index[0]
             index[0] = counter.take_a_number()
 
     def call(self, address: Value, argument: Array) -> None:
+        """Call the C function at `address`, which takes one pointer and returns nothing."""
         kind = ir.FunctionType(ir.VoidType(), [argument.pointer.type])
         self.code.call(self.code.inttoptr(address.ir, kind.as_pointer()), [argument.pointer])
 
-    def each_of(self, firsts: Array, index: Value) -> AbstractContextManager[Value]:
-        """Loop from `firsts[index]` up to `firsts[index + 1]`."""
-        return self.each(firsts[index + 1], start=firsts[index])
+    def each_in_group(self, offsets: Array, group: Value) -> AbstractContextManager[Value]:
+        """Loop over one group's indices, which are `range(offsets[group], offsets[group + 1])`."""
+        return self.each(offsets[group + 1], start=offsets[group])
 
     @contextmanager
     def each_set_bit(self, word: Value) -> Iterator[Value]:
+        """Run the `with` block for the index of each set bit of `word`, lowest first."""
         pending = self.variable(word)
         with self.repeat_while(lambda: pending[0] > 0):
             bit = pending[0].trailing_zeros()

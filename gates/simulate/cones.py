@@ -1,10 +1,19 @@
-"""Programs that simulate many faults for little more than the cost of their stems.
+"""Fault simulation without a clock, in which all faults behind one fan-out stem share the work.
 
-Between a fault and the next fan-out stem there is only one path, so the fault either inverts that
-stem or does nothing. A program therefore inverts each stem once, and recomputes only the gates
-after it (its cone). Each fault then costs a step or two, which say when it inverts its stem.
+A *stem* here is a net that does not feed exactly one gate and nothing else: it fans out, drives
+an output, or is unread. A fault has only one path to the next stem, so on any vector it either
+inverts that stem or does nothing. One program therefore simulates a whole batch of faults:
 
-Rows: | fault-free nets | a cone's nets | active: faults | flips | paths to a stem |
+1. It computes the fault-free netlist.
+2. It inverts each stem in turn, recomputes only the gates downstream (the stem's *cone*), and
+   records which outputs flip. `tracing.py` writes these steps.
+3. For each fault, it finds the lanes in which the fault inverts its stem, in a step or two.
+
+The fast engine runs that program on each block of vectors, one vector to a lane. The rows of the
+machine's memory are laid out as:
+
+    | fault-free nets | the current cone's nets | active lanes of each fault | output flips |
+    | a row of ones | lanes in which each path to a stem is sensitised |
 """
 
 import itertools
@@ -26,44 +35,61 @@ from stuckat.gates.simulate.tracing import WITH_INVERSIONS, Graph, Scratch, trac
 # A batch reruns the fault-free netlist for each block, so it is as large as memory allows.
 _STEPS_PER_BATCH = 1 << 22
 _ROWS_PER_BATCH = 1 << 14
-_RESPONSE_BITS_PER_BATCH = 1 << 21  # faults x outputs, which sizes what is tallied
-_NEIGHBOURS = 8  # stems that stay together, since their cones read the same nets
+_RESPONSE_BITS_PER_BATCH = 1 << 21  # faults x output bits, which sets the size of a batch's tally
+# This many consecutive stems go to the same batch, because their cones read the same nets.
+_NEIGHBOURS = 8
 
-# A change on one pin passes where this holds of each other pin.
-_PASSES = {"and": machine.AND, "nand": machine.AND, "or": machine.AND_NOT, "nor": machine.AND_NOT}
+# A change on one pin passes an AND gate where the other pins are 1, and an OR gate where they are
+# 0. These truth tables narrow a set of lanes in that way. Every other kind passes all changes.
+_SENSITISING = {
+    "and": machine.AND,
+    "nand": machine.AND,
+    "or": machine.AND_NOT,
+    "nor": machine.AND_NOT,
+}
 
 Numbers = NDArray[np.int64]
 
 
-def _firsts(sizes: Iterable[int]) -> Numbers:
+def _offsets(sizes: Iterable[int]) -> Numbers:
+    """Return the start of each group, and then the total, for consecutive groups of these sizes."""
     return np.array([0, *itertools.accumulate(sizes)], np.int64)
 
 
 class ConeSimulator:
+    """Simulates batches of faults in a netlist that has no clock.
+
+    Args:
+        netlist: The circuit.
+        cone_rows: How many rows of memory to reserve for the nets of one cone.
+    """
+
     def __init__(self, netlist: Netlist, cone_rows: int) -> None:
         self._netlist = netlist
         self._first_active = len(netlist) + cone_rows
         gates = enumerate(zip(netlist.kinds, netlist.fanin, strict=True))
         steps = [gate_steps(kind, net, pins) for net, (kind, pins) in gates]
         self._graph: Graph[NDArray[np.integer]] = Graph(
-            first_step=_firsts(map(len, steps)).astype(np.int32),
+            first_step=_offsets(map(len, steps)).astype(np.int32),
             steps=as_program(list(itertools.chain.from_iterable(steps))),
-            first_reader=_firsts(map(len, netlist.readers)).astype(np.int32),
-            readers=np.array([gate for each in netlist.readers for gate, _ in each], np.int32),
+            first_reader=_offsets(map(len, netlist.readers)).astype(np.int32),
+            readers=np.array([gate for pins in netlist.readers for gate, _ in pins], np.int32),
             fanout=np.array(netlist.fanout, np.int32),
             outputs=np.array(netlist.output_nets, np.int32),
             with_inversions=WITH_INVERSIONS,
         )
-        self._stem_of = list(range(len(netlist)))
+        self._stem_of = list(range(len(netlist)))  # the first stem at or after each net
         for net in reversed(range(len(netlist))):
             if netlist.fanout[net] == 1 and netlist.readers[net]:
                 self._stem_of[net] = self._stem_of[netlist.readers[net][0][0]]
-        # Each stem's steps and flips, once traced. A branch into an output is a stem of its own,
-        # numbered past the nets.
+        # For each stem: the steps in its cone and the outputs that it reaches, or -1 until it is
+        # traced. The branch into output bit `i` counts as stem `len(netlist) + i`, which has no
+        # steps and flips one output.
         self._sizes = np.full((len(netlist) + len(netlist.output_nets), 2), -1, np.int64)
         self._sizes[len(netlist) :] = 0, 1
 
     def _by_stem(self, faults: Sequence[Fault]) -> dict[int, list[Fault]]:
+        """Group faults by the stem that they lead to, with the stems in ascending order."""
         groups = defaultdict(list)
         for fault in faults:
             on_output = fault.pin == OUTPUT
@@ -72,31 +98,54 @@ class ConeSimulator:
         return dict(sorted(groups.items()))
 
     def _trace(self, stems: Numbers, first_flip: int | None = None) -> tuple[Program, Numbers]:
-        """Measure the stems' cones. With `first_flip`, give their program and each flip's bit."""
+        """Trace the cones of some stems, and record their sizes.
+
+        Args:
+            stems: The stems, which must be nets and not branches into outputs.
+            first_flip: The first row of memory for the output flips, or None to measure only.
+                With a row, the stems must have been measured already.
+
+        Returns:
+            The program for the cones, and the output bit of each row of flips. Neither means
+            anything if `first_flip` is None.
+        """
         nets, writing = len(self._netlist), first_flip is not None
         steps, flips = self._sizes[stems].sum(axis=0) if writing else (1, 1)
         program, bit_of = np.empty((steps, 4), np.int32), np.empty(flips, np.int64)
         scratch = Scratch(
-            place=2 * np.arange(nets, dtype=np.int32),
+            location=2 * np.arange(nets, dtype=np.int32),
             pending=np.zeros(nets // 64 + 1, np.uint64),
-            holds=np.zeros(self._first_active, np.int32),
-            free=np.zeros(self._first_active, np.int32),
+            reads_left=np.zeros(self._first_active, np.int32),
+            free_rows=np.zeros(self._first_active, np.int32),
             cone=np.zeros(nets, np.int32),
         )
         sizes = np.empty((len(stems), 2), np.int64)
         trace_cones(
-            *(self._graph, scratch, nets, len(self._graph.outputs), stems, len(stems), sizes),
-            *(writing, program, first_flip or 0, bit_of),
+            self._graph,
+            scratch,
+            nets,
+            len(self._graph.outputs),
+            stems,
+            len(stems),
+            sizes,
+            writing,
+            program,
+            first_flip or 0,
+            bit_of,
         )
         self._sizes[stems] = sizes
         return program, bit_of
 
     def _measure(self, stems: Numbers) -> Numbers:
+        """Return the (stems, 2) counts of steps and of flips, tracing the stems that are new."""
         self._trace(stems[self._sizes[stems, 0] < 0])
         return self._sizes[stems]
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
-        """Deal stems out in turn, to a multiple of `jobs` batches, which then cost the same."""
+        """Split faults into batches of about equal cost, aiming for a multiple of `jobs` batches.
+
+        All faults that lead to one stem stay together, in the order that `responses` needs.
+        """
         groups = self._by_stem(faults)
         steps, flips = self._measure(np.array(list(groups), np.int64)).sum(axis=0)
         needed = max(
@@ -105,64 +154,79 @@ class ConeSimulator:
             len(faults) * len(self._graph.outputs) / _RESPONSE_BITS_PER_BATCH,
         )
         batches: list[list[Fault]] = [[] for _ in range(jobs * int(np.ceil(needed / jobs)))]
-        together = _NEIGHBOURS if len(groups) > _NEIGHBOURS**2 * len(batches) else 1
+        stems_per_turn = _NEIGHBOURS if len(groups) > _NEIGHBOURS**2 * len(batches) else 1
         for index, group in enumerate(groups.values()):
-            # There and back, since cones shrink towards the outputs.
-            turn = index // together % (2 * len(batches))
+            # Cones shrink towards the outputs, so deal stems in snake order (0, 1, 2, 2, 1, 0)
+            # to make the batches cost the same.
+            turn = index // stems_per_turn % (2 * len(batches))
             batches[min(turn, 2 * len(batches) - 1 - turn)] += group
         return [batch for batch in batches if batch]
 
-    def _activate(self, faults: Sequence[Fault], first_target: int, ones: int) -> list[Step]:
-        """Steps that leave, in a row for each of one stem's faults, where it inverts that stem.
+    def _activation_steps(
+        self, faults: Sequence[Fault], first_target: int, ones: int
+    ) -> list[Step]:
+        """Write the steps that find the lanes in which each fault inverts its stem.
 
-        Row `ones` is all 1, and the rows after it are free.
+        A fault does so where its net has the opposite of the stuck value, and where every gate on
+        the path to the stem passes the change on.
+
+        Args:
+            faults: Faults that all lead to one stem.
+            first_target: The row for the first fault's lanes. The other faults' rows follow it.
+            ones: A row in which every lane is 1. The rows after it are free to use.
         """
-        netlist, spare = self._netlist, itertools.count(ones + 1)
+        netlist, spare_rows = self._netlist, itertools.count(ones + 1)
         steps: list[Step] = []
-        seen: dict[tuple[int, int], int] = {}  # rows that mark where a site's change gets through
+        # For each (gate, pin) so far, the row that marks where a change there reaches the stem.
+        sensitised: dict[tuple[int, int], int] = {}
 
-        def path_from(gate: int, pin: int) -> int:
+        def sensitised_row(gate: int, pin: int) -> int:
+            # Walk forward to the stem or to a site that is done, then work back along the path.
             path = []
-            while (gate, pin) not in seen and (pin != STEM or self._stem_of[gate] != gate):
+            while (gate, pin) not in sensitised and (pin != STEM or self._stem_of[gate] != gate):
                 path.append((gate, pin))
                 gate, pin = netlist.readers[gate][0] if pin == STEM else (gate, STEM)
-            row = seen.get((gate, pin), ones)
+            row = sensitised.get((gate, pin), ones)
             for gate, pin in reversed(path):
-                if pin != STEM and (truth := _PASSES.get(netlist.kinds[gate])):
-                    target = next(spare)
+                if pin != STEM and (truth := _SENSITISING.get(netlist.kinds[gate])):
+                    target = next(spare_rows)
                     for other, net in enumerate(netlist.fanin[gate]):
                         if other != pin:
                             steps.append((target, row, net, truth))
                             row = target
-                seen[gate, pin] = row
+                sensitised[gate, pin] = row
             return row
 
         for target, (gate, pin, stuck_at) in enumerate(faults, start=first_target):
             if pin == OUTPUT:
                 net, row = netlist.output_nets[gate], ones
             else:
-                net, row = gate if pin == STEM else netlist.fanin[gate][pin], path_from(gate, pin)
+                net = gate if pin == STEM else netlist.fanin[gate][pin]
+                row = sensitised_row(gate, pin)
             steps.append((target, row, net, machine.AND_NOT if stuck_at else machine.AND))
         return steps
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
+        """Yield the responses to each block of `stimulus`, for one batch that `batches` made."""
         groups, nets = self._by_stem(batch), len(self._netlist)
         assert list(itertools.chain.from_iterable(groups.values())) == list(batch)
         stems = np.array(list(groups), np.int64)
-        first_fault = _firsts(map(len, groups.values()))
-        first_flip = _firsts(self._measure(stems)[:, 1].tolist())
+        first_fault = _offsets(map(len, groups.values()))
+        first_flip = _offsets(self._measure(stems)[:, 1].tolist())
         active = slice(self._first_active, self._first_active + len(batch))
         flips = slice(active.stop, active.stop + int(first_flip[-1]))
         cones, bit_of = self._trace(stems[stems < nets], flips.start)
         activation = [
             step
             for group, first in zip(groups.values(), first_fault.tolist(), strict=False)
-            for step in self._activate(group, active.start + first, flips.stop)
+            for step in self._activation_steps(group, active.start + first, flips.stop)
         ]
         program = np.concatenate([self._graph.steps, cones, as_program(activation)], dtype=np.int32)
         rows = max(flips.stop, int(program[:, 0].max())) + 1
         simulator = Machine(program, rows, self._netlist.output_nets)
-        simulator.memory[flips.start : flips.stop + 1] = ALL_LANES  # so outputs' own stems flip
+        # A branch into an output flips that output in every lane, and no step writes its row of
+        # flips. So set those rows here, along with the row of ones that follows them.
+        simulator.memory[flips.start : flips.stop + 1] = ALL_LANES
         bit_of = np.concatenate([bit_of, stems[stems >= nets] - nets])
         for block in stimulus.blocks():
             yield Responses(

@@ -1,4 +1,9 @@
-"""What a fault simulator must do. The fast engine and the Verilator one share only this."""
+"""The interface of a fault simulator, and the responses that it hands to the extractor.
+
+Two classes implement `Engine`: the fast engine in `fast.py`, and the reference engine in
+`cocotb_tb/reference.py`, which runs Verilator. They share no evaluation code, so each is a check
+on the other.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,25 +20,44 @@ from stuckat.gates.simulate.stimulus import Block, Stimulus
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Responses:
-    """What a batch of faults does to one block of vectors.
+    """How each fault of a batch changes the outputs, over one block of vectors.
 
-    Faults come in groups. Group `g` has the faults from `first_fault[g]` up to the next group's,
-    and likewise the rows of `flips` from `first_flip[g]`. For each of those rows, whose bits
-    ascend, its fault `f` changes output bit `bit_of[r]` in the lanes `flips[r] & active[f]`. Lanes
-    past the block's last vector hold anything. The next block may overwrite the arrays.
+    To save work, faults are put in groups that flip the same output bits, and that differ only in
+    the lanes in which they act. Group `g` has the faults in `range(first_fault[g],
+    first_fault[g + 1])`, and the rows of `flips` in `range(first_flip[g], first_flip[g + 1])`. For
+    each such fault `f` and row `r`, output bit `bit_of[r]` is wrong in the lanes
+    `flips[r] & active[f]`. Every other output bit is right.
+
+    Lanes past the block's last vector may hold anything. The engine may overwrite these arrays when
+    it simulates the next block.
+
+    Attributes:
+        block: The input vectors.
+        golden: The fault-free outputs, as (output bits, WORDS) planes.
+        first_flip: (groups + 1,) offsets into `flips` and `bit_of`.
+        flips: (rows, WORDS) planes, each of which marks where a group flips one output bit.
+        bit_of: (rows,) the output bit of each row of `flips`. These ascend within a group.
+        first_fault: (groups + 1,) offsets into the batch's faults.
+        active: (faults, WORDS) planes, which mark the lanes in which each fault acts.
     """
 
     block: Block
-    golden: Words  # (output bits, WORDS)
-    first_flip: NDArray[np.int64]  # (groups + 1,)
-    flips: Words  # (rows, WORDS)
-    bit_of: NDArray[np.int64]  # (rows,)
-    first_fault: NDArray[np.int64]  # (groups + 1,)
-    active: Words  # (faults, WORDS)
+    golden: Words
+    first_flip: NDArray[np.int64]
+    flips: Words
+    bit_of: NDArray[np.int64]
+    first_fault: NDArray[np.int64]
+    active: Words
 
     @classmethod
     def of_each(cls, block: Block, golden: Words, flips: Words) -> Self:
-        """Put each fault in a group of its own; `flips` is (faults, output bits, WORDS)."""
+        """Build responses in which each fault is a group of its own.
+
+        Args:
+            block: The input vectors.
+            golden: The fault-free outputs, (output bits, WORDS).
+            flips: Each fault's outputs XOR the fault-free ones, (faults, output bits, WORDS).
+        """
         faults, width, _ = flips.shape
         return cls(
             block=block,
@@ -47,16 +71,21 @@ class Responses:
 
 
 class Engine(Protocol):
-    """A simulator of one netlist. Several threads may call it at once."""
+    """A fault simulator for one netlist. Several threads may call it at once.
+
+    Attributes:
+        netlist: The circuit that it simulates.
+        forkable: Whether a forked process may use it too.
+    """
 
     netlist: Netlist
-    forkable: bool  # a forked process may use it too
+    forkable: bool
 
     def simulate(self, chunks: Iterable[Bits], fault: Fault | None = None) -> Iterator[Bits]:
-        """Give the outputs for each chunk of vectors, with one fault or none.
+        """Yield the output bits for each chunk of input vectors, under one fault or none.
 
-        For a clocked netlist a vector is a cycle: state starts at 0 and carries over from chunk to
-        chunk, and outputs are read just before the rising edge.
+        For a clocked netlist, each vector is one cycle. The state starts at 0 and carries over from
+        chunk to chunk, and the outputs are read just before the rising edge.
         """
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
@@ -66,9 +95,16 @@ class Engine(Protocol):
         """Simulate every vector under every fault of a batch, block by block."""
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
-        """Run chains in which each step's result is the next step's `feedback` input.
+        """Run chains of steps, in which each step's result is fed back as an input of the next.
 
-        Only for a netlist without a clock.
-        `vectors` is (steps, chains, input bits), for at most 64 chains; its `feedback` columns
-        are ignored, and start at 0. Returns the last results, (faults, chains, result bits).
+        This is how a multiply-add unit sums a dot product. The netlist must have no clock.
+
+        Args:
+            faults: Every chain is run under each of these. None stands for no fault.
+            vectors: The inputs, (steps, chains, input bits), for at most 64 chains. The columns of
+                the feedback port are ignored.
+            feedback: The input port that takes the previous result. It is 0 in the first step.
+
+        Returns:
+            The results of the last step, (faults, chains, result bits).
         """

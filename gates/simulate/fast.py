@@ -1,7 +1,9 @@
-"""The fast engine: bit-parallel, vectorised, and in need of no C compiler.
+"""The fast engine: a bit-parallel, vectorised fault simulator that needs no C compiler.
 
-Without a clock, a lane is a vector, and campaigns simulate only cones. With one, each cycle
-depends on the last, so a lane is a fault and the whole netlist runs.
+It is the extractor's default, and it has two ways to simulate many faults. Without a clock,
+vectors are independent, so each lane holds a vector and only the gates downstream of a fault are
+recomputed (`cones.py`). With a clock, each cycle depends on the one before, so each lane holds a
+fault and the whole netlist runs cycle by cycle (`lanes.py`).
 """
 
 import functools
@@ -28,17 +30,19 @@ from stuckat.gates.simulate.machine import new_rows, reuse_rows
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.transpose import transpose_words
 
-# A clocked batch is one of these wide, and its last lane stays fault-free.
+# The widths, in words, that a clocked batch may have. Its last lane always stays fault-free.
 _CLOCKED_WORDS = (8, 16, 32)
-_CLOCKED_FLIPS = 1 << 20  # planes, in which a batch keeps a block's responses
+# The budget for one block's responses to a clocked batch, in planes (lanes x output bits).
+_CLOCKED_FLIPS = 1 << 20
 
 
 def _words_for(faults: float) -> int:
+    """Return the narrowest width with a lane for each fault and one more, or else the widest."""
     return next((words for words in _CLOCKED_WORDS if faults < 64 * words), _CLOCKED_WORDS[-1])
 
 
 class FastEngine:
-    """Implements `Engine`."""
+    """The fast engine for one netlist. `Engine` documents its methods."""
 
     forkable = True
 
@@ -55,22 +59,24 @@ class FastEngine:
         words = _CLOCKED_WORDS[0] if self.netlist.flip_flops else WORDS
         machine = self._lanes.machine([fault], np.full((1, words), ALL_LANES))
 
-        def cycles(bits: Bits) -> Bits:
+        def run_cycles(bits: Bits) -> Bits:
             return (machine.run(broadcast(bits, words))[..., 0] & np.uint64(1)).astype(np.uint8)
 
-        def vectors(bits: Bits) -> Bits:
+        def run_vectors(bits: Bits) -> Bits:
             return from_planes(machine.run(to_planes(bits)[np.newaxis])[0], len(bits))
 
-        run, size = (cycles, 64) if self.netlist.flip_flops else (vectors, BLOCK)
+        run, size = (run_cycles, 64) if self.netlist.flip_flops else (run_vectors, BLOCK)
         for chunk in chunks:
-            yield np.concatenate([run(chunk[at : at + size]) for at in range(0, len(chunk), size)])
+            starts = range(0, len(chunk), size)
+            yield np.concatenate([run(chunk[start : start + size]) for start in starts])
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
         if not self.netlist.flip_flops:
             return self._cones.batches(faults, jobs)
-        # A wider batch costs less for each fault, but a narrower one may be needed to fill a core.
-        room = min(len(faults) / jobs, _CLOCKED_FLIPS / len(self.netlist.output_nets) / 2)
-        size = 64 * _words_for(room) - 1
+        # A wider batch costs less per fault, but narrower ones may be needed to give every core a
+        # batch, or to stay within the budget. Rounding a width up can double it, hence the 2.
+        target_size = min(len(faults) / jobs, _CLOCKED_FLIPS / len(self.netlist.output_nets) / 2)
+        size = 64 * _words_for(target_size) - 1
         return [list(faults[start : start + size]) for start in range(0, len(faults), size)]
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
@@ -79,6 +85,10 @@ class FastEngine:
         return self._cones.responses(batch, stimulus)
 
     def _clocked_responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
+        """Run fault `k` in lane `k`, 64 cycles at a time.
+
+        The outputs are then transposed so that a lane is a cycle, which is what `Responses` holds.
+        """
         words, width = _words_for(len(batch)), len(self.netlist.output_nets)
         masks = to_planes(np.eye(len(batch), dtype=np.uint8))[:, :words]
         machine = self._lanes.machine(batch, masks)
@@ -90,25 +100,23 @@ class FastEngine:
                 machine.run(broadcast(bits[64 * word : 64 * (word + 1)], words), outputs)
                 transpose_words(outputs.reshape(1, 64, -1))
                 by_lane[..., word] = outputs.transpose(2, 0, 1)
-            golden = by_lane[-1, -1].copy()
+            golden = by_lane[-1, -1].copy()  # the last lane has no fault
             by_lane ^= golden
             yield Responses.of_each(block, golden, by_lane.reshape(-1, width, WORDS)[: len(batch)])
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
-        # Each word of a plane holds every chain, under a fault of its own.
+        # A word's 64 lanes are the chains. Every word of a plane gets the same inputs and a
+        # different fault, so one run simulates WORDS faults.
         steps, chains, width = vectors.shape
         inputs = new_rows(steps, width)
         inputs[:] = to_words(vectors.transpose(0, 2, 1).reshape(-1, chains)).reshape(steps, -1, 1)
         masks = np.eye(WORDS, dtype=np.uint64) * ALL_LANES
-        outputs, result = (
-            new_rows(steps, len(self.netlist.output_nets)),
-            self.netlist.output_bits("result"),
-        )
+        outputs = new_rows(steps, len(self.netlist.output_nets))
+        result_bits = self.netlist.output_bits("result")
         results = []
         for start in range(0, len(faults), WORDS):
             group = faults[start : start + WORDS]
             self._lanes.machine(group, masks[: len(group)], feedback.nets).run(inputs, outputs)
-            results.append(
-                from_planes(outputs[-1, result]).reshape(WORDS, 64, -1)[: len(group), :chains]
-            )
+            by_fault = from_planes(outputs[-1, result_bits]).reshape(WORDS, 64, -1)
+            results.append(by_fault[: len(group), :chains])
         return np.concatenate(results)

@@ -1,6 +1,11 @@
-"""Programs that run a whole netlist, with each fault acting in lanes of its own.
+"""Parallel-fault simulation: programs that run the whole netlist, each fault in its own lanes.
 
-Rows: | nets | outputs | flip-flops' next values | copies of faulty pins | a mask for each fault |
+Each fault has a *mask*, a plane that marks its lanes. After the step that computes the faulty net,
+one extra step forces those lanes to the stuck value. One pass of the program is one clock cycle.
+The fast engine uses this for clocked netlists, single faults and chains of sums, and screening
+uses it for dot products. The rows of the machine's memory are laid out as:
+
+    | nets | outputs | flip-flops' next values | copies of faulty pins | a mask for each fault |
 """
 
 from collections import defaultdict
@@ -15,19 +20,31 @@ from stuckat.gates.simulate import machine
 from stuckat.gates.simulate.bits import Words
 from stuckat.gates.simulate.machine import Machine, Program, Step, as_program, gate_steps
 
-# For each (gate, pin): the rows that mark its faults' lanes, and their stuck values.
+# For each faulty (gate, pin): a (row of the mask, stuck value) pair for each of its faults.
 _Forces = Mapping[tuple[int, int], Sequence[tuple[int, int]]]
 
 
 def _force(row: int, forces: Sequence[tuple[int, int]]) -> list[Step]:
+    """Write the steps that set `row` to each stuck value, in the lanes of that value's mask."""
     return [(row, row, mask, machine.OR if stuck else machine.AND_NOT) for mask, stuck in forces]
 
 
 def _copy(target: int, source: int, forces: Sequence[tuple[int, int]] = ()) -> list[Step]:
+    """Write the steps that copy one row to another, and then force stuck values on the copy."""
     return [(target, source, source, machine.COPY), *_force(target, forces)]
 
 
 class LaneSimulator:
+    """Builds machines that run one netlist under chosen faults.
+
+    Args:
+        netlist: The circuit.
+        reused_rows: The row of memory for each net, from `reuse_rows`.
+
+    Attributes:
+        output_rows: The rows that hold the output bits after a pass.
+    """
+
     def __init__(self, netlist: Netlist, reused_rows: NDArray[np.int32]) -> None:
         self._netlist = netlist
         self._row_of: list[int] = reused_rows.tolist()
@@ -43,7 +60,10 @@ class LaneSimulator:
         self._fault_free = as_program([step for steps in gates for step in steps])
 
     def _gate(self, gate: int, forces: _Forces) -> list[Step]:
-        """Compute a gate, with the faults on its pins and its stem."""
+        """Write the steps for one gate, with the faults on its pins and on its output.
+
+        A faulty pin reads a copy of its net, so that the net's other readers are not affected.
+        """
         row, on_stem = self._row_of[gate], forces.get((gate, STEM), ())
         if gate in self._next_row:
             return _copy(row, self._next_row[gate], on_stem)
@@ -56,33 +76,46 @@ class LaneSimulator:
         return steps + gate_steps(self._netlist.kinds[gate], row, pins) + _force(row, on_stem)
 
     def _program(self, forces: _Forces) -> Program:
+        """Splice the faulty gates into the fault-free program, and add the end of the cycle.
+
+        At the end of a cycle, the outputs and the flip-flops' next values are copied to their rows.
+        """
         netlist = self._netlist
         parts, done = [], 0
         for gate in sorted({gate for gate, pin in forces if pin != OUTPUT}):
             parts.append(self._fault_free[done : self._first_step[gate]])
             parts.append(as_program(self._gate(gate, forces)))
             done = self._first_step[gate + 1]
-        ends: list[Step] = []
+        end_of_cycle: list[Step] = []
         for bit, net in enumerate(netlist.output_nets):
-            ends += _copy(self.output_rows[bit], self._row_of[net], forces.get((bit, OUTPUT), ()))
+            end_of_cycle += _copy(
+                self.output_rows[bit], self._row_of[net], forces.get((bit, OUTPUT), ())
+            )
         for gate, row in self._next_row.items():
-            ends += _copy(row, self._row_of[netlist.fanin[gate][0]], forces.get((gate, 0), ()))
-        return np.concatenate([*parts, self._fault_free[done:], as_program(ends)])
+            end_of_cycle += _copy(
+                row, self._row_of[netlist.fanin[gate][0]], forces.get((gate, 0), ())
+            )
+        return np.concatenate([*parts, self._fault_free[done:], as_program(end_of_cycle)])
 
     def machine(
         self, faults: Sequence[Fault | None], masks: Words, feedback: Sequence[int] = ()
     ) -> Machine:
         """Build a machine whose pass is one clock cycle, with fault `k` in the lanes `masks[k]`.
 
-        The input bits in `feedback` take the previous pass's result.
+        Args:
+            faults: The faults. None leaves its lanes fault-free.
+            masks: (faults, words) planes. Their width, a multiple of 8 words, becomes the
+                machine's.
+            feedback: The input nets that take the previous pass's result, in place of their inputs.
         """
         forces = defaultdict(list)
         for mask, fault in enumerate(faults, start=self._first_mask):
             if fault is not None:
                 forces[fault.gate, fault.pin].append((mask, fault.stuck_at))
-        result = (self.output_rows[bit] for bit in self._netlist.output_bits("result"))
-        loop = [s for net, row in zip(feedback, result, strict=False) for s in _copy(net, row)]
-        program = np.concatenate([as_program(loop), self._program(forces)])
+        feed_back: list[Step] = []
+        for net, bit in zip(feedback, self._netlist.output_bits("result"), strict=False):
+            feed_back += _copy(net, self.output_rows[bit])
+        program = np.concatenate([as_program(feed_back), self._program(forces)])
         built = Machine(program, self._first_mask + len(faults), self.output_rows, masks.shape[1])
         built.memory[self._first_mask :] = masks
         return built

@@ -1,8 +1,10 @@
-"""The bit-parallel machine that all fast simulation runs on.
+"""The bit-parallel interpreter on which all fast simulation runs.
 
-Its memory is an array of planes, called rows. A program is a table of steps, each
-`(target row, left row, right row, truth table)`, where bit `2 * left + right` of the truth table
-is the result.
+The machine's memory is an array of *rows*, each of which holds one plane (see `bits.py`). A
+*program* is a table of *steps*, each `(target row, left row, right row, truth table)`. A step
+computes one two-input function in every lane: where the two rows hold the bits `l` and `r`, the
+target gets bit `2 * l + r` of the truth table. `lanes.py` and `cones.py` write programs for
+netlists and their faults.
 """
 
 import functools
@@ -21,10 +23,12 @@ from stuckat.gates.simulate.bits import WORDS, Words
 Step = tuple[int, int, int, int]
 Program = NDArray[np.int32]  # (steps, 4)
 
-ZERO, ONE, COPY, NOT = 0b0000, 0b1111, 0b1100, 0b0011  # these read at most the left row
+# Truth tables. The first four ignore the right row, and AND_NOT is `left & ~right`.
+ZERO, ONE, COPY, NOT = 0b0000, 0b1111, 0b1100, 0b0011
 AND, OR, XOR, AND_NOT = 0b1000, 0b1110, 0b0110, 0b0100
 
-# How a kind of gate combines its pins, and what then inverts the result.
+# For each kind of gate: the truth table that combines its pins, and a mask that is XORed into the
+# table of its last step. A mask of ONE inverts the result.
 _OPERATIONS = {
     "zero": (ZERO, 0),
     "one": (ONE, 0),
@@ -40,32 +44,39 @@ _OPERATIONS = {
 
 
 def gate_steps(kind: str, target: int, pins: Sequence[int]) -> list[Step]:
-    """Compute one gate into row `target`, which must not be one of the rows in `pins`."""
+    """Write the steps that compute one gate.
+
+    Args:
+        kind: The gate's kind, as a `Netlist` names it. An input takes no steps.
+        target: The row for the result, which must not be one of `pins`.
+        pins: The rows that hold the values on the gate's pins.
+    """
     if kind == "input":
         return []
     truth, invert = _OPERATIONS[kind]
     left, *others = pins or [target]
     steps = []
-    for right in others[:-1]:  # a wide gate accumulates in its own row
+    for right in others[:-1]:  # A gate with more than two pins accumulates in its target.
         steps.append((target, left, right, truth))
         left = target
     return [*steps, (target, left, others[-1] if others else left, truth ^ invert)]
 
 
 def as_program(steps: Sequence[Step]) -> Program:
+    """Pack steps into the (steps, 4) table that a machine runs."""
     return np.array(steps, dtype=np.int32).reshape(-1, 4)
 
 
 def reuse_rows(netlist: Netlist) -> NDArray[np.int32]:
-    """Give each net a row, handing a row on once its net's last reader has run.
+    """Assign a row to each net, and reuse a row once the last reader of its net has run.
 
-    A few hundred rows then serve thousands of gates, and stay in the CPU's cache. The choice
-    holds for any subset of the gates, run in order. Input bit `n` keeps row `n`, and the
-    nets that outputs and flip-flops read keep theirs to the end.
+    A few hundred rows then serve thousands of gates, and stay in the CPU's cache. The assignment
+    is also valid for any subset of the gates, run in order. Input bit `n` always has row `n`, and
+    the rows that outputs and flip-flops read are never reused.
     """
     rows = list(range(netlist.input_bits))
-    stored = (netlist.fanin[flip_flop][0] for flip_flop in netlist.flip_flops)
-    kept = {*rows, *netlist.output_nets, *stored}
+    flip_flop_inputs = (netlist.fanin[flip_flop][0] for flip_flop in netlist.flip_flops)
+    never_freed = {*rows, *netlist.output_nets, *flip_flop_inputs}
     free: list[int] = []
     used = len(rows)
     for gate in range(netlist.input_bits, len(netlist)):
@@ -74,13 +85,13 @@ def reuse_rows(netlist: Netlist) -> NDArray[np.int32]:
             used += 1
         rows.append(free.pop())
         for net in dict.fromkeys(netlist.fanin[gate]):
-            if netlist.readers[net][-1][0] == gate and net not in kept:
+            if netlist.readers[net][-1][0] == gate and net not in never_freed:
                 free.append(rows[net])
     return np.array(rows, dtype=np.int32)
 
 
 def new_rows(*shape: int, words: int = WORDS) -> Words:
-    """Give zeroed planes, `(*shape, words)`, that start on a cache line."""
+    """Allocate zeroed planes of the shape `(*shape, words)`, starting on a 64-byte cache line."""
     size = math.prod(shape) * words
     raw = np.zeros(size + 8, np.uint64)
     start = -raw.ctypes.data % 64 // 8
@@ -88,9 +99,9 @@ def new_rows(*shape: int, words: int = WORDS) -> Words:
 
 
 def _apply(truth: int, left: Value, right: Value) -> Value:
-    """Spell a truth table out, for LLVM to simplify."""
-    cases = (~left & ~right, ~left & right, left & ~right, left & right)
-    chosen = (case for bit, case in enumerate(cases) if truth >> bit & 1)
+    """Compute a truth table as an OR of its minterms, which LLVM then simplifies."""
+    minterms = (~left & ~right, ~left & right, left & ~right, left & right)
+    chosen = (minterm for bit, minterm in enumerate(minterms) if truth >> bit & 1)
     return functools.reduce(operator.or_, chosen, left & 0)
 
 
@@ -109,22 +120,34 @@ def _run(
     *,
     words: int,
 ) -> None:
+    """Run the passes of `Machine.run`. Each step switches to code for its own truth table."""
     rows = memory.vectors(words)
-    with flow.each(passes) as turn:
+    with flow.each(passes) as pass_number:
         with flow.each(input_rows) as row:
-            rows[row] = inputs.vectors(words)[turn * input_rows + row]
+            rows[row] = inputs.vectors(words)[pass_number * input_rows + row]
         with flow.each(steps) as index:
             step = program + index * 4
-            target, left, right = ((memory + step[at] * words).vectors(8) for at in range(3))
+            target, left, right = ((memory + step[field] * words).vectors(8) for field in range(3))
             for truth in flow.cases(step[3], range(16)):
                 for part in range(words // 8):
                     target[part] = _apply(truth, left[part], right[part])
         with flow.each(output_count) as index:
-            outputs.vectors(words)[turn * output_count + index] = rows[output_rows[index]]
+            outputs.vectors(words)[pass_number * output_count + index] = rows[output_rows[index]]
 
 
 class Machine:
-    """A program with its memory, for one thread. Rows keep their values between passes."""
+    """A program and its memory, for use by one thread. Rows keep their values between passes.
+
+    Args:
+        program: The (steps, 4) table of steps.
+        rows: How many rows of memory to allocate.
+        outputs: The rows that `run` returns.
+        words: The words in a row, a multiple of 8.
+
+    Attributes:
+        memory: The (rows, words) planes, which start as zeros. Callers may read and write them.
+        program: The table of steps.
+    """
 
     def __init__(
         self, program: Program, rows: int, outputs: Sequence[int] = (), words: int = WORDS
@@ -135,9 +158,15 @@ class Machine:
         assert max(self.program[:, :3].max(initial=0), self._outputs.max(initial=0)) < rows
 
     def run(self, inputs: Words, outputs: Words | None = None) -> Words:
-        """For each of `inputs`, (passes, rows, words): load the first rows, and run the program.
+        """Run the program once for each set of inputs.
 
-        Returns the output rows after each pass, (passes, outputs, words), in `outputs` if given.
+        Args:
+            inputs: (passes, input rows, words) planes. Each pass first copies its planes into the
+                first rows of memory.
+            outputs: An array to write the result into, or None for a new one.
+
+        Returns:
+            The output rows after each pass, (passes, outputs, words).
         """
         passes, input_rows, words = inputs.shape
         if outputs is None:
@@ -146,9 +175,15 @@ class Machine:
         assert words == self.memory.shape[1]
         assert outputs.shape == (passes, len(self._outputs), words)
         _run(
-            *(self.program, len(self.program), self.memory),
-            *(passes, inputs, input_rows),
-            *(outputs, self._outputs, len(self._outputs)),
+            self.program,
+            len(self.program),
+            self.memory,
+            passes,
+            inputs,
+            input_rows,
+            outputs,
+            self._outputs,
+            len(self._outputs),
             words=words,
         )
         return outputs

@@ -1,4 +1,8 @@
-"""Input vectors, kept in a temporary file so that memory does not grow with their number."""
+"""A stimulus: the sequence of input vectors that a netlist is simulated on.
+
+The extractor makes one from a CSV file, a trace or random numbers, and engines read it a block at
+a time. The vectors are kept in a temporary file, so memory does not grow with their number.
+"""
 
 import contextlib
 import functools
@@ -22,46 +26,68 @@ MAX_VECTORS = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    start: int  # the index of its first vector
+    """Consecutive vectors of a stimulus.
+
+    Attributes:
+        start: The index of the first one in the stimulus.
+        width: The bits in a vector.
+        packed: The vectors, as (vectors, bytes) little-endian bytes.
+    """
+
+    start: int
     width: int
     packed: Packed
 
     @property
     def vectors(self) -> int:
+        """The number of vectors."""
         return len(self.packed)
 
     @functools.cached_property
     def planes(self) -> Words:
+        """The vectors as one plane for each input bit. Lanes past the last vector are 0."""
         return planes_of(self.packed, self.width)
 
     def bits(self) -> Bits:
+        """Unpack the vectors to (vectors, width) bits."""
         return from_bytes(self.packed, self.width)
 
 
 def _discard(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # a write that failed is tried once more
+    # Closing retries any buffered write that failed, and would report that error a second time.
+    with contextlib.suppress(OSError):
         file.close()
 
 
 class Stimulus:
     """A fixed sequence of vectors that any number of threads and forked processes may read.
 
-    The chunks are `Bits`, or with `packed`, little-endian bytes whose spare bits are 0. `digest` is
-    the SHA-256 of those bytes.
+    Args:
+        chunks: The vectors, in (vectors, width) arrays of bits. They are all read at once.
+        width: The bits in a vector.
+        origin: Says where the vectors came from, for messages and for the database.
+        packed: Whether the chunks are little-endian bytes instead, with their spare bits 0.
+
+    Attributes:
+        vectors: The number of vectors.
+        digest: The SHA-256 of the packed vectors, in hex.
+
+    Raises:
+        OptionError: There are no vectors, or more than `MAX_VECTORS`.
     """
 
     def __init__(
         self, chunks: Iterable[Bits], *, width: int, origin: str, packed: bool = False
     ) -> None:
         self.width = width
-        self.origin = origin  # says where the vectors came from, for people
+        self.origin = origin
         self.vectors = 0
-        self._size = -(-width // 8)
+        self._vector_bytes = -(-width // 8)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
         weakref.finalize(self, _discard, self._file)
         content = hashlib.sha256()
         for chunk in chunks:
-            assert chunk.shape[1] == (self._size if packed else width)
+            assert chunk.shape[1] == (self._vector_bytes if packed else width)
             self.vectors += len(chunk)
             if self.vectors > MAX_VECTORS:
                 raise OptionError(f"{origin}: the limit is {MAX_VECTORS:,} vectors")
@@ -74,26 +100,30 @@ class Stimulus:
         self.digest = content.hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A cluster's worker is sent the vectors themselves."""
+        """Pickle the vectors themselves, because a cluster's worker cannot read our file."""
         restore = functools.partial(Stimulus, width=self.width, origin=self.origin, packed=True)
         return restore, ([self._read(0, self.vectors)],)
 
     def _read(self, start: int, vectors: int) -> Packed:
-        data = os.pread(self._file.fileno(), vectors * self._size, start * self._size)
-        return np.frombuffer(data, np.uint8).reshape(-1, self._size)
+        data = os.pread(
+            self._file.fileno(), vectors * self._vector_bytes, start * self._vector_bytes
+        )
+        return np.frombuffer(data, np.uint8).reshape(-1, self._vector_bytes)
 
     def blocks(self, size: int = BLOCK) -> Iterator[Block]:
+        """Yield the vectors in blocks of `size`. The last block may be shorter."""
         for start in range(0, self.vectors, size):
             yield Block(start=start, width=self.width, packed=self._read(start, size))
 
     def chunks(self) -> Iterator[Bits]:
+        """Yield each block's vectors as (vectors, width) bits."""
         return (block.bits() for block in self.blocks())
 
     def rows(self, indices: NDArray[np.int64]) -> Bits:
-        """Fetch the vectors at these indices."""
-        packed = np.empty((len(indices), self._size), np.uint8)
+        """Fetch the vectors at these indices, as (indices, width) bits."""
+        packed = np.empty((len(indices), self._vector_bytes), np.uint8)
         blocks, lanes = np.divmod(indices, BLOCK)
         for index in np.unique(blocks).tolist():
-            here = blocks == index
-            packed[here] = self._read(index * BLOCK, BLOCK)[lanes[here]]
+            in_block = blocks == index
+            packed[in_block] = self._read(index * BLOCK, BLOCK)[lanes[in_block]]
         return from_bytes(packed, self.width)

@@ -1,4 +1,14 @@
-"""The kernel that writes, for each stem, a program for the gates that come after it."""
+"""The kernel that writes the program for each stem's cone, on behalf of `cones.py`.
+
+The kernel starts by marking a stem as inverted. It then visits the gates downstream in the
+netlist's order, using a bit set of pending gates, and writes each gate's steps so that they read
+the cone's rows where a net has changed and the fault-free rows elsewhere. Last, it XORs each output
+that the cone reaches with its fault-free value, which gives that output's flips.
+
+Two things keep the programs short and their memory small. A net's *location* says whether its row
+holds it inverted, so inverting the stem, a buffer and an inverter all cost no step. And a row is
+reused as soon as its last reader has run.
+"""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,9 +18,10 @@ from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.simulate.machine import COPY, NOT, XOR
 
-A = TypeVar("A")
+A = TypeVar("A")  # a NumPy array in the caller, and an `Array` within the kernel
 
-# For a truth table, and whether its left and right rows hold inverted values: the table to use.
+# Entry `4 * truth + 2 * left_inverted + right_inverted` is the truth table that computes `truth`
+# from rows that may hold their values inverted.
 WITH_INVERSIONS = np.array(
     [
         sum((truth >> (case ^ inverted) & 1) << case for case in range(4))
@@ -22,25 +33,25 @@ WITH_INVERSIONS = np.array(
 
 
 class Graph(NamedTuple, Generic[A]):
-    """A netlist. Each `first_` array says where each gate's part of the next array starts."""
+    """A netlist as flat arrays."""
 
-    first_step: A
+    first_step: A  # (nets + 1,): where each gate's steps start in `steps`
     steps: A  # the fault-free program, in which net `n` has row `n`
-    first_reader: A
-    readers: A
-    fanout: A
-    outputs: A  # their nets
-    with_inversions: A
+    first_reader: A  # (nets + 1,): where each net's readers start in `readers`
+    readers: A  # the gates that read each net, with one entry for each pin
+    fanout: A  # for each net, how many pins and outputs read it
+    outputs: A  # the net of each output bit
+    with_inversions: A  # the table `WITH_INVERSIONS`
 
 
 class Scratch(NamedTuple, Generic[A]):
-    """Tracing leaves the first two as it found them."""
+    """The kernel's working memory. It restores `location` and `pending` after each cone."""
 
-    place: A  # for each net, twice the row with its value, plus 1 if that is inverted
-    pending: A  # a bit for each gate that is still to be written
-    holds: A  # for each row, how many pins and outputs have yet to read it
-    free: A  # a stack of rows
-    cone: A  # the nets whose place has changed
+    location: A  # for each net, 2 * the row that holds it, plus 1 if the row holds it inverted
+    pending: A  # a bit set of the gates whose steps are still to be written
+    reads_left: A  # for each row, how many pins and outputs have yet to read it
+    free_rows: A  # a stack of the rows that can be reused
+    cone: A  # the nets whose location has changed
 
 
 @Kernel
@@ -58,64 +69,81 @@ def trace_cones(
     first_flip: Value,
     bit_of: Array,
 ) -> None:
-    """Write the steps that invert each stem, and leave the changes of the outputs that it reaches
-    in rows from `first_flip` on. Rows from `nets` on are taken as needed, and soon reused.
+    """Write the steps that invert each stem and compute the flips of the outputs that it reaches.
 
-    `sizes` gets each stem's count of steps and of flips. Unless `writing`, that is the only result,
-    and `program` and `bit_of` need room for one entry.
+    Args:
+        flow: The kernel that is being written.
+        graph: The netlist.
+        scratch: Working memory.
+        nets: The number of nets. The rows from this one on hold the current cone's nets.
+        outputs: The number of output bits.
+        stems: The nets to invert, one after another.
+        stem_count: The length of `stems`.
+        sizes: Receives (stems, 2) counts: each stem's steps, and its rows of flips.
+        writing: If this is 0, `sizes` is the only result, and `program` and `bit_of` need room for
+            only one entry.
+        program: Receives the (steps, 4) program.
+        first_flip: The row in which the program leaves the first flips. The others follow it.
+        bit_of: Receives the output bit of each row of flips.
     """
-    place, pending, holds, free, cone = scratch
-    keep = (writing > 0).choose(-1, 0)
+    location, pending, reads_left, free_rows, cone = scratch
+    # While only measuring, the mask sends every write to entry 0, which avoids a branch.
+    index_mask = (writing > 0).choose(-1, 0)
     written, flips = flow.variable(0), flow.variable(0)
-    cone_size, stacked, fresh, last_word = (flow.variable(0) for _ in range(4))
+    cone_size, free_count, next_row, last_word = (flow.variable(0) for _ in range(4))
 
-    def write(target: Value, left: Value, right: Value, truth: Value) -> None:
+    def write_step(target: Value, left: Value, right: Value, truth: Value) -> None:
+        """Append a step. `left` and `right` are locations, and `target` is a row."""
         inverted = (left & 1) * 2 + (right & 1)
         step = (target, left >> 1, right >> 1, graph.with_inversions[truth * 4 + inverted])
-        for at, field in enumerate(step):
-            program[(written[0] & keep) * 4 + at] = field
+        for offset, field in enumerate(step):
+            program[(written[0] & index_mask) * 4 + offset] = field
         written[0] += 1
 
-    def enter(net: Value, where: Value) -> None:
-        place[net] = where
-        holds[where >> 1] += graph.fanout[net]
+    def add_to_cone(net: Value, new_location: Value) -> None:
+        """Record where a net's changed value is, and mark the gates that read it as pending."""
+        location[net] = new_location
+        reads_left[new_location >> 1] += graph.fanout[net]
         cone[cone_size[0]] = net
         cone_size[0] += 1
-        with flow.each_of(graph.first_reader, net) as index:
+        with flow.each_in_group(graph.first_reader, net) as index:
             reader = graph.readers[index]
             pending[reader >> 6] |= flow.word(1) << (reader & 63)
             last_word[0] = (reader >> 6 > last_word[0]).choose(reader >> 6, last_word[0])
 
     def release(net: Value) -> None:
-        row = place[net] >> 1
-        holds[row] -= 1
-        with flow.when((row >= nets) & holds[row].equals(0)):
-            free[stacked[0]] = row
-            stacked[0] += 1
+        """Count one read of a net, and free its row if that was the last read of a cone's row."""
+        row = location[net] >> 1
+        reads_left[row] -= 1
+        with flow.when((row >= nets) & reads_left[row].equals(0)):
+            free_rows[free_count[0]] = row
+            free_count[0] += 1
 
     def write_gate(gate: Value) -> None:
         first = graph.steps + graph.first_step[gate] * 4
         unary = first[3].equals(COPY) | first[3].equals(NOT)
-        with flow.when(unary):  # a buffer or an inverter costs no step
-            enter(gate, place[first[1]] ^ (first[3] & 1))
+        # A buffer or an inverter shares its input's row. The low bit of its truth table is set
+        # for NOT and clear for COPY.
+        with flow.when(unary):
+            add_to_cone(gate, location[first[1]] ^ (first[3] & 1))
             release(first[1])
         with flow.when(~unary):
-            with flow.when(stacked[0].equals(0)):
-                free[0], holds[fresh[0]], stacked[0] = fresh[0], 0, 1
-                fresh[0] += 1
-            stacked[0] -= 1
-            row = free[stacked[0]]
-            enter(gate, row * 2)
-            with flow.each_of(graph.first_step, gate) as index:
+            with flow.when(free_count[0].equals(0)):
+                free_rows[0], reads_left[next_row[0]], free_count[0] = next_row[0], 0, 1
+                next_row[0] += 1
+            free_count[0] -= 1
+            row = free_rows[free_count[0]]
+            add_to_cone(gate, row * 2)
+            with flow.each_in_group(graph.first_step, gate) as index:
                 step = graph.steps + index * 4
-                write(row, place[step[1]], place[step[2]], step[3])
+                write_step(row, location[step[1]], location[step[2]], step[3])
                 release(step[2])
             release(first[1])
 
-    with flow.each(stem_count) as turn:
-        stem, steps_before, flips_before = stems[turn], written[0], flips[0]
-        cone_size[0], stacked[0], fresh[0], last_word[0] = 0, 0, nets, 0
-        enter(stem, stem * 2 + 1)
+    with flow.each(stem_count) as stem_index:
+        stem, steps_before, flips_before = stems[stem_index], written[0], flips[0]
+        cone_size[0], free_count[0], next_row[0], last_word[0] = 0, 0, nets, 0
+        add_to_cone(stem, stem * 2 + 1)
         word = flow.variable(stem >> 6)
         with flow.repeat_while(lambda: last_word[0] >= word[0]):
             with flow.repeat_while(lambda: pending[word[0]] > 0):
@@ -125,10 +153,13 @@ def trace_cones(
             word[0] += 1
         with flow.each(outputs) as bit:
             net = graph.outputs[bit]
-            with flow.when(~place[net].equals(net * 2)):
-                write(first_flip + flips[0], place[net], net * 2, flow.word(XOR))
-                bit_of[flips[0] & keep] = bit
+            with flow.when(~location[net].equals(net * 2)):
+                write_step(first_flip + flips[0], location[net], net * 2, flow.word(XOR))
+                bit_of[flips[0] & index_mask] = bit
                 flips[0] += 1
         with flow.each(cone_size[0]) as index:
-            place[cone[index]] = cone[index] * 2
-        sizes[turn * 2], sizes[turn * 2 + 1] = written[0] - steps_before, flips[0] - flips_before
+            location[cone[index]] = cone[index] * 2
+        sizes[stem_index * 2], sizes[stem_index * 2 + 1] = (
+            written[0] - steps_before,
+            flips[0] - flips_before,
+        )

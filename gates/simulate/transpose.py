@@ -1,4 +1,9 @@
-"""Turning packed vectors into planes, and back, 64 x 64 bits at a time."""
+"""Fast conversion between packed vectors and planes.
+
+Packed vectors keep the bits of one vector together, and planes keep the bits of one signal
+together (see `bits.py`), so each is the other's transpose. The kernel here transposes squares of
+64 x 64 bits, eight at a time. Stimuli become planes this way, and results are packed again.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,37 +14,50 @@ from stuckat.gates.simulate.bits import BLOCK, Words
 
 Packed = NDArray[np.uint8]  # (vectors, bytes), little-endian
 
-_AT_ONCE = 8  # words
+_SQUARES_AT_ONCE = 8  # one for each word of a 512-bit register
 
 
 def transpose_square(flow: Flow, matrix: Array, stride: Operand) -> None:
-    """Within a kernel, transpose each word of 64 vectors that lie `stride` apart."""
+    """Emit kernel code that transposes 64 x 64 squares of bits in place.
+
+    Args:
+        flow: The kernel that is being written.
+        matrix: An array of SIMD vectors. Word `i` of 64 of them makes up square `i`.
+        stride: How many elements of `matrix` lie from one row of a square to the next.
+    """
     for shift in (32, 16, 8, 4, 2, 1):
         # Swap the off-diagonal quarters of every square of side 2 * shift.
+        low_halves = (2**64 - 1) // (2**shift + 1)  # such as 0x0F0F...0F for a shift of 4
         with flow.each(32) as pair:
             upper = matrix + (pair + (pair & -shift)) * stride
             lower = upper + flow.word(shift) * stride
-            one, two = upper[0], lower[0]
-            swapped = ((one >> shift) ^ two) & (2**64 - 1) // (2**shift + 1)
-            upper[0], lower[0] = one ^ (swapped << shift), two ^ swapped
+            top, bottom = upper[0], lower[0]
+            swapped = ((top >> shift) ^ bottom) & low_halves
+            upper[0], lower[0] = top ^ (swapped << shift), bottom ^ swapped
 
 
 @Kernel
 def _transpose(flow: Flow, words: Array, groups: Value, size: Value) -> None:
     with flow.each(groups) as group, flow.each(size) as column:
-        transpose_square(flow, words.vectors(_AT_ONCE) + (group * size * 64 + column), size)
+        transpose_square(flow, words.vectors(_SQUARES_AT_ONCE) + (group * size * 64 + column), size)
 
 
 def transpose_words(words: Words) -> Words:
-    """In place, for (groups, 64, 8n): bit `j` of `[g, i, k]` becomes bit `i` of `[g, j, k]`."""
+    """Transpose the 64 x 64 squares of bits in a (groups, 64, 8n) array, in place, and return it.
+
+    Bit `j` of `words[g, i, k]` becomes bit `i` of `words[g, j, k]`.
+    """
     groups, side, size = words.shape
-    assert (side, size % _AT_ONCE) == (64, 0)
-    _transpose(words, groups, size // _AT_ONCE)
+    assert (side, size % _SQUARES_AT_ONCE) == (64, 0)
+    _transpose(words, groups, size // _SQUARES_AT_ONCE)
     return words
 
 
 def planes_of(packed: Packed, width: int) -> Words:
-    """Give (width, words) planes that cover whole blocks; the lanes after the vectors are 0."""
+    """Convert packed vectors of `width` bits to (width, words) planes.
+
+    The planes cover a whole number of blocks, and the lanes past the last vector are 0.
+    """
     vectors, size = packed.shape
     padded = np.zeros((vectors + -vectors % BLOCK, size + -size % 8), np.uint8)
     padded[:vectors, :size] = packed
@@ -48,9 +66,9 @@ def planes_of(packed: Packed, width: int) -> Words:
 
 
 def packed_of(planes: Words, size: int) -> Packed:
-    """Give each lane of (width, words) planes as `size` bytes."""
+    """Convert (width, words) planes to packed vectors of `size` bytes, one for each lane."""
     width, words = planes.shape
     padded = np.zeros((-(-size // 8) * 64, words), np.uint64)
     padded[:width] = planes
-    turned = transpose_words(padded.reshape(-1, 64, words)).T.copy()
-    return np.ascontiguousarray(turned.reshape(64 * words, -1).view(np.uint8)[:, :size])
+    transposed = transpose_words(padded.reshape(-1, 64, words)).T.copy()
+    return np.ascontiguousarray(transposed.reshape(64 * words, -1).view(np.uint8)[:, :size])

@@ -1,4 +1,9 @@
-"""Vectors as CSV: a column per port, a row per vector, values in hex."""
+"""Read and write vectors as CSV, with a column for each port and a row for each vector.
+
+Values are bit patterns in hex. `--stimulus FILE.csv` is read here, and `stuckat simulate` prints
+its outputs here. Spreadsheets often mistake hex for numbers or dates, so the reader recognises that
+damage and names it, rather than simulate the wrong values.
+"""
 
 import csv
 import itertools
@@ -18,9 +23,10 @@ from stuckat.gates.simulate.bits import BLOCK, Bits, from_ints, hex_digits, spli
 
 CLOCK_NAMES = {"clk", "clk_i", "clock"}
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
-_LONG = re.compile(r"[1-9]\d{11}(?!000)\d{4,}")
+# Matches 16 or more decimal digits, unless digits 13 to 15 are zeros, as in a truly round value.
+_LONG_DECIMAL = re.compile(r"[1-9]\d{11}(?!000)\d{4,}")
 _ADVICE = "write 0x before each value, or format the column as text"
-# What a spreadsheet makes of hex that it takes for something else.
+# The forms in which a spreadsheet saves hex that it has misread, each with words for the message.
 _DAMAGE = {
     re.compile(r"\d+([.,]\d+)?[eE][+-]\d+|\d+([.,]\d+)+"): "a decimal number, as it does with 3e80",
     re.compile(r"\w+([-/.] ?\w+){1,2}|\d+ [A-Za-z]{3}"): "a date, as it does with 1dec and feb2",
@@ -28,18 +34,19 @@ _DAMAGE = {
 }
 
 
-def _value(path: Path, line: int, port: Port, cell: str) -> int:
-    cell = cell.removeprefix("'")  # a spreadsheet's mark for text
+def _parse_cell(path: Path, line: int, port: Port, cell: str) -> int:
+    """Return a cell's value, or raise a `TableError` that says what is wrong with the cell."""
+    cell = cell.removeprefix("'")  # Spreadsheets mark a cell as text with an apostrophe.
     if not cell:
         problem = "is empty; give it a hex value"
     elif not _HEX.fullmatch(cell):
         problem = f"holds {cell[:40]!r}, which is not hex; write a bit pattern such as 0x3f"
-        for damage in (text for form, text in _DAMAGE.items() if form.fullmatch(cell[:100])):
+        damage = next((text for form, text in _DAMAGE.items() if form.fullmatch(cell[:100])), None)
+        if damage:
             problem = (
                 f"holds {cell[:40]!r}, which is not a bit pattern in hex. A spreadsheet may have "
                 f"turned it into {damage}: {_ADVICE}"
             )
-            break
     elif int(cell, 16) >> port.width:
         problem = f"holds {cell[:40]!r}, which is hex for more than its {port.width} bits"
     else:
@@ -48,39 +55,59 @@ def _value(path: Path, line: int, port: Port, cell: str) -> int:
 
 
 def _check_long_numbers(path: Path, port: Port, lines: Sequence[int], cells: Sequence[str]) -> None:
-    """A spreadsheet keeps 15 digits of a number. One value that ends in zeros proves nothing."""
-    long = [(line, cell) for line, cell in zip(lines, cells, strict=True) if _LONG.fullmatch(cell)]
-    rest = "".join(cell[15:] for _, cell in long)
-    if len(rest) >= 6 and not rest.strip("0"):
+    """Refuse a column whose long values a spreadsheet has rounded to 15 digits.
+
+    A value may end in a few zeros by chance. So the column is refused only if its long values have
+    at least six digits past the 15th between them, and all of those are zeros.
+    """
+    long_cells = [
+        (line, cell)
+        for line, cell in zip(lines, cells, strict=True)
+        if _LONG_DECIMAL.fullmatch(cell)
+    ]
+    late_digits = "".join(cell[15:] for _, cell in long_cells)
+    if len(late_digits) >= 6 and not late_digits.strip("0"):
+        line, cell = long_cells[0]
         raise TableError(
-            f"{path}, line {long[0][0]}: column {port.name} holds {long[0][1][:40]!r}. A "
+            f"{path}, line {line}: column {port.name} holds {cell[:40]!r}. A "
             f"spreadsheet may have turned its digits after the 15th into zeros: {_ADVICE}"
         )
 
 
 def read_chunks(path: Path, netlist: Netlist, clock: str | None = None) -> Iterator[Bits]:
-    """Read vectors for a netlist's inputs. Columns that name its outputs are ignored."""
-    ports = netlist.inputs
-    inputs, outputs = ([port.name for port in side] for side in (ports, netlist.outputs))
+    """Yield the input vectors of a CSV file, as (vectors, input bits) arrays of up to BLOCK rows.
 
-    def on_other(column: str) -> None:
-        # A ninth operand or a clock means that the rows are not what this unit takes.
-        stems = {name.rstrip(string.digits).lower() for name in inputs} | CLOCK_NAMES
-        if column == clock or column.rstrip(string.digits).lower() in stems - {""}:
+    Args:
+        path: The file.
+        netlist: Each of its inputs needs a column. Columns that name its outputs are ignored.
+        clock: The name of the design's clock, which must not have a column.
+
+    Raises:
+        TableError: The file is malformed, or it seems to be meant for another unit.
+    """
+    ports = netlist.inputs
+    inputs = [port.name for port in ports]
+    outputs = [port.name for port in netlist.outputs]
+
+    def on_unknown_column(column: str) -> None:
+        # A column for a clock, or for one operand too many (`a8` beside `a0` to `a7`), means that
+        # the rows were not written for this unit. Any other column is harmless.
+        suspect_names = {name.rstrip(string.digits).lower() for name in inputs} | CLOCK_NAMES
+        if column == clock or column.rstrip(string.digits).lower() in suspect_names - {""}:
             raise TableError(
                 f"{path} has a column {column!r}, which {netlist.unit} does not take; give it "
                 f"one row for each vector or clock cycle, with {listed(inputs)}"
             )
         say(f"{path}: ignoring the column {column!r}")
 
-    rows = read_columns(path, inputs, outputs, on_other)
+    rows = read_columns(path, inputs, outputs, on_unknown_column)
     while chunk := list(itertools.islice(rows, BLOCK)):
-        lines, parts = [line for line, _ in chunk], []
-        for port, cells in zip(
-            ports, zip(*(cells for _, cells in chunk), strict=True), strict=True
-        ):
+        lines = [line for line, _ in chunk]
+        columns = zip(*(cells for _, cells in chunk), strict=True)
+        parts = []
+        for port, cells in zip(ports, columns, strict=True):
             values = [
-                _value(path, line, port, cell) for line, cell in zip(lines, cells, strict=True)
+                _parse_cell(path, line, port, cell) for line, cell in zip(lines, cells, strict=True)
             ]
             _check_long_numbers(path, port, lines, cells)
             parts.append(from_ints(values, port.width))
@@ -88,13 +115,18 @@ def read_chunks(path: Path, netlist: Netlist, clock: str | None = None) -> Itera
 
 
 def write_chunks(stream: TextIO, ports: Sequence[Port], chunks: Iterable[Bits]) -> None:
-    """Write vectors in the form that `read_chunks` reads."""
+    """Write chunks of bits to `stream` as CSV, with a column for each of `ports`.
+
+    `read_chunks` reads the same form.
+    """
     writer = csv.writer(stream, lineterminator="\n")
     for index, bits in enumerate(chunks):
-        if index == 0:  # not sooner, so that a simulator that cannot start prints nothing
+        # The header waits for the first chunk, so that nothing is printed if the simulator fails
+        # to start.
+        if index == 0:
             writer.writerow(as_text(port.name) for port in ports)
         columns = [
-            [f"{value:0{hex_digits(port.width)}x}" for value in to_ints(own)]
-            for port, own in split_ports(ports, bits)
+            [f"{value:0{hex_digits(port.width)}x}" for value in to_ints(port_bits)]
+            for port, port_bits in split_ports(ports, bits)
         ]
         writer.writerows(zip(*columns, strict=True))

@@ -51,13 +51,13 @@ def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, 
 
 
 def test_a_wrong_fast_engine_fails_confirmation_and_the_fault_is_named(monkeypatch, tmp_path):
-    activate = ConeSimulator._activate
+    activate = ConeSimulator._activation_steps
 
     def swapped(self, faults, *rows):
         faults = [fault._replace(gate=1) if fault.site == "n0" else fault for fault in faults]
         return activate(self, faults, *rows)
 
-    monkeypatch.setattr(ConeSimulator, "_activate", swapped)
+    monkeypatch.setattr(ConeSimulator, "_activation_steps", swapped)
     result = run("extract", "fma_e5m2", "--all", "--vectors", 64, "--out", tmp_path / "db")
     assert result.exit_code == 1
     assert ".n0.sa" in result.stderr
