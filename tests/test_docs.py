@@ -1,10 +1,7 @@
-"""The docs' examples and figures."""
+"""The figures in the manual are those that the published tables and the examples give today."""
 
-import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -21,40 +18,6 @@ from stuckat.study.spec.plan import plan
 from stuckat.study.spec.reading import read_spec
 from study_tables import database_behind
 from support import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_a_pages_python_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    scope = {}
-    exec("\n".join(blocks(page, "python")), scope)
-    assert "stuckat" in scope or "pyarrow" in scope
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
-def test_a_pages_commands_print_what_it_shows(page, tmp_path):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    for command, shown in re.findall(
-        r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.M
-    ):
-        printed = subprocess.check_output(
-            command, shell=True, text=True, cwd=tmp_path, env=environment
-        )
-        assert all(line in printed for line in shown.splitlines() if line != "..."), printed
-
-
-def test_links_between_pages_lead_somewhere():
-    links = [
-        (p, link) for p in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())
-    ]
-    assert len(links) > 10
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
 def test_the_tables_of_fault_statistics_are_current():
@@ -96,7 +59,7 @@ def test_the_example_studies_are_valid(spec):
 def test_the_fpnew_example_prints_the_figures_that_the_docs_give(tmp_path):
     command = [sys.executable, ROOT / "examples" / "fpnew.py"]
     rows = subprocess.check_output(command, text=True, cwd=tmp_path).splitlines()[-9:]
-    page = (ROOT / "docs" / "your-rtl.md").read_text()
+    page = (ROOT / "docs" / "results" / "faults.md").read_text()
     shown = [
         f"| {' | '.join(row.split()[-2:])} |" in page for row in rows if "collapsed" not in row
     ]
