@@ -1,4 +1,9 @@
-"""Opening databases, looking up IDs and drawing faults."""
+"""Open a signature database, look signatures up by ID, and draw them at random.
+
+`open_db` and `Database` are the public way to read a database. `storage.folder` reads the files
+into one `UnitRecord` for each revision of each unit, and a `Database` joins those records. The
+other functions here give the rest of the package direct access to the records.
+"""
 
 import difflib
 import functools
@@ -22,56 +27,104 @@ from stuckat.signatures_db.storage.record import UnitRecord
 
 
 class Database:
-    """Signatures, with the netlists and stimuli that they came from. Get one from `open_db`."""
+    """Fault signatures, with the netlists and stimuli from which they were measured.
+
+    Get one from `open_db`. Its three tables are `pyarrow.Table`s, whose columns are described in
+    docs/database.md. They hold every revision (frozen netlist) of each unit, so keep only the
+    revisions that `units` marks as `current` before you count or weight rows.
+
+    Example:
+        ```python
+        db = stuckat.open_db()
+        fault = db.sample(unit="fma_bf16", seed=7)
+        print(fault.id, fault["stage"], fault["activation"])
+        ```
+    """
 
     def __init__(self, records: Iterable[UnitRecord]) -> None:
-        self._records = {record.name: record for record in records}  # a later one wins
+        # If two records have the same unit and revision, the later one wins.
+        self._records = {record.name: record for record in records}
 
     def __repr__(self) -> str:
         return f"<Database of {len(self.signatures):,} signatures in {len(self._records)} units>"
 
     @functools.cached_property
     def units(self) -> pa.Table:
-        """A row for each revision of each unit."""
+        """A table with one row for each revision of each unit.
+
+        A row gives the unit's formats, its counts of gates, faults and vectors, its stages and
+        ports, and how it was extracted.
+        """
         rows = [dict(record.info) for record in self._records.values()]
         return pa.Table.from_pylist(rows, schema.UNITS)
 
     @functools.cached_property
     def signatures(self) -> pa.Table:
-        """A row for each sampled fault that some vector exposed."""
+        """A table with one row for each sampled fault that some input vector exposed.
+
+        A row gives the fault's ID and stage, how often it acts, which bits it flips, and how large
+        its errors are.
+        """
         return pa.concat_tables(record.signatures for record in self._records.values())
 
     @functools.cached_property
     def faults(self) -> pa.Table:
-        """A row for each collapsed fault, with its weight, sampling probability and status."""
+        """A table with one row for each class of equivalent faults, sampled or not.
+
+        `weight` is the number of faults in the class, and `probability` is its chance of being
+        sampled. `status` is `"silent"`, `"detected"`, `"corrected"`, `"masked"` or `"unsampled"`.
+        To estimate a share of fault sites, weight each sampled row by `weight / probability`.
+
+        Raises:
+            StuckatError: The database was exported for replay only. It then lacks the netlists
+                from which this table is derived.
+        """
         return pa.concat_tables(record.faults for record in self._records.values())
 
     def signature(self, identifier: str) -> Signature:
-        """Look an ID up here, then in the bundled database.
+        """Look up a fault's signature in this database, and then in the bundled one.
 
-        The ID of any fault in a signature's equivalence class finds it. A fault that is masked
-        here is not taken from the bundle. Raises `LookupError`, with the nearest IDs.
+        The bundled database is tried only for a fault that this one did not sample. A fault that
+        was sampled here and found to be masked has no signature.
+
+        Args:
+            identifier: The fault's ID, `unit.revision.site.saV`, such as
+                `"fma_bf16.9ee4f1.n1246.sa1"`. Equivalent faults share one signature, and the ID
+                of any of them finds it.
+
+        Returns:
+            The signature. Its `id` is that of the fault which represents the equivalence class, and
+            so may differ from `identifier`.
+
+        Raises:
+            StuckatError: `identifier` is not a string, names no fault, or names a fault that is
+                masked or was not sampled. For any string the error is also a `LookupError`, and
+                its message suggests the nearest IDs.
         """
         if not isinstance(identifier, str):
             raise OptionError(f"an ID is text, not {type(identifier).__name__}")
-        for record in self._records.values():  # most IDs are found without reading a netlist
-            if identifier.startswith(record.name) and (found := _stored(record, identifier)):
-                return found
-            if identifier.startswith(record.name) and not record.has_netlist:
+        # Try the ID as it stands first, because finding its class means reading a netlist.
+        for record in self._records.values():
+            if not identifier.startswith(record.name):
+                continue
+            if signature := _stored_signature(record, identifier):
+                return signature
+            if not record.has_netlist:
                 raise UnknownNameError(
-                    f"unknown signature {identifier!r}{_nearest(identifier, [record])}"
+                    f"unknown signature {identifier!r}{_suggest_ids(identifier, [record])}"
                 )
         record, fault = find_fault(self, identifier)
-        chosen = record.class_id(fault)
+        class_id = record.class_id(fault)
         reason = "it was not sampled (`stuckat extract --all` takes every fault)"
-        for source in [record, *(each for each in bundled_records() if each.name == record.name)]:
-            if found := _stored(source, chosen):
-                return found
-            if chosen in source.masked["id"].to_pylist():
+        bundled = [other for other in bundled_records() if other.name == record.name]
+        for source in [record, *bundled]:
+            if signature := _stored_signature(source, class_id):
+                return signature
+            if class_id in source.masked["id"].to_pylist():
                 reason = "no vector of the stimulus exposed it"
                 break
-        near = _nearest(identifier, [record])
-        raise UnknownNameError(f"the fault {identifier} has no signature: {reason}{near}")
+        suggestion = _suggest_ids(identifier, [record])
+        raise UnknownNameError(f"the fault {identifier} has no signature: {reason}{suggestion}")
 
     def sample(
         self,
@@ -81,45 +134,63 @@ class Database:
         area: bool | Mapping[str, float] = False,
         seed: int = 0,
     ) -> Signature:
-        """Draw a fault that silently corrupts results; the same seed gives the same one.
+        """Draw at random a fault that silently corrupts results.
 
-        Every such fault site of the current revisions is equally likely, whatever its class's
-        size and its unit's sampling rate. With `area`, a site's chance follows the area that it
-        stands for instead: pass True for an H100-like GPU, or your own share for each unit.
+        By default every such fault in the units' current revisions is equally likely. The draw
+        allows for the size of each equivalence class, and for each unit's sampling rate.
+
+        Args:
+            unit: Draw only from this unit, such as `"fma_bf16"`. By default, from every unit.
+            stage: Draw only from this RTL stage, such as `"multiply"`.
+            area: Make a fault's chance follow the chip area that it stands for. `True` uses the
+                units' areas in an H100-like GPU. A mapping gives your own share for each unit by
+                name, and units that it leaves out are never drawn.
+            seed: Chooses the fault. The same seed and database always give the same one.
+
+        Returns:
+            The fault's signature, which `inject` accepts.
+
+        Raises:
+            StuckatError: `area` or `seed` is invalid, a unit or stage is unknown, or no silent
+                fault meets the conditions. In the last two cases it is also a `LookupError`.
         """
         check_seed(seed)
         if not isinstance(area, bool | Mapping):
             raise OptionError(f"area must be True, False or a share for each unit, not {area!r}")
         records = [record for record in self._records.values() if record.info["current"]]
-        known = [record.info["unit"] for record in records]
-        for name in [unit, *(area if isinstance(area, Mapping) else ())]:
-            if name is not None and name not in known:
-                raise unknown_name("unit", name, known)
+        known_units = [record.info["unit"] for record in records]
+        units_with_area = list(area) if isinstance(area, Mapping) else []
+        for name in [unit, *units_with_area]:
+            if name is not None and name not in known_units:
+                raise unknown_name("unit", name, known_units)
         records = [record for record in records if unit in (None, record.info["unit"])]
         table = pa.concat_tables(record.signatures for record in records)
-        weights = np.concatenate([_chances(record, area) for record in records])
+        weights = np.concatenate([_sampling_weights(record, area) for record in records])
         eligible = np.concatenate([record.corrupting for record in records])
         if stage is not None:
-            if stage not in (stages := table["stage"].unique().to_pylist()):
+            stages = table["stage"].unique().to_pylist()
+            if stage not in stages:
                 raise unknown_name("stage", stage, stages)
             eligible = eligible & pc.equal(table["stage"], stage).to_numpy()
-        totals = np.cumsum(weights * eligible)
-        if not totals.any():
+        cumulative = np.cumsum(weights * eligible)
+        if not cumulative.any():
             raise UnknownNameError(
                 "no silent fault fits, or none that has an area; choose another unit or stage"
             )
-        index = np.searchsorted(totals, uniform(seed, "sample", 1)[0] * totals[-1])
+        index = np.searchsorted(cumulative, uniform(seed, "sample", 1)[0] * cumulative[-1])
         return self.signature(table["id"][int(index)].as_py())
 
 
-def _stored(record: UnitRecord, identifier: str) -> Signature | None:
+def _stored_signature(record: UnitRecord, identifier: str) -> Signature | None:
+    """Return the record's signature with exactly this ID, or None."""
     index = pc.index(record.signatures["id"], identifier).as_py()
     if index < 0:
         return None
     return Signature(identifier, record.signatures.slice(index, 1).to_pylist()[0], record)
 
 
-def _chances(record: UnitRecord, area: bool | Mapping[str, float]) -> NDArray[np.float64]:
+def _sampling_weights(record: UnitRecord, area: bool | Mapping[str, float]) -> NDArray[np.float64]:
+    """Return the weight of each of a record's signatures in `Database.sample`."""
     if area is False:
         return sites_of(record)
     shares = gpu_shares(bundled_records()) if area is True else area
@@ -130,49 +201,87 @@ def _chances(record: UnitRecord, area: bool | Mapping[str, float]) -> NDArray[np
 
 
 def records_of(database: Database) -> Mapping[str, UnitRecord]:
+    """Return a database's records, keyed by `unit.revision`."""
     return database._records
 
 
 @functools.cache
 def bundled_records() -> list[UnitRecord]:
+    """Return the records of the bundled database, which is read only once."""
     return read_records(BUNDLED) if BUNDLED.exists() else []
 
 
 def current_units(database: Database) -> dict[str, UnitRecord]:
-    """Give each unit's current revision, by the unit's name: here, or in the bundled database."""
+    """Return the current revision of each unit, keyed by the unit's name.
+
+    The bundled units are included, unless `database` has a unit of the same name.
+    """
     records = [*bundled_records(), *records_of(database).values()]
-    return {each.info["unit"]: each for each in records if each.info["current"]}
+    return {record.info["unit"]: record for record in records if record.info["current"]}
 
 
 def open_db(path: str | os.PathLike[str] | None = None) -> Database:
-    """Open the database in a folder, or the bundled one. Raises `StuckatError` if it is not one."""
+    """Open a signature database.
+
+    Netlists and stimuli are read later, when something needs them. Nothing in a database is
+    unpickled or run.
+
+    Args:
+        path: The database's folder, as written by `stuckat extract --out` or by
+            `stuckat db export --replay-only`. By default, the database bundled with the package.
+
+    Returns:
+        The database.
+
+    Raises:
+        StuckatError: The folder is missing or is not a database, its files do not match their
+            checksums, or it has a newer format than this release can read.
+    """
     return Database(read_records(BUNDLED if path is None else Path(path).expanduser()))
 
 
 def open_all(paths: Sequence[Path]) -> Database:
-    """Open several databases as one, or the bundled one if there are none."""
+    """Open the databases at `paths` as one, or the bundled database if `paths` is empty.
+
+    Where several have the same revision of a unit, the last one wins.
+    """
     return Database(record for path in paths or [BUNDLED] for record in read_records(path))
 
 
-def _nearest(identifier: str, records: Iterable[UnitRecord]) -> str:
-    """Suggest IDs: the nearest by edit distance, among those that share the most fields."""
-    ids = [each for record in records for each in record.signatures["id"].to_pylist()]
+def _suggest_ids(identifier: str, records: Iterable[UnitRecord]) -> str:
+    """Return the end of an error message, which suggests up to three IDs like `identifier`.
+
+    Comparing strings is slow, so only the 3,000 IDs that share the most dot-separated fields with
+    `identifier` are compared.
+    """
+    ids = [known for record in records for known in record.signatures["id"].to_pylist()]
     typed = identifier.strip().lower()[:100]
     fields = set(typed.split("."))
-    ids.sort(key=lambda each: -len(fields.intersection(each.split("."))))
+    ids.sort(key=lambda known: -len(fields.intersection(known.split("."))))
     near = difflib.get_close_matches(typed, ids[:3000], n=3, cutoff=0)
     return f"; the nearest signatures are {', '.join(near)}" if near else ""
 
 
 def find_fault(database: Database, identifier: str) -> tuple[UnitRecord, Fault]:
-    """Resolve any fault's ID, with or without a signature, here or in the bundled database."""
+    """Find the fault that an ID names, whether or not it has a signature.
+
+    Args:
+        database: Searched first. The bundled database is searched if this lacks the revision.
+        identifier: The fault's ID, `unit.revision.site.saV`.
+
+    Returns:
+        The record of the fault's unit, and the fault in that record's netlist.
+
+    Raises:
+        UnknownNameError: No netlist has such a fault.
+    """
     records = records_of(database)
     name, fault = split_id(identifier) or ("", None)
     if name not in records:
         records = {record.name: record for record in bundled_records()} | dict(records)
     if name in records and fault and records[name].fault_list.representative(fault):
         return records[name], fault
-    near = _nearest(identifier, [records[name]] if name in records else records.values())
+    suggestion = _suggest_ids(identifier, [records[name]] if name in records else records.values())
     absent = name and name not in records
     hint = f" (no open database has {name}; for your own, give --db, or db=)" if absent else ""
-    raise UnknownNameError(f"unknown signature {identifier!r}{hint}{near}")
+    raise UnknownNameError(f"unknown signature {identifier!r}{hint}{suggestion}")

@@ -1,7 +1,9 @@
-"""The errors that faults put on results, which is what replay draws from.
+"""The bit flips that a fault causes in results, as XOR masks from which replay draws.
 
-A signature keeps only its commonest masks, and the rare ones do the most harm. So they are found
-again from the stored netlist and stimulus; a database without those holds a sample of them.
+A signature stores only its six commonest masks, but the rare ones do the most harm. So
+`errors_of` recovers them all by simulating the fault again on the stored netlist and stimulus.
+A database that was exported for sharing has no netlist. It holds a sample of each signature's
+masks instead, which `sample_masks` makes.
 """
 
 from collections import Counter
@@ -28,94 +30,135 @@ from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage import schema
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
-KEPT_RESULTS = 2048  # about so many of a signature's wrong results stand in for its netlist
-_NEEDED = ("id", "wrong", "density", "rises", "falls", "shape_rows", "shape_columns")
-_MOST_COMPARED = 1024  # distinct masks, and distinct values, in finding an exposure
+# An export for sharing keeps the masks of about this many wrong results for each signature.
+KEPT_RESULTS = 2048
+_NEEDED_COLUMNS = ("id", "wrong", "density", "rises", "falls", "shape_rows", "shape_columns")
+# To estimate an exposure in storage, at most this many masks are tried on this many values.
+_MAX_COMPARED = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Errors:
-    """A value that the fault reaches is XORed with one of `masks`.
+    """The errors of one fault. A value that the fault reaches is XORed with one of `masks`.
 
-    In storage, a bit that was only ever seen to rise, or to fall, still flips only that way. So a
-    stuck cell changes the values that hold the other bit, and no others.
+    In a cache or a register file, a bit that was only ever seen to flip one way keeps to that
+    direction. So a stuck cell changes only the values that hold the opposite bit.
+
+    Attributes:
+        masks: The distinct XOR masks, in ascending order.
+        counts: How many wrong results had each mask.
+        only_rise: A mask of the bits that may flip only from 0 to 1. It is 0 except in storage.
+        only_fall: A mask of the bits that may flip only from 1 to 0. It is 0 except in storage.
+        exposure: The chance that the fault reaches a value that lies within its shape.
     """
 
-    masks: Words  # in order
+    masks: Words
     counts: NDArray[np.int64]
     only_rise: int
     only_fall: int
-    exposure: float  # the chance that it reaches a value within its shape
+    exposure: float
 
 
-def _results(planes: Words, words: Sequence[list[int]], vectors: int) -> Words:
-    """Give (vectors, columns) results."""
+def _unpack_results(planes: Words, words: Sequence[list[int]], vectors: int) -> Words:
+    """Turn bit planes into integer results of shape (vectors, results in a vector).
+
+    `words` lists the output bits that make up each result.
+    """
     return np.hstack([packed_of(planes[bits], 8) for bits in words]).view(np.uint64)[:vectors]
 
 
-def _masks_in(responses: Responses, words: Sequence[list[int]]) -> Iterator[Words]:
-    """Give each fault's masks; a right result's is 0."""
+def _masks_by_fault(responses: Responses, words: Sequence[list[int]]) -> Iterator[Words]:
+    """Yield each fault's XOR masks, of shape (vectors, results). A correct result's mask is 0."""
     vectors = responses.block.vectors
     for group in range(len(responses.first_fault) - 1):
+        # The faults of a group share their flips, and differ only in when they are active.
         rows = slice(*responses.first_flip[group : group + 2])
         flips = np.zeros_like(responses.golden)
         flips[responses.bit_of[rows]] = responses.flips[rows]
-        masks = _results(flips, words, vectors)
+        masks = _unpack_results(flips, words, vectors)
         for active in responses.active[slice(*responses.first_fault[group : group + 2])]:
             yield masks * from_planes(active[np.newaxis], vectors)
 
 
-def _storage_errors(row: Mapping[str, Any], right: Words, flips: Words, held: Words) -> Errors:
-    """Take wrong reads' right values and flips, and all right values within the shape."""
+def _storage_errors(
+    row: Mapping[str, Any], healthy: Words, flips: Words, values_in_shape: Words
+) -> Errors:
+    """Work out the errors of a fault in a cache or a register file.
+
+    Args:
+        row: The signature's columns.
+        healthy: The fault-free value of each wrong read.
+        flips: The bits that flipped in each of those reads.
+        values_in_shape: The fault-free value of every read within the fault's shape, wrong or not.
+    """
     rises, falls = (
         np.uint64(sum(1 << bit for bit, count in enumerate(row[name]) if count))
         for name in ("rises", "falls")
     )
     only_rise, only_fall = rises & ~falls, falls & ~rises
 
-    def blocked(values: Words) -> Words:
+    def unflippable(values: Words) -> Words:
+        """Mark the bits that already hold the only value to which the fault can flip them."""
         return values & only_rise | ~values & only_fall
 
-    # Where a read could not show a flip, it borrows what other reads showed of that bit.
+    # A read cannot show a flip in a bit that already holds the faulty value. Replay will apply its
+    # mask to other values, so that bit of the mask is filled in from the reads that could show it.
     masks = flips.copy()
     for bit in np.uint64(1) << np.arange(len(row["rises"]), dtype=np.uint64):
-        hidden = (blocked(right) & bit) != 0
+        hidden = (unflippable(healthy) & bit) != 0
         masks[hidden] |= np.resize(flips[~hidden] & bit, hidden.sum())
-    (masks, counts), (values, weights) = (
-        np.unique(each, return_counts=True) for each in (masks, blocked(held))
-    )
-    some, others = (slice(None, None, len(each) // _MOST_COMPARED + 1) for each in (masks, values))
-    changes = (masks[some, np.newaxis] & ~values[others]) != 0
-    changing = np.average(changes, weights=np.outer(counts[some], weights[others]))
+    masks, counts = np.unique(masks, return_counts=True)
+
+    # A mask leaves a value as it was if all its bits are unflippable there. The exposure makes up
+    # for that, so that replay changes the same share of values as the fault did: its density.
+    fixed_bits, fixed_counts = np.unique(unflippable(values_in_shape), return_counts=True)
+    some_masks = slice(None, None, len(masks) // _MAX_COMPARED + 1)
+    some_values = slice(None, None, len(fixed_bits) // _MAX_COMPARED + 1)
+    changes = (masks[some_masks, np.newaxis] & ~fixed_bits[some_values]) != 0
+    pair_counts = np.outer(counts[some_masks], fixed_counts[some_values])
+    share_changed = np.average(changes, weights=pair_counts)
     return Errors(
         masks=masks,
         counts=counts,
         only_rise=int(only_rise),
         only_fall=int(only_fall),
-        exposure=row["density"] / max(float(changing), row["density"]),
+        exposure=row["density"] / max(float(share_changed), row["density"]),
     )
 
 
 class _Collector:
-    """Gathers one signature's errors, block by block."""
+    """Gathers one signature's errors while its fault is simulated, a block of vectors at a time."""
 
-    def __init__(self, record: UnitRecord, row: Mapping[str, Any], chance: float) -> None:
-        self.id, self._row, self._chance = row["id"], row, chance
+    def __init__(self, record: UnitRecord, row: Mapping[str, Any], keep_chance: float) -> None:
+        self.id, self._row, self._keep_chance = row["id"], row, keep_chance
         self._is_storage = record.info["family"] in STORAGE_FAMILIES
         self._wrong = 0
         self._flips: Counter[int] = Counter()
         self._reads: list[tuple[Words, Words, Words]] = []
-        self._cover = np.outer(*map(Span.cover, spans_of(row), record.netlist.grid))
+        self._in_shape = np.outer(*map(Span.cover, spans_of(row), record.netlist.grid))
 
-    def add(self, right: Words, masks: Words, grid_rows: Words, draws: NDArray[np.float64]) -> None:
+    def add(
+        self, healthy: Words, masks: Words, grid_rows: Words, draws: NDArray[np.float64]
+    ) -> None:
+        """Count one block's wrong results, and keep a random sample of them.
+
+        Args:
+            healthy: The fault-free results, of shape (vectors, results).
+            masks: The bits that the fault flipped in each result.
+            grid_rows: The row of the unit's grid that each vector reads, of shape (vectors,).
+            draws: A uniform random number for each result, which decides whether it is kept.
+        """
         self._wrong += int(np.count_nonzero(masks))
-        kept = (masks != 0) & (draws < self._chance)
+        sampled = (masks != 0) & (draws < self._keep_chance)
         if self._is_storage:
-            self._reads.append((right[kept], masks[kept], right[self._cover[grid_rows]]))
+            self._reads.append(
+                (healthy[sampled], masks[sampled], healthy[self._in_shape[grid_rows]])
+            )
         else:
-            self._flips.update(masks[kept].tolist())
+            self._flips.update(masks[sampled].tolist())
 
     def errors(self) -> Errors:
+        """Return the errors, after checking that the simulation agrees with the stored count."""
         if self._wrong != self._row["wrong"]:
             raise DatabaseError(
                 f"{self.id} records {self._row['wrong']} wrong results, but simulating it gives "
@@ -134,30 +177,34 @@ class _Collector:
 
 
 def _collect(
-    record: UnitRecord, rows: Sequence[Mapping[str, Any]], most: float
+    record: UnitRecord, rows: Sequence[Mapping[str, Any]], max_results: float
 ) -> Iterator[_Collector]:
-    """Simulate signatures again, keeping about `most` of the wrong results of each."""
+    """Simulate signatures again, and keep up to about `max_results` wrong results of each."""
     netlist, stimulus = record.netlist, record.load_stimulus()
     engine, words = FastEngine(netlist), netlist.result_words
     row_nets = [net for port in netlist.ports_with("row") for net in port.nets]
     row_of = {fault_of(row["id"]): row for row in rows}
     for batch in engine.batches(list(row_of), 1):
-        collectors = [_Collector(record, row_of[f], most / row_of[f]["wrong"]) for f in batch]
+        batch_rows = [row_of[fault] for fault in batch]
+        collectors = [_Collector(record, row, max_results / row["wrong"]) for row in batch_rows]
         for responses in engine.responses(batch, stimulus):
             block, size = responses.block, BLOCK * len(words)
-            right = _results(responses.golden, words, block.vectors)
+            healthy = _unpack_results(responses.golden, words, block.vectors)
             grid_rows = to_words(block.bits()[:, row_nets])
             draws = uniform(0, "masks", size, block.start * len(words)).reshape(BLOCK, -1)
-            for collector, masks in zip(collectors, _masks_in(responses, words), strict=True):
-                collector.add(right, masks, grid_rows, draws[: block.vectors])
+            for collector, masks in zip(collectors, _masks_by_fault(responses, words), strict=True):
+                collector.add(healthy, masks, grid_rows, draws[: block.vectors])
         yield from collectors
 
 
 def sample_masks(record: UnitRecord) -> pa.Table:
-    """Give the table that a database holds in place of a netlist."""
+    """Return a sample of the masks of a record's signatures, which an export stores.
+
+    The table follows `schema.MASKS`. It is empty unless the results are floating-point numbers.
+    """
     if not record.has_netlist:
         return record.load_masks()
-    rows = record.signatures.filter(pc.field("wrong") > 0).select(_NEEDED).to_pylist()
+    rows = record.signatures.filter(pc.field("wrong") > 0).select(_NEEDED_COLUMNS).to_pylist()
     table = []
     if record.info["result_format"] in FORMATS and rows:
         with progress(f"{record.info['unit']}: collecting masks", len(rows)) as advance:
@@ -170,13 +217,18 @@ def sample_masks(record: UnitRecord) -> pa.Table:
 
 
 def errors_of(signature: Signature) -> Errors:
-    """Give the errors of a signature that has wrong floating-point results."""
+    """Return the errors of a signature, which must have some wrong floating-point results."""
     record = record_of(signature)
     if record.has_netlist:
-        (collector,) = _collect(record, [{name: signature[name] for name in _NEEDED}], np.inf)
+        (collector,) = _collect(
+            record, [{name: signature[name] for name in _NEEDED_COLUMNS}], np.inf
+        )
         return collector.errors()
     (row,) = record.load_masks().filter(pc.field("id") == signature.id).to_pylist()
-    masks, counts = np.array(row["masks"], np.uint64), np.array(row["counts"], np.int64)
     return Errors(
-        masks=masks, counts=counts, **{name: row[name] for name in schema.MASKS.names[3:]}
+        masks=np.array(row["masks"], np.uint64),
+        counts=np.array(row["counts"], np.int64),
+        only_rise=row["only_rise"],
+        only_fall=row["only_fall"],
+        exposure=row["exposure"],
     )

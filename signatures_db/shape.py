@@ -1,4 +1,10 @@
-"""Which results of a unit's grid go wrong, in a form that carries over to other sizes."""
+"""The shape of a fault's errors: which rows and columns of a unit's results go wrong.
+
+A unit's results form a grid, such as the elements of a systolic array or the words of a cache.
+The extractor fits a `Span` to the wrong results along each axis, and stores both spans in the
+signature. A span does not depend on the size of the grid, so replay can apply a shape that was
+measured on a small array to a larger one.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +20,13 @@ SHAPES = ("none", "element", "row", "column", "line", "patch", "periodic")
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Rows or columns: `length` of them from `start`, again every `period`.
+    """A set of rows or columns: `length` of them from `start`, repeated every `period`.
 
-    Without a length it runs to the edge, and without a period it does not repeat.
+    Attributes:
+        start: The index of the first row or column.
+        length: How many follow one another. None means that they run to the edge of the grid.
+        period: The distance from the start of one run to the start of the next. None means that
+            there is only one run.
     """
 
     start: int
@@ -24,7 +34,7 @@ class Span:
     period: int | None = None
 
     def cover(self, size: int) -> NDArray[np.bool_]:
-        """Mark the span along an axis of any size."""
+        """Return a mask of shape (size,) that marks the span along an axis of that size."""
         offsets = np.arange(size) - self.start
         if self.period:
             offsets %= self.period
@@ -32,21 +42,31 @@ class Span:
 
 
 def spans_of(signature: Signature | Mapping[str, Any]) -> tuple[Span, Span]:
-    """Give the rows and the columns of a signature's shape."""
+    """Return the span of rows and the span of columns of a signature, or of its table row."""
     return Span(**signature["shape_rows"]), Span(**signature["shape_columns"])
 
 
 def fit_span(hit: NDArray[np.bool_], *, travels: bool) -> Span:
-    """Give a repeating span if one matches `hit` exactly, or else the run that encloses it.
+    """Fit a span to the indices along one axis at which some result was wrong.
 
-    A run that ends at the edge would go on in a larger grid if it is the whole axis, or if the
-    error `travels` from neighbour to neighbour.
+    Args:
+        hit: Marks those indices, of which there must be at least one.
+        travels: Whether the unit hands this error on from neighbour to neighbour, as the
+            registers of a systolic array do.
+
+    Returns:
+        A repeating span if one matches `hit` exactly, and otherwise the single run that encloses
+        it. A run of two or more that ends at the edge gets no length if it would go on in a larger
+        grid: that is, if it fills the axis or the error travels.
     """
-    places = np.flatnonzero(hit)
-    first, last = int(places[0]), int(places[-1])
-    if len(places) < last - first + 1:
+    indices = np.flatnonzero(hit)
+    first, last = int(indices[0]), int(indices[-1])
+    has_gaps = len(indices) < last - first + 1
+    if has_gaps:
         for period in range(2, len(hit) // 2 + 1):
-            for start in range(period) if len(hit) % period == 0 else ():
+            if len(hit) % period != 0:
+                continue
+            for start in range(period):
                 span = Span(start, int(hit[:period].sum()), period)
                 if span.length and np.array_equal(span.cover(len(hit)), hit):
                     return span
@@ -55,8 +75,17 @@ def fit_span(hit: NDArray[np.bool_], *, travels: bool) -> Span:
 
 
 def name_shape(rows: Span, columns: Span, *, storage: bool) -> str:
+    """Return the name, from `SHAPES`, of the shape that two spans make.
+
+    Args:
+        rows: The rows in which results were wrong.
+        columns: The columns in which results were wrong.
+        storage: Whether the unit is a cache or a register file, whose row is called a "line".
+    """
     if rows.period or columns.period:
         return "periodic"
+    if rows.length == 1 and columns.length == 1:
+        return "element"
     if rows.length == 1:
-        return "element" if columns.length == 1 else "line" if storage else "row"
+        return "line" if storage else "row"
     return "column" if columns.length == 1 else "patch"

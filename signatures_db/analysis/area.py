@@ -1,7 +1,9 @@
-"""How much of a GPU's area each unit, and each of its faults, stands for.
+"""The share of a GPU's area that each unit, and each signature within a unit, stands for.
 
-The GPU is H100-like, and only the parts that we model count. docs/faults.md lists the shares and
-where these figures come from. Areas are in two-input NAND gates, for one streaming multiprocessor.
+Defects fall in proportion to area, so `Database.sample`, studies and the reliability model weight
+faults by these shares. The GPU is H100-like, and only the parts that we model count. Areas are in
+two-input NAND gates, for one streaming multiprocessor. docs/faults.md lists the shares and says
+where the figures come from.
 """
 
 from collections.abc import Iterable
@@ -12,11 +14,12 @@ from numpy.typing import NDArray
 
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
-GATE_AREA = 1.5  # our netlists mix inverters with AND, OR and XOR
-SRAM_BIT_AREA = 1.0  # with its part of the decoders, sense amplifiers and checkers
-CELL_SHARE = 0.7  # of an SRAM's area
+GATE_AREA = 1.5  # An average gate of our netlists, which mix inverters with AND, OR and XOR.
+SRAM_BIT_AREA = 1.0  # One bit, with its part of the decoders, sense amplifiers and checkers.
+CELL_SHARE = 0.7  # The share of an SRAM's area that its cells take up.
 
-# One datapath serves each group's formats: it is sized by the larger netlist, and split evenly.
+# How many of each datapath there are. The units in one group share a datapath, which is as large
+# as the largest of their netlists. Its area is split evenly among them.
 _DATAPATHS = {
     ("fma_fp32",): 128,
     ("fma_fp16", "fma_bf16"): 256,
@@ -25,13 +28,19 @@ _DATAPATHS = {
 }
 _SRAM_BITS = {
     "regfile": 256 * 2**10 * 8,
-    "cache_secded": (256 * 2**10 + 50 * 2**20 / 132) * 9,  # L1 and a part of L2; 9 bits a byte
+    # 256 KiB of L1, and one of 132 multiprocessors' part of a 50 MiB L2. ECC makes a byte 9 bits.
+    "cache_secded": (256 * 2**10 + 50 * 2**20 / 132) * 9,
 }
 
 
 def gpu_shares(records: Iterable[UnitRecord]) -> dict[str, float]:
-    """Give each unit's share, from the bundled netlists' sizes. Units that it lacks are absent."""
-    gates = {each.info["unit"]: each.info["gates"] for each in records if each.info["current"]}
+    """Return each unit's share of the GPU's area, by name, from the bundled `records`' gate counts.
+
+    The shares add up to 1. Units that the GPU does not have, such as systolic arrays, are left out.
+    """
+    gates = {
+        record.info["unit"]: record.info["gates"] for record in records if record.info["current"]
+    }
     areas = {unit: bits * SRAM_BIT_AREA for unit, bits in _SRAM_BITS.items()}
     for group, count in _DATAPATHS.items():
         area = count * max(gates[unit] for unit in group) * GATE_AREA
@@ -40,24 +49,30 @@ def gpu_shares(records: Iterable[UnitRecord]) -> dict[str, float]:
 
 
 def sites_of(record: UnitRecord) -> NDArray[np.float64]:
-    """Give the number of fault sites that each signature stands for, sampling included."""
+    """Return how many of the unit's faults each of a record's signatures stands for.
+
+    That is the size of its equivalence class, divided by the chance that the class was sampled.
+    """
     weights: NDArray[np.float64] = record.signatures["weight"].to_numpy() / record.probability
     return weights
 
 
 def area_of(record: UnitRecord) -> NDArray[np.float64]:
-    """Give the part of its unit's area that each signature stands for.
+    """Return the share of the unit's area that each of a record's signatures stands for.
 
-    Our storage is built from flip-flops and is tiny, so its gates would misprice it: its cells get
-    an SRAM's share instead, and all else the rest.
+    In arithmetic units, every fault site has the same area. Our caches and register files are tiny
+    and built from flip-flops, so their gate counts say little about a real SRAM. There the storage
+    cells get `CELL_SHARE` of the area, and the other logic gets the rest.
     """
     if record.info["family"] not in STORAGE_FAMILIES:
         return sites_of(record) / int(record.info["faults"])
     faults = record.faults
-    in_cells = int(faults["weight"].filter(pc.ends_with(faults["stage"], "cells")).to_numpy().sum())
-    each_site = np.where(
-        pc.ends_with(record.signatures["stage"], "cells").to_numpy(),
-        CELL_SHARE / in_cells,
-        (1 - CELL_SHARE) / (record.info["faults"] - in_cells),
+    sites_in_cells = int(
+        faults["weight"].filter(pc.ends_with(faults["stage"], "cells")).to_numpy().sum()
     )
-    return sites_of(record) * each_site
+    area_per_site = np.where(
+        pc.ends_with(record.signatures["stage"], "cells").to_numpy(),
+        CELL_SHARE / sites_in_cells,
+        (1 - CELL_SHARE) / (record.info["faults"] - sites_in_cells),
+    )
+    return sites_of(record) * area_per_site

@@ -1,4 +1,8 @@
-"""Fault coverage, and which parts of a design the silent errors come from."""
+"""A unit's fault coverage, and a ranking of its blocks by the silent errors that they cause.
+
+A block is an instance in the design's hierarchy, or one line of its source. The ranking tells a
+designer where protection would help most. `stuckat db blocks` and `stuckat extract` print it.
+"""
 
 from collections import defaultdict
 from typing import Any, Literal
@@ -15,123 +19,160 @@ from stuckat.signatures_db.storage.record import UnitRecord
 Floats = NDArray[np.float64]
 Grouping = Literal["instance", "line"]
 
-# What each order sorts by, largest first. A design without number formats has only `bits`.
+# The columns that each order sorts by, largest first. Of the three for "severity", a design without
+# number formats has values only in `bits`.
 ORDERS = {
     "share": ["share"],
     "rate": ["silent_rate"],
     "severity": ["catastrophic", "error_median", "bits"],
 }
-_LEAST_SAMPLED = 10
+_MIN_SAMPLED = 10  # A block's means are trusted if this many of its faults, or all, were sampled.
 
 
 def coverage(record: UnitRecord) -> dict[str, Any]:
-    """Give the share of collapsed faults that some vector exposes, as test engineers count it.
+    """Return a record's fault coverage: the share of its collapsed faults that some vector exposes.
 
-    For a sample, the interval is Wilson's at 95%, narrowed by the share of faults sampled.
+    Returns:
+        `coverage`; its 95% interval, `coverage_low` to `coverage_high`; and `undetected`, the
+        number of sampled faults that no vector exposed. The interval is Wilson's, with a
+        finite-population correction, so it has no width if every fault was sampled.
     """
     sampled, exposed = record.info["sampled"], len(record.signatures)
     share, spread = exposed / sampled, 1.96**2 * (1 - record.probability) / sampled
     middle = (share + spread / 2) / (1 + spread)
-    half = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    half_width = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
     return {
         "coverage": share,
-        "coverage_low": float(min(middle - half, share)),
-        "coverage_high": float(max(middle + half, share)),
+        "coverage_low": float(min(middle - half_width, share)),
+        "coverage_high": float(max(middle + half_width, share)),
         "undetected": sampled - exposed,
     }
 
 
-def _span(stages: list[Stage]) -> str:
-    """Give each file of these stages with its first and last line."""
+def _source_lines(stages: list[Stage]) -> str:
+    """Describe where some stages lie in the source, as `file:first-last` for each file."""
     lines = defaultdict(list)
     for stage in stages:
         file, _, line = stage.source.rpartition(":")
         lines[file].append(int(line) if line.isdecimal() else 0)
-    return ", ".join(
-        f"{file}:{min(own)}" + (f"-{max(own)}" if max(own) > min(own) else "")
-        for file, own in lines.items()
-    )
+    ranges = []
+    for file, numbers in lines.items():
+        first, last = min(numbers), max(numbers)
+        ranges.append(f"{file}:{first}-{last}" if last > first else f"{file}:{first}")
+    return ", ".join(ranges)
 
 
-def _medians(blocks: NDArray[np.int64], values: Floats, count: int) -> Floats:
-    """Give each block's lower median, leaving out NaN."""
+def _instance_label(stages: list[Stage]) -> str:
+    """Name a block by its first instance. The ports are named only if it has nothing else."""
+    names = list(dict.fromkeys(stage.name for stage in stages))
+    first, *others = [name for name in names if name != PORT_STAGE] or names
+    return f"{first} and {len(others)} more" if others else first
+
+
+def _block_medians(blocks: NDArray[np.int64], values: Floats, count: int) -> Floats:
+    """Return the lower median of each of `count` blocks' values, ignoring NaN.
+
+    `blocks[i]` is the block of `values[i]`. A block without values gets NaN.
+    """
     blocks, values = blocks[~np.isnan(values)], values[~np.isnan(values)]
     sizes = np.bincount(blocks, minlength=count)
     ordered = np.append(values[np.lexsort([values, blocks])], np.nan)
     return ordered[np.where(sizes > 0, np.cumsum(sizes) - sizes + (sizes - 1) // 2, -1)]
 
 
-def _measures(signatures: pa.Table, vectors: int) -> dict[str, Floats]:
-    """Give each signature's figures, and last those of a masked fault. NaN means none."""
+def _signature_measures(signatures: pa.Table, vectors: int) -> dict[str, Floats]:
+    """Return, for each measure that the ranking uses, an array with a value for each signature.
+
+    Each array ends with one extra value, that of a masked fault, so that index -1 selects it. NaN
+    means that the measure does not apply.
+    """
     silent = signatures["silent"].to_numpy()
     histograms = signatures["multiplicity"].combine_chunks()
+    # Once the histograms are flattened, signature `owners[i]` had `counts[i]` wrong results in
+    # which `bits[i]` bits flipped.
     counts, owners = histograms.flatten().to_numpy(), histograms.value_parent_indices().to_numpy()
     bits = np.arange(len(counts)) - np.searchsorted(owners, owners) + 1
     wrong = signatures["wrong"].to_numpy()
+    mean_bits = np.bincount(owners, counts * bits, len(silent)) / np.where(wrong, wrong, np.nan)
+    error_median = signatures["error_median"].to_numpy()
+
     severity = signatures["severity"].to_numpy()
-    harmless = np.nan if np.isnan(severity).all() else 0.0
-    of_silent = {
-        "bits": np.bincount(owners, counts * bits, len(silent)) / np.where(wrong, wrong, np.nan),
-        "error_median": signatures["error_median"].to_numpy(),
-    }
+    is_catastrophic = (severity >= SEVERITY_CLASSES["catastrophic"]) & (silent > 0)
+    catastrophic = np.append(is_catastrophic, 0).astype(np.float64)
+    if np.isnan(severity).all():  # Severity is not measured for this kind of unit.
+        catastrophic[:] = np.nan
     return {
         "coverage": np.append(np.ones(len(silent)), 0),
         "silent_rate": np.append(silent / vectors, 0),
-        "catastrophic": np.append((severity >= SEVERITY_CLASSES["catastrophic"]) & (silent > 0), 0)
-        + harmless,
-        **{name: np.append(np.where(silent, v, np.nan), np.nan) for name, v in of_silent.items()},
+        "catastrophic": catastrophic,
+        "bits": np.append(np.where(silent, mean_bits, np.nan), np.nan),
+        "error_median": np.append(np.where(silent, error_median, np.nan), np.nan),
     }
 
 
 def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Table:
-    """Give a row for each instance, or each source line, with means over its sampled faults.
+    """Rank a unit's blocks by the silent errors that their faults cause.
 
-    Each member of a class counts in the block where it lies, with the class's signature.
+    Equivalent faults share one signature but may lie in different blocks. Each of them counts in
+    the block where it lies.
+
+    Args:
+        record: The unit, which must have its netlist.
+        by: Whether a block is an "instance" or a source "line".
+        order: A key of `ORDERS`.
+
+    Returns:
+        A table with a row for each block. `faults` and `sampled` count the block's faults, and
+        `share` is its part of all the unit's silent errors. The other figures are taken over its
+        sampled faults: `coverage` is the share that some vector exposed, `silent_rate` the mean
+        share of vectors with a silent error, and `catastrophic` the share that are both silent and
+        catastrophic. Over the silent faults alone, `bits` is the mean number of bits flipped in a
+        wrong result, and `error_median` is the median relative error.
     """
-    listed, stages = record.fault_list, record.netlist.stages
-    members = defaultdict(list)
+    fault_list, stages = record.fault_list, record.netlist.stages
+    stages_by_block = defaultdict(list)
     for stage in stages:
-        members[stage.name if by == "instance" else stage.source].append(stage)
-    index = {stage: block for block, own in enumerate(members.values()) for stage in own}
-    block_of = np.array([index[stage] for stage in stages])[listed.stages(np.arange(len(listed)))]
-    sites = np.bincount(block_of, minlength=len(members))
+        stages_by_block[stage.name if by == "instance" else stage.source].append(stage)
+    index = {
+        stage: block for block, group in enumerate(stages_by_block.values()) for stage in group
+    }
+    block_of_stage = np.array([index[stage] for stage in stages])
+    block_of_fault = block_of_stage[fault_list.stages(np.arange(len(fault_list)))]
+    fault_counts = np.bincount(block_of_fault, minlength=len(stages_by_block))
 
+    # Find each sampled fault's block, and its row of the signatures. A masked fault gets row -1.
     faults = record.faults
     rows = pc.index_in(faults["id"], record.signatures["id"]).fill_null(-1).to_numpy()
-    was_sampled = pc.not_equal(faults["status"], "unsampled").to_numpy()[listed.classes]
-    blocks, rows = block_of[was_sampled], rows[listed.classes[was_sampled]]
-    values = {
-        name: each[rows]
-        for name, each in _measures(record.signatures, record.info["vectors"]).items()
-    }
+    was_sampled = pc.not_equal(faults["status"], "unsampled").to_numpy()[fault_list.classes]
+    blocks, rows = block_of_fault[was_sampled], rows[fault_list.classes[was_sampled]]
+    measures = _signature_measures(record.signatures, record.info["vectors"])
+    values = {name: measure[rows] for name, measure in measures.items()}
 
     def mean(name: str) -> Floats:
         known = ~np.isnan(values[name])
-        totals, counts = (
-            np.bincount(blocks[known], w, len(members)) for w in (values[name][known], None)
-        )
+        totals = np.bincount(blocks[known], values[name][known], len(stages_by_block))
+        counts = np.bincount(blocks[known], minlength=len(stages_by_block))
         means: Floats = totals / np.where(counts > 0, counts, np.nan)
         return means
 
-    # A block's total, not its mean times its size: that would make one unlucky draw a whole block.
-    errors = np.bincount(blocks, values["silent_rate"], len(members))
-    names = [list(dict.fromkeys(stage.name for stage in own)) for own in members.values()]
-    names = [[name for name in own if name != PORT_STAGE] or own for own in names]
+    # A block's share comes from the sum over its sampled faults. Its mean times its size would let
+    # one sampled fault stand for a whole large block.
+    errors = np.bincount(blocks, values["silent_rate"], len(stages_by_block))
     columns = {
-        "unit": pa.repeat(record.info["unit"], len(members)),
-        "instance": [own[0] + (f" and {len(own) - 1} more" if own[1:] else "") for own in names],
-        "source": [_span(own) for own in members.values()],
-        "faults": sites,
-        "sampled": np.bincount(blocks, minlength=len(members)),
+        "unit": pa.repeat(record.info["unit"], len(stages_by_block)),
+        "instance": [_instance_label(group) for group in stages_by_block.values()],
+        "source": [_source_lines(group) for group in stages_by_block.values()],
+        "faults": fault_counts,
+        "sampled": np.bincount(blocks, minlength=len(stages_by_block)),
         "coverage": mean("coverage"),
         "silent_rate": mean("silent_rate"),
         "share": errors / (errors.sum() or 1),
         "bits": mean("bits"),
-        "error_median": _medians(blocks, values["error_median"], len(members)),
+        "error_median": _block_medians(blocks, values["error_median"], len(stages_by_block)),
         "catastrophic": mean("catastrophic"),
     }
-    table = pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
-    # A mean of a few sampled faults says little, so it does not get to lead.
+    table = pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()})
     table = table.sort_by([(name, "descending") for name in ORDERS[order]])
-    thin = table["sampled"].to_numpy() < np.minimum(table["faults"].to_numpy(), _LEAST_SAMPLED)
-    return table if order == "share" else table.take(np.argsort(thin, kind="stable"))
+    # The other orders sort by means. A mean of a few faults says little, so such blocks go last.
+    too_few = table["sampled"].to_numpy() < np.minimum(table["faults"].to_numpy(), _MIN_SAMPLED)
+    return table if order == "share" else table.take(np.argsort(too_few, kind="stable"))

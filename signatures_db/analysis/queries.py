@@ -1,4 +1,8 @@
-"""Summarising and filtering a database."""
+"""Summarise a unit, and filter a database's tables.
+
+`stuckat db summary` prints what `summarise` returns. The options of `stuckat db list` and
+`stuckat db export` become calls of `of_units` and `select`.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,12 +19,14 @@ from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage import schema
 from stuckat.signatures_db.storage.record import UnitRecord
 
-_CLOSED = {"outcome": schema.OUTCOMES, "shape": SHAPES, "status": STATUSES}
+# These columns have a fixed set of values, each a valid filter even if no row has it.
+_FIXED_VALUES = {"outcome": schema.OUTCOMES, "shape": SHAPES, "status": STATUSES}
 
 
 def summarise(record: UnitRecord) -> dict[str, Any]:
+    """Return a record's counts, its fault coverage, and each status's share of its faults."""
     signatures = record.signatures
-    copied = (
+    copied_columns = (
         "unit",
         "revision",
         "current",
@@ -34,7 +40,7 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
         "rtl_check",
     )
     return {
-        **{name: record.info[name] for name in copied},
+        **{name: record.info[name] for name in copied_columns},
         "notes": record.info["notes"] or [],
         "signatures": len(signatures),
         "confirmed": pc.sum(signatures["confirmed"], min_count=0).as_py(),
@@ -45,26 +51,30 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
 
 
 def of_units(table: pa.Table, units: pa.Table, names: Sequence[str]) -> pa.Table:
-    """Keep the rows of the named units, or of all, with one revision standing for each unit.
+    """Keep the rows that belong to some units, taking one revision for each name.
 
     Args:
         table: Signatures or faults.
         units: The database's table of units.
-        names: A unit's name means its current revision, and `UNIT.REVISION` means that one.
+        names: A unit's name means its current revision, and `UNIT.REVISION` means that revision.
+            If there are no names, the current revision of every unit is kept.
+
+    Raises:
+        UnknownNameError: A name is not in `units`.
     """
-    revisions = defaultdict(list)
+    revisions = defaultdict(list)  # Maps each valid name to the `unit.revision` that it means.
     for row in units.select(["unit", "revision", "current"]).to_pylist():
         name = f"{row['unit']}.{row['revision']}"
         revisions[name].append(name)
         if row["current"]:
             revisions[row["unit"]].append(name)
-    known_units = [name for name, own in revisions.items() if name not in own]
+    known_units = [name for name, meanings in revisions.items() if name not in meanings]
     for name in names:
         if name not in revisions:
             raise unknown_name("unit", name, revisions if "." in name else known_units)
     wanted = [revision for name in names or known_units for revision in revisions[name]]
-    of_rows = pc.binary_join_element_wise(table["unit"], table["revision"], ".")
-    return table.filter(pc.is_in(of_rows, pa.array(wanted, pa.string())))
+    row_revisions = pc.binary_join_element_wise(table["unit"], table["revision"], ".")
+    return table.filter(pc.is_in(row_revisions, pa.array(wanted, pa.string())))
 
 
 def select(
@@ -75,27 +85,36 @@ def select(
     max_activation: float | None = None,
     **choices: Sequence[str],
 ) -> pa.Table:
-    """Keep the rows whose columns hold one of the given values.
+    """Keep the rows of a table that pass every filter. An empty filter passes all rows.
 
-    A value that no row of the whole table has is taken for a typing error.
+    Args:
+        table: Any of a database's tables.
+        severity: The classes of severity to keep, such as "major".
+        min_activation: The least share of vectors on which the fault may act.
+        max_activation: The greatest such share.
+        **choices: The values to keep in any other column, as in `stage=["add", "round"]`.
+
+    Raises:
+        OptionError: The table lacks a column that is filtered on.
+        UnknownNameError: No row of the whole table has a chosen value, so it is likely a typo.
     """
     bounded = min_activation is not None or max_activation is not None
     for column, used in {**choices, "severity": severity, "activation": bounded}.items():
         if used and column not in table.column_names:
             raise OptionError(f"this table has no {column} to filter by")
-    kept = table
+    selected = table
     for column, values in choices.items():
         if values:
-            known = _CLOSED.get(column) or table[column].drop_null().unique().to_pylist()
+            known = _FIXED_VALUES.get(column) or table[column].drop_null().unique().to_pylist()
             for value in values:
                 if value not in known:
                     raise unknown_name(column, value, known)
-            kept = kept.filter(pc.field(column).isin(values))
+            selected = selected.filter(pc.field(column).isin(values))
     if min_activation is not None:
-        kept = kept.filter(pc.field("activation") >= min_activation)
+        selected = selected.filter(pc.field("activation") >= min_activation)
     if max_activation is not None:
-        kept = kept.filter(pc.field("activation") <= max_activation)
+        selected = selected.filter(pc.field("activation") <= max_activation)
     if severity:
-        fits = [severity_class(each) in severity for each in kept["severity"].to_pylist()]
-        kept = kept.filter(pa.array(fits, pa.bool_()))
-    return kept
+        fits = [severity_class(value) in severity for value in selected["severity"].to_pylist()]
+        selected = selected.filter(pa.array(fits, pa.bool_()))
+    return selected

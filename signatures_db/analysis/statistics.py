@@ -1,4 +1,9 @@
-"""What a group of faults does, estimated from a sample. Every share weights a class by its size."""
+"""Estimate what a population of faults does, from the faults that were sampled.
+
+One signature stands for a class of equivalent faults, so every share here weights a signature by
+the size of its class. `stuckat db summary` prints the shares of each status, and the tables and
+figures in docs/faults.md come from `effects`.
+"""
 
 from dataclasses import dataclass
 
@@ -11,6 +16,7 @@ from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.schema import OUTCOMES
 
 STATUSES = ("masked", *OUTCOMES)
+# Groups of wrong results by how many bits flipped, as slices of the `multiplicity` histogram.
 BITS_AT_ONCE = {
     "1": slice(0, 1),
     "2 to 3": slice(1, 3),
@@ -22,6 +28,7 @@ Floats = NDArray[np.float64]
 
 
 def _shares(labels: list[str | None], weights: Floats) -> dict[str, float]:
+    """Return each label's share of the total weight, leaving out the labels that are None."""
     totals: dict[str, float] = {}
     for label, weight in zip(labels, weights.tolist(), strict=True):
         if label is not None:
@@ -30,24 +37,30 @@ def _shares(labels: list[str | None], weights: Floats) -> dict[str, float]:
 
 
 def _margin(parts: Floats, wholes: Floats) -> float:
-    """Give the half-width of a 95% interval around `sum(parts) / sum(wholes)`, over a sample."""
+    """Return the half-width of a 95% interval for the ratio estimate `sum(parts) / sum(wholes)`."""
     deviations = parts - parts.sum() / wholes.sum() * wholes
     return float(1.96 * np.linalg.norm(deviations) / wholes.sum())
 
 
-def _effective(weights: Floats) -> float:
-    """Give Kish's effective sample size."""
+def _effective_size(weights: Floats) -> float:
+    """Return Kish's effective sample size: how many equal weights would be as precise as these."""
     return float(weights.sum() ** 2 / np.sum(weights**2)) if weights.any() else 0.0
 
 
 def status_shares(sampled: pa.Table) -> dict[str, float]:
-    """Give each status's share of the fault sites, from rows of one unit's `sampled` table."""
+    """Return the share of faults with each status, from rows of one `UnitRecord.sampled` table."""
     shares = _shares(sampled["status"].to_pylist(), sampled["weight"].to_numpy())
     return {status: shares.get(status, 0.0) for status in STATUSES}
 
 
 def status_margin(sampled: pa.Table, status: str, probability: float) -> float:
-    """Give the margin of one of those shares; sampling most of the faults narrows it."""
+    """Return the half-width of a 95% interval around one share from `status_shares`.
+
+    Args:
+        sampled: Rows of one `UnitRecord.sampled` table.
+        status: One of `STATUSES`.
+        probability: The chance that a fault was sampled. The margin falls to 0 as this nears 1.
+    """
     weights = sampled["weight"].to_numpy().astype(np.float64)
     matching = weights * pc.equal(sampled["status"], status).to_numpy()
     return _margin(matching, weights) * float(np.sqrt(1 - probability))
@@ -55,20 +68,35 @@ def status_margin(sampled: pa.Table, status: str, probability: float) -> float:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Effects:
-    # Shares of the wrong results, so that a fault counts by how often it acts.
-    results: dict[str, float]  # by BITS_AT_ONCE's labels, "zeroed", "NaN", "Inf", "NaN or Inf"
-    margins: dict[str, float | None]  # of those; None where a handful of faults decide the share
-    effective_faults: float  # how many equal faults the wrong results are worth as a sample
-    # Over the faults.
+    """What a group of silent faults does to results.
+
+    Attributes:
+        results: Shares of all the wrong results, in which a fault counts by how often it acts. The
+            keys are those of `BITS_AT_ONCE`, and "zeroed", "NaN", "Inf" and "NaN or Inf".
+        margins: The half-width of a 95% interval around each of those shares. It is None where
+            fewer than ten effective faults decide the share.
+        effective_faults: The effective sample size behind `results`, in faults.
+        shapes: The share of the faults that have each shape.
+        severities: The share of the faults in each class of severity.
+        error_median: The median, over the faults, of each fault's median relative error.
+    """
+
+    results: dict[str, float]
+    margins: dict[str, float | None]
+    effective_faults: float
     shapes: dict[str, float]
     severities: dict[str, float]
-    error_median: float  # the median of the faults' own median relative errors
+    error_median: float
 
 
 def effects(signatures: pa.Table, weights: Floats, results: Floats | float = 1.0) -> Effects | None:
-    """Summarise the silent faults among signatures, or give None if there are none.
+    """Summarise the silent faults among some signatures, or return None if there are none.
 
-    `weights` says how likely each is, and `results` how many results its unit gave in all.
+    Args:
+        signatures: Rows of the signatures table, from one unit or several.
+        weights: How likely each fault is, on any scale. Shape (signatures,).
+        results: How many results each fault's unit produced over its whole stimulus. This makes the
+            counts of different units comparable.
     """
     silent = pc.equal(signatures["outcome"], "silent").to_numpy() & (weights > 0)
     if not silent.any():
@@ -80,16 +108,16 @@ def effects(signatures: pa.Table, weights: Floats, results: Floats | float = 1.0
     zeroed, nans, infs = (table[name].to_numpy() for name in ("zeroed", "nans", "infs"))
     counts = {"zeroed": zeroed, "NaN": nans, "Inf": infs, "NaN or Inf": nans + infs}
     for label, bits in BITS_AT_ONCE.items():
-        counts[label] = np.array([sum(each[bits]) for each in histograms])
+        counts[label] = np.array([sum(histogram[bits]) for histogram in histograms])
     errors = table["error_median"].to_numpy()
     known = ~np.isnan(errors)
     return Effects(
-        results={name: float(rates @ each / wrong.sum()) for name, each in counts.items()},
+        results={name: float(rates @ count / wrong.sum()) for name, count in counts.items()},
         margins={
-            name: _margin(rates * each, wrong) if _effective(rates * each) >= 10 else None
-            for name, each in counts.items()
+            name: _margin(rates * count, wrong) if _effective_size(rates * count) >= 10 else None
+            for name, count in counts.items()
         },
-        effective_faults=_effective(wrong),
+        effective_faults=_effective_size(wrong),
         shapes=_shares(table["shape"].to_pylist(), weights),
         severities=_shares(list(map(severity_class, table["severity"].to_pylist())), weights),
         error_median=(

@@ -1,7 +1,8 @@
-"""The export for sharing: a database that can be replayed, without netlists, stimuli or settings.
+"""Export a database for sharing: it can be replayed, but has no netlists, stimuli or settings.
 
-Only the columns that are listed here are copied, so a column that is added to the schema stays
-private until someone lists it. docs/database.md says what an export holds.
+`stuckat db export --replay-only` calls `export_for_replay`. Only the columns that are listed here
+are copied, so a column that is added to the schema stays private until someone lists it.
+docs/database.md says what an export holds, and what it can still reveal about a design.
 """
 
 import dataclasses
@@ -26,28 +27,30 @@ from stuckat.signatures_db.storage.folder import StoredDatabase
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 _UNIT_COLUMNS = (
-    *("unit", "revision", "current", "family", "format", "result_format"),
-    *("gates", "flip_flops", "faults", "collapsed", "sampled", "vectors"),
-    *("grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by", "rtl_check"),
-)
+    "unit", "revision", "current", "family", "format", "result_format",
+    "gates", "flip_flops", "faults", "collapsed", "sampled", "vectors",
+    "grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by", "rtl_check",
+)  # fmt: skip
 _SIGNATURE_COLUMNS = (
-    *("id", "unit", "revision", "format", "result_format", "stage", "instance", "source", "site"),
-    *("stuck_at", "weight", "probability", "confirmed", "outcome", "activation", *schema.OUTCOMES),
-    *("wrong", "zeroed", "nans", "infs", "bits", "rises", "falls", "multiplicity", "footprint"),
-    *("shape", "shape_rows", "shape_columns", "density", "subsample"),
-    *("error_median", "error_max", "severity"),
-)
+    "id", "unit", "revision", "format", "result_format", "stage", "instance", "source", "site",
+    "stuck_at", "weight", "probability", "confirmed", "outcome", "activation", *schema.OUTCOMES,
+    "wrong", "zeroed", "nans", "infs", "bits", "rises", "falls", "multiplicity", "footprint",
+    "shape", "shape_rows", "shape_columns", "density", "subsample",
+    "error_median", "error_max", "severity",
+)  # fmt: skip
 _MASKED_COLUMNS = ("id", "stage", "weight")
 
 
 def _shared_signatures(record: UnitRecord) -> pa.Table:
+    """Return a record's signatures without the values that would give its design away."""
     signatures = record.signatures
-    # A behaviour's hash would confirm a guess at the design, so the behaviours are numbered.
+    # Someone could test a guess at the design against the hash in `behaviour`, so each distinct
+    # hash is replaced by a number.
     behaviours = signatures["behaviour"]
     numbers = pc.index_in(behaviours, behaviours.unique()).cast(pa.string())
     shared = signatures.select(_SIGNATURE_COLUMNS).append_column("behaviour", numbers)
-    # A witness holds the unit's outputs. So does the mask of a fault that clears an output, and
-    # only floating-point results are replayed from masks.
+    # A witness holds the unit's outputs, and so does the mask of a fault that clears an output.
+    # Both are emptied, except for the masks of floating-point results, which replay needs.
     for name in ("witnesses", "masks"):
         is_needed = name == "masks" and record.info["result_format"] in FORMATS
         empty = pa.array([[]] * len(signatures), schema.SIGNATURES.field(name).type)
@@ -56,7 +59,7 @@ def _shared_signatures(record: UnitRecord) -> pa.Table:
 
 
 def _shared_ports(ports: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Keep only a port's width: the nets of a constant output would spell out its bits."""
+    """Number each port's nets from 0, because the nets of a constant output spell out its bits."""
     return [
         {key: port[key] for key in ("name", "role", "format")}
         | {"nets": list(range(len(port["nets"])))}
@@ -65,6 +68,7 @@ def _shared_ports(ports: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _shared_info(info: Mapping[str, Any], signatures: pa.Table) -> dict[str, Any]:
+    """Return the export's row of the units table, in which the columns not shared are null."""
     shared = dict.fromkeys(schema.UNITS.names) | {name: info[name] for name in _UNIT_COLUMNS}
     counts = signatures.select(["id", "behaviour", *schema.OUTCOMES, "wrong", "rises", "falls"])
     return shared | {
@@ -73,15 +77,15 @@ def _shared_info(info: Mapping[str, Any], signatures: pa.Table) -> dict[str, Any
         # A built-in unit's parameters are published with the package, and `dse` needs them.
         "parameters": [] if info["family"] == USER_FAMILY else info["parameters"],
         "stimulus": "left out of this export",
-        # Saved sites, studies and searches tell one stimulus from another by this column. The
-        # real digest would confirm a guess at the stimulus, so we hash what is shared anyway.
+        # Saved sites, studies and searches tell one stimulus from another by this column. Someone
+        # could test a guess at the stimulus against the real digest, so we hash only shared data.
         "stimulus_digest": digest(
             str(info["vectors"]), *(json.dumps(column.to_pylist()) for column in counts.columns)
         ),
     }
 
 
-def _shared(record: UnitRecord) -> UnitRecord:
+def _shared_record(record: UnitRecord) -> UnitRecord:
     masks, signatures = sample_masks(record), _shared_signatures(record)
     return dataclasses.replace(
         record,
@@ -94,6 +98,7 @@ def _shared(record: UnitRecord) -> UnitRecord:
 
 
 def _export_to_replace(path: Path) -> StoredDatabase | None:
+    """Return the database at `path`, if any. Replacing a full one needs `--force`."""
     old = folder.database_to_replace(path)
     if old and any(map(old.has_netlist, old.names)):
         require_force(f"{path} is a full database, and would lose its netlists")
@@ -101,7 +106,16 @@ def _export_to_replace(path: Path) -> StoredDatabase | None:
 
 
 def export_for_replay(databases: Sequence[Path], units: Sequence[str], path: Path) -> None:
-    """Write a database in which a sample of each signature's masks stands in for the netlist."""
+    """Write a database in which a sample of each signature's masks takes the place of the netlist.
+
+    Args:
+        databases: The folders to export from. If there are none, the bundled database is used.
+        units: The names of the units to export. If there are none, all are exported.
+        path: The folder to write. An earlier export there is replaced.
+
+    Raises:
+        StuckatError: `path` is one of the sources, or holds files that need `--force` to replace.
+    """
     if path.resolve() in {source.resolve() for source in (*databases, folder.BUNDLED)}:
         raise OptionError(f"{path} would lose its netlists; export into another folder")
     folder.check_destination(path)
@@ -109,9 +123,11 @@ def export_for_replay(databases: Sequence[Path], units: Sequence[str], path: Pat
     database = open_all(databases)
     chosen = select(database.units, unit=units)["unit"].to_pylist()
     records = [record for record in records_of(database).values() if record.info["unit"] in chosen]
-    files = [file for each in records for file in folder.unit_files(each.name, has_netlist=False)]
+    files = [
+        file for record in records for file in folder.unit_files(record.name, has_netlist=False)
+    ]
     folder.check_in_the_way(path, old, files)
-    shared = [_shared(record) for record in records]
+    shared = [_shared_record(record) for record in records]
     with folder.exclusive(path):
         folder.write_database(path, shared, _export_to_replace(path))
     if any(

@@ -1,4 +1,9 @@
-"""Writing a table as CSV, JSON or Parquet, and recognising a file that was written so."""
+"""Write an Arrow table as CSV, JSON or Parquet, and recognise a file that was written this way.
+
+`stuckat db export` writes a database's tables with these functions, and studies use them for
+their results. A command may replace its own earlier output without `--force`, so this module also
+tells such a file from any other, by its columns.
+"""
 
 import csv
 import json
@@ -14,21 +19,24 @@ from stuckat.core.files.tables import as_text
 from stuckat.signatures_db.storage import schema
 
 _FAULT_COLUMNS = [
-    *("id", "unit", "revision", "stage", "instance", "source", "site", "net", "stuck_at"),
-    *("weight", "probability", "status"),
-]
-_ADDED_COLUMNS = {"notes"}  # which an earlier release's export lacks
+    "id", "unit", "revision", "stage", "instance", "source", "site", "net", "stuck_at",
+    "weight", "probability", "status",
+]  # fmt: skip
+_OPTIONAL_COLUMNS = {"notes"}  # A table that an earlier release exported lacks these.
 _MAX_ROW_BYTES = 1024 * HEAD_BYTES  # A unit's row lists all its stages and ports.
 
 
 def as_json(value: Any, indent: int | None = None) -> str:
-    """Give strict JSON. It has no infinity, so that becomes the string "inf"."""
+    """Return `value` as strict JSON, indented by `indent` spaces or else on one line.
+
+    Strict JSON has no infinity or NaN, so those become the strings "inf", "-inf" and "nan".
+    """
 
     def strict(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: strict(each) for key, each in item.items()}
+            return {key: strict(child) for key, child in item.items()}
         if isinstance(item, list):
-            return [strict(each) for each in item]
+            return [strict(child) for child in item]
         return str(item) if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(strict(value), indent=indent)
@@ -40,13 +48,20 @@ def _rows(table: pa.Table) -> Iterator[dict[str, Any]]:
 
 
 def _cell(value: Any) -> Any:
+    """Convert a value for CSV: nested data to JSON, and text so that it cannot run as a formula."""
     if isinstance(value, list | dict):
         return as_json(value)
     return as_text(value) if isinstance(value, str) else value
 
 
 def write_text(table: pa.Table, kind: str, stream: TextIO) -> None:
-    """Write "csv", whose nested cells hold JSON, or "json": a list with an object a line."""
+    """Write a table to a text stream.
+
+    Args:
+        table: The rows to write.
+        kind: "csv", in which a nested cell holds JSON; or "json", a list with one object a line.
+        stream: An open file, or standard output.
+    """
     if kind == "csv":
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(table.column_names)
@@ -59,7 +74,13 @@ def write_text(table: pa.Table, kind: str, stream: TextIO) -> None:
 
 
 def write_table(table: pa.Table, kind: str, draft: Path) -> None:
-    """Write "csv", "json" or "parquet" into the draft of an `Output`."""
+    """Write a table to a file.
+
+    Args:
+        table: The rows to write.
+        kind: "csv", "json" or "parquet".
+        draft: The temporary file from `Output.draft`, which later replaces the real one.
+    """
     if kind == "parquet":
         import pyarrow.parquet
 
@@ -70,15 +91,15 @@ def write_table(table: pa.Table, kind: str, draft: Path) -> None:
 
 
 def _is_export(path: Path) -> bool:
-    """An export has exactly the columns of one of a database's tables."""
+    """Tell whether a file has exactly the columns of one of a database's tables."""
     start = head(path)
-    if start == b"[\n]\n":  # JSON without rows
+    if start == b"[\n]\n":  # This is how `write_text` writes an empty table as JSON.
         return True
     if start.startswith(b"PAR1"):
         import pyarrow.parquet
 
         layout = pyarrow.parquet.read_schema(path)
-        # Other programs, such as pandas, leave metadata when they save the table again.
+        # We write no metadata, so a file that has some was saved by another program, like pandas.
         columns = [] if layout.metadata else layout.names
     elif start.startswith(b"[\n{"):
         with path.open("rb") as file:
@@ -87,7 +108,7 @@ def _is_export(path: Path) -> bool:
     else:
         columns = csv_header(path)
     return any(
-        columns == [name for name in names if name in columns or name not in _ADDED_COLUMNS]
+        columns == [name for name in names if name in columns or name not in _OPTIONAL_COLUMNS]
         for names in (schema.SIGNATURES.names, schema.UNITS.names, _FAULT_COLUMNS)
     )
 
@@ -96,7 +117,10 @@ EXPORTED_TABLE = Kind("a table from `stuckat db export`", _is_export)
 
 
 def study_csv(columns: Sequence[str]) -> Kind:
-    """A study's CSV has these columns, or those of the Parquet table that it was written with."""
+    """Return the `Kind` of output that recognises a CSV file which a study wrote earlier.
+
+    Such a file has these `columns`, or the columns of the study's Parquet table beside it.
+    """
 
     def recognises(path: Path) -> bool:
         import pyarrow.parquet
@@ -112,6 +136,6 @@ def study_csv(columns: Sequence[str]) -> Kind:
 
 
 def write_file(table: pa.Table, kind: Literal["csv"], path: Path) -> None:
-    """Write the CSV copy of a study's table."""
+    """Write a study's `table` to `path` as CSV, the only `kind`, replacing an earlier copy."""
     with Output(path, study_csv(table.column_names)).draft() as draft:
         write_table(table, kind, draft)

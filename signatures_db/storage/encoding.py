@@ -1,4 +1,10 @@
-"""Netlists and stimuli as Arrow tables, and back."""
+"""Convert netlists and stimuli to Arrow tables, and back.
+
+A database stores each unit's netlist and input vectors, so that any fault can be simulated again
+without Yosys. `folder` calls these functions when it writes and reads those files. A netlist is
+stored in two parts: its gates have a table to themselves, and its ports and stages go in the
+units table.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +24,7 @@ _INTEGERS = (pa.bool_(), pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64())
 
 
 def describe_netlist(netlist: Netlist) -> dict[str, Any]:
-    """Give the columns of the units table that follow from the netlist alone."""
+    """Return the columns of the units table that follow from a netlist alone."""
     gates = Counter(netlist.stage_of[netlist.input_bits :])
 
     def ports(side: Sequence[Port]) -> list[dict[str, Any]]:
@@ -47,13 +53,18 @@ def describe_netlist(netlist: Netlist) -> dict[str, Any]:
 
 
 def gates_table(netlist: Netlist) -> pa.Table:
-    back = [[gate - net for net in nets] for gate, nets in enumerate(netlist.fanin)]
-    first, second = ([pins[pin] if pin < len(pins) else None for pins in back] for pin in (0, 1))
-    columns = [netlist.kinds, netlist.stage_of, first, second, [pins[2:] for pins in back]]
-    return pa.table([*columns, netlist.names or [None] * len(netlist)], schema=schema.GATES)
+    """Return a netlist's gates as a table that follows `schema.GATES`."""
+    distances = [[gate - net for net in nets] for gate, nets in enumerate(netlist.fanin)]
+    first = [pins[0] if len(pins) > 0 else None for pins in distances]
+    second = [pins[1] if len(pins) > 1 else None for pins in distances]
+    more = [pins[2:] for pins in distances]
+    names = netlist.names or [None] * len(netlist)
+    columns = [netlist.kinds, netlist.stage_of, first, second, more, names]
+    return pa.table(columns, schema=schema.GATES)
 
 
 def read_ports(stored: Iterable[Mapping[str, Any]]) -> tuple[Port, ...]:
+    """Rebuild ports from the `inputs` or `outputs` cell of the units table."""
     return tuple(
         Port(name=port["name"], nets=tuple(port["nets"]), role=port["role"], format=port["format"])
         for port in stored
@@ -61,6 +72,7 @@ def read_ports(stored: Iterable[Mapping[str, Any]]) -> tuple[Port, ...]:
 
 
 def read_netlist(info: Mapping[str, Any], gates: pa.Table) -> Netlist:
+    """Rebuild a netlist from its row of the units table, `info`, and its table of `gates`."""
     columns = (gates[name].to_pylist() for name in schema.GATES.names)
     kinds, stage_of, first, second, more, names = columns
     return Netlist(
@@ -71,7 +83,7 @@ def read_netlist(info: Mapping[str, Any], gates: pa.Table) -> Netlist:
             for gate, (one, two, rest) in enumerate(zip(first, second, more, strict=True))
         ),
         stage_of=tuple(stage_of),
-        stages=tuple(Stage(name=each["name"], source=each["source"]) for each in info["stages"]),
+        stages=tuple(Stage(name=stage["name"], source=stage["source"]) for stage in info["stages"]),
         inputs=read_ports(info["inputs"]),
         outputs=read_ports(info["outputs"]),
         names=() if None in names else tuple(names),
@@ -79,16 +91,21 @@ def read_netlist(info: Mapping[str, Any], gates: pa.Table) -> Netlist:
 
 
 def stimulus_schema(ports: Sequence[Port]) -> pa.Schema:
-    """A port is a boolean, the smallest unsigned integer that holds it, or else bytes."""
+    """Return the schema of a stimulus table, which has a column for each of these input ports.
+
+    A one-bit port is a boolean. A wider one is the smallest unsigned integer that holds it, or
+    little-endian bytes if it has more than 64 bits.
+    """
 
     def column(width: int) -> pa.DataType:
-        fitting = (each for each in _INTEGERS if each.bit_width >= width)
+        fitting = (integer for integer in _INTEGERS if integer.bit_width >= width)
         return next(fitting, pa.binary(-(-width // 8)))
 
     return pa.schema([(port.name, column(port.width)) for port in ports])
 
 
 def stimulus_batches(ports: Sequence[Port], stimulus: Stimulus) -> Iterator[pa.RecordBatch]:
+    """Yield a stimulus as record batches of bounded size, with a column for each input port."""
     layout = stimulus_schema(ports)
     for block in stimulus.blocks(BLOCK * max(_BITS_PER_BATCH // stimulus.width // BLOCK, 1)):
         columns = []
@@ -100,6 +117,7 @@ def stimulus_batches(ports: Sequence[Port], stimulus: Stimulus) -> Iterator[pa.R
 
 
 def stimulus_chunks(ports: Sequence[Port], batches: Iterable[pa.RecordBatch]) -> Iterator[Bits]:
+    """Yield each stored batch of a stimulus as an array of shape (vectors, bits of all ports)."""
     for batch in batches:
         parts = []
         for port, column in zip(ports, batch.columns, strict=True):

@@ -1,7 +1,9 @@
-"""Reading and writing a database's folder.
+"""Read a database's folder, and replace it atomically.
 
-`units.arrow` is the root: its metadata gives the format's version, and each other file's size and
-SHA-256, so that a truncated, altered or mixed folder is refused rather than misread.
+`units.arrow` is the root file. Its metadata gives the format's version and every other file's size
+and SHA-256, so a truncated, altered or mixed folder is refused rather than misread.
+`read_records` turns a folder into the records from which a `Database` is made. `write_database`
+builds a new folder beside the old one and then swaps them, so a reader never sees half of each.
 """
 
 import functools
@@ -39,20 +41,24 @@ from stuckat.signatures_db.storage.record import UnitRecord
 BUNDLED = Path(__file__).resolve().parents[1] / "bundled"
 
 _REPAIR = "copy the database again, or extract it again into a new folder"
+# Every database has these files, which hold rows for all its units.
 SHARED_FILES = schema.UNITS_FILE, schema.SIGNATURES_FILE, schema.MASKED_FILE
 
 
 def _fingerprint(path: Path) -> dict[str, Any]:
+    """Return a file's size and SHA-256, as the root file lists them."""
     with path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
     return {"size": path.stat().st_size, "sha256": content}
 
 
 def _rows_digest(units: pa.Table) -> str:
+    """Hash the units table itself, since the root file cannot list its own checksum."""
     return digest(json.dumps(units.to_pylist()))
 
 
-def _write(path: Path, layout: pa.Schema, parts: Iterable[Any], level: int) -> None:
+def _write_arrow(path: Path, layout: pa.Schema, parts: Iterable[Any], level: int) -> None:
+    """Write tables or record batches to one Arrow file, compressed with zstd at `level`."""
     options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", compression_level=level))
     with path.open("wb") as file, pa.ipc.new_file(file, layout, options=options) as writer:
         for part in parts:
@@ -64,11 +70,21 @@ def _write_table(path: Path, table: pa.Table, level: int) -> None:
     for index, name in enumerate(table.column_names):
         if name in schema.CATEGORIES and table.num_rows:
             table = table.set_column(index, name, table[name].dictionary_encode())
-    _write(path, table.schema, [table], level)
+    _write_arrow(path, table.schema, [table], level)
 
 
 class StoredDatabase:
-    """An existing database, checked as far as that is cheap."""
+    """A database's folder, opened for reading.
+
+    Opening it reads and checks only the root file. Every other file is compared with its checksum
+    when it is read. Any damage raises `DatabaseError`.
+
+    Attributes:
+        path: The folder.
+        files: The recorded size and SHA-256 of each file but the root, by name.
+        units: The units table.
+        unknown_columns: The columns, in the tables read so far, that this release does not know.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -80,18 +96,20 @@ class StoredDatabase:
             raise DatabaseError(f"{path} is not a stuckat database: it has no {root.name}")
         with self._reading(root.name), root.open("rb") as file:
             reader = pa.ipc.open_file(file)
-            notes = {key.decode(): value for key, value in (reader.schema.metadata or {}).items()}
-            if notes.get("stuckat.kind") != schema.KIND.encode():
+            metadata = {
+                key.decode(): value for key, value in (reader.schema.metadata or {}).items()
+            }
+            if metadata.get("stuckat.kind") != schema.KIND.encode():
                 raise DatabaseError(f"{path} is not a stuckat database: {root.name} is not ours")
-            if (version := int(notes["stuckat.version"])) > schema.VERSION:
+            if (version := int(metadata["stuckat.version"])) > schema.VERSION:
                 raise DatabaseError(
                     f"{path} has database format {version}, and this release reads up to "
                     f"{schema.VERSION}; upgrade stuckat"
                 )
-            self.files: dict[str, Any] = json.loads(notes["stuckat.files"])
+            self.files: dict[str, Any] = json.loads(metadata["stuckat.files"])
             units = reader.read_all()
             units.validate(full=True)
-            if _rows_digest(units) != notes["stuckat.rows"].decode():
+            if _rows_digest(units) != metadata["stuckat.rows"].decode():
                 raise ValueError("its content does not match its checksum")
             if any(Path(name).name != name for name in self.files):
                 raise ValueError("it lists a file outside the folder")
@@ -100,12 +118,13 @@ class StoredDatabase:
 
     @property
     def names(self) -> list[str]:
-        """Each record's `unit.revision`."""
+        """The `unit.revision` of each row of the units table."""
         rows = self.units.select(["unit", "revision"]).to_pylist()
         return [f"{row['unit']}.{row['revision']}" for row in rows]
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
+        """Report any failure to read the file `name` as damage, unless access was denied."""
         try:
             yield
         except PermissionError:
@@ -117,6 +136,7 @@ class StoredDatabase:
             ) from None
 
     def check_sizes(self, names: Iterable[str]) -> None:
+        """Check that the files with these names exist and have their recorded sizes."""
         for name in names:
             with self._reading(name):
                 recorded = self.files[name]
@@ -125,6 +145,7 @@ class StoredDatabase:
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
+        """Check the file `name` against its checksum, and yield an Arrow reader for it."""
         with self._reading(name):
             recorded = self.files[name]
             if _fingerprint(self.path / name) != recorded:
@@ -133,6 +154,7 @@ class StoredDatabase:
                 yield pa.ipc.open_file(file)
 
     def table(self, name: str, layout: pa.Schema) -> pa.Table:
+        """Read the file `name` as a table with exactly the columns of `layout`."""
         with self._open(name) as reader:
             table = reader.read_all()
             table.validate(full=True)
@@ -140,9 +162,10 @@ class StoredDatabase:
             return schema.conform(table, layout)
 
     def has_netlist(self, name: str) -> bool:
+        """Tell whether a `unit.revision` has its netlist. In an export for sharing, none has."""
         return schema.gates_file(name) in self.files
 
-    def _need_netlist(self, name: str) -> None:
+    def _require_netlist(self, name: str) -> None:
         if not self.has_netlist(name):
             raise DatabaseError(
                 f"{self.path} was exported for replay only, and this needs the netlist of {name}; "
@@ -150,7 +173,8 @@ class StoredDatabase:
             )
 
     def netlist(self, info: Mapping[str, Any], name: str) -> Netlist:
-        self._need_netlist(name)
+        """Read the netlist of the `unit.revision` called `name`, whose units row is `info`."""
+        self._require_netlist(name)
         file = schema.gates_file(name)
         gates = self.table(file, schema.GATES)
         with self._reading(file):
@@ -160,7 +184,8 @@ class StoredDatabase:
         return netlist
 
     def stimulus(self, info: Mapping[str, Any], name: str) -> Stimulus:
-        self._need_netlist(name)
+        """Read the stimulus of the `unit.revision` called `name`, whose units row is `info`."""
+        self._require_netlist(name)
         ports = encoding.read_ports(info["inputs"])
         with self._open(schema.stimulus_file(name)) as reader:
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -172,13 +197,14 @@ class StoredDatabase:
         return stimulus
 
     def records(self) -> list[UnitRecord]:
+        """Return a record for each revision. Its netlist and stimulus are read when needed."""
         signatures = self.table(schema.SIGNATURES_FILE, schema.SIGNATURES)
         masked = self.table(schema.MASKED_FILE, schema.MASKED)
         return [
             UnitRecord(
                 info=info,
-                signatures=_rows_of(name, signatures),
-                masked=_rows_of(name, masked),
+                signatures=_rows_of_unit(name, signatures),
+                masked=_rows_of_unit(name, masked),
                 has_netlist=self.has_netlist(name),
                 load_masks=functools.partial(self.table, schema.masks_file(name), schema.MASKS),
                 load_netlist=functools.partial(self.netlist, info, name),
@@ -188,29 +214,38 @@ class StoredDatabase:
         ]
 
 
-def _rows_of(name: str, table: pa.Table) -> pa.Table:
-    """Give a unit's rows, without a copy if they stand together, as we write them."""
+def _rows_of_unit(name: str, table: pa.Table) -> pa.Table:
+    """Return the rows of one `unit.revision`. If they are adjacent, as usual, nothing is copied."""
     rows = np.flatnonzero(pc.starts_with(table["id"], f"{name}."))
-    together = len(rows) > 0 and rows[-1] - rows[0] + 1 == len(rows)
-    return table.slice(rows[0], len(rows)) if together else table.take(rows)
+    are_adjacent = len(rows) > 0 and rows[-1] - rows[0] + 1 == len(rows)
+    return table.slice(rows[0], len(rows)) if are_adjacent else table.take(rows)
 
 
 def read_records(path: Path) -> list[UnitRecord]:
-    """Open a database, or raise `DatabaseError`. Netlists and stimuli are read when needed."""
+    """Read the database at `path`, or raise `DatabaseError`.
+
+    Netlists and stimuli are read later, when they are needed.
+    """
     database = StoredDatabase(path.absolute())
     database.check_sizes(database.files)
     return database.records()
 
 
 def unit_files(name: str, *, has_netlist: bool) -> list[str]:
-    """Name the files that belong to one `unit.revision`."""
+    """Name the files of the `unit.revision` called `name`.
+
+    These are its netlist and stimulus if it `has_netlist`, and its sampled masks otherwise.
+    """
     if has_netlist:
         return [schema.gates_file(name), schema.stimulus_file(name)]
     return [schema.masks_file(name)]
 
 
 def cause_of(error: DatabaseError) -> str:
-    """Give an error's message without its advice, which is meant for a reader."""
+    """Return an error's message without the advice after its semicolon.
+
+    That advice is for someone who wants to read the database, and would mislead a writer.
+    """
     return str(error).split(";")[0]
 
 
@@ -225,12 +260,15 @@ def check_destination(path: Path) -> None:
 
 
 def exclusive(path: Path) -> AbstractContextManager[None]:
-    """Keep other writers away from the database at `path`."""
+    """Return a context manager that locks other writers out of the database at `path`."""
     return locked(path, lambda: say(f"waiting for another process that is writing {path}"))
 
 
 def database_to_replace(path: Path) -> StoredDatabase | None:
-    """Give the database at `path`, if any. A folder of other files needs `--force`."""
+    """Open the database that writing to `path` would replace, or return None if there is none.
+
+    If the folder holds files but no readable database, writing to it needs `--force`.
+    """
     if not path.exists() or not any(path.iterdir()):
         return None
     try:
@@ -241,16 +279,24 @@ def database_to_replace(path: Path) -> StoredDatabase | None:
 
 
 def check_in_the_way(path: Path, old: StoredDatabase | None, names: Iterable[str]) -> None:
-    """Refuse to write a file of these names over one that is no part of the old database."""
-    own = {schema.UNITS_FILE, *old.files} if old else set()
+    """Require `--force` if writing would overwrite a file that is not part of the old database.
+
+    Args:
+        path: The database's folder.
+        old: The database that is there now, if any.
+        names: The files that will be written, besides `SHARED_FILES`.
+    """
+    old_files = {schema.UNITS_FILE, *old.files} if old else set()
     for name in {*SHARED_FILES, *names}:
-        if not (file := path / name).is_symlink():
+        file = path / name
+        if not file.is_symlink():
             check_replaceable(file)
-        if name not in own and os.path.lexists(file):
+        if name not in old_files and os.path.lexists(file):
             require_force(f"{file} is not part of a database there")
 
 
 def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
+    """Write the files that `unit_files` names for one record."""
     if not record.has_netlist:
         _write_table(folder / schema.masks_file(record.name), record.load_masks(), level)
         return
@@ -258,7 +304,7 @@ def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
     _write_table(
         folder / schema.gates_file(record.name), encoding.gates_table(record.netlist), level
     )
-    _write(
+    _write_arrow(
         folder / schema.stimulus_file(record.name),
         encoding.stimulus_schema(ports),
         encoding.stimulus_batches(ports, record.load_stimulus()),
@@ -269,6 +315,7 @@ def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
 def _write_tables(
     folder: Path, records: Sequence[UnitRecord], new: Iterable[UnitRecord], level: int
 ) -> None:
+    """Write the signatures and masked faults of all `records`, and the files of the `new` ones."""
     signatures = pa.concat_tables(record.signatures for record in records)
     masked = pa.concat_tables(record.masked for record in records)
     writes = [
@@ -282,15 +329,16 @@ def _write_tables(
 def _write_root(
     folder: Path, records: Sequence[UnitRecord], files: Mapping[str, Any], level: int
 ) -> None:
+    """Write the units table, with the format's version and the checksums of `files` as metadata."""
     units = pa.Table.from_pylist([dict(record.info) for record in records], schema.UNITS)
-    notes = {
+    metadata = {
         "stuckat.kind": schema.KIND,
         "stuckat.version": str(schema.VERSION),
         "stuckat.files": json.dumps(dict(sorted(files.items()))),
         "stuckat.rows": _rows_digest(units),
     }
-    units = units.replace_schema_metadata(notes)
-    _write(folder / schema.UNITS_FILE, units.schema, [units], level)
+    units = units.replace_schema_metadata(metadata)
+    _write_arrow(folder / schema.UNITS_FILE, units.schema, [units], level)
 
 
 def write_database(
@@ -301,34 +349,40 @@ def write_database(
     unchanged: Collection[str] = (),
     level: int = 1,
 ) -> None:
-    """Put a database in place of `old` in one step, and keep the other files in its folder.
+    """Replace the database `old` in one atomic step, and keep any other files in its folder.
 
     Args:
-        path: The folder, which the caller holds with `exclusive`.
-        records: All that the new database holds.
-        old: What `database_to_replace` gave.
+        path: The folder, which the caller must have locked with `exclusive`.
+        records: Every record of the new database.
+        old: What `database_to_replace` returned for `path`.
         unchanged: The names of the records that come from `old`. Their files are carried over
-            unread, with the checksums that they had, so any damage can still be found.
-        level: Of zstd.
+            unread and keep their old checksums, so that any damage to them can still be found.
+        level: The zstd compression level.
+
+    Raises:
+        DatabaseError: Another process changed the database meanwhile. Nothing is written.
     """
-    listed = old.files if old else {}
+    old_files = old.files if old else {}
     carried = {
-        file: listed[file] for name in unchanged for file in unit_files(name, has_netlist=True)
+        file: old_files[file] for name in unchanged for file in unit_files(name, has_netlist=True)
     }
-    with new_folder(path, dropped=listed) as draft:
-        _write_tables(draft, records, [r for r in records if r.name not in unchanged], level)
+    with new_folder(path, dropped=old_files) as draft:
+        new_records = [record for record in records if record.name not in unchanged]
+        _write_tables(draft, records, new_records, level)
         written = {file.name: _fingerprint(file) for file in draft.iterdir()}
         _write_root(draft, records, written | carried, level)
         for file in draft.iterdir():
-            # A new unit's files are no more open than the rest of the database.
-            models = [path / file.name, path / schema.UNITS_FILE]
-            if model := next(filter(Path.is_file, models), None):
-                copy_access(model, file)
+            # A file keeps the permissions of the one that it replaces. A new unit's files take
+            # those of the root file, so that they are as private as the rest of the database.
+            templates = [path / file.name, path / schema.UNITS_FILE]
+            if template := next(filter(Path.is_file, templates), None):
+                copy_access(template, file)
         for name in carried:
             carry_file(path / name, draft / name)
-        # The lock does not stop other programs, and some file systems have no locks.
-        now = database_to_replace(path)
-        if (now.files if now else {}) != listed:
+        # Look again before the swap: other programs ignore our lock, and some file systems have
+        # no locks at all.
+        current = database_to_replace(path)
+        if (current.files if current else {}) != old_files:
             raise DatabaseError(
                 f"another process changed {path} while this one was writing, so nothing was "
                 "written; run the command again"
@@ -337,9 +391,12 @@ def write_database(
 
 
 def write_records(path: Path, records: Sequence[UnitRecord], *, smallest: bool = False) -> None:
-    """Replace the whole database at `path` in one step. Other files in its folder are kept.
+    """Replace a whole database in one atomic step, and keep any other files in its folder.
 
-    The `smallest` files take far longer to compress.
+    Args:
+        path: The database's folder, which need not exist yet.
+        records: Every record of the new database.
+        smallest: Compress as tightly as possible, which takes far longer.
     """
     check_destination(path)
     with exclusive(path):

@@ -1,4 +1,9 @@
-"""Adding extracted units to a database, which keeps its other units."""
+"""Add newly extracted units to a database, and keep the units that it already has.
+
+`stuckat extract` calls `check_addition` before it simulates, so that a refusal comes before the
+slow work, and `add_records` afterwards. Anything that would lose data which was not extracted
+again needs `--force`.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,12 +18,20 @@ from stuckat.signatures_db.storage.record import UnitRecord
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Changes:
-    """What became of a database's units. Each is named as `unit.revision`."""
+    """What `add_records` did to a database's units, each of which is named as `unit.revision`.
+
+    Attributes:
+        added: The units that are new to the database.
+        replaced: The old revisions of the units that were extracted again.
+        kept: The units that stay as they were.
+        removed: The units that `--force` dropped, because they were damaged or were part of an
+            export for sharing.
+    """
 
     added: list[str]
-    replaced: list[str]  # those that were there, and were extracted again
+    replaced: list[str]
     kept: list[str]
-    removed: list[str]  # only with `--force`: they were damaged, or exported for replay only
+    removed: list[str]
 
 
 def _unit_of(name: str) -> str:
@@ -26,7 +39,7 @@ def _unit_of(name: str) -> str:
 
 
 def _is_export(old: StoredDatabase) -> bool:
-    """Tell whether a database is for replay only, in which case replacing it needs `--force`."""
+    """Tell whether `old` is an export for sharing. If it is, raise unless `--force` was given."""
     if all(map(old.has_netlist, old.names)):
         return False
     require_force(
@@ -37,7 +50,10 @@ def _is_export(old: StoredDatabase) -> bool:
 
 
 def _records_to_keep(old: StoredDatabase | None, units: Collection[str]) -> list[UnitRecord]:
-    """Give the stored records of all units but these. Refuse to lose one without `--force`."""
+    """Return the records of `old` that stay when these `units` are replaced.
+
+    If one of them cannot be kept whole, this raises, unless `--force` allows the loss.
+    """
     if old is None or _is_export(old):
         return []
     if all(_unit_of(name) in units for name in old.names):
@@ -49,28 +65,29 @@ def _records_to_keep(old: StoredDatabase | None, units: Collection[str]) -> list
         require_force(folder.cause_of(error), "drop all the units that are there")
         return []
     known = [file for name in old.names for file in folder.unit_files(name, has_netlist=True)]
-    if unknown := old.unknown_columns | {*old.files} - {*known, *folder.SHARED_FILES}:
+    unknown_files = set(old.files) - {*known, *folder.SHARED_FILES}
+    if unknown := old.unknown_columns | unknown_files:
         require_force(
             f"{old.path} holds {listed(sorted(unknown))}, which only a later release knows",
             "drop what this release does not know",
         )
-    kept = []
+    intact = []
     for record in others:
         try:
             old.check_sizes(folder.unit_files(record.name, has_netlist=True))
-            kept.append(record)
+            intact.append(record)
         except DatabaseError as error:
             require_force(folder.cause_of(error), f"drop {record.name}")
-    return kept
+    return intact
 
 
 def check_addition(path: Path, names: Sequence[str] | None = None) -> None:
-    """Refuse now what `add_records` would refuse after the work.
+    """Raise now any error that `add_records` would raise after the extraction has run.
 
     Args:
         path: The database's folder.
-        names: Each `unit.revision` to be added. Before the designs are read they are unknown, and
-            only the kind of folder is checked.
+        names: The `unit.revision` of each record to be added. Pass None if the designs have not
+            been read yet; then only the folder itself is checked.
     """
     folder.check_destination(path)
     if not path.exists():
@@ -82,27 +99,30 @@ def check_addition(path: Path, names: Sequence[str] | None = None) -> None:
             files = [file for name in names for file in folder.unit_files(name, has_netlist=True)]
             folder.check_in_the_way(path, old, files)
         elif old:
-            _is_export(old)
+            _is_export(old)  # This raises for an export, unless `--force` was given.
 
 
 def add_records(path: Path, records: Sequence[UnitRecord]) -> Changes:
-    """Write records into the database at `path`, in place of every revision of the same units.
+    """Write `records` into the database at `path`, replacing every revision of the same units.
 
-    The database is read again under a lock, so processes that add at once lose nothing.
+    The database is read again under a lock, so processes that add units at once lose nothing.
     """
     folder.check_destination(path)
     units = {record.info["unit"] for record in records}
     with folder.exclusive(path):
         old = folder.database_to_replace(path)
         kept = _records_to_keep(old, units)
-        before, kept_names = old.names if old else [], [record.name for record in kept]
-        # A unit keeps its place, so that running a command again gives the same bytes.
-        order = [*map(_unit_of, before), *(record.info["unit"] for record in records)]
+        old_names = old.names if old else []
+        kept_names = [record.name for record in kept]
+        # Units keep their order, so that running a command again writes the same bytes.
+        order = [*map(_unit_of, old_names), *(record.info["unit"] for record in records)]
         merged = sorted([*kept, *records], key=lambda record: order.index(record.info["unit"]))
         folder.write_database(path, merged, old, unchanged=kept_names)
     return Changes(
         added=[record.name for record in records if order.count(record.info["unit"]) == 1],
-        replaced=[name for name in before if _unit_of(name) in units],
+        replaced=[name for name in old_names if _unit_of(name) in units],
         kept=kept_names,
-        removed=[name for name in before if _unit_of(name) not in units and name not in kept_names],
+        removed=[
+            name for name in old_names if _unit_of(name) not in units and name not in kept_names
+        ],
     )

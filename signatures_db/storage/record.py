@@ -1,4 +1,8 @@
-"""All that a database holds about one revision of one unit."""
+"""`UnitRecord`, which holds all that a database knows about one revision of one unit.
+
+The extractor makes records, `folder` stores them and reads them back, and a `Database` is a set of
+them. Code that works on one unit at a time takes a record.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -15,62 +19,79 @@ from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage.schema import MASKS
 
-STORAGE_FAMILIES = ("cache", "regfile")
-USER_FAMILY = "user"  # of every design that is not built in
+STORAGE_FAMILIES = ("cache", "regfile")  # The units that hold data rather than compute.
+USER_FAMILY = "user"  # The family of every design that is not built in.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UnitRecord:
-    info: Mapping[str, Any]  # its row of the units table
+    """One revision of one unit, with its signatures and the means to simulate it again.
+
+    Attributes:
+        info: Its row of the units table.
+        signatures: Its rows of the signatures table.
+        masked: The ID, stage and weight of each sampled fault that no vector exposed.
+        load_netlist: Reads the netlist. The `netlist` property caches the result.
+        load_stimulus: Reads the input vectors on which the signatures were measured.
+        load_masks: Reads the sampled masks, which only an export for sharing has.
+        has_netlist: False in an export for sharing. Once such an export is stored, its
+            `load_netlist` and `load_stimulus` raise `DatabaseError`.
+    """
+
+    info: Mapping[str, Any]
     signatures: pa.Table
-    masked: pa.Table  # the sampled faults that no vector exposed
+    masked: pa.Table
     load_netlist: Callable[[], Netlist]
     load_stimulus: Callable[[], Stimulus]
-    # A database for replay only has these in place of the two above, which then raise.
     load_masks: Callable[[], pa.Table] = MASKS.empty_table
     has_netlist: bool = True
 
     @property
     def name(self) -> str:
+        """The record's `unit.revision`, with which the IDs of its faults begin."""
         return f"{self.info['unit']}.{self.info['revision']}"
 
     @property
     def probability(self) -> float:
-        """The chance that a collapsed fault was sampled."""
+        """The chance that any one collapsed fault (a class of equivalent faults) was sampled."""
         return float(self.info["sampled"] / self.info["collapsed"])
 
     @property
     def corrupting(self) -> NDArray[np.bool_]:
-        """Mark the signatures that silently change a result."""
+        """A mask over `signatures` that marks the faults which silently change a result."""
         silent = pc.equal(self.signatures["outcome"], "silent").to_numpy()
         marks: NDArray[np.bool_] = silent & (self.signatures["wrong"].to_numpy() > 0)
         return marks
 
     @functools.cached_property
     def sampled(self) -> pa.Table:
-        """The ID, stage, weight and status of each sampled fault. It needs no netlist."""
+        """A table of each sampled fault's ID, stage, weight and status. It needs no netlist."""
         exposed = self.signatures.select([*self.masked.column_names, "outcome"])
         masked = self.masked.append_column("status", pa.repeat("masked", len(self.masked)))
         return pa.concat_tables([exposed.rename_columns(masked.column_names), masked])
 
     @functools.cached_property
     def netlist(self) -> Netlist:
+        """The unit's gates, which are read on first use."""
         return self.load_netlist()
 
     @functools.cached_property
     def fault_list(self) -> FaultList:
+        """Every stuck-at fault of the netlist, grouped into equivalence classes."""
         return FaultList(self.netlist)
 
     def class_id(self, fault: Fault) -> str:
-        """Give the ID under which the tables list a fault's equivalence class."""
+        """Return the ID under which the tables list a fault's equivalence class."""
         return fault_id(self.name, self.fault_list.representative(fault) or fault)
 
     @functools.cached_property
     def faults(self) -> pa.Table:
-        """Every collapsed fault, derived from the netlist, with what became of it."""
-        listed, stages = self.fault_list, self.netlist.stages
-        numbers = listed.collapsed
-        gates, pins = listed.gates[numbers // 2], listed.pins[numbers // 2]
+        """This record's rows of `Database.faults`: every collapsed fault, with its status."""
+        fault_list, stages = self.fault_list, self.netlist.stages
+        # A fault's number is twice the index of its site, plus its stuck value. The IDs below are
+        # those that `fault_id` gives, built a column at a time for speed.
+        numbers = fault_list.collapsed
+        gates, pins = fault_list.gates[numbers // 2], fault_list.pins[numbers // 2]
         branch = pc.binary_join_element_wise("p", pa.array(pins).cast(pa.string()), "")
         sites = pc.binary_join_element_wise(
             pc.if_else(pins == OUTPUT, "o", "n"),
@@ -81,7 +102,7 @@ class UnitRecord:
         stuck = pc.if_else(numbers % 2 == 1, "sa1", "sa0")
         ids = pc.binary_join_element_wise(self.name, sites, stuck, ".")
         status = self.sampled["status"].take(pc.index_in(ids, self.sampled["id"]))
-        stage_of = listed.stages(numbers)
+        stage_of = fault_list.stages(numbers)
         names = pa.array(
             [name or None for name in self.netlist.names or [""] * len(self.netlist)], pa.string()
         )
@@ -94,9 +115,9 @@ class UnitRecord:
                 "instance": pa.array([stage.name for stage in stages]).take(stage_of),
                 "source": pa.array([stage.source for stage in stages]).take(stage_of),
                 "site": sites,
-                "net": names.take(listed.nets(numbers)),
+                "net": names.take(fault_list.nets(numbers)),
                 "stuck_at": (numbers % 2).astype(np.int8),
-                "weight": listed.weights.astype(np.int32),
+                "weight": fault_list.weights.astype(np.int32),
                 "probability": np.full(len(ids), self.probability),
                 "status": status.fill_null("unsampled"),
             }

@@ -1,6 +1,7 @@
-"""The stored format of a database. docs/database.md says what each column means.
+"""The stored format of a database: the Arrow schema of each table, and the names of its files.
 
-Within one version, a release may add files and nullable columns, and nothing else.
+`folder` reads and writes files in this format, and docs/database.md says what each column means.
+Within one `VERSION`, a release may add files and nullable columns, and change nothing else.
 """
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ _PORT = pa.struct(
 )
 _STAGE = pa.struct([("name", pa.string()), ("source", pa.string()), ("gates", pa.int64())])
 
+# One row for each revision of each unit.
 UNITS = pa.schema(
     [
         ("unit", pa.string()),
@@ -55,6 +57,7 @@ UNITS = pa.schema(
     ]
 )
 
+# One row for each sampled fault that some vector exposed.
 SIGNATURES = pa.schema(
     [
         ("id", pa.string()),
@@ -70,12 +73,12 @@ SIGNATURES = pa.schema(
         ("weight", pa.int32()),
         ("probability", pa.float64()),
         ("confirmed", pa.bool_()),
-        # Exact, over all vectors.
+        # These columns are exact, and cover all vectors.
         ("outcome", pa.string()),
         ("activation", pa.float64()),
         *((outcome, pa.int64()) for outcome in OUTCOMES),
         ("behaviour", pa.string()),
-        # Exact, over all wrong results.
+        # These columns are exact, and cover all wrong results.
         ("wrong", pa.int64()),
         ("zeroed", pa.int64()),
         ("nans", pa.int64()),
@@ -89,7 +92,7 @@ SIGNATURES = pa.schema(
         ("shape_rows", _SPAN),
         ("shape_columns", _SPAN),
         ("density", pa.float32()),
-        # From seeded subsamples.
+        # These columns come from seeded subsamples, apart from the witnesses.
         ("subsample", pa.int16()),
         ("masks", pa.list_(pa.struct([("mask", pa.string()), ("count", pa.int16())]))),
         ("error_median", pa.float32()),
@@ -99,8 +102,10 @@ SIGNATURES = pa.schema(
     ]
 )
 
+# One row for each sampled fault that no vector exposed.
 MASKED = pa.schema([SIGNATURES.field(name) for name in ("id", "stage", "weight")])
 
+# An export for sharing has this table in place of a netlist. A row holds one `masks.Errors`.
 MASKS = pa.schema(
     [
         ("id", pa.string()),
@@ -112,7 +117,8 @@ MASKS = pa.schema(
     ]
 )
 
-# Row n is gate n. A pin is stored as the distance back to its net, which compresses far better.
+# A netlist, in which row n is gate n. For each input pin we store n minus the number of the net
+# that it reads, because these small distances compress far better than the numbers themselves.
 GATES = pa.schema(
     [
         ("kind", pa.string()),
@@ -124,7 +130,8 @@ GATES = pa.schema(
     ]
 )
 
-# Stored as Arrow dictionaries, and read back as plain strings.
+# These columns have few distinct values. They are stored as Arrow dictionaries, and read back as
+# plain strings.
 CATEGORIES = {
     "unit",
     "revision",
@@ -144,7 +151,7 @@ MASKED_FILE = "masked.arrow"
 
 
 def conform(table: pa.Table, layout: pa.Schema) -> pa.Table:
-    """Give a table exactly these columns; those that it lacks are null."""
+    """Return `table` with exactly the columns and types of `layout`. Missing columns are null."""
     columns = [
         table[field.name] if field.name in table.column_names else pa.nulls(len(table), field.type)
         for field in layout
@@ -153,12 +160,15 @@ def conform(table: pa.Table, layout: pa.Schema) -> pa.Table:
 
 
 def gates_file(netlist_name: str) -> str:
+    """Name the file that holds the netlist of a `unit.revision`."""
     return f"gates.{netlist_name}.arrow"
 
 
 def masks_file(netlist_name: str) -> str:
+    """Name the file that holds the sampled masks of a `unit.revision`, in an export for sharing."""
     return f"masks.{netlist_name}.arrow"
 
 
 def stimulus_file(netlist_name: str) -> str:
+    """Name the file that holds the input vectors of a `unit.revision`."""
     return f"stimulus.{netlist_name}.arrow"

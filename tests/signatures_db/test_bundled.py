@@ -1,4 +1,8 @@
-"""What the bundled database promises."""
+"""The bundled database is large, up to date and physically plausible.
+
+Its rows are compared with a fresh simulation of the RTL, and with what each design implies: ECC
+corrects a stuck cell, and an error in a systolic array spreads only along the operands' path.
+"""
 
 import re
 from collections import Counter
@@ -22,7 +26,7 @@ CURRENT = {record.info["unit"]: record for record in bundled_records() if record
 SIGNATURES = stuckat.open_db().signatures
 
 
-def test_it_is_large_confirmed_and_varied_within_ten_megabytes():
+def test_the_database_is_large_confirmed_and_varied_and_under_ten_megabytes():
     assert len(SIGNATURES["id"].unique()) == len(SIGNATURES) >= 20_000
     assert pc.all(SIGNATURES["confirmed"]).as_py()
     by_family = Counter()
@@ -30,13 +34,15 @@ def test_it_is_large_confirmed_and_varied_within_ten_megabytes():
         by_family[record.info["family"]] += len(record.signatures)
     assert len(by_family) == 5
     assert min(by_family.values()) >= 500
-    of_fmas = SIGNATURES.filter(pc.starts_with(SIGNATURES["unit"], "fma_"))
-    assert len(of_fmas["behaviour"].unique()) > 6000
+    fma_signatures = SIGNATURES.filter(pc.starts_with(SIGNATURES["unit"], "fma_"))
+    assert len(fma_signatures["behaviour"].unique()) > 6000
     assert sum(file.stat().st_size for file in BUNDLED.iterdir()) < 10**7
 
 
-@pytest.mark.parametrize("unit", [name for name, each in built_in_units().items() if each.bundled])
-def test_it_was_made_from_todays_rtl_and_trace(unit):
+@pytest.mark.parametrize(
+    "unit", [name for name, design in built_in_units().items() if design.bundled]
+)
+def test_the_database_was_made_from_the_current_rtl_and_trace(unit):
     design, record = built_in_units()[unit], CURRENT[unit]
     assert record.info["source_digest"] == design.source_digest(), "run `make rtl`"
     assert record.info["sampled"] == design.bundled
@@ -49,7 +55,7 @@ def test_it_was_made_from_todays_rtl_and_trace(unit):
 
 
 @pytest.mark.parametrize("unit", ["fma_fp32", "tensor_h100_e4m3", "systolic_e5m2", "cache_parity"])
-def test_simulating_a_unit_again_gives_its_rows(unit):
+def test_simulating_a_unit_again_gives_the_stored_rows(unit):
     assert audit(CURRENT[unit], simulate=True, jobs=2) is None
 
 
@@ -59,21 +65,22 @@ def test_simulating_a_unit_again_gives_its_rows(unit):
 )
 def test_no_stuck_storage_cell_is_silent_in_a_protected_cache(unit, outcomes):
     record = CURRENT[unit]
-    listed = record.fault_list
-    sites = listed.collapsed // 2
+    fault_list = record.fault_list
+    sites = fault_list.collapsed // 2
     cells = np.flatnonzero(
-        np.isin(listed.gates[sites], record.netlist.flip_flops) & (listed.pins[sites] == STEM)
+        np.isin(fault_list.gates[sites], record.netlist.flip_flops)
+        & (fault_list.pins[sites] == STEM)
     )
     assert len(cells) == 2 * record.info["flip_flops"] > 2 * 4 * 16 * 64
     engine, stimulus = FastEngine(record.netlist), record.load_stimulus()
-    signatures, masked = run_campaign(engine, listed, cells, stimulus, seed=0, jobs=2)
+    signatures, masked = run_campaign(engine, fault_list, cells, stimulus, seed=0, jobs=2)
     assert set(signatures["outcome"].to_pylist()) == outcomes
-    assert len(masked) < 0.1 * len(cells)  # or the claim would be empty
+    assert len(masked) < 0.1 * len(cells)  # The test would prove little if most were masked.
     if unit == "cache_secded":
         assert pc.sum(signatures["wrong"]).as_py() == 0
 
 
-def test_cells_are_silent_without_protection_and_decoders_and_checkers_even_with_it():
+def test_ecc_stops_silent_errors_from_cells_but_not_from_decoders_and_checkers():
     def silent_stages(unit):
         return set(
             CURRENT[unit].signatures.filter(pc.field("outcome") == "silent")["stage"].to_pylist()
@@ -85,11 +92,12 @@ def test_cells_are_silent_without_protection_and_decoders_and_checkers_even_with
 
 
 @pytest.mark.parametrize("unit", [unit for unit in CURRENT if unit.startswith("systolic")])
-def test_an_arrays_shapes_follow_from_where_the_fault_is(unit):
+def test_in_a_systolic_array_the_shape_follows_from_where_the_fault_is(unit):
     seen = Counter()
     for row in CURRENT[unit].signatures.to_pylist():
-        if place := re.match(r"g_row\[(\d)\]\.g_col\[(\d)\]", row["instance"]):
-            r, c = map(int, place.groups())
+        if element := re.match(r"g_row\[(\d)\]\.g_col\[(\d)\]", row["instance"]):
+            r, c = map(int, element.groups())
+            # Operand A and the control signals travel right, and operand B travels down.
             allowed = np.zeros((4, 4), bool)
             reach = {"operand_a": np.s_[r, c:], "control": np.s_[r, c:], "operand_b": np.s_[r:, c]}
             allowed[reach.get(row["stage"], (r, c))] = True

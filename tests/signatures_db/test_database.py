@@ -1,3 +1,9 @@
+"""Looking signatures up by ID, and drawing them at random.
+
+Look-ups are checked against the netlist's own fault list. The frequencies of seeded draws are
+compared with the weights and areas in the tables.
+"""
+
 from collections import Counter
 
 import pyarrow.compute as pc
@@ -15,7 +21,7 @@ def bundled():
     return stuckat.open_db()
 
 
-def test_the_faults_table_lists_every_class_once_with_what_became_of_it(small_db):
+def test_the_faults_table_lists_every_class_once_with_its_status(small_db):
     db = stuckat.open_db(small_db)
     for unit in db.units.to_pylist():
         rows = db.faults.filter(pc.field("unit") == unit["unit"]).to_pylist()
@@ -24,17 +30,19 @@ def test_the_faults_table_lists_every_class_once_with_what_became_of_it(small_db
         assert sum(row["weight"] for row in rows) == unit["faults"]
         assert status["masked"] + status["silent"] == 300 == len(rows) - status["unsampled"]
         assert {row["probability"] for row in rows} == {300 / len(rows)}
-    shared = ["id", "stage", "instance", "site", "stuck_at", "weight", "probability"]
+    columns = ["id", "stage", "instance", "site", "stuck_at", "weight", "probability"]
     silent = db.faults.filter(pc.field("status") == "silent")
-    assert silent.select(shared).to_pylist() == db.signatures.select(shared).to_pylist()
+    assert silent.select(columns).to_pylist() == db.signatures.select(columns).to_pylist()
 
 
 def test_any_member_of_a_class_finds_its_signature(bundled):
     netlist = netlist_of("fma_e5m2")
-    listed, ids = FaultList(netlist), set(bundled.signatures["id"].to_pylist())
-    pairs = [(fault, listed.representative(fault)) for fault in every_fault(netlist)]
-    member, chosen = next((a, b) for a, b in pairs if a != b and fault_id(netlist.name, b) in ids)
-    assert fault_of(bundled.signature(fault_id(netlist.name, member)).id) == chosen
+    fault_list, ids = FaultList(netlist), set(bundled.signatures["id"].to_pylist())
+    pairs = [(fault, fault_list.representative(fault)) for fault in every_fault(netlist)]
+    member, representative = next(
+        (a, b) for a, b in pairs if a != b and fault_id(netlist.name, b) in ids
+    )
+    assert fault_of(bundled.signature(fault_id(netlist.name, member)).id) == representative
 
 
 @pytest.mark.parametrize(
@@ -48,16 +56,18 @@ def test_any_member_of_a_class_finds_its_signature(bundled):
     ],
 )
 def test_a_mistyped_id_gets_the_right_one_as_a_near_match(bundled, mistype):
-    right = bundled.sample("fma_bf16", seed=3).id
-    with pytest.raises(LookupError, match=f"nearest signatures are .*{right}"):
-        bundled.signature(mistype(right))
+    correct_id = bundled.sample("fma_bf16", seed=3).id
+    with pytest.raises(LookupError, match=f"nearest signatures are .*{correct_id}"):
+        bundled.signature(mistype(correct_id))
 
 
 @pytest.mark.parametrize(
     ("status", "reason"), [("masked", "no vector"), ("unsampled", "not sampled")]
 )
 def test_a_fault_without_a_signature_says_why(bundled, status, reason):
-    faults = next(each for each in bundled_records() if each.info["unit"] == "fma_bf16").faults
+    faults = next(
+        record for record in bundled_records() if record.info["unit"] == "fma_bf16"
+    ).faults
     with pytest.raises(LookupError, match=reason):
         bundled.signature(faults.filter(pc.field("status") == status)["id"][0].as_py())
 
@@ -69,12 +79,12 @@ def test_an_id_that_a_database_lacks_falls_back_to_the_bundled_one(small_db, bun
     assert db.signature(fault.id) == fault
 
 
-def test_a_fault_that_ones_own_stimulus_masks_is_not_taken_from_the_bundle(small_db, bundled):
+def test_a_fault_that_is_masked_in_a_database_is_not_taken_from_the_bundled_one(small_db, bundled):
     db = stuckat.open_db(small_db)
     masked = db.faults.filter(pc.field("status") == "masked")["id"]
-    exposed_there = masked.filter(pc.is_in(masked, bundled.signatures["id"]))[0].as_py()
+    exposed_in_bundled = masked.filter(pc.is_in(masked, bundled.signatures["id"]))[0].as_py()
     with pytest.raises(LookupError, match="no vector"):
-        db.signature(exposed_there)
+        db.signature(exposed_in_bundled)
 
 
 def test_sampling_is_seeded_and_follows_the_sites_that_signatures_stand_for(small_db):
@@ -83,9 +93,9 @@ def test_sampling_is_seeded_and_follows_the_sites_that_signatures_stand_for(smal
     assert drawn[7] == db.sample(seed=7)
     rows = db.signatures.to_pylist()
     total = sum(row["weight"] / row["probability"] for row in rows)
-    for test in (lambda row: row["unit"] == "fma_bf16", lambda row: row["weight"] > 1):
-        share = sum(row["weight"] / row["probability"] for row in rows if test(row)) / total
-        assert sum(map(test, drawn)) / 600 == pytest.approx(share, abs=0.06)
+    for in_group in (lambda row: row["unit"] == "fma_bf16", lambda row: row["weight"] > 1):
+        share = sum(row["weight"] / row["probability"] for row in rows if in_group(row)) / total
+        assert sum(map(in_group, drawn)) / 600 == pytest.approx(share, abs=0.06)
 
 
 def test_sampling_by_area_follows_each_units_share_and_how_much_of_it_is_silent(bundled):
@@ -96,13 +106,13 @@ def test_sampling_by_area_follows_each_units_share_and_how_much_of_it_is_silent(
         if record.info["unit"] in shares
     }
     drawn = [bundled.sample(area=shares, seed=seed) for seed in range(300)]
-    in_regfile = [each for each in drawn if each["unit"] == "regfile"]
-    assert {each["unit"] for each in drawn} == set(shares)
+    in_regfile = [signature for signature in drawn if signature["unit"] == "regfile"]
+    assert {signature["unit"] for signature in drawn} == set(shares)
     assert len(in_regfile) / 300 == pytest.approx(
         expected["regfile"] / sum(expected.values()), abs=0.07
     )
     assert 2.7 < expected["regfile"] < 3.3
-    in_cells = sum(each["stage"] == "cells" for each in in_regfile) / len(in_regfile)
+    in_cells = sum(signature["stage"] == "cells" for signature in in_regfile) / len(in_regfile)
     assert in_cells == pytest.approx(0.7, abs=0.08)
 
 

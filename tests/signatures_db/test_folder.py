@@ -1,3 +1,9 @@
+"""Writing a database's folder and reading it back.
+
+What is written must come back byte for byte, and must open with plain pyarrow. Damaged or foreign
+files must be refused, and a failed write must leave the old database as it was.
+"""
+
 import os
 import signal
 import subprocess
@@ -23,9 +29,10 @@ def contents(folder):
 
 
 def rewrite_metadata(folder, **changes):
+    """Overwrite some of the `stuckat.*` keys in the metadata of a database's root file."""
     table = pa.ipc.open_file((folder / "units.arrow").read_bytes()).read_all()
-    notes = {f"stuckat.{key}".encode(): value for key, value in changes.items()}
-    table = table.replace_schema_metadata(table.schema.metadata | notes)
+    metadata = {f"stuckat.{key}".encode(): value for key, value in changes.items()}
+    table = table.replace_schema_metadata(table.schema.metadata | metadata)
     with pa.ipc.new_file(folder / "units.arrow", table.schema) as writer:
         writer.write(table)
 
@@ -104,7 +111,7 @@ def test_a_newer_or_foreign_database_is_refused_and_never_overwritten(own_db, ch
     assert contents(own_db) == before
 
 
-def test_out_refuses_a_folder_or_file_that_is_not_a_database(tmp_path):
+def test_extract_refuses_to_write_to_a_folder_or_file_that_is_not_a_database(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     for out in (tmp_path, tmp_path / "thesis.tex"):
         result = run(*EXTRACT, out)
@@ -134,8 +141,8 @@ def test_writing_records_replaces_every_unit_and_removes_their_files(own_db):
     assert not list(own_db.glob("*bf16*"))
 
 
-@pytest.mark.parametrize("moment", ["folder._fingerprint", "files._exchange"])
-def test_a_writer_that_is_killed_leaves_the_old_database_whole(own_db, moment):
+@pytest.mark.parametrize("killed_in", ["folder._fingerprint", "files._exchange"])
+def test_a_writer_that_is_killed_leaves_the_old_database_whole(own_db, killed_in):
     before = contents(own_db)
     script = f"""
 import os, sys
@@ -143,8 +150,8 @@ from pathlib import Path
 from stuckat.core.files import atomic as files
 from stuckat.signatures_db.storage import folder
 records = folder.read_records(Path(sys.argv[1]))[:1]
-real = {moment}
-{moment} = lambda path, *more: os.kill(os.getpid(), 9) if "stuckat-" in str(path) else real(path)
+real = {killed_in}
+{killed_in} = lambda path, *more: os.kill(os.getpid(), 9) if "stuckat-" in str(path) else real(path)
 folder.write_records(Path(sys.argv[1]), records)
 """
     assert subprocess.run([sys.executable, "-c", script, own_db]).returncode == -signal.SIGKILL

@@ -1,3 +1,8 @@
+"""The XOR masks that replay draws from, in a full database and in an export for sharing.
+
+A full database's masks are compared with naive simulation, and an export's with the full ones.
+"""
+
 from collections import Counter
 
 import numpy as np
@@ -30,13 +35,15 @@ def test_a_signatures_masks_are_those_of_naive_simulation(small_db):
 
 
 def test_an_export_for_replay_holds_no_netlist_and_injects_as_its_source_does(small_db, tmp_path):
-    whole, shared = stuckat.open_db(small_db), export(small_db, tmp_path / "shared")
+    full, shared = stuckat.open_db(small_db), export(small_db, tmp_path / "shared")
     kinds = {file.name.split(".")[0] for file in (tmp_path / "shared").iterdir()}
     assert kinds == {"units", "signatures", "masked", "masks"}
-    ours, theirs = (db.signatures.drop(["witnesses", "behaviour"]) for db in (whole, shared))
-    assert ours.equals(theirs)
+    full_rows, shared_rows = (
+        db.signatures.drop(["witnesses", "behaviour"]) for db in (full, shared)
+    )
+    assert full_rows.equals(shared_rows)
     model, batch, outputs = torch.nn.Linear(16, 16), torch.randn(16, 16), []
-    for database in (whole, shared):
+    for database in (full, shared):
         with stuckat.inject(model, database.sample("fma_bf16"), density=1, profile="mask"):
             outputs.append(model(batch).view(torch.int32))
     assert torch.equal(*outputs)
@@ -54,18 +61,20 @@ def test_an_export_for_replay_holds_no_netlist_and_injects_as_its_source_does(sm
         shared.signature(shared.sample().id + "1")
 
 
-def test_many_wrong_results_are_thinned_without_bias(small_db, tmp_path, monkeypatch):
+def test_an_export_samples_the_wrong_results_without_bias(small_db, tmp_path, monkeypatch):
     monkeypatch.setattr(masks, "KEPT_RESULTS", 100)
-    whole, shared = stuckat.open_db(small_db), export(small_db, tmp_path / "shared")
+    full, shared = stuckat.open_db(small_db), export(small_db, tmp_path / "shared")
     errors = []
-    for row in [row for row in whole.signatures.to_pylist() if row["wrong"] > 200][::5]:
-        exact, kept = (
-            dict(zip(*all_masks(each.signature(row["id"])), strict=True))
-            for each in (whole, shared)
+    for row in [row for row in full.signatures.to_pylist() if row["wrong"] > 200][::5]:
+        exact, sampled = (
+            dict(zip(*all_masks(database.signature(row["id"])), strict=True))
+            for database in (full, shared)
         )
-        assert 60 < sum(kept.values()) < 140
-        top = max(exact, key=exact.get)
-        errors.append(kept.get(top, 0) / sum(kept.values()) - exact[top] / row["wrong"])
+        assert 60 < sum(sampled.values()) < 140
+        commonest = max(exact, key=exact.get)
+        errors.append(
+            sampled.get(commonest, 0) / sum(sampled.values()) - exact[commonest] / row["wrong"]
+        )
     assert len(errors) > 5
     assert abs(np.mean(errors)) < 0.04
 

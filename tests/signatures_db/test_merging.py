@@ -1,4 +1,8 @@
-"""A second `extract` adds to a database."""
+"""`stuckat extract` adds to an existing database, and loses nothing without `--force`.
+
+The results are compared byte for byte with the files from before, or with a database that was
+extracted in one go. `stuckat db check` must accept each of them.
+"""
 
 import os
 import shutil
@@ -26,6 +30,7 @@ def contents(database):
 
 
 def units_in(database):
+    """Return the names of a database's units, after checking that the database is sound."""
     assert run("db", "check", "--db", database, "--jobs", 1).exit_code == 0
     return stuckat.open_db(database).units["unit"].to_pylist()
 
@@ -34,10 +39,10 @@ def test_extracting_units_one_by_one_gives_the_bytes_of_extracting_them_together
     extract(tmp_path / "together", "fma_e5m2", "fma_e4m3")
     extract(tmp_path / "apart", "fma_e5m2", "--seed", 1)
     extract(tmp_path / "apart", "fma_e4m3")
-    said = extract(tmp_path / "apart", "fma_e5m2").stderr
+    stderr = extract(tmp_path / "apart", "fma_e5m2").stderr
     assert contents(tmp_path / "apart") == contents(tmp_path / "together")
     first, second = (record.name for record in folder.read_records(tmp_path / "apart"))
-    assert f"replaced {first}; kept {second}." in said
+    assert f"replaced {first}; kept {second}." in stderr
 
 
 def test_an_edited_design_replaces_its_earlier_revision_and_no_other_unit(own_db, tmp_path):
@@ -52,7 +57,8 @@ def test_an_edited_design_replaces_its_earlier_revision_and_no_other_unit(own_db
 def test_a_released_database_gains_a_unit_and_its_files_are_not_rewritten(tmp_path, name, unit):
     database = shutil.copytree(RELEASED / name, tmp_path / "db")
     before = stuckat.open_db(database)
-    inode = (stimulus := next(database.glob("stimulus.*"))).stat().st_ino
+    stimulus = next(database.glob("stimulus.*"))
+    inode = stimulus.stat().st_ino
     assert extract(database, "fma_e4m3").exit_code == 0
     assert units_in(database) == [unit, "fma_e4m3"]
     after = stuckat.open_db(database)
@@ -61,39 +67,40 @@ def test_a_released_database_gains_a_unit_and_its_files_are_not_rewritten(tmp_pa
     assert stimulus.stat().st_ino == inode
 
 
-# Each process holds back its write until all are ready, and then dawdles within it.
-RACER = """
+# This script runs the command line. It waits to write until its stdin closes, so that two copies
+# can start at the same moment, and it writes slowly, so that they overlap.
+RACING_WRITER = """
 import sys, time
 from stuckat.cli.main import main
 from stuckat.signatures_db.storage import folder
 from stuckat.signatures_db.storage import merging
-add, write = merging.add_records, folder._write
+add, write = merging.add_records, folder._write_arrow
 def together(*arguments):
     print("ready", flush=True)
     sys.stdin.read()
     return add(*arguments)
 merging.add_records = together
-folder._write = lambda *arguments: time.sleep(0.05) or write(*arguments)
+folder._write_arrow = lambda *arguments: time.sleep(0.05) or write(*arguments)
 main()
 """
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_two_processes_that_write_at_once_lose_nothing_and_leave_no_litter(tmp_path, exists):
+def test_two_processes_that_write_at_once_lose_nothing_and_leave_no_stray_files(tmp_path, exists):
     database, units = tmp_path / "db", ["fma_e4m3", "fma_e5m2"]
     if exists:
         shutil.copytree(RELEASED / "own_database", database)
-    command = [sys.executable, "-c", RACER, "extract", *QUICK, "--out", database]
+    command = [sys.executable, "-c", RACING_WRITER, "extract", *QUICK, "--out", database]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         subprocess.Popen([*command, units[0]], **pipes) as first,
         subprocess.Popen([*command, units[1]], **pipes) as second,
     ):
-        assert [racer.stdout.readline() for racer in (first, second)] == [b"ready\n"] * 2
-        for racer in (first, second):
-            racer.stdin.close()
-        assert [racer.wait() for racer in (first, second)] == [0, 0]
-    assert sorted(units_in(database)) == units + ["toggle"] * exists
+        assert [writer.stdout.readline() for writer in (first, second)] == [b"ready\n"] * 2
+        for writer in (first, second):
+            writer.stdin.close()
+        assert [writer.wait() for writer in (first, second)] == [0, 0]
+    assert sorted(units_in(database)) == ([*units, "toggle"] if exists else units)
     assert list(tmp_path.iterdir()) == [database]
     assert not list(database.glob(".*"))
 
@@ -103,6 +110,7 @@ def test_without_locks_the_later_writer_stops_and_the_earlier_loses_nothing(own_
         raise OSError(38, "Function not implemented")
 
     def overtaken(*arguments):
+        """Let a second writer run from start to finish in the middle of the first one's write."""
         monkeypatch.setattr(folder, "_write_root", write_root)
         assert extract(own_db, "regfile").exit_code == 0
         write_root(*arguments)
@@ -114,14 +122,14 @@ def test_without_locks_the_later_writer_stops_and_the_earlier_loses_nothing(own_
     assert units_in(own_db) == ["fma_e4m3", "fma_bf16", "regfile"]
 
 
-def test_a_private_database_stays_private_and_so_is_its_new_unit(own_db):
+def test_a_private_database_stays_private_including_the_files_of_a_new_unit(own_db):
     for file in own_db.iterdir():
         file.chmod(0o600)
     assert extract(own_db, "fma_e4m3", "fma_e5m2").exit_code == 0
     assert {stat.S_IMODE(file.stat().st_mode) for file in own_db.iterdir()} == {0o600}
 
 
-def test_a_damaged_unit_is_extracted_again_freely_and_dropped_only_by_force(own_db):
+def test_a_damaged_unit_can_be_extracted_again_but_is_dropped_only_with_force(own_db):
     os.truncate(next(own_db.glob("stimulus.fma_e4m3.*")), 10)
     repaired = shutil.copytree(own_db, own_db.with_name("repaired"))
     assert extract(repaired, "fma_e4m3").exit_code == 0
@@ -134,18 +142,19 @@ def test_a_damaged_unit_is_extracted_again_freely_and_dropped_only_by_force(own_
 
 
 def test_a_changed_byte_in_a_kept_file_is_still_noticed_afterwards(own_db):
-    data = bytearray((file := next(own_db.glob("stimulus.*"))).read_bytes())
+    file = next(own_db.glob("stimulus.*"))
+    data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
     file.write_bytes(data)
     assert extract(own_db, "fma_e5m2").exit_code == 0
     assert file.name in run("db", "check", "--quick", "--db", own_db).stderr
 
 
-def test_a_column_from_a_later_release_is_not_dropped_unasked(own_db):
+def test_a_column_from_a_later_release_is_not_dropped_without_force(own_db):
     units = pa.ipc.open_file((own_db / "units.arrow").read_bytes()).read_all()
     units = units.append_column("later", pa.array([1, 2]))
-    notes = units.schema.metadata | {b"stuckat.rows": folder._rows_digest(units)}
-    units = units.replace_schema_metadata(notes)
+    metadata = units.schema.metadata | {b"stuckat.rows": folder._rows_digest(units)}
+    units = units.replace_schema_metadata(metadata)
     with pa.ipc.new_file(own_db / "units.arrow", units.schema) as writer:
         writer.write(units)
     assert "holds later, which only a later release knows" in extract(own_db, "fma_e5m2").stderr
@@ -161,8 +170,11 @@ def test_a_full_database_and_an_export_replace_each_other_only_by_force(own_db, 
         assert (refused.exit_code, "--force" in refused.stderr) == (2, True)
         assert contents(own_db) == before
         assert run(*command, "--force").exit_code == 0
-        found = {name.split(".")[0] for name in contents(own_db)}
-        assert (found - {"units", "signatures", "masked"}, len(units_in(own_db))) == (kinds, 1)
+        kinds_present = {name.split(".")[0] for name in contents(own_db)}
+        assert (kinds_present - {"units", "signatures", "masked"}, len(units_in(own_db))) == (
+            kinds,
+            1,
+        )
         assert run(*command).exit_code == 0
 
 

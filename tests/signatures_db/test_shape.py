@@ -1,3 +1,8 @@
+"""Fitting a span to the wrong results along one axis, against patterns that are drawn as text.
+
+In a pattern, `#` is a wrong result and `.` is a correct one.
+"""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,11 +12,11 @@ from stuckat.signatures_db.shape import fit_span
 
 
 def marks(text):
-    return np.array([each == "#" for each in text])
+    return np.array([character == "#" for character in text])
 
 
 @pytest.mark.parametrize(
-    ("seen", "doubled"),
+    ("measured", "doubled"),
     [
         (".#..", ".#......"),
         (".###", ".#######"),
@@ -22,19 +27,21 @@ def marks(text):
         ("#.#.....", "###............."),
     ],
 )
-def test_a_span_carries_over_to_an_axis_twice_as_long(seen, doubled):
-    assert np.array_equal(fit_span(marks(seen), travels=True).cover(len(doubled)), marks(doubled))
+def test_a_span_carries_over_to_an_axis_twice_as_long(measured, doubled):
+    assert np.array_equal(
+        fit_span(marks(measured), travels=True).cover(len(doubled)), marks(doubled)
+    )
 
 
-@pytest.mark.parametrize(("seen", "doubled"), [("..##", "..##...."), ("####", "########")])
-def test_an_error_that_does_not_travel_grows_only_if_it_fills_the_axis(seen, doubled):
-    assert np.array_equal(fit_span(marks(seen), travels=False).cover(8), marks(doubled))
+@pytest.mark.parametrize(("measured", "doubled"), [("..##", "..##...."), ("####", "########")])
+def test_an_error_that_does_not_travel_grows_only_if_it_fills_the_axis(measured, doubled):
+    assert np.array_equal(fit_span(marks(measured), travels=False).cover(8), marks(doubled))
 
 
 @settings(max_examples=200)
 @given(st.lists(st.booleans(), min_size=1, max_size=16).filter(any))
-def test_a_span_covers_every_hit_and_nothing_outside_them(hits):
-    places = np.flatnonzero(hits)
+def test_a_span_covers_every_hit_and_nothing_before_the_first_or_after_the_last(hits):
+    indices = np.flatnonzero(hits)
     covered = np.flatnonzero(fit_span(np.array(hits), travels=True).cover(len(hits)))
-    assert set(places) <= set(covered)
-    assert (covered[0], covered[-1]) == (places[0], places[-1])
+    assert set(indices) <= set(covered)
+    assert (covered[0], covered[-1]) == (indices[0], indices[-1])

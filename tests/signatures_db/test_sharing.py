@@ -1,4 +1,8 @@
-"""The export for sharing holds no secret, and is still of use."""
+"""An export for sharing gives away none of a design's settings, and still works as a database.
+
+The tests plant known secrets in a small design, and search every decoded value of the export for
+them. Commands that run on an export are compared with the same commands on its source.
+"""
 
 import dataclasses
 import json
@@ -13,6 +17,7 @@ from stuckat.signatures_db.storage.folder import read_records, write_records
 from support import ROOT, run
 
 RELEASED = ROOT / "tests" / "released" / "samples" / "1"
+# Four secrets, which enter the extraction in four different ways.
 TIE, PARAMETER, MACRO, OPERAND = 0xC0FFEE42, 0x5EC2E7A1, 0x1BADB002, 0x7E57DA7A
 LOCK = """
 module lock #(parameter logic [31:0] Key = 0) (
@@ -34,13 +39,14 @@ def export(database, out, *options):
 
 
 def decoded(database):
-    """Give every value and all metadata as text, read without stuckat."""
+    """Return all of a database's values and metadata as one text, read with pyarrow alone."""
     tables = [pa.ipc.open_file(file).read_all() for file in database.iterdir()]
     return " ".join(f"{table.schema.metadata} {table.to_pylist()}" for table in tables).lower()
 
 
 @pytest.fixture(scope="module")
-def private(tmp_path_factory):
+def private_db(tmp_path_factory):
+    """A full database, extracted from a design with the four secrets."""
     folder = tmp_path_factory.mktemp("private")
     (folder / "lock.sv").write_text(LOCK)
     (folder / "customer_x.csv").write_text(f"a_i\n{OPERAND:#x}\n0x0\n")
@@ -51,29 +57,30 @@ def private(tmp_path_factory):
     return folder / "db"
 
 
-def test_an_export_holds_no_tie_parameter_vector_or_digest(private, tmp_path):
-    (unit,) = stuckat.open_db(private).units.to_pylist()
+def test_an_export_holds_no_tie_parameter_vector_or_digest(private_db, tmp_path):
+    (unit,) = stuckat.open_db(private_db).units.to_pylist()
     secrets = [f"{TIE:x}", str(PARAMETER), f"{PARAMETER:x}", f"{MACRO:x}", f"{OPERAND:x}"]
     secrets += ["customer_x", "987654321"]
     secrets += [unit[f"{name}_digest"][:12] for name in ("source", "netlist", "stimulus")]
-    secrets += stuckat.open_db(private).signatures["behaviour"].to_pylist()
-    whole, shared = decoded(private), decoded(export(private, tmp_path / "shared"))
-    assert [secret for secret in secrets if secret not in whole] == []
+    secrets += stuckat.open_db(private_db).signatures["behaviour"].to_pylist()
+    full, shared = decoded(private_db), decoded(export(private_db, tmp_path / "shared"))
+    assert [secret for secret in secrets if secret not in full] == []
     assert [secret for secret in secrets if secret in shared] == []
 
 
-def test_a_constant_outputs_nets_do_not_spell_out_its_value(private, tmp_path):
+def test_the_nets_of_a_constant_output_do_not_spell_out_its_value(private_db, tmp_path):
     def spelled(database):
+        """Read a constant from its port: the bits that share bit 0's net have its value, 1."""
         (ports,) = stuckat.open_db(database).units["outputs"].to_pylist()
         nets = next(port["nets"] for port in ports if port["name"] == "fixed_o")
         return sum((net == nets[0]) << bit for bit, net in enumerate(nets))
 
-    assert spelled(private) == PARAMETER
-    assert spelled(export(private, tmp_path / "shared")) == 1
+    assert spelled(private_db) == PARAMETER
+    assert spelled(export(private_db, tmp_path / "shared")) == 1
 
 
-def test_a_column_that_is_added_later_is_not_exported(private, tmp_path, monkeypatch):
-    (record,) = read_records(private)
+def test_a_column_that_is_added_later_is_not_exported(private_db, tmp_path, monkeypatch):
+    (record,) = read_records(private_db)
     for name in ("UNITS", "SIGNATURES"):
         later = getattr(schema, name).append(pa.field("later", pa.string()))
         monkeypatch.setattr(schema, name, later)
@@ -88,18 +95,18 @@ def test_a_column_that_is_added_later_is_not_exported(private, tmp_path, monkeyp
     assert "a secret" not in decoded(export(tmp_path / "later", tmp_path / "shared"))
 
 
-def test_an_export_has_the_same_summary_and_shows_its_signatures(private, tmp_path):
-    shared = export(private, tmp_path / "shared")
-    (ours,), (theirs,) = (
+def test_an_export_has_the_same_summary_and_shows_its_signatures(private_db, tmp_path):
+    shared = export(private_db, tmp_path / "shared")
+    (full_summary,), (shared_summary,) = (
         json.loads(run("db", "summary", "--json", "--db", database).stdout)
-        for database in (private, shared)
+        for database in (private_db, shared)
     )
-    assert [key for key in ours if ours[key] != theirs[key]] == ["stimulus"]
+    assert [key for key in full_summary if full_summary[key] != shared_summary[key]] == ["stimulus"]
     shown = run("db", "show", stuckat.open_db(shared).sample(), "--db", shared)
     assert (shown.exit_code, "_o[" in shown.stdout, "witnesses" in shown.stdout) == (0, True, False)
 
 
-def test_exporting_an_export_again_cleans_a_released_one_and_then_changes_nothing(tmp_path):
+def test_exporting_an_old_export_removes_its_digests_and_a_second_time_changes_nothing(tmp_path):
     once = export(RELEASED / "replay_database", tmp_path / "once")
     digest = stuckat.open_db(RELEASED / "replay_database").units["source_digest"][0].as_py()
     assert digest not in decoded(once)
@@ -125,10 +132,10 @@ def test_dse_gives_the_same_risk_from_an_export_of_a_built_in_unit(tmp_path):
     options = ["--sample", 30, "--vectors", 64, "--no-confirm", "--jobs", 1]
     run("extract", "tensor_h100_e5m2", *options, "--out", tmp_path / "db")
     command = ["dse", "evaluate", "--unit", "arrays=tensor_h100_e5m2", "--set", "cores=64", "--db"]
-    whole = run(*command, tmp_path / "db")
+    full = run(*command, tmp_path / "db")
     shared = export(tmp_path / "db", tmp_path / "shared")
     shutil.rmtree(tmp_path / "db")
-    assert (whole.exit_code, run(*command, shared).stdout) == (0, whole.stdout)
+    assert (full.exit_code, run(*command, shared).stdout) == (0, full.stdout)
 
 
 def test_training_replays_a_fault_from_an_export(small_db, tmp_path):

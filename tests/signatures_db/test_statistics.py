@@ -1,3 +1,5 @@
+"""Estimates from sampled faults, against a worked example and a population whose truth is known."""
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -19,21 +21,25 @@ def test_result_shares_weight_a_fault_by_its_class_and_by_how_often_it_acts():
             "error_median": [8.0, 2.0, 1.0],
         }
     )
-    found = effects(table, np.array([3.0, 1.0, 1.0]))
-    assert [found.results[each] for each in ("1", "2 to 3", "8+")] == [0.5, 0.5, 0]
-    assert (found.results["zeroed"], found.results["NaN"], found.error_median) == (0.25, 0.05, 8.0)
-    assert found.shapes == {"row": 0.75, "element": 0.25}
-    assert found.severities == {"catastrophic": 0.75, "minor": 0.25}
+    summary = effects(table, np.array([3.0, 1.0, 1.0]))
+    assert [summary.results[label] for label in ("1", "2 to 3", "8+")] == [0.5, 0.5, 0]
+    assert (summary.results["zeroed"], summary.results["NaN"], summary.error_median) == (
+        0.25,
+        0.05,
+        8.0,
+    )
+    assert summary.shapes == {"row": 0.75, "element": 0.25}
+    assert summary.severities == {"catastrophic": 0.75, "minor": 0.25}
 
 
-def test_the_interval_around_a_share_holds_the_truth_about_95_times_in_100():
+def test_the_interval_around_a_share_contains_the_truth_about_95_times_in_100():
     rng = np.random.default_rng(0)
     weights = rng.integers(1, 6, 2000)
     masked = rng.random(2000) < weights / 10
-    truth, held = weights[masked].sum() / weights.sum(), []
+    truth, contains_truth = weights[masked].sum() / weights.sum(), []
     for _ in range(300):
         faults = pa.table({"status": np.where(masked, "masked", "silent"), "weight": weights})
         sampled = faults.take(rng.permutation(2000)[:800])
         error = abs(status_shares(sampled)["masked"] - truth)
-        held.append(error <= status_margin(sampled, "masked", 0.4))
-    assert np.mean(held) == pytest.approx(0.95, abs=0.035)
+        contains_truth.append(error <= status_margin(sampled, "masked", 0.4))
+    assert np.mean(contains_truth) == pytest.approx(0.95, abs=0.035)
