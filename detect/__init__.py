@@ -1,6 +1,15 @@
-"""Noticing and locating corruption: statistics, checks on the arithmetic, and screening.
+"""Notice silent data corruption, in a running model, in a training log, or on a device.
 
-The names in `__all__` are public; the modules are internal.
+There are two kinds of detector. A *check* verifies a matmul's arithmetic or the weights. A
+*statistic* follows one number a step, such as the loss, and alarms when that number changes.
+`watch` attaches both kinds to a model. The names in `__all__` are public; the modules are not:
+
+- `checks/`: checks on matmuls, with tolerances that rounding cannot exceed.
+- `statistics/`: `Detector`, its statistics, and `calibrate`.
+- `monitor`: `watch`, which runs checks and statistics on a model and raises `Alarm`s.
+- `integrations/`: callbacks that call `watch` from a training library.
+- `logs/`: `stuckat detect`, which runs the statistics on an existing training log.
+- `screening/`: `stuckat screen`, which tests a device with chosen operands.
 """
 
 from typing import TYPE_CHECKING
@@ -24,7 +33,9 @@ __all__ = [
     "watch",
 ]
 
-_HOMES = {
+# The module that defines each public name. It is imported on first use, so that importing this
+# package loads neither torch nor a training library.
+_MODULE_OF = {
     "Alarm": "monitor",
     "Detector": "statistics.detector",
     "LightningWatchCallback": "integrations.lightning",
@@ -39,7 +50,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> object:
-        return imported(__name__, _HOMES, name)
+        return imported(__name__, _MODULE_OF, name)

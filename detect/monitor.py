@@ -1,4 +1,10 @@
-"""`watch`: detectors and checks on a training run, and the alarms that they raise."""
+"""`watch`, which attaches detectors to a running model, and the `Monitor` and `Alarm`s it gives.
+
+A `Monitor` joins the two kinds of detector to the model's steps. It collects the scores of the
+checks on the arithmetic (`checks.schedule`) before each update. After the update it checks the
+weights, and gives each statistic (`statistics.detector`) one value. A score above its threshold
+becomes an `Alarm`.
+"""
 
 import copy
 import math
@@ -26,24 +32,44 @@ from stuckat.intercept.layers import plain_name
 from stuckat.intercept.steps import Optimizers, StepCounter
 from stuckat.intercept.torch_internals import shard_of
 
-VERSION = 1
-_MOST_ALARMS = 1000
+VERSION = 1  # The version of the format of `Monitor.state_dict`.
+_MAX_ALARMS = 1000  # A monitor stores no more than this, so that its memory is bounded.
 _LOSS = "loss"
-_CALLS_BEFORE_WARNING = 1000  # without a step; more than any accumulation of gradients takes
-_STEPS_BEFORE_WARNING = 3  # of a detector that has had nothing to look at
+# Warn if the optimizer has not stepped after this many calls, which is more than any gradient
+# accumulation takes.
+_CALLS_BEFORE_WARNING = 1000
+# Warn of a detector that has had nothing to look at after this many steps.
+_STEPS_BEFORE_WARNING = 3
 
+# One entry of `watch`'s `detectors`: a name, a `Detector`, or a pair of either and a signal's name.
 Choice = str | Detector | tuple[str | Detector, str]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Alarm:
-    """A check of the arithmetic fires only on the faulty rank. The check of the weights, and a
-    statistic, fire on every rank that shares the gradients."""
+    """A report that one detector's score was above its threshold in one step.
+
+    `watch` passes each alarm to `on_alarm`, and `Monitor.alarms` lists them. `str(alarm)` is one
+    line for a log.
+
+    Attributes:
+        step: The number of the step.
+        rank: The process that raised the alarm, or 0 outside distributed training. A check on the
+            arithmetic alarms only on the faulty rank. The check of the weights and the statistics
+            alarm on every rank that shares the gradients.
+        detector: The name of the check or statistic, such as `"checksum"` or `"cusum"`.
+        layer: For `"checksum"` and `"recompute"`, the layer whose matmul was being checked. A stuck
+            gate errs in every layer, so this only says where it was seen. For `"weights"`, the
+            first layer that holds a NaN or an infinity. The probe and the statistics give None.
+        score: For a check on the arithmetic, the largest error divided by its tolerance. For
+            `"weights"`, infinity. For a statistic, its `Detector.score`.
+        threshold: The value that `score` exceeded. It is 1 for every check.
+    """
 
     step: int
     rank: int
     detector: str
-    layer: str | None  # of the matmul or the weight; the probe and the statistics have none
+    layer: str | None
     score: float
     threshold: float
 
@@ -55,8 +81,8 @@ class Alarm:
         )
 
 
-def _statistic(choice: object, first_step: int) -> tuple[Detector, str]:
-    """Give a fresh copy of the detector, set to the step, and its signal."""
+def _prepare_statistic(choice: object, first_step: int) -> tuple[Detector, str]:
+    """Return a fresh copy of the chosen detector, moved on to `first_step`, and its signal."""
     detector, signal = choice if isinstance(choice, tuple) and len(choice) == 2 else (choice, None)
     if isinstance(detector, str):
         if detector not in NAMES:
@@ -64,7 +90,8 @@ def _statistic(choice: object, first_step: int) -> tuple[Detector, str]:
         detector = Detector(detector)
     if not isinstance(detector, Detector):
         raise OptionError(f"a detector is a name or a Detector, not {type(detector).__name__}")
-    if (signal := signal or SIGNAL_OF[detector.name]) not in (*SIGNALS, _LOSS):
+    signal = signal or SIGNAL_OF[detector.name]
+    if signal not in (*SIGNALS, _LOSS):
         raise unknown_name("signal", str(signal), [*SIGNALS, _LOSS])
     detector = copy.copy(detector)
     detector.reset()
@@ -73,7 +100,11 @@ def _statistic(choice: object, first_step: int) -> tuple[Detector, str]:
 
 
 class Monitor:
-    """Get one from `watch`. It stays attached until `close`, or the end of a `with` block."""
+    """The detectors that are attached to a model, and the alarms that they have raised.
+
+    Get one from `watch`. It stays attached until you call `close`, or until the end of a `with`
+    block if you use it as a context manager.
+    """
 
     def __init__(
         self,
@@ -83,10 +114,10 @@ class Monitor:
         seed: int,
     ) -> None:
         self._steps, self._on_alarm = steps, on_alarm
-        self._names = [name for name in CHECKS if name in choices]
+        self._check_names = [name for name in CHECKS if name in choices]
         self._checks_weights = WEIGHTS in choices and bool(steps.optimizers)
         self._statistics = [
-            _statistic(choice, steps.first_step)
+            _prepare_statistic(choice, steps.first_step)
             for choice in choices
             if choice not in (*CHECKS, WEIGHTS)
         ]
@@ -94,73 +125,117 @@ class Monitor:
             if signal != _LOSS and not steps.optimizers:
                 raise OptionError(f"{detector.name} watches {signal}, which needs the optimizer")
         self._checks = Checks(
-            steps.model, self._names, seed, self._after_call, in_inference=not steps.optimizers
+            steps.model,
+            self._check_names,
+            seed,
+            self._after_call,
+            in_inference=not steps.optimizers,
         )
         self._alarms: list[Alarm] = []
         # A parameter that holds an infinity from the start, such as a mask, may keep it.
-        self._masks = (
-            infinite_among(list(parameters_of(steps.optimizers))) if self._checks_weights else set()
-        )
+        self._infinite_from_start: set[int] = set()
+        if self._checks_weights:
+            self._infinite_from_start = infinite_among(list(parameters_of(steps.optimizers)))
         self._calls = 0
-        self._warned: set[str] = set()  # the detectors whose first alarm has been a warning
+        self._warned: set[str] = set()  # The detectors that have shown an alarm as a warning.
         self._loss: Tensor | float | None = None
-        self._seen: set[str] = set()  # the signals that have had a value, and WEIGHTS
-        self._idle: set[str] = set()  # the detectors that have warned of having nothing to look at
-        self._weights_are_broken = self._has_updated = False
-        self._is_scored = False  # the statistics have had the running step's values
-        # A handler that raises before the update keeps the wrong gradients from the weights.
-        steps.on_step, steps.before_update = self._end_step, self._deliver
+        self._seen: set[str] = set()  # The signals that have had a value, and WEIGHTS once run.
+        self._warned_idle: set[str] = set()  # The detectors that were reported as idle.
+        self._weights_are_non_finite = self._has_updated = False
+        self._step_is_scored = False  # Whether the statistics have had this step's values.
+        steps.on_step = self._end_step
+        # Alarms come before the update, so a handler that raises keeps wrong gradients from the
+        # weights.
+        steps.before_update = self._report_check_alarms
         self._exits: ExitStack | None = ExitStack()
-        self._exits.enter_context(steps.attached(*([self._checks] if self._names else [])))
+        handlers = [self._checks] if self._check_names else []
+        self._exits.enter_context(steps.attached(*handlers))
         if steps.optimizers:
             self._checks.begin(self.step)
 
     @property
     def step(self) -> int:
-        """The number of the running step."""
+        """The number of the running step, counted from `watch`'s `first_step`."""
         return self._steps.step
 
     @property
     def alarms(self) -> tuple[Alarm, ...]:
-        """The first thousand. The handler gets them all."""
+        """The first 1,000 alarms, in order. The `on_alarm` handler also gets all the later ones."""
         return tuple(self._alarms)
 
     def observe(self, loss: SupportsFloat) -> None:
-        """Give the step's loss to the detectors that watch it.
+        """Give this step's loss to the statistics that watch the loss.
 
-        With an optimizer, call this before the update, and the step's last loss counts. Without
-        one, call it after the model: the step's first loss counts, and may raise an alarm at once.
+        With an optimizer, call this before the update; the step's last loss is the one that counts.
+        Without an optimizer, call it after the model; the step's first loss counts, and may raise
+        an alarm at once.
+
+        Args:
+            loss: A number or a one-element tensor, which is detached from its graph.
         """
         self._loss = loss.detach() if isinstance(loss, Tensor) else float(loss)
         if not self._steps.optimizers:
-            self._raise(self._statistics_alarms(self.step))
+            self._report(self._statistics_alarms(self.step))
 
     def skip_step(self) -> None:
-        """Count a step in which your own code did not call the optimizer."""
+        """Count a step in which your own code did not call the optimizer.
+
+        A step that a `GradScaler` skips is counted without this. Call it also to drop a step in
+        which your `on_alarm` handler raised; otherwise that step stays open, to be repeated.
+        """
         self._steps.advance()
 
     def state_dict(self) -> dict[str, Any]:
-        """Give plain numbers and text, which JSON can hold too."""
+        """Return the step number and the state of each statistic, for a checkpoint.
+
+        Returns:
+            Plain numbers and text, which JSON can hold. The alarms are not included.
+        """
         states = [detector.state_dict() for detector, _ in self._statistics]
-        step = self._steps.first_step + self._steps.count  # the next to begin
-        return {"version": VERSION, "step": step, "watched": self._watched(), "states": states}
+        step = self._steps.first_step + self._steps.count  # This is the next step to begin.
+        return {
+            "version": VERSION,
+            "step": step,
+            "watched": self._statistic_labels(),
+            "states": states,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint, between two steps."""
+        """Carry on from a checkpoint. Call this between two steps.
+
+        Args:
+            state: What `state_dict` returned, from a monitor with the same statistics on the same
+                signals, in the same order.
+
+        Raises:
+            StuckatError: The state is damaged, has another version, or is for other statistics.
+        """
         if state.get("version") != VERSION:
-            raise OptionError(f"this is no monitor's state of version {VERSION}; upgrade stuckat")
-        if state["watched"] != self._watched():
-            raise OptionError(f"the state is of {state['watched']}, and not of {self._watched()}")
-        for (detector, _), own in zip(self._statistics, state["states"], strict=True):
-            detector.load_state_dict(own)
+            raise OptionError(
+                f"this is not a monitor's state of version {VERSION}; if a later release saved "
+                "it, upgrade stuckat"
+            )
+        if state["watched"] != self._statistic_labels():
+            raise OptionError(
+                f"the state was saved for the statistics {state['watched']}, but this monitor has "
+                f"{self._statistic_labels()}; pass the same detectors to watch"
+            )
+        for (detector, _), detector_state in zip(self._statistics, state["states"], strict=True):
+            detector.load_state_dict(detector_state)
         self._steps.first_step = state["step"] - self._steps.count
-        self._loss, self._is_scored = None, self._steps.count > 0 and not self._steps.optimizers
-        self._checks.take()
+        self._loss = None
+        # Without an optimizer, the last call's step is still open, and must not be scored now.
+        self._step_is_scored = self._steps.count > 0 and not self._steps.optimizers
+        self._checks.take()  # Discard any findings from before the checkpoint was loaded.
         if self._exits:
             self._checks.begin(self.step)
 
     def close(self) -> None:
-        """Detach, and warn of any detector that had nothing to look at."""
+        """Detach from the model and the optimizer.
+
+        This reports any alarm that is still pending, and warns of each detector that had nothing to
+        look at. `alarms` can still be read afterwards, and closing again does nothing.
+        """
         self.__exit__(None)
 
     def __enter__(self) -> Self:
@@ -171,28 +246,30 @@ class Monitor:
             return
         self._exits.close()
         self._exits = None
-        self._deliver()
-        if self._steps.count and error_type is None:  # an error may have cut the run short
+        self._report_check_alarms()
+        if error_type is not None:  # The error cut the run short, so warnings would only mislead.
+            return
+        if self._steps.count:
             self._warn_of_idle_detectors()
-        elif 1 < self._calls < _CALLS_BEFORE_WARNING and error_type is None and not self._alarms:
-            self._warn_of_stall()
+        elif 1 < self._calls < _CALLS_BEFORE_WARNING and not self._alarms:
+            self._warn_of_no_steps()
 
     def _idle_detectors(self) -> Iterator[tuple[str, str]]:
-        """Give each detector that has had nothing to look at, and what to say of it."""
-        for name in self._names:
+        """Yield the name of each detector that has had nothing to look at, and the reason why."""
+        for name in self._check_names:
             if self._checks.done[name]:
                 continue
             if name == "probe":
-                why = "it needs a call of this very model"
+                why = "the model that was passed to watch has not been called"
             elif self._checks.why_unchecked:
                 why = self._checks.why_unchecked
             elif self._steps.count < _STEPS_BEFORE_WARNING:
-                why = "the run ended before the turn of a linear layer that runs"
+                why = "the run was too short for any linear layer that ran to have its turn"
             else:
-                why = "it needs a linear layer that runs"
+                why = "none of the model's linear layers has run"
             yield name, f"never ran: {why}"
         if self._checks_weights and self._has_updated and WEIGHTS not in self._seen:
-            yield WEIGHTS, "never ran: the optimizer shows no weight that it trains"
+            yield WEIGHTS, "never ran: no trainable weight was found in the optimizer"
         for detector, signal in self._statistics:
             if signal == _LOSS and signal not in self._seen:
                 yield detector.name, "saw no loss; call monitor.observe(loss)"
@@ -202,15 +279,16 @@ class Monitor:
 
     def _warn_of_idle_detectors(self) -> None:
         for name, problem in self._idle_detectors():
-            if name not in self._idle:
-                self._idle.add(name)
+            if name not in self._warned_idle:
+                self._warned_idle.add(name)
                 warnings.warn(f"{name} {problem}", stacklevel=3)
 
-    def _watched(self) -> list[str]:
+    def _statistic_labels(self) -> list[str]:
         return [f"{detector.name} on {signal}" for detector, signal in self._statistics]
 
-    def _raise(self, alarms: Sequence[Alarm]) -> None:
-        self._alarms += alarms[: _MOST_ALARMS - len(self._alarms)]
+    def _report(self, alarms: Sequence[Alarm]) -> None:
+        """Store the alarms, and pass each to the handler or else show it as a warning."""
+        self._alarms += alarms[: _MAX_ALARMS - len(self._alarms)]
         for alarm in alarms:
             if self._on_alarm:
                 self._on_alarm(alarm)
@@ -218,13 +296,16 @@ class Monitor:
                 self._warned.add(alarm.detector)
                 warnings.warn(f"stuckat's first alarm from {alarm}", stacklevel=1)
 
-    def _alarm(self, step: int, name: str, layer: str | None, score: float, limit: float) -> Alarm:
+    def _new_alarm(
+        self, step: int, name: str, layer: str | None, score: float, limit: float
+    ) -> Alarm:
         rank, _ = rank_and_world()
         return Alarm(step=step, rank=rank, detector=name, layer=layer, score=score, threshold=limit)
 
-    def _found(self, step: int) -> list[Alarm]:
+    def _check_alarms(self, step: int) -> list[Alarm]:
+        """Collect the arithmetic checks' scores, and return an alarm for each score above 1."""
         return [
-            self._alarm(step, finding.check, finding.layer, score, 1.0)
+            self._new_alarm(step, finding.check, finding.layer, score, 1.0)
             for finding, score in self._checks.take()
             if score > 1
         ]
@@ -232,34 +313,36 @@ class Monitor:
     def _after_call(self) -> None:
         self._calls += 1
         if self._calls == _CALLS_BEFORE_WARNING and not self._steps.count:
-            self._warn_of_stall()
-        self._deliver()
+            self._warn_of_no_steps()
+        self._report_check_alarms()
 
-    def _warn_of_stall(self) -> None:
+    def _warn_of_no_steps(self) -> None:
         warnings.warn(
             f"the checks ran only once in {self._calls:,} calls of the model, since its optimizer "
             "never stepped; give watch the optimizer that you use, or none for inference",
             stacklevel=3,
         )
 
-    def _deliver(self) -> None:
+    def _report_check_alarms(self) -> None:
         try:
-            self._raise(self._found(self.step))
+            self._report(self._check_alarms(self.step))
         except BaseException:
-            self._checks.begin(self.step)  # or a second try of this step would go unchecked
+            # The handler stopped this step. If the caller repeats it, it must be checked again.
+            self._checks.begin(self.step)
             raise
 
-    def _value(self, signal: str) -> float | None:
+    def _signal_value(self, signal: str) -> float | None:
         if signal == _LOSS:
             return None if self._loss is None else float(self._loss)
         return SIGNALS[signal](self._steps.updated) if self._steps.updated else None
 
     def _statistics_alarms(self, step: int) -> list[Alarm]:
-        """Give each statistic its one value of the step."""
-        if self._is_scored:
+        """Give each statistic its value for this step, at most once, and return any alarms."""
+        if self._step_is_scored:
             return []
-        self._is_scored = True
-        values = {signal: self._value(signal) for signal in {own for _, own in self._statistics}}
+        self._step_is_scored = True
+        signals = {signal for _, signal in self._statistics}
+        values = {signal: self._signal_value(signal) for signal in signals}
         self._seen |= {signal for signal, value in values.items() if value is not None}
         alarms = []
         for detector, signal in self._statistics:
@@ -267,48 +350,58 @@ class Monitor:
                 detector.skip()
             elif detector.update(value):
                 alarms.append(
-                    self._alarm(step, detector.name, None, detector.score, detector.threshold)
+                    self._new_alarm(step, detector.name, None, detector.score, detector.threshold)
                 )
         return alarms
 
     def _weights_alarms(self, step: int) -> list[Alarm]:
-        """Raise one alarm when the weights stop being finite, and no more while they stay so."""
+        """Return one alarm when the weights stop being finite, and none while they stay so."""
         if not self._checks_weights or not self._steps.updated:
             return []
+        # Megatron trains copies of the weights, which have gradients but do not require them.
         trained = [
             weight
             for weight in parameters_of(self._steps.optimizers)
-            if weight.requires_grad or weight.grad is not None  # as Megatron's copies do
+            if weight.requires_grad or weight.grad is not None
         ]
         if trained:
             self._seen.add(WEIGHTS)
-        masks = [weight for weight in trained if id(weight) in self._masks]
-        broken = first_non_finite([weight for weight in trained if id(weight) not in self._masks])
+        masks = [weight for weight in trained if id(weight) in self._infinite_from_start]
+        others = [weight for weight in trained if id(weight) not in self._infinite_from_start]
+        broken = first_non_finite(others)
         if broken is None:
             broken = next((mask for mask in masks if shard_of(mask).isnan().any()), None)
-        was_broken = self._weights_are_broken
-        self._weights_are_broken = broken is not None
+        was_broken = self._weights_are_non_finite
+        self._weights_are_non_finite = broken is not None
         if broken is None or was_broken:
             return []
         names = {id(weight): name for name, weight in self._steps.model.named_parameters()}
-        if id(broken) not in names:  # DeepSpeed and Megatron update copies of the weights
-            own = [weight for weight in self._steps.model.parameters() if weight.requires_grad]
-            broken = first_non_finite(own)
+        if id(broken) not in names:
+            # DeepSpeed and Megatron update copies, which have no names. Search the model instead.
+            model_weights = [
+                weight for weight in self._steps.model.parameters() if weight.requires_grad
+            ]
+            broken = first_non_finite(model_weights)
         name = names.get(id(broken))
         layer = None if name is None else plain_name(name).rpartition(".")[0]
-        return [self._alarm(step, WEIGHTS, layer, math.inf, 1.0)]
+        return [self._new_alarm(step, WEIGHTS, layer, math.inf, 1.0)]
 
     def _end_step(self) -> None:
-        """Without an optimizer, a step ends as the next begins, and the first call ends none."""
-        ended = self._steps.count - (not self._steps.optimizers)
+        """Report the alarms of the step that has just ended, and begin the next one."""
+        # Without an optimizer, a step ends when the next call begins, so the first call ends none.
+        steps_ended = self._steps.count if self._steps.optimizers else self._steps.count - 1
         step, alarms = self.step - 1, []
         self._has_updated |= bool(self._steps.updated)
-        if ended:
-            alarms = self._found(step) + self._weights_alarms(step) + self._statistics_alarms(step)
-            self._loss, self._is_scored = None, False
+        if steps_ended:
+            alarms = (
+                self._check_alarms(step)
+                + self._weights_alarms(step)
+                + self._statistics_alarms(step)
+            )
+            self._loss, self._step_is_scored = None, False
         self._checks.begin(self.step)
-        self._raise(alarms)
-        if ended >= _STEPS_BEFORE_WARNING:
+        self._report(alarms)
+        if steps_ended >= _STEPS_BEFORE_WARNING:
             self._warn_of_idle_detectors()
 
 
@@ -321,20 +414,51 @@ def watch(
     seed: int = 0,
     first_step: int = 0,
 ) -> Monitor:
-    """Check a model while it runs, and raise an alarm when it goes wrong. Call it on every rank.
+    """Attach detectors to a model, and raise an alarm when its computation goes wrong.
 
-    An alarm about the arithmetic comes before the step's update, so a handler that raises leaves
-    the weights as they were. A detector that has had nothing to look at warns after three steps.
+    By default this runs two checks on the arithmetic, which need no calibration and which rounding
+    cannot set off, and it checks that the weights stay finite. It changes no bit of training. In
+    distributed training, call it on every rank; it adds no communication.
+
+    | Check | What it does in each step |
+    | --- | --- |
+    | `"probe"` | runs a small matmul of its own, whose results are known |
+    | `"checksum"` | verifies sums of the outputs of one of the model's matmuls |
+    | `"recompute"` | computes part of that matmul again, on other units |
+    | `"weights"` | makes sure, after the update, that every trained weight is finite |
+
+    An alarm about the arithmetic comes before the step's update, so a handler that raises an error
+    leaves the weights as they were. `"weights"` and the statistics can alarm only after the update.
+    A detector that has had nothing to look at in the first three steps warns, and says why.
 
     Args:
         model: The model, compiled or not.
-        optimizer: One optimizer or a list, whose steps number the alarms. Without one, each
-            outermost call of the model or of a part of it is a step.
-        detectors: Checks ("probe", "checksum", "recompute", "weights") and statistics. A statistic
-            is a name, which calibrates itself, a `Detector`, or a pair of either and its signal.
-        on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
+        optimizer: One optimizer or a list of them, whose steps number the alarms. Without one, each
+            outermost call of the model or of a part of it is a step, and only forward matmuls are
+            checked.
+        detectors: One detector or a list of them. Each is the name of a check, or a statistic. Give
+            a statistic by name (see `Detector`) to have it calibrate itself, or as a `Detector`
+            from `calibrate`, which is copied. A pair such as `("cusum", "grad_norm")` also chooses
+            the signal that it watches: `"moment_mean"` or `"moment_max"` (the mean or the largest
+            magnitude of Adam's first moment, or of SGD's momentum), `"grad_norm"` (after any
+            clipping), or `"loss"` (which you pass to `Monitor.observe`).
+        on_alarm: Is called with each `Alarm`. Without it, each detector warns on its first alarm.
         seed: Chooses which matmuls are checked. Torch's generators are not used.
         first_step: The number of the first step, for a resumed run.
+
+    Returns:
+        A `Monitor`, which is already attached. Call its `close`, or use it in a `with` block.
+
+    Raises:
+        StuckatError: An argument is invalid, a detector or a signal is unknown, or a detector needs
+            an optimizer or a linear layer and there is none.
+
+    Example:
+        ```python
+        with stuckat.detect.watch(model, optimizer, on_alarm=print) as monitor:
+            train(model, optimizer)
+        print(len(monitor.alarms), "alarms")
+        ```
     """
     check_seed(seed)
     if on_alarm is not None and not callable(on_alarm):

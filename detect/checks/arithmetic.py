@@ -1,115 +1,194 @@
-"""Three checks on a device's matmuls. Each gives a score, and rounding alone keeps it under 1."""
+"""The three checks on a device's matmuls: the checksum, the recomputation and the probe.
 
+Each returns a score, which is its largest error divided by the tolerance for rounding. A score
+above 1 is an alarm, and healthy hardware cannot reach it. The checksum and the recomputation
+verify a matmul that the model ran, and the probe runs a small matmul of its own. `schedule` decides
+when they run.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stuckat.detect.checks.tolerance import excess, norms, rounding_of
+from stuckat.detect.checks.tolerance import norms, rounding_of, worst_ratio
 
-_GROUP = 32  # columns in a checksum; its tolerance grows with them
-_WINDOW = 256  # rows, and columns, that have checksums
-_BLOCK = 128  # rows, and columns, that are computed again
-_VECTORS, _LENGTH, _SIDE = 256, 32, 16  # of a probe
-_ZEROS = 0.03
+_CHECKSUM_COLUMNS = 32  # One checksum adds up this many columns. More would need a wider tolerance.
+_CHECKSUM_WINDOW = 256  # The checksum covers at most this many rows and columns of a result.
+_RECOMPUTED_SIDE = 128  # The recomputation covers at most this many rows and columns.
+_PROBE_VECTORS = 256  # The probe computes this many dot products,
+_PROBE_LENGTH = 32  # each of this many terms,
+_PROBE_SIDE = 16  # at every position of a square tile with this side.
+_PROBE_ZERO_BELOW = 0.03  # The probe sets normal draws that are smaller than this to zero.
 
 
 class Product(NamedTuple):
-    """`result` claims to be `a @ b + bias`."""
+    """A matmul to check, in which `result` should equal `a @ b + bias`.
 
-    a: Tensor  # (m, k)
-    b: Tensor  # (k, n)
-    bias: Tensor | None  # broadcasts to (m, n)
+    Attributes:
+        a: The left operand, of shape (m, k).
+        b: The right operand, of shape (k, n).
+        bias: Anything that broadcasts to (m, n), or None.
+        result: What the device computed, of shape (m, n).
+        from_fp8: Whether the operands were FP8. `a` and `b` then have their scales applied.
+    """
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
     result: Tensor
-    of_fp8: bool = False  # `a` and `b` were FP8, and are given here with their scales applied
+    from_fp8: bool = False
 
 
-def _grouped(matrix: Tensor) -> Tensor:
-    """Sum each `_GROUP` columns, and those that are left over."""
-    whole = matrix.shape[-1] // _GROUP * _GROUP
-    sums = torch.unflatten(matrix[..., :whole], -1, (whole // _GROUP, _GROUP)).sum(-1)
+def _group_sums(matrix: Tensor) -> Tensor:
+    """Sum each group of `_CHECKSUM_COLUMNS` adjacent columns. The last group may be smaller."""
+    whole = matrix.shape[-1] // _CHECKSUM_COLUMNS * _CHECKSUM_COLUMNS
+    sums = torch.unflatten(
+        matrix[..., :whole], -1, (whole // _CHECKSUM_COLUMNS, _CHECKSUM_COLUMNS)
+    ).sum(-1)
     if whole == matrix.shape[-1]:
         return sums
     return torch.cat([sums, matrix[..., whole:].sum(-1, keepdim=True)], -1)
 
 
-def _window(product: Product, generator: torch.Generator) -> Product:
-    """Cut a random part out of a large product, so that a check's cost has a bound."""
-    a, b, bias, result, of_fp8 = product
+def _random_window(product: Product, generator: torch.Generator) -> Product:
+    """Cut a random window out of a large product, so that the checksum's cost is bounded."""
+    a, b, bias, result, from_fp8 = product
     picks = torch.randint(2**62, (2,), generator=generator, device="cpu").tolist()
-    firsts = (
-        pick % -(-size // _WINDOW) * _WINDOW for pick, size in zip(picks, result.shape, strict=True)
-    )
-    rows, columns = (slice(first, first + _WINDOW) for first in firsts)
+    spans = []
+    for pick, size in zip(picks, result.shape, strict=True):
+        first = pick % math.ceil(size / _CHECKSUM_WINDOW) * _CHECKSUM_WINDOW
+        spans.append(slice(first, first + _CHECKSUM_WINDOW))
+    rows, columns = spans
     if bias is not None:
         bias = bias.expand(result.shape)[rows, columns]
-        bias = bias if bias.stride(0) else bias[0]
-    return Product(a[rows], b[:, columns], bias, result[rows, columns], of_fp8)
+        bias = bias if bias.stride(0) else bias[0]  # If all its rows are the same, keep one.
+    return Product(a[rows], b[:, columns], bias, result[rows, columns], from_fp8)
 
 
 def checksum(product: Product, generator: torch.Generator) -> Tensor:
-    """Compare the sums of the result's columns with `a` times the sums of `b`'s."""
-    product = _window(product, generator)
-    rounding = rounding_of(product.result.dtype, product.result.device, of_fp8=product.of_fp8)
-    own = rounding_of(rounding.wide, product.result.device)
-    a, b, result = (each.to(rounding.wide) for each in (product.a, product.b, product.result))
-    length, rows, columns = a.shape[1] + 1, norms(a, 1)[:, None], norms(b, 0)
-    error, size = _grouped(result) - a @ _grouped(b), rows * _grouped(columns)
-    largest, magnitudes = rows * columns.max(), _grouped(result.abs())
+    """Check a matmul by comparing sums of its result's columns with `a` times the sums of `b`'s.
+
+    This is algorithm-based fault tolerance (ABFT), on a random window of the result. It alarms when
+    a sum is further off than rounding allows, and misses errors that are small beside the sums.
+
+    Args:
+        product: The matmul to check.
+        generator: Chooses the window.
+
+    Returns:
+        The score, as a scalar on the product's device. Above 1 is an alarm.
+    """
+    product = _random_window(product, generator)
+    rounding = rounding_of(product.result.dtype, product.result.device, from_fp8=product.from_fp8)
+    check_rounding = rounding_of(rounding.accumulator, product.result.device)
+    a = product.a.to(rounding.accumulator)
+    b = product.b.to(rounding.accumulator)
+    result = product.result.to(rounding.accumulator)
+    length = a.shape[1] + 1
+    row_norms, column_norms = norms(a, 1)[:, None], norms(b, 0)
+
+    error = _group_sums(result) - a @ _group_sums(b)
+    size = row_norms * _group_sums(column_norms)  # This bounds sum(|a * b|) over each group.
+    largest_output = row_norms * column_norms.max()
+    magnitudes = _group_sums(result.abs())
     if product.bias is not None:
-        bias = product.bias.to(rounding.wide)
-        error, biases = error - _grouped(bias), _grouped(bias.abs())
-        # Some kernels round the product before they add the bias.
-        size, largest, magnitudes = size + biases, largest + bias.abs().max(), magnitudes + biases
-    relative = length * rounding.step + rounding.once + (length + 2 * _GROUP) * own.step + own.once
-    tolerance = relative * size + rounding.result * magnitudes
-    tolerance += 2 * _GROUP * (length + 1) * rounding.floor
-    return excess(error, tolerance, ~(largest < min(rounding.largest, own.largest / _GROUP)))
+        bias = product.bias.to(rounding.accumulator)
+        error = error - _group_sums(bias)
+        bias_sizes = _group_sums(bias.abs())
+        size = size + bias_sizes
+        largest_output = largest_output + bias.abs().max()
+        magnitudes = magnitudes + bias_sizes  # Some kernels round before they add the bias.
+
+    # The tolerance covers the rounding in the model's matmul, and that in the check's own sums.
+    relative = (
+        length * rounding.per_step
+        + rounding.once
+        + (length + 2 * _CHECKSUM_COLUMNS) * check_rounding.per_step
+        + check_rounding.once
+    )
+    tolerance = relative * size + rounding.of_result * magnitudes
+    tolerance += 2 * _CHECKSUM_COLUMNS * (length + 1) * rounding.underflow
+    limit = min(rounding.overflow_limit, check_rounding.overflow_limit / _CHECKSUM_COLUMNS)
+    may_overflow = ~(largest_output < limit)  # Unlike `>=`, this is also true for a NaN operand.
+    return worst_ratio(error, tolerance, may_overflow)
 
 
 def recompute(product: Product, generator: torch.Generator) -> Tensor:
-    """Compute a block again, its rows and columns drawn in a random order, so that nearly every
-    output falls to another unit."""
-    a, b, bias, result, of_fp8 = product
-    rounding = rounding_of(result.dtype, result.device, of_fp8=of_fp8)
+    """Check a matmul by computing some of its outputs again, and comparing the two results.
+
+    The rows and columns are drawn in a random order, so that nearly every output is computed by a
+    different unit the second time. It cannot see a fault that every unit shares.
+
+    Args:
+        product: The matmul to check.
+        generator: Chooses the rows and columns.
+
+    Returns:
+        The score, as a scalar on the product's device. Above 1 is an alarm.
+    """
+    a, b, bias, result, from_fp8 = product
+    rounding = rounding_of(result.dtype, result.device, from_fp8=from_fp8)
     rows, columns = (
-        torch.randperm(count, generator=generator, device="cpu")[:_BLOCK].to(result.device)
+        torch.randperm(count, generator=generator, device="cpu")[:_RECOMPUTED_SIDE].to(
+            result.device
+        )
         for count in result.shape
     )
     a, b = a.index_select(0, rows), b.mT.index_select(0, columns).mT
-    again, first = (a @ b).to(rounding.wide), result[rows[:, None], columns].to(rounding.wide)
-    size = norms(a.to(rounding.wide), 1)[:, None] * norms(b.to(rounding.wide), 0)
+    wide = rounding.accumulator
+    again = (a @ b).to(wide)
+    first = result[rows[:, None], columns].to(wide)
+    size = norms(a.to(wide), 1)[:, None] * norms(b.to(wide), 0)
     magnitudes = first.abs() + 2 * again.abs()
     if bias is not None:
-        added = bias.expand(result.shape)[rows[:, None], columns].to(rounding.wide)
+        added = bias.expand(result.shape)[rows[:, None], columns].to(wide)
         again, size = again + added, size + added.abs()
     length = a.shape[1] + 2
-    tolerance = 2 * (length * rounding.step + rounding.once) * size + rounding.result * magnitudes
-    return excess(
-        first - again, tolerance + 2 * length * rounding.floor, ~(size < rounding.largest)
-    )
+    # Both results were rounded, so the tolerance is twice that of one matmul.
+    relative = 2 * (length * rounding.per_step + rounding.once)
+    tolerance = relative * size + rounding.of_result * magnitudes + 2 * length * rounding.underflow
+    may_overflow = ~(size < rounding.overflow_limit)
+    return worst_ratio(first - again, tolerance, may_overflow)
 
 
 def probe(dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
-    """Have each position of a tile compute the same fresh dot products, whose results we know.
+    """Check a device by having every position of a tile compute dot products with known results.
 
-    Their operands have the scales of weights, activations and gradients, and fit BF16.
+    The operands are drawn afresh for each call. They span the scales of weights, activations and
+    gradients, and BF16 holds them exactly. The probe cannot see a fault that shows only with the
+    model's own operands or kernels.
+
+    Args:
+        dtype: The type in which to multiply.
+        device: The device to test.
+        generator: Draws the operands.
+
+    Returns:
+        The score, as a scalar on the CPU. Above 1 is an alarm.
     """
     rounding = rounding_of(dtype, device)
-    draw: dict[str, Any] = {"generator": generator, "device": "cpu", "dtype": torch.float32}
-    least = -10 if dtype == torch.float16 else -20
-    scales = torch.exp2(least + (3 - least) * torch.rand(2, _VECTORS, 1, **draw))
-    values = torch.randn(2, _VECTORS, _LENGTH, **draw)
-    values = (values * (values.abs() > _ZEROS) * scales).bfloat16().to(dtype)
+    draw_options: dict[str, Any] = {"generator": generator, "device": "cpu", "dtype": torch.float32}
+    min_exponent = -10 if dtype == torch.float16 else -20
+    scales = torch.exp2(
+        min_exponent + (3 - min_exponent) * torch.rand(2, _PROBE_VECTORS, 1, **draw_options)
+    )
+    values = torch.randn(2, _PROBE_VECTORS, _PROBE_LENGTH, **draw_options)
+    values = (values * (values.abs() > _PROBE_ZERO_BELOW) * scales).bfloat16().to(dtype)
     terms = values[0].double() * values[1].double()
-    right = terms.sum(1)
-    tolerance = ((_LENGTH + 1) * rounding.step + rounding.once) * terms.abs().sum(1)
-    tolerance += rounding.result * right.abs() + (_LENGTH + 1) * rounding.floor
+    expected = terms.sum(1)
+    tolerance = ((_PROBE_LENGTH + 1) * rounding.per_step + rounding.once) * terms.abs().sum(1)
+    tolerance += rounding.of_result * expected.abs() + (_PROBE_LENGTH + 1) * rounding.underflow
+
+    # Repeating a vector in every row and column makes each output of a tile the same dot product.
     a, b = values.to(device)
-    rows, columns = (each[:, None].expand(-1, _SIDE, -1).contiguous() for each in (a, b))
-    outputs = torch.bmm(rows, columns.mT).flatten(1).to(rounding.wide)
+    rows, columns = (side[:, None].expand(-1, _PROBE_SIDE, -1).contiguous() for side in (a, b))
+    outputs = torch.bmm(rows, columns.mT).flatten(1).to(rounding.accumulator)
+    # The worst output of a tile is its least or its greatest, so only those leave the device.
     extremes = torch.stack([outputs.amin(1), outputs.amax(1)]).cpu().double()
-    return excess(extremes - right, tolerance, torch.tensor(False, device="cpu"))
+    return worst_ratio(extremes - expected, tolerance, torch.tensor(False, device="cpu"))
 
 
-OF_PRODUCTS = {"checksum": checksum, "recompute": recompute}
+# The checks that take one of the model's own matmuls, by name.
+PRODUCT_CHECKS = {"checksum": checksum, "recompute": recompute}

@@ -1,4 +1,9 @@
-"""The checks in a model's step: a probe of the device, and the others on one of its matmuls."""
+"""Decide which matmul to check in each step, and run the checks on it.
+
+Checking every matmul would cost too much. So each step runs the probe once, and gives one of the
+model's matmuls to the checksum and the recomputation. `Checks` is the handler through which
+`intercept` shows us those matmuls. `Monitor` and a study's detector log collect its scores.
+"""
 
 import time
 from collections import Counter, defaultdict
@@ -13,7 +18,7 @@ from torch import Tensor, nn
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words
 from stuckat.core.trace import FORWARD
-from stuckat.detect.checks.arithmetic import OF_PRODUCTS, Product, probe
+from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, Product, probe
 from stuckat.intercept.dispatch import running_check
 from stuckat.intercept.handler import Handler, Stage
 from stuckat.intercept.labels import Label
@@ -21,20 +26,30 @@ from stuckat.intercept.layers import bare_matrices, is_linear
 from stuckat.intercept.matmuls import Matmul, UnreachableError
 from stuckat.intercept.torch_internals import own_parameter
 
-_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_CHECKED_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# If no matmul has been checked after this many steps, the next one from any layer is taken.
 _STEPS_BEFORE_ANY_LAYER = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The result of running one check once.
+
+    Attributes:
+        check: The check's name.
+        layer: The name of the layer whose matmul was checked. The probe has none.
+        score: A scalar, left on its device so that training need not wait for it.
+    """
+
     check: str
     layer: str | None
-    score: Tensor  # still on its device
+    score: Tensor
 
 
-def _multiplies(module: nn.Module) -> bool:
-    """Tell whether a module is a linear layer, or holds a mixture's experts."""
-    if is_linear(module):  # its weight may be pruned, parametrized, or sharded by ZeRO-3
+def _has_checkable_matmul(module: nn.Module) -> bool:
+    """Tell whether a module is a linear layer, or holds the experts of a mixture of experts."""
+    # A linear layer counts even if its weight is hidden by pruning, a parametrization or ZeRO-3.
+    if is_linear(module):
         return True
     if "Embedding" in type(module).__name__ or isinstance(module, nn.Embedding):
         return False
@@ -44,24 +59,43 @@ def _multiplies(module: nn.Module) -> bool:
 
 
 def _product_of(matmul: Matmul) -> Product | None:
-    """Give the first product of a batch as the checks take it, if they can."""
+    """Convert a matmul, or the first of a batch, to a `Product`, if the checks can take it."""
     a, b, out = matmul.a, matmul.b, matmul.out
     result = out.tensor
     is_plain = a.view.dim() == b.view.dim() == 3 and result.dim() in (2, 3) and not out.folded
     if not is_plain or out.why_no_formula or (out.alpha, out.beta) != (1, 1):
         return None
-    if result.dtype not in _TYPES or result.shape[-2:] != (a.rows, b.rows):
+    if result.dtype not in _CHECKED_DTYPES or result.shape[-2:] != (a.rows, b.rows):
         return None
     rows, columns, bias = a.view[0], b.view[0].T, out.bias
     if result.dim() == 3:
-        result, bias = result[0], None if bias is None else bias.expand(result.shape)[0]
+        if bias is not None:
+            bias = bias.expand(result.shape)[0]
+        result = result[0]
     if out.scales:
         rows, columns = rows.float() * out.scales[0], columns.float() * out.scales[1]
-    return Product(rows, columns, bias, result, of_fp8=bool(out.scales))
+    return Product(rows, columns, bias, result, from_fp8=bool(out.scales))
 
 
 class Checks(Handler):
-    """The checks of one model. They draw from a generator of their own, and change nothing."""
+    """Runs the checks on one model's arithmetic.
+
+    Call `begin` at the start of each step, and `take` to collect the scores. The checks draw from
+    their own random generator, and change no bit of training.
+
+    Args:
+        model: The model, without its wrappers.
+        names: The checks to run, from `names.CHECKS`.
+        seed: Chooses the order of the layers, and which part of a matmul is checked.
+        after_call: Is called whenever an outermost call of the model has returned.
+        in_inference: Check every call, and only forward matmuls. Otherwise gradients are checked
+            too, and calls that only evaluate the model are left out.
+
+    Attributes:
+        done: How many times each check has run.
+        seconds: The time that each check has taken in all.
+        why_unchecked: The latest reason why a matmul could not be checked, for use in a warning.
+    """
 
     stage, reads_matmuls = Stage.OBSERVE, True
 
@@ -74,28 +108,28 @@ class Checks(Handler):
         *,
         in_inference: bool = False,
     ) -> None:
-        """
-        Args:
-            model: The model, without its wrappers.
-            names: The checks to run.
-            seed: Chooses the layers, and the parts of their matmuls.
-            after_call: Is called when an outermost call of the model has returned.
-            in_inference: Check every call, and only forward. Otherwise evaluations are left out.
-        """
         self._model, self._seed, self._after_call = model, seed, after_call
-        self._probes, self._in_inference = "probe" in names, in_inference
-        self._own = {name: OF_PRODUCTS[name] for name in names if name in OF_PRODUCTS}
+        self._has_probe, self._in_inference = "probe" in names, in_inference
+        self._product_checks = {
+            name: PRODUCT_CHECKS[name] for name in names if name in PRODUCT_CHECKS
+        }
         self.on_new_modules()
-        if self._own and not self._layers and not self._probes:
-            raise OptionError(f"{next(iter(self._own))} needs a linear layer; use the probe alone")
-        self._generator, self._findings = torch.Generator(), list[Finding]()
-        self._dtype: torch.dtype | None = None  # of the last linear layer's matmul that was seen
+        if self._product_checks and not self._layers and not self._has_probe:
+            raise OptionError(
+                f"{next(iter(self._product_checks))} needs a linear layer; use the probe alone"
+            )
+        self._generator = torch.Generator()
+        self._findings: list[Finding] = []
+        self._dtype: torch.dtype | None = None  # The type of the last linear layer's result.
         self._is_checked_call = self._probe_is_due = False
-        self._awaited: set[int] = set()  # the layers whose matmul the step's check may take
-        self._turn = self._steps_begun = 0
+        self._layers_due: set[int] = set()  # The ids of the layers that this step may check.
+        # Which of the layer's matmuls this step checks: 0 is the forward one, 1 the last of its
+        # gradient matmuls, and 2 the one before that.
+        self._turn = 0
+        self._steps_begun = 0
         self.done: Counter[str] = Counter()
         self.seconds: dict[str, float] = defaultdict(float)
-        self.why_unchecked: str | None = None  # the latest reason why a matmul could not be checked
+        self.why_unchecked: str | None = None
         if not self._layers:
             self.why_unchecked = (
                 "the model has no linear layer with floating-point weights; convolutions and "
@@ -103,43 +137,52 @@ class Checks(Handler):
             )
 
     def on_new_modules(self) -> None:
-        self._layers = [module for module in self._model.modules() if _multiplies(module)]
+        self._layers = [module for module in self._model.modules() if _has_checkable_matmul(module)]
         self._layer_ids = set(map(id, self._layers))
 
     def begin(self, step: int) -> None:
-        """Layers take turns, in an order that follows from the seed, and so do their matmuls."""
+        """Start the step with this number, and choose the matmul that it will check.
+
+        Each round of steps visits every layer once, in a shuffled order. A layer's forward matmul
+        and its two gradient matmuls take turns from one round to the next.
+        """
         self._generator.manual_seed(int(random_words(self._seed, "checks", 1, step)[0]))
-        self._probe_is_due = self._probes
+        self._probe_is_due = self._has_probe
         self._steps_begun += 1
-        if not self._own or not self._layers:
+        if not self._product_checks or not self._layers:
             return
-        round_number, at = divmod(step, len(self._layers))
+        round_number, position = divmod(step, len(self._layers))
         order = random_words(self._seed, f"layers {round_number}", len(self._layers)).argsort()
-        self._awaited = {id(self._layers[order[at]])}
-        # 0 is the forward matmul, and the others count its gradients from the last.
-        self._turn = 0 if self._in_inference else int(round_number + order[at]) % 3
-        if self._steps_begun > _STEPS_BEFORE_ANY_LAYER and not self.done[next(iter(self._own))]:
-            self._awaited, self._turn = self._layer_ids, 0  # most may be frozen, or never run
+        self._layers_due = {id(self._layers[order[position]])}
+        self._turn = 0 if self._in_inference else int(round_number + order[position]) % 3
+        has_checked = self.done[next(iter(self._product_checks))] > 0
+        if self._steps_begun > _STEPS_BEFORE_ANY_LAYER and not has_checked:
+            # Most layers may be frozen or never run, so accept any layer's forward matmul.
+            self._layers_due, self._turn = self._layer_ids, 0
 
     def end(self) -> None:
         """Check nothing more until the next step begins."""
-        self._probe_is_due, self._awaited = False, set()
+        self._probe_is_due, self._layers_due = False, set()
 
     def take(self) -> list[tuple[Finding, float]]:
-        """Give what was found since the last call, which waits for the device."""
+        """Remove and return the findings so far, each with its score. This waits for the device."""
         findings, self._findings = self._findings, []
         return [(finding, float(finding.score)) for finding in findings]
 
     def begin_call(self, module: nn.Module | None) -> None:
-        # A reentrant checkpoint's first pass has no gradients either.
+        # The first pass of a reentrant checkpoint is training although gradients are off, so the
+        # module's mode counts too.
         is_training = (
             torch.is_grad_enabled() or (self._model if module is None else module).training
         )
         self._is_checked_call = is_training or self._in_inference
 
     def end_call(self, output: Any) -> None:
-        if self._probe_is_due and self._is_checked_call:  # no linear layer showed us its type
-            weights = (weight for weight in self._model.parameters() if weight.dtype in _TYPES)
+        if self._probe_is_due and self._is_checked_call:
+            # No linear layer ran in this call, so the probe's type and device must be guessed.
+            weights = (
+                weight for weight in self._model.parameters() if weight.dtype in _CHECKED_DTYPES
+            )
             weight = next(weights, torch.empty(0))
             device, dtype = weight.device, self._dtype or weight.dtype
             if torch.is_autocast_enabled(device.type):
@@ -151,11 +194,12 @@ class Checks(Handler):
         self.why_unchecked = why_opaque or self.why_unchecked
 
     def wants(self, module: nn.Module | None) -> bool:
+        # The probe takes its type and device from the first linear layer that runs.
         for_probe = self._probe_is_due and self._is_checked_call
-        return id(module) in (self._layer_ids if for_probe else self._awaited)
+        return id(module) in (self._layer_ids if for_probe else self._layers_due)
 
     def wants_gradients(self, module: nn.Module | None) -> bool:
-        return self._turn > 0 and id(module) in self._awaited
+        return self._turn > 0 and id(module) in self._layers_due
 
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
@@ -168,31 +212,32 @@ class Checks(Handler):
         if id(label.module) not in self._layer_ids or (is_forward and not self._is_checked_call):
             return
         result = matmuls[0].out.tensor
-        if self._probe_is_due and result.dtype in _TYPES:
+        if self._probe_is_due and result.dtype in _CHECKED_DTYPES:
             self._dtype = result.dtype
             self._probe(result.dtype, result.device)
-        if id(label.module) not in self._awaited or is_forward != (self._turn == 0):
+        if id(label.module) not in self._layers_due or is_forward != (self._turn == 0):
             return
         if not is_forward and label.order != -self._turn % label.siblings:
             return
         with running_check(label.phase):
             product = _product_of(max(matmuls, key=lambda matmul: matmul.macs))
         if product is None:
-            self.why_unchecked = f"the checks cannot take {name} apart"
+            self.why_unchecked = f"the checks cannot read {name} as a plain matmul"
             return
-        self._awaited = set()
-        for check_name, check in self._own.items():
-            with self._running(check_name, label.phase):
+        self._layers_due = set()
+        for check_name, check in self._product_checks.items():
+            with self._running_check(check_name, label.phase):
                 score = check(product, self._generator)
             self._findings.append(Finding(check_name, label.layer, score))
 
     def _probe(self, dtype: torch.dtype, device: torch.device) -> None:
         self._probe_is_due = False
-        with self._running("probe", None):
+        with self._running_check("probe", None):
             self._findings.append(Finding("probe", None, probe(dtype, device, self._generator)))
 
     @contextmanager
-    def _running(self, name: str, phase: str | None) -> Iterator[None]:
+    def _running_check(self, name: str, phase: str | None) -> Iterator[None]:
+        """Mark the block's matmuls as a check's own, and count the check and its time."""
         started = time.perf_counter()
         with running_check(phase):
             yield

@@ -1,38 +1,55 @@
-"""How far rounding alone can take a matmul's result, in any order of summation."""
+"""Bound the error that rounding alone can put into a matmul, whatever its order of summation.
+
+The checks in `arithmetic` divide the errors that they measure by these bounds. The bounds are
+worst cases and not estimates, so healthy hardware cannot raise an alarm. They widen when torch is
+allowed a lower precision, such as TF32. docs/detecting.md gives the formula.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_TF32, _BF16 = 2.0**-10, 2.0**-7  # an ulp of 1
+_TF32_ULP, _BF16_ULP = 2.0**-10, 2.0**-7  # The unit in the last place (ulp) of the number 1.
 # An FP8 tensor core adds 32 products at a time, and keeps 13 fraction bits of each term.
 _FP8_BLOCK, _FP8_SUM_ULP = 32, 2.0**-13
 
 
 class Rounding(NamedTuple):
-    """An output of a dot product of `k` terms is within
-    `(k * step + once) * sum(|a * b|) + result * |output| + (k + 1) * floor` of the true one."""
+    """The terms of a bound on the rounding error of a dot product.
 
-    wide: torch.dtype  # the accumulator's type, in which checks are computed too
-    step: float
+    With `k` terms, the output is within this distance of the true value:
+
+        (k * per_step + once) * sum(|a * b|) + of_result * |output| + (k + 1) * underflow
+
+    Attributes:
+        accumulator: The type in which sums are kept. The checks compute in it too.
+        per_step: The relative error of one addition.
+        once: The relative error from rounding operands or partial sums, which `k` does not scale.
+        of_result: The relative error from rounding the output to its own type.
+        underflow: The absolute error when a tiny value is lost.
+        overflow_limit: A sum that could exceed this might overflow, and so cannot be checked.
+    """
+
+    accumulator: torch.dtype
+    per_step: float
     once: float
-    result: float
-    floor: float
-    largest: float  # a sum that may pass this may overflow
+    of_result: float
+    underflow: float
+    overflow_limit: float
 
 
 def _operand_ulp(device: torch.device) -> float:
-    """Torch may be allowed to multiply FP32 in a narrower format."""
+    """Return the ulp of the narrower format that torch may use for FP32 matmuls, or else 0."""
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
-    if precision is None:  # an older torch has only the one setting
+    if precision is None:  # Older versions of torch have one setting for all backends.
         precision = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
-    return {"tf32": _TF32, "bf16": _BF16}.get(str(precision), 0.0)
+    return {"tf32": _TF32_ULP, "bf16": _BF16_ULP}.get(str(precision), 0.0)
 
 
-def _sums_narrowly(dtype: torch.dtype, device: torch.device) -> tuple[bool, bool]:
-    """Tell whether a GPU may round to a 16-bit type each step's sum, and partial sums."""
+def _sums_in_16_bits(dtype: torch.dtype, device: torch.device) -> tuple[bool, bool]:
+    """Tell whether the device may round to 16 bits: every addition, and partial sums."""
     if device.type != "cuda" or dtype.itemsize > 2:
         return False, False
     allowed, name = torch.backends.cuda.matmul, "fp16" if dtype == torch.float16 else "bf16"
@@ -42,35 +59,57 @@ def _sums_narrowly(dtype: torch.dtype, device: torch.device) -> tuple[bool, bool
     )
 
 
-def rounding_of(dtype: torch.dtype, device: torch.device, *, of_fp8: bool = False) -> Rounding:
-    """Take a whole ulp for each rounding, since tensor cores truncate; and underflow as a flush."""
-    wide = torch.float64 if dtype == torch.float64 else torch.float32
-    own, (each_step, partial_sums) = torch.finfo(dtype), _sums_narrowly(dtype, device)
-    operands = 2 * _operand_ulp(device) if dtype == torch.float32 else 0.0
-    step = own.eps if each_step else torch.finfo(wide).eps
-    if of_fp8:  # scales are applied in another order, and a check may multiply them in TF32
-        operands = 4 * torch.finfo(wide).eps + 2 * _operand_ulp(device)
-    if of_fp8 and device.type == "cuda":
-        step, operands = step + _FP8_SUM_ULP / _FP8_BLOCK, operands + _FP8_SUM_ULP * _FP8_BLOCK
+def rounding_of(dtype: torch.dtype, device: torch.device, *, from_fp8: bool = False) -> Rounding:
+    """Return the terms of the error bound for a matmul, under torch's current precision settings.
+
+    Each rounding is allowed a whole ulp rather than half of one, because tensor cores truncate.
+    A value that underflows may be flushed to zero.
+
+    Args:
+        dtype: The type of the matmul's result.
+        device: Where the matmul runs.
+        from_fp8: Whether its operands were scaled FP8 numbers.
+    """
+    accumulator = torch.float64 if dtype == torch.float64 else torch.float32
+    limits = torch.finfo(dtype)
+    rounds_every_step, rounds_partial_sums = _sums_in_16_bits(dtype, device)
+    operand_error = 2 * _operand_ulp(device) if dtype == torch.float32 else 0.0
+    per_step = limits.eps if rounds_every_step else torch.finfo(accumulator).eps
+    if from_fp8:
+        # A check applies the scales in another order than the kernel does, and may multiply the
+        # scaled operands in TF32.
+        operand_error = 4 * torch.finfo(accumulator).eps + 2 * _operand_ulp(device)
+    if from_fp8 and device.type == "cuda":
+        per_step += _FP8_SUM_ULP / _FP8_BLOCK
+        operand_error += _FP8_SUM_ULP * _FP8_BLOCK
     return Rounding(
-        wide=wide,
-        step=step,
-        once=operands + own.eps * partial_sums,
-        result=own.eps,
-        floor=own.tiny * own.eps if dtype == torch.float16 else own.tiny,
-        largest=own.max / 2,
+        accumulator=accumulator,
+        per_step=per_step,
+        once=operand_error + (limits.eps if rounds_partial_sums else 0.0),
+        of_result=limits.eps,
+        underflow=limits.tiny * limits.eps if dtype == torch.float16 else limits.tiny,
+        overflow_limit=limits.max / 2,
     )
 
 
 def norms(matrix: Tensor, dim: int) -> Tensor:
-    """Give upper bounds, although small squares underflow. By Cauchy and Schwarz, the product of
-    two bounds `sum(|a * b|)`, with no matmul that a fault could reach."""
+    """Return upper bounds on the Euclidean norms of `matrix` along `dim`.
+
+    By the Cauchy-Schwarz inequality, the product of two norms bounds `sum(|a * b|)`. So a
+    tolerance needs no matmul, which the fault could corrupt too.
+    """
+    # Tiny values vanish when they are squared, so add the most that they could have contributed.
     lost = (matrix.shape[dim] * torch.finfo(matrix.dtype).tiny) ** 0.5
     return matrix.square().sum(dim).sqrt_().add_(lost)
 
 
-def excess(error: Tensor, tolerance: Tensor, may_overflow: Tensor) -> Tensor:
-    """Give the largest error over its tolerance. One that is not finite, where nothing could have
-    overflowed, is infinitely large."""
+def worst_ratio(error: Tensor, tolerance: Tensor, may_overflow: Tensor) -> Tensor:
+    """Return a check's score, which is the largest ratio of an error to its tolerance.
+
+    Args:
+        error: The measured errors. One that is NaN or infinite gives an infinite score.
+        tolerance: The bound on each error.
+        may_overflow: Marks the errors to ignore, because healthy hardware could overflow there.
+    """
     ratios = (error.abs() / tolerance).nan_to_num(torch.inf, torch.inf)
     return ratios.masked_fill(may_overflow, 0).max()

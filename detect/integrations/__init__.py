@@ -1,1 +1,6 @@
-"""The modules of `detect/integrations`."""
+"""Callbacks that call `watch` from within a training library.
+
+- `callback`: the part that all the callbacks share.
+- `huggingface`: `WatchCallback`, for Hugging Face's `Trainer`.
+- `lightning`: `LightningWatchCallback`, for Lightning's `Trainer`.
+"""

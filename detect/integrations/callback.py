@@ -1,4 +1,8 @@
-"""What the watching callbacks of every trainer share."""
+"""The base class of the callbacks that watch a model under a training library.
+
+A callback is made before the trainer has a model and an optimizer. So this class keeps the options,
+and calls `watch` when a subclass reports that training has begun.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -10,6 +14,8 @@ from stuckat.intercept.steps import Optimizers
 
 
 class WatchDuringTraining:
+    """Keeps the options for `watch` until training begins. Its subclasses document them."""
+
     def __init__(
         self,
         detectors: Choice | Sequence[Choice] = DEFAULT,
@@ -17,21 +23,16 @@ class WatchDuringTraining:
         on_alarm: Callable[[Alarm], object] | None = None,
         seed: int = 0,
     ) -> None:
-        """
-        Args:
-            detectors: As for `watch`.
-            on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
-            seed: Chooses which matmuls are checked.
-        """
         self._detectors, self._on_alarm, self._seed = detectors, on_alarm, seed
-        self.monitor: Monitor | None = None  # once training has begun
+        self.monitor: Monitor | None = None  # This is set when training begins.
 
     def close(self) -> None:
-        """Detach from the model."""
+        """Stop watching, and detach from the model. `monitor.alarms` can still be read."""
         if self.monitor:
             self.monitor.close()
 
     def _begin(self, model: nn.Module, optimizer: Optimizers, step: int) -> Monitor:
+        """Start watching from `step`, after closing the monitor of any earlier run."""
         self.close()
         self.monitor = watch(
             model,

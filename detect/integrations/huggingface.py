@@ -1,4 +1,8 @@
-"""Watching under Hugging Face's `Trainer`."""
+"""`WatchCallback`, which runs `watch` under Hugging Face's `Trainer`.
+
+It attaches a monitor when training begins, passes each loss to it, and keeps its step number in
+line with the trainer's.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -16,7 +20,7 @@ from transformers import TrainerCallback  # noqa: E402
 
 
 class _LossReader(Handler):
-    """The trainer shows its callbacks no loss, so it is taken from what the model returns."""
+    """Passes the loss in the model's output to the monitor, since callbacks are not given it."""
 
     stage, is_idle = Stage.OBSERVE, True
 
@@ -29,27 +33,47 @@ class _LossReader(Handler):
 
 
 class WatchCallback(WatchDuringTraining, TrainerCallback):
-    """Does `watch` during `trainer.train()`, where a step's number is `global_step` as it begins:
-    one less than in the trainer's log. The loss is the model's, for the last micro-batch. If
-    training raises, call `close`."""
+    """A callback that runs `watch` on the model during Hugging Face's `trainer.train()`.
 
-    _reading: ExitStack | None = None
+    A step's number is the trainer's `global_step` when the step begins, which is one less than the
+    number in the trainer's log. It carries on when a run is resumed. The loss that statistics see
+    is the one that the model returns for the step's last micro-batch. If training raises an error,
+    call `close`.
+
+    Args:
+        detectors: The checks and statistics to run, as for `watch`. By default, the probe, the
+            checksum and the check of the weights.
+        on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
+        seed: Chooses which matmuls are checked. Torch's generators are not used.
+
+    Attributes:
+        monitor: The `Monitor`, which holds the alarms. It is None until training begins.
+
+    Example:
+        ```python
+        watching = stuckat.detect.WatchCallback(on_alarm=print)
+        Trainer(model, args, train_dataset=data, callbacks=[watching]).train()
+        ```
+    """
+
+    _loss_reader: ExitStack | None = None
 
     def close(self) -> None:
-        """Detach from the model."""
-        if self._reading:
-            self._reading.close()
+        """Stop watching, and detach from the model. `monitor.alarms` can still be read."""
+        if self._loss_reader:
+            self._loss_reader.close()
         super().close()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        model = unwrapped(parts["model"])
-        monitor = self._begin(model, parts["optimizer"], state.global_step)
-        self._reading = ExitStack()
-        self._reading.enter_context(attach(model, _LossReader(model, monitor)))
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        model = unwrapped(kwargs["model"])
+        monitor = self._begin(model, kwargs["optimizer"], state.global_step)
+        self._loss_reader = ExitStack()
+        self._loss_reader.enter_context(attach(model, _LossReader(model, monitor)))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Count any step in which the trainer did not call the optimizer.
         while self.monitor and self.monitor.step < state.global_step:
             self.monitor.skip_step()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.close()

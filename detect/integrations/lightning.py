@@ -1,4 +1,8 @@
-"""Watching under Lightning's `Trainer`."""
+"""`LightningWatchCallback`, which runs `watch` under Lightning's `Trainer`.
+
+It attaches a monitor when training starts, passes each loss to it, and keeps its step number in
+line with the trainer's.
+"""
 
 from typing import Any
 
@@ -14,8 +18,27 @@ from lightning.pytorch import Callback  # noqa: E402
 
 
 class LightningWatchCallback(WatchDuringTraining, LightningSteps, Callback):
-    """Does `watch` during `trainer.fit()`. A step ends when each optimizer has stepped. The loss is
-    the one that Lightning last called `backward` on, without any loss scale."""
+    """A callback that runs `watch` on the model during Lightning's `trainer.fit()`.
+
+    A step ends when every optimizer has stepped. Steps count from 0 and carry on when a run is
+    resumed; for that, checkpoints gain the key `stuckat_steps`. The loss that statistics see is the
+    one on which Lightning last called `backward`, with any loss scale removed.
+
+    Args:
+        detectors: The checks and statistics to run, as for `watch`. By default, the probe, the
+            checksum and the check of the weights.
+        on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
+        seed: Chooses which matmuls are checked. Torch's generators are not used.
+
+    Attributes:
+        monitor: The `Monitor`, which holds the alarms. It is None until training starts.
+
+    Example:
+        ```python
+        watching = stuckat.detect.LightningWatchCallback(on_alarm=print)
+        Trainer(callbacks=[watching]).fit(model, data)
+        ```
+    """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin(pl_module, trainer.optimizers or None, self._step_of(trainer))

@@ -1,4 +1,9 @@
-"""Telling a NaN that was logged as an empty cell, as pandas does, from a value that was not due."""
+"""Decide whether the empty cells at the end of a log's column stand for NaN.
+
+pandas and many JSON writers log NaN as an empty cell, so a run that diverged shows a loss that
+turns empty for good. But a cell is also empty when its value was simply not due, as in a row for an
+evaluation. `series` uses these functions to tell the two cases apart, and only the first alarms.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,17 +16,21 @@ from stuckat.detect.statistics.baseline import Floats
 
 Steps = NDArray[np.int64]
 
-_RECENT = 10  # values
+_RECENT_ROWS = 10  # A column that began late in the log is recognised from this many last rows.
 
 
-def layouts_at(file: LogFile, lines: Sequence[int]) -> list[Layout]:
-    """Give the layout of each of these rows. Equal layouts are one object, to save memory."""
+def layouts_at(file: LogFile, row_numbers: Sequence[int]) -> list[Layout]:
+    """Return the layouts of the rows of `file` with these numbers.
+
+    Equal layouts are the same object, which saves memory in a long log.
+    """
     shared: dict[Layout, Layout] = {}
-    by_line = {number: shared.setdefault(layout, layout) for number, layout in file.layouts()}
-    return [by_line[number] for number in lines]
+    by_number = {number: shared.setdefault(layout, layout) for number, layout in file.layouts()}
+    return [by_number[number] for number in row_numbers]
 
 
 def _filled_in_most(layouts: Sequence[Layout]) -> set[str]:
+    """Return the columns that have a value in more than half of these rows."""
     rows = Counter[str]()
     for layout, count in Counter(layouts).items():
         rows.update(dict.fromkeys(layout.filled, count))
@@ -29,45 +38,53 @@ def _filled_in_most(layouts: Sequence[Layout]) -> set[str]:
 
 
 def steps_left_empty(
-    name: str, layouts: Sequence[Layout], steps: Floats, outlives: Callable[[str], bool]
+    name: str, layouts: Sequence[Layout], steps: Floats, continues_alone: Callable[[str], bool]
 ) -> Steps:
-    """Give the steps of the rows that are like those with a value of a column, and lack the value.
+    """Return the steps of the rows that should have had a value in a column, but are empty there.
 
-    A row that fills a column which most rows with the value do not fill is of another kind, such as
-    an evaluation or a summary.
+    A row should have had a value if it is of the same kind as those that do. It is of another kind,
+    such as an evaluation or a summary, if it fills a column that those rows usually leave empty.
 
     Args:
         name: The column.
-        layouts: Of each row.
-        steps: Of each row, or NaN if it has none.
-        outlives: Tells whether another column goes on where this one has simply ended.
+        layouts: Which columns each row fills.
+        steps: The step of each row, or NaN for a row without one.
+        continues_alone: Tells whether a given column may well go on after this one has ended, as
+            another run's does. A row that fills such a column never counts.
+
+    Returns:
+        The distinct steps, in rising order.
     """
-    with_value = [layouts[at] for at in np.argsort(steps) if name in layouts[at].filled]
-    # A column may have begun only lately.
-    usual = _filled_in_most(with_value) | _filled_in_most(with_value[-_RECENT:])
-    usual = {other for other in usual if not outlives(other)}
-    lacking = {layout for layout in {*layouts} if name in layout.empty and layout.filled <= usual}
-    found = steps[[layout in lacking for layout in layouts]]
-    return np.unique(found[np.abs(found) < 2**53]).astype(np.int64)
+    with_value = [layouts[row] for row in np.argsort(steps) if name in layouts[row].filled]
+    usual_columns = _filled_in_most(with_value) | _filled_in_most(with_value[-_RECENT_ROWS:])
+    usual_columns = {other for other in usual_columns if not continues_alone(other)}
+    lacking = {
+        layout for layout in {*layouts} if name in layout.empty and layout.filled <= usual_columns
+    }
+    empty_steps = steps[[layout in lacking for layout in layouts]]
+    return np.unique(empty_steps[np.abs(empty_steps) < 2**53]).astype(np.int64)
 
 
 def final_nans(logged: Steps, empty: Steps) -> Steps:
-    """Give the steps after a column's last value at which one was due, if it has stopped for good.
+    """Return the steps after a column's last value that should count as NaN.
 
-    It has, if it stays empty for more than twice as many rows as it ever did between two values. So
-    one row is enough for a column that had no gap, and uneven spacing is not mistaken for an end.
+    There are none unless the column has stopped for good, which means that it stays empty for more
+    than twice as many rows as it ever did between two values. So one empty row is enough for a
+    column that had no gap, and uneven spacing is not mistaken for an end. Of the empty rows, only
+    those at the column's usual spacing are returned.
 
     Args:
-        logged: The steps that have a value, rising; at least one.
-        empty: The steps from `steps_left_empty`, rising.
+        logged: The steps that have a value, in rising order. There must be at least one.
+        empty: The steps from `steps_left_empty`.
     """
     empty = np.setdiff1d(empty, logged)
-    gaps = np.diff(np.searchsorted(empty, logged))
+    gaps = np.diff(np.searchsorted(empty, logged))  # The number of empty rows between two values.
     after: Steps = empty[empty > logged[-1]]
     if not len(gaps):
         return after
     if len(after) <= 2 * gaps.max():
         return after[:0]
-    usual = int(np.median(gaps))
-    due = after[usual :: usual + 1]
+    usual_gap = int(np.median(gaps))
+    due = after[usual_gap :: usual_gap + 1]
+    # A step that follows the last value more closely than any two values did was not due either.
     return due[np.searchsorted(due, logged[-1] + np.diff(logged).min()) :]

@@ -1,4 +1,8 @@
-"""Detectors on a log's columns, with one false-alarm rate for them all."""
+"""Run detectors on the columns of a log, with one false-alarm rate for them all.
+
+`stuckat detect` passes the series from `read_log` to `scan_log`. It prints a row for each
+`ColumnScan` that comes back, and may hand them to `plot`.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +14,28 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import TableError
 from stuckat.core.workers.progress import progress
-from stuckat.detect.logs.series import Series, metric
+from stuckat.detect.logs.series import Series, metric_of
 from stuckat.detect.statistics.baseline import Floats, Run
 from stuckat.detect.statistics.calibration import calibrate_together
 from stuckat.detect.statistics.detector import Detector
-from stuckat.detect.statistics.scores import SOUND
+from stuckat.detect.statistics.scores import RESIDUAL_RULES
 
-_LEAST_JUMP = 0.01  # a smaller loss may well be rounded to 0 next
+# A loss that drops to 0 counts as NaN only if it was above this. A smaller one may simply have been
+# rounded to 0.
+_MIN_JUMP = 0.01
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Scan:
+class ColumnScan:
+    """What one detector found in one column.
+
+    Attributes:
+        series: The column's steps and values.
+        detector: The detector, with the threshold that it used.
+        scores: Its score for each value.
+        notes: Remarks for the user about the column, such as how many values are missing.
+    """
+
     series: Series
     detector: Detector
     scores: Floats
@@ -28,15 +43,17 @@ class Scan:
 
     @property
     def alarming(self) -> NDArray[np.bool_]:
+        """A mask of the values whose score is above the threshold."""
         return self.scores > self.detector.threshold
 
     @property
     def judged_from(self) -> int | None:
-        """The first step after the warm-up."""
+        """The first step after the detector's warm-up, or None if the column ends before that."""
         steps = self.series.steps[np.isfinite(self.series.values)][self.detector.warm_up :]
         return int(steps[0]) if len(steps) else None
 
     def row(self) -> dict[str, Any]:
+        """Return the summary that `stuckat detect` prints, as a row of its table or as JSON."""
         (alarms,) = self.alarming.nonzero()
         return {
             "column": self.series.name,
@@ -52,111 +69,146 @@ class Scan:
 
 
 def _stride(series: Series) -> int:
-    """Give the usual number of steps between two values."""
+    """Return the commonest number of steps between two values."""
     gaps, counts = np.unique(np.diff(series.steps), return_counts=True)
     return int(gaps[counts.argmax()]) if len(gaps) else 1
 
 
 def _as_run(series: Series, stride: int) -> Run:
-    """Count in values that were due, so that logging every tenth step leaves no gaps."""
+    """Renumber the steps in units of `stride`, so that a log of every tenth step has no gaps."""
     due = np.maximum(np.rint(np.diff(series.steps) / stride).astype(np.int64), 1)
     return np.cumsum(np.concatenate([series.steps[:1] // stride, due])), series.values
 
 
 def _is_loss(series: Series) -> bool:
-    return "loss" in metric(series.name)
+    return "loss" in metric_of(series.name)
 
 
 def _zeros_for_nan(series: Series) -> NDArray[np.bool_]:
-    """Mark where a loss has jumped to exactly 0, for good."""
+    """Mark the values after a loss has jumped to exactly 0 for good, as `Trainer` logs NaN."""
     before = np.trim_zeros(series.values, "b")
-    jumped = _is_loss(series) and len(before) > 0 and before[-1] > _LEAST_JUMP
+    jumped = _is_loss(series) and len(before) > 0 and before[-1] > _MIN_JUMP
     return (np.arange(len(series.values)) >= len(before)) & jumped
 
 
-def _clean_run(path: Path, own: Series, watched: Series) -> Run:
-    if len(broken := own.steps[~np.isfinite(own.values)]):
-        raise TableError(f"{path} is no clean run: {own.name} is not finite at step {broken[0]}")
-    if len(own.values) < 2:
-        raise TableError(f"{path} has too few values of {own.name}")
-    if (stride := _stride(own)) != _stride(watched):
+def _clean_run(path: Path, clean: Series, watched: Series) -> Run:
+    """Check that a clean log's column can be compared with the watched one, and return it."""
+    broken = clean.steps[~np.isfinite(clean.values)]
+    if len(broken):
         raise TableError(
-            f"{path} has {own.name} every {stride} steps, and the watched log every "
+            f"{path} is not a clean run: {clean.name} is not finite at step {broken[0]}"
+        )
+    if len(clean.values) < 2:
+        raise TableError(f"{path} has too few values of {clean.name}")
+    stride = _stride(clean)
+    if stride != _stride(watched):
+        raise TableError(
+            f"{path} has {clean.name} every {stride} steps, and the watched log every "
             f"{_stride(watched)}; clean runs must be logged alike"
         )
-    return _as_run(own, stride)
+    return _as_run(clean, stride)
 
 
 def _notes(series: Series, detector: Detector, clean_end: int | None) -> Iterator[str]:
+    """Yield remarks on a column. `clean_end` is the last step of any clean runs that were used."""
     finite = series.values[np.isfinite(series.values)]
     if not len(series.values):
         yield "no values"
         return
-    if len(broken := series.steps[~np.isfinite(series.values)]) and broken[0] != series.empty_from:
+    broken = series.steps[~np.isfinite(series.values)]
+    if len(broken) and broken[0] != series.empty_from:
         yield f"not finite at step {broken[0]}"
     if series.empty_from is not None:
         yield (
             f"empty from step {series.empty_from}, which is how many tools log NaN (if it was "
             "simply no longer logged, give --nan gap)"
         )
-    if (zeros := _zeros_for_nan(series)).any():
-        yield f"0 from step {series.steps[zeros][0]}, as Hugging Face's Trainer logs NaN"
+    zeros = _zeros_for_nan(series)
+    if zeros.any():
+        yield f"0 from step {series.steps[zeros][0]}, which is how Hugging Face's Trainer logs NaN"
     if len(finite) > 1 and finite.min() == finite.max():
         yield "constant"
     if len(finite) <= detector.warm_up:
-        yield f"too few values: it needs {detector.warm_up + 1}"
-    due = _as_run(series, stride := _stride(series))[0]
+        yield f"too few values: this detector needs {detector.warm_up + 1}"
+    stride = _stride(series)
+    due, _ = _as_run(series, stride)
     if missing := int(due[-1] - due[0]) + 1 - len(due):
         yield f"{missing:,} missing"
     if series.last_step >= series.steps[-1] + stride:
         yield f"ends at step {series.steps[-1]}"
     if clean_end is not None and series.steps[-1] > clean_end:
-        yield f"the clean runs end at step {clean_end}, and so does the rate's guarantee"
+        yield f"the false-alarm rate holds only up to step {clean_end}, where the clean runs end"
 
 
-def scan(
+def scan_log(
     log: Sequence[Series],
     names: Sequence[str],
     clean: Mapping[Path, Sequence[Series]],
     false_alarm: float,
-) -> list[Scan]:
-    """Run each named detector on each column; or with none named, `spike` on a loss, and `cusum`
-    and `bound` on the rest. The sound forms share `false_alarm`; the others keep their limits."""
-    pairs = [
-        (at, name)
-        for at, series in enumerate(log)
-        for name in dict.fromkeys(names or (["spike"] if _is_loss(series) else ["cusum", "bound"]))
+) -> list[ColumnScan]:
+    """Run detectors on every column of a log.
+
+    Args:
+        log: The watched columns.
+        names: The statistics to run on each column. If there are none, a loss gets `spike`, and any
+            other column gets `cusum` and `bound`.
+        clean: For each clean log, the same columns in the same order. If there are no clean logs,
+            the detectors calibrate themselves.
+        false_alarm: The chance of any alarm in a clean run, shared among all the statistics on
+            residuals. `nan` and the published statistics keep their fixed thresholds.
+
+    Returns:
+        A result for each pair of a column and a statistic.
+
+    Raises:
+        StuckatError: The clean logs cannot calibrate the detectors, or the log is so short that
+            nothing was judged.
+    """
+    pairs: list[tuple[int, str]] = []  # Each is a column's index and a statistic's name.
+    for column, series in enumerate(log):
+        defaults = ["spike"] if _is_loss(series) else ["cusum", "bound"]
+        pairs += [(column, name) for name in dict.fromkeys(names or defaults)]
+    sharing_rate = [
+        (column, name)
+        for column, name in pairs
+        if name in RESIDUAL_RULES and len(log[column].values) > 1
     ]
-    sound = [(at, name) for at, name in pairs if name in SOUND and len(log[at].values) > 1]
     detectors = {pair: Detector(pair[1], false_alarm) for pair in pairs}
-    if clean and sound:
+    if clean and sharing_rate:
         watched = [
-            (name, [_clean_run(path, own[at], log[at]) for path, own in clean.items()])
-            for at, name in sound
+            (
+                name,
+                [
+                    _clean_run(path, clean_log[column], log[column])
+                    for path, clean_log in clean.items()
+                ],
+            )
+            for column, name in sharing_rate
         ]
         with progress("calibrating"):
-            detectors |= zip(sound, calibrate_together(watched, false_alarm), strict=True)
+            detectors |= zip(sharing_rate, calibrate_together(watched, false_alarm), strict=True)
     else:
-        for at, name in sound:
-            detectors[at, name] = Detector(name, false_alarm / len(sound), len(log[at].values))
+        for column, name in sharing_rate:
+            detectors[column, name] = Detector(
+                name, false_alarm / len(sharing_rate), len(log[column].values)
+            )
     scans = []
     with progress("scoring", len(pairs)) as advance:
-        for (at, _), detector in detectors.items():
-            due, values = _as_run(series := log[at], _stride(series))
-            end = (
-                max(int(own[at].steps[-1]) for own in clean.values())
-                if detector.clean_runs
-                else None
-            )
-            notes = list(_notes(series, detector, end))
+        for (column, _), detector in detectors.items():
+            series = log[column]
+            due, values = _as_run(series, _stride(series))
+            clean_end = None
+            if detector.clean_runs:
+                clean_end = max(int(clean_log[column].steps[-1]) for clean_log in clean.values())
+            notes = list(_notes(series, detector, clean_end))
             scores = detector.scores(np.where(_zeros_for_nan(series), np.nan, values), due)
-            scans.append(Scan(series=series, detector=detector, scores=scores, notes=notes))
+            scans.append(ColumnScan(series=series, detector=detector, scores=scores, notes=notes))
             advance(1)
-    if all(each.judged_from is None and not each.alarming.any() for each in scans):
-        first = max(scans, key=lambda each: len(each.scores))
+    if all(scan.judged_from is None and not scan.alarming.any() for scan in scans):
+        longest = max(scans, key=lambda scan: len(scan.scores))
         raise TableError(
-            f"the log has {len(first.scores)} values of {first.series.name}, and "
-            f"{first.detector.name} needs {first.detector.warm_up} to warm up; give a longer log, "
-            "or --detector nan"
+            f"the log has {len(longest.scores)} values of {longest.series.name}, and "
+            f"{longest.detector.name} needs {longest.detector.warm_up} to warm up; give a longer "
+            "log, or --detector nan"
         )
     return scans

@@ -1,12 +1,20 @@
-"""Dot products from which screening vectors are chosen.
+"""Generate the random dot products from which `selection` chooses the screening vectors.
 
-Each has a style: its scale, its spread of exponents, its kind of mantissas. It is built a product
-at a time beside the healthy unit's running sum, so that a product can be placed relative to that
-sum, or steer it. Most end by steering it to zero, which leaves only a fault's error; some end on a
-tie of the result's type, where the lowest bit of the accumulator decides the rounding.
+Uniformly random operands seldom reach a carry chain, a sticky bit or a subnormal. So each candidate
+draws a style of its own: a scale, a spread of exponents, and a kind of mantissa. It is built one
+product at a time beside the healthy unit's running sum, so that a product can be sized relative to
+that sum, or can steer it.
+
+A matmul's result hides the accumulator's low bits. So most candidates end by steering the sum to
+zero, which leaves only a fault's error. Some end on a rounding tie of the result's format, where
+the lowest bit of the accumulator decides the result.
+
+Random numbers depend on the order in which they are drawn here. Changing that order changes the
+vectors, and so needs a new `_VERSION` in `dictionary`.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,7 +24,7 @@ from stuckat.core.formats import Format
 from stuckat.core.seeds import random_words
 from stuckat.detect.screening.circuits import Circuit
 from stuckat.detect.screening.vectors import (
-    ROTA,
+    ROTATION_ROWS,
     Arithmetic,
     Indices,
     Marks,
@@ -28,45 +36,76 @@ from stuckat.gates.simulate.bits import BLOCK
 
 
 class _Draws:
-    """Random numbers: one for each vector, or with `each`, (length, vectors)."""
+    """Seeded random numbers for one block of candidates.
+
+    Each method returns one number for each vector, of shape (vectors,). With `per_product`, it
+    returns one for each product of each vector, of shape (length, vectors).
+    """
 
     def __init__(self, seed: int, purpose: str, length: int) -> None:
         self._seed, self._purpose, self._calls = seed, purpose, itertools.count()
         self.length = length
 
-    def bits(self, *, each: bool = False) -> Indices:
-        purpose, count = f"{self._purpose}/{next(self._calls)}", BLOCK * self.length**each
+    def bits(self, *, per_product: bool = False) -> Indices:
+        """Draw 32 random bits."""
+        purpose = f"{self._purpose}/{next(self._calls)}"
+        count = BLOCK * self.length if per_product else BLOCK
         words = (random_words(self._seed, purpose, count) >> np.uint64(32)).astype(np.int64)
-        return words.reshape(-1, BLOCK) if each else words
+        return words.reshape(-1, BLOCK) if per_product else words
 
-    def between(self, low: Indices | int, high: Indices | int, *, each: bool = False) -> Indices:
-        return low + (self.bits(each=each) * (high - low + 1) >> 32)
+    def between(
+        self, low: Indices | int, high: Indices | int, *, per_product: bool = False
+    ) -> Indices:
+        """Draw whole numbers from `low` to `high`, both included."""
+        return low + (self.bits(per_product=per_product) * (high - low + 1) >> 32)
 
     def one_of(self, *choices: int) -> Indices:
+        """Draw one of `choices` for each vector. A choice that is repeated is more likely."""
         return np.array(choices)[self.between(0, len(choices) - 1)]
 
-    def chance(self, percents: Sequence[int], *, each: bool = False) -> Marks:
-        """Each vector first takes one of the chances."""
-        return self.between(0, 99, each=each) < self.one_of(*percents)
+    def chance(self, percents: Sequence[int], *, per_product: bool = False) -> Marks:
+        """Draw booleans. Each vector first picks its chance of True from `percents`."""
+        return self.between(0, 99, per_product=per_product) < self.one_of(*percents)
 
 
-def _significands(draws: _Draws, fmt: Format, kind: Indices, kept: Indices) -> Values:
-    """Give numbers from 1 up to 2. Carry chains need runs of ones, and sticky bits lone ones."""
-    x, y, z = (draws.bits(each=True) for _ in range(3))
-    low, high = (1 << draws.between(0, fmt.man_bits, each=True) for _ in range(2))
-    kinds = [x, x & y & z, x | y | z, (low - 1) ^ (high - 1), low, -1 ^ low, -low, x | y]
-    mixed = np.where(kind < len(kinds), kind, draws.between(0, len(kinds) - 1, each=True))
-    mantissas = np.choose(mixed, kinds) & (1 << fmt.man_bits) - (1 << fmt.man_bits - kept)
+def _significands(draws: _Draws, fmt: Format, kind: Indices, bits_used: Indices) -> Values:
+    """Draw a significand from 1 up to 2 for each product, of shape (length, vectors).
+
+    Args:
+        draws: The source of random numbers.
+        fmt: The operands' format.
+        kind: Each vector's index into the patterns of mantissa below, or 8 to mix them all.
+        bits_used: How many of the mantissa's leading bits may be set.
+    """
+    x, y, z = (draws.bits(per_product=True) for _ in range(3))
+    low, high = (1 << draws.between(0, fmt.man_bits, per_product=True) for _ in range(2))
+    # Carry chains need runs of ones, and sticky bits need lone ones.
+    patterns = [
+        x,  # Uniform bits.
+        x & y & z,  # Few ones.
+        x | y | z,  # Few zeros.
+        (low - 1) ^ (high - 1),  # One run of ones.
+        low,  # A lone one.
+        -1 ^ low,  # A lone zero.
+        -low,  # Ones, and then zeros.
+        x | y,  # Three ones in four.
+    ]
+    mixed = np.where(
+        kind < len(patterns), kind, draws.between(0, len(patterns) - 1, per_product=True)
+    )
+    leading_bits = (1 << fmt.man_bits) - (1 << (fmt.man_bits - bits_used))
+    mantissas = np.choose(mixed, patterns) & leading_bits
     significands: Values = 1 + mantissas / (1 << fmt.man_bits)
     return significands
 
 
 def _exponents(values: Values) -> Indices:
+    """Return floor(log2(|value|)) for each value."""
     return np.frexp(values)[1].astype(np.int64) - 1
 
 
 def _product_range(unit: Arithmetic) -> tuple[int, int]:
-    """Give the exponents between which a product is of use."""
+    """Return the least and greatest exponent that a product can have and still affect the sum."""
     fmt, accumulator = unit.operand, unit.accumulator
     low = max(2 * (1 - fmt.bias - fmt.man_bits), -accumulator.bias - accumulator.man_bits - 4)
     return low, min(2 * int(np.log2(fmt.largest)), int(np.log2(accumulator.largest)))
@@ -74,83 +113,115 @@ def _product_range(unit: Arithmetic) -> tuple[int, int]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Plan:
-    """What each product is to be, as (length, vectors). Later fields overrule earlier ones."""
+    """What each product of a block of candidates should be.
+
+    Arrays have the shape (length, vectors) unless noted. Where several masks mark one product, the
+    later in this list wins.
+
+    Attributes:
+        exponents: The product's exponent.
+        left: The signed significand of its first factor.
+        right: The signed significand of its second factor.
+        split: Where the first factor's exponent lies in its possible range, from 0 to 2**32.
+        subnormal_depth: How many exponents that range extends into the subnormals.
+        relative: Marks products whose exponent is instead the running sum's, plus `distance`.
+        distance: See `relative`.
+        steered: Marks products that take the running sum to zero, or to the next power of two.
+        to_power: Marks the vectors that are steered to a power of two. Shape (vectors,).
+        absent: Marks products that are zero.
+        ending: Marks the last products, which take the sum to zero, or to a rounding tie.
+        on_tie: Marks the vectors that end on a tie. Shape (vectors,).
+        offsets: How far from the tie such a vector ends, in ulps of the result. Shape (vectors,).
+    """
 
     exponents: Indices
-    left: Values  # the factors' significands, with signs
+    left: Values
     right: Values
-    split: Indices  # from 0 to 2**32: where the first factor's exponent lies in its range
-    deeper: Indices  # how far that range extends into the subnormals
-    relative: Marks  # its exponent is the running sum's, plus `distance`
+    split: Indices
+    subnormal_depth: Indices
+    relative: Marks
     distance: Indices
-    steered: Marks  # it takes the sum to zero, or with `to_power` to the next power of two
-    to_power: Marks  # (vectors,)
-    absent: Marks  # it is zero
-    ending: Marks  # it takes the sum to zero, or with `on_tie` to a tie plus `offsets`
-    on_tie: Marks  # (vectors,)
-    offsets: Values  # (vectors,)
+    steered: Marks
+    to_power: Marks
+    absent: Marks
+    ending: Marks
+    on_tie: Marks
+    offsets: Values
 
 
 def _plan(draws: _Draws, unit: Arithmetic, *, exact: bool) -> _Plan:
+    """Draw a style for each vector, and from it a plan for each product."""
     fmt, length, sum_bits = unit.operand, unit.length, unit.accumulator.man_bits + 1
-    place, (low, high) = np.arange(length)[:, np.newaxis], _product_range(unit)
+    position = np.arange(length)[:, np.newaxis]
+
+    # A vector's largest exponent lies anywhere, near underflow, near overflow, or near 0.
+    low, high = _product_range(unit)
     edge = min((high - low) // 3, 40)
     ranges = [(low, high), (low, low + edge), (high - edge, high), (max(low, -12), min(high, 12))]
-    base = np.choose(draws.one_of(0, 0, 1, 2, 2, 3, 3), [draws.between(*each) for each in ranges])
-    if exact:  # a product has only the bits that lie within reach of the largest sum
-        room = np.maximum(unit.sure_bits - draws.between(2, 7), 0)
-        below = draws.between(0, room // draws.one_of(1, 1, 2, 8), each=True)
-        first = np.minimum(draws.between(0, room - below, each=True), fmt.man_bits)
-        kept = [first, np.minimum(room - below - first, fmt.man_bits)]
+    base = np.choose(draws.one_of(0, 0, 1, 2, 2, 3, 3), [draws.between(*ends) for ends in ranges])
+    # Each product lies `below` that exponent, and its two factors use `bits_used` mantissa bits.
+    if exact:
+        # For the sum to be exact, every product's bits must lie in one window, `room` bits wide.
+        room = np.maximum(unit.guaranteed_bits - draws.between(2, 7), 0)
+        below = draws.between(0, room // draws.one_of(1, 1, 2, 8), per_product=True)
+        first = np.minimum(draws.between(0, room - below, per_product=True), fmt.man_bits)
+        bits_used = [first, np.minimum(room - below - first, fmt.man_bits)]
     else:
         spread = draws.one_of(0, 1, 2, 3, 5, 8, 12, 18, 28, 40, high - low)
-        below = draws.between(0, spread, each=True)
-        below += draws.one_of(0, 0, 0, 8, 24, 64) * place // length
-        kept = [np.where(draws.chance([25]), draws.between(0, fmt.man_bits), fmt.man_bits)] * 2
+        below = draws.between(0, spread, per_product=True)
+        below += draws.one_of(0, 0, 0, 8, 24, 64) * position // length
+        bits_used = [np.where(draws.chance([25]), draws.between(0, fmt.man_bits), fmt.man_bits)] * 2
     kind = draws.one_of(0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 7, 8, 8, 8)
-    left, right = (_significands(draws, fmt, kind, each) for each in kept)
-    absent = draws.chance([0, 0, 0, 10, 50, 75, 90], each=True)
+    left, right = (_significands(draws, fmt, kind, bits) for bits in bits_used)
+    absent = draws.chance([0, 0, 0, 10, 50, 75, 90], per_product=True)
     reach = draws.one_of(2, sum_bits // 2, sum_bits + 3, sum_bits + 3, 2 * sum_bits + 8)
 
-    pieces = -(-sum_bits // (fmt.man_bits + 2)) + 1  # products that can cancel any sum
+    # One product has fewer bits than the sum, so cancelling a sum takes several of them.
+    pieces = math.ceil(sum_bits / (fmt.man_bits + 2)) + 1
     period = np.maximum(draws.between(2, 4 * pieces), unit.products * draws.one_of(0, 1))
-    steered = draws.chance([0, 0, 10, 30], each=True)
-    steered |= (length - 1 - place) % period < draws.between(1, pieces) * draws.chance([50])
+    steered = draws.chance([0, 0, 10, 30], per_product=True)
+    steered |= (length - 1 - position) % period < draws.between(1, pieces) * draws.chance([50])
+    # If the result hides some of the accumulator's bits, an ending is needed to show them.
     hidden_bits = unit.accumulator.man_bits - unit.result.man_bits
     tail = draws.one_of(0, pieces, pieces, *[max(pieces, unit.products)] * 2)
-    ending = place >= length - tail * draws.chance([100 if hidden_bits > 0 else 30])
+    ending = position >= length - tail * draws.chance([100 if hidden_bits > 0 else 30])
     left = np.where(ending | steered & (draws.chance([50]) | exact), 1.0, left)
     return _Plan(
         exponents=base - below,
-        left=np.where(draws.chance([50], each=True), -left, left),
-        right=np.where(draws.chance([0, 10, 50, 50, 50, 90, 100], each=True), -right, right),
-        split=np.where(draws.chance([0, 0, 10, 50], each=True), 0, draws.bits(each=True)),
-        deeper=draws.between(0, fmt.man_bits, each=True)
-        * (draws.chance([25 * (not exact)]) & ~ending),
-        relative=draws.chance([0] if exact else [0, 0, 20, 50, 100], each=True),
-        distance=draws.between(-reach, reach // draws.one_of(1, 2, 8, 100), each=True),
+        left=np.where(draws.chance([50], per_product=True), -left, left),
+        right=np.where(draws.chance([0, 10, 50, 50, 50, 90, 100], per_product=True), -right, right),
+        split=np.where(
+            draws.chance([0, 0, 10, 50], per_product=True), 0, draws.bits(per_product=True)
+        ),
+        subnormal_depth=draws.between(0, fmt.man_bits, per_product=True)
+        * (draws.chance([0 if exact else 25]) & ~ending),
+        relative=draws.chance([0] if exact else [0, 0, 20, 50, 100], per_product=True),
+        distance=draws.between(-reach, reach // draws.one_of(1, 2, 8, 100), per_product=True),
         steered=steered,
         to_power=draws.chance([0, 0, 50, 100]),
-        absent=absent | (place < draws.between(0, length - 2) * draws.chance([40])),
+        absent=absent | (position < draws.between(0, length - 2) * draws.chance([40])),
         ending=ending,
-        on_tie=draws.chance([20 * (not exact)]),
+        on_tie=draws.chance([0 if exact else 20]),
         offsets=np.ldexp(draws.one_of(0, 1, 1, -1), -draws.between(2, max(2, hidden_bits))),
     )
 
 
 def _near_tie(sums: Values, result: Format, offsets: Values) -> Values:
-    """Move sums to half-way between two results, plus `offsets` of the distance between those."""
-    place = np.ldexp(1.0, np.maximum(_exponents(sums), 1 - result.bias) - result.man_bits)
-    ties: Values = (np.floor(sums / place) + 0.5 + offsets) * place
+    """Move each sum to half-way between two numbers of the `result` format, plus `offsets` ulps."""
+    ulp = np.ldexp(1.0, np.maximum(_exponents(sums), 1 - result.bias) - result.man_bits)
+    ties: Values = (np.floor(sums / ulp) + 0.5 + offsets) * ulp
     return ties
 
 
 def _factors(
-    fmt: Format, products: Values, significands: Values, split: Indices, deeper: Indices
+    fmt: Format, products: Values, significands: Values, split: Indices, subnormal_depth: Indices
 ) -> tuple[Patterns, Patterns]:
-    """Give factors of nearly these products. The first has the given significands."""
+    """Split products into two operands each, whose product is as near as `fmt` allows.
+
+    The first operand has these `significands`. `_Plan` describes the last two arguments.
+    """
     low, high, exponents = 1 - fmt.bias, fmt.bias, _exponents(products)
-    least = np.clip(exponents - high, low - deeper, high)
+    least = np.clip(exponents - high, low - subnormal_depth, high)
     most = np.clip(exponents - low, low - fmt.man_bits, high)
     least = np.minimum(least, most)
     first = fmt.encode(np.ldexp(significands, least + (split * (most - least + 1) >> 32)))
@@ -158,61 +229,80 @@ def _factors(
 
 
 def candidates(circuit: Circuit, seed: int, block: int, *, exact: bool = False) -> Vectors:
-    """Give one of an endless series of blocks. With `exact`, many sums need no rounding."""
+    """Generate one block of candidate vectors.
+
+    Args:
+        circuit: The unit, whose healthy running sum guides the products.
+        seed: Chooses an endless series of blocks.
+        block: Which block of that series to generate.
+        exact: Keep the products so short that many of the sums need no rounding. Such vectors have
+            results that are known for every device.
+    """
     unit, fmt = circuit.arithmetic, circuit.arithmetic.operand
     draws = _Draws(seed, f"screening {block} {exact}", unit.length)
     plan, limits = _plan(draws, unit, exact=exact), _product_range(unit)
-    shuffle = draws.bits(each=True)  # within a step, so that every multiplier has every part
-    swapped = draws.chance([50], each=True)
+    # A step's products are shuffled, so that each of the unit's multipliers meets every kind.
+    shuffle = draws.bits(per_product=True)
+    swapped = draws.chance([50], per_product=True)
     a, b = np.zeros((2, unit.length, BLOCK), np.uint32)
     sums, goal = np.zeros(BLOCK, np.uint32), np.zeros(BLOCK)
     for start in range(0, unit.length, unit.products):
         running, step = unit.accumulator.decode(sums), slice(start, start + unit.products)
         running = np.where(np.isfinite(running), running, 0)
-        for at in range(start, step.stop):
-            own, started = _exponents(running), running != 0
+        for k in range(start, step.stop):
+            sum_exponents, started = _exponents(running), running != 0
             exponents = np.where(
-                plan.relative[at] & started, own + plan.distance[at], plan.exponents[at]
+                plan.relative[k] & started, sum_exponents + plan.distance[k], plan.exponents[k]
             )
-            products = np.ldexp(plan.right[at] * np.abs(plan.left[at]), np.clip(exponents, *limits))
-            power = np.sign(running) * np.ldexp(1.0 * plan.to_power, own + 1)
-            products = np.where(plan.steered[at] & started, power - running, products)
+            products = np.ldexp(plan.right[k] * np.abs(plan.left[k]), np.clip(exponents, *limits))
+            power = np.sign(running) * np.ldexp(1.0 * plan.to_power, sum_exponents + 1)
+            products = np.where(plan.steered[k] & started, power - running, products)
             tie = _near_tie(running, unit.result, plan.offsets)
-            goal = np.where(plan.on_tie & plan.ending[at] & ~plan.ending[at - 1], tie, goal)
-            products = np.where(plan.ending[at], goal - running, products * ~plan.absent[at])
-            x, y = _factors(fmt, products, plan.left[at], plan.split[at], plan.deeper[at])
-            a[at], b[at] = np.where(swapped[at], (y, x), (x, y))
+            goal = np.where(plan.on_tie & plan.ending[k] & ~plan.ending[k - 1], tie, goal)
+            products = np.where(plan.ending[k], goal - running, products * ~plan.absent[k])
+            x, y = _factors(fmt, products, plan.left[k], plan.split[k], plan.subnormal_depth[k])
+            a[k], b[k] = np.where(swapped[k], (y, x), (x, y))
             running = running + fmt.decode(x) * fmt.decode(y)
         order = shuffle[step].argsort(axis=0, kind="stable")
-        a[step], b[step] = (np.take_along_axis(each[step], order, axis=0) for each in (a, b))
+        a[step], b[step] = (np.take_along_axis(side[step], order, axis=0) for side in (a, b))
         sums = circuit.step(a[step].T, b[step].T, sums)
 
+    # On each side, 2% of the vectors get one infinity, NaN or largest number.
     specials = fmt.encode_keeping_inf(np.array([np.inf, -np.inf, np.nan, fmt.largest]))
     for side in (a, b):
         (lanes,) = draws.chance([2]).nonzero()
-        places = draws.between(0, unit.length - 1)[lanes]
-        side[places, lanes] = specials[draws.between(0, len(specials) - 1)[lanes]]
-    return Vectors.alone(a.T, b.T)
+        positions = draws.between(0, unit.length - 1)[lanes]
+        side[positions, lanes] = specials[draws.between(0, len(specials) - 1)[lanes]]
+    return Vectors.independent(a.T, b.T)
 
 
-def _rota(unit: Arithmetic, terms: Values) -> Vectors:
-    """One row's sum is `terms[1] - 2 * terms[0]`, and the others' `2 * terms[0] + terms[2]`."""
-    roots = np.ldexp(1.0, _exponents(terms) // 2)
-    a, b = np.zeros((2, ROTA, unit.length))
-    a[:, :3] = np.array([(-2, 1, 0), *[(2, 0, 1)] * (ROTA - 1)]) * terms / roots
-    b[:, :3] = roots
-    left, right = (unit.operand.encode(each).astype(np.uint32) for each in (a, b))
-    return Vectors(a=left, b=right, below=np.add(*np.indices((ROTA, ROTA))) % ROTA)
+def _rotation(unit: Arithmetic, terms: Values) -> Vectors:
+    """Return one rotation of vectors, whose sums are made from three `terms`.
 
-
-def rotas(unit: Arithmetic) -> Vectors:
-    """Give vectors for faults that mix one row's sums into another's, which equal rows would hide.
-
-    In each rota, one row in turn has a sum whose bits are set where its neighbours' are clear. The
-    first has known results. In the second, the neighbours' sums are ties, so that low bits count.
+    The first vector's sum is `terms[1] - 2 * terms[0]`, and the others' is
+    `2 * terms[0] + terms[2]`.
     """
-    last = 2.0 ** -min(unit.result.man_bits, unit.sure_bits - 2)
+    roots = np.ldexp(1.0, _exponents(terms) // 2)
+    a, b = np.zeros((2, ROTATION_ROWS, unit.length))
+    a[:, :3] = np.array([(-2, 1, 0), *[(2, 0, 1)] * (ROTATION_ROWS - 1)]) * terms / roots
+    b[:, :3] = roots
+    left, right = (unit.operand.encode(matrix).astype(np.uint32) for matrix in (a, b))
+    return Vectors(
+        a=left, b=right, below=np.add(*np.indices((ROTATION_ROWS, ROTATION_ROWS))) % ROTATION_ROWS
+    )
+
+
+def rotating_vectors(unit: Arithmetic) -> Vectors:
+    """Return vectors for the faults that mix one row's sum into another's.
+
+    Such a fault is hidden while all rows are equal. So in each of two rotations, the rows take
+    turns to hold a sum whose bits are set where the other rows' bits are clear. The first rotation
+    has known results. In the second, the other rows' sums are rounding ties, so that their low bits
+    show too.
+    """
+    last = 2.0 ** -min(unit.result.man_bits, unit.guaranteed_bits - 2)
     tie = 2.0**-unit.result.man_bits
-    scale = 2.0**6 if unit.operand.width == 8 else 1.0  # or E4M3 could not spell the lowest bit
+    # Without this scale, the smallest term would be too small for a product of E4M3 numbers.
+    scale = 2.0**6 if unit.operand.width == 8 else 1.0
     sums = np.array([1, last, 0]), np.array([1, 2.0**-23, tie]) * scale
-    return Vectors.joined([_rota(unit, terms) for terms in sums])
+    return Vectors.concatenate([_rotation(unit, terms) for terms in sums])

@@ -1,9 +1,12 @@
-"""A unit's dot products under thousands of faults, on the bit-parallel machine.
+"""Simulate a unit's dot products under thousands of faults, on the bit-parallel gate simulator.
 
-Exact mode compiles code for each fault, which is too slow for a search. Here the same gates are cut
-out as a circuit without a clock, whose inputs are | a | b | valid | first | the sum | and whose
-outputs are the next sum. A fault means what it does in `gates/exact/` within one tile that starts
-from zero; what it carries from one tile to the next is left out.
+`selection` and `dictionary` need every fault's result on every vector. Exact mode compiles code for
+each fault, which is too slow for that. So here the same gates are cut out of the netlist as a
+circuit without a clock. Its inputs are | a | b | valid | first | sum |, and its outputs are the
+next sum, which is fed back after each step.
+
+A fault has the same effect as in `gates/exact/` within one tile that starts from zero. Any error
+that it would carry from one tile to the next is left out.
 """
 
 import functools
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.core.formats import FORMATS
-from stuckat.detect.screening.vectors import ROTA, Arithmetic, Patterns, Vectors
+from stuckat.detect.screening.vectors import ROTATION_ROWS, Arithmetic, Patterns, Vectors
 from stuckat.gates.exact.multiplier import check_shape
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.schedule import depth_first
@@ -28,11 +31,18 @@ from stuckat.gates.simulate.machine import new_rows, reuse_rows
 from stuckat.gates.simulate.transpose import packed_of, planes_of
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
-Faults = Sequence[Fault | None]
+Faults = Sequence[Fault | None]  # None stands for a run without a fault.
 
 
-class _Cut:
-    """The logic from some nets, or None for an unused input, to others; a flip-flop is a wire."""
+class _Subcircuit:
+    """The logic between some nets of a netlist, in which each flip-flop has become a wire.
+
+    Args:
+        netlist: The whole unit.
+        inputs: The nets at which the logic begins. None is an input that nothing reads.
+        outputs: The nets at which it ends.
+        tied: The constant value, 0 or 1, at which to hold each of some further nets.
+    """
 
     def __init__(
         self,
@@ -41,9 +51,9 @@ class _Cut:
         outputs: Sequence[int],
         tied: Mapping[int, int],
     ) -> None:
-        self._number = {net: at for at, net in enumerate(inputs) if net is not None}
+        self._number = {net: number for number, net in enumerate(inputs) if net is not None}
         gates = [*tied, *depth_first(netlist, outputs, [*self._number, *tied])]
-        self._number |= {net: at for at, net in enumerate(gates, len(inputs))}
+        self._number |= {net: number for number, net in enumerate(gates, len(inputs))}
         kinds = ["input"] * len(inputs) + [("zero", "one")[value] for value in tied.values()]
         kinds += [netlist.kinds[net].replace("dff", "buf") for net in gates[len(tied) :]]
         pins = [tuple(self._number[pin] for pin in netlist.fanin[net]) for net in gates]
@@ -61,43 +71,62 @@ class _Cut:
         self._inputs, self._outputs = len(inputs), len(outputs)
         self._lanes = LaneSimulator(cut, reuse_rows(cut))
 
-    def own(self, fault: Fault) -> Fault | None:
-        """Renumber a fault on a gate. One that lies elsewhere does nothing."""
+    def renumbered(self, fault: Fault) -> Fault | None:
+        """Translate a fault on a gate to this circuit's numbering, or to None if it is outside."""
         gate = self._number.get(fault.gate)
         return None if gate is None else fault._replace(gate=gate)
 
     def run(self, faults: Faults, planes: Words, lanes: int) -> Patterns:
-        """Give the last outputs, (faults, lanes, 32-bit words), of (steps, inputs, WORDS) planes.
+        """Run several steps under each fault, and return the outputs of the last step.
 
-        The inputs after those take the previous step's outputs. Few lanes are repeated, so that
-        one pass serves several faults.
+        Args:
+            faults: The faults, in this circuit's numbering.
+            planes: The leading inputs as bit planes, of shape (steps, inputs, WORDS). Each of the
+                remaining inputs takes an output of the previous step.
+            lanes: How many lanes of the planes hold a vector.
+
+        Returns:
+            The outputs, of shape (faults, lanes, 32-bit words).
         """
+        # If the vectors fill only some of the lanes, repeat them, with another fault in each copy.
         words = 1 << ((lanes - 1) // 64).bit_length()
-        together = WORDS // words
+        faults_per_pass = WORDS // words
         inputs = new_rows(*planes.shape[:2])
-        inputs[:] = np.tile(planes[..., :words], together)
-        masks = np.eye(together, dtype=np.uint64).repeat(words, axis=1) * ALL_LANES
-        feedback, size = range(planes.shape[1], self._inputs), -(-self._outputs // 32)
+        inputs[:] = np.tile(planes[..., :words], faults_per_pass)
+        masks = np.eye(faults_per_pass, dtype=np.uint64).repeat(words, axis=1) * ALL_LANES
+        feedback, output_words = range(planes.shape[1], self._inputs), -(-self._outputs // 32)
         outputs, last = new_rows(len(planes), self._outputs), []
-        for start in range(0, len(faults), together):
-            group = faults[start : start + together]
+        for start in range(0, len(faults), faults_per_pass):
+            group = faults[start : start + faults_per_pass]
             self._lanes.machine(group, masks[: len(group)], feedback).run(inputs, outputs)
             last.append(outputs[-1].copy())
-        packed = packed_of(np.hstack(last), 4 * size).view(np.uint32)
-        return packed.reshape(-1, 64 * words, size)[: len(faults), :lanes]
+        packed = packed_of(np.hstack(last), 4 * output_words).view(np.uint32)
+        return packed.reshape(-1, 64 * words, output_words)[: len(faults), :lanes]
 
 
 def _planes(patterns: Patterns, width: int) -> Words:
-    """Turn (lanes, steps, numbers) into (steps, numbers * width, WORDS)."""
+    """Turn patterns of shape (lanes, steps, numbers) into bit planes.
+
+    Each number has `width` bits, and the planes have the shape (steps, numbers * width, WORDS).
+    """
     packed = np.ascontiguousarray(patterns, f"<u{width // 8}").reshape(len(patterns), -1)
     planes = planes_of(packed.view(np.uint8), packed.shape[1] * width)
     return planes.reshape(patterns.shape[1], -1, WORDS)
 
 
 class Circuit:
-    """An FMA or a dot-product unit."""
+    """Simulates dot products on an FMA or a dot-product unit. Get one from `circuit_of`.
 
-    _idle = 0  # steps before and after, with zeros as operands and without valid
+    Args:
+        netlist: The unit's gates.
+        products: How many products it adds in one step.
+
+    Attributes:
+        arithmetic: The unit's number formats.
+    """
+
+    # How many steps run before and after each vector, with zero operands and `valid` low.
+    _idle_steps = 0
 
     def __init__(self, netlist: Netlist, products: int) -> None:
         self._netlist = netlist
@@ -106,139 +135,170 @@ class Circuit:
         )
 
     @functools.cached_property
-    def _healthy(self) -> _Cut:
+    def _healthy(self) -> _Subcircuit:
+        """The logic of one step, from the operands and the old sum to the new sum."""
         netlist = self._netlist
         a, b, addend = (
             [net for port in netlist.ports_with(role) for net in port.nets]
             for role in ("a", "b", "addend")
         )
-        return _Cut(
+        return _Subcircuit(
             netlist, [*a, *b, None, None, *addend], netlist.result_nets, netlist.idle_resets
         )
 
-    def _site(self, fault: Fault) -> tuple[_Cut | None, Fault | None]:
-        """Give the logic that a fault lies in, or None for a readout, and its number there."""
+    def _locate(self, fault: Fault) -> tuple[_Subcircuit | None, Fault | None]:
+        """Return the subcircuit that holds a fault, and the fault in that subcircuit's numbering.
+
+        The subcircuit is None for a fault in an array's readout, which `_read_out` handles.
+        """
         if fault.pin != OUTPUT:
-            return self._healthy, self._healthy.own(fault)
+            return self._healthy, self._healthy.renumbered(fault)
         bits = self._netlist.output_bits("result")
         inside = fault.gate in bits
         return self._healthy, fault._replace(gate=bits.index(fault.gate)) if inside else None
 
     def _read_out(self, faults: Sequence[Fault], vectors: Vectors) -> Patterns:
+        """Return the results under faults in the readout, which only a systolic array has."""
         raise NotImplementedError
 
     def spreads(self, fault: Fault) -> bool:
-        """Tell whether a fault is on a wire that serves several units."""
+        """Tell whether a fault is on a wire that serves several units, and so corrupts them all."""
         return False
 
-    def _operands(self, a: Patterns, b: Patterns) -> Words:
-        """Take (lanes, steps * products) patterns, and give each step's planes."""
+    def _input_planes(self, a: Patterns, b: Patterns) -> Words:
+        """Turn operands of shape (lanes, steps * products) into each step's input planes."""
         shape, width = (len(a), -1, self.arithmetic.products), self.arithmetic.operand.width
-        sides = [_planes(each.reshape(shape), width) for each in (a, b)]
+        sides = [_planes(side.reshape(shape), width) for side in (a, b)]
         controls = np.zeros((len(sides[0]), 2, WORDS), np.uint64)
-        controls[:, 0] = controls[0, 1] = ALL_LANES
+        controls[:, 0] = ALL_LANES  # `valid` is high in every step,
+        controls[0, 1] = ALL_LANES  # and `first` only in the first.
         return np.concatenate([*sides, controls], axis=1)
 
     def step(self, a: Patterns, b: Patterns, sums: Patterns) -> Patterns:
-        """Add (lanes, products) products to each of at most BLOCK sums, without a fault."""
-        operands = self._operands(a, b)
-        operands[:, -1] = 0
+        """Run one fault-free step, and return the new sums.
+
+        Args:
+            a: The step's left operands, of shape (lanes, products), for at most BLOCK lanes.
+            b: Its right operands, of the same shape.
+            sums: The running sums, of shape (lanes,).
+        """
+        operands = self._input_planes(a, b)
+        operands[:, -1] = 0  # Hold `first` low, so that the sums are added to.
         addend = _planes(sums.reshape(-1, 1, 1), self.arithmetic.accumulator.width)
         return self._healthy.run([None], np.hstack([operands, addend]), len(a))[0, :, 0]
 
     def sums(self, faults: Faults, vectors: Vectors) -> Patterns:
-        """Give (faults, vectors) results, in the accumulator's format. None is no fault."""
-        groups: dict[_Cut | None, dict[int, Fault | None]] = defaultdict(dict)
-        for at, fault in enumerate(faults):
-            cut, own = (self._healthy, None) if fault is None else self._site(fault)
-            groups[cut][at] = own
+        """Return the sum of each of `vectors` under each of `faults`, of shape (faults, vectors).
+
+        The sums are bit patterns in the accumulator's format. A fault of None gives healthy sums.
+        """
+        groups: dict[_Subcircuit | None, dict[int, Fault | None]] = defaultdict(dict)
+        for index, fault in enumerate(faults):
+            cut, local_fault = (self._healthy, None) if fault is None else self._locate(fault)
+            groups[cut][index] = local_fault
         sums = np.empty((len(faults), len(vectors)), np.uint32)
         if in_readout := groups.pop(None, None):
-            sums[list(in_readout)] = self._read_out([f for f in in_readout.values() if f], vectors)
+            sums[list(in_readout)] = self._read_out(
+                [fault for fault in in_readout.values() if fault], vectors
+            )
         for start in range(0, len(vectors), BLOCK):
             lanes = slice(start, start + BLOCK)
             a, b = vectors.a[lanes], vectors.b[lanes]
-            planes = np.pad(self._operands(a, b), [(self._idle, self._idle), (0, 0), (0, 0)])
+            planes = np.pad(
+                self._input_planes(a, b), [(self._idle_steps, self._idle_steps), (0, 0), (0, 0)]
+            )
             for cut, group in groups.items():
                 assert cut is not None
                 sums[list(group), lanes] = cut.run(list(group.values()), planes, len(a))[..., 0]
         return sums
 
 
-class _Array(Circuit):
-    """A systolic array, of which only the faulty element is run."""
+class _SystolicCircuit(Circuit):
+    """Simulates dot products on a systolic array, by running only the element that is faulty."""
 
-    _idle = 1
+    _idle_steps = 1
 
     def __init__(self, netlist: Netlist) -> None:
         super().__init__(netlist, products=1)
         self._parts: ArrayParts = parts_of(netlist)
         self._state = functools.cache(self._parts.state)
-        self._element = functools.cache(self._cut_element)
-        self._readout_cases = functools.cache(self._cases)
+        self._element = functools.cache(self._element_subcircuit)
+        self._readout_outputs = functools.cache(self._simulate_readout)
 
-    def _cut_element(self, position: Position) -> _Cut:
+    def _element_subcircuit(self, position: Position) -> _Subcircuit:
+        """Cut out one element's logic, from its registers to the next value of its sum."""
         registers, total = self._state(position)
         inputs = [net for (name, _), net in sorted(registers.items()) if name in ("a", "b")]
         inputs += [registers["valid", 0], registers["first", 0], *total]
-        return _Cut(self._netlist, inputs, [self._netlist.fanin[net][0] for net in total], {})
+        return _Subcircuit(
+            self._netlist, inputs, [self._netlist.fanin[net][0] for net in total], {}
+        )
 
     @functools.cached_property
-    def _healthy(self) -> _Cut:
+    def _healthy(self) -> _Subcircuit:
         return self._element((0, 0))
 
     def spreads(self, fault: Fault) -> bool:
         return fault.pin != OUTPUT and fault.gate in self._parts.signals
 
-    def _site(self, fault: Fault) -> tuple[_Cut | None, Fault | None]:
+    def _locate(self, fault: Fault) -> tuple[_Subcircuit | None, Fault | None]:
         parts = self._parts
+        # A stuck wire that feeds several elements acts like a stuck register in each of them.
         if self.spreads(fault) and (signal := parts.signals[fault.gate])[0] != "row":
             register = self._state((0, 0))[0][signal]
-            return self._healthy, self._healthy.own(Fault(register, STEM, fault.stuck_at))
+            return self._healthy, self._healthy.renumbered(Fault(register, STEM, fault.stuck_at))
         if fault.pin == OUTPUT or (position := parts.position(fault.gate)) is None:
             return None, fault
         element = self._element(position)
         if fault.gate in parts.totals:
             return element, Fault(parts.totals[fault.gate][1], OUTPUT, fault.stuck_at)
-        return element, element.own(fault)
+        return element, element.renumbered(fault)
 
     @functools.cached_property
-    def _readout(self) -> tuple[_Cut, Words]:
-        """Give the readout, and as planes the cases that `ArrayParts.readout` describes."""
+    def _readout(self) -> tuple[_Subcircuit, Words]:
+        """The logic that reads a row of sums out, and input planes for every case of it.
+
+        A case is a row to read, with one bit for each row that fills all of that row's sums. See
+        `ArrayParts.readout`.
+        """
         rows, totals = self._netlist.grid[0], self._parts.totals
         (select,) = self._netlist.ports_with("row")
         bits = [
-            [case >> at & 1 for at, _ in totals.values()]
+            [case >> total_row & 1 for total_row, _ in totals.values()]
             + [row >> bit & 1 for bit in range(select.width)]
             for row, case in np.ndindex(rows, 1 << rows)
         ]
         packed = np.packbits(np.array(bits, np.uint8), axis=1, bitorder="little")
-        cut = _Cut(self._netlist, [*totals, *select.nets], self._netlist.output_nets, {})
+        cut = _Subcircuit(self._netlist, [*totals, *select.nets], self._netlist.output_nets, {})
         return cut, planes_of(packed, len(bits[0]))[np.newaxis]
 
-    def _cases(self, fault: Fault) -> Patterns:
+    def _simulate_readout(self, fault: Fault) -> Patterns:
+        """Return the readout's outputs under a fault, of shape (row read, case, column)."""
         (cut, planes), rows = self._readout, self._netlist.grid[0]
-        own = fault if fault.pin == OUTPUT else cut.own(fault)
-        return cut.run([own], planes, rows << rows).reshape(rows, 1 << rows, -1)
+        local_fault = fault if fault.pin == OUTPUT else cut.renumbered(fault)
+        return cut.run([local_fault], planes, rows << rows).reshape(rows, 1 << rows, -1)
 
     def _read_out(self, faults: Sequence[Fault], vectors: Vectors) -> Patterns:
-        """Give what is read at the place where each fault spoils the most results."""
-        right, rows = self.sums([None], vectors)[0], self._netlist.grid[0]
-        below = (np.arange(rows) - np.arange(rows)[:, np.newaxis]) % ROTA  # (row read, other row)
-        totals = right[vectors.below[:, below]].T[:, :, np.newaxis]  # (other, read, 1, vectors)
+        """Return the results at the position where each readout fault corrupts the most vectors."""
+        healthy, rows = self.sums([None], vectors)[0], self._netlist.grid[0]
+        # Find the sum that each row holds while another is read. `below` has the shape (row read,
+        # other row), and `totals` has the shape (other row, row read, 1, vectors).
+        below = (np.arange(rows) - np.arange(rows)[:, np.newaxis]) % ROTATION_ROWS
+        totals = healthy[vectors.below[:, below]].T[:, :, np.newaxis]
         sums = []
         for fault in faults:
-            cases = list(self._readout_cases(fault).swapaxes(0, 1)[..., np.newaxis])
-            for total in totals:  # it chooses, bit by bit, between two halves of the cases
+            cases = list(self._readout_outputs(fault).swapaxes(0, 1)[..., np.newaxis])
+            # Each row's real sum picks, bit by bit, between the cases in which that row is 0 and 1.
+            for total in totals:
                 pairs = zip(cases[::2], cases[1::2], strict=True)
                 cases = [low & ~total | high & total for low, high in pairs]
             read: NDArray[np.uint32] = np.concatenate(list(cases[0]))
-            sums.append(read[(read != right).sum(axis=1).argmax()])
+            sums.append(read[(read != healthy).sum(axis=1).argmax()])
         return np.array(sums)
 
 
 def obstacle(record: UnitRecord) -> str | None:
-    """Say why a unit cannot be screened."""
+    """Return the reason why the unit in `record` cannot be screened, or None if it can."""
     if record.info["family"] in STORAGE_FAMILIES:
         return "it stores values, and screening is for units that compute"
     if not record.has_netlist:
@@ -258,8 +318,9 @@ def obstacle(record: UnitRecord) -> str | None:
 
 
 def circuit_of(record: UnitRecord) -> Circuit:
+    """Return a simulator for the unit in `record`. Raise `OptionError` if it cannot be screened."""
     if reason := obstacle(record):
         raise OptionError(f"{record.info['unit']} cannot be screened: {reason}")
     if record.info["family"] == "systolic":
-        return _Array(record.netlist)
+        return _SystolicCircuit(record.netlist)
     return Circuit(record.netlist, len(record.netlist.ports_with("a")))

@@ -1,4 +1,9 @@
-"""Running vectors on a torch device, so that every position of a matmul's output computes each."""
+"""Run screening vectors on a torch device, and find the positions whose results are wrong.
+
+Each vector is repeated in every row of A and every column of B, so that every position of the
+matmul's output computes the same dot product. A position is wrong if it differs from the known
+result, or from the majority where none is known. `verdict` interprets the `Readings`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,20 +16,23 @@ from torch import Tensor, nn
 from stuckat.core.dtypes import DTYPES, INTEGERS
 from stuckat.core.errors import OptionError
 from stuckat.core.workers.parallel import Advance
-from stuckat.detect.screening.dictionary import Dictionary
-from stuckat.detect.screening.vectors import ROTA, Marks, Patterns, Values
+from stuckat.detect.screening.dictionary import FaultDictionary
+from stuckat.detect.screening.vectors import ROTATION_ROWS, Marks, Patterns, Values
 from stuckat.intercept.torch_internals import scaled_mm
 
-Position = tuple[int, int]  # row and column
+Position = tuple[int, int]  # A row and a column of the matmul's output.
 
-_MOST_KEPT = 1024  # wrong positions whose values are kept
-_VOTERS = 1021  # a prime number of positions, so that they keep to no tile's pattern
+_MAX_RECORDED = 1024  # The values of at most this many wrong positions are kept for diagnosis.
+# The majority is taken from this many positions. The number is prime so that they do not line up
+# with a kernel's tiles.
+_VOTERS = 1021
 
 
 class Matmul(nn.Module):
-    """A module, so that `stuckat.inject` can put it on a faulty chip."""
+    """A plain matmul as a module, so that `stuckat.inject` can run it on a simulated chip."""
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return `a @ b`. FP8 operands go through the scaled matmul, and give a BF16 result."""
         if a.dtype.itemsize > 1:
             return a @ b
         one = torch.ones((), device=a.device)
@@ -33,18 +41,33 @@ class Matmul(nn.Module):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Readings:
-    usual: Values  # (vectors,): the known result, or else the majority's
-    judged: Marks  # (vectors,): it has either
-    known_wrong: Marks  # (vectors,): it has a known result, and some position gave another
-    counts: NDArray[np.int16]  # (size, size): wrong vectors
-    values: dict[Position, Values]  # all results of the first wrong positions
+    """What a device returned for one unit's vectors.
+
+    Attributes:
+        usual: Each vector's known result, or else its commonest result. Shape (vectors,).
+        judged: Marks the vectors that have a known result or a majority. The others are ignored.
+        known_wrong: Marks the vectors with a known result that some position got wrong.
+        counts: How many vectors each position got wrong. Shape (size, size).
+        values: The result of every vector, at each of the first wrong positions.
+    """
+
+    usual: Values
+    judged: Marks
+    known_wrong: Marks
+    counts: NDArray[np.int16]
+    values: dict[Position, Values]
 
 
 def device_named(name: str) -> torch.device:
+    """Return the torch device called `name`, after checking that it works.
+
+    "auto" means CUDA if it is available, and the CPU otherwise.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        torch.ones(1, device=(device := torch.device(name))).item()
+        device = torch.device(name)
+        torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:200]
         raise OptionError(f"torch cannot use the device {name!r}: {reason}") from None
@@ -52,78 +75,103 @@ def device_named(name: str) -> torch.device:
 
 
 def use_full_precision() -> None:
-    """For the rest of the process, keep kernels from shortening operands or partial sums."""
+    """Forbid TF32 operands and 16-bit partial sums, for the rest of the process."""
     torch.set_float32_matmul_precision("highest")
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
 
 def _operands(patterns: Patterns, fmt: str, device: torch.device) -> Tensor:
-    """Keep the bits as integers, which every device can copy and index."""
+    """Move bit patterns to a device as integers, since not every device can index FP8 tensors."""
     dtype = DTYPES[fmt]
     bits = torch.from_numpy(patterns.astype(np.int64)).to(INTEGERS[dtype.itemsize])
     return bits.to(device)
 
 
-def _outputs(
-    dictionary: Dictionary, matmul: nn.Module, device: torch.device, size: int
+def _results_by_vector(
+    dictionary: FaultDictionary, matmul: nn.Module, device: torch.device, size: int
 ) -> Iterator[tuple[int, Tensor]]:
-    """Yield each vector's number, and its result at each of (size, size) positions."""
+    """Yield each vector's index, and its result at every position of a (size, size) output."""
     vectors, fmt = dictionary.vectors, dictionary.arithmetic.operand.name
-    a, b = (_operands(each, fmt, device) for each in (vectors.a, vectors.b))
+    a, b = (_operands(side, fmt, device) for side in (vectors.a, vectors.b))
 
     def product(vector: int) -> Tensor:
-        rows = a[vectors.below[vector].tolist()].repeat(size // ROTA, 1).view(DTYPES[fmt])
+        rows = a[vectors.below[vector].tolist()].repeat(size // ROTATION_ROWS, 1).view(DTYPES[fmt])
         columns = b[vector].repeat(size, 1).view(DTYPES[fmt])
         result: Tensor = matmul(rows, columns.T)
         return result
 
-    for group in sorted({tuple(sorted(set(each))) for each in vectors.below.tolist()}):
+    # A group is one vector, or the vectors of one rotation.
+    for group in sorted({tuple(sorted(set(sharing))) for sharing in vectors.below.tolist()}):
         results = {vector: product(vector) for vector in group}
+        if len(group) == 1:
+            yield from results.items()
+            continue
+        # Each matmul of a rotation computes a vector in other rows, so those rows are gathered.
         for vector in group:
-            gathered = results[vector] if len(group) == 1 else torch.empty_like(results[vector])
-            for other, row in np.argwhere(vectors.below == vector).tolist() * (len(group) > 1):
-                gathered[row::ROTA] = results[other][row::ROTA]
+            gathered = torch.empty_like(results[vector])
+            for other, row in np.argwhere(vectors.below == vector).tolist():
+                gathered[row::ROTATION_ROWS] = results[other][row::ROTATION_ROWS]
             yield vector, gathered
 
 
-def _commonest(outputs: Tensor) -> float:
+def _majority_value(outputs: Tensor) -> float:
+    """Return the commonest value in an evenly spaced sample of the outputs."""
     flat = outputs.flatten()
-    places = torch.arange(_VOTERS, device=flat.device) * (len(flat) // _VOTERS | 1) % len(flat)
-    values, counts = np.unique(flat[places].cpu().double().numpy(), return_counts=True)
+    voters = torch.arange(_VOTERS, device=flat.device) * (len(flat) // _VOTERS | 1) % len(flat)
+    values, counts = np.unique(flat[voters].cpu().double().numpy(), return_counts=True)
     return float(values[counts.argmax()])
 
 
 def run_vectors(
-    dictionary: Dictionary, matmul: nn.Module, device: torch.device, size: int, advance: Advance
+    dictionary: FaultDictionary,
+    matmul: nn.Module,
+    device: torch.device,
+    size: int,
+    advance: Advance,
 ) -> Readings:
-    """`size` is a multiple of ROTA."""
+    """Run all of a unit's vectors on a device, and record which positions are wrong.
+
+    Args:
+        dictionary: The vectors, and their known results.
+        matmul: A `Matmul`, which may have a fault injected.
+        device: Where to run it.
+        size: The rows and columns of each matmul's output, a multiple of `ROTATION_ROWS`.
+        advance: Is called with 1 after each vector, to show progress.
+    """
     known, usual = dictionary.known, dictionary.expected
     judged, known_wrong = known.copy(), np.zeros_like(known)
     counts = torch.zeros(size * size, dtype=torch.int16, device=device)
-    kept = torch.zeros(0, dtype=torch.int64, device=device)
-    seen: dict[int, Values] = {}  # by vector: the results of the positions that were kept by then
-    for vector, outputs in _outputs(dictionary, matmul, device, size):
+    recorded = torch.zeros(0, dtype=torch.int64, device=device)  # The wrong positions so far.
+    # For each vector with an error, its results at the positions that were recorded by then.
+    recorded_results: dict[int, Values] = {}
+    for vector, outputs in _results_by_vector(dictionary, matmul, device, size):
         if not known[vector]:
-            usual[vector] = _commonest(outputs)
-        flat, right = outputs.flatten(), float(usual[vector])
-        wrong = ~flat.isnan() if np.isnan(right) else flat != right
-        spoilt = int(wrong.sum())
-        judged[vector] |= 2 * spoilt < len(flat)
-        if spoilt and judged[vector]:
+            usual[vector] = _majority_value(outputs)
+        flat, expected = outputs.flatten(), float(usual[vector])
+        wrong = ~flat.isnan() if np.isnan(expected) else flat != expected
+        wrong_count = int(wrong.sum())
+        judged[vector] |= 2 * wrong_count < len(flat)
+        if wrong_count and judged[vector]:
             known_wrong[vector] = known[vector]
-            if len(kept) < _MOST_KEPT:
-                kept = torch.cat([kept, (wrong & (counts == 0)).nonzero()[:, 0]])[:_MOST_KEPT]
+            if len(recorded) < _MAX_RECORDED:
+                recorded = torch.cat([recorded, (wrong & (counts == 0)).nonzero()[:, 0]])[
+                    :_MAX_RECORDED
+                ]
             counts += wrong
-            seen[vector] = flat[kept].cpu().double().numpy()
+            recorded_results[vector] = flat[recorded].cpu().double().numpy()
         advance(1)
-    values = np.tile(usual, (len(kept), 1))
-    for vector, results in seen.items():
+    # A position gave the usual result for every vector that ran before it was first wrong.
+    values = np.tile(usual, (len(recorded), 1))
+    for vector, results in recorded_results.items():
         values[: len(results), vector] = results
     return Readings(
         usual=usual,
         judged=judged,
         known_wrong=known_wrong,
         counts=counts.view(size, size).cpu().numpy(),
-        values={divmod(at, size): own for at, own in zip(kept.tolist(), values, strict=True)},
+        values={
+            divmod(index, size): position_values
+            for index, position_values in zip(recorded.tolist(), values, strict=True)
+        },
     )

@@ -1,74 +1,105 @@
-"""From one position's wrong values to the faults and stages that would give the like."""
+"""Rank the faults, and the RTL stages, that best explain the wrong values at one position.
+
+The fault dictionary predicts each fault's result on each vector. A fault matches a position well
+if both get the same vectors wrong, and with the same values. `verdict` reports the best matches.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.detect.screening.dictionary import Dictionary
-from stuckat.detect.screening.vectors import Marks, Values, differ
+from stuckat.detect.screening.dictionary import FaultDictionary
+from stuckat.detect.screening.vectors import Indices, Marks, Values, differ
 
 _FAULTS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Suspect:
+    """A fault that may explain a position's wrong values.
+
+    Attributes:
+        id: The fault's ID.
+        stage: The RTL stage that it lies in.
+        match: From 0 to 1, where 1 means exactly the values that were seen. Not a probability.
+    """
+
     id: str
     stage: str
-    match: float  # 1 if it gives exactly the values seen; not a probability
+    match: float
 
 
 class Diagnoser:
-    """Compares positions with the dictionary, on a device whose healthy ones give `usual`."""
+    """Compares a device's wrong values with those that each fault of a dictionary would give.
 
-    def __init__(self, dictionary: Dictionary, usual: Values, judged: Marks) -> None:
+    Args:
+        dictionary: Each fault's sums on the vectors.
+        usual: Each vector's result at the device's healthy positions.
+        judged: Marks the vectors to take into account.
+    """
+
+    def __init__(self, dictionary: FaultDictionary, usual: Values, judged: Marks) -> None:
         self._dictionary, self._usual, self._judged = dictionary, usual, judged
         shape = dictionary.sums.shape[::-1]  # (vectors, faults)
         self._predicted: NDArray[np.float32] = np.empty(shape, np.float32)
-        for at in range(0, len(dictionary.sums), _FAULTS_AT_ONCE):
-            some = slice(at, at + _FAULTS_AT_ONCE)
-            sums = dictionary.sums[some]
-            self._predicted[:, some] = dictionary.arithmetic.on_device(
+        for start in range(0, len(dictionary.sums), _FAULTS_AT_ONCE):
+            batch = slice(start, start + _FAULTS_AT_ONCE)
+            sums = dictionary.sums[batch]
+            self._predicted[:, batch] = dictionary.arithmetic.on_device(
                 sums, dictionary.healthy, usual
             ).T
         self._wrong = differ(self._predicted, usual[:, np.newaxis]) & judged[:, np.newaxis]
-        self._counts = self._wrong.sum(axis=0)
+        self._wrong_counts = self._wrong.sum(axis=0)
         self._weights = dictionary.faults["weight"].to_numpy()
         stages = dictionary.faults["stage"].to_numpy()
         self._stage_of = np.unique(stages, return_inverse=True)[1]
 
     def _matches(self, values: Values) -> NDArray[np.float64]:
-        """Of the vectors that either gets wrong, give the share that both do. One counts half if
-        their wrong values differ."""
-        (seen,) = (differ(values, self._usual) & self._judged).nonzero()
-        both = self._wrong[seen].sum(axis=0)
-        alike = (~differ(self._predicted[seen], values[seen, np.newaxis])).sum(axis=0)
+        """Return how well each fault matches one position's `values`, from 0 to 1.
+
+        Of the vectors that the fault or the position gets wrong, this is the share that both do.
+        A vector counts only half if their wrong values differ.
+        """
+        (wrong_vectors,) = (differ(values, self._usual) & self._judged).nonzero()
+        both = self._wrong[wrong_vectors].sum(axis=0)
+        same_value = (
+            ~differ(self._predicted[wrong_vectors], values[wrong_vectors, np.newaxis])
+        ).sum(axis=0)
         matches: NDArray[np.float64] = (
-            (both + alike) / 2 / np.maximum(self._counts + len(seen) - both, 1)
+            (both + same_value) / 2 / np.maximum(self._wrong_counts + len(wrong_vectors) - both, 1)
         )
         return matches
 
     def ranked(
         self, values: Values, *, spread: bool, most: int
     ) -> tuple[list[Suspect], list[Suspect]]:
-        """Give the likeliest faults, and the likeliest fault of each stage, best first.
+        """Rank the faults by how well they match one position.
 
-        `spread` says that several units are wrong. That breaks ties, and then a class's size does.
-        A fault that spoils none of the same vectors is left out.
+        A fault that corrupts none of the same vectors is left out.
+
+        Args:
+            values: The position's result for each vector.
+            spread: Whether several neighbouring units are wrong. Among faults that match equally,
+                those that agree with this come first, and then those of larger classes.
+            most: The greatest length of each list.
+
+        Returns:
+            The likeliest faults, and the likeliest fault of each stage. Both have the best first.
         """
         matches, faults = self._matches(values), self._dictionary.faults
         order = np.lexsort((-self._weights, self._dictionary.spreads != spread, -matches))
         order = order[matches[order] > 0]
-        firsts = np.sort(np.unique(self._stage_of[order], return_index=True)[1])
-        by_fault, by_stage = (
-            [
+        first_of_each_stage = np.sort(np.unique(self._stage_of[order], return_index=True)[1])
+
+        def suspects(rows: Indices) -> list[Suspect]:
+            return [
                 Suspect(
-                    id=faults["id"][at].as_py(),
-                    stage=faults["stage"][at].as_py(),
-                    match=float(matches[at]),
+                    id=faults["id"][row].as_py(),
+                    stage=faults["stage"][row].as_py(),
+                    match=float(matches[row]),
                 )
-                for at in chosen[:most].tolist()
+                for row in rows[:most].tolist()
             ]
-            for chosen in (order, order[firsts])
-        )
-        return by_fault, by_stage
+
+        return suspects(order), suspects(order[first_of_each_stage])

@@ -1,4 +1,9 @@
-"""A unit's chosen vectors, with what each fault of the database makes of them; and their cache."""
+"""The fault dictionary of a unit: its screening vectors, and every sampled fault's sums on them.
+
+`dictionary_of` has `selection` choose the vectors, and then simulates each fault on them. That
+takes seconds, so the result is cached on disk. `device` runs the vectors, and `diagnosis` looks
+wrong values up among the sums.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,34 +24,51 @@ from stuckat.detect.screening.vectors import Arithmetic, Marks, Patterns, Values
 from stuckat.gates.netlist.faults import Fault, fault_of
 from stuckat.signatures_db.storage.record import UnitRecord
 
-_VERSION = "1"  # of the candidates, the search and the simulation, for the cache
+# This is part of the cache's key. Raise it when the candidates, search or simulation change.
+_VERSION = "1"
 _FILE = "vectors.npz"
-_MOST_FAULTS = 8_000  # that the search takes from a larger database; the dictionary has them all
+# Vectors are chosen for at most this many faults. The dictionary still lists all the others.
+_MAX_SEARCHED_FAULTS = 8_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Dictionary:
+class FaultDictionary:
+    """A unit's screening vectors, and the sum that each fault gives for each of them.
+
+    Attributes:
+        unit: The unit's name.
+        arithmetic: Its number formats.
+        vectors: The chosen vectors.
+        healthy: The fault-free sums, of shape (vectors,).
+        faults: The ID, stage, weight and status of each fault that the database sampled.
+        sums: The sums under each of those faults, of shape (faults, vectors).
+        spreads: Marks the faults that lie on a wire which serves several units.
+    """
+
     unit: str
     arithmetic: Arithmetic
     vectors: Vectors
-    healthy: Patterns  # (vectors,): the unit's sums
-    faults: pa.Table  # those that the database sampled: id, stage, weight and status
-    sums: Patterns  # (faults, vectors)
-    spreads: Marks  # (faults,): it lies on a wire that serves several units
+    healthy: Patterns
+    faults: pa.Table
+    sums: Patterns
+    spreads: Marks
 
     @property
     def expected(self) -> Values:
-        """What a healthy chip made of this unit returns."""
-        return self.arithmetic.visible(self.healthy)
+        """The result of each vector on a healthy chip made of this unit."""
+        return self.arithmetic.as_result(self.healthy)
 
     @property
     def known(self) -> Marks:
-        """The vectors for which any other healthy device returns that too."""
+        """A mask of the vectors for which every other healthy device returns `expected` too."""
         return self.arithmetic.known(self.vectors, self.healthy)
 
 
 def _cached(name: str, search: Callable[[], tuple[Vectors, Patterns]]) -> tuple[Vectors, Patterns]:
-    """Search, unless the cache has the result undamaged. The cache may be unwritable."""
+    """Return the result of `search`, from the cache if that has an undamaged copy.
+
+    If the cache cannot be written, this says so, and still returns the result.
+    """
     search = functools.cache(search)
 
     def fill(folder: Path) -> None:
@@ -57,32 +79,44 @@ def _cached(name: str, search: Callable[[], tuple[Vectors, Patterns]]) -> tuple[
         with np.load(cached_folder(name, fill) / _FILE, allow_pickle=False) as stored:
             return Vectors(a=stored["a"], b=stored["b"], below=stored["below"]), stored["sums"]
     except (OSError, ToolError):
-        say(f"cannot keep the vectors in {cache_root()}; set STUCKAT_CACHE to another folder")
+        say(f"cannot cache the vectors in {cache_root()}; set STUCKAT_CACHE to another folder")
         return search()
 
 
-def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> Dictionary:
-    """Search so many blocks of candidates, unless the cache has the result.
+def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> FaultDictionary:
+    """Build a unit's fault dictionary, or load it from the cache.
 
-    Only the faults that the database sampled have a part in it. Raises `OptionError` for a unit
-    that no matmul runs on.
+    Args:
+        record: The unit. Only the faults that its database sampled are used.
+        blocks: How many blocks of candidates to search. Fewer are faster, and expose fewer faults.
+
+    Raises:
+        OptionError: The unit cannot be screened.
     """
     circuit, unit = circuit_of(record), str(record.info["unit"])
     identifiers: Sequence[str] = record.sampled["id"].to_pylist()
-    faults: list[Fault] = [fault_of(each) for each in identifiers]
-    signatures = len(record.signatures)  # they come first
-    key = digest(_VERSION, record.netlist.digest, f"{blocks} {signatures}", " ".join(identifiers))
+    faults: list[Fault] = [fault_of(identifier) for identifier in identifiers]
+    signature_count = len(
+        record.signatures
+    )  # In `record.sampled`, these precede the masked faults.
+    key = digest(
+        _VERSION, record.netlist.digest, f"{blocks} {signature_count}", " ".join(identifiers)
+    )
 
     def search() -> tuple[Vectors, Patterns]:
-        searched = choose(0, "screening faults", len(faults), _MOST_FAULTS)
-        with progress(f"{unit}: choosing vectors, once", blocks) as advance:
+        searched = choose(0, "screening faults", len(faults), _MAX_SEARCHED_FAULTS)
+        with progress(f"{unit}: choosing vectors (first run only)", blocks) as advance:
             vectors = choose_vectors(
-                circuit, [faults[at] for at in searched], searched < signatures, advance, blocks
+                circuit,
+                [faults[index] for index in searched],
+                searched < signature_count,
+                advance,
+                blocks,
             )
             return vectors, circuit.sums([None, *faults], vectors)
 
     vectors, sums = _cached(f"screening/{key[:32]}", search)
-    return Dictionary(
+    return FaultDictionary(
         unit=unit,
         arithmetic=circuit.arithmetic,
         vectors=vectors,

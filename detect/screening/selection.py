@@ -1,45 +1,66 @@
-"""Choosing few vectors that expose many faults: a search with fault dropping, then a set cover."""
+"""Choose a few vectors that together expose many of a unit's faults.
+
+This works like test-pattern generation for chips. Blocks of `candidates` are simulated with fault
+dropping: a fault leaves the search once enough vectors expose it. A greedy set cover then picks the
+final vectors from the best of each block. `dictionary` calls `choose_vectors`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from stuckat.core.workers.parallel import Advance
-from stuckat.detect.screening.candidates import candidates, rotas
+from stuckat.detect.screening.candidates import candidates, rotating_vectors
 from stuckat.detect.screening.circuits import Circuit
 from stuckat.detect.screening.vectors import Indices, Marks, Vectors
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.simulate.bits import BLOCK
 
 MAX_VECTORS = 256
-BLOCKS = 48  # of candidates
+BLOCKS = 48  # By default, this many blocks of candidates are searched.
 
 _SEED = 0
-_SOUGHT = 8  # vectors for each fault, after which the search drops it
-_MOST_KNOWN = 56
-_ONE_EXACT_IN = 8  # blocks
-_SIGNATURE_WEIGHT = 8  # a masked fault's is 1
-_MASKED_BLOCKS = 24  # most masked faults cannot show at all, so they are given up early
-_RESULTS_AT_ONCE = 1 << 21
-# What the first vector that shows a fault is worth, the second, and so on. Further ones tell faults
-# apart, and catch their neighbours that the database did not sample.
+_VECTORS_PER_FAULT = 8  # The search drops a fault once this many vectors expose it.
+_MAX_KNOWN_VECTORS = 56  # At most this many vectors are chosen for having known results.
+_ONE_EXACT_IN = 8  # One block in this many is made of candidates that need no rounding.
+_SIGNATURE_WEIGHT = 8  # A fault with a signature counts this many times as much as a masked one.
+_MASKED_BLOCKS = 24  # Most masked faults can never show, so they get only this many blocks.
+_RESULTS_AT_ONCE = 1 << 21  # Faults are simulated in batches of this many sums, to bound memory.
+# The worth of the first vector that exposes a fault, of the second, and so on. The later ones help
+# to tell faults apart, and to catch nearby faults that the database did not sample.
 _WORTH = np.array([4096, 64, 16, 8, 4, 2, 1, 1, 0])
 
 
 def exposure(circuit: Circuit, faults: Sequence[Fault], vectors: Vectors) -> Marks:
-    """Mark (faults, vectors) where a matmul's result is wrong."""
+    """Simulate `faults` on `circuit`, and mark which of `vectors` give a wrong matmul result.
+
+    The mask has the shape (faults, vectors).
+    """
     unit, healthy = circuit.arithmetic, circuit.sums([None], vectors)[0]
     usual, marks = unit.in_order(vectors), np.zeros((len(faults), len(vectors)), np.bool_)
-    size = max(_RESULTS_AT_ONCE // max(len(vectors), 1), 1)
-    for at in range(0, len(faults), size):
-        sums = circuit.sums(faults[at : at + size], vectors)
-        marks[at : at + size] = unit.shown(sums, healthy, usual)
+    batch_size = max(_RESULTS_AT_ONCE // max(len(vectors), 1), 1)
+    for start in range(0, len(faults), batch_size):
+        sums = circuit.sums(faults[start : start + batch_size], vectors)
+        marks[start : start + batch_size] = unit.shown(sums, healthy, usual)
     return marks
 
 
-def cover(marks: Marks, counts: Indices, weights: Indices, worth: Indices, most: int) -> Indices:
-    """Pick columns greedily, while they add anything. A row that `counts` columns have marked is
-    worth its weight times `worth[count]`, whose last entry is 0."""
+def _greedy_cover(
+    marks: Marks, counts: Indices, weights: Indices, worth: Indices, most: int
+) -> Indices:
+    """Pick vectors greedily, each time the one that adds the most, until none adds anything.
+
+    Args:
+        marks: Which vectors expose which faults, of shape (faults, vectors).
+        counts: How many vectors that were chosen earlier expose each fault.
+        weights: How much each fault matters.
+        worth: `worth[n]` is the gain, per unit of weight, from exposing a fault that `n` vectors
+            expose already. Its last entry must be 0.
+        most: The greatest number of vectors to pick.
+
+    Returns:
+        The indices of the picked vectors, in the order of picking.
+    """
 
     def worth_of(rows: Indices) -> Indices:
         return weights[rows] * worth[np.minimum(counts[rows], len(worth) - 1)]
@@ -48,7 +69,9 @@ def cover(marks: Marks, counts: Indices, weights: Indices, worth: Indices, most:
     picked: list[int] = []
     gains = np.einsum("r,rc->c", worth_of(np.arange(len(marks))), marks)
     while len(picked) < most and gains.max(initial=0) > 0:
-        picked.append(best := int(gains.argmax()))
+        best = int(gains.argmax())
+        picked.append(best)
+        # The faults that it exposes are now worth less, to every vector that exposes them.
         (rows,) = (marks[:, best] & (counts < len(worth) - 1)).nonzero()
         before = worth_of(rows)
         counts[rows] += 1
@@ -66,21 +89,33 @@ def _search(
     sought: int,
     most: int,
 ) -> tuple[Vectors, Indices]:
-    """Give the best of the pools, and each fault's count with them.
+    """Pick the best vectors from each pool of candidates, and then the best of all those.
 
-    A fault is simulated only until `sought` vectors show it.
+    Args:
+        circuit: The unit.
+        faults: The faults to expose.
+        counts: How many vectors that were chosen earlier expose each fault.
+        weights: How much each fault matters.
+        pools: The blocks of candidates.
+        sought: A fault is simulated only until this many vectors expose it.
+        most: The greatest number of vectors to return.
+
+    Returns:
+        The chosen vectors, and `counts` with those vectors included.
     """
-    seen, kept, worth = counts.copy(), [], np.append(_WORTH[:sought], 0)
+    running_counts, best_of_pools, worth = counts.copy(), [], np.append(_WORTH[:sought], 0)
     for number, pool in enumerate(pools):
-        (needy,) = ((seen < sought) & ((weights > 1) | (number < _MASKED_BLOCKS))).nonzero()
-        marks = exposure(circuit, [faults[at] for at in needy.tolist()], pool)
-        picked = cover(marks, seen[needy], weights[needy], worth, most)
-        seen[needy] += marks[:, picked].sum(axis=1)
-        kept.append(pool.picked(picked))
-    found = Vectors.joined(kept)
-    marks = exposure(circuit, faults, found)
-    picked = cover(marks, counts, weights, _WORTH, most)
-    return found.picked(picked), counts + marks[:, picked].sum(axis=1)
+        (remaining,) = (
+            (running_counts < sought) & ((weights > 1) | (number < _MASKED_BLOCKS))
+        ).nonzero()
+        marks = exposure(circuit, [faults[index] for index in remaining.tolist()], pool)
+        picked = _greedy_cover(marks, running_counts[remaining], weights[remaining], worth, most)
+        running_counts[remaining] += marks[:, picked].sum(axis=1)
+        best_of_pools.append(pool.take(picked))
+    shortlist = Vectors.concatenate(best_of_pools)
+    marks = exposure(circuit, faults, shortlist)
+    picked = _greedy_cover(marks, counts, weights, _WORTH, most)
+    return shortlist.take(picked), counts + marks[:, picked].sum(axis=1)
 
 
 def choose_vectors(
@@ -90,31 +125,40 @@ def choose_vectors(
     advance: Advance,
     blocks: int = BLOCKS,
 ) -> Vectors:
-    """Give at most MAX_VECTORS, from so many blocks of candidates.
+    """Choose at most `MAX_VECTORS` screening vectors for a unit.
 
-    Those with known results are chosen first, since their verdict needs no majority. The faults
-    that `signatures` marks count for more than the others.
+    The fixed rotations come first. Vectors with known results are chosen next, because they can be
+    judged without a majority. The rest of the room goes to whichever vectors expose the most.
+
+    Args:
+        circuit: The unit.
+        faults: The faults to expose.
+        signatures: Marks the faults that have a signature, which count for more than masked ones.
+        advance: Is called with the number of blocks that were just searched, to show progress.
+        blocks: How many blocks of candidates to search.
     """
     unit, weights = circuit.arithmetic, np.where(signatures, _SIGNATURE_WEIGHT, 1)
     exact_blocks = -(-blocks // _ONE_EXACT_IN)
 
-    def known() -> Iterator[Vectors]:
-        pool = Vectors.joined(
-            [candidates(circuit, _SEED, at, exact=True) for at in range(exact_blocks)]
+    def known_pools() -> Iterator[Vectors]:
+        pool = Vectors.concatenate(
+            [candidates(circuit, _SEED, block, exact=True) for block in range(exact_blocks)]
         )
-        (sure,) = unit.known(pool, circuit.sums([None], pool)[0]).nonzero()
-        for at in range(0, len(sure) or 1, BLOCK):
-            yield pool.picked(sure[at : at + BLOCK])
+        (indices,) = unit.known(pool, circuit.sums([None], pool)[0]).nonzero()
+        for start in range(0, len(indices) or 1, BLOCK):  # `_search` needs a pool, even if empty.
+            yield pool.take(indices[start : start + BLOCK])
         advance(exact_blocks)
 
-    def others() -> Iterator[Vectors]:
+    def other_pools() -> Iterator[Vectors]:
         for block in range(blocks - exact_blocks):
             yield candidates(circuit, _SEED, block)
             advance(1)
 
-    fixed = rotas(unit)
+    fixed = rotating_vectors(unit)
     counts = exposure(circuit, faults, fixed).sum(axis=1)
-    sure, counts = _search(circuit, faults, counts, weights, known(), 1, _MOST_KNOWN)
-    room = MAX_VECTORS - len(fixed) - len(sure)
-    rest, _ = _search(circuit, faults, counts, weights, others(), _SOUGHT, room)
-    return Vectors.joined([fixed, sure, rest])
+    known_vectors, counts = _search(
+        circuit, faults, counts, weights, known_pools(), 1, _MAX_KNOWN_VECTORS
+    )
+    room = MAX_VECTORS - len(fixed) - len(known_vectors)
+    rest, _ = _search(circuit, faults, counts, weights, other_pools(), _VECTORS_PER_FAULT, room)
+    return Vectors.concatenate([fixed, known_vectors, rest])

@@ -1,4 +1,9 @@
-"""Screening vectors, and the values that a matmul gives for them."""
+"""Screening vectors, and the results that a matmul gives for them.
+
+A vector is the pair of operands of one dot product, and `Vectors` holds a set of them as bit
+patterns. `Arithmetic` describes a unit's number formats. It converts the sums that `circuits`
+simulates into the results that a device would return. Every other screening module uses these two.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,81 +15,105 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import FORMATS, Format
 
-Patterns = NDArray[np.uint32]
-Values = NDArray[np.float64]
-Marks = NDArray[np.bool_]
+Patterns = NDArray[np.uint32]  # Numbers as the bit patterns of some format.
+Values = NDArray[np.float64]  # Numbers as their values.
+Marks = NDArray[np.bool_]  # A mask.
 Indices = NDArray[np.int64]
 
-ROTA = 4  # vectors that take turns in neighbouring rows
+ROTATION_ROWS = 4  # Up to this many vectors take turns in neighbouring rows of one matmul.
 
-_FP8_SUM_BITS = 13  # an H100 keeps little more of an FP8 sum
+_FP8_SUM_BITS = 13  # An H100 keeps little more than this many bits of an FP8 sum.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Vectors:
-    """Dot products, each a row of A and a column of B.
+    """A set of dot products, each of one row of A and one column of B.
 
-    While a row of a matmul computes vector `v`, the row `d` below it computes `below[v, d % ROTA]`,
-    which has the same `b`. Most vectors have the whole matmul to themselves.
+    Most vectors fill a whole matmul, so that every position computes the same dot product. A few
+    form a *rotation*: they share `b`, and take turns in neighbouring rows.
+
+    Attributes:
+        a: The left operands, of shape (vectors, length).
+        b: The right operands, of the same shape.
+        below: Which vectors share a matmul, of shape (vectors, ROTATION_ROWS). While a row computes
+            vector `v`, the row that is `d` below it computes `below[v, d % ROTATION_ROWS]`.
     """
 
-    a: Patterns  # (vectors, length)
+    a: Patterns
     b: Patterns
-    below: Indices  # (vectors, ROTA)
+    below: Indices
 
     def __len__(self) -> int:
         return len(self.a)
 
     @classmethod
-    def alone(cls, a: Patterns, b: Patterns) -> Self:
-        return cls(a=a, b=b, below=np.arange(len(a)).repeat(ROTA).reshape(-1, ROTA))
+    def independent(cls, a: Patterns, b: Patterns) -> Self:
+        """Make vectors from the rows of `a` and `b`, each of which fills a whole matmul."""
+        return cls(
+            a=a, b=b, below=np.arange(len(a)).repeat(ROTATION_ROWS).reshape(-1, ROTATION_ROWS)
+        )
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Join several sets into one, and keep their rotations."""
         starts = np.cumsum([0, *map(len, parts)])
         return cls(
             a=np.vstack([part.a for part in parts]),
             b=np.vstack([part.b for part in parts]),
-            below=np.vstack([part.below + at for part, at in zip(parts, starts, strict=False)]),
+            below=np.vstack(
+                [part.below + start for part, start in zip(parts, starts, strict=False)]
+            ),
         )
 
-    def picked(self, indices: Indices) -> Self:
-        """Take some vectors, each by itself."""
-        return self.alone(self.a[indices], self.b[indices])
+    def take(self, indices: Indices) -> Self:
+        """Return the vectors at these indices, as independent ones outside any rotation."""
+        return self.independent(self.a[indices], self.b[indices])
 
 
 def differ(left: NDArray[np.floating[Any]], right: NDArray[np.floating[Any]]) -> Marks:
-    """One NaN is as good as another, and so is either zero: kernels do not agree on them."""
+    """Mark where two arrays differ.
+
+    All NaNs count as equal, and so do +0 and -0, because healthy kernels do not agree on them.
+    """
     marks: Marks = (left != right) & ~(np.isnan(left) & np.isnan(right))
     return marks
 
 
 @dataclass(frozen=True, slots=True)
 class Arithmetic:
-    """A unit's formats, and what a matmul shows of its sums."""
+    """A unit's number formats, and how its sums appear in a matmul's result.
+
+    Attributes:
+        operand: The format of both operands.
+        accumulator: The format of the running sum, which is often wider than the result.
+        products: How many products the unit adds to the sum in one step.
+    """
 
     operand: Format
     accumulator: Format
-    products: int  # in a step
+    products: int
 
     @property
     def result(self) -> Format:
-        """The type of the matmul's result. FP8 training asks for BF16."""
+        """The format of the matmul's result: the operands' own, or BF16 for FP8, as in training."""
         return self.operand if self.operand.width > 8 else FORMATS["bf16"]
 
     @property
     def length(self) -> int:
-        """Products in a vector: whole steps, and a multiple of 16, which CUDA needs for FP8."""
-        whole = math.lcm(self.products, 16)
-        return -(-max(32, 4 * self.products) // whole) * whole
+        """The number of products in a vector.
+
+        It is a whole number of the unit's steps, and a multiple of 16, which CUDA needs for FP8.
+        """
+        multiple = math.lcm(self.products, 16)
+        return math.ceil(max(32, 4 * self.products) / multiple) * multiple
 
     @property
-    def sure_bits(self) -> int:
-        """How many bits of a sum both this unit and any kernel keep."""
+    def guaranteed_bits(self) -> int:
+        """How many significant bits of a sum this unit, and any healthy kernel, is sure to keep."""
         return min(self.accumulator.man_bits + 1, _FP8_SUM_BITS if self.operand.width == 8 else 24)
 
     def rounded(self, values: Values) -> Values:
-        """Round through FP32 to the result's type, to nearest even, overflowing to Inf."""
+        """Round values through FP32 to the result's format, to nearest even. Overflow gives Inf."""
         with np.errstate(over="ignore", invalid="ignore"):
             singles = values.astype(np.float32)
             if self.result.name == "fp16":
@@ -95,36 +124,50 @@ class Arithmetic:
                 singles = np.where(np.isnan(singles), singles, near)
             return singles.astype(np.float64)
 
-    def visible(self, sums: Patterns) -> Values:
-        """Give what a chip made of this unit returns."""
+    def as_result(self, sums: Patterns) -> Values:
+        """Convert the unit's sums to the results that a chip made of this unit would return."""
         return self.rounded(self.accumulator.decode(sums))
 
     def on_device(self, faulty: Patterns, healthy: Patterns, usual: Values) -> Values:
-        """Give a faulty position's results where healthy ones give `usual`, by exact mode's rule.
+        """Predict the results at a faulty position of a device, by the rule of exact mode.
 
-        Where `usual` is the healthy unit's own result, this comes to the faulty unit's.
+        Where the fault leaves the sum unchanged, the device's own result stands. Elsewhere, a unit
+        with an FP32 accumulator gives its faulty sum, and a narrower one adds its error to the
+        device's result. If `usual` is this unit's own result, both come to the faulty unit's.
+
+        Args:
+            faulty: The unit's sums with the fault, of shape (vectors,) or (faults, vectors).
+            healthy: Its sums without a fault, of shape (vectors,).
+            usual: The results at the device's healthy positions, of shape (vectors,).
         """
-        wrong, right = self.accumulator.decode(faulty), self.accumulator.decode(healthy)
-        changed = (faulty != healthy) & ~(np.isnan(wrong) & np.isnan(right))
+        faulty_values, healthy_values = (
+            self.accumulator.decode(faulty),
+            self.accumulator.decode(healthy),
+        )
+        changed = (faulty != healthy) & ~(np.isnan(faulty_values) & np.isnan(healthy_values))
         if self.accumulator.name != "fp32":
             with np.errstate(invalid="ignore"):
-                wrong = np.where(np.isfinite(wrong - right), usual + (wrong - right), wrong)
-        return np.where(changed, self.rounded(wrong), usual)
+                error = faulty_values - healthy_values
+                faulty_values = np.where(np.isfinite(error), usual + error, faulty_values)
+        return np.where(changed, self.rounded(faulty_values), usual)
 
     def shown(self, faulty: Patterns, healthy: Patterns, usual: Values) -> Marks:
-        """Mark the (faults, vectors) results that are wrong both on a chip made of this unit and
-        among a kernel's `usual` results. The second alone would credit a fault with the difference
-        between the kernel's rounding and the unit's."""
+        """Mark the (faults, vectors) for which the fault shows in a matmul's result.
+
+        The arguments are those of `on_device`. A result must be wrong both on a chip made of this
+        unit and beside the kernel's `usual` results. The second test alone would blame the fault
+        for any difference between the kernel's rounding and the unit's.
+        """
         marks: Marks = faulty != healthy
-        at = marks.nonzero()[1]
-        wrong = faulty[marks]
-        marks[marks.copy()] = differ(self.visible(wrong), self.visible(healthy)[at]) & differ(
-            self.on_device(wrong, healthy[at], usual[at]), usual[at]
-        )
+        # Most sums are unchanged, so only the others are decoded.
+        changed, vectors = faulty[marks], marks.nonzero()[1]
+        wrong_on_unit = differ(self.as_result(changed), self.as_result(healthy)[vectors])
+        on_device = self.on_device(changed, healthy[vectors], usual[vectors])
+        marks[marks.copy()] = wrong_on_unit & differ(on_device, usual[vectors])
         return marks
 
     def in_order(self, vectors: Vectors) -> Values:
-        """Give a typical kernel's results: sums from first to last, in FP32."""
+        """Return a typical kernel's result for every vector, summing from first to last in FP32."""
         sums = np.zeros(len(vectors), np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             for products in (self.operand.decode(vectors.a) * self.operand.decode(vectors.b)).T:
@@ -132,26 +175,36 @@ class Arithmetic:
         return self.rounded(sums.astype(np.float64))
 
     def known(self, vectors: Vectors, healthy: Patterns) -> Marks:
-        """Mark the vectors to which every kernel must give the unit's result, `healthy`.
+        """Mark the vectors with a known result: every healthy kernel must agree with this unit.
 
-        All products are multiples of one power of two, and their sizes add up to so few of it that
-        nothing is rounded in any order. Nothing is subnormal, which a kernel may flush.
+        That holds if nothing is rounded in any order of summation, and nothing is subnormal, since
+        a kernel may flush subnormals. Nothing is rounded if all the products are multiples of one
+        power of two, the quantum, and the sum of their magnitudes fits in `guaranteed_bits` bits.
+
+        Args:
+            vectors: The dot products.
+            healthy: The unit's fault-free sum for each.
         """
         fmt, accumulator = self.operand, self.accumulator
         a, b = fmt.decode(vectors.a), fmt.decode(vectors.b)
-        plain = np.all([_is_plain(each, fmt).all(axis=1) for each in (a, b)], axis=0)
-        products = np.where(plain[:, np.newaxis], a, 0) * np.where(plain[:, np.newaxis], b, 0)
+        all_normal = _is_normal_or_zero(a, fmt).all(axis=1) & _is_normal_or_zero(b, fmt).all(axis=1)
+        products = np.where(all_normal[:, np.newaxis], a, 0) * np.where(
+            all_normal[:, np.newaxis], b, 0
+        )
+        # The quantum is the value of the lowest set bit in any product.
         fractions, exponents = np.frexp(np.abs(products))
-        whole = np.ldexp(fractions, 53).astype(np.int64)
-        lowest_bits = np.ldexp((whole & -whole).astype(np.float64), exponents - 53)
+        significands = np.ldexp(fractions, 53).astype(np.int64)
+        lowest_bits = np.ldexp((significands & -significands).astype(np.float64), exponents - 53)
         quantum = np.where(products == 0, np.inf, lowest_bits).min(axis=1)
         size, total = np.abs(products).sum(axis=1), products.sum(axis=1)
-        known: Marks = plain & (size < quantum * 2**self.sure_bits) & (size <= accumulator.largest)
-        known &= (quantum >= accumulator.smallest_normal) & _is_plain(total, self.result)
+        known: Marks = (
+            all_normal & (size < quantum * 2**self.guaranteed_bits) & (size <= accumulator.largest)
+        )
+        known &= (quantum >= accumulator.smallest_normal) & _is_normal_or_zero(total, self.result)
         known &= (total == self.rounded(total)) & (total == accumulator.decode(healthy))
         return known
 
 
-def _is_plain(values: Values, fmt: Format) -> Marks:
+def _is_normal_or_zero(values: Values, fmt: Format) -> Marks:
     marks: Marks = (values == 0) | np.isfinite(values) & (np.abs(values) >= fmt.smallest_normal)
     return marks

@@ -1,4 +1,8 @@
-"""Screening a device with one unit's vectors, and what that showed."""
+"""Screen a device with one unit's vectors, and say what that showed.
+
+`screened` runs the vectors through `device`, decides the result, and has `diagnosis` explain the
+worst position. `stuckat screen` prints the dictionary that it returns, as a table or as JSON.
+"""
 
 import dataclasses
 import re
@@ -12,16 +16,17 @@ from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.core.workers.parallel import Advance
 from stuckat.detect.screening.device import Readings, run_vectors
 from stuckat.detect.screening.diagnosis import Diagnoser
-from stuckat.detect.screening.dictionary import Dictionary
+from stuckat.detect.screening.dictionary import FaultDictionary
 
 PASSED, FAILED, DIFFERS, SKIPPED = "passed", "failed", "differs", "skipped"
-_MOST_LISTED = 64
+_MAX_LISTED = 64  # A verdict lists at most this many of the wrong positions.
+# Torch's errors for a format that a device lacks have no common type, so we match their text.
 _UNSUPPORTED = re.compile(r"(not|only|un) ?(supported|implemented)|not.support|primitive", re.I)
 
 
-def _suspects(dictionary: Dictionary, readings: Readings, most: int) -> dict[str, Any]:
-    """Diagnose the position with the most wrong values."""
-    position = max(readings.values, key=lambda each: readings.counts[each])
+def _suspects(dictionary: FaultDictionary, readings: Readings, most: int) -> dict[str, Any]:
+    """Diagnose the position that got the most vectors wrong, and return those keys of a verdict."""
+    position = max(readings.values, key=lambda candidate: readings.counts[candidate])
     wrong = readings.counts > 0
     neighbours = bool((wrong[1:] & wrong[:-1]).any() or (wrong[:, 1:] & wrong[:, :-1]).any())
     diagnoser = Diagnoser(dictionary, readings.usual, readings.judged)
@@ -34,14 +39,33 @@ def _suspects(dictionary: Dictionary, readings: Readings, most: int) -> dict[str
 
 
 def screened(
-    dictionary: Dictionary,
+    dictionary: FaultDictionary,
     matmul: nn.Module,
     device: torch.device,
     size: int,
     most: int = 5,
     advance: Advance = lambda _: None,
 ) -> dict[str, Any]:
-    """Give the verdict, as plain data."""
+    """Run one unit's vectors on a device, and return the verdict as data that JSON can hold.
+
+    Args:
+        dictionary: The unit's vectors and faults.
+        matmul: A `Matmul`, which may have a fault injected.
+        device: The device to test.
+        size: The rows and columns of each matmul's output.
+        most: How many likely stages, and how many likely faults, to list.
+        advance: Is called with 1 after each vector, to show progress.
+
+    Returns:
+        The verdict. Its `result` is `FAILED` if some position got a known result wrong. It is
+        `DIFFERS` if positions disagree only on other vectors, which a kernel that sums some
+        positions in another order can also cause. It is `SKIPPED` if the device has no matmul for
+        the format, and `PASSED` otherwise.
+
+    Raises:
+        OptionError: The device ran out of memory.
+        CheckFailedError: A matmul raised any other error.
+    """
     verdict: dict[str, Any] = {
         "unit": dictionary.unit,
         "result": SKIPPED,
@@ -67,14 +91,25 @@ def screened(
     if unjudged := int((~readings.judged).sum()):
         notes.append(f"{unjudged} vectors had no majority")
     if len(wrong) == size * size:
-        notes.append("every position is wrong: a shared fault, or a kernel that sums narrowly")
-    uneven = DIFFERS if len(wrong) or unjudged else PASSED
-    result = FAILED if readings.known_wrong.any() else uneven
+        notes.append(
+            "every position is wrong, so either all share a fault, or the kernel keeps too few "
+            "bits of its sums"
+        )
+    if readings.known_wrong.any():
+        result = FAILED
+    elif len(wrong) or unjudged:
+        result = DIFFERS
+    else:
+        result = PASSED
     verdict |= {"result": result, "wrong_positions": len(wrong), "note": "; ".join(notes)}
     if len(wrong):
         verdict["positions"] = [
-            {"row": at // size, "column": at % size, "wrong_vectors": int(readings.counts.flat[at])}
-            for at in wrong[:_MOST_LISTED].tolist()
+            {
+                "row": index // size,
+                "column": index % size,
+                "wrong_vectors": int(readings.counts.flat[index]),
+            }
+            for index in wrong[:_MAX_LISTED].tolist()
         ]
         verdict |= _suspects(dictionary, readings, most)
     return verdict

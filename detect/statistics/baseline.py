@@ -1,4 +1,8 @@
-"""What clean runs have in common: their level and noise at each step, and their autocorrelation."""
+"""Estimate what clean runs have in common: their level and noise at each step, and autocorrelation.
+
+`calibrate` fits a `Baseline` when it has clean runs to spare. The whitener then subtracts the
+level from each value, so the normal course of training raises no alarm and no warm-up is needed.
+"""
 
 import bisect
 from collections.abc import Sequence
@@ -8,26 +12,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-Run = tuple[NDArray[np.int64], Floats]  # the steps that have a value, rising, and those values
+# One signal of one run: the steps that have a value, in rising order, and those values.
+Run = tuple[NDArray[np.int64], Floats]
 
-_GROWTH = 8  # a stretch is an eighth as long as the run before it, so that early ones are one step
-_TRIMMED = 0.1
-_LEAST_NOISE = 0.1  # of the usual; clipping or rounding can leave none at all in a stretch
+# Steps are pooled in bins, each an eighth as long as the run before it. So the first bins, where
+# training changes fastest, hold one step each.
+_BIN_DIVISOR = 8
+_TRIMMED_SHARE = 0.1  # A bin's level ignores this share of its values at each end.
+# A bin's noise is at least this share of the median bin's. Clipping or rounding can leave a bin
+# with no noise at all, and then any change there would be an alarm.
+_MIN_NOISE = 0.1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Baseline:
-    """Two curves, straight between the knots and flat beyond them."""
+    """The usual level and noise of a signal, as curves over the steps.
+
+    Each curve is straight between two knots, and is flat before the first and after the last.
+
+    Attributes:
+        knots: The steps at which the curves are given, in rising order.
+        levels: The signal's usual value at each knot.
+        noises: At each knot, the mean size of what the level and the previous value do not predict.
+        autocorrelation: The share of a step's distance from the level that the next step repeats.
+    """
 
     knots: Sequence[float]
     levels: Sequence[float]
-    noises: Sequence[float]  # the mean size of what the level and the last value do not predict
+    noises: Sequence[float]
     autocorrelation: float
 
     def at(self, step: int) -> tuple[float, float]:
+        """Return the level and the noise at a step."""
         right = bisect.bisect(self.knots, step)
-        if right in (0, len(self.knots)):
-            return self.levels[-bool(right)], self.noises[-bool(right)]
+        if right == 0:
+            return self.levels[0], self.noises[0]
+        if right == len(self.knots):
+            return self.levels[-1], self.noises[-1]
         left = right - 1
         share = (step - self.knots[left]) / (self.knots[right] - self.knots[left])
         return (
@@ -36,43 +57,51 @@ class Baseline:
         )
 
 
-def _stretches(steps: NDArray[np.int64]) -> list[NDArray[np.intp]]:
-    """Group the places in `steps`."""
+def _bins_of(steps: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+    """Pool steps into ever longer bins, and return the indices into `steps` that each bin holds."""
     edges = [0]
     while edges[-1] <= steps.max():
-        edges.append(edges[-1] + max(edges[-1] // _GROWTH, 1))
+        edges.append(edges[-1] + max(edges[-1] // _BIN_DIVISOR, 1))
     order = np.argsort(steps, kind="stable")
     groups = np.split(order, np.searchsorted(steps[order], edges[1:-1]))
-    return [each for each in groups if len(each)]
+    return [group for group in groups if len(group)]
 
 
-def _middle(values: Floats) -> float:
-    cut = int(_TRIMMED * len(values))
+def _trimmed_mean(values: Floats) -> float:
+    cut = int(_TRIMMED_SHARE * len(values))
     return float(np.sort(values)[cut : len(values) - cut].mean())
 
 
 def fit_baseline(runs: Sequence[Run]) -> Baseline | None:
-    """Give None where the runs do not differ, and so say nothing of the noise."""
-    steps, values = (np.concatenate(each) for each in zip(*runs, strict=True))
-    groups = _stretches(steps)
-    knots = [float(steps[each].mean()) for each in groups]
-    levels = [_middle(values[each]) for each in groups]
+    """Fit a baseline to clean runs.
+
+    Return None if the runs are identical or have no noise, since they then give no scale for it.
+    """
+    if all(np.array_equal(runs[0][1], run_values) for _, run_values in runs):
+        return None
+    steps, values = (np.concatenate(arrays) for arrays in zip(*runs, strict=True))
+    bins = _bins_of(steps)
+    knots = [float(steps[indices].mean()) for indices in bins]
+    levels = [_trimmed_mean(values[indices]) for indices in bins]
     errors = values - np.interp(steps, knots, levels)
-    before = np.where(np.diff(steps, prepend=steps[0]) == 1, np.roll(errors, 1), 0.0)
+    # The first value of a run, or after a gap, has no previous error.
+    previous_errors = np.where(np.diff(steps, prepend=steps[0]) == 1, np.roll(errors, 1), 0.0)
 
     def noises(residuals: Floats) -> Floats:
-        sizes = np.array([np.abs(residuals[each]).mean() for each in groups])
+        """Return each bin's mean size, or an empty array if all are as small as rounding."""
+        sizes = np.array([np.abs(residuals[indices]).mean() for indices in bins])
         real = sizes[sizes > 1e-6 * np.abs(levels)]
-        return np.maximum(sizes, _LEAST_NOISE * np.median(real)) if len(real) else real
+        return np.maximum(sizes, _MIN_NOISE * np.median(real)) if len(real) else real
 
-    if all(np.array_equal(runs[0][1], each) for _, each in runs) or not len(
-        rough := noises(errors)
-    ):
+    # A first estimate of the noise puts the errors of all bins on one scale. From those we estimate
+    # the autocorrelation, and then the noise that is left without it.
+    rough = noises(errors)
+    if not len(rough):
         return None
-    unit = np.interp(steps, knots, rough)
-    now, last = errors / unit, before / unit
+    scale = np.interp(steps, knots, rough)
+    now, last = errors / scale, previous_errors / scale
     autocorrelation = float(np.clip(now @ last / (last @ last + 1), -0.9, 1))
-    fine = noises(errors - autocorrelation * before)
+    fine = noises(errors - autocorrelation * previous_errors)
     return Baseline(
         knots=knots,
         levels=levels,

@@ -1,4 +1,10 @@
-"""One interface to every statistic: online, in constant memory, with state that checkpoints."""
+"""`Detector`, the one interface to every statistic.
+
+A detector takes one value a step. It passes the value through the whitener (`whitening`) to a
+statistic (`scores`), or straight to one of the `published` statistics, and compares the score with
+a threshold. It runs in constant memory, and its state can be saved as JSON. `watch`,
+`stuckat detect` and a study's scorecard all use it.
+"""
 
 import copy
 import dataclasses
@@ -17,12 +23,13 @@ from stuckat.core.errors import OptionError, unknown_name
 from stuckat.core.files.atomic import new_file
 from stuckat.core.files.text import decode_text
 from stuckat.detect.statistics.baseline import Baseline, Floats, Run
-from stuckat.detect.statistics.published import PUBLISHED, REFERENCE
-from stuckat.detect.statistics.scores import SOUND
+from stuckat.detect.statistics.published import PUBLISHED, REFERENCE_STEPS
+from stuckat.detect.statistics.scores import RESIDUAL_RULES
 from stuckat.detect.statistics.whitening import WARM_UP, Follower, Whitener
 
-KIND, VERSION = "stuckat detector", 1
-NAMES = (*SOUND, "nan", *PUBLISHED)
+KIND, VERSION = "stuckat detector", 1  # These identify a saved detector.
+NAMES = (*RESIDUAL_RULES, "nan", *PUBLISHED)
+# The signal that each statistic watches in `watch`, unless it is paired with another.
 SIGNAL_OF = {
     "cusum": "moment_mean",
     "bandit": "moment_mean",
@@ -34,51 +41,102 @@ SIGNAL_OF = {
     "published_cusum": "moment_mean",
     "published_bandit": "moment_mean",
 }
-_SETTLING = 50  # values; the start of healthy training is wild, and only clean runs can say how
+# The start of healthy training is erratic, and only clean runs can show how much. So a detector
+# that has none does not judge this many values at the start.
+_UNCALIBRATED_WARM_UP = 50
 _MAX_FILE_BYTES = 1 << 20
-_HUGE = 1e100  # the published sums take no more, so that they stay finite
+_HUGE = 1e100  # Values are clipped to this for the published statistics, to keep sums finite.
 
 
 def check_rate(false_alarm: object) -> float:
+    """Return a false-alarm rate as a float, or raise `OptionError` if it is not between 0 and 1."""
     if not isinstance(false_alarm, numbers.Real) or not 0 < float(false_alarm) < 1:
         raise OptionError(f"false_alarm must be between 0 and 1, such as 0.05, not {false_alarm!r}")
     return float(false_alarm)
 
 
 def as_run(series: ArrayLike, steps: ArrayLike | None = None, what: str = "a series") -> Run:
+    """Check a user's series and convert it to a `Run`.
+
+    Args:
+        series: The values, as a 1-D array.
+        steps: The step of each value. By default they count from 0.
+        what: How an error message should refer to the series.
+    """
     if np.ma.is_masked(series):
-        raise OptionError(f"{what} has masked values; give those that are there, and their steps")
+        raise OptionError(f"{what} has masked values; pass only the others, with their steps")
     try:
         values = np.asarray(series, np.float64)
     except (TypeError, ValueError):
         raise OptionError(f"{what} must be a 1-D array of numbers") from None
     if values.ndim != 1:
         raise OptionError(f"{what} must be a 1-D array, and not of shape {values.shape}")
-    places = np.arange(len(values)) if steps is None else np.asarray(steps)
-    if places.shape != values.shape or (len(places) and places.dtype.kind not in "iu"):
+    step_numbers = np.arange(len(values)) if steps is None else np.asarray(steps)
+    are_whole = len(values) == 0 or step_numbers.dtype.kind in "iu"
+    if step_numbers.shape != values.shape or not are_whole:
         raise OptionError("steps must hold a whole number for each value")
-    if np.any(np.diff(places := places.astype(np.int64), prepend=-1) <= 0):
-        raise OptionError("steps must rise, from 0 or more")
-    return places, values
+    step_numbers = step_numbers.astype(np.int64)
+    if np.any(np.diff(step_numbers, prepend=-1) <= 0):
+        raise OptionError("steps must be 0 or more, and each must be greater than the one before")
+    return step_numbers, values
 
 
-def _like(value: Any, model: Any) -> bool:
-    """Tell whether stored state has the shape and the finite numbers that `model` has."""
-    if isinstance(model, dict):
-        return set(value) == set(model) and all(_like(value[key], model[key]) for key in model)
-    if isinstance(model, list):
-        return len(value) == len(model) and all(map(_like, value, model))
-    return isinstance(value, int if isinstance(model, int) else int | float) and math.isfinite(
-        value
-    )
+def _has_form_of(value: Any, template: Any) -> bool:
+    """Tell whether loaded state has the same keys and lengths as `template`, and finite numbers."""
+    if isinstance(template, dict):
+        return set(value) == set(template) and all(
+            _has_form_of(value[key], template[key]) for key in template
+        )
+    if isinstance(template, list):
+        return len(value) == len(template) and all(map(_has_form_of, value, template))
+    number_type = int if isinstance(template, int) else int | float
+    return isinstance(value, number_type) and math.isfinite(value)
 
 
 class Detector:
-    """A statistic and its threshold. Feed it one value a step.
+    """A statistic with a threshold, which follows one number a step and alarms when it changes.
 
-    Built by name, a sound form calibrates itself: it learns the signal from the run, and aims at
-    a chance of `false_alarm`, or less, of any alarm in `steps` clean steps. Only `calibrate`
-    guarantees a rate. A published form has the paper's limit, and ignores both arguments.
+    Pass a detector to `watch`, feed it values yourself with `update`, or run it on a whole series
+    with `first_alarm`.
+
+    | Name | Alarms on | Its signal in `watch` |
+    | --- | --- | --- |
+    | `cusum` | a lasting shift up or down, or a wider or narrower spread | `moment_mean` |
+    | `bandit` | the same changes, added up in two-armed-bandit sums | `moment_mean` |
+    | `probabilistic_cusum` | the same changes, over the last 8 or 32 steps | `moment_mean` |
+    | `bound` | one value that is far too high or too low | `moment_max` |
+    | `spike` | one value that is far too high | `loss` |
+    | `nan` | only a NaN or an infinity, on which all those above alarm too | `loss` |
+    | `published_bound` | a magnitude above 20 | `moment_max` |
+    | `published_cusum` | a mean that differs from that of the first 50 values | `moment_mean` |
+    | `published_bandit` | the same difference, in two-armed-bandit sums | `moment_mean` |
+
+    The first five work on residuals: what is left of a value once the signal's level, trend and
+    autocorrelation have been removed. So they adapt to normal training, and also to a fault that
+    creeps in slowly or lasts. An alarm marks a change, and may stop while the fault goes on. The
+    last three are from Zhang, Zhang and Yan (2025), for comparison; two of them alarm in most clean
+    runs.
+
+    A detector that you construct by name calibrates itself, by learning the signal from the run. It
+    judges nothing but NaN and infinity in the first 50 values, and `false_alarm` is only an aim.
+    For a guaranteed rate, get the detector from `calibrate` instead.
+
+    Args:
+        name: The statistic, from the table above.
+        false_alarm: The chance of any alarm in a whole clean run to aim for, between 0 and 1.
+        steps: How long that run is. A longer run needs a higher threshold. The `published_`
+            statistics keep the paper's thresholds, and ignore this and `false_alarm`.
+
+    Attributes:
+        name: The statistic's name.
+        false_alarm: The false-alarm rate that it was made or calibrated for.
+        steps: The length of run that it was made for, or that of the longest clean run.
+        threshold: A score above this is an alarm.
+        score: The score of the latest value that was passed to `update`.
+        clean_runs: How many runs it was calibrated on, or 0 if it calibrates itself.
+
+    Raises:
+        StuckatError: The name is unknown, or `false_alarm` or `steps` is out of range.
     """
 
     def __init__(self, name: str, false_alarm: float = 0.05, steps: int = 100_000) -> None:
@@ -89,11 +147,13 @@ class Detector:
         self.name: str = name
         self.false_alarm: float = check_rate(false_alarm)
         self.steps: int = int(steps)
-        self.clean_runs: int = 0  # that it was calibrated on
+        self.clean_runs: int = 0
         self.baseline: Baseline | None = None
-        if name in SOUND:
-            chances = SOUND[name].tests * max(self.steps, 100)
-            self.threshold: float = math.log(chances) - math.log(self.false_alarm)
+        if name in RESIDUAL_RULES:
+            # By the union bound, any of this many tests passes the threshold with about the chance
+            # `false_alarm`, or less.
+            tests = RESIDUAL_RULES[name].tests * max(self.steps, 100)
+            self.threshold: float = math.log(tests) - math.log(self.false_alarm)
         else:
             self.threshold = PUBLISHED[name].limit if name in PUBLISHED else 0.0
         self.reset()
@@ -103,29 +163,37 @@ class Detector:
 
     @property
     def warm_up(self) -> int:
-        """The number of first values among which only one that is not finite can alarm."""
-        if self.name in SOUND:
-            return 0 if self.baseline else WARM_UP if self.clean_runs else _SETTLING
-        return REFERENCE if self.name in PUBLISHED and PUBLISHED[self.name].sums else 0
+        """How many values at the start of a run are not judged, unless they are NaN or infinite."""
+        if self.name in RESIDUAL_RULES:
+            if self.baseline:
+                return 0
+            return WARM_UP if self.clean_runs else _UNCALIBRATED_WARM_UP
+        needs_reference = self.name in PUBLISHED and PUBLISHED[self.name].state_size > 0
+        return REFERENCE_STEPS if needs_reference else 0
 
     def reset(self) -> None:
-        """Forget the run, and keep the calibration."""
-        rule = SOUND.get(self.name) or PUBLISHED.get(self.name)
+        """Forget the values seen so far, ready for a new run. The calibration is kept."""
+        rule = RESIDUAL_RULES.get(self.name) or PUBLISHED.get(self.name)
         self.score = 0.0
-        self._sums = [0.0] * (rule.sums if rule else 0)
+        self._sums = [0.0] * (rule.state_size if rule else 0)
         self._whitener = Whitener()
 
     def update(self, x: float) -> bool:
-        """Take a step's value, and tell whether its score is above the threshold.
+        """Take the next step's value, and tell whether it is an alarm.
 
-        A value that is not finite scores infinity, and otherwise counts as missing. The published
-        forms let NaN pass, as a comparison with their limit does.
+        Args:
+            x: The value. A NaN or an infinity scores infinity, and otherwise counts as a missing
+                step. The `published_` statistics do not alarm on NaN, just as a plain comparison
+                with their threshold would not.
+
+        Returns:
+            True if the new `score` is above `threshold`.
         """
         x = float(x)
         if not math.isfinite(x):
             self.skip()
             self.score = 0.0 if self.name in PUBLISHED and math.isnan(x) else math.inf
-        elif rule := SOUND.get(self.name):
+        elif rule := RESIDUAL_RULES.get(self.name):
             whitened = self._whitener.residual(x, self.baseline)
             judged = self._whitener.seen > self.warm_up
             self.score = rule.update(self._sums, *whitened) if whitened and judged else 0.0
@@ -136,38 +204,71 @@ class Detector:
         return self.score > self.threshold
 
     def skip(self, count: int = 1) -> None:
-        """Count steps that have no value."""
+        """Move on past steps that have no value, so that later values keep their step numbers.
+
+        Args:
+            count: How many steps are missing.
+
+        Raises:
+            StuckatError: `count` is negative or is not a whole number.
+        """
         if not isinstance(count, numbers.Integral) or count < 0:
             raise OptionError(f"count must be a whole number, 0 or more, not {count!r}")
         self._whitener.skip(int(count))
 
-    def _replayed(self, run: Run) -> Iterator[float]:
-        fresh, expected = copy.copy(self), 0
+    def _scores_of_run(self, run: Run) -> Iterator[float]:
+        """Yield the score of each value of a run, from a fresh copy of this detector."""
+        fresh, next_step = copy.copy(self), 0
         fresh.reset()
         for step, value in zip(run[0].tolist(), run[1].tolist(), strict=True):
-            if step > expected:
-                fresh.skip(step - expected)
+            if step > next_step:
+                fresh.skip(step - next_step)
             fresh.update(value)
-            expected = step + 1
+            next_step = step + 1
             yield fresh.score
 
     def scores(self, series: ArrayLike, steps: ArrayLike | None = None) -> Floats:
-        """Score a whole run from a fresh state, and leave the online state alone.
+        """Score a whole run from its start. The state that `update` uses is not changed.
 
-        Where values are missing, `steps` gives the step of each one that is there.
+        Args:
+            series: The signal's values, as a 1-D array.
+            steps: The step of each value, for a run with gaps: whole numbers from 0 up, in rising
+                order. By default the values are from steps 0, 1, 2 and so on.
+
+        Returns:
+            A float64 array with the score of each value. Those above `threshold` are alarms.
+
+        Raises:
+            StuckatError: `series` is not a 1-D array of numbers, or `steps` does not fit it.
         """
-        return np.fromiter(self._replayed(as_run(series, steps)), np.float64)
+        return np.fromiter(self._scores_of_run(as_run(series, steps)), np.float64)
 
     def first_alarm(self, series: ArrayLike, steps: ArrayLike | None = None) -> int | None:
-        """Give the index of the first of `scores` that is above the threshold."""
-        scores = enumerate(self._replayed(as_run(series, steps)))
-        return next((at for at, score in scores if score > self.threshold), None)
+        """Find the first alarm in a whole run. The state that `update` uses is not changed.
+
+        Args:
+            series: The signal's values, as a 1-D array.
+            steps: The step of each value, for a run with gaps, as for `scores`.
+
+        Returns:
+            The index in `series` of the first value that alarms, or None if none does. If you pass
+            `steps`, the alarm's step is `steps[index]`.
+
+        Raises:
+            StuckatError: `series` is not a 1-D array of numbers, or `steps` does not fit it.
+        """
+        scores = enumerate(self._scores_of_run(as_run(series, steps)))
+        return next((index for index, score in scores if score > self.threshold), None)
 
     def _run_state(self) -> dict[str, Any]:
         return {"sums": list(self._sums), "whitener": dataclasses.asdict(self._whitener)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the calibration and the run so far, as strict JSON can hold them."""
+        """Return the calibration and the state of the run so far, for a checkpoint.
+
+        Returns:
+            Plain numbers and text, which strict JSON can hold. Its size does not grow with the run.
+        """
         return {
             "kind": KIND,
             "version": VERSION,
@@ -175,14 +276,16 @@ class Detector:
             "false_alarm": self.false_alarm,
             "steps": self.steps,
             "clean_runs": self.clean_runs,
-            "threshold": repr(float(self.threshold)),  # as text, since either may be infinite
+            # These two are stored as text, because they may be infinite.
+            "threshold": repr(float(self.threshold)),
             "score": repr(self.score),
             "baseline": dataclasses.asdict(self.baseline) if self.baseline else {},
             "run": self._run_state(),
         }
 
     @classmethod
-    def _restored(cls, state: Any, source: str) -> Self:
+    def _from_state(cls, state: Any, source: str) -> Self:
+        """Check a `state_dict` and build a detector from it. Errors refer to it as `source`."""
         if not isinstance(state, Mapping) or state.get("kind") != KIND:
             raise OptionError(f"{source} is not a saved detector")
         if state.get("version") != VERSION:
@@ -194,38 +297,72 @@ class Detector:
             new = cls(state["name"], state["false_alarm"], state["steps"])
             new.clean_runs = int(state["clean_runs"])
             new.threshold, new.score = float(state["threshold"]), float(state["score"])
-            whole = _like(run := state["run"], new._run_state()) and not math.isnan(new.threshold)
+            run = state["run"]
+            is_intact = _has_form_of(run, new._run_state()) and not math.isnan(new.threshold)
             if fitted := state["baseline"]:
                 curve = [0.0] * max(len(fitted["knots"]), 1)
-                model = {"knots": curve, "levels": curve, "noises": curve, "autocorrelation": 0.0}
-                whole = whole and _like(fitted, model) and min(fitted["noises"]) > 0
+                template = {
+                    "knots": curve,
+                    "levels": curve,
+                    "noises": curve,
+                    "autocorrelation": 0.0,
+                }
+                is_intact = (
+                    is_intact and _has_form_of(fitted, template) and min(fitted["noises"]) > 0
+                )
                 new.baseline = Baseline(**copy.deepcopy(fitted))
-            followers = [Follower(**each) for each in run["whitener"]["followers"]]
+            followers = [Follower(**fields) for fields in run["whitener"]["followers"]]
             new._whitener = Whitener(**{**run["whitener"], "followers": followers})
             new._sums = list(run["sums"])
         except (LookupError, TypeError, ValueError, OverflowError):
-            whole = False
-        if not whole:
+            is_intact = False
+        if not is_intact:
             raise OptionError(f"{source} is a damaged detector; calibrate again")
         return new
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over the calibration and the run of a detector of the same name."""
-        new = self._restored(state, "the state")
+        """Replace this detector's calibration and state with saved ones.
+
+        Args:
+            state: What `state_dict` returned, from a detector with the same `name`.
+
+        Raises:
+            StuckatError: The state is damaged, has another version, or is for another statistic.
+        """
+        new = self._from_state(state, "the state")
         if new.name != self.name:
-            raise OptionError(f"the state is of {new.name}, and this detector is {self.name}")
+            raise OptionError(
+                f"the state was saved by {new.name}, but this detector is {self.name}"
+            )
         vars(self).update(vars(new))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `state_dict` to a JSON file, which `Detector.load` reads.
+
+        Args:
+            path: The file to write. An existing file is replaced in one atomic step.
+        """
         with new_file(Path(path)) as draft:
             draft.write_text(json.dumps(self.state_dict(), allow_nan=False) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a detector from a file that `save` wrote.
+
+        Args:
+            path: The JSON file.
+
+        Returns:
+            The detector, with the calibration and the state that it had when it was saved.
+
+        Raises:
+            StuckatError: The file is not a saved detector, is damaged, or has another version.
+            OSError: The file cannot be opened.
+        """
         with Path(path).open("rb") as file:
             text = decode_text(file.read(_MAX_FILE_BYTES), str(path), OptionError)
         try:
             state = json.loads(text)
         except (ValueError, RecursionError):
             state = None
-        return cls._restored(state, str(path))
+        return cls._from_state(state, str(path))

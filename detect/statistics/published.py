@@ -1,57 +1,81 @@
-"""The three rules of Zhang, Zhang and Yan (2025), with their fixed limits.
+"""The three statistics of Zhang, Zhang and Yan (2025), with the paper's fixed thresholds.
 
-They are here to be compared with: the two sums alarm in most clean runs. Each keeps its memory in a
-list of numbers, which it changes in place.
+They are here for comparison, and are not recommended: the CUSUM and the bandit alarm in most clean
+runs. `Detector` gives them the raw values, without whitening. Each keeps its state in a list of
+numbers, `sums`, which it changes in place. The first three entries are the count of values, and the
+mean and the summed squared deviations of the reference values.
 """
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-REFERENCE = 50  # the first steps, which give the mean and the deviation
-_EVERY = 5  # steps between the bandit's tests
+REFERENCE_STEPS = 50  # This many values at the start give the mean and the standard deviation.
+_BANDIT_INTERVAL = 5  # The bandit tests its sums once in this many steps.
 
 
-class Published(NamedTuple):
-    update: Callable[[list[float], float], float]  # memory, value -> score
-    sums: int
+class PublishedRule(NamedTuple):
+    """One statistic from the paper.
+
+    Attributes:
+        update: Takes the state and a value, updates the state, and returns the score.
+        state_size: How many numbers the state has.
+        limit: The paper's threshold.
+    """
+
+    update: Callable[[list[float], float], float]
+    state_size: int
     limit: float
 
 
 def _standardised(sums: list[float], value: float) -> tuple[int, float]:
-    """Give the number of steps since the reference, and the value in its terms."""
+    """Return the number of steps since the reference ended, and the value's z-score against it.
+
+    While the reference is still being collected, the value is added to it and both results are 0.
+    """
     count, mean, squares = sums[0] + 1, sums[1], sums[2]
     sums[0] = count
-    if count <= REFERENCE:  # Welford's update
+    if count <= REFERENCE_STEPS:  # This is Welford's update of a mean and a variance.
         sums[1] += (value - mean) / count
         sums[2] += (value - mean) * (value - sums[1])
         return 0, 0.0
-    deviation = math.sqrt(squares / (REFERENCE - 1))
-    return int(count) - REFERENCE, (value - mean) / max(deviation, 1e-100)
+    deviation = math.sqrt(squares / (REFERENCE_STEPS - 1))
+    return int(count) - REFERENCE_STEPS, (value - mean) / max(deviation, 1e-100)
 
 
 def bound(sums: list[float], value: float) -> float:
+    """Score the value's magnitude. It alarms when a moment is larger than 20, of either sign."""
     return abs(value)
 
 
 def cusum(sums: list[float], value: float) -> float:
-    """Give |Z|. That p = 2 Phi(-|Z|) is below 5% is the same as that |Z| is above 1.96."""
+    """Score how far the mean of all values since the reference has moved from the reference's.
+
+    The score is |Z|, where Z is the sum of the z-scores divided by the root of their number. The
+    paper alarms when the two-sided p-value is below 5%, which is when |Z| is above 1.96.
+    """
     steps, x = _standardised(sums, value)
     sums[3] += x
     return abs(sums[3]) / math.sqrt(steps) if steps else 0.0
 
 
 def bandit(sums: list[float], value: float) -> float:
-    """Give the larger |T| of x and -x at a test, and 0 between tests."""
+    """Score a change of mean with the two-armed-bandit statistic, in our reconstruction of it.
+
+    A sum adds each z-score while it is 0 or more, and subtracts it while it is negative. One sum
+    does this for the z-scores and another for their negatives. Every fifth step, the score is the
+    larger magnitude divided by the root of the number of steps, and above 1.96 is an alarm. In the
+    other steps the score is 0.
+    """
     steps, x = _standardised(sums, value)
     sums[3] += x if sums[3] >= 0 else -x
     sums[4] += -x if sums[4] >= 0 else x
-    tested = steps and not steps % _EVERY
+    tested = steps > 0 and steps % _BANDIT_INTERVAL == 0
     return max(abs(sums[3]), abs(sums[4])) / math.sqrt(steps) if tested else 0.0
 
 
 PUBLISHED = {
-    "published_bound": Published(bound, 0, 20.0),
-    "published_cusum": Published(cusum, 4, 1.96),
-    "published_bandit": Published(bandit, 5, 1.96),
+    "published_bound": PublishedRule(bound, 0, 20.0),
+    "published_cusum": PublishedRule(cusum, 4, 1.96),
+    "published_bandit": PublishedRule(bandit, 5, 1.96),
 }

@@ -1,32 +1,53 @@
-"""The sound statistics. Each turns whitened residuals into a score, in nats of evidence.
+"""The recommended statistics, each of which turns residuals into a score.
 
-A rule keeps its memory in a list of numbers, which it changes in place.
+`whitening` gives each step's residual, which is the part of the value that was not predicted, in
+standard deviations. It also gives the residual's `size`: its magnitude, but no less than what the
+signal's rounding could hide. A score is evidence of a change, in nats, and `Detector` compares it
+with a threshold. Each statistic keeps its state in a list, `sums`, which it changes in place.
+
+To add a statistic, list it in `RESIDUAL_RULES`, and give it a signal in `detector.SIGNAL_OF`.
 """
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-_DEGREES = 4  # of the Student's t whose tails we allow for
-_CLIP = 2.0
-_WIDER, _NARROWER = 2.0, 0.125  # the changes of spread that are looked for
-_MEMORIES = (8, 32)  # of the probabilistic CUSUM's sums, in steps
+_DEGREES = 4  # Healthy residuals may have tails as heavy as Student's t with this many degrees.
+_CLIP = 2.0  # Residuals are clipped to this, so that one outlier cannot pass for a lasting shift.
+_WIDER, _NARROWER = 2.0, 0.125  # The statistics look for the spread to change by these factors.
+_MEMORIES = (8, 32)  # The probabilistic CUSUM's sums forget over about this many steps.
 
 
 class Rule(NamedTuple):
-    update: Callable[[list[float], float, float], float]  # memory, residual, size -> score
-    sums: int
-    tests: float  # a clean step's score passes s with a chance of about tests * exp(-s), or less
+    """One statistic on residuals.
+
+    Attributes:
+        update: Takes the state, a residual and its size, updates the state, and returns the score.
+        state_size: How many numbers the state has.
+        tests: How many tests a step amounts to. In a clean run, one step's score exceeds `s` with a
+            chance of about `tests * exp(-s)` or less. An uncalibrated threshold follows from this.
+    """
+
+    update: Callable[[list[float], float, float], float]
+    state_size: int
+    tests: float
 
 
 def _surprise(size: float) -> float:
-    """Give minus the logarithm of Student's density, over that at 0. It grows so slowly that a
-    heavy tail's outliers count for little, and a corrupted exponent still for much."""
+    """Return how unlikely a size is under Student's t, as -log of its density over the peak's.
+
+    This grows slowly. So the outliers of a heavy-tailed but healthy signal count for little, while
+    the huge value from a corrupted exponent still counts for much.
+    """
     return (_DEGREES + 1) * math.log(math.hypot(1, size / math.sqrt(_DEGREES - 1)))
 
 
 def _evidence(residual: float, size: float, shift: float) -> tuple[float, float, float, float]:
-    """Give the log-likelihood ratios of a shift up, one down, a wider spread and a narrower one."""
+    """Return one step's log-likelihood ratios for four kinds of change, against no change.
+
+    They are a shift up by `shift` standard deviations, the same shift down, a wider spread, and a
+    narrower spread.
+    """
     clipped, surprise = max(-_CLIP, min(residual, _CLIP)), _surprise(size)
     wider = surprise - _surprise(size / _WIDER) - math.log(_WIDER)
     narrower = surprise - _surprise(size / _NARROWER) - math.log(_NARROWER)
@@ -40,48 +61,69 @@ def _evidence(residual: float, size: float, shift: float) -> tuple[float, float,
 
 
 def _outlier(size: float) -> float:
-    """Give minus the logarithm of the chance of such a size, with tails that fall as its cube."""
+    """Return -log of the chance of a residual this large, if that chance falls as 1 / size**3."""
     return 3 * math.log(math.hypot(1, size / 1.15))
 
 
 def cusum(sums: list[float], residual: float, size: float) -> float:
-    """Page's: a sum of evidence that starts again whenever it falls below 0."""
-    for at, evidence in enumerate(_evidence(residual, size, 1.0)):
-        sums[at] = max(sums[at] + evidence, 0.0)
+    """Score the evidence that the signal's level or spread has changed, with Page's CUSUM.
+
+    Four sums add up the evidence for a shift up, a shift down, a wider spread and a narrower one.
+    A sum that would fall below 0 starts again from 0. The score is the largest sum, so it alarms
+    when a change lasts for some steps. One very large residual alarms at once.
+    """
+    for index, evidence in enumerate(_evidence(residual, size, 1.0)):
+        sums[index] = max(sums[index] + evidence, 0.0)
     return max(*sums, _outlier(size) - 3)
 
 
 def bandit(sums: list[float], residual: float, size: float) -> float:
-    """The two-armed bandit: a step is added to a sum of 0 or more, and taken from a negative one.
-    The allowance in each step takes the place of the division by the root of the run's length,
-    which would dull the statistic as the run goes on."""
-    for at, evidence in enumerate(_evidence(residual, size, 0.75)):
-        sums[at] += evidence if sums[at] >= 0 else -evidence
+    """Score the same four kinds of evidence as `cusum`, in two-armed-bandit sums.
+
+    A step's evidence is added to a sum that is 0 or more, and subtracted from a negative one. So
+    a sum stays near 0 in a clean run, and runs away from 0 when a change lasts, which alarms. The
+    published form divides by the root of the run's length, and so grows less sensitive with time.
+    Here the allowance that `_evidence` subtracts in each step does that job instead. One very large
+    residual alarms at once.
+    """
+    for index, evidence in enumerate(_evidence(residual, size, 0.75)):
+        sums[index] += evidence if sums[index] >= 0 else -evidence
     return max(*map(abs, sums), _outlier(size) - 3)
 
 
 def probabilistic_cusum(sums: list[float], residual: float, size: float) -> float:
-    """Give -log p of the most extreme of several standardised sums, which forget."""
+    """Score how unlikely the recent residuals' mean or spread would be in a clean run.
+
+    Exponentially weighted sums follow the residuals and their sizes, over about 8 and 32 steps, and
+    are scaled to be standard normal. The score is -log of the smallest of their p-values, so it
+    alarms when the last few dozen steps are shifted, noisier or quieter. One very large residual
+    alarms at once.
+    """
     clipped = max(-_CLIP, min(residual, _CLIP))
-    spread = (max(0.02, min(size, 3.0)) ** 0.5 - 0.8) / 0.4  # the root of a size is nearly normal
-    for at, memory in enumerate(_MEMORIES):
-        kept = 1 - 1 / memory
-        added = math.sqrt(1 - kept * kept)
-        sums[2 * at] = kept * sums[2 * at] + added * clipped
-        sums[2 * at + 1] = kept * sums[2 * at + 1] + added * spread
+    # The square root of a size is nearly normal, and this standardises it.
+    spread = (max(0.02, min(size, 3.0)) ** 0.5 - 0.8) / 0.4
+    for index, memory in enumerate(_MEMORIES):
+        retained = 1 - 1 / memory
+        added = math.sqrt(1 - retained * retained)
+        sums[2 * index] = retained * sums[2 * index] + added * clipped
+        sums[2 * index + 1] = retained * sums[2 * index + 1] + added * spread
     return max(-math.log(math.erfc(max(map(abs, sums)) / math.sqrt(2))), _outlier(size) - 3)
 
 
 def bound(sums: list[float], residual: float, size: float) -> float:
+    """Score one step by itself. It alarms when a value is far above or below its prediction."""
     return _outlier(size)
 
 
 def spike(sums: list[float], residual: float, size: float) -> float:
-    """A loss that falls is no spike."""
+    """Score one step by itself. It alarms only when a value is far above its prediction.
+
+    This suits a loss, where a sudden fall is no cause for alarm.
+    """
     return _outlier(max(residual, 0.0))
 
 
-SOUND = {
+RESIDUAL_RULES = {
     "cusum": Rule(cusum, 4, 2.0),
     "bandit": Rule(bandit, 4, 3.0),
     "bound": Rule(bound, 0, 1.0),

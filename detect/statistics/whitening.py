@@ -1,8 +1,15 @@
-"""Turning a drifting, autocorrelated signal into residuals that are nearly independent.
+"""Turn a drifting, autocorrelated signal into residuals that are nearly independent.
 
-Four followers predict each value: a mean with a long memory, and three ever quicker straight lines.
-Each learns the autocorrelation of its own errors, which for Adam's moment is beta1. The slowest one
-that predicts about as well as any gives the residual.
+The statistics in `scores` assume independent noise, but a loss falls and Adam's moment remembers
+its past. So `Detector` first passes each value through a `Whitener`, which predicts the value and
+returns the error of that prediction, divided by the running noise.
+
+The whitener runs four predictors, called followers: a mean with a long memory, and three straight
+lines that adapt ever more quickly. Each learns the autocorrelation of its own errors, which for
+Adam's moment is beta1. A quick follower would soon absorb a fault, so the residual comes from the
+slowest one that predicts about as well as any.
+
+The fields of both classes are the keys of a saved detector, and must keep their names.
 """
 
 import math
@@ -10,157 +17,232 @@ from dataclasses import dataclass, field
 
 from stuckat.detect.statistics.baseline import Baseline
 
-WARM_UP = 20  # values, without a baseline
+WARM_UP = 20  # Without a baseline, this many values at the start give no residual.
 
-_MEMORIES = (200, 64, 20, 6)  # steps
-_RECORD = 100  # steps over which followers are compared
-_HANDICAPS = (0.0, 0.3, 0.4, 0.5)  # on their records, times the root of the newest step's weight
-_LAG = 32  # steps, at most, before a better follower is used; or it would hide the fault
+# A memory is roughly the number of recent steps that a running estimate is based on.
+_MEMORIES = (200, 64, 20, 6)  # Those of the four followers, from the slowest to the quickest.
+_RECORD_MEMORY = 100  # That of the track records by which followers are compared.
 _NOISE_MEMORY = 64
 _CORRELATION_MEMORY = 1000
-_DOUBT = 6  # the noise is taken as 1 + _DOUBT / steps times its estimate
-_BETA1 = 0.9
-_LEAN = 0.3  # standard errors
-_HEAD_START = 20  # the steps that a baseline is worth
-_OUTLIER = 4.0  # mean sizes; nothing larger is learnt from in full
-_ROUNDING = 1e-6  # a smaller relative change may be FP32's rounding alone
-_TINY, _HUGE = 1e-100, 1e100  # so that no ratio or square overflows
-_MEAN_SIZE = math.sqrt(2 / math.pi)  # of a standard normal number
+
+# A quicker follower's record must be better by this margin. The margins are multiplied by the root
+# of the newest step's weight in the records, so they are wider while the records are short.
+_HANDICAPS = (0.0, 0.3, 0.4, 0.5)
+# The follower is chosen again at most this many steps apart, and a choice takes effect only at the
+# next one. Switching at once would hide a fault before the statistics had seen it.
+_MAX_CHOICE_INTERVAL = 32
+# An early estimate of the noise is unsure, so it is multiplied by 1 + _NOISE_MARGIN / steps.
+_NOISE_MARGIN = 6
+_BETA1 = 0.9  # Adam's usual beta1, which is the autocorrelation of its first moment.
+_CORRELATION_MARGIN = 0.3  # An estimated autocorrelation is raised by this many standard errors.
+_HEAD_START = 20  # A baseline counts as this many steps of experience.
+_OUTLIER = 4.0  # An error is clipped to this many times the mean size before it is learnt from.
+_ROUNDING = 1e-6  # A relative change that is smaller than this may be only FP32's rounding.
+_TINY, _HUGE = 1e-100, 1e100  # Noises and values stay within these, so that nothing overflows.
+_MEAN_SIZE = math.sqrt(2 / math.pi)  # The mean magnitude of a standard normal number.
 
 
-def _judged(estimate: float, count: int) -> float:
-    """Give the autocorrelation to remove, from an estimate on `count` values.
+def _autocorrelation_to_remove(estimate: float, count: int) -> float:
+    """Return the autocorrelation to remove, given an estimate from `count` values.
 
-    Removing too little leaves runs of one sign, which look like a shift, and too much hides a real
-    one. An estimate of 0.9 from 200 values is off by 0.03, which changes a shift by a third; so the
-    usual beta1 is taken while the values agree with it.
+    Removing too little leaves runs of one sign, which look like a shift. Removing too much hides a
+    real shift. An estimate of 0.9 from 200 values is typically off by 0.03, which changes the
+    apparent size of a shift by a third. So Adam's usual beta1 is used if the values agree with it.
     """
-    unbiased = max(-0.9, min(estimate + (1 + 3 * estimate) / count, 1.0))  # Kendall's correction
-    if -5 < (unbiased - _BETA1) / math.sqrt((1 - _BETA1**2) / count) < 1.3 and unbiased > 0.5:
+    # An autocorrelation estimated from few values is too low, and Kendall's correction mends that.
+    unbiased = max(-0.9, min(estimate + (1 + 3 * estimate) / count, 1.0))
+    standard_errors = (unbiased - _BETA1) / math.sqrt((1 - _BETA1**2) / count)
+    if -5 < standard_errors < 1.3 and unbiased > 0.5:
         return _BETA1
-    return min(unbiased + _LEAN * math.sqrt((1 - unbiased**2) / count), 1.0)
+    return min(unbiased + _CORRELATION_MARGIN * math.sqrt((1 - unbiased**2) / count), 1.0)
 
 
 @dataclass(slots=True)
 class Follower:
+    """One predictor of the signal: a running line, plus a share of its own last error.
+
+    Attributes:
+        level: The line's value at the latest step.
+        slope: The line's change in one step. It stays 0 in the follower that is a mean.
+        error: The latest value, minus what the line predicted for it.
+        spread: The mean magnitude of those errors, in units of the noise. It is at least 1.
+        products: A fading sum of the products of successive errors.
+        squares: A fading sum of the squared errors. `products / squares` is the estimate of their
+            autocorrelation.
+        record: Its track record, the recent mean of log(1 + |residual|). Lower is better.
+        autocorrelation: The share of `error` that it expects to see again in the next step.
+        next_autocorrelation: A newer estimate, which takes effect at the next choice of follower.
+    """
+
     level: float = 0.0
     slope: float = 0.0
-    error: float = 0.0  # the last value, less the level
-    spread: float = 1.0  # the mean size of that, in units of the noise
-    products: float = 0.0  # of successive errors
+    error: float = 0.0
+    spread: float = 1.0
+    products: float = 0.0
     squares: float = 1.0
-    record: float = 0.0  # the recent residuals' mean logarithmic size
-    autocorrelation: float = 0.0  # in use
+    record: float = 0.0
+    autocorrelation: float = 0.0
     next_autocorrelation: float = 0.0
 
     def follow(self, value: float, noise: float, gain: float, trend: float, weight: float) -> float:
-        """Give the residual, in units of `noise`, and then learn from the value."""
+        """Return a value's residual in units of `noise`, and then learn from the value.
+
+        Args:
+            value: The signal, minus the baseline's level if there is one.
+            noise: The mean size that a residual is expected to have in this step.
+            gain: The share of the error by which the level moves.
+            trend: The share of the error by which the slope moves. It is 0 for a mean.
+            weight: The weight of this step in the track record.
+        """
         level = self.level + self.slope
         now, last = (value - level) / noise, self.error / noise
         residual = now - self.autocorrelation * last
         self.record += weight * (math.log1p(abs(residual)) - self.record)
         limit = _OUTLIER * self.spread
-        # A line's errors are large and correlated while the curve bends, which it must soon forget.
-        fading, most = (weight, _OUTLIER) if trend else (1 / _CORRELATION_MEMORY, 2 * limit)
-        excess = math.hypot(now, last) / most
-        trusted = last / excess / excess if excess > 1 else last
-        self.products += trusted * now - self.products * fading
-        self.squares += trusted * last - (self.squares - 1) * fading
-        tamed = limit if now > limit else -limit if now < -limit else now
-        spread = self.spread + 0.1 * (abs(tamed) - self.spread)
+
+        # Update the estimate of the autocorrelation. While the signal bends, a line's errors are
+        # large and correlated, so a line must forget them much sooner than the mean does.
+        if trend:
+            fading, largest_pair = weight, _OUTLIER
+        else:
+            fading, largest_pair = 1 / _CORRELATION_MEMORY, 2 * limit
+        # A pair of errors beyond `largest_pair` counts only as much as a pair of that size.
+        excess = math.hypot(now, last) / largest_pair
+        weighted_last = last / excess / excess if excess > 1 else last
+        self.products += weighted_last * now - self.products * fading
+        self.squares += weighted_last * last - (self.squares - 1) * fading
+
+        # Move the line, by a clipped error so that one outlier cannot drag it away. Comparisons
+        # are used here because they are faster than `min` and `max`.
+        clipped = limit if now > limit else -limit if now < -limit else now
+        spread = self.spread + 0.1 * (abs(clipped) - self.spread)
         self.spread = spread if spread > 1 else 1.0
         self.error = value - level
-        self.level = level + gain * tamed * noise
-        self.slope += trend * tamed * noise
+        self.level = level + gain * clipped * noise
+        self.slope += trend * clipped * noise
         return residual
 
-    def adopt(self, count: int) -> None:
-        if count <= WARM_UP:  # while the noise is a guess, so are the weights of the values
+    def update_autocorrelation(self, count: int) -> None:
+        """Put the waiting autocorrelation to use, and estimate the next from `count` values."""
+        if count <= WARM_UP:
+            # The earliest errors were scaled by a mere guess at the noise, so they fade faster.
             self.products, self.squares = 0.75 * self.products, 0.75 * self.squares + 0.25
         self.autocorrelation = self.next_autocorrelation
-        self.next_autocorrelation = _judged(self.products / self.squares, count)
+        self.next_autocorrelation = _autocorrelation_to_remove(self.products / self.squares, count)
 
 
 @dataclass(slots=True)
 class Whitener:
-    step: int = 0  # missing values included
+    """Turns one run's values into residuals, a step at a time.
+
+    Attributes:
+        step: The number of the next step. Steps without a value count too.
+        seen: How many values it has had.
+        last: The latest value.
+        noise: The residuals' mean size. With a baseline, it is a multiple of the baseline's noise.
+        resolution: The smallest change between two values so far. If the signal was rounded when
+            it was logged, smaller changes are hidden.
+        widening: The factor by which missing steps have raised the next residual's variance.
+        chosen: The index of the follower whose residuals are used.
+        next_chosen: The follower that takes over at the next choice.
+        next_choice: The value of `seen` at which that choice is made.
+        followers: The predictors, from the slowest to the quickest.
+    """
+
+    step: int = 0
     seen: int = 0
     last: float = 0.0
-    noise: float = 0.0  # the residuals' mean size, in units of the baseline's
-    resolution: float = 0.0  # the smallest change so far: a rounded signal hides smaller ones
-    widening: float = 1.0  # of the next residual's variance, by missing values
+    noise: float = 0.0
+    resolution: float = 0.0
+    widening: float = 1.0
     chosen: int = 0
     next_chosen: int = 0
-    next_choice: int = 0  # when
+    next_choice: int = 0
     followers: list[Follower] = field(default_factory=lambda: [Follower() for _ in _MEMORIES])
 
     def skip(self, count: int) -> None:
+        """Move the predictions on by `count` steps that have no value, and widen the next error."""
         self.step += count
-        kept = self.followers[self.chosen].autocorrelation ** 2
-        added = count if kept == 1 else (1 - kept**count) / (1 - kept)
-        self.widening = added + kept**count * self.widening
-        for each in self.followers:
-            each.level += each.slope * count
-            each.error *= each.autocorrelation**count
+        retained = self.followers[self.chosen].autocorrelation ** 2
+        added = count if retained == 1 else (1 - retained**count) / (1 - retained)
+        self.widening = added + retained**count * self.widening
+        for follower in self.followers:
+            follower.level += follower.slope * count
+            follower.error *= follower.autocorrelation**count
 
     def _begin(self, value: float, baseline: Baseline | None) -> None:
+        """Set the starting estimates, from the baseline or else from the first value alone."""
         self.last, self.resolution = value, 0.1 * abs(value) or _HUGE
         self.noise = 1.0 if baseline else max(0.1 * abs(value), _TINY)
-        for each in self.followers:
+        for follower in self.followers:
             if baseline:
-                each.spread = max(1 - baseline.autocorrelation**2, 0.05) ** -0.5
-                each.squares = _CORRELATION_MEMORY * each.spread**2
-                each.products = each.squares * baseline.autocorrelation
-                each.autocorrelation = each.next_autocorrelation = baseline.autocorrelation
-                if self.step:  # a late first value has none before it to be predicted from
-                    self.widening = each.spread**2
+                follower.spread = max(1 - baseline.autocorrelation**2, 0.05) ** -0.5
+                follower.squares = _CORRELATION_MEMORY * follower.spread**2
+                follower.products = follower.squares * baseline.autocorrelation
+                follower.autocorrelation = follower.next_autocorrelation = baseline.autocorrelation
+                if self.step:  # The run is joined late, with no previous value to predict from.
+                    self.widening = follower.spread**2
             else:
-                each.level = value
+                follower.level = value
 
-    def _choose(self, count: int, weight: float) -> None:
+    def _choose_follower(self, count: int, weight: float) -> None:
+        """Switch to the follower that was chosen last time, and choose the one to use next."""
         records = [
-            each.record + handicap * math.sqrt(weight)
-            for each, handicap in zip(self.followers, _HANDICAPS, strict=True)
+            follower.record + handicap * math.sqrt(weight)
+            for follower, handicap in zip(self.followers, _HANDICAPS, strict=True)
         ]
         self.chosen, self.next_chosen = self.next_chosen, records.index(min(records))
-        for each in self.followers:
-            each.adopt(count)
-        self.next_choice = self.seen + min(self.seen // 8, _LAG)
+        for follower in self.followers:
+            follower.update_autocorrelation(count)
+        self.next_choice = self.seen + min(self.seen // 8, _MAX_CHOICE_INTERVAL)
 
     def residual(self, value: float, baseline: Baseline | None) -> tuple[float, float] | None:
-        """Give a finite value's residual and its size, in standard deviations were the noise
-        normal, or None during the warm-up. The size is no less than rounding may hide."""
+        """Take the next step's value, and return its residual and that residual's size.
+
+        Args:
+            value: The signal, which must be finite.
+            baseline: What clean runs have in common, if the detector was calibrated with one.
+
+        Returns:
+            The residual and its size, or None during the warm-up. Both are in standard deviations
+            if the noise is normal. The size is the residual's magnitude, but no less than what the
+            signal's rounding could hide, so that a coarse log does not look too quiet.
+        """
         value = max(-_HUGE, min(value, _HUGE))
         if not self.seen:
             self._begin(value, baseline)
-        if (change := abs(value - self.last)) > _ROUNDING * abs(value):
+        change = abs(value - self.last)
+        if change > _ROUNDING * abs(value):
             self.resolution = min(self.resolution, change)
-        level, unit = baseline.at(self.step) if baseline else (0.0, 1.0)
+        level, usual_noise = baseline.at(self.step) if baseline else (0.0, 1.0)
         self.last, self.step, self.seen = value, self.step + 1, self.seen + 1
         age = self.seen + (_HEAD_START if baseline else 0)
-        noise = max(self.noise * unit, _TINY) * math.sqrt(self.widening)
+        noise = max(self.noise * usual_noise, _TINY) * math.sqrt(self.widening)
         self.widening = 1.0
 
-        weight, residuals = max(3 / (age + 2), 1 / _RECORD), []
-        for memory, each in zip(_MEMORIES, self.followers, strict=True):
+        weight, residuals = max(3 / (age + 2), 1 / _RECORD_MEMORY), []
+        for memory, follower in zip(_MEMORIES, self.followers, strict=True):
             if memory == _MEMORIES[0]:
                 gain, trend = 1 / min(age, memory), 0.0
-            else:  # a least-squares line through so many values
+            else:  # These gains give the least-squares line through the last `span` values.
                 span = min(age, 2 * memory)
                 gain, trend = (4 * span - 2) / (span * (span + 1)), 6 / (span * (span + 1))
-            residuals.append(each.follow(value - level, noise, gain, trend, weight))
+            residuals.append(follower.follow(value - level, noise, gain, trend, weight))
         residual = residuals[self.chosen]
-        # A signal that has only ever been 0 has no resolution, and is not getting quieter.
-        size = max(abs(residual), self.resolution / 2 / noise if self.resolution < _HUGE else 1.0)
+        # A signal that has only ever been 0 has no resolution. It gets the ordinary size, 1, so
+        # that it does not seem to be growing quieter.
+        hidden = self.resolution / 2 / noise if self.resolution < _HUGE else 1.0
+        size = max(abs(residual), hidden)
         if self.seen >= self.next_choice:
             count = _CORRELATION_MEMORY if baseline else min(age, _CORRELATION_MEMORY)
-            self._choose(count, weight)
+            self._choose_follower(count, weight)
 
+        # Update the noise. The first guess is so poor that the next two sizes simply replace it.
         warming = age <= WARM_UP
         if warming and not baseline and self.seen <= 3:
             self.noise = size * noise if self.seen > 1 and size else self.noise
         else:
             gain = max(3 / (age + 3), 1 / _NOISE_MEMORY)
             self.noise = max(self.noise * (1 + gain * (min(size, _OUTLIER) - 1)), _TINY)
-        scale = _MEAN_SIZE / (1 + _DOUBT / age)
+        scale = _MEAN_SIZE / (1 + _NOISE_MARGIN / age)
         return None if warming else (residual * scale, size * scale)

@@ -1,4 +1,8 @@
-"""A run whose NaNs were logged as empty cells alarms, and a sparse log does not."""
+"""`stuckat detect` on logs with empty cells, which may stand for NaN or for a value not due.
+
+Each log is built here, so the right answer is known. A run that diverges at step 120 must alarm at
+that step however its NaNs were written, and a healthy but sparse log must never alarm.
+"""
 
 import json
 
@@ -9,13 +13,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stuckat.detect.logs.series import Reading, read_log
+from stuckat.detect.logs.series import LogOptions, read_log
 from support import run
 
 LOSSES = np.random.default_rng(0).normal(2, 0.02, 200).round(4).tolist()
 
 
 def training(end=200, nan_from=200, every=1):
+    """Return the records of a run whose loss is logged as None from the step `nan_from`."""
     return [
         {"step": step, "loss": LOSSES[step] if step < nan_from else None, "lr": 0.1}
         for step in range(0, end, every)
@@ -39,24 +44,26 @@ def jsonl_of(records):
 
 def parquet_of(records):
     columns = {name: [record.get(name) for record in records] for name in names_in(records)}
-    pq.write_table(pa.table(columns), sink := pa.BufferOutputStream())
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns), sink)
     return sink.getvalue().to_pybytes()
 
 
 def lightning(nan_from=200):
-    """The learning rate, the training loss and the other losses each have rows of their own."""
+    """Return records as Lightning logs them, with separate rows for each kind of value."""
     records = []
     for record in training(nan_from=nan_from, every=2):
         step = {"step": record["step"]}
         records += [step | {"lr-Adam": 0.1}, step | {"epoch": 0, "train_loss": record["loss"]}]
-        records += [step | {"epoch": 0, "val_loss": 2.0}] * (record["step"] % 50 == 0)
+        if record["step"] % 50 == 0:
+            records.append(step | {"epoch": 0, "val_loss": 2.0})
     return [*records, {"step": 200, "lr-Adam": 0.1}, {"step": 200, "epoch": 1, "test_loss": 2.0}]
 
 
-def detect(tmp_path, content, *options):
-    (path := tmp_path / "log").write_bytes(
-        content.encode() if isinstance(content, str) else content
-    )
+def first_alarm(tmp_path, content, *options):
+    """Save a log, run the `nan` detector on it, and return the step of the first alarm or None."""
+    path = tmp_path / "log"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
     result = run("detect", path, "--json", "--detector", "nan", *options)
     assert result.exit_code != 2, result.stderr
     alarms = [row["first_alarm"] for row in json.loads(result.stdout) if row["alarms"]]
@@ -69,14 +76,20 @@ DIVERGED_LOGS = {
     "csv": csv_of(DIVERGED),
     "NA": csv_of(DIVERGED, empty="NA"),
     "newest first": csv_of(DIVERGED[::-1]),
-    "no step": csv_of([e | {"grad_norm": e["loss"]} for e in DIVERGED], ["loss", "grad_norm"]),
+    "no step": csv_of(
+        [row | {"grad_norm": row["loss"]} for row in DIVERGED], ["loss", "grad_norm"]
+    ),
     "one column": csv_of(DIVERGED, ["loss"], empty='""'),
     "stopped at once": csv_of(DIVERGED[:121]),
     "still being written": csv_of(DIVERGED) + "200,",
     "another loss goes on": csv_of([record | {"z_loss": 0.5} for record in DIVERGED]),
-    "a column began lately": csv_of([e | {"beta": 1} if e["step"] > 99 else e for e in DIVERGED]),
+    "a column began lately": csv_of(
+        [row | {"beta": 1} if row["step"] > 99 else row for row in DIVERGED]
+    ),
     "every tenth step": csv_of(training(nan_from=120, every=10)),
-    "every tenth row": csv_of([e | {"loss": None} if e["step"] % 10 else e for e in DIVERGED]),
+    "every tenth row": csv_of(
+        [row | {"loss": None} if row["step"] % 10 else row for row in DIVERGED]
+    ),
     "lightning": csv_of(lightning(nan_from=120)),
     "null": jsonl_of(DIVERGED),
     "parquet": parquet_of(DIVERGED),
@@ -85,22 +98,23 @@ DIVERGED_LOGS = {
 
 @pytest.mark.parametrize("name", DIVERGED_LOGS)
 def test_a_loss_that_is_empty_for_good_alarms_at_its_first_missing_step(tmp_path, name):
-    assert detect(tmp_path, DIVERGED_LOGS[name]) == 120
-    assert detect(tmp_path, DIVERGED_LOGS[name], "--nan", "gap") is None
+    assert first_alarm(tmp_path, DIVERGED_LOGS[name]) == 120
+    assert first_alarm(tmp_path, DIVERGED_LOGS[name], "--nan", "gap") is None
 
 
 def test_a_run_that_diverges_in_its_first_update_alarms(tmp_path):
-    assert detect(tmp_path, csv_of(training(nan_from=1))) == 1
+    assert first_alarm(tmp_path, csv_of(training(nan_from=1))) == 1
 
 
 def test_the_default_detectors_alarm_too_and_such_a_run_is_not_clean(tmp_path):
-    (diverged := tmp_path / "diverged.csv").write_text(csv_of(DIVERGED))
+    diverged, healthy = tmp_path / "diverged.csv", tmp_path / "healthy.csv"
+    diverged.write_text(csv_of(DIVERGED))
     result = run("detect", diverged, "--json")
     (row,) = json.loads(result.stdout)
     assert (result.exit_code, row["first_alarm"]) == (1, 120)
     assert row["note"].startswith("empty from step 120")
-    (healthy := tmp_path / "healthy.csv").write_text(csv_of(training()))
-    assert "is no clean run" in run("detect", healthy, "--clean", diverged).stderr
+    healthy.write_text(csv_of(training()))
+    assert "is not a clean run" in run("detect", healthy, "--clean", diverged).stderr
 
 
 SUMMARY = {"step": 200, "train_runtime": 9.5, "train_loss": 2.0}
@@ -121,14 +135,14 @@ HEALTHY_LOGS = {
         [record | {"aux_loss": 0.5 if record["step"] < 90 else None} for record in training()]
     ),
     "a shorter run beside it": csv_of(
-        [{"Step": e["step"], "a - loss": e["loss"], "b - loss": 2.0} for e in DIVERGED]
+        [{"Step": row["step"], "a - loss": row["loss"], "b - loss": 2.0} for row in DIVERGED]
     ),
 }
 
 
 @pytest.mark.parametrize("name", HEALTHY_LOGS)
 def test_cells_that_were_never_due_are_no_alarm(tmp_path, name):
-    assert detect(tmp_path, HEALTHY_LOGS[name]) is None
+    assert first_alarm(tmp_path, HEALTHY_LOGS[name]) is None
 
 
 @given(st.integers(1, 60), st.integers(0, 59), st.integers(60, 200), st.booleans(), st.booleans())
@@ -138,9 +152,12 @@ def test_a_column_that_is_filled_every_so_many_steps_never_gains_a_nan(
     records = []
     for record in training(end):
         evaluation = {"accuracy": 0.5} if record["step"] % every == offset % every else {}
-        own_row = [{"step": record["step"], **evaluation}] * bool(evaluation)
-        records += [record, *own_row] if has_own_rows else [record | evaluation]
+        if has_own_rows and evaluation:
+            records += [record, {"step": record["step"], **evaluation}]
+        else:
+            records.append(record | evaluation)
     path = tmp_path_factory.getbasetemp() / "sparse.csv"
-    path.write_text(csv_of(records, ["step"] * has_steps + ["loss", "lr", "accuracy"]))
-    for series in read_log(path, Reading(columns=["loss", "accuracy"])):
+    columns = ["loss", "lr", "accuracy"]
+    path.write_text(csv_of(records, ["step", *columns] if has_steps else columns))
+    for series in read_log(path, LogOptions(columns=["loss", "accuracy"])):
         assert np.isfinite(series.values).all()

@@ -1,16 +1,20 @@
-"""The checks' tolerances: never passed by rounding, in any order, and passed by small errors."""
+"""The checks' tolerances: rounding never exceeds them, and small errors do.
+
+Healthy results come from torch's own matmuls, and from a worst-case accumulator that always
+truncates. Faulty results are healthy ones with an error of a known size added.
+"""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stuckat.detect.checks.arithmetic import OF_PRODUCTS, Product, checksum, probe
+from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, Product, checksum, probe
 
 TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 CPU = torch.device("cpu")
-checks = pytest.mark.parametrize("check", OF_PRODUCTS.values(), ids=OF_PRODUCTS)
-types = pytest.mark.parametrize("dtype", TYPES, ids=str)
+for_each_check = pytest.mark.parametrize("check", PRODUCT_CHECKS.values(), ids=PRODUCT_CHECKS)
+for_each_dtype = pytest.mark.parametrize("dtype", TYPES, ids=str)
 
 
 def score(check, a, b, result, bias=None):
@@ -18,17 +22,19 @@ def score(check, a, b, result, bias=None):
 
 
 def operands(dtype, m=40, k=64, n=70, seed=0):
+    """Yield a random (m, k) matrix, a (k, n) matrix and a bias of n elements."""
     generator = torch.Generator().manual_seed(seed)
     return (torch.randn(*shape, generator=generator).to(dtype) for shape in ((m, k), (k, n), (n,)))
 
 
 def truncated(values, dtype):
+    """Convert values to `dtype`, rounding toward zero."""
     near = values.to(dtype)
     return torch.where(near.abs() > values.abs(), near.nextafter(torch.zeros_like(near)), near)
 
 
-@checks
-@types
+@for_each_check
+@for_each_dtype
 @given(
     sizes=st.tuples(*[st.integers(1, 150)] * 3),
     scales=st.tuples(*[st.integers(-80, 70)] * 2),
@@ -42,35 +48,35 @@ def test_a_healthy_matmul_passes_whatever_its_scales(
     a, b, bias = operands(torch.float64, *sizes)
     narrower = 5 if dtype == torch.float16 else 1
     a, b = (
-        (each.abs() if positive else each) * (tails * each).exp() * 2.0 ** (scale // narrower)
-        for each, scale in zip((a, b), scales, strict=True)
+        (side.abs() if positive else side) * (tails * side).exp() * 2.0 ** (scale // narrower)
+        for side, scale in zip((a, b), scales, strict=True)
     )
     a, b, bias = a.to(dtype), b.to(dtype), bias.to(dtype) if biased else None
     assert score(check, a, b, torch.addmm(bias, a, b) if biased else a @ b, bias) <= 1
 
 
-@checks
+@for_each_check
 @pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
 def test_an_accumulator_that_always_truncates_passes(check, dtype):
-    """All the errors have one sign, as in a tensor core at its worst."""
-    a, b, _ = (each.abs() + 1 for each in operands(dtype, 8, 2000, 64))
+    """Every rounding error has the same sign here, which is a tensor core's worst case."""
+    a, b, _ = (side.abs() + 1 for side in operands(dtype, 8, 2000, 64))
     total = torch.zeros(8, 64)
-    for at in range(2000):
-        total = truncated(total.double() + a[:, at, None].double() * b[at].double(), torch.float32)
+    for k in range(2000):
+        total = truncated(total.double() + a[:, k, None].double() * b[k].double(), torch.float32)
     assert 0.02 < score(check, a, b, truncated(total, dtype)) <= 1
 
 
-@checks
+@for_each_check
 @pytest.mark.parametrize(
     ("dtype", "error"),
     [(torch.float64, 1e-9), (torch.float32, 0.01), (torch.float16, 0.05), (torch.bfloat16, 0.4)],
     ids=str,
 )
 @pytest.mark.parametrize("where", [(0, 0), (39, 69)])
-def test_one_output_that_is_off_by_a_part_of_the_rms_is_found(check, dtype, error, where):
+def test_one_output_that_is_off_by_a_fraction_of_the_rms_is_found(check, dtype, error, where):
     a, b, bias = operands(dtype)
     result = torch.addmm(bias, a, b)
-    result[where] += error * 8
+    result[where] += error * 8  # The outputs' RMS is about 8, the root of their 64 terms.
     assert score(check, a, b, result, bias) > 1
 
 
@@ -80,24 +86,24 @@ def test_every_part_of_a_large_product_has_its_turn_under_the_checksum():
     for corner in [(0, 0), (0, 519), (299, 300)]:
         wrong = result.clone()
         wrong[corner] += 1
-        found = [checksum(Product(a, b, bias, wrong), generator) > 1 for _ in range(120)]
-        assert 8 < sum(found) < 35  # it is in one window of six
+        alarms = [checksum(Product(a, b, bias, wrong), generator) > 1 for _ in range(120)]
+        assert 8 < sum(alarms) < 35  # The corner lies in one window of six, so expect about 20.
 
 
-@checks
+@for_each_check
 @pytest.mark.parametrize("wrong", [torch.nan, torch.inf])
 def test_a_nan_is_blamed_on_the_matmul_only_if_its_operands_cannot_explain_it(check, wrong):
     a, b, _ = operands(torch.float16)
     result = a @ b
     result[3, 3] = wrong
     assert score(check, a, b, result) == torch.inf
-    assert score(check, a * 200, b * 200, (a * 200) @ (b * 200)) <= 1  # FP16 overflows
+    assert score(check, a * 200, b * 200, (a * 200) @ (b * 200)) <= 1  # This overflows FP16.
     a[3, 5] = wrong
     assert score(check, a, b, a @ b) <= 1
 
 
-@checks
-def test_the_tolerance_follows_torchs_leave_to_multiply_in_bf16(check):
+@for_each_check
+def test_the_tolerance_widens_when_torch_may_multiply_fp32_in_bf16(check):
     a, b, _ = operands(torch.float32)
     narrow = a.bfloat16().float() @ b.bfloat16().float()
     assert score(check, a, b, narrow) > 1
@@ -108,7 +114,7 @@ def test_the_tolerance_follows_torchs_leave_to_multiply_in_bf16(check):
         torch.set_float32_matmul_precision("highest")
 
 
-@types
+@for_each_dtype
 def test_a_healthy_cpu_passes_the_probe_and_one_wrong_output_does_not(dtype, monkeypatch):
     generator, bmm = torch.Generator().manual_seed(0), torch.bmm
     assert max(float(probe(dtype, CPU, generator)) for _ in range(50)) <= 1
@@ -123,9 +129,9 @@ def test_a_healthy_cpu_passes_the_probe_and_one_wrong_output_does_not(dtype, mon
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@checks
-@types
+@for_each_check
+@for_each_dtype
 def test_a_healthy_gpu_passes(check, dtype):
-    a, b, bias = (each.cuda() for each in operands(dtype, 64, 8192, 96))
+    a, b, bias = (tensor.cuda() for tensor in operands(dtype, 64, 8192, 96))
     assert score(check, a, b, torch.addmm(bias, a, b), bias) <= 1
     assert probe(dtype, a.device, torch.Generator()) <= 1

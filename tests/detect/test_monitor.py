@@ -1,3 +1,10 @@
+"""`watch` on real training runs: its alarms, warnings, checkpoints and callbacks.
+
+Faults are injected at a known step, layer and rank, which the alarms must name. Watched training
+must end with the same weights, bit for bit, as unwatched training. A statistic's alarms during a
+run are compared with those that it finds offline in the same signal.
+"""
+
 import contextlib
 import copy
 import functools
@@ -26,10 +33,15 @@ CHECKS = ["probe", "checksum", "recompute"]
 
 
 def ignore(alarm):
-    pass
+    """Do nothing. As a handler, this keeps alarms from becoming warnings."""
 
 
 def trained(model, detectors, steps=10, autocast=None, fault=None, on_alarm=ignore, **options):
+    """Train a model, and return its monitor and its final weights as one vector.
+
+    If `detectors` is None, the model is not watched. A `fault` is injected in exact mode, with
+    `options` passed on to `inject`.
+    """
     torch.manual_seed(0)
     optimizer = torch.optim.AdamW(model.parameters())
     with contextlib.ExitStack() as stack:
@@ -49,6 +61,8 @@ def trained(model, detectors, steps=10, autocast=None, fault=None, on_alarm=igno
 
 
 def selectively_checkpointed(model):
+    """Turn on activation checkpointing that saves matmul results and recomputes all else."""
+
     def policy(_, operation, *__, **___):
         saved = "mm" in operation.name()
         return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
@@ -80,13 +94,13 @@ def test_the_checks_leave_faulty_training_as_it_is(phase):
     options = {"fault": NEGATING, "steps": 9, "phase": phase}
     monitor, weights = trained(gpt2(), CHECKS, **options)
     assert torch.equal(weights, trained(gpt2(), None, **options)[1])
-    assert {"checksum", "recompute"} <= {each.detector for each in monitor.alarms}
+    assert {"checksum", "recompute"} <= {alarm.detector for alarm in monitor.alarms}
 
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_each_check_finds_a_faulty_unit_in_its_first_step(check):
     monitor, _ = trained(gpt2(), check, steps=6, fault=NEGATING, start=4, place=(0, 2, 3))
-    assert {(each.detector, each.step, each.rank) for each in monitor.alarms} == {
+    assert {(alarm.detector, alarm.step, alarm.rank) for alarm in monitor.alarms} == {
         (check, 4, 0),
         (check, 5, 0),
     }
@@ -95,18 +109,20 @@ def test_each_check_finds_a_faulty_unit_in_its_first_step(check):
 def test_an_alarm_names_the_layer_and_every_layer_has_its_turn():
     layer = "transformer.h.1.mlp.c_fc"
     monitor, _ = trained(gpt2(), "checksum", steps=18, fault=NEGATING, layer=layer)
-    assert {each.layer for each in monitor.alarms} == {layer}
-    assert len({each.step for each in monitor.alarms}) == 2  # of 9 layers
+    assert {alarm.layer for alarm in monitor.alarms} == {layer}
+    assert (
+        len({alarm.step for alarm in monitor.alarms}) == 2
+    )  # 18 steps give each of 9 layers two turns.
     assert f"checksum at step {monitor.alarms[0].step}, rank 0, layer '{layer}'" in str(
         monitor.alarms[0]
     )
 
 
-def test_recomputing_cannot_see_a_chip_of_one_unit_and_the_other_checks_can():
+def test_on_a_chip_of_one_unit_the_probe_sees_a_fault_and_recomputing_cannot():
     options = {key: UNSIGNED[key] for key in ("fault", "chip")}
     monitor, _ = trained(gpt2(), CHECKS, steps=1, **options)
-    assert "probe" in {each.detector for each in monitor.alarms}
-    assert "recompute" not in {each.detector for each in monitor.alarms}
+    assert "probe" in {alarm.detector for alarm in monitor.alarms}
+    assert "recompute" not in {alarm.detector for alarm in monitor.alarms}
 
 
 @pytest.mark.parametrize("check", ["probe", "checksum"])
@@ -156,12 +172,16 @@ def test_an_idle_detector_warns_at_the_end_of_the_third_step_and_never_again():
         optimizer.step()
         with pytest.warns(UserWarning, match="never ran|saw no loss") as warned:
             optimizer.step()
-        assert [str(one.message).split()[0] for one in warned] == ["probe", "checksum", "spike"]
+        assert [str(warning.message).split()[0] for warning in warned] == [
+            "probe",
+            "checksum",
+            "spike",
+        ]
         with warnings.catch_warnings(action="error"):
             optimizer.step()
 
 
-def test_an_error_in_the_block_is_not_joined_by_warnings_of_idle_detectors():
+def test_an_error_in_the_block_suppresses_warnings_of_idle_detectors():
     model = nn.Sequential(nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters())
     monitor = watch(model, optimizer)
@@ -181,8 +201,10 @@ def test_by_default_a_weight_that_stops_being_finite_is_one_alarm_that_names_its
             if step == 3:
                 model.transformer.h[1].mlp.c_fc.weight.grad[2, 5] = value
             optimizer.step()
-            found = [(a.step, a.layer) for a in monitor.alarms if a.detector == "weights"]
-            assert found == ([(3, "transformer.h.1.mlp.c_fc")] if step >= 3 else [])
+            alarms = [
+                (alarm.step, alarm.layer) for alarm in monitor.alarms if alarm.detector == "weights"
+            ]
+            assert alarms == ([(3, "transformer.h.1.mlp.c_fc")] if step >= 3 else [])
 
 
 @pytest.mark.parametrize(
@@ -190,7 +212,7 @@ def test_by_default_a_weight_that_stops_being_finite_is_one_alarm_that_names_its
     [{"fault": NEGATING, "chip": stuckat.Chip(1, 4, 4)}, {"fault": SIGN, **EVERYWHERE}],
     ids=["exact", "replay"],
 )
-def test_the_checks_own_matmuls_are_in_no_event_and_no_trace(fault, tmp_path):
+def test_matmuls_that_the_checks_run_appear_in_no_event_and_no_trace(fault, tmp_path):
     def run_with(detectors):
         model = gpt2()
         optimizer = torch.optim.SGD(model.parameters())
@@ -220,18 +242,22 @@ def test_a_check_sees_a_replayed_fault_when_its_matmul_has_the_turn(check, phase
         for _ in range(6):
             model(torch.randn(8, 8, requires_grad=True)).square().sum().backward()
             optimizer.step()
-    (alarm,) = monitor.alarms  # the layer's three matmuls take turns
+    (alarm,) = monitor.alarms  # The layer's three matmuls take turns, so one step in three alarms.
     assert (alarm.layer, alarm.step >= 3) == ("0", True)
 
 
-def regression(detectors, steps, seed=0, state=None, bias_from=None):
-    """Give the monitor, and the mean of Adam's first moment by hand."""
+def watch_regression(detectors, steps, seed=0, resume_at=None, bias_from=None):
+    """Watch a linear model, and return the monitor and the mean of Adam's moment in each step.
+
+    The means are computed here, without stuckat. At the step `resume_at`, a new monitor takes over
+    from a checkpoint. From the step `bias_from`, the gradients are shifted.
+    """
     torch.manual_seed(seed)
     model = nn.Linear(16, 1)
     optimizer, means = torch.optim.Adam(model.parameters(), lr=0), []
     with watch(model, optimizer, detectors, on_alarm=ignore) as monitor:
         for step in range(steps):
-            if state and step == state:
+            if resume_at and step == resume_at:
                 saved = json.loads(json.dumps(monitor.state_dict()))
                 monitor.close()
                 monitor = watch(model, optimizer, detectors, on_alarm=ignore)
@@ -243,21 +269,23 @@ def regression(detectors, steps, seed=0, state=None, bias_from=None):
             if bias_from is not None and step >= bias_from:
                 model.weight.grad += 1
             optimizer.step()
-            moments = [optimizer.state[each]["exp_avg"].flatten() for each in model.parameters()]
+            moments = [
+                optimizer.state[weight]["exp_avg"].flatten() for weight in model.parameters()
+            ]
             means.append(float(torch.cat(moments).mean()))
-    monitor.close()  # it may be the second one
+    monitor.close()  # The `with` block closes only the first monitor.
     return monitor, means
 
 
 def test_a_statistic_online_alarms_where_it_does_offline_also_after_a_checkpoint():
-    detector = calibrate("cusum", [regression("nan", 80, seed)[1] for seed in range(1, 21)])
-    monitor, means = regression(detector, 80, bias_from=50)
+    detector = calibrate("cusum", [watch_regression("nan", 80, seed)[1] for seed in range(1, 21)])
+    monitor, means = watch_regression(detector, 80, bias_from=50)
     assert 50 <= monitor.alarms[0].step == detector.first_alarm(means)
     detector.reset()
-    resumed, _ = regression(copy.deepcopy(detector), 80, state=48, bias_from=50)
-    assert [each.step for each in resumed.alarms] == [each.step for each in monitor.alarms]
+    resumed, _ = watch_regression(copy.deepcopy(detector), 80, resume_at=48, bias_from=50)
+    assert [alarm.step for alarm in resumed.alarms] == [alarm.step for alarm in monitor.alarms]
     with pytest.raises(stuckat.StuckatError, match="cusum on moment_mean"):
-        regression(("cusum", "loss"), 1)[0].load_state_dict(monitor.state_dict())
+        watch_regression(("cusum", "loss"), 1)[0].load_state_dict(monitor.state_dict())
 
 
 def test_a_step_that_a_loss_scaler_skips_is_counted_and_is_no_alarm():
@@ -275,20 +303,20 @@ def test_a_step_that_a_loss_scaler_skips_is_counted_and_is_no_alarm():
     assert scaler.get_scale() < 2**16
 
 
-def test_one_line_watches_a_trainer(tmp_path):
+def test_the_callback_watches_a_hugging_face_trainer(tmp_path):
     from transformers import Trainer, TrainingArguments
 
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
     settings = TrainingArguments(tmp_path, max_steps=5, gradient_accumulation_steps=2, **quiet)
-    data = [{"input_ids": each, "labels": each} for each in torch.randint(16, (80, 8))]
+    data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(16, (80, 8))]
     watching = stuckat.detect.WatchCallback(["probe", "nan"], on_alarm=ignore)
     fault = stuckat.InjectionCallback(EXPLODING, mode="exact", start=3)
     Trainer(gpt2(), settings, train_dataset=data, callbacks=[watching, fault]).train()
-    alarms = [(each.detector, each.step) for each in watching.monitor.alarms]
+    alarms = [(alarm.detector, alarm.step) for alarm in watching.monitor.alarms]
     assert alarms[:2] == [("probe", 3), ("nan", 3)]
 
 
-def test_only_the_faulty_rank_blames_its_arithmetic_though_both_are_ruined(tmp_path):
+def test_only_the_faulty_rank_blames_its_arithmetic_though_both_diverge(tmp_path):
     command, environment = torchrun(tmp_path)
     script = Path(__file__).with_name("two_ranks.py")
     subprocess.run(
@@ -298,7 +326,7 @@ def test_only_the_faulty_rank_blames_its_arithmetic_though_both_are_ruined(tmp_p
     assert not healthy["finite"]
     assert [alarm["detector"] for alarm in healthy["alarms"]] == ["weights"]
     # Step 7 checks the first layer's forward matmul, the last one whose operands are finite.
-    first = {(e["detector"], e["rank"]) for e in faulty["alarms"] if e["step"] <= 7}
+    first = {(alarm["detector"], alarm["rank"]) for alarm in faulty["alarms"] if alarm["step"] <= 7}
     assert first - {("weights", 1)} == {("probe", 1), ("checksum", 1)}
 
 
@@ -311,14 +339,14 @@ def test_the_example_rolls_back_and_ends_as_a_clean_run_does(capsys):
     assert "Watched, the weights are the clean run's: True" in printed
 
 
-def test_a_calibrated_detector_joins_a_resumed_run_at_its_step_and_is_left_as_it_was():
+def test_a_calibrated_detector_joins_a_resumed_run_at_the_right_step_and_is_not_modified():
     def losses(seed):
         return 1 + 5 * 0.98 ** np.arange(200) + np.random.default_rng(seed).normal(0, 0.05, 200)
 
     detector = stuckat.detect.calibrate("cusum", map(losses, range(40)))
     before, model = detector.state_dict(), torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters())
-    options = {"first_step": 150, "on_alarm": id}
+    options = {"first_step": 150, "on_alarm": ignore}
     with stuckat.detect.watch(model, optimizer, (detector, "loss"), **options) as monitor:
         for loss in losses(99)[150:] + (np.arange(50) >= 40):
             monitor.observe(loss)

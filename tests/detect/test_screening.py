@@ -1,3 +1,10 @@
+"""Screening a device: the chosen vectors, the verdict, the diagnosis and the command.
+
+Known results are compared with exact fractions. The fault dictionary is compared with a chip in
+exact mode, which simulates the same faults with other code. Matmuls that are altered by hand stand
+in for broken or unusual devices.
+"""
+
 import functools
 import json
 from fractions import Fraction
@@ -31,87 +38,95 @@ def record_of(unit):
 
 
 @functools.cache
-def quick(unit):
+def quick_dictionary(unit):
+    """Return a fault dictionary from a short search, which is enough for most tests."""
     return dictionary_of(record_of(unit), blocks=2)
 
 
 def test_at_most_256_vectors_expose_99_percent_of_the_signatures():
-    found = dictionary_of(record := record_of("fma_bf16"))
-    wrong = differ(found.arithmetic.visible(found.sums), found.expected).any(axis=1)
-    assert len(found.vectors) <= 256
+    record = record_of("fma_bf16")
+    dictionary = dictionary_of(record)
+    wrong = differ(dictionary.arithmetic.as_result(dictionary.sums), dictionary.expected).any(
+        axis=1
+    )
+    assert len(dictionary.vectors) <= 256
     assert wrong[: len(record.signatures)].mean() >= 0.99
 
 
 @pytest.mark.parametrize("unit", UNITS)
 def test_known_results_are_those_of_exact_fractions_and_this_cpu_passes(unit):
-    found = quick(unit)
-    a, b = (
-        found.arithmetic.operand.decode(e[found.known]) for e in (found.vectors.a, found.vectors.b)
-    )
+    dictionary = quick_dictionary(unit)
+    a = dictionary.arithmetic.operand.decode(dictionary.vectors.a[dictionary.known])
+    b = dictionary.arithmetic.operand.decode(dictionary.vectors.b[dictionary.known])
     exact = [
-        sum(Fraction(x) * Fraction(y) for x, y in zip(*e, strict=True))
-        for e in zip(a, b, strict=True)
+        sum(Fraction(x) * Fraction(y) for x, y in zip(row, column, strict=True))
+        for row, column in zip(a, b, strict=True)
     ]
     assert len(exact) > 10
-    assert exact == list(map(Fraction, found.expected[found.known]))
-    assert screened(found, Matmul(), CPU, 48)["result"] == "passed"
+    assert exact == list(map(Fraction, dictionary.expected[dictionary.known]))
+    assert screened(dictionary, Matmul(), CPU, 48)["result"] == "passed"
 
 
 @pytest.mark.parametrize("unit", UNITS)
 def test_a_chip_in_exact_mode_gives_the_values_that_the_dictionary_predicts(unit):
-    found, matmul, shown = quick(unit), Matmul(), 0
-    stages = found.faults["stage"].to_numpy()[: len(record_of(unit).signatures)]
-    for at in np.unique(stages, return_index=True)[1][:5].tolist():
-        with stuckat.inject(matmul, found.faults["id"][at].as_py(), mode="exact"):
-            read = run_vectors(found, matmul, CPU, 16, lambda _: None)
-        predicted = found.arithmetic.on_device(found.sums[at], found.healthy, read.usual)
-        seen = [*read.values.values()] or [read.usual]
-        assert any(not differ(predicted, each).any() for each in seen), stages[at]
-        shown += bool(read.values)
-    assert shown >= 4
+    dictionary, matmul, exposed = quick_dictionary(unit), Matmul(), 0
+    stages = dictionary.faults["stage"].to_numpy()[: len(record_of(unit).signatures)]
+    # Take the first fault of each of five stages.
+    for row in np.unique(stages, return_index=True)[1][:5].tolist():
+        with stuckat.inject(matmul, dictionary.faults["id"][row].as_py(), mode="exact"):
+            readings = run_vectors(dictionary, matmul, CPU, 16, lambda _: None)
+        predicted = dictionary.arithmetic.on_device(
+            dictionary.sums[row], dictionary.healthy, readings.usual
+        )
+        measured = [*readings.values.values()] or [readings.usual]
+        assert any(not differ(predicted, values).any() for values in measured), stages[row]
+        exposed += bool(readings.values)
+    assert exposed >= 4
 
 
 def test_the_stage_of_a_fault_outside_the_database_is_mostly_among_the_first_three():
     record, matmul = record_of("fma_bf16"), Matmul()
-    outside = [e for e in record.faults.to_pylist() if e["status"] == "unsampled"][::260]
-    found, located = dictionary_of(record), []
+    outside = [row for row in record.faults.to_pylist() if row["status"] == "unsampled"][::260]
+    dictionary, located = dictionary_of(record), []
     for fault in outside:
         with stuckat.inject(matmul, fault["id"], mode="exact"):
-            verdict = screened(found, matmul, CPU, 16, most=3)
-        sums = circuit_of(record).sums([fault_of(fault["id"])], found.vectors)
+            verdict = screened(dictionary, matmul, CPU, 16, most=3)
+        sums = circuit_of(record).sums([fault_of(fault["id"])], dictionary.vectors)
         assert (verdict["result"] != "passed") == differ(
-            found.arithmetic.visible(sums), found.expected
+            dictionary.arithmetic.as_result(sums), dictionary.expected
         ).any()
-        located += [fault["stage"] in [e["stage"] for e in verdict["stages"]]] * bool(
-            verdict["stages"]
-        )
+        if verdict["stages"]:
+            located.append(fault["stage"] in [suspect["stage"] for suspect in verdict["stages"]])
     assert len(located) >= 8
     assert np.mean(located) >= 0.8
 
 
-class Altered(Matmul):
+class AlteredMatmul(Matmul):
+    """A matmul that lets `alter(result, a, b)` change its result in place."""
+
     def __init__(self, alter):
         super().__init__()
         self.alter = alter
 
     def forward(self, a, b):
-        self.alter(result := a @ b, a, b)
+        result = a @ b
+        self.alter(result, a, b)
         return result
 
 
-def test_an_error_that_every_position_shares_fails_by_the_known_results():
-    verdict = screened(quick("fma_bf16"), Altered(lambda y, *_: y.neg_()), CPU, 16)
+def test_an_error_that_every_position_shares_is_caught_by_the_known_results():
+    verdict = screened(quick_dictionary("fma_bf16"), AlteredMatmul(lambda y, *_: y.neg_()), CPU, 16)
     assert (verdict["result"], verdict["wrong_positions"]) == ("failed", 256)
     assert "every position" in verdict["note"]
 
 
-def test_a_kernel_that_sums_an_edge_in_another_order_differs_and_does_not_fail():
+def test_a_kernel_that_sums_one_column_in_another_order_is_reported_as_differs_not_failed():
     def backwards(y, a, b):
         y[:, -1] = (a.double() * b[:, -1].double()).flip(1).sum(1)
 
-    verdict = screened(quick("tensor_h100_bf16"), Altered(backwards), CPU, 16)
+    verdict = screened(quick_dictionary("tensor_h100_bf16"), AlteredMatmul(backwards), CPU, 16)
     assert verdict["result"] == "differs"
-    assert {each["column"] for each in verdict["positions"]} == {15}
+    assert {position["column"] for position in verdict["positions"]} == {15}
 
 
 def test_a_format_that_the_device_lacks_is_skipped_and_any_other_error_fails():
@@ -119,7 +134,7 @@ def test_a_format_that_the_device_lacks_is_skipped_and_any_other_error_fails():
         def alter(*_):
             raise RuntimeError(message)
 
-        return screened(quick("fma_bf16"), Altered(alter), CPU, 16)
+        return screened(quick_dictionary("fma_bf16"), AlteredMatmul(alter), CPU, 16)
 
     verdict = raising("mm is only supported on newer devices")
     assert (verdict["result"], verdict["note"][:26]) == ("skipped", "cpu has no bf16 matmul: mm")
@@ -131,24 +146,27 @@ def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
     first = dictionary_of(record_of("fma_e4m3"), blocks=2)
     (path,) = tmp_path.glob("screening/**/*.npz")
-    whole = path.read_bytes()
+    intact = path.read_bytes()
     # With this bit of its header flipped, an array is read from two bytes before its start.
-    at = whole.rindex(b"\x93NUMPY") + 8
-    for damaged in (whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :], whole[:1000]):
+    offset = intact.rindex(b"\x93NUMPY") + 8
+    for damaged in (
+        intact[:offset] + bytes([intact[offset] ^ 2]) + intact[offset + 1 :],
+        intact[:1000],
+    ):
         path.write_bytes(damaged)
         assert np.array_equal(dictionary_of(record_of("fma_e4m3"), blocks=2).sums, first.sums)
         assert path.read_bytes() != damaged
 
 
-def test_vectors_are_chosen_even_if_they_cannot_be_kept(tmp_path, monkeypatch):
-    expected = quick("fma_e4m3").sums
+def test_vectors_are_chosen_even_if_they_cannot_be_cached(tmp_path, monkeypatch):
+    expected = quick_dictionary("fma_e4m3").sums
     (tmp_path / "file").touch()
     monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path / "file"))
     assert np.array_equal(dictionary_of(record_of("fma_e4m3"), blocks=2).sums, expected)
 
 
-def test_a_clocked_unit_that_is_no_multiply_add_is_not_screened(tmp_path, monkeypatch):
-    # Earlier releases wrote such a unit to a database without checking its arithmetic.
+def test_a_clocked_unit_that_is_not_a_multiply_add_is_not_screened(tmp_path, monkeypatch):
+    # A database from an earlier release may hold such a unit, so bypass extraction's own check.
     monkeypatch.setattr(user_design, "check_arithmetic", lambda *_: None)
     source = ROOT / "tests" / "designs" / "clocked_not_fma.sv"
     formats = [f"--format={port}=bf16" for port in "abcy"]
@@ -165,7 +183,8 @@ def test_the_command_names_the_positions_the_stage_and_the_fault():
     )
     (verdict,) = json.loads(result.stdout)
     assert (result.exit_code, verdict["result"]) == (1, "failed")
-    assert [(e["row"], e["column"]) for e in verdict["positions"]] == [(3, 21), (19, 21)]
+    positions = [(position["row"], position["column"]) for position in verdict["positions"]]
+    assert positions == [(3, 21), (19, 21)]
     assert verdict["signatures"][0] == {"id": FAULT, "stage": "normalise", "match": 1}
     healthy = run("screen", "--unit", "fma_bf16", "--device", "cpu")
     assert (healthy.exit_code, healthy.stdout.split()[-3:]) == (0, ["passed", "256", "0"])
@@ -184,7 +203,7 @@ def test_the_reference_kernel_gives_each_row_and_column_their_exact_small_sum(fm
 
 
 @pytest.mark.parametrize("flushed_below", [0, 2.0**-126], ids=["subnormals", "no subnormals"])
-def test_a_simulated_chips_verdict_does_not_depend_on_the_hosts_kernel(flushed_below, monkeypatch):
+def test_the_verdict_on_a_simulated_chip_does_not_depend_on_the_host(flushed_below, monkeypatch):
     def flushed(values):
         return values.where(~(values.abs() < flushed_below), 0)
 
@@ -225,7 +244,7 @@ def test_bad_options_get_one_message(options, message):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("unit", UNITS)
 def test_a_healthy_gpu_does_not_fail(unit):
-    assert screened(quick(unit), Matmul(), torch.device("cuda"), 1024)["result"] in (
+    assert screened(quick_dictionary(unit), Matmul(), torch.device("cuda"), 1024)["result"] in (
         "passed",
         "skipped",
     )

@@ -1,4 +1,7 @@
-"""Run by test_monitor.py: DDP, with a faulty chip under rank 1. Each rank saves its alarms."""
+"""Train with DDP on two ranks, with a faulty chip under rank 1, and save each rank's alarms.
+
+test_monitor.py starts this with torchrun. Its arguments are the output folder and a fault's ID.
+"""
 
 import dataclasses
 import gc
@@ -29,14 +32,14 @@ def main():
             optimizer.zero_grad()
             model(torch.randn(32, 32)).square().mean().backward()
             optimizer.step()
-    found = {
-        "alarms": [dataclasses.asdict(each) for each in monitor.alarms],
-        "finite": all(each.isfinite().all() for each in model.parameters()),
+    report = {
+        "alarms": [dataclasses.asdict(alarm) for alarm in monitor.alarms],
+        "finite": all(weight.isfinite().all() for weight in model.parameters()),
     }
-    (Path(sys.argv[1]) / f"{rank}.json").write_text(json.dumps(found))
+    (Path(sys.argv[1]) / f"{rank}.json").write_text(json.dumps(report))
 
 
-start_process_group(torch.device("cpu"))  # unlike torch, it listens only on 127.0.0.1
+start_process_group(torch.device("cpu"))  # Unlike torch's own, this listens only on 127.0.0.1.
 main()
 torch.distributed.barrier()
 gc.collect()

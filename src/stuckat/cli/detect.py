@@ -1,4 +1,7 @@
-"""`stuckat detect`: statistical detectors on a training log."""
+"""`stuckat detect`: run statistical detectors on a training log.
+
+This module parses the options and prints the results. `stuckat.detect.logs` does the work.
+"""
 
 import functools
 from dataclasses import replace
@@ -19,19 +22,24 @@ _PLOT = Kind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _COMMA
 
 
 def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
-    """A log that is named twice counts once, and the watched one never does."""
-    found: dict[Path, Path] = {}
+    """List the logs in the files and folders of `--clean`, once each and without `watched`."""
+    logs: dict[Path, Path] = {}  # Keyed by the resolved path.
     for path in paths:
-        inside = (each for each in path.rglob("*") if each.suffix.lower() in _LOG_SUFFIXES)
-        if not (own := sorted(inside) if path.is_dir() else [path]):
+        files = [path]
+        if path.is_dir():
+            files = sorted(file for file in path.rglob("*") if file.suffix.lower() in _LOG_SUFFIXES)
+        if not files:
             raise OptionError(f"{path} holds no file that ends in {', '.join(_LOG_SUFFIXES)}")
-        namesakes = [each for each in own if each.name == watched.name]
-        own = namesakes if len(namesakes) > 1 else own  # beside them lie the runs' other files
-        found |= {each.resolve(): each for each in own}
-    found.pop(watched.resolve(), None)
-    if paths and not found:
-        raise OptionError("--clean needs other runs than the watched one")
-    return list(found.values())
+        # If several files have the watched log's name, each run has a folder of its own. The other
+        # files there, such as a config.json, are then not logs.
+        same_name = [file for file in files if file.name == watched.name]
+        if len(same_name) > 1:
+            files = same_name
+        logs |= {file.resolve(): file for file in files}
+    logs.pop(watched.resolve(), None)
+    if paths and not logs:
+        raise OptionError("--clean needs logs of other runs than the one being checked")
+    return list(logs.values())
 
 
 @click.command()
@@ -41,22 +49,27 @@ def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
     "columns",
     multiple=True,
     metavar="NAME",
-    help="Watch this; may be repeated.  [default: training losses, gradient norms and moments]",
+    help="A column to check; may be repeated.  "
+    "[default: those named like a training loss, a gradient norm or a moment]",
 )
 @click.option(
     "--detector",
     "detectors",
     multiple=True,
     metavar="NAME",
-    help="cusum, bandit, probabilistic_cusum, bound, spike, nan, or published_cusum, _bandit or "
-    "_bound; may be repeated.  [default: spike on a loss; cusum and bound on the rest]",
+    help="A statistic to run on each column; may be repeated. cusum, bandit and "
+    "probabilistic_cusum find a lasting change; bound finds one value that is far off; spike finds "
+    "one that is far too high; nan finds only NaN and Inf. published_cusum, published_bandit and "
+    "published_bound are a paper's, for comparison.  "
+    "[default: spike on a loss; cusum and bound on other columns]",
 )
 @click.option(
     "--clean",
     multiple=True,
     type=click.Path(exists=True, path_type=Path),
     metavar="PATH",
-    help="A clean run's log, or a folder of them, to calibrate on; may be repeated.",
+    help="The log of a fault-free run, or a folder of such logs, from which to set the thresholds; "
+    "may be repeated. A false-alarm rate of 0.05 needs 19 logs.",
 )
 @click.option(
     "--false-alarm",
@@ -64,21 +77,30 @@ def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
     default=0.05,
     show_default=True,
     metavar="X",
-    help="The chance of any alarm in a clean run.",
+    help="The accepted chance of any alarm in a whole fault-free run, over all columns together.",
 )
-@click.option("--step-column", metavar="NAME", help="[default: step or iteration, else the rows]")
-@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if in doubt.")
+@click.option(
+    "--step-column",
+    metavar="NAME",
+    help="The column that numbers the steps.  "
+    "[default: one named like step or iteration; without one, rows count from 0]",
+)
+@click.option(
+    "--decimal",
+    type=click.Choice([".", ","]),
+    help="The decimal mark, for a log in which 1,234 could be read either way.",
+)
 @click.option(
     "--nan",
     type=click.Choice(["alarm", "gap"]),
-    help="What NaN means, and a column that turns empty for good.  "
-    "[default: alarm, unless it looks like filler]",
+    help="Whether a NaN, or a column that stays empty to the end, is an alarm or only a gap in "
+    "the log.  [default: alarm; but you must choose if most rows are NaN]",
 )
 @click.option(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE",
-    help="Plot the columns and their alarms in this .png, .svg or .pdf.",
+    help="Plot the columns and their alarms to this .png, .svg or .pdf file.",
 )
 @options.force
 @options.as_json
@@ -94,10 +116,13 @@ def detect(
     out: Path | None,
     as_json: bool,
 ) -> None:
-    """Look for corruption in LOG: CSV, JSON Lines, Parquet or a trainer_state.json.
+    """Look for signs of corruption in a training log.
 
-    The exit code is 1 if there is an alarm. Without --clean the detectors calibrate themselves,
-    and the false-alarm rate is an aim and no guarantee.
+    LOG is a CSV, JSON Lines or Parquet file, or a trainer_state.json. The command prints the first
+    alarm of each detector on each column, and exits with 1 if there is any.
+
+    Without --clean, the detectors set their own thresholds from the log. They then aim at the
+    false-alarm rate, but cannot guarantee it.
 
     \b
     Examples:
@@ -105,28 +130,31 @@ def detect(
       stuckat detect log.jsonl --column grad_norm --detector bandit --clean healthy_runs/
     """
     from stuckat.core.workers.progress import say
-    from stuckat.detect.logs.scan import scan
-    from stuckat.detect.logs.series import Reading, read_log
+    from stuckat.detect.logs.scan import scan_log
+    from stuckat.detect.logs.series import LogOptions, read_log
     from stuckat.detect.statistics.detector import Detector
 
+    # Making each detector checks its name and the rate, before any log is read.
     for name in detectors or ["nan"]:
         Detector(name, false_alarm)
     if out:
         if out.suffix[1:].lower() not in PICTURE_FORMATS:
-            raise OptionError(f"--out must end in .png, .svg or .pdf, and not as {out.name} does")
+            raise OptionError(f"--out must end in .png, .svg or .pdf, which {out.name} does not")
         require_extra("study", "matplotlib")
         Output(out, _PLOT, named_by_user=True).check()
-    gap = None if nan is None else nan == "gap"
-    reading = Reading(
-        columns=columns, step_column=step_column, decimal_mark=decimal, nan_is_gap=gap
+    nan_is_gap = None if nan is None else nan == "gap"
+    log_options = LogOptions(
+        columns=columns, step_column=step_column, decimal_mark=decimal, nan_is_gap=nan_is_gap
     )
-    watched = read_log(log, reading)
-    alike = replace(reading, columns=[each.name for each in watched])
-    others = {path: read_log(path, alike) for path in _clean_logs(clean, log)}
-    scans = scan(watched, detectors, others, false_alarm)
-    counted = watched[0].step_column
-    say(f"steps are from {counted!r}" if counted else "no column of steps: rows count from 0")
-    rows = [each.row() for each in scans]
+    watched = read_log(log, log_options)
+    same_columns = replace(log_options, columns=[series.name for series in watched])
+    clean_series = {path: read_log(path, same_columns) for path in _clean_logs(clean, log)}
+    scans = scan_log(watched, detectors, clean_series, false_alarm)
+    if watched[0].step_column:
+        say(f"steps are numbered by the column {watched[0].step_column!r}")
+    else:
+        say("the log has no column of steps, so its rows are numbered from 0")
+    rows = [scan.row() for scan in scans]
     if as_json:
         print_json(rows)
     else:

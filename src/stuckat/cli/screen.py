@@ -1,4 +1,8 @@
-"""`stuckat screen`: test a device with operand vectors that are chosen from the database."""
+"""`stuckat screen`: test a device with operands that are chosen to expose the database's faults.
+
+This module parses the options, sets up a simulated chip if one is asked for, and prints the
+verdicts. `stuckat.detect.screening` does the work.
+"""
 
 import math
 from contextlib import ExitStack
@@ -18,15 +22,18 @@ if TYPE_CHECKING:
     from stuckat.signatures_db.storage.record import UnitRecord
 
 _SIZE_STEP, _CPU_SIZE, _OTHER_SIZE = 16, 256, 4096
-_SHOWN = 8  # positions
+_POSITIONS_SHOWN = 8
 
 
-def _records(db: "Database", units: tuple[str, ...], fault: str | None) -> list["UnitRecord"]:
+def _records_to_screen(
+    db: "Database", units: tuple[str, ...], fault: str | None
+) -> list["UnitRecord"]:
+    """Return the named units, or else the fault's unit, or else all that can be screened."""
     from stuckat.detect.screening.circuits import obstacle
     from stuckat.signatures_db.database import current_units, find_fault, records_of
 
     known = current_units(db)
-    if fault:  # its unit is screened in the fault's own revision
+    if fault:  # A fault's unit is screened in the fault's own revision, even if that is an old one.
         faulty = find_fault(db, fault)[0]
         known[faulty.info["unit"]] = faulty
     for unit in units:
@@ -36,22 +43,23 @@ def _records(db: "Database", units: tuple[str, ...], fault: str | None) -> list[
         return [known[unit] for unit in dict.fromkeys(units)]
     if fault:
         return [faulty]
-    own = [each for each in records_of(db).values() if each.info["current"]]
-    return [each for each in own if not obstacle(each)] or own
+    current = [record for record in records_of(db).values() if record.info["current"]]
+    # If none can be screened, return them all, so that the first one's reason is reported.
+    return [record for record in current if not obstacle(record)] or current
 
 
-def _site(
+def _simulated_site(
     db: "Database", fault: str, chip: str | None, place: str | None, size: int
 ) -> "FaultSite":
+    """Build the site for `--fault`, and check that a matmul of this size reaches it."""
     from stuckat.study.spec.settings import CONDITION_CHECKS, Conditions, site_of
 
-    given = {"chip": chip, "place": place}
-    checked = {key: CONDITION_CHECKS[key](key, value) for key, value in given.items() if value}
+    settings = {"chip": chip, "place": place}
+    checked = {key: CONDITION_CHECKS[key](key, value) for key, value in settings.items() if value}
     site = site_of(Conditions(fault=fault, **checked), db)
     core, row, column = site.place or (0, 0, 0)
-    if max(row, column) >= size or core >= math.prod(
-        tiles_in(site.chip or Chip(), (1, size, size))
-    ):
+    tiles = math.prod(tiles_in(site.chip or Chip(), (1, size, size)))
+    if max(row, column) >= size or core >= tiles:
         raise OptionError(
             f"a matmul of size {size} does not reach that place; give a larger --size"
         )
@@ -59,13 +67,18 @@ def _site(
 
 
 def _print_details(verdict: dict[str, Any]) -> None:
-    places = [f"({each['row']}, {each['column']})" for each in verdict["positions"][:_SHOWN]]
-    more = verdict["wrong_positions"] - len(places)
-    click.echo(
-        f"\n{verdict['unit']}: wrong at {', '.join(places)}" + f" and {more:,} more" * bool(more)
-    )
+    """Print one unit's wrong positions, and the stages and faults that best explain them."""
+    positions = [
+        f"({position['row']}, {position['column']})"
+        for position in verdict["positions"][:_POSITIONS_SHOWN]
+    ]
+    more = verdict["wrong_positions"] - len(positions)
+    listing = ", ".join(positions)
+    if more:
+        listing += f" and {more:,} more"
+    click.echo(f"\n{verdict['unit']}: wrong at {listing}")
     if not verdict["signatures"]:
-        click.echo("No fault of this unit spoils the same vectors.")
+        click.echo("None of this unit's faults gets the same vectors wrong.")
         return
     click.echo(f"\nThe likeliest stages, from the values at {tuple(verdict['diagnosed'])}:")
     print_table(verdict["stages"], ["stage", "match"])
@@ -79,24 +92,37 @@ def _print_details(verdict: dict[str, Any]) -> None:
     "units",
     multiple=True,
     metavar="UNIT",
-    help="Use this unit's vectors; may be repeated.  [default: every unit that computes]",
+    help="Test with the operands that were chosen for this unit; may be repeated.  "
+    "[default: every arithmetic unit]",
 )
 @click.option(
     "--device",
     default="auto",
     metavar="NAME",
-    help="A torch device, such as cpu or cuda:3.  [default: auto, which is cuda if there is one]",
+    help="The torch device to test, such as cpu or cuda:3.  "
+    "[default: auto, which is cuda if it is available, and otherwise cpu]",
 )
 @click.option(
     "--size",
     type=click.IntRange(_SIZE_STEP, 16384),
     metavar="N",
-    help=f"Rows and columns of each matmul.  [default: {_CPU_SIZE} on a CPU, else {_OTHER_SIZE}]",
+    help=f"The rows and columns of each matmul, a multiple of {_SIZE_STEP}.  "
+    f"[default: {_CPU_SIZE} on a CPU, and otherwise {_OTHER_SIZE}]",
 )
-@click.option("--fault", metavar="ID", help="Screen a simulated chip that has this fault.")
-@click.option("--chip", metavar="CHIP", help="CORESxROWSxCOLS, a100 or h100.  [default: 1x16x16]")
 @click.option(
-    "--place", metavar="C,R,C", help="The faulty unit's core, row and column.  [default: 0,0,0]"
+    "--fault",
+    metavar="ID",
+    help="Test a simulated chip that has this fault, instead of real hardware.",
+)
+@click.option(
+    "--chip",
+    metavar="CHIP",
+    help="With --fault, the chip's layout: CORESxROWSxCOLS, a100 or h100.  [default: 1x16x16]",
+)
+@click.option(
+    "--place",
+    metavar="C,R,C",
+    help="With --fault, the faulty unit's core, row and column.  [default: 0,0,0]",
 )
 @options.databases
 @options.as_json
@@ -110,10 +136,13 @@ def screen(
     databases: tuple[Path, ...],
     as_json: bool,
 ) -> None:
-    """Test a device's matmuls, and name the likely fault where positions disagree.
+    """Test a device's matmuls, and name the likeliest fault.
 
-    Every position of the output computes each of up to 256 dot products a unit. Choosing them
-    takes some seconds a unit, once. The exit code is 1 if any position disagrees.
+    For each unit, up to 256 dot products are chosen to expose its faults. Every position of a
+    matmul's output then computes each of them, so a faulty unit shows as positions that disagree.
+    The exit code is 1 if any do.
+
+    Choosing the dot products takes some seconds for each unit, and is cached for later runs.
 
     \b
     Examples:
@@ -132,26 +161,34 @@ def screen(
     from stuckat.injector.injection import inject
     from stuckat.signatures_db.database import open_all
 
-    db, chosen, matmul = open_all(databases), device_named(device), Matmul()
-    records, verdicts = _records(db, units, fault), []
-    size = size or (_CPU_SIZE if chosen.type == "cpu" else _OTHER_SIZE)
+    db, torch_device, matmul = open_all(databases), device_named(device), Matmul()
+    records, verdicts = _records_to_screen(db, units, fault), []
+    size = size or (_CPU_SIZE if torch_device.type == "cpu" else _OTHER_SIZE)
     use_full_precision()
     with ExitStack() as stack:
         if fault:
             stack.enter_context(reference_kernel(matmul))
-            stack.enter_context(inject(matmul, _site(db, fault, chip, place, size), db=db))
+            stack.enter_context(
+                inject(matmul, _simulated_site(db, fault, chip, place, size), db=db)
+            )
         for record in records:
             dictionary = dictionary_of(record)
-            with progress(f"{dictionary.unit}: on {chosen}", len(dictionary.vectors)) as advance:
-                verdicts.append(screened(dictionary, matmul, chosen, size, advance=advance))
+            with progress(
+                f"{dictionary.unit}: on {torch_device}", len(dictionary.vectors)
+            ) as advance:
+                verdicts.append(screened(dictionary, matmul, torch_device, size, advance=advance))
     if as_json:
         print_json(verdicts)
     else:
         print_table(verdicts, ["unit", "result", "vectors", "wrong_positions", "note"])
-        for each in verdicts:
-            if each["positions"]:
-                _print_details(each)
-    if all(each["result"] == SKIPPED for each in verdicts):
+        for verdict in verdicts:
+            if verdict["positions"]:
+                _print_details(verdict)
+    if all(verdict["result"] == SKIPPED for verdict in verdicts):
         raise OptionError(f"nothing was screened: {verdicts[0]['note']}")
-    if bad := [each["unit"] for each in verdicts if each["result"] not in (PASSED, SKIPPED)]:
-        raise CheckFailedError(f"positions on {chosen} disagree on the vectors of {', '.join(bad)}")
+    if failed_units := [
+        verdict["unit"] for verdict in verdicts if verdict["result"] not in (PASSED, SKIPPED)
+    ]:
+        raise CheckFailedError(
+            f"positions on {torch_device} disagree on the vectors of {', '.join(failed_units)}"
+        )
