@@ -1,66 +1,91 @@
-"""What a user says of their design's ports, in options or in a TOML file."""
+"""Reading the formats, roles and ties that a user gives to their design's ports.
 
+The settings come from a TOML port file (`--ports`) and from the options `--format`, `--role` and
+`--tie`. This module checks each value by itself. `wiring` then checks the settings against the
+design, and applies them.
+"""
+
+import dataclasses
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, NamedTuple
+
+from pydantic import PlainValidator
 
 from stuckat.core.errors import OptionError, StuckatError, unknown_name
 from stuckat.core.files.text import read_text
 from stuckat.core.formats import number_format
+from stuckat.core.validation import validated
 
 OPERAND_ROLES = ("a", "b", "addend")
 INPUT_ROLES = (*OPERAND_ROLES, "reset", "reset_n", "data")
 OUTPUT_ROLES = ("result", "data", "alarm", "alarm_n", "status", "ignore")
 
-_KEYS = ("format", "role", "tie")
 _MAX_FILE_BYTES = 1 << 20
 _VERILOG_NUMBER = re.compile(r"\d*'([bodh])([0-9a-f_]+)")
 _BASES = {"b": 2, "o": 8, "d": 10, "h": 16}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PortSetting:
-    format: str | None = None
-    role: str | None = None  # operand roles, joined by commas, split a port from its low end
-    tie: int | None = None
+def _parse_format(value: object) -> str:
+    return number_format(str(value).strip().lower()).name
 
 
-def _number(value: object) -> int:
+def _parse_role(value: object) -> str:
+    """Accept one role, or several operand roles as a list or with commas between them."""
+    parts = value if isinstance(value, list) else str(value).split(",")
+    roles = [str(part).strip().lower() for part in parts] or [""]
+    allowed = OPERAND_ROLES if len(roles) > 1 else (*INPUT_ROLES, *OUTPUT_ROLES)
+    for role in roles:
+        if role not in allowed:
+            raise unknown_name("role", role, allowed)
+    return ",".join(roles)
+
+
+def _parse_tie(value: object) -> int:
+    """Accept a boolean, or a number that is not negative, as Python or Verilog would write it."""
     text = str(int(value) if isinstance(value, bool) else value).strip().lower()
+    literal = _VERILOG_NUMBER.fullmatch(text)
     try:
-        found = _VERILOG_NUMBER.fullmatch(text)
-        number = int(found[2], _BASES[found[1]]) if found else int(text, 0)
+        number = int(literal[2], _BASES[literal[1]]) if literal else int(text, 0)
     except ValueError:
-        number = -1
-    if number < 0:
+        number = None
+    if number is None or number < 0:
         raise OptionError(
             f"cannot tie it to {text[:40]!r}; write a number such as 5, 0x1f or 3'b101"
         )
     return number
 
 
-def _role(value: object) -> str:
-    parts = value if isinstance(value, list) else str(value).split(",")
-    roles = [str(part).strip().lower() for part in parts] or [""]
-    known = OPERAND_ROLES if len(roles) > 1 else (*INPUT_ROLES, *OUTPUT_ROLES)
-    for role in roles:
-        if role not in known:
-            raise unknown_name("role", role, known)
-    return ",".join(roles)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PortSetting:
+    """What a user says about one port. The fields are also the keys of a port file.
+
+    Attributes:
+        format: The name of the number format of the port's values, such as "bf16" or "int8".
+        role: One of `INPUT_ROLES` or `OUTPUT_ROLES`. Several operand roles, joined by commas,
+            split the port among them from its low end.
+        tie: The constant at which an input is held.
+    """
+
+    format: Annotated[str | None, PlainValidator(_parse_format)] = None
+    role: Annotated[str | None, PlainValidator(_parse_role)] = None
+    tie: Annotated[int | None, PlainValidator(_parse_tie)] = None
 
 
-def _parse(key: str, value: object) -> Any:
-    if key not in _KEYS:
-        raise unknown_name("key", key, _KEYS)
-    if key == "format":
-        return number_format(str(value).strip().lower()).name
-    return _role(value) if key == "role" else _number(value)
+class _Entry(NamedTuple):
+    """One key and value for one port, as the user wrote them."""
+
+    origin: str  # the file or the option, with which an error message starts
+    port: str
+    key: str
+    value: object
 
 
-def _read_file(path: Path) -> Mapping[str, Any]:
+def _file_entries(path: Path) -> Iterator[_Entry]:
+    """Yield the entries of a port file's one table, `[ports]`."""
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise OptionError(f"{path} is too large for a port file: the limit is 1 MiB")
     text = read_text(path, OptionError)
@@ -73,33 +98,52 @@ def _read_file(path: Path) -> Mapping[str, Any]:
         raise OptionError(
             f'{path} must hold one table, [ports], with lines such as a_i = {{ format = "bf16" }}'
         )
-    return tables[0]
+    for port, table in tables[0].items():
+        if not isinstance(table, dict):
+            raise OptionError(
+                f"{path}: write {port} = {{ tie = 0 }}, or give it a format or a role"
+            )
+        for key, value in table.items():
+            yield _Entry(f"{path}: {port}", port, key.lower(), value)
+
+
+def _option_entries(key: str, arguments: Sequence[str]) -> Iterator[_Entry]:
+    """Yield an entry for each `PORT=VALUE` argument of the option `--key`."""
+    value_of: dict[str, str] = {}
+    for argument in arguments:
+        port, _, value = argument.rpartition("=")
+        if not port:
+            placeholder = "VALUE" if key == "tie" else key.upper()
+            raise OptionError(f"--{key} {argument}: write PORT={placeholder}")
+        if value_of.setdefault(port, value) != value:
+            raise OptionError(f"--{key} is given twice for {port}")
+        yield _Entry(f"--{key} {argument}", port, key, value)
 
 
 def read_settings(file: Path | None = None, **options: Sequence[str]) -> dict[str, PortSetting]:
-    """Read a file's `[ports]`, then the `PORT=VALUE` options `format`, `role` and `tie`."""
-    given: list[tuple[str, str, str, object]] = []
-    for port, table in (_read_file(file) if file else {}).items():
-        if not isinstance(table, dict):
-            raise OptionError(
-                f"{file}: write {port} = {{ tie = 0 }}, or give it a format or a role"
-            )
-        given += [(f"{file}: {port}", port, key.lower(), value) for key, value in table.items()]
-    for key, texts in options.items():
-        seen: dict[str, str] = {}
-        for text in texts:
-            port, _, value = text.rpartition("=")
-            if not port:
-                raise OptionError(
-                    f"--{key} {text}: write PORT={key.upper().replace('TIE', 'VALUE')}"
-                )
-            if seen.setdefault(port, value) != value:
-                raise OptionError(f"--{key} is given twice for {port}")
-            given.append((f"--{key} {text}", port, key, value))
-    fields: dict[str, dict[str, Any]] = {}
-    for place, port, key, unparsed in given:
+    """Read port settings from a file and from options. An option overrides the file.
+
+    Args:
+        file: A TOML port file, or None.
+        **options: For each of `format`, `role` and `tie`, the option's `PORT=VALUE` arguments.
+
+    Returns:
+        The settings by port name, without the backslash of a Verilog escaped name.
+
+    Raises:
+        OptionError: The file or an argument is malformed. The message says which.
+    """
+    entries = list(_file_entries(file)) if file else []
+    for key, arguments in options.items():
+        entries += _option_entries(key, arguments)
+    settings: dict[str, PortSetting] = {}
+    for entry in entries:
+        # Each entry is validated by itself, so that an error can name where it was written.
         try:
-            fields.setdefault(port.strip().removeprefix("\\"), {})[key] = _parse(key, unparsed)
+            parsed = validated(PortSetting, {entry.key: entry.value})
         except StuckatError as error:
-            raise OptionError(f"{place}: {error}") from None
-    return {port: PortSetting(**each) for port, each in fields.items()}
+            raise OptionError(f"{entry.origin}: {error}") from None
+        port = entry.port.strip().removeprefix("\\")
+        change = {entry.key: getattr(parsed, entry.key)}
+        settings[port] = dataclasses.replace(settings.get(port, PortSetting()), **change)
+    return settings
