@@ -1,7 +1,11 @@
-"""Running ABC: to optimise each part of a circuit by itself, and as a SAT solver.
+"""Running ABC, the logic optimiser that comes with Yosys.
 
-Parts that are alike are optimised once. The others stand side by side in one network, each with
-inputs of its own, so that ABC can move no logic from one to another.
+It has two uses. `flow` calls `optimise` to shrink each part of a circuit, and `unknowns` calls
+`can_be_one`, which uses ABC as a SAT solver. Circuits go to ABC and back as BLIF files.
+
+Each part must be optimised by itself, or its gates would lose their source line. To need only one
+run of ABC, many parts are put side by side in one network. Each has inputs of its own there, so
+that ABC can move no logic from one to another. Parts with the same logic are optimised only once.
 """
 
 import importlib.util
@@ -15,6 +19,7 @@ from stuckat.core.errors import ToolError
 from stuckat.gates.hdl.mapping.circuit import Circuit
 from stuckat.gates.netlist.ordering import LoopError, walk_back
 
+# The gates that ABC may use, with their formulas in its genlib library format.
 _FORMULAS = {
     "zero": "CONST0",
     "one": "CONST1",
@@ -27,68 +32,94 @@ _FORMULAS = {
     "xor": "(A*!B)+(!A*B)",
     "xnor": "(A*B)+(!A*!B)",
 }
+# The gates that we hand to ABC, with their truth tables as BLIF writes them.
 _COVERS = {"not": "0 1\n", "and": "11 1\n", "or": "00 0\n", "xor": "01 1\n10 1\n"}
+# This script merges equivalent nodes, rewrites the logic, and maps it to the library's gates.
 _SCRIPT = "strash; &get -n; &fraig -x -C 200; &put; dc2; &get -n; &dch -f -C 200; &nf; &put"
+# A part with more than `_LARGE_PART_GATES` gates is only mapped, to save time.
 _LARGE_SCRIPT = "strash; &get -n; &nf; &put"
-_LARGE = 20_000  # gates in a part
-_BATCH = 5_000  # gates in a network; ABC's time grows faster than their number
-_MOST_CONFLICTS = 5_000  # of the SAT solver, for one question
+_LARGE_PART_GATES = 20_000
+# ABC's time grows faster than a network's size, so parts are batched into networks of this size.
+_BATCH_GATES = 5_000
+_MAX_CONFLICTS = 5_000  # The SAT solver gives up on a question after this many conflicts.
 
-Gate = tuple[str, tuple[int, ...]]
+Gate = tuple[str, tuple[int, ...]]  # a kind, and the nets on the pins
 
 
-class _Shape(NamedTuple):
-    """Gate `n` drives net `n`, and input `i` is net `~i`."""
+class _Logic(NamedTuple):
+    """A part's gates, numbered by themselves, so that parts with the same logic compare equal.
+
+    Gate `n` drives net `n`. Input `i` is net `~i`, which is negative.
+    """
 
     gates: tuple[Gate, ...]
     outputs: tuple[int, ...]
 
 
 class _Use(NamedTuple):
+    """A part that has some `_Logic`, with the circuit's nodes for its inputs and outputs."""
+
     part: int
     inputs: list[int]
     outputs: list[int]
 
 
-def _shapes(c: Circuit, order: Sequence[int], outputs: Sequence[int]) -> dict[_Shape, list[_Use]]:
+def _group_parts(
+    circuit: Circuit, order: Sequence[int], outputs: Sequence[int]
+) -> dict[_Logic, list[_Use]]:
+    """Extract the logic of each part that can be optimised, and group the parts that are equal."""
     members: dict[int, list[int]] = {}
-    visible = {*outputs, *c.names}
+    # A node must survive optimisation if it is an output, has a name, or is read from outside the
+    # logic that is optimised with it.
+    must_keep = {*outputs, *circuit.names}
     for node in order:
-        inside = c.kinds[node] in _COVERS and c.parts[c.part_of[node]].optimised
-        if inside:
-            members.setdefault(c.part_of[node], []).append(node)
-        visible.update(p for p in c.pins[node] if not inside or c.part_of[p] != c.part_of[node])
-    shapes: dict[_Shape, list[_Use]] = {}
-    for part, nodes in members.items():
-        shown = [node for node in nodes if node in visible]
-        if len(shown) == len(nodes):
-            continue
-        # Even its own part reads a named net as an input, so that a fault on it reaches them all.
-        nets = {node: net for net, node in enumerate(nodes) if node not in c.names}
-        read = (pin for node in nodes for pin in c.pins[node])
-        inputs = list(dict.fromkeys(pin for pin in read if pin not in nets))
-        nets |= {node: ~index for index, node in enumerate(inputs)}
-        shape = _Shape(
-            tuple((c.kinds[node], tuple(nets[pin] for pin in c.pins[node])) for node in nodes),
-            tuple(net for net, node in enumerate(nodes) if node in visible),
+        can_optimise = (
+            circuit.kinds[node] in _COVERS and circuit.parts[circuit.part_of[node]].optimised
         )
-        shapes.setdefault(shape, []).append(_Use(part, inputs, shown))
-    return shapes
+        if can_optimise:
+            members.setdefault(circuit.part_of[node], []).append(node)
+        must_keep.update(
+            source
+            for source in circuit.pins[node]
+            if not can_optimise or circuit.part_of[source] != circuit.part_of[node]
+        )
+    uses_of: dict[_Logic, list[_Use]] = {}
+    for part, nodes in members.items():
+        part_outputs = [node for node in nodes if node in must_keep]
+        if len(part_outputs) == len(nodes):
+            continue
+        # A named net is an input even to the gates of its own part. ABC then cannot bypass it, so
+        # a fault on that net still reaches all its readers.
+        nets = {node: net for net, node in enumerate(nodes) if node not in circuit.names}
+        pins_read = (pin for node in nodes for pin in circuit.pins[node])
+        inputs = list(dict.fromkeys(pin for pin in pins_read if pin not in nets))
+        nets |= {node: ~index for index, node in enumerate(inputs)}
+        logic = _Logic(
+            tuple(
+                (circuit.kinds[node], tuple(nets[pin] for pin in circuit.pins[node]))
+                for node in nodes
+            ),
+            tuple(net for net, node in enumerate(nodes) if node in must_keep),
+        )
+        uses_of.setdefault(logic, []).append(_Use(part, inputs, part_outputs))
+    return uses_of
 
 
-def _blif(shapes: Sequence[_Shape]) -> Iterator[str]:
+def _write_blif(logics: Sequence[_Logic]) -> Iterator[str]:
+    """Yield the text of one network that holds all the parts. Net `n` of part `i` is `pi_n`."""
     yield ".model parts\n"
-    for index, shape in enumerate(shapes):
-        for net in sorted({pin for _, pins in shape.gates for pin in pins if pin < 0}):
+    for index, logic in enumerate(logics):
+        for net in sorted({pin for _, pins in logic.gates for pin in pins if pin < 0}):
             yield f".inputs p{index}_{net}\n"
-        yield from (f".outputs p{index}_{net}\n" for net in shape.outputs)
-    for index, shape in enumerate(shapes):
-        for net, (kind, pins) in enumerate(shape.gates):
+        yield from (f".outputs p{index}_{net}\n" for net in logic.outputs)
+    for index, logic in enumerate(logics):
+        for net, (kind, pins) in enumerate(logic.gates):
             yield f".names {' '.join(f'p{index}_{n}' for n in (*pins, net))}\n{_COVERS[kind]}"
     yield ".end\n"
 
 
-def _read_blif(text: str, shapes: Sequence[_Shape]) -> Iterator[_Shape]:
+def _read_blif(text: str, logics: Sequence[_Logic]) -> Iterator[_Logic]:
+    """Read ABC's mapped network, and yield the new logic of each part that went into it."""
     gates: dict[str, tuple[str, list[str]]] = {}
     for words in map(str.split, text.replace("\\\n", " ").splitlines()):
         if words[:1] == [".gate"]:
@@ -96,31 +127,34 @@ def _read_blif(text: str, shapes: Sequence[_Shape]) -> Iterator[_Shape]:
             gates[output] = words[1], pins
         elif words[:1] == [".barbuf"]:
             gates[words[2]] = "wire", [words[1]]
-    for index, shape in enumerate(shapes):
-        outputs = [f"p{index}_{net}" for net in shape.outputs]
+    for index, logic in enumerate(logics):
+        outputs = [f"p{index}_{net}" for net in logic.outputs]
         order = walk_back(outputs, lambda net: gates.get(net, ("", ()))[1], lambda _: False)
-        made = [name for name in order if name in gates]
-        nets = {name: net for net, name in enumerate(made)}
+        gate_names = [name for name in order if name in gates]
+        nets = {name: net for net, name in enumerate(gate_names)}
         nets |= {name: int(name.removeprefix(f"p{index}_")) for name in order if name not in gates}
-        yield _Shape(
-            tuple((gates[name][0], tuple(nets[pin] for pin in gates[name][1])) for name in made),
+        yield _Logic(
+            tuple(
+                (gates[name][0], tuple(nets[pin] for pin in gates[name][1])) for name in gate_names
+            ),
             tuple(nets[name] for name in outputs),
         )
 
 
-def _batches(shapes: Sequence[_Shape]) -> list[list[_Shape]]:
-    batches: list[list[_Shape]] = []
+def _batches(logics: Sequence[_Logic]) -> list[list[_Logic]]:
+    """Split parts into batches of at most `_BATCH_GATES` gates. A larger part goes by itself."""
+    batches: list[list[_Logic]] = []
     room = 0
-    for shape in shapes:
-        if len(shape.gates) > room:
+    for logic in logics:
+        if len(logic.gates) > room:
             batches.append([])
-            room = _BATCH
-        batches[-1].append(shape)
-        room -= len(shape.gates)
+            room = _BATCH_GATES
+        batches[-1].append(logic)
+        room -= len(logic.gates)
     return batches
 
 
-def _launch(script: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
+def _run_script(script: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
     (folder / "script.abc").write_text("\n".join([*script, ""]))
     package = importlib.util.find_spec("pyosys")
     assert package
@@ -130,9 +164,20 @@ def _launch(script: Sequence[str], folder: Path) -> subprocess.CompletedProcess[
 
 
 def can_be_one(gates: Sequence[Gate], nets: Sequence[int], folder: Path) -> list[bool]:
-    """Say for each net whether some input sets it. False is a proof, and True may be a timeout.
+    """Ask the SAT solver, for each of some nets, whether any input makes it 1.
 
-    Gate `n` drives net `n`. Beside the kinds that `_COVERS` has, there are inputs and constants.
+    Args:
+        gates: A circuit without flip-flops, in which gate `n` drives net `n`. The kinds are
+            "input", "zero", "one", "not", and two-input "and", "or" and "xor".
+        nets: The nets to ask about.
+        folder: A scratch folder for ABC's files.
+
+    Returns:
+        An answer for each net. False is a proof that the net is always 0. True may also mean that
+        the solver gave up.
+
+    Raises:
+        ToolError: ABC failed.
     """
     covers = _COVERS | {"zero": "", "one": "1\n"}
     script = []
@@ -146,16 +191,17 @@ def can_be_one(gates: Sequence[Gate], nets: Sequence[int], folder: Path) -> list
                 lines.append(f".names {pins}\n{covers[kind]}")
         text = "".join([".model question\n.inputs spare\n", *lines, ".end\n"])
         (folder / f"question{number}.blif").write_text(text)
-        script.append(f"read_blif question{number}.blif; strash; dsat -C {_MOST_CONFLICTS}")
-    run = _launch(script, folder)
+        script.append(f"read_blif question{number}.blif; strash; dsat -C {_MAX_CONFLICTS}")
+    run = _run_script(script, folder)
     answers = re.findall(r"^(SATISFIABLE|UNSATISFIABLE|UNDECIDED)", run.stdout, re.M)
     if len(answers) != len(nets):
         raise ToolError(f"ABC failed: {(run.stdout + run.stderr)[-500:]}")
     return [answer != "UNSATISFIABLE" for answer in answers]
 
 
-def _run_abc(shapes: Sequence[_Shape], folder: Path) -> Iterator[_Shape]:
-    # Every gate counts alike, since each adds as many faults.
+def _optimised(logics: Sequence[_Logic], folder: Path) -> Iterator[_Logic]:
+    """Run ABC once, and yield the optimised logic of each part, in order."""
+    # Every gate gets an area of 1, because each adds as many faults as any other.
     (folder / "gates.genlib").write_text(
         "".join(
             f"GATE {kind} 1 Y={formula};"
@@ -163,48 +209,61 @@ def _run_abc(shapes: Sequence[_Shape], folder: Path) -> Iterator[_Shape]:
             for kind, formula in _FORMULAS.items()
         )
     )
-    batches, script = _batches(shapes), ["read_library gates.genlib"]
+    batches, script = _batches(logics), ["read_library gates.genlib"]
     for number, batch in enumerate(batches):
-        (folder / f"in{number}.blif").write_text("".join(_blif(batch)))
-        steps = _LARGE_SCRIPT if len(batch[0].gates) > _LARGE else _SCRIPT
+        (folder / f"in{number}.blif").write_text("".join(_write_blif(batch)))
+        steps = _LARGE_SCRIPT if len(batch[0].gates) > _LARGE_PART_GATES else _SCRIPT
         script.append(f"read_blif in{number}.blif; {steps}; write_blif out{number}.blif")
-    run = _launch(script, folder)
+    run = _run_script(script, folder)
     for number, batch in enumerate(batches):
         if run.returncode != 0 or not (result := folder / f"out{number}.blif").exists():
             raise ToolError(f"ABC failed: {(run.stdout + run.stderr)[-500:]}")
         yield from _read_blif(result.read_text(), batch)
 
 
-def _substitute(c: Circuit, shape: _Shape, use: _Use) -> None:
-    c.part = use.part
-    made: list[int] = []
+def _substitute(circuit: Circuit, logic: _Logic, use: _Use) -> None:
+    """Add the new logic to a part, and turn the part's old outputs into wires from it."""
+    circuit.part = use.part
+    new_nodes: list[int] = []
 
     def node(net: int) -> int:
-        return made[net] if net >= 0 else use.inputs[~net]
+        return new_nodes[net] if net >= 0 else use.inputs[~net]
 
-    for kind, pins in shape.gates:
-        made.append(c.add(kind, *map(node, pins)) if pins else int(kind == "one"))
-    for old, net in zip(use.outputs, shape.outputs, strict=True):
-        c.kinds[old], c.pins[old] = "wire", (node(net),)
+    for kind, pins in logic.gates:
+        new_nodes.append(circuit.add(kind, *map(node, pins)) if pins else int(kind == "one"))
+    for old, net in zip(use.outputs, logic.outputs, strict=True):
+        circuit.kinds[old], circuit.pins[old] = "wire", (node(net),)
 
 
-def optimise(c: Circuit, outputs: Sequence[int], folder: Path) -> None:
-    """Replace each part of a simplified circuit with ABC's, where that is no larger."""
-    shapes = _shapes(c, c.in_order(outputs), outputs)
-    before: dict[int, list[tuple[int, Gate]]] = {}
-    for shape, better in zip(shapes, _run_abc(list(shapes), folder), strict=True):
-        if sum(kind != "wire" for kind, _ in better.gates) <= len(shape.gates):
-            for use in shapes[shape]:
-                before[use.part] = [(node, (c.kinds[node], c.pins[node])) for node in use.outputs]
-                _substitute(c, better, use)
+def optimise(circuit: Circuit, outputs: Sequence[int], folder: Path) -> None:
+    """Replace each part of a circuit by ABC's version of it, unless that has more gates.
+
+    Args:
+        circuit: A circuit that has been simplified. It is changed, and then simplified again.
+        outputs: The nodes of the design's output bits.
+        folder: A scratch folder for ABC's files.
+
+    Raises:
+        ToolError: ABC failed.
+    """
+    uses_of = _group_parts(circuit, circuit.in_order(outputs), outputs)
+    old_outputs: dict[int, list[tuple[int, Gate]]] = {}
+    for logic, better in zip(uses_of, _optimised(list(uses_of), folder), strict=True):
+        if sum(kind != "wire" for kind, _ in better.gates) <= len(logic.gates):
+            for use in uses_of[logic]:
+                old_outputs[use.part] = [
+                    (node, (circuit.kinds[node], circuit.pins[node])) for node in use.outputs
+                ]
+                _substitute(circuit, better, use)
     while True:
         try:
-            c.simplify(c.in_order(outputs))
+            circuit.simplify(circuit.in_order(outputs))
             return
         except LoopError as loop:
-            # ABC cannot see that an input of a part comes from one of its outputs.
-            changed = {c.part_of[node] for node in loop.path} & set(before)
+            # ABC cannot see that an input of a part depends on one of the part's outputs, so its
+            # version may close a loop. The parts on that loop get their old gates back.
+            changed = {circuit.part_of[node] for node in loop.path} & set(old_outputs)
             assert changed
             for part in changed:
-                for node, gate in before.pop(part):
-                    c.kinds[node], c.pins[node] = gate
+                for node, gate in old_outputs.pop(part):
+                    circuit.kinds[node], circuit.pins[node] = gate

@@ -1,16 +1,15 @@
-"""Mapping a user's Verilog or SystemVerilog to a netlist.
+"""Mapping a user's Verilog or SystemVerilog to a netlist, from start to finish.
 
-    staging    copies the sources under plain names
-    macros     expands their macros
-    elaborate  has slang, in Yosys, turn them into word-level cells; rtlil reads those, and
-               declarations (shapes, waits) and memory_files supply what Yosys drops or misreads
-    flatten    joins the instances, and puts in library cells (liberty, cells)
-    lowering   makes gates (operators, memory), in parts that keep their source line
-    clocking   finds the clock; resets finds the resets
-    abc        optimises each part
-    unknowns   finds where a value can be X
+The extractor calls `map_design`, which takes these steps:
 
-Yosys's own synthesis would lose the lines and the names, and merge deliberate copies.
+1. Copy the sources under plain names, and expand their macros (`gates.hdl.source`).
+2. Elaborate them into word-level cells, and flatten the hierarchy.
+3. Lower the cells to gates, and refuse whatever an output depends on that we cannot simulate.
+4. Find the clock and the resets (`gates.hdl.resets`).
+5. Optimise the gates of each source line, and number them into a `Netlist`.
+
+Yosys's own synthesis is not used, because it would lose the source lines and the names, and would
+merge logic that was duplicated on purpose.
 """
 
 import gc
@@ -27,14 +26,15 @@ from stuckat.core.workers.progress import progress, say
 from stuckat.gates.hdl.built_in_synthesis import yosys_version
 from stuckat.gates.hdl.mapping import clocking
 from stuckat.gates.hdl.mapping.abc import optimise
-from stuckat.gates.hdl.mapping.cells import LibraryCell, read_primitives
+from stuckat.gates.hdl.mapping.cells import LibraryCell
 from stuckat.gates.hdl.mapping.circuit import Circuit, Word
 from stuckat.gates.hdl.mapping.elaborate import FLAT_RTLIL, RTLIL, Elaborated, elaborate
-from stuckat.gates.hdl.mapping.flatten import Flat
+from stuckat.gates.hdl.mapping.flatten import FlatDesign
 from stuckat.gates.hdl.mapping.liberty import read_liberty
-from stuckat.gates.hdl.mapping.lowering import Lowered
-from stuckat.gates.hdl.mapping.rtlil import Design
-from stuckat.gates.hdl.mapping.unknowns import GatesWithX
+from stuckat.gates.hdl.mapping.lowering import LoweredDesign
+from stuckat.gates.hdl.mapping.primitives import read_primitives
+from stuckat.gates.hdl.mapping.rtlil import RtlilDesign
+from stuckat.gates.hdl.mapping.unknowns import CircuitWithX
 from stuckat.gates.hdl.resets.detection import (
     ROLE_BY_LEVEL,
     Finding,
@@ -50,36 +50,61 @@ from stuckat.gates.netlist.constants import Forcing
 from stuckat.gates.netlist.graph import PORT_STAGE, Netlist, Port, Stage, check_size, unit_name
 from stuckat.gates.netlist.ordering import LoopError
 
-_ABC_LEAVES = 0.6  # a low estimate of the share of gates that optimising keeps
-_LISTED = 5
+_MIN_SHARE_KEPT = 0.6  # a low estimate of the share of gates that are left after ABC
+_MAX_LISTED = 5  # how many nets or lines a note names
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Mapped:
+    """A user's design as gates, with all that is needed to check it against its RTL.
+
+    Attributes:
+        netlist: The gates. Only the resets have a role so far; port settings come later.
+        sources: The files and options that the user gave.
+        top: The name of the top module.
+        clock: The clock's name, or None. It is a port of the RTL, but not of the netlist.
+        mapped_by: The name and version of the tool that mapped it.
+        source_digest: A hash of everything that was read, apart from paths and line endings.
+        falling_edge: Whether a cycle ends at the clock's falling edge, instead of its rising one.
+        asynchronous: The inputs that set or reset flip-flops asynchronously, with their active
+            levels.
+        reset_findings: The resets, and the other ports that look like one.
+        staged: The text that was mapped, which stays valid even if the files change afterwards.
+        notes: Sentences that tell the user what was assumed.
+        initialised: The names of the flip-flops that have an initial value.
+        with_x: The circuit from before each X became 0.
+        input_nodes: The nodes of `with_x` that are the netlist's input bits.
+    """
+
     netlist: Netlist
     sources: Sources
     top: str
-    clock: str | None  # a port of the RTL, but not of the netlist
+    clock: str | None
     mapped_by: str
-    source_digest: str  # of all that was read; paths and line endings do not count
-    falling_edge: bool  # a cycle then ends at the clock's falling edge
-    asynchronous: Mapping[str, int]  # inputs that set or reset at once, with their active levels
-    reset_findings: Sequence[Finding]  # the resets, and the ports that look like one
-    staged: Staged  # the text that was mapped, whatever has become of the files
-    notes: Sequence[str]  # what was assumed, in words
-    initialised: frozenset[str]  # the names of the flip-flops that have an initial value
-    with_x: GatesWithX
-    input_nodes: Word  # the nodes of `with_x` that are the netlist's input bits
+    source_digest: str
+    falling_edge: bool
+    asynchronous: Mapping[str, int]
+    reset_findings: Sequence[Finding]
+    staged: Staged
+    notes: Sequence[str]
+    initialised: frozenset[str]
+    with_x: CircuitWithX
+    input_nodes: Word
 
 
 def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, LibraryCell], list[str]]:
-    """Give the Liberty cells that the design mentions, and the files' digests."""
+    """Return the Liberty cells that the design mentions, and a digest of each Liberty file.
+
+    A module that the design defines itself wins over a cell, and an earlier file over a later one.
+    """
     cells: dict[str, LibraryCell] = {}
     digests: list[str] = []
     if sources.liberty:
-        code = "\n".join(text for n, text in staged.texts.items() if n not in staged.cell_files)
-        own = re.findall(rf"\bmodule\s+({NAME})", code)
-        wanted = set(map(unescaped, {*re.findall(NAME, code)} - {*own}))
+        code = "\n".join(
+            text for name, text in staged.texts.items() if name not in staged.cell_files
+        )
+        own_modules = re.findall(rf"\bmodule\s+({NAME})", code)
+        wanted = set(map(unescaped, {*re.findall(NAME, code)} - {*own_modules}))
         for path in sources.liberty:
             text = read_source(path)
             cells = read_liberty(path, text, wanted) | cells
@@ -87,17 +112,18 @@ def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, Library
     return cells, digests
 
 
-def _read_rtlil(path: Path) -> Design:
+def _read_rtlil(path: Path) -> RtlilDesign:
     with path.open(encoding="utf-8", errors="replace", newline="\n") as lines:
-        return Design(lines)
+        return RtlilDesign(lines)
 
 
-def _check_ports(flat: Flat, top: str) -> None:
+def _check_ports(flat: FlatDesign, top: str) -> None:
+    """Refuse a top module that has an inout port, too many port bits, or no output."""
     for wire in flat.ports:
         if wire.direction == "inout":
             raise NetlistError(
-                f"{flat.place('', wire.source)}: {wire.name!r} is an inout port; take the module "
-                "inside it that has separate inputs and outputs"
+                f"{flat.location('', wire.source)}: {wire.name!r} is an inout port; take the "
+                "module inside it that has separate inputs and outputs"
             )
     inputs, outputs = (
         sum(len(wire.bits) for wire in flat.ports if wire.direction == direction)
@@ -106,123 +132,153 @@ def _check_ports(flat: Flat, top: str) -> None:
     check_size(top, inputs=inputs - 1, outputs=outputs)  # one input may be the clock
     if not outputs:
         raise NetlistError(
-            f"{flat.top_place}: {top} has no outputs, so no fault could show; if it is a test "
+            f"{flat.top_location}: {top} has no outputs, so no fault could show; if it is a test "
             "bench, name the design with --top"
         )
 
 
-def _checked_order(lowered: Lowered) -> tuple[list[int], GatesWithX]:
-    """Refuse what an output depends on and we cannot simulate; simplify and order the rest."""
-    c = lowered.circuit
+def _checked_order(lowered: LoweredDesign) -> tuple[list[int], CircuitWithX]:
+    """Simplify the circuit, and refuse it if an output depends on what we cannot simulate.
+
+    Returns:
+        The nodes that the outputs depend on, in order, and a copy of the circuit from before it
+        was simplified.
+    """
+    circuit = lowered.circuit
     try:
-        order = c.in_order(lowered.outputs)
+        order = circuit.in_order(lowered.outputs)
     except LoopError as loop:
-        named = [node for node in loop.path if node in c.names] or loop.path
-        names = list(dict.fromkeys(c.names.get(node, "a net") for node in named))
+        named = [node for node in loop.path if node in circuit.names] or loop.path
+        names = list(dict.fromkeys(circuit.names.get(node, "a net") for node in named))
+        path = " -> ".join([*names[:40], names[0]])
         raise NetlistError(
-            f"{c.place(named[0])}: combinational loop: {' -> '.join([*names[:40], names[0]])}; "
-            "break it with a flip-flop"
+            f"{circuit.location(named[0])}: combinational loop: {path}; break it with a flip-flop"
         ) from None
-    with_x = GatesWithX.of(lowered, order)
-    c.simplify(order)
-    lowered.outputs = [c.behind_wires(node) for node in lowered.outputs]
-    order = c.in_order(lowered.outputs)
+    with_x = CircuitWithX.of(lowered, order)
+    circuit.simplify(order)
+    lowered.outputs = [circuit.skip_wires(node) for node in lowered.outputs]
+    order = circuit.in_order(lowered.outputs)
     for node in order:
         if node in lowered.refusals:
             raise NetlistError(lowered.refusals[node])
     return order, with_x
 
 
-def _notes(flat: Flat, elaborated: Elaborated, with_x: GatesWithX, scratch: Path) -> list[str]:
-    """Say what the netlist makes of the parts of a design that do not settle their own value."""
+def _notes(
+    flat: FlatDesign, elaborated: Elaborated, with_x: CircuitWithX, scratch: Path
+) -> list[str]:
+    """Write the notes that say what became of undeclared nets and of X values."""
     notes = []
     if nets := elaborated.declarations.implicit_nets:
-        places = ((name, flat.place("", position)) for position, name in nets.items())
-        names = [f"{name} ({place.file.name}:{place.line})" for name, place in places]
+        locations = ((name, flat.location("", position)) for position, name in nets.items())
+        names = [f"{name} ({location.file.name}:{location.line})" for name, location in locations]
         notes.append(
             "a net that is not declared has one bit, which may hide a mistyped name: "
-            + listed(names, _LISTED)
+            + listed(names, _MAX_LISTED)
         )
     if lines := with_x.lines_with_x(scratch):
         notes.append(
             "any X (a written one, an index out of range, a word never loaded) becomes 0, at "
-            + listed([f"{file.name}:{line}" for file, line in lines], _LISTED)
+            + listed([f"{file.name}:{line}" for file, line in lines], _MAX_LISTED)
         )
     return notes
 
 
-def _one_bit_input(name: str, inputs: Mapping[str, Word], what: str) -> int:
+def _one_bit_input(name: str, inputs: Mapping[str, Word], purpose: str) -> int:
+    """Return the node of the input that the user named as the "clock" or a "reset" (`purpose`)."""
     if name not in inputs:
-        raise OptionError(f"{what}: {unknown_name('input port', name, inputs)}")
+        raise OptionError(f"{purpose}: {unknown_name('input port', name, inputs)}")
     if len(inputs[name]) != 1:
-        raise OptionError(f"the {what} {name!r} has {len(inputs[name])} bits, and must have one")
+        raise OptionError(f"the {purpose} {name!r} has {len(inputs[name])} bits, and must have one")
     return inputs[name][0]
 
 
 def _choose_clock(
-    lowered: Lowered, order: Sequence[int], inputs: Mapping[str, Word], named: str | None
+    lowered: LoweredDesign, order: Sequence[int], inputs: Mapping[str, Word], named: str | None
 ) -> tuple[str | None, bool]:
-    """Give the clock's port, and whether its falling edge counts."""
-    c = lowered.circuit
+    """Find the clock, and check it against the one that the user `named`, if any.
+
+    Returns:
+        The name of the clock's port or None, and whether the falling edge is the active one.
+    """
+    circuit = lowered.circuit
     name = unescaped(named) if named else None
-    given = _one_bit_input(name, inputs, "clock") if name else None
-    found = clocking.find_clock(lowered, order)
-    if found and found.clock != given:
+    named_node = _one_bit_input(name, inputs, "clock") if name else None
+    actual = clocking.find_clock(lowered, order)
+    if actual and actual.clock != named_node:
+        actual_name = circuit.names[actual.clock]
         if name:
             raise OptionError(
-                f"{found.place}: the flip-flops are clocked by {c.names[found.clock]!r}, "
-                f"not by {name!r}"
+                f"{actual.location}: the flip-flops are clocked by {actual_name!r}, not by {name!r}"
             )
-        name = next(port for port, nodes in inputs.items() if found.clock in nodes)
+        name = next(port for port, nodes in inputs.items() if actual.clock in nodes)
         if len(inputs[name]) > 1:
             raise NetlistError(
-                f"{found.place}: the clock {c.names[found.clock]!r} is part of a wider port; "
+                f"{actual.location}: the clock {actual_name!r} is part of a wider port; "
                 "give it a port of its own"
             )
     if name:
-        clocking.check_not_data(c, inputs[name][0], order, lowered.outputs)
-    if found and not (named and found.rising):
-        say(f"{c.unit}: the clock is {name} ({'rising' if found.rising else 'falling'} edge)")
-    return name, bool(found and not found.rising)
+        clocking.check_not_data(circuit, inputs[name][0], order, lowered.outputs)
+    if actual and not (named and actual.rising):
+        say(f"{circuit.unit}: the clock is {name} ({actual.edge} edge)")
+    return name, bool(actual and not actual.rising)
 
 
 def _file_labels(files: Iterable[Path]) -> dict[Path, str]:
-    """Give each file its name, with as many folders as tell it from the others."""
+    """Label each file with its name, and as many parent folders as tell it from the others."""
     paths = {file: file.absolute().parts for file in set(files)}
     labels = {}
-    for file, own in paths.items():
-        others = [parts for parts in paths.values() if parts != own and parts[-1] == own[-1]]
-        kept = 1
-        while any(parts[-kept:] == own[-kept:] for parts in others):
-            kept += 1
-        labels[file] = str(Path(*own[-kept:]))
+    for file, own_parts in paths.items():
+        others = [
+            parts for parts in paths.values() if parts != own_parts and parts[-1] == own_parts[-1]
+        ]
+        depth = 1
+        while any(parts[-depth:] == own_parts[-depth:] for parts in others):
+            depth += 1
+        labels[file] = str(Path(*own_parts[-depth:]))
     return labels
 
 
 def _stage_name(instance: str, top: str) -> str:
-    """An instance must not be counted with the top's own logic, or with the ports."""
-    return f"{top}.{instance}" if instance in (top, PORT_STAGE) else instance or top
+    """Name an instance's stage. The top module's own logic takes the module's name.
+
+    An instance that happens to be called like the top module, or "ports", gets a prefix, so that
+    its faults are not counted with those stages.
+    """
+    if instance in (top, PORT_STAGE):
+        return f"{top}.{instance}"
+    return instance or top
 
 
-def _netlist(
-    c: Circuit,
+def _build_netlist(
+    circuit: Circuit,
     top: str,
     inputs: Mapping[str, Word],
     outputs: Mapping[str, Word],
     resets: Mapping[str, int],
 ) -> Netlist:
-    outputs = {name: [c.behind_wires(node) for node in nodes] for name, nodes in outputs.items()}
-    shown = [node for nodes in outputs.values() for node in nodes]
-    order = c.in_order(shown, first=[node for nodes in inputs.values() for node in nodes])
+    """Number the nodes that the outputs depend on, and make a netlist of them.
+
+    `inputs` and `outputs` give each port's nodes, and `resets` each reset's active level.
+    """
+    outputs = {
+        name: [circuit.skip_wires(node) for node in nodes] for name, nodes in outputs.items()
+    }
+    output_nodes = [node for nodes in outputs.values() for node in nodes]
+    order = circuit.in_order(
+        output_nodes, first=[node for nodes in inputs.values() for node in nodes]
+    )
     net_of = {node: net for net, node in enumerate(order)}
-    places = {node: c.place(node) for node in order}
-    for node in reversed(order):  # a tie-off belongs to a stage that reads it
-        places |= {pin: places[node] for pin in c.pins[node] if pin < 2}
+    locations = {node: circuit.location(node) for node in order}
+    for node in reversed(order):  # A constant gate belongs to the stage of its first reader.
+        locations |= {pin: locations[node] for pin in circuit.pins[node] if pin < 2}
     stages: dict[tuple[str, str], int] = {}
-    stage_of, files = [], _file_labels(part.place.file for part in c.parts)
-    for node, place in places.items():
-        name = PORT_STAGE if c.kinds[node] == "input" else _stage_name(place.instance, top)
-        stage_of.append(stages.setdefault((name, f"{files[place.file]}:{place.line}"), len(stages)))
+    stage_of = []
+    labels = _file_labels(part.location.file for part in circuit.parts)
+    for node, location in locations.items():
+        name = PORT_STAGE if circuit.kinds[node] == "input" else _stage_name(location.instance, top)
+        source = f"{labels[location.file]}:{location.line}"
+        stage_of.append(stages.setdefault((name, source), len(stages)))
 
     def ports(side: Mapping[str, Word]) -> Iterator[Port]:
         for name, nodes in side.items():
@@ -231,17 +287,32 @@ def _netlist(
 
     return Netlist(
         unit=unit_name(top),
-        kinds=tuple(c.kinds[node] for node in order),
-        fanin=tuple(tuple(net_of[pin] for pin in c.pins[node]) for node in order),
+        kinds=tuple(circuit.kinds[node] for node in order),
+        fanin=tuple(tuple(net_of[pin] for pin in circuit.pins[node]) for node in order),
         stage_of=tuple(stage_of),
         stages=tuple(Stage(name=name, source=source) for name, source in stages),
         inputs=tuple(ports(inputs)),
         outputs=tuple(ports(outputs)),
-        names=tuple(c.names.get(node, "") for node in order),
+        names=tuple(circuit.names.get(node, "") for node in order),
     )
 
 
+def _port_nodes(
+    flat: FlatDesign, lowered: LoweredDesign
+) -> tuple[dict[str, Word], dict[str, Word]]:
+    """Return the nodes of each input port and of each output port, by name."""
+    output_nodes = iter(lowered.outputs)
+    inputs, outputs = {}, {}
+    for wire in flat.ports:
+        if wire.direction == "input":
+            inputs[wire.name] = [lowered.nodes[bit] for bit in wire.bits]
+        else:
+            outputs[wire.name] = [next(output_nodes) for _ in wire.bits]
+    return inputs, outputs
+
+
 def _map(sources: Sources, scratch: Path) -> Mapped:
+    """Take the steps that the module's docstring lists, with the tools' files in `scratch`."""
     staged = expand_macros(stage(sources), scratch / "macros")
     library, library_digests = _read_libraries(sources, staged)
     elaborated = elaborate(staged, sources.top and unescaped(sources.top), library, scratch)
@@ -249,29 +320,24 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
     if not sources.top:
         say(f"the top module is {top}")
     primitives = read_primitives(staged.texts.values())
-    flat = Flat(_read_rtlil(scratch / RTLIL), elaborated, primitives | library)
+    flat = FlatDesign(_read_rtlil(scratch / RTLIL), elaborated, primitives | library)
     if (scratch / FLAT_RTLIL).exists():
         flat.take_initial_values(_read_rtlil(scratch / FLAT_RTLIL))
     _check_ports(flat, top)
     if any(re.search(r"(?<!#)#\s*\d", staged.texts[name]) for name in staged.files):
         say(f"{top}: delays are ignored")
-    lowered = Lowered(flat, top)
-    c, (order, with_x) = lowered.circuit, _checked_order(lowered)
+    lowered = LoweredDesign(flat, top)
+    circuit = lowered.circuit
+    order, with_x = _checked_order(lowered)
 
-    shown = iter(lowered.outputs)
-    inputs, outputs = {}, {}
-    for wire in flat.ports:
-        if wire.direction == "input":
-            inputs[wire.name] = [lowered.nodes[bit] for bit in wire.bits]
-        else:
-            outputs[wire.name] = [next(shown) for _ in wire.bits]
+    inputs, outputs = _port_nodes(flat, lowered)
     clock, falling_edge = _choose_clock(lowered, order, inputs, sources.clock)
     inputs = {name: nodes for name, nodes in inputs.items() if name != clock}
     if not inputs:
-        raise NetlistError(f"{flat.top_place}: {top} needs an input besides its clock")
+        raise NetlistError(f"{flat.top_location}: {top} needs an input besides its clock")
     for name in sources.reset_levels:
         _one_bit_input(name, inputs, "reset")
-    forcing = Forcing(c.kinds, c.pins, order)
+    forcing = Forcing(circuit.kinds, circuit.pins, order)
     asynchronous = clocking.asynchronous_ports(lowered, flat.loads, forcing, inputs)
     finder = ResetFinder(forcing, inputs, asynchronous, lowered.memory_bits)
     findings = finder.findings(None if sources.resets is None else sources.reset_levels)
@@ -281,11 +347,12 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         say(f"{top}: no reset was found; if there is one, name it with --reset")
 
     input_bits = sum(map(len, inputs.values()))
-    check_size(top, gates=int((len(order) - input_bits) * _ABC_LEAVES), inputs=input_bits)
-    optimise(c, lowered.outputs, scratch)
-    netlist = _netlist(c, top, inputs, outputs, resets)
+    check_size(top, gates=int((len(order) - input_bits) * _MIN_SHARE_KEPT), inputs=input_bits)
+    optimise(circuit, lowered.outputs, scratch)
+    netlist = _build_netlist(circuit, top, inputs, outputs, resets)
     check_size(top, gates=netlist.gate_count)
-    for note in (notes := _notes(flat, elaborated, with_x, scratch)):
+    notes = _notes(flat, elaborated, with_x, scratch)
+    for note in notes:
         say(f"{top}: {note}")
     choices = json.dumps([top, clock, sorted(resets.items())])
     return Mapped(
@@ -300,15 +367,18 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         reset_findings=findings,
         staged=staged,
         notes=notes,
-        initialised=frozenset(c.names[node] for node in lowered.initialised),
+        initialised=frozenset(circuit.names[node] for node in lowered.initialised),
         with_x=with_x,
         input_nodes=[node for nodes in inputs.values() for node in nodes],
     )
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A large design makes millions of objects that all stay alive; scanning them is wasted."""
+def _garbage_collection_off() -> Iterator[None]:
+    """Turn off the garbage collector, which would keep scanning a design's live objects.
+
+    A large design makes millions of them, and they all stay alive, so the scans would be wasted.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -319,12 +389,20 @@ def _without_collecting() -> Iterator[None]:
 
 
 def map_design(sources: Sources) -> Mapped:
-    """Map a design to gates and plain flip-flops, saying on stderr what was inferred or changed.
+    """Map a user's design to gates and plain flip-flops.
 
-    Raises `NetlistError` for what cannot be simulated, and `OptionError` for a wrong choice.
+    What is inferred or changed on the way, such as the clock and the resets, is reported on stderr.
+
+    Args:
+        sources: The design's files, with the options that say how to read them.
+
+    Raises:
+        NetlistError: The design has an error, is too large, or holds something that we cannot
+            simulate.
+        OptionError: An option does not fit the design, or one is needed, such as `--top`.
     """
     if not sources.files:
         raise OptionError("give at least one Verilog or SystemVerilog file")
     title = f"{sources.top or sources.files[-1].name}: mapping to gates"
-    with scratch_folder() as scratch, progress(title), _without_collecting():
+    with scratch_folder() as scratch, progress(title), _garbage_collection_off():
         return _map(sources, scratch)

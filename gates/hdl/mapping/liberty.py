@@ -1,4 +1,9 @@
-"""Reading cells' functions from Liberty files. A cell that we cannot take is refused on use."""
+"""Reading the pins and functions of standard cells from a Liberty (`.lib`) file.
+
+`flow` reads the cells that a structural netlist mentions, and `flatten` puts them into the design.
+Timing and power data are skipped. A cell that we cannot simulate, such as a latch, is no error
+here: it records its `flaw`, and is refused only if an output of the design depends on it.
+"""
 
 import re
 from collections.abc import Container, Iterator, Mapping
@@ -17,126 +22,143 @@ from stuckat.gates.hdl.mapping.cells import (
 )
 
 _QUOTED = r'"[^"]*"'
+# Matches a comment, a closing brace, an attribute (`word : value`), or the start of a group
+# (`word (names) {`).
 _STATEMENT = re.compile(
     rf"""/\*.*?\*/ | //[^\n]* | (?P<end>\}})
     | (?P<word>\w+) \s* (?: : [\s\\]* (?P<value>{_QUOTED}|[^;\n}}]*)
                           | \( (?P<names>(?:{_QUOTED}|[^()"]++)*+) \) [\s\\]* (?P<opens>\{{)? )""",
     re.S | re.X,
 )
-_KEPT_GROUPS = ("library", "cell", "pin", "pg_pin", "bus", "bundle", "ff", "latch", "statetable")
+_NEEDED_GROUPS = ("library", "cell", "pin", "pg_pin", "bus", "bundle", "ff", "latch", "statetable")
 
 
 @dataclass(slots=True, kw_only=True)
 class _Group:
+    """A Liberty group, `kind (names) { ... }`, with its attributes' values and its subgroups."""
+
     kind: str
     names: list[str]
     values: dict[str, str] = field(default_factory=dict)
     groups: list["_Group"] = field(default_factory=list)
 
-    def all(self, *kinds: str) -> Iterator["_Group"]:
+    def subgroups(self, *kinds: str) -> Iterator["_Group"]:
         return (group for group in self.groups if group.kind in kinds)
 
 
-def _parse(path: Path, text: str) -> _Group:
+def _parse_groups(path: Path, text: str) -> _Group:
+    """Parse a file into a tree of groups, and return its root. `path` is for messages."""
     stack = [_Group(kind="", names=[])]
     for match in _STATEMENT.finditer(text):
         if match["opens"]:
             group = _Group(kind=match["word"], names=re.findall(r'[^\s,"]+', match["names"]))
-            if group.kind in _KEPT_GROUPS:
+            if group.kind in _NEEDED_GROUPS:
                 stack[-1].groups.append(group)
             stack.append(group)
         elif match["value"] is not None:
             stack[-1].values[match["word"]] = match["value"].replace("\\\n", "").strip('" \t')
         elif match["end"] and len(stack) > 1:
             stack.pop()
-    if len(stack) > 1 or not any(stack[0].all("library")):
+    if len(stack) > 1 or not any(stack[0].subgroups("library")):
         raise NetlistError(f"{path} is not a whole Liberty file, with a `library (...) {{ ... }}`")
     return stack[0]
 
 
-def _function(text: str, known: Mapping[str, Function]) -> Function:
-    """Parse a Liberty expression. From tightest to loosest: NOT, XOR, AND (or a space), OR."""
-    words = ["", *reversed(re.findall(r"[\w\[\].]+|\S", text))]
+def _parse_function(text: str, symbols: Mapping[str, Function]) -> Function:
+    """Parse a Liberty expression, in which `symbols` gives the meaning of each name.
+
+    The operators, from tightest to loosest, are NOT, XOR, AND (which may be a mere space) and OR.
+    A malformed expression raises `KeyError` or `IndexError`.
+    """
+    # The tokens are reversed, so that `pop` takes the next one. The empty string marks the end.
+    tokens = ["", *reversed(re.findall(r"[\w\[\].]+|\S", text))]
 
     def operand() -> Function:
-        word = words.pop()
-        if word == "!":
+        token = tokens.pop()
+        if token == "!":
             return ("not", operand())
-        result = chain(0) if word == "(" else known[word]
-        if word == "(" and words.pop() != ")":
+        result = chain(0) if token == "(" else symbols[token]
+        if token == "(" and tokens.pop() != ")":
             raise KeyError(text)
-        while words[-1] == "'":
-            words.pop()
+        while tokens[-1] == "'":
+            tokens.pop()
             result = ("not", result)
         return result
 
     def chain(level: int) -> Function:
+        """Parse the operands that one operator joins: OR at level 0, AND at 1 and XOR at 2."""
         if level == 3:
             return operand()
         kind, signs = (("or", ("+", "|")), ("and", ("*", "&")), ("xor", ("^",)))[level]
         operands = [chain(level + 1)]
-        while words[-1] in signs or (kind == "and" and re.match(r"[\w(!]", words[-1])):
-            if words[-1] in signs:
-                words.pop()
+        while tokens[-1] in signs or (kind == "and" and re.match(r"[\w(!]", tokens[-1])):
+            if tokens[-1] in signs:
+                tokens.pop()
             operands.append(chain(level + 1))
         return operands[0] if len(operands) == 1 else (kind, *operands)
 
     result = chain(0)
-    if words != [""]:
+    if tokens != [""]:
         raise KeyError(text)
     return result
 
 
-def _flip_flop(group: _Group, known: dict[str, Function]) -> FlipFlop:
-    """Read an `ff` group, and add its two state variables to `known`."""
-    known |= dict(zip(group.names, (STATE, ("not", STATE)), strict=False))
+def _parse_flip_flop(group: _Group, symbols: dict[str, Function]) -> FlipFlop:
+    """Read an `ff` group, and add its two variables, the state and its inverse, to `symbols`."""
+    symbols |= dict(zip(group.names, (STATE, ("not", STATE)), strict=False))
     clock, next_state = (
-        _function(group.values[key], known) for key in ("clocked_on", "next_state")
+        _parse_function(group.values[key], symbols) for key in ("clocked_on", "next_state")
     )
-    clear, preset = (_function(group.values.get(key, "0"), known) for key in ("clear", "preset"))
+    clear, preset = (
+        _parse_function(group.values.get(key, "0"), symbols) for key in ("clear", "preset")
+    )
     if "clocked_on_also" in group.values:
         raise KeyError("clocked_on_also")
     if FALSE in (clear, preset):
         load, loaded = (preset, TRUE) if clear == FALSE else (clear, FALSE)
         return FlipFlop(clock=clock, next_state=next_state, load=load, loaded=loaded)
-    # With both active, the two variables need not be each other's inverse.
+    # While clear and preset are both active, the library gives each variable's value by itself
+    # (high, low or X). The two may then be equal, and the second needs gates of its own.
     first, second = (group.values.get(f"clear_preset_var{n}", "X") for n in (1, 2))
     both: Function = ("and", clear, preset)
     state_high = {"H": True, "L": False, "X": False}[first]
     if {"H": True, "L": False, "X": False}[second] == state_high:
         inverse = ("not", STATE)
         forced = ("or", inverse, both) if state_high else ("and", inverse, ("not", both))
-        known[group.names[1]] = forced
+        symbols[group.names[1]] = forced
     loaded = preset if state_high else ("not", clear)
     return FlipFlop(clock=clock, next_state=next_state, load=("or", clear, preset), loaded=loaded)
 
 
-def _cell(cell: _Group) -> LibraryCell:
-    groups = {name: pin for pin in cell.all("pin", "pg_pin", "bus") for name in pin.names}
-    pins = {
-        name: "input" if pin.kind == "pg_pin" or direction == "input" else "output"
-        for name, pin in groups.items()
-        if (direction := pin.values.get("direction")) != "internal" or pin.kind == "pg_pin"
-    }
+def _parse_cell(cell: _Group) -> LibraryCell:
+    """Read a `cell` group. Power pins count as inputs, and internal pins are left out."""
+    groups = {name: pin for pin in cell.subgroups("pin", "pg_pin", "bus") for name in pin.names}
+    pins = {}
+    for name, pin in groups.items():
+        direction = "input" if pin.kind == "pg_pin" else pin.values.get("direction")
+        if direction != "internal":
+            pins[name] = "input" if direction == "input" else "output"
     flaws = {
-        "is a latch; use a flip-flop instead": any(cell.all("latch")),
-        "is defined by a state table, as latches and clock gates are": any(cell.all("statetable")),
-        "has buses, or several flip-flops": any(cell.all("bus", "bundle"))
-        or len(list(cell.all("ff"))) > 1,
+        "is a latch; use a flip-flop instead": any(cell.subgroups("latch")),
+        "is defined by a state table, as latches and clock gates are": any(
+            cell.subgroups("statetable")
+        ),
+        "has buses, or several flip-flops": any(cell.subgroups("bus", "bundle"))
+        or len(list(cell.subgroups("ff"))) > 1,
         "is tri-state or bidirectional; use a multiplexer instead": any(
             "three_state" in pin.values or pin.values.get("direction") == "inout"
-            for pin in cell.all("pin")
+            for pin in cell.subgroups("pin")
         ),
     }
     for flaw, present in flaws.items():
         if present:
             return LibraryCell(pins=pins, flaw=flaw)
-    known: dict[str, Function] = {"0": FALSE, "1": TRUE}
-    known |= {name: name for name, direction in pins.items() if direction == "input"}
+    symbols: dict[str, Function] = {"0": FALSE, "1": TRUE}
+    symbols |= {name: name for name, direction in pins.items() if direction == "input"}
     try:
-        flip_flop = next((_flip_flop(group, known) for group in cell.all("ff")), None)
+        flip_flop = next((_parse_flip_flop(group, symbols) for group in cell.subgroups("ff")), None)
         outputs = {
-            name: _function(groups[name].values["function"], known)
+            name: _parse_function(groups[name].values["function"], symbols)
             for name, direction in pins.items()
             if direction == "output" and "function" in groups[name].values
         }
@@ -148,10 +170,20 @@ def _cell(cell: _Group) -> LibraryCell:
 
 
 def read_liberty(path: Path, text: str, wanted: Container[str]) -> dict[str, LibraryCell]:
+    """Read cells from a Liberty file, and return them by name.
+
+    Args:
+        path: The file, for messages.
+        text: Its contents.
+        wanted: The names of the cells to read. A library has far more than one design uses.
+
+    Raises:
+        NetlistError: The text is not a whole Liberty file.
+    """
     return {
-        name: _cell(cell)
-        for library in _parse(path, text).all("library")
-        for cell in library.all("cell")
+        name: _parse_cell(cell)
+        for library in _parse_groups(path, text).subgroups("library")
+        for cell in library.subgroups("cell")
         for name in cell.names
         if name in wanted
     }

@@ -1,60 +1,104 @@
-"""Turning a flat design's operations into gates.
+"""Lowering: turning a flat design's word-level operations into gates.
 
-Operations share a part when they are on one line of one instance and meet at a net with no name.
-So every named net survives, and so does logic that was written twice.
+`LoweredDesign` takes a `FlatDesign`, and builds a `Circuit` for the operations that the outputs
+depend on. `flow` then checks that circuit and has ABC optimise it, one part at a time.
+
+This module also decides what the parts are. Two operations share a part if they are on the same
+line of the same instance, and one reads the other through a net that has no name. So every named
+net survives optimisation, and so does logic that was written twice on purpose.
+
+A *bit* here is a wire bit of the flat design, and a *node* is a gate of the circuit.
 """
 
 import bisect
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stuckat.gates.hdl.mapping import memory
 from stuckat.gates.hdl.mapping.circuit import Circuit, Part, Word
-from stuckat.gates.hdl.mapping.flatten import Flat, Operation, Place, Storage
+from stuckat.gates.hdl.mapping.elements import Location, Operation, Storage
+from stuckat.gates.hdl.mapping.flatten import FlatDesign
 from stuckat.gates.hdl.mapping.operators import WILDCARD, UnsupportedError, build
 from stuckat.gates.hdl.mapping.rtlil import ANY, FIRST_BIT, ONE, ZERO, Signal, X, Z
 from stuckat.gates.hdl.source.bit_names import selector
 from stuckat.gates.netlist.ordering import walk_back
 
-_STATE = ("$dff", "$write")
-_ALONE = (*_STATE, "$gate", "$read", "$refused", "$dlatch")
+_STATE_KINDS = ("$dff", "$write")
+# An operation of one of these kinds always has a part to itself.
+_UNMERGED_KINDS = (*_STATE_KINDS, "$gate", "$read", "$refused", "$dlatch")
 
 
 class Clocking(NamedTuple):
-    clock: int  # a node
+    """How a flip-flop is clocked.
+
+    Attributes:
+        clock: The node of the clock signal.
+        rising: Whether the rising edge is the active one.
+        location: The source line of the register, or of the write to a memory.
+    """
+
+    clock: int
     rising: bool
-    place: Place
+    location: Location
+
+    @property
+    def edge(self) -> str:
+        """The word for the active edge, for messages."""
+        return "rising" if self.rising else "falling"
 
 
-class Lowered:
-    """The gates of a design. A node of kind "refused" has its message in `refusals`."""
+class LoweredDesign:
+    """The gates of a design, all of which are built when this object is created.
 
-    def __init__(self, flat: Flat, unit: str) -> None:
-        self.circuit = Circuit(unit, flat.top_place)
+    Args:
+        flat: The flattened design.
+        unit: The design's name, for messages.
+
+    Attributes:
+        circuit: The gates.
+        outputs: The nodes of all the output bits, in port order.
+        nodes: The node of each source bit that has been built (see `source`).
+        refusals: The error message for each node of kind "refused".
+        clocks: How each flip-flop is clocked. A memory's bit is clocked by every write port.
+        memory_bits: The flip-flops that belong to memories.
+        initialised: The flip-flops to which the RTL gives an initial value.
+        unknown_at_start: The flip-flops that a simulator may change before the first clock edge.
+            They are those with an asynchronous load, and those of library cells, whose Verilog
+            model may store the inverse.
+
+    Raises:
+        NetlistError: The design is too large.
+    """
+
+    def __init__(self, flat: FlatDesign, unit: str) -> None:
+        self.circuit = Circuit(unit, flat.top_location)
         self.refusals: dict[int, str] = {}
-        self.clocks: dict[int, list[Clocking]] = {}  # by flip-flop
+        self.clocks: dict[int, list[Clocking]] = {}
         self.memory_bits: set[int] = set()
-        self.initialised: set[int] = set()  # the flip-flops that the source gives an initial value
-        # The flip-flops that a simulator may change before the first clock edge: those with an
-        # asynchronous load, and a library's, whose model may store the inverse.
-        self.unsettled: set[int] = set()
-        self.nodes: dict[int, int] = {ZERO: 0, ONE: 1, ANY: WILDCARD}  # by source bit
+        self.initialised: set[int] = set()
+        self.unknown_at_start: set[int] = set()
+        self.nodes: dict[int, int] = {ZERO: 0, ONE: 1, ANY: WILDCARD}
         self._flat = flat
-        self._sources: dict[int, int] = {}
-        self._early: dict[int, int] = {}  # wires for bits that were read before they were made
-        self._storages: dict[Storage, memory.Words] = {}
-        self._wires = sorted(flat.wires, key=lambda named: named[0].bits.start)
-        self._starts = [wire.bits.start for wire, _ in self._wires]
-        self._named = self._choose_names()
+        self._sources: dict[int, int] = {}  # a cache for `source`
+        # A bit that is read before its driver is built gets a "wire" node, connected at the end.
+        self._placeholders: dict[int, int] = {}
+        self._memory_words: dict[Storage, memory.Words] = {}
+        self._wires = sorted(flat.wires, key=lambda entry: entry[0].bits.start)
+        self._wire_starts = [wire.bits.start for wire, _ in self._wires]
+        self._named_bit = self._choose_names()
         self._initial = {self.source(bit): value for bit, value in flat.initial.items()}
 
         for wire in flat.ports:
-            for bit in wire.bits if wire.direction == "input" else ():
-                self._define(bit, self.circuit.add("input"))
+            if wire.direction == "input":
+                for bit in wire.bits:
+                    self._define(bit, self.circuit.add("input"))
         outputs = [bit for wire in flat.ports if wire.direction == "output" for bit in wire.bits]
+        # A loop among whole words need not be a loop among their bits, so it is allowed here.
         order = walk_back(
-            self._drivers_of(outputs), self._reads, lambda op: op.kind in _STATE, allow_loops=True
+            self._drivers_of(outputs),
+            self._reads,
+            lambda operation: operation.kind in _STATE_KINDS,
+            allow_loops=True,
         )
         for operation in order:
             if operation.kind == "$read":
@@ -65,12 +109,15 @@ class Lowered:
         self._connect_state(order, parts)
         self.circuit.part = 0
         self.outputs = self.word(outputs)
-        for bit, node in self._early.items():
+        for bit, node in self._placeholders.items():
             self.circuit.pins[node] = (self.nodes[bit],)
         self.circuit.finish_building()
 
     def source(self, bit: int) -> int:
-        """Follow copies to the bit that has a driver, or should have just one."""
+        """Follow a chain of copies back to its start, the *source bit*.
+
+        The chain also ends at a bit with several drivers, and where it runs into itself.
+        """
         copies, conflicts = self._flat.copies, self._flat.conflicts
         path: dict[int, None] = {}
         while bit in copies and bit not in conflicts and bit not in path:
@@ -80,25 +127,28 @@ class Lowered:
         return bit
 
     def _choose_names(self) -> dict[int, int]:
-        """For each source bit, the named bit that is nearest to its driver."""
-        own = [bit for wire, _ in self._flat.wires for bit in wire.bits]
-        named, is_named, copies = {}, set(own), self._flat.copies
-        for bit in own:
-            if copies.get(bit) not in is_named or self.source(bit) == bit:
-                named[self.source(bit)] = bit
-        return named | {bit: bit for bit in own if bit in named}
+        """For each source bit, choose the named copy of it that is nearest to its driver."""
+        named_bits = [bit for wire, _ in self._flat.wires for bit in wire.bits]
+        has_name = set(named_bits)
+        chosen = {}
+        for bit in named_bits:
+            if self._flat.copies.get(bit) not in has_name or self.source(bit) == bit:
+                chosen[self.source(bit)] = bit
+        # A source bit that has a name of its own keeps it.
+        return chosen | {bit: bit for bit in named_bits if bit in chosen}
 
-    def _describe(self, bit: int) -> tuple[str, Place] | None:
-        """Give a source bit's name, and where that is declared."""
-        if bit < FIRST_BIT or bit not in self._named:
+    def _name_and_location(self, bit: int) -> tuple[str, Location] | None:
+        """Return a source bit's hierarchical name and where that is declared, if it has one."""
+        if bit < FIRST_BIT or bit not in self._named_bit:
             return None
-        bit = self._named[bit]
-        wire, place = self._wires[bisect.bisect(self._starts, bit) - 1]
-        return place.inside(wire.bit_name(bit - wire.bits.start)), place
+        bit = self._named_bit[bit]
+        wire, location = self._wires[bisect.bisect(self._wire_starts, bit) - 1]
+        return location.inside(wire.bit_name(bit - wire.bits.start)), location
 
     def _define(self, bit: int, node: int) -> None:
+        """Record a source bit's node, and give the node the bit's name unless it has one."""
         self.nodes[bit] = node
-        if node > 1 and node not in self.circuit.names and (named := self._describe(bit)):
+        if node > 1 and node not in self.circuit.names and (named := self._name_and_location(bit)):
             self.circuit.names[node] = named[0]
 
     def _drivers_of(self, bits: Signal) -> Iterator[Operation]:
@@ -106,12 +156,17 @@ class Lowered:
         return (drivers[bit] for bit in map(self.source, bits) if bit in drivers)
 
     def _reads(self, operation: Operation) -> list[Operation]:
-        found = [op for bits in operation.inputs.values() for op in self._drivers_of(bits)]
+        """List the operations that one depends on. A memory's read depends on all its writes."""
+        drivers = [
+            driver for bits in operation.inputs.values() for driver in self._drivers_of(bits)
+        ]
         if operation.kind == "$read":
-            found += operation.parameters["storage"].writes
-        return list(dict.fromkeys(found))
+            drivers += operation.parameters["storage"].writes
+        return list(dict.fromkeys(drivers))
 
     def _partition(self, order: Sequence[Operation]) -> dict[Operation, int]:
+        """Group the operations into parts of the circuit, and return each one's part."""
+        # This is a union-find structure: operations with the same leader are in the same part.
         leaders = {operation: operation for operation in order}
 
         def leader(operation: Operation) -> Operation:
@@ -123,140 +178,166 @@ class Lowered:
         seen, alone = set(), set()
         for operation in order:
             inputs = [tuple(map(self.source, bits)) for bits in operation.inputs.values()]
-            key = (operation.kind, operation.place, *inputs)
-            if operation.kind in _ALONE or key in seen:  # a second copy, even on the same line
+            key = (operation.kind, operation.location, *inputs)
+            # A second copy of an operation stays apart from the first, even on the same line.
+            if operation.kind in _UNMERGED_KINDS or key in seen:
                 alone.add(operation)
                 continue
             seen.add(key)
-            unnamed = [bit for bits in inputs for bit in bits if bit not in self._named]
+            unnamed = [bit for bits in inputs for bit in bits if bit not in self._named_bit]
             for driver in dict.fromkeys(self._drivers_of(unnamed)):
-                if driver in alone or driver.kind in _ALONE:
+                if driver in alone or driver.kind in _UNMERGED_KINDS:
                     continue
-                if driver.place == operation.place:
+                if driver.location == operation.location:
                     leaders[leader(driver)] = leader(operation)
         numbers: dict[Operation, int] = {}
         for operation in order:
-            if (first := leader(operation)) not in numbers:
+            first = leader(operation)
+            if first not in numbers:
                 is_rom = first.kind == "$read" and not first.parameters["storage"].writes
-                optimised = is_rom or first.kind not in _ALONE
-                part = Part(first.place, optimised, as_written=first.kind == "$gate")
+                optimised = is_rom or first.kind not in _UNMERGED_KINDS
+                part = Part(first.location, optimised, as_written=first.kind == "$gate")
                 numbers[first] = self.circuit.start_part(part)
         return {operation: numbers[leader(operation)] for operation in order}
 
-    def _refuse(self, place: Place, why: str) -> int:
+    def _refuse(self, location: Location, reason: str) -> int:
+        """Add a node that stands for something that we cannot simulate, with its message."""
         node = self.circuit.add("refused")
-        self.refusals[node] = f"{place}: {why}"
+        self.refusals[node] = f"{location}: {reason}"
         return node
 
-    def _called(self, bit: int) -> str:
-        named = self._describe(self.source(bit))
+    def _quoted_name(self, bit: int) -> str:
+        named = self._name_and_location(self.source(bit))
         return repr(named[0]) if named else "a net"
 
-    def _node(self, read: int) -> int:
-        bit, c = self.source(read), self.circuit
+    def _node(self, read_bit: int) -> int:
+        """Return the node that holds a bit's value, or a "refused" node that says why none does."""
+        bit, circuit = self.source(read_bit), self.circuit
         if bit in self.nodes and bit not in self._flat.conflicts:
             return self.nodes[bit]
         if bit == X:
-            return c.shared("x")
-        here = c.parts[c.part].place
+            return circuit.shared("x")
+        here = circuit.parts[circuit.part].location
         if bit == Z:
-            at = bisect.bisect(self._starts, read) - 1
-            wire, place = self._wires[at]
-            if read in wire.bits:
-                return self._tri_state(place, repr(place.inside(wire.name)))
+            wire, location = self._wires[bisect.bisect(self._wire_starts, read_bit) - 1]
+            if read_bit in wire.bits:
+                return self._tri_state(location, repr(location.inside(wire.name)))
             return self._tri_state(here, "a net")
-        name, place = self._describe(bit) or ("", here)
-        called = repr(name) if name else "a net inside this cell"
+        name, location = self._name_and_location(bit) or ("", here)
+        quoted_name = repr(name) if name else "a net inside this cell"
         if bit in self._flat.conflicts:
-            places = " and ".join(dict.fromkeys(map(str, self._flat.conflicts[bit])))
-            where = f" (see {places})" if places else ""
-            return self._refuse(place, f"{called} has several drivers{where}; keep one")
+            locations = " and ".join(dict.fromkeys(map(str, self._flat.conflicts[bit])))
+            where = f" (see {locations})" if locations else ""
+            return self._refuse(location, f"{quoted_name} has several drivers{where}; keep one")
         if bit in self._flat.copies:
-            return self._refuse(place, f"combinational loop: {name} -> {name}")
+            return self._refuse(location, f"combinational loop: {name} -> {name}")
         if bit not in self._flat.drivers:
-            why = f"nothing drives {called}, and an output depends on it; drive it or tie it off"
-            return self._refuse(place, why)
-        if bit not in self._early:
-            self._early[bit] = c.add("wire")
-        return self._early[bit]
+            reason = (
+                f"nothing drives {quoted_name}, and an output depends on it; drive it or tie it off"
+            )
+            return self._refuse(location, reason)
+        if bit not in self._placeholders:
+            self._placeholders[bit] = circuit.add("wire")
+        return self._placeholders[bit]
 
-    def _tri_state(self, place: Place, called: str) -> int:
-        return self._refuse(place, f"{called} is tri-state (Z); use a multiplexer instead")
+    def _tri_state(self, location: Location, quoted_name: str) -> int:
+        return self._refuse(location, f"{quoted_name} is tri-state (Z); use a multiplexer instead")
 
     def word(self, bits: Signal) -> Word:
+        """Return the node of each of these bits."""
         return [self._node(bit) for bit in bits]
 
-    def _flip_flop(self, name: str, initial: int | None) -> int:
-        """Give the node that shows its value. One that starts at 1 stores the inverse."""
-        c = self.circuit
-        node = c.add("dff")
-        c.names[node] = f"~{name}" if initial else name
+    def _add_flip_flop(self, name: str, initial: int | None) -> int:
+        """Add a flip-flop, with its input still open, and return the node that holds its value.
+
+        A netlist's flip-flops all start at 0. So one whose `initial` value is 1 stores the inverse,
+        and the node that is returned is an inverter, added right after it.
+        """
+        circuit = self.circuit
+        node = circuit.add("dff")
+        circuit.names[node] = f"~{name}" if initial else name
         if initial is not None:
             self.initialised.add(node)
         if initial:
-            node = c.add("not", node)
-            c.names[node] = name
+            node = circuit.add("not", node)
+            circuit.names[node] = name
         return node
 
     def _state_name(self, register: Operation, bit: int) -> str:
-        """A library's flip-flop goes by its instance's name only if it drives no named net."""
-        net = self._describe(bit) if register.in_library_cell else None
+        """Name a flip-flop. A library cell's takes its net's name, or else its instance's."""
+        net = self._name_and_location(bit) if register.in_library_cell else None
         return net[0] if net else self._flat.state_names[bit]
 
-    def _store(self, shown: int, value: int, clocks: list[Clocking]) -> int:
-        c = self.circuit
-        node, value = (shown, value) if c.kinds[shown] == "dff" else (shown - 1, c.not_(value))
-        c.pins[node], self.clocks[node] = (value,), clocks
+    def _connect_flip_flop(self, output: int, value: int, clocks: list[Clocking]) -> int:
+        """Make a flip-flop store `value`, and return its node. `_add_flip_flop` gave `output`."""
+        circuit = self.circuit
+        node = output
+        if circuit.kinds[output] != "dff":  # It stores the inverse, and comes before its inverter.
+            node, value = output - 1, circuit.not_(value)
+        circuit.pins[node], self.clocks[node] = (value,), clocks
         return node
 
     def _words_of(self, storage: Storage) -> memory.Words:
-        if storage not in self._storages:
-            c, declared = self.circuit, storage.memory
+        """Return a memory's words, which are flip-flops, or constants for a ROM.
+
+        They are built when the memory is first read.
+        """
+        if storage not in self._memory_words:
+            circuit, declared = self.circuit, storage.memory
             if declared.addresses.start < 0:
                 raise UnsupportedError(f"the memory {declared.name!r}, with negative addresses,")
+            # A ROM has only the words that are loaded, so that any other reads as X.
             words = {index: [0] * declared.width for index in declared.addresses if storage.writes}
-            given: dict[tuple[int, int], int] = {}
+            initial: dict[tuple[int, int], int] = {}
             for index, bit, value in memory.initial_bits(storage):
                 if index not in words:
-                    words[index] = [c.shared("x")] * declared.width
-                words[index][bit] = given[index, bit] = value
+                    words[index] = [circuit.shared("x")] * declared.width
+                words[index][bit] = initial[index, bit] = value
             if storage.writes:
-                reader, name = c.part, storage.place.inside(declared.name)
-                c.start_part(Part(storage.place, optimised=False))
+                reader_part, name = circuit.part, storage.location.inside(declared.name)
+                circuit.start_part(Part(storage.location, optimised=False))
                 for index, word in words.items():
                     for bit in range(declared.width):
                         element = f"{name}[{index}]{selector(storage.word_shape, bit)}"
-                        word[bit] = self._flip_flop(element, given.get((index, bit)))
-                c.part = reader
-            self._storages[storage] = words
-        return self._storages[storage]
+                        word[bit] = self._add_flip_flop(element, initial.get((index, bit)))
+                circuit.part = reader_part
+            self._memory_words[storage] = words
+        return self._memory_words[storage]
 
-    def _holds(self, read: int, result: int) -> bool:
-        """Whether a `$select`'s input is its own result, come back through other branches."""
-        waiting = [self.source(read)]
-        for bit in waiting:
+    def _feeds_back(self, input_bit: int, result: int) -> bool:
+        """Whether an input bit of a `$select` is its own `result`, directly or through others."""
+        reached = [self.source(input_bit)]
+        for bit in reached:
             driver = self._flat.drivers.get(bit)
             if bit not in self.nodes and driver and driver.kind == "$select":
-                lane = driver.inputs["B"][bit - driver.output[0] :: len(driver.output)]
-                waiting += [each for each in map(self.source, lane) if each not in waiting]
-        return result in waiting
+                choices = driver.inputs["B"][bit - driver.output[0] :: len(driver.output)]
+                reached += [source for source in map(self.source, choices) if source not in reached]
+        return result in reached
 
-    def _latch(self, place: Place, bit: int) -> int:
+    def _latch(self, location: Location, bit: int) -> int:
         advice = "assign it on every path, or use a flip-flop"
-        return self._refuse(place, f"{self._called(bit)} is a latch; {advice}")
+        return self._refuse(location, f"{self._quoted_name(bit)} is a latch; {advice}")
 
     def _branch_values(self, select: Operation) -> Word:
-        """A variable that keeps its value is a latch; where no `unique case` item matches, X."""
+        """Return the nodes among which a `$select` chooses.
+
+        A branch in which a variable keeps its old value makes a latch, which is refused. The one
+        exception is the missing default of a `unique` or full `case`, where the value is X.
+        """
         values, width = [], len(select.output)
-        last = len(select.inputs["B"]) - width if select.parameters["open_ended"] else math.inf
-        for at, bit in enumerate(select.inputs["B"]):
-            if self.source(bit) in self.nodes or not self._holds(bit, select.output[at % width]):
+        last_branch_start = len(select.inputs["B"]) - width
+        for index, bit in enumerate(select.inputs["B"]):
+            result = select.output[index % width]
+            if self.source(bit) in self.nodes or not self._feeds_back(bit, result):
                 values.append(self._node(bit))
+            elif select.parameters["open_ended"] and index >= last_branch_start:
+                values.append(self._node(X))
             else:
-                values.append(self._node(X) if at >= last else self._latch(select.place, bit))
+                values.append(self._latch(select.location, bit))
         return values
 
     def _operands(self, operation: Operation) -> dict[str, Word]:
+        """Return the nodes on each input pin of an operation."""
         inputs = operation.inputs
         if operation.kind == "$case" and {X, Z} & set(inputs["B"]):
             raise UnsupportedError("a case item with X or Z in it (`casez` takes `?`)")
@@ -264,63 +345,70 @@ class Lowered:
             return {"S": self.word(inputs["S"]), "B": self._branch_values(operation)}
         pins = {pin: self.word(bits) for pin, bits in inputs.items()}
         if operation.in_library_cell and operation.kind != "$dlatch":
+            # A constant on a library cell's pin must not fold the cell's gates away. Only one that
+            # is written inside the cell's Verilog model may fold.
             for pin, bits in inputs.items():
-                own = [bit < FIRST_BIT and operation.kind != "$function" for bit in bits]
-                tied = zip(pins[pin], own, strict=True)
-                pins[pin] = [node if mine else self.circuit.tie(node) for node, mine in tied]
+                for index, bit in enumerate(bits):
+                    is_in_model = bit < FIRST_BIT and operation.kind != "$function"
+                    if not is_in_model:
+                        pins[pin][index] = self.circuit.tie(pins[pin][index])
         return pins
 
     def _result(self, operation: Operation) -> Word:
-        c, settings, place = self.circuit, operation.parameters, operation.place
+        """Build an operation's gates, and return the node of each of its output bits."""
+        circuit, parameters, location = self.circuit, operation.parameters, operation.location
         kind, output = operation.kind, operation.output
         if kind == "$dff":
             return [
-                self._flip_flop(self._state_name(operation, bit), self._initial.get(q))
-                for bit, q in zip(output, settings["shown"], strict=True)
+                self._add_flip_flop(self._state_name(operation, bit), self._initial.get(q_bit))
+                for bit, q_bit in zip(output, parameters["q_bits"], strict=True)
             ]
         if kind == "$refused":
-            return [self._refuse(place, settings["why"])] * len(output)
-        read = {bit for bits in operation.inputs.values() for bit in bits}
-        if kind in ("$eqx", "$nex") and read & {X, Z}:
+            return [self._refuse(location, parameters["reason"])] * len(output)
+        input_bits = {bit for bits in operation.inputs.values() for bit in bits}
+        if kind in ("$eqx", "$nex") and input_bits & {X, Z}:
+            # No signal of a netlist is ever X or Z, so `===` with either is always false.
             return [int(kind == "$nex")] + [0] * (len(output) - 1)
-        if kind in ("$tribuf", "$_TBUF_") or (kind == "$mux" and Z in read):
-            return [self._tri_state(place, self._called(bit)) for bit in output]
+        if kind in ("$tribuf", "$_TBUF_") or (kind == "$mux" and Z in input_bits):
+            return [self._tri_state(location, self._quoted_name(bit)) for bit in output]
         pins = self._operands(operation)
         if kind == "$gate":
-            return [c.add(settings["kind"], *pins["A"])]
+            return [circuit.add(parameters["kind"], *pins["A"])]
         if kind == "$dlatch":
-            if pins["EN"] == [settings["EN_POLARITY"]]:
-                return pins["D"]
-            return [self._latch(place, bit) for bit in output]
+            if pins["EN"] == [parameters["EN_POLARITY"]]:
+                return pins["D"]  # A latch that is always open is only a wire.
+            return [self._latch(location, bit) for bit in output]
         if kind == "$read":
-            storage = settings["storage"]
+            storage = parameters["storage"]
             if storage.refusal:
                 return [self._refuse(*storage.refusal)] * len(output)
             if not storage.writes and not storage.contents:
-                why = f"nothing writes the memory {place.inside(storage.memory.name)!r}"
-                return [self._refuse(storage.place, why)] * len(output)
+                reason = f"nothing writes the memory {location.inside(storage.memory.name)!r}"
+                return [self._refuse(storage.location, reason)] * len(output)
             words = self._words_of(storage)
-            return memory.read(c, words, pins["ADDR"], len(output))
-        return build(c, kind, pins, len(output), settings)
+            return memory.read(circuit, words, pins["ADDR"], len(output))
+        return build(circuit, kind, pins, len(output), parameters)
 
     def _lower(self, operation: Operation, parts: dict[Operation, int]) -> None:
+        """Build one operation in its part. Writes to memories wait for `_connect_state`."""
         if operation.kind == "$write":
             return
         self.circuit.part = parts[operation]
         try:
             result = self._result(operation)
         except UnsupportedError as error:
-            why = f"{error} cannot be mapped to gates"
-            result = [self._refuse(operation.place, why)] * len(operation.output)
+            reason = f"{error} cannot be mapped to gates"
+            result = [self._refuse(operation.location, reason)] * len(operation.output)
         for bit, node in zip(operation.output, result, strict=True):
             if self._flat.drivers.get(bit) is operation:
                 self._define(bit, node)
 
     def _clocking(self, operation: Operation) -> Clocking:
         (clock,) = self.word(operation.inputs["CLK"])
-        return Clocking(clock, bool(operation.parameters["rising"]), operation.place)
+        return Clocking(clock, bool(operation.parameters["rising"]), operation.location)
 
     def _connect_state(self, order: Sequence[Operation], parts: dict[Operation, int]) -> None:
+        """Connect the input of every flip-flop, now that the logic before it is built."""
         loaded = {bit for load in self._flat.loads for bit in load.state}
         for operation in order:
             if operation.kind == "$dff":
@@ -328,17 +416,21 @@ class Lowered:
                 clocks = [self._clocking(operation)]
                 for bit, value in zip(operation.output, operation.inputs["D"], strict=True):
                     if self._flat.drivers.get(bit) is operation:
-                        node = self._store(self.nodes[bit], self._node(value), clocks)
+                        node = self._connect_flip_flop(self.nodes[bit], self._node(value), clocks)
                         if operation.in_library_cell or bit in loaded:
-                            self.unsettled.add(node)
-        for storage, words in self._storages.items():
-            after = {index: word.copy() for index, word in words.items()}
-            shared: dict[Place, int] = {}  # a loop over bytes or bits needs only one decoder
+                            self.unknown_at_start.add(node)
+        for storage, words in self._memory_words.items():
+            if not storage.writes:
+                continue
+            next_words = {index: word.copy() for index, word in words.items()}
+            # A loop over bytes or bits gives many write ports on one line. They share a part, so
+            # that they share one address decoder.
+            part_of_line: dict[Location, int] = {}
             for port in storage.writes:
-                self.circuit.part = shared.setdefault(port.place, parts[port])
+                self.circuit.part = part_of_line.setdefault(port.location, parts[port])
                 pins = (self.word(port.inputs[pin]) for pin in ("ADDR", "EN", "DATA"))
-                memory.write(self.circuit, after, *pins)
+                memory.write(self.circuit, next_words, *pins)
             clocks = list(dict.fromkeys(map(self._clocking, storage.writes)))
-            for index, word in words.items() if storage.writes else ():
-                for shown, value in zip(word, after[index], strict=True):
-                    self.memory_bits.add(self._store(shown, value, clocks))
+            for index, word in words.items():
+                for output, value in zip(word, next_words[index], strict=True):
+                    self.memory_bits.add(self._connect_flip_flop(output, value, clocks))

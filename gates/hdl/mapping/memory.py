@@ -1,51 +1,78 @@
-"""Gates for a memory: a flip-flop a bit, a decoder for each write, and a tree for each read."""
+"""Building the gates of a memory, for `lowering`.
+
+A memory becomes one flip-flop for each bit, an address decoder for each write port, and a tree of
+multiplexers for each read port. A memory that nothing writes is a ROM, whose bits are constants.
+"""
 
 from collections.abc import Iterator
 
 from stuckat.gates.hdl.mapping.circuit import Circuit, Word
-from stuckat.gates.hdl.mapping.flatten import Storage
+from stuckat.gates.hdl.mapping.elements import Storage
 from stuckat.gates.hdl.mapping.operators import decode, mux
 from stuckat.gates.hdl.mapping.rtlil import ONE, ZERO
 from stuckat.gates.netlist.graph import check_size
 
-_GATES_PER_BIT = 6  # a low estimate: the flip-flop, and a multiplexer on each side of it
+# A low estimate, for the flip-flop and the multiplexers that write and read it.
+_GATES_PER_BIT = 6
 
-Words = dict[int, Word]  # by address
+Words = dict[int, Word]  # a memory's contents: the nodes of each word, by address
 
 
 def check_memory_size(unit: str, storage: Storage) -> None:
+    """Refuse a writable memory that alone would take the design `unit` past the gate limit."""
     if storage.writes:
         memory = storage.memory
-        name = f"{unit}, with its memory {storage.place.inside(memory.name)!r} ({storage.place}),"
-        check_size(name, gates=len(memory.addresses) * memory.width * _GATES_PER_BIT)
+        name = storage.location.inside(memory.name)
+        design = f"{unit}, with its memory {name!r} ({storage.location}),"
+        check_size(design, gates=len(memory.addresses) * memory.width * _GATES_PER_BIT)
 
 
 def initial_bits(storage: Storage) -> Iterator[tuple[int, int, int]]:
-    """Yield (address, bit, value) for what `initial` blocks and $readmemh store, in order."""
+    """Yield (address, bit, value) for each bit that `initial` blocks and `$readmemh` store.
+
+    They come in the order in which they take effect, so a later one overrides an earlier one. A
+    stored X becomes 0.
+    """
     width = storage.memory.width
     for cell in sorted(storage.contents, key=lambda cell: cell.parameters["PRIORITY"]):
-        start = sum(bit << place for place, bit in enumerate(cell.ports["ADDR"]))
-        for at, value in enumerate(cell.ports["DATA"]):
-            word, bit = divmod(at, width)
+        start = sum(bit << position for position, bit in enumerate(cell.ports["ADDR"]))
+        for offset, value in enumerate(cell.ports["DATA"]):
+            word, bit = divmod(offset, width)
             if cell.ports["EN"][bit] == ONE and start + word in storage.memory.addresses:
                 yield start + word, bit, value if value == ONE else ZERO
 
 
-def read(c: Circuit, words: Words, address: Word, width: int) -> Word:
-    """An address that holds no word gives X."""
-    absent = [c.shared("x")] * width
+def read(circuit: Circuit, words: Words, address: Word, width: int) -> Word:
+    """Build a read port, and return the word that it reads.
+
+    Args:
+        circuit: Receives the gates.
+        words: The memory's contents. An address that is missing from them reads as X.
+        address: The address to read.
+        width: The number of bits in a word.
+    """
+    absent = [circuit.shared("x")] * width
+    # Each address bit, from the lowest, chooses within pairs of words and so halves their number.
     for choice in address:
         words = {
-            pair: mux(c, choice, words.get(2 * pair, absent), words.get(2 * pair + 1, absent))
+            pair: mux(circuit, choice, words.get(2 * pair, absent), words.get(2 * pair + 1, absent))
             for pair in dict.fromkeys(index >> 1 for index in words)
         }
     return words.get(0, absent)
 
 
-def write(c: Circuit, words: Words, address: Word, enables: Word, data: Word) -> None:
-    """Change `words` into their values after a write."""
+def write(circuit: Circuit, words: Words, address: Word, enables: Word, data: Word) -> None:
+    """Build a write port.
+
+    Args:
+        circuit: Receives the gates.
+        words: The memory's contents, which are replaced by their values after the write.
+        address: The address to write.
+        enables: For each bit of a word, the node that enables writing it.
+        data: The word to write.
+    """
     enabled = [(bit, enable) for bit, enable in enumerate(enables) if enable]
     for index, word in words.items():
-        chosen = decode(c, address, index)
+        is_addressed = decode(circuit, address, index)
         for bit, enable in enabled:
-            word[bit] = c.mux(c.and_(chosen, enable), word[bit], data[bit])
+            word[bit] = circuit.mux(circuit.and_(is_addressed, enable), word[bit], data[bit])

@@ -1,7 +1,12 @@
-"""Reading the RTLIL that slang writes: wires, word-level cells and trees of `if` and `case`.
+"""Reading RTLIL, the text in which Yosys writes a design: modules, wires and word-level cells.
 
-Every wire bit of the design gets its own number, and the lowest numbers are constants. slang makes
-a module for each instance, so the numbers need no change when the hierarchy is flattened.
+`elaborate` has slang write the RTLIL, and `flatten` takes the `RtlilDesign` that is read here. An
+`always` block arrives as a *process*, a tree of `if` and `case` switches, which this module turns
+into cells too.
+
+Every wire bit of the whole design gets a number of its own, and the numbers below `FIRST_BIT` are
+constants. slang writes a separate module for each instance, so the numbers need no change when the
+hierarchy is flattened.
 """
 
 import bisect
@@ -15,26 +20,45 @@ from stuckat.gates.hdl.source.bit_names import Shape, selector
 from stuckat.gates.hdl.source.text import decode_names
 from stuckat.gates.netlist.graph import MAX_GATES, check_size
 
+# The bit numbers of the constants. ANY is a don't-care in a case label, such as `?` in a `casez`.
 ZERO, ONE, X, Z, ANY, FIRST_BIT = range(6)
-_STATES = {"0": ZERO, "1": ONE, "x": X, "z": Z, "-": ANY}
-_MAX_BITS = 40 * MAX_GATES  # slang's temporaries are 32 bits wide, and most of them fold away
+_CONSTANT_BITS = {"0": ZERO, "1": ONE, "x": X, "z": Z, "-": ANY}
+# A design has far more wire bits than gates, because slang's temporaries are 32 bits wide and most
+# of those bits fold away.
+_MAX_BITS = 40 * MAX_GATES
 
-Signal = Sequence[int]  # least significant bit first
+Signal = Sequence[int]  # bit numbers, least significant first
 
 
 @dataclass(slots=True, kw_only=True)
 class Wire:
+    """A net or a variable of a module, or one of slang's temporaries.
+
+    Attributes:
+        bits: The numbers of its bits, least significant first.
+        name: Its name within its module, as the RTL has it. A temporary's is empty.
+        scope: The names of the blocks that hold it, and of the instances that slang has dissolved
+            (inlined) into this module.
+        source: Where it is declared, as file:line.column.
+        direction: For a port, "input", "output" or "inout". For any other wire, None.
+        offset: The lowest index of its declared range.
+        ascending: Whether the range is declared from low to high, as `[0:7]` is.
+        initial: Its initial value, as constant bits. It is empty if there is none.
+        shape: For an array or a struct, the type from which its bits are named.
+    """
+
     bits: range
-    name: str  # in its module, as the RTL has it; empty for a temporary
-    scope: tuple[str, ...]  # the blocks and dissolved instances that hold it
+    name: str
+    scope: tuple[str, ...]
     source: str
     direction: str | None
     offset: int
     ascending: bool
     initial: Signal
-    shape: Shape = None  # of an array or a struct
+    shape: Shape = None
 
     def bit_name(self, position: int) -> str:
+        """Name a bit as the RTL would select it. Position 0 is the least significant bit."""
         if self.shape:
             return self.name + selector(self.shape, position)
         if len(self.bits) == 1 and not self.offset:
@@ -45,21 +69,40 @@ class Wire:
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Cell:
-    """One of Yosys's cells, an instance, or one of ours:
+    """A word-level cell, or an instance of a module.
 
-    $case    Y has a bit for each branch, and the one that is taken is set; S is matched with labels
-    $select  Y is the word of B that the one-hot S chooses
+    Attributes:
+        kind: One of Yosys's cell types, such as `$add`, a module's name, or one of our own types:
+
+            $connect  Y is a copy of A
+            $case     matches S with the labels in B. Y has a bit for each branch, and only that of
+                      the branch that is taken is 1
+            $select   Y is the word of B that the one-hot S chooses
+        name: Its name within its module.
+        source: Where it is written, as file:line.column. An expression has `-line.column` after
+            that, for its end.
+        ports: The bits on each of its pins, by the pin's name.
+        parameters: Its parameters' values, by name.
     """
 
     kind: str
     name: str = ""
-    source: str = ""  # file:line.column, and for an expression its end too
+    source: str = ""
     ports: dict[str, Signal] = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True, kw_only=True)
 class Memory:
+    """The declaration of a memory.
+
+    Attributes:
+        name: Its name within its module.
+        source: Where it is declared, as file:line.column.
+        width: The number of bits in a word.
+        addresses: The addresses that hold a word.
+    """
+
     name: str
     source: str
     width: int
@@ -68,6 +111,16 @@ class Memory:
 
 @dataclass(slots=True, kw_only=True)
 class Module:
+    """One instance's module.
+
+    Attributes:
+        source: Where it is declared, as file:line.column.
+        is_black_box: Whether only its ports are known.
+        wires: Its wires by their RTLIL names, in the order of their bits.
+        memories: Its memories by their RTLIL names.
+        cells: Its cells and instances, in the order of the file.
+    """
+
     source: str
     is_black_box: bool
     wires: dict[str, Wire] = field(default_factory=dict)
@@ -77,55 +130,86 @@ class Module:
 
 @dataclass(slots=True, kw_only=True)
 class _Switch:
+    """An `if` or a `case` within a process.
+
+    Attributes:
+        signal: The value that is compared with the labels.
+        source: Where it is written.
+        claims_full: Whether the RTL promises that some label always matches, with `unique`,
+            `priority` or `full_case`.
+        labels: For each branch, its labels. The default branch has none.
+        values: For each branch, a map from every bit that it assigns to that bit's new value.
+    """
+
     signal: Signal = ()
     source: str = ""
-    claims_full: bool = False  # by `unique`, `priority` or `full_case`
-    labels: list[list[Signal]] = field(default_factory=list)  # none for the default branch
-    values: list[dict[int, int]] = field(default_factory=list)  # what each branch assigns
+    claims_full: bool = False
+    labels: list[list[Signal]] = field(default_factory=list)
+    values: list[dict[int, int]] = field(default_factory=list)
 
 
-def _constant(word: str) -> list[int]:
+def _parse_constant(word: str) -> list[int]:
+    """Turn `4'01x0`, or a plain 32-bit integer, into constant bits."""
     width, quote, digits = word.partition("'")
     if not quote:
-        return [int(word) >> place & 1 for place in range(32)]
-    bits = [_STATES[digit] for digit in reversed(digits.lstrip("s"))]
+        return [int(word) >> position & 1 for position in range(32)]
+    bits = [_CONSTANT_BITS[digit] for digit in reversed(digits.lstrip("s"))]
     return (bits + bits[-1:] * int(width))[: int(width)]
 
 
-def _text(quoted: str) -> str:
+def _unquote(quoted: str) -> str:
     return re.sub(r"\\(.)", r"\1", quoted[1:-1]) if "\\" in quoted else quoted[1:-1]
 
 
-def _cover_all(cubes: list[dict[int, int]]) -> bool:
-    """Whether every value of the bits matches a cube."""
-    if not all(cubes):
+def _cubes_cover_all(cubes: list[dict[int, int]]) -> bool:
+    """Whether every combination of values matches one of the cubes.
+
+    A cube maps some bits to the values that it requires of them, and matches any value of the rest.
+    """
+    if not all(cubes):  # An empty cube matches everything.
         return True
-    if sum(0.5 ** len(cube) for cube in cubes) < 1:
+    if sum(0.5 ** len(cube) for cube in cubes) < 1:  # Even without overlaps, they are too small.
         return False
     bit = next(iter(cubes[0]))
-    return all(
-        _cover_all(
-            [{b: v for b, v in c.items() if b != bit} for c in cubes if c.get(bit, value) == value]
-        )
-        for value in (ZERO, ONE)
-    )
+    for value in (ZERO, ONE):
+        matching = [cube.copy() for cube in cubes if cube.get(bit, value) == value]
+        for cube in matching:
+            cube.pop(bit, None)
+        if not _cubes_cover_all(matching):
+            return False
+    return True
 
 
 def _is_full(switch: _Switch) -> bool:
+    """Whether a switch's constant labels match every value that its signal can have."""
     cubes = []
     for label in (label for labels in switch.labels for label in labels):
         cube: dict[int, int] = {}
+        # A label gives no cube if it is not made of 0, 1 and ANY, or if it can never match: the
+        # signal may hold a constant, or the same bit twice.
         for bit, value in zip(switch.signal, label, strict=True):
-            known = bit if bit < FIRST_BIT or value == ANY else cube.setdefault(bit, value)
-            if value != ANY and (value > ONE or known != value):
+            required = bit if bit < FIRST_BIT or value == ANY else cube.setdefault(bit, value)
+            if value != ANY and (value > ONE or required != value):
                 break
         else:
             cubes.append(cube)
-    return _cover_all(cubes)
+    return _cubes_cover_all(cubes)
 
 
-class Design:
-    """The modules of an RTLIL file."""
+class RtlilDesign:
+    """The modules of an RTLIL file.
+
+    Args:
+        lines: The lines of the file, with their line endings.
+
+    Attributes:
+        modules: The modules by their RTLIL names, which start with a backslash.
+        top: The RTLIL name of the top module.
+        bit_count: How many bit numbers are in use, the constants included.
+
+    Raises:
+        NetlistError: The design is too large, or two of its nets have the same name.
+    """
 
     def __init__(self, lines: Iterable[str]) -> None:
         self.modules: dict[str, Module] = {}
@@ -144,6 +228,7 @@ class Design:
                 self._read_module()
 
     def new_bits(self, count: int) -> range:
+        """Allocate `count` bit numbers that are not yet in use."""
         self.bit_count += count
         if self.bit_count > _MAX_BITS:
             raise NetlistError(
@@ -153,6 +238,7 @@ class Design:
         return range(self.bit_count - count, self.bit_count)
 
     def _statements(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        """Yield each statement's words, with the attributes before it in `self._attributes`."""
         for line in lines:
             words = decode_names(line, quoted=line.endswith('"\n')).split()
             if words and words[0] == "attribute":
@@ -162,15 +248,17 @@ class Design:
                 self._attributes = {}
 
     def _source(self) -> str:
+        """Return where the current statement is written in the user's source."""
         return self._attributes.get("\\src", '""')[1:-1]
 
     def _path(self) -> list[str]:
-        return _text(self._attributes.get("\\hdlname", '""')).split()
+        """Return the parts of the name that the RTL has for the current statement's object."""
+        return _unquote(self._attributes.get("\\hdlname", '""')).split()
 
-    def _chunks(self, words: Sequence[str]) -> list[Signal]:
-        """Read the signals that stand side by side in `words`."""
+    def _parse_signals(self, words: Sequence[str]) -> list[Signal]:
+        """Parse a row of signals: wires, their slices, constants and `{ ... }` concatenations."""
         signals: list[Signal] = []
-        opened = 0
+        concatenation_start = 0
         for word in words:
             if word[0] in "\\$":
                 signals.append(self._module.wires[word].bits)
@@ -178,11 +266,13 @@ class Design:
                 high, _, low = word[1:-1].partition(":")
                 signals[-1] = signals[-1][int(low or high) : int(high) + 1]
             elif word == "{":
-                opened = len(signals)
+                concatenation_start = len(signals)
             elif word == "}":
-                signals[opened:] = [[bit for part in reversed(signals[opened:]) for bit in part]]
+                signals[concatenation_start:] = [
+                    [bit for part in reversed(signals[concatenation_start:]) for bit in part]
+                ]
             elif word != ",":
-                signals.append(_constant(word))
+                signals.append(_parse_constant(word))
         return signals
 
     def _read_module(self) -> None:
@@ -195,7 +285,7 @@ class Design:
                 case "process":
                     self._read_process()
                 case "connect":
-                    self._connect(*self._chunks(words[1:]))
+                    self._connect(*self._parse_signals(words[1:]))
                 case "end":
                     return
 
@@ -203,6 +293,8 @@ class Design:
         self._module.cells.append(Cell(kind="$connect", ports={"A": value, "Y": target}))
 
     def _declare(self, words: Sequence[str]) -> None:
+        """Add the wire or the memory that a statement declares to the current module."""
+
         def option(name: str, default: int) -> int:
             return int(words[words.index(name) + 1]) if name in words else default
 
@@ -229,7 +321,7 @@ class Design:
             direction=next((word for word in words if word in ("input", "output", "inout")), None),
             offset=offset,
             ascending="upto" in words,
-            initial=_constant(initial) if initial else (),
+            initial=_parse_constant(initial) if initial else (),
         )
 
     def _read_cell(self, kind: str, name: str) -> None:
@@ -242,32 +334,35 @@ class Design:
                 self._flip_flops += int(words[2])
                 check_size(self.top[1:] or "the design", gates=self._flip_flops)
             if words[0] == "connect":
-                (cell.ports[words[1][1:]],) = self._chunks(words[2:])
+                (cell.ports[words[1][1:]],) = self._parse_signals(words[2:])
             elif words[-1].endswith('"'):
-                cell.parameters[words[1][1:]] = _text(words[-1])
+                cell.parameters[words[1][1:]] = _unquote(words[-1])
             elif words[-1].isdigit():
                 cell.parameters[words[1][1:]] = int(words[-1])
             elif words[-1] in ("1'0", "1'1"):
                 cell.parameters[words[1][1:]] = int(words[-1][-1])
 
     def _read_process(self) -> None:
-        """Turn a tree of switches into cells. Yosys's own pass would mix its don't-cares with the
-        user's X, and drop a default value that a `unique case` leaves standing."""
+        """Turn a process's tree of switches into `$case`, `$select` and `$connect` cells.
+
+        Yosys's own `proc` pass would not do. It mixes its don't-cares with the user's X, and it
+        drops a default value that was assigned before a `unique case` and should still stand.
+        """
         stack = [_Switch(values=[{}])]
         for words in self._lines:
             match words[0]:
                 case "assign":
-                    target, value = self._chunks(words[1:])
+                    target, value = self._parse_signals(words[1:])
                     stack[-1].values[-1].update(zip(target, value, strict=True))
                 case "switch":
-                    (signal,) = self._chunks(words[1:])
+                    (signal,) = self._parse_signals(words[1:])
                     full = "\\full_case" in self._attributes
                     stack.append(_Switch(signal=signal, source=self._source(), claims_full=full))
                 case "case":
-                    stack[-1].labels.append(self._chunks(words[1:]))
+                    stack[-1].labels.append(self._parse_signals(words[1:]))
                     stack[-1].values.append({})
                 case "end" if len(stack) > 1:
-                    self._join(stack.pop(), stack)
+                    self._merge_branches(stack.pop(), stack)
                 case "end":
                     assigned = stack[0].values[0]
                     self._connect(list(assigned), list(assigned.values()))
@@ -275,25 +370,37 @@ class Design:
                 case _:
                     raise AssertionError(f"slang wrote {words[0]!r} in a process")
 
-    def _join(self, switch: _Switch, outer: Sequence[_Switch]) -> None:
-        """Give each bit that a branch assigns its value after the switch."""
+    def _merge_branches(self, switch: _Switch, outer: Sequence[_Switch]) -> None:
+        """Give each bit that a switch assigns its value after the switch.
+
+        Where the branches disagree about a bit, cells are added that select among their values.
+
+        Args:
+            switch: The switch that has just ended.
+            outer: The switches around it, outermost first. The values go into the current branch
+                of the last one.
+        """
+        # Unless some branch is always taken, an empty default branch is added. The switch is
+        # *open-ended* if the RTL promises that this added branch is never reached.
         open_ended = False
         if [] in switch.labels:
-            count = switch.labels.index([]) + 1
+            branch_count = switch.labels.index([]) + 1
         elif _is_full(switch):
-            count = len(switch.labels)
+            branch_count = len(switch.labels)
         else:
-            count, open_ended = len(switch.labels) + 1, switch.claims_full
-        branches = [*switch.values, {}][:count]
+            branch_count, open_ended = len(switch.labels) + 1, switch.claims_full
+        branches = [*switch.values, {}][:branch_count]
+        # The bits whose value depends on the branch, grouped by wire, with each branch's value.
         choices: dict[int, dict[int, list[int]]] = {}
         after = outer[-1].values[-1]
         for bit in dict.fromkeys(bit for branch in branches for bit in branch):
             before = after.get(bit)
             if before is None:
-                # A temporary of one branch, which no other branch reads.
+                # The bit's earlier value comes from the nearest enclosing branch that assigned it.
+                # If none did, it is a temporary that only one branch reads, so any value will do.
                 before = next(branch[bit] for branch in branches if bit in branch)
-                for level in outer if len(outer) > 1 else ():
-                    before = level.values[-1].get(bit, before)
+                for enclosing in outer if len(outer) > 1 else ():
+                    before = enclosing.values[-1].get(bit, before)
             values = [branch.get(bit, before) for branch in branches]
             if len(set(values)) == 1:
                 after[bit] = values[0]
@@ -301,14 +408,14 @@ class Design:
                 choices.setdefault(bisect.bisect(self._wire_starts, bit), {})[bit] = values
         if not choices:
             return
-        taken = self.new_bits(count)
-        labels = switch.labels[: count - 1]
-        flat = [bit for branch in labels for label in branch for bit in label]
+        taken = self.new_bits(branch_count)
+        labels = switch.labels[: branch_count - 1]
+        label_bits = [bit for branch in labels for label in branch for bit in label]
         self._module.cells.append(
             Cell(
                 kind="$case",
                 source=switch.source,
-                ports={"S": switch.signal, "B": flat, "Y": taken},
+                ports={"S": switch.signal, "B": label_bits, "Y": taken},
                 parameters={"labels": tuple(map(len, labels))},
             )
         )

@@ -1,8 +1,9 @@
-"""Where a design's values are X, which the netlist makes 0.
+"""Finding where the RTL's values are X (unknown), which the netlist turns into 0.
 
-Beside each gate we build one that says whether its value is unknown, by the rules of a simulator
-with three values. A SAT solver then tells whether an X can occur at all, and a simulation tells
-which outputs are X on a given stimulus.
+Beside each gate we build logic that says whether the gate's value is X, by the rules of a simulator
+with three values. That logic has two uses. With a SAT solver, `flow` finds the source lines whose
+X can matter, for a note to the user. By simulating it, the extractor finds the output bits that are
+X on a stimulus, which the comparison of the netlist with the RTL must ignore.
 """
 
 import functools
@@ -12,16 +13,17 @@ from pathlib import Path
 
 from stuckat.gates.hdl.mapping.abc import Gate, can_be_one
 from stuckat.gates.hdl.mapping.circuit import Word
-from stuckat.gates.hdl.mapping.lowering import Lowered
+from stuckat.gates.hdl.mapping.lowering import LoweredDesign
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 
-_ZERO, _ONE = 0, 1  # the first nets of every `_Gates`
-_PLAIN = {"nand": "and", "nor": "or", "xnor": "xor", "not": "buf"}
-_PROOF_BUDGET = 2_000_000  # the design's gates, times the source lines that are looked into
+_ZERO, _ONE = 0, 1  # the first two nets of every `_GateList` are the constants
+_WITHOUT_INVERSION = {"nand": "and", "nor": "or", "xnor": "xor", "not": "buf"}
+# The design's gates, times the source lines that the SAT solver is asked about, stay within this.
+_PROOF_BUDGET = 2_000_000
 
 
-class _Gates:
-    """A list of two-input gates, in which constants fold."""
+class _GateList:
+    """A growing list of gates, in which gate `n` drives net `n` and constants are folded."""
 
     def __init__(self) -> None:
         self.gates: list[Gate] = [("zero", ()), ("one", ())]
@@ -34,136 +36,184 @@ class _Gates:
         return 1 - net if net <= _ONE else self.add("not", net)
 
     def combine(self, kind: str, nets: Iterable[int]) -> int:
+        """Join any number of nets in a chain of two-input "and", "or" or "xor" gates."""
         neutral = _ONE if kind == "and" else _ZERO
-        kept = [net for net in nets if net != neutral]
-        if kind != "xor" and 1 - neutral in kept:
+        operands = [net for net in nets if net != neutral]
+        if kind != "xor" and 1 - neutral in operands:
             return 1 - neutral
-        return functools.reduce(functools.partial(self.add, kind), kept) if kept else neutral
+        if not operands:
+            return neutral
+        return functools.reduce(functools.partial(self.add, kind), operands)
 
     def value(self, kind: str, pins: Sequence[int]) -> int:
-        plain = _PLAIN.get(kind, kind)
+        """Return the net for the output of any kind of logic gate that reads the nets `pins`."""
+        plain = _WITHOUT_INVERSION.get(kind, kind)
         net = pins[0] if plain in ("buf", "wire") else self.combine(plain, pins)
         return net if plain == kind else self.invert(net)
 
     def unknown(self, kind: str, values: Sequence[int], unknowns: Sequence[int]) -> int:
-        """A gate is unknown if one of its pins is, unless a known pin decides it."""
-        some, plain = self.combine("or", unknowns), _PLAIN.get(kind, kind)
-        if some == _ZERO or plain not in ("and", "or"):
-            return some
+        """Return the net that is 1 while a gate's output is X.
+
+        The output is X if some pin is X, unless a known pin decides it, as a 0 decides an AND.
+
+        Args:
+            kind: The gate's kind.
+            values: For each pin, the net that holds its value.
+            unknowns: For each pin, the net that is 1 while it is X.
+        """
+        any_unknown, plain = self.combine("or", unknowns), _WITHOUT_INVERSION.get(kind, kind)
+        if any_unknown == _ZERO or plain not in ("and", "or"):
+            return any_unknown
         passing = values if plain == "and" else [self.invert(net) for net in values]
         undecided = (self.combine("or", pair) for pair in zip(passing, unknowns, strict=True))
-        return self.combine("and", [some, *undecided])
+        return self.combine("and", [any_unknown, *undecided])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class GatesWithX:
-    """A copy of a circuit from before its X became 0. Its numbers are the circuit's nodes."""
+class CircuitWithX:
+    """A copy of a `Circuit` from before its X values were turned into 0.
+
+    Attributes:
+        kinds: For each node, its kind.
+        pins: For each node, the nodes that it reads.
+        order: The nodes that the outputs depend on, each after the nodes that it reads.
+        outputs: The nodes of the output bits.
+        x_nodes_by_line: The nodes of kind "x", by their source file and line.
+        unknown_at_start: The flip-flops that a simulator might not start at 0.
+    """
 
     kinds: Sequence[str]
     pins: Sequence[tuple[int, ...]]
     order: Sequence[int]
     outputs: Word
-    lines: Mapping[tuple[Path, int], set[int]]  # the X nodes of each source line
-    unsettled: Collection[int]  # the flip-flops that a simulator may not start at 0
+    x_nodes_by_line: Mapping[tuple[Path, int], set[int]]
+    unknown_at_start: Collection[int]
 
     @classmethod
-    def of(cls, lowered: Lowered, order: Sequence[int]) -> "GatesWithX":
-        c = lowered.circuit
-        lines: dict[tuple[Path, int], set[int]] = {}
+    def of(cls, lowered: LoweredDesign, order: Sequence[int]) -> "CircuitWithX":
+        """Copy a design that is not yet simplified, whose outputs depend on the nodes `order`."""
+        circuit = lowered.circuit
+        x_nodes_by_line: dict[tuple[Path, int], set[int]] = {}
         for node in order:
-            if c.kinds[node] == "x":
-                lines.setdefault(c.place(node)[1:], set()).add(node)
+            if circuit.kinds[node] == "x":
+                location = circuit.location(node)
+                x_nodes_by_line.setdefault((location.file, location.line), set()).add(node)
         return cls(
-            kinds=list(c.kinds),
-            pins=list(c.pins),
+            kinds=list(circuit.kinds),
+            pins=list(circuit.pins),
             order=order,
             outputs=lowered.outputs,
-            lines=lines,
-            unsettled=lowered.unsettled - lowered.initialised,
+            x_nodes_by_line=x_nodes_by_line,
+            unknown_at_start=lowered.unknown_at_start - lowered.initialised,
         )
 
     @property
     def flip_flops(self) -> list[int]:
+        """The nodes of the flip-flops that the outputs depend on."""
         return [node for node in self.order if self.kinds[node] == "dff"]
 
     def _is_gate(self, node: int) -> bool:
         return bool(self.pins[node]) and self.kinds[node] != "dff"
 
-    def _values(self, made: _Gates, leaf: Callable[[int], int]) -> dict[int, int]:
-        """Copy the logic. `leaf` gives the net of an input, a flip-flop or an X."""
+    def _copy_values(self, builder: _GateList, leaf: Callable[[int], int]) -> dict[int, int]:
+        """Copy the logic into `builder`, and return the net that holds each node's value.
+
+        `leaf` is called for each input, flip-flop and X, and returns the net to use for it.
+        """
         nets: dict[int, int] = {}
         for node in self.order:
             kind = self.kinds[node]
             if self._is_gate(node):
-                nets[node] = made.value(kind, [nets[pin] for pin in self.pins[node]])
+                nets[node] = builder.value(kind, [nets[pin] for pin in self.pins[node]])
             else:
                 nets[node] = int(kind == "one") if kind in ("zero", "one") else leaf(node)
         return nets
 
-    def _unknowns(
-        self, made: _Gates, values: Mapping[int, int], sources: Mapping[int, int]
+    def _propagate_x(
+        self, builder: _GateList, values: Mapping[int, int], sources: Mapping[int, int]
     ) -> dict[int, int]:
-        """Give the net that says that a node is unknown, for all that `sources` can reach."""
+        """Build, for each node that an X can reach, the net that is 1 while the node is X.
+
+        Args:
+            builder: Receives the gates.
+            values: The net that holds each node's value.
+            sources: The same kind of net for the nodes at which an X starts.
+        """
         nets = dict(sources)
         for node in self.order:
             pins = self.pins[node]
             if not nets.keys().isdisjoint(pins) and self._is_gate(node):
                 unknowns = [nets.get(pin, _ZERO) for pin in pins]
-                nets[node] = made.unknown(self.kinds[node], [values[p] for p in pins], unknowns)
+                pin_values = [values[pin] for pin in pins]
+                nets[node] = builder.unknown(self.kinds[node], pin_values, unknowns)
         return nets
 
     def lines_with_x(self, folder: Path) -> list[tuple[Path, int]]:
-        """Give the source lines whose X can reach an output or a flip-flop.
+        """List the file and line of each X that can reach an output or a flip-flop.
 
-        Any input and any state count, since a fault can lead to any. A line stays on the list
-        unless it is proved harmless within a bounded effort. `folder` is for ABC's files.
+        Every input and every state counts as possible, since a fault can lead to any of them. A
+        line stays on the list unless the SAT solver proves it harmless within a bounded effort.
+
+        Args:
+            folder: A scratch folder for ABC's files.
         """
-        lines = sorted(self.lines)
+        lines = sorted(self.x_nodes_by_line)
         tried = lines[: _PROOF_BUDGET // len(self.order)]
         if not tried:
             return lines
-        made = _Gates()
-        values = self._values(made, lambda _: made.add("input"))
-        seen = [*self.outputs, *(self.pins[node][0] for node in self.flip_flops)]
+        builder = _GateList()
+        values = self._copy_values(builder, lambda _: builder.add("input"))
+        observed = [*self.outputs, *(self.pins[node][0] for node in self.flip_flops)]
         questions = []
         for line in tried:
-            unknowns = self._unknowns(made, values, dict.fromkeys(self.lines[line], _ONE))
-            questions.append(made.combine("or", (unknowns.get(node, _ZERO) for node in seen)))
-        answers = can_be_one(made.gates, questions, folder)
-        return [line for line, can in zip(tried, answers, strict=True) if can] + lines[len(tried) :]
+            unknowns = self._propagate_x(
+                builder, values, dict.fromkeys(self.x_nodes_by_line[line], _ONE)
+            )
+            questions.append(
+                builder.combine("or", (unknowns.get(node, _ZERO) for node in observed))
+            )
+        answers = can_be_one(builder.gates, questions, folder)
+        unproved = [line for line, is_possible in zip(tried, answers, strict=True) if is_possible]
+        return unproved + lines[len(tried) :]
 
     def unknown_outputs(self, inputs: Word, *, from_any_state: bool) -> Netlist:
-        """Give a netlist with the design's inputs, whose output bits are 1 where its own are X.
+        """Build a netlist that takes the design's inputs, and says which of its outputs are X.
 
         Args:
             inputs: The nodes of the design's input bits, in order.
-            from_any_state: Every flip-flop starts unknown, and not only the `unsettled` ones.
+            from_any_state: Whether every flip-flop starts at X, or only those in
+                `unknown_at_start`.
+
+        Returns:
+            A netlist with an output bit for each of the design's, which is 1 while that one is X.
         """
-        made = _Gates()
-        leaves = {node: made.add("input") for node in inputs}
-        leaves |= {node: made.add("dff") for node in self.flip_flops}
-        values = self._values(made, lambda node: leaves.get(node, _ZERO))
-        sources = dict.fromkeys(set[int]().union(*self.lines.values()), _ONE)
-        was_unknown = {node: made.add("dff") for node in self.flip_flops}
-        is_first_cycle = made.invert(made.add("dff", _ONE)) if was_unknown else _ZERO
+        builder = _GateList()
+        leaves = {node: builder.add("input") for node in inputs}
+        leaves |= {node: builder.add("dff") for node in self.flip_flops}
+        values = self._copy_values(builder, lambda node: leaves.get(node, _ZERO))
+        sources = dict.fromkeys(set[int]().union(*self.x_nodes_by_line.values()), _ONE)
+        # Each flip-flop gets a second one, which remembers whether it has stored an X. One more,
+        # which always stores 1, is 0 only in the first cycle.
+        was_unknown = {node: builder.add("dff") for node in self.flip_flops}
+        is_first_cycle = builder.invert(builder.add("dff", _ONE)) if was_unknown else _ZERO
         for node, net in was_unknown.items():
-            at_start = from_any_state or node in self.unsettled
-            sources[node] = made.combine("or", [net, is_first_cycle if at_start else _ZERO])
-        unknowns = self._unknowns(made, values, sources)
+            starts_at_x = from_any_state or node in self.unknown_at_start
+            sources[node] = builder.combine("or", [net, is_first_cycle if starts_at_x else _ZERO])
+        unknowns = self._propagate_x(builder, values, sources)
         for node, net in was_unknown.items():
             (stored,) = self.pins[node]
-            made.gates[leaves[node]] = ("dff", (values[stored],))
-            made.gates[net] = ("dff", (unknowns.get(stored, _ZERO),))
+            builder.gates[leaves[node]] = ("dff", (values[stored],))
+            builder.gates[net] = ("dff", (unknowns.get(stored, _ZERO),))
 
-        # A netlist has its inputs before the two constants.
+        # A netlist's inputs must be its first nets, so they swap positions with the two constants.
         width = len(inputs)
-        moved = [width, width + 1, *range(width), *range(width + 2, len(made.gates))]
-        gates = [*made.gates[2 : width + 2], *made.gates[:2], *made.gates[width + 2 :]]
-        outputs = tuple(moved[unknowns.get(node, _ZERO)] for node in self.outputs)
+        new_net = [width, width + 1, *range(width), *range(width + 2, len(builder.gates))]
+        gates = [*builder.gates[2 : width + 2], *builder.gates[:2], *builder.gates[width + 2 :]]
+        outputs = tuple(new_net[unknowns.get(node, _ZERO)] for node in self.outputs)
         return Netlist(
             unit="unknowns",
             kinds=tuple(kind for kind, _ in gates),
-            fanin=tuple(tuple(moved[pin] for pin in pins) for _, pins in gates),
+            fanin=tuple(tuple(new_net[pin] for pin in pins) for _, pins in gates),
             stage_of=(0,) * len(gates),
             stages=(Stage(name="all"),),
             inputs=(Port(name="inputs", nets=tuple(range(width))),),
