@@ -156,7 +156,7 @@ class LoweredDesign:
         return (drivers[bit] for bit in map(self.source, bits) if bit in drivers)
 
     def _reads(self, operation: Operation) -> list[Operation]:
-        """List the operations that one depends on. A memory's read depends on all its writes."""
+        """List the operations that an operation reads. A memory's read port reads its writes."""
         drivers = [
             driver for bits in operation.inputs.values() for driver in self._drivers_of(bits)
         ]
@@ -264,15 +264,22 @@ class LoweredDesign:
         return node
 
     def _state_name(self, register: Operation, bit: int) -> str:
-        """Name a flip-flop. A library cell's takes its net's name, or else its instance's."""
+        """Name a flip-flop after its variable.
+
+        In a library cell, it takes the name of the net that it drives, or else the instance's name.
+        """
         net = self._name_and_location(bit) if register.in_library_cell else None
         return net[0] if net else self._flat.state_names[bit]
 
     def _connect_flip_flop(self, output: int, value: int, clocks: list[Clocking]) -> int:
-        """Make a flip-flop store `value`, and return its node. `_add_flip_flop` gave `output`."""
+        """Make a flip-flop store `value`, and return the flip-flop's own node.
+
+        `output` is the node that `_add_flip_flop` returned for it.
+        """
         circuit = self.circuit
         node = output
-        if circuit.kinds[output] != "dff":  # It stores the inverse, and comes before its inverter.
+        if circuit.kinds[output] != "dff":
+            # The flip-flop stores the inverse, and `output` is the inverter right after it.
             node, value = output - 1, circuit.not_(value)
         circuit.pins[node], self.clocks[node] = (value,), clocks
         return node
@@ -305,7 +312,7 @@ class LoweredDesign:
         return self._memory_words[storage]
 
     def _feeds_back(self, input_bit: int, result: int) -> bool:
-        """Whether an input bit of a `$select` is its own `result`, directly or through others."""
+        """Whether an input of a `$select` is its `result`, directly or through other selects."""
         reached = [self.source(input_bit)]
         for bit in reached:
             driver = self._flat.drivers.get(bit)

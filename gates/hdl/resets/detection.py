@@ -110,9 +110,8 @@ class ResetFinder:
 
     def _feedback_registers(self, port: str, level: int) -> set[int]:
         """Return the registers that depend on their own past while the port is at a level."""
-        return (
-            self._forcing.looping(self._forcing.held(self._port_at(port, level))) & self._registers
-        )
+        forced = self._forcing.held(self._port_at(port, level))
+        return self._forcing.looping(forced) & self._registers
 
     def _cleared_in_any_mode(self, port: str) -> Cleared:
         """Return the flip-flops that each level clears, with another input's help if need be.
@@ -120,7 +119,8 @@ class ResetFinder:
         A reset may act only together with a clock enable, or only outside a scan or test mode. So
         if the port clears nothing alone, the other one-bit inputs are held at each level in turn.
         """
-        if any(cleared := self._cleared(port)):
+        cleared = self._cleared(port)
+        if any(cleared):
             return cleared
         others = [other for other in self._one_bit_ports if other != port][:_MAX_CONDITIONS]
         conditions = [self._port_at(other, level) for other in others for level in (0, 1)]
@@ -140,11 +140,10 @@ class ResetFinder:
             if name.level in (None, level):
                 return finding(level=level, reason="asynchronous")
             reason = (
-                f"its name says active {_LEVEL_NAMES[1 - level]}, but it is an asynchronous reset"
+                f"its name says active {_LEVEL_NAMES[1 - level]}, but it is an asynchronous reset "
+                f"while {_LEVEL_NAMES[level]}"
             )
-            return finding(
-                level=level, reason=f"{reason} while {_LEVEL_NAMES[level]}", is_sure=False
-            )
+            return finding(level=level, reason=reason, is_sure=False)
         low, high = cleared = self._cleared_in_any_mode(port)
         # A name that marks no level, such as `rst`, suggests active high.
         expected = 1 if name.level is None else name.level
@@ -179,13 +178,12 @@ class ResetFinder:
         if not (name.is_plain or named_by_user):
             return finding(level=None, reason=reason, is_sure=False)
         # A reset that loads a seed or a start address forces no flip-flop. It does cut feedback
-        # loops, so the registers on a loop while it is active are a subset of the idle ones.
+        # loops, so fewer registers are on a loop while it is active than while it is idle.
         active, idle = (self._feedback_registers(port, level) for level in (expected, 1 - expected))
         # A register that only copies the reset, as in `valid <= !rst`, does not count as cleared,
         # but the two levels then force different states.
-        is_copied = self._forced_state(self._port_at(port, 0)) != self._forced_state(
-            self._port_at(port, 1)
-        )
+        while_low, while_high = (self._forced_state(self._port_at(port, level)) for level in (0, 1))
+        is_copied = while_low != while_high
         has_other_evidence = named_by_user or is_copied or name.level is not None
         if active < idle or (active == idle and has_other_evidence):
             return finding(level=expected, reason="by its name")
@@ -262,7 +260,10 @@ class ResetFinder:
             reason = "one of its levels forces every register"
         elif name.is_reset and width == 1:
             reason = "it is named like a reset"
-        elif (name.is_reset or (may_clear and width == 1)) and any(cleared := self._cleared(port)):
+        elif name.is_reset or (may_clear and width == 1):
+            cleared = self._cleared(port)
+            if not any(cleared):
+                return None
             level = int(len(cleared[1]) > len(cleared[0]))
             reason = f"it clears {_count_text(cleared[level])} while {_LEVEL_NAMES[level]}"
         else:
@@ -289,10 +290,10 @@ class ResetFinder:
                 else Finding(port=port, level=level)
                 for port, level in named.items()
             ]
+        elif self._forcing.flip_flops:
+            results = list(self._inferred(need_names=need_names))
         else:
-            results = (
-                list(self._inferred(need_names=need_names)) if self._forcing.flip_flops else []
-            )
+            results = []
         judged_ports = {finding.port for finding in results}
         for port in self._used_ports:
             if port not in judged_ports and (lookalike := self._left_as_data(port)):
