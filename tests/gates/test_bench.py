@@ -1,3 +1,10 @@
+"""Reading ISCAS `.bench` circuits (`gates.netlist.bench`).
+
+A bit-serial adder is checked against Python's addition, and the ISCAS-85 circuits against their
+published fault counts. Malformed files must be refused with the net and the line.
+"""
+
+import codecs
 import csv
 import json
 
@@ -11,7 +18,7 @@ from stuckat.gates.netlist.bench import read_bench
 from stuckat.gates.simulate.fast import FastEngine
 from support import outside_data, random_bits, run
 
-CLEAN = """\
+ADDER = """\
 # a full adder with a stored carry
 INPUT(a)
 INPUT(b)
@@ -27,14 +34,16 @@ some = OR(a, b)
 
 
 def read(folder, content, name="adder.bench"):
+    """Write text or bytes to a file, and read that as a circuit."""
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return read_bench(folder / name)
 
 
-def test_a_circuit_in_any_order_computes_what_it_says(tmp_path):
-    netlist, bits = read(tmp_path, CLEAN), random_bits(0, 60, 2)
+def test_an_adder_whose_gates_are_listed_out_of_order_adds(tmp_path):
+    netlist, bits = read(tmp_path, ADDER), random_bits(0, 60, 2)
     (outputs,) = FastEngine(netlist).simulate([bits])
-    a, b, total = (int("".join(map(str, x[::-1])), 2) for x in (*bits.T, outputs[:, 0]))
+    # The adder takes one bit of each number in each cycle, starting with the least significant.
+    a, b, total = (int("".join(map(str, column[::-1])), 2) for column in (*bits.T, outputs[:, 0]))
     assert total == (a + b) % 2**60
     assert np.array_equal(outputs[:, 1], bits[:, 1])
     net = netlist.names.index("either")
@@ -44,15 +53,15 @@ def test_a_circuit_in_any_order_computes_what_it_says(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", " # gr\xf6\xdfe\n\n").encode("utf-8"),
-        CLEAN.lower().replace(" ", ""),
-        CLEAN.replace("(", " (\t").replace(")", " )"),
+        ADDER.replace("\n", "\r\n").encode("utf-8-sig"),
+        ADDER.encode("utf-16"),
+        ADDER.replace("\n", " # gr\xf6\xdfe\n\n").encode("utf-8"),
+        ADDER.lower().replace(" ", ""),
+        ADDER.replace("(", " (\t").replace(")", " )"),
     ],
 )
-def test_a_file_as_people_save_it_gives_the_same_netlist(tmp_path, content):
-    assert read(tmp_path, content).name == read(tmp_path, CLEAN).name
+def test_encoding_comments_case_and_spacing_do_not_change_the_netlist(tmp_path, content):
+    assert read(tmp_path, content).name == read(tmp_path, ADDER).name
 
 
 @pytest.mark.parametrize(
@@ -74,7 +83,7 @@ def test_a_file_as_people_save_it_gives_the_same_netlist(tmp_path, content):
 )
 def test_what_cannot_be_simulated_is_refused_with_its_net_and_line(tmp_path, old, new, message):
     with pytest.raises(NetlistError, match=message):
-        read(tmp_path, CLEAN.replace(old, new))
+        read(tmp_path, ADDER.replace(old, new))
 
 
 def test_a_circuit_past_the_limit_is_refused_before_it_is_parsed(tmp_path):
@@ -83,22 +92,38 @@ def test_a_circuit_past_the_limit_is_refused_before_it_is_parsed(tmp_path):
 
 
 def test_a_chain_deeper_than_pythons_stack_is_read(tmp_path):
-    gates = "".join(f"n{at + 1} = NOT(n{at})\n" for at in reversed(range(5000)))
+    gates = "".join(f"n{net + 1} = NOT(n{net})\n" for net in reversed(range(5000)))
     assert read(tmp_path, f"INPUT(n0)\nOUTPUT(n5000)\n{gates}").gate_count == 5000
 
 
-WORDS = [*"ab()=,#\n\n \0", "INPUT(a)\n", "OUTPUT(b)\n", "AND", "DFF", "GND", "b = ", "(a, b)\n"]
+# Pieces of .bench syntax, which the test below joins at random.
+FRAGMENTS = [
+    *"ab()=,#\n\n \0",
+    "INPUT(a)\n",
+    "OUTPUT(b)\n",
+    "AND",
+    "DFF",
+    "GND",
+    "b = ",
+    "(a, b)\n",
+]
+
+
+def damaged_adder(start, length, replacement):
+    """Return the adder's file with `length` bytes from `start` replaced."""
+    content = ADDER.encode()
+    return content[:start] + replacement + content[start + length :]
 
 
 @settings(max_examples=400)
 @given(
-    st.lists(st.sampled_from(WORDS), max_size=25).map("".join).map(str.encode)
-    | st.tuples(st.integers(0, len(CLEAN)), st.integers(0, 12), st.binary(max_size=4)).map(
-        lambda edit: CLEAN.encode()[: edit[0]] + edit[2] + CLEAN.encode()[edit[0] + edit[1] :]
+    st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join).map(str.encode)
+    | st.builds(
+        damaged_adder, st.integers(0, len(ADDER)), st.integers(0, 12), st.binary(max_size=4)
     )
-    | st.binary(max_size=20).map(b"\xff\xfe".__add__)
+    | st.binary(max_size=20).map(lambda noise: codecs.BOM_UTF16_LE + noise)
 )
-def test_any_bytes_give_a_netlist_or_our_own_error(tmp_path_factory, content):
+def test_any_bytes_give_a_netlist_or_a_netlist_error(tmp_path_factory, content):
     try:
         netlist = read(tmp_path_factory.getbasetemp(), content)
     except NetlistError:
@@ -108,19 +133,23 @@ def test_any_bytes_give_a_netlist_or_our_own_error(tmp_path_factory, content):
 
 
 @pytest.mark.parametrize(
-    ("vectors", "complete"), [(2000, []), (200_000, ["c432", "c880", "c6288"])]
+    ("vectors", "fully_covered"), [(2000, []), (200_000, ["c432", "c880", "c6288"])]
 )
-def test_iscas_85_has_its_published_fault_counts_and_coverage(tmp_path, vectors, complete):
+def test_iscas_85_has_its_published_fault_counts_and_coverage(tmp_path, vectors, fully_covered):
+    """A few vectors cover most faults of every circuit, and many cover all of three circuits."""
     folder = outside_data("iscas")
     rows = list(csv.DictReader((folder / "faults.csv").read_text().splitlines()))
     assert len(rows) == 11
-    rows = [row for row in rows if row["circuit"] in complete] or rows
+    rows = [row for row in rows if row["circuit"] in fully_covered] or rows
     command = ["extract", *(folder / f"{row['circuit']}.bench" for row in rows), "--all", "--json"]
-    printed = run(*command, "--vectors", vectors, "--no-confirm", "--out", tmp_path / "db")
-    for row, report in zip(rows, json.loads(printed.stdout), strict=True):
+    result = run(*command, "--vectors", vectors, "--no-confirm", "--out", tmp_path / "db")
+    for row, report in zip(rows, json.loads(result.stdout), strict=True):
         assert (report["faults"], report["collapsed"]) == (
             int(row["faults"]),
             int(row["collapsed"]),
         )
         missed = int(row["detectable"]) - report["signatures"]
-        assert missed == 0 if complete else 0 <= missed < 0.2 * report["collapsed"]
+        if fully_covered:
+            assert missed == 0
+        else:
+            assert 0 <= missed < 0.2 * report["collapsed"]

@@ -1,3 +1,10 @@
+"""The fault list, fault IDs, and the checks that a `Netlist` makes on creation.
+
+Small circuits have fault lists that are written out in full here. On random circuits, the oracle
+for collapsing is a naive gate-by-gate simulator, in which equivalent faults must give the same
+outputs.
+"""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,9 +22,9 @@ from support import (
 
 
 def test_an_and_gate_has_six_faults_in_four_classes():
-    listed = FaultList(make_netlist(2, [("and", 0, 1)], [2]))
-    assert len(listed) == 6
-    assert dict(zip(listed.faults(listed.collapsed), listed.weights, strict=True)) == {
+    fault_list = FaultList(make_netlist(2, [("and", 0, 1)], [2]))
+    assert len(fault_list) == 6
+    assert dict(zip(fault_list.faults(fault_list.collapsed), fault_list.weights, strict=True)) == {
         Fault(0, STEM, 1): 1,
         Fault(1, STEM, 1): 1,
         Fault(2, STEM, 0): 3,
@@ -33,12 +40,13 @@ def test_an_output_that_also_feeds_a_gate_is_a_branch():
 @given(st.integers(0, 10**6), st.booleans())
 def test_a_fault_behaves_as_its_representative_does(seed, clocked):
     netlist = random_netlist(seed, clocked=clocked, size=12)
-    listed, bits = FaultList(netlist), random_bits(seed, 24, netlist.input_bits)
+    fault_list, bits = FaultList(netlist), random_bits(seed, 24, netlist.input_bits)
     for fault in every_fault(netlist):
-        chosen = listed.representative(fault)
-        if chosen != fault:
-            assert np.array_equal(*(naive_outputs(netlist, bits, f) for f in (fault, chosen)))
-    assert listed.weights.sum() == len(listed)
+        representative = fault_list.representative(fault)
+        if representative != fault:
+            expected = naive_outputs(netlist, bits, representative)
+            assert np.array_equal(naive_outputs(netlist, bits, fault), expected)
+    assert fault_list.weights.sum() == len(fault_list)
 
 
 @pytest.mark.parametrize(

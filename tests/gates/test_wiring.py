@@ -1,3 +1,9 @@
+"""Reading port settings, and applying them to a netlist (`port_settings` and `wiring`).
+
+The oracle for ties and ignored outputs is the unchanged netlist, run in a naive gate-by-gate
+simulator. Settings that are malformed, or do not fit, must be refused with their cause.
+"""
+
 import numpy as np
 import pytest
 
@@ -7,7 +13,7 @@ from stuckat.gates.netlist.port_settings import PortSetting, read_settings
 from stuckat.gates.netlist.wiring import wire
 from support import make_netlist, naive_outputs, random_bits
 
-# y = x ^ (mode[0] & ~mode[1]) in each of 8 bits, and flag = x[0] & mode[0].
+# The netlist computes y[i] = x[i] ^ (mode[0] & ~mode[1]) for 8 bits, and flag = x[0] & mode[0].
 GATES = [("not", 25), ("and", 24, 26), *(("xor", bit, 27) for bit in range(8)), ("and", 0, 24)]
 NETLIST = make_netlist(
     26,
@@ -16,7 +22,7 @@ NETLIST = make_netlist(
     input_ports=(Port(name="x", nets=tuple(range(24))), Port(name="mode", nets=(24, 25))),
     output_ports=(Port(name="flag", nets=(36,)), Port(name="y", nets=tuple(range(28, 36)))),
 )
-FILE = """\
+PORT_FILE = """\
 [ports]
 x = { format = "e4m3", role = ["b", "a", "addend"] }
 mode = { tie = 1 }
@@ -25,18 +31,19 @@ y.format = "e4m3"
 
 
 def wired(**options):
+    """Apply options to `NETLIST`. Each holds `PORT=VALUE` arguments, with spaces between them."""
     return wire(NETLIST, read_settings(**{key: text.split() for key, text in options.items()}))
 
 
 @pytest.mark.parametrize("value", range(4))
-def test_a_tied_netlist_acts_as_the_whole_one_does_on_that_value(value):
+def test_tying_an_input_gives_the_same_outputs_as_driving_it_with_that_value(value):
     netlist, bits = wired(tie=f"mode={value}"), random_bits(0, 20, 26)
     bits[:, 24:] = value & 1, value >> 1
     assert np.array_equal(naive_outputs(netlist, bits[:, :24]), naive_outputs(NETLIST, bits))
-    assert netlist.gate_count == NETLIST.gate_count + 2
+    assert netlist.gate_count == NETLIST.gate_count + 2  # Each tied bit becomes a constant gate.
 
 
-def test_an_ignored_output_takes_its_own_logic_with_it():
+def test_ignoring_an_output_removes_the_logic_that_only_it_needs():
     netlist, bits = wired(role="flag=ignore"), random_bits(0, 20, 26)
     assert np.array_equal(naive_outputs(netlist, bits), naive_outputs(NETLIST, bits)[:, 1:])
     assert netlist.gate_count == NETLIST.gate_count - 1
@@ -51,10 +58,13 @@ def test_outputs_are_data_unless_they_are_given_a_format_or_a_role():
 @pytest.mark.parametrize(
     "content",
     [
-        FILE.encode(),
-        FILE.replace("\n", "\r\n").encode("utf-8-sig"),
-        FILE.encode("utf-16"),
-        FILE.replace("e4m3", "E4M3").replace("ports", "Ports").replace("1", '"2\'b01"').encode(),
+        PORT_FILE.encode(),
+        PORT_FILE.replace("\n", "\r\n").encode("utf-8-sig"),
+        PORT_FILE.encode("utf-16"),
+        PORT_FILE.replace("e4m3", "E4M3")
+        .replace("ports", "Ports")
+        .replace("1", '"2\'b01"')
+        .encode(),
     ],
 )
 def test_a_port_file_splits_a_packed_port_among_roles_from_its_low_end(tmp_path, content):
@@ -103,6 +113,8 @@ def test_settings_that_do_not_fit_are_refused_with_the_cause(options, message):
         ("[ports]\nmode = 1", "write mode = { tie = 0 }"),
         ("[ports]\nmode = { tied = 1 }", "mode: unknown key 'tied'"),
         ("[ports]\nmode = { tie = 1.5 }", "mode: cannot tie it"),
+        ("[ports]\nmode = { rol = 'a' }", "choose from format, role, tie .the nearest is role"),
+        ("[ports]\nx = { role = ['a', 'alarm'] }", "x: unknown role 'alarm'"),
     ],
 )
 def test_a_bad_port_file_is_refused_with_the_cause(tmp_path, content, message):
