@@ -1,1 +1,8 @@
-"""The modules of `cocotb_tb/user_rtl`."""
+"""Simulating a user's RTL in Verilator, as the independent check of its mapping to gates.
+
+The modules, in the order in which the RTL passes through them:
+
+    corrections  edits the places where Verilator would depart from the standard
+    preparation  writes Verilator's copy of the text, without anything that could act outside it
+    simulation   wraps the design, builds it, and runs it on the netlist's input vectors
+"""

@@ -1,15 +1,24 @@
-"""Edits to a user's RTL, where Verilator would not simulate it as the standard says.
+"""Edits to a user's RTL at the places where Verilator would not simulate it as the hardware acts.
 
-Without them, a netlist that is right would fail its check against the RTL.
+Without them, a correct netlist would fail its check against the RTL. `preparation.py` applies them
+to Verilator's copy of the text only. They remove assertions, ignore writes that are out of range,
+stop flip-flops from racing, and make asynchronous resets act on their level.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from pyslang import SourceRange, ast
 from pyslang.syntax import SyntaxKind
 
-from stuckat.gates.hdl.source.slang import SELECTS, Edit, Node, Parsed
+from stuckat.gates.hdl.source.slang import (
+    SELECTS,
+    SKIP,
+    Edit,
+    Node,
+    ParsedDesign,
+    edge_events,
+    events_of,
+)
 
 # Verilator refuses much of the language of assertions, even when it is told to ignore them.
 _INSTEAD_OF_ASSERTIONS = {
@@ -24,37 +33,38 @@ _INSTEAD_OF_ASSERTIONS = {
 }
 
 
-def _index(parsed: Parsed, index: Node) -> str:
+def _wide_index(parsed: ParsedDesign, index: Node) -> str:
     """Spell an index as a wide number, without widening the arithmetic within it."""
-    own_width = "$signed" if index.type.isSigned else "$unsigned"
-    return f"longint'({own_width}({parsed.text(index.sourceRange)}))"
+    cast = "$signed" if index.type.isSigned else "$unsigned"
+    return f"longint'({cast}({parsed.text(index.sourceRange)}))"
 
 
-def _exists(array: str, index: str) -> str:
+def _in_range(array: str, index: str) -> str:
+    """Spell the condition that `array` has an element at `index`."""
     return f"{index} >= $low({array}) && {index} <= $high({array})"
 
 
-def _moving_slice(parsed: Parsed, target: Node) -> tuple[str, str] | None:
-    """Give the lowest index and the length of a part such as `[i +: 8]`, if `i` can change."""
+def _variable_slice(parsed: ParsedDesign, target: Node) -> tuple[str, str] | None:
+    """Spell the lowest index and the length of a slice such as `[i +: 8]`, if `i` can change."""
     if target.kind != ast.ExpressionKind.RangeSelect or parsed.constant(target.left) is not None:
         return None
-    start, length = _index(parsed, target.left), _index(parsed, target.right)
+    start, length = _wide_index(parsed, target.left), _wide_index(parsed, target.right)
     is_down = target.selectionKind == ast.RangeSelectionKind.IndexedDown
     return f"({start} - {length} + 1)" if is_down else start, length
 
 
-def _element_checks(parsed: Parsed, target: Node) -> Iterator[str]:
-    """Yield the conditions under which the elements that a left side selects exist."""
+def _element_checks(parsed: ParsedDesign, target: Node) -> Iterator[str]:
+    """Yield the conditions that the variable indices in an assignment's target are in range."""
     while target.kind in SELECTS:
         whole = target.value
         is_element = target.kind == ast.ExpressionKind.ElementSelect and whole.type.hasFixedRange
         if is_element and parsed.constant(target.selector) is None:
-            yield _exists(parsed.text(whole.sourceRange), _index(parsed, target.selector))
+            yield _in_range(parsed.text(whole.sourceRange), _wide_index(parsed, target.selector))
         target = whole
 
 
-def _written_in_part(parsed: Parsed, assignment: Node, low: str, length: str) -> str:
-    """Write a slice one element at a time, leaving out those that do not exist."""
+def _write_by_element(parsed: ParsedDesign, assignment: Node, low: str, length: str) -> str:
+    """Spell an assignment to a slice as a loop that skips the elements that are out of range."""
     array = parsed.text(assignment.left.value.sourceRange)
     value = parsed.text(assignment.syntax.right.sourceRange)
     operator = "<=" if assignment.isNonBlocking else "="
@@ -63,31 +73,33 @@ def _written_in_part(parsed: Parsed, assignment: Node, low: str, length: str) ->
     return (
         f"begin logic [{length} * {size} - 1:0] stuckat_value; stuckat_value = {value}; "
         f"for (int stuckat_at = 0; stuckat_at < {length}; stuckat_at++) "
-        f"if ({_exists(array, index)}) {array}[{index}] {operator} "
+        f"if ({_in_range(array, index)}) {array}[{index}] {operator} "
         f"stuckat_value[stuckat_at * {size} +: {size}]; end"
     )
 
 
-def _within_range(parsed: Parsed, statement: Node) -> list[Edit]:
-    """A write past the end of an array does nothing, but Verilator wraps its index around."""
+def _guard_write_range(parsed: ParsedDesign, statement: Node) -> list[Edit]:
+    """Make a write past the end of an array do nothing. Verilator would wrap its index around."""
     assignment = statement.expr
     if assignment.kind != ast.ExpressionKind.Assignment:
         return []
     target, guarded = assignment.left, parsed.text(statement.sourceRange)
-    checks, moving = list(_element_checks(parsed, target)), _moving_slice(parsed, target)
-    # An index such as `i++` must not be stepped twice.
-    if not (checks or moving) or re.search(r"\+\+|--", parsed.text(target.sourceRange)):
+    checks, variable_slice = list(_element_checks(parsed, target)), _variable_slice(parsed, target)
+    if not (checks or variable_slice):
         return []
-    if moving and target.value.type.isIntegral and not assignment.isCompound:
-        (low, length), array = moving, parsed.text(target.value.sourceRange)
-        fits = f"{_exists(array, low)} && {_exists(array, f'{low} + {length} - 1')}"
-        guarded = f"if ({fits}) {guarded} else {_written_in_part(parsed, assignment, low, length)}"
+    target_text = parsed.text(target.sourceRange)
+    if "++" in target_text or "--" in target_text:  # A guard would step an index like `i++` twice.
+        return []
+    if variable_slice and target.value.type.isIntegral and not assignment.isCompound:
+        (low, length), array = variable_slice, parsed.text(target.value.sourceRange)
+        fits = f"{_in_range(array, low)} && {_in_range(array, f'{low} + {length} - 1')}"
+        guarded = f"if ({fits}) {guarded} else {_write_by_element(parsed, assignment, low, length)}"
     condition = " && ".join(checks) or "1"
     return parsed.replacement(statement.sourceRange, f"begin if ({condition}) {guarded} end")
 
 
-def _last_delayed(statement: Node, *, is_delayed: bool = False) -> Iterator[Node]:
-    """Yield the assignments that follow a delay, and after which a block has nothing more to do."""
+def _final_delayed_writes(statement: Node, *, is_delayed: bool = False) -> Iterator[Node]:
+    """Yield the assignments that come after a delay and are the last thing that a block does."""
     inner: list[Node] = []
     match statement.kind if statement else None:
         case ast.StatementKind.Timed:
@@ -105,19 +117,24 @@ def _last_delayed(statement: Node, *, is_delayed: bool = False) -> Iterator[Node
             if write.kind == ast.ExpressionKind.Assignment and (is_delayed or write.timingControl):
                 yield write
     for child in inner:
-        yield from _last_delayed(child, is_delayed=is_delayed)
+        yield from _final_delayed_writes(child, is_delayed=is_delayed)
 
 
-def _without_racing(parsed: Parsed, procedure: Node) -> Iterator[Edit]:
-    """`q = #1 d` at a clock edge acts as `q <= d`, but would race once its delay is ignored."""
+def _make_non_blocking(parsed: ParsedDesign, procedure: Node) -> Iterator[Edit]:
+    """Turn `q = #1 d` at a clock edge into `q <= d`, which it acts as.
+
+    Verilator ignores the delay, and the blocking assignment would then race with other blocks.
+    """
     body = procedure.body
-    if body.kind == ast.StatementKind.Timed and "edge" in str(body.timing.syntax):
-        for write in _last_delayed(body.stmt):
+    if body.kind != ast.StatementKind.Timed:
+        return
+    if any(event.edge for event in events_of(body.timing.syntax)):
+        for write in _final_delayed_writes(body.stmt):
             if not write.isCompound:
                 yield from parsed.replacement(write.syntax.operatorToken.range, "<=")
 
 
-def _delayed_output(parsed: Parsed, primitive: Node, reading: str) -> list[Edit]:
+def _delay_primitive_output(parsed: ParsedDesign, primitive: Node, reading: str) -> list[Edit]:
     """Pass a sequential primitive's output through a non-blocking assignment.
 
     Verilator writes it with a blocking one, so a flip-flop could see its neighbour's new value.
@@ -137,30 +154,58 @@ def _delayed_output(parsed: Parsed, primitive: Node, reading: str) -> list[Edit]
     return [*parsed.replacement(before, relay), *parsed.replacement(output, now)]
 
 
-def corrections(parsed: Parsed, cell_files: Collection[str], reading: str) -> list[Edit]:
-    """Give the edits for a whole design.
+def _trigger_on_levels(parsed: ParsedDesign, procedure: Node, reading: str) -> list[Edit]:
+    """Also run an `always` block when the outputs are read, if an asynchronous signal is active.
+
+    In hardware, an asynchronous reset acts for as long as it is active. Verilog sees only its edge,
+    so it misses a reset that is active from power-up, and a set that outlasts a reset.
+    """
+    events = edge_events(procedure)
+    if len(events) < 2 or any(event.iffClause for event in events):
+        return []
+    # The clock is idle while the outputs are read, so its own term is never true.
+    levels = []
+    for event in events:
+        inversion = "!" if event.edge.rawText == "negedge" else ""
+        levels.append(f"{inversion}({parsed.text(event.expr.sourceRange)})")
+    closing_parenthesis = procedure.statement.timingControl.getLastToken()
+    extra_event = f"posedge ({reading} && ({' || '.join(levels)}))"
+    return parsed.replacement(closing_parenthesis.range, f" or {extra_event})")
+
+
+def corrections(parsed: ParsedDesign, cell_files: Collection[str], reading: str) -> list[Edit]:
+    """Return all the edits that a design needs for Verilator.
 
     Args:
         parsed: The design.
-        cell_files: The files of library cells.
+        cell_files: The staged files that hold library cells.
         reading: The path of a signal that is high while the outputs are read.
     """
     edits: list[Edit] = []
 
-    def drop(assertion: Node) -> None:
+    def remove_assertion(assertion: Node) -> object:
         instead = _INSTEAD_OF_ASSERTIONS[assertion.kind]
         edits.extend(parsed.replacement(assertion.sourceRange, instead))
+        return SKIP  # A module's assertion holds a statement with the same span.
 
-    for tree in parsed.trees:
-        tree.root.visit(lookup_table=dict.fromkeys(_INSTEAD_OF_ASSERTIONS, drop))
-    finders: dict[object, Callable[[Node], Iterable[Edit]]] = {
-        ast.StatementKind.ExpressionStatement: lambda node: _within_range(parsed, node),
-        ast.SymbolKind.ProceduralBlock: lambda node: _without_racing(parsed, node),
-        ast.SymbolKind.PrimitiveInstance: lambda node: _delayed_output(parsed, node, reading),
+    def add_level_trigger(procedure: Node) -> None:
+        edits.extend(_trigger_on_levels(parsed, procedure, reading))
+
+    always_blocks = (SyntaxKind.AlwaysBlock, SyntaxKind.AlwaysFFBlock)
+    parsed.visit_syntax(
+        dict.fromkeys(_INSTEAD_OF_ASSERTIONS, remove_assertion)
+        | dict.fromkeys(always_blocks, add_level_trigger)
+    )
+    correctors: dict[object, Callable[[Node], Iterable[Edit]]] = {
+        ast.StatementKind.ExpressionStatement: lambda node: _guard_write_range(parsed, node),
+        ast.SymbolKind.ProceduralBlock: lambda node: _make_non_blocking(parsed, node),
+        ast.SymbolKind.PrimitiveInstance: lambda node: _delay_primitive_output(
+            parsed, node, reading
+        ),
     }
 
     def correct(node: Node) -> None:
-        edits.extend(finders[node.kind](node))
+        edits.extend(correctors[node.kind](node))
 
-    parsed.visit_design(dict.fromkeys(finders, correct), once_in=cell_files)
+    parsed.visit_design(dict.fromkeys(correctors, correct), once_in=cell_files)
     return edits

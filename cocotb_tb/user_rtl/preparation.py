@@ -1,6 +1,8 @@
 """Preparing a user's RTL for Verilator, so that it runs as hardware and does nothing else.
 
-The text has had its macros expanded and its comments removed. Lines stay where they were.
+`simulation.py` calls this to write the files that it builds. The text comes from the mapping, with
+its macros expanded and its comments removed. It gets the edits from `corrections.py`, and then
+`disarmed` takes out whatever could run a command or write a file. Line numbers are kept.
 """
 
 import re
@@ -12,8 +14,8 @@ from stuckat.gates.hdl.mapping.flow import Mapped
 from stuckat.gates.hdl.source.files import STRING
 from stuckat.gates.hdl.source.macros import KEPT_DIRECTIVES
 from stuckat.gates.hdl.source.memory_files import memory_file_edits
-from stuckat.gates.hdl.source.slang import Parsed
-from stuckat.gates.hdl.source.text import PARENTHESES, encode_names, octal, replace_code
+from stuckat.gates.hdl.source.slang import ParsedDesign
+from stuckat.gates.hdl.source.text import encode_names, octal_escapes, replace_words
 
 # The system functions that only compute a value or load a memory, and the timing checks.
 _HARMLESS = re.compile(
@@ -23,60 +25,61 @@ _HARMLESS = re.compile(
     r"|a?(?:sin|cos|tan)h?|atan2|past|rose|fell|stable|changed|sampled|readmem[bh]|info"
     r"|setup|hold|setuphold|recovery|removal|recrem|(?:time|full)?skew|period|width|nochange"
 )
-_DIRECTIVE = re.compile(rf"`(?:{'|'.join(KEPT_DIRECTIVES)}|include)\b")
+_HARMLESS_DIRECTIVE = re.compile(rf"`(?:{'|'.join(KEPT_DIRECTIVES)}|include)\b")
+_SUSPECT = re.compile(
+    rf"(?P<string>{STRING})"
+    r"|(?P<system_task>\$[A-Za-z_][\w$]*)"
+    r"|(?P<directive>`\w*)"
+    r"|(?P<comment_start>/(?=[/*]))"  # Verilator takes commands from comments.
+    r'|(?P<dpi>(?:im|ex)port\s*"[^;]*;?)'
+)
+# The characters of a string that could start one of the above if they were read as code.
+_SUSPECT_IN_STRING = re.compile(r"[$`/]|(?<=[ie][mx]por)t")
+_TASKS_THAT_STOP = ("$finish", "$stop", "$fatal", "$error", "$warning")
 
 
 def disarmed(text: str) -> str:
-    """Give text that cannot run a command, call C or write a file when Verilator builds it.
+    """Return `text` without anything that could run a command, call C or write a file in Verilator.
 
     Each system task that is not known to be harmless gets a name that Verilator does not know, and
-    `--bbox-sys` has it skip those. DPI imports go. Strings and escaped names are respelled too, so
-    that this holds even where Verilator would end a string at another place than we do.
+    `--bbox-sys` makes it skip those. DPI imports and exports are removed.
+
+    This works on characters and not on slang's syntax tree, because it must hold even where
+    Verilator reads the text differently from slang. For the same reason, strings and escaped names
+    are respelled, so that nothing can hide in what only we take for a string.
     """
 
     def respell(match: re.Match[str]) -> str:
         word = match[0]
-        if word.startswith('"'):
-            return re.sub(r"[$`/]|(?<=[ie][mx]por)t", lambda char: octal(char[0]), word)
-        if word.startswith("$"):
+        if match["string"]:
+            return _SUSPECT_IN_STRING.sub(lambda char: octal_escapes(char[0]), word)
+        if match["system_task"]:
             return word if _HARMLESS.fullmatch(word[1:]) else word.replace("$", "$stuckat_")
-        if word.startswith("`"):
-            return word if _DIRECTIVE.fullmatch(word) else " "
-        return "/ " if word == "/" else "\n" * word.count("\n")
+        if match["directive"]:
+            return word if _HARMLESS_DIRECTIVE.fullmatch(word) else " "
+        if match["comment_start"]:
+            return "/ "
+        return "\n" * word.count("\n")  # Of a DPI declaration, only the line ends are kept.
 
     text = encode_names(text.replace("`", " `"))
     # Random inputs trip a design's own checks, which must not end the run.
-    text = replace_code(r"\$(?:finish|stop|fatal|error|warning)\b", "$info", text)
-    foreign = r'(?:im|ex)port\s*"[^;]*;?'
-    return re.sub(rf"{STRING}|\$[A-Za-z_][\w$]*|`\w*|/(?=[/*])|{foreign}", respell, text)
-
-
-def _also_on_levels(block: re.Match[str], reading: str) -> str:
-    """An asynchronous reset acts for as long as it is active, but Verilog sees only its edge: not
-    one that is active from power-up, nor a set that outlasts a reset."""
-    events = re.split(r"\bor\b|,", block[1][1:-1].replace("\n", " "))
-    edges = [re.fullmatch(r"\s*(pos|neg)edge\b(.*)", event) for event in events]
-    if len(edges) < 2 or not all(edges) or re.search(r"\biff\b", block[1]):
-        return block[0]
-    # The clock is idle while outputs are read, so its own term never fires.
-    active = " || ".join(f"{'!' * (edge[1] == 'neg')}({edge[2]} )" for edge in edges if edge)
-    return f"{block[0][:-1]} or posedge ({reading} && ({active})))"
+    text = replace_words(text, _TASKS_THAT_STOP, "$info")
+    return _SUSPECT.sub(respell, text)
 
 
 def write_for_verilator(mapped: Mapped, folder: Path, reading: str) -> None:
-    """Write a design's staged files into `folder`.
+    """Write a design's files for Verilator, corrected and disarmed.
 
-    `reading` is the path of a signal that is high while the outputs are read.
+    Args:
+        mapped: The design, with the staged text from which its netlist was made.
+        folder: Where to write the files, under their staged names.
+        reading: The path of a signal that is high while the outputs are read.
     """
     staged = mapped.staged
-    staged.write(folder, lambda _, text: encode_names(text))
-    parsed = Parsed(folder, [*file_arguments(staged), *top_arguments(staged, mapped.top)])
+    staged.write(folder, encode_names)
+    parsed = ParsedDesign(folder, [*file_arguments(staged), *top_arguments(staged, mapped.top)])
     loads = memory_file_edits(parsed, staged, with_ranges=True)
     parsed.apply([*loads, *corrections(parsed, staged.cell_files, reading)])
     for name in staged.texts.keys() - staged.data:
-        text = re.sub(
-            rf"\balways(?:_ff)?\s*@\s*({PARENTHESES})",
-            lambda block: _also_on_levels(block, reading),
-            (folder / name).read_text(encoding="ascii"),
-        )
-        (folder / name).write_text(disarmed(text), encoding="ascii")
+        path = folder / name
+        path.write_text(disarmed(path.read_text(encoding="ascii")), encoding="ascii")

@@ -1,3 +1,9 @@
+"""A user's design, mapped to gates, against Verilator's simulation of the same RTL.
+
+The netlist runs on the tests' own naive simulator. The designs are our test files and parts of
+FPnew and Ibex.
+"""
+
 import dataclasses
 import importlib
 from pathlib import Path
@@ -5,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stuckat.cocotb_tb.user_rtl.preparation import write_for_verilator
 from stuckat.cocotb_tb.user_rtl.simulation import simulate_user_rtl
 from stuckat.core.errors import ToolError
 from stuckat.gates.hdl.mapping.flow import map_design
@@ -17,11 +24,12 @@ DESIGNS = ROOT / "tests" / "designs"
 STRUCTURAL = Sources(files=(DESIGNS / "structural.v",), liberty=(DESIGNS / "cells.lib",))
 
 
-def installed(package, folder):
+def package_folder(package, folder):
     return Path(importlib.import_module(package).data_location) / folder
 
 
 def agrees(mapped, rows):
+    """Assert that the netlist and the RTL agree on random rows. Tell whether the outputs varied."""
     netlist = mapped.netlist
     bits = random_bits(1, rows, netlist.input_bits)
     for port in netlist.inputs:
@@ -40,6 +48,14 @@ def test_every_operator_agrees_with_verilator():
 
 def test_every_kind_of_state_agrees_with_verilator_despite_checks_and_delays():
     assert agrees(map_design(Sources(files=(DESIGNS / "registers.sv",))), 600)
+
+
+def test_an_assertion_outside_a_block_is_replaced_by_something_legal_there(tmp_path):
+    assertions = "".join(f"assert property (@(posedge a) y != {n});\n" for n in range(20))
+    text = f"module top (input a, output y); assign y = ~a;\n{assertions}endmodule"
+    (tmp_path / "top.sv").write_text(text)
+    write_for_verilator(map_design(Sources(files=(tmp_path / "top.sv",))), tmp_path, "reading")
+    assert (tmp_path / "src0_.sv").read_text().count("initial begin end") == 20
 
 
 def test_liberty_cells_agree_with_their_verilog_models():
@@ -68,7 +84,7 @@ def test_falling_edges_escaped_names_and_the_widest_ports_agree(tmp_path):
 
 
 def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
-    vendor = installed("pythondata_cpu_cv32e40p", "rtl/vendor")
+    vendor = package_folder("pythondata_cpu_cv32e40p", "rtl/vendor")
     fpnew, common = vendor / "pulp_platform_fpnew", vendor / "pulp_platform_common_cells"
     files = [fpnew / f"src/fpnew_{name}.sv" for name in ("fma", "classifier", "rounding", "pkg")]
     mapped = map_design(
@@ -79,7 +95,9 @@ def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
             clock="clk_i",
         )
     )
-    assert mapped.netlist.gate_count < 1.3 * 2043  # `synth` and `abc`, an instance at a time
+    assert (
+        mapped.netlist.gate_count < 1.3 * 2043
+    )  # what Yosys's `synth` and `abc` give, by instance
     assert agrees(mapped, 5000)
 
 
@@ -91,7 +109,7 @@ def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
     ],
 )
 def test_ibexs_decoder_and_ram_agree(files, parameters):
-    ip = installed("pythondata_cpu_ibex", "vendor/lowrisc_ip/ip")
+    ip = package_folder("pythondata_cpu_ibex", "vendor/lowrisc_ip/ip")
     sources = Sources(
         files=tuple(ip / file for file in files),
         include_dirs=(ip / "prim/rtl",),

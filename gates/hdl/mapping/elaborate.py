@@ -1,9 +1,13 @@
-"""Elaborating staged sources into word-level cells, with the slang front end of Yosys."""
+"""Elaborating staged sources into word-level cells, with slang's front end for Yosys.
+
+`flow.py` calls `elaborate` once the macros are expanded. It rewrites what Yosys cannot read, runs
+Yosys, and leaves the design in a file of RTLIL (Yosys's text format) for `rtlil.py` to read. If
+Yosys fails, its log is turned into an error that names the user's own files.
+"""
 
 import dataclasses
-import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,58 +18,66 @@ from stuckat.gates.hdl.source.declarations import Declarations, read_declaration
 from stuckat.gates.hdl.source.diagnostics import design_error
 from stuckat.gates.hdl.source.files import unescaped
 from stuckat.gates.hdl.source.memory_files import memory_file_edits
-from stuckat.gates.hdl.source.slang import Parsed, write_command_file
+from stuckat.gates.hdl.source.rewrites import VERILOG_2005_KEYWORDS, synthesis_edits
+from stuckat.gates.hdl.source.slang import ParsedDesign, tokenise, write_command_file
 from stuckat.gates.hdl.source.staging import Staged
-from stuckat.gates.hdl.source.text import (
-    decode_names,
-    encode_names,
-    replace_code,
-    with_counted_loops,
-    with_priority_cases,
-    with_single_loads,
-    without_attributes,
-    without_reports,
-    without_simulator_calls,
-    without_supplies,
-    without_timing_checks,
-)
+from stuckat.gates.hdl.source.text import decode_names, encode_names, replace_words
 
 RTLIL = "design.il"
-FLAT_RTLIL = "flat.il"  # only for the initial values in interfaces, which a hierarchy loses
-LOAD_WIRE = "stuckat_load_"
-_STUBS = "cells.sv"
-_OLD_KEYWORDS = '`begin_keywords "1364-2005"'
+# A flattened copy, made only for the initial values in interfaces, which the hierarchy loses.
+FLAT_RTLIL = "flat.il"
+LOAD_WIRE = "stuckat_load_"  # starts the name of a wire that merges a register's sets and resets
+_STUBS = "cells.sv"  # declares each Liberty cell as a black box
 _PROBE = "stuckat_probe"
-_POWER = r"(?i:V(?:DD|SS|CC|PWR|GND|[PN][BW])\w*|GND)"
-_POWER_PINS = rf"{_POWER}(?:\s*,\s*{_POWER})*\s*(?:[;)]|,\s*(?:input|output|inout)\b)"
+_NETS_WITHOUT_GATES = ("tri0", "tri1", "trireg", "supply0", "supply1")
 _YOSYS_OPTIONS = (
-    *("--ignore-timing", "--ignore-assertions", "--udp-handling=blackboxes"),
-    *("--unroll-limit=200000", "--no-proc"),
+    "--ignore-timing",
+    "--ignore-assertions",
+    "--udp-handling=blackboxes",
+    "--unroll-limit=200000",
+    "--no-proc",
 )
 
 
 class Elaborated(NamedTuple):
-    staged: Staged  # the sources as they were understood
+    """What is known about a design once Yosys has read it, besides the RTLIL.
+
+    Attributes:
+        staged: The sources, marked as Verilog-2005 where they had to be read that way.
+        top: The name of the top module.
+        declarations: The facts about variables and nets that the RTLIL leaves out.
+    """
+
+    staged: Staged
     top: str
     declarations: Declarations
 
 
 def escaped(name: str) -> str:
+    """Spell any name as a Verilog escaped identifier."""
     return f"\\{name} "
 
 
-def _for_synthesis(staged: Staged, name: str, text: str) -> str:
-    if name in staged.cell_files:  # slang would dissolve a cell that has an inout pin
-        text = replace_code(rf"\binout(?=\s+(?:wire\s+)?{_POWER_PINS})", "input", text)
-    if not text.startswith(_OLD_KEYWORDS):  # `priority` is then a name
-        text = with_priority_cases(text)
-    text = with_counted_loops(without_timing_checks(without_attributes(encode_names(text))))
-    text = without_supplies(without_simulator_calls(text))
-    text = replace_code(r"`(?:end)?celldefine\b", "", text)  # slang would make black boxes
-    return with_single_loads(text, f"{LOAD_WIRE}{name.partition('.')[0]}")
+def file_arguments(staged: Staged) -> list[str]:
+    """Return the arguments that name the staged files, for either slang or Verilator."""
+    arguments = list(staged.files)
+    for name in staged.cell_models:
+        arguments += ["-v", name]
+    return arguments
+
+
+def top_arguments(staged: Staged, top: str | None) -> list[str]:
+    """Return slang's arguments for the parameters in `staged`, and for `top` if it is given."""
+    arguments = []
+    for name, value in staged.parameters.items():
+        arguments += ["-G", f"{name}={value}"]
+    if top:
+        arguments.append(f"--top={unescaped(encode_names(escaped(top)))}")
+    return arguments
 
 
 def _stubs(library: Mapping[str, LibraryCell]) -> str:
+    """Declare each Liberty cell as an empty module, so that the design can instantiate it."""
     lines = []
     for name, cell in library.items():
         ports = ", ".join(f"{direction} {escaped(pin)}" for pin, direction in cell.pins.items())
@@ -73,118 +85,146 @@ def _stubs(library: Mapping[str, LibraryCell]) -> str:
     return encode_names("".join(lines))
 
 
-def _slang(folder: Path, arguments: Sequence[str], *after: str) -> tuple[bool, str]:
+def _write_rewritten(staged: Staged, arguments: Sequence[str], folder: Path) -> bool:
+    """Write the sources with the changes that Yosys needs, and tell whether they then parse."""
+    # slang would make a black box of each module that is under `celldefine.
+    directives = ("`celldefine", "`endcelldefine")
+    staged.write(folder, lambda text: replace_words(encode_names(text), directives, ""))
+    parsed = ParsedDesign(folder, arguments)
+    parsed.apply(synthesis_edits(parsed, staged.cell_files, LOAD_WIRE))
+    # An error may lie in code that has just been removed, such as a vendor's `specify` block.
+    return not (parsed.has_syntax_errors() and ParsedDesign(folder, arguments).has_syntax_errors())
+
+
+def _with_2005_keywords(staged: Staged) -> Staged | None:
+    """Let all but `.sv` files use words such as `logic` as names. Return None if all are `.sv`."""
+    user_files = (*staged.files[1:], *staged.cell_models)  # The first file holds the -D macros.
+    marked = {
+        name: f"{VERILOG_2005_KEYWORDS} {staged.texts[name]}\n`end_keywords"
+        for name in user_files
+        if staged.origins[name].suffix.lower() != ".sv"
+    }
+    return dataclasses.replace(staged, texts={**staged.texts, **marked}) if marked else None
+
+
+def _write_for_yosys(staged: Staged, arguments: Sequence[str], folder: Path) -> Staged:
+    """Write the files that Yosys will read, and return the sources in the language that was chosen.
+
+    That is SystemVerilog, unless the `.v` files parse only with Verilog-2005's keywords.
+    """
+    if not _write_rewritten(staged, arguments, folder) and (older := _with_2005_keywords(staged)):
+        if _write_rewritten(older, arguments, folder):
+            staged = older
+        else:  # Neither language fits, so Yosys will report the errors in SystemVerilog.
+            _write_rewritten(staged, arguments, folder)
+    if staged.loads_memories:
+        parsed = ParsedDesign(folder, arguments)
+        parsed.apply(memory_file_edits(parsed, staged))
+    return staged
+
+
+def _read_slang(folder: Path, arguments: Sequence[str], *then: str) -> tuple[bool, str]:
+    """Run Yosys's `read_slang`, and `then` other commands. Return its success and its log."""
     write_command_file(folder / "slang.f", [*_YOSYS_OPTIONS, *arguments])
-    run = run_yosys(["read_slang -f slang.f", *after], folder)
+    run = run_yosys(["read_slang -f slang.f", *then], folder)
     return run.returncode == 0, decode_names(run.stdout)
 
 
-def _errors(log: str) -> list[str]:
-    found = re.findall(r"^(\S+?:\d+(?::\d+)?: |<.*?>\S* )?(?:ERROR|error): (.*)", log, re.M)
-    causes = [place + text for place, text in found if "see full log" not in text]
+def _errors_in(log: str) -> list[str]:
+    """Return the distinct errors in Yosys's log, or its last lines if it names none."""
+    errors = re.findall(r"^(\S+?:\d+(?::\d+)?: |<.*?>\S* )?(?:ERROR|error): (.*)", log, re.M)
+    causes = [position + text for position, text in errors if "see full log" not in text]
     return list(dict.fromkeys(causes)) or log.splitlines()[-3:]
 
 
-def _report(staged: Staged, log: str) -> NetlistError:
-    causes = _errors(log)
-    for name in staged.files if "Assert `" in log else ():
-        # slang's front end crashes on these, and says nothing about where.
-        if net := re.search(
-            r"\b(?:tri[01]|trireg|supply[01])\b[^;\n]*", without_supplies(staged.texts[name])
-        ):
-            line = net.string.count("\n", 0, net.start()) + 1
-            causes = [f"{name}:{line}: `{net[0].strip()}` has no gates; use a wire with one driver"]
-    return design_error(staged, causes)
+def _tops_in(log: str) -> list[str]:
+    """Return the top modules that Yosys's log lists."""
+    listing = re.search(r"^Top level design units:\n((?: +\S+\n)*)", log, re.M)
+    return listing[1].split() if listing else []
 
 
-def _tops(log: str) -> list[str]:
-    listed = re.search(r"^Top level design units:\n((?: +\S+\n)*)", log, re.M)
-    return listed[1].split() if listed else []
+def _net_without_gates(staged: Staged, folder: Path) -> str | None:
+    """Describe a net such as a `tri1`, on which Yosys crashes without saying where it is."""
+    for name in reversed(staged.files):
+        text = (folder / name).read_text(encoding="ascii")
+        for token in tokenise(text):
+            if token.text in _NETS_WITHOUT_GATES:
+                line = text.count("\n", 0, token.offset) + 1
+                declaration = text[token.offset :].partition("\n")[0].partition(";")[0].strip()
+                return (
+                    f"{name}:{line}: `{decode_names(declaration)}` has no gates; "
+                    "use a wire with one driver"
+                )
+    return None
 
 
-def _with_2005_keywords(staged: Staged) -> Staged:
-    """Let `.v` files use words such as `logic` and `priority` as names."""
-    old = (*staged.files[1:], *staged.cell_models)
-    changed = {
-        name: f"{_OLD_KEYWORDS} {staged.texts[name]}\n`end_keywords"
-        for name in old
-        if staged.origins[name].suffix.lower() != ".sv"
-    }
-    return dataclasses.replace(staged, texts={**staged.texts, **changed}) if changed else staged
+def _failure(staged: Staged, log: str, folder: Path) -> NetlistError:
+    """Return the error to raise for a failed run of Yosys."""
+    has_crashed = "Assert `" in log
+    if has_crashed and (cause := _net_without_gates(staged, folder)):
+        return design_error(staged, [cause])
+    return design_error(staged, _errors_in(log))
 
 
 def _check_parameters(staged: Staged, top: str, files: Sequence[str], folder: Path) -> None:
-    """slang ignores a -G that names nothing, but not an instance that does."""
+    """Refuse a -G option that names no parameter of the top, or a local one.
+
+    slang ignores such an option, but not an instance that sets the parameter. So we compile one.
+    """
     settings = ", ".join(f".{name}({value})" for name, value in staged.parameters.items())
     probe = f"module {_PROBE}; {escaped(top)} #({settings}) probe(); endmodule\n"
     (folder / f"{_PROBE}.sv").write_bytes(encode_names(probe).encode())
-    _, log = _slang(folder, [*files, f"{_PROBE}.sv", "--top", _PROBE, "--ast-compilation-only"])
-    for cause in _errors(log):
-        if cause.startswith(_PROBE) and re.search("does not exist|local", cause):
+    arguments = [*files, f"{_PROBE}.sv", "--top", _PROBE, "--ast-compilation-only"]
+    _, log = _read_slang(folder, arguments)
+    for cause in _errors_in(log):
+        if cause.startswith(_PROBE) and ("does not exist" in cause or "local" in cause):
             raise OptionError(f"-G: {cause.partition(' ')[2]}")
-
-
-def file_arguments(staged: Staged) -> list[str]:
-    """Name the files, as both slang and Verilator take them."""
-    return [*staged.files, *(word for name in staged.cell_models for word in ("-v", name))]
-
-
-def top_arguments(staged: Staged, top: str | None) -> list[str]:
-    """Give slang the top module and its parameters."""
-    settings = [word for item in staged.parameters.items() for word in ("-G", "=".join(item))]
-    return [*settings, f"--top={unescaped(encode_names(escaped(top)))}"] if top else settings
 
 
 def elaborate(
     staged: Staged, top: str | None, library: Mapping[str, LibraryCell], folder: Path
 ) -> Elaborated:
-    """Write RTLIL in `folder`, from sources whose macros are expanded."""
+    """Have Yosys elaborate a design, and write it to the file `RTLIL` in `folder`.
+
+    A design with interfaces is also written to `FLAT_RTLIL`.
+
+    Args:
+        staged: The sources, with their macros expanded.
+        top: The top module, or None to take the only module that nothing instantiates.
+        library: The Liberty cells that the design mentions, by name.
+        folder: A scratch folder.
+
+    Raises:
+        NetlistError: The design has an error, or a construct that Yosys cannot read.
+        OptionError: The top is ambiguous or unknown, or a -G option names no parameter of it.
+    """
     (folder / _STUBS).write_text(_stubs(library))
-    files, settings = ["-v", _STUBS, *file_arguments(staged)], top_arguments(staged, top)
-
-    def prepare(reading: Staged, change: Callable[[str, str], str]) -> None:
-        reading.write(folder, change)
-        if reading.loads_memories:
-            parsed = Parsed(folder, [*files, *settings])
-            parsed.apply(memory_file_edits(parsed, reading))
-
-    def attempt(reading: Staged, *, flat: bool = False) -> tuple[bool, str]:
-        arguments = [*files, *settings, *([] if flat else ["--best-effort-hierarchy"])]
-        write = f"write_rtlil {FLAT_RTLIL if flat else RTLIL}"
-        change = functools.partial(_for_synthesis, reading)
-        prepare(reading, change)
-        passed, log = _slang(folder, arguments, write)
-        if re.search(r"unsupported system task '\$(?:fatal|error|warning|info)'", log):
-            # The checks of parameters have passed by now, so these are checks of signals.
-            prepare(reading, lambda name, text: without_reports(change(name, text)))
-            return _slang(folder, arguments, write)
-        return passed, log
-
-    passed, log = attempt(staged)
-    if not passed and "expected" in log and (older := _with_2005_keywords(staged)) is not staged:
-        passed, other = attempt(older)
-        if passed or ("expected" not in other and len(_errors(other)) < len(_errors(log))):
-            staged, log = older, other
-    tops = _tops(log)
+    files = ["-v", _STUBS, *file_arguments(staged)]
+    arguments = [*files, *top_arguments(staged, top)]
+    staged = _write_for_yosys(staged, arguments, folder)
+    passed, log = _read_slang(
+        folder, [*arguments, "--best-effort-hierarchy"], f"write_rtlil {RTLIL}"
+    )
+    tops = _tops_in(log)
     if len(tops) > 1:
         raise OptionError(f"several modules could be the top: {', '.join(tops)}; choose with --top")
     if top and "is not a valid top-level module" in log:
-        others = ", ".join(_tops(_slang(folder, [*files, "--ast-compilation-only"])[1]))
-        raise OptionError(
-            f"{top!r} is not a module of these files, or one of its parameters needs -G"
-            + (f"; the top could be {others}" if others else "")
-        )
+        _, log_without_top = _read_slang(folder, [*files, "--ast-compilation-only"])
+        message = f"{top!r} is not a module of these files, or one of its parameters needs -G"
+        if candidates := _tops_in(log_without_top):
+            message += f"; the top could be {', '.join(candidates)}"
+        raise OptionError(message)
     if not tops and (passed or "no top-level" in log):
         raise NetlistError(
             "these files have no module that could be the top; if a parameter of it has no "
             "default, give it with -G"
         )
     if passed and any("endinterface" in text for text in staged.texts.values()):
-        passed, log = attempt(staged, flat=True)
+        passed, log = _read_slang(folder, arguments, f"write_rtlil {FLAT_RTLIL}")
     if not passed:
-        raise _report(staged, log)
+        raise _failure(staged, log, folder)
     if staged.parameters:
         _check_parameters(staged, tops[0], files, folder)
-    parsed = Parsed(folder, [*files, *settings])
+    parsed = ParsedDesign(folder, arguments)
     declarations = read_declarations(parsed, tops[0], staged.cell_files | {_STUBS})
     return Elaborated(staged, tops[0], declarations)

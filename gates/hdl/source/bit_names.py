@@ -1,4 +1,8 @@
-"""Naming the bits of arrays and structs, which Yosys lays out as plain vectors."""
+"""Naming the bits of arrays and structs, which Yosys lays out as plain vectors.
+
+`declarations.py` records each variable's `Shape`. The mapping then calls `selector`, so that a net
+is named as the user would select it, such as `rows[2].valid`.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +11,7 @@ from stuckat.gates.hdl.source.slang import Node
 
 @dataclass(frozen=True, slots=True)
 class Array:
-    """A vector or an array. Its rightmost element has the lowest bits."""
+    """A vector or an array, declared `[left:right]`. Its rightmost element has the lowest bits."""
 
     left: int
     right: int
@@ -20,22 +24,25 @@ class Array:
 
 @dataclass(frozen=True, slots=True)
 class Struct:
-    fields: tuple[tuple[str, "Shape"], ...]  # the last has the lowest bits
+    """A struct, as the name and shape of each field. The last field has the lowest bits."""
+
+    fields: tuple[tuple[str, "Shape"], ...]
 
     @property
     def width(self) -> int:
         return sum(width_of(shape) for _, shape in self.fields)
 
 
-Shape = Array | Struct | None  # None is one bit
+Shape = Array | Struct | None  # None stands for a single bit.
 
 
 def width_of(shape: Shape) -> int:
+    """Return the number of bits in a shape."""
     return shape.width if shape else 1
 
 
 def shape_of(declared: Node) -> Shape:
-    """Give the shape of one of slang's types. A union or an enum counts as a vector."""
+    """Return the shape of one of slang's types. A union or an enum counts as a vector."""
     declared = declared.canonicalType
     if declared.isStruct:
         return Struct(tuple((field.name, shape_of(field.type)) for field in declared))
@@ -47,13 +54,19 @@ def shape_of(declared: Node) -> Shape:
 
 
 def selector(shape: Shape, position: int) -> str:
-    """Give what follows a variable's name to select one bit, such as `[2].valid` or `[0][3]`."""
+    """Return the text that follows a variable's name to select one bit, such as `[2].valid`.
+
+    Args:
+        shape: The variable's shape.
+        position: The bit's index in Yosys's flat vector, where 0 is the lowest.
+    """
     if isinstance(shape, Array):
         steps, within = divmod(position, width_of(shape.element))
         index = shape.right + (steps if shape.left >= shape.right else -steps)
         return f"[{index}]{selector(shape.element, within)}"
-    for name, field in reversed(shape.fields) if shape else ():
-        if position < width_of(field):
-            return f".{name}{selector(field, position)}"
-        position -= width_of(field)
+    if isinstance(shape, Struct):
+        for name, field in reversed(shape.fields):
+            if position < width_of(field):
+                return f".{name}{selector(field, position)}"
+            position -= width_of(field)
     return ""

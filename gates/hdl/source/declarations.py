@@ -1,4 +1,9 @@
-"""What the elaborated design says about its variables and nets, and Yosys's output leaves out."""
+"""Collecting facts about a design's variables and nets that Yosys's output leaves out.
+
+`mapping/elaborate.py` reads them from pyslang's elaborated design. The mapping uses them to name
+the bits of arrays and structs, to refuse variables that depend on a wait, and to point out nets
+that were never declared.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -6,44 +11,59 @@ from dataclasses import dataclass, field
 from pyslang import ast
 
 from stuckat.gates.hdl.source.bit_names import Shape, shape_of
-from stuckat.gates.hdl.source.slang import Node, Parsed
+from stuckat.gates.hdl.source.slang import Node, ParsedDesign
 from stuckat.gates.hdl.source.text import decode_names
 from stuckat.gates.hdl.source.waits import Refusal, variables_that_wait
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Declarations:
-    """A position is file:line.column in the staged sources."""
+    """Facts about variables and nets. A position is file:line.column in the staged sources.
 
-    shapes: dict[str, Shape] = field(default_factory=dict)  # by path, unless it is a plain vector
-    refusals: dict[str, Refusal] = field(default_factory=dict)  # by position
-    implicit_nets: dict[str, str] = field(default_factory=dict)  # each one's name, by position
+    Attributes:
+        shapes: The layout of each array or struct that is not a plain vector, by its path below
+            the top module.
+        refusals: The reason why gates cannot stand for a variable, by the variable's position.
+        implicit_nets: The name of each net that is used but not declared, by its position.
+    """
+
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    refusals: dict[str, Refusal] = field(default_factory=dict)
+    implicit_nets: dict[str, str] = field(default_factory=dict)
 
 
-def read_declarations(parsed: Parsed, top: str, cell_files: Collection[str]) -> Declarations:
-    """Walk the design under `top`. The library cells in `cell_files` are looked at only once."""
-    found = Declarations()
+def read_declarations(parsed: ParsedDesign, top: str, cell_files: Collection[str]) -> Declarations:
+    """Collect the declarations of everything that the top module instantiates.
+
+    Args:
+        parsed: The design.
+        top: The name of the top module, which is left out of paths.
+        cell_files: The staged files that hold library cells. Each cell is visited only once, and
+            its implicit nets are not reported.
+    """
+    declarations = Declarations()
 
     def variable(symbol: Node) -> None:
         declared = symbol.type.canonicalType
         if declared.isStruct or (declared.isArray and not declared.isSimpleBitVector):
             path = decode_names(symbol.hierarchicalPath).removeprefix(f"{top}.")
-            found.shapes[path] = shape_of(declared)
+            declarations.shapes[path] = shape_of(declared)
 
     def net(symbol: Node) -> None:
         if not symbol.isImplicit:
             variable(symbol)
         elif parsed.file(symbol.location) not in cell_files:
-            found.implicit_nets[parsed.position(symbol.location)] = decode_names(symbol.name)
+            declarations.implicit_nets[parsed.position(symbol.location)] = decode_names(symbol.name)
+
+    def procedure(block: Node) -> None:
+        declarations.refusals.update(variables_that_wait(parsed, block))
 
     parsed.visit_design(
         {
             ast.SymbolKind.Variable: variable,
             ast.SymbolKind.Net: net,
-            ast.SymbolKind.ProceduralBlock: lambda block: found.refusals.update(
-                variables_that_wait(parsed, block)
-            ),
+            ast.SymbolKind.ProceduralBlock: procedure,
         },
         once_in=cell_files,
     )
-    return found
+    return declarations

@@ -1,4 +1,7 @@
-"""Turning slang's errors into one message, with the user's own paths and what to do next."""
+"""Turning slang's errors into one message, with the user's own paths and advice on what to do.
+
+Both macro expansion and elaboration report their failures through `design_error`.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +9,7 @@ from collections.abc import Sequence
 from stuckat.core.errors import NetlistError
 from stuckat.gates.hdl.source.staging import Staged
 
+# The advice to add to an error, by a phrase in slang's message. The first match is used.
 _ADVICE = {
     "unknown module": "give the file that defines it, or its library with --liberty or as a "
     "cell-model file",
@@ -21,14 +25,21 @@ _ADVICE = {
     "multiple asynchronous": "test each set and reset signal by itself, in one if-else chain",
 }
 _SHOWN_ERRORS = 5
+# slang ends some messages by suggesting one of its own options, which our users cannot give.
+_OPTION_HINT = re.compile(r" [(\[](?:[^(\[]*--\w|-W).*")
 
 
 def design_error(staged: Staged, causes: Sequence[str]) -> NetlistError:
-    """Each cause is a message of slang's, after its place in the staged sources."""
+    """Return the error to raise for a design that slang has refused.
+
+    Args:
+        staged: The sources, whose staged names are replaced by the user's paths.
+        causes: slang's messages, each of which starts with its file and line.
+    """
     lines = []
     for cause in causes[:_SHOWN_ERRORS]:
-        advice = [f"; {advice}" for sign, advice in _ADVICE.items() if sign in cause]
-        lines.append(re.sub(r" [(\[](?:[^(\[]*--\w|-W).*", "", cause) + "".join(advice[:1]))
+        advice = [f"; {advice}" for phrase, advice in _ADVICE.items() if phrase in cause]
+        lines.append(_OPTION_HINT.sub("", cause) + "".join(advice[:1]))
     if len(causes) > len(lines):
         lines.append(f"and {len(causes) - len(lines)} more errors")
     return NetlistError(staged.in_users_terms("\n".join(lines)))

@@ -1,4 +1,9 @@
-"""A user's design as a tool is told about it: files, options, and `-f` file lists."""
+"""The files and options that make up a user's design, from the command line or from `-f` lists.
+
+The command line builds a `Sources`, and `with_file_lists` adds what simulator-style file lists
+name. The options are checked here, because their values end up in text that the tools read.
+`staging.py` then reads the files.
+"""
 
 import dataclasses
 import os
@@ -12,8 +17,9 @@ from stuckat.core.files.text import read_text
 
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_$]*"
 STRING = r'"(?:[^"\\\n]|\\[\s\S])*"'
-# A string, or an expression that can neither call a task nor leave the parentheses around it.
-_VALUE = re.compile(
+# A parameter's value is pasted into Verilog. So it must be a string, or an expression that has no
+# comment and no system task, and that cannot go on to set another parameter.
+_PARAMETER_VALUE = re.compile(
     rf"{STRING}|(?!.*(?://|/\*|\.\s*[A-Za-z_]\w*\s*\())[\w '.:,+*/%<>~(){{}}-]+", re.A
 )
 _RESET = re.compile(r"([^=\s]+)(?:=([01]))?")
@@ -21,23 +27,39 @@ _RESET = re.compile(r"([^=\s]+)(?:=([01]))?")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sources:
-    """Verilog or SystemVerilog, and the choices that make one design of it."""
+    """Verilog or SystemVerilog files, and the options that make one design of them.
+
+    Attributes:
+        files: The design's source files.
+        top: The top module, or None to take the only module that nothing instantiates.
+        include_dirs: The folders in which to look for included files and memory files.
+        defines: Macros, each as NAME or NAME=VALUE.
+        parameters: Values for the top's parameters, each as NAME=VALUE.
+        liberty: Liberty files that describe library cells.
+        cell_models: Verilog files that model library cells.
+        clock: The clock's port, or None to infer it.
+        resets: The resets, each as PORT or as PORT=LEVEL with its active level, or None to infer
+            them.
+
+    Raises:
+        OptionError: A file is missing, or an option is malformed.
+    """
 
     files: tuple[Path, ...]
     top: str | None = None
     include_dirs: tuple[Path, ...] = ()
-    defines: tuple[str, ...] = ()  # NAME or NAME=VALUE
-    parameters: tuple[str, ...] = ()  # NAME=VALUE
+    defines: tuple[str, ...] = ()
+    parameters: tuple[str, ...] = ()
     liberty: tuple[Path, ...] = ()
     cell_models: tuple[Path, ...] = ()
     clock: str | None = None
-    resets: tuple[str, ...] | None = None  # PORT or PORT=<active level>; None: infer them
+    resets: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for path in (*self.files, *self.liberty, *self.cell_models):
             if not path.is_file():
-                fault = "a folder, not a file" if path.is_dir() else "no such file"
-                raise OptionError(f"{path}: {fault}")
+                problem = "a folder, not a file" if path.is_dir() else "no such file"
+                raise OptionError(f"{path}: {problem}")
         for path in self.include_dirs:
             if not path.is_dir():
                 raise OptionError(f"{path}: no such include folder")
@@ -67,6 +89,7 @@ class Sources:
 
 
 def unescaped(name: str) -> str:
+    """Return a name without the backslash and the final space of a Verilog escaped identifier."""
     return name.removeprefix("\\").rstrip()
 
 
@@ -74,8 +97,13 @@ def _check_define(define: str) -> None:
     name, _, value = define.partition("=")
     if not re.fullmatch(IDENTIFIER, name):
         raise OptionError(f"define {define!r}: write NAME or NAME=VALUE")
-    bare = re.sub(STRING, "", value)
-    if not value.isprintable() or value.endswith("\\") or "/*" in bare or '"' in bare:
+    outside_strings = re.sub(STRING, "", value)
+    if (
+        not value.isprintable()
+        or value.endswith("\\")
+        or "/*" in outside_strings
+        or '"' in outside_strings
+    ):
         raise OptionError(f"define {name}: its value must be one whole line of Verilog")
 
 
@@ -83,10 +111,13 @@ def _check_parameter(parameter: str) -> None:
     name, _, value = parameter.partition("=")
     if not re.fullmatch(IDENTIFIER, name) or not value.strip():
         raise OptionError(f"parameter {parameter!r}: write NAME=VALUE")
-    bare, nested = re.sub(STRING, "", value), 1
-    while nested:
-        bare, nested = re.subn(r"\([^(){}]*\)|\{[^(){}]*\}", "0", bare)
-    if not (value.isprintable() and _VALUE.fullmatch(value)) or re.search(r"[(){},]", bare):
+    # Collapse the pairs of brackets from the inside out. A bracket or a comma that is then left
+    # could end the value early.
+    outermost, collapsed = re.sub(STRING, "", value), 1
+    while collapsed:
+        outermost, collapsed = re.subn(r"\([^(){}]*\)|\{[^(){}]*\}", "0", outermost)
+    is_constant = value.isprintable() and _PARAMETER_VALUE.fullmatch(value)
+    if not is_constant or re.search(r"[(){},]", outermost):
         raise OptionError(
             f"parameter {name}: {value!r} is not a constant; "
             """write one such as 8, 4'hf, my_pkg::FAST or "text" (with its quotes)"""
@@ -94,20 +125,31 @@ def _check_parameter(parameter: str) -> None:
 
 
 def read_source(path: Path) -> str:
-    """Read Verilog or Liberty. Vendors' comments are often Latin-1, so every byte is kept."""
+    """Read a Verilog or Liberty file, with Unix line ends.
+
+    Vendors' comments are often Latin-1, so bytes that are not UTF-8 are kept and not refused.
+    """
     text = read_text(path, NetlistError, keep_bytes=True)
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
+# In a file list: a comment, a continued line, or (in the group) a word, which may hold quotes.
 _WORD = re.compile(r"""(?:#|//).*|/\*[\s\S]*?\*/|\\\n|((?:"[^"\n]*"|(?<!\w)'[^'\n]*'|\S)+)""")
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|\((\w+)\)|(\w+))")
 _OPTION = re.compile(r"(-[IDG])(.*)|(\+incdir|\+define|\+libext)\+(.*)|(--top(?:-module)?)=(.*)")
 _TAKES_A_VALUE = ("-I", "-D", "-G", "-f", "-F", "-v", "-y", "--top", "--top-module", "-top")
-_HARMLESS = ("-sv", "-sverilog", "+v2k")  # every file is read as SystemVerilog anyway
+_IGNORED_OPTIONS = ("-sv", "-sverilog", "+v2k")  # Every file is read as SystemVerilog anyway.
 
 
 @dataclass(slots=True)
-class _Listed:
+class _ListContents:
+    """What the file lists have named so far. The other fields are as in `Sources`.
+
+    Attributes:
+        library_dirs: The `-y` folders, in which a file is named after the module that it holds.
+        extensions: The suffixes of those files, from `+libext+`.
+    """
+
     files: list[Path] = field(default_factory=list)
     include_dirs: list[Path] = field(default_factory=list)
     cell_models: list[Path] = field(default_factory=list)
@@ -119,7 +161,7 @@ class _Listed:
 
 
 def _words(path: Path) -> Iterator[tuple[str, str]]:
-    """Yield each word of a list with its place, quotes still on."""
+    """Yield the file:line and the text of each word in a list, with its quotes still on."""
     text = read_source(path)
     if "\0" in text:
         raise OptionError(f"{path} is not a text file")
@@ -130,11 +172,13 @@ def _words(path: Path) -> Iterator[tuple[str, str]]:
             yield f"{path}:{line}", match[1]
 
 
-def _expand(place: str, word: str) -> str:
+def _expand(position: str, word: str) -> str:
+    """Replace `$NAME`, `${NAME}` and `$(NAME)` by the environment variable's value."""
+
     def value(match: re.Match[str]) -> str:
         name = match[1] or match[2] or match[3]
         if name not in os.environ:
-            raise OptionError(f"{place}: the environment variable {name} is not set")
+            raise OptionError(f"{position}: the environment variable {name} is not set")
         return os.environ[name]
 
     return _VARIABLE.sub(value, word)
@@ -145,105 +189,133 @@ def _unquote(word: str) -> str:
 
 
 def _options(path: Path) -> Iterator[tuple[str, str, str]]:
-    """Yield (place, option, value); a source file's option is empty."""
+    """Yield the file:line, option and value of each entry in a list. A source's option is empty."""
     words = _words(path)
-    for place, word in words:
+    for position, word in words:
         if re.fullmatch(r""""[-+][^"]*"|'[-+][^']*'""", word):
             word = word[1:-1]
         if word in _TAKES_A_VALUE:
-            _, value = next(words, (place, ""))
+            _, value = next(words, (position, ""))
             if not value:
-                raise OptionError(f"{place}: {word} needs a value")
-            yield place, word, value
+                raise OptionError(f"{position}: {word} needs a value")
+            yield position, word, value
         elif match := _OPTION.fullmatch(word):
             option, value = (group for group in match.groups() if group is not None)
             values = re.findall(r'(?:"[^"]*"|[^+])+', value) if option[0] == "+" else [value]
-            yield from ((place, option, each) for each in values)
+            yield from ((position, option, value) for value in values)
         elif not word.startswith(("-", "+")):
-            yield place, "", word
-        elif word not in _HARMLESS:
+            yield position, "", word
+        elif word not in _IGNORED_OPTIONS:
             raise OptionError(
-                f"{place}: unknown option {word!r}; a file list may hold source files, "
+                f"{position}: unknown option {word!r}; a file list may hold source files, "
                 "+incdir+, +define+, +libext+, -I, -D, -G, -v, -y, -f, -F and --top"
             )
 
 
-def _locate(place: str, word: str, folders: Sequence[Path], *, is_folder: bool) -> Path:
-    name = _expand(place, _unquote(word))
+def _locate(position: str, word: str, folders: Sequence[Path], *, is_folder: bool) -> Path:
+    """Find the file or folder that a word names, in the first of `folders` that has it."""
+    name = _expand(position, _unquote(word))
     exists = os.path.isdir if is_folder else os.path.isfile
     for spelling in (name, name.replace("\\", "/")):
         for folder in folders:
             if exists(path := folder / os.path.expanduser(spelling)):  # noqa: PTH111
                 return path
     raise OptionError(
-        f"{place}: no {'folder' if is_folder else 'file'} {name!r} in the working folder "
+        f"{position}: no {'folder' if is_folder else 'file'} {name!r} in the working folder "
         "or beside the list (a path with spaces needs quotes)"
     )
 
 
-def _read_list(path: Path, listed: _Listed, within: tuple[Path, ...], own_first: bool) -> None:
-    if path.resolve() in map(Path.resolve, within):
-        chain = " -> ".join(map(str, (*within, path)))
+def _read_list(
+    path: Path, contents: _ListContents, parent_lists: tuple[Path, ...], list_folder_first: bool
+) -> None:
+    """Add a file list, and the lists that it names, to `contents`.
+
+    Args:
+        path: The list.
+        contents: What has been read so far.
+        parent_lists: The lists that led to this one, for finding a loop.
+        list_folder_first: Look for files beside the list before the working folder, as `-F` asks.
+    """
+    if path.resolve() in map(Path.resolve, parent_lists):
+        chain = " -> ".join(map(str, (*parent_lists, path)))
         raise OptionError(f"file lists include each other: {chain}")
-    folders = [path.parent, Path()] if own_first else [Path(), path.parent]
-    if not (options := list(_options(path))) and not within:
+    folders = [path.parent, Path()] if list_folder_first else [Path(), path.parent]
+    options = list(_options(path))
+    if not options and not parent_lists:
         raise OptionError(f"{path}: this file list names nothing")
-    for place, option, word in options:
+    for position, option, word in options:
         if option in ("", "-v"):
-            files = listed.cell_models if option else listed.files
-            files.append(_locate(place, word, folders, is_folder=False))
+            files = contents.cell_models if option else contents.files
+            files.append(_locate(position, word, folders, is_folder=False))
         elif option in ("-I", "+incdir", "-y"):
-            dirs = listed.library_dirs if option == "-y" else listed.include_dirs
-            dirs.append(_locate(place, word, folders, is_folder=True))
+            dirs = contents.library_dirs if option == "-y" else contents.include_dirs
+            dirs.append(_locate(position, word, folders, is_folder=True))
         elif option in ("-f", "-F"):
-            nested = _locate(place, word, folders, is_folder=False)
-            _read_list(nested, listed, (*within, path), option == "-F")
+            nested = _locate(position, word, folders, is_folder=False)
+            _read_list(nested, contents, (*parent_lists, path), option == "-F")
         elif option == "+libext":
-            listed.extensions.append(word)
+            contents.extensions.append(word)
         elif "top" in option:
-            listed.top = _unquote(word)
+            contents.top = _unquote(word)
         else:
             # Double quotes after the `=` make a Verilog string, so they stay.
-            setting = _expand(place, _unquote(word) if word[0] in "\"'" else word)
+            setting = _expand(position, _unquote(word) if word[0] in "\"'" else word)
             setting = re.sub(r"""='(".*")'$""", r"=\1", setting.replace('\\"', '"'))
             try:
-                (_check_parameter if option == "-G" else _check_define)(setting)
+                if option == "-G":
+                    _check_parameter(setting)
+                    contents.parameters.append(setting)
+                else:
+                    _check_define(setting)
+                    contents.defines.append(setting)
             except OptionError as error:
-                raise OptionError(f"{place}: {error}") from None
-            (listed.parameters if option == "-G" else listed.defines).append(setting)
+                raise OptionError(f"{position}: {error}") from None
 
 
-def _from_libraries(files: Sequence[Path], listed: _Listed) -> list[Path]:
-    """Add the files in `-y` folders that are named after something the design uses."""
-    offered: dict[str, Path] = {}
-    for folder in listed.library_dirs:
-        for extension in listed.extensions or (".v", ".sv"):
+def _from_libraries(files: Sequence[Path], contents: _ListContents) -> list[Path]:
+    """Return `files`, and the files in `-y` folders that are named after something they use.
+
+    The files are not yet preprocessed, so we go by what follows a name: `#`, `::`, a modport, or
+    another name.
+    """
+    available: dict[str, Path] = {}
+    for folder in contents.library_dirs:
+        for extension in contents.extensions or (".v", ".sv"):
             for path in sorted(folder.iterdir()):
                 if path.suffix == extension and path.is_file():
-                    offered.setdefault(path.stem, path)
-    found = list(files)
-    for path in found if offered else ():
+                    available.setdefault(path.stem, path)
+    needed = list(files)
+    if not available:
+        return needed
+    for path in needed:  # The list grows, so the library files are searched in their turn.
         code = re.sub(rf"{STRING}|//.*|/\*[\s\S]*?\*/", " ", read_source(path))
         for declared in re.findall(rf"\b(?:module|package|interface)\s+({IDENTIFIER})", code):
-            offered.pop(declared, None)
+            available.pop(declared, None)
         used = re.findall(rf"({IDENTIFIER})(?=\s*(?:#|::|\.\w+\s+\w)|\s+[\\\w])", code)
-        found += [offered.pop(name) for name in used if name in offered]
-    return found
+        needed += [available.pop(name) for name in used if name in available]
+    return needed
 
 
 def with_file_lists(sources: Sources, lists: Sequence[Path]) -> Sources:
-    """Add what `-f` lists name. Their files come first; a setting in `sources` beats theirs."""
-    listed = _Listed()
+    """Return `sources` with the files and options that the `-f` file `lists` name.
+
+    The lists' files come first. An option in `sources` overrides the same option in a list.
+
+    Raises:
+        OptionError: A list is missing, has an unknown option, or names a file that does not exist.
+    """
+    contents = _ListContents()
     for path in lists:
         if not path.is_file():
             raise OptionError(f"{path}: no such file list")
-        _read_list(path, listed, (), own_first=False)
+        _read_list(path, contents, (), list_folder_first=False)
     return dataclasses.replace(
         sources,
-        files=tuple(_from_libraries([*listed.files, *sources.files], listed)),
-        top=sources.top or listed.top,
-        include_dirs=(*sources.include_dirs, *listed.include_dirs, *listed.library_dirs),
-        defines=(*listed.defines, *sources.defines),
-        parameters=(*listed.parameters, *sources.parameters),
-        cell_models=(*sources.cell_models, *listed.cell_models),
+        files=tuple(_from_libraries([*contents.files, *sources.files], contents)),
+        top=sources.top or contents.top,
+        include_dirs=(*sources.include_dirs, *contents.include_dirs, *contents.library_dirs),
+        defines=(*contents.defines, *sources.defines),
+        parameters=(*contents.parameters, *sources.parameters),
+        cell_models=(*sources.cell_models, *contents.cell_models),
     )

@@ -1,7 +1,8 @@
 """Expanding macros and `ifdef once, so that every tool reads the same design.
 
-What a macro expands to stays on the line that uses it, which gives its gates that line. Verilator
-gets this text too, and so never sees what the design keeps for it under `ifdef VERILATOR.
+This runs between staging and elaboration. slang preprocesses the files, and we print its tokens
+back as text. A macro's expansion stays on the line that uses the macro, so its gates are reported
+on that line. Verilator gets this text too, so it never sees code under `ifdef VERILATOR.
 """
 
 import dataclasses
@@ -13,11 +14,11 @@ from pyslang.parsing import Token, TriviaKind
 from pyslang.syntax import SyntaxKind
 
 from stuckat.gates.hdl.source.diagnostics import design_error
-from stuckat.gates.hdl.source.slang import Node, Parsed
+from stuckat.gates.hdl.source.slang import Node, ParsedDesign
 from stuckat.gates.hdl.source.staging import Staged
 from stuckat.gates.hdl.source.text import as_ascii
 
-# These change how the text after them is read, so they stay in it.
+# These directives change how the text after them is read, so they stay in the expanded text.
 KEPT_DIRECTIVES = {
     "timescale": SyntaxKind.TimeScaleDirective,
     "default_nettype": SyntaxKind.DefaultNetTypeDirective,
@@ -29,20 +30,29 @@ KEPT_DIRECTIVES = {
     "unconnected_drive": SyntaxKind.UnconnectedDriveDirective,
     "nounconnected_drive": SyntaxKind.NoUnconnectedDriveDirective,
 }
-_TO_EXPAND = re.compile(rf"`(?!(?:{'|'.join(KEPT_DIRECTIVES)})\b)")
+_NEEDS_EXPANDING = re.compile(rf"`(?!(?:{'|'.join(KEPT_DIRECTIVES)})\b)")
 
 
 @dataclasses.dataclass(slots=True)
-class _Output:
-    """The expanded text of a listed file, or of one inclusion of a file."""
+class _ExpandedFile:
+    """The expanded text of a file that the user listed, or of one inclusion of a file.
+
+    Attributes:
+        name: The staged name under which the text will be written.
+        origin: The staged file that the text comes from.
+        root: The listed file that includes it, directly or not, or else the file itself.
+        pieces: The text so far.
+        line: The line on which the text so far ends.
+    """
 
     name: str
-    origin: str  # the staged file that it comes from
-    root: str  # the listed file that includes it
+    origin: str
+    root: str
     pieces: list[str] = dataclasses.field(default_factory=list)
     line: int = 1
 
     def add(self, line: int, text: str) -> None:
+        """Append `text`, after enough line ends to put it on `line`."""
         if line > self.line:
             self.pieces.append("\n" * (line - self.line))
         self.pieces.append(text)
@@ -50,26 +60,37 @@ class _Output:
 
 
 class _Printer:
-    def __init__(self, parsed: Parsed, unchanged: set[str], first_number: int) -> None:
-        self.outputs: dict[int, _Output] = {}  # by slang's buffer
-        self._parsed, self._unchanged, self._first_number = parsed, unchanged, first_number
-        self._end = SourceLocation.NoLocation  # of the last token
+    """Prints a preprocessed syntax tree back as text, with each token in its own file and line.
 
-    def _output(self, location: SourceLocation) -> _Output:
-        if (key := location.buffer.id) not in self.outputs:
+    Args:
+        parsed: The design.
+        unchanged: The listed files that have nothing to expand, and so need not be printed.
+        first_number: The first number that is free for a new staged name.
+    """
+
+    def __init__(self, parsed: ParsedDesign, unchanged: set[str], first_number: int) -> None:
+        self.outputs: dict[int, _ExpandedFile] = {}  # by the ID of slang's buffer
+        self._parsed, self._unchanged, self._first_number = parsed, unchanged, first_number
+        self._previous_token_end = SourceLocation.NoLocation
+
+    def _output(self, location: SourceLocation) -> _ExpandedFile:
+        """Return the output for the file that holds a location, and start it if it is new."""
+        key = location.buffer.id
+        if key not in self.outputs:
             manager, file = self._parsed.manager, self._parsed.file(location)
             if manager.isIncludedFileLoc(location):
                 # Each inclusion gets a copy, since the macros may differ from one to the next.
-                at = manager.getFullyExpandedLoc(manager.getIncludedFrom(location.buffer))
-                parent = self._output(at)
+                directive = manager.getFullyExpandedLoc(manager.getIncludedFrom(location.buffer))
+                parent = self._output(directive)
                 name = f"src{self._first_number + len(self.outputs)}_.sv"
-                parent.add(manager.getLineNumber(at), f' `include "{name}" ')
-                self.outputs[key] = _Output(name, file, parent.root)
+                parent.add(manager.getLineNumber(directive), f' `include "{name}" ')
+                self.outputs[key] = _ExpandedFile(name, file, parent.root)
             else:
-                self.outputs[key] = _Output(file, file, file)
+                self.outputs[key] = _ExpandedFile(file, file, file)
         return self.outputs[key]
 
     def _print(self, node: Node) -> None:
+        """Print a token, after any kept directives and unparsed text that come before it."""
         if not isinstance(node, Token):
             return
         for trivia in node.trivia:
@@ -81,69 +102,77 @@ class _Printer:
                 and trivia.syntax().kind in KEPT_DIRECTIVES.values()
             ):
                 trivia.syntax().visit(self._print)
-        if (text := node.rawText) and not node.isMissing:  # The parser makes up the missing ones.
+        text = node.rawText
+        if text and not node.isMissing:  # A missing token is one that the parser made up.
             manager = self._parsed.manager
             used_at = manager.getFullyExpandedLoc(node.location)
-            text = text if node.location == self._end else f" {text}"
-            text += " " if text.lstrip().startswith("\\") else ""
+            if text.startswith("\\"):  # An escaped name ends only at white space.
+                text += " "
+            if node.location != self._previous_token_end:
+                text = f" {text}"
             self._output(used_at).add(manager.getLineNumber(used_at), text)
-            self._end = node.range.end
+            self._previous_token_end = node.range.end
 
     def print_tree(self, root: Node) -> None:
+        """Print the whole tree under `root` into `outputs`."""
         for member in root.members:
             ends = member.getFirstToken(), member.getLastToken()
             locations = (self._parsed.manager.getFullyExpandedLoc(end.location) for end in ends)
             if all(self._parsed.file(location) in self._unchanged for location in locations):
-                # This skips the bulk of a large netlist. What precedes it may be another file's.
+                # Skipping this member saves most of the time on a large netlist. Its first token is
+                # still printed, since the directives before it may belong to another file.
                 self._print(ends[0])
             else:
                 member.visit(self._print)
         self._print(root.endOfFile)
 
 
-def _check(parsed: Parsed, staged: Staged) -> None:
+def _raise_preprocessor_errors(parsed: ParsedDesign, staged: Staged) -> None:
     """Raise the preprocessor's errors, which the expanded text would no longer show."""
-    causes = [
-        f"{parsed.position(at).rpartition('.')[0]}: {parsed.messages.formatMessage(problem)}"
-        for problem in parsed.trees[0].diagnostics
-        if problem.isError()
-        and (
+    causes = []
+    for problem in parsed.trees[0].diagnostics:
+        is_lost_by_expanding = (
             problem.code.getSubsystem() in (DiagSubsystem.Preprocessor, DiagSubsystem.Lexer)
             or problem.code == Diags.ParseTreeTooDeep
         )
-        for at in [parsed.manager.getFullyExpandedLoc(problem.location)]
-    ]
+        if problem.isError() and is_lost_by_expanding:
+            position = parsed.position(parsed.manager.getFullyExpandedLoc(problem.location))
+            file_and_line = position.rpartition(".")[0]
+            causes.append(f"{file_and_line}: {parsed.messages.formatMessage(problem)}")
     if causes:
         raise design_error(staged, causes)
 
 
 def expand_macros(staged: Staged, folder: Path) -> Staged:
-    """Give the sources in ASCII, with no directive but `include and `KEPT_DIRECTIVES`.
+    """Return the sources in ASCII, with no directives left but `include and `KEPT_DIRECTIVES`.
 
     Args:
         staged: The sources.
-        folder: A new scratch folder.
+        folder: A scratch folder that does not exist yet.
+
+    Raises:
+        NetlistError: A macro is unknown, an included file is missing, or the like.
     """
     code = {name: as_ascii(text) for name, text in staged.texts.items() if name not in staged.data}
     staged = dataclasses.replace(staged, texts={**staged.texts, **code})
     listed = [*staged.files, *staged.cell_models]
-    unchanged = {name for name in listed if not _TO_EXPAND.search(code[name])}
+    unchanged = {name for name in listed if not _NEEDS_EXPANDING.search(code[name])}
     if len(unchanged) == len(listed):
         return staged
     folder.mkdir()
-    staged.write(folder, lambda _, text: text)
-    parsed = Parsed(folder, listed)
-    _check(parsed, staged)
+    staged.write(folder)
+    parsed = ParsedDesign(folder, listed)
+    _raise_preprocessor_errors(parsed, staged)
     printer = _Printer(parsed, unchanged, first_number=len(staged.texts))
     printer.print_tree(parsed.trees[0].root)
     outputs = [output for output in printer.outputs.values() if output.name not in unchanged]
     texts = {name: staged.texts[name] for name in (*staged.data, *unchanged)}
     texts = {name: texts.get(name, "") for name in (*listed, *sorted(staged.data))}
     copies = {out.name: staged.origins.get(out.origin, Path(out.origin)) for out in outputs}
-    of_cells = [output.name for output in outputs if output.root in staged.cell_files]
+    cell_outputs = [output.name for output in outputs if output.root in staged.cell_files]
     return dataclasses.replace(
         staged,
         texts=texts | {output.name: "".join(output.pieces) for output in outputs},
         origins={**staged.origins, **copies},
-        cell_files=staged.cell_files.union(of_cells),
+        cell_files=staged.cell_files.union(cell_outputs),
     )

@@ -1,17 +1,18 @@
-"""Finding the variables that depend on a wait within a procedural block.
+"""Finding the variables whose values depend on a wait inside a procedural block.
 
-Yosys is told to ignore delays, and then drops every other timing control too. That is right for
+We tell Yosys to ignore delays, and it then drops every other timing control too. That is right for
 `q <= #1 d`. It is wrong for a block that waits for a second clock edge, and for an `initial` block
-that writes long after time 0. Such a variable is refused, if an output depends on it.
+that writes long after time 0. `declarations.py` collects such variables, and the mapping refuses
+the design if an output depends on one.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pyslang import ast
+from pyslang.syntax import SyntaxKind
 
-from stuckat.gates.hdl.source.slang import SELECTS, SKIP, Node, Parsed
+from stuckat.gates.hdl.source.slang import SELECTS, SKIP, Node, ParsedDesign
 
 _LOOPS = (
     ast.StatementKind.ForLoop,
@@ -21,7 +22,7 @@ _LOOPS = (
     ast.StatementKind.DoWhileLoop,
     ast.StatementKind.ForeverLoop,
 )
-_STEPS = (
+_INCREMENTS = (
     ast.UnaryOperator.Preincrement,
     ast.UnaryOperator.Predecrement,
     ast.UnaryOperator.Postincrement,
@@ -30,8 +31,10 @@ _STEPS = (
 
 
 class Refusal(NamedTuple):
-    position: str  # of the wait
-    why: str
+    """Why gates cannot stand for a variable."""
+
+    position: str  # of the wait, as file:line.column
+    why: str  # the rest of a sentence that starts with the variable's name
 
 
 def _targets(left: Node) -> Iterator[Node]:
@@ -48,84 +51,107 @@ def _targets(left: Node) -> Iterator[Node]:
         yield variable
 
 
-class _Block:
-    """Follows a block's statements in order, into the tasks that it calls."""
+class _BlockWalker:
+    """Follows a block's statements in order, and into the tasks that it calls.
 
-    def __init__(self, parsed: Parsed, *, is_initial: bool) -> None:
-        self.wait: Node | None = None  # the first that matters
-        self.before: list[Node] = []  # the variables that are written before it
+    Attributes:
+        wait: The first wait that Yosys would be wrong to drop, if there is one.
+        before: The variables that are written before that wait.
+        after: The variables that are written after it.
+    """
+
+    def __init__(self, parsed: ParsedDesign, *, is_initial: bool) -> None:
+        self.wait: Node | None = None
+        self.before: list[Node] = []
         self.after: list[Node] = []
         self._parsed, self._is_initial = parsed, is_initial
-        self._calls: list[str] = []
+        self._call_stack: list[str] = []
 
     def follow(self, statement: Node) -> None:
+        """Record the waits and writes in a statement."""
         visitors: dict[object, Callable[[Node], object]] = {
-            ast.StatementKind.Timed: lambda timed: self._waits(timed.timing),
-            ast.StatementKind.Wait: self._waits,
-            ast.ExpressionKind.Assignment: self._assigns,
-            ast.ExpressionKind.UnaryOp: self._steps,
-            ast.ExpressionKind.Call: self._calls_task,
+            ast.StatementKind.Timed: lambda timed: self._on_wait(timed.timing),
+            ast.StatementKind.Wait: self._on_wait,
+            ast.ExpressionKind.Assignment: self._on_assignment,
+            ast.ExpressionKind.UnaryOp: self._on_unary_operator,
+            ast.ExpressionKind.Call: self._on_call,
         }
-        self._parsed.visit(statement, visitors | dict.fromkeys(_LOOPS, self._loops))
+        self._parsed.visit(statement, visitors | dict.fromkeys(_LOOPS, self._on_loop))
 
-    def _matters(self, timing: Node) -> bool:
+    def _is_significant(self, timing: Node) -> bool:
+        """Tell whether dropping a wait changes the result. A delay does so only in `initial`."""
         if timing.kind != ast.TimingControlKind.Delay:
             return True
         delay = self._parsed.constant(timing.expr)
         return self._is_initial and (delay is None or delay.isTrue())
 
-    def _waits(self, timing: Node) -> None:
-        if self.wait is None and self._matters(timing):
+    def _on_wait(self, timing: Node) -> None:
+        if self.wait is None and self._is_significant(timing):
             self.wait = timing
 
-    def _writes(self, left: Node) -> None:
-        (self.before if self.wait is None else self.after).extend(_targets(left))
+    def _record_write(self, left: Node) -> None:
+        variables = self.before if self.wait is None else self.after
+        variables.extend(_targets(left))
 
-    def _assigns(self, assignment: Node) -> None:
+    def _on_assignment(self, assignment: Node) -> None:
         if assignment.timingControl is not None:
-            self._waits(assignment.timingControl)
-        self._writes(assignment.left)
+            self._on_wait(assignment.timingControl)
+        self._record_write(assignment.left)
 
-    def _steps(self, operation: Node) -> None:
-        if operation.op in _STEPS:
-            self._writes(operation.operand)
+    def _on_unary_operator(self, operation: Node) -> None:
+        if operation.op in _INCREMENTS:
+            self._record_write(operation.operand)
 
-    def _calls_task(self, call: Node) -> None:
-        if not call.isSystemCall and (path := call.subroutine.hierarchicalPath) not in self._calls:
-            self._calls.append(path)
+    def _on_call(self, call: Node) -> None:
+        if call.isSystemCall:
+            return
+        path = call.subroutine.hierarchicalPath
+        if path not in self._call_stack:  # A recursive task is followed only once.
+            self._call_stack.append(path)
             self.follow(call.subroutine.body)
-            self._calls.pop()
+            self._call_stack.pop()
 
-    def _loops(self, loop: Node) -> object:
+    def _on_loop(self, loop: Node) -> object:
         written = len(self.before)
         self.follow(loop.body)
-        if self.wait is not None:  # The second pass comes after the first one's wait.
+        if self.wait is not None:  # The second iteration writes after the first one has waited.
             self.after += self.before[written:]
         return SKIP
 
 
 def _after_event_list(body: Node) -> list[Node]:
-    """Give the statements of an `always` block, without the event control at its top."""
+    """Return the statements of an `always` block, without the event control at its top."""
     if body.kind == ast.StatementKind.Timed:
         return [body.stmt]
     inner = body.body if body.kind == ast.StatementKind.Block else body
-    first, *rest = (inner.list if inner.kind == ast.StatementKind.List else None) or [inner]
+    statements = inner.list if inner.kind == ast.StatementKind.List else []
+    first, *rest = statements or [inner]
     if first.kind == ast.StatementKind.Timed:
-        # Yosys takes `always begin @(...) ... end` for combinational, which is right without edges.
-        events = str(first.timing.syntax)
-        if not re.search(r"\b(?:pos|neg)?edge\b", events):
+        # Yosys reads `always begin @(...) ... end` as combinational logic, which is right as long
+        # as no event is an edge.
+        edges: list[Node] = []
+        first.timing.syntax.visit(
+            lookup_table={SyntaxKind.SignalEventExpression: lambda event: edges.append(event.edge)}
+        )
+        if not any(edges):
             return [first.stmt, *rest]
     return [body]
 
 
-def variables_that_wait(parsed: Parsed, procedure: Node) -> dict[str, Refusal]:
-    """Give the variables of an `initial` or `always` block that gates cannot stand for.
+def variables_that_wait(parsed: ParsedDesign, procedure: Node) -> dict[str, Refusal]:
+    """Find the variables of a procedural block that gates cannot stand for.
 
-    The keys are the positions of their declarations.
+    Args:
+        parsed: The design.
+        procedure: An elaborated `initial` or `always` block.
+
+    Returns:
+        The reason for each variable, by the position of its declaration.
     """
     is_initial = procedure.procedureKind == ast.ProceduralBlockKind.Initial
-    block = _Block(parsed, is_initial=is_initial)
-    for statement in [procedure.body] if is_initial else _after_event_list(procedure.body):
+    block = _BlockWalker(parsed, is_initial=is_initial)
+    statements = [procedure.body] if is_initial else _after_event_list(procedure.body)
+    for statement in statements:
         block.follow(statement)
     if block.wait is None:
         return {}
