@@ -1,4 +1,8 @@
-"""The cocotb bench that compares any unit's RTL with its model, on one suite of inputs."""
+"""The cocotb bench that compares a built-in unit's RTL with its model, on one suite of inputs.
+
+It runs inside the simulator. `regression.py` starts it, and passes it a JSON file that holds the
+inputs and the outputs that the model expects.
+"""
 
 import json
 from pathlib import Path
@@ -13,21 +17,22 @@ from stuckat.cocotb_tb.verilator.runner import bench_settings
 
 @cocotb.test()
 async def matches_the_model(dut: Any) -> None:
+    """Drive each row of inputs, read the outputs before the clock's edge, and compare them all."""
     settings = bench_settings()
     inputs, expected = json.loads(Path(settings["suite"]).read_bytes())
     clock = dut[settings["clock"]] if settings["clock"] else None
-    driven = [dut[port] for port in inputs]
-    got: Columns = {port: [] for port in expected}
+    input_ports = [dut[port] for port in inputs]
+    actual: Columns = {port: [] for port in expected}
     settle = Timer(1, "step")
     for row in zip(*inputs.values(), strict=True):
-        for port, value in zip(driven, row, strict=True):
+        for port, value in zip(input_ports, row, strict=True):
             port.value = value
         await settle
-        for name, values in got.items():
+        for name, values in actual.items():
             values.append(int(dut[name].value))
         if clock is not None:
             clock.value = 1
             await settle
             clock.value = 0
-    if mismatch := describe_mismatch(inputs, got, expected):
+    if mismatch := describe_mismatch(inputs, actual, expected):
         raise AssertionError(mismatch)

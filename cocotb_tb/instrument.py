@@ -1,10 +1,13 @@
-"""Making fault sites of a structural netlist selectable at run time, with pyverilog.
+"""Rewriting a netlist's Verilog so that a stuck-at fault can be switched on while it runs.
 
-Sites get slots, and slot `s` is lane `s % lanes` of group `s // lanes + 1`. While GROUP_PORT names
-a group, each of its sites is stuck, in its own lane, at that bit of VALUE_PORT. With one lane, a
-site's value `x` becomes simply `fault_group_i == s + 1 ? fault_value_i : x`.
+The reference engine compiles the result once, and then selects faults through two extra input
+ports. Every wire is `lanes` bits wide, and each bit (a lane) is a separate copy of the circuit.
+Each fault site gets a number, its slot. Slot `s` is lane `s % lanes` of group `s // lanes + 1`.
+While `GROUP_PORT` holds a group's number, each site of that group is stuck, in its own lane, at
+that lane's bit of `VALUE_PORT`. With one lane, a site's value `x` simply becomes
+`fault_group_i == s + 1 ? fault_value_i : x`.
 
-cocotb's `Force` is no alternative: on a default Verilator build it does nothing, silently.
+We cannot use cocotb's `Force` for this: on a default Verilator build, it silently does nothing.
 """
 
 import itertools
@@ -18,22 +21,28 @@ from pyverilog.ast_code_generator.codegen import ASTCodeGenerator
 from pyverilog.vparser import ast
 from pyverilog.vparser.parser import VerilogParser
 
-GROUP_PORT = "fault_group_i"  # 0 selects no fault
+GROUP_PORT = "fault_group_i"  # Group 0 selects no fault.
 VALUE_PORT = "fault_value_i"
 
 _NET = re.compile(r"\bn\d+\b")
+# One line of `to_verilog`'s output. The groups are the text up to `=`, the name and the expression.
 _WIRE = re.compile(r"^(  wire (?:\S+ )?(\w+) = )(.*);$", re.MULTILINE)
 
 
 def list_sites(verilog: str) -> list[str]:
-    """Find every stem and branch from the text alone, as a check on the fast engine's list."""
+    """Name every fault site from `verilog` alone, as a check on the fast engine's fault list.
+
+    A site is a net such as `n5` (a stem), or a pin such as `n7p0` that reads a net with several
+    readers (a branch).
+    """
     wires = {match[2]: _NET.findall(match[3]) for match in _WIRE.finditer(verilog)}
     reads = Counter(itertools.chain.from_iterable(wires.values()))
     sites = []
     for wire, nets in wires.items():
         if _NET.fullmatch(wire):
-            sites += [wire, *(f"{wire}p{pin}" for pin, net in enumerate(nets) if reads[net] > 1)]
-        elif reads[nets[0]] > 1:  # the branch into an output or a flip-flop is a wire of its own
+            sites.append(wire)
+            sites += [f"{wire}p{pin}" for pin, net in enumerate(nets) if reads[net] > 1]
+        elif reads[nets[0]] > 1:  # The branch into an output or a flip-flop is a wire of its own.
             sites.append(wire)
     return sites
 
@@ -50,6 +59,7 @@ def _replace_nets(expression: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def _selectable(value: Any, slot: int, lanes: int) -> Any:
+    """Wrap the expression `value`, so that it is stuck while the group of `slot` is selected."""
     group, lane = divmod(slot, lanes)
     chosen = ast.Eq(ast.Identifier(GROUP_PORT), ast.IntConst(f"32'd{group + 1}"))
     if lanes == 1:
@@ -59,7 +69,13 @@ def _selectable(value: Any, slot: int, lanes: int) -> Any:
 
 
 def instrument(verilog: str, slots: Sequence[str], lanes: int) -> str:
-    """Rewrite `to_verilog`'s module so that the site `slots[s]` can be stuck through slot `s`."""
+    """Return a netlist's Verilog with the two extra ports that select a fault.
+
+    Args:
+        verilog: The module that `to_verilog` wrote.
+        slots: The name of the site in each slot. A site may have several slots.
+        lanes: The width of each wire, as it was given to `to_verilog`.
+    """
     slots_of = defaultdict(list)
     for slot, site in enumerate(slots):
         slots_of[site].append(slot)
@@ -73,10 +89,15 @@ def instrument(verilog: str, slots: Sequence[str], lanes: int) -> str:
         pins = itertools.count()
         return wrap(wire, _replace_nets(expression, lambda net: wrap(f"{wire}p{next(pins)}", net)))
 
-    # The parser is slow, so it reads only the wires that change.
+    # pyverilog's parser is slow, so it gets only the wires that change.
     touched = {*slots, *(site.partition("p")[0] for site in slots)}
-    lines = [f"assign {m[2]} = {m[3]};" for m in _WIRE.finditer(verilog) if m[2] in touched]
-    with tempfile.TemporaryDirectory() as tables:  # its `parse()` function would want iverilog
+    lines = [
+        f"assign {match[2]} = {match[3]};"
+        for match in _WIRE.finditer(verilog)
+        if match[2] in touched
+    ]
+    # We use the parser's class, because pyverilog's `parse()` function needs Icarus Verilog.
+    with tempfile.TemporaryDirectory() as tables:
         parser = VerilogParser(outputdir=tables, debug=False)
         tree = parser.parse("\n".join(["module touched;", *lines, "endmodule"]))
     generator = ASTCodeGenerator()
@@ -84,6 +105,6 @@ def instrument(verilog: str, slots: Sequence[str], lanes: int) -> str:
         item.left.var.name: generator.visit(rewrite(item.left.var.name, item.right.var))
         for item in tree.description.definitions[0].items
     }
-    body = _WIRE.sub(lambda m: f"{m[1]}{rewritten.get(m[2], m[3])};", verilog)
+    body = _WIRE.sub(lambda match: f"{match[1]}{rewritten.get(match[2], match[3])};", verilog)
     ports = f"(\n  input [31:0] {GROUP_PORT}, input [{lanes - 1}:0] {VALUE_PORT},"
     return body.replace("(", ports, 1)

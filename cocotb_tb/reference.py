@@ -1,4 +1,9 @@
-"""The reference engine: cocotb selects a fault in an instrumented netlist, in Verilator."""
+"""The reference engine, which simulates a netlist's faults in Verilator under cocotb.
+
+The extractor uses it to confirm the fast engine's results, so the two share no evaluation code.
+`verilator_engine` compiles the netlist once, with the fault sites made selectable by
+`instrument.py`, which also explains slots, groups and lanes. A fault is then chosen at run time.
+"""
 
 import itertools
 from collections import defaultdict
@@ -19,23 +24,35 @@ from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
 from stuckat.gates.simulate.engine import Responses
 from stuckat.gates.simulate.stimulus import Stimulus
 
-# Past this size, instrumenting every site costs minutes of compiling that a sample does not need.
+# Up to this size, every site is instrumented, so that one build serves any sample of faults. In a
+# larger netlist that would cost minutes of compiling.
 _GATES_FOR_EVERY_SITE = 10_000
-# A clocked witness needs all the cycles before it, so 64 faults share each replay.
+# In a clocked netlist, checking one cycle means running all the cycles before it. So 64 faults
+# share each such run, one in each lane.
 _CLOCKED_LANES = 64
 _FAULTS_PER_BATCH = 32
 
-Trial = tuple[Fault | None, int]
+Trial = tuple[Fault | None, int]  # a fault (None for the healthy unit), and a vector or its index
 
 
 def _row(
     group: int, values: int, vector: int, lane: int = 0, clock: int = 0, clear: int = 0
 ) -> Row:
+    """Return one value for each input of the instrumented netlist. `lane` is the one to read."""
     return group, values, vector, lane, clock, clear
 
 
 class VerilatorEngine:
-    """Implements `Engine`, a vector at a time."""
+    """Implements `Engine` by sending one vector at a time to a simulator.
+
+    Create one with `verilator_engine`.
+
+    Args:
+        netlist: The netlist that the simulator was built from.
+        remote: The running simulators.
+        slots: The slot of each fault that can be selected.
+        lanes: The number of copies of the circuit that run side by side.
+    """
 
     forkable = False
 
@@ -48,14 +65,14 @@ class VerilatorEngine:
         self._lanes = lanes
 
     def _select(self, fault: Fault | None) -> tuple[int, int, int]:
-        """Give the group, the stuck values and the lane that select a fault."""
+        """Return the group, the stuck values and the lane that select a fault."""
         if fault is None:
             return 0, 0, 0
         group, lane = divmod(self._slots[fault], self._lanes)
         return group + 1, fault.stuck_at << lane, lane
 
     def _apply(self, trials: Iterable[Trial]) -> list[int]:
-        """Without a clock: give the outputs for each pair of a fault and a packed vector."""
+        """Return an unclocked netlist's packed outputs, for each fault and packed vector."""
         rows = [_row(*self._select(fault)[:2], vector) for fault, vector in trials]
         with self._remote.connect() as apply:
             return [output for (output,) in apply(rows)]
@@ -63,7 +80,16 @@ class VerilatorEngine:
     def _run_cycles(
         self, group: int, values: int, chunks: Iterable[Iterable[tuple[int, Sequence[int]]]]
     ) -> Iterator[list[int]]:
-        """From zero state, apply each (vector, lanes to read); yield each chunk's readings."""
+        """Clear the flip-flops, then run clock cycles with one group of faults selected.
+
+        Args:
+            group: The group to select.
+            values: The stuck value in each lane, as bits.
+            chunks: Runs of cycles. A cycle is a packed vector and the lanes to read in that cycle.
+
+        Yields:
+            For each chunk, the packed outputs of the lanes that were read, in order.
+        """
         with self._remote.connect() as apply:
             apply([_row(group, values, 0, clock=clock, clear=1) for clock in (0, 1)])
             for chunk in chunks:
@@ -82,11 +108,16 @@ class VerilatorEngine:
             cycles = ([(vector, [lane]) for vector in to_ints(chunk)] for chunk in chunks)
             outputs = self._run_cycles(group, values, cycles)
         else:
-            outputs = (self._apply((fault, v) for v in to_ints(chunk)) for chunk in chunks)
+            outputs = (
+                self._apply((fault, vector) for vector in to_ints(chunk)) for chunk in chunks
+            )
         return (from_ints(chunk, len(self.netlist.output_nets)) for chunk in outputs)
 
     def share_replays(self, faults: Sequence[Fault]) -> list[list[Fault]]:
-        """Split faults into sets that one call of `observe` takes."""
+        """Split `faults` into lists that can each be passed to one call of `observe`.
+
+        In a clocked netlist, each list is a group whose faults run through the stimulus together.
+        """
         if not self.netlist.flip_flops:
             return self.batches(faults)
         groups = defaultdict(list)
@@ -95,7 +126,13 @@ class VerilatorEngine:
         return list(groups.values())
 
     def observe(self, trials: Sequence[Trial], stimulus: Stimulus) -> list[int]:
-        """Give the packed outputs for each pair of a fault and an index into the stimulus."""
+        """Return the packed outputs for each trial.
+
+        Args:
+            trials: Pairs of a fault and the index of a vector. The faults must all come from one of
+                the lists that `share_replays` returns.
+            stimulus: The vectors that the indices refer to.
+        """
         faults, indices = zip(*trials, strict=True)
         if not self.netlist.flip_flops:
             return self._apply(zip(faults, to_ints(stimulus.rows(np.array(indices))), strict=True))
@@ -106,16 +143,16 @@ class VerilatorEngine:
         for trial in order:
             lanes_at[indices[trial]].append(lanes[trial])
         end = max(indices) + 1
-        chunks = (
-            [
-                (vector, lanes_at.get(cycle, ()))
-                for cycle, vector in enumerate(
-                    to_ints(block.bits()[: end - block.start]), block.start
-                )
-            ]
-            for block in itertools.takewhile(lambda block: block.start < end, stimulus.blocks())
-        )
-        readings = itertools.chain(*self._run_cycles(group, sum(set(values)), chunks))
+
+        def chunks() -> Iterator[list[tuple[int, Sequence[int]]]]:
+            for block in stimulus.blocks():
+                if block.start >= end:
+                    return
+                cycles = enumerate(to_ints(block.bits()[: end - block.start]), block.start)
+                yield [(vector, lanes_at.get(cycle, ())) for cycle, vector in cycles]
+
+        stuck_values = sum(set(values))  # Each fault has its own bit, so this sum is an OR.
+        readings = itertools.chain(*self._run_cycles(group, stuck_values, chunks()))
         return [reading for _, reading in sorted(zip(order, readings, strict=True))]
 
     def batches(self, faults: Sequence[Fault], jobs: int = 1) -> list[list[Fault]]:
@@ -123,7 +160,8 @@ class VerilatorEngine:
         return [list(faults[start : start + _FAULTS_PER_BATCH]) for start in starts]
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
-        # A simulator holds one fault's state, so each fault runs to the end, into a file.
+        # A simulator holds the state of only one fault. So each fault runs through the whole
+        # stimulus in turn, and a `Stimulus` keeps its outputs in a file.
         width = len(self.netlist.output_nets)
         golden, *faulty = (
             Stimulus(
@@ -131,26 +169,34 @@ class VerilatorEngine:
             ).blocks()
             for fault in [None, *batch]
         )
-        for block, right, *wrong in zip(stimulus.blocks(), golden, *faulty, strict=True):
-            flips = np.stack([each.planes ^ right.planes for each in wrong])
-            yield Responses.of_each(block, right.planes, flips)
+        for block, healthy_block, *faulty_blocks in zip(
+            stimulus.blocks(), golden, *faulty, strict=True
+        ):
+            flips = np.stack([outputs.planes ^ healthy_block.planes for outputs in faulty_blocks])
+            yield Responses.of_each(block, healthy_block.planes, flips)
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
         shift, result = feedback.nets[0], self.netlist.output_bits("result")
-        others = ~((1 << feedback.width) - 1 << shift)
+        other_inputs = ~(((1 << feedback.width) - 1) << shift)
         sums = [0] * (len(faults) * vectors.shape[1])
         for step in vectors:
             trials = zip(itertools.product(faults, to_ints(step)), sums, strict=True)
-            outputs = self._apply((f, vector & others | c << shift) for (f, vector), c in trials)
+            outputs = self._apply(
+                (fault, (vector & other_inputs) | (total << shift))
+                for (fault, vector), total in trials
+            )
             sums = to_ints(from_ints(outputs, len(self.netlist.output_nets))[:, result])
         return from_ints(sums, feedback.width).reshape(len(faults), vectors.shape[1], -1)
 
 
 @contextmanager
 def verilator_engine(netlist: Netlist, faults: Sequence[Fault]) -> Iterator[VerilatorEngine]:
-    """Start the reference engine, with one build for all of `faults`.
+    """Start the reference engine, building its simulator unless the cache has one.
 
-    In a clocked netlist, neighbours in `faults` share a replay.
+    Args:
+        netlist: The netlist to simulate.
+        faults: Every fault that will be selected. In a clocked netlist, each 64 consecutive faults
+            form a group that runs through the stimulus together.
     """
     require_extra("rtl", "pyverilog")
     from stuckat.cocotb_tb import instrument
@@ -158,8 +204,10 @@ def verilator_engine(netlist: Netlist, faults: Sequence[Fault]) -> Iterator[Veri
     lanes = _CLOCKED_LANES if netlist.flip_flops else 1
     plain = verilog.to_verilog(netlist, lanes)
     if lanes == 1:
-        small = netlist.gate_count <= _GATES_FOR_EVERY_SITE
-        sites = instrument.list_sites(plain) if small else sorted({each.site for each in faults})
+        is_small = netlist.gate_count <= _GATES_FOR_EVERY_SITE
+        sites = (
+            instrument.list_sites(plain) if is_small else sorted({fault.site for fault in faults})
+        )
         slot_of = {site: slot for slot, site in enumerate(sites)}
         slots = {fault: slot_of[fault.site] for fault in faults}
     else:

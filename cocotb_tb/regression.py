@@ -1,4 +1,8 @@
-"""Checking a unit's RTL, and its netlist, against the unit's independent model."""
+"""Checking a built-in unit's RTL, and its netlist, against the unit's independent model.
+
+`stuckat verify` runs these checks, and so does regenerating the bundled database. The models are
+in `models/`. The RTL runs in Verilator, and the netlist on the fast engine.
+"""
 
 import importlib
 import json
@@ -21,22 +25,35 @@ from stuckat.gates.simulate.bits import from_words, to_words
 from stuckat.gates.simulate.fast import FastEngine
 
 RTL_VECTORS = 10_000
-# The other families' models are slower, and their vectors far wider.
+# Random vectors for a netlist, by family. The other families get only `RTL_VECTORS`, because their
+# models are slower and their vectors are far wider.
 _NETLIST_VECTORS = {"fma": 1_000_000}
 
 
 class Model(Protocol):
-    """What the module `<family>_model` offers."""
+    """The functions that each family's module in `models/` provides."""
 
     def suites(self, design: Design, vectors: int, seed: int) -> dict[str, Columns]:
-        """Give named inputs, corner cases and `vectors` random rows; each starts from state 0."""
+        """Return test inputs by name: corner cases, and `vectors` random rows drawn from `seed`.
+
+        Each suite starts with every flip-flop at 0.
+        """
 
     def expected(self, design: Design, inputs: Columns) -> Columns:
-        """Give the right outputs."""
+        """Return the outputs that `design` must give for `inputs`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Check:
+    """The result of one check of a unit.
+
+    Attributes:
+        unit: The unit's name.
+        check: What was checked, such as "RTL, corner cases".
+        vectors: How many vectors or cycles were run.
+        failure: A description of the first wrong output, or None if the check passed.
+    """
+
     unit: str
     check: str
     vectors: int
@@ -49,28 +66,35 @@ def _model(design: Design) -> Model:
     return model
 
 
-def _check(design: Design, name: str, inputs: Columns, failure: str | None) -> Check:
+def _result(design: Design, name: str, inputs: Columns, failure: str | None) -> Check:
     vectors = len(inputs[design.inputs[0].port])
     return Check(unit=design.name, check=name, vectors=vectors, failure=failure)
 
 
 def check_rtl(design: Design, *, seed: int, vectors: int = RTL_VECTORS) -> list[Check]:
-    """Run the cocotb regression in Verilator, with a fresh simulator for each suite."""
+    """Run each of the model's suites on a unit's RTL, in a fresh Verilator simulator.
+
+    Args:
+        design: The built-in unit.
+        seed: Chooses the random inputs.
+        vectors: The number of random vectors or cycles.
+    """
     model, simulator = _model(design), build_rtl(design)
     checks = []
     with progress(f"{design.name}: cocotb regression"), tempfile.TemporaryDirectory() as scratch:
         suite = Path(scratch) / "suite.json"
         for name, inputs in model.suites(design, vectors, seed).items():
-            right = model.expected(design, inputs)
-            outputs = {bus.port: right[bus.port] for bus in design.outputs}
+            expected = model.expected(design, inputs)
+            outputs = {bus.port: expected[bus.port] for bus in design.outputs}
             suite.write_text(json.dumps([inputs, outputs]))
             settings = {"suite": str(suite), "clock": design.clock}
             (failure,) = Bench(simulator, "stuckat.cocotb_tb.bench_regression", settings).finish()
-            checks.append(_check(design, f"RTL, {name}", inputs, failure))
+            checks.append(_result(design, f"RTL, {name}", inputs, failure))
     return checks
 
 
 def _check_every_input(design: Design, engine: FastEngine) -> Check:
+    """Check an 8-bit FMA's netlist on all 2**24 inputs, one value of `a` at a time."""
     from stuckat.cocotb_tb.models.fma import fma_table
 
     table = fma_table(FORMATS[design.format])
@@ -78,17 +102,25 @@ def _check_every_input(design: Design, engine: FastEngine) -> Check:
     checked, failure = 0, None
     for a, expected in enumerate(table.reshape(len(table), -1)):
         vectors = from_words(np.uint64(a) | b << np.uint64(8) | c << np.uint64(16), 24)
-        got = to_words(next(engine.simulate([vectors])))
-        checked += len(got)
-        if not np.array_equal(got, expected):
+        actual = to_words(next(engine.simulate([vectors])))
+        checked += len(actual)
+        if not np.array_equal(actual, expected):
             inputs = to_columns(design.inputs, engine.netlist.inputs, vectors)
-            failure = describe_mismatch(inputs, {"y_o": got.tolist()}, {"y_o": expected.tolist()})
+            failure = describe_mismatch(
+                inputs, {"y_o": actual.tolist()}, {"y_o": expected.tolist()}
+            )
             break
     return Check(unit=design.name, check="netlist, every input", vectors=checked, failure=failure)
 
 
 def check_netlist(design: Design, netlist: Netlist, *, seed: int) -> list[Check]:
-    """Check the gates on the fast engine: on every input for an 8-bit FMA, else on the suites."""
+    """Run the model's suites on a unit's netlist. An 8-bit FMA gets every possible input instead.
+
+    Args:
+        design: The built-in unit.
+        netlist: Its gates.
+        seed: Chooses the random inputs.
+    """
     model, engine = _model(design), FastEngine(netlist)
     with progress(f"{design.name}: checking the netlist"):
         if design.family == "fma" and FORMATS[design.format].width == 8:
@@ -97,7 +129,7 @@ def check_netlist(design: Design, netlist: Netlist, *, seed: int) -> list[Check]
         vectors = _NETLIST_VECTORS.get(design.family, RTL_VECTORS)
         for name, inputs in model.suites(design, vectors, seed).items():
             (outputs,) = engine.simulate([to_vectors(design.inputs, netlist.inputs, inputs)])
-            got = to_columns(design.outputs, netlist.outputs, outputs)
-            failure = describe_mismatch(inputs, got, model.expected(design, inputs))
-            checks.append(_check(design, f"netlist, {name}", inputs, failure))
+            actual = to_columns(design.outputs, netlist.outputs, outputs)
+            failure = describe_mismatch(inputs, actual, model.expected(design, inputs))
+            checks.append(_result(design, f"netlist, {name}", inputs, failure))
         return checks

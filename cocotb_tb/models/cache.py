@@ -1,4 +1,8 @@
-"""What a healthy cache must give, and accesses to test one with. It shares nothing with the RTL."""
+"""The model of a healthy cache, and the accesses with which to test one.
+
+The model is a dictionary from addresses to values, and shares nothing with the RTL. `regression.py`
+calls `suites` and `expected`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +16,8 @@ from stuckat.gates.hdl.built_in_units import Design
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Shape:
+    """The sizes of a cache."""
+
     ways: int
     sets: int
     data_bits: int
@@ -19,6 +25,8 @@ class _Shape:
 
 
 class _Access(NamedTuple):
+    """The value of each input port in one cycle. `victim_i` is the way that a miss fills."""
+
     set_i: int
     tag_i: int
     victim_i: int
@@ -28,42 +36,44 @@ class _Access(NamedTuple):
 
 
 def _shape(design: Design) -> _Shape:
-    """Read the sizes; one that the design leaves out has the RTL's default."""
-    given = design.parameters
+    """Return a design's sizes, which default to the RTL's own values."""
+    parameters = design.parameters
     return _Shape(
-        ways=given.get("Ways", 4),
-        sets=given.get("Sets", 16),
-        data_bits=given.get("DataBits", 64),
-        tag_bits=given.get("TagBits", 8),
+        ways=parameters.get("Ways", 4),
+        sets=parameters.get("Sets", 16),
+        data_bits=parameters.get("DataBits", 64),
+        tag_bits=parameters.get("TagBits", 8),
     )
 
 
 def expected(design: Design, inputs: Columns) -> Columns:
-    """Give the outputs just before each rising edge, starting from an empty cache.
+    """Return the outputs of `design` just before each rising edge, for the accesses in `inputs`.
 
-    Protection changes nothing in a healthy cache, so both flags stay 0. A miss that names a set
-    or a victim past the last one fills nothing.
+    The cache starts empty. Parity and error correction change nothing in a healthy cache, so both
+    flags stay 0. A miss that names a set or a victim past the last one fills nothing.
     """
     shape = _shape(design)
     data: dict[tuple[int, int], int] = {}  # (set, tag) -> value, for the addresses that are cached
-    owner: dict[tuple[int, int], tuple[int, int]] = {}  # (set, way) -> the address that it holds
+    address_in: dict[
+        tuple[int, int], tuple[int, int]
+    ] = {}  # (set, way) -> the address that it holds
     rdata, hits = [], []
     for row in zip(*(inputs[port] for port in _Access._fields), strict=True):
         access = _Access(*row)
-        address, place = (access.set_i, access.tag_i), (access.set_i, access.victim_i)
+        address, slot = (access.set_i, access.tag_i), (access.set_i, access.victim_i)
         hit = address in data
         hits.append(int(hit))
         rdata.append(data[address] if hit and not access.write_i else access.wdata_i)
         if access.flush_i:
             data.clear()
-            owner.clear()
+            address_in.clear()
         elif hit:
             if access.write_i:
                 data[address] = access.wdata_i
         elif access.set_i < shape.sets and access.victim_i < shape.ways:
-            if place in owner:
-                del data[owner[place]]
-            owner[place] = address
+            if slot in address_in:
+                del data[address_in[slot]]
+            address_in[slot] = address
             data[address] = access.wdata_i
     return {
         "rdata_o": rdata,
@@ -80,26 +90,27 @@ def _flush() -> _Access:
 def _marches(shape: _Shape, seed: int) -> Iterator[_Access]:
     """Fill every line, then read, invert and read each one, in both directions."""
     ones, tag_ones = (1 << shape.data_bits) - 1, (1 << shape.tag_bits) - 1
-    places = list(product(range(shape.sets), range(shape.ways)))
-    distinct = random_values(seed, "cache/march", len(places), shape.data_bits)
+    slots = list(product(range(shape.sets), range(shape.ways)))
+    distinct = random_values(seed, "cache/march", len(slots), shape.data_bits)
     odd_bytes = sum(1 << bit for bit in range(0, shape.data_bits, 8))  # sets every parity bit
-    backgrounds = [*([value] * len(places) for value in (0, ones // 3, odd_bytes)), distinct]
+    backgrounds = [[value] * len(slots) for value in (0, ones // 3, odd_bytes)] + [distinct]
     for (number, values), step in product(enumerate(backgrounds), (1, -1)):
-        tag_mask = number ^ (0 if step > 0 else tag_ones)  # the number varies each tag's parity
+        tag_mask = number ^ (0 if step > 0 else tag_ones)  # `number` varies each tag's parity.
         lines = [
             (index, ((index + way) ^ tag_mask) & tag_ones, way, value)
-            for (index, way), value in zip(places, values, strict=True)
+            for (index, way), value in zip(slots, values, strict=True)
         ][::step]
         for index, tag, way, value in lines:
             yield _Access(index, tag, way, value, write_i=int(step < 0))
-        # A hit names another way as its victim, and a read offers the opposite of the line.
+        # Each hit names another way as its victim, and each read puts the line's inverse on
+        # wdata_i. The cache must ignore both.
         for index, tag, way, value in lines:
             other = (way + 1) % shape.ways
             yield _Access(index, tag, other, value ^ ones)
             yield _Access(index, tag, other, value ^ ones, write_i=1)
         for index, tag, way, value in lines:
             yield _Access(index, tag, (way + 1) % shape.ways, value)
-        # Every line must now miss, and the fills that show it are flushed in their turn.
+        # After a flush, every line must miss. Those misses fill the cache, so we flush it again.
         yield _flush()
         for index, tag, way, value in lines:
             yield _Access(index, tag, way, value)
@@ -128,7 +139,7 @@ def _near_tags(shape: _Shape) -> Iterator[_Access]:
 
 
 def _flushes(shape: _Shape) -> Iterator[_Access]:
-    """Flush during each kind of access: it answers as usual, and leaves nothing behind."""
+    """Flush during each kind of access, which must answer as usual and leave nothing cached."""
     ones, index = (1 << shape.data_bits) - 1, shape.sets - 1
     for way, write, tag, probe in product(range(shape.ways), (0, 1), (0, 1), (0, 1)):
         yield _flush()
@@ -149,7 +160,7 @@ def _corner_cases(shape: _Shape, seed: int) -> Iterator[_Access]:
 
 
 def _random_accesses(shape: _Shape, vectors: int, seed: int) -> Iterator[_Access]:
-    """Mostly return to a recent tag; else take one a bit away from it, or a fresh one."""
+    """Mostly reuse a recent tag, and sometimes take a new one or one that differs in one bit."""
 
     def below(limit: int, purpose: str) -> list[int]:
         values: list[int] = random_below(seed, f"cache/{purpose}", limit, vectors).tolist()
@@ -164,19 +175,21 @@ def _random_accesses(shape: _Shape, vectors: int, seed: int) -> Iterator[_Access
     data = random_values(seed, "cache/data", vectors, shape.data_bits)
     recent: list[dict[int, int]] = [{} for _ in range(shape.sets)]  # victim -> tag, for each set
     for row, index in enumerate(sets):
-        known = list(recent[index].values())
-        if not known or kinds[row] == 0:
+        recent_tags = list(recent[index].values())
+        if not recent_tags or kinds[row] == 0:
             tag = fresh[row]
         else:
-            tag = known[picks[row] % len(known)] ^ (kinds[row] == 1) << bits[row]
-        if tag not in known:
+            tag = recent_tags[picks[row] % len(recent_tags)]
+            if kinds[row] == 1:
+                tag ^= 1 << bits[row]
+        if tag not in recent_tags:
             recent[index][victims[row]] = tag
         write, flush = int(writes[row] == 0), int(flushes[row] == 0)
         yield _Access(index, tag, victims[row], data[row], write_i=write, flush_i=flush)
 
 
 def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
-    """Give directed accesses, and `vectors` random ones. Each suite starts from an empty cache."""
+    """Return the directed accesses for `design`, and `vectors` random ones drawn from `seed`."""
     shape = _shape(design)
     return {
         "corner cases": columns_of(_Access._fields, _corner_cases(shape, seed)),

@@ -1,6 +1,8 @@
-"""What a fused multiply-add must give, computed by MPFR. It shares nothing with the RTL.
+"""The model of the fused multiply-add, and the operands with which to test one.
 
-Operands that exercise a fused multiply-add. Each function gives (3, cases) bit patterns.
+The right results come from MPFR, a library of correctly rounded arithmetic, so the model shares
+nothing with the RTL. `regression.py` calls `suites` and `expected`. The models of the systolic
+array and the tensor core reuse `corner_cases`.
 """
 
 import gmpy2
@@ -16,16 +18,19 @@ _OPERANDS = ("a_i", "b_i", "c_i")
 
 
 def quiet_nan(fmt: Format) -> int:
-    """The one NaN that our units return: positive, with only the quiet bit, or E4M3's only one."""
+    """Return the one NaN that our units give: positive, with only the quiet bit set.
+
+    E4M3 has a single positive NaN, whose other bits are all ones.
+    """
     if fmt.has_inf:
         return ((1 << fmt.exp_bits + 1) - 1) << fmt.man_bits - 1
     return (1 << fmt.width - 1) - 1
 
 
 def fma(fmt: Format, a: Words, b: Words, c: Words) -> Words:
-    """Give the bit patterns of `a * b + c`, rounded once to nearest even."""
-    # MPFR's significands lie in [0.5, 1), so its exponents are IEEE's plus one. E4M3 has one more
-    # binade of numbers, where IEEE keeps Inf and NaN.
+    """Return the bit patterns of `a * b + c` in the format `fmt`, rounded once to nearest even."""
+    # MPFR's significands lie in [0.5, 1), so its exponents are IEEE's plus one. E4M3's largest
+    # exponent is higher by another one, since it holds numbers where IEEE keeps Inf and NaN.
     context = gmpy2.context(
         precision=fmt.man_bits + 1,
         emax=fmt.bias + (1 if fmt.has_inf else 2),
@@ -35,12 +40,12 @@ def fma(fmt: Format, a: Words, b: Words, c: Words) -> Words:
     operands = (fmt.decode(patterns).tolist() for patterns in (a, b, c))
     values = np.array([float(result) for result in map(context.fma, *operands)])
     invalid = np.isnan(values) | ((np.abs(values) > fmt.largest) & (not fmt.has_inf))
-    patterns = fmt.encode_keeping_inf(np.where(invalid, 0, values))  # the format holds each one
+    patterns = fmt.encode_keeping_inf(np.where(invalid, 0, values))  # This rounds nothing again.
     return np.where(invalid, np.uint64(quiet_nan(fmt)), patterns)
 
 
 def fma_table(fmt: Format) -> Words:
-    """Give every result of an 8-bit format, indexed `[a, b, c]`.
+    """Return every result of an 8-bit format, indexed `[a, b, c]`.
 
     The result depends on `a` and `b` only through their exact product, which a double holds, so
     MPFR is asked once for each distinct product and addend.
@@ -55,35 +60,41 @@ def fma_table(fmt: Format) -> Words:
 
 
 def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+    """Return the corner cases for `design`, and `vectors` random operands drawn from `seed`."""
     fmt = FORMATS[design.format]
     cases = {"corner cases": corner_cases(fmt), "random operands": random_cases(fmt, vectors, seed)}
-    return {name: dict(zip(_OPERANDS, each.tolist(), strict=True)) for name, each in cases.items()}
+    return {
+        name: dict(zip(_OPERANDS, operands.tolist(), strict=True))
+        for name, operands in cases.items()
+    }
 
 
 def expected(design: Design, inputs: Columns) -> Columns:
+    """Return the `y_o` that `design` must give for each vector of `inputs`."""
     operands = (np.array(inputs[port], dtype=np.uint64) for port in _OPERANDS)
     return {"y_o": fma(FORMATS[design.format], *operands).tolist()}
 
 
 def corner_cases(fmt: Format) -> Words:
-    """Every triple of the values at the edges of the format's ranges, in both signs."""
+    """Return every triple of the format's edge values, in both signs, as (3, cases) patterns."""
     unit = 1 << fmt.man_bits  # one step of the exponent
     one = fmt.bias * unit
     top = ((1 << fmt.exp_bits) - 1) * unit  # Inf, in a format that has it
     largest = top - 1 if fmt.has_inf else top + unit - 2
-    magnitudes = [
-        *(0, 1, unit - 1, unit),  # zero, the subnormals' ends, the smallest normal
-        *(one - unit, one - 1, one, one + 1, one + unit // 2),  # 0.5, around 1, 1.5
-        one - (fmt.man_bits + 1) * unit,  # half of 1's last place
-        *(largest, top, top + 1, top + unit - 1),  # then Inf, a signalling and a quiet NaN
-    ]
+    magnitudes = [0, 1, unit - 1, unit]  # zero, the least and greatest subnormal, the least normal
+    magnitudes += [one - unit, one - 1, one, one + 1, one + unit // 2]  # 0.5, around 1, and 1.5
+    magnitudes += [one - (fmt.man_bits + 1) * unit]  # half a unit in the last place of 1
+    magnitudes += [largest, top, top + 1, top + unit - 1]  # then Inf, a signalling and a quiet NaN
     signs = (0, 1 << fmt.width - 1)
     values = np.unique([sign | value for sign in signs for value in magnitudes]).astype(np.uint64)
     return np.stack(np.meshgrid(values, values, values)).reshape(3, -1)
 
 
 def random_cases(fmt: Format, count: int, seed: int) -> Words:
-    """Seeded operands. Uniform bits rarely align, cancel, tie or underflow, so most are steered."""
+    """Draw `count` triples of operands in the format `fmt` from `seed`, as (3, count) bit patterns.
+
+    Uniform bits rarely align, cancel, tie or underflow, so most operands are steered toward those.
+    """
 
     def draw(purpose: str, limit: int) -> Integers:
         return random_below(seed, purpose, limit, count)
@@ -102,10 +113,10 @@ def random_cases(fmt: Format, count: int, seed: int) -> Words:
 
     reach = 3 * (fmt.man_bits + 2)  # a little more than the adder's width
     a_exp = np.where(draw("a subnormal", 8) == 0, 0, draw("a exponent", exponents))
-    # The product's exponent: anywhere, near underflow, or near overflow.
+    # The product's exponent is anywhere, near underflow, or near overflow.
     edges = [draw("product", exponents), 2 - draw("low", reach // 2), exponents - draw("high", 4)]
-    wanted = np.choose(draw("edge", 3), edges)
-    b_exp = (wanted - a_exp + fmt.bias).clip(0, exponents - 1)
+    product_exp = np.choose(draw("edge", 3), edges)
+    b_exp = (product_exp - a_exp + fmt.bias).clip(0, exponents - 1)
     a, b = operand("a", a_exp), operand("b", b_exp)
     a, b = np.where(draw("swap", 2) == 0, [a, b], [b, a])
     aligned = operand("c", a_exp + b_exp - fmt.bias + draw("c offset", 2 * reach) - reach)

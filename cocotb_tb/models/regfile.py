@@ -1,4 +1,8 @@
-"""What a register file must give, and cycles to test one with. It shares nothing with the RTL."""
+"""The model of the register file, and the cycles with which to test one.
+
+The model is a dictionary of values, and shares nothing with the RTL. `regression.py` calls `suites`
+and `expected`.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -10,6 +14,8 @@ from stuckat.gates.hdl.built_in_units import Design
 
 
 class _Cycle(NamedTuple):
+    """The value of each input port in one cycle."""
+
     write_i: int
     waddr_i: int
     wdata_i: int
@@ -17,14 +23,14 @@ class _Cycle(NamedTuple):
 
 
 def _shape(design: Design) -> tuple[int, int]:
-    """Give the number of registers and their width; one left out has the RTL's default."""
+    """Return the number of registers and their width, which default to the RTL's own values."""
     return design.parameters.get("Registers", 32), design.parameters.get("DataBits", 32)
 
 
 def expected(design: Design, inputs: Columns) -> Columns:
-    """Give the output just before each rising edge, starting with every register at 0.
+    """Return the output of `design` just before each rising edge, for the cycles in `inputs`.
 
-    An address past the last register reads 0, and a write to it is lost.
+    Every register starts at 0. An address past the last one reads 0, and a write to it is lost.
     """
     registers, _ = _shape(design)
     values: dict[int, int] = {}
@@ -38,10 +44,12 @@ def expected(design: Design, inputs: Columns) -> Columns:
 
 
 def _corner_cases(registers: int, bits: int, seed: int) -> Iterator[_Cycle]:
+    """Write and read back every register in both directions (a march test), then every bit."""
     ones = (1 << bits) - 1
     backgrounds = [[ones] * registers, [ones // 3] * registers]
     backgrounds.append(random_values(seed, "regfile/march", registers, bits))
-    # Each write reads the value that it replaces, so it shows any earlier write that strayed.
+    # Each write also reads the value that it replaces, which shows any earlier write that went to
+    # the wrong register.
     for values, step, mask in product(backgrounds, (1, -1), (0, ones)):
         order = list(enumerate(values))[::step]
         for address, value in order:
@@ -49,7 +57,7 @@ def _corner_cases(registers: int, bits: int, seed: int) -> Iterator[_Cycle]:
         # Without write_i, the opposite value on the write port must change nothing.
         for address, value in order + order:
             yield _Cycle(write_i=0, waddr_i=address, wdata_i=value ^ mask ^ ones, raddr_i=address)
-    # A lone one and a lone zero at each position, read back while a neighbour is written.
+    # Store a lone one and a lone zero at each position, and read it while a neighbour is written.
     for bit, background in product(range(bits), (0, ones)):
         address, neighbour, value = bit % registers, (bit + 1) % registers, background ^ 1 << bit
         yield _Cycle(write_i=1, waddr_i=address, wdata_i=value, raddr_i=neighbour)
@@ -57,7 +65,7 @@ def _corner_cases(registers: int, bits: int, seed: int) -> Iterator[_Cycle]:
 
 
 def _random_cycles(registers: int, bits: int, vectors: int, seed: int) -> Iterator[_Cycle]:
-    """Write in half of the cycles; often read the write address of this cycle or the last."""
+    """Write in half of the cycles, and often read the address written in this cycle or the last."""
 
     def below(limit: int, purpose: str) -> list[int]:
         values: list[int] = random_below(seed, f"regfile/{purpose}", limit, vectors).tolist()
@@ -71,7 +79,7 @@ def _random_cycles(registers: int, bits: int, vectors: int, seed: int) -> Iterat
 
 
 def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
-    """Give directed cycles, and `vectors` random ones. Each suite starts from zeros."""
+    """Return the directed cycles for `design`, and `vectors` random cycles drawn from `seed`."""
     registers, bits = _shape(design)
     return {
         "corner cases": columns_of(_Cycle._fields, _corner_cases(registers, bits, seed)),

@@ -1,7 +1,8 @@
-"""What the systolic array must give, computed by MPFR, and inputs that exercise it.
+"""The model of the systolic array, and the inputs with which to test one.
 
-The model has no skew or operand registers. It accumulates whole outer products, and applies the
-array's latency only when a row is read.
+The model has none of the RTL's registers for skewing and passing operands. It accumulates whole
+outer products with MPFR's correctly rounded arithmetic, and applies the array's latency only when a
+row is read. `regression.py` calls `suites` and `expected`.
 """
 
 import itertools
@@ -23,14 +24,12 @@ from stuckat.gates.hdl.built_in_units import Design
 
 
 def expected(design: Design, inputs: Columns) -> Columns:
-    """Give `y_o` just before each cycle's rising edge, starting from zero state."""
+    """Return the `y_o` of `design` just before each rising edge of `inputs`, from a state of 0."""
     fmt = FORMATS[design.format]
     rows, cols = design.parameters["Rows"], design.parameters["Cols"]
     fma = gmpy2.ieee(32).fma
-    a_values, b_values = (
-        unpack_values(fmt, inputs["a_i"], rows),
-        unpack_values(fmt, inputs["b_i"], cols),
-    )
+    a_values = unpack_values(fmt, inputs["a_i"], rows)
+    b_values = unpack_values(fmt, inputs["b_i"], cols)
 
     cleared = [[0.0] * cols] * rows
     after = [cleared]  # after[n][r][c] is the sum once the first n cycles' operands are in it
@@ -45,14 +44,15 @@ def expected(design: Design, inputs: Columns) -> Columns:
     def read(cycle: int, r: int) -> int:
         if r >= rows:
             return 0
-        # Cycle t's operands arrive in cycle t + r + c + 2, and they are in after[t + 1].
+        # The operands of cycle t show in element (r, c) in cycle t + r + c + 2, and after[t + 1] is
+        # the first sum that holds them.
         return pack((fp32_pattern(after[max(cycle - r - c - 1, 0)][r][c]) for c in range(cols)), 32)
 
     return {"y_o": [read(cycle, r) for cycle, r in enumerate(inputs["row_i"])]}
 
 
 def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
-    """Give named input sequences, each to be run from zero state."""
+    """Return the corner cases for `design`, and `vectors` random cycles drawn from `seed`."""
     fmt = FORMATS[design.format]
     rows, cols = design.parameters["Rows"], design.parameters["Cols"]
     return {
@@ -67,21 +67,22 @@ def _row_codes(rows: int) -> int:
 
 
 def _corner_cases(fmt: Format, rows: int, cols: int) -> Columns:
-    """Every pair of edge values in every row: alone, cancelled, and in a sum. Then ties."""
+    """Test each pair of edge values in each row (alone, cancelled and in a sum), and then ties."""
     edges: list[int] = np.unique(corner_cases(fmt)).tolist()
     finite = [edge for edge in edges if np.isfinite(fmt.decode(np.array(edge, dtype=np.uint64)))]
     signs = pack([1 << fmt.width - 1] * rows, fmt.width)
 
     def window(values: list[int], start: int, count: int) -> int:
+        """Pack `count` consecutive values from `start`, wrapping around at the end of the list."""
         return pack((values[(start + step) % len(values)] for step in range(count)), fmt.width)
 
     def product(factor: int, exponent: int) -> tuple[int, int]:
-        """Give every element `factor * 2 ** exponent`, or the nearest that the format allows."""
+        """Return the a and b that make every product `factor * 2 ** exponent`, or nearest to it."""
         half = exponent // 2
         a, b = fmt.encode(np.array([factor * 2.0**half, 2.0 ** (exponent - half)])).tolist()
         return window([a], 0, rows), window([b], 0, cols)
 
-    lowest = max(2 * (1 - fmt.bias - fmt.man_bits), -48)  # a product's exponent
+    lowest = max(2 * (1 - fmt.bias - fmt.man_bits), -48)  # the lowest product exponent we use
 
     # Each cycle is (valid, first, a, b, row). The first ones read the state that nothing has set.
     cycles = [(0, 0, 0, 0, row) for row in range(_row_codes(rows))]
@@ -94,11 +95,12 @@ def _corner_cases(fmt: Format, rows: int, cols: int) -> Columns:
                     (1, 1, a, b, row),
                     (1, 0, a ^ signs, b, row),  # zero, a rounding error, or Inf - Inf
                     (1, 1, other_a, other_b, row),
-                    (0, (i + j // cols) % 2, a, b, row),  # a bubble, whatever first says
+                    (0, (i + j // cols) % 2, a, b, row),  # not valid, so `first` is ignored
                     (1, 0, a, b, row),
                     (1, 0, other_a ^ signs, other_b, row),  # leaves what rounding kept of a * b
                 ]
-        # The sum is half of the next product's last place, and its own last bit breaks the tie.
+        # Build a sum of half a unit in the last place of the next product, which makes a tie.
+        # `last_bit` moves that sum just below or just above the tie.
         for large, last_bit in itertools.product((lowest + 24, lowest + 47), (-1, 0, 1)):
             cycles += [
                 (1, 1, *product(1, large - 24), row),
@@ -111,16 +113,17 @@ def _corner_cases(fmt: Format, rows: int, cols: int) -> Columns:
 
 
 def _random_cases(fmt: Format, rows: int, cols: int, count: int, seed: int) -> Columns:
-    """Short matrix products, each at its own scale, so that NaN and Inf are soon cleared."""
+    """Draw short matrix products, each at its own scale, so that a NaN or Inf is soon cleared."""
 
     def draw(purpose: str, limit: int, lanes: int = 1) -> Integers:
         return random_below(seed, f"systolic {purpose}", limit, count, lanes)
 
     cycle = np.arange(count)
     valid, first = draw("valid", 8) != 0, draw("first", 8) == 0
+    # For each cycle, this is the cycle in which its matrix product began.
     began = np.maximum.accumulate(np.where((valid & first)[:, 0], cycle, 0))
 
-    # The products' exponent: near 1, anywhere, or as near FP32's two ends as the format reaches.
+    # The products are near 1, anywhere, or as near to either end of FP32 as the format reaches.
     unit, top = 1 << fmt.man_bits, (1 << fmt.exp_bits) - 1
     anywhere = draw("scale", 2 * top) - 2 * fmt.bias
     scales = [0 * anywhere, anywhere, -120 - draw("low", 32), 127 - draw("high", 4)]
@@ -146,18 +149,18 @@ def _random_cases(fmt: Format, rows: int, cols: int, count: int, seed: int) -> C
         return np.where(draw(f"{name} is edge", 64, lanes) == 0, edge, steered)
 
     a, b = operand("a", a_centre, rows), operand("b", total - a_centre, cols)
-    # Taking back a recent product, exactly or nearly, brings the sum's low bits into view.
+    # Subtracting a recent product, exactly or nearly, brings the sum's low bits into view.
     undo, earlier = draw("undo", 3) == 0, (cycle - 1 - draw("back", 2)[:, 0]).clip(0)
     a = np.where(undo, a[earlier] ^ 1 << fmt.width - 1, a)
     b = np.where(undo, b[earlier] ^ (draw("nudge", 4, cols) == 0), b)
 
-    # Mostly one row is watched for a while, since the next product can hide a wrong last bit.
+    # We mostly read the same row for 16 cycles, since the next product can hide a wrong last bit.
     watched = draw("watched", rows)[cycle - cycle % 16]
     row = np.where(draw("glance", 4) == 0, draw("row", _row_codes(rows)), watched)
     return {
         "valid_i": valid[:, 0].astype(int).tolist(),
         "first_i": first[:, 0].astype(int).tolist(),
-        "a_i": [pack(column, fmt.width) for column in a.tolist()],
-        "b_i": [pack(line, fmt.width) for line in b.tolist()],
+        "a_i": [pack(elements, fmt.width) for elements in a.tolist()],
+        "b_i": [pack(elements, fmt.width) for elements in b.tolist()],
         "row_i": row[:, 0].tolist(),
     }

@@ -1,6 +1,8 @@
-"""What the tensor core's dot product must give, in exact integers, and inputs that exercise it.
+"""The model of the tensor core's dot product, and the inputs with which to test one.
 
-The header of `rtl/tensor_dot.sv` states the rule, and which parts of it GPUs have confirmed.
+A tensor core aligns all its terms to the largest exponent, truncates them, and adds them exactly,
+so the model works in integers. The header of `rtl/tensor_dot.sv` states the whole rule, and which
+parts of it real GPUs have confirmed. `regression.py` calls `suites` and `expected`.
 """
 
 import itertools
@@ -29,7 +31,7 @@ _NAN = 0x7FFFFFFF  # the only NaN that NVIDIA's tensor cores give
 
 
 def expected(design: Design, inputs: Columns) -> Columns:
-    """Give `y_o` for each vector."""
+    """Return the `y_o` that `design` must give for each vector of `inputs`."""
     fmt, products = FORMATS[design.format], design.parameters["Products"]
     a, b = (unpack_values(fmt, inputs[port], products) for port in ("a_i", "b_i"))
     vectors = zip(a, b, unpack_values(_FP32, inputs["c_i"], 1), strict=True)
@@ -38,7 +40,7 @@ def expected(design: Design, inputs: Columns) -> Columns:
 
 
 def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
-    """Give named sets of input vectors."""
+    """Return the corner cases for `design`, and `vectors` random vectors drawn from `seed`."""
     fmt, products = FORMATS[design.format], design.parameters["Products"]
     frac_bits = design.parameters["FracBits"]
     return {
@@ -48,14 +50,17 @@ def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
 
 
 def _exponent(fmt: Format, value: float) -> int:
-    """Give the exponent that the format stores for a value that is not zero."""
+    """Return the unbiased exponent that the format stores for a value that is not zero."""
     return max(math.frexp(value)[1] - 1, 1 - fmt.bias)
 
 
 def _dot(
     fmt: Format, parameters: Mapping[str, int], a: list[float], b: list[float], c: float
 ) -> float:
-    """Work on values. A double holds every product exactly, and `int` truncates toward zero."""
+    """Compute `a . b + c` as the tensor core does.
+
+    A double holds every product exactly, and `int` truncates toward zero as the hardware does.
+    """
     terms = [*(x * y for x, y in zip(a, b, strict=True)), c]
     if special := [term for term in terms if not math.isfinite(term)]:
         return sum(special)
@@ -63,13 +68,14 @@ def _dot(
     exponents = [_exponent(fmt, x) + _exponent(fmt, y) for x, y in zip(a, b, strict=True) if x * y]
     if c:
         exponents.append(_exponent(_FP32, c))
-    place = max([parameters["MinExp"], *exponents]) - parameters["FracBits"]
-    total = math.ldexp(sum(int(math.ldexp(term, -place)) for term in terms), place)
+    # `last_bit` is the exponent of the lowest bit that is kept, here by the alignment.
+    last_bit = max([parameters["MinExp"], *exponents]) - parameters["FracBits"]
+    total = math.ldexp(sum(int(math.ldexp(term, -last_bit)) for term in terms), last_bit)
 
     if abs(total) >= 2.0**128:
         return math.copysign(math.inf, total)
-    place = _exponent(_FP32, total) - parameters["ResultFracBits"]
-    return math.ldexp(int(math.ldexp(total, -place)), place)  # an integer zero has no sign
+    last_bit = _exponent(_FP32, total) - parameters["ResultFracBits"]
+    return math.ldexp(int(math.ldexp(total, -last_bit)), last_bit)  # `int` makes -0 into 0.
 
 
 def _pattern(fmt: Format, value: float) -> int:
@@ -77,13 +83,13 @@ def _pattern(fmt: Format, value: float) -> int:
 
 
 def _factors(fmt: Format, significand: float, exponent: int) -> _Factors:
-    """Give factors of `significand * 2 ** exponent`, or of the nearest that the format allows."""
+    """Return factors of `significand * 2 ** exponent`, or the nearest that the format allows."""
     half = exponent // 2
     return _pattern(fmt, significand * 2.0**half), _pattern(fmt, 2.0 ** (exponent - half))
 
 
 def _edge_cases(fmt: Format, products: int) -> Iterator[_Case]:
-    """Zeros, subnormals, the largest numbers, Inf and NaN, meeting each other."""
+    """Combine zeros, subnormals, the largest numbers, Inf and NaN with each other."""
     edges: list[int] = np.unique(corner_cases(fmt)).tolist()
     addends: list[int] = np.unique(corner_cases(_FP32)).tolist()
     for index, (a, b) in enumerate(itertools.product(edges, edges)):
@@ -100,15 +106,15 @@ def _edge_cases(fmt: Format, products: int) -> Iterator[_Case]:
         yield [(beyond, one), (beyond, one)], 0
         yield [(beyond, one), (beyond, sign | one)], 0
         yield [(beyond, 0)], 0
-        yield [(0, largest), (1, 1)], 0  # a zero must not push the other product out
+        yield [(0, largest), (1, 1)], 0  # A zero's exponent must not set the alignment.
     below_two = one + (1 << fmt.man_bits) - 1
-    for a in (*edges, below_two, sign | below_two):  # the last two need every carry bit of the sum
+    for a in (*edges, below_two, sign | below_two):  # The last two use every carry of the sum.
         for c in (0, _pattern(_FP32, 2 - 2.0**-23), _pattern(_FP32, 2.0**-23 - 2)):
             yield [(a, below_two)] * products, c
 
 
 def _distance_cases(fmt: Format, products: int, frac_bits: int) -> Iterator[_Case]:
-    """A small term at each distance below a large one, across the place where bits are dropped."""
+    """Put a small term at each distance below a large one, until alignment drops all of it."""
     ones = 2 - 2.0**-fmt.man_bits
     high = min(2 * fmt.bias, 20)
     for distance in range(frac_bits + 3):
@@ -119,18 +125,22 @@ def _distance_cases(fmt: Format, products: int, frac_bits: int) -> Iterator[_Cas
         for sign in (1, -1):
             yield large, _pattern(_FP32, sign * (2 - 2.0**-23) * 2.0 ** (high - distance))
 
-    # A power of two falls to the number below it if any of the small term survives.
+    # Subtract a small term from a power of two. If any bit of the term survives alignment, the
+    # result falls to the number below.
     at_fp32_ends = (128, 127, -126, -127, -131, -132, -133, -134, -140, -149, -150)
-    for exponent in (0, *(each for each in at_fp32_ends if abs(each) <= 2 * fmt.bias)):
+    reachable = [exponent for exponent in at_fp32_ends if abs(exponent) <= 2 * fmt.bias]
+    for exponent in (0, *reachable):
         for distance in range(frac_bits + 10):
             small = _factors(fmt, -1, exponent - distance)
             yield [_factors(fmt, 1, exponent), small], 0
             yield [small], _pattern(_FP32, 2.0**exponent)
-    for exponent in range(-149, 128):  # far from the products, so that a short shifter wraps round
+    # An addend far from the products exposes a shifter whose distance wraps around.
+    for exponent in range(-149, 128):
         yield [_factors(fmt, -ones, 0)], _pattern(_FP32, 2.0**exponent)
 
 
 def _corner_cases(fmt: Format, products: int, frac_bits: int) -> Columns:
+    """Pad each directed case with zero products, and rotate it to a different set of lanes."""
     columns: Columns = {"a_i": [], "b_i": [], "c_i": []}
     cases = [*_edge_cases(fmt, products), *_distance_cases(fmt, products, frac_bits)]
     for index, (used, c) in enumerate(cases):
@@ -145,32 +155,34 @@ def _corner_cases(fmt: Format, products: int, frac_bits: int) -> Columns:
 
 
 def _random_cases(fmt: Format, products: int, frac_bits: int, count: int, seed: int) -> Columns:
-    """Seeded operands. Uniform bits rarely align, cancel or underflow, so most are steered."""
+    """Draw seeded operands. Uniform bits rarely align, cancel or underflow, so most are steered."""
 
     def draw(purpose: str, limit: int, lanes: int = 1) -> Integers:
         return random_below(seed, f"tensor {purpose}", limit, count, lanes)
 
-    def number(name: str, of: Format, exponent: Integers) -> Integers:
-        lanes, unit = exponent.shape[1], 1 << of.man_bits
+    def number(name: str, number_format: Format, exponent: Integers) -> Integers:
+        lanes, unit = exponent.shape[1], 1 << number_format.man_bits
         mantissa = draw(f"{name} mantissa", unit, lanes)
-        run = (1 << draw(f"{name} run", of.man_bits + 1, lanes)) - 1
+        run = (1 << draw(f"{name} run", number_format.man_bits + 1, lanes)) - 1
         shapes = [mantissa, mantissa & ~run, mantissa | run, mantissa & run]
         mantissa = np.choose(draw(f"{name} shape", len(shapes), lanes), shapes)
-        magnitude = np.minimum(exponent.clip(0) * unit + mantissa, _pattern(of, of.largest))
+        magnitude = np.minimum(
+            exponent.clip(0) * unit + mantissa, _pattern(number_format, number_format.largest)
+        )
         alike = draw(f"{name} signs alike", 2) == 0
         sign = np.where(alike, draw(f"{name} common sign", 2), draw(f"{name} sign", 2, lanes))
-        patterns: Integers = sign << of.width - 1 | magnitude
+        patterns: Integers = sign << number_format.width - 1 | magnitude
         return patterns
 
-    def sprinkle(name: str, of: Format, steered: Integers) -> Integers:
+    def sprinkle(name: str, number_format: Format, steered: Integers) -> Integers:
         """Put about one edge value or arbitrary pattern into one vector in twelve."""
-        lanes, edges = steered.shape[1], np.unique(corner_cases(of)).astype(np.int64)
+        lanes, edges = steered.shape[1], np.unique(corner_cases(number_format)).astype(np.int64)
         edge = edges[draw(f"{name} edge", len(edges), lanes)]
         kind = draw(f"{name} kind", 24 * lanes, lanes)
-        bits = draw(f"{name} bits", 1 << of.width, lanes)
+        bits = draw(f"{name} bits", 1 << number_format.width, lanes)
         return np.select([kind == 0, kind == 1], [edge, bits], steered)
 
-    # The largest exponent: near 1, anywhere, or as near FP32's two ends as the format reaches.
+    # The largest product is near 1, anywhere, or as near to an end of FP32 as the format reaches.
     top = (1 << fmt.exp_bits) - 1
     anywhere = draw("scale", 2 * top) - 2 * fmt.bias
     scales = [0 * anywhere, anywhere, anywhere, -120 - draw("low", 32), 129 - draw("high", 8)]

@@ -1,4 +1,9 @@
-"""Running a user's RTL as it is written: the independent check of its mapping to gates."""
+"""Running a user's RTL in Verilator, as the independent check of its mapping to gates.
+
+The design is put in a wrapper that has one input vector and one output vector, laid out as the
+netlist's are. `extractor/user_design/rtl_check.py` calls `simulate_user_rtl`, and compares the
+outputs with the netlist's.
+"""
 
 import inspect
 import itertools
@@ -21,39 +26,44 @@ from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
 _WRAPPER = "stuckat_wrapper"
 _INPUTS, _CLOCK, _OUTPUTS = "vector_i", "clock_i", "response_o"
 _READING = "reading_i"  # high in the half of a cycle in which the outputs are read
-_OPTIONS = (
-    *("--bbox-sys", "--no-timing", "--no-assert", "--timescale", "1ns/1ns"),
-    *("--x-assign", "0", "--x-initial", "0"),
-    *("-Wno-lint", "-Wno-style", "-Wno-ENUMVALUE", "-Wno-BLKANDNBLK", "-Wno-PROCASSWIRE"),
-)
+# `--bbox-sys` makes Verilator skip the system tasks that `disarmed` has renamed.
+_IGNORE_NON_HARDWARE = ("--bbox-sys", "--no-timing", "--no-assert", "--timescale", "1ns/1ns")
+_X_IS_ZERO = ("--x-assign", "0", "--x-initial", "0")
+_NO_WARNINGS = ("-Wno-lint", "-Wno-style", "-Wno-ENUMVALUE", "-Wno-BLKANDNBLK", "-Wno-PROCASSWIRE")
+_OPTIONS = (*_IGNORE_NON_HARDWARE, *_X_IS_ZERO, *_NO_WARNINGS)
 
 
 def _slices(ports: Sequence[Port], vector: str) -> Iterator[tuple[Port, str]]:
+    """Yield each port, with the Verilog that selects its bits from `vector`."""
     starts = itertools.accumulate((port.width for port in ports), initial=0)
     for port, start in zip(ports, starts, strict=False):
         yield port, f"{vector}[{start} +: {port.width}]"
 
 
 def _idle_vector(mapped: Mapped) -> int:
-    """Resets must not act before the first row."""
+    """Return an input vector in which no asynchronous reset is active, for before the first row."""
     ports = mapped.netlist.inputs
     return sum(1 << port.nets[0] for port in ports if mapped.asynchronous.get(port.name) == 0)
 
 
 def _wrapper(mapped: Mapped, *, streamed: bool) -> str:
-    """Give the design one input and one output vector. Only streaming reaches unpacked ports."""
+    """Write a module that gives the design one input vector and one output vector.
+
+    With `streamed`, each port is connected through the streaming operator `{>>{...}}`, which is the
+    only way to reach a port that is an unpacked array.
+    """
     netlist = mapped.netlist
     inputs, outputs = netlist.input_bits, len(netlist.output_nets)
     lines: list[str] = []
     pins: list[str] = []
     for vector, ports in ((_INPUTS, netlist.inputs), (_OUTPUTS, netlist.outputs)):
         for port, bits in _slices(ports, vector):
-            name, own = escaped(port.name), f"port{len(pins)}"
-            pins.append(f".{name}({own if streamed else bits})")
+            name, variable = escaped(port.name), f"port{len(pins)}"
+            pins.append(f".{name}({variable if streamed else bits})")
             if streamed:
-                stream = f"{{>>{{{own}}}}}"
+                stream = f"{{>>{{{variable}}}}}"
                 target, value = (stream, bits) if vector == _INPUTS else (bits, stream)
-                lines.append(f"  var type(dut.{name}) {own}; assign {target} = {value};")
+                lines.append(f"  var type(dut.{name}) {variable}; assign {target} = {value};")
     if mapped.clock:
         pins.append(f".{escaped(mapped.clock)}({_CLOCK})")
     settings = ", ".join(f".{name}({value})" for name, value in mapped.staged.parameters.items())
@@ -74,6 +84,7 @@ def _wrapper(mapped: Mapped, *, streamed: bool) -> str:
 
 
 def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
+    """Build the simulator, first with plain connections, and with streamed ones if those fail."""
     staged, wrapper = mapped.staged, _wrapper(mapped, streamed=streamed)
 
     def write(folder: Path) -> list[str]:
@@ -81,13 +92,13 @@ def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
         (folder / "wrapper.sv").write_text(disarmed(as_ascii(wrapper)), encoding="ascii")
         return [*_OPTIONS, *file_arguments(staged), "wrapper.sv"]
 
-    # The build depends on the code that prepares the text, too.
-    here, hdl = Path(__file__).parents[1], Path(inspect.getfile(Mapped)).parents[1]
-    recipe = (file.read_bytes() for folder in (here, hdl) for file in sorted(folder.rglob("*.py")))
+    # The cache's key includes our own code that prepares the text, since the build depends on it.
+    packages = (Path(__file__).parents[1], Path(inspect.getfile(Mapped)).parents[1])
+    code = (file.read_bytes() for folder in packages for file in sorted(folder.rglob("*.py")))
     try:
         return build_simulator(
             title=f"{mapped.top}: compiling the RTL with Verilator",
-            key=digest(json.dumps([staged.texts, staged.files]), wrapper, *recipe),
+            key=digest(json.dumps([staged.texts, staged.files]), wrapper, *code),
             top=_WRAPPER,
             ports=[_INPUTS, _CLOCK, _READING, _OUTPUTS],
             write=write,
@@ -102,12 +113,18 @@ def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
 
 
 def simulate_user_rtl(mapped: Mapped, chunks: Iterable[Bits]) -> Iterator[Bits]:
-    """Yield the RTL's outputs for each chunk of the netlist's input vectors.
+    """Yield the outputs of a user's RTL, for each chunk of input vectors.
 
-    A row is a cycle, read just before the clock's active edge. Raises `ToolError`, with
-    Verilator's reason, if it cannot take the design.
+    Args:
+        mapped: The design.
+        chunks: Rows of the netlist's input bits. If the design has a clock, each row is one cycle,
+            and its outputs are read just before the clock's active edge.
+
+    Raises:
+        ToolError: Verilator cannot build the design. The message gives its reason.
     """
     idle = int(mapped.falling_edge)
+    # Each phase of a cycle gives the clock's level, and whether the outputs are being read.
     phases = [(idle, 1), (1 - idle, 0)] if mapped.clock else [(idle, 1)]
     with (
         Remote(_build(mapped), [_INPUTS, _CLOCK, _READING], [_OUTPUTS]) as remote,

@@ -1,1 +1,11 @@
-"""The modules of `cocotb_tb/verilator`."""
+"""Building Verilator simulators, and driving them through cocotb.
+
+The modules, in the order in which a simulation uses them:
+
+    toolchain     finds Verilator, or installs it
+    build         compiles Verilog into a simulator program, which is kept in the cache
+    runner        starts that program with a cocotb bench, and reads the verdict
+    remote        sends rows of inputs to a running simulator, and gets rows of outputs back
+    bench_remote  is the bench that answers `remote` from inside the simulator
+    rtl_ports     runs a built-in unit's RTL, converting between its ports and a netlist's vectors
+"""

@@ -1,4 +1,8 @@
-"""A cocotb bench that drives whatever rows another process sends it. See `remote.py`."""
+"""The cocotb bench that drives whatever rows of inputs another process sends it.
+
+It runs inside the simulator, and `remote.py` is the other end of its two pipes. Each request is a
+line of JSON that lists rows of input values, and each reply lists the outputs for those rows.
+"""
 
 import json
 import os
@@ -13,12 +17,14 @@ from stuckat.cocotb_tb.verilator.runner import bench_settings
 
 @cocotb.test()
 async def serve(dut: Any) -> None:
+    """Answer requests until the pipe is closed."""
     settings = bench_settings()
-    for path in settings["data"]:  # `initial` blocks look here, and have not run yet
+    # The design's `initial` blocks have not run yet, and will look for memory files in this folder.
+    for path in settings["data"]:
         shutil.copy(path, ".")
     inputs = [dut[name] for name in settings["inputs"]]
     outputs = [dut[name] for name in settings["outputs"]]
-    driven = [None] * len(inputs)
+    previous_row = [None] * len(inputs)
     settle = Timer(1, "step")
     with (
         os.fdopen(settings["requests"]) as requests,
@@ -27,10 +33,10 @@ async def serve(dut: Any) -> None:
         for request in requests:
             results = []
             for row in json.loads(request):
-                for port, value, before in zip(inputs, row, driven, strict=True):
-                    if value != before:
+                for port, value, previous in zip(inputs, row, previous_row, strict=True):
+                    if value != previous:
                         port.value = value
-                driven = row
+                previous_row = row
                 await settle
                 results.append([int(port.value) for port in outputs])
             print(json.dumps(results), file=replies, flush=True)

@@ -1,4 +1,9 @@
-"""Compiling Verilog into simulator programs, which are kept in the cache."""
+"""Compiling Verilog into simulator programs, which are kept in the cache.
+
+The regressions, the reference engine and the check of a user's RTL all call `build_simulator`, and
+hand the result to `runner.py` or `remote.py`. We run Verilator and make ourselves, because cocotb's
+own runner exposes every signal and compiles Verilator's runtime again for each design.
+"""
 
 import os
 import platform
@@ -19,11 +24,13 @@ from stuckat.core.workers.progress import progress
 from stuckat.gates.hdl.built_in_units import Design
 
 PROGRAM = "Vtop"  # the class name that cocotb's main program expects
-_DATA = "*.mem"
+_MEMORY_FILES = "*.mem"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Simulator:
+    """A compiled simulator: the folder that holds its program, and the name of its top module."""
+
     folder: Path
     top: str
 
@@ -34,10 +41,11 @@ class Simulator:
     @property
     def data(self) -> list[Path]:
         """The files that the design loads from its working folder."""
-        return sorted(self.folder.glob(_DATA))
+        return sorted(self.folder.glob(_MEMORY_FILES))
 
 
 def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:
+    """Run `command` in `folder`. If it fails, raise `ToolError` with `failure` and its output."""
     # Flags that an outer make passes down, such as its job server, mean nothing here.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MAKE")}
     run = subprocess.run(
@@ -45,29 +53,34 @@ def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:
     )
     if run.returncode != 0:
         lines = (run.stderr or run.stdout).splitlines()
-        errors = [line for line in lines if line.startswith("%Error")]  # warnings may bury them
+        errors = [line for line in lines if line.startswith("%Error")]  # Warnings may bury them.
         shown = errors if len(errors) > 1 else lines
         raise ToolError(f"{failure}:\n" + "\n".join(shown[:20]))
 
 
 def _make(folder: Path, *arguments: str) -> None:
-    settings = [
-        # conda-forge's build names a compiler that we do not install.
-        *("CXX=g++", "LINK=g++", "AR=ar", "PYTHON3=./python", "VERILATOR_ROOT=root"),
-        *(f"-j{cores()}", "-f", f"{PROGRAM}.mk"),
-    ]
-    run_tool(["make", *settings, *arguments], folder, "g++ could not compile Verilator's output")
+    # conda-forge's Verilator names its own compiler and Python, which we do not install.
+    tools = ["CXX=g++", "LINK=g++", "AR=ar", "PYTHON3=./python", "VERILATOR_ROOT=root"]
+    command = ["make", *tools, f"-j{cores()}", "-f", f"{PROGRAM}.mk", *arguments]
+    run_tool(command, folder, "g++ could not compile Verilator's output")
 
 
 def compile_program(folder: Path, arguments: Sequence[str], make: Sequence[str] = ()) -> None:
-    """Verilate sources in `folder`, and build there. Make cannot take paths with spaces, so
-    everything outside the folder is reached through a link."""
+    """Build `PROGRAM` from Verilog and a C++ main program, without cocotb or the cache.
+
+    Args:
+        folder: Holds the sources, and gets the program.
+        arguments: Verilator's arguments, including the sources' names.
+        make: Further arguments for make.
+    """
     _verilate(folder, arguments)
     _make(folder, *make)
 
 
 def _verilate(folder: Path, arguments: Sequence[str]) -> None:
+    """Have Verilator write C++ and a makefile into `folder`."""
     verilator = find_verilator()
+    # make cannot take paths with spaces, so it reaches everything outside the folder through links.
     (folder / "root").symlink_to(verilator.root)
     (folder / "python").symlink_to(Path(sys.executable).resolve())
     common = ["--cc", "--exe", "--prefix", PROGRAM, "-Mdir", ".", "-Wno-fatal", "--no-MMD"]
@@ -77,17 +90,16 @@ def _verilate(folder: Path, arguments: Sequence[str]) -> None:
 
 
 def _toolchain_key() -> str:
+    """Hash what every build depends on: the tools' versions, the CPU's kind, and this file."""
     import cocotb
 
     compiler = subprocess.run(["g++", "--version"], capture_output=True, text=True).stdout
-    return digest(
-        *(find_verilator().version, cocotb.__version__, compiler, platform.machine()),
-        Path(__file__).read_bytes(),
-    )
+    versions = (find_verilator().version, cocotb.__version__, compiler)
+    return digest(*versions, platform.machine(), Path(__file__).read_bytes())
 
 
 def _share_runtime(scratch: Path) -> list[str]:
-    """Bring in Verilator's runtime objects, compiled once for all designs; give make's options."""
+    """Link to Verilator's runtime, compiled once for all designs, and return make's options."""
 
     def fill(folder: Path) -> None:
         (scratch / "runtime.mk").write_text("runtime: $(VK_GLOBAL_OBJS)\n")
@@ -104,9 +116,17 @@ def _share_runtime(scratch: Path) -> list[str]:
 def build_simulator(
     *, title: str, key: str, top: str, ports: Iterable[str], write: Callable[[Path], list[str]]
 ) -> Simulator:
-    """Build a cocotb simulator, unless the cache has one for `key`.
+    """Build a cocotb simulator, unless the cache already has it.
 
-    `write` puts the sources in a folder, and returns Verilator's arguments.
+    Args:
+        title: The progress message to show while building.
+        key: A hash of everything in the sources, under which the simulator is cached.
+        top: The top module.
+        ports: The signals of the top module that the bench will drive or read.
+        write: Puts the sources into a folder, and returns Verilator's arguments for them.
+
+    Raises:
+        ToolError: A tool is missing, or cannot compile the design.
     """
     require_extra("rtl", "cocotb")
     from cocotb_tools import config
@@ -126,9 +146,9 @@ def build_simulator(
             link = ["-LDFLAGS", "-Lcocotb -lcocotbvpi_verilator"]
             sources = ["ports.vlt", "main.cpp", *write(scratch)]
             _verilate(scratch, ["--vpi", "--top-module", top, *link, *sources])
-            # cocotb sets the pace, so optimising the model would cost more time than it saves.
+            # Most of a run is spent in cocotb, so optimising the C++ would cost more than it saves.
             _make(scratch, "OPT_FAST=-O0", "VM_PARALLEL_BUILDS=0", *_share_runtime(scratch))
-            for path in (scratch / PROGRAM, *scratch.glob(_DATA)):
+            for path in (scratch / PROGRAM, *scratch.glob(_MEMORY_FILES)):
                 shutil.move(path, folder)
 
     return Simulator(
@@ -137,7 +157,7 @@ def build_simulator(
 
 
 def build_rtl(design: Design) -> Simulator:
-    """Build a simulator of a design as it is written."""
+    """Build a simulator of a built-in unit's RTL, with no faults added."""
     return build_simulator(
         title=f"{design.name}: compiling the RTL with Verilator",
         key=design.source_digest(),

@@ -1,4 +1,8 @@
-"""Driving simulators from outside: send rows of input values, get rows of output values."""
+"""Driving simulators from our own process, by sending rows of inputs and reading back outputs.
+
+cocotb runs its Python inside the simulator's process. So that the rest of our code need not run
+there, `Remote` starts each simulator with `bench_remote.py`, and talks to it through two pipes.
+"""
 
 import contextlib
 import json
@@ -11,21 +15,23 @@ from stuckat.cocotb_tb.verilator.build import Simulator
 from stuckat.cocotb_tb.verilator.runner import Bench
 from stuckat.core.errors import ToolError
 
-Row = Sequence[int]
+Row = Sequence[int]  # one value for each input port
 
 
 class _Connection:
+    """One running simulator, and the pipes to it."""
+
     def __init__(self, simulator: Simulator, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        their_requests, our_requests = os.pipe()
-        our_replies, their_replies = os.pipe()
+        bench_requests, our_requests = os.pipe()
+        our_replies, bench_replies = os.pipe()
         settings = {
             "inputs": inputs,
             "outputs": outputs,
             "data": [str(path) for path in simulator.data],
-            "requests": their_requests,
-            "replies": their_replies,
+            "requests": bench_requests,
+            "replies": bench_replies,
         }
-        pipes = (their_requests, their_replies)
+        pipes = (bench_requests, bench_replies)
         try:
             self.bench = Bench(
                 simulator, "stuckat.cocotb_tb.verilator.bench_remote", settings, pipes
@@ -41,7 +47,8 @@ class _Connection:
         self.replies = os.fdopen(our_replies)
 
     def apply(self, rows: Sequence[Row]) -> list[list[int]]:
-        with contextlib.suppress(BrokenPipeError):  # the missing reply reports it
+        """Drive each row in turn, and return the settled outputs after each."""
+        with contextlib.suppress(BrokenPipeError):  # The missing reply is reported below.
             print(json.dumps(rows), file=self.requests, flush=True)
         reply = self.replies.readline()
         if not reply.endswith("\n"):
@@ -50,6 +57,7 @@ class _Connection:
         return results
 
     def close(self) -> None:
+        """Stop the simulator and close the pipes."""
         self.bench.stop()
         with contextlib.suppress(BrokenPipeError):
             self.requests.close()
@@ -57,10 +65,18 @@ class _Connection:
 
 
 class Remote:
-    """Simulators of one design, one for each thread that is using it."""
+    """A pool of simulators of one design, with one for each thread that is using it at a time.
+
+    Use it as a context manager, which stops the simulators at its end.
+
+    Args:
+        simulator: The program to start.
+        inputs: The ports to drive, in the order of a row's values.
+        outputs: The ports to read, in the order of a reply's values.
+    """
 
     def __init__(self, simulator: Simulator, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self._recipe = (simulator, inputs, outputs)
+        self._connection_arguments = (simulator, inputs, outputs)
         self._lock = threading.Lock()
         self._all: list[_Connection] = []
         self._idle: list[_Connection] = []
@@ -68,12 +84,15 @@ class Remote:
 
     @contextlib.contextmanager
     def connect(self) -> Iterator[Callable[[Sequence[Row]], list[list[int]]]]:
-        """Borrow a simulator, as a function that drives each row and reads the settled outputs."""
+        """Borrow a simulator, as a function that drives each row and returns the settled outputs.
+
+        The simulator keeps whatever state its last user left in it.
+        """
         with self._lock:
             if not self._open:
                 raise ToolError("the simulator has been closed")
             if not self._idle:
-                self._all.append(_Connection(*self._recipe))
+                self._all.append(_Connection(*self._connection_arguments))
                 self._idle.append(self._all[-1])
             connection = self._idle.pop()
         yield connection.apply

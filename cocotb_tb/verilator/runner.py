@@ -1,4 +1,9 @@
-"""Running a cocotb bench in a simulator, and reading its verdict from the results file."""
+"""Starting a simulator with a cocotb bench in it, and reading the bench's verdict.
+
+`regression.py` and `remote.py` start their benches through `Bench`. The bench gets its settings
+through an environment variable, and cocotb writes the verdict to a results file. If the simulator
+dies instead, the error says how it ended and what to try.
+"""
 
 import json
 import os
@@ -19,19 +24,24 @@ _SETTINGS = "STUCKAT_BENCH"
 
 
 def bench_settings() -> Any:
-    """Inside a bench: give the settings that it was started with."""
+    """Return the settings that the running bench was started with. Only a bench can call this."""
     return json.loads(os.environ[_SETTINGS])
 
 
 def _environment(simulator: Simulator, module: str, settings: object) -> dict[str, str]:
+    """Return the environment in which the simulator loads cocotb and runs the bench `module`."""
     from cocotb_tools import config
 
     # A filter or results path left over from the user's own cocotb work must not reach our bench.
-    theirs = ("COCOTB_", "GPI_", "PYGPI_", "PYTEST_")
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(theirs)}
-    search = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
+    inherited_prefixes = ("COCOTB_", "GPI_", "PYGPI_", "PYTEST_")
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith(inherited_prefixes)
+    }
+    library_path = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
     return environment | {
-        search: os.pathsep.join(filter(None, [str(config.libs_dir), environment.get(search)])),
+        library_path: os.pathsep.join(
+            filter(None, [str(config.libs_dir), environment.get(library_path)])
+        ),
         "GPI_USERS": f"{find_libpython()};{config.pygpi_entry_point()}",
         "PYGPI_PYTHON_BIN": sys.executable,
         "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
@@ -45,7 +55,17 @@ def _environment(simulator: Simulator, module: str, settings: object) -> dict[st
 
 
 class Bench:
-    """A running simulator. `pipes` are file descriptors that it inherits."""
+    """A simulator that is running a cocotb bench, in a temporary folder of its own.
+
+    Args:
+        simulator: The program to start.
+        module: The full name of the Python module that holds the bench's tests.
+        settings: What the bench gets from `bench_settings`. It must be convertible to JSON.
+        pipes: File descriptors for the simulator to inherit.
+
+    Raises:
+        ToolError: The program cannot be started.
+    """
 
     def __init__(
         self,
@@ -78,14 +98,18 @@ class Bench:
                 ) from None
 
     def stop(self) -> None:
+        """Kill the simulator if it is still running, and delete its folder."""
         self._process.kill()
         self._process.wait()
         self._scratch.cleanup()
 
     def finish(self) -> list[str | None]:
-        """Wait for the end, and give each test's failure, or None if it passed.
+        """Wait for the simulator to end, and return each test's failure, or None if it passed.
 
-        The exit status does not tell whether the tests passed, and running no test is an error.
+        We read cocotb's results file, because the exit status does not show a failed test.
+
+        Raises:
+            ToolError: No test finished.
         """
         try:
             self._process.wait()
@@ -94,7 +118,7 @@ class Bench:
             except (FileNotFoundError, ElementTree.ParseError):
                 cases = []
             if not cases:
-                raise self._death()
+                raise self._error_for_exit()
             return [_failure(case) for case in cases]
         finally:
             self.stop()
@@ -106,7 +130,8 @@ class Bench:
             f"the simulator {self._program} stopped early: {failure or 'its bench ended'}"
         )
 
-    def _death(self) -> ToolError:
+    def _error_for_exit(self) -> ToolError:
+        """Describe a simulator that ended without a result, and suggest a fix."""
         status = self._process.returncode
         if status < 0:
             ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -117,7 +142,7 @@ class Bench:
         else:
             fix = f"delete {self._program.parent} to have it built again"
         message = f"the simulator {self._program} {ending} before any test finished; {fix}"
-        # The log is only shown, so no byte in it may hide the error.
+        # A byte that is not UTF-8 must not raise an error of its own, which would hide this one.
         log = (self._folder / "log").read_text("utf-8", "backslashreplace").splitlines()
         if log:
             message += ". Its last output was:\n" + "\n".join(log[-10:])
@@ -125,6 +150,7 @@ class Bench:
 
 
 def _failure(case: ElementTree.Element) -> str | None:
+    """Return the message of a test case that did not pass, or None if it passed."""
     for child in case:
         if child.tag in ("failure", "error", "skipped"):
             return child.get("message") or child.tag

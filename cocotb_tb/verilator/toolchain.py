@@ -1,4 +1,8 @@
-"""Finding Verilator and what it needs, and installing it from conda-forge when it is absent."""
+"""Finding Verilator and the tools that it needs, or installing it from conda-forge.
+
+`build.py` and `runner.py` call this before they compile or start a simulator. A Verilator on PATH
+is preferred if it is new enough. Otherwise one is downloaded into the cache, once.
+"""
 
 import asyncio
 import functools
@@ -16,22 +20,26 @@ from stuckat.core.extras import require_extra
 from stuckat.core.files.cache import cached_folder
 from stuckat.core.workers.progress import progress
 
-OLDEST = "5.036"  # the first that cocotb 2.1 works with
-INSTALLED = "5.052"
-# The package also asks for a whole compiler and a Python; the machine's own serve as well.
-_KEPT_PACKAGES = ("verilator", "libstdcxx", "libgcc", "libzlib", "libcxx")
+OLDEST = "5.036"  # the first version that cocotb 2.1 works with
+INSTALLED = "5.052"  # the version that we download
+# conda-forge's package also depends on a whole compiler and a Python. We install only these
+# packages, and use the compiler and the Python that are already there.
+_NEEDED_PACKAGES = ("verilator", "libstdcxx", "libgcc", "libzlib", "libcxx")
+# The programs that Verilator needs, each with the Debian package that provides it.
 _PREREQUISITES = {"make": "make", "g++": "g++", "ar": "binutils", "perl": "perl"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Verilator:
+    """An installation of Verilator that runs and is new enough."""
+
     program: Path
     version: str
-    root: Path  # holds its C++ runtime
+    root: Path  # the folder that holds its C++ runtime
 
 
-def _ask(program: Path, *arguments: str) -> str:
-    """Give what a program prints, or nothing if it cannot be started."""
+def _output_of(program: Path, *arguments: str) -> str:
+    """Return what a program prints, or an empty string if it cannot be started."""
     try:
         return os.fsdecode(
             subprocess.run([program, *arguments], capture_output=True).stdout
@@ -41,11 +49,11 @@ def _ask(program: Path, *arguments: str) -> str:
 
 
 def _describe(program: Path) -> Verilator | None:
-    """Give None for a Verilator that is too old or does not run."""
-    version = re.match(r"Verilator (\d+\.\d+)", _ask(program, "--version"))
+    """Ask a Verilator for its version and root. Return None if it is too old or does not run."""
+    version = re.match(r"Verilator (\d+\.\d+)", _output_of(program, "--version"))
     if version is None or float(version[1]) < float(OLDEST):
         return None
-    root = Path(_ask(program, "--getenv", "VERILATOR_ROOT"))
+    root = Path(_output_of(program, "--getenv", "VERILATOR_ROOT"))
     return Verilator(program=program, version=version[1], root=root)
 
 
@@ -58,8 +66,8 @@ async def _download(prefix: Path, scratch: Path) -> None:
         gateway=rattler.Gateway(cache_dir=scratch / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    kept = [record for record in records if record.name.normalized in _KEPT_PACKAGES]
-    await rattler.install(kept, prefix, cache_dir=scratch / "packages", show_progress=False)
+    needed = [record for record in records if record.name.normalized in _NEEDED_PACKAGES]
+    await rattler.install(needed, prefix, cache_dir=scratch / "packages", show_progress=False)
 
 
 def _install(prefix: Path) -> None:
@@ -70,7 +78,7 @@ def _install(prefix: Path) -> None:
     ):
         try:
             asyncio.run(_download(prefix, Path(scratch)))
-        except Exception as error:  # rattler's errors share no narrower base
+        except Exception as error:  # rattler's errors have no narrower base class.
             raise ToolError(
                 f"could not install Verilator from conda-forge ({str(error).splitlines()[0]}); "
                 f"check the network, or put Verilator {OLDEST} or newer on PATH"
@@ -79,20 +87,24 @@ def _install(prefix: Path) -> None:
 
 @functools.cache
 def find_verilator() -> Verilator:
-    """Give a new enough Verilator from PATH, or else the cache's, installing it once."""
+    """Return a Verilator from PATH if it is new enough, or else the cache's, installing it once.
+
+    Raises:
+        ToolError: A program that Verilator needs is missing, or it cannot be installed or run.
+    """
     for program, package in _PREREQUISITES.items():
         if shutil.which(program) is None:
             raise ToolError(
                 f"Verilator needs {program}, which is not on PATH; "
                 f"install it, for example with `sudo apt install {package}`"
             )
-    if (on_path := shutil.which("verilator")) and (found := _describe(Path(on_path))):
-        return found
+    if (on_path := shutil.which("verilator")) and (verilator := _describe(Path(on_path))):
+        return verilator
     # Machines of several kinds may share one home folder, and so one cache.
     prefix = cached_folder(f"verilator-{INSTALLED}-{platform.machine()}", _install)
-    # Its Perl wrapper cannot run from a path with a space.
-    if found := _describe(prefix / "bin" / "verilator_bin"):
-        return found
+    # We run the binary itself, because its Perl wrapper fails in a path that has a space.
+    if verilator := _describe(prefix / "bin" / "verilator_bin"):
+        return verilator
     raise ToolError(
         f"the Verilator in {prefix} does not run; unset VERILATOR_ROOT if it is set, "
         "set STUCKAT_CACHE to a folder from which programs may be run, "
@@ -102,7 +114,7 @@ def find_verilator() -> Verilator:
 
 @functools.cache
 def find_libpython() -> str:
-    """Give the shared library through which cocotb starts Python inside a simulator."""
+    """Return the shared library through which cocotb starts Python inside a simulator."""
     import find_libpython as finder
 
     library: str | None = finder.find_libpython()

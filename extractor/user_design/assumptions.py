@@ -1,4 +1,8 @@
-"""What a user's signatures rest on that their design does not say, for the summary and database."""
+"""Finding the assumptions behind a user's signatures that the design itself does not state.
+
+`loading.py` collects these notes. They are printed in the summary and stored in the database, so
+that anyone who reads the figures can see what they rest on.
+"""
 
 import re
 from collections.abc import Collection
@@ -11,16 +15,21 @@ from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
 
-_MOST_FALSE_ALARMS = 0.01
-_MOSTLY_RAISED = 0.9
-_LISTED = 5
+# The share of the vectors on which a healthy unit may raise its alarm without a note, and on which
+# it may raise one bit of the alarm without being refused.
+_ALARM_SHARE_TO_NOTE = 0.01
+_ALARM_SHARE_TO_REFUSE = 0.9
+_LISTED = 5  # the most registers that a note names
 
 
 def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
-    """Give a note on the flip-flops that neither a reset nor an initial value sets, if any.
+    """Return a note on the flip-flops that neither a reset nor an initial value sets, if any.
 
-    Real hardware starts those at unknown values. `initialised` names the flip-flops that have an
-    initial value.
+    We simulate those from 0, but real hardware starts them at unknown values.
+
+    Args:
+        netlist: The unit, with its resets marked.
+        initialised: The names of the flip-flops that have an initial value.
     """
     resets = {
         port.nets[0]: int(port.role == "reset")
@@ -30,7 +39,8 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
     forcing = Forcing.of(netlist)
     known = forcing.held(resets).keys() | forcing.constants.keys()
     names = [netlist.names[net] for net in netlist.flip_flops if net not in known]
-    if not (names := [name for name in names if name not in initialised]):
+    names = [name for name in names if name not in initialised]
+    if not names:
         return []
     registers = listed(sorted({re.sub(r"(\[\d+\])+$", "", name) for name in names}), _LISTED)
     count = "1 flip-flop was" if len(names) == 1 else f"{len(names):,} flip-flops were"
@@ -38,25 +48,30 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
 
 
 def false_alarms(netlist: Netlist, stimulus: Stimulus) -> list[str]:
-    """Give a note if the healthy unit often raises its alarm, which passes for detecting a fault.
+    """Return a note if the healthy unit often raises its alarm, since that looks like a detection.
 
-    Raises `OptionError` if a bit of the alarm is nearly always raised: then nearly every error
-    would count as detected, and its level is probably mistaken.
+    Args:
+        netlist: The unit, with its alarm outputs marked.
+        stimulus: The input vectors, of which the first chunk is simulated.
+
+    Raises:
+        OptionError: A bit of the alarm is nearly always raised. Nearly every error would then count
+            as detected, and the alarm's active level is probably mistaken.
     """
     if not netlist.alarms:
         return []
     (outputs,) = FastEngine(netlist).simulate([next(stimulus.chunks())])
-    bits, quiet = np.transpose(netlist.alarms)
-    raised = outputs[:, bits] != quiet
+    bits, idle_levels = np.transpose(netlist.alarms)
+    raised = outputs[:, bits] != idle_levels
     share = raised.any(axis=1).mean()
     finding = f"raises its alarm on {share:.0%} of the vectors without a fault"
-    if raised.mean(axis=0).max() > _MOSTLY_RAISED:
+    if raised.mean(axis=0).max() > _ALARM_SHARE_TO_REFUSE:
         raise OptionError(
-            f"{netlist.unit} {finding}, so the alarm could tell nothing about one. An alarm that "
+            f"{netlist.unit} {finding}, so the alarm cannot reveal a fault. An alarm that "
             "is active high has the role alarm, and one that is active low has alarm_n. If the "
             "inputs must be valid, give a --stimulus"
         )
-    if share > _MOST_FALSE_ALARMS:
+    if share > _ALARM_SHARE_TO_NOTE:
         return [
             f"the design {finding}, and every error in those counts as detected; if the inputs "
             "must be valid, give a --stimulus"

@@ -1,4 +1,8 @@
-"""A user's own design, from its files to a netlist that is checked against what they said of it."""
+"""Loading a user's own design as a netlist, and checking it against the options that they gave.
+
+The command line calls `load_design`, makes a stimulus for the result, and then calls
+`check_design`. That returns the `Revision` from which signatures are extracted.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,6 +22,7 @@ from stuckat.gates.hdl.resets.detection import Finding, with_bench_resets
 from stuckat.gates.hdl.resets.doubts import confirm_resets
 from stuckat.gates.hdl.source.files import Sources
 from stuckat.gates.netlist.bench import read_bench
+from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.netlist.port_settings import PortSetting
 from stuckat.gates.netlist.wiring import wire
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -30,14 +35,43 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UserDesign:
+    """A user's design, loaded but not yet checked.
+
+    Attributes:
+        revision: The netlist with the port settings applied, and where it came from.
+        settings: The format, role or tie of each port that has one, by the port's name.
+        mapped: The result of mapping the RTL, before the port settings. It is None for a `.bench`
+            circuit, which has no RTL.
+        reset_findings: The inferred resets, and the ports that look like one, among the ports that
+            the user gave no setting.
+    """
+
     revision: Revision
     settings: Mapping[str, PortSetting]
-    mapped: "Mapped | None"  # a .bench circuit has no RTL
-    reset_findings: Sequence[Finding]  # for the ports that have no setting
+    mapped: "Mapped | None"
+    reset_findings: Sequence[Finding]
+
+
+def _ties_for_unused_clocks(netlist: Netlist) -> dict[str, PortSetting]:
+    """Tie to 0 each input that is named like a clock and drives nothing, so it gets no stimulus."""
+    return {
+        port.name: PortSetting(tie=0)
+        for port in netlist.inputs
+        if port.name.lower() in CLOCK_NAMES and not any(netlist.fanout[net] for net in port.nets)
+    }
 
 
 def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> UserDesign:
-    """Read a `.bench` file, or map Verilog; then apply the port settings."""
+    """Read a design, and apply the port settings to its netlist.
+
+    Args:
+        source: The path of a `.bench` file, or the Verilog to map to gates.
+        settings: The format, role or tie of each port that has one, by the port's name.
+
+    Raises:
+        NetlistError: The design cannot be read or simulated.
+        OptionError: An option or a setting does not fit the design.
+    """
     mapped, parameters = None, {}
     if isinstance(source, Path):
         netlist, mapped_by, clock = read_bench(source), "as written", None
@@ -50,15 +84,12 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
         mapped = map_design(source)
         netlist, mapped_by, clock = mapped.netlist, mapped.mapped_by, mapped.clock
         source_digest = mapped.source_digest
-        findings = [found for found in mapped.reset_findings if found.port not in settings]
-        parameters = dict(each.partition("=")[::2] for each in source.parameters)
+        findings = [finding for finding in mapped.reset_findings if finding.port not in settings]
+        parameters = dict(parameter.split("=", 1) for parameter in source.parameters)
         if clock in settings:
             raise OptionError(f"port {clock} is the clock, so it can have no format, role or tie")
-        idle = (port for port in netlist.inputs if not any(netlist.fanout[n] for n in port.nets))
-        settings = {
-            p.name: PortSetting(tie=0) for p in idle if p.name.lower() in CLOCK_NAMES
-        } | dict(settings)
-    ties = {name: each.tie for name, each in settings.items() if each.tie is not None}
+        settings = _ties_for_unused_clocks(netlist) | dict(settings)
+    ties = {name: setting.tie for name, setting in settings.items() if setting.tie is not None}
     revision = Revision(
         netlist=wire(netlist, settings),
         family=USER_FAMILY,
@@ -71,14 +102,24 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
 
 
 def check_resets(design: UserDesign, stimulus: Stimulus) -> None:
-    """Ask about a reset that is in doubt, if the answer would change the results."""
-    if is_generated(stimulus):  # a CSV drives the resets itself
+    """Stop with an error if a reset of `design` is in doubt, unless `stimulus` drives it itself."""
+    if is_generated(stimulus):  # A user's CSV gives the value of each reset in every cycle.
         is_bench = design.mapped is None
         confirm_resets(design.revision.netlist, design.reset_findings, is_bench=is_bench)
 
 
 def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -> Revision:
-    """Run every check of a user's design, and give its revision with what they found."""
+    """Run every check of a user's design, and return its revision with the notes and the verdict.
+
+    Args:
+        design: The design.
+        stimulus: The vectors from which its signatures will be extracted.
+        against_rtl: Also compare the netlist with the RTL in Verilator, if there is RTL.
+
+    Raises:
+        OptionError: A reset is in doubt, or a port's role does not fit what the design does.
+        CheckFailedError: The netlist differs from the RTL.
+    """
     check_resets(design, stimulus)
     check_arithmetic(design.revision.netlist, stimulus)
     netlist, mapped = design.revision.netlist, design.mapped

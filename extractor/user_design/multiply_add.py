@@ -1,4 +1,8 @@
-"""Checking that a user's unit computes the multiply-add that its ports' roles say it does."""
+"""Checking that a user's unit computes the multiply-add that its ports' roles say it does.
+
+Exact mode and a signature's severity both rely on those roles, so a wrong role would give plausible
+wrong numbers. `loading.py` runs this check before any fault is simulated.
+"""
 
 from stuckat.core.errors import OptionError
 from stuckat.core.workers.progress import say
@@ -8,26 +12,34 @@ from stuckat.gates.simulate.stimulus import Stimulus
 
 
 def _follows_operands_alone(netlist: Netlist) -> bool:
-    """Tell whether holding a clocked unit's operands decides its result."""
-    found = latencies(netlist)
+    """Tell whether a clocked unit settles to a result that depends only on its operands."""
+    input_latencies = latencies(netlist)
     ports = [port for role in ("a", "b", "addend") for port in netlist.ports_with(role)]
-    others = set(range(netlist.input_bits)).difference(*(port.nets for port in ports))
-    return found is not None and others.isdisjoint(found)
+    other_inputs = set(range(netlist.input_bits)).difference(*(port.nets for port in ports))
+    return input_latencies is not None and other_inputs.isdisjoint(input_latencies)
 
 
 def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
-    """Refuse operand roles that the unit does not follow.
+    """Refuse a unit whose ports have operand roles, if it does not compute `a * b + addend`.
 
-    A clocked unit with inner state or a handshake has no one right result for its operands. It is
-    not refused, since it gets no severity and exact mode does not run it.
+    A clocked unit with inner state or a handshake has no single right result for its operands. It
+    is neither checked nor refused, since it gets no severity and exact mode does not run it.
+
+    Args:
+        netlist: The unit, with its ports' roles and formats.
+        stimulus: The input vectors, of which the first chunk is simulated.
+
+    Raises:
+        OptionError: The unit computes something else.
     """
     if not netlist.ports_with("a"):
         return
-    is_checked = not netlist.flip_flops or _follows_operands_alone(netlist)
-    if is_checked and (reason := why_not_multiply_add(netlist, next(stimulus.chunks()))):
+    if netlist.flip_flops and not _follows_operands_alone(netlist):
+        return
+    if reason := why_not_multiply_add(netlist, next(stimulus.chunks())):
         raise OptionError(
             f"{netlist.unit} {reason}. Check the formats and the roles, and tie the inputs that "
             "choose its operation; if it is no FMA, give its inputs the role data"
         )
-    if is_checked and netlist.ports_with("addend") and (reason := why_not_pipeline(netlist)):
+    if netlist.ports_with("addend") and (reason := why_not_pipeline(netlist)):
         say(f"{netlist.unit}: exact mode will not run it, since {reason}")

@@ -2,6 +2,9 @@
 
 The two may differ where the RTL's value is X, since each tool then chooses a value of its own. Any
 other difference means that the signatures would describe another circuit, and fails the check.
+`loading.py` runs the check, and its verdict is stored in the database.
+
+The port settings have been applied to the netlist, so it lacks tied inputs and ignored outputs.
 """
 
 import itertools
@@ -28,14 +31,17 @@ from stuckat.gates.simulate.stimulus import Stimulus
 if TYPE_CHECKING:
     from stuckat.extractor.user_design.loading import UserDesign
 
-MOST_VECTORS = 32_768  # which is the whole of a default stimulus
+MOST_VECTORS = 32_768  # the most that are compared, and the whole of a default stimulus
 _SHOWN_INPUTS = 12
 
 
 def _with_ties(design: "UserDesign", bits: Bits) -> Bits:
-    """Turn vectors of the wired netlist into the RTL's, which has the tied inputs too."""
+    """Turn the netlist's input vectors into the RTL's, by adding the tied inputs."""
     assert design.mapped is not None
-    columns = {port.name: own for port, own in split_ports(design.revision.netlist.inputs, bits)}
+    columns = {
+        port.name: port_bits
+        for port, port_bits in split_ports(design.revision.netlist.inputs, bits)
+    }
     for port in design.mapped.netlist.inputs:
         if port.name not in columns:
             tie = from_ints([design.settings[port.name].tie or 0], port.width)
@@ -44,14 +50,19 @@ def _with_ties(design: "UserDesign", bits: Bits) -> Bits:
 
 
 def _without_ignored(design: "UserDesign", bits: Bits) -> Bits:
-    """Turn the RTL's outputs into the wired netlist's."""
+    """Turn the RTL's outputs into the netlist's, by dropping the ignored outputs."""
     assert design.mapped is not None
-    columns = {port.name: own for port, own in split_ports(design.mapped.netlist.outputs, bits)}
+    columns = {
+        port.name: port_bits for port, port_bits in split_ports(design.mapped.netlist.outputs, bits)
+    }
     return np.hstack([columns[port.name] for port in design.revision.netlist.outputs])
 
 
 def run_rtl(design: "UserDesign", chunks: Iterable[Bits]) -> Iterator[Bits]:
-    """Run the RTL in Verilator, with the wired netlist's inputs and outputs."""
+    """Run the RTL of `design` in Verilator, and yield its outputs for each of `chunks`.
+
+    Both inputs and outputs are rows of bits, laid out as those of the design's netlist.
+    """
     from stuckat.cocotb_tb.user_rtl.simulation import simulate_user_rtl
 
     assert design.mapped is not None
@@ -64,7 +75,7 @@ def _checked_chunks(stimulus: Stimulus) -> Iterator[Bits]:
 
 
 def _vectors_until_reset(netlist: Netlist, stimulus: Stimulus) -> int:
-    """Count the vectors up to the end of the first pulse of the last reset to act."""
+    """Count the vectors until every reset that acts at all has ended its first pulse."""
     levels = {
         port.nets[0]: port.role == "reset"
         for port in netlist.inputs
@@ -72,12 +83,14 @@ def _vectors_until_reset(netlist: Netlist, stimulus: Stimulus) -> int:
     }
     columns = np.vstack([bits[:, list(levels)] for bits in _checked_chunks(stimulus)])
     acting = (columns == list(levels.values())).T
-    ends = [np.flatnonzero(own & ~np.append(own[1:], False)) for own in acting]
-    return max((int(end[0]) + 1 for end in ends if len(end)), default=0)
+    pulse_ends = [
+        np.flatnonzero(is_active & ~np.append(is_active[1:], False)) for is_active in acting
+    ]
+    return max((int(end[0]) + 1 for end in pulse_ends if len(end)), default=0)
 
 
 def _unknown_outputs(design: "UserDesign", stimulus: Stimulus) -> Iterator[Bits]:
-    """Mark the output bits that are X. Until the reset has acted, all state counts as unknown."""
+    """Mark the output bits that are X. Until the resets have acted, all state counts as unknown."""
     mapped = design.mapped
     assert mapped is not None
 
@@ -87,42 +100,52 @@ def _unknown_outputs(design: "UserDesign", stimulus: Stimulus) -> Iterator[Bits]
         for unknown in FastEngine(netlist).simulate(vectors):
             yield _without_ignored(design, unknown)
 
-    early = _vectors_until_reset(design.revision.netlist, stimulus)
+    before_reset = _vectors_until_reset(design.revision.netlist, stimulus)
     from_any_state = simulate(from_any_state=True)
     for unknown in simulate(from_any_state=False):
-        if early > 0:
-            unknown[:early] = next(from_any_state)[:early]
-        early -= len(unknown)
+        if before_reset > 0:
+            unknown[:before_reset] = next(from_any_state)[:before_reset]
+        before_reset -= len(unknown)
         yield unknown
 
 
-def _spelled(ports: Iterable[Port], row: Bits) -> dict[str, str]:
+def _hex_values(ports: Iterable[Port], row: Bits) -> dict[str, str]:
+    """Split one row of bits into its ports' values, in hex."""
     return {
-        port.name: f"{to_ints(own)[0]:#x}"
-        for port, own in split_ports(list(ports), row[np.newaxis])
+        port.name: f"{to_ints(port_bits)[0]:#x}"
+        for port, port_bits in split_ports(list(ports), row[np.newaxis])
     }
 
 
 def _failure(
-    netlist: Netlist, number: int, vector: Bits, ours: Bits, theirs: Bits, wrong: Bits
+    netlist: Netlist, number: int, vector: Bits, from_netlist: Bits, from_rtl: Bits, wrong: Bits
 ) -> CheckFailedError:
-    port = next(name for name, bits in _spelled(netlist.outputs, wrong).items() if bits != "0x0")
-    inputs = [f"{name} = {value}" for name, value in _spelled(netlist.inputs, vector).items()]
+    """Describe the vector at index `number`, on which the output bits in `wrong` differ."""
+    port = next(name for name, bits in _hex_values(netlist.outputs, wrong).items() if bits != "0x0")
+    inputs = [f"{name} = {value}" for name, value in _hex_values(netlist.inputs, vector).items()]
     return CheckFailedError(
         f"the netlist of {netlist.unit} differs from its RTL, so nothing is written. On vector "
         f"{number} ({listed(inputs, _SHOWN_INPUTS)}), {port} is "
-        f"{_spelled(netlist.outputs, ours)[port]} in the netlist and "
-        f"{_spelled(netlist.outputs, theirs)[port]} in Verilator, and no X explains that. Look for "
-        "RTL that simulates otherwise than it synthesises: an incomplete sensitivity list, "
-        "blocking assignments that race between clocked blocks, or a glitch on an asynchronous "
-        "reset. If the netlist is the one that you mean, --no-confirm extracts it unconfirmed"
+        f"{_hex_values(netlist.outputs, from_netlist)[port]} in the netlist and "
+        f"{_hex_values(netlist.outputs, from_rtl)[port]} in Verilator, and no X explains that. "
+        "Look for RTL that behaves differently in simulation and in synthesis: an incomplete "
+        "sensitivity list, blocking assignments that race between clocked blocks, or a glitch on "
+        "an asynchronous reset. "
+        "If the netlist is the one that you mean, --no-confirm extracts it unconfirmed"
     )
 
 
 def compare_with_rtl(design: "UserDesign", stimulus: Stimulus) -> str:
-    """Say how far the fault-free netlist was checked against the RTL, for the database.
+    """Compare the fault-free netlist with the RTL, and return a verdict in words for the database.
 
-    Raises `CheckFailedError`, with the first vector that differs, if they disagree.
+    If Verilator cannot run the RTL, the verdict says so, and a warning is printed.
+
+    Args:
+        design: A design that was mapped from RTL.
+        stimulus: The input vectors, of which the first `MOST_VECTORS` are compared.
+
+    Raises:
+        CheckFailedError: They disagree. The message shows the first vector on which they do.
     """
     assert design.mapped is not None
     if design.mapped.sources.liberty and not design.mapped.sources.cell_models:
@@ -137,13 +160,15 @@ def compare_with_rtl(design: "UserDesign", stimulus: Stimulus) -> str:
                 run_rtl(design, _checked_chunks(stimulus)),
                 strict=True,
             )
-            differences = [to_bytes(ours ^ theirs) for ours, theirs in pairs]
+            differences = [to_bytes(from_netlist ^ from_rtl) for from_netlist, from_rtl in pairs]
     except ToolError as error:
         say(f"warning: the netlist of {netlist.unit} is not checked against its RTL: {error}")
         return "not compared: Verilator could not run the RTL"
     verdict = f"agrees with the RTL on {count:,} vectors"
-    if not (differing := sum(int(packed.any(axis=1).sum()) for packed in differences)):
+    differing = sum(int(packed.any(axis=1).sum()) for packed in differences)
+    if not differing:
         return verdict
+    # Some outputs differ, so simulate again to find out whether an X explains each difference.
     blocks = zip(
         _checked_chunks(stimulus),
         engine.simulate(_checked_chunks(stimulus)),
@@ -151,12 +176,13 @@ def compare_with_rtl(design: "UserDesign", stimulus: Stimulus) -> str:
         _unknown_outputs(design, stimulus),
         strict=True,
     )
-    for block, (vectors, ours, different, unknown) in enumerate(blocks):
+    for block, (vectors, from_netlist, different, unknown) in enumerate(blocks):
         wrong = different & ~unknown
-        for row in np.flatnonzero(wrong.any(axis=1)).tolist():
-            theirs = ours[row] ^ different[row]
+        if wrong.any():
+            row = int(np.flatnonzero(wrong.any(axis=1))[0])
+            from_rtl = from_netlist[row] ^ different[row]
             number = block * BLOCK + row
-            raise _failure(netlist, number, vectors[row], ours[row], theirs, wrong[row])
+            raise _failure(netlist, number, vectors[row], from_netlist[row], from_rtl, wrong[row])
     verdict += f", apart from outputs that are X or not yet reset in {differing:,} of them"
     say(f"{netlist.unit}: the netlist {verdict}")
     return verdict

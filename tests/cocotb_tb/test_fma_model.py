@@ -1,3 +1,5 @@
+"""The FMA's model, which uses MPFR, against Berkeley SoftFloat and against cases worked by hand."""
+
 import numpy as np
 import pytest
 import softfloatpy as softfloat
@@ -7,18 +9,20 @@ from stuckat.core.formats import FORMATS
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "nan"),
+    ("name", "softfloat_type", "nan"),
     [("fp16", softfloat.Float16, 0x7E00), ("fp32", softfloat.Float32, 0x7FC00000)],
 )
-def test_the_mpfr_model_agrees_with_softfloat(name, kind, nan):
+def test_the_mpfr_model_agrees_with_softfloat(name, softfloat_type, nan):
     fmt = FORMATS[name]
     cases = np.hstack([corner_cases(fmt), random_cases(fmt, 20_000, seed=1)])
 
-    def soft(*operands):
-        result = kind.mul_add(*(kind.from_bytes(x.to_bytes(fmt.width // 8)) for x in operands))
+    def softfloat_fma(*operands):
+        result = softfloat_type.mul_add(
+            *(softfloat_type.from_bytes(x.to_bytes(fmt.width // 8)) for x in operands)
+        )
         return nan if result.is_nan() else int.from_bytes(result.to_bytes())
 
-    assert fma(fmt, *cases).tolist() == [soft(*case) for case in cases.T.tolist()]
+    assert fma(fmt, *cases).tolist() == [softfloat_fma(*case) for case in cases.T.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +34,7 @@ def test_e4m3_overflows_to_nan_only_when_rounding_passes_448(addend, result):
 
 
 @pytest.mark.parametrize("name", ["e4m3", "e5m2"])
-def test_the_table_of_an_8_bit_format_is_the_model_on_every_triple_tried(name):
+def test_the_table_of_all_8_bit_results_agrees_with_the_model(name):
     fmt = FORMATS[name]
     cases = np.hstack([corner_cases(fmt), random_cases(fmt, 20_000, seed=2)])
     assert np.array_equal(fma_table(fmt)[tuple(cases)], fma(fmt, *cases))

@@ -1,3 +1,5 @@
+"""The reference engine against the tests' own naive simulator, and how Verilator is found."""
+
 import numpy as np
 import pytest
 
@@ -23,14 +25,14 @@ def test_every_fault_in_verilator_matches_a_naive_simulator(clocked):
     faults, bits = every_fault(netlist), random_bits(3, 20, netlist.input_bits)
     expected = {fault: naive_outputs(netlist, bits, fault) for fault in [None, *faults]}
     with verilator_engine(netlist, faults) as engine:
-        for fault, right in expected.items():
+        for fault, expected_outputs in expected.items():
             assert np.array_equal(
-                np.vstack(list(engine.simulate([bits[:7], bits[7:]], fault))), right
+                np.vstack(list(engine.simulate([bits[:7], bits[7:]], fault))), expected_outputs
             )
         for group in engine.share_replays(faults):
             trials = [(fault, vector) for fault in group for vector in (19, fault.gate % 19)]
-            right = numbers([expected[fault][vector] for fault, vector in trials])
-            assert engine.observe(trials, stimulus_of(bits)) == right
+            expected_outputs = numbers([expected[fault][vector] for fault, vector in trials])
+            assert engine.observe(trials, stimulus_of(bits)) == expected_outputs
 
 
 @pytest.mark.parametrize("unit", ["fma_bf16", "regfile"])

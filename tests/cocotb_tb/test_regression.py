@@ -1,3 +1,8 @@
+"""`stuckat verify` and Verilator's lint, on the built-in units and on copies with a bug put in.
+
+The oracles are each unit's Python model and, for the tensor cores, results recorded on real GPUs.
+"""
+
 import csv
 import json
 

@@ -1,4 +1,7 @@
-"""What happens when a simulator in the cache is damaged, or dies."""
+"""What happens when a simulator in the cache is damaged, or when one dies.
+
+A damaged simulator must be built again. Shell scripts stand in for the simulators that die.
+"""
 
 import re
 import shutil
@@ -11,7 +14,7 @@ from stuckat.core.errors import ToolError
 from stuckat.core.files.cache import cache_root
 
 
-def lookup_table():
+def build_lookup_table():
     def write(folder):
         (folder / "values.mem").write_text("2a\n07\n")
         (folder / "top.v").write_text(
@@ -24,14 +27,15 @@ def lookup_table():
 
 
 def test_a_damaged_simulator_is_built_again(tmp_path, monkeypatch, capsys):
-    built = lookup_table()  # Verilator is now remembered, so the new cache needs none of its own.
+    # This first build also finds Verilator and remembers it, so the new cache need not install one.
+    built = build_lookup_table()
     for folder in (built.folder, *cache_root().glob("runtime-*/")):
         shutil.copytree(folder, tmp_path / folder.name)
     monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
     copy = tmp_path / built.folder.name
     (copy / built.program.name).write_bytes(built.program.read_bytes()[:9000])
     (copy / "values.mem").write_text("2b\n07\n")
-    with Remote(lookup_table(), ["a"], ["y"]) as remote, remote.connect() as apply:
+    with Remote(build_lookup_table(), ["a"], ["y"]) as remote, remote.connect() as apply:
         assert apply([[0], [1]]) == [[0x2A], [0x07]]
     assert capsys.readouterr().err.count("in the cache again, because Vtop has changed") == 1
 

@@ -1,4 +1,7 @@
-"""The tensor cores against MMA-Sim, Microsoft's bit-accurate model of NVIDIA's."""
+"""The tensor cores' model and netlists against MMA-Sim, and against cases worked by hand.
+
+MMA-Sim is Microsoft's bit-accurate model of NVIDIA's tensor cores.
+"""
 
 import importlib
 import sys
@@ -57,7 +60,7 @@ def test_a_tensor_core_gives_mmasims_bits_on_corner_cases_and_random_operands(nv
         expected = from_mmasim(nvidia, design, inputs)
         assert NAN in expected
         assert tensor_model.expected(design, inputs)["y_o"] == expected
-        if design.bundled:  # `verify` holds the other netlists to the model
+        if design.bundled:  # `verify` checks the other netlists against the model.
             assert from_netlist(design, inputs) == expected
 
 
@@ -67,7 +70,7 @@ def test_a_tensor_core_gives_mmasims_bits_on_corner_cases_and_random_operands(nv
         ("tensor_h100_bf16", 0x7F80, 0x0000, 0, NAN),  # Inf * 0
         ("tensor_h100_fp16", 0x3C00, 0x3C00, 0xFFC00001, NAN),  # a negative NaN with a payload
         ("tensor_h100_bf16", 0x9A00, 0x1A00, 0, 0),  # -2 ** -150 is below the subnormals
-        ("tensor_h100_bf16", 0x9A80, 0x1A00, 0, MINUS_ZERO | 1),  # -2 ** -149 is the last of them
+        ("tensor_h100_bf16", 0x9A80, 0x1A00, 0, MINUS_ZERO | 1),  # -2 ** -149 is the smallest one
         ("tensor_h100_e4m3", 0x80, 0x00, MINUS_ZERO, 0),
     ],
 )

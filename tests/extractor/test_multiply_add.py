@@ -1,4 +1,8 @@
-"""A clocked unit runs in exact mode only if it is a plain pipeline of a multiply-add."""
+"""A clocked unit runs in exact mode only if it is a plain pipeline of a multiply-add.
+
+The designs wrap our E5M2 FMA in delays, feedback and wrong arithmetic. The sums of exact mode are
+checked against ml_dtypes.
+"""
 
 import ml_dtypes
 import numpy as np
@@ -6,7 +10,7 @@ import pytest
 import torch
 
 import stuckat
-from stuckat.extractor.user_design import loading as user_design
+from stuckat.extractor.user_design import loading
 from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.signatures_db.database import records_of
 from support import ROOT, run
@@ -33,6 +37,7 @@ module unit (input clk, {ports} input [7:0] a, b, c, output [7:0] y);
   delay #({y}) delay_y (clk, clear, {result}, y);
 endmodule
 """
+# The values for PIPELINE's fields. `a`, `b`, `c` and `y` are the cycles of delay on those ports.
 PLAIN = {"a": 0, "b": 0, "c": 0, "y": 1, "ports": "", "reset": "1'b0"}
 PLAIN |= {"factor": "a_q", "addend": "c_q", "result": "sum"}
 RESET = {"ports": "rst_n,", "reset": "!rst_n"}
@@ -44,7 +49,7 @@ def extract(folder, fmt, *arguments):
     return run("extract", *arguments, *formats, *options)
 
 
-def pipeline(folder, *options, **changes):
+def extract_pipeline(folder, *options, **changes):
     (folder / "unit.sv").write_text(PIPELINE.format(**PLAIN | changes))
     sources = built_in_unit("fma_e5m2").sources
     return extract(folder, "e5m2", folder / "unit.sv", *sources, "--vectors=1024", *options)
@@ -67,17 +72,17 @@ def test_a_multiplier_that_ignores_its_addend_is_refused_with_or_without_a_clock
 
 
 def test_a_tied_enable_does_not_hide_wrong_arithmetic(tmp_path):
-    result = pipeline(tmp_path, "--tie=en=1", ports="en,", result="en ? sum ^ 8'h80 : y")
+    result = extract_pipeline(tmp_path, "--tie=en=1", ports="en,", result="en ? sum ^ 8'h80 : y")
     assert "does not compute a * b + addend" in result.stderr
 
 
-def test_exact_mode_refuses_such_a_unit_in_a_database_that_was_not_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(user_design, "check_arithmetic", lambda *_: None)
+def test_exact_mode_refuses_wrong_arithmetic_that_extraction_did_not_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "check_arithmetic", lambda *_: None)
     assert extract(tmp_path, "bf16", NOT_FMA, "--vectors=256").exit_code == 0
     assert_is_only_replayed(tmp_path, r"does not compute a \* b \+ addend")
 
 
-def test_exact_mode_does_not_rely_on_a_stimulus_that_shows_nothing(tmp_path):
+def test_exact_mode_refuses_wrong_arithmetic_that_the_stimulus_does_not_show(tmp_path):
     (tmp_path / "in.csv").write_text("a,b,c\n" + "3f80,4000,0\n" * 4)
     result = extract(tmp_path, "bf16", NOT_FMA, "--stimulus", tmp_path / "in.csv")
     assert "exact mode will not run it" in result.stderr
@@ -95,7 +100,7 @@ def test_exact_mode_does_not_rely_on_a_stimulus_that_shows_nothing(tmp_path):
     ids=["accumulator", "earlier factor", "earlier addend", "two cycles"],
 )
 def test_a_unit_that_remembers_earlier_operands_is_only_replayed(tmp_path, changes, reason):
-    assert pipeline(tmp_path, **changes).exit_code == 0
+    assert extract_pipeline(tmp_path, **changes).exit_code == 0
     assert_is_only_replayed(tmp_path, reason)
 
 
@@ -105,24 +110,25 @@ def test_a_unit_that_remembers_earlier_operands_is_only_replayed(tmp_path, chang
     ids=["one stage", "eleven stages and a reset", "late addend"],
 )
 def test_a_real_pipeline_runs_in_exact_mode_with_right_sums(tmp_path, changes):
-    result = pipeline(tmp_path, **changes)
+    result = extract_pipeline(tmp_path, **changes)
     assert result.exit_code == 0
     assert "will not run" not in result.stderr
     db = stuckat.open_db(tmp_path / "db")
     assert stuckat.FaultSite(db.sample()).mode == "exact"
 
-    # With its sign bit stuck at 1, every partial sum is made negative.
+    # The fault holds the result's sign bit at 1, which makes every partial sum negative.
     generator = torch.Generator().manual_seed(0)
     model = torch.nn.Linear(5, 1, bias=False).requires_grad_(False)
-    model.weight[:], x = (torch.randint(1, 5, (rows, 5), generator=generator) for rows in (1, 8))
-    right = faulty = np.zeros(8)
+    model.weight[:] = torch.randint(1, 5, (1, 5), generator=generator)
+    x = torch.randint(1, 5, (8, 5), generator=generator)
+    healthy = faulty = np.zeros(8)
     for product in (x * model.weight).numpy().T:
-        right, faulty = (
+        healthy, faulty = (
             (total + product).astype(ml_dtypes.float8_e5m2).astype(float)
-            for total in (right, faulty)
+            for total in (healthy, faulty)
         )
         faulty = -np.abs(faulty)
-    expected = model(x.float()).numpy().ravel() + faulty - right
+    expected = model(x.float()).numpy().ravel() + faulty - healthy
     (record,) = records_of(db).values()
     fault = f"{record.name}.n{record.netlist.result_nets[-1]}.sa1"
     with stuckat.inject(model, fault, db=db, chip=stuckat.Chip(1, 1, 1)):

@@ -1,4 +1,8 @@
-"""The check of a user's netlist against their RTL, and what the database says of it."""
+"""The check of a user's netlist against their RTL, and what the database records about it.
+
+Verilator is the oracle. The tests also confirm that running the RTL there cannot start a command,
+call C or write a file.
+"""
 
 import json
 import re
@@ -15,7 +19,7 @@ DESIGNS = ROOT / "tests" / "designs"
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def work_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -29,23 +33,26 @@ def verdict():
 
 
 # Synthesis ignores a sensitivity list, and a simulator obeys it.
-STALE = """module top (input [1:0] s, input a, b, output reg y, output z);
+INCOMPLETE_SENSITIVITY = """module top (input [1:0] s, input a, b, output reg y, output z);
     wire [2:0] v = {a, b, a}; assign z = v[s];
     always @(a) y = a & b;
 endmodule"""
 
 
-def test_a_netlist_that_differs_fails_the_check_even_beside_an_x_and_late_in_the_stimulus(tmp_path):
+def test_a_late_difference_fails_the_check_even_if_another_output_is_x(tmp_path):
     rows = ["3,0,0"] * 3000 + ["3,1,1", "3,1,0"]
     (tmp_path / "in.csv").write_text("\n".join(["s,a,b", *rows]))
-    result = extract(tmp_path, STALE, "--stimulus", "in.csv")
+    result = extract(tmp_path, INCOMPLETE_SENSITIVITY, "--stimulus", "in.csv")
     assert result.exit_code == 1
     assert (
         "On vector 3001 (s = 0x3, a = 0x1, b = 0x0), y is 0x0 in the netlist and 0x1 in Verilator"
     ) in result.stderr
     assert not (tmp_path / "db").exists()
 
-    assert extract(tmp_path, STALE, "--stimulus", "in.csv", "--no-confirm").exit_code == 0
+    assert (
+        extract(tmp_path, INCOMPLETE_SENSITIVITY, "--stimulus", "in.csv", "--no-confirm").exit_code
+        == 0
+    )
     assert "Netlist of top: not compared" in run("db", "summary", "--db", "db").stdout
 
 
@@ -63,7 +70,7 @@ def test_an_x_and_a_write_out_of_range_do_not_fail_the_check(tmp_path):
 
 
 def test_a_difference_before_the_reset_does_not_fail_the_check_and_one_after_it_does(tmp_path):
-    # Only synthesis heeds this attribute, so Verilator starts q at 0 and the netlist at 1.
+    # Only synthesis obeys this attribute, so Verilator starts q at 0 and the netlist at 1.
     text = """module top (input clk, rst, d, output y, z);
         (* init = 1'b1 *) reg q, kept;
         always @(posedge clk) begin q <= !rst && d; kept <= kept; end
@@ -77,7 +84,7 @@ def test_a_difference_before_the_reset_does_not_fail_the_check_and_one_after_it_
 def test_reading_rtl_runs_no_command_and_writes_no_file(tmp_path):
     ran = tmp_path / "ran"
     text = (DESIGNS / "runs_a_command.v").read_text().replace("ran.txt", f"{ran}1")
-    # Synthesis skips the rest of these, so only Verilator could run them.
+    # Synthesis skips all the statements below, so only Verilator could run them.
     more = f"""
         `define RUN(name) $sys``name("touch {ran}2")
         initial $display(`RUN(tem), $fopen("{ran}3", "w"));
@@ -105,7 +112,8 @@ def test_rtl_cannot_call_c_and_a_design_that_was_not_checked_says_so(tmp_path):
     assert "Netlist of top: not compared: Verilator could not run the RTL" in summary
 
 
-PIECES = [
+# Random sequences of these try to hide a system task, a directive or an import from `disarmed`.
+HOSTILE_PIECES = [
     "$system",
     "$c",
     "$",
@@ -122,7 +130,7 @@ PIECES = [
 ]
 
 
-@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=12), min_size=40, max_size=40))
+@given(st.lists(st.lists(st.sampled_from(HOSTILE_PIECES), max_size=12), min_size=40, max_size=40))
 def test_no_way_of_quoting_leaves_a_dangerous_word(samples):
     for pieces in samples:
         text = disarmed("".join(pieces))

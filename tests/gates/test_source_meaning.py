@@ -1,4 +1,8 @@
-"""What Yosys's front end drops or misreads: memory files, waits, macros' lines, names and X."""
+"""The parts of a design that Yosys drops or misreads: memory files, waits, macros, names and X.
+
+Each design is mapped and run on the tests' own naive simulator. The expected values are worked out
+from the Verilog standard.
+"""
 
 import itertools
 import re
@@ -17,11 +21,12 @@ from support import ROOT, naive_outputs, numbers
 DESIGNS = ROOT / "tests" / "designs"
 
 
-def design(name):
+def map_file(name):
     return map_design(Sources(files=(DESIGNS / name,)))
 
 
-def written(folder, text, top="top", **others):
+def map_text(folder, text, top="top", **others):
+    """Map `text` as top.sv. A keyword such as `w_hex` gives the content of the file w.hex."""
     for name, content in others.items():
         (folder / name.replace("_", ".")).write_text(content)
     (folder / "top.sv").write_text(text)
@@ -35,13 +40,13 @@ def outputs(netlist, **columns):
 
 
 def lines_of(netlist):
-    """Give the source lines of the gates, without the inputs and the constants."""
+    """Return the source lines of the gates, without the inputs and the constants."""
     gates = (net for net in range(len(netlist)) if netlist.fanin[net])
     return {netlist.stages[netlist.stage_of[net]].source for net in gates}
 
 
 def test_a_memory_file_fills_two_dimensions_row_by_row():
-    assert outputs(design("readmem_2d.sv").netlist, a=range(4)) == {"y": [0x11, 0x22, 0x33, 0x44]}
+    assert outputs(map_file("readmem_2d.sv").netlist, a=range(4)) == {"y": [0x11, 0x22, 0x33, 0x44]}
 
 
 BOUNDS = st.tuples(st.integers(0, 3), st.integers(0, 3))
@@ -52,24 +57,26 @@ BOUNDS = st.tuples(st.integers(0, 3), st.integers(0, 3))
 def test_a_memory_file_goes_from_the_lowest_index_to_the_highest(
     tmp_path_factory, bounds, surplus, is_memory
 ):
-    elements = list(itertools.product(*(range(min(b), max(b) + 1) for b in bounds)))
+    elements = list(itertools.product(*(range(min(pair), max(pair) + 1) for pair in bounds)))
     words = list(range(1, max(len(elements) + surplus, 1) + 1))
     declared = "".join(f"[{left}:{right}]" for left, right in bounds)
-    chosen = "".join(f"[a[{2 * at} +: 2]]" for at in range(len(bounds)))
+    selects = "".join(f"[a[{2 * axis} +: 2]]" for axis in range(len(bounds)))
     # Yosys keeps an array that is used as a whole as one wide variable, and not as a memory.
-    read = f"m{chosen};" if is_memory else f"n{chosen}; wire [7:0] n {declared} = m;"
-    netlist = written(
+    read = f"m{selects};" if is_memory else f"n{selects}; wire [7:0] n {declared} = m;"
+    netlist = map_text(
         tmp_path_factory.mktemp("rom"),
         f"""module top (input [5:0] a, output [7:0] y); reg [7:0] m {declared};
             initial $readmemh("w.hex", m); assign y = {read} endmodule""",
         w_hex="\n".join(f"{word:x}" for word in words),
     ).netlist
-    addresses = [sum(index << 2 * at for at, index in enumerate(each)) for each in elements]
+    addresses = [
+        sum(index << 2 * axis for axis, index in enumerate(indices)) for indices in elements
+    ]
     assert outputs(netlist, a=addresses)["y"] == [*words, 0, 0][: len(elements)]
 
 
 def test_each_instance_loads_its_own_file_into_its_own_shape(tmp_path):
-    netlist = written(
+    netlist = map_text(
         tmp_path,
         """module rom #(parameter File = "", Columns = 2) (input [2:0] a, output [3:0] y);
             reg [3:0] m [2][Columns];
@@ -82,12 +89,12 @@ def test_each_instance_loads_its_own_file_into_its_own_shape(tmp_path):
         p_mem="1 10 // a comment\n11 1_00",
         q_mem="@1 101 110 111 @0 1",
     ).netlist
-    got = outputs(netlist, a=[0, 1, 4, 5, 6])
-    assert got == {"y": [1, 2, 3, 4, 0], "z": [1, 15, 5, 6, 7]}
+    actual = outputs(netlist, a=[0, 1, 4, 5, 6])
+    assert actual == {"y": [1, 2, 3, 4, 0], "z": [1, 15, 5, 6, 7]}
 
 
 def test_a_load_that_a_parameter_turns_off_needs_no_file_and_a_gap_is_noted_as_x(tmp_path):
-    mapped = written(
+    mapped = map_text(
         tmp_path,
         """module rom #(parameter File = "", Hex = 1) (input [1:0] a, output [7:0] y);
             reg [7:0] m [2][2];
@@ -116,7 +123,7 @@ def test_a_bad_memory_file_is_refused_with_the_line_that_loads_it(tmp_path, call
     text = f"""module top (input a, output [7:0] y); reg [7:0] m [2][2];
         initial $readmemh({call}); assign y = m[a][0]; endmodule"""
     with pytest.raises(NetlistError, match=rf"top\.sv:2:.* {message}"):
-        written(tmp_path, text, w_hex=content)
+        map_text(tmp_path, text, w_hex=content)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +136,7 @@ def test_a_bad_memory_file_is_refused_with_the_line_that_loads_it(tmp_path, call
 )
 def test_a_wait_is_refused_and_never_dropped(name, message):
     with pytest.raises(NetlistError, match=message):
-        design(name)
+        map_file(name)
 
 
 WAITING = """module top (input clk, d, output y); reg q, other; reg m [2]; assign y = {read};
@@ -155,7 +162,7 @@ endmodule"""
 )
 def test_every_form_of_wait_is_refused(tmp_path, body, read):
     with pytest.raises(NetlistError, match=r"top\.sv:2: '[qms]' is written"):
-        written(tmp_path, WAITING.format(body=body, read=read))
+        map_text(tmp_path, WAITING.format(body=body, read=read))
 
 
 @pytest.mark.parametrize(
@@ -170,17 +177,17 @@ def test_every_form_of_wait_is_refused(tmp_path, body, read):
         "initial q = 1; endmodule module bench (input clk); reg q; initial @(clk) q = 1;",
     ],
 )
-def test_a_wait_that_no_output_depends_on_is_no_obstacle(tmp_path, body):
-    netlist = written(tmp_path, WAITING.format(body=body, read="q ^ d")).netlist
+def test_a_wait_that_no_output_depends_on_is_accepted(tmp_path, body):
+    netlist = map_text(tmp_path, WAITING.format(body=body, read="q ^ d")).netlist
     assert outputs(netlist, **{port.name: [0, 1] for port in netlist.inputs}) == {"y": [1, 0]}
 
 
 def test_a_macros_gates_are_on_the_line_that_uses_it():
-    assert lines_of(design("macro_line.sv").netlist) == {"macro_line.sv:5", "macro_line.sv:6"}
+    assert lines_of(map_file("macro_line.sv").netlist) == {"macro_line.sv:5", "macro_line.sv:6"}
 
 
 def test_macros_expand_as_text_and_each_inclusion_sees_its_own(tmp_path):
-    netlist = written(
+    netlist = map_text(
         tmp_path,
         """`define W 4
         `define NEG -1
@@ -214,11 +221,11 @@ def test_verilog_2001_with_macros_may_use_systemverilogs_keywords_as_names(tmp_p
 
 def test_an_unknown_macro_is_refused_on_its_line(tmp_path):
     with pytest.raises(NetlistError, match=r"top\.sv:2: unknown macro .*`WIDTH.*-D"):
-        written(tmp_path, "module top (input a, output y);\nassign y = `WIDTH; endmodule")
+        map_text(tmp_path, "module top (input a, output y);\nassign y = `WIDTH; endmodule")
 
 
 def test_an_arrays_nets_have_their_elements_names():
-    netlist = design("array_names.v").netlist
+    netlist = map_file("array_names.v").netlist
     kinds = dict(zip(netlist.names, netlist.kinds, strict=True))
     named = {name: kind for name, kind in kinds.items() if name.startswith("arr")}
     assert named == {"arr[0][0]": "and", "arr[0][1]": "and", "arr[1][0]": "xor", "arr[1][1]": "xor"}
@@ -239,11 +246,11 @@ def test_an_arrays_nets_have_their_elements_names():
 )
 def test_each_bit_is_named_as_the_source_selects_it(tmp_path, declaration, bits, stored):
     write = "always @(posedge clk) v{} <= a[{}];" if stored else "assign v{} = ~a[{}];"
-    netlist = written(
+    netlist = map_text(
         tmp_path,
         f"""module leaf (input clk, input [3:0] a, output [3:0] y);
             if (1) begin {declaration};
-              {" ".join(write.format(bit, at) for at, bit in enumerate(bits))}
+              {" ".join(write.format(bit, index) for index, bit in enumerate(bits))}
               assign y = {{{", ".join(f"v{bit}" for bit in bits)}}};
             end
         endmodule
@@ -253,13 +260,15 @@ def test_each_bit_is_named_as_the_source_selects_it(tmp_path, declaration, bits,
     ).netlist
     source_of = {netlist.names[net]: netlist.fanin[net] for net in netlist.output_nets}
     (port,) = (port for port in netlist.inputs if port.name == "a")
-    expected = {f"lane[2].u.1.genblk1.v{bit}": (port.nets[at],) for at, bit in enumerate(bits)}
+    expected = {
+        f"lane[2].u.1.genblk1.v{bit}": (port.nets[index],) for index, bit in enumerate(bits)
+    }
     assert source_of == expected
 
 
 @pytest.mark.parametrize("rows", ["[1:2]", "[2:1]"])
 def test_a_memorys_cells_have_their_elements_names(tmp_path, rows):
-    netlist = written(
+    netlist = map_text(
         tmp_path,
         f"""module top (input clk, input [1:0] a, output y); logic [4:5] m {rows}[0:1];
             initial m[1][0][5] = 1;
@@ -273,7 +282,7 @@ def test_a_memorys_cells_have_their_elements_names(tmp_path, rows):
 
 
 def test_an_implicit_net_is_named():
-    (note,) = design("implicit_net.sv").notes
+    (note,) = map_file("implicit_net.sv").notes
     assert re.search(r"not declared .* prod \(implicit_net\.sv:3\)$", note)
 
 
@@ -295,5 +304,6 @@ def test_the_note_on_x_comes_only_where_one_can_occur(tmp_path, body, can_be_x):
     text = f"""module top (input clk, input [1:0] s, input [3:0] v, input [31:0] a, output logic y);
         wire m [3]; assign m[0] = v[0], m[1] = v[1], m[2] = v[2];
         {body} endmodule"""
-    notes = written(tmp_path, text).notes
-    assert [note.partition(" becomes ")[2] for note in notes] == ["0, at top.sv:3"] * can_be_x
+    notes = map_text(tmp_path, text).notes
+    expected = ["0, at top.sv:3"] if can_be_x else []
+    assert [note.partition(" becomes ")[2] for note in notes] == expected

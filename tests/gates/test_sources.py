@@ -1,3 +1,5 @@
+"""Reading `-f` file lists and checking a design's options, against results written out by hand."""
+
 from pathlib import Path
 
 import pytest
@@ -8,20 +10,21 @@ from stuckat.gates.hdl.source.files import Sources, with_file_lists
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
+    """Work in a folder of empty source files."""
     for name in ("top.v", "ip/top.v", "ip/a b.sv", "ip/inc/x.vh", "cells.v", "lib/unused.v"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("")
     monkeypatch.chdir(tmp_path)
 
 
-def listed(text, **options):
+def sources_from_list(text, **options):
     Path("ip/files.f").write_bytes(text.encode())
     return with_file_lists(Sources(**{"files": ()} | options), [Path("ip/files.f")])
 
 
 def test_a_file_list_gives_files_folders_and_settings(monkeypatch):
     monkeypatch.setenv("IP", "ip")
-    sources = listed(
+    sources = sources_from_list(
         '\ufeff// sources\r\ntop.v # here\r\n"a b.sv" /* beside\r\nthe list */ -v cells.v\r\n'
         '+incdir+${IP}/inc+$IP -I lib +define+A+B=8\'hff -DC="x y" -GW=4 --top-module top\r\n',
         defines=("B=1",),
@@ -38,14 +41,18 @@ def test_a_file_list_gives_files_folders_and_settings(monkeypatch):
 
 def test_a_nested_list_looks_first_beside_itself_only_under_capital_f():
     Path("ip/inner.f").write_text("top.v")
-    assert listed("-f inner.f -F inner.f").files == (Path("top.v"), Path("ip/top.v"))
+    assert sources_from_list("-f inner.f -F inner.f").files == (Path("top.v"), Path("ip/top.v"))
 
 
 def test_a_library_folder_gives_only_the_modules_that_are_used():
     Path("top.v").write_text("module top; /* unused u (); */ adder #(4) u (); endmodule")
     Path("lib/adder.v").write_text("module adder; half h (); endmodule")
     Path("lib/half.v").write_text("module half; endmodule")
-    assert listed("top.v -y lib").files == (Path("top.v"), Path("lib/adder.v"), Path("lib/half.v"))
+    assert sources_from_list("top.v -y lib").files == (
+        Path("top.v"),
+        Path("lib/adder.v"),
+        Path("lib/half.v"),
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +69,7 @@ def test_a_library_folder_gives_only_the_modules_that_are_used():
 )
 def test_a_bad_list_is_refused_with_its_line(text, message):
     with pytest.raises(OptionError, match=message):
-        listed(text)
+        sources_from_list(text)
 
 
 @pytest.mark.parametrize(
