@@ -1,4 +1,9 @@
-"""A model's one attachment, while the model and the process change around it."""
+"""An attachment keeps following its model while the model and the process change around it.
+
+The tests replace layers, register operations, and add threads and other models. Most use the fault
+`UNSIGNED`, a stuck sign bit that turns A @ B into |A| @ B. The oracles are the fault-free result
+and the events that each test expects by construction.
+"""
 
 import copy
 import threading
@@ -15,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error:the fault")
 
 
 def network():
+    """Give a model of two linear layers, an optimizer that changes nothing, and an input."""
     model = filled(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
     return model, torch.optim.SGD(model.parameters(), lr=0), whole_numbers(4, 4)
 
@@ -49,11 +55,11 @@ def test_an_operation_that_is_registered_while_the_model_is_watched_is_reported(
 
 def test_another_threads_matmul_during_an_update_is_healthy():
     model, _, x = network()
-    found = []
+    products = []
 
     class Slow(torch.optim.SGD):
         def step(self):
-            loader = threading.Thread(target=lambda: found.append(x @ x))
+            loader = threading.Thread(target=lambda: products.append(x @ x))
             loader.start()
             loader.join()
 
@@ -61,17 +67,17 @@ def test_another_threads_matmul_during_an_update_is_healthy():
     with stuckat.inject(model, optimizer=optimizer, **UNSIGNED):
         model(x)
         optimizer.step()
-    assert torch.equal(found[0], x @ x)
+    assert torch.equal(products[0], x @ x)
 
 
 def test_a_teacher_is_on_the_chip_only_while_it_works_on_the_models_output():
     model, _, x = network()
     teacher = copy.deepcopy(model[0])
-    right = teacher(x)
+    healthy = teacher(x)
     with stuckat.inject(model, **UNSIGNED) as run:
         for _ in range(2):
             teacher(model(x))
-            assert torch.equal(teacher(x), right)
+            assert torch.equal(teacher(x), healthy)
     assert run.events["layer"].to_pylist().count("<outside>") == 2
 
 
@@ -79,7 +85,7 @@ def test_an_optimizer_that_never_steps_is_reported_by_exact_mode_and_by_a_watche
     model, optimizer, x = network()
     with (
         pytest.warns(UserWarning, match="its optimizer never stepped") as warned,
-        watch(model, optimizer, "recompute"),  # which cannot see this fault
+        watch(model, optimizer, "recompute"),  # This check cannot see the fault, so it is quiet.
         stuckat.inject(model, optimizer=optimizer, **UNSIGNED),
     ):
         model(model(x))
@@ -89,7 +95,9 @@ def test_an_optimizer_that_never_steps_is_reported_by_exact_mode_and_by_a_watche
 def test_matmuls_are_intercepted_only_around_the_steps_that_need_it():
     model, optimizer, x = network()
     intercepted = []
-    sites = [stuckat.FaultSite(SIGN, start=at, stop=at + 1, phase="fwd_outputs") for at in (2, 50)]
+    sites = [
+        stuckat.FaultSite(SIGN, start=step, stop=step + 1, phase="fwd_outputs") for step in (2, 50)
+    ]
     with stuckat.inject(model, sites, optimizer=optimizer) as run:
         for _ in range(51):
             intercepted += [
@@ -97,6 +105,7 @@ def test_matmuls_are_intercepted_only_around_the_steps_that_need_it():
             ]
             model(x)
             optimizer.step()
+    # Interception starts in the fault's step, and stops after 32 idle steps.
     assert intercepted == [False] * 2 + [True] * 32 + [False] * 16 + [True]
     assert run.events["outcome"].to_pylist() == ["hit"] * 2
 
@@ -116,10 +125,8 @@ def test_a_mask_of_infinities_is_no_alarm_and_hides_no_later_one():
 
 
 def test_a_parametrized_linear_is_checked():
-    model, x = (
-        nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))),
-        torch.randn(4, 4),
-    )
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+    x = torch.randn(4, 4)
     with (
         watch(model, detectors="checksum", on_alarm=id) as monitor,
         stuckat.inject(model, UNSIGNED["fault"], chip=stuckat.Chip(1, 2, 2)),

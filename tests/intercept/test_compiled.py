@@ -1,5 +1,9 @@
-"""Models that Inductor has compiled. The eager run of the same model is the oracle for labels, and
-a stuck sign bit, which turns A @ B into |A| @ B, is the oracle for values."""
+"""Injecting into, watching and recording models that `torch.compile` has compiled.
+
+The oracle for labels is the eager run of the same model. The oracle for values is the fault
+`UNSIGNED`, a stuck sign bit that turns A @ B into |A| @ B. Whatever the compiler hides from us must
+be reported by name, or refused.
+"""
 
 import contextlib
 import copy
@@ -39,8 +43,11 @@ def _fresh_compiler():
     torch.manual_seed(0)
 
 
-def trained(model, *blocks, compiled, steps=3):
-    """Train in BF16 within some blocks, and give the weights and what each block yielded."""
+def train_within(model, *blocks, compiled, steps=3):
+    """Train in BF16 within some `with` blocks, and give the weights and what each block yielded.
+
+    Each of `blocks` is a function from the model and its optimizer to a context manager.
+    """
     optimizer = torch.optim.AdamW(model.parameters())
     running = torch.compile(model, fullgraph=True) if compiled else model
     with contextlib.ExitStack() as exits:
@@ -64,54 +71,67 @@ def watching(model, optimizer):
 
 @pytest.mark.filterwarnings("ignore:the fault")
 def test_a_compiled_llama_is_injected_watched_and_recorded_as_an_eager_one_is(tmp_path):
-    """It is one test, so that the model is compiled only twice."""
-    clean, graphs = trained(llama(), compiled=True)[0], counters["stats"]["unique_graphs"]
+    """All of these checks share one test, so that the model is compiled only twice."""
+    healthy, graphs = train_within(llama(), compiled=True)[0], counters["stats"]["unique_graphs"]
     assert graphs == 1
 
+    # Faults that have not started yet, and all of the checks, change no bit.
     idle = injecting([stuckat.FaultSite(MILD, start=9), stuckat.FaultSite(SIGN, start=9)])
-    weights, _, monitor = trained(llama(), idle, watching, compiled=True)
-    assert torch.equal(weights, clean)
+    weights, _, monitor = train_within(llama(), idle, watching, compiled=True)
+    assert torch.equal(weights, healthy)
     assert monitor.alarms == ()
     assert monitor._checks.done == dict.fromkeys(CHECKS, 3)
 
-    runs = [trained(llama(), injecting(MILD), compiled=how) for how in (False, True)]
+    # Exact mode hits the same steps, layers and phases as in the eager model.
+    runs = [
+        train_within(llama(), injecting(MILD), compiled=is_compiled)
+        for is_compiled in (False, True)
+    ]
     (_, eager), (weights, compiled) = runs
-    assert not torch.equal(weights, clean)
+    assert not torch.equal(weights, healthy)
     assert labels_of(compiled.events) == labels_of(eager.events)
     assert len(eager.events) >= 3 * (15 * 3 + 2 * 6)
     assert "unreachable" not in compiled.events["outcome"].to_pylist()
 
+    # So does replay, except that it cannot reach the norms, which the compiler fuses.
     eager, compiled = (
-        trained(llama(), injecting(stuckat.BitFlip([2])), compiled=how, steps=60)[1].events
-        for how in (False, True)
+        train_within(llama(), injecting(stuckat.BitFlip([2])), compiled=is_compiled, steps=60)[
+            1
+        ].events
+        for is_compiled in (False, True)
     )
     assert labels_of(compiled) == labels_of(eager)
-    of_norms = pc.match_substring(pc.field("layer"), "norm")
-    assert set(compiled.filter(of_norms)["outcome"].to_pylist()) == {"unreachable"}
-    assert set(compiled.filter(~of_norms)["outcome"].to_pylist()) == {"hit"}
+    is_norm = pc.match_substring(pc.field("layer"), "norm")
+    assert set(compiled.filter(is_norm)["outcome"].to_pylist()) == {"unreachable"}
+    assert set(compiled.filter(~is_norm)["outcome"].to_pylist()) == {"hit"}
     # Compiled, this model repeats its shared keys and values, so their gradients are larger.
-    alike = ~of_norms & ~(pc.ends_with(pc.field("layer"), "attn") & (pc.field("phase") != FORWARD))
+    has_same_shape = ~is_norm & ~(
+        pc.ends_with(pc.field("layer"), "attn") & (pc.field("phase") != FORWARD)
+    )
     tiles = [
-        labels_of(events.filter(alike), "tile_row", "tile_column") for events in (compiled, eager)
+        labels_of(events.filter(has_same_shape), "tile_row", "tile_column")
+        for events in (compiled, eager)
     ]
     assert tiles[0] == tiles[1]
     assert any(name.endswith("self_attn") for name in compiled["layer"].to_pylist())
 
-    _, _, monitor = trained(llama(), injecting(NEGATING, start=1), watching, compiled=True)
+    # Every check catches a fault in each step in which it acts.
+    _, _, monitor = train_within(llama(), injecting(NEGATING, start=1), watching, compiled=True)
     assert {(alarm.detector, alarm.step) for alarm in monitor.alarms} == {
         (check, step) for check in CHECKS for step in (1, 2)
     }
 
+    # A recording counts the same work, and changes no bit.
     def recording(model, optimizer):
         return stuckat.record(model, tmp_path / "trace.arrow", optimizer=optimizer, tiles=64)
 
     (_, eager), (weights, compiled) = (
-        trained(llama(), recording, compiled=x) for x in (False, True)
+        train_within(llama(), recording, compiled=is_compiled) for is_compiled in (False, True)
     )
     assert (compiled.macs, compiled.steps) == (eager.macs, 3)
-    assert torch.equal(weights, clean)
+    assert torch.equal(weights, healthy)
 
-    # The first block had the graph compiled again, with labels. Nothing else did.
+    # The first attachment compiled the graph again, to add labels. No later one did.
     assert counters["stats"]["unique_graphs"] <= 2
     assert not counters["graph_break"]
 
@@ -137,7 +157,7 @@ def test_a_trainer_compiles_its_model_with_both_callbacks(tmp_path):
 
 
 class Block(nn.Module):
-    """It has only matmuls, so Inductor needs no C++ compiler for it, and is quick."""
+    """Two matmuls and nothing else, so Inductor needs no C++ compiler for it and is quick."""
 
     def __init__(self):
         super().__init__()
@@ -151,28 +171,28 @@ def two_blocks():
     return filled(nn.Sequential(Block(), Block()))
 
 
-def whole(model):
+def compile_whole(model):
     return torch.compile(model, fullgraph=True)
 
 
-def in_place(model):
+def compile_in_place(model):
     model.compile()
     return model
 
 
-def by_block(model):
+def compile_by_block(model):
     for block in model:
         block.compile(fullgraph=True)
     return model
 
 
-def wrapped_blocks(model):
-    for at, block in enumerate(model):
-        model[at] = torch.compile(block)
+def wrap_compiled_blocks(model):
+    for index, block in enumerate(model):
+        model[index] = torch.compile(block)
     return model
 
 
-def forward_only(model):
+def compile_forward_only(model):
     model.forward = torch.compile(model.forward)
     return model
 
@@ -192,33 +212,41 @@ def checkpointed_within(model):
 
 
 def checkpointed_around(model):
-    by_block(model)
+    compile_by_block(model)
     return lambda x: checkpoint(model, x, use_reentrant=False)
 
 
-WAYS = [whole, in_place, by_block, wrapped_blocks, forward_only, with_hooks, with_a_graph_break]
+WAYS_TO_COMPILE = [
+    compile_whole,
+    compile_in_place,
+    compile_by_block,
+    wrap_compiled_blocks,
+    compile_forward_only,
+    with_hooks,
+    with_a_graph_break,
+]
 
 
-@pytest.mark.parametrize("way", [*WAYS, checkpointed_within, checkpointed_around])
+@pytest.mark.parametrize("way", [*WAYS_TO_COMPILE, checkpointed_within, checkpointed_around])
 @pytest.mark.parametrize("warm", [False, True])
-def test_however_a_model_is_compiled_a_fault_meets_the_layer_and_phase_that_it_names(way, warm):
+def test_a_fault_hits_its_layer_and_phase_however_the_model_is_compiled(way, warm):
     model, twin, x = two_blocks(), two_blocks(), whole_numbers(4, 4).requires_grad_()
     running, gradient = way(model), whole_numbers(4, 4, seed=1)
 
-    def outcome(model, running, options):
+    def results_and_labels(model, running, options):
         with stuckat.inject(model, layer="1.up", **options) as run:
             for _ in range(2):
                 y = running(x)
-                found = torch.autograd.grad(y, [x, *model.parameters()], gradient)
-        return [tensor.tolist() for tensor in (y, *found)], labels_of(run.events, "outcome")
+                gradients = torch.autograd.grad(y, [x, *model.parameters()], gradient)
+        return [tensor.tolist() for tensor in (y, *gradients)], labels_of(run.events, "outcome")
 
-    if warm:
+    if warm:  # The graphs are then compiled before anything is attached.
         running(x).sum().backward()
     for phase in PHASES:
         for fault in (UNSIGNED, {"fault": SIGN, **EVERYWHERE}):
-            found = outcome(model, running, fault | {"phase": phase})
-            assert found == outcome(twin, twin, fault | {"phase": phase})
-            assert found[1] == {(step, "1.up", phase, "hit"): 1 for step in range(2)}
+            compiled = results_and_labels(model, running, fault | {"phase": phase})
+            assert compiled == results_and_labels(twin, twin, fault | {"phase": phase})
+            assert compiled[1] == {(step, "1.up", phase, "hit"): 1 for step in range(2)}
     assert torch.equal(running(x), twin(x))
 
 
@@ -226,10 +254,10 @@ def test_a_copy_that_shares_the_graph_is_healthy_and_tied_weights_keep_their_lay
     model, x = two_blocks(), whole_numbers(4, 4)
     model[1].down.weight = model[0].up.weight
     twin = copy.deepcopy(model)
-    right = twin(x)
+    healthy = twin(x)
     with stuckat.inject(model, **UNSIGNED) as run:
-        assert torch.equal(whole(twin)(x), right)
-        assert not torch.equal(whole(model)(x), right)
+        assert torch.equal(compile_whole(twin)(x), healthy)
+        assert not torch.equal(compile_whole(model)(x), healthy)
     assert counters["stats"]["unique_graphs"] == 1
     assert run.events["layer"].to_pylist() == ["0.up", "0.down", "1.up", "1.down"]
 
@@ -239,7 +267,7 @@ def test_a_graph_that_comes_from_inductors_cache_has_its_labels():
         torch.compiler.reset()
         model = two_blocks()
         with stuckat.inject(model, **UNSIGNED) as run:
-            whole(model)(whole_numbers(4, 4)).backward(whole_numbers(4, 4))
+            compile_whole(model)(whole_numbers(4, 4)).backward(whole_numbers(4, 4))
         assert len(labels_of(run.events.filter(pc.field("outcome") == "hit"))) == 11
     assert counters["aot_autograd"]["autograd_cache_hit"] >= 1
 
@@ -256,35 +284,35 @@ class Residual(nn.Module):
 
 
 def test_rewritten_matmuls_computed_weights_convolutions_and_a_compiled_loss_keep_their_labels():
-    model, x, found = filled(Residual()), whole_numbers(8, 8).requires_grad_(), []
+    model, x, events = filled(Residual()), whole_numbers(8, 8).requires_grad_(), []
     for compile_it in (lambda function: function, torch.compile):
         with stuckat.inject(model, **UNSIGNED) as run:
             compile_it(lambda y: y[0] @ x)(compile_it(model)(x)).backward(whole_numbers(8, 8))
-        found.append(run.events)
-    assert labels_of(found[1]) == labels_of(found[0])
-    assert (0, "", GRAD_WEIGHTS) in labels_of(found[1])
-    assert found[1].filter(pc.field("layer") == "inner")["operation"][0].as_py() == "addmm"
+        events.append(run.events)
+    assert labels_of(events[1]) == labels_of(events[0])
+    assert (0, "", GRAD_WEIGHTS) in labels_of(events[1])
+    assert events[1].filter(pc.field("layer") == "inner")["operation"][0].as_py() == "addmm"
 
 
 def test_sizes_may_change_between_calls():
     model, twin = two_blocks(), two_blocks()
     for rows in (3, 5, 6):
-        x, found = whole_numbers(rows, 4), []
-        for own, running in ((model, whole(model)), (twin, twin)):
-            with stuckat.inject(own, **UNSIGNED, phase=GRAD_WEIGHTS):
-                found.append(torch.autograd.grad(running(x), list(own.parameters()), x))
-        torch.testing.assert_close(*found, rtol=0, atol=0)
+        x, gradients = whole_numbers(rows, 4), []
+        for module, running in ((model, compile_whole(model)), (twin, twin)):
+            with stuckat.inject(module, **UNSIGNED, phase=GRAD_WEIGHTS):
+                gradients.append(torch.autograd.grad(running(x), list(module.parameters()), x))
+        torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 def test_stored_weights_and_a_gradient_bias_need_no_hook_in_the_graph():
     model, twin, x = two_blocks(), two_blocks(), whole_numbers(4, 4)
     faults = [stuckat.FaultSite(SIGN, target="weights", density=1), stuckat.GradientBias(0.5)]
-    for own, running in ((model, whole(model)), (twin, twin)):
-        with stuckat.inject(own, faults):
+    for module, running in ((model, compile_whole(model)), (twin, twin)):
+        with stuckat.inject(module, faults):
             running(x).backward(x)
-    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-        assert torch.equal(ours.grad, theirs.grad)
-        assert ours.grad.frac().abs().eq(0.5).all()
+    for compiled, eager in zip(model.parameters(), twin.parameters(), strict=True):
+        assert torch.equal(compiled.grad, eager.grad)
+        assert compiled.grad.frac().abs().eq(0.5).all()
 
 
 def test_a_fused_norm_is_reported_by_name():
@@ -294,7 +322,7 @@ def test_a_fused_norm_is_reported_by_name():
         replay(model, SIGN) as run,
         torch.no_grad(),
     ):
-        whole(model)(torch.randn(4, 4))
+        compile_whole(model)(torch.randn(4, 4))
     assert labels_of(run.events, "outcome") == {(0, "0", FORWARD, "unreachable"): 1}
 
 
@@ -305,7 +333,7 @@ def test_a_matmul_that_becomes_a_multiplication_is_reported_by_name():
         stuckat.inject(model, **UNSIGNED) as run,
         torch.no_grad(),
     ):
-        whole(model)(torch.randn(4, 1))
+        compile_whole(model)(torch.randn(4, 1))
     assert labels_of(run.events, "outcome") == {(0, "0", FORWARD, "unreachable"): 1}
 
 
@@ -329,7 +357,7 @@ def test_weights_that_inductor_has_frozen_are_refused(fault):
         pytest.raises(stuckat.StuckatError, match="freezing"),
         stuckat.inject(model, **fault),
     ):
-        whole(model)(whole_numbers(4, 4))
+        compile_whole(model)(whole_numbers(4, 4))
 
 
 @pytest.mark.parametrize(
@@ -365,7 +393,7 @@ def test_emulation_and_torchscript_are_refused():
         pytest.raises(stuckat.StuckatError, match=r"torch\.compile"),
         stuckat.emulate(model, "bf16"),
     ):
-        whole(model)(whole_numbers(4, 4))
+        compile_whole(model)(whole_numbers(4, 4))
     with pytest.raises(stuckat.StuckatError, match="TorchScript"):
         stuckat.inject(torch.jit.script(nn.Linear(2, 2)), MILD)
 
@@ -396,7 +424,7 @@ def test_a_module_that_is_compiled_within_the_block_keeps_its_name():
 def test_a_compiled_backward_pass_is_in_the_step_of_its_forward_one():
     model, x = two_blocks(), whole_numbers(4, 4)
     with replay(model, SIGN, phase=GRAD_WEIGHTS, layer="1.up", stop=1) as run:
-        (whole(model)(x) + whole(model)(x)).sum().backward()
+        (compile_whole(model)(x) + compile_whole(model)(x)).sum().backward()
     assert labels_of(run.events, "outcome") == {(0, "1.up", GRAD_WEIGHTS, "hit"): 1}
 
 
@@ -411,12 +439,12 @@ def test_flex_attention_is_reached_eagerly_and_reported_when_compiled(compiled):
         reported if compiled else contextlib.nullcontext(),
         stuckat.inject(model, **UNSIGNED) as run,
     ):
-        (whole(model) if compiled else model)(*x)
+        (compile_whole(model) if compiled else model)(*x)
     assert run.events["outcome"].to_pylist() == (["unreachable"] if compiled else ["hit", "masked"])
 
 
 def test_weights_at_fixed_addresses_keep_their_layers():
-    """A compiled optimizer marks them so, and a graph then holds them in place of taking them."""
+    """A compiled optimizer fixes the weights' addresses, and a graph then has them built in."""
     model, x = two_blocks(), whole_numbers(4, 4)
     for weight in model.parameters():
         torch._dynamo.mark_static_address(weight, guard=True)

@@ -1,4 +1,8 @@
-"""Layers whose backward pass is written by hand."""
+"""Labelling the matmuls of a custom `torch.autograd.Function`, whose backward pass is its own.
+
+The oracles are the same gradients computed directly, and the number of multiply-accumulates that
+each phase must have.
+"""
 
 import pytest
 import torch
@@ -12,7 +16,9 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 ROWS, WIDTH = 4, 8
 
 
-class Named(torch.autograd.Function):
+class CustomLinear(torch.autograd.Function):
+    """A linear layer that sets `ctx.name`, which hides the `name` method of its autograd node."""
+
     @staticmethod
     def forward(ctx, rows, weight):
         ctx.name = "projection"
@@ -29,7 +35,7 @@ class Named(torch.autograd.Function):
 def test_a_function_that_sets_the_name_of_its_context_is_like_any_other(mode, tmp_path):
     layer = nn.Linear(WIDTH, 3, bias=False)
     layer.weight.data = weight = whole_numbers(3, WIDTH, seed=1)
-    layer.forward = lambda rows: Named.apply(rows, layer.weight)
+    layer.forward = lambda rows: CustomLinear.apply(rows, layer.weight)
     rows, grad = whole_numbers(ROWS, WIDTH).requires_grad_(), whole_numbers(ROWS, 3, seed=2)
     fault = UNSIGNED if mode == "exact" else {"fault": SIGN, **EVERYWHERE}
     optimizer = torch.optim.SGD(layer.parameters())
@@ -49,8 +55,11 @@ def test_stacked_functions_have_both_gradients_however_small_the_batch(rows, tmp
     """DeepSpeed's ZeRO-3 turns each linear layer into such a function."""
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
     for layer in model[::2]:
-        layer.forward = lambda inputs, layer=layer: Named.apply(inputs, layer.weight)
+        layer.forward = lambda inputs, layer=layer: CustomLinear.apply(inputs, layer.weight)
     with stuckat.record(model, tmp_path / "trace.arrow") as recording:
         model(torch.ones(rows, WIDTH)).sum().backward()
-    one = rows * WIDTH * WIDTH
-    assert recording.macs == dict(zip(PHASES, (2 * one, one, 2 * one), strict=True))
+    layer_macs = rows * WIDTH * WIDTH
+    # The first layer's input needs no gradient.
+    assert recording.macs == dict(
+        zip(PHASES, (2 * layer_macs, layer_macs, 2 * layer_macs), strict=True)
+    )

@@ -1,4 +1,7 @@
-"""Splitting a grouped matmul by any offsets. Torch's own kernel is the oracle."""
+"""Splitting a grouped matmul, as in a mixture of experts, into one matmul for each group.
+
+The fault `UNSIGNED` turns A @ B into |A| @ B. So the oracle is torch's own kernel, run on |A|.
+"""
 
 import itertools
 
@@ -25,6 +28,6 @@ def test_each_group_with_work_is_one_matmul_whichever_axis_is_split(sizes, split
     ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32)
     model = Calling(lambda a: torch._grouped_mm(a, b, ends))
     with stuckat.inject(model, **UNSIGNED) as run:
-        found = model(a)
-    assert torch.equal(found, model(a.abs()))
+        faulty = model(a)
+    assert torch.equal(faulty, model(a.abs()))
     assert len(run.events) == sum(size > 0 for size in sizes)

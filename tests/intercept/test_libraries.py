@@ -1,5 +1,9 @@
-"""`inject`, `watch` and `record` with Accelerate, PEFT and `generate`, and in processes of their
-own with DeepSpeed and Megatron."""
+"""`inject`, `watch` and `record` under Accelerate, PEFT, `generate`, DeepSpeed and Megatron.
+
+The oracles are each library's own count of steps, and a fault-free run, which must first differ in
+the fault's step. DeepSpeed and Megatron run in processes of their own, from the two scripts beside
+this file.
+"""
 
 import contextlib
 import importlib.util
@@ -31,15 +35,18 @@ def steps_in(table):
 
 
 def probed_steps(monitor):
+    """List the steps in which the probe raised an alarm."""
     return [alarm.step for alarm in monitor.alarms if alarm.detector == "probe"]
 
 
-def first_difference(values, clean):
-    return next(n for n, pair in enumerate(zip(values, clean, strict=True)) if pair[0] != pair[1])
+def first_difference(values, healthy):
+    """Give the index of the first value that differs from the fault-free run's."""
+    pairs = enumerate(zip(values, healthy, strict=True))
+    return next(index for index, (value, expected) in pairs if value != expected)
 
 
 @contextlib.contextmanager
-def all_three(model, optimizer, folder, fault, **options):
+def inject_watch_and_record(model, optimizer, folder, fault, **options):
     with (
         watch(model, optimizer, on_alarm=id) as monitor,
         stuckat.inject(model, **fault, optimizer=optimizer, **options) as run,
@@ -56,17 +63,17 @@ def accelerated():
     """Give a function from Accelerate's options to an accelerator, a model and its optimizer."""
     accelerate = pytest.importorskip("accelerate")
 
-    def forget():  # Accelerate keeps its options for the whole process
+    def reset_accelerate():  # Accelerate keeps its options for the whole process
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.state.GradientState._reset_state()
 
     def prepare(**options):
-        forget()
+        reset_accelerate()
         accelerator, model = accelerate.Accelerator(cpu=True, **options), gpt2()
         return accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
 
     yield prepare
-    forget()
+    reset_accelerate()
 
 
 def train_accelerated(accelerator, model, optimizer, batches):
@@ -85,25 +92,38 @@ def test_under_accelerates_bf16_the_probe_multiplies_bf16(
     fault, accelerated, tmp_path, monkeypatch
 ):
     probed, probe = [], checks.probe
-    monkeypatch.setattr(checks, "probe", lambda *args: probed.append(args[0]) or probe(*args))
+
+    def note_dtype_and_probe(dtype, *args):
+        probed.append(dtype)
+        return probe(dtype, *args)
+
+    monkeypatch.setattr(checks, "probe", note_dtype_and_probe)
     accelerator, model, optimizer = accelerated(mixed_precision="bf16")
-    with all_three(model, optimizer, tmp_path, fault, layer="mlp", start=3) as (run, monitor, rec):
+    with inject_watch_and_record(model, optimizer, tmp_path, fault, layer="mlp", start=3) as (
+        run,
+        monitor,
+        recording,
+    ):
         train_accelerated(accelerator, model, optimizer, 4)
     assert probed == [torch.bfloat16] * 4
     assert set(run.events["tensor_format"].to_pylist()) == {"bf16"}
-    assert "bfloat16" in rec.trace.table["dtype"].to_pylist()
+    assert "bfloat16" in recording.trace.table["dtype"].to_pylist()
     assert {alarm.step for alarm in monitor.alarms} <= {3}
 
 
 @in_both_modes
 def test_accelerates_micro_batches_make_one_step(fault, accelerated, tmp_path):
-    clean = train_accelerated(*accelerated(gradient_accumulation_steps=2), 8)
+    healthy = train_accelerated(*accelerated(gradient_accumulation_steps=2), 8)
     accelerator, model, optimizer = accelerated(gradient_accumulation_steps=2)
-    with all_three(model, optimizer, tmp_path, fault, start=2, stop=3) as (run, monitor, recording):
+    with inject_watch_and_record(model, optimizer, tmp_path, fault, start=2, stop=3) as (
+        run,
+        monitor,
+        recording,
+    ):
         losses = train_accelerated(accelerator, model, optimizer, 8)
     assert run.step == monitor.step == recording.steps == 4
     assert optimizer.state[model.lm_head.weight]["step"] == 4
-    assert (steps_in(run.events), first_difference(losses, clean)) == ([2], 4)
+    assert (steps_in(run.events), first_difference(losses, healthy)) == ([2], 4)
     assert probed_steps(monitor) == ([2] if fault is EXACT else [])
 
 
@@ -126,10 +146,10 @@ def t5():
 
 def logits_of_four_tokens(model):
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0, "use_cache": True}
-    made = model.generate(
+    generated = model.generate(
         input_ids=PROMPT, output_logits=True, return_dict_in_generate=True, **options
     )
-    return [logits.tolist() for logits in made.logits]
+    return [logits.tolist() for logits in generated.logits]
 
 
 @in_both_modes
@@ -138,13 +158,17 @@ def test_generate_takes_a_step_for_each_token_and_one_for_an_encoder(
     fault, build, encoder_steps, tmp_path
 ):
     model, start = build().eval(), encoder_steps + 2
-    clean = logits_of_four_tokens(model)
-    with all_three(model, None, tmp_path, fault, layer="*lm_head", start=start) as (run, _, rec):
+    healthy = logits_of_four_tokens(model)
+    with inject_watch_and_record(model, None, tmp_path, fault, layer="*lm_head", start=start) as (
+        run,
+        _,
+        recording,
+    ):
         logits = logits_of_four_tokens(model)
-    assert first_difference(logits, clean) == 2
+    assert first_difference(logits, healthy) == 2
     assert steps_in(run.events) == [start, start + 1]
-    assert rec.steps == encoder_steps + 4
-    rows = rec.trace.table.to_pylist()
+    assert recording.steps == encoder_steps + 4
+    rows = recording.trace.table.to_pylist()
     in_encoder = {row["step"] for row in rows if row["layer"].startswith("encoder")}
     assert in_encoder == set(range(encoder_steps))
 
@@ -179,7 +203,11 @@ def test_with_lora_only_the_adapters_have_gradients_of_weights(fault, tmp_path):
     adapters = {name for name, _ in model.named_modules() if name.endswith(".default")}
     adapters -= {name for name in adapters if "dropout" in name}
     fault = fault | {"phase": "bwd_grad_weights"}
-    with all_three(model, optimizer, tmp_path, fault, layer="linear") as (run, _, recording):
+    with inject_watch_and_record(model, optimizer, tmp_path, fault, layer="linear") as (
+        run,
+        _,
+        recording,
+    ):
         train_lora(model, optimizer, 3)
     assert len(adapters) == 4
     assert set(run.events["layer"].to_pylist()) == adapters
@@ -190,18 +218,21 @@ def test_with_lora_only_the_adapters_have_gradients_of_weights(fault, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_with_a_frozen_backbone_every_check_runs_and_changes_nothing(seed):
     twin = with_lora()
-    clean = train_lora(twin, adamw_of(twin), 4)
+    healthy = train_lora(twin, adamw_of(twin), 4)
     model = with_lora()
     optimizer = adamw_of(model)
-    with watch(model, optimizer, ["probe", "checksum", "recompute", "weights"], seed=seed) as seen:
-        assert torch.equal(train_lora(model, optimizer, 4), clean)
-    assert seen.alarms == ()
+    with watch(
+        model, optimizer, ["probe", "checksum", "recompute", "weights"], seed=seed
+    ) as monitor:
+        assert torch.equal(train_lora(model, optimizer, 4), healthy)
+    assert monitor.alarms == ()
 
 
 # DeepSpeed and Megatron, which need a process group
 
 
 def results_of(script, library, folder):
+    """Run a script that needs `library` in its own process, and give the JSON that it writes."""
     if importlib.util.find_spec(library) is None:  # importing it would take seconds
         pytest.skip(f"{library} is not installed")
     environment = os.environ | {
@@ -225,18 +256,28 @@ def under_megatron(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mode", ["exact", "replay"])
-@pytest.mark.parametrize("given", ["engine wrapped", "engine raw", "model wrapped", "model raw"])
+@pytest.mark.parametrize(
+    "attach_to", ["engine wrapped", "engine raw", "model wrapped", "model raw"]
+)
 @pytest.mark.parametrize("stage", range(4))
-def test_deepspeeds_steps_count_once(under_deepspeed, stage, given, mode):
-    """Each of four steps has two micro-batches and two parameter groups. The fault is in step 2."""
-    layer = 8 * 4 * 8 * 8  # micro-batches, rows, inputs, outputs
-    assert under_deepspeed[f"{stage} {given} {mode}"] == {
+def test_deepspeeds_steps_count_once(under_deepspeed, stage, attach_to, mode):
+    """Each of four steps has two micro-batches and two parameter groups. The fault is in step 2.
+
+    `attach_to` says what stuckat is given: DeepSpeed's engine or the bare model, and DeepSpeed's
+    wrapped optimizer or the raw one.
+    """
+    layer_macs = 8 * 4 * 8 * 8  # micro-batches, rows, inputs, outputs
+    assert under_deepspeed[f"{stage} {attach_to} {mode}"] == {
         "steps": {"deepspeed": 4, "inject": 4, "watch": 4, "record": 4},
         "faulty_steps": [2],
         "layers": ["0", "2"],
         "first_wrong_batch": 4,
         "probed_steps": [2] if mode == "exact" else [],
-        "macs": {"fwd_outputs": 2 * layer, "bwd_grad_inputs": layer, "bwd_grad_weights": 2 * layer},
+        "macs": {
+            "fwd_outputs": 2 * layer_macs,
+            "bwd_grad_inputs": layer_macs,
+            "bwd_grad_weights": 2 * layer_macs,
+        },
         "warnings": [],
     }
 

@@ -1,4 +1,8 @@
-"""`inject`, `watch` and `record` under Lightning's own trainer."""
+"""`inject`, `watch` and `record` under Lightning's trainer: steps, precision and checkpoints.
+
+The oracles are the trainer's `global_step`, and a twin of each run that has no fault or was never
+interrupted.
+"""
 
 import pytest
 import torch
@@ -26,7 +30,7 @@ DATA = torch.randn(24 * ROWS, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
 class Autoencoder(lightning.LightningModule):
-    """It has no `forward`."""
+    """A module without a `forward`: its `training_step` calls the layers directly."""
 
     def __init__(self):
         super().__init__()
@@ -38,7 +42,8 @@ class Autoencoder(lightning.LightningModule):
         return (self.decoder(self.encoder(rows).tanh()).float() - rows).square().mean()
 
     def training_step(self, rows, number):
-        self.losses.append((loss := self.loss_of(rows)).item())
+        loss = self.loss_of(rows)
+        self.losses.append(loss.item())
         return loss
 
     def configure_optimizers(self):
@@ -58,7 +63,8 @@ class Alternating(Autoencoder):
         self.automatic_optimization, self.decoder_every = False, decoder_every
 
     def training_step(self, rows, number):
-        for optimizer in self.optimizers()[: 1 if number % self.decoder_every else 2]:
+        decoder_steps = number % self.decoder_every == 0
+        for optimizer in self.optimizers()[: 2 if decoder_steps else 1]:
             optimizer.zero_grad()
             self.manual_backward(super().training_step(rows, number))
             optimizer.step()
@@ -82,6 +88,7 @@ def fit(module, *callbacks, resume=None, **options):
 
 
 def callbacks_for(fault, detectors=("probe", "checksum", "weights", "nan"), **options):
+    """Give a callback that injects the fault, and one that watches with these detectors."""
     return (
         stuckat.LightningInjectionCallback(**fault, **options),
         stuckat.detect.LightningWatchCallback(list(detectors), on_alarm=id),
@@ -93,11 +100,13 @@ def steps_in(table):
 
 
 def first_difference(module, twin):
+    """Give the index of the first loss that differs from the fault-free twin's."""
     pairs = enumerate(zip(module.losses, twin.losses, strict=True))
-    return next(number for number, (own, clean) in pairs if own != clean)
+    return next(index for index, (loss, healthy) in pairs if loss != healthy)
 
 
 def probed_steps(watching):
+    """List the steps in which the probe raised an alarm."""
     return [alarm.step for alarm in watching.monitor.alarms if alarm.detector == "probe"]
 
 
@@ -112,7 +121,7 @@ def scaled_fp16(scale):
 
 @in_both_modes
 @pytest.mark.parametrize("micro_batches", [1, 3])
-def test_a_step_is_lightnings_own_though_forward_is_never_called(fault, micro_batches):
+def test_steps_match_lightnings_global_step_though_forward_is_never_called(fault, micro_batches):
     options = {"max_steps": 5, "accumulate_grad_batches": micro_batches}
     injecting, watching = callbacks_for(fault, start=3, stop=4)
     trainer = fit(module := Autoencoder(), injecting, watching, **options)
@@ -140,20 +149,27 @@ def test_validation_adds_no_step_and_an_idle_fault_changes_nothing(fault):
 def test_a_resumed_run_ends_as_an_unbroken_one_does(fault, kind, tmp_path):
     options = {"limit_train_batches": 3}
     fault = fault | {"start": 1, "stop": 8, "rate": 0.8}
-    whole, whole_watching = callbacks_for(fault)
-    fit(twin := kind(), whole, whole_watching, max_epochs=3, **options)
+    unbroken, unbroken_watching = callbacks_for(fault)
+    fit(twin := kind(), unbroken, unbroken_watching, max_epochs=3, **options)
     fit(kind(), *callbacks_for(fault), max_epochs=1, **options).save_checkpoint(tmp_path / "last")
     injecting, watching = callbacks_for(fault)
     fit(module := kind(), injecting, watching, max_epochs=3, resume=tmp_path / "last", **options)
     assert torch.equal(weights_of(module), weights_of(twin))
-    assert steps_in(injecting.events) == [step for step in steps_in(whole.events) if step >= 3]
-    assert watching.monitor.alarms == tuple(a for a in whole_watching.monitor.alarms if a.step >= 3)
+    assert steps_in(injecting.events) == [step for step in steps_in(unbroken.events) if step >= 3]
+    assert watching.monitor.alarms == tuple(
+        alarm for alarm in unbroken_watching.monitor.alarms if alarm.step >= 3
+    )
 
 
 @in_both_modes
-def test_under_bf16_mixed_the_fault_and_the_probe_meet_bf16(fault, monkeypatch):
+def test_under_bf16_mixed_the_fault_and_the_probe_both_use_bf16(fault, monkeypatch):
     probed, probe = [], checks.probe
-    monkeypatch.setattr(checks, "probe", lambda *args: probed.append(args[0]) or probe(*args))
+
+    def note_dtype_and_probe(dtype, *args):
+        probed.append(dtype)
+        return probe(dtype, *args)
+
+    monkeypatch.setattr(checks, "probe", note_dtype_and_probe)
     injecting, watching = callbacks_for(fault, start=2)
     fit(Autoencoder(), injecting, watching, max_steps=4, precision="bf16-mixed")
     assert probed == [torch.bfloat16] * 4
@@ -162,7 +178,7 @@ def test_under_bf16_mixed_the_fault_and_the_probe_meet_bf16(fault, monkeypatch):
 
 
 @in_both_modes
-def test_with_two_optimizers_a_step_is_one_of_each(fault):
+def test_with_two_optimizers_a_step_ends_when_both_have_stepped(fault):
     injecting, watching = callbacks_for(fault, start=2, stop=3)
     fit(module := Alternating(), injecting, watching, max_epochs=1, limit_train_batches=4)
     fit(twin := Alternating(), max_epochs=1, limit_train_batches=4)
@@ -239,11 +255,11 @@ def test_a_fit_can_be_recorded_with_the_optimizer_that_the_module_will_give(tmp_
     module.configure_optimizers = lambda: optimizer
     with stuckat.record(module, tmp_path / "trace.arrow", optimizer=optimizer) as recording:
         fit(module, max_steps=3, accumulate_grad_batches=2)
-    layer = 3 * 2 * ROWS * WIDTH * WIDTH
+    layer_macs = 3 * 2 * ROWS * WIDTH * WIDTH  # for three steps of two micro-batches
     assert recording.steps == 3
     assert recording.macs == {
-        "fwd_outputs": 2 * layer,
-        "bwd_grad_inputs": layer,
-        "bwd_grad_weights": 2 * layer,
+        "fwd_outputs": 2 * layer_macs,
+        "bwd_grad_inputs": layer_macs,
+        "bwd_grad_weights": 2 * layer_macs,
     }
     assert set(recording.trace.table["layer"].to_pylist()) == {"encoder", "decoder"}

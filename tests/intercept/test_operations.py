@@ -1,6 +1,7 @@
-"""Mixtures of experts, FP8 and quantised models, each with its real library.
+"""The matmuls of mixtures of experts, FP8 models and quantised models, each with its real library.
 
-A stuck sign bit turns A @ B into |A| @ B, and a replayed flip of the sign negates a whole result.
+Two faults have results that can be written down, and serve as the oracles. `UNSIGNED` is a stuck
+sign bit, which turns A @ B into |A| @ B. `SIGN`, replayed `EVERYWHERE`, negates a whole result.
 """
 
 import copy
@@ -32,7 +33,7 @@ FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
 CHECKS = ["probe", "checksum", "recompute"]
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # torchao would otherwise change the settings of Inductor and of FP32 matmuls for all later tests.
-WITHOUT_SETTINGS = {"set_inductor_config": False}
+KEEP_GLOBAL_SETTINGS = {"set_inductor_config": False}
 
 pytestmark = pytest.mark.filterwarnings("error:the fault", "error:.* never ran")
 
@@ -56,7 +57,7 @@ class Experts(nn.Module):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_grouped_matmul_is_split_by_its_offsets_and_its_own_kernel_is_never_entered(device):
+def test_a_grouped_matmul_is_split_by_its_offsets_in_all_three_phases(device):
     model = Experts().to(device, torch.bfloat16)
     x, gradient = (whole_numbers(48, 32, seed=n).sign().to(device, torch.bfloat16) for n in (2, 3))
     weights, parts = model.weights.detach(), [(0, slice(0, 16)), (2, slice(16, 48))]
@@ -105,16 +106,18 @@ def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, d
 
     with stuckat.record(model, tmp_path / "trace.arrow", tiles=600) as recording:
         loss_of(model, 0).backward()
-    own = recording.trace.table.filter(pc.field("layer") == name)
-    assert set(own["phase"].to_pylist()) == set(PHASES)
-    work = 3 * 36 * 2 * 3 * 32 * 48  # phases, tokens, experts for each, and matrices
-    assert len(own) / 600 == pytest.approx(work / sum(recording.macs.values()), abs=0.07)
+    expert_tiles = recording.trace.table.filter(pc.field("layer") == name)
+    assert set(expert_tiles["phase"].to_pylist()) == set(PHASES)
+    expert_macs = 3 * 36 * 2 * 3 * 32 * 48  # phases, tokens, experts per token, weights
+    assert len(expert_tiles) / 600 == pytest.approx(
+        expert_macs / sum(recording.macs.values()), abs=0.07
+    )
 
     with (
         stuckat.detect.watch(model, detectors="recompute", on_alarm=id) as monitor,
         stuckat.inject(model, NEGATING, layer="experts", chip=stuckat.Chip(1, 2, 2)),
     ):
-        for step in range(7):  # each layer has one turn
+        for step in range(7):  # The check takes the seven layers in turn, one in each step.
             loss_of(model, step)
     assert [alarm.layer for alarm in monitor.alarms] == [name]
 
@@ -123,15 +126,15 @@ def test_a_custom_operation_that_calls_matmuls_is_reached_when_compiled():
     """For FP32, Hugging Face compiles its experts as an operation of its own."""
     if not hasattr(pytest.importorskip("transformers.integrations.moe"), "_grouped_mm_fallback"):
         pytest.skip("this transformers cannot compile FP32 experts")
-    found = []
+    labels = []
     for compiled in (False, True):
         model = mixtral("grouped_mm")
         if compiled:
             model.model.layers[0].mlp.experts.compile(fullgraph=True)
         with stuckat.inject(model, NEGATING, layer="experts") as run:
             loss_of(model, 0).backward()
-        found.append(labels_of(run.events, "outcome"))
-    assert found[0] == found[1]
+        labels.append(labels_of(run.events, "outcome"))
+    assert labels[0] == labels[1]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -151,8 +154,8 @@ def test_scaled_mm_is_reached_with_its_scales(recipe, device):
 
     model = Calling(multiply)
     with stuckat.inject(model, **UNSIGNED):
-        found = model(a)
-    assert torch.equal(found.float(), (a.abs() @ b.T) * scales[0] * scales[1])
+        faulty = model(a)
+    assert torch.equal(faulty.float(), (a.abs() @ b.T) * scales[0] * scales[1])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -163,28 +166,26 @@ def test_torchaos_float8_training_is_injected_watched_and_recorded(compiled, dev
     model = nn.Sequential(nn.Linear(32, 32, bias=False, device=device))
     float8.convert_to_float8_training(model)
     running = torch.compile(model, fullgraph=True) if compiled else model
-    x, gradient = (
-        torch.randn(32, 32, device=device, requires_grad=True),
-        torch.randn(32, 32, device=device),
-    )
+    x = torch.randn(32, 32, device=device, requires_grad=True)
+    gradient = torch.randn(32, 32, device=device)
 
-    def tensors():
+    def output_and_gradients():
         y = running(x)
         return [y, *torch.autograd.grad(y, [x, model[0].weight], gradient)]
 
-    clean = tensors()
-    for at, phase in enumerate(PHASES):
+    healthy = output_and_gradients()
+    for index, phase in enumerate(PHASES):
+        # The three tensors are in the order of the phases, and a fault changes only its own.
+        expected = [*healthy[:index], -healthy[index], *healthy[index + 1 :]]
         with replay(model, SIGN, phase=phase, **EVERYWHERE):
-            assert_close(
-                tensors(), [-t if n == at else t for n, t in enumerate(clean)], rtol=0, atol=0
-            )
+            assert_close(output_and_gradients(), expected, rtol=0, atol=0)
         with stuckat.inject(model, NEGATING, phase=phase) as run:
-            assert [not torch.equal(*pair) for pair in zip(tensors(), clean, strict=True)] == [
-                other == phase for other in PHASES
-            ]
+            pairs = zip(output_and_gradients(), healthy, strict=True)
+            is_changed = [not torch.equal(*pair) for pair in pairs]
+            assert is_changed == [other == phase for other in PHASES]
         assert labels_of(run.events, "outcome") == {(0, "0", phase, "hit"): 1}
     with stuckat.record(model, tmp_path / "trace.arrow", tiles=8) as recording:
-        tensors()
+        output_and_gradients()
     assert recording.macs == dict.fromkeys(PHASES, 32**3)
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -193,18 +194,19 @@ def test_torchaos_float8_training_is_injected_watched_and_recorded(compiled, dev
         stuckat.inject(model, NEGATING, optimizer=optimizer, start=6, chip=stuckat.Chip(1, 2, 2)),
     ):
         for _ in range(9):
-            tensors()
+            output_and_gradients()
             optimizer.step()
     assert [alarm.step for alarm in monitor.alarms] == [6, 7, 8]
 
 
 def weight_only(bits):
+    """Give a linear layer whose weight torchao has quantised to "int8", "int4" or "fp8"."""
     quantization = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(64, 32, bias=False))
     configs = {
-        "int8": lambda: quantization.Int8WeightOnlyConfig(**WITHOUT_SETTINGS),
+        "int8": lambda: quantization.Int8WeightOnlyConfig(**KEEP_GLOBAL_SETTINGS),
         "int4": lambda: quantization.IntxWeightOnlyConfig(weight_dtype=torch.int4),
-        "fp8": lambda: quantization.Float8WeightOnlyConfig(**WITHOUT_SETTINGS),
+        "fp8": lambda: quantization.Float8WeightOnlyConfig(**KEEP_GLOBAL_SETTINGS),
     }
     quantization.quantize_(model, configs[bits]())
     return model
@@ -217,14 +219,14 @@ def weight_only(bits):
 def test_torchaos_weight_only_models_are_injected_watched_and_recorded(bits, compiled, tmp_path):
     model, x = weight_only(bits), torch.randn(16, 64)
     running = torch.compile(model, fullgraph=True) if compiled else model
-    clean, unsigned = running(x), running(x.abs())
+    healthy, unsigned = running(x), running(x.abs())
     with stuckat.inject(model, **UNSIGNED) as run:
         assert_close(running(x), unsigned, rtol=1e-4, atol=1e-4)
     assert labels_of(run.events, "outcome") == {(0, "0", FORWARD, "hit"): 1}
     with replay(model, SIGN, **EVERYWHERE):
-        assert torch.equal(running(x), -clean)
+        assert torch.equal(running(x), -healthy)
     with replay(model, MILD, density=1):
-        assert not torch.equal(running(x), clean)
+        assert not torch.equal(running(x), healthy)
     with stuckat.record(model, tmp_path / "trace.arrow", tiles=8) as recording:
         running(x)
     assert recording.macs[FORWARD] == 16 * 64 * 32
@@ -255,36 +257,36 @@ def test_a_kernel_for_four_bit_weights_is_reached_too():
         lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, weight, 32, scale_and_zero)
     )
     with stuckat.inject(model, **UNSIGNED):
-        found = model(x)
-    assert torch.equal(found, model(x.abs()))
-    assert not torch.equal(found, model(x))
+        faulty = model(x)
+    assert torch.equal(faulty, model(x.abs()))
+    assert not torch.equal(faulty, model(x))
 
 
-def dynamic_by_torch():
+def int8_model_from_torch():
     layers = nn.Sequential(nn.Linear(32, 32))
     return torch.ao.quantization.quantize_dynamic(layers, {nn.Linear}, torch.qint8)
 
 
-def dynamic_by_torchao():
+def int8_model_from_torchao():
     quantization = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(32, 32))
     quantization.quantize_(
-        model, quantization.Int8DynamicActivationInt8WeightConfig(**WITHOUT_SETTINGS)
+        model, quantization.Int8DynamicActivationInt8WeightConfig(**KEEP_GLOBAL_SETTINGS)
     )
     return model
 
 
-@pytest.mark.parametrize("build", [dynamic_by_torch, dynamic_by_torchao])
+@pytest.mark.parametrize("build", [int8_model_from_torch, int8_model_from_torchao])
 @torch.no_grad()
 def test_an_integer_matmul_runs_healthy_and_every_tool_says_so(build, tmp_path):
     model, x = build(), torch.randn(32, 32)
-    clean = model(x)
+    healthy = model(x)
     for mode in ("exact", "replay"):
         with (
             pytest.warns(UserWarning, match="could not reach .*no integer unit"),
             stuckat.inject(model, MILD, mode=mode) as run,
         ):
-            assert torch.equal(model(x), clean)
+            assert torch.equal(model(x), healthy)
         assert labels_of(run.events, "outcome") == {(0, "0", FORWARD, "unreachable"): 1}
     with (
         pytest.raises(stuckat.StuckatError, match="no integer unit"),
@@ -297,7 +299,7 @@ def test_an_integer_matmul_runs_healthy_and_every_tool_says_so(build, tmp_path):
     ):
         model(x)
     with replay(model, SIGN, target="outputs", **EVERYWHERE):
-        assert torch.equal(model(x), -clean)
+        assert torch.equal(model(x), -healthy)
 
 
 def test_a_linear_whose_kernel_hides_its_matmul_is_replayed_in_its_output():

@@ -1,4 +1,9 @@
-"""Steps as `inject`, `watch` and `record` count them, in loops of plain torch."""
+"""How `inject`, `watch` and `record` count steps, in training loops of plain torch.
+
+The loops have several optimizers, loss scalers, closures, alarm handlers that raise, or no
+optimizer at all. The oracles are the loop's own counter, the optimizer's state, and a fault-free
+twin of the run.
+"""
 
 import contextlib
 import math
@@ -28,7 +33,7 @@ class AlarmError(Exception):
     pass
 
 
-def stop(alarm):
+def raise_alarm(alarm):
     raise AlarmError(alarm)
 
 
@@ -59,7 +64,7 @@ def muon_and_adamw(model):
     return [muon, torch.optim.AdamW([model[0].bias, model[2].bias])]
 
 
-def one_for_each_layer(model, **options):
+def adamw_per_layer(model, **options):
     return [torch.optim.AdamW(layer.parameters(), **options) for layer in model[::2]]
 
 
@@ -74,14 +79,15 @@ def train(model, optimizers, steps):
 def closure_for(model, step):
     def closure():
         model.zero_grad()
-        (loss := loss_of(model, step)).backward()
+        loss = loss_of(model, step)
+        loss.backward()
         return loss
 
     return closure
 
 
 @contextlib.contextmanager
-def all_three(model, optimizer, folder, fault, **options):
+def inject_watch_and_record(model, optimizer, folder, fault, **options):
     """Give an injection, a monitor and a recording. The monitor is attached first."""
     with (
         watch(model, optimizer, on_alarm=id) as monitor,
@@ -99,14 +105,18 @@ def test_a_step_ends_when_each_optimizer_has_stepped(fault, tmp_path):
     model, twin = mlp(), mlp()
     optimizers, twins = muon_and_adamw(model), muon_and_adamw(twin)
     train(twin, twins, range(3))
-    with all_three(model, optimizers, tmp_path, fault, start=3, stop=4) as (run, monitor, recorded):
+    with inject_watch_and_record(model, optimizers, tmp_path, fault, start=3, stop=4) as (
+        run,
+        monitor,
+        recording,
+    ):
         train(model, optimizers, range(3))
         assert torch.equal(weights_of(model), weights_of(twin))
         train(model, optimizers, range(3, 5))
-    assert run.step == monitor.step == recorded.steps == 5
+    assert run.step == monitor.step == recording.steps == 5
     assert steps_in(run.events) == [3]
     assert {alarm.step for alarm in monitor.alarms} <= {3}
-    assert steps_in(recorded.trace.table) == [0, 1, 2, 3, 4]
+    assert steps_in(recording.trace.table) == [0, 1, 2, 3, 4]
 
 
 # Each of Muon's five iterations has three matmuls, for each of the two weights.
@@ -118,8 +128,10 @@ def test_exact_mode_corrupts_muons_matmuls_by_default():
     optimizers = muon_and_adamw(model)
     with stuckat.inject(model, **EXACT, optimizer=optimizers, start=1) as run:
         train(model, optimizers, range(2))
-    own = [row for row in run.events.to_pylist() if row["phase"] == "optimizer"]
-    assert [(row["step"], row["layer"]) for row in own] == [(1, "<outside>")] * MUONS_MATMULS
+    optimizer_events = [row for row in run.events.to_pylist() if row["phase"] == "optimizer"]
+    assert [(row["step"], row["layer"]) for row in optimizer_events] == [
+        (1, "<outside>")
+    ] * MUONS_MATMULS
 
 
 @pytest.mark.parametrize("fault", [EXACT, {"fault": BF16_SIGN, **EVERYWHERE}], ids=MODES)
@@ -130,9 +142,9 @@ def test_a_fault_in_the_optimizers_phase_changes_only_muons_update(fault):
     with stuckat.inject(model, **fault, optimizer=optimizers, phase="optimizer") as run:
         train(model, optimizers, range(1))
     assert run.events["phase"].to_pylist() == ["optimizer"] * MUONS_MATMULS
-    for (name, own), clean in zip(model.named_parameters(), twin.parameters(), strict=True):
-        assert torch.equal(own.grad, clean.grad)
-        assert torch.equal(own, clean) == name.endswith("bias")
+    for (name, weight), healthy in zip(model.named_parameters(), twin.parameters(), strict=True):
+        assert torch.equal(weight.grad, healthy.grad)
+        assert torch.equal(weight, healthy) == name.endswith("bias")
 
 
 def test_replay_leaves_muon_alone_by_default():
@@ -151,28 +163,32 @@ def test_a_trace_with_muons_matmuls_reads_back(tmp_path):
     assert recording.macs["optimizer"] == 2 * MUONS_MATMULS * WIDTH**3
     assert recording.macs["fwd_outputs"] == 2 * FORWARD_MACS
     rows = read_trace(recording.path).table.to_pylist()
-    own = {(row["step"], row["layer"]) for row in rows if row["phase"] == "optimizer"}
-    assert own == {(0, "<outside>"), (1, "<outside>")}
+    optimizer_labels = {(row["step"], row["layer"]) for row in rows if row["phase"] == "optimizer"}
+    assert optimizer_labels == {(0, "<outside>"), (1, "<outside>")}
 
 
 @in_both_modes
 @pytest.mark.parametrize("order", [1, -1], ids=["rare one last", "rare one first"])
 def test_steps_stop_waiting_for_an_optimizer_that_steps_more_rarely(fault, order, tmp_path):
     model = mlp()
-    often, rarely = optimizers = one_for_each_layer(model)
-    with all_three(model, optimizers, tmp_path, fault, start=4, stop=5) as (run, monitor, recorded):
+    often, rarely = optimizers = adamw_per_layer(model)
+    with inject_watch_and_record(model, optimizers, tmp_path, fault, start=4, stop=5) as (
+        run,
+        monitor,
+        recording,
+    ):
         for step in range(8):
             # Only the second step of `often` shows that `rarely` has missed its turn.
             assert step == 1 or run.step == monitor.step == step
-            is_clean = torch.equal(model[0](torch.eye(WIDTH)), model[0].weight.T + model[0].bias)
-            assert is_clean == (step != 4)
+            is_healthy = torch.equal(model[0](torch.eye(WIDTH)), model[0].weight.T + model[0].bias)
+            assert is_healthy == (step != 4)
             train(model, [often, rarely][::order] if step % 3 == 2 else [often], [step])
-    assert recorded.steps == often.state[model[0].weight]["step"] == 8
+    assert recording.steps == often.state[model[0].weight]["step"] == 8
 
 
 def test_one_broken_weight_is_one_alarm_though_its_optimizer_steps_rarely():
     model = mlp()
-    often, rarely = optimizers = one_for_each_layer(model)
+    often, rarely = optimizers = adamw_per_layer(model)
     with watch(model, optimizers, "weights", on_alarm=id) as monitor:
         for step in range(9):
             for weight in model.parameters():
@@ -191,8 +207,12 @@ def test_one_broken_weight_is_one_alarm_though_its_optimizer_steps_rarely():
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_step_counts_once_if_a_scaler_skips_one_of_two_optimizers(fault, fused, tmp_path):
     model, scaler = mlp(), torch.amp.GradScaler("cpu")
-    optimizers = one_for_each_layer(model, fused=fused)
-    with all_three(model, optimizers, tmp_path, fault, start=4) as (run, monitor, recording):
+    optimizers = adamw_per_layer(model, fused=fused)
+    with inject_watch_and_record(model, optimizers, tmp_path, fault, start=4) as (
+        run,
+        monitor,
+        recording,
+    ):
         for step in range(5):
             assert run.step == monitor.step == step
             model.zero_grad()
@@ -224,10 +244,10 @@ def test_an_overflow_under_fused_adamw_is_a_step_and_no_alarm():
     assert 0 < optimizer.state[model[0].weight]["step"] < 10
 
 
-def test_nothing_stays_on_the_scaler_or_the_optimizer(tmp_path):
+def test_leaving_the_block_removes_every_hook_from_the_scaler_and_the_optimizer(tmp_path):
     model, step = mlp(), torch.amp.GradScaler.step
     optimizer = torch.optim.AdamW(model.parameters())
-    with all_three(model, optimizer, tmp_path, EXACT) as (run, monitor, _):
+    with inject_watch_and_record(model, optimizer, tmp_path, EXACT) as (run, monitor, _):
         train(model, [optimizer], range(1))
     optimizer.step()
     assert run.step == monitor.step == 1
@@ -242,7 +262,11 @@ def test_nothing_stays_on_the_scaler_or_the_optimizer(tmp_path):
 def test_all_of_lbfgss_evaluations_are_one_step(fault, tmp_path):
     model = mlp()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
-    with all_three(model, optimizer, tmp_path, fault, start=2) as (run, monitor, recording):
+    with inject_watch_and_record(model, optimizer, tmp_path, fault, start=2) as (
+        run,
+        monitor,
+        recording,
+    ):
         for step in range(3):
             optimizer.step(closure_for(model, step))
     assert run.step == monitor.step == recording.steps == 3
@@ -262,7 +286,7 @@ def test_a_matmul_in_a_closures_loss_is_not_the_optimizers(tmp_path):
     assert recording.macs["fwd_outputs"] == FORWARD_MACS + ROWS * WIDTH * WIDTH
 
 
-STEPS = {
+WAYS_TO_STEP = {
     "plain": lambda optimizer, closure: (closure(), optimizer.step()),
     "closure": lambda optimizer, closure: optimizer.step(closure),
     "keyword": lambda optimizer, closure: optimizer.step(closure=closure),
@@ -274,53 +298,58 @@ STEPS = {
     ("kind", "call"), [("AdamW", "plain"), ("AdamW", "keyword"), ("LBFGS", "closure")]
 )
 def test_a_handler_that_raises_keeps_wrong_gradients_from_the_weights(fault, kind, call):
-    model = mlp()[:1]  # so that the weight's gradient is checked in every third step
+    model = mlp()[:1]  # With one layer, the weight's gradient is checked in every third step.
     optimizer = getattr(torch.optim, kind)(model.parameters())
     fault = fault | {"phase": "bwd_grad_weights", "start": 1, "stop": 2}
     with (
         stuckat.inject(model, **fault, optimizer=optimizer) as run,
-        watch(model, optimizer, "checksum", on_alarm=stop) as monitor,
+        watch(model, optimizer, "checksum", on_alarm=raise_alarm) as monitor,
     ):
-        STEPS[call](optimizer, closure_for(model, 0))
+        WAYS_TO_STEP[call](optimizer, closure_for(model, 0))
         before = weights_of(model)
         for _ in range(2):  # the step is checked again when it is tried again
             with pytest.raises(AlarmError, match="checksum at step 1"):
-                STEPS[call](optimizer, closure_for(model, 1))
+                WAYS_TO_STEP[call](optimizer, closure_for(model, 1))
             assert torch.equal(weights_of(model), before)
             assert run.step == monitor.step == 1
+            # A matmul outside the model is not mistaken for one of the interrupted optimizer's.
             rows = whole_numbers(WIDTH, WIDTH)
             assert torch.equal(rows @ torch.eye(WIDTH), rows)
         run.skip_step()
         monitor.skip_step()
-        STEPS[call](optimizer, closure_for(model, 2))
+        WAYS_TO_STEP[call](optimizer, closure_for(model, 2))
         assert run.step == monitor.step == 3
     assert not torch.equal(weights_of(model), before)
 
 
-@pytest.mark.parametrize("call", STEPS)
-def test_a_step_that_the_probe_stopped_is_probed_again_and_spares_other_matmuls(call):
+@pytest.mark.parametrize("call", WAYS_TO_STEP)
+def test_a_step_that_the_probe_stopped_is_probed_again_and_other_matmuls_stay_healthy(call):
     model, rows = mlp(), whole_numbers(WIDTH, WIDTH)
     optimizer, before = torch.optim.AdamW(model.parameters()), weights_of(model)
     with (  # noqa: PT031
         pytest.warns(UserWarning, match="its optimizer never stepped"),
         stuckat.inject(model, **EXACT, optimizer=optimizer),
-        watch(model, optimizer, "probe", on_alarm=stop),
+        watch(model, optimizer, "probe", on_alarm=raise_alarm),
     ):
         for _ in range(2):
             with pytest.raises(AlarmError, match="probe at step 0"):
-                STEPS[call](optimizer, closure_for(model, 0))
+                WAYS_TO_STEP[call](optimizer, closure_for(model, 0))
             assert torch.equal(rows @ torch.eye(WIDTH), rows)
     assert torch.equal(weights_of(model), before)
 
 
 @in_both_modes
 @pytest.mark.parametrize("scaled", [False, True])
-def test_a_handler_that_raises_after_the_update_costs_no_counter_its_step(fault, scaled, tmp_path):
+def test_every_counter_still_counts_a_step_whose_alarm_handler_raises(fault, scaled, tmp_path):
     model, scaler = mlp(), torch.amp.GradScaler("cpu", enabled=scaled)
     optimizer, stopped = torch.optim.AdamW(model.parameters()), []
     with (
-        watch(model, optimizer, "nan", on_alarm=stop) as monitor,
-        all_three(model, optimizer, tmp_path, fault, start=3) as (run, other, recording),
+        watch(model, optimizer, "nan", on_alarm=raise_alarm) as monitor,
+        inject_watch_and_record(model, optimizer, tmp_path, fault, start=3) as (
+            run,
+            other,
+            recording,
+        ),
     ):
         for step in range(4):
             assert monitor.step == run.step == other.step == step
@@ -340,10 +369,10 @@ def test_a_subclass_that_calls_its_parents_step_counts_once(tmp_path):
             return super().step(closure)
 
     model = mlp()
-    torch.optim.SGD(model.parameters())  # from now on the parent's `step` runs the hooks too
+    torch.optim.SGD(model.parameters())  # Once an SGD exists, SGD's own `step` runs hooks too.
     optimizer = Clipped(model.parameters())
-    with all_three(model, optimizer, tmp_path, EXACT) as (run, monitor, recording):
-        for step, call in enumerate(STEPS.values()):
+    with inject_watch_and_record(model, optimizer, tmp_path, EXACT) as (run, monitor, recording):
+        for step, call in enumerate(WAYS_TO_STEP.values()):
             call(optimizer, closure_for(model, step))
     assert run.step == monitor.step == recording.steps == 3
 
@@ -355,12 +384,16 @@ def test_a_subclass_that_calls_its_parents_step_counts_once(tmp_path):
 def test_each_outermost_call_of_the_model_or_of_a_part_is_a_step(fault, tmp_path):
     model, rows = mlp(), whole_numbers(ROWS, WIDTH)
     parts = [model, model[0], model[1], model[2], model]
-    clean = [part(rows) for part in parts]
+    healthy = [part(rows) for part in parts]
     with (
-        all_three(model, None, tmp_path, fault, layer="2", start=3, stop=4) as (run, _, recording),
+        inject_watch_and_record(model, None, tmp_path, fault, layer="2", start=3, stop=4) as (
+            run,
+            _,
+            recording,
+        ),
         torch.inference_mode(),
     ):
-        same = [torch.equal(part(rows), out) for part, out in zip(parts, clean, strict=True)]
+        same = [torch.equal(part(rows), out) for part, out in zip(parts, healthy, strict=True)]
     assert same == [True, True, True, False, True]
     assert steps_in(run.events) == [3]
     assert (recording.steps, steps_in(recording.trace.table)) == (5, [0, 1, 3, 4])
@@ -381,7 +414,7 @@ def test_without_an_optimizer_an_alarm_comes_within_the_faulty_call(fault):
 
 def test_without_an_optimizer_a_statistic_alarms_as_it_gets_the_loss():
     model = mlp().eval()
-    with watch(model, None, "spike", on_alarm=stop) as monitor, torch.no_grad():
+    with watch(model, None, "spike", on_alarm=raise_alarm) as monitor, torch.no_grad():
         with replay(model, stuckat.BitFlip([30]), layer="2", start=70, stop=71, **EVERYWHERE):
             for step in range(70):
                 monitor.observe(loss_of(model, step))

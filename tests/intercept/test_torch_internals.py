@@ -1,4 +1,9 @@
-"""Each of torch's private names still does what we rely on, and they are all in one file."""
+"""Each private name of torch that we use still does what we rely on.
+
+The oracle is the installed torch: each wrapper in `torch_internals` is run on a case whose answer
+is known. Two further tests read our source. They check that no other file uses a private name of
+torch, and that no wrapper lacks a test here.
+"""
 
 import ast
 import copy
@@ -15,11 +20,11 @@ import stuckat
 from stuckat.intercept import torch_internals as internals
 
 # These begin with an underscore, and are public parts of Python's named tuples.
-OF_PYTHON = {"_replace", "_asdict", "_fields", "_make"}
+NAMED_TUPLE_MEMBERS = {"_replace", "_asdict", "_fields", "_make"}
 USERS_OF_TORCH = ("injector", "detect", "study", "intercept", "core", "cli")
 
 
-def test_a_custom_functions_forward_is_told_from_other_code_without_gradients():
+def test_in_custom_function_is_true_only_in_a_custom_functions_forward():
     class Asking(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -36,16 +41,18 @@ def private_names(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = [
-                f"{getattr(node, 'module', None) or ''}.{a.name}".strip(".") for a in node.names
+                f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".")
+                for alias in node.names
             ]
             yield from (name for name in names if name.startswith("torch") and "._" in name)
         elif isinstance(node, ast.Attribute):
-            is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
-            if node.attr.startswith("_") and not node.attr.endswith("__") and not is_own:
+            is_on_self = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+            if node.attr.startswith("_") and not node.attr.endswith("__") and not is_on_self:
                 yield node.attr
 
 
-def own_names(tree):
+def defined_names(tree):
+    """Give the names of the functions and attributes that a file defines itself."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
             yield node.name
@@ -54,17 +61,17 @@ def own_names(tree):
 
 
 def test_no_other_file_uses_a_private_name_of_torch():
-    package, found = Path(stuckat.__file__).parent, {}
+    package, names_by_file = Path(stuckat.__file__).parent, {}
     for file in (file for folder in USERS_OF_TORCH for file in (package / folder).rglob("*.py")):
         if "torch" in (text := file.read_text()):
             tree = ast.parse(text)
-            if names := set(private_names(tree)) - set(own_names(tree)) - OF_PYTHON:
-                found[file.name] = names
-    assert found.pop("torch_internals.py") >= {"_C", "_foreach_norm", "torch._dynamo"}
-    assert found == {}
+            if names := set(private_names(tree)) - set(defined_names(tree)) - NAMED_TUPLE_MEMBERS:
+                names_by_file[file.name] = names
+    assert names_by_file.pop("torch_internals.py") >= {"_C", "_foreach_norm", "torch._dynamo"}
+    assert names_by_file == {}
 
 
-def test_every_name_in_that_file_is_tested_here():
+def test_every_name_in_torch_internals_is_tested_here():
     tests = Path(__file__).read_text()
     defined = [
         target.id if isinstance(target, ast.Name) else target.name
@@ -77,7 +84,7 @@ def test_every_name_in_that_file_is_tested_here():
     assert [name for name in names if f"internals.{name}" not in tests] == []
 
 
-def test_tensor_functions():
+def test_the_tensor_helpers_give_the_expected_values():
     values = [torch.tensor([3.0, 4.0])]
     assert internals.norm_of_each(values)[0] == 5
     internals.divide_each(values, 2)
@@ -89,7 +96,7 @@ def test_tensor_functions():
     assert internals.scaled_mm(ones, ones.T, two, two, out_dtype=torch.float32).eq(64).all()
 
 
-def test_modules():
+def test_the_module_helpers_recognise_layers_parameters_and_wrappers():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     layer = nn.Linear(2, 2)
@@ -111,14 +118,14 @@ def test_a_call_override_runs_in_place_of_the_call_and_is_not_copied():
     assert module(1) == 1
 
 
-def test_optimizers():
+def test_a_real_optimizer_is_recognised_and_its_running_step_is_counted():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     assert internals.takes_step_hooks(optimizer)
     assert not internals.takes_step_hooks(object())
     assert optimizer.step(lambda: internals.running_optimizer_steps([optimizer])) == 1
 
 
-def test_autograds_nodes():
+def test_the_autograd_helpers_describe_a_custom_functions_node():
     seen = []
 
     class Named(torch.autograd.Function):
@@ -148,7 +155,7 @@ def test_autograds_nodes():
     assert torch.func.grad(lambda x: x * internals.under_torch_func())(torch.tensor(1.0)) == 1
 
 
-def test_the_nearest_caller_is_found_within_a_backward_pass_only():
+def test_the_search_for_the_nearest_caller_stops_at_the_start_of_a_backward_pass():
     seen, module = [], nn.Identity()
 
     def note(*_):
@@ -193,7 +200,9 @@ def test_modes_can_be_turned_off():
 
 def test_a_replaced_attribute_comes_back_even_if_it_was_inherited():
     child = type("Child", (nn.Identity,), {})
-    with internals.replaced(child, "forward", lambda forward: lambda own, x: -forward(own, x)):
+    with internals.replaced(
+        child, "forward", lambda forward: lambda module, x: -forward(module, x)
+    ):
         assert child()(1) == -1
     assert "forward" not in vars(child)
 
@@ -210,7 +219,7 @@ def test_the_compiler_leaves_a_marked_function_alone(mark, running):
     assert not graphs
 
 
-def test_our_step_stands_between_dynamo_and_its_backend():
+def test_a_graph_compiler_runs_between_dynamo_and_its_backend():
     class Outer(nn.Module):
         def __init__(self):
             super().__init__()

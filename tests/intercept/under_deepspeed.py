@@ -1,4 +1,8 @@
-"""Train under DeepSpeed on one rank, and write what stuckat saw, for test_libraries.py."""
+"""Train a small model under DeepSpeed on one CPU rank, and write what stuckat saw to results.json.
+
+test_libraries.py runs this script in a process of its own, because DeepSpeed needs a process group,
+and makes the assertions. The arguments are a folder for the results and the ID of a fault.
+"""
 
 import itertools
 import json
@@ -27,12 +31,13 @@ FAULTS = {
 }
 
 
-def zero(stage):
+def zero_config(stage):
     # The default buckets take gigabytes.
     return {"stage": stage, "reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
 
 
-def initialized(stage):
+def build_engine(stage):
+    """Set DeepSpeed up at a ZeRO stage; give the engine, the model and both forms of optimizer."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     raw = torch.optim.AdamW([{"params": layer.parameters()} for layer in model[::2]])
@@ -40,7 +45,7 @@ def initialized(stage):
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.0,
-        "zero_optimization": zero(stage),
+        "zero_optimization": zero_config(stage),
     }
     engine, wrapped, *_ = deepspeed.initialize(model=model, optimizer=raw, config=config)
     return {"engine": engine, "model": model, "wrapped": wrapped, "raw": raw}
@@ -66,9 +71,17 @@ def probed_steps(monitor):
     return [alarm.step for alarm in monitor.alarms if alarm.detector == "probe"]
 
 
-def with_a_fault(stage, given, mode, clean):
-    parts = initialized(stage)
-    model, optimizer = (parts[name] for name in given.split())
+def with_a_fault(stage, attach_to, mode, healthy):
+    """Train four steps with a fault in step 2, and give what each tool counted.
+
+    Args:
+        stage: The ZeRO stage.
+        attach_to: Two keys of `build_engine`'s result: the model and the optimizer to give stuckat.
+        mode: "exact" or "replay".
+        healthy: The losses of a fault-free run.
+    """
+    parts = build_engine(stage)
+    model, optimizer = (parts[name] for name in attach_to.split())
     with (
         watch(model, optimizer, on_alarm=id) as monitor,
         stuckat.inject(model, **FAULTS[mode], optimizer=optimizer, start=2, stop=3) as run,
@@ -80,14 +93,15 @@ def with_a_fault(stage, given, mode, clean):
         "steps": steps | {"deepspeed": parts["engine"].global_steps},
         "faulty_steps": distinct(run.events, "step"),
         "layers": distinct(run.events, "layer"),
-        "first_wrong_batch": [a == b for a, b in zip(losses, clean, strict=True)].index(False),
+        "first_wrong_batch": [a == b for a, b in zip(losses, healthy, strict=True)].index(False),
         "probed_steps": probed_steps(monitor),
         "macs": recording.macs,
     }
 
 
 def with_a_nan(stage):
-    parts = initialized(stage)
+    """Make the second layer's weights NaN in step 1, and give the alarms."""
+    parts = build_engine(stage)
     engine, optimizer = parts["engine"], parts["wrapped"]
     with watch(engine, optimizer, ["weights", ("nan", "moment_max")], on_alarm=id) as monitor:
         train(engine, [0])
@@ -97,14 +111,15 @@ def with_a_nan(stage):
 
 
 def watching_the_gradients():
-    parts = initialized(2)
+    parts = build_engine(2)
     with watch(parts["engine"], parts["wrapped"], ("nan", "grad_norm")):
         train(parts["engine"], range(3))
     return {}
 
 
 def with_an_overflow():
-    parts = initialized(2)
+    """Make a gradient infinite in step 1, so that DeepSpeed skips that step."""
+    parts = build_engine(2)
     engine = parts["engine"]
     with watch(engine, parts["wrapped"], on_alarm=id) as monitor:
         train(engine, [0])
@@ -116,13 +131,14 @@ def with_an_overflow():
 
 
 def under_a_trainer():
+    """Inject and watch through the callbacks of a Hugging Face `Trainer` that uses DeepSpeed."""
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     config = dict.fromkeys((*automatic, "gradient_clipping"), "auto")
     settings = TrainingArguments(
         FOLDER,
-        deepspeed=config | {"zero_optimization": zero(2)},
+        deepspeed=config | {"zero_optimization": zero_config(2)},
         max_steps=4,
         gradient_accumulation_steps=2,
         report_to=[],
@@ -144,13 +160,15 @@ def under_a_trainer():
     }
 
 
-def with_its_warnings(function, *args):
+def run_and_collect_warnings(function, *args):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = function(*args)
-    ours = ("never ran", "saw no", "the fault", "leaves out", "stuckat")
+    our_phrases = ("never ran", "saw no", "the fault", "leaves out", "stuckat")
     messages = (str(warning.message) for warning in caught)
-    return result | {"warnings": [text for text in messages if any(word in text for word in ours)]}
+    return result | {
+        "warnings": [text for text in messages if any(word in text for word in our_phrases)]
+    }
 
 
 def main():
@@ -160,17 +178,17 @@ def main():
     deepspeed.init_distributed("gloo")
     results = {}
     for stage in range(4):
-        clean = train(initialized(stage)["engine"], range(4))
+        healthy = train(build_engine(stage)["engine"], range(4))
         for model, optimizer, mode in itertools.product(
             ("engine", "model"), ("wrapped", "raw"), FAULTS
         ):
-            given = f"{model} {optimizer}"
-            found = with_its_warnings(with_a_fault, stage, given, mode, clean)
-            results[f"{stage} {given} {mode}"] = found
-        results[f"{stage} nan"] = with_its_warnings(with_a_nan, stage)
-    results["grad_norm"] = with_its_warnings(watching_the_gradients)
-    results["overflow"] = with_its_warnings(with_an_overflow)
-    results["trainer"] = with_its_warnings(under_a_trainer)
+            attach_to = f"{model} {optimizer}"
+            result = run_and_collect_warnings(with_a_fault, stage, attach_to, mode, healthy)
+            results[f"{stage} {attach_to} {mode}"] = result
+        results[f"{stage} nan"] = run_and_collect_warnings(with_a_nan, stage)
+    results["grad_norm"] = run_and_collect_warnings(watching_the_gradients)
+    results["overflow"] = run_and_collect_warnings(with_an_overflow)
+    results["trainer"] = run_and_collect_warnings(under_a_trainer)
     (FOLDER / "results.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

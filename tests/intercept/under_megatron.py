@@ -1,4 +1,8 @@
-"""Train with Megatron's chained optimizers, and write what stuckat saw, for test_libraries.py."""
+"""Train with Megatron's chained optimizers on a CPU, and write what stuckat saw to results.json.
+
+test_libraries.py runs this script in a process of its own, because Megatron needs a process group,
+and makes the assertions. The arguments are a folder for the results and the ID of a fault.
+"""
 
 import json
 import math
@@ -25,7 +29,7 @@ FAULTS = {
 
 
 class CpuAsGpu(TorchFunctionMode):
-    """Megatron's optimizers make their tensors on "cuda", and ask that the weights are there."""
+    """Pass the CPU off as a GPU, since Megatron's optimizers insist on "cuda" tensors."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -37,7 +41,7 @@ class CpuAsGpu(TorchFunctionMode):
         return result
 
 
-def built():
+def build_model_and_optimizer():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).bfloat16()
     config = OptimizerConfig(bf16=True, clip_grad=0.0)
@@ -52,6 +56,7 @@ def built():
 
 
 def train(model, optimizer):
+    """Train five steps, of which step 1 overflows. Give the losses, and which steps updated."""
     losses, updates = [], []
     for step in range(5):
         optimizer.zero_grad()
@@ -67,8 +72,8 @@ def train(model, optimizer):
 
 
 def with_a_fault(fault):
-    clean, _ = train(*built())
-    model, optimizer = built()
+    healthy, _ = train(*build_model_and_optimizer())
+    model, optimizer = build_model_and_optimizer()
     with (
         watch(model, optimizer, on_alarm=id) as monitor,
         stuckat.inject(model, **fault, optimizer=optimizer, start=3, stop=4) as run,
@@ -79,13 +84,14 @@ def with_a_fault(fault):
         "updates": updates,
         "steps": {"inject": run.step, "watch": monitor.step, "record": recording.steps},
         "faulty_steps": sorted(set(run.events["step"].to_pylist())),
-        "first_wrong_batch": [a == b for a, b in zip(losses, clean, strict=True)].index(False),
+        "first_wrong_batch": [a == b for a, b in zip(losses, healthy, strict=True)].index(False),
         "probed_steps": [alarm.step for alarm in monitor.alarms if alarm.detector == "probe"],
     }
 
 
 def with_a_nan():
-    model, optimizer = built()
+    """Make the second layer's weights NaN in the first update, and give the alarms."""
+    model, optimizer = build_model_and_optimizer()
     optimizer.param_groups[1]["lr"] = math.nan
     with watch(model, optimizer, "weights", on_alarm=id) as monitor:
         train(model, optimizer)

@@ -1,4 +1,10 @@
-"""`attach`: a model's one attachment, which follows its calls for all of its handlers."""
+"""Attaching handlers to a model, and following the model's calls for them.
+
+A model has one `Attachment`, which all of its handlers share; `attach` makes it or joins it. The
+attachment wraps the call of every module, so that its labeller knows which layer is running. While
+any handler needs matmuls, it also has `dispatch` intercept them. An outermost call is a call of the
+model, or of a part of it, that no other module of the model has made.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -29,54 +35,72 @@ from stuckat.intercept.torch_internals import (
 )
 
 _attachments: list["Attachment"] = []
-_following, _intercepting = ExitStack(), ExitStack()  # open while any attachment needs them
-_changing = threading.RLock()
+# These two patches of torch cover the whole process. Each stays open while any attachment needs it.
+_graph_following, _interception = ExitStack(), ExitStack()
+_attachments_lock = threading.RLock()
 _MOST_IDLE_STEPS = 32  # installing the kernels again costs about as much as this many idle steps
 
-OpenCalls = list[tuple["Attachment", bool]]  # each with whether it is an outermost call
+# The attachments that a running call has entered, and whether it is an outermost call for each.
+OpenCalls = list[tuple["Attachment", bool]]
 
 
 class Attachment:
-    """One model with its handlers. Get it from `attach`."""
+    """One model with its handlers. Get it from `attach`.
+
+    Attributes:
+        model: The model.
+        labeller: Tracks the model's running calls, and labels its matmuls.
+        handlers: All of the model's handlers, in the order in which they run.
+        readers: The handlers that read matmuls.
+        needs_kernels: Whether our kernels must be installed, to intercept matmuls for this model.
+        idle_thread: The ID of a thread that is in an outermost call while every handler is idle.
+            The calls within that one are not followed.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.labeller = model, Labeller(model)
         self.handlers: Sequence[Handler] = ()
         self.readers: Sequence[Handler] = ()
-        self._wrapping: Sequence[Handler] = ()
+        self._call_wrapping_handlers: Sequence[Handler] = ()
         self.needs_kernels = False
         self._children = children_of(model.modules())
-        self.idle_thread: int | None = None  # one whose running call no handler needs to follow
+        self.idle_thread: int | None = None
         self._idle_steps = 0
 
     def set_handlers(self, handlers: Sequence[Handler]) -> None:
+        """Replace the model's handlers, and start or stop intercepting matmuls to suit them."""
         self.handlers = sorted(handlers, key=lambda handler: handler.stage)
         self.readers = [handler for handler in self.handlers if handler.reads_matmuls]
-        self._wrapping = [
-            h for h in self.handlers if type(h).around_call is not Handler.around_call
+        self._call_wrapping_handlers = [
+            handler
+            for handler in self.handlers
+            if type(handler).around_call is not Handler.around_call
         ]
         self.idle_thread = None
         self.review_handlers()
 
     def review_handlers(self, *, may_lag: bool = True) -> None:
-        """Intercept matmuls from the first step that needs them, until they have long been idle.
+        """Start intercepting matmuls if a handler needs them, or stop once all have long been idle.
 
         Args:
-            may_lag: A backward pass may still come for an earlier step, so go on intercepting.
+            may_lag: A backward pass may still come for an earlier step, so do not count this step
+                as idle.
         """
         is_reading = any(not handler.is_idle for handler in self.readers)
         self._idle_steps = 0 if is_reading or may_lag else self._idle_steps + 1
-        is_kept = self.needs_kernels and bool(self.readers) and self._idle_steps < _MOST_IDLE_STEPS
-        if (needs_kernels := is_reading or is_kept) == self.needs_kernels:
+        was_recently_reading = bool(self.readers) and self._idle_steps < _MOST_IDLE_STEPS
+        needs_kernels = is_reading or (self.needs_kernels and was_recently_reading)
+        if needs_kernels == self.needs_kernels:
             return
-        with _changing:
+        with _attachments_lock:
             self.needs_kernels = needs_kernels
             if not any(other.needs_kernels for other in _attachments if other is not self):
-                _intercepting.close()
+                _interception.close()
                 if needs_kernels:
-                    _intercepting.enter_context(intercept_matmuls(_attachments))
+                    _interception.enter_context(intercept_matmuls(_attachments))
 
     def wants(self, module: nn.Module | None) -> bool:
+        """Tell whether any handler wants a layer's matmuls now. None means outside the model."""
         for handler in self.readers:  # noqa: SIM110, since a generator costs more than the rest
             if handler.wants(module):
                 return True
@@ -84,39 +108,50 @@ class Attachment:
 
     def read_modules(self) -> None:
         """Follow the model's modules as they are now: a head or an adapter may have been added."""
-        before, self._children = self.labeller.modules.keys(), children_of(self.model.modules())
+        old_ids = self.labeller.modules.keys()
+        self._children = children_of(self.model.modules())
         self.unwrap_calls()
         self.labeller.read_modules(self.model)
         self.wrap_calls()
-        for handler in self.handlers if before != self.labeller.modules.keys() else ():
-            handler.on_new_modules()
+        if old_ids != self.labeller.modules.keys():
+            for handler in self.handlers:
+                handler.on_new_modules()
 
     def wrap_calls(self) -> None:
         """Wrap every module's call. `module.compile()` takes a wrapper off, so this is repeated."""
         for module in self.labeller.modules.values():
             if not isinstance(wrapper := call_override(module), _CallWrapper):
-                set_call_override(module, wrapper := _CallWrapper(module))
+                wrapper = _CallWrapper(module)
+                set_call_override(module, wrapper)
             if self not in wrapper.attachments:
                 wrapper.attachments = [*wrapper.attachments, self]
 
     def unwrap_calls(self) -> None:
+        """Stop following the modules' calls. A wrapper stays if another attachment shares it."""
         for module in self.labeller.modules.values():
             if isinstance(wrapper := call_override(module), _CallWrapper):
                 wrapper.attachments = [other for other in wrapper.attachments if other is not self]
                 if not wrapper.attachments:
-                    set_call_override(module, wrapper.replaced)
+                    set_call_override(module, wrapper.previous_override)
 
     def _begin_outermost(self, module: nn.Module | None, node: object) -> bool:
-        """Tell the handlers if a call begins a new pass through the model, and say whether it does.
-        Within a backward pass, `node` is running, and a call only repeats earlier work."""
+        """If a call is an outermost one, tell the handlers and give True.
+
+        Args:
+            module: The module that is being called, or None for a compiled graph.
+            node: The running autograd node. If there is one, the call is part of a backward pass,
+                and only repeats earlier work.
+        """
         calls = self.labeller.thread.calls
         if node is not None:
-            for handler in self.handlers if not calls or calls[-1].under is not node else ():
-                handler.begin_recomputation()
+            if not calls or calls[-1].backward_node is not node:
+                for handler in self.handlers:
+                    handler.begin_recomputation()
             return False
         if calls:
             return False
-        # A hook on adding modules would be traced, since slicing a ModuleList adds some.
+        # Look for new modules in every outermost call. Torch has a hook for them, but the compiler
+        # would trace it, because slicing a ModuleList within `forward` registers modules too.
         if children_of(self.labeller.modules.values()) != self._children:
             self.read_modules()
         self.wrap_calls()
@@ -126,28 +161,42 @@ class Attachment:
         return True
 
     def enter_module(self, module: nn.Module, is_compiled: bool, opened: OpenCalls) -> None:
+        """Note that a module's call begins, and enter the contexts that handlers put around it.
+
+        Args:
+            module: The module.
+            is_compiled: Whether its `forward` may be compiled.
+            opened: Gains an entry, from which `_leave` ends the call.
+        """
         node = running_node()
         is_outermost = self._begin_outermost(module, node)
-        self.labeller.thread.calls.append(
-            call := Call(module, node, next_node_number(), torch.is_grad_enabled())
-        )
+        call = Call(module, node, next_node_number(), torch.is_grad_enabled())
+        self.labeller.thread.calls.append(call)
         opened.append((self, is_outermost))
         if is_outermost and all(handler.is_idle for handler in self.handlers):
             self.idle_thread = threading.get_ident()
-        for handler in self._wrapping:
+        for handler in self._call_wrapping_handlers:
             for context in handler.around_call(module, is_compiled=is_compiled):
                 call.contexts = call.contexts or ExitStack()
                 call.contexts.enter_context(context)
 
     def enter_graph(self, graph: CompiledGraph, inputs: Sequence[Any], opened: OpenCalls) -> None:
+        """Note that a compiled graph begins, and tell the handlers if it is part of the model.
+
+        Args:
+            graph: The graph, which may belong to any model of the process.
+            inputs: Its inputs in this run.
+            opened: Gains an entry, from which `_leave` ends the call.
+        """
         labeller, node = self.labeller, running_node()
-        trace = not labeller.thread.calls and any(h.wants(None) for h in self.readers)
-        run = labeller.graph_run(graph, inputs, trace=trace)
+        trace_inputs = not labeller.thread.calls and self.wants(None)
+        run = labeller.graph_run(graph, inputs, trace_inputs=trace_inputs)
         if graph.why_opaque and not run.has_layers:
-            # A loss is no part of the model. And a function without weights that another backend
-            # has compiled, as torch.cond does by itself, runs operations that are labelled eagerly.
+            # Two kinds of graph without labels can be ignored. One runs outside the model, as a
+            # loss does. The other has no weights and a backend other than Inductor, like the graphs
+            # that torch.cond compiles by itself; its operations get their labels as in eager mode.
             has_weights = any(map(labeller.is_parameter, tensors_in(inputs)))
-            if run.caller is None or not (graph.is_inductors or has_weights):
+            if run.caller is None or not (graph.uses_inductor or has_weights):
                 return
         is_outermost = run.has_layers and self._begin_outermost(None, node)
         run = run._replace(call=labeller.outermost_calls)
@@ -169,10 +218,12 @@ def _enter(wrapper: "_CallWrapper", is_compiled: bool, opened: OpenCalls) -> Non
 
 @never_compiled
 def _leave(opened: OpenCalls, output: Any, *, returned: bool) -> None:
+    """End the calls in `opened`. Handlers get the output only if no error was raised."""
     try:
-        for attachment, is_outermost in opened if returned else ():
-            for handler in attachment.handlers if is_outermost else ():
-                handler.end_call(output)
+        for attachment, is_outermost in opened:
+            if returned and is_outermost:
+                for handler in attachment.handlers:
+                    handler.end_call(output)
     finally:
         for attachment, is_outermost in reversed(opened):
             if is_outermost:
@@ -185,14 +236,18 @@ def _leave(opened: OpenCalls, output: Any, *, returned: bool) -> None:
 class _CallWrapper:
     """Runs in place of a module's call, around its hooks and its `forward`.
 
-    A hook would stay in every copy and checkpoint of the model, and the compiler would trace it.
-    A global hook would slow all other models, and make the compiler compile them again.
+    Torch's own hooks would not do. A hook on the module would stay in every copy and checkpoint of
+    the model, and the compiler would trace it. A global hook would slow all other models, and make
+    the compiler compile them again.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.replaced = module, call_override(module)
-        self.run: Callable[..., Any] = self.replaced or plain_call_of(module)
-        self.is_compiled = self.replaced is not None or is_compiled_function(module.forward)
+        self.module = module
+        self.previous_override = call_override(module)  # set if `module.compile()` came first
+        self.run: Callable[..., Any] = self.previous_override or plain_call_of(module)
+        self.is_compiled = self.previous_override is not None or is_compiled_function(
+            module.forward
+        )
         self.attachments: list[Attachment] = []
 
     @only_inlined
@@ -213,11 +268,13 @@ class _CallWrapper:
         return output
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A few modules, such as RNNs, copy all of their attributes. The copy gets None."""
+        """Become None when copied, since a few modules, such as RNNs, copy all attributes."""
         return type(None), ()
 
 
 class _GraphListener:
+    """Follows the runs of compiled graphs, as `_CallWrapper` follows the calls of a module."""
+
     def compiling(self) -> AbstractContextManager[object]:
         return bypass_interception()
 
@@ -240,7 +297,7 @@ class _GraphListener:
 
 def _add(model: nn.Module) -> Attachment:
     if not _attachments:
-        _following.enter_context(graphs_followed(_GraphListener()))
+        _graph_following.enter_context(graphs_followed(_GraphListener()))
     _attachments.append(attachment := Attachment(model))
     attachment.wrap_calls()
     return attachment
@@ -250,7 +307,7 @@ def _remove(attachment: Attachment) -> None:
     attachment.unwrap_calls()
     _attachments.remove(attachment)
     if not _attachments:
-        _following.close()
+        _graph_following.close()
 
 
 def _set_handlers(attachment: Attachment, handlers: Sequence[Handler]) -> None:
@@ -260,7 +317,7 @@ def _set_handlers(attachment: Attachment, handlers: Sequence[Handler]) -> None:
 
 
 def checked_model(model: object) -> nn.Module:
-    """Refuse what is no model."""
+    """Give `model` back, or raise `OptionError` if it is not a `torch.nn.Module`."""
     if not isinstance(model, nn.Module):
         raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     return model
@@ -272,20 +329,22 @@ def attach(model: nn.Module, *handlers: Handler) -> Iterator[Attachment]:
 
     Args:
         model: The model, compiled or not.
-        handlers: They join those that the model already has.
+        *handlers: The handlers to add to those that the model already has.
     """
-    with _changing:
+    with _attachments_lock:
         attachment = next((known for known in _attachments if known.model is model), None)
         if attachment is None:
             attachment = _add(model)
         else:
             attachment.read_modules()
-        if any(other.needs_kernels for other in _attachments):  # a library may have new operations
-            _intercepting.close()
-            _intercepting.enter_context(intercept_matmuls(_attachments))
+        if any(other.needs_kernels for other in _attachments):
+            # Install the kernels afresh, since a library may have registered new operations.
+            _interception.close()
+            _interception.enter_context(intercept_matmuls(_attachments))
         _set_handlers(attachment, [*attachment.handlers, *handlers])
     try:
         yield attachment
     finally:
-        with _changing:
-            _set_handlers(attachment, [h for h in attachment.handlers if h not in handlers])
+        with _attachments_lock:
+            remaining = [handler for handler in attachment.handlers if handler not in handlers]
+            _set_handlers(attachment, remaining)

@@ -1,7 +1,8 @@
-"""The matmuls within fused attention.
+"""The matmuls within a fused attention kernel, which torch never runs as separate operations.
 
-Torch's kernel runs as usual. We compute its products again, as FlashAttention orders them, and show
-each to the handlers. Of the kernel's results, only those that a corrupted product reaches change.
+Torch's kernel runs as usual. `dispatch` then has this module compute the kernel's products again,
+in FlashAttention's order, and show each to the handlers. If a handler corrupts a product, only the
+elements of the kernel's results that depend on it are overwritten. All others keep their bits.
 """
 
 import functools
@@ -19,7 +20,7 @@ from stuckat.intercept.matmuls import Indices, Matmul, Output, UnreachableError,
 from stuckat.intercept.operations import base_name
 from stuckat.intercept.torch_internals import Operation, argument_names, softmax_of_masked_rows
 
-Marks = Any  # an array of booleans: (batch * heads, positions or 1)
+RowMask = Any  # booleans of shape (batch * heads, positions or 1), which mark rows of a result
 
 _KERNELS = {
     f"_scaled_dot_product_{kind}{direction}"
@@ -31,60 +32,85 @@ _KERNELS = {
     )
     for direction in ("", "_backward")
 }
-_HIDING = -1e4  # a bias this low is a mask
-_MOST_KEPT = 1 << 22  # weights of one call; more are computed again, to the same bits
+_MASKING_BIAS = -1e4  # An attention bias this low counts as a mask.
+# A call with more attention weights than this does not save them. Its backward pass computes them
+# again, and gets the same bits.
+_MAX_SAVED_WEIGHTS = 1 << 22
 
-# For the backward pass, by the memory of the logsumexp that autograd keeps for it.
-_kept: WeakKeyDictionary[UntypedStorage, tuple[Tensor, Marks]] = WeakKeyDictionary()
+# Each forward call's attention weights and corrupted rows, for its backward pass. The key is the
+# storage of the call's logsumexp, which autograd keeps alive until then.
+_saved_weights: WeakKeyDictionary[UntypedStorage, tuple[Tensor, RowMask]] = WeakKeyDictionary()
 
 
 @functools.cache
 def is_fused_attention(operation: Operation) -> bool:
+    """Tell whether an operation is a fused attention kernel that we know, forward or backward."""
     return base_name(operation) in _KERNELS
 
 
 def attention_phase(operation: Operation) -> str:
-    """Attention has no weights, so all of its backward pass is for its inputs."""
+    """Give a kernel's phase. Attention has no parameters, so its only gradients are of inputs."""
     return GRAD_INPUTS if base_name(operation).endswith("_backward") else FORWARD
 
 
-def _overwrite(target: Tensor | None, values: Tensor, rows: Marks, elements: Indices) -> None:
-    """Replace some rows, and some further elements, of (batch, heads, positions, features).
+def _overwrite(target: Tensor | None, values: Tensor, rows: RowMask, elements: Indices) -> None:
+    """Copy the corrupted parts of a recomputed result into the kernel's own result.
 
-    Heads that share their keys and values add their gradients.
+    Args:
+        target: The kernel's result, (batch, heads, positions, features).
+        values: Ours, (batch * query heads, positions, features). Where several query heads share a
+            head of keys and values, their gradients are summed.
+        rows: The rows to copy whole.
+        elements: Further elements to copy, as (3, count) indices into `values`.
     """
     if target is None:  # a gradient that nothing needs
         return
-    count, heads, *sides = target.shape
-    sharing = len(values) // (count * heads)
-    values = values.view(count, heads, sharing, *sides)
+    batch, heads, *matrix_shape = target.shape
+    sharing = len(values) // (batch * heads)
+    values = values.view(batch, heads, sharing, *matrix_shape)
     values = values.sum(2) if sharing > 1 else values[:, :, 0]
-    rows = np.broadcast_to(rows, (len(rows), sides[0])).reshape(count, heads, sharing, -1).any(2)
+    rows = (
+        np.broadcast_to(rows, (len(rows), matrix_shape[0]))
+        .reshape(batch, heads, sharing, -1)
+        .any(2)
+    )
     if rows.all():
         target.copy_(values)
         return
-    others = (*np.divmod(elements[0] // sharing, heads), *elements[1:])
-    for indices in (rows.nonzero(), others):
+    target_elements = (*np.divmod(elements[0] // sharing, heads), *elements[1:])
+    for indices in (rows.nonzero(), target_elements):
         if len(indices[0]):
-            where = tuple(torch.from_numpy(axis).to(target.device) for axis in indices)
-            target[where] = values[where].to(target.dtype)
+            index = tuple(torch.from_numpy(axis).to(target.device) for axis in indices)
+            target[index] = values[index].to(target.dtype)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attention:
-    """One call of a kernel. Tensors are (batch * heads, positions, features)."""
+    """One call of a fused attention kernel. Its tensors are (batch * heads, positions, features).
 
-    heads: tuple[int, int]  # batch, heads
+    Attributes:
+        heads: The batch size and the number of query heads.
+        query: The queries.
+        key: The keys, repeated for each query head that shares them.
+        value: The values, repeated likewise.
+        scale: The factor on the scores, before the softmax.
+        bias: The mask or bias that is added to the scores, in the shape that the kernel got.
+        last_visible: With causal masking, the index of the last key that the first query sees.
+        backward_inputs: In a backward call: the forward output, its gradient, and the logsumexp.
+    """
+
+    heads: tuple[int, int]
     query: Tensor
     key: Tensor
     value: Tensor
     scale: float
     bias: Tensor | None
-    last_visible: int | None  # with causal masking: the last key that the first query sees
-    given: tuple[Tensor, Tensor, Tensor] | None  # backward: the output, its gradient, and logsumexp
+    last_visible: int | None
+    backward_inputs: tuple[Tensor, Tensor, Tensor] | None
 
     @classmethod
     def of(cls, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
+        """Read a kernel's call from its operation and arguments, or raise `UnreachableError`."""
         names = (name.removesuffix("_") for name in argument_names(operation))
         named = dict(zip(names, args, strict=False)) | kwargs
         if named.get("dropout_p"):
@@ -102,7 +128,15 @@ class Attention:
                 tensor = tensor.repeat_interleave(sharing, 1)
             return tensor.flatten(0, 1)
 
-        at_the_end = base_name(operation).removesuffix("_backward").endswith("flash_attention")
+        last_visible = None
+        if named.get("is_causal"):
+            # The GPU's flash kernel lines the last query up with the last key. The others line the
+            # first query up with the first key.
+            is_flash = base_name(operation).removesuffix("_backward").endswith("flash_attention")
+            last_visible = key.shape[2] - query.shape[2] if is_flash else 0
+        backward_inputs = None
+        if "out" in named:
+            backward_inputs = flat("out"), flat("grad_out"), named["logsumexp"]
         scale = named.get("scale")
         return cls(
             heads=query.shape[:2],
@@ -111,71 +145,92 @@ class Attention:
             value=flat("value"),
             scale=query.shape[3] ** -0.5 if scale is None else scale,
             bias=named.get("attn_mask", named.get("attn_bias")),
-            last_visible=(key.shape[2] - query.shape[2]) * at_the_end
-            if named.get("is_causal")
-            else None,
-            given=(flat("out"), flat("grad_out"), named["logsumexp"]) if "out" in named else None,
+            last_visible=last_visible,
+            backward_inputs=backward_inputs,
         )
 
-    def _rows(self, elements: Indices, weighted: Tensor) -> Marks:
-        """Mark the queries that see any of these scores. `weighted` is 0 where a mask hid one."""
+    def _affected_queries(self, elements: Indices, weighted: Tensor) -> RowMask:
+        """Mark the queries that some corrupted scores affect.
+
+        Args:
+            elements: The scores' indices: (3, count), by head, query and key.
+            weighted: A tensor of the scores' shape, which is 0 wherever a mask has hidden a score.
+        """
         head, query, key = elements
-        seen = np.ones(len(head), np.bool_)
+        is_visible = np.ones(len(head), np.bool_)
         if self.last_visible is not None:
-            seen = key <= query + self.last_visible
-        if self.bias is not None:  # a mask hides a score unless that has overcome it
-            at = [torch.from_numpy(axis).to(weighted.device) for axis in elements]
+            is_visible = key <= query + self.last_visible
+        if self.bias is not None:
+            # A mask hides a score, unless corruption has made the score large enough to outweigh
+            # it.
+            index = [torch.from_numpy(axis).to(weighted.device) for axis in elements]
             bias = self.bias.expand(*self.heads, *weighted.shape[1:])
-            hidden = bias[at[0] // self.heads[1], at[0] % self.heads[1], *at[1:]] <= _HIDING
-            seen &= ~(hidden & (weighted[*at] == 0)).numpy(force=True)
+            hidden = (
+                bias[index[0] // self.heads[1], index[0] % self.heads[1], *index[1:]]
+                <= _MASKING_BIAS
+            )
+            is_visible &= ~(hidden & (weighted[*index] == 0)).numpy(force=True)
         rows = np.zeros(self.query.shape[:2], np.bool_)
-        rows[head[seen], query[seen]] = True
+        rows[head[is_visible], query[is_visible]] = True
         return rows
 
     def visit(self, results: Sequence[Any], handle: Callable[[Matmul, str], None]) -> None:
-        """Give `handle` each matmul and its phase, and carry its changes into the results."""
+        """Compute the kernel's matmuls again, and carry any corruption of them into its results.
+
+        Args:
+            results: What the kernel returned. These tensors are changed in place.
+            handle: Called with each matmul and its phase. It may corrupt the matmul's output.
+        """
         narrow = self.query.dtype
-        wide = torch.promote_types(narrow, torch.float32)  # scores never leave the accumulators
+        wide = torch.promote_types(narrow, torch.float32)  # The kernel never rounds its scores.
 
         def product(
-            a: Tensor, b: Tensor, phase: str, kind: torch.dtype = narrow
+            a: Tensor, b: Tensor, phase: str, dtype: torch.dtype = narrow
         ) -> tuple[Tensor, Indices]:
-            result, changes = torch.bmm(a.to(kind), b.to(kind)), [np.zeros((3, 0), np.int64)]
+            result, changes = torch.bmm(a.to(dtype), b.to(dtype)), [np.zeros((3, 0), np.int64)]
             handle(Matmul(*operands_of(a, b), Output(tensor=result, changes=changes)), phase)
             return result, np.hstack(changes)
 
-        if self.given is None or (kept := _kept.pop(self.given[2].untyped_storage(), None)) is None:
+        saved = None
+        if self.backward_inputs is not None:
+            logsumexp = self.backward_inputs[2]
+            saved = _saved_weights.pop(logsumexp.untyped_storage(), None)
+        if saved is None:
             scores, changed = product(self.query, self.key.mT, FORWARD, wide)
             weights = self._softmax(scores)
-            kept = weights, self._rows(changed, weights)
-        weights, rows = kept
-        if self.given is None:
-            if torch.is_grad_enabled() and results[1] is not None and weights.numel() <= _MOST_KEPT:
-                _kept[results[1].untyped_storage()] = kept
+            saved = weights, self._affected_queries(changed, weights)
+        weights, rows = saved
+        if self.backward_inputs is None:  # The forward pass returns the output and the logsumexp.
+            is_small = weights.numel() <= _MAX_SAVED_WEIGHTS
+            if torch.is_grad_enabled() and results[1] is not None and is_small:
+                _saved_weights[results[1].untyped_storage()] = saved
             output, changed = product(weights.to(narrow), self.value, FORWARD)
             _overwrite(results[0], output, rows, changed)
             return
-        output, gradient, _ = self.given
-        of_value, changed = product(weights.to(narrow).mT, gradient, GRAD_INPUTS)
-        _overwrite(results[2], of_value, rows.any(1, keepdims=True), changed)
-        of_scores, changed = product(gradient, self.value.mT, GRAD_INPUTS, wide)
-        of_scores.sub_((gradient.to(wide) * output).sum(-1, keepdim=True)).mul_(weights)
-        rows |= self._rows(changed, of_scores)
+        # The backward pass returns the gradients of the query, the key and the value. One corrupted
+        # query changes the gradients of all the keys and values of its head.
+        output, gradient, _ = self.backward_inputs
+        grad_value, changed = product(weights.to(narrow).mT, gradient, GRAD_INPUTS)
+        _overwrite(results[2], grad_value, rows.any(1, keepdims=True), changed)
+        grad_scores, changed = product(gradient, self.value.mT, GRAD_INPUTS, wide)
+        grad_scores.sub_((gradient.to(wide) * output).sum(-1, keepdim=True)).mul_(weights)
+        rows |= self._affected_queries(changed, grad_scores)
         if self.last_visible is not None:
-            of_scores.tril_(self.last_visible)
+            grad_scores.tril_(self.last_visible)
         if len(results) > 3:  # the bias's gradient
-            _overwrite(results[3], of_scores, rows, changed[:, :0])
-        of_scores = of_scores.mul_(self.scale).to(narrow)
-        of_query, changed = product(of_scores, self.key, GRAD_INPUTS)
-        _overwrite(results[0], of_query, rows, changed)
-        of_key, changed = product(of_scores.mT, self.query, GRAD_INPUTS)
-        _overwrite(results[1], of_key, rows.any(1, keepdims=True), changed)
+            _overwrite(results[3], grad_scores, rows, changed[:, :0])
+        grad_scores = grad_scores.mul_(self.scale).to(narrow)
+        grad_query, changed = product(grad_scores, self.key, GRAD_INPUTS)
+        _overwrite(results[0], grad_query, rows, changed)
+        grad_key, changed = product(grad_scores.mT, self.query, GRAD_INPUTS)
+        _overwrite(results[1], grad_key, rows.any(1, keepdims=True), changed)
 
     def _softmax(self, scores: Tensor) -> Tensor:
         scores *= self.scale
         if self.bias is not None:
             scores.view(*self.heads, *scores.shape[1:]).add_(self.bias)
-        if self.last_visible is not None:  # a kernel overwrites these, whatever they hold
+        if self.last_visible is not None:
+            # A kernel overwrites the scores of later keys, so not even a NaN there may survive.
             scores.tril_(self.last_visible)
             scores += scores.new_full(scores.shape[1:], -torch.inf).triu_(self.last_visible + 1)
         return scores.softmax(-1) if self.bias is None else softmax_of_masked_rows(scores, -1)

@@ -1,8 +1,9 @@
 """Following the graphs of `torch.compile` as they run.
 
-While any model is attached, each graph that Dynamo compiles is wrapped in a `CompiledGraph`. That
-tells the attachments when it runs, and which modules were inlined into it. The code that Inductor
-generates calls `announce` and `report`.
+A compiled graph never calls the modules that were inlined into it, so `attachment` cannot see them
+run. While any model is attached, each graph that Dynamo compiles is therefore wrapped in a
+`CompiledGraph`, which tells the attachments when it runs and which modules it holds. Within the
+graph, the lines that `graph_labels` adds to Inductor's code call `announce` and `report` here.
 """
 
 import itertools
@@ -26,14 +27,18 @@ from stuckat.intercept.torch_internals import (
     never_compiled,
 )
 
-_Found = tuple[list[weakref.ref[Tensor]], list[nn.Module | None]]  # anchors, and their modules
+# The anchors of one run of a graph (see `InlinedLayer`), and the modules that were found for them.
+_CachedLookup = tuple[list[weakref.ref[Tensor]], list[nn.Module | None]]
 
 
 class GraphListener(Protocol):
-    def compiling(self) -> AbstractContextManager[object]:
-        """Give a context for the backend, whose own trial runs are no part of any model."""
+    """What `graphs_followed` tells about compiled graphs. `attachment` implements it."""
 
-    def run_graph(self, graph: "CompiledGraph", inputs: Sequence[Any]) -> Any: ...
+    def compiling(self) -> AbstractContextManager[object]:
+        """Give a context to compile in. The backend's trial matmuls belong to no model."""
+
+    def run_graph(self, graph: "CompiledGraph", inputs: Sequence[Any]) -> Any:
+        """Run a graph on some inputs, and give its outputs."""
 
     def report(self, name: str, reason: str) -> None:
         """Hear of an announced matmul that does not go through the dispatcher."""
@@ -45,16 +50,27 @@ class _Announced(threading.local):
 
 _announced = _Announced()
 _listeners: list[GraphListener] = []  # one, while any model is attached
-_labelled_code: list[weakref.ref[Any]] = []
+_labelled_code: list[weakref.ref[Any]] = []  # what Dynamo had compiled when the last listener left
 
 
 @never_compiled
 def announce(announcement: tuple[Any, ...] | None) -> None:
+    """Set the label of this thread's next matmul, as the fields of an `Announcement`, or clear it.
+
+    Generated code calls this before and after each matmul.
+    """
     _announced.latest = announcement
 
 
 @never_compiled
 def report(announcement: tuple[Any, ...] | None, name: str, reason: str) -> None:
+    """Tell the listener of a matmul that cannot be intercepted. Generated code calls this.
+
+    Args:
+        announcement: The matmul's label, as for `announce`.
+        name: The operation's full name.
+        reason: What Inductor did to it, in words for the user.
+    """
     for listener in _listeners:
         announce(announcement)
         try:
@@ -64,6 +80,7 @@ def report(announcement: tuple[Any, ...] | None, name: str, reason: str) -> None
 
 
 def latest_announcement() -> Announcement | None:
+    """Give the label that generated code has announced for the running operation, if any."""
     return None if _announced.latest is None else Announcement(*_announced.latest)
 
 
@@ -72,32 +89,47 @@ class InlinedLayer:
     """A module that was traced into a graph, and how to find it again.
 
     Dynamo runs one graph for all modules that look alike, such as the blocks of a transformer, or a
-    model and its copy. So in each run, the module is looked up by its name within the module that
-    calls it, or by its anchor: one of its parameters or buffers that is an input of the graph.
+    model and its copy. So the module is looked up in each run, either by its name within the module
+    that calls it, or by its anchor. An anchor is one of its parameters or buffers that the graph
+    takes as an input.
+
+    Attributes:
+        traced: The module that Dynamo traced.
+        kind: That module's class.
+        parent: The index of the layer that calls it, or None if the graph's caller does.
+        name: Its name within that calling module, or None if it cannot be looked up there.
+        anchor: The index of its anchor among the graph's inputs, or None if it has none.
+        anchor_name: The anchor's name within the module.
     """
 
     traced: weakref.ref[nn.Module]
     kind: type
-    parent: int | None  # the number of the layer that calls it; None if the graph's caller does
-    name: str | None  # within that module, if it is a part of it
-    anchor: int | None  # among the graph's inputs
+    parent: int | None
+    name: str | None
+    anchor: int | None
     anchor_name: str
 
     def find(
         self, caller: nn.Module | None, anchor: Tensor | None, modules: Mapping[int, nn.Module]
     ) -> nn.Module | None:
-        """Give the one of a model's `modules` that this layer stands for in a run of its graph."""
-        candidates = [self.traced() if self.name is None else _member(caller, self.name)]
+        """Give the module that this layer stands for in one run, or None if it is not the model's.
+
+        Args:
+            caller: The module that calls the layer in this run.
+            anchor: The tensor that this run has for the layer's anchor.
+            modules: The model's modules, by their `id`.
+        """
+        candidates = [self.traced() if self.name is None else _attribute_at(caller, self.name)]
         if anchor is not None:
             candidates += [self.traced(), *modules.values()]
         for module in candidates:
             fits = type(module) is self.kind and id(module) in modules
-            if fits and (anchor is None or _member(module, self.anchor_name) is anchor):
+            if fits and (anchor is None or _attribute_at(module, self.anchor_name) is anchor):
                 return module
         return None
 
 
-def _member(module: object, name: str) -> Any:
+def _attribute_at(module: object, name: str) -> Any:
     for part in filter(None, name.split(".")):
         module = getattr(module, part, None)
     return module
@@ -106,9 +138,11 @@ def _member(module: object, name: str) -> Any:
 def _inlined_layer(
     module: nn.Module, name: str | None, parent: int | None, inputs: Mapping[int, int]
 ) -> InlinedLayer:
-    """Describe a traced module. `inputs` numbers the graph's inputs, by their ids."""
-    held = itertools.chain(module.named_parameters(), module.named_buffers())
-    anchors = ((inputs[id(tensor)], own_name) for own_name, tensor in held if id(tensor) in inputs)
+    """Describe a traced module. `inputs` gives the index of each input of the graph by its `id`."""
+    tensors = itertools.chain(module.named_parameters(), module.named_buffers())
+    anchors = (
+        (inputs[id(tensor)], tensor_name) for tensor_name, tensor in tensors if id(tensor) in inputs
+    )
     anchor, anchor_name = next(anchors, (None, ""))
     return InlinedLayer(
         traced=weakref.ref(module),
@@ -122,13 +156,23 @@ def _inlined_layer(
 
 @dataclass(slots=True, kw_only=True, eq=False, weakref_slot=True)
 class CompiledGraph:
-    """What runs in place of one of Dynamo's graphs. Unattached, it only calls `run`."""
+    """The callable that runs in place of one of Dynamo's graphs.
+
+    While no model is attached, it only calls `run`.
+
+    Attributes:
+        run: What the backend compiled.
+        layers: The modules that were inlined, each after the one that calls it.
+        frozen_weights: The `id` of each parameter that Inductor's freezing made into a constant.
+        uses_inductor: Whether the backend is Inductor.
+        why_opaque: Why its matmuls cannot be labelled, or None if they can.
+    """
 
     run: Callable[..., Any]
     layers: Sequence[InlinedLayer] = field(repr=False)
-    frozen_weights: Sequence[int]  # the ids of the parameters that it holds as constants
-    is_inductors: bool
-    why_opaque: str | None  # set if its matmuls cannot be labelled
+    frozen_weights: Sequence[int]
+    uses_inductor: bool
+    why_opaque: str | None
 
     def __call__(self, *inputs: Any) -> Any:
         return _listeners[0].run_graph(self, inputs) if _listeners else self.run(*inputs)
@@ -139,27 +183,34 @@ class LayerFinder:
 
     def __init__(self, modules: Mapping[int, nn.Module]) -> None:
         self._modules = modules
-        self._found: WeakKeyDictionary[CompiledGraph, dict[tuple[int, int], _Found]] = (
+        self._cache: WeakKeyDictionary[CompiledGraph, dict[tuple[int, int], _CachedLookup]] = (
             WeakKeyDictionary()
         )
 
     def modules_in(
         self, graph: CompiledGraph, inputs: Sequence[Any], caller: nn.Module | None
     ) -> list[nn.Module | None]:
-        """Give the module that each of a graph's layers stands for, or None for another model's."""
+        """Give the module that each of a graph's layers stands for, or None for another model's.
+
+        Args:
+            graph: The graph that is about to run.
+            inputs: Its inputs in this run.
+            caller: The model's module that calls it, if any.
+        """
         anchors = [inputs[layer.anchor] for layer in graph.layers if layer.anchor is not None]
-        found, key = self._found.setdefault(graph, {}), (id(caller), id(next(iter(anchors), None)))
-        known = found.get(key)
-        if known and all(old() is new for old, new in zip(known[0], anchors, strict=True)):
-            return known[1]
+        lookups = self._cache.setdefault(graph, {})
+        key = id(caller), id(anchors[0] if anchors else None)
+        cached = lookups.get(key)
+        if cached and all(old() is new for old, new in zip(cached[0], anchors, strict=True)):
+            return cached[1]
         modules: list[nn.Module | None] = []
         for layer in graph.layers:
             parent = caller if layer.parent is None else modules[layer.parent]
             anchor = None if layer.anchor is None else inputs[layer.anchor]
             modules.append(layer.find(parent, anchor, self._modules))
-        if len(found) > len(self._modules):  # some models make new tensors for every call
-            found.clear()
-        found[key] = [weakref.ref(anchor) for anchor in anchors], modules
+        if len(lookups) > len(self._modules):  # Some models make new tensors for every call.
+            lookups.clear()
+        lookups[key] = [weakref.ref(anchor) for anchor in anchors], modules
         return modules
 
 
@@ -184,25 +235,29 @@ def _compile(
     modules: dict[int, nn.Module],
     run_backend: Callable[[], Any],
 ) -> CompiledGraph:
-    numbered_inputs = {id(tensor): at for at, tensor in enumerate(inputs)}
+    """Compile one of Dynamo's graphs with labels. See `GraphCompiler` for the arguments."""
+    numbered_inputs = {id(tensor): index for index, tensor in enumerate(inputs)}
     constants = set(map(id, graph_module.parameters()))
     nodes, layers = list(all_nodes(graph_module)), list[InlinedLayer]()
-    numbers: dict[int, int] = {}  # of the layers, by their module's id
-    innermost: list[int | None] = []
+    layer_numbers: dict[int, int] = {}  # each module's index in `layers`, by its id
+    innermost: list[int | None] = []  # for each node, the index of the layer that runs it
     for node in nodes:
         number, caller = None, None
         for key, name in modules_around(node):
             if (module := modules.get(key)) is None:
                 continue
-            if key not in numbers:
+            if key not in layer_numbers:
                 if caller is not None:
-                    names = (own for own, part in caller.named_modules() if part is module)
+                    names = (
+                        part_name for part_name, part in caller.named_modules() if part is module
+                    )
                     name = next(names, None)
                 if constants.intersection(map(id, module.parameters())):
-                    name = None  # the graph holds its weights, and so is for this module alone
-                numbers[key] = len(layers)
+                    # The graph has this module's weights built in, so it can stand for no other.
+                    name = None
+                layer_numbers[key] = len(layers)
                 layers.append(_inlined_layer(module, name, number, numbered_inputs))
-            number, caller = numbers[key], module
+            number, caller = layer_numbers[key], module
         innermost.append(number)
     labeller = GraphLabeller(nodes, innermost)
     with _listeners[0].compiling(), inductor_followed(labeller, IMPORT_LINE):
@@ -211,7 +266,7 @@ def _compile(
         run=run,
         layers=layers,
         frozen_weights=list(constants) if labeller.freezing else [],
-        is_inductors=labeller.is_inductor,
+        uses_inductor=labeller.is_inductor,
         why_opaque=_why_opaque(labeller, inputs),
     )
 

@@ -1,8 +1,10 @@
-"""Taking each matmul on its way to the device, and handing it to the handlers of every model.
+"""Catching each matmul on its way to the device, and handing it to the handlers of every model.
 
-A dispatch mode would see matmuls too, but it takes every other operation through Python as well.
-That doubles a small model's step, changes the rounding of a few operations, and turns the compiler
-off. So a kernel of our own is registered for just the operations that may multiply matrices.
+We register `_kernel` with torch's dispatcher for just the operations that may multiply matrices. It
+asks each attached model's labeller where the operation is, runs the operation on the device, reads
+its matmuls, and calls the handlers. A dispatch mode would see matmuls too, but it takes every other
+operation through Python as well. That doubles the time of a small model's step, changes the
+rounding of a few operations, and turns the compiler off.
 """
 
 import functools
@@ -42,7 +44,7 @@ from stuckat.intercept.torch_internals import (
 
 
 class Attached(Protocol):
-    """What dispatching needs of an `Attachment`."""
+    """The members of an `Attachment` that we use here; importing the class would be circular."""
 
     model: nn.Module
     labeller: Labeller
@@ -54,15 +56,17 @@ class Attached(Protocol):
 
 
 class _Check(NamedTuple):
+    """How to label the matmuls of a detector's running check."""
+
     phase: str
-    of_whole_model: bool
+    of_whole_model: bool  # they belong to the model as a whole, and not to the running layer
 
 
 class _ThreadState(threading.local):
-    bypassed = False
-    check: _Check | None = None
-    custom_arguments: Sequence[Tensor] = ()  # those of the custom operation that is running
-    operations = 0  # that were read so far
+    bypassed = False  # within `bypass_interception`
+    check: _Check | None = None  # set within `running_check`
+    custom_arguments: Sequence[Tensor] = ()  # the tensors given to the running custom operation
+    operations = 0  # how many operations this thread has intercepted
 
 
 _state = _ThreadState()
@@ -80,12 +84,14 @@ def bypass_interception() -> Iterator[None]:
 
 @contextmanager
 def running_check(phase: str | None) -> Iterator[None]:
-    """Within the block, matmuls are a detector's. A faulty chip computes them, as real hardware
-    would, but they are never logged, recorded or checked as the model's.
+    """Treat the matmuls within the block as a detector's own.
+
+    A faulty chip computes them, as real hardware would. But they are never logged, recorded or
+    checked as if they were the model's.
 
     Args:
-        phase: That of the matmul which is being checked, whose layer they share. With None they
-            belong to the forward pass of the model as a whole.
+        phase: The phase of the matmul that is being checked, whose layer they also take. With None,
+            they belong to the forward pass of the model as a whole.
     """
     before = _state.bypassed, _state.check
     _state.bypassed, _state.check = False, _Check(phase or FORWARD, of_whole_model=phase is None)
@@ -102,15 +108,15 @@ def running_check(phase: str | None) -> Iterator[None]:
         _state.bypassed, _state.check = before
 
 
-class _View(NamedTuple):
-    """One model's view of the running operation."""
+class _Sighting(NamedTuple):
+    """The running operation, as one attached model locates and labels it."""
 
     attachment: Attached
     position: Position
     label: Label
 
     def remember(self, matmuls: Sequence[Matmul], results: Any) -> None:
-        """Leave an origin for the backward pass, if that will be wanted."""
+        """Note this operation's layer for its backward pass, if a handler will want that pass."""
         attachment, position, label = self
         if any(handler.wants_gradients(label.module) for handler in attachment.readers):
             attachment.labeller.remember(position, label, matmuls, results)
@@ -123,9 +129,9 @@ class _View(NamedTuple):
         return label._replace(is_recomputed=True) if is_recomputed else label
 
 
-def _locate(attachments: Sequence[Attached], args: Any) -> list[_View]:
+def _locate(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
     """Ask each model where the running operation is, and whether any of its handlers wants it."""
-    found, check = [], _state.check
+    sightings, check = [], _state.check
     for attachment in attachments:
         if not attachment.needs_kernels:
             continue
@@ -134,8 +140,9 @@ def _locate(attachments: Sequence[Attached], args: Any) -> list[_View]:
         if check and check.of_whole_model and (labeller.thread.calls or position.module):
             position = Position(attachment.model)
         module = position.module
-        # A gradient matmul has an origin only if its forward matmul was wanted. A compiled one has
-        # none, and if the model has been called since, it may be wanted for an earlier step.
+        # A gradient matmul may be needed although no handler wants its layer in this step. An eager
+        # one has an origin if its forward matmul was wanted. A compiled one has no origin, so it is
+        # passed on whenever its forward pass was in an earlier call of the model.
         is_late = position.graph is not None and position.graph.call != labeller.outermost_calls
         is_wanted = wants_outside if module is None else attachment.wants(module)
         if not (position.origin or is_late or is_wanted):
@@ -145,115 +152,137 @@ def _locate(attachments: Sequence[Attached], args: Any) -> list[_View]:
             label = label._replace(phase=check.phase, is_check=True)
         elif label.phase == FORWARD and module is None and _in_update(attachment):
             label = label._replace(phase=OPTIMIZER, is_foreign=False)
-        found.append(_View(attachment, position, label))
-    return found
+        sightings.append(_Sighting(attachment, position, label))
+    return sightings
 
 
 def _in_update(attachment: Attached) -> bool:
     return any(handler.in_update for handler in attachment.handlers)
 
 
-def _in_order(views: Sequence[_View]) -> list[tuple[Handler, int]]:
-    """Give each handler with the number of its view, by stage across all models."""
+def _handlers_in_order(sightings: Sequence[_Sighting]) -> list[tuple[Handler, int]]:
+    """List the handlers of all models in running order, each with the index of its sighting.
+
+    Observers are left out for a detector's own matmuls.
+    """
     pairs = [
         (handler, number)
-        for number, view in enumerate(views)
-        for handler in view.attachment.readers
-        if not view.label.is_check or handler.stage < Stage.OBSERVE
+        for number, sighting in enumerate(sightings)
+        for handler in sighting.attachment.readers
+        if not sighting.label.is_check or handler.stage < Stage.OBSERVE
     ]
-    return sorted(pairs, key=lambda pair: pair[0].stage) if len(views) > 1 else pairs
+    return sorted(pairs, key=lambda pair: pair[0].stage) if len(sightings) > 1 else pairs
 
 
-def _report(views: Sequence[_View], name: str, reason: UnreachableError, result: Any) -> None:
-    for view in views:
-        if not view.label.is_check:
-            view.remember((), result)
-            for handler in view.attachment.readers:
-                handler.on_unreachable(name, reason, view.marked_if_recomputed(view.label), result)
+def _report_unreachable(
+    sightings: Sequence[_Sighting], name: str, reason: UnreachableError, result: Any
+) -> None:
+    for sighting in sightings:
+        if not sighting.label.is_check:
+            sighting.remember((), result)
+            for handler in sighting.attachment.readers:
+                handler.on_unreachable(
+                    name, reason, sighting.marked_if_recomputed(sighting.label), result
+                )
 
 
 def report_announced(attachments: Sequence[Attached], name: str, reason: str) -> None:
-    """Tell the handlers of a compiled matmul that never comes to the dispatcher."""
+    """Tell the handlers of a compiled matmul that never comes to the dispatcher.
+
+    Args:
+        attachments: The attached models.
+        name: The operation's full name.
+        reason: Why it cannot be intercepted, in words for the user.
+    """
     if not _state.bypassed:
-        _report(_locate(attachments, ()), name, UnreachableError(reason), ())
+        _report_unreachable(_locate(attachments, ()), name, UnreachableError(reason), ())
 
 
 def _handle_matmuls(
-    views: Sequence[_View], operation: Operation, arguments: dict[str, Any], result: Any
+    sightings: Sequence[_Sighting], operation: Operation, arguments: dict[str, Any], result: Any
 ) -> None:
+    """Read the matmuls of an operation that has run, label them, and give them to the handlers."""
     try:
         results = matmuls_of(operation, arguments, result)
     except UnreachableError as reason:
-        _report(views, operation.name(), reason, result)
+        _report_unreachable(sightings, operation.name(), reason, result)
         return
-    labels: list[Sequence[Label]] = []
-    for view in views if results else ():
-        attachment, position, label = view
+    if not results:
+        return
+    labels: list[Sequence[Label]] = []  # for each sighting, the label of each result
+    for sighting in sightings:
+        attachment, position, label = sighting
         if label.is_check or label.phase == OPTIMIZER:
             labels.append([label] * len(results))
             continue
         try:
-            own = attachment.labeller.label(position, label, results, _state.custom_arguments)
+            result_labels = attachment.labeller.label(
+                position, label, results, _state.custom_arguments
+            )
         except UnreachableError as reason:
-            _report([view], operation.name(), reason, result)
-            own = []
+            _report_unreachable([sighting], operation.name(), reason, result)
+            result_labels = []
         else:
-            view.remember([matmul for matmuls in results for matmul in matmuls], result)
-        labels.append([view.marked_if_recomputed(label) for label in own])
-    for handler, number in _in_order(views) if results else ():
+            sighting.remember([matmul for matmuls in results for matmul in matmuls], result)
+        labels.append([sighting.marked_if_recomputed(label) for label in result_labels])
+    for handler, number in _handlers_in_order(sightings):
         for matmuls, label in zip(results, labels[number], strict=False):
             handler.on_matmuls(base_name(operation), matmuls, label)
 
 
 def _handle_attention(
-    views: Sequence[_View], operation: Operation, args: Any, kwargs: Any, results: Any
+    sightings: Sequence[_Sighting], operation: Operation, args: Any, kwargs: Any, results: Any
 ) -> None:
-    for view in views:
-        if problem := view.position.problem:
-            _report([view], operation.name(), UnreachableError(problem), results[0])
-    views = [view for view in views if not view.position.problem]
-    own_phase, handlers = attention_phase(operation), _in_order(views)
-    for view in views:
-        view.remember((), results[0])
-    splitting = [
-        (handler, views[number])
+    """Show a fused attention kernel to the handlers: its matmuls if they ask, then its results."""
+    for sighting in sightings:
+        if problem := sighting.position.problem:
+            _report_unreachable([sighting], operation.name(), UnreachableError(problem), results[0])
+    sightings = [sighting for sighting in sightings if not sighting.position.problem]
+    kernel_phase, handlers = attention_phase(operation), _handlers_in_order(sightings)
+    for sighting in sightings:
+        sighting.remember((), results[0])
+    interested = [
+        (handler, sightings[number])
         for handler, number in handlers
-        if handler.wants_attention(views[number].with_phase(own_phase))
+        if handler.wants_attention(sightings[number].with_phase(kernel_phase))
     ]
 
     def handle(matmul: Matmul, phase: str) -> None:
-        for handler, view in splitting:
-            # The backward pass may need the scores again, which is no new work of the model's.
-            if phase == own_phase or handler.stage < Stage.OBSERVE:
-                handler.on_matmuls(base_name(operation), [matmul], view.with_phase(phase))
+        for handler, sighting in interested:
+            # Our backward pass may compute the forward scores again. A fault must act on them
+            # again, but observers must not count them as new work of the model.
+            if phase == kernel_phase or handler.stage < Stage.OBSERVE:
+                handler.on_matmuls(base_name(operation), [matmul], sighting.with_phase(phase))
 
     try:
-        if splitting:
+        if interested:
             Attention.of(operation, args, kwargs).visit(results, handle)
     except UnreachableError as reason:
-        for handler, view in splitting:
-            handler.on_unreachable(operation.name(), reason, view.with_phase(own_phase), None)
-    tensors = results[: 1 if own_phase == FORWARD else 3]
+        for handler, sighting in interested:
+            handler.on_unreachable(
+                operation.name(), reason, sighting.with_phase(kernel_phase), None
+            )
+    tensors = results[: 1 if kernel_phase == FORWARD else 3]
     for handler, number in handlers:
-        handler.on_attention(tensors, views[number].with_phase(own_phase))
+        handler.on_attention(tensors, sightings[number].with_phase(kernel_phase))
 
 
 def _run_custom(
-    views: Sequence[_View], operation: Operation, args: Any, run: Callable[[], Any]
+    sightings: Sequence[_Sighting], operation: Operation, args: Any, run: Callable[[], Any]
 ) -> Any:
-    """Run an operation whose matmuls may come by one at a time. If none does, report it."""
-    before, outer, _state.custom_arguments = (
-        _state.operations,
-        _state.custom_arguments,
-        tensors_in(args),
-    )
+    """Run an operation whose kernel may call plain matmuls, which are then intercepted one by one.
+
+    If it calls none, it is reported as unreachable.
+    """
+    operations_before, outer_arguments = _state.operations, _state.custom_arguments
+    _state.custom_arguments = tensors_in(args)
     try:
         result = run()
     finally:
-        _state.custom_arguments = outer
-    if _state.operations == before:
+        _state.custom_arguments = outer_arguments
+    if _state.operations == operations_before:
         reason = UnreachableError("its kernel calls no matmul that we can see")
-        _report(views, operation.name(), reason, result)
+        _report_unreachable(sightings, operation.name(), reason, result)
     return result
 
 
@@ -261,22 +290,23 @@ def _run_custom(
 def _kernel(
     attachments: Sequence[Attached], operation: Operation, keys: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    views = () if _state.bypassed else _locate(attachments, args)
-    if not views or any(isinstance(value, Tensor) and value.is_meta for value in args):
+    """Run in place of each intercepted operation: compute it on the device, then call handlers."""
+    sightings = () if _state.bypassed else _locate(attachments, args)
+    if not sightings or any(isinstance(value, Tensor) and value.is_meta for value in args):
         return run_on_device(operation, keys, args, kwargs)
     _state.operations += 1
     if may_call_matmuls(operation):
         run = functools.partial(run_on_device, operation, keys, args, kwargs)
-        return _run_custom(views, operation, args, run)
-    # The handlers' own operations must run as they are written.
+        return _run_custom(sightings, operation, args, run)
+    # The handlers' own arithmetic must not be intercepted, autocast or emulated.
     with bypass_interception(), without_autocast(), without_function_modes():
         if is_fused_attention(operation):
             result = run_on_device(operation, keys, args, kwargs)
-            _handle_attention(views, operation, args, kwargs, result)
+            _handle_attention(sightings, operation, args, kwargs, result)
         else:
             arguments = arguments_of(operation, args, kwargs)
             result = run_on_device(operation, keys, args, kwargs)
-            _handle_matmuls(views, operation, arguments, result)
+            _handle_matmuls(sightings, operation, arguments, result)
     return result
 
 
@@ -291,10 +321,10 @@ def _operation_named(name: str) -> Operation | None:
 
 
 def intercept_matmuls(attachments: Sequence[Attached]) -> AbstractContextManager[None]:
-    """Within the block, every matmul of the process goes to these attachments.
+    """Give a context within which every matmul of the process goes to these attachments.
 
     Args:
-        attachments: A list that may change while the block is open.
+        attachments: A list that may change while the context is open.
     """
     operations = list(filter(None, map(_operation_named, operation_names())))
     return kernel_installed(operations, functools.partial(_kernel, attachments))

@@ -1,7 +1,8 @@
 """Telling a weight's gradient from an input's, in an eager backward pass.
 
-A weight is a parameter, or a matrix that is computed from parameters without data: cast, masked,
-normalised, quantised or merged with an adapter. That is read from autograd's graph.
+`labels` asks this module for the phase of each backward matmul. A weight is a parameter, or a
+matrix that is computed from parameters without any data: cast, masked, normalised, quantised or
+merged with an adapter. We find out which tensors are weights by walking autograd's graph.
 """
 
 import math
@@ -24,7 +25,8 @@ from stuckat.intercept.torch_internals import (
     will_run,
 )
 
-# Which of a node's inputs its matmuls give the gradients of, in the order in which it runs them.
+# For each of torch's matmul nodes: the inputs whose gradients it computes with a matmul, in the
+# order in which it computes them.
 _ORDER_OF_GRADIENTS = {
     **dict.fromkeys(("MmBackward0", "BmmBackward0", "GroupedMmBackward0"), (1, 0)),
     **dict.fromkeys(("AddmmBackward0", "BaddbmmBackward0", "AddbmmBackward0"), (1, 2)),
@@ -33,16 +35,17 @@ _ORDER_OF_GRADIENTS = {
     "MvBackward0": (1,),
     "ConvolutionBackward0": (0, 1),
 }
-_ALWAYS_OF_DATA = re.compile(r"Embedding|Convolution")
-_USUALLY_OF_DATA = re.compile(r"Native.*Norm|Softmax")
-_LOOKING_UP = re.compile(r"Index(Select)?Backward")
-_MOST_NODES = 48  # between a weight and its parameters
+# Other kinds of node, by their names.
+_ALWAYS_TAKES_DATA = re.compile(r"Embedding|Convolution")
+_NORMALISES = re.compile(r"Native.*Norm|Softmax")
+_INDEXES = re.compile(r"Index(Select)?Backward")
+_MAX_NODES = 48  # A tensor that is more nodes than this from its parameters is not a weight.
 
 Shape = tuple[int, ...]
 
 
 class ParameterMemory:
-    """The storages that hold a model's parameters, so that any view of one is known."""
+    """The storages of a model's parameters. `tensor in memory` is true for any view of one."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._storages: WeakSet[UntypedStorage] = WeakSet()
@@ -52,7 +55,10 @@ class ParameterMemory:
         return _storage(tensor) in self._storages
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        """Note the parameters among some tensors. They may have moved, or been gathered."""
+        """Note the storages of the parameters among some tensors.
+
+        A parameter gets a new storage when it is moved to a device, or gathered from other ranks.
+        """
         storages = (_storage(tensor) for tensor in tensors if isinstance(tensor, nn.Parameter))
         self._storages.update(storage for storage in storages if storage is not None)
 
@@ -65,15 +71,19 @@ def _storage(tensor: Tensor) -> UntypedStorage | None:
 
 
 def _takes_in_data(name: str, shape: Shape, sources: Sequence[Shape | None]) -> bool:
-    """Data has no gradient, and nor has a mask or a frozen weight. But data is multiplied as a
-    matrix, or looks rows up in a table, or changes the shape of the parameter that it meets.
+    """Tell whether a node of autograd's graph mixes data into its result.
+
+    Data needs no gradient, but neither does a mask or a frozen weight. We recognise data by its
+    use: it is multiplied as a matrix, or it looks rows up in a table, or it changes the shape of
+        the parameter
+    that it is combined with.
 
     Args:
-        name: A node's.
-        shape: That of its result.
-        sources: Those of its inputs, or None for an input without a gradient.
+        name: The node's name.
+        shape: The shape of its result.
+        sources: The shapes of its inputs, with None for an input that needs no gradient.
     """
-    if _ALWAYS_OF_DATA.match(name) or (_LOOKING_UP.match(name) and len(sources[0] or ()) < 3):
+    if _ALWAYS_TAKES_DATA.match(name) or (_INDEXES.match(name) and len(sources[0] or ()) < 3):
         return True
     if name in _ORDER_OF_GRADIENTS:
         return any(sources[slot] is None for slot in _ORDER_OF_GRADIENTS[name])
@@ -81,18 +91,23 @@ def _takes_in_data(name: str, shape: Shape, sources: Sequence[Shape | None]) -> 
 
 
 def gives_a_weight(start: Node) -> bool:
-    """Tell whether a node's result is a weight. Vectors and scalars on the way decide nothing."""
+    """Tell whether a node's result is a weight, by walking back from it to the graph's leaves.
+
+    Only matrices and larger tensors are followed. Vectors and scalars on the way decide nothing.
+    """
     if isinstance(leaf_of(start), nn.Parameter):
         return True
     nodes, shapes = [start], {start: tuple(result_shape(start))}
     has_matrix = is_normalised = False
-    for node in (node for node in nodes if len(shapes[node]) > 1):
+    for node in nodes:  # The list grows as the walk goes on.
+        if len(shapes[node]) <= 1:
+            continue
         if (leaf := leaf_of(node)) is not None:
             has_matrix = True
             if not isinstance(leaf, nn.Parameter):
                 return False
             continue
-        if len(nodes) > _MOST_NODES:
+        if len(nodes) > _MAX_NODES:
             return False
         name, sources = node_name(node), [source for source, _ in node.next_functions]
         for source in sources:
@@ -102,24 +117,27 @@ def gives_a_weight(start: Node) -> bool:
         if _takes_in_data(name, shapes[node], [shapes.get(source) for source in sources]):
             return False
         if is_normalised and name == "AddBackward0" and None in sources:
-            return False  # such as a frozen embedding plus a learned table of positions
-        is_normalised |= bool(_USUALLY_OF_DATA.match(name))
+            # A norm's input is a sum with a term that needs no gradient. That term is data, as when
+            # a frozen embedding is added to a learned table of positions.
+            return False
+        is_normalised |= bool(_NORMALISES.match(name))
     return has_matrix
 
 
 class Gradient(NamedTuple):
     """One of the gradient matmuls that follow from a forward one."""
 
-    phase: str
-    order: int  # its place among them
-    siblings: int  # how many there are
+    phase: str  # GRAD_INPUTS or GRAD_WEIGHTS
+    order: int  # its index among those gradient matmuls
+    siblings: int  # how many of them there are, this one included
 
 
 def builtin_gradients(node: Node) -> list[Gradient] | None:
     """List the matmuls that one of torch's own nodes is about to run, or None for another node."""
     if (slots := _ORDER_OF_GRADIENTS.get(node_name(node))) is None:
         return None
-    sources = [source for slot in slots if will_run(source := node.next_functions[slot][0])]
+    inputs = [node.next_functions[slot][0] for slot in slots]
+    sources = [source for source in inputs if will_run(source)]
     return [
         Gradient(GRAD_WEIGHTS if gives_a_weight(source) else GRAD_INPUTS, order, len(sources))
         for order, source in enumerate(sources)
@@ -133,18 +151,21 @@ def custom_gradient(
     weight_sizes: frozenset[int],
     parameters: ParameterMemory,
 ) -> Gradient:
-    """Label a matmul of a backward pass that someone wrote by hand.
+    """Label a matmul in the backward pass of a custom `torch.autograd.Function`.
 
-    A weight's gradient has the weight's size, and does not read the weight.
+    Such a pass may run its matmuls in any order. The one for a weight's gradient is recognised
+    because its result has the weight's size, and it does not read the weight.
 
     Args:
         node: The running node.
-        matmuls: Those of one result.
+        matmuls: The matmuls that fill one result.
         count: How many results this node has computed before.
-        weight_sizes: The elements in each forward operand that lay in a parameter's memory.
+        weight_sizes: The number of elements in each forward operand that was a view of a parameter.
         parameters: The memory of the model's parameters.
     """
-    weights, others = set[int](), set[int]()  # the sizes of its inputs, and of their matrices
+    # The sizes of the Function's inputs that are weights, and of its other inputs. A batch of
+    # matrices adds both its whole size and the size of one matrix.
+    weights, others = set[int](), set[int]()
     for source, number in node.next_functions:
         if source is not None and len(shape := result_shape(source, number)) > 1:
             sizes = weights if gives_a_weight(source) else others
@@ -153,11 +174,11 @@ def custom_gradient(
     first, order = matmuls[0], count % siblings
     size = math.prod(first.shape[:3])
     if not weights or first.a.source in parameters or first.b.source in parameters:
-        of_weight = False
+        is_weight_gradient = False
     elif weight_sizes or not others:
-        of_weight = size in (weight_sizes or weights)
-    elif (size in weights) != (size in others):  # it multiplies a copy of its weight, as in FP8
-        of_weight = size in weights
-    else:  # the sizes cannot tell, but by custom the input's gradient comes first
-        of_weight = order > 0
-    return Gradient(GRAD_WEIGHTS if of_weight else GRAD_INPUTS, order, siblings)
+        is_weight_gradient = size in (weight_sizes or weights)
+    elif (size in weights) != (size in others):  # It multiplied a copy of its weight, as in FP8.
+        is_weight_gradient = size in weights
+    else:  # The sizes cannot tell. By convention, the input's gradient comes first.
+        is_weight_gradient = order > 0
+    return Gradient(GRAD_WEIGHTS if is_weight_gradient else GRAD_INPUTS, order, siblings)

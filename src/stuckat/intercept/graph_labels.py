@@ -1,8 +1,9 @@
 """Labelling the matmuls of a graph while Inductor compiles it.
 
-A compiled graph calls no module and makes one autograd node, so it cannot be labelled as it runs.
-Instead, the Python that Inductor generates gains a line before each matmul, which announces its
-label. The graph and its kernels stay as they are, so no bit of a result changes.
+A compiled graph calls no module and makes just one autograd node, so its matmuls cannot be labelled
+as they run. Instead we note each matmul's layer and phase on its FX node during compilation. The
+Python that Inductor generates then gains a line before each matmul, which announces that label to
+the `compiled` module. The graph and its kernels stay as they are, so no bit of a result changes.
 """
 
 import functools
@@ -28,30 +29,44 @@ from stuckat.intercept.torch_internals import (
     set_notes,
 )
 
-_RUNTIME = "stuckat_compiled"
+_RUNTIME = "stuckat_compiled"  # the name under which generated code imports the `compiled` module
 IMPORT_LINE = f"from stuckat.intercept import compiled as {_RUNTIME}"
 
-# Keys in a node's notes. Their values are numbers and our own words, never a user's text.
-_SOURCE, _LAYER, _GRADIENTS = "stuckat_source", "stuckat_layer", "stuckat_gradients"
+# Keys of our notes on an FX node. The notes end up in generated code, so they hold only numbers and
+# our own words, and never a user's text.
+_SOURCE = "stuckat_source"  # the index of the node in Dynamo's graph that this one came from
+_LAYER = "stuckat_layer"  # the index of its layer
+_GRADIENTS = "stuckat_gradients"  # for a backward node: its phases, order and siblings
 
+# The reasons why a compiled matmul may never reach the dispatcher.
 _TEMPLATE = "Inductor replaced it with a template of its own, as under max-autotune"
 _REWRITTEN = "Inductor rewrote it as element-wise arithmetic"
 
 
 class Announcement(NamedTuple):
-    """What generated code says of the operation that it is about to call."""
+    """What generated code says of the operation that it is about to call.
 
-    layer: int | None  # among the graph's layers; None for the module that called the graph
-    phases: tuple[str, ...]  # of its results; empty for a backward operation that we cannot read
-    order: int = 0  # as in `Gradient`
+    Attributes:
+        layer: The index of its layer in the graph, or None for the module that called the graph.
+        phases: The phase of each of its results. Empty for a backward operation that we cannot
+            read.
+        order: Its index among the gradient matmuls of one forward matmul.
+        siblings: How many of those there are, this one included.
+    """
+
+    layer: int | None
+    phases: tuple[str, ...]
+    order: int = 0
     siblings: int = 1
 
 
 def _multiplies(target: Any) -> bool:
+    """Tell whether an FX node's target is an operation that may multiply matrices."""
     if not (hasattr(target, "namespace") and hasattr(target, "name")):
         return False
     name = target.name()
-    return may_multiply(name) if "::" in name else "attention" in name  # such as flex_attention
+    # A name without a namespace is a higher-order operation's, such as flex_attention.
+    return may_multiply(name) if "::" in name else "attention" in name
 
 
 def _name_of(target: Any) -> str:
@@ -62,12 +77,12 @@ def _operands(node: fx.Node) -> list[fx.Node]:
     if "::" not in _name_of(node.target):
         return []
     named = dict(zip(argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
-    found = (named[name] for name in operand_names(node.target))
-    return [operand for operand in found if isinstance(operand, fx.Node)]
+    operands = (named[name] for name in operand_names(node.target))
+    return [operand for operand in operands if isinstance(operand, fx.Node)]
 
 
 def _size(node: fx.Node) -> str:
-    """Give the number of elements as text: comparing symbolic sizes would add guards."""
+    """Give a node's number of elements as text, since comparing symbolic sizes would add guards."""
     value = node.meta.get("val")
     return str(value.numel()) if isinstance(value, Tensor) else ""
 
@@ -75,7 +90,7 @@ def _size(node: fx.Node) -> str:
 def _weights_in(graph: fx.Graph, static_inputs: Sequence[int]) -> set[fx.Node]:
     """Find the parameters and buffers, and what is computed from them and constants alone."""
     inputs = graph.find_nodes(op="placeholder")
-    weights = {inputs[at] for at in static_inputs}
+    weights = {inputs[index] for index in static_inputs}
     data = {node for node in inputs if isinstance(node.meta.get("val"), Tensor)} - weights
     for node in graph.nodes:
         sources = node.all_input_nodes
@@ -89,16 +104,27 @@ def _weights_in(graph: fx.Graph, static_inputs: Sequence[int]) -> set[fx.Node]:
 def _gradient_phases(
     node: fx.Node, forward: Sequence[fx.Node], weights: set[fx.Node]
 ) -> tuple[str, ...]:
-    """A weight's gradient has the weight's size, and does not read the weight."""
+    """Give the phase of each result of a backward matmul.
+
+    A weight's gradient is recognised because it has the weight's size, and does not read the
+    weight.
+
+    Args:
+        node: The backward matmul.
+        forward: The forward matmuls that it may belong to.
+        weights: The graph's nodes that are weights.
+    """
     if "::" in _name_of(node.target) and is_fused_attention(node.target):
         return (attention_phase(node.target),)
     if not (operands := _operands(node)):
         return ()
     if base_name(node.target) == "convolution_backward":
         arguments: Any = node.args
-        both = zip(arguments[1:3], arguments[10], strict=False)
+        input_and_kernel, output_mask = arguments[1:3], arguments[10]
         return tuple(
-            GRAD_WEIGHTS if of in weights else GRAD_INPUTS for of, wanted in both if wanted
+            GRAD_WEIGHTS if operand in weights else GRAD_INPUTS
+            for operand, wanted in zip(input_and_kernel, output_mask, strict=False)
+            if wanted
         )
     factors = [operand for matmul in forward for operand in _operands(matmul)]
     sizes = {_size(factor) for factor in factors if factor in weights}
@@ -109,7 +135,10 @@ def _gradient_phases(
 
 @functools.cache
 def _source_digest() -> bytes:
-    """Generated code is cached on disk, and must not outlive the code that wrote it."""
+    """Hash the source files that decide the labels, for the key of Inductor's cache on disk.
+
+    Without this, code that an older stuckat generated would go on being used.
+    """
     files = (
         Path(__file__),
         Path(torch_internals.__file__),
@@ -126,21 +155,31 @@ def all_nodes(graph_module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 class GraphLabeller:
-    """Follows the compilation of one of Dynamo's graphs, as an `InductorListener`."""
+    """Labels the matmuls of one of Dynamo's graphs. It implements `InductorListener`.
+
+    Attributes:
+        cache_key: Goes into the key of Inductor's cache, so that cached code has the right labels.
+        is_inductor: Whether Inductor turned out to be the backend.
+        cuda_graphs: Whether Inductor compiles with CUDA graphs.
+        cpp_wrapper: Whether it launches the kernels from C++.
+        freezing: Whether it turns the weights into constants.
+    """
 
     def __init__(self, nodes: Sequence[fx.Node], layers: Sequence[int | None]) -> None:
-        """Take Dynamo's nodes, and the number of each one's layer."""
+        """Note on each of Dynamo's `nodes` its own index, and its layer's index from `layers`."""
         for source, (node, layer) in enumerate(zip(nodes, layers, strict=True)):
             set_notes(node, notes_on(node) | {_SOURCE: source, _LAYER: layer})
         self.cache_key = hashlib.sha256(_source_digest() + repr(layers).encode()).hexdigest()
         self.is_inductor = self.cuda_graphs = self.cpp_wrapper = self.freezing = False
-        self._called: set[fx.Node] = set()
+        self._called: set[fx.Node] = set()  # the nodes that became calls of library kernels
 
     def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool, freezing: bool) -> None:
+        """Record the settings under which Inductor compiles this graph."""
         self.is_inductor, self.cuda_graphs, self.cpp_wrapper = True, cuda_graphs, cpp_wrapper
         self.freezing = freezing
 
     def on_joint_graph(self, graph: fx.Graph, static_inputs: Sequence[int]) -> None:
+        """Note the phases of the backward matmuls, while both passes are still in one graph."""
         weights = _weights_in(graph, static_inputs)
         forward: dict[object, list[fx.Node]] = defaultdict(list)
         backward: dict[tuple[object, object], list[fx.Node]] = defaultdict(list)
@@ -153,26 +192,28 @@ class GraphLabeller:
             elif _multiplies(node.target):
                 forward[source].append(node)
         for (source, number), nodes in backward.items():
-            # One line of the model may hold several matmuls. A custom Function numbers none of its.
-            own = [node for node in forward[source] if autograd_number_of(node) == number]
+            # One node of Dynamo's may hold several forward matmuls, so match them by autograd's
+            # number. Within a custom Function nothing matches, and all of them are candidates.
+            matching = [node for node in forward[source] if autograd_number_of(node) == number]
             for order, node in enumerate(nodes):
-                phases = _gradient_phases(node, own or forward[source], weights)
+                phases = _gradient_phases(node, matching or forward[source], weights)
                 set_notes(node, notes_on(node) | {_GRADIENTS: (phases, order, len(nodes))})
 
     @contextmanager
     def rewriting(self, graph: fx.Graph, nodes: Sequence[fx.Node]) -> Iterator[None]:
-        """Pass a matmul's label on, as when a matmul and a sum become one `addmm`."""
+        """Copy a matmul's label to whatever replaces it, such as a fused `addmm`."""
         matmul = next((node for node in nodes if _multiplies(node.target)), None)
         if matmul is None:
             yield
             return
-        notes, before = notes_on(matmul), set(graph.nodes)
+        notes, old_nodes = notes_on(matmul), set(graph.nodes)
         yield
-        ours = {key: notes[key] for key in (_SOURCE, _LAYER, _GRADIENTS) if key in notes}
-        for node in set(graph.nodes) - before:
-            set_notes(node, notes_on(node) | ours)
+        label = {key: notes[key] for key in (_SOURCE, _LAYER, _GRADIENTS) if key in notes}
+        for node in set(graph.nodes) - old_nodes:
+            set_notes(node, notes_on(node) | label)
 
     def lines_around(self, node: fx.Node) -> tuple[str, str] | None:
+        """Give the lines that announce a matmul's label and clear it, or None for another node."""
         # A matmul that Inductor matched as a pattern has a plain function as its target.
         if not _multiplies(node.target) and hasattr(node.target, "name"):
             return None
@@ -180,14 +221,20 @@ class GraphLabeller:
         return f"{_RUNTIME}.announce({_announcement(node)!r})", f"{_RUNTIME}.announce(None)"
 
     def last_lines(self, graph: fx.Graph) -> list[str]:
-        """Report the matmuls that will never reach the dispatcher."""
-        lines, known = [], {_identity(node) for node in self._called}
-        for node in (node for node in graph.nodes if node not in self._called):
+        """Give a line of code to report each matmul that will never reach the dispatcher."""
+        lines, accounted_for = [], {_matmul_key(node) for node in self._called}
+        for node in graph.nodes:
+            if node in self._called:
+                continue
             original = decomposed_operation(node)
             if _multiplies(node.target):
                 name, reason = _name_of(node.target), _TEMPLATE
-            elif _multiplies(original) and _is_product(node) and _identity(node) not in known:
-                known.add(_identity(node))
+            elif (
+                _multiplies(original)
+                and _is_elementwise_product(node)
+                and _matmul_key(node) not in accounted_for
+            ):
+                accounted_for.add(_matmul_key(node))
                 name, reason = _name_of(original), _REWRITTEN
             else:
                 continue
@@ -195,17 +242,23 @@ class GraphLabeller:
         return lines
 
 
-def _identity(node: fx.Node) -> object:
+def _matmul_key(node: fx.Node) -> object:
+    """Give a key that is the same for all the nodes into which one matmul was rewritten."""
     notes = notes_on(node)
     return notes.get(_SOURCE), notes.get(_GRADIENTS)
 
 
-def _is_product(node: fx.Node) -> bool:
+def _is_elementwise_product(node: fx.Node) -> bool:
     return str(node.target) == "aten.mul.Tensor" and len(node.all_input_nodes) == 2
 
 
 def _announcement(node: fx.Node) -> tuple[Any, ...] | None:
-    """Give an `Announcement` as a plain tuple, whose text is a constant in generated code. Give
-    None if one of Inductor's passes has lost the node's notes."""
+    """Give a node's `Announcement` as a plain tuple, which can be written into generated code.
+
+    Give None if one of Inductor's passes has lost the node's notes.
+    """
     notes = notes_on(node)
-    return (notes[_LAYER], *notes.get(_GRADIENTS, ((FORWARD,), 0, 1))) if _LAYER in notes else None
+    if _LAYER not in notes:
+        return None
+    phases, order, siblings = notes.get(_GRADIENTS, ((FORWARD,), 0, 1))
+    return notes[_LAYER], phases, order, siblings

@@ -1,4 +1,8 @@
-"""`Handler`: what a user of an attachment may be told, and the order in which users are told."""
+"""The interface through which a tool hears what a model does.
+
+The injector, the emulator, the detectors and the recorder each subclass `Handler`. `attachment`
+calls the methods about modules and graphs, and `dispatch` calls those about matmuls.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -12,43 +16,53 @@ from stuckat.intercept.matmuls import Matmul, UnreachableError
 
 
 class Stage(enum.IntEnum):
-    """Handlers run in this order, so a detector sees what a fault did."""
+    """The order in which handlers get each matmul, so that a detector sees what a fault did."""
 
-    COUNT = enum.auto()
-    QUANTISE = enum.auto()
-    COMPUTE = enum.auto()  # may put another healthy result in the place of the device's
-    CORRUPT = enum.auto()
-    OBSERVE = enum.auto()
+    COUNT = enum.auto()  # counts steps
+    QUANTISE = enum.auto()  # rounds to an emulated number format
+    COMPUTE = enum.auto()  # may replace the device's result with another fault-free one
+    CORRUPT = enum.auto()  # injects a fault
+    OBSERVE = enum.auto()  # checks or records the result
 
 
 class Handler:
-    """A user of an attachment overrides what it needs of these. None of them is ever compiled."""
+    """A listener on a model. A subclass overrides the methods that it needs; none is ever compiled.
+
+    Attributes:
+        stage: Where it comes among the model's handlers.
+        reads_matmuls: Whether it gets matmuls at all. Only then are `wants` and the methods after
+            it called.
+    """
 
     stage: ClassVar[Stage]
     reads_matmuls: ClassVar[bool] = False
 
     @property
     def is_idle(self) -> bool:
-        """Whether it needs only the outermost calls, until the next step begins."""
+        """Whether this handler needs only the outermost calls, until the next step begins."""
         return False
 
     @property
     def in_update(self) -> bool:
-        """Whether the running operation is an optimizer's own."""
+        """Whether the running operation is part of an optimizer's update of the weights."""
         return False
 
     def begin_call(self, module: nn.Module | None) -> None:
-        """An outermost call begins: of the model, of a part of it, or (None) of a compiled graph
-        that holds some of its layers."""
+        """Hear that an outermost call begins, which is one that no module of the model has made.
+
+        Args:
+            module: The model or a part of it, or None for a compiled graph that holds some of its
+                layers.
+        """
 
     def end_call(self, output: Any) -> None:
-        """An outermost call has returned."""
+        """Hear that an outermost call has returned this output."""
 
     def on_new_modules(self) -> None:
-        """Modules have been added to the model, or have replaced others."""
+        """Hear that modules have been added to the model, or have replaced others."""
 
     def begin_recomputation(self) -> None:
-        """The backward pass calls a part of the model, as activation checkpointing does."""
+        """Hear that the backward pass calls part of the model, as in activation checkpointing."""
 
     def around_call(
         self, module: nn.Module, *, is_compiled: bool
@@ -57,39 +71,67 @@ class Handler:
 
         Args:
             module: The module.
-            is_compiled: Its `forward` may be compiled, and so may any hook that is added to it.
+            is_compiled: Whether its `forward` may be compiled, along with any hook added to it.
         """
         return ()
 
     def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
-        """A compiled graph is about to run.
+        """Hear that a compiled graph is about to run.
 
         Args:
-            modules: Those of the model that were inlined into it, and so will not be called.
-            why_opaque: Set if its matmuls will have no labels, or will not be seen at all.
+            modules: The model's modules that were inlined into the graph, and so will not be
+                called.
+            why_opaque: Why its matmuls will have no labels or will not be seen at all, or None if
+                they will be seen and labelled.
         """
 
     def wants(self, module: nn.Module | None) -> bool:
-        """Tell whether a layer's matmuls are worth reading now. None stands for all outside the
-        model. The methods below may also get those that only another handler wanted."""
+        """Tell whether this handler needs a layer's matmuls now.
+
+        The `on_` methods below may also get matmuls that only another handler wanted.
+
+        Args:
+            module: The layer, or None for all matmuls outside the model.
+        """
         return False
 
     def wants_gradients(self, module: nn.Module | None) -> bool:
-        """Tell whether the backward pass of a layer's running matmul will be worth reading."""
+        """Tell whether this handler will need the backward pass of a layer's running matmul."""
         return self.wants(module)
 
     def wants_attention(self, label: Label) -> bool:
-        """Tell whether `on_matmuls` needs the products within this call of a fused attention
-        kernel. They have to be computed again."""
+        """Tell whether `on_matmuls` needs the matmuls within this call of a fused attention kernel.
+
+        Saying yes is costly, because they have to be computed again.
+        """
         return False
 
     def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
-        """The operation of this name has computed one result, with these matmuls."""
+        """Receive the matmuls that have computed one result of an operation.
+
+        Args:
+            name: The operation's short name, such as "addmm".
+            matmuls: Usually one. A grouped matmul has one for each group.
+            label: Their layer and phase.
+        """
 
     def on_attention(self, results: Sequence[Tensor | None], label: Label) -> None:
-        """A fused attention kernel has computed its output, or its inputs' gradients."""
+        """Receive what a fused attention kernel has computed.
+
+        Args:
+            results: Its output in the forward pass. In the backward pass, the gradients of its
+                query, key and value.
+            label: Its layer and phase.
+        """
 
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
     ) -> None:
-        """The operation of this full name has run, and its matmuls could not be read."""
+        """Hear of an operation that has run, and whose matmuls could not be read.
+
+        Args:
+            name: The operation's full name, such as "aten::mm".
+            reason: Why not, in words for the user.
+            label: As much of its layer and phase as is known.
+            result: What it returned, where that is available.
+        """

@@ -1,8 +1,9 @@
-"""The one answer to the question: which layer and phase does this matmul belong to?
+"""Working out which layer and phase each matmul belongs to.
 
 A forward matmul belongs to the innermost module that is running. It leaves an `Origin` on its
 autograd node, and the matmuls that this node runs in the backward pass take their layer from that.
-In a compiled graph, the generated code announces each matmul's label instead.
+In a compiled graph, the generated code announces each matmul's label instead. `attachment` keeps a
+model's `Labeller` informed of the running calls, and `dispatch` asks it about each operation.
 """
 
 import bisect
@@ -41,68 +42,113 @@ from stuckat.intercept.torch_internals import (
 )
 
 OUTSIDE = "<outside>"  # the layer of a matmul that no module of the model runs, as in a loss
-_MOST_OUTSIDE = 4096  # matmuls outside the model that wait for their backward pass
+_MAX_OUTSIDE_ORIGINS = 4096  # how many outside matmuls may wait for their backward pass
 
 
 class Label(NamedTuple):
-    """Where in a run a matmul is. `StepCounter.step_of` gives its step."""
+    """Where in a run a matmul is. `StepCounter.step_of` gives its step.
 
-    module: nn.Module | None  # None outside the model
-    layer: str | None  # the module's name, OUTSIDE, or None if it is not known
-    phase: str | None  # None for an unreachable operation of the backward pass
-    call: int  # which outermost call of the model ran it, or ran its forward matmul
-    order: int = 0  # among the gradient matmuls of one forward matmul
-    siblings: int = 1  # how many of those there are
-    is_recomputed: bool = False  # a forward matmul that the backward pass runs again
-    is_foreign: bool = False  # it has nothing from the model, as in a teacher or a data loader
-    is_check: bool = False  # a detector's own matmul, which only meets the model's hardware
+    Attributes:
+        module: The module that runs it, or None outside the model.
+        layer: That module's name, `OUTSIDE`, or None if it is not known.
+        phase: One of the phases in `core.trace`. It is None for an operation of the backward pass
+            that could not be read.
+        call: The number of the model's outermost call that ran it, or that ran its forward matmul.
+        order: Its index among the gradient matmuls of one forward matmul.
+        siblings: How many of those there are, this one included.
+        is_recomputed: It is a forward matmul that the backward pass runs again.
+        is_foreign: It uses nothing from the model, as in a teacher model or a data loader.
+        is_check: It is a detector's own matmul, which only shares the model's hardware.
+    """
+
+    module: nn.Module | None
+    layer: str | None
+    phase: str | None
+    call: int
+    order: int = 0
+    siblings: int = 1
+    is_recomputed: bool = False
+    is_foreign: bool = False
+    is_check: bool = False
 
 
 class Origin(NamedTuple):
-    """What the backward pass needs to know of the forward matmuls of one autograd node."""
+    """What the backward pass needs to know about the forward matmuls of one autograd node.
+
+    `module`, `call` and `is_foreign` are copied from their `Label`.
+    """
 
     module: nn.Module | None
     call: int
-    weight_sizes: frozenset[int]  # the elements in each operand that lies in a parameter's memory
+    weight_sizes: frozenset[int]  # the number of elements in each operand that views a parameter
     is_foreign: bool
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A module that is running, or a compiled graph."""
+    """A running call of a module or of a compiled graph.
 
-    module: nn.Module | None  # for a graph, the module that called it
-    under: Node | None  # the node whose backward pass is running it again
+    Attributes:
+        module: The module. For a graph, the module that called it, if any.
+        backward_node: The autograd node whose backward pass is running this call again, if any.
+        first_node: The number that autograd was to give its next node when the call began.
+        has_gradients: Whether gradients were enabled when the call began.
+        graph: Set if the call is a run of a compiled graph.
+        origins: The origins of the call's own matmuls. Each key is the number of the matmul's
+            autograd node, and whether the matmul ran within a custom Function.
+        checkpoints_own_matmuls: The module runs its own matmuls within an activation checkpoint, so
+            they will be recomputed at a time when the module is not running.
+        contexts: The contexts that handlers have put around the call.
+    """
+
+    module: nn.Module | None
+    backward_node: Node | None
     first_node: int
-    has_gradients: bool  # they were on when it began
+    has_gradients: bool
     graph: "GraphRun | None" = None
-    # By the number of the node that each is for, and whether that is a custom Function's.
     origins: dict[tuple[int, bool], Origin] = field(default_factory=dict)
-    # Its own matmuls are within a checkpoint, so they will run again while it is not running.
     checkpoints_own_matmuls: bool = False
-    contexts: ExitStack | None = None  # that handlers put around it
+    contexts: ExitStack | None = None
 
 
 class GraphRun(NamedTuple):
-    """One run of a compiled graph, as one model sees it. Its backward pass shares this."""
+    """One run of a compiled graph, as one model sees it. The run's backward pass shares this.
+
+    Attributes:
+        graph: The graph.
+        modules: The model's module for each of the graph's layers, or None where it has none.
+        caller: The model's module that called the graph, if any.
+        call: The number of the model's latest outermost call when the graph ran forward.
+        has_layers: Whether the graph holds any of the model's modules or frozen weights.
+        takes_from_model: Whether its inputs include the model's weights or results.
+    """
 
     graph: CompiledGraph
-    modules: Sequence[nn.Module | None]  # for each of the graph's layers
+    modules: Sequence[nn.Module | None]
     caller: nn.Module | None
     call: int
-    has_layers: bool  # some of those modules are the model's
+    has_layers: bool
     takes_from_model: bool
 
 
 class Position(NamedTuple):
-    """Where the running operation is, as far as that is known before it has been read."""
+    """Where the running operation is, as far as that is known before its matmuls have been read.
+
+    Attributes:
+        module: Its layer, or None if it is outside the model or its layer is not known.
+        call: For an eager forward operation, the call that runs it.
+        origin: For an eager gradient operation, what its forward matmul left.
+        graph: For a compiled operation, the run of its graph.
+        announcement: For a compiled operation, what the generated code said of it.
+        problem: Why it cannot be labelled, if it cannot.
+    """
 
     module: nn.Module | None
-    call: Call | None = None  # the eager call that runs it forward
-    origin: Origin | None = None  # set for an eager gradient matmul
+    call: Call | None = None
+    origin: Origin | None = None
     graph: GraphRun | None = None
     announcement: Announcement | None = None
-    problem: str | None = None  # why it has no label
+    problem: str | None = None
 
 
 _NOWHERE = Position(None)
@@ -110,17 +156,22 @@ _NOWHERE = Position(None)
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.unmarked: list[tuple[Tensor, Origin]] = []  # results that are about to get a node
+        self.calls: list[Call] = []  # the running calls, from the outermost
+        # The last matmul's results, to which autograd has yet to attach a node for the origin.
+        self.unmarked: list[tuple[Tensor, Origin]] = []
 
 
 def _is_recomputing(node: Node) -> bool:
-    """Tell whether a custom Function has turned gradients back on, to run its forward again.
-    `create_graph` turns them on as well, but it keeps the graph."""
+    """Tell whether a custom Function's backward pass is running its forward pass again.
+
+    It turns gradients back on to do that. `create_graph=True` also turns them on, but can be told
+    apart because it keeps the graph.
+    """
     return is_custom_function(node) and torch.is_grad_enabled() and not backward_keeps_graph()
 
 
 def _nodes_since(first: int, outputs: Any) -> Iterator[Node]:
+    """Yield the autograd nodes behind some outputs that have the number `first` or a later one."""
     waiting: list[Node] = [output.grad_fn for output in tensors_in(outputs)]
     seen = set()
     while waiting:
@@ -132,16 +183,31 @@ def _nodes_since(first: int, outputs: Any) -> Iterator[Node]:
 
 
 class Labeller:
-    """Follows the calls of one model, and labels the operations that run meanwhile."""
+    """Follows the calls of one model, and labels the operations that run meanwhile.
+
+    An operation is labelled in up to four steps: `find` locates it, `describe` gives its layer,
+    `label` gives the phase of each of its results, and `remember` prepares for its backward pass.
+
+    Attributes:
+        modules: The model's modules, by their `id`.
+        names: Their names, by their `id`.
+        parameters: The memory of the model's parameters.
+        thread: The calls that the current thread is running.
+        outermost_calls: How many outermost calls of the model have begun.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.read_modules(model)
         self.thread = _ThreadState()
         self.outermost_calls = 0
-        self._outside: dict[int, Origin] = {}  # by the number of the node that each is for
-        # Keys of what we keep in the metadata of autograd's nodes.
-        self._origin_key, self._checkpointing_key, self._graph_key = object(), object(), object()
-        self._foreign_key, self._count_key = object(), object()
+        # The origins of matmuls outside the model, by the number of their autograd node.
+        self._outside_origins: dict[int, Origin] = {}
+        # Keys for the marks that this labeller keeps in the metadata of autograd's nodes.
+        self._origin_key = object()  # the `Origin` of the node's forward matmul
+        self._checkpointing_key = object()  # the module whose matmuls the node may recompute
+        self._graph_key = object()  # the `GraphRun` whose backward pass the node runs
+        self._foreign_key = object()  # set if nothing behind the node comes from the model
+        self._count_key = object()  # how many gradients it has computed, and the list of them
 
     def read_modules(self, model: nn.Module) -> None:
         """Note the model's modules and parameters as they are now."""
@@ -152,7 +218,7 @@ class Labeller:
         self._finder = LayerFinder(self.modules)
 
     def leave(self, outputs: Any) -> None:
-        """End the innermost call, and mark the autograd nodes that it made."""
+        """End the innermost call, and mark the autograd nodes that lead to its `outputs`."""
         call = self.thread.calls.pop()
         if call.graph is not None:
             for node in filter(is_custom_function, _nodes_since(call.first_node, outputs)):
@@ -165,18 +231,24 @@ class Labeller:
         nodes = sorted(_nodes_since(call.first_node, outputs), key=node_number)
         functions = list(filter(is_custom_function, nodes))
         for (number, in_function), origin in call.origins.items():
-            # A Function may apply others before its matmul. They take numbers, but leave no node.
-            earlier = functions if in_function else nodes
-            at = bisect.bisect(earlier, number, key=node_number) - 1
-            if at >= 0 and (in_function or node_number(earlier[at]) == number):
-                earlier[at].metadata.setdefault(self._origin_key, origin)
-        # Any of these nodes may set off the recomputation, when this module is not running.
-        for node in nodes if call.checkpoints_own_matmuls else ():
-            node.metadata.setdefault(self._checkpointing_key, call.module)
+            # A custom Function may apply other Functions before its matmul. Those use up numbers
+            # and leave no node, so its own node is the last one at or before the matmul's number.
+            candidates = functions if in_function else nodes
+            index = bisect.bisect(candidates, number, key=node_number) - 1
+            if index >= 0 and (in_function or node_number(candidates[index]) == number):
+                candidates[index].metadata.setdefault(self._origin_key, origin)
+        if call.checkpoints_own_matmuls:
+            # Any of these nodes may start the recomputation, so each must know the module.
+            for node in nodes:
+                node.metadata.setdefault(self._checkpointing_key, call.module)
 
     def _mark_latest(self) -> set[tuple[int, bool]]:
-        """Mark the last matmul's node, which autograd attached only after we saw its result."""
-        unmarked, self.thread.unmarked, marked = self.thread.unmarked, [], set()
+        """Put the last matmul's origin on its node, and give the `Call.origins` keys that are done.
+
+        This has to wait, because autograd attaches the node only after our kernel has returned.
+        """
+        unmarked, self.thread.unmarked = self.thread.unmarked, []
+        marked = set()
         for result, origin in unmarked:
             node: Node = result.grad_fn
             if node is not None:
@@ -184,8 +256,17 @@ class Labeller:
                 marked.add((node_number(node), False))
         return marked
 
-    def graph_run(self, graph: CompiledGraph, inputs: Sequence[Any], *, trace: bool) -> GraphRun:
-        """Find the model's modules in a graph. With `trace`, also ask where its inputs are from."""
+    def graph_run(
+        self, graph: CompiledGraph, inputs: Sequence[Any], *, trace_inputs: bool
+    ) -> GraphRun:
+        """Find the model's modules in one run of a compiled graph.
+
+        Args:
+            graph: The graph that is about to run.
+            inputs: Its inputs in this run.
+            trace_inputs: Also find out whether the inputs come from the model, which takes a walk
+                through autograd's graph.
+        """
         caller = self.thread.calls[-1].module if self.thread.calls else None
         modules = self._finder.modules_in(graph, inputs, caller)
         return GraphRun(
@@ -195,31 +276,32 @@ class Labeller:
             call=self.outermost_calls,
             has_layers=any(module is not None for module in modules)
             or any(key in self._parameter_ids for key in graph.frozen_weights),
-            takes_from_model=trace and self._takes_from_model(tensors_in(inputs), None),
+            takes_from_model=trace_inputs and self._takes_from_model(tensors_in(inputs), None),
         )
 
     def find(self, *, needs_reason: bool) -> Position:
-        """Say where the running operation is. This is asked of every matmul, so it is quick.
+        """Say where the running operation is. This is asked of every matmul, so it must be quick.
 
         Args:
-            needs_reason: Find out why a backward operation belongs to none of the model's layers.
+            needs_reason: If a backward operation belongs to none of the model's layers, find out
+                why.
         """
         if self.thread.unmarked:
             self._mark_latest()
         node, calls = running_node(), self.thread.calls
-        if calls and (call := calls[-1]).under is node:
-            return _in_graph(call.graph) if call.graph else Position(call.module, call)
+        if calls and (call := calls[-1]).backward_node is node:
+            return _position_in_graph(call.graph) if call.graph else Position(call.module, call)
         if node is None:
             return _NOWHERE
         marks = node.metadata
-        if self._outside and (origin := self._outside.get(node_number(node))):
+        if self._outside_origins and (origin := self._outside_origins.get(node_number(node))):
             marks.setdefault(self._origin_key, origin)
         if not marks and not needs_reason:
             return _NOWHERE
-        if nearest_caller() != "other":  # checkpointing is running a function again
+        if nearest_caller() != "other":  # Activation checkpointing is running a function again.
             return Position(marks.get(self._checkpointing_key))
         if (graph := marks.get(self._graph_key)) is not None:
-            return _in_graph(graph)
+            return _position_in_graph(graph)
         if (origin := marks.get(self._origin_key)) is None:
             return Position(
                 None, problem=f"in {node_name(node)}, whose forward matmul was not seen"
@@ -227,14 +309,17 @@ class Labeller:
         return Position(origin.module, origin=None if _is_recomputing(node) else origin)
 
     def describe(self, position: Position, tensors: Sequence[Tensor]) -> Label:
-        """Label an operation by its position alone, which leaves a gradient's phase open."""
+        """Label an operation by its position alone, which leaves an eager gradient's phase open.
+
+        Args:
+            position: From `find`.
+            tensors: The operation's arguments. Outside the model, they show whether it is foreign.
+        """
         module, _, origin, graph, announcement, problem = position
         call, phase = self.outermost_calls, None if problem else FORWARD
         if graph is not None:
-            call, phase = (
-                graph.call,
-                next(iter(announcement.phases), None) if announcement else None,
-            )
+            call = graph.call
+            phase = announcement.phases[0] if announcement and announcement.phases else None
             is_of_other_module = announcement is not None and announcement.layer is not None
             is_ours = not is_of_other_module if graph.has_layers else graph.takes_from_model
         elif origin is not None:
@@ -242,10 +327,8 @@ class Labeller:
         else:
             is_ours = module is not None or self._takes_from_model(tensors, running_node())
         is_ours = is_ours or module is not None
-        layer = (
-            None if problem else OUTSIDE if module is None else self.names.get(id(module), OUTSIDE)
-        )
-        return Label(module, layer, phase, call, is_foreign=not is_ours)
+        layer = OUTSIDE if module is None else self.names.get(id(module), OUTSIDE)
+        return Label(module, None if problem else layer, phase, call, is_foreign=not is_ours)
 
     def label(
         self,
@@ -260,7 +343,7 @@ class Labeller:
             position: From `find`.
             label: From `describe`.
             results: The matmuls of each result.
-            custom_arguments: Those of the custom operation that runs this one, if there is any.
+            custom_arguments: The tensors given to the custom operation that runs this one, if any.
         """
         if position.problem:
             raise UnreachableError(position.problem)
@@ -273,22 +356,27 @@ class Labeller:
         else:
             return [label] * len(results)
         return [
-            label._replace(phase=of.phase, order=of.order, siblings=of.siblings) for of in gradients
+            label._replace(phase=gradient.phase, order=gradient.order, siblings=gradient.siblings)
+            for gradient in gradients
         ]
 
     def _phase_within_custom(self, matmul: Matmul, custom_arguments: Sequence[Tensor]) -> str:
-        """Of a custom operation's gradient matmuls, the weight's is the one without the weight."""
+        """Give the phase of a gradient matmul within a compiled custom operation.
+
+        The input's gradient reads the weight, and the weight's gradient does not.
+        """
         if not any(map(self.is_parameter, custom_arguments)):
             raise UnreachableError("in a compiled backward pass that does not say its phase")
         self.parameters.add(map(base_of, custom_arguments))
-        reads = matmul.a.source in self.parameters or matmul.b.source in self.parameters
-        return GRAD_INPUTS if reads else GRAD_WEIGHTS
+        reads_a_weight = matmul.a.source in self.parameters or matmul.b.source in self.parameters
+        return GRAD_INPUTS if reads_a_weight else GRAD_WEIGHTS
 
     def _next_gradient(self, origin: Origin, matmuls: Sequence[Matmul]) -> Gradient:
+        """Say which gradient the running autograd node has just computed with these matmuls."""
         node = running_node()
         assert node is not None
         count, gradients = node.metadata.get(self._count_key, (0, None))
-        if not gradients or count == len(gradients):  # a graph may be kept, and run again
+        if not gradients or count == len(gradients):  # A retained graph may run a node again.
             gradients = builtin_gradients(node)
             count = 0 if gradients else count
         node.metadata[self._count_key] = count + 1, gradients
@@ -299,36 +387,50 @@ class Labeller:
     def remember(
         self, position: Position, label: Label, matmuls: Sequence[Matmul], results: Any
     ) -> None:
-        """Leave an origin for the backward pass of an eager operation."""
+        """Leave an origin for the backward pass of an eager operation.
+
+        Args:
+            position: From `find`.
+            label: From `describe`.
+            matmuls: The operation's matmuls, if they could be read.
+            results: What the operation returned.
+        """
         if position.graph or position.problem or torch.is_inference_mode_enabled():
             return
+        # Gradients are off within a custom Function's `forward`, although its caller has them on.
+        # If the caller has them off too, there will be no backward pass.
         call, in_function = position.call, not torch.is_grad_enabled()
-        if in_function and not (call and call.has_gradients):  # then no node will be made
+        if in_function and not (call and call.has_gradients):
             return
         operands = [operand for matmul in matmuls for operand in (matmul.a, matmul.b)]
         sizes = frozenset[int]()
-        if in_function:  # only a hand-written backward pass needs them
+        if in_function:  # Only `custom_gradient` needs the weights' sizes.
             # The parameters may have moved since we first saw them, or have been gathered.
-            self.parameters.add(
-                () if label.module is None else label.module.parameters(recurse=False)
-            )
+            if label.module is not None:
+                self.parameters.add(label.module.parameters(recurse=False))
             self.parameters.add(base_of(operand.source) for operand in operands)
-            sizes = frozenset(x.view.numel() for x in operands if x.source in self.parameters)
-        if not in_function:
+            sizes = frozenset(
+                operand.view.numel() for operand in operands if operand.source in self.parameters
+            )
+        else:
             origin = Origin(label.module, label.call, sizes, label.is_foreign)
-            # Asking a view for its node can run operations, which would come back here.
-            self.thread.unmarked = [(x, origin) for x in tensors_in(results) if base_of(x) is x]
+            # Views are left out: asking one for its node can run operations, which we would
+            # intercept in turn.
+            self.thread.unmarked = [
+                (result, origin) for result in tensors_in(results) if base_of(result) is result
+            ]
         # The result does not always get the node: a custom Function, a tensor subclass or a
         # dispatch mode may return another tensor. So the node is also looked for by its number.
         key = (next_node_number() - 1, in_function)
         if call is not None:
-            sizes |= call.origins[key].weight_sizes if key in call.origins else sizes
+            if key in call.origins:
+                sizes |= call.origins[key].weight_sizes
             call.origins[key] = Origin(label.module, label.call, sizes, label.is_foreign)
             call.checkpoints_own_matmuls |= nearest_caller() == "checkpoint"
         elif running_node() is None:
-            self._outside[key[0]] = origin
-            if len(self._outside) > _MOST_OUTSIDE:
-                del self._outside[next(iter(self._outside))]
+            self._outside_origins[key[0]] = origin
+            if len(self._outside_origins) > _MAX_OUTSIDE_ORIGINS:
+                del self._outside_origins[next(iter(self._outside_origins))]
 
     def is_parameter(self, tensor: Tensor) -> bool:
         """Tell whether a tensor is one of the model's parameters, or a view of one."""
@@ -343,7 +445,8 @@ class Labeller:
         )
         seen = set()
         while nodes:
-            marks, leaf = (node := nodes.pop()).metadata, leaf_of(node)
+            node = nodes.pop()
+            marks, leaf = node.metadata, leaf_of(node)
             origin, graph = marks.get(self._origin_key), marks.get(self._graph_key)
             if (origin and not origin.is_foreign) or (graph and graph.has_layers):
                 return True
@@ -352,12 +455,17 @@ class Labeller:
             if node not in seen and self._foreign_key not in marks:
                 seen.add(node)
                 nodes += (source for source, _ in node.next_functions if source is not None)
-        for node in seen:  # or each matmul of another model would walk all of that model's graph
+        # Without these marks, each matmul of another model would walk all of that model's graph.
+        for node in seen:
             node.metadata[self._foreign_key] = True
         return False
 
 
-def _in_graph(run: GraphRun) -> Position:
+def _position_in_graph(run: GraphRun) -> Position:
+    """Locate the operation that a compiled graph has just announced.
+
+    If its layer is not one of the model's, it belongs to the nearest enclosing layer that is.
+    """
     if run.graph.why_opaque:
         return Position(None, graph=run, problem=run.graph.why_opaque)
     if (announcement := latest_announcement()) is None:

@@ -1,4 +1,9 @@
-"""Finding a model's layers by name or by kind, within whatever wraps the model."""
+"""Finding a model's layers by name, by glob or by kind, such as "attention" or "mlp".
+
+`find_layers` turns the `layer` argument of `inject` and its relatives into a list of modules. Each
+module is classified by its class and its name. The wrappers of compiling, checkpointing and data
+parallelism are left out of the names, so a layer is called the same however the model is run.
+"""
 
 import fnmatch
 import re
@@ -21,8 +26,9 @@ from stuckat.intercept.torch_internals import (
 
 KINDS = ("attention", "mlp", "norm", "linear", "conv", "experts")
 
+# Layers whose tensors are (batch, channels, ...). The others have their features last.
 _CHANNELS_SECOND = (CONVOLUTION, BATCH_OR_INSTANCE_NORM, nn.GroupNorm)
-_HOMES_OF_PLAIN_LAYERS = (
+_PLAIN_LAYER_MODULES = (
     "torch.nn.modules.linear",
     "torch.nn.modules.conv",
     "transformers.pytorch_utils",
@@ -31,64 +37,87 @@ _MEGATRON_LINEARS = ("ColumnParallelLinear", "RowParallelLinear")
 # Each of these holds the user's model as its `module`.
 _MODEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine")
 _ATTENTION = re.compile(r"(attention|attn)(\d|layer|module|block)?$", re.IGNORECASE)
-_TABLE = re.compile(r"emb|pos|token|bias", re.IGNORECASE)  # looked up or added, not multiplied
+# A parameter with such a name, or in such a class, is looked up or added.
+_NOT_MULTIPLIED = re.compile(r"emb|pos|token|bias", re.IGNORECASE)
 _QUANTISED = re.compile(r"^torch\.ao\..*quantized\..*\.(Linear|Conv)(?!Packed)\w*$")
 _MLP = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layer:
+    """One module of a model, with what we know of its job.
+
+    Attributes:
+        name: Its dotted name in the model, without wrappers. The model's own name is "".
+        module: The module.
+        operation: What the module itself computes. This is "linear", "conv", "norm", "multihead"
+            (torch's `MultiheadAttention`), "attention" (the products of queries, keys and values),
+            "matrices" (products with its own bare parameters, as in a mixture of experts),
+            "integer" (a quantised linear or convolution of `torch.ao`), or "other".
+        kinds: The words that select it; see `KINDS`.
+    """
+
     name: str
     module: nn.Module
-    # "linear", "conv", "norm", "multihead", "attention" (its products), "matrices" (bare ones, as
-    # a mixture's experts are), "integer" (a linear or convolution of torch.ao) or "other"
     operation: str
     kinds: frozenset[str]
 
     @property
     def channels_second(self) -> bool:
+        """Whether its tensors have their channels on axis 1, and not on the last axis."""
         return isinstance(self.module, _CHANNELS_SECOND)
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one of the usual layers, which multiply through torch's own operations."""
+        """Whether it is a stock linear or convolution, whose matmul is sure to be intercepted."""
         weight = own_parameter(self.module, "weight")
-        home = getattr(self.module.forward, "__module__", None)
-        return home in _HOMES_OF_PLAIN_LAYERS and type(weight) is nn.Parameter
+        defined_in = getattr(self.module.forward, "__module__", None)
+        return defined_in in _PLAIN_LAYER_MODULES and type(weight) is nn.Parameter
 
     @property
     def is_innermost(self) -> bool:
-        """Whether it calls no other layer. What computes a parametrized weight is no layer."""
+        """Whether it calls no other layer. A parametrization's modules do not count as layers."""
         if "parametrizations" in self.name.split("."):
             return False
         children = (name for name, _ in self.module.named_children() if name != "parametrizations")
         return self.operation not in ("other", "attention", "matrices") or not any(children)
 
     def own_parameters(self) -> list[nn.Parameter]:
+        """Give its parameters, without those of the layers within it."""
         return list(self.module.parameters(recurse=self.operation == "multihead"))
 
     def own_weights(self) -> list[nn.Parameter]:
         """Give its own parameters, without the biases."""
-        if "parametrizations" in self.name.split("."):  # those count as the parametrized layer's
+        if "parametrizations" in self.name.split("."):  # The parametrized layer owns these weights.
             return []
-        is_whole = self.operation == "multihead" or is_parametrized(self.module)
-        own = self.module.named_parameters(recurse=is_whole)
-        return [parameter for name, parameter in own if "bias" not in name]
+        includes_submodules = self.operation == "multihead" or is_parametrized(self.module)
+        parameters = self.module.named_parameters(recurse=includes_submodules)
+        return [parameter for name, parameter in parameters if "bias" not in name]
 
     @property
     def trains_a_weight(self) -> bool:
-        own = self.module.named_parameters(recurse=self.operation not in ("matrices", "other"))
-        weights = [parameter.requires_grad for name, parameter in own if "bias" not in name]
-        # Megatron's output layer is handed the embedding's weight in each call.
-        return self.operation != "attention" and any(weights or [is_megatron_linear(self.module)])
+        """Whether its backward pass computes the gradient of a weight."""
+        if self.operation == "attention":
+            return False
+        named = self.module.named_parameters(recurse=self.operation not in ("matrices", "other"))
+        weights = [parameter for name, parameter in named if "bias" not in name]
+        if not weights:
+            # Megatron's output layer has none, but is handed the embedding's weight in each call.
+            return is_megatron_linear(self.module)
+        return any(weight.requires_grad for weight in weights)
 
 
-_fast_path_before: list[bool] = []  # an entry for each open block; they may close in any order
+# The setting from before each open block. One shared stack restores the first setting last, in
+# whatever order the blocks close.
+_fast_path_before: list[bool] = []
 
 
 @contextmanager
 def without_fast_path() -> Iterator[None]:
-    """Stop torch's Transformer layers from fusing their submodules away at inference."""
+    """Within the block, make torch's Transformer layers call their submodules at inference too.
+
+    Their fast path is one fused kernel, which would hide those submodules and their matmuls.
+    """
     _fast_path_before.append(torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -97,8 +126,8 @@ def without_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(_fast_path_before.pop())
 
 
-def _is_named(module: nn.Module, names: Sequence[str]) -> bool:
-    """Know another library's class by its name, which spares importing the library."""
+def _has_class_name(module: nn.Module, names: Sequence[str]) -> bool:
+    """Do as `isinstance`, but by class names, so that their library need not be imported."""
     return any(kind.__name__ in names for kind in type(module).__mro__)
 
 
@@ -110,9 +139,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
                 "DataParallel runs copies of the layers, which a fault cannot follow; "
                 "use DistributedDataParallel"
             )
-        if _is_named(model, ["OptimizedModule"]):
+        if _has_class_name(model, ["OptimizedModule"]):
             (model,) = model.children()
-        elif _is_named(model, _MODEL_WRAPPERS):
+        elif _has_class_name(model, _MODEL_WRAPPERS):
             model = model.get_submodule("module")
         else:
             return model
@@ -124,27 +153,32 @@ def plain_name(name: str) -> str:
 
 
 def is_megatron_linear(module: nn.Module) -> bool:
-    return _is_named(module, _MEGATRON_LINEARS)
+    """Tell whether a module is one of Megatron's tensor-parallel linear layers."""
+    return _has_class_name(module, _MEGATRON_LINEARS)
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Hugging Face's Conv1D is a Linear with a transposed weight."""
-    return isinstance(module, nn.Linear) or _is_named(module, ("Conv1D", *_MEGATRON_LINEARS))
+    """Tell whether a module is a linear layer: torch's, Megatron's, or Hugging Face's Conv1D.
+
+    Despite its name, Conv1D is a `Linear` with a transposed weight.
+    """
+    return isinstance(module, nn.Linear) or _has_class_name(module, ("Conv1D", *_MEGATRON_LINEARS))
 
 
 def bare_matrices(module: nn.Module) -> list[nn.Parameter]:
-    """Give a module's own parameters that it probably multiplies by."""
+    """Give the matrices among a module's own parameters that it probably multiplies by."""
     return [
         parameter
         for name, parameter in module.named_parameters(recurse=False)
         if not nn.parameter.is_lazy(parameter)
         and parameter.dim() > 1
         and min(parameter.shape[-2:]) > 1
-        and not _TABLE.search(f"{type(module).__name__} {name}")
+        and not _NOT_MULTIPLIED.search(f"{type(module).__name__} {name}")
     ]
 
 
 def _operation(module: nn.Module) -> str:
+    """Classify a module, with one of the words of `Layer.operation`."""
     name = type(module).__name__
     if is_linear(module) or isinstance(module, nn.Bilinear):
         return "linear"
@@ -157,11 +191,13 @@ def _operation(module: nn.Module) -> str:
     if isinstance(module, BATCH_OR_INSTANCE_NORM | nn.GroupNorm | nn.LayerNorm):
         return "norm"
     if re.search(r"Norm([123]d|Gated)?$", name) and next(module.children(), None) is None:
-        return "other" if name.startswith("_") else "norm"  # not a weight's parametrization
+        # A private class, such as torch's _WeightNorm, is a weight's parametrization and no layer.
+        return "other" if name.startswith("_") else "norm"
     if _ATTENTION.search(name):
         return "attention"
-    holds_originals = isinstance(module, nn.ParameterList | nn.ParameterDict | nn.ModuleList)
-    return "matrices" if bare_matrices(module) and not holds_originals else "other"
+    # A container's parameters are used by the module that owns it.
+    is_container = isinstance(module, nn.ParameterList | nn.ParameterDict | nn.ModuleList)
+    return "matrices" if bare_matrices(module) and not is_container else "other"
 
 
 def _kinds(module: nn.Module, operation: str, within: frozenset[str]) -> frozenset[str]:
@@ -177,41 +213,43 @@ def _kinds(module: nn.Module, operation: str, within: frozenset[str]) -> frozens
 def _walk(
     module: nn.Module, path: tuple[str, ...], within: frozenset[str], operations: dict[int, str]
 ) -> Iterator[Layer]:
-    """Give every module once.
+    """Yield a module and all the modules within it, as layers.
 
     Args:
-        module: The one to start from.
-        path: The parts of its name.
-        within: Whether it lies in attention, or in an MLP.
-        operations: What each module of the model does, by its id.
+        module: The module to start from.
+        path: The parts of its dotted name.
+        within: The kind of block that it lies in: {"attention"}, {"mlp"}, or empty for neither.
+        operations: The operation of each module of the model, by the module's `id`.
     """
 
-    def attends(part: nn.Module) -> bool:
+    def is_attention(part: nn.Module) -> bool:
         return operations[id(part)] in ("attention", "multihead")
 
-    operation, labels = operations[id(module)], (type(module).__name__, *path[-1:])
-    holds_attention = any(attends(part) for part in module.modules() if part is not module)
-    if attends(module) or any(map(_ATTENTION.search, labels)):
+    operation, names = operations[id(module)], (type(module).__name__, *path[-1:])
+    holds_attention = any(is_attention(part) for part in module.modules() if part is not module)
+    if is_attention(module) or any(map(_ATTENTION.search, names)):
         within = frozenset({"attention"})
-    elif any(map(_MLP.search, labels)):
+    elif any(map(_MLP.search, names)):
         within = frozenset({"mlp"})
     if operation == "attention" and holds_attention:
-        operation = "other"  # the one inside computes the products
+        operation = "other"  # The attention module within it computes the products.
     kinds = _kinds(module, operation, within)
     yield Layer(name=".".join(path), module=module, operation=operation, kinds=kinds)
-    if operation in ("multihead", "integer"):  # their parts hold weights, and are never called
+    if operation in ("multihead", "integer"):  # Their parts hold weights, and are never called.
         return
     children = dict(module.named_children())
     if "attention" not in within and holds_attention:
-        # Beside attention, in one block, is that block's MLP.
-        within = frozenset({"mlp"} if any(map(attends, children.values())) else ())
+        # If a child is attention, this module is a transformer block, and the other children are
+        # its MLP. If attention lies deeper, the children here, such as embeddings, are neither.
+        within = frozenset({"mlp"} if any(map(is_attention, children.values())) else ())
     for name, child in children.items():
-        own_path = path if name in WRAPPED_MODULE_NAMES else (*path, name)
-        yield from _walk(child, own_path, within, operations)
+        child_path = path if name in WRAPPED_MODULE_NAMES else (*path, name)
+        yield from _walk(child, child_path, within, operations)
 
 
-# The sets of layers that a fault may be aimed at, each with how a message names it.
-_SETS: dict[str, tuple[Callable[[Layer], bool], str]] = {
+# The sets of layers that a fault may be aimed at. Each has a test for its members, and the words
+# that complete the message "the model has no ...".
+_LAYER_SETS: dict[str, tuple[Callable[[Layer], bool], str]] = {
     "all": (lambda _: True, "module"),
     "known": (
         lambda layer: layer.operation != "other",
@@ -234,31 +272,47 @@ LayerSet = Literal["all", "known", "standard", "leaves", "trained", "weighted"]
 def find_layers(
     model: nn.Module, patterns: Sequence[str] | None, *, among: LayerSet = "known"
 ) -> list[Layer]:
-    """Give the layers that some patterns choose, in the model's own order.
+    """Give the layers that some patterns select, in the model's own order.
 
     Args:
         model: The model.
-        patterns: Kinds, names or globs. A name also chooses the layers within it. None chooses all.
-        among: The layers to choose from. "known" are those whose operation we know, and "standard"
-            those without bare or integer matrices. "leaves" are those without sublayers, but there
-            a name chooses just the module that has it, whatever that holds.
+        patterns: Kinds, names or globs. A name also selects the layers within it. None selects all.
+        among: The layers to select from:
+
+            - "all": every module.
+            - "known": those whose operation is not "other".
+            - "standard": the known ones, except for "matrices" and "integer".
+            - "leaves": those that call no other layer. Here a name selects just the module that has
+              it, even one that is not a leaf.
+            - "trained": those with a parameter that needs a gradient.
+            - "weighted": those with a weight.
+
+    Raises:
+        StuckatError: The model has no such layers, or a pattern matches none.
     """
-    counts, wanted = _SETS[among]
+    is_member, description = _LAYER_SETS[among]
     operations = {id(module): _operation(module) for module in model.modules()}
     by_module: dict[int, Layer] = {}  # a shared module has its first name
     for layer in _walk(model, (), frozenset({"mlp"}), operations):
         by_module.setdefault(id(layer.module), layer)
-    every = {layer.name: layer for layer in by_module.values()}  # a wrapper gives way to its module
-    layers = {layer.name: layer for layer in by_module.values() if counts(layer)}
+    # A wrapper and its module have the same name. The module comes later, and so wins.
+    all_layers = {layer.name: layer for layer in by_module.values()}
+    layers = {layer.name: layer for layer in by_module.values() if is_member(layer)}
     if not layers:
-        raise OptionError(f"the model has no {wanted}")
+        raise OptionError(f"the model has no {description}")
     if patterns is None:
         return list(layers.values())
-    named, chosen = every if among == "leaves" else layers, set[str]()
+    candidates = all_layers if among == "leaves" else layers
+    chosen = set[str]()
     for pattern in patterns:
-        bare = plain_name(pattern).removeprefix("module.")  # as DistributedDataParallel names them
-        globs = {pattern, bare} | (set() if among == "leaves" else {f"{pattern}.*", f"{bare}.*"})
-        matched = {name for name in named if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
+        # The user may have copied a name from a wrapped model, such as DistributedDataParallel's.
+        bare = plain_name(pattern).removeprefix("module.")
+        globs = {pattern, bare}
+        if among != "leaves":
+            globs |= {f"{pattern}.*", f"{bare}.*"}
+        matched = {
+            name for name in candidates if any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+        }
         if pattern.lower() in KINDS:
             matched |= {name for name, layer in layers.items() if pattern.lower() in layer.kinds}
             if not matched:
@@ -266,6 +320,6 @@ def find_layers(
                     f"the model has no layer of the kind {pattern!r}; use names or globs"
                 )
         if not matched:
-            raise unknown_name("layer", pattern, [*named, *KINDS])
+            raise unknown_name("layer", pattern, [*candidates, *KINDS])
         chosen |= matched
-    return [layer for name, layer in named.items() if name in chosen]
+    return [layer for name, layer in candidates.items() if name in chosen]

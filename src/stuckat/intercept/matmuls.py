@@ -1,4 +1,8 @@
-"""A matmul as handlers see it: two operands, and the place where their product lies."""
+"""A matmul as handlers see it: two operands, and the tensor that holds their product.
+
+`operations` and `attention` describe each of torch's many matmul-like operations in this one form,
+a batch of (m, k) by (k, n) products. So a handler needs no code for any particular operation.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,32 +26,40 @@ class IntegerMatmulError(UnreachableError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Operand:
-    """A batch of matrices whose rows run along the inner dimension: A, or B transposed.
+    """One side of a matmul, as a batch of matrices whose rows run along the inner dimension k.
 
-    The rows and the inner dimension may each span several axes, so that a convolution's patches
-    need no copy.
+    That is A itself, or B transposed. The rows and the inner dimension may each span several axes,
+    so that a convolution's patches need no copy.
+
+    Attributes:
+        source: The operation's own argument.
+        view: Its values, shaped (batch, *row axes, *inner axes).
+        row_axes: How many axes of `view` count the rows.
     """
 
-    source: Tensor  # the operation's own argument
-    view: Tensor  # (batch, *row axes, *inner axes)
+    source: Tensor
+    view: Tensor
     row_axes: int = 1
 
     @property
     def rows(self) -> int:
+        """The number of rows in each matrix: m for A, and n for B."""
         return math.prod(self.view.shape[1 : 1 + self.row_axes])
 
     @property
     def k(self) -> int:
+        """The length of the inner dimension."""
         return math.prod(self.view.shape[1 + self.row_axes :])
 
     def transposed(self) -> "Operand":
+        """Swap the row axes with the inner axes, without copying."""
         axes, split = range(self.view.ndim), 1 + self.row_axes
         view = self.view.permute(0, *axes[split:], *axes[1:split])
         return replace(self, view=view, row_axes=self.view.ndim - split)
 
 
 def as_matrices(tensor: Tensor) -> Operand:
-    """See a vector as a column, and a matrix as a batch of one."""
+    """View a tensor as a batch of matrices: a vector is one column, and a matrix a batch of one."""
     view = tensor if tensor.dim() > 1 else tensor.reshape(-1, 1)
     return Operand(source=tensor, view=view if view.dim() == 3 else view.unsqueeze(0))
 
@@ -64,23 +76,42 @@ def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Output:
-    """Where a product lies: `tensor` is `product * alpha * scales + bias * beta`."""
+    """The tensor that holds a matmul's product, as `product * alpha * scales + bias * beta`.
 
-    tensor: Tensor  # a handler that corrupts it changes it in place
-    matrices: Callable[[Tensor], Operand] = as_matrices  # views a tensor of that shape as products
+    Attributes:
+        tensor: The operation's result. A handler that corrupts it changes it in place.
+        matrices: Views `tensor`, or another tensor of its shape, as (batch, m, n) products.
+        alpha: The factor on the product.
+        scales: Empty, or A's scales as a column and B's as a row, as in an FP8 matmul.
+        bias: What is added to the product, if anything.
+        beta: The factor on the bias.
+        folded: Whether several elements of the product are added into one element of `tensor`, as
+            where a convolution's patches overlap.
+        why_no_formula: Why the formula above does not give `tensor`, or None if it does.
+        changes: Set within fused attention. A handler appends the (3, count) indices of the
+            elements that it has changed.
+    """
+
+    tensor: Tensor
+    matrices: Callable[[Tensor], Operand] = as_matrices
     alpha: float = 1.0
-    scales: Sequence[Tensor] = ()  # none, or A's as a column and B's as a row
+    scales: Sequence[Tensor] = ()
     bias: Tensor | None = None
     beta: float = 1.0
-    folded: bool = False  # several elements of the product are added into one of the tensor
-    why_no_formula: str | None = None  # set if the formula above does not give the tensor
-    # Within fused attention, a handler lists here what it changed, as (3, elements).
+    folded: bool = False
+    why_no_formula: str | None = None
     changes: list[Indices] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Matmul:
-    """A batch of products of an (m, k) matrix and a (k, n) matrix."""
+    """A batch of products of an (m, k) matrix A and a (k, n) matrix B.
+
+    Attributes:
+        a: A, with m rows.
+        b: B transposed, with n rows.
+        out: Where the products are.
+    """
 
     a: Operand
     b: Operand
@@ -88,20 +119,22 @@ class Matmul:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """(batch, m, n, k)"""
+        """The sizes (batch, m, n, k)."""
         return len(self.a.view), self.a.rows, self.b.rows, self.a.k
 
     @property
     def macs(self) -> int:
+        """The number of multiply-accumulate operations in the whole batch."""
         return math.prod(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
 class Convolution:
-    """A convolution as a `Linear` on unfolded patches (im2col), with one matmul to a group.
+    """A convolution as a `Linear` on unfolded patches (im2col), with a matmul for each group.
 
     A transposed convolution is a `Linear` on pixels, whose outputs are then folded. As in a
-    `Linear`, A is the input in the forward pass and the gradient in the backward pass.
+    `Linear`, A is the input in the forward pass and the gradient in the backward pass. The fields
+    are the arguments of `aten::convolution`, where `kernel` is the weight.
     """
 
     kernel: Tensor
@@ -113,30 +146,44 @@ class Convolution:
     groups: int
 
     def forward(self, inputs: Tensor) -> tuple[Operand, Operand]:
+        """Give the operands A and B of the forward pass on these inputs."""
         if self.is_transposed:
             return self._pixels(inputs), self._filters().transposed()
         return self._patches(inputs), self._filters()
 
     def gradients(self, gradient: Tensor, inputs: Tensor) -> list[tuple[Operand, Operand]]:
-        """Give the operands for the gradient of the input, and for that of the kernel."""
+        """Give two pairs of operands: for the gradient of the input, and for that of the kernel.
+
+        Args:
+            gradient: The gradient of the convolution's output.
+            inputs: The inputs of its forward pass.
+        """
         if self.is_transposed:
-            after, before = self._patches(gradient, inputs.shape[2:]), self._pixels(inputs)
+            output_side, input_side = (
+                self._patches(gradient, inputs.shape[2:]),
+                self._pixels(inputs),
+            )
             filters = self._filters()
         else:
-            after, before = self._pixels(gradient), self._patches(inputs)
+            output_side, input_side = self._pixels(gradient), self._patches(inputs)
             filters = self._filters().transposed()
-        return [(after, filters), (after.transposed(), before.transposed())]
+        return [(output_side, filters), (output_side.transposed(), input_side.transposed())]
 
     def output(self, result: Tensor, inputs: Tensor) -> Operand:
-        """View the result as its matmul's matrices. Patches overlap, and may be a copy."""
+        """View the forward result on `inputs` as its matmul's products.
+
+        For a transposed convolution these are overlapping patches, which may be a copy.
+        """
         return (
             self._patches(result, inputs.shape[2:]) if self.is_transposed else self._pixels(result)
         )
 
     def input_gradient(self, result: Tensor) -> Operand:
+        """View the gradient of the input as its matmul's products."""
         return self._pixels(result) if self.is_transposed else self._patches(result)
 
     def kernel_gradient(self, result: Tensor) -> Operand:
+        """View the gradient of the kernel as its matmul's products."""
         filters = replace(self, kernel=result)._filters()
         return filters.transposed() if self.is_transposed else filters
 
@@ -144,7 +191,11 @@ class Convolution:
         return Operand(source=self.kernel, view=torch.unflatten(self.kernel, 0, (self.groups, -1)))
 
     def _by_position(self, source: Tensor, values: Tensor) -> Operand:
-        """(images, channels, *position, *taps) -> (groups, images, *position, channels, *taps)"""
+        """Arrange values with a row for each image and position, and a matrix for each group.
+
+        (images, channels, *position, *taps) becomes (groups, images, *position, channels, *taps),
+        where a tap is one position within the kernel.
+        """
         spatial = self.kernel.ndim - 2
         view = torch.unflatten(values, 1, (self.groups, -1)).transpose(0, 1).movedim(2, 2 + spatial)
         return Operand(source=source, view=view, row_axes=1 + spatial)
@@ -153,16 +204,17 @@ class Convolution:
         return self._by_position(images, images)
 
     def _patches(self, images: Tensor, positions: Sequence[int] = ()) -> Operand:
+        """Unfold the patches that the kernel covers, at most `positions` along each axis."""
         taps = self.kernel.shape[2:]
         stride, padding, dilation = (
-            list(each) * (len(taps) // len(each))  # one number may stand for every axis
-            for each in (self.stride, self.padding, self.dilation)
+            list(setting) * (len(taps) // len(setting))  # One number may stand for every axis.
+            for setting in (self.stride, self.padding, self.dilation)
         )
         margins = [margin for margin in reversed(padding) for _ in range(2)]
         values = torch.constant_pad_nd(images, margins) if any(margins) else images
         for axis, size in enumerate(taps):
             span = dilation[axis] * (size - 1) + 1
             values = values.unfold(2 + axis, span, stride[axis])[..., :: dilation[axis]]
-        for axis, count in enumerate(positions):  # output padding can make room for more
+        for axis, count in enumerate(positions):  # Output padding can leave room for extra patches.
             values = values.narrow(2 + axis, 0, count)
         return self._by_position(images, values)

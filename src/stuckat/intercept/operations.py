@@ -1,4 +1,10 @@
-"""The table from a torch operation to the matmuls in it. A new operation is one more entry."""
+"""Which torch operations multiply matrices, and how to read the matmuls out of each.
+
+`dispatch` intercepts every operation for which `may_multiply` is true. Once one has run,
+`matmuls_of` looks up its reader in the table `_READERS`, and gets its operands and results as
+`Matmul` objects. An operation without a reader is reported to the user as unreachable. To support a
+new operation, add one entry to that table.
+"""
 
 import functools
 import itertools
@@ -20,21 +26,23 @@ from stuckat.intercept.matmuls import (
 )
 from stuckat.intercept.torch_internals import Operation, argument_names
 
-Arguments = dict[str, Any]  # by their names in the operation's schema
+Arguments = dict[str, Any]  # an operation's arguments, by their names in its schema
 # For each tensor that an operation gives, the matmuls that fill it. A grouped matmul has several.
 Matmuls = list[list[Matmul]]
 
+# The names of operations that multiply matrices, whether or not we can read them.
 _MATMUL_LIKE = re.compile(
     r"(mm|mv)(_|$)|matmul|conv(?!ert)|attention|transformer|rnn|lstm|gru|(^|_)q?(tri)?linear(_|$)"
     r"|[cp]dist|euclidean_dist|cholesky|solve|ormqr|geqrf|affine_grid"
     r"|linalg_(?!vector_norm|cross|check_errors|_powsum)"
 )
+# Names that match the pattern above, although their operations multiply no matrices.
 _LOOKALIKES = re.compile(r"_thnn_fused|flatten_weight|reorder|prepack|unpack|_convert_weight")
 _INTEGER_LIBRARIES = re.compile(r"_?quantized|onednn")
 # The names of these libraries' operations tell what they do. Any other library's may hold a matmul.
 _KNOWN_LIBRARIES = re.compile(r"aten|mkl(dnn)?|inductor|quantized_decomposed")
 _LIBRARIES_WITHOUT_MATMULS = re.compile(r"(rng)?prims?|profiler|fsdp|_?c10d.*|_dtensor|streams")
-# Their kernels may call plain matmuls, which are then intercepted one by one.
+# These operations' kernels may call plain matmuls, which are then intercepted one by one.
 _BUILT_ON_MATMULS = ("_trilinear", "_euclidean_dist", "_foreach_mm", "linear")
 
 
@@ -46,10 +54,10 @@ def base_name(operation: Operation) -> str:
 
 def short_name(name: str) -> str:
     """Take the namespace and the overload off an operation's full name."""
-    return _split(name)[1] or name
+    return _namespace_and_base(name)[1] or name
 
 
-def _split(name: str) -> tuple[str, str]:
+def _namespace_and_base(name: str) -> tuple[str, str]:
     namespace, _, rest = name.partition("::")
     return namespace, rest.partition(".")[0].removesuffix("_")
 
@@ -57,7 +65,7 @@ def _split(name: str) -> tuple[str, str]:
 @functools.cache
 def may_multiply(name: str) -> bool:
     """Tell whether the operation of this full name is a matmul, holds some, or is unknown to us."""
-    namespace, base = _split(name)
+    namespace, base = _namespace_and_base(name)
     if _KNOWN_LIBRARIES.fullmatch(namespace) or _INTEGER_LIBRARIES.fullmatch(namespace):
         return base in _READERS or bool(_MATMUL_LIKE.search(base) and not _LOOKALIKES.search(base))
     return not _LIBRARIES_WITHOUT_MATMULS.fullmatch(namespace)
@@ -65,7 +73,7 @@ def may_multiply(name: str) -> bool:
 
 @functools.cache
 def may_call_matmuls(operation: Operation) -> bool:
-    """Tell whether an operation's kernel may do its work through the operations of the table."""
+    """Tell whether an operation's kernel may call plain matmuls, which we can then intercept."""
     if operation.namespace == "aten":
         return base_name(operation) in _BUILT_ON_MATMULS
     return not _INTEGER_LIBRARIES.fullmatch(operation.namespace)
@@ -73,16 +81,16 @@ def may_call_matmuls(operation: Operation) -> bool:
 
 @functools.cache
 def operand_names(operation: Operation) -> Sequence[str]:
-    """Name the arguments that are multiplied with each other, or none if the table lacks them."""
+    """Name the two arguments that an operation multiplies, or give () if it has no reader."""
     name = base_name(operation)
     if operation.namespace != "aten" or name not in _READERS:
         return ()
-    first = int(_READERS[name] is _with_bias)
-    return _names_of(operation)[first : first + 2]
+    first = 1 if _READERS[name] is _read_with_bias else 0  # The bias comes before the operands.
+    return _cached_argument_names(operation)[first : first + 2]
 
 
 @functools.cache
-def _names_of(operation: Operation) -> list[str]:
+def _cached_argument_names(operation: Operation) -> list[str]:
     return argument_names(operation)
 
 
@@ -92,9 +100,13 @@ def _is_in_place(operation: Operation) -> bool:
 
 
 def arguments_of(operation: Operation, args: Sequence[Any], kwargs: Arguments) -> Arguments:
-    """Name an operation's arguments. Call it before the operation, which may overwrite its bias."""
-    named = dict(zip(_names_of(operation), args, strict=False)) | kwargs
-    if _READERS.get(base_name(operation)) is not _with_bias:
+    """Give an operation's positional and keyword arguments by name.
+
+    Call this before the operation runs: if the operation will overwrite its bias, this copies the
+    bias.
+    """
+    named = dict(zip(_cached_argument_names(operation), args, strict=False)) | kwargs
+    if _READERS.get(base_name(operation)) is not _read_with_bias:
         return named
     shares_memory = "out" in named and named["out"].data_ptr() == named["self"].data_ptr()
     if shares_memory or _is_in_place(operation):
@@ -103,14 +115,23 @@ def arguments_of(operation: Operation, args: Sequence[Any], kwargs: Arguments) -
 
 
 def matmuls_of(operation: Operation, arguments: Arguments, result: Any) -> Matmuls:
-    """Read an operation that has run, or raise `UnreachableError`. Empty matmuls are left out."""
+    """Give the matmuls of an operation that has run. Empty matmuls are left out.
+
+    Args:
+        operation: The operation.
+        arguments: From `arguments_of`.
+        result: What the operation returned.
+
+    Raises:
+        UnreachableError: The operation has no reader, or its operands are not dense real floats.
+    """
     if not (names := operand_names(operation)):
         if _INTEGER_LIBRARIES.fullmatch(operation.namespace):
             raise IntegerMatmulError("a quantised matmul, and there is no integer unit yet")
         raise UnreachableError("its matmuls are inside one kernel")
     a, b = (arguments[name] for name in names)
     reader = _READERS[base_name(operation)]
-    for operand in (a,) if reader is _packed_weight else (a, b):
+    for operand in (a,) if reader is _read_packed_weight else (a, b):
         if operand.is_nested or operand.layout != torch.strided:
             raise UnreachableError("operands that are not dense")
         if operand.is_complex() or operand.dtype == torch.float4_e2m1fn_x2:
@@ -120,11 +141,11 @@ def matmuls_of(operation: Operation, arguments: Arguments, result: Any) -> Matmu
     return reader(operation, a, b, arguments, result) if a.numel() and b.numel() else []
 
 
-def _plain(_: Operation, a: Tensor, b: Tensor, __: Arguments, result: Tensor) -> Matmuls:
+def _read_plain(_: Operation, a: Tensor, b: Tensor, __: Arguments, result: Tensor) -> Matmuls:
     return [[Matmul(*operands_of(a, b), Output(tensor=result))]]
 
 
-def _with_bias(
+def _read_with_bias(
     operation: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
     name, beta = base_name(operation), arguments.get("beta", 1)
@@ -148,20 +169,25 @@ def _with_bias(
     return [[Matmul(*operands, out)]]
 
 
-def _scaled(_: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor) -> Matmuls:
-    """`F.scaled_mm` gives each operand a list of scales, and `torch._scaled_mm` one."""
+def _read_scaled(
+    _: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
+) -> Matmuls:
+    """Read an FP8 matmul.
+
+    `F.scaled_mm` gives each operand a list of scales, and `torch._scaled_mm` gives it one tensor.
+    """
     scales = [
         scale
-        for given in (arguments["scale_a"], arguments["scale_b"])
-        for scale in ([given] if isinstance(given, Tensor) else given)
+        for argument in (arguments["scale_a"], arguments["scale_b"])
+        for scale in ([argument] if isinstance(argument, Tensor) else argument)
     ]
-    for_tensors_or_rows = len(scales) == 2 and all(
+    is_per_tensor_or_per_row = len(scales) == 2 and all(
         scale.dtype == torch.float32
         and scale.numel() in (1, size)
         and 1 in (*scale.shape, scale.numel())
         for scale, size in zip(scales, result.shape, strict=True)
     )
-    if for_tensors_or_rows and result.dtype.itemsize > 1:
+    if is_per_tensor_or_per_row and result.dtype.itemsize > 1:
         scales = [scales[0].reshape(-1, 1), scales[1].reshape(1, -1)]
         out = Output(tensor=result, scales=scales, bias=arguments.get("bias"))
     else:
@@ -169,8 +195,14 @@ def _scaled(_: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Te
     return [[Matmul(*operands_of(a, b), out)]]
 
 
-def _grouped(_: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor) -> Matmuls:
-    """Split a mixture's matmul by its offsets. They cut whichever axis has no group of its own."""
+def _read_grouped(
+    _: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
+) -> Matmuls:
+    """Split a grouped matmul, as in a mixture of experts, into one matmul for each group.
+
+    The offsets cut the rows of A if B has a matrix for each group, and the columns of B if A has.
+    If neither has, they cut the inner dimension.
+    """
     parts = [(a, b, result)]
     if (offsets := arguments.get("offs")) is not None:
         spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
@@ -190,15 +222,17 @@ def _grouped(_: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: T
     return [matmuls] if matmuls else []
 
 
-def _packed_weight(
+def _read_packed_weight(
     operation: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
-    """A weight-only kernel widens its integer weight, and multiplies in floating point."""
+    """Read a weight-only kernel, which widens its integer weight to floating point."""
     if "scales" in arguments:  # INT8, with one scale for each output
         weight = (b.to(a.dtype) * arguments["scales"][:, None]).T
-    else:  # INT4's packing differs between devices, so the kernel unpacks it, from the identity
+    else:  # INT4's packing differs between devices, so unpack it by multiplying the identity by it.
         identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
-        weight = operation(identity, b, *(arguments[name] for name in _names_of(operation)[2:]))
+        weight = operation(
+            identity, b, *(arguments[name] for name in _cached_argument_names(operation)[2:])
+        )
     return [[Matmul(*operands_of(a, weight), Output(tensor=result))]]
 
 
@@ -207,7 +241,7 @@ def _geometry(arguments: Arguments) -> Convolution:
     return Convolution(*(arguments[name] for name in names))
 
 
-def _convolution(
+def _read_convolution(
     _: Operation, inputs: Tensor, __: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
     convolution, bias = _geometry(arguments), arguments["bias"]
@@ -220,7 +254,7 @@ def _convolution(
     return [[Matmul(*convolution.forward(inputs), out)]]
 
 
-def _convolution_backward(
+def _read_convolution_backward(
     _: Operation, gradient: Tensor, inputs: Tensor, arguments: Arguments, results: Sequence[Tensor]
 ) -> Matmuls:
     convolution = _geometry(arguments)
@@ -229,21 +263,22 @@ def _convolution_backward(
         Output(tensor=results[0], matrices=convolution.input_gradient, folded=overlapping),
         Output(tensor=results[1], matrices=convolution.kernel_gradient),
     )
-    both = zip(
+    gradients = zip(
         convolution.gradients(gradient, inputs), outputs, arguments["output_mask"], strict=False
     )
-    return [[Matmul(*operands, out)] for operands, out, wanted in both if wanted]
+    return [[Matmul(*operands, out)] for operands, out, wanted in gradients if wanted]
 
 
-# Each takes the operation, its two operands, all of its arguments, and its result.
+# The reader of each operation, by the operation's base name. A reader takes the operation, its two
+# operands, all of its arguments, and its result.
 _READERS: dict[str, Callable[[Operation, Tensor, Tensor, Arguments, Any], Matmuls]] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm"), _plain),
-    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "addr"), _with_bias),
-    "_addmm_activation": _with_bias,
-    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _scaled),
-    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), _grouped),
-    **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm"), _packed_weight),
-    "_weight_int4pack_mm_for_cpu": _packed_weight,
-    **dict.fromkeys(("convolution", "_convolution"), _convolution),
-    "convolution_backward": _convolution_backward,
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm"), _read_plain),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "addr"), _read_with_bias),
+    "_addmm_activation": _read_with_bias,
+    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _read_scaled),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), _read_grouped),
+    **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm"), _read_packed_weight),
+    "_weight_int4pack_mm_for_cpu": _read_packed_weight,
+    **dict.fromkeys(("convolution", "_convolution"), _read_convolution),
+    "convolution_backward": _read_convolution_backward,
 }

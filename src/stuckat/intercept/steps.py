@@ -1,4 +1,10 @@
-"""Counting the steps of a run, for the injector, the recorder and the detectors alike."""
+"""Counting the steps of a run, in the same way for the injector, the recorder and the detectors.
+
+Each of those tools makes a `StepCounter`, and attaches to the model through it. With optimizers,
+the counter hears of steps from hooks on them. Some libraries decide for themselves whether and how
+often to call an optimizer: loss scalers, DeepSpeed and Megatron. We call their step methods
+drivers, and wrap them so that each call counts as exactly one step.
+"""
 
 import functools
 import sys
@@ -21,34 +27,38 @@ from stuckat.intercept.torch_internals import replaced, running_optimizer_steps,
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
-_counters: list["StepCounter"] = []  # those that are attached, and have optimizers
-_hooks: dict[Optimizer, ExitStack] = {}  # one pair for all the counters of an optimizer
-_patches: dict[tuple[type, str], ExitStack] = {}  # of the methods that `_drivers` lists
+_counters: list["StepCounter"] = []  # the attached counters that have optimizers
+_hooks: dict[Optimizer, ExitStack] = {}  # each optimizer's pair of hooks, which its counters share
+_patches: dict[tuple[type, str], ExitStack] = {}  # the wrapped drivers, by class and method name
 
 
-def _unwrap(given: Any) -> Iterator[Any]:
-    """Give an optimizer or a list of them, and then all that each wraps, down to torch's own."""
-    yield given
-    if isinstance(given, list | tuple):
-        inner = given
-    elif takes_step_hooks(given):
+def _unwrap(optimizer: Any) -> Iterator[Any]:
+    """Yield an optimizer or a list of them, and then all that each wraps, down to torch's own."""
+    yield optimizer
+    if isinstance(optimizer, list | tuple):
+        inner = optimizer
+    elif takes_step_hooks(optimizer):
         return
-    elif hasattr(given, "chained_optimizers"):  # Megatron's, which asserts if it is asked for one
-        inner = given.chained_optimizers
+    elif hasattr(optimizer, "chained_optimizers"):
+        # This is Megatron's chain, whose `optimizer` attribute fails an assertion if it has
+        # several.
+        inner = optimizer.chained_optimizers
     else:
-        inner = [getattr(given, "optimizer", None)]
+        inner = [getattr(optimizer, "optimizer", None)]
     for part in inner:
         if part is not None:
             yield from _unwrap(part)
 
 
-def _torch_optimizers(given: Any) -> list[Optimizer]:
-    return list(dict.fromkeys(filter(takes_step_hooks, _unwrap(given))))
+def _torch_optimizers(optimizer: Any) -> list[Optimizer]:
+    return list(dict.fromkeys(filter(takes_step_hooks, _unwrap(optimizer))))
 
 
 def _call_all(calls: Iterable[Callable[[], None]]) -> None:
-    """Make each call even if an earlier one raises. An alarm's handler may, and the other counters
-    must not miss that step."""
+    """Make each call in order, even if an earlier one raises an error.
+
+    A user's alarm handler may raise, and the other counters must not miss the step because of that.
+    """
     with ExitStack() as stack:
         for call in reversed(list(calls)):
             stack.callback(call)
@@ -61,11 +71,12 @@ def _counters_of(optimizer: Optimizer) -> list["StepCounter"]:
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Run as an optimizer's pre-hook. Give its arguments back, with any closure wrapped."""
     counters = _counters_of(optimizer)
     if callable(kwargs.get("closure")):
-        kwargs = kwargs | {"closure": _followed(kwargs["closure"], counters)}
+        kwargs = kwargs | {"closure": _wrap_closure(kwargs["closure"], counters)}
     elif len(args) > 1 and callable(args[1]):
-        args = (args[0], _followed(args[1], counters), *args[2:])
+        args = (args[0], _wrap_closure(args[1], counters), *args[2:])
     else:
         _call_all(counter.before_update for counter in counters)
     for counter in counters:
@@ -74,74 +85,93 @@ def _before_step(
     return args, kwargs
 
 
-def _followed(closure: Callable[..., Any], counters: Sequence["StepCounter"]) -> Callable[..., Any]:
-    """With a closure, the gradients are computed within the optimizer's step."""
+def _wrap_closure(
+    closure: Callable[..., Any], counters: Sequence["StepCounter"]
+) -> Callable[..., Any]:
+    """Wrap the closure of an optimizer's step, which computes the gradients within that step.
+
+    The closure's matmuls are the model's and not the optimizer's, and the gradients are complete
+    only once it has returned.
+    """
 
     @functools.wraps(closure, updated=())
-    def followed(*args: Any, **kwargs: Any) -> Any:
+    def wrapped_closure(*args: Any, **kwargs: Any) -> Any:
         depths = [counter.depth for counter in counters]
         for counter in counters:
             counter.depth = 0
         loss = closure(*args, **kwargs)
         _call_all(counter.before_update for counter in counters)
-        for counter, depth in zip(counters, depths, strict=True):  # an error ends the step instead
+        # After an error the depths rightly stay at 0, since the error ends the optimizer's step
+        # too.
+        for counter, depth in zip(counters, depths, strict=True):
             counter.depth = depth
         return loss
 
-    return followed
+    return wrapped_closure
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    _call_all(functools.partial(own.end_update, optimizer) for own in _counters_of(optimizer))
+    _call_all(
+        functools.partial(counter.end_update, optimizer) for counter in _counters_of(optimizer)
+    )
 
 
-def _counted_once(method: Callable[..., Any], driven_by: Callable[..., Any]) -> Callable[..., Any]:
+def _counted_once(
+    method: Callable[..., Any], optimizer_of: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Wrap a driver, so that each call counts as one step of the optimizers that it drives."""
+
     @functools.wraps(method)
     def step(*args: Any, **kwargs: Any) -> Any:
-        driven = _torch_optimizers(driven_by(*args, **kwargs))
+        driven = _torch_optimizers(optimizer_of(*args, **kwargs))
         claims = [(counter, counter.claim(driven)) for counter in _counters]
         try:
             result = method(*args, **kwargs)
         finally:
             for counter, optimizers in claims:
                 counter.release(optimizers)
-        _call_all(functools.partial(counter.note_steps, own) for counter, own in claims if own)
+        _call_all(
+            functools.partial(counter.note_steps, claimed) for counter, claimed in claims if claimed
+        )
         return result
 
     return step
 
 
-def _drivers(given: object) -> Iterator[tuple[type, str, Callable[..., Any]]]:
-    """List the methods that make one step out of any number of an optimizer's own.
+def _drivers(user_optimizers: object) -> Iterator[tuple[type, str, Callable[..., Any]]]:
+    """List the methods that make one step out of any number of calls of an optimizer.
 
-    A loss scaler calls the optimizer, or skips it after an overflow. Were a skipped step not
-    counted, the fault that caused it would act forever. DeepSpeed also calls the optimizer once
-    for each parameter group. None of these has a hook. Each comes with a function from its
-    arguments to the optimizer that it drives.
+    A loss scaler calls the optimizer, or skips it after an overflow. If a skipped step were not
+    counted, the fault that caused the overflow would act forever. DeepSpeed also calls the
+    optimizer once for each parameter group. None of these libraries has a hook for its steps.
+
+    Yields:
+        A class, the name of its method, and a function from that method's arguments to the
+        optimizer that it drives.
     """
     yield GradScaler, "step", lambda _, optimizer, *__, **___: optimizer
     if deepspeed := sys.modules.get("deepspeed.runtime.engine"):
         yield deepspeed.DeepSpeedEngine, "_take_model_step", lambda engine, *_: engine.optimizer
-    for wrapper in _unwrap(given):
+    for wrapper in _unwrap(user_optimizers):
         if type(wrapper).__module__.startswith("megatron") and not takes_step_hooks(wrapper):
-            yield type(wrapper), "step", lambda own, *_, **__: own
+            yield type(wrapper), "step", lambda megatron_optimizer, *_, **__: megatron_optimizer
 
 
 @contextmanager
-def _told_of_steps(counter: "StepCounter", given: Optimizers) -> Iterator[None]:
+def _step_hooks_installed(counter: "StepCounter", user_optimizers: Optimizers) -> Iterator[None]:
     """Within the block, a counter hears from its optimizers, and from whatever drives them."""
     _counters.append(counter)
     try:
         for optimizer in counter.optimizers:
             if optimizer not in _hooks:
                 hooks = _hooks[optimizer] = ExitStack()
-                # A compiled optimizer must not trace these.
+                # The compiler must not trace the hooks, if the optimizer's step is compiled.
                 before, after = map(torch.compiler.disable, (_before_step, _after_step))
                 hooks.enter_context(optimizer.register_step_pre_hook(before))
                 hooks.enter_context(optimizer.register_step_post_hook(after))
-        for owner, name, driven_by in _drivers(given):
+        for owner, name, optimizer_of in _drivers(user_optimizers):
             if (owner, name) not in _patches:
-                wrap = functools.partial(_counted_once, driven_by=driven_by)
+                wrap = functools.partial(_counted_once, optimizer_of=optimizer_of)
                 patch = _patches[owner, name] = ExitStack()
                 patch.enter_context(replaced(owner, name, wrap))
         yield
@@ -154,37 +184,52 @@ def _told_of_steps(counter: "StepCounter", given: Optimizers) -> Iterator[None]:
 
 
 class StepCounter(Handler):
-    """Numbers the steps for one user of a model.
+    """Numbers the steps of a run for one tool, such as an injection or a monitor.
 
     With optimizers, a step ends when each of them has stepped, or was skipped by a loss scaler.
-    Once one has stepped twice while another has not, steps no longer wait for that other one.
-    Without an optimizer, a step begins with each outermost call of the model or of a part of it.
+    Once one has stepped twice while another has not stepped, steps no longer wait for the slower
+    one. Without an optimizer, a step begins with each outermost call of the model or of a part of
+    it.
+
+    Args:
+        model: The model. Its wrappers, such as `DistributedDataParallel`, are taken off.
+        optimizer: An optimizer, a list of them, or None. A library's wrapper around one will do
+            too.
+        first_step: The number of the first step, as in a run that is resumed.
+
+    Attributes:
+        optimizers: The torch optimizers within `optimizer`.
+        count: How many steps have ended or, without an optimizer, have begun.
+        updated: The optimizers that have changed weights in this step.
+        on_step: The tool's callback for when `count` has risen.
+        before_update: The tool's callback for when the gradients are complete, and an optimizer is
+            about to use them.
+        depth: How many calls of an optimizer's `step` are running; a subclass's may call its
+            parent's. It is 0 within a closure.
+        stepping_thread: The ID of the thread that last entered an optimizer's `step`.
     """
 
     stage, is_idle = Stage.COUNT, True
 
     def __init__(self, model: nn.Module, optimizer: Optimizers, first_step: int = 0) -> None:
-        self.model, self._given = unwrapped(checked_model(model)), optimizer
+        self.model, self._user_optimizers = unwrapped(checked_model(model)), optimizer
         self.optimizers = _torch_optimizers(optimizer)
         parts = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
-        for part in () if optimizer is None else parts:
-            if not _torch_optimizers(part):
+        for part in parts:
+            if optimizer is not None and not _torch_optimizers(part):
                 raise OptionError(
                     "optimizer must be a torch Optimizer or a list of them, "
                     f"not {type(part).__name__}"
                 )
         self.first_step, self.count = first_step, 0
-        self.updated: list[Optimizer] = []  # those that have changed weights in this step
-        self.on_step: Callable[[], None] = lambda: None  # called when `count` has risen
-        # Called when the gradients are complete, and an optimizer is about to use them.
+        self.updated: list[Optimizer] = []
+        self.on_step: Callable[[], None] = lambda: None
         self.before_update: Callable[[], None] = lambda: None
-        # Running calls of an optimizer's `step`, where a subclass's may call its parent's. It is 0
-        # within a closure.
         self.depth = 0
         self.stepping_thread: int | None = None
-        self._awaited = self.optimizers  # those that a step waits for
-        self._stepped: list[Optimizer] = []
-        self._driven: list[Optimizer] = []
+        self._awaited = self.optimizers  # the optimizers that a step waits for
+        self._stepped: list[Optimizer] = []  # the optimizers that have stepped in this step
+        self._driven: list[Optimizer] = []  # the optimizers that a running driver has claimed
         self._attachment: Attachment | None = None
 
     @property
@@ -193,7 +238,10 @@ class StepCounter(Handler):
         return self.first_step + (self.count if self.optimizers else max(self.count - 1, 0))
 
     def step_of(self, label: Label) -> int:
-        """Without an optimizer, a backward matmul is in the step of its forward one."""
+        """Give the step of the matmul with this label.
+
+        Without an optimizer, a backward matmul is in the step of its forward one.
+        """
         if self.optimizers or self._attachment is None:
             return self.step
         return self.step - (self._attachment.labeller.outermost_calls - label.call)
@@ -203,6 +251,7 @@ class StepCounter(Handler):
         return self.depth > 0 and self.stepping_thread == threading.get_ident()
 
     def advance(self) -> None:
+        """Go on to the next step, and call `on_step`."""
         self.count += 1
         self._stepped = []
         try:
@@ -219,7 +268,8 @@ class StepCounter(Handler):
     def begin_call(self, module: nn.Module | None) -> None:
         if not self.optimizers:
             self.advance()
-        elif self.in_update:  # perhaps only because a step raised an error, and never ended
+        elif self.in_update:
+            # `depth` is stale if an optimizer's step raised an error, so count on Python's stack.
             self.depth = running_optimizer_steps(self.optimizers)
 
     @contextmanager
@@ -229,22 +279,32 @@ class StepCounter(Handler):
         with ExitStack() as exits:
             self._attachment = exits.enter_context(attach(self.model, self, *handlers))
             if self.optimizers:
-                exits.enter_context(_told_of_steps(self, self._given))
+                exits.enter_context(_step_hooks_installed(self, self._user_optimizers))
             yield
 
     def claim(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-        """Leave the counting of these optimizers' steps to a driver, unless another one has it."""
-        free = [own for own in self.optimizers if own in optimizers and own not in self._driven]
-        self._driven += free
-        return free
+        """Leave the counting of some optimizers' steps to a driver, until `release`.
+
+        Returns:
+            Those of them that are this counter's, and that no outer driver has claimed already.
+        """
+        claimed = [
+            optimizer
+            for optimizer in self.optimizers
+            if optimizer in optimizers and optimizer not in self._driven
+        ]
+        self._driven += claimed
+        return claimed
 
     def release(self, optimizers: Sequence[Optimizer]) -> None:
-        self._driven = [own for own in self._driven if own not in optimizers]
+        """Count these optimizers' steps by their hooks again, now that their driver has ended."""
+        self._driven = [optimizer for optimizer in self._driven if optimizer not in optimizers]
 
     def note_steps(self, optimizers: Sequence[Optimizer]) -> None:
         """Count a step of each of these optimizers, whether it was taken or skipped."""
         if any(optimizer in self._stepped for optimizer in optimizers):
-            # The others step more rarely, so the running step should have ended already.
+            # This optimizer steps again before the others have stepped at all, so they step more
+            # rarely. End the running step now, and do not wait for them in future.
             self._awaited, updated = self._stepped, self.updated
             try:
                 self.advance()
@@ -257,12 +317,13 @@ class StepCounter(Handler):
             self.advance()
 
     def end_update(self, optimizer: Optimizer) -> None:
-        """An optimizer's `step` is about to return."""
-        # A step that raised never came here, so the stack has the last word on nesting.
+        """Hear that an optimizer's `step` is about to return, and count it unless a driver will."""
+        # A step that raised an error never came here, and left `depth` too high. So what looks like
+        # a nested call is checked against Python's stack.
         self.depth = max(running_optimizer_steps(self.optimizers) - 1, 0) if self.depth > 1 else 0
         if self.depth:
             return
-        # A loss scaler calls a fused optimizer even after an overflow, and that skips the update.
+        # A loss scaler calls a fused optimizer even after an overflow; the optimizer then skips.
         overflowed = getattr(optimizer, "found_inf", None)
         if optimizer not in self.updated and (overflowed is None or not float(overflowed)):
             self.updated.append(optimizer)

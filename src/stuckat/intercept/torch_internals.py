@@ -1,7 +1,8 @@
-"""Every private name of torch that stuckat uses.
+"""Every private name of torch that stuckat uses, each behind a small function of ours.
 
-A new torch may change any of these. Each has a test in tests/intercept/test_torch_internals.py,
-which then fails by name, and another test there keeps private names out of all other files.
+A new release of torch may change any of these names, and keeping them together leaves one file to
+repair. Each has a test in tests/intercept/test_torch_internals.py, whose failure says which one has
+changed. Another test there keeps torch's private names out of all other files.
 """
 
 import functools
@@ -23,7 +24,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-Node = Any  # of autograd's graph
+Node = Any  # a node of autograd's graph
 Operation = Any  # one overload of an operator, such as aten::mm.out
 
 # Tensors and modules
@@ -33,9 +34,10 @@ BATCH_OR_INSTANCE_NORM = nn.modules.batchnorm._NormBase
 # The attributes under which compiling, checkpointing and sharding keep the module that they wrap.
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
-norm_of_each: Callable[..., Sequence[Tensor]] = torch._foreach_norm
-divide_each: Callable[..., None] = torch._foreach_div_
-scaled_mm: Callable[..., Tensor] = torch._scaled_mm
+norm_of_each: Callable[..., Sequence[Tensor]] = torch._foreach_norm  # of each tensor in a list
+divide_each: Callable[..., None] = torch._foreach_div_  # divides each tensor in a list, in place
+scaled_mm: Callable[..., Tensor] = torch._scaled_mm  # the FP8 matmul
+# A softmax that gives zeros, and not NaN, for a row that is masked whole.
 softmax_of_masked_rows: Callable[[Tensor, int], Tensor] = torch._safe_softmax
 
 
@@ -49,13 +51,14 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], values: Any) -> Any:
+    """Copy nested lists, tuples and dictionaries, with `function` applied to each tensor."""
     return _pytree.tree_map_only(Tensor, function, values)
 
 
 def in_custom_function() -> bool:
     """Tell whether the `forward` of a `torch.autograd.Function` is running.
 
-    Unlike `no_grad`, it switches off both kinds of differentiation.
+    Torch switches forward-mode differentiation off there, which `no_grad` does not do.
     """
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
@@ -71,7 +74,7 @@ def shard_of(tensor: Tensor) -> Tensor:
 
 
 def own_parameter(module: nn.Module, name: str) -> Tensor | None:
-    """Look a parameter up without running a parametrization of that name."""
+    """Give a module's parameter of this name, or None. This never runs a parametrization."""
     return module._parameters.get(name)
 
 
@@ -86,7 +89,10 @@ def call_override(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def set_call_override(module: nn.Module, override: Callable[..., Any] | None) -> None:
-    """Unlike a hook, this is left out of copies, and adds nothing to a compiled graph."""
+    """Make `override` run in place of a module's call, or with None, restore the usual call.
+
+    Unlike a hook, an override is left out of copies, and adds nothing to a compiled graph.
+    """
     if override is None:
         vars(module).pop("_compiled_call_impl", None)
     else:
@@ -94,10 +100,12 @@ def set_call_override(module: nn.Module, override: Callable[..., Any] | None) ->
 
 
 def call_without_override(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module's hooks and `forward` with these arguments, bypassing any override."""
     return module._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 def plain_call_of(module: nn.Module) -> Callable[..., Any]:
+    """Give the bound method that runs a module's hooks and `forward`, bypassing any override."""
     return module._call_impl
 
 
@@ -105,12 +113,20 @@ def plain_call_of(module: nn.Module) -> Callable[..., Any]:
 
 
 def takes_step_hooks(optimizer: object) -> bool:
-    """Accelerate and Lightning wrap an optimizer in a subclass that has no hooks of its own."""
+    """Tell whether an object is a real torch optimizer, on which step hooks can be registered.
+
+    `isinstance` cannot tell: Accelerate and Lightning wrap optimizers in subclasses that have no
+    hooks.
+    """
     return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
 
 
 def running_optimizer_steps(optimizers: Sequence[object]) -> int:
-    """Count the calls of these optimizers' `step` on Python's stack, by torch's wrapper of each."""
+    """Count the running calls of these optimizers' `step`.
+
+    Torch wraps each `step` in a function called `wrapper`, whose frames we look for on Python's
+    stack.
+    """
     return sum(
         frame.f_code.co_name == "wrapper"
         and frame.f_globals.get("__name__") == "torch.optim.optimizer"
@@ -123,30 +139,40 @@ def running_optimizer_steps(optimizers: Sequence[object]) -> int:
 
 _ACCUMULATOR: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
+# The node whose backward pass is running, or None outside a backward pass.
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+# The number that autograd will give to the next node that this thread makes.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+# Whether a transform of `torch.func`, such as `grad` or `vmap`, is running.
 under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 def in_backward() -> bool:
+    """Tell whether this thread is running a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
 def backward_keeps_graph() -> bool:
+    """Tell whether the running backward pass retains its graph, as with `create_graph=True`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def node_number(node: Node) -> int:
-    """Autograd numbers the nodes that each thread makes, in order."""
+    """Give a node's number. Autograd numbers each thread's nodes in the order it makes them."""
     return int(node._sequence_nr())
 
 
 def is_custom_function(node: Node) -> bool:
+    """Tell whether a node is that of a `torch.autograd.Function`, and not a built-in one."""
     return isinstance(node, BackwardCFunction)
 
 
 def node_name(node: Node) -> str:
-    """A custom Function's node is its `ctx`, on which its author may have set `name`."""
+    """Give a node's name, such as "MmBackward0".
+
+    A custom Function's node is its `ctx`, whose `name` method the Function's author may have
+    overwritten. So its class's name is used.
+    """
     return type(node).__name__ if isinstance(node, BackwardCFunction) else str(node.name())
 
 
@@ -156,7 +182,7 @@ def leaf_of(node: Node | None) -> Tensor | None:
 
 
 def result_shape(node: Node, number: int = 0) -> Sequence[int]:
-    """Give the shape of a result of the forward operation that a node stands for."""
+    """Give the shape of result `number` of the forward operation that a node stands for."""
     result = node._input_metadata[number]
     return () if result.is_nested_tensor else result.shape
 
@@ -165,12 +191,16 @@ def will_run(node: Node | None) -> bool:
     """Tell whether the running backward pass needs a node's gradient."""
     try:
         return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # it refuses to say this of the leaves that `autograd.grad` asks for
+    except RuntimeError:  # Torch raises this for the very leaves that `autograd.grad` asks for.
         return True
 
 
 def nearest_caller() -> Literal["module", "checkpoint", "other"]:
-    """Look up Python's stack, no further than the call that began a backward pass."""
+    """Tell which is nearer on Python's stack: a module's call, or activation checkpointing.
+
+    The search stops at the call that began a backward pass, and gives "other" if it has found
+    neither.
+    """
     frame, module_call = inspect.currentframe(), nn.Module._call_impl.__code__
     while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_code is module_call:
@@ -184,21 +214,24 @@ def nearest_caller() -> Literal["module", "checkpoint", "other"]:
 
 # The dispatcher
 
-_LAST_KEY = torch._C.DispatchKey.BackendSelect
+_LAST_KEY = torch._C.DispatchKey.BackendSelect  # the last dispatch key before the device's own
 
 without_autocast: Callable[[], AbstractContextManager[object]] = torch._C._DisableAutocast
 without_function_modes: Callable[[], AbstractContextManager[object]] = torch._C.DisableTorchFunction
 
 
 def has_dispatch_modes() -> bool:
+    """Tell whether any `TorchDispatchMode` is active."""
     return torch._C._len_torch_dispatch_stack() > 0
 
 
 def without_dispatch_modes() -> AbstractContextManager[object]:
+    """Give a context within which no `TorchDispatchMode` sees an operation."""
     return _python_dispatch._disable_current_modes() if has_dispatch_modes() else nullcontext()
 
 
 def argument_names(operation: Operation) -> list[str]:
+    """List the names of an operation's arguments, in the order of its schema."""
     return [argument.name for argument in operation._schema.arguments]
 
 
@@ -208,7 +241,11 @@ def operation_names() -> list[str]:
 
 
 def can_be_intercepted(name: str) -> bool:
-    """An operation that only calls others never reaches our key, and a few use it themselves."""
+    """Tell whether `kernel_installed` can take over the operation of this full name.
+
+    It cannot if the operation only calls others, and so never reaches our dispatch key. Nor can it
+    if the operation has a kernel of its own under that key, as a few do.
+    """
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     composite = has_kernel("CompositeImplicitAutograd") and not any(
         map(has_kernel, ("CPU", "CUDA", "CompositeExplicitAutograd"))
@@ -218,18 +255,19 @@ def can_be_intercepted(name: str) -> bool:
 
 @contextmanager
 def kernel_installed(operations: Iterable[Operation], kernel: Callable[..., Any]) -> Iterator[None]:
-    """Call `kernel(operation, keys, *args, **kwargs)` in place of these operations.
+    """Within the block, call `kernel(operation, keys, *args, **kwargs)` for each of `operations`.
 
-    It is registered under BackendSelect, a key that all calls carry. That lies below autograd,
-    autocast and tensor subclasses such as DTensor, and just above the device's own kernel.
+    The kernel is registered under BackendSelect, a dispatch key that all calls carry. That key lies
+    below autograd, autocast and tensor subclasses such as DTensor, and just above the device's own
+    kernel.
     """
     libraries: dict[str, Any] = {}
     try:
         for operation in operations:
             if (namespace := operation.namespace) not in libraries:
                 libraries[namespace] = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
-            own = functools.partial(kernel, operation)
-            libraries[namespace].impl(operation, own, _LAST_KEY.name, with_keyset=True)
+            bound_kernel = functools.partial(kernel, operation)
+            libraries[namespace].impl(operation, bound_kernel, _LAST_KEY.name, with_keyset=True)
         yield
     finally:
         for library in libraries.values():
@@ -237,7 +275,7 @@ def kernel_installed(operations: Iterable[Operation], kernel: Callable[..., Any]
 
 
 def run_on_device(operation: Operation, keys: Any, args: Any, kwargs: Any) -> Any:
-    """Go on from an installed kernel to the device's own."""
+    """Go on from an installed kernel to the device's own, passing on the kernel's arguments."""
     return operation._handle.redispatch_boxed(keys.remove(_LAST_KEY), *args, **kwargs)
 
 
@@ -245,8 +283,11 @@ def run_on_device(operation: Operation, keys: Any, args: Any, kwargs: Any) -> An
 
 
 def never_compiled(function: _Function) -> _Function:
-    """Keep the compiler from taking up a function, and all that it calls, when eager code calls it
-    between two graphs. Unlike `torch.compiler.disable`, this adds nothing to each call."""
+    """Mark a function so that the compiler never compiles it, nor anything that it calls.
+
+    This matters when eager code calls the function between two graphs. Unlike
+    `torch.compiler.disable`, the mark costs nothing in each call.
+    """
     return _skipped(function, eval_frame._FrameAction.SKIP)
 
 
@@ -256,22 +297,26 @@ def only_inlined(function: _Function) -> _Function:
 
 
 def _skipped(function: _Function, callees: Any) -> _Function:
+    """Make Dynamo skip a function's own frame. `callees` is its action for the frames below."""
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
-only_inlined(call_without_override)
+only_inlined(call_without_override)  # marked here, because it is defined above the decorator
 
 
 @only_inlined
 def compiler_is_running() -> bool:
-    """Tell whether a function that is called now may be compiled. Ask it from `only_inlined`
-    code: `never_compiled` turns the compiler off for what it calls."""
+    """Tell whether a function that is called now may be compiled.
+
+    Call this from `only_inlined` code. Within `never_compiled` code the compiler is always off.
+    """
     return bool(eval_frame.get_eval_frame_callback())
 
 
 def is_compiled_function(function: object) -> bool:
+    """Tell whether a function is a result of `torch.compile`."""
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
@@ -281,30 +326,32 @@ def compiled_code() -> list[weakref.ref[Any]]:
 
 
 def forget_compiled_code() -> None:
+    """Make Dynamo compile every function again when it is next called."""
     torch._dynamo.reset_code_caches()
 
 
 @contextmanager
 def replaced(owner: type | Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Within the block, `owner.name` is `wrap` of what it was."""
-    own = vars(owner).get(name)
+    """Within the block, set the attribute `name` of a class or module to `wrap(old_value)`."""
+    original = vars(owner).get(name)
     setattr(owner, name, wrap(getattr(owner, name)))
     try:
         yield
     finally:
-        if own is None:
+        if original is None:  # The attribute was inherited.
             delattr(owner, name)
         else:
-            setattr(owner, name, own)
+            setattr(owner, name, original)
 
 
-# It takes Dynamo's graph, that graph's inputs, the modules that were traced by their ids, and a
-# function that compiles the graph. It gives the function that will run in the graph's place.
+# A graph compiler takes four arguments: Dynamo's graph, the graph's inputs, a dictionary of the
+# traced modules by their ids, and a function that runs the user's backend on the graph. It returns
+# the function that will run in the graph's place.
 GraphCompiler = Callable[[Any, Sequence[Any], dict[int, nn.Module], Callable[[], Any]], Any]
 
 
 def graphs_compiled_by(compiler: GraphCompiler) -> AbstractContextManager[None]:
-    """Put a step of our own between Dynamo and whichever backend the user chose."""
+    """Give a context in which `compiler` stands between Dynamo and the user's backend."""
 
     def wrap(call_backend: Any) -> Any:
         def call(output: Any, graph_module: Any, inputs: Any) -> Any:
@@ -321,8 +368,12 @@ def graphs_compiled_by(compiler: GraphCompiler) -> AbstractContextManager[None]:
 
 
 def modules_around(graph_node: Any) -> Iterator[tuple[int, str | None]]:
-    """Give the id of each module within which Dynamo traced a node, from the outermost. Each comes
-    with its name within the `self` of the compiled method, if it was reached from there."""
+    """Yield the modules within which Dynamo traced an FX node, from the outermost.
+
+    Yields:
+        A module's `id`, and its attribute path from the `self` of the compiled method, such as
+        ".inner". The path is None if the module was reached in another way.
+    """
     for key, (source, _) in (graph_node.meta.get("nn_module_stack") or {}).items():
         name = re.fullmatch(r"L\['self'\]((?:\.\w+)*)", source)
         if (module_id := key.partition("@")[0]).isdecimal():
@@ -330,11 +381,12 @@ def modules_around(graph_node: Any) -> Iterator[tuple[int, str | None]]:
 
 
 def is_in_backward_graph(graph_node: Any) -> bool:
+    """Tell whether an FX node of a joint graph belongs to the backward pass."""
     return graph_node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def autograd_number_of(graph_node: Any) -> int | None:
-    """A forward operation and the operations of its backward pass have the same number."""
+    """Give autograd's number for an FX node. A forward node shares it with its backward nodes."""
     number: int | None = graph_node.meta.get("seq_nr")
     return number
 
@@ -345,23 +397,38 @@ def decomposed_operation(graph_node: Any) -> Operation | None:
 
 
 def notes_on(graph_node: Any) -> dict[str, Any]:
-    """Give the notes that tracing copies from a node to all that it becomes, backward ones too."""
+    """Give a copy of an FX node's notes.
+
+    Tracing copies these notes to every node that is made from this one, in the backward pass too.
+    """
     return dict(graph_node.meta.get("custom") or {})
 
 
 def set_notes(graph_node: Any, notes: dict[str, Any]) -> None:
+    """Replace the notes on an FX node."""
     graph_node.meta["custom"] = notes
 
 
 class InductorListener(Protocol):
-    """What `inductor_followed` tells of one compilation. It has no way to change a kernel."""
+    """Hears of one compilation from `inductor_followed`. It has no way to change a kernel.
+
+    Attributes:
+        cache_key: Text to add to the key of Inductor's cache. It must differ whenever the
+            listener's lines would.
+    """
 
     cache_key: str
 
-    def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool, freezing: bool) -> None: ...
+    def on_settings(self, *, cuda_graphs: bool, cpp_wrapper: bool, freezing: bool) -> None:
+        """Hear which of these options Inductor compiles with."""
 
     def on_joint_graph(self, graph: Any, static_inputs: Sequence[int]) -> None:
-        """See the forward and backward passes as one graph, before Inductor rewrites it."""
+        """See the forward and backward passes as one graph, before Inductor rewrites it.
+
+        Args:
+            graph: The joint FX graph.
+            static_inputs: The indices of its inputs that are parameters or buffers.
+        """
 
     def rewriting(self, graph: Any, nodes: Sequence[Any]) -> AbstractContextManager[None]:
         """Give a context in which Inductor replaces some nodes that match one of its patterns."""
@@ -375,8 +442,12 @@ class InductorListener(Protocol):
 
 @contextmanager
 def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[None]:
-    """Within the block, Inductor tells a listener what it compiles, and adds the listener's lines
-    to the Python that launches its kernels."""
+    """Within the block, tell a listener what Inductor compiles, and add its lines to the result.
+
+    Args:
+        listener: Its lines go into the generated Python that launches Inductor's kernels.
+        import_line: An import statement that those lines need.
+    """
     # These take seconds to import, so only a program that compiles pays for them.
     from torch._functorch import config as autograd_config
     from torch._inductor import codecache, compile_fx, config, pattern_matcher, scheduler
@@ -385,8 +456,10 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
     def write(line: str) -> None:
         V.graph.wrapper_code.writeline(line)  # type: ignore[no-untyped-call]
 
-    def seeing_settings(compile_graph: Any) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:  # it calls itself again, with its options set
+    def reporting_settings(compile_graph: Any) -> Any:
+        # `compile_fx` applies the user's options and calls itself again, so the last report is
+        # right.
+        def call(*args: Any, **kwargs: Any) -> Any:
             listener.on_settings(
                 cuda_graphs=config.triton.cudagraphs,
                 cpp_wrapper=config.cpp_wrapper,
@@ -396,7 +469,7 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
 
         return call
 
-    def seeing_joint_graph(partition: Any) -> Any:
+    def reporting_joint_graph(partition: Any) -> Any:
         def call(graph_module: Any, *args: Any, **kwargs: Any) -> Any:
             static = kwargs.get("static_lifetime_input_indices") or ()
             listener.on_joint_graph(graph_module.graph, static)
@@ -404,7 +477,7 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
 
         return call
 
-    def seeing_rewrites(rewrite: Any) -> Any:
+    def reporting_rewrites(rewrite: Any) -> Any:
         def call(match: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
             with listener.rewriting(graph, match.nodes):
                 return rewrite(match, graph, *args, **kwargs)
@@ -414,29 +487,29 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
     def with_our_key(describe: Any) -> Any:
         def call(details: Any, *args: Any, **kwargs: Any) -> None:
             describe(details, *args, **kwargs)
-            details.stuckat = listener.cache_key  # every attribute is hashed
+            details.stuckat = listener.cache_key  # Inductor hashes every attribute of this.
 
         return call
 
     def around_library_calls(generate: Any) -> Any:
-        def call(own: Any, kernel: Any) -> None:
+        def call(graph_scheduler: Any, kernel: Any) -> None:
             graph_node = getattr(kernel.node, "fx_node", None) or kernel.node.origin_node
             lines = None if config.cpp_wrapper else graph_node and listener.lines_around(graph_node)
             if lines:
                 write(lines[0])
-            generate(own, kernel)
+            generate(graph_scheduler, kernel)
             if lines:
                 write(lines[1])
 
         return call
 
     def after_all_kernels(generate: Any) -> Any:
-        def call(own: Any) -> None:
+        def call(graph_scheduler: Any) -> None:
             if config.cpp_wrapper:
-                generate(own)
+                generate(graph_scheduler)
                 return
             V.graph.wrapper_code.add_import_once(import_line)
-            generate(own)
+            generate(graph_scheduler)
             for line in listener.last_lines(V.graph.graph):
                 write(line)
 
@@ -444,9 +517,9 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
 
     with ExitStack() as patches:
         for owner, name, wrap in (
-            (compile_fx, "compile_fx", seeing_settings),
-            (compile_fx, "partition_fn", seeing_joint_graph),
-            (pattern_matcher.ReplacementPatternEntry, "replace_with_graph", seeing_rewrites),
+            (compile_fx, "compile_fx", reporting_settings),
+            (compile_fx, "partition_fn", reporting_joint_graph),
+            (pattern_matcher.ReplacementPatternEntry, "replace_with_graph", reporting_rewrites),
             (codecache.FxGraphHashDetails, "__init__", with_our_key),
             (scheduler.Scheduler, "codegen_extern_call", around_library_calls),
             (scheduler.Scheduler, "codegen", after_all_kernels),
