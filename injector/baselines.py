@@ -1,4 +1,7 @@
-"""The usual software fault models, to compare signatures with."""
+"""The usual software fault models, as baselines to compare signatures with.
+
+`inject` takes either one in place of a signature. They have no gates, so they always run in replay.
+"""
 
 import math
 import numbers
@@ -10,9 +13,20 @@ from stuckat.core.errors import OptionError
 
 @dataclass(frozen=True, slots=True)
 class BitFlip:
-    """One bit flips, drawn uniformly from the tensor's own format, or from `bits` (0 is lowest).
+    """A fault that flips one random bit of a value, in the number format of the value's own tensor.
 
-    It hits one element of a tile, unless `density` gives a share of them.
+    In each active step it corrupts one element of one tile. To corrupt more, pass `density` or
+    `spread` to `inject`.
+
+    Args:
+        bits: The bit positions to draw from, uniformly, as a list, a tuple or a range. Bit 0 is the
+            lowest, so `[30]` is the top exponent bit of FP32. None means every bit of the format.
+            They are stored as a sorted tuple.
+
+    Raises:
+        OptionError: If `bits` is empty, or holds anything but whole numbers from 0 to 63. A bit
+            that the tensor's format lacks raises the same error later, when that tensor is
+            corrupted.
     """
 
     bits: Sequence[int] | None = None
@@ -28,12 +42,24 @@ class BitFlip:
         object.__setattr__(self, "bits", tuple(sorted({int(bit) for bit in bits})))
 
     def __str__(self) -> str:
-        return "bit_flip" + (f"({','.join(map(str, self.bits))})" if self.bits else "")
+        if not self.bits:
+            return "bit_flip"
+        return f"bit_flip({','.join(map(str, self.bits))})"
 
 
 @dataclass(frozen=True, slots=True)
 class GradientBias:
-    """`size` is added to every element of the parameters' gradients, in each backward pass."""
+    """A fault that adds a constant to every element of the parameters' gradients.
+
+    It acts on all the layers that `inject`'s `layer` option chooses, in every backward pass of an
+    active step. So it comes before a loss scaler unscales the gradients.
+
+    Args:
+        size: The constant, such as 5e-5. It may be negative.
+
+    Raises:
+        OptionError: If `size` is not a finite number.
+    """
 
     size: float
 

@@ -1,4 +1,10 @@
-"""The log of what faults did. Counts stay on the device until they are read."""
+"""The log of what faults did, which users read as `Injection.events`.
+
+Exact mode adds complete rows. Replay adds the values from before and after each corruption. Those
+are reduced to counts on their own device, and the counts are fetched much later, so that logging
+seldom waits for a GPU. The log also writes the warnings about a replayed fault that did less than
+was asked.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -16,7 +22,8 @@ from stuckat.core.errors import listed
 from stuckat.core.trace import FORWARD
 from stuckat.injector.rounding import bits_of, widened
 
-EVENTS = pa.schema(
+# `Injection.events` describes these columns. The first six are also fields of `Draw`.
+EVENT_SCHEMA = pa.schema(
     [
         ("step", pa.int64()),
         ("site", pa.int64()),
@@ -38,56 +45,79 @@ EVENTS = pa.schema(
         ("chip", pa.string()),
     ]
 )
+# Each warning in this module continues a sentence that begins "the fault NAME".
 NEVER_ACTIVE = "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
 STALLED = "acted again and again in one step, since its optimizer never stepped"
 
-_MOST_ROWS = 4096  # that wait to be packed into a table
-_MOST_WAITING = 1024  # batches of counts on the device
-_MOST_HELD = 1 << 16  # elements that wait to be counted with others
+# These bound the log's memory. Beyond each, the pending data moves on to its next form.
+_MAX_LOOSE_ROWS = 4096  # dicts that are not yet packed into an Arrow table
+_MAX_UNMEASURED_ELEMENTS = 1 << 16  # values that are not yet reduced to counts
+_MAX_UNFETCHED_BATCHES = 1024  # batches of counts that are still on the device
+_OVERHEAD_ELEMENTS = 64  # added for each tensor, so that empty ones cannot pile up without limit
 
-Details = dict[str, Any]
+Row = dict[str, Any]  # some or all of an event's columns
 Floats = NDArray[np.float64]
 
 
 def unreachable_message(calls: Counter[str]) -> str:
-    """Take the number of calls of each "name (reason)"."""
-    named = listed([f"{count:,} x {what}" for what, count in calls.items()], 5)
-    return f"could not reach these operations, which ran on healthy hardware: {named}"
+    """Word the warning about unreachable operations, from their calls by "name (reason)"."""
+    operations = listed([f"{count:,} x {operation}" for operation, count in calls.items()], 5)
+    return f"could not reach these operations, which ran on healthy hardware: {operations}"
 
 
 def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
-    """Give (3, pairs): the elements that changed, those that stopped being finite, and the largest
-    finite error. Small pairs are measured together, since each operation has a fixed cost."""
-    before, after = (torch.cat([each.flatten() for each in side]) for side in (befores, afters))
-    old, new, sizes = widened(before), widened(after), [each.numel() for each in befores]
-    if before.is_cpu and all(sizes):  # NumPy needs far fewer operations, and each costs less
+    """Compare pairs of tensors, all together because each torch operation has a fixed cost.
+
+    Returns:
+        (3, pairs): the number of elements that changed, the number that stopped being finite, and
+        the largest finite error.
+    """
+    before = torch.cat([tensor.flatten() for tensor in befores])
+    after = torch.cat([tensor.flatten() for tensor in afters])
+    sizes = [tensor.numel() for tensor in befores]
+    old, new = widened(before), widened(after)
+    if before.is_cpu and all(sizes):  # NumPy needs far fewer operations, and each costs less.
         return torch.from_numpy(
             _measure_arrays(old.numpy(force=True), new.numpy(force=True), sizes)
         )
     changed = (bits_of(before) != bits_of(after)) & ~(old.isnan() & new.isnan())
-    counted = torch.stack([changed, old.isfinite() & ~new.isfinite()]).to(old.dtype)
+    flags = torch.stack([changed, old.isfinite() & ~new.isfinite()]).to(old.dtype)
     errors = (new - old).abs().nan_to_num(0.0, 0.0, 0.0)
-    totals = torch.stack([part.sum(1) for part in torch.split(counted, sizes, 1)], 1)
+    counts = torch.stack([part.sum(1) for part in torch.split(flags, sizes, 1)], 1)
+    # An empty part has no maximum, and its sum is the 0 that is wanted.
     largest = [part.max() if len(part) else part.sum() for part in torch.split(errors, sizes)]
-    return torch.cat([totals, torch.stack(largest)[None]])
+    return torch.cat([counts, torch.stack(largest)[None]])
 
 
 def _measure_arrays(old: Floats, new: Floats, sizes: Sequence[int]) -> Floats:
+    """Do `_measure` in NumPy, on the concatenated pairs. None of the `sizes` may be 0."""
     starts = [0, *itertools.accumulate(sizes[:-1])]
     with np.errstate(invalid="ignore", over="ignore"):
         errors = np.abs(new - old)
-    changed, broken = old.view(np.int64) != new.view(np.int64), ~np.isfinite(errors)
-    if broken.any():
-        errors[broken] = 0
+    changed, non_finite = old.view(np.int64) != new.view(np.int64), ~np.isfinite(errors)
+    if non_finite.any():
+        errors[non_finite] = 0
         changed &= ~(np.isnan(old) & np.isnan(new))
-        broken = np.isfinite(old) & ~np.isfinite(new)
-    counts = (np.add.reduceat(each, starts) for each in (changed, broken))
+        non_finite = np.isfinite(old) & ~np.isfinite(new)
+    counts = (np.add.reduceat(flags, starts) for flags in (changed, non_finite))
     return np.array([*counts, np.maximum.reduceat(errors, starts)])
 
 
 @dataclass(slots=True, kw_only=True)
 class Draw:
-    """One fault site's choice of one layer and phase, for one step."""
+    """The layer and phase that a replayed site drew for one step, and what came of that.
+
+    Attributes:
+        step: The step's number.
+        site: The site's position in `Injection.sites`.
+        fault: The fault's name.
+        rank: The faulty process.
+        layer: The drawn layer's name.
+        phase: The drawn phase.
+        layer_ran: Whether the layer was called in that step.
+        corruptions: The remaining columns of an event, for each tensor that was corrupted.
+        unreachable: A name and a reason for each operation or layer that ran out of our reach.
+    """
 
     step: int
     site: int
@@ -95,61 +125,81 @@ class Draw:
     rank: int
     layer: str
     phase: str
-    ran: bool = False  # the layer was called
-    corruptions: list[dict[str, Any]] = field(default_factory=list)
-    # The operations or layers that it could not reach, each as a name and a reason.
+    layer_ran: bool = False
+    corruptions: list[Row] = field(default_factory=list)
     unreachable: list[tuple[str, str]] = field(default_factory=list)
 
 
-class Log:
+class EventLog:
+    """The events of one `inject` block on this rank.
+
+    Attributes:
+        draws: Every draw of every replayed site, in the order in which they were made.
+    """
+
     def __init__(self) -> None:
         self.draws: list[Draw] = []
-        self._held: dict[object, list[tuple[Details, Tensor, Tensor]]] = defaultdict(list)
-        self._waiting: list[tuple[Sequence[Details], Tensor]] = []
-        self._rows: list[Details] = []
-        self._packed: list[pa.Table] = []
+        # Replay's rows with their values before and after, grouped by device and dtype.
+        self._unmeasured: dict[object, list[tuple[Row, Tensor, Tensor]]] = defaultdict(list)
+        # Replay's rows in batches, each with its result of `_measure`, still on the device.
+        self._unfetched: list[tuple[Sequence[Row], Tensor]] = []
+        # Exact mode's rows: the latest as dicts, and the earlier ones as tables.
+        self._rows: list[Row] = []
+        self._tables: list[pa.Table] = []
 
     def add_row(self, **row: Any) -> None:
-        """Log an event that is already complete. Exact mode has hundreds in each step."""
+        """Log a complete event, given by its columns. Exact mode has hundreds in each step."""
         self._rows.append(row)
-        if len(self._rows) >= _MOST_ROWS:
-            self._packed.append(pa.Table.from_pylist(self._rows, EVENTS))
+        if len(self._rows) >= _MAX_LOOSE_ROWS:
+            self._tables.append(pa.Table.from_pylist(self._rows, EVENT_SCHEMA))
             self._rows = []
 
-    def add(self, draw: Draw, before: Tensor, after: Tensor, **details: Any) -> None:
-        """Log a corrupted tensor. The tensors must not change before the next `count`."""
-        draw.corruptions.append(details)
-        self._held[before.device, before.dtype].append((details, before, after))
-        if (
-            sum(each[1].numel() + 64 for each in self._held[before.device, before.dtype])
-            > _MOST_HELD
-        ):
-            self.count()
+    def add_corruption(self, draw: Draw, before: Tensor, after: Tensor, **row: Any) -> None:
+        """Log a tensor that replay has corrupted.
 
-    def count(self) -> None:
-        """Reduce the held tensors to counts, on their device."""
-        while self._held:
-            details, befores, afters = zip(*self._held.popitem()[1], strict=True)
+        Args:
+            draw: The draw that chose the tensor's layer.
+            before: The healthy values of the elements that the fault reached.
+            after: Their corrupted values. Neither tensor may change before `measure_pending`.
+            **row: Further columns of the event.
+        """
+        draw.corruptions.append(row)
+        pending = self._unmeasured[before.device, before.dtype]
+        pending.append((row, before, after))
+        size = sum(values.numel() + _OVERHEAD_ELEMENTS for _, values, _ in pending)
+        if size > _MAX_UNMEASURED_ELEMENTS:
+            self.measure_pending()
+
+    def measure_pending(self) -> None:
+        """Reduce the logged tensors to counts on their device, and release the tensors."""
+        while self._unmeasured:
+            _, pending = self._unmeasured.popitem()
+            rows, befores, afters = zip(*pending, strict=True)
             with torch.no_grad():
-                self._waiting.append((details, _measure(befores, afters)))
-        if len(self._waiting) > _MOST_WAITING:
-            self._fetch()
+                self._unfetched.append((rows, _measure(befores, afters)))
+        if len(self._unfetched) > _MAX_UNFETCHED_BATCHES:
+            self._fetch_counts()
 
-    def _fetch(self) -> None:
-        while self._waiting:
-            batch, measured = self._waiting.pop()
-            for details, (changed, broken, error) in zip(batch, measured.T.tolist(), strict=True):
-                details |= {"elements": int(changed), "non_finite": int(broken), "max_error": error}
-                details["outcome"] = "hit" if changed else "masked"
+    def _fetch_counts(self) -> None:
+        """Copy the measured counts into their rows. This waits for the device."""
+        while self._unfetched:
+            rows, measured = self._unfetched.pop()
+            for row, (changed, non_finite, error) in zip(rows, measured.T.tolist(), strict=True):
+                row |= {"elements": int(changed), "non_finite": int(non_finite), "max_error": error}
+                row["outcome"] = "hit" if changed else "masked"
 
-    def settle(self) -> None:
-        """Complete every corruption's details, which waits for the device."""
-        self.count()
-        self._fetch()
+    def _complete_rows(self) -> None:
+        self.measure_pending()
+        self._fetch_counts()
 
     def problems(self, site: int, *, stalled: bool) -> Iterator[str]:
-        """Say how a replayed site did less than was asked. `stalled` means that no step ended."""
-        self.settle()
+        """Yield the text of a warning for each way in which a replayed site did less than asked.
+
+        Args:
+            site: The site's position in `Injection.sites`.
+            stalled: The model was called several times, but the optimizer never ended a step.
+        """
+        self._complete_rows()
         draws = [draw for draw in self.draws if draw.site == site]
         unreachable = Counter(f"{name} ({why})" for draw in draws for name, why in draw.unreachable)
         if unreachable:
@@ -160,26 +210,33 @@ class Log:
         elif reachable and (problem := _shortfall(reachable, stalled=stalled)):
             yield problem
 
-    def table(self, open_step: int | None) -> pa.Table:
-        """What `open_step` has not reached may still come, and is left out."""
-        self.settle()
-        nothing = {"elements": 0, "non_finite": 0, "max_error": 0.0}
-        rows: list[Details] = []
+    def table(self, running_step: int | None) -> pa.Table:
+        """Return all events, sorted by step.
+
+        Args:
+            running_step: The step that has not ended yet, if any. Its draws are not reported as
+                "not_reached", because their layers may still run.
+        """
+        self._complete_rows()
+        no_change = {"elements": 0, "non_finite": 0, "max_error": 0.0}
+        replayed: list[Row] = []
         for draw in self.draws:
-            own = draw.corruptions + [
-                nothing | {"outcome": "unreachable", "operation": name}
+            rows = draw.corruptions + [
+                no_change | {"outcome": "unreachable", "operation": name}
                 for name, _ in draw.unreachable
             ]
-            if not own and draw.step != open_step:
-                own = [nothing | {"outcome": "not_reached"}]
-            where = {name: getattr(draw, name) for name in EVENTS.names[:6]} | {"mode": "replay"}
-            rows += (where | details for details in own)
-        tables = [*self._packed, pa.Table.from_pylist(self._rows + rows, EVENTS)]
+            if not rows and draw.step != running_step:
+                rows = [no_change | {"outcome": "not_reached"}]
+            shared = {name: getattr(draw, name) for name in EVENT_SCHEMA.names[:6]}
+            shared["mode"] = "replay"
+            replayed += (shared | row for row in rows)
+        tables = [*self._tables, pa.Table.from_pylist(self._rows + replayed, EVENT_SCHEMA)]
         return pa.concat_tables(tables).sort_by("step")
 
 
 def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
-    corruptions = [details for draw in draws for details in draw.corruptions]
+    """Word the most serious way in which one site's draws fell short, or return None."""
+    corruptions = [row for draw in draws for row in draw.corruptions]
     missed = [draw for draw in draws if not draw.corruptions]
     if not corruptions:
         return (
@@ -187,7 +244,7 @@ def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
             "did not run, or did not compute that phase; check layer and phase, and call this "
             "very model"
         )
-    if not any(details["elements"] for details in corruptions):
+    if not any(row["elements"] for row in corruptions):
         return (
             f"changed nothing in {len(corruptions):,} tensors: its density is too low, or its "
             "errors were masked or rounded away"
@@ -195,9 +252,14 @@ def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
     if stalled and len(corruptions) > len(draws):
         return STALLED
     reached = {draw.layer for draw in draws if draw.corruptions}
-    lost = [draw for draw in missed if not draw.ran or draw.phase == FORWARD]
-    if idle := next((draw.layer for draw in lost if draw.layer not in reached), None):
-        return f"lost some steps to layers that it never reached, such as {idle!r}; narrow `layer`"
+    # It is normal for a layer to run and yet compute no gradient, as the first one does for the
+    # data. Such misses are reported only when there are many.
+    unexpected = [draw for draw in missed if not draw.layer_ran or draw.phase == FORWARD]
+    example = next((draw.layer for draw in unexpected if draw.layer not in reached), None)
+    if example:
+        return (
+            f"lost some steps to layers that it never reached, such as {example!r}; narrow `layer`"
+        )
     if len(missed) > max(10, len(draws) / 5):
         return (
             f"reached nothing in {len(missed):,} of its {len(draws):,} turns, such as "

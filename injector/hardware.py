@@ -1,4 +1,9 @@
-"""A fault's unit, ready to compute, or the reason why a matmul cannot run on it."""
+"""Turns a unit from the database into a compiled simulator with one fault in it.
+
+The simulators are those of `gates.exact`. Exact mode runs a model's matmuls on them, and replay's
+"chain" profile runs random dot products. Not every unit can compute a matmul, so `FaultSite` asks
+`why_not_exact` first.
+"""
 
 import functools
 
@@ -14,12 +19,12 @@ Unit = Multiplier | Storage
 
 
 def why_not_exact(record: UnitRecord) -> str | None:
-    """Say why exact mode cannot run a matmul on a unit, or give None if it can."""
+    """Return the reason why exact mode cannot run a matmul on a unit, or None if it can."""
     if not record.has_netlist:
         return "its database is for replay only, and has no netlist"
     try:
         if record.info["family"] not in ("systolic", *STORAGE_FAMILIES):
-            fed_back_chains(record.netlist)
+            fed_back_chains(record.netlist)  # raises unless the result can feed back as the addend
     except NetlistError as error:
         return str(error)
     return why_not_pipeline(record.netlist) if record.info["family"] == USER_FAMILY else None
@@ -27,8 +32,15 @@ def why_not_exact(record: UnitRecord) -> str | None:
 
 @functools.lru_cache(maxsize=32)
 def unit_of(record: UnitRecord, identifier: str) -> Unit:
-    """Compile a unit that exact mode can run, with one fault in it."""
+    """Compile a unit with one fault in it.
+
+    Args:
+        record: The unit. `why_not_exact` must have no objection to it.
+        identifier: The ID of one of its faults.
+    """
     family, fault = record.info["family"], fault_of(identifier)
     if family in STORAGE_FAMILIES:
         return Storage(record.netlist, fault)
-    return (systolic_unit if family == "systolic" else FedBack)(record.netlist, fault)
+    if family == "systolic":
+        return systolic_unit(record.netlist, fault)
+    return FedBack(record.netlist, fault)

@@ -1,10 +1,15 @@
-"""`inject`: fault sites in a model, for the length of a `with` block."""
+"""`inject`, the entry point that puts faults into a model for the length of a `with` block.
+
+It turns its arguments into `FaultSite`s, and checks them against the model. The `Injection` that it
+returns attaches the handlers of exact mode and of replay, and tells them when a step begins. When
+the block ends, it warns about any fault that did not act as asked.
+"""
 
 import dataclasses
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, Self
 
@@ -16,7 +21,7 @@ from stuckat.core.chip import Chip, Place
 from stuckat.core.errors import OptionError, listed
 from stuckat.core.trace import OPTIMIZER
 from stuckat.core.workers.ranks import rank_and_world
-from stuckat.injector.events import Log
+from stuckat.injector.events import EventLog
 from stuckat.injector.exact.handler import ExactHandler
 from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.parallel import refuse_unreachable
@@ -25,7 +30,6 @@ from stuckat.injector.replay.site import ReplaySite
 from stuckat.injector.replay.stored_weights import check_weights
 from stuckat.injector.site import (
     OPTIONS,
-    WEIGHTS,
     DefaultMode,
     FaultModel,
     FaultSite,
@@ -42,29 +46,40 @@ from stuckat.signatures_db.database import Database
 Fault = str | os.PathLike[str] | FaultModel | FaultSite
 
 
-def _share_draws(one: FaultSite, other: FaultSite) -> bool:
-    apart = any(a.stop is not None and a.stop <= b.start for a, b in ((one, other), (other, one)))
-    if {one.mode, other.mode} != {"replay"}:  # nothing is drawn, so only a copy is a mistake
-        return one == other
-    same = all(getattr(one, name) == getattr(other, name) for name in ("seed", "target"))
-    return same and str(one.fault) == str(other.fault) and not apart
+def _ends_before(first: FaultSite, second: FaultSite) -> bool:
+    return first.stop is not None and first.stop <= second.start
 
 
-class _Guard(Handler):
-    """Stops a run in which the faults would silently do something else than was asked."""
+def _would_collide(one: FaultSite, other: FaultSite) -> bool:
+    """Tell whether two sites would corrupt the same elements, and so undo or repeat each other."""
+    if {one.mode, other.mode} != {"replay"}:
+        return one == other  # Exact mode draws no elements, so only an identical site collides.
+    if _ends_before(one, other) or _ends_before(other, one):
+        return False
+    return (str(one.fault), one.seed, one.target) == (str(other.fault), other.seed, other.target)
+
+
+class _MisuseGuard(Handler):
+    """Raises an error where the faults would otherwise silently act differently than asked.
+
+    Attributes:
+        model_ran: Whether the model has been called in the running step.
+        calls: The number of outermost calls of each module, by the module's id.
+    """
 
     stage, is_idle = Stage.CORRUPT, True
 
     def __init__(self, steps: StepCounter) -> None:
         self._steps = steps
-        self.model_ran = False  # in the running step
-        self.calls: Counter[int] = Counter()  # the outermost ones, by their module's id
-        self._awaiting_backward = 0  # calls of the model, if there is no optimizer
+        self.model_ran = False
+        self.calls: Counter[int] = Counter()
+        self._awaiting_backward = 0  # calls since the last recomputation that may need one too
 
     def begin_call(self, module: nn.Module | None) -> None:
         self.model_ran = True
         self.calls[id(module)] += 1
-        self._awaiting_backward += torch.is_grad_enabled() or self._steps.model.training
+        if torch.is_grad_enabled() or self._steps.model.training:
+            self._awaiting_backward += 1
 
     def begin_recomputation(self) -> None:
         if self._awaiting_backward > 1 and not self._steps.optimizers:
@@ -80,66 +95,118 @@ class _Guard(Handler):
 
 
 class Injection:
-    """Faults in a model, for the length of a `with` block. Get one from `inject`."""
+    """Faults in a model, for the length of a `with` block. Get one from `inject`.
 
-    _active: ClassVar[list[tuple[nn.Module, FaultSite]]] = []
+    Entering the block puts the faults in, and leaving it takes them out. `sites` and `events` can
+    be read during the block and after it.
+
+    When the block ends without an error, a fault warns if it changed nothing or could not reach
+    some operation. In replay it also warns if it drew a layer that never ran, or if over a fifth of
+    its draws reached nothing, as happens in a frozen backbone.
+
+    Raises:
+        OptionError: On entry, if the model already has the same fault with the same seed, so that
+            the two would undo or repeat each other's changes.
+    """
+
+    _open_sites: ClassVar[list[tuple[nn.Module, FaultSite]]] = []  # those of every open block
 
     def __init__(self, steps: StepCounter, sites: Sequence[FaultSite]) -> None:
-        self._steps, self._sites, self._log = steps, tuple(sites), Log()
-        # Every rank looks at every site, so that a bad one stops them all.
-        numbered, (rank, _) = list(enumerate(sites)), rank_and_world()
-        exact = [ExactSite(site, at, steps.model) for at, site in numbered if site.mode != "replay"]
+        self._steps, self._sites, self._log = steps, tuple(sites), EventLog()
+        # Every rank checks every site against its model, so that a bad site stops all the ranks.
+        exact = [
+            ExactSite(site, index, steps.model)
+            for index, site in enumerate(sites)
+            if site.mode != "replay"
+        ]
         replayed = [
-            ReplaySite(site, at, steps, self._log) for at, site in numbered if site.mode == "replay"
+            ReplaySite(site, index, steps, self._log)
+            for index, site in enumerate(sites)
+            if site.mode == "replay"
         ]
         for site in replayed:
             _check_replayed_layers(site)
-        self._exact = ExactHandler([s for s in exact if s.site.rank == rank], steps, self._log)
-        self._replay = ReplayHandler([s for s in replayed if s.site.rank == rank], steps)
-        for site in self._replay.sites:  # now, so that no step pays for it
+
+        rank, _ = rank_and_world()
+        exact = [site for site in exact if site.config.rank == rank]
+        replayed = [site for site in replayed if site.config.rank == rank]
+        self._exact = ExactHandler(exact, steps, self._log)
+        self._replay = ReplayHandler(replayed, steps)
+        for site in replayed:  # Prepare the errors now, so that no training step waits for that.
             if not site.adds_bias:
                 _ = site.pattern
-        self._guard = _Guard(steps)
-        self._exits, self._step_exits, self._entered = ExitStack(), ExitStack(), False
-        steps.on_step, steps.before_update = self._begin_step, self._replay.restore_weights
+        self._guard = _MisuseGuard(steps)
+        self._exits, self._step_exits = ExitStack(), ExitStack()
+        self._is_open = False
+        steps.on_step = self._begin_step
+        steps.before_update = self._replay.restore_weights
 
     @property
     def sites(self) -> tuple[FaultSite, ...]:
-        """The faults, with the mode, the chip and all other options that are in use. An event's
-        `site` indexes these."""
+        """The faults as `FaultSite`s, with the mode, the chip and every other option filled in.
+
+        An event's `site` column is an index into this tuple.
+        """
         return self._sites
 
     @property
     def step(self) -> int:
-        """The number of the running step."""
+        """The number of the running step. The block's first step has the number `first_step`."""
         return self._steps.step
 
     @property
     def events(self) -> pa.Table:
-        """A row for each tensor that a fault met on this rank, or was due to meet and did not."""
-        return self._log.table(self.step if self._entered else None)
+        """What the faults did on this rank, as a pyarrow Table that is sorted by step.
+
+        Exact and matched mode log a row for each matmul, and replay logs one for each corrupted
+        tensor. The matmuls of a detector's own checks are left out. Reading this waits for the
+        device.
+
+        The columns are:
+
+        - `step`, `rank`, `layer`, `phase`: where it happened. The layer of a loss or of an
+          optimizer is "<outside>".
+        - `site`, `fault`: an index into `sites`, and the fault's name.
+        - `mode`, `chip`: the site's mode, and its chip as cores, rows and columns, such as
+          "528x8x4".
+        - `outcome`: "hit" if some element changed, and "masked" if none did. It is "not_reached" if
+          the tensor was never computed or the faulty unit had no part in it, and "unreachable" if
+          the operation ran where no fault can be injected.
+        - `elements`, `non_finite`, `max_error`: how many elements changed, how many stopped being
+          finite, and the largest finite change.
+        - `fault_format`, `tensor_format`: the number formats of the fault's errors and of the
+          tensor.
+        - `tile_row`, `tile_column`: in replay, the corner of the tile. They are null with `spread`.
+        - `operation`: torch's operation in exact mode, or whatever was unreachable.
+        - `severity`: in exact mode, the largest error divided by the RMS of the healthy tensor.
+        """
+        return self._log.table(self.step if self._is_open else None)
 
     def skip_step(self) -> None:
-        """Count a step in which your own code did not call the optimizer."""
+        """End the running step without an update. Call it where your code skips `optimizer.step()`.
+
+        Steps that `GradScaler`, DeepSpeed or Megatron skip are counted without this.
+        """
         self._steps.advance()
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             for site in self._sites:
-                others = (other for model, other in self._active if model is self._steps.model)
-                if any(_share_draws(site, other) for other in others):
+                others = (other for model, other in self._open_sites if model is self._steps.model)
+                if any(_would_collide(site, other) for other in others):
                     raise OptionError(
                         f"{site.fault} is already in this model with this seed, so the two "
                         "would act in the same steps, and undo or repeat each other's changes; "
                         "give the second another seed, or in exact mode another place"
                     )
-                self._active.append((self._steps.model, site))
-                exits.callback(self._active.remove, (self._steps.model, site))
+                self._open_sites.append((self._steps.model, site))
+                exits.callback(self._open_sites.remove, (self._steps.model, site))
             handlers = [handler for handler in (self._exact, self._replay) if handler.sites]
             exits.enter_context(self._steps.attached(self._guard, *handlers))
             exits.callback(self._replay.close)
             exits.callback(self._end_step)
-            self._entered = self._replay.is_running = True
+            self._is_open = True
+            self._replay.open()
             if self._steps.optimizers:
                 self._begin_step()
                 self._steps.wake_handlers()
@@ -147,51 +214,63 @@ class Injection:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        draws = self._log.draws
-        while not self._guard.model_ran and draws and draws[-1].step == self.step:
-            if draws[-1].ran:
-                break
-            draws.pop()  # it was drawn for the step after the last
+        # The optimizer's last update began one more step. If that never ran, forget its draws.
+        if not self._guard.model_ran:
+            draws = self._log.draws
+            while draws and draws[-1].step == self.step and not draws[-1].layer_ran:
+                draws.pop()
         self._exits.close()
-        self._entered = self._replay.is_running = False
-        if error_type is not None:
-            return
-        stalled = self._steps.count == 0 and max(self._guard.calls.values(), default=0) > 1
-        problems = [
-            (s.site, self._log.problems(s.number, stalled=stalled)) for s in self._replay.sites
-        ]
-        problems += ((site.site, site.problems(stalled=stalled)) for site in self._exact.sites)
-        for site, own in problems:
-            for problem in own:
+        self._is_open = False
+        if error_type is None:
+            for site, problem in self._problems():
                 warnings.warn(f"the fault {site.fault} {problem}", stacklevel=2)
+
+    def _problems(self) -> Iterator[tuple[FaultSite, str]]:
+        """Yield each way in which a site did not act as asked."""
+        stalled = self._steps.count == 0 and max(self._guard.calls.values(), default=0) > 1
+        for replayed in self._replay.sites:
+            for problem in self._log.problems(replayed.index, stalled=stalled):
+                yield replayed.config, problem
+        for exact in self._exact.sites:
+            for problem in exact.problems(stalled=stalled):
+                yield exact.config, problem
 
     def _end_step(self) -> None:
         self._step_exits.close()
         self._replay.end_step()
-        self._log.count()
+        self._log.measure_pending()
 
     def _begin_step(self) -> None:
         self._end_step()
         self._guard.model_ran = False
-        if self._entered and (self._replay.begin_step() | bool(self._exact.active_in(self.step))):
+        if not self._is_open:
+            return
+        has_replay_targets = self._replay.begin_step()
+        if self._exact.active_in(self.step) or has_replay_targets:
+            # The fused inference path of torch's Transformer layers would hide their matmuls.
             self._step_exits.enter_context(without_fast_path())
 
 
 def _check_replayed_layers(site: ReplaySite) -> None:
-    for layer in site.layers if site.site.target == WEIGHTS else ():
-        check_weights(layer)
-    integer = [layer.name for layer in site.layers if layer.operation == "integer"]
-    if integer and not site.site.target:
+    """Refuse stored weights that cannot be corrupted, and warn about integer layers."""
+    if site.corrupts_weights:
+        for layer in site.layers:
+            check_weights(layer)
+    integer_layers = [layer.name for layer in site.layers if layer.operation == "integer"]
+    if integer_layers and not site.config.target:
         warnings.warn(
-            f"the fault {site.site.fault} could not reach the quantised layers "
-            f"{listed(integer, 3)}: they multiply integers, and there is no integer unit yet; "
-            "target='outputs' reaches their floating-point outputs",
+            f"the fault {site.config.fault} could not reach the quantised layers "
+            f"{listed(integer_layers, 3)}: they multiply integers, and there is no integer unit "
+            "yet; target='outputs' reaches their floating-point outputs",
             stacklevel=4,
         )
 
 
 def _refuse_norms(model: nn.Module, site: FaultSite) -> None:
-    """A user who did not ask for exact mode may not know that it passes a norm by."""
+    """Refuse a `layer` that names only norms, in a site that got exact mode by default.
+
+    Exact mode leaves norms healthy, and a user who did not ask for it may not know that.
+    """
     for pattern in (name for name in site.layer or () if name != OUTSIDE):
         if {layer.operation for layer in find_layers(model, [pattern], among="all")} == {"norm"}:
             raise OptionError(
@@ -200,14 +279,16 @@ def _refuse_norms(model: nn.Module, site: FaultSite) -> None:
             )
 
 
-def _site_of(fault: Fault, db: Database | None, options: dict[str, Any]) -> FaultSite:
+def _as_site(fault: Fault, db: Database | None, options: dict[str, Any]) -> FaultSite:
+    """Turn one of `inject`'s faults into a site. An existing site must not clash with `options`."""
     if isinstance(fault, os.PathLike) or (
         isinstance(fault, str) and fault.lower().endswith(".json")
     ):
         fault = FaultSite.load(fault, db)
     if not isinstance(fault, FaultSite):
-        found = look_up(fault, db, mode_implied_by(options)) if isinstance(fault, str) else fault
-        return FaultSite(found, **options)
+        if isinstance(fault, str):
+            fault = look_up(fault, db, mode_implied_by(options))
+        return FaultSite(fault, **options)
     for field in dataclasses.fields(fault):
         name = field.name
         if name in OPTIONS and options[name] not in (field.default, getattr(fault, name)):
@@ -239,47 +320,76 @@ def inject(
     chip: Chip | None = None,
     place: Place | None = None,
 ) -> Injection:
-    """Put faults into a model, within a `with` block. Call it on every rank.
+    """Put faults into a model, for the length of a `with` block.
 
-    In exact mode, every matmul of an active step runs on a chip with one faulty unit. In replay,
-    each active step draws one phase and one layer, and one tile there takes the fault's errors.
-    A fault that could not reach something, or that changed nothing, warns when the block ends.
+    There are three modes. In *exact mode*, the real operands of every matmul go through the faulty
+    gates. In *replay*, each active step draws one phase and one layer, and one tile there takes the
+    errors of the fault's signature. In *matched mode*, the outputs that the gates get wrong take a
+    replay profile's errors instead, which is for comparing error models.
+
+    A step in which no fault acts is bit-identical to one without `inject`. In distributed training,
+    call this on every rank, after wrapping or sharding the model.
+
+    Example:
+        ```python
+        fault = stuckat.open_db().sample(unit="fma_bf16", seed=7)
+        with stuckat.inject(model, fault, optimizer=optimizer, start=2) as run:
+            train(model, optimizer)
+        print(run.events)
+        ```
 
     Args:
-        model: The model, compiled or not.
-        fault: A signature or a fault's ID, a `BitFlip`, a `GradientBias`, a `FaultSite` or its
-            saved file; or a list of those.
-        optimizer: One optimizer or a list. A step ends when each has stepped. Without one, each
-            outermost call of the model or of a part of it is a step.
-        db: A database in which to look IDs up, before the bundled one.
-        seed: With the fault and the step, it decides every draw. Torch's generators are not used.
-        rank: The one faulty process.
-        layer: Names, globs, or the kinds "attention", "mlp", "norm", "linear", "conv" and
-            "experts". None means all.
-        phase: "fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights", "optimizer", or a list. None
-            means all in exact mode. In replay it means the first three, or only the first if there
-            is no optimizer or a `target`.
+        model: The model, compiled or not. It is not copied.
+        fault: A `Signature`, a fault's ID, a `BitFlip`, a `GradientBias`, a `FaultSite`, or the
+            path of a saved site. A list of these puts all of them in at once. A `FaultSite` brings
+            its own options, and those given here must not contradict them.
+        optimizer: One optimizer or a list. A step ends when each has stepped, or has been skipped
+            by a loss scaler. Without one, each outermost call of the model or of a submodule is a
+            step.
+        db: A database in which to look up IDs, before the bundled one.
+        seed: Decides every random draw, together with the fault and the step. Torch's generators
+            are not used. To inject one fault twice, give it two seeds.
+        rank: The one process that is faulty. The others only check the options.
+        layer: The layers in which the fault acts, or None for all. Give names from
+            `model.named_modules()`, globs, or the kinds "attention", "mlp", "norm", "linear",
+            "conv" and "experts". A module's name includes the layers within it.
+        phase: "fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights", "optimizer", or a list of
+            these. In exact mode, None means all four. In replay it means the first three, or only
+            the first if there is no optimizer or if `target` is given.
         start: The first step in which the fault can act.
-        stop: The first step in which it no longer can.
+        stop: The first step in which it no longer acts. None means that it never stops.
         first_step: The number of the block's first step, for a resumed run.
-        rate: The chance that the fault acts in a step.
-        density: For replay: the chance that it reaches an element within its shape. The default is
-            the signature's own.
-        spread: For replay: the share of the tiles of every chosen layer that it corrupts, in place
-            of one tile of one layer.
-        profile: For replay: "chain" adds the errors of whole dot products, and "mask" flips bits.
-            The default is "chain" where the fault has one. Matched mode also takes "flip".
-        target: For replay: "outputs" aims at the output of any module that `layer` names.
-            "weights" aims at stored weights, which are restored when the block ends.
-        mode: "exact", "replay" or "matched". The default is "exact" for a compute unit's fault
-            that exact mode can run, unless `layer` has the kind "norm" or an option for replay
-            is given. Otherwise it is "replay".
-        chip: For exact and matched mode. The default is `Chip.h100()` for a model on a GPU, and
-            `Chip()` for one on the CPU.
-        place: The faulty unit's core, row and column. The default is (0, 0, 0).
+        rate: The chance, from 0 to 1, that the fault acts in a step.
+        density: Replay only. The chance that an element is corrupted, among those of the tile that
+            the signature's shape covers. The default is the fault's own error rate, or one element
+            for a `BitFlip`.
+        spread: Replay only. Corrupt this share of the tiles of every chosen layer, instead of one
+            tile of one layer.
+        profile: How an element changes in replay and in matched mode. "chain" adds the error of a
+            whole simulated dot product, and "mask" flips the bits that one faulty operation
+            flipped. The default is "chain" if the fault has one. Matched mode also takes "flip",
+            one random bit.
+        target: Replay only. "outputs" corrupts the output of any module, such as an activation; a
+            name in `layer` then chooses just that module. "weights" corrupts a stored weight, which
+            is restored before each update and is healthy in checkpoints. None corrupts what layers
+            compute.
+        mode: "exact", "replay" or "matched". By default, `chip` or `place` selects exact mode, and
+            `density`, `spread`, `profile`, `target` or `layer="norm"` selects replay. Failing
+            those, a compute unit's fault gets exact mode if that can run it, and any other fault
+            gets replay.
+        chip: Exact and matched mode only. The chip that computes the matmuls. The default is
+            `Chip.h100()` for a model on a GPU, and `Chip()` for one on the CPU.
+        place: Exact and matched mode only. The faulty unit's core, row and column on the chip. The
+            default is (0, 0, 0).
+
+    Returns:
+        The context manager that holds the faults in the model. Its `events` say what they did, and
+        it warns at the end of the block if a fault changed nothing or could not reach something.
 
     Raises:
-        StuckatError: For a bad argument, before any training.
+        StuckatError: Before any training, if an option is out of range, if options contradict each
+            other, if a fault or a layer is unknown, or if the model hides its matmuls, as
+            TorchScript does.
     """
     options = {name: value for name, value in locals().items() if name in OPTIONS}
     steps = StepCounter(model, optimizer, whole_number("first_step", first_step))
@@ -288,11 +398,12 @@ def inject(
     faults: list[Any] = list(fault) if isinstance(fault, list | tuple) else [fault]
     if not faults:
         raise OptionError("fault is an empty list; give at least one")
-    devices = {weight.device.type for weight in steps.model.parameters()} - {"cpu", "meta"}
-    sites = [_site_of(one, db, options) for one in faults]
-    for site in (site for site in sites if isinstance(site.mode, DefaultMode)):
-        _refuse_norms(steps.model, site)
-    sites = [site.for_device(is_accelerator=bool(devices)) for site in sites]
+    accelerators = {weight.device.type for weight in steps.model.parameters()} - {"cpu", "meta"}
+    sites = [_as_site(item, db, options) for item in faults]
+    for site in sites:
+        if isinstance(site.mode, DefaultMode):
+            _refuse_norms(steps.model, site)
+    sites = [site.for_device(is_accelerator=bool(accelerators)) for site in sites]
     _, world = rank_and_world()
     for site in sites:
         if site.rank >= world:

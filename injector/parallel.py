@@ -1,4 +1,8 @@
-"""What injection must know of distributed training: shards, and Megatron-Core's layers."""
+"""Support for distributed training: refusing set-ups that hide matmuls, and changing shards.
+
+`inject` checks each model here before it attaches. Replay and emulation use `on_local_part`, so
+that they add no communication between ranks.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +16,10 @@ from stuckat.intercept.layers import is_megatron_linear
 
 
 def refuse_unreachable(model: nn.Module) -> None:
-    """Name the settings under which a product is hidden from us, or reduced before we see it."""
+    """Raise `OptionError` if a model hides its matmuls, or reduces them over ranks too early.
+
+    The message names the layer and the setting to change.
+    """
     for name, module in model.named_modules():
         problem = None
         if isinstance(module, torch.jit.ScriptModule):
@@ -34,7 +41,10 @@ def refuse_unreachable(model: nn.Module) -> None:
 
 
 def on_local_part(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """Change a tensor's local part, without communicating."""
+    """Apply `change` to this rank's shard of a DTensor, or to the whole of a plain tensor.
+
+    The result is sharded as `tensor` is. No rank communicates.
+    """
     if not is_sharded(tensor):
         return change(tensor)
     changed: Tensor = type(tensor).from_local(

@@ -1,4 +1,8 @@
-"""Rounding tensors to a number format, and changing their bits in one. All stays on the device."""
+"""Rounds tensors to a number format, and flips their bits in one.
+
+Emulation, replay and exact mode share this code, so they agree on how FP8 is scaled and how values
+saturate. A format is named by a string such as "bf16" or "e4m3". Tensors stay on their device.
+"""
 
 import math
 
@@ -7,32 +11,44 @@ from torch import Tensor
 
 from stuckat.core.dtypes import DTYPES, INTEGERS
 
+_FP32_EXPONENT_BITS = 0x7F800000
+
 
 def bits_of(tensor: Tensor) -> Tensor:
+    """View a floating-point tensor as signed integers of the same width."""
     return tensor.view(INTEGERS[tensor.dtype.itemsize])
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Give values exactly, in a type with room for their differences."""
+    """Convert a tensor to FP64, so that differences do not overflow. MPS has only FP32."""
     return tensor.float() if tensor.device.type == "mps" else tensor.double()
 
 
 def rms_of(tensor: Tensor) -> float:
-    """Give the root mean square of the finite elements, or 0; for BF16, to its own precision."""
+    """Return the root mean square of a tensor's finite elements, or 0 if it has none.
+
+    For a BF16 tensor, the result has only BF16's precision.
+    """
     values = tensor.detach()
     if values.dtype.itemsize < 4 and values.dtype != torch.bfloat16:
         values = values.float()
-    size = float(torch.linalg.vector_norm(values))
-    if 2.0**-40 < size < math.inf:
-        return size / math.sqrt(values.numel())
-    values = values[values.isfinite()]  # or its squares left the range
+    norm = float(torch.linalg.vector_norm(values))
+    if 2.0**-40 < norm < math.inf:
+        return norm / math.sqrt(values.numel())
+    # Either some element is not finite, or the squares may have overflowed or underflowed.
+    values = values[values.isfinite()]
     largest = float(values.abs().max()) if len(values) else 0.0
-    return largest and largest * float((values / largest).square().mean().sqrt())
+    if not largest:
+        return 0.0
+    return largest * float((values / largest).square().mean().sqrt())
 
 
-def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:
-    """FP8 is scaled for each tensor: by the power of two that takes its largest finite magnitude
-    to the top binade of the range. Other formats are not scaled."""
+def tensor_scale(tensor: Tensor, fmt: str) -> Tensor | float:
+    """Return the factor by which a tensor is multiplied before it is rounded to `fmt`.
+
+    For FP8, it is the power of two that takes the largest finite magnitude to the top binade of the
+    range, and it stays on the device. For other formats it is 1.
+    """
     if DTYPES[fmt].itemsize > 1 or tensor.numel() == 0:
         return 1.0
     largest = tensor.detach().float().nan_to_num(0.0, 0.0, 0.0).abs().max()
@@ -40,21 +56,25 @@ def scale_for(tensor: Tensor, fmt: str) -> Tensor | float:
     return torch.ldexp(torch.ones_like(largest), exponent - 1)
 
 
-def fp8_scale(size: float, fmt: str, wanted: float | None = None) -> float:
-    """Give what `scale_for` does, from a magnitude that is known; or aim it at `wanted`.
+def fp8_scale(magnitude: float, fmt: str, limit: float | None = None) -> float:
+    """Return the largest power of two that keeps a magnitude within a limit.
 
-    A magnitude of 0 or Inf gives no scale, so it is 1, as in Transformer Engine.
+    Args:
+        magnitude: A tensor's largest magnitude, or its RMS. For 0 or Inf the scale is 1, as in
+            Transformer Engine.
+        fmt: An FP8 format.
+        limit: The default is the format's largest number, which gives the same as `tensor_scale`.
     """
-    if size in (0, math.inf):
+    if magnitude in (0, math.inf):
         return 1.0
-    wanted = wanted or torch.finfo(DTYPES[fmt]).max
-    return math.ldexp(1.0, math.frexp(wanted / max(size, 2.0**-100))[1] - 1)
+    limit = limit or torch.finfo(DTYPES[fmt]).max
+    return math.ldexp(1.0, math.frexp(limit / max(magnitude, 2.0**-100))[1] - 1)
 
 
-def _saturated(values: Tensor, fmt: str) -> Tensor:
-    """Cast, and take a finite value beyond the range to the largest number of its sign.
+def _saturating_cast(values: Tensor, fmt: str) -> Tensor:
+    """Cast to `fmt`. A finite value beyond the range becomes the largest number of its sign.
 
-    In FP8 that goes for Inf too, as in NVIDIA's `satfinite` cast. NaN stays NaN.
+    In FP8, Inf does so too, as in NVIDIA's `satfinite` cast. NaN stays NaN.
     """
     largest = torch.finfo(DTYPES[fmt]).max
     within_range = values.clamp(-largest, largest)
@@ -63,73 +83,110 @@ def _saturated(values: Tensor, fmt: str) -> Tensor:
     return within_range.to(DTYPES[fmt])
 
 
-def converted(values: Tensor, fmt: str, scale: float = 1.0) -> Tensor:
-    """Give an operand as a unit takes it. FP16 and FP8 saturate; the others have FP32's range."""
+def cast_operand(values: Tensor, fmt: str, scale: float = 1.0) -> Tensor:
+    """Cast an operand to a unit's format `fmt`.
+
+    For FP16 and FP8, the values are multiplied by `scale`, and they saturate. FP32 and BF16 have
+    range enough to need neither.
+    """
     if values.dtype == DTYPES[fmt] or fmt in ("fp32", "bf16"):
         return values.to(DTYPES[fmt])
-    return _saturated((values if values.dtype.itemsize >= 4 else values.float()) * scale, fmt)
-
-
-def _through_fp8(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
     wide = values if values.dtype.itemsize >= 4 else values.float()
-    return (_saturated(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
+    return _saturating_cast(wide * scale, fmt)
 
 
-def rounded(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
-    """Round a matmul's result to `fmt`, and give it in its own type.
+def _fp8_round_trip(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
+    """Scale, cast to FP8, cast back, and undo the scale."""
+    wide = values if values.dtype.itemsize >= 4 else values.float()
+    return (_saturating_cast(wide * scale, fmt).to(wide.dtype) / scale).to(values.dtype)
 
-    FP16 and BF16 overflow to Inf, and FP8 saturates. An Inf stays even in FP8: NVIDIA's recipe
-    keeps results in a wider type, so there no cast hides one from the loss or from the optimizer.
+
+def round_result(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
+    """Round a matmul's result to `fmt`, and return it in its original dtype.
+
+    FP16 and BF16 overflow to Inf. FP8 is rounded at `scale`, and saturates. An Inf stays even in
+    FP8, because NVIDIA's recipe keeps results in a wider type, where no cast hides an Inf from the
+    loss or from the optimizer.
     """
     if DTYPES[fmt].itemsize > 1:
         return values.to(DTYPES[fmt]).to(values.dtype)
-    return torch.where(values.isinf(), values, _through_fp8(values, fmt, scale))
+    return torch.where(values.isinf(), values, _fp8_round_trip(values, fmt, scale))
 
 
-def scaled_and_rounded(values: Tensor, fmt: str, *, is_operand: bool = False) -> Tensor:
-    """Give `rounded` at the tensor's own scale, or cast an operand as FP8 training does.
+def _round_to_fp8_by_adding(values: Tensor, fmt: str, scale: float) -> Tensor:
+    """Round FP32 values as `_fp8_round_trip` does, but several times faster on a CPU.
 
-    The two differ only for FP8, in a tensor that holds Inf. Transformer Engine can take no scale
-    from such an operand, so it casts it with a scale of 1, and the Inf becomes the largest number.
-
-    A CPU converts to FP8 one element at a time. Adding and taking away a number whose last place
-    is FP8's rounds alike, several times faster, wherever neither can leave FP32's range.
+    A CPU converts to FP8 one element at a time. Instead, this adds to each value a large number
+    whose last FP32 digit is worth the value's last FP8 digit, and subtracts it again. The caller
+    must make sure that nothing can leave FP32's range.
     """
-    if DTYPES[fmt].itemsize == 1 and values.is_cpu and values.dtype == torch.float32:
+    limits = torch.finfo(DTYPES[fmt])
+    binades = (bits_of(values) & _FP32_EXPONENT_BITS).view(torch.float32)
+    large = binades.clamp_min_(limits.tiny / scale).mul_(1.5 * 2**23 * limits.eps)
+    return (values + large).sub_(large).copysign_(values)
+
+
+def scale_and_round(values: Tensor, fmt: str, *, is_operand: bool = False) -> Tensor:
+    """Round a whole tensor to `fmt` at its `tensor_scale`, and return it in its original dtype.
+
+    Args:
+        values: A matmul's operand or result.
+        fmt: The format to round to.
+        is_operand: This matters only for FP8, in a tensor that holds Inf. A result keeps its Inf.
+            An operand is cast as Transformer Engine does it: with a scale of 1, since no scale can
+            be taken from Inf, and the Inf becomes the largest number.
+    """
+    is_fp8 = DTYPES[fmt].itemsize == 1
+    if is_fp8 and values.is_cpu and values.dtype == torch.float32:
         low, high = map(float, torch.aminmax(values)) if values.numel() else (0.0, 0.0)
-        if 2.0**-60 < (largest := max(-low, high)) < 2.0**60:
-            limits, factor = torch.finfo(DTYPES[fmt]), fp8_scale(largest, fmt)
-            binades = (bits_of(values) & 0x7F800000).view(torch.float32)
-            large = binades.clamp_min_(limits.tiny / factor).mul_(1.5 * 2**23 * limits.eps)
-            return (values + large).sub_(large).copysign_(values)
-    own_scale = scale_for(values, fmt)
-    if is_operand and DTYPES[fmt].itemsize == 1:
-        return _through_fp8(values, fmt, torch.where(values.isinf().any(), 1.0, own_scale))
-    return rounded(values, fmt, own_scale)
+        largest = max(-low, high)
+        if 2.0**-60 < largest < 2.0**60:
+            return _round_to_fp8_by_adding(values, fmt, fp8_scale(largest, fmt))
+    scale = tensor_scale(values, fmt)
+    if is_operand and is_fp8:
+        return _fp8_round_trip(values, fmt, torch.where(values.isinf().any(), 1.0, scale))
+    return round_result(values, fmt, scale)
 
 
-def with_bits_changed(
+def _as_signed(bits: int, width: int) -> int:
+    """Read a bit pattern as two's complement, since torch's integer types are signed."""
+    sign = bits >> (width - 1)
+    return bits - (sign << width)
+
+
+def flip_bits(
     values: Tensor, one_way: tuple[int, int], masks: Tensor, fmt: str, scale: Tensor | float
 ) -> Tensor:
-    """XOR each value's pattern in `fmt` with its mask; the `one_way` bits only rise, and only fall.
+    """XOR each value's bit pattern in `fmt` with its mask.
 
-    A value of another type is scaled and rounded to `fmt`, changed there, and moved by the
-    difference, so that the rounding is not blamed on the fault. A result that is not finite
-    replaces it. The result is in the widened type, unless the values are in `fmt`.
+    A value of another dtype is scaled, rounded to `fmt`, and flipped there. It then changes by as
+    much as its rounded copy did, so that the rounding is not blamed on the fault. If that copy is
+    not finite, before the flip or after it, the flipped copy replaces the value.
+
+    Args:
+        values: The values to corrupt. They are not modified.
+        one_way: The bits that may flip only from 0 to 1, and those that may flip only from 1 to 0.
+        masks: A signed integer for each value, as wide as `fmt`.
+        fmt: The format whose bits the masks refer to.
+        scale: The factor on the values before they are rounded to `fmt`.
+
+    Returns:
+        The corrupted values: in `fmt` if that is their dtype, and otherwise `widened`.
     """
     width = 8 * DTYPES[fmt].itemsize
-    rising, falling = (bits - (bits >> width - 1 << width) for bits in one_way)  # as signed
+    only_rise, only_fall = (_as_signed(bits, width) for bits in one_way)
 
-    def changed(numbers: Tensor) -> Tensor:
-        bits = bits_of(numbers)
-        flips = masks & ~(bits & rising | ~bits & falling) if rising or falling else masks
+    def flipped(numbers: Tensor) -> Tensor:
+        bits, flips = bits_of(numbers), masks
+        if only_rise or only_fall:
+            flips = masks & ~(bits & only_rise | ~bits & only_fall)
         return (bits ^ flips).view(numbers.dtype)
 
     if values.dtype == DTYPES[fmt]:
-        return changed(values)
+        return flipped(values)
     wide = widened(values)
-    before = _saturated(wide * scale, fmt)
-    after = changed(before)
+    before = _saturating_cast(wide * scale, fmt)
+    after = flipped(before)
     old, new = before.to(wide.dtype) / scale, after.to(wide.dtype) / scale
-    moved = torch.where(new.isfinite() & old.isfinite(), new + (wide - old), new)
-    return torch.where(bits_of(after) == bits_of(before), wide, moved)
+    corrupted = torch.where(new.isfinite() & old.isfinite(), new + (wide - old), new)
+    return torch.where(bits_of(after) == bits_of(before), wide, corrupted)

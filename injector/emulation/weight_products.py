@@ -1,7 +1,8 @@
-"""Telling which of torch's functions multiply data by a weight, outside torch's own layers.
+"""Recognises the torch functions that multiply data by a weight outside torch's standard layers.
 
 A mixture's experts, its router and a tied output layer call `F.linear`, `bmm`, `einsum` or a
-grouped matmul themselves, on a parameter or on something that they have made from one.
+grouped matmul themselves. They pass a parameter, or a slice or cast of one. `handler` uses the
+tables and the `WeightTracker` here to find those products, so that it can round them too.
 """
 
 import itertools
@@ -17,9 +18,16 @@ from stuckat.intercept.torch_internals import tensors_in
 
 Part = tuple[int | slice, ...]  # an index that picks one expert's share of a tensor
 
-CONVOLUTIONS = tuple(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in "123")
+CONVOLUTIONS = (
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+)
 GROUPED = ("_grouped_mm", "grouped_mm_fallback")  # torch's, and Hugging Face's stand-in for it
-# The functions that multiply, each with the position of its bias among the arguments.
+# The functions that multiply matrices. Each maps to the position of its bias argument, or to None.
 BIAS_POSITIONS: dict[str, int | None] = {
     **dict.fromkeys(("matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "mm", "bmm", "mv")),
     **dict.fromkeys(("einsum", "tensordot", "inner", "linalg_multi_dot", *GROUPED)),
@@ -28,26 +36,34 @@ BIAS_POSITIONS: dict[str, int | None] = {
     "bilinear": 3,
     "multi_head_attention_forward": None,
 }
-# These multiply within one kernel or in place, so there is no call to round around.
+# These multiply within a larger kernel or in place, so their products cannot be rounded.
 _UNROUNDABLE = re.compile(
     r"(lstm|gru|rnn_tanh|rnn_relu)(_cell)?|(addmm|baddbmm|addbmm|addmv)_|_sparse_(add)?mm|conv_tbc"
 )
 _LOOKUPS = ("__getitem__", "index_select", "gather")
-_GIVING_DATA = re.compile(r"new_|embedding")
+_RETURNS_DATA = re.compile(r"new_|embedding")  # These take a weight, but do not return one.
 _ROUTER = re.compile(r"(router|gate|gating)$", re.IGNORECASE)
 
 
 def is_unroundable(function: Any, name: str) -> bool:
-    """Another library's own operation is taken to multiply by any matrix that it is given."""
-    return bool(_UNROUNDABLE.fullmatch(name)) or (
-        str(getattr(function, "__module__", "")).startswith("torch._ops.")
-        and not function.__module__.endswith((".aten", ".fsdp", "c10d", "c10d_functional"))
-    )
+    """Tell whether a function, called `name`, may multiply by a weight where we cannot round.
+
+    A custom operation from another library is assumed to multiply by any matrix that it is given.
+    """
+    if _UNROUNDABLE.fullmatch(name):
+        return True
+    namespace = str(getattr(function, "__module__", ""))
+    is_built_in = namespace.endswith((".aten", ".fsdp", "c10d", "c10d_functional"))
+    return namespace.startswith("torch._ops.") and not is_built_in
 
 
 def routers_among(layers: Sequence[Layer]) -> list[Layer]:
-    """Give the bare matrices that are named as a router is, and have experts beside them."""
-    beside_experts = {
+    """Find the routers of mixtures of experts among a model's layers.
+
+    A router holds a bare weight matrix, has the same parent module as the experts, and has a name
+    or a class that ends in "router", "gate" or "gating".
+    """
+    parents_of_experts = {
         layer.name.rpartition(".")[0]
         for layer in layers
         if "experts" in layer.kinds or "expert" in layer.name.rpartition(".")[2]
@@ -56,15 +72,21 @@ def routers_among(layers: Sequence[Layer]) -> list[Layer]:
         layer
         for layer in layers
         if layer.operation == "matrices"
-        and layer.name.rpartition(".")[0] in beside_experts
+        and layer.name.rpartition(".")[0] in parents_of_experts
         and (_ROUTER.search(layer.name) or _ROUTER.search(type(layer.module).__name__))
     ]
 
 
 def grouped_parts(a: Tensor, b: Tensor, offsets: Tensor | None) -> list[list[Part]]:
-    """Give each expert's part of A, of B and of the result of a grouped matmul.
+    """Split the tensors of a grouped matmul by expert.
 
-    The offsets cut whichever axis has no group of its own.
+    Args:
+        a: The left operand. If it is 3-D, its first axis is the experts.
+        b: The right operand, likewise.
+        offsets: Where each expert's share of a 2-D operand ends. It is None if both are 3-D.
+
+    Returns:
+        Three lists, for A, B and the result, each with an index for every expert's part.
     """
     if offsets is None:
         return [[(group,) for group in range(len(a))]] * 3
@@ -77,9 +99,15 @@ def grouped_parts(a: Tensor, b: Tensor, offsets: Tensor | None) -> list[list[Par
     return [groups, columns, columns] if a.dim() == 3 else [columns, rows, groups]
 
 
-class Weights:
-    """The parameters, and the tensors that a forward pass has made from them without any data:
-    slices, casts, transposes, and products with a mask or with each other."""
+class WeightTracker:
+    """Tells weights from data during one forward pass. `tensor in tracker` asks if it is a weight.
+
+    A weight is a parameter, or a tensor that was made from parameters without any data: a slice, a
+    cast, a transpose, or a product with a mask or with another weight.
+
+    Args:
+        buffers: The model's buffers, such as masks. They count as neither weights nor data.
+    """
 
     def __init__(self, buffers: Iterable[Tensor]) -> None:
         self._buffers = {id(buffer): buffer for buffer in buffers}
@@ -88,37 +116,49 @@ class Weights:
     def __contains__(self, tensor: object) -> bool:
         return isinstance(tensor, nn.Parameter) or id(tensor) in self._derived
 
-    def are_among(self, values: Iterable[Any]) -> bool:
-        """Look through a function's arguments. Most hold no weight, and this must be quick then."""
+    def any_weight_in(self, values: Iterable[Any]) -> bool:
+        """Tell whether a function's arguments hold a weight, also within lists and tuples.
+
+        This runs for every torch function, and most have no weight, so that case must be quick.
+        """
         for value in values:
             kind = type(value)
             if kind is Tensor:
                 if self._derived and id(value) in self._derived:
                     return True
             elif kind is tuple or kind is list:
-                if self.are_among(value):
+                if self.any_weight_in(value):
                     return True
             elif isinstance(value, Tensor) and value in self:
                 return True
         return False
 
     def is_data(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor is floating-point, and is not a weight, a buffer or a scalar."""
         is_neutral = tensor in self or id(tensor) in self._buffers
         return not is_neutral and tensor.is_floating_point() and tensor.dim() > 0
 
-    def has_matrix(self, tensors: Iterable[Tensor]) -> bool:
+    def any_weight_matrix_in(self, tensors: Iterable[Tensor]) -> bool:
+        """Tell whether any of the tensors is a weight with at least two axes."""
         return any(tensor in self and tensor.dim() > 1 for tensor in tensors)
 
     def follow(self, name: str, tensors: Sequence[Tensor], result: Any) -> None:
-        """Note whether the result of a function that was given some weight is a weight too."""
-        # Rows of a table are data, but one expert's matrix in a stack of them is a weight.
+        """Note whether a function's result is a weight.
+
+        Args:
+            name: The function's name.
+            tensors: Its tensor arguments, in order.
+            result: What it returned.
+        """
+        # Rows that are looked up in a table are data. One expert's matrix from a stack is a weight.
         looks_up = name in _LOOKUPS and len(tensors) > 1 and tensors[0].dim() < 3
+        # These functions take only a dtype or a shape from their second argument.
         sources = tensors[:1] if name in ("to", "type_as", "expand_as", "view_as") else tensors
         is_weight = any(tensor in self for tensor in sources) and not (
-            looks_up or _GIVING_DATA.match(name) or any(map(self.is_data, sources))
+            looks_up or _RETURNS_DATA.match(name) or any(map(self.is_data, sources))
         )
         for tensor in tensors_in(result):
             if is_weight:
                 self._derived[id(tensor)] = tensor
-            else:  # a function that works in place may have mixed data in
+            else:  # An in-place function may have mixed data into what was a weight.
                 self._derived.pop(id(tensor), None)

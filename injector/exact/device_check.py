@@ -1,7 +1,8 @@
-"""Before exact mode trusts a device, it must give there what it gives on the CPU.
+"""Checks, once for each unit and device, that exact mode gives the same bits there as on the CPU.
 
-The gates always run on the CPU. For a tensor elsewhere, other code picks the faulty unit's rows
-out, moves them, and puts the changed results back. An error in that would look like a fault.
+The gates always run on the CPU. For a tensor on a GPU, separate code picks out the faulty unit's
+rows, moves them, and puts the changed results back. A bug in that code would look like a fault, so
+`ExactHandler` runs this check before its first matmul on a device.
 """
 
 from weakref import WeakKeyDictionary
@@ -14,7 +15,7 @@ from stuckat.core.chip import Chip
 from stuckat.core.errors import ToolError
 from stuckat.core.seeds import uniform
 from stuckat.gates.exact.storage import Storage
-from stuckat.injector.exact.faulty_chip import Results, results_of
+from stuckat.injector.exact.faulty_chip import Results, simulate_matmul
 from stuckat.injector.exact.writing import write
 from stuckat.injector.hardware import Unit
 from stuckat.intercept.matmuls import Matmul, Output, operands_of
@@ -22,21 +23,24 @@ from stuckat.intercept.matmuls import Matmul, Output, operands_of
 _CHIP, _PLACE = Chip(cores=1, rows=8, cols=4), (0, 1, 2)
 _M, _N, _K = 24, 20, 40
 
-_passed: WeakKeyDictionary[Unit, set[torch.device]] = WeakKeyDictionary()
+_checked_devices: WeakKeyDictionary[Unit, set[torch.device]] = WeakKeyDictionary()
 
 
 def _whole_numbers(name: str, rows: int, columns: int) -> Tensor:
-    """Every device multiplies and adds these exactly, even in TF32."""
+    """Draw a matrix of integers from -8 to 8, which every device multiplies exactly."""
     values = np.floor(uniform(0, name, rows * columns) * 17) - 8
     return torch.from_numpy(values.astype(np.float32).reshape(rows, columns))
 
 
-def _outcome(unit: Unit, device: torch.device, fraction: float) -> list[bytes]:
-    """Give the faulty unit's sums, and the result that they were written into."""
+def _run_test_matmul(unit: Unit, device: torch.device, fraction: float) -> list[bytes]:
+    """Return the bytes of the faulty unit's positions and sums, and of the tensor after writing.
+
+    `fraction` is added to every element of A.
+    """
     a = (_whole_numbers("a", _M, _K) + fraction).to(device)
     b = _whole_numbers("b", _N, _K).to(device).T
     matmul = Matmul(*operands_of(a, b), Output(tensor=a @ b))
-    results = results_of(matmul, unit, _CHIP, _PLACE)
+    results = simulate_matmul(matmul, unit, _CHIP, _PLACE)
     assert results is not None
     write(matmul.out, results)
     # These operands may not expose the fault, so one known error is written too.
@@ -49,12 +53,18 @@ def _outcome(unit: Unit, device: torch.device, fraction: float) -> list[bytes]:
 
 
 def check_device(unit: Unit, device: torch.device) -> None:
-    """Raise `ToolError` unless a small faulty matmul is the same on a device as on the CPU."""
-    if device in (passed := _passed.setdefault(unit, set())):
+    """Raise `ToolError` unless a small matmul on a faulty unit is the same on `device` and CPU."""
+    passed = _checked_devices.setdefault(unit, set())
+    if device in passed:
         return
-    # A 64th fits TF32 but not BF16 or FP8, so the device must notice that operands were rounded.
-    fractions, cpu = [0.0] if isinstance(unit, Storage) else [0.0, 1 / 64], torch.device("cpu")
-    if any(_outcome(unit, device, part) != _outcome(unit, cpu, part) for part in fractions):
+    # With 1/64 added, A still fits TF32 but no longer fits BF16 or FP8. That tests whether the
+    # device's code notices that the operands were rounded.
+    fractions = [0.0] if isinstance(unit, Storage) else [0.0, 1 / 64]
+    cpu = torch.device("cpu")
+    if any(
+        _run_test_matmul(unit, device, fraction) != _run_test_matmul(unit, cpu, fraction)
+        for fraction in fractions
+    ):
         raise ToolError(
             f"exact mode gives other results on {device} than on the CPU for a small test matmul, "
             "so none of its results there can be trusted; test the device with `stuckat screen`, "

@@ -1,4 +1,9 @@
-"""One matmul on a chip with one fault: the outputs that it may change, with it and without."""
+"""Simulates one matmul on a chip with one fault.
+
+It computes only the outputs that the fault can reach, each with the fault and without. For a
+compute unit, those are the unit's own dot products. For a cache or a register file, they are all
+the outputs of one core. `ExactHandler` hands the `Results` on to `writing`.
+"""
 
 import dataclasses
 import math
@@ -15,100 +20,138 @@ from stuckat.core.dtypes import DTYPES
 from stuckat.gates.exact.multiplier import Multiplier
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.tiling import Indices, core_of, tiling_of
-from stuckat.injector.exact.operands import packed, scale_of
+from stuckat.injector.exact.operands import operand_scale, pack_operands
 from stuckat.injector.hardware import Unit
-from stuckat.injector.rounding import bits_of, converted
+from stuckat.injector.rounding import bits_of, cast_operand
 from stuckat.intercept.matmuls import Matmul
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Results:
-    elements: Indices  # (3, outputs): each one's batch, row and column
-    sums: NDArray[np.floating[Any]]  # (2, outputs), FP32 or FP64: the faulty, then the fault-free
-    factor: float = 1.0  # that undoes the operands' scaling
-    replace: bool  # the faulty sums stand as they are; or else their errors are added
+    """Some outputs of a matmul, computed with the fault and without.
 
-    def wrong(self) -> NDArray[np.bool_]:
-        """Mark the sums that differ. One NaN is as good as another."""
-        faulty, right = self.sums.view(f"u{self.sums.itemsize}")
-        wrong: NDArray[np.bool_] = (faulty != right) & ~np.isnan(self.sums).all(axis=0)
-        return wrong
+    Attributes:
+        elements: (3, outputs): the batch, row and column of each output.
+        sums: (2, outputs), in FP32 or FP64: the faulty sums, then the fault-free ones.
+        factor: Multiplying the sums by this undoes the scaling of the operands.
+        replace: If true, a wrong sum replaces torch's value. If false, only its error (faulty minus
+            fault-free) is added to torch's value.
+    """
 
-    def changed(self) -> "Results":
-        wrong = self.wrong()
-        elements, sums = (each.compress(wrong, axis=1) for each in (self.elements, self.sums))
-        return dataclasses.replace(self, elements=elements, sums=sums)
+    elements: Indices
+    sums: NDArray[np.floating[Any]]
+    factor: float = 1.0
+    replace: bool
+
+    def is_wrong(self) -> NDArray[np.bool_]:
+        """Mark the outputs whose two sums differ in any bit. Two NaNs count as equal."""
+        faulty, healthy = self.sums.view(f"u{self.sums.itemsize}")
+        is_wrong: NDArray[np.bool_] = (faulty != healthy) & ~np.isnan(self.sums).all(axis=0)
+        return is_wrong
+
+    def only_wrong(self) -> "Results":
+        """Drop the outputs that the fault did not change."""
+        is_wrong = self.is_wrong()
+        return dataclasses.replace(
+            self,
+            elements=self.elements.compress(is_wrong, axis=1),
+            sums=self.sums.compress(is_wrong, axis=1),
+        )
 
     def errors(self) -> NDArray[np.float64]:
-        """Give faulty minus fault-free, which is not finite if they differ and either is not."""
+        """Return faulty minus fault-free, times `factor`. Equal sums give 0, even if infinite."""
         with np.errstate(invalid="ignore"):
-            faulty, right = self.sums.astype(np.float64)
-            return np.where(self.wrong(), (faulty - right) * self.factor, 0.0)
+            faulty, healthy = self.sums.astype(np.float64)
+            return np.where(self.is_wrong(), (faulty - healthy) * self.factor, 0.0)
 
 
 def multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Results | None:
+    """Run a faulty compute unit on its share of a matmul's dot products.
+
+    Args:
+        unit: An FMA, a systolic element or a tensor core, with its fault.
+        matmul: The matmul. Only its operands are read.
+        chip: Decides which outputs each unit computes.
+        place: The faulty unit's core, row and column.
+
+    Returns:
+        Every output that the fault can reach, wrong or not, or None if there is none.
+    """
     tiling = tiling_of(chip, place[0], unit.cells(chip, place), matmul.shape[:3])
     if not len(tiling.sums):
         return None
-    scales, threads = (
-        (scale_of(unit, 0, matmul.a), scale_of(unit, 1, matmul.b)),
-        torch.get_num_threads(),
-    )
-    # The faulty sum can stand for torch's only if it is as precise. The rounding of a narrow
-    # accumulator, or of the operands, would otherwise be counted as the fault's error.
-    wide = unit.result.name == "fp32"
-    operands = packed(unit, tiling, matmul, scales, threads, compare=wide)
+    scales = operand_scale(unit, 0, matmul.a), operand_scale(unit, 1, matmul.b)
+    threads = torch.get_num_threads()
+    # The faulty sum can replace torch's only if it is as precise. Otherwise the rounding of a
+    # narrow accumulator, or of the operands, would be counted as the fault's error.
+    sums_in_fp32 = unit.result.name == "fp32"
+    operands = pack_operands(unit, tiling, matmul, scales, threads, compare=sums_in_fp32)
     sums = unit.sums(tiling, operands.patterns, matmul.a.k, threads)
     return Results(
         elements=tiling.elements,
-        sums=sums.view(np.float32) if wide else unit.result.decode(sums),
+        sums=sums.view(np.float32) if sums_in_fp32 else unit.result.decode(sums),
         factor=1 / (scales[0] * scales[1]),
-        replace=operands.is_exact,
+        replace=operands.is_lossless,
     )
 
 
-def _through(unit: Storage, values: Tensor) -> Tensor:
-    """Pass values through the storage in their order, a full load at a time. One of another format
-    moves by as much as its rounded copy did."""
+def _store_and_read_back(unit: Storage, values: Tensor) -> Tensor:
+    """Write values to faulty storage in their order, a full load at a time, and read them back.
+
+    A value in another format is rounded to be stored. It then changes by as much as its rounded
+    copy did, so that the rounding is not blamed on the fault.
+    """
     flat = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % unit.capacity))
-    blocks = flat.view(-1, unit.capacity).clone()
-    sources, reached = (
-        torch.from_numpy(each).to(flat.device) for each in (unit.sources, unit.reached)
-    )
-    written = bits_of(converted(blocks[:, sources], unit.format.name)).numpy(force=True)
-    kept, read = written[:, np.searchsorted(unit.sources, unit.reached)], unit.read_back(written)
+    loads = flat.view(-1, unit.capacity).clone()
+    # Only the values at `reached` can change, and they depend only on those at `sources`.
+    sources = torch.from_numpy(unit.sources).to(flat.device)
+    reached = torch.from_numpy(unit.reached).to(flat.device)
+    written = bits_of(cast_operand(loads[:, sources], unit.format.name)).numpy(force=True)
+    healthy_bits = written[:, np.searchsorted(unit.sources, unit.reached)]
+    faulty_bits = unit.read_back(written)
     old, new = (
-        torch.from_numpy(np.ascontiguousarray(each)).view(DTYPES[unit.format.name]).to(flat)
-        for each in (kept, read)
+        torch.from_numpy(np.ascontiguousarray(bits)).view(DTYPES[unit.format.name]).to(flat)
+        for bits in (healthy_bits, faulty_bits)
     )
-    own = blocks[:, reached]
-    moved = torch.where(new.isfinite() & old.isfinite(), new + (own - old), new)
-    blocks[:, reached] = torch.where(torch.from_numpy(kept == read).to(flat.device), own, moved)
-    return blocks.flatten()[: values.numel()].view(values.shape)
+    unrounded = loads[:, reached]
+    corrupted = torch.where(new.isfinite() & old.isfinite(), new + (unrounded - old), new)
+    is_intact = torch.from_numpy(healthy_bits == faulty_bits).to(flat.device)
+    loads[:, reached] = torch.where(is_intact, unrounded, corrupted)
+    return loads.flatten()[: values.numel()].view(values.shape)
 
 
-def _stored(unit: Storage, matmul: Matmul, chip: Chip, core: int) -> Results | None:
-    """Both operands pass through the faulty core's storage, for the tiles of that core."""
-    count, m, n, k = matmul.shape
+def _simulate_storage(unit: Storage, matmul: Matmul, chip: Chip, core: int) -> Results | None:
+    """Pass both operands through a core's faulty storage, and return that core's wrong outputs."""
+    batch, m, n, k = matmul.shape
     if core >= math.prod(tiles_in(chip, matmul.shape)):
         return None
     wide = torch.float64 if matmul.a.view.dtype == torch.float64 else torch.float32
-    # Both products must have one layout, or they would be summed in different orders.
-    fresh: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
-    a, b = (each.view.reshape(count, -1, k).to(wide, **fresh) for each in (matmul.a, matmul.b))
-    right = faulty = a @ b.mT
+    # The faulty and the fault-free product need operands of the same layout, or torch would sum
+    # them in different orders.
+    a, b = (
+        view.reshape(batch, -1, k).to(wide, copy=True, memory_format=torch.contiguous_format)
+        for view in (matmul.a.view, matmul.b.view)
+    )
+    healthy = faulty = a @ b.mT
     if len(unit.reached):
-        faulty = _through(unit, a) @ _through(unit, b).mT
-    wrong = bits_of(faulty) != bits_of(right)
-    elements = wrong.nonzero().numpy(force=True).T
-    own = core_of(chip, (count, m, n), *elements) == core
-    sums = torch.stack([faulty[wrong], right[wrong]]).numpy(force=True)
-    elements, sums = (np.ascontiguousarray(each[:, own]) for each in (elements, sums))
-    return Results(elements=elements, sums=sums, replace=True)
+        faulty = _store_and_read_back(unit, a) @ _store_and_read_back(unit, b).mT
+    is_wrong = bits_of(faulty) != bits_of(healthy)
+    elements = is_wrong.nonzero().numpy(force=True).T
+    on_core = core_of(chip, (batch, m, n), *elements) == core
+    sums = torch.stack([faulty[is_wrong], healthy[is_wrong]]).numpy(force=True)
+    return Results(
+        elements=np.ascontiguousarray(elements[:, on_core]),
+        sums=np.ascontiguousarray(sums[:, on_core]),
+        replace=True,
+    )
 
 
-def results_of(matmul: Matmul, unit: Unit, chip: Chip, place: Place) -> Results | None:
-    """Give None if the faulty unit has no part in the matmul."""
+def simulate_matmul(matmul: Matmul, unit: Unit, chip: Chip, place: Place) -> Results | None:
+    """Simulate a matmul on a chip that has a faulty unit, of any family, at `place`.
+
+    Returns:
+        The outputs that may be wrong, or None if the faulty unit has no part in the matmul.
+    """
     if isinstance(unit, Storage):
-        return _stored(unit, matmul, chip, place[0])
+        return _simulate_storage(unit, matmul, chip, place[0])
     return multiplied(unit, matmul, chip, place)

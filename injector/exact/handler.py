@@ -1,4 +1,8 @@
-"""Exact mode's handler: which sites each matmul meets, and what is logged of that."""
+"""Runs exact mode on each matmul that `intercept` reports.
+
+For every site that is active and covers the matmul's layer and phase, the handler simulates the
+faulty chip, writes the wrong outputs into torch's result, and logs one event.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +15,11 @@ from stuckat.core.chip import tiles_in
 from stuckat.core.dtypes import FORMAT_OF
 from stuckat.core.trace import FORWARD
 from stuckat.injector.emulation.handler import emulated_format
-from stuckat.injector.events import Log
+from stuckat.injector.events import EventLog
 from stuckat.injector.exact.device_check import check_device
-from stuckat.injector.exact.faulty_chip import results_of
+from stuckat.injector.exact.faulty_chip import simulate_matmul
 from stuckat.injector.exact.site import ExactSite
-from stuckat.injector.exact.writing import FORMATS_WRITTEN, Effect, write
+from stuckat.injector.exact.writing import WRITABLE_FORMATS, Effect, write
 from stuckat.injector.rounding import rms_of
 from stuckat.injector.site import source_of
 from stuckat.intercept.handler import Handler, Stage
@@ -26,10 +30,18 @@ from stuckat.intercept.steps import StepCounter
 
 
 def _why_unwritable(out: Output) -> str | None:
+    """Return the reason why errors cannot be written into this output, or None if they can."""
     for tensor in (out.tensor, out.bias):
-        if tensor is not None and FORMAT_OF.get(tensor.dtype) not in FORMATS_WRITTEN:
+        if tensor is not None and FORMAT_OF.get(tensor.dtype) not in WRITABLE_FORMATS:
             return out.why_no_formula or f"a {tensor.dtype} result or bias"
     return out.why_no_formula
+
+
+def _severity(effect: Effect, healthy_rms: float | None) -> float:
+    """Return the largest error of a sum, relative to the RMS of the healthy tensor."""
+    if not effect.max_sum_error:
+        return 0.0
+    return effect.max_sum_error / healthy_rms if healthy_rms else math.inf
 
 
 class ExactHandler(Handler):
@@ -37,23 +49,25 @@ class ExactHandler(Handler):
 
     stage, reads_matmuls = Stage.CORRUPT, True
 
-    def __init__(self, sites: Sequence[ExactSite], steps: StepCounter, log: Log) -> None:
+    def __init__(self, sites: Sequence[ExactSite], steps: StepCounter, log: EventLog) -> None:
         self.sites, self._steps, self._log = sites, steps, log
-        self._active: tuple[int, list[ExactSite]] = (-1, [])  # the last step that was asked about
-        for site in sites:  # now, so that no step pays for it
+        self._active: tuple[int, list[ExactSite]] = (-1, [])  # caches `active_in` for one step
+        for site in sites:  # Compile the units now, so that no training step waits for that.
             _ = site.unit
 
     def active_in(self, step: int) -> list[ExactSite]:
+        """Return the sites whose fault acts in a step."""
         if step != self._active[0]:
-            self._active = step, [site for site in self.sites if site.site.draws(step)]
+            self._active = step, [site for site in self.sites if site.config.draws(step)]
         return self._active[1]
 
     @property
     def is_idle(self) -> bool:
-        # Without an optimizer, a backward pass may come steps after its forward one. It must then
-        # be known as an idle step's, and not as one whose forward pass we missed.
-        may_lag = not self._steps.optimizers and torch.is_grad_enabled()
-        return not may_lag and not self.active_in(self._steps.step)
+        # Without an optimizer, a backward pass may run several steps after its forward pass. So
+        # forward passes are followed even in idle steps. Otherwise such a backward pass would look
+        # like one whose forward pass we had missed.
+        backward_may_lag = not self._steps.optimizers and torch.is_grad_enabled()
+        return not backward_may_lag and not self.active_in(self._steps.step)
 
     def on_new_modules(self) -> None:
         for site in self.sites:
@@ -74,6 +88,7 @@ class ExactHandler(Handler):
         )
 
     def _sites_for(self, label: Label) -> list[ExactSite]:
+        """Return the sites active in a matmul's step. Another model's matmul is off the chip."""
         return [] if label.is_foreign else self.active_in(self._steps.step_of(label))
 
     def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
@@ -88,60 +103,68 @@ class ExactHandler(Handler):
             self.on_unreachable(f"aten::{name}", UnreachableError(why), label, None)
             return
         for matmul in matmuls:
-            self._compute(sites, name, matmul, label)
+            self._corrupt(sites, name, matmul, label)
 
-    def _compute(self, sites: Sequence[ExactSite], name: str, matmul: Matmul, label: Label) -> None:
+    def _corrupt(self, sites: Sequence[ExactSite], name: str, matmul: Matmul, label: Label) -> None:
+        """Simulate one matmul for each site in turn, write its errors, and log the outcome."""
         out, healthy_rms = matmul.out, None
         emulated = emulated_format(label.module, backward=label.phase != FORWARD)
-        held = emulated or FORMAT_OF[out.tensor.dtype]
+        tensor_format = emulated or FORMAT_OF[out.tensor.dtype]
         for site in sites:
             site.was_active = True
             if out.tensor.device.type != "cpu":
                 check_device(site.unit, out.tensor.device)
-            results, effect = results_of(matmul, site.unit, site.chip, site.place), Effect()
+            results, effect = simulate_matmul(matmul, site.unit, site.chip, site.place), Effect()
             if results is not None:
                 healthy_rms = rms_of(out.tensor) if healthy_rms is None else healthy_rms
-                if site.substitute:
-                    where = (
-                        f"{self._steps.step_of(label)} {label.layer} {label.phase} {matmul.shape}"
+                if site.matched_errors:
+                    purpose = (
+                        f"{site.config.fault} step {self._steps.step_of(label)} "
+                        f"{label.layer} {label.phase} {matmul.shape}"
                     )
-                    purpose = f"{site.site.fault} step {where}"
-                    results = site.substitute.errors_for(results, matmul, held, purpose)
+                    results = site.matched_errors.substitute(
+                        results, matmul, tensor_format, purpose
+                    )
                 effect = write(out, results)
                 if out.changes is not None:
-                    out.changes.append(results.elements[:, results.wrong()])
-            if label.is_check or label.is_recomputed:  # a recomputation was logged the first time
+                    out.changes.append(results.elements[:, results.is_wrong()])
+            # A detector's own matmul is not logged, and a recomputed one was logged the first time.
+            if label.is_check or label.is_recomputed:
                 continue
             if results is None:
+                outcome = "not_reached"
                 site.most_tiles = max(site.most_tiles, math.prod(tiles_in(site.chip, matmul.shape)))
-            outcome = "not_reached" if results is None else "hit" if effect.elements else "masked"
+            else:
+                outcome = "hit" if effect.elements else "masked"
             site.outcomes[outcome] += 1
+            record, _ = source_of(site.config.fault)
             details = {
-                "severity": effect.worst
-                and (effect.worst / healthy_rms if healthy_rms else math.inf),
-                "fault_format": source_of(site.site.fault)[0].info["result_format"],
-                "tensor_format": held,
+                "severity": _severity(effect, healthy_rms),
+                "fault_format": record.info["result_format"],
+                "tensor_format": tensor_format,
             }
-            self._add(site, name, label, outcome, effect, **details)
+            self._log_event(site, name, label, outcome, effect, **details)
 
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
     ) -> None:
-        for site in () if label.is_check or label.is_recomputed else self._sites_for(label):
+        if label.is_check or label.is_recomputed:
+            return
+        for site in self._sites_for(label):
             covered = site.covers_layer(label.module) and site.covers_phase(label.phase)
-            if covered or label.layer is None:
+            if covered or label.layer is None:  # An unknown layer may be one that the site covers.
                 site.was_active = True
                 site.unreachable[f"{name} ({reason})"] += 1
-                self._add(site, short_name(name), label, "unreachable", Effect())
+                self._log_event(site, short_name(name), label, "unreachable", Effect())
 
-    def _add(
+    def _log_event(
         self, site: ExactSite, name: str, label: Label, outcome: str, effect: Effect, **details: Any
     ) -> None:
         self._log.add_row(
             step=self._steps.step_of(label),
-            site=site.number,
-            fault=str(site.site.fault),
-            rank=site.site.rank,
+            site=site.index,
+            fault=str(site.config.fault),
+            rank=site.config.rank,
             layer=label.layer,
             phase=label.phase,
             outcome=outcome,
@@ -149,7 +172,7 @@ class ExactHandler(Handler):
             non_finite=effect.non_finite,
             max_error=effect.max_error,
             operation=name,
-            mode=site.site.mode,
+            mode=site.config.mode,
             chip=f"{site.chip.cores}x{site.chip.rows}x{site.chip.cols}",
             **details,
         )

@@ -1,4 +1,8 @@
-"""Matched mode: the gates say which outputs are wrong, and a replay profile says how."""
+"""Matched mode: the gates decide which outputs are wrong, and a replay profile decides by how much.
+
+This compares error models on equal terms, since the fault, the steps and the elements stay those of
+exact mode. `ExactHandler` calls it between simulating a matmul and writing the results back.
+"""
 
 import dataclasses
 
@@ -7,35 +11,49 @@ import torch
 
 from stuckat.injector.baselines import BitFlip
 from stuckat.injector.exact.faulty_chip import Results
-from stuckat.injector.replay.chain_profile import Product
-from stuckat.injector.replay.corruption import altered
-from stuckat.injector.replay.patterns import Pattern, picks_for
-from stuckat.injector.rounding import rms_of, scale_for
+from stuckat.injector.replay.chain_profile import MatmulStats
+from stuckat.injector.replay.corruption import apply_errors
+from stuckat.injector.replay.patterns import ErrorPattern, draw_picks
+from stuckat.injector.rounding import rms_of, tensor_scale
 from stuckat.injector.site import FaultSite
 from stuckat.intercept.matmuls import Matmul
 
 
-class Substitute:
-    def __init__(self, site: FaultSite) -> None:
-        flips = site.profile == "flip"
-        replayed = FaultSite(BitFlip()) if flips else FaultSite(site.fault, profile=site.profile)
-        self._pattern, self._seed = Pattern(replayed), site.seed
+class MatchedErrors:
+    """The errors of a matched site's profile: "chain", "mask", or "flip" for one random bit."""
 
-    def errors_for(self, results: Results, matmul: Matmul, held: str, purpose: str) -> Results:
-        """Give the wrong results, with the profile's errors in place of the gates'. `held` is the
-        format of the tensor that they go into."""
-        results, pattern, chains = results.changed(), self._pattern, None
-        if not (count := results.elements.shape[1]):
+    def __init__(self, site: FaultSite) -> None:
+        if site.profile == "flip":
+            replayed = FaultSite(BitFlip())
+        else:
+            replayed = FaultSite(site.fault, profile=site.profile)
+        self._pattern, self._seed = ErrorPattern(replayed), site.seed
+
+    def substitute(
+        self, results: Results, matmul: Matmul, tensor_format: str, purpose: str
+    ) -> Results:
+        """Return the wrong results only, with the profile's errors in place of the gates'.
+
+        Args:
+            results: What the gates computed.
+            matmul: The matmul that they computed it for.
+            tensor_format: The number format of the matmul's result, real or emulated.
+            purpose: Names this matmul in this step. With the site's seed, it decides the draws.
+        """
+        results, pattern = results.only_wrong(), self._pattern
+        count = results.elements.shape[1]
+        if not count:
             return results
         with np.errstate(invalid="ignore"):
-            right = torch.from_numpy(results.sums[1].astype(np.float64) * results.factor)
+            healthy = torch.from_numpy(results.sums[1].astype(np.float64) * results.factor)
+        chains = None
         if pattern.has_chains:
-            scales = rms_of(matmul.a.view), rms_of(matmul.b.view)
-            chains = pattern.chain_errors(Product(matmul.shape[3], *scales))
-        wrong, fmt = right, pattern.format_for(held)
-        if chains is None or chains.share:
-            picks = picks_for(self._seed, purpose, count)
-            scale = float(scale_for(matmul.out.tensor, fmt))
-            wrong = altered(right, pattern, picks, chains, fmt, scale)
-        sums = torch.stack([wrong, right]).numpy()
+            stats = MatmulStats(matmul.shape[3], rms_of(matmul.a.view), rms_of(matmul.b.view))
+            chains = pattern.chain_errors(stats)
+        faulty, fmt = healthy, pattern.format_for(tensor_format)
+        if chains is None or chains.wrong_share:
+            picks = draw_picks(self._seed, purpose, count)
+            scale = float(tensor_scale(matmul.out.tensor, fmt))
+            faulty = apply_errors(healthy, pattern, picks, chains, fmt, scale)
+        sums = torch.stack([faulty, healthy]).numpy()
         return dataclasses.replace(results, sums=sums, factor=1.0, replace=False)

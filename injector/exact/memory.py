@@ -1,4 +1,9 @@
-"""A tensor's matrices as memory that a kernel can walk, whatever their strides."""
+"""Addressing the elements of a batch of matrices, whatever the tensor's strides.
+
+An `Operand`'s rows and columns may each span several axes of its tensor, as a convolution's patches
+do. `operands` and `writing` use this module to reach single elements without copying the tensor:
+from a compiled kernel on the CPU, or by indexing on a GPU.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,21 +19,33 @@ from stuckat.intercept.matmuls import Operand
 
 
 class Matrices(NamedTuple):
-    """Element (batch, line, place) is at `batch * batch_stride + lines[line] + places[place]`."""
+    """A batch of matrices as a kernel's argument. Offsets count elements, not bytes.
+
+    The fields are typed `Any`, because a kernel sees them as its own `Array`s and `Value`s.
+
+    Attributes:
+        memory: The tensor's data.
+        batch_stride: The offset from one matrix to the next.
+        row_offsets: The offset of each row within a matrix.
+        column_offsets: The offset of each column within a row.
+    """
 
     memory: Any
     batch_stride: Any
-    lines: Any
-    places: Any
+    row_offsets: Any
+    column_offsets: Any
 
-    def offset(self, batch: Value, line: Value, place: Value) -> Value:
-        """For use within a kernel."""
-        offset: Value = batch * self.batch_stride + self.lines[line] + self.places[place]
+    def offset(self, batch: Value, row: Value, column: Value) -> Value:
+        """Within a kernel, return the offset in `memory` of one element."""
+        offset: Value = (
+            batch * self.batch_stride + self.row_offsets[row] + self.column_offsets[column]
+        )
         return offset
 
 
 @functools.lru_cache(maxsize=256)
 def _offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> Memory:
+    """List the offset of every position along some axes, in row-major order."""
     offsets = np.zeros(1, np.int64)
     for size, stride in zip(shape, strides, strict=True):
         offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
@@ -36,6 +53,7 @@ def _offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> Memory:
 
 
 def matrices_of(operand: Operand) -> Matrices:
+    """Describe an operand on the CPU to a kernel, without copying it."""
     view, split = operand.view, 1 + operand.row_axes
     assert view.is_cpu
     shape, strides = view.shape, view.stride()
@@ -48,10 +66,18 @@ def matrices_of(operand: Operand) -> Matrices:
 
 
 def indices_of(
-    operand: Operand, batch: Indices, line: Indices, place: Indices | None = None
+    operand: Operand, batch: Indices, row: Indices, column: Indices | None = None
 ) -> tuple[Tensor, ...]:
-    """Index the view, on its own device, for some lines or some elements."""
+    """Build an index into `operand.view`, on its device, that picks whole rows or single elements.
+
+    Args:
+        operand: The batch of matrices.
+        batch: The matrix of each item to pick.
+        row: The row of each item.
+        column: The column of each item, or None to pick whole rows.
+    """
     shape, split = operand.view.shape, 1 + operand.row_axes
-    indices = [batch, *np.unravel_index(line, shape[1:split])]
-    indices += () if place is None else np.unravel_index(place, shape[split:])
-    return tuple(torch.from_numpy(each).to(operand.view.device) for each in indices)
+    indices = [batch, *np.unravel_index(row, shape[1:split])]
+    if column is not None:
+        indices += np.unravel_index(column, shape[split:])
+    return tuple(torch.from_numpy(index).to(operand.view.device) for index in indices)

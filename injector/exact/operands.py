@@ -1,4 +1,9 @@
-"""The lines of a matmul's operands that a faulty unit reads, packed in its own formats."""
+"""Picks out the rows of A and the columns of B that a faulty unit reads, in the unit's formats.
+
+`faulty_chip` calls this for each matmul, and hands the packed bit patterns to the unit's gates. An
+`Operand` holds B transposed, so "row" below means a row of A or a column of B. Packing also finds
+out whether the conversion rounded any value, which decides how the results are written back.
+"""
 
 import functools
 import math
@@ -17,79 +22,111 @@ from stuckat.gates.jit.compiler import Kernel, Memory
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.reals import rounded_to_bf16
 from stuckat.injector.exact.memory import indices_of, matrices_of
-from stuckat.injector.rounding import converted, fp8_scale, rms_of
+from stuckat.injector.rounding import cast_operand, fp8_scale, rms_of
 from stuckat.intercept.matmuls import Matmul, Operand, as_matrices
 
-_UNUSED = Memory.of(np.zeros(1, np.uint32))
-_RUN = 8  # places of a transposed operand that are copied from one line before the next
+_UNUSED = Memory.of(np.zeros(1, np.uint32))  # fills a kernel argument that will not be read
+# A row whose elements are not adjacent in memory is copied this many elements at a time, in turn
+# with the other rows, so that each fetched cache line serves several rows.
+_STRIDED_CHUNK = 8
 
 
-class _Source(NamedTuple):
-    matrices: Any
-    lines: Any  # each one's batch, then each one's line in it
+class _PackJob(NamedTuple):
+    """The arguments of the `_pack` kernel for one operand."""
+
+    matrices: Any  # the operand's `Matrices`
+    rows: Any  # (2, count): the batch of each row to copy, then its number within that matrix
     count: Any
-    target: Any
-    originals: Any  # (lines, length) FP32 values that the matrices were converted from
-    restored: Any  # for each converted pattern, the FP32 value that it stands for
+    target: Any  # (padded count, padded k): receives the bit patterns
+    # The last two are read only to check an operand that torch has converted already.
+    originals: Any  # (count, k): the FP32 values from before the conversion
+    decoded: Any  # a table from each converted bit pattern to the FP32 value that it stands for
 
 
-class Packed(NamedTuple):
-    patterns: tuple[Patterns, Patterns]  # as `Multiplier.sums` takes them
-    is_exact: bool  # the lines were compared with the tensors', and no value had changed
+class PackedOperands(NamedTuple):
+    """The rows that a unit reads, as bit patterns.
+
+    Attributes:
+        patterns: A's rows and B's columns, padded with zeros as `Multiplier.sums` takes them.
+        is_lossless: The conversion was checked, and it changed no value.
+    """
+
+    patterns: tuple[Patterns, Patterns]
+    is_lossless: bool
 
 
-def _is_nan(single: Value) -> Value:
-    return (single & 0x7FFFFFFF) > 0x7F800000
+def _is_nan(fp32_bits: Value) -> Value:
+    return (fp32_bits & 0x7FFFFFFF) > 0x7F800000
 
 
 @Kernel
 def _pack(
     flow: Flow,
-    a: _Source,
-    b: _Source,
+    a: _PackJob,
+    b: _PackJob,
     length: Value,
-    room: Value,
-    tally: Array,
+    padded_length: Value,
+    counters: Array,
     *,
     rounding: int,
     comparing: int,
 ) -> None:
-    """Bit `i` of `rounding` says that operand `i` is FP32, and is wanted in BF16. Bit `i` of
-    `comparing` says that it has been converted already, and has `originals`.
+    """Copy both operands' rows to their targets, in four tasks: one for each half of an operand.
 
-    `tally` counts the tasks that threads have taken, then those in which a value was not kept.
+    Args:
+        flow: Builds the kernel's loops and branches.
+        a: What to copy from A.
+        b: What to copy from B.
+        length: The inner dimension.
+        padded_length: The distance between rows in the targets.
+        counters: Two zeros. The first counts the tasks that threads have taken, and the second
+            those in which the conversion changed a value.
+        rounding: Bit 0 (for A) or 1 (for B) is set if the kernel must round FP32 to BF16.
+        comparing: The same bits mark an operand that is converted already, and is to be compared
+            with its `originals`.
     """
-    with flow.each_shared(tally, flow.word(4)) as task:
+    with flow.each_shared(counters, flow.word(4)) as task:
         lost_bits = flow.variable(0)
         for side in flow.cases(task & 1, (0, 1)):
-            source = (a, b)[side]
-            matrices, half = source.matrices, (source.count + 1) >> 1
+            job = (a, b)[side]
+            matrices, half = job.matrices, (job.count + 1) >> 1
             first = (task >> 1) * half
-            run = matrices.places[(length > 1).choose(1, 0)].equals(1).choose(length, _RUN)
+            is_contiguous = matrices.column_offsets[(length > 1).choose(1, 0)].equals(1)
+            chunk_size = is_contiguous.choose(length, _STRIDED_CHUNK)
             with (
-                flow.each((length + run - 1) // run) as turn,
-                flow.each((first + half).at_most(source.count), start=first) as at,
+                flow.each((length + chunk_size - 1) // chunk_size) as chunk,
+                flow.each((first + half).at_most(job.count), start=first) as index,
             ):
-                batch, line = source.lines[at], source.lines[source.count + at]
-                memory = matrices.memory + (batch * matrices.batch_stride + matrices.lines[line])
-                target = source.target + at * room
-                with flow.each(((turn + 1) * run).at_most(length), start=turn * run) as place:
-                    pattern = memory[matrices.places[place]]
+                batch, row = job.rows[index], job.rows[job.count + index]
+                row_offset = batch * matrices.batch_stride + matrices.row_offsets[row]
+                source = matrices.memory + row_offset
+                target = job.target + index * padded_length
+                chunk_end = ((chunk + 1) * chunk_size).at_most(length)
+                with flow.each(chunk_end, start=chunk * chunk_size) as k:
+                    pattern = source[matrices.column_offsets[k]]
                     if rounding >> side & 1:
                         lost_bits[0] |= _is_nan(pattern).choose(0, pattern & 0xFFFF)
                         pattern = rounded_to_bf16(pattern)
                     elif comparing >> side & 1:
-                        original = source.originals[at * length + place]
-                        lost_bits[0] |= _is_nan(original).choose(
-                            0, original ^ source.restored[pattern]
-                        )
-                    target[place] = pattern
+                        original = job.originals[index * length + k]
+                        lost_bits[0] |= _is_nan(original).choose(0, original ^ job.decoded[pattern])
+                    target[k] = pattern
         with flow.when(lost_bits[0] > 0):
-            (tally + 1).take_a_number()
+            (counters + 1).take_a_number()
 
 
-def scale_of(unit: Multiplier, side: int, operand: Operand) -> float:
-    """Give the power of two by which an operand is multiplied. Only FP8 is, as in FP8 training."""
+def operand_scale(unit: Multiplier, side: int, operand: Operand) -> float:
+    """Return the power of two by which an operand is multiplied before it is converted.
+
+    As in FP8 training, only a tensor that is cast to FP8 is scaled. With a wide accumulator, its
+    largest magnitude goes to the top of the range. With an FP8 accumulator the sums must fit too,
+    so the scale is set by its RMS.
+
+    Args:
+        unit: The unit that will read the operand.
+        side: 0 for A, or 1 for B.
+        operand: The whole operand, not only the rows that the unit reads.
+    """
     fmt, tensor = unit.formats[side], operand.source
     if fmt.width > 8 or tensor.dtype == DTYPES[fmt.name]:
         return 1.0
@@ -100,26 +137,29 @@ def scale_of(unit: Multiplier, side: int, operand: Operand) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _unscaled_values(name: str, scale: float) -> Memory:
-    """Give, for each pattern of a format of up to 16 bits, the FP32 value that converts to it."""
-    patterns = np.arange(1 << FORMATS[name].width, dtype=np.uint64)
+def _decoding_table(fmt: str, scale: float) -> Memory:
+    """List the FP32 value, with `scale` undone, of every pattern of a format of up to 16 bits."""
+    patterns = np.arange(1 << FORMATS[fmt].width, dtype=np.uint64)
     with np.errstate(over="ignore", invalid="ignore"):
-        return Memory.of((FORMATS[name].decode(patterns) / scale).astype(np.float32))
+        return Memory.of((FORMATS[fmt].decode(patterns) / scale).astype(np.float32))
 
 
-def _may_round(given: torch.dtype, name: str) -> bool:
-    """A wider format holds every value of a narrower one."""
-    return given != DTYPES[name] and given.itemsize >= DTYPES[name].itemsize
+def _may_round(dtype: torch.dtype, fmt: str) -> bool:
+    """Tell whether converting to `fmt` can change a value. Converting to a wider format cannot."""
+    return dtype != DTYPES[fmt] and dtype.itemsize >= DTYPES[fmt].itemsize
 
 
 def _is_unchanged(values: Tensor, narrow: Tensor, scale: float) -> bool:
-    """Compare as `_pack` does, for FP64 values or on a GPU. Any NaN stands for any other."""
+    """Tell whether `narrow / scale` equals `values`, apart from NaNs.
+
+    `_pack` makes the same check faster, but it cannot read FP64 values or those on a GPU.
+    """
     wide = torch.float64 if values.dtype == torch.float64 else torch.float32
     values = values.to(wide)
     return bool(((values == narrow.to(wide) / scale) | values.isnan()).all())
 
 
-def packed(
+def pack_operands(
     unit: Multiplier,
     tiling: Tiling,
     matmul: Matmul,
@@ -127,36 +167,47 @@ def packed(
     threads: int,
     *,
     compare: bool,
-) -> Packed:
-    """Convert the lines that the unit reads to its formats. Only those lines leave a GPU.
+) -> PackedOperands:
+    """Convert the rows that a unit reads to its formats. Only those rows are moved off a GPU.
 
-    With `compare`, also find out whether that changed any of their values.
+    Args:
+        unit: The faulty unit.
+        tiling: Which rows of the operands it reads.
+        matmul: Holds the operands.
+        scales: The `operand_scale` of A and of B.
+        threads: How many threads may share the copying.
+        compare: Whether to check if the conversion changes any value.
     """
-    size, length = max(fmt.width for fmt in unit.formats) // 8, matmul.a.k
-    room = length + -length % unit.products
-    room += -room % (LINE_BYTES // size)
-    sources, rounding, comparing, is_exact = [], 0, 0, compare
+    itemsize, length = max(fmt.width for fmt in unit.formats) // 8, matmul.a.k
+    # Zeros fill each row up to whole blocks of the unit's products, and then to whole cache lines.
+    padded_length = length + -length % unit.products
+    padded_length += -padded_length % (LINE_BYTES // itemsize)
+    jobs = []
+    rounding = comparing = 0
+    is_lossless = compare
     for side, operand in enumerate((matmul.a, matmul.b)):
-        name, lines, view = unit.formats[side].name, tiling.lines[side], operand.view
-        originals = restored = _UNUSED
-        if view.is_cpu and (view.dtype, name) == (torch.float32, "bf16"):
-            rounding |= 1 << side
-        elif not view.is_cpu or view.dtype != DTYPES[name]:
-            values = view[indices_of(operand, *lines)].flatten(1)
-            narrow = converted(values, name, scales[side])
-            if is_exact and _may_round(values.dtype, name):
+        fmt, rows, view = unit.formats[side].name, tiling.lines[side], operand.view
+        originals = decoded = _UNUSED
+        if view.is_cpu and (view.dtype, fmt) == (torch.float32, "bf16"):
+            rounding |= 1 << side  # The kernel rounds this common case itself, while it copies.
+        elif not view.is_cpu or view.dtype != DTYPES[fmt]:
+            # Torch gathers and converts the rows, and the kernel copies from the result.
+            values = view[indices_of(operand, *rows)].flatten(1)
+            narrow = cast_operand(values, fmt, scales[side])
+            if is_lossless and _may_round(values.dtype, fmt):
                 if values.is_cpu and values.dtype != torch.float64:
-                    values, comparing = values.float().contiguous(), comparing | 1 << side
+                    comparing |= 1 << side
+                    values = values.float().contiguous()
                     originals = Memory(values.data_ptr(), 4, values)
-                    restored = _unscaled_values(name, scales[side])
+                    decoded = _decoding_table(fmt, scales[side])
                 else:
-                    is_exact = _is_unchanged(values, narrow, scales[side])
+                    is_lossless = _is_unchanged(values, narrow, scales[side])
             operand = as_matrices(narrow.cpu())
-            lines = np.stack([np.zeros(len(values), np.int64), np.arange(len(values))])
-        target = np.zeros((tiling.padded_lines(side), room), f"u{size}")
-        sources.append(
-            _Source(matrices_of(operand), lines, lines.shape[1], target, originals, restored)
-        )
-    tally = np.zeros(2, np.uint64)
-    _pack.on_threads(threads, *sources, length, room, tally, rounding=rounding, comparing=comparing)
-    return Packed((sources[0].target, sources[1].target), is_exact and not tally[1])
+            rows = np.stack([np.zeros(len(values), np.int64), np.arange(len(values))])
+        target = np.zeros((tiling.padded_lines(side), padded_length), f"u{itemsize}")
+        jobs.append(_PackJob(matrices_of(operand), rows, rows.shape[1], target, originals, decoded))
+    counters = np.zeros(2, np.uint64)
+    _pack.on_threads(
+        threads, *jobs, length, padded_length, counters, rounding=rounding, comparing=comparing
+    )
+    return PackedOperands((jobs[0].target, jobs[1].target), is_lossless and not counters[1])

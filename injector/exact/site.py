@@ -1,4 +1,8 @@
-"""One exact fault site in one model: what it covers, and a tally of what it met."""
+"""The state of one exact or matched fault site while it is in a model.
+
+`Injection` makes an `ExactSite` for each such `FaultSite`. `ExactHandler` asks it whether it covers
+a matmul, and tallies the outcomes in it. The tally becomes warnings when the `inject` block ends.
+"""
 
 import functools
 from collections import Counter
@@ -8,7 +12,7 @@ from torch import nn
 
 from stuckat.core.trace import FORWARD
 from stuckat.injector.events import NEVER_ACTIVE, STALLED, unreachable_message
-from stuckat.injector.exact.matched import Substitute
+from stuckat.injector.exact.matched import MatchedErrors
 from stuckat.injector.hardware import Unit, unit_of
 from stuckat.injector.site import FaultSite, source_of
 from stuckat.intercept.labels import OUTSIDE
@@ -16,44 +20,62 @@ from stuckat.intercept.layers import find_layers
 
 
 class ExactSite:
-    def __init__(self, site: FaultSite, number: int, model: nn.Module) -> None:
-        assert site.chip is not None
-        assert site.place is not None
-        self.site, self.number, self.chip, self.place = site, number, site.chip, site.place
+    """A fault site in exact or matched mode, bound to one model.
+
+    Attributes:
+        config: The fault and its options.
+        index: The site's position in `Injection.sites`.
+        chip: The chip that computes the model's matmuls.
+        place: The faulty unit's core, row and column on that chip.
+        matched_errors: In matched mode, the errors that replace the gates'. Otherwise None.
+        outcomes: The number of matmuls that were "hit", "masked" and "not_reached".
+        unreachable: The number of calls of each operation that ran out of our reach.
+        most_tiles: The most tiles of any matmul in which the faulty unit had no part.
+        was_active: Whether the model has run in any step in which the fault acts.
+    """
+
+    def __init__(self, config: FaultSite, index: int, model: nn.Module) -> None:
+        assert config.chip is not None
+        assert config.place is not None
+        self.config, self.index = config, index
+        self.chip, self.place = config.chip, config.place
         self.choose_layers(model)
-        self.substitute = Substitute(site) if site.mode == "matched" else None
+        self.matched_errors = MatchedErrors(config) if config.mode == "matched" else None
         self.outcomes: Counter[str] = Counter()
         self.unreachable: Counter[str] = Counter()
         self.most_tiles = 0
         self.was_active = False
 
     def choose_layers(self, model: nn.Module) -> None:
-        patterns = self.site.layer or ()
+        """Find the model's modules that the `layer` option names. Call again if modules change."""
+        patterns = self.config.layer or ()
         layers = find_layers(model, [name for name in patterns if name != OUTSIDE], among="all")
-        self._modules = {id(layer.module) for layer in layers}
+        self._module_ids = {id(layer.module) for layer in layers}
         if OUTSIDE in patterns:
-            self._modules.add(id(None))
+            self._module_ids.add(id(None))
 
     @functools.cached_property
     def unit(self) -> Unit:
-        return unit_of(*source_of(self.site.fault))
+        """The faulty unit, which is compiled on first use."""
+        return unit_of(*source_of(self.config.fault))
 
     def covers_layer(self, module: nn.Module | None) -> bool:
-        """None stands for all that runs outside the model."""
-        return self.site.layer is None or id(module) in self._modules
+        """Tell whether the fault acts in a module. None means code outside the model."""
+        return self.config.layer is None or id(module) in self._module_ids
 
     def covers_phase(self, phase: str | None) -> bool:
-        """None stands for a gradient of either kind."""
-        phases = self.site.phase
+        """Tell whether the fault acts in a phase. None means a gradient of unknown kind."""
+        phases = self.config.phase
         return phases is None or phase in phases or (phase is None and phases != (FORWARD,))
 
     def problems(self, *, stalled: bool) -> Iterator[str]:
-        """Say how the site did other than was asked. `stalled` means that the model was called
-        several times, and no step ever ended."""
-        computed, missed = (
-            self.outcomes["hit"] + self.outcomes["masked"],
-            self.outcomes["not_reached"],
-        )
+        """Yield the text of a warning for each way in which the fault did not act as asked.
+
+        Args:
+            stalled: The model was called several times, but the optimizer never ended a step.
+        """
+        computed = self.outcomes["hit"] + self.outcomes["masked"]
+        missed = self.outcomes["not_reached"]
         if self.unreachable:
             yield unreachable_message(self.unreachable)
         if stalled and self.was_active:

@@ -1,4 +1,9 @@
-"""Putting what a faulty chip computed into the result of the operation that it was part of."""
+"""Writes a faulty chip's wrong sums into the tensor that torch computed, in place.
+
+This is exact mode's last step. Torch's operation may do more than multiply: it may scale the
+product, add a bias, or add overlapping products together. The same is done here to the wrong sums.
+A compiled kernel does the writing, and measures the changes for the event log as it goes.
+"""
 
 import dataclasses
 import math
@@ -17,122 +22,163 @@ from stuckat.injector.exact.faulty_chip import Results
 from stuckat.injector.exact.memory import indices_of, matrices_of
 from stuckat.intercept.matmuls import Operand, Output, as_matrices
 
-FORMATS_WRITTEN = ("fp64", "fp32", "bf16", "fp16")
+WRITABLE_FORMATS = ("fp64", "fp32", "bf16", "fp16")
 
 
 class Effect(NamedTuple):
-    elements: int = 0  # that changed in the result
+    """What a fault did to one matmul's result.
+
+    Attributes:
+        elements: How many elements changed.
+        non_finite: How many stopped being finite.
+        max_error: The largest finite change of an element.
+        max_sum_error: The largest magnitude of faulty minus fault-free among the unit's sums,
+            before any rounding to the tensor's type. It may be Inf.
+    """
+
+    elements: int = 0
     non_finite: int = 0
     max_error: float = 0.0
-    worst: float = 0.0  # the largest of faulty minus fault-free, which may be Inf
+    max_sum_error: float = 0.0
 
 
-class _Job(NamedTuple):
+class _WriteJob(NamedTuple):
+    """The arguments of the `_write` kernel. It takes floats as their bit patterns."""
+
+    # The first five come from `Results`.
     elements: Any
     count: Any
-    sums: Any  # the faulty ones, then the fault-free
+    sums: Any
     factor: Any
     replace: Any
-    result: Any
-    bias: Any
-    beta: Any  # 0 without a bias
-    effect: Any
+    result: Any  # the `Matrices` to write to
+    bias: Any  # `Matrices` of the same shape
+    beta: Any  # the factor on the bias, or 0 if there is no bias
+    effect: Any  # four zeroed words, which receive the fields of an `Effect`
 
 
 @Kernel
-def _write(flow: Flow, job: _Job, *, sums: int, result: int, bias: int) -> None:
-    """The constants index `FORMATS_WRITTEN`."""
-    factor, beta, own = (
-        decoded(job.factor, "fp64"),
-        decoded(job.beta, "fp64"),
-        FORMATS_WRITTEN[result],
-    )
-    with flow.each(job.count) as at:
-        patterns = job.sums[at], job.sums[job.count + at]
-        faulty, right = (decoded(each, FORMATS_WRITTEN[sums]) * factor for each in patterns)
-        with flow.when(~(patterns[0].equals(patterns[1]) | faulty.is_nan() & right.is_nan())):
-            element = [job.elements[job.count * axis + at] for axis in range(3)]
+def _write(
+    flow: Flow, job: _WriteJob, *, sums_format: int, result_format: int, bias_format: int
+) -> None:
+    """Write each wrong sum to its element. The three formats index `WRITABLE_FORMATS`."""
+    factor, beta = decoded(job.factor, "fp64"), decoded(job.beta, "fp64")
+    fmt = WRITABLE_FORMATS[result_format]
+    with flow.each(job.count) as index:
+        patterns = job.sums[index], job.sums[job.count + index]
+        faulty, healthy = (
+            decoded(pattern, WRITABLE_FORMATS[sums_format]) * factor for pattern in patterns
+        )
+        is_equal = patterns[0].equals(patterns[1]) | faulty.is_nan() & healthy.is_nan()
+        with flow.when(~is_equal):
+            element = [job.elements[job.count * axis + index] for axis in range(3)]
             target = job.result.memory + job.result.offset(*element)
-            before, error = target[0], faulty - right
-            old, value = decoded(before, own), flow.variable(encoded(faulty, "fp64"))
+            old_bits, error = target[0], faulty - healthy
+            old = decoded(old_bits, fmt)
+            # The new value is the faulty sum plus any bias, or else torch's value plus the error.
+            value = flow.variable(encoded(faulty, "fp64"))
             with flow.when(job.beta > 0):
-                added = decoded(job.bias.memory[job.bias.offset(*element)], FORMATS_WRITTEN[bias])
-                value[0] = encoded(faulty + added * beta, "fp64")
+                bias_bits = job.bias.memory[job.bias.offset(*element)]
+                bias = decoded(bias_bits, WRITABLE_FORMATS[bias_format])
+                value[0] = encoded(faulty + bias * beta, "fp64")
             with flow.when(job.replace.equals(0) & error.is_finite()):
                 value[0] = encoded(old + error, "fp64")
-            target[0] = after = encoded(decoded(value[0], "fp64"), own)
-            new, effect = decoded(after, own), job.effect
-            effect[0] += (after.equals(before) | old.is_nan() & new.is_nan()).choose(0, 1)
+            target[0] = new_bits = encoded(decoded(value[0], "fp64"), fmt)
+
+            new, effect = decoded(new_bits, fmt), job.effect
+            effect[0] += (new_bits.equals(old_bits) | old.is_nan() & new.is_nan()).choose(0, 1)
             effect[1] += (old.is_finite() & ~new.is_finite()).choose(1, 0)
-            moved = (new - old).is_finite().choose((new - old).size(), 0)
-            for place, size in ((2, moved), (3, error.size())):
-                effect[place] = (size > effect[place]).choose(size, effect[place])
+            finite_change = (new - old).is_finite().choose((new - old).size(), 0)
+            for field, size in ((2, finite_change), (3, error.size())):
+                effect[field] = (size > effect[field]).choose(size, effect[field])
 
 
-def _pattern(number: float) -> int:
+def _fp64_bits(number: float) -> int:
     return int.from_bytes(struct.pack("<d", number), "little")
 
 
-def _on_the_cpu(results: Results, target: Operand, bias: Operand | None, beta: float) -> Effect:
+def _format_index(operand: Operand) -> int:
+    return WRITABLE_FORMATS.index(FORMAT_OF[operand.view.dtype])
+
+
+def _write_on_cpu(results: Results, target: Operand, bias: Operand | None, beta: float) -> Effect:
     effect, matrices = np.zeros(4, np.uint64), matrices_of(target)
-    job = _Job(
+    job = _WriteJob(
         elements=results.elements,
         count=results.elements.shape[1],
         sums=results.sums,
-        factor=_pattern(results.factor),
+        factor=_fp64_bits(results.factor),
         replace=results.replace,
         result=matrices,
         bias=matrices_of(bias) if bias else matrices,
-        beta=_pattern(beta) if bias else 0,
+        beta=_fp64_bits(beta) if bias else 0,
         effect=effect,
     )
-    own, added = (
-        FORMATS_WRITTEN.index(FORMAT_OF[each.view.dtype]) for each in (target, bias or target)
+    _write(
+        job,
+        sums_format=WRITABLE_FORMATS.index("fp32" if results.sums.itemsize == 4 else "fp64"),
+        result_format=_format_index(target),
+        bias_format=_format_index(bias or target),
     )
-    _write(job, sums=results.sums.itemsize == 4, result=own, bias=added)
-    elements, non_finite, largest, worst = struct.unpack("QQdd", effect.data)
-    return Effect(elements, non_finite, largest, math.inf if math.isnan(worst) else worst)
+    elements, non_finite, max_error, max_sum_error = struct.unpack("QQdd", effect.data)
+    if math.isnan(max_sum_error):
+        max_sum_error = math.inf
+    return Effect(elements, non_finite, max_error, max_sum_error)
 
 
 def _fetched(operand: Operand, results: Results) -> Tensor:
+    """Copy to the CPU the operand's elements at the positions that `results` lists."""
     return operand.view[indices_of(operand, *results.elements)].cpu()
 
 
-def _folded(output: Output, results: Results) -> Results:
-    """Add up the errors that fall on each element, numbered as in one row. Padding takes some."""
-    result = output.tensor
-    numbers = torch.arange(1, result.numel() + 1, device="cpu").view(result.shape)
-    results = results.changed()
+def _fold_errors(output: Output, results: Results) -> Results:
+    """Add up the errors that fall on the same element, as a convolution's overlapping patches do.
+
+    The positions that are returned treat each item of the tensor's first axis as a single row.
+    """
+    tensor = output.tensor
+    # Number the elements from 1, so that a patch's padding shows as 0. Its errors are dropped.
+    numbers = torch.arange(1, tensor.numel() + 1, device="cpu").view(tensor.shape)
+    results = results.only_wrong()
     targets, inverse = np.unique(_fetched(output.matrices(numbers), results), return_inverse=True)
     errors = np.bincount(inverse, results.errors())[targets > 0].astype(np.float64)
-    elements = np.unravel_index(targets[targets > 0] - 1, (len(result), 1, result[0].numel()))
+    elements = np.unravel_index(targets[targets > 0] - 1, (len(tensor), 1, tensor[0].numel()))
     return Results(
         elements=np.array(elements), sums=np.stack([errors, np.zeros_like(errors)]), replace=False
     )
 
 
+def _as_single_rows(tensor: Tensor) -> Operand:
+    return Operand(source=tensor, view=tensor[:, None])
+
+
 def write(output: Output, results: Results) -> Effect:
-    """Change the result where it lies. On a GPU, only the changed elements are moved."""
-    result = output.tensor
+    """Change a matmul's output in place wherever `results` has a wrong sum, and say what changed.
+
+    For a tensor on a GPU, only the wrong elements are moved to the CPU and back.
+    """
+    tensor = output.tensor
     if output.folded:
-        results = _folded(output, results)
-        output = Output(tensor=result, matrices=lambda own: Operand(source=own, view=own[:, None]))
+        results = _fold_errors(output, results)
+        output = Output(tensor=tensor, matrices=_as_single_rows)
     if output.alpha != 1:
         results = dataclasses.replace(results, factor=results.factor * output.alpha)
     for scale in output.scales:
-        factors = _fetched(output.matrices(scale.expand(result.shape)), results).double().numpy()
+        factors = _fetched(output.matrices(scale.expand(tensor.shape)), results).double().numpy()
         with np.errstate(invalid="ignore"):
             results = dataclasses.replace(results, sums=results.sums * factors)
-    target = output.matrices(result)
-    bias = None if output.bias is None else output.matrices(output.bias.expand(result.shape))
-    if result.is_cpu:
-        return _on_the_cpu(results, target, bias, output.beta)
-    results = results.changed()
-    values, elements = _fetched(target, results), np.zeros_like(results.elements)
-    elements[1] = np.arange(len(values))
-    staged = dataclasses.replace(results, elements=elements)
-    effect = _on_the_cpu(
-        staged, as_matrices(values), bias and as_matrices(_fetched(bias, results)), output.beta
-    )
-    target.view[indices_of(target, *results.elements)] = values.to(result.device)
+    target = output.matrices(tensor)
+    bias = None if output.bias is None else output.matrices(output.bias.expand(tensor.shape))
+    if tensor.is_cpu:
+        return _write_on_cpu(results, target, bias, output.beta)
+
+    # Gather the wrong elements into one column on the CPU, change that, and scatter it back.
+    results = results.only_wrong()
+    column = _fetched(target, results)
+    bias_column = None if bias is None else as_matrices(_fetched(bias, results))
+    positions = np.zeros_like(results.elements)
+    positions[1] = np.arange(len(column))
+    column_results = dataclasses.replace(results, elements=positions)
+    effect = _write_on_cpu(column_results, as_matrices(column), bias_column, output.beta)
+    target.view[indices_of(target, *results.elements)] = column.to(tensor.device)
     return effect

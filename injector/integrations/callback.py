@@ -1,4 +1,8 @@
-"""What the injection callbacks of every trainer share."""
+"""The base class of the injection callbacks.
+
+A trainer owns the training loop, so the user cannot put a `with inject(...)` block around the
+steps. Instead, a callback opens that block when training begins, and closes it when training ends.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,34 +12,35 @@ import pyarrow as pa
 from torch import nn
 
 from stuckat.core.errors import OptionError
-from stuckat.injector.events import EVENTS
+from stuckat.injector.events import EVENT_SCHEMA
 from stuckat.injector.injection import Fault, Injection, inject
 from stuckat.intercept.steps import Optimizers
 
 
 class InjectionDuringTraining:
+    """Holds an `inject` block open between two events of a trainer.
+
+    A subclass calls `_begin` and `close` from its trainer's hooks.
+    """
+
     def __init__(self, fault: Fault | Sequence[Fault], **options: Any) -> None:
-        """
-        Args:
-            fault: As for `inject`.
-            options: Those of `inject`, except `model`, `optimizer` and `first_step`.
-        """
-        if taken := sorted(options.keys() & {"model", "optimizer", "first_step"}):
-            raise OptionError(f"the trainer gives {taken[0]}; leave it out")
+        if reserved := sorted(options.keys() & {"model", "optimizer", "first_step"}):
+            raise OptionError(f"the trainer gives {reserved[0]}; leave it out")
         self._fault, self._options = fault, options
         self._exits = ExitStack()
-        self.run: Injection | None = None  # once training has begun
+        self.run: Injection | None = None  # None until training begins
 
     @property
     def events(self) -> pa.Table:
-        """As `Injection.events`."""
-        return self.run.events if self.run else EVENTS.empty_table()
+        """The log of what the faults did, as in `Injection.events`. It is empty before training."""
+        return self.run.events if self.run else EVENT_SCHEMA.empty_table()
 
     def close(self) -> None:
-        """Take the faults out."""
+        """Take the faults out of the model. It is safe to call this more than once."""
         self._exits.close()
 
     def _begin(self, model: nn.Module, optimizer: Optimizers, step: int) -> None:
+        """Put the faults into a model, whose next step has the number `step`."""
         self.close()
         self.run = inject(model, self._fault, optimizer=optimizer, first_step=step, **self._options)
         self._exits.enter_context(self.run)

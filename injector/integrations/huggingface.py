@@ -1,4 +1,7 @@
-"""Injecting under Hugging Face's `Trainer`."""
+"""The callback that injects faults under Hugging Face's `Trainer`.
+
+Importing this module needs `transformers`, so `stuckat` loads it only on first use.
+"""
 
 from typing import Any
 
@@ -11,15 +14,31 @@ from transformers import TrainerCallback  # noqa: E402
 
 
 class InjectionCallback(InjectionDuringTraining, TrainerCallback):
-    """Keeps faults in the model during `trainer.train()`. A step is the trainer's own, so a resumed
-    run carries on. If training raises, call `close`."""
+    """Keeps faults in the model during `trainer.train()`. Pass it in the `Trainer`'s `callbacks`.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._begin(parts["model"], parts["optimizer"], state.global_step)
+    Steps are the trainer's own, but they count from 0, where the trainer's log counts from 1. A
+    resumed run carries on from its checkpoint's step. An evaluation within an active step runs on
+    the faulty hardware too. If training raises an error, call `close` to take the faults out.
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    Args:
+        fault: One fault or a list of them, as for `inject`.
+        **options: Any of `inject`'s keyword arguments, except `optimizer` and `first_step`.
+
+    Attributes:
+        run: The `Injection`, or None until training begins.
+
+    Raises:
+        OptionError: If `options` has `model`, `optimizer` or `first_step`, which the trainer
+            supplies. The other options are checked when training begins.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._begin(kwargs["model"], kwargs["optimizer"], state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The trainer also counts steps in which it did not call the optimizer.
         while self.run and self.run.step < state.global_step:
             self.run.skip_step()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.close()

@@ -1,4 +1,7 @@
-"""Injecting under Lightning's `Trainer`."""
+"""The callback that injects faults under Lightning's `Trainer`.
+
+Importing this module needs `lightning`, so `stuckat` loads it only on first use.
+"""
 
 from typing import Any
 
@@ -12,8 +15,24 @@ from lightning.pytorch import Callback  # noqa: E402
 
 
 class LightningInjectionCallback(InjectionDuringTraining, LightningSteps, Callback):
-    """Keeps faults in the model during `trainer.fit()`. A step ends when each optimizer has
-    stepped, and a resumed run carries on from its checkpoint's step."""
+    """Keeps faults in the model during `trainer.fit()`. Pass it in the `Trainer`'s `callbacks`.
+
+    Steps count from 0, and one ends when every optimizer has stepped. A resumed run carries on from
+    its checkpoint's step, which is saved under the key `stuckat_steps`. An evaluation within an
+    active step runs on the faulty hardware too. The faults are taken out when training ends or
+    raises.
+
+    Args:
+        fault: One fault or a list of them, as for `inject`.
+        **options: Any of `inject`'s keyword arguments, except `optimizer` and `first_step`.
+
+    Attributes:
+        run: The `Injection`, or None until training begins.
+
+    Raises:
+        OptionError: If `options` has `model`, `optimizer` or `first_step`, which the trainer
+            supplies. The other options are checked when training begins.
+    """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin(pl_module, trainer.optimizers or None, self._step_of(trainer))
@@ -26,4 +45,5 @@ class LightningInjectionCallback(InjectionDuringTraining, LightningSteps, Callba
         self.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # Unlike `close`, this tells the `Injection` of the error, so that it gives no warnings.
         self._exits.__exit__(type(exception), exception, exception.__traceback__)

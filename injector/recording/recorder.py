@@ -1,4 +1,9 @@
-"""Recording the operands of a PyTorch model's matmuls as a trace."""
+"""`record`, which samples the operands of a model's matmuls and saves them as a trace.
+
+`intercept` reports each matmul, and a `Reservoir` keeps a sample of their tiles. The file that is
+written at the end is what `stuckat extract --stimulus` reads, so that signatures come from the
+operands of the user's own model.
+"""
 
 import numbers
 import os
@@ -32,11 +37,19 @@ class UnrecordedWarning(UserWarning):
 
 @dataclass(slots=True, kw_only=True)
 class Recording:
-    """What `record` has seen. `steps` and `trace` are set when the block ends."""
+    """What a `record` block has seen.
+
+    Attributes:
+        path: The trace's absolute path.
+        macs: The number of multiply-accumulates so far, by phase.
+        unrecorded: The calls of each operation that could not be read, by "name (reason)".
+        steps: The number of steps. It is set when the block ends.
+        trace: The trace that was written, or None until the block ends.
+    """
 
     path: Path
-    macs: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PHASES, 0))  # by phase
-    unrecorded: Counter[str] = field(default_factory=Counter)  # calls, by operation and reason
+    macs: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PHASES, 0))
+    unrecorded: Counter[str] = field(default_factory=Counter)
     steps: int = 0
     trace: Trace | None = None
 
@@ -51,36 +64,53 @@ def record(
     seed: int = 0,
     description: str = "",
 ) -> Iterator[Recording]:
-    """Sample the matmuls that run inside the block, and write a trace if it ends without an error.
+    """Sample the matmuls that run within a `with` block, and save them as a trace.
 
-    Each tile is an independent draw in which every multiply-accumulate is equally likely, so any
-    prefix of the trace is a fair sample. Steps, layers and phases are those of `inject`'s events.
+    Pass the trace to `stuckat extract --stimulus` to get signatures for your model's own operands.
+    It is written only if the block ends without an error.
 
-    Recording changes no tensor and draws from no global generator, so training stays bit-identical.
-    Only `nn.Transformer` layers and `nn.MultiheadAttention` lose their fast path for inference.
-    Operations whose matmuls cannot be read are named in an `UnrecordedWarning`.
+    A trace is made of *tiles*: 4 rows of A and 4 columns of B, over 64 positions of the inner
+    dimension, with the sums up to there. Each tile is an independent draw in which every
+    multiply-accumulate is equally likely, so any prefix of the trace is a fair sample. Attention
+    and convolutions are included. A tile has the step, layer and phase that `inject` would give its
+    matmul.
+
+    Recording changes no tensor and uses no global random generator, so training stays
+    bit-identical. The only difference is that `nn.Transformer` layers and `nn.MultiheadAttention`
+    do not take their fused path for inference. Memory does not grow with the run. An
+    `UnrecordedWarning` names any operation whose matmuls could not be read, such as a fused LSTM.
 
     Args:
-        model: The model, compiled or not.
-        path: Where to write the trace. An existing file is replaced only if it is a trace.
+        model: The model, compiled or not. Other matmuls in the block are sampled too, under the
+            layer name "<outside>".
+        path: Where to write the trace, as an Arrow file. An existing file is replaced only if it is
+            a trace. In distributed training, give each rank its own path.
         optimizer: One optimizer or a list, whose steps number the tiles. Without one, each
-            outermost call of the model or of a part of it is a step.
-        tiles: How many tiles to keep.
-        seed: Decides which.
-        description: Is stored with the trace.
+            outermost call of the model or of a submodule is a step.
+        tiles: How many tiles to keep, from 1 to 65,536.
+        seed: Decides which tiles are kept.
+        description: Free text that is stored in the trace, such as the names of the model and data.
+
+    Yields:
+        A summary, with the trace's `path`, the `macs` (multiply-accumulates) of each phase, and the
+        `unrecorded` operations. When the block ends, it also has the number of `steps` and the
+        `trace`.
 
     Raises:
-        OptionError: On entry, for a bad option.
-        TraceError: On entry for a bad path, and on exit if nothing was recorded.
+        OptionError: On entry, if an option is out of range.
+        TraceError: On entry, if `path` cannot be written or holds another kind of file. On exit, if
+            no matmul was recorded.
     """
     steps = StepCounter(model, optimizer)
     _check_options(tiles, seed, description)
-    recording = Recording(path=_writable(Path(path)))
+    recording = Recording(path=_checked_path(Path(path)))
     reservoir = Reservoir(int(tiles), int(seed))
     with without_fast_path(), steps.attached(_Recorder(recording, steps, reservoir)):
         yield recording
     recording.steps = steps.count
-    missed = "; ".join(f"{calls:,} x {what}" for what, calls in recording.unrecorded.items())
+    missed = "; ".join(
+        f"{calls:,} x {operation}" for operation, calls in recording.unrecorded.items()
+    )
     if not reservoir.macs:
         why = (
             f"these operations are out of reach: {missed}"
@@ -88,22 +118,25 @@ def record(
             else "no matmul ran; run the model inside the `with` block, on the same thread"
         )
         raise TraceError(f"nothing was recorded for {path}, because {why}")
-    recording.trace = write_trace(_writable(recording.path), reservoir.columns(), description)
+    recording.trace = write_trace(_checked_path(recording.path), reservoir.columns(), description)
     if missed:
         warnings.warn(f"{path} leaves out {missed}", UnrecordedWarning, stacklevel=3)
 
 
 def _check_options(tiles: object, seed: object, description: object) -> None:
-    whole = isinstance(tiles, numbers.Integral) and not isinstance(tiles, bool)
-    if not whole or tiles not in range(1, MAX_TILES + 1):
+    is_whole = isinstance(tiles, numbers.Integral) and not isinstance(tiles, bool)
+    if not is_whole or tiles not in range(1, MAX_TILES + 1):
         raise OptionError(f"tiles must be a whole number from 1 to {MAX_TILES:,}, not {tiles!r}")
     check_seed(seed)
     if not isinstance(description, str):
         raise OptionError(f"description must be text, not {type(description).__name__}")
 
 
-def _writable(path: Path) -> Path:
-    """Refuse now what would fail after training. The result outlasts a change of folder."""
+def _checked_path(path: Path) -> Path:
+    """Check that a trace may be written at a path, so that a long run does not fail at its end.
+
+    The path is returned absolute, in case the working directory changes during the run.
+    """
     try:
         target = path.resolve()
         if target.exists():
@@ -128,8 +161,12 @@ class _Recorder(Handler):
         self._recording, self._steps, self._reservoir = recording, steps, reservoir
         self._thread = threading.get_ident()
 
-    def _counts(self, label: Label) -> bool:
-        """Another thread's own work, such as a data loader's, would come in no fixed order."""
+    def _is_recorded(self, label: Label) -> bool:
+        """Tell whether a matmul belongs in the trace.
+
+        Another thread's work that has nothing from the model, such as a data loader's, does not. It
+        comes in no fixed order, so the trace would not be reproducible.
+        """
         return not label.is_foreign or threading.get_ident() == self._thread or in_backward()
 
     def wants(self, module: nn.Module | None) -> bool:
@@ -145,13 +182,15 @@ class _Recorder(Handler):
     def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
         assert label.layer is not None
         assert label.phase is not None
+        if not self._is_recorded(label):
+            return
         macs, step = self._recording.macs, self._steps.step_of(label)
-        for matmul in matmuls if self._counts(label) else ():
+        for matmul in matmuls:
             self._reservoir.offer(matmul, step=step, layer=label.layer, phase=label.phase)
             macs[label.phase] = macs.get(label.phase, 0) + matmul.macs
 
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
     ) -> None:
-        if self._counts(label):
+        if self._is_recorded(label):
             self._recording.unrecorded[f"{name} ({reason})"] += 1

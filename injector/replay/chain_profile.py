@@ -1,6 +1,9 @@
-"""The "chain" profile: a fault's errors in whole dot products like those of the corrupted matmul.
+"""The "chain" profile: the errors that a fault causes in whole dot products.
 
-They come from the stored netlist, on random operands of that matmul's length and scales.
+A *chain* is the run of multiply-adds that makes one dot product. The faulty unit's gates compute
+many chains here, on random operands that have the length and the scales of the matmul that is being
+corrupted. `corruption` then adds their errors to the drawn elements. Results are cached, so a
+training run soon stops simulating.
 """
 
 import functools
@@ -23,97 +26,131 @@ from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage.record import UnitRecord
 
-MAX_LENGTH = 8192
+MAX_LENGTH = 8192  # of a simulated chain; the errors of a longer one are scaled up from this
 
-_TILES = 32  # down and across: 1,024 dot products for each element that the fault reaches
-# Real tensors have heavier tails than a Gaussian, and some zeros. These deviations are of the
-# logarithm of a factor on each element, and of one on each line.
-_ELEMENT_SPREAD, _LINE_SPREAD, _ZEROS = 0.65, 0.35, 0.02
-_SCALES_IN_A_BINADE = 2
+# The simulated matmul has 32 x 32 tiles, so each element that the fault reaches has 1,024 chains.
+_TILES_PER_SIDE = 32
+# Real tensors have heavier tails than a Gaussian, and some zeros. So each element and each row is
+# multiplied by a log-normal factor, whose logarithm has this standard deviation.
+_ELEMENT_SIGMA, _ROW_SIGMA = 0.65, 0.35
+_SHARE_OF_ZEROS = 0.02
+_SCALES_PER_BINADE = 2  # how finely the cache tells the operands' scales apart
 
 
-class Product(NamedTuple):
-    """What a matmul's errors depend on: its inner dimension, and its operands' RMS."""
+class MatmulStats(NamedTuple):
+    """What a fault's errors in a matmul depend on.
+
+    Attributes:
+        length: The number of products in each output, which is normally the inner dimension.
+        a_rms: The root mean square of the left operand.
+        b_rms: The same for the right operand.
+    """
 
     length: int
-    a: float
-    b: float
+    a_rms: float
+    b_rms: float
 
 
-def product_of(matmul: Matmul) -> Product:
-    """Measure a matmul. A convolution's overlapping outputs each add up several products."""
-    a, b = rms_of(matmul.a.source), rms_of(matmul.b.source)
+def measure_matmul(matmul: Matmul) -> MatmulStats:
+    """Measure the length and the scales of a matmul, including any FP8 scale factors."""
+    a_rms, b_rms = rms_of(matmul.a.source), rms_of(matmul.b.source)
     if scales := matmul.out.scales:
-        a, b = a * rms_of(scales[0]), b * rms_of(scales[1])
-    return Product(max(matmul.macs // matmul.out.tensor.numel(), 1), a, b)
+        a_rms, b_rms = a_rms * rms_of(scales[0]), b_rms * rms_of(scales[1])
+    # This exceeds the inner dimension where a convolution adds overlapping outputs together.
+    length = max(matmul.macs // matmul.out.tensor.numel(), 1)
+    return MatmulStats(length, a_rms, b_rms)
 
 
-def guessed_product(tensor: Tensor) -> Product:
-    """Take a tensor that no matmul gave for the product of two operands of one scale, with an
-    inner dimension as long as its rows."""
+def guess_matmul_stats(tensor: Tensor) -> MatmulStats:
+    """Invent a matmul that could have produced a tensor, such as a norm's output.
+
+    Its inner dimension is the length of the tensor's rows, and both operands have the same scale.
+    """
     length = tensor.shape[-1] if tensor.dim() else 1
-    scale = math.sqrt(rms_of(tensor) / math.sqrt(length))
-    return Product(length, scale, scale)
+    rms = math.sqrt(rms_of(tensor) / math.sqrt(length))
+    return MatmulStats(length, rms, rms)
 
 
-class Source(NamedTuple):
-    """What chains need of a signature."""
+class ChainFault(NamedTuple):
+    """The parts of a signature that are needed to simulate its chains, as a key for the cache.
+
+    Attributes:
+        record: The unit.
+        identifier: The fault's ID.
+        shape: The rows and the columns of the unit's grid that the fault reaches.
+    """
 
     record: UnitRecord
     identifier: str
     shape: tuple[Span, Span]
 
     @classmethod
-    def of(cls, signature: Signature) -> "Source":
-        """Compile its unit too, so that no step pays for that."""
+    def of(cls, signature: Signature) -> "ChainFault":
+        """Take these from a signature, and compile its unit now so that no step waits for that."""
         unit_of(record_of(signature), signature.id)
         return cls(record_of(signature), signature.id, spans_of(signature))
 
 
 class ChainErrors(NamedTuple):
-    errors: NDArray[np.float64]  # of the dot products that came out wrong
-    share: float  # of all
-    factor: float = 1.0  # for the errors
+    """A fault's errors in the simulated dot products.
+
+    Attributes:
+        errors: Faulty minus fault-free, for each dot product that came out wrong.
+        wrong_share: The share of the dot products that came out wrong.
+        factor: Multiplying the errors by this takes them from the simulated scale to the real one.
+    """
+
+    errors: NDArray[np.float64]
+    wrong_share: float
+    factor: float = 1.0
 
 
 @functools.lru_cache(maxsize=16)
-def _operand(side: str, lines: int, length: int) -> Tensor:
-    """Give (lines, length) values whose RMS is 1."""
-    count = lines * length
-    spread = _ELEMENT_SPREAD * normal(0, f"{side} elements", count).reshape(lines, -1)
-    spread += _LINE_SPREAD * normal(0, f"{side} lines", lines)[:, np.newaxis]
-    values = normal(0, side, count) * np.exp(spread.ravel())
-    values[uniform(0, f"{side} zeros", count) < _ZEROS] = 0
+def _random_operand(side: str, rows: int, length: int) -> Tensor:
+    """Draw (rows, length) heavy-tailed values whose RMS is 1. `side` is "a" or "b"."""
+    count = rows * length
+    log_factors = _ELEMENT_SIGMA * normal(0, f"{side} elements", count).reshape(rows, -1)
+    log_factors += _ROW_SIGMA * normal(0, f"{side} lines", rows)[:, np.newaxis]
+    values = normal(0, side, count) * np.exp(log_factors.ravel())
+    values[uniform(0, f"{side} zeros", count) < _SHARE_OF_ZEROS] = 0
     values /= np.sqrt(np.mean(values**2))
-    return torch.from_numpy(values.astype(np.float32).reshape(lines, length))
+    return torch.from_numpy(values.astype(np.float32).reshape(rows, length))
 
 
 @functools.lru_cache(maxsize=4096)
-def _simulated(source: Source, product: Product) -> ChainErrors:
-    record, identifier, shape = source
-    unit, grid, (rows, columns) = unit_of(record, identifier), record.netlist.grid, shape
+def _simulate_chains(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
+    """Run a random matmul on a chip that is just the faulty unit, and collect the errors."""
+    unit = unit_of(fault.record, fault.identifier)
     assert not isinstance(unit, Storage)
-    a = _operand("a", _TILES * grid[0], product.length) * product.a
-    b = _operand("b", _TILES * grid[1], product.length) * product.b
-    matmul = Matmul(*operands_of(a, b.T), Output(tensor=a.new_empty(0)))  # nothing is written
-    results = multiplied(unit, matmul, Chip(1, *grid), (0, rows.start, columns.start))
+    height, width = fault.record.netlist.grid
+    row_span, column_span = fault.shape
+    a = _random_operand("a", _TILES_PER_SIDE * height, stats.length) * stats.a_rms
+    b = _random_operand("b", _TILES_PER_SIDE * width, stats.length) * stats.b_rms
+    matmul = Matmul(*operands_of(a, b.T), Output(tensor=a.new_empty(0)))  # The output is not used.
+    place = (0, row_span.start, column_span.start)
+    results = multiplied(unit, matmul, Chip(1, height, width), place)
     assert results is not None
-    _, down, across = results.elements
-    within = rows.cover(grid[0])[down % grid[0]] & columns.cover(grid[1])[across % grid[1]]
-    errors = results.errors()[within & np.isfinite(results.sums[1])]
+    _, row, column = results.elements
+    in_shape = row_span.cover(height)[row % height] & column_span.cover(width)[column % width]
+    errors = results.errors()[in_shape & np.isfinite(results.sums[1])]
     return ChainErrors(errors[errors != 0], np.count_nonzero(errors) / max(len(errors), 1))
 
 
 def _nearest_scale(rms: float) -> float:
-    steps = round(_SCALES_IN_A_BINADE * math.log2(min(max(rms, 2.0**-120), 2.0**120)))
-    return rms and float(2.0 ** (steps / _SCALES_IN_A_BINADE))
+    """Round an RMS to the nearest of the scales that are simulated. Zero stays zero."""
+    steps = round(_SCALES_PER_BINADE * math.log2(min(max(rms, 2.0**-120), 2.0**120)))
+    return float(2.0 ** (steps / _SCALES_PER_BINADE)) if rms else 0.0
 
 
-def chain_errors(source: Source, product: Product) -> ChainErrors:
-    """Simulate the nearest of a grid of products, so that a run soon has all that it needs."""
-    step = 1 << max(product.length.bit_length() - 3, 0)
-    length = min(max(round(product.length / step) * step, 1), MAX_LENGTH)
-    a, b = _nearest_scale(product.a), _nearest_scale(product.b)
-    errors, share, _ = _simulated(source, Product(length, a, b))
-    ratio = product.a * product.b / (a * b) if a and b else 1.0
-    return ChainErrors(errors, share, ratio * math.sqrt(product.length / length))
+def chain_errors(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
+    """Return a fault's errors in dot products like those that `stats` describes.
+
+    The length is rounded to three significant bits and the scales to half a binade, so that few
+    cases need simulating. The result's `factor` makes up for that rounding.
+    """
+    step = 1 << max(stats.length.bit_length() - 3, 0)
+    length = min(max(round(stats.length / step) * step, 1), MAX_LENGTH)
+    a_rms, b_rms = _nearest_scale(stats.a_rms), _nearest_scale(stats.b_rms)
+    errors, wrong_share, _ = _simulate_chains(fault, MatmulStats(length, a_rms, b_rms))
+    scale_ratio = stats.a_rms * stats.b_rms / (a_rms * b_rms) if a_rms and b_rms else 1.0
+    return ChainErrors(errors, wrong_share, scale_ratio * math.sqrt(stats.length / length))

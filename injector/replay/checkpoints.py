@@ -1,7 +1,8 @@
-"""Keeping corrupted weights out of state dicts, deep copies and pickles.
+"""Keeps corrupted weights out of state dicts, deep copies and pickles of a model.
 
-Torch's own methods are wrapped for as long as a block is open. A hook on a module would itself stay
-in every copy and pickle of the model.
+`stored_weights` uses this while any `inject` block with `target="weights"` is open. It wraps three
+of torch's own methods for that time. A hook on the model would not do, because the hook itself
+would stay in every copy and pickle.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stuckat.injector.replay.corruption import is_plain, memory_of
+from stuckat.injector.replay.corruption import is_dense_float, memory_of
 from stuckat.intercept.torch_internals import replaced, shard_of
 
 Method = Callable[..., Any]
@@ -21,26 +22,27 @@ _within_state_dict = ContextVar("within_state_dict", default=False)
 
 
 def _addresses(tensor: Tensor) -> range:
-    """Give the bytes of memory that this rank's part of a tensor spans."""
+    """Return the range of byte addresses that this rank's part of a tensor spans."""
     values = shard_of(tensor).data
-    if not is_plain(values) or not values.numel():
+    if not is_dense_float(values) or not values.numel():
         return range(0)
     return range(values.data_ptr(), values.data_ptr() + memory_of(values).nbytes)
 
 
 def _copy_shared_entries(state: dict[str, Any], weights: Sequence[Tensor]) -> None:
-    """Replace each entry that shares memory with one of the weights by a copy.
+    """In a state dict, replace each entry that shares memory with one of `weights` by a copy.
 
-    Tied weights share one copy, since that is how `save_pretrained` knows them. A parameter itself,
-    which `keep_vars` asks for, is left in place.
+    Tied weights get one shared copy, because `save_pretrained` recognises them by their memory. An
+    entry that is the parameter itself, as `keep_vars=True` asks for, is left in place.
     """
     at_risk = set(map(_addresses, weights))
     copies: dict[object, Tensor] = {}
     for name, value in state.items():
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-            own = _addresses(value)
-            if any(own.start < other.stop and other.start < own.stop for other in at_risk):
-                if (view := (own, value.shape, value.stride())) not in copies:
+            span = _addresses(value)
+            if any(span.start < other.stop and other.start < span.stop for other in at_risk):
+                view = span, value.shape, value.stride()
+                if view not in copies:
                     copies[view] = value.clone()
                 state[name] = copies[view]
 
@@ -53,8 +55,8 @@ def healthy_checkpoints(
     """Within the block, whatever is saved or copied of a model has its healthy weights.
 
     Args:
-        at_risk: Gives the weights that are corrupt, or may become so.
-        briefly_healthy: Opens a block in which one weight is healthy, or with None, all are.
+        at_risk: Returns the weights that are corrupt, or may become so.
+        briefly_healthy: Opens a block in which the given weight is healthy. None means all weights.
     """
 
     def wrap_state_dict(state_dict: Method) -> Method:
@@ -84,7 +86,8 @@ def healthy_checkpoints(
         def healthy_reduce(weight: Tensor, protocol: int) -> Any:
             rebuild, (values, *others) = reduce(weight, protocol)
             if any(weight is other for other in at_risk()):
-                with briefly_healthy(weight):  # `torch.save` reads the values only at its end.
+                # `torch.save` reads the values only after this has returned, so it needs a copy.
+                with briefly_healthy(weight):
                     values = values.clone()
             return rebuild, (values, *others)
 

@@ -1,4 +1,9 @@
-"""Corrupting one tensor, in the tiles that a pattern draws."""
+"""Applies a replayed fault's errors to one tensor, in place and on the tensor's device.
+
+This is replay's last step, which `Target.corrupt` calls. It views the tensor as a matrix, has an
+`ErrorPattern` draw the elements, and changes only those. The `Change` that it returns goes to the
+event log, and lets `stored_weights` undo the corruption.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,120 +16,155 @@ from torch import Tensor
 
 from stuckat.core.dtypes import DTYPES, FORMAT_OF
 from stuckat.gates.simulate.bits import Words
-from stuckat.injector.replay.chain_profile import ChainErrors, Product
-from stuckat.injector.replay.patterns import Indices, Pattern, chosen_by
+from stuckat.injector.replay.chain_profile import ChainErrors, MatmulStats
+from stuckat.injector.replay.patterns import ErrorPattern, Indices, select_by_picks
 from stuckat.injector.rounding import (
     bits_of,
-    rounded,
-    scale_for,
-    scaled_and_rounded,
-    with_bits_changed,
+    flip_bits,
+    round_result,
+    scale_and_round,
+    tensor_scale,
 )
 
-# Which axes of a tensor are the columns of the matrix that a matmul would have given: the last one,
-# the second (its channels), or all after the first (the rest of a weight).
-Columns = Literal["last", "channels", "rest"]
+# Which axes of a tensor are the columns when it is viewed as a matrix. "last" is the last axis,
+# "channels" is the second, as in a convolution, and "rest" is all but the first, as in a weight.
+ColumnAxes = Literal["last", "channels", "rest"]
 
 
 class Change(NamedTuple):
-    """What was done to a tensor."""
+    """What `corrupt_tiles` did to a tensor.
 
-    memory: Tensor  # a flat view of the tensor's memory
-    offsets: Tensor  # in that
-    stored: Tensor  # what it held there
-    before: Tensor  # the same, but rounded if its format is emulated
+    Attributes:
+        memory: A flat view of the tensor's memory.
+        offsets: The positions in `memory` that the fault reached.
+        original: The values that were there.
+        before: The same values as the fault met them, so rounded if the format is emulated.
+        after: The corrupted values.
+        details: The event's columns for the formats and the tile.
+    """
+
+    memory: Tensor
+    offsets: Tensor
+    original: Tensor
+    before: Tensor
     after: Tensor
-    details: dict[str, Any]  # for its event
+    details: dict[str, Any]
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Tell whether a tensor holds floating-point values in memory that we can index."""
-    dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return dense and tensor.dtype in FORMAT_OF
+def is_dense_float(tensor: Tensor) -> bool:
+    """Tell whether a tensor holds floating-point values in ordinary memory that we can index."""
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype in FORMAT_OF
 
 
 def memory_of(tensor: Tensor) -> Tensor:
-    """View as one row all the memory that a tensor spans, with any gaps."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.as_strided((1 + sum((size - 1) * stride for size, stride in steps),), (1,))
+    """Return a flat view of all the memory that a tensor spans, including any gaps."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last_offset = sum((size - 1) * stride for size, stride in axes)
+    return tensor.as_strided((last_offset + 1,), (1,))
 
 
-def _offsets(tensor: Tensor, elements: Indices) -> Indices:
-    """Find in memory the elements that have these numbers in the tensor's own order."""
+def _memory_offsets(tensor: Tensor, elements: Indices) -> Indices:
+    """Convert positions in a tensor's row-major order to offsets in its memory."""
     if tensor.is_contiguous():
         return elements
     offsets: Indices = np.dot(tensor.stride(), np.unravel_index(elements, tensor.shape))
     return offsets
 
 
-def _on_device(values: NDArray[Any], beside: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(beside.device, non_blocking=True)
+def _to_device_of(tensor: Tensor, values: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(values).to(tensor.device, non_blocking=True)
 
 
-def altered(
+def apply_errors(
     values: Tensor,
-    pattern: Pattern,
+    pattern: ErrorPattern,
     picks: Words,
     chains: ChainErrors | None,
     fmt: str,
     scale: Tensor | float,
 ) -> Tensor:
-    """Give each value the chain's error that it picks, or else its mask, in `fmt` at `scale`."""
+    """Return a copy of some values in which each has one of the fault's errors.
+
+    Args:
+        values: (elements,): the healthy values.
+        pattern: Supplies the bit masks.
+        picks: 32 random bits for each value, which select its error.
+        chains: The errors to add, for the "chain" profile. If None, bits are flipped instead.
+        fmt: The format in which bits are flipped.
+        scale: The factor on the values before they are rounded to `fmt`.
+    """
     if chains:
         with np.errstate(over="ignore"):
-            errors = chosen_by(picks, chains.errors) * chains.factor
-            return values + _on_device(errors.astype(f"f{max(values.element_size(), 4)}"), values)
-    size = DTYPES[fmt].itemsize
-    flips = pattern.flips(8 * size)
-    masks = chosen_by(picks, flips.masks).astype(f"u{size}").view(f"i{size}")
-    return with_bits_changed(values, flips.one_way, _on_device(masks, values), fmt, scale)
+            errors = select_by_picks(picks, chains.errors) * chains.factor
+            errors = errors.astype(f"f{max(values.element_size(), 4)}")
+            return values + _to_device_of(values, errors)
+    itemsize = DTYPES[fmt].itemsize
+    flips = pattern.flips(8 * itemsize)
+    masks = select_by_picks(picks, flips.masks).astype(f"u{itemsize}").view(f"i{itemsize}")
+    return flip_bits(values, flips.one_way, _to_device_of(values, masks), fmt, scale)
+
+
+def _as_matrix(tensor: Tensor, column_axes: ColumnAxes) -> tuple[Tensor, int, int]:
+    """Return a view whose column axes come last, and its numbers of rows and of columns."""
+    if tensor.dim() <= 1:
+        return tensor, 1, tensor.numel()
+    view = tensor.movedim(1, -1) if column_axes == "channels" else tensor
+    row_axes = 1 if column_axes == "rest" else view.dim() - 1
+    return view, math.prod(view.shape[:row_axes]), math.prod(view.shape[row_axes:])
 
 
 def corrupt_tiles(
     tensor: Tensor,
-    pattern: Pattern,
+    pattern: ErrorPattern,
     *,
-    columns: Columns,
+    column_axes: ColumnAxes,
     emulated: str | None,
     seed: int,
     purpose: str,
-    product: Callable[[], Product],
+    measure: Callable[[], MatmulStats],
 ) -> Change:
-    """Corrupt a tensor in place.
+    """Corrupt a tensor in place, in the tiles that a pattern draws.
 
     Args:
-        tensor: One that `is_plain`, and is not empty.
+        tensor: It must pass `is_dense_float`, and must not be empty.
         pattern: The fault's errors.
-        columns: How to see the tensor as a matrix.
-        emulated: The format that `emulate` rounds this tensor to, if it does.
-        seed: The site's.
-        purpose: With the seed, it decides the draws.
-        product: Measures the matmul behind the tensor, which only the "chain" profile needs.
+        column_axes: How to view the tensor as a matrix.
+        emulated: The format that `emulate` will round this tensor to, if any.
+        seed: The site's seed.
+        purpose: Names the tensor and the step. With the seed, it decides the draws.
+        measure: Measures the matmul that gave the tensor. Only the "chain" profile calls it.
     """
-    view = tensor.movedim(1, -1) if columns == "channels" and tensor.dim() > 1 else tensor
-    row_axes = max(min(1, view.dim() - 1) if columns == "rest" else view.dim() - 1, 0)
-    sides = math.prod(view.shape[:row_axes]), math.prod(view.shape[row_axes:])
-    chains = pattern.chain_errors(product()) if pattern.has_chains else None
-    places = pattern.places(*sides, seed, purpose, chains)
-    held = emulated or FORMAT_OF[tensor.dtype]
-    fmt = pattern.format_for(held)
+    view, rows, columns = _as_matrix(tensor, column_axes)
+    chains = pattern.chain_errors(measure()) if pattern.has_chains else None
+    drawn = pattern.draw_elements(rows, columns, seed, purpose, chains)
+    tensor_format = emulated or FORMAT_OF[tensor.dtype]
+    fault_format = pattern.format_for(tensor_format)
 
-    offsets = _on_device(_offsets(view, places.elements), tensor)
+    offsets = _to_device_of(tensor, _memory_offsets(view, drawn.elements))
     memory = memory_of(tensor)
-    before = stored = memory[offsets]
-    held_values = tensor
-    if emulated:  # the fault meets the rounded values
-        held_values = scaled_and_rounded(tensor, emulated)
-        before = rounded(stored, emulated, scale_for(tensor, emulated))
-    scale = 1.0 if chains else scale_for(held_values, fmt)
-    after = altered(before, pattern, places.picks, chains, fmt, scale)
-    if emulated and (chains or emulated != fmt):
-        after = rounded(after, emulated, scale_for(held_values, emulated))
+    before = original = memory[offsets]
+    rounded_tensor = tensor
+    if emulated:  # The fault meets the values as the emulated format would hold them.
+        rounded_tensor = scale_and_round(tensor, emulated)
+        before = round_result(original, emulated, tensor_scale(tensor, emulated))
+    scale = 1.0 if chains else tensor_scale(rounded_tensor, fault_format)
+    after = apply_errors(before, pattern, drawn.picks, chains, fault_format, scale)
+    if emulated and (chains or emulated != fault_format):
+        after = round_result(after, emulated, tensor_scale(rounded_tensor, emulated))
     after = after.to(tensor.dtype)
-    # `emulate` rounds later. Until then, a check must find the other values as they were computed.
-    memory[offsets] = (
-        torch.where(bits_of(after) == bits_of(before), stored, after) if emulated else after
-    )
-    top, left = places.corner or (None, None)
-    details = {"fault_format": fmt, "tensor_format": held, "tile_row": top, "tile_column": left}
-    return Change(memory, offsets, stored, before, after, details)
+
+    if emulated:
+        # `emulate` rounds the tensor later. Until then, values that the fault did not change must
+        # stay unrounded, or a detector's check would see the rounding as an error.
+        memory[offsets] = torch.where(bits_of(after) == bits_of(before), original, after)
+    else:
+        memory[offsets] = after
+    top, left = drawn.corner or (None, None)
+    details = {
+        "fault_format": fault_format,
+        "tensor_format": tensor_format,
+        "tile_row": top,
+        "tile_column": left,
+    }
+    return Change(memory, offsets, original, before, after, details)

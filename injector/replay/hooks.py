@@ -1,5 +1,9 @@
-"""Replay in what is no single matmul's result: a norm, attention, any module's output, or a
-parameter's gradient. These are reached by hooks that last for one eager call, or for one step."""
+"""Hooks through which replay reaches a tensor that is not the result of a single matmul.
+
+Those are a norm's tensors, attention's product, any module's output, and the parameters' gradients
+for a `GradientBias`. `ReplayHandler` adds a hook for just one eager call of the layer, or for one
+step in the case of a `GradientBias`, so none stays in a copy of the model.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +19,8 @@ from stuckat.core.errors import OptionError
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.parallel import on_local_part
-from stuckat.injector.replay.corruption import is_plain
-from stuckat.injector.replay.layer_graph import LayerGraph, on_gradient
+from stuckat.injector.replay.corruption import is_dense_float
+from stuckat.injector.replay.layer_graph import LayerGraph, hook_gradient
 from stuckat.injector.replay.site import Target
 from stuckat.intercept.torch_internals import (
     in_backward,
@@ -30,11 +34,13 @@ from stuckat.intercept.torch_internals import (
 _FUSED_ATTENTION = "scaled_dot_product_attention"
 _BATCHED_PRODUCTS = ("matmul", "bmm", "einsum", "__matmul__")
 
-IsRunning = Callable[[], bool]  # a graph may outlive the `with` block, and must then be healthy
+# Tells whether the `inject` block is still open. An autograd graph may outlive the block, and its
+# backward pass must then be healthy.
+IsOpen = Callable[[], bool]
 
 
-class _Corruption(torch.autograd.Function):
-    """A faulty chip does not know of its error, so the backward pass does not either."""
+class _StraightThrough(torch.autograd.Function):
+    """Changes a tensor, and passes its gradient back untouched, as a faulty chip would."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -46,107 +52,125 @@ class _Corruption(torch.autograd.Function):
 
 
 def _changed_copy(tensor: Tensor, target: Target, change: Callable[[Tensor], object]) -> Tensor:
-    """Give a copy that `change` has worked on, since autograd may have saved the tensor itself."""
+    """Return a copy that `change` has modified in place. Autograd may have saved the original."""
 
     def on_copy(local: Tensor) -> Tensor:
-        if not is_plain(local.detach()):
+        if not is_dense_float(local.detach()):
             raise OptionError(
                 f"layer {target.layer.name!r} must give a dense floating-point tensor"
             )
-        with without_dispatch_modes():  # selective checkpointing would keep what we compute
+        # Selective checkpointing is a dispatch mode, and would otherwise cache these operations.
+        with without_dispatch_modes():
             copy = local.detach().clone()
             change(copy)
         return copy
 
     if under_torch_func():
         raise OptionError("replay cannot corrupt this layer under torch.func; use backward()")
-    corrupted: Tensor = _Corruption.apply(tensor, on_copy)  # type: ignore[no-untyped-call]
+    corrupted: Tensor = _StraightThrough.apply(tensor, on_copy)  # type: ignore[no-untyped-call]
     return corrupted
 
 
-def _reach(
-    target: Target, inputs: Sequence[Tensor], output: Tensor, is_running: IsRunning
+def _corrupt_call(
+    target: Target, inputs: Sequence[Tensor], output: Tensor, is_open: IsOpen
 ) -> Tensor:
-    """Corrupt a call's output, or arrange for one of its gradients to be corrupted."""
+    """Corrupt one call of a layer in the target's phase, and return the output to use.
+
+    In the forward phase that is a corrupted copy. For a gradient it is the output itself, and a
+    hook is left on the autograd node that will compute the gradient.
+    """
     if target.phase == FORWARD:
-        is_logged = not in_backward()  # a recomputation was logged the first time
+        is_logged = not in_backward()  # A recomputation was logged the first time.
         return _changed_copy(output, target, functools.partial(target.corrupt, is_logged=is_logged))
     graph = LayerGraph(target.layer.module, inputs, output)
     find = graph.weight_gradient if target.phase == GRAD_WEIGHTS else graph.input_gradient
     if (slot := find(target.pick)) is not None:
         change = functools.partial(target.corrupt, is_logged=True)
-        on_gradient(
-            slot, lambda grad: _changed_copy(grad, target, change) if is_running() else grad
-        )
+        hook_gradient(slot, lambda grad: _changed_copy(grad, target, change) if is_open() else grad)
     return output
 
 
 @contextmanager
-def output_hooked(
-    target: Target, is_running: IsRunning, *, only_without_matmul: bool = False
+def output_hook(
+    target: Target, is_open: IsOpen, *, only_without_matmul: bool = False
 ) -> Iterator[None]:
-    """Within the block, reach what the target's module gives, before its own hooks see that.
+    """Within the block, corrupt the output or a gradient of the target's module.
+
+    The module's other forward hooks see the corrupted output.
 
     Args:
-        target: The layer and its phase. Of several outputs, the first floating-point one counts.
-        is_running: Whether the fault is still in the model.
-        only_without_matmul: Leave a call alone if the fault has met one of its matmuls.
+        target: The layer and its phase. Of several outputs, the first floating-point one is used.
+        is_open: Tells whether the fault is still in the model.
+        only_without_matmul: Leave the call alone if it ran a matmul, since that has taken the
+            fault.
     """
-    seen = target.matmuls_seen
+    matmuls_before = target.matmuls_seen
 
     def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if only_without_matmul and target.matmuls_seen != seen:
+        if only_without_matmul and target.matmuls_seen != matmuls_before:
             return output
         tensors = tensors_in(output)
-        if (first := next((x for x in tensors if x.is_floating_point()), None)) is None:
+        first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        if first is None:
             raise OptionError(f"layer {target.layer.name!r} gives no floating-point tensor")
-        changed = _reach(target, tensors_in((args, kwargs)), first, is_running)
+        changed = _corrupt_call(target, tensors_in((args, kwargs)), first, is_open)
         return map_tensors(lambda tensor: changed if tensor is first else tensor, output)
 
     with target.layer.module.register_forward_hook(hook, prepend=True, with_kwargs=True):
         yield
 
 
-class AttentionProduct(TorchFunctionMode):
-    """Reaches the product of attention's weights and values, fused or after a softmax."""
+class AttentionProductHook(TorchFunctionMode):
+    """Within one call of an attention module, corrupts the product of its weights and values.
 
-    def __init__(self, target: Target, is_running: IsRunning) -> None:
+    That product is the first call of fused attention, or else the first matmul after a softmax.
+    """
+
+    def __init__(self, target: Target, is_open: IsOpen) -> None:
         super().__init__()
-        self._target, self._is_running = target, is_running
-        self._awaited: tuple[str, ...] = (_FUSED_ATTENTION,)
+        self._target, self._is_open = target, is_open
+        self._awaited_functions: tuple[str, ...] = (_FUSED_ATTENTION,)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
-        if name in self._awaited:
-            self._awaited = ()
-            return _reach(self._target, tensors_in((args, kwargs)), result, self._is_running)
-        if name == "softmax" and self._awaited:
-            self._awaited = _BATCHED_PRODUCTS
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        if name in self._awaited_functions:
+            self._awaited_functions = ()
+            return _corrupt_call(self._target, tensors_in((args, kwargs)), result, self._is_open)
+        if name == "softmax" and self._awaited_functions:
+            self._awaited_functions = _BATCHED_PRODUCTS
         return result
 
 
-class BiasedGradients(ExitStack):
-    """One step's hooks on parameters. They are added as layers run, since FSDP swaps them in."""
+class GradientBiasHooks(ExitStack):
+    """The parameter hooks that add a `GradientBias` during one step. `close` removes them.
+
+    A layer's hooks are added only when it runs, because FSDP swaps its parameters in just then.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        # Keyed by the site's index and the parameter's id. Holding the parameter reserves that id.
         self._hooked: dict[tuple[int, int], Tensor] = {}
 
     def add(self, target: Target) -> None:
-        fault, log = target.site.site.fault, target.site.log
+        """Hook the trainable parameters of a target's layer, once for each site."""
+        fault, log = target.site.config.fault, target.site.log
         assert isinstance(fault, GradientBias)
 
         def add_bias(gradient: Tensor) -> None:
-            before, held = gradient.clone(), FORMAT_OF[gradient.dtype]
-            log.add(target.draw, before, gradient.add_(fault.size).clone(), tensor_format=held)
+            before = gradient.clone()
+            after = gradient.add_(fault.size).clone()
+            log.add_corruption(target.draw, before, after, tensor_format=FORMAT_OF[gradient.dtype])
 
         @never_compiled
         def hook(gradient: Tensor) -> Tensor:
             return _changed_copy(gradient, target, add_bias)
 
         for parameter in target.layer.own_parameters():
-            if parameter.requires_grad and (target.site.number, id(parameter)) not in self._hooked:
-                self._hooked[target.site.number, id(parameter)] = parameter
+            key = target.site.index, id(parameter)
+            if parameter.requires_grad and key not in self._hooked:
+                self._hooked[key] = parameter
                 self.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]

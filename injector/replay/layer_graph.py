@@ -1,7 +1,8 @@
-"""Reaching the gradients that one call of a layer computes, without changing autograd's graph.
+"""Finds the autograd node that computes a layer's gradient, so that `hooks` can corrupt it there.
 
-A hook on the layer's own node sees a gradient before it is added to those of other uses (a residual
-branch, a tied weight, an earlier micro-batch), and before any reduction across ranks.
+A hook on that node sees the gradient of one call of the layer alone. That is before it is added to
+the gradients from other uses (a residual branch, a tied weight, an earlier micro-batch), and before
+any reduction across ranks. The graph itself is not changed, so its order of summation stays.
 """
 
 import bisect
@@ -14,79 +15,105 @@ from torch import Tensor, nn
 
 from stuckat.intercept.torch_internals import leaf_of, never_compiled, node_name, node_number
 
-Edge = tuple[Any, int]  # a node, and which of its outputs
+# Identifies a tensor of the forward pass: its grad_fn, and which of that node's outputs it is.
+Edge = tuple[Any, int]
 
-_PASSING = ("ToCopyBackward0",)  # autocast's conversion
-_VIEWS = ("ViewBackward0", "UnsafeViewBackward0", "TBackward0")  # which may come before those
+_CASTS = ("ToCopyBackward0",)  # as autocast inserts them
+_VIEWS = ("ViewBackward0", "UnsafeViewBackward0", "TBackward0")
 
 
-class Slot(NamedTuple):
-    """A node, and which of the gradients that it gives."""
+class GradientSlot(NamedTuple):
+    """One of the gradients that an autograd node computes.
+
+    Attributes:
+        node: The node.
+        position: The gradient's position among the node's results.
+    """
 
     node: Any
-    number: int
+    position: int
 
 
 def _edge_of(tensor: Tensor) -> Edge:
-    """A leaf has no grad_fn, so its gradient is keyed by the tensor's id."""
+    """Identify a tensor. A leaf has no grad_fn, so the tensor's id stands in for one."""
     return (id(tensor), 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
 class LayerGraph:
-    """The autograd nodes between a call's output, and its inputs and parameters."""
+    """The part of autograd's graph that one call of a layer has built.
+
+    Args:
+        module: The layer.
+        inputs: The tensors that it was called with.
+        output: The tensor that it returned. The graph is walked from here back to the inputs and
+            the parameters.
+    """
 
     def __init__(self, module: nn.Module, inputs: Sequence[Tensor], output: Tensor) -> None:
-        self._inputs = list(dict.fromkeys(map(_edge_of, inputs)))
-        self._readers: dict[Edge, list[Slot]] = defaultdict(list)
-        biases = {id(bias) for name, bias in module.named_parameters() if "bias" in name}
-        # A weight may be handed over as an argument, or be computed before the call, as in pruning.
-        given: list[Tensor] = [x for x in inputs[1:] if isinstance(x, nn.Parameter)]
-        given += [x for x in [vars(module).get("weight")] if isinstance(x, Tensor)]
-        self._weights = {_edge_of(weight): weight.numel() for weight in given}
-        self._inputs = [edge for edge in self._inputs if edge not in self._weights]
-        waiting = [output.grad_fn] if output.grad_fn else []
-        seen = set(waiting)
-        for node in waiting:
-            for at, (source, number) in enumerate(node.next_functions):
-                leaf = leaf_of(source)
-                edge = (source, number) if leaf is None else _edge_of(leaf)
-                self._readers[edge].append(Slot(node, at))
-                if source is None or edge in self._inputs or edge in self._weights:
-                    continue
-                if leaf is not None and id(leaf) not in biases:
-                    self._weights[edge] = leaf.numel()
-                elif leaf is None and source not in seen:
-                    seen.add(source)
-                    waiting.append(source)
+        # Some weights are not the module's own parameters. One may be passed as an argument, or be
+        # computed before the call, as in pruning. The walk below finds the others.
+        weights: list[Tensor] = [x for x in inputs[1:] if isinstance(x, nn.Parameter)]
+        if isinstance(computed_weight := vars(module).get("weight"), Tensor):
+            weights.append(computed_weight)
+        self._weight_sizes = {_edge_of(weight): weight.numel() for weight in weights}
+        input_edges = dict.fromkeys(map(_edge_of, inputs))
+        self._inputs = [edge for edge in input_edges if edge not in self._weight_sizes]
+        # For each tensor, the gradients that are summed into its own: one for each use of it.
+        self._terms: dict[Edge, list[GradientSlot]] = defaultdict(list)
 
-    def _producer(self, edge: Edge) -> Slot:
-        """Of several terms take the last operation's, and go on past what only passes it along."""
-        slot = max(self._readers[edge], key=lambda slot: node_number(slot.node))
-        ahead = slot
-        while node_name(ahead.node) in _PASSING + _VIEWS and len(self._readers[ahead.node, 0]) == 1:
-            passed, (ahead,) = ahead, self._readers[ahead.node, 0]
-            slot = ahead if node_name(passed.node) in _PASSING else slot
+        bias_ids = {id(bias) for name, bias in module.named_parameters() if "bias" in name}
+        queue = [output.grad_fn] if output.grad_fn else []
+        visited = set(queue)
+        for node in queue:
+            for position, (source, output_number) in enumerate(node.next_functions):
+                leaf = leaf_of(source)
+                edge = (source, output_number) if leaf is None else _edge_of(leaf)
+                self._terms[edge].append(GradientSlot(node, position))
+                if source is None or edge in self._inputs or edge in self._weight_sizes:
+                    continue
+                if leaf is not None and id(leaf) not in bias_ids:
+                    self._weight_sizes[edge] = leaf.numel()
+                elif leaf is None and source not in visited:
+                    visited.add(source)
+                    queue.append(source)
+
+    def _slot_for(self, edge: Edge) -> GradientSlot:
+        """Find where a tensor's gradient is computed.
+
+        If the layer uses the tensor several times, this takes the term from the last use. If that
+        use is a cast, perhaps behind views, it takes the gradient that enters the cast, which is
+        still in the format that the layer computed it in.
+        """
+        slot = max(self._terms[edge], key=lambda term: node_number(term.node))
+        current = slot
+        while node_name(current.node) in _CASTS + _VIEWS and len(self._terms[current.node, 0]) == 1:
+            is_cast = node_name(current.node) in _CASTS
+            (current,) = self._terms[current.node, 0]
+            if is_cast:
+                slot = current
         return slot
 
-    def input_gradient(self, pick: float) -> Slot | None:
-        """`pick`, from 0 to 1, chooses among several inputs."""
-        edges = [edge for edge in self._inputs if self._readers[edge]]
-        return self._producer(edges[int(pick * len(edges))]) if edges else None
+    def input_gradient(self, pick: float) -> GradientSlot | None:
+        """Find the gradient of an input, if any has one. `pick`, from 0 to 1, chooses which."""
+        edges = [edge for edge in self._inputs if self._terms[edge]]
+        return self._slot_for(edges[int(pick * len(edges))]) if edges else None
 
-    def weight_gradient(self, pick: float) -> Slot | None:
-        """Among several weights, each is as likely as its size."""
-        edges = [edge for edge in self._weights if self._readers[edge]]
-        ends = list(itertools.accumulate(self._weights[edge] for edge in edges))
-        return self._producer(edges[bisect.bisect(ends, pick * ends[-1])]) if edges else None
+    def weight_gradient(self, pick: float) -> GradientSlot | None:
+        """Find the gradient of a weight, if any has one. `pick`, from 0 to 1, chooses by size."""
+        edges = [edge for edge in self._weight_sizes if self._terms[edge]]
+        ends = list(itertools.accumulate(self._weight_sizes[edge] for edge in edges))
+        return self._slot_for(edges[bisect.bisect(ends, pick * ends[-1])]) if edges else None
 
 
-def on_gradient(slot: Slot, change: Callable[[Tensor], Tensor]) -> None:
-    number = slot.number  # a hook that held its own node would keep the graph alive
+def hook_gradient(slot: GradientSlot, change: Callable[[Tensor], Tensor]) -> None:
+    """Have the backward pass replace the gradient in `slot` by `change(gradient)`."""
+    # The hook must not refer to `slot`, since holding its own node would keep the graph alive.
+    position = slot.position
 
     @never_compiled
     def hook(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
-        if (gradient := gradients[number]) is None:
+        if (gradient := gradients[position]) is None:
             return None
-        return (*gradients[:number], change(gradient), *gradients[number + 1 :])
+        return (*gradients[:position], change(gradient), *gradients[position + 1 :])
 
     slot.node.register_hook(hook)

@@ -1,4 +1,9 @@
-"""Drawing where a fault corrupts a matrix, and with which errors."""
+"""Draws which elements of a matrix a replayed fault corrupts, and which error each one gets.
+
+A tile is drawn first, then elements within the part of the tile that the signature's shape covers.
+Each element also gets a *pick*: 32 random bits that select its error from the fault's list of
+errors. This module works on indices alone, and `corruption` applies the result to a tensor.
+"""
 
 import functools
 import math
@@ -13,7 +18,12 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import few_uniform, random_words, uniform
 from stuckat.gates.simulate.bits import Words
 from stuckat.injector.baselines import BitFlip
-from stuckat.injector.replay.chain_profile import ChainErrors, Product, Source, chain_errors
+from stuckat.injector.replay.chain_profile import (
+    ChainErrors,
+    ChainFault,
+    MatmulStats,
+    chain_errors,
+)
 from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.shape import spans_of
@@ -21,159 +31,211 @@ from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES
 
 TILE_SIDE = 16
-_HALF = np.uint64(2**32 - 1)
-_LEAST_CHANCE = 1e-15  # below this, a sum of gaps could overflow
+_LOW_32_BITS = np.uint64(2**32 - 1)
+_MIN_CHANCE = 1e-15  # A smaller chance counts as 0, since the sum of its gaps could overflow.
 
 Indices = NDArray[np.int64]
-_remembered_errors = functools.lru_cache(maxsize=32)(errors_of)
+_cached_errors_of = functools.lru_cache(maxsize=32)(errors_of)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Places:
-    corner: tuple[int, int] | None  # of the tile, if there is only one
-    elements: Indices  # row * columns + column
-    picks: Words  # 32 random bits for each, which choose its error
+class DrawnElements:
+    """The elements of one matrix that a fault corrupts.
+
+    Attributes:
+        corner: The top row and left column of the tile. It is None with `spread`.
+        elements: Each element's position, as row * columns + column.
+        picks: Each element's pick.
+    """
+
+    corner: tuple[int, int] | None
+    elements: Indices
+    picks: Words
 
 
 @dataclass(frozen=True, slots=True)
 class Flips:
-    masks: Words  # to choose among
-    one_way: tuple[int, int]  # the bits that only rise, and that only fall
+    """The bit flips that a fault can cause in one value.
 
-
-def _packed(flips: Flips, width: int) -> Flips:
-    """Cut a stored word's flips into those of the narrower values that lie side by side in it."""
-    shifts, ones = np.arange(0, 64, width, dtype=np.uint64), np.uint64(2**width - 1)
-    parts, seen = flips.masks[:, np.newaxis] >> shifts & ones, np.bitwise_or.reduce(flips.masks)
-
-    def folded(bits: np.uint64) -> int:
-        return int(np.bitwise_or.reduce(bits >> shifts & ones))
-
-    rise, fall = (folded(seen) & ~folded(seen & ~np.uint64(each)) for each in flips.one_way)
-    return Flips(parts[parts != 0], (rise, fall))
-
-
-def picks_for(seed: int, purpose: str, count: int) -> Words:
-    return random_words(seed, purpose, count) & _HALF
-
-
-def _each_with_chance(count: int, chance: float, seed: int, purpose: str) -> tuple[Indices, Words]:
-    """Choose indices below `count` by drawing the gaps between them, so that few cost little.
-
-    A random word's upper half gives a gap, and its lower half is returned.
+    Attributes:
+        masks: The XOR masks to draw from. A more frequent mask is listed more often.
+        one_way: The bits that flip only from 0 to 1, and those that flip only from 1 to 0.
     """
-    if chance < _LEAST_CHANCE or chance == 1:
-        count *= chance == 1
-        return np.arange(count), picks_for(seed, purpose, count)
+
+    masks: Words
+    one_way: tuple[int, int]
+
+
+def _split_word_flips(flips: Flips, width: int) -> Flips:
+    """Turn a stored word's flips into those of the `width`-bit values that lie side by side in it.
+
+    A value's bit is one-way only if every bit of the word that maps to it, and ever flips, is.
+    """
+    shifts, ones = np.arange(0, 64, width, dtype=np.uint64), np.uint64(2**width - 1)
+    value_masks = flips.masks[:, np.newaxis] >> shifts & ones
+    ever_flipped = np.bitwise_or.reduce(flips.masks)
+
+    def in_any_value(word_bits: np.uint64) -> int:
+        return int(np.bitwise_or.reduce(word_bits >> shifts & ones))
+
+    only_rise, only_fall = (
+        in_any_value(ever_flipped) & ~in_any_value(ever_flipped & ~np.uint64(one_way_bits))
+        for one_way_bits in flips.one_way
+    )
+    return Flips(value_masks[value_masks != 0], (only_rise, only_fall))
+
+
+def draw_picks(seed: int, purpose: str, count: int) -> Words:
+    """Draw `count` picks, which depend only on `seed` and `purpose`."""
+    return random_words(seed, purpose, count) & _LOW_32_BITS
+
+
+def select_by_picks(picks: Words, choices: NDArray[Any]) -> NDArray[Any]:
+    """Return one of the `choices` for each pick. All choices are equally likely."""
+    indices = (picks * np.uint64(len(choices))) >> np.uint64(32)
+    selected: NDArray[Any] = choices[indices.view(np.int64)]
+    return selected
+
+
+def _bernoulli_indices(count: int, chance: float, seed: int, purpose: str) -> tuple[Indices, Words]:
+    """Choose each index below `count` with a given chance, and return those with a pick for each.
+
+    It draws the geometric gaps between chosen indices, so the cost follows the number chosen and
+    not `count`. The upper half of a random word gives a gap, and the lower half a pick.
+    """
+    if chance < _MIN_CHANCE or chance == 1:
+        chosen_count = count if chance == 1 else 0
+        return np.arange(chosen_count), draw_picks(seed, purpose, chosen_count)
     expected = count * chance
-    draws = int(expected + 4 * expected**0.5) + 8
+    draws = int(expected + 4 * expected**0.5) + 8  # nearly always enough to get past `count`
     while True:
         words = random_words(seed, purpose, draws)
         gaps = np.log(((words >> np.uint64(32)) + 0.5) / 2**32) / math.log1p(-chance)
         chosen = (gaps.astype(np.int64) + 1).cumsum() - 1
         if (end := int(chosen.searchsorted(count))) < draws:
-            return chosen[:end], words[:end] & _HALF
+            return chosen[:end], words[:end] & _LOW_32_BITS
         draws *= 2
 
 
-def chosen_by(picks: Words, choices: NDArray[Any]) -> NDArray[Any]:
-    chosen: NDArray[Any] = choices[
-        (picks * np.uint64(len(choices)) >> np.uint64(32)).view(np.int64)
-    ]
-    return chosen
-
-
-def _cover(signature: Signature) -> NDArray[np.bool_]:
+def _shape_mask(signature: Signature) -> NDArray[np.bool_]:
     """Mark the elements of a tile that a signature's shape covers."""
     info = record_of(signature).info
     grid = info["grid_rows"], info["grid_columns"]
     height, width = (max(TILE_SIDE, size) for size in grid)
     rows, columns = spans_of(signature)
-    if grid[0] == 1:  # its lanes compute the tile's elements one after another
+    if grid[0] == 1:  # A single row of lanes computes the whole tile, so its shape repeats.
         return np.tile(np.resize(columns.cover(grid[1]), width), (height, 1))
     return np.outer(rows.cover(height), columns.cover(width))
 
 
-class Pattern:
-    """A fault site's errors, ready to be drawn from."""
+class ErrorPattern:
+    """Where within a tile a site's fault errs, how often, and with which errors.
+
+    Attributes:
+        has_chains: If true, the errors come from `chain_errors`. If false, they come from `flips`.
+    """
 
     def __init__(self, site: FaultSite) -> None:
         fault = site.fault
         assert isinstance(fault, Signature | BitFlip)
         self._fault, self._density, self._spread = fault, site.density, site.spread
-        self._format: str | None = None  # that of its results; None for any tensor's own
-        self._one_way, self._stores = (0, 0), False
-        self._by_width: dict[int, Flips] = {}
+        self._result_format: str | None = None  # A `BitFlip` has none, and uses the tensor's.
+        self._one_way, self._is_storage = (0, 0), False
+        self._flips_by_width: dict[int, Flips] = {}
         self.has_chains = site.profile == "chain"
-        cover = np.ones((TILE_SIDE, TILE_SIDE), np.bool_)
+        covered = np.ones((TILE_SIDE, TILE_SIDE), np.bool_)
         if isinstance(fault, Signature):
-            self._format, cover = fault["result_format"], _cover(fault)
-            self._stores = record_of(fault).info["family"] in STORAGE_FAMILIES
+            self._result_format, covered = fault["result_format"], _shape_mask(fault)
+            self._is_storage = record_of(fault).info["family"] in STORAGE_FAMILIES
             if self.has_chains:
-                self._source = Source.of(fault)
+                self._chain_fault = ChainFault.of(fault)
             else:
-                errors = _remembered_errors(fault)
+                errors = _cached_errors_of(fault)
                 self._one_way = errors.only_rise, errors.only_fall
                 self._density = errors.exposure if site.density is None else site.density
                 self._masks = np.repeat(errors.masks, errors.counts)
-        self._tile, self._cells = cover.shape, np.nonzero(cover)
-        self._anywhere = site.spread == 1 and cover.all()  # then tiles make no difference
+        self._tile_shape = covered.shape
+        self._covered_rows, self._covered_columns = np.nonzero(covered)
+        self._covers_whole_matrix = site.spread == 1 and covered.all()
 
-    def chain_errors(self, product: Product) -> ChainErrors:
-        return chain_errors(self._source, product)
+    def chain_errors(self, stats: MatmulStats) -> ChainErrors:
+        """Return the fault's errors in dot products like those that `stats` describes."""
+        return chain_errors(self._chain_fault, stats)
 
-    def _corners(self, rows: int, columns: int, seed: int, purpose: str) -> tuple[Indices, Indices]:
-        height, width = self._tile
-        if self._spread is None:  # by an element, so that a partial tile is as likely as its size
-            down, across = few_uniform(seed, purpose, 2)
-            top, left = int(down * rows) // height * height, int(across * columns) // width * width
+    def _draw_tiles(
+        self, rows: int, columns: int, seed: int, purpose: str
+    ) -> tuple[Indices, Indices]:
+        """Return the top row and the left column of each tile to corrupt."""
+        height, width = self._tile_shape
+        if self._spread is None:
+            # Draw an element and take its tile, so that a partial tile at an edge is less likely.
+            row_pick, column_pick = few_uniform(seed, purpose, 2)
+            top = int(row_pick * rows) // height * height
+            left = int(column_pick * columns) // width * width
             return np.array([top]), np.array([left])
-        in_a_row = -(-columns // width)
-        tiles, _ = _each_with_chance(-(-rows // height) * in_a_row, self._spread, seed, purpose)
-        return tiles // in_a_row * height, tiles % in_a_row * width
+        tiles_down, tiles_across = -(-rows // height), -(-columns // width)
+        tiles, _ = _bernoulli_indices(tiles_down * tiles_across, self._spread, seed, purpose)
+        return tiles // tiles_across * height, tiles % tiles_across * width
 
-    def places(
+    def draw_elements(
         self, rows: int, columns: int, seed: int, purpose: str, chains: ChainErrors | None = None
-    ) -> Places:
-        """Choose tiles of a matrix, and the elements in them that the fault reaches."""
+    ) -> DrawnElements:
+        """Draw the tiles of a matrix, and the elements within them that the fault corrupts.
+
+        Args:
+            rows: The matrix's height.
+            columns: Its width.
+            seed: The site's seed.
+            purpose: Names the tensor and the step. With the seed, it decides the draws.
+            chains: The errors of the "chain" profile, whose share of wrong dot products is the
+                default density. If none was wrong, nothing is drawn, whatever the density.
+        """
         density = self._density
-        if chains is not None and (density is None or not chains.share):
-            density = chains.share
-        if self._anywhere and density is not None:
-            chosen, picks = _each_with_chance(rows * columns, density, seed, purpose)
-            return Places(corner=None, elements=chosen, picks=picks)
-        tops, lefts = self._corners(rows, columns, seed, f"{purpose} tiles")
+        if chains is not None and (density is None or not chains.wrong_share):
+            density = chains.wrong_share
+        if self._covers_whole_matrix and density is not None:  # Tiles make no difference then.
+            chosen, picks = _bernoulli_indices(rows * columns, density, seed, purpose)
+            return DrawnElements(corner=None, elements=chosen, picks=picks)
+        tops, lefts = self._draw_tiles(rows, columns, seed, f"{purpose} tiles")
         corner = (int(tops[0]), int(lefts[0])) if self._spread is None else None
-        if density is None:
-            sides = np.minimum(self._tile, np.column_stack([rows - tops, columns - lefts]))
+        if density is None:  # A `BitFlip` without a density hits one element of each tile.
+            sides = np.minimum(self._tile_shape, np.column_stack([rows - tops, columns - lefts]))
             offsets = uniform(seed, f"{purpose} elements", sides.size).reshape(sides.shape) * sides
-            down, across = offsets.astype(np.int64).T + np.stack([tops, lefts])
-            picks = picks_for(seed, purpose, len(tops))
+            row, column = offsets.astype(np.int64).T + np.stack([tops, lefts])
+            picks = draw_picks(seed, purpose, len(tops))
         else:
-            size = len(self._cells[0])
-            chosen, picks = _each_with_chance(len(tops) * size, density, seed, purpose)
-            tile, cell = np.divmod(chosen, size)
-            down, across = tops[tile] + self._cells[0][cell], lefts[tile] + self._cells[1][cell]
-        inside = (down < rows) & (across < columns)
-        return Places(
-            corner=corner, elements=(down * columns + across)[inside], picks=picks[inside]
+            per_tile = len(self._covered_rows)
+            chosen, picks = _bernoulli_indices(len(tops) * per_tile, density, seed, purpose)
+            tile, cell = np.divmod(chosen, per_tile)
+            row = tops[tile] + self._covered_rows[cell]
+            column = lefts[tile] + self._covered_columns[cell]
+        inside = (row < rows) & (column < columns)
+        return DrawnElements(
+            corner=corner, elements=(row * columns + column)[inside], picks=picks[inside]
         )
 
-    def format_for(self, held: str) -> str:
-        """Give the format in which a tensor's values are corrupted. Storage knows no format, so it
-        holds their own bits, if they fit its word."""
-        fits = self._format and DTYPES[held].itemsize <= DTYPES[self._format].itemsize
-        return held if self._format is None or (self._stores and fits) else self._format
+    def format_for(self, tensor_format: str) -> str:
+        """Return the format in which the values of a tensor in `tensor_format` are corrupted.
+
+        That is normally the format of the signature's results. Storage knows no format, so it
+        holds the tensor's own bits if they fit in its word.
+        """
+        if self._result_format is None:
+            return tensor_format
+        fits = DTYPES[tensor_format].itemsize <= DTYPES[self._result_format].itemsize
+        return tensor_format if self._is_storage and fits else self._result_format
 
     def flips(self, width: int) -> Flips:
-        if width not in self._by_width:
-            self._by_width[width] = self._flips(width)
-        return self._by_width[width]
+        """Return the fault's flips in a value of `width` bits."""
+        if width not in self._flips_by_width:
+            self._flips_by_width[width] = self._compute_flips(width)
+        return self._flips_by_width[width]
 
-    def _flips(self, width: int) -> Flips:
+    def _compute_flips(self, width: int) -> Flips:
         if isinstance(self._fault, Signature):
-            own, word = Flips(self._masks, self._one_way), DTYPES[str(self._format)].itemsize
-            return _packed(own, width) if width < 8 * word else own
+            word_flips = Flips(self._masks, self._one_way)
+            word_width = 8 * DTYPES[str(self._result_format)].itemsize
+            return _split_word_flips(word_flips, width) if width < word_width else word_flips
         bits = self._fault.bits or range(width)
         if bits[-1] >= width:
             raise OptionError(

@@ -1,4 +1,9 @@
-"""One replayed site in one model: the layers and the phase that it draws for each step."""
+"""Draws the phase and the layers that a replayed fault corrupts in each step.
+
+`Injection` makes a `ReplaySite` for each `FaultSite` in replay mode. When a step begins,
+`ReplayHandler` asks it for that step's `Target`s. When a target's tensor has been computed,
+`Target.corrupt` changes it and logs the event.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,50 +16,68 @@ from stuckat.core.seeds import few_uniform
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS, OPTIMIZER, PHASES
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.emulation.handler import emulated_format
-from stuckat.injector.events import Draw, Log
-from stuckat.injector.replay.chain_profile import Product, guessed_product
-from stuckat.injector.replay.corruption import Change, Columns, corrupt_tiles
-from stuckat.injector.replay.patterns import Pattern
+from stuckat.injector.events import Draw, EventLog
+from stuckat.injector.replay.chain_profile import MatmulStats, guess_matmul_stats
+from stuckat.injector.replay.corruption import Change, ColumnAxes, corrupt_tiles
+from stuckat.injector.replay.patterns import ErrorPattern
 from stuckat.injector.site import OUTPUTS, WEIGHTS, FaultSite
 from stuckat.intercept.labels import OUTSIDE
 from stuckat.intercept.layers import Layer, LayerSet, find_layers
 from stuckat.intercept.steps import StepCounter
 
-# All of an optimizer's matmuls count as one layer, whose module no call ever has.
-OPTIMIZERS_LAYER = Layer(name=OUTSIDE, module=nn.Module(), operation="matrices", kinds=frozenset())
+# All of an optimizer's matmuls count as one layer. Its placeholder module is never called.
+OPTIMIZER_LAYER = Layer(name=OUTSIDE, module=nn.Module(), operation="matrices", kinds=frozenset())
 
 
-def _layer_set(site: FaultSite) -> LayerSet:
-    if isinstance(site.fault, GradientBias):
+def _eligible_layers(config: FaultSite) -> LayerSet:
+    """Name the set of layers from which the `layer` option chooses."""
+    if isinstance(config.fault, GradientBias):
         return "trained"
-    if site.target:
-        return "leaves" if site.target == OUTPUTS else "weighted"
-    return "standard" if site.standard_layers_only else "known"
+    if config.target:
+        return "leaves" if config.target == OUTPUTS else "weighted"
+    return "standard" if config.standard_layers_only else "known"
 
 
 class ReplaySite:
-    def __init__(self, site: FaultSite, number: int, steps: StepCounter, log: Log) -> None:
-        self.site, self.number, self.log = site, number, log
-        self.adds_bias = isinstance(site.fault, GradientBias)
+    """A fault site in replay mode, bound to one model.
+
+    Attributes:
+        config: The fault and its options.
+        index: The site's position in `Injection.sites`.
+        log: Receives its draws and corruptions.
+        layers: The layers that it draws from.
+        adds_bias: The fault is a `GradientBias`.
+        corrupts_weights: The site has `target="weights"`.
+        corrupts_computation: The usual case, in which the fault is in a layer's arithmetic. It is
+            neither a `GradientBias` nor aimed elsewhere with `target`.
+    """
+
+    def __init__(self, config: FaultSite, index: int, steps: StepCounter, log: EventLog) -> None:
+        self.config, self.index, self.log = config, index, log
+        self.adds_bias = isinstance(config.fault, GradientBias)
+        self.corrupts_weights = config.target == WEIGHTS
+        self.corrupts_computation = not self.adds_bias and not config.target
         self.choose_layers(steps.model)
-        trains = steps.optimizers and not site.target
-        self._phases = site.phase or (PHASES if trains else (FORWARD,))
-        if site.phase and GRAD_WEIGHTS in site.phase and not self._layers_in(GRAD_WEIGHTS):
+        default_phases = PHASES if steps.optimizers and not config.target else (FORWARD,)
+        self._phases = config.phase or default_phases
+        if config.phase and GRAD_WEIGHTS in config.phase and not self._layers_in(GRAD_WEIGHTS):
             raise OptionError(
                 f"no chosen layer has a weight to train, so none has {GRAD_WEIGHTS!r}"
             )
 
     def choose_layers(self, model: nn.Module) -> None:
-        self.layers = find_layers(model, self.site.layer, among=_layer_set(self.site))
+        """Find the model's layers that the `layer` option names. Call again if modules change."""
+        self.layers = find_layers(model, self.config.layer, among=_eligible_layers(self.config))
 
     @functools.cached_property
-    def pattern(self) -> Pattern:
-        return Pattern(self.site)
+    def pattern(self) -> ErrorPattern:
+        """The fault's errors, which are prepared on first use. A `GradientBias` has none."""
+        return ErrorPattern(self.config)
 
     def _layers_in(self, phase: str) -> Sequence[Layer]:
-        """Ask in each step, since weights may be frozen or thawed during the run."""
+        """Return the layers that have a phase now. Weights may be frozen or thawed at any step."""
         if phase == OPTIMIZER:
-            return [OPTIMIZERS_LAYER]
+            return [OPTIMIZER_LAYER]
         if phase == GRAD_WEIGHTS and not self.adds_bias:
             return [layer for layer in self.layers if layer.trains_a_weight]
         return self.layers
@@ -65,54 +88,75 @@ class ReplaySite:
 
     @property
     def _hits_every_layer(self) -> bool:
-        return self.adds_bias or self.site.spread is not None
+        return self.adds_bias or self.config.spread is not None
 
     def layers_with_faulty_memory(self) -> Sequence[Layer]:
-        """Give the layers whose stored weights the site corrupts, in whichever step it acts."""
-        if self.site.target != WEIGHTS:
+        """Return the layers whose stored weights the site corrupts, the same in every step."""
+        if not self.corrupts_weights:
             return []
         if self._hits_every_layer:
             return self.layers
-        (pick,) = few_uniform(self.site.seed, f"{self.site.fault} stored", 1)
+        (pick,) = few_uniform(self.config.seed, f"{self.config.fault} stored", 1)
         return [self.layers[int(pick * len(self.layers))]]
 
-    def targets(self, step: int) -> Iterator["Target"]:
-        """Draw what the site corrupts in a step. Earlier steps have no part in it."""
-        site = self.site
-        if (picks := site.draws(step)) is None:
+    def draw_targets(self, step: int) -> Iterator["Target"]:
+        """Draw what the site corrupts in a step, and log each draw.
+
+        The draws do not depend on earlier steps, so a resumed run makes the same ones.
+        """
+        config = self.config
+        picks = config.draws(step)
+        if picks is None:
             return
-        if not (phases := [phase for phase in self._phases if self._has_layers_in(phase)]):
+        phases = [phase for phase in self._phases if self._has_layers_in(phase)]
+        if not phases:
             return
         phase_pick, layer_pick = picks
-        when = f"{site.fault} step {step}"
-        layers = self._layers_in(phase := phases[int(phase_pick * len(phases))])
-        if site.target == WEIGHTS:  # a faulty cell of memory holds the same weights in every step
-            when, layers = f"{site.fault} stored", self.layers_with_faulty_memory()
-        elif not self._hits_every_layer:
-            layers = [layers[int(layer_pick * len(layers))]]
+        phase = phases[int(phase_pick * len(phases))]
+        if self.corrupts_weights:
+            # A faulty memory cell holds the same weights in every step, so the step is left out.
+            purpose = f"{config.fault} stored"
+            layers = self.layers_with_faulty_memory()
+        else:
+            purpose = f"{config.fault} step {step}"
+            layers = self._layers_in(phase)
+            if not self._hits_every_layer:
+                layers = [layers[int(layer_pick * len(layers))]]
         for layer in layers:
             draw = Draw(
                 step=step,
-                site=self.number,
-                fault=str(site.fault),
-                rank=site.rank,
+                site=self.index,
+                fault=str(config.fault),
+                rank=config.rank,
                 layer=layer.name,
                 phase=phase,
             )
             self.log.draws.append(draw)
-            yield Target(self, layer, draw, f"{when} in {layer.name}")
+            yield Target(self, layer, draw, f"{purpose} in {layer.name}")
 
 
 @dataclass(slots=True, eq=False)
 class Target:
-    """A layer in a step in which a site corrupts it. Each of its calls in that step is corrupted
-    alike, so a recomputation under activation checkpointing gives what the first pass did."""
+    """One layer and phase that a site corrupts in one step.
+
+    Every call of the layer in that step is corrupted alike. So a recomputation under activation
+    checkpointing gives what the first pass did.
+
+    Attributes:
+        site: The site that drew it.
+        layer: The layer to corrupt.
+        draw: Its entry in the log.
+        purpose: Names this target. With the site's seed, it decides the tile and the errors.
+        is_hooked: The layer's latest call ran eagerly, so hooks could reach it.
+        matmuls_seen: How many of the layer's matmuls have been corrupted or found unreachable.
+        reported_call: The latest outermost call of the model in which it was reported unreachable.
+    """
 
     site: ReplaySite
     layer: Layer
     draw: Draw
-    purpose: str  # with the site's seed, it decides the draws
-    is_hooked: bool = False  # its latest call had our hooks
+    purpose: str
+    is_hooked: bool = False
     matmuls_seen: int = 0
     reported_call: int | None = None
 
@@ -122,11 +166,12 @@ class Target:
 
     @property
     def pick(self) -> float:
-        """A number from 0 to 1, which chooses among several tensors of the layer."""
-        return few_uniform(self.site.site.seed, self.purpose, 1)[0]
+        """A fixed random number from 0 to 1, which chooses among several tensors of the layer."""
+        return few_uniform(self.site.config.seed, self.purpose, 1)[0]
 
     @property
-    def columns(self) -> Columns:
+    def column_axes(self) -> ColumnAxes:
+        """How the layer's tensor in this phase is seen as a matrix."""
         if self.phase == GRAD_WEIGHTS:
             return "rest"
         return "channels" if self.layer.channels_second else "last"
@@ -136,28 +181,45 @@ class Target:
         tensor: Tensor,
         *,
         is_logged: bool,
-        columns: Columns | None = None,
-        product: Callable[[], Product] | None = None,
+        column_axes: ColumnAxes | None = None,
+        measure: Callable[[], MatmulStats] | None = None,
     ) -> Change | None:
-        """Corrupt a plain tensor in place. Without a `product`, its matmul is guessed."""
+        """Corrupt one of the layer's tensors in place.
+
+        Args:
+            tensor: It must pass `is_dense_float`.
+            is_logged: Whether to log an event. A recomputation was logged the first time.
+            column_axes: Overrides the property of that name.
+            measure: Measures the matmul that gave the tensor. Without it, the matmul's length and
+                scales are guessed from the tensor.
+
+        Returns:
+            What changed, or None for an empty tensor.
+        """
         if not tensor.numel():
             return None
         emulated = emulated_format(self.layer.module, backward=self.phase != FORWARD)
         change = corrupt_tiles(
             tensor,
             self.site.pattern,
-            columns=columns or self.columns,
-            emulated=None if self.site.site.target == WEIGHTS else emulated,
-            seed=self.site.site.seed,
+            column_axes=column_axes or self.column_axes,
+            emulated=None if self.site.corrupts_weights else emulated,
+            seed=self.site.config.seed,
             purpose=self.purpose,
-            product=product or functools.partial(guessed_product, tensor),
+            measure=measure or functools.partial(guess_matmul_stats, tensor),
         )
         if is_logged:
-            self.site.log.add(self.draw, change.before, change.after, **change.details)
+            self.site.log.add_corruption(self.draw, change.before, change.after, **change.details)
         return change
 
     def report_unreachable(self, name: str, reason: str, call: int | None = None) -> None:
-        """Log that the layer ran out of our reach: once for each outermost call, if it is given."""
+        """Log that the layer ran where the fault could not reach it.
+
+        Args:
+            name: The operation, or the layer's class.
+            reason: Why it is out of reach, for the warning.
+            call: The number of the model's outermost call. Only one report is kept for each.
+        """
         if call is None or call != self.reported_call:
             self.reported_call = call
             self.draw.unreachable.append((name, reason))

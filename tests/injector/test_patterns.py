@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import stuckat
 from rigs import DB, MILD, SIGN, find, passthrough, replay
 from stuckat.gates.simulate.bits import to_words
-from stuckat.injector.replay.patterns import Flips, _packed
+from stuckat.injector.replay.patterns import Flips, _split_word_flips
 from stuckat.signatures_db.shape import Span
 from stuckat.signatures_db.signature import record_of
 
@@ -98,9 +98,9 @@ def test_a_stuck_cell_flips_every_value_that_holds_the_other_bit_and_no_other(di
 
 def test_a_words_flips_fall_on_the_narrow_values_within_it():
     word = Flips(np.array([0x8000_0001, 0x0000_0100, 0x0002_0000], np.uint64), (0x8000_0101, 2**17))
-    packed = _packed(word, 8)
+    packed = _split_word_flips(word, 8)
     assert (packed.masks.tolist(), packed.one_way) == ([1, 0x80, 1, 2], (0x81, 2))
-    assert _packed(Flips(word.masks, (1, 0x100)), 8).one_way == (0, 0)
+    assert _split_word_flips(Flips(word.masks, (1, 0x100)), 8).one_way == (0, 0)
 
 
 @pytest.mark.parametrize("stage", ["bit_lines", "read_decoder", "word_lines"])

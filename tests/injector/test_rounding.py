@@ -26,7 +26,7 @@ from rigs import (
 )
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.rounding import converted, scaled_and_rounded
+from stuckat.injector.rounding import cast_operand, scale_and_round
 from stuckat.injector.site import look_up, source_of
 from stuckat.intercept.matmuls import Matmul, Output, operands_of
 
@@ -167,12 +167,12 @@ def test_fp8_emulation_rounds_ties_subnormals_and_signed_zeros_as_ml_dtypes_does
     values = (values / values.abs().max() * size).bfloat16().float()
     scale = np.float32(scale_of(values, fmt))
     expected = (values.numpy() * scale).astype(TYPES[fmt]).astype(np.float32) / scale
-    assert scaled_and_rounded(values, fmt).numpy().tobytes() == expected.tobytes()
+    assert scale_and_round(values, fmt).numpy().tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize(("fmt", "largest"), [("e4m3", 448), ("e5m2", 57344), ("fp16", torch.inf)])
 def test_an_fp8_unit_takes_an_infinite_operand_as_the_largest_number(fmt, largest):
-    cast = converted(torch.tensor([torch.inf, -torch.inf, torch.nan]), fmt).float()
+    cast = cast_operand(torch.tensor([torch.inf, -torch.inf, torch.nan]), fmt).float()
     assert cast[:2].tolist() == [largest, -largest]
     assert cast[2].isnan()
 
