@@ -20,6 +20,7 @@ from torch import nn
 from stuckat.core.chip import Chip, Place
 from stuckat.core.errors import OptionError, listed
 from stuckat.core.trace import OPTIMIZER
+from stuckat.core.validation import validated
 from stuckat.core.workers.ranks import rank_and_world
 from stuckat.injector.events import EventLog
 from stuckat.injector.exact.handler import ExactHandler
@@ -30,12 +31,12 @@ from stuckat.injector.replay.site import ReplaySite
 from stuckat.injector.replay.stored_weights import check_weights
 from stuckat.injector.site import (
     OPTIONS,
+    Count,
     DefaultMode,
     FaultModel,
     FaultSite,
     look_up,
     mode_implied_by,
-    whole_number,
 )
 from stuckat.intercept.handler import Handler, Stage
 from stuckat.intercept.labels import OUTSIDE
@@ -392,7 +393,7 @@ def inject(
             TorchScript does.
     """
     options = {name: value for name, value in locals().items() if name in OPTIONS}
-    steps = StepCounter(model, optimizer, whole_number("first_step", first_step))
+    steps = StepCounter(model, optimizer, validated(Count, first_step, "first_step"))
     if db is not None and not isinstance(db, Database):
         raise OptionError(f"db must be a Database; pass stuckat.open_db({db!r})")
     faults: list[Any] = list(fault) if isinstance(fault, list | tuple) else [fault]

@@ -1,49 +1,71 @@
-"""A fault site: a fault, with where and when it acts. It is checked on creation, and saved."""
+"""`FaultSite`: a fault, together with the options that say where and when it acts.
+
+`inject` turns its arguments into sites, and studies build them directly. A site checks its options
+when it is made, and fills in its mode, chip and profile. So the code in `exact/` and `replay/`
+gets only complete and valid sites. `site_file` defines the JSON that a site is saved as.
+"""
 
 import contextlib
 import dataclasses
-import json
 import numbers
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, GetPydanticSchema, InstanceOf
 
 from stuckat.core.chip import Chip, Place, checked_place
 from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unknown_name
-from stuckat.core.files.atomic import new_file
-from stuckat.core.files.text import read_text
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import check_seed, few_uniform
 from stuckat.core.trace import ALL_PHASES, GRAD_WEIGHTS, OPTIMIZER
+from stuckat.core.validation import Number, OneOf, OneOrMore, Wanted, WholeNumber, validate_fields
 from stuckat.injector.baselines import BitFlip, GradientBias
 from stuckat.injector.hardware import why_not_exact
+from stuckat.injector.site_file import (
+    DEFAULT_CHIP_NAME,
+    StoredBitFlip,
+    StoredChip,
+    StoredFault,
+    StoredFaultId,
+    StoredGradientBias,
+    StoredSignature,
+    read_site_file,
+    write_site_file,
+)
 from stuckat.signatures_db.database import Database, find_fault
 from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
-KIND, VERSION = "fault site", 1
-_MAX_FILE_BYTES = 1 << 20
-
-MODES, PROFILES = ("replay", "exact", "matched"), ("chain", "mask", "flip")
+MODES = ("replay", "exact", "matched")
+PROFILES = ("chain", "mask", "flip")
 TARGETS = OUTPUTS, WEIGHTS = "outputs", "weights"
 REPLAY_ONLY = ("density", "spread", "profile", "target")  # options that imply mode="replay"
 
-# A site that was given no chip holds this very object, until `inject` sees the model's device.
-_DEFAULT_CHIP, _DEFAULT_CHIP_NAME = Chip(), "default"
+# A site that was given no chip holds this very object, and is recognised by its identity. `inject`
+# swaps it for the real default once it knows the model's device.
+_DEFAULT_CHIP = Chip()
 
 
 class DefaultMode(str):
-    """A mode that the user did not name. `dataclasses.replace` then chooses it anew."""
+    """A mode that was chosen by default, so that `dataclasses.replace` may choose it again."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
 class GateFault:
-    """A fault that has no signature, since it was not sampled, or no vector exposed it."""
+    """A fault that has no signature, because it was not sampled or no vector exposed it.
+
+    Exact mode can still run it.
+
+    Attributes:
+        id: The fault's ID.
+        record: The unit that it is in.
+    """
 
     id: str
     record: UnitRecord = dataclasses.field(repr=False, compare=False)
@@ -56,7 +78,17 @@ FaultModel = Signature | GateFault | BitFlip | GradientBias
 
 
 def look_up(identifier: str, db: Database | None, mode: object) -> Signature | GateFault:
-    """Find an ID in `db`, then in the bundled database. Exact mode needs no signature."""
+    """Find a fault by its ID.
+
+    Args:
+        identifier: The ID.
+        db: A database to search before the bundled one.
+        mode: The mode that the fault will run in, or None if that is still open. Only then, or in
+            exact mode, is a fault without a signature accepted.
+
+    Raises:
+        UnknownNameError: If there is no such fault, or the mode needs a signature that it lacks.
+    """
     db = db or Database([])
     try:
         return db.signature(identifier)
@@ -67,8 +99,14 @@ def look_up(identifier: str, db: Database | None, mode: object) -> Signature | G
     return GateFault(identifier, find_fault(db, identifier)[0])
 
 
+def source_of(fault: FaultModel) -> tuple[UnitRecord, str]:
+    """Return the unit that a fault is in, and the fault's ID. It must not be a baseline."""
+    assert isinstance(fault, Signature | GateFault)
+    return (record_of(fault) if isinstance(fault, Signature) else fault.record), fault.id
+
+
 def mode_implied_by(options: Mapping[str, Any]) -> str | None:
-    """Give the mode that some options ask for, or None if they leave it to the fault."""
+    """Return the mode that a site's options name or imply, or None if it depends on the fault."""
     if options["mode"] is not None:
         return str(options["mode"])
     if options["chip"] is not None or options["place"] is not None:
@@ -79,7 +117,10 @@ def mode_implied_by(options: Mapping[str, Any]) -> str | None:
 
 
 def _default_mode(fault: FaultModel) -> str:
-    """Exact mode would overstate a storage fault, since our arrays are far smaller than a GPU's."""
+    """Choose exact mode for a compute unit's fault that it can run, and replay for any other.
+
+    Exact mode would overstate a storage fault, since our arrays are far smaller than a GPU's.
+    """
     if isinstance(fault, Signature):
         record = record_of(fault)
         is_storage = record.info["family"] in STORAGE_FAMILIES
@@ -87,145 +128,219 @@ def _default_mode(fault: FaultModel) -> str:
     return DefaultMode("exact") if isinstance(fault, GateFault) else "replay"
 
 
-def source_of(fault: FaultModel) -> tuple[UnitRecord, str]:
-    """Give the unit and the ID of a fault that is no baseline."""
-    assert isinstance(fault, Signature | GateFault)
-    return (record_of(fault) if isinstance(fault, Signature) else fault.record), fault.id
+def _seed_as_int(seed: Any) -> int:
+    check_seed(seed)
+    return int(seed)
 
 
-def whole_number(name: str, value: object) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or int(value) not in range(2**62)
-    ):
-        raise OptionError(f"{name} must be a whole number, 0 or more, not {value!r}")
-    return int(value)
+def _share_as_float(value: Any) -> Any:
+    """Convert any real number in range, such as NumPy's. Other values are left to be refused."""
+    is_real: bool = isinstance(value, numbers.Real)
+    return float(value) if is_real and 0 <= value <= 1 else value
 
 
-def _share(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise OptionError(f"{name} must lie between 0 and 1, not {value!r}")
-    return float(value)
-
-
-def _names(name: str, value: object) -> tuple[str, ...]:
-    names = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not names:
-        raise OptionError(f"{name} is an empty list; pass None to draw among all")
-    for item in names:
-        if not isinstance(item, str):
-            raise OptionError(f"{name} takes names, not {type(item).__name__}")
-    return names
-
-
-def _phases(name: str, value: object) -> tuple[str, ...]:
-    for phase in (names := _names(name, value)):
+def _in_phase_order(phases: Sequence[str]) -> tuple[str, ...]:
+    for phase in phases:
         if phase not in ALL_PHASES:
             raise unknown_name("phase", phase, ALL_PHASES)
-    return tuple(phase for phase in ALL_PHASES if phase in names)
+    return tuple(phase for phase in ALL_PHASES if phase in phases)
 
 
-_REQUIRED = {"rank": whole_number, "start": whole_number, "rate": _share}
-_OPTIONAL = {
-    "stop": whole_number,
-    "density": _share,
-    "spread": _share,
-    "layer": _names,
-    "phase": _phases,
-}
+# The types of a site's options, each with its checks.
+Count = Annotated[
+    int, WholeNumber(0, 2**62 - 1, from_float=False), Wanted("a whole number, 0 or more")
+]
+_Share = Annotated[float, Number(0, 1), BeforeValidator(_share_as_float), Wanted("between 0 and 1")]
+_NameTuple = Annotated[
+    tuple[Annotated[InstanceOf[str], Wanted("a name or a list of names")], ...],
+    OneOrMore(distinct=False, if_empty="pass None to choose all"),
+]
+# Users give one name or a list. It is checked and stored as a `_NameTuple`.
+_Names = Annotated[
+    str | Sequence[str], GetPydanticSchema(lambda _, handler: handler.generate_schema(_NameTuple))
+]
 
 
 @dataclass(frozen=True, slots=True)
 class FaultSite:
-    """A fault, with the options that say where and when it acts. `inject` describes them.
+    """A fault, together with the options that say where and when it acts.
+
+    Pass sites to `inject` to give several faults different options, or `save` one to repeat a run.
+    A site is immutable; `dataclasses.replace` makes a changed copy. Each argument is also an
+    attribute. `mode`, `profile`, `chip` and `place` then hold the values in use, and `layer` and
+    `phase` are tuples or None. `inject` describes the options in more detail.
 
     Args:
-        fault: A signature, a `BitFlip`, a `GradientBias`, or the ID of a bundled unit's fault.
-        standard_layers_only: Replay draws neither bare matrices, such as a mixture's experts, nor
-            integer layers. It is set in a site that was saved before replay could draw those, so
-            that the site keeps its draws.
+        fault: A `Signature`, a `BitFlip`, a `GradientBias`, or the ID of a bundled unit's fault.
+        seed: Decides every random draw, together with the fault and the step.
+        rank: The one process that is faulty.
+        layer: Names, globs or kinds of the layers in which the fault acts, or None for all.
+        phase: "fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights", "optimizer", or a list of
+            these. None means the mode's default.
+        start: The first step in which the fault can act.
+        stop: The first step in which it no longer acts. None means that it never stops.
+        rate: The chance, from 0 to 1, that the fault acts in a step.
+        density: Replay only. The chance that an element within the signature's shape is corrupted.
+        spread: Replay only. The share of the tiles of every chosen layer to corrupt, instead of one
+            tile of one layer.
+        profile: How an element changes in replay and in matched mode: "chain", "mask", or in
+            matched mode also "flip".
+        target: Replay only. "outputs" corrupts any module's output, and "weights" a stored weight.
+        mode: "exact", "replay" or "matched". None chooses by the other options and the fault.
+        chip: Exact and matched mode only. The chip that computes the matmuls. Without one, this
+            reads as `Chip()`, but `inject` uses `Chip.h100()` for a model on a GPU.
+        place: Exact and matched mode only. The faulty unit's core, row and column on the chip. The
+            default is (0, 0, 0).
+        standard_layers_only: If true, replay draws neither bare weight matrices, such as a
+            mixture's experts, nor integer layers. `load` sets it for a file from version 0.1.0,
+            which could not draw those, so that the site keeps its draws.
+
+    Raises:
+        OptionError: If an option is out of range, or does not fit the fault or the other options.
+        UnknownNameError: If the fault's ID, a phase, the mode, the profile or the target is
+            unknown.
     """
 
     fault: FaultModel
     _: KW_ONLY
-    seed: int = 0
-    rank: int = 0
-    layer: str | Sequence[str] | None = None
-    phase: str | Sequence[str] | None = None
-    start: int = 0
-    stop: int | None = None
-    rate: float = 1.0
-    density: float | None = None
-    spread: float | None = None
-    profile: str | None = None
-    target: str | None = None
-    mode: str | None = None
+    seed: Annotated[int, BeforeValidator(_seed_as_int)] = 0
+    rank: Count = 0
+    layer: _Names | None = None
+    phase: Annotated[_Names, AfterValidator(_in_phase_order)] | None = None
+    start: Count = 0
+    stop: Count | None = None
+    rate: _Share = 1.0
+    density: _Share | None = None
+    spread: _Share | None = None
+    profile: Annotated[str, OneOf(PROFILES, any_case=False)] | None = None
+    target: Annotated[str, OneOf(TARGETS, any_case=False)] | None = None
+    mode: Annotated[str, OneOf(MODES, any_case=False)] | None = None
     chip: Chip | None = None
     place: Place | None = None
     standard_layers_only: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        check_seed(self.seed)
-        object.__setattr__(self, "seed", int(self.seed))
-        for name, check in (_REQUIRED | _OPTIONAL).items():
-            if name in _REQUIRED or getattr(self, name) is not None:
-                object.__setattr__(self, name, check(name, getattr(self, name)))
+        validate_fields(self)
         if self.stop is not None and self.stop <= self.start:
             raise OptionError(f"stop ({self.stop}) must come after start ({self.start})")
-        for name, known in (("mode", MODES), ("profile", PROFILES), ("target", TARGETS)):
-            if (value := getattr(self, name)) not in (None, *known):
-                raise unknown_name(name, str(value), known)
-        # `dataclasses.replace` hands us the defaults that we chose, as if the user had given them.
+        self._forget_defaults()
+        self._settle_fault_and_mode()
+        if self.profile == "flip" and self.mode != "matched":
+            raise OptionError("profile='flip' needs mode='matched'; to replay flips, use BitFlip()")
+        # Matched mode both runs the gates and replays errors, so it takes both sets of checks.
+        if self.mode != "replay":
+            self._check_gates_can_run()
+            self._settle_chip_and_place()
+        elif self.chip is not None or self.place is not None:
+            raise OptionError("chip and place have a meaning only with mode='exact' or 'matched'")
+        if self.mode != "exact":
+            self._check_can_replay()
+        if isinstance(self.fault, GradientBias):
+            self._set("phase", (GRAD_WEIGHTS,))
+        self._set("profile", None if self.mode == "exact" else self._choose_profile())
+
+    def draws(self, step: int) -> tuple[float, float] | None:
+        """Draw whether the fault acts in a step. The draw does not depend on earlier steps.
+
+        Returns:
+            None if it does not act. Otherwise two random numbers from 0 to 1, with which replay
+            picks the phase and the layer.
+        """
+        if step < self.start or (self.stop is not None and step >= self.stop):
+            return None
+        chance, phase_pick, layer_pick = few_uniform(self.seed, f"{self.fault} steps", 3, 3 * step)
+        return (phase_pick, layer_pick) if chance < self.rate else None
+
+    def for_device(self, *, is_accelerator: bool) -> Self:
+        """Return the site with the default chip for an accelerator or a CPU, unless it has a chip.
+
+        An accelerator gets a large chip. On the small one, a single unit would compute so many of a
+        large model's outputs that a step would take minutes.
+        """
+        if self.chip is not _DEFAULT_CHIP:
+            return self
+        return dataclasses.replace(self, chip=Chip.h100() if is_accelerator else Chip())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the site to a JSON file, which `load` and `inject` can read.
+
+        A signature is stored as its ID and the digest of its stimulus. A site that was given no
+        chip will take the default of the device that it next runs on. To keep the chip that a run
+        used, save that run's `sites[0]`.
+
+        Args:
+            path: Where to write. An existing file is replaced.
+        """
+        options = {name: getattr(self, name) for name in (*OPTIONS, "standard_layers_only")}
         if self.chip is _DEFAULT_CHIP:
-            object.__setattr__(self, "chip", None)
+            options["chip"] = DEFAULT_CHIP_NAME
+        elif self.chip is not None:
+            options["chip"] = dataclasses.asdict(self.chip)
+        write_site_file(Path(path), _stored_form(self.fault), options)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], db: Database | None = None) -> Self:
+        """Read a site that `save` wrote. On the same model, it repeats the same corruptions.
+
+        Args:
+            path: The JSON file. One that names no mode means replay.
+            db: A database in which to look the fault up, before the bundled one.
+
+        Returns:
+            The site.
+
+        Raises:
+            StuckatError: If the file is not a valid site, or is from a newer release, or if the
+                database's signature comes from another stimulus than the saved one did.
+        """
+        stored = read_site_file(Path(path), OPTIONS)
+        # A key that is left out keeps the meaning that it had in the first release.
+        options = dict(stored.model_extra or {})
+        options["mode"] = options.get("mode") or "replay"
+        try:
+            fault = _restore_fault(stored.fault, db or Database([]))
+            options["chip"] = _restore_chip(stored.chip, options["mode"])
+            return cls(fault, standard_layers_only=stored.standard_layers_only, **options)
+        except StuckatError as error:
+            raise type(error)(f"{path}: {error}") from None
+
+    def _set(self, name: str, value: object) -> None:
+        """Set a field while the frozen site is being made."""
+        object.__setattr__(self, name, value)
+
+    def _forget_defaults(self) -> None:
+        """Clear the defaults that `dataclasses.replace` passes on as if the user had given them."""
+        if self.chip is _DEFAULT_CHIP:
+            self._set("chip", None)
             if self.place == (0, 0, 0):
-                object.__setattr__(self, "place", None)
+                self._set("place", None)
         if isinstance(self.mode, DefaultMode):
-            object.__setattr__(self, "mode", None)
+            self._set("mode", None)
+
+    def _settle_fault_and_mode(self) -> None:
         mode = mode_implied_by({name: getattr(self, name) for name in OPTIONS})
         if isinstance(self.fault, str):
-            object.__setattr__(self, "fault", look_up(self.fault, None, mode))
+            self._set("fault", look_up(self.fault, None, mode))
         if not isinstance(self.fault, FaultModel):
             raise OptionError(
                 "a fault is a Signature or its ID, a BitFlip or a GradientBias, "
                 f"not {type(self.fault).__name__}"
             )
-        object.__setattr__(self, "mode", mode or _default_mode(self.fault))
-        if self.profile == "flip" and self.mode != "matched":
-            raise OptionError("profile='flip' needs mode='matched'; to replay flips, use BitFlip()")
-        if self.mode != "replay":
-            self._check_chip()
-        elif self.chip is not None or self.place is not None:
-            raise OptionError("chip and place have a meaning only with mode='exact' or 'matched'")
-        if self.mode != "exact":
-            self._check_replay()
-        profile = None if self.mode == "exact" else self._best_profile()
-        object.__setattr__(self, "profile", profile)  # a saved site keeps it
+        self._set("mode", mode or _default_mode(self.fault))
 
-    def draws(self, step: int) -> tuple[float, float] | None:
-        """If the site acts in a step, give two numbers from 0 to 1. Earlier steps have no part."""
-        if step < self.start or (self.stop is not None and step >= self.stop):
-            return None
-        chance, first, second = few_uniform(self.seed, f"{self.fault} steps", 3, 3 * step)
-        return (first, second) if chance < self.rate else None
+    def _has_density_spread_or_target(self) -> bool:
+        return any(option is not None for option in (self.density, self.spread, self.target))
 
-    def for_device(self, *, is_accelerator: bool) -> Self:
-        """Give the site with its default chip settled. The small chip's one unit would have so many
-        of a GPU-sized model's outputs to compute that a step took minutes."""
-        if self.chip is not _DEFAULT_CHIP:
-            return self
-        return dataclasses.replace(self, chip=Chip.h100() if is_accelerator else Chip())
-
-    def _check_chip(self) -> None:
+    def _check_gates_can_run(self) -> None:
+        """Refuse a fault or an option that exact and matched mode cannot honour."""
         if isinstance(self.fault, BitFlip | GradientBias):
             raise OptionError(
                 f"{self.fault} has no gates to simulate; leave out chip and place, and use "
                 "mode='replay'"
             )
-        exact, others = self.mode == "exact", {self.density, self.spread, self.target}
-        if (exact and self.profile == "mask") or others != {None}:
-            names = "profile, density, spread" if exact else "density, spread"
+        is_exact = self.mode == "exact"
+        if (is_exact and self.profile == "mask") or self._has_density_spread_or_target():
+            names = "profile, density, spread" if is_exact else "density, spread"
             raise OptionError(
                 f"in {self.mode} mode the chip and the operands decide what changes; "
                 f"leave out {names} and target, or use mode='replay' without chip and place"
@@ -233,33 +348,21 @@ class FaultSite:
         record, _ = source_of(self.fault)
         if reason := why_not_exact(record):
             raise OptionError(f"exact mode cannot run a matmul on {record.name}: {reason}")
+
+    def _settle_chip_and_place(self) -> None:
         chip = _DEFAULT_CHIP if self.chip is None else self.chip
         if not isinstance(chip, Chip):
             raise OptionError(f"chip must be a stuckat.Chip, such as Chip.h100(), not {chip!r}")
-        given = (0, 0, 0) if self.place is None else self.place
+        requested = (0, 0, 0) if self.place is None else self.place
         place = None
-        if chip is _DEFAULT_CHIP:  # the place may be meant for a GPU's default chip
+        if chip is _DEFAULT_CHIP:  # The device is not known yet, so the place may be a GPU chip's.
             with contextlib.suppress(OptionError):
-                place = checked_place(Chip.h100(), given)
-        object.__setattr__(self, "place", place or checked_place(chip, given))
-        object.__setattr__(self, "chip", chip)
+                place = checked_place(Chip.h100(), requested)
+        self._set("place", place or checked_place(chip, requested))
+        self._set("chip", chip)
 
-    def _best_profile(self) -> str:
-        """Storage and the baselines have no chains, so "chain" leaves them as they are."""
-        if self.profile in ("mask", "flip") or not isinstance(self.fault, Signature):
-            return "flip" if self.profile == "flip" else "mask"
-        if (record := record_of(self.fault)).info["family"] in STORAGE_FAMILIES:
-            return "mask"
-        if (reason := why_not_exact(record)) and self.profile == "chain":
-            raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
-        if not record.has_netlist:  # its source would have given other results
-            warnings.warn(
-                f"{self.fault} replays its bit masks, since {reason}; pass profile='mask'",
-                stacklevel=4,
-            )
-        return "mask" if reason else "chain"
-
-    def _check_replay(self) -> None:
+    def _check_can_replay(self) -> None:
+        """Refuse a fault that has no errors to replay, or options that do not fit together."""
         fault = self.fault
         if isinstance(fault, GateFault):
             raise OptionError(f"{fault} has no signature to replay; use mode='exact'")
@@ -271,16 +374,14 @@ class FaultSite:
                 "choose the phase 'fwd_outputs' or 'bwd_grad_inputs'"
             )
         if isinstance(fault, GradientBias):
-            others = {self.density, self.spread, self.target}
-            if self.phase not in (None, (GRAD_WEIGHTS,)) or others != {None}:
+            if self.phase not in (None, (GRAD_WEIGHTS,)) or self._has_density_spread_or_target():
                 raise OptionError(
                     f"a gradient bias acts on whole gradients in {GRAD_WEIGHTS!r}; "
                     "leave out phase, density, spread and target"
                 )
-            object.__setattr__(self, "phase", (GRAD_WEIGHTS,))
         elif isinstance(fault, Signature) and fault["result_format"] not in FORMATS:
-            own = fault["result_format"]
-            fix = f"its result is {own}" if own else "extract it with a --format for its result"
+            fmt = fault["result_format"]
+            fix = f"its result is {fmt}" if fmt else "extract it with a --format for its result"
             raise OptionError(f"{fault} has no floating-point result to meet a tensor with; {fix}")
         elif isinstance(fault, Signature) and fault["wrong"] == 0:
             raise OptionError(
@@ -288,102 +389,75 @@ class FaultSite:
                 "to replay; `Database.sample` draws faults that do, and mode='exact' takes any"
             )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the site as JSON. A signature is named by its ID and its stimulus's digest."""
-        fields = {name: getattr(self, name) for name in OPTIONS}
-        fields["chip"] = self.chip and dataclasses.asdict(self.chip)
-        if self.chip is _DEFAULT_CHIP:
-            fields["chip"] = _DEFAULT_CHIP_NAME
-        fields["standard_layers_only"] = self.standard_layers_only
-        stored = {"kind": KIND, "version": VERSION, "fault": _describe(self.fault), **fields}
-        with new_file(Path(path)) as draft:
-            draft.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+    def _choose_profile(self) -> str:
+        """Choose "chain" where the fault has one, unless the user asked for another profile.
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], db: Database | None = None) -> Self:
-        """Read a saved site. Its signature is looked up in `db`, then in the bundled database."""
-        stored = _read(Path(path))
-        try:
-            for key in stored:
-                if key not in ("kind", "version", "fault", "standard_layers_only", *OPTIONS):
-                    raise unknown_name("key", key, OPTIONS)
-            fault = _restore(stored.get("fault"), db or Database([]))
-            options = {name: stored[name] for name in OPTIONS if name in stored}
-            # A key that is left out has the meaning that it had in the first release.
-            options["mode"] = options.get("mode") or "replay"
-            options["chip"] = _restore_chip(stored.get("chip"), options["mode"])
-            standard = stored.get("standard_layers_only", True) is not False
-            return cls(fault, standard_layers_only=standard, **options)
-        except StuckatError as error:
-            raise type(error)(f"{path}: {error}") from None
+        Storage and the baselines compute no dot products. They get "mask" even if "chain" was asked
+        for, so that one option can serve a list of mixed faults.
+        """
+        if self.profile == "flip":
+            return "flip"
+        if self.profile == "mask" or not isinstance(self.fault, Signature):
+            return "mask"
+        record = record_of(self.fault)
+        if record.info["family"] in STORAGE_FAMILIES:
+            return "mask"
+        reason = why_not_exact(record)
+        if reason and self.profile == "chain":
+            raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
+        if not record.has_netlist:
+            # The database that this one was exported from would use chains, with other results.
+            warnings.warn(
+                f"{self.fault} replays its bit masks, since {reason}; pass profile='mask'",
+                stacklevel=4,
+            )
+        return "mask" if reason else "chain"
 
 
+# The names of the options that `FaultSite` and `inject` share.
 OPTIONS = [field.name for field in dataclasses.fields(FaultSite) if field.kw_only and field.compare]
 
 
-def _describe(fault: FaultModel) -> dict[str, Any]:
+def _origin_of(signature: Signature) -> dict[str, Any]:
+    """Return the facts about its database that decide which errors a signature replays."""
+    record = record_of(signature)
+    return {
+        "stimulus_digest": record.info["stimulus_digest"],
+        "replay_only": not record.has_netlist,
+    }
+
+
+def _stored_form(fault: FaultModel) -> StoredFault:
     if isinstance(fault, BitFlip):
-        return {"bit_flip": fault.bits}
+        return StoredBitFlip(bit_flip=fault.bits)
     if isinstance(fault, GradientBias):
-        return {"gradient_bias": fault.size}
+        return StoredGradientBias(gradient_bias=fault.size)
     if isinstance(fault, GateFault):
-        return {"id": fault.id}
-    record = record_of(fault)
-    digest = record.info["stimulus_digest"]
-    return {"signature": fault.id, "stimulus_digest": digest, "replay_only": not record.has_netlist}
+        return StoredFaultId(id=fault.id)
+    return StoredSignature(signature=fault.id, **_origin_of(fault))
 
 
-def _restore(stored: object, db: Database) -> FaultModel:
-    match stored:
-        case {"bit_flip": bits}:
-            return BitFlip(bits)
-        case {"gradient_bias": size}:
-            return GradientBias(size)
-        case {"id": identifier}:
-            return look_up(identifier, db, "exact")
-        case {"signature": identifier, **origin}:
-            signature = db.signature(identifier)
-            found = _describe(signature)
-            if differing := [key for key, value in origin.items() if found.get(str(key)) != value]:
-                raise OptionError(
-                    f"{identifier} has another {differing[0]} in this database, so it would not "
-                    "replay exactly; pass the db that the site was saved from"
-                )
-            return signature
-    raise OptionError(
-        'its "fault" must hold a "signature", an "id", a "bit_flip" or a "gradient_bias"'
-    )
+def _restore_fault(stored: StoredFault, db: Database) -> FaultModel:
+    if isinstance(stored, StoredBitFlip):
+        return BitFlip(stored.bit_flip)
+    if isinstance(stored, StoredGradientBias):
+        return GradientBias(stored.gradient_bias)
+    if isinstance(stored, StoredFaultId):
+        return look_up(stored.id, db, "exact")
+    signature = db.signature(stored.signature)
+    origin = _origin_of(signature)
+    for key, value in (stored.model_extra or {}).items():
+        if origin.get(key) != value:
+            raise OptionError(
+                f"{stored.signature} has another {key} in this database, so it would not replay "
+                "exactly; pass the db that the site was saved from"
+            )
+    return signature
 
 
-def _restore_chip(stored: object, mode: object) -> Chip | None:
-    if stored == _DEFAULT_CHIP_NAME:
+def _restore_chip(stored: StoredChip | str | None, mode: object) -> Chip | None:
+    if isinstance(stored, StoredChip):
+        return Chip(stored.cores, stored.rows, stored.cols)
+    if stored == DEFAULT_CHIP_NAME:
         return _DEFAULT_CHIP
-    match stored:
-        case None:
-            return None if mode == "replay" else Chip()
-        case {"cores": cores, "rows": rows, "cols": cols, **others} if not others:
-            return Chip(cores, rows, cols)
-    raise OptionError('its "chip" must hold just "cores", "rows" and "cols", or be "default"')
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise OptionError(f"{path} is too large for a fault site: the limit is 1 MiB")
-        stored = json.loads(read_text(path, OptionError))
-    except OSError as error:
-        raise OptionError(f"cannot read {path}: {error.strerror}") from None
-    except OptionError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise OptionError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(stored, dict) or stored.get("kind") != KIND:
-        raise OptionError(f"{path} is not a fault site; FaultSite.save writes one")
-    if type(version := stored.get("version")) is not int or version < 1:
-        raise OptionError(f'{path}: its "version" must be a number, such as {VERSION}')
-    if version > VERSION:
-        raise OptionError(
-            f"{path} has fault site format {version}, and this release reads up to {VERSION}; "
-            "upgrade stuckat"
-        )
-    return stored
+    return None if mode == "replay" else Chip()
