@@ -1,3 +1,8 @@
+"""Regenerating the bundled database.
+
+A fresh run must reproduce the rows that ship, and no change to the RTL may lose a signature's ID.
+"""
+
 import dataclasses
 
 import pytest
@@ -24,17 +29,19 @@ def test_regenerating_a_unit_from_nothing_gives_its_bundled_rows(tmp_path):
     assert fresh.signatures.to_pylist() == [row for row in stored if row["unit"] == "fma_e5m2"]
 
 
-def test_ids_outlive_rtl_edits_and_yosys_and_no_id_is_ever_dropped(monkeypatch, tmp_path):
+def test_no_id_is_lost_when_the_rtl_or_the_sample_changes(monkeypatch, tmp_path):
     db, work = tmp_path / "db", tmp_path / "work"
     bundle.regenerate([DESIGN], db, work, jobs=2)
-    first, old_ids = contents(db), stuckat.open_db(db).signatures["id"].to_pylist()
+    first_contents, old_ids = contents(db), stuckat.open_db(db).signatures["id"].to_pylist()
 
-    with monkeypatch.context() as patch:  # an unchanged unit needs neither Yosys nor simulation
+    # An unchanged unit needs neither Yosys nor simulation.
+    with monkeypatch.context() as patch:
         patch.delattr("stuckat.gates.hdl.built_in_synthesis.synthesise")
         patch.delattr(bundle, "extract")
         bundle.regenerate([DESIGN], db, work, jobs=2)
-    assert contents(db) == first
+    assert contents(db) == first_contents
 
+    # A smaller sample and broken RTL are both refused, and leave the database as it was.
     with monkeypatch.context() as patch:
         patch.setattr(bundle, "check_netlist", lambda *_, **__: [])
         with pytest.raises(CheckFailedError, match="would lose their signatures"):
@@ -44,8 +51,9 @@ def test_ids_outlive_rtl_edits_and_yosys_and_no_id_is_ever_dropped(monkeypatch, 
         )
         with pytest.raises(CheckFailedError, match="fma_e5m2 fails"):
             bundle.regenerate([broken], db, work, jobs=2)
-    assert contents(db) == first
+    assert contents(db) == first_contents
 
+    # Equivalent RTL with other gates adds a revision, and the old IDs still work.
     rewritten = edited(
         DESIGN,
         tmp_path / "rtl",
@@ -56,7 +64,7 @@ def test_ids_outlive_rtl_edits_and_yosys_and_no_id_is_ever_dropped(monkeypatch, 
     bundle.regenerate([rewritten], db, work, jobs=2)
     both = stuckat.open_db(db)
     assert both.units["current"].to_pylist() == [True, False]
-    assert all(both.signature(each).id == each for each in old_ids)
+    assert all(both.signature(identifier).id == identifier for identifier in old_ids)
     assert all(both.sample(seed=seed).id not in old_ids for seed in range(20))
     model = torch.nn.Linear(16, 16)
     with stuckat.inject(model, old_ids[0], db=both, density=1.0) as run:

@@ -1,4 +1,8 @@
-"""Every column of a signature, against the same figure worked out from naive simulation."""
+"""The columns of a campaign's signatures.
+
+Each column is compared with the same figure, worked out in plain NumPy from the outputs of the
+naive simulator in `support.py`.
+"""
 
 import math
 import statistics
@@ -23,64 +27,75 @@ from support import (
     stimulus_of,
 )
 
-TYPES = {"e5m2": ml_dtypes.float8_e5m2, "e4m3": ml_dtypes.float8_e4m3fn, "bf16": ml_dtypes.bfloat16}
+NUMPY_TYPES = {
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "bf16": ml_dtypes.bfloat16,
+}
 
 
-def values(bits, name):
+def decode(bits, name):
+    """Decode each row of bits as a number in the format `name`."""
     packed = np.packbits(np.ascontiguousarray(bits), axis=1, bitorder="little")
     with np.errstate(invalid="ignore"):
-        return np.ascontiguousarray(packed).view(TYPES[name])[:, 0].astype(float)
+        return np.ascontiguousarray(packed).view(NUMPY_TYPES[name])[:, 0].astype(float)
 
 
 def campaign(netlist, stimulus, *, step=1, seed=0, jobs=1):
-    listed = FaultList(netlist)
-    chosen = np.arange(0, len(listed.collapsed), step)
-    return run_campaign(FastEngine(netlist), listed, chosen, stimulus, seed=seed, jobs=jobs)
+    """Simulate every `step`-th collapsed fault, and return the signatures and the masked faults."""
+    fault_list = FaultList(netlist)
+    chosen = np.arange(0, len(fault_list.collapsed), step)
+    return run_campaign(FastEngine(netlist), fault_list, chosen, stimulus, seed=seed, jobs=jobs)
 
 
 def check_outcomes(row, netlist, golden, faulty):
+    """Check a signature's outcome, its counts of vectors and its witnesses."""
     exposed = (golden != faulty).any(axis=1)
-    wrong = (golden != faulty)[:, netlist.output_bits("result") + netlist.output_bits("data")].any(
-        axis=1
-    )
+    data_bits = netlist.output_bits("result") + netlist.output_bits("data")
+    wrong = (golden != faulty)[:, data_bits].any(axis=1)
     alarm = faulty[:, netlist.output_bits("alarm")].any(axis=1)
     names = np.where(alarm, "detected", np.where(wrong, "silent", "corrected"))
     counts = Counter(names[exposed].tolist())
     assert row["activation"] == exposed.mean()
     assert all(row[name] == counts[name] for name in ("silent", "detected", "corrected"))
-    assert row["outcome"] == max(counts)  # the worst is also the last in the alphabet
+    assert row["outcome"] == max(counts)  # the worst outcome is also the last in the alphabet
     first = np.flatnonzero(exposed & (names == row["outcome"]))[:3]
-    stored = [(each["vector"], int(each["output"], 16)) for each in row["witnesses"]]
+    stored = [(witness["vector"], int(witness["output"], 16)) for witness in row["witnesses"]]
     assert stored == list(zip(first, numbers(faulty[first]), strict=True))
 
 
 def check_results(row, netlist, bits, golden, faulty):
+    """Check the columns about results that have a number format."""
     name, width = netlist.result_format.name, netlist.result_format.width
     rows, columns = netlist.grid
-    right, got = (each[:, : columns * width].reshape(-1, width) for each in (golden, faulty))
-    flips = right != got
+    healthy, actual = (
+        outputs[:, : columns * width].reshape(-1, width) for outputs in (golden, faulty)
+    )
+    flips = healthy != actual
     wrong = flips.any(axis=1)
     assert row["wrong"] == wrong.sum()
-    assert row["rises"] == (flips & (right == 0)).sum(axis=0).tolist()
-    assert row["falls"] == (flips & (right == 1)).sum(axis=0).tolist()
+    assert row["rises"] == (flips & (healthy == 0)).sum(axis=0).tolist()
+    assert row["falls"] == (flips & (healthy == 1)).sum(axis=0).tolist()
     assert row["multiplicity"] == np.bincount(flips.sum(axis=1), minlength=width + 1)[1:].tolist()
-    before, after = values(right, name), values(got, name)
+    before, after = decode(healthy, name), decode(actual, name)
     for column, test in (("zeroed", lambda x: x == 0), ("nans", np.isnan), ("infs", np.isinf)):
         assert row[column] == (test(after) & ~test(before)).sum()
     row_of = bits[:, 0] + 2 * bits[:, 1] if rows == 4 else np.zeros(len(bits))
-    by_row = [wrong.reshape(-1, columns)[row_of == each].sum(axis=0) for each in range(rows)]
+    by_row = [
+        wrong.reshape(-1, columns)[row_of == grid_row].sum(axis=0) for grid_row in range(rows)
+    ]
     assert row["footprint"] == np.ravel(by_row).tolist()
 
     masks = Counter(numbers(flips[wrong]))
-    stored = [(int(each["mask"], 16), each["count"]) for each in row["masks"]]
+    stored = [(int(entry["mask"], 16), entry["count"]) for entry in row["masks"]]
     finite = wrong & np.isfinite(before) & np.isfinite(after)
-    floor = float(ml_dtypes.finfo(TYPES[name]).smallest_normal)
+    floor = float(ml_dtypes.finfo(NUMPY_TYPES[name]).smallest_normal)
     pairs = zip(before[finite].tolist(), after[finite].tolist(), strict=True)
     with np.errstate(over="ignore"):
         errors = [float(np.float32(abs(y - x) / max(abs(x), floor))) for x, y in pairs]
     if wrong.sum() <= 128:  # the subsample is then everything
         assert row["subsample"] == wrong.sum()
-        assert stored == sorted(masks.items(), key=lambda each: (-each[1], each[0]))[:6]
+        assert stored == sorted(masks.items(), key=lambda item: (-item[1], item[0]))[:6]
         assert row["error_max"] == max(errors, default=None)
         assert row["error_median"] == (pytest.approx(statistics.median(errors)) if errors else None)
     else:
@@ -90,23 +105,25 @@ def check_results(row, netlist, bits, golden, faulty):
 
 
 def check_plain_bits(row, netlist, bits, golden, faulty):
-    right, got = (each[:, netlist.output_bits("data")] for each in (golden, faulty))
-    flips = right != got
+    """Check the columns about results that have no number format."""
+    healthy, actual = (outputs[:, netlist.output_bits("data")] for outputs in (golden, faulty))
+    flips = healthy != actual
     wrong = flips.any(axis=1)
     assert row["wrong"] == wrong.sum()
     assert row["bits"] == np.flatnonzero(flips.any(axis=0)).tolist()
-    assert row["rises"] == (flips & (right == 0)).sum(axis=0)[row["bits"]].tolist()
-    assert row["falls"] == (flips & (right == 1)).sum(axis=0)[row["bits"]].tolist()
+    assert row["rises"] == (flips & (healthy == 0)).sum(axis=0)[row["bits"]].tolist()
+    assert row["falls"] == (flips & (healthy == 1)).sum(axis=0)[row["bits"]].tolist()
     assert row["multiplicity"] == np.bincount(flips.sum(axis=1))[1:].tolist()
     assert row["result_format"] is row["zeroed"] is row["error_max"] is None
     masks = Counter(numbers(flips[wrong]))
-    stored = [(int(each["mask"], 16), each["count"]) for each in row["masks"]]
+    stored = [(int(entry["mask"], 16), entry["count"]) for entry in row["masks"]]
     assert all(count <= masks[mask] for mask, count in stored)
     if wrong.sum() <= 128:
-        assert stored == sorted(masks.items(), key=lambda each: (-each[1], each[0]))[:6]
+        assert stored == sorted(masks.items(), key=lambda item: (-item[1], item[0]))[:6]
 
 
 def check_campaign(netlist, bits, step=1):
+    """Run a campaign on the vectors `bits`, and check every signature and masked fault."""
     signatures, masked = campaign(netlist, stimulus_of(bits), step=step)
     golden, behaviours = naive_outputs(netlist, bits), set()
     for identifier in masked["id"].to_pylist():
@@ -118,7 +135,12 @@ def check_campaign(netlist, bits, step=1):
         check(row, netlist, bits, golden, faulty)
         behaviours.add((row["behaviour"], faulty.tobytes()))
     # The hash tells responses apart exactly when they differ.
-    assert len(behaviours) == len(dict(behaviours)) == len({each for _, each in behaviours}) > 10
+    assert (
+        len(behaviours)
+        == len(dict(behaviours))
+        == len({response for _, response in behaviours})
+        > 10
+    )
     assert len(signatures) + len(masked) == math.ceil(len(FaultList(netlist).collapsed) / step)
 
 
@@ -148,21 +170,21 @@ def test_severity_is_the_worst_error_of_a_dot_product_over_its_typical_size():
     netlist = netlist_of("fma_e5m2")
     stimulus = stimulus_for("fma_e5m2", vectors=192)
     (bits,) = stimulus.chunks()
-    products = (values(bits[:, :8], "e5m2") * values(bits[:, 8:16], "e5m2")).reshape(3, 64)
+    products = (decode(bits[:, :8], "e5m2") * decode(bits[:, 8:16], "e5m2")).reshape(3, 64)
 
     def dot_products(fault):
         total = np.zeros((3, 8), np.uint8)
         for step in bits.reshape(3, 64, 24).swapaxes(0, 1):
             total = naive_outputs(netlist, np.hstack([step[:, :16], total]), fault)
-        return values(total, "e5m2")
+        return decode(total, "e5m2")
 
     sizes = np.linalg.norm(products, axis=1).clip(2.0**-14)
-    golden, seen = dot_products(None), []
+    golden, severities = dot_products(None), []
     for row in campaign(netlist, stimulus, step=97)[0].to_pylist():
         errors = np.abs(dot_products(fault_of(row["id"])) - golden) / sizes
-        seen.append(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
-        assert row["severity"] == pytest.approx(seen[-1], rel=1e-6)
-    assert len(set(seen)) > 5
+        severities.append(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+        assert row["severity"] == pytest.approx(severities[-1], rel=1e-6)
+    assert len(set(severities)) > 5
 
 
 def test_a_flip_of_the_last_subnormal_bit_is_not_catastrophic_in_a_sum_that_underflows():
@@ -175,28 +197,25 @@ def test_a_flip_of_the_last_subnormal_bit_is_not_catastrophic_in_a_sum_that_unde
 
 
 def test_the_subsample_is_spread_over_the_whole_stimulus():
-    # With b = c = 0, a stuck low bit of c gives mask 1 at first; later c's sign makes it 0x81.
+    # Net 16 is the lowest bit of c. With all inputs 0, sticking it at 1 gives the mask 0x01. In the
+    # last quarter of the vectors c is -0, and the mask is 0x81.
     netlist = netlist_of("fma_e5m2")
     bits = np.zeros((40_000, 24), np.uint8)
     bits[30_000:, 23] = 1
+    step = FaultList(netlist).collapsed.tolist().index(33)  # so that n16.sa1 is among the faults
     shares = []
     for seed in range(20):
-        table = campaign(
-            netlist,
-            stimulus_of(bits),
-            step=FaultList(netlist).collapsed.tolist().index(33),
-            seed=seed,
-        )[0]
+        table = campaign(netlist, stimulus_of(bits), step=step, seed=seed)[0]
         (row,) = (row for row in table.to_pylist() if row["site"] == "n16")
-        shares.append(
-            {each["mask"]: each["count"] for each in row["masks"]}["81"] / row["subsample"]
-        )
+        counts = {entry["mask"]: entry["count"] for entry in row["masks"]}
+        shares.append(counts["81"] / row["subsample"])
     assert len(set(shares)) > 10
     assert np.mean(shares) == pytest.approx(0.25, abs=0.04)
 
 
-def test_lanes_past_the_last_vector_have_no_part_in_a_behaviour():
-    # With both inputs 1, a stuck input acts as the stuck output does; on zeros it would not.
+def test_lanes_past_the_last_vector_do_not_affect_the_behaviour_hash():
+    # With both inputs at 1, an input stuck at 0 acts like the output stuck at 1. The unused lanes
+    # hold zeros, on which those faults would differ.
     netlist = make_netlist(
         2, [("xor", 0, 1)], [], output_ports=(Port(name="y", nets=(2,), role="data"),)
     )

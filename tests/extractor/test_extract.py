@@ -1,3 +1,9 @@
+"""Extracting a unit from end to end.
+
+The fast engine must give the same rows as the reference engine in Verilator. Confirmation must fail
+when either engine is broken on purpose.
+"""
+
 import pyarrow as pa
 import pytest
 
@@ -18,25 +24,25 @@ def test_both_engines_give_identical_rows_for_a_whole_fp8_unit(tmp_path):
     for engine in ("fast", "verilator"):
         options = ["--all", "--vectors", 40, "--engine", engine, "--out", tmp_path / engine]
         assert run("extract", "fma_e5m2", *options).exit_code == 0
-    fast, slow = (stuckat.open_db(tmp_path / engine) for engine in ("fast", "verilator"))
+    fast, in_verilator = (stuckat.open_db(tmp_path / engine) for engine in ("fast", "verilator"))
     assert len(fast.signatures) > 1000
     assert all(fast.signatures["confirmed"].to_pylist())
     assert "unsampled" not in fast.faults["status"].to_pylist()
     for table in ("signatures", "faults", "units"):
-        assert getattr(fast, table).equals(getattr(slow, table))
+        assert getattr(fast, table).equals(getattr(in_verilator, table))
 
 
 @pytest.mark.parametrize("unit", SMALL)
 def test_both_engines_give_identical_rows_for_a_clocked_unit(unit):
     revision = revision_of(resized(unit), [])
     stimulus = make_stimulus(revision, vectors=80)
-    fast, slow = (
+    fast, in_verilator = (
         extract(revision, stimulus, sample=60, engine=engine, confirmed=engine == "fast")
         for engine in ("fast", "verilator")
     )
     assert len(fast.signatures) > 20
     assert fast.signatures.drop_columns("confirmed").equals(
-        slow.signatures.drop_columns("confirmed")
+        in_verilator.signatures.drop_columns("confirmed")
     )
 
 
@@ -51,13 +57,13 @@ def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, 
 
 
 def test_a_wrong_fast_engine_fails_confirmation_and_the_fault_is_named(monkeypatch, tmp_path):
-    activate = ConeSimulator._activation_steps
+    activation_steps = ConeSimulator._activation_steps
 
-    def swapped(self, faults, *rows):
+    def with_a_fault_misplaced(self, faults, *rows):
         faults = [fault._replace(gate=1) if fault.site == "n0" else fault for fault in faults]
-        return activate(self, faults, *rows)
+        return activation_steps(self, faults, *rows)
 
-    monkeypatch.setattr(ConeSimulator, "_activation_steps", swapped)
+    monkeypatch.setattr(ConeSimulator, "_activation_steps", with_a_fault_misplaced)
     result = run("extract", "fma_e5m2", "--all", "--vectors", 64, "--out", tmp_path / "db")
     assert result.exit_code == 1
     assert ".n0.sa" in result.stderr
@@ -84,5 +90,5 @@ def test_no_confirm_marks_rows_unconfirmed(small_db):
 def test_a_larger_sample_keeps_the_smaller_one(small_db, tmp_path):
     options = ["--sample", 400, "--vectors", 500, "--no-confirm", "--seed", 5]
     run("extract", "fma_e4m3", "fma_bf16", *options, "--out", tmp_path)
-    smaller, larger = (stuckat.open_db(each).signatures["id"] for each in (small_db, tmp_path))
+    smaller, larger = (stuckat.open_db(folder).signatures["id"] for folder in (small_db, tmp_path))
     assert set(smaller.to_pylist()) < set(larger.to_pylist())

@@ -1,3 +1,8 @@
+"""The fast engine, against the naive gate-by-gate simulator in `support.py`.
+
+Most circuits are random, with a clock or without, and every one of their faults is tried.
+"""
+
 import os
 import platform
 import subprocess
@@ -22,14 +27,18 @@ from support import (
 
 
 def campaign_outputs(engine, faults, bits, jobs=1):
+    """Simulate faults in batches, and rebuild each fault's output bits from the responses."""
     outputs = {fault: [] for fault in faults}
     for batch in engine.batches(faults, jobs):
-        for each in engine.responses(batch, stimulus_of(bits)):
+        for responses in engine.responses(batch, stimulus_of(bits)):
             for index, fault in enumerate(batch):
-                group = np.searchsorted(each.first_fault, index, side="right") - 1
-                rows, planes = slice(*each.first_flip[group : group + 2]), each.golden.copy()
-                planes[each.bit_of[rows]] ^= each.flips[rows] & each.active[index]
-                outputs[fault].append(from_planes(planes, each.block.vectors))
+                group = np.searchsorted(responses.first_fault, index, side="right") - 1
+                rows, planes = (
+                    slice(*responses.first_flip[group : group + 2]),
+                    responses.golden.copy(),
+                )
+                planes[responses.bit_of[rows]] ^= responses.flips[rows] & responses.active[index]
+                outputs[fault].append(from_planes(planes, responses.block.vectors))
     return {fault: np.vstack(blocks) for fault, blocks in outputs.items()}
 
 
@@ -38,8 +47,8 @@ def campaign_outputs(engine, faults, bits, jobs=1):
 def test_every_fault_of_a_random_circuit_matches_a_naive_simulator(seed, vectors, size):
     netlist = random_netlist(seed, clocked=False, size=size)
     bits = random_bits(seed, vectors, netlist.input_bits)
-    found = campaign_outputs(FastEngine(netlist), every_fault(netlist), bits, jobs=1 + seed % 3)
-    for fault, outputs in found.items():
+    by_fault = campaign_outputs(FastEngine(netlist), every_fault(netlist), bits, jobs=1 + seed % 3)
+    for fault, outputs in by_fault.items():
         assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
 
 
@@ -52,8 +61,8 @@ def test_every_fault_of_a_random_clocked_circuit_matches_a_naive_simulator(seed,
         assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
 
 
-@pytest.mark.parametrize("jobs", [1, 3, 8])  # each makes batches of another width
-def test_state_carries_across_blocks_and_more_faults_than_lanes_fit(jobs):
+@pytest.mark.parametrize("jobs", [1, 3, 8])  # Each of these gives batches of a different width.
+def test_a_clocked_campaign_may_span_several_blocks_and_several_batches(jobs):
     netlist = random_netlist(4, clocked=True, size=400)
     faults, bits = every_fault(netlist), random_bits(0, 2100, netlist.input_bits)
     assert len(faults) > 2048
@@ -74,19 +83,23 @@ def test_one_fault_at_a_time_matches_a_naive_simulator_across_chunks(seed, clock
 
 def test_accumulating_equals_feeding_each_result_back_by_hand():
     netlist = netlist_of("fma_e5m2")
-    every = every_fault(netlist)
-    faults = [None, *every[32:36], *every[::70]]  # the addend's own stems among them
+    all_faults = every_fault(netlist)
+    faults = [
+        None,
+        *all_faults[32:36],
+        *all_faults[::70],
+    ]  # 32 to 35 are on the addend's input nets
     vectors = random_bits(1, 4 * 7, 24).reshape(4, 7, 24)
-    vectors[..., [6, 14]] = 0  # so that sums stay finite
+    vectors[..., [6, 14]] = 0  # Clear each factor's top exponent bit, so that sums stay finite.
     sums = FastEngine(netlist).accumulate(faults, vectors, netlist.inputs[2])
-    for fault, got in zip(faults, sums, strict=True):
+    for fault, actual in zip(faults, sums, strict=True):
         total = np.zeros((7, 8), np.uint8)
         for step in vectors:
             total = naive_outputs(netlist, np.hstack([step[:, :16], total]), fault)
-        assert np.array_equal(got, total), fault
+        assert np.array_equal(actual, total), fault
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for an x86 processor")
 def test_a_processor_without_wide_vectors_and_no_compiler_gives_the_same_rows(small_db, tmp_path):
     command = [sys.executable, "-m", "stuckat", "extract", "fma_e4m3", "--out", tmp_path / "db"]
     command += ["--sample", "300", "--vectors", "500", "--no-confirm", "--seed", "5"]

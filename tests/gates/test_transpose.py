@@ -1,3 +1,5 @@
+"""The conversion between packed vectors and planes, against NumPy's `unpackbits`."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st

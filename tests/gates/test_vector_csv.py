@@ -1,3 +1,9 @@
+"""Reading vectors from CSV files.
+
+Files as people and spreadsheets save them must give known values, and damaged files must be refused
+with a message that names the cause.
+"""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,10 +16,11 @@ from support import make_netlist, numbers
 
 PORTS = (Port(name="a", nets=tuple(range(8))), Port(name="b", nets=tuple(range(8, 80))))
 NETLIST = make_netlist(80, [], [0], input_ports=PORTS)
-CLEAN = "a,b\n1f,ff0000000000000001\n02,3\n"
+PLAIN = "a,b\n1f,ff0000000000000001\n02,3\n"
 
 
 def read(folder, content):
+    """Save `content` as a file, and read each vector back as one integer, with `a` lowest."""
     path = folder / "in.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return numbers(np.vstack([np.zeros((0, 80), np.uint8), *read_chunks(path, NETLIST)]))
@@ -22,26 +29,26 @@ def read(folder, content):
 @pytest.mark.parametrize(
     "content",
     [
-        CLEAN,
-        CLEAN.upper(),
-        CLEAN.replace("1f", "'1f"),
-        "sep=;\n" + CLEAN.replace(",", ";"),
-        CLEAN.replace("\n", ",remarks\n"),
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", "\t"),
-        CLEAN.replace(",", "  "),
-        CLEAN.replace(",", " , "),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\r"),
-        CLEAN.replace("\n", ",,\n"),
-        CLEAN.replace("\n", "\n\n,\n"),
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        ("Vectors for a and b, \xe9t\xe9\n\n" + CLEAN).encode("utf-8"),
+        PLAIN,
+        PLAIN.upper(),
+        PLAIN.replace("1f", "'1f"),
+        "sep=;\n" + PLAIN.replace(",", ";"),
+        PLAIN.replace("\n", ",remarks\n"),
+        PLAIN.replace(",", ";"),
+        PLAIN.replace(",", "\t"),
+        PLAIN.replace(",", "  "),
+        PLAIN.replace(",", " , "),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace("\n", ",,\n"),
+        PLAIN.replace("\n", "\n\n,\n"),
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        ("Vectors for a and b, \xe9t\xe9\n\n" + PLAIN).encode("utf-8"),
         'y,b,a\nzz,"0xFF0000000000000001",0X1f\n# a note\n0,3,2',
     ],
 )
-def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
+def test_every_common_way_of_saving_a_file_gives_the_same_vectors(tmp_path, content):
     assert read(tmp_path, content) == [0xFF0000000000000001_1F, 0x3_02]
 
 

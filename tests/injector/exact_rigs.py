@@ -1,0 +1,124 @@
+"""Operands, faults and comparisons that the tests of exact mode's units share."""
+
+import os
+import re
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import stuckat
+from rigs import DB
+from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.simulate.bits import from_words
+from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.injector.hardware import unit_of
+from stuckat.injector.site import look_up, source_of
+from stuckat.intercept.matmuls import Matmul, Output, operands_of
+from stuckat.signatures_db.database import current_units
+from support import netlist_of
+
+M, K, N = 17, 33, 5  # the test matmul's sizes, which fill no tile or step evenly
+NUMPY_TYPES = {
+    "fp32": np.float32,
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
+# The compute units that are compared with Verilator. Set STUCKAT_EVERY_UNIT to compare them all.
+UNITS = ["fma_bf16", "fma_e4m3", "systolic_bf16", "tensor_h100_bf16"]
+if os.environ.get("STUCKAT_EVERY_UNIT"):
+    UNITS = [unit for unit in current_units(DB) if not re.match("cache|reg", unit)]
+
+
+def matmul_of(a, b):
+    """Describe `a @ b` as the injector sees it, with no output tensor."""
+    return Matmul(*operands_of(a, b), Output(tensor=torch.empty(0)))
+
+
+def random_operands(fmt, shape, seed):
+    """Draw values of several sizes in a format, with zeros and a subnormal among them.
+
+    Returns the values and their bit patterns.
+    """
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=shape) * 2.0 ** rng.integers(-3, 2, shape)
+    values[rng.random(shape) < 0.05] = 0
+    values[0, 0] = float(ml_dtypes.finfo(NUMPY_TYPES[fmt]).smallest_subnormal)
+    values = values.astype(NUMPY_TYPES[fmt])
+    return values, values.view(f"u{values.itemsize}").astype(np.uint64)
+
+
+def as_tensor(values, fmt):
+    """Convert NumPy values to a tensor of the same format."""
+    torch_names = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+    dtype = getattr(torch, torch_names.get(fmt, np.dtype(NUMPY_TYPES[fmt]).name))
+    return torch.from_numpy(values.astype(np.float32)).to(dtype)
+
+
+def faults_from_every_stage(unit, count):
+    """Pick `count` rows of a unit's faults, with signatures or without, from each stage in turn."""
+    rows = current_units(DB)[unit].faults.select(["id", "stage", "instance"]).to_pandas()
+    rows = rows.sample(frac=1, random_state=0)
+    rows["turn"] = rows.groupby("stage").cumcount()
+    return rows.sort_values("turn", kind="stable")[:count].to_dict("records")
+
+
+def input_vectors(netlist, count, **ports):
+    """Build `count` input vectors from the values of some ports. The other ports are 0."""
+    bits = np.zeros((count, netlist.input_bits), np.uint8)
+    for port in netlist.inputs:
+        values = np.broadcast_to(ports.get(port.name, 0), count).astype(np.uint64)
+        bits[:, port.nets] = from_words(values, port.width)
+    return bits
+
+
+def exact_mode_sums(identifier, a, b, chip, place, healthy):
+    """Return exact mode's faulty and fault-free patterns for `a @ b`, as (2, M, N).
+
+    Outputs that the fault does not reach take their values from `healthy`.
+    """
+    unit = unit_of(*source_of(look_up(identifier, DB, "exact")))
+    results, sums = multiplied(unit, matmul_of(a, b), chip, place), np.stack([healthy] * 2)
+    if results:
+        narrow = results.sums.astype(NUMPY_TYPES[unit.result.name])
+        sums[:, *results.elements[1:]] = narrow.view(f"u{narrow.itemsize}")
+    return sums
+
+
+def _merge_nans(patterns, fmt):
+    """Give all NaNs one pattern, as exact mode returns a result narrower than FP32 by value."""
+    dtype = np.dtype(NUMPY_TYPES[fmt])
+    is_nan = np.isnan(patterns.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float32))
+    return patterns if fmt == "fp32" else np.where(is_nan, 1 << 40, patterns)
+
+
+def assert_matches_reference(unit, fault_count, simulate, places_of):
+    """Compare exact mode with the faulty netlist in Verilator, bit for bit, on one matmul.
+
+    Args:
+        unit: The name of a bundled unit.
+        fault_count: How many faults to try.
+        simulate: `simulate(engine, faults, a, b)` returns the (M, N) patterns under each fault.
+        places_of: `places_of(netlist, row)` lists the places at which a fault may lie. Exact mode
+            must match at one of them.
+    """
+    netlist, rows = netlist_of(unit), faults_from_every_stage(unit, fault_count)
+    fmt, faults = netlist.operand_format, [fault_of(row["id"]) for row in rows]
+    (a, a_bits), (b, b_bits) = random_operands(fmt, (M, K), 1), random_operands(fmt, (K, N), 2)
+    with verilator_engine(netlist, faults) as engine:
+        healthy, *faulty_sums = simulate(engine, [None, *faults], a_bits, b_bits)
+    chip, tensors = stuckat.Chip(1, *netlist.grid), (as_tensor(a, fmt), as_tensor(b, fmt))
+    result_format = netlist.result_format.name
+    for row, faulty in zip(rows, faulty_sums, strict=True):
+        expected = _merge_nans(np.stack([faulty, healthy]), result_format)
+        by_place = (
+            exact_mode_sums(row["id"], *tensors, chip, place, healthy)
+            for place in places_of(netlist, row)
+        )
+        assert any(
+            np.array_equal(_merge_nans(sums, result_format), expected) for sums in by_place
+        ), row
+    assert sum(not np.array_equal(faulty, healthy) for faulty in faulty_sums) > len(rows) / 2
