@@ -1,53 +1,81 @@
-"""Evaluating a design: the model or a simulator, and then its protection."""
+"""Evaluate a design: find its two times, its area and its risk of silent corruption.
+
+There are two steps. First our GPU model, or a user's simulator, gives the times and the area as if
+the design had the A100's protection against faults. Then the design's real protection is priced in,
+and its risk is added. The commands and the searches get every `Evaluation` from here.
+"""
 
 from dataclasses import dataclass
 
 from stuckat.dse.design.evaluation import AREA, CHECKS, OBJECTIVES, SDC, WHOLE, Evaluation, Parts
-from stuckat.dse.design.simulator import simulated
+from stuckat.dse.design.simulator import run_simulator
 from stuckat.dse.design.space import CHECKSUMS, Design, gpu_of
 from stuckat.dse.gpu.area import area_parts
 from stuckat.dse.gpu.layer import PHASES, Model
-from stuckat.dse.reliability.risk import CHECKSUM_TIME, Reliability
+from stuckat.dse.reliability.risk import CHECKSUM_OVERHEAD, Reliability
 
 
-def modelled(model: Model, design: Design) -> Parts:
+def model_parts(model: Model, design: Design) -> Parts:
+    """Give the parts of a design's two times and its area, according to our GPU model."""
     gpu = gpu_of(design)
-    parts = {name: model.seconds(gpu, phase) for name, phase in PHASES.items()}
+    parts = {objective: model.seconds(gpu, phase) for objective, phase in PHASES.items()}
     parts[AREA] = area_parts(gpu)
-    return {name: {key: float(each) for key, each in own.items()} for name, own in parts.items()}
+    return {
+        objective: {part: float(amount) for part, amount in amounts.items()}
+        for objective, amounts in parts.items()
+    }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Evaluator:
+    """A function from a design to its `Evaluation`.
+
+    Attributes:
+        model: The GPU model, with the workload that is timed.
+        reliability: Gives a design's risk, and the area that its protection takes.
+        simulator: A command that gives the times and the area instead of `model`. It is still sent
+            the model's workload.
+    """
+
     model: Model
     reliability: Reliability
-    simulator: str | None = None  # a command that gives the times and the area instead
-
-    def performance(self, design: Design) -> Parts:
-        """Give the times and the area with the A100's protection."""
-        if self.simulator is None:
-            return modelled(self.model, design)
-        return simulated(self.simulator, self.model.workload, design)
+    simulator: str | None = None
 
     def __call__(self, design: Design) -> Evaluation:
-        return self.protected(self.performance(design), design)
+        return self.add_protection(self.performance(design), design)
 
-    def protected(self, bare: Parts, design: Design) -> Evaluation:
-        """Add what the design's protection costs, and what it lets through."""
+    def performance(self, design: Design) -> Parts:
+        """Give the parts of a design's times and area, as if it had the A100's protection."""
+        if self.simulator is None:
+            return model_parts(self.model, design)
+        return run_simulator(self.simulator, self.model.workload, design)
+
+    def add_protection(self, performance: Parts, design: Design) -> Evaluation:
+        """Complete an evaluation with the cost of the design's protection, and the risk left.
+
+        Args:
+            performance: What `performance` gave for a design of the same sizes. It is not changed.
+            design: The design, with its choices of protection.
+        """
         reliability = self.reliability
         risk = reliability.risk(design)
-        parts = {name: dict(own) for name, own in bare.items()} | {SDC: risk.parts}
-        checked = design["protect_arrays"] == CHECKSUMS
-        for name in PHASES:
-            more = sum(parts[name].values()) * CHECKSUM_TIME * checked
-            parts[name][CHECKS] = parts[name].get(CHECKS, 0.0) + more
-        ours, area = area_parts(gpu_of(design)), parts[AREA]
+        parts = {objective: dict(amounts) for objective, amounts in performance.items()}
+        parts[SDC] = risk.parts
+
+        overhead = CHECKSUM_OVERHEAD if design["protect_arrays"] == CHECKSUMS else 0.0
+        for objective in PHASES:
+            extra_seconds = sum(parts[objective].values()) * overhead
+            parts[objective][CHECKS] = parts[objective].get(CHECKS, 0.0) + extra_seconds
+
+        # A simulator gives only the total area, so protection is always priced with our model.
+        model_area, area = area_parts(gpu_of(design)), parts[AREA]
         for part in risk.parts:
-            more = ours[part] * (reliability.area_factor(part, design[f"protect_{part}"]) - 1)
-            area[part if part in area else WHOLE] += more
+            factor = reliability.area_factor(part, design[f"protect_{part}"])
+            area[part if part in area else WHOLE] += model_area[part] * (factor - 1)
+
         return Evaluation(
             design=design,
-            # Rounded, so that a difference in the last bits is not taken for a better design.
+            # Totals are rounded, so that noise in the last bits is not taken for a better design.
             values={name: float(f"{sum(parts[name].values()):.10g}") for name in OBJECTIVES},
             parts=parts,
             sdc_interval=(risk.low, risk.high),

@@ -1,4 +1,8 @@
-"""Every choice of protection for one design."""
+"""Try every choice of protection for one design, for `stuckat dse protect`.
+
+The five parts of a GPU have only 384 combinations of protection, so no search is needed. They share
+one run of the GPU model or the simulator, since protection is priced in afterwards.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -12,12 +16,19 @@ from stuckat.dse.search.goal import Goal, Limits
 def cheapest_protections(
     evaluator: Evaluator, design: Design, reference: Mapping[str, float], limits: Limits
 ) -> list[Evaluation]:
-    """Give those that keep the limits and that no other dominates, the smallest first."""
+    """Give the Pareto front of a design's protections that meet the limits, smallest area first.
+
+    Args:
+        evaluator: Gives the figures of each variant.
+        design: Sets the sizes. Its own choices of protection are ignored.
+        reference: The A100's value of each objective, to which a limit in percent refers.
+        limits: The user's upper bounds on the objectives.
+    """
     goal = Goal(reference=reference, objectives=OBJECTIVES, limits=limits)
-    bare = evaluator.performance(design)
-    every = [
-        evaluator.protected(bare, {**design, **dict(zip(PROTECTIONS, choice, strict=True))})
-        for choice in itertools.product(*PROTECTIONS.values())
-    ]
-    front = [every[at] for at in goal.front(every)]
-    return sorted(front, key=lambda each: (each.values[AREA], each.values[TTFT]))
+    performance = evaluator.performance(design)
+    evaluations = []
+    for choices in itertools.product(*PROTECTIONS.values()):
+        variant = {**design, **dict(zip(PROTECTIONS, choices, strict=True))}
+        evaluations.append(evaluator.add_protection(performance, variant))
+    front = [evaluations[index] for index in goal.front(evaluations)]
+    return sorted(front, key=lambda result: (result.values[AREA], result.values[TTFT]))

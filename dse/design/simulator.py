@@ -1,4 +1,9 @@
-"""A user's simulator in place of our model: a command that reads JSON, and prints JSON."""
+"""Get a design's times and area from a user's simulator, for the option `--simulator`.
+
+The simulator is a command that is run once for each design. It reads the design and the workload as
+one JSON object on stdin, and ends its output with a JSON object of its results. `Evaluator` calls
+it in place of our GPU model.
+"""
 
 import dataclasses
 import json
@@ -14,57 +19,79 @@ from stuckat.dse.design.space import SIZES, Design
 from stuckat.dse.gpu.layer import PHASES
 from stuckat.dse.gpu.workload import Workload
 
-_ROUNDING = 0.01  # of a total, by which its parts may miss it
+_TOLERANCE = 0.01  # The sum of a time's parts may miss its total by this share, as rounding.
 
 
 def _is_amount(value: Any) -> bool:
+    """Tell whether a JSON value is a finite number that is not negative."""
     return type(value) in (int, float) and 0 <= value < 1e300 and math.isfinite(value)
 
 
-def _parts_in(reply: Any) -> Parts:
+def _parts_of(objective: str, reply: dict[str, Any]) -> dict[str, float]:
+    """Read one objective from a simulator's reply, as parts that add up to its total.
+
+    What the simulator's parts leave of the total becomes the part "other". Only the two times may
+    have parts. A bad reply raises `ValueError`.
+    """
+    total = reply.get(objective)
+    if total is None or not _is_amount(total) or total == 0:
+        raise ValueError(f"{objective} must be a positive number, and is {json.dumps(total)[:40]}")
+    breakdowns = reply.get("parts")
+    parts = None
+    if isinstance(breakdowns, dict) and objective in PHASES:
+        parts = breakdowns.get(objective)
+    if parts is None:
+        parts = {WHOLE: total}
+    if (
+        not isinstance(parts, dict)
+        or not all(map(_is_amount, parts.values()))
+        or not any(parts.values())
+    ):
+        raise ValueError(f"parts.{objective} must map names to seconds")
+    remainder = total - sum(parts.values())
+    if remainder < -_TOLERANCE * total:
+        raise ValueError(f"parts.{objective} add up to more than {objective}")
+    if remainder > _TOLERANCE * total:
+        parts = parts | {"other": parts.get("other", 0) + remainder}
+    return {part: amount * total / sum(parts.values()) for part, amount in parts.items()}
+
+
+def _parse_output(text: str) -> Parts:
+    # The simulator may print a log first, so its reply starts at the last line that opens with "{".
+    reply = json.loads(text[text.rfind("\n{") + 1 :])
     if not isinstance(reply, dict):
-        raise ValueError("it is no object")
-    parts = {}
-    for name in PERFORMANCE:
-        if not _is_amount(total := reply.get(name)) or not total:
-            raise ValueError(f"{name} must be a positive number, and is {json.dumps(total)[:40]}")
-        given = reply.get("parts") or {}
-        own = given.get(name) if isinstance(given, dict) and name in PHASES else None
-        if own is None:
-            own = {WHOLE: total}
-        if (
-            not isinstance(own, dict)
-            or not all(map(_is_amount, own.values()))
-            or not any(own.values())
-        ):
-            raise ValueError(f"parts.{name} must map names to seconds")
-        if (rest := total - sum(own.values())) < -_ROUNDING * total:
-            raise ValueError(f"parts.{name} add up to more than {name}")
-        if rest > _ROUNDING * total:
-            own = own | {"other": own.get("other", 0) + rest}
-        parts[name] = {key: each * total / sum(own.values()) for key, each in own.items()}
-    return parts
+        raise ValueError("it is not an object")
+    return {objective: _parts_of(objective, reply) for objective in PERFORMANCE}
 
 
-def simulated(command: str, workload: Workload, design: Design) -> Parts:
-    """The command is split as a shell would, but no shell runs it."""
+def run_simulator(command: str, workload: Workload, design: Design) -> Parts:
+    """Run a simulator on one design, and give the parts of its two times and its area.
+
+    Args:
+        command: The command line. It is split as a shell would split it, but no shell runs it.
+        workload: The transformer layer to time.
+        design: The design. Only its sizes are sent, and not its protection.
+
+    Raises:
+        OptionError: The command is empty, or its quotes do not match.
+        ToolError: The simulator cannot start, fails, or does not print a valid reply.
+    """
     try:
         words = shlex.split(command)
     except ValueError as error:
         raise OptionError(f"cannot split the simulator's command: {error}") from None
     if not words:
         raise OptionError("the simulator's command is empty")
-    request = {name: design[name] for name in SIZES} | dataclasses.asdict(workload)
+    request = json.dumps({name: design[name] for name in SIZES} | dataclasses.asdict(workload))
     try:
-        done = subprocess.run(words, input=json.dumps(request).encode(), stdout=subprocess.PIPE)
+        process = subprocess.run(words, input=request.encode(), stdout=subprocess.PIPE)
     except OSError as error:
         raise ToolError(f"cannot run the simulator {words[0]}: {error.strerror}") from None
-    if done.returncode:
-        raise ToolError(f"the simulator exited with {done.returncode} on {json.dumps(request)}")
-    text = decode_text(done.stdout, "the simulator's output", ToolError).strip()
+    if process.returncode:
+        raise ToolError(f"the simulator exited with {process.returncode} on the input {request}")
+    text = decode_text(process.stdout, "the simulator's output", ToolError).strip()
     try:
-        # A simulator may print its own log first.
-        return _parts_in(json.loads(text[text.rfind("\n{") + 1 :]))
+        return _parse_output(text)
     except (ValueError, RecursionError) as error:
         raise ToolError(
             f"the simulator's output must end with a JSON object that has "

@@ -1,4 +1,9 @@
-"""One prompt to an OpenAI-compatible server, and its reply without the model's thinking."""
+"""Send one prompt to an OpenAI-compatible server, and turn whatever happens into a `Reply`.
+
+`client.Endpoint` is the only caller. The requests go through the `openai` package, with a transport
+of our own that sends nothing but the request's body and the key in `STUCKAT_LLM_KEY`. That key is
+hidden in any text from the server before the user sees it.
+"""
 
 import json
 import os
@@ -21,31 +26,34 @@ from stuckat.dse.llm.replies import (
     TIMEOUT,
     UNREACHABLE,
     Reply,
-    reply_in,
+    parse_reply,
 )
 
 KEY_VARIABLE = "STUCKAT_LLM_KEY"
-_MOST_BYTES = 1 << 20
-_MOST_SHOWN_CHARS = 300
+_MAX_REPLY_BYTES = 1 << 20
+_MAX_SHOWN_CHARS = 300
 _KEY_PART_CHARS = 8  # A word that shares so many consecutive characters with the key is hidden.
-_KEPT_HEADERS = ("Retry-After", "Retry-After-Ms")
+_RETRY_HEADERS = ("Retry-After", "Retry-After-Ms")
 # Settings that not every model takes, and the words with which servers refuse each. A limit on
 # tokens is refused where it exceeds the model's context.
-_REFUSALS = {
+_REFUSAL_PATTERNS = {
     "temperature": re.compile("temperature", re.I),
     "max_completion_tokens": re.compile(r"max_(completion_|new_)?tokens|context", re.I),
 }
 
 
 class _TooLongError(openai.OpenAIError):
-    """The client passes its own kind of error on, and does not ask again."""
+    """The reply is over our limit on size.
+
+    This is an `OpenAIError` because the `openai` client passes those on without trying again.
+    """
 
 
 class _Transport(httpx2.HTTPTransport):
     """Send only the body of each request, to one address, and bound the reply's size and time.
 
-    The client takes keys and headers from `OPENAI_*` variables. Those are meant for OpenAI, and
-    this may be anyone's server, so none of the client's headers is sent.
+    The `openai` client takes keys and headers from `OPENAI_*` variables. Those are meant for
+    OpenAI, and this may be anyone's server, so none of the client's headers is sent.
     """
 
     def __init__(self, url: httpx2.URL, key: str, timeout_s: float) -> None:
@@ -58,28 +66,31 @@ class _Transport(httpx2.HTTPTransport):
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         deadline = time.monotonic() + self._timeout_s
-        ours = httpx2.Request(
+        bare_request = httpx2.Request(
             "POST",
             self._url,
             headers=self._headers,
             content=request.read(),
             extensions={"timeout": httpx2.Timeout(self._timeout_s).as_dict()},
         )
-        response, body = super().handle_request(ours), bytearray()
+        response, body = super().handle_request(bare_request), bytearray()
         try:
             for chunk in response.iter_raw():
                 body += chunk
-                if len(body) > _MOST_BYTES:
+                if len(body) > _MAX_REPLY_BYTES:
                     raise _TooLongError
                 if time.monotonic() > deadline:
                     raise httpx2.ReadTimeout("the reply is too slow")
         finally:
             response.close()
-        kept = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
-        return httpx2.Response(response.status_code, headers=kept, content=bytes(body))
+        headers = {
+            name: response.headers[name] for name in _RETRY_HEADERS if name in response.headers
+        }
+        return httpx2.Response(response.status_code, headers=headers, content=bytes(body))
 
 
 def _completions_url(address: str) -> httpx2.URL:
+    """Turn the value of `--llm` into the URL of the chat completions, which it may already be."""
     try:
         parts = urllib.parse.urlsplit(address.strip())
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -99,7 +110,17 @@ def _explanation(error: openai.APIStatusError) -> str:
 
 
 class Chat:
-    """It speaks only to the address that it is given: through no proxy, and after no redirect."""
+    """A connection to one model on one server. It uses no proxy, and follows no redirect.
+
+    Args:
+        address: The server's address, such as "http://HOST:PORT/v1".
+        model: The name of the model to ask for.
+        timeout_s: How long to wait for each reply.
+        max_tokens: The most tokens in a reply, including the model's thinking.
+
+    Raises:
+        OptionError: The address is not an HTTP or HTTPS URL, or the key cannot go in a header.
+    """
 
     def __init__(self, address: str, model: str, timeout_s: float, max_tokens: int) -> None:
         url = _completions_url(address)
@@ -117,10 +138,10 @@ class Chat:
         )
 
     def ask(self, prompt: str, retries: int) -> Reply:
-        """Give the reply, or how asking failed.
+        """Send `prompt`, and give the reply or the way in which the request failed.
 
-        The client retries a request that timed out or found the server busy, and first waits for
-        as long as `Retry-After` says, if that is at most two minutes.
+        A request that times out or finds the server busy is sent again, up to `retries` times. The
+        client first waits for as long as `Retry-After` says, if that is at most two minutes.
         """
         reply = self._ask(prompt, retries)
         return reply._replace(problem=self._printable(reply.problem))
@@ -146,9 +167,9 @@ class Chat:
         except ToolError:
             return Reply(REFUSED, problem="the server's reply is not UTF-8 text")
         try:
-            return reply_in(json.loads(text), self._settings.get("max_completion_tokens"))
+            return parse_reply(json.loads(text), self._settings.get("max_completion_tokens"))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return Reply(REFUSED, problem=f"the server's reply is no chat completion: {text}")
+            return Reply(REFUSED, problem=f"the server's reply is not a chat completion: {text}")
 
     def _post(self, prompt: str, retries: int) -> bytes:
         self._client.max_retries = retries
@@ -156,7 +177,8 @@ class Chat:
             model=self._model,
             messages=[{"role": "user", "content": prompt}],
             extra_body=self._settings,
-            # The transport would drop these, but a malformed one must not stop us before that.
+            # The transport drops the client's headers anyway. They are left out here too, because a
+            # malformed one from the environment would raise an error before it got there.
             extra_headers=dict.fromkeys(self._client.default_headers, openai.omit),
         )
         return response.http_response.content
@@ -165,9 +187,10 @@ class Chat:
         """Stop sending the first setting that an error is about, and tell whether there was one."""
         reason = _explanation(error)
         for name in self._settings:
-            if name == error.param or _REFUSALS[name].search(reason):
+            if name == error.param or _REFUSAL_PATTERNS[name].search(reason):
+                value = self._settings.pop(name)
                 say(
-                    f"the LLM's server refuses {name}={self._settings.pop(name)}, so its own "
+                    f"the LLM's server refuses {name}={value}, so its own "
                     f"default is used ({self._printable(reason)})"
                 )
                 return True
@@ -175,11 +198,15 @@ class Chat:
 
     def _printable(self, text: str) -> str:
         """Make one short line of a server's text, without the key or any long part of it."""
-        parts = {
+        key_parts = {
             word[start : start + _KEY_PART_CHARS]
             for word in self._key.split()
             for start in range(max(len(word) - _KEY_PART_CHARS, 0) + 1)
         }
-        plain = "".join(c if c.isprintable() else " " for c in text[: 10 * _MOST_SHOWN_CHARS])
-        words = ("***" if any(part in word for part in parts) else word for word in plain.split())
-        return " ".join(words)[:_MOST_SHOWN_CHARS]
+        plain = "".join(
+            char if char.isprintable() else " " for char in text[: 10 * _MAX_SHOWN_CHARS]
+        )
+        words = (
+            "***" if any(part in word for part in key_parts) else word for word in plain.split()
+        )
+        return " ".join(words)[:_MAX_SHOWN_CHARS]

@@ -1,13 +1,23 @@
-"""The qualitative engine with a language model, which reads the GPU model's source."""
+"""Have a language model build the dependency map, by reading the source of the GPU model.
+
+This stands for Lumina's qualitative engine. `exploration` uses it in place of `qualitative_map`
+when a search has `--llm`. The model's claims are never trusted: each is tested on the GPU model.
+The prompts are published with our results, so their wording must not change.
+"""
 
 import inspect
 import json
 
 from stuckat.core.errors import ToolError
 from stuckat.core.workers.progress import say
+from stuckat.dse.design.dependency_map import (
+    DependencyMap,
+    confirmed_edges,
+    traced_map,
+    with_protection,
+)
 from stuckat.dse.design.evaluation import AREA
 from stuckat.dse.design.space import SIZES
-from stuckat.dse.design.structure import Map, confirmed, traced, with_protection
 from stuckat.dse.gpu import area, hardware, operators
 from stuckat.dse.gpu.layer import PHASES, Model
 from stuckat.dse.llm.client import Endpoint
@@ -15,20 +25,21 @@ from stuckat.dse.llm.replies import ANSWERED, BAD_REPLY, FINISHED
 
 
 def check_endpoint(llm: Endpoint) -> None:
-    """Raise `ToolError` unless the model finishes a reply to one short question.
+    """Raise `ToolError` unless the language model finishes a reply to one short question.
 
-    The map's prompt would not do: a small model may refuse one so long, and still choose moves.
+    The prompt for the map would be a poor test. A small model may refuse so long a prompt, and
+    still be able to choose moves.
     """
     reply = llm.ask("Which is larger?\nA) 2\nB) 1\nAnswer with one letter.")
-    if reply.how not in FINISHED:
+    if reply.outcome not in FINISHED:
         raise ToolError(
-            f"the LLM did not answer a first question ({reply.how.replace('_', ' ')}: "
+            f"the LLM did not answer a first question ({reply.outcome.replace('_', ' ')}: "
             f"{reply.problem}), so nothing was evaluated. Check --llm, --llm-model and "
             "STUCKAT_LLM_KEY"
         )
 
 
-def _prompt(keys: list[str]) -> str:
+def _map_prompt(keys: list[str]) -> str:
     source = inspect.getsource(hardware.Gpu) + "".join(map(inspect.getsource, (operators, area)))
     return (
         f"This is a model of a GPU.\n\n```python\n{source}```\n\n"
@@ -38,31 +49,46 @@ def _prompt(keys: list[str]) -> str:
     )
 
 
-def _claims(text: str) -> dict[str, frozenset[str]]:
+def _parse_claims(text: str) -> dict[str, frozenset[str]]:
+    """Find the JSON object in a reply, and give the known parameters listed under each key."""
     try:
-        given = json.loads(text[text.index("{") : text.rindex("}") + 1])
+        answer = json.loads(text[text.index("{") : text.rindex("}") + 1])
     except (ValueError, RecursionError):
         return {}
-    lists = {key: own for key, own in given.items() if isinstance(own, list)}
-    return {key: frozenset(name for name in SIZES if name in own) for key, own in lists.items()}
-
-
-def read_map(llm: Endpoint, model: Model) -> Map:
-    """Keep the LLM's edges that a perturbation confirms. A part left with none gets ours."""
-    rules = confirmed(model, traced(model))
-    keys = {
-        p: f"{'area' if p[0] == AREA else 'time'}.{p[1]}" for p in rules if p[0] in (*PHASES, AREA)
+    return {
+        key: frozenset(name for name in SIZES if name in names)
+        for key, names in answer.items()
+        if isinstance(names, list)
     }
-    reply = llm.ask(_prompt(list(dict.fromkeys(keys.values()))))
-    claims = _claims(reply.text)
+
+
+def _edge_count(edges: DependencyMap) -> int:
+    return sum(map(len, edges.values()))
+
+
+def map_from_llm(llm: Endpoint, model: Model) -> DependencyMap:
+    """Ask the language model `llm` for the dependency map of the GPU model `model`.
+
+    An edge is kept only if a change of its parameter does change its part. A part that is left
+    without an edge gets the edges of the built-in map.
+    """
+    built_in = confirmed_edges(model, traced_map(model))
+    # The prompt names a part as "time.links" or "area.sram". One key serves both times.
+    keys = {
+        (objective, part): f"{'area' if objective == AREA else 'time'}.{part}"
+        for objective, part in built_in
+        if objective in (*PHASES, AREA)
+    }
+    reply = llm.ask(_map_prompt(list(dict.fromkeys(keys.values()))))
+    claims = _parse_claims(reply.text)
     claimed = {part: claims[key] for part, key in keys.items() if key in claims}
-    kept = {part: names for part, names in confirmed(model, claimed).items() if names}
-    how = BAD_REPLY if reply.how == ANSWERED and not kept else reply.how
-    llm.counts[how] += 1
-    stated, right = (sum(map(len, each.values())) for each in (claimed, kept))
-    known = sum(len(rules[part]) for part in keys)
-    if kept:
-        say(f"the LLM's map has {right} of the {known} edges, and {stated - right} that failed")
+    accepted = {part: names for part, names in confirmed_edges(model, claimed).items() if names}
+    outcome = BAD_REPLY if reply.outcome == ANSWERED and not accepted else reply.outcome
+    llm.counts[outcome] += 1
+    if accepted:
+        right, total = _edge_count(accepted), sum(len(built_in[part]) for part in keys)
+        wrong = _edge_count(claimed) - right
+        say(f"the LLM's map has {right} of the {total} true dependencies, and {wrong} false ones")
     else:
-        say(f"the LLM gave no map ({how.replace('_', ' ')}), so the built-in map is used")
-    return with_protection(rules | kept)
+        say(f"the LLM gave no map ({outcome.replace('_', ' ')}), so the built-in map is used")
+    return with_protection(built_in | accepted)

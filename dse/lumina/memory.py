@@ -1,6 +1,7 @@
-"""Trajectory memory: what the steps so far say to do next, and not to do again.
+"""Remember a search's steps, to choose the design to move from and to rule out bad moves.
 
-All of it follows from the steps alone, so a search resumes from its log.
+This stands for Lumina's trajectory memory. Everything here is computed from the steps alone, so a
+search can resume from its log. `explorer` consults it before each move.
 """
 
 from collections import Counter
@@ -10,80 +11,109 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.dse.design.space import SIZES
-from stuckat.dse.lumina.sensitivities import Grid, Places
+from stuckat.dse.lumina.sensitivities import Grid, Indices
 from stuckat.dse.search.goal import Goal, Points, is_front, shortfall
 from stuckat.dse.search.loop import Step
 
-SURPRISE = 0.15
-_COOLING = 3  # evaluations within which a change is not reversed
-_FAILURES, _RECALLED = 3, 20  # so many failed moves among the last so many make a limit
+_NO_REVERSAL_STEPS = 3  # A change that was made within so many steps may not be reversed.
+# A size is closed off beyond a value once so many of the recent steps have failed out there.
+_FAILURES_FOR_LIMIT = 3
+_RECENT_STEPS = 20
+_RETRY_PENALTY = 0.3  # A design loses this much merit for each move that was made from it.
 
 
 class Memory:
+    """The steps of a search, and what follows from them.
+
+    The methods refer to a step by its *position* in `steps`, which is not its number in the log.
+
+    Attributes:
+        steps: The start, and every step since.
+        indices: Their designs, with shape (steps, parameters).
+        points: Their values divided by the goal's corner, with shape (steps, tracked objectives).
+    """
+
     def __init__(self, grid: Grid, goal: Goal) -> None:
         self._grid, self._goal = grid, goal
         self.steps: list[Step] = []
-        self.places: Places = np.zeros((0, len(grid.names)), np.intp)
-        self.points: Points = np.zeros((0, len(goal.watched)))
-        self._index: dict[int | None, int] = {}
-        self._tries = Counter[int]()
+        self.indices: Indices = np.zeros((0, len(grid.names)), np.intp)
+        self.points: Points = np.zeros((0, len(goal.tracked)))
+        self._position_by_number: dict[int | None, int] = {}
+        self._moves_from = Counter[int]()
 
     def catch_up(self, steps: Sequence[Step]) -> None:
+        """Take in those of the search's `steps` that were added since the last call."""
         for step in steps[len(self.steps) :]:
             if step.move.parent is not None:
-                self._tries[self._index[step.move.parent]] += 1
-            self._index[step.number] = len(self.steps)
+                self._moves_from[self._position_by_number[step.move.parent]] += 1
+            self._position_by_number[step.number] = len(self.steps)
             self.steps.append(step)
-            self.places = np.vstack([self.places, self._grid.places([step.result.design])])
+            self.indices = np.vstack([self.indices, self._grid.indices([step.result.design])])
             self.points = np.vstack([self.points, self._goal.points([step.result])])
 
-    def parent_of(self, at: int) -> int | None:
-        return self._index.get(self.steps[at].move.parent)
+    def parent_of(self, position: int) -> int | None:
+        """Give the position of the step that the one at `position` moved from, if any."""
+        return self._position_by_number.get(self.steps[position].move.parent)
 
-    def is_new(self, places: Places) -> NDArray[np.bool_]:
-        return ~np.isin(self._grid.keys(places), self._grid.keys(self.places))
+    def is_new(self, designs: Indices) -> NDArray[np.bool_]:
+        """Mark those of `designs` that have not been evaluated."""
+        return ~np.isin(self._grid.keys(designs), self._grid.keys(self.indices))
 
-    def front(self) -> Places:
-        """Give the Pareto front of the designs that reach the goal."""
-        inside = np.flatnonzero((self.points < 1).all(axis=1))
-        return inside[is_front(self.points[inside, : len(self._goal.objectives)])]
+    def front(self) -> NDArray[np.intp]:
+        """Give the positions of the Pareto front of the designs that reach the goal."""
+        in_goal = np.flatnonzero((self.points < 1).all(axis=1))
+        return in_goal[is_front(self.points[in_goal, : len(self._goal.objectives)])]
 
     def bases(self) -> list[int]:
-        """Give the designs to move from, best first: those that are good, and were seldom tried."""
-        if len(front := self.front()):
-            merits = np.log1p(-self.points[front, : len(self._goal.objectives)]).sum(axis=1)
-        else:
-            front = np.arange(len(self.points))
-            merits = -20 * shortfall(self.points)
-        tries = np.array([self._tries[at] for at in front.tolist()]) * (front > 0)
-        order: list[int] = front[np.argsort(0.3 * tries - merits, kind="stable")].tolist()
-        return [*order, *range(len(self.steps))]
+        """List the positions of the designs to move from, with the most promising first.
 
-    def surprise(self, at: int) -> float:
-        """Give the largest error of a step's prediction."""
-        step = self.steps[at]
+        A design is promising if it is good and few moves have been made from it. The list ends with
+        every step, in case no move from a promising design is left.
+        """
+        candidates = self.front()
+        if len(candidates):
+            # A design's merit is the logarithm of the volume that it dominates by itself.
+            merits = np.log1p(-self.points[candidates, : len(self._goal.objectives)]).sum(axis=1)
+        else:
+            candidates = np.arange(len(self.points))
+            merits = -20 * shortfall(self.points)
+        tries = np.array([self._moves_from[position] for position in candidates.tolist()])
+        tries[candidates == 0] = 0  # The start is exempt, since all the probes were made from it.
+        order = np.argsort(_RETRY_PENALTY * tries - merits, kind="stable")
+        return [*candidates[order].tolist(), *range(len(self.steps))]
+
+    def prediction_error(self, position: int) -> float:
+        """Give the largest relative error in the prediction for the step at `position`."""
+        step = self.steps[position]
         predicted = step.move.predicted or {}
-        errors = (abs(each / step.result.values[name] - 1) for name, each in predicted.items())
+        errors = (abs(value / step.result.values[name] - 1) for name, value in predicted.items())
         return max(errors, default=0.0)
 
-    def _failed(self, at: int) -> bool:
-        parent = self.parent_of(at)
-        return parent is not None and bool((self.points[at] >= self.points[parent]).all())
+    def _failed(self, position: int) -> bool:
+        """Tell whether a step improved on its parent in no objective."""
+        parent = self.parent_of(position)
+        return parent is not None and bool((self.points[position] >= self.points[parent]).all())
 
-    def permits(self, base: int, places: Places) -> NDArray[np.bool_]:
-        """Mark the moves that reverse no recent change, and pass no limit set by failures."""
-        permitted = np.ones(len(places), np.bool_)
-        ordered = np.isin(self._grid.names, list(SIZES))
+    def permits(self, base: int, designs: Indices) -> NDArray[np.bool_]:
+        """Mark those of `designs` that are allowed as a move from the step at position `base`."""
+        permitted = np.ones(len(designs), np.bool_)
+        is_size = np.isin(self._grid.names, list(SIZES))
+
+        # If a recent move made the base, no size that it changed may go back to its earlier value.
         parent = self.parent_of(base)
-        recent = base >= len(self.steps) - _COOLING and self.steps[base].move.kind == "move"
-        if parent is not None and recent:
-            changed = (self.places[base] != self.places[parent]) & ordered
-            permitted &= ~(changed & (places == self.places[parent])).any(axis=1)
-        latest = range(max(len(self.steps) - _RECALLED, 0), len(self.steps))
-        failed = self.places[[at for at in latest if self._failed(at)]]
-        good = self.places[[*self.front().tolist(), base]]
+        is_recent = base >= len(self.steps) - _NO_REVERSAL_STEPS
+        if parent is not None and is_recent and self.steps[base].move.kind == "move":
+            changed = (self.indices[base] != self.indices[parent]) & is_size
+            permitted &= ~(changed & (designs == self.indices[parent])).any(axis=1)
+
+        # If several recent failures had a size beyond that of every good design, the nearest of
+        # their values becomes a limit. The sign is 1 for upper limits, and -1 for lower ones.
+        recent = range(max(len(self.steps) - _RECENT_STEPS, 0), len(self.steps))
+        failed = self.indices[[position for position in recent if self._failed(position)]]
+        good = self.indices[[*self.front().tolist(), base]]
         for sign in (1, -1):
-            beyond = (sign * failed > (sign * good).max(axis=0)) & ordered
-            for at in np.flatnonzero(beyond.sum(axis=0) >= _FAILURES).tolist():
-                permitted &= sign * places[:, at] < (sign * failed[beyond[:, at], at]).min()
+            beyond = (sign * failed > (sign * good).max(axis=0)) & is_size
+            for parameter in np.flatnonzero(beyond.sum(axis=0) >= _FAILURES_FOR_LIMIT).tolist():
+                limit = (sign * failed[beyond[:, parameter], parameter]).min()
+                permitted &= sign * designs[:, parameter] < limit
         return permitted

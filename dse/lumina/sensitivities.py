@@ -1,111 +1,190 @@
-"""The quantitative engine: what the evaluations so far say that a change of a design will do.
+"""Predict what a change of a design will do, from the evaluations so far.
 
-Each part of each objective is a power law in the parameters that the map gives it, whose exponents
-are the sensitivities. They are fitted to the evaluations nearest the design, and a Gaussian process
-takes up what a power law cannot, such as a tile that stops fitting.
+This stands for Lumina's quantitative engine. Each part of each objective is modelled as a power law
+in the parameters that it depends on, and the exponents are its *sensitivities*. They are fitted to
+the evaluations nearest to the design. A Gaussian process adds what a power law cannot express, such
+as a tile that stops fitting the SRAM. `explorer` uses the predictions to choose its moves.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stuckat.dse.design.dependency_map import DependencyMap, Part
 from stuckat.dse.design.evaluation import Evaluation
 from stuckat.dse.design.space import SIZES, Design, Space
-from stuckat.dse.design.structure import Map, Part
 from stuckat.dse.gpu.layer import PHASES
 
-Places = NDArray[np.intp]  # (designs, parameters): indices into a space's values
+# A design as one index for each parameter, into that parameter's values. The shape is
+# (parameters,) for one design, and (designs, parameters) for several.
+Indices = NDArray[np.intp]
 Floats = NDArray[np.float64]
 
-_NEAREST = 40
-_FLOOR = 0.01  # of its objective, added to a part so that one near 0 has a tame logarithm
-_INDIRECT = 0.15  # the weight of a parameter that has no edge to a time, but may hide or expose it
-_CURVATURE, _LENGTH, _NOISE = 0.3, 1.5, 1e-5
+_NEAREST = 40  # The number of evaluations that a fit uses, besides the base design.
+# This share of its objective is added to a part, so that a part near 0 has a stable logarithm.
+_FLOOR = 0.01
+# Resources overlap, so a parameter can hide or expose a time that does not depend on it. Such a
+# parameter enters the fit with this weight.
+_INDIRECT_WEIGHT = 0.15
+# The Gaussian process's variance beside the power law's, its length scale, and its noise.
+_CURVATURE, _LENGTH_SCALE, _NOISE = 0.3, 1.5, 1e-5
 
 
 class Grid:
-    """A space as arrays. A size's feature is its logarithm, and a protection has one a value."""
+    """A design space as arrays, which converts among designs, indices and features.
+
+    Features are the inputs of the fit. A size has one feature, its logarithm. A protection has a
+    one-hot feature for each of its values.
+
+    Attributes:
+        space: The parameters and their values.
+        names: The parameters' names, in the order of the indices.
+        feature_parameters: The name of the parameter that each feature belongs to.
+    """
 
     def __init__(self, space: Space) -> None:
         self.space, self.names = space, list(space)
-        self.sizes = np.array([len(each) for each in space.values()])
-        self._codes = [
+        self._value_counts = tuple(len(values) for values in space.values())
+        # Each parameter has a table of shape (values, features).
+        self._tables = [
             np.log(values)[:, np.newaxis] if name in SIZES else np.eye(len(values))
             for name, values in space.items()
         ]
-        self.owners = np.repeat(self.names, [each.shape[1] for each in self._codes])
+        self.feature_parameters = np.repeat(self.names, [table.shape[1] for table in self._tables])
 
-    def places(self, designs: Sequence[Design]) -> Places:
-        return np.array([[own.index(each[n]) for n, own in self.space.items()] for each in designs])
+    def indices(self, designs: Sequence[Design]) -> Indices:
+        """Give the indices of several designs."""
+        return np.array(
+            [
+                [values.index(design[name]) for name, values in self.space.items()]
+                for design in designs
+            ]
+        )
 
-    def design(self, base: Design, places: Places) -> Design:
-        chosen = zip(self.space.items(), places.tolist(), strict=True)
-        return {**base, **{name: values[at] for (name, values), at in chosen}}
+    def design(self, base: Design, indices: Indices) -> Design:
+        """Give the design at `indices`, with `base`'s values for parameters outside the space."""
+        design = dict(base)
+        for (name, values), index in zip(self.space.items(), indices.tolist(), strict=True):
+            design[name] = values[index]
+        return design
 
-    def features(self, places: Places) -> Floats:
-        return np.hstack([codes[own] for codes, own in zip(self._codes, places.T, strict=True)])
+    def features(self, indices: Indices) -> Floats:
+        """Give the features of several designs, with shape (designs, features)."""
+        columns = zip(self._tables, indices.T, strict=True)
+        return np.hstack([table[column] for table, column in columns])
 
-    def keys(self, places: Places) -> Places:
-        return np.asarray(np.ravel_multi_index(tuple(places.T), tuple(self.sizes)))
+    def keys(self, indices: Indices) -> NDArray[np.intp]:
+        """Give each of several designs as one integer, so that sets of them compare quickly."""
+        return np.asarray(np.ravel_multi_index(tuple(indices.T), self._value_counts))
+
+
+def _matern(squared_distances: Floats) -> Floats:
+    """Give the Matérn 3/2 correlation, which falls from 1 as the distance grows."""
+    distances = np.sqrt(np.maximum(squared_distances, 0)) / _LENGTH_SCALE
+    return (1 + distances) * np.exp(-distances)
 
 
 def _kernel(left: Floats, right: Floats, curved: bool) -> Floats:
+    """Give the covariance of each row of `left` with each row of `right`.
+
+    A row is a design's features, less those of the base design. The linear term is the power law,
+    and `curved` adds the Gaussian process.
+    """
     products: Floats = left @ right.T
     if not curved:
         return products
-    lefts, rights = np.square(left).sum(axis=1)[:, np.newaxis], np.square(right).sum(axis=1)
+    left_squares = np.square(left).sum(axis=1)[:, np.newaxis]
+    right_squares = np.square(right).sum(axis=1)
+    correlation = _matern(left_squares + right_squares - 2 * products)
+    # The base design lies at the origin and is known exactly, so the process is conditioned on it.
+    conditioned = correlation - _matern(left_squares) * _matern(right_squares)
+    return products + _CURVATURE * conditioned
 
-    def near(squares: Floats) -> Floats:
-        distances = np.sqrt(np.maximum(squares, 0)) / _LENGTH
-        return (1 + distances) * np.exp(-distances)
 
-    # Conditioned on the base, at the origin, where nothing is uncertain.
-    bends = near(lefts + rights - 2 * products) - near(lefts) * near(rights)
-    return products + _CURVATURE * bends
+class _Fit(NamedTuple):
+    """One kernel regression, shared by the parts that depend on the same parameters."""
+
+    feature_weights: Floats  # (features,)
+    curved: bool  # Whether it has the Gaussian process as well as the power law.
+    inputs: Floats  # (evaluations, features): weighted offsets from the base design.
+    coefficients: Floats  # (evaluations, parts)
+    base_amounts: Floats  # (parts, objectives): each part's amount, in its objective's column.
 
 
 class Sensitivities:
+    """A local model of the objectives around one evaluated design, the base.
+
+    Args:
+        grid: The design space.
+        edges: The parameters that each part depends on. A part that it lacks may depend on any.
+        objectives: The objectives to predict.
+        evaluations: All evaluations so far.
+        indices: Their designs.
+        base: The position of the base design in `evaluations`.
+
+    Attributes:
+        parts: Every part of those objectives, in the order of the columns that `predict` gives.
+    """
+
     def __init__(
         self,
         grid: Grid,
-        edges: Map,
+        edges: DependencyMap,
         objectives: Sequence[str],
         evaluations: Sequence[Evaluation],
-        places: Places,
+        indices: Indices,
         base: int,
     ) -> None:
-        features = grid.features(places)
-        self._grid, self._objectives, self._origin = grid, objectives, features[base]
-        order = np.argsort(np.square(features - self._origin).sum(axis=1), kind="stable")
-        nearest, own = order[1 : _NEAREST + 1], evaluations[base]
-        self._values = np.array([own.values[name] for name in objectives])
+        features, base_result = grid.features(indices), evaluations[base]
+        self._grid, self._origin = grid, features[base]
+        self._base_values = np.array([base_result.values[name] for name in objectives])
+        by_distance = np.argsort(np.square(features - self._origin).sum(axis=1), kind="stable")
+        nearest = by_distance[1 : _NEAREST + 1]  # The very nearest is the base itself.
+        breakdowns = [evaluations[position].parts for position in (base, *nearest.tolist())]
+
+        # A part of the area or the risk is close to a plain power law. A part of a time is not, and
+        # nothing is known of a part that the map lacks, so those two get the Gaussian process.
         groups: dict[tuple[frozenset[str], bool], list[Part]] = defaultdict(list)
-        for name in objectives:
-            for part in own.parts[name]:
-                known = edges.get((name, part))
-                reach = frozenset(grid.names) if known is None else known
-                groups[reach, name in PHASES or known is None].append((name, part))
-        self._fits, self.parts = [], list[Part]()
-        for (reach, curved), parts in groups.items():
-            weights = np.where(np.isin(grid.owners, list(reach)), 1.0, _INDIRECT * curved)
-            floors = np.array([_FLOOR * own.values[name] * curved + 1e-9 for name, _ in parts])
-            rows = [evaluations[at].parts for at in (base, *nearest.tolist())]
-            amounts = np.array([[row[n].get(p, 0.0) for n, p in parts] for row in rows]) + floors
-            seen = (features[nearest] - self._origin) * weights
-            gram = _kernel(seen, seen, curved) + _NOISE * np.eye(len(seen))
-            solved = np.linalg.solve(gram, np.log(amounts[1:] / amounts[0]))
-            into = amounts[0][:, np.newaxis] * [[n == e for e in objectives] for n, _ in parts]
-            self._fits.append((weights, curved, seen, solved, into))
+        for objective in objectives:
+            for part in base_result.parts[objective]:
+                parameters = edges.get((objective, part), frozenset(grid.names))
+                curved = objective in PHASES or (objective, part) not in edges
+                groups[parameters, curved].append((objective, part))
+
+        self._fits: list[_Fit] = []
+        self.parts: list[Part] = []
+        for (parameters, curved), parts in groups.items():
+            indirect_weight, floor = (_INDIRECT_WEIGHT, _FLOOR) if curved else (0.0, 0.0)
+            is_direct = np.isin(grid.feature_parameters, list(parameters))
+            weights = np.where(is_direct, 1.0, indirect_weight)
+            inputs = (features[nearest] - self._origin) * weights
+            amounts = np.array(  # The base is the first row.
+                [[row[objective].get(part, 0.0) for objective, part in parts] for row in breakdowns]
+            )
+            amounts = amounts + [floor * base_result.values[name] + 1e-9 for name, _ in parts]
+            covariance = _kernel(inputs, inputs, curved) + _NOISE * np.eye(len(inputs))
+            coefficients = np.linalg.solve(covariance, np.log(amounts[1:] / amounts[0]))
+            belongs = [[name == objective for objective in objectives] for name, _ in parts]
+            base_amounts = amounts[0][:, np.newaxis] * belongs
+            self._fits.append(_Fit(weights, curved, inputs, coefficients, base_amounts))
             self.parts += parts
 
-    def predict(self, places: Places) -> tuple[Floats, Floats]:
-        """Give (designs, objectives), and (designs, `parts`): the share by which a part grows."""
-        offsets, growths = self._grid.features(places) - self._origin, []
-        values: Floats = np.tile(self._values, (len(places), 1))
-        for weights, curved, seen, solved, into in self._fits:
-            logs = _kernel(offsets * weights, seen, curved) @ solved
-            growths.append(np.expm1(np.minimum(logs, 20)))
-            values += growths[-1] @ into
-        return np.maximum(values, self._values * 1e-3), np.hstack(growths)
+    def predict(self, indices: Indices) -> tuple[Floats, Floats]:
+        """Predict the figures of the designs at `indices`.
+
+        Returns:
+            The objectives, with shape (designs, objectives), and the growth of each part from the
+            base design, with shape (designs, parts). A growth of -0.1 is a fall of 10%.
+        """
+        offsets = self._grid.features(indices) - self._origin
+        values: Floats = np.tile(self._base_values, (len(indices), 1))
+        growths = []
+        for fit in self._fits:
+            covariance = _kernel(offsets * fit.feature_weights, fit.inputs, fit.curved)
+            growth = np.expm1(np.minimum(covariance @ fit.coefficients, 20))
+            values += growth @ fit.base_amounts
+            growths.append(growth)
+        return np.maximum(values, self._base_values * 1e-3), np.hstack(growths)

@@ -1,91 +1,153 @@
-"""The strategy engine: the bottleneck to relieve, the legal moves, and which would gain most."""
+"""Choose a bottleneck, list the moves that could relieve it, and rank them.
+
+This stands for Lumina's strategy engine. A *bottleneck* is a large part of one objective, such as
+main memory's part of the time per token. `explorer` calls these functions for each move, with the
+predictions of `sensitivities`.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stuckat.core.seeds import uniform
+from stuckat.dse.design.dependency_map import DependencyMap, Part
 from stuckat.dse.design.evaluation import AREA, WHOLE, Evaluation
-from stuckat.dse.design.space import SIZES, Design, changes
-from stuckat.dse.design.structure import Map, Part
-from stuckat.dse.lumina.sensitivities import Grid, Places
-from stuckat.dse.search.goal import SHORT, Goal, Points, hypervolume, shortfall
+from stuckat.dse.design.space import SIZES, Design, describe_changes
+from stuckat.dse.lumina.sensitivities import Grid, Indices
+from stuckat.dse.search.goal import SHORT_NAMES, Goal, Points, hypervolume, shortfall
 
-_DRAWN, _MOST_CHANGES = 1200, 4
-_FACTORS = (0.25, 0.5, 2, 4)
-_SCORED = 64  # moves whose gain in hypervolume is computed
+_SAMPLED_MOVES = 1200  # The moves of several parameters that are drawn for each step.
+_MAX_CHANGES = 4  # The most parameters that one move changes.
+_SIZE_FACTORS = (0.25, 0.5, 2, 4)
+_SCORED_MOVES = 64  # Hypervolumes are slow, so only so many moves have their gain computed.
 
 
-def _choices(grid: Grid, name: str, at: int) -> list[int]:
-    """A size moves by one step, or to about a quarter, a half, twice or four times itself."""
+def _next_values(grid: Grid, name: str, index: int) -> list[int]:
+    """List the indices that a parameter may move to from `index`.
+
+    A protection may take any other value. A size moves by one step, or to the value that is nearest
+    to a quarter, a half, twice or four times its own.
+    """
     values = grid.space[name]
-    near = set(range(len(values)))
+    reachable = set(range(len(values)))
     if name in SIZES:
-        scaled = (np.abs(np.log(np.array(values) / values[at] / e)).argmin() for e in _FACTORS)
-        near &= {at - 1, at + 1, *map(int, scaled)}
-    return sorted(near - {at})
+        ratios = np.array(values) / values[index]
+        scaled = [int(np.abs(np.log(ratios / factor)).argmin()) for factor in _SIZE_FACTORS]
+        reachable &= {index - 1, index + 1, *scaled}
+    return sorted(reachable - {index})
 
 
-def legal_moves(grid: Grid, base: Places, seed: int, number: int) -> Places:
-    """Give every change of one parameter, and a seeded sample of the changes of up to four."""
+def candidate_moves(grid: Grid, base: Indices, seed: int, step_count: int) -> Indices:
+    """List every change of one parameter, and a seeded sample of the changes of two to four.
+
+    Args:
+        grid: The design space.
+        base: The design to move from.
+        seed: The search's seed.
+        step_count: The number of steps so far, so that each step draws another sample.
+
+    Returns:
+        The distinct designs that the moves lead to, with shape (moves, parameters).
+    """
     width = len(base)
-    draws = uniform(seed, f"moves {number}", _DRAWN * (2 * width + 1)).reshape(_DRAWN, -1)
-    counts = 2 + draws[:, -1:] * (_MOST_CHANGES - 1) // 1
-    changed = draws[:, :width].argsort(axis=1) < counts
-    drawn, singles = np.tile(base, (_DRAWN, 1)), []
-    for at, name in enumerate(grid.names):
-        choices = np.array(_choices(grid, name, int(base[at])))
-        picks = choices[(draws[:, width + at] * len(choices)).astype(np.intp)]
-        drawn[:, at] = np.where(changed[:, at], picks, base[at])
-        singles.append(np.where(np.arange(width) == at, choices[:, np.newaxis], base))
-    moves = np.vstack([*singles, drawn])
-    distinct: Places = moves[np.unique(grid.keys(moves), return_index=True)[1]]
+    # A sampled move uses one row of draws: `width` that choose its parameters, `width` that choose
+    # their new values, and a last one that chooses how many parameters change.
+    draws = uniform(seed, f"moves {step_count}", _SAMPLED_MOVES * (2 * width + 1))
+    draws = draws.reshape(_SAMPLED_MOVES, -1)
+    change_counts = 2 + np.floor(draws[:, -1:] * (_MAX_CHANGES - 1))
+    is_changed = draws[:, :width].argsort(axis=1) < change_counts
+    sampled_moves, single_moves = np.tile(base, (_SAMPLED_MOVES, 1)), []
+    for parameter, name in enumerate(grid.names):
+        choices = np.array(_next_values(grid, name, int(base[parameter])))
+        picks = choices[(draws[:, width + parameter] * len(choices)).astype(np.intp)]
+        sampled_moves[:, parameter] = np.where(is_changed[:, parameter], picks, base[parameter])
+        single_moves.append(np.where(np.arange(width) == parameter, choices[:, np.newaxis], base))
+    moves = np.vstack([*single_moves, sampled_moves])
+    _, first_rows = np.unique(grid.keys(moves), return_index=True)
+    distinct: Indices = moves[first_rows]
     return distinct
 
 
-def ranked(predicted: Points, front: Points, objectives: int) -> Places:
-    """Put first the moves that would add most to the front, and then those nearest the goal."""
+def rank_moves(predicted: Points, front: Points, objective_count: int) -> NDArray[np.intp]:
+    """Order moves by the hypervolume that each would add, and then by nearness to the goal.
+
+    Args:
+        predicted: The point that each move is expected to reach.
+        front: The points of the Pareto front so far.
+        objective_count: How many leading columns are objectives. The others only have limits.
+
+    Returns:
+        The rows of `predicted`, best first.
+    """
     order = np.argsort(shortfall(predicted), kind="stable")
-    own, front = predicted[order, :objectives], front[:, :objectives]
-    inside = (predicted[order] < 1).all(axis=1)
-    # How far a point would have to get worse, in every objective, for the front to dominate it.
-    lead = (front - own[:, np.newaxis]).max(axis=2).min(axis=1, initial=1.0)
-    merit = np.where(inside, lead * np.prod(1 - own, axis=1), 0)
+    points, front = predicted[order, :objective_count], front[:, :objective_count]
+    in_goal = (predicted[order] < 1).all(axis=1)
+    # A point's lead is how much worse it could get, in every objective at once, before the front
+    # dominated it. Its lead times its own volume is a cheap estimate of its gain.
+    leads = (front - points[:, np.newaxis]).max(axis=2).min(axis=1, initial=1.0)
+    estimates = np.where(in_goal, leads * np.prod(1 - points, axis=1), 0)
     gains = np.zeros(len(order))
     volume = hypervolume(front)
-    for at in np.argsort(-merit, kind="stable")[:_SCORED].tolist():
-        if merit[at] > 0:
-            gains[at] = hypervolume(np.vstack([front, own[at]])) - volume
-    best: Places = order[np.argsort(-gains.round(12), kind="stable")]
-    return best
+    for row in np.argsort(-estimates, kind="stable")[:_SCORED_MOVES].tolist():
+        if estimates[row] > 0:
+            gains[row] = hypervolume(np.vstack([front, points[row]])) - volume
+    best_first: NDArray[np.intp] = order[np.argsort(-gains.round(12), kind="stable")]
+    return best_first
 
 
-def bottlenecks(grid: Grid, edges: Map, goal: Goal, base: Evaluation, turn: int) -> Iterator[Part]:
-    """Give each objective's largest part that a parameter can change, and then its second largest.
+def bottlenecks(
+    grid: Grid, edges: DependencyMap, goal: Goal, base: Evaluation, step_count: int
+) -> Iterator[Part]:
+    """Yield the largest part of each objective, and then the second largest of each.
 
-    The objectives take turns at being first.
+    A part is passed over if no parameter of the search can change it.
+
+    Args:
+        grid: The design space.
+        edges: The parameters that each part depends on.
+        goal: Names the objectives.
+        base: The design whose bottlenecks are wanted.
+        step_count: The number of steps so far. With it, the objectives take turns to come first.
     """
-    names, first = set(grid.names), turn % len(goal.watched)
+    names, first = set(grid.names), step_count % len(goal.tracked)
     for rank in range(2):
-        for objective in goal.watched[first:] + goal.watched[:first]:
-            parts = base.parts[objective]
-            movable = [e for e in parts if parts[e] and edges.get((objective, e), names) & names]
-            movable.sort(key=parts.__getitem__, reverse=True)
-            yield from ((objective, part) for part in movable[rank : rank + 1])
+        for objective in goal.tracked[first:] + goal.tracked[:first]:
+            amounts = base.parts[objective]
+            changeable = [
+                part
+                for part, amount in amounts.items()
+                if amount and edges.get((objective, part), names) & names
+            ]
+            changeable.sort(key=amounts.__getitem__, reverse=True)
+            if rank < len(changeable):
+                yield objective, changeable[rank]
 
 
 def reason_for(base: Evaluation, design: Design, bottleneck: Part) -> str:
-    """Name the bottleneck that a move is aimed at, what it adds, and the cuts that pay for that."""
-    old, (objective, part) = base.design, bottleneck
-    changed = {name for name in design if design[name] != old[name]}
-    cuts = {name for name in changed if name in SIZES and design[name] < old[name]}
-    added, cut = (
-        changes({**old, **{name: design[name] for name in own}}, old)
-        for own in (changed - cuts, cuts)
-    )
-    link = "paid for by" if changed & SIZES.keys() - cuts and objective != AREA else "and"
-    doing = f"{added}, {link} {cut}" if added and cut else added or f"cut {cut}"
+    """Explain a move from `base` to `design` that is aimed at `bottleneck`.
+
+    An example is "37% of ttft is links: links 12 → 24, paid for by cores 108 → 96". The log stores
+    this text and a language model is shown it, so its wording must not change.
+    """
+    before = base.design
+    objective, part = bottleneck
+    changed = {name for name in design if design[name] != before[name]}
+    cuts = {name for name in changed if name in SIZES and design[name] < before[name]}
+    additions = changed - cuts  # Larger sizes, and any change of protection.
+
+    def describe(names: set[str]) -> str:
+        return describe_changes({**before, **{name: design[name] for name in names}}, before)
+
+    if additions and cuts:
+        grows_a_size = not additions.isdisjoint(SIZES)
+        link = "paid for by" if grows_a_size and objective != AREA else "and"
+        action = f"{describe(additions)}, {link} {describe(cuts)}"
+    elif additions:
+        action = describe(additions)
+    else:
+        action = f"cut {describe(cuts)}"
     if part == WHOLE:
-        return f"to lower {SHORT[objective]}: {doing}"
+        return f"to lower {SHORT_NAMES[objective]}: {action}"
     share = base.parts[objective][part] / base.values[objective]
-    return f"{share:.0%} of {SHORT[objective]} is {part}: {doing}"
+    return f"{share:.0%} of {SHORT_NAMES[objective]} is {part}: {action}"

@@ -1,4 +1,10 @@
-"""What studies say of faults: how often each kind does harm, and how often the checks find it."""
+"""What studies measured about faults: how often they harm training, and how often checks find them.
+
+Harm is counted by *harm class*, a path such as "arithmetic/major/often" that gives the kind of
+unit, the fault's severity, and how often it acts. A shorter path, such as "arithmetic/major", is
+the parent of the classes that it begins. The figures come from our published studies, or from a
+user's studies filled up with ours. `risk.Reliability` turns them into a design's risk.
+"""
 
 import importlib.resources
 import json
@@ -19,115 +25,167 @@ from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 Row = Mapping[str, Any]
-Tally = tuple[float, int]  # so many of so many
+Tally = tuple[float, int]  # (hits, faults). Hits may be fractional, since a fault has several runs.
 
-FEATURES = ["severity", "error_max", "nans", "infs", "activation"]  # of a signature
-_OFTEN = 0.01
-_ENOUGH = 20  # a study's faults of one kind, from which on the published ones are left out
-_PERMANENT = {"mode": "exact", "nan_check": False, "rate": 1.0, "phase": "all", "layer": "all"}
+# The columns of a signature that `harm_class` reads.
+CLASS_COLUMNS = ["severity", "error_max", "nans", "infs", "activation"]
+_OFTEN = 0.01  # A fault acts "often" if it shows on at least this share of the vectors.
+_ENOUGH_FAULTS = 20  # A user's tally of this many faults is used without the published ones.
+# Harm is measured only on runs with these settings: the fault always acts, and nothing stops it.
+_PERMANENT_FAULT = {
+    "mode": "exact",
+    "nan_check": False,
+    "rate": 1.0,
+    "phase": "all",
+    "layer": "all",
+}
 
 
 def _total(tallies: Sequence[Tally]) -> Tally:
-    return sum(hits for hits, _ in tallies), sum(count for _, count in tallies)
+    return sum(hits for hits, _ in tallies), sum(faults for _, faults in tallies)
 
 
-def _nearest(found: Mapping[str, Tally], unit: str) -> tuple[int, Tally]:
-    """Add up the tallies of the unit, or else of its family, or else of all units that compute.
+def _nearest_tally(by_unit: Mapping[str, Tally], unit: str) -> tuple[int, Tally]:
+    """Add up the tallies of those studied units that are most like `unit`.
 
-    The first result is 0, 1 or 2 for those, and 3 if there is none.
+    Returns:
+        A distance, and the tally. The distance is 0 for the unit itself, 1 for units that differ
+        only in their format, 2 for all arithmetic units, and 3 if there is none of those.
     """
     family = unit.rpartition("_")[0]
-    circles = (
-        [name for name in found if name == unit],
-        [name for name in found if name.rpartition("_")[0] == family],
-        [name for name in found if not name.startswith(STORAGE_FAMILIES)],
+    candidates = (
+        [name for name in by_unit if name == unit],
+        [name for name in by_unit if name.rpartition("_")[0] == family],
+        [name for name in by_unit if not name.startswith(STORAGE_FAMILIES)],
     )
-    for distance, names in enumerate(circles):
+    for distance, names in enumerate(candidates):
         if names:
-            return distance, _total([found[name] for name in names])
-    return len(circles), (0, 0)
+            return distance, _total([by_unit[name] for name in names])
+    return len(candidates), (0, 0)
 
 
-def _filled_up(own: Tally, published: Tally) -> Tally:
-    """Add published faults, at their own rate, until there are enough or none is left."""
-    added = min(published[1], max(_ENOUGH - own[1], 0))
-    return own[0] + added * published[0] / max(published[1], 1), own[1] + added
+def _filled_up(user_tally: Tally, published_tally: Tally) -> Tally:
+    """Add published faults to a user's tally, until it has enough or none is left.
+
+    The added faults are hits at the published rate. This keeps a few runs from overturning it.
+    """
+    hits, faults = user_tally
+    published_hits, published_faults = published_tally
+    added = min(published_faults, max(_ENOUGH_FAULTS - faults, 0))
+    return hits + added * published_hits / max(published_faults, 1), faults + added
 
 
+# A search's log stores a hash of the `repr` of the next two classes. If a class or a field is
+# renamed, earlier searches can no longer resume.
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Evidence:
-    harm: dict[str, Tally]  # by `kind_of`: faults that changed or crashed a run
-    found: dict[str, Tally]  # by unit: harmful faults that the recommended checks found
-    side: float  # of the arrays that the harm was measured on
+    """The measured harm of faults, and the measured coverage of the checks.
 
-    def kinds_within(self, kind: str) -> list[str]:
-        """Give the measured kinds that a kind holds, as `storage` holds `storage/minor/often`."""
-        return [key for key in self.harm if f"{key}/".startswith(f"{kind}/")]
+    Attributes:
+        harm: For each harm class, how many of its faults changed or crashed a run.
+        found: For each unit, how many of its harmful faults the recommended checks found.
+        side: The side of the chip's arrays in the runs that measured the harm.
+    """
 
-    def harm_for(self, kind: str) -> Tally:
-        return _total([self.harm[key] for key in self.kinds_within(kind)])
+    harm: dict[str, Tally]
+    found: dict[str, Tally]
+    side: float
 
-    def side_for(self, kind: str) -> float:
+    def classes_within(self, parent: str) -> list[str]:
+        """List the measured classes that are `parent` itself, or whose paths begin with it."""
+        return [name for name in self.harm if f"{name}/".startswith(f"{parent}/")]
+
+    def harm_for(self, fault_class: str) -> Tally:
+        """Count the harmful faults of a harm class, including those of the classes within it."""
+        return _total([self.harm[name] for name in self.classes_within(fault_class)])
+
+    def side_for(self, fault_class: str) -> float:
+        """Give the side of the arrays on which a harm class was measured."""
         return self.side
 
     def found_for(self, unit: str) -> Tally:
-        """Give the tally of the nearest units that were studied."""
-        return _nearest(self.found, unit)[1]
+        """Count the harmful faults that the checks found, in the studied units most like `unit`."""
+        return _nearest_tally(self.found, unit)[1]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _WithStudies(Evidence):
-    """A user's studies, filled up from the published runs. `found` and `side` are the latter's."""
+    """Evidence from a user's studies, filled up with the published runs.
 
-    sides: dict[str, list[float]]  # by kind: the side that each fault in `harm` was measured on
+    `harm` already combines the two. `found` and `side` are the published figures alone.
+
+    Attributes:
+        sides: For each harm class, the side of the arrays that each of its faults ran on.
+        found_in_studies: Like `found`, but from the user's studies.
+    """
+
+    sides: dict[str, list[float]]
     found_in_studies: dict[str, Tally]
 
-    def side_for(self, kind: str) -> float:
-        """A kind without faults takes its harm from the wider kind, and so its side too."""
-        if sides := [side for key in self.kinds_within(kind) for side in self.sides[key]]:
+    def side_for(self, fault_class: str) -> float:
+        sides = [side for name in self.classes_within(fault_class) for side in self.sides[name]]
+        if sides:
             return statistics.geometric_mean(sides)
-        return self.side_for(kind.rpartition("/")[0]) if kind else self.side
+        # A class without faults takes its harm from its parent, so it takes the parent's side too.
+        return self.side_for(fault_class.rpartition("/")[0]) if fault_class else self.side
 
     def found_for(self, unit: str) -> Tally:
-        own_distance, own = _nearest(self.found_in_studies, unit)
-        distance, tally = _nearest(self.found, unit)
-        return _filled_up(own, tally) if own_distance <= distance else tally
+        user_distance, user_tally = _nearest_tally(self.found_in_studies, unit)
+        published_distance, published_tally = _nearest_tally(self.found, unit)
+        if user_distance <= published_distance:
+            return _filled_up(user_tally, published_tally)
+        return published_tally
 
 
-def kind_of(record: UnitRecord, signature: Row) -> str:
-    """Give `group/severity/activation`. Without a severity, its largest error stands in."""
-    size = signature["severity"]
-    if size is None:
-        broken = signature["nans"] or signature["infs"]
-        size = float("inf") if broken else signature["error_max"]
+def harm_class(record: UnitRecord, signature: Row) -> str:
+    """Give a signature's harm class, such as "storage/minor/seldom".
+
+    Args:
+        record: The signature's unit.
+        signature: Its values in `CLASS_COLUMNS`. If it has no severity, as in storage, its largest
+            relative error is used instead.
+    """
+    error = signature["severity"]
+    if error is None:
+        is_non_finite = signature["nans"] or signature["infs"]
+        error = float("inf") if is_non_finite else signature["error_max"]
     group = "storage" if record.info["family"] in STORAGE_FAMILIES else "arithmetic"
-    often = "often" if signature["activation"] >= _OFTEN else "seldom"
-    return f"{group}/{severity_class(size) or 'unrated'}/{often}"
+    frequency = "often" if signature["activation"] >= _OFTEN else "seldom"
+    return f"{group}/{severity_class(error) or 'unrated'}/{frequency}"
 
 
-def _faults_by_kind(runs: Sequence[Row], db: Database) -> dict[str, list[list[Row]]]:
-    """Give the runs of each fault, under its kind."""
-    by_fault, by_kind = defaultdict(list), defaultdict(list)
-    for row in runs:
-        by_fault[row["fault"]].append(row)
-    for fault, rows in by_fault.items():
-        signature = {key: db.signature(fault)[key] for key in FEATURES}
-        by_kind[kind_of(find_fault(db, fault)[0], signature)].append(rows)
-    return dict(sorted(by_kind.items()))
+def _faults_by_class(runs: Sequence[Row], db: Database) -> dict[str, list[list[Row]]]:
+    """Group runs by their fault, and then the faults by their harm class."""
+    runs_by_fault, faults_by_class = defaultdict(list), defaultdict(list)
+    for run in runs:
+        runs_by_fault[run["fault"]].append(run)
+    for fault, fault_runs in runs_by_fault.items():
+        record, _ = find_fault(db, fault)
+        signature = {column: db.signature(fault)[column] for column in CLASS_COLUMNS}
+        faults_by_class[harm_class(record, signature)].append(fault_runs)
+    return dict(sorted(faults_by_class.items()))
 
 
-def _harm(faults: Sequence[Sequence[Row]]) -> Tally:
-    """A study oversamples only by severity, so within a kind its faults need no weights."""
-    shares = [statistics.fmean(row["outcome"] != UNCHANGED for row in runs) for runs in faults]
+def _harm_tally(faults: Sequence[Sequence[Row]]) -> Tally:
+    """Count the harmful faults of one class. A fault counts by its share of harmful runs.
+
+    The faults need no weights: a study oversamples only by severity, which a class has in common.
+    """
+    shares = [statistics.fmean(run["outcome"] != UNCHANGED for run in runs) for runs in faults]
     return round(sum(shares), 3), len(shares)
 
 
-def _side(runs: Sequence[Row]) -> float:
-    return round(statistics.geometric_mean(chip_from(row["chip"]).rows for row in runs), 3)
+def _mean_side(runs: Sequence[Row]) -> float:
+    """Give the geometric mean of the side of the arrays in these runs' chips."""
+    return round(statistics.geometric_mean(chip_from(run["chip"]).rows for run in runs), 3)
 
 
-def _worth(row: Row) -> int:
-    """Give the most equal runs whose exact interval would be as wide as that of weighted ones."""
+def _effective_runs(row: Row) -> int:
+    """Give the number of unweighted runs that a row of a study's coverage table is worth.
+
+    Weighted runs say less than their number suggests. This is the most runs whose exact 95%
+    interval, at the same share of hits, is at least as wide as the row's interval.
+    """
     share, runs = row["harmful"], int(row["harmful_runs"])
     for count in range(runs, 1, -1):
         hits, misses = share * count, (1 - share) * count
@@ -138,61 +196,98 @@ def _worth(row: Row) -> int:
     return 1
 
 
-def _found(coverage: Sequence[Row]) -> dict[str, Tally]:
-    """Take each unit's figures on the chip with the most cores, which is the most like a GPU."""
-    by_unit, found = defaultdict(list), {}
+def _found_by_unit(coverage: Sequence[Row]) -> dict[str, Tally]:
+    """Count, from studies' coverage tables, the harmful faults that the recommended checks found.
+
+    Each unit's figures are taken from the chip with the most cores, which is the most like a GPU.
+    """
+    rows_by_unit = defaultdict(list)
     for row in coverage:
-        usable = (row["detector"], row["mode"], row["nan_check"]) == ("recommended", "exact", False)
-        if usable and row["harmful_runs"] and row["unit"]:
-            by_unit[row["unit"]].append((chip_from(row["chip"]).cores, row))
-    for unit, own in sorted(by_unit.items()):
-        rows = [row for cores, row in own if cores == max(each for each, _ in own)]
-        hits = sum(row["harmful"] * _worth(row) for row in rows)
-        found[unit] = round(hits, 3), sum(map(_worth, rows))
-    return found
+        settings = row["detector"], row["mode"], row["nan_check"]
+        if settings == ("recommended", "exact", False) and row["harmful_runs"] and row["unit"]:
+            rows_by_unit[row["unit"]].append(row)
+    tallies = {}
+    for unit, unit_rows in sorted(rows_by_unit.items()):
+        most_cores = max(chip_from(row["chip"]).cores for row in unit_rows)
+        rows = [row for row in unit_rows if chip_from(row["chip"]).cores == most_cores]
+        hits = sum(row["harmful"] * _effective_runs(row) for row in rows)
+        tallies[unit] = round(hits, 3), sum(map(_effective_runs, rows))
+    return tallies
 
 
-def _is_usable(row: Row) -> bool:
-    permanent = all(row[key] == value for key, value in _PERMANENT.items()) and not row["stop"]
-    return bool(permanent and row["stage"] and row["outcome"] != ERROR and row["activations"])
+def _is_usable(run: Row) -> bool:
+    """Tell whether a run had a permanent fault that acted, and reached an outcome."""
+    is_permanent = all(run[key] == value for key, value in _PERMANENT_FAULT.items())
+    if not is_permanent or run["stop"]:
+        return False
+    # Only a fault from the signature database has a stage.
+    return bool(run["stage"] and run["outcome"] != ERROR and run["activations"])
 
 
-def _usable(runs: Sequence[Row]) -> list[Row]:
-    if not (usable := [row for row in runs if _is_usable(row)]):
+def _usable_runs(runs: Sequence[Row]) -> list[Row]:
+    usable = [run for run in runs if _is_usable(run)]
+    if not usable:
         raise StudyError(
-            "no run of these studies has a permanent signature in exact mode, in all phases and "
-            "layers and without the NaN check, which is what harm is measured on"
+            "no run of these studies has a permanent signature in exact mode. Harm is measured "
+            "only on such runs, with the fault in all phases and layers, and the NaN check off"
         )
     return usable
 
 
 def evidence_of(runs: Sequence[Row], coverage: Sequence[Row], db: Database) -> Evidence:
-    usable = _usable(runs)
-    harm = {kind: _harm(faults) for kind, faults in _faults_by_kind(usable, db).items()}
-    return Evidence(harm=harm, found=_found(coverage), side=_side(usable))
+    """Count the evidence in some studies alone. `published.json` is made in this way.
+
+    Args:
+        runs: Rows of the studies' `runs.parquet`.
+        coverage: Rows of their `coverage.parquet`.
+        db: A database with the signatures of their faults.
+
+    Raises:
+        StudyError: No run has a permanent fault in exact mode.
+    """
+    usable = _usable_runs(runs)
+    harm = {name: _harm_tally(faults) for name, faults in _faults_by_class(usable, db).items()}
+    return Evidence(harm=harm, found=_found_by_unit(coverage), side=_mean_side(usable))
 
 
 def published() -> Evidence:
+    """Read the evidence of our published studies, which ships with the package."""
     stored = json.loads((importlib.resources.files(__package__) / "published.json").read_bytes())
-    harm, found = ({k: tuple(v) for k, v in stored[name].items()} for name in ("harm", "found"))
-    return Evidence(harm=harm, found=found, side=stored["side"])
+    return Evidence(
+        harm={name: tuple(tally) for name, tally in stored["harm"].items()},
+        found={unit: tuple(tally) for unit, tally in stored["found"].items()},
+        side=stored["side"],
+    )
 
 
 def read_evidence(studies: Sequence[Path], db: Database) -> Evidence:
-    """Take the studies' figures, and the published ones where the studies have few faults."""
-    ours = published()
+    """Read a user's studies, and fill them up with the published runs where they have few faults.
+
+    Args:
+        studies: The studies' folders. With none, the result is the published evidence.
+        db: A database with the signatures of their faults.
+
+    Raises:
+        StudyError: No run has a permanent fault in exact mode.
+    """
+    default = published()
     if not studies:
-        return ours
+        return default
     runs, coverage = [], []
     for folder in studies:
         runs += read_runs(folder / "runs.parquet").to_pylist()
         if (path := folder / "coverage.parquet").exists():
             coverage += read_runs(path, COVERAGE).to_pylist()
-    harm = dict(ours.harm)
-    sides = {kind: [ours.side] * count for kind, (_, count) in harm.items()}
-    for kind, faults in _faults_by_kind(_usable(runs), db).items():
-        harm[kind] = _filled_up(_harm(faults), ours.harm.get(kind, (0, 0)))
-        sides[kind] = [*map(_side, faults), *[ours.side] * (harm[kind][1] - len(faults))]
+    harm = dict(default.harm)
+    sides = {name: [default.side] * count for name, (_, count) in harm.items()}
+    for name, faults in _faults_by_class(_usable_runs(runs), db).items():
+        harm[name] = _filled_up(_harm_tally(faults), default.harm.get(name, (0, 0)))
+        added_faults = harm[name][1] - len(faults)
+        sides[name] = list(map(_mean_side, faults)) + [default.side] * added_faults
     return _WithStudies(
-        harm=harm, found=ours.found, side=ours.side, sides=sides, found_in_studies=_found(coverage)
+        harm=harm,
+        found=default.found,
+        side=default.side,
+        sides=sides,
+        found_in_studies=_found_by_unit(coverage),
     )

@@ -1,4 +1,9 @@
-"""Every design of the eight parameters at once, which gives the true Pareto front."""
+"""Evaluate all 4,741,632 combinations of the sizes at once, to find the true Pareto front.
+
+The GPU model broadcasts over arrays, so this takes seconds. It gives the two times and the area,
+with the A100's protection. `stuckat dse front` prints the result, and `comparison` scores searches
+against it.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,41 +18,58 @@ from stuckat.dse.gpu.layer import PHASES, Model
 from stuckat.dse.search.goal import Goal, hypervolume, is_front
 
 
-class Everything:
+class AllDesigns:
+    """The figures of every design, according to one GPU model.
+
+    A `goal` in its methods must have the objectives in `PERFORMANCE`, and no limit on `sdc`.
+
+    Attributes:
+        values: An array with an axis for each size, and a last axis for the three objectives.
+    """
+
     def __init__(self, model: Model) -> None:
         axes = np.meshgrid(*map(np.array, SIZES.values()), sparse=True, indexing="ij")
         gpu = gpu_of(dict(zip(SIZES, axes, strict=True)))
         values = [sum(model.seconds(gpu, phase).values()) for phase in PHASES.values()]
         values.append(sum(area_parts(gpu).values()))
-        # An axis for each parameter, and one for the three objectives.
         self.values: NDArray[np.float64] = np.stack(np.broadcast_arrays(*values), axis=-1)
 
     def evaluate(self, design: Design) -> Evaluation:
-        values = self.values[tuple(own.index(design[name]) for name, own in SIZES.items())]
-        return Evaluation(
-            design=design, values=dict(zip(PERFORMANCE, values.tolist(), strict=True))
-        )
+        """Look up a design's two times and its area. The result has no parts, and no `sdc`."""
+        indices = tuple(sizes.index(design[name]) for name, sizes in SIZES.items())
+        values = dict(zip(PERFORMANCE, self.values[indices].tolist(), strict=True))
+        return Evaluation(design=design, values=values)
 
-    def _inside(self, goal: Goal) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        flat = self.values.reshape(-1, len(PERFORMANCE))
-        inside = np.flatnonzero((flat < goal.corner).all(axis=1))
-        return inside, flat[inside] / goal.corner
+    def _in_goal(self, goal: Goal) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """Give the flat indices and the points of the designs that reach the goal."""
+        rows = self.values.reshape(-1, len(PERFORMANCE))
+        flat_indices = np.flatnonzero((rows < goal.corner).all(axis=1))
+        return flat_indices, rows[flat_indices] / goal.corner
 
     def count(self, goal: Goal) -> int:
-        return len(self._inside(goal)[0])
+        """Count the designs that reach the goal."""
+        flat_indices, _ = self._in_goal(goal)
+        return len(flat_indices)
 
     def volume(self, goal: Goal) -> float:
-        return hypervolume(self._inside(goal)[1])
+        """Give the hypervolume of the true front, which no search can exceed."""
+        _, points = self._in_goal(goal)
+        return hypervolume(points)
 
     def front(self, goal: Goal) -> Sequence[Evaluation]:
-        """Give the part of the front that lies inside the goal's corner."""
-        inside, points = self._inside(goal)
-        places = np.unravel_index(inside[is_front(points)], self.values.shape[:-1])
-        columns = [
-            np.array(own)[at].tolist() for own, at in zip(SIZES.values(), places, strict=True)
-        ]
-        designs = (dict(zip(SIZES, each, strict=True)) for each in zip(*columns, strict=True))
-        return [self.evaluate({**A100, **each}) for each in designs]
+        """Give the Pareto front of the designs that reach the goal."""
+        flat_indices, points = self._in_goal(goal)
+        evaluations = []
+        for flat_index in flat_indices[is_front(points)]:
+            design = dict(A100)
+            indices = np.unravel_index(flat_index, self.values.shape[:-1])
+            for (name, sizes), index in zip(SIZES.items(), indices, strict=True):
+                design[name] = sizes[int(index)]
+            evaluations.append(self.evaluate(design))
+        return evaluations
 
 
-everything = functools.lru_cache(maxsize=1)(Everything)
+@functools.lru_cache(maxsize=1)
+def all_designs(model: Model) -> AllDesigns:
+    """Give the figures of every design. Only the last model's are cached, since they are 114 MB."""
+    return AllDesigns(model)

@@ -1,4 +1,9 @@
-"""The methods that ours is held against. Each knows the goal, and sees only the objectives."""
+"""Seven standard methods of search, with which the `lumina` method is compared.
+
+Each is a generator function, as `loop` describes. A baseline knows the goal and sees each design's
+objectives, but not the parts that they are made of. It works on *indices*: one for each parameter,
+into that parameter's list of values.
+"""
 
 import itertools
 import math
@@ -12,154 +17,192 @@ from stuckat.dse.design.evaluation import Evaluation
 from stuckat.dse.search.goal import is_front, shortfall
 from stuckat.dse.search.loop import Method, Move, Moves, Problem
 
-MOST_BAYES = 100  # evaluations: a Gaussian process is too slow for more
+MAX_BAYES_BUDGET = 100  # The Gaussian process is too slow for more evaluations.
 
-_ANTS, _EVAPORATION = 10, 0.2
-_PATIENCE = 30  # neighbours in a row that are no better, after which a climb starts anew
-
-
-def _move(problem: Problem, places: Sequence[int]) -> Move:
-    chosen = zip(problem.space.items(), places, strict=True)
-    own = {name: values[int(at)] for (name, values), at in chosen}
-    return Move(design={**problem.steps[0].result.design, **own})
+_ANTS = 10  # The designs in one round of the ant colony.
+_EVAPORATION = 0.2  # The share of its pheromone that a value loses in each round.
+_PATIENCE = 30  # A climb is at a peak after so many neighbours in a row were no better.
 
 
-def _start(problem: Problem) -> list[int]:
+def _move_to(problem: Problem, indices: Sequence[int]) -> Move:
+    """Propose the design at these indices. Parameters outside the space keep the start's values."""
+    design = dict(problem.steps[0].result.design)
+    for (name, values), index in zip(problem.space.items(), indices, strict=True):
+        design[name] = values[int(index)]
+    return Move(design=design)
+
+
+def _start_indices(problem: Problem) -> list[int]:
     design = problem.steps[0].result.design
     return [values.index(design[name]) for name, values in problem.space.items()]
 
 
-def _sizes(problem: Problem) -> list[int]:
-    return [len(each) for each in problem.space.values()]
+def _value_counts(problem: Problem) -> list[int]:
+    return [len(values) for values in problem.space.values()]
 
 
-def _below(chance: random.Random, count: int) -> int:
-    """Python promises only `random()` to stay the same in every release."""
-    return int(chance.random() * count)
+def _random_index(rng: random.Random, count: int) -> int:
+    """Do what `randrange` does. Python promises only that `random()` stays the same in future."""
+    return int(rng.random() * count)
 
 
-def _neighbour(chance: random.Random, places: Sequence[int], sizes: Sequence[int]) -> list[int]:
-    at, moved = _below(chance, len(places)), list(places)
-    step = 1 - 2 * _below(chance, 2)
-    moved[at] += step if 0 <= places[at] + step < sizes[at] else -step
+def _random_indices(rng: random.Random, counts: Sequence[int]) -> list[int]:
+    return [_random_index(rng, count) for count in counts]
+
+
+def _neighbour(rng: random.Random, indices: Sequence[int], counts: Sequence[int]) -> list[int]:
+    """Move one random parameter one step up or down. At the end of its values, turn back."""
+    parameter = _random_index(rng, len(indices))
+    step = 1 - 2 * _random_index(rng, 2)
+    moved = list(indices)
+    moved[parameter] += step if 0 <= indices[parameter] + step < counts[parameter] else -step
     return moved
 
 
-def _logs(problem: Problem, result: Evaluation) -> list[float]:
+def _log_point(problem: Problem, result: Evaluation) -> list[float]:
+    """Give the logarithms of a design's point. If all are negative, it reaches the goal."""
     return list(np.log(np.maximum(problem.goal.points([result])[0], 1e-9)))
 
 
 def grid(problem: Problem) -> Moves:
-    """Take evenly spaced values, as many as the budget allows, in a seeded order."""
-    sizes, chance = _sizes(problem), random.Random(problem.seed)
-    levels = [1] * len(sizes)
-    while math.prod(levels) < problem.budget and levels != sizes:
-        spare = [at for at in range(len(sizes)) if levels[at] < sizes[at]]
-        levels[min(spare, key=lambda at: (levels[at], chance.random()))] += 1
+    """Try a grid of evenly spaced values, just fine enough for the budget, in a seeded order."""
+    counts, rng = _value_counts(problem), random.Random(problem.seed)
+    levels = [1] * len(counts)  # How many of each parameter's values the grid has.
+    while math.prod(levels) < problem.budget and levels != counts:
+        refinable = [axis for axis in range(len(counts)) if levels[axis] < counts[axis]]
+        coarsest = min(refinable, key=lambda axis: (levels[axis], rng.random()))
+        levels[coarsest] += 1
+    # Cut each parameter's values into equal stretches, and take the middle of each.
     axes = [
-        [(2 * i + 1) * n // (2 * k) for i in range(k)] for k, n in zip(levels, sizes, strict=True)
+        [(2 * stretch + 1) * count // (2 * level) for stretch in range(level)]
+        for level, count in zip(levels, counts, strict=True)
     ]
-    for places in sorted(itertools.product(*axes), key=lambda _: chance.random()):
-        yield _move(problem, places)
+    for indices in sorted(itertools.product(*axes), key=lambda _: rng.random()):
+        yield _move_to(problem, indices)
 
 
 def random_search(problem: Problem) -> Moves:
-    chance = random.Random(problem.seed)
+    """Draw each design uniformly from the whole space."""
+    rng = random.Random(problem.seed)
     while True:
-        yield _move(problem, [_below(chance, size) for size in _sizes(problem)])
+        yield _move_to(problem, _random_indices(rng, _value_counts(problem)))
 
 
 def random_walk(problem: Problem) -> Moves:
-    chance, places = random.Random(problem.seed), _start(problem)
+    """Walk from the start, one step in one parameter at a time, whatever the results."""
+    rng, indices = random.Random(problem.seed), _start_indices(problem)
     while True:
-        yield _move(problem, places := _neighbour(chance, places, _sizes(problem)))
+        indices = _neighbour(rng, indices, _value_counts(problem))
+        yield _move_to(problem, indices)
 
 
 def hill_climbing(problem: Problem) -> Moves:
-    """Climb a weighted sum, with a penalty outside the goal. At a peak, draw new weights."""
-    chance, sizes, places = random.Random(problem.seed), _sizes(problem), _start(problem)
-    here = np.array(_logs(problem, problem.steps[0].result))
-    weights, failures = np.ones(len(here)), 0
+    """Step to any neighbour that lowers a weighted sum of the objectives.
+
+    The sum has a penalty outside the goal. At a peak the weights are drawn again, so that the climb
+    goes on toward another part of the front.
+    """
+    rng, counts = random.Random(problem.seed), _value_counts(problem)
+    indices = _start_indices(problem)
+    point = np.array(_log_point(problem, problem.steps[0].result))
+    weights, failures = np.ones(len(point)), 0
     while True:
-        tried = _neighbour(chance, places, sizes)
-        if failures >= 4 * _PATIENCE:
-            tried = _neighbour(chance, tried, sizes)
-        logs = np.array(_logs(problem, (yield _move(problem, tried))))
-        old, new = (weights @ each + np.maximum(each, 0).sum() for each in (here, logs))
-        places, here, failures = (tried, logs, 0) if new < old else (places, here, failures + 1)
-        if failures and not failures % _PATIENCE:
-            weights = np.array([-math.log(1 - chance.random()) for _ in here])
+        candidate = _neighbour(rng, indices, counts)
+        if failures >= 4 * _PATIENCE:  # New weights have not helped, so look two steps away.
+            candidate = _neighbour(rng, candidate, counts)
+        result = yield _move_to(problem, candidate)
+        new_point = np.array(_log_point(problem, result))
+        old_cost, new_cost = (
+            weights @ logs + np.maximum(logs, 0).sum() for logs in (point, new_point)
+        )
+        if new_cost < old_cost:
+            indices, point, failures = candidate, new_point, 0
+        else:
+            failures += 1
+            if failures % _PATIENCE == 0:
+                weights = np.array([-math.log(1 - rng.random()) for _ in point])
 
 
 def ant_colony(problem: Problem) -> Moves:
-    """Ants pick each value by its pheromone, which the best designs so far lay."""
-    chance, sizes = random.Random(problem.seed), _sizes(problem)
-    trails = [np.ones(size) for size in sizes]
-    seen = {tuple(_start(problem)): problem.steps[0].result}
+    """Draw each parameter's value in proportion to its pheromone, which the best designs lay."""
+    rng = random.Random(problem.seed)
+    pheromones = [np.ones(count) for count in _value_counts(problem)]
+    results = {tuple(_start_indices(problem)): problem.steps[0].result}
     while True:
-        points, paths = problem.goal.points(list(seen.values())), list(seen)
+        # The best designs are the front within the goal, and at least 2% of all designs so far.
+        points = problem.goal.points(list(results.values()))
         leading = is_front(points) & (points < 1).all(axis=1)
-        best = np.lexsort((shortfall(points), ~leading))[: max(leading.sum(), len(seen) // 50, 1)]
-        for at, trail in enumerate(trails):
-            laid = np.bincount([paths[each][at] for each in best], minlength=len(trail)) / len(best)
-            trail[:] = np.maximum((1 - _EVAPORATION) * trail + len(trail) * laid, 0.5)
-        totals = [np.cumsum(each) for each in trails]
+        best_count = max(leading.sum(), len(results) // 50, 1)
+        best = np.array(list(results))[np.lexsort((shortfall(points), ~leading))[:best_count]]
+        for parameter, pheromone in enumerate(pheromones):
+            laid = np.bincount(best[:, parameter], minlength=len(pheromone)) / len(best)
+            pheromone[:] = np.maximum((1 - _EVAPORATION) * pheromone + len(pheromone) * laid, 0.5)
+        running_totals = [np.cumsum(pheromone) for pheromone in pheromones]
         for _ in range(_ANTS):
-            places = tuple(int(e.searchsorted(chance.random() * e[-1])) for e in totals)
-            seen[places] = yield _move(problem, places)
+            indices = tuple(
+                int(totals.searchsorted(rng.random() * totals[-1])) for totals in running_totals
+            )
+            results[indices] = yield _move_to(problem, indices)
 
 
 def nsga2(problem: Problem) -> Moves:
-    """pymoo's, on the values' indices, with the goal as a constraint."""
+    """Run pymoo's genetic algorithm NSGA-II, with the goal as a constraint."""
     from pymoo.algorithms.moo.nsga2 import NSGA2
-    from pymoo.core.problem import Problem as Theirs
+    from pymoo.core.problem import Problem as PymooProblem
     from pymoo.core.termination import NoTermination
     from pymoo.operators.crossover.sbx import SBX
     from pymoo.operators.mutation.pm import PM
     from pymoo.operators.repair.rounding import RoundingRepair
 
-    chance, sizes, count = (
-        random.Random(problem.seed),
-        _sizes(problem),
-        len(problem.goal.objectives),
+    rng, counts = random.Random(problem.seed), _value_counts(problem)
+    objective_count = len(problem.goal.objectives)
+    population_size = min(max(round(problem.budget**0.5), 6), 100)
+    population = [_start_indices(problem)]
+    population += [_random_indices(rng, counts) for _ in range(population_size - 1)]
+    # pymoo's operators work on real numbers, so their results are rounded to indices.
+    settings = {"prob": 1.0, "eta": 3.0, "vtype": float, "repair": RoundingRepair()}
+    algorithm = NSGA2(
+        population_size, np.array(population), crossover=SBX(**settings), mutation=PM(**settings)
     )
-    size = min(max(round(problem.budget**0.5), 6), 100)
-    first = [_start(problem), *([_below(chance, e) for e in sizes] for _ in range(size - 1))]
-    whole = {"prob": 1.0, "eta": 3.0, "vtype": float, "repair": RoundingRepair()}
-    algorithm = NSGA2(size, np.array(first), crossover=SBX(**whole), mutation=PM(**whole))
-    theirs = Theirs(len(sizes), count, n_ieq_constr=1, xl=0, xu=np.array(sizes) - 1, vtype=int)
-    algorithm.setup(theirs, termination=NoTermination(), seed=problem.seed % 2**32)
+    pymoo_problem = PymooProblem(
+        len(counts), objective_count, n_ieq_constr=1, xl=0, xu=np.array(counts) - 1, vtype=int
+    )
+    algorithm.setup(pymoo_problem, termination=NoTermination(), seed=problem.seed % 2**32)
     while (offspring := algorithm.ask()) is not None and len(offspring):
-        logs = []
-        for places in offspring.get("X"):
-            logs.append(_logs(problem, (yield _move(problem, places))))
-        offspring.set(F=np.array(logs)[:, :count], G=np.max(logs, axis=1, keepdims=True))
+        points = []
+        for indices in offspring.get("X"):
+            result = yield _move_to(problem, indices)
+            points.append(_log_point(problem, result))
+        # F holds the objectives, and G a constraint that is met where it is at most 0.
+        offspring.set(
+            F=np.array(points)[:, :objective_count], G=np.max(points, axis=1, keepdims=True)
+        )
         algorithm.tell(infills=offspring)
 
 
 def bayes(problem: Problem) -> Moves:
-    """Optuna's Gaussian-process sampler, on the values' indices, with the goal as a constraint."""
+    """Run Optuna's Bayesian optimisation with a Gaussian process, with the goal as a constraint."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    count, sizes = (
-        len(problem.goal.objectives),
-        dict(zip(problem.space, _sizes(problem), strict=True)),
-    )
-    with warnings.catch_warnings(action="ignore"):  # that these options are experimental
+    objective_count = len(problem.goal.objectives)
+    counts = dict(zip(problem.space, _value_counts(problem), strict=True))
+    with warnings.catch_warnings(action="ignore"):  # Optuna calls these options experimental.
         sampler = optuna.samplers.GPSampler(
             seed=problem.seed % 2**32,
             deterministic_objective=True,
             constraints_func=lambda trial: [trial.user_attrs["worst"]],
         )
-    study = optuna.create_study(directions=["minimize"] * count, sampler=sampler)
-    study.enqueue_trial(dict(zip(sizes, _start(problem), strict=True)))
-    for _ in range(2 * MOST_BAYES):  # it may repeat a design
+    study = optuna.create_study(directions=["minimize"] * objective_count, sampler=sampler)
+    study.enqueue_trial(dict(zip(counts, _start_indices(problem), strict=True)))
+    # The sampler may repeat a design, which spends no budget, so it gets more trials than that.
+    for _ in range(2 * MAX_BAYES_BUDGET):
         trial = study.ask()
-        places = [trial.suggest_int(name, 0, size - 1) for name, size in sizes.items()]
-        logs = _logs(problem, (yield _move(problem, places)))
-        trial.set_user_attr("worst", max(logs))
-        study.tell(trial, logs[:count])
+        indices = [trial.suggest_int(name, 0, count - 1) for name, count in counts.items()]
+        result = yield _move_to(problem, indices)
+        point = _log_point(problem, result)
+        trial.set_user_attr("worst", max(point))
+        study.tell(trial, point[:objective_count])
 
 
 BASELINES: dict[str, Method] = {

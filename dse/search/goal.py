@@ -1,5 +1,13 @@
-"""What a search is after: the objectives, the A100's values of them, and the user's limits."""
+"""The goal of a search, and the measures of how near a set of designs comes to it.
 
+A design reaches the goal if it is under the user's limit in each objective that has one, and under
+the A100's value in the others. Those bounds are the goal's *corner*. A design's *point* is its
+values divided by the corner's, so it reaches the goal if every coordinate is under 1. The methods,
+the reports and the comparison of methods all judge designs in these terms.
+"""
+
+import contextlib
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,99 +21,130 @@ from stuckat.core.errors import OptionError, unknown_name
 from stuckat.dse.design.evaluation import AREA, OBJECTIVES, PERFORMANCE, SDC, TPOT, TTFT, Evaluation
 from stuckat.dse.gpu.hardware import RETICLE_MM2
 
-Points = NDArray[np.float64]  # (designs, objectives)
-Limits = Mapping[str, tuple[float, bool]]  # a number, and whether it is a share of the A100's
+Points = NDArray[np.float64]  # Shape (designs, objectives). Lower is better.
+# For each limited objective: the limit, and whether it is a share of the A100's value.
+Limits = Mapping[str, tuple[float, bool]]
 
-SHORT = {name: name.partition("_")[0] for name in OBJECTIVES}
+SHORT_NAMES = {TTFT: "ttft", TPOT: "tpot", AREA: "area", SDC: "sdc"}
+# A limit is a name, a sign, a number and a unit, as in "area=750mm2" or "sdc <= 25%".
 _LIMIT = re.compile(r"\s*([a-z_2]+)\s*(?:<=?|=|≤)\s*([\d.e+-]+)\s*(%|[a-z]+[2²]?|)\s*")
 _TIME_UNITS = {"ms": 1e-3, "s": 1.0, "us": 1e-6}
-_UNITS = {TTFT: _TIME_UNITS, TPOT: _TIME_UNITS, AREA: {"mm2": 1.0}, SDC: {}}
+_ABSOLUTE_UNITS = {TTFT: _TIME_UNITS, TPOT: _TIME_UNITS, AREA: {"mm2": 1.0}, SDC: {}}
 
 
-def limits_from(texts: Sequence[str]) -> Limits:
-    """A limit needs its unit, since 110 could be a percentage and 30 could be milliseconds."""
-    names, limits = {short: name for name, short in SHORT.items()}, {}
+def _split_limit(text: str) -> tuple[str, float, str]:
+    """Split a limit into its name, its number and its unit, which may be empty."""
+    match = _LIMIT.fullmatch(text.lower())
+    if match:
+        name, number, unit = match.groups()
+        with contextlib.suppress(ValueError):
+            return name, float(number), unit.replace("²", "2")
+    raise OptionError(f"give a limit as area=110% or area=750mm2, not {text!r}")
+
+
+def parse_limits(texts: Sequence[str]) -> Limits:
+    """Read the values of the option `--at-most`, such as "area=110%" or "ttft=30ms".
+
+    The unit is required, because a bare 110 could be a percentage and a bare 30 milliseconds.
+    """
+    full_names = {short: name for name, short in SHORT_NAMES.items()}
+    limits = {}
     for text in texts:
-        try:
-            found = _LIMIT.fullmatch(text.lower())
-            name, number, unit = found.groups() if found else ()
-            value, unit = float(number), unit.replace("²", "2")
-        except ValueError:
-            raise OptionError(f"give a limit as area=110% or area=750mm2, not {text!r}") from None
-        if (name := names.get(name, name)) not in OBJECTIVES:
-            raise unknown_name("objective", name, names)
+        name, value, unit = _split_limit(text)
+        name = full_names.get(name, name)
+        if name not in OBJECTIVES:
+            raise unknown_name("objective", name, full_names)
         if name in limits:
-            raise OptionError(f"{SHORT[name]} has two limits")
+            raise OptionError(f"{SHORT_NAMES[name]} has two limits")
         if not 0 < value < math.inf:
             raise OptionError(f"a limit must be above 0, and {text!r} is not")
-        if unit not in (known := {"%": 0.01, **_UNITS[name]}):
-            others = "".join(f", or {each}" for each in _UNITS[name])
-            raise OptionError(f"{text!r} needs a unit: % of the A100's{others}")
-        limits[name] = float(f"{value * known[unit]:.12g}"), unit == "%"
+        scales = {"%": 0.01, **_ABSOLUTE_UNITS[name]}
+        if unit not in scales:
+            other_units = "".join(f", or {other}" for other in _ABSOLUTE_UNITS[name])
+            raise OptionError(f"{text!r} needs a unit: % of the A100's{other_units}")
+        # Rounding makes 110% exactly 1.1, which is how the log should show it.
+        limits[name] = float(f"{value * scales[unit]:.12g}"), unit == "%"
     return limits
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Goal:
-    reference: Mapping[str, float]  # the A100's
+    """The objectives that a search lowers, and the bounds that its designs must stay under.
+
+    Attributes:
+        reference: The A100's value of each objective.
+        objectives: The objectives to lower.
+        limits: The user's upper bounds. An objective may have a limit without being lowered.
+    """
+
+    reference: Mapping[str, float]
     objectives: tuple[str, ...] = PERFORMANCE
     limits: Limits = field(default_factory=dict)
 
     @property
-    def watched(self) -> tuple[str, ...]:
-        """The objectives, and then what only has a limit."""
+    def tracked(self) -> tuple[str, ...]:
+        """The coordinates of a point: the objectives to lower, then any that only have a limit."""
         return tuple(dict.fromkeys([*self.objectives, *self.limits]))
 
     def limit(self, name: str) -> float:
-        value, relative = self.limits.get(name, (math.inf, False))
-        value *= self.reference[name] if relative else 1
+        """Give an objective's limit in its own unit, or infinity. The reticle limits the area."""
+        value, is_relative = self.limits.get(name, (math.inf, False))
+        if is_relative:
+            value *= self.reference[name]
         return min(value, RETICLE_MM2) if name == AREA else value
 
     @property
     def corner(self) -> Points:
-        """What a design must stay under to be of any use: its limit, or else the A100's value."""
-        own = (
+        """The bound on each tracked objective: the user's limit, or else the A100's value."""
+        bounds = (
             self.limit(name) if name in self.limits else min(self.limit(name), self.reference[name])
-            for name in self.watched
+            for name in self.tracked
         )
-        return np.fromiter(own, np.float64)
+        return np.fromiter(bounds, np.float64)
 
     def points(self, evaluations: Sequence[Evaluation]) -> Points:
-        """Give the watched values over the corner's."""
-        values = [[each.values[name] for name in self.watched] for each in evaluations]
-        points: Points = np.array(values).reshape(-1, len(self.watched)) / self.corner
+        """Divide the designs' values by the corner's. The shape is (designs, tracked)."""
+        values = [[result.values[name] for name in self.tracked] for result in evaluations]
+        points: Points = np.array(values).reshape(-1, len(self.tracked)) / self.corner
         return points
 
     def allows(self, evaluation: Evaluation) -> bool:
-        return all(evaluation.values[name] <= self.limit(name) for name in self.watched)
+        """Tell whether a design meets the limits, and fits the reticle."""
+        return all(evaluation.values[name] <= self.limit(name) for name in self.tracked)
 
     def is_better(self, evaluation: Evaluation) -> bool:
-        """Tell whether it keeps the limits, and beats the A100 on every objective."""
+        """Tell whether a design meets the limits, and beats the A100 in every objective."""
         beats = all(evaluation.values[name] < self.reference[name] for name in self.objectives)
         return beats and self.allows(evaluation)
 
     def front(self, evaluations: Sequence[Evaluation]) -> list[int]:
-        """Give the indices of the Pareto front, among the designs that keep the limits."""
-        allowed = [at for at, each in enumerate(evaluations) if self.allows(each)]
-        points = self.points(evaluations)[allowed, : len(self.objectives)]
-        return [at for at, on in zip(allowed, is_front(points), strict=True) if on]
+        """Give the indices of the Pareto front of those designs that meet the limits."""
+        allowed = [index for index, result in enumerate(evaluations) if self.allows(result)]
+        on_front = is_front(self.points(evaluations)[allowed, : len(self.objectives)])
+        return list(itertools.compress(allowed, on_front))
 
     def volume(self, evaluations: Sequence[Evaluation]) -> float:
+        """Give the hypervolume of those designs that reach the goal, from 0 to 1."""
         points = self.points(evaluations)
         return hypervolume(points[(points <= 1).all(axis=1), : len(self.objectives)])
 
 
 def shortfall(points: Points) -> Points:
-    """Say how far designs are from the goal: mostly by their worst objective. Inside, it is < 0."""
+    """Measure how far each point is from the goal. A point that reaches it gets a negative value.
+
+    The measure is the logarithm of the worst coordinate, plus a smaller penalty for every
+    coordinate over 1.
+    """
     logs = np.log(np.maximum(points, 1e-9))
-    worst: Points = logs.max(axis=1) + 0.25 * np.maximum(logs, 0).sum(axis=1)
-    return worst
+    distances: Points = logs.max(axis=1) + 0.25 * np.maximum(logs, 0).sum(axis=1)
+    return distances
 
 
 def is_front(points: Points) -> NDArray[np.bool_]:
+    """Mark the points on the Pareto front, which are those that no other point dominates."""
     return np.asarray(moocore.is_nondominated(points) if len(points) else [], np.bool_)
 
 
 def hypervolume(points: Points) -> float:
-    """Give the share of the unit box that the points dominate."""
+    """Give the share of the box between the origin and the corner that the points dominate."""
     return float(moocore.hypervolume(points, ref=np.ones(points.shape[1]))) if len(points) else 0.0

@@ -1,48 +1,80 @@
-"""One search: a method proposes designs, and each new one costs an evaluation of the budget."""
+"""The loop of a search: a method proposes designs, and the loop evaluates them.
+
+A method is a generator function. It takes a `Problem`, yields a `Move` for each design that it
+wants to try, and is sent that design's `Evaluation`. Only a design that is new costs an evaluation
+of the budget. `exploration` and `research.comparison` both run their searches through `search`.
+"""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from stuckat.dse.design.dependency_map import DependencyMap
 from stuckat.dse.design.evaluation import Evaluation
-from stuckat.dse.design.space import Design, Space, key_of
-from stuckat.dse.design.structure import Map
+from stuckat.dse.design.space import Design, Space, design_key
 from stuckat.dse.search.goal import Goal
 
-START, REFERENCE = "start", "reference"  # kinds of move that no method makes
-_MOST_REPEATS = 20_000  # in a row, after which a method has nothing new to offer
+# The kinds of move that open a search, before the method is asked.
+START = "start"  # The design that the search starts from.
+REFERENCE = "reference"  # The A100, if it is not the start.
 
-# Given a question and some options, gives the index of one or None, and how the asking went.
+_MAX_REPEATS = 20_000  # The search ends if a method proposes so many known designs in a row.
+
+# An adviser is given a question and its options. It returns the index of the option that it chose,
+# or None, and the outcome of asking, such as "answered" or "timeout".
 Adviser = Callable[[str, Sequence[str]], tuple[int | None, str]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Move:
+    """A design that a method proposes, with what the log should say about it.
+
+    Attributes:
+        design: The design to evaluate.
+        kind: "reference", "start", "probe", "move", "undo" or "remeasure".
+        reason: Why the method chose it, in words.
+        parent: The number of the step whose design it changes.
+        predicted: The value that the method expects for each objective.
+        llm: The outcome of asking the adviser, if one was to choose this move.
+    """
+
     design: Design
     kind: str = "move"
     reason: str = ""
-    parent: int | None = None  # the number of the evaluation that it starts from
-    predicted: dict[str, float] | None = None  # by objective
-    llm: str | None = None  # how asking the adviser went
+    parent: int | None = None
+    predicted: dict[str, float] | None = None
+    llm: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    number: int  # from 1
+    """One evaluation of a search: its `number`, counted from 1, its `move` and its `result`."""
+
+    number: int
     move: Move
     result: Evaluation
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Problem:
-    """All that a method may know."""
+    """All that a method may know about a search.
+
+    Attributes:
+        space: The parameters that it may change, and their values.
+        goal: The objectives and the limits.
+        edges: The parameters that each part of an objective depends on. Only `lumina` reads it.
+        seed: Seeds the method's random choices.
+        budget: The number of evaluations in all, including those already made.
+        adviser: A language model that chooses among moves. Only `lumina` asks it.
+        steps: The start, and every step since. `search` keeps this list up to date.
+    """
 
     space: Space
     goal: Goal
-    edges: Map
+    edges: DependencyMap
     seed: int
     budget: int
     adviser: Adviser | None = None
-    steps: list[Step] = field(default_factory=list)  # the start, and all since
+    steps: list[Step] = field(default_factory=list)
 
 
 Moves = Generator[Move, Evaluation, None]
@@ -52,24 +84,36 @@ Method = Callable[[Problem], Moves]
 def search(
     method: Method, problem: Problem, evaluate: Callable[[Design], Evaluation], done: Sequence[Step]
 ) -> Iterator[Step]:
-    """Go on from the steps that are done, which hold the start, and give each new one.
+    """Run a method until the budget is spent or it has no new design, and yield each new step.
 
-    A design that has been evaluated is looked up for nothing. So a method that keeps its own state
-    resumes by proposing the same designs again.
+    A design that has been evaluated is only looked up. So a seeded method resumes without any saved
+    state: it proposes the same designs again, at no cost, until it reaches a new one.
+
+    Args:
+        method: Proposes the designs.
+        problem: What the method is told. Its `steps` are overwritten.
+        evaluate: Gives a design's figures.
+        done: The steps so far. They must include the start.
     """
-    problem.steps[:] = [each for each in done if each.move.kind != REFERENCE]
-    known = {key_of(each.result.design): each.result for each in done}
-    moves, result, repeats = method(problem), None, 0
-    while len(known) < problem.budget and repeats < _MOST_REPEATS:
+    problem.steps[:] = [step for step in done if step.move.kind != REFERENCE]
+    known = {design_key(step.result.design): step.result for step in done}
+    moves = method(problem)
+    result, repeats = None, 0
+    while len(known) < problem.budget and repeats < _MAX_REPEATS:
         try:
             move = next(moves) if result is None else moves.send(result)
         except StopIteration:
             return
         repeats += 1
-        if (result := known.get(key := key_of(move.design))) is None:
+        key = design_key(move.design)
+        result = known.get(key)
+        if result is None:
             known[key] = result = evaluate(move.design)
-            problem.steps.append(step := Step(len(known), move, result))
+            new_step = Step(len(known), move, result)
+            problem.steps.append(new_step)
             repeats = 0
-            yield step
-        elif repeats == 1 and all(each.result is not result for each in problem.steps):
-            problem.steps.append(Step(1, move, result))  # it has come upon the reference by itself
+            yield new_step
+        elif repeats == 1 and all(step.result is not result for step in problem.steps):
+            # The only known design that the method has not seen is the reference, which is step 1.
+            # It has now proposed that design by itself, so it may see it.
+            problem.steps.append(Step(1, move, result))

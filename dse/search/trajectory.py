@@ -1,4 +1,9 @@
-"""A search's log: JSON Lines, with one line for each evaluation. docs/exploring.md has the keys."""
+"""Write and read the log of a search, which is JSON Lines with one line for each evaluation.
+
+A line holds the design and its figures, the move that led to it, and the search's settings.
+`exploration` appends to the log through `open_log`, and resumes from it. `stuckat dse report` reads
+it with `read_trajectory`. A user may have edited the file, so every line is checked as it is read.
+"""
 
 import contextlib
 import io
@@ -17,75 +22,126 @@ from stuckat.core.files.atomic import check_replaceable, check_writable, digest,
 from stuckat.core.files.cache import cache_folder
 from stuckat.core.files.outputs import require_force
 from stuckat.core.files.text import read_text
-from stuckat.dse.design.evaluation import OBJECTIVES, SDC, evaluation_from
-from stuckat.dse.design.space import A100, VALUES, key_of
+from stuckat.dse.design.evaluation import OBJECTIVES, SDC, Evaluation, evaluation_from
+from stuckat.dse.design.space import A100, PARAMETERS, design_key
 from stuckat.dse.search.loop import Move, Step
 
 VERSION = 1
-ADVISER = "language model"  # the setting that names it, in a search that has one
-_MOST_BYTES = 256 << 20
+ADVISER_SETTING = "language model"  # The key of the model's name, in a search that one advises.
+_MAX_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Trajectory:
-    settings: dict[str, Any]  # all that decides the search's moves
+    """A search as its log records it.
+
+    Attributes:
+        settings: All that decides the search's moves, from `Exploration.settings`.
+        steps: The evaluations, in order. The first is the A100's.
+        complete_text: The text that was read from the log, without a last line that was cut short.
+    """
+
+    settings: dict[str, Any]
     steps: list[Step]
-    whole_lines: str = ""  # the log's text, without a last line that was cut short
+    complete_text: str = ""
 
 
-def _line(settings: dict[str, Any], step: Step, better: bool) -> bytes:
-    move = {
-        key: getattr(step.move, key) for key in ("kind", "reason", "parent", "predicted", "llm")
+def _encode_line(settings: dict[str, Any], step: Step, better: bool) -> bytes:
+    data = {
+        "version": VERSION,
+        "evaluation": step.number,
+        **step.result.as_data(),
+        "better": better,
+        "kind": step.move.kind,
+        "reason": step.move.reason,
+        "parent": step.move.parent,
+        "predicted": step.move.predicted,
+        "llm": step.move.llm,
+        "search": settings,
     }
-    data = {"version": VERSION, "evaluation": step.number, **step.result.as_data()}
-    return json.dumps(data | {"better": better, **move, "search": settings}).encode() + b"\n"
+    return json.dumps(data).encode() + b"\n"
 
 
-def _step(data: dict[str, Any], number: int, seen: set[Any]) -> Step:
-    result, parent, predicted = evaluation_from(data), data["parent"], data["predicted"]
-    sound = all(result.design[name] in values for name, values in VALUES.items())
-    sound &= key_of(result.design) not in seen and (number > 1 or result.design == A100)
+def _is_plausible(result: Evaluation, number: int) -> bool:
+    """Tell whether a search could have logged this result as its evaluation `number`."""
+    if not all(result.design[name] in values for name, values in PARAMETERS.items()):
+        return False
+    if number == 1 and result.design != A100:
+        return False
     for name, value in result.values.items():
-        sound &= 0 < value < 1e300 or (value == 0 and name == SDC and number > 1)
-        sound &= math.isclose(sum(result.parts[name].values()), value, rel_tol=1e-6)
-    seen.add(key_of(result.design))
-    if not sound or data["evaluation"] != number or parent not in (None, *range(1, number)):
+        # A design may have no risk at all, but the A100 must have some: it is the divisor.
+        may_be_zero = name == SDC and number > 1
+        if not (0 < value < 1e300 or (value == 0 and may_be_zero)):
+            return False
+        if not math.isclose(sum(result.parts[name].values()), value, rel_tol=1e-6):
+            return False
+    return True
+
+
+def _parse_step(data: dict[str, Any], number: int, seen_designs: set[Any]) -> Step:
+    """Read one line's JSON as step `number`, and add its design to `seen_designs`.
+
+    A line that cannot be that step raises `ValueError`, or the error of the lookup that fails.
+    """
+    result, parent, predicted = evaluation_from(data), data["parent"], data["predicted"]
+    key = design_key(result.design)
+    if not _is_plausible(result, number) or key in seen_designs:
         raise ValueError
+    if data["evaluation"] != number or parent not in (None, *range(1, number)):
+        raise ValueError
+    seen_designs.add(key)
+    if predicted:
+        predicted = {name: float(predicted[name]) for name in OBJECTIVES if name in predicted}
     move = Move(
         design=result.design,
         kind=str(data["kind"]),
         reason=str(data["reason"]),
         parent=parent,
-        predicted=predicted and {e: float(predicted[e]) for e in OBJECTIVES if e in predicted},
+        predicted=predicted,
         llm=data["llm"] and str(data["llm"]),
     )
     return Step(number, move, result)
 
 
+def _is_cut_short(line: str, number: int) -> bool:
+    """Tell whether a line that is not JSON is the beginning of the line of evaluation `number`."""
+    opening = f'{{"version": {VERSION}, "evaluation": {number},'
+    return not line.endswith("\n") and opening.startswith(line[: len(opening)])
+
+
+def _same_but_for_adviser(settings: dict[str, Any], others: dict[str, Any]) -> bool:
+    return settings | {ADVISER_SETTING: None} == others | {ADVISER_SETTING: None}
+
+
 def read_trajectory(path: Path) -> Trajectory:
-    """A last line that was cut short, as by a full disk, is left out."""
-    if path.stat().st_size > _MOST_BYTES:
+    """Read the log at `path`. A last line that was cut short, as by a full disk, is left out.
+
+    Raises:
+        OptionError: The file is not the log of one search, is too large, or has a newer format.
+    """
+    if path.stat().st_size > _MAX_BYTES:
         raise OptionError(f"{path} is too large for a search's log: the limit is 256 MiB")
+    text = read_text(path, OptionError)
     settings: dict[str, Any] = {}
     steps: list[Step] = []
-    text, end, seen = read_text(path, OptionError), 0, set[Any]()
-    for at, line in enumerate(io.StringIO(text), 1):
+    seen_designs: set[Any] = set()
+    end = 0  # The length of the text that has been accepted.
+    for line_number, line in enumerate(io.StringIO(text), 1):
         try:
             if line.strip():
                 data = json.loads(line)
                 if data["version"] > VERSION:
                     break
-                steps.append(_step(data, len(steps) + 1, seen))
-                earlier, settings = settings, dict(data["search"])
-                if earlier and earlier | {ADVISER: None} != settings | {ADVISER: None}:
+                steps.append(_parse_step(data, len(steps) + 1, seen_designs))
+                earlier_settings, settings = settings, dict(data["search"])
+                if earlier_settings and not _same_but_for_adviser(earlier_settings, settings):
                     raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            opening = f'{{"version": {VERSION}, "evaluation": {len(steps) + 1},'
-            cut = isinstance(error, json.JSONDecodeError) and not line.endswith("\n")
-            if cut and opening.startswith(line[: len(opening)]):
+            if isinstance(error, json.JSONDecodeError) and _is_cut_short(line, len(steps) + 1):
                 return Trajectory(settings, steps, text[:end])
             raise OptionError(
-                f"line {at} of {path} is not the next evaluation of a `stuckat dse explore`"
+                f"line {line_number} of {path} is not the next evaluation of a search by "
+                "`stuckat dse explore`"
             ) from None
         end += len(line)
     else:
@@ -95,6 +151,7 @@ def read_trajectory(path: Path) -> Trajectory:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    """Keep other searches from writing this log. The lock file is in the cache folder."""
     lock = cache_folder("locks") / digest(str(path.resolve()))[:32]
     try:
         with FileLock(lock, timeout=0):
@@ -103,53 +160,73 @@ def _locked(path: Path) -> Iterator[None]:
         raise OptionError(f"another process is writing {path}") from None
 
 
-def _differences(old: Trajectory, settings: dict[str, Any]) -> list[str]:
+def _differing_settings(trajectory: Trajectory, settings: dict[str, Any]) -> list[str]:
     """Name the settings in which a logged search differs from the one that is asked for."""
-    logged, moves = dict(old.settings), [step.move for step in old.steps]
+    logged, moves = dict(trajectory.settings), [step.move for step in trajectory.steps]
     if any(move.llm for move in moves):
-        # The first release did not name its adviser, so any model may go on, but the rules may not.
-        logged.setdefault(ADVISER, settings.get(ADVISER, "unnamed"))
-    elif ADVISER not in logged and not any(move.kind == "move" for move in moves):
-        logged[ADVISER] = settings.get(ADVISER)  # Nothing has been chosen yet.
+        # A log from the first release does not name its language model. Such a search may resume
+        # with any language model, but not without one.
+        logged.setdefault(ADVISER_SETTING, settings.get(ADVISER_SETTING, "unnamed"))
+    elif ADVISER_SETTING not in logged and not any(move.kind == "move" for move in moves):
+        # The log has no move that a language model could have chosen, so one may still join.
+        logged[ADVISER_SETTING] = settings.get(ADVISER_SETTING)
     return [key for key in settings | logged if settings.get(key) != logged.get(key)]
 
 
-def _own_log(path: Path, settings: dict[str, Any]) -> Trajectory:
-    """Read this very search's log. Any other file needs `--force`, and the search starts again."""
+def _resumable_log(path: Path, settings: dict[str, Any]) -> Trajectory:
+    """Read the log at `path` if it is of a search with these settings.
+
+    Any other file there needs `--force`. Then, as when there is no file, the result is empty.
+    """
     check_replaceable(path)
     try:
-        old = read_trajectory(path) if path.exists() else Trajectory({}, [])
+        trajectory = read_trajectory(path) if path.exists() else Trajectory({}, [])
     except OptionError as error:
         require_force(str(error))
         return Trajectory({}, [])
-    if old.steps and (other := _differences(old, settings)):
-        require_force(f"{path} holds a search that differs in its {listed(other)}")
+    if trajectory.steps and (differences := _differing_settings(trajectory, settings)):
+        require_force(f"{path} holds a search that differs in its {listed(differences)}")
         return Trajectory({}, [])
-    return old
+    return trajectory
 
 
 @contextlib.contextmanager
-def continued(
+def open_log(
     path: Path, settings: dict[str, Any]
 ) -> Iterator[tuple[list[Step], Callable[[Step, bool], None]]]:
-    """Give the steps of this very search that are in a log, and a function that adds one."""
+    """Lock a search's log, to start or to resume the search.
+
+    Args:
+        path: The log. It is not touched until the first step is appended.
+        settings: The search's settings, from `Exploration.settings`.
+
+    Yields:
+        The steps that the log already has, and a function that appends one. That function takes the
+        step, and whether its design is better than the A100.
+
+    Raises:
+        OptionError: `path` holds something else and `--force` was not given, or another process is
+            writing it.
+    """
     check_writable(path)
     with _locked(path):
-        settings = json.loads(json.dumps(settings))
-        old = _own_log(path, settings)
-        size: int | None = None  # of the file, once this process has written to it
+        settings = json.loads(json.dumps(settings))  # Tuples become lists, as they are in the log.
+        logged = _resumable_log(path, settings)
+        size: int | None = None  # The file's size after this process last wrote to it.
 
-        def add(step: Step, better: bool) -> None:
+        def append(step: Step, better: bool) -> None:
             nonlocal size
-            line = _line(settings, step, better)
+            line = _encode_line(settings, step, better)
             if size is None:
-                # The first line goes into a new file. That drops a line that was cut short, and
-                # undoes an editor's UTF-16, to which nothing could be appended.
-                kept = old.whole_lines.encode()
+                # The first write makes a new copy of the log. That drops a line that was cut short,
+                # and turns a file that an editor saved as UTF-16 back into UTF-8.
+                earlier_lines = logged.complete_text.encode()
+                if earlier_lines and not earlier_lines.endswith(b"\n"):
+                    earlier_lines += b"\n"
                 with new_file(path) as draft:
-                    separator = b"\n" if kept and not kept.endswith(b"\n") else b""
-                    size = draft.write_bytes(kept + separator + line)
-                    _own_log(path, settings)
+                    size = draft.write_bytes(earlier_lines + line)
+                    # Check again, since a user's file may have appeared during the evaluation.
+                    _resumable_log(path, settings)
                 return
             if not path.is_file() or path.stat().st_size != size:
                 raise OptionError(f"another program changed {path}, so the search has stopped")
@@ -158,4 +235,4 @@ def continued(
                 file.flush()
                 os.fsync(file.fileno())
 
-        yield list(old.steps), add
+        yield list(logged.steps), append

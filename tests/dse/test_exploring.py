@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from stuckat.dse.design.evaluator import Evaluator
-from stuckat.dse.design.space import A100, SIZES, VALUES
+from stuckat.dse.design.space import A100, SIZES, PARAMETERS
 from stuckat.dse.search.methods import METHODS
 from support import run
 
@@ -46,7 +46,7 @@ def test_twenty_evaluations_are_all_that_run_and_find_eight_better_designs(tmp_p
     seen, real = [], Evaluator.performance
     monkeypatch.setattr(Evaluator, "performance", lambda own, d: seen.append(d) or real(own, d))
     lines = explore(tmp_path / "log.jsonl", 20, "--seed", 7)
-    assert [{name: line[name] for name in VALUES} for line in lines] == seen
+    assert [{name: line[name] for name in PARAMETERS} for line in lines] == seen
     assert (len(seen), seen[0]) == (20, A100)
     assert len(beating(lines)) >= 8
     assert beating(lines) == [line for line in lines if line["better"]]

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fit_gpu
-from stuckat.dse.design.evaluator import modelled
+from stuckat.dse.design.evaluator import model_parts
 from stuckat.dse.design.space import A100, SIZES
-from stuckat.dse.design.structure import confirmed, traced
+from stuckat.dse.design.dependency_map import confirmed_edges, traced_map
 from stuckat.dse.gpu.hardware import Fitted
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.workload import Workload
-from stuckat.dse.research.front import everything
+from stuckat.dse.research.front import all_designs
 from stuckat.dse.search.goal import Goal
 from support import outside_data, run
 
@@ -25,7 +25,7 @@ A, B = (24, 64, 4, 32, 16, 128, 40, 6), (18, 96, 4, 32, 16, 128, 40, 6)
 
 
 def totals(design, model=None):
-    parts = modelled(model or Model(), {**A100, **design})
+    parts = model_parts(model or Model(), {**A100, **design})
     return np.array([sum(own.values()) for own in parts.values()])
 
 
@@ -93,13 +93,13 @@ def test_only_the_tiled_model_charges_for_a_small_sram_or_a_huge_array():
 
 @given(designs)
 def test_all_designs_at_once_give_what_each_gives_alone(design):
-    whole = everything(Model())
+    whole = all_designs(Model())
     assert whole.values[..., 0].size == 4_741_632
     assert list(whole.evaluate(design).values.values()) == pytest.approx(totals(design), rel=1e-12)
 
 
 def test_the_true_front_dominates_every_better_design_and_none_of_its_own():
-    whole = everything(Model())
+    whole = all_designs(Model())
     goal = Goal(reference=whole.evaluate(A100).values)
     front = goal.points(whole.front(goal))
     flat = whole.values.reshape(-1, 3) / goal.corner
@@ -112,9 +112,9 @@ def test_the_true_front_dominates_every_better_design_and_none_of_its_own():
 
 @pytest.mark.parametrize("model", [Model(), Model(tiled=False), Model(workload=Workload(tp=1))])
 def test_tracing_misses_no_edge_that_a_perturbation_finds(model):
-    edges = traced(model)
-    tested = confirmed(model, dict.fromkeys(edges, frozenset(SIZES)))
-    assert tested == confirmed(model, edges)
+    edges = traced_map(model)
+    tested = confirmed_edges(model, dict.fromkeys(edges, frozenset(SIZES)))
+    assert tested == confirmed_edges(model, edges)
     assert tested["ttft_s", "links"] == ({"links"} if model.workload.tp > 1 else set())
     assert tested["area_mm2", "sram"] == {"cores", "sram_kb"}
     assert ("sram_kb" in tested["ttft_s", "memory"]) == model.tiled
@@ -148,4 +148,4 @@ def test_no_all_reduce_is_faster_than_a_devices_links(devices):
     workload = dataclasses.replace(Workload(), tp=devices)
     reduced = 2 * workload.batch * workload.prompt * workload.width * 2  # bytes, in two of them
     least = 2 * (devices - 1) / devices * reduced / (12 * 25e9)
-    assert modelled(Model(workload=workload), A100)["ttft_s"]["links"] >= least
+    assert model_parts(Model(workload=workload), A100)["ttft_s"]["links"] >= least

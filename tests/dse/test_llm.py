@@ -9,11 +9,11 @@ from collections import Counter
 import pytest
 
 from endpoints import SMALL_MODEL, completion, error, serving, small_model, waits_of_the_client
-from stuckat.dse.design.evaluator import modelled
+from stuckat.dse.design.evaluator import model_parts
 from stuckat.dse.design.space import SIZES
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.operators import RESOURCES
-from stuckat.dse.llm.replies import letter_in, reply_in
+from stuckat.dse.llm.replies import chosen_option, parse_reply
 from support import run
 
 
@@ -63,7 +63,7 @@ def designs(lines):
     ],
 )
 def test_a_reply_names_one_option_or_none(reply, at):
-    assert letter_in(reply, 4) == at
+    assert chosen_option(reply, 4) == at
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_reply_names_one_option_or_none(reply, at):
 )
 def test_a_right_answer_counts_however_it_is_put(content):
     message = {"choices": [{"message": {"content": content}, "finish_reason": "stop"}]}
-    assert letter_in(reply_in(message, None).text, 4) == 1
+    assert chosen_option(parse_reply(message, None).text, 4) == 1
 
 
 def test_the_llms_choice_is_the_move_and_its_false_edges_are_dropped(tmp_path, monkeypatch):
@@ -210,11 +210,11 @@ def test_the_questions_are_balanced_and_their_answers_are_the_models(questions):
 
         def after(change, key=key, row=row):
             name, value = re.search(r"(\w+) \d+ → (\d+)", change).groups()
-            parts = modelled(Model(), row["design"] | {name: int(value)})
+            parts = model_parts(Model(), row["design"] | {name: int(value)})
             return sum(parts[key].values()), sum(parts["area_mm2"].values())
 
         if row["kind"] == "bottleneck":
-            parts = modelled(Model(), row["design"])[key]
+            parts = model_parts(Model(), row["design"])[key]
             assert RESOURCES[max(parts, key=parts.get)] == right_option(row)
         elif row["kind"] == "prediction":
             number, unit = right_option(row).split()

@@ -10,9 +10,9 @@ from scipy.stats import spearmanr
 from stuckat import open_db
 from stuckat.core.runs import COVERAGE, RUNS, write_runs
 from stuckat.dse.design.evaluator import Evaluator
-from stuckat.dse.design.space import A100, VALUES
+from stuckat.dse.design.space import A100, PARAMETERS
 from stuckat.dse.gpu.layer import Model
-from stuckat.dse.reliability.evidence import Evidence, _worth, kind_of, published, read_evidence
+from stuckat.dse.reliability.evidence import Evidence, _effective_runs, harm_class, published, read_evidence
 from stuckat.dse.reliability.risk import Reliability
 from stuckat.signatures_db.database import current_units
 from support import run
@@ -70,7 +70,7 @@ def test_with_equal_harm_the_risk_is_that_of_the_silent_gates():
 
 def test_it_is_not_area_in_disguise(evaluator):
     rng = np.random.default_rng(0)
-    designs = [{n: own[rng.integers(len(own))] for n, own in VALUES.items()} for _ in range(300)]
+    designs = [{n: own[rng.integers(len(own))] for n, own in PARAMETERS.items()} for _ in range(300)]
     area, sdc = np.array([[evaluator(e).values[k] for k in ("area_mm2", "sdc")] for e in designs]).T
     assert spearmanr(area, sdc).statistic < 0.8
     for change in ({"protect_arrays": "duplication"}, {"systolic_dim": 8, "mem_channels": 12}):
@@ -136,7 +136,7 @@ def test_a_study_sets_the_harm_and_its_scorecard_the_coverage(tmp_path):
 
 def faults_of(unit, kind):
     record = current_units(open_db())[unit]
-    return [row["id"] for row in record.signatures.to_pylist() if kind_of(record, row) == kind]
+    return [row["id"] for row in record.signatures.to_pylist() if harm_class(record, row) == kind]
 
 
 def test_a_studys_chip_does_not_rescale_the_published_harm(tmp_path):
@@ -161,8 +161,8 @@ def test_one_run_does_not_outweigh_the_published_ones_and_twenty_stand_alone(tmp
 
 def test_weighted_runs_count_for_as_few_as_their_interval_says():
     row = {"harmful": 1.0, "harmful_runs": 42, "harmful_high": 1.0}
-    assert _worth(row | {"harmful_low": 0.025 ** (1 / 8)}) == 8
-    assert _worth(row | {"harmful_low": 0.025 ** (1 / 42)}) == 42
+    assert _effective_runs(row | {"harmful_low": 0.025 ** (1 / 8)}) == 8
+    assert _effective_runs(row | {"harmful_low": 0.025 ** (1 / 42)}) == 42
 
 
 def test_limits_that_no_protection_keeps_fail():

@@ -11,7 +11,7 @@ from stuckat.core.errors import OptionError
 from stuckat.dse.design.evaluation import OBJECTIVES, Evaluation
 from stuckat.dse.design.space import A100
 from stuckat.dse.search.loop import Move, Step
-from stuckat.dse.search.repeating import check_repeatable
+from stuckat.dse.search.repeatability import check_repeatable
 from support import ROOT, run
 
 SIMULATOR = """

@@ -1,4 +1,8 @@
-"""`stuckat dse`: evaluate GPU designs, and search for better ones."""
+"""The `stuckat dse` commands, which evaluate GPU designs and search for better ones.
+
+`evaluate`, `protect`, `explore` and `report` are here, and the commands for experiments are in
+`dse_research`. They only read their options and print; the work is in the package `stuckat.dse`.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,12 +21,17 @@ if TYPE_CHECKING:
     from stuckat.dse.design.evaluator import Evaluator
     from stuckat.dse.llm.client import Endpoint
 
-_SHOWN = 8  # designs
+_DESIGNS_SHOWN = 8
 
 
 @click.group(commands=[compare, front, map_, questions, score])
 def dse() -> None:
-    """Explore GPU designs: latency, area, and silent corruption.
+    """Explore GPU designs by their speed, area and silent corruption.
+
+    "dse" stands for design-space exploration. A design has four objectives, and lower is better in
+    each. ttft is the time to first token, and tpot the time per output token, both for one
+    transformer layer. area is the die's area. sdc is the risk of a defect that silently harms
+    training, as a multiple of the A100's risk.
 
     \b
     Example:
@@ -30,9 +39,11 @@ def dse() -> None:
     """
 
 
-def _largest(parts: Mapping[str, float]) -> str:
-    shares = sorted(((each / (sum(parts.values()) or 1), key) for key, each in parts.items()))
-    return ", ".join(f"{key} {share:.0%}" for share, key in reversed(shares) if share >= 0.005)
+def _describe_parts(parts: Mapping[str, float]) -> str:
+    """List the parts' shares, largest first, leaving out those that would round to 0%."""
+    total = sum(parts.values()) or 1
+    shares = sorted(((amount / total, part) for part, amount in parts.items()), reverse=True)
+    return ", ".join(f"{part} {share:.0%}" for share, part in shares if share >= 0.005)
 
 
 @dse.command()
@@ -40,46 +51,63 @@ def _largest(parts: Mapping[str, float]) -> str:
 @dse_options.with_evaluator
 @options.as_json
 def evaluate(settings: tuple[str, ...], evaluator: "Evaluator", as_json: bool) -> None:
-    """Give one design's times, area and silent corruption, and where each goes.
+    """Show one design's times, area and risk, and the parts that make up each.
 
-    The times are those of one transformer layer. `sdc` is relative to the A100.
+    The design is the A100, with the changes that --set gives. ttft_s is the time to first token,
+    and tpot_s the time per output token, both in seconds for one transformer layer. sdc is the risk
+    of a defect that silently harms training, as a multiple of the A100's risk.
 
     \b
     Examples:
       stuckat dse evaluate --set cores=64 --set systolic_dim=32
       stuckat dse evaluate --tp 4 --json
     """
-    from stuckat.dse.design.space import design_from
+    from stuckat.dse.design.space import parse_design
     from stuckat.dse.gpu.hardware import RETICLE_MM2
 
-    found = evaluator(design_from(settings))
+    result = evaluator(parse_design(settings))
     if as_json:
-        print_json(found.as_data())
+        print_json(result.as_data())
         return
     rows = [
-        {"objective": name, "value": value, "parts": _largest(found.parts[name])}
-        for name, value in found.values.items()
+        {"objective": name, "value": value, "parts": _describe_parts(result.parts[name])}
+        for name, value in result.values.items()
     ]
     print_table(rows, list(rows[0]), value="{:.4g}".format)
-    low, high = found.sdc_interval
-    click.echo(f"\nsdc is relative to the A100; its 95% interval is {low:.3g} to {high:.3g}.")
-    if factors := ", ".join(f"{part} {each:,.0f}" for part, each in found.extrapolated.items()):
-        click.echo(f"It is extrapolated to so many times the RTL's size: {factors}.")
-    if not found.as_data()["fits_reticle"]:
-        click.echo(f"This design does not fit the reticle, of {RETICLE_MM2:.0f} mm².")
+    low, high = result.sdc_interval
+    click.echo("\nThe times to first token and per output token are in seconds, for one layer.")
+    click.echo("sdc is the risk of harmful silent corruption, as a multiple of the A100's.")
+    click.echo(f"Its 95% interval is {low:.3g} to {high:.3g}.")
+    if result.extrapolated:
+        click.echo(
+            "It is extrapolated from RTL that is smaller than these parts, by these factors:"
+        )
+        factors = (f"{part} {factor:,.0f}" for part, factor in result.extrapolated.items())
+        click.echo(f"  {'; '.join(factors)}")
+    if not result.as_data()["fits_reticle"]:
+        click.echo(
+            f"This design does not fit the reticle, which limits a die to {RETICLE_MM2:.0f} mm²."
+        )
 
 
-def _shares(found: "Evaluation", reference: Mapping[str, float]) -> dict[str, Any]:
-    from stuckat.dse.search.goal import SHORT
+def _shares_of_a100(result: "Evaluation", reference: Mapping[str, float]) -> dict[str, Any]:
+    """Give a design's figures as cells of a table, in percent of the A100's in `reference`."""
+    from stuckat.dse.search.goal import SHORT_NAMES
 
-    shares = {SHORT[name]: f"{each / reference[name]:.1%}" for name, each in found.values.items()}
-    return shares | {"sdc_interval": "{:.1%} to {:.1%}".format(*found.sdc_interval)}
+    shares = {
+        SHORT_NAMES[name]: f"{value / reference[name]:.1%}" for name, value in result.values.items()
+    }
+    return shares | {"sdc_interval": "{:.1%} to {:.1%}".format(*result.sdc_interval)}
 
 
 def _print_designs(rows: Sequence[Mapping[str, Any]]) -> None:
     print_table(rows, list(rows[0]))
-    click.echo("\nFigures are shares of the A100's. sdc is extrapolated from far smaller RTL.")
-    click.echo("checksums are a probe and a sampled checksum, which find permanent faults only.")
+    click.echo(
+        "\nEach figure is a share of the A100's, and lower is better. ttft is the time to first\n"
+        "token, and tpot the time per output token. sdc is the risk of harmful silent corruption,\n"
+        "with its 95% interval; it is extrapolated from far smaller RTL. The protection\n"
+        '"checksums" is a probe and a sampled checksum, which find only permanent faults.'
+    )
 
 
 @dse.command()
@@ -90,31 +118,32 @@ def _print_designs(rows: Sequence[Mapping[str, Any]]) -> None:
 def protect(
     settings: tuple[str, ...], limits: tuple[str, ...], evaluator: "Evaluator", as_json: bool
 ) -> None:
-    """Try every protection of one design, and list the best, the smallest first.
+    """Find the cheapest ways to protect one design against silent corruption.
 
-    The exit code is 1 if none keeps the limits.
+    The command tries every combination of parity, SECDED, checksums and duplication on the design
+    that --set gives. It lists the Pareto front of those that meet the limits, with the smallest
+    area first. The exit status is 1 if none meets them.
 
     \b
     Example:
       stuckat dse protect --set systolic_dim=32 --at-most sdc=20%
     """
     from stuckat.dse.design.protection import cheapest_protections
-    from stuckat.dse.design.space import A100, PROTECTIONS, design_from
-    from stuckat.dse.search.goal import limits_from
+    from stuckat.dse.design.space import A100, PROTECTIONS, parse_design
+    from stuckat.dse.search.goal import parse_limits
 
-    design, bounds, reference = design_from(settings), limits_from(limits), evaluator(A100).values
-    if not (found := cheapest_protections(evaluator, design, reference, bounds)):
-        raise CheckFailedError("no protection of this design keeps the limits and the reticle")
+    design, bounds, reference = parse_design(settings), parse_limits(limits), evaluator(A100).values
+    results = cheapest_protections(evaluator, design, reference, bounds)
+    if not results:
+        raise CheckFailedError("no protection of this design meets the limits and fits the reticle")
     if as_json:
-        print_json([each.as_data() for each in found])
+        print_json([result.as_data() for result in results])
         return
-    _print_designs(
-        [
-            {name.removeprefix("protect_"): each.design[name] for name in PROTECTIONS}
-            | _shares(each, reference)
-            for each in found
-        ]
-    )
+    rows = []
+    for result in results:
+        choices = {name.removeprefix("protect_"): result.design[name] for name in PROTECTIONS}
+        rows.append(choices | _shares_of_a100(result, reference))
+    _print_designs(rows)
 
 
 @dse.command()
@@ -123,7 +152,8 @@ def protect(
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE.jsonl",
-    help="The log, with a line an evaluation: a new file, or this search's own, to resume it.",
+    help="Log each evaluation as one line of this file. If the file already holds the same search, "
+    "that search resumes.",
 )
 @options.force
 @click.option(
@@ -131,17 +161,21 @@ def protect(
     type=click.IntRange(1, 20_000),
     default=100,
     metavar="N",
-    help="Evaluations in all, the start and the probes included.  [default: 100]",
+    help="Evaluate this many designs in all, including the start and any that are already in "
+    "the log.  [default: 100]",
 )
 @click.option(
     "--method",
     default="lumina",
     metavar="NAME",
-    help="lumina (the default), grid, random, walk, hill, nsga2, ants or bayes.",
+    help="Search with this method. lumina reasons from each design's bottlenecks. The baselines are "
+    "grid, random, walk, hill, nsga2, ants and bayes.  [default: lumina]",
 )
 @options.seed
 @click.option(
-    "--protection", is_flag=True, help="Choose the protection too, and lower sdc as well."
+    "--protection",
+    is_flag=True,
+    help="Also choose how each part is protected, with sdc as a fourth objective.",
 )
 @dse_options.settings
 @dse_options.limits
@@ -160,11 +194,17 @@ def explore(
     llm: "Endpoint | None",
     as_json: bool,
 ) -> None:
-    """Search for designs that beat the A100, from the one that --set gives, and print the best.
+    """Search for designs that beat the A100, and print the best.
 
-    Stop it at any time: the same command resumes, and a larger --budget goes on. It first repeats
-    one evaluation, and stops if the simulator has changed. With --llm, the exit code is 1 if the
-    language model chose none of the moves.
+    The search starts from the A100, with the changes that --set gives. It lowers the time to first
+    token, the time per output token and the area.
+
+    You can stop it at any time. The same command resumes it, and a larger --budget extends it,
+    except with the methods grid and nsga2. A resumed search first repeats one logged evaluation,
+    and stops if the simulator now gives other figures.
+
+    With --llm, a language model chooses among the best moves. The exit status is then 1 if it
+    chose none of them.
 
     \b
     Examples:
@@ -172,43 +212,46 @@ def explore(
       stuckat dse explore --protection --at-most area=110% --at-most sdc=25% --out safe.jsonl
     """
     from stuckat.core.workers.progress import say
-    from stuckat.dse.design.space import A100, changes, design_from
+    from stuckat.dse.design.space import A100, describe_changes, parse_design
     from stuckat.dse.llm.replies import ANSWERED
     from stuckat.dse.search import exploration
-    from stuckat.dse.search.goal import limits_from
+    from stuckat.dse.search.goal import parse_limits
 
-    own = exploration.Exploration(
+    search = exploration.Exploration(
         evaluator=evaluator,
         method=method.lower(),
         seed=seed,
-        start=design_from(settings, listed=True),
-        limits=limits_from(limits),
+        start=parse_design(settings, for_search=True),
+        limits=parse_limits(limits),
         protection=protection,
         llm_model=click.get_current_context().params["llm_model"],
     )
-    trajectory = exploration.explore(own, budget, out, llm)
-    goal, best = exploration.goal_of(trajectory), exploration.best_designs(trajectory, _SHOWN)
-    better = sum(goal.is_better(each.result) for each in trajectory.steps)
+    trajectory = exploration.explore(search, budget, out, llm)
+    goal, best = (
+        exploration.goal_of(trajectory),
+        exploration.best_designs(trajectory, _DESIGNS_SHOWN),
+    )
+    better_count = sum(goal.is_better(step.result) for step in trajectory.steps)
     if llm:
         say(llm.summary())
-    say(f"{better:,} of {len(trajectory.steps):,} designs beat the A100")
+    say(f"{better_count:,} of {len(trajectory.steps):,} designs beat the A100")
     if as_json:
-        print_json([{"evaluation": each.number, **each.result.as_data()} for each in best])
+        print_json([{"evaluation": step.number, **step.result.as_data()} for step in best])
     elif best:
         _print_designs(
             [
-                {"evaluation": each.number, **_shares(each.result, goal.reference)}
-                | {"changes": changes(each.result.design, A100) or "none"}
-                for each in best
+                {"evaluation": step.number, **_shares_of_a100(step.result, goal.reference)}
+                | {"changes": describe_changes(step.result.design, A100) or "none"}
+                for step in best
             ]
         )
     else:
-        say("No design keeps the limits.")
-    asked = [step.move.llm for step in trajectory.steps if step.move.llm]
-    if asked and ANSWERED not in asked:
+        say("No evaluated design meets the limits.")
+    llm_outcomes = [step.move.llm for step in trajectory.steps if step.move.llm]
+    if llm_outcomes and ANSWERED not in llm_outcomes:
         raise CheckFailedError(
-            f"the LLM chose none of the {len(asked):,} moves that were its to choose, so {out} "
-            "holds a search by the rules alone"
+            f"the LLM chose none of the {len(llm_outcomes):,} moves that it was meant to choose, "
+            f"so the search in {out} followed the built-in rules alone"
         )
 
 
@@ -218,11 +261,14 @@ def explore(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE.html",
-    help="[default: LOG, ending in .html]",
+    help="Write the report to this file.  [default: LOG, with the suffix .html]",
 )
 @options.force
 def report(log: Path, out: Path | None) -> None:
-    """Write a search's front, trajectory and best designs as one HTML file.
+    """Write a report on a search, as one HTML file.
+
+    LOG is the file that `stuckat dse explore` wrote. The report shows the best designs, the Pareto
+    front, and the reason for each step. Nothing is evaluated again.
 
     \b
     Example:

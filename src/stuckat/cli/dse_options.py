@@ -1,4 +1,8 @@
-"""The options that the `stuckat dse` commands share, each group turned into one argument."""
+"""The options that several `stuckat dse` commands share.
+
+Each `with_...` decorator adds a group of options to a command, builds one object from their values,
+and passes the command that object in their place. `dse` and `dse_research` use them.
+"""
 
 import dataclasses
 import functools
@@ -19,72 +23,128 @@ settings = click.option(
     "settings",
     multiple=True,
     metavar="NAME=VALUE",
-    help="Change the A100: links, cores, sublanes, systolic_dim, vector_width, sram_kb, "
-    "global_buffer_mb, mem_channels, or protect_ and arrays, alus, registers, sram or buffer.",
+    help="Change one parameter of the A100, as in --set cores=64. Repeat it for several. The sizes "
+    "are links, cores, sublanes, systolic_dim, vector_width, sram_kb, global_buffer_mb and "
+    "mem_channels. The protections are protect_arrays, protect_alus, protect_registers, "
+    "protect_sram and protect_buffer.",
 )
 limits = click.option(
     "--at-most",
     "limits",
     multiple=True,
-    metavar="NAME=MOST",
-    help="Bound ttft, tpot, area or sdc: area=110% of the A100's, area=750mm2 or ttft=30ms.",
+    metavar="NAME=LIMIT",
+    help="Set an upper limit on ttft, tpot, area or sdc. Give it as a share of the A100's figure, "
+    "as in area=110%, or with a unit, as in area=750mm2 or ttft=30ms. Repeat it for several.",
 )
-_DIMENSIONS = {
-    "width": "The model's width.",
-    "heads": "Attention heads.",
-    "ffn": "The MLP's width.  [default: 4 times the model's]",
-    "batch": "Sequences in a batch.",
-    "prompt": "Tokens in a prompt.",
-    "token": "The output token that is timed.",
-    "tp": "Devices that share the layer.",
+
+# Each field of `Workload` has an option of the same name.
+_WORKLOAD_HELP = {
+    "width": "Set the model's hidden size.",
+    "heads": "Set the number of attention heads.",
+    "ffn": "Set the inner size of the MLP.  [default: 4 times the hidden size]",
+    "batch": "Set the number of sequences in a batch.",
+    "prompt": "Set the number of tokens in each prompt.",
+    "token": "Time the decoding after this many output tokens.",
+    "tp": "Split the layer over this many devices, by tensor parallelism.",
 }
-
-
-def _with(command: Command, *decorators: Callable[[Command], Command]) -> Command:
-    return functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+_model_options = options.combine(
+    click.option(
+        "--gpu-model",
+        type=click.Choice(["tiles", "roofline"], case_sensitive=False),
+        default="tiles",
+        show_default=True,
+        help="Choose the timing model. With tiles, it follows how each matmul is cut up among the "
+        "cores. With roofline, it uses only peak rates.",
+    ),
+    click.option(
+        "--workload",
+        default="gpt3-175b",
+        metavar="NAME",
+        help="Time a layer of this model: gpt3-175b, gpt3-13b or gpt3-6.7b. The options from "
+        "--width to --tp change its dimensions.  [default: gpt3-175b]",
+    ),
+    *(
+        click.option(f"--{name}", type=int, metavar="N", help=text)
+        for name, text in _WORKLOAD_HELP.items()
+    ),
+)
+_evaluator_options = options.combine(
+    click.option(
+        "--simulator",
+        metavar="COMMAND",
+        help="Get the times and the area from this command, instead of the built-in GPU model. It "
+        "is run once for each design, reads the design as JSON, and prints its figures as JSON.",
+    ),
+    options.databases,
+    click.option(
+        "--unit",
+        "units",
+        multiple=True,
+        metavar="PART=UNIT",
+        help="Compute sdc as if the arrays or the alus were made of this unit from the database.  "
+        "[default: arrays=systolic_fp16, alus=fma_fp32]",
+    ),
+    click.option(
+        "--study",
+        "studies",
+        multiple=True,
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="Take from this study how often faults do harm, and how often the checks find them. "
+        "Where it has fewer than 20 faults of a class, our published runs make up the rest.",
+    ),
+)
+_llm_options = options.combine(
+    click.option(
+        "--llm",
+        metavar="URL",
+        help="Use the language model at this OpenAI-compatible endpoint, such as "
+        "http://HOST:PORT/v1. If it needs a key, put that in the variable STUCKAT_LLM_KEY.",
+    ),
+    click.option(
+        "--llm-model", metavar="NAME", help="Ask the endpoint for the model of this name."
+    ),
+    click.option(
+        "--llm-timeout",
+        type=click.FloatRange(0.01, 3600),
+        default=60,
+        metavar="SECONDS",
+        help="Wait this long for each reply.  [default: 60]",
+    ),
+    click.option(
+        "--llm-max-tokens",
+        type=click.IntRange(1),
+        default=32768,
+        metavar="N",
+        help="Allow this many tokens in a reply, including the model's thinking.  [default: 32768]",
+    ),
+)
 
 
 def with_model(command: Command) -> Command:
-    """Give the command `model`."""
+    """Add the options of the GPU model and its workload, and pass the command a `model`."""
 
     @functools.wraps(command)
-    def wrapped(workload: str, gpu_model: str, **given: Any) -> None:
+    def wrapped(workload: str, gpu_model: str, **arguments: Any) -> None:
         require_extra("dse", "scipy", "moocore")
         from stuckat.dse.gpu.layer import Model
         from stuckat.dse.gpu.workload import WORKLOADS
 
         if workload.lower() not in WORKLOADS:
             raise unknown_name("workload", workload, WORKLOADS)
-        own = {name: value for name in _DIMENSIONS if (value := given.pop(name)) is not None}
-        if "width" in own:
-            own.setdefault("ffn", 4 * own["width"])
-        chosen = dataclasses.replace(WORKLOADS[workload.lower()], **own)
-        command(model=Model(workload=chosen, tiled=gpu_model == "tiles"), **given)
+        dimensions = {name: arguments.pop(name) for name in _WORKLOAD_HELP}
+        overrides = {name: value for name, value in dimensions.items() if value is not None}
+        if "width" in overrides:
+            overrides.setdefault("ffn", 4 * overrides["width"])
+        layer = dataclasses.replace(WORKLOADS[workload.lower()], **overrides)
+        command(model=Model(workload=layer, tiled=gpu_model == "tiles"), **arguments)
 
-    return _with(
-        wrapped,
-        click.option(
-            "--gpu-model",
-            type=click.Choice(["tiles", "roofline"], case_sensitive=False),
-            default="tiles",
-            show_default=True,
-            help="Count tiles and waves, or only peak rates.",
-        ),
-        click.option(
-            "--workload",
-            default="gpt3-175b",
-            metavar="NAME",
-            help="gpt3-175b (the default), gpt3-13b or gpt3-6.7b. The next options change it.",
-        ),
-        *(
-            click.option(f"--{e}", type=int, metavar="N", help=own)
-            for e, own in _DIMENSIONS.items()
-        ),
-    )
+    decorated: Command = _model_options(wrapped)
+    return decorated
 
 
 def with_evaluator(command: Command) -> Command:
-    """Give the command `evaluator`."""
+    """Add all the options that decide a design's figures, and pass the command an `evaluator`."""
 
     @functools.wraps(command)
     def wrapped(
@@ -93,66 +153,41 @@ def with_evaluator(command: Command) -> Command:
         databases: tuple[Path, ...],
         studies: tuple[Path, ...],
         units: tuple[str, ...],
-        **given: Any,
+        **arguments: Any,
     ) -> None:
         from stuckat.core.workers.progress import say
         from stuckat.dse.design.evaluator import Evaluator
-        from stuckat.dse.design.space import pairs_of
+        from stuckat.dse.design.space import parse_pairs
         from stuckat.dse.reliability.evidence import read_evidence
-        from stuckat.dse.reliability.risk import UNITS, Reliability
+        from stuckat.dse.reliability.risk import DEFAULT_UNITS, Reliability
         from stuckat.signatures_db.database import open_all
 
         if simulator is not None and not model.tiled:
-            raise OptionError("--simulator takes the place of --gpu-model; give one of them")
+            raise OptionError("--simulator takes the place of --gpu-model; give only one of them")
         db = open_all(databases)
         evidence = read_evidence(studies, db)
-        reliability = Reliability(db, evidence, pairs_of(units, "part", [*UNITS]))
-        if databases and (unused := reliability.unused(db)):
+        reliability = Reliability(db, evidence, parse_pairs(units, "part", list(DEFAULT_UNITS)))
+        if databases and (unused := reliability.units_if_unused(db)):
             raise OptionError(
-                f"no part of a GPU is made of {', '.join(unused[:8])}; say which is, with "
-                f"--unit arrays={unused[0]} or --unit alus={unused[0]}"
+                "--db has no effect, because no part of the GPU is made of "
+                f"{', '.join(unused[:8])}. Choose a part with --unit arrays={unused[0]} or "
+                f"--unit alus={unused[0]}"
             )
         if databases or units:
-            ratio = reliability.reference_over(Reliability(open_all(()), evidence))
+            ratio = reliability.a100_risk_over(Reliability(open_all(()), evidence))
             say(
-                f"sdc is relative to an A100 of these units, whose risk is {ratio:.3g} times that "
-                "with the default ones; the times and the area do not follow the units"
+                f"sdc is now relative to an A100 made of these units, whose risk is {ratio:.3g} "
+                "times that of an A100 made of the default units. The choice of units does not "
+                "change the times or the area."
             )
         evaluator = Evaluator(model=model, reliability=reliability, simulator=simulator)
-        command(evaluator=evaluator, **given)
+        command(evaluator=evaluator, **arguments)
 
-    return with_model(
-        _with(
-            wrapped,
-            click.option(
-                "--simulator",
-                metavar="COMMAND",
-                help="Get times and area from this command, which reads JSON and prints JSON.",
-            ),
-            options.databases,
-            click.option(
-                "--unit",
-                "units",
-                multiple=True,
-                metavar="PART=UNIT",
-                help="Build the arrays or the alus from this unit.  "
-                "[default: arrays=systolic_fp16, alus=fma_fp32]",
-            ),
-            click.option(
-                "--study",
-                "studies",
-                multiple=True,
-                type=click.Path(exists=True, file_okay=False, path_type=Path),
-                metavar="DIR",
-                help="Take the faults' harm, and the checks' coverage, from this study. Where it "
-                "has under 20 faults of a class, our published runs make up the rest.",
-            ),
-        )
-    )
+    return with_model(_evaluator_options(wrapped))
 
 
 def with_llm(command: Command) -> Command:
-    """Give the command `llm`, which may be None."""
+    """Add the options of a language model, and pass the command an `llm`, or None without them."""
 
     @functools.wraps(command)
     def wrapped(
@@ -160,7 +195,7 @@ def with_llm(command: Command) -> Command:
         llm_model: str | None,
         llm_timeout: float,
         llm_max_tokens: int,
-        **given: Any,
+        **arguments: Any,
     ) -> None:
         from stuckat.dse.llm.client import Endpoint
 
@@ -169,29 +204,7 @@ def with_llm(command: Command) -> Command:
         endpoint = None
         if llm is not None:
             endpoint = Endpoint(llm, llm_model or "", llm_timeout, llm_max_tokens)
-        command(llm=endpoint, **given)
+        command(llm=endpoint, **arguments)
 
-    return _with(
-        wrapped,
-        click.option(
-            "--llm",
-            metavar="URL",
-            help="An OpenAI-compatible endpoint, as http://HOST:PORT/v1. "
-            "Its key is read from STUCKAT_LLM_KEY.",
-        ),
-        click.option("--llm-model", metavar="NAME", help="The model to ask for there."),
-        click.option(
-            "--llm-timeout",
-            type=click.FloatRange(0.01, 3600),
-            default=60,
-            metavar="S",
-            help="Seconds to wait for a reply.  [default: 60]",
-        ),
-        click.option(
-            "--llm-max-tokens",
-            type=click.IntRange(1),
-            default=32768,
-            metavar="N",
-            help="The most tokens in a reply, the model's thinking included.  [default: 32768]",
-        ),
-    )
+    decorated: Command = _llm_options(wrapped)
+    return decorated

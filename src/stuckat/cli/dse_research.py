@@ -1,4 +1,9 @@
-"""The `stuckat dse` commands that judge a method of search, or a language model."""
+"""The `stuckat dse` commands for experiments on the search itself.
+
+`front` finds the true Pareto front, and `compare` scores the methods of search against it. `map`
+shows what the `lumina` method knows of the GPU model. `questions` and `score` benchmark a language
+model. The module `dse` adds these commands to its group.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -18,18 +23,22 @@ if TYPE_CHECKING:
     from stuckat.dse.search.goal import Limits
 
 
-def _print(rows: list[dict[str, Any]], as_json: bool, **spellings: Any) -> None:
+def _print_rows(rows: list[dict[str, Any]], as_json: bool, **formatters: Any) -> None:
     if as_json:
         print_json(rows)
     elif rows:
-        print_table(rows, list(rows[0]), **spellings)
+        print_table(rows, list(rows[0]), **formatters)
 
 
 def _performance_limits(limits: tuple[str, ...]) -> "Limits":
-    from stuckat.dse.search.goal import limits_from
+    """Read `--at-most` for a command that does not compute the objective `sdc`."""
+    from stuckat.dse.search.goal import parse_limits
 
-    if "sdc" in (bounds := limits_from(limits)):
-        raise OptionError("this command has only ttft, tpot and area; `explore` can limit sdc")
+    bounds = parse_limits(limits)
+    if "sdc" in bounds:
+        raise OptionError(
+            "this command can limit only ttft, tpot and area; `stuckat dse explore` can limit sdc"
+        )
     return bounds
 
 
@@ -38,9 +47,10 @@ def _performance_limits(limits: tuple[str, ...]) -> "Limits":
 @dse_options.with_model
 @options.as_json
 def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
-    """Evaluate all 4,741,632 designs, and list the true front of those that beat the A100.
+    """Evaluate all 4,741,632 designs, and list the true Pareto front.
 
-    With --at-most, a design needs only to keep that in its objective.
+    Only designs that beat the A100 in both times and in area are listed. If --at-most limits an
+    objective, a design must be under that limit instead of under the A100's figure.
 
     \b
     Example:
@@ -48,14 +58,17 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
     """
     from stuckat.core.workers.progress import say
     from stuckat.dse.design.space import A100, SIZES
-    from stuckat.dse.research.front import everything
+    from stuckat.dse.research.front import all_designs
     from stuckat.dse.search.goal import Goal
 
-    bounds, whole = _performance_limits(limits), everything(model)
-    goal = Goal(reference=whole.evaluate(A100).values, limits=bounds)
-    rows = [{name: e.design[name] for name in SIZES} | e.values for e in whole.front(goal)]
-    say(f"{whole.count(goal):,} designs reach the goal, and {len(rows):,} are on its front")
-    _print(sorted(rows, key=lambda row: row["ttft_s"]), as_json, area_mm2="{:.1f}".format)
+    bounds, designs = _performance_limits(limits), all_designs(model)
+    goal = Goal(reference=designs.evaluate(A100).values, limits=bounds)
+    rows = [
+        {name: result.design[name] for name in SIZES} | result.values
+        for result in designs.front(goal)
+    ]
+    say(f"{designs.count(goal):,} designs reach the goal, and {len(rows):,} are on the front")
+    _print_rows(sorted(rows, key=lambda row: row["ttft_s"]), as_json, area_mm2="{:.1f}".format)
 
 
 @click.command()
@@ -64,7 +77,8 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
     "methods",
     multiple=True,
     metavar="NAME",
-    help="Run this method; may be repeated.  [default: all]",
+    help="Run this method: lumina, grid, random, walk, hill, nsga2, ants or bayes. Repeat it for "
+    "several.  [default: all]",
 )
 @click.option(
     "--budget",
@@ -73,20 +87,21 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
     type=click.IntRange(1, 20_000),
     default=(20, 100, 1000),
     metavar="N",
-    help="Score after so many evaluations; may be repeated.  [default: 20, 100 and 1,000]",
+    help="Score each search after this many evaluations. Repeat it for several.  "
+    "[default: 20, 100 and 1,000]",
 )
 @click.option(
     "--seeds",
     type=click.IntRange(1, 1000),
     default=20,
     metavar="N",
-    help="Searches for each method and budget.  [default: 20]",
+    help="Run each method this many times, with different seeds.  [default: 20]",
 )
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Keep each search's scores here, so that the same command resumes.",
+    help="Save each search's scores in this folder, so that the same command can resume.",
 )
 @options.force
 @dse_options.settings
@@ -107,29 +122,35 @@ def compare(
     scheduler: str | None,
     as_json: bool,
 ) -> None:
-    """Run every method from the same design, and score each against the true front.
+    """Compare the methods of search, by scoring each against the true front.
 
-    `better` counts the designs that beat the A100 in all three objectives, and `hypervolume` is a
-    share of the true front's. Both are means over the seeds. Most of the time goes to bayes.
+    Every method starts from the same design. "better" is the number of designs that it found which
+    beat the A100 in all three objectives. "hypervolume" is the share of the true front's
+    hypervolume that it reached. Both are means over the seeds, and "error" is the standard error
+    of the second. The columns that end in "_least" give the worst seed.
+
+    The method bayes takes most of the time, and runs only up to a budget of 100.
 
     \b
     Example:
       stuckat dse compare --method lumina --method nsga2 --budget 100 --seeds 5
     """
     from stuckat.core.workers.cluster import open_workers
-    from stuckat.dse.design.space import A100, PROTECTIONS, design_from
+    from stuckat.dse.design.space import A100, PROTECTIONS, parse_design
     from stuckat.dse.research import comparison
     from stuckat.dse.search.methods import METHODS
 
-    start = design_from(settings, listed=True)
+    start = parse_design(settings, for_search=True)
     if any(start[name] != A100[name] for name in PROTECTIONS):
-        raise OptionError("the methods are compared with the A100's protection; set only sizes")
+        raise OptionError(
+            "the comparison keeps the A100's protection, so --set may change only sizes"
+        )
     contest = comparison.Contest(model=model, start=start, limits=_performance_limits(limits))
     names = list(dict.fromkeys(map(str.lower, methods))) or list(METHODS)
     with open_workers(jobs, scheduler) as workers:
         rows = comparison.compare(workers, contest, names, seeds, sorted(set(budgets)), out)
     shares = dict.fromkeys(("hypervolume", "error", "hypervolume_least"), percent)
-    _print(rows, as_json, better="{:.1f}".format, **shares)
+    _print_rows(rows, as_json, better="{:.1f}".format, **shares)
 
 
 @click.command("map")
@@ -138,21 +159,25 @@ def compare(
 def map_(model: "Model", as_json: bool) -> None:
     """List the parameters that each part of each objective depends on.
 
-    This is all that the explorer knows of the model. Each edge is traced through the model's code,
-    and then tested by changing the parameter.
+    This map is all that the lumina method knows of the GPU model. Each dependency is found by
+    tracing the model's code, and is then confirmed by changing the parameter.
 
     \b
     Example:
       stuckat dse map --gpu-model roofline
     """
-    from stuckat.dse.design.space import VALUES
-    from stuckat.dse.design.structure import qualitative_map
+    from stuckat.dse.design.dependency_map import qualitative_map
+    from stuckat.dse.design.space import PARAMETERS
 
     rows = [
-        {"objective": objective, "part": part, "parameters": [e for e in VALUES if e in names]}
+        {
+            "objective": objective,
+            "part": part,
+            "parameters": [name for name in PARAMETERS if name in names],
+        }
         for (objective, part), names in sorted(qualitative_map(model).items())
     ]
-    _print(rows, as_json, parameters=lambda names: ", ".join(names) or "-")
+    _print_rows(rows, as_json, parameters=lambda names: ", ".join(names) or "-")
 
 
 @click.command()
@@ -161,13 +186,17 @@ def map_(model: "Model", as_json: bool) -> None:
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE.jsonl",
-    help="Write the questions and their answers here.",
+    help="Write the questions and their answers to this file.",
 )
 @options.force
 @options.seed
 @dse_options.with_model
 def questions(out: Path, seed: int, model: "Model") -> None:
-    """Write 465 multiple-choice questions on bottlenecks, prediction and tuning.
+    """Write a benchmark of 465 multiple-choice questions about GPU designs.
+
+    The questions ask for a design's bottleneck, for the effect of a change, or for the best of four
+    changes. Their answers come from the GPU model. `stuckat dse score` puts them to a language
+    model.
 
     \b
     Example:
@@ -178,7 +207,8 @@ def questions(out: Path, seed: int, model: "Model") -> None:
 
     keys = ["version", *(field.name for field in dataclasses.fields(Question))]
     kind = Kind("a file from `stuckat dse questions`", lambda path: has_json_lines(path, keys))
-    (output := Output(out, kind, named_by_user=True)).check()
+    output = Output(out, kind, named_by_user=True)
+    output.check()
     with output.draft() as draft:
         write_questions(model, seed, draft)
     click.echo(out)
@@ -189,10 +219,13 @@ def questions(out: Path, seed: int, model: "Model") -> None:
 @dse_options.with_llm
 @options.as_json
 def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
-    """Put the questions of FILE to a language model, and give its accuracy, with a 95% interval.
+    """Score a language model on the questions in FILE.
 
-    A finished reply that names no option counts as wrong. A question whose reply was cut off, or
-    that got no reply, is left out, and the exit code is then 1.
+    FILE comes from `stuckat dse questions`. The command prints the model's accuracy on each kind
+    of question, with a 95% interval from "low" to "high".
+
+    A finished reply that names no option counts as wrong, and as "unanswered". A question whose
+    reply was cut off, or that got no reply, is left out of the accuracy. The exit status is then 1.
 
     \b
     Example:
@@ -204,12 +237,15 @@ def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
 
     if llm is None:
         raise OptionError("give --llm and --llm-model; there is no default address")
-    if not (rows := benchmark.score(llm, asked := benchmark.read_questions(file))):
+    all_questions = benchmark.read_questions(file)
+    rows = benchmark.score(llm, all_questions)
+    if not rows:
         raise ToolError(f"no question got a finished reply; {llm.summary()}")
     say(llm.summary())
-    _print(rows, as_json, **dict.fromkeys(("accuracy", "low", "high"), percent))
-    if missing := len(asked) - sum(row["questions"] for row in rows):
+    _print_rows(rows, as_json, **dict.fromkeys(("accuracy", "low", "high"), percent))
+    missing = len(all_questions) - sum(row["questions"] for row in rows)
+    if missing:
         raise CheckFailedError(
-            f"{missing:,} of {len(asked):,} questions got no finished reply. They are not in these "
-            "figures, and may be harder than the rest"
+            f"{missing:,} of {len(all_questions):,} questions got no finished reply. They are "
+            "not in these figures, and may be harder than the rest"
         )

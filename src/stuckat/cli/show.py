@@ -88,11 +88,11 @@ def _error_facts(signature: Signature) -> Iterator[_Fact]:
         median, largest = spell(signature["error_median"]), spell(signature["error_max"])
         yield "relative error", f"median {median}, largest {largest} (of the finite results)"
     shares = [
-        f"{bits} in {percent(count / wrong)}"
+        f"{bits} ({percent(count / wrong)})"
         for bits, count in enumerate(signature["multiplicity"], start=1)
         if count
     ]
-    yield "bits flipped", f"{', '.join(shares)} of the wrong results"
+    yield "bits flipped", f"how many in one wrong result: {', '.join(shares)}"
     masks = [f"{mask['mask']} ({mask['count']})" for mask in signature["masks"]]
     if masks:
         sample = f"the commonest in a sample of {signature['subsample']}, with their counts"

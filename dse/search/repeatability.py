@@ -1,4 +1,8 @@
-"""Repeating a logged evaluation, to show that a search can go on with the same simulator."""
+"""Check that a search's simulator still gives the figures that are in its log.
+
+Figures from two versions of a simulator must not be compared. So before `exploration` resumes a
+search, it has this module evaluate one logged design again.
+"""
 
 import math
 import statistics
@@ -11,23 +15,25 @@ from stuckat.dse.design.evaluation import OBJECTIVES, Evaluation
 from stuckat.dse.design.space import A100, SIZES, Design
 from stuckat.dse.search.loop import Step
 
-_ROUNDING = 1e-6  # the relative difference that another machine's arithmetic may make
-_DEVIATIONS = 5  # how far from its repetitions a noisy figure may lie, in standard deviations
-_MOST_RUNS = 6
+_ROUNDING = 1e-6  # Another machine's arithmetic may change a figure by this share.
+_DEVIATIONS = 5  # A noisy figure may lie so many standard deviations from its repetitions' mean.
+_MAX_RUNS = 6
 _RUNS_WITHOUT_NOISE = 3  # A figure that is the same in so many runs is taken to have no noise.
 
 
-def _most_telling(steps: Sequence[Step]) -> Step:
+def _step_to_repeat(steps: Sequence[Step]) -> Step:
     """Choose the latest of the designs that differ from the A100 in the most parameters.
 
-    A simulator is often calibrated on the A100, so that a change to it shows least there.
+    A simulator is often calibrated on the A100, so a change to the simulator shows least there.
     """
     return max(
-        reversed(steps), key=lambda step: sum(step.result.design[n] != A100[n] for n in SIZES)
+        reversed(steps),
+        key=lambda step: sum(step.result.design[name] != A100[name] for name in SIZES),
     )
 
 
 def _agrees(logged: float, repeated: Sequence[float]) -> bool:
+    """Tell whether a logged figure matches its repetitions, to within rounding or their noise."""
     noise = statistics.stdev(repeated) if len(repeated) > 1 else 0
     mean = statistics.fmean(repeated)
     return math.isclose(logged, mean, rel_tol=_ROUNDING, abs_tol=_DEVIATIONS * noise)
@@ -38,19 +44,19 @@ def check_repeatable(
 ) -> None:
     """Evaluate one logged design again, and raise `OptionError` unless it has the logged figures.
 
-    An evaluation may take hours, so one is enough if it agrees. Only if it does not are there a few
-    more, which tell a change from the simulator's noise.
+    An evaluation may take hours, so one that agrees is enough. If it disagrees, a few more are made
+    to tell a real change from the simulator's noise.
 
     Args:
         steps: The log's evaluations; at least one.
         evaluate: Gives a design's figures as they are now.
-        source: What gives them, for the messages, as in "the simulator".
+        source: What the messages call `evaluate`, such as "the simulator".
         log: The log's path, for the messages.
     """
-    step = _most_telling(steps)
+    step = _step_to_repeat(steps)
     logged = step.result.values
     repeated: dict[str, list[float]] = {name: [] for name in OBJECTIVES}
-    for runs in range(1, _MOST_RUNS + 1):
+    for runs in range(1, _MAX_RUNS + 1):
         for name, value in evaluate(step.result.design).values.items():
             repeated[name].append(value)
         differing = [name for name in OBJECTIVES if not _agrees(logged[name], repeated[name])]
@@ -60,7 +66,8 @@ def check_repeatable(
             return
         if runs == 1:
             say(f"evaluation {step.number} came out differently; repeating it, in case of noise")
-        if runs >= _RUNS_WITHOUT_NOISE and any(len({*repeated[name]}) == 1 for name in differing):
+        differs_without_noise = any(len(set(repeated[name])) == 1 for name in differing)
+        if runs >= _RUNS_WITHOUT_NOISE and differs_without_noise:
             break
     name = differing[0]
     raise OptionError(
