@@ -1,4 +1,8 @@
-"""The tables of docs/scorecard.md, computed from the published scorecard's tables."""
+"""Rewrite the tables of the detectors' scorecard in the docs, from the published study's CSV files.
+
+`make scorecard` runs this, and tests/test_docs.py checks that the page is up to date. Each function
+that yields rows makes one table, and yields its header first.
+"""
 
 import functools
 from pathlib import Path
@@ -8,7 +12,7 @@ from stuckat.core.runs import DETECTIONS, RUNS
 from stuckat.study.analysis import scores
 from stuckat.study.analysis.estimates import Row, grouped
 from stuckat.study.analysis.scorecard import COMBINED
-from study_tables import spelled
+from study_tables import spell_estimate
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "examples" / "published" / "scorecard"
@@ -21,60 +25,67 @@ def _detections() -> list[Row]:
     return rows_of(FOLDER / "detections.csv", DETECTIONS)
 
 
-def _found(sweep: str, chip: str) -> dict[str, list[Row]]:
-    rows = scores.with_runs(_detections(), rows_of(FOLDER / "runs.csv", RUNS))
-    return grouped([e for e in rows if (e["sweep"], e["chip"]) == (sweep, chip)], "detector")
+def _rows_by_detector(sweep: str, chip: str) -> dict[str, list[Row]]:
+    rows = scores.join_with_runs(_detections(), rows_of(FOLDER / "runs.csv", RUNS))
+    return grouped(
+        [row for row in rows if (row["sweep"], row["chip"]) == (sweep, chip)], "detector"
+    )
 
 
 def _label(name: str) -> str:
-    own, comma, rest = name.partition(",")
-    return f"**{name}**" if name == COMBINED else f"`{own}`{comma}{rest}"
+    """Spell a detector's name in Markdown: as code up to its comma, or in bold if it is `COMBINED`."""
+    detector, comma, rest = name.partition(",")
+    return f"**{name}**" if name == COMBINED else f"`{detector}`{comma}{rest}"
 
 
 def _count(recall: scores.Recall) -> str:
-    return f"{recall.found} of {recall.runs}"
+    return f"{recall.detected} of {recall.runs}"
 
 
-def _recall(sweep: str, chip: str, only: tuple[str, ...] | None = None) -> Rows:
+def _recall_table(sweep: str, chip: str, only: tuple[str, ...] | None = None) -> Rows:
+    """Yield the recall of every detector, or `only` of some, on one sweep and chip."""
     yield "Detector", "Changed", "Crashed", "Harmful, weighted", "Median delay", "Harmless"
-    for name, rows in _found(sweep, chip).items():
-        found = scores.recalls(rows)
-        harmful = found["harmful"]
+    for name, rows in _rows_by_detector(sweep, chip).items():
+        recalls = scores.recall_by_outcome(rows)
+        harmful = recalls["harmful"]
         if only is None or name in only:
             yield (
                 _label(name),
-                _count(found["changed"]),
-                _count(found["crashed"]),
-                spelled(harmful.share) if harmful.share else "-",
+                _count(recalls["changed"]),
+                _count(recalls["crashed"]),
+                spell_estimate(harmful.share) if harmful.share else "-",
                 "-" if harmful.delay is None else f"{harmful.delay:g}",
-                _count(found["harmless"]),
+                _count(recalls["harmless"]),
             )
 
 
-def _starts() -> Rows:
-    chips = {chip: _found("compute", chip)[COMBINED] for chip in (ONE_CORE, MANY_CORES)}
+def _starts_table() -> Rows:
+    """Yield the recommended checks' recall on each chip, by the fault's start and by its unit."""
+    chips = {chip: _rows_by_detector("compute", chip)[COMBINED] for chip in (ONE_CORE, MANY_CORES)}
     yield "Harmful faults found", *(f"`{chip}`" for chip in chips)
     for key, label in (("start", "from step {}"), ("unit", "in `{}`")):
         for value in sorted(grouped(chips[ONE_CORE], key)):
-            own = (grouped(rows, key)[value] for rows in chips.values())
-            yield label.format(value), *(_count(scores.recalls(e)["harmful"]) for e in own)
+            parts = [grouped(rows, key)[value] for rows in chips.values()]
+            counts = [_count(scores.recall_by_outcome(part)["harmful"]) for part in parts]
+            yield label.format(value), *counts
 
 
-def _clean() -> Rows:
+def _false_alarms_table() -> Rows:
     yield "Detector", "Clean runs with an alarm", "Share"
-    for name, (alarms, _) in scores.on_clean_runs(_detections()).items():
+    for name, (alarms, _) in scores.false_alarms_and_overhead(_detections()).items():
         assert alarms.share
-        yield _label(name), _count(alarms), spelled(alarms.share)
+        yield _label(name), _count(alarms), spell_estimate(alarms.share)
 
 
 def with_current_tables(page: str) -> str:
-    some = (COMBINED, "probe", "checksum", "recompute", "cusum", "bound", "spike")
+    """Return the text of the `page` with each of its marked tables computed afresh."""
+    main_detectors = (COMBINED, "probe", "checksum", "recompute", "cusum", "bound", "spike")
     tables = {
-        "one_core": lambda: _recall("compute", ONE_CORE),
-        "many_cores": lambda: _recall("compute", MANY_CORES, some),
-        "storage": lambda: _recall("storage", ONE_CORE, some),
-        "starts": _starts,
-        "clean": _clean,
+        "one_core": lambda: _recall_table("compute", ONE_CORE),
+        "many_cores": lambda: _recall_table("compute", MANY_CORES, main_detectors),
+        "storage": lambda: _recall_table("storage", ONE_CORE, main_detectors),
+        "starts": _starts_table,
+        "clean": _false_alarms_table,
     }
     return with_tables(page, tables)
 

@@ -1,8 +1,12 @@
-"""The tables of docs/results.md, computed from the published study's table of runs."""
+"""Rewrite the tables of the published study in the docs, from its table of runs.
+
+`make figures` runs this, and tests/test_docs.py checks that the page is up to date. Each function
+that yields rows makes one table, and yields its header first. "The paper" is LLM-PRISM, whose
+claims the study tests both by the paper's own method and in exact mode.
+"""
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,26 +21,28 @@ from stuckat.study.analysis.estimates import (
     Event,
     Row,
     changed,
-    counted,
+    counted_runs,
     crashed,
+    estimate_share,
     grouped,
     harmed,
-    share,
 )
 from stuckat.study.analysis.outcomes import FAILURE_MODES
-from stuckat.study.report import findings
+from stuckat.study.report import breakdowns
 from stuckat.study.spec.reading import read_spec
 
 ROOT = Path(__file__).resolve().parent.parent
 TABLE = ROOT / "examples" / "published" / "runs.csv"
 STEPS = read_spec(TABLE.with_name("study.toml")).training.steps
 PAGES = [ROOT / "docs" / "results.md"]
-# LLM-PRISM's GPT-2 Small: changed, crashed, and the worst survivor's perplexity.
+# The paper's figures for GPT-2 Small: the shares of runs that changed and that crashed, and the
+# perplexity of the worst run that did not crash.
 PAPER = {
     "fp16": ("11.0%", "16.7%", "about +600%"),
     "bf16": ("6.3%", "26.9%", "about +400%"),
     "fp8": ("0.5%", "41.9%", "under +1%"),
 }
+# Where the errors of each injection mode come from, and where they go.
 MODES = {
     "exact": "the gates",
     "matched:chain": "chains' errors, in the same outputs",
@@ -49,15 +55,16 @@ MODES = {
 
 @functools.cache
 def published_rows() -> list[Row]:
+    """Return the published study's runs, as rows of `RUNS`."""
     return rows_of(TABLE, RUNS)
 
 
 def database_behind(rows: Sequence[Row]) -> Database:
-    """Give the bundled database as a study saw it: the revisions that it ran are current."""
-    ran = {found[0] for row in rows if (found := split_id(row["fault"]))}
+    """Return the bundled database with the revisions that a study's `rows` ran marked as current."""
+    revisions = {parts[0] for row in rows if (parts := split_id(row["fault"]))}
     units = {row["unit"] for row in rows}
     return Database(
-        replace(record, info={**record.info, "current": record.name in ran})
+        replace(record, info={**record.info, "current": record.name in revisions})
         if record.info["unit"] in units
         else record
         for record in bundled_records()
@@ -65,52 +72,67 @@ def database_behind(rows: Sequence[Row]) -> Database:
 
 
 def runs(sweep: str, **wanted: object) -> list[Row]:
-    """Select rows by a value or a tuple of them. The NaN check is off unless it is named."""
+    """Select a sweep's runs by the `wanted` value, or tuple of values, of some columns.
+
+    Only runs without the NaN check are selected, unless `nan_check` is among the columns.
+    """
     wanted = {"sweep": sweep, "nan_check": False} | wanted
-    choices = {key: each if isinstance(each, tuple) else (each,) for key, each in wanted.items()}
-    return [row for row in published_rows() if all(row[k] in own for k, own in choices.items())]
+    rows = published_rows()
+    for column, value in wanted.items():
+        choices = value if isinstance(value, tuple) else (value,)
+        rows = [row for row in rows if row[column] in choices]
+    return rows
 
 
 def estimate(rows: Sequence[Row], event: Event) -> Estimate:
-    return share(counted(rows), event, max(row["weight"] for row in runs(rows[0]["sweep"])))
+    """Estimate the share of some `rows` of one sweep in which an `event` happens."""
+    heaviest = max(row["weight"] for row in runs(rows[0]["sweep"]))
+    return estimate_share(counted_runs(rows), event, heaviest)
 
 
-def spelled(found: Estimate, unit: str = "%") -> str:
-    sign = "+" * (unit != "%")
-    low, high = math.floor(100 * found.low), math.ceil(100 * found.high)
-    value = round(100 * found.value, int(0 < abs(found.value) < 0.01)) or 0
+def spell_estimate(share: Estimate, unit: str = "%") -> str:
+    """Spell a share as "11% (6 to 20)". With another `unit` it is a difference, and has a sign."""
+    sign = "" if unit == "%" else "+"
+    low, high = math.floor(100 * share.low), math.ceil(100 * share.high)
+    decimals = 1 if 0 < abs(share.value) < 0.01 else 0
+    value = round(100 * share.value, decimals) or 0  # The `or` turns -0.0 into 0.
     return f"{value:{sign}g}{unit} ({low} to {high})"
 
 
 def _outcomes(rows: Sequence[Row]) -> list[object]:
-    return [len(counted(rows)), *(spelled(estimate(rows, each)) for each in (changed, crashed))]
+    """Return three cells: the number of counted runs, and the shares that changed and crashed."""
+    shares = [spell_estimate(estimate(rows, event)) for event in (changed, crashed)]
+    return [len(counted_runs(rows)), *shares]
 
 
 def _worst(rows: Sequence[Row]) -> str:
-    change = max(row["change"] for row in counted(rows) if not crashed(row))
-    return f"{change:+,.{int(change < 0.1)}%}" if change < 100 else f"{change + 1:.0e} times"
+    """Spell the largest change of the perplexity among the runs that did not crash."""
+    change = max(row["change"] for row in counted_runs(rows) if not crashed(row))
+    decimals = 1 if change < 0.1 else 0
+    return f"{change:+,.{decimals}%}" if change < 100 else f"{change + 1:.0e} times"
 
 
 def _headline() -> Rows:
     yield "Faults", "Runs", "Changed", "Crashed", "Bit-identical"
-    every = runs("permanent")
-    groups = {"all": every} | {fmt.upper(): runs("permanent", format=fmt) for fmt in PAPER}
+    permanent = runs("permanent")
+    groups = {"all": permanent} | {fmt.upper(): runs("permanent", format=fmt) for fmt in PAPER}
     for family, name in (("fma", "FMA"), ("systolic", "systolic array"), ("tensor", "tensor core")):
-        groups[name] = [row for row in every if row["unit"].startswith(family)]
+        groups[name] = [row for row in permanent if row["unit"].startswith(family)]
     groups["all, with the NaN check"] = runs("permanent", nan_check=True)
     for name, rows in groups.items():
-        yield name, *_outcomes(rows), sum(row["identical"] for row in counted(rows))
+        yield name, *_outcomes(rows), sum(row["identical"] for row in counted_runs(rows))
 
 
 def _severity() -> Rows:
     yield "Severity in the database", "Share of the faults", "Runs", "Changed", "Crashed"
-    every = runs("permanent")
-    for each in findings.breakdown(every, "severity"):
-        assert each.changed
-        assert each.crashed
-        weight = sum(row["weight"] for row in runs("permanent", severity=each.label))
-        part = weight / sum(row["weight"] for row in every)
-        yield each.label, f"{part:.0%}", each.counted, spelled(each.changed), spelled(each.crashed)
+    permanent = runs("permanent")
+    for tally in breakdowns.breakdown(permanent, "severity"):
+        assert tally.changed_share
+        assert tally.crashed_share
+        weight = sum(row["weight"] for row in runs("permanent", severity=tally.label))
+        share_of_faults = weight / sum(row["weight"] for row in permanent)
+        shares = spell_estimate(tally.changed_share), spell_estimate(tally.crashed_share)
+        yield tally.label, f"{share_of_faults:.0%}", tally.counted, *shares
 
 
 def _modes() -> Rows:
@@ -121,7 +143,7 @@ def _modes() -> Rows:
     }
     yield "Runs", *columns
     for mode in FAILURE_MODES:
-        yield mode, *(Counter(row["failure_mode"] for row in own)[mode] for own in columns.values())
+        yield mode, *(sum(row["failure_mode"] == mode for row in rows) for rows in columns.values())
 
 
 def _formats() -> Rows:
@@ -129,64 +151,70 @@ def _formats() -> Rows:
     for fmt, figures in PAPER.items():
         yield fmt.upper(), "the paper", *figures
         for name, sweep in (("its method, here", "paper"), ("exact and permanent", "permanent")):
-            yield "", name, *_outcomes(rows := runs(sweep, format=fmt))[1:], _worst(rows)
+            rows = runs(sweep, format=fmt)
+            yield "", name, *_outcomes(rows)[1:], _worst(rows)
 
 
 def _rates() -> Rows:
-    header = ("Runs", "Changed", "Crashed")
-    yield (
-        "Rate",
-        "Expected steps",
-        *(f"Masks: {header[0].lower()}", *header[1:]),
-        *(f"Exact: {header[0].lower()}", *header[1:]),
-    )
-    for rate, own in grouped(runs("paper"), "rate").items():
+    shares = ("Changed", "Crashed")
+    yield "Rate", "Expected steps", "Masks: runs", *shares, "Exact: runs", *shares
+    for rate, masks in grouped(runs("paper"), "rate").items():
         exact = runs("permanent" if rate == 1 else "rates", rate=rate)
-        steps = sum(row["expected_activations"] for row in own) / len(own)
-        yield f"{rate:g}", f"{steps:.3g}", *_outcomes(own), *_outcomes(exact)
+        steps = sum(row["expected_activations"] for row in masks) / len(masks)
+        yield f"{rate:g}", f"{steps:.3g}", *_outcomes(masks), *_outcomes(exact)
 
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """The sweeps that answer each question."""
+    """For one way of injecting faults, the names of the sweeps that test the paper's claims.
+
+    Attributes:
+        general: The sweep for the claims about formats, starts and the NaN check.
+        phases: The sweep that varies the phase.
+        rates: The sweep that varies the rate.
+    """
 
     general: str
     phases: str
     rates: str
 
 
-def _rescued(method: Method, event: Event) -> Estimate:
-    matched = findings.pairs(
+def _share_of_crashes_with_check(method: Method, event: Event) -> Estimate:
+    """Of the runs that crash without the NaN check, estimate the share that have `event` with it."""
+    pairs = breakdowns.matched_pairs(
         runs(method.general, nan_check=(False, True)), "nan_check", False, True
     )
-    return share([on for off, on in matched if crashed(off)], event)
+    return estimate_share([on for off, on in pairs if crashed(off)], event)
 
 
-def _gap(sweep: str, event: Event, key: str, first: object, second: object) -> Estimate:
-    one, other = (estimate(runs(sweep, **{key: each}), event) for each in (first, second))
+def _difference(sweep: str, event: Event, key: str, first: object, second: object) -> Estimate:
+    """Estimate the share of an event where the column `key` is `first`, less that for `second`."""
+    one, other = (estimate(runs(sweep, **{key: value}), event) for value in (first, second))
     return one - other
 
 
-def _steady(method: Method) -> Estimate:
-    moved = [row for row in runs(method.general, rate=1.0) if row["distance_growth"] is not None]
-    moved = [row for row in moved if row["distance"] > row["drift_limit"]]
-    return estimate(moved, lambda row: row["distance_growth"] >= 0.8)
+def _share_drifting_steadily(method: Method) -> Estimate:
+    """Of the runs that drift, estimate the share whose distance rose in 80% of the intervals."""
+    drifted = [row for row in runs(method.general, rate=1.0) if row["distance_growth"] is not None]
+    drifted = [row for row in drifted if row["distance"] > row["drift_limit"]]
+    return estimate(drifted, lambda row: row["distance_growth"] >= 0.8)
 
 
-# Each claim, with a measure and the range in which that must lie for the claim to hold.
 _POSITIVE, _RARE, _MOST = (0.0, math.inf), (-1.0, 0.05), (0.5, 2.0)
+# Each entry is a claim, its test in words, the range in which a measure must lie for the claim to
+# hold, and the function that takes that measure.
 CLAIMS: list[tuple[str, str, tuple[float, float], Callable[[Method], Estimate]]] = [
     (
         "FP16 runs change more often than FP8 runs",
         "FP16's share less FP8's is above 0",
         _POSITIVE,
-        lambda m: _gap(m.general, changed, "format", "fp16", "fp8"),
+        lambda m: _difference(m.general, changed, "format", "fp16", "fp8"),
     ),
     (
         "FP8 runs crash more often than FP16 runs",
         "FP8's share less FP16's is above 0",
         _POSITIVE,
-        lambda m: _gap(m.general, crashed, "format", "fp8", "fp16"),
+        lambda m: _difference(m.general, crashed, "format", "fp8", "fp16"),
     ),
     (
         "An FP8 run crashes or is unharmed",
@@ -204,7 +232,7 @@ CLAIMS: list[tuple[str, str, tuple[float, float], Callable[[Method], Estimate]]]
         "Earlier faults hurt more",
         "changed or crashed from step 0, less from step 140, is above 0",
         _POSITIVE,
-        lambda m: _gap(m.general, harmed, "start", 0, 140),
+        lambda m: _difference(m.general, harmed, "start", 0, 140),
     ),
     (
         "Forward and input-gradient faults crash about 60% of runs",
@@ -222,33 +250,38 @@ CLAIMS: list[tuple[str, str, tuple[float, float], Callable[[Method], Estimate]]]
         "... more than the others do",
         "the others' share of changed or crashed, less theirs, is above 0",
         _POSITIVE,
-        lambda m: _gap(m.phases, harmed, "phase", PHASES[:2], PHASES[2]),
+        lambda m: _difference(m.phases, harmed, "phase", PHASES[:2], PHASES[2]),
     ),
     (
         "The NaN check turns crashes into recoveries",
         "with it, over half of the crashed runs survive and take over a tenth of their steps",
         _MOST,
-        lambda m: _rescued(m, lambda row: not (crashed(row) or findings.stalled(row, STEPS))),
+        lambda m: _share_of_crashes_with_check(
+            m, lambda row: not (crashed(row) or breakdowns.stalled(row, STEPS))
+        ),
     ),
     (
         "... but not into clean results",
         "over half of them are still changed or crashed",
         _MOST,
-        lambda m: _rescued(m, harmed),
+        lambda m: _share_of_crashes_with_check(m, harmed),
     ),
     (
         "The weights' distance grows steadily",
         "at rate 1, it rises over 80% of the intervals in over half of the survivors that drift",
         _MOST,
-        _steady,
+        _share_drifting_steadily,
     ),
 ]
 
 
-def verdict(found: Estimate, least: float, most: float) -> str:
-    if least < found.low and found.high < most:
+def verdict(measured: Estimate, least: float, most: float) -> str:
+    """Judge a claim by whether the `measured` interval lies between `least` and `most`."""
+    if least < measured.low and measured.high < most:
         return "holds"
-    return "does not hold" if found.high < least or most < found.low else "too few runs to tell"
+    return (
+        "does not hold" if measured.high < least or most < measured.low else "too few runs to tell"
+    )
 
 
 def _claims() -> Rows:
@@ -256,31 +289,47 @@ def _claims() -> Rows:
     methods = Method("paper", "paper", "paper"), Method("permanent", "phases", "rates")
     for claim, test, bounds, measure in CLAIMS:
         unit = " points" if bounds == _POSITIVE else "%"
-        found = map(measure, methods)
-        yield claim, test, *(f"**{verdict(e, *bounds)}**: {spelled(e, unit)}" for e in found)
+        cells = [
+            f"**{verdict(measured, *bounds)}**: {spell_estimate(measured, unit)}"
+            for measured in map(measure, methods)
+        ]
+        yield claim, test, *cells
 
 
 def _methods() -> Rows:
     yield "Errors from", "Mode", "Changed", "Crashed", "Same outcome", "Harm found", "Harm invented"
     for mode, name in MODES.items():
-        matched = findings.pairs(runs("methods"), "mode", "exact", mode)
-        harmful = [harmed(other) for exact, other in matched if harmed(exact)]
-        harmless = [harmed(other) for exact, other in matched if not harmed(exact)]
-        counts = [f"{sum(each)} of {len(each)}" for each in (harmful, harmless)]
-        compared = ["-"] * 3 if mode == "exact" else [spelled(findings.agreement(matched)), *counts]
+        pairs = breakdowns.matched_pairs(runs("methods"), "mode", "exact", mode)
+        # Whether this mode did harm, for the faults that exact mode finds harmful and harmless.
+        harmful = [harmed(other) for exact, other in pairs if harmed(exact)]
+        harmless = [harmed(other) for exact, other in pairs if not harmed(exact)]
+        counts = [f"{sum(harms)} of {len(harms)}" for harms in (harmful, harmless)]
+        compared = (
+            ["-"] * 3 if mode == "exact" else [spell_estimate(breakdowns.agreement(pairs)), *counts]
+        )
         yield name, f"`{mode}`", *_outcomes(runs("methods", mode=mode))[1:], *compared
 
 
 def _counts() -> Rows:
     yield "Sweep", "Runs", "Never active", "Bit-identical", "Errors"
     for name, rows in [*grouped(published_rows(), "sweep").items(), ("all", published_rows())]:
-        each = findings.tally(name, rows)
-        yield name, f"{len(rows):,}", each.never_active, each.identical, each.errors
+        tally = breakdowns.tally(name, rows)
+        yield name, f"{len(rows):,}", tally.never_active, tally.identical, tally.errors
 
 
 def with_current_tables(page: str) -> str:
-    tables = (_headline, _severity, _modes, _formats, _rates, _claims, _methods, _counts)
-    return with_tables(page, {each.__name__.lstrip("_"): each for each in tables})
+    """Return the text of the `page` with each of its marked tables computed afresh."""
+    tables = {
+        "headline": _headline,
+        "severity": _severity,
+        "modes": _modes,
+        "formats": _formats,
+        "rates": _rates,
+        "claims": _claims,
+        "methods": _methods,
+        "counts": _counts,
+    }
+    return with_tables(page, tables)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Weighted shares of runs, with 95% confidence intervals."""
+"""Estimate how often something happens from a study's weighted runs, with a 95% interval.
+
+The functions take rows of a study's table. The report, the detectors' scores and the tables in the
+docs all get their shares from `estimate_share`.
+"""
 
 import math
 from collections import defaultdict
@@ -12,75 +16,112 @@ from scipy.special import betaincinv
 
 from stuckat.core.runs import CHANGED, CRASHED, ERROR
 
-Row = Mapping[str, Any]  # of `RUNS`
-Event = Callable[[Row], bool]
+Row = Mapping[str, Any]  # one run, with the columns of `RUNS`
+Event = Callable[[Row], bool]  # whether something happened in a run
 
-_TAIL = 0.025
+_TAIL = 0.025  # the chance that is left out on each side of an interval
+# With fewer draws than this, an interval can be more than about 60 percentage points wide.
+MIN_DRAWS = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
+    """A share from 0 to 1, or a difference of two shares, with its 95% confidence interval.
+
+    Attributes:
+        value: The estimate itself.
+        low: The interval's lower bound.
+        high: The interval's upper bound.
+        effective_draws: The runs' total weight over that of the heaviest draw. With equal weights
+            it is the number of independent draws.
+    """
+
     value: float
     low: float
     high: float
+    effective_draws: float = math.inf
+
+    @property
+    def has_enough_runs(self) -> bool:
+        """Whether the estimate is worth showing.
+
+        This looks at the weights and not at the interval, whose width depends on the outcomes.
+        Otherwise a report would show a small group only when its outcomes were extreme.
+        """
+        return round(self.effective_draws, 6) >= MIN_DRAWS
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """Newcombe's interval. It is wider than it need be where both are of the same faults."""
+        """Subtract with Newcombe's interval, which is too wide if both have the same faults."""
         gap = self.value - other.value
         below = math.hypot(self.value - self.low, other.high - other.value)
         above = math.hypot(self.high - self.value, other.value - other.low)
-        return Estimate(gap, gap - below, gap + above)
+        draws = min(self.effective_draws, other.effective_draws)
+        return Estimate(gap, gap - below, gap + above, draws)
 
 
 def changed(row: Row) -> bool:
+    """Tell whether a run's last perplexity is finite, and beyond its tolerance from the twin's."""
     return bool(row["outcome"] == CHANGED)
 
 
 def crashed(row: Row) -> bool:
+    """Tell whether a run ended without a finite perplexity."""
     return bool(row["outcome"] == CRASHED)
 
 
 def harmed(row: Row) -> bool:
+    """Tell whether a run changed or crashed."""
     return changed(row) or crashed(row)
 
 
-def counted(rows: Iterable[Row]) -> list[Row]:
-    """Keep the runs that say something of their fault."""
+def counted_runs(rows: Iterable[Row]) -> list[Row]:
+    """Keep the runs that count in a share: their fault acted, and they did not end in an error."""
     return [row for row in rows if row["outcome"] != ERROR and row["activations"]]
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> dict[Any, list[Row]]:
+    """Group rows by their value in one column, or by the tuple of their values in several."""
     groups = defaultdict(list)
     for row in rows:
         groups[row[keys[0]] if len(keys) == 1 else tuple(row[key] for key in keys)].append(row)
     return dict(groups)
 
 
-def _quantile(ours: NDArray[np.float64], others: NDArray[np.float64], level: float) -> float:
-    """Take each side's weights as one gamma variable of the same mean and variance."""
-    if not ours.any() or not others.any():
-        return float(ours.any())
-    scales = [np.square(each).sum() / each.sum() for each in (ours, others)]
-    beta = betaincinv(ours.sum() / scales[0], others.sum() / scales[1], level)
-    return float(scales[0] * beta / (scales[0] * beta + scales[1] * (1 - beta)))
+def _share_quantile(hits: NDArray[np.float64], misses: NDArray[np.float64], level: float) -> float:
+    """Return a quantile of the share that the weights in `hits` have of all the weights.
+
+    The sum of each side is taken as a gamma variable with the same mean and variance.
+    """
+    if not hits.any() or not misses.any():
+        return float(hits.any())
+    hit_scale = np.square(hits).sum() / hits.sum()
+    miss_scale = np.square(misses).sum() / misses.sum()
+    beta = betaincinv(hits.sum() / hit_scale, misses.sum() / miss_scale, level)
+    return float(hit_scale * beta / (hit_scale * beta + miss_scale * (1 - beta)))
 
 
-def share(rows: Sequence[Row], event: Event, heaviest: float = 0.0) -> Estimate:
-    """Estimate the share of the population in which an event happens, from some of its runs.
+def estimate_share(rows: Sequence[Row], event: Event, heaviest: float = 0.0) -> Estimate:
+    """Estimate the share of all faults for which an event happens, from a sample of runs.
 
-    This is Clopper and Pearson's interval, for weights as Fay and Feuer take them: each bound
-    allows for one more draw against it, as heavy as any. A small group may have missed the heavy
-    draws, so give the weight of the `heaviest` run that it could have had. The runs of one fault
-    count as one draw.
+    The interval is Clopper and Pearson's, extended to weights as Fay and Feuer do: each bound
+    allows for one more draw against it, as heavy as the heaviest. All the runs of one fault and
+    one site seed count as a single draw, since they are not independent.
+
+    Args:
+        rows: The runs, at least one.
+        event: Tells whether the event happened in a run.
+        heaviest: The largest weight that a run of this group could have had. A small group may
+            have missed the heavy runs by chance, and its interval would then be too narrow.
     """
     draws = grouped(rows, "sweep", "draw", "site_seed").values()
-    sides = np.zeros((2, len(draws)))
-    for at, own in enumerate(draws):
-        for row in own:
-            sides[int(event(row)), at] += row["weight"]
-    without, within = sides
-    spare = max(sides.sum(axis=0).max(), heaviest * max(map(len, draws)))
-    value = float(within.sum() / (within.sum() + without.sum()))
-    low = _quantile(within, np.append(without, spare), _TAIL)
-    high = _quantile(np.append(within, spare), without, 1 - _TAIL)
-    return Estimate(value, min(low, value), max(high, value))
+    weights = np.zeros((2, len(draws)))  # for each draw, its runs without and with the event
+    for index, draw_rows in enumerate(draws):
+        for row in draw_rows:
+            weights[int(event(row)), index] += row["weight"]
+    misses, hits = weights
+    total = hits.sum() + misses.sum()
+    extra_draw = max(weights.sum(axis=0).max(), heaviest * max(map(len, draws)))
+    value = float(hits.sum() / total)
+    low = _share_quantile(hits, np.append(misses, extra_draw), _TAIL)
+    high = _share_quantile(np.append(hits, extra_draw), misses, 1 - _TAIL)
+    return Estimate(value, min(low, value), max(high, value), float(total / extra_draw))

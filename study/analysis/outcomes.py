@@ -1,4 +1,10 @@
-"""The rules that give a run its outcome and its failure mode. docs/outcomes.md has them too."""
+"""The rules that give a faulty run its outcome and its failure mode.
+
+A run is compared with its healthy twin. It counts as different only if it strays much further than
+the nudged twins do, whose weights were moved by one ulp and which thus show the effect of rounding
+alone. `noise_thresholds` works out those limits, and `judge` applies them for `table` and for
+`stuckat train`.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,117 +24,140 @@ FAILURE_MODES = RECOVER, DEGRADE, SILENT, DRIFT = (
     "silent degradation",
     "gradual drift",
 )
-NO_MODE = "none"
+NO_FAILURE_MODE = "none"
 
-LEAST_CHANGE = 0.01  # of the perplexity
-LEAST_DRIFT = 0.01  # of the weights' norm
-LEAST_SPIKE = 0.1  # of the loss
-MARGIN = 2.0  # over the furthest nudged twin, which a harmless run would often pass
-_SPIKE_WINDOW = 10  # steps
+# The thresholds are never below these, however closely the nudged twins follow the healthy one.
+MIN_CHANGE = 0.01  # a share of the perplexity
+MIN_DRIFT = 0.01  # a share of the weights' norm
+MIN_SPIKE = 0.1  # a share of the loss
+# A threshold is this many times the furthest nudged twin's figure. With a margin of 1, a harmless
+# run would often be the furthest by chance.
+MARGIN = 2.0
+_SPIKE_WINDOW = 10  # A jump of the loss is measured from the median of this many steps before it.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Yardstick:
-    """How far a run may stray from its clean twin by rounding alone."""
+class NoiseThresholds:
+    """How far a run may stray from its healthy twin by rounding alone.
 
-    clean: Result
+    Attributes:
+        twin: The healthy twin's result.
+        tolerance: The largest relative change of the last perplexity.
+        drift_limit: The largest distance of the last weights, as a share of their norm.
+        spike_limit: The largest jump of the loss, as a share of the twin's loss.
+        skipped_or_non_finite: The most such steps. A loss scaler causes some in a healthy run.
+    """
+
+    twin: Result
     tolerance: float
     drift_limit: float
     spike_limit: float
-    upsets: int  # steps that were skipped or not finite, as a loss scaler has in a healthy run
+    skipped_or_non_finite: int
 
 
-def non_finite(result: Result) -> Any:
-    """Mark the steps whose loss or gradient norm is NaN or Inf."""
-    loss, norm = (pc.is_finite(result.curves[name]) for name in ("loss", "grad_norm"))
-    return ~np.asarray(pc.and_(loss, norm.fill_null(True)))
+def non_finite_steps(result: Result) -> Any:
+    """Return a boolean array that marks the run's steps whose loss or gradient norm is not finite."""
+    loss_is_finite = pc.is_finite(result.curves["loss"])
+    norm_is_finite = pc.is_finite(result.curves["grad_norm"]).fill_null(True)
+    return ~np.asarray(pc.and_(loss_is_finite, norm_is_finite))
 
 
-def upsets_in(result: Result, start: int = 0) -> int:
-    upset = non_finite(result) | result.column("skipped")
-    return int(upset[result.column("step") >= start].sum())
+def count_skipped_or_non_finite(result: Result, start: int = 0) -> int:
+    """Count a run's steps, from step `start` on, that were skipped or not finite."""
+    marks = non_finite_steps(result) | result.column("skipped")
+    return int(marks[result.column("step") >= start].sum())
 
 
-def _largest_jump(result: Result, clean: Result) -> float:
-    """Give the largest rise of the loss over the twin's, from the median of the steps before."""
-    theirs = clean.column("loss")[result.column("step")]
+def _largest_jump(result: Result, twin: Result) -> float:
+    """Return the largest sudden rise of the loss's relative excess over the twin's loss."""
+    twin_loss = twin.column("loss")[result.column("step")]
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-        excess = (result.column("loss") - theirs) / np.abs(theirs)
+        excess = (result.column("loss") - twin_loss) / np.abs(twin_loss)
     excess = np.concatenate([np.zeros(_SPIKE_WINDOW), excess[np.isfinite(excess)]])
-    usual = np.median(sliding_window_view(excess, _SPIKE_WINDOW), axis=1)[:-1]
-    return float(np.max(excess[_SPIKE_WINDOW:] - usual, initial=0.0))
+    recent_median = np.median(sliding_window_view(excess, _SPIKE_WINDOW), axis=1)[:-1]
+    return float(np.max(excess[_SPIKE_WINDOW:] - recent_median, initial=0.0))
 
 
-def _change(result: Result, clean: Result) -> float:
-    return result.last("perplexity") / clean.last("perplexity") - 1
+def _perplexity_change(result: Result, twin: Result) -> float:
+    return result.last("perplexity") / twin.last("perplexity") - 1
 
 
-def _growth(result: Result) -> float | None:
-    """Give the share of the gaps between evaluations over which the distance rose."""
+def _distance_growth(result: Result) -> float | None:
+    """Return the share of the gaps between evaluations over which the weights' distance rose."""
     distances = result.column("distance")
     rises = np.diff(distances[distances > 0]) > 0
     return float(rises.mean()) if len(rises) else None
 
 
-def tolerance_of(clean: Result, nudged: Iterable[Result]) -> float:
-    """Give the largest relative change of the perplexity that still counts as none."""
-    return max([LEAST_CHANGE, *(MARGIN * abs(_change(twin, clean)) for twin in nudged)])
+def perplexity_tolerance(twin: Result, nudged: Iterable[Result]) -> float:
+    """Return the relative change from the `twin`'s perplexity that its `nudged` twins allow."""
+    return max([MIN_CHANGE, *(MARGIN * abs(_perplexity_change(run, twin)) for run in nudged)])
 
 
-def yardstick_of(clean: Result, nudged: Sequence[Result]) -> Yardstick:
+def noise_thresholds(twin: Result, nudged: Sequence[Result]) -> NoiseThresholds:
+    """Work out the thresholds from a healthy `twin` and its `nudged` twins of one starting step."""
     start = int(nudged[0].column("step")[0])
-    return Yardstick(
-        clean=clean,
-        tolerance=tolerance_of(clean, nudged),
-        drift_limit=max(LEAST_DRIFT, *(MARGIN * each.last("distance") for each in nudged)),
-        spike_limit=max(LEAST_SPIKE, *(MARGIN * _largest_jump(each, clean) for each in nudged)),
-        upsets=max(upsets_in(each, start) for each in (clean, *nudged)),
+    return NoiseThresholds(
+        twin=twin,
+        tolerance=perplexity_tolerance(twin, nudged),
+        drift_limit=max(MIN_DRIFT, *(MARGIN * run.last("distance") for run in nudged)),
+        spike_limit=max(MIN_SPIKE, *(MARGIN * _largest_jump(run, twin) for run in nudged)),
+        skipped_or_non_finite=max(
+            count_skipped_or_non_finite(run, start) for run in (twin, *nudged)
+        ),
     )
 
 
-def _failure_mode(result: Result, yardstick: Yardstick, worse: bool) -> str:
-    if (
-        upsets_in(result) > yardstick.upsets
-        or _largest_jump(result, yardstick.clean) > yardstick.spike_limit
-    ):
-        return DEGRADE if worse else RECOVER
-    if worse:
+def _failure_mode(result: Result, thresholds: NoiseThresholds, *, ended_worse: bool) -> str:
+    has_spike = (
+        count_skipped_or_non_finite(result) > thresholds.skipped_or_non_finite
+        or _largest_jump(result, thresholds.twin) > thresholds.spike_limit
+    )
+    if has_spike:
+        return DEGRADE if ended_worse else RECOVER
+    if ended_worse:
         return SILENT
-    return NO_MODE if result.last("distance") <= yardstick.drift_limit else DRIFT
+    return NO_FAILURE_MODE if result.last("distance") <= thresholds.drift_limit else DRIFT
 
 
-def from_another_machine(result: Result, clean: Result) -> bool:
-    """Only format 1 of a study's folder can hold such a run, as it had one twin for all."""
-    return not result.kind and len(result.curves) > 0 and result.machine != clean.machine
+def from_another_machine(result: Result, twin: Result) -> bool:
+    """Tell whether a run was trained on another machine than its twin.
+
+    Only format 1 of a study's folder can hold such a run, since it had one twin for all machines.
+    """
+    return not result.kind and len(result.curves) > 0 and result.machine != twin.machine
 
 
-def judge(result: Result, yardstick: Yardstick) -> dict[str, Any]:
-    """Give the columns of `RUNS` that are not planned."""
+def judge(result: Result, thresholds: NoiseThresholds) -> dict[str, Any]:
+    """Compare a run's `result` with the `thresholds`, and return its measured columns of `RUNS`."""
     if result.error:
         return {"outcome": ERROR, "error": result.error}
-    clean = yardstick.clean
-    trained = result if len(result.curves) else clean  # or else no step drew the fault
-    change = _change(trained, clean)
+    # A run whose fault would have acted in no step was not trained, and ends as its twin does.
+    was_trained = len(result.curves) > 0
+    ending = result if was_trained else thresholds.twin
+    change = _perplexity_change(ending, thresholds.twin)
+    failure_mode = NO_FAILURE_MODE
     if not math.isfinite(change):
-        outcome, mode = CRASHED, NO_MODE
+        outcome = CRASHED
     else:
-        outcome = CHANGED if abs(change) > yardstick.tolerance else UNCHANGED
-        worse = change > yardstick.tolerance
-        mode = _failure_mode(result, yardstick, worse) if trained is result else NO_MODE
+        outcome = CHANGED if abs(change) > thresholds.tolerance else UNCHANGED
+        if was_trained:
+            ended_worse = change > thresholds.tolerance
+            failure_mode = _failure_mode(result, thresholds, ended_worse=ended_worse)
     return {
         "outcome": outcome,
-        "failure_mode": mode,
+        "failure_mode": failure_mode,
         "activations": int(result.column("active").sum()),
         "identical": result.identical,
-        "perplexity": trained.last("perplexity"),
+        "perplexity": ending.last("perplexity"),
         "change": change,
-        "tolerance": yardstick.tolerance,
-        "distance": trained.last("distance"),
-        "drift_limit": yardstick.drift_limit,
-        "distance_growth": None if outcome == CRASHED else _growth(trained),
+        "tolerance": thresholds.tolerance,
+        "distance": ending.last("distance"),
+        "drift_limit": thresholds.drift_limit,
+        "distance_growth": None if outcome == CRASHED else _distance_growth(ending),
         "elements": int(result.column("elements").sum()),
         "unreachable": int(result.column("unreachable").sum()),
-        "non_finite_steps": int(non_finite(result).sum()),
+        "non_finite_steps": int(non_finite_steps(result).sum()),
         "skipped_steps": int(result.column("skipped").sum()),
-        "same_machine": not from_another_machine(trained, clean),
+        "same_machine": not from_another_machine(ending, thresholds.twin),
     }

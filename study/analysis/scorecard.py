@@ -1,4 +1,9 @@
-"""Every detector on the same faulty and clean runs: when each first alarms, and what it costs."""
+"""Apply every detector to the same logged runs, and find its first alarm in each.
+
+The statistical detectors are calibrated on the first half of the clean runs, which are fault-free
+runs with other seeds. Every detector is then tried on the other half, where an alarm is false, and
+on the faulty runs. `table` stores the outcome as detections.parquet, and `scores` sums it up.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,131 +20,169 @@ from stuckat.detect.statistics.baseline import Floats, Run
 from stuckat.detect.statistics.calibration import calibrate_together
 from stuckat.detect.statistics.detector import NAMES, SIGNAL_OF, Detector
 from stuckat.detect.statistics.published import PUBLISHED
-from stuckat.study.analysis.estimates import counted, grouped
-from stuckat.study.analysis.outcomes import non_finite
+from stuckat.study.analysis.estimates import Row, counted_runs, grouped
+from stuckat.study.analysis.outcomes import non_finite_steps
 from stuckat.study.storage.folder import Folder, Manifest
-from stuckat.study.training.results import WHOLE_STEP, Result, read_result
+from stuckat.study.training.results import STEP_TIME, Result, read_result
 
-COMBINED = "recommended"
-# With their usual signals, and as `stuckat detect` runs them on a log's gradient norm.
-SELF_CALIBRATING = (
-    *((name, None) for name in ("cusum", "bandit", "bound", "spike")),
-    *((name, "grad_norm") for name in ("cusum", "bound")),
+COMBINED = "recommended"  # the name under which the recommended checks are scored together
+# The detectors that are also scored without clean runs, each with the signal that it reads. None
+# means its usual signal, and "grad_norm" is how `stuckat detect` runs it on a training log.
+_SELF_CALIBRATING = (
+    ("cusum", None),
+    ("bandit", None),
+    ("bound", None),
+    ("spike", None),
+    ("cusum", "grad_norm"),
+    ("bound", "grad_norm"),
 )
-Marks = NDArray[np.bool_]  # for each step of a run, from 0
+Alarms = NDArray[np.bool_]  # whether there is an alarm, for each step of a run from step 0
 
 
-def _logged(run: Result, column: str) -> Run:
+def _logged_series(run: Result, column: str) -> Run:
+    """Return the steps in which a run logged a column, and its values in those steps."""
     steps = np.flatnonzero(np.asarray(run.curves[column].is_valid()))
     return steps, run.column(column)[steps]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Entrant:
+class LogDetector:
+    """A detector that is applied to a run's log after the run has ended.
+
+    Attributes:
+        name: Its name in the tables.
+        columns: The columns of the log that it reads.
+        is_alarm: Takes one column's values and their steps, and tells which raise an alarm.
+    """
+
     name: str
-    columns: tuple[str, ...]  # of a run's log
-    alarms: Callable[[Floats, NDArray[np.intp]], Marks]  # of one column's values, at their steps
+    columns: tuple[str, ...]
+    is_alarm: Callable[[Floats, NDArray[np.intp]], NDArray[np.bool_]]
 
-    def marks(self, run: Result) -> dict[str, Marks]:
-        """A step that did not log a column, as a skipped first one cannot, raises no alarm."""
-        found = {}
+    def alarms(self, run: Result) -> dict[str, Alarms]:
+        """Return each column's alarms in a run. A step that did not log the column raises none."""
+        by_column = {}
         for column in self.columns:
-            steps, values = _logged(run, column)
-            found[column] = np.zeros(len(run.curves), np.bool_)
-            found[column][steps] = self.alarms(values, steps)
-        return found
+            steps, values = _logged_series(run, column)
+            by_column[column] = np.zeros(len(run.curves), np.bool_)
+            by_column[column][steps] = self.is_alarm(values, steps)
+        return by_column
 
 
-def _statistic(name: str, detector: Detector, signal: str | None = None) -> Entrant:
-    def alarms(series: Floats, steps: NDArray[np.intp]) -> Marks:
+def _from_checks(name: str, checks: tuple[str, ...]) -> LogDetector:
+    """Make the detector that raises an alarm when any of some checks scores above 1."""
+    return LogDetector(name=name, columns=checks, is_alarm=lambda scores, _: scores > 1)
+
+
+def _from_statistic(name: str, detector: Detector, signal: str | None = None) -> LogDetector:
+    def is_alarm(series: Floats, steps: NDArray[np.intp]) -> NDArray[np.bool_]:
         return detector.scores(series, steps) > detector.threshold
 
-    return Entrant(name=name, columns=(signal or SIGNAL_OF[detector.name],), alarms=alarms)
+    return LogDetector(name=name, columns=(signal or SIGNAL_OF[detector.name],), is_alarm=is_alarm)
 
 
-def entrants(clean: Sequence[Result], false_alarm: float) -> Iterator[Entrant]:
-    for name, columns in [(COMBINED, RECOMMENDED), *((each, (each,)) for each in CHECKS)]:
-        yield Entrant(name=name, columns=columns, alarms=lambda scores, _: scores > 1)
+def _all_detectors(calibration_runs: Sequence[Result], false_alarm: float) -> Iterator[LogDetector]:
+    """Yield every detector whose signal was logged, calibrated for a chance of a `false_alarm`."""
+    yield _from_checks(COMBINED, RECOMMENDED)
+    for check in CHECKS:
+        yield _from_checks(check, (check,))
 
+    # An optimizer may keep no moments, and a user's function may log no gradient norm.
     def is_logged(column: str) -> bool:
-        """An optimizer may keep no moment, and a user's function may log no gradient norm."""
-        return all(len(_logged(run, column)[0]) for run in clean)
+        return all(len(_logged_series(run, column)[0]) for run in calibration_runs)
 
-    for name in (name for name in NAMES if is_logged(SIGNAL_OF[name])):
-        if name in PUBLISHED or name == "nan":
-            yield _statistic(name, Detector(name))
+    for name in NAMES:
+        if not is_logged(SIGNAL_OF[name]):
+            continue
+        if name in PUBLISHED or name == "nan":  # These have fixed thresholds.
+            yield _from_statistic(name, Detector(name))
         else:
-            series = [_logged(run, SIGNAL_OF[name]) for run in clean]
-            yield _statistic(name, calibrate_together([(name, series)], false_alarm)[0])
-    for name, signal in SELF_CALIBRATING:
+            series = [_logged_series(run, SIGNAL_OF[name]) for run in calibration_runs]
+            yield _from_statistic(name, calibrate_together([(name, series)], false_alarm)[0])
+    for name, signal in _SELF_CALIBRATING:
         if not is_logged(signal or SIGNAL_OF[name]):
             continue
-        detector = Detector(name, false_alarm=false_alarm, steps=len(clean[0].curves))
-        label = f"{name}, self-calibrating" + f" on {signal}" * bool(signal)
-        yield _statistic(label, detector, signal)
+        detector = Detector(name, false_alarm=false_alarm, steps=len(calibration_runs[0].curves))
+        label = f"{name}, self-calibrating on {signal}" if signal else f"{name}, self-calibrating"
+        yield _from_statistic(label, detector, signal)
 
 
-def _first_in_time(
-    entrant: Entrant, whole: Result, twin: dict[str, Marks], first: int
+def _first_useful_alarm(
+    detector: LogDetector, run: Result, twin_alarms: dict[str, Alarms], first_active: int
 ) -> int | None:
-    """Give the first alarm from the fault's first step that the clean twin does not raise too, and
-    that comes before any NaN. Within the step of that NaN, only the probe runs before it."""
-    broken = np.flatnonzero(non_finite(whole)[first:])
-    end = first + int(broken[0]) if len(broken) else len(whole.curves)
+    """Return the step of the first alarm in a faulty run that can be credited to the detector.
+
+    The alarm must come at or after step `first_active`, where the fault first acted, and the
+    healthy twin must not raise it too. It must also come before the first NaN or Inf, which anyone
+    would notice. In that very step only the probe counts, because it runs before the model.
+    """
+    non_finite = np.flatnonzero(non_finite_steps(run)[first_active:])
+    first_non_finite = first_active + int(non_finite[0]) if len(non_finite) else len(run.curves)
     steps = []
-    for column, marks in entrant.marks(whole).items():
-        own = marks & ~twin[column][: len(marks)]
-        steps += (first + np.flatnonzero(own[first : end + (column == "probe")])).tolist()
+    for column, alarms in detector.alarms(run).items():
+        new_alarms = alarms & ~twin_alarms[column][: len(alarms)]
+        end = first_non_finite + 1 if column == "probe" else first_non_finite
+        steps += (first_active + np.flatnonzero(new_alarms[first_active:end])).tolist()
     return min(steps, default=None)
 
 
-def _overhead(entrant: Entrant, runs: Sequence[Result]) -> float:
-    spent = sum(run.seconds.get(column, 0.0) for run in runs for column in entrant.columns)
-    return spent / sum(run.seconds[WHOLE_STEP] for run in runs)
+def _overhead(detector: LogDetector, runs: Sequence[Result]) -> float:
+    """Return the time that a detector took in some runs, as a share of their training time."""
+    seconds = sum(run.seconds.get(column, 0.0) for run in runs for column in detector.columns)
+    return seconds / sum(run.seconds[STEP_TIME] for run in runs)
 
 
-def _rows(
-    folder: Folder, manifest: Manifest, fmt: str, rows: Sequence[Any], share: slice
-) -> Iterator[Any]:
-    """Score the runs of one set of twins, and its `share` of the held-out seeds."""
+def _detections_in_set(
+    folder: Folder, manifest: Manifest, fmt: str, rows: Sequence[Row], held_out_part: slice
+) -> Iterator[dict[str, Any]]:
+    """Yield rows of `DETECTIONS` for one set of twins: a part of its held-out runs, then `rows`."""
     assert manifest.detect
-    clean = [read_result(folder.other_seed(fmt, at)) for at in range(manifest.detect.clean_runs)]
-    held_out, twin = clean[len(clean) // 2 :], read_result(folder.clean(fmt))
-    field = list(entrants(clean[: len(clean) // 2], manifest.detect.false_alarm))
-    for entrant in field:
-        cost = {"overhead": _overhead(entrant, held_out)}
-        for run in held_out[share]:
-            steps = np.flatnonzero(functools.reduce(np.logical_or, entrant.marks(run).values()))
+    count = manifest.detect.clean_runs
+    clean_runs = [read_result(folder.clean_run(fmt, number)) for number in range(count)]
+    calibration_runs, held_out = clean_runs[: count // 2], clean_runs[count // 2 :]
+    twin = read_result(folder.healthy_twin(fmt))
+    detectors = list(_all_detectors(calibration_runs, manifest.detect.false_alarm))
+    for detector in detectors:
+        overhead = _overhead(detector, held_out)
+        for run in held_out[held_out_part]:
+            steps = np.flatnonzero(functools.reduce(np.logical_or, detector.alarms(run).values()))
             step = int(steps[0]) if len(steps) else None
-            yield {"detector": entrant.name, "format": fmt, "step": step} | cost
-    usual = [entrant.marks(twin) for entrant in field]
+            yield {"detector": detector.name, "format": fmt, "step": step, "overhead": overhead}
+    twin_alarms = [detector.alarms(twin) for detector in detectors]
     for row in rows:
-        own = read_result(folder.run(row["run"])).curves
-        whole = Result(curves=pa.concat_tables([twin.curves.slice(0, row["start"]), own]))
-        first = int(np.flatnonzero(whole.column("active"))[0])
-        for entrant, marks in zip(field, usual, strict=True):
-            step = _first_in_time(entrant, whole, marks, first)
-            delay = None if step is None else step - first
+        # A faulty run's log begins at its fault's start. The steps before that are the twin's.
+        curves = [twin.curves.slice(0, row["start"]), read_result(folder.run(row["run"])).curves]
+        whole_run = Result(curves=pa.concat_tables(curves))
+        first_active = int(np.flatnonzero(whole_run.column("active"))[0])
+        for detector, alarms in zip(detectors, twin_alarms, strict=True):
+            step = _first_useful_alarm(detector, whole_run, alarms, first_active)
             yield {
-                "detector": entrant.name,
+                "detector": detector.name,
                 "format": fmt,
                 "run": row["run"],
                 "step": step,
-                "delay": delay,
+                "delay": None if step is None else step - first_active,
             }
 
 
-def detections(folder: Folder, manifest: Manifest, table: pa.Table) -> pa.Table:
-    """Calibrate on the first half of the clean runs; try the second half, and the faulty runs.
+def detections_table(folder: Folder, manifest: Manifest, runs: pa.Table) -> pa.Table:
+    """Find each detector's first alarm in every faulty run and every held-out clean run.
 
-    Each set of twins is calibrated on its own clean runs. They all have the same seeds, so the
-    held-out seeds are dealt among the sets, and none counts twice.
+    Each set of twins is calibrated on its own clean runs. All sets use the same seeds, so the
+    held-out seeds are divided among the sets, and no seed counts twice.
+
+    Args:
+        folder: The study's folder, with every run's log.
+        manifest: The study's settings, which must include `[detect]`.
+        runs: The study's table of runs.
+
+    Returns:
+        A table with the schema `DETECTIONS`.
     """
-    rows: list[Any] = []
-    for fmt, own in grouped(counted(table.to_pylist()), "format").items():
-        sets = grouped(own, "twins")
-        for turn, (name, judged) in enumerate(sets.items()):
-            rows += _rows(
-                folder.of_twins(name), manifest, fmt, judged, slice(turn, None, len(sets))
-            )
-    return pa.Table.from_pylist(rows, DETECTIONS)
+    detections: list[dict[str, Any]] = []
+    for fmt, format_rows in grouped(counted_runs(runs.to_pylist()), "format").items():
+        sets = grouped(format_rows, "twins")
+        for index, (name, rows) in enumerate(sets.items()):
+            part = slice(index, None, len(sets))
+            detections += _detections_in_set(folder.for_twin_set(name), manifest, fmt, rows, part)
+    return pa.Table.from_pylist(detections, DETECTIONS)

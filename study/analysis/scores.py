@@ -1,83 +1,115 @@
-"""From the detectors' first alarms to their recall, delay and false alarms."""
+"""Sum up the detectors' first alarms as recall, delay and false alarms.
+
+The functions take rows of detections.parquet, which `scorecard` made. The report shows their
+results, and `coverage_table` stores them by unit for the design explorer.
+"""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from stuckat.core.runs import COVERAGE
-from stuckat.study.analysis.estimates import Estimate, Row, changed, crashed, grouped, harmed, share
+from stuckat.study.analysis.estimates import (
+    Estimate,
+    Row,
+    changed,
+    crashed,
+    estimate_share,
+    grouped,
+    harmed,
+)
 
-KIND_KEYS = ("sweep", "mode", "chip", "nan_check")  # runs that differ in these are never pooled
+# Runs that differ in any of these columns are never pooled in a detector's score.
+GROUP_COLUMNS = ("sweep", "mode", "chip", "nan_check")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recall:
-    found: int
+    """How often, and how soon, one detector raised an alarm in some runs.
+
+    Attributes:
+        detected: The number of runs with an alarm.
+        runs: The number of runs.
+        share: The weighted share of the runs with an alarm, or None if there are no runs.
+        delay: The weighted median of the steps from a fault's first action to the alarm, or None
+            if there was no alarm.
+    """
+
+    detected: int
     runs: int
-    share: Estimate | None  # weighted
-    delay: float | None  # the weighted median, in steps, over the runs that were found
+    share: Estimate | None
+    delay: float | None
 
 
 def _median_delay(rows: Sequence[Row]) -> float:
-    delays, weights = ([row[key] for row in rows] for key in ("delay", "weight"))
+    delays, weights = [row["delay"] for row in rows], [row["weight"] for row in rows]
     return float(np.quantile(delays, 0.5, weights=weights, method="inverted_cdf"))
 
 
-def recall(rows: Sequence[Row], among: Callable[[Row], bool] = lambda _: True) -> Recall:
-    """Take a detector's rows from `with_runs`."""
-    own = [row for row in rows if among(row)]
-    found = [row for row in own if row["delay"] is not None]
+def _has_alarm(row: Row) -> bool:
+    return row["delay"] is not None
+
+
+def _recall(rows: Sequence[Row]) -> Recall:
+    detected = [row for row in rows if _has_alarm(row)]
     return Recall(
-        found=len(found),
-        runs=len(own),
-        share=share(own, lambda row: row["delay"] is not None) if own else None,
-        delay=_median_delay(found) if found else None,
+        detected=len(detected),
+        runs=len(rows),
+        share=estimate_share(rows, _has_alarm) if rows else None,
+        delay=_median_delay(detected) if detected else None,
     )
 
 
-def recalls(rows: Sequence[Row]) -> dict[str, Recall]:
-    groups = {"harmful": harmed, "changed": changed, "crashed": crashed}
-    return {name: recall(rows, among) for name, among in groups.items()} | {
-        "harmless": recall(rows, lambda row: not harmed(row)),
-        "all": recall(rows),
+def recall_by_outcome(rows: Sequence[Row]) -> dict[str, Recall]:
+    """Return a recall for the "harmful", "changed", "crashed" and "harmless" runs, and for "all".
+
+    Args:
+        rows: One detector's rows from `join_with_runs`.
+    """
+    return {
+        "harmful": _recall([row for row in rows if harmed(row)]),
+        "changed": _recall([row for row in rows if changed(row)]),
+        "crashed": _recall([row for row in rows if crashed(row)]),
+        "harmless": _recall([row for row in rows if not harmed(row)]),
+        "all": _recall(rows),
     }
 
 
-def with_runs(detections: Sequence[Row], runs: Sequence[Row]) -> list[Row]:
-    """Give each detection in a faulty run that run's columns too."""
+def join_with_runs(detections: Sequence[Row], runs: Sequence[Row]) -> list[Row]:
+    """Keep the `detections` of faulty runs, and add to each the columns of its row in `runs`."""
     by_number = {row["run"]: row for row in runs}
-    return [{**by_number[each["run"]], **each} for each in detections if each["run"] is not None]
+    return [{**by_number[row["run"]], **row} for row in detections if row["run"] is not None]
 
 
-def on_clean_runs(detections: Sequence[Row]) -> dict[str, tuple[Recall, float]]:
-    """Give each detector's false alarms on the held-out clean runs, and its mean overhead."""
+def false_alarms_and_overhead(detections: Sequence[Row]) -> dict[str, tuple[Recall, float]]:
+    """Return each detector's alarms on the held-out clean runs, and its mean overhead."""
+    # Give each clean run the columns that make it an independent draw of weight 1.
     rows = [
-        {**each, "sweep": "", "draw": at, "site_seed": 0, "weight": 1.0, "delay": each["step"]}
-        for at, each in enumerate(detections)
-        if each["run"] is None
+        {**row, "sweep": "", "draw": index, "site_seed": 0, "weight": 1.0, "delay": row["step"]}
+        for index, row in enumerate(detections)
+        if row["run"] is None
     ]
     return {
-        name: (recall(own), statistics.fmean(row["overhead"] for row in own))
-        for name, own in grouped(rows, "detector").items()
+        name: (_recall(group), statistics.fmean(row["overhead"] for row in group))
+        for name, group in grouped(rows, "detector").items()
     }
 
 
-def _coverage(detections: Sequence[Row], runs: Sequence[Row]) -> Iterator[dict[str, Any]]:
-    clean, keys = on_clean_runs(detections), (*KIND_KEYS, "unit", "detector")
-    for values, own in grouped(with_runs(detections, runs), *keys).items():
-        row, found = dict(zip(keys, values, strict=True)), recalls(own)
+def coverage_table(detections: Sequence[Row], runs: Sequence[Row]) -> pa.Table:
+    """Score each detector on each unit, from the rows of a study's `detections` and `runs`."""
+    on_clean_runs = false_alarms_and_overhead(detections)
+    keys, table_rows = (*GROUP_COLUMNS, "unit", "detector"), []
+    for values, group in grouped(join_with_runs(detections, runs), *keys).items():
+        row, recalls = dict(zip(keys, values, strict=True)), recall_by_outcome(group)
         for name in ("harmful", "all"):
-            row[f"{name}_runs"], each = found[name].runs, found[name].share
-            if each:
-                row |= {name: each.value, f"{name}_low": each.low, f"{name}_high": each.high}
-        alarms, overhead = clean[row["detector"]]
-        costs = {"false_alarm": alarms.found / alarms.runs, "overhead": overhead}
-        yield row | costs | {"delay": found["harmful"].delay}
-
-
-def coverage(detections: Sequence[Row], runs: Sequence[Row]) -> pa.Table:
-    return pa.Table.from_pylist(list(_coverage(detections, runs)), COVERAGE)
+            row[f"{name}_runs"] = recalls[name].runs
+            if share := recalls[name].share:
+                row |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
+        false_alarms, row["overhead"] = on_clean_runs[row["detector"]]
+        row["false_alarm"] = false_alarms.detected / false_alarms.runs
+        row["delay"] = recalls["harmful"].delay
+        table_rows.append(row)
+    return pa.Table.from_pylist(table_rows, COVERAGE)

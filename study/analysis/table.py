@@ -1,4 +1,8 @@
-"""From a study's plan and its results to its table of runs."""
+"""Build a study's tables from its plan and its results, and write them into its folder.
+
+`planned_table` has a row for each run before any is trained. `judged_table` adds each run's outcome
+to its row. `run.campaign` calls `write_tables` once every run has ended.
+"""
 
 import dataclasses
 import functools
@@ -8,62 +12,68 @@ import pyarrow as pa
 
 from stuckat.core.runs import ERROR, PLANNED, RUNS, read_runs, write_runs
 from stuckat.signatures_db.export.tables import write_file
-from stuckat.study.analysis.outcomes import Yardstick, judge, yardstick_of
-from stuckat.study.analysis.scorecard import detections
-from stuckat.study.analysis.scores import coverage
+from stuckat.study.analysis.outcomes import NoiseThresholds, judge, noise_thresholds
+from stuckat.study.analysis.scorecard import detections_table
+from stuckat.study.analysis.scores import coverage_table
 from stuckat.study.spec.plan import Run
 from stuckat.study.spec.settings import Training
-from stuckat.study.storage.folder import Folder, Manifest, access_keeper
+from stuckat.study.storage.folder import Folder, Manifest, permissions_file
 from stuckat.study.training.results import read_result
 
 
 def planned_table(runs: Sequence[Run], training: Training) -> pa.Table:
-    rows = [
-        dataclasses.asdict(run.member)
-        | dataclasses.asdict(run.conditions)
-        | {"run": run.number, "sweep": run.sweep, "draw": run.draw}
-        | {
-            "weight": float(f"{run.weight:.9g}"),  # the last bits may differ between machines
-            "expected_activations": round(
-                run.conditions.rate * len(run.conditions.active_span(training.steps)), 9
-            ),
-        }
-        for run in runs
-    ]
+    """Return a row of `PLANNED` for each of the `runs`, whose length `training` gives."""
+    rows = []
+    for run in runs:
+        active_steps = len(run.conditions.active_span(training.steps))
+        row = dataclasses.asdict(run.fault_info) | dataclasses.asdict(run.conditions)
+        row |= {"run": run.number, "sweep": run.sweep, "draw": run.draw}
+        # The table is part of the study's identity, so round off the last bits of each figure,
+        # which may differ between machines.
+        row["weight"] = float(f"{run.weight:.9g}")
+        row["expected_activations"] = round(run.conditions.rate * active_steps, 9)
+        rows.append(row)
     return pa.Table.from_pylist(rows, PLANNED)
 
 
 def judged_table(folder: Folder, training: Training) -> pa.Table:
-    """Judge the runs that have ended."""
+    """Return a row of `RUNS` for each run that has ended in the `folder` of a study's `training`."""
 
     @functools.cache
-    def yardstick(name: str, fmt: str, start: int) -> Yardstick:
-        own = folder.of_twins(name)
-        nudged = [read_result(own.resumed(fmt, start, each)) for each in range(training.twins)]
-        return yardstick_of(read_result(own.clean(fmt)), nudged)
+    def thresholds_for(set_name: str, fmt: str, start: int) -> NoiseThresholds:
+        paths = folder.for_twin_set(set_name)
+        nudged = [read_result(paths.resumed(fmt, start, seed)) for seed in range(training.twins)]
+        return noise_thresholds(read_result(paths.healthy_twin(fmt)), nudged)
 
     rows = []
     for row in read_runs(folder.plan, PLANNED).to_pylist():
         if not folder.run(row["run"]).exists():
             continue
-        if (result := read_result(folder.run(row["run"]))).error:
+        result = read_result(folder.run(row["run"]))
+        if result.error:
             rows.append(row | {"outcome": ERROR, "error": result.error})
         else:
-            verdict = judge(result, yardstick(result.twins, row["format"], row["start"]))
+            verdict = judge(result, thresholds_for(result.twins, row["format"], row["start"]))
             rows.append(row | verdict | {"twins": result.twins or None})
     return pa.Table.from_pylist(rows, RUNS)
 
 
 def write_tables(folder: Folder, manifest: Manifest) -> pa.Table:
-    """Write each table as Parquet and CSV. That of the runs comes last, and marks the end."""
+    """Write the tables of the study in `folder` as CSV and Parquet, and return its table of runs.
+
+    runs.parquet is written last, because it marks the study as finished.
+    """
     runs, tables = judged_table(folder, manifest.training), {}
     if manifest.detect:
-        tables[folder.detections] = found = detections(folder, manifest, runs)
-        tables[folder.coverage] = coverage(found.to_pylist(), runs.to_pylist())
-    for path, table in (tables | {folder.table: runs}).items():
+        detections = detections_table(folder, manifest, runs)
+        tables[folder.detections] = detections
+        tables[folder.coverage] = coverage_table(detections.to_pylist(), runs.to_pylist())
+    tables[folder.table] = runs
+    for path, table in tables.items():
         for file in (path.with_suffix(".csv"), path):
-            if (keeper := access_keeper(file)).exists() and not file.exists():
-                keeper.replace(file)
+            placeholder = permissions_file(file)
+            if placeholder.exists() and not file.exists():
+                placeholder.replace(file)  # The new table inherits the permissions from this.
         write_file(table, "csv", path.with_suffix(".csv"))
         write_runs(path, table)
     return runs

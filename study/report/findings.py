@@ -1,157 +1,119 @@
-"""What a table of runs shows, as rows for a report. Runs of different kinds are never pooled."""
+"""The three sentences that sum up a study, at the top of its report and in the terminal.
 
-import shlex
-from collections import Counter
+They say what happened to the runs, how often a fault does harm, and how bad the worst case was. The
+first gives plain counts, which hold for any number of runs. The second gives an estimate only if
+the faults were sampled and there are enough runs, and otherwise says why there is none.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from stuckat.core.runs import ERROR, OUTCOMES
-from stuckat.core.trace import PHASES
-from stuckat.study.analysis.estimates import (
-    Estimate,
-    Row,
-    changed,
-    counted,
-    crashed,
-    grouped,
-    harmed,
-    share,
-)
-from stuckat.study.analysis.outcomes import FAILURE_MODES
-from stuckat.study.spec.population import CLASSES
-from stuckat.study.spec.settings import (
-    ALL,
-    CONDITION_CHECKS,
-    DEFAULT_CHIP,
-    FORMATS,
-    Conditions,
-    Training,
-    training_from,
-)
-
-_ALWAYS = ("format", "phase", "rate", "start", "unit", "stage", "severity")
-_WHERE_THEY_VARY = ("layer", "stop", "density", "spread", "chip")
-_ORDER = {name: at for at, name in enumerate((*FORMATS, ALL, *PHASES, *CLASSES))}
-_MOST_HARMFUL = 10
-STALLED = 0.9
+from stuckat.core.reports.spelling import percent
+from stuckat.study.analysis.estimates import Estimate, Row, counted_runs, crashed, grouped
+from stuckat.study.report import breakdowns
+from stuckat.study.report.breakdowns import Tally, join_words
+from stuckat.study.spec.reading import GRID_PREFIX
+from stuckat.study.storage.folder import Manifest
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Tally:
-    """A group of runs. The counts are plain, and the shares are weighted."""
-
-    label: str
-    counted: int
-    never_active: int
-    errors: int
-    identical: int
-    changed: Estimate | None
-    crashed: Estimate | None
-    harmed: Estimate | None
+def count_of(count: int, noun: str) -> str:
+    """Spell a count with its noun, as in "1 run" and "1,200 runs"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def tally(label: str, rows: Sequence[Row], heaviest: float = 0.0) -> Tally:
-    own, errors = counted(rows), sum(row["outcome"] == ERROR for row in rows)
-    return Tally(
-        label=label,
-        counted=len(own),
-        never_active=len(rows) - len(own) - errors,
-        errors=errors,
-        identical=sum(row["identical"] for row in own),
-        **{
-            each.__name__: share(own, each, heaviest) if own else None
-            for each in (changed, crashed, harmed)
-        },
-    )
+def spell_bounds(estimate: Estimate) -> str:
+    """Spell an estimate's interval in whole percent, rounded outwards, as in "6 to 20%"."""
+    return f"{math.floor(100 * estimate.low)} to {math.ceil(100 * estimate.high)}%"
 
 
-def _label(key: str, value: object, rows: Sequence[Row]) -> str:
-    if key == "rate":
-        expected = sum(row["expected_activations"] for row in rows) / len(rows)
-        return f"{value:g} ({expected:,.{int(expected < 10)}f} steps expected)"
-    return "none" if value is None else str(value)
+def spell_change(change: float) -> str:
+    """Spell a relative change of the perplexity, as in "12.5% above", to go before "the twin's"."""
+    if change == 0:
+        return "equal to"
+    if change >= 9:
+        return f"{change + 1:,.0f} times" if change < 1e6 else f"{change + 1:.1e} times"
+    size = "less than 0.1%" if abs(change) < 0.001 else f"{abs(change):.1%}"
+    return f"{size} {'above' if change > 0 else 'below'}"
 
 
-def breakdown(rows: Sequence[Row], key: str) -> list[Tally]:
-    # A class has no heavier draws than its own.
-    heaviest = 0.0 if key == "severity" else max(row["weight"] for row in rows)
-    groups = grouped(rows, key)
-    order = sorted(groups, key=lambda each: (each is None, _ORDER.get(each, len(_ORDER)), each))
-    return [tally(_label(key, each, groups[each]), groups[each], heaviest) for each in order]
+def spell_outcomes(tally: Tally) -> str:
+    """Spell the counts of a tally that are not zero, as in "2 crashed and 1 was unchanged"."""
+    parts = []
+    if tally.crashed:
+        parts.append(f"{tally.crashed:,} crashed")
+    if tally.changed:
+        parts.append(f"{tally.changed:,} ended with a changed perplexity")
+    if tally.unchanged:
+        parts.append(f"{tally.unchanged:,} {'was' if tally.unchanged == 1 else 'were'} unchanged")
+    return join_words(parts)
 
 
-def breakdowns(rows: Sequence[Row]) -> dict[str, list[Tally]]:
-    varying = [key for key in _WHERE_THEY_VARY if len({row[key] for row in rows}) > 1]
-    return {key: breakdown(rows, key) for key in (*_ALWAYS, *varying)}
+def _why_nothing_counts(total: Tally) -> str:
+    reasons = []
+    if total.never_active:
+        reasons.append(f"the fault never acted in {count_of(total.never_active, 'run')}")
+    if total.errors:
+        reasons.append(f"{count_of(total.errors, 'run')} ended in an error")
+    return f"There is nothing to conclude, because {' and '.join(reasons) or 'no run has ended'}."
 
 
-def failure_modes(rows: Sequence[Row]) -> dict[str, tuple[int, Estimate]]:
-    """Give each mode's runs, and its share of all the counted ones."""
-    own = counted(rows)
-    return {
-        mode: (
-            sum(row["failure_mode"] == mode for row in own),
-            share(own, lambda row, mode=mode: row["failure_mode"] == mode),  # type: ignore[misc]
+def _what_happened(total: Tally) -> str:
+    runs = count_of(total.counted, "run")
+    return f"Of the {runs} in which a fault acted, {spell_outcomes(total)}."
+
+
+def _how_often(rows: Sequence[Row], manifest: Manifest) -> str:
+    """Give the estimate of the first sampled group with enough runs, or say why there is none."""
+    grids = {name for name, text in manifest.sweeps.items() if text.startswith(GRID_PREFIX)}
+    sampled = [row for row in rows if row["sweep"] not in grids]
+    if not sampled:
+        return (
+            "These faults were picked in the spec and not sampled, so the counts do not say how "
+            "often faults do harm in general."
         )
-        for mode in (FAILURE_MODES if own else ())
-    }
+    applied = breakdowns.nan_check_was_applied(rows, manifest)
+    for (sweep, mode, nan_check), group in grouped(sampled, "sweep", "mode", "nan_check").items():
+        label = breakdowns.group_label(mode, nan_check, check_was_applied=applied)
+        tally = breakdowns.tally(label, group)
+        if tally.harmed_share and tally.has_enough_runs:
+            return (
+                f'In the sweep "{sweep}" ({label}), a fault that acts has an estimated '
+                f"{percent(tally.harmed_share.value, 0)} chance of changing or crashing its run "
+                f"(95% confidence interval {spell_bounds(tally.harmed_share)}, from "
+                f"{count_of(tally.counted, 'run')})."
+            )
+    sentence = "There are too few comparable runs to estimate how often a fault does harm"
+    if any(not math.isclose(row["weight"], 1) for row in sampled):
+        return f"{sentence}, and the counts are biased, because some faults were oversampled."
+    return f"{sentence}."
 
 
-def pairs(rows: Sequence[Row], key: str, first: object, second: object) -> list[tuple[Row, Row]]:
-    """Match the counted runs that differ only in `key`, and in what a mode has no use for."""
-    free = {key, *(("chip", "place", "density", "spread") if key == "mode" else ())}
-    same = ["sweep", "draw", *(each for each in CONDITION_CHECKS if each not in free)]
-    return [
-        (one, other)
-        for own in grouped(counted(rows), *same).values()
-        for one in own
-        for other in own
-        if (one[key], other[key]) == (first, second)
-    ]
+def _worst_case(counted: Sequence[Row]) -> str:
+    survivors = [row for row in counted if not crashed(row)]
+    if not survivors:
+        steps = count_of(max(row["activations"] for row in counted), "step")
+        return f"No run survived: each crashed after its fault had acted in at most {steps}."
+    among = "Among the runs that did not crash, " if len(survivors) < len(counted) else ""
+    if worst := breakdowns.worst_survivors(survivors):
+        sentence = (
+            f"the worst perplexity was {spell_change(worst[0]['change'])} that of the same "
+            f"training without the fault (run {worst[0]['run']})."
+        )
+    elif all(row["identical"] for row in survivors):
+        sentence = "the final weights were those of training without the fault, bit for bit."
+    else:
+        sentence = "no final perplexity rose by more than the study's tolerance for rounding."
+    return among + sentence if among else sentence[0].upper() + sentence[1:]
 
 
-def transitions(matched: Sequence[tuple[Row, Row]]) -> dict[str, list[int]]:
-    """Count, for each outcome of the first runs, each outcome of the second."""
-    counts = Counter((one["outcome"], other["outcome"]) for one, other in matched)
-    return {before: [counts[before, after] for after in OUTCOMES] for before in OUTCOMES}
+def findings(rows: Sequence[Row], manifest: Manifest) -> list[str]:
+    """Sum up a study in three sentences, or in one if no run says anything about its fault.
 
-
-def stalled(row: Row, steps: int) -> bool:
-    """Tell whether the NaN check skipped so many of a run's steps that it hardly trained."""
-    return bool(row["skipped_steps"] >= STALLED * (steps - row["start"]))
-
-
-def agreement(matched: Sequence[tuple[Row, Row]]) -> Estimate:
-    rows = [{**one, "agrees": one["outcome"] == other["outcome"]} for one, other in matched]
-    return share(rows, lambda row: row["agrees"])
-
-
-def most_harmful(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
-    """Give the faults that raised a perplexity most, and those that crashed a run soonest, each
-    with that run."""
-
-    def first_of_each(ranked: list[Row]) -> list[Row]:
-        return [own[0] for own in grouped(ranked, "fault").values()][:_MOST_HARMFUL]
-
-    worse = [row for row in rows if changed(row) and row["change"] > 0]
-    crashes = [row for row in rows if crashed(row)]
-    return (
-        first_of_each(sorted(worse, key=lambda row: -row["change"])),
-        first_of_each(sorted(crashes, key=lambda row: (row["activations"], row["elements"]))),
-    )
-
-
-def command(row: Row, training: Training, databases: Sequence[str]) -> str:
-    """Give the command that trains a run again, to the same bits on the same kind of machine."""
-    usual = Conditions(chip=DEFAULT_CHIP, place="0,0,0")
-    flags: dict[str, Any] = {"fault": row["fault"]}
-    for key in CONDITION_CHECKS:
-        if row[key] is not None and (key in ("mode", "format") or row[key] != getattr(usual, key)):
-            flags[key] = row[key]
-    preset = training_from({"model": training.model}).in_use() | {"model": "tiny"}
-    flags |= {key: each for key, each in training.in_use().items() if each != preset.get(key)}
-    words = ["stuckat", "train"]
-    for key, value in [*flags.items(), *(("db", each) for each in databases)]:
-        words += ["--" + key.replace("_", "-"), *([] if value is True else [str(value)])]
-    return shlex.join(words)
+    Args:
+        rows: The runs that have ended, in the order of the plan.
+        manifest: The study's settings.
+    """
+    total = breakdowns.tally("all", rows)
+    if not total.counted:
+        return [_why_nothing_counts(total)]
+    return [_what_happened(total), _how_often(rows, manifest), _worst_case(counted_runs(rows))]

@@ -1,21 +1,34 @@
-"""What a study's `report.html` shows."""
+"""Gather what a study's report shows from its folder, and write `report.html`.
+
+`stuckat study run` and `stuckat study report` call `write_report`. The study may still be running,
+and its runs' logs may have been deleted; the report then shows what there is. The wording and the
+layout are in `report.html.jinja`, and the keys of the dicts here are that template's variables.
+"""
 
 import functools
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pyarrow.parquet import read_schema
 
 from stuckat.core.reports.pages import Report, embedded, write_page
-from stuckat.core.runs import CRASHED, DETECTIONS, ERROR, OUTCOMES, PLANNED, read_runs
+from stuckat.core.runs import CRASHED, DETECTIONS, ERROR, PLANNED, read_runs
 from stuckat.study.analysis import outcomes, scores
-from stuckat.study.analysis.estimates import Row, counted, grouped
+from stuckat.study.analysis.estimates import MIN_DRAWS, Row, counted_runs, crashed, grouped
 from stuckat.study.analysis.table import judged_table
-from stuckat.study.report import findings
-from stuckat.study.report.plots import examples_figure
-from stuckat.study.spec.settings import PRESETS
-from stuckat.study.storage.folder import RECIPE_KEY, Folder, Manifest, read_manifest
+from stuckat.study.report import breakdowns, findings
+from stuckat.study.report.plots import COLOURS, example_figure
+from stuckat.study.spec.settings import (
+    AXES,
+    DEFAULT_CHIP,
+    DEFAULT_PLACE,
+    PRESETS,
+    Conditions,
+    training_from,
+)
+from stuckat.study.storage.folder import Folder, Manifest, read_manifest
 from stuckat.study.training.results import read_result
 
 REPORT = Report(
@@ -23,160 +36,219 @@ REPORT = Report(
     command="stuckat study report",
     landmark='<h2 id="overview">Overview</h2>',
 )
-_EXAMPLES = 3
-_MOST_ERRORS = 20
+_EXAMPLES_PER_MODE = 3
+_ERRORS_SHOWN = 20
+# The kinds of run whose curves are drawn, from the most harmful to the least.
+_CURVE_ORDER = (CRASHED, outcomes.DEGRADE, outcomes.SILENT, outcomes.RECOVER, outcomes.DRIFT)
 
 
-def _signed(change: float) -> str:
-    return f"{change:+,.1%}" if abs(change) < 100 else f"×{change + 1:.3g}"  # noqa: RUF001
+def _train_command(row: Row, manifest: Manifest) -> str:
+    """Return the `stuckat train` command that repeats a run, leaving out most default options."""
+    defaults = Conditions(chip=DEFAULT_CHIP, place=DEFAULT_PLACE)
+    options: dict[str, Any] = {"fault": row["fault"]}
+    for axis in AXES:
+        always_shown = axis in ("mode", "format")
+        if row[axis] is not None and (always_shown or row[axis] != getattr(defaults, axis)):
+            options[axis] = row[axis]
+    training = manifest.training
+    preset = training_from({"model": training.model}).in_use() | {"model": "tiny"}
+    options |= {key: value for key, value in training.in_use().items() if value != preset.get(key)}
+    words = ["stuckat", "train"]
+    for key, value in options.items():
+        words.append("--" + key.replace("_", "-"))
+        if value is not True:
+            words.append(str(value))
+    for database in manifest.databases:
+        words += ["--db", database]
+    return shlex.join(words)
 
 
-def _picture(folder: Folder, manifest: Manifest, rows: Sequence[Row]) -> str | None:
-    """Draw runs from across a mode's range, if their curves are still in the folder."""
-    key = "activations" if rows[0]["outcome"] == CRASHED else "change"
-    ranked, runs = sorted(rows, key=lambda row: (row[key], row["run"])), {}
-    ranked = [own[0] for own in grouped(ranked, "fault").values()]
-    for at in sorted(
-        {len(ranked) * (2 * part + 1) // (2 * _EXAMPLES) for part in range(_EXAMPLES)}
-    ):
-        row, twins = ranked[at], range(manifest.training.twins)
-        own = folder.of_twins(row["twins"])
-        paths = [own.clean(row["format"]), folder.run(row["run"])]
-        paths += [own.resumed(row["format"], row["start"], each) for each in twins]
-        if all(each.exists() for each in paths):
-            clean, faulty, *nudged = map(read_result, paths)
-            ending = (
-                CRASHED if row["outcome"] == CRASHED else f"perplexity {_signed(row['change'])}"
-            )
-            title = f"run {row['run']}: {row['format']}, {row['mode']}, rate {row['rate']:g}"
-            runs[f"{title}\n{ending}{', NaN check on' * row['nan_check']}"] = clean, faulty, nudged
-    if not runs:
-        return None
-    return embedded(examples_figure(runs))
+def _examples(folder: Folder, manifest: Manifest, rows: Sequence[Row]) -> list[tuple[Row, str]]:
+    """Draw a mild, a middling and a severe one of some runs, if their logs are still there.
 
-
-def _nan_check_was_applied(manifest: Manifest, rows: Sequence[Row]) -> bool:
-    """Tell whether the runs are known to have had the NaN check as their rows say.
-
-    A user's function may have a check of its own, or none. Since recipe 2, a study that asks for
-    the check proves that the function reads the setting. In an older one, only an effect shows it.
+    Returns:
+        Each run's row with its picture, as SVG in base 64. No fault appears twice.
     """
-    if not manifest.training.function:
-        return True
-    if manifest.identity.get(RECIPE_KEY) != 1:
-        return any(row["nan_check"] for row in rows)
-    return any(
-        (off["outcome"], off["skipped_steps"]) != (on["outcome"], on["skipped_steps"])
-        for off, on in findings.pairs(rows, "nan_check", False, True)
-    )
+    measure = "activations" if crashed(rows[0]) else "change"
+    ranked = sorted(rows, key=lambda row: (row[measure], row["run"]))
+    ranked = [runs[0] for runs in grouped(ranked, "fault").values()]
+    # Cut the ranking into equal parts, and take the middle of each.
+    parts = _EXAMPLES_PER_MODE
+    indices = sorted({len(ranked) * (2 * part + 1) // (2 * parts) for part in range(parts)})
+    examples = []
+    for row in (ranked[index] for index in indices):
+        twin_set, fmt = folder.for_twin_set(row["twins"]), row["format"]
+        paths = [twin_set.healthy_twin(fmt), folder.run(row["run"])]
+        for seed in range(manifest.training.twins):
+            paths.append(twin_set.resumed(fmt, row["start"], seed))
+        if all(path.exists() for path in paths):
+            twin, faulty, *nudged = map(read_result, paths)
+            examples.append((row, embedded(example_figure(twin, faulty, nudged))))
+    return examples
 
 
-def _sweep(rows: Sequence[Row], steps: int, *, applied: bool) -> dict[str, Any]:
-    kinds = []
-    for (mode, check), own in grouped(rows, "mode", "nan_check").items():
-        label = f"{mode}, NaN check {'on' if check else 'off'}"
-        if not applied:
-            label = f"{mode}, NaN check asked for" if check else mode
-        kinds.append(
+def _curves(folder: Folder, manifest: Manifest, counted: Sequence[Row]) -> list[dict[str, Any]]:
+    """Draw examples of the crashes and of each failure mode, or else of runs without either."""
+    runs = grouped(counted, "failure_mode") | {CRASHED: list(filter(crashed, counted))}
+    kinds = [kind for kind in _CURVE_ORDER if runs.get(kind)]
+    if counted and not kinds:
+        kinds = [outcomes.NO_FAILURE_MODE]
+    return [
+        {"kind": kind, "runs": len(runs[kind]), "examples": _examples(folder, manifest, runs[kind])}
+        for kind in kinds
+    ]
+
+
+def _sweep_section(rows: Sequence[Row], steps: int, *, check_was_applied: bool) -> dict[str, Any]:
+    """Describe one sweep: its groups, the effect of the NaN check, and how its modes compare."""
+    groups = []
+    for (mode, nan_check), group in grouped(rows, "mode", "nan_check").items():
+        label = breakdowns.group_label(mode, nan_check, check_was_applied=check_was_applied)
+        shown, left_out = breakdowns.useful_breakdowns(group)
+        groups.append(
             {
-                "tally": findings.tally(label, own),
-                "breakdowns": findings.breakdowns(own),
-                "modes": findings.failure_modes(own),
+                "tally": breakdowns.tally(label, group),
+                "breakdowns": shown,
+                "left_out": left_out,
+                "failure_modes": breakdowns.failure_modes(group),
             }
         )
-    checks, comparisons = {}, {}
-    for mode, own in grouped(rows, "mode").items():
-        if applied and (matched := findings.pairs(own, "nan_check", False, True)):
-            stalled = sum(findings.stalled(on, steps) for _, on in matched)
-            checks[mode] = findings.transitions(matched), stalled
-        for check, alike in grouped(rows, "nan_check").items():
-            if mode != "exact" and (matched := findings.pairs(alike, "mode", "exact", mode)):
-                comparisons[mode + ", NaN check on" * check] = {
-                    "agreement": findings.agreement(matched),
-                    "transitions": findings.transitions(matched),
+    nan_check_effects, comparisons = {}, {}
+    for mode, mode_rows in grouped(rows, "mode").items():
+        pairs = breakdowns.matched_pairs(mode_rows, "nan_check", False, True)
+        if check_was_applied and pairs:
+            nan_check_effects[mode] = {
+                "matrix": breakdowns.outcome_matrix(pairs),
+                "stalled": sum(breakdowns.stalled(checked, steps) for _, checked in pairs),
+            }
+        if mode == "exact":
+            continue
+        for nan_check, check_rows in grouped(rows, "nan_check").items():
+            if pairs := breakdowns.matched_pairs(check_rows, "mode", "exact", mode):
+                comparisons[f"{mode}, NaN check on" if nan_check else mode] = {
+                    "agreement": breakdowns.agreement(pairs),
+                    "pairs": len(pairs),
+                    "agreeing": sum(one["outcome"] == other["outcome"] for one, other in pairs),
+                    "matrix": breakdowns.outcome_matrix(pairs),
                 }
-    return {"kinds": kinds, "checks": checks, "comparisons": comparisons}
+    return {"groups": groups, "nan_check_effects": nan_check_effects, "comparisons": comparisons}
 
 
-def _scorecard(folder: Folder, runs: Sequence[Row]) -> dict[str, Any] | None:
+def _recall_by(column: str, rows: Sequence[Row]) -> dict[object, dict[str, scores.Recall]]:
+    parts = grouped(rows, column)
+    return {value: scores.recall_by_outcome(parts[value]) for value in sorted(parts, key=str)}
+
+
+def _detector_group(rows: Sequence[Row]) -> dict[str, Any]:
+    """Score each detector on one group of runs, and by unit and stage where that is useful."""
+    by_detector = grouped(rows, "detector")
+    runs = list({row["run"]: row for row in rows}.values())
+    shown, one_value, too_few = [], [], []
+    for column in ("unit", "stage"):
+        parts = breakdowns.breakdown(runs, column)
+        if len(parts) == 1:
+            one_value.append(column)
+        elif breakdowns.is_worth_showing([part.has_enough_runs for part in parts]):
+            shown.append(column)
+        else:
+            too_few.append(column)
+    return {
+        "recalls": {name: scores.recall_by_outcome(group) for name, group in by_detector.items()},
+        "breakdowns": {
+            name: {column: _recall_by(column, group) for column in shown}
+            for name, group in by_detector.items()
+            if shown
+        },
+        "left_out": breakdowns.left_out_sentence(one_value, too_few),
+    }
+
+
+def _detectors_section(folder: Folder, runs: Sequence[Row]) -> dict[str, Any] | None:
+    """Describe the detectors' scores, or return None if the study has none, or none yet."""
     if not (folder.table.exists() and folder.detections.exists()):
         return None
-    found, kinds = read_runs(folder.detections, DETECTIONS).to_pylist(), {}
-    for key, own in grouped(scores.with_runs(found, runs), *scores.KIND_KEYS).items():
-        sweep, mode, chip, check = key
-        label = f"{sweep}: {mode}{f', chip {chip}' * bool(chip)}{', NaN check on' * check}"
-        kinds[label] = {
-            name: {
-                "all": scores.recalls(rows),
-                "by": {
-                    by: {
-                        value: scores.recalls(part)
-                        for value, part in sorted(
-                            grouped(rows, by).items(), key=lambda e: str(e[0])
-                        )
-                    }
-                    for by in ("unit", "stage")
-                },
-            }
-            for name, rows in grouped(own, "detector").items()
-        }
-    return {"clean": scores.on_clean_runs(found), "kinds": kinds}
+    detections = read_runs(folder.detections, DETECTIONS).to_pylist()
+    if not detections:
+        return None
+    joined, groups = scores.join_with_runs(detections, runs), {}
+    for (sweep, mode, chip, nan_check), rows in grouped(joined, *scores.GROUP_COLUMNS).items():
+        label = f"{sweep}: {mode} mode"
+        if chip:
+            label += f", chip {chip}"
+        if nan_check:
+            label += ", NaN check on"
+        groups[label] = _detector_group(rows)
+    return {"clean_runs": scores.false_alarms_and_overhead(detections), "groups": groups}
+
+
+def _method_section(folder: Folder, rows: Sequence[Row]) -> dict[str, Any]:
+    """Describe the healthy twins, and the thresholds that the runs were judged by."""
+    sets = {(row["format"], row["twins"] or "") for row in rows if row["outcome"] != ERROR}
+    paths = {(fmt, name): folder.for_twin_set(name).healthy_twin(fmt) for fmt, name in sorted(sets)}
+    twins = {key: read_result(path) for key, path in paths.items() if path.exists()}
+    by_thresholds = grouped(counted_runs(rows), "format", "start", "twins")
+    return {
+        "twins": twins,
+        "machines": {name: twin.machine for (_, name), twin in twins.items()},
+        "thresholds": {
+            (fmt, start, name or ""): (runs[0]["tolerance"], runs[0]["drift_limit"])
+            for (fmt, start, name), runs in by_thresholds.items()
+        },
+        # A table without the column "twins" is from format 1 of the folder. Its tolerance was the
+        # furthest nudged twin's change, without `MARGIN`.
+        "has_margin": not folder.table.exists() or "twins" in read_schema(folder.table).names,
+        "rules": outcomes,
+        "min_draws": MIN_DRAWS,
+    }
 
 
 def _contents(folder: Folder, manifest: Manifest) -> dict[str, Any]:
     if folder.table.exists():
-        planned = len(rows := read_runs(folder.table).to_pylist())
+        rows = read_runs(folder.table).to_pylist()
+        planned = len(rows)
     else:
         planned = len(read_runs(folder.plan, PLANNED))
         rows = judged_table(folder, manifest.training).to_pylist()
-    own = counted(rows)
-    shown = grouped(own, "failure_mode") | {CRASHED: grouped(own, "outcome").get(CRASHED, [])}
-    sets = {(row["format"], row["twins"] or "") for row in rows if row["outcome"] != ERROR}
-    clean = {(fmt, name): folder.of_twins(name).clean(fmt) for fmt, name in sorted(sets)}
-    twins = {key: read_result(path) for key, path in clean.items() if path.exists()}
-    applied = _nan_check_was_applied(manifest, rows)
-    errors = [row for row in rows if row["outcome"] == ERROR]
+    counted, training = counted_runs(rows), manifest.training
+    applied = breakdowns.nan_check_was_applied(rows, manifest)
     return {
+        "manifest": manifest,
+        "training": training,
+        "preset": PRESETS[training.model],
+        "findings": findings.findings(rows, manifest),
         "planned": planned,
-        # Folder format 1, whose table names no twins, judged by the furthest nudged twin itself.
-        "has_margin": not folder.table.exists() or "twins" in read_schema(folder.table).names,
-        "all": findings.tally("", rows),
         "ended": len(rows),
-        "sweeps": {
-            name: _sweep(each, manifest.training.steps, applied=applied)
-            for name, each in grouped(rows, "sweep").items()
-        },
-        "curves": {
-            mode: (len(each), each and _picture(folder, manifest, each))
-            for mode in (*outcomes.FAILURE_MODES, CRASHED)
-            for each in [shown.get(mode, [])]
-        },
-        "harmful": findings.most_harmful(own),
-        "errors": errors[:_MOST_ERRORS],
-        "elsewhere": sum(not row["same_machine"] for row in own),
-        "unreachable": sum(row["unreachable"] > 0 for row in own),
-        "twins": twins,
-        "machines": {name: twin.machine for (_, name), twin in twins.items()},
+        "total": breakdowns.tally("all", rows),
+        "from_another_machine": sum(not row["same_machine"] for row in counted),
+        "unreachable": sum(row["unreachable"] > 0 for row in counted),
         "unproved_nan_check": not applied and any(row["nan_check"] for row in rows),
-        "scorecard": _scorecard(folder, rows),
-        "limits": {
-            (fmt, start, name or ""): (each[0]["tolerance"], each[0]["drift_limit"])
-            for (fmt, start, name), each in grouped(own, "format", "start", "twins").items()
+        "curves": _curves(folder, manifest, counted),
+        "colours": COLOURS,
+        "sweeps": {
+            name: _sweep_section(sweep_rows, training.steps, check_was_applied=applied)
+            for name, sweep_rows in grouped(rows, "sweep").items()
         },
+        "detectors": _detectors_section(folder, rows),
+        "worst_survivors": breakdowns.worst_survivors(counted),
+        "quickest_crashes": breakdowns.quickest_crashes(counted),
+        "errors": [row for row in rows if row["outcome"] == ERROR][:_ERRORS_SHOWN],
+        **_method_section(folder, rows),
     }
 
 
 def write_report(path: Path) -> Path:
-    manifest = read_manifest(folder := Folder(path))
-    (output := REPORT.output(folder.report)).check()
-    training = manifest.training
-    command = functools.partial(findings.command, training=training, databases=manifest.databases)
-    contents = _contents(folder, manifest) | {
-        "manifest": manifest,
-        "training": training,
-        "preset": PRESETS[training.model],
-        "rules": outcomes,
-        "outcomes": OUTCOMES,
+    """Write report.html into the study's folder at `path`, and return the report's path."""
+    folder = Folder(path)
+    manifest = read_manifest(folder)
+    output = REPORT.output(folder.report)
+    output.check()
+    filters: dict[str, Callable[..., str]] = {
+        "of": findings.count_of,
+        "bounds": findings.spell_bounds,
+        "change": findings.spell_change,
+        "outcomes": findings.spell_outcomes,
+        "words": breakdowns.join_words,
+        "command": functools.partial(_train_command, manifest=manifest),
     }
-    write_page(output, REPORT, {"signed": _signed, "command": command}, contents)
+    write_page(output, REPORT, filters, _contents(folder, manifest))
     return folder.report

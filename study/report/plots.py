@@ -1,6 +1,11 @@
-"""Curves of faulty runs beside their healthy twins."""
+"""Draw a faulty run's curves beside those of its healthy twin and its nudged twins.
 
-from collections.abc import Mapping, Sequence
+`run_figure` is the curves.png of `stuckat train`, and `example_figure` is one of the small pictures
+in a study's report.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,88 +18,101 @@ from stuckat.core.reports.plots import FAULTY, HEALTHY, MOST_POINTS, thinned
 from stuckat.study.training.results import Result
 
 _NUDGED = "#9aa3ab"
-_HEADROOM = 100  # a loss is shown up to so many times the healthy one's largest
+# The report draws one legend for all its pictures, in these colours.
+COLOURS = {"faulty": FAULTY, "healthy": HEALTHY, "nudged": _NUDGED}
+_LOG_SCALE_FROM = 3  # An axis is logarithmic if it must reach this many times the twin's peak.
+_HEADROOM = 100  # It is cut off at this many times the twin's peak.
 
 
-def _curve(axes: Axes, result: Result, name: str, **style: Any) -> None:
-    steps, values = result.column("step"), result.column(name)
-    logged = np.asarray(result.curves[name].is_valid())
+def _plot_column(axes: Axes, result: Result, column: str, **style: Any) -> None:
+    steps, values = result.column("step"), result.column(column)
+    logged = np.asarray(result.curves[column].is_valid())
     if logged.any():
         axes.plot(*thinned(steps[logged], values[logged]), linewidth=1, **style)
 
 
-def _along_the_top(axes: Axes, steps: NDArray[Any], marker: str, label: str) -> None:
+def _mark_along_the_top(axes: Axes, steps: NDArray[Any], marker: str, label: str) -> None:
+    """Mark steps whose values cannot be drawn."""
     if len(steps):
-        marks = steps[:: -(-len(steps) // MOST_POINTS)]
+        marks = steps[:: math.ceil(len(steps) / MOST_POINTS)]
         top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
         axes.plot(marks, np.ones(len(marks)), marker, color=FAULTY, label=label, ms=3, **top)
 
 
-def _against_twin(axes: Axes, name: str, clean: Result, faulty: Result | None) -> None:
-    _curve(axes, clean, name, color=HEALTHY, label="clean twin", zorder=3)
+def _plot_against_twin(axes: Axes, column: str, twin: Result, faulty: Result | None) -> None:
+    _plot_column(axes, twin, column, color=HEALTHY, label="healthy twin", zorder=3)
     if faulty is None:
         return
-    _curve(axes, faulty, name, color=FAULTY, label="with the fault")
-    steps, healthy = faulty.column("step"), clean.column(name)
+    _plot_column(axes, faulty, column, color=FAULTY, label="with the fault")
+    steps, healthy = faulty.column("step"), twin.column(column)
     axes.axvline(steps[0], color="black", linestyle=":", linewidth=1, label="the fault starts")
-    healthy = healthy[np.isfinite(healthy)]
-    if len(healthy) and healthy.min() > 0 and axes.get_ylim()[1] > 3 * healthy.max():
-        axes.set_ylim(0.8 * healthy.min(), min(axes.get_ylim()[1], _HEADROOM * healthy.max()))
+    healthy, top = healthy[np.isfinite(healthy)], axes.get_ylim()[1]
+    if len(healthy) and healthy.min() > 0 and top > _LOG_SCALE_FROM * healthy.max():
+        axes.set_ylim(0.8 * healthy.min(), min(top, _HEADROOM * healthy.max()))
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
-    logged, values = np.asarray(faulty.curves[name].is_valid()), faulty.column(name)
+    logged, values = np.asarray(faulty.curves[column].is_valid()), faulty.column(column)
     finite = np.isfinite(values)
-    _along_the_top(axes, steps[logged & ~finite], "x", "not finite")
-    _along_the_top(axes, steps[finite & (values > axes.get_ylim()[1])], "^", "off the scale")
+    _mark_along_the_top(axes, steps[logged & ~finite], "x", "not finite")
+    _mark_along_the_top(axes, steps[finite & (values > axes.get_ylim()[1])], "^", "off the scale")
 
 
-def _distances(axes: Axes, faulty: Result, nudged: Sequence[Result]) -> None:
-    for each in nudged:
-        _curve(axes, each, "distance", color=_NUDGED, label="nudged twins", marker=".", ms=3)
-    _curve(axes, faulty, "distance", color=FAULTY, label="with the fault", marker=".", ms=4)
+def _plot_distances(axes: Axes, faulty: Result, nudged: Sequence[Result]) -> None:
+    for twin in nudged:
+        _plot_column(axes, twin, "distance", color=_NUDGED, label="nudged twins", marker=".", ms=3)
+    _plot_column(axes, faulty, "distance", color=FAULTY, label="with the fault", marker=".", ms=4)
     axes.set_ylim(bottom=0)
 
 
-def _finished(figure: Figure, steps: int) -> Figure:
-    handles: dict[str, Any] = {}
+def _style_axes(figure: Figure, steps: int) -> None:
     for axes in figure.axes:
-        handles |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)
         axes.set_xlim(0, steps)
     figure.supxlabel("step", fontsize=9)
-    figure.legend(
-        handles.values(), handles, loc="outside upper center", ncols=6, frameon=False, fontsize=9
-    )
-    return figure
 
 
-def run_figure(clean: Result, faulty: Result | None, nudged: Sequence[Result]) -> Figure:
+def run_figure(twin: Result, faulty: Result | None, nudged: Sequence[Result]) -> Figure:
+    """Draw a run's loss, gradient norm, perplexity and distance from its twin, with a legend.
+
+    Args:
+        twin: The healthy twin.
+        faulty: The run with the fault, or None to draw only the healthy run.
+        nudged: The nudged twins, whose distances are drawn for comparison.
+    """
     figure = Figure(figsize=(9, 6), layout="constrained")
     panels = figure.subplots(2, 2).ravel()
-    titles = {"loss": "loss", "grad_norm": "gradients' norm", "perplexity": "held-out perplexity"}
-    for axes, (name, title) in zip(panels, titles.items(), strict=False):
-        _against_twin(axes, name, clean, faulty)
+    titles = {"loss": "loss", "grad_norm": "gradient norm", "perplexity": "held-out perplexity"}
+    for axes, (column, title) in zip(panels, titles.items(), strict=False):
+        _plot_against_twin(axes, column, twin, faulty)
         axes.set_title(title, fontsize=10)
     if faulty is None:
         panels[-1].remove()
     else:
-        _distances(panels[-1], faulty, nudged)
+        _plot_distances(panels[-1], faulty, nudged)
         panels[-1].set_title("weights' distance from the twin's, over their norm", fontsize=10)
-    return _finished(figure, len(clean.curves))
+    _style_axes(figure, len(twin.curves))
+    legend = {}  # one line for each label, however many panels have it
+    for axes in figure.axes:
+        lines, labels = axes.get_legend_handles_labels()
+        legend |= dict(zip(labels, lines, strict=True))
+    figure.legend(
+        legend.values(), legend, loc="outside upper center", ncols=6, frameon=False, fontsize=9
+    )
+    return figure
 
 
-def examples_figure(runs: Mapping[str, tuple[Result, Result, Sequence[Result]]]) -> Figure:
-    """Draw a column for each run, from its title, clean twin, own result and nudged twins."""
-    figure = Figure(figsize=(1 + 3 * max(len(runs), 2), 4.4), layout="constrained")
-    panels = figure.subplots(2, len(runs), squeeze=False, sharex=True)
-    for (loss, distance), (title, (clean, faulty, nudged)) in zip(
-        panels.T, runs.items(), strict=True
-    ):
-        _against_twin(loss, "loss", clean, faulty)
-        _distances(distance, faulty, nudged)
-        loss.set_title(title, fontsize=9, parse_math=False)
-    panels[0, 0].set_ylabel("loss", fontsize=9)
-    panels[1, 0].set_ylabel("weights' distance", fontsize=9)
-    return _finished(figure, len(clean.curves))
+def example_figure(twin: Result, faulty: Result, nudged: Sequence[Result]) -> Figure:
+    """Draw a run's loss above its distance from its twin, narrow enough for a phone's screen.
+
+    The arguments are those of `run_figure`. The figure has no title and no legend.
+    """
+    figure = Figure(figsize=(3.3, 3.2), layout="constrained")
+    loss, distance = figure.subplots(2, sharex=True, height_ratios=[3, 2])
+    _plot_against_twin(loss, "loss", twin, faulty)
+    _plot_distances(distance, faulty, nudged)
+    loss.set_ylabel("loss", fontsize=9)
+    distance.set_ylabel("distance", fontsize=9)
+    _style_axes(figure, len(twin.curves))
+    return figure

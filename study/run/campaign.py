@@ -1,4 +1,9 @@
-"""Running or resuming a study: what identifies it, and its runs from the plan to the tables."""
+"""Start or resume a study, and take it from its spec to its tables.
+
+`stuckat study run` calls `run_study`. It plans the runs, works out the study's identity, locks the
+folder, has `dispatch` train whatever is missing, and has `analysis.table` write the tables. The
+identity holds all that the results depend on, and a folder with another identity is not resumed.
+"""
 
 import dataclasses
 import json
@@ -19,40 +24,45 @@ from stuckat.signatures_db.storage.record import UnitRecord
 from stuckat.study.analysis.table import planned_table, write_tables
 from stuckat.study.run.dispatch import Dispatcher
 from stuckat.study.spec.plan import Run, plan
-from stuckat.study.spec.reading import Spec, within
+from stuckat.study.spec.reading import Spec, errors_located_at
 from stuckat.study.spec.settings import ALL, Conditions
 from stuckat.study.spec.sources import source_digest
-from stuckat.study.storage.folder import RECIPE_KEY, Folder, Manifest, claimed, write_manifest
-from stuckat.study.storage.stored import Stored
+from stuckat.study.storage.folder import RECIPE_KEY, Folder, Manifest, locked_folder, write_manifest
+from stuckat.study.storage.store import ResultStore
 from stuckat.study.training.job import Job
 from stuckat.study.training.text import write_windows
 
-# Raise it when a release would give other results for the same spec, so that none are mixed.
+# The recipe numbers the way in which stuckat computes results. Raise it when a release would give
+# other results for the same spec, so that a resumed study never mixes old and new ones.
 RECIPE = 2
 
 
 def _revisions_of(faults: Iterable[str], db: Database) -> list[UnitRecord]:
-    """Give the revisions of units that some faults lie in, as far as the databases have them."""
+    """Return the unit revisions that some fault IDs lie in, leaving out any that no database has."""
     records = {record.name: record for record in bundled_records()} | dict(records_of(db))
     names = {fault.strip().lower().rsplit(".", 2)[0] for fault in faults}  # UNIT.REVISION.SITE.saN
-    found = [record for name, record in records.items() if name.lower() in names]
-    return sorted(found, key=lambda record: (record.info["unit"], record.name))
+    revisions = [record for name, record in records.items() if name.lower() in names]
+    return sorted(revisions, key=lambda record: (record.info["unit"], record.name))
 
 
 def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -> int:
-    """Give the oldest recipe that has today's results for a study, so that it can be resumed.
+    """Return the oldest recipe that gives the same results for this study as the present one.
 
-    Since recipe 2 the checks see replayed faults; the cast to FP8 takes Inf to the largest finite
-    value; and faults reach an optimizer's matmuls and a mixture's experts, which only a user's own
-    function has. A systolic fault may carry a sum from tile to tile, or add while its array
-    idles, in exact mode and in the chains of replay. And exact mode does not count the rounding of
-    a unit's operands as an error.
+    A study that no change has affected thus keeps its identity, and can still be resumed.
+    Recipe 2 differs from recipe 1 in these ways:
+
+    - The detectors' checks see replayed faults.
+    - The cast to FP8 turns Inf into the largest finite value.
+    - Faults reach an optimizer's matmuls and a mixture's experts. Only a user's function has those.
+    - A systolic fault may carry a sum from tile to tile, or add while its array is idle, both in
+      exact mode and in replayed chains.
+    - Exact mode does not count the rounding of a unit's operands as an error.
     """
     modes = planned["mode"].drop_null().to_pylist()
     replays = any(mode.startswith("replay") for mode in modes)
     runs_gates = not all(mode.startswith("replay") for mode in modes)
     for info in (record.info for record in revisions):
-        rounds_operands = info["result_format"] == "fp32" != info["format"]
+        rounds_operands = info["result_format"] == "fp32" and info["format"] != "fp32"
         if info["family"] == "systolic" or (runs_gates and rounds_operands):
             return RECIPE
     formats = {*planned["format"].to_pylist(), *(record.info["format"] for record in revisions)}
@@ -60,28 +70,34 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
     return RECIPE if spec.training.function or (spec.detect and replays) or casts_to_fp8 else 1
 
 
-def manifest_of(spec: Spec, planned: pa.Table, db: Database, databases: Sequence[Path]) -> Manifest:
+def _manifest_of(
+    spec: Spec, planned: pa.Table, db: Database, databases: Sequence[Path]
+) -> Manifest:
     training, revisions = spec.training, _revisions_of(planned["fault"].to_pylist(), db)
     identity: dict[str, Any] = training.in_use() | {
         "function" if training.function else "text": source_digest(training),
-        "sweeps": digest(*(json.dumps(each.to_pylist()) for each in planned.columns)),
+        "sweeps": digest(*(json.dumps(column.to_pylist()) for column in planned.columns)),
         "database": digest(*(str(record.info["stimulus_digest"]) for record in revisions)),
         "[detect]": spec.detect and dataclasses.asdict(spec.detect),
         RECIPE_KEY: _recipe_of(spec, planned, revisions),
     }
-    del identity["twins"]  # no run depends on them, and all are judged again at the end
+    # The number of nudged twins may change: no run depends on it, and all are judged at the end.
+    del identity["twins"]
     return Manifest(
         title=spec.title,
         training=training,
         detect=spec.detect,
-        databases=[str(each) for each in databases],
-        sweeps={each.name: each.in_words() for each in spec.sweeps},
+        databases=[str(database) for database in databases],
+        sweeps={sweep.name: sweep.description() for sweep in spec.sweeps},
         identity=identity,
     )
 
 
-def _as_first_sampled(db: Database, spec: Spec, folder: Folder) -> Database:
-    """Make current again the revisions that a stored study drew from, so it keeps its faults."""
+def _with_original_revisions(db: Database, spec: Spec, folder: Folder) -> Database:
+    """Return `db` with the revisions that a stored study sampled from marked as current again.
+
+    The plan then draws the same faults, even if their unit has had a new revision since.
+    """
     if not (folder.plan.exists() and any(folder.path.glob("*/**/*.parquet"))):
         return db
     sampled = {sweep.name for sweep in spec.sweeps if sweep.sample}
@@ -99,51 +115,74 @@ def _as_first_sampled(db: Database, spec: Spec, folder: Folder) -> Database:
 
 
 def checked_plan(spec: Spec, db: Database) -> list[Run]:
+    """List a spec's runs as `plan` does, and check that GPT-2 has the layers that they name."""
     runs = plan(spec, db)
-    layers = {(each.conditions.layer, each.conditions.replays) for each in runs}
-    if not spec.training.function and (named := sorted(e for e in layers if e[0] != ALL)):
+    layers = {(run.conditions.layer, run.conditions.replays) for run in runs}
+    named_layers = sorted((layer, replays) for layer, replays in layers if layer != ALL)
+    if named_layers and not spec.training.function:
         from stuckat.study.training.gpt2 import check_layer
 
-        with within(spec.path):
-            for layer, replays in named:
+        with errors_located_at(spec.path):
+            for layer, replays in named_layers:
                 check_layer(spec.training, layer, replays=replays)
     return runs
 
 
-def _clean_jobs(folder: Folder, runs: Sequence[Run], shared: dict[str, Any]) -> dict[str, Job]:
-    by_format = defaultdict(list)
+def _twin_jobs(folder: Folder, manifest: Manifest, runs: Sequence[Run]) -> dict[str, Job]:
+    """Make the healthy twin's job for each format. It saves a checkpoint at each fault's start."""
+    runs_by_format = defaultdict(list)
     for run in runs:
-        by_format[run.conditions.format].append(run.conditions)
-    return {
-        fmt: Job(
-            conditions=Conditions(format=fmt, nan_check=all(each.nan_check for each in own)),
-            twin=folder.drafts,  # a worker takes the folder of its own kind of machine instead
-            saves=tuple(sorted({each.start for each in own})),
-            **shared,
+        runs_by_format[run.conditions.format].append(run)
+    launch_id, jobs = secrets.token_hex(8), {}
+    for fmt, format_runs in runs_by_format.items():
+        nan_check = all(run.conditions.nan_check for run in format_runs)
+        jobs[fmt] = Job(
+            training=manifest.training,
+            conditions=Conditions(format=fmt, nan_check=nan_check),
+            text=folder.text,
+            checkpoint_folder=folder.drafts,  # A worker puts in the folder of its kind of machine.
+            checkpoint_steps=tuple(sorted({run.conditions.start for run in format_runs})),
+            logs_detectors=manifest.detect is not None,
+            databases=tuple(map(Path, manifest.databases)),
+            function_digest=manifest.identity.get("function"),
+            launch_id=launch_id,
         )
-        for fmt, own in by_format.items()
-    }
+    return jobs
 
 
 def run_study(
     spec: Spec, out: Path, *, databases: Sequence[Path], jobs: int, scheduler: str | None
 ) -> pa.Table:
-    """Do the runs that have no result in `out`, or that ended in an error. Give the table."""
+    """Train the runs that have no result yet or ended in an error, and write the study's tables.
+
+    Args:
+        spec: The study.
+        out: Its folder, which is new or holds earlier results of the same study.
+        databases: The folders of the user's databases, which are searched beside the bundled one.
+        jobs: The number of local worker processes.
+        scheduler: The address of a Dask scheduler to use instead, or None.
+
+    Returns:
+        The table of runs, with the schema `RUNS`.
+
+    Raises:
+        StudyError: The folder holds a different study or is in use, or a healthy run failed or did
+            not repeat its twin.
+    """
     training, folder = spec.training, Folder(out.resolve())
-    databases = tuple(each.resolve() for each in databases)
-    db = _as_first_sampled(open_all(databases), spec, folder)
+    databases = tuple(database.resolve() for database in databases)
+    db = _with_original_revisions(open_all(databases), spec, folder)
     runs = checked_plan(spec, db)
     planned = planned_table(runs, training)
-    manifest = manifest_of(spec, planned, db, databases)
-    shared = {"training": training, "text": folder.text, "databases": databases}
-    shared |= {"source": manifest.identity.get("function"), "launch": secrets.token_hex(8)}
-    cleans = _clean_jobs(folder, runs, shared | {"watched": spec.detect is not None})
-    with open_workers(jobs, scheduler) as workers, claimed(folder, manifest):
+    manifest = _manifest_of(spec, planned, db, databases)
+    twin_jobs = _twin_jobs(folder, manifest, runs)
+    with open_workers(jobs, scheduler) as workers, locked_folder(folder, manifest):
         write_runs(folder.plan, planned)
-        stored = Stored(folder, manifest, runs)
-        if done := len(runs) - len(stored.left):
+        store = ResultStore(folder, manifest, runs)
+        if done := len(runs) - len(store.pending):
             say(f"{done:,} of {len(runs):,} runs are already in {out}")
-        if (dispatcher := Dispatcher(workers, stored, cleans, runs)).is_needed():
+        dispatcher = Dispatcher(workers, store, twin_jobs, runs)
+        if dispatcher.is_needed():
             if not training.function and not folder.text.exists():
                 write_windows(training, folder.text)
             dispatcher.run()

@@ -1,8 +1,9 @@
-"""Handing a study's runs to workers, whose kinds of machine are learnt from their replies.
+"""Hand a study's jobs to the workers, and check and store the results that they send back.
 
-The work goes in rounds. A kind of machine first trains the clean twins, and then the other healthy
-runs of its sets. Faulty runs go to any worker once all known kinds are ready. A worker of a new
-kind hands its tasks back untouched, and the next rounds make it ready too.
+A worker's kind of machine is known only from its replies, so the work goes in rounds. Each known
+kind first trains the healthy twins, and then the other healthy runs that its sets of twins lack.
+Once all known kinds are ready, the faulty runs go to any worker. A worker of a new kind hands its
+tasks back untrained, and the next rounds make that kind ready too. `campaign` starts all this.
 """
 
 import dataclasses
@@ -24,35 +25,57 @@ from stuckat.study.run import twins
 from stuckat.study.run.twin_sets import TwinSets
 from stuckat.study.run.worker import Reply, Task, work
 from stuckat.study.spec.plan import Run
-from stuckat.study.storage.stored import Stored
+from stuckat.study.storage.store import ResultStore
 from stuckat.study.training.job import Job
 from stuckat.study.training.results import Result
 
-_MOST_ABANDONED = 3  # times that one healthy run may lose all the workers that could do it
+# A job is tried again at most this often after all the workers that could train it have gone.
+_MAX_RETRIES = 3
 
 
 @dataclass(frozen=True, slots=True)
-class _Order:
+class _Assignment:
+    """A task, with the function that checks and stores its reply."""
+
     task: Task
-    take: Callable[[Reply | Lost], None]  # checks and stores what comes of it
+    on_reply: Callable[[Reply | Lost], None]
 
 
 class Dispatcher:
+    """Trains whatever a study's folder still lacks.
+
+    Args:
+        workers: Local processes, or a Dask cluster.
+        store: The study's results, to which the new ones are added.
+        twin_jobs: By format, the job of the healthy twin.
+        runs: All the planned runs.
+    """
+
     def __init__(
-        self, workers: Workers, stored: Stored, cleans: Mapping[str, Job], runs: Sequence[Run]
+        self,
+        workers: Workers,
+        store: ResultStore,
+        twin_jobs: Mapping[str, Job],
+        runs: Sequence[Run],
     ) -> None:
-        self._workers, self._stored, self._cleans = workers, stored, cleans
-        self._folder, self._sets = stored.folder, TwinSets(stored, cleans, runs)
-        self._kinds: dict[str, str] = {}  # by worker
-        self._apart: set[int] = set()  # the runs of pairs that were lost; one of two may be sound
-        self._abandoned: Counter[Job] = Counter()
+        self._workers, self._store, self._twin_jobs = workers, store, twin_jobs
+        self._folder, self._sets = store.folder, TwinSets(store, twin_jobs, runs)
+        self._kind_of_worker: dict[str, str] = {}
+        # If a worker dies on a pair of runs, each is tried again alone, since one may be innocent.
+        self._unpaired_runs: set[int] = set()
+        self._retries: Counter[Job] = Counter()
 
     def is_needed(self) -> bool:
-        """A finished study of a user's function is proved too: its table may be of older code."""
-        own = self._stored.manifest.training.function
-        return bool(own or self._stored.left or self._sets.incomplete())
+        """Tell whether there is anything to train.
+
+        With a user's function there always is. Even a finished study trains its healthy twins
+        again, to show that its table still belongs to the present code.
+        """
+        function = self._store.manifest.training.function
+        return bool(function or self._store.pending or self._sets.incomplete())
 
     def run(self) -> None:
+        """Train until every run has a result and every set of twins in use is complete."""
         try:
             while self._next_round():
                 pass
@@ -66,139 +89,163 @@ class Dispatcher:
             )
 
     def _next_round(self) -> bool:
-        if not self._kinds:
-            return self._meet_another_worker()
-        if orders := self._clean_twins():
-            self._do("clean twins", orders)
-        elif orders := self._healthy_runs():
-            self._do("nudged twins and other healthy runs", orders)
+        """Do the most urgent kind of work. Return False once nothing more can be done."""
+        if not self._kind_of_worker:
+            return self._find_another_worker()
+        if assignments := self._healthy_twins():
+            self._dispatch("healthy twins", assignments)
+        elif assignments := self._reference_runs():
+            self._dispatch("nudged twins and other healthy runs", assignments)
         else:
             self._sets.check_new_sets()
-            if not self._stored.left:
-                return bool(self._sets.incomplete()) and self._meet_another_worker()
-            self._do("faulty runs", self._faulty_runs())
+            if not self._store.pending:
+                return bool(self._sets.incomplete()) and self._find_another_worker()
+            self._dispatch("faulty runs", self._faulty_runs())
         return True
 
-    def _meet_another_worker(self) -> bool:
-        task = Task(clean=next(iter(self._cleans.values())))
-        [(_, reply)] = self._workers.run(work, [task], [set(self._kinds)])
+    def _find_another_worker(self) -> bool:
+        """Ask a worker that is not known yet for its kind. Return False if there is none."""
+        task = Task(twin_job=next(iter(self._twin_jobs.values())))
+        [(_, reply)] = self._workers.run(work, [task], [set(self._kind_of_worker)])
         if reply is NO_WORKER:
             return False
         if isinstance(reply, Lost):
             raise StudyError(f"the study could not begin: {reply.reason}")
-        self._kinds[reply.worker] = reply.kind
+        self._kind_of_worker[reply.worker] = reply.kind
         return True
 
-    def _do(self, title: str, orders: Sequence[_Order]) -> None:
-        tasks = [order.task for order in orders]
-        sizes = [task.clean.training.steps - task.jobs[0].conditions.start for task in tasks]
-        avoid = [
-            {worker for worker, kind in self._kinds.items() if kind not in task.checkpoints}
+    def _dispatch(self, title: str, assignments: Sequence[_Assignment]) -> None:
+        """Send out one round of tasks under a progress bar, and handle each reply as it comes."""
+        tasks = [assignment.task for assignment in assignments]
+        steps = [task.twin_job.training.steps - task.jobs[0].conditions.start for task in tasks]
+        unsuitable_workers = [
+            {name for name, kind in self._kind_of_worker.items() if kind not in task.checkpoints}
             for task in tasks
         ]
-        gone: set[str] = set()
-        count = sum(len(task.jobs) for task in tasks)
-        with progress(f"{title} ({count:,})", sum(sizes)) as advance:
-            for index, reply in self._workers.run(work, tasks, avoid):
+        gone_kinds: set[str] = set()
+        job_count = sum(len(task.jobs) for task in tasks)
+        with progress(f"{title} ({job_count:,})", sum(steps)) as advance:
+            for index, reply in self._workers.run(work, tasks, unsuitable_workers):
                 job = tasks[index].jobs[0]
                 if isinstance(reply, Reply):
-                    self._kinds[reply.worker] = reply.kind
-                    self._stored.check_code(reply.code)
-                if reply is NO_WORKER and self._abandoned[job] < _MOST_ABANDONED:
-                    self._abandoned[job] += 1
-                    gone |= set(tasks[index].checkpoints)
+                    self._kind_of_worker[reply.worker] = reply.kind
+                    self._store.check_code(reply.module_digests)
+                if reply is NO_WORKER and self._retries[job] < _MAX_RETRIES:
+                    self._retries[job] += 1
+                    gone_kinds |= set(tasks[index].checkpoints)
                 elif isinstance(reply, Lost) or reply.results:
-                    orders[index].take(reply)
-                    advance(sizes[index])
-        self._kinds = {worker: kind for worker, kind in self._kinds.items() if kind not in gone}
-
-    def _checkpoints(self, fmt: str, name: str | None = None) -> dict[str, Path]:
-        """Give the checkpoints of each kind of machine that has joined a set, or any set."""
-        joined, present = self._sets.joined[fmt], set(self._kinds.values())
-        return {
-            kind: self._folder.of_twins(own).weights(fmt)
-            for kind, own in joined.items()
-            if kind in present and name in (None, own)
+                    assignments[index].on_reply(reply)
+                    advance(steps[index])
+        self._kind_of_worker = {
+            name: kind for name, kind in self._kind_of_worker.items() if kind not in gone_kinds
         }
 
-    def _clean_twins(self) -> list[_Order]:
-        orders = []
-        for kind in dict.fromkeys(self._kinds.values()):
-            for fmt, clean in self._cleans.items():
-                if kind not in self._sets.joined[fmt]:
-                    (draft := self._folder.drafts / secrets.token_hex(8)).mkdir(parents=True)
-                    tries = bool(clean.training.function) and fmt in self._sets.with_nan_check
-                    task = Task(
-                        clean=clean, jobs=(clean,), checkpoints={kind: draft}, tries_nan_check=tries
-                    )
-                    orders.append(_Order(task, functools.partial(self._take_twin, clean, draft)))
-        return orders
+    def _checkpoints(self, fmt: str, set_name: str | None = None) -> dict[str, Path]:
+        """Map each kind of machine that is present to the checkpoints of the set that it joined.
 
-    def _take_twin(self, clean: Job, draft: Path, reply: Reply | Lost) -> None:
-        result = _sound_result(clean, reply)
+        With a `set_name`, only the kinds that joined that set are included.
+        """
+        present_kinds = set(self._kind_of_worker.values())
+        return {
+            kind: self._folder.for_twin_set(name).checkpoints(fmt)
+            for kind, name in self._sets.joined[fmt].items()
+            if kind in present_kinds and set_name in (None, name)
+        }
+
+    def _healthy_twins(self) -> list[_Assignment]:
+        """Assign each format's healthy twin to each kind of machine that has not trained it."""
+        assignments = []
+        for kind in dict.fromkeys(self._kind_of_worker.values()):
+            for fmt, twin_job in self._twin_jobs.items():
+                if kind in self._sets.joined[fmt]:
+                    continue
+                draft = self._folder.drafts / secrets.token_hex(8)
+                draft.mkdir(parents=True)
+                needs_nan_check = fmt in self._sets.formats_with_nan_check
+                task = Task(
+                    twin_job=twin_job,
+                    jobs=(twin_job,),
+                    checkpoints={kind: draft},
+                    tests_nan_check=bool(twin_job.training.function) and needs_nan_check,
+                )
+                on_reply = functools.partial(self._on_healthy_twin, twin_job, draft)
+                assignments.append(_Assignment(task, on_reply))
+        return assignments
+
+    def _on_healthy_twin(self, twin_job: Job, draft: Path, reply: Reply | Lost) -> None:
+        result = _healthy_result(twin_job, reply)
         assert isinstance(reply, Reply)
         assert reply.spot_check
         if reply.ignores_nan_check:
             raise StudyError(twins.IGNORED_NAN_CHECK)
-        self._sets.join(reply.kind, clean.conditions.format, result, reply.spot_check, draft)
+        self._sets.join(reply.kind, twin_job.conditions.format, result, reply.spot_check, draft)
         shutil.rmtree(draft, ignore_errors=True)
 
-    def _healthy_runs(self) -> list[_Order]:
-        orders = []
-        for fmt, clean in self._cleans.items():
+    def _reference_runs(self) -> list[_Assignment]:
+        """Assign the nudged twins, control runs and clean runs that the needed sets lack."""
+        assignments = []
+        for fmt, twin_job in self._twin_jobs.items():
             for name in dict.fromkeys(self._sets.joined[fmt].values()):
                 checkpoints = self._checkpoints(fmt, name)
-                if checkpoints and (self._stored.left or name in self._stored.kinds[fmt]):
-                    orders += [
-                        _Order(
-                            Task(clean=clean, jobs=(job,), checkpoints=checkpoints),
-                            functools.partial(self._take_healthy, name, path, job),
-                        )
-                        for path, job in self._sets.missing(fmt, name).items()
-                    ]
-        return orders
+                if checkpoints and (self._store.pending or name in self._store.sets_in_use[fmt]):
+                    for path, job in self._sets.missing(fmt, name).items():
+                        task = Task(twin_job=twin_job, jobs=(job,), checkpoints=checkpoints)
+                        on_reply = functools.partial(self._on_reference_run, name, path, job)
+                        assignments.append(_Assignment(task, on_reply))
+        return assignments
 
-    def _take_healthy(self, name: str, path: Path, job: Job, reply: Reply | Lost) -> None:
-        result, fmt = _sound_result(job, reply), job.conditions.format
+    def _on_reference_run(self, set_name: str, path: Path, job: Job, reply: Reply | Lost) -> None:
+        result, fmt = _healthy_result(job, reply), job.conditions.format
         assert isinstance(reply, Reply)
         assert reply.spot_check
-        self._sets.check_spot(fmt, name, reply.spot_check)
-        self._sets.check_against_twin(fmt, name, job, result)
-        self._stored.write(path, dataclasses.replace(result, kind=reply.kind, twins=name))
+        self._sets.verify_spot_check(fmt, set_name, reply.spot_check)
+        self._sets.check_against_twin(fmt, set_name, job, result)
+        self._store.write(path, dataclasses.replace(result, kind=reply.kind, twins=set_name))
 
-    def _faulty_runs(self) -> list[_Order]:
-        """Pair the runs that differ only in the NaN check. Shuffle them, so that those that have
-        ended are a fair sample, and the time left can be told."""
+    def _faulty_runs(self) -> list[_Assignment]:
+        """Assign the pending runs. Two that differ only in the NaN check share a task.
+
+        The tasks are shuffled, so that the runs that have ended at any moment are a fair sample,
+        and the progress bar can estimate the time that is left.
+        """
+        pending = sorted(self._store.pending.values(), key=lambda run: not run.conditions.nan_check)
         pairs: dict[object, list[Run]] = defaultdict(list)
-        for run in sorted(self._stored.left.values(), key=lambda run: not run.conditions.nan_check):
+        for run in pending:
             key = run.sweep, run.draw, dataclasses.replace(run.conditions, nan_check=False)
-            pairs[run.number if run.number in self._apart else key].append(run)
-        orders, checkpoints = [], {fmt: self._checkpoints(fmt) for fmt in self._cleans}
+            pairs[run.number if run.number in self._unpaired_runs else key].append(run)
+        checkpoints = {fmt: self._checkpoints(fmt) for fmt in self._twin_jobs}
+        assignments = []
         for runs in pairs.values():
-            clean = self._cleans[fmt := runs[0].conditions.format]
-            jobs = [dataclasses.replace(clean, conditions=r.conditions, saves=None) for r in runs]
-            task = Task(clean=clean, jobs=tuple(jobs), checkpoints=checkpoints[fmt])
-            orders.append(_Order(task, functools.partial(self._take_faulty, runs)))
-        return [orders[index] for index in np.argsort(random_words(0, "order", len(orders)))]
+            fmt = runs[0].conditions.format
+            twin_job = self._twin_jobs[fmt]
+            jobs = tuple(
+                dataclasses.replace(twin_job, conditions=run.conditions, checkpoint_steps=None)
+                for run in runs
+            )
+            task = Task(twin_job=twin_job, jobs=jobs, checkpoints=checkpoints[fmt])
+            assignments.append(_Assignment(task, functools.partial(self._on_faulty_runs, runs)))
+        order = np.argsort(random_words(0, "order", len(assignments)))
+        return [assignments[index] for index in order]
 
-    def _take_faulty(self, runs: Sequence[Run], reply: Reply | Lost) -> None:
+    def _on_faulty_runs(self, runs: Sequence[Run], reply: Reply | Lost) -> None:
         if isinstance(reply, Lost):
             if len(runs) == 1:
-                self._stored.write_run(runs[0], Result(error=reply.reason))
-            self._apart |= {run.number for run in runs}
+                self._store.write_run(runs[0], Result(error=reply.reason))
+            self._unpaired_runs |= {run.number for run in runs}
             return
         fmt, results = runs[0].conditions.format, reply.results
         name = self._sets.joined[fmt][reply.kind]
-        if reply.spot_check and reply.spot_check.error:  # so the runs are not known to be sound
+        if reply.spot_check and reply.spot_check.error:
+            # Without a spot check the runs cannot be trusted, so they get its error.
             results = (reply.spot_check,) * len(runs)
         elif reply.spot_check:
-            self._sets.check_spot(fmt, name, reply.spot_check)
+            self._sets.verify_spot_check(fmt, name, reply.spot_check)
         for run, result in zip(runs, results, strict=True):
-            self._stored.write_run(run, dataclasses.replace(result, kind=reply.kind, twins=name))
+            self._store.write_run(run, dataclasses.replace(result, kind=reply.kind, twins=name))
 
 
-def _sound_result(job: Job, reply: Reply | Lost) -> Result:
-    """Give a healthy run's result, or refuse it if it or its spot check failed."""
+def _healthy_result(job: Job, reply: Reply | Lost) -> Result:
+    """Return a healthy job's result, or stop the study if the job or its spot check failed."""
     if isinstance(reply, Lost):
         result = Result(error=reply.reason)
     elif reply.spot_check and reply.spot_check.error:

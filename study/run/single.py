@@ -1,7 +1,11 @@
-"""One run and its twins, in this process, or in step with the other ranks of torchrun."""
+"""Train one run and its twins in this process, for `stuckat train`.
+
+The healthy twin trains first, then the faulty run from the twin's checkpoint, and then the nudged
+twins. Under torchrun, every rank does all of this in step with the others. `single_files` writes
+the results.
+"""
 
 import contextlib
-import dataclasses
 import gc
 import os
 from collections.abc import Iterator
@@ -16,7 +20,7 @@ from stuckat.core.files.atomic import scratch_folder
 from stuckat.core.workers.progress import progress
 from stuckat.core.workers.ranks import rank_and_world, start_process_group
 from stuckat.injector.site import FaultSite
-from stuckat.study.analysis.outcomes import judge, yardstick_of
+from stuckat.study.analysis.outcomes import judge, noise_thresholds
 from stuckat.study.run import twins
 from stuckat.study.run.worker import reads_nan_check, train
 from stuckat.study.spec.settings import Conditions, Training
@@ -27,28 +31,39 @@ from stuckat.study.training.text import write_windows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Single:
-    clean: Result
+class SingleRun:
+    """The results of `stuckat train`.
+
+    Attributes:
+        twin: The healthy run.
+        faulty: The run with the fault, from the fault's start, or None if there was no fault.
+        nudged: The nudged twins, which are trained only if there is a fault.
+    """
+
+    twin: Result
     faulty: Result | None = None
     nudged: tuple[Result, ...] = ()
 
     def verdict(self) -> dict[str, Any]:
-        own = {"clean_perplexity": self.clean.last("perplexity"), "machine": self.clean.machine}
+        """Return what the command prints: the outcome and its figures, or just the perplexity."""
+        perplexity, machine = self.twin.last("perplexity"), self.twin.machine
         if self.faulty is None:
-            return {"perplexity": own["clean_perplexity"], "machine": own["machine"]}
-        return judge(self.faulty, yardstick_of(self.clean, self.nudged)) | own
+            return {"perplexity": perplexity, "machine": machine}
+        verdict = judge(self.faulty, noise_thresholds(self.twin, self.nudged))
+        return verdict | {"clean_perplexity": perplexity, "machine": machine}
 
     def log(self) -> pa.Table:
-        """Give the whole run, whose steps before the fault's start are the twin's."""
+        """Return a row for each step from 0. Those before the fault's start are the twin's."""
         if self.faulty is None:
-            return self.clean.curves
-        before = self.clean.curves.slice(0, int(self.faulty.column("step")[0]))
+            return self.twin.curves
+        before = self.twin.curves.slice(0, int(self.faulty.column("step")[0]))
         whole = pa.concat_tables([before, self.faulty.curves])
-        return whole.append_column("clean_loss", self.clean.curves["loss"][: len(whole)])
+        return whole.append_column("clean_loss", self.twin.curves["loss"][: len(whole)])
 
 
 @contextlib.contextmanager
-def _ranks(training: Training) -> Iterator[None]:
+def _process_group(training: Training) -> Iterator[None]:
+    """Start torch's process group under torchrun, and shut it down on leaving."""
     device = device_for(training.device)
     if "RANK" not in os.environ or rank_and_world()[1] == 1:
         yield
@@ -56,14 +71,16 @@ def _ranks(training: Training) -> Iterator[None]:
     start_process_group(device)
     try:
         yield
-        # A group that is still in use at exit aborts the process, and a DDP model is in a cycle.
+        # A group that is still in use at exit aborts the process. A DDP model uses the group, and
+        # lies in a reference cycle, so only the garbage collector frees it.
         torch.distributed.barrier()
         gc.collect()
     finally:
         torch.distributed.destroy_process_group()
 
 
-def _check(training: Training, site: FaultSite) -> None:
+def _check_site(training: Training, site: FaultSite) -> None:
+    """Refuse a fault whose start, rank or layer this training does not have."""
     if site.start >= training.steps:
         raise OptionError(f"start is {site.start}, and the last step is {training.steps - 1}")
     if site.rank >= (world := rank_and_world()[1]):
@@ -75,13 +92,23 @@ def _check(training: Training, site: FaultSite) -> None:
             check_layer(training, layer, replays=site.mode == "replay")
 
 
-def train_once(training: Training, fmt: str, nan_check: bool, site: FaultSite | None) -> Single:
-    """Every rank keeps its own copy of the twin, so they need no shared folder."""
+def train_once(training: Training, fmt: str, nan_check: bool, site: FaultSite | None) -> SingleRun:
+    """Train one run, with its twins if it has a fault.
+
+    Every rank keeps its own copy of the twin's checkpoints, so the ranks need no shared folder.
+
+    Args:
+        training: What to train.
+        fmt: The number format to emulate.
+        nan_check: Whether to skip an update whose loss or gradients are not finite.
+        site: The fault, or None to train one healthy run.
+    """
     if site:
-        _check(training, site)
+        _check_site(training, site)
 
     def run(title: str, job: Job, site: FaultSite | None = None) -> Result:
-        if rank_and_world()[0]:
+        rank, _ = rank_and_world()
+        if rank > 0:  # Only rank 0 shows a progress bar.
             result = train(job, site)
         else:
             with progress(title, training.steps - job.conditions.start) as advance:
@@ -90,28 +117,28 @@ def train_once(training: Training, fmt: str, nan_check: bool, site: FaultSite | 
             twins.check_healthy(job, result)
         return result
 
-    with _ranks(training), scratch_folder() as scratch:
+    with _process_group(training), scratch_folder() as scratch:
         job = Job(
             training=training,
             conditions=Conditions(format=fmt, nan_check=nan_check),
             text=scratch / "text.npy",
-            twin=scratch,
-            saves=(site.start,) if site else (),
+            checkpoint_folder=scratch,
+            checkpoint_steps=(site.start,) if site else (),
         )
         if not training.function:
             write_windows(training, job.text)
-        single = Single(clean=run("clean twin" if site else "training", job))
+        twin = run("healthy twin" if site else "training", job)
         if training.function and nan_check and not reads_nan_check(job):
             raise OptionError(twins.IGNORED_NAN_CHECK)
         if site is None:
-            return single
-        resumed = twins.resumed(job, site.start, None)
+            return SingleRun(twin=twin)
+        resumed = twins.resumed_job(job, site.start, None)
         if training.function:
             control = run("resuming without the fault", resumed)
-            twins.check_control(control, single.clean)
+            twins.check_control(control, twin)
         faulty = run("with the fault", resumed, site)
-        nudged = [
-            run(f"nudged twin {at + 1} of {training.twins}", twins.resumed(job, site.start, at))
-            for at in range(training.twins)
-        ]
-        return dataclasses.replace(single, faulty=faulty, nudged=tuple(nudged))
+        nudged = []
+        for seed in range(training.twins):
+            title = f"nudged twin {seed + 1} of {training.twins}"
+            nudged.append(run(title, twins.resumed_job(job, site.start, seed)))
+        return SingleRun(twin=twin, faulty=faulty, nudged=tuple(nudged))

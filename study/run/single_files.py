@@ -1,4 +1,8 @@
-"""The files of `stuckat train --out`: result.json, log.csv and curves.png."""
+"""Write the files of `stuckat train --out`: result.json, log.csv and curves.png.
+
+An existing file is replaced only if its contents show that `stuckat train` wrote it, or with
+`--force`. The command checks this before it trains, and again before it writes.
+"""
 
 import json
 import struct
@@ -9,13 +13,14 @@ from stuckat.core.files.atomic import check_folder
 from stuckat.core.files.outputs import Kind, Output, csv_header, head
 from stuckat.core.reports.plots import save_picture, was_drawn_by
 from stuckat.signatures_db.export.tables import as_json, write_table
-from stuckat.study.training.results import CURVES, WATCHED, without_unwatched
+from stuckat.study.training.results import CURVES, DETECTOR_COLUMNS, without_empty_detector_columns
 
 if TYPE_CHECKING:
-    from stuckat.study.run.single import Single
+    from stuckat.study.run.single import SingleRun
 
 _COMMAND, _KIND, _VERSION = "stuckat train", "training result", 1
 _RESULT_FILE = "result.json"
+# The first release did not name the command in its PNG, which has these bytes in its header.
 _UNTAGGED_PICTURE = b"IHDR" + struct.pack(">II", 990, 660), b"tEXtSoftware\0Matplotlib"
 
 
@@ -25,39 +30,39 @@ def _is_result(path: Path) -> bool:
 
 
 def _is_log(path: Path) -> bool:
-    optional = {*WATCHED, "clean_loss"}
-    always = [name for name in CURVES.names if name not in optional]
-    return [name for name in csv_header(path) if name not in optional] == always
+    optional = {*DETECTOR_COLUMNS, "clean_loss"}
+    required = [name for name in CURVES.names if name not in optional]
+    return [name for name in csv_header(path) if name not in optional] == required
 
 
 def _is_curves(path: Path) -> bool:
-    """The first release did not tag its picture, which is known by its size and its neighbour."""
+    """Recognise our picture by its tag, or an untagged one by its size and the result beside it."""
     if was_drawn_by(_COMMAND, path):
         return True
     looks_alike = all(mark in head(path) for mark in _UNTAGGED_PICTURE)
-    return looks_alike and _RESULT.matches(path.with_name(_RESULT_FILE))
+    return looks_alike and _RESULT_KIND.matches(path.with_name(_RESULT_FILE))
 
 
-_RESULT = Kind(f"a result from `{_COMMAND}`", _is_result)
+_RESULT_KIND = Kind(f"a result from `{_COMMAND}`", _is_result)
 
 
 def _outputs(folder: Path) -> tuple[Output, Output, Output]:
     return (
-        Output(folder / _RESULT_FILE, _RESULT),
+        Output(folder / _RESULT_FILE, _RESULT_KIND),
         Output(folder / "log.csv", Kind(f"a log from `{_COMMAND}`", _is_log)),
         Output(folder / "curves.png", Kind(f"a picture from `{_COMMAND}`", _is_curves)),
     )
 
 
 def check_files(folder: Path) -> None:
-    """Raise unless all three files may be written."""
+    """Raise unless all three files may be written into `folder`."""
     check_folder(folder)
     for output in _outputs(folder):
         output.check()
 
 
-def write_files(folder: Path, single: "Single") -> None:
-    """Write all three files, or none if one of them may not be replaced."""
+def write_files(folder: Path, single: "SingleRun") -> None:
+    """Write the three files of `single` into `folder`, or none if one may not be replaced."""
     from stuckat.study.report.plots import run_figure
 
     check_files(folder)
@@ -66,6 +71,6 @@ def write_files(folder: Path, single: "Single") -> None:
         stored = {"kind": _KIND, "version": _VERSION} | single.verdict()
         draft.write_text(as_json(stored, indent=2) + "\n", encoding="utf-8")
     with log.draft() as draft:
-        write_table(without_unwatched(single.log()), "csv", draft)
+        write_table(without_empty_detector_columns(single.log()), "csv", draft)
     with curves.draft() as draft:
-        save_picture(run_figure(single.clean, single.faulty, single.nudged), draft, "png", _COMMAND)
+        save_picture(run_figure(single.twin, single.faulty, single.nudged), draft, "png", _COMMAND)

@@ -1,4 +1,15 @@
-"""The healthy runs that faulty ones are held against, and what must be true of them."""
+"""The healthy runs that a faulty run is compared with: their jobs, and the checks they must pass.
+
+The *healthy twin* trains from step 0 and saves checkpoints. These others resume from them:
+
+- A *control run* changes nothing, so it must repeat the twin. That shows that a difference in a
+  faulty run comes from its fault.
+- A *nudged twin* moves every weight by one ulp, which shows how far rounding can carry a run.
+- A *spot check* is a control run of a few steps, which shows that a worker still trains as the
+  twin did.
+
+Both a study and `stuckat train` use these. `twin_job` is always the healthy twin's job.
+"""
 
 import dataclasses
 import math
@@ -7,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stuckat.core.errors import StudyError
-from stuckat.study.analysis.outcomes import LEAST_CHANGE, upsets_in
+from stuckat.study.analysis.outcomes import MIN_CHANGE, count_skipped_or_non_finite
 from stuckat.study.training.job import Job
 from stuckat.study.training.results import Result
 
@@ -18,37 +29,49 @@ IGNORED_NAN_CHECK = (
 )
 
 
-def resumed(clean: Job, start: int, nudge: int | None) -> Job:
-    conditions = dataclasses.replace(clean.conditions, start=start)
-    return dataclasses.replace(clean, conditions=conditions, saves=None, nudge=nudge, watched=False)
+def resumed_job(twin_job: Job, start: int, nudge_seed: int | None) -> Job:
+    """Make the job that resumes at step `start`: a nudged twin, or without a seed a control run."""
+    return dataclasses.replace(
+        twin_job,
+        conditions=dataclasses.replace(twin_job.conditions, start=start),
+        checkpoint_steps=None,
+        nudge_seed=nudge_seed,
+        logs_detectors=False,
+    )
 
 
-def with_nan_check(clean: Job, start: int) -> Job:
-    job = resumed(clean, start, None)
+def control_job_with_nan_check(twin_job: Job, start: int) -> Job:
+    """Make the job of a control run that resumes at step `start` with the NaN check on."""
+    job = resumed_job(twin_job, start, None)
     return dataclasses.replace(job, conditions=dataclasses.replace(job.conditions, nan_check=True))
 
 
-def spot_check(clean: Job) -> Job:
-    """Give the job that trains a few healthy steps from the twin's first checkpoint."""
-    assert clean.saves
-    return dataclasses.replace(resumed(clean, clean.saves[0], None), brief=True)
+def spot_check_job(twin_job: Job) -> Job:
+    """Make the job that trains a few healthy steps from the twin's first checkpoint."""
+    assert twin_job.checkpoint_steps
+    job = resumed_job(twin_job, twin_job.checkpoint_steps[0], None)
+    return dataclasses.replace(job, brief=True)
 
 
-def provoking(clean: Job) -> Job:
-    return dataclasses.replace(with_nan_check(clean, 0), alone=True, brief=True, provoking=True)
+def forced_nan_job(twin_job: Job) -> Job:
+    """Make the short job that forces a NaN, to see whether the function reads `run.nan_check`."""
+    job = control_job_with_nan_check(twin_job, 0)
+    return dataclasses.replace(job, standalone=True, brief=True, forces_nan=True)
 
 
 def check_healthy(job: Job, result: Result) -> None:
+    """Refuse the `result` of a healthy `job` if it failed or diverged."""
     name = f"a healthy run in {job.conditions.format}"
     if result.error:
         raise StudyError(f"{name} failed, so nothing can be judged against it: {result.error}")
-    own = not job.training.function
-    # Runs with the NaN check and without it share a twin, which is sound only if it is moot.
+    is_built_in = not job.training.function
+    # Runs with and without the NaN check share one twin. That is valid only if the check would
+    # never have acted in it.
     if not 0 < result.last("perplexity") < math.inf or (
-        own and not job.conditions.nan_check and upsets_in(result)
+        is_built_in and not job.conditions.nan_check and count_skipped_or_non_finite(result)
     ):
-        hint = "; lower learning_rate" if own else ""
-        if own and job.conditions.format == "fp16":
+        hint = "; lower learning_rate" if is_built_in else ""
+        if is_built_in and job.conditions.format == "fp16":
             hint += " or loss_scale"
         raise StudyError(
             f"{name} overflowed or has no finite, positive perplexity, so nothing can be judged "
@@ -57,36 +80,38 @@ def check_healthy(job: Job, result: Result) -> None:
 
 
 def on_a_gpu(result: Result) -> bool:
-    """A GPU's kernels need not repeat to the bit, so less is asked of a run there."""
+    """Tell whether a run trained on a GPU, whose kernels need not repeat to the bit."""
     return "CUDA" in result.machine
 
 
-def same_figures(ours: ArrayLike, theirs: ArrayLike, *, exactly: bool) -> bool:
-    share = 0 if exactly else LEAST_CHANGE
-    return bool(np.allclose(ours, theirs, rtol=share, atol=0, equal_nan=True))
+def same_figures(first: ArrayLike, second: ArrayLike, *, exactly: bool) -> bool:
+    """Tell whether two arrays are equal: `exactly`, or else to within `MIN_CHANGE`."""
+    tolerance = 0 if exactly else MIN_CHANGE
+    return bool(np.allclose(first, second, rtol=tolerance, atol=0, equal_nan=True))
 
 
-def same_training(result: Result, clean: Result) -> bool:
+def same_training(result: Result, twin: Result) -> bool:
     """Tell whether two whole runs logged the very same figures at every step."""
     return all(
-        np.array_equal(result.column(name), clean.column(name), equal_nan=True)
+        np.array_equal(result.column(name), twin.column(name), equal_nan=True)
         for name in ("loss", "grad_norm", "perplexity")
     )
 
 
-def follows(result: Result, clean: Result, *, exactly: bool = True) -> bool:
-    """Tell whether a healthy run had the clean twin's losses in the steps that it trained."""
-    theirs = clean.column("loss")[result.column("step")]
-    return same_figures(result.column("loss"), theirs, exactly=exactly)
+def same_losses(result: Result, twin: Result, *, exactly: bool = True) -> bool:
+    """Tell whether a run had the healthy twin's losses, in the steps that it trained."""
+    twin_losses = twin.column("loss")[result.column("step")]
+    return same_figures(result.column("loss"), twin_losses, exactly=exactly)
 
 
-def repeats(control: Result, clean: Result) -> bool:
-    """Tell whether a healthy run gave the clean twin's losses, weights and perplexity again."""
-    same_end = control.identical and control.last("perplexity") == clean.last("perplexity")
-    return same_end and follows(control, clean)
+def repeats(control: Result, twin: Result) -> bool:
+    """Tell whether a control run gave the healthy twin's losses, weights and perplexity again."""
+    same_end = control.identical and control.last("perplexity") == twin.last("perplexity")
+    return same_end and same_losses(control, twin)
 
 
-def not_repeated(result: Result) -> StudyError:
+def not_repeated_error(result: Result) -> StudyError:
+    """Make the error for a control run or a spot check whose `result` differs from the twin's."""
     return StudyError(
         f"resumed at step {result.column('step')[0]} without a fault, the training did not "
         "repeat itself, so any difference could be taken for a fault's; make each batch follow "
@@ -95,21 +120,29 @@ def not_repeated(result: Result) -> StudyError:
     )
 
 
-def check_control(control: Result, clean: Result, *, other_check: bool = False) -> None:
-    """A run that resumes with no fault and no nudge must end as its twin did. What a GPU does not
-    repeat, the nudged twins measure too."""
-    if on_a_gpu(clean) or repeats(control, clean):
+def check_control(control: Result, twin: Result, *, nan_check_differs: bool = False) -> None:
+    """Refuse a control run that does not repeat its healthy twin.
+
+    A GPU is exempt. Its noise is in the nudged twins too, and so widens the thresholds.
+
+    Args:
+        control: The control run's result.
+        twin: The healthy twin's result.
+        nan_check_differs: Whether only one of the two had the NaN check, which is then blamed.
+    """
+    if on_a_gpu(twin) or repeats(control, twin):
         return
-    if other_check:
+    if nan_check_differs:
         raise StudyError(
-            "without a fault, the training ends otherwise with the NaN check than without it, so "
-            "the two cannot share a twin; give each value of nan_check a study of its own"
+            "even without a fault, the training ends differently with the NaN check than without "
+            "it, so the two cannot share a twin; give each value of nan_check a study of its own"
         )
-    raise not_repeated(control)
+    raise not_repeated_error(control)
 
 
-def check_other_seed(result: Result, clean: Result) -> None:
-    if follows(result, clean):
+def check_clean_run(result: Result, twin: Result) -> None:
+    """Refuse a detector's clean run that repeats the healthy twin although its seed differs."""
+    if same_losses(result, twin):
         raise StudyError(
             "a clean run with another seed had the very same losses, so the detectors cannot be "
             "calibrated; have the training function take its seeds from run.seed"

@@ -1,10 +1,15 @@
-"""From a spec to its runs. The same spec and database always give the same ones."""
+"""Expand a `Spec` into its numbered runs, each with a fault, a weight and its conditions.
+
+The same spec and database always give the same runs, which is what lets a study be resumed. The
+strings that are passed as the purpose of a random draw are part of its seed, and must not change.
+`run.campaign` trains the runs.
+"""
 
 import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,129 +21,162 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import few_uniform, random_words, uniform
 from stuckat.injector.site import GateFault, look_up
 from stuckat.signatures_db.database import Database, find_fault
-from stuckat.study.spec.population import Member, member_of, population_of
-from stuckat.study.spec.reading import MAX_RUNS, Spec, Sweep, within
+from stuckat.study.spec.population import FaultInfo, fault_info, population_of
+from stuckat.study.spec.reading import MAX_RUNS, Spec, Sweep, errors_located_at
 from stuckat.study.spec.settings import (
     BIT_FLIP,
+    CHIP_AXES,
     DEFAULT_CHIP,
-    IN_REPLAY,
-    ON_A_CHIP,
+    DEFAULT_PLACE,
     RANDOM,
+    REPLAY_AXES,
     Conditions,
     site_of,
 )
 
-Cell = dict[str, Any]  # a value of each of some axes
+Combination = dict[str, Any]  # one value for each of some axes
+_Draw = tuple[FaultInfo, float, Combination]  # a fault, its weight, and the values drawn with it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Run:
+    """One planned run with a fault.
+
+    Attributes:
+        number: Its position in the whole study, from 0.
+        sweep: The name of its sweep.
+        draw: Which of the sweep's faults it has. Runs that share a draw are not independent.
+        weight: How much it counts in a share. It is 1 unless the sweep oversamples.
+        fault_info: The fault's unit, stage and severity.
+        conditions: The fault, and where and when it acts.
+    """
+
     number: int
     sweep: str
-    draw: int  # runs of a sweep that share one are the same fault, and not independent
+    draw: int
     weight: float
-    member: Member
+    fault_info: FaultInfo
     conditions: Conditions
 
 
-def _cells(axes: Mapping[str, Sequence[Any]]) -> list[Cell]:
+def _combinations(axes: Mapping[str, Sequence[Any]]) -> list[Combination]:
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise OptionError(f"its axes make {count:,} combinations; the limit is {MAX_RUNS:,}")
-    return [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def _conditions(fault: str, cell: Cell, seed: int) -> Conditions:
-    """Keep what has a meaning in the cell's mode, and draw a place that is left to chance."""
-    conditions = Conditions(fault=fault, **cell)
+def _conditions(fault: str, combination: Combination, seed: int) -> Conditions:
+    """Make a run's conditions: clear the axes that its mode ignores, and draw a random place."""
+    conditions = Conditions(fault=fault, **combination)
+    cleared: Combination = dict.fromkeys(CHIP_AXES if conditions.replays else REPLAY_AXES)
     if conditions.replays:
-        return dataclasses.replace(conditions, **dict.fromkeys(ON_A_CHIP))  # type: ignore[arg-type]
-    name, place = conditions.chip or DEFAULT_CHIP, conditions.place or "0,0,0"
+        return dataclasses.replace(conditions, **cleared)
+    chip, place = conditions.chip or DEFAULT_CHIP, conditions.place or DEFAULT_PLACE
     if place == RANDOM:
-        sizes = dataclasses.astuple(chip_from(name))
+        sizes = dataclasses.astuple(chip_from(chip))
         shares = few_uniform(seed, f"place of {fault} {conditions.site_seed}", 3)
-        place = ",".join(str(int(a * b)) for a, b in zip(shares, sizes, strict=True))
-    unused: Cell = dict.fromkeys(IN_REPLAY)
-    return dataclasses.replace(conditions, chip=name, place=place, **unused)
+        place = ",".join(str(int(share * size)) for share, size in zip(shares, sizes, strict=True))
+    return dataclasses.replace(conditions, chip=chip, place=place, **cleared)
 
 
-def _listed(identifier: str, db: Database) -> Member:
+def _named_fault(identifier: str, db: Database) -> FaultInfo:
+    """Describe a fault that a grid names, whether or not it has a signature."""
     if identifier == BIT_FLIP:
-        return Member(fault=BIT_FLIP)
+        return FaultInfo(fault=BIT_FLIP)
     fault = look_up(identifier, db, "exact")
     if not isinstance(fault, GateFault):
-        return member_of({key: fault[key] for key in ("id", "unit", "stage", "severity")})
-    record, found = find_fault(db, identifier)
-    chosen = record.class_id(found)
-    stage = record.faults["stage"][pc.index(record.faults["id"], chosen).as_py()].as_py()
-    return Member(fault=identifier, unit=record.info["unit"], stage=stage)
+        return fault_info({key: fault[key] for key in ("id", "unit", "stage", "severity")})
+    record, gate_fault = find_fault(db, identifier)
+    row = pc.index(record.faults["id"], record.class_id(gate_fault)).as_py()
+    stage = record.faults["stage"][row].as_py()
+    return FaultInfo(fault=identifier, unit=record.info["unit"], stage=stage)
 
 
-def _shuffled(count: int, seed: int, purpose: str) -> list[int]:
+def _permutation(count: int, seed: int, purpose: str) -> list[int]:
     order: list[int] = np.argsort(random_words(seed, purpose, count), kind="stable").tolist()
     return order
 
 
-def _sampled(sweep: Sweep, db: Database, seed: int) -> Iterator[tuple[Member, float, Cell]]:
-    """Deal the cells out evenly, and give each a fault. Those of a format are evenly spaced along
-    its population, so every class gets its share, and then shuffled among the cells."""
-    cells = _cells({key: each for key, each in sweep.axes.items() if key not in sweep.paired})
-    order = _shuffled(len(cells), seed, f"{sweep.name} cells")
-    dealt = [cells[at] for at in sorted(order[at % len(cells)] for at in range(sweep.sample))]
-    by_formats: dict[tuple[str, ...], list[Cell]] = defaultdict(list)
-    for cell in dealt:
-        formats = sweep.axes.get("format", (Conditions().format,))
-        by_formats[(cell["format"],) if "format" in cell else formats].append(cell)
-    for formats, own in by_formats.items():
-        first, *others = (
-            population_of(db, sweep.units, each, sweep.oversample) for each in formats
+def _sample(sweep: Sweep, db: Database, seed: int) -> Iterator[_Draw]:
+    """Draw a sweep's faults, each with one combination of the axes that are not paired.
+
+    Every combination is used equally often, give or take one. The sample is stratified: the faults
+    of one format are drawn at evenly spaced quantiles of its population, so that every severity
+    class gets its share, and are then shuffled among the combinations.
+    """
+    unpaired = {axis: values for axis, values in sweep.axes.items() if axis not in sweep.paired}
+    combinations = _combinations(unpaired)
+    order = _permutation(len(combinations), seed, f"{sweep.name} cells")
+    indices = sorted(order[draw % len(combinations)] for draw in range(sweep.sample))
+    # A draw runs in one format, or in all the sweep's formats if that axis is paired.
+    all_formats = sweep.axes.get("format", (Conditions().format,))
+    by_formats: dict[tuple[str, ...], list[Combination]] = defaultdict(list)
+    for index in indices:
+        combination = combinations[index]
+        formats = (combination["format"],) if "format" in combination else all_formats
+        by_formats[formats].append(combination)
+    for formats, group in by_formats.items():
+        population, *others = (
+            population_of(db, sweep.units, fmt, sweep.oversample) for fmt in formats
         )
-        if any(each.members != first.members for each in others):
+        if any(other.faults != population.faults for other in others):
             raise OptionError(
-                "format cannot be paired, since a family's units differ by format; name whole units"
+                "format cannot be paired, since a family has another unit for each format; "
+                "give the units' full names"
             )
-        purpose = f"{sweep.name} {formats}"
-        shares = np.add(
-            _shuffled(len(own), seed, purpose), uniform(seed, f"{purpose} at", len(own))
-        )
-        seeds = random_words(seed, f"{purpose} sites", len(own)) % 1_000_000
-        for cell, share, site_seed in zip(own, shares / len(own), seeds.tolist(), strict=True):
-            yield *first.at(share), cell | {"site_seed": site_seed}
+        purpose, count = f"{sweep.name} {formats}", len(group)
+        strata = _permutation(count, seed, purpose)
+        quantiles = np.add(strata, uniform(seed, f"{purpose} at", count)) / count
+        site_seeds = (random_words(seed, f"{purpose} sites", count) % 1_000_000).tolist()
+        for combination, quantile, site_seed in zip(group, quantiles, site_seeds, strict=True):
+            info, weight = population.draw(quantile)
+            yield info, weight, combination | {"site_seed": site_seed}
 
 
-def _runs(sweep: Sweep, db: Database, seed: int, first: int) -> Iterator[Run]:
-    repeated = _cells(
-        {key: sweep.axes[key] for key in sweep.paired} if sweep.sample else sweep.axes
+def _runs_of(sweep: Sweep, db: Database, seed: int, first_number: int) -> Iterator[Run]:
+    # Each fault runs under every one of these combinations.
+    repeats = _combinations(
+        {axis: sweep.axes[axis] for axis in sweep.paired} if sweep.sample else sweep.axes
     )
-    if (count := first + (sweep.sample or len(sweep.faults)) * len(repeated)) > MAX_RUNS:
+    count = first_number + (sweep.sample or len(sweep.faults)) * len(repeats)
+    if count > MAX_RUNS:
         raise OptionError(f"it brings the study to {count:,} runs; the limit is {MAX_RUNS:,}")
-    listed: Iterator[tuple[Member, float, Cell]] = ((_listed(e, db), 1.0, {}) for e in sweep.faults)
-    numbers = itertools.count(first)
-    for draw, (member, weight, cell) in enumerate(
-        _sampled(sweep, db, seed) if sweep.sample else listed
-    ):
-        every = (_conditions(member.fault, cell | each, seed) for each in repeated)
-        for conditions in dict.fromkeys(every):
+    draws: Iterable[_Draw]
+    if sweep.sample:
+        draws = _sample(sweep, db, seed)
+    else:
+        draws = ((_named_fault(identifier, db), 1.0, {}) for identifier in sweep.faults)
+    numbers = itertools.count(first_number)
+    for draw, (info, weight, drawn_values) in enumerate(draws):
+        variants = (_conditions(info.fault, drawn_values | repeat, seed) for repeat in repeats)
+        # Combinations that differ only in axes that their mode ignores are one run.
+        for conditions in dict.fromkeys(variants):
             yield Run(
                 number=next(numbers),
                 sweep=sweep.name,
                 draw=draw,
                 weight=weight,
-                member=member,
+                fault_info=info,
                 conditions=conditions,
             )
 
 
 def plan(spec: Spec, db: Database) -> list[Run]:
-    """List the runs, and check that each kind of fault site among them can be made."""
+    """List the runs of a spec, whose faults are looked up in `db`.
+
+    Raises:
+        StudyError: A fault or a unit is unknown, or cannot run in a mode that the spec asks for.
+    """
     runs: list[Run] = []
     for number, sweep in enumerate(spec.sweeps, start=1):
-        with within(f"{spec.path}, [[sweep]] {number}"):
-            own = list(_runs(sweep, db, spec.seed, len(runs)))
-            kinds = {}
-            for run in own:
-                fault = run.member.unit if sweep.sample else run.member.fault
-                kinds[fault, run.conditions.mode] = run.conditions
-            for conditions in kinds.values():
+        with errors_located_at(f"{spec.path}, [[sweep]] {number}"):
+            sweep_runs = list(_runs_of(sweep, db, spec.seed, len(runs)))
+            # Making a fault site checks it. A sample needs only one for each unit and mode.
+            examples = {}
+            for run in sweep_runs:
+                source = run.fault_info.unit if sweep.sample else run.fault_info.fault
+                examples[source, run.conditions.mode] = run.conditions
+            for conditions in examples.values():
                 site_of(conditions, db)
-        runs += own
+        runs += sweep_runs
     return runs

@@ -1,4 +1,9 @@
-"""The faults that a sample is drawn from, and the weights that undo oversampling."""
+"""The faults that a sweep's sample is drawn from, and the weights that undo oversampling.
+
+A fault's chance of being drawn follows the area of silicon that it stands for, times the spec's
+`oversample` factor for its severity class. Its weight is inversely proportional to that factor, so
+a weighted share of runs estimates a share of all the faults. `plan` does the drawing.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -13,13 +18,20 @@ from stuckat.signatures_db.database import Database, current_units
 from stuckat.signatures_db.signature import SEVERITY_CLASSES, severity_class
 from stuckat.signatures_db.storage.record import UnitRecord
 
-UNRATED = "unrated"  # storage has no dot product to measure a severity on
-CLASSES = (*SEVERITY_CLASSES, UNRATED)
+UNRATED = "unrated"  # Severity is measured on a dot product, which a storage unit does not compute.
+SEVERITIES = (*SEVERITY_CLASSES, UNRATED)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Member:
-    """What a run's row says of its fault."""
+class FaultInfo:
+    """The columns of a study's table that describe a run's fault.
+
+    Attributes:
+        fault: Its ID, or "bit_flip".
+        unit: The unit that it lies in. A bit flip has none.
+        stage: The stage of that unit.
+        severity: One of `SEVERITIES`, or None for a fault without a signature.
+    """
 
     fault: str
     unit: str | None = None
@@ -29,45 +41,60 @@ class Member:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Population:
-    members: list[Member]  # by class, so that evenly spaced draws fill each class evenly
-    totals: NDArray[np.float64]  # running, of the chances to be drawn
-    weights: NDArray[np.float64]  # each one's share of the area, over that chance
+    """The faults that a sample can draw.
 
-    def at(self, share: float) -> tuple[Member, float]:
-        index = int(np.searchsorted(self.totals, share * self.totals[-1]))
-        return self.members[index], float(self.weights[index])
+    Attributes:
+        faults: They are sorted by severity class, so that evenly spaced draws give each class its
+            due share.
+        cumulative_chances: The running total of their chances of being drawn, not normalised.
+        weights: Each one's share of the area, divided by its chance of being drawn.
+    """
+
+    faults: list[FaultInfo]
+    cumulative_chances: NDArray[np.float64]
+    weights: NDArray[np.float64]
+
+    def draw(self, quantile: float) -> tuple[FaultInfo, float]:
+        """Return the fault at a `quantile`, from 0 to 1, of the chances, and its weight."""
+        total = self.cumulative_chances[-1]
+        index = int(np.searchsorted(self.cumulative_chances, quantile * total))
+        return self.faults[index], float(self.weights[index])
 
 
-def units_for(name: str, fmt: str, units: Mapping[str, UnitRecord]) -> list[str]:
-    """Take a unit's name as it is. A family's, such as `fma`, means its units in a format."""
+def _units_named(name: str, fmt: str, units: Mapping[str, UnitRecord]) -> list[str]:
+    """List the units that a name means: that unit, or for a family its units in format `fmt`."""
     if name in units:
         return [name]
     suffixes = ("e4m3", "e5m2") if fmt == "fp8" else (fmt,)
-    if found := [unit for suffix in suffixes if (unit := f"{name}_{suffix}") in units]:
-        return found
+    candidates = [f"{name}_{suffix}" for suffix in suffixes]
+    if matches := [unit for unit in candidates if unit in units]:
+        return matches
     families = [
-        unit.removesuffix(f"_{each.info['format']}") for unit, each in sorted(units.items())
+        unit.removesuffix(f"_{record.info['format']}") for unit, record in sorted(units.items())
     ]
     if name in families:
-        raise OptionError(f"{name} has no unit for {fmt}; name one whole, or leave {fmt} out")
+        raise OptionError(
+            f"{name} has no unit for {fmt}; give a unit's full name, or leave {fmt} out"
+        )
     raise unknown_name("unit", name, [*families, *units])
 
 
 @functools.lru_cache(maxsize=64)
-def _silent(record: UnitRecord) -> list[tuple[Member, float]]:
+def _silent_faults(record: UnitRecord) -> list[tuple[FaultInfo, float]]:
+    """List a unit's faults that silently corrupt results, each with its share of the area."""
     table, eligible = record.signatures, record.corrupting
     rows = table.select(["id", "unit", "stage", "severity"]).filter(eligible).to_pylist()
-    return [
-        (member_of(row), area) for row, area in zip(rows, area_of(record)[eligible], strict=True)
-    ]
+    areas = area_of(record)[eligible]
+    return [(fault_info(row), area) for row, area in zip(rows, areas, strict=True)]
 
 
-def member_of(row: Mapping[str, object]) -> Member:
-    severity = row["severity"]
-    return Member(
-        fault=str(row["id"]),
-        unit=str(row["unit"]),
-        stage=str(row["stage"]),
+def fault_info(signature: Mapping[str, object]) -> FaultInfo:
+    """Describe a fault from its signature's `id`, `unit`, `stage` and numeric `severity`."""
+    severity = signature["severity"]
+    return FaultInfo(
+        fault=str(signature["id"]),
+        unit=str(signature["unit"]),
+        stage=str(signature["stage"]),
         severity=severity_class(severity if isinstance(severity, float) else None) or UNRATED,
     )
 
@@ -75,15 +102,28 @@ def member_of(row: Mapping[str, object]) -> Member:
 def population_of(
     db: Database, areas: Mapping[str, float], fmt: str, oversample: Mapping[str, float]
 ) -> Population:
-    """Gather the faults that silently corrupt results, each by the area that it stands for."""
-    units, found = current_units(db), []
+    """Gather the faults of some units that silently corrupt results.
+
+    Args:
+        db: The database, whose current revisions are used.
+        areas: The relative area of each unit or family. A family's units split it equally.
+        fmt: The training's number format, which chooses a family's units.
+        oversample: By severity class, a factor on a fault's chance of being drawn.
+    """
+    records, faults_and_areas = current_units(db), []
     for name, area in areas.items():
-        for unit in (own := units_for(name, fmt, units)):
-            if not (silent := _silent(units[unit])):
+        units = _units_named(name, fmt, records)
+        for unit in units:
+            if not (silent := _silent_faults(records[unit])):
                 raise OptionError(f"{unit} has no fault that silently corrupts a result")
-            found += [(member, share * area / len(own)) for member, share in silent]
-    found.sort(key=lambda each: CLASSES.index(str(each[0].severity)))
-    members, shares = [each[0] for each in found], np.array([each[1] for each in found])
-    factors = np.array([oversample.get(str(each.severity), 1.0) for each in members])
-    totals = np.cumsum(shares * factors)
-    return Population(members=members, totals=totals, weights=totals[-1] / shares.sum() / factors)
+            faults_and_areas += [(info, share * area / len(units)) for info, share in silent]
+    faults_and_areas.sort(key=lambda pair: SEVERITIES.index(str(pair[0].severity)))
+    faults = [info for info, _ in faults_and_areas]
+    fault_areas = np.array([area for _, area in faults_and_areas])
+    factors = np.array([oversample.get(str(info.severity), 1.0) for info in faults])
+    cumulative_chances = np.cumsum(fault_areas * factors)
+    return Population(
+        faults=faults,
+        cumulative_chances=cumulative_chances,
+        weights=cumulative_chances[-1] / fault_areas.sum() / factors,
+    )

@@ -1,4 +1,9 @@
-"""Reading a study's spec. docs/studies.md describes the file."""
+"""Read a study's TOML file into a `Spec`, and name any mistake in it before anything runs.
+
+The dataclasses here and in `settings` declare what each value may be. The functions add the checks
+that involve several values, such as a fault that starts after the last step. `plan` then turns
+the `Spec` into runs.
+"""
 
 import contextlib
 import dataclasses
@@ -7,64 +12,141 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
 
 from stuckat.core.chip import chip_from
 from stuckat.core.errors import OptionError, StuckatError, StudyError, unknown_name
 from stuckat.core.files.text import read_text
+from stuckat.core.validation import (
+    Number,
+    OneOf,
+    OneOrMore,
+    Text,
+    WholeNumber,
+    annotated_fields,
+    validated,
+)
 from stuckat.detect.statistics.whitening import WARM_UP
-from stuckat.study.spec import values
-from stuckat.study.spec.population import CLASSES
+from stuckat.study.spec.population import SEVERITIES
 from stuckat.study.spec.settings import (
-    CONDITION_CHECKS,
+    AXES,
+    CHIP_AXES,
     DEFAULT_CHIP,
-    DETECT_CHECKS,
-    IN_REPLAY,
-    ON_A_CHIP,
     RANDOM,
-    TRAINING_CHECKS,
+    REPLAY_AXES,
+    TRAINING_KEYS,
     Conditions,
     Detect,
+    Seed,
     Training,
     detect_from,
     place_from,
     training_from,
 )
-from stuckat.study.spec.sources import located
+from stuckat.study.spec.sources import with_absolute_paths
 
 VERSION = 1
 MAX_RUNS = 100_000
+# A grid's description starts with this in every release, and a report knows a grid by it.
+GRID_PREFIX = "A grid of"
 _MAX_FILE_BYTES = 16 << 20
-_TOP_KEYS = ("version", "title", "seed", "training", "detect", "sweep")
-_SAMPLING_KEYS = ("sample", "units", "oversample", "paired")
-_SWEEP_KEYS = ("name", "faults", *_SAMPLING_KEYS, *CONDITION_CHECKS)
+
+_Names = Annotated[tuple[Annotated[str, Text()], ...], OneOrMore()]
+_Area = Annotated[float, Number(1e-9, 1e12)]
+_Severity = Annotated[str, OneOf(SEVERITIES, noun="severity")]
+_Factor = Annotated[float, Number(1e-3, 1e3)]
+
+
+def _with_areas(units: object) -> object:
+    """Turn one unit's name, or a list of names, into a table that gives them equal areas."""
+    if not isinstance(units, dict):
+        return dict.fromkeys(validated(_Names, units, "units"), 1.0)
+    if not units:
+        raise OptionError("units is empty; name at least one")
+    return units
+
+
+def _readable_version(version: int) -> int:
+    if version > VERSION:
+        raise OptionError(f"this release reads specs up to version {VERSION}; upgrade stuckat")
+    return version
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sweep:
-    """A grid of `faults` by `axes`, or a `sample` of faults, each dealt one cell of the axes."""
+    """One `[[sweep]]` of a spec, which is either a grid or a sample.
 
-    name: str
-    axes: Mapping[str, tuple[Any, ...]]  # fields of `Conditions`
-    faults: tuple[str, ...] = ()
-    sample: int = 0
-    units: Mapping[str, float] = dataclasses.field(default_factory=dict)  # and each one's area
-    oversample: Mapping[str, float] = dataclasses.field(default_factory=dict)  # by severity class
-    paired: tuple[str, ...] = ()  # axes under all of whose values each sampled fault runs
+    A grid runs each of its `faults` under every combination of the axes' values. A sample draws
+    faults at random, and runs each under one combination.
 
-    def in_words(self) -> str:
+    Attributes:
+        name: What the tables and the report call it.
+        axes: The values to try for some fields of `Conditions`.
+        faults: A grid's fault IDs.
+        sample: The number of faults that a sample draws, or 0 for a grid.
+        units: The units or families that a sample draws from, each with its relative area.
+        oversample: By severity class, a factor on a fault's chance of being drawn.
+        paired: The axes for which each sampled fault runs under every value, not just one.
+    """
+
+    name: Annotated[str, Text()]
+    axes: Mapping[str, tuple[Any, ...]]
+    faults: _Names = ()
+    sample: Annotated[int, WholeNumber(1, MAX_RUNS)] = 0
+    units: Annotated[dict[str, _Area], BeforeValidator(_with_areas)] = dataclasses.field(
+        default_factory=dict
+    )
+    oversample: dict[_Severity, _Factor] = dataclasses.field(default_factory=dict)
+    paired: tuple[str, ...] = ()
+
+    def description(self) -> str:
+        """Say how the sweep chooses its faults, for the report."""
         if not self.sample:
-            return f"A grid of {len(self.faults):,} chosen faults, which stand for no others."
+            faults = "fault" if len(self.faults) == 1 else "faults"
+            return (
+                f"{GRID_PREFIX} {len(self.faults):,} {faults} that the spec names, "
+                "so the results say nothing about other faults."
+            )
         total = sum(self.units.values())
-        areas = ", ".join(f"{name} ({area / total:.0%})" for name, area in self.units.items())
-        factors = ", ".join(f"{name} by {each:g}" for name, each in self.oversample.items())
-        return f"{self.sample:,} draws, by area, of the faults that silently corrupt {areas}." + (
-            f" Chances were multiplied, {factors}; the weights undo that." if factors else ""
+        areas = [f"{name} ({area / total:.0%} of the area)" for name, area in self.units.items()]
+        units = ", ".join(areas if len(areas) > 1 else self.units)
+        text = (
+            f"A random sample of {self.sample:,} of the faults that silently corrupt results in "
+            f"{units}. A fault's chance of being drawn follows its area."
         )
+        if self.oversample:
+            factors = (f"{factor:g} for {name} faults" for name, factor in self.oversample.items())
+            text += (
+                f" That chance was multiplied by {' and by '.join(factors)}, "
+                "and the runs are weighted to undo this."
+            )
+        return text
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Header:
+    """The values at the top of a spec, before its first table."""
+
+    version: Annotated[int, WholeNumber(1, 10**6), AfterValidator(_readable_version)] = VERSION
+    title: Annotated[str, Text()]
+    seed: Seed = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Spec:
+    """A study, as its TOML file describes it.
+
+    Attributes:
+        path: The file, for messages.
+        title: The heading of the report.
+        seed: The seed with which samples draw their faults and places.
+        training: What every run trains.
+        detect: How the detectors are scored, or None if they are not.
+        sweeps: The groups of runs, in the file's order.
+    """
+
     path: Path
     title: str
     seed: int
@@ -73,87 +155,99 @@ class Spec:
     sweeps: tuple[Sweep, ...]
 
 
+_HEADER_KEYS = tuple(annotated_fields(_Header))
+_TOP_KEYS = (*_HEADER_KEYS, "training", "detect", "sweep")
+_SAMPLE_KEYS = ("sample", "units", "oversample", "paired")
+_SWEEP_KEYS = ("name", "faults", *_SAMPLE_KEYS, *AXES)
+_KEYS_BY_SECTION = {
+    "[training]": TRAINING_KEYS,
+    "a [[sweep]]": _SWEEP_KEYS,
+    "the top of the file": _TOP_KEYS,
+}
+
+
 @contextlib.contextmanager
-def within(place: object) -> Iterator[None]:
-    """Say where in a spec an error lies."""
+def errors_located_at(location: object) -> Iterator[None]:
+    """Turn any of our errors into a `StudyError` that starts with a `location` in the spec."""
     try:
         yield
     except StuckatError as error:
-        raise StudyError(f"{place}: {error}") from None
+        raise StudyError(f"{location}: {error}") from None
 
 
-def _table(name: str, value: object, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise OptionError(f"{name} must be a table of keys and values, not {repr(value)[:80]}")
-    table = {key.lower(): each for key, each in value.items()}
-    if len(table) < len(value):
+def _lower_case_keys(name: str, value: object) -> dict[str, Any]:
+    """Check that the value called `name` is a table, and put its keys in lower case."""
+    original = validated(dict[str, Any], value, name)
+    table = {key.lower(): item for key, item in original.items()}
+    if len(table) < len(original):
         raise OptionError(f"{name} has two keys that differ only in case")
-    for key in table if keys else ():
-        if keys and key not in keys:
-            homes = (("[training]", TRAINING_CHECKS), ("a [[sweep]]", _SWEEP_KEYS))
-            for home, known in (*homes, ("the top of the file", _TOP_KEYS)):
-                if key in known:
-                    raise OptionError(f"the key {key!r} belongs in {home}")
-            raise unknown_name("key", key, keys)
     return table
 
 
-def _units(value: object) -> dict[str, float]:
-    if not isinstance(value, dict):
-        return dict.fromkeys(values.each_of(values.text, "units", value), 1.0)
-    if not value:
-        raise OptionError("units is empty; name at least one")
-    return {name: values.real(1e-9, 1e12)(f"units.{name}", each) for name, each in value.items()}
+def _section(name: str, value: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Return a table that may hold only `keys`. For a key of another section, say where it goes."""
+    table = _lower_case_keys(name, value)
+    for key in table:
+        if key in keys:
+            continue
+        for section, section_keys in _KEYS_BY_SECTION.items():
+            if key in section_keys:
+                raise OptionError(f"the key {key!r} belongs in {section}")
+        raise unknown_name("key", key, keys)
+    return table
+
+
+def _one_or_more(kind: Any, value: object, name: str) -> tuple[Any, ...]:
+    """Check one value of type `kind`, or a list of different ones."""
+    values: tuple[Any, ...] = validated(Annotated[tuple[kind, ...], OneOrMore()], value, name)
+    return values
 
 
 def _check_axes(axes: Mapping[str, tuple[Any, ...]], steps: int) -> None:
-    last = max(axes.get("start", [0]))
-    if last >= steps:
-        raise OptionError(f"start is {last}, and the last of {steps} steps is {steps - 1}")
-    if (stop := min(axes.get("stop", [steps]))) <= last:
-        raise OptionError(f"stop ({stop}) must come after every start ({last})")
+    """Refuse values that are each valid, but do not fit the others or a run of so many `steps`."""
+    last_start = max(axes.get("start", [0]))
+    if last_start >= steps:
+        raise OptionError(f"start is {last_start}, and the last of {steps} steps is {steps - 1}")
+    if (first_stop := min(axes.get("stop", [steps]))) <= last_start:
+        raise OptionError(f"stop ({first_stop}) must come after every start ({last_start})")
     for chip, place in itertools.product(axes.get("chip", [DEFAULT_CHIP]), axes.get("place", [])):
         if place != RANDOM:
             place_from(chip_from(chip), place)
-    replays = {Conditions(mode=mode).replays for mode in axes.get("mode", [Conditions().mode])}
-    for key in axes:
-        if (key in ON_A_CHIP and replays == {True}) or (key in IN_REPLAY and replays == {False}):
-            needs = "exact or matched" if key in ON_A_CHIP else "replay"
-            raise OptionError(f"{key} has a meaning only where mode is {needs}")
+    replays = [Conditions(mode=mode).replays for mode in axes.get("mode", [Conditions().mode])]
+    for axis in axes:
+        if axis in CHIP_AXES and all(replays):
+            raise OptionError(f"{axis} has a meaning only where mode is exact or matched")
+        if axis in REPLAY_AXES and not any(replays):
+            raise OptionError(f"{axis} has a meaning only where mode is replay")
 
 
-def _sweep(table: dict[str, Any], name: str, steps: int) -> Sweep:
-    given = [key for key in CONDITION_CHECKS if key in table]
-    if isinstance(place := table.get("place"), list) and all(type(e) is int for e in place):
-        table["place"] = ",".join(map(str, place))
-    axes = {key: values.each_of(CONDITION_CHECKS[key], key, table[key]) for key in given}
+def _sweep_from(table: dict[str, Any], steps: int) -> Sweep:
+    """Check the table of one `[[sweep]]`, whose runs have so many `steps`."""
+    place = table.get("place")
+    if isinstance(place, list) and all(type(part) is int for part in place):
+        table["place"] = ",".join(map(str, place))  # [0, 3, 5] is one place, and not three
+    axes = {
+        axis: _one_or_more(kind, table[axis], axis) for axis, kind in AXES.items() if axis in table
+    }
     _check_axes(axes, steps)
-    if "faults" in table:
-        if extra := [key for key in _SAMPLING_KEYS if key in table]:
-            raise OptionError(f"{extra[0]} is for a sample, and faults makes a grid; keep one")
-        faults = values.each_of(values.text, "faults", table["faults"])
-        return Sweep(name=name, axes=axes, faults=faults)
-    if "sample" not in table or "units" not in table:
+    fields = {key: value for key, value in table.items() if key not in AXES}
+    if "faults" in fields:
+        if misplaced := [key for key in _SAMPLE_KEYS if key in fields]:
+            raise OptionError(f"{misplaced[0]} is for a sample, and faults makes a grid; keep one")
+    elif "sample" not in fields or "units" not in fields:
         raise OptionError('give faults = ["ID", ...] for a grid, or both sample = N and units')
-    if "site_seed" in axes:
+    elif "site_seed" in axes:
         raise OptionError("a sample draws each site_seed; change the seed at the top instead")
-    paired = table.get("paired", [])
-    paired = values.each_of(values.one_of(given), "paired axis", paired) if paired != [] else ()
-    factors = _table("oversample", table.get("oversample", {}))
-    return Sweep(
-        name=name,
-        axes=axes,
-        sample=values.whole(1, MAX_RUNS)("sample", table["sample"]),
-        units=_units(table["units"]),
-        oversample={
-            values.one_of(CLASSES)("severity", key): values.real(1e-3, 1e3)(key, each)
-            for key, each in factors.items()
-        },
-        paired=paired,
-    )
+    if fields.get("paired", []) != []:
+        axis_name = Annotated[str, OneOf(tuple(axes))]
+        fields["paired"] = _one_or_more(axis_name, fields["paired"], "paired axis")
+    if "oversample" in fields:
+        fields["oversample"] = _lower_case_keys("oversample", fields["oversample"])
+    sweep: Sweep = validated(Sweep, fields | {"axes": axes})
+    return sweep
 
 
-def _parsed(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise StudyError(f"{path} is too large for a spec: the limit is 16 MiB")
     try:
@@ -163,37 +257,42 @@ def _parsed(path: Path) -> dict[str, Any]:
 
 
 def read_spec(path: Path) -> Spec:
-    """Check every key and value, but for names that only the database or the model knows."""
-    parsed = _parsed(path)
-    with within(path):
-        top = _table("the spec", parsed, _TOP_KEYS)
-        if values.whole(1, 10**6)("version", top.get("version", VERSION)) > VERSION:
-            raise OptionError(f"this release reads specs up to version {VERSION}; upgrade stuckat")
-        title = values.text("title", top.get("title", path.stem))
-        seed = values.whole(0, 2**63 - 1)("seed", top.get("seed", 0))
-        listed = top.get("sweep", [])
-        if not (tables := listed if isinstance(listed, list) else [listed]):
+    """Read and check the spec at `path`. The names of faults, units and layers are checked later.
+
+    Raises:
+        StudyError: The spec has a mistake. The message names the file and the section.
+    """
+    document = _read_toml(path)
+    with errors_located_at(path):
+        top = _section("the spec", document, _TOP_KEYS)
+        header_values = {key: top[key] for key in _HEADER_KEYS if key in top}
+        header = validated(_Header, {"title": path.stem} | header_values)
+        sweep_tables = top.get("sweep", [])
+        if not isinstance(sweep_tables, list):  # the user wrote [sweep], with single brackets
+            sweep_tables = [sweep_tables]
+        if not sweep_tables:
             raise OptionError("it has no [[sweep]], so there is nothing to run")
-    with within(f"{path}, [training]"):
-        given = _table("training", top.get("training", {}), tuple(TRAINING_CHECKS))
-        training = located(training_from(given), path.parent)
-    with within(f"{path}, [detect]"):
-        given = _table("detect", top.get("detect", {}), tuple(DETECT_CHECKS))
-        detect = detect_from(given) if "detect" in top else None
+    with errors_located_at(f"{path}, [training]"):
+        table = _section("training", top.get("training", {}), TRAINING_KEYS)
+        training = with_absolute_paths(training_from(table), path.parent)
+    with errors_located_at(f"{path}, [detect]"):
+        table = _section("detect", top.get("detect", {}), tuple(annotated_fields(Detect)))
+        detect = detect_from(table) if "detect" in top else None
         if detect and training.steps <= WARM_UP:
             raise OptionError(f"the statistics need more than {WARM_UP} steps, to warm up")
     sweeps: dict[str, Sweep] = {}
-    for number, each in enumerate(tables, start=1):
-        with within(f"{path}, [[sweep]] {number}"):
-            table = _table("sweep", each, _SWEEP_KEYS)
-            if (name := values.text("name", table.get("name", f"sweep {number}"))) in sweeps:
-                raise OptionError(f"two sweeps are named {name!r}")
-            sweeps[name] = _sweep(table, name, training.steps)
+    for number, sweep_table in enumerate(sweep_tables, start=1):
+        with errors_located_at(f"{path}, [[sweep]] {number}"):
+            table = {"name": f"sweep {number}"} | _section("sweep", sweep_table, _SWEEP_KEYS)
+            sweep = _sweep_from(table, training.steps)
+            if sweep.name in sweeps:
+                raise OptionError(f"two sweeps are named {sweep.name!r}")
+            sweeps[sweep.name] = sweep
     return Spec(
         path=path,
-        title=title,
-        seed=seed,
+        title=header.title,
+        seed=header.seed,
         training=training,
         detect=detect,
-        sweeps=(*sweeps.values(),),
+        sweeps=tuple(sweeps.values()),
     )

@@ -1,4 +1,8 @@
-"""What `stuckat study run` may replace in the folder that it is given."""
+"""Check that a study can write into `--out` without harming any file that is not its own.
+
+`stuckat study run` calls `prepare_folder` before it trains anything, so that a refusal comes at
+once and not after hours of work.
+"""
 
 import json
 from collections.abc import Iterator
@@ -13,28 +17,31 @@ from stuckat.study.report.page import REPORT
 from stuckat.study.storage.folder import Folder, read_manifest
 
 _SUBFOLDERS = ("runs", "twins", "clean", "work", "superseded")
-_CODE = Kind(
+_CODE_FILE = Kind(
     "a study's record of its code", lambda path: "modules" in json.loads(path.read_bytes())
 )
 
 
-def _links(folder: Folder) -> Iterator[Path]:
-    """Find the symbolic links through which a study's own writing would leave its folder.
+def _symbolic_links(folder: Folder) -> Iterator[Path]:
+    """Find the symbolic links through which a study would write outside its folder.
 
     A run's result may be a link, as under git-annex, since `write_result` never follows one.
     """
-    waiting = [folder.manifest, folder.code]
-    waiting += [folder.path / name for name in (".lock", *_SUBFOLDERS)]
-    while waiting:
-        path = waiting.pop()
+    unvisited = [folder.manifest, folder.code]
+    unvisited += [folder.path / name for name in (".lock", *_SUBFOLDERS)]
+    while unvisited:
+        path = unvisited.pop()
         if path.is_symlink() and path.suffix != ".parquet":
             yield path
         elif path.is_dir() and not path.is_symlink():
-            waiting += path.iterdir()
+            unvisited += path.iterdir()
 
 
-def _check_without_study(folder: Folder) -> None:
-    """A study clears and fills its subfolders as it likes, so it never shares them."""
+def _check_folder_without_study(folder: Folder) -> None:
+    """Refuse a folder that holds other files, unless `--force` is given.
+
+    A study deletes files in its subfolders, so not even `--force` lets it use existing ones.
+    """
     if all(entry.name.startswith(".") for entry in folder.path.iterdir()):
         return
     problem = f"{folder.path} is not empty, and holds no study"
@@ -48,9 +55,9 @@ def _check_without_study(folder: Folder) -> None:
 
 
 def prepare_folder(path: Path) -> None:
-    """Refuse a folder in which a study would replace what no study wrote, or follow a link.
+    """Refuse the folder at `path` if a study would replace a user's file there, or follow a link.
 
-    With `--force` the links are removed, and what they lead to is left alone.
+    With `--force`, the links are removed and their targets are left alone.
     """
     check_folder(path)
     if not path.exists():
@@ -65,18 +72,18 @@ def prepare_folder(path: Path) -> None:
                 "study's; give --out a new folder"
             ) from None
     else:
-        _check_without_study(folder)
+        _check_folder_without_study(folder)
     Output(folder.plan, STUDY_TABLE).check()
     tables = {folder.table: RUNS, folder.detections: DETECTIONS, folder.coverage: COVERAGE}
     for table, layout in tables.items():
         Output(table, STUDY_TABLE).check()
         Output(table.with_suffix(".csv"), study_csv(layout.names)).check()
     REPORT.output(folder.report).check()
-    for link in list(_links(folder)):
+    for link in list(_symbolic_links(folder)):
         require_force(f"{link} is a symbolic link", "remove the link, and not its target")
-        # A study cannot go on without these two, so it gets copies of its own.
+        # A study cannot resume without study.json and code.json, so copies replace their links.
         if link.exists() and (
-            link == folder.manifest or (link == folder.code and _CODE.matches(link))
+            link == folder.manifest or (link == folder.code and _CODE_FILE.matches(link))
         ):
             with new_file(link, follow_link=False) as draft:
                 draft.write_bytes(link.read_bytes())

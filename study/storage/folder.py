@@ -1,4 +1,16 @@
-"""A study's folder. docs/studies.md lists what it holds."""
+"""The layout of a study's folder, its `study.json`, and the lock that keeps two processes apart.
+
+    study.json      the settings, and the identity that a resumed study must match
+    plan.parquet    the runs to do
+    code.json       the digests of the modules that a user's training function imports
+    runs/           the log of each faulty run
+    twins/SET/      the logs of the healthy twins, nudged twins and control runs
+    clean/SET/      the logs of the detectors' clean runs
+    work/           the text's tokens and the twins' checkpoints, which can be made again
+    runs.parquet    the table of outcomes, once every run has ended
+
+SET names a set of twins. Machines that round differently each have their own set.
+"""
 
 import contextlib
 import dataclasses
@@ -19,41 +31,56 @@ from stuckat.study.spec.settings import Detect, Training, detect_from, training_
 
 KIND, VERSION = "study", 2
 _MAX_MANIFEST_BYTES = 16 << 20
-RECIPE_KEY = "release's recipe"
+RECIPE_KEY = "release's recipe"  # the key in a study's identity for `campaign.RECIPE`
 _SET_NAME = re.compile(r"[0-9a-f]{12}|")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
+    """The contents of `study.json`.
+
+    Attributes:
+        title: The heading of the report.
+        training: What every run trains.
+        detect: How the detectors are scored, or None if they are not.
+        databases: The absolute paths that were given as `--db`.
+        sweeps: By name, a description of how each sweep chose its faults.
+        identity: All that the results depend on, as values or digests. A study is resumed only if
+            its identity is the stored one.
+    """
+
     title: str
     training: Training
     detect: Detect | None
     databases: list[str]
-    sweeps: dict[str, str]  # how each one chose its faults, in words
-    identity: dict[str, Any]  # all that the results depend on
+    sweeps: dict[str, str]
+    identity: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Folder:
-    """The paths of twins are those of one set, which `of_twins` chooses.
+    """The paths in a study's folder. In each method, `fmt` is a number format such as "bf16".
 
-    Each kind of machine has a set in subfolders of its own. Format 1 had a single set and no
-    subfolders, so it is the set whose name is empty.
+    Attributes:
+        path: The folder.
+        twin_set: The set of twins whose paths the methods give. Each set has subfolders of its
+            own. Format 1 of the folder had one set and no subfolders, so its name is empty.
     """
 
     path: Path
-    twins: str = ""
+    twin_set: str = ""
 
-    def of_twins(self, name: str | None) -> "Folder":
+    def for_twin_set(self, name: str | None) -> "Folder":
+        """Return the same folder, with the paths of the set of twins called `name`."""
         if not _SET_NAME.fullmatch(str(name or "")):
-            raise StudyError(f"{self.path} is damaged: {name!r:.40} is no name of a set of twins")
+            raise StudyError(f"{self.path} is damaged: {name!r:.40} cannot name a set of twins")
         return Folder(self.path, name or "")
 
-    def sets_of_twins(self, fmt: str) -> list[str]:
-        """Name the sets that have a clean twin in a format."""
+    def twin_sets(self, fmt: str) -> list[str]:
+        """List the names of the sets that have a healthy twin in a format."""
         names = ["", *sorted(path.name for path in self.path.glob("twins/*/"))]
         valid = filter(_SET_NAME.fullmatch, names)
-        return [name for name in valid if self.of_twins(name).clean(fmt).exists()]
+        return [name for name in valid if self.for_twin_set(name).healthy_twin(fmt).exists()]
 
     @property
     def code(self) -> Path:
@@ -61,7 +88,7 @@ class Folder:
 
     @property
     def drafts(self) -> Path:
-        """The checkpoints of twins that are trained, and not yet known to be sound."""
+        """The folder for the checkpoints of healthy twins that have not passed their checks yet."""
         return self.path / "work" / "drafts"
 
     @property
@@ -92,29 +119,40 @@ class Folder:
     def text(self) -> Path:
         return self.path / "work" / "text.npy"
 
-    def weights(self, fmt: str) -> Path:
-        return self.path / "work" / self.twins / fmt
+    def checkpoints(self, fmt: str) -> Path:
+        """Return the folder of the healthy twin's checkpoints and weights."""
+        return self.path / "work" / self.twin_set / fmt
 
     def run(self, number: int) -> Path:
+        """Return the result file of the faulty run with this `number`."""
         return self.path / "runs" / f"{number:06}.parquet"
 
-    def clean(self, fmt: str) -> Path:
-        return self.path / "twins" / self.twins / f"{fmt}.parquet"
+    def healthy_twin(self, fmt: str) -> Path:
+        """Return the result file of the healthy twin."""
+        return self.path / "twins" / self.twin_set / f"{fmt}.parquet"
 
-    def other_seed(self, fmt: str, number: int) -> Path:
-        return self.path / "clean" / self.twins / f"{fmt}-{number:05}.parquet"
+    def clean_run(self, fmt: str, number: int) -> Path:
+        """Return the result file of the detectors' clean run with this `number`."""
+        return self.path / "clean" / self.twin_set / f"{fmt}-{number:05}.parquet"
 
-    def resumed(self, fmt: str, start: int, nudge: int | None) -> Path:
-        name = "control" if nudge is None else f"nudged-{nudge}"
-        return self.path / "twins" / self.twins / f"{fmt}-from-{start}-{name}.parquet"
+    def resumed(self, fmt: str, start: int, nudge_seed: int | None) -> Path:
+        """Return the result file of a healthy run that resumes at step `start`.
 
-    def checked(self, fmt: str) -> Path:
-        return self.path / "twins" / self.twins / f"{fmt}-control-with-nan-check.parquet"
+        That is a nudged twin, or the control run if `nudge_seed` is None.
+        """
+        name = "control" if nudge_seed is None else f"nudged-{nudge_seed}"
+        return self.path / "twins" / self.twin_set / f"{fmt}-from-{start}-{name}.parquet"
 
-    def healthy_runs(self, fmt: str) -> list[Path]:
-        """List the results of the set that are there in a format, but for the clean twin's."""
-        places = (self.path / name / self.twins for name in ("twins", "clean"))
-        return [path for place in places for path in sorted(place.glob(f"{fmt}-*.parquet"))]
+    def control_with_nan_check(self, fmt: str) -> Path:
+        """Return the result file of the control run that has the NaN check on."""
+        return self.path / "twins" / self.twin_set / f"{fmt}-control-with-nan-check.parquet"
+
+    def reference_runs(self, fmt: str) -> list[Path]:
+        """List the result files that exist of the nudged twins, control runs and clean runs."""
+        subfolders = (self.path / name / self.twin_set for name in ("twins", "clean"))
+        return [
+            path for subfolder in subfolders for path in sorted(subfolder.glob(f"{fmt}-*.parquet"))
+        ]
 
     def tables(self) -> list[Path]:
         """List the files that are made from the results once every run has ended."""
@@ -123,6 +161,7 @@ class Folder:
 
 
 def read_manifest(folder: Folder) -> Manifest:
+    """Read the `study.json` of a folder, or raise a `StudyError` that says why it cannot be."""
     path = folder.manifest
     if not path.is_file():
         raise StudyError(f"{folder.path} holds no study; `stuckat study run` makes one")
@@ -141,20 +180,21 @@ def read_manifest(folder: Folder) -> Manifest:
             title=str(stored["title"]),
             training=training_from(stored["training"]),
             detect=stored.get("detect") and detect_from(stored["detect"]),
-            databases=[str(each) for each in stored["databases"]],
+            databases=[str(database) for database in stored["databases"]],
             sweeps=dict(stored["sweeps"]),
             identity=dict(stored["identity"]),
         )
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise StudyError(f"{path} is damaged, or is not a study's") from None
 
 
-def access_keeper(table: Path) -> Path:
-    """Give the empty file that keeps a table's permissions while a resumed study has no table."""
+def permissions_file(table: Path) -> Path:
+    """Return the empty file that keeps a `table`'s permissions while a resumed study rewrites it."""
     return table.with_name(f".{table.name}.access")
 
 
 def write_manifest(folder: Folder, manifest: Manifest) -> None:
+    """Write `manifest` as the folder's `study.json`, in this release's format."""
     stored = {"kind": KIND, "version": VERSION} | {
         name: getattr(manifest, name) for name in Manifest.__slots__
     }
@@ -164,11 +204,12 @@ def write_manifest(folder: Folder, manifest: Manifest) -> None:
         draft.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 
 
-def _take_over(folder: Folder, manifest: Manifest) -> None:
+def _check_same_study(folder: Folder, manifest: Manifest) -> None:
+    """Refuse a folder that holds another study's results. If it has no results yet, reuse it."""
     old, new = read_manifest(folder).identity, manifest.identity
     if not (changed := [key for key in old | new if old.get(key) != new.get(key)]):
         return
-    if not any(folder.path.glob("*/**/*.parquet")):  # the study never had a result
+    if not any(folder.path.glob("*/**/*.parquet")):  # The other study never had a result.
         shutil.rmtree(folder.text.parent, ignore_errors=True)
         write_manifest(folder, manifest)
     elif changed == [RECIPE_KEY]:
@@ -185,19 +226,23 @@ def _take_over(folder: Folder, manifest: Manifest) -> None:
 
 
 @contextlib.contextmanager
-def claimed(folder: Folder, manifest: Manifest) -> Iterator[None]:
-    """Hold a folder that is new or has this very study, and keep other processes out of it."""
+def locked_folder(folder: Folder, manifest: Manifest) -> Iterator[None]:
+    """Create or reopen the `folder` of the study in `manifest`, and keep other processes out.
+
+    Raises:
+        StudyError: Another process holds the folder, or it has the results of a different study.
+    """
     path = folder.path
     path.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         try:
-            held.enter_context(FileLock(path / ".lock", timeout=0))
+            stack.enter_context(FileLock(path / ".lock", timeout=0))
         except Timeout:
             raise StudyError(f"another process is running the study in {path}") from None
         if folder.manifest.exists():
-            _take_over(folder, manifest)
+            _check_same_study(folder, manifest)
         else:
             write_manifest(folder, manifest)
-        for draft in path.rglob(".*.stuckat-*"):  # what a killed process was writing
+        for draft in path.rglob(".*.stuckat-*"):  # A killed process left these half written.
             draft.unlink(missing_ok=True)
         yield

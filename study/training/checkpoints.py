@@ -1,4 +1,9 @@
-"""Saving and restoring training state as safetensors and JSON, so that loading runs no code."""
+"""Save and restore training state as safetensors and JSON, so that loading it runs no code.
+
+The healthy twin saves a checkpoint at each step where a fault starts, and the faulty runs and
+nudged twins resume from it. A file holds the tensors, and in its metadata a JSON description of
+the lists and dicts around them.
+"""
 
 import json
 from collections import Counter
@@ -18,23 +23,27 @@ _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "Coun
 
 
 class Stateful(Protocol):
+    """Anything with torch's two methods for state, such as a model, optimizer or scheduler."""
+
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def _flattened(value: object, tensors: dict[str, Tensor]) -> object:
+def _to_json(value: object, tensors: dict[str, Tensor]) -> object:
+    """Describe a value in JSON's types. Its tensors are put into `tensors`, and named by key."""
     if isinstance(value, Tensor):
         if type(value.data) is not Tensor:
             raise OptionError("a study cannot checkpoint sharded tensors; use one process or DDP")
-        fresh: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
-        tensors[key := str(len(tensors))] = value.detach().to("cpu", **fresh)
+        copy_options: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
+        key = str(len(tensors))
+        tensors[key] = value.detach().to("cpu", **copy_options)
         return {"tensor": key}
     if isinstance(value, dict):
         kind = "Counter" if isinstance(value, Counter) else "dict"
-        return {kind: [_flattened(each, tensors) for each in value.items()]}
+        return {kind: [_to_json(item, tensors) for item in value.items()]}
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
-        return {kind: [_flattened(each, tensors) for each in value]}
+        return {kind: [_to_json(item, tensors) for item in value]}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise OptionError(
@@ -43,19 +52,21 @@ def _flattened(value: object, tensors: dict[str, Tensor]) -> object:
     )
 
 
-def _restored(stored: Any, file: Any) -> Any:
+def _from_json(stored: Any, file: Any) -> Any:
+    """Undo `_to_json`, taking the tensors from an open safetensors `file`."""
     if not isinstance(stored, dict):
         return stored
     [(kind, content)] = stored.items()
     if kind == "tensor":
         return file.get_tensor(content)
-    items = [_restored(each, file) for each in content]
+    items = [_from_json(item, file) for item in content]
     return _CONTAINERS[kind](dict(items) if kind in ("dict", "Counter") else items)
 
 
 def save(path: Path, value: object) -> None:
+    """Write a value made of tensors, numbers, text, lists, tuples and dicts to `path`."""
     tensors: dict[str, Tensor] = {}
-    layout = json.dumps(_flattened(value, tensors))
+    layout = json.dumps(_to_json(value, tensors))
     with new_file(path) as draft:
         try:
             save_file(tensors, draft, {"layout": layout})
@@ -64,9 +75,10 @@ def save(path: Path, value: object) -> None:
 
 
 def load(path: Path) -> Any:
+    """Read the value that `save` wrote to `path`. Its tensors are on the CPU."""
     try:
         with safe_open(path, "pt") as file:
-            return _restored(json.loads(file.metadata()["layout"]), file)
+            return _from_json(json.loads(file.metadata()["layout"]), file)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise StudyError(
             f"cannot read {path} ({error}); delete {path.parent} to have it made again"
@@ -74,9 +86,11 @@ def load(path: Path) -> Any:
 
 
 def save_state(path: Path, holders: Sequence[Stateful]) -> None:
-    save(path, [each.state_dict() for each in holders])
+    """Write the `state_dict` of each of the `holders` to one file at `path`."""
+    save(path, [holder.state_dict() for holder in holders])
 
 
 def restore_state(path: Path, holders: Sequence[Stateful]) -> None:
+    """Load the file that `save_state` wrote to `path` into the same `holders`, in the same order."""
     for holder, state in zip(holders, load(path), strict=True):
         holder.load_state_dict(state)

@@ -1,4 +1,8 @@
-"""The reference training job: Hugging Face's GPT-2, with AdamW, on one rank or several."""
+"""The built-in training function: Hugging Face's GPT-2 with AdamW, on one rank or several.
+
+A worker calls `train` unless the spec names a function of the user's. It uses `TrainingRun` just
+as such a function would, so it also serves as an example of one.
+"""
 
 import math
 from pathlib import Path
@@ -18,18 +22,20 @@ from stuckat.study.spec.settings import PRESETS, Training
 from stuckat.study.training.text import VOCABULARIES, Windows, read_windows
 from stuckat.study.training.training_run import TrainingRun, summed_over_ranks
 
-_WARM_UP, _LAST_RATE = 0.1, 0.1  # shares of the steps, and of the learning rate
+_WARM_UP = 0.1  # the share of the steps over which the learning rate rises
+_LAST_RATE = 0.1  # the last learning rate, as a share of the peak
 _WEIGHT_DECAY, _BETAS = 0.1, (0.9, 0.95)
-_CALM_STEPS = 50  # after which a halved loss scale doubles
+_GROWTH_INTERVAL = 50  # A loss scale that was halved doubles after so many steps without a skip.
 
 
 def build_model(training: Training) -> nn.Module:
+    """Build an untrained GPT-2 without dropout, of the size and context that `training` names."""
     preset = PRESETS[training.model]
     config = GPT2Config.from_dict(
         {"n_layer": preset.layers, "n_embd": preset.width, "n_head": preset.heads}
         | {"vocab_size": VOCABULARIES[training.tokenizer], "n_positions": training.context}
         | {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
-        # GPT-2's own function, in one kernel; and attention as plain matmuls, on any device.
+        # This is GPT-2's usual GELU, in one kernel. Eager attention is plain matmuls everywhere.
         | {"activation_function": "gelu_pytorch_tanh", "attn_implementation": "eager"}
         | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     )
@@ -37,51 +43,67 @@ def build_model(training: Training) -> nn.Module:
 
 
 def check_layer(training: Training, layer: str, *, replays: bool) -> None:
+    """Raise unless GPT-2 has a layer that a fault can act in. No weights are allocated.
+
+    Args:
+        training: The settings that choose the model.
+        layer: A layer's name, a glob or a kind of layer.
+        replays: Whether the fault is replayed. Replay reaches only the kinds of layer it knows.
+    """
     with torch.device("meta"):
         find_layers(build_model(training), [layer], among="known" if replays else "all")
 
 
 class LossScale:
-    """It halves with each skipped step, down to 1, and climbs back to where it began."""
+    """FP16's loss scale. A skipped step halves it, down to 1, and it climbs back to `initial`."""
 
-    def __init__(self, first: float) -> None:
-        self._first, self.value, self._calm = first, first, 0
+    def __init__(self, initial: float) -> None:
+        self._initial, self.value, self._steps_since_skip = initial, initial, 0
 
     def update(self, *, skipped: bool) -> None:
-        self._calm = 0 if skipped else self._calm + 1
+        """Adjust the scale after a step, whose update was `skipped` or not."""
+        self._steps_since_skip = 0 if skipped else self._steps_since_skip + 1
         if skipped:
             self.value = max(self.value / 2, 1.0)
-        elif self._calm % _CALM_STEPS == 0:
-            self.value = min(self.value * 2, self._first)
+        elif self._steps_since_skip % _GROWTH_INTERVAL == 0:
+            self.value = min(self.value * 2, self._initial)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"value": self.value, "calm": self._calm}
+        return {"value": self.value, "calm": self._steps_since_skip}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.value, self._calm = state["value"], state["calm"]
+        self.value, self._steps_since_skip = state["value"], state["calm"]
 
 
 def _learning_rate(training: Training, step: int) -> float:
-    """Warm up along a line, and decay along a cosine."""
+    """Return a step's learning rate: a linear warm-up, times a cosine decay."""
     cosine = (1 + math.cos(math.pi * step / training.steps)) / 2
     warm = min((step + 1) / (_WARM_UP * training.steps), 1.0)
     return training.learning_rate * warm * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
 
 
 def _loss(model: nn.Module, windows: Windows, device: torch.device) -> Tensor:
+    """Return the mean cross-entropy of predicting each token of the windows from those before."""
     tokens = torch.from_numpy(windows.astype(np.int64)).to(device)
     logits = model(tokens[:, :-1]).logits
     return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 def train(run: TrainingRun, training: Training, text: Path) -> None:
+    """Train GPT-2 for one run.
+
+    Args:
+        run: Gives the steps to train, and takes each step's log.
+        training: The model's size and the optimizer's settings.
+        text: The file of token windows that `write_windows` wrote.
+    """
     held_out, windows = read_windows(training, text)
     rank, world = rank_and_world()
     model = build_model(training).to(run.device)
     parameters = list(model.parameters())
     groups: list[dict[str, Any]] = [
-        {"params": [each for each in parameters if each.dim() > 1]},
-        {"params": [each for each in parameters if each.dim() <= 1], "weight_decay": 0.0},
+        {"params": [weight for weight in parameters if weight.dim() > 1]},
+        {"params": [weight for weight in parameters if weight.dim() <= 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
     scale = LossScale(training.loss_scale if run.format == "fp16" else 1.0)
@@ -89,10 +111,11 @@ def train(run: TrainingRun, training: Training, text: Path) -> None:
 
     def perplexity() -> float:
         batches = held_out.reshape(-1, training.batch, held_out.shape[1])
-        losses = torch.stack([_loss(model, each, run.device) for each in batches])
+        losses = torch.stack([_loss(model, batch, run.device) for batch in batches])
         return float(losses.cpu().double().mean().exp())
 
     for step in run.steps(model, optimizer, perplexity, state=[scale]):
+        # A batch depends only on the step and the rank, so a resumed run sees the twin's batches.
         first = (step * world + rank) * training.batch
         picks = random_words(run.seed, "batches", training.batch, first) % len(windows)
         loss = _loss(replica, windows[picks], run.device)
@@ -100,7 +123,8 @@ def train(run: TrainingRun, training: Training, text: Path) -> None:
         (loss * scale.value).backward()  # type: ignore[no-untyped-call]
         if scale.value != 1:
             divide_each([parameter.grad for parameter in parameters], scale.value)
-        norm = nn.utils.get_total_norm([e.grad for e in parameters], foreach=True)  # type: ignore[misc]
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        norm = nn.utils.get_total_norm(gradients, foreach=True)
         if training.clip:
             nn.utils.clip_grads_with_norm_(parameters, training.clip, norm, foreach=True)
         mean_loss = summed_over_ranks([loss.item()], run.device)[0] / world

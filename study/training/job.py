@@ -1,4 +1,8 @@
-"""One run, as a worker is sent it."""
+"""`Job`: all that a worker needs to train one run, whether that is a faulty run or a twin.
+
+`run.campaign` makes the healthy twin's job, and `run.twins` and `run.dispatch` derive the other
+jobs from it. `TrainingRun` carries a job out.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,27 +14,51 @@ BRIEF_STEPS = 3
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
+    """One run to train. By default it resumes from the healthy twin's checkpoint at its start.
+
+    Attributes:
+        training: What is trained.
+        conditions: The format, the first step, and the fault if there is one.
+        text: The file of token windows that the built-in GPT-2 trains on.
+        checkpoint_folder: Where the healthy twin's checkpoints and evaluated weights are.
+        checkpoint_steps: The steps before which to save a checkpoint. It is None for every job
+            but the healthy twin's.
+        nudge_seed: For a nudged twin, the seed with which every weight is moved by one ulp.
+        logs_detectors: Whether to log the detectors' signals in each step.
+        standalone: Whether the run starts from step 0 and is compared with no twin, as the
+            detectors' clean runs are.
+        brief: Whether the run ends after `BRIEF_STEPS` steps, with an evaluation.
+        forces_nan: Whether to fill the weights with NaN in the last step, if the function has not
+            read `run.nan_check` by then.
+        databases: The folders of the user's databases, where the fault is looked up.
+        function_digest: The digest that the user's function had when the study began.
+        launch_id: It is new for each `stuckat study run`. A cluster's worker outlives a study,
+            and uses this to tell when its caches are out of date.
+    """
+
     training: Training
-    conditions: Conditions  # without a fault, for a twin
-    text: Path  # the windows of the built-in GPT-2
-    twin: Path  # the folder of the clean twin's weights and checkpoints
-    saves: tuple[int, ...] | None = None  # for that twin itself: the steps to checkpoint before
-    nudge: int | None = None  # the seed of a move of every weight by one ulp
-    watched: bool = False  # it logs what the detectors need
-    alone: bool = False  # a clean run of another seed, which has no twin and is none
-    brief: bool = False  # it ends after `BRIEF_STEPS`, with an evaluation
-    provoking: bool = False  # it makes the weights NaN, unless the function asks for the NaN check
+    conditions: Conditions
+    text: Path
+    checkpoint_folder: Path
+    checkpoint_steps: tuple[int, ...] | None = None
+    nudge_seed: int | None = None
+    logs_detectors: bool = False
+    standalone: bool = False
+    brief: bool = False
+    forces_nan: bool = False
     databases: tuple[Path, ...] = ()
-    source: str | None = None  # the digest that the user's function had when the study began
-    launch: str = ""  # new for each `study run`, which a cluster's worker and its caches outlive
+    function_digest: str | None = None
+    launch_id: str = ""
 
     def checkpoint(self, step: int) -> Path:
-        return self.twin / f"before-{step}.safetensors"
+        """Return the file of the healthy twin's whole state before a step."""
+        return self.checkpoint_folder / f"before-{step}.safetensors"
 
     def weights(self, step: int) -> Path:
-        return self.twin / f"after-{step}.safetensors"
+        """Return the file of the healthy twin's weights after an evaluated step."""
+        return self.checkpoint_folder / f"after-{step}.safetensors"
 
     def saved_files(self) -> list[Path]:
-        """List what a clean twin leaves for the other runs."""
-        steps = self.training.evaluated_steps
-        return [*map(self.checkpoint, self.saves or ()), *map(self.weights, steps)]
+        """List the files that the healthy twin saves for the other runs."""
+        checkpoints = [self.checkpoint(step) for step in self.checkpoint_steps or ()]
+        return checkpoints + [self.weights(step) for step in self.training.evaluated_steps]

@@ -1,4 +1,9 @@
-"""The device that a run trains on, and the kind of machine: all that decides how it rounds."""
+"""Choose the device that a run trains on, and identify the kind of machine that it runs on.
+
+Two processors may add numbers in another order, and training magnifies the difference. A *kind
+of machine* is a digest of all that decides how a machine rounds. Workers report theirs, and
+`run.twin_sets` makes sure that a run is only compared with twins that round as it does.
+"""
 
 import functools
 import os
@@ -17,7 +22,7 @@ from stuckat.core.seeds import uniform
 from stuckat.core.workers.cluster import worker_number
 from stuckat.study.spec.settings import Training
 
-# The variables by which a user makes torch's libraries choose other kernels.
+# These environment variables make torch's libraries choose other kernels.
 _KERNEL_VARIABLES = (
     "MKL_CBWR",
     "MKL_ENABLE_INSTRUCTIONS",
@@ -33,25 +38,31 @@ _ARITHMETIC_FLAG = re.compile(r"avx|amx|fma|f16c|sve|sme|asimd|bf16")
 
 
 def device_for(choice: str) -> torch.device:
-    """Give this process its device. A host's workers, or its ranks, take its GPUs in turn."""
+    """Return this process's device, for a `choice` of "auto", "cpu" or "cuda".
+
+    The workers or ranks on one host take its GPUs in turn.
+    """
     if choice == "cuda" and not torch.cuda.is_available():
         raise OptionError("the device is cuda, and torch finds none here; use cpu or auto")
     if choice == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     if (number := worker_number()) is None:
         number = int(os.environ.get("LOCAL_RANK", 0))
-    torch.cuda.set_device(device := torch.device("cuda", number % torch.cuda.device_count()))
+    device = torch.device("cuda", number % torch.cuda.device_count())
+    torch.cuda.set_device(device)
     return device
 
 
 @functools.cache
 def _cpu_info(*keys: str) -> str:
+    """Return the first value in /proc/cpuinfo under any of the keys, or "" if there is none."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(keys)), "")
 
 
-def machine_in_words(device: torch.device, training: Training) -> str:
+def describe_machine(device: torch.device, training: Training) -> str:
+    """Name the processor behind `device`, and the versions of the packages that `training` uses."""
     if device.type == "cuda":
         name = f"{torch.cuda.get_device_name(device)} (CUDA)"
     else:
@@ -62,7 +73,7 @@ def machine_in_words(device: torch.device, training: Training) -> str:
 
 
 def _rounding_sample(device: torch.device) -> bytes:
-    """Run the kernels that training spends its time in, on fixed numbers, and give their bits."""
+    """Run training's main kernels on some fixed numbers, and return the bits of their results."""
     numbers = torch.tensor(uniform(0, "rounding", 128 * 384) * 4 - 2, dtype=torch.float32)
     values = numbers.view(128, 384).to(device)
     outputs: list[Tensor] = [
@@ -79,8 +90,9 @@ def _rounding_sample(device: torch.device) -> bytes:
     return b"".join(output.float().cpu().numpy().tobytes() for output in outputs)
 
 
-@functools.cache  # it is measured before a training function can change torch's settings
-def _kind(devices: tuple[torch.device, ...], threads: int, names: tuple[str, ...]) -> str:
+# The cache keeps the first answer, from before a training function could change torch's settings.
+@functools.cache
+def _machine_digest(devices: tuple[torch.device, ...], threads: int, names: tuple[str, ...]) -> str:
     torch.set_num_threads(threads)
     flags = sorted(filter(_ARITHMETIC_FLAG.search, _cpu_info("flags", "Features").split()))
     settings = [os.environ.get(name, "") for name in _KERNEL_VARIABLES]
@@ -88,10 +100,11 @@ def _kind(devices: tuple[torch.device, ...], threads: int, names: tuple[str, ...
 
 
 def machine_kind(training: Training) -> str:
-    """Name this process's kind of machine. Hosts that are built and set up alike share one.
+    """Return this process's kind of machine for a `training`, as 12 hex digits.
 
-    The CPU counts beside a GPU too, since it makes the first weights.
+    Hosts that are built and set up alike have the same kind. The CPU counts even when a GPU
+    trains, because the CPU draws the first weights.
     """
     devices = tuple(dict.fromkeys([torch.device("cpu"), device_for(training.device)]))
-    names = tuple(machine_in_words(device, training) for device in devices)
-    return _kind(devices, training.threads, names)
+    names = tuple(describe_machine(device, training) for device in devices)
+    return _machine_digest(devices, training.threads, names)

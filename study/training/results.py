@@ -1,4 +1,8 @@
-"""What one run logged, and its file: Parquet, with a row for each step that it trained."""
+"""`Result`: what one run logged, and the Parquet file that stores it.
+
+The file has a row for each step that was trained, and the other fields as JSON in its metadata.
+Workers return results, `storage` writes them, and `analysis` and `report` read them.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -14,8 +18,9 @@ from stuckat.core.errors import StudyError
 from stuckat.core.files.atomic import new_file
 from stuckat.detect.checks.names import CHECKS
 
-MOMENTS, WHOLE_STEP = ("moment_mean", "moment_max"), "step"
-WATCHED = (*MOMENTS, *CHECKS)  # null unless the study scores detectors
+MOMENTS = ("moment_mean", "moment_max")  # the signals that are read from the optimizer
+DETECTOR_COLUMNS = (*MOMENTS, *CHECKS)  # These are null unless the study scores detectors.
+STEP_TIME = "step"  # the key in `Result.seconds` for the training itself
 CURVES = pa.schema(
     [
         ("step", pa.int64()),
@@ -23,60 +28,79 @@ CURVES = pa.schema(
         ("grad_norm", pa.float64()),
         ("loss_scale", pa.float64()),
         ("skipped", pa.bool_()),
-        ("active", pa.bool_()),  # the faulty hardware had a part in the step
-        ("injections", pa.int64()),  # tensors that it changed
-        ("elements", pa.int64()),
+        ("active", pa.bool_()),  # whether the faulty hardware computed part of the step
+        ("injections", pa.int64()),  # the tensors that the fault changed
+        ("elements", pa.int64()),  # the elements that it changed
         ("unreachable", pa.int64()),  # operations that ran on healthy hardware instead
-        # After the step's update, and null but for the evaluated steps.
+        # The next two are measured after the update, and are null in steps without an evaluation.
         ("distance", pa.float64()),
         ("perplexity", pa.float64()),
-        *((name, pa.float64()) for name in WATCHED),
+        *((name, pa.float64()) for name in DETECTOR_COLUMNS),
     ]
 )
-_FACTS = ("identical", "machine", "error", "seconds", "kind", "twins")
+_METADATA_FIELDS = ("identical", "machine", "error", "seconds", "kind", "twins")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    # From the fault's start. It is empty if no step drew the fault, and so none was trained.
+    """What one run logged.
+
+    Attributes:
+        curves: A row of `CURVES` for each step, from the step at which the run resumed. It is
+            empty if the fault would have acted in no step, because such a run is not trained.
+        identical: Whether the last weights are the healthy twin's, bit for bit.
+        machine: The processor and the packages that trained the run, in words.
+        kind: Its kind of machine. Format 1 of a study's folder did not record this.
+        twins: The name of the set of twins that it is compared with. Format 1 had a single set,
+            whose name is empty.
+        error: The message or traceback, if the code failed. The run then has no outcome.
+        seconds: The time spent on each of `DETECTOR_COLUMNS`, and under `STEP_TIME` on training.
+    """
+
     curves: pa.Table = field(default_factory=CURVES.empty_table)
-    identical: bool = False  # its last weights are the clean twin's, bit for bit
-    machine: str = ""  # its processor and libraries, in words
-    kind: str = ""  # its kind of machine; format 1 of a study's folder did not record that
-    twins: str = ""  # the set of twins that it is judged against; format 1 had one, with no name
-    error: str | None = None  # what broke the run, which then says nothing of its fault
-    seconds: dict[str, float] = field(default_factory=dict)  # by `WATCHED` and `WHOLE_STEP`
+    identical: bool = False
+    machine: str = ""
+    kind: str = ""
+    twins: str = ""
+    error: str | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
 
     def column(self, name: str) -> NDArray[Any]:
-        """Give a curve, with NaN for null."""
+        """Return the column of `curves` called `name`, with NaN for null."""
         values: NDArray[Any] = np.asarray(self.curves[name])
         return values
 
     def last(self, name: str) -> float:
+        """Return the value that the column called `name` has in the last step."""
         return float(self.column(name)[-1])
 
 
-def without_unwatched(curves: pa.Table) -> pa.Table:
-    return curves.drop_columns([each for each in WATCHED if curves[each].null_count == len(curves)])
+def without_empty_detector_columns(curves: pa.Table) -> pa.Table:
+    """Drop from a run's `curves` the detectors' columns that hold nothing but nulls."""
+    empty = [name for name in DETECTOR_COLUMNS if curves[name].null_count == len(curves)]
+    return curves.drop_columns(empty)
 
 
 def write_result(path: Path, result: Result) -> None:
-    facts = json.dumps({name: getattr(result, name) for name in _FACTS})
+    """Write a result to `path`. A symbolic link there is replaced, and its target is left alone."""
+    fields = json.dumps({name: getattr(result, name) for name in _METADATA_FIELDS})
+    curves = without_empty_detector_columns(result.curves)
     with new_file(path, follow_link=False) as draft:
-        pq.write_table(
-            without_unwatched(result.curves).replace_schema_metadata({"stuckat": facts}), draft
-        )
+        pq.write_table(curves.replace_schema_metadata({"stuckat": fields}), draft)
 
 
 def read_result(path: Path) -> Result:
+    """Read the result at `path`, or raise a `StudyError` that says how to get it back."""
     try:
         with pq.ParquetFile(path) as file:
             table = file.read(use_threads=False)
-        facts = json.loads(table.schema.metadata[b"stuckat"])
-        for name in set(WATCHED) - set(table.column_names):
+        fields = json.loads(table.schema.metadata[b"stuckat"])
+        for name in set(DETECTOR_COLUMNS) - set(table.column_names):
             table = table.append_column(name, pa.nulls(len(table), pa.float64()))
         curves = table.select(CURVES.names).cast(CURVES)
-        return Result(curves=curves, **{name: facts[name] for name in _FACTS if name in facts})
+        return Result(
+            curves=curves, **{name: fields[name] for name in _METADATA_FIELDS if name in fields}
+        )
     except FileNotFoundError:
         raise StudyError(f"{path} is missing; run the study again, which will make it") from None
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):

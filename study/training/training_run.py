@@ -1,4 +1,10 @@
-"""`TrainingRun`: what a training function is given, and all that surrounds each of its steps."""
+"""`TrainingRun`: the object through which a training function takes part in a study.
+
+The function builds a model and loops over `run.steps`. Around each step, this module does the
+study's part: it restores or saves checkpoints, emulates the number format, injects the fault,
+evaluates the model and compares its weights with the healthy twin's. A worker calls
+`run_function`, and gets back a `Result`.
+"""
 
 import math
 import warnings
@@ -22,13 +28,14 @@ from stuckat.injector.rounding import bits_of
 from stuckat.injector.site import FaultSite
 from stuckat.intercept.layers import unwrapped
 from stuckat.study.training import checkpoints
-from stuckat.study.training.detector_log import Watching
+from stuckat.study.training.detector_log import DetectorLog
 from stuckat.study.training.job import BRIEF_STEPS, Job
-from stuckat.study.training.machines import machine_in_words
+from stuckat.study.training.machines import describe_machine
 from stuckat.study.training.results import CURVES, Result
 
 
 def summed_over_ranks(numbers: Sequence[float], device: torch.device) -> list[float]:
+    """Sum each of the `numbers` over all ranks, by way of a tensor on `device`."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return list(numbers)
     total = torch.tensor(numbers, dtype=torch.float64, device=device)
@@ -37,53 +44,86 @@ def summed_over_ranks(numbers: Sequence[float], device: torch.device) -> list[fl
 
 
 def _nudge(weights: Sequence[Tensor], seed: int) -> None:
+    """Move every weight up or down by one ulp, at random."""
     generator = torch.Generator().manual_seed(seed)
-    for each in weights:
-        rises = torch.rand(each.shape, generator=generator) < 0.5
-        each.copy_(each.nextafter(torch.where(rises, math.inf, -math.inf).to(each)))
+    for weight in weights:
+        rises = torch.rand(weight.shape, generator=generator) < 0.5
+        weight.copy_(weight.nextafter(torch.where(rises, math.inf, -math.inf).to(weight)))
 
 
 def _distance(weights: Sequence[Tensor], twin: Sequence[Tensor]) -> tuple[float, bool]:
-    """Give the L2 distance over the twin's norm, and whether every bit is the same."""
+    """Return the L2 distance from the twin's weights over their norm, and whether all bits match."""
     pairs = [(ours, theirs.to(ours.device)) for ours, theirs in zip(weights, twin, strict=True)]
-    apart = sum(float((a.double() - b.double()).square().sum()) for a, b in pairs)
-    size = sum(float(b.double().square().sum()) for _, b in pairs)
-    same = all(torch.equal(bits_of(a), bits_of(b)) for a, b in pairs)
-    return math.sqrt(apart / (size or 1.0)), same
+    squared_distance = sum(float((a.double() - b.double()).square().sum()) for a, b in pairs)
+    squared_norm = sum(float(b.double().square().sum()) for _, b in pairs)
+    identical = all(torch.equal(bits_of(a), bits_of(b)) for a, b in pairs)
+    return math.sqrt(squared_distance / (squared_norm or 1.0)), identical
 
 
 class TrainingRun:
-    """One run of a study, as its training function sees it. See docs/training.md."""
+    """One training run, as your own training function sees it.
+
+    `stuckat train --function FILE.py:NAME`, or `function` in a study's spec, calls your function
+    with a `TrainingRun`; you never create one. The function builds its model and optimizer, loops
+    over `steps`, and calls `log` once in each step. The same function trains the fault_scope run and
+    its healthy twin, which is the same run without the fault, so it must be deterministic: make
+    each batch follow from the step's number or from torch's generator, which is seeded for you.
+
+    Example:
+        ```python
+        def train(run: stuckat.TrainingRun) -> None:
+            model = MyModel().to(run.device)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for step in run.steps(model, optimizer, lambda: held_out_perplexity(model)):
+                loss = model(batch_for(step))
+                optimizer.zero_grad()
+                loss.backward()
+                skipped = run.nan_check and not loss.isfinite()
+                run.log(loss=loss, skipped=skipped)
+                if not skipped:
+                    optimizer.step()
+        ```
+
+    Attributes:
+        format: The number format that `steps` emulates: "fp32", "fp16", "bf16" or "fp8". "fp32"
+            emulates nothing, so choose it if the function uses its own autocast.
+        seed: The run's seed. Torch is already seeded with it; seed any other generator from it.
+        length: The number of steps in the whole run, for a learning-rate schedule. A run that
+            resumes from a checkpoint trains only the later ones.
+        device: The device to put the model and its batches on.
+    """
 
     format: str
-    """The number format, which `steps` emulates."""
     seed: int
     length: int
-    """The number of steps in the whole run."""
     device: torch.device
 
     def __init__(
         self, job: Job, site: FaultSite | None, device: torch.device, advance: Advance
     ) -> None:
-        self.format, self._asked_for_nan_check = job.conditions.format, False
+        self.format, self._nan_check_was_read = job.conditions.format, False
         self.seed, self.length, self.device = job.training.seed, job.training.steps, device
         self._job, self._site, self._advance = job, site, advance
-        self._start, self._evaluated = job.conditions.start, job.training.evaluated_steps
+        self._start, self._evaluated_steps = job.conditions.start, job.training.evaluated_steps
         self._end = min(self._start + BRIEF_STEPS, self.length) if job.brief else self.length
         if job.brief:
-            self._evaluated = [self._end - 1]
+            self._evaluated_steps = [self._end - 1]
         self._model_device = device
-        self._rows: list[dict[str, Any]] = []
-        self._events: list[pa.Table] = []
+        self._rows: list[dict[str, Any]] = []  # a row of `CURVES` for each step so far
+        self._events: list[pa.Table] = []  # what the fault did, between one evaluation and the next
         self._began = self._ended = self._identical = False
         self._exits = ExitStack()
-        self._watching: Watching | None = None
+        self._detector_log: DetectorLog | None = None
         torch.manual_seed(self.seed)
 
     @property
     def nan_check(self) -> bool:
-        """Whether to skip an update whose loss or gradients are not finite."""
-        self._asked_for_nan_check = True
+        """Whether your function should skip an update whose loss or gradients are not finite.
+
+        Read it at the latest when the loss is NaN. If a run asks for the check and the function
+        never reads this, the run is refused, so that no report credits a check that was not made.
+        """
+        self._nan_check_was_read = True
         return self._job.conditions.nan_check
 
     def log(
@@ -94,13 +134,24 @@ class TrainingRun:
         loss_scale: SupportsFloat | None = None,
         skipped: bool = False,
     ) -> None:
-        """Record the running step. The norm is the one before clipping."""
+        """Record the current step. Call it once in every step of the loop over `steps`.
+
+        Args:
+            loss: The step's loss, without any loss scale, as a number or a one-element tensor.
+            grad_norm: The norm of the gradients, before clipping and without any loss scale.
+                If it is left out, an overflow that leaves the loss finite is not seen as a spike.
+            loss_scale: The loss scale that the step used. It is only written to the log.
+            skipped: Whether the function skipped this step's update.
+
+        Raises:
+            StuckatError: It was called outside the loop over `steps`.
+        """
         if not self._rows or self._ended:
             raise OptionError("call run.log within the loop over run.steps")
         numbers = {"loss": loss, "grad_norm": grad_norm, "loss_scale": loss_scale}
-        for name, each in numbers.items():
-            plain = each.detach() if isinstance(each, Tensor) else each
-            self._rows[-1][name] = None if plain is None else float(plain)
+        for name, value in numbers.items():
+            number = value.detach() if isinstance(value, Tensor) else value
+            self._rows[-1][name] = None if number is None else float(number)
         self._rows[-1]["skipped"] = bool(skipped)
 
     def steps(
@@ -111,22 +162,44 @@ class TrainingRun:
         *,
         state: Sequence[checkpoints.Stateful] = (),
     ) -> Iterator[int]:
-        """Give the numbers of the steps to train, from the one at which the fault starts.
+        """Return the numbers of the steps to train. Call it once, and loop over it to its end.
 
-        The model, the optimizer and whatever is in `state` are first set as the clean twin had
-        them there. Torch is seeded anew for each step. `perplexity` is called now and then, on
-        healthy hardware and without gradients. The steps end early once the weights are beyond
-        repair.
+        A fault_scope run does not train the steps before its fault starts. Instead the model, the
+        optimizer and `state` are loaded from the healthy twin's checkpoint at that step. Within
+        the loop, the number format is emulated, the fault is injected, and torch is seeded anew
+        for each step. Step the optimizer at most once in each.
+
+        Args:
+            model: The model to train, on `device`. It may be wrapped in DDP, but not sharded.
+            optimizer: The model's optimizer.
+            perplexity: A function without arguments that evaluates the model on held-out data.
+                Any positive figure for which lower is better will do. It is called at each
+                evaluation, in eval mode, without gradients and without the fault. Let it return
+                NaN or Inf if training has diverged: that is a crash, while an exception is an
+                error.
+            state: Anything else that must be checkpointed and has `state_dict` and
+                `load_state_dict`, such as a scheduler or a loss scaler.
+
+        Returns:
+            The step numbers, counted from 0 at the start of the whole run. They end early once
+            neither the weights nor the perplexity is finite.
+
+        Raises:
+            StuckatError: It was called twice, or the model is not on the device that the settings
+                name. During the loop: a step did not call `log`, a step stepped the optimizer
+                more than once while the fault was injected, or the state cannot be checkpointed.
         """
         if self._began:
             raise OptionError("run.steps can be called only once")
         self._began, model = True, unwrapped(model)
         self._check_device(model)
-        steps = self._steps(model, optimizer, perplexity, [model, optimizer, *state])
-        self._exits.callback(steps.close)  # an error's traceback would keep the fault in place
+        steps = self._step_loop(model, optimizer, perplexity, [model, optimizer, *state])
+        # After an error, its traceback would keep the generator alive, and so the fault injected.
+        self._exits.callback(steps.close)
         return steps
 
     def _check_device(self, model: nn.Module) -> None:
+        """Refuse a model on another device than the settings name. With "auto", note its device."""
         devices = [weight.device for weight in model.parameters()]
         if not devices or any(device.type == self.device.type for device in devices):
             return
@@ -137,7 +210,7 @@ class TrainingRun:
             )
         self._model_device = devices[0]
 
-    def _steps(
+    def _step_loop(
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
@@ -145,48 +218,50 @@ class TrainingRun:
         holders: Sequence[checkpoints.Stateful],
     ) -> Generator[int, None, None]:
         job, (rank, _) = self._job, rank_and_world()
-        if job.saves is None and not job.alone:
+        if job.checkpoint_steps is None and not job.standalone:
             checkpoints.restore_state(job.checkpoint(self._start), holders)
-        weights = [each.detach() for each in model.parameters() if each.requires_grad]
-        if job.nudge is not None:
-            _nudge(weights, job.nudge)
-        if job.watched:
-            self._watching = Watching(model, optimizer, job.conditions.site_seed + self.seed)
-            self._exits.callback(self._watching.close)
-        with emulate(model, self.format), ExitStack() as faulty:
+        weights = [weight.detach() for weight in model.parameters() if weight.requires_grad]
+        if job.nudge_seed is not None:
+            _nudge(weights, job.nudge_seed)
+        if job.logs_detectors:
+            self._detector_log = DetectorLog(model, optimizer, job.conditions.site_seed + self.seed)
+            self._exits.callback(self._detector_log.close)
+        with emulate(model, self.format), ExitStack() as fault_scope:
             injection = None
             for step in range(self._start, self._end):
-                if job.provoking and step == self._end - 1 and not self._asked_for_nan_check:
+                if job.forces_nan and step == self._end - 1 and not self._nan_check_was_read:
                     for weight in weights:
                         weight.fill_(math.nan)
-                if step in (job.saves or ()):
+                if step in (job.checkpoint_steps or ()):
                     checkpoints.save_state(job.checkpoint(step), holders)
                 if self._site and injection is None:
-                    injection = faulty.enter_context(self._injected(model, optimizer, step))
+                    injection = fault_scope.enter_context(self._injected(model, optimizer, step))
                 torch.manual_seed(int(random_words(self.seed, f"rank {rank}", 1, step)[0]))
                 row: dict[str, Any] = {"step": step}
                 self._rows.append(row)
-                if self._watching:
-                    self._watching.begin(step)
+                if self._detector_log:
+                    self._detector_log.begin(step)
                 yield step
-                if self._watching:
-                    row |= self._watching.end(updated=not row.get("skipped"))
+                if self._detector_log:
+                    row |= self._detector_log.end(updated=not row.get("skipped"))
                 _check_step(row, injection)
                 self._advance(1)
-                if not (finite := first_non_finite(weights) is None) or step in self._evaluated:
-                    faulty.close()
+                finite = first_non_finite(weights) is None
+                if not finite or step in self._evaluated_steps:
+                    fault_scope.close()  # Evaluation runs on healthy hardware.
                     injection, row["perplexity"] = None, _evaluate(model, perplexity)
                     if not finite and not math.isfinite(row["perplexity"]):
                         self._advance(self.length - 1 - step)
                         self._identical = False
                         break
-                if step in self._evaluated and not (job.alone or job.brief):
-                    self._compare(weights, row)
+                if step in self._evaluated_steps and not (job.standalone or job.brief):
+                    self._compare_with_twin(weights, row)
         self._ended = True
 
-    def _compare(self, weights: Sequence[Tensor], row: dict[str, Any]) -> None:
+    def _compare_with_twin(self, weights: Sequence[Tensor], row: dict[str, Any]) -> None:
+        """Log the weights' distance from the healthy twin's. The twin itself saves its weights."""
         path = self._job.weights(row["step"])
-        if self._job.saves is None:
+        if self._job.checkpoint_steps is None:
             row["distance"], self._identical = _distance(weights, checkpoints.load(path))
         else:
             checkpoints.save(path, weights)
@@ -196,8 +271,11 @@ class TrainingRun:
     def _injected(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, step: int
     ) -> Iterator[Injection]:
-        """The fault is taken out for each evaluation, so what it warns of on leaving would be
-        about a few steps. The result counts the same things over the whole run."""
+        """Inject the fault from `step` until the next evaluation, and then keep its events.
+
+        An injection warns on leaving if, say, its fault never acted. Here that would describe
+        only a few steps, so the warnings are silenced. The result has the whole run's counts.
+        """
         assert self._site
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the fault ")
@@ -208,62 +286,71 @@ class TrainingRun:
         self._events.append(events.filter(pc.field("step") <= last))
 
     def _result(self) -> Result:
+        """Add what the fault did on all ranks to each step's row, and return the run's result."""
         if not self._ended:
             raise OptionError(
                 "a training function must loop over run.steps(...) to its end; a break leaves it "
-                "early, and so does a zip with something no longer"
+                "early, and so does a zip with a sequence that is shorter or just as long"
             )
-        counts = [[0.0] * 4 for _ in self._rows]
+        names = ("active", "injections", "elements", "unreachable")
+        counts = [dict.fromkeys(names, 0.0) for _ in self._rows]
         for events in self._events:
             groups = events.group_by(["step", "outcome"])
-            for each in groups.aggregate([("elements", "sum"), ([], "count_all")]).to_pylist():
-                own, outcome = counts[each["step"] - self._start], each["outcome"]
-                own[0] += outcome in ("hit", "masked")
-                own[1] += each["count_all"] * (outcome == "hit")
-                own[2] += each["elements_sum"]
-                own[3] += each["count_all"] * (outcome == "unreachable")
-        totals = iter(summed_over_ranks([each for own in counts for each in own], self.device))
+            for group in groups.aggregate([("elements", "sum"), ([], "count_all")]).to_pylist():
+                step_counts, outcome = counts[group["step"] - self._start], group["outcome"]
+                step_counts["elements"] += group["elements_sum"]
+                if outcome in ("hit", "masked"):
+                    step_counts["active"] += 1
+                if outcome == "hit":
+                    step_counts["injections"] += group["count_all"]
+                if outcome == "unreachable":
+                    step_counts["unreachable"] += group["count_all"]
+        flat_counts = [step_counts[name] for step_counts in counts for name in names]
+        totals = iter(summed_over_ranks(flat_counts, self.device))
         for row in self._rows:
-            row["active"] = next(totals) > 0
-            row |= {name: int(next(totals)) for name in ("injections", "elements", "unreachable")}
+            row |= {name: int(next(totals)) for name in names}
+            row["active"] = row["active"] > 0
         return Result(
             curves=pa.Table.from_pylist(self._rows, CURVES),
             identical=self._identical,
-            machine=machine_in_words(self._model_device, self._job.training),
-            seconds=self._watching.seconds() if self._watching else {},
+            machine=describe_machine(self._model_device, self._job.training),
+            seconds=self._detector_log.seconds() if self._detector_log else {},
         )
 
 
 def _check_step(row: dict[str, Any], injection: Injection | None) -> None:
+    """Check that the function logged a step, and keep the injection's step count in line with it."""
     if "loss" not in row:
         raise OptionError(f"step {row['step']} did not call run.log(loss=...)")
-    if injection and injection.step == row["step"]:
+    if injection and injection.step == row["step"]:  # The function skipped the update.
         injection.skip_step()
     if injection and injection.step != row["step"] + 1:
         raise OptionError("the optimizer may step only once for each of run.steps")
 
 
 def _evaluate(model: nn.Module, perplexity: Callable[[], SupportsFloat]) -> float:
-    modes = [(each, each.training) for each in model.modules()]
+    """Call `perplexity` in eval mode without gradients, and then restore each module's mode."""
+    modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         with torch.no_grad():
             return float(perplexity())
-    except OverflowError:  # from math.exp: a diverged run is a result
+    except OverflowError:  # `math.exp` of a diverged loss raises this, which is a crash.
         return math.inf
     finally:
         for module, training in modes:
             module.training = training
 
 
-def drive(run: TrainingRun, function: Callable[[TrainingRun], object]) -> Result:
+def run_function(run: TrainingRun, function: Callable[[TrainingRun], object]) -> Result:
+    """Call a training `function` with `run`, remove the fault afterwards, and return the result."""
     with run._exits:
         function(run)
     return run._result()
 
 
-def asks_for_nan_check(run: TrainingRun, function: Callable[[TrainingRun], object]) -> bool:
-    """Tell whether a function reads `run.nan_check`, in a run whose job is `provoking`."""
-    with suppress(Exception, SystemExit):  # what it then does with a NaN is not the question
-        drive(run, function)
-    return run._asked_for_nan_check
+def function_reads_nan_check(run: TrainingRun, function: Callable[[TrainingRun], object]) -> bool:
+    """Tell whether a `function` reads `run.nan_check`, given a `run` whose job `forces_nan`."""
+    with suppress(Exception, SystemExit):  # It does not matter here if the NaN breaks it.
+        run_function(run, function)
+    return run._nan_check_was_read

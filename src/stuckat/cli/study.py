@@ -1,5 +1,9 @@
-"""`stuckat study`: many faulty runs, and the report on them."""
+"""`stuckat study run` and `stuckat study report`: many faulty training runs, and their report.
 
+The work is done in `stuckat.study`. This module parses the options and prints the summary.
+"""
+
+import textwrap
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -11,12 +15,20 @@ from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import CheckFailedError
 from stuckat.core.extras import require_extra
 
-_COUNTED = ("unchanged", "changed", "crashed", "never_active", "errors")
+# The counts in the summary: each one's key in the JSON output, and its heading in the table.
+_HEADINGS = {
+    "unchanged": "unchanged",
+    "changed": "changed",
+    "crashed": "crashed",
+    "never_active": "fault never acted",
+    "errors": "errors",
+}
+_LINE_WIDTH = 88
 
 
 @click.group()
 def study() -> None:
-    """Run many faulty training runs, classify them, and report.
+    """Train many runs, each with one fault, and report what the faults did.
 
     \b
     Example:
@@ -25,18 +37,33 @@ def study() -> None:
 
 
 def _counts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    counts: dict[tuple[str, str], Counter[str]] = {}
+    """Count the runs of each sweep and mode, and their outcomes unless they are only planned."""
+    counters: dict[tuple[str, str], Counter[str]] = {}
     for row in rows:
-        own = counts.setdefault((row["sweep"], row["mode"]), Counter())
-        own["runs"] += 1
-        if "outcome" in row:
-            idle = "never_active" if row["activations"] == 0 else row["outcome"]
-            own["errors" if row["error"] else idle] += 1
-    names = ("runs", *_COUNTED) if "outcome" in rows[0] else ("runs",)
+        counter = counters.setdefault((row["sweep"], row["mode"]), Counter())
+        counter["runs"] += 1
+        if "outcome" not in row:
+            continue
+        if row["error"]:
+            counter["errors"] += 1
+        elif row["activations"] == 0:
+            counter["never_active"] += 1
+        else:
+            counter[row["outcome"]] += 1
+    keys = ("runs", *_HEADINGS) if "outcome" in rows[0] else ("runs",)
     return [
-        {"sweep": sweep, "mode": mode} | {name: own[name] for name in names}
-        for (sweep, mode), own in counts.items()
+        {"sweep": sweep, "mode": mode} | {key: counter[key] for key in keys}
+        for (sweep, mode), counter in counters.items()
     ]
+
+
+def _print_summary(sentences: list[str], counts: list[dict[str, Any]]) -> None:
+    """Print the findings, and then the counts as a table without its zeros."""
+    if sentences:
+        click.echo(textwrap.fill(" ".join(sentences), _LINE_WIDTH, break_on_hyphens=False) + "\n")
+    keys = [key for key in counts[0] if any(row[key] for row in counts)]
+    table = [{_HEADINGS.get(key, key): row[key] or None for key in keys} for row in counts]
+    print_table(table, list(table[0]))
 
 
 @study.command()
@@ -45,7 +72,7 @@ def _counts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="A new folder, or this study's own, to resume it.",
+    help="A new folder, or the folder of this study to resume it.",
 )
 @options.force
 @click.option("--dry-run", is_flag=True, help="Check the spec and count its runs, but train none.")
@@ -62,11 +89,11 @@ def run(
     scheduler: str | None,
     as_json: bool,
 ) -> None:
-    """Do the runs of SPEC, a TOML file, and write runs.parquet and report.html.
+    """Train the runs that the TOML file SPEC describes, and write runs.parquet and report.html.
 
-    Stop it at any time: the same command resumes, and tries again the runs that ended in an error.
-    While there are such runs, the exit code is 1. The printed counts are not weighted; the
-    report's shares are.
+    You can stop it at any time. The same command resumes the study, and retries the runs that
+    ended in an error; the exit code is 1 while there are any. The counts that it prints are plain
+    counts of runs, while its estimate and the report's shares are weighted.
 
     \b
     Examples:
@@ -82,26 +109,32 @@ def run(
     from stuckat.study.run.campaign import checked_plan, run_study
     from stuckat.study.spec.reading import read_spec
 
-    read = read_spec(spec)
+    study_spec = read_spec(spec)
     if out is None or dry_run:
-        table = planned_table(checked_plan(read, open_all(databases)), read.training)
+        runs = checked_plan(study_spec, open_all(databases))
+        rows = planned_table(runs, study_spec.training).to_pylist()
+        sentences = []
     else:
+        from stuckat.study.report.findings import findings
         from stuckat.study.report.page import write_report
         from stuckat.study.storage.destination import prepare_folder
+        from stuckat.study.storage.folder import Folder, read_manifest
 
         prepare_folder(out)
-        jobs = max(jobs // read.training.threads, 1)
-        table = run_study(read, out, databases=databases, jobs=jobs, scheduler=scheduler)
-        say(f"wrote {out / 'runs.parquet'} and {write_report(out)}")
-    counts = _counts(rows := table.to_pylist())
+        jobs = max(jobs // study_spec.training.threads, 1)
+        table = run_study(study_spec, out, databases=databases, jobs=jobs, scheduler=scheduler)
+        rows = table.to_pylist()
+        report_path = write_report(out)
+        say(f"wrote {out / 'runs.parquet'} and {report_path}")
+        sentences = findings(rows, read_manifest(Folder(out)))
     if as_json:
-        print_json(counts)
+        print_json(_counts(rows))
     else:
-        print_table(counts, list(counts[0]))
-    if broken := [row for row in rows if row.get("error")]:
+        _print_summary(sentences, _counts(rows))
+    if failed := [row for row in rows if row.get("error")]:
         raise CheckFailedError(
-            f"{len(broken):,} of {len(rows):,} runs ended in an error, and have no outcome; run "
-            f"{broken[0]['run']}: {broken[0]['error'].splitlines()[-1]}"
+            f"{len(failed):,} of {len(rows):,} runs ended in an error, and have no outcome; run "
+            f"{failed[0]['run']}: {failed[0]['error'].splitlines()[-1]}"
         )
 
 

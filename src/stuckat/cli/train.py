@@ -1,6 +1,11 @@
-"""`stuckat train`: one training run, with a fault or without."""
+"""`stuckat train`: train one run, with a fault or without, and print its outcome.
 
-from collections.abc import Callable
+This module parses the options, which are checked as a spec's keys are. `stuckat.study.run.single`
+does the training.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,25 +19,26 @@ from stuckat.core.extras import require_extra
 if TYPE_CHECKING:
     from stuckat.injector.site import FaultSite
 
-# A spec has the same keys. Each is a type, a metavar and a line of help.
-_TRAINING = {
+# Each option's type, metavar and help. A spec has keys of the same names. The options have no
+# defaults of their own, so that those of `stuckat.study.spec.settings` apply.
+_TRAINING_OPTIONS = {
     "model": (str, "NAME", "GPT-2's size: tiny, small or medium.  [default: tiny]"),
     "text": (str, "TEXT", "sotu, wikitext-2, wikitext-103, or a file.  [default: sotu]"),
     "tokenizer": (str, "NAME", "bytes or gpt2.  [default: bytes for tiny]"),
-    "steps": (int, "N", "Steps of the optimizer.  [default: 200 for tiny]"),
-    "batch": (int, "N", "Sequences a step, on each rank.  [default: 8]"),
+    "steps": (int, "N", "Number of optimizer steps.  [default: 200 for tiny]"),
+    "batch": (int, "N", "Sequences in a step, on each rank.  [default: 8]"),
     "context": (int, "N", "Tokens in a sequence.  [default: 64 for tiny]"),
-    "learning_rate": (float, "X", "At its peak.  [default: 0.002 for tiny]"),
-    "clip": (float, "X", "The gradients' largest norm; 0 for no clipping.  [default: 1]"),
-    "loss_scale": (float, "X", "In FP16.  [default: 1024]"),
+    "learning_rate": (float, "X", "Peak learning rate.  [default: 0.002 for tiny]"),
+    "clip": (float, "X", "Largest gradient norm; 0 for no clipping.  [default: 1]"),
+    "loss_scale": (float, "X", "First loss scale, in FP16 only.  [default: 1024]"),
     "function": (str, "FILE:NAME", "Your own training function, in place of GPT-2."),
     "seed": (int, "N", "Seed of the weights and the batches.  [default: 0]"),
-    "evaluations": (int, "N", "Times that perplexity and distance are measured.  [default: 10]"),
-    "twins": (int, "N", "Nudged twins to judge the run against.  [default: 4]"),
-    "threads": (int, "N", "Torch's threads. The last bits depend on it.  [default: 1]"),
+    "evaluations": (int, "N", "Number of times to evaluate the model.  [default: 10]"),
+    "twins": (int, "N", "Healthy runs that measure rounding noise.  [default: 4]"),
+    "threads": (int, "N", "Torch's threads, which affect the last bits.  [default: 1]"),
     "device": (str, "NAME", "auto, cpu or cuda.  [default: auto]"),
 }
-_SITE = {
+_FAULT_OPTIONS = {
     "mode": (
         str,
         "MODE",
@@ -41,57 +47,61 @@ _SITE = {
     "phase": (str, "PHASE", "fwd_outputs, bwd_grad_inputs or bwd_grad_weights.  [default: all]"),
     "layer": (str, "LAYER", "A name, a glob, or attention, mlp, norm or linear.  [default: all]"),
     "rate": (float, "X", "The chance that the fault acts in a step.  [default: 1]"),
-    "start": (int, "N", "Its first step.  [default: 0]"),
-    "stop": (int, "N", "The step after its last."),
+    "start": (int, "N", "The first step in which the fault may act.  [default: 0]"),
+    "stop": (int, "N", "The step from which it no longer acts."),
     "density": (float, "X", "In replay: the chance that it reaches an element."),
-    "spread": (float, "X", "In replay: a share of all tiles, in place of one."),
+    "spread": (float, "X", "In replay: the share of tiles that it reaches, instead of one tile."),
     "chip": (str, "CHIP", "CORESxROWSxCOLS, a100 or h100.  [default: 1x16x16]"),
     "place": (str, "C,R,C", "The faulty unit's core, row and column.  [default: 0,0,0]"),
-    "site_seed": (int, "N", "Seed of the fault's own draws.  [default: 0]"),
+    "site_seed": (int, "N", "Seed of the fault's random choices.  [default: 0]"),
     "rank": (int, "N", "The faulty rank, under torchrun.  [default: 0]"),
 }
 
 
-def _listed(command: Callable[..., None]) -> Callable[..., None]:
-    for name, (kind, metavar, text) in reversed((_SITE | _TRAINING).items()):
+def _with_fault_and_training_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (kind, metavar, text) in reversed((_FAULT_OPTIONS | _TRAINING_OPTIONS).items()):
         flag = "--" + name.replace("_", "-")
         command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
     return command
 
 
-def _site(
-    fault: str | None, given: dict[str, Any], databases: tuple[Path, ...]
+def _fault_site(
+    fault: str | None, settings: dict[str, Any], databases: tuple[Path, ...]
 ) -> "FaultSite | None":
+    """Make the site that `--fault` and the fault's other `settings` describe, if there is one."""
     from stuckat.injector.site import FaultSite
     from stuckat.signatures_db.database import open_all
-    from stuckat.study.spec.settings import BIT_FLIP, CONDITION_CHECKS, Conditions, site_of
+    from stuckat.study.spec.settings import BIT_FLIP, conditions_from, site_of
 
-    saved = fault is not None and fault.lower().endswith(".json")
-    if given and (fault is None or saved):
-        reason = "a saved site has its own" if saved else "give --fault too"
-        raise OptionError(f"--{next(iter(given)).replace('_', '-')} describes a fault; {reason}")
+    is_saved_site = fault is not None and fault.lower().endswith(".json")
+    if settings and (fault is None or is_saved_site):
+        reason = "a saved site has its own" if is_saved_site else "give --fault too"
+        flag = "--" + next(iter(settings)).replace("_", "-")
+        raise OptionError(f"{flag} describes a fault; {reason}")
     if fault is None:
         return None
-    if saved:
+    if is_saved_site:
         return FaultSite.load(fault, open_all(databases))
-    rank = given.pop("rank", 0)
-    checked = {"mode": "replay"} if fault == BIT_FLIP else {}
-    checked |= {key: CONDITION_CHECKS[key](key, value) for key, value in given.items()}
-    return site_of(Conditions(fault=fault, **checked), open_all(databases), rank)  # type: ignore[arg-type]
+    rank = settings.pop("rank", 0)
+    if fault == BIT_FLIP:  # A bit flip has no gates, so it cannot take the default of exact mode.
+        settings.setdefault("mode", "replay")
+    conditions = dataclasses.replace(conditions_from(settings), fault=fault)
+    return site_of(conditions, open_all(databases), rank)
 
 
 def _print_verdict(verdict: dict[str, Any], as_json: bool) -> None:
     from stuckat.core.workers.progress import say
 
     if verdict.get("activations") == 0:
-        say("The fault never acted, so this run says nothing of it; check --rate and --place.")
+        say("The fault never acted, so this run says nothing about it; check --rate and --place.")
     if verdict.get("unreachable"):
         say("Some operations were out of exact mode's reach, and ran on healthy hardware.")
     if as_json:
         print_json(verdict)
         return
     for name, value in verdict.items():
-        click.echo(f"{name:18}{f'{value:.6g}' if isinstance(value, float) else spell(value)}")
+        text = f"{value:.6g}" if isinstance(value, float) else spell(value)
+        click.echo(f"{name:18}{text}")
 
 
 @click.command()
@@ -107,7 +117,7 @@ def _print_verdict(verdict: dict[str, Any], as_json: bool) -> None:
     "--nan-check/--no-nan-check",
     help="Skip an update that is not finite, and halve the loss scale.",
 )
-@_listed
+@_with_fault_and_training_options
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
@@ -124,11 +134,11 @@ def train(
     out: Path | None,
     databases: tuple[Path, ...],
     as_json: bool,
-    **others: Any,
+    **settings: Any,
 ) -> None:
-    """Train GPT-2 with a fault, and judge the run against its healthy twins.
+    """Train GPT-2 with a fault, and compare it with the same run without the fault.
 
-    Under torchrun, keep the `--`, or it takes --start for one of its own options.
+    Under torchrun, keep the `--`, or torchrun takes --start for one of its own options.
 
     \b
     Examples:
@@ -138,24 +148,23 @@ def train(
     require_extra("study", "transformers", "safetensors", "sotu", "matplotlib")
     from stuckat.core.workers.progress import say
     from stuckat.study.run.single_files import check_files, write_files
-    from stuckat.study.spec.settings import CONDITION_CHECKS, training_from
-    from stuckat.study.spec.sources import located
+    from stuckat.study.spec.settings import conditions_from, training_from
+    from stuckat.study.spec.sources import with_absolute_paths
 
-    chosen, described = (
-        {key: others[key] for key in keys if others[key] is not None} for keys in (_TRAINING, _SITE)
-    )
-    training, fmt = (
-        located(training_from(chosen), Path.cwd()),
-        CONDITION_CHECKS["format"]("format", fmt),
-    )
-    site = _site(fault, described, databases)
+    def options_given(names: Iterable[str]) -> dict[str, Any]:
+        return {name: settings[name] for name in names if settings[name] is not None}
+
+    training = with_absolute_paths(training_from(options_given(_TRAINING_OPTIONS)), Path.cwd())
+    fmt = conditions_from({"format": fmt}).format
+    site = _fault_site(fault, options_given(_FAULT_OPTIONS), databases)
     if out:
         check_files(out)
     from stuckat.core.workers.ranks import rank_and_world
     from stuckat.study.run.single import train_once
 
     single = train_once(training, fmt, nan_check, site)
-    if rank_and_world()[0]:
+    rank, _ = rank_and_world()
+    if rank > 0:  # Only rank 0 writes and prints.
         return
     try:
         if out:
