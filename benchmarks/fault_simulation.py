@@ -20,8 +20,8 @@ from peers import Peer, kyupy, serial_loop
 from stuckat.cli.output import print_table
 from stuckat.core.reports.spelling import percent
 from stuckat.core.seeds import choose
-from stuckat.core.workers.parallel import cores
-from stuckat.core.workers.progress import progress, say
+from stuckat.core.workers.parallel import available_cores
+from stuckat.core.workers.progress import print_status, progress
 from stuckat.extractor.campaign import run_campaign
 from stuckat.extractor.revisions import Revision, revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
@@ -49,7 +49,9 @@ def designs() -> dict[str, Revision]:
         if path.exists():
             found[str(path)] = load_design(path, {}).revision
         else:
-            say(f"leaving out {path.name}: set STUCKAT_TEST_DATA (see docs/contributing.md)")
+            print_status(
+                f"leaving out {path.name}: set STUCKAT_TEST_DATA (see docs/contributing.md)"
+            )
     return found
 
 
@@ -89,7 +91,7 @@ def measure(design: str, revision: Revision) -> dict[str, float]:
             steps, rates["simulating"] = simulation_rate(netlist, short)
             rates["peak"] = max(peak_rate() for _ in range(10))
             seconds, rates["MB"] = extract(design, VECTORS, 1)
-            speedups.append(seconds / extract(design, VECTORS, min(2, cores()))[0])
+            speedups.append(seconds / extract(design, VECTORS, min(2, available_cores()))[0])
             tenth, rates["MB for a tenth"] = extract(design, VECTORS // 10, 1)
             rates |= {"ours": pairs / seconds, "a tenth": pairs / 10 / tenth}
             rates["extracting"] = steps * VECTORS / seconds
@@ -132,7 +134,7 @@ def main() -> None:
     missed += [
         f"two cores give {unit} under {TWO_CORE_TARGET}x"
         for unit, each in found.items()
-        if cores() > 1 and each["two cores"] < TWO_CORE_TARGET
+        if available_cores() > 1 and each["two cores"] < TWO_CORE_TARGET
     ]
     if missed:
         raise SystemExit("; ".join(missed))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from stuckat import open_db
 from stuckat.cli.output import print_table
-from stuckat.core.runs import write_runs
-from stuckat.core.workers.parallel import cores
+from stuckat.core.study_tables import write_runs
+from stuckat.core.workers.parallel import available_cores
 from stuckat.study.analysis.estimates import grouped
 from stuckat.study.analysis.table import planned_table
 from stuckat.study.run.campaign import run_study
@@ -50,7 +50,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         small = read_spec(spec_of(scratch, 48))
-        table = run_study(small, scratch / "real", databases=(), jobs=cores(), scheduler=None)
+        table = run_study(
+            small, scratch / "real", databases=(), jobs=available_cores(), scheduler=None
+        )
         real = grouped(table.to_pylist(), "format", "start")
         for size in (1000, 10_000):
             spec = read_spec(spec_of(scratch, size))

@@ -173,7 +173,7 @@ class VerilatorEngine:
             stimulus.blocks(), golden, *faulty, strict=True
         ):
             flips = np.stack([outputs.planes ^ healthy_block.planes for outputs in faulty_blocks])
-            yield Responses.of_each(block, healthy_block.planes, flips)
+            yield Responses.ungrouped(block, healthy_block.planes, flips)
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
         shift, result = feedback.nets[0], self.netlist.output_bits("result")

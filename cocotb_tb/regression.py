@@ -19,7 +19,7 @@ from stuckat.cocotb_tb.verilator.runner import Bench
 from stuckat.core.extras import require_extra
 from stuckat.core.formats import FORMATS
 from stuckat.core.workers.progress import progress
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import from_words, to_words
 from stuckat.gates.simulate.fast import FastEngine
@@ -33,13 +33,13 @@ _NETLIST_VECTORS = {"fma": 1_000_000}
 class Model(Protocol):
     """The functions that each family's module in `models/` provides."""
 
-    def suites(self, design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+    def suites(self, design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
         """Return test inputs by name: corner cases, and `vectors` random rows drawn from `seed`.
 
         Each suite starts with every flip-flop at 0.
         """
 
-    def expected(self, design: Design, inputs: Columns) -> Columns:
+    def expected(self, design: BuiltInDesign, inputs: Columns) -> Columns:
         """Return the outputs that `design` must give for `inputs`."""
 
 
@@ -60,18 +60,18 @@ class Check:
     failure: str | None
 
 
-def _model(design: Design) -> Model:
+def _model(design: BuiltInDesign) -> Model:
     require_extra("rtl", "gmpy2")
     model: Model = importlib.import_module(f"stuckat.cocotb_tb.models.{design.family}")
     return model
 
 
-def _result(design: Design, name: str, inputs: Columns, failure: str | None) -> Check:
+def _result(design: BuiltInDesign, name: str, inputs: Columns, failure: str | None) -> Check:
     vectors = len(inputs[design.inputs[0].port])
     return Check(unit=design.name, check=name, vectors=vectors, failure=failure)
 
 
-def check_rtl(design: Design, *, seed: int, vectors: int = RTL_VECTORS) -> list[Check]:
+def check_rtl(design: BuiltInDesign, *, seed: int, vectors: int = RTL_VECTORS) -> list[Check]:
     """Run each of the model's suites on a unit's RTL, in a fresh Verilator simulator.
 
     Args:
@@ -93,7 +93,7 @@ def check_rtl(design: Design, *, seed: int, vectors: int = RTL_VECTORS) -> list[
     return checks
 
 
-def _check_every_input(design: Design, engine: FastEngine) -> Check:
+def _check_every_input(design: BuiltInDesign, engine: FastEngine) -> Check:
     """Check an 8-bit FMA's netlist on all 2**24 inputs, one value of `a` at a time."""
     from stuckat.cocotb_tb.models.fma import fma_table
 
@@ -113,7 +113,7 @@ def _check_every_input(design: Design, engine: FastEngine) -> Check:
     return Check(unit=design.name, check="netlist, every input", vectors=checked, failure=failure)
 
 
-def check_netlist(design: Design, netlist: Netlist, *, seed: int) -> list[Check]:
+def check_netlist(design: BuiltInDesign, netlist: Netlist, *, seed: int) -> list[Check]:
     """Run the model's suites on a unit's netlist. An 8-bit FMA gets every possible input instead.
 
     Args:

@@ -14,7 +14,7 @@ There are two kinds of detector. A *check* verifies a matmul's arithmetic or the
 
 from typing import TYPE_CHECKING
 
-from stuckat.core.lazy import imported
+from stuckat.core.lazy import import_public_name
 
 if TYPE_CHECKING:
     from stuckat.detect.integrations.huggingface import WatchCallback
@@ -53,4 +53,4 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> object:
-        return imported(__name__, _MODULE_OF, name)
+        return import_public_name(__name__, _MODULE_OF, name)

@@ -16,7 +16,7 @@ from typing import Any, Self, SupportsFloat
 
 from torch import Tensor, nn
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.seeds import check_seed
 from stuckat.core.workers.ranks import rank_and_world
 from stuckat.detect.checks.names import CHECKS, DEFAULT, WEIGHTS
@@ -28,7 +28,7 @@ from stuckat.detect.statistics.signals import (
     infinite_among,
     parameters_of,
 )
-from stuckat.intercept.layers import plain_name
+from stuckat.intercept.layers import name_without_wrappers
 from stuckat.intercept.steps import Optimizers, StepCounter
 from stuckat.intercept.torch_internals import shard_of
 
@@ -86,13 +86,13 @@ def _prepare_statistic(choice: object, first_step: int) -> tuple[Detector, str]:
     detector, signal = choice if isinstance(choice, tuple) and len(choice) == 2 else (choice, None)
     if isinstance(detector, str):
         if detector not in NAMES:
-            raise unknown_name("detector", detector, [*CHECKS, WEIGHTS, *NAMES])
+            raise unknown_name_error("detector", detector, [*CHECKS, WEIGHTS, *NAMES])
         detector = Detector(detector)
     if not isinstance(detector, Detector):
         raise OptionError(f"a detector is a name or a Detector, not {type(detector).__name__}")
     signal = signal or SIGNAL_OF[detector.name]
     if signal not in (*SIGNALS, _LOSS):
-        raise unknown_name("signal", str(signal), [*SIGNALS, _LOSS])
+        raise unknown_name_error("signal", str(signal), [*SIGNALS, _LOSS])
     detector = copy.copy(detector)
     detector.reset()
     detector.skip(first_step)
@@ -383,7 +383,7 @@ class Monitor:
             ]
             broken = first_non_finite(model_weights)
         name = names.get(id(broken))
-        layer = None if name is None else plain_name(name).rpartition(".")[0]
+        layer = None if name is None else name_without_wrappers(name).rpartition(".")[0]
         return [self._new_alarm(step, WEIGHTS, layer, math.inf, 1.0)]
 
     def _end_step(self) -> None:

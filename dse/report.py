@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from stuckat.core.files.outputs import Output
+from stuckat.core.files.outputs import OutputFile
 from stuckat.core.reports.pages import Report, embedded, write_page
 from stuckat.core.reports.plots import FAULTY, HEALTHY
 from stuckat.dse.design.evaluation import AREA, CHECKS, SDC, TPOT, TTFT, WHOLE, Evaluation
@@ -103,7 +103,7 @@ def _progress_figure(goal: Goal, results: list[Evaluation]) -> Figure:
     return figure
 
 
-def write_report(trajectory: Trajectory, output: Output) -> None:
+def write_report(trajectory: Trajectory, output: OutputFile) -> None:
     """Write the report on the search in `trajectory` to `output`, as one self-contained page."""
     goal, steps = goal_of(trajectory), trajectory.steps
     results = [step.result for step in steps]

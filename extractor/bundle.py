@@ -13,11 +13,11 @@ from stuckat import core
 from stuckat.cocotb_tb.regression import check_netlist, check_rtl
 from stuckat.core.errors import CheckFailedError
 from stuckat.core.files.atomic import digest
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.signatures_db.storage.folder import read_records, write_records
 from stuckat.signatures_db.storage.record import UnitRecord
 
@@ -32,7 +32,7 @@ def _code_digest() -> str:
 
 
 def _extract_or_reuse(
-    design: Design, frozen: list[UnitRecord], work: Path, jobs: int
+    design: BuiltInDesign, frozen: list[UnitRecord], work: Path, jobs: int
 ) -> UnitRecord:
     """Verify and extract one design, unless `work` has a result from the same inputs and code."""
     revision = revision_of(design, frozen)
@@ -40,7 +40,7 @@ def _extract_or_reuse(
     inputs = (design.source_digest(), revision.netlist.digest, stimulus.digest, stimulus.origin)
     done = work / f"{design.name}-{digest(_code_digest(), str(design.bundled), *inputs)[:16]}"
     if done.exists():
-        say(f"{design.name}: unchanged; reusing {done}")
+        print_status(f"{design.name}: unchanged; reusing {done}")
     else:
         for check in check_rtl(design, seed=0) + check_netlist(design, revision.netlist, seed=0):
             if check.failure:
@@ -53,7 +53,7 @@ def _signature_ids(records: Iterable[UnitRecord]) -> set[str]:
     return {identifier for record in records for identifier in record.signatures["id"].to_pylist()}
 
 
-def regenerate(designs: Iterable[Design], bundle: Path, work: Path, *, jobs: int) -> None:
+def regenerate(designs: Iterable[BuiltInDesign], bundle: Path, work: Path, *, jobs: int) -> None:
     """Verify and extract each design, and then replace the database at `bundle`.
 
     Users cite signature IDs, so none may disappear. If a unit's RTL has changed, its old revision
@@ -85,4 +85,4 @@ def regenerate(designs: Iterable[Design], bundle: Path, work: Path, *, jobs: int
             "sample at least as large, and the vectors that expose them in the stimulus"
         )
     write_records(bundle, records, smallest=True)
-    say(f"wrote {len(_signature_ids(records)):,} signatures to {bundle}")
+    print_status(f"wrote {len(_signature_ids(records)):,} signatures to {bundle}")

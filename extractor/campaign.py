@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError, ToolError
-from stuckat.core.workers.cluster import Lost, Workers
+from stuckat.core.workers.cluster import LostTask, Workers
 from stuckat.core.workers.parallel import Advance, map_processes, map_threads
 from stuckat.core.workers.progress import progress
 from stuckat.extractor.distil.columns import as_float32, distil
@@ -141,7 +141,7 @@ def run_on_cluster(
     with progress(title, len(chosen)) as advance:
         work = functools.partial(_run_part, netlist, stimulus, seed, len(chosen))
         for index, tables in workers.run(work, parts):
-            if isinstance(tables, Lost):
+            if isinstance(tables, LostTask):
                 raise ToolError(f"a part of {netlist.unit} was not simulated: {tables.reason}")
             done[index] = tables
             advance(len(parts[index]))

@@ -8,7 +8,7 @@ of Yosys. Only changed RTL is synthesised again.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.signatures_db.storage.record import UnitRecord
 
@@ -38,7 +38,7 @@ class Revision:
     notes: Sequence[str] = ()
 
 
-def _frozen_or_mapped(design: Design, frozen: Iterable[UnitRecord]) -> tuple[Netlist, str]:
+def _frozen_or_mapped(design: BuiltInDesign, frozen: Iterable[UnitRecord]) -> tuple[Netlist, str]:
     """Return the design's netlist, and the name of the tool that made it."""
     wanted = (design.name, design.source_digest())
     for record in frozen:
@@ -49,7 +49,7 @@ def _frozen_or_mapped(design: Design, frozen: Iterable[UnitRecord]) -> tuple[Net
     return synthesise(design), f"Yosys {yosys_version()}"
 
 
-def revision_of(design: Design, frozen: Iterable[UnitRecord]) -> Revision:
+def revision_of(design: BuiltInDesign, frozen: Iterable[UnitRecord]) -> Revision:
     """Return the revision in `frozen` that was made from exactly this RTL, or else run Yosys."""
     netlist, mapped_by = _frozen_or_mapped(design, frozen)
     return Revision(

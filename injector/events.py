@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stuckat.core.errors import listed
+from stuckat.core.errors import join_names
 from stuckat.core.trace import FORWARD
 from stuckat.injector.rounding import bits_of, widened
 
@@ -61,7 +61,7 @@ Floats = NDArray[np.float64]
 
 def unreachable_message(calls: Counter[str]) -> str:
     """Word the warning about unreachable operations, from their calls by "name (reason)"."""
-    operations = listed([f"{count:,} x {operation}" for operation, count in calls.items()], 5)
+    operations = join_names([f"{count:,} x {operation}" for operation, count in calls.items()], 5)
     return f"could not reach these operations, which ran on healthy hardware: {operations}"
 
 

@@ -8,14 +8,14 @@ The simulators are those of `gates.exact`. Exact mode runs a model's matmuls on 
 import functools
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.exact.multiplier import FedBack, Multiplier, fed_back_chains
+from stuckat.gates.exact.multiplier import FeedbackUnit, MultiplyAddUnit, feedback_chains
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.systolic import systolic_unit
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
-Unit = Multiplier | Storage
+Unit = MultiplyAddUnit | Storage
 
 
 def why_not_exact(record: UnitRecord) -> str | None:
@@ -24,7 +24,7 @@ def why_not_exact(record: UnitRecord) -> str | None:
         return "its database is for replay only, and has no netlist"
     try:
         if record.info["family"] not in ("systolic", *STORAGE_FAMILIES):
-            fed_back_chains(record.netlist)  # raises unless the result can feed back as the addend
+            feedback_chains(record.netlist)  # raises unless the result can feed back as the addend
     except NetlistError as error:
         return str(error)
     return why_not_pipeline(record.netlist) if record.info["family"] == USER_FAMILY else None
@@ -43,4 +43,4 @@ def unit_of(record: UnitRecord, identifier: str) -> Unit:
         return Storage(record.netlist, fault)
     if family == "systolic":
         return systolic_unit(record.netlist, fault)
-    return FedBack(record.netlist, fault)
+    return FeedbackUnit(record.netlist, fault)

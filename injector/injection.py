@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from stuckat.core.chip import Chip, Place
-from stuckat.core.errors import OptionError, listed
+from stuckat.core.errors import OptionError, join_names
 from stuckat.core.trace import OPTIMIZER
 from stuckat.core.validation import validated
 from stuckat.core.workers.ranks import rank_and_world
@@ -38,7 +38,7 @@ from stuckat.injector.site import (
     look_up,
     mode_implied_by,
 )
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import OUTSIDE
 from stuckat.intercept.layers import find_layers, without_fast_path
 from stuckat.intercept.steps import Optimizers, StepCounter
@@ -68,7 +68,7 @@ class _MisuseGuard(Handler):
         calls: The number of outermost calls of each module, by the module's id.
     """
 
-    stage, is_idle = Stage.CORRUPT, True
+    stage, is_idle = HandlerOrder.CORRUPT, True
 
     def __init__(self, steps: StepCounter) -> None:
         self._steps = steps
@@ -261,7 +261,7 @@ def _check_replayed_layers(site: ReplaySite) -> None:
     if integer_layers and not site.config.target:
         warnings.warn(
             f"the fault {site.config.fault} could not reach the quantised layers "
-            f"{listed(integer_layers, 3)}: they multiply integers, and there is no integer unit "
+            f"{join_names(integer_layers, 3)}: they multiply integers, and there is no integer unit "
             "yet; target='outputs' reaches their floating-point outputs",
             stacklevel=4,
         )

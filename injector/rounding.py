@@ -9,14 +9,14 @@ import math
 import torch
 from torch import Tensor
 
-from stuckat.core.dtypes import DTYPES, INTEGERS
+from stuckat.core.dtypes import DTYPES, INT_DTYPE_OF_SIZE
 
 _FP32_EXPONENT_BITS = 0x7F800000
 
 
 def bits_of(tensor: Tensor) -> Tensor:
     """View a floating-point tensor as signed integers of the same width."""
-    return tensor.view(INTEGERS[tensor.dtype.itemsize])
+    return tensor.view(INT_DTYPE_OF_SIZE[tensor.dtype.itemsize])
 
 
 def widened(tensor: Tensor) -> Tensor:

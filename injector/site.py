@@ -18,9 +18,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, GetPydanticSchema, InstanceOf
 
 from stuckat.core.chip import Chip, Place, checked_place
-from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unknown_name
+from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unknown_name_error
 from stuckat.core.formats import FORMATS
-from stuckat.core.seeds import check_seed, few_uniform
+from stuckat.core.seeds import check_seed, uniform_list
 from stuckat.core.trace import ALL_PHASES, GRAD_WEIGHTS, OPTIMIZER
 from stuckat.core.validation import Number, OneOf, OneOrMore, Wanted, WholeNumber, validate_fields
 from stuckat.injector.baselines import BitFlip, GradientBias
@@ -142,7 +142,7 @@ def _share_as_float(value: Any) -> Any:
 def _in_phase_order(phases: Sequence[str]) -> tuple[str, ...]:
     for phase in phases:
         if phase not in ALL_PHASES:
-            raise unknown_name("phase", phase, ALL_PHASES)
+            raise unknown_name_error("phase", phase, ALL_PHASES)
     return tuple(phase for phase in ALL_PHASES if phase in phases)
 
 
@@ -248,7 +248,7 @@ class FaultSite:
         """
         if step < self.start or (self.stop is not None and step >= self.stop):
             return None
-        chance, phase_pick, layer_pick = few_uniform(self.seed, f"{self.fault} steps", 3, 3 * step)
+        chance, phase_pick, layer_pick = uniform_list(self.seed, f"{self.fault} steps", 3, 3 * step)
         return (phase_pick, layer_pick) if chance < self.rate else None
 
     def for_device(self, *, is_accelerator: bool) -> Self:

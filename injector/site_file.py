@@ -12,7 +12,7 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from stuckat.core.errors import OptionError, StuckatError, unknown_name
+from stuckat.core.errors import OptionError, StuckatError, unknown_name_error
 from stuckat.core.files.atomic import new_file
 from stuckat.core.files.text import read_text
 from stuckat.core.validation import Wanted, validated
@@ -117,7 +117,7 @@ def read_site_file(path: Path, option_names: Sequence[str]) -> SiteFile:
             )
         for key in stored:
             if key not in SiteFile.model_fields and key not in option_names:
-                raise unknown_name("key", key, option_names)
+                raise unknown_name_error("key", key, option_names)
         site_file: SiteFile = validated(SiteFile, stored)
     except StuckatError as error:
         raise type(error)(f"{path}: {error}") from None

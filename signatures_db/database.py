@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stuckat.core.errors import OptionError, UnknownNameError, unknown_name
+from stuckat.core.errors import OptionError, UnknownNameError, unknown_name_error
 from stuckat.core.seeds import check_seed, uniform
 from stuckat.gates.netlist.faults import Fault, split_id
 from stuckat.signatures_db.analysis.area import area_of, gpu_shares, sites_of
@@ -162,7 +162,7 @@ class Database:
         units_with_area = list(area) if isinstance(area, Mapping) else []
         for name in [unit, *units_with_area]:
             if name is not None and name not in known_units:
-                raise unknown_name("unit", name, known_units)
+                raise unknown_name_error("unit", name, known_units)
         records = [record for record in records if unit in (None, record.info["unit"])]
         table = pa.concat_tables(record.signatures for record in records)
         weights = np.concatenate([_sampling_weights(record, area) for record in records])
@@ -170,7 +170,7 @@ class Database:
         if stage is not None:
             stages = table["stage"].unique().to_pylist()
             if stage not in stages:
-                raise unknown_name("stage", stage, stages)
+                raise unknown_name_error("stage", stage, stages)
             eligible = eligible & pc.equal(table["stage"], stage).to_numpy()
         cumulative = np.cumsum(weights * eligible)
         if not cumulative.any():

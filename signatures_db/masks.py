@@ -24,7 +24,7 @@ from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import BLOCK, Words, from_planes, to_words
 from stuckat.gates.simulate.engine import Responses
 from stuckat.gates.simulate.fast import FastEngine
-from stuckat.gates.simulate.transpose import packed_of
+from stuckat.gates.simulate.transpose import planes_to_packed
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage import schema
@@ -64,7 +64,9 @@ def _unpack_results(planes: Words, words: Sequence[list[int]], vectors: int) -> 
 
     `words` lists the output bits that make up each result.
     """
-    return np.hstack([packed_of(planes[bits], 8) for bits in words]).view(np.uint64)[:vectors]
+    return np.hstack([planes_to_packed(planes[bits], 8) for bits in words]).view(np.uint64)[
+        :vectors
+    ]
 
 
 def _masks_by_fault(responses: Responses, words: Sequence[list[int]]) -> Iterator[Words]:

@@ -11,7 +11,7 @@ import study_tables
 from fault_tables import PAGE, with_current_tables
 from page_tables import rows_of
 from stuckat import open_db
-from stuckat.core.runs import RUNS
+from stuckat.core.study_tables import RUNS
 from stuckat.dse.reliability.evidence import published
 from stuckat.study.analysis.table import planned_table
 from stuckat.study.spec.plan import plan

@@ -8,7 +8,7 @@ from typing import Any
 
 from page_tables import Rows, with_tables
 from stuckat.core.workers.cluster import open_workers
-from stuckat.core.workers.parallel import cores
+from stuckat.core.workers.parallel import available_cores
 from stuckat.dse.design.space import A100, SIZES
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.workload import WORKLOADS
@@ -74,7 +74,7 @@ def _others(options: Any) -> Rows:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/comparison"))
-    parser.add_argument("--jobs", type=int, default=cores())
+    parser.add_argument("--jobs", type=int, default=available_cores())
     parser.add_argument(
         "--bayes-seeds",
         type=int,

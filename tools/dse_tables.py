@@ -8,7 +8,7 @@ import scorecard_tables
 import study_tables
 from page_tables import Rows, rows_of, with_tables
 from stuckat import open_db
-from stuckat.core.runs import COVERAGE, RUNS
+from stuckat.core.study_tables import COVERAGE, RUNS
 from stuckat.dse.design.evaluator import Evaluator
 from stuckat.dse.design.space import A100, PROTECTIONS
 from stuckat.dse.gpu.layer import Model

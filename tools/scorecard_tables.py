@@ -8,7 +8,7 @@ import functools
 from pathlib import Path
 
 from page_tables import Rows, rows_of, with_tables
-from stuckat.core.runs import DETECTIONS, RUNS
+from stuckat.core.study_tables import DETECTIONS, RUNS
 from stuckat.study.analysis import scores
 from stuckat.study.analysis.estimates import Row, grouped
 from stuckat.study.analysis.scorecard import COMBINED

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from page_tables import Rows, rows_of, with_tables
-from stuckat.core.runs import RUNS
+from stuckat.core.study_tables import RUNS
 from stuckat.core.trace import PHASES
 from stuckat.gates.netlist.faults import split_id
 from stuckat.signatures_db.database import Database, bundled_records

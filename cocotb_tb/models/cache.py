@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stuckat.cocotb_tb.models.common import random_below, random_values
 from stuckat.cocotb_tb.verilator.rtl_ports import Columns, columns_of
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,7 +35,7 @@ class _Access(NamedTuple):
     flush_i: int = 0
 
 
-def _shape(design: Design) -> _Shape:
+def _shape(design: BuiltInDesign) -> _Shape:
     """Return a design's sizes, which default to the RTL's own values."""
     parameters = design.parameters
     return _Shape(
@@ -46,7 +46,7 @@ def _shape(design: Design) -> _Shape:
     )
 
 
-def expected(design: Design, inputs: Columns) -> Columns:
+def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
     """Return the outputs of `design` just before each rising edge, for the accesses in `inputs`.
 
     The cache starts empty. Parity and error correction change nothing in a healthy cache, so both
@@ -188,7 +188,7 @@ def _random_accesses(shape: _Shape, vectors: int, seed: int) -> Iterator[_Access
         yield _Access(index, tag, victims[row], data[row], write_i=write, flush_i=flush)
 
 
-def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+def suites(design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
     """Return the directed accesses for `design`, and `vectors` random ones drawn from `seed`."""
     shape = _shape(design)
     return {

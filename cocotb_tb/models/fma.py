@@ -11,7 +11,7 @@ import numpy as np
 from stuckat.cocotb_tb.models.common import Integers, random_below
 from stuckat.cocotb_tb.verilator.rtl_ports import Columns
 from stuckat.core.formats import FORMATS, Format
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.gates.simulate.bits import Words
 
 _OPERANDS = ("a_i", "b_i", "c_i")
@@ -59,7 +59,7 @@ def fma_table(fmt: Format) -> Words:
     return results[product_of].reshape(len(codes), len(codes), len(codes))
 
 
-def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+def suites(design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
     """Return the corner cases for `design`, and `vectors` random operands drawn from `seed`."""
     fmt = FORMATS[design.format]
     cases = {"corner cases": corner_cases(fmt), "random operands": random_cases(fmt, vectors, seed)}
@@ -69,7 +69,7 @@ def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
     }
 
 
-def expected(design: Design, inputs: Columns) -> Columns:
+def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
     """Return the `y_o` that `design` must give for each vector of `inputs`."""
     operands = (np.array(inputs[port], dtype=np.uint64) for port in _OPERANDS)
     return {"y_o": fma(FORMATS[design.format], *operands).tolist()}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stuckat.cocotb_tb.models.common import random_below, random_values
 from stuckat.cocotb_tb.verilator.rtl_ports import Columns, columns_of
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 
 class _Cycle(NamedTuple):
@@ -22,12 +22,12 @@ class _Cycle(NamedTuple):
     raddr_i: int
 
 
-def _shape(design: Design) -> tuple[int, int]:
+def _shape(design: BuiltInDesign) -> tuple[int, int]:
     """Return the number of registers and their width, which default to the RTL's own values."""
     return design.parameters.get("Registers", 32), design.parameters.get("DataBits", 32)
 
 
-def expected(design: Design, inputs: Columns) -> Columns:
+def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
     """Return the output of `design` just before each rising edge, for the cycles in `inputs`.
 
     Every register starts at 0. An address past the last one reads 0, and a write to it is lost.
@@ -78,7 +78,7 @@ def _random_cycles(registers: int, bits: int, vectors: int, seed: int) -> Iterat
         yield _Cycle(write_i=writes[row], waddr_i=waddrs[row], wdata_i=wdata, raddr_i=raddr)
 
 
-def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+def suites(design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
     """Return the directed cycles for `design`, and `vectors` random cycles drawn from `seed`."""
     registers, bits = _shape(design)
     return {

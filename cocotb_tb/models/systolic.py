@@ -20,10 +20,10 @@ from stuckat.cocotb_tb.models.common import (
 from stuckat.cocotb_tb.models.fma import corner_cases
 from stuckat.cocotb_tb.verilator.rtl_ports import Columns, columns_of
 from stuckat.core.formats import FORMATS, Format
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 
-def expected(design: Design, inputs: Columns) -> Columns:
+def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
     """Return the `y_o` of `design` just before each rising edge of `inputs`, from a state of 0."""
     fmt = FORMATS[design.format]
     rows, cols = design.parameters["Rows"], design.parameters["Cols"]
@@ -51,7 +51,7 @@ def expected(design: Design, inputs: Columns) -> Columns:
     return {"y_o": [read(cycle, r) for cycle, r in enumerate(inputs["row_i"])]}
 
 
-def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+def suites(design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
     """Return the corner cases for `design`, and `vectors` random cycles drawn from `seed`."""
     fmt = FORMATS[design.format]
     rows, cols = design.parameters["Rows"], design.parameters["Cols"]

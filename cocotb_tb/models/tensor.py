@@ -21,7 +21,7 @@ from stuckat.cocotb_tb.models.common import (
 from stuckat.cocotb_tb.models.fma import corner_cases
 from stuckat.cocotb_tb.verilator.rtl_ports import Columns
 from stuckat.core.formats import FORMATS, Format
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 _Factors = tuple[int, int]  # the bit patterns of a and b
 _Case = tuple[list[_Factors], int]  # the products, from lane 0 up, and c
@@ -30,7 +30,7 @@ _FP32 = FORMATS["fp32"]
 _NAN = 0x7FFFFFFF  # the only NaN that NVIDIA's tensor cores give
 
 
-def expected(design: Design, inputs: Columns) -> Columns:
+def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
     """Return the `y_o` that `design` must give for each vector of `inputs`."""
     fmt, products = FORMATS[design.format], design.parameters["Products"]
     a, b = (unpack_values(fmt, inputs[port], products) for port in ("a_i", "b_i"))
@@ -39,7 +39,7 @@ def expected(design: Design, inputs: Columns) -> Columns:
     return {"y_o": [_NAN if math.isnan(result) else fp32_pattern(result) for result in results]}
 
 
-def suites(design: Design, vectors: int, seed: int) -> dict[str, Columns]:
+def suites(design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
     """Return the corner cases for `design`, and `vectors` random vectors drawn from `seed`."""
     fmt, products = FORMATS[design.format], design.parameters["Products"]
     frac_bits = design.parameters["FracBits"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stuckat.cocotb_tb.user_rtl.corrections import corrections
 from stuckat.gates.hdl.mapping.elaborate import file_arguments, top_arguments
-from stuckat.gates.hdl.mapping.flow import Mapped
+from stuckat.gates.hdl.mapping.flow import MappedDesign
 from stuckat.gates.hdl.source.files import STRING
 from stuckat.gates.hdl.source.macros import KEPT_DIRECTIVES
 from stuckat.gates.hdl.source.memory_files import memory_file_edits
@@ -67,7 +67,7 @@ def disarmed(text: str) -> str:
     return _SUSPECT.sub(respell, text)
 
 
-def write_for_verilator(mapped: Mapped, folder: Path, reading: str) -> None:
+def write_for_verilator(mapped: MappedDesign, folder: Path, reading: str) -> None:
     """Write a design's files for Verilator, corrected and disarmed.
 
     Args:

@@ -18,7 +18,7 @@ from stuckat.cocotb_tb.verilator.remote import Remote, Row
 from stuckat.core.errors import ToolError
 from stuckat.core.files.atomic import digest
 from stuckat.gates.hdl.mapping.elaborate import escaped, file_arguments
-from stuckat.gates.hdl.mapping.flow import Mapped
+from stuckat.gates.hdl.mapping.flow import MappedDesign
 from stuckat.gates.hdl.source.text import as_ascii, decode_names
 from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
@@ -40,13 +40,13 @@ def _slices(ports: Sequence[Port], vector: str) -> Iterator[tuple[Port, str]]:
         yield port, f"{vector}[{start} +: {port.width}]"
 
 
-def _idle_vector(mapped: Mapped) -> int:
+def _idle_vector(mapped: MappedDesign) -> int:
     """Return an input vector in which no asynchronous reset is active, for before the first row."""
     ports = mapped.netlist.inputs
     return sum(1 << port.nets[0] for port in ports if mapped.asynchronous.get(port.name) == 0)
 
 
-def _wrapper(mapped: Mapped, *, streamed: bool) -> str:
+def _wrapper(mapped: MappedDesign, *, streamed: bool) -> str:
     """Write a module that gives the design one input vector and one output vector.
 
     With `streamed`, each port is connected through the streaming operator `{>>{...}}`, which is the
@@ -83,7 +83,7 @@ def _wrapper(mapped: Mapped, *, streamed: bool) -> str:
     )
 
 
-def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
+def _build(mapped: MappedDesign, *, streamed: bool = False) -> Simulator:
     """Build the simulator, first with plain connections, and with streamed ones if those fail."""
     staged, wrapper = mapped.staged, _wrapper(mapped, streamed=streamed)
 
@@ -93,7 +93,7 @@ def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
         return [*_OPTIONS, *file_arguments(staged), "wrapper.sv"]
 
     # The cache's key includes our own code that prepares the text, since the build depends on it.
-    packages = (Path(__file__).parents[1], Path(inspect.getfile(Mapped)).parents[1])
+    packages = (Path(__file__).parents[1], Path(inspect.getfile(MappedDesign)).parents[1])
     code = (file.read_bytes() for folder in packages for file in sorted(folder.rglob("*.py")))
     try:
         return build_simulator(
@@ -112,7 +112,7 @@ def _build(mapped: Mapped, *, streamed: bool = False) -> Simulator:
         raise ToolError(reason) from None
 
 
-def simulate_user_rtl(mapped: Mapped, chunks: Iterable[Bits]) -> Iterator[Bits]:
+def simulate_user_rtl(mapped: MappedDesign, chunks: Iterable[Bits]) -> Iterator[Bits]:
     """Yield the outputs of a user's RTL, for each chunk of input vectors.
 
     Args:

@@ -19,9 +19,9 @@ from stuckat.core.errors import ToolError
 from stuckat.core.extras import require_extra
 from stuckat.core.files.atomic import digest, scratch_folder
 from stuckat.core.files.cache import cached_folder
-from stuckat.core.workers.parallel import cores
+from stuckat.core.workers.parallel import available_cores
 from stuckat.core.workers.progress import progress
-from stuckat.gates.hdl.built_in_units import Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 PROGRAM = "Vtop"  # the class name that cocotb's main program expects
 _MEMORY_FILES = "*.mem"
@@ -61,7 +61,7 @@ def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:
 def _make(folder: Path, *arguments: str) -> None:
     # conda-forge's Verilator names its own compiler and Python, which we do not install.
     tools = ["CXX=g++", "LINK=g++", "AR=ar", "PYTHON3=./python", "VERILATOR_ROOT=root"]
-    command = ["make", *tools, f"-j{cores()}", "-f", f"{PROGRAM}.mk", *arguments]
+    command = ["make", *tools, f"-j{available_cores()}", "-f", f"{PROGRAM}.mk", *arguments]
     run_tool(command, folder, "g++ could not compile Verilator's output")
 
 
@@ -156,7 +156,7 @@ def build_simulator(
     )
 
 
-def build_rtl(design: Design) -> Simulator:
+def build_rtl(design: BuiltInDesign) -> Simulator:
     """Build a simulator of a built-in unit's RTL, with no faults added."""
     return build_simulator(
         title=f"{design.name}: compiling the RTL with Verilator",
@@ -167,7 +167,7 @@ def build_rtl(design: Design) -> Simulator:
     )
 
 
-def lint(design: Design) -> None:
+def lint(design: BuiltInDesign) -> None:
     """Raise `ToolError` if Verilator has any warning about a design."""
     with scratch_folder() as scratch:
         options = ["--lint-only", "-Wall", "--top-module", design.top]

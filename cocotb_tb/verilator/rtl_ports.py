@@ -11,7 +11,7 @@ import numpy as np
 
 from stuckat.cocotb_tb.verilator.build import build_rtl
 from stuckat.cocotb_tb.verilator.remote import Remote
-from stuckat.gates.hdl.built_in_units import Bus, Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign, Bus
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -74,7 +74,7 @@ def describe_mismatch(inputs: Columns, actual: Columns, expected: Columns) -> st
     )
 
 
-def simulate_rtl(design: Design, netlist: Netlist, stimulus: Stimulus) -> Iterator[Bits]:
+def simulate_rtl(design: BuiltInDesign, netlist: Netlist, stimulus: Stimulus) -> Iterator[Bits]:
     """Yield the outputs of a built-in unit's RTL in Verilator, one chunk of vectors at a time.
 
     Args:

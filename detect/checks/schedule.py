@@ -20,7 +20,7 @@ from stuckat.core.seeds import random_words
 from stuckat.core.trace import FORWARD
 from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, Product, probe
 from stuckat.intercept.dispatch import running_check
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
 from stuckat.intercept.layers import bare_matrices, is_linear
 from stuckat.intercept.matmuls import Matmul, UnreachableError
@@ -97,7 +97,7 @@ class Checks(Handler):
         why_unchecked: The latest reason why a matmul could not be checked, for use in a warning.
     """
 
-    stage, reads_matmuls = Stage.OBSERVE, True
+    stage, reads_matmuls = HandlerOrder.OBSERVE, True
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from stuckat.core.extras import require_extra
 from stuckat.detect.integrations.callback import WatchDuringTraining
 from stuckat.detect.monitor import Monitor
 from stuckat.intercept.attachment import attach
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.layers import unwrapped
 
 require_extra("study", "transformers")
@@ -22,7 +22,7 @@ from transformers import TrainerCallback  # noqa: E402
 class _LossReader(Handler):
     """Passes the loss in the model's output to the monitor, since callbacks are not given it."""
 
-    stage, is_idle = Stage.OBSERVE, True
+    stage, is_idle = HandlerOrder.OBSERVE, True
 
     def __init__(self, model: Any, monitor: Monitor) -> None:
         self._model, self._monitor = model, monitor

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from stuckat.core.errors import TableError
 from stuckat.core.files.tables import Header, guess_header, rows_under
 from stuckat.core.files.text import read_text, text_lines
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 
 MAX_BYTES, MAX_ROWS = 1 << 30, 2_000_000
 _MAX_DOCUMENT_BYTES = 1 << 27  # A larger JSON file is not parsed as one document.
@@ -163,7 +163,7 @@ def _open_json_lines(path: Path) -> LogFile:
 
     file = _open_records(path, records, "line")
     if cut_short:
-        say(f"{path}: the last line is cut short, and is left out")
+        print_status(f"{path}: the last line is cut short, and is left out")
     return file
 
 
@@ -240,7 +240,7 @@ def open_log(path: Path) -> LogFile:
     header = guess_header(path)
     names = list(filter(None, header.names))
     if ends_in_a_digit:
-        say(
+        print_status(
             f"{path}: the last line has no line end; if the log is still being written, its last "
             "value may be cut short"
         )

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.errors import TableError, listed, unknown_name
-from stuckat.core.files.numerals import decimal_marks, number_of
+from stuckat.core.errors import TableError, join_names, unknown_name_error
+from stuckat.core.files.numerals import decimal_marks, parse_number
 from stuckat.detect.logs.empty_cells import final_nans, layouts_at, steps_left_empty
 from stuckat.detect.logs.files import Layout, LogFile, check_rows, is_empty, open_log
 from stuckat.detect.statistics.baseline import Floats
@@ -94,7 +94,7 @@ def _find_column(file: LogFile, name: str) -> str:
         return name
     alike = [column for column in file.names if _words_of(column) == _words_of(name)]
     if len(alike) != 1:
-        raise TableError(f"{file.path}: {unknown_name('column', name, file.names)}")
+        raise TableError(f"{file.path}: {unknown_name_error('column', name, file.names)}")
     return alike[0]
 
 
@@ -109,7 +109,7 @@ def _step_column(file: LogFile, requested: str | None) -> str | None:
     matches = global_steps or plain_steps or matches
     if len(set(matches)) > 1:
         raise TableError(
-            f"{file.path}: {listed(matches)} may each count the steps; name one with --step-column"
+            f"{file.path}: {join_names(matches)} may each count the steps; name one with --step-column"
         )
     return matches[0] if matches else None
 
@@ -130,7 +130,7 @@ def _watched_columns(file: LogFile, requested: Sequence[str], step: str | None) 
     if not signals and len(others) != 1:
         raise TableError(
             f"{file.path} has no column that is named as a training loss, a gradient norm or a "
-            f"moment; choose from {listed(file.names)} with --column"
+            f"moment; choose from {join_names(file.names)} with --column"
         )
     return signals or others
 
@@ -163,7 +163,7 @@ def _parse_cell(cell: Any, decimal_mark: str) -> float | None:
     if not isinstance(cell, str):
         return float(cell)
     text = cell.strip().casefold()
-    return math.nan if text in _SPREADSHEET_NANS else number_of(text, decimal_mark)
+    return math.nan if text in _SPREADSHEET_NANS else parse_number(text, decimal_mark)
 
 
 def _parse_column(
@@ -333,7 +333,7 @@ def read_log(path: Path, options: LogOptions) -> list[Series]:
             )
         )
     if not any(len(series.values) for series in all_series):
-        raise TableError(f"{path} has no values of {listed(watched)}")
+        raise TableError(f"{path} has no values of {join_names(watched)}")
     if options.columns:
         return all_series
     # Leave out a column with one value, such as `train_loss` in the Trainer's closing summary.

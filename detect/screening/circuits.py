@@ -19,16 +19,16 @@ from numpy.typing import NDArray
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.core.formats import FORMATS
 from stuckat.detect.screening.vectors import ROTATION_ROWS, Arithmetic, Patterns, Vectors
-from stuckat.gates.exact.multiplier import check_shape
+from stuckat.gates.exact.multiplier import check_multiply_add_ports
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.schedule import depth_first
-from stuckat.gates.exact.systolic import ArrayParts, Position, parts_of
+from stuckat.gates.exact.systolic import ArrayParts, Position, array_parts
 from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words
 from stuckat.gates.simulate.lanes import LaneSimulator
 from stuckat.gates.simulate.machine import new_rows, reuse_rows
-from stuckat.gates.simulate.transpose import packed_of, planes_of
+from stuckat.gates.simulate.transpose import packed_to_planes, planes_to_packed
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
 Faults = Sequence[Fault | None]  # None stands for a run without a fault.
@@ -100,7 +100,7 @@ class _Subcircuit:
             group = faults[start : start + faults_per_pass]
             self._lanes.machine(group, masks[: len(group)], feedback).run(inputs, outputs)
             last.append(outputs[-1].copy())
-        packed = packed_of(np.hstack(last), 4 * output_words).view(np.uint32)
+        packed = planes_to_packed(np.hstack(last), 4 * output_words).view(np.uint32)
         return packed.reshape(-1, 64 * words, output_words)[: len(faults), :lanes]
 
 
@@ -110,7 +110,7 @@ def _planes(patterns: Patterns, width: int) -> Words:
     Each number has `width` bits, and the planes have the shape (steps, numbers * width, WORDS).
     """
     packed = np.ascontiguousarray(patterns, f"<u{width // 8}").reshape(len(patterns), -1)
-    planes = planes_of(packed.view(np.uint8), packed.shape[1] * width)
+    planes = packed_to_planes(packed.view(np.uint8), packed.shape[1] * width)
     return planes.reshape(patterns.shape[1], -1, WORDS)
 
 
@@ -220,7 +220,7 @@ class _SystolicCircuit(Circuit):
 
     def __init__(self, netlist: Netlist) -> None:
         super().__init__(netlist, products=1)
-        self._parts: ArrayParts = parts_of(netlist)
+        self._parts: ArrayParts = array_parts(netlist)
         self._state = functools.cache(self._parts.state)
         self._element = functools.cache(self._element_subcircuit)
         self._readout_outputs = functools.cache(self._simulate_readout)
@@ -270,7 +270,7 @@ class _SystolicCircuit(Circuit):
         ]
         packed = np.packbits(np.array(bits, np.uint8), axis=1, bitorder="little")
         cut = _Subcircuit(self._netlist, [*totals, *select.nets], self._netlist.output_nets, {})
-        return cut, planes_of(packed, len(bits[0]))[np.newaxis]
+        return cut, packed_to_planes(packed, len(bits[0]))[np.newaxis]
 
     def _simulate_readout(self, fault: Fault) -> Patterns:
         """Return the readout's outputs under a fault, of shape (row read, case, column)."""
@@ -310,7 +310,7 @@ def obstacle(record: UnitRecord) -> str | None:
     if len(formats) != 1 or not {*formats, record.info["result_format"]} <= set(FORMATS):
         return "a and b must share a floating-point format, and the result must have one"
     try:
-        check_shape(netlist)
+        check_multiply_add_ports(netlist)
         depth_first(netlist, netlist.result_nets, range(netlist.input_bits))
     except NetlistError as error:
         return str(error)

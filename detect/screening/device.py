@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stuckat.core.dtypes import DTYPES, INTEGERS
+from stuckat.core.dtypes import DTYPES, INT_DTYPE_OF_SIZE
 from stuckat.core.errors import OptionError
 from stuckat.core.workers.parallel import Advance
 from stuckat.detect.screening.dictionary import FaultDictionary
@@ -84,7 +84,7 @@ def use_full_precision() -> None:
 def _operands(patterns: Patterns, fmt: str, device: torch.device) -> Tensor:
     """Move bit patterns to a device as integers, since not every device can index FP8 tensors."""
     dtype = DTYPES[fmt]
-    bits = torch.from_numpy(patterns.astype(np.int64)).to(INTEGERS[dtype.itemsize])
+    bits = torch.from_numpy(patterns.astype(np.int64)).to(INT_DTYPE_OF_SIZE[dtype.itemsize])
     return bits.to(device)
 
 

@@ -17,7 +17,7 @@ from stuckat.core.errors import ToolError
 from stuckat.core.files.atomic import digest
 from stuckat.core.files.cache import cache_root, cached_folder
 from stuckat.core.seeds import choose
-from stuckat.core.workers.progress import progress, say
+from stuckat.core.workers.progress import print_status, progress
 from stuckat.detect.screening.circuits import circuit_of
 from stuckat.detect.screening.selection import BLOCKS, choose_vectors
 from stuckat.detect.screening.vectors import Arithmetic, Marks, Patterns, Values, Vectors
@@ -79,7 +79,9 @@ def _cached(name: str, search: Callable[[], tuple[Vectors, Patterns]]) -> tuple[
         with np.load(cached_folder(name, fill) / _FILE, allow_pickle=False) as stored:
             return Vectors(a=stored["a"], b=stored["b"], below=stored["below"]), stored["sums"]
     except (OSError, ToolError):
-        say(f"cannot cache the vectors in {cache_root()}; set STUCKAT_CACHE to another folder")
+        print_status(
+            f"cannot cache the vectors in {cache_root()}; set STUCKAT_CACHE to another folder"
+        )
         return search()
 
 

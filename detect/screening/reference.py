@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stuckat.core.dtypes import DTYPES, FORMAT_OF, INTEGERS
+from stuckat.core.dtypes import DTYPES, FORMAT_OF, INT_DTYPE_OF_SIZE
 from stuckat.core.formats import FORMATS
 from stuckat.detect.screening.vectors import Arithmetic, Indices, Patterns, Vectors
 from stuckat.intercept.attachment import attach
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import Matmul
 
@@ -25,7 +25,7 @@ from stuckat.intercept.matmuls import Matmul
 def _distinct_rows(matrix: Tensor) -> tuple[Patterns, Indices]:
     """Return the bit patterns of a matrix's distinct rows, and each row's index among them."""
     size = matrix.dtype.itemsize
-    bits = matrix.view(INTEGERS[size]).cpu().contiguous().numpy().view(f"u{size}")
+    bits = matrix.view(INT_DTYPE_OF_SIZE[size]).cpu().contiguous().numpy().view(f"u{size}")
     # Viewing each row as one opaque value is far faster than `np.unique` with `axis=0`.
     whole_rows = bits.view(f"V{bits[0].nbytes}")[:, 0]
     _, firsts, indices = np.unique(whole_rows, return_index=True, return_inverse=True)
@@ -48,7 +48,7 @@ def _product_in_order(a: Tensor, b: Tensor) -> Tensor:
 class _ReferenceKernel(Handler):
     """Overwrites each of the module's matmul results with `_product_in_order`."""
 
-    stage, reads_matmuls = Stage.COMPUTE, True
+    stage, reads_matmuls = HandlerOrder.COMPUTE, True
 
     def wants(self, module: nn.Module | None) -> bool:
         return module is not None

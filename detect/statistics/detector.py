@@ -19,7 +19,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.files.atomic import new_file
 from stuckat.core.files.text import decode_text
 from stuckat.detect.statistics.baseline import Baseline, Floats, Run
@@ -141,7 +141,7 @@ class Detector:
 
     def __init__(self, name: str, false_alarm: float = 0.05, steps: int = 100_000) -> None:
         if name not in NAMES:
-            raise unknown_name("detector", str(name), NAMES)
+            raise unknown_name_error("detector", str(name), NAMES)
         if not isinstance(steps, numbers.Integral) or steps < 1:
             raise OptionError(f"steps must be a whole number, 1 or more, not {steps!r}")
         self.name: str = name

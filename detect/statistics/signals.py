@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from stuckat.core.errors import OptionError
 from stuckat.core.workers.ranks import local_part
-from stuckat.intercept.torch_internals import norm_of_each, shard_of
+from stuckat.intercept.torch_internals import foreach_norm, shard_of
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
@@ -68,7 +68,7 @@ def grad_norm(optimizers: Sequence[Optimizer]) -> float | None:
     """
     grads = (weight.grad for weight in parameters_of(optimizers) if weight.grad is not None)
     dense = [local_part(grad.coalesce().values() if grad.is_sparse else grad) for grad in grads]
-    return float(_stacked(list(norm_of_each(dense))).norm()) if dense else None
+    return float(_stacked(list(foreach_norm(dense))).norm()) if dense else None
 
 
 def first_non_finite(weights: Sequence[Tensor]) -> Tensor | None:
@@ -84,7 +84,7 @@ def first_non_finite(weights: Sequence[Tensor]) -> Tensor | None:
     if shards[0].is_cpu:
         total = sum(values.sum().item() for values in shards)
     else:
-        total = _stacked(list(norm_of_each(shards))).sum().item()
+        total = _stacked(list(foreach_norm(shards))).sum().item()
     if math.isfinite(total):
         return None
     for weight, values in zip(weights, shards, strict=True):

@@ -8,7 +8,7 @@ the A100, and the option `--set` describes a design as changes to it.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.dse.gpu.hardware import Gpu
 
 Design = Mapping[str, Any]  # Maps every name in `PARAMETERS` to its value.
@@ -75,7 +75,7 @@ def design_key(design: Design) -> tuple[Any, ...]:
 def _parse_value(name: str, text: str, *, for_search: bool) -> Any:
     if name in PROTECTIONS:
         if text.lower() not in PROTECTIONS[name]:
-            raise unknown_name(name, text, PROTECTIONS[name])
+            raise unknown_name_error(name, text, PROTECTIONS[name])
         return text.lower()
     # Text that is no whole number, or a huge one, becomes 0 and so fails the checks below.
     number = int(text) if text.isdecimal() and len(text) < 9 else 0
@@ -111,7 +111,7 @@ def parse_pairs(settings: Sequence[str], kind: str, names: Sequence[str]) -> dic
             )
         name = name.lower().replace("-", "_")
         if name not in names:
-            raise unknown_name(kind, name, names)
+            raise unknown_name_error(kind, name, names)
         if name in pairs:
             raise OptionError(f"{name} is given twice")
         pairs[name] = value

@@ -18,7 +18,7 @@ import openai
 
 from stuckat.core.errors import OptionError, ToolError
 from stuckat.core.files.text import decode_text
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.dse.llm.replies import (
     CUT_OFF,
     RATE_LIMIT,
@@ -189,7 +189,7 @@ class Chat:
         for name in self._settings:
             if name == error.param or _REFUSAL_PATTERNS[name].search(reason):
                 value = self._settings.pop(name)
-                say(
+                print_status(
                     f"the LLM's server refuses {name}={value}, so its own "
                     f"default is used ({self._printable(reason)})"
                 )

@@ -9,7 +9,7 @@ import inspect
 import json
 
 from stuckat.core.errors import ToolError
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.dse.design.dependency_map import (
     DependencyMap,
     confirmed_edges,
@@ -88,7 +88,11 @@ def map_from_llm(llm: Endpoint, model: Model) -> DependencyMap:
     if accepted:
         right, total = _edge_count(accepted), sum(len(built_in[part]) for part in keys)
         wrong = _edge_count(claimed) - right
-        say(f"the LLM's map has {right} of the {total} true dependencies, and {wrong} false ones")
+        print_status(
+            f"the LLM's map has {right} of the {total} true dependencies, and {wrong} false ones"
+        )
     else:
-        say(f"the LLM gave no map ({outcome.replace('_', ' ')}), so the built-in map is used")
+        print_status(
+            f"the LLM gave no map ({outcome.replace('_', ' ')}), so the built-in map is used"
+        )
     return with_protection(built_in | accepted)

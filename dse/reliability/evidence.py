@@ -17,9 +17,9 @@ from typing import Any
 
 from scipy.special import betaincinv
 
-from stuckat.core.chip import chip_from
+from stuckat.core.chip import parse_chip
 from stuckat.core.errors import StudyError
-from stuckat.core.runs import COVERAGE, ERROR, UNCHANGED, read_runs
+from stuckat.core.study_tables import COVERAGE, ERROR, UNCHANGED, read_runs
 from stuckat.signatures_db.database import Database, find_fault
 from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
@@ -177,7 +177,7 @@ def _harm_tally(faults: Sequence[Sequence[Row]]) -> Tally:
 
 def _mean_side(runs: Sequence[Row]) -> float:
     """Give the geometric mean of the side of the arrays in these runs' chips."""
-    return round(statistics.geometric_mean(chip_from(run["chip"]).rows for run in runs), 3)
+    return round(statistics.geometric_mean(parse_chip(run["chip"]).rows for run in runs), 3)
 
 
 def _effective_runs(row: Row) -> int:
@@ -208,8 +208,8 @@ def _found_by_unit(coverage: Sequence[Row]) -> dict[str, Tally]:
             rows_by_unit[row["unit"]].append(row)
     tallies = {}
     for unit, unit_rows in sorted(rows_by_unit.items()):
-        most_cores = max(chip_from(row["chip"]).cores for row in unit_rows)
-        rows = [row for row in unit_rows if chip_from(row["chip"]).cores == most_cores]
+        most_cores = max(parse_chip(row["chip"]).cores for row in unit_rows)
+        rows = [row for row in unit_rows if parse_chip(row["chip"]).cores == most_cores]
         hits = sum(row["harmful"] * _effective_runs(row) for row in rows)
         tallies[unit] = round(hits, 3), sum(map(_effective_runs, rows))
     return tallies

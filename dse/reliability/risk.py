@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv, gammaincinv
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.files.atomic import digest
 from stuckat.core.seeds import uniform
 from stuckat.dse.design.space import (
@@ -139,7 +139,7 @@ class Reliability:
         self._evidence = evidence
         for part, name in self._units.items():
             if name not in self._records:
-                raise unknown_name("unit", name, self._records)
+                raise unknown_name_error("unit", name, self._records)
             if self._records[name].info["family"] in STORAGE_FAMILIES:
                 raise OptionError(f"{name} is storage, but the {part} need an arithmetic unit")
         # These caches belong to the instance, so that they are freed with it.

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 from stuckat.core.errors import OptionError, ToolError
 from stuckat.core.files.atomic import check_folder, digest
-from stuckat.core.files.outputs import Kind, Output, has_json_lines
-from stuckat.core.workers.cluster import Lost, Workers
-from stuckat.core.workers.progress import progress, say
+from stuckat.core.files.outputs import FileKind, OutputFile, has_json_lines
+from stuckat.core.workers.cluster import LostTask, Workers
+from stuckat.core.workers.progress import print_status, progress
 from stuckat.dse.design.dependency_map import qualitative_map
 from stuckat.dse.design.evaluation import WHOLE, Evaluation
 from stuckat.dse.design.evaluator import model_parts
@@ -70,7 +70,7 @@ class _Task(NamedTuple):
 # For each of a task's budgets: the number of designs that beat the A100, and the hypervolume.
 Scores = list[tuple[int, float]]
 
-_SCORES_FILE = Kind(
+_SCORES_FILE = FileKind(
     "a search's scores from `stuckat dse compare`",
     lambda path: has_json_lines(path, ["version", "scores", "checksum"]),
 )
@@ -120,10 +120,10 @@ def _code_digest(method: str) -> str:
     return digest(*sources, version(REQUIRED_PACKAGES.get(method, "numpy")))
 
 
-def _scores_file(folder: Path, contest: Contest, task: _Task) -> Output:
+def _scores_file(folder: Path, contest: Contest, task: _Task) -> OutputFile:
     """Name a task's file by a hash of all that its scores depend on, so that none is ever stale."""
     key = digest(_code_digest(task.method), str((contest, tuple(task))))[:24]
-    return Output(folder / f"{task.method}-{key}.json", _SCORES_FILE)
+    return OutputFile(folder / f"{task.method}-{key}.json", _SCORES_FILE)
 
 
 def _encode_scores(scores: Scores, path: Path) -> str:
@@ -140,7 +140,7 @@ def _read_scores(path: Path) -> Scores | None:
         stored = json.loads(path.read_bytes())
         if stored == json.loads(_encode_scores(stored["scores"], path)):
             return [(int(count), float(volume)) for count, volume in stored["scores"]]
-    say(f"{path} has been altered, so its search will run again")
+    print_status(f"{path} has been altered, so its search will run again")
     return None
 
 
@@ -160,7 +160,7 @@ def _all_scores(
     with progress(f"searches ({len(pending):,})", len(pending)) as advance:
         for index, scores in workers.run(functools.partial(_run_task, contest), pending):
             task = pending[index]
-            if isinstance(scores, Lost):
+            if isinstance(scores, LostTask):
                 raise ToolError(f"{task.method} could not run: {scores.reason}")
             if folder:
                 output = _scores_file(folder, contest, task)

@@ -20,7 +20,7 @@ from scipy.stats import binomtest
 from stuckat.core.errors import OptionError
 from stuckat.core.files.atomic import new_file
 from stuckat.core.files.text import read_text
-from stuckat.core.seeds import few_uniform
+from stuckat.core.seeds import uniform_list
 from stuckat.core.workers.progress import progress
 from stuckat.dse.design.evaluation import AREA, PERFORMANCE, TPOT, TTFT
 from stuckat.dse.design.evaluator import model_parts
@@ -182,7 +182,7 @@ def _questions_of_kind(model: Model, kind: str, seed: int) -> Iterator[Question]
     So that guessing gains little, every letter is right equally often, and no one text is the right
     answer to more than about a quarter of the questions.
     """
-    draws = (few_uniform(seed, f"questions {kind}", 1, index)[0] for index in itertools.count())
+    draws = (uniform_list(seed, f"questions {kind}", 1, index)[0] for index in itertools.count())
     answer_indices = _shuffled(draws, [index % _OPTIONS for index in range(COUNTS[kind])])
     answer_counts, texts = Counter[str](), set[str]()
     for _ in range(_MAX_DESIGNS):

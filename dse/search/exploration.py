@@ -13,7 +13,7 @@ from typing import Any
 
 from stuckat.core.errors import OptionError
 from stuckat.core.files.atomic import digest
-from stuckat.core.workers.progress import progress, say
+from stuckat.core.workers.progress import print_status, progress
 from stuckat.dse.design.dependency_map import qualitative_map
 from stuckat.dse.design.evaluation import OBJECTIVES, PERFORMANCE
 from stuckat.dse.design.evaluator import Evaluator
@@ -127,7 +127,9 @@ def explore(
             check_endpoint(llm)
         if steps:
             source = "the simulator" if evaluator.simulator else "the GPU model"
-            say(f"{len(steps):,} evaluations are already in {out}; repeating one to check {source}")
+            print_status(
+                f"{len(steps):,} evaluations are already in {out}; repeating one to check {source}"
+            )
             check_repeatable(steps, evaluator, source, out)
         with progress("evaluations", max(budget - len(steps), 1)) as advance:
 
@@ -151,7 +153,9 @@ def explore(
                 for step in search(method, problem, evaluator, list(steps)):
                     record(step)
     if len(steps) < budget:
-        say(f"{exploration.method} has no new design to offer after {len(steps):,} evaluations")
+        print_status(
+            f"{exploration.method} has no new design to offer after {len(steps):,} evaluations"
+        )
     return Trajectory(settings, steps)
 
 

@@ -17,7 +17,7 @@ import moocore
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.dse.design.evaluation import AREA, OBJECTIVES, PERFORMANCE, SDC, TPOT, TTFT, Evaluation
 from stuckat.dse.gpu.hardware import RETICLE_MM2
 
@@ -53,7 +53,7 @@ def parse_limits(texts: Sequence[str]) -> Limits:
         name, value, unit = _split_limit(text)
         name = full_names.get(name, name)
         if name not in OBJECTIVES:
-            raise unknown_name("objective", name, full_names)
+            raise unknown_name_error("objective", name, full_names)
         if name in limits:
             raise OptionError(f"{SHORT_NAMES[name]} has two limits")
         if not 0 < value < math.inf:

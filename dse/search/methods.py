@@ -3,7 +3,7 @@
 To add a method, write a generator function as `loop` describes, and list it in `METHODS`.
 """
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.extras import require_extra
 from stuckat.dse.lumina.explorer import lumina
 from stuckat.dse.search.baselines import BASELINES, MAX_BAYES_BUDGET
@@ -25,7 +25,7 @@ def max_budget(name: str) -> float:
 def method_named(name: str, budget: int = 0) -> Method:
     """Look up a method, and check that its package is installed and that it can spend `budget`."""
     if name not in METHODS:
-        raise unknown_name("method", name, METHODS)
+        raise unknown_name_error("method", name, METHODS)
     if name in REQUIRED_PACKAGES:
         require_extra("dse", REQUIRED_PACKAGES[name])
     if budget > max_budget(name):

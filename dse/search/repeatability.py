@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stuckat.core.errors import OptionError
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.dse.design.evaluation import OBJECTIVES, Evaluation
 from stuckat.dse.design.space import A100, SIZES, Design
 from stuckat.dse.search.loop import Step
@@ -62,10 +62,12 @@ def check_repeatable(
         differing = [name for name in OBJECTIVES if not _agrees(logged[name], repeated[name])]
         if not differing:
             if runs > 1:
-                say(f"{source} is noisy, and the logged figures are within its noise")
+                print_status(f"{source} is noisy, and the logged figures are within its noise")
             return
         if runs == 1:
-            say(f"evaluation {step.number} came out differently; repeating it, in case of noise")
+            print_status(
+                f"evaluation {step.number} came out differently; repeating it, in case of noise"
+            )
         differs_without_noise = any(len(set(repeated[name])) == 1 for name in differing)
         if runs >= _RUNS_WITHOUT_NOISE and differs_without_noise:
             break

@@ -17,8 +17,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stuckat.core.errors import OptionError, listed
-from stuckat.core.files.atomic import check_replaceable, check_writable, digest, new_file, writing
+from stuckat.core.errors import OptionError, join_names
+from stuckat.core.files.atomic import (
+    check_replaceable,
+    check_writable,
+    digest,
+    new_file,
+    reporting_write_errors,
+)
 from stuckat.core.files.cache import cache_folder
 from stuckat.core.files.outputs import require_force
 from stuckat.core.files.text import read_text
@@ -185,7 +191,7 @@ def _resumable_log(path: Path, settings: dict[str, Any]) -> Trajectory:
         require_force(str(error))
         return Trajectory({}, [])
     if trajectory.steps and (differences := _differing_settings(trajectory, settings)):
-        require_force(f"{path} holds a search that differs in its {listed(differences)}")
+        require_force(f"{path} holds a search that differs in its {join_names(differences)}")
         return Trajectory({}, [])
     return trajectory
 
@@ -230,7 +236,7 @@ def open_log(
                 return
             if not path.is_file() or path.stat().st_size != size:
                 raise OptionError(f"another program changed {path}, so the search has stopped")
-            with writing(path), path.open("ab") as file:
+            with reporting_write_errors(path), path.open("ab") as file:
                 size += file.write(line)
                 file.flush()
                 os.fsync(file.fileno())

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stuckat.core.formats import Format, Integer
+from stuckat.core.formats import Format, IntegerFormat
 from stuckat.extractor.distil.tally import Tally
 from stuckat.gates.netlist.faults import OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist
@@ -100,7 +100,7 @@ def as_float32(values: NDArray[np.floating]) -> pa.Array:
         return pa.array(values.astype(np.float32), mask=np.isnan(values))
 
 
-def _error_sizes(fmt: Format | Integer, golden: Words, masks: Words) -> dict[str, pa.Array]:
+def _error_sizes(fmt: Format | IntegerFormat, golden: Words, masks: Words) -> dict[str, pa.Array]:
     """Build the columns of the median and the largest relative error in each fault's subsample.
 
     Only results that are finite both with the fault and without it are counted.

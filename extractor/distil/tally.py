@@ -27,7 +27,7 @@ from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words, to_planes
 from stuckat.gates.simulate.engine import Responses
 from stuckat.gates.simulate.machine import new_rows
-from stuckat.gates.simulate.transpose import packed_of
+from stuckat.gates.simulate.transpose import planes_to_packed
 from stuckat.signatures_db.storage.schema import OUTCOMES
 
 Counts = NDArray[np.int64]
@@ -147,7 +147,9 @@ class Tally:
         """Pack each lane's fault-free results into words, or give zeros if they have no format."""
         if self._netlist.result_numbers is None:
             return np.zeros(BLOCK, np.uint64)
-        return np.stack([packed_of(golden[bits], 8) for bits in self._layout.bits]).view(np.uint64)
+        return np.stack([planes_to_packed(golden[bits], 8) for bits in self._layout.bits]).view(
+            np.uint64
+        )
 
     def add(self, responses: Responses) -> None:
         """Add one block of responses to the totals. Blocks must arrive in order."""

@@ -17,11 +17,11 @@ from stuckat.core.errors import OptionError
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import random_words
 from stuckat.core.trace import Tiles, Trace, is_trace, read_trace
-from stuckat.core.workers.parallel import ahead
+from stuckat.core.workers.parallel import prefetch
 from stuckat.extractor.revisions import Revision
 from stuckat.extractor.stimulus.operands import batches_of, gaussian_tiles, scaled
 from stuckat.extractor.stimulus.workloads import Values, Workload, workload_for
-from stuckat.gates.netlist.constants import Forcing
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import BLOCK, Bits, from_bytes, from_words, to_bytes
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -43,18 +43,18 @@ def _pulse_cycles(netlist: Netlist) -> int:
     A pulse of four cycles passes through a synchroniser of any depth, but a glitch filter may need
     a longer one. Each length is tried in a simulation that starts from unknown state.
     """
-    forcing, idle = Forcing.of(netlist), netlist.idle_resets
+    propagator, idle = ConstantPropagator.of(netlist), netlist.idle_resets
     active = {net: 1 - level for net, level in idle.items()}
-    reset_values = forcing.held(active)
+    reset_values = propagator.forced_nets(active)
     # Only flip-flops that take longer than the shortest pulse to reset are in doubt. Of those, only
     # the ones on a feedback loop matter, since the others soon lose their old values anyway.
-    late = reset_values.keys() - forcing.held(active, edges=_PULSE_CYCLES[0]).keys()
-    wanted = late & forcing.looping(forcing.held(idle)) if late else set()
+    late = reset_values.keys() - propagator.forced_nets(active, edges=_PULSE_CYCLES[0]).keys()
+    wanted = late & propagator.feedback_flip_flops(propagator.forced_nets(idle)) if late else set()
     for cycles in _PULSE_CYCLES:
         state, missing = dict[int, int](), set(wanted)
         # Run on after the pulse, for long enough that it can pass through every late flip-flop.
-        for cycle in range(cycles + len(late & forcing.flip_flops) + _PULSE_CYCLES[0]):
-            before, state = state, forcing.step(state, active if cycle < cycles else idle)
+        for cycle in range(cycles + len(late & propagator.flip_flops) + _PULSE_CYCLES[0]):
+            before, state = state, propagator.step(state, active if cycle < cycles else idle)
             missing -= {net for net in missing if state.get(net) == reset_values[net]}
             if not missing:
                 return cycles
@@ -182,7 +182,7 @@ def make_stimulus(
         chunks = _truncated(chunks, vectors or default)
     elif file is None and vectors is not None:
         origin, tiles = f"Gaussian operands, seed {seed}", gaussian_tiles(seed, workload.tile_side)
-        chunks = _truncated(_workload_vectors(netlist, workload, [ahead(tiles)], seed), vectors)
+        chunks = _truncated(_workload_vectors(netlist, workload, [prefetch(tiles)], seed), vectors)
     else:
         trace = read_trace(file or BUNDLED_TRACE)
         origin = _describe_trace(file or BUNDLED_TRACE, trace)
@@ -191,7 +191,7 @@ def make_stimulus(
             _workload_vectors(netlist, workload, turns, seed),
             vectors or workload.vectors or default,
         )
-    stimulus = Stimulus(ahead(chunks), width=netlist.input_bits, origin=origin, packed=True)
+    stimulus = Stimulus(prefetch(chunks), width=netlist.input_bits, origin=origin, packed=True)
     if vectors is not None and stimulus.vectors < vectors:
         raise OptionError(
             f"{file} gives {netlist.unit} only {stimulus.vectors:,} vectors, not {vectors:,}; "

@@ -9,8 +9,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from stuckat.core.errors import OptionError, listed
-from stuckat.gates.netlist.constants import Forcing
+from stuckat.core.errors import OptionError, join_names
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -36,13 +36,13 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
         for port in netlist.inputs
         if port.role in ("reset", "reset_n")
     }
-    forcing = Forcing.of(netlist)
-    known = forcing.held(resets).keys() | forcing.constants.keys()
+    propagator = ConstantPropagator.of(netlist)
+    known = propagator.forced_nets(resets).keys() | propagator.constants.keys()
     names = [netlist.names[net] for net in netlist.flip_flops if net not in known]
     names = [name for name in names if name not in initialised]
     if not names:
         return []
-    registers = listed(sorted({re.sub(r"(\[\d+\])+$", "", name) for name in names}), _LISTED)
+    registers = join_names(sorted({re.sub(r"(\[\d+\])+$", "", name) for name in names}), _LISTED)
     count = "1 flip-flop was" if len(names) == 1 else f"{len(names):,} flip-flops were"
     return [f"{count} assumed to start at 0, having no reset or initial value: {registers}"]
 

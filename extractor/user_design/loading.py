@@ -18,19 +18,19 @@ from stuckat.extractor.stimulus.selection import is_generated
 from stuckat.extractor.user_design.assumptions import false_alarms, unreset_state
 from stuckat.extractor.user_design.multiply_add import check_arithmetic
 from stuckat.extractor.user_design.rtl_check import compare_with_rtl
-from stuckat.gates.hdl.resets.detection import Finding, with_bench_resets
+from stuckat.gates.hdl.resets.detection import ResetFinding, with_bench_resets
 from stuckat.gates.hdl.resets.doubts import confirm_resets
 from stuckat.gates.hdl.source.files import Sources
 from stuckat.gates.netlist.bench import read_bench
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.netlist.port_settings import PortSetting
-from stuckat.gates.netlist.wiring import wire
+from stuckat.gates.netlist.wiring import apply_port_settings
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.vector_csv import CLOCK_NAMES
 from stuckat.signatures_db.storage.record import USER_FAMILY
 
 if TYPE_CHECKING:
-    from stuckat.gates.hdl.mapping.flow import Mapped
+    from stuckat.gates.hdl.mapping.flow import MappedDesign
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,8 +48,8 @@ class UserDesign:
 
     revision: Revision
     settings: Mapping[str, PortSetting]
-    mapped: "Mapped | None"
-    reset_findings: Sequence[Finding]
+    mapped: "MappedDesign | None"
+    reset_findings: Sequence[ResetFinding]
 
 
 def _ties_for_unused_clocks(netlist: Netlist) -> dict[str, PortSetting]:
@@ -91,7 +91,7 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
         settings = _ties_for_unused_clocks(netlist) | dict(settings)
     ties = {name: setting.tie for name, setting in settings.items() if setting.tie is not None}
     revision = Revision(
-        netlist=wire(netlist, settings),
+        netlist=apply_port_settings(netlist, settings),
         family=USER_FAMILY,
         parameters=parameters | {f"tie {name}": f"{value:#x}" for name, value in ties.items()},
         clock=clock,

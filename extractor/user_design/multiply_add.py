@@ -5,7 +5,7 @@ wrong numbers. `loading.py` runs this check before any fault is simulated.
 """
 
 from stuckat.core.errors import OptionError
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.gates.exact.pipeline import latencies, why_not_multiply_add, why_not_pipeline
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -42,4 +42,4 @@ def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
             "choose its operation; if it is no FMA, give its inputs the role data"
         )
     if netlist.ports_with("addend") and (reason := why_not_pipeline(netlist)):
-        say(f"{netlist.unit}: exact mode will not run it, since {reason}")
+        print_status(f"{netlist.unit}: exact mode will not run it, since {reason}")

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stuckat.core.errors import CheckFailedError, ToolError, listed
-from stuckat.core.workers.progress import progress, say
+from stuckat.core.errors import CheckFailedError, ToolError, join_names
+from stuckat.core.workers.progress import print_status, progress
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.simulate.bits import (
     BLOCK,
@@ -125,7 +125,7 @@ def _failure(
     inputs = [f"{name} = {value}" for name, value in _hex_values(netlist.inputs, vector).items()]
     return CheckFailedError(
         f"the netlist of {netlist.unit} differs from its RTL, so nothing is written. On vector "
-        f"{number} ({listed(inputs, _SHOWN_INPUTS)}), {port} is "
+        f"{number} ({join_names(inputs, _SHOWN_INPUTS)}), {port} is "
         f"{_hex_values(netlist.outputs, from_netlist)[port]} in the netlist and "
         f"{_hex_values(netlist.outputs, from_rtl)[port]} in Verilator, and no X explains that. "
         "Look for RTL that behaves differently in simulation and in synthesis: an incomplete "
@@ -149,7 +149,7 @@ def compare_with_rtl(design: "UserDesign", stimulus: Stimulus) -> str:
     """
     assert design.mapped is not None
     if design.mapped.sources.liberty and not design.mapped.sources.cell_models:
-        say("Verilator cannot run Liberty cells; add --cells MODELS to check the mapping")
+        print_status("Verilator cannot run Liberty cells; add --cells MODELS to check the mapping")
         return "not compared: the cells have no Verilog models"
     netlist, count = design.revision.netlist, min(stimulus.vectors, MOST_VECTORS)
     engine, width = FastEngine(netlist), len(netlist.output_nets)
@@ -162,7 +162,9 @@ def compare_with_rtl(design: "UserDesign", stimulus: Stimulus) -> str:
             )
             differences = [to_bytes(from_netlist ^ from_rtl) for from_netlist, from_rtl in pairs]
     except ToolError as error:
-        say(f"warning: the netlist of {netlist.unit} is not checked against its RTL: {error}")
+        print_status(
+            f"warning: the netlist of {netlist.unit} is not checked against its RTL: {error}"
+        )
         return "not compared: Verilator could not run the RTL"
     verdict = f"agrees with the RTL on {count:,} vectors"
     differing = sum(int(packed.any(axis=1).sum()) for packed in differences)
@@ -184,5 +186,5 @@ def compare_with_rtl(design: "UserDesign", stimulus: Stimulus) -> str:
             number = block * BLOCK + row
             raise _failure(netlist, number, vectors[row], from_netlist[row], from_rtl, wrong[row])
     verdict += f", apart from outputs that are X or not yet reset in {differing:,} of them"
-    say(f"{netlist.unit}: the netlist {verdict}")
+    print_status(f"{netlist.unit}: the netlist {verdict}")
     return verdict

@@ -34,7 +34,7 @@ from stuckat.gates.simulate.transpose import transpose_square
 
 Patterns = NDArray[np.unsignedinteger[Any]]
 
-LINE_BYTES = 8 * WORDS  # the size of a chunk; each operand row is padded to a multiple of it
+CHUNK_BYTES = 8 * WORDS  # the size of a chunk; each operand row is padded to a multiple of it
 
 _SQUARE = 64  # the rows of memory that a square takes
 _ALL_LANES = 2**64 - 1
@@ -98,7 +98,9 @@ def _load_step(flow: Flow, job: _Job, squares: Array, step: Value, rows: Array) 
 @Kernel
 def _sum_chains(flow: Flow, job: _Job) -> None:
     """Run every program on every block. A thread takes one program and 8 blocks at a time."""
-    squares = job.scratch.vectors(WORDS) + (job.scratch.take_a_number() * job.scratch_rows + 1)
+    squares = job.scratch.vectors(WORDS) + (
+        job.scratch.atomic_fetch_increment() * job.scratch_rows + 1
+    )
     rows = squares + job.products * 2 * _SQUARE
     operand_bits = job.products * job.number_bits * 2
     total = rows + operand_bits
@@ -216,7 +218,7 @@ class Chains(NamedTuple):
         steps = -(-length // self.products)
         assert a.strides == b.strides
         assert a.shape[1] >= steps * self.products
-        assert a.strides[0] % LINE_BYTES == 0
+        assert a.strides[0] % CHUNK_BYTES == 0
         threads = min(threads, -(-len(blocks) // WORDS) * len(programs))
         rows = 2 * self.products * _SQUARE + self.code.rows
         if len(_scratch.rows) <= threads * rows:
@@ -233,7 +235,7 @@ class Chains(NamedTuple):
             block_count=len(blocks),
             a=a,
             b=b,
-            row_chunks=a.strides[0] // LINE_BYTES,
+            row_chunks=a.strides[0] // CHUNK_BYTES,
             steps=steps,
             products=self.products,
             number_bits=8 * a.itemsize,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.chip import Chip, Place
-from stuckat.core.errors import NetlistError, listed
+from stuckat.core.errors import NetlistError, join_names
 from stuckat.core.formats import FORMATS, Format
 from stuckat.gates.exact.chains import Chains, Patterns
 from stuckat.gates.exact.straight_line import StraightCode
@@ -23,7 +23,7 @@ from stuckat.gates.netlist.graph import Netlist
 Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then the fault-free ones
 
 
-class Multiplier(Protocol):
+class MultiplyAddUnit(Protocol):
     """A unit with one fault, which computes dot products.
 
     Attributes:
@@ -53,7 +53,7 @@ class Multiplier(Protocol):
         """
 
 
-def check_shape(netlist: Netlist) -> None:
+def check_multiply_add_ports(netlist: Netlist) -> None:
     """Check that a netlist has the ports of `a * b + addend`, and no other inputs but resets.
 
     Raises:
@@ -64,7 +64,7 @@ def check_shape(netlist: Netlist) -> None:
     driven = {net for ports in roles.values() for port in ports for net in port.nets}
     undriven = [port.name for port in netlist.inputs if not driven.issuperset(port.nets)]
     if not (roles["a"] and roles["addend"]):
-        missing = listed([role for role in ("a", "b", "addend") if not roles[role]])
+        missing = join_names([role for role in ("a", "b", "addend") if not roles[role]])
         raise NetlistError(
             f"that needs a floating-point a * b + addend, and no port has the role {missing}; "
             "replay it instead, or if it has such operands, extract it again with --role"
@@ -74,17 +74,19 @@ def check_shape(netlist: Netlist) -> None:
     if any(len({port.format for port in roles[role]}) > 1 for role in "ab"):
         raise NetlistError("its operands with one role have several formats")
     if undriven:
-        raise NetlistError(f"a matmul has no values for {listed(undriven, 5)}; fix them with --tie")
+        raise NetlistError(
+            f"a matmul has no values for {join_names(undriven, 5)}; fix them with --tie"
+        )
 
 
 @functools.lru_cache(maxsize=32)
-def fed_back_chains(netlist: Netlist) -> Chains:
+def feedback_chains(netlist: Netlist) -> Chains:
     """Prepare a netlist's gates to sum dot products, with its result as its next addend.
 
     Raises:
         NetlistError: The netlist lacks a multiply-add's ports, or it has a feedback loop.
     """
-    check_shape(netlist)
+    check_multiply_add_ports(netlist)
     operands = netlist.ports_with("a") + netlist.ports_with("b")
     bits = max(port.width for port in operands)
     inputs: list[int | None] = []
@@ -101,7 +103,7 @@ def fed_back_chains(netlist: Netlist) -> Chains:
     return Chains(code, products=len(operands) // 2, sum_bits=len(outputs), idle=0)
 
 
-class FedBack:
+class FeedbackUnit:
     """An FMA or a dot-product unit with one fault, whose result is its next addend.
 
     A pipelined unit is given each step's operands until it settles, because the next step must wait
@@ -109,7 +111,7 @@ class FedBack:
     """
 
     def __init__(self, netlist: Netlist, fault: Fault) -> None:
-        self._chains = fed_back_chains(netlist)
+        self._chains = feedback_chains(netlist)
         a, b = (FORMATS[str(netlist.ports_with(role)[0].format)] for role in "ab")
         self.formats, self.result = (a, b), netlist.result_format
         self.products = self._chains.products
@@ -130,4 +132,4 @@ class FedBack:
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Sums:
         sums = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
-        return sums.take(tiling.sums, axis=1)
+        return sums.take(tiling.output_lanes, axis=1)

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
-from stuckat.gates.netlist.constants import Forcing
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.graph import Netlist, Port
-from stuckat.gates.netlist.ordering import LoopError, walk_back
+from stuckat.gates.netlist.ordering import LoopError, topological_order
 from stuckat.gates.simulate.bits import Bits, from_words, to_words
 from stuckat.gates.simulate.fast import FastEngine
 
@@ -32,15 +32,15 @@ def latencies(netlist: Netlist) -> Latencies | None:
     Returns:
         The latencies, or None if the result depends on a feedback loop.
     """
-    forcing = Forcing.of(netlist)
-    fixed = forcing.held(netlist.idle_resets).keys() | forcing.constants.keys()
+    propagator = ConstantPropagator.of(netlist)
+    fixed = propagator.forced_nets(netlist.idle_resets).keys() | propagator.constants.keys()
 
     def reads(net: int) -> list[int]:
         return [pin for pin in netlist.fanin[net] if pin not in fixed]
 
     results = [net for net in netlist.result_nets if net not in fixed]
     try:
-        order = walk_back(results, reads, lambda _: False)
+        order = topological_order(results, reads, lambda _: False)
     except LoopError:
         return None
     latency_of = dict.fromkeys(results, (0, 0))

@@ -19,7 +19,7 @@ from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate import machine
 from stuckat.gates.simulate.bits import WORDS
-from stuckat.gates.simulate.transpose import packed_of, planes_of
+from stuckat.gates.simulate.transpose import packed_to_planes, planes_to_packed
 
 Literals = NDArray[np.int64]
 Access = Mapping[str, int]  # the value of each control input in one cycle; the rest are 0
@@ -156,10 +156,12 @@ class Storage:
         parts = []
         for start in range(0, len(written), _LOADS_AT_ONCE):
             loads = np.ascontiguousarray(written[start : start + _LOADS_AT_ONCE]).view(np.uint8)
-            planes = planes_of(loads, width * len(self.sources))
+            planes = packed_to_planes(loads, width * len(self.sources))
             passes = planes.reshape(len(planes), -1, WORDS).swapaxes(0, 1).copy()
             read = simulator.run(passes).swapaxes(0, 1).reshape(len(outputs), -1)
-            parts.append(packed_of(read, len(outputs) // 8)[: len(loads)].view(written.dtype))
+            parts.append(
+                planes_to_packed(read, len(outputs) // 8)[: len(loads)].view(written.dtype)
+            )
         return np.concatenate(parts)
 
 

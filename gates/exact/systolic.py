@@ -128,7 +128,7 @@ class ArrayParts:
         return packed.view(np.uint32).reshape(rows, 1 << rows, columns)
 
 
-parts_of = functools.lru_cache(maxsize=8)(ArrayParts)
+array_parts = functools.lru_cache(maxsize=8)(ArrayParts)
 
 
 class _SystolicFault:
@@ -180,18 +180,18 @@ class _SystolicFault:
         """Compute the faulty and the fault-free sums in the cheapest way that is exact."""
         if self._carry.never_restarts and keeps_subnormals():
             a, b = (widened(operand, length, self.formats[0], threads) for operand in operands)
-            healthy = fused_sums(a, b, tiling.blocks, threads)[tiling.sums]
+            healthy = fused_sums(a, b, tiling.blocks, threads)[tiling.output_lanes]
             return np.array([running_sums(a, b, tiling, threads)[tiling.inside], healthy])
         if self._carry.bits:
-            healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.sums]
+            healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.output_lanes]
             return np.array([self._carried_sums(tiling, operands, length, threads), healthy])
         # With so few blocks, threads would be idle, and they may as well run the fault-free gates.
         if 2 * len(tiling.blocks) <= WORDS * threads:
             both = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
-            return both.take(tiling.sums, axis=1)
+            return both.take(tiling.output_lanes, axis=1)
         (faulty,) = self._chains.sums(self._programs[:1], operands, length, tiling.blocks, threads)
         healthy = self._healthy_sums(tiling, operands, length, threads)
-        return np.array([faulty[tiling.sums], healthy[tiling.sums]])
+        return np.array([faulty[tiling.output_lanes], healthy[tiling.output_lanes]])
 
 
 class _ElementFault(_SystolicFault):
@@ -257,7 +257,7 @@ class _PassedOnFault(_SystolicFault):
         faulty, side = list(healthy), "ab".index(self._signal)
         faulty[side] = widened(operands[side], length, self.formats[0], threads, self._stuck)
         sums = [fused_sums(a, b, tiling.blocks, threads) for a, b in (faulty, healthy)]
-        return np.array([lane_sums[tiling.sums] for lane_sums in sums])
+        return np.array([lane_sums[tiling.output_lanes] for lane_sums in sums])
 
 
 class _ReadoutFault(_SystolicFault):
@@ -308,7 +308,7 @@ class _ReadoutFault(_SystolicFault):
 
 def systolic_unit(netlist: Netlist, fault: Fault) -> _ElementFault | _PassedOnFault | _ReadoutFault:
     """Return exact mode's model of a systolic array's netlist with one fault in it."""
-    array = parts_of(netlist)
+    array = array_parts(netlist)
     if fault.pin == OUTPUT:
         return _ReadoutFault(array, fault)
     signal = array.signals.get(fault.gate)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.chip import Chip, tiles_in
+from stuckat.core.chip import Chip, count_tiles
 
 Indices = NDArray[np.int64]
 
@@ -43,28 +43,28 @@ class Tiling:
     into those sums once they are flattened.
 
     Attributes:
-        lines: For A and for B, a (2, operand rows) array that gives each needed row's index in the
-            batch, and then its index within that matrix.
+        operand_rows: For A and for B, a (2, operand rows) array that gives each needed row's index
+            in the batch, and then its index within that matrix.
         blocks: (blocks, 2): each block's group of rows from A, and its group from B.
         lanes: (tiles, rows, columns): the lane of each cell's sum, in each of the core's tiles.
         inside: In the same shape, whether the cell lies within the matrix's edges.
-        sums: (outputs,): the lanes of the cells that do, `lanes[inside]`.
+        output_lanes: (outputs,): the lanes of the cells that do, `lanes[inside]`.
         elements: (3, outputs): the batch, row and column of each of those outputs.
     """
 
-    lines: tuple[Indices, Indices]
+    operand_rows: tuple[Indices, Indices]
     blocks: Indices
     lanes: Indices
     inside: NDArray[np.bool_]
-    sums: Indices
+    output_lanes: Indices
     elements: Indices
 
-    def padded_lines(self, operand: int) -> int:
+    def padded_rows(self, operand: int) -> int:
         """Count the rows that a kernel takes of A (operand 0) or of B (operand 1).
 
         They fill whole groups, and end in at least one row of zeros for cells outside the matrix.
         """
-        return (len(self.lines[operand][0]) // SIDE + 1) * SIDE
+        return (len(self.operand_rows[operand][0]) // SIDE + 1) * SIDE
 
 
 def core_of(
@@ -74,7 +74,7 @@ def core_of(
 
     `shape` is the whole output's, (batch, m, n).
     """
-    _, down, across = tiles_in(chip, shape)
+    _, down, across = count_tiles(chip, shape)
     return ((batch * down + row // chip.rows) * across + column // chip.cols) % chip.cores
 
 
@@ -100,7 +100,7 @@ def tiling_of(chip: Chip, core: int, cells: Cells, shape: tuple[int, int, int]) 
 
     `shape` is the whole output's, (batch, m, n).
     """
-    (_, m, n), grid = shape, tiles_in(chip, shape)
+    (_, m, n), grid = shape, count_tiles(chip, shape)
     # Unravel first and reshape afterwards. NumPy 2.4 unravels more than 8,192 indices wrongly if
     # their last axis has length 1.
     tiles = np.unravel_index(np.arange(core, np.prod(grid), chip.cores), grid)
@@ -116,10 +116,10 @@ def tiling_of(chip: Chip, core: int, cells: Cells, shape: tuple[int, int, int]) 
     inside = (row < m) & (column < n)
     lanes = ((block * SIDE + a_index % SIDE) * SIDE + b_index % SIDE).reshape(inside.shape)
     return Tiling(
-        lines=(np.array(np.divmod(a_rows, m)), np.array(np.divmod(b_rows, n))),
+        operand_rows=(np.array(np.divmod(a_rows, m)), np.array(np.divmod(b_rows, n))),
         blocks=np.column_stack(np.divmod(blocks, groups)),
         lanes=lanes,
         inside=inside,
-        sums=lanes[inside],
+        output_lanes=lanes[inside],
         elements=np.stack([batch[inside], row[inside], column[inside]]),
     )

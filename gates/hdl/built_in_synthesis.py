@@ -18,9 +18,9 @@ from stuckat.core.errors import NetlistError
 from stuckat.core.extras import require_extra
 from stuckat.core.files.atomic import scratch_folder
 from stuckat.core.workers.progress import progress
-from stuckat.gates.hdl.built_in_units import Bus, Design
+from stuckat.gates.hdl.built_in_units import BuiltInDesign, Bus
 from stuckat.gates.netlist.graph import PORT_STAGE, Netlist, Port, Stage
-from stuckat.gates.netlist.ordering import walk_back
+from stuckat.gates.netlist.ordering import topological_order
 
 # The gates that ABC may use. Multiplexer cells are left out, so that a multiplexer is built from
 # gates and the faults inside it are on the fault list too.
@@ -77,7 +77,7 @@ def run_yosys(passes: Sequence[str], folder: Path) -> subprocess.CompletedProces
     )
 
 
-def synthesise(design: Design) -> Netlist:
+def synthesise(design: BuiltInDesign) -> Netlist:
     """Map a built-in unit to two-input gates, inverters and flip-flops.
 
     Raises:
@@ -122,7 +122,7 @@ def _source(attribute: str) -> str:
     return f"{Path(file).name}:{position.split('.')[0]}"
 
 
-def _read_cells(design: Design, module: Json) -> tuple[dict[Wire, _Cell], dict[str, str]]:
+def _read_cells(design: BuiltInDesign, module: Json) -> tuple[dict[Wire, _Cell], dict[str, str]]:
     """Return the cell that drives each wire, and each stage's file:line, from Yosys's JSON."""
     top_source = _source(module["attributes"]["src"])
     sources = {PORT_STAGE: top_source, design.top: top_source}
@@ -160,11 +160,11 @@ def _in_order(
             raise NetlistError(f"{unit}: an output depends on a net that nothing drives")
         return cells[wire].kind == "dff"
 
-    order = walk_back(outputs, lambda wire: cells[wire].pins, holds_state, first=inputs)
+    order = topological_order(outputs, lambda wire: cells[wire].pins, holds_state, first=inputs)
     return {wire: cells[wire] for wire in order}
 
 
-def _read_module(design: Design, module: Json) -> Netlist:
+def _read_module(design: BuiltInDesign, module: Json) -> Netlist:
     """Build the netlist from the flattened top module of Yosys's JSON."""
 
     def wires_of(buses: Sequence[Bus]) -> list[Wire]:

@@ -1,7 +1,8 @@
 """The built-in units, read from their manifest, `rtl/units.toml`.
 
-Each entry of the manifest becomes a `Design`, which names the unit's RTL sources, parameters and
-ports. `built_in_synthesis` maps a `Design` to gates, and `cocotb_tb` builds it in Verilator.
+Each entry of the manifest becomes a `BuiltInDesign`, which names the unit's RTL sources, parameters
+and ports. `built_in_synthesis` maps a `BuiltInDesign` to gates, and `cocotb_tb` builds it in
+Verilator.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import stuckat.rtl
-from stuckat.core.errors import unknown_name
+from stuckat.core.errors import unknown_name_error
 from stuckat.core.files.atomic import digest
 
 RTL_FOLDER = Path(stuckat.rtl.__file__).resolve().parent
@@ -39,7 +40,7 @@ class Bus:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Design:
+class BuiltInDesign:
     """A built-in unit: RTL sources with their parameters chosen.
 
     Attributes:
@@ -104,7 +105,7 @@ def _bus(port: Mapping[str, str], unit: Mapping[str, Any]) -> Bus:
 
 
 @functools.cache
-def built_in_units() -> dict[str, Design]:
+def built_in_units() -> dict[str, BuiltInDesign]:
     """Return every built-in unit by name, in the manifest's order."""
     manifest = tomllib.loads((RTL_FOLDER / "units.toml").read_text(encoding="utf-8"))
     designs = {}
@@ -112,7 +113,7 @@ def built_in_units() -> dict[str, Design]:
         family = manifest["families"][unit["family"]]
         unused = unit.get("unused", ())
         buses = [_bus(port, unit) for port in family["ports"] if port["name"] not in unused]
-        designs[name] = Design(
+        designs[name] = BuiltInDesign(
             name=name,
             family=unit["family"],
             format=unit["format"],
@@ -127,9 +128,9 @@ def built_in_units() -> dict[str, Design]:
     return designs
 
 
-def built_in_unit(name: str) -> Design:
+def built_in_unit(name: str) -> BuiltInDesign:
     """Return the built-in unit with this name, or raise `UnknownNameError`."""
     units = built_in_units()
     if name not in units:
-        raise unknown_name("unit", name, units)
+        raise unknown_name_error("unit", name, units)
     return units[name]

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from stuckat.core.files.atomic import digest, new_file
 from stuckat.core.files.cache import cache_root
-from stuckat.core.workers.progress import progress, say
+from stuckat.core.workers.progress import print_status, progress
 from stuckat.gates.jit.language import WORD, Array, Flow
 
 _CHECKSUM_BYTES = 32
@@ -74,7 +74,7 @@ def _cached(key: str, make: Callable[[], bytes]) -> bytes:
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
             return stored[_CHECKSUM_BYTES:]
-        say(f"making {path} in the cache again, because it has changed")
+        print_status(f"making {path} in the cache again, because it has changed")
     code = make()
     with contextlib.suppress(OSError), new_file(path) as draft:
         draft.write_bytes(hashlib.sha256(code).digest() + code)

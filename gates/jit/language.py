@@ -228,7 +228,7 @@ class Array:
         """Return this array if `condition` holds, and `other` if it does not."""
         return Array(self.code, self.code.select(condition.ir, self.pointer, other.pointer))
 
-    def take_a_number(self) -> Value:
+    def atomic_fetch_increment(self) -> Value:
         """Add one to the first word atomically, and return the value that it had before."""
         return Value(self.code, self.code.atomic_rmw("add", self.pointer, WORD(1), "monotonic"))
 
@@ -313,10 +313,10 @@ class Flow:
 
         The threads claim indices one at a time from `counter`, a shared word that starts at 0.
         """
-        index = self.variable(counter.take_a_number())
+        index = self.variable(counter.atomic_fetch_increment())
         with self.repeat_while(lambda: stop > index[0]):
             yield index[0]
-            index[0] = counter.take_a_number()
+            index[0] = counter.atomic_fetch_increment()
 
     def call(self, address: Value, argument: Array) -> None:
         """Call the C function at `address`, which takes one pointer and returns nothing."""

@@ -37,7 +37,7 @@ class Real:
         factor = other.ir if isinstance(other, Real) else _DOUBLE(other)
         return Real(self.code, self.code.fmul(self.ir, factor))
 
-    def size(self) -> Value:
+    def magnitude_bits(self) -> Value:
         """Return the FP64 pattern of the absolute value.
 
         Compared as words, these patterns have the order of their values, with NaN above Inf.
@@ -46,11 +46,11 @@ class Real:
 
     def is_finite(self) -> Value:
         """Tell whether the number is neither Inf nor NaN."""
-        return ~(self.size() >= _INF)
+        return ~(self.magnitude_bits() >= _INF)
 
     def is_nan(self) -> Value:
         """Tell whether the number is NaN."""
-        return self.size() > _INF
+        return self.magnitude_bits() > _INF
 
 
 def decoded(pattern: Value, fmt: str) -> Real:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from stuckat.core.errors import NetlistError
 from stuckat.core.files.atomic import digest
-from stuckat.core.formats import Format, Integer, number_format
+from stuckat.core.formats import Format, IntegerFormat, number_format
 
 _MANY = 1 << 16
 # The kinds of gate, each with the least and the greatest number of input pins that it may have.
@@ -234,7 +234,7 @@ class Netlist:
         return [(bit, quiet) for quiet, role in roles for bit in self.output_bits(role)]
 
     @functools.cached_property
-    def result_numbers(self) -> Format | Integer | None:
+    def result_numbers(self) -> Format | IntegerFormat | None:
         """The results' number format, or None if no output has the role "result".
 
         With None, all "data" bits together count as the result.

@@ -23,7 +23,7 @@ class LoopError(Exception, Generic[Node]):
         self.path = path
 
 
-def walk_back(
+def topological_order(
     outputs: Iterable[Node],
     reads: Callable[[Node], Sequence[Node]],
     holds_state: Callable[[Node], bool],

@@ -15,7 +15,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import PlainValidator
 
-from stuckat.core.errors import OptionError, StuckatError, unknown_name
+from stuckat.core.errors import OptionError, StuckatError, unknown_name_error
 from stuckat.core.files.text import read_text
 from stuckat.core.formats import number_format
 from stuckat.core.validation import validated
@@ -40,7 +40,7 @@ def _parse_role(value: object) -> str:
     allowed = OPERAND_ROLES if len(roles) > 1 else (*INPUT_ROLES, *OUTPUT_ROLES)
     for role in roles:
         if role not in allowed:
-            raise unknown_name("role", role, allowed)
+            raise unknown_name_error("role", role, allowed)
     return ",".join(roles)
 
 

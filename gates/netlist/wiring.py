@@ -1,7 +1,7 @@
 """Applying a user's port settings to their netlist: formats, roles, ties and ignored outputs.
 
-`extractor.user_design` calls `wire` with a freshly mapped netlist and the settings that
-`port_settings` has read. The result is the netlist that is simulated and stored.
+`extractor.user_design` calls `apply_port_settings` with a freshly mapped netlist and the settings
+that `port_settings` has read. The result is the netlist that is simulated and stored.
 
 A tied input becomes constant gates, but the constant is not propagated. The logic of the design's
 other modes therefore stays, with its faults, as it does on the chip.
@@ -12,11 +12,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.formats import FORMATS, number_format
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.gates.netlist.graph import Netlist, Port
-from stuckat.gates.netlist.ordering import walk_back
+from stuckat.gates.netlist.ordering import topological_order
 from stuckat.gates.netlist.port_settings import (
     INPUT_ROLES,
     OPERAND_ROLES,
@@ -85,14 +85,16 @@ def _guess_operands(inputs: list[Port], outputs: list[Port]) -> list[Port]:
     if counts != [counts[0], counts[0], 1, 1]:
         return inputs
     roles = {a.name: "a", b.name: "b", c.name: "addend"}
-    say(f"the design is taken for the multiply-add {a.name} * {b.name} + {c.name}")
+    print_status(f"the design is taken for the multiply-add {a.name} * {b.name} + {c.name}")
     return [dataclasses.replace(port, role=roles.get(port.name, port.role)) for port in inputs]
 
 
 def _fan_in_cone(netlist: Netlist, outputs: Sequence[Port]) -> set[int]:
     """Return the nets that these outputs depend on, through flip-flops too."""
     nets = [net for port in outputs for net in port.nets]
-    return set(walk_back(nets, netlist.fanin.__getitem__, lambda _: False, allow_loops=True))
+    return set(
+        topological_order(nets, netlist.fanin.__getitem__, lambda _: False, allow_loops=True)
+    )
 
 
 def _rebuild(
@@ -158,7 +160,7 @@ def _check_results_and_operands(netlist: Netlist) -> None:
         )
 
 
-def wire(netlist: Netlist, settings: Mapping[str, PortSetting]) -> Netlist:
+def apply_port_settings(netlist: Netlist, settings: Mapping[str, PortSetting]) -> Netlist:
     """Apply port settings to a user's netlist, and return the netlist that is simulated.
 
     Args:
@@ -173,7 +175,7 @@ def wire(netlist: Netlist, settings: Mapping[str, PortSetting]) -> Netlist:
     port_names = [port.name for port in netlist.inputs + netlist.outputs]
     for name in settings:
         if name not in port_names:
-            raise unknown_name(f"port of {netlist.unit}", name, port_names)
+            raise unknown_name_error(f"port of {netlist.unit}", name, port_names)
     input_names = {port.name for port in netlist.inputs}
     output_names = {port.name for port in netlist.outputs}
 

@@ -50,7 +50,7 @@ class Responses:
     active: Words
 
     @classmethod
-    def of_each(cls, block: Block, golden: Words, flips: Words) -> Self:
+    def ungrouped(cls, block: Block, golden: Words, flips: Words) -> Self:
         """Build responses in which each fault is a group of its own.
 
         Args:

@@ -102,7 +102,9 @@ class FastEngine:
                 by_lane[..., word] = outputs.transpose(2, 0, 1)
             golden = by_lane[-1, -1].copy()  # the last lane has no fault
             by_lane ^= golden
-            yield Responses.of_each(block, golden, by_lane.reshape(-1, width, WORDS)[: len(batch)])
+            yield Responses.ungrouped(
+                block, golden, by_lane.reshape(-1, width, WORDS)[: len(batch)]
+            )
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
         # A word's 64 lanes are the chains. Every word of a plane gets the same inputs and a

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError
 from stuckat.gates.simulate.bits import BLOCK, Bits, Words, from_bytes, to_bytes
-from stuckat.gates.simulate.transpose import Packed, planes_of
+from stuckat.gates.simulate.transpose import Packed, packed_to_planes
 
 MAX_VECTORS = 1 << 30
 
@@ -46,7 +46,7 @@ class Block:
     @functools.cached_property
     def planes(self) -> Words:
         """The vectors as one plane for each input bit. Lanes past the last vector are 0."""
-        return planes_of(self.packed, self.width)
+        return packed_to_planes(self.packed, self.width)
 
     def bits(self) -> Bits:
         """Unpack the vectors to (vectors, width) bits."""

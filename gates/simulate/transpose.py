@@ -53,7 +53,7 @@ def transpose_words(words: Words) -> Words:
     return words
 
 
-def planes_of(packed: Packed, width: int) -> Words:
+def packed_to_planes(packed: Packed, width: int) -> Words:
     """Convert packed vectors of `width` bits to (width, words) planes.
 
     The planes cover a whole number of blocks, and the lanes past the last vector are 0.
@@ -65,7 +65,7 @@ def planes_of(packed: Packed, width: int) -> Words:
     return transpose_words(words).reshape(-1, len(padded) // 64)[:width]
 
 
-def packed_of(planes: Words, size: int) -> Packed:
+def planes_to_packed(planes: Words, size: int) -> Packed:
     """Convert (width, words) planes to packed vectors of `size` bytes, one for each lane."""
     width, words = planes.shape
     padded = np.zeros((-(-size // 8) * 64, words), np.uint64)

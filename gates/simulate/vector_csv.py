@@ -15,9 +15,9 @@ from typing import TextIO
 
 import numpy as np
 
-from stuckat.core.errors import TableError, listed
-from stuckat.core.files.tables import as_text, read_columns
-from stuckat.core.workers.progress import say
+from stuckat.core.errors import TableError, join_names
+from stuckat.core.files.tables import escape_formula, read_columns
+from stuckat.core.workers.progress import print_status
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.simulate.bits import BLOCK, Bits, from_ints, hex_digits, split_ports, to_ints
 
@@ -96,9 +96,9 @@ def read_chunks(path: Path, netlist: Netlist, clock: str | None = None) -> Itera
         if column == clock or column.rstrip(string.digits).lower() in suspect_names - {""}:
             raise TableError(
                 f"{path} has a column {column!r}, which {netlist.unit} does not take; give it "
-                f"one row for each vector or clock cycle, with {listed(inputs)}"
+                f"one row for each vector or clock cycle, with {join_names(inputs)}"
             )
-        say(f"{path}: ignoring the column {column!r}")
+        print_status(f"{path}: ignoring the column {column!r}")
 
     rows = read_columns(path, inputs, outputs, on_unknown_column)
     while chunk := list(itertools.islice(rows, BLOCK)):
@@ -124,7 +124,7 @@ def write_chunks(stream: TextIO, ports: Sequence[Port], chunks: Iterable[Bits]) 
         # The header waits for the first chunk, so that nothing is printed if the simulator fails
         # to start.
         if index == 0:
-            writer.writerow(as_text(port.name) for port in ports)
+            writer.writerow(escape_formula(port.name) for port in ports)
         columns = [
             [f"{value:0{hex_digits(port.width)}x}" for value in to_ints(port_bits)]
             for port, port_bits in split_ports(ports, bits)

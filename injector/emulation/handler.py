@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.injector.emulation.round_function import (
     Formats,
     call_layer_function,
@@ -29,7 +29,7 @@ from stuckat.injector.emulation.weight_products import (
     routers_among,
 )
 from stuckat.intercept.attachment import attach, checked_model
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.layers import (
     Layer,
     find_layers,
@@ -155,7 +155,7 @@ class _EmulationHandler(Handler):
         exempt_ids: The ids of the modules that keep the model's own type: in FP8, the routers.
     """
 
-    stage = Stage.QUANTISE
+    stage = HandlerOrder.QUANTISE
 
     def __init__(self, model: nn.Module, formats: Formats) -> None:
         self._model, self.formats = model, formats
@@ -271,7 +271,7 @@ def emulate(model: nn.Module, precision: str) -> Iterator[None]:
             of these are found only when the layer runs.
     """
     if precision not in PRECISIONS:
-        raise unknown_name("precision", str(precision), PRECISIONS)
+        raise unknown_name_error("precision", str(precision), PRECISIONS)
     if (formats := PRECISIONS[precision]) is None:
         yield
         return

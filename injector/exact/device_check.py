@@ -18,7 +18,7 @@ from stuckat.gates.exact.storage import Storage
 from stuckat.injector.exact.faulty_chip import Results, simulate_matmul
 from stuckat.injector.exact.writing import write
 from stuckat.injector.hardware import Unit
-from stuckat.intercept.matmuls import Matmul, Output, operands_of
+from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 
 _CHIP, _PLACE = Chip(cores=1, rows=8, cols=4), (0, 1, 2)
 _M, _N, _K = 24, 20, 40
@@ -39,7 +39,7 @@ def _run_test_matmul(unit: Unit, device: torch.device, fraction: float) -> list[
     """
     a = (_whole_numbers("a", _M, _K) + fraction).to(device)
     b = _whole_numbers("b", _N, _K).to(device).T
-    matmul = Matmul(*operands_of(a, b), Output(tensor=a @ b))
+    matmul = Matmul(*operands_of(a, b), MatmulOutput(tensor=a @ b))
     results = simulate_matmul(matmul, unit, _CHIP, _PLACE)
     assert results is not None
     write(matmul.out, results)

@@ -15,9 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stuckat.core.chip import Chip, Place, tiles_in
+from stuckat.core.chip import Chip, Place, count_tiles
 from stuckat.core.dtypes import DTYPES
-from stuckat.gates.exact.multiplier import Multiplier
+from stuckat.gates.exact.multiplier import MultiplyAddUnit
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.tiling import Indices, core_of, tiling_of
 from stuckat.injector.exact.operands import operand_scale, pack_operands
@@ -65,7 +65,7 @@ class Results:
             return np.where(self.is_wrong(), (faulty - healthy) * self.factor, 0.0)
 
 
-def multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Results | None:
+def multiplied(unit: MultiplyAddUnit, matmul: Matmul, chip: Chip, place: Place) -> Results | None:
     """Run a faulty compute unit on its share of a matmul's dot products.
 
     Args:
@@ -78,7 +78,7 @@ def multiplied(unit: Multiplier, matmul: Matmul, chip: Chip, place: Place) -> Re
         Every output that the fault can reach, wrong or not, or None if there is none.
     """
     tiling = tiling_of(chip, place[0], unit.cells(chip, place), matmul.shape[:3])
-    if not len(tiling.sums):
+    if not len(tiling.output_lanes):
         return None
     scales = operand_scale(unit, 0, matmul.a), operand_scale(unit, 1, matmul.b)
     threads = torch.get_num_threads()
@@ -123,7 +123,7 @@ def _store_and_read_back(unit: Storage, values: Tensor) -> Tensor:
 def _simulate_storage(unit: Storage, matmul: Matmul, chip: Chip, core: int) -> Results | None:
     """Pass both operands through a core's faulty storage, and return that core's wrong outputs."""
     batch, m, n, k = matmul.shape
-    if core >= math.prod(tiles_in(chip, matmul.shape)):
+    if core >= math.prod(count_tiles(chip, matmul.shape)):
         return None
     wide = torch.float64 if matmul.a.view.dtype == torch.float64 else torch.float32
     # The faulty and the fault-free product need operands of the same layout, or torch would sum

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stuckat.core.chip import tiles_in
+from stuckat.core.chip import count_tiles
 from stuckat.core.dtypes import FORMAT_OF
 from stuckat.core.trace import FORWARD
 from stuckat.injector.emulation.handler import emulated_format
@@ -22,14 +22,14 @@ from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.exact.writing import WRITABLE_FORMATS, Effect, write
 from stuckat.injector.rounding import rms_of
 from stuckat.injector.site import source_of
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
-from stuckat.intercept.matmuls import Matmul, Output, UnreachableError
+from stuckat.intercept.matmuls import Matmul, MatmulOutput, UnreachableError
 from stuckat.intercept.operations import short_name
 from stuckat.intercept.steps import StepCounter
 
 
-def _why_unwritable(out: Output) -> str | None:
+def _why_unwritable(out: MatmulOutput) -> str | None:
     """Return the reason why errors cannot be written into this output, or None if they can."""
     for tensor in (out.tensor, out.bias):
         if tensor is not None and FORMAT_OF.get(tensor.dtype) not in WRITABLE_FORMATS:
@@ -47,7 +47,7 @@ def _severity(effect: Effect, healthy_rms: float | None) -> float:
 class ExactHandler(Handler):
     """Computes the model's matmuls on the faulty chip of each active site."""
 
-    stage, reads_matmuls = Stage.CORRUPT, True
+    stage, reads_matmuls = HandlerOrder.CORRUPT, True
 
     def __init__(self, sites: Sequence[ExactSite], steps: StepCounter, log: EventLog) -> None:
         self.sites, self._steps, self._log = sites, steps, log
@@ -133,7 +133,9 @@ class ExactHandler(Handler):
                 continue
             if results is None:
                 outcome = "not_reached"
-                site.most_tiles = max(site.most_tiles, math.prod(tiles_in(site.chip, matmul.shape)))
+                site.most_tiles = max(
+                    site.most_tiles, math.prod(count_tiles(site.chip, matmul.shape))
+                )
             else:
                 outcome = "hit" if effect.elements else "masked"
             site.outcomes[outcome] += 1

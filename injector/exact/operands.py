@@ -15,8 +15,8 @@ from torch import Tensor
 
 from stuckat.core.dtypes import DTYPES
 from stuckat.core.formats import FORMATS, FP8_SUM_RMS
-from stuckat.gates.exact.chains import LINE_BYTES, Patterns
-from stuckat.gates.exact.multiplier import Multiplier
+from stuckat.gates.exact.chains import CHUNK_BYTES, Patterns
+from stuckat.gates.exact.multiplier import MultiplyAddUnit
 from stuckat.gates.exact.tiling import Tiling
 from stuckat.gates.jit.compiler import Kernel, Memory
 from stuckat.gates.jit.language import Array, Flow, Value
@@ -112,10 +112,10 @@ def _pack(
                         lost_bits[0] |= _is_nan(original).choose(0, original ^ job.decoded[pattern])
                     target[k] = pattern
         with flow.when(lost_bits[0] > 0):
-            (counters + 1).take_a_number()
+            (counters + 1).atomic_fetch_increment()
 
 
-def operand_scale(unit: Multiplier, side: int, operand: Operand) -> float:
+def operand_scale(unit: MultiplyAddUnit, side: int, operand: Operand) -> float:
     """Return the power of two by which an operand is multiplied before it is converted.
 
     As in FP8 training, only a tensor that is cast to FP8 is scaled. With a wide accumulator, its
@@ -160,7 +160,7 @@ def _is_unchanged(values: Tensor, narrow: Tensor, scale: float) -> bool:
 
 
 def pack_operands(
-    unit: Multiplier,
+    unit: MultiplyAddUnit,
     tiling: Tiling,
     matmul: Matmul,
     scales: tuple[float, float],
@@ -181,12 +181,12 @@ def pack_operands(
     itemsize, length = max(fmt.width for fmt in unit.formats) // 8, matmul.a.k
     # Zeros fill each row up to whole blocks of the unit's products, and then to whole cache lines.
     padded_length = length + -length % unit.products
-    padded_length += -padded_length % (LINE_BYTES // itemsize)
+    padded_length += -padded_length % (CHUNK_BYTES // itemsize)
     jobs = []
     rounding = comparing = 0
     is_lossless = compare
     for side, operand in enumerate((matmul.a, matmul.b)):
-        fmt, rows, view = unit.formats[side].name, tiling.lines[side], operand.view
+        fmt, rows, view = unit.formats[side].name, tiling.operand_rows[side], operand.view
         originals = decoded = _UNUSED
         if view.is_cpu and (view.dtype, fmt) == (torch.float32, "bf16"):
             rounding |= 1 << side  # The kernel rounds this common case itself, while it copies.
@@ -204,7 +204,7 @@ def pack_operands(
                     is_lossless = _is_unchanged(values, narrow, scales[side])
             operand = as_matrices(narrow.cpu())
             rows = np.stack([np.zeros(len(values), np.int64), np.arange(len(values))])
-        target = np.zeros((tiling.padded_lines(side), padded_length), f"u{itemsize}")
+        target = np.zeros((tiling.padded_rows(side), padded_length), f"u{itemsize}")
         jobs.append(_PackJob(matrices_of(operand), rows, rows.shape[1], target, originals, decoded))
     counters = np.zeros(2, np.uint64)
     _pack.on_threads(

@@ -20,7 +20,7 @@ from stuckat.gates.jit.language import Flow
 from stuckat.gates.jit.reals import decoded, encoded
 from stuckat.injector.exact.faulty_chip import Results
 from stuckat.injector.exact.memory import indices_of, matrices_of
-from stuckat.intercept.matmuls import Operand, Output, as_matrices
+from stuckat.intercept.matmuls import MatmulOutput, Operand, as_matrices
 
 WRITABLE_FORMATS = ("fp64", "fp32", "bf16", "fp16")
 
@@ -88,8 +88,8 @@ def _write(
             new, effect = decoded(new_bits, fmt), job.effect
             effect[0] += (new_bits.equals(old_bits) | old.is_nan() & new.is_nan()).choose(0, 1)
             effect[1] += (old.is_finite() & ~new.is_finite()).choose(1, 0)
-            finite_change = (new - old).is_finite().choose((new - old).size(), 0)
-            for field, size in ((2, finite_change), (3, error.size())):
+            finite_change = (new - old).is_finite().choose((new - old).magnitude_bits(), 0)
+            for field, size in ((2, finite_change), (3, error.magnitude_bits())):
                 effect[field] = (size > effect[field]).choose(size, effect[field])
 
 
@@ -131,7 +131,7 @@ def _fetched(operand: Operand, results: Results) -> Tensor:
     return operand.view[indices_of(operand, *results.elements)].cpu()
 
 
-def _fold_errors(output: Output, results: Results) -> Results:
+def _fold_errors(output: MatmulOutput, results: Results) -> Results:
     """Add up the errors that fall on the same element, as a convolution's overlapping patches do.
 
     The positions that are returned treat each item of the tensor's first axis as a single row.
@@ -152,7 +152,7 @@ def _as_single_rows(tensor: Tensor) -> Operand:
     return Operand(source=tensor, view=tensor[:, None])
 
 
-def write(output: Output, results: Results) -> Effect:
+def write(output: MatmulOutput, results: Results) -> Effect:
     """Change a matmul's output in place wherever `results` has a wrong sum, and say what changed.
 
     For a tensor on a GPU, only the wrong elements are moved to the CPU and back.
@@ -160,7 +160,7 @@ def write(output: Output, results: Results) -> Effect:
     tensor = output.tensor
     if output.folded:
         results = _fold_errors(output, results)
-        output = Output(tensor=tensor, matrices=_as_single_rows)
+        output = MatmulOutput(tensor=tensor, matrices=_as_single_rows)
     if output.alpha != 1:
         results = dataclasses.replace(results, factor=results.factor * output.alpha)
     for scale in output.scales:

@@ -23,7 +23,7 @@ from stuckat.core.files.atomic import check_writable
 from stuckat.core.seeds import check_seed
 from stuckat.core.trace import MAX_TILES, PHASES, Trace, TraceError, read_trace, write_trace
 from stuckat.injector.recording.trace_sample import Reservoir
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
 from stuckat.intercept.layers import without_fast_path
 from stuckat.intercept.matmuls import Matmul, UnreachableError
@@ -155,7 +155,7 @@ def _checked_path(path: Path) -> Path:
 class _Recorder(Handler):
     """Offers every matmul to the reservoir."""
 
-    stage, reads_matmuls = Stage.OBSERVE, True
+    stage, reads_matmuls = HandlerOrder.OBSERVE, True
 
     def __init__(self, recording: Recording, steps: StepCounter, reservoir: Reservoir) -> None:
         self._recording, self._steps, self._reservoir = recording, steps, reservoir

@@ -21,7 +21,7 @@ from stuckat.gates.exact.storage import Storage
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.rounding import rms_of
-from stuckat.intercept.matmuls import Matmul, Output, operands_of
+from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage.record import UnitRecord
@@ -126,7 +126,9 @@ def _simulate_chains(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
     row_span, column_span = fault.shape
     a = _random_operand("a", _TILES_PER_SIDE * height, stats.length) * stats.a_rms
     b = _random_operand("b", _TILES_PER_SIDE * width, stats.length) * stats.b_rms
-    matmul = Matmul(*operands_of(a, b.T), Output(tensor=a.new_empty(0)))  # The output is not used.
+    matmul = Matmul(
+        *operands_of(a, b.T), MatmulOutput(tensor=a.new_empty(0))
+    )  # The output is not used.
     place = (0, row_span.start, column_span.start)
     results = multiplied(unit, matmul, Chip(1, height, width), place)
     assert results is not None

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stuckat.injector.replay.corruption import is_dense_float, memory_of
-from stuckat.intercept.torch_internals import replaced, shard_of
+from stuckat.intercept.torch_internals import shard_of, wrap_attribute
 
 Method = Callable[..., Any]
 
@@ -94,8 +94,8 @@ def healthy_checkpoints(
         return healthy_reduce
 
     with (
-        replaced(nn.Module, "state_dict", wrap_state_dict),
-        replaced(nn.Parameter, "__deepcopy__", wrap_deepcopy),
-        replaced(nn.Parameter, "__reduce_ex__", wrap_reduce),
+        wrap_attribute(nn.Module, "state_dict", wrap_state_dict),
+        wrap_attribute(nn.Parameter, "__deepcopy__", wrap_deepcopy),
+        wrap_attribute(nn.Parameter, "__reduce_ex__", wrap_reduce),
     ):
         yield

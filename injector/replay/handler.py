@@ -22,7 +22,7 @@ from stuckat.injector.replay.corruption import ColumnAxes, is_dense_float
 from stuckat.injector.replay.hooks import AttentionProductHook, GradientBiasHooks, output_hook
 from stuckat.injector.replay.site import OPTIMIZER_LAYER, ReplaySite, Target
 from stuckat.injector.replay.stored_weights import StoredWeights
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import IntegerMatmulError, Matmul, UnreachableError
 from stuckat.intercept.operations import short_name
@@ -86,7 +86,7 @@ def _oriented_result(target: Target, matmul: Matmul) -> tuple[Tensor, ColumnAxes
 class ReplayHandler(Handler):
     """Corrupts the targets of this rank's replayed sites. `Injection` tells it of each step."""
 
-    stage, reads_matmuls = Stage.CORRUPT, True
+    stage, reads_matmuls = HandlerOrder.CORRUPT, True
 
     def __init__(self, sites: Sequence[ReplaySite], steps: StepCounter) -> None:
         self.sites, self._steps = sites, steps

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from stuckat.core.dtypes import DTYPES
 from stuckat.core.errors import OptionError
-from stuckat.core.seeds import few_uniform, random_words, uniform
+from stuckat.core.seeds import random_words, uniform, uniform_list
 from stuckat.gates.simulate.bits import Words
 from stuckat.injector.baselines import BitFlip
 from stuckat.injector.replay.chain_profile import (
@@ -169,7 +169,7 @@ class ErrorPattern:
         height, width = self._tile_shape
         if self._spread is None:
             # Draw an element and take its tile, so that a partial tile at an edge is less likely.
-            row_pick, column_pick = few_uniform(seed, purpose, 2)
+            row_pick, column_pick = uniform_list(seed, purpose, 2)
             top = int(row_pick * rows) // height * height
             left = int(column_pick * columns) // width * width
             return np.array([top]), np.array([left])

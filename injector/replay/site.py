@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from stuckat.core.errors import OptionError
-from stuckat.core.seeds import few_uniform
+from stuckat.core.seeds import uniform_list
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS, OPTIMIZER, PHASES
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.emulation.handler import emulated_format
@@ -96,7 +96,7 @@ class ReplaySite:
             return []
         if self._hits_every_layer:
             return self.layers
-        (pick,) = few_uniform(self.config.seed, f"{self.config.fault} stored", 1)
+        (pick,) = uniform_list(self.config.seed, f"{self.config.fault} stored", 1)
         return [self.layers[int(pick * len(self.layers))]]
 
     def draw_targets(self, step: int) -> Iterator["Target"]:
@@ -167,7 +167,7 @@ class Target:
     @property
     def pick(self) -> float:
         """A fixed random number from 0 to 1, which chooses among several tensors of the layer."""
-        return few_uniform(self.site.config.seed, self.purpose, 1)[0]
+        return uniform_list(self.site.config.seed, self.purpose, 1)[0]
 
     @property
     def column_axes(self) -> ColumnAxes:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.signatures_db.analysis.blocks import coverage
 from stuckat.signatures_db.analysis.statistics import STATUSES, status_shares
 from stuckat.signatures_db.shape import SHAPES
@@ -71,7 +71,7 @@ def of_units(table: pa.Table, units: pa.Table, names: Sequence[str]) -> pa.Table
     known_units = [name for name, meanings in revisions.items() if name not in meanings]
     for name in names:
         if name not in revisions:
-            raise unknown_name("unit", name, revisions if "." in name else known_units)
+            raise unknown_name_error("unit", name, revisions if "." in name else known_units)
     wanted = [revision for name in names or known_units for revision in revisions[name]]
     row_revisions = pc.binary_join_element_wise(table["unit"], table["revision"], ".")
     return table.filter(pc.is_in(row_revisions, pa.array(wanted, pa.string())))
@@ -108,7 +108,7 @@ def select(
             known = _FIXED_VALUES.get(column) or table[column].drop_null().unique().to_pylist()
             for value in values:
                 if value not in known:
-                    raise unknown_name(column, value, known)
+                    raise unknown_name_error(column, value, known)
             selected = selected.filter(pc.field(column).isin(values))
     if min_activation is not None:
         selected = selected.filter(pc.field("activation") >= min_activation)

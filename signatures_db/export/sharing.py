@@ -18,7 +18,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.files.atomic import digest
 from stuckat.core.files.outputs import require_force
 from stuckat.core.formats import FORMATS
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.signatures_db.analysis.queries import select
 from stuckat.signatures_db.database import open_all, records_of
 from stuckat.signatures_db.masks import sample_masks
@@ -133,7 +133,7 @@ def export_for_replay(databases: Sequence[Path], units: Sequence[str], path: Pat
     if any(
         record.info["family"] == USER_FAMILY and record.info["parameters"] for record in records
     ):
-        say(
+        print_status(
             "The values of -G and --tie are left out, but signatures describe the gates that those "
             "values shaped. If one is a secret, extract with a stand-in value before you share."
         )

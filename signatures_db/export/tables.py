@@ -14,8 +14,8 @@ from typing import Any, Literal, TextIO
 
 import pyarrow as pa
 
-from stuckat.core.files.outputs import HEAD_BYTES, Kind, Output, csv_header, head
-from stuckat.core.files.tables import as_text
+from stuckat.core.files.outputs import HEAD_BYTES, FileKind, OutputFile, csv_header, read_head
+from stuckat.core.files.tables import escape_formula
 from stuckat.signatures_db.storage import schema
 
 _FAULT_COLUMNS = [
@@ -51,7 +51,7 @@ def _cell(value: Any) -> Any:
     """Convert a value for CSV: nested data to JSON, and text so that it cannot run as a formula."""
     if isinstance(value, list | dict):
         return as_json(value)
-    return as_text(value) if isinstance(value, str) else value
+    return escape_formula(value) if isinstance(value, str) else value
 
 
 def write_text(table: pa.Table, kind: str, stream: TextIO) -> None:
@@ -92,7 +92,7 @@ def write_table(table: pa.Table, kind: str, draft: Path) -> None:
 
 def _is_export(path: Path) -> bool:
     """Tell whether a file has exactly the columns of one of a database's tables."""
-    start = head(path)
+    start = read_head(path)
     if start == b"[\n]\n":  # This is how `write_text` writes an empty table as JSON.
         return True
     if start.startswith(b"PAR1"):
@@ -113,11 +113,11 @@ def _is_export(path: Path) -> bool:
     )
 
 
-EXPORTED_TABLE = Kind("a table from `stuckat db export`", _is_export)
+EXPORTED_TABLE = FileKind("a table from `stuckat db export`", _is_export)
 
 
-def study_csv(columns: Sequence[str]) -> Kind:
-    """Return the `Kind` of output that recognises a CSV file which a study wrote earlier.
+def study_csv(columns: Sequence[str]) -> FileKind:
+    """Return the `FileKind` of output that recognises a CSV file which a study wrote earlier.
 
     Such a file has these `columns`, or the columns of the study's Parquet table beside it.
     """
@@ -125,17 +125,17 @@ def study_csv(columns: Sequence[str]) -> Kind:
     def recognises(path: Path) -> bool:
         import pyarrow.parquet
 
-        from stuckat.core.runs import STUDY_TABLE
+        from stuckat.core.study_tables import STUDY_TABLE
 
         header, table = csv_header(path), path.with_suffix(".parquet")
         if header == list(columns):
             return True
         return STUDY_TABLE.matches(table) and header == pyarrow.parquet.read_schema(table).names
 
-    return Kind("this table of a study", recognises)
+    return FileKind("this table of a study", recognises)
 
 
 def write_file(table: pa.Table, kind: Literal["csv"], path: Path) -> None:
     """Write a study's `table` to `path` as CSV, the only `kind`, replacing an earlier copy."""
-    with Output(path, study_csv(table.column_names)).draft() as draft:
+    with OutputFile(path, study_csv(table.column_names)).draft() as draft:
         write_table(table, kind, draft)

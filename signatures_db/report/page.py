@@ -15,7 +15,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from stuckat.core.files.outputs import Output
+from stuckat.core.files.outputs import OutputFile
 from stuckat.core.formats import FORMATS
 from stuckat.core.reports.pages import Report, write_page
 from stuckat.signatures_db.analysis.queries import summarise
@@ -125,7 +125,7 @@ def _unit_section(record: UnitRecord) -> dict[str, Any]:
     }
 
 
-def write_report(units: Sequence[ReportedUnit], output: Output) -> None:
+def write_report(units: Sequence[ReportedUnit], output: OutputFile) -> None:
     """Write the page for some units.
 
     Args:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 from stuckat.gates.simulate.bits import BLOCK, Bits, from_bytes
 from stuckat.gates.simulate.stimulus import Stimulus
-from stuckat.gates.simulate.transpose import packed_of
+from stuckat.gates.simulate.transpose import planes_to_packed
 from stuckat.signatures_db.storage import schema
 
 _BITS_PER_BATCH = 1 << 24
@@ -111,7 +111,9 @@ def stimulus_batches(ports: Sequence[Port], stimulus: Stimulus) -> Iterator[pa.R
         columns = []
         for kind, port in zip(layout.types, ports, strict=True):
             planes = block.planes[port.nets[0] : port.nets[-1] + 1]
-            data = pa.py_buffer(planes if port.width == 1 else packed_of(planes, kind.byte_width))
+            data = pa.py_buffer(
+                planes if port.width == 1 else planes_to_packed(planes, kind.byte_width)
+            )
             columns.append(pa.Array.from_buffers(kind, block.vectors, [None, data]))
         yield pa.record_batch(columns, schema=layout)
 

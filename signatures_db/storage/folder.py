@@ -21,18 +21,18 @@ import pyarrow.compute as pc
 
 from stuckat.core.errors import DatabaseError
 from stuckat.core.files.atomic import (
-    carry_file,
     check_folder,
     check_replaceable,
     check_writable,
-    copy_access,
+    copy_permissions,
     digest,
+    link_or_copy,
     locked,
     new_folder,
 )
 from stuckat.core.files.outputs import require_force
-from stuckat.core.workers.parallel import cores, map_threads
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.parallel import available_cores, map_threads
+from stuckat.core.workers.progress import print_status
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage import encoding, schema
@@ -261,7 +261,7 @@ def check_destination(path: Path) -> None:
 
 def exclusive(path: Path) -> AbstractContextManager[None]:
     """Return a context manager that locks other writers out of the database at `path`."""
-    return locked(path, lambda: say(f"waiting for another process that is writing {path}"))
+    return locked(path, lambda: print_status(f"waiting for another process that is writing {path}"))
 
 
 def database_to_replace(path: Path) -> StoredDatabase | None:
@@ -323,7 +323,7 @@ def _write_tables(
         functools.partial(_write_table, folder / schema.MASKED_FILE, masked, level),
         *(functools.partial(_write_unit, folder, record, level) for record in new),
     ]
-    map_threads(lambda write, _: write(), writes, lambda _: None, min(cores(), 2))
+    map_threads(lambda write, _: write(), writes, lambda _: None, min(available_cores(), 2))
 
 
 def _write_root(
@@ -376,9 +376,9 @@ def write_database(
             # those of the root file, so that they are as private as the rest of the database.
             templates = [path / file.name, path / schema.UNITS_FILE]
             if template := next(filter(Path.is_file, templates), None):
-                copy_access(template, file)
+                copy_permissions(template, file)
         for name in carried:
-            carry_file(path / name, draft / name)
+            link_or_copy(path / name, draft / name)
         # Look again before the swap: other programs ignore our lock, and some file systems have
         # no locks at all.
         current = database_to_replace(path)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stuckat.core.errors import DatabaseError, listed
+from stuckat.core.errors import DatabaseError, join_names
 from stuckat.core.files.outputs import require_force
 from stuckat.signatures_db.storage import folder, schema
 from stuckat.signatures_db.storage.folder import StoredDatabase
@@ -68,7 +68,7 @@ def _records_to_keep(old: StoredDatabase | None, units: Collection[str]) -> list
     unknown_files = set(old.files) - {*known, *folder.SHARED_FILES}
     if unknown := old.unknown_columns | unknown_files:
         require_force(
-            f"{old.path} holds {listed(sorted(unknown))}, which only a later release knows",
+            f"{old.path} holds {join_names(sorted(unknown))}, which only a later release knows",
             "drop what this release does not know",
         )
     intact = []

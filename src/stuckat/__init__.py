@@ -10,7 +10,7 @@ internal.
 
 from typing import TYPE_CHECKING
 
-from stuckat.core.lazy import imported
+from stuckat.core.lazy import import_public_name
 
 if TYPE_CHECKING:
     from stuckat import detect
@@ -75,4 +75,4 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> object:
-        return imported(__name__, _MODULE_OF, name)
+        return import_public_name(__name__, _MODULE_OF, name)

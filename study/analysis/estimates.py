@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv
 
-from stuckat.core.runs import CHANGED, CRASHED, ERROR
+from stuckat.core.study_tables import CHANGED, CRASHED, ERROR
 
 Row = Mapping[str, Any]  # one run, with the columns of `RUNS`
 Event = Callable[[Row], bool]  # whether something happened in a run

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stuckat.core.runs import CHANGED, CRASHED, ERROR, UNCHANGED
+from stuckat.core.study_tables import CHANGED, CRASHED, ERROR, UNCHANGED
 from stuckat.study.training.results import Result
 
 FAILURE_MODES = RECOVER, DEGRADE, SILENT, DRIFT = (

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stuckat.core.runs import DETECTIONS
+from stuckat.core.study_tables import DETECTIONS
 from stuckat.detect.checks.names import CHECKS, RECOMMENDED
 from stuckat.detect.statistics.baseline import Floats, Run
 from stuckat.detect.statistics.calibration import calibrate_together

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from stuckat.core.runs import COVERAGE
+from stuckat.core.study_tables import COVERAGE
 from stuckat.study.analysis.estimates import (
     Estimate,
     Row,

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from stuckat.core.runs import ERROR, PLANNED, RUNS, read_runs, write_runs
+from stuckat.core.study_tables import ERROR, PLANNED, RUNS, read_runs, write_runs
 from stuckat.signatures_db.export.tables import write_file
 from stuckat.study.analysis.outcomes import NoiseThresholds, judge, noise_thresholds
 from stuckat.study.analysis.scorecard import detections_table

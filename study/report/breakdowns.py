@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from stuckat.core.runs import ERROR, OUTCOMES
+from stuckat.core.study_tables import ERROR, OUTCOMES
 from stuckat.core.trace import PHASES
 from stuckat.study.analysis.estimates import (
     Estimate,

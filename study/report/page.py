@@ -14,7 +14,7 @@ from typing import Any
 from pyarrow.parquet import read_schema
 
 from stuckat.core.reports.pages import Report, embedded, write_page
-from stuckat.core.runs import CRASHED, DETECTIONS, ERROR, PLANNED, read_runs
+from stuckat.core.study_tables import CRASHED, DETECTIONS, ERROR, PLANNED, read_runs
 from stuckat.study.analysis import outcomes, scores
 from stuckat.study.analysis.estimates import MIN_DRAWS, Row, counted_runs, crashed, grouped
 from stuckat.study.analysis.table import judged_table

@@ -16,9 +16,9 @@ from typing import Any
 import pyarrow as pa
 
 from stuckat.core.files.atomic import digest
-from stuckat.core.runs import PLANNED, read_runs, write_runs
+from stuckat.core.study_tables import PLANNED, read_runs, write_runs
 from stuckat.core.workers.cluster import open_workers
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.signatures_db.database import Database, bundled_records, open_all, records_of
 from stuckat.signatures_db.storage.record import UnitRecord
 from stuckat.study.analysis.table import planned_table, write_tables
@@ -109,7 +109,9 @@ def _with_original_revisions(db: Database, spec: Spec, folder: Folder) -> Databa
         if not record.info["current"]
     }
     for name in earlier:
-        say(f"This study drew its faults from {name}, and keeps them; a newer revision exists.")
+        print_status(
+            f"This study drew its faults from {name}, and keeps them; a newer revision exists."
+        )
     others = [record for name, record in records_of(db).items() if name not in earlier]
     return Database([*others, *earlier.values()])
 
@@ -180,7 +182,7 @@ def run_study(
         write_runs(folder.plan, planned)
         store = ResultStore(folder, manifest, runs)
         if done := len(runs) - len(store.pending):
-            say(f"{done:,} of {len(runs):,} runs are already in {out}")
+            print_status(f"{done:,} of {len(runs):,} runs are already in {out}")
         dispatcher = Dispatcher(workers, store, twin_jobs, runs)
         if dispatcher.is_needed():
             if not training.function and not folder.text.exists():

@@ -19,7 +19,7 @@ import numpy as np
 
 from stuckat.core.errors import StudyError
 from stuckat.core.seeds import random_words
-from stuckat.core.workers.cluster import NO_WORKER, Lost, Workers
+from stuckat.core.workers.cluster import NO_WORKER, LostTask, Workers
 from stuckat.core.workers.progress import progress
 from stuckat.study.run import twins
 from stuckat.study.run.twin_sets import TwinSets
@@ -38,7 +38,7 @@ class _Assignment:
     """A task, with the function that checks and stores its reply."""
 
     task: Task
-    on_reply: Callable[[Reply | Lost], None]
+    on_reply: Callable[[Reply | LostTask], None]
 
 
 class Dispatcher:
@@ -109,7 +109,7 @@ class Dispatcher:
         [(_, reply)] = self._workers.run(work, [task], [set(self._kind_of_worker)])
         if reply is NO_WORKER:
             return False
-        if isinstance(reply, Lost):
+        if isinstance(reply, LostTask):
             raise StudyError(f"the study could not begin: {reply.reason}")
         self._kind_of_worker[reply.worker] = reply.kind
         return True
@@ -133,7 +133,7 @@ class Dispatcher:
                 if reply is NO_WORKER and self._retries[job] < _MAX_RETRIES:
                     self._retries[job] += 1
                     gone_kinds |= set(tasks[index].checkpoints)
-                elif isinstance(reply, Lost) or reply.results:
+                elif isinstance(reply, LostTask) or reply.results:
                     assignments[index].on_reply(reply)
                     advance(steps[index])
         self._kind_of_worker = {
@@ -172,7 +172,7 @@ class Dispatcher:
                 assignments.append(_Assignment(task, on_reply))
         return assignments
 
-    def _on_healthy_twin(self, twin_job: Job, draft: Path, reply: Reply | Lost) -> None:
+    def _on_healthy_twin(self, twin_job: Job, draft: Path, reply: Reply | LostTask) -> None:
         result = _healthy_result(twin_job, reply)
         assert isinstance(reply, Reply)
         assert reply.spot_check
@@ -194,7 +194,9 @@ class Dispatcher:
                         assignments.append(_Assignment(task, on_reply))
         return assignments
 
-    def _on_reference_run(self, set_name: str, path: Path, job: Job, reply: Reply | Lost) -> None:
+    def _on_reference_run(
+        self, set_name: str, path: Path, job: Job, reply: Reply | LostTask
+    ) -> None:
         result, fmt = _healthy_result(job, reply), job.conditions.format
         assert isinstance(reply, Reply)
         assert reply.spot_check
@@ -227,8 +229,8 @@ class Dispatcher:
         order = np.argsort(random_words(0, "order", len(assignments)))
         return [assignments[index] for index in order]
 
-    def _on_faulty_runs(self, runs: Sequence[Run], reply: Reply | Lost) -> None:
-        if isinstance(reply, Lost):
+    def _on_faulty_runs(self, runs: Sequence[Run], reply: Reply | LostTask) -> None:
+        if isinstance(reply, LostTask):
             if len(runs) == 1:
                 self._store.write_run(runs[0], Result(error=reply.reason))
             self._unpaired_runs |= {run.number for run in runs}
@@ -244,9 +246,9 @@ class Dispatcher:
             self._store.write_run(run, dataclasses.replace(result, kind=reply.kind, twins=name))
 
 
-def _healthy_result(job: Job, reply: Reply | Lost) -> Result:
+def _healthy_result(job: Job, reply: Reply | LostTask) -> Result:
     """Return a healthy job's result, or stop the study if the job or its spot check failed."""
-    if isinstance(reply, Lost):
+    if isinstance(reply, LostTask):
         result = Result(error=reply.reason)
     elif reply.spot_check and reply.spot_check.error:
         result = reply.spot_check

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stuckat.core.files.atomic import check_folder
-from stuckat.core.files.outputs import Kind, Output, csv_header, head
+from stuckat.core.files.outputs import FileKind, OutputFile, csv_header, read_head
 from stuckat.core.reports.plots import save_picture, was_drawn_by
 from stuckat.signatures_db.export.tables import as_json, write_table
 from stuckat.study.training.results import CURVES, DETECTOR_COLUMNS, without_empty_detector_columns
@@ -25,7 +25,7 @@ _UNTAGGED_PICTURE = b"IHDR" + struct.pack(">II", 990, 660), b"tEXtSoftware\0Matp
 
 
 def _is_result(path: Path) -> bool:
-    stored = json.loads(head(path))
+    stored = json.loads(read_head(path))
     return bool(stored["kind"] == _KIND and stored["version"] <= _VERSION)
 
 
@@ -39,18 +39,18 @@ def _is_curves(path: Path) -> bool:
     """Recognise our picture by its tag, or an untagged one by its size and the result beside it."""
     if was_drawn_by(_COMMAND, path):
         return True
-    looks_alike = all(mark in head(path) for mark in _UNTAGGED_PICTURE)
+    looks_alike = all(mark in read_head(path) for mark in _UNTAGGED_PICTURE)
     return looks_alike and _RESULT_KIND.matches(path.with_name(_RESULT_FILE))
 
 
-_RESULT_KIND = Kind(f"a result from `{_COMMAND}`", _is_result)
+_RESULT_KIND = FileKind(f"a result from `{_COMMAND}`", _is_result)
 
 
-def _outputs(folder: Path) -> tuple[Output, Output, Output]:
+def _outputs(folder: Path) -> tuple[OutputFile, OutputFile, OutputFile]:
     return (
-        Output(folder / _RESULT_FILE, _RESULT_KIND),
-        Output(folder / "log.csv", Kind(f"a log from `{_COMMAND}`", _is_log)),
-        Output(folder / "curves.png", Kind(f"a picture from `{_COMMAND}`", _is_curves)),
+        OutputFile(folder / _RESULT_FILE, _RESULT_KIND),
+        OutputFile(folder / "log.csv", FileKind(f"a log from `{_COMMAND}`", _is_log)),
+        OutputFile(folder / "curves.png", FileKind(f"a picture from `{_COMMAND}`", _is_curves)),
     )
 
 

@@ -23,7 +23,8 @@ from stuckat.study.storage.store import ResultStore
 from stuckat.study.training.job import Job
 from stuckat.study.training.results import Result, read_result
 
-# Rounding can explain two machines' healthy twins whose perplexities are this many tolerances apart.
+# Rounding can explain two machines' healthy twins whose perplexities are this many tolerances
+# apart.
 MACHINE_MARGIN = 5
 
 

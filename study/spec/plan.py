@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from stuckat.core.chip import chip_from
+from stuckat.core.chip import parse_chip
 from stuckat.core.errors import OptionError
-from stuckat.core.seeds import few_uniform, random_words, uniform
+from stuckat.core.seeds import random_words, uniform, uniform_list
 from stuckat.injector.site import GateFault, look_up
 from stuckat.signatures_db.database import Database, find_fault
 from stuckat.study.spec.population import FaultInfo, fault_info, population_of
@@ -73,8 +73,8 @@ def _conditions(fault: str, combination: Combination, seed: int) -> Conditions:
         return dataclasses.replace(conditions, **cleared)
     chip, place = conditions.chip or DEFAULT_CHIP, conditions.place or DEFAULT_PLACE
     if place == RANDOM:
-        sizes = dataclasses.astuple(chip_from(chip))
-        shares = few_uniform(seed, f"place of {fault} {conditions.site_seed}", 3)
+        sizes = dataclasses.astuple(parse_chip(chip))
+        shares = uniform_list(seed, f"place of {fault} {conditions.site_seed}", 3)
         place = ",".join(str(int(share * size)) for share, size in zip(shares, sizes, strict=True))
     return dataclasses.replace(conditions, chip=chip, place=place, **cleared)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.signatures_db.analysis.area import area_of
 from stuckat.signatures_db.database import Database, current_units
 from stuckat.signatures_db.signature import SEVERITY_CLASSES, severity_class
@@ -76,7 +76,7 @@ def _units_named(name: str, fmt: str, units: Mapping[str, UnitRecord]) -> list[s
         raise OptionError(
             f"{name} has no unit for {fmt}; give a unit's full name, or leave {fmt} out"
         )
-    raise unknown_name("unit", name, [*families, *units])
+    raise unknown_name_error("unit", name, [*families, *units])
 
 
 @functools.lru_cache(maxsize=64)

@@ -16,8 +16,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from stuckat.core.chip import chip_from
-from stuckat.core.errors import OptionError, StuckatError, StudyError, unknown_name
+from stuckat.core.chip import parse_chip
+from stuckat.core.errors import OptionError, StuckatError, StudyError, unknown_name_error
 from stuckat.core.files.text import read_text
 from stuckat.core.validation import (
     Number,
@@ -193,7 +193,7 @@ def _section(name: str, value: object, keys: tuple[str, ...]) -> dict[str, Any]:
         for section, section_keys in _KEYS_BY_SECTION.items():
             if key in section_keys:
                 raise OptionError(f"the key {key!r} belongs in {section}")
-        raise unknown_name("key", key, keys)
+        raise unknown_name_error("key", key, keys)
     return table
 
 
@@ -212,7 +212,7 @@ def _check_axes(axes: Mapping[str, tuple[Any, ...]], steps: int) -> None:
         raise OptionError(f"stop ({first_stop}) must come after every start ({last_start})")
     for chip, place in itertools.product(axes.get("chip", [DEFAULT_CHIP]), axes.get("place", [])):
         if place != RANDOM:
-            place_from(chip_from(chip), place)
+            place_from(parse_chip(chip), place)
     replays = [Conditions(mode=mode).replays for mode in axes.get("mode", [Conditions().mode])]
     for axis in axes:
         if axis in CHIP_AXES and all(replays):

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, PlainValidator
 
-from stuckat.core.chip import Chip, Place, checked_place, chip_from
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.chip import Chip, Place, checked_place, parse_chip
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.trace import PHASES
 from stuckat.core.validation import (
     Boolean,
@@ -172,14 +172,14 @@ def detect_from(settings: dict[str, Any]) -> Detect:
 
 def _normalised_chip(text: str) -> str:
     name = text.lower().replace(" ", "")
-    chip_from(name)  # raises if there is no such chip
+    parse_chip(name)  # raises if there is no such chip
     return name
 
 
 def _normalised_place(value: object) -> str:
     place = str(value).lower().replace(" ", "")
     if place != RANDOM and not re.fullmatch(r"\d{1,9},\d{1,9},\d{1,9}", place):
-        raise unknown_name("place", str(value), (RANDOM, 'CORE,ROW,COL, such as "0,3,5"'))
+        raise unknown_name_error("place", str(value), (RANDOM, 'CORE,ROW,COL, such as "0,3,5"'))
     return place
 
 
@@ -269,7 +269,7 @@ def site_of(conditions: Conditions, db: Database, rank: int = 0) -> FaultSite:
     """
     assert conditions.fault is not None
     mode, _, profile = conditions.mode.partition(":")
-    chip = chip_from(conditions.chip) if conditions.chip else None
+    chip = parse_chip(conditions.chip) if conditions.chip else None
     return FaultSite(
         BitFlip() if conditions.fault == BIT_FLIP else look_up(conditions.fault, db, mode),
         seed=conditions.site_seed,

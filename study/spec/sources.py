@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.files.atomic import digest
 from stuckat.study.spec.settings import Training
 
@@ -54,7 +54,7 @@ def _check_defines(file: Path, name: str) -> None:
     variables = [node.id for node in nodes if isinstance(node, ast.Name)]
     imports = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
     if name not in functions + variables + imports:
-        raise unknown_name(f"function of {file.name}", name, functions)
+        raise unknown_name_error(f"function of {file.name}", name, functions)
 
 
 def with_absolute_paths(training: Training, folder: Path) -> Training:
@@ -69,7 +69,7 @@ def with_absolute_paths(training: Training, folder: Path) -> Training:
     file = (folder / Path(training.text).expanduser()).resolve()
     if not file.is_file():
         raise OptionError(
-            f"there is no file {file}; {unknown_name('text', training.text, NAMED_TEXTS)}"
+            f"there is no file {file}; {unknown_name_error('text', training.text, NAMED_TEXTS)}"
         )
     if file.stat().st_size > MAX_TEXT_BYTES:
         raise OptionError(f"{file} is too large: the limit is 1 GiB; use your own function")

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from stuckat.core.errors import StudyError
 from stuckat.core.files.atomic import check_folder, new_file
-from stuckat.core.files.outputs import Kind, Output, require_force
-from stuckat.core.runs import COVERAGE, DETECTIONS, RUNS, STUDY_TABLE
+from stuckat.core.files.outputs import FileKind, OutputFile, require_force
+from stuckat.core.study_tables import COVERAGE, DETECTIONS, RUNS, STUDY_TABLE
 from stuckat.signatures_db.export.tables import study_csv
 from stuckat.study.report.page import REPORT
 from stuckat.study.storage.folder import Folder, read_manifest
 
 _SUBFOLDERS = ("runs", "twins", "clean", "work", "superseded")
-_CODE_FILE = Kind(
+_CODE_FILE = FileKind(
     "a study's record of its code", lambda path: "modules" in json.loads(path.read_bytes())
 )
 
@@ -73,11 +73,11 @@ def prepare_folder(path: Path) -> None:
             ) from None
     else:
         _check_folder_without_study(folder)
-    Output(folder.plan, STUDY_TABLE).check()
+    OutputFile(folder.plan, STUDY_TABLE).check()
     tables = {folder.table: RUNS, folder.detections: DETECTIONS, folder.coverage: COVERAGE}
     for table, layout in tables.items():
-        Output(table, STUDY_TABLE).check()
-        Output(table.with_suffix(".csv"), study_csv(layout.names)).check()
+        OutputFile(table, STUDY_TABLE).check()
+        OutputFile(table.with_suffix(".csv"), study_csv(layout.names)).check()
     REPORT.output(folder.report).check()
     for link in list(_symbolic_links(folder)):
         require_force(f"{link} is a symbolic link", "remove the link, and not its target")

@@ -24,7 +24,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stuckat.core.errors import StudyError, listed
+from stuckat.core.errors import StudyError, join_names
 from stuckat.core.files.atomic import new_file
 from stuckat.core.files.text import read_text
 from stuckat.study.spec.settings import Detect, Training, detect_from, training_from
@@ -220,7 +220,7 @@ def _check_same_study(folder: Folder, manifest: Manifest) -> None:
         )
     else:
         raise StudyError(
-            f"{folder.path} holds a study that differs in its {listed(changed)}, and the two are "
+            f"{folder.path} holds a study that differs in its {join_names(changed)}, and the two are "
             "never mixed; give another --out, or undo the change"
         )
 

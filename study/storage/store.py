@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from stuckat.core.errors import StudyError, listed
-from stuckat.core.files.atomic import copy_access, new_file
+from stuckat.core.errors import StudyError, join_names
+from stuckat.core.files.atomic import copy_permissions, new_file
 from stuckat.core.files.text import read_text
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.study.analysis.outcomes import from_another_machine
 from stuckat.study.spec.plan import Run
 from stuckat.study.storage.folder import Folder, Manifest, permissions_file, write_manifest
@@ -72,7 +72,7 @@ class ResultStore:
             else:
                 self.sets_in_use[fmt].setdefault(result.twins, set()).add(result.kind)
         if superseded_runs:
-            say(
+            print_status(
                 f"{superseded_runs:,} runs were judged against twins from another kind of machine, "
                 "and will be trained again. Their old results are kept in "
                 f"{folder.path / 'superseded'}."
@@ -98,7 +98,7 @@ class ResultStore:
         changed = sorted(name for name in digests if name in known and known[name] != digests[name])
         if changed:
             raise StudyError(
-                f"the training function imports {listed(changed)}, whose code has changed since "
+                f"the training function imports {join_names(changed)}, whose code has changed since "
                 f"the study in {self.folder.path} began. Results of different code are never "
                 "mixed; undo the change and run this again, or give another --out"
             )
@@ -111,7 +111,7 @@ class ResultStore:
             placeholder = permissions_file(table)
             placeholder.unlink(missing_ok=True)
             placeholder.touch(0o600, exist_ok=False)
-            copy_access(table, placeholder)
+            copy_permissions(table, placeholder)
         if self._superseded:
             # Move the faulty runs before the healthy ones. If the process were killed in between,
             # the healthy ones would still show that the remaining faulty runs are invalid.

@@ -17,7 +17,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from stuckat.core.seeds import random_words
 from stuckat.core.workers.ranks import rank_and_world
 from stuckat.intercept.layers import find_layers
-from stuckat.intercept.torch_internals import divide_each
+from stuckat.intercept.torch_internals import foreach_divide
 from stuckat.study.spec.settings import PRESETS, Training
 from stuckat.study.training.text import VOCABULARIES, Windows, read_windows
 from stuckat.study.training.training_run import TrainingRun, summed_over_ranks
@@ -122,7 +122,7 @@ def train(run: TrainingRun, training: Training, text: Path) -> None:
         optimizer.zero_grad()
         (loss * scale.value).backward()  # type: ignore[no-untyped-call]
         if scale.value != 1:
-            divide_each([parameter.grad for parameter in parameters], scale.value)
+            foreach_divide([parameter.grad for parameter in parameters], scale.value)
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         norm = nn.utils.get_total_norm(gradients, foreach=True)
         if training.clip:

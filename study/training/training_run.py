@@ -65,8 +65,8 @@ class TrainingRun:
 
     `stuckat train --function FILE.py:NAME`, or `function` in a study's spec, calls your function
     with a `TrainingRun`; you never create one. The function builds its model and optimizer, loops
-    over `steps`, and calls `log` once in each step. The same function trains the fault_scope run and
-    its healthy twin, which is the same run without the fault, so it must be deterministic: make
+    over `steps`, and calls `log` once in each step. The same function trains the fault_scope run
+    and its healthy twin, which is the same run without the fault, so it must be deterministic: make
     each batch follow from the step's number or from torch's generator, which is seeded for you.
 
     Example:

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from statistics_tables import moment
-from stuckat.core.files.numerals import decimal_marks, number_of
+from stuckat.core.files.numerals import decimal_marks, parse_number
 from stuckat.detect import Detector, calibrate
 from stuckat.detect.logs import files
 from support import run
@@ -206,4 +206,4 @@ def test_a_log_past_the_limit_is_refused(tmp_path, monkeypatch, name):
 def test_a_grouped_number_reads_back_under_its_own_decimal_mark(value, marks):
     cell = f"{value:,.2f}".translate(str.maketrans(",.", marks))
     assert list(decimal_marks([cell])) == [marks[1]]
-    assert number_of(cell, marks[1]) == pytest.approx(np.round(value, 2), abs=0.011)
+    assert parse_number(cell, marks[1]) == pytest.approx(np.round(value, 2), abs=0.011)

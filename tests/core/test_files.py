@@ -146,7 +146,7 @@ def test_a_lock_that_removes_its_file_still_admits_one_holder_at_a_time(tmp_path
 
 
 def test_an_output_is_checked_again_when_it_is_written(tmp_path):
-    from stuckat.core.files.outputs import Kind, Output
+    from stuckat.core.files.outputs import FileKind, OutputFile
 
     def write():
         with output.draft() as draft:
@@ -154,7 +154,7 @@ def test_an_output_is_checked_again_when_it_is_written(tmp_path):
             path.write_text("mine")
 
     path = tmp_path / "file"
-    output = Output(path, Kind("ours", lambda _: False))
+    output = OutputFile(path, FileKind("ours", lambda _: False))
     output.check()
     with pytest.raises(OptionError, match="--force"):
         write()

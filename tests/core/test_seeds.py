@@ -8,7 +8,7 @@ import math
 import numpy as np
 import pytest
 
-from stuckat.core.seeds import choose, few_uniform, normal, random_words, uniform
+from stuckat.core.seeds import choose, normal, random_words, uniform, uniform_list
 
 
 def test_a_stream_never_changes_and_can_start_at_any_position():
@@ -29,4 +29,4 @@ def test_every_member_is_chosen_equally_often():
 
 
 def test_plain_python_gives_the_same_uniform_numbers_as_numpy():
-    assert few_uniform(7, "steps", 5, 2**40) == uniform(7, "steps", 5, 2**40).tolist()
+    assert uniform_list(7, "steps", 5, 2**40) == uniform(7, "steps", 5, 2**40).tolist()

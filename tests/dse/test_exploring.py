@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from stuckat.dse.design.evaluator import Evaluator
-from stuckat.dse.design.space import A100, SIZES, PARAMETERS
+from stuckat.dse.design.space import A100, PARAMETERS, SIZES
 from stuckat.dse.search.methods import METHODS
 from support import run
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fit_gpu
+from stuckat.dse.design.dependency_map import confirmed_edges, traced_map
 from stuckat.dse.design.evaluator import model_parts
 from stuckat.dse.design.space import A100, SIZES
-from stuckat.dse.design.dependency_map import confirmed_edges, traced_map
 from stuckat.dse.gpu.hardware import Fitted
 from stuckat.dse.gpu.layer import Model
 from stuckat.dse.gpu.workload import Workload

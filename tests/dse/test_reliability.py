@@ -8,11 +8,17 @@ import pytest
 from scipy.stats import spearmanr
 
 from stuckat import open_db
-from stuckat.core.runs import COVERAGE, RUNS, write_runs
+from stuckat.core.study_tables import COVERAGE, RUNS, write_runs
 from stuckat.dse.design.evaluator import Evaluator
 from stuckat.dse.design.space import A100, PARAMETERS
 from stuckat.dse.gpu.layer import Model
-from stuckat.dse.reliability.evidence import Evidence, _effective_runs, harm_class, published, read_evidence
+from stuckat.dse.reliability.evidence import (
+    Evidence,
+    _effective_runs,
+    harm_class,
+    published,
+    read_evidence,
+)
 from stuckat.dse.reliability.risk import Reliability
 from stuckat.signatures_db.database import current_units
 from support import run
@@ -70,7 +76,9 @@ def test_with_equal_harm_the_risk_is_that_of_the_silent_gates():
 
 def test_it_is_not_area_in_disguise(evaluator):
     rng = np.random.default_rng(0)
-    designs = [{n: own[rng.integers(len(own))] for n, own in PARAMETERS.items()} for _ in range(300)]
+    designs = [
+        {n: own[rng.integers(len(own))] for n, own in PARAMETERS.items()} for _ in range(300)
+    ]
     area, sdc = np.array([[evaluator(e).values[k] for k in ("area_mm2", "sdc")] for e in designs]).T
     assert spearmanr(area, sdc).statistic < 0.8
     for change in ({"protect_arrays": "duplication"}, {"systolic_dim": 8, "mem_channels": 12}):

@@ -19,7 +19,7 @@ from stuckat.core.errors import OptionError
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.extractor.user_design.loading import check_design, load_design
 from stuckat.gates.hdl.source.files import Sources
-from stuckat.gates.netlist.constants import Forcing
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.graph import Port
 from stuckat.gates.netlist.port_settings import read_settings
 from support import ROOT, naive_outputs, numbers, random_bits, random_netlist, run
@@ -313,10 +313,10 @@ def test_nets_that_are_forced_by_held_inputs_have_those_values_in_simulation(see
     netlist = random_netlist(seed, clocked=True)
     every_net = Port(name="all", nets=tuple(range(len(netlist))))
     netlist, bits = dataclasses.replace(netlist, outputs=(every_net,)), random_bits(seed, 40, 6)
-    forcing, held = Forcing.of(netlist), {net: seed >> net & 1 for net in range(4)}
+    propagator, held = ConstantPropagator.of(netlist), {net: seed >> net & 1 for net in range(4)}
     # Four inputs are held from cycle 10, and the flip-flops have until cycle 20 to settle.
     bits[10:, list(held)] = list(held.values())
-    known = {**forcing.constants, **forcing.held(held)}
+    known = {**propagator.constants, **propagator.forced_nets(held)}
     assert (naive_outputs(netlist, bits)[20:, list(known)] == list(known.values())).all()
 
 

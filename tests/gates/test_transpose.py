@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stuckat.gates.simulate.transpose import packed_of, planes_of
+from stuckat.gates.simulate.transpose import packed_to_planes, planes_to_packed
 from support import random_bits
 
 
@@ -12,8 +12,8 @@ from support import random_bits
 def test_planes_hold_each_bit_of_the_vectors_and_give_them_back(vectors, width):
     bits = random_bits(width, vectors, width)
     packed = np.packbits(bits, axis=1, bitorder="little")
-    planes = planes_of(packed, width)
+    planes = packed_to_planes(packed, width)
     lanes = np.unpackbits(planes.view(np.uint8), axis=1, bitorder="little")
     assert np.array_equal(lanes[:, :vectors], bits.T)
     assert not lanes[:, vectors:].any()
-    assert np.array_equal(packed_of(planes, packed.shape[1])[:vectors], packed)
+    assert np.array_equal(planes_to_packed(planes, packed.shape[1])[:vectors], packed)

@@ -10,7 +10,7 @@ import pytest
 from stuckat.core.errors import StuckatError
 from stuckat.gates.netlist.graph import Port
 from stuckat.gates.netlist.port_settings import PortSetting, read_settings
-from stuckat.gates.netlist.wiring import wire
+from stuckat.gates.netlist.wiring import apply_port_settings
 from support import make_netlist, naive_outputs, random_bits
 
 # The netlist computes y[i] = x[i] ^ (mode[0] & ~mode[1]) for 8 bits, and flag = x[0] & mode[0].
@@ -32,7 +32,9 @@ y.format = "e4m3"
 
 def wired(**options):
     """Apply options to `NETLIST`. Each holds `PORT=VALUE` arguments, with spaces between them."""
-    return wire(NETLIST, read_settings(**{key: text.split() for key, text in options.items()}))
+    return apply_port_settings(
+        NETLIST, read_settings(**{key: text.split() for key, text in options.items()})
+    )
 
 
 @pytest.mark.parametrize("value", range(4))
@@ -71,7 +73,7 @@ def test_a_port_file_splits_a_packed_port_among_roles_from_its_low_end(tmp_path,
     (tmp_path / "ports.toml").write_bytes(content)
     settings = read_settings(tmp_path / "ports.toml")
     assert settings["mode"] == PortSetting(tie=1)
-    netlist = wire(NETLIST, settings)
+    netlist = apply_port_settings(NETLIST, settings)
     assert [netlist.ports_with(role)[0].nets[0] for role in ("a", "b", "addend")] == [8, 0, 16]
     assert [port.name for port in netlist.inputs] == ["x"]
     assert read_settings(tmp_path / "ports.toml", tie=["mode=0x2"])["mode"].tie == 2

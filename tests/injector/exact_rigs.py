@@ -15,7 +15,7 @@ from stuckat.gates.simulate.bits import from_words
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.site import look_up, source_of
-from stuckat.intercept.matmuls import Matmul, Output, operands_of
+from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 from stuckat.signatures_db.database import current_units
 from support import netlist_of
 
@@ -35,7 +35,7 @@ if os.environ.get("STUCKAT_EVERY_UNIT"):
 
 def matmul_of(a, b):
     """Describe `a @ b` as the injector sees it, with no output tensor."""
-    return Matmul(*operands_of(a, b), Output(tensor=torch.empty(0)))
+    return Matmul(*operands_of(a, b), MatmulOutput(tensor=torch.empty(0)))
 
 
 def random_operands(fmt, shape, seed):

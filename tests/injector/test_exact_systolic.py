@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 
 import stuckat
 from rigs import DB, fault_on, on_chip, whole_numbers
-from stuckat.gates.exact.systolic import parts_of
+from stuckat.gates.exact.systolic import array_parts
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
@@ -87,7 +87,7 @@ def faults_that_may_carry(netlist):
     """
     rows = current_units(DB)[netlist.unit].faults.select(["id", "instance"]).to_pylist()
     in_accumulator = [row for row in rows if row["instance"] == "g_row[1].g_col[2].pe.accumulator"]
-    registers, total = parts_of(netlist).state((1, 2))
+    registers, total = array_parts(netlist).state((1, 2))
     controls, bits = {registers["valid", 0], registers["first", 0]}, {total[31], total[27]}
     # One gate drives each of the two bits. It merges the gates that pass the old value or the new.
     merging_gates = {netlist.fanin[net][0] for net in bits}

@@ -28,7 +28,7 @@ from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.rounding import cast_operand, scale_and_round
 from stuckat.injector.site import look_up, source_of
-from stuckat.intercept.matmuls import Matmul, Output, operands_of
+from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 
 TYPES = {
     "fp16": np.float16,
@@ -181,7 +181,7 @@ def test_exact_mode_casts_an_operand_that_holds_inf_with_a_scale_of_one():
     drops_the_sign = fault_on("tensor_h100_e4m3", "a0", 7, 0)
     a, b = torch.tensor([[-torch.inf, 2.0]]), torch.ones(2, 1)
     unit = unit_of(*source_of(look_up(drops_the_sign, DB, "exact")))
-    matmul = Matmul(*operands_of(a, b), Output(tensor=a @ b))
+    matmul = Matmul(*operands_of(a, b), MatmulOutput(tensor=a @ b))
     results = multiplied(unit, matmul, stuckat.Chip(1, 1, 1), (0, 0, 0))
     assert (results.sums.ravel().tolist(), results.factor) == ([450 * 256, -446 * 256], 2**-8)
 

@@ -86,8 +86,8 @@ def test_every_name_in_torch_internals_is_tested_here():
 
 def test_the_tensor_helpers_give_the_expected_values():
     values = [torch.tensor([3.0, 4.0])]
-    assert internals.norm_of_each(values)[0] == 5
-    internals.divide_each(values, 2)
+    assert internals.foreach_norm(values)[0] == 5
+    internals.foreach_divide(values, 2)
     assert internals.tensors_in({"a": (1, values)})[0].tolist() == [1.5, 2]
     assert internals.map_tensors(torch.sum, {"a": (1, values)}) == {"a": (1, [3.5])}
     assert internals.base_of(values[0][1:]) is internals.shard_of(values[0]) is values[0]
@@ -200,7 +200,7 @@ def test_modes_can_be_turned_off():
 
 def test_a_replaced_attribute_comes_back_even_if_it_was_inherited():
     child = type("Child", (nn.Identity,), {})
-    with internals.replaced(
+    with internals.wrap_attribute(
         child, "forward", lambda forward: lambda module, x: -forward(module, x)
     ):
         assert child()(1) == -1

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import stuckat
-from stuckat.core.runs import DETECTIONS, read_runs
+from stuckat.core.study_tables import DETECTIONS, read_runs
 from stuckat.core.trace import read_trace
 from stuckat.dse.research.questions import read_questions
 from stuckat.dse.search.trajectory import read_trajectory

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from stuckat.core.runs import RUNS, write_runs
+from stuckat.core.study_tables import RUNS, write_runs
 from studies import GRID, HARMLESS, HERE, changing_spec, in_process
 from support import run
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from stuckat.core.errors import ToolError
 from stuckat.gates.hdl.mapping.circuit import Circuit
-from stuckat.gates.netlist.ordering import LoopError, walk_back
+from stuckat.gates.netlist.ordering import LoopError, topological_order
 
 # The gates that ABC may use, with their formulas in its genlib library format.
 _FORMULAS = {
@@ -129,7 +129,7 @@ def _read_blif(text: str, logics: Sequence[_Logic]) -> Iterator[_Logic]:
             gates[words[2]] = "wire", [words[1]]
     for index, logic in enumerate(logics):
         outputs = [f"p{index}_{net}" for net in logic.outputs]
-        order = walk_back(outputs, lambda net: gates.get(net, ("", ()))[1], lambda _: False)
+        order = topological_order(outputs, lambda net: gates.get(net, ("", ()))[1], lambda _: False)
         gate_names = [name for name in order if name in gates]
         nets = {name: net for net, name in enumerate(gate_names)}
         nets |= {name: int(name.removeprefix(f"p{index}_")) for name in order if name not in gates}
@@ -182,7 +182,7 @@ def can_be_one(gates: Sequence[Gate], nets: Sequence[int], folder: Path) -> list
     covers = _COVERS | {"zero": "", "one": "1\n"}
     script = []
     for number, net in enumerate(nets):
-        cone = walk_back([net], lambda gate: gates[gate][1], lambda _: False)
+        cone = topological_order([net], lambda gate: gates[gate][1], lambda _: False)
         lines = [f".inputs n{gate}\n" for gate in cone if gates[gate][0] == "input"]
         lines += [".outputs y\n", f".names n{net} y\n1 1\n"]
         for gate in cone:

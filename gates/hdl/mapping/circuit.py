@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from stuckat.gates.hdl.mapping.elements import Location
 from stuckat.gates.netlist.graph import MAX_GATES, check_size
-from stuckat.gates.netlist.ordering import walk_back
+from stuckat.gates.netlist.ordering import topological_order
 
 Word = list[int]  # the nodes of a value's bits, least significant first
 # Dropping unused bits and optimising seldom leave less than this share of the gates that were
@@ -180,7 +180,7 @@ class Circuit:
             LoopError: The nodes form a combinational loop.
         """
         kinds = self.kinds
-        return walk_back(
+        return topological_order(
             outputs, self.pins.__getitem__, lambda node: kinds[node] == "dff", first=first
         )
 

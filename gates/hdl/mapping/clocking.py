@@ -11,8 +11,8 @@ from stuckat.core.errors import NetlistError
 from stuckat.gates.hdl.mapping.circuit import Circuit, Word
 from stuckat.gates.hdl.mapping.elements import AsyncLoad
 from stuckat.gates.hdl.mapping.lowering import Clocking, LoweredDesign
-from stuckat.gates.netlist.constants import Forcing
-from stuckat.gates.netlist.ordering import walk_back
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator
+from stuckat.gates.netlist.ordering import topological_order
 
 _ONE_CLOCK = "only one edge of one clock can be simulated"
 
@@ -102,7 +102,7 @@ def _cone_inputs(circuit: Circuit, nodes: Word) -> set[int]:
     def reads(node: int) -> Sequence[int]:
         return () if circuit.kinds[node] == "dff" else circuit.pins[node]
 
-    cone = walk_back(nodes, reads, lambda _: False)
+    cone = topological_order(nodes, reads, lambda _: False)
     return {node for node in cone if circuit.kinds[node] in ("input", "dff")}
 
 
@@ -136,14 +136,17 @@ def _load_triggers(
 
 
 def asynchronous_ports(
-    lowered: LoweredDesign, loads: Sequence[AsyncLoad], forcing: Forcing, inputs: Mapping[str, Word]
+    lowered: LoweredDesign,
+    loads: Sequence[AsyncLoad],
+    propagator: ConstantPropagator,
+    inputs: Mapping[str, Word],
 ) -> dict[str, int]:
     """Find the one-bit inputs that set or reset a flip-flop asynchronously.
 
     Args:
         lowered: The design.
         loads: Its asynchronous sets and resets.
-        forcing: Propagates constants through the logic that reaches an output.
+        propagator: Propagates constants through the logic that reaches an output.
         inputs: The nodes of each input port, except the clock.
 
     Returns:
@@ -152,12 +155,12 @@ def asynchronous_ports(
     Raises:
         NetlistError: A flip-flop is loaded asynchronously with data, which makes it a latch.
     """
-    triggers = set(_load_triggers(lowered, loads, forcing.flip_flops))
+    triggers = set(_load_triggers(lowered, loads, propagator.flip_flops))
     levels = {}
     for name, nodes in inputs.items():
         if triggers and len(nodes) == 1:
             acts_while_low, acts_while_high = (
-                not triggers.isdisjoint(forcing.forced_at_once({nodes[0]: level}).items())
+                not triggers.isdisjoint(propagator.forced_at_once({nodes[0]: level}).items())
                 for level in (0, 1)
             )
             if acts_while_low != acts_while_high:

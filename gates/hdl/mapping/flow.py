@@ -20,9 +20,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from stuckat.core.errors import NetlistError, OptionError, listed, unknown_name
+from stuckat.core.errors import NetlistError, OptionError, join_names, unknown_name_error
 from stuckat.core.files.atomic import digest, scratch_folder
-from stuckat.core.workers.progress import progress, say
+from stuckat.core.workers.progress import print_status, progress
 from stuckat.gates.hdl.built_in_synthesis import yosys_version
 from stuckat.gates.hdl.mapping import clocking
 from stuckat.gates.hdl.mapping.abc import optimise
@@ -37,8 +37,8 @@ from stuckat.gates.hdl.mapping.rtlil import RtlilDesign
 from stuckat.gates.hdl.mapping.unknowns import CircuitWithX
 from stuckat.gates.hdl.resets.detection import (
     ROLE_BY_LEVEL,
-    Finding,
     ResetFinder,
+    ResetFinding,
     announce_resets,
     reset_levels,
 )
@@ -46,7 +46,7 @@ from stuckat.gates.hdl.source.files import Sources, read_source, unescaped
 from stuckat.gates.hdl.source.macros import expand_macros
 from stuckat.gates.hdl.source.staging import Staged, stage
 from stuckat.gates.hdl.source.text import NAME
-from stuckat.gates.netlist.constants import Forcing
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.graph import PORT_STAGE, Netlist, Port, Stage, check_size, unit_name
 from stuckat.gates.netlist.ordering import LoopError
 
@@ -55,7 +55,7 @@ _MAX_LISTED = 5  # how many nets or lines a note names
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Mapped:
+class MappedDesign:
     """A user's design as gates, with all that is needed to check it against its RTL.
 
     Attributes:
@@ -84,7 +84,7 @@ class Mapped:
     source_digest: str
     falling_edge: bool
     asynchronous: Mapping[str, int]
-    reset_findings: Sequence[Finding]
+    reset_findings: Sequence[ResetFinding]
     staged: Staged
     notes: Sequence[str]
     initialised: frozenset[str]
@@ -174,12 +174,12 @@ def _notes(
         names = [f"{name} ({location.file.name}:{location.line})" for name, location in locations]
         notes.append(
             "a net that is not declared has one bit, which may hide a mistyped name: "
-            + listed(names, _MAX_LISTED)
+            + join_names(names, _MAX_LISTED)
         )
     if lines := with_x.lines_with_x(scratch):
         notes.append(
             "any X (a written one, an index out of range, a word never loaded) becomes 0, at "
-            + listed([f"{file.name}:{line}" for file, line in lines], _MAX_LISTED)
+            + join_names([f"{file.name}:{line}" for file, line in lines], _MAX_LISTED)
         )
     return notes
 
@@ -187,7 +187,7 @@ def _notes(
 def _one_bit_input(name: str, inputs: Mapping[str, Word], purpose: str) -> int:
     """Return the node of the input that the user named as the "clock" or a "reset" (`purpose`)."""
     if name not in inputs:
-        raise OptionError(f"{purpose}: {unknown_name('input port', name, inputs)}")
+        raise OptionError(f"{purpose}: {unknown_name_error('input port', name, inputs)}")
     if len(inputs[name]) != 1:
         raise OptionError(f"the {purpose} {name!r} has {len(inputs[name])} bits, and must have one")
     return inputs[name][0]
@@ -220,7 +220,7 @@ def _choose_clock(
     if name:
         clocking.check_not_data(circuit, inputs[name][0], order, lowered.outputs)
     if actual and not (named and actual.rising):
-        say(f"{circuit.unit}: the clock is {name} ({actual.edge} edge)")
+        print_status(f"{circuit.unit}: the clock is {name} ({actual.edge} edge)")
     return name, bool(actual and not actual.rising)
 
 
@@ -311,21 +311,21 @@ def _port_nodes(
     return inputs, outputs
 
 
-def _map(sources: Sources, scratch: Path) -> Mapped:
+def _map(sources: Sources, scratch: Path) -> MappedDesign:
     """Take the steps that the module's docstring lists, with the tools' files in `scratch`."""
     staged = expand_macros(stage(sources), scratch / "macros")
     library, library_digests = _read_libraries(sources, staged)
     elaborated = elaborate(staged, sources.top and unescaped(sources.top), library, scratch)
     staged, top = elaborated.staged, elaborated.top
     if not sources.top:
-        say(f"the top module is {top}")
+        print_status(f"the top module is {top}")
     primitives = read_primitives(staged.texts.values())
     flat = FlatDesign(_read_rtlil(scratch / RTLIL), elaborated, primitives | library)
     if (scratch / FLAT_RTLIL).exists():
         flat.take_initial_values(_read_rtlil(scratch / FLAT_RTLIL))
     _check_ports(flat, top)
     if any(re.search(r"(?<!#)#\s*\d", staged.texts[name]) for name in staged.files):
-        say(f"{top}: delays are ignored")
+        print_status(f"{top}: delays are ignored")
     lowered = LoweredDesign(flat, top)
     circuit = lowered.circuit
     order, with_x = _checked_order(lowered)
@@ -337,14 +337,14 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
         raise NetlistError(f"{flat.top_location}: {top} needs an input besides its clock")
     for name in sources.reset_levels:
         _one_bit_input(name, inputs, "reset")
-    forcing = Forcing(circuit.kinds, circuit.pins, order)
-    asynchronous = clocking.asynchronous_ports(lowered, flat.loads, forcing, inputs)
-    finder = ResetFinder(forcing, inputs, asynchronous, lowered.memory_bits)
+    propagator = ConstantPropagator(circuit.kinds, circuit.pins, order)
+    asynchronous = clocking.asynchronous_ports(lowered, flat.loads, propagator, inputs)
+    finder = ResetFinder(propagator, inputs, asynchronous, lowered.memory_bits)
     findings = finder.findings(None if sources.resets is None else sources.reset_levels)
     resets = reset_levels(findings)
     announce_resets(top, findings)
     if clock and not findings and sources.resets is None:
-        say(f"{top}: no reset was found; if there is one, name it with --reset")
+        print_status(f"{top}: no reset was found; if there is one, name it with --reset")
 
     input_bits = sum(map(len, inputs.values()))
     check_size(top, gates=int((len(order) - input_bits) * _MIN_SHARE_KEPT), inputs=input_bits)
@@ -353,9 +353,9 @@ def _map(sources: Sources, scratch: Path) -> Mapped:
     check_size(top, gates=netlist.gate_count)
     notes = _notes(flat, elaborated, with_x, scratch)
     for note in notes:
-        say(f"{top}: {note}")
+        print_status(f"{top}: {note}")
     choices = json.dumps([top, clock, sorted(resets.items())])
-    return Mapped(
+    return MappedDesign(
         netlist=netlist,
         sources=sources,
         top=top,
@@ -388,7 +388,7 @@ def _garbage_collection_off() -> Iterator[None]:
             gc.enable()
 
 
-def map_design(sources: Sources) -> Mapped:
+def map_design(sources: Sources) -> MappedDesign:
     """Map a user's design to gates and plain flip-flops.
 
     What is inferred or changed on the way, such as the clock and the resets, is reported on stderr.

@@ -21,7 +21,7 @@ from stuckat.gates.hdl.mapping.flatten import FlatDesign
 from stuckat.gates.hdl.mapping.operators import WILDCARD, UnsupportedError, build
 from stuckat.gates.hdl.mapping.rtlil import ANY, FIRST_BIT, ONE, ZERO, Signal, X, Z
 from stuckat.gates.hdl.source.bit_names import selector
-from stuckat.gates.netlist.ordering import walk_back
+from stuckat.gates.netlist.ordering import topological_order
 
 _STATE_KINDS = ("$dff", "$write")
 # An operation of one of these kinds always has a part to itself.
@@ -94,7 +94,7 @@ class LoweredDesign:
                     self._define(bit, self.circuit.add("input"))
         outputs = [bit for wire in flat.ports if wire.direction == "output" for bit in wire.bits]
         # A loop among whole words need not be a loop among their bits, so it is allowed here.
-        order = walk_back(
+        order = topological_order(
             self._drivers_of(outputs),
             self._reads,
             lambda operation: operation.kind in _STATE_KINDS,

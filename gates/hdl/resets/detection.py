@@ -1,7 +1,7 @@
 """Finding a design's resets and their active levels, from its logic and its ports' names.
 
 `mapping.flow` runs this on a user's RTL, and `with_bench_resets` runs it on a `.bench` circuit.
-The result is a list of `Finding`s, and `doubts` asks the user about those that are not sure.
+The result is a list of `ResetFinding`s, and `doubts` asks the user about those that are not sure.
 
 A level of a port *clears* a flip-flop if two things hold:
 
@@ -20,9 +20,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stuckat.core.errors import OptionError
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 from stuckat.gates.hdl.resets.names import read_name
-from stuckat.gates.netlist.constants import Forcing, NetValues
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator, NetValues
 from stuckat.gates.netlist.graph import Netlist
 
 ROLE_BY_LEVEL = ("reset_n", "reset")  # the role of a reset that is active at 0, and at 1
@@ -36,7 +36,7 @@ Cleared = tuple[set[int], set[int]]  # the flip-flops that level 0 clears, and t
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Finding:
+class ResetFinding:
     """A port that is a reset, or looks like one.
 
     Attributes:
@@ -62,7 +62,7 @@ class ResetFinder:
     """Finds resets by working out what each input port does to the design's flip-flops.
 
     Args:
-        forcing: Propagates constants through the logic that reaches an output.
+        propagator: Propagates constants through the logic that reaches an output.
         inputs: The nets of each input port, except the clock.
         asynchronous: The ports that set or reset flip-flops asynchronously, with their active
             levels.
@@ -72,15 +72,15 @@ class ResetFinder:
 
     def __init__(
         self,
-        forcing: Forcing,
+        propagator: ConstantPropagator,
         inputs: Mapping[str, Sequence[int]],
         asynchronous: Mapping[str, int],
         memory_bits: Collection[int] = (),
     ) -> None:
-        self._forcing, self._inputs, self._asynchronous = forcing, inputs, asynchronous
-        self._registers = forcing.flip_flops.difference(memory_bits)
+        self._propagator, self._inputs, self._asynchronous = propagator, inputs, asynchronous
+        self._registers = propagator.flip_flops.difference(memory_bits)
         self._used_ports = [
-            port for port, nets in inputs.items() if any(net in forcing.readers for net in nets)
+            port for port, nets in inputs.items() if any(net in propagator.readers for net in nets)
         ]
         self._one_bit_ports = [port for port in self._used_ports if len(inputs[port]) == 1]
 
@@ -90,8 +90,8 @@ class ResetFinder:
 
     def _forced_state(self, fixed: NetValues, edges: int | None = None) -> dict[int, int]:
         """Return the flip-flops that holding `fixed` forces, within `edges` edges or in the end."""
-        known = self._forcing.held(fixed, edges)
-        return {net: known[net] for net in known.keys() & self._forcing.flip_flops}
+        known = self._propagator.forced_nets(fixed, edges)
+        return {net: known[net] for net in known.keys() & self._propagator.flip_flops}
 
     def _cleared(self, port: str, condition: NetValues | None = None) -> Cleared:
         """Return the flip-flops that each level of a port clears, while `condition` holds."""
@@ -103,15 +103,15 @@ class ResetFinder:
             forced_only_here = state.keys() - other_state.keys()
             if not forced_only_here:
                 return set()
-            stuck = self._forcing.stuck_in_state(state | other_state, inputs[1 - level])
+            stuck = self._propagator.stuck_in_state(state | other_state, inputs[1 - level])
             return forced_only_here - stuck
 
         return cleared_by(0), cleared_by(1)
 
     def _feedback_registers(self, port: str, level: int) -> set[int]:
         """Return the registers that depend on their own past while the port is at a level."""
-        forced = self._forcing.held(self._port_at(port, level))
-        return self._forcing.looping(forced) & self._registers
+        forced = self._propagator.forced_nets(self._port_at(port, level))
+        return self._propagator.feedback_flip_flops(forced) & self._registers
 
     def _cleared_in_any_mode(self, port: str) -> Cleared:
         """Return the flip-flops that each level clears, with another input's help if need be.
@@ -132,9 +132,9 @@ class ResetFinder:
             high |= cleared_while_high
         return low - high, high - low
 
-    def _judge(self, port: str, *, named_by_user: bool = False) -> Finding:
+    def _judge(self, port: str, *, named_by_user: bool = False) -> ResetFinding:
         """Find the active level of a port that is named as a reset, or that the user called one."""
-        name, finding = read_name(port), functools.partial(Finding, port=port)
+        name, finding = read_name(port), functools.partial(ResetFinding, port=port)
         if port in self._asynchronous:
             level = self._asynchronous[port]
             if name.level in (None, level):
@@ -166,9 +166,11 @@ class ResetFinder:
             return finding(level=level, reason=f"it clears {_count_text(most)}")
         return finding(level=level, reason=reason, is_sure=False)
 
-    def _judge_without_clearing(self, port: str, expected: int, *, named_by_user: bool) -> Finding:
+    def _judge_without_clearing(
+        self, port: str, expected: int, *, named_by_user: bool
+    ) -> ResetFinding:
         """Judge a port that clears no flip-flop. `expected` is the level that its name suggests."""
-        name, finding = read_name(port), functools.partial(Finding, port=port)
+        name, finding = read_name(port), functools.partial(ResetFinding, port=port)
         if not name.is_reset:
             raise OptionError(
                 f"neither the logic nor the name shows the active level of the reset {port!r}; "
@@ -190,15 +192,15 @@ class ResetFinder:
         return finding(level=expected, reason=reason, is_sure=False)
 
     @functools.cached_property
-    def _ports_forcing_every_register(self) -> list[Finding]:
+    def _ports_forcing_every_register(self) -> list[ResetFinding]:
         """The ports of which exactly one level forces every register, whatever their names.
 
         Ports that do so at the first clock edge are preferred to those that take longer.
         """
-        needed = self._registers - self._forcing.constants.keys()
+        needed = self._registers - self._propagator.constants.keys()
         if len(self._registers) < 2:
             return []
-        direct, delayed = list[Finding](), list[Finding]()
+        direct, delayed = list[ResetFinding](), list[ResetFinding]()
         for port in self._one_bit_ports:
             levels = [
                 level
@@ -207,7 +209,7 @@ class ResetFinder:
             ]
             if len(levels) != 1:
                 continue
-            finding = Finding(port=port, level=levels[0], reason="it forces every register")
+            finding = ResetFinding(port=port, level=levels[0], reason="it forces every register")
             if needed <= self._forced_state(self._port_at(port, levels[0]), edges=1).keys():
                 # Where no register reads another, such a port is more likely a mask on the data.
                 if self._state_feeds_state:
@@ -223,12 +225,12 @@ class ResetFinder:
         worklist = list(self._registers)
         reached: set[int] = set()
         for net in worklist:
-            new_readers = set(self._forcing.readers[net]) - reached
+            new_readers = set(self._propagator.readers[net]) - reached
             worklist += new_readers
             reached |= new_readers
-        return not reached.isdisjoint(self._forcing.flip_flops)
+        return not reached.isdisjoint(self._propagator.flip_flops)
 
-    def _inferred(self, *, need_names: bool) -> Iterator[Finding]:
+    def _inferred(self, *, need_names: bool) -> Iterator[ResetFinding]:
         """Yield the ports that are asynchronous or named as resets, with their levels.
 
         If that gives no reset, fall back on the port that forces every register, provided that
@@ -250,7 +252,7 @@ class ResetFinder:
         elif len(candidates) == 1:
             yield candidates[0]
 
-    def _left_as_data(self, port: str) -> Finding | None:
+    def _left_as_data(self, port: str) -> ResetFinding | None:
         """Return a finding for a port that is not taken for a reset, if it looks like one."""
         name, width = read_name(port), len(self._inputs[port])
         may_clear = name.may_clear or name.mentions_reset
@@ -268,11 +270,11 @@ class ResetFinder:
             reason = f"it clears {_count_text(cleared[level])} while {_LEVEL_NAMES[level]}"
         else:
             return None
-        return Finding(port=port, level=None, reason=reason, width=width)
+        return ResetFinding(port=port, level=None, reason=reason, width=width)
 
     def findings(
         self, named: Mapping[str, int | None] | None, *, need_names: bool = False
-    ) -> list[Finding]:
+    ) -> list[ResetFinding]:
         """Return a finding for each reset, and for each other port that looks like one.
 
         Args:
@@ -287,10 +289,10 @@ class ResetFinder:
             results = [
                 self._judge(port, named_by_user=True)
                 if level is None
-                else Finding(port=port, level=level)
+                else ResetFinding(port=port, level=level)
                 for port, level in named.items()
             ]
-        elif self._forcing.flip_flops:
+        elif self._propagator.flip_flops:
             results = list(self._inferred(need_names=need_names))
         else:
             results = []
@@ -304,22 +306,22 @@ class ResetFinder:
         return results
 
 
-def reset_levels(findings: Sequence[Finding]) -> dict[str, int]:
+def reset_levels(findings: Sequence[ResetFinding]) -> dict[str, int]:
     """Return the active level of each port that the findings take for a reset."""
     return {finding.port: finding.level for finding in findings if finding.level is not None}
 
 
-def announce_resets(unit: str, findings: Sequence[Finding]) -> None:
+def announce_resets(unit: str, findings: Sequence[ResetFinding]) -> None:
     """Report on stderr the resets of `unit` that were inferred and are not in doubt."""
     for finding in findings:
         if finding.level is not None and finding.reason and finding.is_sure:
             level = _LEVEL_NAMES[finding.level]
-            say(f"{unit}: {finding.port} is a reset, active {level} ({finding.reason})")
+            print_status(f"{unit}: {finding.port} is a reset, active {level} ({finding.reason})")
 
 
 def with_bench_resets(
     netlist: Netlist, described: Collection[str]
-) -> tuple[Netlist, list[Finding]]:
+) -> tuple[Netlist, list[ResetFinding]]:
     """Find the resets of a `.bench` circuit, and give their ports a reset's role.
 
     Only a port that is named like a reset counts, because the published figures for the ISCAS
@@ -333,7 +335,9 @@ def with_bench_resets(
         The netlist with the roles, and the findings.
     """
     inputs = {port.name: port.nets for port in netlist.inputs if port.name not in described}
-    findings = ResetFinder(Forcing.of(netlist), inputs, {}).findings(None, need_names=True)
+    findings = ResetFinder(ConstantPropagator.of(netlist), inputs, {}).findings(
+        None, need_names=True
+    )
     announce_resets(netlist.unit, findings)
     levels = reset_levels(findings)
     ports = tuple(

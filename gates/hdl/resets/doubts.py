@@ -8,9 +8,9 @@ spells out the options that settle the doubt.
 import shlex
 from collections.abc import Mapping, Sequence
 
-from stuckat.core.errors import OptionError, listed
-from stuckat.core.workers.progress import say
-from stuckat.gates.hdl.resets.detection import ROLE_BY_LEVEL, Finding
+from stuckat.core.errors import OptionError, join_names
+from stuckat.core.workers.progress import print_status
+from stuckat.gates.hdl.resets.detection import ROLE_BY_LEVEL, ResetFinding
 from stuckat.gates.netlist.graph import Netlist
 
 
@@ -38,7 +38,7 @@ def _choices(netlist: Netlist, port: str, *, is_bench: bool) -> list[str]:
     return [_reset_options(levels) for levels in (others | {port: 0}, others | {port: 1}, others)]
 
 
-def _question(netlist: Netlist, doubt: Finding, *, is_bench: bool) -> str:
+def _question(netlist: Netlist, doubt: ResetFinding, *, is_bench: bool) -> str:
     """Write the message that explains a doubt and says how to settle it."""
     if doubt.width > 1:
         return (
@@ -54,7 +54,7 @@ def _question(netlist: Netlist, doubt: Finding, *, is_bench: bool) -> str:
     )
 
 
-def confirm_resets(netlist: Netlist, findings: Sequence[Finding], *, is_bench: bool) -> None:
+def confirm_resets(netlist: Netlist, findings: Sequence[ResetFinding], *, is_bench: bool) -> None:
     """Stop at a reset that is in doubt, and report the reset-like ports that get random bits.
 
     Args:
@@ -75,7 +75,7 @@ def confirm_resets(netlist: Netlist, findings: Sequence[Finding], *, is_bench: b
         message = f"{netlist.unit}: {_question(netlist, doubts[0], is_bench=is_bench)}"
         if len(doubts) > 1:
             message += (
-                f". The same doubt holds for {listed([finding.port for finding in doubts[1:]])}"
+                f". The same doubt holds for {join_names([finding.port for finding in doubts[1:]])}"
             )
         raise OptionError(message)
     for finding in findings:
@@ -85,6 +85,6 @@ def confirm_resets(netlist: Netlist, findings: Sequence[Finding], *, is_bench: b
         if netlist.flip_flops and finding.width == 1:
             low, high, _ = _choices(netlist, finding.port, is_bench=is_bench)
             advice = f"if it is a reset, give `{low}` or `{high}`"
-        say(
+        print_status(
             f"{netlist.unit}: {finding.port} is driven at random, though {finding.reason}; {advice}"
         )

@@ -15,7 +15,7 @@ from stuckat.core.errors import NetlistError
 from stuckat.core.files.atomic import digest
 from stuckat.gates.hdl.source.files import IDENTIFIER, STRING, Sources, read_source
 from stuckat.gates.hdl.source.text import without_comments
-from stuckat.gates.netlist.ordering import walk_back
+from stuckat.gates.netlist.ordering import topological_order
 
 DEFINES = "defines.sv"  # the staged file that holds the macros from -D options
 STAGED_NAME = r"src\d+_\.\w+"
@@ -147,7 +147,7 @@ class _Copier:
 
     def with_includes(self, names: Sequence[str]) -> list[str]:
         """Return the staged files `names`, and all that they include, directly or not."""
-        return walk_back(
+        return topological_order(
             names, lambda name: self._includes.get(name, ()), lambda _: False, allow_loops=True
         )
 
@@ -165,7 +165,7 @@ def _packages_first(files: Sequence[str], copier: _Copier) -> list[str]:
         used = re.findall(rf"\b({IDENTIFIER})\s*::", texts[file]) if file_of else []
         return [file_of[package] for package in used if package in file_of]
 
-    return walk_back(files, needs, lambda _: False, allow_loops=True)
+    return topological_order(files, needs, lambda _: False, allow_loops=True)
 
 
 def stage(sources: Sources) -> Staged:

@@ -337,7 +337,7 @@ def export(
       stuckat db export --unit fma_bf16 --out fma_bf16.parquet
       stuckat db export --db my_db --replay-only --out shared_db
     """
-    from stuckat.core.files.outputs import Output
+    from stuckat.core.files.outputs import OutputFile
     from stuckat.signatures_db.analysis.queries import of_units, select
     from stuckat.signatures_db.database import open_all
     from stuckat.signatures_db.export.sharing import export_for_replay
@@ -367,7 +367,7 @@ def export(
     if out and out.suffix == ".arrow":
         raise OptionError(f"{out} is named like a database's own file; choose another name")
     if out:
-        output = Output(out, EXPORTED_TABLE, named_by_user=True)
+        output = OutputFile(out, EXPORTED_TABLE, named_by_user=True)
         output.check()
     if file_format not in _FILE_FORMATS:
         raise OptionError(f"{out} does not end in .csv, .json or .parquet; say which with --to")

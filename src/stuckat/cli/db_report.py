@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from stuckat.cli import options
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 
 
 @click.command()
@@ -53,7 +53,7 @@ def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> Non
     known = [revision.record.info["unit"] for revision in current]
     for name in unit:
         if name not in known:
-            raise unknown_name("unit", name, known)
+            raise unknown_name_error("unit", name, known)
     chosen = [revision for revision in current if revision.record.info["unit"] in (unit or known)]
     write_report(chosen, output)
     click.echo(f"wrote {out}", err=True)

@@ -16,7 +16,7 @@ from stuckat.core.errors import OptionError
 
 if TYPE_CHECKING:
     from stuckat.extractor.user_design.loading import UserDesign
-    from stuckat.gates.hdl.built_in_units import Design
+    from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 _VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh", ".vg", ".gv")
 # A file with one of these suffixes is no design, but the value of an option.
@@ -99,11 +99,11 @@ _PORT_OPTIONS = [
 design_options = combine(*_VERILOG_OPTIONS, *_PORT_OPTIONS)
 
 
-def _classify(names: Sequence[str]) -> tuple[list["Design"], list[Path], list[Path]]:
+def _classify(names: Sequence[str]) -> tuple[list["BuiltInDesign"], list[Path], list[Path]]:
     """Split the DESIGN arguments into built-in units, `.bench` files and Verilog files."""
     from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
 
-    units: list[Design] = []
+    units: list[BuiltInDesign] = []
     bench_files: list[Path] = []
     verilog_files: list[Path] = []
     for name in dict.fromkeys(names):
@@ -127,7 +127,7 @@ def _classify(names: Sequence[str]) -> tuple[list["Design"], list[Path], list[Pa
 
 def load_designs(
     names: Sequence[str], options: dict[str, Any]
-) -> tuple[list["Design"], list["UserDesign"]]:
+) -> tuple[list["BuiltInDesign"], list["UserDesign"]]:
     """Load the designs that a command line names.
 
     All Verilog files together are one design, and each `.bench` file is another.

@@ -13,12 +13,12 @@ from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import OptionError
 from stuckat.core.extras import require_extra
-from stuckat.core.files.outputs import Kind, Output
+from stuckat.core.files.outputs import FileKind, OutputFile
 from stuckat.core.reports.plots import PICTURE_FORMATS, save_picture, was_drawn_by
 
 _LOG_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _COMMAND = "stuckat detect"
-_PLOT = Kind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _COMMAND))
+_PLOT = FileKind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _COMMAND))
 
 
 def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
@@ -129,7 +129,7 @@ def detect(
       stuckat detect run/log.csv --out alarms.png
       stuckat detect log.jsonl --column grad_norm --detector bandit --clean healthy_runs/
     """
-    from stuckat.core.workers.progress import say
+    from stuckat.core.workers.progress import print_status
     from stuckat.detect.logs.scan import scan_log
     from stuckat.detect.logs.series import LogOptions, read_log
     from stuckat.detect.statistics.detector import Detector
@@ -141,7 +141,7 @@ def detect(
         if out.suffix[1:].lower() not in PICTURE_FORMATS:
             raise OptionError(f"--out must end in .png, .svg or .pdf, which {out.name} does not")
         require_extra("study", "matplotlib")
-        Output(out, _PLOT, named_by_user=True).check()
+        OutputFile(out, _PLOT, named_by_user=True).check()
     nan_is_gap = None if nan is None else nan == "gap"
     log_options = LogOptions(
         columns=columns, step_column=step_column, decimal_mark=decimal, nan_is_gap=nan_is_gap
@@ -151,9 +151,9 @@ def detect(
     clean_series = {path: read_log(path, same_columns) for path in _clean_logs(clean, log)}
     scans = scan_log(watched, detectors, clean_series, false_alarm)
     if watched[0].step_column:
-        say(f"steps are numbered by the column {watched[0].step_column!r}")
+        print_status(f"steps are numbered by the column {watched[0].step_column!r}")
     else:
-        say("the log has no column of steps, so its rows are numbered from 0")
+        print_status("the log has no column of steps, so its rows are numbered from 0")
     rows = [scan.row() for scan in scans]
     if as_json:
         print_json(rows)
@@ -162,8 +162,8 @@ def detect(
     if out:
         from stuckat.detect.logs.plot import alarms_figure
 
-        with Output(out, _PLOT, named_by_user=True).draft() as draft:
+        with OutputFile(out, _PLOT, named_by_user=True).draft() as draft:
             save_picture(alarms_figure(scans), draft, out.suffix[1:].lower(), _COMMAND)
-        say(f"wrote {out}")
+        print_status(f"wrote {out}")
     if any(row["alarms"] for row in rows):
         click.get_current_context().exit(1)

@@ -211,7 +211,7 @@ def explore(
       stuckat dse explore --budget 20 --out search.jsonl
       stuckat dse explore --protection --at-most area=110% --at-most sdc=25% --out safe.jsonl
     """
-    from stuckat.core.workers.progress import say
+    from stuckat.core.workers.progress import print_status
     from stuckat.dse.design.space import A100, describe_changes, parse_design
     from stuckat.dse.llm.replies import ANSWERED
     from stuckat.dse.search import exploration
@@ -233,8 +233,8 @@ def explore(
     )
     better_count = sum(goal.is_better(step.result) for step in trajectory.steps)
     if llm:
-        say(llm.summary())
-    say(f"{better_count:,} of {len(trajectory.steps):,} designs beat the A100")
+        print_status(llm.summary())
+    print_status(f"{better_count:,} of {len(trajectory.steps):,} designs beat the A100")
     if as_json:
         print_json([{"evaluation": step.number, **step.result.as_data()} for step in best])
     elif best:
@@ -246,7 +246,7 @@ def explore(
             ]
         )
     else:
-        say("No evaluated design meets the limits.")
+        print_status("No evaluated design meets the limits.")
     llm_outcomes = [step.move.llm for step in trajectory.steps if step.move.llm]
     if llm_outcomes and ANSWERED not in llm_outcomes:
         raise CheckFailedError(

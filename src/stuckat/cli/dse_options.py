@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from stuckat.cli import options
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.extras import require_extra
 
 Command = Callable[..., None]
@@ -131,7 +131,7 @@ def with_model(command: Command) -> Command:
         from stuckat.dse.gpu.workload import WORKLOADS
 
         if workload.lower() not in WORKLOADS:
-            raise unknown_name("workload", workload, WORKLOADS)
+            raise unknown_name_error("workload", workload, WORKLOADS)
         dimensions = {name: arguments.pop(name) for name in _WORKLOAD_HELP}
         overrides = {name: value for name, value in dimensions.items() if value is not None}
         if "width" in overrides:
@@ -155,7 +155,7 @@ def with_evaluator(command: Command) -> Command:
         units: tuple[str, ...],
         **arguments: Any,
     ) -> None:
-        from stuckat.core.workers.progress import say
+        from stuckat.core.workers.progress import print_status
         from stuckat.dse.design.evaluator import Evaluator
         from stuckat.dse.design.space import parse_pairs
         from stuckat.dse.reliability.evidence import read_evidence
@@ -175,7 +175,7 @@ def with_evaluator(command: Command) -> Command:
             )
         if databases or units:
             ratio = reliability.a100_risk_over(Reliability(open_all(()), evidence))
-            say(
+            print_status(
                 f"sdc is now relative to an A100 made of these units, whose risk is {ratio:.3g} "
                 "times that of an A100 made of the default units. The choice of units does not "
                 "change the times or the area."

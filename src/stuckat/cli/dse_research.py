@@ -56,7 +56,7 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
     Example:
       stuckat dse front --at-most area=80%
     """
-    from stuckat.core.workers.progress import say
+    from stuckat.core.workers.progress import print_status
     from stuckat.dse.design.space import A100, SIZES
     from stuckat.dse.research.front import all_designs
     from stuckat.dse.search.goal import Goal
@@ -67,7 +67,9 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
         {name: result.design[name] for name in SIZES} | result.values
         for result in designs.front(goal)
     ]
-    say(f"{designs.count(goal):,} designs reach the goal, and {len(rows):,} are on the front")
+    print_status(
+        f"{designs.count(goal):,} designs reach the goal, and {len(rows):,} are on the front"
+    )
     _print_rows(sorted(rows, key=lambda row: row["ttft_s"]), as_json, area_mm2="{:.1f}".format)
 
 
@@ -202,12 +204,12 @@ def questions(out: Path, seed: int, model: "Model") -> None:
     Example:
       stuckat dse questions --out questions.jsonl
     """
-    from stuckat.core.files.outputs import Kind, Output, has_json_lines
+    from stuckat.core.files.outputs import FileKind, OutputFile, has_json_lines
     from stuckat.dse.research.questions import Question, write_questions
 
     keys = ["version", *(field.name for field in dataclasses.fields(Question))]
-    kind = Kind("a file from `stuckat dse questions`", lambda path: has_json_lines(path, keys))
-    output = Output(out, kind, named_by_user=True)
+    kind = FileKind("a file from `stuckat dse questions`", lambda path: has_json_lines(path, keys))
+    output = OutputFile(out, kind, named_by_user=True)
     output.check()
     with output.draft() as draft:
         write_questions(model, seed, draft)
@@ -232,7 +234,7 @@ def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
       stuckat dse score questions.jsonl --llm http://127.0.0.1:8000/v1 --llm-model NAME
     """
     require_extra("dse", "scipy")
-    from stuckat.core.workers.progress import say
+    from stuckat.core.workers.progress import print_status
     from stuckat.dse.research import questions as benchmark
 
     if llm is None:
@@ -241,7 +243,7 @@ def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
     rows = benchmark.score(llm, all_questions)
     if not rows:
         raise ToolError(f"no question got a finished reply; {llm.summary()}")
-    say(llm.summary())
+    print_status(llm.summary())
     _print_rows(rows, as_json, **dict.fromkeys(("accuracy", "low", "high"), percent))
     missing = len(all_questions) - sum(row["questions"] for row in rows)
     if missing:

@@ -15,7 +15,7 @@ import click
 from stuckat.cli import options
 from stuckat.cli.designs import design_options, load_designs
 from stuckat.cli.output import print_json
-from stuckat.core.errors import OptionError, listed
+from stuckat.core.errors import OptionError, join_names
 
 if TYPE_CHECKING:
     from stuckat.extractor.extract import EngineName
@@ -27,7 +27,7 @@ DEFAULT_SAMPLE = 2000
 def _describe_changes(changes: "Changes") -> str:
     """Say what became of a database's units, as in "added A; kept B, C"."""
     groups = dataclasses.asdict(changes)
-    return "; ".join(f"{verb} {listed(names)}" for verb, names in groups.items() if names)
+    return "; ".join(f"{verb} {join_names(names)}" for verb, names in groups.items() if names)
 
 
 @click.command()
@@ -112,7 +112,7 @@ def extract(
     """
     from stuckat.cli.report import design_report, print_report
     from stuckat.core.workers.cluster import open_workers
-    from stuckat.core.workers.progress import say
+    from stuckat.core.workers.progress import print_status
     from stuckat.extractor import extract as extractor
     from stuckat.extractor.revisions import revision_of
     from stuckat.extractor.stimulus.selection import make_stimulus
@@ -162,20 +162,24 @@ def extract(
         for report in reports:
             print_report(report)
     total = sum(len(record.signatures) for record in records)
-    say(f"wrote {total:,} {'unconfirmed' if no_confirm else 'confirmed'} signatures to {out}")
+    print_status(
+        f"wrote {total:,} {'unconfirmed' if no_confirm else 'confirmed'} signatures to {out}"
+    )
     for record in records:
         if (record.info["rtl_check"] or "").startswith("not compared"):
-            say(
+            print_status(
                 f"The signatures of {record.name} are confirmed on its netlist, but that netlist "
                 "was not compared with the RTL."
             )
     if changes.replaced or changes.kept or changes.removed:
-        say(f"In {out}: {_describe_changes(changes)}.")
+        print_status(f"In {out}: {_describe_changes(changes)}.")
     if user_designs:
         db_option = f"--db {shlex.quote(str(out))}"
-        say(f"To rank all the blocks, run `stuckat db blocks {db_option}`.")
-        say(f"To list the undetected faults, run `stuckat db list --undetected {db_option}`.")
-        say(
+        print_status(f"To rank all the blocks, run `stuckat db blocks {db_option}`.")
+        print_status(
+            f"To list the undetected faults, run `stuckat db list --undetected {db_option}`."
+        )
+        print_status(
             "The database holds your netlist and your stimulus. To share its signatures without "
             f"them, run `stuckat db export --replay-only {db_option} --out DIR`."
         )

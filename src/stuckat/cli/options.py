@@ -12,8 +12,8 @@ from typing import Any
 
 import click
 
-from stuckat.core.files.outputs import forcing
-from stuckat.core.workers.parallel import cores
+from stuckat.core.files.outputs import overwrite_policy
+from stuckat.core.workers.parallel import available_cores
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 databases = click.option(
@@ -36,7 +36,7 @@ engine = click.option(
 jobs = click.option(
     "--jobs",
     type=click.IntRange(1, 1024),
-    default=cores,
+    default=available_cores,
     show_default="all cores",
     metavar="N",
     help="Use this many cores. The results do not depend on the number.",
@@ -85,13 +85,14 @@ def _input_files(arguments: Mapping[str, Any]) -> Iterator[Path]:
 def force(command: Callable[..., None]) -> Callable[..., None]:
     """Add the `--force` option, which every command that writes a file must have.
 
-    The command does not receive the flag. It runs inside `forcing`, which passes the flag to the
-    code that writes outputs, and keeps that code from replacing the command's own input files.
+    The command does not receive the flag. It runs inside `overwrite_policy`, which passes the flag
+    to the code that writes outputs, and keeps that code from replacing the command's own input
+    files.
     """
 
     @functools.wraps(command)
     def wrapped(force: bool, **arguments: Any) -> None:
-        with forcing(force, list(_input_files(arguments))):
+        with overwrite_policy(force, list(_input_files(arguments))):
             command(**arguments)
 
     text = "Replace an existing output even if this kind of command did not write it."

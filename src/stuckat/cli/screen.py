@@ -13,8 +13,8 @@ import click
 
 from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
-from stuckat.core.chip import Chip, tiles_in
-from stuckat.core.errors import CheckFailedError, OptionError, unknown_name
+from stuckat.core.chip import Chip, count_tiles
+from stuckat.core.errors import CheckFailedError, OptionError, unknown_name_error
 
 if TYPE_CHECKING:
     from stuckat.injector.site import FaultSite
@@ -38,7 +38,7 @@ def _records_to_screen(
         known[faulty.info["unit"]] = faulty
     for unit in units:
         if unit not in known:
-            raise unknown_name("unit", unit, known)
+            raise unknown_name_error("unit", unit, known)
     if units:
         return [known[unit] for unit in dict.fromkeys(units)]
     if fault:
@@ -58,7 +58,7 @@ def _simulated_site(
     checked = {key: CONDITION_CHECKS[key](key, value) for key, value in settings.items() if value}
     site = site_of(Conditions(fault=fault, **checked), db)
     core, row, column = site.place or (0, 0, 0)
-    tiles = math.prod(tiles_in(site.chip or Chip(), (1, size, size)))
+    tiles = math.prod(count_tiles(site.chip or Chip(), (1, size, size)))
     if max(row, column) >= size or core >= tiles:
         raise OptionError(
             f"a matmul of size {size} does not reach that place; give a larger --size"

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Self
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 
 Place = tuple[int, int, int]  # a unit's position on a chip: (core, row, column), each from 0
 
@@ -70,16 +70,16 @@ class Chip:
         return cls(cores=132 * 4, rows=8, cols=4)
 
 
-def chip_from(name: str) -> Chip:
+def parse_chip(name: str) -> Chip:
     """Parse a chip's name: "a100", "h100", or CORESxROWSxCOLS such as "1x16x16"."""
     if name in ("a100", "h100"):
         return Chip.a100() if name == "a100" else Chip.h100()
     if not (sizes := re.fullmatch(r"(\d{1,9})x(\d{1,9})x(\d{1,9})", name)):
-        raise unknown_name("chip", name, ("a100", "h100", "CORESxROWSxCOLS, such as 1x16x16"))
+        raise unknown_name_error("chip", name, ("a100", "h100", "CORESxROWSxCOLS, such as 1x16x16"))
     return Chip(*map(int, sizes.groups()))
 
 
-def tiles_in(chip: Chip, shape: tuple[int, ...]) -> tuple[int, int, int]:
+def count_tiles(chip: Chip, shape: tuple[int, ...]) -> tuple[int, int, int]:
     """Count the tiles that a chip cuts an output of shape (batch, m, n) into, along each axis."""
     return shape[0], -(-shape[1] // chip.rows), -(-shape[2] // chip.cols)
 

@@ -15,4 +15,4 @@ DTYPES = {
 }
 FORMAT_OF = {dtype: name for name, dtype in DTYPES.items()}
 # The integer dtype of each size in bytes, for viewing a float's bit pattern.
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INT_DTYPE_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

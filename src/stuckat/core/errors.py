@@ -56,13 +56,13 @@ class WriteError(OSError):
     """The file or folder in `filename` cannot be written. The command line exits with 2."""
 
 
-def listed(names: Sequence[str], most: int = 40) -> str:
+def join_names(names: Sequence[str], most: int = 40) -> str:
     """Join names with commas for a message. Those beyond the first `most` are only counted."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError:
+def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> UnknownNameError:
     """Build the error for a mistyped name. It lists all choices if they are few, else the nearest.
 
     Args:

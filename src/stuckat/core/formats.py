@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.errors import unknown_name
+from stuckat.core.errors import unknown_name_error
 
 # FP8 operands are scaled to this RMS in a unit whose sums must fit in eight bits too.
 FP8_SUM_RMS = 0.5
@@ -129,7 +129,7 @@ FORMATS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Integer:
+class IntegerFormat:
     """An integer format: two's complement, or unsigned.
 
     Attributes:
@@ -157,10 +157,12 @@ class Integer:
         return (words >> unused_bits).astype(np.longdouble)
 
 
-def number_format(name: str) -> Format | Integer:
+def number_format(name: str) -> Format | IntegerFormat:
     """Look up a floating-point format, or `intN` or `uintN` for N up to 64."""
     if (match := re.fullmatch(r"(u?)int([1-9][0-9]?)", name)) and int(match[2]) <= 64:
-        return Integer(name, int(match[2]), signed=not match[1])
+        return IntegerFormat(name, int(match[2]), signed=not match[1])
     if name not in FORMATS:
-        raise unknown_name("number format", name, [*FORMATS, "int1 to int64", "uint1 to uint64"])
+        raise unknown_name_error(
+            "number format", name, [*FORMATS, "int1 to int64", "uint1 to uint64"]
+        )
     return FORMATS[name]

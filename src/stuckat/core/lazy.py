@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Mapping
 
 
-def imported(package: str, module_of: Mapping[str, str], name: str) -> object:
+def import_public_name(package: str, module_of: Mapping[str, str], name: str) -> object:
     """Import the module that defines a public name, and give the object of that name.
 
     Args:

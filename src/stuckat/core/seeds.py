@@ -52,7 +52,7 @@ def random_words(seed: int, purpose: str, count: int, start: int = 0) -> NDArray
     return words
 
 
-def few_uniform(seed: int, purpose: str, count: int, start: int = 0) -> list[float]:
+def uniform_list(seed: int, purpose: str, count: int, start: int = 0) -> list[float]:
     """Give the numbers of `uniform` as a list. For a few numbers, this is quicker than NumPy."""
     key, positions = _key(seed, purpose), range(start + 1, start + count + 1)
     return [

@@ -26,7 +26,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, GetCoreSchemaHandler, TypeAdapter, ValidationError
 from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, core_schema
 
-from stuckat.core.errors import OptionError, StuckatError, unknown_name
+from stuckat.core.errors import OptionError, StuckatError, unknown_name_error
 
 _CONFIG = ConfigDict(extra="forbid", arbitrary_types_allowed=True)
 _UNKNOWN_KEY_ERRORS = ("unexpected_keyword_argument", "extra_forbidden")
@@ -258,9 +258,9 @@ def _plain_error(details: ErrorDetails, kind: Any) -> StuckatError:
     if isinstance(context.get("error"), StuckatError):
         return typing.cast(StuckatError, context["error"])
     if problem in _UNKNOWN_KEY_ERRORS:
-        return unknown_name("key", str(location[-1]), _keys_at(kind, location[1:-1]))
+        return unknown_name_error("key", str(location[-1]), _keys_at(kind, location[1:-1]))
     if problem == "unknown_choice":
-        return unknown_name(context["noun"] or name, str(value), context["choices"])
+        return unknown_name_error(context["noun"] or name, str(value), context["choices"])
     if problem == "missing":
         return OptionError(f"{name} is missing")
     if problem == "plain":

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from stuckat.core.trace import FORWARD, GRAD_INPUTS
-from stuckat.intercept.matmuls import Indices, Matmul, Output, UnreachableError, operands_of
+from stuckat.intercept.matmuls import Indices, Matmul, MatmulOutput, UnreachableError, operands_of
 from stuckat.intercept.operations import base_name
 from stuckat.intercept.torch_internals import Operation, argument_names, softmax_of_masked_rows
 
@@ -188,7 +188,7 @@ class Attention:
             a: Tensor, b: Tensor, phase: str, dtype: torch.dtype = narrow
         ) -> tuple[Tensor, Indices]:
             result, changes = torch.bmm(a.to(dtype), b.to(dtype)), [np.zeros((3, 0), np.int64)]
-            handle(Matmul(*operands_of(a, b), Output(tensor=result, changes=changes)), phase)
+            handle(Matmul(*operands_of(a, b), MatmulOutput(tensor=result, changes=changes)), phase)
             return result, np.hstack(changes)
 
         saved = None

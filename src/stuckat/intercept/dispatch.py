@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from stuckat.core.trace import FORWARD, OPTIMIZER
 from stuckat.intercept.attention import Attention, attention_phase, is_fused_attention
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label, Labeller, Position
 from stuckat.intercept.matmuls import Matmul, UnreachableError
 from stuckat.intercept.operations import (
@@ -169,7 +169,7 @@ def _handlers_in_order(sightings: Sequence[_Sighting]) -> list[tuple[Handler, in
         (handler, number)
         for number, sighting in enumerate(sightings)
         for handler in sighting.attachment.readers
-        if not sighting.label.is_check or handler.stage < Stage.OBSERVE
+        if not sighting.label.is_check or handler.stage < HandlerOrder.OBSERVE
     ]
     return sorted(pairs, key=lambda pair: pair[0].stage) if len(sightings) > 1 else pairs
 
@@ -251,7 +251,7 @@ def _handle_attention(
         for handler, sighting in interested:
             # Our backward pass may compute the forward scores again. A fault must act on them
             # again, but observers must not count them as new work of the model.
-            if phase == kernel_phase or handler.stage < Stage.OBSERVE:
+            if phase == kernel_phase or handler.stage < HandlerOrder.OBSERVE:
                 handler.on_matmuls(base_name(operation), [matmul], sighting.with_phase(phase))
 
     try:

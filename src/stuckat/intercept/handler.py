@@ -15,7 +15,7 @@ from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import Matmul, UnreachableError
 
 
-class Stage(enum.IntEnum):
+class HandlerOrder(enum.IntEnum):
     """The order in which handlers get each matmul, so that a detector sees what a fault did."""
 
     COUNT = enum.auto()  # counts steps
@@ -34,7 +34,7 @@ class Handler:
             it called.
     """
 
-    stage: ClassVar[Stage]
+    stage: ClassVar[HandlerOrder]
     reads_matmuls: ClassVar[bool] = False
 
     @property

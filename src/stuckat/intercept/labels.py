@@ -25,7 +25,7 @@ from stuckat.intercept.gradients import (
     custom_gradient,
 )
 from stuckat.intercept.graph_labels import Announcement
-from stuckat.intercept.layers import plain_name
+from stuckat.intercept.layers import name_without_wrappers
 from stuckat.intercept.matmuls import Matmul, UnreachableError
 from stuckat.intercept.torch_internals import (
     Node,
@@ -212,7 +212,9 @@ class Labeller:
     def read_modules(self, model: nn.Module) -> None:
         """Note the model's modules and parameters as they are now."""
         self.modules = {id(module): module for module in model.modules()}
-        self.names = {id(module): plain_name(name) for name, module in model.named_modules()}
+        self.names = {
+            id(module): name_without_wrappers(name) for name, module in model.named_modules()
+        }
         self.parameters = ParameterMemory(model.parameters())
         self._parameter_ids = {id(weight): weight for weight in model.parameters()}
         self._finder = LayerFinder(self.modules)

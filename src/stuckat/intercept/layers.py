@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from stuckat.core.errors import OptionError, unknown_name
+from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.intercept.torch_internals import (
     BATCH_OR_INSTANCE_NORM,
     CONVOLUTION,
@@ -147,7 +147,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
             return model
 
 
-def plain_name(name: str) -> str:
+def name_without_wrappers(name: str) -> str:
     """Take the wrappers of compiling, checkpointing and sharding out of a module's name."""
     return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULE_NAMES)
 
@@ -306,7 +306,7 @@ def find_layers(
     chosen = set[str]()
     for pattern in patterns:
         # The user may have copied a name from a wrapped model, such as DistributedDataParallel's.
-        bare = plain_name(pattern).removeprefix("module.")
+        bare = name_without_wrappers(pattern).removeprefix("module.")
         globs = {pattern, bare}
         if among != "leaves":
             globs |= {f"{pattern}.*", f"{bare}.*"}
@@ -320,6 +320,6 @@ def find_layers(
                     f"the model has no layer of the kind {pattern!r}; use names or globs"
                 )
         if not matched:
-            raise unknown_name("layer", pattern, [*candidates, *KINDS])
+            raise unknown_name_error("layer", pattern, [*candidates, *KINDS])
         chosen |= matched
     return [layer for name, layer in candidates.items() if name in chosen]

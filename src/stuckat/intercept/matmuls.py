@@ -75,7 +75,7 @@ def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Output:
+class MatmulOutput:
     """The tensor that holds a matmul's product, as `product * alpha * scales + bias * beta`.
 
     Attributes:
@@ -115,7 +115,7 @@ class Matmul:
 
     a: Operand
     b: Operand
-    out: Output
+    out: MatmulOutput
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

@@ -19,8 +19,8 @@ from stuckat.intercept.matmuls import (
     Convolution,
     IntegerMatmulError,
     Matmul,
+    MatmulOutput,
     Operand,
-    Output,
     UnreachableError,
     operands_of,
 )
@@ -142,7 +142,7 @@ def matmuls_of(operation: Operation, arguments: Arguments, result: Any) -> Matmu
 
 
 def _read_plain(_: Operation, a: Tensor, b: Tensor, __: Arguments, result: Tensor) -> Matmuls:
-    return [[Matmul(*operands_of(a, b), Output(tensor=result))]]
+    return [[Matmul(*operands_of(a, b), MatmulOutput(tensor=result))]]
 
 
 def _read_with_bias(
@@ -159,7 +159,7 @@ def _read_with_bias(
         operands = (Operand(source=a, view=rows), Operand(source=b, view=columns))
     else:
         operands = operands_of(a, b)
-    out = Output(
+    out = MatmulOutput(
         tensor=result,
         alpha=arguments.get("alpha", 1),
         bias=arguments["self"] if beta else None,
@@ -189,9 +189,9 @@ def _read_scaled(
     )
     if is_per_tensor_or_per_row and result.dtype.itemsize > 1:
         scales = [scales[0].reshape(-1, 1), scales[1].reshape(1, -1)]
-        out = Output(tensor=result, scales=scales, bias=arguments.get("bias"))
+        out = MatmulOutput(tensor=result, scales=scales, bias=arguments.get("bias"))
     else:
-        out = Output(tensor=result, why_no_formula="scales for blocks, or an FP8 result")
+        out = MatmulOutput(tensor=result, why_no_formula="scales for blocks, or an FP8 result")
     return [[Matmul(*operands_of(a, b), out)]]
 
 
@@ -215,7 +215,7 @@ def _read_grouped(
     scaled = "scale_a" in arguments or arguments.get("bias") is not None
     why = "scales or a bias for each group" if scaled else None
     matmuls = [
-        Matmul(*operands_of(rows, columns), Output(tensor=part, why_no_formula=why))
+        Matmul(*operands_of(rows, columns), MatmulOutput(tensor=part, why_no_formula=why))
         for rows, columns, part in parts
         if rows.numel() and columns.numel()
     ]
@@ -233,7 +233,7 @@ def _read_packed_weight(
         weight = operation(
             identity, b, *(arguments[name] for name in _cached_argument_names(operation)[2:])
         )
-    return [[Matmul(*operands_of(a, weight), Output(tensor=result))]]
+    return [[Matmul(*operands_of(a, weight), MatmulOutput(tensor=result))]]
 
 
 def _geometry(arguments: Arguments) -> Convolution:
@@ -245,7 +245,7 @@ def _read_convolution(
     _: Operation, inputs: Tensor, __: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
     convolution, bias = _geometry(arguments), arguments["bias"]
-    out = Output(
+    out = MatmulOutput(
         tensor=result,
         matrices=functools.partial(convolution.output, inputs=inputs),
         bias=None if bias is None else bias.view(-1, *[1] * (inputs.dim() - 2)),
@@ -260,8 +260,8 @@ def _read_convolution_backward(
     convolution = _geometry(arguments)
     overlapping = not convolution.is_transposed
     outputs = (
-        Output(tensor=results[0], matrices=convolution.input_gradient, folded=overlapping),
-        Output(tensor=results[1], matrices=convolution.kernel_gradient),
+        MatmulOutput(tensor=results[0], matrices=convolution.input_gradient, folded=overlapping),
+        MatmulOutput(tensor=results[1], matrices=convolution.kernel_gradient),
     )
     gradients = zip(
         convolution.gradients(gradient, inputs), outputs, arguments["output_mask"], strict=False

@@ -20,10 +20,14 @@ from torch.optim import Optimizer
 
 from stuckat.core.errors import OptionError
 from stuckat.intercept.attachment import Attachment, attach, checked_model
-from stuckat.intercept.handler import Handler, Stage
+from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
 from stuckat.intercept.layers import unwrapped
-from stuckat.intercept.torch_internals import replaced, running_optimizer_steps, takes_step_hooks
+from stuckat.intercept.torch_internals import (
+    running_optimizer_steps,
+    takes_step_hooks,
+    wrap_attribute,
+)
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -173,7 +177,7 @@ def _step_hooks_installed(counter: "StepCounter", user_optimizers: Optimizers) -
             if (owner, name) not in _patches:
                 wrap = functools.partial(_counted_once, optimizer_of=optimizer_of)
                 patch = _patches[owner, name] = ExitStack()
-                patch.enter_context(replaced(owner, name, wrap))
+                patch.enter_context(wrap_attribute(owner, name, wrap))
         yield
     finally:
         _counters.remove(counter)
@@ -209,7 +213,7 @@ class StepCounter(Handler):
         stepping_thread: The ID of the thread that last entered an optimizer's `step`.
     """
 
-    stage, is_idle = Stage.COUNT, True
+    stage, is_idle = HandlerOrder.COUNT, True
 
     def __init__(self, model: nn.Module, optimizer: Optimizers, first_step: int = 0) -> None:
         self.model, self._user_optimizers = unwrapped(checked_model(model)), optimizer

@@ -34,8 +34,8 @@ BATCH_OR_INSTANCE_NORM = nn.modules.batchnorm._NormBase
 # The attributes under which compiling, checkpointing and sharding keep the module that they wrap.
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
-norm_of_each: Callable[..., Sequence[Tensor]] = torch._foreach_norm  # of each tensor in a list
-divide_each: Callable[..., None] = torch._foreach_div_  # divides each tensor in a list, in place
+foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm  # of each tensor in a list
+foreach_divide: Callable[..., None] = torch._foreach_div_  # divides each tensor in a list, in place
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm  # the FP8 matmul
 # A softmax that gives zeros, and not NaN, for a row that is masked whole.
 softmax_of_masked_rows: Callable[[Tensor, int], Tensor] = torch._safe_softmax
@@ -331,7 +331,7 @@ def forget_compiled_code() -> None:
 
 
 @contextmanager
-def replaced(owner: type | Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def wrap_attribute(owner: type | Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Within the block, set the attribute `name` of a class or module to `wrap(old_value)`."""
     original = vars(owner).get(name)
     setattr(owner, name, wrap(getattr(owner, name)))
@@ -364,7 +364,7 @@ def graphs_compiled_by(compiler: GraphCompiler) -> AbstractContextManager[None]:
 
         return call
 
-    return replaced(OutputGraph, "call_user_compiler", wrap)
+    return wrap_attribute(OutputGraph, "call_user_compiler", wrap)
 
 
 def modules_around(graph_node: Any) -> Iterator[tuple[int, str | None]]:
@@ -524,7 +524,7 @@ def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[
             (scheduler.Scheduler, "codegen_extern_call", around_library_calls),
             (scheduler.Scheduler, "codegen", after_all_kernels),
         ):
-            patches.enter_context(replaced(owner, name, wrap))
+            patches.enter_context(wrap_attribute(owner, name, wrap))
         # The backward graph would otherwise be compiled later, outside this block.
         patches.enter_context(autograd_config.patch(force_non_lazy_backward_lowering=True))
         yield

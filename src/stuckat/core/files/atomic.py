@@ -42,7 +42,7 @@ def _resolve(path: Path, follow_link: bool) -> Path:
 
 
 @contextmanager
-def writing(path: Path, draft: Path | None = None) -> Iterator[None]:
+def reporting_write_errors(path: Path, draft: Path | None = None) -> Iterator[None]:
     """Report an `OSError` in the block as a `WriteError` that names `path`, not its draft.
 
     This applies to an error that names no file, `path`, a folder above it, or `draft`. An error
@@ -86,7 +86,7 @@ def check_folder(path: Path) -> None:
         raise WriteError(errno.ENOTDIR, problem, str(path))
 
 
-def copy_access(old: Path, new: Path) -> None:
+def copy_permissions(old: Path, new: Path) -> None:
     """Give `new` the owner, group, mode and access list of `old`, as far as we are allowed to."""
     status = old.stat()
     mode = stat.S_IMODE(status.st_mode)
@@ -125,7 +125,7 @@ def new_file(path: Path, *, follow_link: bool = True) -> Iterator[Path]:
         check_replaceable(path)
     path = _resolve(path, follow_link)
     draft = _hidden_sibling(path)
-    with writing(path, draft):
+    with reporting_write_errors(path, draft):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.touch(0o600 if _is_plain_file(path) else 0o666, exist_ok=False)
@@ -134,7 +134,7 @@ def new_file(path: Path, *, follow_link: bool = True) -> Iterator[Path]:
             if not path.is_symlink():
                 check_replaceable(path)
             if _is_plain_file(path):
-                copy_access(path, draft)
+                copy_permissions(path, draft)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -152,7 +152,7 @@ def _exchange(first: Path, second: Path) -> bool:
     return hasattr(libc, "renamex_np") and bool(libc.renamex_np(old, new, swap) == 0)
 
 
-def carry_file(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
     """Hard-link `source` as `target`, or copy it if the file system refuses the link.
 
     A link copies no data, and a program that has the file open can go on writing to it.
@@ -162,7 +162,7 @@ def carry_file(source: Path, target: Path) -> None:
     except (OSError, NotImplementedError):
         shutil.copy2(source, target, follow_symlinks=False)
         if not source.is_symlink():
-            copy_access(source, target)
+            copy_permissions(source, target)
 
 
 def _copy_missing_entries(old: Path, new: Path, dropped: Collection[str] = ()) -> None:
@@ -173,7 +173,7 @@ def _copy_missing_entries(old: Path, new: Path, dropped: Collection[str] = ()) -
             continue
         if entry.is_symlink() or not entry.is_dir():
             if not os.path.lexists(target):
-                carry_file(entry, target)
+                link_or_copy(entry, target)
         elif entry.is_mount():  # Removing the old folder would empty it.
             raise WriteError(errno.EBUSY, "it is a mount point, which cannot be moved", str(entry))
         elif target.exists():
@@ -182,7 +182,7 @@ def _copy_missing_entries(old: Path, new: Path, dropped: Collection[str] = ()) -
             target.mkdir(0o700)
             _copy_missing_entries(entry, target)
             shutil.copystat(entry, target)
-            copy_access(entry, target)
+            copy_permissions(entry, target)
 
 
 @contextmanager
@@ -198,7 +198,7 @@ def new_folder(path: Path, dropped: Collection[str] = ()) -> Iterator[Path]:
     path = _resolve(path, follow_link=True)
     draft = _hidden_sibling(path)
     try:
-        with writing(path, draft):
+        with reporting_write_errors(path, draft):
             draft.mkdir(0o700 if path.exists() else 0o777, parents=True)
             yield draft
         for file in filter(_is_plain_file, draft.iterdir()):
@@ -207,7 +207,7 @@ def new_folder(path: Path, dropped: Collection[str] = ()) -> Iterator[Path]:
             draft.rename(path)
             return
         _copy_missing_entries(path, draft, dropped)
-        copy_access(path, draft)
+        copy_permissions(path, draft)
         if _exchange(draft, path):
             old = draft.rename(_hidden_sibling(path))
         else:
@@ -259,7 +259,7 @@ def locked(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
     """
     path = _resolve(path, follow_link=True)
     file = path.with_name(f".{path.name}.stuckat.lock")
-    with writing(path, file):
+    with reporting_write_errors(path, file):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = _acquire_lock(file, on_wait)
     try:

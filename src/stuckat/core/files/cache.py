@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from stuckat.core.errors import ToolError
 from stuckat.core.files.atomic import new_file
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 
 _MANIFEST = ".finished"  # written last, with a fingerprint of each file in the folder
 
@@ -105,7 +105,7 @@ def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
         with FileLock(f"{folder}.lock"):
             if damage := _find_damage(folder):  # Another process may have filled it meanwhile.
                 if (folder / _MANIFEST).exists():
-                    say(f"making {folder} in the cache again, because {damage}")
+                    print_status(f"making {folder} in the cache again, because {damage}")
                 _make_empty(folder)
                 fill(folder)
                 _write_manifest(folder)

@@ -34,7 +34,7 @@ def decimal_marks(cells: Iterable[str]) -> dict[str, str]:
     return examples
 
 
-def number_of(cell: str, decimal_mark: str) -> float:
+def parse_number(cell: str, decimal_mark: str) -> float:
     """Parse a cell whose decimal mark is "." or ",". Raise `ValueError` if it is not a number."""
     plain, grouping = cell.translate(_TO_PLAIN), "," if decimal_mark == "." else "."
     if grouping in plain and not _GROUPED[grouping].fullmatch(plain):

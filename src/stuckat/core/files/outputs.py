@@ -24,7 +24,7 @@ _INPUTS = ContextVar[Sequence[Path]]("inputs", default=())
 
 
 @contextmanager
-def forcing(forced: bool, inputs: Sequence[Path] = ()) -> Iterator[None]:
+def overwrite_policy(forced: bool, inputs: Sequence[Path] = ()) -> Iterator[None]:
     """Set what the command within the block may overwrite.
 
     Args:
@@ -54,7 +54,7 @@ def require_force(problem: str, effect: str = "replace it") -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class FileKind:
     """A kind of file that a command writes, and how to recognise one.
 
     Attributes:
@@ -75,7 +75,7 @@ class Kind:
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class OutputFile:
     """A file that a command is going to write.
 
     Attributes:
@@ -87,7 +87,7 @@ class Output:
     """
 
     path: Path
-    kind: Kind
+    kind: FileKind
     named_by_user: bool = False
 
     def check(self) -> None:
@@ -121,7 +121,7 @@ class Output:
             self._check_content()
 
 
-def head(path: Path) -> bytes:
+def read_head(path: Path) -> bytes:
     """Give enough of a file's start to recognise it by."""
     with path.open("rb") as file:
         return file.read(HEAD_BYTES)
@@ -129,7 +129,7 @@ def head(path: Path) -> bytes:
 
 def csv_header(path: Path) -> list[str]:
     """Give the column names of a CSV file as we write it: in ASCII, and without quotes."""
-    return head(path).partition(b"\n")[0].decode("ascii").split(",")
+    return read_head(path).partition(b"\n")[0].decode("ascii").split(",")
 
 
 def has_json_lines(path: Path, keys: Collection[str]) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stuckat.core.errors import TableError, listed
+from stuckat.core.errors import TableError, join_names
 from stuckat.core.files.text import MAX_LINE_CHARS, text_lines
 
 _HEADER_SEARCH_LINES = 100
@@ -38,7 +38,7 @@ class Header(NamedTuple):
     separator: str
 
 
-def as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Put an apostrophe before a cell that a spreadsheet would otherwise run as a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
@@ -143,7 +143,7 @@ def _candidate_at(
 
 def _respell(cells: list[str], names: Sequence[str]) -> list[str]:
     """Spell each cell as the name that it matches; an exact match beats one of another case."""
-    exact = {as_text(name): name for name in names} | {name: name for name in names}
+    exact = {escape_formula(name): name for name in names} | {name: name for name in names}
     folded = {name.casefold(): name for name in names}
     return [exact.get(cell) or folded.get(cell.casefold(), cell) for cell in cells]
 
@@ -165,8 +165,8 @@ def _find_header(path: Path, wanted: Sequence[str], known: Sequence[str]) -> Hea
                 return candidate._replace(names=names)
             fewest_missing = min(fewest_missing, missing, key=len)
     raise TableError(
-        f"{path} has no column {listed(fewest_missing)}; "
-        f"it needs a header row that names {listed(wanted)}"
+        f"{path} has no column {join_names(fewest_missing)}; "
+        f"it needs a header row that names {join_names(wanted)}"
     )
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from stuckat.core.files.outputs import Kind, Output, head
+from stuckat.core.files.outputs import FileKind, OutputFile, read_head
 from stuckat.core.reports.spelling import percent
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Report:
         return f'<meta name="generator" content="{self.command}">\n'
 
     def _recognises(self, path: Path) -> bool:
-        start = head(path)
+        start = read_head(path)
         if start.startswith((_OPENING + self.tag).encode()):
             return True
         if self.landmark is None:
@@ -56,7 +56,7 @@ class Report:
         untagged = start.startswith(f'{_OPENING}<meta name="viewport"'.encode())
         return untagged and all(text.encode() in start for text in (_UNTAGGED_STYLE, self.landmark))
 
-    def output(self, path: Path, *, named_by_user: bool = False) -> Output:
+    def output(self, path: Path, *, named_by_user: bool = False) -> OutputFile:
         """Describe a file that this report may replace only if it holds a report of the same kind.
 
         Args:
@@ -64,8 +64,8 @@ class Report:
             named_by_user: Whether the user typed the path, in which case a symbolic link is
                 followed.
         """
-        kind = Kind(f"a report from `{self.command}`", self._recognises)
-        return Output(path, kind, named_by_user)
+        kind = FileKind(f"a report from `{self.command}`", self._recognises)
+        return OutputFile(path, kind, named_by_user)
 
 
 def embedded(figure: "Figure") -> str:
@@ -83,7 +83,7 @@ def _packaged_text(package: str, name: str) -> str:
 
 
 def write_page(
-    output: Output,
+    output: OutputFile,
     report: Report,
     filters: Mapping[str, Callable[..., str]],
     contents: Mapping[str, Any],

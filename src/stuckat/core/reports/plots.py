@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.files.outputs import HEAD_BYTES, head
+from stuckat.core.files.outputs import HEAD_BYTES, read_head
 
 FAULTY, HEALTHY = "#c8402b", "#20639b"
 MOST_POINTS = 1000
@@ -41,7 +41,7 @@ def save_picture(figure: "Figure", path: Path, picture_format: str, command: str
 
 def was_drawn_by(command: str, path: Path) -> bool:
     """Tell whether a PNG, SVG or PDF file was saved by `save_picture` with this command."""
-    start, creator = head(path), command.encode()
+    start, creator = read_head(path), command.encode()
     if start.startswith(b"\x89PNG"):
         return b"tEXtCreator\0" + creator in start
     if start.startswith(b"<?xml"):

@@ -29,7 +29,7 @@ from stuckat.core.errors import ToolError
 from stuckat.core.extras import require_extra
 from stuckat.core.files.atomic import digest
 from stuckat.core.files.cache import cache_folder
-from stuckat.core.workers.progress import say
+from stuckat.core.workers.progress import print_status
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -46,13 +46,13 @@ _dask_address: str | None = None  # a Dask worker's address
 
 
 @dataclass(frozen=True, slots=True)
-class Lost:
+class LostTask:
     """Stands for the result of a task that no worker could finish."""
 
     reason: str = "its worker died each time that it ran, perhaps for lack of memory"
 
 
-NO_WORKER = Lost("none of the workers that it may run on is left")
+NO_WORKER = LostTask("none of the workers that it may run on is left")
 # For each task, the names of the workers that it must not run on.
 AvoidedWorkers = Sequence[Collection[str]]
 
@@ -62,7 +62,7 @@ class Workers(Protocol):
 
     def run(
         self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers = ()
-    ) -> Iterator[tuple[int, Result | Lost]]:
+    ) -> Iterator[tuple[int, Result | LostTask]]:
         """Run `work` on every task, and yield each task's index and result as it ends.
 
         Args:
@@ -140,7 +140,7 @@ class _LocalWorkers:
 
     def run(
         self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers = ()
-    ) -> Iterator[tuple[int, Result | Lost]]:
+    ) -> Iterator[tuple[int, Result | LostTask]]:
         waiting = list(range(len(tasks)))
         # For each running task: its worker's number, its index, and which try this is.
         running: dict[Future[Result], tuple[int, int, int]] = {}
@@ -169,7 +169,7 @@ class _LocalWorkers:
                     submit(number, index, tries + 1)
                     continue
                 submit_next(number)
-                yield index, Lost() if died else future.result()
+                yield index, LostTask() if died else future.result()
         for index in waiting:
             yield index, NO_WORKER
 
@@ -221,26 +221,28 @@ class _DaskWorkers:
         threading.Thread(target=self._remind_while_empty, args=(address,), daemon=True).start()
         threads = self._client.nthreads().values()
         if not threads:
-            say(f"The cluster at {address} has no workers yet; waiting for them.")
+            print_status(f"The cluster at {address} has no workers yet; waiting for them.")
         elif max(threads) > 1:
-            say("A worker does one run at a time; start more workers, each with --nthreads 1.")
+            print_status(
+                "A worker does one run at a time; start more workers, each with --nthreads 1."
+            )
 
     def _remind_while_empty(self, address: str) -> None:
         while not self._closed.wait(_REMIND_S):
             with contextlib.suppress(Exception):  # a lost scheduler is reported by `run`
                 if not self._client.nthreads():
-                    say(f"The cluster at {address} has no workers; waiting for them.")
+                    print_status(f"The cluster at {address} has no workers; waiting for them.")
 
     def run(
         self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers = ()
-    ) -> Iterator[tuple[int, Result | Lost]]:
+    ) -> Iterator[tuple[int, Result | LostTask]]:
         """Run all tasks together, and then run each lost one again by itself.
 
         Dask blames every task that a dying worker held, although only one of them may be the cause.
         """
         suspects, avoid = [], avoid or [()] * len(tasks)
         for index, result in self._run_batch(work, tasks, avoid):
-            if isinstance(result, Lost) and result is not NO_WORKER and len(tasks) > 1:
+            if isinstance(result, LostTask) and result is not NO_WORKER and len(tasks) > 1:
                 suspects.append(index)
             else:
                 yield index, result
@@ -256,7 +258,7 @@ class _DaskWorkers:
 
     def _run_batch(
         self, work: Callable[[Task], Result], tasks: Sequence[Task], avoid: AvoidedWorkers
-    ) -> Iterator[tuple[int, Result | Lost]]:
+    ) -> Iterator[tuple[int, Result | LostTask]]:
         import distributed
 
         # We pickle the work and the tasks ourselves, since Dask would take a list or a dataclass
@@ -303,7 +305,7 @@ class _DaskWorkers:
                 try:
                     yield index, future.result()
                 except distributed.KilledWorker:
-                    yield index, Lost()
+                    yield index, LostTask()
                 except CancelledError:
                     raise ToolError(_SCHEDULER_LOST) from None
                 future.release()

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 Advance = Callable[[int], None]  # adds an amount of finished work to a progress bar
 
 
-def cores() -> int:
+def available_cores() -> int:
     """Count the cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -52,7 +52,7 @@ def map_threads(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def ahead(items: Iterator[Item]) -> Iterator[Item]:
+def prefetch(items: Iterator[Item]) -> Iterator[Item]:
     """Yield an iterator's items, computing the next in another thread while the caller uses one."""
     from concurrent.futures import ThreadPoolExecutor
 

@@ -19,7 +19,7 @@ from stuckat.core.workers.parallel import Advance
 _LOG_EVERY_S = 10.0
 
 
-def say(message: str) -> None:
+def print_status(message: str) -> None:
     """Print one line of status on stderr."""
     print(message, file=sys.stderr, flush=True)
 
@@ -64,16 +64,16 @@ def progress(title: str, total: int | None = None) -> Iterator[Advance]:
             if 0 < share < 1:
                 seconds_left = round((last_logged - started) * (1 / share - 1))
                 status += f", about {datetime.timedelta(seconds=seconds_left)} left"
-            say(status)
+            print_status(status)
 
     if on_terminal:
         bar.start()
     elif total is None:
-        say(f"{title} ...")
+        print_status(f"{title} ...")
     try:
         yield advance
     finally:
         running = False
         if on_terminal:
             bar.stop()
-    say(f"{title}: {time.monotonic() - started:.1f} s")
+    print_status(f"{title}: {time.monotonic() - started:.1f} s")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stuckat.core.errors import StudyError
-from stuckat.core.files.outputs import Kind, Output
+from stuckat.core.files.outputs import FileKind, OutputFile
 
 VERSION = 1
 
@@ -107,13 +107,13 @@ def _is_study_table(path: Path) -> bool:
     return metadata[b"kind"] == path.stem.encode() and int(metadata[b"version"]) <= VERSION
 
 
-STUDY_TABLE = Kind("this table of a study", _is_study_table)
+STUDY_TABLE = FileKind("this table of a study", _is_study_table)
 
 
 def write_runs(path: Path, table: pa.Table) -> None:
     """Write any of a study's tables atomically, stamped with the version and the file's stem."""
     stamped = table.replace_schema_metadata({"kind": path.stem, "version": str(VERSION)})
-    with Output(path, STUDY_TABLE).draft() as draft:
+    with OutputFile(path, STUDY_TABLE).draft() as draft:
         pq.write_table(stamped, draft, compression="zstd")
 
 

@@ -19,7 +19,7 @@ _CONTROLLING = {"and": 0, "nand": 0, "or": 1, "nor": 1}
 _INVERTING = ("not", "nand", "nor", "xnor")
 
 
-class Forcing:
+class ConstantPropagator:
     """Propagates known values through a circuit's gates and flip-flops.
 
     The methods leave the nets in `constants` out of the forced nets that they return.
@@ -48,10 +48,10 @@ class Forcing:
             net: int(kinds[net] == "one") for net in self.readers if kinds[net] in ("zero", "one")
         }
         self.constants: NetValues = {}  # The call below reads this, so it must exist already.
-        self.constants = self.held(ties)
+        self.constants = self.forced_nets(ties)
 
     @classmethod
-    def of(cls, netlist: Netlist) -> "Forcing":
+    def of(cls, netlist: Netlist) -> "ConstantPropagator":
         """Prepare to propagate values through all the gates of a netlist."""
         return cls(netlist.kinds, netlist.fanin, range(len(netlist)))
 
@@ -94,7 +94,7 @@ class Forcing:
         self._propagate(known, fixed)
         return known
 
-    def held(self, fixed: NetValues, edges: int | None = None) -> dict[int, int]:
+    def forced_nets(self, fixed: NetValues, edges: int | None = None) -> dict[int, int]:
         """Return the nets that are forced while some nets are held, including the held ones.
 
         Args:
@@ -131,7 +131,7 @@ class Forcing:
                 worklist += self.readers[net]
         return state.keys() & known.keys()
 
-    def looping(self, known: Collection[int]) -> set[int]:
+    def feedback_flip_flops(self, known: Collection[int]) -> set[int]:
         """Return the flip-flops that are on a feedback loop, or on a path between two loops.
 
         Args:
