@@ -5,7 +5,6 @@ CSV, JSON Lines, a JSON list, Hugging Face's `trainer_state.json` and Parquet al
 """
 
 import functools
-import heapq
 import itertools
 import json
 from collections import Counter
@@ -19,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stuckat.core.errors import TableError
-from stuckat.core.files.tables import Header, guess_header, rows_under
+from stuckat.core.files.tables import Header, all_rows_under, guess_header
 from stuckat.core.files.text import read_text, text_lines
 from stuckat.core.workers.progress import print_status
 
@@ -180,27 +179,22 @@ def _open_json_document(path: Path) -> LogFile | None:
     return _open_records(path, lambda: enumerate(records, start=1), "record")
 
 
-def _csv_rows(path: Path, header: Header, names: Sequence[str]) -> Rows:
-    """Yield the rows of a CSV file, including those in which every cell is empty.
-
-    Such a row matters here, because it is how a step looks when all its values are NaN.
-    """
-    lines = itertools.islice(enumerate(text_lines(path, TableError), 1), header.line, None)
-    empty_rows = (
-        (number, [""] * len(names))
-        for number, line in lines
-        if (text := line.strip(" \r\n")) and not text.strip(f'{header.separator}" ')
-    )
-    return heapq.merge(rows_under(path, header, names), empty_rows, key=lambda row: row[0])
-
-
 def _csv_layouts(path: Path, header: Header) -> Iterator[tuple[int, Layout]]:
+    """Yield the layout of each row of a CSV file.
+
+    If the file does not end in a newline, its last row may still be being written. The cells that
+    this row lacks then do not count as empty.
+    """
     names = [name for name, count in Counter(header.names).items() if count == 1]
-    # A last line without a line end may be unfinished, so its missing cells do not count as empty.
-    whole_lines = sum(line.endswith("\n") for line in text_lines(path, TableError))
-    for number, cells in _csv_rows(path, header, names):
+    is_finished = all(line.endswith("\n") for line in text_lines(path, TableError))
+    rows = itertools.chain(all_rows_under(path, header, names), [None])
+    for row, next_row in itertools.pairwise(rows):
+        assert row is not None
+        number, cells = row
         layout = _layout(zip(names, cells, strict=True))
-        yield number, layout if number <= whole_lines else layout._replace(empty=frozenset())
+        if next_row is None and not is_finished:
+            layout = layout._replace(empty=frozenset())
+        yield number, layout
 
 
 def check_rows(path: Path, count: int) -> None:
@@ -244,6 +238,6 @@ def open_log(path: Path) -> LogFile:
             f"{path}: the last line has no line end; if the log is still being written, its last "
             "value may be cut short"
         )
-    rows = functools.partial(_csv_rows, path, header)
+    rows = functools.partial(all_rows_under, path, header)
     layouts = functools.partial(_csv_layouts, path, header)
     return LogFile(path, names, rows, layouts, "line", header.separator)

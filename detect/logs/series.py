@@ -109,7 +109,8 @@ def _step_column(file: LogFile, requested: str | None) -> str | None:
     matches = global_steps or plain_steps or matches
     if len(set(matches)) > 1:
         raise TableError(
-            f"{file.path}: {join_names(matches)} may each count the steps; name one with --step-column"
+            f"{file.path}: {join_names(matches)} may each count the steps; "
+            "name one with --step-column"
         )
     return matches[0] if matches else None
 

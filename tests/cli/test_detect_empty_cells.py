@@ -117,6 +117,19 @@ def test_the_default_detectors_alarm_too_and_such_a_run_is_not_clean(tmp_path):
     assert "is not a clean run" in run("detect", healthy, "--clean", diverged).stderr
 
 
+@pytest.mark.parametrize("note", ['"saved\n"', '"a table:\n,,\nends"'], ids=["quote", "commas"])
+def test_a_line_within_a_quoted_cell_is_not_counted_as_an_empty_row(tmp_path, note):
+    records = [record | {"note": note} for record in DIVERGED]
+    assert first_alarm(tmp_path, csv_of(records, ["loss", "lr", "note"])) == 120
+
+
+def test_a_last_row_of_several_lines_is_unfinished_until_it_has_its_line_end(tmp_path):
+    records = [record | {"note": "ok"} for record in training()]
+    unfinished = csv_of(records, ["step", "lr", "note", "loss"]) + '200,0.1,"two\nlines",'
+    assert first_alarm(tmp_path, unfinished) is None
+    assert first_alarm(tmp_path, unfinished + "\n") == 200
+
+
 SUMMARY = {"step": 200, "train_runtime": 9.5, "train_loss": 2.0}
 HEALTHY_LOGS = {
     "summary": csv_of([*training(), SUMMARY]),
