@@ -261,8 +261,8 @@ def _check_replayed_layers(site: ReplaySite) -> None:
     if integer_layers and not site.config.target:
         warnings.warn(
             f"the fault {site.config.fault} could not reach the quantised layers "
-            f"{join_names(integer_layers, 3)}: they multiply integers, and there is no integer unit "
-            "yet; target='outputs' reaches their floating-point outputs",
+            f"{join_names(integer_layers, 3)}: they multiply integers, and there is no integer "
+            "unit yet; target='outputs' reaches their floating-point outputs",
             stacklevel=4,
         )
 

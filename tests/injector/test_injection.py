@@ -197,7 +197,7 @@ def test_a_gradient_bias_is_added_once_to_every_gradient():
     [
         ({"layer": "fc3"}, "unknown layer 'fc3'"),
         ({"layer": ["0", "norm"]}, "no layer of the kind 'norm'"),
-        ({"layer": 3}, "takes names"),
+        ({"layer": 3}, "layer must be a name or a list of names, not 3"),
         ({"seed": None}, "whole number"),
         ({"mode": "gates"}, "unknown mode 'gates'; choose from replay, exact"),
         ({"rate": 1.5}, "between 0 and 1"),

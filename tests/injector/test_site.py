@@ -1,3 +1,5 @@
+"""Saving a fault site to JSON and loading it, and the messages for a bad file."""
+
 import dataclasses
 import json
 
@@ -6,7 +8,7 @@ import pytest
 import stuckat
 from rigs import MILD, train
 
-# As the first release wrote it. It must always load.
+# A file as the first release wrote it. Every later release must load it.
 VERSION_1 = """{"kind": "fault site", "version": 1, "fault": {"bit_flip": [3, 7]}, "seed": 5,
 "rank": 0, "layer": ["mlp"], "phase": ["bwd_grad_inputs"], "start": 1, "stop": null, "rate": 0.5,
 "density": 0.25, "spread": null, "profile": "mask", "mode": "replay"}"""
@@ -31,9 +33,9 @@ def test_the_first_format_loads_however_an_editor_saved_it(tmp_path, encoding):
     assert stuckat.FaultSite.load(tmp_path / "site.json") == expected
 
 
-def test_a_site_is_not_replayed_from_another_stimulus(tmp_path, small_db):
+def test_a_site_is_refused_by_a_database_whose_signature_has_another_stimulus(tmp_path, small_db):
     own, bundled = stuckat.open_db(small_db), set(stuckat.open_db().signatures["id"].to_pylist())
-    identifier = next(each for each in own.signatures["id"].to_pylist() if each in bundled)
+    identifier = next(name for name in own.signatures["id"].to_pylist() if name in bundled)
     stuckat.FaultSite(own.signature(identifier)).save(tmp_path / "site.json")
     assert stuckat.FaultSite.load(tmp_path / "site.json", own).fault == own.signature(identifier)
     with pytest.raises(stuckat.StuckatError, match="another stimulus_digest"):
@@ -45,9 +47,14 @@ def test_a_site_is_not_replayed_from_another_stimulus(tmp_path, small_db):
     [
         ({"version": 2}, "upgrade stuckat"),
         ({"kind": "trace"}, "not a fault site"),
-        ({"rte": 1}, "unknown key 'rte'"),
-        ({"rate": "0,5"}, "site.json: rate must lie between"),
-        ({"fault": "fma_bf16"}, 'must hold a "signature"'),
+        ({"rte": 1}, "unknown key 'rte'; the nearest are rate"),
+        ({"rate": "0,5"}, "site.json: rate must be between 0 and 1"),
+        ({"fault": "fma_bf16"}, 'fault must be an object with a "signature"'),
+        ({"rate": 10**400}, "rate must be between 0 and 1"),
+        ({"version": "1"}, "version must be a number"),
+        ({"mode": "exat"}, "unknown mode 'exat'.*the nearest is exact"),
+        ({"layer": []}, "layer is an empty list"),
+        ({"chip": {"cores": 1}}, 'chip must be "default", or an object with just'),
         ({"fault": {"signature": 3}}, "an ID is text"),
         ({"fault": {"bit_flip": [64]}}, "from 0 to 63"),
         ({"fault": {"gradient_bias": None}}, "finite number"),
