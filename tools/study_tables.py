@@ -60,7 +60,7 @@ def published_rows() -> list[Row]:
 
 
 def database_behind(rows: Sequence[Row]) -> Database:
-    """Return the bundled database with the revisions that a study's `rows` ran marked as current."""
+    """Return the bundled database as it was for a study: the revisions in `rows` are current."""
     revisions = {parts[0] for row in rows if (parts := split_id(row["fault"]))}
     units = {row["unit"] for row in rows}
     return Database(
@@ -180,7 +180,7 @@ class Method:
 
 
 def _share_of_crashes_with_check(method: Method, event: Event) -> Estimate:
-    """Of the runs that crash without the NaN check, estimate the share that have `event` with it."""
+    """Estimate the share of the crashes that end in `event` once the NaN check is turned on."""
     pairs = breakdowns.matched_pairs(
         runs(method.general, nan_check=(False, True)), "nan_check", False, True
     )

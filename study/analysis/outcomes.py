@@ -1,6 +1,6 @@
 """The rules that give a faulty run its outcome and its failure mode.
 
-A run is compared with its healthy twin. It counts as different only if it strays much further than
+A run is compared with its clean twin. It counts as different only if it strays much further than
 the nudged twins do, whose weights were moved by one ulp and which thus show the effect of rounding
 alone. `noise_thresholds` works out those limits, and `judge` applies them for `table` and for
 `stuckat train`.
@@ -26,7 +26,7 @@ FAILURE_MODES = RECOVER, DEGRADE, SILENT, DRIFT = (
 )
 NO_FAILURE_MODE = "none"
 
-# The thresholds are never below these, however closely the nudged twins follow the healthy one.
+# The thresholds are never below these, however closely the nudged twins follow the clean one.
 MIN_CHANGE = 0.01  # a share of the perplexity
 MIN_DRIFT = 0.01  # a share of the weights' norm
 MIN_SPIKE = 0.1  # a share of the loss
@@ -38,10 +38,10 @@ _SPIKE_WINDOW = 10  # A jump of the loss is measured from the median of this man
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NoiseThresholds:
-    """How far a run may stray from its healthy twin by rounding alone.
+    """How far a run may stray from its clean twin by rounding alone.
 
     Attributes:
-        twin: The healthy twin's result.
+        twin: The clean twin's result.
         tolerance: The largest relative change of the last perplexity.
         drift_limit: The largest distance of the last weights, as a share of their norm.
         spike_limit: The largest jump of the loss, as a share of the twin's loss.
@@ -56,7 +56,7 @@ class NoiseThresholds:
 
 
 def non_finite_steps(result: Result) -> Any:
-    """Return a boolean array that marks the run's steps whose loss or gradient norm is not finite."""
+    """Return a boolean array that marks the steps whose loss or gradient norm is not finite."""
     loss_is_finite = pc.is_finite(result.curves["loss"])
     norm_is_finite = pc.is_finite(result.curves["grad_norm"]).fill_null(True)
     return ~np.asarray(pc.and_(loss_is_finite, norm_is_finite))

@@ -113,7 +113,7 @@ def _first_useful_alarm(
     """Return the step of the first alarm in a faulty run that can be credited to the detector.
 
     The alarm must come at or after step `first_active`, where the fault first acted, and the
-    healthy twin must not raise it too. It must also come before the first NaN or Inf, which anyone
+    clean twin must not raise it too. It must also come before the first NaN or Inf, which anyone
     would notice. In that very step only the probe counts, because it runs before the model.
     """
     non_finite = np.flatnonzero(non_finite_steps(run)[first_active:])
@@ -140,7 +140,7 @@ def _detections_in_set(
     count = manifest.detect.clean_runs
     clean_runs = [read_result(folder.clean_run(fmt, number)) for number in range(count)]
     calibration_runs, held_out = clean_runs[: count // 2], clean_runs[count // 2 :]
-    twin = read_result(folder.healthy_twin(fmt))
+    twin = read_result(folder.clean_twin(fmt))
     detectors = list(_all_detectors(calibration_runs, manifest.detect.false_alarm))
     for detector in detectors:
         overhead = _overhead(detector, held_out)

@@ -37,13 +37,13 @@ def planned_table(runs: Sequence[Run], training: Training) -> pa.Table:
 
 
 def judged_table(folder: Folder, training: Training) -> pa.Table:
-    """Return a row of `RUNS` for each run that has ended in the `folder` of a study's `training`."""
+    """Judge each run in `folder` that has ended, and return its row of `RUNS`."""
 
     @functools.cache
     def thresholds_for(set_name: str, fmt: str, start: int) -> NoiseThresholds:
         paths = folder.for_twin_set(set_name)
         nudged = [read_result(paths.resumed(fmt, start, seed)) for seed in range(training.twins)]
-        return noise_thresholds(read_result(paths.healthy_twin(fmt)), nudged)
+        return noise_thresholds(read_result(paths.clean_twin(fmt)), nudged)
 
     rows = []
     for row in read_runs(folder.plan, PLANNED).to_pylist():

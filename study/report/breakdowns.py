@@ -49,7 +49,7 @@ class Tally:
         crashed: The runs that crashed.
         changed: The runs whose perplexity changed.
         unchanged: The other runs.
-        identical: The runs that ended with their healthy twin's weights, bit for bit.
+        identical: The runs that ended with their clean twin's weights, bit for bit.
         never_active: The runs in which the fault never acted.
         errors: The runs that ended in an error.
         crashed_share: The weighted share of the counted runs that crashed, if any are counted.
@@ -122,24 +122,27 @@ def breakdown(rows: Sequence[Row], column: str) -> list[Tally]:
 
 
 def is_worth_showing(enough_runs: Sequence[bool]) -> bool:
-    """Tell whether a breakdown has `enough_runs` for two or more of its values, and half of them."""
+    """Tell whether at least two of a breakdown's values, and at least half, have `enough_runs`."""
     return sum(enough_runs) >= max(2, len(enough_runs) / 2)
 
 
-def join_words(words: Iterable[str]) -> str:
+def join_words(words: Iterable[str], conjunction: str = "and") -> str:
     """Join words as in "a, b and c"."""
     *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def left_out_sentence(one_value: Sequence[str], too_few: Sequence[str]) -> str:
+def why_left_out(one_value: Sequence[str], too_few: Sequence[str]) -> str:
     """Say which breakdowns are left out: the columns with `one_value`, and with `too_few` runs."""
-    reasons = []
-    if one_value:
-        reasons.append(f"by {join_words(one_value)}, where all the runs have the same value")
-    if too_few:
-        reasons.append(f"by {join_words(too_few)}, where there are too few runs to compare")
-    return f"Breakdowns are left out {', and '.join(reasons)}." if reasons else ""
+    reasons = {
+        "all the runs have the same value": one_value,
+        "there are too few runs to compare": too_few,
+    }
+    return " ".join(
+        f"There is no breakdown by {join_words(columns, 'or')}, because {reason}."
+        for reason, columns in reasons.items()
+        if columns
+    )
 
 
 def useful_breakdowns(rows: Sequence[Row]) -> tuple[dict[str, list[Tally]], str]:
@@ -155,7 +158,7 @@ def useful_breakdowns(rows: Sequence[Row]) -> tuple[dict[str, list[Tally]], str]
             shown[column] = tallies
         else:
             too_few.append(column)
-    return shown, left_out_sentence(one_value, too_few)
+    return shown, why_left_out(one_value, too_few)
 
 
 def failure_modes(rows: Sequence[Row]) -> dict[str, tuple[int, Estimate]]:
@@ -256,7 +259,7 @@ def nan_check_was_applied(rows: Sequence[Row], manifest: Manifest) -> bool:
 
 
 def group_label(mode: str, nan_check: bool, *, check_was_applied: bool) -> str:
-    """Name a group by its `mode` and `nan_check`, without claiming a check that may not have run."""
+    """Name a group by its `mode` and `nan_check`, but claim no check that may not have run."""
     if check_was_applied:
         return f"{mode} mode, NaN check {'on' if nan_check else 'off'}"
     return f"{mode} mode, NaN check asked for" if nan_check else f"{mode} mode"

@@ -21,6 +21,13 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def spell_share(estimate: Estimate) -> str:
+    """Spell an estimate in whole percent, but never round it to none or to all."""
+    if 0 < estimate.value < 0.01:
+        return "<1%"
+    return ">99%" if 0.99 < estimate.value < 1 else percent(estimate.value, 0)
+
+
 def spell_bounds(estimate: Estimate) -> str:
     """Spell an estimate's interval in whole percent, rounded outwards, as in "6 to 20%"."""
     return f"{math.floor(100 * estimate.low)} to {math.ceil(100 * estimate.high)}%"
@@ -57,9 +64,12 @@ def _why_nothing_counts(total: Tally) -> str:
     return f"There is nothing to conclude, because {' and '.join(reasons) or 'no run has ended'}."
 
 
-def _what_happened(total: Tally) -> str:
+def _what_happened(total: Tally, counted: Sequence[Row]) -> str:
     runs = count_of(total.counted, "run")
-    return f"Of the {runs} in which a fault acted, {spell_outcomes(total)}."
+    sentence = f"Of the {runs} in which a fault acted, {spell_outcomes(total)}"
+    if any(not math.isclose(row["weight"], 1) for row in counted):
+        return f"{sentence}; some faults were oversampled, so these counts are not typical."
+    return f"{sentence}."
 
 
 def _how_often(rows: Sequence[Row], manifest: Manifest) -> str:
@@ -78,14 +88,11 @@ def _how_often(rows: Sequence[Row], manifest: Manifest) -> str:
         if tally.harmed_share and tally.has_enough_runs:
             return (
                 f'In the sweep "{sweep}" ({label}), a fault that acts has an estimated '
-                f"{percent(tally.harmed_share.value, 0)} chance of changing or crashing its run "
+                f"{spell_share(tally.harmed_share)} chance of changing or crashing its run "
                 f"(95% confidence interval {spell_bounds(tally.harmed_share)}, from "
                 f"{count_of(tally.counted, 'run')})."
             )
-    sentence = "There are too few comparable runs to estimate how often a fault does harm"
-    if any(not math.isclose(row["weight"], 1) for row in sampled):
-        return f"{sentence}, and the counts are biased, because some faults were oversampled."
-    return f"{sentence}."
+    return "There are too few comparable runs to estimate how often a fault does harm."
 
 
 def _worst_case(counted: Sequence[Row]) -> str:
@@ -116,4 +123,5 @@ def findings(rows: Sequence[Row], manifest: Manifest) -> list[str]:
     total = breakdowns.tally("all", rows)
     if not total.counted:
         return [_why_nothing_counts(total)]
-    return [_what_happened(total), _how_often(rows, manifest), _worst_case(counted_runs(rows))]
+    counted = counted_runs(rows)
+    return [_what_happened(total, counted), _how_often(rows, manifest), _worst_case(counted)]

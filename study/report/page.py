@@ -78,7 +78,7 @@ def _examples(folder: Folder, manifest: Manifest, rows: Sequence[Row]) -> list[t
     examples = []
     for row in (ranked[index] for index in indices):
         twin_set, fmt = folder.for_twin_set(row["twins"]), row["format"]
-        paths = [twin_set.healthy_twin(fmt), folder.run(row["run"])]
+        paths = [twin_set.clean_twin(fmt), folder.run(row["run"])]
         for seed in range(manifest.training.twins):
             paths.append(twin_set.resumed(fmt, row["start"], seed))
         if all(path.exists() for path in paths):
@@ -159,7 +159,7 @@ def _detector_group(rows: Sequence[Row]) -> dict[str, Any]:
             for name, group in by_detector.items()
             if shown
         },
-        "left_out": breakdowns.left_out_sentence(one_value, too_few),
+        "left_out": breakdowns.why_left_out(one_value, too_few),
     }
 
 
@@ -172,7 +172,7 @@ def _detectors_section(folder: Folder, runs: Sequence[Row]) -> dict[str, Any] | 
         return None
     joined, groups = scores.join_with_runs(detections, runs), {}
     for (sweep, mode, chip, nan_check), rows in grouped(joined, *scores.GROUP_COLUMNS).items():
-        label = f"{sweep}: {mode} mode"
+        label = f'the sweep "{sweep}": {mode} mode'
         if chip:
             label += f", chip {chip}"
         if nan_check:
@@ -182,9 +182,9 @@ def _detectors_section(folder: Folder, runs: Sequence[Row]) -> dict[str, Any] | 
 
 
 def _method_section(folder: Folder, rows: Sequence[Row]) -> dict[str, Any]:
-    """Describe the healthy twins, and the thresholds that the runs were judged by."""
+    """Describe the clean twins, and the thresholds that the runs were judged by."""
     sets = {(row["format"], row["twins"] or "") for row in rows if row["outcome"] != ERROR}
-    paths = {(fmt, name): folder.for_twin_set(name).healthy_twin(fmt) for fmt, name in sorted(sets)}
+    paths = {(fmt, name): folder.for_twin_set(name).clean_twin(fmt) for fmt, name in sorted(sets)}
     twins = {key: read_result(path) for key, path in paths.items() if path.exists()}
     by_thresholds = grouped(counted_runs(rows), "format", "start", "twins")
     return {
@@ -244,6 +244,7 @@ def write_report(path: Path) -> Path:
     output.check()
     filters: dict[str, Callable[..., str]] = {
         "of": findings.count_of,
+        "share": findings.spell_share,
         "bounds": findings.spell_bounds,
         "change": findings.spell_change,
         "outcomes": findings.spell_outcomes,

@@ -1,4 +1,4 @@
-"""Draw a faulty run's curves beside those of its healthy twin and its nudged twins.
+"""Draw a faulty run's curves beside those of its clean twin and its nudged twins.
 
 `run_figure` is the curves.png of `stuckat train`, and `example_figure` is one of the small pictures
 in a study's report.
@@ -40,7 +40,7 @@ def _mark_along_the_top(axes: Axes, steps: NDArray[Any], marker: str, label: str
 
 
 def _plot_against_twin(axes: Axes, column: str, twin: Result, faulty: Result | None) -> None:
-    _plot_column(axes, twin, column, color=HEALTHY, label="healthy twin", zorder=3)
+    _plot_column(axes, twin, column, color=HEALTHY, label="clean twin", zorder=3)
     if faulty is None:
         return
     _plot_column(axes, faulty, column, color=FAULTY, label="with the fault")
@@ -77,7 +77,7 @@ def run_figure(twin: Result, faulty: Result | None, nudged: Sequence[Result]) ->
     """Draw a run's loss, gradient norm, perplexity and distance from its twin, with a legend.
 
     Args:
-        twin: The healthy twin.
+        twin: The clean twin.
         faulty: The run with the fault, or None to draw only the healthy run.
         nudged: The nudged twins, whose distances are drawn for comparison.
     """

@@ -38,7 +38,7 @@ RECIPE = 2
 
 
 def _revisions_of(faults: Iterable[str], db: Database) -> list[UnitRecord]:
-    """Return the unit revisions that some fault IDs lie in, leaving out any that no database has."""
+    """Return the unit revisions that some fault IDs lie in, if a database has them."""
     records = {record.name: record for record in bundled_records()} | dict(records_of(db))
     names = {fault.strip().lower().rsplit(".", 2)[0] for fault in faults}  # UNIT.REVISION.SITE.saN
     revisions = [record for name, record in records.items() if name.lower() in names]
@@ -131,7 +131,7 @@ def checked_plan(spec: Spec, db: Database) -> list[Run]:
 
 
 def _twin_jobs(folder: Folder, manifest: Manifest, runs: Sequence[Run]) -> dict[str, Job]:
-    """Make the healthy twin's job for each format. It saves a checkpoint at each fault's start."""
+    """Make the clean twin's job for each format. It saves a checkpoint at each fault's start."""
     runs_by_format = defaultdict(list)
     for run in runs:
         runs_by_format[run.conditions.format].append(run)

@@ -1,7 +1,7 @@
 """Hand a study's jobs to the workers, and check and store the results that they send back.
 
 A worker's kind of machine is known only from its replies, so the work goes in rounds. Each known
-kind first trains the healthy twins, and then the other healthy runs that its sets of twins lack.
+kind first trains the clean twins, and then the other healthy runs that its sets of twins lack.
 Once all known kinds are ready, the faulty runs go to any worker. A worker of a new kind hands its
 tasks back untrained, and the next rounds make that kind ready too. `campaign` starts all this.
 """
@@ -47,7 +47,7 @@ class Dispatcher:
     Args:
         workers: Local processes, or a Dask cluster.
         store: The study's results, to which the new ones are added.
-        twin_jobs: By format, the job of the healthy twin.
+        twin_jobs: By format, the job of the clean twin.
         runs: All the planned runs.
     """
 
@@ -68,7 +68,7 @@ class Dispatcher:
     def is_needed(self) -> bool:
         """Tell whether there is anything to train.
 
-        With a user's function there always is. Even a finished study trains its healthy twins
+        With a user's function there always is. Even a finished study trains its clean twins
         again, to show that its table still belongs to the present code.
         """
         function = self._store.manifest.training.function
@@ -92,8 +92,8 @@ class Dispatcher:
         """Do the most urgent kind of work. Return False once nothing more can be done."""
         if not self._kind_of_worker:
             return self._find_another_worker()
-        if assignments := self._healthy_twins():
-            self._dispatch("healthy twins", assignments)
+        if assignments := self._clean_twins():
+            self._dispatch("clean twins", assignments)
         elif assignments := self._reference_runs():
             self._dispatch("nudged twins and other healthy runs", assignments)
         else:
@@ -152,8 +152,8 @@ class Dispatcher:
             if kind in present_kinds and set_name in (None, name)
         }
 
-    def _healthy_twins(self) -> list[_Assignment]:
-        """Assign each format's healthy twin to each kind of machine that has not trained it."""
+    def _clean_twins(self) -> list[_Assignment]:
+        """Assign each format's clean twin to each kind of machine that has not trained it."""
         assignments = []
         for kind in dict.fromkeys(self._kind_of_worker.values()):
             for fmt, twin_job in self._twin_jobs.items():
@@ -168,11 +168,11 @@ class Dispatcher:
                     checkpoints={kind: draft},
                     tests_nan_check=bool(twin_job.training.function) and needs_nan_check,
                 )
-                on_reply = functools.partial(self._on_healthy_twin, twin_job, draft)
+                on_reply = functools.partial(self._on_clean_twin, twin_job, draft)
                 assignments.append(_Assignment(task, on_reply))
         return assignments
 
-    def _on_healthy_twin(self, twin_job: Job, draft: Path, reply: Reply | LostTask) -> None:
+    def _on_clean_twin(self, twin_job: Job, draft: Path, reply: Reply | LostTask) -> None:
         result = _healthy_result(twin_job, reply)
         assert isinstance(reply, Reply)
         assert reply.spot_check

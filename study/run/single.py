@@ -1,6 +1,6 @@
 """Train one run and its twins in this process, for `stuckat train`.
 
-The healthy twin trains first, then the faulty run from the twin's checkpoint, and then the nudged
+The clean twin trains first, then the faulty run from the twin's checkpoint, and then the nudged
 twins. Under torchrun, every rank does all of this in step with the others. `single_files` writes
 the results.
 """
@@ -35,7 +35,7 @@ class SingleRun:
     """The results of `stuckat train`.
 
     Attributes:
-        twin: The healthy run.
+        twin: The clean twin.
         faulty: The run with the fault, from the fault's start, or None if there was no fault.
         nudged: The nudged twins, which are trained only if there is a fault.
     """
@@ -127,7 +127,7 @@ def train_once(training: Training, fmt: str, nan_check: bool, site: FaultSite | 
         )
         if not training.function:
             write_windows(training, job.text)
-        twin = run("healthy twin" if site else "training", job)
+        twin = run("clean twin" if site else "training", job)
         if training.function and nan_check and not reads_nan_check(job):
             raise OptionError(twins.IGNORED_NAN_CHECK)
         if site is None:

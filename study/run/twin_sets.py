@@ -1,7 +1,7 @@
 """Keep a set of twins for each number format and each way of rounding.
 
-A set is a healthy twin with its checkpoints, nudged twins, control runs and clean runs. Each time
-a study starts, every kind of machine first trains the healthy twin from step 0. If that repeats a
+A set is a clean twin with its checkpoints, nudged twins, control runs and clean runs. Each time
+a study starts, every kind of machine first trains the clean twin from step 0. If that repeats a
 stored twin to the bit, the machine joins that twin's set. Otherwise it gets a set of its own,
 unless it has matched a stored twin before: then the training has changed, and the study stops.
 
@@ -23,7 +23,7 @@ from stuckat.study.storage.store import ResultStore
 from stuckat.study.training.job import Job
 from stuckat.study.training.results import Result, read_result
 
-# Rounding can explain two machines' healthy twins whose perplexities are this many tolerances
+# Rounding can explain two machines' clean twins whose perplexities are this many tolerances
 # apart.
 MACHINE_MARGIN = 5
 
@@ -33,7 +33,7 @@ class TwinSets:
 
     Args:
         store: The study's results.
-        twin_jobs: By format, the job of the healthy twin.
+        twin_jobs: By format, the job of the clean twin.
         runs: All the planned runs.
 
     Attributes:
@@ -54,9 +54,9 @@ class TwinSets:
         self._spot_perplexities: dict[tuple[str, str], float] = {}
 
     def twin(self, fmt: str, name: str) -> Result:
-        """Return the result of a set's healthy twin."""
+        """Return the result of a set's clean twin."""
         if (fmt, name) not in self._twins:
-            self._twins[fmt, name] = read_result(self._folder.for_twin_set(name).healthy_twin(fmt))
+            self._twins[fmt, name] = read_result(self._folder.for_twin_set(name).clean_twin(fmt))
         return self._twins[fmt, name]
 
     def missing(self, fmt: str, name: str) -> dict[Path, Job]:
@@ -91,7 +91,7 @@ class TwinSets:
             (fmt, name)
             for fmt, name in in_use
             if self.missing(fmt, name)
-            or not self._folder.for_twin_set(name).healthy_twin(fmt).exists()
+            or not self._folder.for_twin_set(name).clean_twin(fmt).exists()
         ]
 
     def _tolerance(self, fmt: str, name: str) -> float:
@@ -111,27 +111,27 @@ class TwinSets:
         return abs(change) <= self._tolerance(fmt, name)
 
     def _sets_matched_before(self, fmt: str, kind: str) -> list[str]:
-        """List the sets in use whose healthy twin this kind of machine has produced before."""
+        """List the sets in use whose clean twin this kind of machine has produced before."""
         # A set is named after the kind of machine that started it.
         members = {name: {name} for name in self.joined[fmt].values()}
         members |= {name: {name, *kinds} for name, kinds in self._store.sets_in_use[fmt].items()}
         return sorted(name for name, kinds in members.items() if kind in kinds)
 
     def _restore_if_deleted(self, fmt: str, name: str, new_twin: Result) -> None:
-        """Replace a set's deleted healthy twin by a new one, if the set's control run agrees."""
+        """Replace a set's deleted clean twin by a new one, if the set's control run agrees."""
         folder = self._folder.for_twin_set(name)
-        if folder.healthy_twin(fmt).exists():
+        if folder.clean_twin(fmt).exists():
             return
         control = folder.resumed(fmt, min(self._twin_jobs[fmt].checkpoint_steps or ()), None)
         if not (control.exists() and twins.repeats(read_result(control), new_twin)):
             raise StudyError(
-                f"{folder.healthy_twin(fmt)} is missing, and training does not give it again here; "
+                f"{folder.clean_twin(fmt)} is missing, and training does not give it again here; "
                 "put it back, run this where it was trained, or give another --out"
             )
-        self._store.write(folder.healthy_twin(fmt), dataclasses.replace(new_twin, twins=name))
+        self._store.write(folder.clean_twin(fmt), dataclasses.replace(new_twin, twins=name))
 
     def join(self, kind: str, fmt: str, new_twin: Result, spot_check: Result, draft: Path) -> None:
-        """Find or start the set for a kind of machine that has just trained the healthy twin.
+        """Find or start the set for a kind of machine that has just trained the clean twin.
 
         Args:
             kind: The kind of machine.
@@ -165,7 +165,7 @@ class TwinSets:
             for outdated in folder.reference_runs(fmt):  # No stored run was compared with these.
                 outdated.unlink()
             if self._store.pending:
-                self._store.write(folder.healthy_twin(fmt), new_twin)
+                self._store.write(folder.clean_twin(fmt), new_twin)
         if name not in joined_sets and (matches or self._store.pending):
             shutil.rmtree(folder.checkpoints(fmt), ignore_errors=True)
             folder.checkpoints(fmt).parent.mkdir(parents=True, exist_ok=True)
@@ -181,7 +181,7 @@ class TwinSets:
         if not self._is_within_gpu_noise(fmt, name, new_twin):
             old, new = self.twin(fmt, name).last("perplexity"), new_twin.last("perplexity")
             raise StudyError(
-                f"the healthy twin in {fmt} no longer trains as it did on this kind of machine "
+                f"the clean twin in {fmt} no longer trains as it did on this kind of machine "
                 f"(its last perplexity was {old!r}, and is now {new!r}), so the code, its data or "
                 f"a package has changed. The results in {self._folder.path} are left as they were; "
                 "undo the change and run this again, or give another --out"
@@ -204,7 +204,7 @@ class TwinSets:
             and twins.same_figures(perplexity, expected, exactly=exactly)
         ):
             raise StudyError(
-                f"a worker no longer repeats the healthy twin in {fmt}, so its result was dropped. "
+                f"a worker no longer repeats the clean twin in {fmt}, so its result was dropped. "
                 "Either the code or its data changed while the study ran, or the training differs "
                 "from one process to another, as with a generator that has no seed. Undo the "
                 "change and run this again, or mend the function and give another --out"
@@ -213,7 +213,7 @@ class TwinSets:
     def check_against_twin(self, fmt: str, name: str, job: Job, result: Result) -> None:
         """Check the `result` of a `job` from `missing`.
 
-        A control run must repeat the healthy twin, and a clean run must not.
+        A control run must repeat the clean twin, and a clean run must not.
         """
         if job.standalone:
             twins.check_clean_run(result, self.twin(fmt, name))
@@ -232,7 +232,7 @@ class TwinSets:
                 change = new.last("perplexity") / first.last("perplexity") - 1
                 if abs(change) > MACHINE_MARGIN * tolerance:
                     raise StudyError(
-                        f"the healthy twin in {fmt} ends at a perplexity of "
+                        f"the clean twin in {fmt} ends at a perplexity of "
                         f"{new.last('perplexity'):.4g} on {new.machine}, and ended at "
                         f"{first.last('perplexity'):.4g} on {first.machine}. Rounding does not "
                         "explain that, so the code, the data or a package differs; make them the "

@@ -1,6 +1,6 @@
 """The healthy runs that a faulty run is compared with: their jobs, and the checks they must pass.
 
-The *healthy twin* trains from step 0 and saves checkpoints. These others resume from them:
+The *clean twin* trains from step 0 and saves checkpoints. These others resume from them:
 
 - A *control run* changes nothing, so it must repeat the twin. That shows that a difference in a
   faulty run comes from its fault.
@@ -8,7 +8,7 @@ The *healthy twin* trains from step 0 and saves checkpoints. These others resume
 - A *spot check* is a control run of a few steps, which shows that a worker still trains as the
   twin did.
 
-Both a study and `stuckat train` use these. `twin_job` is always the healthy twin's job.
+Both a study and `stuckat train` use these. `twin_job` is always the clean twin's job.
 """
 
 import dataclasses
@@ -99,13 +99,13 @@ def same_training(result: Result, twin: Result) -> bool:
 
 
 def same_losses(result: Result, twin: Result, *, exactly: bool = True) -> bool:
-    """Tell whether a run had the healthy twin's losses, in the steps that it trained."""
+    """Tell whether a run had the clean twin's losses, in the steps that it trained."""
     twin_losses = twin.column("loss")[result.column("step")]
     return same_figures(result.column("loss"), twin_losses, exactly=exactly)
 
 
 def repeats(control: Result, twin: Result) -> bool:
-    """Tell whether a control run gave the healthy twin's losses, weights and perplexity again."""
+    """Tell whether a control run gave the clean twin's losses, weights and perplexity again."""
     same_end = control.identical and control.last("perplexity") == twin.last("perplexity")
     return same_end and same_losses(control, twin)
 
@@ -121,13 +121,13 @@ def not_repeated_error(result: Result) -> StudyError:
 
 
 def check_control(control: Result, twin: Result, *, nan_check_differs: bool = False) -> None:
-    """Refuse a control run that does not repeat its healthy twin.
+    """Refuse a control run that does not repeat its clean twin.
 
     A GPU is exempt. Its noise is in the nudged twins too, and so widens the thresholds.
 
     Args:
         control: The control run's result.
-        twin: The healthy twin's result.
+        twin: The clean twin's result.
         nan_check_differs: Whether only one of the two had the NaN check, which is then blamed.
     """
     if on_a_gpu(twin) or repeats(control, twin):
@@ -141,7 +141,7 @@ def check_control(control: Result, twin: Result, *, nan_check_differs: bool = Fa
 
 
 def check_clean_run(result: Result, twin: Result) -> None:
-    """Refuse a detector's clean run that repeats the healthy twin although its seed differs."""
+    """Refuse a detector's clean run that repeats the clean twin although its seed differs."""
     if same_losses(result, twin):
         raise StudyError(
             "a clean run with another seed had the very same losses, so the detectors cannot be "

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # An injected fault and an imported training function affect every thread of the process.
 _one_task_at_a_time = threading.Lock()
-# The spot checks that the built-in GPT-2 has already trained here, by the healthy twin's job.
+# The spot checks that the built-in GPT-2 has already trained here, by the clean twin's job.
 _gpt2_spot_checks: dict[Job, Result] = {}
 
 
@@ -39,7 +39,7 @@ class Task:
     """The jobs that one worker trains in a row. A task without jobs asks for the worker's kind.
 
     Attributes:
-        twin_job: The healthy twin's job in the jobs' format, from which spot checks are made.
+        twin_job: The clean twin's job in the jobs' format, from which spot checks are made.
         jobs: One job, or two that differ only in the NaN check. The one with the check is first.
         checkpoints: For each kind of machine that may train the jobs, the folder of its twin's
             checkpoints.

@@ -4,7 +4,7 @@
     plan.parquet    the runs to do
     code.json       the digests of the modules that a user's training function imports
     runs/           the log of each faulty run
-    twins/SET/      the logs of the healthy twins, nudged twins and control runs
+    twins/SET/      the logs of the clean twins, nudged twins and control runs
     clean/SET/      the logs of the detectors' clean runs
     work/           the text's tokens and the twins' checkpoints, which can be made again
     runs.parquet    the table of outcomes, once every run has ended
@@ -77,10 +77,10 @@ class Folder:
         return Folder(self.path, name or "")
 
     def twin_sets(self, fmt: str) -> list[str]:
-        """List the names of the sets that have a healthy twin in a format."""
+        """List the names of the sets that have a clean twin in a format."""
         names = ["", *sorted(path.name for path in self.path.glob("twins/*/"))]
         valid = filter(_SET_NAME.fullmatch, names)
-        return [name for name in valid if self.for_twin_set(name).healthy_twin(fmt).exists()]
+        return [name for name in valid if self.for_twin_set(name).clean_twin(fmt).exists()]
 
     @property
     def code(self) -> Path:
@@ -88,7 +88,7 @@ class Folder:
 
     @property
     def drafts(self) -> Path:
-        """The folder for the checkpoints of healthy twins that have not passed their checks yet."""
+        """The folder for the checkpoints of clean twins that have not passed their checks yet."""
         return self.path / "work" / "drafts"
 
     @property
@@ -120,15 +120,15 @@ class Folder:
         return self.path / "work" / "text.npy"
 
     def checkpoints(self, fmt: str) -> Path:
-        """Return the folder of the healthy twin's checkpoints and weights."""
+        """Return the folder of the clean twin's checkpoints and weights."""
         return self.path / "work" / self.twin_set / fmt
 
     def run(self, number: int) -> Path:
         """Return the result file of the faulty run with this `number`."""
         return self.path / "runs" / f"{number:06}.parquet"
 
-    def healthy_twin(self, fmt: str) -> Path:
-        """Return the result file of the healthy twin."""
+    def clean_twin(self, fmt: str) -> Path:
+        """Return the result file of the clean twin."""
         return self.path / "twins" / self.twin_set / f"{fmt}.parquet"
 
     def clean_run(self, fmt: str, number: int) -> Path:
@@ -189,7 +189,7 @@ def read_manifest(folder: Folder) -> Manifest:
 
 
 def permissions_file(table: Path) -> Path:
-    """Return the empty file that keeps a `table`'s permissions while a resumed study rewrites it."""
+    """Return the empty file that keeps a `table`'s permissions until the table is rewritten."""
     return table.with_name(f".{table.name}.access")
 
 
@@ -220,8 +220,8 @@ def _check_same_study(folder: Folder, manifest: Manifest) -> None:
         )
     else:
         raise StudyError(
-            f"{folder.path} holds a study that differs in its {join_names(changed)}, and the two are "
-            "never mixed; give another --out, or undo the change"
+            f"{folder.path} holds a study that differs in its {join_names(changed)}, and the two "
+            "are never mixed; give another --out, or undo the change"
         )
 
 

@@ -44,9 +44,9 @@ class ResultStore:
         self._has_written = False
         formats = sorted({run.conditions.format for run in runs})
         format_1_twins = {
-            fmt: read_result(folder.healthy_twin(fmt))
+            fmt: read_result(folder.clean_twin(fmt))
             for fmt in formats
-            if folder.healthy_twin(fmt).exists()
+            if folder.clean_twin(fmt).exists()
         }
         # Format 1 let another machine train a twin's nudged twins and clean runs. Those are
         # superseded, and so is every faulty run of their number format.
@@ -98,8 +98,8 @@ class ResultStore:
         changed = sorted(name for name in digests if name in known and known[name] != digests[name])
         if changed:
             raise StudyError(
-                f"the training function imports {join_names(changed)}, whose code has changed since "
-                f"the study in {self.folder.path} began. Results of different code are never "
+                f"the training function imports {join_names(changed)}, whose code has changed "
+                f"since the study in {self.folder.path} began. Results of different code are never "
                 "mixed; undo the change and run this again, or give another --out"
             )
         known.update(digests)

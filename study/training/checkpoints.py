@@ -1,6 +1,6 @@
 """Save and restore training state as safetensors and JSON, so that loading it runs no code.
 
-The healthy twin saves a checkpoint at each step where a fault starts, and the faulty runs and
+The clean twin saves a checkpoint at each step where a fault starts, and the faulty runs and
 nudged twins resume from it. A file holds the tensors, and in its metadata a JSON description of
 the lists and dicts around them.
 """
@@ -91,6 +91,6 @@ def save_state(path: Path, holders: Sequence[Stateful]) -> None:
 
 
 def restore_state(path: Path, holders: Sequence[Stateful]) -> None:
-    """Load the file that `save_state` wrote to `path` into the same `holders`, in the same order."""
+    """Load what `save_state` wrote to `path` into the same `holders`, in the same order."""
     for holder, state in zip(holders, load(path), strict=True):
         holder.load_state_dict(state)

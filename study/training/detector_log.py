@@ -42,7 +42,7 @@ class DetectorLog:
         self._step_began = time.perf_counter()
 
     def end(self, *, updated: bool) -> dict[str, float]:
-        """Return the step's columns: each check's highest score, and the moments if it `updated`."""
+        """Return each check's highest score in the step, and the moments if it `updated`."""
         self._seconds[STEP_TIME] += time.perf_counter() - self._step_began
         self._checks.end()
         row: dict[str, float] = {}

@@ -1,6 +1,6 @@
 """`Job`: all that a worker needs to train one run, whether that is a faulty run or a twin.
 
-`run.campaign` makes the healthy twin's job, and `run.twins` and `run.dispatch` derive the other
+`run.campaign` makes the clean twin's job, and `run.twins` and `run.dispatch` derive the other
 jobs from it. `TrainingRun` carries a job out.
 """
 
@@ -14,15 +14,15 @@ BRIEF_STEPS = 3
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    """One run to train. By default it resumes from the healthy twin's checkpoint at its start.
+    """One run to train. By default it resumes from the clean twin's checkpoint at its start.
 
     Attributes:
         training: What is trained.
         conditions: The format, the first step, and the fault if there is one.
         text: The file of token windows that the built-in GPT-2 trains on.
-        checkpoint_folder: Where the healthy twin's checkpoints and evaluated weights are.
+        checkpoint_folder: Where the clean twin's checkpoints and evaluated weights are.
         checkpoint_steps: The steps before which to save a checkpoint. It is None for every job
-            but the healthy twin's.
+            but the clean twin's.
         nudge_seed: For a nudged twin, the seed with which every weight is moved by one ulp.
         logs_detectors: Whether to log the detectors' signals in each step.
         standalone: Whether the run starts from step 0 and is compared with no twin, as the
@@ -51,14 +51,14 @@ class Job:
     launch_id: str = ""
 
     def checkpoint(self, step: int) -> Path:
-        """Return the file of the healthy twin's whole state before a step."""
+        """Return the file of the clean twin's whole state before a step."""
         return self.checkpoint_folder / f"before-{step}.safetensors"
 
     def weights(self, step: int) -> Path:
-        """Return the file of the healthy twin's weights after an evaluated step."""
+        """Return the file of the clean twin's weights after an evaluated step."""
         return self.checkpoint_folder / f"after-{step}.safetensors"
 
     def saved_files(self) -> list[Path]:
-        """List the files that the healthy twin saves for the other runs."""
+        """List the files that the clean twin saves for the other runs."""
         checkpoints = [self.checkpoint(step) for step in self.checkpoint_steps or ()]
         return checkpoints + [self.weights(step) for step in self.training.evaluated_steps]

@@ -48,7 +48,7 @@ class Result:
     Attributes:
         curves: A row of `CURVES` for each step, from the step at which the run resumed. It is
             empty if the fault would have acted in no step, because such a run is not trained.
-        identical: Whether the last weights are the healthy twin's, bit for bit.
+        identical: Whether the last weights are the clean twin's, bit for bit.
         machine: The processor and the packages that trained the run, in words.
         kind: Its kind of machine. Format 1 of a study's folder did not record this.
         twins: The name of the set of twins that it is compared with. Format 1 had a single set,

@@ -2,7 +2,7 @@
 
 The function builds a model and loops over `run.steps`. Around each step, this module does the
 study's part: it restores or saves checkpoints, emulates the number format, injects the fault,
-evaluates the model and compares its weights with the healthy twin's. A worker calls
+evaluates the model and compares its weights with the clean twin's. A worker calls
 `run_function`, and gets back a `Result`.
 """
 
@@ -52,7 +52,7 @@ def _nudge(weights: Sequence[Tensor], seed: int) -> None:
 
 
 def _distance(weights: Sequence[Tensor], twin: Sequence[Tensor]) -> tuple[float, bool]:
-    """Return the L2 distance from the twin's weights over their norm, and whether all bits match."""
+    """Return the relative L2 distance from the twin's weights, and whether all bits match."""
     pairs = [(ours, theirs.to(ours.device)) for ours, theirs in zip(weights, twin, strict=True)]
     squared_distance = sum(float((a.double() - b.double()).square().sum()) for a, b in pairs)
     squared_norm = sum(float(b.double().square().sum()) for _, b in pairs)
@@ -65,8 +65,8 @@ class TrainingRun:
 
     `stuckat train --function FILE.py:NAME`, or `function` in a study's spec, calls your function
     with a `TrainingRun`; you never create one. The function builds its model and optimizer, loops
-    over `steps`, and calls `log` once in each step. The same function trains the fault_scope run
-    and its healthy twin, which is the same run without the fault, so it must be deterministic: make
+    over `steps`, and calls `log` once in each step. The same function trains the faulty run
+    and its clean twin, which is the same run without the fault, so it must be deterministic: make
     each batch follow from the step's number or from torch's generator, which is seeded for you.
 
     Example:
@@ -164,8 +164,8 @@ class TrainingRun:
     ) -> Iterator[int]:
         """Return the numbers of the steps to train. Call it once, and loop over it to its end.
 
-        A fault_scope run does not train the steps before its fault starts. Instead the model, the
-        optimizer and `state` are loaded from the healthy twin's checkpoint at that step. Within
+        A faulty run does not train the steps before its fault starts. Instead the model, the
+        optimizer and `state` are loaded from the clean twin's checkpoint at that step. Within
         the loop, the number format is emulated, the fault is injected, and torch is seeded anew
         for each step. Step the optimizer at most once in each.
 
@@ -259,7 +259,7 @@ class TrainingRun:
         self._ended = True
 
     def _compare_with_twin(self, weights: Sequence[Tensor], row: dict[str, Any]) -> None:
-        """Log the weights' distance from the healthy twin's. The twin itself saves its weights."""
+        """Log the weights' distance from the clean twin's. The twin itself saves its weights."""
         path = self._job.weights(row["step"])
         if self._job.checkpoint_steps is None:
             row["distance"], self._identical = _distance(weights, checkpoints.load(path))
@@ -319,7 +319,7 @@ class TrainingRun:
 
 
 def _check_step(row: dict[str, Any], injection: Injection | None) -> None:
-    """Check that the function logged a step, and keep the injection's step count in line with it."""
+    """Check that the function logged a step, and keep the injection's count of steps right."""
     if "loss" not in row:
         raise OptionError(f"step {row['step']} did not call run.log(loss=...)")
     if injection and injection.step == row["step"]:  # The function skipped the update.

@@ -11,7 +11,7 @@ calls = []
 
 
 def train(run, *, target=1.0, held_out=1.0, skips=None, logs_norm=True):
-    """A machine that rounds otherwise is played by a variable that moves the data a little."""
+    """Train a linear layer. TEST_ROUNDING scales its data a little, to mimic another machine."""
     rounding = 1 + float(os.environ.get("TEST_ROUNDING", 0))
     model = torch.nn.Linear(8, 4)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
@@ -40,7 +40,7 @@ def with_a_module(run):
 
 
 def with_a_file(run):
-    """The file is rewritten from `next.txt` once two faulty runs have ended."""
+    """Read the target from a file, which `next.txt` replaces once two faulty runs have ended."""
     if (HERE / "next.txt").exists() and len(list(HERE.glob("out/runs/*"))) == 2:
         (HERE / "next.txt").replace(HERE / "target.txt")
     train(run, target=float((HERE / "target.txt").read_text()))
@@ -55,7 +55,7 @@ def held_out_differs_by_worker(run):
 
 
 def noisy(run):
-    """As on a GPU, no two runs are quite alike."""
+    """Give slightly different results in every run, as a GPU may."""
     calls.append(None)
     scale = float((HERE / "target.txt").read_text())
     train(run, target=scale * (1 + 1e-6 * (len(calls) + len(list(HERE.glob("again"))) / 2)))

@@ -1,4 +1,8 @@
-"""A user's training function, with dropout, a scheduler, and batches from torch's generator."""
+"""A user's training function for tests, and variants of it that each misbehave in one way.
+
+It has dropout, a scheduler, and batches from torch's generator, all of which a resumed run must
+repeat.
+"""
 
 import math
 import os
@@ -28,7 +32,8 @@ def train(run, *, rate=0.03, clip=1.0, keeps_state=True, on_step=lambda step, lo
     def perplexity():
         return math.exp(loss_on(model, held_out))
 
-    for step in run.steps(model, optimizer, perplexity, state=[schedule] * keeps_state):
+    state = [schedule] if keeps_state else []
+    for step in run.steps(model, optimizer, perplexity, state=state):
         loss = loss_on(model, torch.randn(16, 8))
         optimizer.zero_grad()
         loss.backward()
@@ -41,23 +46,23 @@ def train(run, *, rate=0.03, clip=1.0, keeps_state=True, on_step=lambda step, lo
         schedule.step()
 
 
-def forgetful(run):
+def forgets_its_scheduler(run):
     train(run, keeps_state=False)
 
 
-def wary(run):
-    """With the NaN check it trains otherwise, even on healthy hardware."""
+def clips_harder_with_nan_check(run):
+    """The NaN check changes this training even when there is no fault."""
     train(run, clip=0.1 if run.nan_check else 1.0)
 
 
-def neighbourly(run):
+def imports_a_neighbour(run):
     import neighbour
 
     train(run, rate=neighbour.RATE)
 
 
-def touchy(run):
-    """It breaks on a NaN, until a file says that it has been mended."""
+def raises_on_nan(run):
+    """Raise when the loss is NaN, unless a file called `mended` exists."""
 
     def on_step(step, loss):
         if loss.isnan() and not Path(__file__).with_name("mended").exists():
@@ -66,7 +71,7 @@ def touchy(run):
     train(run, on_step=on_step)
 
 
-def mortal(run):
+def dies_on_nan(run):
     def on_step(step, loss):
         if loss.isnan() and not run.nan_check:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -75,7 +80,7 @@ def mortal(run):
 
 
 def pausing(run):
-    """While a file asks for it, wait within a faulty run, and say which process does."""
+    """Once three runs have ended, wait while the file `pause` exists, and write PID.waiting."""
     here = Path(__file__).parent
 
     def on_step(step, loss):

@@ -1,4 +1,4 @@
-"""Small studies for tests, of faults whose effect is plain."""
+"""What the tests of studies share: faults with an obvious effect, small specs, and fake workers."""
 
 import contextlib
 import shutil
@@ -16,14 +16,14 @@ from support import netlist_of
 HERE = Path(__file__).parent
 
 
-def _on_the_result(bit):
+def _result_bit_stuck_high(bit):
     netlist = netlist_of("fma_fp32")
     return f"{netlist.name}.n{netlist.output_nets[bit]}.sa1"
 
 
-# Every sum is huge or NaN; every sum is negative; and an addend never has this bit.
-EXPLODING, NEGATING = _on_the_result(30), _on_the_result(31)
-MASKED = fault_on("fma_fp32", "c", 30, 0)
+EXPLODING = _result_bit_stuck_high(30)  # Every sum is huge or NaN.
+NEGATING = _result_bit_stuck_high(31)  # Every sum is negative.
+MASKED = fault_on("fma_fp32", "c", 30, 0)  # No addend in these tests is large enough for this bit.
 GRID = f"""
 [[sweep]]
 name = "grid"
@@ -36,6 +36,7 @@ nan_check = [false, true]
 
 
 def own_spec(folder, function="train", sweeps=GRID, top=""):
+    """Write a spec for a `function` of own_training.py into `folder`, and return its path."""
     folder.mkdir(exist_ok=True)
     shutil.copy(HERE / "own_training.py", folder)
     training = f'function = "own_training.py:{function}"\nsteps = 12\ntwins = 2\nevaluations = 3'
@@ -55,7 +56,7 @@ site_seed = [0, 1, 2, 3]
 
 
 def changing_spec(folder, function="train", sweeps=HARMLESS, steps=8):
-    """Give the command that runs a study of a function in changing_training.py."""
+    """Write a spec for a `function` of changing_training.py, and return the command to run it."""
     folder.mkdir(exist_ok=True)
     shutil.copy(HERE / "changing_training.py", folder)
     (folder / "target.txt").write_text("1")
@@ -69,23 +70,27 @@ def contents_of(folder):
 
 
 def rows_of(folder):
-    """NaN is spelled out, so that rows can be compared."""
+    """Read a study's table. NaN becomes "nan", so that equal rows compare equal."""
     rows = pq.read_table(folder / "runs.parquet").to_pylist()
-    return [{key: each if each == each else "nan" for key, each in row.items()} for row in rows]
+    return [{key: cell if cell == cell else "nan" for key, cell in row.items()} for row in rows]
 
 
 def listening_hosts(*processes):
-    """Give the addresses on which some processes and their descendants accept connections."""
+    """Return the addresses on which some processes and their descendants accept connections."""
     hosts = set()
     for process in [*processes, *(c for p in processes for c in p.children(recursive=True))]:
         with contextlib.suppress(psutil.NoSuchProcess):
             sockets = process.net_connections()
-            hosts |= {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+            hosts |= {sock.laddr.ip for sock in sockets if sock.status == psutil.CONN_LISTEN}
     return hosts
 
 
 class Here:
-    """Workers that are this process, which spares each test their imports."""
+    """Stands in for the workers, and runs their tasks in this process, which saves start-up time.
+
+    Attributes:
+        jobs: Every job that it has been given.
+    """
 
     def __init__(self):
         self.jobs = []
@@ -101,6 +106,7 @@ class Here:
 
 @contextlib.contextmanager
 def in_process(monkeypatch):
+    """Have studies train their runs in this process, and yield the `Here` that does it."""
     with monkeypatch.context() as patch:
         workers = Here()
         patch.setattr(
@@ -110,10 +116,13 @@ def in_process(monkeypatch):
 
 
 def result_of(losses, *, start=0, perplexity=10.0, distance=0.0, **columns):
+    """Make up a run's result from its `losses`, and from a value per step for other `columns`."""
     plain = {"grad_norm": 1.0, "skipped": False, "active": True, "elements": 1, "unreachable": 0}
     rows = [
-        plain | {"step": start + at, "loss": loss} | {key: own[at] for key, own in columns.items()}
-        for at, loss in enumerate(losses)
+        plain
+        | {"step": start + index, "loss": loss}
+        | {name: values[index] for name, values in columns.items()}
+        for index, loss in enumerate(losses)
     ]
     rows[-1] |= {"perplexity": perplexity, "distance": distance}
     return Result(curves=pa.Table.from_pylist(rows, CURVES))

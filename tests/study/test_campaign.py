@@ -1,4 +1,7 @@
-"""Studies of a user's function, whose runs are done in the test's own process."""
+"""Whole studies of a user's function: their outcomes, their errors, resuming, and their report.
+
+The runs are trained in the test's own process. test_resuming.py uses real workers.
+"""
 
 import html
 import json
@@ -40,8 +43,12 @@ def copied(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "moved")
 
 
+def runs_with(fault, study):
+    return [row for row in rows_of(study / "out") if row["fault"] == fault]
+
+
 def by_hand(fault, start):
-    """The same training from step 0, with no checkpoint, and one `with` block."""
+    """Train as the study does, but from step 0, with no checkpoint and a single `inject`."""
     torch.manual_seed(0)
     held_out = torch.randn(64, 8)
     model, optimizer, schedule = own_training.parts()
@@ -61,9 +68,9 @@ def by_hand(fault, start):
 
 
 @pytest.mark.filterwarnings("ignore:the fault")
-def test_a_run_from_a_checkpoint_is_the_whole_run_evaluated_on_healthy_hardware(finished):
+def test_a_run_from_a_checkpoint_equals_a_whole_run_evaluated_without_the_fault(finished):
     clean, twin, _ = by_hand(NEGATING, 99)
-    for row in (each for each in rows_of(finished / "out") if each["fault"] == NEGATING):
+    for row in runs_with(NEGATING, finished):
         perplexity, weights, elements = by_hand(NEGATING, row["start"])
         assert (row["perplexity"], row["elements"]) == (perplexity, elements)
         assert row["change"] == pytest.approx(perplexity / clean - 1)
@@ -74,7 +81,7 @@ def test_a_run_from_a_checkpoint_is_the_whole_run_evaluated_on_healthy_hardware(
 
 
 def test_a_diverged_run_is_a_crash_and_the_nan_check_saves_it(finished):
-    for row in (each for each in rows_of(finished / "out") if each["fault"] == EXPLODING):
+    for row in runs_with(EXPLODING, finished):
         if row["nan_check"]:
             assert (row["outcome"], row["failure_mode"]) == ("changed", "spike-and-degrade")
             assert row["skipped_steps"] == row["activations"] == 12 - row["start"]
@@ -82,14 +89,14 @@ def test_a_diverged_run_is_a_crash_and_the_nan_check_saves_it(finished):
             assert (row["outcome"], row["activations"], row["error"]) == ("crashed", 1, None)
 
 
-def test_nudged_twins_differ_from_the_clean_one_and_each_other_but_barely(finished):
+def test_nudged_twins_differ_slightly_from_the_clean_twin_and_from_each_other(finished):
     twins = sorted((finished / "out" / "twins").glob("*/*nudged*"))
-    distances = {read_result(each).last("distance") for each in twins}
+    distances = {read_result(path).last("distance") for path in twins}
     assert len(distances) == 4
-    assert all(0 < each < 1e-4 for each in distances)
+    assert all(0 < distance < 1e-4 for distance in distances)
 
 
-def test_masked_and_idle_faults_are_told_apart(tmp_path, workers):
+def test_a_fault_that_changes_no_bit_is_told_apart_from_one_that_never_acts(tmp_path, workers):
     sweeps = f'[[sweep]]\nfaults = ["{MASKED}"]\nformat = "fp32"\nphase = "bwd_grad_weights"\n'
     sweeps += 'rate = [0, 1]\nchip = "999x1x1"\nplace = ["0,0,0", "998,0,0"]'
     result = run(
@@ -103,8 +110,10 @@ def test_masked_and_idle_faults_are_told_apart(tmp_path, workers):
     assert (counts["unchanged"], counts["never_active"]) == (1, 3)
 
 
-def test_an_error_is_shown_apart_as_text_and_tried_again(finished, tmp_path, workers):
-    command = "study", "run", own_spec(tmp_path, "touchy"), "--out", tmp_path / "out"
+def test_a_run_that_raises_is_reported_as_an_error_and_retried_on_resuming(
+    finished, tmp_path, workers
+):
+    command = "study", "run", own_spec(tmp_path, "raises_on_nan"), "--out", tmp_path / "out"
     result = run(*command)
     assert result.exit_code == 1
     assert "4 of 8 runs ended in an error" in result.stderr
@@ -120,30 +129,34 @@ def test_an_error_is_shown_apart_as_text_and_tried_again(finished, tmp_path, wor
 
 
 def test_training_that_does_not_resume_to_the_same_bits_is_refused(tmp_path, workers):
-    result = run("study", "run", own_spec(tmp_path, "forgetful"), "--out", tmp_path / "out")
+    result = run(
+        "study", "run", own_spec(tmp_path, "forgets_its_scheduler"), "--out", tmp_path / "out"
+    )
     assert result.exit_code == 2
     assert "resumed at step 5 without a fault, the training did not repeat" in result.stderr
 
 
 def test_a_nan_check_that_changes_healthy_training_is_refused(tmp_path, workers):
-    result = run("study", "run", own_spec(tmp_path, "wary"), "--out", tmp_path / "out")
+    result = run(
+        "study", "run", own_spec(tmp_path, "clips_harder_with_nan_check"), "--out", tmp_path / "out"
+    )
     assert result.exit_code == 2
     assert "give each value of nan_check a study of its own" in result.stderr
 
 
-def test_a_worker_that_outlives_a_study_imports_the_next_ones_neighbours(
+def test_a_worker_imports_each_studys_own_modules_even_if_their_names_are_the_same(
     finished, tmp_path, workers
 ):
     for name, rate in (("first", 0.01), ("second", 0.03)):
-        spec = own_spec(tmp_path / name, "neighbourly")
+        spec = own_spec(tmp_path / name, "imports_a_neighbour")
         (tmp_path / name / "neighbour.py").write_text(f"RATE = {rate}")
         assert run("study", "run", spec, "--out", tmp_path / name / "out").exit_code == 0
     assert rows_of(tmp_path / "first" / "out") != rows_of(finished / "out")
     assert rows_of(tmp_path / "second" / "out") == rows_of(finished / "out")
 
 
-def test_a_study_that_never_had_a_result_gives_way_to_the_mended_one(finished, tmp_path, workers):
-    command = "study", "run", own_spec(tmp_path, "neighbourly"), "--out", tmp_path / "out"
+def test_a_folder_without_results_is_reused_by_a_corrected_spec(finished, tmp_path, workers):
+    command = "study", "run", own_spec(tmp_path, "imports_a_neighbour"), "--out", tmp_path / "out"
     assert "No module named 'neighbour'" in run(*command).stderr
     own_spec(tmp_path)
     assert run(*command).exit_code == 0
@@ -159,15 +172,15 @@ def test_a_study_that_never_had_a_result_gives_way_to_the_mended_one(finished, t
     ],
 )
 def test_a_changed_study_is_not_mixed_into_old_results(copied, workers, file, old, new, named):
-    before = {each: each.read_bytes() for each in (copied / "out").rglob("*.*")}
+    before = {path: path.read_bytes() for path in (copied / "out").rglob("*.*")}
     (copied / file).write_text((copied / file).read_text().replace(old, new))
     result = run("study", "run", copied / "spec.toml", "--out", copied / "out")
     assert result.exit_code == 2
     assert f"differs in its {named}" in result.stderr
-    assert before == {each: each.read_bytes() for each in (copied / "out").rglob("*.*")}
+    assert before == {path: path.read_bytes() for path in (copied / "out").rglob("*.*")}
 
 
-def test_a_moved_and_retitled_study_does_only_what_is_missing(finished, copied, workers):
+def test_a_moved_and_retitled_study_trains_only_the_missing_runs(finished, copied, workers):
     own_spec(copied, sweeps=f"# a comment\n{GRID}", top="title = 'other'")
     (copied / "out" / "runs" / "000006.parquet").unlink()
     shutil.rmtree(copied / "out" / "work")
@@ -180,7 +193,7 @@ def test_more_twins_are_added_to_a_finished_study(copied, workers):
     spec = copied / "spec.toml"
     spec.write_text(spec.read_text().replace("twins = 2", "twins = 3"))
     assert run("study", "run", spec, "--out", copied / "out").exit_code == 0
-    assert [(job.nudge, job.conditions.start) for job in workers.jobs[1:]] == [(2, 0), (2, 5)]
+    assert [(job.nudge_seed, job.conditions.start) for job in workers.jobs[1:]] == [(2, 0), (2, 5)]
 
 
 def test_a_folder_that_is_busy_or_not_a_study_is_left_alone(copied, workers):
@@ -196,14 +209,12 @@ def test_a_folder_that_is_busy_or_not_a_study_is_left_alone(copied, workers):
 
 def test_the_report_is_one_file_whose_commands_repeat_their_runs(finished):
     page = (finished / "out" / "report.html").read_text()
-    assert all(each.startswith(("#", "data:")) for each in re.findall('(?:src|href)="(.*?)"', page))
+    assert all(link.startswith(("#", "data:")) for link in re.findall('(?:src|href)="(.*?)"', page))
     assert "<script" not in page
     assert "<h1>&lt;i&gt;mine&lt;/i&gt;</h1>" in page
     assert page.count("<img") >= 2
-    assert "with the check, 2 of them skipped nine in ten" in page
-    keys = ("format", "phase", "rate", "start", "unit", "stage")
-    assert all(f"By {key}" in page for key in keys)
-    shown = re.findall(r'<td class="n">(\d+)<td[^\n]*\n.*"command">(.*?)</pre>', page)
+    assert "with the check, 2 runs skipped at least nine in ten" in page
+    shown = re.findall(r'<br>Run (\d+): .*\n<pre class="command">(.*?)</pre>', page)
     assert len(shown) == 3
     rows = rows_of(finished / "out")
     for number, command in shown:
@@ -224,5 +235,5 @@ def test_an_unfinished_study_is_reported_as_such_without_running_its_function(co
     assert "fp32.parquet is missing" in run("study", "report", copied / "out").stderr
 
 
-def test_the_table_says_its_version(finished):
+def test_the_table_records_its_format_version(finished):
     assert pq.read_schema(finished / "out" / "runs.parquet").metadata[b"version"] == b"1"

@@ -23,12 +23,12 @@ from support import ROOT, run
 
 
 def documented(program, port):
-    """Give a line of the docs as a command, for a free port and one worker."""
+    """Return the manual's `dask` command for a `program`, with a free `port` and one worker."""
     page = (ROOT / "docs" / "studies.md").read_text().replace("\\\n", "")
     [line] = re.findall(rf"^dask {program} (.*) &$", page, re.MULTILINE)
     line = line.replace(":8786", f":{port}").replace(":8787", ":0")
     words = shlex.split(re.sub(r"--nworkers \d+", "--nworkers 1", line))
-    # Checked before it starts, so that a wrong line is never exposed.
+    # Check the addresses first, so that a mistake in the manual never opens a port to the network.
     command = importlib.import_module(f"distributed.cli.dask_{program}").main
     options = command.make_context(program, list(words)).params
     assert options["host"] == "127.0.0.1"
@@ -51,19 +51,19 @@ def stop(process):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Two workers, of which the second has torch's kernels without vector instructions."""
+    """Start a scheduler and two workers. The second uses no vector instructions in torch."""
     from distributed import Client
 
     port, folder = free_port(), tmp_path_factory.mktemp("cluster")
     paths = [*map(str, (HERE, HERE.parent)), *filter(None, [os.environ.get("PYTHONPATH")])]
     shared = {"PYTHONPATH": os.pathsep.join(paths), "DASK_TEMPORARY_DIRECTORY": str(folder)}
-    shared["CUDA_VISIBLE_DEVICES"] = f"-{port}"  # it names no GPU, and no other test's workers
+    shared["CUDA_VISIBLE_DEVICES"] = f"-{port}"  # It hides all GPUs, and is unique to this test.
     starts = [("scheduler", {}), ("worker", {}), ("worker", {"ATEN_CPU_CAPABILITY": "default"})]
-    commands = [(documented(program, port), own) for program, own in starts]
+    commands = [(documented(program, port), variables) for program, variables in starts]
     with contextlib.ExitStack() as exits:
         processes = []
-        for command, own in commands:
-            environment = os.environ | shared | own
+        for command, variables in commands:
+            environment = os.environ | shared | variables
             processes.append(psutil.Popen(command, env=environment, stderr=subprocess.DEVNULL))
             exits.callback(stop, processes[-1])
         with Client(address := f"tcp://127.0.0.1:{port}", timeout=240) as client:
@@ -98,7 +98,7 @@ def test_local_workers_take_the_gpus_in_turn_whatever_rank_they_inherit(monkeypa
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs two kinds"
 )
-def test_workers_that_really_round_otherwise_each_get_their_own_twins(cluster, tmp_path):
+def test_real_workers_that_round_differently_get_their_own_twins(cluster, tmp_path):
     command = changing_spec(tmp_path)
     spec = tmp_path / "spec.toml"
     spec.write_text(spec.read_text().replace("[0, 1, 2, 3]", str(list(range(16)))))
@@ -108,7 +108,7 @@ def test_workers_that_really_round_otherwise_each_get_their_own_twins(cluster, t
     assert len({row["twins"] for row in rows}) == 2
 
 
-def test_a_task_does_not_wait_for_the_only_worker_that_it_may_run_on_once_that_is_gone(cluster):
+def test_a_task_is_handed_back_when_the_only_worker_that_may_run_it_dies(cluster):
     with open_workers(1, cluster.address) as workers:
         [(_, (spared, _))] = workers.run(gpu_among, [1])
         assert list(workers.run(die, [None], [{spared}])) == [(0, NO_WORKER)]

@@ -45,7 +45,7 @@ def test_only_the_run_from_another_machine_is_trained_again_and_the_old_one_is_k
     for table in out.glob("runs.*"):
         table.unlink()
     assert run("study", "report", out).exit_code == 0
-    assert "1 runs were judged against a twin from another" in (out / "report.html").read_text()
+    assert "compared 1 run with a twin from another" in (out / "report.html").read_text()
     assert resume(out) == ["changed", "crashed", "unchanged"]
     assert sum(bool(job.conditions.fault) for job in workers.jobs) == 1
     assert all(row["same_machine"] for row in rows_of(out))
@@ -53,7 +53,7 @@ def test_only_the_run_from_another_machine_is_trained_again_and_the_old_one_is_k
     assert json.loads((out / "study.json").read_text())["version"] == 2
 
 
-def test_a_run_whose_machine_proved_the_old_twin_is_sound_whatever_its_name(out, workers):
+def test_a_run_is_kept_if_its_machine_repeated_the_old_twin_whatever_it_is_called(out, workers):
     path = out / "runs" / "000000.parquet"
     proved = dataclasses.replace(read_result(path), machine="A later torch", kind="a" * 12)
     write_result(path, proved)
@@ -62,12 +62,12 @@ def test_a_run_whose_machine_proved_the_old_twin_is_sound_whatever_its_name(out,
     assert all(row["same_machine"] for row in rows_of(out))
 
 
-def test_a_calibration_run_from_another_machine_has_every_run_trained_again(out, workers):
+def test_all_runs_are_trained_again_if_a_calibration_run_came_from_another_machine(out, workers):
     path = out / "clean" / "bf16-00001.parquet"
     write_result(path, dataclasses.replace(read_result(path), machine="Another CPU"))
     assert resume(out) == ["changed", "crashed", "unchanged"]
     assert sum(bool(job.conditions.fault) for job in workers.jobs) == 3
-    assert all(read_result(each).machine != "Another CPU" for each in out.glob("clean/**/*.*"))
+    assert all(read_result(file).machine != "Another CPU" for file in out.glob("clean/**/*.*"))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_calibration_run_from_another_machine_has_every_run_trained_again(out,
         (f'faults = ["{NEGATING}"]', False),
     ],
 )
-def test_a_study_is_not_resumed_if_this_release_computes_its_faults_otherwise(
+def test_a_study_is_not_resumed_if_this_release_would_give_other_results(
     tmp_path, workers, sweep, refused
 ):
     training = f"text = {json.dumps(str(ROOT / 'LICENSE'))}\nsteps = 1\nbatch = 1\ncontext = 4"
@@ -94,7 +94,7 @@ def test_a_study_is_not_resumed_if_this_release_computes_its_faults_otherwise(
     manifest["identity"]["release's recipe"] = 1
     (out / "study.json").write_text(json.dumps(manifest))
     result = run("study", "run", spec, "--out", out)
-    assert result.exit_code == 2 * refused
+    assert result.exit_code == (2 if refused else 0)
     assert ("finish it with that release" in result.stderr) == refused
 
 

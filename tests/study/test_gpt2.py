@@ -1,4 +1,4 @@
-"""`stuckat train`, with the built-in GPT-2."""
+"""`stuckat train` with the built-in GPT-2: its log, its options, its texts and its checkpoints."""
 
 import csv
 import importlib.machinery
@@ -34,8 +34,10 @@ def trained(tmp_path, *options):
 
 def test_the_presets_have_the_sizes_of_gpt2():
     with torch.device("meta"):
-        models = [build_model(training_from({"model": e})) for e in ("tiny", "small", "medium")]
-    sizes = [sum(each.numel() for each in model.parameters()) for model in models]
+        models = [
+            build_model(training_from({"model": name})) for name in ("tiny", "small", "medium")
+        ]
+    sizes = [sum(weight.numel() for weight in model.parameters()) for model in models]
     assert sizes == [120_576, 124_439_808, 354_823_168]
 
 
@@ -45,7 +47,7 @@ def test_a_clean_run_learns_the_default_text():
 
 
 @pytest.mark.parametrize("fmt", ["fp32", "fp16", "bf16", "fp8"])
-def test_a_faulty_run_logs_everything_and_is_its_twin_until_the_start(tmp_path, fmt):
+def test_a_faulty_run_logs_every_column_and_equals_its_twin_until_the_fault_starts(tmp_path, fmt):
     verdict, log = trained(tmp_path, "--fault", NEGATING, "--format", fmt, "--start", 3)
     assert [row["loss"] == row["clean_loss"] for row in log] == [True] * 3 + [False] * 5
     assert [int(row["injections"]) > 0 for row in log] == [False] * 3 + [True] * 5
@@ -66,14 +68,15 @@ def test_the_nan_check_skips_the_update_and_halves_the_scale(tmp_path):
     assert (verdict["outcome"], verdict["perplexity"], len(log)) == ("crashed", "nan", 5)
 
 
-def test_a_study_gives_what_train_does_also_where_it_spares_a_run(tmp_path, monkeypatch):
+def test_a_study_gives_the_results_of_train_even_for_runs_that_it_reuses(tmp_path, monkeypatch):
     settings = "\n".join(f"{key} = {json.dumps(value)}" for key, value in SMALL.items())
     sweep = f'faults = ["{NEGATING}", "{EXPLODING}"]\nstart = 2\nnan_check = [false, true]'
     (tmp_path / "spec.toml").write_text(f"[training]\n{settings}\n[[sweep]]\n{sweep}")
     with in_process(monkeypatch):
         assert run("study", "run", tmp_path / "spec.toml", "--out", tmp_path / "out").exit_code == 0
     for row in rows_of(tmp_path / "out"):
-        options = ["--fault", row["fault"], "--start", 2, *["--nan-check"] * row["nan_check"]]
+        nan_check = "--nan-check" if row["nan_check"] else "--no-nan-check"
+        options = "--fault", row["fault"], "--start", 2, nan_check
         verdict = json.loads(run("train", *FLAGS, *options, "--json").stdout)
         assert all(verdict[key] == row[key] for key in verdict.keys() & row.keys())
 
@@ -85,7 +88,7 @@ def test_the_example_of_a_users_function_runs_under_a_fault():
     assert (verdict["activations"], verdict["unreachable"], verdict["identical"]) == (3, 0, False)
 
 
-def test_a_saved_site_is_a_fault(tmp_path):
+def test_a_saved_site_can_be_given_as_the_fault(tmp_path):
     stuckat.FaultSite(stuckat.BitFlip([3]), start=6).save(site := tmp_path / "site.json")
     assert trained(tmp_path, "--fault", site)[0]["activations"] == 2
     assert "a saved site has its own" in run("train", "--fault", site, "--rate", 1).stderr
@@ -99,7 +102,7 @@ def test_two_ranks_average_their_losses_and_either_may_be_faulty(tmp_path):
     assert (verdict["activations"], verdict["identical"]) == (3, False)
     with (tmp_path / "two" / "log.csv").open() as file:
         losses = [float(row["loss"]) for row in csv.DictReader(file)]
-    # It holds out more text, so it draws other batches.
+    # One rank with a double batch holds out more text, so its batches and losses differ a little.
     _, alone = trained(tmp_path, "--format", "fp32", "--batch", 4)
     assert losses[:5] == pytest.approx([float(row["loss"]) for row in alone[:5]], rel=0.05)
 
@@ -108,7 +111,7 @@ def test_two_ranks_average_their_losses_and_either_may_be_faulty(tmp_path):
 @pytest.mark.parametrize("mode", ["exact", "replay", "matched:flip"])
 def test_a_gpu_trains_as_the_cpu_does(tmp_path, mode):
     options = "--fault", stuckat.open_db().sample("fma_bf16").id, "--mode", mode, "--start", 3
-    (gpu, _), (cpu, _) = (trained(tmp_path, *options, "--device", e) for e in ("cuda", "cpu"))
+    (gpu, _), (cpu, _) = (trained(tmp_path, *options, "--device", name) for name in ("cuda", "cpu"))
     assert "CUDA" in gpu["machine"]
     assert gpu["activations"] > 0
     assert gpu["clean_perplexity"] == pytest.approx(cpu["clean_perplexity"], rel=0.01)
@@ -136,7 +139,7 @@ def windows_of(tmp_path, text):
     training = training_from({"text": str(text), "batch": 1, "context": 4})
     write_windows(training, tmp_path / "text.npy")
     parts = read_windows(training, tmp_path / "text.npy")
-    return [[bytes(each.astype(np.uint8)) for each in part] for part in parts]
+    return [[bytes(window.astype(np.uint8)) for window in part] for part in parts]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -144,8 +147,8 @@ def test_held_out_text_is_never_trained_on_however_it_was_saved(tmp_path, encodi
     lines = [f"{number:04}\n" for number in range(80)]
     (tmp_path / "a.txt").write_text("".join(lines), encoding=encoding, newline="\r\n")
     held_out, rest = windows_of(tmp_path, tmp_path / "a.txt")
-    assert held_out == [each.encode() for each in lines[::10]]
-    assert sorted(held_out + rest) == [each.encode() for each in lines]
+    assert held_out == [line.encode() for line in lines[::10]]
+    assert sorted(held_out + rest) == [line.encode() for line in lines]
 
 
 def test_wikitext_holds_out_its_own_validation_text(tmp_path, monkeypatch):

@@ -1,21 +1,23 @@
+"""The rules that give a run its outcome and its failure mode, tried on made-up logs."""
+
 import math
 import random
 
 import pytest
 
-from stuckat.study.analysis.outcomes import judge, yardstick_of
+from stuckat.study.analysis.outcomes import judge, noise_thresholds
 from stuckat.study.training.results import Result
 from studies import result_of
 
 FLAT = [2.0] * 40
 CLEAN = result_of(FLAT)
 QUIET = [result_of(FLAT[10:], start=10, perplexity=10.01, distance=0.02)]
-RAMP = [2.0 + 0.02 * at for at in range(30)]  # 29% higher at the end, and never abruptly
+RAMP = [2.0 + 0.02 * step for step in range(30)]  # 29% higher at the end, and never abruptly
 SPIKE = [2.0] * 15 + [2.3] + [2.0] * 14
 
 
 def verdict(losses=FLAT[10:], nudged=QUIET, **others):
-    row = judge(result_of(losses, start=10, **others), yardstick_of(CLEAN, nudged))
+    row = judge(result_of(losses, start=10, **others), noise_thresholds(CLEAN, nudged))
     return row["outcome"], row["failure_mode"]
 
 
@@ -43,35 +45,35 @@ def verdict(losses=FLAT[10:], nudged=QUIET, **others):
         ),
     ],
 )
-def test_each_rule(run, expected):
+def test_a_run_gets_the_outcome_and_the_failure_mode_that_the_rules_give(run, expected):
     assert verdict(**run) == expected
 
 
-def test_twins_that_stray_widen_every_limit():
+def test_nudged_twins_that_stray_widen_every_threshold():
     wild = [*QUIET, result_of(SPIKE, start=10, perplexity=9.7, distance=0.3)]
     assert verdict(SPIKE, wild, perplexity=10.59, distance=0.59) == ("unchanged", "none")
     assert verdict(SPIKE, wild, perplexity=10.61) == ("changed", "silent degradation")
 
 
-def test_a_harmless_run_among_twins_that_stray_is_seldom_changed():
+def test_a_harmless_run_is_seldom_called_changed_even_if_the_twins_stray():
     generator, changed = random.Random(0), 0
     for _ in range(200):
         clean, harmless, *twins = (generator.gauss(10, 0.5) for _ in range(6))
         nudged = [result_of(FLAT[10:], start=10, perplexity=twin) for twin in twins]
-        limits = yardstick_of(result_of(FLAT, perplexity=clean), nudged)
+        limits = noise_thresholds(result_of(FLAT, perplexity=clean), nudged)
         row = judge(result_of(FLAT[10:], start=10, perplexity=harmless), limits)
         changed += row["outcome"] == "changed"
-    assert changed <= 14  # The furthest twin alone would be passed about 40 times.
+    assert changed <= 14  # Without the margin of two, about 40 would be called changed.
 
 
-def test_skips_that_a_healthy_loss_scaler_makes_are_no_spike():
+def test_a_skipped_step_is_not_a_spike_if_a_healthy_twin_skips_one_too():
     once = [True] + [False] * 29
     scaled = [result_of(FLAT[10:], start=10, skipped=once)]
     assert verdict(nudged=scaled, skipped=once[::-1]) == ("unchanged", "none")
 
 
-def test_an_error_is_no_crash_and_an_untrained_run_is_its_twin():
-    yardstick = yardstick_of(CLEAN, QUIET)
-    assert judge(Result(error="bug"), yardstick) == {"outcome": "error", "error": "bug"}
-    row = judge(Result(identical=True), yardstick)
+def test_an_error_is_not_a_crash_and_a_run_that_needed_no_training_ends_as_its_twin():
+    thresholds = noise_thresholds(CLEAN, QUIET)
+    assert judge(Result(error="bug"), thresholds) == {"outcome": "error", "error": "bug"}
+    row = judge(Result(identical=True), thresholds)
     assert (row["outcome"], row["activations"], row["perplexity"]) == ("unchanged", 0, 10.0)

@@ -1,3 +1,5 @@
+"""How a spec becomes a list of runs: grids, samples, paired axes and weights."""
+
 from collections import Counter
 
 import pyarrow.compute as pc
@@ -14,28 +16,29 @@ def planned(tmp_path, text):
     return plan(read_spec(tmp_path / "spec.toml"), DB)
 
 
-def test_a_grid_is_every_fault_in_every_cell_once(tmp_path):
+def test_a_grid_runs_every_fault_under_every_combination_once(tmp_path):
     text = f"""[[sweep]]
     faults = ["{MASKED}", "{NEGATING}"]
     chip = ["1x4x4", "h100"]
     rate = [0.5, 1]"""
     cells = [
-        (e.member.fault, e.conditions.chip, e.conditions.rate) for e in planned(tmp_path, text)
+        (run.fault_info.fault, run.conditions.chip, run.conditions.rate)
+        for run in planned(tmp_path, text)
     ]
     assert len(cells) == len(set(cells)) == 8
 
 
-def test_what_a_mode_has_no_use_for_does_not_repeat_its_runs(tmp_path):
+def test_an_axis_that_a_mode_ignores_does_not_multiply_its_runs(tmp_path):
     text = f"""[[sweep]]
     faults = ["{DB.sample("fma_bf16")}"]
     mode = ["exact", "replay"]
     chip = ["1x4x4", "h100"]
     density = [0.1, 0.2, 0.3]"""
-    modes = Counter(each.conditions.mode for each in planned(tmp_path, text))
+    modes = Counter(run.conditions.mode for run in planned(tmp_path, text))
     assert modes == {"exact": 2, "replay": 3}
 
 
-def test_a_sample_fills_its_cells_evenly_and_pairs_share_all_else(tmp_path):
+def test_a_sample_uses_its_combinations_evenly_and_paired_runs_differ_in_one_axis(tmp_path):
     text = """[[sweep]]
     sample = 60
     units = ["fma", "tensor_h100"]
@@ -45,17 +48,19 @@ def test_a_sample_fills_its_cells_evenly_and_pairs_share_all_else(tmp_path):
     nan_check = [false, true]
     paired = ["nan_check"]"""
     runs = planned(tmp_path, text)
-    assert set(Counter((e.conditions.format, e.conditions.start) for e in runs).values()) == {20}
+    assert set(Counter((run.conditions.format, run.conditions.start) for run in runs).values()) == {
+        20
+    }
     for off, on in zip(runs[::2], runs[1::2], strict=True):
         assert (off.conditions.nan_check, on.conditions.nan_check) == (False, True)
-        assert (off.draw, off.member, off.conditions.place) == (
+        assert (off.draw, off.fault_info, off.conditions.place) == (
             on.draw,
-            on.member,
+            on.fault_info,
             on.conditions.place,
         )
-    formats = {(each.conditions.format, each.member.unit.rsplit("_")[-1]) for each in runs}
+    formats = {(run.conditions.format, run.fault_info.unit.rsplit("_")[-1]) for run in runs}
     assert formats == {("fp16", "fp16"), ("fp8", "e4m3"), ("fp8", "e5m2")}
-    assert len({each.conditions.place for each in runs}) > 45
+    assert len({run.conditions.place for run in runs}) > 45
     assert runs == planned(tmp_path, text) != planned(tmp_path, f"seed = 1\n{text}")
 
 
@@ -72,8 +77,9 @@ def test_weights_undo_oversampling(tmp_path):
         for row in DB.signatures.filter(pc.field("revision") == info["revision"]).to_pylist():
             share = area * row["weight"] / row["probability"] / sites
             totals.update({"all": share, unit: share, "worst": share * (row["severity"] >= 100)})
-    worst = [each for each in runs if each.member.severity == "catastrophic"]
+    worst = [run for run in runs if run.fault_info.severity == "catastrophic"]
     assert len(worst) > 0.4 * len(runs)
-    for name, own in ("worst", worst), ("fma_bf16", [e for e in runs if "fma" in e.member.unit]):
-        estimate = sum(each.weight for each in own) / sum(each.weight for each in runs)
+    in_the_fma = [run for run in runs if "fma" in run.fault_info.unit]
+    for name, subset in ("worst", worst), ("fma_bf16", in_the_fma):
+        estimate = sum(run.weight for run in subset) / sum(run.weight for run in runs)
         assert estimate == pytest.approx(totals[name] / totals["all"], rel=0.03)

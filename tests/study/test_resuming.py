@@ -1,4 +1,4 @@
-"""Real processes, which are really killed: a study's own, and a worker of a Dask cluster."""
+"""A study survives when its own process, a local worker or a Dask worker is really killed."""
 
 import os
 import signal
@@ -31,7 +31,7 @@ def until(condition):
 
 
 def paused_study(folder, *options):
-    """Start a study, and give it with a worker's id once that waits in the middle of a run."""
+    """Start a study and let it pause mid-run. Return its command, its process and a worker's ID."""
     command = ["study", "run", own_spec(folder, "pausing"), "--out", folder / "out", *options]
     (folder / "pause").touch()
     process = subprocess.Popen([sys.executable, "-m", "stuckat", *map(str, command)])
@@ -58,13 +58,13 @@ def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(
     (tmp_path / "pause").unlink()
     with in_process(monkeypatch) as workers:
         assert run(*command).exit_code == 0
-    assert len(workers.jobs) == 1 + 8 - done  # the clean twin is proved first
+    assert len(workers.jobs) == 1 + 8 - done  # The clean twin is trained again first.
     assert rows_of(tmp_path / "out") == undisturbed
 
 
 def test_a_run_that_kills_its_worker_is_an_error_and_the_others_go_on(tmp_path):
     sweeps = f'[[sweep]]\nfaults = ["{EXPLODING}", "{NEGATING}"]\nformat = "fp32"\nchip = "1x2x2"'
-    spec = own_spec(tmp_path, "mortal", f"{sweeps}\nnan_check = [false, true]")
+    spec = own_spec(tmp_path, "dies_on_nan", f"{sweeps}\nnan_check = [false, true]")
     assert run("study", "run", spec, "--out", tmp_path / "out", "--jobs", 2).exit_code == 1
     broken, *others = rows_of(tmp_path / "out")
     assert [row["outcome"] for row in (broken, *others)] == ["error", *["changed"] * 3]
@@ -81,7 +81,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_table_and_database(
         address = cluster.scheduler_address
         assert listening_hosts(psutil.Process()) == {"127.0.0.1"}
         _, process, worker = paused_study(tmp_path, "--scheduler", address)
-        assert worker in {each.pid for each in cluster.workers.values()}
+        assert worker in {nanny.pid for nanny in cluster.workers.values()}
         os.kill(worker, signal.SIGKILL)
         (tmp_path / "pause").unlink()
         assert process.wait() == 0
@@ -95,7 +95,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_table_and_database(
     assert here.faults == there.faults
 
 
-def test_an_address_that_is_none_is_named(tmp_path):
+def test_an_invalid_scheduler_address_is_named_in_the_error(tmp_path):
     result = run("study", "run", own_spec(tmp_path), "--out", tmp_path / "o", "--scheduler", "x://")
     assert result.exit_code == 2
     assert "cannot reach a Dask scheduler at x://" in result.stderr

@@ -1,9 +1,13 @@
+"""A study with `[detect]`: which alarms count, and the tables that score the detectors."""
+
+import re
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from stuckat.detect import calibrate
-from stuckat.study.analysis.scorecard import Entrant, _first_in_time
+from stuckat.study.analysis.scorecard import LogDetector, _first_useful_alarm
 from stuckat.study.training.results import read_result
 from studies import EXPLODING, GRID, NEGATING, in_process, own_spec, result_of, rows_of
 from support import run
@@ -37,7 +41,7 @@ def detections(folder, detector):
     return [row for row in rows if row["detector"] == detector]
 
 
-def test_the_probe_finds_a_crash_before_its_nan_and_the_nan_check_by_rule_cannot(scored):
+def test_only_the_probe_is_credited_with_an_alarm_in_the_step_of_the_first_nan(scored):
     assert [row["outcome"] for row in rows_of(scored)] == ["crashed", "changed"]
     delays = {
         name: [row["delay"] for row in detections(scored, name) if row["run"] in (0, 1)]
@@ -51,31 +55,33 @@ def test_the_probe_finds_a_crash_before_its_nan_and_the_nan_check_by_rule_cannot
     }
 
 
-def test_false_alarms_are_those_of_calibrating_on_half_of_the_clean_runs(scored):
-    clean = [read_result(each).column("moment_mean") for each in sorted(scored.glob("clean/*/*"))]
-    assert len({each[0] for each in clean}) == 18
+def test_detectors_are_calibrated_on_half_of_the_clean_runs_and_tried_on_the_rest(scored):
+    clean = [read_result(path).column("moment_mean") for path in sorted(scored.glob("clean/*/*"))]
+    assert len({series[0] for series in clean}) == 18
     detector = calibrate("cusum", clean[:9], 0.1)
     found = [row["step"] for row in detections(scored, "cusum") if row["run"] is None]
-    assert found == [detector.first_alarm(each) for each in clean[9:]]
+    assert found == [detector.first_alarm(series) for series in clean[9:]]
     checks = [row for row in detections(scored, "recommended") if row["run"] is None]
     assert [row["step"] for row in checks] == [None] * 9
     assert checks[0]["overhead"] > 0
 
 
-def test_coverage_and_the_report_give_recall_by_unit(scored):
+def test_the_coverage_table_gives_recall_by_unit_and_the_report_counts_the_finds(scored):
     rows = {row["detector"]: row for row in pq.read_table(scored / "coverage.parquet").to_pylist()}
     checksum = rows["checksum"]
     assert (checksum["unit"], checksum["harmful_runs"], checksum["harmful"]) == ("fma_fp32", 2, 0.5)
     assert (rows["recommended"]["harmful"], rows["recommended"]["false_alarm"]) == (1, 0)
-    assert "recommended, by unit and stage" in (scored / "report.html").read_text()
+    page = (scored / "report.html").read_text()
+    cells = re.search(r"<tr><td>checksum\n(.*?)</tr>", page, re.DOTALL)[1]
+    assert re.findall(r"\d+ of \d+", cells) == ["0 of 1", "1 of 1"]  # the crash, then the change
 
 
 def test_an_alarm_before_the_fault_or_in_the_clean_twin_too_does_not_count():
-    entrant = Entrant(name="", columns=("checksum",), alarms=lambda scores, _: scores > 1)
+    detector = LogDetector(name="", columns=("checksum",), is_alarm=lambda scores, _: scores > 1)
     whole = result_of([2.0] * 6 + [np.nan] * 2, checksum=[9, 0, 0, 9, 9, 0, 9, 9])
 
     def first(twin_alarms):
-        return _first_in_time(entrant, whole, {"checksum": np.isin(range(8), twin_alarms)}, 2)
+        return _first_useful_alarm(detector, whole, {"checksum": np.isin(range(8), twin_alarms)}, 2)
 
     assert (first([]), first([3]), first([3, 4])) == (3, 4, None)
 

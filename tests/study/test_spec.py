@@ -1,3 +1,5 @@
+"""Reading a spec: each mistake gets one message that says where it is, and how to mend it."""
+
 import pytest
 
 from stuckat.study.spec.reading import read_spec
@@ -26,6 +28,13 @@ GRID = f'[[sweep]]\nfaults = ["{NEGATING}"]\n'
         (f"{SAMPLE}layer = 'atention'", ["unknown layer 'atention'", "the nearest are attention"]),
         (f"{SAMPLE}oversample = {{catastrofic = 2}}", ["the nearest is catastrophic"]),
         (f"{SAMPLE}rate = [1]\npaired = ['rat']", ["unknown paired axis 'rat'", "rate"]),
+        (f"{SAMPLE}oversample = {{minor = 0}}", ["oversample.minor must be a number from 0.001"]),
+        (f"{SAMPLE}oversample = 3", ["oversample must be a table"]),
+        ("[[sweep]]\nsample = 4\nunits = {fma = '2'}", ["units.fma must", "leave out the quotes"]),
+        ("[[sweep]]\nsample = 4\nunits = []", ["units is an empty list"]),
+        ("[[sweep]]\nsample = true\nunits = 'fma'", ["sample must be a whole number", "not true"]),
+        (f"{SAMPLE}name = 'a'\n{SAMPLE}name = ' a'", ["two sweeps are named 'a'"]),
+        (f"[detect]\nfalse_alarms = 0.1\n{SAMPLE}", ["[detect]", "the nearest is false_alarm"]),
         (f"{SAMPLE}rate = 5", ["rate must be a number from 0 to 1, not 5"]),
         (f"{SAMPLE}rate = nan", ["rate must be a number"]),
         (f"{SAMPLE}rate = [1, 1.0]", ["rate lists 1.0 twice"]),
@@ -53,12 +62,12 @@ def test_a_mistake_is_named_before_anything_runs(tmp_path, text, said):
     (tmp_path / "mine.py").write_text("raise SystemExit\ndef train(run): ...\ndef other(): ...")
     result = run("study", "run", tmp_path / "spec.toml", "--out", tmp_path / "out")
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
-    assert [each for each in ["spec.toml", *said] if each not in result.stderr] == [], result.stderr
+    assert [text for text in ["spec.toml", *said] if text not in result.stderr] == [], result.stderr
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_spec_from_windows_in_another_case_reads_alike(tmp_path, encoding):
+def test_a_spec_reads_the_same_when_saved_on_windows_with_capital_letters(tmp_path, encoding):
     clean = ROOT / "examples" / "smoke.toml"
     text = clean.read_text().replace("bf16", "BF16").replace("steps", "Steps")
     (tmp_path / "smoke.toml").write_text(text, encoding=encoding, newline="\r\n")

@@ -20,7 +20,13 @@ MODULE = "TARGET = {}\n\ndef skips(total):\n    return {}\n"
 
 
 class Machines:
-    """Workers in this process, which take tasks in turn. Each is a kind and a way of rounding."""
+    """Stands in for a cluster whose workers take the tasks in turn, in this process.
+
+    Args:
+        patch: A `MonkeyPatch`.
+        machines: For each worker, a letter for its kind of machine and its rounding error.
+        leaves_after: The number of tasks after which the first worker leaves the cluster.
+    """
 
     def __init__(self, patch, machines, leaves_after=None):
         self.patch, self.machines, self.jobs = patch, dict(enumerate(machines)), []
@@ -45,12 +51,13 @@ class Machines:
             yield index, reply
 
 
+# B rounds differently from A. LIKE_A is another kind of machine, but rounds as A does.
 A, B, LIKE_A = ("a", 0), ("b", 1e-5), ("c", 0)
 
 
 def run_on(machines, command, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stuckat.study.report.page._picture", lambda *_: None)  # it is slow
+        patch.setattr("stuckat.study.report.page._examples", lambda *_: [])  # Drawing is slow.
         workers = Machines(patch, machines, **options)
         patch.setattr(
             "stuckat.study.run.campaign.open_workers", lambda *_: contextlib.nullcontext(workers)
@@ -76,7 +83,7 @@ def assert_harmless(out):
         ((3, False), A, False),
         ((3, False), A, True),
         ((1.001, False), B, False),
-        ((1, "not total.isfinite()"), A, False),  # no healthy run can show this one
+        ((1, "not total.isfinite()"), A, False),  # No healthy run would reveal this change.
     ],
 )
 def test_a_changed_module_is_refused_and_nothing_is_lost(tmp_path, changed, machine, finished):
@@ -167,7 +174,7 @@ def test_a_machine_that_gives_the_same_twin_to_the_bit_shares_its_set(tmp_path):
     command = changing_spec(tmp_path)
     assert run_on([A], command).exit_code == 0
     interrupt(tmp_path / "out", 1)
-    assert len(run_on([LIKE_A], command).jobs) == 2  # the proof, and the run
+    assert len(run_on([LIKE_A], command).jobs) == 2  # the clean twin again, and the run
     assert {row["twins"] for row in rows_of(tmp_path / "out")} == {"a" * 12}
 
 
@@ -183,7 +190,7 @@ def test_a_deleted_twin_and_damaged_checkpoints_are_made_again(tmp_path):
 
 @settings(max_examples=5)
 @given(st.lists(st.sampled_from([A, B, LIKE_A]), min_size=2, max_size=4), st.integers(0, 12))
-def test_on_any_mixed_cluster_that_loses_a_worker_harmless_runs_are_their_twins(
+def test_harmless_runs_equal_their_twins_on_any_mixed_cluster_that_loses_a_worker(
     tmp_path_factory, machines, leaves_after
 ):
     folder = tmp_path_factory.mktemp("mixed")
@@ -204,7 +211,9 @@ def test_each_kind_is_scored_as_it_would_be_alone_and_no_clean_seed_counts_twice
     for row in rows:
         alone, number = row["twins"][0], row["run"]
         assert row == rows_of(tmp_path / alone / "out")[number]
-        ours, theirs = ([e for e in found[key] if e["run"] == number] for key in ("both", alone))
+        ours, theirs = (
+            [alarm for alarm in found[key] if alarm["run"] == number] for key in ("both", alone)
+        )
         assert ours == theirs
     for path in tmp_path.glob("both/out/clean/*/*"):
         alone = tmp_path / path.parent.name[0] / path.relative_to(tmp_path / "both")
@@ -212,9 +221,9 @@ def test_each_kind_is_scored_as_it_would_be_alone_and_no_clean_seed_counts_twice
     assert len(found["both"]) == len(found["a"])
 
 
-def test_a_gpu_that_does_not_repeat_itself_resumes_within_its_noise_only(tmp_path, monkeypatch):
+def test_a_gpu_that_does_not_repeat_itself_may_resume_only_within_its_noise(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "stuckat.study.training.training_run.machine_in_words", lambda *_: "A GPU (CUDA)"
+        "stuckat.study.training.training_run.describe_machine", lambda *_: "A GPU (CUDA)"
     )
     command = changing_spec(tmp_path, "noisy")
     assert run_on([A], command).exit_code == 0

@@ -39,7 +39,7 @@ def test_a_function_with_a_check_of_its_own_is_not_said_to_have_it_off(tmp_path)
     assert "NaN check" not in (tmp_path / "out" / "report.html").read_text()
 
 
-def test_an_earlier_releases_study_shows_the_checks_effect_only_if_it_had_one(tmp_path):
+def test_an_old_studys_report_shows_the_nan_check_only_if_it_changed_some_run(tmp_path):
     assert run(*changing_spec(tmp_path, "asks_only_on_nan", GRID)).exit_code == 0
     out = tmp_path / "out"
     manifest = json.loads((out / "study.json").read_text())

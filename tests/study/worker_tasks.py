@@ -1,4 +1,4 @@
-"""What tests have workers do. A worker cannot import a test module by pytest's name for it."""
+"""Tasks that tests send to workers. They are here because a worker cannot import a test module."""
 
 import os
 from unittest import mock
@@ -10,7 +10,7 @@ from stuckat.study.training.machines import device_for
 
 
 def gpu_among(count):
-    """Give the worker's name, and the device that it would take if there were `count` GPUs."""
+    """Return the worker's name, and the device that it would take if there were `count` GPUs."""
     with mock.patch.multiple(
         torch.cuda, is_available=lambda: True, device_count=lambda: count, set_device=lambda _: None
     ):
