@@ -1,4 +1,4 @@
-"""Rewrite the tables of the detectors' scorecard in the docs, from the published study's CSV files.
+"""Rewrite the tables of docs/results/scorecard.md, from the published study's CSV files.
 
 `make scorecard` runs this, and tests/test_docs.py checks that the page is up to date. Each function
 that yields rows makes one table, and yields its header first.
@@ -16,7 +16,7 @@ from study_tables import spell_estimate
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "examples" / "published" / "scorecard"
-PAGE = ROOT / "docs" / "scorecard.md"
+PAGE = ROOT / "docs" / "results" / "scorecard.md"
 ONE_CORE, MANY_CORES = "1x16x16", "32x8x4"
 
 
@@ -33,7 +33,7 @@ def _rows_by_detector(sweep: str, chip: str) -> dict[str, list[Row]]:
 
 
 def _label(name: str) -> str:
-    """Spell a detector's name in Markdown: as code up to its comma, or in bold if it is `COMBINED`."""
+    """Write a detector's name in Markdown: as code up to its comma, or in bold for `COMBINED`."""
     detector, comma, rest = name.partition(",")
     return f"**{name}**" if name == COMBINED else f"`{detector}`{comma}{rest}"
 
@@ -44,7 +44,14 @@ def _count(recall: scores.Recall) -> str:
 
 def _recall_table(sweep: str, chip: str, only: tuple[str, ...] | None = None) -> Rows:
     """Yield the recall of every detector, or `only` of some, on one sweep and chip."""
-    yield "Detector", "Changed", "Crashed", "Harmful, weighted", "Median delay", "Harmless"
+    yield (
+        "Detector",
+        "Changed runs found",
+        "Crashed runs found",
+        "Harmful faults found, weighted",
+        "Median delay, in steps",
+        "Harmless faults found",
+    )
     for name, rows in _rows_by_detector(sweep, chip).items():
         recalls = scores.recall_by_outcome(rows)
         harmful = recalls["harmful"]
@@ -62,7 +69,7 @@ def _recall_table(sweep: str, chip: str, only: tuple[str, ...] | None = None) ->
 def _starts_table() -> Rows:
     """Yield the recommended checks' recall on each chip, by the fault's start and by its unit."""
     chips = {chip: _rows_by_detector("compute", chip)[COMBINED] for chip in (ONE_CORE, MANY_CORES)}
-    yield "Harmful faults found", *(f"`{chip}`" for chip in chips)
+    yield "Harmful faults found", "On one core", "On 32 cores"
     for key, label in (("start", "from step {}"), ("unit", "in `{}`")):
         for value in sorted(grouped(chips[ONE_CORE], key)):
             parts = [grouped(rows, key)[value] for rows in chips.values()]
@@ -71,7 +78,7 @@ def _starts_table() -> Rows:
 
 
 def _false_alarms_table() -> Rows:
-    yield "Detector", "Clean runs with an alarm", "Share"
+    yield "Detector", "Clean runs with an alarm", "Share, with its 95% interval"
     for name, (alarms, _) in scores.false_alarms_and_overhead(_detections()).items():
         assert alarms.share
         yield _label(name), _count(alarms), spell_estimate(alarms.share)

@@ -1,8 +1,8 @@
-"""The tables of docs/screening.md: what each unit's vectors expose, and how well they locate it.
+"""Rewrite the tables of docs/results/screening.md: the faults that screening exposes and locates.
 
-Every signature, and a sample of the faults outside the database, is run on the bit-parallel
-machine. Some of each are also screened from end to end, on a chip in exact mode. Healthy results
-come from the reference kernel, so that the tables are the same on every host.
+Every fault with a signature, and a sample of the others, is simulated on its unit's gates. A few of
+each kind are also injected into a chip in exact mode, and screened as `stuckat screen` does it.
+Healthy results come from the reference kernel, so that the tables are the same on every host.
 """
 
 import functools
@@ -33,99 +33,127 @@ from stuckat.gates.netlist.faults import Fault, fault_of
 from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.storage.record import UnitRecord
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "screening.md"
-OUTSIDE, END_TO_END = 1000, 20  # faults of a unit
-FRESH_SEED, FRESH_BLOCKS = 1, 48  # candidates that the choice of vectors never saw
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "results" / "screening.md"
+FAULTS_OUTSIDE = 1000  # For each unit, the most faults to draw from outside the database.
+FAULTS_ON_A_CHIP = 20  # For each unit and kind of fault, how many to screen on a simulated chip.
+FRESH_SEED, FRESH_BLOCKS = 1, 48  # These give candidates that the choice of vectors never saw.
 CPU, SIZE = torch.device("cpu"), 32
 
 
-def _can_show(circuit: Circuit, faults: Sequence[Fault]) -> Marks:
-    shown = np.zeros(len(faults), np.bool_)
+def _visible_on_fresh_candidates(circuit: Circuit, faults: Sequence[Fault]) -> Marks:
+    """Mark the faults that change a matmul's result on at least one fresh candidate."""
+    visible = np.zeros(len(faults), np.bool_)
     for block in range(FRESH_BLOCKS):
-        if len(left := np.flatnonzero(~shown)):
+        if len(remaining := np.flatnonzero(~visible)):
             vectors = candidates(circuit, FRESH_SEED, block)
-            shown[left] = exposure(circuit, [faults[at] for at in left.tolist()], vectors).any(1)
-    return shown
+            remaining_faults = [faults[index] for index in remaining.tolist()]
+            visible[remaining] = exposure(circuit, remaining_faults, vectors).any(1)
+    return visible
 
 
-def _end_to_end(record: UnitRecord, rows: pa.Table, exposed: Marks) -> Counter[str]:
+def _screen_on_chips(record: UnitRecord, rows: pa.Table, exposed: Marks) -> Counter[str]:
+    """Screen a few of the faults in `rows` on a simulated chip.
+
+    Returns:
+        How many faults were `tried`, how many were `found`, how many verdicts `agreed` with
+        `exposed`, and how many faults were `located` among the first three stages.
+    """
     dictionary, matmul, counts = dictionary_of(record), Matmul(), Counter[str]()
-    for at in choose(0, "end to end", len(rows), END_TO_END).tolist():
+    for row in choose(0, "end to end", len(rows), FAULTS_ON_A_CHIP).tolist():
         with (
             reference_kernel(matmul),
-            stuckat.inject(matmul, rows["id"][at].as_py(), mode="exact", place=(0, at % 16, 5)),
+            stuckat.inject(matmul, rows["id"][row].as_py(), mode="exact", place=(0, row % 16, 5)),
         ):
             verdict = screened(dictionary, matmul, CPU, SIZE, most=3)
         found = verdict["result"] != PASSED
-        located = rows["stage"][at].as_py() in [each["stage"] for each in verdict["stages"]]
-        counts.update(tried=1, found=found, agreed=int(found == exposed[at]), located=located)
+        located = rows["stage"][row].as_py() in [suspect["stage"] for suspect in verdict["stages"]]
+        counts.update(tried=1, found=found, agreed=int(found == exposed[row]), located=located)
     return counts
 
 
-def _measured(record: UnitRecord, rows: pa.Table) -> Counter[str]:
+def _measure_unit(record: UnitRecord, rows: pa.Table) -> Counter[str]:
+    """Simulate the faults in `rows` on one unit's vectors.
+
+    Returns:
+        The number of `faults`; how many were `exposed`; how many were `missed` although a fresh
+        candidate shows them; and how many had their stage ranked `first`, or in the `top_three`.
+        The counts of `_screen_on_chips` are added to these.
+    """
     circuit, dictionary = circuit_of(record), dictionary_of(record)
-    unit, faults = circuit.arithmetic, [fault_of(each) for each in rows["id"].to_pylist()]
+    unit, faults = circuit.arithmetic, list(map(fault_of, rows["id"].to_pylist()))
     if run_vectors(dictionary, Matmul(), CPU, SIZE, lambda _: None).counts.any():
         raise SystemExit(f"this CPU does not pass the vectors of {dictionary.unit}")
     with reference_kernel(matmul := Matmul()):
         healthy = run_vectors(dictionary, matmul, CPU, SIZE, lambda _: None)
     sums = circuit.sums(faults, dictionary.vectors)
     exposed = unit.shown(sums, dictionary.healthy, healthy.usual).sum(axis=1) > 0
-    missed = [faults[at] for at in np.flatnonzero(~exposed).tolist()]
-    counts = Counter(
-        faults=len(faults), exposed=int(exposed.sum()), missed=int(_can_show(circuit, missed).sum())
-    )
+    unexposed = [faults[row] for row in np.flatnonzero(~exposed).tolist()]
+    missed = int(_visible_on_fresh_candidates(circuit, unexposed).sum())
+    counts = Counter(faults=len(faults), exposed=int(exposed.sum()), missed=missed)
     diagnoser = Diagnoser(dictionary, healthy.usual, healthy.judged)
-    for at in np.flatnonzero(exposed).tolist():
-        values = unit.on_device(sums[at], dictionary.healthy, healthy.usual)
-        _, stages = diagnoser.ranked(values, spread=circuit.spreads(faults[at]), most=3)
-        right = [each.stage == rows["stage"][at].as_py() for each in stages]
-        counts.update(first=any(right[:1]), three=any(right))
-    return counts + _end_to_end(record, rows, exposed)
+    for row in np.flatnonzero(exposed).tolist():
+        values = unit.on_device(sums[row], dictionary.healthy, healthy.usual)
+        _, stages = diagnoser.ranked(values, spread=circuit.spreads(faults[row]), most=3)
+        is_right = [suspect.stage == rows["stage"][row].as_py() for suspect in stages]
+        counts.update(first=any(is_right[:1]), top_three=any(is_right))
+    return counts + _screen_on_chips(record, rows, exposed)
 
 
 @functools.cache
-def _all(inside: bool) -> dict[str, Counter[str]]:
-    records = [each for each in current_units(stuckat.open_db()).values() if not obstacle(each)]
-    found = {}
-    with progress("signatures" if inside else "other faults", len(records)) as advance:
+def _counts_by_unit(*, in_database: bool) -> dict[str, Counter[str]]:
+    """Measure every unit that can be screened. The key "all" holds the totals."""
+    units = current_units(stuckat.open_db())
+    records = [record for record in units.values() if not obstacle(record)]
+    counts = {}
+    with progress("signatures" if in_database else "other faults", len(records)) as advance:
         for record in records:
             rows = record.signatures
-            if not inside:
+            if not in_database:
                 rows = record.faults.filter(pc.field("status") == "unsampled")
-                rows = rows.take(choose(0, "outside", len(rows), OUTSIDE))
-            found[f"`{record.info['unit']}`"] = _measured(record, rows)
+                rows = rows.take(choose(0, "outside", len(rows), FAULTS_OUTSIDE))
+            counts[f"`{record.info['unit']}`"] = _measure_unit(record, rows)
             advance(1)
-    return found | {"all": sum(found.values(), Counter())}
+    return counts | {"all": sum(counts.values(), Counter())}
 
 
-def _share(part: int, whole: int) -> str:
-    """Round down, so that 100% means all."""
+def _percent(part: int, whole: int) -> str:
+    """Write a share as a percentage. It is rounded down, so that 100% means every one."""
     return f"{1000 * part // whole / 10:.1f}%"
 
 
-def _table(inside: bool) -> Rows:
-    yield "Unit", "Faults", "Never shown", "Exposed", "Stage first", "In the first three"
-    for name, own in _all(inside).items():
-        showing = own["exposed"] + own["missed"]
-        located = (_share(own[key], own["exposed"]) for key in ("first", "three"))
+def _units_table(*, in_database: bool) -> Rows:
+    yield (
+        "Unit",
+        "Faults",
+        "Never visible",
+        "Exposed",
+        "Right stage first",
+        "Right stage in top three",
+    )
+    for name, counts in _counts_by_unit(in_database=in_database).items():
+        visible = counts["exposed"] + counts["missed"]
         yield (
             name,
-            f"{own['faults']:,}",
-            f"{own['faults'] - showing:,}",
-            _share(own["exposed"], showing),
-            *located,
+            f"{counts['faults']:,}",
+            f"{counts['faults'] - visible:,}",
+            _percent(counts["exposed"], visible),
+            _percent(counts["first"], counts["exposed"]),
+            _percent(counts["top_three"], counts["exposed"]),
         )
 
 
-def _chips() -> Rows:
-    yield "Faults", "Screened", "Exposed", "As predicted", "Stage in the first three"
-    for name, inside in (("signatures", True), ("not in the database", False)):
-        own = _all(inside)["all"]
-        yield name, *(own[key] for key in ("tried", "found", "agreed", "located"))
+def _chips_table() -> Rows:
+    yield "Faults", "Screened", "Exposed", "Verdict as predicted", "Right stage in top three"
+    for name, in_database in (("in the database", True), ("not in the database", False)):
+        totals = _counts_by_unit(in_database=in_database)["all"]
+        yield name, *(totals[key] for key in ("tried", "found", "agreed", "located"))
 
 
 if __name__ == "__main__":
-    tables = {"inside": lambda: _table(True), "outside": lambda: _table(False), "chips": _chips}
+    tables = {
+        "inside": lambda: _units_table(in_database=True),
+        "outside": lambda: _units_table(in_database=False),
+        "chips": _chips_table,
+    }
     PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8"), tables), encoding="utf-8")
     print(f"rewrote {PAGE}", file=sys.stderr)

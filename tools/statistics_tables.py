@@ -1,4 +1,8 @@
-"""The table of docs/statistics.md: false alarms and delays on a synthetic Adam moment."""
+"""Rewrite the table of false alarms and delays in docs/results/statistics.md.
+
+The statistics run on `moment`, a synthetic first moment of Adam. The tests of the detectors use the
+same signal.
+"""
 
 import math
 import statistics
@@ -12,14 +16,28 @@ from page_tables import Rows, with_tables
 from stuckat.detect import Detector, calibrate
 from stuckat.detect.statistics.baseline import Floats
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "statistics.md"
-STEPS, START = 1000, 240
-CALIBRATION, CLEAN, FAULTY = range(200), range(1000, 1400), range(2000, 2100)  # seeds
-FAULTS = {"+1σ": (1, 1), "−1σ": (-1, 1), "3× the noise": (0, 3)}  # noqa: RUF001
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "results" / "statistics.md"
+STEPS, START = 1000, 240  # The length of a run, and the step at which a fault begins.
+CALIBRATION_SEEDS, CLEAN_SEEDS, FAULTY_SEEDS = range(200), range(1000, 1400), range(2000, 2100)
+# Each fault's label in the table, with the `shift` and the `scale` that it gives the gradients.
+FAULTS = {
+    "mean up by 1σ": (1, 1),  # noqa: RUF001
+    "mean down by 1σ": (-1, 1),  # noqa: RUF001
+    "3× the noise": (0, 3),  # noqa: RUF001
+}
 
 
 def moment(seed: int, steps: int = 400, shift: float = 0.0, scale: float = 1.0) -> Floats:
-    """Give Adam's first moment, of gradients with Student's tails and a deviation of 1."""
+    """Return Adam's first moment in each step of a run with random gradients.
+
+    The gradients have a standard deviation of 1, and the heavy tails of Student's t distribution.
+
+    Args:
+        seed: Draws the gradients.
+        steps: The length of the run.
+        shift: Is added to the gradients from step `START` on.
+        scale: Multiplies the gradients from step `START` on.
+    """
     gradients = np.random.default_rng(seed).standard_t(3, steps) / math.sqrt(3)
     gradients[START:] = scale * gradients[START:] + shift
     averaged: Floats = lfilter([0.1], [1, -0.9], gradients)
@@ -27,7 +45,8 @@ def moment(seed: int, steps: int = 400, shift: float = 0.0, scale: float = 1.0) 
 
 
 def _detectors() -> Iterator[tuple[str, Detector]]:
-    clean = [moment(seed, STEPS) for seed in CALIBRATION]
+    """Yield each detector of the table, after its label."""
+    clean = [moment(seed, STEPS) for seed in CALIBRATION_SEEDS]
     for name in ("cusum", "bandit", "probabilistic_cusum"):
         yield f"`{name}`", calibrate(name, clean)
         yield f"`{name}`, self-calibrating", Detector(name, steps=STEPS)
@@ -35,21 +54,30 @@ def _detectors() -> Iterator[tuple[str, Detector]]:
         yield f"`{name}`", Detector(name)
 
 
-def _delay(detector: Detector, shift: float, scale: float) -> str:
-    """A run that alarms before the fault is left out, and one that never does counts as last."""
-    firsts = [detector.first_alarm(moment(seed, STEPS, shift, scale)) for seed in FAULTY]
-    delays = [math.inf if e is None else e - START for e in firsts if e is None or e >= START]
-    return f"{statistics.median(delays):g}" if 2 * len(delays) > len(firsts) else "-"
+def _median_delay(detector: Detector, shift: float, scale: float) -> str:
+    """Return the median delay from a fault to its alarm, as a cell of the table.
+
+    A run with an alarm before the fault is left out, and a run with no alarm has an infinite delay.
+    The cell is a dash if at least half of the runs are left out.
+    """
+    alarms = [detector.first_alarm(moment(seed, STEPS, shift, scale)) for seed in FAULTY_SEEDS]
+    delays = [
+        math.inf if step is None else step - START
+        for step in alarms
+        if step is None or step >= START
+    ]
+    return f"{statistics.median(delays):g}" if 2 * len(delays) > len(alarms) else "-"
 
 
-def _synthetic() -> Rows:
-    yield "Detector", "False alarms", *FAULTS
+def _synthetic_table() -> Rows:
+    yield "Detector", "Clean runs with an alarm", *(f"Delay, {label}" for label in FAULTS)
     for name, detector in _detectors():
-        alarms = sum(detector.first_alarm(moment(seed, STEPS)) is not None for seed in CLEAN)
-        yield name, f"{alarms / len(CLEAN):.1%}", *(_delay(detector, *e) for e in FAULTS.values())
+        alarms = sum(detector.first_alarm(moment(seed, STEPS)) is not None for seed in CLEAN_SEEDS)
+        delays = [_median_delay(detector, shift, scale) for shift, scale in FAULTS.values()]
+        yield name, f"{alarms / len(CLEAN_SEEDS):.1%}", *delays
 
 
 if __name__ == "__main__":
     text = PAGE.read_text(encoding="utf-8")
-    PAGE.write_text(with_tables(text, {"synthetic": _synthetic}), encoding="utf-8")
+    PAGE.write_text(with_tables(text, {"synthetic": _synthetic_table}), encoding="utf-8")
     print(f"rewrote {PAGE}")

@@ -1,4 +1,8 @@
-"""A ResNet-18 of any width, its data, and one training run with or without a gradient bias."""
+"""The model, the data and the training runs of `experiment.py`.
+
+The model is a ResNet-18 of any width. A run may have a constant bias added to its gradients, and it
+records the signals that the detectors follow.
+"""
 
 import copy
 import gzip
@@ -14,16 +18,20 @@ from torch import Tensor, nn
 import stuckat
 from stuckat.detect.statistics.signals import grad_norm, moment_max, moment_mean
 
-START, STOP = 200, 300  # of the bias; a run ends with it
+START, STOP = 200, 300  # The bias begins at step START, and lasts until the run ends at STOP.
 BATCH = 32
 SIGNALS = ("moment_mean", "moment_max", "grad_norm", "loss")
-Curves = NDArray[np.float64]  # (steps, signals)
+Curves = NDArray[np.float64]  # A run's value of each of SIGNALS, with the shape (steps, signals).
 
 
 def read_images(folder: Path) -> tuple[Tensor, Tensor]:
-    """Give Fashion-MNIST's or binary CIFAR-10's training images, at half size, and their labels."""
+    """Return a data set's training images, normalised and at half their size, and their labels.
+
+    Args:
+        folder: Holds the files of Fashion-MNIST, or of CIFAR-10's binary version.
+    """
     if batches := sorted(folder.glob("data_batch_?.bin")):
-        records = np.concatenate([np.fromfile(each, np.uint8) for each in batches])
+        records = np.concatenate([np.fromfile(path, np.uint8) for path in batches])
         records = records.reshape(-1, 1 + 3 * 32 * 32)
         pixels, labels = records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0]
     elif (folder / "train-images-idx3-ubyte.gz").exists():
@@ -50,6 +58,8 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module
 
 
 class Block(nn.Module):
+    """A residual block: two 3x3 convolutions, with a shortcut around them."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.first = _convolution(inputs, outputs, 3, stride)
@@ -61,7 +71,15 @@ class Block(nn.Module):
 
 
 def resnet18(channels: int, width: int) -> nn.Module:
-    """The original has a width of 64. Its stem has a stride of 2 as well, and a pooling layer."""
+    """Build a ResNet-18 for small images, with ten classes.
+
+    As in the original, the first convolution has a stride of 2. The pooling layer that follows it
+    there is left out.
+
+    Args:
+        channels: The number of channels in an image.
+        width: The number of channels in the first stage, which is 64 in the original.
+    """
     layers, inputs = [_convolution(channels, width, 3, 2), nn.ReLU()], width
     for stage in range(4):
         outputs = width << stage
@@ -73,6 +91,7 @@ def resnet18(channels: int, width: int) -> nn.Module:
 def _train(
     model: nn.Module, optimizer: torch.optim.Adam, data: tuple[Tensor, Tensor], batches: Tensor
 ) -> Curves:
+    """Train for one step on each row of image indices in `batches`, and record the signals."""
     images, labels = data
     rows = []
     for batch in batches:
@@ -80,26 +99,38 @@ def _train(
         loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
         torch.autograd.backward(loss)
         optimizer.step()
-        read = (signal([optimizer]) for signal in (moment_mean, moment_max, grad_norm))
-        rows.append([*read, loss.item()])
+        signals = (signal([optimizer]) for signal in (moment_mean, moment_max, grad_norm))
+        rows.append([*signals, loss.item()])
     return np.array(rows)
 
 
 def runs(
     data: tuple[Tensor, Tensor], width: int, seed: int, biases: Sequence[float]
 ) -> Iterator[Curves]:
-    """Yield a run for each bias, where 0 is a clean one. They share the steps before `START`."""
+    """Train one run for each bias, and yield its signals.
+
+    The steps before `START` are the same in all of these runs, so they are trained only once.
+
+    Args:
+        data: The images and labels from `read_images`.
+        width: The network's width.
+        seed: Chooses the first weights and the batches.
+        biases: The constants to add to the gradients. A bias of 0 gives a clean run.
+    """
     torch.manual_seed(seed)
     model = resnet18(data[0].shape[1], width)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
     batches = torch.randperm(len(data[0]))[: STOP * BATCH].view(STOP, BATCH)
     before = _train(model, optimizer, data, batches[:START])
     for bias in biases:
-        own, own_optimizer = copy.deepcopy((model, optimizer))
+        model_copy, optimizer_copy = copy.deepcopy((model, optimizer))
         fault = stuckat.GradientBias(bias)
         with (
-            stuckat.inject(own, fault, optimizer=own_optimizer, first_step=START, start=START)
+            stuckat.inject(
+                model_copy, fault, optimizer=optimizer_copy, first_step=START, start=START
+            )
             if bias
             else nullcontext()
         ):
-            yield np.concatenate([before, _train(own, own_optimizer, data, batches[START:])])
+            after = _train(model_copy, optimizer_copy, data, batches[START:])
+            yield np.concatenate([before, after])

@@ -110,9 +110,8 @@ def test_an_alarm_names_the_layer_and_every_layer_has_its_turn():
     layer = "transformer.h.1.mlp.c_fc"
     monitor, _ = trained(gpt2(), "checksum", steps=18, fault=NEGATING, layer=layer)
     assert {alarm.layer for alarm in monitor.alarms} == {layer}
-    assert (
-        len({alarm.step for alarm in monitor.alarms}) == 2
-    )  # 18 steps give each of 9 layers two turns.
+    # In 18 steps, each of the 9 layers has two turns.
+    assert len({alarm.step for alarm in monitor.alarms}) == 2
     assert f"checksum at step {monitor.alarms[0].step}, rank 0, layer '{layer}'" in str(
         monitor.alarms[0]
     )
