@@ -2,7 +2,9 @@
 
 This stands for Lumina's qualitative engine. `exploration` uses it in place of `qualitative_map`
 when a search has `--llm`. The model's claims are never trusted: each is tested on the GPU model.
-The prompts are published with our results, so their wording must not change.
+
+The prompt quotes the source of `hardware.Gpu`, `operators` and `area`, with their comments. An edit
+to any of those therefore changes what the language model is sent.
 """
 
 import inspect

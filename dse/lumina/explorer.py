@@ -211,7 +211,7 @@ class _Explorer:
                 for name in self._goal.tracked
             )
 
-        # This prompt is published with our results, so its wording must not change.
+        # A language model reads this text, so a change of its wording may change the search.
         question = (
             "We are designing a GPU. Its figures are shares of an A100's, and lower is better. "
             f"The design now has {figures(base_result.values)}. Relieve one "

@@ -2,8 +2,8 @@
 
 It has the three kinds of question in Lumina's benchmark, and as many of each. A question is about a
 seeded design, and its answer comes from our GPU model. `stuckat dse questions` writes the questions
-to a file, and `stuckat dse score` puts them to a language model. The benchmark is published, so the
-wording of the questions and the order of the random draws must not change.
+to a file, and `stuckat dse score` puts them to a language model. Scores compare only on the same
+questions, so their wording and the order of the random draws must not change.
 """
 
 import itertools

@@ -95,7 +95,7 @@ def test_the_llms_choice_is_the_move_and_its_false_edges_are_dropped(tmp_path, m
     assert "a-secret" not in out.read_text() + said
     _, source, *prompts = (each[2]["messages"][0]["content"] for each in requests)
     assert "def _all_reduce" in source
-    assert re.search(r"map has 4 of the \d+ edges, and 2 that failed", said)
+    assert re.search(r"map has 4 of the \d+ true dependencies, and 2 false ones", said)
     moves = [line for line in lines if line["kind"] == "move"]
     assert len(moves) >= 3
     for line, prompt in zip(moves, prompts, strict=True):

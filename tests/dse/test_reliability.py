@@ -113,7 +113,7 @@ def test_another_database_changes_the_protection_that_is_chosen(tmp_path):
     assert cheapest() == ("checksums", "none")
     assert cheapest("--db", tmp_path / "db", "--unit", "arrays=voted")[1] == "duplication"
     said = run("dse", "evaluate", "--db", tmp_path / "db", "--unit", "arrays=voted").stderr
-    assert "an A100 of these units, whose risk is 0." in said
+    assert "an A100 made of these units, whose risk is 0." in said
     assert "--unit arrays=voted" in run("dse", "protect", "--db", tmp_path / "db").stderr
 
 
@@ -176,4 +176,4 @@ def test_weighted_runs_count_for_as_few_as_their_interval_says():
 def test_limits_that_no_protection_keeps_fail():
     result = run("dse", "protect", "--at-most", "sdc=1%", "--at-most", "area=100%")
     assert result.exit_code == 1
-    assert "no protection of this design keeps the limits" in result.stderr
+    assert "no protection of this design meets the limits" in result.stderr

@@ -168,8 +168,8 @@ def protect(
     "--method",
     default="lumina",
     metavar="NAME",
-    help="Search with this method. lumina reasons from each design's bottlenecks. The baselines are "
-    "grid, random, walk, hill, nsga2, ants and bayes.  [default: lumina]",
+    help="Search with this method. lumina reasons from each design's bottlenecks. The baselines "
+    "are grid, random, walk, hill, nsga2, ants and bayes.  [default: lumina]",
 )
 @options.seed
 @click.option(
