@@ -1,7 +1,7 @@
 """The signature database, which records what each gate-level fault does to a unit's results.
 
 `extractor` writes a database; the injector, screening, studies and the design explorer read it.
-A database is a folder of Arrow files, and docs/database.md describes every column.
+A database is a folder of Arrow files, and docs/reference/database.md describes every column.
 
 In the order in which data flows:
 

@@ -30,8 +30,8 @@ class Database:
     """Fault signatures, with the netlists and stimuli from which they were measured.
 
     Get one from `open_db`. Its three tables are `pyarrow.Table`s, whose columns are described in
-    docs/database.md. They hold every revision (frozen netlist) of each unit, so keep only the
-    revisions that `units` marks as `current` before you count or weight rows.
+    docs/reference/database.md. They hold every revision (frozen netlist) of each unit, so keep only
+    the revisions that `units` marks as `current` before you count or weight rows.
 
     Example:
         ```python

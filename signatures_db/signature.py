@@ -28,8 +28,8 @@ class Signature:
 
     Get one from `Database.signature` or `Database.sample`, and pass it to `inject`.
 
-    Index it by name for any column of `Database.signatures`; docs/database.md describes them all.
-    For example, `signature["stage"]` is the RTL stage that holds the fault, and
+    Index it by name for any column of `Database.signatures`; docs/reference/database.md describes
+    them all. For example, `signature["stage"]` is the RTL stage that holds the fault, and
     `signature["activation"]` is the share of input vectors on which an output was wrong.
     `str(signature)` is its ID. Two signatures are equal if their IDs and all their columns are.
 

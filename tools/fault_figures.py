@@ -1,4 +1,8 @@
-"""Redraw the pictures and tables of docs/faults.md from the bundled database: `make figures`."""
+"""Redraw the two pictures of docs/results/faults.md, and rewrite its tables.
+
+`make figures` runs this script. Everything comes from the bundled database, and `fault_tables.py`
+computes the tables.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,42 +14,59 @@ from matplotlib.colors import LogNorm, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from fault_tables import LEAST_EFFECTIVE, PAGE, current_records, effects_of, with_current_tables
+from fault_tables import (
+    DOCS,
+    MIN_EFFECTIVE_FAULTS,
+    PAGE,
+    current_records,
+    effects_of,
+    with_current_tables,
+)
 from stuckat.signatures_db.analysis.statistics import BITS_AT_ONCE, STATUSES, Effects, status_shares
 from stuckat.signatures_db.shape import SHAPES
 from stuckat.signatures_db.signature import SEVERITY_CLASSES
 from stuckat.signatures_db.storage.record import UnitRecord
 
-RISING = ("#d9d9d9", "#92c5de", "#f4a582", "#b2182b")
-DISTINCT = ("#d9d9d9", "#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#0072b2")
-LEAST_SAMPLED = 5  # a stage with fewer sampled faults is left blank
+# Colours for four classes that run from mild to bad, and for classes that have no order.
+ORDERED_COLOURS = ("#d9d9d9", "#92c5de", "#f4a582", "#b2182b")
+UNORDERED_COLOURS = ("#d9d9d9", "#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#0072b2")
+MIN_SAMPLED_FAULTS = 5  # a stage with fewer sampled faults is left blank
 
+# Takes the sampled faults of one stage and the summary of its silent ones, and gives a cell's
+# value.
 Measure = Callable[[pa.Table, Effects | None], float]
 
 
 def _of_silent(measure: Callable[[Effects], float]) -> Measure:
-    return lambda _, found: measure(found) if found else np.nan
+    """Make a measure of a stage's silent faults, which leaves the cell blank if there are none."""
+    return lambda _, summary: measure(summary) if summary else np.nan
 
 
+# The panels of the picture by stage, under their titles.
 MEASURES: dict[str, Measure] = {
-    "masked": lambda faults, _: status_shares(faults)["masked"],
-    "one bit flipped": _of_silent(lambda found: found.results["1"]),
-    "median relative error": _of_silent(lambda found: found.error_median),
-    "zeroed": _of_silent(lambda found: found.results["zeroed"]),
-    "NaN or Inf": _of_silent(lambda found: found.results["NaN or Inf"]),
-    "wider than one element": _of_silent(lambda found: 1 - found.shapes.get("element", 0)),
+    "Faults that are masked": lambda faults, _: status_shares(faults)["masked"],
+    "Wrong results with one flipped bit": _of_silent(lambda summary: summary.results["1"]),
+    "Median relative error": _of_silent(lambda summary: summary.error_median),
+    "Wrong results that became zero": _of_silent(lambda summary: summary.results["zeroed"]),
+    "Wrong results that became NaN or Inf": _of_silent(
+        lambda summary: summary.results["NaN or Inf"]
+    ),
+    "Faults that corrupt several elements": _of_silent(
+        lambda summary: 1 - summary.shapes.get("element", 0)
+    ),
 }
 
 
-def _stack(
+def _draw_stacked_bars(
     axes: Axes,
     title: str,
     shares: Sequence[Mapping[str, float]],
     colours: Mapping[str, str],
 ) -> None:
+    """Draw a horizontal bar for each item of `shares`, with a segment for each label."""
     left = np.zeros(len(shares))
     for label, colour in colours.items():
-        widths = [each.get(label, 0) for each in shares]
+        widths = [unit_shares.get(label, 0) for unit_shares in shares]
         axes.barh(range(len(shares)), widths, left=left, color=colour, label=label)
         left += widths
     axes.set(title=title, xlim=(0, 1))
@@ -55,36 +76,48 @@ def _stack(
 
 
 def by_unit(records: Sequence[UnitRecord]) -> Figure:
+    """Draw four bar charts: the faults' outcomes, flipped bits, severities and shapes.
+
+    Args:
+        records: The units, each of which gets one bar in every chart.
+    """
     figure = Figure(figsize=(12, 5.5), layout="constrained")
     panels = figure.subplots(1, 4, sharey=True)
-    found = [each for record in records if (each := effects_of(record))]
-    assert len(found) == len(records)
+    summaries = [summary for record in records if (summary := effects_of(record))]
+    assert len(summaries) == len(records)
+    flipped_bits = [
+        summary.results if summary.effective_faults >= MIN_EFFECTIVE_FAULTS else {}
+        for summary in summaries
+    ]
+    severities = [summary.severities for summary in summaries]
     contents = {
-        "All faults": ([status_shares(record.sampled) for record in records], STATUSES),
-        "Bits flipped in a wrong result": (
-            [each.results if each.effective_faults >= LEAST_EFFECTIVE else {} for each in found],
-            BITS_AT_ONCE,
-        ),
-        "Severity of silent faults": ([each.severities for each in found], SEVERITY_CLASSES),
-        "Shape of silent faults": ([each.shapes for each in found], SHAPES[1:]),
+        "Outcome of a fault": ([status_shares(record.sampled) for record in records], STATUSES),
+        "Bits flipped in a wrong result": (flipped_bits, BITS_AT_ONCE),
+        "Severity of silent faults": (severities, SEVERITY_CLASSES),
+        "Shape of silent faults": ([summary.shapes for summary in summaries], SHAPES[1:]),
     }
     for axes, (title, (shares, labels)) in zip(panels, contents.items(), strict=True):
-        colours = RISING if len(labels) == len(RISING) else DISTINCT
-        _stack(axes, title, shares, dict(zip(labels, colours, strict=True)))
+        colours = ORDERED_COLOURS if len(labels) == len(ORDERED_COLOURS) else UNORDERED_COLOURS
+        _draw_stacked_bars(axes, title, shares, dict(zip(labels, colours, strict=True)))
     panels[0].set_yticks(range(len(records)), [record.info["unit"] for record in records])
     panels[0].set_ylim(len(records) - 0.5, -0.5)
     return figure
 
 
 def by_stage(records: Sequence[UnitRecord]) -> Figure:
+    """Draw a heat map for each of `MEASURES`, with a row for each RTL stage.
+
+    Args:
+        records: The units, each of which gets one column in every map.
+    """
     cells = {}
     for column, record in enumerate(records):
         sampled = record.sampled
         for stage in sampled["stage"].unique().to_pylist():
             faults = sampled.filter(pc.field("stage") == stage)
-            if len(faults) >= LEAST_SAMPLED:
-                found = effects_of(record, stage)
-                cells[stage, column] = [measure(faults, found) for measure in MEASURES.values()]
+            if len(faults) >= MIN_SAMPLED_FAULTS:
+                summary = effects_of(record, stage)
+                cells[stage, column] = [measure(faults, summary) for measure in MEASURES.values()]
     stages = list(dict.fromkeys(stage for stage, _ in cells))
     values = np.full((len(MEASURES), len(stages), len(records)), np.nan)
     for (stage, column), measured in cells.items():
@@ -97,7 +130,7 @@ def by_stage(records: Sequence[UnitRecord]) -> Figure:
         norm = LogNorm(1e-7, 1e2, clip=True) if is_error else PowerNorm(0.5, 0, 1)
         image = axes.imshow(grid.clip(1e-9), aspect="auto", norm=norm, cmap="viridis")
         figure.colorbar(image, format=None if is_error else PercentFormatter(1), shrink=0.6)
-        axes.set_title(title)
+        axes.set_title(title, fontsize=10)
         axes.set_yticks(range(len(stages)), stages, fontsize=9)
         names = [record.info["unit"] for record in records]
         axes.set_xticks(range(len(records)), names, rotation=90, fontsize=9)
@@ -105,7 +138,8 @@ def by_stage(records: Sequence[UnitRecord]) -> Figure:
 
 
 def main() -> None:
-    records, pictures = current_records(), PAGE.parent / "images"
+    """Rewrite the pictures and the page in place."""
+    records, pictures = current_records(), DOCS / "images"
     pictures.mkdir(exist_ok=True)
     by_unit(records).savefig(pictures / "faults_by_unit.png", dpi=90)
     by_stage(records).savefig(pictures / "faults_by_stage.png", dpi=90)

@@ -1,4 +1,8 @@
-"""The tables of docs/faults.md, computed from the bundled database."""
+"""Compute the tables of docs/results/faults.md from the bundled database.
+
+`make figures` writes them into the page, through `fault_figures.py`. A test in tests/test_docs.py
+computes them again, and fails if the page is out of date.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,48 +18,70 @@ from stuckat.signatures_db.analysis.statistics import Effects, effects, status_m
 from stuckat.signatures_db.database import bundled_records
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "faults.md"
-# With fewer faults than this behind a unit's wrong results, its shares were seen to be far out.
-LEAST_EFFECTIVE = 30
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+PAGE = DOCS / "results" / "faults.md"
+# A unit's shares of wrong results are shown only if they rest on an effective sample of this many
+# faults. With smaller samples, we saw estimates that were far from the exact figures.
+MIN_EFFECTIVE_FAULTS = 30
 
 
 def current_records() -> list[UnitRecord]:
+    """Return the current revision of each bundled unit."""
     return [record for record in bundled_records() if record.info["current"]]
 
 
 def effects_of(record: UnitRecord, stage: str | None = None) -> Effects | None:
+    """Summarise what a unit's silent faults do, or return None if it has none.
+
+    Args:
+        record: The unit.
+        stage: Count only the faults in this RTL stage. By default, all faults count.
+    """
     weights = sites_of(record)
     if stage is not None:
         weights = weights * pc.equal(record.signatures["stage"], stage).to_numpy()
     return effects(record.signatures, weights)
 
 
-def _pooled(records: Sequence[UnitRecord]) -> Effects | None:
-    """Mix units as the GPU does."""
+def _effects_by_area(records: Sequence[UnitRecord]) -> Effects | None:
+    """Summarise the silent faults of several units, weighted by their shares of a GPU's area."""
     shares = gpu_shares(current_records())
-    weights = [area_of(each) * shares.get(each.info["unit"], 0) for each in records]
-    results = [each.info["vectors"] * each.info["grid_columns"] for each in records]
+    weights = [area_of(record) * shares.get(record.info["unit"], 0) for record in records]
+    result_counts = [record.info["vectors"] * record.info["grid_columns"] for record in records]
     return effects(
-        pa.concat_tables(each.signatures for each in records),
+        pa.concat_tables(record.signatures for record in records),
         np.concatenate(weights),
-        np.repeat(np.array(results, float), [len(each) for each in weights]),
+        np.repeat(np.array(result_counts, float), [len(record.signatures) for record in records]),
     )
 
 
-def _interval(share: float, margin: float) -> str:
+def _format_interval(share: float, margin: float) -> str:
     digits = 1 if margin >= 0.001 else 3
     return f"{100 * share:.{digits}f} ± {100 * margin:.{digits}f}%"
 
 
-def _estimate(found: Effects, name: str) -> str:
-    share, margin = found.results[name], found.margins[name]
-    if margin is None:
-        return f"(~{float(f'{100 * share:.1g}'):g}%)" if share else "none seen"
-    return _interval(share, margin)
+def _format_share(summary: Effects, name: str) -> str:
+    """Write a share of wrong results with its margin, or in brackets if it rests on few faults."""
+    share, margin = summary.results[name], summary.margins[name]
+    if margin is not None:
+        return _format_interval(share, margin)
+    if share == 0:
+        return "none seen"
+    one_digit = float(f"{100 * share:.1g}")
+    return f"(~{one_digit:g}%)"
 
 
-def _units() -> Rows:
-    yield "Unit", "Gates", "Collapsed faults", "Sampled", "Signatures", "Masked", "Silent"
+def _units_table() -> Rows:
+    """Give each unit's size, and its shares of masked and silent faults."""
+    yield (
+        "Unit",
+        "Gates",
+        "Collapsed faults",
+        "Sampled faults",
+        "Signatures",
+        "Masked sites",
+        "Silent sites",
+    )
     for record in current_records():
         counts = [record.info[name] for name in ("gates", "collapsed", "sampled")]
         shares = status_shares(record.sampled)
@@ -63,72 +89,100 @@ def _units() -> Rows:
             f"`{record.info['unit']}`",
             *(f"{count:,}" for count in (*counts, len(record.signatures))),
             *(
-                _interval(shares[status], status_margin(record.sampled, status, record.probability))
+                _format_interval(
+                    shares[status], status_margin(record.sampled, status, record.probability)
+                )
                 for status in ("masked", "silent")
             ),
         )
 
 
-def _effect_rows(found_in: Mapping[str, Effects]) -> Rows:
-    yield "Unit", "One bit", "Zeroed", "NaN", "Inf", "Median error", "Catastrophic"
-    for unit, found in found_in.items():
-        shares = (_estimate(found, name) for name in ("1", "zeroed", "NaN", "Inf"))
-        worst = percent(found.severities.get("catastrophic", 0)) if found.severities else "-"
-        yield f"`{unit}`", *shares, f"{found.error_median:.2g}", worst
+def _effect_rows(summaries: Mapping[str, Effects], *, with_severity: bool) -> Rows:
+    """Give a row for each unit in `summaries`, which says what its wrong results look like."""
+    header = [
+        "Unit",
+        "One bit flipped",
+        "Became zero",
+        "Became NaN",
+        "Became Inf",
+        "Median relative error",
+    ]
+    yield [*header, "Catastrophic faults"] if with_severity else header
+    for unit, summary in summaries.items():
+        shares = (_format_share(summary, name) for name in ("1", "zeroed", "NaN", "Inf"))
+        row = [f"`{unit}`", *shares, f"{summary.error_median:.2g}"]
+        if with_severity:
+            severities = summary.severities
+            row.append(percent(severities.get("catastrophic", 0)) if severities else "-")
+        yield row
 
 
-def _effects() -> Rows:
-    found = {each.info["unit"]: effects_of(each) for each in current_records()}
-    return _effect_rows(
-        {
-            unit: each
-            for unit, each in found.items()
-            if each and each.effective_faults >= LEAST_EFFECTIVE
-        }
-    )
-
-
-def _storage() -> Rows:
-    """Count each fault alike, by dividing its counts by its own number of wrong results."""
-    found = {
-        each.info["unit"]: effects(
-            each.signatures, sites_of(each), each.signatures["wrong"].to_numpy().clip(1.0)
-        )
-        for each in current_records()
-        if each.info["family"] in STORAGE_FAMILIES
+def _effects_table() -> Rows:
+    """Describe the wrong results of the units whose samples are large enough."""
+    summaries = {
+        record.info["unit"]: summary
+        for record in current_records()
+        if (summary := effects_of(record)) and summary.effective_faults >= MIN_EFFECTIVE_FAULTS
     }
-    return (row[:-1] for row in _effect_rows({unit: each for unit, each in found.items() if each}))
+    return _effect_rows(summaries, with_severity=True)
 
 
-def _secded() -> Rows:
-    yield "Stage", "Sampled", "Silent"
-    (record,) = (each for each in current_records() if each.info["unit"] == "cache_secded")
-    sampled = record.sampled
-    counts = {}
-    for stage in sorted(sampled["stage"].unique().to_pylist()):
-        statuses = sampled.filter(pc.field("stage") == stage)["status"].to_pylist()
-        counts[stage] = (len(statuses), statuses.count("silent"))
-    yield from ((f"`{stage}`", *pair) for stage, pair in counts.items() if pair[1])
-    never = {stage: size for stage, (size, silent) in counts.items() if not silent}
-    yield ", ".join(f"`{stage}`" for stage in never), f"{sum(never.values()):,}", 0
+def _storage_table() -> Rows:
+    """Describe the wrong results of caches and register files, with every fault counting alike."""
+    summaries = {}
+    for record in current_records():
+        if record.info["family"] not in STORAGE_FAMILIES:
+            continue
+        # Dividing a fault's counts by its own number of wrong results removes how often it acts.
+        wrong_results = record.signatures["wrong"].to_numpy().clip(1.0)
+        if summary := effects(record.signatures, sites_of(record), wrong_results):
+            summaries[record.info["unit"]] = summary
+    return _effect_rows(summaries, with_severity=False)
 
 
-def _published() -> Rows:
+def _secded_table() -> Rows:
+    """Count the silent faults in each stage of the SECDED cache. Stages with none share a row."""
+    yield "Stage", "Sampled faults", "Silent faults"
+    (record,) = (record for record in current_records() if record.info["unit"] == "cache_secded")
+    safe_stages, safe_faults = [], 0
+    for stage in sorted(record.sampled["stage"].unique().to_pylist()):
+        statuses = record.sampled.filter(pc.field("stage") == stage)["status"].to_pylist()
+        if "silent" in statuses:
+            yield f"`{stage}`", len(statuses), statuses.count("silent")
+        else:
+            safe_stages.append(f"`{stage}`")
+            safe_faults += len(statuses)
+    yield ", ".join(safe_stages), f"{safe_faults:,}", 0
+
+
+def _nvidia_table() -> Rows:
+    """Set our shares beside the two figures in the abstract of arXiv 2605.04213."""
     records = current_records()
-    compute = [each for each in records if each.info["family"] in ("fma", "tensor")]
-    ours = [found for group in (records, compute) if (found := _pooled(group))]
-    yield "Share of wrong results", "NVIDIA", "Ours, by area", "Ours, arithmetic alone"
-    yield "NaN or Inf", "1.01%", *(_estimate(each, "NaN or Inf") for each in ours)
-    yield "One bit flipped", "under 40%", *(_estimate(each, "1") for each in ours)
+    arithmetic = [record for record in records if record.info["family"] in ("fma", "tensor")]
+    ours = [summary for group in (records, arithmetic) if (summary := _effects_by_area(group))]
+    yield "Wrong results that", "NVIDIA's study", "All our units", "Our FMAs and tensor cores only"
+    yield "became NaN or Inf", "1.01%", *(_format_share(summary, "NaN or Inf") for summary in ours)
+    yield "have one flipped bit", "under 40%", *(_format_share(summary, "1") for summary in ours)
 
 
-def _area() -> Rows:
+def _area_table() -> Rows:
     yield "Unit", "Share of the area"
-    yield from (
-        (f"`{unit}`", percent(share)) for unit, share in gpu_shares(current_records()).items()
-    )
+    for unit, share in gpu_shares(current_records()).items():
+        yield f"`{unit}`", percent(share)
 
 
 def with_current_tables(page: str) -> str:
-    tables = {"units": _units, "effects": _effects, "storage": _storage, "secded": _secded}
-    return with_tables(page, tables | {"published": _published, "area": _area})
+    """Return the page with all its generated tables computed afresh.
+
+    Args:
+        page: The text of docs/results/faults.md.
+    """
+    tables = {
+        "units": _units_table,
+        "effects": _effects_table,
+        "storage": _storage_table,
+        "secded": _secded_table,
+        "published": _nvidia_table,
+        "area": _area_table,
+    }
+    return with_tables(page, tables)

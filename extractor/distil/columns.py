@@ -2,7 +2,7 @@
 
 A campaign calls `distil` once for each batch, and adds the columns that identify the faults. Each
 column is computed for all of the batch's faults at once, in NumPy, and is returned ready for Arrow.
-`docs/database.md` says what each column means.
+`docs/reference/database.md` says what each column means.
 """
 
 import dataclasses

@@ -2,8 +2,8 @@
 
 Defects fall in proportion to area, so `Database.sample`, studies and the reliability model weight
 faults by these shares. The GPU is H100-like, and only the parts that we model count. Areas are in
-two-input NAND gates, for one streaming multiprocessor. docs/faults.md lists the shares and says
-where the figures come from.
+two-input NAND gates, for one streaming multiprocessor. docs/results/faults.md lists the shares and
+says where the figures come from.
 """
 
 from collections.abc import Iterable

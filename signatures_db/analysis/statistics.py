@@ -2,7 +2,7 @@
 
 One signature stands for a class of equivalent faults, so every share here weights a signature by
 the size of its class. `stuckat db summary` prints the shares of each status, and the tables and
-figures in docs/faults.md come from `effects`.
+figures in docs/results/faults.md come from `effects`.
 """
 
 from dataclasses import dataclass

@@ -2,7 +2,7 @@
 
 `stuckat db export --replay-only` calls `export_for_replay`. Only the columns that are listed here
 are copied, so a column that is added to the schema stays private until someone lists it.
-docs/database.md says what an export holds, and what it can still reveal about a design.
+docs/reference/database.md says what an export holds, and what it can still reveal about a design.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """The stored format of a database: the Arrow schema of each table, and the names of its files.
 
-`folder` reads and writes files in this format, and docs/database.md says what each column means.
-Within one `VERSION`, a release may add files and nullable columns, and change nothing else.
+`folder` reads and writes files in this format, and docs/reference/database.md says what each column
+means. Within one `VERSION`, a release may add files and nullable columns, and change nothing else.
 """
 
 import pyarrow as pa
