@@ -1,8 +1,14 @@
 """Extract signatures from FPnew's FMA, with no change to its source, and compare them with ours.
 
+    python examples/fpnew.py [--out FOLDER]
+
+This shows how to give stuckat a real design that has packages, includes and parameters.
+`fpnew_ports.toml` says what its ports mean. The script prints the comparison that is in
+docs/results/faults.md.
+
 FPnew is by ETH Zurich and the University of Bologna, and comes from the PyPI package
-pythondata-cpu-cv32e40p. Its `lzc.sv` may not be redistributed, and the database holds a netlist
-made from it: share only `stuckat db export --replay-only`.
+pythondata-cpu-cv32e40p. Its file `lzc.sv` may not be redistributed, and the database holds a
+netlist that is made from that file. To share the signatures, use `stuckat db export --replay-only`.
 """
 
 import argparse
@@ -24,17 +30,24 @@ FILES = [
     *(CELLS / "src" / f"{name}.sv" for name in ("cf_math_pkg", "lzc")),
     *(FPNEW / "src" / f"fpnew_{name}.sv" for name in ("pkg", "classifier", "rounding", "fma")),
 ]
-BF16 = "FpFormat=fpnew_pkg::FP16ALT"
+BF16 = "FpFormat=fpnew_pkg::FP16ALT"  # FP16ALT is FPnew's name for BF16.
 
 
 def statistics(database: stuckat.Database) -> dict[str, str]:
-    """Each class of faults counts by its size."""
+    """Summarise a unit's faults as rows of the comparison, each with its label.
+
+    A signature stands for a class of equivalent faults, so it is weighted by that class's size.
+
+    Args:
+        database: A database of one unit, in which every fault was simulated.
+    """
     (unit,), rows = database.units.to_pylist(), database.signatures
     weight = rows["weight"].to_numpy()
     wrong = weight @ rows["wrong"].to_numpy()
+    activation = rows["activation"].to_numpy()
     catastrophic = rows["severity"].to_numpy() >= 100
 
-    def of_results(counts: np.typing.NDArray[np.int64]) -> str:
+    def share_of_wrong_results(counts: np.typing.NDArray[np.int64]) -> str:
         return f"{weight @ counts / wrong:.1%}"
 
     return {
@@ -42,17 +55,29 @@ def statistics(database: stuckat.Database) -> dict[str, str]:
         "collapsed faults": f"{unit['collapsed']:,}",
         "confirmed signatures": f"{pc.sum(rows['confirmed']).as_py():,}",
         "masked fault sites": f"{1 - weight.sum() / unit['faults']:.1%}",
-        "mean activation": f"{weight @ rows['activation'].to_numpy() / weight.sum():.1%}",
-        "catastrophic faults": f"{weight @ catastrophic / weight.sum():.1%}",
-        "one bit flipped": of_results(pc.list_element(rows["multiplicity"], 0).to_numpy()),
-        "zeroed": of_results(rows["zeroed"].to_numpy()),
-        "NaN or Inf": of_results(rows["nans"].to_numpy() + rows["infs"].to_numpy()),
+        "mean activation, if not masked": f"{weight @ activation / weight.sum():.1%}",
+        "catastrophic, if not masked": f"{weight @ catastrophic / weight.sum():.1%}",
+        "wrong results: one flipped bit": share_of_wrong_results(
+            pc.list_element(rows["multiplicity"], 0).to_numpy()
+        ),
+        "wrong results: zero": share_of_wrong_results(rows["zeroed"].to_numpy()),
+        "wrong results: NaN or Inf": share_of_wrong_results(
+            rows["nans"].to_numpy() + rows["infs"].to_numpy()
+        ),
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build/fpnew"), help="for both databases")
+    """Extract both units, and print their figures side by side."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/fpnew"),
+        help="the folder in which to write the two databases (default: %(default)s)",
+    )
     out = parser.parse_args().out
     ports = Path(__file__).with_name("fpnew_ports.toml")
     designs: dict[str, list[str | Path]] = {
@@ -60,21 +85,12 @@ def main() -> None:
         "fma_bf16": ["fma_bf16"],
     }
     for name, design in designs.items():
-        command = [
-            sys.executable,
-            "-m",
-            "stuckat",
-            "extract",
-            *design,
-            "--all",
-            "--out",
-            out / name,
-        ]
-        subprocess.run(command, check=True)
+        arguments = ["extract", *design, "--all", "--out", out / name]
+        subprocess.run([sys.executable, "-m", "stuckat", *arguments], check=True)
     theirs, ours = (statistics(stuckat.open_db(out / name)) for name in designs)
-    print(f"{'':<22}{'FPnew':>10}{'fma_bf16':>10}")
+    print(f"{'':<32}{'FPnew':>10}{'fma_bf16':>10}")
     for name in ours:
-        print(f"{name:<22}{theirs[name]:>10}{ours[name]:>10}")
+        print(f"{name:<32}{theirs[name]:>10}{ours[name]:>10}")
 
 
 if __name__ == "__main__":

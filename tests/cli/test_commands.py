@@ -1,3 +1,9 @@
+"""The commands `simulate`, `db` and `extract`, and the behaviour that all commands share.
+
+The shared behaviour covers messages for bad input and for a full disk, the examples in the help,
+and starting without slow imports.
+"""
+
 import csv
 import dataclasses
 import io
@@ -23,9 +29,8 @@ from support import edited, run
 
 @pytest.mark.parametrize("engine", ["fast", "verilator"])
 def test_simulate_computes_a_times_b_plus_c(tmp_path, engine):
-    (tmp_path / "in.csv").write_text(
-        "a,b,c\n3c,40,38\n0,0,80\n7e,7e,0\n"
-    )  # 1.5 * 2 + 1; 0 + -0; NaN
+    # The rows are 1.5 * 2 + 1, then 0 * 0 + -0, then 448 * 448, which overflows to NaN.
+    (tmp_path / "in.csv").write_text("a,b,c\n3c,40,38\n0,0,80\n7e,7e,0\n")
     result = run("simulate", "fma_e4m3", "--stimulus", tmp_path / "in.csv", "--engine", engine)
     assert result.stdout == "y\n48\n00\n7f\n"
 
@@ -42,13 +47,13 @@ def test_simulating_the_stored_stimulus_shows_a_signatures_witnesses(small_db, t
     fault = stuckat.open_db(small_db).sample("fma_e4m3")
     rows = pa.ipc.open_file(next(small_db.glob("stimulus.fma_e4m3*"))).read_all().to_pylist()
     (tmp_path / "in.csv").write_text(
-        "a,b,c\n" + "".join("{a:x},{b:x},{c:x}\n".format(**r) for r in rows)
+        "a,b,c\n" + "".join("{a:x},{b:x},{c:x}\n".format(**row) for row in rows)
     )
     command = ["simulate", "fma_e4m3", "--stimulus", tmp_path / "in.csv", "--engine", engine]
     clean = run(*command).stdout.split()[1:]
     faulty = run(*command, "--signature", fault, "--db", small_db).stdout.split()[1:]
     assert sum(map(str.__ne__, clean, faulty)) / len(rows) == fault["activation"]
-    assert all(faulty[each["vector"]] == each["output"] for each in fault["witnesses"])
+    assert all(faulty[witness["vector"]] == witness["output"] for witness in fault["witnesses"])
 
 
 def test_list_filters_sorts_and_limits(small_db):
@@ -58,13 +63,14 @@ def test_list_filters_sorts_and_limits(small_db):
     )
     rows = stuckat.open_db(small_db).signatures.to_pylist()
     rates = [
-        r["activation"] for r in rows if r["unit"] == "fma_bf16" and r["stage"] in ("add", "round")
+        row["activation"]
+        for row in rows
+        if row["unit"] == "fma_bf16" and row["stage"] in ("add", "round")
     ]
     assert [row["activation"] for row in json.loads(listed.stdout)] == sorted(rates)[::-1][:5]
-    worst = run("db", "list", "--db", small_db, "--severity", "catastrophic").stdout.splitlines()[
-        1:
-    ]
-    assert [line.split()[0] for line in worst] == [r["id"] for r in rows if r["severity"] >= 100]
+    catastrophic = run("db", "list", "--db", small_db, "--severity", "catastrophic")
+    listed_ids = [line.split()[0] for line in catastrophic.stdout.splitlines()[1:]]
+    assert listed_ids == [row["id"] for row in rows if row["severity"] >= 100]
 
 
 def test_show_draws_a_bar_for_each_bit_that_flips(small_db):
@@ -86,31 +92,31 @@ def test_summary_counts_what_the_tables_hold(small_db):
     assert "Gaussian operands, seed 5" in run("db", "summary", "--db", small_db).stdout
 
 
-def test_exports_hold_the_same_rows(small_db, tmp_path):
+def test_csv_json_and_parquet_exports_hold_the_same_rows(small_db, tmp_path):
     table = stuckat.open_db(small_db).signatures
     for kind in ("csv", "json", "parquet"):
         assert run("db", "export", "--db", small_db, "--out", tmp_path / f"x.{kind}").exit_code == 0
     assert pyarrow.parquet.read_table(tmp_path / "x.parquet").to_pylist() == table.to_pylist()
     from_json = json.loads((tmp_path / "x.json").read_text(), parse_constant=pytest.fail)
     from_csv = list(csv.DictReader((tmp_path / "x.csv").read_text().splitlines()))
-    for row, one, other in zip(table.to_pylist(), from_json, from_csv, strict=True):
-        assert row["witnesses"] == one["witnesses"] == json.loads(other["witnesses"])
-        assert row["severity"] == float(one["severity"]) == float(other["severity"])
+    for row, json_row, csv_row in zip(table.to_pylist(), from_json, from_csv, strict=True):
+        assert row["witnesses"] == json_row["witnesses"] == json.loads(csv_row["witnesses"])
+        assert row["severity"] == float(json_row["severity"]) == float(csv_row["severity"])
 
 
-def test_text_that_a_spreadsheet_would_run_stays_text_in_csv():
+def test_a_csv_export_escapes_text_that_a_spreadsheet_would_run_as_a_formula():
     stream = io.StringIO()
     write_text(pa.table({"name": ["=1+1"], "number": [-1]}), "csv", stream)
     assert stream.getvalue() == "name,number\n'=1+1,-1\n"
 
 
-def test_check_passes_a_true_database_and_names_a_false_row(own_db):
+def test_check_passes_an_intact_database_and_names_a_row_that_was_altered(own_db):
     assert run("db", "check", "--db", own_db).exit_code == 0
     record = read_records(own_db)[0]
     rows = record.signatures.to_pylist()
     rows[3]["rises"][0] += 1
-    false = pa.Table.from_pylist(rows, record.signatures.schema)
-    write_records(own_db, [dataclasses.replace(record, signatures=false)])
+    altered = pa.Table.from_pylist(rows, record.signatures.schema)
+    write_records(own_db, [dataclasses.replace(record, signatures=altered)])
     result = run("db", "check", "--db", own_db)
     assert result.exit_code == 1
     assert f"{rows[3]['id']} stores rises" in result.stderr
@@ -164,7 +170,7 @@ def test_a_full_disk_gives_one_line_and_keeps_the_old_file(tmp_path, command, pl
     assert (tmp_path / "old.csv").read_text() == "old"
 
 
-def test_an_unwritable_cache_is_named_with_its_variable(monkeypatch, tmp_path):
+def test_the_error_for_an_unwritable_cache_names_the_variable_that_moves_it(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path / "file" / "cache"))
     result = run("dse", "explore", "--out", tmp_path / "log.jsonl")
@@ -183,24 +189,27 @@ def test_an_unwritable_cache_is_named_with_its_variable(monkeypatch, tmp_path):
         ),
     ],
 )
-def test_a_missing_extra_is_installed_from_where_stuckat_came(origin, command):
+def test_the_advice_for_a_missing_extra_names_the_source_that_stuckat_was_installed_from(
+    origin, command
+):
     assert f"pip install {command}" in install_command("rtl", json.dumps(origin))
 
 
 def test_every_commands_help_shows_an_example_of_itself():
-    def leaves(path, command):
-        for name, inner in getattr(command, "commands", {}).items():
-            yield from leaves([*path, name], inner) if not inner.hidden else ()
+    def command_paths(path, command):
+        for name, subcommand in getattr(command, "commands", {}).items():
+            if not subcommand.hidden:
+                yield from command_paths([*path, name], subcommand)
         yield path
 
-    paths = list(leaves([], main))
+    paths = list(command_paths([], main))
     assert len(paths) > 25
     for path in paths:
         shown = run(*path, "--help").stdout.partition("Example")[2]
         assert " ".join(["stuckat", *path]) in shown
 
 
-def test_a_fault_of_another_unit_is_refused(tmp_path):
+def test_simulate_refuses_a_fault_of_another_unit(tmp_path):
     (tmp_path / "in.csv").write_text("a,b,c\n1,2,3\n")
     fault = stuckat.open_db().sample("fma_e4m3")
     result = run("simulate", "fma_e5m2", "--stimulus", tmp_path / "in.csv", "--signature", fault)
@@ -211,6 +220,7 @@ def test_spaces_in_the_temporary_folder_do_not_stop_yosys_or_verilator(monkeypat
     (tmp_path / "my temp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "my temp"))
     monkeypatch.setattr(tempfile, "tempdir", None)
+    # A comment that no other run has keeps the bundled netlist and cached builds from being used.
     unique = edited(
         built_in_unit("fma_e5m2"), tmp_path, "fma.sv", "endmodule", f"endmodule // {tmp_path}"
     )
@@ -221,6 +231,7 @@ def test_spaces_in_the_temporary_folder_do_not_stop_yosys_or_verilator(monkeypat
 
 
 def modules_after(code):
+    """Run code in a new interpreter, and return the names of the modules that were imported."""
     script = f"import sys, stuckat\n{code}\nprint(*sys.modules)"
     return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 

@@ -1,4 +1,7 @@
-"""The commands count a unit once, although the bundled database holds two of its revisions."""
+"""How the commands treat a unit of which the bundled database holds two revisions.
+
+They count only the current revision, unless an option or a fault's ID names the earlier one.
+"""
 
 import csv
 import json
@@ -12,7 +15,7 @@ from support import run
 
 DB = stuckat.open_db()
 UNIT, EARLIER = "tensor_h100_bf16", "3eda78"
-CURRENT = current_units(DB)
+CURRENT = current_units(DB)  # each unit's current revision, by the unit's name
 
 
 def test_the_summary_lists_replaced_revisions_and_leaves_them_out_of_its_totals():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 _VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh", ".vg", ".gv")
-# A file with one of these suffixes is no design, but the value of an option.
+# A file with one of these suffixes belongs after an option, and the error message says which.
 _OPTION_FOR_SUFFIX = {".f": "-f", ".lib": "--liberty", ".toml": "--ports"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -83,8 +83,9 @@ _PORT_OPTIONS = [
     _repeatable(
         "--role",
         metavar="PORT=ROLE",
-        help="Say what a port is for. An input of a multiply-add is a, b or addend. An output is "
-        "data, alarm, alarm_n, status or ignore.",
+        help="Say what a port is for. A multiply-add's inputs have the roles a, b and addend. An "
+        "output is data (it must be right), alarm or alarm_n (it reports errors, at 1 or at 0), "
+        "status (it may change without harm) or ignore (it is left out).",
     ),
     _repeatable(
         "--tie",
@@ -96,6 +97,7 @@ _PORT_OPTIONS = [
     ),
 ]
 
+# A decorator that adds all these options to a command.
 design_options = combine(*_VERILOG_OPTIONS, *_PORT_OPTIONS)
 
 

@@ -60,9 +60,9 @@ def units(as_json: bool) -> None:
 def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
     """Test built-in units against independent models of what they should compute.
 
-    UNIT is a name from `stuckat units`. Without one, all units are tested. Each unit's RTL runs
-    its cocotb regression in Verilator, and its gate netlist runs on the fast engine. The exit
-    status is 1 if any check fails.
+    UNIT is a name from `stuckat units`. Without one, all units are tested. Each unit is tested
+    twice, on corner cases and on random inputs: its RTL runs in Verilator under cocotb, and its
+    gate netlist runs in stuckat's own simulator. The exit status is 1 if any check fails.
 
     \b
     Example:
