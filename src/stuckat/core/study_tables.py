@@ -1,8 +1,8 @@
 """The schemas of a study's Parquet tables, and how those tables are read and written.
 
-A study writes them, and its report and the design explorer read them. docs/outcomes.md and
-docs/scorecard.md say what each column means. A release that keeps `VERSION` may add nullable
-columns, and may change nothing else.
+A study writes them, and its report and the design explorer read them. docs/reference/outcomes.md
+and docs/how-to/score-detectors.md say what each column means. A release that keeps `VERSION` may
+add nullable columns, and may change nothing else.
 """
 
 from pathlib import Path
