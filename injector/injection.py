@@ -333,7 +333,7 @@ def inject(
 
     Example:
         ```python
-        fault = stuckat.open_db().sample(unit="fma_bf16", seed=7)
+        fault = stuckat.open_db().signature("fma_bf16.9ee4f1.n586p0.sa1")
         with stuckat.inject(model, fault, optimizer=optimizer, start=2) as run:
             train(model, optimizer)
         print(run.events)

@@ -1,7 +1,7 @@
-"""Checks that `test_parallel.py` runs under torchrun. Each rank writes what failed to a file.
+"""The checks that `test_parallel.py` runs on two ranks. Each rank writes its results to a file.
 
-A fault that negates all that one rank computes in a layer has an exact oracle: the ranks' sum turns
-into their difference, but only if the fault strikes before they are added.
+Most checks use a fault that negates all that rank 1 computes in one layer. The sum of the two
+ranks' results then turns into their difference, but only if the fault acts before they are added.
 """
 
 import contextlib
@@ -39,25 +39,28 @@ import tensor_parallel
 import training
 from rigs import MILD, PHASES
 
-EXAMPLES = {each.__name__: each for each in (ddp, fsdp2, tensor_parallel, megatron_gpt)}
+EXAMPLES = {example.__name__: example for example in (ddp, fsdp2, tensor_parallel, megatron_gpt)}
 RANK = int(os.environ["RANK"])
 
 
 def negating(model, **options):
+    """Inject a fault that negates all that rank 1 computes in the chosen layers."""
     return stuckat.inject(model, stuckat.BitFlip([31]), rank=1, spread=1, density=1, **options)
 
 
-def whole(tensor):
+def full_tensor(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def from_both(tensor):
+def gather_both(tensor):
+    """Return rank 0's tensor and rank 1's, on both ranks."""
     parts = [torch.empty_like(tensor) for _ in range(2)]
     dist.all_gather(parts, tensor.detach().contiguous())
     return parts
 
 
 def three_steps(example, fault=None, **options):
+    """Train an example, with a fault if there are options. Return losses, weights and events."""
     model, loss_in = example.build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     fault = fault or stuckat.BitFlip([22])
@@ -69,11 +72,12 @@ def three_steps(example, fault=None, **options):
             losses[-1].backward()
             optimizer.step()
             optimizer.zero_grad()
-    weights = {name: whole(each).detach() for name, each in model.named_parameters()}
+    weights = {name: full_tensor(weight).detach() for name, weight in model.named_parameters()}
     return torch.stack(losses).detach(), weights, run and run.events
 
 
-def every_phase(example):
+def check_every_phase_and_mode(example):
+    """Check that an idle fault changes nothing, and an active one changes every rank's loss."""
     training.train(example.build)
     losses, weights, _ = three_steps(example)
     with warnings.catch_warnings(action="ignore"):
@@ -87,14 +91,14 @@ def every_phase(example):
         assert got[0] == losses[0] or phase == "fwd_outputs"
         assert got[2] != losses[2], phase  # on the healthy rank too
         for name, weight in after.items():
-            if example is not megatron_gpt or "norm" in name:  # its other weights are shards
-                assert torch.equal(*from_both(weight)), (phase, name)
+            if example is not megatron_gpt or "norm" in name:  # Megatron shards all but its norms
+                assert torch.equal(*gather_both(weight)), (phase, name)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the fault")
         got, _, events = three_steps(example, MILD, mode="exact")
     assert got[2] != losses[2]
     assert set(events["phase"].to_pylist()) == (set(PHASES) if RANK == 1 else set())
-    # Every weight that is multiplied has one gradient, and only a weight has.
+    # Each linear layer has one matmul for its weight's gradient, and no other layer has any.
     rows = events.filter(pc.field("step") == 1).to_pylist()
     linears = [
         row["layer"]
@@ -106,11 +110,11 @@ def every_phase(example):
     assert sorted(linears) == sorted(row["layer"] for row in rows if row["phase"] == PHASES[2])
 
 
-def weight_gradients_are_struck_before_they_are_averaged(example):
+def weight_gradients_are_corrupted_before_they_are_averaged(example):
     name = "model.layers.0.mlp.up_proj"
     plain, loss_in = training.language_job(training.llama(), RANK)
     loss_in(0).backward()
-    ours, theirs = from_both(plain.get_submodule(name).weight.grad)
+    ours, theirs = gather_both(plain.get_submodule(name).weight.grad)
     for fault, expected in (
         (None, (ours - theirs) / 2),
         (stuckat.GradientBias(1), (ours + theirs + 1) / 2),
@@ -122,24 +126,27 @@ def weight_gradients_are_struck_before_they_are_averaged(example):
         ):
             loss_in(0).backward()
         assert_close(
-            whole(getattr(model, "module", model).get_submodule(name).weight.grad), expected
+            full_tensor(getattr(model, "module", model).get_submodule(name).weight.grad), expected
         )
 
 
 def check_partial_sums(pair, first, second, up, down):
-    """`up` and `down` are this rank's shards of the weights of a pair of layers."""
+    """Check a column-parallel layer `first` that feeds a row-parallel layer `second`.
+
+    `up` and `down` are this rank's shards of their weights.
+    """
     torch.manual_seed(1)
     x = torch.randn(4, 1, 8, requires_grad=True)
     part = x @ up.detach().T @ down.detach().T
     (gradient,) = torch.autograd.grad(part.sum(), x)
     with negating(pair, layer=second):
-        assert_close(pair(x) + 0, torch.sub(*from_both(part)))
+        assert_close(pair(x) + 0, torch.sub(*gather_both(part)))
     with negating(pair, layer=first, phase="bwd_grad_inputs"):
         pair(x).sum().backward()
-    assert_close(x.grad + 0, torch.sub(*from_both(gradient)))
+    assert_close(x.grad + 0, torch.sub(*gather_both(gradient)))
 
 
-def dtensors_partial_sums_are_struck_before_they_are_added():
+def dtensors_partial_sums_are_corrupted_before_they_are_added():
     torch.manual_seed(0)
     pair = nn.Sequential(nn.Linear(8, 12, bias=False), nn.Linear(12, 8, bias=False))
     plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
@@ -147,7 +154,7 @@ def dtensors_partial_sums_are_struck_before_they_are_added():
     check_partial_sums(pair, "0", "1", *(layer.weight.to_local() for layer in pair))
 
 
-def megatrons_partial_sums_are_struck_before_they_are_added():
+def megatrons_partial_sums_are_corrupted_before_they_are_added():
     layers = megatron_gpt.tensor_parallel
     shared = {"config": megatron_gpt.configuration(), "init_method": nn.init.normal_, "bias": False}
 
@@ -182,7 +189,7 @@ def bad_settings_are_refused_on_every_rank():
                 stuckat.inject(model, stuckat.BitFlip())
 
 
-def torchs_sequence_parallelism_is_struck_in_one_ranks_tokens():
+def torchs_sequence_parallelism_is_corrupted_in_one_ranks_tokens():
     model, x = nn.Sequential(nn.LayerNorm(8)), torch.randn(2, 3, 8)
     parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": SequenceParallel()})
     with negating(model):
@@ -191,7 +198,7 @@ def torchs_sequence_parallelism_is_struck_in_one_ranks_tokens():
     assert torch.equal(faulty.to_local(), model(x).to_local() * (1 - 2 * RANK))
 
 
-def torchs_pipeline_is_struck_in_one_stage():
+def torchs_pipeline_is_corrupted_in_one_stage():
     torch.manual_seed(0)
     stages, x = [nn.Linear(8, 8) for _ in range(2)], torch.randn(4, 8)
     plain = nn.Sequential(*copy.deepcopy(stages))
@@ -207,16 +214,19 @@ def torchs_pipeline_is_struck_in_one_stage():
 def main(folder):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, RANK)
-    averaged = weight_gradients_are_struck_before_they_are_averaged
+    averaged = weight_gradients_are_corrupted_before_they_are_averaged
     checks = {
         f"{name} averages": functools.partial(averaged, EXAMPLES[name]) for name in ("ddp", "fsdp2")
     }
     checks |= {
-        "dtensor sums": dtensors_partial_sums_are_struck_before_they_are_added,
-        "sequence": torchs_sequence_parallelism_is_struck_in_one_ranks_tokens,
-        "pipeline": torchs_pipeline_is_struck_in_one_stage,
-        **{name: functools.partial(every_phase, example) for name, example in EXAMPLES.items()},
-        "megatron sums": megatrons_partial_sums_are_struck_before_they_are_added,
+        "dtensor sums": dtensors_partial_sums_are_corrupted_before_they_are_added,
+        "sequence": torchs_sequence_parallelism_is_corrupted_in_one_ranks_tokens,
+        "pipeline": torchs_pipeline_is_corrupted_in_one_stage,
+        **{
+            name: functools.partial(check_every_phase_and_mode, example)
+            for name, example in EXAMPLES.items()
+        },
+        "megatron sums": megatrons_partial_sums_are_corrupted_before_they_are_added,
         "refusals": bad_settings_are_refused_on_every_rank,
     }
     results = {}

@@ -1,4 +1,10 @@
-"""Small models, and a training loop, for the injector's tests."""
+"""Faults, small models and a training loop that the injector's tests share.
+
+Many tests need a fault whose effect can be written down exactly. There are two:
+
+- In replay, `SIGN` with the options `EVERYWHERE` negates a whole FP32 tensor.
+- In exact mode, `UNSIGNED` makes every matmul `A @ B` compute `|A| @ B`.
+"""
 
 import contextlib
 import functools
@@ -14,33 +20,35 @@ from stuckat.signatures_db.database import current_units
 
 DB = stuckat.open_db()
 PHASES = ("fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights")
-SIGN = stuckat.BitFlip([31])
-EVERYWHERE = {"spread": 1, "density": 1}  # with SIGN, this negates whole FP32 tensors
+SIGN = stuckat.BitFlip([31])  # flips the sign of an FP32 value
+EVERYWHERE = {"spread": 1, "density": 1}  # makes replay corrupt every element of every chosen layer
 
 
 def find(unit, condition):
+    """Return a unit's signature that meets a condition and has the highest activation."""
     table = current_units(DB)[unit].signatures.filter(condition)
     return DB.signature(table.sort_by([("activation", "descending")])["id"][0].as_py())
 
 
 def _only_in_the_mantissa():
+    """Return the most active BF16 FMA fault that never flips the sign or the exponent."""
     rows = DB.signatures.filter(pc.field("unit") == "fma_bf16").to_pylist()
     mild = [row for row in rows if not any(row["rises"][7:] + row["falls"][7:])]
     return DB.signature(max(mild, key=lambda row: row["activation"])["id"])
 
 
-MILD = _only_in_the_mantissa()
+MILD = _only_in_the_mantissa()  # a real fault that acts often, but never crashes a run
 replay = functools.partial(stuckat.inject, mode="replay")
 
 
 def fault_on(unit, port, bit, stuck_at):
-    """The ID of a fault on one bit of an input port."""
+    """Return the ID of the fault that holds one bit of an input port at `stuck_at`."""
     netlist = current_units(DB)[unit].netlist
-    net = next(each for each in netlist.inputs if each.name == port).nets[bit]
+    net = next(found for found in netlist.inputs if found.name == port).nets[bit]
     return f"{netlist.name}.n{net}.sa{stuck_at}"
 
 
-# On this chip, A @ B gives |A| @ B.
+# Options for `inject`. The chip has a single unit, and the sign bit of its input `a` is stuck at 0.
 UNSIGNED = {
     "fault": fault_on("fma_fp32", "a", 31, 0),
     "mode": "exact",
@@ -49,6 +57,8 @@ UNSIGNED = {
 
 
 class Calling(nn.Module):
+    """A module without weights that calls a function, so that the function can be injected."""
+
     def __init__(self, function):
         super().__init__()
         self.function = function
@@ -58,18 +68,19 @@ class Calling(nn.Module):
 
 
 def on_chip(function, fault, *args, **options):
-    """Give a function's result in exact mode, and the events."""
+    """Call a function with a fault in exact mode, and return its result and the events."""
     model = Calling(function)
     with stuckat.inject(model, fault, **{"mode": "exact"} | options) as run:
         return model(*args), run.events
 
 
 def whole_numbers(*shape, seed=0):
-    """Their sums of products are exact in any order."""
+    """Return a tensor of small whole numbers, whose sums of products are exact in any order."""
     return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(seed)).float()
 
 
 def filled(model):
+    """Set a model's parameters to small whole numbers, and return the model."""
     with torch.no_grad():
         for seed, parameter in enumerate(model.parameters()):
             parameter.copy_(whole_numbers(*parameter.shape, seed=seed + 10))
@@ -77,12 +88,14 @@ def filled(model):
 
 
 def passthrough(size, dtype=torch.float32):
+    """Return a frozen linear layer whose output equals its input."""
     layer = nn.Linear(size, size, bias=False, dtype=dtype).requires_grad_(False)
     layer.weight.copy_(torch.eye(size))
     return layer
 
 
 def gpt2(device="cpu", **settings):
+    """Return a tiny GPT-2 with two blocks, and with the same weights each time."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(0)
@@ -92,6 +105,7 @@ def gpt2(device="cpu", **settings):
 
 
 def checkpointed(model, reentrant=False):
+    """Put each block of a GPT-2 under activation checkpointing, and return the model."""
     for block in model.transformer.h:
         block.forward = lambda x, *rest, run=block.forward, **more: checkpoint(
             lambda x: run(x, *rest, **more), x, use_reentrant=reentrant
@@ -100,13 +114,18 @@ def checkpointed(model, reentrant=False):
 
 
 def loss_of(model, step):
+    """Return a language model's loss on random tokens, which depend only on the step."""
     tokens = torch.randint(50, (3, 12), generator=torch.Generator().manual_seed(step))
     tokens = tokens.to(next(model.parameters()).device)
     return model(tokens, labels=tokens).loss
 
 
 def train(fault=None, *, model=None, steps=range(6), micro_batches=1, **options):
-    """Give the losses, the events, and all weights as one vector."""
+    """Train a model, by default `gpt2()`, and pass the fault and the other options to `inject`.
+
+    Returns:
+        The losses, the events (None without a fault), and all the final weights as one list.
+    """
     model = model or gpt2()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     run = fault and stuckat.inject(model, fault, optimizer=optimizer, **options)
@@ -126,6 +145,7 @@ train_replayed = functools.partial(train, mode="replay")
 
 
 def llama(device="cpu", **settings):
+    """Return a tiny Llama with two blocks, and with the same weights each time."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)

@@ -1,4 +1,7 @@
-"""Replay's default profile, with exact mode and plain arithmetic as its oracles."""
+"""Replay's profile "chain", which adds the errors of whole simulated dot products.
+
+The expected errors come from exact mode, or from plain arithmetic on a fault that drops a sign.
+"""
 
 import numpy as np
 import pyarrow.compute as pc
@@ -15,12 +18,12 @@ from stuckat.signatures_db.signature import severity_class
 pytestmark = pytest.mark.filterwarnings("ignore:the fault")
 
 
-def test_it_is_the_default_for_compute_units_alone():
+def test_chain_is_the_default_profile_only_for_compute_units():
     faults = [DB.sample(unit) for unit in ("fma_bf16", "systolic_e4m3", "cache", "regfile")]
     for profile in (None, "chain"):
         found = [
-            stuckat.FaultSite(each, mode="replay", profile=profile).profile
-            for each in [*faults, stuckat.BitFlip()]
+            stuckat.FaultSite(fault, mode="replay", profile=profile).profile
+            for fault in [*faults, stuckat.BitFlip()]
         ]
         assert found == ["chain", "chain", "mask", "mask", "mask"]
 
@@ -35,7 +38,7 @@ def test_it_is_the_default_for_compute_units_alone():
     ],
 )
 @pytest.mark.parametrize("phase", range(3))
-def test_chains_have_the_length_and_scales_of_the_struck_matmul(
+def test_chains_have_the_length_and_scales_of_the_corrupted_matmul(
     layer, shape, lengths, phase, monkeypatch
 ):
     asked, simulate = [], patterns.chain_errors
@@ -52,7 +55,7 @@ def test_chains_have_the_length_and_scales_of_the_struck_matmul(
 
 @pytest.mark.parametrize("scale", [1e-6, 0.7, 300])
 def test_errors_have_the_size_that_the_fault_gives_whole_dot_products(scale):
-    """Losing the sign of A takes twice each of half the products away."""
+    """Dropping A's sign negates half the products, so the error has twice the sum's variance."""
     torch.manual_seed(0)
     layer, x = nn.Linear(100, 64, bias=False), scale * torch.randn(64, 100)
     with replay(layer, fault_on("fma_bf16", "a", -1, 0), spread=1):
@@ -81,7 +84,7 @@ def test_a_systolic_fault_keeps_its_shape():
     assert (faulty != layer(x)).any(1).nonzero().tolist() == [[fault["shape_rows"]["start"]]]
 
 
-def test_it_gives_most_faults_the_severity_of_exact_mode_and_masks_do_not():
+def test_chains_give_most_faults_the_severity_of_exact_mode_and_masks_do_not():
     model, seen = gpt2(), []
     layer = model.transformer.h[1].mlp.c_proj
     with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach())):
@@ -103,7 +106,7 @@ def test_it_gives_most_faults_the_severity_of_exact_mode_and_masks_do_not():
     assert np.mean(agreed["chain"]) >= 0.85 > np.mean(agreed["mask"])
 
 
-def test_a_layers_further_argument_is_not_taken_for_its_weight_and_a_sparse_input_works():
+def test_a_layers_second_argument_is_not_taken_for_its_weight_and_a_sparse_input_works():
     class Masked(nn.Linear):
         def forward(self, x, mask=None):
             return super().forward(x)

@@ -43,7 +43,7 @@ def test_a_compute_units_fault_is_exact_unless_an_option_for_replay_is_given(fau
     assert (site.mode, site.chip) == (mode, stuckat.Chip() if mode == "exact" else None)
 
 
-def test_the_default_run_is_the_exact_one_and_its_events_say_so():
+def test_the_default_is_exact_mode_on_the_small_chip_and_the_events_say_so():
     default = train(MILD, steps=range(2))
     assert default == train(MILD, steps=range(2), mode="exact", chip=stuckat.Chip(1, 16, 16))
     events = train([MILD, SIGN], steps=range(2))[1].select(["site", "mode", "chip"]).to_pylist()
@@ -97,7 +97,7 @@ def test_a_site_that_was_saved_before_experts_could_be_drawn_never_draws_them(tm
 
 
 def test_a_device_on_which_exact_mode_differs_from_the_cpu_is_refused(monkeypatch):
-    """The CPU's second name stands in for a GPU, whose path loses what it should write back."""
+    """The device "cpu:1" stands in for a GPU, on which the errors are never written back."""
     unit, write = unit_of(*source_of(MILD)), device_check.write
     device_check.check_device(unit, torch.device("cpu", 0))
     calls = iter(range(4))
@@ -106,7 +106,7 @@ def test_a_device_on_which_exact_mode_differs_from_the_cpu_is_refused(monkeypatc
         device_check.check_device(unit, torch.device("cpu", 1))
 
 
-def test_a_default_fault_and_a_default_watcher_meet_in_the_faults_first_step():
+def test_with_all_defaults_watch_catches_a_fault_in_its_first_step():
     model, x = filled(nn.Linear(16, 16)), whole_numbers(16, 16)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     with (
@@ -125,7 +125,7 @@ def test_replacing_an_option_chooses_the_default_mode_anew():
         assert dataclasses.replace(site, **change) == stuckat.FaultSite(MILD, seed=3, **change)
 
 
-def test_a_norm_is_replayed_by_its_kind_and_is_never_passed_over_by_its_name():
+def test_the_kind_norm_selects_replay_and_a_norms_name_is_refused_in_the_default_mode():
     model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
     assert stuckat.inject(model, MILD, layer="norm").sites[0].mode == "replay"
     with pytest.raises(stuckat.StuckatError, match=r"'1' is a norm.*mode='replay'"):

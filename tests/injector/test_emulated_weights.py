@@ -1,4 +1,7 @@
-"""`emulate` on weights that are in no Linear. The same weights in plain Linears are the oracle."""
+"""`emulate` on weights that are outside any `Linear`, such as a mixture's experts.
+
+Each result is compared with that of a model that holds the same weights in plain `Linear` layers.
+"""
 
 import copy
 
@@ -29,6 +32,7 @@ def output_and_gradient(model, x, precision):
 
 
 def mixtral_block(form):
+    """Return a tiny mixture of experts. `form` names Hugging Face's implementation of it."""
     from transformers import MixtralConfig, MixtralModel
 
     torch.manual_seed(0)
@@ -36,12 +40,14 @@ def mixtral_block(form):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
     config = MixtralConfig(**sizes, **heads, experts_implementation=form)
     block = MixtralModel(config).layers[0].mlp
-    with torch.no_grad():  # far apart, so that one scale for all experts would lose the smallest
+    with torch.no_grad():  # If all experts shared one scale, this one would round to zero.
         block.experts.down_proj[0] *= 2.0**-16
     return block
 
 
 class ExpertsAsLinears(nn.Module):
+    """A copy of a Mixtral block in which each expert is a pair of `Linear` layers."""
+
     def __init__(self, block, rounds_router):
         super().__init__()
         self.up = nn.ModuleList(map(as_linear, block.experts.gate_up_proj))
@@ -80,6 +86,8 @@ def test_mixtrals_experts_are_rounded_as_linears_and_its_router_stays_out_of_fp8
 
 
 class Bare(nn.Module):
+    """Holds its weight as a bare parameter."""
+
     def __init__(self, product):
         super().__init__()
         self.weight, self.product = nn.Parameter(torch.randn(12, 8)), product
@@ -89,6 +97,8 @@ class Bare(nn.Module):
 
 
 class Tied(nn.Module):
+    """Multiplies by the weight of an embedding."""
+
     def __init__(self, product):
         super().__init__()
         self.table, self.product = nn.Embedding(12, 8), product
@@ -98,6 +108,8 @@ class Tied(nn.Module):
 
 
 class Listed(nn.Module):
+    """Holds its weight in a `ParameterList`."""
+
     def __init__(self, product):
         super().__init__()
         self.weights, self.product = nn.ParameterList([torch.randn(12, 8)]), product
@@ -107,7 +119,7 @@ class Listed(nn.Module):
 
 
 class BareAttention(Bare):
-    pass
+    """The same as `Bare`, but its name makes stuckat take it for attention."""
 
 
 PRODUCTS = {
@@ -128,7 +140,7 @@ def test_a_product_with_a_weight_is_rounded_as_a_linear_is(holder, product, prec
     model, x = holder(PRODUCTS[product]), torch.randn(6, 8)
     (weight,) = model.parameters()
     twin = as_linear(weight)
-    found, expected = (output_and_gradient(each, x, precision) for each in (model, twin))
+    found, expected = (output_and_gradient(module, x, precision) for module in (model, twin))
     torch.testing.assert_close([*found, weight.grad], [*expected, twin.weight.grad], rtol=0, atol=0)
     assert not torch.equal(found[0], model(x))
 

@@ -1,4 +1,8 @@
-"""Exact mode in each of torch's operations. A stuck sign bit gives |A| @ B, and so an oracle."""
+"""Exact mode in each of torch's forms of matmul, and in the operations that it cannot reach.
+
+Most tests use a stuck sign bit, which turns `A @ B` into `|A| @ B`, so that the expected result is
+known exactly.
+"""
 
 import copy
 
@@ -25,6 +29,7 @@ FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
 
 
 def unsigned(function, *args, **options):
+    """Call a function on the chip that computes |A| @ B, and return its result and the events."""
     fault, others = UNSIGNED["fault"], {"chip": UNSIGNED["chip"]} | options
     return on_chip(function, fault, *args, **others)
 
@@ -49,7 +54,7 @@ def unsigned(function, *args, **options):
         (lambda a, b, c: torch.addr(c, a, b), [(5,), (3,), (5, 3)]),
         (
             lambda a, b, c: torch._scaled_mm(
-                *(each.to(torch.float8_e4m3fn) for each in (a, b.T)),
+                *(operand.to(torch.float8_e4m3fn) for operand in (a, b.T)),
                 torch.tensor(0.5),
                 torch.tensor(4.0),
                 c,
@@ -70,7 +75,7 @@ def test_every_way_to_write_a_matmul_is_reached(function, shapes, inference):
 @pytest.mark.parametrize("phase", [*PHASES, None])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
-def test_each_phase_of_a_square_linear_is_struck_alone(phase, autocast, bias):
+def test_each_phase_of_a_square_linear_is_corrupted_alone(phase, autocast, bias):
     model, x = filled(nn.Linear(3, 3, bias)), whole_numbers(3, 3).requires_grad_()
     gradient, weight = whole_numbers(3, 3, seed=1), model.weight.detach()
     with stuckat.inject(model, **UNSIGNED, phase=phase) as run:
@@ -78,12 +83,12 @@ def test_each_phase_of_a_square_linear_is_struck_alone(phase, autocast, bias):
             y = model(x)
         y.backward(gradient.to(y.dtype))
 
-    def first(operand, struck):
-        return operand.abs() if phase in (struck, None) else operand
+    def left_operand(operand, its_phase):
+        return operand.abs() if phase in (its_phase, None) else operand
 
-    assert torch.equal(y.float(), first(x, FORWARD) @ weight.T + (model.bias if bias else 0))
-    assert torch.equal(x.grad, first(gradient, GRAD_INPUTS) @ weight)
-    assert torch.equal(model.weight.grad, first(gradient.T, GRAD_WEIGHTS) @ x)
+    assert torch.equal(y.float(), left_operand(x, FORWARD) @ weight.T + (model.bias if bias else 0))
+    assert torch.equal(x.grad, left_operand(gradient, GRAD_INPUTS) @ weight)
+    assert torch.equal(model.weight.grad, left_operand(gradient.T, GRAD_WEIGHTS) @ x)
     assert not bias or torch.equal(model.bias.grad, gradient.sum(0))
     assert sorted(run.events["phase"].to_pylist()) == sorted([phase] if phase else PHASES)
 
@@ -130,7 +135,7 @@ def test_a_convolutions_rows_are_positions_and_its_columns_channels():
         {"enable_gqa": True, "scale": 0.25},
     ],
 )
-def test_fused_attention_is_struck_as_its_separate_matmuls_are(phase, chip, options):
+def test_fused_attention_is_corrupted_as_its_separate_matmuls_are(phase, chip, options):
     torch.manual_seed(0)
     shared = 2 if "enable_gqa" in options else 4
     tensors = [
@@ -140,7 +145,7 @@ def test_fused_attention_is_struck_as_its_separate_matmuls_are(phase, chip, opti
     gradient, outcomes = torch.randn(2, 4, 7, 8), []
 
     class Separate(torch.autograd.Function):
-        """FlashAttention's order of operands, and its sum over the output."""
+        """Attention as separate matmuls, with the operands and sums that FlashAttention uses."""
 
         @staticmethod
         def forward(ctx, q, k, v):
@@ -159,7 +164,9 @@ def test_fused_attention_is_struck_as_its_separate_matmuls_are(phase, chip, opti
 
     for function in (
         lambda *qkv: functional.scaled_dot_product_attention(*qkv, **options),
-        lambda q, *kv: Separate.apply(q, *(each.repeat_interleave(4 // shared, 1) for each in kv)),
+        lambda q, *kv: Separate.apply(
+            q, *(heads.repeat_interleave(4 // shared, 1) for heads in kv)
+        ),
     ):
         model, fault = Calling(function), fault_on("fma_fp32", "b", 31, 0)
         with stuckat.inject(model, fault, mode="exact", chip=chip, phase=phase) as run:
@@ -252,8 +259,10 @@ def test_a_masked_fault_in_storage_is_bit_identical_whatever_the_layout(unit, bi
 @pytest.mark.parametrize(
     ("layer", "shape"), [(nn.Linear(80, 80), (80, 80)), (nn.Conv1d(48, 48, 3), (4, 48, 40))]
 )
-def test_the_path_for_a_gpus_tensors_gives_the_same(unit, layer, shape, monkeypatch):
-    """Large tensors pretend to be elsewhere, and the kernels refuse to touch them."""
+def test_the_code_for_gpu_tensors_gives_the_same_results_as_that_for_cpu_tensors(
+    unit, layer, shape, monkeypatch
+):
+    """Large tensors claim not to be on the CPU, so our CPU kernels refuse to read them."""
     x, outcomes = torch.randn(shape, requires_grad=True), []
     for pretending in (False, True):
         if pretending:

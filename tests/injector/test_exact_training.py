@@ -1,4 +1,8 @@
-"""Exact mode in models. A stuck sign bit turns A @ B into |A| @ B, which gives every oracle."""
+"""Exact mode in whole models: its steps, layers and phases, its warnings, and its options.
+
+Many tests use a stuck sign bit, which turns `A @ B` into `|A| @ B`, so that the expected result is
+known exactly.
+"""
 
 import copy
 import dataclasses
@@ -30,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("error:the fault")
 FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
 SMALL = {"mode": "exact", "chip": stuckat.Chip(1, 4, 4)}
 NO_DROPOUT = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0)
-# An addend of 2 or more never occurs in the tests that use this.
+# Only an addend of 2 or more would expose this fault, and none occurs in the tests that use it.
 MASKED = fault_on("fma_fp32", "c", 30, 0)
 
 
@@ -67,7 +71,9 @@ def test_every_matmul_of_gpt2_is_logged_and_a_masked_fault_leaves_training_bit_i
     }
     counts = events.filter(pc.field("step") == 1).to_pandas().groupby(["layer", "phase"]).size()
     linears = [
-        name for name, each in gpt2().named_modules() if type(each).__name__ in ("Conv1D", "Linear")
+        name
+        for name, module in gpt2().named_modules()
+        if type(module).__name__ in ("Conv1D", "Linear")
     ]
     expected = {(name, phase): 1 for name in linears for phase in PHASES}
     expected |= {
@@ -88,7 +94,7 @@ def test_checkpointing_changes_neither_the_run_nor_its_log(reentrant, phase):
     assert plain[2] != train(model=gpt2(**NO_DROPOUT), steps=range(2))[2]
 
 
-def test_layer_start_stop_and_rate_narrow_it():
+def test_layer_start_stop_and_rate_limit_where_and_when_the_fault_acts():
     options = {"layer": ["mlp", "lm_head"], "start": 2, "stop": 11, "rate": 0.5}
     losses, events, _ = train(MILD, steps=range(12), **SMALL, **options)
     steps = sorted(set(events["step"].to_pylist()))
@@ -201,12 +207,14 @@ def test_bad_options_are_refused_before_training(options, message):
 
 
 @pytest.mark.parametrize("size", [0, -1, 2.0, True, "16", 10**9])
-def test_a_chip_of_no_sensible_size_is_refused(size):
+def test_a_chip_whose_size_is_not_a_whole_number_in_range_is_refused(size):
     with pytest.raises(stuckat.StuckatError, match="rows must be a whole number from 1 to 1,024"):
         stuckat.Chip(rows=size)
 
 
 class Computed(nn.Module):
+    """Applies a function to its input and its one parameter."""
+
     def __init__(self, function, shape):
         super().__init__()
         self.function, self.w = function, nn.Parameter(torch.randn(shape))
@@ -237,7 +245,7 @@ def test_a_computed_weight_is_told_from_an_activation(function, shape, gradients
     model = Computed(function, shape)
     with stuckat.inject(model, **UNSIGNED) as run:
         model(torch.randn(4, 4)).sum().backward()
-    assert [each for each in run.events["phase"].to_pylist() if each != FORWARD] == gradients
+    assert [phase for phase in run.events["phase"].to_pylist() if phase != FORWARD] == gradients
     with stuckat.record(model, tmp_path / "trace.arrow", tiles=1) as recording:
         model(torch.randn(4, 4)).sum().backward()
     assert {phase for phase, macs in recording.macs.items() if macs} == {FORWARD, *gradients}
@@ -271,5 +279,5 @@ def test_without_an_optimizer_a_backward_matmul_is_in_the_step_of_its_forward_on
     with stuckat.inject(model, **UNSIGNED, **options, first_step=5) as run:
         (-model(x) - model(x)).sum().backward()
     assert run.events.select(["step", "phase"]).to_pylist() == [
-        {"step": step, "phase": each} for each in (FORWARD, GRAD_WEIGHTS)
+        {"step": step, "phase": phase} for phase in (FORWARD, GRAD_WEIGHTS)
     ]

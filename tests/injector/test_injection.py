@@ -1,4 +1,7 @@
-"""When faults act, what is logged, and what is refused."""
+"""What `inject` does around a fault: when it acts, what is logged, and what is refused.
+
+These tests use replay. `test_exact_training.py` has their counterparts for exact mode.
+"""
 
 import copy
 import dataclasses
@@ -32,7 +35,7 @@ from rigs import (
     train_replayed,
 )
 
-DRAWN = ["step", "layer", "phase", "tile_row", "tile_column"]
+DRAWN = ["step", "layer", "phase", "tile_row", "tile_column"]  # the columns that replay draws
 
 
 def test_training_is_bit_identical_until_the_fault_starts_and_generators_are_untouched():
@@ -53,7 +56,7 @@ def test_a_fault_that_is_masked_everywhere_leaves_training_bit_identical_and_war
     assert set(events["outcome"].to_pylist()) == {"masked"}
 
 
-def test_no_hook_is_left_for_a_compiler_to_see_and_a_fault_that_never_acts_warns():
+def test_a_fault_that_never_acts_installs_no_module_hook_and_warns():
     model = gpt2()
     hooks = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
     hooks += tuple(module._forward_hooks for module in model.transformer.modules())
@@ -69,7 +72,8 @@ def test_on_another_rank_nothing_happens_and_nothing_warns(monkeypatch, recwarn)
     monkeypatch.setenv("WORLD_SIZE", "2")
     losses, events, weights = train_replayed(MILD, rank=1)
     assert (losses, None, weights) == train()
-    assert len(events) == len([each for each in recwarn if "fault" in str(each.message)]) == 0
+    assert len(events) == 0
+    assert not [warning for warning in recwarn if "fault" in str(warning.message)]
 
 
 def test_after_exit_even_a_graph_that_was_built_inside_is_healthy():
@@ -105,7 +109,7 @@ def test_checkpointing_needs_an_optimizer_only_if_two_calls_await_their_backward
         (call(x) + call(x)).sum().backward()
 
 
-def test_every_micro_batch_of_a_step_is_struck_in_one_place():
+def test_every_micro_batch_of_a_step_is_corrupted_in_the_same_place():
     once, thrice = (train_replayed(MILD, micro_batches=count)[1].select(DRAWN) for count in (1, 3))
     assert thrice.to_pylist() == [row for row in once.to_pylist() for _ in range(3)]
 
@@ -122,7 +126,7 @@ def test_resuming_at_a_step_gives_the_uninterrupted_run():
 def test_a_step_that_the_loss_scaler_skips_counts_so_the_fault_moves_on(fused):
     model, scaler = nn.Linear(4, 4), GradScaler("cpu", init_scale=4)
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
-    infinite = stuckat.BitFlip([30])  # on gradients of 1
+    infinite = stuckat.BitFlip([30])  # turns a gradient of 1 into Inf
     options = {"phase": PHASES[2], "start": 1, "stop": 2}
     with replay(model, infinite, optimizer=optimizer, **options) as run:
         for _ in range(4):
@@ -134,7 +138,7 @@ def test_a_step_that_the_loss_scaler_skips_counts_so_the_fault_moves_on(fused):
     assert run.events.select(["step", "non_finite"]).to_pylist() == [{"step": 1, "non_finite": 1}]
 
 
-def test_a_step_that_ones_own_code_skips_can_be_counted():
+def test_skip_step_counts_a_step_that_has_no_update():
     model = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters())
     with replay(model, SIGN, optimizer=optimizer, phase=PHASES[0]) as run:
@@ -150,7 +154,7 @@ def test_an_optimizer_that_calls_its_parents_step_counts_once():
             super().step()
 
     model = nn.Linear(16, 16)
-    torch.optim.SGD(model.parameters())  # building one is what gives the parent's step its hooks
+    torch.optim.SGD(model.parameters())  # Building an SGD installs the hooks on `SGD.step`.
     optimizer = Logged(model.parameters())
     with replay(model, MILD, optimizer=optimizer, phase=PHASES[0]) as run:
         for _ in range(3):
@@ -159,7 +163,7 @@ def test_an_optimizer_that_calls_its_parents_step_counts_once():
     assert run.events["step"].to_pylist() == [0, 1, 2]
 
 
-def test_the_rate_is_the_share_of_steps_struck_and_phases_and_layers_are_equally_likely():
+def test_the_rate_is_the_share_of_active_steps_and_phases_and_layers_are_equally_likely():
     model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
     with replay(model, SIGN, rate=0.4, phase=PHASES) as run:
         for _ in range(1500):
@@ -168,7 +172,7 @@ def test_the_rate_is_the_share_of_steps_struck_and_phases_and_layers_are_equally
     counts = Counter((row["layer"], row["phase"]) for row in rows)
     assert len(rows) == pytest.approx(600, abs=55)
     assert list(counts.values()) == pytest.approx([100] * 6, abs=30)
-    # Nobody asks for the gradient of the data.
+    # The data needs no gradient, so the first layer never computes one for its input.
     missed = {(row["layer"], row["phase"]) for row in rows if row["outcome"] == "not_reached"}
     assert missed == {("0", "bwd_grad_inputs")}
 
@@ -189,7 +193,7 @@ def test_a_gradient_bias_is_added_once_to_every_gradient():
         loss_of(faulty, 0).backward()
     for right, wrong in zip(clean.parameters(), faulty.parameters(), strict=True):
         assert torch.equal(wrong.grad, right.grad + 0.25)
-    assert not any(each._backward_hooks for each in faulty.parameters())
+    assert not any(parameter._backward_hooks for parameter in faulty.parameters())
 
 
 @pytest.mark.parametrize(
@@ -258,7 +262,7 @@ def test_steps_lost_to_a_layer_that_never_runs_are_logged_and_reported():
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_a_struck_steps_tensors_are_freed_without_the_garbage_collector(phase):
+def test_an_active_steps_tensors_are_freed_without_the_garbage_collector(phase):
     model, first = nn.Linear(4, 4), torch.ones(4, 4, requires_grad=True)
     gc.disable()
     try:
@@ -309,7 +313,7 @@ def test_blocks_that_overlap_restore_torchs_fast_path():
     assert torch.backends.mha.get_fastpath_enabled()
 
 
-def test_a_frozen_backbone_warns_and_a_thawed_weight_is_struck():
+def test_a_frozen_backbone_warns_and_a_weight_is_corrupted_only_once_it_is_unfrozen():
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4)))
     model[:3].requires_grad_(False)
     run = replay(model, SIGN, phase=PHASES)
@@ -317,8 +321,8 @@ def test_a_frozen_backbone_warns_and_a_thawed_weight_is_struck():
         for step in range(120):
             model[2].requires_grad_(step >= 90)
             model(torch.ones(2)).sum().backward()
-    struck = run.events.filter((pc.field("phase") == PHASES[2]) & (pc.field("layer") == "2"))
-    assert min(struck["step"].to_pylist()) >= 90
+    events = run.events.filter((pc.field("phase") == PHASES[2]) & (pc.field("layer") == "2"))
+    assert min(events["step"].to_pylist()) >= 90
 
 
 def test_an_optimizer_that_never_steps_warns():
@@ -329,7 +333,7 @@ def test_an_optimizer_that_never_steps_warns():
         model(model(x))
 
 
-def test_a_nan_that_stays_nan_is_no_hit():
+def test_a_nan_that_stays_nan_does_not_count_as_a_change():
     model = passthrough(4)
     with pytest.warns(UserWarning, match="changed nothing"), replay(model, SIGN):
         model(torch.full((4,), torch.nan))

@@ -1,4 +1,7 @@
-"""Each phase of each kind of layer. A fault that negates a whole tensor has an exact oracle."""
+"""Replay in each phase of each kind of layer, and the ways of choosing layers.
+
+Most tests use a fault that negates a whole tensor, so that the expected result is known exactly.
+"""
 
 import copy
 
@@ -20,7 +23,7 @@ class SelfAttention(nn.MultiheadAttention):
 
 
 class Attention(nn.Module):
-    """Only the values have a gradient, so that the drawn input is known."""
+    """Attention in which only the values have a gradient, so that replay must draw that one."""
 
     def __init__(self, fused):
         super().__init__()
@@ -51,24 +54,28 @@ LAYERS = {
 
 
 def tensors_of(layer, x, weights):
-    """Give the three phases' tensors, then the other gradients. In-place work follows the layer."""
+    """Return a layer's output, its input's gradient, and its parameters' gradients.
+
+    Where autograd allows it, the output is then changed in place, which replay must cope with.
+    """
     layer.zero_grad()
     x = x.detach().requires_grad_()
     y = layer(x)
     output = y.detach().clone()
     (y * weights if isinstance(layer, Attention | nn.RMSNorm) else y.mul_(weights)).sum().backward()
-    return [output, x.grad, *(each.grad for each in layer.parameters())]
+    return [output, x.grad, *(parameter.grad for parameter in layer.parameters())]
 
 
 @pytest.mark.parametrize("contiguous", [True, False])
 @pytest.mark.parametrize("phase", range(3))
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_phase_strikes_its_own_tensor_and_leaves_the_others_bit_identical(
+def test_a_phase_corrupts_its_own_tensor_and_leaves_the_others_bit_identical(
     name, phase, contiguous
 ):
     torch.manual_seed(0)
     layer, x, weights = LAYERS[name](), torch.randn(2, 4, 6, 6), torch.randn(2, 4, 6, 6)
-    x = x if contiguous else torch.cat([x, x], -1)[..., ::2] if name == "conv1d" else x.mT
+    if not contiguous:
+        x = torch.cat([x, x], -1)[..., ::2] if name == "conv1d" else x.mT
     x, weights = (x[0], weights[0]) if name == "multihead" else (x, weights)
     if isinstance(layer, Attention) and phase == 2:
         with pytest.raises(stuckat.StuckatError, match="has a weight"):
@@ -80,7 +87,7 @@ def test_a_phase_strikes_its_own_tensor_and_leaves_the_others_bit_identical(
     if name == "multihead" and phase == 2 and torch.equal(got[2], expected[2]):
         phase = 4  # it has two weights, and the other was drawn
     assert run.events["elements"].to_pylist() == [expected[phase].numel()]
-    if "rms" in name and phase == 1:  # its gradient is a sum of terms, and the main one is struck
+    if "rms" in name and phase == 1:  # The gradient is a sum, and only its main term is negated.
         assert (got.pop(1) * expected.pop(1)).mean() < 0
     elif (name, phase, contiguous) == ("linear", 0, False):  # torch then adds the bias afterwards
         torch.testing.assert_close(got.pop(0), 2 * layer.bias.detach() - expected.pop(0))
@@ -89,7 +96,7 @@ def test_a_phase_strikes_its_own_tensor_and_leaves_the_others_bit_identical(
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
-def test_only_the_layers_own_term_of_a_shared_gradient_is_struck():
+def test_only_the_layers_own_term_of_a_shared_gradient_is_corrupted():
     torch.manual_seed(0)
     first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True)
     untied = copy.deepcopy(first)
@@ -115,7 +122,7 @@ def test_a_weight_gradient_fault_leaves_gpt2s_loss_and_other_gradients_bit_ident
     assert again == loss
     pairs = zip(clean.named_parameters(), faulty.parameters(), strict=True)
     differing = {name: (a.grad != b.grad).nonzero() for (name, a), b in pairs}
-    assert [name for name, each in differing.items() if len(each)] == [
+    assert [name for name, indices in differing.items() if len(indices)] == [
         "transformer.h.1.mlp.c_fc.weight"
     ]
     (event,) = run.events.to_pylist()
@@ -145,7 +152,7 @@ def test_gpt2s_layers_are_reached_by_kind_and_by_glob(pattern, names, attention)
     assert set(run.events["outcome"].to_pylist()) == {"hit"}
 
 
-def test_torchs_own_encoder_is_struck_at_inference_and_its_mlp_is_found():
+def test_torchs_own_encoder_is_corrupted_at_inference_and_its_mlp_is_found():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
     padding = torch.arange(8).expand(2, 8) > 5
     with torch.inference_mode(), replay(model, MILD, layer="mlp") as run:
@@ -175,7 +182,7 @@ def test_a_layer_that_gives_complex_numbers_is_reported():
         model(torch.ones(2, 2, dtype=torch.complex64))
 
 
-def test_a_parametrized_weight_is_struck_at_the_matmul_of_each_call():
+def test_a_parametrized_weight_is_corrupted_at_the_matmul_of_each_call():
     model, x = weight_norm(nn.Linear(4, 4)), torch.rand(3, 4)
     weights = list(model.parametrizations.parameters())
 
@@ -185,5 +192,5 @@ def test_a_parametrized_weight_is_struck_at_the_matmul_of_each_call():
 
     clean, fault = gradients(), stuckat.BitFlip([15])
     with replay(model, fault, phase=PHASES[2], **EVERYWHERE) as run:
-        torch.testing.assert_close(gradients(), [-each for each in clean], rtol=0, atol=0)
+        torch.testing.assert_close(gradients(), [-gradient for gradient in clean], rtol=0, atol=0)
     assert run.events["tensor_format"].to_pylist() == ["bf16"] * 2

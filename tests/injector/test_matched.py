@@ -1,4 +1,4 @@
-"""Matched mode changes the outputs that exact mode does, and only how they change differs."""
+"""Matched mode: it changes the same outputs as exact mode, but by other amounts."""
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,6 +13,7 @@ ROUNDING = find("fma_fp32", pc.field("stage") == "round")
 
 
 def product(fault, **options):
+    """Return one matmul's healthy result, and its result with the fault."""
     model, a, b = Calling(torch.mm), whole_numbers(32, 8) + 0.5, whole_numbers(8, 32, seed=1) + 0.25
     with stuckat.inject(model, fault, **CHIP, **options):
         return a @ b, model(a, b)
@@ -30,11 +31,12 @@ def test_the_same_outputs_change_and_by_other_amounts(profile):
     assert not torch.equal(matched, exact)
 
 
-def test_a_flip_is_one_bit_of_any_in_the_tensors_format():
+def test_a_flip_changes_one_bit_which_can_be_any_bit_of_the_tensors_format():
     bits = []
     for seed in range(8):
         healthy, matched = product(ROUNDING, mode="matched", profile="flip", seed=seed)
-        # An error is added, which rounds away what is left of a value that it nearly cancels.
+        # The flip is applied by adding an error. If that nearly cancels the value, rounding loses
+        # the low bits of what remains, so such results are left out.
         finite = matched.isfinite() & (matched.abs() > healthy.abs() * 2**-20)
         flips = (matched.view(torch.int32) ^ healthy.view(torch.int32))[finite].numpy()
         bits += np.log2(flips[flips != 0].view(np.uint32)).tolist()
@@ -50,7 +52,7 @@ def test_a_recomputed_layer_takes_the_same_errors():
     assert events
 
 
-def test_a_matched_site_is_saved_and_a_flip_needs_one(tmp_path):
+def test_a_matched_site_can_be_saved_and_the_profile_flip_needs_matched_mode(tmp_path):
     site = stuckat.FaultSite(MILD, mode="matched", profile="flip", **CHIP)
     site.save(tmp_path / "site.json")
     assert stuckat.FaultSite.load(tmp_path / "site.json") == site

@@ -1,3 +1,5 @@
+"""Injection into distributed training. This starts two ranks, which run `on_two_ranks.py`."""
+
 import json
 import re
 import subprocess
@@ -6,7 +8,7 @@ from pathlib import Path
 from support import ROOT, torchrun
 
 
-def test_every_kind_of_parallelism_on_two_gloo_ranks(tmp_path):
+def test_only_the_faulty_rank_corrupts_under_every_kind_of_parallelism(tmp_path):
     command, environment = torchrun(tmp_path)
     command.append(Path(__file__).with_name("on_two_ranks.py"))
     environment["PYTHONPATH"] = str(ROOT / "examples" / "distributed")
@@ -19,9 +21,9 @@ def test_every_kind_of_parallelism_on_two_gloo_ranks(tmp_path):
         timeout=600,
     )
     results = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("*.json"))]
-    failures = [text for each in results for text in each.values() if text != "passed"]
+    failures = [text for result in results for text in result.values() if text != "passed"]
     assert ranks.returncode == 0, "\n".join(failures) or ranks.stderr[-3000:]
-    assert [list(each.values()) for each in results] == [["passed"] * 11] * 2
+    assert [list(result.values()) for result in results] == [["passed"] * 11] * 2
     changed = re.findall(r"rank (\d): last loss \S+ (\d+) elements", ranks.stdout)
     assert (
         sorted((rank, count != "0") for rank, count in changed)

@@ -1,4 +1,7 @@
-"""Which elements and bits go wrong, against what the signatures recorded."""
+"""Which elements and bits replay corrupts, compared with what the signatures recorded.
+
+The tests use the profile "mask", and count the flipped bits over many steps.
+"""
 
 import numpy as np
 import pyarrow.compute as pc
@@ -16,13 +19,14 @@ from stuckat.signatures_db.signature import record_of
 
 
 class Norm(torch.nn.Module):
-    """A layer, by its name, that leaves every bit as it is."""
+    """Returns its input unchanged. Its name makes replay take it for a norm, and so corrupt it."""
 
     def forward(self, x):
         return x
 
 
 def flips(fault, x, calls, **options):
+    """Replay a fault on `x` several times, and return the mask of flipped bits from each call."""
     model, integer = Norm(), {2: torch.int16, 4: torch.int32}[x.itemsize]
     with replay(model, fault, profile="mask", **options) as run:
         masks = torch.stack([model(x).view(integer) ^ x.view(integer) for _ in range(calls)])
@@ -31,6 +35,7 @@ def flips(fault, x, calls, **options):
 
 
 def bit_rates(masks):
+    """Return, for each bit, the share of the corrupted elements in which it flipped."""
     return [(masks[masks != 0] >> bit & 1).mean() for bit in range(8 * masks.itemsize)]
 
 
@@ -74,11 +79,11 @@ def test_a_stuck_cell_flips_every_value_that_holds_the_other_bit_and_no_other(di
         (pc.field("unit") == "regfile") & (pc.field("stage") == "cells")
     ).to_pylist()
     row = next(
-        r
-        for r in rows
-        if r[direction][12] == r["wrong"] == r["multiplicity"][0]
-        and r["site"][1:].isdigit()
-        and r["density"] > 0.4
+        candidate
+        for candidate in rows
+        if candidate[direction][12] == candidate["wrong"] == candidate["multiplicity"][0]
+        and candidate["site"][1:].isdigit()
+        and candidate["density"] > 0.4
     )
     x = torch.randn(32 * 40, 16)
     (masks,) = flips(row["id"], x, 1, spread=1)
@@ -122,7 +127,7 @@ def test_storage_replayed_on_its_own_data_matches_the_signatures_rates_and_direc
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.randoms(use_true_random=False))
-def test_a_strike_fills_the_logged_tile_of_a_tensor_of_any_shape_and_layout(shape, rng):
+def test_replay_fills_the_logged_tile_of_a_tensor_of_any_shape_and_layout(shape, rng):
     order = rng.sample(range(len(shape)), len(shape))
     model, x = Norm(), (torch.rand(shape) + 1).permute(order)[..., :: rng.choice([1, 2])]
     with replay(model, MILD, density=1, seed=rng.randrange(100)) as run:

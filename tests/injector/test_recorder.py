@@ -1,3 +1,9 @@
+"""`record`, which samples tiles of the operands of a model's matmuls into a trace.
+
+The tests look each recorded tile up in the true operands, and check that every layer, phase and
+step gets its fair share of the tiles.
+"""
+
 import copy
 import gc
 import pickle
@@ -40,6 +46,8 @@ def path(tmp_path):
 
 
 class Model(nn.Module):
+    """A module with the given parts, whose forward pass is `function(self, *inputs)`."""
+
     def __init__(self, function, **parts):
         super().__init__()
         self.function = function
@@ -58,9 +66,15 @@ def labels(path):
     return {(tile["layer"], tile["phase"]) for tile in rows(path)}
 
 
-def locate(tile, a, b):
-    """Find a tile in the true (batch, m, k) and (batch, k, n) operands, and check its numbers."""
-    a, b = (each.detach().double().reshape(-1, *each.shape[-2:]).numpy() for each in (a, b))
+def locate_tile(tile, a, b):
+    """Check a tile against the true (batch, m, k) and (batch, k, n) operands.
+
+    Returns:
+        The tile's position in their product, as (batch, row, column).
+    """
+    a, b = (
+        operand.detach().double().reshape(-1, *operand.shape[-2:]).numpy() for operand in (a, b)
+    )
     assert (tile["m"], tile["k"], tile["n"]) == (*a.shape[1:], b.shape[2])
     start, length = tile["offset"], tile["length"]
     assert length == min(64, tile["k"] - start)
@@ -88,13 +102,15 @@ def locate(tile, a, b):
     return found[0]
 
 
-def check(path, operands):
+def check_tiles(path, operands):
+    """Check a trace's tiles against the operands of their phase, and return their positions."""
     tiles = rows(path)
     assert {tile["phase"] for tile in tiles} == set(operands)
-    return [locate(tile, *operands[tile["phase"]]) for tile in tiles]
+    return [locate_tile(tile, *operands[tile["phase"]]) for tile in tiles]
 
 
 def assert_share(count, total, share):
+    """Check that `count` is within four standard deviations of `share` of the total."""
     assert abs(count - total * share) < 4 * np.sqrt(total * share * (1 - share))
 
 
@@ -106,8 +122,8 @@ def test_a_linears_tiles_come_from_its_true_operands(path, m, k, n, dtype):
         with torch.autocast("cpu", enabled=dtype == "bfloat16"):
             y = model(x)
         y.backward(g.to(y.dtype))
-    x, w, g = (each.to(y.dtype) for each in (x, model.weight, g))
-    check(path, {FORWARD: (x, w.T), INPUTS: (g, w), WEIGHTS: (g.T, x)})
+    x, w, g = (tensor.to(y.dtype) for tensor in (x, model.weight, g))
+    check_tiles(path, {FORWARD: (x, w.T), INPUTS: (g, w), WEIGHTS: (g.T, x)})
     assert recording.macs == dict.fromkeys((FORWARD, INPUTS, WEIGHTS), m * k * n)
     assert {tile["dtype"] for tile in rows(path)} == {dtype}
 
@@ -117,7 +133,7 @@ def test_a_square_weight_on_the_left_is_still_a_weight(path):
     x, g = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8)
     with record(model, path, tiles=32):
         model(x).backward(g)
-    check(path, {FORWARD: (model.w, x), INPUTS: (model.w.T, g), WEIGHTS: (g, x.T)})
+    check_tiles(path, {FORWARD: (model.w, x), INPUTS: (model.w.T, g), WEIGHTS: (g, x.T)})
 
 
 def pruned(layer):
@@ -131,7 +147,7 @@ def test_a_computed_weight_is_still_a_weight(path, disguise, saving):
     x, g = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8)
     with record(model, path, tiles=32), saving():
         model(x).backward(g)
-    check(path, {FORWARD: (x, model.weight.T), INPUTS: (g, model.weight), WEIGHTS: (g.T, x)})
+    check_tiles(path, {FORWARD: (x, model.weight.T), INPUTS: (g, model.weight), WEIGHTS: (g.T, x)})
 
 
 def with_a_learned_first_row(self):
@@ -149,7 +165,7 @@ def with_a_learned_first_row(self):
         with_a_learned_first_row,
     ],
 )
-def test_an_input_that_brushes_against_parameters_does_not_become_a_weight(path, source):
+def test_a_detached_input_that_was_made_from_a_parameter_or_buffer_is_not_a_weight(path, source):
     parts = {"embed": nn.Embedding(8, 8), "a": nn.Linear(8, 8), "b": nn.Linear(8, 8)}
     model = Model(lambda self: self.b(self.a(source(self).detach())), **parts)
     model.register_buffer("x", torch.randn(8, 8))
@@ -182,7 +198,7 @@ def test_every_kind_of_product_is_seen(path, product, operands, mode):
     a, b = torch.randn(3, 5, 70), torch.randn(3, 70, 6)
     with record(nn.Identity(), path, tiles=12), mode():
         product(a, b)
-    check(path, {FORWARD: operands(a, b)})
+    check_tiles(path, {FORWARD: operands(a, b)})
     assert labels(path) == {("<outside>", FORWARD)}
 
 
@@ -205,7 +221,7 @@ def test_a_convolutions_tiles_come_from_its_unfolded_patches(path, groups, trans
         a, g, w = unfolded(x, groups, kernel_size=1), unfolded(g, groups, **shape), w.mT
     else:
         a, g = unfolded(x, groups, **shape), unfolded(g, groups, kernel_size=1)
-    check(path, {FORWARD: (a, w.mT), INPUTS: (g, w), WEIGHTS: (g.mT, a)})
+    check_tiles(path, {FORWARD: (a, w.mT), INPUTS: (g, w), WEIGHTS: (g.mT, a)})
     gradient = a.mT @ g if transposed else g.mT @ a
     assert torch.allclose(gradient.flatten(), model.weight.grad.flatten(), atol=1e-4)
 
@@ -303,11 +319,11 @@ def test_custom_functions_and_other_dispatch_modes_keep_their_labels(path, produ
     x, g = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8)
     with record(model, path, tiles=32), mode():
         model(x).backward(g)
-    check(path, {FORWARD: (x, w), INPUTS: (g, w.T), WEIGHTS: (x.T, g)})
+    check_tiles(path, {FORWARD: (x, w), INPUTS: (g, w.T), WEIGHTS: (x.T, g)})
     assert {tile["layer"] for tile in rows(path)} == {"0"}
 
 
-def test_a_gradient_penalty_is_backward_work(path):
+def test_the_matmuls_of_a_gradient_penalty_have_backward_phases(path):
     model, x = nn.Linear(8, 8), torch.randn(8, 8, requires_grad=True)
     with record(model, path, tiles=1) as recording:
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -328,14 +344,14 @@ def test_edges_and_a_short_last_block_get_their_share(path):
     with record(nn.Identity(), path, tiles=400):
         a @ b
     for positions, size in zip(
-        np.transpose(check(path, {FORWARD: (a, b)})), (2, 5, 3), strict=True
+        np.transpose(check_tiles(path, {FORWARD: (a, b)})), (2, 5, 3), strict=True
     ):
         for position in range(size):
             assert_share((positions == position).sum(), 400, 1 / size)
     assert_share(sum(tile["offset"] == 64 for tile in rows(path)), 400, 16 / 80)
 
 
-def test_any_prefix_covers_the_run_evenly(path):
+def test_the_first_tiles_of_a_trace_cover_the_run_as_evenly_as_all_do(path):
     model = nn.Linear(4, 4)
     with record(model, path, tiles=400) as recording:
         for _ in range(20):
@@ -434,7 +450,7 @@ def test_what_cannot_be_reached_is_named(path, work, named):
         work(x)
 
 
-def test_a_backward_pass_without_its_forward_pass_is_not_guessed_at(path):
+def test_a_backward_pass_whose_forward_pass_was_not_seen_is_not_recorded(path):
     model = nn.Linear(4, 4)
     loss = model(torch.ones(4, 4)).sum()
     with pytest.raises(TraceError, match="forward matmul was not seen"), record(model, path):
@@ -474,7 +490,7 @@ def test_a_crash_writes_nothing_and_leaves_torch_as_it_was(path):
 
 @pytest.mark.parametrize(
     "option",
-    [{"tiles": each} for each in (0, 65_537, 2.0, True, "8")]
+    [{"tiles": tiles} for tiles in (0, 65_537, 2.0, True, "8")]
     + [{"seed": 0.5}, {"description": None}, {"optimizer": "adam"}],
 )
 def test_a_bad_option_is_refused_before_training(path, option):

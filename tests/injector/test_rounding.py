@@ -1,4 +1,7 @@
-"""How a fault meets each number format, real or emulated. ml_dtypes is the oracle."""
+"""How values are rounded to each number format, real or emulated, and how a fault meets them.
+
+The expected values come from `ml_dtypes`, an independent implementation of the formats.
+"""
 
 import contextlib
 
@@ -39,11 +42,13 @@ TYPES = {
 
 
 def scale_of(tensor, fmt):
+    """Return the power of two by which an FP8 tensor is scaled, or 1 for a wider format."""
     largest = float(ml_dtypes.finfo(TYPES[fmt]).max)
     return 2.0 ** np.floor(np.log2(largest / tensor.abs().max().item())) if fmt[0] == "e" else 1
 
 
 def narrowed(tensor, fmt, mask=0):
+    """Round a tensor to a format, flip the bits of `mask`, and return the values in FP32."""
     scale = np.float32(scale_of(tensor, fmt))
     numbers = (tensor.detach().float().numpy() * scale).astype(TYPES[fmt])
     flipped = (numbers.view(f"u{numbers.itemsize}") ^ mask).view(TYPES[fmt])
@@ -51,6 +56,7 @@ def narrowed(tensor, fmt, mask=0):
 
 
 def three_tensors(model, x, upstream, context):
+    """Return a layer's output, its input's gradient and its weight's gradient."""
     model.zero_grad()
     x = x.detach().requires_grad_()
     with context:
@@ -77,7 +83,7 @@ def test_emulation_rounds_what_each_matmul_takes_and_gives(linear, precision, fo
         narrowed(upstream, backward),
     )
     exact = [(x @ weight.T, forward), (upstream @ weight, backward), (upstream.T @ x, backward)]
-    torch.testing.assert_close(got, [narrowed(*each) for each in exact], rtol=0, atol=0)
+    torch.testing.assert_close(got, [narrowed(*pair) for pair in exact], rtol=0, atol=0)
     assert torch.equal(model(linear[1]), linear[1] @ model.weight.T)
 
 
@@ -115,7 +121,7 @@ def test_a_signature_moves_an_fp32_value_by_what_it_would_move_the_rounded_one(f
     assert (event["fault_format"], event["tensor_format"], event["elements"]) == (fmt, "fp32", 256)
 
 
-def test_every_matmul_of_gpt2_is_struck_in_autocasts_own_format():
+def test_every_matmul_of_gpt2_is_corrupted_in_autocasts_own_format():
     model = gpt2()
     with replay(model, stuckat.BitFlip([0]), layer="linear", phase=PHASES, spread=1) as run:
         for step in range(8):
@@ -187,7 +193,7 @@ def test_exact_mode_casts_an_operand_that_holds_inf_with_a_scale_of_one():
 
 
 def test_emulated_fp8_saturates_an_inf_in_an_operand_as_transformer_engine_does():
-    """With an infinite amax its scale is 1, so the Inf does not shrink to its neighbours' size."""
+    """A tensor that holds Inf is cast with a scale of 1, so the Inf stays far above the rest."""
     model, x = passthrough(2), torch.tensor([[torch.inf, 0.5]], requires_grad=True)
     with stuckat.emulate(model, "fp8"):
         y = model(x)
@@ -208,4 +214,4 @@ def test_emulated_fp8_hides_no_inf_in_a_result_or_a_gradient():
     with torch.no_grad():
         model.weight.copy_(large)
     got = three_tensors(model, large, -large, stuckat.emulate(model, "fp8"))
-    assert [each.item() for each in got] == [torch.inf, -torch.inf, -torch.inf]
+    assert [tensor.item() for tensor in got] == [torch.inf, -torch.inf, -torch.inf]

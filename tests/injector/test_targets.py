@@ -1,4 +1,7 @@
-"""Replay in any module's output, and in stored weights. A flipped sign gives every oracle."""
+"""Replay's option `target`: faults in any module's output, and in stored weights.
+
+Most tests use a fault that flips signs, so that the expected result is known exactly.
+"""
 
 import copy
 import io
@@ -59,6 +62,7 @@ def test_of_a_hugging_face_models_outputs_the_first_is_corrupted():
 
 
 def changed(model, twin):
+    """Return the name and the index of each weight that differs between two models."""
     pairs = zip(model.named_parameters(), twin.parameters(), strict=True)
     return {(name, *at) for (name, a), b in pairs for at in (a != b).nonzero().tolist()}
 
@@ -215,5 +219,5 @@ def test_save_pretrained_writes_the_healthy_models_file_with_its_weights_still_t
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
     for name in ("state_dict", "__deepcopy__", "__reduce_ex__"):
         assert [own.get(name) for own in methods] == [
-            vars(e).get(name) for e in (nn.Module, nn.Parameter)
+            vars(cls).get(name) for cls in (nn.Module, nn.Parameter)
         ]

@@ -1,3 +1,5 @@
+"""`InjectionCallback` under Hugging Face's `Trainer`."""
+
 import torch
 from transformers import Trainer, TrainingArguments
 
@@ -8,6 +10,7 @@ ROWS = [{"input_ids": row, "labels": row} for row in (torch.arange(480).view(40,
 
 
 def trained(folder, callbacks, resume=None):
+    """Train a tiny GPT-2 for six steps of two micro-batches, and return its weights."""
     settings = {"max_steps": 6, "save_steps": 3, "gradient_accumulation_steps": 2}
     arguments = TrainingArguments(
         folder, per_device_train_batch_size=2, use_cpu=True, disable_tqdm=True, **settings

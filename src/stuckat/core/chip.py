@@ -25,8 +25,8 @@ class Chip:
     """A chip with `cores` arrays of `rows` x `cols` units. A unit computes one output at a time.
 
     A matmul's output is cut into tiles of `rows` x `cols`. The tiles are dealt to the cores in
-    turn: along a row of tiles, then down, then through the batch. Every matmul starts again at core
-        0.
+    turn: along a row of tiles, then down, then through the batch. Every matmul starts again at the
+    first core.
 
     Args:
         cores: The number of arrays, from 1 to 1,048,576. With more cores, a faulty unit computes a

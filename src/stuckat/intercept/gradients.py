@@ -75,8 +75,7 @@ def _takes_in_data(name: str, shape: Shape, sources: Sequence[Shape | None]) -> 
 
     Data needs no gradient, but neither does a mask or a frozen weight. We recognise data by its
     use: it is multiplied as a matrix, or it looks rows up in a table, or it changes the shape of
-        the parameter
-    that it is combined with.
+    the parameter that it is combined with.
 
     Args:
         name: The node's name.
