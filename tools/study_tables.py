@@ -34,7 +34,7 @@ from stuckat.study.spec.reading import read_spec
 ROOT = Path(__file__).resolve().parent.parent
 TABLE = ROOT / "examples" / "published" / "runs.csv"
 STEPS = read_spec(TABLE.with_name("study.toml")).training.steps
-PAGES = [ROOT / "docs" / "results.md"]
+PAGES = [ROOT / "docs" / "results" / "training.md"]
 # The paper's figures for GPT-2 Small: the shares of runs that changed and that crashed, and the
 # perplexity of the worst run that did not crash.
 PAPER = {
@@ -44,12 +44,12 @@ PAPER = {
 }
 # Where the errors of each injection mode come from, and where they go.
 MODES = {
-    "exact": "the gates",
-    "matched:chain": "chains' errors, in the same outputs",
-    "matched:mask": "bit masks, in the same outputs",
-    "matched:flip": "uniform bit flips, in the same outputs",
-    "replay": "chains' errors, in one tile a step",
-    "replay:mask": "bit masks, in one tile a step",
+    "exact": "those of the faulty gates",
+    "matched:chain": "dot products' errors, in the outputs that the gates get wrong",
+    "matched:mask": "bit masks, in the outputs that the gates get wrong",
+    "matched:flip": "random bit flips, in the outputs that the gates get wrong",
+    "replay": "dot products' errors, in one tile in each step",
+    "replay:mask": "bit masks, in one tile in each step",
 }
 
 
@@ -137,31 +137,32 @@ def _severity() -> Rows:
 
 def _modes() -> Rows:
     columns = {
-        f"{name}, check {'on' if check else 'off'}": runs(sweep, nan_check=check)
-        for name, sweep in (("Exact", "permanent"), ("The paper's method", "paper"))
+        f"{name}, NaN check {'on' if check else 'off'}": runs(sweep, nan_check=check)
+        for name, sweep in (("Exact mode", "permanent"), ("The paper's method", "paper"))
         for check in (False, True)
     }
-    yield "Runs", *columns
+    yield "Failure mode", *columns
     for mode in FAILURE_MODES:
         yield mode, *(sum(row["failure_mode"] == mode for row in rows) for rows in columns.values())
 
 
 def _formats() -> Rows:
-    yield "Format", "From", "Changed", "Crashed", "Worst survivor's perplexity"
+    yield "Format", "Source", "Changed", "Crashed", "Largest rise in perplexity without a crash"
+    sources = {"our runs, by the paper's method": "paper", "our runs, in exact mode": "permanent"}
     for fmt, figures in PAPER.items():
         yield fmt.upper(), "the paper", *figures
-        for name, sweep in (("its method, here", "paper"), ("exact and permanent", "permanent")):
+        for name, sweep in sources.items():
             rows = runs(sweep, format=fmt)
             yield "", name, *_outcomes(rows)[1:], _worst(rows)
 
 
 def _rates() -> Rows:
-    shares = ("Changed", "Crashed")
-    yield "Rate", "Expected steps", "Masks: runs", *shares, "Exact: runs", *shares
-    for rate, masks in grouped(runs("paper"), "rate").items():
+    yield "Rate", "Faulty steps expected", "Method", "Runs", "Changed", "Crashed"
+    for rate, replayed in grouped(runs("paper"), "rate").items():
         exact = runs("permanent" if rate == 1 else "rates", rate=rate)
-        steps = sum(row["expected_activations"] for row in masks) / len(masks)
-        yield f"{rate:g}", f"{steps:.3g}", *_outcomes(masks), *_outcomes(exact)
+        steps = sum(row["expected_activations"] for row in replayed) / len(replayed)
+        yield f"{rate:g}", f"{steps:.3g}", "the paper's method", *_outcomes(replayed)
+        yield "", "", "exact mode", *_outcomes(exact)
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,69 +207,71 @@ _POSITIVE, _RARE, _MOST = (0.0, math.inf), (-1.0, 0.05), (0.5, 2.0)
 CLAIMS: list[tuple[str, str, tuple[float, float], Callable[[Method], Estimate]]] = [
     (
         "FP16 runs change more often than FP8 runs",
-        "FP16's share less FP8's is above 0",
+        "the share that change is larger in FP16 than in FP8",
         _POSITIVE,
         lambda m: _difference(m.general, changed, "format", "fp16", "fp8"),
     ),
     (
         "FP8 runs crash more often than FP16 runs",
-        "FP8's share less FP16's is above 0",
+        "the share that crash is larger in FP8 than in FP16",
         _POSITIVE,
         lambda m: _difference(m.general, crashed, "format", "fp8", "fp16"),
     ),
     (
-        "An FP8 run crashes or is unharmed",
-        "under 5% change",
+        "An FP8 run either crashes or is unharmed",
+        "under 5% of FP8 runs change",
         _RARE,
         lambda m: estimate(runs(m.general, format="fp8"), changed),
     ),
     (
         "Rates up to 0.01 leave the perplexity alone",
-        "under 5% change or crash, at our rates up to 0.1",
+        "under 5% of the runs change or crash, at our rates of up to 0.1",
         _RARE,
         lambda m: estimate(runs(m.rates, rate=(0.01, 0.05, 0.1)), harmed),
     ),
     (
         "Earlier faults hurt more",
-        "changed or crashed from step 0, less from step 140, is above 0",
+        "faults that start at step 0 harm a larger share of runs than those that start at step 140",
         _POSITIVE,
         lambda m: _difference(m.general, harmed, "start", 0, 140),
     ),
     (
-        "Forward and input-gradient faults crash about 60% of runs",
-        "45 to 75% crash",
+        "Faults in the forward pass or the input gradients crash about 60% of runs",
+        "between 45% and 75% of those runs crash",
         (0.45, 0.75),
         lambda m: estimate(runs(m.phases, phase=PHASES[:2]), crashed),
     ),
     (
-        "Weight-gradient faults mostly heal",
-        "over half are unchanged",
+        "Most runs recover from a fault in the weight gradients",
+        "over half of those runs are unchanged",
         _MOST,
         lambda m: estimate(runs(m.phases, phase=PHASES[2]), lambda row: not harmed(row)),
     ),
     (
-        "... more than the others do",
-        "the others' share of changed or crashed, less theirs, is above 0",
+        "Faults in the weight gradients do less harm than the others",
+        "faults in the other two phases harm a larger share of runs",
         _POSITIVE,
         lambda m: _difference(m.phases, harmed, "phase", PHASES[:2], PHASES[2]),
     ),
     (
         "The NaN check turns crashes into recoveries",
-        "with it, over half of the crashed runs survive and take over a tenth of their steps",
+        "over half of the runs that crashed survive with the check, and skip under 90% of their "
+        "faulty steps",
         _MOST,
         lambda m: _share_of_crashes_with_check(
             m, lambda row: not (crashed(row) or breakdowns.stalled(row, STEPS))
         ),
     ),
     (
-        "... but not into clean results",
-        "over half of them are still changed or crashed",
+        "The runs that the NaN check saves are still harmed",
+        "over half of the runs that crashed are changed or crashed with the check",
         _MOST,
         lambda m: _share_of_crashes_with_check(m, harmed),
     ),
     (
-        "The weights' distance grows steadily",
-        "at rate 1, it rises over 80% of the intervals in over half of the survivors that drift",
+        "The weights move steadily away from those of the healthy run",
+        "the distance rises between at least 80% of evaluations, in over half of the drifting runs "
+        "at rate 1",
         _MOST,
         _share_drifting_steadily,
     ),
@@ -285,7 +288,7 @@ def verdict(measured: Estimate, least: float, most: float) -> str:
 
 
 def _claims() -> Rows:
-    yield "The paper's claim", "Holds if", "By its own method", "In exact mode"
+    yield "The paper's claim", "It holds if", "By the paper's method", "In exact mode"
     methods = Method("paper", "paper", "paper"), Method("permanent", "phases", "rates")
     for claim, test, bounds, measure in CLAIMS:
         unit = " points" if bounds == _POSITIVE else "%"
@@ -297,7 +300,15 @@ def _claims() -> Rows:
 
 
 def _methods() -> Rows:
-    yield "Errors from", "Mode", "Changed", "Crashed", "Same outcome", "Harm found", "Harm invented"
+    yield (
+        "Errors",
+        "Mode",
+        "Changed",
+        "Crashed",
+        "Same outcome as in exact mode",
+        "Harmful faults that also harm here",
+        "Harmless faults that harm here",
+    )
     for mode, name in MODES.items():
         pairs = breakdowns.matched_pairs(runs("methods"), "mode", "exact", mode)
         # Whether this mode did harm, for the faults that exact mode finds harmful and harmless.
@@ -305,13 +316,15 @@ def _methods() -> Rows:
         harmless = [harmed(other) for exact, other in pairs if not harmed(exact)]
         counts = [f"{sum(harms)} of {len(harms)}" for harms in (harmful, harmless)]
         compared = (
-            ["-"] * 3 if mode == "exact" else [spell_estimate(breakdowns.agreement(pairs)), *counts]
+            ["-", "-", "-"]
+            if mode == "exact"
+            else [spell_estimate(breakdowns.agreement(pairs)), *counts]
         )
         yield name, f"`{mode}`", *_outcomes(runs("methods", mode=mode))[1:], *compared
 
 
 def _counts() -> Rows:
-    yield "Sweep", "Runs", "Never active", "Bit-identical", "Errors"
+    yield "Sweep", "Runs", "Fault never acted", "Bit-identical", "Ended in an error"
     for name, rows in [*grouped(published_rows(), "sweep").items(), ("all", published_rows())]:
         tally = breakdowns.tally(name, rows)
         yield name, f"{len(rows):,}", tally.never_active, tally.identical, tally.errors

@@ -24,7 +24,7 @@ from support import ROOT, run
 
 def documented(program, port):
     """Return the manual's `dask` command for a `program`, with a free `port` and one worker."""
-    page = (ROOT / "docs" / "studies.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs" / "how-to" / "run-a-study.md").read_text().replace("\\\n", "")
     [line] = re.findall(rf"^dask {program} (.*) &$", page, re.MULTILINE)
     line = line.replace(":8786", f":{port}").replace(":8787", ":0")
     words = shlex.split(re.sub(r"--nworkers \d+", "--nworkers 1", line))
