@@ -37,8 +37,11 @@ def spell_change(change: float) -> str:
     """Spell a relative change of the perplexity, as in "12.5% above", to go before "the twin's"."""
     if change == 0:
         return "equal to"
-    if change >= 9:
-        return f"{change + 1:,.0f} times" if change < 1e6 else f"{change + 1:.1e} times"
+    if change >= 1e6:
+        return f"{change + 1:.1e} times"
+    if change >= 1:
+        decimals = 1 if change < 9 else 0
+        return f"{change + 1:,.{decimals}f} times"
     size = "less than 0.1%" if abs(change) < 0.001 else f"{abs(change):.1%}"
     return f"{size} {'above' if change > 0 else 'below'}"
 

@@ -36,7 +36,7 @@ def _mark_along_the_top(axes: Axes, steps: NDArray[Any], marker: str, label: str
     if len(steps):
         marks = steps[:: math.ceil(len(steps) / MOST_POINTS)]
         top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
-        axes.plot(marks, np.ones(len(marks)), marker, color=FAULTY, label=label, ms=3, **top)
+        axes.plot(marks, np.ones(len(marks)), marker, color=FAULTY, label=label, ms=5, **top)
 
 
 def _plot_against_twin(axes: Axes, column: str, twin: Result, faulty: Result | None) -> None:

@@ -218,7 +218,8 @@ def test_the_report_is_one_file_whose_commands_repeat_their_runs(finished):
     assert len(shown) == 3
     rows = rows_of(finished / "out")
     for number, command in shown:
-        again = json.loads(run(*shlex.split(html.unescape(command))[1:], "--json").stdout)
+        words = shlex.split(html.unescape(re.sub("</?span>", "", command)))
+        again = json.loads(run(*words[1:], "--json").stdout)
         row = rows[int(number)]
         assert all(again[key] == row[key] for key in again.keys() & row.keys())
 

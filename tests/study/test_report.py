@@ -115,6 +115,7 @@ def test_no_chance_of_harm_is_given_where_it_would_mislead(tmp_path, runs, sweep
         ([CRASHED], "each crashed after its fault had acted in at most 3 steps"),
         ([UNCHANGED | {"identical": True}], "bit for bit"),
         ([CHANGED | {"change": -0.2}, UNCHANGED], "No final perplexity rose by more than"),
+        ([CHANGED | {"change": 3.1}], "4.1 times that of"),
         ([CHANGED | {"change": 99.0}], "100 times that of"),
         ([NEVER_ACTED, ERROR], "the fault never acted in 1 run and 1 run ended in an error"),
     ],
