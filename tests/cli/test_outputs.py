@@ -332,10 +332,10 @@ def test_a_file_that_appears_during_a_search_is_left_alone(monkeypatch, evaluati
     def intruding(settings, step, better):
         if step.number == evaluation:
             Path("log.jsonl").write_text("my own")
-        return line(settings, step, better)
+        return encode_line(settings, step, better)
 
-    line = trajectory._line
-    monkeypatch.setattr(trajectory, "_line", intruding)
+    encode_line = trajectory._encode_line
+    monkeypatch.setattr(trajectory, "_encode_line", intruding)
     assert run("dse", "explore", "--budget", 3, "--out", "log.jsonl").exit_code == 2
     assert Path("log.jsonl").read_text() == "my own"
 
