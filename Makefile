@@ -2,20 +2,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help setup demo test lint rtl bench figures study scorecard comparison clean
+.PHONY: help setup demo test test-all lint docs rtl bench figures study scorecard comparison clean
 
 help:
-	@echo 'make demo       from RTL to a study of corrupted runs; leaves build/demo/study/report.html'
-	@echo 'make test       lint, types and every test'
-	@echo 'make rtl        verify the units and regenerate the bundled database'
-	@echo 'make bench      speed against peers, and replay against exact mode (an hour)'
-	@echo 'make figures    the figures and tables of the docs (a quarter of an hour)'
-	@echo 'make study      run the published training study again (an hour on two cores)'
-	@echo 'make scorecard  run the detectors on the published faulty and clean runs again (half an hour)'
-	@echo 'make comparison compare the methods of design search again (four hours on two cores)'
-	@echo 'make setup      only install, with every extra'
-	@echo 'make clean      delete build/'
+	@echo 'make demo        go from RTL to a study of faulty runs, and write two web pages about it'
+	@echo 'make test        run the linters and the quick tests'
+	@echo 'make test-all    do that, and then run the slow tests'
+	@echo 'make docs        build the manual as a site, in build/docs'
+	@echo 'make rtl         verify the built-in units, and regenerate the bundled database'
+	@echo 'make bench       measure speed against other tools, and replay against exact mode (an hour)'
+	@echo 'make figures     update the pictures and tables of the manual (an hour)'
+	@echo 'make study       run the published training study again (an hour on two cores)'
+	@echo 'make scorecard   score the detectors on the published runs again (half an hour)'
+	@echo 'make comparison  compare the methods of design search again (four hours on two cores)'
+	@echo 'make setup       only install stuckat into .venv, with every extra'
+	@echo 'make clean       delete build/'
 
 setup: $(READY)
 
@@ -29,7 +32,12 @@ demo: $(READY)
 	rm -rf build/demo
 	$(BIN)/stuckat verify fma_bf16
 	$(BIN)/stuckat extract fma_bf16 --remap --all --out build/demo/db
+	$(BIN)/stuckat db report --db build/demo/db --out build/demo/signatures.html
 	$(BIN)/stuckat study run examples/demo.toml --db build/demo/db --out build/demo/study
+	@echo
+	@echo 'The demo wrote two pages. Open them in a browser:'
+	@echo '  build/demo/signatures.html    shows what each fault does to the results of the unit'
+	@echo '  build/demo/study/report.html  shows what some of those faults did to a training run'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,16 +45,25 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Verilator's lint of every unit is among the tests.
+# The quick tests include Verilator's lint of every unit.
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
+
+# -W makes every warning an error, and a broken link is a warning. -E reads every page again, so
+# that a link is checked even if only its target has changed.
+docs: $(READY)
+	$(BIN)/sphinx-build -q -W -E docs build/docs
+	@echo 'The manual is at build/docs/index.html'
 
 rtl: $(READY)
 	$(BIN)/stuckat bundle build/rtl
 
-# MRFI asks for torchvision, which it does not need here, and which must match torch's build.
-# glibc would otherwise hand memory back in some passes and not in others, which moves a ratio by
-# several percent.
+# The two MALLOC settings stop glibc from returning memory to the system in some timed passes and
+# not in others, which would move a ratio by several percent. MRFI is installed without its
+# dependencies, because it asks for torchvision, which we do not need.
 bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 bench: export MALLOC_MMAP_THRESHOLD_ = 1000000000
 bench: $(READY)
@@ -56,6 +73,7 @@ bench: $(READY)
 
 figures: $(READY)
 	$(BIN)/python tools/fault_figures.py
+	$(BIN)/python tools/concept_figure.py
 	for name in study scorecard dse statistics screening; do $(BIN)/python tools/$${name}_tables.py || exit; done
 
 study: $(READY)

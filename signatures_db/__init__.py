@@ -13,4 +13,5 @@ In the order in which data flows:
 - `masks`: the bit flips that a fault causes, which replay applies to tensors.
 - `analysis/`: filters, summaries and estimates over many signatures.
 - `export/`: tables for other programs, and a database that is safe to share.
+- `report/`: the HTML page of `stuckat db report`.
 """

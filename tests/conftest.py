@@ -1,3 +1,5 @@
+"""Settings and fixtures for all the tests."""
+
 import os
 import shutil
 
@@ -13,7 +15,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def small_db(tmp_path_factory):
-    """A database to read, but not to change."""
+    """A small database that all the tests share, so none may change it."""
     path = tmp_path_factory.mktemp("databases") / "small"
     options = ["--sample", 300, "--vectors", 500, "--no-confirm", "--seed", 5]
     assert run("extract", "fma_e4m3", "fma_bf16", *options, "--out", path).exit_code == 0
@@ -22,4 +24,5 @@ def small_db(tmp_path_factory):
 
 @pytest.fixture
 def own_db(small_db, tmp_path):
+    """A copy of `small_db` that the test may change."""
     return shutil.copytree(small_db, tmp_path / "db")

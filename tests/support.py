@@ -1,4 +1,8 @@
-"""Oracles and builders that the tests share. The simulator here is as naive as can be."""
+"""Helpers that the tests share: builders of designs and stimuli, and a naive simulator.
+
+The simulator, `naive_outputs`, is the oracle for the fast engine. It evaluates one gate at a time,
+and shares no code with that engine.
+"""
 
 import dataclasses
 import functools
@@ -32,6 +36,7 @@ _COMBINE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
 def outside_data(name):
+    """Give the folder of a data set that the repository does not hold, or skip the test."""
     folder = Path(os.environ.get("STUCKAT_TEST_DATA", ROOT.parent / "shared" / "data")) / name
     if not folder.is_dir():
         pytest.skip(f"the outside data set {name!r} is absent; set STUCKAT_TEST_DATA")
@@ -39,7 +44,8 @@ def outside_data(name):
 
 
 def run(*arguments):
-    return CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+    """Run a stuckat command in this process."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def torchrun(folder):
@@ -74,7 +80,7 @@ def stimulus_for(unit, **options):
 
 
 def resized(unit, **parameters):
-    """A built-in unit with other parameters; its sliced ports follow them."""
+    """Give a built-in unit with other parameters, and with ports of the sizes that those imply."""
     design = built_in_unit(unit)
     parameters = {**design.parameters, **(parameters or SMALL[unit])}
     counts = {"a_i": "Rows", "b_i": "Cols", "y_o": "Cols"} if design.family == "systolic" else {}
@@ -93,7 +99,7 @@ def resized(unit, **parameters):
 
 
 def edited(design, folder, file, old, new):
-    """A design whose sources are copies, one of them changed."""
+    """Copy a design's sources into `folder`, and replace `old` with `new` in one of the files."""
     folder.mkdir(exist_ok=True)
     sources = tuple(Path(shutil.copy(source, folder)) for source in design.sources)
     text = (folder / file).read_text()
@@ -103,7 +109,7 @@ def edited(design, folder, file, old, new):
 
 
 def make_netlist(inputs, gates, outputs, *, input_ports=None, output_ports=None):
-    """`gates` are (kind, pins...) tuples, numbered after the inputs."""
+    """Build a netlist from (kind, pins...) tuples. The gates are numbered after the inputs."""
     kinds = ("input",) * inputs + tuple(gate[0] for gate in gates)
     return Netlist(
         unit="toy",
@@ -117,10 +123,11 @@ def make_netlist(inputs, gates, outputs, *, input_ports=None, output_ports=None)
 
 
 def random_netlist(seed, *, clocked, size=25, plain=0):
-    """Wide gates, constants, dangling nets, repeated pins and shared outputs all occur.
+    """Build a random netlist, with wide gates, constants, unused nets and repeated pins.
 
-    The ports are a two-bit row, two E5M2 results, a status bit and an alarm. With `plain`, the
-    results are that many bits without a format, on both sides of the other outputs.
+    Its inputs include a row number of two bits. Its outputs, which may share nets, are two E5M2
+    results, a status bit and an alarm. If `plain` is given, that many bits without a format take
+    the place of the results. Three of them come before the status bit, and the rest come last.
     """
     rng = random.Random(seed)
     inputs, gates = 6, []
@@ -166,6 +173,8 @@ def every_fault(netlist):
 
 
 def _settle(netlist, inputs, state, fault):
+    """Evaluate every gate once, and give the outputs and the flip-flops' next state."""
+
     def seen(gate, pin, value):
         stuck = fault is not None and (fault.gate, fault.pin) == (gate, pin)
         return value * 0 + fault.stuck_at if stuck else value
@@ -188,7 +197,7 @@ def _settle(netlist, inputs, state, fault):
 
 
 def naive_outputs(netlist, bits, fault=None):
-    """Evaluate gate by gate: a cycle at a time with a clock, else on whole columns."""
+    """Simulate a netlist gate by gate. Each row of `bits` is one vector, or one clock cycle."""
     if not netlist.flip_flops:
         return np.array(_settle(netlist, bits.T, {}, fault)[0], np.uint8).T
     rows, state = [], {}
@@ -199,4 +208,5 @@ def naive_outputs(netlist, bits, fault=None):
 
 
 def numbers(bits):
+    """Read each row of bits as an integer, with the least significant bit first."""
     return [sum(int(bit) << place for place, bit in enumerate(row)) for row in bits]

@@ -1,4 +1,4 @@
-"""The wheel, and what it does once installed away from the checkout."""
+"""The wheel builds, and works once it is installed away from the checkout."""
 
 import json
 import os
@@ -12,7 +12,9 @@ import zipfile
 
 from support import ROOT
 
-SCRIPT = """
+# This injects the catastrophic fault that is active most often, from step 2, and prints its ID and
+# the step of the first alarm.
+INJECT_AND_DETECT = """
 import json, sys, torch, stuckat
 
 assert stuckat.__file__.startswith(sys.prefix)
@@ -20,8 +22,8 @@ torch.manual_seed(0)
 db, model = stuckat.open_db(sys.argv[1]), torch.nn.Linear(64, 64)
 optimizer = torch.optim.AdamW(model.parameters())
 monitor = stuckat.detect.watch(model, optimizer, on_alarm=lambda alarm: None)
-rows = db.signatures.to_pylist()
-fault = max(rows, key=lambda row: (row["severity"] == "catastrophic", row["activation"]))["id"]
+catastrophic = [row for row in db.signatures.to_pylist() if (row["severity"] or 0) >= 100]
+fault = max(catastrophic, key=lambda row: row["activation"])["id"]
 with stuckat.inject(model, fault, db=db, optimizer=optimizer, mode="exact", start=2):
     for _ in range(4):
         model(torch.randn(32, 64)).square().mean().backward()
@@ -31,8 +33,8 @@ print(json.dumps([fault, monitor.alarms[0].step]))
 
 
 def copy_of_the_source(folder):
-    """Only the project: no build, and no results that someone left in the checkout."""
-    links = [each.name for each in (ROOT / "src" / "stuckat").iterdir() if each.is_symlink()]
+    """Copy what a build needs, but no earlier build or results that lie in the checkout."""
+    links = [path.name for path in (ROOT / "src" / "stuckat").iterdir() if path.is_symlink()]
     junk = shutil.ignore_patterns("__pycache__", "*.egg-info")
     for name in ("src", *links):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=junk)
@@ -62,12 +64,13 @@ def test_the_installed_wheel_extracts_injects_detects_and_explores(tmp_path):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert {name.split("/")[0] for name in names} == {"stuckat"}
     assert wheel.stat().st_size < 15e6
-    assert {"stuckat/py.typed", "stuckat/study/report.html.jinja", "stuckat/rtl/fma.sv"} <= names
+    assert {"stuckat/py.typed", "stuckat/study/report/report.html.jinja", "stuckat/rtl/fma.sv"} <= names
 
     venv.create(installed, symlinks=True)
     python, stuckat = (installed / "bin" / name for name in ("python", "stuckat"))
     pip("--python", python, "install", "--no-deps", "--no-index", wheel, check=True)
-    # It borrows our dependencies, and not the .pth file beside them that leads to the checkout.
+    # The new environment borrows our dependencies. Python does not follow the .pth files among
+    # them, so it cannot reach the checkout.
     borrowed = next(installed.glob("lib/*/site-packages")) / "dependencies.pth"
     borrowed.write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(source)
@@ -81,14 +84,14 @@ def test_the_installed_wheel_extracts_injects_detects_and_explores(tmp_path):
 
     def at_once(*commands):
         options = {"cwd": work, "env": variables, "stdout": subprocess.PIPE, "text": True}
-        started = [subprocess.Popen(each, **options) for each in commands]
-        printed = [each.communicate()[0] for each in started]
-        assert [each.returncode for each in started] == [0] * len(commands)
+        started = [subprocess.Popen(command, **options) for command in commands]
+        printed = [process.communicate()[0] for process in started]
+        assert [process.returncode for process in started] == [0] * len(commands)
         return printed
 
     extract = stuckat, "extract", "fma_bf16", "--sample=100", "--vectors=256", "--no-confirm"
     at_once(*([*extract, "--out", name] for name in ("first", "second")))
-    found = at_once(*([python, "-c", SCRIPT, name] for name in ("first", "second")))
+    found = at_once(*([python, "-c", INJECT_AND_DETECT, name] for name in ("first", "second")))
     assert found[0] == found[1]
     assert json.loads(found[0])[1] == 2
     own = "--db=first", "--unit=alus=fma_bf16"
@@ -105,7 +108,7 @@ def test_the_installed_wheel_extracts_injects_detects_and_explores(tmp_path):
     assert files_in(installed) == before
     assert files_in(scratch) == {}
     kept = {path.relative_to(home).parts[:2] for path in files_in(home)}
-    assert kept == {(".cache", "stuckat"), (".cache", "matplotlib")}  # its list of fonts
+    assert kept == {(".cache", "stuckat"), (".cache", "matplotlib")}  # Matplotlib lists fonts.
 
 
 def test_a_checkout_without_its_links_does_not_build(tmp_path):

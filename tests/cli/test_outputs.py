@@ -34,6 +34,7 @@ FILES = {
     "db export --db db --out out.csv": "out.csv",
     "db export --db db --table units --out out.json": "out.json",
     "db export --db db --table faults --out out.parquet": "out.parquet",
+    "db report --db db --out out.html": "out.html",
     "detect losses.csv --out out.png": "out.png",
     "detect losses.csv --out out.svg": "out.svg",
     "detect losses.csv --out out.pdf": "out.pdf",
