@@ -8,30 +8,28 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from stuckat.core.files.outputs import HEAD_BYTES, read_head
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from numpy.typing import NDArray
 
 FAULTY, HEALTHY = "#c8402b", "#20639b"
 MOST_POINTS = 1000
+PICTURE_FORMATS = ("png", "svg", "pdf")
+DPI = 110
 
 
-def thinned(steps: NDArray[Any], values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def thinned(steps: "NDArray[Any]", values: "NDArray[Any]") -> "tuple[NDArray[Any], NDArray[Any]]":
     """Shorten a curve to at most `MOST_POINTS` points without losing a spike.
 
     The steps are cut into equal stretches. Each stretch gives its first step and its largest finite
     value, or NaN if it has none.
     """
+    import numpy as np  # The command line imports this module, and must start without numpy.
+
     starts = np.arange(0, len(steps), -(-len(steps) // MOST_POINTS))
     return steps[starts], np.fmax.reduceat(np.where(np.isfinite(values), values, np.nan), starts)
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-PICTURE_FORMATS = ("png", "svg", "pdf")
-DPI = 110
 
 
 def save_picture(figure: "Figure", path: Path, picture_format: str, command: str) -> None:
