@@ -255,8 +255,8 @@ CLAIMS: list[tuple[str, str, tuple[float, float], Callable[[Method], Estimate]]]
     ),
     (
         "The NaN check turns crashes into recoveries",
-        "over half of the runs that crashed survive with the check, and skip under 90% of their "
-        "faulty steps",
+        "over half of the runs that crashed survive with the check, and skip under 90% of the "
+        "steps after the fault starts",
         _MOST,
         lambda m: _share_of_crashes_with_check(
             m, lambda row: not (crashed(row) or breakdowns.stalled(row, STEPS))
