@@ -1,4 +1,8 @@
-"""What watching costs: a GPT-2 training step with detectors, over the steps beside it without."""
+"""Measure how much time the detectors add to a training step of a small GPT-2.
+
+Each watched step is paired with an unwatched one. The exit code is 1 if the default detectors add
+more than their target.
+"""
 
 import statistics
 import sys
@@ -8,55 +12,73 @@ import stuckat
 from exact_mode import training_step
 from stuckat.cli.output import print_table
 from stuckat.core.workers.progress import progress
-from stuckat.detect.checks.names import DEFAULT
+from stuckat.detect.checks.names import DEFAULT, RECOMMENDED
 from timing import seconds
 
-TARGET, LAYERS = 0.02, 17
-CASES = [  # the detectors, the model's width, and the turns that each layer has
+MAX_OVERHEAD = 0.02  # the target for the default detectors, as a share of a step
+LINEAR_LAYERS = 17  # A check visits one layer in each step, so we time a multiple of this many.
+CASES = [  # the detectors, the model's width, and the number of timed steps for each layer
     (DEFAULT, 256, 12),
+    (RECOMMENDED, 256, 6),
     (("probe",), 256, 12),
     (("recompute",), 256, 6),
     (("cusum",), 256, 6),
     (DEFAULT, 512, 6),
 ]
-STEPS = {"BF16": True, "FP32": False}  # autocast; attention is fused, so the step is at its fastest
+USES_AUTOCAST = {"BF16": True, "FP32": False}
 
 
-def overhead(choice: Sequence[str], autocast: bool, width: int, rounds: int) -> tuple[float, float]:
-    """Give the mean of the middle half of the pairs' ratios, less 1, and its standard error."""
-    model, optimizer, step = training_step(autocast, 0.0, width)
+def overhead(
+    detectors: Sequence[str], autocast: bool, width: int, rounds: int
+) -> tuple[float, float]:
+    """Measure the time that detectors add, as a share of a clean step's time.
+
+    Args:
+        detectors: The detectors' names.
+        autocast: Whether the model runs in BF16, and not in FP32.
+        width: The model's width.
+        rounds: How many pairs of steps to time.
+
+    Returns:
+        The mean of the middle half of the pairs, and its standard error.
+    """
+    # Without dropout, attention is fused. The step is then at its fastest, which is the worst case.
+    model, optimizer, step = training_step(autocast, dropout=0.0, width=width)
 
     def watched(number: int) -> float:
-        with stuckat.detect.watch(model, optimizer, choice, first_step=number) as monitor:
+        with stuckat.detect.watch(model, optimizer, detectors, first_step=number) as monitor:
             taken = seconds(step)
         if monitor.alarms:
             raise SystemExit(f"a healthy step raised an alarm: {monitor.alarms[0]}")
         return taken
 
-    watched(0)
-    ratios = []
+    watched(0)  # warms up
+    overheads = []
     for number in range(rounds):
-        if number % 2:
-            ratios.append(watched(number) / seconds(step) - 1)
+        if number % 2:  # The two take turns at going first.
+            watched_seconds, clean_seconds = watched(number), seconds(step)
         else:
-            ratios.append(1 / seconds(step) * watched(number) - 1)
-    middle = sorted(ratios)[rounds // 4 : -(rounds // 4)]
-    held = [min(max(each, middle[0]), middle[-1]) for each in ratios]
-    return statistics.fmean(middle), 2 * statistics.stdev(held) / rounds**0.5
+            clean_seconds, watched_seconds = seconds(step), watched(number)
+        overheads.append(watched_seconds / clean_seconds - 1)
+    middle = sorted(overheads)[rounds // 4 : -(rounds // 4)]
+    # A trimmed mean's standard error is the winsorised sample's, divided by the share that is kept.
+    winsorised = [min(max(value, middle[0]), middle[-1]) for value in overheads]
+    return statistics.fmean(middle), 2 * statistics.stdev(winsorised) / rounds**0.5
 
 
 def main() -> int:
     rows, worst = [], 0.0
-    with progress("timing", len(CASES) * len(STEPS)) as advance:
-        for choice, width, turns in CASES:
-            rows.append(row := {"detectors": ", ".join(choice), "width": str(width)})
-            for column, autocast in STEPS.items():
-                cost, error = overhead(choice, autocast, width, turns * LAYERS)
+    with progress("timing", len(CASES) * len(USES_AUTOCAST)) as advance:
+        for detectors, width, steps_per_layer in CASES:
+            rows.append(row := {"detectors": ", ".join(detectors), "width": str(width)})
+            for column, autocast in USES_AUTOCAST.items():
+                cost, error = overhead(detectors, autocast, width, steps_per_layer * LINEAR_LAYERS)
                 row[column] = f"{cost:.1%} ± {error:.1%}"
-                worst = max(worst, cost * (choice == DEFAULT))
+                if detectors == DEFAULT:
+                    worst = max(worst, cost)
                 advance(1)
     print_table(rows, list(rows[0]))
-    return int(worst > TARGET)
+    return int(worst > MAX_OVERHEAD)
 
 
 if __name__ == "__main__":

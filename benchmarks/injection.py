@@ -1,6 +1,8 @@
-"""What injection costs on a small GPT-2, beside MRFI and PyTorchFI, which only strike forward.
+"""Measure what replay costs on a small GPT-2, and compare it with MRFI and PyTorchFI.
 
-Each figure is the median, over many rounds, of a pass's time over that of a clean pass beside it.
+Those two fault injectors corrupt only the forward pass. Each figure is the time of a faulty pass
+divided by that of a clean pass next to it, as the median of many rounds. The exit code is 1 if
+replay is slower than one of its targets.
 """
 
 import contextlib
@@ -18,14 +20,14 @@ from transformers.pytorch_utils import Conv1D
 import stuckat
 from stuckat.cli.output import print_table
 from stuckat.core.workers.progress import progress
-from timing import ratio, seconds
+from timing import median_ratio, seconds
 
 BATCH, CONTEXT, WIDTH, BLOCKS = 4, 128, 256, 4
-ROUNDS, SLOW_ROUNDS = 61, 3
-SHARE = 0.01
+ROUNDS, SLOW_ROUNDS = 61, 3  # A peer gets the fewer rounds if one pass takes over half a second.
+SHARE = 0.01  # of the linear layers' outputs, in the case `MANY`
 IDLE, TILE, MANY = "idle", "one tile a step", "1% of all outputs"
-TARGETS = {IDLE: 1.02, TILE: 1.05, MANY: 1.3}
-OURS: dict[str, dict[str, Any]] = {
+TARGETS = {IDLE: 1.02, TILE: 1.05, MANY: 1.3}  # the highest ratio that we aim for
+REPLAY_OPTIONS: dict[str, dict[str, Any]] = {
     IDLE: {"start": 10**9},
     TILE: {"density": 1},
     MANY: {"layer": "linear", "phase": "fwd_outputs", "spread": 1, "density": SHARE},
@@ -33,7 +35,7 @@ OURS: dict[str, dict[str, Any]] = {
 
 
 class Gpt2(nn.Module):
-    """It takes embeddings, since PyTorchFI probes a model with random floats."""
+    """A GPT-2 that takes embeddings, because PyTorchFI probes a model with random floats."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,11 +47,23 @@ class Gpt2(nn.Module):
         return self.body(inputs_embeds=embedded).last_hidden_state
 
 
-def ours(model: nn.Module, batch: Tensor, case: str, profile: str, *, training: bool) -> float:
-    """The block is entered anew for each pass, so that the clean one sees none of our hooks."""
+def replay_ratio(
+    model: nn.Module, batch: Tensor, case: str, profile: str, *, training: bool
+) -> float:
+    """Return the time of a pass under replay, divided by that of a clean pass.
+
+    The `inject` block is entered anew in each round, so that the clean pass runs without our hooks.
+
+    Args:
+        model: The model.
+        batch: Its input.
+        case: What to corrupt: `IDLE`, `TILE` or `MANY`.
+        profile: Replay's profile.
+        training: Whether a pass is a whole training step, and not only the forward pass.
+    """
     optimizer = torch.optim.AdamW(model.parameters(), lr=0) if training else None
     fault = stuckat.open_db().sample("fma_fp32", stage="multiply", seed=1)
-    run = stuckat.inject(model, fault, optimizer=optimizer, profile=profile, **OURS[case])
+    run = stuckat.inject(model, fault, optimizer=optimizer, profile=profile, **REPLAY_OPTIONS[case])
 
     def step() -> None:
         with torch.set_grad_enabled(training):
@@ -60,25 +74,26 @@ def ours(model: nn.Module, batch: Tensor, case: str, profile: str, *, training: 
             optimizer.zero_grad()
 
     def second_pass() -> float:
-        step()  # so that what we leave until a step's end is timed too
+        step()  # leaves work for the next step, as in a real run, so that this is timed too
         return seconds(step)
 
     def faulty() -> float:
         with run:
             return second_pass()
 
-    result = ratio(second_pass, faulty, ROUNDS)
+    result = median_ratio(second_pass, faulty, ROUNDS)
     changed = sum(run.events["elements"].to_pylist()) / ROUNDS / 2
-    outputs = BATCH * CONTEXT * BLOCKS * 9 * WIDTH
+    outputs = BATCH * CONTEXT * BLOCKS * 9 * WIDTH  # A block's linear layers give 9 widths in all.
     expected = {IDLE: 0, TILE: 256, MANY: SHARE * outputs}[case]
     if not 0.5 * expected <= changed <= 1.1 * expected:
         raise SystemExit(f"{case}: {changed:.0f} elements changed in a step, not {expected:.0f}")
     return result
 
 
-def mrfi(model: nn.Module, case: str) -> Any:
+def with_mrfi(model: nn.Module, case: str) -> Any:
+    """Return a copy of the model in which MRFI corrupts as many outputs as the case asks for."""
     first = {"module_fullname": ["body.h.0.mlp.c_fc"]}
-    strike = {
+    fault = {
         "type": "activation_out",
         "error_mode": {"method": "FloatFixedBitFlip", "bit": 10, "floattype": "float32"},
         **(first if case == TILE else {"module_type": ["Conv1D"]}),
@@ -88,15 +103,16 @@ def mrfi(model: nn.Module, case: str) -> Any:
             else {"method": "RandomPositionByRate", "rate": SHARE}
         ),
     }
-    return MRFI(copy.deepcopy(model), EasyConfig({"faultinject": [] if case == IDLE else [strike]}))
+    return MRFI(copy.deepcopy(model), EasyConfig({"faultinject": [] if case == IDLE else [fault]}))
 
 
-def pytorchfi(model: nn.Module, case: str) -> Any:
+def with_pytorchfi(model: nn.Module, case: str) -> Any:
+    """Return a copy of the model in which PyTorchFI corrupts as many outputs as the case asks."""
     probe = fault_injection(model, BATCH, [CONTEXT, WIDTH], [Conv1D], use_cuda=False)
     places = []
     for layer, (*_, columns) in enumerate(probe.get_output_size()):
         size = BATCH * CONTEXT * columns
-        count = {IDLE: 0, TILE: 256 * (layer == 0), MANY: int(SHARE * size)}[case]
+        count = {IDLE: 0, TILE: 256 if layer == 0 else 0, MANY: int(SHARE * size)}[case]
         index = torch.unravel_index(torch.randint(size, (count,)), (BATCH, CONTEXT, columns))
         places.append(torch.stack([torch.full((count,), layer), *index]))
     layers, batch, down, across = torch.cat(places, dim=1).tolist()
@@ -109,43 +125,52 @@ def pytorchfi(model: nn.Module, case: str) -> Any:
 
 
 @torch.no_grad()
-def peer(model: nn.Module, batch: Tensor, case: str, faulty: Any) -> float:
+def peer_ratio(model: nn.Module, batch: Tensor, case: str, faulty: Any) -> float:
+    """Return the time of a peer's faulty forward pass, divided by that of a clean one."""
     if torch.equal(faulty(batch), model(batch)) != (case == IDLE):
-        raise SystemExit(f"{case}: a peer does not strike as it was told to")
+        raise SystemExit(f"{case}: a peer did not corrupt the model as it was told to")
     rounds = SLOW_ROUNDS if seconds(lambda: faulty(batch)) > 0.5 else ROUNDS
-    return ratio(
+    return median_ratio(
         lambda: seconds(lambda: model(batch)), lambda: seconds(lambda: faulty(batch)), rounds
     )
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", "the fault")  # the idle one reaches nothing
+    warnings.filterwarnings("ignore", "the fault")  # The idle fault warns that it did nothing.
     torch.manual_seed(0)
     model, batch = Gpt2().eval(), torch.randn(BATCH, CONTEXT, WIDTH)
     rows: list[dict[str, Any]] = []
     with progress("timing injection", len(TARGETS)) as advance:
         for case in TARGETS:
             with contextlib.redirect_stdout(None):
-                peers = {"MRFI": mrfi(model, case), "PyTorchFI": pytorchfi(model, case)}
+                peers = {"MRFI": with_mrfi(model, case), "PyTorchFI": with_pytorchfi(model, case)}
             rows.append(
                 {
-                    "over a clean pass": case,
+                    "case": case,
                     **{
-                        f"{profile}, {kind}": ours(model, batch, case, profile, training=training)
+                        f"{profile}, {kind}": replay_ratio(
+                            model, batch, case, profile, training=training
+                        )
                         for profile in ("chain", "mask")
                         for kind, training in (("training", True), ("forward", False))
                     },
-                    **{name: peer(model, batch, case, each) for name, each in peers.items()},
+                    **{name: peer_ratio(model, batch, case, peer) for name, peer in peers.items()},
                 }
             )
             advance(1)
-    print(f"\nGPT-2 with {BLOCKS} blocks of width {WIDTH}, on {BATCH} x {CONTEXT} tokens")
+    print(
+        "\nThe time of a faulty pass, relative to a clean one. "
+        f"GPT-2 has {BLOCKS} blocks of width {WIDTH}, and takes {BATCH} x {CONTEXT} tokens."
+    )
     title, *columns = rows[0]
     print_table(rows, [title, *columns], **dict.fromkeys(columns, "{:.3f}x".format))
     worst = {row[title]: max(row[name] for name in columns[:4]) for row in rows}
-    if missed := [
-        f"{case} is over {most}x" for case, most in TARGETS.items() if worst[case] > most
-    ]:
+    missed = [
+        f"'{case}' is slower than the target of {target}x"
+        for case, target in TARGETS.items()
+        if worst[case] > target
+    ]
+    if missed:
         raise SystemExit("; ".join(missed))
 
 

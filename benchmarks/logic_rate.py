@@ -1,4 +1,7 @@
-"""How many two-input gates one core can evaluate in a second, and how many our programs do."""
+"""Measure how many two-input gates a second one core can evaluate, and how many our simulator does.
+
+`fault_simulation.py` reports the second figure as a share of the first.
+"""
 
 import time
 from typing import Any
@@ -13,33 +16,41 @@ from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.machine import Machine, new_rows
 from stuckat.gates.simulate.stimulus import Stimulus
 
-_VECTORS, _WORDS, _TURNS = 6, 8, 10**7  # six vectors fill twelve of AVX2's sixteen registers
+# Six vectors of eight 64-bit words fill twelve of AVX2's sixteen registers.
+_VECTORS, _WORDS = 6, 8
+_TURNS = 10**7
 
 
 @Kernel
 def _logic_in_registers(flow: Flow, memory: Array, turns: Value) -> None:
+    """In each turn, apply an XOR and an OR to every vector, without touching memory."""
     rows = memory.vectors(_WORDS)
-    held = [flow.variable(rows[at], _WORDS) for at in range(_VECTORS)]
+    held = [flow.variable(rows[index], _WORDS) for index in range(_VECTORS)]
     with flow.each(turns):
-        for at, vector in enumerate(held):
-            vector[0] ^= held[at - 3][0]
-        for at, vector in enumerate(held):
-            vector[0] |= held[at - 4][0]
-    for at, vector in enumerate(held):
-        rows[at] = vector[0]
+        for index, vector in enumerate(held):
+            vector[0] ^= held[index - 3][0]
+        for index, vector in enumerate(held):
+            vector[0] |= held[index - 4][0]
+    for index, vector in enumerate(held):
+        rows[index] = vector[0]
 
 
 def peak_rate() -> float:
-    """Give the rate of a loop of logic instructions that touches no memory."""
+    """Return the gates a second of a loop of logic instructions that touches no memory."""
     memory = new_rows(_VECTORS)
-    _logic_in_registers(memory, 1)
+    _logic_in_registers(memory, 1)  # compiles the kernel
     start = time.perf_counter()
     _logic_in_registers(memory, _TURNS)
     return 2 * _VECTORS * _WORDS * 64 * _TURNS / (time.perf_counter() - start)
 
 
 def simulation_rate(netlist: Netlist, stimulus: Stimulus) -> tuple[float, float]:
-    """Give the gates that all faults cost for each vector, and their rate with no distilling."""
+    """Simulate all of a netlist's collapsed faults, and time only the evaluation of the gates.
+
+    Returns:
+        The number of gates that are evaluated for each vector, over all faults, and the number that
+        are evaluated in a second.
+    """
     engine, listed = FastEngine(netlist), FaultList(netlist)
     run, steps, seconds = Machine.run, 0, 0.0
 

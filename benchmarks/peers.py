@@ -1,6 +1,7 @@
-"""The simulators that ours is measured against. Each takes as long for one fault as for another.
+"""The two simulators that the benchmarks compare ours with: KyuPy, and a serial Verilator loop.
 
-A peer is a function that runs some faults, and gives its seconds and each fault's wrong vectors.
+Each takes the same time for every fault, so a few faults are enough to measure its rate. The
+functions here do the set-up, which is not timed, and return a `Peer` that runs the simulation.
 """
 
 import shutil
@@ -21,6 +22,7 @@ from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.netlist.verilog import to_verilog
 from stuckat.gates.simulate.stimulus import Stimulus
 
+# Simulates the faults. Returns the seconds taken, and each fault's number of wrong vectors.
 Peer = Callable[[], tuple[float, list[int]]]
 
 _LOOP = Path(__file__).with_name("serial_loop.cpp")
@@ -29,7 +31,15 @@ _LOOP = Path(__file__).with_name("serial_loop.cpp")
 def serial_loop(
     netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus, *, every_site: bool = True
 ) -> Peer:
-    """A C++ loop over the instrumented netlist in Verilator. Its build is not timed."""
+    """Build a C++ loop that runs a netlist in Verilator, one fault and one vector at a time.
+
+    Args:
+        netlist: A netlist without flip-flops.
+        faults: The faults to simulate.
+        stimulus: The vectors.
+        every_site: Whether to instrument every fault site of the netlist, and not only those of
+            `faults`.
+    """
     plain = to_verilog(netlist)
     sites = instrument.list_sites(plain) if every_site else [fault.site for fault in faults]
 
@@ -56,6 +66,7 @@ def serial_loop(
 
 
 def _as_bench(netlist: Netlist) -> str:
+    """Write a netlist in the ISCAS `.bench` format, which KyuPy reads."""
     lines = [f"INPUT(n{net})" for net in range(netlist.input_bits)]
     lines += [f"OUTPUT(o{bit})" for bit in range(len(netlist.output_nets))]
     for net in range(netlist.input_bits, len(netlist)):
@@ -67,8 +78,15 @@ def _as_bench(netlist: Netlist) -> str:
 
 
 def kyupy(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus) -> Peer:
-    """KyuPy's two-valued simulator, for faults on gates' outputs, with all vectors in one pass and
-    its memory reused, which is its fastest setting. Only propagating is timed."""
+    """Prepare KyuPy's two-valued simulator. Only its propagation of values is timed.
+
+    It takes all the vectors in one pass and reuses its memory, which is its fastest setting.
+
+    Args:
+        netlist: A netlist without flip-flops.
+        faults: The faults to simulate. They must be on gates' outputs.
+        stimulus: The vectors.
+    """
     from kyupy import bench
     from kyupy.logic_sim import LogicSim
 
@@ -85,11 +103,11 @@ def kyupy(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus) -> Peer
         simulator.c_to_s()
         return seconds, simulator.s[1, netlist.input_bits :, 0].copy()
 
-    _, golden = respond(-1, 0)  # which compiles it, too
+    _, golden = respond(-1, 0)  # No fault. This first call also compiles the simulator.
 
     def run() -> tuple[float, list[int]]:
         runs = [respond(circuit.forks[f.site].ins[0].index, f.stuck_at) for f in faults]
         wrong = (np.bitwise_or.reduce(outputs ^ golden) for _, outputs in runs)
-        return sum(each for each, _ in runs), [int(np.bitwise_count(w).sum()) for w in wrong]
+        return sum(taken for taken, _ in runs), [int(np.bitwise_count(w).sum()) for w in wrong]
 
     return run

@@ -1,9 +1,13 @@
-"""How often each replay profile gives a fault the severity class that exact mode gives it.
+"""Measure how often each replay profile gives a fault the severity class that exact mode gives it.
 
-The matmuls are those of one training step of pretrained GPT-2, which this downloads (550 MB), cut
-to 256 x 256 outputs at their full length. Exact mode computes 256 of those on a 16 x 16 chip, or
-more if the fault spreads, and replay reaches as many: one tile for a unit whose fault covers it,
-and every tile for a systolic array's.
+The matmuls come from one training step of pretrained GPT-2, which this script downloads (550 MB).
+Each is cut down to 256 x 256 outputs, but keeps its whole inner dimension.
+
+On a 16 x 16 chip, exact mode's faulty unit computes 256 of those outputs, and a fault that spreads
+reaches more. Replay is made to reach equally many. An FMA's or a tensor core's fault covers a whole
+tile, so it is replayed in one tile. A systolic array's fault is replayed in every tile.
+
+The exit code is 1 if the profile "chain" misses one of its targets.
 """
 
 import math
@@ -25,16 +29,18 @@ from stuckat.core.workers.progress import progress
 from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.signature import severity_class
 
-MODEL, SIDE, LOSS_SCALE = "openai-community/gpt2", 256, 4096
-FAULTS, MATMULS = 120, 4  # of each unit, and for each fault
+MODEL = "openai-community/gpt2"
+SIDE = 256  # the rows and the columns of each matmul's output
+LOSS_SCALE = 4096  # for FP16 units, in which unscaled gradients would underflow
+FAULTS_PER_UNIT, MATMULS_PER_FAULT = 120, 4
 PROFILES, FAMILIES = ("chain", "mask"), ("fma", "systolic", "tensor")
 TARGETS = {"class right": 0.90, "recall": 0.85, "precision": 0.85}
 
-Matmul = tuple[Tensor, Tensor]
+Matmul = tuple[Tensor, Tensor]  # the left and the right operand
 
 
 def real_matmuls(loss_scale: float) -> list[Matmul]:
-    """Give all three of every linear layer's, as torch runs them."""
+    """Train GPT-2 for one step, and return the three matmuls of each linear layer in its blocks."""
     torch.manual_seed(0)
     model: nn.Module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     text = sotu.raw(sotu.fileids()[100])
@@ -57,12 +63,13 @@ def real_matmuls(loss_scale: float) -> list[Matmul]:
 
 
 @torch.no_grad()
-def classes(fault: stuckat.Signature, matmul: Matmul, seed: int) -> dict[str, str | None]:
+def severity_classes(fault: stuckat.Signature, matmul: Matmul, seed: int) -> dict[str, str | None]:
+    """Corrupt one matmul in exact mode and with each profile, and return the class of each."""
     a, b = matmul
     layer = nn.Linear(len(b), SIDE, bias=False, device="meta")
     layer.weight = nn.Parameter(b.T)
-    size = float(layer(a).square().mean().sqrt())
-    # On the chip, the fault lies where it does in the RTL's array.
+    healthy_rms = float(layer(a).square().mean().sqrt())
+    # Put the fault where it lies in the RTL's array, since that is where replay puts it.
     place = (0, fault["shape_rows"]["start"], fault["shape_columns"]["start"])
     with stuckat.inject(layer, fault, mode="exact", place=place) as run:
         layer(a)
@@ -72,42 +79,48 @@ def classes(fault: stuckat.Signature, matmul: Matmul, seed: int) -> dict[str, st
         with stuckat.inject(layer, fault, profile=profile, spread=spread, seed=seed) as run:
             layer(a)
         (event,) = run.events.to_pylist()
-        found[profile] = math.inf if event["non_finite"] else event["max_error"] / size
+        found[profile] = math.inf if event["non_finite"] else event["max_error"] / healthy_rms
     return {name: severity_class(severity) for name, severity in found.items()}
 
 
 def scores(trials: list[dict[str, str | None]], profile: str) -> dict[str, float]:
-    exact, replayed = (np.array([each[name] for each in trials]) for name in ("exact", profile))
-    truly, said = exact == "catastrophic", replayed == "catastrophic"
-    values = np.mean(exact == replayed), np.mean(said[truly]), np.mean(truly[said])
-    return dict(zip(TARGETS, map(float, values), strict=True)) | {"catastrophic": np.mean(truly)}
+    """Return a profile's scores, and the share of the trials that exact mode finds catastrophic."""
+    exact, replayed = (np.array([trial[name] for trial in trials]) for name in ("exact", profile))
+    actual, predicted = exact == "catastrophic", replayed == "catastrophic"
+    values = np.mean(exact == replayed), np.mean(predicted[actual]), np.mean(actual[predicted])
+    return dict(zip(TARGETS, map(float, values), strict=True)) | {"catastrophic": np.mean(actual)}
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", "the fault")  # many change nothing
+    warnings.filterwarnings("ignore", "the fault")  # Many faults warn that they changed nothing.
     db, trials = stuckat.open_db(), defaultdict(list)
-    units = [each for each in current_units(db) if each.startswith(FAMILIES)]
+    units = [unit for unit in current_units(db) if unit.startswith(FAMILIES)]
     plain, scaled = real_matmuls(1), real_matmuls(LOSS_SCALE)
-    with progress("comparing replay with exact mode", len(units) * FAULTS) as advance:
-        for unit, seed in ((unit, seed) for unit in units for seed in range(FAULTS)):
+    with progress("comparing replay with exact mode", len(units) * FAULTS_PER_UNIT) as advance:
+        for unit, seed in ((unit, seed) for unit in units for seed in range(FAULTS_PER_UNIT)):
             fault, matmuls = db.sample(unit, seed=seed), scaled if "fp16" in unit else plain
-            for index in choose(seed, unit, len(matmuls), MATMULS):
-                trial = classes(fault, matmuls[index], int(index))
+            for index in choose(seed, unit, len(matmuls), MATMULS_PER_FAULT):
+                trial = severity_classes(fault, matmuls[index], int(index))
+                # Count the trial under all units, under its family, and under its format.
                 for group in ("all", unit.partition("_")[0], unit.rpartition("_")[2]):
                     trials[group].append(trial)
             advance(1)
     rows: list[dict[str, Any]] = [
-        {"profile": profile, "units": group, "trials": len(own), **scores(own, profile)}
+        {"profile": profile, "units": group, "trials": len(members), **scores(members, profile)}
         for profile in PROFILES
-        for group, own in sorted(
-            trials.items(), key=lambda each: (each[0] != "all", each[0] not in FAMILIES)
+        for group, members in sorted(
+            trials.items(), key=lambda item: (item[0] != "all", item[0] not in FAMILIES)
         )
     ]
-    print("\nSeverity classes against exact mode's; recall and precision are of the catastrophic")
+    print("\nHow often replay gives the severity class that exact mode gives.")
+    print("Recall and precision are for the class 'catastrophic'.")
     print_table(rows, list(rows[0]), **dict.fromkeys([*TARGETS, "catastrophic"], "{:.3f}".format))
-    if missed := [
-        f"{name} is under {least}" for name, least in TARGETS.items() if rows[0][name] < least
-    ]:
+    missed = [
+        f"'{name}' is below the target of {target}"
+        for name, target in TARGETS.items()
+        if rows[0][name] < target
+    ]
+    if missed:
         raise SystemExit("; ".join(missed))
 
 

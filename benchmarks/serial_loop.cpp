@@ -1,6 +1,11 @@
-// The baseline: every fault on every vector, one at a time, in an instrumented netlist.
-// Reads "faults vectors bytes", then "group value" for each fault, then each vector's bytes; prints
-// the seconds taken, then each fault's count of wrong vectors.
+// The serial baseline that peers.py builds. It simulates every fault on every vector, one at a
+// time, in an instrumented netlist.
+//
+// It reads decimal numbers from standard input:
+//   - the number of faults, the number of vectors, and the bytes in a vector;
+//   - for each fault, the group that selects its site, and its stuck value;
+//   - the bytes of each vector.
+// It prints the seconds taken, and then each fault's number of wrong vectors.
 #include <chrono>
 #include <cstdint>
 #include <cstring>
@@ -13,7 +18,7 @@
 
 int main() {
   Vtop top;
-  // An integer up to 64 bits, and an array of words past that.
+  // Verilator makes a port an integer if it has up to 64 bits, and otherwise an array of words.
   using Vector = std::remove_reference_t<decltype(top.vector_i)>;
   using Response = std::remove_reference_t<decltype(top.response_o)>;
 

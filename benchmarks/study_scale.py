@@ -1,7 +1,9 @@
-"""Planning and reporting a study of 10,000 runs, over one of 1,000.
+"""Measure what it costs to plan and report a study of 10,000 runs, and one of 1,000.
 
-Training them would take hours, so each run's file is a copy of a real one from a small study with
-the same twins. The report is timed on its slower path, which judges every run again.
+Training so many runs would take hours. So this script trains a small study with the same healthy
+twins, and copies its runs' files. The report is timed on its slower path, on which it has no table
+of results and judges every run again. The exit code is 1 if the larger study takes more time or
+memory than its target.
 """
 
 import shutil
@@ -19,9 +21,9 @@ from stuckat.study.run.campaign import run_study
 from stuckat.study.spec.plan import plan
 from stuckat.study.spec.reading import read_spec
 from stuckat.study.storage.folder import Folder
-from timing import measured
+from timing import measure_command
 
-MOST_SECONDS, MOST_MEGABYTES = 60, 2048
+MAX_SECONDS, MAX_MEGABYTES = 60, 2048
 SPEC = """
 [training]
 batch = 1
@@ -40,7 +42,8 @@ paired = ["nan_check"]
 """
 
 
-def spec_of(folder: Path, runs: int) -> Path:
+def write_spec(folder: Path, runs: int) -> Path:
+    """Write the spec of a study with so many runs, and return its path. A draw gives two runs."""
     (path := folder / f"{runs}.toml").write_text(SPEC.format(draws=runs // 2))
     return path
 
@@ -49,32 +52,35 @@ def main() -> int:
     rows = []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        small = read_spec(spec_of(scratch, 48))
+        small = read_spec(write_spec(scratch, 48))
         table = run_study(
             small, scratch / "real", databases=(), jobs=available_cores(), scheduler=None
         )
         real = grouped(table.to_pylist(), "format", "start")
         for size in (1000, 10_000):
-            spec = read_spec(spec_of(scratch, size))
-            planning = measured(["study", "run", str(spec.path), "--dry-run"], 1)
+            spec = read_spec(write_spec(scratch, size))
+            planning = measure_command(["study", "run", str(spec.path), "--dry-run"], cores=1)
             folder = Folder(shutil.copytree(scratch / "real", scratch / str(size)))
             folder.table.unlink()
             write_runs(folder.plan, planned := planned_table(plan(spec, open_db()), spec.training))
             for row in planned.to_pylist():
+                # Copy a real run that has the same format and first step, and so the same twins.
                 alike = real[row["format"], row["start"]]
                 source = Folder(scratch / "real").run(alike[row["run"] % len(alike)]["run"])
                 shutil.copy(source, folder.run(row["run"]))
-            reporting = measured(["study", "report", str(folder.path)], 1)
+            reporting = measure_command(["study", "report", str(folder.path)], cores=1)
             rows.append(
-                {"runs": size, "plan_s": planning[0], "report_s": reporting[0]}
-                | {
-                    "total_s": planning[0] + reporting[0],
-                    "MB": round(max(planning[1], reporting[1])),
+                {
+                    "runs": size,
+                    "plan_s": planning.seconds,
+                    "report_s": reporting.seconds,
+                    "total_s": planning.seconds + reporting.seconds,
+                    "MB": round(max(planning.megabytes, reporting.megabytes)),
                 }
             )
     ratios = {key: rows[1][key] / rows[0][key] for key in rows[0]}
     print_table([*rows, ratios | {"runs": "ratio"}], list(ratios))
-    return int(rows[1]["total_s"] > MOST_SECONDS or rows[1]["MB"] > MOST_MEGABYTES)
+    return int(rows[1]["total_s"] > MAX_SECONDS or rows[1]["MB"] > MAX_MEGABYTES)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""Timing a function, or a whole `stuckat` command from Python's start."""
+"""Helpers with which the benchmarks time a function, or a whole `stuckat` command."""
 
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-# A child's peak memory starts from its parent's, so a small process starts and measures ours.
+# A child process inherits its parent's peak memory, and a benchmark's is large. So this small
+# program starts the command, on a limited number of cores, and prints the command's peak memory.
 _MEASURE = """
 import os, resource, subprocess, sys
 if hasattr(os, "sched_setaffinity"):
@@ -16,23 +18,47 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
+class Cost(NamedTuple):
+    """The wall time of a command, and the peak memory of its largest process."""
+
+    seconds: float
+    megabytes: float
+
+
 def seconds(work: Callable[[], object]) -> float:
+    """Call a function, and return how many seconds it took."""
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def ratio(clean: Callable[[], float], other: Callable[[], float], rounds: int) -> float:
+def median_ratio(clean: Callable[[], float], other: Callable[[], float], rounds: int) -> float:
+    """Return the median, over several rounds, of one timing divided by another.
+
+    The two take turns at going first, so that a drift in the machine's speed favours neither.
+
+    Args:
+        clean: Runs the baseline once, and returns its seconds.
+        other: The same for the work that is compared with the baseline.
+        rounds: How often to run each.
+    """
     ratios = []
-    for turn in range(rounds):  # each goes first in turn
-        times = {each: each() for each in ((clean, other) if turn % 2 else (other, clean))}
+    for number in range(rounds):
+        order = (clean, other) if number % 2 else (other, clean)
+        times = {timer: timer() for timer in order}
         ratios.append(times[other] / times[clean])
     return statistics.median(ratios)
 
 
-def measured(arguments: list[str], cores: int) -> tuple[float, float]:
-    """Run a command on so many cores; give its seconds, and its largest process's megabytes."""
+def measure_command(arguments: list[str], cores: int) -> Cost:
+    """Run `stuckat` in a new process, and measure it from Python's start.
+
+    Args:
+        arguments: What follows `stuckat` on the command line.
+        cores: How many cores the command may use.
+    """
     command = [sys.executable, "-c", _MEASURE, str(cores), sys.executable, "-m", "stuckat"]
     start = time.perf_counter()
     size = int(subprocess.check_output([*command, *arguments]))
-    return time.perf_counter() - start, size / (2**20 if sys.platform == "darwin" else 2**10)
+    per_megabyte = 2**20 if sys.platform == "darwin" else 2**10  # macOS counts bytes, Linux KiB
+    return Cost(time.perf_counter() - start, size / per_megabyte)
