@@ -1,4 +1,8 @@
-"""One faulty rank under FSDP2. Its weight gradients are struck whole, before they are scattered."""
+"""Train with one faulty rank under FSDP2.
+
+The fault corrupts that rank's whole weight gradients, before they are scattered among the ranks.
+`training.py` has the loop, and says how to run this.
+"""
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -8,6 +12,7 @@ from training import Job, language_job, llama, train
 
 
 def build() -> Job:
+    """Return this rank's model, and the function that computes its loss in a step."""
     model, mesh = llama(), init_device_mesh("cpu", (dist.get_world_size(),))
     for block in [*model.model.layers, model]:
         fully_shard(block, mesh=mesh)

@@ -1,7 +1,9 @@
-"""What the distributed examples share: a tiny Llama, and the loop with its two added lines.
+"""The tiny Llama and the training loop that the distributed examples share.
 
-Run an example with `torchrun --nproc-per-node 2 examples/distributed/NAME.py`. They use gloo, on
-the CPU.
+Only two lines of `train` are particular to stuckat: one chooses a fault, and one injects it. The
+examples run on the CPU, with the gloo backend:
+
+    torchrun --nproc-per-node 2 examples/distributed/ddp.py
 """
 
 from collections.abc import Callable
@@ -15,10 +17,12 @@ import stuckat
 
 VOCABULARY, CONTEXT, WIDTH = 64, 16, 32
 
-Job = tuple[nn.Module, Callable[[int], Tensor]]  # a model, and its loss in each step
+# A model, and a function that takes the number of a step and returns the model's loss in it.
+Job = tuple[nn.Module, Callable[[int], Tensor]]
 
 
 def llama() -> LlamaForCausalLM:
+    """Return a tiny Llama, with the same random weights on every rank."""
     torch.manual_seed(0)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 2 * WIDTH}
     config = sizes | {"num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
@@ -26,17 +30,24 @@ def llama() -> LlamaForCausalLM:
 
 
 def tokens(step: int, shard: int) -> Tensor:
-    """Give rows that count upward, which a few steps begin to learn."""
+    """Return a batch of rows that count upward, which a model begins to learn in a few steps.
+
+    Args:
+        step: The training step. Each step has its own batch.
+        shard: Which part of the data to take. Ranks with the same shard get the same batch.
+    """
     generator = torch.Generator().manual_seed(1000 * step + shard)
     starts = torch.randint(VOCABULARY, (4, 1), generator=generator)
     return (starts + torch.arange(CONTEXT)) % VOCABULARY
 
 
 def language_job(model: nn.Module, shard: int) -> Job:
+    """Pair a Hugging Face model with its loss on one shard of the data."""
     return model, lambda step: model(tokens(step, shard), labels=tokens(step, shard)).loss
 
 
 def train(build: Callable[[], Job]) -> None:
+    """Train the model that `build` returns for ten steps, with a fault on rank 1."""
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     model, loss_in = build()
