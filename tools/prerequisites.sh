@@ -1,5 +1,10 @@
 #!/bin/sh
-# Names each missing prerequisite, with its fix. The argument is the Python to use.
+# Check that the programs that `make` needs are installed, and say how to install any that are not.
+#
+# Usage: tools/prerequisites.sh PYTHON
+#
+# PYTHON is the interpreter that will create the virtual environment. The exit code is 2 if anything
+# is missing.
 python=$1
 status=0
 

@@ -1,4 +1,14 @@
-"""What a release promises, as lines in tests/released/. Adds the new lines, and removes none."""
+"""Record what a release promises to keep: its public names, its options and its bundled fault IDs.
+
+The promises are lines in two files in tests/released/, and `test_promises.py` checks them:
+
+- `surface.txt` has a line for each public name, argument, command and option.
+- Each line of `ids.txt` has a netlist's name, a digest, and up to 1,000 IDs without that name. The
+  digest changes if one of those IDs comes to mean another fault.
+
+Run `python tools/promises.py` after you add something public. It appends the new lines, and never
+removes one.
+"""
 
 import inspect
 import json
@@ -16,92 +26,107 @@ from stuckat.signatures_db.database import bundled_records
 from stuckat.signatures_db.storage.record import UnitRecord
 
 RELEASED = Path(__file__).resolve().parent.parent / "tests" / "released"
-_IDS_A_LINE = 1000
-# Users are handed these, and never build one.
-_HANDED_OUT = ("Alarm", "Database", "Injection", "Monitor", "Signature", "TrainingRun")
-_INTERNAL = (
-    "_",
-    "on_",
-    "draws",
-    "for_device",
-    "warm_up",
-)  # how members begin that no page describes
+_IDS_PER_LINE = 1000
+# Only stuckat creates objects of these classes, so their constructors are not public.
+_INTERNAL_CONSTRUCTORS = ("Alarm", "Database", "Injection", "Monitor", "Signature", "TrainingRun")
+# The manual does not describe the members whose names begin like this.
+_INTERNAL_PREFIXES = ("_", "on_", "draws", "for_device", "warm_up")
 
 
-def _arguments(name: str, function: Callable[..., object]) -> Iterator[str]:
+def _argument_lines(name: str, function: Callable[..., object]) -> Iterator[str]:
+    """Yield lines that give each argument's position and name, and say whether it is optional."""
     try:
         parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # an exception takes any
+    except ValueError:  # An exception class has no signature.
         return
-    for at, each in enumerate(each for each in parameters if each.name != "self"):
-        if each.kind is each.POSITIONAL_OR_KEYWORD:
-            yield f"{name}({each.name}) in place {at}"
-        yield f"{name}({each.name})"
-        if each.default is not each.empty:
-            yield f"{name}({each.name}) is optional"
+    arguments = [parameter for parameter in parameters if parameter.name != "self"]
+    for position, argument in enumerate(arguments):
+        if argument.kind is argument.POSITIONAL_OR_KEYWORD:
+            yield f"{name}({argument.name}) in place {position}"
+        yield f"{name}({argument.name})"
+        if argument.default is not argument.empty:
+            yield f"{name}({argument.name}) is optional"
 
 
-def _names(module: ModuleType) -> Iterator[str]:
-    for own in module.__all__:
-        yield (name := f"{module.__name__}.{own}")
-        if isinstance(value := getattr(module, own), ModuleType):
-            yield from _names(value)
+def _module_lines(module: ModuleType) -> Iterator[str]:
+    """Yield the lines for the names in a module's `__all__`, with their members and arguments."""
+    for exported in module.__all__:
+        name, value = f"{module.__name__}.{exported}", getattr(module, exported)
+        yield name
+        if isinstance(value, ModuleType):
+            yield from _module_lines(value)
             continue
-        if own not in _HANDED_OUT:
-            yield from _arguments(name, value)
+        if exported not in _INTERNAL_CONSTRUCTORS:
+            yield from _argument_lines(name, value)
+        # Members that a class inherits from another library are not ours to promise.
         bases = [
             base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("stuckat")
         ]
         for member in dict.fromkeys(member for base in bases for member in vars(base)):
-            if not member.startswith(_INTERNAL):
+            if not member.startswith(_INTERNAL_PREFIXES):
                 yield f"{name}.{member}"
                 if callable(method := getattr(value, member)):
-                    yield from _arguments(f"{name}.{member}", method)
+                    yield from _argument_lines(f"{name}.{member}", method)
 
 
-def _commands(name: str, command: click.Command) -> Iterator[str]:
+def _command_lines(name: str, command: click.Command) -> Iterator[str]:
+    """Yield the lines for a command, its options, and its subcommands that are not hidden."""
     yield name
-    for each in command.params:
-        if isinstance(each, click.Option):
-            yield from (f"{name} {flag}" for flag in (*each.opts, *each.secondary_opts))
-    for own, inner in getattr(command, "commands", {}).items():
-        if not inner.hidden:
-            yield from _commands(f"{name} {own}", inner)
+    for parameter in command.params:
+        if isinstance(parameter, click.Option):
+            yield from (f"{name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+    for subcommand_name, subcommand in getattr(command, "commands", {}).items():
+        if not subcommand.hidden:
+            yield from _command_lines(f"{name} {subcommand_name}", subcommand)
 
 
 def surface() -> list[str]:
-    return [*_names(stuckat), *_commands("stuckat", main)]
+    """Describe today's Python API and command line, in the form of `surface.txt`."""
+    return [*_module_lines(stuckat), *_command_lines("stuckat", main)]
 
 
-def meaning(record: UnitRecord, faults: Sequence[str]) -> str:
-    """Give a digest of a netlist's gates and ports, and of where in it these faults are."""
+def faults_digest(record: UnitRecord, faults: Sequence[str]) -> str:
+    """Hash a netlist's gates and ports, together with the places of some faults in it.
+
+    Args:
+        record: The revision of a unit that holds the netlist.
+        faults: The faults' IDs without the netlist's name, such as "n1246.sa1".
+    """
     netlist = record.netlist
     ports = [
         [(port.name, port.nets) for port in side] for side in (netlist.inputs, netlist.outputs)
     ]
-    sites = [fault_of(f"{record.name}.{each}") for each in faults]
+    sites = [fault_of(f"{record.name}.{fault}") for fault in faults]
     return digest(json.dumps([netlist.kinds, netlist.fanin, ports, sites]))[:16]
 
 
-def _new_ids(kept: Sequence[str]) -> Iterator[str]:
-    """A line is a netlist's name, a digest, and the rest of each of some IDs."""
-    known = {f"{name}.{each}" for name, _, *faults in map(str.split, kept) for each in faults}
+def _new_id_lines(old_lines: Sequence[str]) -> Iterator[str]:
+    """Yield lines of `ids.txt` for the bundled signatures that `old_lines` does not list."""
+    known = {
+        f"{name}.{fault}" for name, _, *faults in map(str.split, old_lines) for fault in faults
+    }
     for record in bundled_records():
-        ids = [each for each in record.signatures["id"].to_pylist() if each not in known]
-        for at in range(0, len(ids), _IDS_A_LINE):
-            faults = [each.removeprefix(f"{record.name}.") for each in ids[at : at + _IDS_A_LINE]]
-            yield " ".join([record.name, meaning(record, faults), *faults])
+        new_faults = [
+            identifier.removeprefix(f"{record.name}.")
+            for identifier in record.signatures["id"].to_pylist()
+            if identifier not in known
+        ]
+        for start in range(0, len(new_faults), _IDS_PER_LINE):
+            faults = new_faults[start : start + _IDS_PER_LINE]
+            yield " ".join([record.name, faults_digest(record, faults), *faults])
 
 
 def promised(file: str) -> list[str]:
+    """Read the lines of `file`, which is "surface.txt" or "ids.txt"."""
     return (RELEASED / file).read_text(encoding="utf-8").splitlines()
 
 
 def unpromised() -> dict[str, list[str]]:
-    kept = set(promised("surface.txt"))
+    """Return, for each of the two files, the lines that hold today but are not yet in it."""
+    known = set(promised("surface.txt"))
     return {
-        "surface.txt": [line for line in surface() if line not in kept],
-        "ids.txt": list(_new_ids(promised("ids.txt"))),
+        "surface.txt": [line for line in surface() if line not in known],
+        "ids.txt": list(_new_id_lines(promised("ids.txt"))),
     }
 
 

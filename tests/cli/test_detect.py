@@ -84,7 +84,7 @@ def test_alarms_use_the_step_numbers_of_the_log_and_logging_every_tenth_step_is_
     assert (row["first_alarm"], row["note"]) == (5000 + 10 * ALARM, "")
 
 
-def test_gaps_are_counted_and_are_no_alarm(tmp_path):
+def test_missing_values_are_counted_and_raise_no_alarm(tmp_path):
     values = [
         value if step % 7 and not 100 < step < 130 else "" for step, value in enumerate(VALUES)
     ]
@@ -94,7 +94,7 @@ def test_gaps_are_counted_and_are_no_alarm(tmp_path):
 
 
 @pytest.mark.parametrize("spelling", ["nan", "NaN", "-inf", "#NUM!"])
-def test_a_value_that_is_not_finite_is_an_alarm(tmp_path, spelling):
+def test_a_value_that_is_not_finite_raises_an_alarm(tmp_path, spelling):
     row = first_row(tmp_path, csv_of([*VALUES[:9], spelling, *VALUES[10:200]]))
     assert (row["first_alarm"], row["alarms"], row["note"]) == (9, 1, "not finite at step 9")
 
@@ -106,13 +106,13 @@ def test_a_column_that_is_mostly_nan_needs_the_nan_option(tmp_path):
     assert first_row(tmp_path, text, "--nan", "alarm")["first_alarm"] == 1
 
 
-def test_a_constant_column_says_so_and_the_warm_up_is_stated(tmp_path):
+def test_the_output_notes_a_constant_column_and_gives_the_first_step_that_is_judged(tmp_path):
     constant = first_row(tmp_path, csv_of([1.0] * 100))
     assert (constant["first_alarm"], constant["note"]) == (None, "constant")
     assert constant["judged_from"] == 50
 
 
-def test_a_loss_that_jumps_to_zero_for_good_is_taken_for_nan(tmp_path):
+def test_a_loss_that_jumps_to_zero_and_stays_there_is_treated_as_nan(tmp_path):
     losses = [3 + value for value in VALUES[:100]]
     jumps, fades = csv_of([*losses, 0, 0], name="loss"), csv_of([*losses, 1e-3, 0], name="loss")
     assert first_row(tmp_path, jumps, default_detectors=True)["first_alarm"] == 100
@@ -203,7 +203,7 @@ def test_a_log_past_the_limit_is_refused(tmp_path, monkeypatch, name):
 
 
 @given(st.floats(-1e9, 1e9), st.sampled_from([",.", ".,", " ,", "'."]))
-def test_a_grouped_number_reads_back_under_its_own_decimal_mark(value, marks):
+def test_a_number_with_thousands_separators_is_read_with_the_right_decimal_mark(value, marks):
     cell = f"{value:,.2f}".translate(str.maketrans(",.", marks))
     assert list(decimal_marks([cell])) == [marks[1]]
     assert parse_number(cell, marks[1]) == pytest.approx(np.round(value, 2), abs=0.011)

@@ -1,4 +1,4 @@
-"""`stuckat detect` on logs with empty cells, which may stand for NaN or for a value not due.
+"""`stuckat detect` on logs with empty cells, which may mean NaN or that nothing was logged.
 
 Each log is built here, so the right answer is known. A run that diverges at step 120 must alarm at
 that step however its NaNs were written, and a healthy but sparse log must never alarm.
@@ -97,7 +97,7 @@ DIVERGED_LOGS = {
 
 
 @pytest.mark.parametrize("name", DIVERGED_LOGS)
-def test_a_loss_that_is_empty_for_good_alarms_at_its_first_missing_step(tmp_path, name):
+def test_a_loss_that_stays_empty_to_the_end_alarms_at_its_first_missing_step(tmp_path, name):
     assert first_alarm(tmp_path, DIVERGED_LOGS[name]) == 120
     assert first_alarm(tmp_path, DIVERGED_LOGS[name], "--nan", "gap") is None
 
@@ -106,7 +106,7 @@ def test_a_run_that_diverges_in_its_first_update_alarms(tmp_path):
     assert first_alarm(tmp_path, csv_of(training(nan_from=1))) == 1
 
 
-def test_the_default_detectors_alarm_too_and_such_a_run_is_not_clean(tmp_path):
+def test_an_empty_loss_alarms_by_default_and_its_log_is_refused_as_a_clean_run(tmp_path):
     diverged, healthy = tmp_path / "diverged.csv", tmp_path / "healthy.csv"
     diverged.write_text(csv_of(DIVERGED))
     result = run("detect", diverged, "--json")
@@ -154,12 +154,12 @@ HEALTHY_LOGS = {
 
 
 @pytest.mark.parametrize("name", HEALTHY_LOGS)
-def test_cells_that_were_never_due_are_no_alarm(tmp_path, name):
+def test_empty_cells_in_a_healthy_but_sparse_log_raise_no_alarm(tmp_path, name):
     assert first_alarm(tmp_path, HEALTHY_LOGS[name]) is None
 
 
 @given(st.integers(1, 60), st.integers(0, 59), st.integers(60, 200), st.booleans(), st.booleans())
-def test_a_column_that_is_filled_every_so_many_steps_never_gains_a_nan(
+def test_the_gaps_in_a_column_that_is_logged_at_intervals_are_not_read_as_nan(
     tmp_path_factory, every, offset, end, has_steps, has_own_rows
 ):
     records = []

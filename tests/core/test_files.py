@@ -32,7 +32,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_draft_is_private(tmp_path_factor
     assert (path.read_text(), mode_of(path)) == ("new", mode)
 
 
-def test_a_new_file_gets_the_mode_that_any_other_would(tmp_path):
+def test_a_new_file_gets_the_same_mode_as_one_that_is_written_directly(tmp_path):
     (tmp_path / "plain").write_text("")
     with new_file(tmp_path / "ours") as draft:
         draft.write_text("")
@@ -40,7 +40,9 @@ def test_a_new_file_gets_the_mode_that_any_other_would(tmp_path):
 
 
 @pytest.mark.parametrize("may_chown", [True, False])
-def test_a_groups_rights_never_pass_to_another_group(tmp_path, monkeypatch, may_chown):
+def test_a_replaced_file_keeps_its_group_or_else_loses_its_group_permissions(
+    tmp_path, monkeypatch, may_chown
+):
     (path := tmp_path / "file").write_text("old")
     path.chmod(0o640)
     group = max({*os.getgroups()} - {path.stat().st_gid}, default=12345)

@@ -80,7 +80,7 @@ def test_one_output_that_is_off_by_a_fraction_of_the_rms_is_found(check, dtype, 
     assert score(check, a, b, result, bias) > 1
 
 
-def test_every_part_of_a_large_product_has_its_turn_under_the_checksum():
+def test_repeated_checksums_cover_every_part_of_a_large_product():
     a, b, bias = operands(torch.float32, 300, 8, 520)
     result, generator = torch.addmm(bias, a, b), torch.Generator().manual_seed(0)
     for corner in [(0, 0), (0, 519), (299, 300)]:

@@ -42,7 +42,7 @@ def median_delay(detector, **fault):
 
 @pytest.mark.parametrize("shift", [1, -1])
 @pytest.mark.parametrize(("name", "steps"), [("cusum", 40), ("bandit", 80)])
-def test_a_shift_of_one_deviation_is_found_in_time(name, steps, shift):
+def test_a_shift_of_one_standard_deviation_is_found_within_the_expected_steps(name, steps, shift):
     assert median_delay(calibrated(name), shift=shift) <= steps
     assert median_delay(Detector(name, steps=400), shift=shift) <= steps
 
@@ -72,7 +72,7 @@ def test_the_chance_of_a_false_alarm_is_the_one_asked_for_even_on_a_random_walk(
     assert stats.binomtest(alarms, 300, 0.2).pvalue > 0.01
 
 
-def test_detectors_that_are_calibrated_together_share_the_rate():
+def test_detectors_that_are_calibrated_together_share_one_false_alarm_rate():
     noise = np.random.default_rng(1).standard_normal((200, 3, 5, 25))
     alarms = 0
     for signals in noise:
@@ -84,13 +84,13 @@ def test_detectors_that_are_calibrated_together_share_the_rate():
 
 
 @given(st.integers(19, 2000))
-def test_the_runs_that_fit_the_baseline_have_no_part_in_the_threshold(count):
+def test_the_baseline_and_the_threshold_are_fitted_on_separate_runs(count):
     baseline_runs, threshold_runs, rank = split_runs(count, 0.05)
     assert sorted(baseline_runs + threshold_runs) == list(range(count))
     assert 1 <= rank <= 0.05 * (len(threshold_runs) + 1) + 1e-9
 
 
-def test_a_falling_loss_is_no_alarm_and_only_an_upward_spike_is_one():
+def test_only_an_upward_spike_raises_an_alarm_and_a_falling_loss_does_not():
     steps = np.arange(600)
     noises = np.random.default_rng(2).standard_normal((20, 600))
     losses = 2 + 4 * np.exp(-steps / 80) + 0.05 * noises * (1 + np.exp(-steps / 200))

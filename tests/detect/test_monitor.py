@@ -106,7 +106,7 @@ def test_each_check_finds_a_faulty_unit_in_its_first_step(check):
     }
 
 
-def test_an_alarm_names_the_layer_and_every_layer_has_its_turn():
+def test_an_alarm_names_the_faulty_layer_and_the_layers_are_checked_in_turn():
     layer = "transformer.h.1.mlp.c_fc"
     monitor, _ = trained(gpt2(), "checksum", steps=18, fault=NEGATING, layer=layer)
     assert {alarm.layer for alarm in monitor.alarms} == {layer}
@@ -125,7 +125,7 @@ def test_on_a_chip_of_one_unit_the_probe_sees_a_fault_and_recomputing_cannot():
 
 
 @pytest.mark.parametrize("check", ["probe", "checksum"])
-def test_a_handler_that_raises_keeps_the_fault_from_the_weights(check):
+def test_a_handler_that_raises_stops_the_fault_before_it_reaches_the_weights(check):
     def stop(alarm):
         raise LookupError(alarm.step)
 
@@ -150,7 +150,7 @@ def test_a_copy_of_a_watched_model_is_not_watched():
         assert not monitor._checks.done
 
 
-def test_a_detector_with_nothing_to_look_at_says_so():
+def test_a_detector_that_never_ran_warns_on_closing_and_an_unknown_name_is_refused():
     model = nn.Sequential(nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters())
     monitor = watch(model, optimizer, ["probe", "spike"])
@@ -190,7 +190,7 @@ def test_an_error_in_the_block_suppresses_warnings_of_idle_detectors():
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_by_default_a_weight_that_stops_being_finite_is_one_alarm_that_names_its_layer(value):
+def test_by_default_a_non_finite_weight_raises_one_alarm_that_names_its_layer(value):
     model = gpt2()
     optimizer = torch.optim.SGD(model.parameters())
     with watch(model, optimizer, on_alarm=ignore) as monitor:
@@ -230,7 +230,7 @@ def test_matmuls_that_the_checks_run_appear_in_no_event_and_no_trace(fault, tmp_
 
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("check", ["checksum", "recompute"])
-def test_a_check_sees_a_replayed_fault_when_its_matmul_has_the_turn(check, phase):
+def test_a_check_finds_a_replayed_fault_in_the_step_in_which_it_checks_that_matmul(check, phase):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8))
     optimizer = torch.optim.SGD(model.parameters())
@@ -276,7 +276,7 @@ def watch_regression(detectors, steps, seed=0, resume_at=None, bias_from=None):
     return monitor, means
 
 
-def test_a_statistic_online_alarms_where_it_does_offline_also_after_a_checkpoint():
+def test_a_statistic_alarms_at_the_same_step_online_offline_and_after_a_checkpoint():
     detector = calibrate("cusum", [watch_regression("nan", 80, seed)[1] for seed in range(1, 21)])
     monitor, means = watch_regression(detector, 80, bias_from=50)
     assert 50 <= monitor.alarms[0].step == detector.first_alarm(means)
@@ -287,7 +287,7 @@ def test_a_statistic_online_alarms_where_it_does_offline_also_after_a_checkpoint
         watch_regression(("cusum", "loss"), 1)[0].load_state_dict(monitor.state_dict())
 
 
-def test_a_step_that_a_loss_scaler_skips_is_counted_and_is_no_alarm():
+def test_a_step_that_a_loss_scaler_skips_is_counted_and_raises_no_alarm():
     model = nn.Linear(4, 4)
     optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", 2.0**18)
     with watch(model, optimizer, [*CHECKS, ("nan", "grad_norm"), "bound"]) as monitor:
@@ -315,7 +315,7 @@ def test_the_callback_watches_a_hugging_face_trainer(tmp_path):
     assert alarms[:2] == [("probe", 3), ("nan", 3)]
 
 
-def test_only_the_faulty_rank_blames_its_arithmetic_though_both_diverge(tmp_path):
+def test_only_the_faulty_rank_fails_the_arithmetic_checks_though_both_ranks_diverge(tmp_path):
     command, environment = torchrun(tmp_path)
     script = Path(__file__).with_name("two_ranks.py")
     subprocess.run(

@@ -1,4 +1,9 @@
-"""The same faults on a GPU. These skip without one."""
+"""Injecting, recording and watching on a CUDA device. These tests skip if there is none.
+
+The oracles are the same fault on the CPU, the eager run of a compiled model, and a fault-free run.
+Other tests cover what only a GPU has: waiting for the device, its fused attention kernels, CUDA
+graphs and Triton templates.
+"""
 
 import contextlib
 
@@ -33,6 +38,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 @contextlib.contextmanager
 def no_synchronisation():
+    """Make torch raise an error if anything in the block waits for the GPU."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -45,7 +51,7 @@ def no_synchronisation():
     "unit", ["fma_fp32", "fma_fp16", "fma_bf16", "fma_e4m3", "fma_e5m2", "cache"]
 )
 @pytest.mark.parametrize("profile", ["mask", "chain"])
-def test_replay_gives_what_it_gives_on_the_cpu(unit, dtype, profile):
+def test_replay_gives_the_same_result_as_on_the_cpu(unit, dtype, profile):
     fault, x, outputs = find(unit, pc.field("wrong") > 0), torch.randn(64, 64).to(dtype), []
     for device in ("cpu", "cuda"):
         model = nn.Linear(64, 64, bias=False, dtype=dtype, device=device)
@@ -53,13 +59,14 @@ def test_replay_gives_what_it_gives_on_the_cpu(unit, dtype, profile):
         with stuckat.inject(model, fault, spread=1, profile=profile):
             outputs.append(model(x.to(device)))
     assert outputs[1].is_cuda
-    exactly = {"rtol": 0, "atol": 0} if profile == "mask" else {}  # scales are sums in any order
-    torch.testing.assert_close(outputs[1].cpu(), outputs[0], equal_nan=True, **exactly)
+    # The profile "chain" scales its errors by sums, which each device adds up in its own order.
+    tolerance = {"rtol": 0, "atol": 0} if profile == "mask" else {}
+    torch.testing.assert_close(outputs[1].cpu(), outputs[0], equal_nan=True, **tolerance)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp8"])
 @pytest.mark.parametrize("options", [{"profile": "mask", "rate": 0.5}, {"start": 40}])
-def test_neither_an_idle_step_nor_one_with_masks_waits_for_the_device(precision, options):
+def test_a_step_does_not_wait_for_the_gpu_if_the_fault_is_idle_or_replays_masks(precision, options):
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64)).cuda()
     optimizer, x = torch.optim.SGD(model.parameters()), torch.randn(32, 64, device="cuda")
     run = replay(model, [MILD, stuckat.GradientBias(1e-3)], optimizer=optimizer, **options)
@@ -73,7 +80,7 @@ def test_neither_an_idle_step_nor_one_with_masks_waits_for_the_device(precision,
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gpt2_gives_the_same_under_checkpointing_and_is_bit_identical_when_masked(reentrant):
+def test_replay_is_the_same_under_checkpointing_and_a_masked_fault_changes_no_bit(reentrant):
     model = checkpointed(gpt2("cuda"), reentrant)
     assert train(MILD, model=model, steps=range(12), spread=0.5) == train(
         MILD, model=gpt2("cuda"), steps=range(12), spread=0.5
@@ -83,7 +90,7 @@ def test_gpt2_gives_the_same_under_checkpointing_and_is_bit_identical_when_maske
     assert masked[2] == train(model=gpt2("cuda"))[2]
 
 
-def test_fp16_autocast_is_corrupted_in_its_own_bits_and_skipped_steps_count():
+def test_under_fp16_autocast_bits_flip_in_fp16_and_steps_that_the_scaler_skips_count():
     model, scaler = gpt2("cuda"), torch.amp.GradScaler(init_scale=2.0**20)
     optimizer = torch.optim.AdamW(model.parameters())
     with stuckat.inject(model, stuckat.BitFlip([0]), optimizer=optimizer, layer="attention") as run:
@@ -113,15 +120,14 @@ def test_a_trace_is_recorded_in_all_three_phases(tmp_path):
     "unit", ["fma_bf16", "fma_e4m3", "systolic_fp16", "tensor_h100_bf16", "cache"]
 )
 @pytest.mark.parametrize("convolving", [False, True])
-def test_exact_mode_gives_what_it_gives_on_the_cpu(unit, dtype, convolving):
+def test_exact_mode_gives_the_same_results_as_on_the_cpu(unit, dtype, convolving):
     outcomes = []
     for device in ("cpu", "cuda"):
-        model = (nn.Conv1d(8, 8, 3, padding=1) if convolving else nn.Linear(24, 24)).to(
-            device, dtype
-        )
+        model = nn.Conv1d(8, 8, 3, padding=1) if convolving else nn.Linear(24, 24)
+        model.to(device, dtype)
         with torch.no_grad():
-            for each in model.parameters():
-                each.copy_(whole_numbers(*each.shape, seed=1).sign())
+            for parameter in model.parameters():
+                parameter.copy_(whole_numbers(*parameter.shape, seed=1).sign())
         x = whole_numbers(4, 8, 24).sign().to(device, dtype).requires_grad_()
         with stuckat.inject(model, find(unit, pc.field("wrong") > 0), chip=stuckat.Chip()) as run:
             y = model(x)
@@ -133,8 +139,9 @@ def test_exact_mode_gives_what_it_gives_on_the_cpu(unit, dtype, convolving):
     torch.testing.assert_close(*outcomes, equal_nan=True)
 
 
-def test_exact_mode_moves_only_the_faulty_units_lines(monkeypatch):
-    on_chip(torch.mm, UNSIGNED["fault"], *torch.ones(2, 2, 2).cuda())  # the device's first use
+def test_exact_mode_copies_only_the_faulty_units_rows_and_columns_to_the_cpu(monkeypatch):
+    # Exact mode checks a device when it first uses it. Do that now, so that it is not counted.
+    on_chip(torch.mm, UNSIGNED["fault"], *torch.ones(2, 2, 2).cuda())
     moved, to_cpu = [], torch.Tensor.cpu
     monkeypatch.setattr(
         torch.Tensor, "cpu", lambda self: moved.append(self.numel()) or to_cpu(self)
@@ -148,19 +155,18 @@ def test_exact_mode_moves_only_the_faulty_units_lines(monkeypatch):
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("phase", PHASES[:2])
-def test_each_fused_attention_is_corrupted_as_the_cpus_is(kernel, causal, phase):
+def test_each_fused_attention_kernel_is_corrupted_like_the_one_on_the_cpu(kernel, causal, phase):
     torch.manual_seed(0)
     *tensors, gradient = torch.randn(4, 2, 2, 64, 64).bfloat16()
     model = Calling(lambda *qkv: nn.functional.scaled_dot_product_attention(*qkv, is_causal=causal))
     outcomes = []
     for device, backend in (("cpu", "FLASH_ATTENTION"), ("cuda", kernel)):
-        own = [each.to(device).requires_grad_() for each in tensors]
+        inputs = [tensor.to(device).requires_grad_() for tensor in tensors]
         run = stuckat.inject(model, fault_on("fma_fp32", "b", 31, 0), mode="exact", phase=phase)
         with sdpa_kernel(getattr(SDPBackend, backend)), run:
-            y = model(*own)
-            outcomes.append(
-                [each.cpu() for each in (y, *torch.autograd.grad(y, own, gradient.to(device)))]
-            )
+            y = model(*inputs)
+            gradients = torch.autograd.grad(y, inputs, gradient.to(device))
+            outcomes.append([tensor.cpu() for tensor in (y, *gradients)])
         assert set(run.events["outcome"].to_pylist()) == {"hit"}
     torch.testing.assert_close(*outcomes, atol=0.05, rtol=0.05)
 
@@ -174,7 +180,7 @@ def test_dropout_within_a_fused_kernel_is_reported_with_its_remedy():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_exact_training_is_the_same_under_checkpointing_and_bit_identical_when_masked(reentrant):
+def test_exact_mode_is_the_same_under_checkpointing_and_a_masked_fault_changes_no_bit(reentrant):
     def model():
         return gpt2("cuda", attn_pdrop=0.0)
 
@@ -187,11 +193,12 @@ def test_exact_training_is_the_same_under_checkpointing_and_bit_identical_when_m
     assert masked[2] == train(model=model(), steps=range(3))[2]
 
 
-def test_a_model_on_a_gpu_gets_an_h100_and_the_device_is_checked_first(monkeypatch):
+def test_the_default_chip_is_an_h100_and_a_gpu_that_disagrees_with_the_cpu_is_refused(monkeypatch):
     model, x = nn.Linear(64, 64).cuda(), torch.randn(64, 64, device="cuda")
     with stuckat.inject(model, UNSIGNED["fault"]) as run:
         model(x)
     assert (run.sites[0].chip, run.events["chip"].to_pylist()) == (stuckat.Chip.h100(), ["528x8x4"])
+    # Imitate a device that gives wrong values.
     fetched = writing._fetched
     monkeypatch.setattr(writing, "_fetched", lambda *args: fetched(*args) + 1)
     with (
@@ -202,8 +209,9 @@ def test_a_model_on_a_gpu_gets_an_h100_and_the_device_is_checked_first(monkeypat
 
 
 @pytest.mark.filterwarnings("ignore:the fault")
-def test_a_compiled_llama_has_the_eager_ones_labels_and_an_idle_fault_changes_no_bit():
+def test_a_compiled_llama_has_the_same_labels_as_an_eager_one_and_an_idle_fault_changes_no_bit():
     def trained(compiled, **options):
+        """Train for three steps. Return one layer's weights, the injection and the monitor."""
         model = llama("cuda", hidden_size=64, intermediate_size=128)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         running = torch.compile(model, fullgraph=True) if compiled else model
@@ -218,15 +226,16 @@ def test_a_compiled_llama_has_the_eager_ones_labels_and_an_idle_fault_changes_no
                 loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        # The embedding's gradient is summed in no fixed order.
+        # Not all weights are repeatable: the embedding's gradient is summed in no fixed order.
         return model.model.layers[0].mlp.up_proj.weight.detach(), run, monitor
 
     torch.compiler.reset()
-    clean, _, _ = trained(True)
-    weights, _, monitor = trained(True, fault=MILD, start=9)
+    clean, _, _ = trained(compiled=True)
+    weights, _, monitor = trained(compiled=True, fault=MILD, start=9)
     assert torch.equal(weights, clean)
     assert (monitor.alarms, monitor._checks.done) == ((), {"probe": 3, "checksum": 3})
-    (_, eager, _), (_, compiled, monitor) = (trained(how, **UNSIGNED) for how in (False, True))
+    _, eager, _ = trained(compiled=False, **UNSIGNED)
+    _, compiled, monitor = trained(compiled=True, **UNSIGNED)
     assert labels_of(compiled.events, "outcome") == labels_of(eager.events, "outcome")
     assert monitor.alarms[0].step == 0
 

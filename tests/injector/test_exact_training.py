@@ -251,7 +251,7 @@ def test_a_computed_weight_is_told_from_an_activation(function, shape, gradients
     assert {phase for phase, macs in recording.macs.items() if macs} == {FORWARD, *gradients}
 
 
-def test_in_a_closure_a_teacher_is_healthy_and_the_optimizers_own_products_have_their_phase():
+def test_under_lbfgs_a_second_model_is_healthy_and_the_optimizers_products_are_labelled():
     model, x = filled(nn.Linear(4, 4)), whole_numbers(4, 4)
     teacher, optimizer = copy.deepcopy(model), torch.optim.LBFGS(model.parameters(), max_iter=2)
     right = teacher(x)
@@ -274,7 +274,9 @@ def test_in_a_closure_a_teacher_is_healthy_and_the_optimizers_own_products_have_
 
 
 @pytest.mark.parametrize(("options", "step"), [({"stop": 6}, 5), ({"start": 6}, 6)])
-def test_without_an_optimizer_a_backward_matmul_is_in_the_step_of_its_forward_one(options, step):
+def test_without_an_optimizer_a_backward_matmul_counts_in_the_step_of_its_forward_pass(
+    options, step
+):
     model, x = filled(nn.Linear(4, 4)), whole_numbers(4, 4)
     with stuckat.inject(model, **UNSIGNED, **options, first_step=5) as run:
         (-model(x) - model(x)).sum().backward()

@@ -26,7 +26,7 @@ def test_a_saved_site_replays_exactly(tmp_path, fault):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_first_format_loads_however_an_editor_saved_it(tmp_path, encoding):
+def test_a_file_of_version_1_loads_in_any_encoding_that_an_editor_may_save(tmp_path, encoding):
     (tmp_path / "site.json").write_text(VERSION_1, encoding, newline="\r\n")
     options = {"layer": "mlp", "phase": "bwd_grad_inputs", "start": 1, "rate": 0.5, "density": 0.25}
     expected = stuckat.FaultSite(stuckat.BitFlip([7, 3]), seed=5, **options)

@@ -70,7 +70,7 @@ def test_another_threads_matmul_during_an_update_is_healthy():
     assert torch.equal(products[0], x @ x)
 
 
-def test_a_teacher_is_on_the_chip_only_while_it_works_on_the_models_output():
+def test_a_second_model_is_corrupted_only_when_it_takes_the_injected_models_output():
     model, _, x = network()
     teacher = copy.deepcopy(model[0])
     healthy = teacher(x)
@@ -110,7 +110,7 @@ def test_matmuls_are_intercepted_only_around_the_steps_that_need_it():
     assert run.events["outcome"].to_pylist() == ["hit"] * 2
 
 
-def test_a_mask_of_infinities_is_no_alarm_and_hides_no_later_one():
+def test_a_parameter_that_starts_infinite_raises_no_alarm_and_hides_no_later_nan():
     model, _, x = network()
     model.mask = nn.Parameter(torch.tensor([0, -torch.inf]))
     optimizer = torch.optim.SGD(model.parameters())

@@ -398,7 +398,7 @@ def test_emulation_and_torchscript_are_refused():
         stuckat.inject(torch.jit.script(nn.Linear(2, 2)), MILD)
 
 
-def test_a_compiled_optimizers_matmuls_have_their_phase():
+def test_a_compiled_optimizers_matmuls_are_in_the_optimizer_phase():
     class Whitening(torch.optim.SGD):
         @torch.no_grad()
         def step(self):
@@ -421,7 +421,7 @@ def test_a_module_that_is_compiled_within_the_block_keeps_its_name():
     assert labels_of(run.events) == {(0, "0", FORWARD): 1}
 
 
-def test_a_compiled_backward_pass_is_in_the_step_of_its_forward_one():
+def test_a_compiled_backward_pass_counts_in_the_same_step_as_its_forward_pass():
     model, x = two_blocks(), whole_numbers(4, 4)
     with replay(model, SIGN, phase=GRAD_WEIGHTS, layer="1.up", stop=1) as run:
         (compile_whole(model)(x) + compile_whole(model)(x)).sum().backward()

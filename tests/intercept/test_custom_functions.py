@@ -32,7 +32,7 @@ class CustomLinear(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("mode", ["exact", "replay"])
-def test_a_function_that_sets_the_name_of_its_context_is_like_any_other(mode, tmp_path):
+def test_a_function_that_sets_ctx_name_is_injected_watched_and_recorded_as_usual(mode, tmp_path):
     layer = nn.Linear(WIDTH, 3, bias=False)
     layer.weight.data = weight = whole_numbers(3, WIDTH, seed=1)
     layer.forward = lambda rows: CustomLinear.apply(rows, layer.weight)
@@ -51,7 +51,7 @@ def test_a_function_that_sets_the_name_of_its_context_is_like_any_other(mode, tm
 
 
 @pytest.mark.parametrize("rows", [4, 8, 16])
-def test_stacked_functions_have_both_gradients_however_small_the_batch(rows, tmp_path):
+def test_both_gradients_of_stacked_functions_get_the_right_phase_at_any_batch_size(rows, tmp_path):
     """DeepSpeed's ZeRO-3 turns each linear layer into such a function."""
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
     for layer in model[::2]:

@@ -197,7 +197,7 @@ def adamw_of(model):
 
 
 @pytest.mark.parametrize("fault", [EXACT, REPLAY | {"phase": None}], ids=["exact", "replay"])
-def test_with_lora_only_the_adapters_have_gradients_of_weights(fault, tmp_path):
+def test_with_lora_only_the_adapters_have_weight_gradients(fault, tmp_path):
     model = with_lora()
     optimizer = adamw_of(model)
     adapters = {name for name, _ in model.named_modules() if name.endswith(".default")}
@@ -283,7 +283,7 @@ def test_deepspeeds_steps_count_once(under_deepspeed, stage, attach_to, mode):
 
 
 @pytest.mark.parametrize("stage", range(4))
-def test_under_deepspeed_a_nan_in_the_weights_is_an_alarm(under_deepspeed, stage):
+def test_under_deepspeed_a_nan_in_the_weights_raises_an_alarm(under_deepspeed, stage):
     assert under_deepspeed[f"{stage} nan"] == {
         "alarms": [["weights", 1, "2"]],
         "warnings": [],
@@ -321,5 +321,5 @@ def test_megatrons_chained_optimizers_make_one_step_even_if_they_skip_it(under_m
     }
 
 
-def test_a_nan_in_megatrons_copy_of_a_weight_is_an_alarm_that_names_the_layer(under_megatron):
+def test_a_nan_in_megatrons_copy_of_a_weight_raises_an_alarm_that_names_the_layer(under_megatron):
     assert under_megatron["nan"] == [["weights", 0, "2"]]

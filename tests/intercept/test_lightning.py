@@ -198,7 +198,7 @@ def test_a_resumed_run_keeps_its_step_if_one_optimizer_steps_more_rarely(tmp_pat
     assert injecting.run.step == watching.monitor.step == 10
 
 
-def test_a_checkpoint_that_was_saved_without_the_callbacks_gives_them_its_step(tmp_path):
+def test_the_callbacks_resume_at_the_step_of_a_checkpoint_that_was_saved_without_them(tmp_path):
     options = {"limit_train_batches": 3}
     fit(Alternating(), max_epochs=1, **options).save_checkpoint(tmp_path / "last")
     injecting, watching = callbacks_for(EXACT)
@@ -206,14 +206,14 @@ def test_a_checkpoint_that_was_saved_without_the_callbacks_gives_them_its_step(t
     assert steps_in(injecting.events) == probed_steps(watching) == [3, 4, 5]
 
 
-def test_callbacks_that_join_a_second_trainer_begin_again():
+def test_callbacks_that_are_reused_in_a_second_trainer_start_again_at_step_zero():
     injecting, watching = callbacks_for(EXACT)
     for _ in range(2):
         fit(Autoencoder(), injecting, watching, max_steps=3)
         assert steps_in(injecting.events) == probed_steps(watching) == [0, 1, 2]
 
 
-def test_the_watched_loss_has_no_loss_scale_and_an_overflow_is_a_step(monkeypatch):
+def test_the_watched_loss_is_unscaled_and_a_step_that_overflows_is_counted(monkeypatch):
     observed, plugins = [], scaled_fp16(2.0**22)
     monkeypatch.setattr(stuckat.detect.Monitor, "observe", lambda _, loss: observed.append(loss))
     watching = stuckat.detect.LightningWatchCallback()
@@ -249,7 +249,7 @@ def test_a_handler_that_raises_stops_training_before_the_update_and_both_detach(
     assert injecting.run.step == watching.monitor.step == 3
 
 
-def test_a_fit_can_be_recorded_with_the_optimizer_that_the_module_will_give(tmp_path):
+def test_a_fit_can_be_recorded_if_its_optimizer_is_made_beforehand(tmp_path):
     module = Autoencoder()
     optimizer = module.configure_optimizers()
     module.configure_optimizers = lambda: optimizer

@@ -186,7 +186,7 @@ def test_steps_stop_waiting_for_an_optimizer_that_steps_more_rarely(fault, order
     assert recording.steps == often.state[model[0].weight]["step"] == 8
 
 
-def test_one_broken_weight_is_one_alarm_though_its_optimizer_steps_rarely():
+def test_one_broken_weight_raises_one_alarm_though_its_optimizer_steps_rarely():
     model = mlp()
     often, rarely = optimizers = adamw_per_layer(model)
     with watch(model, optimizers, "weights", on_alarm=id) as monitor:
@@ -227,7 +227,7 @@ def test_a_step_counts_once_if_a_scaler_skips_one_of_two_optimizers(fault, fused
     assert {alarm.step for alarm in monitor.alarms} <= {4}
 
 
-def test_an_overflow_under_fused_adamw_is_a_step_and_no_alarm():
+def test_an_overflow_under_fused_adamw_counts_as_a_step_and_raises_no_alarm():
     model, scaler = mlp(), torch.amp.GradScaler("cpu", 2.0**24)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     signals = ["grad_norm", "moment_mean", "moment_max", "loss"]
@@ -277,7 +277,7 @@ def test_all_of_lbfgss_evaluations_are_one_step(fault, tmp_path):
     assert recording.macs["fwd_outputs"] == evaluations * FORWARD_MACS
 
 
-def test_a_matmul_in_a_closures_loss_is_not_the_optimizers(tmp_path):
+def test_a_matmul_in_a_closures_loss_is_not_in_the_optimizer_phase(tmp_path):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters())
     with stuckat.record(model, tmp_path / "trace.arrow", optimizer=optimizer) as recording:
@@ -297,7 +297,9 @@ WAYS_TO_STEP = {
 @pytest.mark.parametrize(
     ("kind", "call"), [("AdamW", "plain"), ("AdamW", "keyword"), ("LBFGS", "closure")]
 )
-def test_a_handler_that_raises_keeps_wrong_gradients_from_the_weights(fault, kind, call):
+def test_a_handler_that_raises_stops_wrong_gradients_before_they_reach_the_weights(
+    fault, kind, call
+):
     model = mlp()[:1]  # With one layer, the weight's gradient is checked in every third step.
     optimizer = getattr(torch.optim, kind)(model.parameters())
     fault = fault | {"phase": "bwd_grad_weights", "start": 1, "stop": 2}
@@ -412,7 +414,7 @@ def test_without_an_optimizer_an_alarm_comes_within_the_faulty_call(fault):
             assert {alarm.step for alarm in monitor.alarms} == ({4} if step >= 4 else set())
 
 
-def test_without_an_optimizer_a_statistic_alarms_as_it_gets_the_loss():
+def test_without_an_optimizer_a_statistic_alarms_as_soon_as_it_observes_the_loss():
     model = mlp().eval()
     with watch(model, None, "spike", on_alarm=raise_alarm) as monitor, torch.no_grad():
         with replay(model, stuckat.BitFlip([30]), layer="2", start=70, stop=71, **EVERYWHERE):
@@ -425,7 +427,7 @@ def test_without_an_optimizer_a_statistic_alarms_as_it_gets_the_loss():
         assert alarms_of(monitor) == [("spike", 70)]
 
 
-def test_without_an_optimizer_a_restored_monitor_goes_on_with_the_next_call():
+def test_without_an_optimizer_a_restored_monitor_resumes_its_count_of_steps():
     model = mlp()
     with watch(model, None, "nan") as first:
         for step in range(3):

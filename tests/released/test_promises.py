@@ -1,4 +1,8 @@
-"""No public name, option or bundled ID of a release is lost, and none is added unawares."""
+"""Every public name, option and bundled fault ID of an earlier release still exists.
+
+The oracles are `surface.txt` and `ids.txt`, which `tools/promises.py` writes and explains. Anything
+new must be added to them, so that nothing becomes public by accident.
+"""
 
 import pytest
 
@@ -6,23 +10,23 @@ import promises
 from stuckat.signatures_db.database import bundled_records
 
 RECORDS = {record.name: record for record in bundled_records()}
-LINES = [line.split() for line in promises.promised("ids.txt")]
+ID_LINES = [line.split() for line in promises.promised("ids.txt")]
 
 
 def test_every_released_name_argument_and_option_is_still_there():
-    kept = promises.promised("surface.txt")
-    assert "stuckat.inject(rate) is optional" in kept
-    assert sorted(set(kept) - set(promises.surface())) == []
+    released = promises.promised("surface.txt")
+    assert "stuckat.inject(rate) is optional" in released
+    assert sorted(set(released) - set(promises.surface())) == []
 
 
-@pytest.mark.parametrize("netlist", sorted({name for name, *_ in LINES}))
+@pytest.mark.parametrize("netlist", sorted({name for name, *_ in ID_LINES}))
 def test_every_released_id_has_a_signature_and_names_the_same_fault(netlist):
     record = RECORDS[netlist]
     present = set(record.signatures["id"].to_pylist())
-    for _, meaning, *faults in (line for line in LINES if line[0] == netlist):
-        assert [each for each in faults if f"{netlist}.{each}" not in present] == []
-        assert promises.meaning(record, faults) == meaning
+    for _, digest, *faults in (line for line in ID_LINES if line[0] == netlist):
+        assert [fault for fault in faults if f"{netlist}.{fault}" not in present] == []
+        assert promises.faults_digest(record, faults) == digest
 
 
-def test_whatever_is_new_has_been_added_on_purpose():
+def test_every_public_name_and_bundled_id_is_recorded_as_a_promise():
     assert promises.unpromised() == {"surface.txt": [], "ids.txt": []}, "run tools/promises.py"

@@ -1,4 +1,9 @@
-"""What a release stored still opens whole. Never write a sample again; add one."""
+"""Every kind of file that the first release stored still opens, with nothing lost.
+
+The files are in `samples/1`. The oracles are the same files as plain pyarrow, `csv` or `json` reads
+them, and values that are written out here. Never regenerate a sample. When a format changes, add a
+new sample and keep the old one.
+"""
 
 import csv
 import json
@@ -19,7 +24,7 @@ from stuckat.study.spec.reading import read_spec
 from stuckat.study.training.results import read_result
 from support import run
 
-FIRST = Path(__file__).parent / "samples" / "1"
+FIRST_RELEASE = Path(__file__).parent / "samples" / "1"
 SIGNATURE = stuckat.open_db().signature("fma_bf16.9ee4f1.n1246.sa1")
 
 
@@ -30,20 +35,20 @@ def csv_rows(path):
 
 @pytest.mark.parametrize("name", ["database", "own_database", "replay_database"])
 def test_a_database_keeps_every_stored_value_and_passes_its_check(name):
-    stored = pa.ipc.open_file(FIRST / name / "signatures.arrow").read_all()
-    found = stuckat.open_db(FIRST / name).signatures
+    stored = pa.ipc.open_file(FIRST_RELEASE / name / "signatures.arrow").read_all()
+    found = stuckat.open_db(FIRST_RELEASE / name).signatures
     assert len(found) == len(stored) == (12 if name == "own_database" else 17)
     for column in ("stage", "weight", "wrong"):
         assert found[column].to_pylist() == stored[column].to_pylist()
-    assert run("db", "check", "--db", FIRST / name).exit_code == 0
+    assert run("db", "check", "--db", FIRST_RELEASE / name).exit_code == 0
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [("database", {}), ("database", {"mode": "exact"}), ("replay_database", {})],
 )
-def test_a_stored_signature_injects(name, options):
-    db, model = stuckat.open_db(FIRST / name), torch.nn.Linear(64, 64)
+def test_a_stored_signature_can_be_injected(name, options):
+    db, model = stuckat.open_db(FIRST_RELEASE / name), torch.nn.Linear(64, 64)
     fault = db.signature("fma_e5m2.9efe99.n115.sa1")
     assert fault["activation"] == 18 / 64
     with stuckat.emulate(model, "fp8"), stuckat.inject(model, fault, db=db, **options) as faulty:
@@ -53,13 +58,10 @@ def test_a_stored_signature_injects(name, options):
     assert sum(faulty.events["elements"].to_pylist()) > 0
 
 
-def test_a_trace_has_its_values():
-    trace = read_trace(FIRST / "trace.arrow")
-    assert (trace.description, len(trace.tiles), trace.digest[:16]) == (
-        "a sample",
-        2,
-        "a32ae4110e380a6d",
-    )
+def test_a_trace_keeps_its_description_tiles_and_digest():
+    trace = read_trace(FIRST_RELEASE / "trace.arrow")
+    assert (trace.description, len(trace.tiles)) == ("a sample", 2)
+    assert trace.digest[:16] == "a32ae4110e380a6d"
 
 
 @pytest.mark.parametrize(
@@ -80,22 +82,21 @@ def test_a_trace_has_its_values():
         ),
     ],
 )
-def test_a_fault_site_has_its_fault_and_options(name, fault, options):
-    assert stuckat.FaultSite.load(FIRST / f"{name}.site.json") == stuckat.FaultSite(
-        fault, **options
-    )
+def test_a_fault_site_keeps_its_fault_and_options(name, fault, options):
+    loaded = stuckat.FaultSite.load(FIRST_RELEASE / f"{name}.site.json")
+    assert loaded == stuckat.FaultSite(fault, **options)
 
 
-def test_a_detector_goes_on_where_it_was_saved():
-    detector = stuckat.detect.Detector.load(FIRST / "detector.json")
+def test_a_saved_detector_resumes_with_its_threshold_and_score():
+    detector = stuckat.detect.Detector.load(FIRST_RELEASE / "detector.json")
     assert (detector.name, detector.threshold) == ("cusum", pytest.approx(4.578377))
     shifted = np.sin(np.arange(40.0, 48) ** 2 * 31) + 3
     assert [detector.update(x) for x in shifted] == [False, *[True] * 7]
     assert detector.score == pytest.approx(12.445163)
 
 
-def test_a_monitor_takes_its_state():
-    state, model = json.loads((FIRST / "monitor.json").read_text()), torch.nn.Linear(4, 4)
+def test_a_monitor_loads_a_saved_state_and_gives_it_back_unchanged():
+    state, model = json.loads((FIRST_RELEASE / "monitor.json").read_text()), torch.nn.Linear(4, 4)
     optimizer, detectors = torch.optim.Adam(model.parameters()), [("cusum", "grad_norm")]
     with stuckat.detect.watch(model, optimizer, detectors=["bandit", *detectors]) as monitor:
         monitor.load_state_dict(state)
@@ -103,43 +104,51 @@ def test_a_monitor_takes_its_state():
         assert json.loads(json.dumps(monitor.state_dict())) == state
 
 
-def test_a_spec_has_its_settings():
-    spec = read_spec(FIRST / "study.toml")
+def test_a_studys_spec_keeps_its_settings():
+    spec = read_spec(FIRST_RELEASE / "study.toml")
     assert (spec.title, spec.training.steps, spec.detect.clean_runs) == ("A sample", 24, 8)
-    assert [(each.name, each.sample) for each in spec.sweeps] == [("sampled", 3)]
+    assert [(sweep.name, sweep.sample) for sweep in spec.sweeps] == [("sampled", 3)]
 
 
-def test_a_study_and_its_scorecard_have_their_tables_logs_and_report(tmp_path):
-    folder = shutil.copytree(FIRST / "study", tmp_path / "study")
+def test_a_study_keeps_its_runs_and_scorecard_and_can_be_reported(tmp_path):
+    folder = shutil.copytree(FIRST_RELEASE / "study", tmp_path / "study")
     runs, stored = read_runs(folder / "runs.parquet").to_pylist(), csv_rows(folder / "runs.csv")
     assert [row["outcome"] for row in runs] == ["changed", "crashed", "unchanged"]
-    for row, own in zip(runs, stored, strict=True):
-        assert {key: "" if row[key] is None else str(row[key]) for key in own} == own
+    for row, csv_row in zip(runs, stored, strict=True):
+        assert {key: "" if row[key] is None else str(row[key]) for key in csv_row} == csv_row
     found = read_runs(folder / "detections.parquet", DETECTIONS)
     assert len(found) == len(csv_rows(folder / "detections.csv")) > 100
-    assert (
-        read_result(folder / "runs" / "000000.parquet").last("perplexity") == runs[0]["perplexity"]
-    )
+    first_run = read_result(folder / "runs" / "000000.parquet")
+    assert first_run.last("perplexity") == runs[0]["perplexity"]
     assert run("study", "report", folder).exit_code == 0
     page = (folder / "report.html").read_text()
-    assert all(each in page for each in (runs[0]["fault"], "recommended", "data:image"))
-    assert "further than any nudged twin" in page  # the rule that it was judged by
+    assert all(text in page for text in (runs[0]["fault"], "recommended", "data:image"))
+    # The report states the rule by which that release judged the runs, and not today's rule.
+    assert "further than any nudged twin" in page
     assert run("dse", "evaluate", "--study", folder).exit_code == 0
 
 
-def test_a_search_has_its_evaluations_and_report(tmp_path):
-    stored = [json.loads(line) for line in (FIRST / "search.jsonl").read_text().splitlines()]
-    steps = read_trajectory(FIRST / "search.jsonl").steps
+def test_a_search_keeps_its_evaluations_and_can_be_reported(tmp_path):
+    stored = [
+        json.loads(line) for line in (FIRST_RELEASE / "search.jsonl").read_text().splitlines()
+    ]
+    steps = read_trajectory(FIRST_RELEASE / "search.jsonl").steps
     assert len(steps) == len(stored) == 10
     for step, line in zip(steps, stored, strict=True):
         assert (step.number, step.move.reason) == (line["evaluation"], line["reason"])
         assert {key: line[key] for key in step.result.values} == step.result.values
         assert {key: line[key] for key in step.result.design} == step.result.design
-    assert run("dse", "report", FIRST / "search.jsonl", "--out", tmp_path / "x.html").exit_code == 0
+    assert (
+        run("dse", "report", FIRST_RELEASE / "search.jsonl", "--out", tmp_path / "x.html").exit_code
+        == 0
+    )
 
 
-def test_questions_have_their_answers():
-    stored = [json.loads(line) for line in (FIRST / "questions.jsonl").read_text().splitlines()]
-    found = [(each.kind, each.answer) for each in read_questions(FIRST / "questions.jsonl")]
+def test_questions_keep_their_kinds_and_answers():
+    stored = [
+        json.loads(line) for line in (FIRST_RELEASE / "questions.jsonl").read_text().splitlines()
+    ]
+    questions = read_questions(FIRST_RELEASE / "questions.jsonl")
+    found = [(question.kind, question.answer) for question in questions]
     assert found == [(line["kind"], line["answer"]) for line in stored]
     assert {kind for kind, _ in found} == {"bottleneck", "prediction", "tuning"}
