@@ -39,6 +39,12 @@ def _mark_along_the_top(axes: Axes, steps: NDArray[Any], marker: str, label: str
         axes.plot(marks, np.ones(len(marks)), marker, color=FAULTY, label=label, ms=5, **top)
 
 
+def _logged_as_non_finite(result: Result, column: str) -> NDArray[np.bool_]:
+    """Mark the steps in which a `column` is NaN or Inf, but not those in which it has no value."""
+    logged = np.asarray(result.curves[column].is_valid(), dtype=np.bool_)
+    return logged & ~np.isfinite(result.column(column))
+
+
 def _plot_against_twin(axes: Axes, column: str, twin: Result, faulty: Result | None) -> None:
     _plot_column(axes, twin, column, color=HEALTHY, label="clean twin", zorder=3)
     if faulty is None:
@@ -52,10 +58,10 @@ def _plot_against_twin(axes: Axes, column: str, twin: Result, faulty: Result | N
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
-    logged, values = np.asarray(faulty.curves[column].is_valid()), faulty.column(column)
-    finite = np.isfinite(values)
-    _mark_along_the_top(axes, steps[logged & ~finite], "x", "not finite")
-    _mark_along_the_top(axes, steps[finite & (values > axes.get_ylim()[1])], "^", "off the scale")
+    values = faulty.column(column)
+    too_high = np.isfinite(values) & (values > axes.get_ylim()[1])
+    _mark_along_the_top(axes, steps[_logged_as_non_finite(faulty, column)], "x", "not finite")
+    _mark_along_the_top(axes, steps[too_high], "^", "off the scale")
 
 
 def _plot_distances(axes: Axes, faulty: Result, nudged: Sequence[Result]) -> None:
@@ -111,6 +117,11 @@ def example_figure(twin: Result, faulty: Result, nudged: Sequence[Result]) -> Fi
     figure = Figure(figsize=(3.3, 3.2), layout="constrained")
     loss, distance = figure.subplots(2, sharex=True, height_ratios=[3, 2])
     _plot_against_twin(loss, "loss", twin, faulty)
+    # A fault in the backward pass can crash a run whose every loss is finite. The figure has no
+    # panels for the gradient norm and the perplexity, so their marks go on this one.
+    for column in ("grad_norm", "perplexity"):
+        steps = faulty.column("step")[_logged_as_non_finite(faulty, column)]
+        _mark_along_the_top(loss, steps, "x", "not finite")
     _plot_distances(distance, faulty, nudged)
     loss.set_ylabel("loss", fontsize=9)
     distance.set_ylabel("distance", fontsize=9)

@@ -111,7 +111,7 @@ class Sweep:
             )
         total = sum(self.units.values())
         areas = [f"{name} ({area / total:.0%} of the area)" for name, area in self.units.items()]
-        units = ", ".join(areas if len(areas) > 1 else self.units)
+        units = f"{', '.join(areas[:-1])} and {areas[-1]}" if areas[1:] else next(iter(self.units))
         text = (
             f"A random sample of {self.sample:,} of the faults that silently corrupt results in "
             f"{units}. A fault's chance of being drawn follows its area."

@@ -13,9 +13,11 @@ from scipy.stats import binomtest
 
 from stuckat.core.study_tables import DETECTIONS, RUNS, read_runs, write_runs
 from stuckat.study.report.page import write_report
+from stuckat.study.report.plots import example_figure
 from stuckat.study.spec.reading import Sweep
 from stuckat.study.spec.settings import training_from
 from stuckat.study.storage.folder import Folder, Manifest, write_manifest
+from studies import result_of
 from support import ROOT
 
 RELEASED_STUDY = ROOT / "tests" / "released" / "samples" / "1" / "study"
@@ -128,6 +130,13 @@ def test_three_findings_and_the_curves_come_before_any_table(released_report):
     page = released_report.read_text()
     assert len(findings_in(page)) == 3
     assert page.index('class="findings"') < page.index("<img") < page.index("<table")
+
+
+def test_a_crash_is_marked_in_its_picture_even_if_every_loss_is_finite():
+    crash = result_of([2.0] * 3, start=10, perplexity=float("nan"))
+    loss_panel = example_figure(result_of([2.0] * 20), crash, []).axes[0]
+    marks = [line for line in loss_panel.lines if line.get_label() == "not finite"]
+    assert [list(line.get_xdata()) for line in marks] == [[12]]
 
 
 def test_a_breakdown_needs_two_values_that_have_enough_runs(tmp_path):
