@@ -32,7 +32,7 @@ from stuckat.dse.llm.replies import (
 KEY_VARIABLE = "STUCKAT_LLM_KEY"
 _MAX_REPLY_BYTES = 1 << 20
 _MAX_SHOWN_CHARS = 300
-_KEY_PART_CHARS = 8  # A word that shares so many consecutive characters with the key is hidden.
+_KEY_PART_CHARS = 8  # A word that shares this many consecutive characters with the key is hidden.
 _RETRY_HEADERS = ("Retry-After", "Retry-After-Ms")
 # Settings that not every model takes, and the words with which servers refuse each. A limit on
 # tokens is refused where it exceeds the model's context.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from stuckat.core.extras import require_extra
 from stuckat.dse.llm.replies import ANSWERED, BAD_REPLY, NOT_ASKED, REPLIED, Reply, chosen_option
 
-# After so many prompts in a row without a reply, only one prompt in so many is sent.
+# After n prompts in a row get no reply, only one prompt in n is sent. This is n.
 _BACK_OFF_AFTER = 5
 _RETRIES = 1  # For a question that the search's own rules can answer instead.
 _INSISTENT_RETRIES = 5  # For a question that only the model can answer, as in the benchmark.

@@ -21,7 +21,7 @@ from stuckat.dse.lumina.sensitivities import Grid, Indices, Sensitivities
 from stuckat.dse.search.goal import SHORT_NAMES
 from stuckat.dse.search.loop import Move, Moves, Problem
 
-_MOVES_OFFERED = 4  # An adviser chooses among so many of the best moves.
+_MOVES_OFFERED = 4  # An adviser chooses among this many of the best moves.
 _MIN_RELIEF = 0.05  # A move must be predicted to remove more than this share of its bottleneck.
 _LARGE_ERROR = 0.15  # A prediction that is off by more than this share calls for a remeasure.
 # A size is probed upwards if more than this share of the times depends on it, and else downwards.
@@ -127,10 +127,8 @@ class _Explorer:
         before, after = memory.indices[parent], memory.indices[last]
         # Each row selects one of the parameters that the move changed.
         one_change = np.eye(len(before), dtype=np.bool_)[before != after]
-        one_undone, one_made = (
-            np.where(one_change, before, after),
-            np.where(one_change, after, before),
-        )
+        one_undone = np.where(one_change, before, after)
+        one_made = np.where(one_change, after, before)
         return self._undo(last, one_undone) or self._remeasure(parent, last, one_made)
 
     def _undo(self, last: int, designs: Indices) -> Move | None:

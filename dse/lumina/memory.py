@@ -15,8 +15,8 @@ from stuckat.dse.lumina.sensitivities import Grid, Indices
 from stuckat.dse.search.goal import Goal, Points, is_front, shortfall
 from stuckat.dse.search.loop import Step
 
-_NO_REVERSAL_STEPS = 3  # A change that was made within so many steps may not be reversed.
-# A size is closed off beyond a value once so many of the recent steps have failed out there.
+_NO_REVERSAL_STEPS = 3  # A change that was made within this many steps may not be reversed.
+# A size is closed off beyond a value once this many of the recent steps have failed out there.
 _FAILURES_FOR_LIMIT = 3
 _RECENT_STEPS = 20
 _RETRY_PENALTY = 0.3  # A design loses this much merit for each move that was made from it.

@@ -20,7 +20,7 @@ from stuckat.dse.search.goal import SHORT_NAMES, Goal, Points, hypervolume, shor
 _SAMPLED_MOVES = 1200  # The moves of several parameters that are drawn for each step.
 _MAX_CHANGES = 4  # The most parameters that one move changes.
 _SIZE_FACTORS = (0.25, 0.5, 2, 4)
-_SCORED_MOVES = 64  # Hypervolumes are slow, so only so many moves have their gain computed.
+_SCORED_MOVES = 64  # Hypervolumes are slow, so only this many moves have their gain computed.
 
 
 def _next_values(grid: Grid, name: str, index: int) -> list[int]:

@@ -41,14 +41,14 @@ Draws = NDArray[np.float64]
 
 # The units that the arithmetic parts are made of, unless the user names others with `--unit`.
 DEFAULT_UNITS = {"arrays": "systolic_fp16", "alus": "fma_fp32"}
-# The share that checksums add to a time. It is typical of what benchmarks/detectors.py measures.
+# The share that checksums add to a time. This estimates the checks' own work, so it is less than
+# what benchmarks/detectors.py measures, which includes passing each matmul through Python.
 CHECKSUM_OVERHEAD = 0.02
 
 _STORAGE_UNITS = ("regfile", "cache", "cache_parity", "cache_secded")
 _DRAWS = 400
-_PRIOR_FAULTS = (
-    2  # A class's harm is pulled toward its parent's, with a prior worth so many faults.
-)
+# A class's harm is pulled toward its parent's, with a prior worth this many faults.
+_PRIOR_FAULTS = 2
 _REGISTER_BITS_PER_LANE = 2048 * 8
 _SHARED_STAGE = "ports"  # The two copies of a duplicated unit share this stage, so it is unchecked.
 # The number of an array's dimensions along which a fault of each shape spreads.

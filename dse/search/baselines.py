@@ -21,7 +21,7 @@ MAX_BAYES_BUDGET = 100  # The Gaussian process is too slow for more evaluations.
 
 _ANTS = 10  # The designs in one round of the ant colony.
 _EVAPORATION = 0.2  # The share of its pheromone that a value loses in each round.
-_PATIENCE = 30  # A climb is at a peak after so many neighbours in a row were no better.
+_PATIENCE = 30  # A climb is at a peak after this many neighbours in a row were no better.
 
 
 def _move_to(problem: Problem, indices: Sequence[int]) -> Move:

@@ -17,7 +17,7 @@ from stuckat.dse.search.goal import Goal
 START = "start"  # The design that the search starts from.
 REFERENCE = "reference"  # The A100, if it is not the start.
 
-_MAX_REPEATS = 20_000  # The search ends if a method proposes so many known designs in a row.
+_MAX_REPEATS = 20_000  # The search ends if a method proposes this many known designs in a row.
 
 # An adviser is given a question and its options. It returns the index of the option that it chose,
 # or None, and the outcome of asking, such as "answered" or "timeout".

@@ -16,9 +16,9 @@ from stuckat.dse.design.space import A100, SIZES, Design
 from stuckat.dse.search.loop import Step
 
 _ROUNDING = 1e-6  # Another machine's arithmetic may change a figure by this share.
-_DEVIATIONS = 5  # A noisy figure may lie so many standard deviations from its repetitions' mean.
+_DEVIATIONS = 5  # A noisy figure may lie this many standard deviations from its repetitions' mean.
 _MAX_RUNS = 6
-_RUNS_WITHOUT_NOISE = 3  # A figure that is the same in so many runs is taken to have no noise.
+_RUNS_WITHOUT_NOISE = 3  # A figure that is the same in this many runs is taken to have no noise.
 
 
 def _step_to_repeat(steps: Sequence[Step]) -> Step:

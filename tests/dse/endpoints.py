@@ -1,4 +1,8 @@
-"""OpenAI-compatible servers on the loopback interface: a scripted one, and a real small model."""
+"""A local OpenAI-compatible server, for the tests of the explorer's use of language models.
+
+`serving` runs the server on the loopback interface. A test scripts its replies with `completion`
+and `error`, or has a real model write them with `small_model`.
+"""
 
 import collections
 import contextlib
@@ -14,25 +18,34 @@ Request = collections.namedtuple("Request", "path authorization body headers")
 
 
 def completion(text, finish_reason="stop", usage=None, **fields):
+    """Give the HTTP status and the body of a chat completion. `fields` go into its message."""
     choice = {"message": {"role": "assistant", "content": text, **fields}}
     return 200, json.dumps({"choices": [choice | {"finish_reason": finish_reason}], "usage": usage})
 
 
 def error(status, message, **fields):
+    """Give the HTTP status and the body of an error, in OpenAI's format."""
     return status, json.dumps({"error": {"message": message, **fields}})
 
 
-def waits_of_the_client(monkeypatch):
-    """Give a list that gets the seconds of each wait, and do not wait."""
-    monkeypatch.setattr(time, "sleep", (waits := []).append)
+def record_sleeps(monkeypatch):
+    """Make `time.sleep` return at once, and give a list that collects the seconds asked of it."""
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
     return waits
 
 
 @contextlib.contextmanager
 def serving(answer, refuse=lambda _: None, headers=None):
-    """Yield the options that reach a server, and the requests that it gets.
+    """Run a server for the length of a `with` block.
 
-    `answer` gives a status and a body for a prompt, unless `refuse` gives them for the JSON.
+    Args:
+        answer: Takes a prompt, and gives the status and the body of the reply.
+        refuse: Takes a request's JSON. If it gives a status and a body, they are sent instead.
+        headers: The headers of every reply.
+
+    Yields:
+        The command-line options that point at the server, and a list of the requests so far.
     """
     requests = []
 
@@ -41,7 +54,7 @@ def serving(answer, refuse=lambda _: None, headers=None):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(Request(self.path, self.headers["Authorization"], body, self.headers))
             status, text = refuse(body) or answer(body["messages"][-1]["content"])
-            with contextlib.suppress(OSError):  # the client has given up
+            with contextlib.suppress(OSError):  # The client may have stopped waiting.
                 self.send_response(status)
                 for name, value in (headers or {}).items():
                     self.send_header(name, value)
@@ -61,19 +74,22 @@ def serving(answer, refuse=lambda _: None, headers=None):
 
 
 def small_model(context=700, tokens=6):
-    """Like many a server, it refuses a prompt that is longer than its context."""
+    """Give an `answer` for `serving` that runs a real model, and replies with `tokens` tokens.
+
+    Like many servers, it refuses a prompt of more than `context` tokens.
+    """
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype="float32")
 
     def answer(prompt):
-        given = tokenizer.apply_chat_template(
+        inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
         )
-        if (length := given["input_ids"].shape[1]) > context:
+        if (length := inputs["input_ids"].shape[1]) > context:
             return 400, "{}"
-        reply = model.generate(**given, max_new_tokens=tokens, do_sample=False)[0, length:]
+        reply = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, length:]
         # The first few tokens hold this model's answer, so they stand for its whole reply.
         return completion(tokenizer.decode(reply, skip_special_tokens=True))
 

@@ -1,4 +1,8 @@
-"""A language model as the explorer's adviser, and the questions that score one."""
+"""The two uses of a language model: advising a search, and answering the benchmark.
+
+The tests cover how a reply's choice is read, how a search goes on when the model fails, and whether
+the benchmark's questions and scores are right. `test_chat.py` covers the HTTP client.
+"""
 
 import functools
 import itertools
@@ -8,7 +12,7 @@ from collections import Counter
 
 import pytest
 
-from endpoints import SMALL_MODEL, completion, error, serving, small_model, waits_of_the_client
+from endpoints import SMALL_MODEL, completion, error, record_sleeps, serving, small_model
 from stuckat.dse.design.evaluator import model_parts
 from stuckat.dse.design.space import SIZES
 from stuckat.dse.gpu.layer import Model
@@ -19,20 +23,21 @@ from support import run
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    waits_of_the_client(monkeypatch)
+    record_sleeps(monkeypatch)
 
 
 def lines_of(log):
     return [json.loads(line) for line in log.read_text().splitlines()]
 
 
-def after_a_good_start(answer):
-    """Answer the question with which a search tries the endpoint, and leave `answer` the rest."""
+def after_the_test_question(answer):
+    """Reply well to a search's first test question, and pass all later prompts to `answer`."""
     first = iter([completion("A")])
     return lambda prompt: next(first, None) or answer(prompt)
 
 
 def explore(out, budget, *options):
+    """Run a search that must succeed, and give the lines of its log and its stderr."""
     result = run("dse", "explore", "--out", out, "--budget", budget, *options)
     assert result.exit_code == 0, result.stderr
     return lines_of(out), result.stderr
@@ -43,7 +48,7 @@ def designs(lines):
 
 
 @pytest.mark.parametrize(
-    ("reply", "at"),
+    ("reply", "index"),
     [
         ("B", 1),
         (" c) more cores", 2),
@@ -62,8 +67,8 @@ def designs(lines):
         ("", None),
     ],
 )
-def test_a_reply_names_one_option_or_none(reply, at):
-    assert chosen_option(reply, 4) == at
+def test_a_reply_chooses_an_option_only_if_it_clearly_names_one(reply, index):
+    assert chosen_option(reply, 4) == index
 
 
 @pytest.mark.parametrize(
@@ -81,21 +86,28 @@ def test_a_reply_names_one_option_or_none(reply, at):
         "A larger buffer helps most, so B.",
     ],
 )
-def test_a_right_answer_counts_however_it_is_put(content):
+def test_a_right_answer_counts_however_it_is_worded(content):
     message = {"choices": [{"message": {"content": content}, "finish_reason": "stop"}]}
     assert chosen_option(parse_reply(message, None).text, 4) == 1
 
 
-def test_the_llms_choice_is_the_move_and_its_false_edges_are_dropped(tmp_path, monkeypatch):
+def test_a_search_takes_the_models_moves_and_drops_its_false_dependencies(tmp_path, monkeypatch):
     monkeypatch.setenv("STUCKAT_LLM_KEY", "a-secret")
     claims = json.dumps({"time.links": ["links", "cores"], "area.sram": ["cores", "sram_kb", 7]})
-    with serving(lambda p: completion(claims if "```python" in p else "B")) as (options, requests):
-        lines, said = explore(out := tmp_path / "log.jsonl", 12, *options)
-    assert {each[:2] for each in requests} == {("/v1/chat/completions", "Bearer a-secret")}
-    assert "a-secret" not in out.read_text() + said
-    _, source, *prompts = (each[2]["messages"][0]["content"] for each in requests)
+    out = tmp_path / "log.jsonl"
+
+    def answer(prompt):
+        asks_for_the_map = "```python" in prompt
+        return completion(claims if asks_for_the_map else "B")
+
+    with serving(answer) as (options, requests):
+        lines, stderr = explore(out, 12, *options)
+    sent = {(request.path, request.authorization) for request in requests}
+    assert sent == {("/v1/chat/completions", "Bearer a-secret")}
+    assert "a-secret" not in out.read_text() + stderr
+    _, source, *prompts = (request.body["messages"][0]["content"] for request in requests)
     assert "def _all_reduce" in source
-    assert re.search(r"map has 4 of the \d+ true dependencies, and 2 false ones", said)
+    assert re.search(r"map has 4 of the \d+ true dependencies, and 2 false ones", stderr)
     moves = [line for line in lines if line["kind"] == "move"]
     assert len(moves) >= 3
     for line, prompt in zip(moves, prompts, strict=True):
@@ -111,26 +123,27 @@ def test_every_failure_falls_back_to_the_rules_and_is_counted(tmp_path):
         "refused": (307, ""),
     }
     turns = itertools.cycle(failures.values())
-    # A request that is tried again fails in the same way.
-    with serving(after_a_good_start(functools.cache(lambda _: next(turns)))) as (options, _):
+    # The cache makes a request that is sent again fail in the same way.
+    with serving(after_the_test_question(functools.cache(lambda _: next(turns)))) as (options, _):
         result = run("dse", "explore", "--out", tmp_path / "a.jsonl", "--budget", 13, *options)
-    lines, said = lines_of(tmp_path / "a.jsonl"), result.stderr
+    lines, stderr = lines_of(tmp_path / "a.jsonl"), result.stderr
     assert designs(lines) == designs(explore(tmp_path / "b.jsonl", 13)[0])
     asked = [line["llm"] for line in lines if line["kind"] == "move"]
+    # The first failure went to the request for the map, so the moves begin with the second.
     assert asked == (list(failures) * 3)[1 : len(asked) + 1]
     assert len(asked) >= 4
-    assert "the LLM gave no map (bad reply)" in said
-    assert "2 bad reply" in said
-    assert (result.exit_code, "the LLM chose none of the" in said) == (1, True)
+    assert "the LLM gave no map (bad reply)" in stderr
+    assert "2 bad reply" in stderr
+    assert (result.exit_code, "the LLM chose none of the" in stderr) == (1, True)
 
 
-def test_an_endpoint_that_keeps_failing_is_asked_less(tmp_path):
+def test_an_endpoint_that_keeps_failing_is_asked_less_often(tmp_path):
     good = iter([completion("A")] * 3)
     with serving(lambda _: next(good, (404, ""))) as (options, requests):
-        lines, said = explore(tmp_path / "log.jsonl", 40, *options)
+        lines, stderr = explore(tmp_path / "log.jsonl", 40, *options)
     counts = Counter(line["llm"] for line in lines)
     assert counts["refused"] == len(requests) - 3 < counts["not_asked"]
-    assert "HTTP 404" in said
+    assert "HTTP 404" in stderr
 
 
 @pytest.mark.parametrize(
@@ -151,7 +164,7 @@ def test_an_endpoint_that_fails_from_the_start_stops_the_search_before_it_writes
 
 
 @pytest.mark.parametrize(
-    ("first", "then", "goes_on"),
+    ("first_model", "next_model", "resumes"),
     [
         ("one", "one", True),
         ("one", "another", False),
@@ -161,28 +174,32 @@ def test_an_endpoint_that_fails_from_the_start_stops_the_search_before_it_writes
         ("unnamed", None, False),
     ],
 )
-def test_a_search_goes_on_only_with_its_own_adviser(tmp_path, first, then, goes_on):
+def test_a_search_resumes_only_with_the_same_language_model(
+    tmp_path, first_model, next_model, resumes
+):
     out = tmp_path / "log.jsonl"
     with serving(lambda _: completion("B")) as (options, _):
 
-        def resumed(model, budget):
+        def search_with(model, budget):
             adviser = [*options[:-1], model] if model else []
             return run("dse", "explore", "--out", out, "--budget", budget, *adviser)
 
-        assert resumed(first, 8).exit_code == 0
-        # The first release did not name the model.
-        out.write_text(text := out.read_text().replace(', "language model": "unnamed"', ""))
-        result = resumed(then, 10)
-        if goes_on:
+        assert search_with(first_model, 8).exit_code == 0
+        # The first release did not log the model's name. "unnamed" stands for such a log.
+        text = out.read_text().replace(', "language model": "unnamed"', "")
+        out.write_text(text)
+        result = search_with(next_model, 10)
+        if resumes:
             assert (result.exit_code, len(lines_of(out))) == (0, 10)
             assert out.read_text().startswith(text)
-            result, text = resumed("a third", 12), out.read_text()
+            result, text = search_with("a third", 12), out.read_text()
         assert (result.exit_code, out.read_text()) == (2, text)
         assert "differs in its language model" in result.stderr
 
 
 @pytest.fixture(scope="module")
 def questions(tmp_path_factory):
+    """Write the whole benchmark, and give its path and its questions."""
     path = tmp_path_factory.mktemp("questions") / "questions.jsonl"
     assert run("dse", "questions", "--out", path).exit_code == 0
     return path, [json.loads(line) for line in path.read_text().splitlines()]
@@ -192,23 +209,28 @@ def right_option(row):
     return row["options"]["ABCD".index(row["answer"])]
 
 
-def test_the_questions_are_balanced_and_their_answers_are_the_models(questions):
+def objective_in(question):
+    if "first token" in question:
+        return "ttft_s"
+    return "tpot_s" if "per output" in question else "area_mm2"
+
+
+def test_the_questions_are_balanced_and_their_answers_agree_with_the_gpu_model(questions):
     _, rows = questions
-    assert Counter(e["kind"] for e in rows) == {"bottleneck": 308, "prediction": 127, "tuning": 30}
+    assert Counter(row["kind"] for row in rows) == {
+        "bottleneck": 308,
+        "prediction": 127,
+        "tuning": 30,
+    }
     assert max(Counter(row["answer"] for row in rows).values()) <= 117
     assert max(Counter(map(right_option, rows)).values()) <= 77
     assert all(len(set(row["options"])) == 4 for row in rows)
     for row in rows[::5]:
         asked = row["question"]
-        key = (
-            "ttft_s"
-            if "first token" in asked
-            else "tpot_s"
-            if "per output" in asked
-            else "area_mm2"
-        )
+        key = objective_in(asked)
 
         def after(change, key=key, row=row):
+            """Give the objective and the area, after the change that this text names."""
             name, value = re.search(r"(\w+) \d+ → (\d+)", change).groups()
             parts = model_parts(Model(), row["design"] | {name: int(value)})
             return sum(parts[key].values()), sum(parts["area_mm2"].values())
@@ -218,14 +240,15 @@ def test_the_questions_are_balanced_and_their_answers_are_the_models(questions):
             assert RESOURCES[max(parts, key=parts.get)] == right_option(row)
         elif row["kind"] == "prediction":
             number, unit = right_option(row).split()
-            assert float(number) == pytest.approx(after(asked)[0] * 1000 ** (unit == "ms"), 0.01)
+            scale = 1000 if unit == "ms" else 1
+            assert float(number) == pytest.approx(after(asked)[0] * scale, 0.01)
         else:
             limit = int(re.search(r"within (\d+)", asked)[1])
-            fitting = [each for each in row["options"] if after(each)[1] <= limit]
+            fitting = [option for option in row["options"] if after(option)[1] <= limit]
             assert min(fitting, key=after) == right_option(row)
 
 
-def test_an_endpoint_is_scored_by_kind(questions):
+def test_each_kind_of_question_is_scored_separately(questions):
     path, rows = questions
     known = {row["question"]: row for row in rows}
 
@@ -244,7 +267,9 @@ def test_rate_limits_cost_no_accuracy_and_an_endpoint_that_dies_is_reported(ques
     known, calls = {row["question"]: row["answer"] for row in rows}, itertools.count()
 
     def answer(prompt):
-        if (call := next(calls)) % 10 < 4 or call >= 100:
+        # Four requests in ten hit a rate limit, and so does every request after the hundredth.
+        call = next(calls)
+        if call % 10 < 4 or call >= 100:
             return 429, ""
         return completion(known[prompt.partition("\n")[0]])
 
@@ -260,8 +285,8 @@ def test_a_real_small_model_advises_a_search(tmp_path):
     except OSError:
         pytest.skip(f"cannot download {SMALL_MODEL}")
     with serving(answer) as (options, _):
-        lines, said = explore(tmp_path / "log.jsonl", 9, *options, "--llm-timeout", 300)
-    assert "the LLM gave no map (refused)" in said
+        lines, stderr = explore(tmp_path / "log.jsonl", 9, *options, "--llm-timeout", 300)
+    assert "the LLM gave no map (refused)" in stderr
     asked = [line["llm"] for line in lines if line["kind"] == "move"]
     assert "answered" in asked
     assert set(asked) <= {"answered", "bad_reply"}

@@ -1,4 +1,8 @@
-"""A search goes on only with the simulator that gave the figures in its log."""
+"""The check that a resumed search makes on its simulator.
+
+A search must resume if the simulator still gives the logged figures, even with noise, and must stop
+if the simulator has changed. A log from the first release must resume too.
+"""
 
 import shlex
 import shutil
@@ -14,6 +18,8 @@ from stuckat.dse.search.loop import Move, Step
 from stuckat.dse.search.repeatability import check_repeatable
 from support import ROOT, run
 
+# `factor` is an expression that scales both times. Each run adds one byte to the file that its
+# argument names, which counts the runs and gives each run another seed.
 SIMULATOR = """
 import json, random, sys
 design = json.load(sys.stdin)
@@ -31,11 +37,12 @@ NOISE = "random.gauss(1, 0.02)"
 
 
 def explore(folder, budget, factor, *options):
-    """Give the command's result, and how often the simulator has run in all."""
-    (script := folder / "simulator.py").write_text(SIMULATOR.format(factor=factor))
-    command = shlex.join([sys.executable, "-S", str(script), str(calls := folder / "calls")])
-    given = "--out", folder / "log.jsonl", "--budget", budget, "--simulator", command
-    return run("dse", "explore", *given, *options), calls.stat().st_size
+    """Search with `SIMULATOR`. Give the result, and how often it has run in `folder` so far."""
+    script, calls = folder / "simulator.py", folder / "calls"
+    script.write_text(SIMULATOR.format(factor=factor))
+    command = shlex.join([sys.executable, "-S", str(script), str(calls)])
+    arguments = "--out", folder / "log.jsonl", "--budget", budget, "--simulator", command
+    return run("dse", "explore", *arguments, *options), calls.stat().st_size
 
 
 @pytest.mark.parametrize(
@@ -47,7 +54,13 @@ def explore(folder, budget, factor, *options):
         ("1", "1 if design['cores'] == 108 else 0.9", 20, []),
         (NOISE, f"0.5 * {NOISE}", 20, []),
     ],
-    ids=["halved", "forced", "slightly, once finished", "but not for the A100", "noisy"],
+    ids=[
+        "halved",
+        "halved, with --force",
+        "slightly changed, after the search finished",
+        "changed for all but the A100",
+        "halved and noisy",
+    ],
 )
 def test_a_changed_simulator_is_refused_and_the_log_is_kept(
     tmp_path, before, after, budget, options
@@ -86,9 +99,10 @@ def test_noise_is_seldom_taken_for_a_change_and_does_not_hide_a_large_one(tmp_pa
     assert sum(is_refused(0.7) for _ in range(500)) >= 495
 
 
-def test_a_search_of_the_first_release_goes_on(tmp_path):
+def test_a_search_of_the_first_release_resumes(tmp_path):
     stored = ROOT / "tests" / "released" / "samples" / "1" / "search.jsonl"
-    shutil.copy(stored, out := tmp_path / "log.jsonl")
+    out = tmp_path / "log.jsonl"
+    shutil.copy(stored, out)
     options = "--protection", "--at-most", "area=110%", "--budget", 12
     assert run("dse", "explore", "--out", out, *options).exit_code == 0
     assert out.read_text().startswith(stored.read_text())

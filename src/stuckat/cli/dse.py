@@ -227,10 +227,8 @@ def explore(
         llm_model=click.get_current_context().params["llm_model"],
     )
     trajectory = exploration.explore(search, budget, out, llm)
-    goal, best = (
-        exploration.goal_of(trajectory),
-        exploration.best_designs(trajectory, _DESIGNS_SHOWN),
-    )
+    goal = exploration.goal_of(trajectory)
+    best = exploration.best_designs(trajectory, _DESIGNS_SHOWN)
     better_count = sum(goal.is_better(step.result) for step in trajectory.steps)
     if llm:
         print_status(llm.summary())

@@ -26,7 +26,8 @@ settings = click.option(
     help="Change one parameter of the A100, as in --set cores=64. Repeat it for several. The sizes "
     "are links, cores, sublanes, systolic_dim, vector_width, sram_kb, global_buffer_mb and "
     "mem_channels. The protections are protect_arrays, protect_alus, protect_registers, "
-    "protect_sram and protect_buffer.",
+    "protect_sram and protect_buffer. Each is none or duplication, or checksums for the arrays, or "
+    "parity or secded for the last three.",
 )
 limits = click.option(
     "--at-most",
@@ -75,13 +76,22 @@ _evaluator_options = options.combine(
         help="Get the times and the area from this command, instead of the built-in GPU model. It "
         "is run once for each design, reads the design as JSON, and prints its figures as JSON.",
     ),
-    options.databases,
+    click.option(
+        "--db",
+        "databases",
+        multiple=True,
+        type=click.Path(path_type=Path),
+        metavar="DB",
+        help="Add the units of this signature database to the bundled ones, for computing sdc. A "
+        "unit replaces a bundled one of the same name. Repeat it for several.",
+    ),
     click.option(
         "--unit",
         "units",
         multiple=True,
         metavar="PART=UNIT",
-        help="Compute sdc as if the arrays or the alus were made of this unit from the database.  "
+        help="Compute sdc as if a part were made of this unit from the database. PART is arrays, "
+        "for the systolic arrays, or alus, for the vector units.  "
         "[default: arrays=systolic_fp16, alus=fma_fp32]",
     ),
     click.option(
@@ -90,8 +100,9 @@ _evaluator_options = options.combine(
         multiple=True,
         type=click.Path(exists=True, file_okay=False, path_type=Path),
         metavar="DIR",
-        help="Take from this study how often faults do harm, and how often the checks find them. "
-        "Where it has fewer than 20 faults of a class, our published runs make up the rest.",
+        help="Compute sdc from this study's figures for how often faults do harm, and how often "
+        "the checks find them. Where it has fewer than 20 faults of one kind, stuckat's published "
+        "runs make up the rest.",
     ),
 )
 _llm_options = options.combine(

@@ -124,12 +124,12 @@ def compare(
     scheduler: str | None,
     as_json: bool,
 ) -> None:
-    """Compare the methods of search, by scoring each against the true front.
+    """Compare the methods of search, by scoring each against the true Pareto front.
 
-    Every method starts from the same design. "better" is the number of designs that it found which
-    beat the A100 in all three objectives. "hypervolume" is the share of the true front's
-    hypervolume that it reached. Both are means over the seeds, and "error" is the standard error
-    of the second. The columns that end in "_least" give the worst seed.
+    Every method starts from the same design. "better" counts the designs that it found which beat
+    the A100 in both times and in area. "hypervolume" is the volume between those designs and the
+    A100, as a share of that volume for the true front. Both are means over the seeds, and "error"
+    is the standard error of the hypervolume. The columns that end in "_least" give the worst seed.
 
     The method bayes takes most of the time, and runs only up to a budget of 100.
 

@@ -80,6 +80,14 @@ class _MainGroup(click.Group):
             return super().invoke(ctx)
 
 
+def _keep_summaries_whole(group: click.Group) -> None:
+    """Make `--help` list each command with its whole first sentence, which click would shorten."""
+    for command in group.commands.values():
+        command.short_help = command.get_short_help_str(limit=sys.maxsize)
+        if isinstance(command, click.Group):
+            _keep_summaries_whole(command)
+
+
 @click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stuckat")
 def main() -> None:
@@ -99,3 +107,4 @@ def main() -> None:
 
 for command in (units, verify, simulate, extract, db, train, study, detect, screen, dse, bundle):
     main.add_command(command)
+_keep_summaries_whole(main)

@@ -75,9 +75,8 @@ def _input_files(arguments: Mapping[str, Any]) -> Iterator[Path]:
     for name, values in arguments.items():
         for value in values if isinstance(values, tuple) else (values,):
             if name != "out" and isinstance(value, str | Path):
-                with contextlib.suppress(
-                    OSError
-                ):  # An argument that is no path may be too long for one.
+                # An argument that is not a path may be too long to be looked up as one.
+                with contextlib.suppress(OSError):
                     path = Path(value)
                     yield from [path] if path.is_file() else path.glob("*.arrow")
 
@@ -95,5 +94,5 @@ def force(command: Callable[..., None]) -> Callable[..., None]:
         with overwrite_policy(force, list(_input_files(arguments))):
             command(**arguments)
 
-    text = "Replace an existing output even if this kind of command did not write it."
+    text = "Overwrite an existing output even if it did not come from this kind of command."
     return click.option("--force", is_flag=True, help=text)(wrapped)
