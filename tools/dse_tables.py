@@ -1,4 +1,8 @@
-"""What design exploration takes from the published studies, and docs/reliability.md's tables."""
+"""Update what the design explorer knows of the published studies, and the tables that show it.
+
+This counts the harmful and the detected faults in `examples/published`, and stores the counts in
+`dse/reliability/published.json`. It then rewrites the two tables in docs/reference/reliability.md.
+"""
 
 import dataclasses
 import json
@@ -16,41 +20,49 @@ from stuckat.dse.reliability.evidence import Evidence, evidence_of, published
 from stuckat.dse.reliability.risk import Reliability
 
 ROOT = Path(__file__).resolve().parent.parent
-EVIDENCE, PAGE = ROOT / "dse" / "reliability" / "published.json", ROOT / "docs" / "reliability.md"
+EVIDENCE = ROOT / "dse" / "reliability" / "published.json"
+PAGE = ROOT / "docs" / "reference" / "reliability.md"
 
 
 def current_evidence() -> Evidence:
-    """Harm is taken on one kind of chip, and coverage on the one with many cores."""
+    """Count the evidence in the published study and the published scorecard.
+
+    Harm is counted only on the chip with one core, so that all its runs are comparable. The checks'
+    coverage comes from the chip with the most cores.
+    """
     runs = [*study_tables.published_rows(), *rows_of(scorecard_tables.FOLDER / "runs.csv", RUNS)]
-    runs = [row for row in runs if row["chip"] == scorecard_tables.ONE_CORE]
+    runs = [run for run in runs if run["chip"] == scorecard_tables.ONE_CORE]
     return evidence_of(runs, rows_of(scorecard_tables.FOLDER / "coverage.csv", COVERAGE), open_db())
 
 
-def _harm() -> Rows:
-    yield "Faults", "Severity", "Activation", "Harmful"
-    for kind, (harmful, faults) in published().harm.items():
-        yield *kind.split("/"), f"{harmful:.3g} of {faults}"
+def _harm_table() -> Rows:
+    yield "Kind of unit", "Severity", "The fault acts", "Faults that did harm"
+    for fault_class, (harmful, faults) in published().harm.items():
+        yield *fault_class.split("/"), f"{harmful:.3g} of {faults}"
 
 
-def _protections() -> Rows:
+def _protections_table() -> Rows:
     evaluator = Evaluator(model=Model(), reliability=Reliability(open_db(), published()))
-    usual = evaluator(A100)
-    yield "One change to the A100", "Area", "`sdc`", "95% interval"
+    a100_area = evaluator(A100).values["area_mm2"]
+    yield "Change to the A100", "Change in area", "`sdc`", "95% interval of `sdc`"
     for name, choices in PROTECTIONS.items():
-        for choice in (each for each in choices if each != A100[name]):
-            found = evaluator({**A100, name: choice})
-            more = found.values["area_mm2"] / usual.values["area_mm2"] - 1
-            interval = "{:.2f} to {:.2f}".format(*found.sdc_interval)
-            yield f"`{name}={choice}`", f"{more:+.1%}", f"{found.values['sdc']:.2f}", interval
+        for choice in choices:
+            if choice == A100[name]:
+                continue
+            result = evaluator({**A100, name: choice})
+            growth = result.values["area_mm2"] / a100_area - 1
+            interval = "{:.2f} to {:.2f}".format(*result.sdc_interval)
+            yield f"`{name}={choice}`", f"{growth:+.1%}", f"{result.values['sdc']:.2f}", interval
 
 
 def with_current_tables(page: str) -> str:
-    return with_tables(page, {"harm": _harm, "protections": _protections})
+    """Give the text `page` with both its tables computed anew."""
+    return with_tables(page, {"harm": _harm_table, "protections": _protections_table})
 
 
 if __name__ == "__main__":
-    stored = dataclasses.asdict(current_evidence())
-    lines = (f" {json.dumps(key)}: {json.dumps(each)}" for key, each in stored.items())
+    evidence = dataclasses.asdict(current_evidence())
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in evidence.items())
     EVIDENCE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     PAGE.write_text(with_current_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     print(f"rewrote {EVIDENCE} and {PAGE}")
