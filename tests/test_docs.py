@@ -1,5 +1,7 @@
 """The figures in the manual are those that the published tables and the examples give today."""
 
+import inspect
+import re
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import pytest
 
 import dse_tables
 import scorecard_tables
+import stuckat
 import study_tables
 from fault_tables import PAGE, with_current_tables
 from page_tables import rows_of
@@ -64,3 +67,27 @@ def test_the_fpnew_example_prints_the_figures_that_the_docs_give(tmp_path):
         f"| {' | '.join(row.split()[-2:])} |" in page for row in rows if "collapsed" not in row
     ]
     assert shown == [True] * 8
+
+
+def public_callables():
+    """Give every public function and class, and the classes' own public methods."""
+    for package in (stuckat, stuckat.detect):
+        for name in package.__all__:
+            if callable(public := getattr(package, name)):
+                yield name, public
+            if inspect.isclass(public):
+                for method, function in inspect.getmembers(public, callable):
+                    overrides = any(hasattr(base, method) for base in public.__mro__[1:])
+                    if not method.startswith("_") and not overrides:
+                        yield f"{name}.{method}", function
+
+
+def test_the_public_api_documents_every_argument():
+    undocumented = []
+    for name, function in public_callables():
+        if inspect.isclass(function) and issubclass(function, Exception):
+            continue
+        described = re.findall(r"^ +\**(\w+):", inspect.getdoc(function) or "", re.MULTILINE)
+        arguments = inspect.signature(function).parameters.keys() - {"self"}
+        undocumented += [f"{name}({argument})" for argument in arguments - set(described)]
+    assert undocumented == []

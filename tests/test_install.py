@@ -64,7 +64,11 @@ def test_the_installed_wheel_extracts_injects_detects_and_explores(tmp_path):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert {name.split("/")[0] for name in names} == {"stuckat"}
     assert wheel.stat().st_size < 15e6
-    assert {"stuckat/py.typed", "stuckat/study/report/report.html.jinja", "stuckat/rtl/fma.sv"} <= names
+    assert {
+        "stuckat/py.typed",
+        "stuckat/study/report/report.html.jinja",
+        "stuckat/rtl/fma.sv",
+    } <= names
 
     venv.create(installed, symlinks=True)
     python, stuckat = (installed / "bin" / name for name in ("python", "stuckat"))

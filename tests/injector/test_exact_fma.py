@@ -7,11 +7,11 @@ be worked out by hand, such as a stuck sign bit.
 import numpy as np
 import pytest
 import torch
-from exact_rigs import UNITS, K, M, N, assert_matches_reference, input_vectors
 from hypothesis import given
 from hypothesis import strategies as st
 
 import stuckat
+from exact_rigs import UNITS, K, M, N, assert_matches_reference, input_vectors
 from rigs import fault_on, on_chip, whole_numbers
 from stuckat.gates.simulate.bits import to_words
 

@@ -12,9 +12,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from exact_rigs import matmul_of
 
 import stuckat
+from exact_rigs import matmul_of
 from rigs import DB, fault_on, on_chip, whole_numbers
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
-from exact_rigs import faults_from_every_stage, input_vectors
 
 import stuckat
+from exact_rigs import faults_from_every_stage, input_vectors
 from rigs import DB, fault_on, on_chip, whole_numbers
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import to_words

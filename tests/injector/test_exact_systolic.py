@@ -10,6 +10,10 @@ import re
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stuckat
 from exact_rigs import (
     UNITS,
     K,
@@ -21,10 +25,6 @@ from exact_rigs import (
     input_vectors,
     random_operands,
 )
-from hypothesis import given
-from hypothesis import strategies as st
-
-import stuckat
 from rigs import DB, fault_on, on_chip, whole_numbers
 from stuckat.gates.exact.systolic import array_parts
 from stuckat.gates.netlist.faults import fault_of

@@ -5,9 +5,9 @@ A pipelined unit is compared with the naive simulator, and units of other shapes
 
 import numpy as np
 import pytest
-from exact_rigs import as_tensor, input_vectors, matmul_of, random_operands
 
 import stuckat
+from exact_rigs import as_tensor, input_vectors, matmul_of, random_operands
 from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import to_words
