@@ -420,12 +420,12 @@ def watch(
     cannot set off, and it checks that the weights stay finite. It changes no bit of training. In
     distributed training, call it on every rank; it adds no communication.
 
-    | Check | What it does in each step |
-    | --- | --- |
-    | `"probe"` | runs a small matmul of its own, whose results are known |
-    | `"checksum"` | verifies sums of the outputs of one of the model's matmuls |
-    | `"recompute"` | computes part of that matmul again, on other units |
-    | `"weights"` | makes sure, after the update, that every trained weight is finite |
+    These are the checks, and what each does in every step:
+
+    - `"probe"` runs a small matmul of its own, whose results are known.
+    - `"checksum"` verifies sums of the outputs of one of the model's matmuls.
+    - `"recompute"` computes part of that matmul again, on other units.
+    - `"weights"` makes sure, after the update, that every trained weight is finite.
 
     An alarm about the arithmetic comes before the step's update, so a handler that raises an error
     leaves the weights as they were. `"weights"` and the statistics can alarm only after the update.
@@ -453,12 +453,11 @@ def watch(
         StuckatError: An argument is invalid, a detector or a signal is unknown, or a detector needs
             an optimizer or a linear layer and there is none.
 
-    Example:
-        ```python
+    For example::
+
         with stuckat.detect.watch(model, optimizer, on_alarm=print) as monitor:
             train(model, optimizer)
         print(len(monitor.alarms), "alarms")
-        ```
     """
     check_seed(seed)
     if on_alarm is not None and not callable(on_alarm):

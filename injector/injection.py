@@ -144,7 +144,7 @@ class Injection:
 
     @property
     def sites(self) -> tuple[FaultSite, ...]:
-        """The faults as `FaultSite`s, with the mode, the chip and every other option filled in.
+        """The `FaultSite` of each fault, with the mode, the chip and every other option filled in.
 
         An event's `site` column is an index into this tuple.
         """
@@ -331,13 +331,12 @@ def inject(
     A step in which no fault acts is bit-identical to one without `inject`. In distributed training,
     call this on every rank, after wrapping or sharding the model.
 
-    Example:
-        ```python
+    For example::
+
         fault = stuckat.open_db().signature("fma_bf16.9ee4f1.n586p0.sa1")
         with stuckat.inject(model, fault, optimizer=optimizer, start=2) as run:
             train(model, optimizer)
         print(run.events)
-        ```
 
     Args:
         model: The model, compiled or not. It is not copied.

@@ -1,6 +1,7 @@
-"""The figures in the manual are those that the published tables and the examples give today."""
+"""The manual is current: its figures match the published tables, and it covers the whole API."""
 
 import inspect
+import operator
 import re
 import subprocess
 import sys
@@ -69,25 +70,30 @@ def test_the_fpnew_example_prints_the_figures_that_the_docs_give(tmp_path):
     assert shown == [True] * 8
 
 
-def public_callables():
-    """Give every public function and class, and the classes' own public methods."""
-    for package in (stuckat, stuckat.detect):
-        for name in package.__all__:
-            if callable(public := getattr(package, name)):
-                yield name, public
-            if inspect.isclass(public):
-                for method, function in inspect.getmembers(public, callable):
-                    overrides = any(hasattr(base, method) for base in public.__mro__[1:])
-                    if not method.startswith("_") and not overrides:
-                        yield f"{name}.{method}", function
+def api_reference():
+    """Give the entries of the API reference: each name, "()" if users never construct it, and the
+    members that are shown."""
+    page = (ROOT / "docs" / "reference" / "api.md").read_text()
+    return re.findall(r"^\.\. auto\w+:: ([\w.]+)(\(\))?\n(?: +:members: (.*))?", page, re.MULTILINE)
 
 
-def test_the_public_api_documents_every_argument():
-    undocumented = []
-    for name, function in public_callables():
-        if inspect.isclass(function) and issubclass(function, Exception):
-            continue
-        described = re.findall(r"^ +\**(\w+):", inspect.getdoc(function) or "", re.MULTILINE)
-        arguments = inspect.signature(function).parameters.keys() - {"self"}
-        undocumented += [f"{name}({argument})" for argument in arguments - set(described)]
-    assert undocumented == []
+def test_the_api_reference_has_every_public_name():
+    public = {f"stuckat.{name}" for name in stuckat.__all__ if name != "detect"}
+    public |= {f"stuckat.detect.{name}" for name in stuckat.detect.__all__}
+    assert {name for name, _, _ in api_reference()} == public
+
+
+def test_the_api_reference_describes_every_argument():
+    shown = []
+    for name, not_constructed, members in api_reference():
+        if not not_constructed and not name.endswith("Error"):
+            shown.append(name)
+        shown += [f"{name}.{member}" for member in members.split(", ") if member]
+    undescribed = []
+    for name in shown:
+        function = operator.attrgetter(name.removeprefix("stuckat."))(stuckat)
+        if callable(function):
+            described = re.findall(r"^ +\**(\w+):", inspect.getdoc(function), re.MULTILINE)
+            arguments = inspect.signature(function).parameters.keys() - {"self", *described}
+            undescribed += [f"{name}({argument})" for argument in arguments]
+    assert undescribed == []

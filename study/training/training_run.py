@@ -69,8 +69,8 @@ class TrainingRun:
     and its clean twin, which is the same run without the fault, so it must be deterministic: make
     each batch follow from the step's number or from torch's generator, which is seeded for you.
 
-    Example:
-        ```python
+    For example::
+
         def train(run: stuckat.TrainingRun) -> None:
             model = MyModel().to(run.device)
             optimizer = torch.optim.AdamW(model.parameters())
@@ -82,7 +82,6 @@ class TrainingRun:
                 run.log(loss=loss, skipped=skipped)
                 if not skipped:
                     optimizer.step()
-        ```
 
     Attributes:
         format: The number format that `steps` emulates: "fp32", "fp16", "bf16" or "fp8". "fp32"
