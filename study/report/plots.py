@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
@@ -39,10 +40,11 @@ def _mark_along_the_top(axes: Axes, steps: NDArray[Any], marker: str, label: str
         axes.plot(marks, np.ones(len(marks)), marker, color=FAULTY, label=label, ms=5, **top)
 
 
-def _logged_as_non_finite(result: Result, column: str) -> NDArray[np.bool_]:
+def _logged_as_non_finite(result: Result, column: str) -> NDArray[Any]:
     """Mark the steps in which a `column` is NaN or Inf, but not those in which it has no value."""
-    logged = np.asarray(result.curves[column].is_valid(), dtype=np.bool_)
-    return logged & ~np.isfinite(result.column(column))
+    logged = np.asarray(result.curves[column].is_valid())
+    marks: NDArray[Any] = logged & ~np.isfinite(result.column(column))
+    return marks
 
 
 def _plot_against_twin(axes: Axes, column: str, twin: Result, faulty: Result | None) -> None:
@@ -99,13 +101,12 @@ def run_figure(twin: Result, faulty: Result | None, nudged: Sequence[Result]) ->
         _plot_distances(panels[-1], faulty, nudged)
         panels[-1].set_title("weights' distance from the twin's, over their norm", fontsize=10)
     _style_axes(figure, len(twin.curves))
-    legend = {}  # one line for each label, however many panels have it
+    legend: dict[str, Artist] = {}  # one line for each label, however many panels have it
     for axes in figure.axes:
         lines, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, lines, strict=True))
-    figure.legend(
-        legend.values(), legend, loc="outside upper center", ncols=6, frameon=False, fontsize=9
-    )
+    style: dict[str, Any] = {"ncols": 6, "frameon": False, "fontsize": 9}
+    figure.legend(legend.values(), legend.keys(), loc="outside upper center", **style)
     return figure
 
 
