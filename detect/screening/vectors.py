@@ -188,9 +188,8 @@ class Arithmetic:
         fmt, accumulator = self.operand, self.accumulator
         a, b = fmt.decode(vectors.a), fmt.decode(vectors.b)
         all_normal = _is_normal_or_zero(a, fmt).all(axis=1) & _is_normal_or_zero(b, fmt).all(axis=1)
-        products = np.where(all_normal[:, np.newaxis], a, 0) * np.where(
-            all_normal[:, np.newaxis], b, 0
-        )
+        usable = np.expand_dims(all_normal, axis=1)
+        products = np.where(usable, a, 0) * np.where(usable, b, 0)
         # The quantum is the value of the lowest set bit in any product.
         fractions, exponents = np.frexp(np.abs(products))
         significands = np.ldexp(fractions, 53).astype(np.int64)

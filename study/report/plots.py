@@ -99,7 +99,7 @@ def run_figure(twin: Result, faulty: Result | None, nudged: Sequence[Result]) ->
         panels[-1].remove()
     else:
         _plot_distances(panels[-1], faulty, nudged)
-        panels[-1].set_title("weights' distance from the twin's, over their norm", fontsize=10)
+        panels[-1].set_title("relative distance from the clean twin's weights", fontsize=10)
     _style_axes(figure, len(twin.curves))
     legend: dict[str, Artist] = {}  # one line for each label, however many panels have it
     for axes in figure.axes:
