@@ -19,7 +19,7 @@ from peers import serial_loop
 from stuckat.cli.output import print_table
 from stuckat.core.workers.progress import progress
 from stuckat.gates.exact.schedule import depth_first
-from stuckat.gates.netlist.faults import STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.signature import record_of
@@ -131,7 +131,7 @@ def mac_rates(fault: stuckat.Signature) -> tuple[float, float]:
     )
     stimulus = Stimulus([bits], width=netlist.input_bits, origin="random")
     verilator = serial_loop(
-        netlist, [Fault(len(netlist) // 2, STEM, 1)], stimulus, every_site=False
+        netlist, [Fault(len(netlist) // 2, GATE_OUTPUT, 1)], stimulus, every_site=False
     )
     layer, x = torch.nn.Linear(1024, 1024).bfloat16(), torch.randn(1024, 1024).bfloat16()
     threads, run = torch.get_num_threads(), stuckat.inject(layer, fault, mode="exact")

@@ -32,7 +32,7 @@ from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.extractor.user_design.loading import load_design
 from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.gates.jit.compiler import target_cpu
-from stuckat.gates.netlist.faults import STEM, FaultList, fault_id
+from stuckat.gates.netlist.faults import GATE_OUTPUT, FaultList, fault_id
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.database import bundled_records
 from timing import Cost, measure_command
@@ -83,7 +83,7 @@ def checked_peer(name: str, revision: Revision) -> Peer:
     netlist, (prepare, vectors) = revision.netlist, PEERS[name]
     listed, stimulus = FaultList(netlist), make_stimulus(revision, vectors=vectors)
     sites = listed.collapsed // 2
-    stems = np.flatnonzero((listed.pins[sites] == STEM) & (sites >= netlist.input_bits))
+    stems = np.flatnonzero((listed.pins[sites] == GATE_OUTPUT) & (sites >= netlist.input_bits))
     chosen = stems[choose(0, "peers", len(stems), PEER_FAULTS)]
     faults = listed.faults(listed.collapsed[chosen])
     peer = prepare(netlist, faults, stimulus)

@@ -21,7 +21,7 @@ from stuckat.cli.main import main
 from stuckat.extractor.revisions import Revision, revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.gates.hdl.built_in_units import built_in_unit
-from stuckat.gates.netlist.faults import OUTPUT, STEM, FaultList
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, FaultList
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.database import bundled_records
@@ -191,8 +191,8 @@ def _settle(netlist, inputs, state, fault):
             pins = [seen(net, pin, values[source]) for pin, source in enumerate(nets)]
             plain = {"nand": "and", "nor": "or", "xnor": "xor", "not": "buf"}.get(kind, kind)
             value = functools.reduce(_COMBINE.get(plain), pins) ^ (plain != kind)
-        values.append(seen(net, STEM, value))
-    outputs = [seen(bit, OUTPUT, values[net]) for bit, net in enumerate(netlist.output_nets)]
+        values.append(seen(net, GATE_OUTPUT, value))
+    outputs = [seen(bit, OUTPUT_PORT, values[net]) for bit, net in enumerate(netlist.output_nets)]
     return outputs, {net: seen(net, 0, values[netlist.fanin[net][0]]) for net in netlist.flip_flops}
 
 

@@ -23,7 +23,7 @@ from stuckat.gates.exact.multiplier import check_multiply_add_ports
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.systolic import ArrayParts, Position, array_parts
-from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words
 from stuckat.gates.simulate.lanes import LaneSimulator
@@ -151,7 +151,7 @@ class Circuit:
 
         The subcircuit is None for a fault in an array's readout, which `_read_out` handles.
         """
-        if fault.pin != OUTPUT:
+        if fault.pin != OUTPUT_PORT:
             return self._healthy, self._healthy.renumbered(fault)
         bits = self._netlist.output_bits("result")
         inside = fault.gate in bits
@@ -239,19 +239,21 @@ class _SystolicCircuit(Circuit):
         return self._element((0, 0))
 
     def spreads(self, fault: Fault) -> bool:
-        return fault.pin != OUTPUT and fault.gate in self._parts.signals
+        return fault.pin != OUTPUT_PORT and fault.gate in self._parts.signals
 
     def _locate(self, fault: Fault) -> tuple[_Subcircuit | None, Fault | None]:
         parts = self._parts
         # A stuck wire that feeds several elements acts like a stuck register in each of them.
         if self.spreads(fault) and (signal := parts.signals[fault.gate])[0] != "row":
             register = self._state((0, 0))[0][signal]
-            return self._healthy, self._healthy.renumbered(Fault(register, STEM, fault.stuck_at))
-        if fault.pin == OUTPUT or (position := parts.position(fault.gate)) is None:
+            return self._healthy, self._healthy.renumbered(
+                Fault(register, GATE_OUTPUT, fault.stuck_at)
+            )
+        if fault.pin == OUTPUT_PORT or (position := parts.position(fault.gate)) is None:
             return None, fault
         element = self._element(position)
         if fault.gate in parts.totals:
-            return element, Fault(parts.totals[fault.gate][1], OUTPUT, fault.stuck_at)
+            return element, Fault(parts.totals[fault.gate][1], OUTPUT_PORT, fault.stuck_at)
         return element, element.renumbered(fault)
 
     @functools.cached_property
@@ -275,7 +277,7 @@ class _SystolicCircuit(Circuit):
     def _simulate_readout(self, fault: Fault) -> Patterns:
         """Return the readout's outputs under a fault, of shape (row read, case, column)."""
         (cut, planes), rows = self._readout, self._netlist.grid[0]
-        local_fault = fault if fault.pin == OUTPUT else cut.renumbered(fault)
+        local_fault = fault if fault.pin == OUTPUT_PORT else cut.renumbered(fault)
         return cut.run([local_fault], planes, rows << rows).reshape(rows, 1 << rows, -1)
 
     def _read_out(self, faults: Sequence[Fault], vectors: Vectors) -> Patterns:

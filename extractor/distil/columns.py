@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import Format, IntegerFormat
 from stuckat.extractor.distil.tally import Tally
-from stuckat.gates.netlist.faults import OUTPUT, Fault
+from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import Bits, Words, from_bytes, from_words, hex_digits, to_bytes
 from stuckat.signatures_db.shape import fit_span, name_shape
@@ -129,7 +129,8 @@ def _shapes(
     # An error travels on to other cells only through an array's registers. An array's readout
     # merely selects among rows, and so does storage.
     travels = [
-        not storage and fault.pin != OUTPUT and netlist.feeds_state[fault.gate] for fault in faults
+        not storage and fault.pin != OUTPUT_PORT and netlist.feeds_state[fault.gate]
+        for fault in faults
     ]
     # Many faults hit the same rows and columns, so each distinct pattern is fitted only once.
     hits = np.column_stack([travels, footprints.any(axis=2), footprints.any(axis=1)])

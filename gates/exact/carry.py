@@ -15,7 +15,7 @@ from stuckat.gates.exact.fused import Singles
 from stuckat.gates.exact.logic import FALSE, TRUE, Logic
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
-from stuckat.gates.netlist.faults import STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
 _LANES = SIDE * SIDE  # the lanes in a block
@@ -64,7 +64,7 @@ def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
             values[fault.gate] = fault.stuck_at
         for gate in order:
             pins = [values[pin] for pin in netlist.fanin[gate]]
-            if gate == site and fault.pin == STEM:
+            if gate == site and fault.pin == GATE_OUTPUT:
                 values[gate] = fault.stuck_at
                 continue
             if gate == site:

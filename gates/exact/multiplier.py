@@ -17,7 +17,7 @@ from stuckat.core.formats import FORMATS, Format
 from stuckat.gates.exact.chains import Chains, Patterns
 from stuckat.gates.exact.straight_line import StraightCode
 from stuckat.gates.exact.tiling import Cells, Tiling
-from stuckat.gates.netlist.faults import OUTPUT, Fault
+from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
 Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then the fault-free ones
@@ -116,7 +116,7 @@ class FeedbackUnit:
         self.formats, self.result = (a, b), netlist.result_format
         self.products = self._chains.products
         code, bits = self._chains.code, netlist.output_bits("result")
-        if fault.pin != OUTPUT:
+        if fault.pin != OUTPUT_PORT:
             faulty = code.with_fault(fault)
         elif fault.gate in bits:
             faulty = code.with_stuck_output(bits.index(fault.gate), fault.stuck_at)

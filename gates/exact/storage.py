@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.logic import FORMS, Logic
-from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate import machine
 from stuckat.gates.simulate.bits import WORDS
@@ -67,9 +67,9 @@ class _SymbolicSimulator:
         # A fault is injected by connecting whatever reads its site to a constant net.
         outputs = np.array(netlist.output_nets)
         stuck = len(netlist) + (fault.stuck_at if fault else 0)
-        if fault and fault.pin == OUTPUT:
+        if fault and fault.pin == OUTPUT_PORT:
             outputs[fault.gate] = stuck
-        elif fault and fault.pin == STEM:
+        elif fault and fault.pin == GATE_OUTPUT:
             pins[pins == fault.gate] = outputs[outputs == fault.gate] = stuck
         elif fault:
             pins[fault.gate, fault.pin] = stuck

@@ -20,7 +20,7 @@ from stuckat.gates.exact.logic import Logic
 from stuckat.gates.exact.schedule import by_stage, free_values_early
 from stuckat.gates.exact.ternary import cover
 from stuckat.gates.jit.compiler import Library, target_cpu
-from stuckat.gates.netlist.faults import STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
 WORDS = 8  # in a row of memory: one 512-bit register
@@ -205,7 +205,7 @@ class StraightCode:
         gates = []
         for net in nets:
             kind, pins = self._netlist.kinds[net], [value[pin] for pin in self._pins(net)]
-            if fault and fault.gate == net and fault.pin == STEM:
+            if fault and fault.gate == net and fault.pin == GATE_OUTPUT:
                 kind, pins = "buf", [fault.stuck_at]
             elif net in self._tied:
                 kind, pins = "buf", [self._tied[net]]
@@ -241,7 +241,7 @@ class StraightCode:
         if fault.gate in self._piece_of:
             index = self._piece_of[fault.gate]
             return self._spliced(self._piece(index, fault), index, index + 1)
-        if fault.gate in self._input_rows and fault.pin == STEM:
+        if fault.gate in self._input_rows and fault.pin == GATE_OUTPUT:
             force_input = Piece([], [], [(self._input_rows[fault.gate], fault.stuck_at)])
             return self._spliced(force_input, 0, 0)
         return self.fault_free

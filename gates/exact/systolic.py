@@ -29,7 +29,7 @@ from stuckat.gates.exact.multiplier import Sums
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.straight_line import WORDS, Program, StraightCode
 from stuckat.gates.exact.tiling import Cells, Indices, Tiling
-from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
 Position = tuple[int, int]  # an element's row and column in the netlist's array
@@ -110,7 +110,7 @@ class ArrayParts:
         order = depth_first(netlist, netlist.output_nets, self._sources)
 
         def on_pin(gate: int, pin: int, net: int, values: dict[int, int]) -> int:
-            return fault.stuck_at if fault[:2] in ((gate, pin), (net, STEM)) else values[net]
+            return fault.stuck_at if fault[:2] in ((gate, pin), (net, GATE_OUTPUT)) else values[net]
 
         bits = []
         for row, case in np.ndindex(rows, 1 << rows):
@@ -122,7 +122,10 @@ class ArrayParts:
                 )
                 values[gate] = logic.gate(netlist.kinds[gate], pins)
             bits.append(
-                [on_pin(bit, OUTPUT, net, values) for bit, net in enumerate(netlist.output_nets)]
+                [
+                    on_pin(bit, OUTPUT_PORT, net, values)
+                    for bit, net in enumerate(netlist.output_nets)
+                ]
             )
         packed = np.packbits(np.array(bits, np.uint8), axis=1, bitorder="little")
         return packed.view(np.uint32).reshape(rows, 1 << rows, columns)
@@ -229,7 +232,7 @@ class _PassedOnFault(_SystolicFault):
         self._signal, bit = array.signals[fault.gate]
         self._stuck, self._in_element = (bit, fault.stuck_at), bool(array.position(fault.gate))
         self._at_port = fault.gate < array.netlist.input_bits
-        register = Fault(self._registers[self._signal, bit], STEM, fault.stuck_at)
+        register = Fault(self._registers[self._signal, bit], GATE_OUTPUT, fault.stuck_at)
         self._programs.insert(0, self._chains.code.with_fault(register))
         if self._signal in ("valid", "first"):
             self._analyse_carry(array.netlist, register)
@@ -309,7 +312,7 @@ class _ReadoutFault(_SystolicFault):
 def systolic_unit(netlist: Netlist, fault: Fault) -> _ElementFault | _PassedOnFault | _ReadoutFault:
     """Return exact mode's model of a systolic array's netlist with one fault in it."""
     array = array_parts(netlist)
-    if fault.pin == OUTPUT:
+    if fault.pin == OUTPUT_PORT:
         return _ReadoutFault(array, fault)
     signal = array.signals.get(fault.gate)
     if signal is not None and signal[0] != "row":  # `row` feeds only the readout

@@ -23,8 +23,8 @@ from numpy.typing import NDArray
 from stuckat.gates.netlist.graph import Netlist
 
 # The values of `Fault.pin` for the sites that are not on a gate's input pin.
-STEM = -1
-OUTPUT = -2
+GATE_OUTPUT = -1
+OUTPUT_PORT = -2
 
 _NUMBER = r"(0|[1-9][0-9]{0,8})"
 _ID = re.compile(rf"(.+)\.(?:o{_NUMBER}|n{_NUMBER}(?:p{_NUMBER})?)\.sa([01])")
@@ -45,9 +45,9 @@ class Fault(NamedTuple):
     """One site of a netlist, stuck at 0 or at 1.
 
     Attributes:
-        gate: The gate's number or, if `pin` is `OUTPUT`, the output bit's number.
-        pin: The number of an input pin of the gate, `STEM` for the gate's output, or `OUTPUT` for
-            the branch into an output bit.
+        gate: The gate's number or, if `pin` is `OUTPUT_PORT`, the output bit's number.
+        pin: The number of an input pin of the gate, `GATE_OUTPUT` for the gate's output, or
+            `OUTPUT_PORT` for the branch into an output bit.
         stuck_at: The value, 0 or 1, at which the site is stuck.
     """
 
@@ -58,9 +58,9 @@ class Fault(NamedTuple):
     @property
     def site(self) -> str:
         """The site as it is spelled in an ID, such as `n40p1`."""
-        if self.pin == OUTPUT:
+        if self.pin == OUTPUT_PORT:
             return f"o{self.gate}"
-        return f"n{self.gate}" if self.pin == STEM else f"n{self.gate}p{self.pin}"
+        return f"n{self.gate}" if self.pin == GATE_OUTPUT else f"n{self.gate}p{self.pin}"
 
 
 def fault_id(netlist_name: str, fault: Fault) -> str:
@@ -75,8 +75,8 @@ def split_id(identifier: str) -> tuple[str, Fault] | None:
         return None
     name, bit, gate, pin, stuck_at = parts.groups()
     if bit is not None:
-        return name, Fault(int(bit), OUTPUT, int(stuck_at))
-    return name, Fault(int(gate), STEM if pin is None else int(pin), int(stuck_at))
+        return name, Fault(int(bit), OUTPUT_PORT, int(stuck_at))
+    return name, Fault(int(gate), GATE_OUTPUT if pin is None else int(pin), int(stuck_at))
 
 
 def fault_of(identifier: str) -> Fault:
@@ -114,9 +114,9 @@ class FaultList:
         self.gates = np.concatenate([np.arange(len(netlist)), pin_gate[is_branch], output_branches])
         self.pins = np.concatenate(
             [
-                np.full(len(netlist), STEM),
+                np.full(len(netlist), GATE_OUTPUT),
                 pin_number[is_branch],
-                np.full(len(output_branches), OUTPUT),
+                np.full(len(output_branches), OUTPUT_PORT),
             ]
         )
 
@@ -168,6 +168,6 @@ class FaultList:
         A stem lies in the stage of the gate that drives it, and so does a branch into an output.
         A branch into a pin lies in the stage of the gate that reads it.
         """
-        gates = np.where(self.pins == OUTPUT, self._nets, self.gates)[numbers // 2]
+        gates = np.where(self.pins == OUTPUT_PORT, self._nets, self.gates)[numbers // 2]
         stages: NDArray[np.int64] = np.array(self._netlist.stage_of)[gates]
         return stages

@@ -23,7 +23,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate import machine
 from stuckat.gates.simulate.bits import ALL_LANES
@@ -92,7 +92,7 @@ class ConeSimulator:
         """Group faults by the stem that they lead to, with the stems in ascending order."""
         groups = defaultdict(list)
         for fault in faults:
-            on_output = fault.pin == OUTPUT
+            on_output = fault.pin == OUTPUT_PORT
             stem = len(self._netlist) + fault.gate if on_output else self._stem_of[fault.gate]
             groups[stem].append(fault)
         return dict(sorted(groups.items()))
@@ -183,12 +183,14 @@ class ConeSimulator:
         def sensitised_row(gate: int, pin: int) -> int:
             # Walk forward to the stem or to a site that is done, then work back along the path.
             path = []
-            while (gate, pin) not in sensitised and (pin != STEM or self._stem_of[gate] != gate):
+            while (gate, pin) not in sensitised and (
+                pin != GATE_OUTPUT or self._stem_of[gate] != gate
+            ):
                 path.append((gate, pin))
-                gate, pin = netlist.readers[gate][0] if pin == STEM else (gate, STEM)
+                gate, pin = netlist.readers[gate][0] if pin == GATE_OUTPUT else (gate, GATE_OUTPUT)
             row = sensitised.get((gate, pin), ones)
             for gate, pin in reversed(path):
-                if pin != STEM and (truth := _SENSITISING.get(netlist.kinds[gate])):
+                if pin != GATE_OUTPUT and (truth := _SENSITISING.get(netlist.kinds[gate])):
                     target = next(spare_rows)
                     for other, net in enumerate(netlist.fanin[gate]):
                         if other != pin:
@@ -198,10 +200,10 @@ class ConeSimulator:
             return row
 
         for target, (gate, pin, stuck_at) in enumerate(faults, start=first_target):
-            if pin == OUTPUT:
+            if pin == OUTPUT_PORT:
                 net, row = netlist.output_nets[gate], ones
             else:
-                net = gate if pin == STEM else netlist.fanin[gate][pin]
+                net = gate if pin == GATE_OUTPUT else netlist.fanin[gate][pin]
                 row = sensitised_row(gate, pin)
             steps.append((target, row, net, machine.AND_NOT if stuck_at else machine.AND))
         return steps

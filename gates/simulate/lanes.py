@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate import machine
 from stuckat.gates.simulate.bits import Words
@@ -64,7 +64,7 @@ class LaneSimulator:
 
         A faulty pin reads a copy of its net, so that the net's other readers are not affected.
         """
-        row, on_stem = self._row_of[gate], forces.get((gate, STEM), ())
+        row, on_stem = self._row_of[gate], forces.get((gate, GATE_OUTPUT), ())
         if gate in self._next_row:
             return _copy(row, self._next_row[gate], on_stem)
         steps: list[Step] = []
@@ -82,14 +82,14 @@ class LaneSimulator:
         """
         netlist = self._netlist
         parts, done = [], 0
-        for gate in sorted({gate for gate, pin in forces if pin != OUTPUT}):
+        for gate in sorted({gate for gate, pin in forces if pin != OUTPUT_PORT}):
             parts.append(self._fault_free[done : self._first_step[gate]])
             parts.append(as_program(self._gate(gate, forces)))
             done = self._first_step[gate + 1]
         end_of_cycle: list[Step] = []
         for bit, net in enumerate(netlist.output_nets):
             end_of_cycle += _copy(
-                self.output_rows[bit], self._row_of[net], forces.get((bit, OUTPUT), ())
+                self.output_rows[bit], self._row_of[net], forces.get((bit, OUTPUT_PORT), ())
             )
         for gate, row in self._next_row.items():
             end_of_cycle += _copy(

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault, FaultList, fault_id
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList, fault_id
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage.schema import MASKS
@@ -94,9 +94,9 @@ class UnitRecord:
         gates, pins = fault_list.gates[numbers // 2], fault_list.pins[numbers // 2]
         branch = pc.binary_join_element_wise("p", pa.array(pins).cast(pa.string()), "")
         sites = pc.binary_join_element_wise(
-            pc.if_else(pins == OUTPUT, "o", "n"),
+            pc.if_else(pins == OUTPUT_PORT, "o", "n"),
             pa.array(gates).cast(pa.string()),
-            pc.if_else(pins > STEM, branch, ""),
+            pc.if_else(pins > GATE_OUTPUT, branch, ""),
             "",
         )
         stuck = pc.if_else(numbers % 2 == 1, "sa1", "sa0")

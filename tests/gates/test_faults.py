@@ -11,7 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.netlist.faults import OUTPUT, STEM, Fault, FaultList, fault_id, split_id
+from stuckat.gates.netlist.faults import (
+    GATE_OUTPUT,
+    OUTPUT_PORT,
+    Fault,
+    FaultList,
+    fault_id,
+    split_id,
+)
 from support import (
     every_fault,
     make_netlist,
@@ -25,10 +32,10 @@ def test_an_and_gate_has_six_faults_in_four_classes():
     fault_list = FaultList(make_netlist(2, [("and", 0, 1)], [2]))
     assert len(fault_list) == 6
     assert dict(zip(fault_list.faults(fault_list.collapsed), fault_list.weights, strict=True)) == {
-        Fault(0, STEM, 1): 1,
-        Fault(1, STEM, 1): 1,
-        Fault(2, STEM, 0): 3,
-        Fault(2, STEM, 1): 1,
+        Fault(0, GATE_OUTPUT, 1): 1,
+        Fault(1, GATE_OUTPUT, 1): 1,
+        Fault(2, GATE_OUTPUT, 0): 3,
+        Fault(2, GATE_OUTPUT, 1): 1,
     }
 
 
@@ -52,9 +59,9 @@ def test_a_fault_behaves_as_its_representative_does(seed, clocked):
 @pytest.mark.parametrize(
     ("fault", "text"),
     [
-        (Fault(12, STEM, 0), "n12.sa0"),
+        (Fault(12, GATE_OUTPUT, 0), "n12.sa0"),
         (Fault(4, 1, 1), "n4p1.sa1"),
-        (Fault(0, OUTPUT, 1), "o0.sa1"),
+        (Fault(0, OUTPUT_PORT, 1), "o0.sa1"),
     ],
 )
 def test_an_id_spells_its_fault_and_reads_back(fault, text):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stuckat.extractor.extract import extract
-from stuckat.gates.netlist.faults import OUTPUT
+from stuckat.gates.netlist.faults import OUTPUT_PORT
 from stuckat.gates.netlist.graph import Stage
 from stuckat.signatures_db.analysis.blocks import coverage, rank_blocks
 from stuckat.signatures_db.database import bundled_records
@@ -42,7 +42,9 @@ def test_the_figures_of_a_block_match_naive_simulation_of_its_faults(by, column)
         flips = (faulty != golden)[:, NETLIST.output_bits("data")].sum(axis=1)
         silent = np.mean((flips > 0) & (faulty[:, NETLIST.output_bits("alarm")[0]] == 0))
         bits = flips[flips > 0].mean() if silent else np.nan
-        stage = STAGES[(NETLIST.output_nets[fault.gate] if fault.pin == OUTPUT else fault.gate) % 6]
+        stage = STAGES[
+            (NETLIST.output_nets[fault.gate] if fault.pin == OUTPUT_PORT else fault.gate) % 6
+        ]
         key = stage.name if by == "instance" else stage.source
         faults_by_block[key].append(((faulty != golden).any(), silent, bits))
     total = sum(silent for faults in faults_by_block.values() for _, silent, _ in faults)

@@ -15,7 +15,7 @@ import stuckat
 from stuckat.extractor.audit import audit
 from stuckat.extractor.campaign import run_campaign
 from stuckat.gates.hdl.built_in_units import built_in_units
-from stuckat.gates.netlist.faults import STEM
+from stuckat.gates.netlist.faults import GATE_OUTPUT
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.database import bundled_records
 from stuckat.signatures_db.shape import Span
@@ -69,7 +69,7 @@ def test_no_stuck_storage_cell_is_silent_in_a_protected_cache(unit, outcomes):
     sites = fault_list.collapsed // 2
     cells = np.flatnonzero(
         np.isin(fault_list.gates[sites], record.netlist.flip_flops)
-        & (fault_list.pins[sites] == STEM)
+        & (fault_list.pins[sites] == GATE_OUTPUT)
     )
     assert len(cells) == 2 * record.info["flip_flops"] > 2 * 4 * 16 * 64
     engine, stimulus = FastEngine(record.netlist), record.load_stimulus()
