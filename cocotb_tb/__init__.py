@@ -1,12 +1,13 @@
-"""Simulation in Verilator under cocotb, which checks the RTL, the netlists and the fast engine.
+"""Simulation in Verilator under cocotb, as an independent check on the rest of stuckat.
 
-The parts, starting with those that the others build on:
+It checks RTL, the netlists that are made from it, and stuckat's own fault simulator (the fast
+engine). These are the folders and modules, starting with those that the others build on:
 
     verilator/        finds Verilator, builds simulators and drives them
     models/           says in Python what each built-in unit must compute, and gives test inputs
     regression        checks a built-in unit's RTL and its netlist against its model
-    bench_regression  is the cocotb bench that `regression` runs inside the simulator
-    instrument        makes a netlist's fault sites selectable while it runs
-    reference         is the reference engine, which simulates faults in that netlist
+    bench_regression  is the cocotb bench that `regression.py` runs inside the simulator
+    instrument        rewrites a netlist's Verilog, so that a fault can be switched on as it runs
+    reference         is the reference engine: a second fault simulator, which runs that Verilog
     user_rtl/         simulates a user's own RTL, to check its mapping to gates
 """

@@ -1,7 +1,8 @@
-"""The cocotb bench that compares a built-in unit's RTL with its model, on one suite of inputs.
+"""The cocotb bench that compares a built-in unit's RTL with the unit's Python model.
 
-It runs inside the simulator. `regression.py` starts it, and passes it a JSON file that holds the
-inputs and the outputs that the model expects.
+The bench runs inside the simulator. `regression.py` starts it once for each suite (a named list of
+test inputs), and passes it a JSON file. The file holds the inputs, and the outputs that the model
+expects. Both map each port's name to its values, one for each row (a vector or a clock cycle).
 """
 
 import json

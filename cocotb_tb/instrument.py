@@ -1,10 +1,16 @@
 """Rewriting a netlist's Verilog so that a stuck-at fault can be switched on while it runs.
 
-The reference engine compiles the result once, and then selects faults through two extra input
-ports. Every wire is `lanes` bits wide, and each bit (a lane) is a separate copy of the circuit.
-Each fault site gets a number, its slot. Slot `s` is lane `s % lanes` of group `s // lanes + 1`.
-While `GROUP_PORT` holds a group's number, each site of that group is stuck, in its own lane, at
-that lane's bit of `VALUE_PORT`. With one lane, a site's value `x` simply becomes
+`reference.py` compiles the rewritten Verilog once in Verilator, and then selects faults through two
+extra input ports, `GROUP_PORT` and `VALUE_PORT`. The terms are:
+
+    site   a net, or a gate's input pin, at which a fault can sit
+    lane   one copy of the circuit. Every wire is `lanes` bits wide, with one bit for each copy
+    slot   the number that a site is given, so that it can be selected
+    group  `lanes` consecutive slots, which are selected together
+
+Slot `s` is lane `s % lanes` of group `s // lanes + 1`. While `GROUP_PORT` holds a group's number,
+each site of that group is stuck in the lane of its slot. The value that it is stuck at is that
+lane's bit of `VALUE_PORT`. With one lane, a site's value `x` simply becomes
 `fault_group_i == s + 1 ? fault_value_i : x`.
 
 We cannot use cocotb's `Force` for this: on a default Verilator build, it silently does nothing.
@@ -25,15 +31,15 @@ GROUP_PORT = "fault_group_i"  # Group 0 selects no fault.
 VALUE_PORT = "fault_value_i"
 
 _NET = re.compile(r"\bn\d+\b")
-# One line of `to_verilog`'s output. The groups are the text up to `=`, the name and the expression.
+# One line of `to_verilog`'s output. It captures the text up to `=`, the name and the expression.
 _WIRE = re.compile(r"^(  wire (?:\S+ )?(\w+) = )(.*);$", re.MULTILINE)
 
 
 def list_sites(verilog: str) -> list[str]:
-    """Name every fault site from `verilog` alone, as a check on the fast engine's fault list.
+    """Name every fault site from `verilog` alone, as a check on the netlist's `FaultList`.
 
-    A site is a net such as `n5` (a stem), or a pin such as `n7p0` that reads a net with several
-    readers (a branch).
+    Each net, such as `n5`, is a site (a stem). Where a net has several readers, each pin that reads
+    it is a site too (a branch). `n7p0` is pin 0 of gate 7.
     """
     wires = {match[2]: _NET.findall(match[3]) for match in _WIRE.finditer(verilog)}
     reads = Counter(itertools.chain.from_iterable(wires.values()))

@@ -1,8 +1,14 @@
 """The reference engine, which simulates a netlist's faults in Verilator under cocotb.
 
-The extractor uses it to confirm the fast engine's results, so the two share no evaluation code.
-`verilator_engine` compiles the netlist once, with the fault sites made selectable by
-`instrument.py`, which also explains slots, groups and lanes. A fault is then chosen at run time.
+The extractor uses it to confirm the results of stuckat's own fault simulator, the fast engine. So
+the two engines share no evaluation code.
+
+`verilator_engine` compiles the netlist once, and a fault is then chosen at run time. For that,
+`instrument.py` gives each site (a net or a pin that can be stuck) a number, its *slot*. The
+simulator runs one or more copies of the circuit, the *lanes*. Slots are selected a *group* at a
+time, and a group has one slot in each lane.
+
+A *packed* vector or output holds the bits of all the input or output ports in one integer.
 """
 
 import itertools
@@ -24,15 +30,17 @@ from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
 from stuckat.gates.simulate.engine import Responses
 from stuckat.gates.simulate.stimulus import Stimulus
 
-# Up to this size, every site is instrumented, so that one build serves any sample of faults. In a
-# larger netlist that would cost minutes of compiling.
+# In an unclocked netlist of up to this many gates, every site is made selectable, so that one build
+# serves any sample of faults. In a larger netlist, that would cost minutes of compiling.
 _GATES_FOR_EVERY_SITE = 10_000
 # In a clocked netlist, checking one cycle means running all the cycles before it. So 64 faults
 # share each such run, one in each lane.
 _CLOCKED_LANES = 64
 _FAULTS_PER_BATCH = 32
 
-Trial = tuple[Fault | None, int]  # a fault (None for the healthy unit), and a vector or its index
+# A fault (None for the healthy unit), and an input vector. `_apply` takes the packed vector itself,
+# and `observe` takes the vector's index in the stimulus.
+Trial = tuple[Fault | None, int]
 
 
 def _row(
@@ -116,7 +124,8 @@ class VerilatorEngine:
     def share_replays(self, faults: Sequence[Fault]) -> list[list[Fault]]:
         """Split `faults` into lists that can each be passed to one call of `observe`.
 
-        In a clocked netlist, each list is a group whose faults run through the stimulus together.
+        In a clocked netlist, each list holds the faults of one group. They share one run through
+        the stimulus (a replay), each in a separate lane.
         """
         if not self.netlist.flip_flops:
             return self.batches(faults)

@@ -1,7 +1,9 @@
-"""Checking a built-in unit's RTL, and its netlist, against the unit's independent model.
+"""Checking a built-in unit's RTL, and its netlist, against a Python model of the unit.
 
-`stuckat verify` runs these checks, and so does regenerating the bundled database. The models are
-in `models/`. The RTL runs in Verilator, and the netlist on the fast engine.
+The command `stuckat verify` runs these checks, and they also run when the bundled database is
+regenerated. `models/` has a model for each family of units, such as `fma`. Each model also gives
+its test inputs, as named lists called suites. The RTL runs in Verilator, and the netlist runs on
+stuckat's own simulator, the fast engine.
 """
 
 import importlib
@@ -25,8 +27,8 @@ from stuckat.gates.simulate.bits import from_words, to_words
 from stuckat.gates.simulate.fast import FastEngine
 
 RTL_VECTORS = 10_000
-# Random vectors for a netlist, by family. The other families get only `RTL_VECTORS`, because their
-# models are slower and their vectors are far wider.
+# How many random vectors a netlist is checked on, by family. The other families get only
+# `RTL_VECTORS`, because their models are slower and their vectors are far wider.
 _NETLIST_VECTORS = {"fma": 1_000_000}
 
 

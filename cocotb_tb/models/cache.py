@@ -1,7 +1,8 @@
 """The model of a healthy cache, and the accesses with which to test one.
 
-The model is a dictionary from addresses to values, and shares nothing with the RTL. `regression.py`
-calls `suites` and `expected`.
+The cache is set-associative, and an address is a set and a tag. The model is a dictionary from
+addresses to values, and shares nothing with the RTL. `regression.py` calls `suites` for test inputs
+and `expected` for the right outputs. Both give `Columns`: for each port, its value in each cycle.
 """
 
 from collections.abc import Iterator
@@ -49,8 +50,9 @@ def _shape(design: BuiltInDesign) -> _Shape:
 def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
     """Return the outputs of `design` just before each rising edge, for the accesses in `inputs`.
 
-    The cache starts empty. Parity and error correction change nothing in a healthy cache, so both
-    flags stay 0. A miss that names a set or a victim past the last one fills nothing.
+    The cache starts empty. Parity and error correction change nothing in a healthy cache, so
+    `corrected_o` and `error_o` stay 0. A miss fills nothing if its set or its victim way does not
+    exist.
     """
     shape = _shape(design)
     data: dict[tuple[int, int], int] = {}  # (set, tag) -> value, for the addresses that are cached
@@ -88,7 +90,7 @@ def _flush() -> _Access:
 
 
 def _marches(shape: _Shape, seed: int) -> Iterator[_Access]:
-    """Fill every line, then read, invert and read each one, in both directions."""
+    """Run a march test: fill every line, then read, invert and read each, going up and down."""
     ones, tag_ones = (1 << shape.data_bits) - 1, (1 << shape.tag_bits) - 1
     slots = list(product(range(shape.sets), range(shape.ways)))
     distinct = random_values(seed, "cache/march", len(slots), shape.data_bits)
@@ -118,7 +120,7 @@ def _marches(shape: _Shape, seed: int) -> Iterator[_Access]:
 
 
 def _single_data_bits(shape: _Shape) -> Iterator[_Access]:
-    """Store a lone one and a lone zero at each position, moving through the sets and ways."""
+    """Store a 1 among 0s and a 0 among 1s at each bit, moving through the sets and ways."""
     ones = (1 << shape.data_bits) - 1
     for bit, background in product(range(shape.data_bits), (0, ones)):
         index, way, value = bit % shape.sets, bit // shape.sets % shape.ways, background ^ 1 << bit
@@ -139,7 +141,7 @@ def _near_tags(shape: _Shape) -> Iterator[_Access]:
 
 
 def _flushes(shape: _Shape) -> Iterator[_Access]:
-    """Flush during each kind of access, which must answer as usual and leave nothing cached."""
+    """Flush during each kind of access. The outputs must be as usual, and the cache left empty."""
     ones, index = (1 << shape.data_bits) - 1, shape.sets - 1
     for way, write, tag, probe in product(range(shape.ways), (0, 1), (0, 1), (0, 1)):
         yield _flush()
@@ -160,7 +162,7 @@ def _corner_cases(shape: _Shape, seed: int) -> Iterator[_Access]:
 
 
 def _random_accesses(shape: _Shape, vectors: int, seed: int) -> Iterator[_Access]:
-    """Mostly reuse a recent tag, and sometimes take a new one or one that differs in one bit."""
+    """Draw accesses. Of 8 tags, 6 are recent, 1 is new, and 1 is recent but for a flipped bit."""
 
     def below(limit: int, purpose: str) -> list[int]:
         values: list[int] = random_below(seed, f"cache/{purpose}", limit, vectors).tolist()
@@ -189,7 +191,7 @@ def _random_accesses(shape: _Shape, vectors: int, seed: int) -> Iterator[_Access
 
 
 def suites(design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
-    """Return the directed accesses for `design`, and `vectors` random ones drawn from `seed`."""
+    """Return the corner cases for `design`, and `vectors` random accesses drawn from `seed`."""
     shape = _shape(design)
     return {
         "corner cases": columns_of(_Access._fields, _corner_cases(shape, seed)),

@@ -1,7 +1,8 @@
 """Helpers that the models share: packing numbers into RTL ports, and drawing seeded random values.
 
-A port that holds several numbers has element 0 in its lowest bits. Each draw names its `purpose`,
-which gives it a random stream of its own, so adding a draw does not change the others.
+A port that holds several numbers has element 0 in its lowest bits. Each random draw is given a
+name, its `purpose`. Every name has a separate random stream, so adding a draw does not change the
+others.
 """
 
 import math

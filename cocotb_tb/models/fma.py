@@ -1,7 +1,8 @@
 """The model of the fused multiply-add, and the operands with which to test one.
 
 The right results come from MPFR, a library of correctly rounded arithmetic, so the model shares
-nothing with the RTL. `regression.py` calls `suites` and `expected`. The models of the systolic
+nothing with the RTL. `regression.py` calls `suites` for test inputs and `expected` for the right
+outputs. Every number is passed as its bit pattern in the unit's format. The models of the systolic
 array and the tensor core reuse `corner_cases`.
 """
 
@@ -30,7 +31,8 @@ def quiet_nan(fmt: Format) -> int:
 def fma(fmt: Format, a: Words, b: Words, c: Words) -> Words:
     """Return the bit patterns of `a * b + c` in the format `fmt`, rounded once to nearest even."""
     # MPFR's significands lie in [0.5, 1), so its exponents are IEEE's plus one. E4M3's largest
-    # exponent is higher by another one, since it holds numbers where IEEE keeps Inf and NaN.
+    # exponent is one higher still, since E4M3 stores numbers in the exponent that IEEE keeps for
+    # Inf and NaN.
     context = gmpy2.context(
         precision=fmt.man_bits + 1,
         emax=fmt.bias + (1 if fmt.has_inf else 2),
@@ -40,7 +42,7 @@ def fma(fmt: Format, a: Words, b: Words, c: Words) -> Words:
     operands = (fmt.decode(patterns).tolist() for patterns in (a, b, c))
     values = np.array([float(result) for result in map(context.fma, *operands)])
     invalid = np.isnan(values) | ((np.abs(values) > fmt.largest) & (not fmt.has_inf))
-    patterns = fmt.encode_keeping_inf(np.where(invalid, 0, values))  # This rounds nothing again.
+    patterns = fmt.encode_keeping_inf(np.where(invalid, 0, values))  # MPFR has rounded already.
     return np.where(invalid, np.uint64(quiet_nan(fmt)), patterns)
 
 
@@ -93,7 +95,8 @@ def corner_cases(fmt: Format) -> Words:
 def random_cases(fmt: Format, count: int, seed: int) -> Words:
     """Draw `count` triples of operands in the format `fmt` from `seed`, as (3, count) bit patterns.
 
-    Uniform bits rarely align, cancel, tie or underflow, so most operands are steered toward those.
+    With uniform random bits, the product and the addend would rarely overlap or cancel, and the
+    result would rarely tie or underflow. So most triples are steered toward those cases.
     """
 
     def draw(purpose: str, limit: int) -> Integers:
@@ -102,7 +105,8 @@ def random_cases(fmt: Format, count: int, seed: int) -> Words:
     unit, exponents = 1 << fmt.man_bits, 1 << fmt.exp_bits
 
     def operand(name: str, exponent: Integers) -> Integers:
-        # Runs of zeros make ties, and runs of ones make long carries.
+        # A mantissa that ends in zeros makes ties in rounding, and one that ends in ones makes long
+        # carries.
         mantissa = draw(f"{name} mantissa", unit)
         run = (1 << draw(f"{name} run", fmt.man_bits + 1)) - 1
         shapes = [mantissa, mantissa & ~run, mantissa | run, mantissa & run]

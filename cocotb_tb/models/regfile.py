@@ -1,7 +1,8 @@
 """The model of the register file, and the cycles with which to test one.
 
-The model is a dictionary of values, and shares nothing with the RTL. `regression.py` calls `suites`
-and `expected`.
+The model is a dictionary from addresses to values, and shares nothing with the RTL. `regression.py`
+calls `suites` for test inputs and `expected` for the right outputs. Both give `Columns`: for each
+port, its value in each cycle.
 """
 
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ def _shape(design: BuiltInDesign) -> tuple[int, int]:
 def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
     """Return the output of `design` just before each rising edge, for the cycles in `inputs`.
 
-    Every register starts at 0. An address past the last one reads 0, and a write to it is lost.
+    Every register starts at 0. An address that has no register reads 0, and a write to it is lost.
     """
     registers, _ = _shape(design)
     values: dict[int, int] = {}
@@ -44,9 +45,9 @@ def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
 
 
 def _corner_cases(registers: int, bits: int, seed: int) -> Iterator[_Cycle]:
-    """Write and read back every register in both directions (a march test), then every bit."""
+    """Write and read back the registers, going up and down (a march test), then test each bit."""
     ones = (1 << bits) - 1
-    backgrounds = [[ones] * registers, [ones // 3] * registers]
+    backgrounds = [[ones] * registers, [ones // 3] * registers]  # `ones // 3` is 0101...
     backgrounds.append(random_values(seed, "regfile/march", registers, bits))
     # Each write also reads the value that it replaces, which shows any earlier write that went to
     # the wrong register.
@@ -57,7 +58,8 @@ def _corner_cases(registers: int, bits: int, seed: int) -> Iterator[_Cycle]:
         # Without write_i, the opposite value on the write port must change nothing.
         for address, value in order + order:
             yield _Cycle(write_i=0, waddr_i=address, wdata_i=value ^ mask ^ ones, raddr_i=address)
-    # Store a lone one and a lone zero at each position, and read it while a neighbour is written.
+    # Store a 1 among 0s and a 0 among 1s at each bit. Read each value back while the next register
+    # is written.
     for bit, background in product(range(bits), (0, ones)):
         address, neighbour, value = bit % registers, (bit + 1) % registers, background ^ 1 << bit
         yield _Cycle(write_i=1, waddr_i=address, wdata_i=value, raddr_i=neighbour)
@@ -65,7 +67,7 @@ def _corner_cases(registers: int, bits: int, seed: int) -> Iterator[_Cycle]:
 
 
 def _random_cycles(registers: int, bits: int, vectors: int, seed: int) -> Iterator[_Cycle]:
-    """Write in half of the cycles, and often read the address written in this cycle or the last."""
+    """Write in half of the cycles, and often read this or the previous cycle's write address."""
 
     def below(limit: int, purpose: str) -> list[int]:
         values: list[int] = random_below(seed, f"regfile/{purpose}", limit, vectors).tolist()
@@ -79,7 +81,7 @@ def _random_cycles(registers: int, bits: int, vectors: int, seed: int) -> Iterat
 
 
 def suites(design: BuiltInDesign, vectors: int, seed: int) -> dict[str, Columns]:
-    """Return the directed cycles for `design`, and `vectors` random cycles drawn from `seed`."""
+    """Return the corner cases for `design`, and `vectors` random cycles drawn from `seed`."""
     registers, bits = _shape(design)
     return {
         "corner cases": columns_of(_Cycle._fields, _corner_cases(registers, bits, seed)),

@@ -1,8 +1,11 @@
 """The model of the systolic array, and the inputs with which to test one.
 
-The model has none of the RTL's registers for skewing and passing operands. It accumulates whole
+Element (r, c) of the array accumulates `a[r] * b[c]` in FP32, in each cycle in which `valid_i` is
+high. `first_i` starts a new sum, and `row_i` chooses the row of sums that `y_o` shows.
+
+The model has none of the RTL's registers that delay operands and pass them on. It accumulates whole
 outer products with MPFR's correctly rounded arithmetic, and applies the array's latency only when a
-row is read. `regression.py` calls `suites` and `expected`.
+row is read. `regression.py` calls `suites` for test inputs and `expected` for the right outputs.
 """
 
 import itertools
@@ -24,7 +27,7 @@ from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 
 def expected(design: BuiltInDesign, inputs: Columns) -> Columns:
-    """Return the `y_o` of `design` just before each rising edge of `inputs`, from a state of 0."""
+    """Return `y_o` just before the rising edge of each cycle of `inputs`. All sums start at 0."""
     fmt = FORMATS[design.format]
     rows, cols = design.parameters["Rows"], design.parameters["Cols"]
     fma = gmpy2.ieee(32).fma
@@ -67,7 +70,11 @@ def _row_codes(rows: int) -> int:
 
 
 def _corner_cases(fmt: Format, rows: int, cols: int) -> Columns:
-    """Test each pair of edge values in each row (alone, cancelled and in a sum), and then ties."""
+    """Test each row of the array on edge values such as 0 and Inf, and on ties in rounding.
+
+    The product of each pair of edge values is tested alone, cancelled by its negation, and as a
+    term of a longer sum.
+    """
     edges: list[int] = np.unique(corner_cases(fmt)).tolist()
     finite = [edge for edge in edges if np.isfinite(fmt.decode(np.array(edge, dtype=np.uint64)))]
     signs = pack([1 << fmt.width - 1] * rows, fmt.width)
@@ -84,7 +91,7 @@ def _corner_cases(fmt: Format, rows: int, cols: int) -> Columns:
 
     lowest = max(2 * (1 - fmt.bias - fmt.man_bits), -48)  # the lowest product exponent we use
 
-    # Each cycle is (valid, first, a, b, row). The first ones read the state that nothing has set.
+    # Each cycle is (valid, first, a, b, row). The first cycles read the sums at power-up.
     cycles = [(0, 0, 0, 0, row) for row in range(_row_codes(rows))]
     for row in range(rows):
         for i in range(len(edges)):
@@ -113,9 +120,13 @@ def _corner_cases(fmt: Format, rows: int, cols: int) -> Columns:
 
 
 def _random_cases(fmt: Format, rows: int, cols: int, count: int, seed: int) -> Columns:
-    """Draw short matrix products, each at its own scale, so that a NaN or Inf is soon cleared."""
+    """Draw `count` cycles of matrix products, each with a random scale for its operands.
+
+    The matrix products are short, so that a NaN or Inf in a sum is soon cleared.
+    """
 
     def draw(purpose: str, limit: int, lanes: int = 1) -> Integers:
+        """Draw integers below `limit`, as (cycles, lanes). A lane is one operand of a port."""
         return random_below(seed, f"systolic {purpose}", limit, count, lanes)
 
     cycle = np.arange(count)
@@ -123,7 +134,8 @@ def _random_cases(fmt: Format, rows: int, cols: int, count: int, seed: int) -> C
     # For each cycle, this is the cycle in which its matrix product began.
     began = np.maximum.accumulate(np.where((valid & first)[:, 0], cycle, 0))
 
-    # The products are near 1, anywhere, or as near to either end of FP32 as the format reaches.
+    # `scale` is the typical exponent of `a * b`. It is 0, or anything, or as near to FP32's
+    # underflow or overflow as the format allows.
     unit, top = 1 << fmt.man_bits, (1 << fmt.exp_bits) - 1
     anywhere = draw("scale", 2 * top) - 2 * fmt.bias
     scales = [0 * anywhere, anywhere, -120 - draw("low", 32), 127 - draw("high", 4)]
@@ -138,7 +150,8 @@ def _random_cases(fmt: Format, rows: int, cols: int, count: int, seed: int) -> C
 
     def operand(name: str, centre: Integers, lanes: int) -> Integers:
         exponent = centre[began] + draw(f"{name} exponent", 1 << 30, lanes) % (2 * spread + 1)
-        # Runs of zeros make ties, and runs of ones make long carries.
+        # A mantissa that ends in zeros makes ties in rounding, and one that ends in ones makes long
+        # carries.
         mantissa = draw(f"{name} mantissa", unit, lanes)
         run = (1 << draw(f"{name} run", fmt.man_bits + 1, lanes)) - 1
         shapes = [mantissa, mantissa & ~run, mantissa | run, mantissa & run]

@@ -1,8 +1,11 @@
 """The model of the tensor core's dot product, and the inputs with which to test one.
 
-A tensor core aligns all its terms to the largest exponent, truncates them, and adds them exactly,
-so the model works in integers. The header of `rtl/tensor_dot.sv` states the whole rule, and which
-parts of it real GPUs have confirmed. `regression.py` calls `suites` and `expected`.
+The unit computes `a[0] * b[0] + a[1] * b[1] + ... + c`, and each product's position in that sum is
+called a lane. The unit aligns all the terms to the largest exponent, truncates them, and adds them
+exactly, so the model works in integers. The header of `rtl/tensor_dot.sv` states the whole rule and
+its parameters, and says which parts of the rule real GPUs have confirmed.
+
+`regression.py` calls `suites` for test inputs and `expected` for the right outputs.
 """
 
 import itertools
@@ -24,7 +27,7 @@ from stuckat.core.formats import FORMATS, Format
 from stuckat.gates.hdl.built_in_units import BuiltInDesign
 
 _Factors = tuple[int, int]  # the bit patterns of a and b
-_Case = tuple[list[_Factors], int]  # the products, from lane 0 up, and c
+_Case = tuple[list[_Factors], int]  # the factors in each lane, from lane 0 up, and c's bits
 
 _FP32 = FORMATS["fp32"]
 _NAN = 0x7FFFFFFF  # the only NaN that NVIDIA's tensor cores give
@@ -68,7 +71,8 @@ def _dot(
     exponents = [_exponent(fmt, x) + _exponent(fmt, y) for x, y in zip(a, b, strict=True) if x * y]
     if c:
         exponents.append(_exponent(_FP32, c))
-    # `last_bit` is the exponent of the lowest bit that is kept, here by the alignment.
+    # `last_bit` is the exponent of the lowest bit that the alignment keeps. It is set again below,
+    # for the lowest bit that the result keeps.
     last_bit = max([parameters["MinExp"], *exponents]) - parameters["FracBits"]
     total = math.ldexp(sum(int(math.ldexp(term, -last_bit)) for term in terms), last_bit)
 
@@ -108,7 +112,7 @@ def _edge_cases(fmt: Format, products: int) -> Iterator[_Case]:
         yield [(beyond, 0)], 0
         yield [(0, largest), (1, 1)], 0  # A zero's exponent must not set the alignment.
     below_two = one + (1 << fmt.man_bits) - 1
-    for a in (*edges, below_two, sign | below_two):  # The last two use every carry of the sum.
+    for a in (*edges, below_two, sign | below_two):  # `below_two` uses every carry of the sum.
         for c in (0, _pattern(_FP32, 2 - 2.0**-23), _pattern(_FP32, 2.0**-23 - 2)):
             yield [(a, below_two)] * products, c
 
@@ -126,7 +130,7 @@ def _distance_cases(fmt: Format, products: int, frac_bits: int) -> Iterator[_Cas
             yield large, _pattern(_FP32, sign * (2 - 2.0**-23) * 2.0 ** (high - distance))
 
     # Subtract a small term from a power of two. If any bit of the term survives alignment, the
-    # result falls to the number below.
+    # result falls to the next number below that power of two.
     at_fp32_ends = (128, 127, -126, -127, -131, -132, -133, -134, -140, -149, -150)
     reachable = [exponent for exponent in at_fp32_ends if abs(exponent) <= 2 * fmt.bias]
     for exponent in (0, *reachable):
@@ -140,12 +144,13 @@ def _distance_cases(fmt: Format, products: int, frac_bits: int) -> Iterator[_Cas
 
 
 def _corner_cases(fmt: Format, products: int, frac_bits: int) -> Columns:
-    """Pad each directed case with zero products, and rotate it to a different set of lanes."""
+    """Fill each case's unused lanes with zeros, and rotate it so that all lanes are tested."""
     columns: Columns = {"a_i": [], "b_i": [], "c_i": []}
     cases = [*_edge_cases(fmt, products), *_distance_cases(fmt, products, frac_bits)]
     for index, (used, c) in enumerate(cases):
         lanes = [*used, *[(0, 0)] * products][:products]
-        # The extra step keeps cases that repeat every two or four rows from favouring some lanes.
+        # Some kinds of case recur at every second or fourth index. Without `index // products`,
+        # those would always land in the same few lanes.
         turn = (index + index // products) % products
         lanes = lanes[turn:] + lanes[:turn]
         columns["a_i"].append(pack((a for a, _ in lanes), fmt.width))
@@ -155,7 +160,11 @@ def _corner_cases(fmt: Format, products: int, frac_bits: int) -> Columns:
 
 
 def _random_cases(fmt: Format, products: int, frac_bits: int, count: int, seed: int) -> Columns:
-    """Draw seeded operands. Uniform bits rarely align, cancel or underflow, so most are steered."""
+    """Draw the operands of `count` dot products from `seed`.
+
+    With uniform random bits, the terms would rarely overlap, cancel or underflow. So most operands
+    are steered toward those cases.
+    """
 
     def draw(purpose: str, limit: int, lanes: int = 1) -> Integers:
         return random_below(seed, f"tensor {purpose}", limit, count, lanes)
@@ -175,14 +184,15 @@ def _random_cases(fmt: Format, products: int, frac_bits: int, count: int, seed: 
         return patterns
 
     def sprinkle(name: str, number_format: Format, steered: Integers) -> Integers:
-        """Put about one edge value or arbitrary pattern into one vector in twelve."""
+        """In about one vector in twelve, replace an operand by an edge value or random bits."""
         lanes, edges = steered.shape[1], np.unique(corner_cases(number_format)).astype(np.int64)
         edge = edges[draw(f"{name} edge", len(edges), lanes)]
         kind = draw(f"{name} kind", 24 * lanes, lanes)
         bits = draw(f"{name} bits", 1 << number_format.width, lanes)
         return np.select([kind == 0, kind == 1], [edge, bits], steered)
 
-    # The largest product is near 1, anywhere, or as near to an end of FP32 as the format reaches.
+    # The largest product is near 1, or of any size, or as near to FP32's underflow or overflow as
+    # the format allows.
     top = (1 << fmt.exp_bits) - 1
     anywhere = draw("scale", 2 * top) - 2 * fmt.bias
     scales = [0 * anywhere, anywhere, anywhere, -120 - draw("low", 32), 129 - draw("high", 8)]

@@ -3,6 +3,6 @@
 The modules, in the order in which the RTL passes through them:
 
     corrections  edits the places where Verilator would depart from the standard
-    preparation  writes Verilator's copy of the text, without anything that could act outside it
+    preparation  writes Verilator's copy of the RTL, which cannot run commands or write files
     simulation   wraps the design, builds it, and runs it on the netlist's input vectors
 """

@@ -1,8 +1,12 @@
 """Edits to a user's RTL at the places where Verilator would not simulate it as the hardware acts.
 
-Without them, a correct netlist would fail its check against the RTL. `preparation.py` applies them
-to Verilator's copy of the text only. They remove assertions, ignore writes that are out of range,
-stop flip-flops from racing, and make asynchronous resets act on their level.
+stuckat checks the netlist that it made from the RTL against Verilator's simulation of that RTL.
+Without these edits, a correct netlist would fail the check. `preparation.py` applies them only to
+Verilator's copy of the text. They remove assertions, ignore writes that are out of range, stop
+flip-flops from racing, and make an asynchronous reset act for as long as it is active.
+
+The edits are found in the design as slang, a SystemVerilog compiler, has parsed it. To *spell*
+something is to return its Verilog text.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -45,7 +49,7 @@ def _in_range(array: str, index: str) -> str:
 
 
 def _variable_slice(parsed: ParsedDesign, target: Node) -> tuple[str, str] | None:
-    """Spell the lowest index and the length of a slice such as `[i +: 8]`, if `i` can change."""
+    """Spell the lowest index and the length of a slice such as `[i +: 8]`, unless `i` is fixed."""
     if target.kind != ast.ExpressionKind.RangeSelect or parsed.constant(target.left) is not None:
         return None
     start, length = _wide_index(parsed, target.left), _wide_index(parsed, target.right)
@@ -121,7 +125,7 @@ def _final_delayed_writes(statement: Node, *, is_delayed: bool = False) -> Itera
 
 
 def _make_non_blocking(parsed: ParsedDesign, procedure: Node) -> Iterator[Edit]:
-    """Turn `q = #1 d` at a clock edge into `q <= d`, which it acts as.
+    """Turn `q = #1 d` at a clock edge into `q <= d`, which describes the same flip-flop.
 
     Verilator ignores the delay, and the blocking assignment would then race with other blocks.
     """
@@ -137,7 +141,8 @@ def _make_non_blocking(parsed: ParsedDesign, procedure: Node) -> Iterator[Edit]:
 def _delay_primitive_output(parsed: ParsedDesign, primitive: Node, reading: str) -> list[Edit]:
     """Pass a sequential primitive's output through a non-blocking assignment.
 
-    Verilator writes it with a blocking one, so a flip-flop could see its neighbour's new value.
+    Verilator updates that output as a blocking assignment would, so a flip-flop could see its
+    neighbour's new value.
     """
     if not primitive.primitiveType.isSequential:
         return []
@@ -157,13 +162,14 @@ def _delay_primitive_output(parsed: ParsedDesign, primitive: Node, reading: str)
 def _trigger_on_levels(parsed: ParsedDesign, procedure: Node, reading: str) -> list[Edit]:
     """Also run an `always` block when the outputs are read, if an asynchronous signal is active.
 
-    In hardware, an asynchronous reset acts for as long as it is active. Verilog sees only its edge,
-    so it misses a reset that is active from power-up, and a set that outlasts a reset.
+    In hardware, an asynchronous reset acts for as long as it is active. An `always` block wakes
+    only at the reset's edge, so it misses a reset that is active from power-up, and a set that
+    outlasts a reset.
     """
     events = edge_events(procedure)
     if len(events) < 2 or any(event.iffClause for event in events):
         return []
-    # The clock is idle while the outputs are read, so its own term is never true.
+    # The clock is idle while the outputs are read, so the clock's term in `levels` is never true.
     levels = []
     for event in events:
         inversion = "!" if event.edge.rawText == "negedge" else ""
@@ -178,7 +184,7 @@ def corrections(parsed: ParsedDesign, cell_files: Collection[str], reading: str)
 
     Args:
         parsed: The design.
-        cell_files: The staged files that hold library cells.
+        cell_files: The names of our copies of the files that hold library cells.
         reading: The path of a signal that is high while the outputs are read.
     """
     edits: list[Edit] = []
@@ -186,7 +192,7 @@ def corrections(parsed: ParsedDesign, cell_files: Collection[str], reading: str)
     def remove_assertion(assertion: Node) -> object:
         instead = _INSTEAD_OF_ASSERTIONS[assertion.kind]
         edits.extend(parsed.replacement(assertion.sourceRange, instead))
-        return SKIP  # A module's assertion holds a statement with the same span.
+        return SKIP  # A module's assertion holds an assert statement, which is removed with it.
 
     def add_level_trigger(procedure: Node) -> None:
         edits.extend(_trigger_on_levels(parsed, procedure, reading))

@@ -1,8 +1,9 @@
 """Preparing a user's RTL for Verilator, so that it runs as hardware and does nothing else.
 
-`simulation.py` calls this to write the files that it builds. The text comes from the mapping, with
-its macros expanded and its comments removed. It gets the edits from `corrections.py`, and then
-`disarmed` takes out whatever could run a command or write a file. Line numbers are kept.
+`simulation.py` calls this to write the files that it builds. We start from the *staged* text: the
+copy of the sources that was mapped to gates, with its macros expanded and its comments removed. The
+edits from `corrections.py` are applied to that text, and then `disarmed` takes out whatever could
+run a command or write a file. Line numbers are kept.
 """
 
 import re
@@ -33,7 +34,7 @@ _SUSPECT = re.compile(
     r"|(?P<comment_start>/(?=[/*]))"  # Verilator takes commands from comments.
     r'|(?P<dpi>(?:im|ex)port\s*"[^;]*;?)'
 )
-# The characters of a string that could start one of the above if they were read as code.
+# The characters of a string that could start a match of `_SUSPECT` if they were read as code.
 _SUSPECT_IN_STRING = re.compile(r"[$`/]|(?<=[ie][mx]por)t")
 _TASKS_THAT_STOP = ("$finish", "$stop", "$fatal", "$error", "$warning")
 
@@ -44,9 +45,10 @@ def disarmed(text: str) -> str:
     Each system task that is not known to be harmless gets a name that Verilator does not know, and
     `--bbox-sys` makes it skip those. DPI imports and exports are removed.
 
-    This works on characters and not on slang's syntax tree, because it must hold even where
-    Verilator reads the text differently from slang. For the same reason, strings and escaped names
-    are respelled, so that nothing can hide in what only we take for a string.
+    This works on characters and not on the syntax tree from our parser, slang, because it must be
+    safe even where Verilator reads the text differently from slang. For the same reason, escaped
+    names are written in hex, and suspect characters in strings as octal escapes. Text that we take
+    for a string is then harmless even if Verilator takes it for code.
     """
 
     def respell(match: re.Match[str]) -> str:
@@ -68,7 +70,7 @@ def disarmed(text: str) -> str:
 
 
 def write_for_verilator(mapped: MappedDesign, folder: Path, reading: str) -> None:
-    """Write a design's files for Verilator, corrected and disarmed.
+    """Write a design's files for Verilator, after `corrections` and `disarmed` have edited them.
 
     Args:
         mapped: The design, with the staged text from which its netlist was made.

@@ -1,8 +1,8 @@
 """Running a user's RTL in Verilator, as the independent check of its mapping to gates.
 
-The design is put in a wrapper that has one input vector and one output vector, laid out as the
-netlist's are. `extractor/user_design/rtl_check.py` calls `simulate_user_rtl`, and compares the
-outputs with the netlist's.
+The design is put in a wrapper that has one input vector and one output vector, whose bits are in
+the same order as the netlist's input and output bits. `extractor/user_design/rtl_check.py` calls
+`simulate_user_rtl`, and compares the outputs with the netlist's.
 """
 
 import inspect
@@ -41,7 +41,7 @@ def _slices(ports: Sequence[Port], vector: str) -> Iterator[tuple[Port, str]]:
 
 
 def _idle_vector(mapped: MappedDesign) -> int:
-    """Return an input vector in which no asynchronous reset is active, for before the first row."""
+    """Return the inputs to drive before the first cycle, with no asynchronous reset active."""
     ports = mapped.netlist.inputs
     return sum(1 << port.nets[0] for port in ports if mapped.asynchronous.get(port.name) == 0)
 
@@ -124,7 +124,8 @@ def simulate_user_rtl(mapped: MappedDesign, chunks: Iterable[Bits]) -> Iterator[
         ToolError: Verilator cannot build the design. The message gives its reason.
     """
     idle = int(mapped.falling_edge)
-    # Each phase of a cycle gives the clock's level, and whether the outputs are being read.
+    # A phase is half of a clock cycle, given as the clock's level and whether the outputs are being
+    # read.
     phases = [(idle, 1), (1 - idle, 0)] if mapped.clock else [(idle, 1)]
     with (
         Remote(_build(mapped), [_INPUTS, _CLOCK, _READING], [_OUTPUTS]) as remote,

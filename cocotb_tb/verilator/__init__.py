@@ -6,6 +6,6 @@ The modules, in the order in which a simulation uses them:
     build         compiles Verilog into a simulator program, which is kept in the cache
     runner        starts that program with a cocotb bench, and reads the verdict
     remote        sends rows of inputs to a running simulator, and gets rows of outputs back
-    bench_remote  is the bench that answers `remote` from inside the simulator
+    bench_remote  is the bench that answers `remote.py` from inside the simulator
     rtl_ports     runs a built-in unit's RTL, converting between its ports and a netlist's vectors
 """

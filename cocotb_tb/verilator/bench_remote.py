@@ -1,7 +1,8 @@
 """The cocotb bench that drives whatever rows of inputs another process sends it.
 
 It runs inside the simulator, and `remote.py` is the other end of its two pipes. Each request is a
-line of JSON that lists rows of input values, and each reply lists the outputs for those rows.
+line of JSON that lists rows, and a row holds one value for each input port. The reply lists the
+values of the output ports after each row.
 """
 
 import json

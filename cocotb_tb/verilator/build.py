@@ -1,8 +1,9 @@
 """Compiling Verilog into simulator programs, which are kept in the cache.
 
-The regressions, the reference engine and the check of a user's RTL all call `build_simulator`, and
-hand the result to `runner.py` or `remote.py`. We run Verilator and make ourselves, because cocotb's
-own runner exposes every signal and compiles Verilator's runtime again for each design.
+Three things are built with `build_simulator`: a built-in unit's RTL, a netlist with selectable
+faults (`reference.py`), and a user's RTL. `runner.py` or `remote.py` then starts the program. We
+call Verilator and `make` directly, because cocotb's own runner exposes every signal and compiles
+Verilator's runtime again for each design.
 """
 
 import os

@@ -65,9 +65,9 @@ class _Connection:
 
 
 class Remote:
-    """A pool of simulators of one design, with one for each thread that is using it at a time.
+    """A pool of simulators of one design. It starts another whenever all of them are busy.
 
-    Use it as a context manager, which stops the simulators at its end.
+    Use the pool in a `with` block. The simulators are stopped when the block ends.
 
     Args:
         simulator: The program to start.
@@ -86,7 +86,7 @@ class Remote:
     def connect(self) -> Iterator[Callable[[Sequence[Row]], list[list[int]]]]:
         """Borrow a simulator, as a function that drives each row and returns the settled outputs.
 
-        The simulator keeps whatever state its last user left in it.
+        The simulator keeps whatever state the previous borrower left in it.
         """
         with self._lock:
             if not self._open:

@@ -1,8 +1,9 @@
 """Running a built-in unit's RTL, and converting between its ports' values and a netlist's vectors.
 
-The RTL and the models work with one integer for each port (`Columns`), and the engines with rows of
-bits (`Bits`). One port of the RTL, a `Bus`, may hold several ports of the netlist, such as all the
-`a` operands of a dot product.
+The RTL and the Python models in `models/` work with a list of integers for each port (`Columns`).
+The fault simulators work with one row of bits for each vector (`Bits`). One port of the RTL, a
+`Bus`, may hold several ports of the netlist, such as all the `a` operands of a dot product.
+`Bus.columns` names those ports of the netlist, and has nothing to do with `Columns`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +31,7 @@ def to_vectors(buses: Sequence[Bus], ports: Sequence[Port], columns: Columns) ->
 
     Args:
         buses: The RTL's ports, either all its inputs or all its outputs.
-        ports: The netlist's ports on the same side.
+        ports: The netlist's inputs if `buses` are inputs, and otherwise its outputs.
         columns: The values of each RTL port.
     """
     widths = _widths(buses, ports)
@@ -51,7 +52,7 @@ def columns_of(ports: Sequence[str], rows: Iterable[Sequence[int]]) -> Columns:
 
 
 def describe_mismatch(inputs: Columns, actual: Columns, expected: Columns) -> str | None:
-    """Describe the first row on which the outputs are wrong, in hex, or return None if none is.
+    """Describe in hex the first row whose outputs are wrong, or return None if all are right.
 
     Args:
         inputs: The values that were driven.

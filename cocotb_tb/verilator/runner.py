@@ -24,7 +24,7 @@ _SETTINGS = "STUCKAT_BENCH"
 
 
 def bench_settings() -> Any:
-    """Return the settings that the running bench was started with. Only a bench can call this."""
+    """Return the settings that the running bench was started with. Call this only in a bench."""
     return json.loads(os.environ[_SETTINGS])
 
 
@@ -142,7 +142,7 @@ class Bench:
         else:
             fix = f"delete {self._program.parent} to have it built again"
         message = f"the simulator {self._program} {ending} before any test finished; {fix}"
-        # A byte that is not UTF-8 must not raise an error of its own, which would hide this one.
+        # A byte that is not UTF-8 must not raise a decoding error, which would hide `message`.
         log = (self._folder / "log").read_text("utf-8", "backslashreplace").splitlines()
         if log:
             message += ". Its last output was:\n" + "\n".join(log[-10:])

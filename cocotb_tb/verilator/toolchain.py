@@ -1,4 +1,4 @@
-"""Finding Verilator and the tools that it needs, or installing it from conda-forge.
+"""Finding Verilator and the tools that it needs, or installing Verilator from conda-forge.
 
 `build.py` and `runner.py` call this before they compile or start a simulator. A Verilator on PATH
 is preferred if it is new enough. Otherwise one is downloaded into the cache, once.
@@ -87,10 +87,11 @@ def _install(prefix: Path) -> None:
 
 @functools.cache
 def find_verilator() -> Verilator:
-    """Return a Verilator from PATH if it is new enough, or else the cache's, installing it once.
+    """Return the Verilator on PATH if it is new enough, or else one that we install in the cache.
 
     Raises:
-        ToolError: A program that Verilator needs is missing, or it cannot be installed or run.
+        ToolError: A program that Verilator needs is missing, or Verilator cannot be installed or
+            run.
     """
     for program, package in _PREREQUISITES.items():
         if shutil.which(program) is None:

@@ -1,4 +1,8 @@
-"""The FMA's model, which uses MPFR, against Berkeley SoftFloat and against cases worked by hand."""
+"""Tests of the Python model of the fused multiply-add (FMA), against which the RTL is checked.
+
+The model computes with the MPFR library. It is compared with another library, Berkeley SoftFloat,
+and with cases worked by hand. Every number is given as its bit pattern.
+"""
 
 import numpy as np
 import pytest
@@ -30,6 +34,7 @@ def test_the_mpfr_model_agrees_with_softfloat(name, softfloat_type, nan):
     [(0x58, 0x7E), (0x59, 0x7F)],  # 448 + 16 ties down to 448; 448 + 18 would round to 480
 )
 def test_e4m3_overflows_to_nan_only_when_rounding_passes_448(addend, result):
+    """The sum is 448 * 1 + addend. In E4M3, 0x7E is 448, 0x38 is 1 and 0x7F is NaN."""
     assert fma(FORMATS["e4m3"], *np.array([[0x7E], [0x38], [addend]], np.uint64)) == [result]
 
 

@@ -1,4 +1,7 @@
-"""The reference engine against the tests' own naive simulator, and how Verilator is found."""
+"""Tests of the reference engine, which simulates faults in Verilator, and of finding Verilator.
+
+The engine is compared with `naive_outputs`, a simple simulator that only the tests use.
+"""
 
 import numpy as np
 import pytest
@@ -29,6 +32,7 @@ def test_every_fault_in_verilator_matches_a_naive_simulator(clocked):
             assert np.array_equal(
                 np.vstack(list(engine.simulate([bits[:7], bits[7:]], fault))), expected_outputs
             )
+        # `observe` reads single vectors: for each fault, the last of the 20 and an earlier one.
         for group in engine.share_replays(faults):
             trials = [(fault, vector) for fault in group for vector in (19, fault.gate % 19)]
             expected_outputs = numbers([expected[fault][vector] for fault, vector in trials])
@@ -37,6 +41,7 @@ def test_every_fault_in_verilator_matches_a_naive_simulator(clocked):
 
 @pytest.mark.parametrize("unit", ["fma_bf16", "regfile"])
 def test_the_sites_found_in_the_verilog_are_those_of_the_fault_list(unit):
+    """A site is a net or pin that can be stuck. Each has two faults, so `[::2]` takes one."""
     netlist = netlist_of(unit)
     sites = instrument.list_sites(to_verilog(netlist))
     assert sorted(sites) == sorted(fault.site for fault in every_fault(netlist)[::2])

@@ -1,6 +1,8 @@
-"""`stuckat verify` and Verilator's lint, on the built-in units and on copies with a bug put in.
+"""Tests of the command `stuckat verify` and of Verilator's lint.
 
-The oracles are each unit's Python model and, for the tensor cores, results recorded on real GPUs.
+Both must pass the built-in units, and fail copies in which a bug was put. `stuckat verify` compares
+each unit with its Python model. The tensor cores are also compared with results recorded on real
+GPUs.
 """
 
 import csv
@@ -52,6 +54,7 @@ def test_the_rtl_and_the_netlist_match_the_model(unit):
     ],
 )
 def test_a_broken_unit_fails_verify(monkeypatch, tmp_path, unit, file, old, new):
+    """Each case puts a bug into a unit, by replacing `old` with `new` in one of its RTL files."""
     monkeypatch.setitem(
         built_in_units(), unit, edited(built_in_unit(unit), tmp_path, file, old, new)
     )
@@ -63,6 +66,7 @@ def test_a_broken_unit_fails_verify(monkeypatch, tmp_path, unit, file, old, new)
 
 
 def test_a_bench_that_runs_no_test_is_an_error():
+    """Python's `json` module serves as a bench that has no cocotb test in it."""
     with pytest.raises(ToolError, match="before any test finished"):
         Bench(build_rtl(built_in_unit("fma_e5m2")), "json", {}).finish()
 

@@ -1,6 +1,7 @@
-"""What happens when a simulator in the cache is damaged, or when one dies.
+"""Tests of what happens when a simulator in the cache is damaged, or when one dies.
 
-A damaged simulator must be built again. Shell scripts stand in for the simulators that die.
+A simulator is a program that Verilator has compiled from a design. A damaged simulator must be
+built again. Shell scripts stand in for the simulators that die.
 """
 
 import re
@@ -15,6 +16,8 @@ from stuckat.core.files.cache import cache_root
 
 
 def build_lookup_table():
+    """Build a simulator of a table of two bytes, which it loads from `values.mem`."""
+
     def write(folder):
         (folder / "values.mem").write_text("2a\n07\n")
         (folder / "top.v").write_text(
@@ -50,6 +53,7 @@ def test_a_damaged_simulator_is_built_again(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_a_simulator_that_dies_is_named_with_its_ending_and_a_fix(tmp_path, script, mode, message):
+    """Each case gives the fake simulator's script, its file mode, and a pattern for the error."""
     simulator = Simulator(folder=tmp_path, top="top")
     simulator.program.write_text(f"#!/bin/sh\nulimit -c 0\n{script}\n")
     simulator.program.chmod(mode)

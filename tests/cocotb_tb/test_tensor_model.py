@@ -1,6 +1,7 @@
-"""The tensor cores' model and netlists against MMA-Sim, and against cases worked by hand.
+"""Tests of our Python model of the tensor cores, and of their netlists.
 
-MMA-Sim is Microsoft's bit-accurate model of NVIDIA's tensor cores.
+Both are compared with cases worked by hand, and with MMA-Sim, which is Microsoft's bit-accurate
+model of NVIDIA's tensor cores. Every number is given as its bit pattern.
 """
 
 import importlib
@@ -60,7 +61,9 @@ def test_a_tensor_core_gives_mmasims_bits_on_corner_cases_and_random_operands(nv
         expected = from_mmasim(nvidia, design, inputs)
         assert NAN in expected
         assert tensor_model.expected(design, inputs)["y_o"] == expected
-        if design.bundled:  # `verify` checks the other netlists against the model.
+        # Only the units in the bundled database have their netlists checked here. The command
+        # `stuckat verify` checks the other netlists against our model.
+        if design.bundled:
             assert from_netlist(design, inputs) == expected
 
 
@@ -75,6 +78,7 @@ def test_a_tensor_core_gives_mmasims_bits_on_corner_cases_and_random_operands(nv
     ],
 )
 def test_a_tensor_core_has_one_nan_and_no_negative_zero(unit, a, b, c, y):
+    """Each case is `y = a * b + c`, with all the other products 0. `c` and `y` are FP32."""
     inputs = {"a_i": [a], "b_i": [b], "c_i": [c]}
     assert tensor_model.expected(DESIGNS[unit], inputs)["y_o"] == [y]
     assert from_netlist(DESIGNS[unit], inputs) == [y]

@@ -1,7 +1,8 @@
-"""A user's design, mapped to gates, against Verilator's simulation of the same RTL.
+"""Tests that a user's design, once mapped to gates, acts as its RTL does in Verilator.
 
-The netlist runs on the tests' own naive simulator. The designs are our test files and parts of
-FPnew and Ibex.
+The netlist runs on `naive_outputs`, a simple simulator that only the tests use. The designs are the
+files in `tests/designs`, and parts of two open-source designs: the floating-point unit FPnew and
+the RISC-V core Ibex.
 """
 
 import dataclasses
@@ -29,11 +30,15 @@ def package_folder(package, folder):
 
 
 def agrees(mapped, rows):
-    """Assert that the netlist and the RTL agree on random rows. Tell whether the outputs varied."""
+    """Assert that the netlist and the RTL agree on `rows` random input vectors.
+
+    Return whether the outputs took more than two values, since agreeing on a constant proves
+    little.
+    """
     netlist = mapped.netlist
     bits = random_bits(1, rows, netlist.input_bits)
     for port in netlist.inputs:
-        if port.role:
+        if port.role:  # Only resets have a role. Each is active in a tenth of the cycles.
             active = np.random.default_rng(port.nets[0]).random(rows) < 0.1
             bits[:, port.nets[0]] = active == (port.role == "reset")
     rtl = np.vstack(list(simulate_user_rtl(mapped, np.array_split(bits, 3))))
@@ -95,9 +100,8 @@ def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
             clock="clk_i",
         )
     )
-    assert (
-        mapped.netlist.gate_count < 1.3 * 2043
-    )  # what Yosys's `synth` and `abc` give, by instance
+    # Yosys's `synth` and `abc` give 2,043 gates, when they map each instance by itself.
+    assert mapped.netlist.gate_count < 1.3 * 2043
     assert agrees(mapped, 5000)
 
 
