@@ -3,8 +3,8 @@
 The subpackages, in the order in which data flows:
 
     hdl       maps Verilog and SystemVerilog to gates, for the built-in units and a user's designs
-    netlist   the `Netlist` that all later stages share, its fault list, and the `.bench` reader
-    simulate  simulates many faults and vectors at once, for the extractor
-    exact     computes whole matmuls on a faulty unit's gates, for the injector's exact mode
+    netlist   the `Netlist` that the others share, its fault list, and a reader for `.bench` files
+    simulate  simulates many faults and vectors at once, for `extractor/` to make signatures from
+    exact     sends a PyTorch model's matmuls through a faulty unit's gates, for `injector/`
     jit       compiles the kernels of `simulate` and `exact` to machine code
 """

@@ -1,8 +1,11 @@
 """Mapping a built-in unit's RTL to a `Netlist` with Yosys's own synthesis.
 
-Each RTL instance is mapped by itself, so that every gate still belongs to a stage afterwards. The
-extractor calls `synthesise` when no frozen netlist matches a unit's sources. A user's RTL takes
-another path, `gates.hdl.mapping`, which shares only `run_yosys` and `yosys_version` with this one.
+Faults are reported by stage: an instance in the unit's RTL, such as `multiply` or `round`. Each
+instance is mapped by itself, so that every gate still belongs to a stage afterwards.
+
+The extractor calls `synthesise` when it has no stored netlist that matches a unit's sources. A
+user's RTL is mapped by `mapping/` instead, which takes only `run_yosys` and `yosys_version` from
+this module.
 """
 
 import importlib.metadata
@@ -22,8 +25,8 @@ from stuckat.gates.hdl.built_in_units import BuiltInDesign, Bus
 from stuckat.gates.netlist.graph import PORT_STAGE, Netlist, Port, Stage
 from stuckat.gates.netlist.ordering import topological_order
 
-# The gates that ABC may use. Multiplexer cells are left out, so that a multiplexer is built from
-# gates and the faults inside it are on the fault list too.
+# The gates that ABC, Yosys's logic optimiser, may use. Multiplexer cells are left out, so that a
+# multiplexer is built from gates and the faults inside it are on the fault list too.
 _LIBRARY = ("AND", "NAND", "OR", "NOR", "XOR", "XNOR")
 _KINDS = {f"$_{name}_": name.lower() for name in (*_LIBRARY, "NOT", "BUF")} | {"$_DFF_P_": "dff"}
 _CONSTANTS = {"0": "zero", "1": "one"}
@@ -42,7 +45,7 @@ Wire = int | str  # In Yosys's JSON, a wire bit is a number and a constant is a 
 
 
 class _Cell(NamedTuple):
-    """A gate from Yosys's output, whose pins are still Yosys's wires."""
+    """A gate from Yosys's output. Its pins hold Yosys's wire numbers, and not yet our nets."""
 
     kind: str
     pins: list[Wire]
@@ -55,7 +58,7 @@ def yosys_version() -> str:
 
 
 def run_yosys(passes: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
-    """Run Yosys in a child process. A failure shows in the result, and raises nothing.
+    """Run Yosys in a child process. A failure sets the return code, and raises nothing.
 
     Args:
         passes: Yosys commands, run in order. They must hold no text from a user, since Yosys

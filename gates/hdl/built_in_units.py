@@ -1,8 +1,8 @@
 """The built-in units, read from their manifest, `rtl/units.toml`.
 
 Each entry of the manifest becomes a `BuiltInDesign`, which names the unit's RTL sources, parameters
-and ports. `built_in_synthesis` maps a `BuiltInDesign` to gates, and `cocotb_tb` builds it in
-Verilator.
+and ports. `built_in_synthesis.py` maps a `BuiltInDesign` to gates, and `cocotb_tb/` builds its RTL
+in Verilator.
 """
 
 import dataclasses
@@ -27,10 +27,11 @@ class Bus:
 
     Attributes:
         port: Its name in the RTL, such as `a_i`.
-        columns: The names of its equal slices, lowest first. Each slice is a port of the netlist
-            and a column of a CSV. A port that holds one value has one slice.
-        role: The `Port.role` of each slice.
-        format: The `Port.format` of each slice.
+        columns: A name for each of the values that it holds side by side, lowest first, such as
+            `a0` and `a1`. Each value becomes a port of the netlist, and a column in a CSV of input
+            or output vectors.
+        role: What the values mean, as a `Port.role` such as "addend" or "result".
+        format: The name of their number format, or None for plain bits.
     """
 
     port: str
@@ -53,7 +54,8 @@ class BuiltInDesign:
         inputs: The input ports, without the clock.
         outputs: The output ports.
         clock: The clock's port, or None for a unit without a clock.
-        bundled: How many of its faults the bundled database samples; 0 leaves the unit out.
+        bundled: How many of its faults are sampled for the database that is installed with stuckat.
+            With 0, the unit is left out of that database.
     """
 
     name: str

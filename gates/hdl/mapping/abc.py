@@ -1,11 +1,13 @@
 """Running ABC, the logic optimiser that comes with Yosys.
 
-It has two uses. `flow` calls `optimise` to shrink each part of a circuit, and `unknowns` calls
+ABC has two uses. `flow.py` calls `optimise` to shrink a `Circuit`, and `unknowns.py` calls
 `can_be_one`, which uses ABC as a SAT solver. Circuits go to ABC and back as BLIF files.
 
-Each part must be optimised by itself, or its gates would lose their source line. To need only one
-run of ABC, many parts are put side by side in one network. Each has inputs of its own there, so
-that ABC can move no logic from one to another. Parts with the same logic are optimised only once.
+A `Circuit` calls its gates *nodes*, and groups them into *parts*. A part's gates all come from one
+line of the RTL. Each part must be optimised by itself, or its gates would lose that source line. To
+need only one run of ABC, we put many parts side by side in one network. They share no inputs there,
+so ABC cannot move logic from one part to another. Parts with the same logic are optimised only
+once.
 """
 
 import importlib.util
@@ -36,7 +38,7 @@ _FORMULAS = {
 _COVERS = {"not": "0 1\n", "and": "11 1\n", "or": "00 0\n", "xor": "01 1\n10 1\n"}
 # This script merges equivalent nodes, rewrites the logic, and maps it to the library's gates.
 _SCRIPT = "strash; &get -n; &fraig -x -C 200; &put; dc2; &get -n; &dch -f -C 200; &nf; &put"
-# A part with more than `_LARGE_PART_GATES` gates is only mapped, to save time.
+# A part with more than `_LARGE_PART_GATES` gates is mapped without being optimised, to save time.
 _LARGE_SCRIPT = "strash; &get -n; &nf; &put"
 _LARGE_PART_GATES = 20_000
 # ABC's time grows faster than a network's size, so parts are batched into networks of this size.
@@ -47,7 +49,7 @@ Gate = tuple[str, tuple[int, ...]]  # a kind, and the nets on the pins
 
 
 class _Logic(NamedTuple):
-    """A part's gates, numbered by themselves, so that parts with the same logic compare equal.
+    """A part's gates, renumbered from 0, so that parts with the same logic compare equal.
 
     Gate `n` drives net `n`. Input `i` is net `~i`, which is negative.
     """
@@ -57,7 +59,7 @@ class _Logic(NamedTuple):
 
 
 class _Use(NamedTuple):
-    """A part that has some `_Logic`, with the circuit's nodes for its inputs and outputs."""
+    """One place where a `_Logic` occurs: a part, and the nodes of its inputs and outputs."""
 
     part: int
     inputs: list[int]
@@ -106,7 +108,7 @@ def _group_parts(
 
 
 def _write_blif(logics: Sequence[_Logic]) -> Iterator[str]:
-    """Yield the text of one network that holds all the parts. Net `n` of part `i` is `pi_n`."""
+    """Yield the text of one network that holds all the parts. Part 3's net 5 is `p3_5`."""
     yield ".model parts\n"
     for index, logic in enumerate(logics):
         for net in sorted({pin for _, pins in logic.gates for pin in pins if pin < 0}):

@@ -1,7 +1,7 @@
 """What a library cell does: its pins, the Boolean function of each output, and its flip-flop.
 
-`liberty` and `primitives` read cells into this form, and `flatten` puts them into the design
-wherever they are instantiated.
+`liberty.py` and `primitives.py` read cells into this form, and `flatten.py` puts them into the
+design wherever they are instantiated.
 """
 
 import functools
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 Function = str | tuple["Function", ...]
 TRUE: Function = ("and",)  # An AND of no operands is 1, and an OR of none is 0.
 FALSE: Function = ("or",)
-# The variable for the value in the cell's flip-flop. The space keeps it apart from any pin's name.
+# The name by which a `Function` reads the cell's flip-flop. It has a space, so no pin can have it.
 STATE = " state"
 _WIDEST_GATE = 10  # `single_gate` builds a truth table for at most this many variables
 
@@ -75,7 +75,7 @@ def _evaluate(function: Function, values: Mapping[str, bool]) -> bool:
 
 @functools.cache
 def single_gate(function: Function) -> str | None:
-    """Return the kind of the one gate that computes a function from its variables, or None."""
+    """If a single gate computes `function`, return its kind, such as "nand". Else return None."""
     names = variables(function)
     if not 0 < len(names) <= _WIDEST_GATE:
         return None

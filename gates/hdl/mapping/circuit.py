@@ -1,13 +1,13 @@
 """`Circuit`: the gates of a design while they are being built and optimised.
 
-`lowering` fills a circuit, `abc` optimises it, and `flow` turns it into a `Netlist`. Unlike a
-netlist, a circuit holds its gates, called *nodes*, in any order. Each node belongs to a *part*: a
-group of gates from one source line, which is optimised by itself.
+`lowering.py` fills a circuit, `abc.py` has the logic optimiser ABC shrink it, and `flow.py` turns
+it into a `Netlist`. Unlike a netlist, a circuit holds its gates, called *nodes*, in any order. Each
+node belongs to a *part*: a group of gates from one source line, which is optimised by itself.
 
 Nodes 0 and 1 are the constants 0 and 1, so `node < 2` tests for a constant. Beside the kinds of
 gate that a netlist has, there are three more:
 
-    wire     stands for the node on its one pin
+    wire     a copy of the node on its one pin
     x        an X in the RTL, which `simplify` turns into 0
     refused  something that we cannot simulate; an error only if an output depends on it
 """
@@ -20,8 +20,9 @@ from stuckat.gates.netlist.graph import MAX_GATES, check_size
 from stuckat.gates.netlist.ordering import topological_order
 
 Word = list[int]  # the nodes of a value's bits, least significant first
-# Dropping unused bits and optimising seldom leave less than this share of the gates that were
-# built. It lets an oversized design be refused before it is complete.
+# Once unused bits are dropped and the logic is optimised, at least this share of the gates that
+# were built usually remains. With this estimate, we can refuse an oversized design before it is
+# complete.
 _MIN_SHARE_KEPT = 0.4
 # For each kind of gate, the value on one pin that lets the other pin through.
 _NEUTRAL = {"and": 1, "nand": 1, "or": 0, "nor": 0, "xor": 0, "xnor": 0}
@@ -43,10 +44,10 @@ class Part(NamedTuple):
 
 
 class Circuit:
-    """A growing list of gates, with methods that add gates and fold constants as they go.
+    """A growing list of gates. Its methods fold constants: `a AND 1` gives `a`, and adds no gate.
 
-    Nodes are numbered as they are added, and that numbering reaches the netlist's revision. So a
-    change in the order in which gates are built can change every fault ID.
+    Nodes are numbered as they are added, and those numbers affect the netlist's hash, which is part
+    of every fault's ID. So a change in the order in which gates are built can change every ID.
 
     Args:
         unit: The design's name, for messages.

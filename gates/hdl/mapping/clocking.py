@@ -1,8 +1,12 @@
 """Finding a design's clock and its asynchronous resets, and refusing any other clocking.
 
 A netlist's flip-flops all share one implicit clock. So every flip-flop of the RTL must be clocked
-by the same edge of the same input port, through nothing but buffers and inverters. `flow` runs
-these checks after `lowering`, and hands the asynchronous ports on to reset detection.
+by the same edge of the same input port, through nothing but buffers and inverters. `flow.py` runs
+these checks once `lowering.py` has built the gates, and hands the asynchronous ports on to
+`resets/detection.py`.
+
+A *node* is the number of a gate or an input bit in the `Circuit`, and nodes 0 and 1 are the
+constants. A *load* is an asynchronous set or reset.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -109,9 +113,10 @@ def _cone_inputs(circuit: Circuit, nodes: Word) -> set[int]:
 def _load_triggers(
     lowered: LoweredDesign, loads: Sequence[AsyncLoad], live: Collection[int]
 ) -> Iterator[tuple[int, int]]:
-    """Yield (node, active level) for each asynchronous load of one of the `live` flip-flops.
+    """Yield (node, active level) for the signal that triggers each asynchronous load.
 
-    A load whose signal is constant is skipped. One that loads data, and not a constant, is refused.
+    Only the loads of the `live` flip-flops count, and a load with a constant trigger is skipped. A
+    load whose value is data, and not a constant, is refused.
     """
     circuit = lowered.circuit
     for load in loads:
@@ -123,7 +128,7 @@ def _load_triggers(
         if signal < 2:
             continue
         # With both a set and a reset, the loaded value depends on which is active. So the value
-        # may depend on whatever the load's own signal depends on, but on nothing else.
+        # may depend on whatever the trigger depends on, but on nothing else.
         values = [node for node in lowered.word([value for _, value in used]) if node > 1]
         if values and (data := _cone_inputs(circuit, values) - _cone_inputs(circuit, [signal])):
             first_state, _ = used[0]
@@ -150,7 +155,7 @@ def asynchronous_ports(
         inputs: The nodes of each input port, except the clock.
 
     Returns:
-        The active level of each input of which exactly one level triggers a load.
+        The active level of each input that triggers a load at one level but not at the other.
 
     Raises:
         NetlistError: A flip-flop is loaded asynchronously with data, which makes it a latch.

@@ -1,8 +1,11 @@
-"""Elaborating staged sources into word-level cells, with slang's front end for Yosys.
+"""Elaborating a user's RTL into word-level cells, such as adders and registers.
 
-`flow.py` calls `elaborate` once the macros are expanded. It rewrites what Yosys cannot read, runs
-Yosys, and leaves the design in a file of RTLIL (Yosys's text format) for `rtlil.py` to read. If
-Yosys fails, its log is turned into an error that names the user's own files.
+Yosys does this through slang, a SystemVerilog compiler. It reads the *staged* sources, which are
+the copies that `source/staging.py` has made.
+
+`flow.py` calls `elaborate` once the macros are expanded. That function rewrites what Yosys cannot
+read, runs Yosys, and leaves the design in a file of RTLIL (Yosys's text format) for `rtlil.py` to
+read. If Yosys fails, its log is turned into an error that names the user's own files.
 """
 
 import dataclasses
@@ -24,7 +27,8 @@ from stuckat.gates.hdl.source.staging import Staged
 from stuckat.gates.hdl.source.text import decode_names, encode_names, replace_words
 
 RTLIL = "design.il"
-# A flattened copy, made only for the initial values in interfaces, which the hierarchy loses.
+# A flattened copy of the design. It is needed only for the initial values in interfaces, which
+# slang loses when it keeps the hierarchy.
 FLAT_RTLIL = "flat.il"
 LOAD_WIRE = "stuckat_load_"  # starts the name of a wire that merges a register's sets and resets
 _STUBS = "cells.sv"  # declares each Liberty cell as a black box
@@ -97,7 +101,10 @@ def _write_rewritten(staged: Staged, arguments: Sequence[str], folder: Path) -> 
 
 
 def _with_2005_keywords(staged: Staged) -> Staged | None:
-    """Let all but `.sv` files use words such as `logic` as names. Return None if all are `.sv`."""
+    """Mark the files that are not `.sv` as Verilog-2005, or return None if there are none.
+
+    A marked file may use SystemVerilog's keywords, such as `logic`, as names.
+    """
     user_files = (*staged.files[1:], *staged.cell_models)  # The first file holds the -D macros.
     marked = {
         name: f"{VERILOG_2005_KEYWORDS} {staged.texts[name]}\n`end_keywords"
@@ -124,7 +131,7 @@ def _write_for_yosys(staged: Staged, arguments: Sequence[str], folder: Path) -> 
 
 
 def _read_slang(folder: Path, arguments: Sequence[str], *then: str) -> tuple[bool, str]:
-    """Run Yosys's `read_slang`, and `then` other commands. Return its success and its log."""
+    """Run Yosys's `read_slang`, and the commands in `then`. Return (succeeded, log)."""
     write_command_file(folder / "slang.f", [*_YOSYS_OPTIONS, *arguments])
     run = run_yosys(["read_slang -f slang.f", *then], folder)
     return run.returncode == 0, decode_names(run.stdout)
@@ -144,7 +151,7 @@ def _tops_in(log: str) -> list[str]:
 
 
 def _net_without_gates(staged: Staged, folder: Path) -> str | None:
-    """Describe a net such as a `tri1`, on which Yosys crashes without saying where it is."""
+    """Find a net such as a `tri1`, on which Yosys crashes without naming it. Return a message."""
     for name in reversed(staged.files):
         text = (folder / name).read_text(encoding="ascii")
         for token in tokenise(text):
@@ -167,9 +174,10 @@ def _failure(staged: Staged, log: str, folder: Path) -> NetlistError:
 
 
 def _check_parameters(staged: Staged, top: str, files: Sequence[str], folder: Path) -> None:
-    """Refuse a -G option that names no parameter of the top, or a local one.
+    """Refuse a -G option that names a `localparam`, or a parameter that the top does not have.
 
-    slang ignores such an option, but not an instance that sets the parameter. So we compile one.
+    slang ignores such an option, but it does report an instance that sets such a parameter. So we
+    compile a small module, the probe, that instantiates the top with those parameters.
     """
     settings = ", ".join(f".{name}({value})" for name, value in staged.parameters.items())
     probe = f"module {_PROBE}; {escaped(top)} #({settings}) probe(); endmodule\n"

@@ -1,7 +1,10 @@
 """The elements of a flattened design: operations, memories and asynchronous loads.
 
-`flatten` creates them, and `lowering` turns them into gates. Each carries the `Location` at which
-the user wrote it, which becomes its gates' stage and starts any message about it.
+`flatten.py` creates them, and `lowering.py` turns them into gates. Each element carries the
+`Location` at which the user wrote it. The faults of its gates are reported under that location, and
+so is any error about it.
+
+A *bit* is the number that `rtlil.py` has given to one bit of a wire, and a `Signal` lists bits.
 """
 
 from collections.abc import Mapping
@@ -43,7 +46,7 @@ class Operation:
             $refused   something that we cannot simulate; an error only if an output depends on it
         inputs: The bits on each input pin, by the pin's name.
         output: The bits that it drives.
-        location: Where it is written.
+        location: Where it is in the RTL.
         parameters: Further values that depend on the kind, such as `A_SIGNED`.
         in_library_cell: Whether it is part of a library cell, whose gates must stay even if a pin
             of the cell is tied to a constant.
@@ -65,7 +68,7 @@ class Storage:
         memory: Its declaration.
         location: Where it is declared.
         word_shape: The type of one word, from which its bits are named.
-        refusal: If we cannot simulate its writes, where and why.
+        refusal: If we cannot simulate its writes, the location and the reason for the error.
         contents: The `$meminit_v2` cells that give its initial values.
         writes: Its `$write` operations. Where two write the same bit, the later one wins.
     """
@@ -86,7 +89,7 @@ class AsyncLoad(NamedTuple):
         level: The level of `signal` at which the load is active.
         values: The bits that are loaded.
         state: The bits that the register's flip-flops drive.
-        location: Where the register is written.
+        location: Where the register is in the RTL.
     """
 
     signal: int

@@ -1,10 +1,12 @@
 """Flattening a design's hierarchy into one set of operations on wire bits.
 
-`FlatDesign` takes the modules that `rtlil` has read, and `lowering` turns its operations into
-gates. Each operation keeps its instance and source line. On the way, library cells are replaced by
-their functions, and registers with an enable or an asynchronous load by plain flip-flops with
-multiplexers. What we cannot simulate is only marked here, since it is no error unless an output
-depends on it.
+The compiler slang, within Yosys, has elaborated the design, and `rtlil.py` has read its modules and
+numbered every wire bit. `FlatDesign` joins those modules, and `lowering.py` then turns its
+operations into gates. Each operation keeps its instance and source line.
+
+Library cells are replaced by their functions. A register with an enable, or with an asynchronous
+set or reset (a *load*), becomes plain flip-flops and multiplexers. Whatever we cannot simulate is
+only marked as `$refused`, since it is an error only if an output depends on it.
 """
 
 import bisect
@@ -54,9 +56,9 @@ class FlatDesign:
         library: The Liberty cells and the user-defined primitives, by name.
 
     Attributes:
-        drivers: The operation that drives a bit.
-        copies: The bit that a bit copies, through an assignment or a port connection.
-        conflicts: For each bit with several drivers, the locations of those that are known.
+        drivers: For each bit that an operation drives, that operation.
+        copies: For each bit that an assignment or a port connection drives, the bit that it copies.
+        conflicts: For each bit with several drivers, the locations of the drivers, where known.
         wires: The wires that the user named, each with the location of its declaration.
         state_names: The name of each bit that a flip-flop drives.
         initial: The value of each bit that has one at time 0.
@@ -85,7 +87,8 @@ class FlatDesign:
         self._inputs = {
             bit for wire in self.ports if wire.direction == "input" for bit in wire.bits
         }
-        # `_add` gives each new operation these two, which are set before each cell is added.
+        # `_add` copies these two attributes into each new operation. They are set anew for each
+        # cell.
         self._location = self.top_location
         self._in_library_cell = False
         instances: list[tuple[Module, str, Location | None]] = [(top, "", None)]
@@ -96,7 +99,7 @@ class FlatDesign:
                 self._refuse_waiting_variables(module, instance, cell_location)
 
     def location(self, instance: str, source: str) -> Location:
-        """Turn a position in the staged copy of the sources into a location in the user's file.
+        """Turn a position in our copy of the sources into a location in the user's file.
 
         Args:
             instance: The path of the instance, which is empty for the top module.
@@ -300,7 +303,10 @@ class FlatDesign:
             self._add(cell.kind, inputs, output, **cell.parameters)
 
     def _add_primitive(self, cell: Cell, previous: Operation | None) -> Operation:
-        """Add a gate primitive. `previous` is an AND, OR or XOR just added for the same one."""
+        """Add a cell that slang wrote for a gate primitive, such as Verilog's `nand`.
+
+        `previous` is the AND, OR or XOR that was just added for the same primitive, if any.
+        """
         kind, output = _GATE_OF_CELL[cell.kind], cell.ports["Y"]
         pins = [bit for pin in "AB" for bit in cell.ports.get(pin, ())]
         if previous and kind == "not" and pins == list(previous.output):
@@ -323,7 +329,8 @@ class FlatDesign:
     ) -> None:
         """Mark as refused the variables that are written by a block that waits.
 
-        slang ignores the wait, so the logic that it made for them is wrong.
+        A wait is, for example, a second `@(posedge clk)` within the block. slang ignores it, so the
+        logic that slang made for these variables is wrong.
         """
         for wire in module.wires.values():
             if wire.name and (refusal := self._refusal(instance, wire)):
@@ -358,8 +365,8 @@ class FlatDesign:
         Args:
             module: The module.
             instance: The path of its instance.
-            cell_location: If the module is, or is inside, the Verilog model of a library cell:
-                where that cell is instantiated. All of the model's gates count as written there.
+            cell_location: Within the Verilog model of a library cell, this is where the cell is
+                instantiated, and all of the model's gates are reported there. Elsewhere it is None.
         """
         module_location = cell_location or self.location(instance, module.source)
         names = _FlipFlopNamer(

@@ -3,10 +3,13 @@
 The extractor calls `map_design`, which takes these steps:
 
 1. Copy the sources under plain names, and expand their macros (`gates.hdl.source`).
-2. Elaborate them into word-level cells, and flatten the hierarchy.
-3. Lower the cells to gates, and refuse whatever an output depends on that we cannot simulate.
+2. Have Yosys elaborate them into word-level cells such as adders, and flatten the hierarchy.
+3. Turn the cells into gates. Refuse the design if an output depends on what we cannot simulate.
 4. Find the clock and the resets (`gates.hdl.resets`).
-5. Optimise the gates of each source line, and number them into a `Netlist`.
+5. Optimise the gates of each source line with ABC, and make a `Netlist` of them.
+
+Until the last step, the gates are in a `Circuit`, which calls them *nodes*. A `Word` lists the
+nodes of a value's bits.
 
 Yosys's own synthesis is not used, because it would lose the source lines and the names, and would
 merge logic that was duplicated on purpose.
@@ -59,7 +62,8 @@ class MappedDesign:
     """A user's design as gates, with all that is needed to check it against its RTL.
 
     Attributes:
-        netlist: The gates. Only the resets have a role so far; port settings come later.
+        netlist: The gates. Only the resets have a `Port.role` so far, because the extractor applies
+            the user's settings for the ports later.
         sources: The files and options that the user gave.
         top: The name of the top module.
         clock: The clock's name, or None. It is a port of the RTL, but not of the netlist.
@@ -69,10 +73,11 @@ class MappedDesign:
         asynchronous: The inputs that set or reset flip-flops asynchronously, with their active
             levels.
         reset_findings: The resets, and the other ports that look like one.
-        staged: The text that was mapped, which stays valid even if the files change afterwards.
+        staged: Our copies of the sources, as they were mapped. They stay valid even if the user's
+            files change afterwards.
         notes: Sentences that tell the user what was assumed.
         initialised: The names of the flip-flops that have an initial value.
-        with_x: The circuit from before each X became 0.
+        with_x: The circuit from before each X (unknown value) of the RTL became 0.
         input_nodes: The nodes of `with_x` that are the netlist's input bits.
     """
 
@@ -95,7 +100,8 @@ class MappedDesign:
 def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, LibraryCell], list[str]]:
     """Return the Liberty cells that the design mentions, and a digest of each Liberty file.
 
-    A module that the design defines itself wins over a cell, and an earlier file over a later one.
+    A module of the design hides a cell with the same name. If two Liberty files define a cell, the
+    earlier file wins.
     """
     cells: dict[str, LibraryCell] = {}
     digests: list[str] = []
@@ -225,7 +231,7 @@ def _choose_clock(
 
 
 def _file_labels(files: Iterable[Path]) -> dict[Path, str]:
-    """Label each file with its name, and as many parent folders as tell it from the others."""
+    """Label each file with its name, and enough parent folders to make the label unique."""
     paths = {file: file.absolute().parts for file in set(files)}
     labels = {}
     for file, own_parts in paths.items():
@@ -240,10 +246,11 @@ def _file_labels(files: Iterable[Path]) -> dict[Path, str]:
 
 
 def _stage_name(instance: str, top: str) -> str:
-    """Name an instance's stage. The top module's own logic takes the module's name.
+    """Return the name of the stage under which the faults of an instance's gates are reported.
 
-    An instance that happens to be called like the top module, or "ports", gets a prefix, so that
-    its faults are not counted with those stages.
+    That is the instance's path or, for the top module's own logic, the module's name. The input
+    ports have a stage called "ports". An instance with either of those two names gets a prefix, so
+    that its faults are counted separately.
     """
     if instance in (top, PORT_STAGE):
         return f"{top}.{instance}"

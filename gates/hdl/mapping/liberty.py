@@ -1,8 +1,9 @@
 """Reading the pins and functions of standard cells from a Liberty (`.lib`) file.
 
-`flow` reads the cells that a structural netlist mentions, and `flatten` puts them into the design.
-Timing and power data are skipped. A cell that we cannot simulate, such as a latch, is no error
-here: it records its `flaw`, and is refused only if an output of the design depends on it.
+`flow.py` asks for the cells that a design mentions, and `flatten.py` puts them into the design.
+Timing and power data are skipped. A cell that we cannot simulate, such as a latch, raises no error
+in this module. The reason is kept in the cell's `flaw`, and the design is refused only if one of
+its outputs depends on that cell.
 """
 
 import re
@@ -117,8 +118,8 @@ def _parse_flip_flop(group: _Group, symbols: dict[str, Function]) -> FlipFlop:
     if FALSE in (clear, preset):
         load, loaded = (preset, TRUE) if clear == FALSE else (clear, FALSE)
         return FlipFlop(clock=clock, next_state=next_state, load=load, loaded=loaded)
-    # While clear and preset are both active, the library gives each variable's value by itself
-    # (high, low or X). The two may then be equal, and the second needs gates of its own.
+    # While clear and preset are both active, the library gives separate values (high, low or X) for
+    # the state and for its inverse. If those two are equal, the "inverse" needs extra gates.
     first, second = (group.values.get(f"clear_preset_var{n}", "X") for n in (1, 2))
     both: Function = ("and", clear, preset)
     state_high = {"H": True, "L": False, "X": False}[first]

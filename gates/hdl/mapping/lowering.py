@@ -1,13 +1,15 @@
 """Lowering: turning a flat design's word-level operations into gates.
 
 `LoweredDesign` takes a `FlatDesign`, and builds a `Circuit` for the operations that the outputs
-depend on. `flow` then checks that circuit and has ABC optimise it, one part at a time.
+depend on. `flow.py` then checks that circuit, and has the logic optimiser ABC shrink it.
 
-This module also decides what the parts are. Two operations share a part if they are on the same
-line of the same instance, and one reads the other through a net that has no name. So every named
-net survives optimisation, and so does logic that was written twice on purpose.
+ABC optimises each *part*, or group of gates, by itself. This module decides what the parts are.
+Two operations share a part if they are on the same line of the same instance, and one reads the
+other through a net that has no name. So every named net survives optimisation, and so does logic
+that was written twice on purpose.
 
-A *bit* here is a wire bit of the flat design, and a *node* is a gate of the circuit.
+A *bit* is a wire bit of the flat design, and a *node* is a gate of the circuit. Assignments and
+port connections make one bit a copy of another, and a *source bit* is where such copies start.
 """
 
 import bisect
@@ -116,7 +118,7 @@ class LoweredDesign:
     def source(self, bit: int) -> int:
         """Follow a chain of copies back to its start, the *source bit*.
 
-        The chain also ends at a bit with several drivers, and where it runs into itself.
+        The search also stops at a bit with several drivers, and where the copies form a loop.
         """
         copies, conflicts = self._flat.copies, self._flat.conflicts
         path: dict[int, None] = {}
@@ -156,7 +158,7 @@ class LoweredDesign:
         return (drivers[bit] for bit in map(self.source, bits) if bit in drivers)
 
     def _reads(self, operation: Operation) -> list[Operation]:
-        """List the operations that an operation reads. A memory's read port reads its writes."""
+        """List the operations that an operation reads. A read port reads the write ports."""
         drivers = [
             driver for bits in operation.inputs.values() for driver in self._drivers_of(bits)
         ]
@@ -201,7 +203,7 @@ class LoweredDesign:
         return {operation: numbers[leader(operation)] for operation in order}
 
     def _refuse(self, location: Location, reason: str) -> int:
-        """Add a node that stands for something that we cannot simulate, with its message."""
+        """Add a node in place of something that we cannot simulate, and record its message."""
         node = self.circuit.add("refused")
         self.refusals[node] = f"{location}: {reason}"
         return node
@@ -293,7 +295,7 @@ class LoweredDesign:
             circuit, declared = self.circuit, storage.memory
             if declared.addresses.start < 0:
                 raise UnsupportedError(f"the memory {declared.name!r}, with negative addresses,")
-            # A ROM has only the words that are loaded, so that any other reads as X.
+            # A ROM has only the words that are loaded, so that any other word reads as X.
             words = {index: [0] * declared.width for index in declared.addresses if storage.writes}
             initial: dict[tuple[int, int], int] = {}
             for index, bit, value in memory.initial_bits(storage):
@@ -352,8 +354,8 @@ class LoweredDesign:
             return {"S": self.word(inputs["S"]), "B": self._branch_values(operation)}
         pins = {pin: self.word(bits) for pin, bits in inputs.items()}
         if operation.in_library_cell and operation.kind != "$dlatch":
-            # A constant on a library cell's pin must not fold the cell's gates away. Only one that
-            # is written inside the cell's Verilog model may fold.
+            # A constant on a library cell's pin must not fold the cell's gates away. Only a
+            # constant that is written inside the cell's Verilog model may do so.
             for pin, bits in inputs.items():
                 for index, bit in enumerate(bits):
                     is_in_model = bit < FIRST_BIT and operation.kind != "$function"
@@ -397,7 +399,7 @@ class LoweredDesign:
         return build(circuit, kind, pins, len(output), parameters)
 
     def _lower(self, operation: Operation, parts: dict[Operation, int]) -> None:
-        """Build one operation in its part. Writes to memories wait for `_connect_state`."""
+        """Build one operation in its part. `_connect_state` builds memory writes later."""
         if operation.kind == "$write":
             return
         self.circuit.part = parts[operation]

@@ -1,7 +1,10 @@
-"""Building the gates of a memory, for `lowering`.
+"""Building the gates of a memory, for `lowering.py`.
 
 A memory becomes one flip-flop for each bit, an address decoder for each write port, and a tree of
 multiplexers for each read port. A memory that nothing writes is a ROM, whose bits are constants.
+
+A `Word` is any value of several bits, whether an address or a word of the memory. It lists the
+*node* (the gate in the `Circuit`) that drives each bit.
 """
 
 from collections.abc import Iterator
@@ -12,14 +15,14 @@ from stuckat.gates.hdl.mapping.operators import decode, mux
 from stuckat.gates.hdl.mapping.rtlil import ONE, ZERO
 from stuckat.gates.netlist.graph import check_size
 
-# A low estimate, for the flip-flop and the multiplexers that write and read it.
+# A low estimate of the gates for one bit: a flip-flop, and the multiplexers that write and read it.
 _GATES_PER_BIT = 6
 
 Words = dict[int, Word]  # a memory's contents: the nodes of each word, by address
 
 
 def check_memory_size(unit: str, storage: Storage) -> None:
-    """Refuse a writable memory that alone would take the design `unit` past the gate limit."""
+    """Refuse a writable memory that alone exceeds the gate limit. `unit` names the design."""
     if storage.writes:
         memory = storage.memory
         name = storage.location.inside(memory.name)

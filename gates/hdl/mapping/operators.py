@@ -1,11 +1,12 @@
 """Building the gates for word-level operators, such as additions, comparisons and shifts.
 
-`lowering` calls `build` for each operation. Adders are Brent-Kung, multipliers are carry-save, and
-shifters are barrel shifters. The widths and signs of operands and results follow the definitions of
-Yosys's cells.
+`lowering.py` calls `build` for each operation. Adders are Brent-Kung, multipliers are carry-save,
+and shifters are barrel shifters. The widths and signs of operands and results follow the
+definitions of Yosys's cells.
 
-In a `Word`, the nodes 0 and 1 are constants. So `if bit` asks whether a bit can be anything but 0,
-and `bit > 1` asks whether it is a real signal.
+A *node* is the number of a gate in the `Circuit`, and a `Word` lists the node of each bit of a
+value, least significant first. The nodes 0 and 1 are the constants 0 and 1. So `if bit` asks
+whether a bit can be anything but 0, and `bit > 1` asks whether it is a real signal.
 """
 
 import functools
@@ -86,7 +87,8 @@ def _multiply(circuit: Circuit, a: Word, b: Word) -> Word:
     width, a, b = len(a), _without_sign_extension(a), _without_sign_extension(b)
     bits_a, bits_b = (sum(bit > 1 for bit in word[: width // 2]) for word in (a, b))
     check_size(circuit.unit, gates=bits_a * bits_b * _GATES_PER_PRODUCT_BIT)
-    # Each partial product goes into the column of its weight, and constant ones are summed here.
+    # Each partial product goes into the column of its weight. Those that are constant are added up
+    # in `constant` instead.
     columns: list[deque[int]] = [deque() for _ in range(width + 1)]
     constant = 0
     for i, x in enumerate(a):
@@ -165,7 +167,8 @@ def _shift_either_way(circuit: Circuit, word: Word, amount: Word, width: int, fi
         return _shift_right(circuit, word, amount, width, fill)
     low_bits = min(len(amount) - 1, max(len(word), width).bit_length())
     too_far = circuit.reduce("or", (circuit.xor(bit, amount[-1]) for bit in amount[low_bits:]))
-    # Adding 2**low_bits makes the amount unsigned, and as many fill bits below the word undo that.
+    # Adding 2**low_bits makes the amount unsigned. To make up for the longer shift, 2**low_bits
+    # fill bits are put below the word.
     biased = [*amount[:low_bits], circuit.not_(amount[-1])]
     shifted = _shift_right(circuit, [fill] * (1 << low_bits) + word, biased, width, fill)
     return mux(circuit, too_far, shifted, [fill] * width)
@@ -206,7 +209,7 @@ def _case(circuit: Circuit, signal: Word, labels: Word, counts: Sequence[int]) -
 
 
 def _select(circuit: Circuit, taken: Word, values: Word) -> int:
-    """Return the one of `values` whose node in the one-hot word `taken` is 1."""
+    """Return a node that equals `values[i]` while bit `i` of the one-hot word `taken` is 1."""
     groups: dict[int, Word] = {}  # for each distinct value, the branches that give it
     for choice, value in zip(taken, values, strict=True):
         if choice:
@@ -308,7 +311,7 @@ def build(
     """Build the gates of one operator, and return its result.
 
     Args:
-        circuit: Receives the gates, in its current part.
+        circuit: Receives the gates.
         kind: The `Operation.kind`, such as `$add`.
         pins: The operands, by pin name.
         width: The number of bits in the result.

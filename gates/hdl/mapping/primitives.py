@@ -1,9 +1,10 @@
 """Reading Verilog's user-defined primitives (UDPs) as library cells.
 
-Vendors' cell models describe their flip-flops and multiplexers as UDPs: truth tables that slang
-leaves as black boxes. This module turns each table into a `LibraryCell`, which `flatten` uses
-instead of the black box. A table may describe logic or a plain flip-flop. Any other UDP is refused
-only if an output of the design depends on it.
+Vendors' cell models describe their flip-flops and multiplexers as UDPs: truth tables that our
+SystemVerilog compiler, slang, leaves as black boxes. This module turns each table into a
+`LibraryCell`, which `flatten.py` uses instead of the black box. A table may describe logic or a
+plain flip-flop. We cannot simulate any other UDP, but that is an error only if an output of the
+design depends on it.
 """
 
 import re
@@ -23,9 +24,10 @@ class _Row:
     """One row of a UDP's table.
 
     Attributes:
-        levels: The value, "0" or "1", that the row requires of each input and of `STATE`. Those
-            that may have either value are left out.
-        edges: The row applies when one of these rises. A level-sensitive row has none.
+        levels: The value, "0" or "1", that the row requires of each input and of the stored value
+            (`STATE`). Those that may have either value are left out.
+        edges: The row applies when one of these functions rises, so `("not", pin)` is a falling
+            edge of the pin. A level-sensitive row has none.
         result: The output or the next state: "0", "1", or "-" for no change.
     """
 

@@ -1,8 +1,8 @@
 """Reading RTLIL, the text in which Yosys writes a design: modules, wires and word-level cells.
 
-`elaborate` has slang write the RTLIL, and `flatten` takes the `RtlilDesign` that is read here. An
-`always` block arrives as a *process*, a tree of `if` and `case` switches, which this module turns
-into cells too.
+`elaborate.py` has the SystemVerilog compiler slang, within Yosys, write the RTLIL. This module
+reads it into an `RtlilDesign` for `flatten.py`. An `always` block arrives as a *process*, a tree of
+`if` and `case` switches, which this module turns into cells too.
 
 Every wire bit of the whole design gets a number of its own, and the numbers below `FIRST_BIT` are
 constants. slang writes a separate module for each instance, so the numbers need no change when the
@@ -37,8 +37,8 @@ class Wire:
     Attributes:
         bits: The numbers of its bits, least significant first.
         name: Its name within its module, as the RTL has it. A temporary's is empty.
-        scope: The names of the blocks that hold it, and of the instances that slang has dissolved
-            (inlined) into this module.
+        scope: The names of the blocks that hold it, and of the instances that slang has inlined
+            into this module.
         source: Where it is declared, as file:line.column.
         direction: For a port, "input", "output" or "inout". For any other wire, None.
         offset: The lowest index of its declared range.
@@ -111,7 +111,7 @@ class Memory:
 
 @dataclass(slots=True, kw_only=True)
 class Module:
-    """One instance's module.
+    """A module of the RTLIL, which has a separate one for each instance.
 
     Attributes:
         source: Where it is declared, as file:line.column.
@@ -238,7 +238,7 @@ class RtlilDesign:
         return range(self.bit_count - count, self.bit_count)
 
     def _statements(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        """Yield each statement's words, with the attributes before it in `self._attributes`."""
+        """Yield each statement, split at spaces. `self._attributes` then holds its attributes."""
         for line in lines:
             words = decode_names(line, quoted=line.endswith('"\n')).split()
             if words and words[0] == "attribute":
@@ -252,7 +252,7 @@ class RtlilDesign:
         return self._attributes.get("\\src", '""')[1:-1]
 
     def _path(self) -> list[str]:
-        """Return the parts of the name that the RTL has for the current statement's object."""
+        """Return the hierarchical RTL name, as a list, of what the current statement declares."""
         return _unquote(self._attributes.get("\\hdlname", '""')).split()
 
     def _parse_signals(self, words: Sequence[str]) -> list[Signal]:
@@ -345,8 +345,9 @@ class RtlilDesign:
     def _read_process(self) -> None:
         """Turn a process's tree of switches into `$case`, `$select` and `$connect` cells.
 
-        Yosys's own `proc` pass would not do. It mixes its don't-cares with the user's X, and it
-        drops a default value that was assigned before a `unique case` and should still stand.
+        We cannot use Yosys's `proc` pass for this. It writes its don't-cares as X, which we could
+        not tell from the user's X. It also drops a default value that was assigned before a `unique
+        case`, although that value should still hold.
         """
         stack = [_Switch(values=[{}])]
         for words in self._lines:
@@ -371,14 +372,14 @@ class RtlilDesign:
                     raise AssertionError(f"slang wrote {words[0]!r} in a process")
 
     def _merge_branches(self, switch: _Switch, outer: Sequence[_Switch]) -> None:
-        """Give each bit that a switch assigns its value after the switch.
+        """Work out the value after a switch, for each bit that the switch assigns.
 
         Where the branches disagree about a bit, cells are added that select among their values.
 
         Args:
             switch: The switch that has just ended.
-            outer: The switches around it, outermost first. The values go into the current branch
-                of the last one.
+            outer: The switches around it, outermost first. The values go into the current branch of
+                the innermost of them.
         """
         # Unless some branch is always taken, an empty default branch is added. The switch is
         # *open-ended* if the RTL promises that this added branch is never reached.
@@ -397,7 +398,8 @@ class RtlilDesign:
             before = after.get(bit)
             if before is None:
                 # The bit's earlier value comes from the nearest enclosing branch that assigned it.
-                # If none did, it is a temporary that only one branch reads, so any value will do.
+                # If none did, the bit is a temporary that only one branch reads, so any value will
+                # do.
                 before = next(branch[bit] for branch in branches if bit in branch)
                 for enclosing in outer if len(outer) > 1 else ():
                     before = enclosing.values[-1].get(bit, before)

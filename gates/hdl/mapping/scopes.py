@@ -1,8 +1,14 @@
 """Facts about a module that Yosys's output leaves out, recovered from the module's source.
 
-`flatten.py` asks for four of them: the order of the top's ports, whether a module is a library
-cell, whether a variable is really assigned X, and which instance a cell came from when slang has
-inlined that instance. Modules are matched to their source by file and line.
+`flatten.py` asks for four facts:
+
+1. the order of the top module's ports
+2. whether a module is a library cell
+3. whether the RTL really assigns X to a variable
+4. which instance a cell came from, if slang (the compiler within Yosys) has inlined that instance
+
+Modules are matched to their source by file and line. The files are the *staged* ones: the copies of
+the user's files that Yosys has read.
 """
 
 import bisect
@@ -67,8 +73,9 @@ class _ModuleIndex:
     Attributes:
         boundaries: For each file, the lines on which a module starts (with True) and the lines
             just after one ends (with False), in order.
-        header_names: The port names in a module's header, by the line that names the module.
-        assigned_x: The variables that a module assigns a value with an X in it, by the same line.
+        header_names: The port names in each module's header, by the line that names the module.
+        assigned_x: The variables to which each module assigns a value with an X in it, also by the
+            line that names the module.
     """
 
     def __init__(self, staged: Staged) -> None:
@@ -164,7 +171,8 @@ class Scopes:
         """Return the instance path, within `module`, of each cell from an inlined instance.
 
         slang inlines an instance that has an inout port, or an interface port without a modport.
-        The instance's wires keep its path, but its cells keep only a line of its definition.
+        The instance's wires keep its path, but each of its cells keeps only a source line, which is
+        in the definition of the inlined module.
         """
         nested_wires = [wire for wire in module.wires.values() if wire.name and wire.scope]
         if not nested_wires:
@@ -193,7 +201,8 @@ class Scopes:
             if definition and len(instances.get(definition, ())) == 1
         }
 
-        # If it has several, we follow unnamed bits from each instance's wires to its cells.
+        # If a definition has several instances, we follow unnamed bits from each instance's wires
+        # to its cells.
         named_bits = {bit for wire in module.wires.values() if wire.name for bit in wire.bits}
         cells_on_bit: dict[int, list[Cell]] = {}
         for cell in module.cells:

@@ -1,9 +1,14 @@
 """Finding where the RTL's values are X (unknown), which the netlist turns into 0.
 
 Beside each gate we build logic that says whether the gate's value is X, by the rules of a simulator
-with three values. That logic has two uses. With a SAT solver, `flow` finds the source lines whose
-X can matter, for a note to the user. By simulating it, the extractor finds the output bits that are
-X on a stimulus, which the comparison of the netlist with the RTL must ignore.
+that knows 0, 1 and X. That logic has two uses:
+
+1. `flow.py` has a SAT solver find the source lines whose X can matter, for a note to the user.
+2. The extractor simulates the logic, to find which output bits are X for each input vector. Those
+   bits are ignored when the netlist is compared with the RTL.
+
+A *node* is a gate of the design's `Circuit`, and a *net* is a gate's output in the logic that this
+module builds.
 """
 
 import functools
@@ -18,7 +23,7 @@ from stuckat.gates.netlist.graph import Netlist, Port, Stage
 
 _ZERO, _ONE = 0, 1  # the first two nets of every `_GateList` are the constants
 _WITHOUT_INVERSION = {"nand": "and", "nor": "or", "xnor": "xor", "not": "buf"}
-# The design's gates, times the source lines that the SAT solver is asked about, stay within this.
+# The SAT solver is asked about at most `_PROOF_BUDGET / gates` source lines, to bound its time.
 _PROOF_BUDGET = 2_000_000
 
 
@@ -137,7 +142,7 @@ class CircuitWithX:
         Args:
             builder: Receives the gates.
             values: The net that holds each node's value.
-            sources: The same kind of net for the nodes at which an X starts.
+            sources: For each node at which an X starts, the net that is 1 while that node is X.
         """
         nets = dict(sources)
         for node in self.order:
@@ -185,15 +190,15 @@ class CircuitWithX:
                 `unknown_at_start`.
 
         Returns:
-            A netlist with an output bit for each of the design's, which is 1 while that one is X.
+            A netlist whose output bit `i` is 1 while the design's output bit `i` is X.
         """
         builder = _GateList()
         leaves = {node: builder.add("input") for node in inputs}
         leaves |= {node: builder.add("dff") for node in self.flip_flops}
         values = self._copy_values(builder, lambda node: leaves.get(node, _ZERO))
         sources = dict.fromkeys(set[int]().union(*self.x_nodes_by_line.values()), _ONE)
-        # Each flip-flop gets a second one, which remembers whether it has stored an X. One more,
-        # which always stores 1, is 0 only in the first cycle.
+        # Each flip-flop gets a companion, which is 1 while the flip-flop holds an X. One further
+        # flip-flop marks the first cycle: it starts at 0, and then always stores 1.
         was_unknown = {node: builder.add("dff") for node in self.flip_flops}
         is_first_cycle = builder.invert(builder.add("dff", _ONE)) if was_unknown else _ZERO
         for node, net in was_unknown.items():

@@ -1,9 +1,11 @@
 """Finding a design's resets and their active levels, from its logic and its ports' names.
 
-`mapping.flow` runs this on a user's RTL, and `with_bench_resets` runs it on a `.bench` circuit.
-The result is a list of `ResetFinding`s, and `doubts` asks the user about those that are not sure.
+`mapping/flow.py` runs `ResetFinder` on a user's RTL, and `with_bench_resets` runs it on a netlist
+in the ISCAS `.bench` format. The result is a list of `ResetFinding`s, and `doubts.py` asks the user
+about the uncertain ones.
 
-A level of a port *clears* a flip-flop if two things hold:
+A level is 0 or 1. Inputs *force* a flip-flop if they fix its value, whatever the other inputs and
+the earlier state are. A level of a port *clears* a flip-flop if two things hold:
 
 1. Holding the port at that level forces the flip-flop to a constant, through any number of
    registers.
@@ -29,7 +31,8 @@ ROLE_BY_LEVEL = ("reset_n", "reset")  # the role of a reset that is active at 0,
 
 _LEVEL_NAMES = ("low", "high")
 _MAX_CONDITIONS = 64  # how many other inputs are tried as the condition for a reset to act
-# Where both levels clear flip-flops, the active one must clear this many times as many.
+# If both levels clear flip-flops, the active level is in doubt unless it clears at least this many
+# times as many as the other.
 _CLEAR_MAJORITY = 4
 
 Cleared = tuple[set[int], set[int]]  # the flip-flops that level 0 clears, and those that 1 clears
@@ -89,7 +92,10 @@ class ResetFinder:
         return dict.fromkeys(self._inputs[port], level)
 
     def _forced_state(self, fixed: NetValues, edges: int | None = None) -> dict[int, int]:
-        """Return the flip-flops that holding `fixed` forces, within `edges` edges or in the end."""
+        """Return the value of each flip-flop that is forced while the nets in `fixed` are held.
+
+        The nets are held for `edges` clock edges or, with None, until nothing more is forced.
+        """
         known = self._propagator.forced_nets(fixed, edges)
         return {net: known[net] for net in known.keys() & self._propagator.flip_flops}
 
@@ -133,7 +139,7 @@ class ResetFinder:
         return low - high, high - low
 
     def _judge(self, port: str, *, named_by_user: bool = False) -> ResetFinding:
-        """Find the active level of a port that is named as a reset, or that the user called one."""
+        """Find the active level of a port whose name suggests a reset, or that --reset names."""
         name, finding = read_name(port), functools.partial(ResetFinding, port=port)
         if port in self._asynchronous:
             level = self._asynchronous[port]
@@ -193,9 +199,10 @@ class ResetFinder:
 
     @functools.cached_property
     def _ports_forcing_every_register(self) -> list[ResetFinding]:
-        """The ports of which exactly one level forces every register, whatever their names.
+        """The ports that force every register at one level but not at the other.
 
-        Ports that do so at the first clock edge are preferred to those that take longer.
+        Names play no part. If some ports do so at the first clock edge, the ports that take longer
+        are left out.
         """
         needed = self._registers - self._propagator.constants.keys()
         if len(self._registers) < 2:
@@ -231,10 +238,10 @@ class ResetFinder:
         return not reached.isdisjoint(self._propagator.flip_flops)
 
     def _inferred(self, *, need_names: bool) -> Iterator[ResetFinding]:
-        """Yield the ports that are asynchronous or named as resets, with their levels.
+        """Yield a finding for each port that resets asynchronously, or is named like a reset.
 
         If that gives no reset, fall back on the port that forces every register, provided that
-        there is only one and that `need_names` is false.
+        there is only one such port and that `need_names` is false.
         """
         ports = [
             port
@@ -253,7 +260,7 @@ class ResetFinder:
             yield candidates[0]
 
     def _left_as_data(self, port: str) -> ResetFinding | None:
-        """Return a finding for a port that is not taken for a reset, if it looks like one."""
+        """Return a finding for a port that will be driven as data, if it looks like a reset."""
         name, width = read_name(port), len(self._inputs[port])
         may_clear = name.may_clear or name.mentions_reset
         if port in self._asynchronous:
@@ -329,7 +336,8 @@ def with_bench_resets(
 
     Args:
         netlist: The circuit, as `read_bench` returns it.
-        described: The names of the ports that the user has settings for. They are left alone.
+        described: The names of the ports for which the user gave settings, such as a role. These
+            ports are left alone.
 
     Returns:
         The netlist with the roles, and the findings.

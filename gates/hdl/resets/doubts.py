@@ -1,8 +1,9 @@
 """Asking the user about a reset that is in doubt, before a generated stimulus drives it wrongly.
 
-`detection` marks each finding as sure or not. The extractor calls `confirm_resets` when it has
-generated the stimulus itself; a CSV drives every input, so it leaves nothing to ask. Each message
-spells out the options that settle the doubt.
+`detection.py` gives a *finding* for each port that is or looks like a reset, and marks it as sure
+or not. The extractor calls `confirm_resets` only when it generates the input vectors (the stimulus)
+itself. A user's CSV of vectors drives every input, so it leaves nothing to ask. Each message lists
+the command-line options that settle the doubt.
 """
 
 import shlex
@@ -24,9 +25,10 @@ def _reset_options(levels: Mapping[str, int]) -> str:
 
 
 def _choices(netlist: Netlist, port: str, *, is_bench: bool) -> list[str]:
-    """Spell the three options that make a port an active-low reset, an active-high one, or data.
+    """Return the three options that make a port an active-low reset, an active-high one, or data.
 
-    A single `--reset` turns inference off, so each choice names the design's other resets too.
+    Once any `--reset` is given, no other reset is inferred, so each choice names the design's other
+    resets too.
     """
     if is_bench:
         return [_role_option(port, role) for role in (*ROLE_BY_LEVEL, "data")]
@@ -58,11 +60,11 @@ def confirm_resets(netlist: Netlist, findings: Sequence[ResetFinding], *, is_ben
     """Stop at a reset that is in doubt, and report the reset-like ports that get random bits.
 
     Args:
-        netlist: The design with its port settings applied. Ports that are tied, or that nothing
-            reads, are passed over.
+        netlist: The design with its port settings applied. Ports that are tied to a constant, or
+            that nothing reads, are passed over.
         findings: The findings for the ports to which the user gave no role, format or tie.
-        is_bench: Whether it is a `.bench` circuit, whose resets are named with `--role` instead
-            of `--reset`.
+        is_bench: Whether the design came from a `.bench` file, whose resets are named with `--role`
+            instead of `--reset`.
 
     Raises:
         OptionError: A finding is not sure. The message lists the options to choose from.

@@ -1,6 +1,6 @@
 """What a port's name says about whether it is a reset, and about its active level.
 
-A name is only a hint. `detection` weighs it against what the port does to the flip-flops.
+A name is only a hint. `detection.py` weighs it against what the port does to the flip-flops.
 """
 
 import re
@@ -20,7 +20,8 @@ _RESET_WORD = re.compile(
 _RESET_WITHIN_A_WORD = re.compile(rf"reset|{_RST}(?!art|at|all|ep|op|r[bo])|^res[nb]?$")
 _ACTIVE_LOW_WORDS = {"n", "ni", "nin", "b", "l", "neg", "low", "bar"}
 _ACTIVE_HIGH_WORDS = {"h", "high", "pos"}
-# A name with only these further words, or this prefix, still suggests the design's main reset.
+# A name still suggests the design's main reset if its other words are all in `_PLAIN_WORDS`, and if
+# any letters joined to the front of the word for a reset match `_PLAIN_PREFIX`, as in `aresetn`.
 _PLAIN_WORDS = {
     "i",
     "in",

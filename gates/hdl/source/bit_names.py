@@ -1,7 +1,8 @@
 """Naming the bits of arrays and structs, which Yosys lays out as plain vectors.
 
-`declarations.py` records each variable's `Shape`. The mapping then calls `selector`, so that a net
-is named as the user would select it, such as `rows[2].valid`.
+`declarations.py` records each variable's `Shape`, which is its nesting of arrays and structs. The
+modules in `mapping/` then call `selector`, so that each bit's net is named as the user would write
+it, such as `rows[2].valid`.
 """
 
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ def width_of(shape: Shape) -> int:
 
 
 def shape_of(declared: Node) -> Shape:
-    """Return the shape of one of slang's types. A union or an enum counts as a vector."""
+    """Return the shape of a type that pyslang has parsed. A union or an enum counts as a vector."""
     declared = declared.canonicalType
     if declared.isStruct:
         return Struct(tuple((field.name, shape_of(field.type)) for field in declared))

@@ -1,8 +1,11 @@
 """Collecting facts about a design's variables and nets that Yosys's output leaves out.
 
-`mapping/elaborate.py` reads them from pyslang's elaborated design. The mapping uses them to name
-the bits of arrays and structs, to refuse variables that depend on a wait, and to point out nets
-that were never declared.
+`mapping/elaborate.py` calls `read_declarations` on the design as pyslang, a SystemVerilog compiler,
+has elaborated it. The facts have three uses when the design is mapped to gates:
+
+1. to name the bits of arrays and structs
+2. to refuse variables whose values depend on a wait, such as a second `@(posedge clk)` in a block
+3. to point out nets that were never declared
 """
 
 from collections.abc import Collection
@@ -18,12 +21,12 @@ from stuckat.gates.hdl.source.waits import Refusal, variables_that_wait
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Declarations:
-    """Facts about variables and nets. A position is file:line.column in the staged sources.
+    """Facts about variables and nets. A position is file:line.column in our copy of a source.
 
     Attributes:
         shapes: The layout of each array or struct that is not a plain vector, by its path below
             the top module.
-        refusals: The reason why gates cannot stand for a variable, by the variable's position.
+        refusals: Why a variable cannot be mapped to gates, by the position of its declaration.
         implicit_nets: The name of each net that is used but not declared, by its position.
     """
 
@@ -38,8 +41,8 @@ def read_declarations(parsed: ParsedDesign, top: str, cell_files: Collection[str
     Args:
         parsed: The design.
         top: The name of the top module, which is left out of paths.
-        cell_files: The staged files that hold library cells. Each cell is visited only once, and
-            its implicit nets are not reported.
+        cell_files: The names of our copies of the files that hold library cells. Each cell is
+            visited only once, and its implicit nets are not reported.
     """
     declarations = Declarations()
 

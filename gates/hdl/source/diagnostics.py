@@ -1,6 +1,8 @@
 """Turning slang's errors into one message, with the user's own paths and advice on what to do.
 
-Both macro expansion and elaboration report their failures through `design_error`.
+slang is the SystemVerilog compiler that reads a user's design. It sees only copies of the files,
+under *staged* names such as `src0_.sv`. Both `macros.py` and `mapping/elaborate.py` report its
+errors through `design_error`.
 """
 
 import re

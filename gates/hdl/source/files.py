@@ -17,8 +17,8 @@ from stuckat.core.files.text import read_text
 
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_$]*"
 STRING = r'"(?:[^"\\\n]|\\[\s\S])*"'
-# A parameter's value is pasted into Verilog. So it must be a string, or an expression that has no
-# comment and no system task, and that cannot go on to set another parameter.
+# A parameter's value is pasted into Verilog. So it must be a string, or an expression with no
+# comment, no system task, and no `.name(` that could set another parameter.
 _PARAMETER_VALUE = re.compile(
     rf"{STRING}|(?!.*(?://|/\*|\.\s*[A-Za-z_]\w*\s*\())[\w '.:,+*/%<>~(){{}}-]+", re.A
 )
@@ -133,7 +133,8 @@ def read_source(path: Path) -> str:
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
-# In a file list: a comment, a continued line, or (in the group) a word, which may hold quotes.
+# Matches a comment, a continued line or a word of a file list. Only a word is captured, and it may
+# hold quoted text.
 _WORD = re.compile(r"""(?:#|//).*|/\*[\s\S]*?\*/|\\\n|((?:"[^"\n]*"|(?<!\w)'[^'\n]*'|\S)+)""")
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|\((\w+)\)|(\w+))")
 _OPTION = re.compile(r"(-[IDG])(.*)|(\+incdir|\+define|\+libext)\+(.*)|(--top(?:-module)?)=(.*)")
@@ -274,10 +275,10 @@ def _read_list(
 
 
 def _from_libraries(files: Sequence[Path], contents: _ListContents) -> list[Path]:
-    """Return `files`, and the files in `-y` folders that are named after something they use.
+    """Return `files`, and the files in `-y` folders that hold the modules and packages they use.
 
-    The files are not yet preprocessed, so we go by what follows a name: `#`, `::`, a modport, or
-    another name.
+    A file in a `-y` folder is named after what it holds. The sources are not yet preprocessed, so
+    we guess that a name is used if `#`, `::`, a modport or another name follows it.
     """
     available: dict[str, Path] = {}
     for folder in contents.library_dirs:

@@ -1,8 +1,10 @@
 """Expanding macros and `ifdef once, so that every tool reads the same design.
 
-This runs between staging and elaboration. slang preprocesses the files, and we print its tokens
-back as text. A macro's expansion stays on the line that uses the macro, so its gates are reported
-on that line. Verilator gets this text too, so it never sees code under `ifdef VERILATOR.
+The input is the *staged* files: the copies of the user's files that `staging.py` has made, under
+names such as `src0_.sv`. The SystemVerilog compiler slang preprocesses them, and we print its
+tokens back as text, which is then elaborated. A macro's expansion stays on the line that uses the
+macro, so its gates are reported on that line. Verilator gets this text too, so it never sees code
+under `ifdef VERILATOR.
 """
 
 import dataclasses
@@ -40,7 +42,8 @@ class _ExpandedFile:
     Attributes:
         name: The staged name under which the text will be written.
         origin: The staged file that the text comes from.
-        root: The listed file that includes it, directly or not, or else the file itself.
+        root: For an inclusion, the listed file that includes it, directly or not. For a listed
+            file, that file itself.
         pieces: The text so far.
         line: The line on which the text so far ends.
     """
@@ -60,7 +63,7 @@ class _ExpandedFile:
 
 
 class _Printer:
-    """Prints a preprocessed syntax tree back as text, with each token in its own file and line.
+    """Prints a preprocessed syntax tree back as text, keeping each token's file and line.
 
     Args:
         parsed: The design.

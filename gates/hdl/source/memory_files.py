@@ -1,8 +1,9 @@
-"""Loading `$readmemh` and `$readmemb` files ourselves, where a tool would load them wrongly.
+"""Loading `$readmemh` and `$readmemb` files ourselves, where Yosys or Verilator would go wrong.
 
 For an array of several dimensions, Yosys takes each number in the file as a whole row. It also
 misplaces the words of a file that is longer than its array, and Verilator stops at such a file. So
-before either tool reads the design, such a call is replaced by one assignment for each word.
+before either tool reads the design, such a call is replaced by one assignment for each word of the
+memory.
 """
 
 import itertools
@@ -24,7 +25,7 @@ _BASES = {"$readmemh": ("h", r"[0-9a-fxz]+"), "$readmemb": ("b", r"[01xz]+")}
 class _Load(NamedTuple):
     """The arguments of one call in one instance. Parameters can make them differ by instance."""
 
-    file: str  # the staged name of the memory file
+    file: str  # the name of our copy of the memory file, such as `src1_.mem`
     bounds: tuple[tuple[int, int], ...]  # each dimension's lowest and highest index
     limits: tuple[int, ...]  # the start and finish addresses, as far as they are given
     width: int  # the bits in a word
@@ -33,8 +34,8 @@ class _Load(NamedTuple):
 def _indexed_words(load: _Load, text: str) -> Iterator[tuple[tuple[int, ...] | None, str]]:
     """Yield each number in a file with its indices, or with None once the array is full.
 
-    As IEEE 1800 says, the last index moves fastest, and each goes from its lowest value to its
-    highest. Addresses apply to the first dimension.
+    As IEEE 1800 says, the last index moves fastest, and each index goes from its lowest value to
+    its highest. Addresses apply to the first dimension.
     """
     # An address that the call leaves out defaults to the array's own bound.
     start, finish = (*load.limits, *load.bounds[0][len(load.limits) :])
@@ -78,7 +79,11 @@ def _load_of(parsed: ParsedDesign, call: Node) -> _Load | None:
 
 
 def _assignments(parsed: ParsedDesign, call: Node, load: _Load, text: str) -> str:
-    """Spell a load as assignments, under an `if` that holds only in the instances that make it."""
+    """Return Verilog assignments that do what `load` does, for a memory file that holds `text`.
+
+    All instances of a module share its source, so the assignments go under an `if` that holds only
+    in the instances whose call has the arguments in `load`.
+    """
     name, target, *limits = (parsed.text(argument.sourceRange) for argument in call.arguments)
     conditions = [f'({name}) == "{load.file}"']
     for limit, address in zip(limits, load.limits, strict=True):
@@ -121,7 +126,9 @@ def _rewrite(
     if not (has_rows or is_too_long or (with_ranges and any(load.limits for load in readable))):
         return []
     if None in loads or calls[0].arguments[1].left.kind == ast.ExpressionKind.RangeSelect:
-        if with_ranges:  # Yosys accepted the call, and the RTL check shows if Verilator agrees.
+        # With `with_ranges`, the edits are for Verilator, and Yosys has accepted the call already.
+        # Comparing the netlist with the RTL will show whether the two tools agree.
+        if with_ranges:
             return []
         raise ValueError("give it a whole array, and a file's name and addresses that are constant")
     span = statements[0].sourceRange
@@ -129,9 +136,8 @@ def _rewrite(
         _assignments(parsed, instance_call, load, staged.texts[load.file])
         for load, instance_call in readable.items()
     ]
-    if len(readable) < len(
-        loads
-    ):  # The tool reports the missing file, if the call is ever reached.
+    # If an instance's file is missing, its call stays, and the tool reports it if it is reached.
+    if len(readable) < len(loads):
         branches.append(parsed.text(span))
     return parsed.replacement(span, f"begin {' else '.join(branches)} end")
 

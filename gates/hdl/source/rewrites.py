@@ -1,8 +1,11 @@
 """Replacing the constructs that slang's front end for Yosys refuses, misreads or crashes on.
 
-`mapping/elaborate.py` parses the staged sources, applies the edits from `synthesis_edits`, and
-hands the result to Yosys. Each edit keeps the line numbers and the hardware that the code
-describes. Verilator gets the text without these edits, so its check of the netlist covers them too.
+slang is the SystemVerilog compiler through which Yosys reads a design. `mapping/elaborate.py`
+parses our copies of the user's files, applies the edits from `synthesis_edits`, and hands the
+result to Yosys. No edit changes the line numbers, or the hardware that the code describes.
+
+Verilator gets the text without these edits. So a wrong edit can show up when the netlist is
+compared with Verilator's simulation of the RTL.
 """
 
 import re
@@ -49,7 +52,7 @@ def _marks_full_case(attribute: Node) -> bool:
 
 
 def _pin_of(timing_check_argument: Node) -> str:
-    """Spell the signal in an argument of a timing check, without its edge and its condition."""
+    """Return the signal in an argument of a timing check, without its edge and its condition."""
     if timing_check_argument.kind == SyntaxKind.TimingCheckEventArg:
         return "".join(str(timing_check_argument.terminal).split())
     return "".join(str(timing_check_argument).split())
@@ -132,9 +135,10 @@ class _Rewriter:
         self._replace(loop.closeParen.range, f"); {counter} > 0; {counter} = {counter} - 1)")
 
     def specify_block(self, block: Node) -> object:
-        """Remove a `specify` block, but keep driving the delayed copies of pins that it drove.
+        """Remove a `specify` block, and drive the nets that it drove with plain assignments.
 
-        `$setuphold` and `$recrem` drive their eighth and ninth arguments from their first two.
+        `$setuphold` and `$recrem` drive their eighth and ninth arguments with delayed copies of
+        their first two.
         """
         pin_of_copy: dict[str, str] = {}
         for check in block.items:
@@ -176,7 +180,7 @@ class _Rewriter:
             self._make_power_pins_inputs(header, pins)
 
     def _make_power_pins_inputs(self, header: Node, pins: Sequence[Node]) -> None:
-        """Make a library cell's power pins inputs: slang would inline a cell with an `inout`."""
+        """Turn a library cell's `inout` power pins into inputs, or slang would inline the cell."""
         if (
             str(header).split() in (["inout"], ["inout", "wire"])
             and self._parsed.file(header.direction.location) in self._cell_files
@@ -198,8 +202,8 @@ def synthesis_edits(
 
     Args:
         parsed: The design, with its macros expanded and its escaped names encoded.
-        cell_files: The staged files that hold library cells.
-        load_prefix: Starts the name of each wire that merges a register's sets and resets.
+        cell_files: The names of our copies of the files that hold library cells.
+        load_prefix: The prefix for the name of each wire that merges a register's sets and resets.
     """
     rewriter = _Rewriter(parsed, cell_files, load_prefix)
     parsed.visit_syntax(

@@ -1,7 +1,7 @@
 """Rewriting a register that has several asynchronous sets and resets, so that Yosys can read it.
 
-slang's front end for Yosys accepts only one asynchronous signal in a block, which it calls a load.
-So `rewrites.py` has this module turn
+Yosys reads a design through the SystemVerilog compiler slang. That front end accepts only one
+asynchronous signal in a block, and calls the signal a load. So `rewrites.py` has this module turn
 
     always @(posedge clk or posedge r or negedge s)
       if (r) q <= 0; else if (!s) q <= 1; else q <= d;
@@ -36,9 +36,9 @@ def _spelling(node: Node) -> str:
 
 
 def _if_chain(body: Node, length: int) -> list[Node]:
-    """Return the first `length` links of the `if ... else if ...` that a block's body starts with.
+    """Return the first `length` `if`s of the `if ... else if ...` chain at the start of `body`.
 
-    The result is empty if the chain is shorter, or if its last link has no `else`.
+    The result is empty if the chain is shorter, or if the last of those `if`s has no `else`.
     """
     statement = body
     if body.kind == SyntaxKind.SequentialBlockStatement and len(body.items) > 0:
@@ -56,7 +56,7 @@ def _if_chain(body: Node, length: int) -> list[Node]:
 
 
 def _event_tested_by(if_statement: Node) -> str | None:
-    """Spell the event after which a condition holds: `negedge s` for `!s` or for `s == 0`."""
+    """Return the event that makes a condition true: `negedge s` for `!s` or for `s == 0`."""
     if len(if_statement.predicate.conditions) != 1:
         return None
     signal, is_active_low = if_statement.predicate.conditions[0].expr, False
@@ -82,7 +82,8 @@ def single_load_edits(parsed: ParsedDesign, procedure: Node, wire: str) -> list[
     if len(events) < 3:
         return []
     chain = _if_chain(procedure.statement.statement, len(events) - 1)
-    # Each link must test a different event. The one event that is left over is the clock.
+    # Each `if` of the chain must test a different event. The one event that is left over is the
+    # clock.
     tested = {_event_tested_by(link) for link in chain}
     untested = [event for event in events if _spelling(event) not in tested]
     if len(untested) != 1 or len(tested & set(map(_spelling, events))) != len(chain):

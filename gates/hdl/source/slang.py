@@ -1,9 +1,11 @@
-"""Parsing staged sources with pyslang, and editing them at the nodes that it finds.
+"""Parsing a user's RTL with pyslang, and editing its text at the nodes of the syntax tree.
 
-Yosys reads a design with its own copy of the slang compiler, but shows us neither the syntax tree
-nor the types. So we read the same files with pyslang, slang's Python binding. Both get the same
-arguments, so they agree on positions and names. The modules that inspect or rewrite a user's RTL
-all start from a `ParsedDesign`.
+Yosys reads a design with a built-in copy of slang, a SystemVerilog compiler, but shows us neither
+the syntax tree nor the types. So we read the same files with pyslang, slang's Python binding. Both
+get the same arguments, so they agree on positions and names.
+
+The files are *staged*: they are the copies that `staging.py` has made, and never the user's
+originals. The modules that inspect or rewrite a user's RTL all start from a `ParsedDesign`.
 """
 
 import functools
@@ -97,7 +99,7 @@ def events_of(timing_control: Node) -> list[Node]:
 
     if timing_control.kind == SyntaxKind.EventControlWithExpression:
         return list(flatten(timing_control.expr))
-    return list(flatten(timing_control))  # An elaborated control may point at its events alone.
+    return list(flatten(timing_control))  # After elaboration, this may be the events without `@`.
 
 
 def edge_events(procedure: Node) -> list[Node]:
@@ -118,7 +120,7 @@ def write_command_file(path: Path, arguments: Sequence[str]) -> None:
 class ParsedDesign:
     """The syntax trees of the staged files in a folder, and the design that they elaborate to.
 
-    The files are parsed at once, and the design is elaborated when it is first needed.
+    The files are parsed immediately, and the design is elaborated when it is first needed.
 
     Args:
         folder: Holds the files, which must be ASCII.
@@ -226,7 +228,7 @@ class ParsedDesign:
         return self._files[buffer.id]
 
     def position(self, location: SourceLocation) -> str:
-        """Spell a location as Yosys's `src` attribute does: file:line.column."""
+        """Write a location as Yosys's `src` attribute does: file:line.column."""
         line, column = self.manager.getLineNumber(location), self.manager.getColumnNumber(location)
         return f"{self.file(location)}:{line}.{column}"
 
@@ -242,7 +244,7 @@ class ParsedDesign:
         return source.replace("\n", " ") + " "
 
     def replacement(self, span: SourceRange, text: str) -> list[Edit]:
-        """Return the edit that replaces `span` by `text`, or none if it ends in another file."""
+        """Return the edit that replaces `span` by `text`, or none if `span` crosses files."""
         if span.start.buffer != span.end.buffer:
             return []
         return [Edit(self.file(span.start), span.start.offset, span.end.offset, text)]

@@ -1,8 +1,9 @@
-"""Copying a user's sources under plain names, so that none of their paths reaches a tool.
+"""Copying a user's sources under plain names, so that no path reaches Yosys or Verilator.
 
-`stage` is the first step of mapping a design. It reads the listed files, the files that they
-include and the memory files that they load, and names the copies `src0_.sv`, `src1_.mem` and so
-on. Every later step works on these staged copies, and error messages translate the names back.
+The function `stage` is the first step of mapping a design to gates. It reads the listed files, the
+files that they include and the memory files that they load, and names the copies `src0_.sv`,
+`src1_.mem` and so on. These are the *staged* files and names. Every later step works on them, and
+error messages translate the names back to the user's paths.
 """
 
 import json
@@ -19,7 +20,8 @@ from stuckat.gates.netlist.ordering import topological_order
 
 DEFINES = "defines.sv"  # the staged file that holds the macros from -D options
 STAGED_NAME = r"src\d+_\.\w+"
-# A string, with the `include before it if there is one. Escaped names are matched to skip them.
+# A string, with the `include before it if there is one. An escaped name matches too, so that a
+# quote within one is not taken for the start of a string.
 _FILE_STRING = re.compile(rf"\\\S+|(`include\s*)?({STRING})")
 
 
@@ -32,8 +34,8 @@ class Staged:
         origins: The user's path for each staged name.
         files: The design's files in the order to read them: `DEFINES` first, and each package
             before the files that use it.
-        cell_models: The listed files of library cells.
-        cell_files: Those files, and the files that only they include.
+        cell_models: The files that the user gave as Verilog models of library cells.
+        cell_files: The `cell_models`, and the files that only they include.
         data: The memory files, which `$readmemh` or `$readmemb` may load.
         parameters: The value for each of the top's parameters that a -G option sets.
         digest: A hash of the files' contents and the options, but not of their paths.
@@ -84,7 +86,7 @@ class _Copier:
         self._folders = [*sources.include_dirs, Path(), *dict.fromkeys(p.parent for p in roots)]
 
     def add(self, path: Path, *, is_data: bool = False) -> str:
-        """Copy a file and what it includes, unless that is done, and return its staged name."""
+        """Copy a file and what it includes, unless it is copied already. Return its staged name."""
         resolved = path.resolve()
         if resolved in self._names:
             return self._names[resolved]
@@ -121,7 +123,8 @@ class _Copier:
         Args:
             text: Verilog, or the value of a parameter.
             owner: The staged file that holds the text. Its folder is searched first.
-            any_string: Try every string that ends like a file's name, and not just included ones.
+            any_string: Try every string that ends like a file's name, and not only the strings that
+                follow `include.
         """
         beside = [self.origins[owner].parent] if owner in self.origins else []
 

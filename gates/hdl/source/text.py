@@ -1,9 +1,9 @@
-"""Removing comments from Verilog text, and respelling its escaped names and strings.
+"""Removing comments from Verilog text, and encoding its escaped names and strings in plain ASCII.
 
 These changes keep the text's meaning and its line numbers. They come before parsing, when the text
 may still hold macros and characters outside ASCII, so they scan for single tokens with regular
-expressions. Every change that depends on the structure of the code is made on slang's syntax tree
-instead, in `rewrites.py`.
+expressions. Every change that depends on the structure of the code is made in `rewrites.py`
+instead, on the syntax tree from the SystemVerilog compiler slang.
 """
 
 import bisect
@@ -143,12 +143,12 @@ def decode_names(text: str, *, quoted: bool = False) -> str:
 
 
 def octal_escapes(text: str) -> str:
-    """Spell `text` as the octal escapes that stand for its bytes in a Verilog string."""
+    """Write each byte of `text` as an octal escape, for use in a Verilog string."""
     return "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
 
 
 def as_ascii(text: str) -> str:
-    """Respell the names and strings in `text` that are not ASCII.
+    """Return `text` in ASCII, with other characters as hex in names and as escapes in strings.
 
     slang counts positions in bytes and Python in characters, and the two agree only in ASCII.
     """

@@ -1,9 +1,11 @@
 """Finding the variables whose values depend on a wait inside a procedural block.
 
+A *wait* is a delay (`#5`), an event control (`@(posedge clk)`) or a `wait` statement.
+
 We tell Yosys to ignore delays, and it then drops every other timing control too. That is right for
 `q <= #1 d`. It is wrong for a block that waits for a second clock edge, and for an `initial` block
-that writes long after time 0. `declarations.py` collects such variables, and the mapping refuses
-the design if an output depends on one.
+that writes long after time 0. `declarations.py` collects the variables that such blocks write, and
+a design is refused if an output depends on one.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +33,7 @@ _INCREMENTS = (
 
 
 class Refusal(NamedTuple):
-    """Why gates cannot stand for a variable."""
+    """Why a variable cannot be mapped to gates."""
 
     position: str  # of the wait, as file:line.column
     why: str  # the rest of a sentence that starts with the variable's name
@@ -139,7 +141,7 @@ def _after_event_list(body: Node) -> list[Node]:
 
 
 def variables_that_wait(parsed: ParsedDesign, procedure: Node) -> dict[str, Refusal]:
-    """Find the variables of a procedural block that gates cannot stand for.
+    """Find the variables of a procedural block that a wait keeps from being mapped to gates.
 
     Args:
         parsed: The design.
