@@ -1,18 +1,20 @@
 """Puts faults into PyTorch models, and records the operands of their matmuls.
 
-A fault comes from `signatures_db`, and `intercept` supplies the model's matmuls. In the order in
-which data flows:
+A fault comes from `signatures_db/`, and `stuckat.intercept` supplies the model's matmuls. In the
+order in which data flows:
 
-- `baselines`: `BitFlip` and `GradientBias`, the software fault models to compare signatures with.
-- `hardware`: compiles a unit's gates with one fault in them.
-- `site`: `FaultSite`, a fault with the options that say where and when it acts.
-- `site_file`: the JSON file in which a site is saved.
-- `injection`: `inject`, which hands each site to one of the next two folders.
+- `baselines.py`: `BitFlip` and `GradientBias`, two software fault models to compare real ones with.
+- `hardware.py`: compiles a unit's gates with one fault in them.
+- `site.py`: `FaultSite`, a fault with the options that say where and when it acts.
+- `site_file.py`: the JSON file in which a `FaultSite` is saved.
+- `injection.py`: `inject`, which hands each `FaultSite` to one of the next two folders.
 - `exact/`: runs every matmul's real operands through the faulty gates.
-- `replay/`: puts a signature's errors into one tile of one layer in each active step.
-- `events`: the log of what the faults did.
+- `replay/`: copies errors from a fault's signature (the record of what it did in simulation) into
+  one tile of one layer, in each step in which the fault is active.
+- `events.py`: the log of what the faults did.
 
 `emulation/` rounds a model's matmuls to a narrow number format, `recording/` samples their operands
-into a trace for the extractor, and `integrations/` has callbacks for other libraries' trainers.
-`rounding` and `parallel` hold shared code for number formats and for distributed training.
+into a trace file for `stuckat extract`, and `integrations/` has callbacks for other libraries'
+trainers. `rounding.py` and `parallel.py` hold shared code for number formats and for distributed
+training.
 """

@@ -1,6 +1,7 @@
-"""The usual software fault models, as baselines to compare signatures with.
+"""The usual software fault models, as baselines to compare the faults of real gates with.
 
-`inject` takes either one in place of a signature. They have no gates, so they always run in replay.
+`inject` takes either one in place of a fault from the database. They have no gates to simulate, so
+they always run in replay, the mode that writes errors directly into a tensor.
 """
 
 import math
@@ -15,8 +16,8 @@ from stuckat.core.errors import OptionError
 class BitFlip:
     """A fault that flips one random bit of a value, in the number format of the value's own tensor.
 
-    In each active step it corrupts one element of one tile. To corrupt more, pass `density` or
-    `spread` to `inject`.
+    In each step in which it is active, it corrupts one element of one tensor. To corrupt more, pass
+    `density` or `spread` to `inject`.
 
     Args:
         bits: The bit positions to draw from, uniformly, as a list, a tuple or a range. Bit 0 is the
@@ -52,7 +53,7 @@ class GradientBias:
     """A fault that adds a constant to every element of the parameters' gradients.
 
     It acts on all the layers that `inject`'s `layer` option chooses, in every backward pass of an
-    active step. So it comes before a loss scaler unscales the gradients.
+    active step. So the constant is added before a loss scaler unscales the gradients.
 
     Args:
         size: The constant, such as 5e-5. It may be negative.

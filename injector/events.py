@@ -1,9 +1,12 @@
 """The log of what faults did, which users read as `Injection.events`.
 
-Exact mode adds complete rows. Replay adds the values from before and after each corruption. Those
-are reduced to counts on their own device, and the counts are fetched much later, so that logging
-seldom waits for a GPU. The log also writes the warnings about a replayed fault that did less than
-was asked.
+Each event is one row. Exact mode, which runs matmuls through the faulty gates, adds complete rows.
+Replay, which copies recorded errors into tensors, adds the values from before and after each
+corruption. Those values are reduced to counts on the tensor's device, and the counts are fetched
+much later, so that logging seldom waits for a GPU.
+
+This module also words the warnings about a replayed fault that did less than was asked. A *site* is
+a `FaultSite`: one fault with its options.
 """
 
 import itertools
@@ -49,24 +52,29 @@ EVENT_SCHEMA = pa.schema(
 NEVER_ACTIVE = "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
 STALLED = "acted again and again in one step, since its optimizer never stepped"
 
-# These bound the log's memory. Beyond each, the pending data moves on to its next form.
+# These bound the log's memory. When a limit is passed, the data is packed, reduced or fetched.
 _MAX_LOOSE_ROWS = 4096  # dicts that are not yet packed into an Arrow table
 _MAX_UNMEASURED_ELEMENTS = 1 << 16  # values that are not yet reduced to counts
 _MAX_UNFETCHED_BATCHES = 1024  # batches of counts that are still on the device
-_OVERHEAD_ELEMENTS = 64  # added for each tensor, so that empty ones cannot pile up without limit
+_OVERHEAD_ELEMENTS = 64  # added to each tensor's size, so that empty ones cannot pile up
 
 Row = dict[str, Any]  # some or all of an event's columns
 Floats = NDArray[np.float64]
 
 
 def unreachable_message(calls: Counter[str]) -> str:
-    """Word the warning about unreachable operations, from their calls by "name (reason)"."""
+    """Write the warning about operations that no fault could be injected into.
+
+    `calls` maps each operation, as "name (reason)", to the number of times that it ran.
+    """
     operations = join_names([f"{count:,} x {operation}" for operation, count in calls.items()], 5)
     return f"could not reach these operations, which ran on healthy hardware: {operations}"
 
 
 def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
-    """Compare pairs of tensors, all together because each torch operation has a fixed cost.
+    """Compare each healthy tensor with its corrupted version.
+
+    All the pairs are concatenated first, because each torch operation has a fixed cost.
 
     Returns:
         (3, pairs): the number of elements that changed, the number that stopped being finite, and
@@ -90,7 +98,7 @@ def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
 
 
 def _measure_arrays(old: Floats, new: Floats, sizes: Sequence[int]) -> Floats:
-    """Do `_measure` in NumPy, on the concatenated pairs. None of the `sizes` may be 0."""
+    """Compute `_measure` in NumPy, on the concatenated pairs. None of the `sizes` may be 0."""
     starts = [0, *itertools.accumulate(sizes[:-1])]
     with np.errstate(invalid="ignore", over="ignore"):
         errors = np.abs(new - old)
@@ -105,18 +113,19 @@ def _measure_arrays(old: Floats, new: Floats, sizes: Sequence[int]) -> Floats:
 
 @dataclass(slots=True, kw_only=True)
 class Draw:
-    """The layer and phase that a replayed site drew for one step, and what came of that.
+    """The layer and phase that replay drew for a fault in one step, and what happened there.
 
     Attributes:
         step: The step's number.
         site: The site's position in `Injection.sites`.
         fault: The fault's name.
-        rank: The faulty process.
+        rank: The rank of the faulty process.
         layer: The drawn layer's name.
         phase: The drawn phase.
         layer_ran: Whether the layer was called in that step.
         corruptions: The remaining columns of an event, for each tensor that was corrupted.
-        unreachable: A name and a reason for each operation or layer that ran out of our reach.
+        unreachable: A name and a reason for each operation or layer that ran but could not be
+            corrupted.
     """
 
     step: int
@@ -160,7 +169,8 @@ class EventLog:
         Args:
             draw: The draw that chose the tensor's layer.
             before: The healthy values of the elements that the fault reached.
-            after: Their corrupted values. Neither tensor may change before `measure_pending`.
+            after: Their corrupted values. Do not modify either tensor until `measure_pending` has
+                run.
             **row: Further columns of the event.
         """
         draw.corruptions.append(row)
@@ -235,7 +245,7 @@ class EventLog:
 
 
 def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
-    """Word the most serious way in which one site's draws fell short, or return None."""
+    """Write a warning about the most serious way in which one site did too little, if any."""
     corruptions = [row for draw in draws for row in draw.corruptions]
     missed = [draw for draw in draws if not draw.corruptions]
     if not corruptions:
@@ -252,8 +262,8 @@ def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
     if stalled and len(corruptions) > len(draws):
         return STALLED
     reached = {draw.layer for draw in draws if draw.corruptions}
-    # It is normal for a layer to run and yet compute no gradient, as the first one does for the
-    # data. Such misses are reported only when there are many.
+    # It is normal for a layer to run and yet compute no gradient: the first layer computes none for
+    # the input data. Such misses are reported only when there are many.
     unexpected = [draw for draw in missed if not draw.layer_ran or draw.phase == FORWARD]
     example = next((draw.layer for draw in unexpected if draw.layer not in reached), None)
     if example:

@@ -1,8 +1,8 @@
 """Turns a unit from the database into a compiled simulator with one fault in it.
 
-The simulators are those of `gates.exact`. Exact mode runs a model's matmuls on them, and replay's
-"chain" profile runs random dot products. Not every unit can compute a matmul, so `FaultSite` asks
-`why_not_exact` first.
+The simulators come from `gates/exact/`. Exact mode runs a model's own matmuls on them, and
+`replay/chain_profile.py` runs random dot products on them. Not every unit can compute a matmul, so
+`FaultSite` asks `why_not_exact` first.
 """
 
 import functools
@@ -35,7 +35,7 @@ def unit_of(record: UnitRecord, identifier: str) -> Unit:
     """Compile a unit with one fault in it.
 
     Args:
-        record: The unit. `why_not_exact` must have no objection to it.
+        record: The unit, for which `why_not_exact` must return None.
         identifier: The ID of one of its faults.
     """
     family, fault = record.info["family"], fault_of(identifier)

@@ -1,8 +1,10 @@
 """`inject`, the entry point that puts faults into a model for the length of a `with` block.
 
-It turns its arguments into `FaultSite`s, and checks them against the model. The `Injection` that it
-returns attaches the handlers of exact mode and of replay, and tells them when a step begins. When
-the block ends, it warns about any fault that did not act as asked.
+It turns its arguments into *sites*, and checks them against the model. A site is a `FaultSite`: one
+fault with the options that say where and when it acts. `inject` returns an `Injection`, which
+attaches two *handlers* (listeners that are told of the model's calls and matmuls), and tells them
+when a step begins. One handler is for exact mode and one for replay; `inject` explains those modes.
+When the block ends, the `Injection` warns about any fault that did not act as asked.
 """
 
 import dataclasses
@@ -65,7 +67,7 @@ class _MisuseGuard(Handler):
 
     Attributes:
         model_ran: Whether the model has been called in the running step.
-        calls: The number of outermost calls of each module, by the module's id.
+        calls: How often each module was called from outside the model, by the module's id.
     """
 
     stage, is_idle = HandlerOrder.CORRUPT, True
@@ -74,7 +76,9 @@ class _MisuseGuard(Handler):
         self._steps = steps
         self.model_ran = False
         self.calls: Counter[int] = Counter()
-        self._awaiting_backward = 0  # calls since the last recomputation that may need one too
+        # The calls of the model that may get a backward pass, counted since activation
+        # checkpointing last recomputed a layer.
+        self._awaiting_backward = 0
 
     def begin_call(self, module: nn.Module | None) -> None:
         self.model_ran = True
@@ -102,8 +106,9 @@ class Injection:
     be read during the block and after it.
 
     When the block ends without an error, a fault warns if it changed nothing or could not reach
-    some operation. In replay it also warns if it drew a layer that never ran, or if over a fifth of
-    its draws reached nothing, as happens in a frozen backbone.
+    some operation. Replay draws a layer and a phase for each step. There, a fault also warns if it
+    drew a layer that never ran, or if over a fifth of its draws corrupted no tensor, as happens
+    when most of the model is frozen.
 
     Raises:
         OptionError: On entry, if the model already has the same fault with the same seed, so that
@@ -133,7 +138,7 @@ class Injection:
         replayed = [site for site in replayed if site.config.rank == rank]
         self._exact = ExactHandler(exact, steps, self._log)
         self._replay = ReplayHandler(replayed, steps)
-        for site in replayed:  # Prepare the errors now, so that no training step waits for that.
+        for site in replayed:  # Prepare each fault's errors now, so that no step has to wait.
             if not site.adds_bias:
                 _ = site.pattern
         self._guard = _MisuseGuard(steps)
@@ -160,8 +165,8 @@ class Injection:
         """What the faults did on this rank, as a pyarrow Table that is sorted by step.
 
         Exact and matched mode log a row for each matmul, and replay logs one for each corrupted
-        tensor. The matmuls of a detector's own checks are left out. Reading this waits for the
-        device.
+        tensor. The matmuls that a detector runs for its own checks are left out. On a GPU, reading
+        this property waits for the device.
 
         The columns are:
 
@@ -177,8 +182,10 @@ class Injection:
           finite, and the largest finite change.
         - `fault_format`, `tensor_format`: the number formats of the fault's errors and of the
           tensor.
-        - `tile_row`, `tile_column`: in replay, the corner of the tile. They are null with `spread`.
-        - `operation`: torch's operation in exact mode, or whatever was unreachable.
+        - `tile_row`, `tile_column`: in replay, the top left corner of the corrupted tile. They are
+          null if `spread` was given.
+        - `operation`: in exact mode, the name of torch's operation, such as "addmm". In an
+          "unreachable" row of any mode, what could not be reached.
         - `severity`: in exact mode, the largest error divided by the RMS of the healthy tensor.
         """
         return self._log.table(self.step if self._is_open else None)
@@ -215,7 +222,8 @@ class Injection:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        # The optimizer's last update began one more step. If that never ran, forget its draws.
+        # The optimizer's last update began one more step. If the model never ran in that step,
+        # forget the layers that replay drew for it.
         if not self._guard.model_ran:
             draws = self._log.draws
             while draws and draws[-1].step == self.step and not draws[-1].layer_ran:
@@ -324,9 +332,11 @@ def inject(
     """Put faults into a model, for the length of a `with` block.
 
     There are three modes. In *exact mode*, the real operands of every matmul go through the faulty
-    gates. In *replay*, each active step draws one phase and one layer, and one tile there takes the
-    errors of the fault's signature. In *matched mode*, the outputs that the gates get wrong take a
-    replay profile's errors instead, which is for comparing error models.
+    gates. In *replay*, errors are copied from the fault's signature, which is the record of what
+    the fault did in simulation. In each step in which the fault is active, replay draws one phase
+    and one layer, and corrupts one tile (a small rectangle) of that tensor. In *matched mode*, the
+    gates decide which outputs are wrong, and `profile` decides by how much. That mode is for
+    comparing error models.
 
     A step in which no fault acts is bit-identical to one without `inject`. In distributed training,
     call this on every rank, after wrapping or sharding the model.
@@ -349,10 +359,10 @@ def inject(
         db: A database in which to look up IDs, before the bundled one.
         seed: Decides every random draw, together with the fault and the step. Torch's generators
             are not used. To inject one fault twice, give it two seeds.
-        rank: The one process that is faulty. The others only check the options.
+        rank: The rank of the one process that is faulty. The others only check the options.
         layer: The layers in which the fault acts, or None for all. Give names from
             `model.named_modules()`, globs, or the kinds "attention", "mlp", "norm", "linear",
-            "conv" and "experts". A module's name includes the layers within it.
+            "conv" and "experts". A module's name also selects the layers within it.
         phase: "fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights", "optimizer", or a list of
             these. In exact mode, None means all four. In replay it means the first three, or only
             the first if there is no optimizer or if `target` is given.
@@ -360,23 +370,23 @@ def inject(
         stop: The first step in which it no longer acts. None means that it never stops.
         first_step: The number of the block's first step, for a resumed run.
         rate: The chance, from 0 to 1, that the fault acts in a step.
-        density: Replay only. The chance that an element is corrupted, among those of the tile that
-            the signature's shape covers. The default is the fault's own error rate, or one element
-            for a `BitFlip`.
+        density: Replay only. The chance that an element is corrupted, among those that the fault
+            can reach within the tile (the signature's *shape*, such as one row). The default is the
+            fault's own error rate, or one element for a `BitFlip`.
         spread: Replay only. Corrupt this share of the tiles of every chosen layer, instead of one
             tile of one layer.
         profile: How an element changes in replay and in matched mode. "chain" adds the error of a
             whole simulated dot product, and "mask" flips the bits that one faulty operation
-            flipped. The default is "chain" if the fault has one. Matched mode also takes "flip",
-            one random bit.
+            flipped. The default is "chain" if the fault's unit can compute dot products. Matched
+            mode also takes "flip", which flips one random bit.
         target: Replay only. "outputs" corrupts the output of any module, such as an activation; a
             name in `layer` then chooses just that module. "weights" corrupts a stored weight, which
-            is restored before each update and is healthy in checkpoints. None corrupts what layers
-            compute.
+            is restored before each update and is healthy in checkpoints. None corrupts the results
+            of matmuls, norms and attention.
         mode: "exact", "replay" or "matched". By default, `chip` or `place` selects exact mode, and
-            `density`, `spread`, `profile`, `target` or `layer="norm"` selects replay. Failing
-            those, a compute unit's fault gets exact mode if that can run it, and any other fault
-            gets replay.
+            `density`, `spread`, `profile`, `target` or `layer="norm"` selects replay. Without any
+            of those, a fault in an arithmetic unit gets exact mode if the unit can compute a
+            matmul, and any other fault gets replay.
         chip: Exact and matched mode only. The chip that computes the matmuls. The default is
             `Chip.h100()` for a model on a GPU, and `Chip()` for one on the CPU.
         place: Exact and matched mode only. The faulty unit's core, row and column on the chip. The

@@ -1,7 +1,7 @@
 """Support for distributed training: refusing set-ups that hide matmuls, and changing shards.
 
-`inject` checks each model here before it attaches. Replay and emulation use `on_local_part`, so
-that they add no communication between ranks.
+`inject` calls `refuse_unreachable` on each model before it adds any hook. The code that corrupts or
+rounds a sharded tensor uses `on_local_part`, so that it adds no communication between ranks.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,10 @@ from stuckat.intercept.layers import is_megatron_linear
 
 
 def refuse_unreachable(model: nn.Module) -> None:
-    """Raise `OptionError` if a model hides its matmuls, or reduces them over ranks too early.
+    """Raise `OptionError` if a model hides its matmuls from stuckat.
 
-    The message names the layer and the setting to change.
+    That includes a model that combines a matmul's result with other results before a fault could
+    change it. The message names the layer and the setting to change.
     """
     for name, module in model.named_modules():
         problem = None

@@ -1,7 +1,8 @@
-"""Rounds tensors to a number format, and flips their bits in one.
+"""Rounds tensors to a number format, and flips bits of their encoding in that format.
 
-Emulation, replay and exact mode share this code, so they agree on how FP8 is scaled and how values
-saturate. A format is named by a string such as "bf16" or "e4m3". Tensors stay on their device.
+`emulation/`, `replay/` and `exact/` share this code, so they agree on how FP8 is scaled and how
+values saturate. A format is named by a string such as "bf16" or "e4m3". Tensors stay on their
+device.
 """
 
 import math
@@ -46,8 +47,8 @@ def rms_of(tensor: Tensor) -> float:
 def tensor_scale(tensor: Tensor, fmt: str) -> Tensor | float:
     """Return the factor by which a tensor is multiplied before it is rounded to `fmt`.
 
-    For FP8, it is the power of two that takes the largest finite magnitude to the top binade of the
-    range, and it stays on the device. For other formats it is 1.
+    For FP8, it is the largest power of two that keeps every finite value within the format's range,
+    and it is returned as a tensor on the same device. For other formats it is 1.
     """
     if DTYPES[fmt].itemsize > 1 or tensor.numel() == 0:
         return 1.0
@@ -57,13 +58,14 @@ def tensor_scale(tensor: Tensor, fmt: str) -> Tensor | float:
 
 
 def fp8_scale(magnitude: float, fmt: str, limit: float | None = None) -> float:
-    """Return the largest power of two that keeps a magnitude within a limit.
+    """Return the largest power of two by which `magnitude` can be multiplied within a limit.
 
     Args:
         magnitude: A tensor's largest magnitude, or its RMS. For 0 or Inf the scale is 1, as in
             Transformer Engine.
         fmt: An FP8 format.
-        limit: The default is the format's largest number, which gives the same as `tensor_scale`.
+        limit: The most that the scaled magnitude may be. The default is the format's largest
+            number, as in `tensor_scale`.
     """
     if magnitude in (0, math.inf):
         return 1.0
@@ -74,7 +76,7 @@ def fp8_scale(magnitude: float, fmt: str, limit: float | None = None) -> float:
 def _saturating_cast(values: Tensor, fmt: str) -> Tensor:
     """Cast to `fmt`. A finite value beyond the range becomes the largest number of its sign.
 
-    In FP8, Inf does so too, as in NVIDIA's `satfinite` cast. NaN stays NaN.
+    In FP8, Inf also becomes the largest number, as in NVIDIA's `satfinite` cast. NaN stays NaN.
     """
     largest = torch.finfo(DTYPES[fmt]).max
     within_range = values.clamp(-largest, largest)
@@ -84,7 +86,7 @@ def _saturating_cast(values: Tensor, fmt: str) -> Tensor:
 
 
 def cast_operand(values: Tensor, fmt: str, scale: float = 1.0) -> Tensor:
-    """Cast an operand to a unit's format `fmt`.
+    """Cast a matmul's operand to `fmt`, the format that a hardware unit reads.
 
     For FP16 and FP8, the values are multiplied by `scale`, and they saturate. FP32 and BF16 have
     range enough to need neither.
@@ -104,9 +106,9 @@ def _fp8_round_trip(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
 def round_result(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
     """Round a matmul's result to `fmt`, and return it in its original dtype.
 
-    FP16 and BF16 overflow to Inf. FP8 is rounded at `scale`, and saturates. An Inf stays even in
-    FP8, because NVIDIA's recipe keeps results in a wider type, where no cast hides an Inf from the
-    loss or from the optimizer.
+    FP16 and BF16 overflow to Inf. FP8 is rounded at `scale`, and saturates. An Inf stays Inf even
+    in FP8. That is because NVIDIA's FP8 training keeps results in a wider type, so an Inf in a
+    result does reach the loss and the optimizer.
     """
     if DTYPES[fmt].itemsize > 1:
         return values.to(DTYPES[fmt]).to(values.dtype)
@@ -116,11 +118,12 @@ def round_result(values: Tensor, fmt: str, scale: Tensor | float) -> Tensor:
 def _round_to_fp8_by_adding(values: Tensor, fmt: str, scale: float) -> Tensor:
     """Round FP32 values as `_fp8_round_trip` does, but several times faster on a CPU.
 
-    A CPU converts to FP8 one element at a time. Instead, this adds to each value a large number
-    whose last FP32 digit is worth the value's last FP8 digit, and subtracts it again. The caller
-    must make sure that nothing can leave FP32's range.
+    A CPU converts to FP8 one element at a time. Instead, this adds a large number to each value and
+    subtracts it again. The number is chosen so that FP32's rounding of the sum drops exactly the
+    bits that FP8 lacks. The caller must make sure that nothing can leave FP32's range.
     """
     limits = torch.finfo(DTYPES[fmt])
+    # Clearing the sign and the fraction leaves the power of two at or below each magnitude.
     binades = (bits_of(values) & _FP32_EXPONENT_BITS).view(torch.float32)
     large = binades.clamp_min_(limits.tiny / scale).mul_(1.5 * 2**23 * limits.eps)
     return (values + large).sub_(large).copysign_(values)
@@ -133,8 +136,8 @@ def scale_and_round(values: Tensor, fmt: str, *, is_operand: bool = False) -> Te
         values: A matmul's operand or result.
         fmt: The format to round to.
         is_operand: This matters only for FP8, in a tensor that holds Inf. A result keeps its Inf.
-            An operand is cast as Transformer Engine does it: with a scale of 1, since no scale can
-            be taken from Inf, and the Inf becomes the largest number.
+            An operand is cast as Transformer Engine does it: the scale is 1, since none can be
+            computed from Inf, and the Inf becomes the largest number.
     """
     is_fp8 = DTYPES[fmt].itemsize == 1
     if is_fp8 and values.is_cpu and values.dtype == torch.float32:
@@ -159,9 +162,10 @@ def flip_bits(
 ) -> Tensor:
     """XOR each value's bit pattern in `fmt` with its mask.
 
-    A value of another dtype is scaled, rounded to `fmt`, and flipped there. It then changes by as
-    much as its rounded copy did, so that the rounding is not blamed on the fault. If that copy is
-    not finite, before the flip or after it, the flipped copy replaces the value.
+    If the values have another dtype, a copy of each is scaled, rounded to `fmt`, and flipped. The
+    change that the flip made to the copy is then added to the value, so that the rounding does not
+    count as part of the fault's error. If the copy is not finite, before the flip or after it, the
+    flipped copy replaces the value.
 
     Args:
         values: The values to corrupt. They are not modified.

@@ -1,8 +1,14 @@
 """`FaultSite`: a fault, together with the options that say where and when it acts.
 
-`inject` turns its arguments into sites, and studies build them directly. A site checks its options
-when it is made, and fills in its mode, chip and profile. So the code in `exact/` and `replay/`
-gets only complete and valid sites. `site_file` defines the JSON that a site is saved as.
+`inject` turns its arguments into such *sites*, and studies build them directly. A site checks its
+options when it is made, and fills in the defaults of `mode`, `chip` and `profile`. So the code in
+`exact/` and `replay/` gets only complete and valid sites. `site_file.py` defines the JSON that a
+site is saved as.
+
+The mode says how the fault is injected. Exact mode sends the model's own operands through the
+faulty gates. Replay copies errors from the fault's signature, which is the record of what it did in
+simulation. In matched mode the gates decide which outputs are wrong, and replay supplies the
+errors. The *profile* says which kind of error replay uses.
 """
 
 import contextlib
@@ -45,20 +51,20 @@ PROFILES = ("chain", "mask", "flip")
 TARGETS = OUTPUTS, WEIGHTS = "outputs", "weights"
 REPLAY_ONLY = ("density", "spread", "profile", "target")  # options that imply mode="replay"
 
-# A site that was given no chip holds this very object, and is recognised by its identity. `inject`
-# swaps it for the real default once it knows the model's device.
+# A site that was given no chip holds this object, so `is` can tell it from a `Chip()` that the user
+# passed. `inject` swaps it for the real default once it knows the model's device.
 _DEFAULT_CHIP = Chip()
 
 
 class DefaultMode(str):
-    """A mode that was chosen by default, so that `dataclasses.replace` may choose it again."""
+    """Marks a mode as chosen by default. A copy made by `dataclasses.replace` chooses afresh."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
 class GateFault:
-    """A fault that has no signature, because it was not sampled or no vector exposed it.
+    """A fault that has no signature, because it was not simulated or no input vector exposed it.
 
     Exact mode can still run it.
 
@@ -83,8 +89,8 @@ def look_up(identifier: str, db: Database | None, mode: object) -> Signature | G
     Args:
         identifier: The ID.
         db: A database to search before the bundled one.
-        mode: The mode that the fault will run in, or None if that is still open. Only then, or in
-            exact mode, is a fault without a signature accepted.
+        mode: The mode that the fault will run in, or None if that is not decided yet. A fault
+            without a signature is accepted only if this is "exact" or None.
 
     Raises:
         UnknownNameError: If there is no such fault, or the mode needs a signature that it lacks.
@@ -100,7 +106,10 @@ def look_up(identifier: str, db: Database | None, mode: object) -> Signature | G
 
 
 def source_of(fault: FaultModel) -> tuple[UnitRecord, str]:
-    """Return the unit that a fault is in, and the fault's ID. It must not be a baseline."""
+    """Return the unit that a fault is in, and the fault's ID.
+
+    The fault must not be a `BitFlip` or a `GradientBias`, which have no unit.
+    """
     assert isinstance(fault, Signature | GateFault)
     return (record_of(fault) if isinstance(fault, Signature) else fault.record), fault.id
 
@@ -117,9 +126,10 @@ def mode_implied_by(options: Mapping[str, Any]) -> str | None:
 
 
 def _default_mode(fault: FaultModel) -> str:
-    """Choose exact mode for a compute unit's fault that it can run, and replay for any other.
+    """Choose exact mode for an arithmetic unit that can compute a matmul, and otherwise replay.
 
-    Exact mode would overstate a storage fault, since our arrays are far smaller than a GPU's.
+    Exact mode would overstate a fault in a cache or a register file, since ours are far smaller
+    than a GPU's.
     """
     if isinstance(fault, Signature):
         record = record_of(fault)
@@ -134,7 +144,7 @@ def _seed_as_int(seed: Any) -> int:
 
 
 def _share_as_float(value: Any) -> Any:
-    """Convert any real number in range, such as NumPy's. Other values are left to be refused."""
+    """Convert any real number in range, such as NumPy's. A later check refuses other values."""
     is_real: bool = isinstance(value, numbers.Real)
     return float(value) if is_real and 0 <= value <= 1 else value
 
@@ -173,27 +183,32 @@ class FaultSite:
     Args:
         fault: A `Signature`, a `BitFlip`, a `GradientBias`, or the ID of a bundled unit's fault.
         seed: Decides every random draw, together with the fault and the step.
-        rank: The one process that is faulty.
+        rank: The rank of the one process that is faulty.
         layer: Names, globs or kinds of the layers in which the fault acts, or None for all.
         phase: "fwd_outputs", "bwd_grad_inputs", "bwd_grad_weights", "optimizer", or a list of
             these. None means the mode's default.
         start: The first step in which the fault can act.
         stop: The first step in which it no longer acts. None means that it never stops.
         rate: The chance, from 0 to 1, that the fault acts in a step.
-        density: Replay only. The chance that an element within the signature's shape is corrupted.
+        density: Replay only. The chance that an element is corrupted, among those that the fault
+            can reach within a tile.
         spread: Replay only. The share of the tiles of every chosen layer to corrupt, instead of one
             tile of one layer.
-        profile: How an element changes in replay and in matched mode: "chain", "mask", or in
-            matched mode also "flip".
+        profile: How an element changes in replay and in matched mode. "chain" adds the error of a
+            whole simulated dot product, and "mask" flips the bits that one faulty operation
+            flipped. Matched mode also takes "flip", which flips one random bit.
         target: Replay only. "outputs" corrupts any module's output, and "weights" a stored weight.
-        mode: "exact", "replay" or "matched". None chooses by the other options and the fault.
-        chip: Exact and matched mode only. The chip that computes the matmuls. Without one, this
-            reads as `Chip()`, but `inject` uses `Chip.h100()` for a model on a GPU.
+        mode: "exact" sends the model's own operands through the faulty gates. "replay" copies
+            errors from the fault's signature. "matched" corrupts the same outputs as "exact", but
+            with the errors of `profile`. None chooses by the other options and the fault.
+        chip: Exact and matched mode only. The chip that computes the matmuls. If none is given, the
+            attribute is `Chip()`, but `inject` uses `Chip.h100()` for a model on a GPU.
         place: Exact and matched mode only. The faulty unit's core, row and column on the chip. The
             default is (0, 0, 0).
-        standard_layers_only: If true, replay draws neither bare weight matrices, such as a
-            mixture's experts, nor integer layers. `load` sets it for a file from version 0.1.0,
-            which could not draw those, so that the site keeps its draws.
+        standard_layers_only: If true, replay never picks an integer layer, or a module that
+            multiplies by bare weight matrices, such as a mixture's experts. Version 0.1.0 could not
+            pick those, so `load` sets this for a file from that version, and the saved run repeats
+            exactly.
 
     Raises:
         OptionError: If an option is out of range, or does not fit the fault or the other options.
@@ -252,10 +267,10 @@ class FaultSite:
         return (phase_pick, layer_pick) if chance < self.rate else None
 
     def for_device(self, *, is_accelerator: bool) -> Self:
-        """Return the site with the default chip for an accelerator or a CPU, unless it has a chip.
+        """Return the site with the default chip for its device, unless the user gave it a chip.
 
-        An accelerator gets a large chip. On the small one, a single unit would compute so many of a
-        large model's outputs that a step would take minutes.
+        An accelerator gets a large chip. On the CPU's small chip, a single unit would compute so
+        many of a large model's outputs that a step would take minutes.
         """
         if self.chip is not _DEFAULT_CHIP:
             return self
@@ -264,9 +279,9 @@ class FaultSite:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the site to a JSON file, which `load` and `inject` can read.
 
-        A signature is stored as its ID and the digest of its stimulus. A site that was given no
-        chip will take the default of the device that it next runs on. To keep the chip that a run
-        used, save that run's `sites[0]`.
+        A signature is stored as its ID and a digest of its stimulus (the inputs it was measured
+        on). A site that was given no chip will take the default of the device that it next runs on.
+        To keep the chip that a run used, save that run's `sites[0]`.
 
         Args:
             path: Where to write. An existing file is replaced.
@@ -332,7 +347,7 @@ class FaultSite:
         return any(option is not None for option in (self.density, self.spread, self.target))
 
     def _check_gates_can_run(self) -> None:
-        """Refuse a fault or an option that exact and matched mode cannot honour."""
+        """Refuse a fault or an option that does not work in exact or matched mode."""
         if isinstance(self.fault, BitFlip | GradientBias):
             raise OptionError(
                 f"{self.fault} has no gates to simulate; leave out chip and place, and use "
@@ -390,10 +405,10 @@ class FaultSite:
             )
 
     def _choose_profile(self) -> str:
-        """Choose "chain" where the fault has one, unless the user asked for another profile.
+        """Choose the profile. The default is "chain" if the fault's unit can compute dot products.
 
-        Storage and the baselines compute no dot products. They get "mask" even if "chain" was asked
-        for, so that one option can serve a list of mixed faults.
+        Caches, register files, `BitFlip` and `GradientBias` compute no dot products. They get
+        "mask" even if "chain" was asked for, so that one option can serve a list of mixed faults.
         """
         if self.profile == "flip":
             return "flip"
@@ -406,7 +421,8 @@ class FaultSite:
         if reason and self.profile == "chain":
             raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
         if not record.has_netlist:
-            # The database that this one was exported from would use chains, with other results.
+            # This database was exported without its netlist. The original would default to "chain"
+            # and give other results, so the user is told.
             warnings.warn(
                 f"{self.fault} replays its bit masks, since {reason}; pass profile='mask'",
                 stacklevel=4,

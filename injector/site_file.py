@@ -1,4 +1,4 @@
-"""The JSON file in which a fault site is saved.
+"""The JSON file in which a `FaultSite`, a fault with its options, is saved.
 
 `FaultSite.save` and `FaultSite.load` call this module. It declares what the file holds besides the
 site's options: a header, the fault and the chip. The options are stored under their own names, and
@@ -18,7 +18,7 @@ from stuckat.core.files.text import read_text
 from stuckat.core.validation import Wanted, validated
 
 KIND, VERSION = "fault site", 1
-DEFAULT_CHIP_NAME: Final = "default"  # stands for the default chip of whichever device runs next
+DEFAULT_CHIP_NAME: Final = "default"  # means the default chip of the device that loads the file
 _MAX_FILE_BYTES = 1 << 20
 
 _Version = Annotated[int, Field(strict=True, ge=1), Wanted(f"a number, such as {VERSION}")]
@@ -39,7 +39,7 @@ class StoredGradientBias(BaseModel):
 
 
 class StoredFaultId(BaseModel):
-    """A fault that has no signature, stored as its ID."""
+    """A gate's fault that has no signature (no measured errors), stored as its ID."""
 
     id: Any
 
@@ -70,7 +70,7 @@ class SiteFile(BaseModel, extra="allow"):
 
     Attributes:
         fault: The fault.
-        chip: The chip. It is null in replay.
+        chip: The simulated chip. It is null for `mode="replay"`, which uses none.
         standard_layers_only: As in `FaultSite`. It is true unless the file says false, because the
             first release wrote no such key.
     """
@@ -88,7 +88,7 @@ class SiteFile(BaseModel, extra="allow"):
 
 
 def write_site_file(path: Path, fault: StoredFault, options: Mapping[str, Any]) -> None:
-    """Write a fault and its options, which must be ready for JSON, to `path` in one step."""
+    """Write a fault and its options to `path` atomically. The options must be JSON values."""
     stored = {"kind": KIND, "version": VERSION, "fault": fault.model_dump(), **options}
     with new_file(path) as draft:
         draft.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")

@@ -1,8 +1,11 @@
 """`emulate`, which trains a model in a narrow number format by rounding around its matmuls.
 
-It is for devices that lack the format or are slow at it. Within the model's call, a torch function
-mode sees every function, and passes those that multiply by a weight to `round_function`. Replay and
-exact mode ask `emulated_format`, so that a fault meets the bits of the emulated format.
+It is for devices that lack the format or are slow at it. Within the model's call, a
+`TorchFunctionMode` sees every torch function, and passes those that multiply by a weight to
+`round_function.py`. The code that injects faults calls `emulated_format`, so that a fault can flip
+the bits of the emulated format instead of those of the tensor's real dtype.
+
+A *standard layer* is a linear layer, a convolution or a `MultiheadAttention`.
 """
 
 import threading
@@ -51,7 +54,7 @@ _STANDARD_FUNCTIONS = frozenset(
     ("linear", "bilinear", "addmm", "matmul", "multi_head_attention_forward", *CONVOLUTIONS)
 )
 
-_formats_by_module_id: dict[int, Formats] = {}  # for every layer that an open block rounds
+_formats_by_module_id: dict[int, Formats] = {}  # for every layer that `emulate` is rounding
 
 
 def emulated_format(module: nn.Module | None, *, backward: bool) -> str | None:
@@ -66,12 +69,12 @@ class _Call(NamedTuple):
     """A running call of one of the model's modules."""
 
     layer: Layer
-    in_standard_layer: bool  # The module is a standard layer, or one has called it.
+    in_standard_layer: bool  # The module is a standard layer, or runs within a call of one.
     has_gradients: bool  # Autograd was enabled when the call began.
 
 
 class _RoundingMode(TorchFunctionMode):
-    """Sees every torch function within one outermost call of the model, and rounds the products.
+    """Sees every torch function within one top-level call of the model, and rounds the products.
 
     Attributes:
         calls: The stack of running module calls, with the innermost last.
@@ -88,7 +91,7 @@ class _RoundingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        # Stay out of the compiler's way. `on_graph` later refuses the graph if it has weights.
+        # Round nothing while Dynamo traces. `on_graph` later refuses the graph if it has weights.
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         self.is_on = False
@@ -137,7 +140,7 @@ class _RoundingMode(TorchFunctionMode):
 def _rounds_every_matmul(layer: Layer) -> bool:
     """Tell whether a layer consists of bare weight matrices, as a mixture's experts do.
 
-    All its matmuls are rounded, even those in which sharding has hidden the weight.
+    All its matmuls are rounded, even where sharding makes the weight look like ordinary data.
     """
     return layer.operation == "matrices" and ("experts" in layer.kinds or layer.is_innermost)
 
@@ -152,7 +155,8 @@ class _EmulationHandler(Handler):
         formats: What to round to.
         layers: Every layer that the model has had within the block, by its module's id.
         rounded_ids: The ids of the modules that are known to need rounding before they run.
-        exempt_ids: The ids of the modules that keep the model's own type: in FP8, the routers.
+        exempt_ids: The ids of the modules that are never rounded. In FP8, those are the routers of
+            a mixture of experts.
     """
 
     stage = HandlerOrder.QUANTISE
@@ -176,7 +180,7 @@ class _EmulationHandler(Handler):
             if layer.operation == "integer":
                 raise _cannot_round(layer, "it multiplies integers")
         self.layers |= {id(layer.module): layer for layer in layers}
-        if self.formats.is_fp8:  # FP8 recipes keep a router in the model's own type.
+        if self.formats.is_fp8:  # Real FP8 training leaves a router in the model's own dtype.
             self.exempt_ids = {id(layer.module) for layer in routers_among(layers)}
         self.rounded_ids = {
             id(layer.module)
@@ -197,7 +201,7 @@ class _EmulationHandler(Handler):
 
     @contextmanager
     def _within_call(self, layer: Layer) -> Iterator[None]:
-        """Push a layer's call on this thread's mode. An outermost call starts a new mode."""
+        """Add a layer's call to this thread's `_RoundingMode`, or start one if none is running."""
         outer: _RoundingMode | None = getattr(self._thread, "mode", None)
         # A `backward()` within the model's call may recompute a layer while the outer mode is off.
         # That call needs a new mode too.
@@ -246,12 +250,14 @@ def emulate(model: nn.Module, precision: str) -> Iterator[None]:
     """Within a `with` block, run a model as if its matmuls used a narrower number format.
 
     Linear layers, convolutions and `MultiheadAttention` have their inputs, weights and outputs
-    rounded, and the gradients of all three. So does any other product of data and a weight, as in
-    a mixture's experts or a tied embedding. Sums, stored weights, norms and other attention keep
-    their own type. In FP8, so do biases and a mixture's router.
+    rounded, and the gradients of all three. So does any other product of data and a weight, as in a
+    mixture of experts or a tied embedding. Sums, stored weights, norms, and the products of
+    queries, keys and values keep their own dtype. In FP8, so do biases and the router of a mixture
+    of experts.
 
-    A fault that `inject` puts into a rounded layer meets the bits of the emulated format. Use
-    `emulate` for the healthy run as well, so that the rounding is not blamed on the fault.
+    A fault that `inject` puts into a rounded layer acts on the values as the emulated format holds
+    them. Use `emulate` for the healthy run as well, so that the rounding is not mistaken for an
+    effect of the fault.
 
     With activation checkpointing, checkpoint whole modules. A matmul that is recomputed outside any
     module's call is not rounded again.
@@ -260,15 +266,15 @@ def emulate(model: nn.Module, precision: str) -> Iterator[None]:
         model: The model. It must not be compiled.
         precision: "fp32", "fp16", "bf16" or "fp8". "fp32" rounds nothing. FP16 and BF16 overflow to
             Inf, so use a `GradScaler` with FP16 as usual. FP8 is E4M3 forward and E5M2 backward. It
-            saturates, and scales each tensor by a power of two. As in NVIDIA's recipe, an Inf in an
-            FP8 matmul's operand becomes the largest number, and one in its result stays Inf.
+            saturates, and scales each tensor by a power of two. As in NVIDIA's FP8 training, an Inf
+            in an FP8 matmul's operand becomes the largest number, and one in its result stays Inf.
 
     Raises:
         UnknownNameError: If `precision` is none of those.
         OptionError: If the model is compiled, is already within `emulate`, or has a layer whose
-            matmul cannot be rounded. That goes for an RNN, an integer layer, Megatron's layers, a
-            custom autograd `Function`, another library's operation, and an in-place matmul. Some
-            of these are found only when the layer runs.
+            matmul cannot be rounded. Such matmuls are those of an RNN, an integer layer, Megatron's
+            layers, a custom autograd `Function`, another library's operation, and an in-place
+            matmul. Some of these are found only when the layer runs.
     """
     if precision not in PRECISIONS:
         raise unknown_name_error("precision", str(precision), PRECISIONS)

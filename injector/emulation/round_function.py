@@ -1,7 +1,7 @@
 """Calls one torch function with its operands and its result rounded to an emulated format.
 
-`handler` decides which functions to round, and calls them through this module. Each rounding is an
-autograd function that rounds the gradient too, so the backward matmuls need no handling of their
+`handler.py` decides which functions to round, and calls them through this module. Each rounding is
+an autograd function that rounds the gradient too, so the backward matmuls need no handling of their
 own.
 """
 
@@ -23,7 +23,7 @@ from stuckat.intercept.torch_internals import map_tensors
 
 
 class Formats(NamedTuple):
-    """The formats that a precision uses in the forward pass and in the backward pass."""
+    """The number formats of the forward pass and of the backward pass, such as E4M3 and E5M2."""
 
     forward: str
     backward: str
@@ -34,7 +34,10 @@ class Formats(NamedTuple):
 
 
 def _round(tensor: Tensor, fmt: str, is_operand: bool, parts: Sequence[Part]) -> Tensor:
-    """Round this rank's share of a tensor. If there are `parts`, each gets its own scale."""
+    """Round this rank's shard of a tensor.
+
+    `parts`, if any, index the slices of a mixture's experts. Each slice gets its own FP8 scale.
+    """
 
     def round_shard(shard: Tensor) -> Tensor:
         if not parts:
@@ -69,7 +72,7 @@ _round_both_ways: Callable[[Tensor, Formats, bool, Sequence[Part]], Tensor] = _R
 
 
 def _map_tensors_quickly(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Do `map_tensors`, but skip its tree walk where possible. That costs more than rounding."""
+    """Like `map_tensors`, but where possible without its tree walk, which is slow."""
     if isinstance(value, Tensor):
         return function(value)
     return value if value is None else map_tensors(function, value)
@@ -98,7 +101,7 @@ def call_layer_function(
 ) -> Any:
     """Call the function of a standard layer, such as `F.linear`, rounded to `formats`.
 
-    Its positional arguments and its results are rounded. A vector among them is taken for a bias.
+    Its positional arguments and its results are rounded. A 1-D argument is treated as a bias.
     """
     # A tensor that is passed twice must stay one object, since attention tests `query is key`.
     rounded_by_id: dict[int, Tensor] = {}

@@ -1,8 +1,9 @@
 """Recognises the torch functions that multiply data by a weight outside torch's standard layers.
 
-A mixture's experts, its router and a tied output layer call `F.linear`, `bmm`, `einsum` or a
-grouped matmul themselves. They pass a parameter, or a slice or cast of one. `handler` uses the
-tables and the `WeightTracker` here to find those products, so that it can round them too.
+In a mixture of experts, the experts and the router call `F.linear`, `bmm`, `einsum` or a grouped
+matmul themselves, and so does a tied output layer. They pass a parameter, or a slice or cast of
+one. `handler.py` uses this module's tables and its `WeightTracker` to find those products, so that
+it can round them too.
 """
 
 import itertools
@@ -143,7 +144,7 @@ class WeightTracker:
         return any(tensor in self and tensor.dim() > 1 for tensor in tensors)
 
     def follow(self, name: str, tensors: Sequence[Tensor], result: Any) -> None:
-        """Note whether a function's result is a weight.
+        """Record whether a function's result counts as a weight from now on.
 
         Args:
             name: The function's name.

@@ -1,7 +1,8 @@
-"""Checks, once for each unit and device, that exact mode gives the same bits there as on the CPU.
+"""Checks, once for each unit and GPU, that exact mode gives the same bits there as on the CPU.
 
-The gates always run on the CPU. For a tensor on a GPU, separate code picks out the faulty unit's
-rows, moves them, and puts the changed results back. A bug in that code would look like a fault, so
+Exact mode sends a model's operands through the gates of a faulty unit. The gates are always
+simulated on the CPU. For a tensor on a GPU, separate code picks out the faulty unit's rows, moves
+them, and puts the changed results back. A bug in that code would look like a fault, so
 `ExactHandler` runs this check before its first matmul on a device.
 """
 
@@ -20,6 +21,7 @@ from stuckat.injector.exact.writing import write
 from stuckat.injector.hardware import Unit
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 
+# The test multiplies (_M, _K) by (_K, _N), with the faulty unit at _PLACE: (core, row, column).
 _CHIP, _PLACE = Chip(cores=1, rows=8, cols=4), (0, 1, 2)
 _M, _N, _K = 24, 20, 40
 
@@ -33,9 +35,11 @@ def _whole_numbers(name: str, rows: int, columns: int) -> Tensor:
 
 
 def _run_test_matmul(unit: Unit, device: torch.device, fraction: float) -> list[bytes]:
-    """Return the bytes of the faulty unit's positions and sums, and of the tensor after writing.
+    """Run the test matmul on a device, with `fraction` added to every element of A.
 
-    `fraction` is added to every element of A.
+    Returns:
+        The bytes of three arrays: the positions of the faulty unit's outputs, their sums, and the
+        result after the errors were written into it.
     """
     a = (_whole_numbers("a", _M, _K) + fraction).to(device)
     b = _whole_numbers("b", _N, _K).to(device).T

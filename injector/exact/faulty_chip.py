@@ -1,8 +1,8 @@
 """Simulates one matmul on a chip with one fault.
 
-It computes only the outputs that the fault can reach, each with the fault and without. For a
-compute unit, those are the unit's own dot products. For a cache or a register file, they are all
-the outputs of one core. `ExactHandler` hands the `Results` on to `writing`.
+It computes only the outputs that the fault can reach, each with the fault and without. For an
+arithmetic unit, those are the dot products that the unit computes. For a cache or a register file,
+they are all the outputs of one core. `ExactHandler` hands the `Results` on to `writing.py`.
 """
 
 import dataclasses
@@ -66,7 +66,7 @@ class Results:
 
 
 def multiplied(unit: MultiplyAddUnit, matmul: Matmul, chip: Chip, place: Place) -> Results | None:
-    """Run a faulty compute unit on its share of a matmul's dot products.
+    """Run a faulty arithmetic unit on its share of a matmul's dot products.
 
     Args:
         unit: An FMA, a systolic element or a tensor core, with its fault.
@@ -96,10 +96,13 @@ def multiplied(unit: MultiplyAddUnit, matmul: Matmul, chip: Chip, place: Place) 
 
 
 def _store_and_read_back(unit: Storage, values: Tensor) -> Tensor:
-    """Write values to faulty storage in their order, a full load at a time, and read them back.
+    """Write values to a faulty cache or register file, and read them back.
 
-    A value in another format is rounded to be stored. It then changes by as much as its rounded
-    copy did, so that the rounding is not blamed on the fault.
+    The values go through in order, one *load* at a time. A load is as many as the storage holds.
+
+    If the values have another format than the storage, a rounded copy of each is stored. The change
+    to that copy is then added to the value, so that the rounding does not count as the fault's
+    error.
     """
     flat = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % unit.capacity))
     loads = flat.view(-1, unit.capacity).clone()

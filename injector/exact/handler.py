@@ -1,7 +1,9 @@
-"""Runs exact mode on each matmul that `intercept` reports.
+"""Runs exact mode, which sends a model's operands through faulty gates, on each matmul.
 
-For every site that is active and covers the matmul's layer and phase, the handler simulates the
-faulty chip, writes the wrong outputs into torch's result, and logs one event.
+`stuckat.intercept` reports each matmul to `ExactHandler`, with a `Label` that gives its layer and
+phase. A *site* is one fault with the options that say where and when it acts. For every site that
+is active and covers that layer and phase, the handler simulates the faulty chip, writes the wrong
+outputs into torch's result, and logs one event.
 """
 
 import math
@@ -52,7 +54,7 @@ class ExactHandler(Handler):
     def __init__(self, sites: Sequence[ExactSite], steps: StepCounter, log: EventLog) -> None:
         self.sites, self._steps, self._log = sites, steps, log
         self._active: tuple[int, list[ExactSite]] = (-1, [])  # caches `active_in` for one step
-        for site in sites:  # Compile the units now, so that no training step waits for that.
+        for site in sites:  # Compile the units now, so that no training step has to wait.
             _ = site.unit
 
     def active_in(self, step: int) -> list[ExactSite]:
@@ -88,7 +90,7 @@ class ExactHandler(Handler):
         )
 
     def _sites_for(self, label: Label) -> list[ExactSite]:
-        """Return the sites active in a matmul's step. Another model's matmul is off the chip."""
+        """Return the sites that are active in a matmul's step, or none if it is another model's."""
         return [] if label.is_foreign else self.active_in(self._steps.step_of(label))
 
     def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
@@ -128,7 +130,7 @@ class ExactHandler(Handler):
                 effect = write(out, results)
                 if out.changes is not None:
                     out.changes.append(results.elements[:, results.is_wrong()])
-            # A detector's own matmul is not logged, and a recomputed one was logged the first time.
+            # Log neither a detector's own matmul, nor one that activation checkpointing repeats.
             if label.is_check or label.is_recomputed:
                 continue
             if results is None:

@@ -1,7 +1,14 @@
-"""Matched mode: the gates decide which outputs are wrong, and a replay profile decides by how much.
+"""Matched mode: the faulty gates decide which outputs are wrong, and another model by how much.
+
+That error model is chosen by the option `profile`:
+
+- "chain" adds the error that the fault gave in a simulated dot product of random operands.
+- "mask" flips the bits that one faulty operation flipped.
+- "flip" flips one random bit.
 
 This compares error models on equal terms, since the fault, the steps and the elements stay those of
-exact mode. `ExactHandler` calls it between simulating a matmul and writing the results back.
+exact mode, which keeps the gates' own errors. `ExactHandler` calls `MatchedErrors.substitute`
+between simulating a matmul and writing the results back.
 """
 
 import dataclasses
@@ -20,7 +27,7 @@ from stuckat.intercept.matmuls import Matmul
 
 
 class MatchedErrors:
-    """The errors of a matched site's profile: "chain", "mask", or "flip" for one random bit."""
+    """Supplies the errors that a `FaultSite` in matched mode asks for with its `profile`."""
 
     def __init__(self, site: FaultSite) -> None:
         if site.profile == "flip":
@@ -38,7 +45,8 @@ class MatchedErrors:
             results: What the gates computed.
             matmul: The matmul that they computed it for.
             tensor_format: The number format of the matmul's result, real or emulated.
-            purpose: Names this matmul in this step. With the site's seed, it decides the draws.
+            purpose: A name for this matmul in this step. Together with `FaultSite.seed`, it selects
+                the stream of random numbers.
         """
         results, pattern = results.only_wrong(), self._pattern
         count = results.elements.shape[1]

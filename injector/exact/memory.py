@@ -1,8 +1,9 @@
 """Addressing the elements of a batch of matrices, whatever the tensor's strides.
 
-An `Operand`'s rows and columns may each span several axes of its tensor, as a convolution's patches
-do. `operands` and `writing` use this module to reach single elements without copying the tensor:
-from a compiled kernel on the CPU, or by indexing on a GPU.
+An `Operand` is one side of a matmul. Its rows and columns may each span several axes of its tensor,
+as a convolution's patches do. `operands.py` and `writing.py` use this module to reach single
+elements without copying the tensor: from a kernel (a CPU function that `gates/jit/` compiles), or
+by indexing on a GPU.
 """
 
 import functools
@@ -21,7 +22,8 @@ from stuckat.intercept.matmuls import Operand
 class Matrices(NamedTuple):
     """A batch of matrices as a kernel's argument. Offsets count elements, not bytes.
 
-    The fields are typed `Any`, because a kernel sees them as its own `Array`s and `Value`s.
+    The fields are typed `Any`, because their types differ on the two sides of the call: the caller
+    passes `Memory` objects and integers, and the kernel sees `Array`s and `Value`s.
 
     Attributes:
         memory: The tensor's data.

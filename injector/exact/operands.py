@@ -1,8 +1,10 @@
 """Picks out the rows of A and the columns of B that a faulty unit reads, in the unit's formats.
 
-`faulty_chip` calls this for each matmul, and hands the packed bit patterns to the unit's gates. An
-`Operand` holds B transposed, so "row" below means a row of A or a column of B. Packing also finds
-out whether the conversion rounded any value, which decides how the results are written back.
+`faulty_chip.py` calls `pack_operands` for each matmul, and hands the packed bit patterns to the
+unit's gates. An `Operand` holds B transposed, so "row" below means a row of A or a column of B.
+
+Packing also finds out whether the conversion to the unit's formats rounded any value. If it did,
+the unit's sums must not replace torch's, and only their errors are added to torch's result.
 """
 
 import functools
@@ -38,9 +40,9 @@ class _PackJob(NamedTuple):
     rows: Any  # (2, count): the batch of each row to copy, then its number within that matrix
     count: Any
     target: Any  # (padded count, padded k): receives the bit patterns
-    # The last two are read only to check an operand that torch has converted already.
+    # The next two are used only if torch has converted the operand, to see if that changed a value.
     originals: Any  # (count, k): the FP32 values from before the conversion
-    decoded: Any  # a table from each converted bit pattern to the FP32 value that it stands for
+    decoded: Any  # a table from each converted bit pattern to its FP32 value
 
 
 class PackedOperands(NamedTuple):
@@ -71,7 +73,9 @@ def _pack(
     rounding: int,
     comparing: int,
 ) -> None:
-    """Copy both operands' rows to their targets, in four tasks: one for each half of an operand.
+    """Copy both operands' rows to their targets.
+
+    Threads share the work as four tasks: the first and the second half of each operand's rows.
 
     Args:
         flow: Builds the kernel's loops and branches.
@@ -79,8 +83,8 @@ def _pack(
         b: What to copy from B.
         length: The inner dimension.
         padded_length: The distance between rows in the targets.
-        counters: Two zeros. The first counts the tasks that threads have taken, and the second
-            those in which the conversion changed a value.
+        counters: Two zeros. The first counts the tasks that threads have taken. The second counts
+            the tasks in which the conversion changed a value.
         rounding: Bit 0 (for A) or 1 (for B) is set if the kernel must round FP32 to BF16.
         comparing: The same bits mark an operand that is converted already, and is to be compared
             with its `originals`.
@@ -118,9 +122,9 @@ def _pack(
 def operand_scale(unit: MultiplyAddUnit, side: int, operand: Operand) -> float:
     """Return the power of two by which an operand is multiplied before it is converted.
 
-    As in FP8 training, only a tensor that is cast to FP8 is scaled. With a wide accumulator, its
-    largest magnitude goes to the top of the range. With an FP8 accumulator the sums must fit too,
-    so the scale is set by its RMS.
+    As in FP8 training, only a tensor that is cast to FP8 is scaled. If the unit's accumulator is
+    wider than FP8, the scale takes the operand's largest magnitude to the top of the range. With an
+    FP8 accumulator the sums must fit too, so the scale is set by the operand's RMS.
 
     Args:
         unit: The unit that will read the operand.
@@ -179,7 +183,8 @@ def pack_operands(
         compare: Whether to check if the conversion changes any value.
     """
     itemsize, length = max(fmt.width for fmt in unit.formats) // 8, matmul.a.k
-    # Zeros fill each row up to whole blocks of the unit's products, and then to whole cache lines.
+    # Pad each row with zeros: first to a multiple of the number of products that the unit takes at
+    # once, and then to whole cache lines.
     padded_length = length + -length % unit.products
     padded_length += -padded_length % (CHUNK_BYTES // itemsize)
     jobs = []

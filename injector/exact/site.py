@@ -1,7 +1,9 @@
-"""The state of one exact or matched fault site while it is in a model.
+"""The state of one fault whose gates are simulated, while the fault is in a model.
 
-`Injection` makes an `ExactSite` for each such `FaultSite`. `ExactHandler` asks it whether it covers
-a matmul, and tallies the outcomes in it. The tally becomes warnings when the `inject` block ends.
+A `FaultSite` is a fault with the options that say where and when it acts. `Injection` makes an
+`ExactSite` for each one whose mode is "exact" or "matched", the two modes that send the model's
+operands through the faulty gates. `ExactHandler` asks the `ExactSite` whether the fault covers a
+matmul, and counts the outcomes there. The counts become warnings when the `inject` block ends.
 """
 
 import functools
@@ -28,9 +30,10 @@ class ExactSite:
         chip: The chip that computes the model's matmuls.
         place: The faulty unit's core, row and column on that chip.
         matched_errors: In matched mode, the errors that replace the gates'. Otherwise None.
-        outcomes: The number of matmuls that were "hit", "masked" and "not_reached".
-        unreachable: The number of calls of each operation that ran out of our reach.
-        most_tiles: The most tiles of any matmul in which the faulty unit had no part.
+        outcomes: The number of matmuls with each outcome: "hit" if an element changed, "masked" if
+            none did, and "not_reached" if the faulty unit had no part in the matmul.
+        unreachable: The number of calls of each operation that no fault can be injected into.
+        most_tiles: The largest number of output tiles among the "not_reached" matmuls.
         was_active: Whether the model has run in any step in which the fault acts.
     """
 
@@ -64,7 +67,7 @@ class ExactSite:
         return self.config.layer is None or id(module) in self._module_ids
 
     def covers_phase(self, phase: str | None) -> bool:
-        """Tell whether the fault acts in a phase. None means a gradient of unknown kind."""
+        """Tell whether the fault acts in a phase. None means an unknown backward phase."""
         phases = self.config.phase
         return phases is None or phase in phases or (phase is None and phases != (FORWARD,))
 

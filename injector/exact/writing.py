@@ -1,8 +1,9 @@
 """Writes a faulty chip's wrong sums into the tensor that torch computed, in place.
 
-This is exact mode's last step. Torch's operation may do more than multiply: it may scale the
-product, add a bias, or add overlapping products together. The same is done here to the wrong sums.
-A compiled kernel does the writing, and measures the changes for the event log as it goes.
+This is the last step of exact mode, after `faulty_chip.py` has computed the sums on faulty gates.
+Torch's operation may do more than multiply: it may scale the product, add a bias, or add
+overlapping products together. This module does those things to the wrong sums too. A compiled
+kernel does the writing, and measures the changes for the event log as it goes.
 """
 
 import dataclasses
@@ -43,9 +44,9 @@ class Effect(NamedTuple):
 
 
 class _WriteJob(NamedTuple):
-    """The arguments of the `_write` kernel. It takes floats as their bit patterns."""
+    """The arguments of the `_write` kernel. Floats are passed as their bit patterns."""
 
-    # The first five come from `Results`.
+    # The first five fields come from `Results`, where `count` is the number of outputs.
     elements: Any
     count: Any
     sums: Any
@@ -54,7 +55,7 @@ class _WriteJob(NamedTuple):
     result: Any  # the `Matrices` to write to
     bias: Any  # `Matrices` of the same shape
     beta: Any  # the factor on the bias, or 0 if there is no bias
-    effect: Any  # four zeroed words, which receive the fields of an `Effect`
+    effect: Any  # four 64-bit zeros, which receive the fields of an `Effect`
 
 
 @Kernel
@@ -89,6 +90,7 @@ def _write(
             effect[0] += (new_bits.equals(old_bits) | old.is_nan() & new.is_nan()).choose(0, 1)
             effect[1] += (old.is_finite() & ~new.is_finite()).choose(1, 0)
             finite_change = (new - old).is_finite().choose((new - old).magnitude_bits(), 0)
+            # Fields 2 and 3 are `max_error` and `max_sum_error`, held as bit patterns.
             for field, size in ((2, finite_change), (3, error.magnitude_bits())):
                 effect[field] = (size > effect[field]).choose(size, effect[field])
 
@@ -134,7 +136,7 @@ def _fetched(operand: Operand, results: Results) -> Tensor:
 def _fold_errors(output: MatmulOutput, results: Results) -> Results:
     """Add up the errors that fall on the same element, as a convolution's overlapping patches do.
 
-    The positions that are returned treat each item of the tensor's first axis as a single row.
+    The returned positions index the tensor as if it were reshaped to (len(tensor), 1, -1).
     """
     tensor = output.tensor
     # Number the elements from 1, so that a patch's padding shows as 0. Its errors are dropped.

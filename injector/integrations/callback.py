@@ -18,7 +18,7 @@ from stuckat.intercept.steps import Optimizers
 
 
 class InjectionDuringTraining:
-    """Holds an `inject` block open between two events of a trainer.
+    """Holds an `inject` block open from the start of a trainer's run to its end.
 
     A subclass calls `_begin` and `close` from its trainer's hooks.
     """

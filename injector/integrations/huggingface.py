@@ -16,9 +16,9 @@ from transformers import TrainerCallback  # noqa: E402
 class InjectionCallback(InjectionDuringTraining, TrainerCallback):
     """Keeps faults in the model during `trainer.train()`. Pass it in the `Trainer`'s `callbacks`.
 
-    Steps are the trainer's own, but they count from 0, where the trainer's log counts from 1. A
-    resumed run carries on from its checkpoint's step. An evaluation within an active step runs on
-    the faulty hardware too. If training raises an error, call `close` to take the faults out.
+    Steps are the trainer's, but they count from 0, whereas the trainer's log counts from 1. A
+    resumed run carries on from its checkpoint's step. An evaluation that runs while a fault is
+    active is corrupted too. If training raises an error, call `close` to take the faults out.
 
     Args:
         fault: One fault or a list of them, as for `inject`.

@@ -18,9 +18,9 @@ class LightningInjectionCallback(InjectionDuringTraining, LightningSteps, Callba
     """Keeps faults in the model during `trainer.fit()`. Pass it in the `Trainer`'s `callbacks`.
 
     Steps count from 0, and one ends when every optimizer has stepped. A resumed run carries on from
-    its checkpoint's step, which is saved under the key `stuckat_steps`. An evaluation within an
-    active step runs on the faulty hardware too. The faults are taken out when training ends or
-    raises.
+    its checkpoint's step, which is saved under the key `stuckat_steps`. An evaluation that runs
+    while a fault is active is corrupted too. The faults are taken out when training ends or raises
+    an error.
 
     Args:
         fault: One fault or a list of them, as for `inject`.

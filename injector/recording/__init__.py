@@ -1,5 +1,7 @@
-"""Records a sample of a model's matmul operands as a trace, which the extractor uses as stimulus.
+"""Records a sample of a model's matmul operands in a file, called a trace.
 
-- `recorder`: `record`, which receives each matmul of the block and writes the trace at its end.
-- `trace_sample`: keeps a fair sample of tiles from those matmuls, in a fixed amount of memory.
+`stuckat extract` can then simulate faults on those operands.
+
+- `recorder.py`: `record`, which receives each matmul of a `with` block, and then writes the trace.
+- `trace_sample.py`: keeps a fair sample of small pieces of those matmuls, in bounded memory.
 """

@@ -1,8 +1,8 @@
 """`record`, which samples the operands of a model's matmuls and saves them as a trace.
 
-`intercept` reports each matmul, and a `Reservoir` keeps a sample of their tiles. The file that is
-written at the end is what `stuckat extract --stimulus` reads, so that signatures come from the
-operands of the user's own model.
+`stuckat.intercept` reports each matmul, and a `Reservoir` keeps a sample of small pieces of their
+operands, called tiles. The trace is the file of those tiles. `stuckat extract --stimulus` reads it,
+so that faults are simulated on the operands of the user's own model.
 """
 
 import numbers
@@ -42,7 +42,8 @@ class Recording:
     Attributes:
         path: The trace's absolute path.
         macs: The number of multiply-accumulates so far, by phase.
-        unrecorded: The calls of each operation that could not be read, by "name (reason)".
+        unrecorded: The number of calls of each operation that could not be read. A key has the form
+            "name (reason)".
         steps: The number of steps. It is set when the block ends.
         trace: The trace that was written, or None until the block ends.
     """
@@ -69,11 +70,11 @@ def record(
     Pass the trace to `stuckat extract --stimulus` to get signatures for your model's own operands.
     It is written only if the block ends without an error.
 
-    A trace is made of *tiles*: 4 rows of A and 4 columns of B, over 64 positions of the inner
-    dimension, with the sums up to there. Each tile is an independent draw in which every
-    multiply-accumulate is equally likely, so any prefix of the trace is a fair sample. Attention
-    and convolutions are included. A tile has the step, layer and phase that `inject` would give its
-    matmul.
+    A trace is made of *tiles*. A tile of `A @ B` holds 4 rows of A and 4 columns of B, over 64
+    positions of the inner dimension, and the 16 partial sums over all the earlier positions. Each
+    tile is an independent draw in which every multiply-accumulate is equally likely, so any prefix
+    of the trace is a fair sample. Attention and convolutions are included. A tile is stored with
+    its matmul's step, layer and phase, as `inject` would report them.
 
     Recording changes no tensor and uses no global random generator, so training stays
     bit-identical. The only difference is that `nn.Transformer` layers and `nn.MultiheadAttention`
@@ -85,7 +86,7 @@ def record(
             layer name "<outside>".
         path: Where to write the trace, as an Arrow file. An existing file is replaced only if it is
             a trace. In distributed training, give each rank its own path.
-        optimizer: One optimizer or a list, whose steps number the tiles. Without one, each
+        optimizer: One optimizer or a list. A step ends when each has stepped. Without one, each
             outermost call of the model or of a submodule is a step.
         tiles: How many tiles to keep, from 1 to 65,536.
         seed: Decides which tiles are kept.
@@ -164,8 +165,8 @@ class _Recorder(Handler):
     def _is_recorded(self, label: Label) -> bool:
         """Tell whether a matmul belongs in the trace.
 
-        Another thread's work that has nothing from the model, such as a data loader's, does not. It
-        comes in no fixed order, so the trace would not be reproducible.
+        A matmul is left out if it runs on another thread and uses nothing from the model, as in a
+        data loader. Such matmuls come in no fixed order, so the trace would not be reproducible.
         """
         return not label.is_foreign or threading.get_ident() == self._thread or in_backward()
 

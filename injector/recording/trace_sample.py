@@ -1,7 +1,8 @@
 """Keeps a fixed number of tiles from a stream of matmuls, by weighted reservoir sampling.
 
-Every multiply-accumulate (MAC) of the run is equally likely to be drawn, and the tile around it is
-kept. `recorder` offers each matmul to the `Reservoir`, and writes its tiles out as a trace.
+Every multiply-accumulate (MAC) of the run is equally likely to be drawn, and the *tile* around it
+is kept: `TILE` rows of A and `TILE` columns of B, over `DEPTH` positions of the inner dimension.
+`recorder.py` offers each matmul to the `Reservoir`, and writes the kept tiles to a trace file.
 `stuckat.core.trace` describes a tile's fields.
 """
 
@@ -28,8 +29,8 @@ class Reservoir:
     may appear twice.
 
     A slot that was filled when W MACs had been seen must still hold that tile after W' MACs with
-    probability W / W'. So it is next refilled once W / u MACs have been seen, for a uniform u. A
-    matmul in which no slot is refilled is never read.
+    probability W / W'. So it is next refilled once W / u MACs have been seen, where u is drawn
+    uniformly from 0 to 1. A matmul in which no slot is refilled is never read.
 
     Args:
         tiles: The number of slots.
@@ -43,7 +44,7 @@ class Reservoir:
         self.macs = 0
         self._seed = seed
         self._numbers_drawn = 0
-        self._refill_after = np.zeros(tiles)  # for each slot, a number of MACs
+        self._refill_after = np.zeros(tiles)  # the count of MACs at which each slot is refilled
         self._tiles: list[dict[str, Any]] = [{} for _ in range(tiles)]
 
     def offer(self, matmul: Matmul, *, step: int, layer: str, phase: str) -> None:
@@ -56,7 +57,7 @@ class Reservoir:
         slots = np.flatnonzero(self._refill_after < float(self.macs))
         if not len(slots):
             return
-        # Each slot takes five numbers: one for its next refill, and four for a MAC's position.
+        # Each slot draws five numbers: one for its next refill, and four for a MAC's position.
         draws = uniform(self._seed, "trace", 5 * len(slots), self._numbers_drawn).reshape(-1, 5)
         self._numbers_drawn += draws.size
         self._refill_after[slots] = float(self.macs) / draws[:, 0]

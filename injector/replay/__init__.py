@@ -1,15 +1,16 @@
-"""Replay: in each active step, one tile of one layer takes the errors of a fault's signature.
+"""Replay: injection that copies a fault's recorded or simulated errors into a model's tensors.
 
-In the order in which a step uses them:
+In each step in which the fault is active, one tile (a small rectangle) of one layer's tensor is
+corrupted. The modules, in the order in which a step uses them:
 
-- `site`: draws the step's phase and layer, which together make a `Target`.
-- `handler`: watches the model run, and finds the tensor of each target. It corrupts a matmul's
+- `site.py`: draws the step's phase and layer, which together make a `Target`.
+- `handler.py`: watches the model run, and finds the tensor of each target. It corrupts a matmul's
   result itself, and leaves other tensors to the next two modules.
-- `hooks`: reaches norms, attention, any module's output, and parameters' gradients. It finds a
-  layer's gradients with `layer_graph`.
-- `stored_weights`: corrupts weights in memory, and restores them. `checkpoints` keeps that
+- `hooks.py`: reaches norms, attention, any module's output, and parameters' gradients. It finds a
+  layer's gradients with `layer_graph.py`.
+- `stored_weights.py`: corrupts weights in memory, and restores them. `checkpoints.py` keeps that
   corruption out of saved models.
-- `patterns`: draws the tile, the elements within it, and an error for each.
-- `chain_profile`: simulates whole dot products, to supply the errors of the "chain" profile.
-- `corruption`: applies the errors to the tensor.
+- `patterns.py`: draws the tile, the elements within it, and an error for each.
+- `chain_profile.py`: for `profile="chain"`, gets errors by simulating whole dot products.
+- `corruption.py`: applies the errors to the tensor.
 """

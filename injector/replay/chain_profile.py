@@ -1,9 +1,9 @@
-"""The "chain" profile: the errors that a fault causes in whole dot products.
+"""Computes the errors that a fault causes in whole dot products, for `profile="chain"`.
 
-A *chain* is the run of multiply-adds that makes one dot product. The faulty unit's gates compute
-many chains here, on random operands that have the length and the scales of the matmul that is being
-corrupted. `corruption` then adds their errors to the drawn elements. Results are cached, so a
-training run soon stops simulating.
+A *chain* is the run of multiply-adds that makes one dot product. This module runs many chains on
+the faulty unit's gates. Their operands are random, but have the length and the scales (the RMS) of
+the matmul that is being corrupted. `corruption.py` then adds those errors to elements of the real
+tensor. Results are cached, so a training run soon stops simulating.
 """
 
 import functools
@@ -26,15 +26,16 @@ from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage.record import UnitRecord
 
-MAX_LENGTH = 8192  # of a simulated chain; the errors of a longer one are scaled up from this
+MAX_LENGTH = 8192  # the longest simulated chain; for a longer one, these errors are scaled up
 
-# The simulated matmul has 32 x 32 tiles, so each element that the fault reaches has 1,024 chains.
+# The simulated matmul has 32 x 32 tiles, each as large as the unit's grid of multiply-adds. So each
+# position of the grid computes 1,024 chains.
 _TILES_PER_SIDE = 32
 # Real tensors have heavier tails than a Gaussian, and some zeros. So each element and each row is
 # multiplied by a log-normal factor, whose logarithm has this standard deviation.
 _ELEMENT_SIGMA, _ROW_SIGMA = 0.65, 0.35
 _SHARE_OF_ZEROS = 0.02
-_SCALES_PER_BINADE = 2  # how finely the cache tells the operands' scales apart
+_SCALES_PER_BINADE = 2  # the number of simulated scales for each factor of two
 
 
 class MatmulStats(NamedTuple):
@@ -72,7 +73,7 @@ def guess_matmul_stats(tensor: Tensor) -> MatmulStats:
 
 
 class ChainFault(NamedTuple):
-    """The parts of a signature that are needed to simulate its chains, as a key for the cache.
+    """What is needed to simulate a fault's chains. It also serves as a key for the cache.
 
     Attributes:
         record: The unit.
@@ -86,7 +87,7 @@ class ChainFault(NamedTuple):
 
     @classmethod
     def of(cls, signature: Signature) -> "ChainFault":
-        """Take these from a signature, and compile its unit now so that no step waits for that."""
+        """Build one from a signature, and compile the unit now, so that no step has to wait."""
         unit_of(record_of(signature), signature.id)
         return cls(record_of(signature), signature.id, spans_of(signature))
 
@@ -126,9 +127,8 @@ def _simulate_chains(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
     row_span, column_span = fault.shape
     a = _random_operand("a", _TILES_PER_SIDE * height, stats.length) * stats.a_rms
     b = _random_operand("b", _TILES_PER_SIDE * width, stats.length) * stats.b_rms
-    matmul = Matmul(
-        *operands_of(a, b.T), MatmulOutput(tensor=a.new_empty(0))
-    )  # The output is not used.
+    # `multiplied` reads only the operands, so the output is left empty.
+    matmul = Matmul(*operands_of(a, b.T), MatmulOutput(tensor=a.new_empty(0)))
     place = (0, row_span.start, column_span.start)
     results = multiplied(unit, matmul, Chip(1, height, width), place)
     assert results is not None
@@ -147,7 +147,7 @@ def _nearest_scale(rms: float) -> float:
 def chain_errors(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
     """Return a fault's errors in dot products like those that `stats` describes.
 
-    The length is rounded to three significant bits and the scales to half a binade, so that few
+    The length is rounded to three significant bits and the scales to powers of sqrt(2), so that few
     cases need simulating. The result's `factor` makes up for that rounding.
     """
     step = 1 << max(stats.length.bit_length() - 3, 0)

@@ -1,8 +1,8 @@
 """Keeps corrupted weights out of state dicts, deep copies and pickles of a model.
 
-`stored_weights` uses this while any `inject` block with `target="weights"` is open. It wraps three
-of torch's own methods for that time. A hook on the model would not do, because the hook itself
-would stay in every copy and pickle.
+`inject` with `target="weights"` corrupts weights in memory. While any such block is open,
+`stored_weights.py` uses `healthy_checkpoints`, which wraps three of torch's own methods. A hook on
+the model would not work, because the hook itself would stay in every copy and pickle.
 """
 
 import functools
@@ -56,7 +56,8 @@ def healthy_checkpoints(
 
     Args:
         at_risk: Returns the weights that are corrupt, or may become so.
-        briefly_healthy: Opens a block in which the given weight is healthy. None means all weights.
+        briefly_healthy: Returns a context manager within which the given weight has its healthy
+            values. Given None, it does that for all weights.
     """
 
     def wrap_state_dict(state_dict: Method) -> Method:

@@ -1,8 +1,13 @@
-"""Applies a replayed fault's errors to one tensor, in place and on the tensor's device.
+"""Applies a fault's errors to one tensor, in place and on the tensor's device.
 
-This is replay's last step, which `Target.corrupt` calls. It views the tensor as a matrix, has an
-`ErrorPattern` draw the elements, and changes only those. The `Change` that it returns goes to the
-event log, and lets `stored_weights` undo the corruption.
+This is the last step of replay, the mode that copies errors into a model's tensors.
+`Target.corrupt` calls `corrupt_tiles`, which treats the tensor as a matrix, has an `ErrorPattern`
+draw some elements, and changes only those. The `Change` that it returns goes to the event log, and
+lets `stored_weights.py` undo the corruption.
+
+The fault's `profile` option chooses between two kinds of error. With "mask", bits of the element
+are flipped. With "chain", an error is added to it. That error comes from a *chain*: a whole dot
+product that `chain_profile.py` has simulated on the faulty gates.
 """
 
 import math
@@ -37,10 +42,12 @@ class Change(NamedTuple):
     Attributes:
         memory: A flat view of the tensor's memory.
         offsets: The positions in `memory` that the fault reached.
-        original: The values that were there.
-        before: The same values as the fault met them, so rounded if the format is emulated.
+        original: The values that were at those positions.
+        before: The values that the errors were applied to. They equal `original`, except that under
+            `emulate` they are rounded to the emulated format.
         after: The corrupted values.
-        details: The event's columns for the formats and the tile.
+        details: Four fields for the event log: the number formats of the fault and of the tensor,
+            and the top row and left column of the corrupted tile.
     """
 
     memory: Tensor
@@ -84,13 +91,14 @@ def apply_errors(
     fmt: str,
     scale: Tensor | float,
 ) -> Tensor:
-    """Return a copy of some values in which each has one of the fault's errors.
+    """Return a copy of `values`, with one of the fault's errors applied to each element.
 
     Args:
         values: (elements,): the healthy values.
         pattern: Supplies the bit masks.
         picks: 32 random bits for each value, which select its error.
-        chains: The errors to add, for the "chain" profile. If None, bits are flipped instead.
+        chains: The errors of simulated dot products, one of which is added to each value. If None,
+            bits are flipped instead.
         fmt: The format in which bits are flipped.
         scale: The factor on the values before they are rounded to `fmt`.
     """
@@ -131,9 +139,11 @@ def corrupt_tiles(
         pattern: The fault's errors.
         column_axes: How to view the tensor as a matrix.
         emulated: The format that `emulate` will round this tensor to, if any.
-        seed: The site's seed.
-        purpose: Names the tensor and the step. With the seed, it decides the draws.
-        measure: Measures the matmul that gave the tensor. Only the "chain" profile calls it.
+        seed: The `seed` option that the user gave with the fault.
+        purpose: A name for this tensor in this step. Together with `seed`, it selects the stream of
+            random numbers.
+        measure: Returns the length and the operands' RMS of the matmul that gave the tensor. It is
+            called only if dot products must be simulated.
     """
     view, rows, columns = _as_matrix(tensor, column_axes)
     chains = pattern.chain_errors(measure()) if pattern.has_chains else None
@@ -145,7 +155,7 @@ def corrupt_tiles(
     memory = memory_of(tensor)
     before = original = memory[offsets]
     rounded_tensor = tensor
-    if emulated:  # The fault meets the values as the emulated format would hold them.
+    if emulated:  # Apply the errors to the values as the emulated format would hold them.
         rounded_tensor = scale_and_round(tensor, emulated)
         before = round_result(original, emulated, tensor_scale(tensor, emulated))
     scale = 1.0 if chains else tensor_scale(rounded_tensor, fault_format)

@@ -1,8 +1,12 @@
-"""Watches a model run, and finds the tensor of each target that replay drew for the step.
+"""Watches a model run, and finds the tensors that replay must corrupt in each step.
 
-For a linear layer, a convolution or a module with bare weight matrices, that tensor is the result
-of a matmul, which `intercept` reports here. Other layers are reached through `hooks`, and stored
-weights through `stored_weights`. A target that none of these can reach is logged as unreachable.
+Replay is the mode that copies a fault's errors into tensors. For each step, each *site* (a fault
+with its options) draws a *target*: one layer and one phase to corrupt.
+
+For a linear layer, a convolution or a module with bare weight matrices, the target's tensor is the
+result of a matmul. `stuckat.intercept` reports each matmul to `ReplayHandler`, with a `Label` that
+gives its layer and phase. Other layers are reached through `hooks.py`, and stored weights through
+`stored_weights.py`. A target that none of these can reach is logged as unreachable.
 """
 
 import bisect
@@ -49,7 +53,7 @@ def _is_matmul_result(target: Target) -> bool:
 
 
 def _is_attention(target: Target) -> bool:
-    """Tell whether a target is attention's product of weights and values."""
+    """Tell whether a target's tensor is the product of attention's softmax and its values."""
     return target.site.corrupts_computation and target.layer.operation == "attention"
 
 
@@ -64,7 +68,7 @@ def _falls_back_to_output(target: Target) -> bool:
 
 
 def _oriented_result(target: Target, matmul: Matmul) -> tuple[Tensor, ColumnAxes]:
-    """Return a matmul's result in the layer's orientation, and which of its axes are columns.
+    """Return a matmul's result, transposed back if need be, and which of its axes are columns.
 
     Torch computes a linear layer's gradient transposed where that suits the memory layout. The
     drawn tile must not depend on that.
@@ -98,7 +102,8 @@ class ReplayHandler(Handler):
     def open(self) -> None:
         """Begin the `inject` block."""
         self._is_open = True
-        # Start now, since a state dict that is taken before the first call must stay healthy too.
+        # Protect checkpoints from now on. A state dict shares the weights' memory, so one that is
+        # taken before the first call would otherwise be corrupted later.
         self._weights.open()
 
     def close(self) -> None:
@@ -176,7 +181,7 @@ class ReplayHandler(Handler):
         return None
 
     def _handle_unhooked_call(self, target: Target) -> None:
-        """Note a call that gets no hook, and report the target if only a hook could reach it."""
+        """Handle a call that gets no forward hook. A target that needs one is unreachable."""
         if target.site.corrupts_weights:
             return
         target.draw.layer_ran = True
@@ -206,7 +211,7 @@ class ReplayHandler(Handler):
     def _targets_for(self, label: Label) -> list[Target]:
         """Return the targets in an operation's step, layer and phase.
 
-        An unknown phase matches either gradient. A detector's own matmul matches nothing.
+        An unknown phase matches both backward phases. A detector's own matmul matches nothing.
         """
         if label.is_check:
             return []
@@ -234,7 +239,7 @@ class ReplayHandler(Handler):
         target.matmuls_seen += 1
         target.draw.layer_ran = True
         if len(matmuls) > 1 and target.site.config.spread is None:
-            # The single tile lies in one expert's result, which is drawn by its size.
+            # Only one tile is corrupted, so draw one expert, in proportion to its result's size.
             ends = list(itertools.accumulate(matmul.out.tensor.numel() for matmul in matmuls))
             matmuls = [matmuls[bisect.bisect(ends, target.pick * ends[-1])]]
         for matmul in matmuls:
@@ -250,7 +255,7 @@ class ReplayHandler(Handler):
                 target.report_unreachable("matmul", f"a {tensor.dtype} result", label.call)
 
     def on_attention(self, results: Sequence[Tensor | None], label: Label) -> None:
-        # Only compiled attention is corrupted here. `AttentionProductHook` reaches an eager call.
+        # This method corrupts only compiled attention. `AttentionProductHook` handles eager calls.
         for target in self._targets_for(label):
             if _is_attention(target) and not target.is_hooked:
                 tensors = [tensor for tensor in results if tensor is not None]

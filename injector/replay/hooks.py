@@ -1,8 +1,11 @@
-"""Hooks through which replay reaches a tensor that is not the result of a single matmul.
+"""Hooks that corrupt a tensor that is not the result of a single matmul.
 
-Those are a norm's tensors, attention's product, any module's output, and the parameters' gradients
-for a `GradientBias`. `ReplayHandler` adds a hook for just one eager call of the layer, or for one
-step in the case of a `GradientBias`, so none stays in a copy of the model.
+Such tensors are a norm's output and gradients, the result of attention, any module's output, and
+the parameters' gradients for a `GradientBias`. A `Target` names the layer and the phase that one
+fault corrupts in the running step.
+
+`ReplayHandler` adds a hook for just one eager call of the layer, or for one step in the case of a
+`GradientBias`. So no hook stays in a copy of the model.
 """
 
 import functools
@@ -52,7 +55,10 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def _changed_copy(tensor: Tensor, target: Target, change: Callable[[Tensor], object]) -> Tensor:
-    """Return a copy that `change` has modified in place. Autograd may have saved the original."""
+    """Return a copy that `change` has modified in place.
+
+    The original must stay as it is, because autograd may have saved it.
+    """
 
     def on_copy(local: Tensor) -> Tensor:
         if not is_dense_float(local.detach()):
@@ -76,11 +82,11 @@ def _corrupt_call(
 ) -> Tensor:
     """Corrupt one call of a layer in the target's phase, and return the output to use.
 
-    In the forward phase that is a corrupted copy. For a gradient it is the output itself, and a
-    hook is left on the autograd node that will compute the gradient.
+    In the forward phase that is a corrupted copy. In a backward phase it is the output itself, and
+    a hook is left on the autograd node that will compute the gradient.
     """
     if target.phase == FORWARD:
-        is_logged = not in_backward()  # A recomputation was logged the first time.
+        is_logged = not in_backward()  # Activation checkpointing repeats a call that is logged.
         return _changed_copy(output, target, functools.partial(target.corrupt, is_logged=is_logged))
     graph = LayerGraph(target.layer.module, inputs, output)
     find = graph.weight_gradient if target.phase == GRAD_WEIGHTS else graph.input_gradient
@@ -101,8 +107,8 @@ def output_hook(
     Args:
         target: The layer and its phase. Of several outputs, the first floating-point one is used.
         is_open: Tells whether the fault is still in the model.
-        only_without_matmul: Leave the call alone if it ran a matmul, since that has taken the
-            fault.
+        only_without_matmul: Leave the call alone if it ran a matmul, since that matmul's result has
+            been corrupted already.
     """
     matmuls_before = target.matmuls_seen
 
@@ -121,7 +127,7 @@ def output_hook(
 
 
 class AttentionProductHook(TorchFunctionMode):
-    """Within one call of an attention module, corrupts the product of its weights and values.
+    """Corrupts the product of the softmax and the values, in one call of an attention module.
 
     That product is the first call of fused attention, or else the first matmul after a softmax.
     """
@@ -152,11 +158,12 @@ class GradientBiasHooks(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        # Keyed by the site's index and the parameter's id. Holding the parameter reserves that id.
+        # Keyed by the fault's index in `Injection.sites` and the parameter's id. The parameter is
+        # kept so that Python cannot reuse that id.
         self._hooked: dict[tuple[int, int], Tensor] = {}
 
     def add(self, target: Target) -> None:
-        """Hook the trainable parameters of a target's layer, once for each site."""
+        """Hook the trainable parameters of a target's layer, once for each fault."""
         fault, log = target.site.config.fault, target.site.log
         assert isinstance(fault, GradientBias)
 

@@ -1,8 +1,9 @@
-"""Finds the autograd node that computes a layer's gradient, so that `hooks` can corrupt it there.
+"""Finds the autograd node that computes a layer's gradient, so that `hooks.py` can corrupt it.
 
-A hook on that node sees the gradient of one call of the layer alone. That is before it is added to
-the gradients from other uses (a residual branch, a tied weight, an earlier micro-batch), and before
-any reduction across ranks. The graph itself is not changed, so its order of summation stays.
+A hook on that node sees the gradient of one call of the layer alone. The hook runs before that
+gradient is added to those from other uses (a residual branch, a tied weight, an earlier
+micro-batch), and before any reduction across ranks. The graph itself is not changed, so gradients
+are summed in the usual order.
 """
 
 import bisect
@@ -35,7 +36,7 @@ class GradientSlot(NamedTuple):
 
 
 def _edge_of(tensor: Tensor) -> Edge:
-    """Identify a tensor. A leaf has no grad_fn, so the tensor's id stands in for one."""
+    """Identify a tensor. A leaf has no grad_fn, so its id is used instead."""
     return (id(tensor), 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
@@ -58,7 +59,7 @@ class LayerGraph:
         self._weight_sizes = {_edge_of(weight): weight.numel() for weight in weights}
         input_edges = dict.fromkeys(map(_edge_of, inputs))
         self._inputs = [edge for edge in input_edges if edge not in self._weight_sizes]
-        # For each tensor, the gradients that are summed into its own: one for each use of it.
+        # A tensor's gradient is a sum, with a term for each use of the tensor. These are the terms.
         self._terms: dict[Edge, list[GradientSlot]] = defaultdict(list)
 
         bias_ids = {id(bias) for name, bias in module.named_parameters() if "bias" in name}
@@ -80,9 +81,9 @@ class LayerGraph:
     def _slot_for(self, edge: Edge) -> GradientSlot:
         """Find where a tensor's gradient is computed.
 
-        If the layer uses the tensor several times, this takes the term from the last use. If that
-        use is a cast, perhaps behind views, it takes the gradient that enters the cast, which is
-        still in the format that the layer computed it in.
+        If the layer uses the tensor several times, this takes the term from the last use. That use
+        may be a cast, perhaps after some views. This then takes the gradient of the cast's result,
+        which is still in the dtype that the layer computed it in.
         """
         slot = max(self._terms[edge], key=lambda term: node_number(term.node))
         current = slot
@@ -99,7 +100,10 @@ class LayerGraph:
         return self._slot_for(edges[int(pick * len(edges))]) if edges else None
 
     def weight_gradient(self, pick: float) -> GradientSlot | None:
-        """Find the gradient of a weight, if any has one. `pick`, from 0 to 1, chooses by size."""
+        """Find the gradient of a weight, if any has one.
+
+        `pick`, from 0 to 1, chooses which. A weight's chance is in proportion to its size.
+        """
         edges = [edge for edge in self._weight_sizes if self._terms[edge]]
         ends = list(itertools.accumulate(self._weight_sizes[edge] for edge in edges))
         return self._slot_for(edges[bisect.bisect(ends, pick * ends[-1])]) if edges else None
@@ -107,7 +111,8 @@ class LayerGraph:
 
 def hook_gradient(slot: GradientSlot, change: Callable[[Tensor], Tensor]) -> None:
     """Have the backward pass replace the gradient in `slot` by `change(gradient)`."""
-    # The hook must not refer to `slot`, since holding its own node would keep the graph alive.
+    # The hook must not refer to `slot`. That would make a reference cycle through the node, which
+    # would keep the graph alive.
     position = slot.position
 
     @never_compiled

@@ -1,8 +1,14 @@
-"""Draws which elements of a matrix a replayed fault corrupts, and which error each one gets.
+"""Draws which elements of a matrix a fault corrupts in replay, and which error each one gets.
 
-A tile is drawn first, then elements within the part of the tile that the signature's shape covers.
-Each element also gets a *pick*: 32 random bits that select its error from the fault's list of
-errors. This module works on indices alone, and `corruption` applies the result to a tensor.
+Replay is the mode that copies a fault's errors into tensors. A *tile*, usually 16 x 16, is drawn
+first. Elements are then drawn within the signature's *shape*, which is the part of a tile that the
+fault can reach, such as one row. Each element also gets a *pick*: 32 random bits that select its
+error from the fault's list of errors. That list holds bit masks or, with `profile="chain"`, the
+errors of whole simulated dot products (*chains*).
+
+Two of `inject`'s options matter here. `density` is the chance that an element within the shape is
+corrupted. `spread` corrupts that share of all tiles, instead of a single one. This module works on
+indices alone, and `corruption.py` applies the result to a tensor.
 """
 
 import functools
@@ -32,7 +38,8 @@ from stuckat.signatures_db.storage.record import STORAGE_FAMILIES
 
 TILE_SIDE = 16
 _LOW_32_BITS = np.uint64(2**32 - 1)
-_MIN_CHANCE = 1e-15  # A smaller chance counts as 0, since the sum of its gaps could overflow.
+# `_bernoulli_indices` takes a smaller chance as 0, since the gaps that it adds up could overflow.
+_MIN_CHANCE = 1e-15
 
 Indices = NDArray[np.int64]
 _cached_errors_of = functools.lru_cache(maxsize=32)(errors_of)
@@ -43,9 +50,9 @@ class DrawnElements:
     """The elements of one matrix that a fault corrupts.
 
     Attributes:
-        corner: The top row and left column of the tile. It is None with `spread`.
+        corner: The top row and left column of the tile. It is None if `spread` was given.
         elements: Each element's position, as row * columns + column.
-        picks: Each element's pick.
+        picks: For each element, the 32 random bits that select its error.
     """
 
     corner: tuple[int, int] | None
@@ -67,9 +74,10 @@ class Flips:
 
 
 def _split_word_flips(flips: Flips, width: int) -> Flips:
-    """Turn a stored word's flips into those of the `width`-bit values that lie side by side in it.
+    """Split the flips of a memory word among the `width`-bit values that are packed into it.
 
-    A value's bit is one-way only if every bit of the word that maps to it, and ever flips, is.
+    Several bits of the word map to the same bit of a value. That bit counts as one-way only if all
+    of them that ever flip do so in the same one direction.
     """
     shifts, ones = np.arange(0, 64, width, dtype=np.uint64), np.uint64(2**width - 1)
     value_masks = flips.masks[:, np.newaxis] >> shifts & ones
@@ -100,8 +108,8 @@ def select_by_picks(picks: Words, choices: NDArray[Any]) -> NDArray[Any]:
 def _bernoulli_indices(count: int, chance: float, seed: int, purpose: str) -> tuple[Indices, Words]:
     """Choose each index below `count` with a given chance, and return those with a pick for each.
 
-    It draws the geometric gaps between chosen indices, so the cost follows the number chosen and
-    not `count`. The upper half of a random word gives a gap, and the lower half a pick.
+    It draws the geometric gaps between chosen indices, so the cost depends on the number chosen and
+    not on `count`. The upper half of a random 64-bit number gives a gap, and the lower half a pick.
     """
     if chance < _MIN_CHANCE or chance == 1:
         chosen_count = count if chance == 1 else 0
@@ -123,13 +131,13 @@ def _shape_mask(signature: Signature) -> NDArray[np.bool_]:
     grid = info["grid_rows"], info["grid_columns"]
     height, width = (max(TILE_SIDE, size) for size in grid)
     rows, columns = spans_of(signature)
-    if grid[0] == 1:  # A single row of lanes computes the whole tile, so its shape repeats.
+    if grid[0] == 1:  # A unit with a single row computes the whole tile, so its shape repeats.
         return np.tile(np.resize(columns.cover(grid[1]), width), (height, 1))
     return np.outer(rows.cover(height), columns.cover(width))
 
 
 class ErrorPattern:
-    """Where within a tile a site's fault errs, how often, and with which errors.
+    """Which elements of a tile a fault can corrupt, how often it does, and with which errors.
 
     Attributes:
         has_chains: If true, the errors come from `chain_errors`. If false, they come from `flips`.
@@ -185,10 +193,12 @@ class ErrorPattern:
         Args:
             rows: The matrix's height.
             columns: Its width.
-            seed: The site's seed.
-            purpose: Names the tensor and the step. With the seed, it decides the draws.
-            chains: The errors of the "chain" profile, whose share of wrong dot products is the
-                default density. If none was wrong, nothing is drawn, whatever the density.
+            seed: The `seed` option that the user gave with the fault.
+            purpose: A name for this tensor in this step. Together with `seed`, it selects the
+                stream of random numbers.
+            chains: The errors of the simulated dot products, if there are any. The share of them
+                that came out wrong is the default density. If none was wrong, nothing is drawn,
+                whatever the density.
         """
         density = self._density
         if chains is not None and (density is None or not chains.wrong_share):
@@ -217,8 +227,9 @@ class ErrorPattern:
     def format_for(self, tensor_format: str) -> str:
         """Return the format in which the values of a tensor in `tensor_format` are corrupted.
 
-        That is normally the format of the signature's results. Storage knows no format, so it
-        holds the tensor's own bits if they fit in its word.
+        That is normally the format of the signature's results. A cache or a register file only
+        holds bits, so it uses the tensor's own format, provided that a value fits in one of its
+        words.
         """
         if self._result_format is None:
             return tensor_format

@@ -1,8 +1,12 @@
-"""Draws the phase and the layers that a replayed fault corrupts in each step.
+"""Draws the phase and the layers that a fault corrupts in each step of replay.
 
-`Injection` makes a `ReplaySite` for each `FaultSite` in replay mode. When a step begins,
-`ReplayHandler` asks it for that step's `Target`s. When a target's tensor has been computed,
-`Target.corrupt` changes it and logs the event.
+Replay is the mode that copies a fault's errors into tensors. A *site* is a `FaultSite`: one fault
+with the options that say where and when it acts. `Injection` makes a `ReplaySite` for each site in
+replay mode. When a step begins, `ReplayHandler` asks each `ReplaySite` for that step's `Target`s.
+When a target's tensor has been computed, `Target.corrupt` changes it and logs the event.
+
+The `Target` class is a layer and a phase. It is not the site's `target` option, which aims a fault
+at "outputs" or "weights".
 """
 
 import functools
@@ -75,7 +79,7 @@ class ReplaySite:
         return ErrorPattern(self.config)
 
     def _layers_in(self, phase: str) -> Sequence[Layer]:
-        """Return the layers that have a phase now. Weights may be frozen or thawed at any step."""
+        """Return the layers that can be corrupted in a phase. Freezing a weight changes this."""
         if phase == OPTIMIZER:
             return [OPTIMIZER_LAYER]
         if phase == GRAD_WEIGHTS and not self.adds_bias:
@@ -91,7 +95,7 @@ class ReplaySite:
         return self.adds_bias or self.config.spread is not None
 
     def layers_with_faulty_memory(self) -> Sequence[Layer]:
-        """Return the layers whose stored weights the site corrupts, the same in every step."""
+        """Return the layers whose stored weights the site corrupts. They never vary."""
         if not self.corrupts_weights:
             return []
         if self._hits_every_layer:
@@ -114,7 +118,8 @@ class ReplaySite:
         phase_pick, layer_pick = picks
         phase = phases[int(phase_pick * len(phases))]
         if self.corrupts_weights:
-            # A faulty memory cell holds the same weights in every step, so the step is left out.
+            # A faulty memory cell holds the same weights in every step, so the name of the random
+            # stream leaves out the step.
             purpose = f"{config.fault} stored"
             layers = self.layers_with_faulty_memory()
         else:
@@ -146,10 +151,12 @@ class Target:
         site: The site that drew it.
         layer: The layer to corrupt.
         draw: Its entry in the log.
-        purpose: Names this target. With the site's seed, it decides the tile and the errors.
+        purpose: A name for this target. Together with the site's seed, it selects the stream of
+            random numbers from which the tile and the errors are drawn.
         is_hooked: The layer's latest call ran eagerly, so hooks could reach it.
         matmuls_seen: How many of the layer's matmuls have been corrupted or found unreachable.
-        reported_call: The latest outermost call of the model in which it was reported unreachable.
+        reported_call: The number of the latest call of the model in which the target was reported
+            as unreachable.
     """
 
     site: ReplaySite
@@ -188,10 +195,11 @@ class Target:
 
         Args:
             tensor: It must pass `is_dense_float`.
-            is_logged: Whether to log an event. A recomputation was logged the first time.
+            is_logged: Whether to log an event. Pass False when a call that was logged is
+                recomputed.
             column_axes: Overrides the property of that name.
-            measure: Measures the matmul that gave the tensor. Without it, the matmul's length and
-                scales are guessed from the tensor.
+            measure: Returns the length and the operands' RMS of the matmul that gave the tensor.
+                Without it, those are guessed from the tensor.
 
         Returns:
             What changed, or None for an empty tensor.
@@ -218,7 +226,7 @@ class Target:
         Args:
             name: The operation, or the layer's class.
             reason: Why it is out of reach, for the warning.
-            call: The number of the model's outermost call. Only one report is kept for each.
+            call: The number of the model's call in which the layer ran. Each call is reported once.
         """
         if call is None or call != self.reported_call:
             self.reported_call = call

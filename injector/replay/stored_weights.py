@@ -1,8 +1,10 @@
-"""Corrupts weights in memory for `target="weights"`, and restores them.
+"""Corrupts weights in memory for `inject(..., target="weights")`, and restores them.
 
 A weight is corrupted when the step first calls the model. It is restored before the optimizer's
-update, when the step ends and when the block ends, so errors do not pile up. Several `inject`
+update, when the step ends and when the `inject` block ends, so errors do not pile up. Several
 blocks may corrupt the same weight, so this module keeps one list of changes for all of them.
+
+A `ReplaySite` is one fault with its options, and a `Target` is a layer that it corrupts in a step.
 """
 
 import bisect
@@ -71,7 +73,10 @@ def _undo(weight: Tensor, change: Change) -> None:
 
 @contextmanager
 def _briefly_healthy(only: Tensor | None) -> Iterator[None]:
-    """Within the block, make one weight healthy, or all for None. Then put the same bits back."""
+    """Make the weight `only`, or every weight if that is None, healthy within a `with` block.
+
+    The corrupted bits are put back afterwards.
+    """
     with ExitStack() as redo:
         for _, _, weight, change in reversed(_corrupt_weights):
             if only is None or only is weight:
@@ -108,7 +113,10 @@ class StoredWeights:
             _open_blocks.append(self)
 
     def corrupt(self, target: Target) -> None:
-        """Corrupt one of the target's weights, drawn by size, unless it is corrupt already."""
+        """Corrupt one weight of the target's layer, unless the target has corrupted one already.
+
+        A weight's chance of being drawn is in proportion to its size.
+        """
         if any(entry.target is target for entry in _corrupt_weights):
             return
         weights = target.layer.own_weights()
@@ -141,7 +149,7 @@ class StoredWeights:
         """Make the weights that this block has corrupted healthy again.
 
         Changes may overlap, so other blocks' changes to the same weights are undone too, the latest
-        first. Those blocks make theirs again when the model is next called.
+        first. Those blocks corrupt the weights again when the model is next called.
         """
         weight_ids = {id(entry.weight) for entry in _corrupt_weights if entry.owner is self}
         if not weight_ids:
