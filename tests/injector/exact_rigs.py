@@ -1,4 +1,8 @@
-"""Operands, faults and comparisons that the tests of exact mode's units share."""
+"""Operands, faults and comparisons that the tests of exact mode share.
+
+Exact mode sends a matmul's operands through the gates of a faulty unit. A *pattern* is the bits of
+a number, held as an unsigned integer. A *place* is a unit's (core, row, column) on the chip.
+"""
 
 import os
 import re
@@ -19,7 +23,7 @@ from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 from stuckat.signatures_db.database import current_units
 from support import netlist_of
 
-M, K, N = 17, 33, 5  # the test matmul's sizes, which fill no tile or step evenly
+M, K, N = 17, 33, 5  # (M, K) @ (K, N); the odd sizes make the last tiles incomplete
 NUMPY_TYPES = {
     "fp32": np.float32,
     "fp16": np.float16,
@@ -59,7 +63,10 @@ def as_tensor(values, fmt):
 
 
 def faults_from_every_stage(unit, count):
-    """Pick `count` rows of a unit's faults, with signatures or without, from each stage in turn."""
+    """Pick `count` of a unit's faults, from each stage of its RTL in turn, exposed or not.
+
+    Each is returned as a dict of its "id", "stage" and "instance".
+    """
     rows = current_units(DB)[unit].faults.select(["id", "stage", "instance"]).to_pandas()
     rows = rows.sample(frac=1, random_state=0)
     rows["turn"] = rows.groupby("stage").cumcount()
@@ -89,7 +96,7 @@ def exact_mode_sums(identifier, a, b, chip, place, healthy):
 
 
 def _merge_nans(patterns, fmt):
-    """Give all NaNs one pattern, as exact mode returns a result narrower than FP32 by value."""
+    """Give all NaNs one pattern, since exact mode keeps a NaN's bits only in an FP32 result."""
     dtype = np.dtype(NUMPY_TYPES[fmt])
     is_nan = np.isnan(patterns.astype(f"u{dtype.itemsize}").view(dtype).astype(np.float32))
     return patterns if fmt == "fp32" else np.where(is_nan, 1 << 40, patterns)

@@ -45,6 +45,7 @@ RANK = int(os.environ["RANK"])
 
 def negating(model, **options):
     """Inject a fault that negates all that rank 1 computes in the chosen layers."""
+    # Bit 31 is FP32's sign, and `spread=1, density=1` reaches every element.
     return stuckat.inject(model, stuckat.BitFlip([31]), rank=1, spread=1, density=1, **options)
 
 
@@ -60,7 +61,10 @@ def gather_both(tensor):
 
 
 def three_steps(example, fault=None, **options):
-    """Train an example, with a fault if there are options. Return losses, weights and events."""
+    """Train an example, and return its losses, weights and events.
+
+    A fault is injected on rank 1 only if some `options` for `inject` are given.
+    """
     model, loss_in = example.build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     fault = fault or stuckat.BitFlip([22])
@@ -99,6 +103,7 @@ def check_every_phase_and_mode(example):
     assert got[2] != losses[2]
     assert set(events["phase"].to_pylist()) == (set(PHASES) if RANK == 1 else set())
     # Each linear layer has one matmul for its weight's gradient, and no other layer has any.
+    # PHASES[0] is the forward pass, and PHASES[2] the weight gradients.
     rows = events.filter(pc.field("step") == 1).to_pylist()
     linears = [
         row["layer"]
@@ -195,6 +200,7 @@ def torchs_sequence_parallelism_is_corrupted_in_one_ranks_tokens():
     with negating(model):
         faulty = model(x)
     assert faulty.placements == (Shard(1),)
+    # Only rank 1's tokens are negated.
     assert torch.equal(faulty.to_local(), model(x).to_local() * (1 - 2 * RANK))
 
 
@@ -208,6 +214,7 @@ def torchs_pipeline_is_corrupted_in_one_stage():
     optimizer = torch.optim.SGD(stages[RANK].parameters())
     with negating(stages[RANK], optimizer=optimizer, phase="bwd_grad_inputs"):
         schedule.step(x) if RANK == 0 else schedule.step(target=x)
+    # Rank 1 negates the gradient that it passes back, so only rank 0's weight gradient is negated.
     assert_close(stages[RANK].weight.grad, plain[RANK].weight.grad * (2 * RANK - 1))
 
 

@@ -2,8 +2,10 @@
 
 Many tests need a fault whose effect can be written down exactly. There are two:
 
-- In replay, `SIGN` with the options `EVERYWHERE` negates a whole FP32 tensor.
-- In exact mode, `UNSIGNED` makes every matmul `A @ B` compute `|A| @ B`.
+- In replay, which writes errors directly into tensors, `SIGN` with the options `EVERYWHERE` negates
+  a whole FP32 tensor.
+- In exact mode, which sends operands through faulty gates, `UNSIGNED` makes every matmul `A @ B`
+  compute `|A| @ B`.
 """
 
 import contextlib
@@ -25,7 +27,7 @@ EVERYWHERE = {"spread": 1, "density": 1}  # makes replay corrupt every element o
 
 
 def find(unit, condition):
-    """Return a unit's signature that meets a condition and has the highest activation."""
+    """Among a unit's signatures that meet a condition, return the one that is most often wrong."""
     table = current_units(DB)[unit].signatures.filter(condition)
     return DB.signature(table.sort_by([("activation", "descending")])["id"][0].as_py())
 
@@ -33,6 +35,7 @@ def find(unit, condition):
 def _only_in_the_mantissa():
     """Return the most active BF16 FMA fault that never flips the sign or the exponent."""
     rows = DB.signatures.filter(pc.field("unit") == "fma_bf16").to_pylist()
+    # `rises` and `falls` count the flips of each bit. BF16's exponent starts at bit 7.
     mild = [row for row in rows if not any(row["rises"][7:] + row["falls"][7:])]
     return DB.signature(max(mild, key=lambda row: row["activation"])["id"])
 
@@ -57,7 +60,7 @@ UNSIGNED = {
 
 
 class Calling(nn.Module):
-    """A module without weights that calls a function, so that the function can be injected."""
+    """A module without weights that calls a function, so that `inject` can be used on it."""
 
     def __init__(self, function):
         super().__init__()
@@ -155,6 +158,6 @@ def llama(device="cpu", **settings):
 
 
 def labels_of(events, *more):
-    """Count the events of each step, layer and phase."""
+    """Count the events by their step, layer and phase, and by any `more` columns."""
     columns = ["step", "layer", "phase", *more]
     return Counter(tuple(row.values()) for row in events.select(columns).to_pylist())

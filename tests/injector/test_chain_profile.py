@@ -1,6 +1,8 @@
-"""Replay's profile "chain", which adds the errors of whole simulated dot products.
+"""`profile="chain"`, which corrupts elements by adding the errors of simulated dot products.
 
-The expected errors come from exact mode, or from plain arithmetic on a fault that drops a sign.
+A *chain* is the run of multiply-adds that makes one dot product. The other profile, "mask", flips
+bits instead. The expected errors come from exact mode, which runs the real operands on the faulty
+gates, or from plain arithmetic on a fault that drops a sign.
 """
 
 import numpy as np
@@ -41,6 +43,7 @@ def test_chain_is_the_default_profile_only_for_compute_units():
 def test_chains_have_the_length_and_scales_of_the_corrupted_matmul(
     layer, shape, lengths, phase, monkeypatch
 ):
+    """`shape` is the input's, and `lengths` gives the dot products' length in each phase."""
     asked, simulate = [], patterns.chain_errors
     monkeypatch.setattr(
         patterns, "chain_errors", lambda *args: asked.append(args[1]) or simulate(*args)
@@ -49,6 +52,7 @@ def test_chains_have_the_length_and_scales_of_the_corrupted_matmul(
     with replay(layer, MILD, phase=PHASES[phase]):
         layer(x).mul_(0.25).sum().backward()
     weight = float(layer.weight.detach().square().mean().sqrt())
+    # The RMS of A and of B in each phase. The input is all 3, and the output's gradient all 0.25.
     scales = [(3, weight), (0.25, weight), (3, 0.25) if isinstance(layer, Conv1D) else (0.25, 3)]
     assert asked == [pytest.approx((lengths[phase], *scales[phase]))]
 

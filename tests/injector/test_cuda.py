@@ -1,8 +1,11 @@
 """Injecting, recording and watching on a CUDA device. These tests skip if there is none.
 
-The oracles are the same fault on the CPU, the eager run of a compiled model, and a fault-free run.
-Other tests cover what only a GPU has: waiting for the device, its fused attention kernels, CUDA
-graphs and Triton templates.
+Results are compared with the same fault on the CPU, with the eager run of a compiled model, or with
+a fault-free run. The remaining tests cover what only a GPU has: waiting for the device, fused
+attention kernels, CUDA graphs and Triton templates.
+
+Exact mode sends a model's operands through faulty gates, and replay writes errors into its tensors.
+`train` returns (losses, events, final weights).
 """
 
 import contextlib
@@ -59,7 +62,7 @@ def test_replay_gives_the_same_result_as_on_the_cpu(unit, dtype, profile):
         with stuckat.inject(model, fault, spread=1, profile=profile):
             outputs.append(model(x.to(device)))
     assert outputs[1].is_cuda
-    # The profile "chain" scales its errors by sums, which each device adds up in its own order.
+    # "chain" scales its errors by the operands' RMS, which each device sums in a different order.
     tolerance = {"rtol": 0, "atol": 0} if profile == "mask" else {}
     torch.testing.assert_close(outputs[1].cpu(), outputs[0], equal_nan=True, **tolerance)
 
@@ -148,6 +151,7 @@ def test_exact_mode_copies_only_the_faulty_units_rows_and_columns_to_the_cpu(mon
     )
     a, b = (torch.randn(256, 256, device="cuda") for _ in range(2))
     found, _ = on_chip(torch.mm, UNSIGNED["fault"], a, b, chip=stuckat.Chip())
+    # The faulty unit reads 16 rows of A and 16 columns of B, and computes 16 x 16 outputs.
     assert sorted(moved) == [16 * 16, 16 * 256, 16 * 256]
     assert (found != a @ b).sum() == 16 * 16
 
@@ -176,6 +180,7 @@ def test_dropout_within_a_fused_kernel_is_reported_with_its_remedy():
         train(MILD, model=gpt2("cuda"), steps=[0], mode="exact")
     with sdpa_kernel(SDPBackend.MATH):
         events = train(MILD, model=gpt2("cuda"), steps=[0], mode="exact")[1]
+    # Each of the two blocks has 2 forward and 4 backward matmuls in its attention.
     assert events["operation"].to_pylist().count("bmm") == 12
 
 

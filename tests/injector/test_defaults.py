@@ -1,4 +1,8 @@
-"""Which mode and chip a fault gets when none is named, and what a saved site keeps."""
+"""Which mode and chip a fault gets when none is named, and what a saved `FaultSite` keeps.
+
+A *site* is a fault with its options. Exact mode sends the model's operands through the faulty gates
+of a simulated chip. Replay copies errors into tensors, and uses no chip.
+"""
 
 import dataclasses
 import json
@@ -100,7 +104,7 @@ def test_a_device_on_which_exact_mode_differs_from_the_cpu_is_refused(monkeypatc
     """The device "cpu:1" stands in for a GPU, on which the errors are never written back."""
     unit, write = unit_of(*source_of(MILD)), device_check.write
     device_check.check_device(unit, torch.device("cpu", 0))
-    calls = iter(range(4))
+    calls = iter(range(4))  # The first two writes are those on the device, and they are skipped.
     monkeypatch.setattr(device_check, "write", lambda *args: next(calls) < 2 or write(*args))
     with pytest.raises(stuckat.StuckatError, match="other results on cpu:1 than on the CPU"):
         device_check.check_device(unit, torch.device("cpu", 1))

@@ -1,6 +1,7 @@
-"""`emulate` on weights that are outside any `Linear`, such as a mixture's experts.
+"""`emulate` on weights that are outside any `Linear`, such as those of a mixture of experts.
 
-Each result is compared with that of a model that holds the same weights in plain `Linear` layers.
+Each result is compared with that of a `twin`: a model that holds the same weights in plain `Linear`
+layers.
 """
 
 import copy
@@ -40,7 +41,7 @@ def mixtral_block(form):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
     config = MixtralConfig(**sizes, **heads, experts_implementation=form)
     block = MixtralModel(config).layers[0].mlp
-    with torch.no_grad():  # If all experts shared one scale, this one would round to zero.
+    with torch.no_grad():  # If all experts shared one FP8 scale, expert 0 would round to zero.
         block.experts.down_proj[0] *= 2.0**-16
     return block
 
@@ -160,7 +161,9 @@ def test_a_product_of_data_alone_or_of_weights_alone_keeps_its_type(product):
 
 
 def test_a_batched_bias_stays_out_of_fp8():
-    bias = torch.full((1, 1, 12), 1.06)  # E4M3 has 1 and 1.125
+    # The product is -1. In E4M3 the bias would round to 1, and the result would be 0. With the bias
+    # unrounded, the result is 0.06, which rounds to 15 / 256.
+    bias = torch.full((1, 1, 12), 1.06)
     model = Bare(lambda x, w: torch.baddbmm(bias, x[None], w.T[None]))
     nn.init.constant_(model.weight, 1 / 8)
     with stuckat.emulate(model, "fp8"):

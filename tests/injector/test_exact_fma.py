@@ -1,7 +1,7 @@
-"""Exact mode on FMAs and tensor cores.
+"""Exact mode, which sends a matmul's operands through faulty gates, on FMAs and tensor cores.
 
-The oracles are the faulty netlist in Verilator, and torch's own matmul for faults whose effect can
-be worked out by hand, such as a stuck sign bit.
+Results are compared with the faulty netlist in Verilator. For a fault whose effect can be worked
+out by hand, such as a stuck sign bit, they are compared with torch's own matmul.
 """
 
 import numpy as np
@@ -47,11 +47,12 @@ def test_a_matmul_of_awkward_sizes_equals_verilators_bit_for_bit(unit):
 )
 @pytest.mark.filterwarnings("ignore:the fault")
 def test_tiles_are_dealt_to_the_cores_in_turn(shape, sizes, picks, unit):
+    # `shape` is the batched matmul's, `sizes` is the chip's, and `picks` choose the faulty unit.
     (count, m, n, k), (cores, rows, cols) = shape, sizes
     place = tuple(pick % size for pick, size in zip(picks, sizes, strict=True))
     a, b = whole_numbers(count, m, k), whole_numbers(count, k, n, seed=1)
-    # The fault clears the sign of the unit's first `a` operand, which is every 16th number of a
-    # row in a tensor core.
+    # The fault clears the sign of the unit's first `a` input. A tensor core takes 16 numbers at
+    # once, so that input gets every 16th number of a row.
     unsigned = a.clone()
     step = 16 if "tensor" in unit else 1
     unsigned[..., ::step] = a[..., ::step].abs()

@@ -1,7 +1,8 @@
 """Exact mode in each of torch's forms of matmul, and in the operations that it cannot reach.
 
-Most tests use a stuck sign bit, which turns `A @ B` into `|A| @ B`, so that the expected result is
-known exactly.
+Exact mode sends a matmul's operands through faulty gates. Most tests use a stuck sign bit, which
+turns `A @ B` into `|A| @ B`, so that the expected result is known exactly. In the event log, "hit"
+means that an element changed, and "masked" that none did.
 """
 
 import copy
@@ -137,7 +138,7 @@ def test_a_convolutions_rows_are_positions_and_its_columns_channels():
 )
 def test_fused_attention_is_corrupted_as_its_separate_matmuls_are(phase, chip, options):
     torch.manual_seed(0)
-    shared = 2 if "enable_gqa" in options else 4
+    shared = 2 if "enable_gqa" in options else 4  # key and value heads, for 4 query heads
     tensors = [
         torch.randn(2, *sizes, 8, requires_grad=True)
         for sizes in ((4, 7), (shared, 9), (shared, 9))
@@ -243,6 +244,7 @@ def test_an_error_in_a_score_that_a_mask_hides_changes_nothing():
         mask,
         chip=UNSIGNED["chip"],
     )
+    # Only the hidden key is negative, so the fault changes its scores and no other product.
     assert events["outcome"].to_pylist() == ["hit", "masked"]
     assert torch.equal(found, functional.scaled_dot_product_attention(q, k, v, mask))
 
@@ -262,7 +264,7 @@ def test_a_masked_fault_in_storage_is_bit_identical_whatever_the_layout(unit, bi
 def test_the_code_for_gpu_tensors_gives_the_same_results_as_that_for_cpu_tensors(
     unit, layer, shape, monkeypatch
 ):
-    """Large tensors claim not to be on the CPU, so our CPU kernels refuse to read them."""
+    """`is_cpu` is patched to be false for large tensors, so that they take the path for GPUs."""
     x, outcomes = torch.randn(shape, requires_grad=True), []
     for pretending in (False, True):
         if pretending:

@@ -1,8 +1,9 @@
 """How exact mode turns a unit's sums into a matmul's result, for every family of units.
 
-Operands are scaled and rounded, and a faulty sum either replaces torch's value or adds its error to
-it. The oracle is the same arithmetic in torch, with a fault whose effect is known. The results must
-also be the same on a CPU with narrower vectors.
+Exact mode sends a matmul's operands through a faulty unit's gates. The operands are scaled and
+rounded first. A faulty sum then either replaces torch's value, or has its error added to that
+value. Results are compared with the same arithmetic in torch, using a fault whose effect is known.
+They must also be the same on a CPU with narrower SIMD registers.
 """
 
 import os
@@ -83,6 +84,7 @@ def test_storage_and_a_scaled_matmul_of_another_format_add_only_the_faults_error
     narrow_a, narrow_b = (operand.float().to(torch.float8_e5m2) for operand in (a, b))
     error = (narrow_a.view(torch.uint8) & 0xFE).view(narrow_a.dtype).float() - narrow_a.float()
     expected = scaled(a, b)
+    # On the default chip of 16 x 16 units, the fault reaches every 16th row.
     expected[::16] += error[::16] @ narrow_b.float()
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
@@ -105,6 +107,7 @@ def test_one_rounded_value_is_noticed_wherever_the_unit_reads_it(unit, threads, 
     torch.set_num_threads(threads)
     try:
         for side, row in np.ndindex(2, 8):
+            # The chip has 2 x 1 units, so the faulty one reads A's even rows and all of B.
             is_read = side == 1 or row % 2 == 0
             assert replaces(side, row, 1 + 2.0**-20) != is_read
         # A NaN does not count as rounded, even if it loses some of its bits.

@@ -1,7 +1,9 @@
 """Exact mode on caches and register files.
 
-Exact mode simulates storage symbolically. It is compared with cycle-by-cycle simulation, in the
-naive simulator and in the fast engine, and with torch's own matmul for a stuck sign bit.
+Exact mode writes a matmul's operands to the faulty storage and reads them back, using a small
+circuit that it has derived from the netlist. These tests compare that with simulating the whole
+netlist cycle by cycle, both in the tests' naive simulator and in stuckat's own (the fast engine).
+For a stuck sign bit, they compare it with torch's own matmul.
 """
 
 import numpy as np
@@ -33,7 +35,7 @@ def through_storage(netlist, fault, patterns):
 
 
 def through_register_file(netlist, fault, matrix):
-    """Pass each row of 32 FP32 values through the register file, as one load."""
+    """Pass each row of 32 FP32 values through the register file, which it just fills."""
     rows = [through_storage(netlist, fault, row) for row in matrix.numpy().view(np.uint32)]
     return torch.from_numpy(np.stack(rows).astype(np.uint32).view(np.float32))
 
@@ -55,6 +57,7 @@ def test_operands_come_back_from_a_faulty_register_file_as_they_do_in_a_naive_si
 def test_a_cache_gives_back_what_the_fast_engine_does(unit):
     netlist, exposed = netlist_of(unit), 0
     written = np.random.default_rng(0).integers(0, 2**16, (2, 256), np.uint16)
+    # The cache has 64 lines of four values. 64 cycles fill them, and 64 more read them back.
     line, engine = np.arange(128) % 64, FastEngine(netlist)
     signatures = DB.signatures.filter(
         (pc.field("unit") == unit) & (pc.field("wrong") > 0)

@@ -1,8 +1,11 @@
-"""Exact mode on systolic arrays.
+"""Exact mode, which sends a matmul's operands through faulty gates, on systolic arrays.
 
-Exact mode runs only one element's gates. On a 4 x 4 chip it is compared with the whole netlist, in
-Verilator and in the fast engine. On other chips it is compared with torch's own matmul, for faults
-whose effect can be worked out by hand.
+Exact mode simulates the gates of only one element of the array. On a 4 x 4 chip, the size of the
+RTL's array, it is compared with the whole netlist, both in Verilator and in stuckat's own simulator
+(the fast engine). On other chips it is compared with torch's own matmul, for faults whose effect
+can be worked out by hand.
+
+An element's *total* is the sum in its accumulator. A *place* is a (core, row, column) on the chip.
 """
 
 import re
@@ -37,7 +40,7 @@ SYSTOLIC_UNITS = [unit for unit in UNITS if "systolic" in unit]
 
 
 def sum_tile_by_tile(engine, fault, a, b):
-    """Compute `a @ b` on the whole array, in one simulation, so that tiles inherit its state."""
+    """Compute `a @ b` on the whole array. Each tile starts in the state that the last one left."""
     # Each tile has one idle cycle before its products and twelve after. The last four read it out.
     a, b = np.pad(a, ((0, -M % 4), (1, 12))), np.pad(b, ((1, 12), (0, -N % 4)))
     a[:, K + 1], b[K + 1] = a[:, K], b[K]  # the last operands stay for a cycle after `valid` falls
@@ -82,8 +85,8 @@ def test_a_matmul_of_awkward_sizes_equals_verilators_bit_for_bit(unit):
 def faults_that_may_carry(netlist):
     """List faults that may carry an element's total into the next tile.
 
-    They lie on the control ports and registers, and on one accumulator's gates: those for its sign,
-    those for one exponent bit, and the inverters of the control bits, which all of its bits share.
+    They lie on the control ports and registers, and on some gates of one accumulator. Those are the
+    gates for its sign bit (31) and one exponent bit (27), and the inverters of `valid` and `first`.
     """
     rows = current_units(DB)[netlist.unit].faults.select(["id", "instance"]).to_pylist()
     in_accumulator = [row for row in rows if row["instance"] == "g_row[1].g_col[2].pe.accumulator"]
@@ -101,6 +104,7 @@ def faults_that_may_carry(netlist):
         return netlist.kinds[gate] == "not" if pins <= controls else bool(pins & bits)
 
     def is_on_a_stem(row):
+        # A site such as "n12" is a whole net (a stem), and "n12p0" is one pin of a gate.
         return "p" not in row["id"].split(".")[2]
 
     on_ports = [
@@ -144,6 +148,7 @@ def test_a_total_that_a_fault_carries_into_the_next_tile_matches_the_whole_netli
 )
 @pytest.mark.filterwarnings("ignore:the fault")
 def test_an_array_that_never_restarts_adds_up_its_own_cores_tiles(shape, sizes):
+    # With `first` stuck at 0, no total is ever cleared. `sizes` holds the chip's three sizes.
     (count, m, n, k), (cores, rows, cols) = shape, sizes
     a, b = whole_numbers(count, m, k), whole_numbers(count, k, n, seed=1)
     expected, total = torch.nn.functional.pad(a @ b, (0, cols, 0, rows)), 0
@@ -187,6 +192,10 @@ def top_bit_stuck_low(instance, port_name):
     ],
 )
 def test_a_systolic_fault_spreads_to_the_edge_of_a_larger_array(instance, port, reach, flushing):
+    """The fault is put at row 5, column 9 of a 16 x 16 array, and `reach` is what it must corrupt.
+
+    `flushing` makes the CPU flush subnormal numbers to zero.
+    """
     a, b = whole_numbers(32, 20), whole_numbers(20, 48, seed=1)
     # A sign that is stuck at 0 gives the absolute value, and with `valid` at 0 nothing is added.
     faulty = {"a": a.abs() @ b, "b": a @ b.abs(), "v": torch.zeros(32, 48)}[port[0]]

@@ -1,7 +1,8 @@
 """Exact mode in whole models: its steps, layers and phases, its warnings, and its options.
 
-Many tests use a stuck sign bit, which turns `A @ B` into `|A| @ B`, so that the expected result is
-known exactly.
+Exact mode sends a model's operands through the faulty gates of a simulated chip. Many tests use a
+stuck sign bit, which turns `A @ B` into `|A| @ B`, so that the expected result is known exactly.
+`train` returns (losses, events, final weights). In an event, the layer "" is the model itself.
 """
 
 import copy
@@ -242,6 +243,7 @@ class Computed(nn.Module):
 )
 @pytest.mark.filterwarnings("ignore:the fault .* changed nothing")
 def test_a_computed_weight_is_told_from_an_activation(function, shape, gradients, tmp_path):
+    """`shape` is that of `w`, and `gradients` lists the phases that the backward matmuls get."""
     model = Computed(function, shape)
     with stuckat.inject(model, **UNSIGNED) as run:
         model(torch.randn(4, 4)).sum().backward()

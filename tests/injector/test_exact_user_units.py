@@ -1,6 +1,7 @@
-"""Exact mode on a user's own multiply-add unit.
+"""Exact mode, which sends a matmul's operands through faulty gates, on a user's own unit.
 
-A pipelined unit is compared with the naive simulator, and units of other shapes must be refused.
+A pipelined multiply-add is compared with the tests' naive simulator. A unit with an extra input, or
+with feedback, must be refused.
 """
 
 import numpy as np
@@ -31,7 +32,7 @@ endmodule
 
 
 def extract_mac(folder, *options, ports="", addend="c"):
-    """Extract a variant of `MAC` into `folder`, and open its database."""
+    """Run `stuckat extract` on a variant of `MAC` in `folder`, and open the resulting database."""
     (folder / "mac.v").write_text(MAC.format(ports=ports, addend=addend))
     formats = [f"--format={setting}" for setting in ("a=e5m2", "b=fp16", "c=fp16", "y=fp16")]
     command = [
@@ -59,6 +60,7 @@ def test_a_users_pipelined_unit_is_given_each_step_until_it_settles(tmp_path):
         record, _ = source_of(look_up(identifier, db, "exact"))
         netlist, expected = record.netlist, np.zeros(2, np.uint64)
         for row, k in np.ndindex(2, 3):
+            # Hold the inputs for three cycles, so that they pass both stages of registers.
             bits = input_vectors(
                 netlist, 3, a=a_bits[row, k], b=b_bits[k, 0], c=expected[row], rst_n=1
             )

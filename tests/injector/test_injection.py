@@ -1,6 +1,10 @@
 """What `inject` does around a fault: when it acts, what is logged, and what is refused.
 
-These tests use replay. `test_exact_training.py` has their counterparts for exact mode.
+These tests use replay, which corrupts one tile of one randomly drawn layer in each step.
+`test_exact_training.py` has their counterparts for exact mode, which simulates the faulty gates.
+
+`train` and `train_replayed` return (losses, events, final weights). `PHASES` lists the forward
+pass, the input gradients and the weight gradients, in that order.
 """
 
 import copy
@@ -35,7 +39,7 @@ from rigs import (
     train_replayed,
 )
 
-DRAWN = ["step", "layer", "phase", "tile_row", "tile_column"]  # the columns that replay draws
+DRAWN = ["step", "layer", "phase", "tile_row", "tile_column"]  # event columns that the draws decide
 
 
 def test_training_is_bit_identical_until_the_fault_starts_and_generators_are_untouched():
@@ -170,6 +174,7 @@ def test_the_rate_is_the_share_of_active_steps_and_phases_and_layers_are_equally
             model(torch.rand(2, 2)).sum().backward()
     rows = run.events.to_pylist()
     counts = Counter((row["layer"], row["phase"]) for row in rows)
+    # 40% of 1,500 steps, shared among two layers and three phases.
     assert len(rows) == pytest.approx(600, abs=55)
     assert list(counts.values()) == pytest.approx([100] * 6, abs=30)
     # The data needs no gradient, so the first layer never computes one for its input.

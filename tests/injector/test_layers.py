@@ -1,6 +1,8 @@
 """Replay in each phase of each kind of layer, and the ways of choosing layers.
 
-Most tests use a fault that negates a whole tensor, so that the expected result is known exactly.
+Replay is the mode that writes errors directly into a layer's tensor. Most tests use a fault that
+negates a whole tensor, so that the expected result is known exactly. Phases 0, 1 and 2 are the
+forward pass, the input gradients and the weight gradients.
 """
 
 import copy
@@ -23,7 +25,7 @@ class SelfAttention(nn.MultiheadAttention):
 
 
 class Attention(nn.Module):
-    """Attention in which only the values have a gradient, so that replay must draw that one."""
+    """Attention in which only the values have a gradient, so that replay must corrupt that one."""
 
     def __init__(self, fused):
         super().__init__()
@@ -56,7 +58,8 @@ LAYERS = {
 def tensors_of(layer, x, weights):
     """Return a layer's output, its input's gradient, and its parameters' gradients.
 
-    Where autograd allows it, the output is then changed in place, which replay must cope with.
+    The loss is the sum of the output times `weights`. Where autograd allows it, that product is
+    taken in place, which replay must cope with.
     """
     layer.zero_grad()
     x = x.detach().requires_grad_()
@@ -85,7 +88,7 @@ def test_a_phase_corrupts_its_own_tensor_and_leaves_the_others_bit_identical(
     with replay(layer, SIGN, phase=PHASES[phase], **EVERYWHERE) as run:
         got = tensors_of(layer, x, weights)
     if name == "multihead" and phase == 2 and torch.equal(got[2], expected[2]):
-        phase = 4  # it has two weights, and the other was drawn
+        phase = 4  # Of its two weights, `out_proj`'s was drawn. That gradient is `got[4]`.
     assert run.events["elements"].to_pylist() == [expected[phase].numel()]
     if "rms" in name and phase == 1:  # The gradient is a sum, and only its main term is negated.
         assert (got.pop(1) * expected.pop(1)).mean() < 0

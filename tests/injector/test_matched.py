@@ -1,4 +1,8 @@
-"""Matched mode: it changes the same outputs as exact mode, but by other amounts."""
+"""Matched mode, which changes the same outputs as exact mode, but by other amounts.
+
+Exact mode keeps the errors that the faulty gates compute. In matched mode, `profile` chooses them:
+"chain" takes those of simulated dot products, "mask" flips recorded bits, and "flip" a random bit.
+"""
 
 import numpy as np
 import pyarrow.compute as pc

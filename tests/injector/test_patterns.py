@@ -1,6 +1,14 @@
 """Which elements and bits replay corrupts, compared with what the signatures recorded.
 
-The tests use the profile "mask", and count the flipped bits over many steps.
+Replay copies errors from a signature, the record of what one fault did in simulation. The tests use
+`profile="mask"`, which flips the recorded bits, and count the flips over many steps. They read
+these fields of a signature:
+
+- `wrong` and `activation`: how many results were wrong, and on what share of the input vectors.
+- `rises` and `falls`: for each bit, how often it flipped from 0 to 1, and from 1 to 0.
+- `multiplicity`: how many wrong results had one flipped bit, two flipped bits, and so on.
+- `footprint`: how many results were wrong at each position of the unit's grid.
+- `shape` and `density`: the part of the grid that went wrong, and the share of wrong results in it.
 """
 
 import numpy as np
@@ -78,6 +86,7 @@ def test_a_stuck_cell_flips_every_value_that_holds_the_other_bit_and_no_other(di
     rows = DB.signatures.filter(
         (pc.field("unit") == "regfile") & (pc.field("stage") == "cells")
     ).to_pylist()
+    # Find a fault on a whole net, which often flips bit 12 in this direction, and nothing else.
     row = next(
         candidate
         for candidate in rows
@@ -102,6 +111,7 @@ def test_a_stuck_cell_flips_every_value_that_holds_the_other_bit_and_no_other(di
 
 
 def test_a_words_flips_fall_on_the_narrow_values_within_it():
+    """`Flips` holds XOR masks, then the bits that only rise and the bits that only fall."""
     word = Flips(np.array([0x8000_0001, 0x0000_0100, 0x0002_0000], np.uint64), (0x8000_0101, 2**17))
     packed = _split_word_flips(word, 8)
     assert (packed.masks.tolist(), packed.one_way) == ([1, 0x80, 1, 2], (0x81, 2))
@@ -118,6 +128,7 @@ def test_storage_replayed_on_its_own_data_matches_the_signatures_rates_and_direc
     covered = 3000 * Span(**fault["shape_rows"]).cover(32).sum()
     assert np.count_nonzero(masks) / covered == pytest.approx(fault["density"], abs=0.04)
     expected = np.add(fault["rises"], fault["falls"]) / fault["wrong"]
+    # Bits 0 to 22 are FP32's fraction.
     assert np.mean(bit_rates(masks)[:23]) == pytest.approx(expected[:23].mean(), abs=0.03)
     for direction, own in (("rises", masks & ~patterns), ("falls", masks & patterns)):
         seen = [np.sum(own >> bit & 1) / np.count_nonzero(masks) for bit in range(32)]

@@ -1,7 +1,8 @@
 """`record`, which samples tiles of the operands of a model's matmuls into a trace.
 
-The tests look each recorded tile up in the true operands, and check that every layer, phase and
-step gets its fair share of the tiles.
+A trace is a file of tiles. A tile holds 4 rows of A and 4 columns of B, over up to 64 positions of
+the inner dimension. The tests look each recorded tile up in the true operands. They also check that
+every layer, phase and step gets tiles in proportion to its multiply-accumulates (MACs).
 """
 
 import copy
@@ -172,6 +173,7 @@ def test_a_detached_input_that_was_made_from_a_parameter_or_buffer_is_not_a_weig
     model.register_buffer("tokens", torch.arange(8))
     with record(model, path, tiles=1) as recording:
         model().sum().backward()
+    # Each matmul has 8**3 = 512 MACs. Only layer `b` needs the gradient of its input.
     assert recording.macs == {FORWARD: 1024, INPUTS: 512, WEIGHTS: 1024}
 
 
@@ -231,6 +233,7 @@ def test_a_first_convolution_has_no_input_gradient(path, kind, axes):
     model = kind(2, 3, 2, padding=1)
     with record(model, path, tiles=8) as recording:
         model(torch.randn(5, 2, *[4] * axes)).sum().backward()
+    # batch x output positions x output channels x input channels x kernel size
     macs = 5 * 5**axes * 3 * 2 * 2**axes
     assert recording.macs == {FORWARD: macs, INPUTS: 0, WEIGHTS: macs}
 
@@ -267,6 +270,7 @@ def checkpointed_inside(self, x, reentrant):
     ],
 )
 def test_layers_and_phases_get_tiles_in_proportion_to_their_macs(path, build, passes, autocast):
+    """`passes` is how often the block runs forward. MACs are counted in units of 8**3."""
     model, unit = build(), 8**3
     with record(model, path, tiles=300) as recording:
         with torch.autocast("cpu", enabled=autocast), set_checkpoint_early_stop(False):

@@ -1,4 +1,4 @@
-"""How values are rounded to each number format, real or emulated, and how a fault meets them.
+"""How values are rounded to each number format, real or emulated, and how a fault changes them.
 
 The expected values come from `ml_dtypes`, an independent implementation of the formats.
 """
@@ -48,7 +48,7 @@ def scale_of(tensor, fmt):
 
 
 def narrowed(tensor, fmt, mask=0):
-    """Round a tensor to a format, flip the bits of `mask`, and return the values in FP32."""
+    """Round a tensor to a format, flip the bits that `mask` sets, and return the values in FP32."""
     scale = np.float32(scale_of(tensor, fmt))
     numbers = (tensor.detach().float().numpy() * scale).astype(TYPES[fmt])
     flipped = (numbers.view(f"u{numbers.itemsize}") ^ mask).view(TYPES[fmt])
@@ -110,6 +110,7 @@ def test_a_flip_meets_the_real_bits_of_an_autocast_or_emulated_format(
 @pytest.mark.parametrize("fmt", TYPES)
 def test_a_signature_moves_an_fp32_value_by_what_it_would_move_the_rounded_one(fmt):
     rows = stuckat.open_db().signatures.filter(pc.field("unit") == f"fma_{fmt}").to_pylist()
+    # Find a fault whose every error is a flip of bit 1 alone.
     single = (row for row in rows if row["multiplicity"][0] == row["wrong"])
     fault = next(row["id"] for row in single if row["rises"][1] + row["falls"][1] == row["wrong"])
     model, x = passthrough(16), 0.01 * (torch.rand(16, 16) + 1)
@@ -189,6 +190,7 @@ def test_exact_mode_casts_an_operand_that_holds_inf_with_a_scale_of_one():
     unit = unit_of(*source_of(look_up(drops_the_sign, DB, "exact")))
     matmul = Matmul(*operands_of(a, b), MatmulOutput(tensor=a @ b))
     results = multiplied(unit, matmul, stuckat.Chip(1, 1, 1), (0, 0, 0))
+    # -Inf becomes -448, so the faulty sum is 450 and the healthy one -446. B is scaled by 256.
     assert (results.sums.ravel().tolist(), results.factor) == ([450 * 256, -446 * 256], 2**-8)
 
 
@@ -209,7 +211,7 @@ def test_emulated_fp8_hides_no_nan_in_an_operand():
 
 
 def test_emulated_fp8_hides_no_inf_in_a_result_or_a_gradient():
-    """NVIDIA's recipe casts only operands, so these reach the loss and the optimizer."""
+    """NVIDIA's FP8 training casts only operands, so such an Inf reaches the loss and optimizer."""
     model, large = nn.Linear(1, 1, bias=False), torch.full((1, 1), 2.0**100)
     with torch.no_grad():
         model.weight.copy_(large)

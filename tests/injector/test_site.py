@@ -1,4 +1,4 @@
-"""Saving a fault site to JSON and loading it, and the messages for a bad file."""
+"""Saving and loading a `FaultSite` (a fault with its options), and the messages for a bad file."""
 
 import dataclasses
 import json

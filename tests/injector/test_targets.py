@@ -1,6 +1,7 @@
-"""Replay's option `target`: faults in any module's output, and in stored weights.
+"""`inject`'s option `target`, which puts faults in any module's output, or in stored weights.
 
-Most tests use a fault that flips signs, so that the expected result is known exactly.
+Most tests use a fault that flips signs, so that the expected result is known exactly. A `twin` is a
+copy of the model that has no fault injected.
 """
 
 import copy
