@@ -1,8 +1,8 @@
 """Training runs with a fault, and what the fault did to them: `stuckat train` and `stuckat study`.
 
 A study trains many runs, each with one fault, and compares every run with its *clean twin*: the
-same training run without the fault. *Nudged twins* are healthy runs whose weights were moved by
-one ulp, which show how far rounding alone can carry a run.
+same training run without the fault. *Nudged twins* are healthy runs whose weights were each moved
+by one ulp (the gap to the next float). They show how much rounding alone can change a run.
 
 The folders, in the order in which data flows:
 

@@ -1,7 +1,9 @@
-"""Estimate how often something happens from a study's weighted runs, with a 95% interval.
+"""Estimate from a study's runs what share of faults have some effect, with a 95% interval.
 
-The functions take rows of a study's table. The report, the detectors' scores and the tables in the
-docs all get their shares from `estimate_share`.
+The functions take rows of a study's table, one for each run. A study may sample some kinds of fault
+more often than they occur, so each run has a sampling *weight* that corrects for this. A *draw* is
+one sampled fault with one seed, and may have several runs. The report, the detectors' scores and
+the tables in the docs all get their shares from `estimate_share`.
 """
 
 import math
@@ -32,8 +34,8 @@ class Estimate:
         value: The estimate itself.
         low: The interval's lower bound.
         high: The interval's upper bound.
-        effective_draws: The runs' total weight over that of the heaviest draw. With equal weights
-            it is the number of independent draws.
+        effective_draws: The runs' total weight, divided by the largest weight of one draw. With
+            equal weights, this is the number of independent draws.
     """
 
     value: float
@@ -51,7 +53,10 @@ class Estimate:
         return round(self.effective_draws, 6) >= MIN_DRAWS
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """Subtract with Newcombe's interval, which is too wide if both have the same faults."""
+        """Subtract two shares, and give their difference Newcombe's confidence interval.
+
+        That interval is too wide if both shares were measured on the same faults.
+        """
         gap = self.value - other.value
         below = math.hypot(self.value - self.low, other.high - other.value)
         above = math.hypot(self.high - self.value, other.value - other.low)
@@ -60,7 +65,7 @@ class Estimate:
 
 
 def changed(row: Row) -> bool:
-    """Tell whether a run's last perplexity is finite, and beyond its tolerance from the twin's."""
+    """Tell whether a run's last perplexity is finite, but moved further than rounding explains."""
     return bool(row["outcome"] == CHANGED)
 
 
@@ -75,7 +80,10 @@ def harmed(row: Row) -> bool:
 
 
 def counted_runs(rows: Iterable[Row]) -> list[Row]:
-    """Keep the runs that count in a share: their fault acted, and they did not end in an error."""
+    """Keep the runs that count in a share.
+
+    A run counts if its fault was active in at least one step, and it did not end in an error.
+    """
     return [row for row in rows if row["outcome"] != ERROR and row["activations"]]
 
 
@@ -88,9 +96,10 @@ def grouped(rows: Iterable[Row], *keys: str) -> dict[Any, list[Row]]:
 
 
 def _share_quantile(hits: NDArray[np.float64], misses: NDArray[np.float64], level: float) -> float:
-    """Return a quantile of the share that the weights in `hits` have of all the weights.
+    """Return the quantile at `level` of the ratio sum(hits) / (sum(hits) + sum(misses)).
 
-    The sum of each side is taken as a gamma variable with the same mean and variance.
+    `hits` and `misses` hold the weights of the draws with and without an event. Each of the two
+    sums is approximated by a gamma distribution that has the sum's mean and variance.
     """
     if not hits.any() or not misses.any():
         return float(hits.any())
@@ -103,18 +112,19 @@ def _share_quantile(hits: NDArray[np.float64], misses: NDArray[np.float64], leve
 def estimate_share(rows: Sequence[Row], event: Event, heaviest: float = 0.0) -> Estimate:
     """Estimate the share of all faults for which an event happens, from a sample of runs.
 
-    The interval is Clopper and Pearson's, extended to weights as Fay and Feuer do: each bound
-    allows for one more draw against it, as heavy as the heaviest. All the runs of one fault and
-    one site seed count as a single draw, since they are not independent.
+    The interval is Clopper and Pearson's, extended to weights as Fay and Feuer do: the lower bound
+    assumes one extra draw without the event, and the upper bound one extra draw with it. The extra
+    draw has the largest weight. All the runs with the same fault and `site_seed` count as a single
+    draw, since they are not independent.
 
     Args:
         rows: The runs, at least one.
         event: Tells whether the event happened in a run.
-        heaviest: The largest weight that a run of this group could have had. A small group may
-            have missed the heavy runs by chance, and its interval would then be too narrow.
+        heaviest: The largest weight that one of these runs could have had. A small sample may by
+            chance hold no run of that weight, and its interval would then be too narrow.
     """
     draws = grouped(rows, "sweep", "draw", "site_seed").values()
-    weights = np.zeros((2, len(draws)))  # for each draw, its runs without and with the event
+    weights = np.zeros((2, len(draws)))  # row 0: runs without the event; row 1: runs with it
     for index, draw_rows in enumerate(draws):
         for row in draw_rows:
             weights[int(event(row)), index] += row["weight"]

@@ -1,9 +1,10 @@
 """The rules that give a faulty run its outcome and its failure mode.
 
-A run is compared with its clean twin. It counts as different only if it strays much further than
-the nudged twins do, whose weights were moved by one ulp and which thus show the effect of rounding
-alone. `noise_thresholds` works out those limits, and `judge` applies them for `table` and for
-`stuckat train`.
+A run is compared with its *clean twin*, which is the same training without the fault. *Nudged
+twins* have no fault either, but each of their weights was moved by one ulp, so they show the effect
+of rounding alone. A run counts as different only if it strays much further from the clean twin than
+the nudged twins do. `noise_thresholds` works out those limits. `judge` applies them, both for a
+study (in `table.py`) and for `stuckat train`.
 """
 
 import math
@@ -30,8 +31,8 @@ NO_FAILURE_MODE = "none"
 MIN_CHANGE = 0.01  # a share of the perplexity
 MIN_DRIFT = 0.01  # a share of the weights' norm
 MIN_SPIKE = 0.1  # a share of the loss
-# A threshold is this many times the furthest nudged twin's figure. With a margin of 1, a harmless
-# run would often be the furthest by chance.
+# A threshold is this many times the largest deviation of any nudged twin. With a margin of 1, a
+# harmless run would often exceed the threshold by chance.
 MARGIN = 2.0
 _SPIKE_WINDOW = 10  # A jump of the loss is measured from the median of this many steps before it.
 
@@ -43,9 +44,11 @@ class NoiseThresholds:
     Attributes:
         twin: The clean twin's result.
         tolerance: The largest relative change of the last perplexity.
-        drift_limit: The largest distance of the last weights, as a share of their norm.
+        drift_limit: The largest distance between the run's final weights and the twin's, as a share
+            of the norm of the twin's.
         spike_limit: The largest jump of the loss, as a share of the twin's loss.
-        skipped_or_non_finite: The most such steps. A loss scaler causes some in a healthy run.
+        skipped_or_non_finite: The largest number of steps that were skipped or not finite. A loss
+            scaler causes some such steps in a healthy run.
     """
 
     twin: Result
@@ -69,7 +72,11 @@ def count_skipped_or_non_finite(result: Result, start: int = 0) -> int:
 
 
 def _largest_jump(result: Result, twin: Result) -> float:
-    """Return the largest sudden rise of the loss's relative excess over the twin's loss."""
+    """Return the largest sudden rise of a run's loss, as a share of the clean twin's loss.
+
+    A step's excess is (loss - twin's loss) / |twin's loss|. Its jump is the excess minus the median
+    excess of the `_SPIKE_WINDOW` steps before it.
+    """
     twin_loss = twin.column("loss")[result.column("step")]
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         excess = (result.column("loss") - twin_loss) / np.abs(twin_loss)
@@ -83,19 +90,22 @@ def _perplexity_change(result: Result, twin: Result) -> float:
 
 
 def _distance_growth(result: Result) -> float | None:
-    """Return the share of the gaps between evaluations over which the weights' distance rose."""
+    """Return how often, from one evaluation to the next, the weights moved away from the twin's.
+
+    The result is a share from 0 to 1, or None if fewer than two evaluations found any distance.
+    """
     distances = result.column("distance")
     rises = np.diff(distances[distances > 0]) > 0
     return float(rises.mean()) if len(rises) else None
 
 
 def perplexity_tolerance(twin: Result, nudged: Iterable[Result]) -> float:
-    """Return the relative change from the `twin`'s perplexity that its `nudged` twins allow."""
+    """Return the largest relative change from the `twin`'s perplexity that rounding explains."""
     return max([MIN_CHANGE, *(MARGIN * abs(_perplexity_change(run, twin)) for run in nudged)])
 
 
 def noise_thresholds(twin: Result, nudged: Sequence[Result]) -> NoiseThresholds:
-    """Work out the thresholds from a healthy `twin` and its `nudged` twins of one starting step."""
+    """Work out the thresholds from a clean `twin` and `nudged` twins that all start at one step."""
     start = int(nudged[0].column("step")[0])
     return NoiseThresholds(
         twin=twin,
@@ -123,7 +133,8 @@ def _failure_mode(result: Result, thresholds: NoiseThresholds, *, ended_worse: b
 def from_another_machine(result: Result, twin: Result) -> bool:
     """Tell whether a run was trained on another machine than its twin.
 
-    Only format 1 of a study's folder can hold such a run, since it had one twin for all machines.
+    Only a study's folder in the old layout (version 1) can hold such a run, because that layout had
+    one clean twin for all machines.
     """
     return not result.kind and len(result.curves) > 0 and result.machine != twin.machine
 
@@ -132,7 +143,7 @@ def judge(result: Result, thresholds: NoiseThresholds) -> dict[str, Any]:
     """Compare a run's `result` with the `thresholds`, and return its measured columns of `RUNS`."""
     if result.error:
         return {"outcome": ERROR, "error": result.error}
-    # A run whose fault would have acted in no step was not trained, and ends as its twin does.
+    # If the fault's rate selected no step, the run was not trained, and ends as its twin does.
     was_trained = len(result.curves) > 0
     ending = result if was_trained else thresholds.twin
     change = _perplexity_change(ending, thresholds.twin)

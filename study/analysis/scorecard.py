@@ -1,8 +1,16 @@
-"""Apply every detector to the same logged runs, and find its first alarm in each.
+"""Apply every detector to the same logged runs, and find its first alarm in each run.
 
-The statistical detectors are calibrated on the first half of the clean runs, which are fault-free
-runs with other seeds. Every detector is then tried on the other half, where an alarm is false, and
-on the faulty runs. `table` stores the outcome as detections.parquet, and `scores` sums it up.
+A detector is either a *check*, which tests arithmetic, or a *statistic*, which looks for a shift in
+a signal such as the loss. Besides the faulty runs, this module reads two kinds of run with no
+fault:
+
+- The *clean runs* each have a different seed. The statistics are calibrated on the first half of
+  them. The second half is held out, and any alarm there is a false alarm.
+- The *clean twin* has the same seed as the faulty runs. An alarm in a faulty run counts only if the
+  clean twin does not raise it too.
+
+Machines that round differently each have their own clean runs and clean twin, called a *set of
+twins*. `table.py` stores the alarms as detections.parquet, and `scores.py` sums them up.
 """
 
 import functools
@@ -16,7 +24,8 @@ from numpy.typing import NDArray
 
 from stuckat.core.study_tables import DETECTIONS
 from stuckat.detect.checks.names import CHECKS, RECOMMENDED
-from stuckat.detect.statistics.baseline import Floats, Run
+from stuckat.detect.statistics.baseline import Floats
+from stuckat.detect.statistics.baseline import Run as LoggedSeries
 from stuckat.detect.statistics.calibration import calibrate_together
 from stuckat.detect.statistics.detector import NAMES, SIGNAL_OF, Detector
 from stuckat.detect.statistics.published import PUBLISHED
@@ -26,8 +35,9 @@ from stuckat.study.storage.folder import Folder, Manifest
 from stuckat.study.training.results import STEP_TIME, Result, read_result
 
 COMBINED = "recommended"  # the name under which the recommended checks are scored together
-# The detectors that are also scored without clean runs, each with the signal that it reads. None
-# means its usual signal, and "grad_norm" is how `stuckat detect` runs it on a training log.
+# These statistics are scored a second time without calibration, as for a user who has no clean
+# runs. Each entry is (statistic, signal), where None means the statistic's usual signal. The
+# entries with "grad_norm" match what `stuckat detect` does with a training log.
 _SELF_CALIBRATING = (
     ("cusum", None),
     ("bandit", None),
@@ -39,7 +49,7 @@ _SELF_CALIBRATING = (
 Alarms = NDArray[np.bool_]  # whether there is an alarm, for each step of a run from step 0
 
 
-def _logged_series(run: Result, column: str) -> Run:
+def _logged_series(run: Result, column: str) -> LoggedSeries:
     """Return the steps in which a run logged a column, and its values in those steps."""
     steps = np.flatnonzero(np.asarray(run.curves[column].is_valid()))
     return steps, run.column(column)[steps]
@@ -70,7 +80,10 @@ class LogDetector:
 
 
 def _from_checks(name: str, checks: tuple[str, ...]) -> LogDetector:
-    """Make the detector that raises an alarm when any of some checks scores above 1."""
+    """Make the detector that raises an alarm when one of the `checks` fails.
+
+    A check logs its error divided by the bound on rounding error, so a score above 1 is a failure.
+    """
     return LogDetector(name=name, columns=checks, is_alarm=lambda scores, _: scores > 1)
 
 
@@ -82,7 +95,12 @@ def _from_statistic(name: str, detector: Detector, signal: str | None = None) ->
 
 
 def _all_detectors(calibration_runs: Sequence[Result], false_alarm: float) -> Iterator[LogDetector]:
-    """Yield every detector whose signal was logged, calibrated for a chance of a `false_alarm`."""
+    """Yield every detector whose signal was logged.
+
+    Args:
+        calibration_runs: The clean runs on which the statistics are calibrated.
+        false_alarm: The chance of a false alarm in one run, which calibration aims for.
+    """
     yield _from_checks(COMBINED, RECOMMENDED)
     for check in CHECKS:
         yield _from_checks(check, (check,))
@@ -114,7 +132,8 @@ def _first_useful_alarm(
 
     The alarm must come at or after step `first_active`, where the fault first acted, and the
     clean twin must not raise it too. It must also come before the first NaN or Inf, which anyone
-    would notice. In that very step only the probe counts, because it runs before the model.
+    would notice. In the step of that NaN or Inf, only the probe's alarm counts. The probe is the
+    check that runs a small matmul with a known answer, and it runs before the model.
     """
     non_finite = np.flatnonzero(non_finite_steps(run)[first_active:])
     first_non_finite = first_active + int(non_finite[0]) if len(non_finite) else len(run.curves)
@@ -135,7 +154,15 @@ def _overhead(detector: LogDetector, runs: Sequence[Result]) -> float:
 def _detections_in_set(
     folder: Folder, manifest: Manifest, fmt: str, rows: Sequence[Row], held_out_part: slice
 ) -> Iterator[dict[str, Any]]:
-    """Yield rows of `DETECTIONS` for one set of twins: a part of its held-out runs, then `rows`."""
+    """Yield the rows of `DETECTIONS` for one set of twins: first clean runs, then faulty runs.
+
+    Args:
+        folder: The study's folder, with the paths of that set.
+        manifest: The study's settings.
+        fmt: The runs' number format.
+        rows: The faulty runs that belong to the set, as rows of the study's table.
+        held_out_part: Selects the held-out clean runs whose false alarms are counted in this set.
+    """
     assert manifest.detect
     count = manifest.detect.clean_runs
     clean_runs = [read_result(folder.clean_run(fmt, number)) for number in range(count)]
@@ -168,8 +195,9 @@ def _detections_in_set(
 def detections_table(folder: Folder, manifest: Manifest, runs: pa.Table) -> pa.Table:
     """Find each detector's first alarm in every faulty run and every held-out clean run.
 
-    Each set of twins is calibrated on its own clean runs. All sets use the same seeds, so the
-    held-out seeds are divided among the sets, and no seed counts twice.
+    The detectors are calibrated separately for each set of twins, on that set's clean runs. All
+    sets use the same seeds. So that no seed counts twice, the held-out seeds are divided among the
+    sets.
 
     Args:
         folder: The study's folder, with every run's log.

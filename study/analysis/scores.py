@@ -1,7 +1,9 @@
 """Sum up the detectors' first alarms as recall, delay and false alarms.
 
-The functions take rows of detections.parquet, which `scorecard` made. The report shows their
-results, and `coverage_table` stores them by unit for the design explorer.
+The functions take rows of detections.parquet, which `scorecard.py` made. The report shows the
+scores, and `coverage_table` lists them by hardware unit for the design explorer. Shares and medians
+use each run's sampling weight, which corrects for faults that were sampled more often than they
+occur.
 """
 
 import statistics
@@ -34,8 +36,8 @@ class Recall:
         detected: The number of runs with an alarm.
         runs: The number of runs.
         share: The weighted share of the runs with an alarm, or None if there are no runs.
-        delay: The weighted median of the steps from a fault's first action to the alarm, or None
-            if there was no alarm.
+        delay: The weighted median number of steps from the fault's first active step to the alarm,
+            or None if there was no alarm.
     """
 
     detected: int
@@ -85,8 +87,11 @@ def join_with_runs(detections: Sequence[Row], runs: Sequence[Row]) -> list[Row]:
 
 
 def false_alarms_and_overhead(detections: Sequence[Row]) -> dict[str, tuple[Recall, float]]:
-    """Return each detector's alarms on the held-out clean runs, and its mean overhead."""
-    # Give each clean run the columns that make it an independent draw of weight 1.
+    """Return each detector's false alarms, and its mean time as a share of the training time.
+
+    Both are measured on the fault-free runs that were held out from calibration.
+    """
+    # `estimate_share` needs these columns to treat each run as independent, with a weight of 1.
     rows = [
         {**row, "sweep": "", "draw": index, "site_seed": 0, "weight": 1.0, "delay": row["step"]}
         for index, row in enumerate(detections)

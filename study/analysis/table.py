@@ -1,7 +1,7 @@
 """Build a study's tables from its plan and its results, and write them into its folder.
 
 `planned_table` has a row for each run before any is trained. `judged_table` adds each run's outcome
-to its row. `run.campaign` calls `write_tables` once every run has ended.
+to its row. `run/campaign.py` calls `write_tables` once every run has ended.
 """
 
 import dataclasses
@@ -22,14 +22,14 @@ from stuckat.study.training.results import read_result
 
 
 def planned_table(runs: Sequence[Run], training: Training) -> pa.Table:
-    """Return a row of `PLANNED` for each of the `runs`, whose length `training` gives."""
+    """Return a row of `PLANNED` for each of the `runs`. `training` gives the number of steps."""
     rows = []
     for run in runs:
         active_steps = len(run.conditions.active_span(training.steps))
         row = dataclasses.asdict(run.fault_info) | dataclasses.asdict(run.conditions)
         row |= {"run": run.number, "sweep": run.sweep, "draw": run.draw}
-        # The table is part of the study's identity, so round off the last bits of each figure,
-        # which may differ between machines.
+        # A study is resumed only if a digest of this table is unchanged. So round off the last
+        # bits of each figure, which may differ between machines.
         row["weight"] = float(f"{run.weight:.9g}")
         row["expected_activations"] = round(run.conditions.rate * active_steps, 9)
         rows.append(row)

@@ -1,8 +1,10 @@
-"""Count and weigh groups of a study's runs, and decide which groups are large enough to show.
+"""Count the outcomes in groups of runs, and decide which groups are large enough to show.
 
 A *group* is the runs of one sweep that have the same injection mode and the same setting of the NaN
 check. Shares are never pooled across groups. A *breakdown* splits a group by one column, such as
-the number format. `findings`, `page` and the tables in the docs all build on this module.
+the number format. A share uses each run's sampling *weight*, which corrects for faults that were
+sampled more often than they occur. `findings.py`, `page.py` and the tables in the docs all build on
+this module.
 """
 
 from collections import Counter
@@ -27,14 +29,14 @@ from stuckat.study.spec.settings import ALL, AXES, CHIP_AXES, FORMATS, REPLAY_AX
 from stuckat.study.storage.folder import RECIPE_KEY, Manifest
 
 _MAIN_COLUMNS = ("format", "phase", "rate", "start", "unit", "stage", "severity")
-# Few studies vary these, so a report does not mention those that have only one value.
+# Few studies vary these columns, so a report mentions one only if it has several values.
 _RARE_COLUMNS = ("layer", "stop", "density", "spread", "chip")
 # The values of a breakdown are shown in this order, and all others are sorted after them.
 _POSITION = {value: index for index, value in enumerate((*FORMATS, ALL, *PHASES, *SEVERITIES))}
-# Weights average 1 over all the faults that a sweep could draw, so some weigh at least this much,
-# even if a small sample has only light, oversampled ones.
+# The expected weight of a sampled run is 1. So some fault must have a weight of at least 1, even if
+# a small sample holds only oversampled faults, whose weights are lower.
 _MEAN_WEIGHT = 1.0
-_STALLED_SHARE = 0.9
+_STALLED_SHARE = 0.9  # A run has stalled if it skipped this share of its faulty steps.
 _HARMFUL_FAULTS_SHOWN = 10
 
 
@@ -44,17 +46,18 @@ class Tally:
 
     Attributes:
         label: What the runs have in common.
-        counted: The runs in which the fault acted and no error occurred. The next four counts are
-            of these.
+        counted: The runs in which the fault was active in some step, and no error occurred. The
+            next four counts include only these runs.
         crashed: The runs that crashed.
         changed: The runs whose perplexity changed.
         unchanged: The other runs.
-        identical: The runs that ended with their clean twin's weights, bit for bit.
+        identical: The runs that ended with the same parameters as training without the fault, bit
+            for bit.
         never_active: The runs in which the fault never acted.
         errors: The runs that ended in an error.
         crashed_share: The weighted share of the counted runs that crashed, if any are counted.
-        changed_share: The same for those that changed.
-        harmed_share: The same for those that crashed or changed.
+        changed_share: The weighted share that changed.
+        harmed_share: The weighted share that crashed or changed.
     """
 
     label: str
@@ -76,7 +79,7 @@ class Tally:
 
 
 def tally(label: str, rows: Sequence[Row], heaviest: float = _MEAN_WEIGHT) -> Tally:
-    """Count and weigh the outcomes of some runs.
+    """Count the outcomes of some runs, and estimate their weighted shares.
 
     Args:
         label: What the runs have in common.
@@ -110,7 +113,8 @@ def _value_label(column: str, value: object, rows: Sequence[Row]) -> str:
 
 def breakdown(rows: Sequence[Row], column: str) -> list[Tally]:
     """Tally the `rows` of one group separately for each value that they have in a `column`."""
-    # A weight follows from the severity, so a severity class cannot have missed heavier runs.
+    # All runs of one severity class have the same weight, so a class's interval need not allow for
+    # a larger weight that was not drawn.
     heaviest = 0.0 if column == "severity" else max(_MEAN_WEIGHT, *(row["weight"] for row in rows))
     parts = grouped(rows, column)
     values = sorted(
@@ -122,7 +126,7 @@ def breakdown(rows: Sequence[Row], column: str) -> list[Tally]:
 
 
 def is_worth_showing(enough_runs: Sequence[bool]) -> bool:
-    """Tell whether at least two of a breakdown's values, and at least half, have `enough_runs`."""
+    """Tell whether at least half of a breakdown's values, and at least two, have `enough_runs`."""
     return sum(enough_runs) >= max(2, len(enough_runs) / 2)
 
 
@@ -146,7 +150,7 @@ def why_left_out(one_value: Sequence[str], too_few: Sequence[str]) -> str:
 
 
 def useful_breakdowns(rows: Sequence[Row]) -> tuple[dict[str, list[Tally]], str]:
-    """Return by column the breakdowns of a group that are worth showing, and why others are not."""
+    """Return a group's useful breakdowns by column, and sentences on why the rest are left out."""
     shown, one_value, too_few = {}, [], []
     for column in (*_MAIN_COLUMNS, *_RARE_COLUMNS):
         if len({row[column] for row in rows}) == 1:
@@ -162,7 +166,7 @@ def useful_breakdowns(rows: Sequence[Row]) -> tuple[dict[str, list[Tally]], str]
 
 
 def failure_modes(rows: Sequence[Row]) -> dict[str, tuple[int, Estimate]]:
-    """Return each failure mode that occurs in a group, with its runs and its weighted share."""
+    """Return each failure mode that occurs in a group, with its count and its weighted share."""
     counted, modes = counted_runs(rows), {}
     for mode in FAILURE_MODES:
 
@@ -177,12 +181,13 @@ def failure_modes(rows: Sequence[Row]) -> dict[str, tuple[int, Estimate]]:
 def matched_pairs(
     rows: Sequence[Row], axis: str, first: object, second: object
 ) -> list[tuple[Row, Row]]:
-    """Pair up the counted runs that have the same fault, and differ only in one axis.
+    """Pair up the counted runs that have the same fault, and differ only in one setting.
 
     Args:
         rows: The runs to search.
-        axis: The axis. If it is "mode", the axes that only some modes use may differ too.
-        first: The axis's value in the first run of each pair.
+        axis: The setting's name. If it is "mode", the settings that only some modes use may differ
+            too.
+        first: The setting's value in the first run of each pair.
         second: Its value in the second run.
     """
     may_differ = (axis, *CHIP_AXES, *REPLAY_AXES) if axis == "mode" else (axis,)
@@ -240,9 +245,10 @@ def quickest_crashes(rows: Sequence[Row]) -> list[Row]:
 def nan_check_was_applied(rows: Sequence[Row], manifest: Manifest) -> bool:
     """Tell whether the runs are known to have had the NaN check on or off as their rows say.
 
-    A user's function may have a check of its own, or none. From recipe 2 on, a study that asks for
-    the check first proves that the function reads the setting. In an older study, only an effect
-    of the check can show that.
+    A user's function may have a check of its own, or none. A study that asks for the check now
+    begins by testing that the function reads `run.nan_check`. A study whose stored "release's
+    recipe" is 1 is older than that test. There, the only evidence is a pair of runs that ended
+    differently with and without the check.
 
     Args:
         rows: All the study's runs.
@@ -259,7 +265,7 @@ def nan_check_was_applied(rows: Sequence[Row], manifest: Manifest) -> bool:
 
 
 def group_label(mode: str, nan_check: bool, *, check_was_applied: bool) -> str:
-    """Name a group by its `mode` and `nan_check`, but claim no check that may not have run."""
+    """Name a group by its `mode` and `nan_check`. Say "on" or "off" only if that is certain."""
     if check_was_applied:
         return f"{mode} mode, NaN check {'on' if nan_check else 'off'}"
     return f"{mode} mode, NaN check asked for" if nan_check else f"{mode} mode"

@@ -22,7 +22,7 @@ def count_of(count: int, noun: str) -> str:
 
 
 def spell_share(estimate: Estimate) -> str:
-    """Spell an estimate in whole percent, but never round it to none or to all."""
+    """Spell an estimate in whole percent, but never round it to 0% or to 100%."""
     if 0 < estimate.value < 0.01:
         return "<1%"
     return ">99%" if 0.99 < estimate.value < 1 else percent(estimate.value, 0)
@@ -34,7 +34,7 @@ def spell_bounds(estimate: Estimate) -> str:
 
 
 def spell_change(change: float) -> str:
-    """Spell a relative change of the perplexity, as in "12.5% above", to go before "the twin's"."""
+    """Spell a relative change of the perplexity, as in "12.5% above" or "4.1 times"."""
     if change == 0:
         return "equal to"
     if change >= 1e6:
@@ -117,7 +117,7 @@ def _worst_case(counted: Sequence[Row]) -> str:
 
 
 def findings(rows: Sequence[Row], manifest: Manifest) -> list[str]:
-    """Sum up a study in three sentences, or in one if no run says anything about its fault.
+    """Sum up a study in three sentences, or in one if no run's outcome can be counted.
 
     Args:
         rows: The runs that have ended, in the order of the plan.

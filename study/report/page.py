@@ -3,6 +3,10 @@
 `stuckat study run` and `stuckat study report` call `write_report`. The study may still be running,
 and its runs' logs may have been deleted; the report then shows what there is. The wording and the
 layout are in `report.html.jinja`, and the keys of the dicts here are that template's variables.
+
+Each faulty run is compared with its *clean twin*, the same training without the fault. *Nudged
+twins* are fault-free runs that measure rounding noise. Machines that round differently each have
+their own *set* of these twins, which a row's "twins" column names.
 """
 
 import functools
@@ -64,7 +68,7 @@ def _train_command(row: Row, manifest: Manifest) -> str:
 
 
 def _examples(folder: Folder, manifest: Manifest, rows: Sequence[Row]) -> list[tuple[Row, str]]:
-    """Draw a mild, a middling and a severe one of some runs, if their logs are still there.
+    """Plot three of the runs in `rows` (a mild, a middling and a severe one), if their logs exist.
 
     Returns:
         Each run's row with its picture, as SVG in base 64. No fault appears twice.
@@ -88,7 +92,7 @@ def _examples(folder: Folder, manifest: Manifest, rows: Sequence[Row]) -> list[t
 
 
 def _curves(folder: Folder, manifest: Manifest, counted: Sequence[Row]) -> list[dict[str, Any]]:
-    """Draw examples of the crashes and of each failure mode, or else of runs without either."""
+    """Plot examples of crashes and of each failure mode. If there are none, plot other runs."""
     runs = grouped(counted, "failure_mode") | {CRASHED: list(filter(crashed, counted))}
     kinds = [kind for kind in _CURVE_ORDER if runs.get(kind)]
     if counted and not kinds:
@@ -194,8 +198,8 @@ def _method_section(folder: Folder, rows: Sequence[Row]) -> dict[str, Any]:
             (fmt, start, name or ""): (runs[0]["tolerance"], runs[0]["drift_limit"])
             for (fmt, start, name), runs in by_thresholds.items()
         },
-        # A table without the column "twins" is from format 1 of the folder. Its tolerance was the
-        # furthest nudged twin's change, without `MARGIN`.
+        # A table without the column "twins" is from a folder in the old layout (version 1). There,
+        # the tolerance was the largest change of any nudged twin, not multiplied by `MARGIN`.
         "has_margin": not folder.table.exists() or "twins" in read_schema(folder.table).names,
         "rules": outcomes,
         "min_draws": MIN_DRAWS,

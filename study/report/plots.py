@@ -1,5 +1,9 @@
 """Draw a faulty run's curves beside those of its clean twin and its nudged twins.
 
+The *clean twin* is the same training without the fault. The *nudged twins* have no fault either,
+but each of their weights was moved by one ulp. A run's *distance* is how far its weights are from
+the clean twin's, as a share of their norm.
+
 `run_figure` is the curves.png of `stuckat train`, and `example_figure` is one of the small pictures
 in a study's report.
 """
@@ -22,7 +26,7 @@ _NUDGED = "#9aa3ab"
 # The report draws one legend for all its pictures, in these colours.
 COLOURS = {"faulty": FAULTY, "healthy": HEALTHY, "nudged": _NUDGED}
 _LOG_SCALE_FROM = 3  # An axis is logarithmic if it must reach this many times the twin's peak.
-_HEADROOM = 100  # It is cut off at this many times the twin's peak.
+_HEADROOM = 100  # An axis is cut off at this many times the twin's peak.
 
 
 def _plot_column(axes: Axes, result: Result, column: str, **style: Any) -> None:
@@ -111,7 +115,7 @@ def run_figure(twin: Result, faulty: Result | None, nudged: Sequence[Result]) ->
 
 
 def example_figure(twin: Result, faulty: Result, nudged: Sequence[Result]) -> Figure:
-    """Draw a run's loss above its distance from its twin, narrow enough for a phone's screen.
+    """Draw two panels that fit a phone's screen: a run's loss, and below that its distance.
 
     The arguments are those of `run_figure`. The figure has no title and no legend.
     """
@@ -119,7 +123,7 @@ def example_figure(twin: Result, faulty: Result, nudged: Sequence[Result]) -> Fi
     loss, distance = figure.subplots(2, sharex=True, height_ratios=[3, 2])
     _plot_against_twin(loss, "loss", twin, faulty)
     # A fault in the backward pass can crash a run whose every loss is finite. The figure has no
-    # panels for the gradient norm and the perplexity, so their marks go on this one.
+    # panels for the gradient norm and the perplexity, so their marks go on the loss's panel.
     for column in ("grad_norm", "perplexity"):
         steps = faulty.column("step")[_logged_as_non_finite(faulty, column)]
         _mark_along_the_top(loss, steps, "x", "not finite")

@@ -1,8 +1,12 @@
 """Start or resume a study, and take it from its spec to its tables.
 
-`stuckat study run` calls `run_study`. It plans the runs, works out the study's identity, locks the
-folder, has `dispatch` train whatever is missing, and has `analysis.table` write the tables. The
-identity holds all that the results depend on, and a folder with another identity is not resumed.
+`stuckat study run` calls `run_study`, which plans the runs and locks the study's folder. Then
+`dispatch.py` trains whatever is missing, and `analysis/table.py` writes the tables. Besides the
+faulty runs, a study trains their *clean twin* (the same training without a fault) and *nudged
+twins* (fault-free runs that measure rounding noise).
+
+A study's *identity* is a dict of everything that its results depend on. A folder is resumed only if
+its stored identity is the same.
 """
 
 import dataclasses
@@ -32,13 +36,13 @@ from stuckat.study.storage.store import ResultStore
 from stuckat.study.training.job import Job
 from stuckat.study.training.text import write_windows
 
-# The recipe numbers the way in which stuckat computes results. Raise it when a release would give
-# other results for the same spec, so that a resumed study never mixes old and new ones.
+# The recipe is a version number for the way in which stuckat computes results. Raise it when a
+# release would give other results for the same spec, so that a resumed study never mixes the two.
 RECIPE = 2
 
 
 def _revisions_of(faults: Iterable[str], db: Database) -> list[UnitRecord]:
-    """Return the unit revisions that some fault IDs lie in, if a database has them."""
+    """Return the unit revisions that the IDs in `faults` name, if a database has them."""
     records = {record.name: record for record in bundled_records()} | dict(records_of(db))
     names = {fault.strip().lower().rsplit(".", 2)[0] for fault in faults}  # UNIT.REVISION.SITE.saN
     revisions = [record for name, record in records.items() if name.lower() in names]
@@ -53,9 +57,10 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
 
     - The detectors' checks see replayed faults.
     - The cast to FP8 turns Inf into the largest finite value.
-    - Faults reach an optimizer's matmuls and a mixture's experts. Only a user's function has those.
-    - A systolic fault may carry a sum from tile to tile, or add while its array is idle, both in
-      exact mode and in replayed chains.
+    - Faults also act in an optimizer's matmuls and in a mixture of experts. Only a user's training
+      function has those.
+    - A fault in a systolic array may carry a sum from tile to tile, or add while the array is idle.
+      This holds both in exact mode and when errors of whole dot products are replayed.
     - Exact mode does not count the rounding of a unit's operands as an error.
     """
     modes = planned["mode"].drop_null().to_pylist()
@@ -81,7 +86,8 @@ def _manifest_of(
         "[detect]": spec.detect and dataclasses.asdict(spec.detect),
         RECIPE_KEY: _recipe_of(spec, planned, revisions),
     }
-    # The number of nudged twins may change: no run depends on it, and all are judged at the end.
+    # The number of nudged twins may change: no faulty run's training depends on it, and outcomes
+    # are decided only at the end.
     del identity["twins"]
     return Manifest(
         title=spec.title,
@@ -94,9 +100,10 @@ def _manifest_of(
 
 
 def _with_original_revisions(db: Database, spec: Spec, folder: Folder) -> Database:
-    """Return `db` with the revisions that a stored study sampled from marked as current again.
+    """Return a database from which a resumed study draws the same faults as it did before.
 
-    The plan then draws the same faults, even if their unit has had a new revision since.
+    A unit may have had a new revision since the study began. The revisions that the stored plan
+    sampled from are therefore marked as current again.
     """
     if not (folder.plan.exists() and any(folder.path.glob("*/**/*.parquet"))):
         return db
@@ -142,7 +149,7 @@ def _twin_jobs(folder: Folder, manifest: Manifest, runs: Sequence[Run]) -> dict[
             training=manifest.training,
             conditions=Conditions(format=fmt, nan_check=nan_check),
             text=folder.text,
-            checkpoint_folder=folder.drafts,  # A worker puts in the folder of its kind of machine.
+            checkpoint_folder=folder.drafts,  # a placeholder, which each worker replaces
             checkpoint_steps=tuple(sorted({run.conditions.start for run in format_runs})),
             logs_detectors=manifest.detect is not None,
             databases=tuple(map(Path, manifest.databases)),
@@ -168,8 +175,8 @@ def run_study(
         The table of runs, with the schema `RUNS`.
 
     Raises:
-        StudyError: The folder holds a different study or is in use, or a healthy run failed or did
-            not repeat its twin.
+        StudyError: The folder holds a different study or is in use, or a fault-free run failed or
+            did not reproduce the clean twin.
     """
     training, folder = spec.training, Folder(out.resolve())
     databases = tuple(database.resolve() for database in databases)

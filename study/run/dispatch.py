@@ -1,9 +1,14 @@
 """Hand a study's jobs to the workers, and check and store the results that they send back.
 
-A worker's kind of machine is known only from its replies, so the work goes in rounds. Each known
-kind first trains the clean twins, and then the other healthy runs that its sets of twins lack.
-Once all known kinds are ready, the faulty runs go to any worker. A worker of a new kind hands its
-tasks back untrained, and the next rounds make that kind ready too. `campaign` starts all this.
+A faulty run is compared with fault-free runs from a machine that rounds in the same way. Those are
+the *clean twin*, which is the same training without the fault, and the other healthy runs that
+`twins.py` describes. Together they form a *set of twins*. A worker's *kind* is a digest of all that
+decides how its machine rounds.
+
+A worker's kind is known only from its replies, so the work goes in rounds. Each known kind first
+trains the clean twins, and then the other healthy runs that its sets of twins lack. Once all known
+kinds are ready, the faulty runs go to any worker. A worker of a new kind hands its tasks back
+untrained, and the next rounds make that kind ready too. `campaign.py` starts all this.
 """
 
 import dataclasses
@@ -61,15 +66,16 @@ class Dispatcher:
         self._workers, self._store, self._twin_jobs = workers, store, twin_jobs
         self._folder, self._sets = store.folder, TwinSets(store, twin_jobs, runs)
         self._kind_of_worker: dict[str, str] = {}
-        # If a worker dies on a pair of runs, each is tried again alone, since one may be innocent.
+        # Two runs may share a task. If its worker dies, each run is tried again alone, because
+        # only one of them may have caused that.
         self._unpaired_runs: set[int] = set()
         self._retries: Counter[Job] = Counter()
 
     def is_needed(self) -> bool:
         """Tell whether there is anything to train.
 
-        With a user's function there always is. Even a finished study trains its clean twins
-        again, to show that its table still belongs to the present code.
+        With a user's training function, the answer is always yes. Even a finished study then trains
+        its clean twins again, to check that the present code still gives the stored results.
         """
         function = self._store.manifest.training.function
         return bool(function or self._store.pending or self._sets.incomplete())
@@ -104,7 +110,7 @@ class Dispatcher:
         return True
 
     def _find_another_worker(self) -> bool:
-        """Ask a worker that is not known yet for its kind. Return False if there is none."""
+        """Find a new worker and learn its kind. Return False if all the workers are known."""
         task = Task(twin_job=next(iter(self._twin_jobs.values())))
         [(_, reply)] = self._workers.run(work, [task], [set(self._kind_of_worker)])
         if reply is NO_WORKER:
@@ -141,7 +147,7 @@ class Dispatcher:
         }
 
     def _checkpoints(self, fmt: str, set_name: str | None = None) -> dict[str, Path]:
-        """Map each kind of machine that is present to the checkpoints of the set that it joined.
+        """Return, for each kind of machine among the workers, the checkpoints of its set of twins.
 
         With a `set_name`, only the kinds that joined that set are included.
         """
@@ -182,7 +188,7 @@ class Dispatcher:
         shutil.rmtree(draft, ignore_errors=True)
 
     def _reference_runs(self) -> list[_Assignment]:
-        """Assign the nudged twins, control runs and clean runs that the needed sets lack."""
+        """Assign the healthy runs, other than the clean twin, that the sets of twins still lack."""
         assignments = []
         for fmt, twin_job in self._twin_jobs.items():
             for name in dict.fromkeys(self._sets.joined[fmt].values()):
@@ -238,7 +244,8 @@ class Dispatcher:
         fmt, results = runs[0].conditions.format, reply.results
         name = self._sets.joined[fmt][reply.kind]
         if reply.spot_check and reply.spot_check.error:
-            # Without a spot check the runs cannot be trusted, so they get its error.
+            # The spot check, a few healthy steps that test the worker, has failed. The runs cannot
+            # be trusted without it, so they get its error.
             results = (reply.spot_check,) * len(runs)
         elif reply.spot_check:
             self._sets.verify_spot_check(fmt, name, reply.spot_check)

@@ -1,8 +1,9 @@
 """Train one run and its twins in this process, for `stuckat train`.
 
-The clean twin trains first, then the faulty run from the twin's checkpoint, and then the nudged
-twins. Under torchrun, every rank does all of this in step with the others. `single_files` writes
-the results.
+The *clean twin*, which is the same training without the fault, is trained first. The faulty run
+then starts from the clean twin's checkpoint. Last come the *nudged twins*, which have no fault but
+have every weight moved by one ulp, to measure rounding noise. Under torchrun, every rank does all
+of this in step with the others. `single_files.py` writes the results.
 """
 
 import contextlib
@@ -101,7 +102,7 @@ def train_once(training: Training, fmt: str, nan_check: bool, site: FaultSite | 
         training: What to train.
         fmt: The number format to emulate.
         nan_check: Whether to skip an update whose loss or gradients are not finite.
-        site: The fault, or None to train one healthy run.
+        site: The fault with where and when it acts, or None to train one healthy run.
     """
     if site:
         _check_site(training, site)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _COMMAND, _KIND, _VERSION = "stuckat train", "training result", 1
 _RESULT_FILE = "result.json"
-# The first release did not name the command in its PNG, which has these bytes in its header.
+# curves.png is tagged with the command that drew it, but version 0.1.0 wrote no tag. A picture from
+# that version has these bytes in its header: a size of 990 x 660 pixels, and Matplotlib's name.
 _UNTAGGED_PICTURE = b"IHDR" + struct.pack(">II", 990, 660), b"tEXtSoftware\0Matplotlib"
 
 
@@ -36,7 +37,7 @@ def _is_log(path: Path) -> bool:
 
 
 def _is_curves(path: Path) -> bool:
-    """Recognise our picture by its tag, or an untagged one by its size and the result beside it."""
+    """Tell whether `stuckat train` drew a picture. An untagged one needs result.json beside it."""
     if was_drawn_by(_COMMAND, path):
         return True
     looks_alike = all(mark in read_head(path) for mark in _UNTAGGED_PICTURE)

@@ -1,12 +1,17 @@
 """Keep a set of twins for each number format and each way of rounding.
 
-A set is a clean twin with its checkpoints, nudged twins, control runs and clean runs. Each time
-a study starts, every kind of machine first trains the clean twin from step 0. If that repeats a
-stored twin to the bit, the machine joins that twin's set. Otherwise it gets a set of its own,
-unless it has matched a stored twin before: then the training has changed, and the study stops.
+A *set of twins* holds the fault-free runs that faulty runs are compared with. The main one is the
+*clean twin*, the same training without a fault. The others are the nudged twins and control runs,
+which `twins.py` describes, and the *clean runs*, which have other seeds and calibrate the
+detectors. A *kind of machine* is a digest of all that decides how a machine rounds.
 
-`dispatch` asks this module what is still to be trained, and hands it each healthy result to check.
-In the methods, `fmt` is a number format and `name` is the name of a set.
+Each time a study starts, every kind of machine first trains the clean twin from step 0. If the
+result equals a stored clean twin bit for bit, the machine joins that twin's set. Otherwise the
+machine gets a new set. But if this kind of machine matched a stored twin earlier and no longer
+does, the training has changed, and the study stops.
+
+`dispatch.py` asks this module what is still to be trained, and hands it each healthy result to
+check. In the methods, `fmt` is a number format and `name` is the name of a set.
 """
 
 import dataclasses
@@ -23,8 +28,8 @@ from stuckat.study.storage.store import ResultStore
 from stuckat.study.training.job import Job
 from stuckat.study.training.results import Result, read_result
 
-# Rounding can explain two machines' clean twins whose perplexities are this many tolerances
-# apart.
+# Two machines' clean twins may differ in perplexity by this many times `perplexity_tolerance`. A
+# larger difference is not put down to rounding.
 MACHINE_MARGIN = 5
 
 
@@ -69,8 +74,8 @@ class TwinSets:
         jobs = {}
         for start, seed in itertools.product(starts, [None, *range(training.twins)]):
             jobs[folder.resumed(fmt, start, seed)] = twins.resumed_job(twin_job, start, seed)
-        # If runs with and without the NaN check share this twin, a user's function must show that
-        # its check changes nothing in healthy training.
+        # If runs with and without the NaN check share this twin, one more control run must show
+        # that the check in the user's function changes nothing in healthy training.
         mixes_nan_check = fmt in self.formats_with_nan_check and not twin_job.conditions.nan_check
         if training.function and mixes_nan_check:
             control = twins.control_job_with_nan_check(twin_job, starts[0])
@@ -85,7 +90,7 @@ class TwinSets:
         return {path: job for path, job in jobs.items() if not self._store.has(path)}
 
     def incomplete(self) -> list[tuple[str, str]]:
-        """List the format and name of each set that stored runs need, and that lacks a result."""
+        """List (format, name) for each set that stored runs use but that still lacks a result."""
         in_use = [(fmt, name) for fmt, sets in self._store.sets_in_use.items() for name in sets]
         return [
             (fmt, name)
@@ -100,7 +105,7 @@ class TwinSets:
         return perplexity_tolerance(self.twin(fmt, name), nudged)
 
     def _is_within_gpu_noise(self, fmt: str, name: str, new_twin: Result) -> bool:
-        """Tell whether a GPU that does not repeat itself can explain a new twin's difference."""
+        """Tell whether a GPU's nondeterminism explains why `new_twin` differs from the set's."""
         twin, folder = self.twin(fmt, name), self._folder.for_twin_set(name)
         starts = self._twin_jobs[fmt].checkpoint_steps or ()
         paths = (folder.resumed(fmt, start, None) for start in starts)
@@ -174,9 +179,10 @@ class TwinSets:
         self.verify_spot_check(fmt, name, spot_check)
 
     def _check_may_rejoin(self, fmt: str, name: str, new_twin: Result) -> None:
-        """Refuse a machine that no longer repeats its set's twin, unless it is a noisy GPU.
+        """Refuse a machine that no longer reproduces its set's clean twin.
 
-        Such a GPU cannot make the set's checkpoints again, so it needs the old ones.
+        A nondeterministic GPU is allowed a small difference. It cannot make the set's checkpoints
+        again, so the old ones must still exist.
         """
         if not self._is_within_gpu_noise(fmt, name, new_twin):
             old, new = self.twin(fmt, name).last("perplexity"), new_twin.last("perplexity")
@@ -195,7 +201,10 @@ class TwinSets:
             )
 
     def verify_spot_check(self, fmt: str, name: str, spot_check: Result) -> None:
-        """Refuse a worker whose `spot_check` differs from the twin, or from the set's first one."""
+        """Refuse a worker whose `spot_check`, a few healthy steps from a checkpoint, went wrong.
+
+        The losses must be the clean twin's, and the perplexity that of the set's first spot check.
+        """
         twin, perplexity = self.twin(fmt, name), spot_check.last("perplexity")
         expected = self._spot_perplexities.setdefault((fmt, name), perplexity)
         exactly = not twins.on_a_gpu(twin)
@@ -211,9 +220,9 @@ class TwinSets:
             )
 
     def check_against_twin(self, fmt: str, name: str, job: Job, result: Result) -> None:
-        """Check the `result` of a `job` from `missing`.
+        """Check the `result` of a `job` that the method `missing` returned.
 
-        A control run must repeat the clean twin, and a clean run must not.
+        A control run must reproduce the clean twin. A clean run has another seed, so it must not.
         """
         if job.standalone:
             twins.check_clean_run(result, self.twin(fmt, name))

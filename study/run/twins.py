@@ -1,12 +1,13 @@
 """The healthy runs that a faulty run is compared with: their jobs, and the checks they must pass.
 
-The *clean twin* trains from step 0 and saves checkpoints. These others resume from them:
+The *clean twin* is the same training without the fault. It trains from step 0 and saves
+checkpoints, from which three other kinds of run resume:
 
-- A *control run* changes nothing, so it must repeat the twin. That shows that a difference in a
-  faulty run comes from its fault.
-- A *nudged twin* moves every weight by one ulp, which shows how far rounding can carry a run.
+- A *control run* changes nothing, so it must reproduce the clean twin. That shows that a difference
+  in a faulty run comes from its fault.
+- A *nudged twin* moves every weight by one ulp, which shows how much rounding can change a run.
 - A *spot check* is a control run of a few steps, which shows that a worker still trains as the
-  twin did.
+  clean twin did.
 
 Both a study and `stuckat train` use these. `twin_job` is always the clean twin's job.
 """
@@ -30,7 +31,7 @@ IGNORED_NAN_CHECK = (
 
 
 def resumed_job(twin_job: Job, start: int, nudge_seed: int | None) -> Job:
-    """Make the job that resumes at step `start`: a nudged twin, or without a seed a control run."""
+    """Make a nudged twin's job from step `start`, or a control run's if `nudge_seed` is None."""
     return dataclasses.replace(
         twin_job,
         conditions=dataclasses.replace(twin_job.conditions, start=start),
@@ -66,7 +67,7 @@ def check_healthy(job: Job, result: Result) -> None:
         raise StudyError(f"{name} failed, so nothing can be judged against it: {result.error}")
     is_built_in = not job.training.function
     # Runs with and without the NaN check share one twin. That is valid only if the check would
-    # never have acted in it.
+    # never have skipped a step of that twin.
     if not 0 < result.last("perplexity") < math.inf or (
         is_built_in and not job.conditions.nan_check and count_skipped_or_non_finite(result)
     ):
@@ -123,12 +124,14 @@ def not_repeated_error(result: Result) -> StudyError:
 def check_control(control: Result, twin: Result, *, nan_check_differs: bool = False) -> None:
     """Refuse a control run that does not repeat its clean twin.
 
-    A GPU is exempt. Its noise is in the nudged twins too, and so widens the thresholds.
+    A GPU is exempt, since it may be nondeterministic. The nudged twins have the same noise, which
+    widens the thresholds that faulty runs are judged by.
 
     Args:
         control: The control run's result.
         twin: The clean twin's result.
-        nan_check_differs: Whether only one of the two had the NaN check, which is then blamed.
+        nan_check_differs: Whether only one of the two runs had the NaN check on. If so, the error
+            names the check as the cause.
     """
     if on_a_gpu(twin) or repeats(control, twin):
         return
@@ -141,7 +144,7 @@ def check_control(control: Result, twin: Result, *, nan_check_differs: bool = Fa
 
 
 def check_clean_run(result: Result, twin: Result) -> None:
-    """Refuse a detector's clean run that repeats the clean twin although its seed differs."""
+    """Refuse a run for calibrating detectors if, despite its new seed, it equals the clean twin."""
     if same_losses(result, twin):
         raise StudyError(
             "a clean run with another seed had the very same losses, so the detectors cannot be "

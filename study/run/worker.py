@@ -1,8 +1,12 @@
 """The code that runs in a worker's process: it takes a `Task`, trains its jobs, and replies.
 
-`dispatch` sends the tasks, and `work` is the function that it has the workers call. `stuckat train`
-calls `train` directly. Torch is imported only inside the functions, because the process that plans
-a study and collects its results imports this module too, and has no use for torch.
+`dispatch.py` sends the tasks, and has the workers call `work`. `stuckat train` calls `train`
+directly. Torch is imported only inside the functions, because the process that plans a study and
+collects its results imports this module too, and has no use for torch.
+
+Most jobs resume from a checkpoint of the *clean twin*, the same training without a fault. A *spot
+check* trains a few healthy steps from such a checkpoint, to test that the worker still reproduces
+the clean twin. A worker's *kind of machine* is a digest of all that decides how it rounds.
 """
 
 import dataclasses
@@ -30,7 +34,7 @@ if TYPE_CHECKING:
 
 # An injected fault and an imported training function affect every thread of the process.
 _one_task_at_a_time = threading.Lock()
-# The spot checks that the built-in GPT-2 has already trained here, by the clean twin's job.
+# The spot checks that the built-in GPT-2 has trained in this process, keyed by `twin_job`.
 _gpt2_spot_checks: dict[Job, Result] = {}
 
 
@@ -75,7 +79,7 @@ class Reply:
 
 @functools.lru_cache(maxsize=1)
 def _open_databases(paths: tuple[Path, ...], launch_id: str) -> Database:
-    """Open the user's databases once for each launch. `launch_id` only keys the cache."""
+    """Open the user's databases once per `stuckat study run`. `launch_id` only keys the cache."""
     return open_all(paths)
 
 
@@ -136,7 +140,7 @@ def _result_or_error(job: Job) -> Result:
         site = site_of(job.conditions, _open_databases(job.databases, job.launch_id))
         if any(map(site.draws, job.conditions.active_span(job.training.steps))):
             return train(job, site)
-        return Result(identical=True)  # The fault acts in no step, so the run is its twin.
+        return Result(identical=True)  # No step has the fault, so the run equals its twin.
     except StuckatError as error:
         return Result(error=str(error))
     except (Exception, SystemExit):

@@ -1,8 +1,12 @@
-"""Expand a `Spec` into its numbered runs, each with a fault, a weight and its conditions.
+"""Expand a `Spec` into its numbered runs, each with a fault, a sampling weight and its conditions.
 
-The same spec and database always give the same runs, which is what lets a study be resumed. The
-strings that are passed as the purpose of a random draw are part of its seed, and must not change.
-`run.campaign` trains the runs.
+A spec has *sweeps*, which are groups of runs, and a sweep's *axes* are the settings that it varies.
+A sweep is either a *grid*, which names its faults, or a *sample*, which draws them at random. A
+sampled fault runs under every value of a *paired* axis, and under one value of each other axis.
+
+The same spec and database always give the same runs, which is what lets a study be resumed. Each
+random draw takes a `purpose` string. That string is part of the draw's seed, and must not change.
+`run/campaign.py` trains the runs.
 """
 
 import dataclasses
@@ -34,7 +38,7 @@ from stuckat.study.spec.settings import (
     site_of,
 )
 
-Combination = dict[str, Any]  # one value for each of some axes
+Combination = dict[str, Any]  # maps the name of an axis to one of its values
 _Draw = tuple[FaultInfo, float, Combination]  # a fault, its weight, and the values drawn with it
 
 
@@ -45,8 +49,10 @@ class Run:
     Attributes:
         number: Its position in the whole study, from 0.
         sweep: The name of its sweep.
-        draw: Which of the sweep's faults it has. Runs that share a draw are not independent.
-        weight: How much it counts in a share. It is 1 unless the sweep oversamples.
+        draw: The index of its fault among the sweep's faults. Runs that share a draw are not
+            independent.
+        weight: How much the run counts in an estimated share of faults. This is 1 unless the sweep
+            draws some severity classes more often than they occur.
         fault_info: The fault's unit, stage and severity.
         conditions: The fault, and where and when it acts.
     """
@@ -171,7 +177,8 @@ def plan(spec: Spec, db: Database) -> list[Run]:
     for number, sweep in enumerate(spec.sweeps, start=1):
         with errors_located_at(f"{spec.path}, [[sweep]] {number}"):
             sweep_runs = list(_runs_of(sweep, db, spec.seed, len(runs)))
-            # Making a fault site checks it. A sample needs only one for each unit and mode.
+            # `site_of` raises if a fault cannot run under its conditions. For a sample, it is
+            # enough to try one run of each unit and mode.
             examples = {}
             for run in sweep_runs:
                 source = run.fault_info.unit if sweep.sample else run.fault_info.fault

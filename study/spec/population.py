@@ -1,8 +1,9 @@
-"""The faults that a sweep's sample is drawn from, and the weights that undo oversampling.
+"""The faults that a random sample is drawn from, and the weights that undo oversampling.
 
-A fault's chance of being drawn follows the area of silicon that it stands for, times the spec's
-`oversample` factor for its severity class. Its weight is inversely proportional to that factor, so
-a weighted share of runs estimates a share of all the faults. `plan` does the drawing.
+Each fault represents a part of its unit's silicon area. Its chance of being drawn is proportional
+to that area, times the spec's `oversample` factor for its severity class. Its *weight* is how much
+its run counts in an estimate. The weight is inversely proportional to the factor, so that a
+weighted share of runs estimates a share of all the faults. `plan.py` does the drawing.
 """
 
 import functools
@@ -29,7 +30,7 @@ class FaultInfo:
     Attributes:
         fault: Its ID, or "bit_flip".
         unit: The unit that it lies in. A bit flip has none.
-        stage: The stage of that unit.
+        stage: The part of that unit that it lies in, such as "multiply".
         severity: One of `SEVERITIES`, or None for a fault without a signature.
     """
 
@@ -44,8 +45,8 @@ class Population:
     """The faults that a sample can draw.
 
     Attributes:
-        faults: They are sorted by severity class, so that evenly spaced draws give each class its
-            due share.
+        faults: The faults, sorted by severity class, so that evenly spaced draws give each class
+            its due share.
         cumulative_chances: The running total of their chances of being drawn, not normalised.
         weights: Each one's share of the area, divided by its chance of being drawn.
     """
@@ -55,14 +56,17 @@ class Population:
     weights: NDArray[np.float64]
 
     def draw(self, quantile: float) -> tuple[FaultInfo, float]:
-        """Return the fault at a `quantile`, from 0 to 1, of the chances, and its weight."""
+        """Turn a uniform random `quantile`, from 0 to 1, into a fault and that fault's weight."""
         total = self.cumulative_chances[-1]
         index = int(np.searchsorted(self.cumulative_chances, quantile * total))
         return self.faults[index], float(self.weights[index])
 
 
 def _units_named(name: str, fmt: str, units: Mapping[str, UnitRecord]) -> list[str]:
-    """List the units that a name means: that unit, or for a family its units in format `fmt`."""
+    """List the units that a name means.
+
+    A unit's full name means that unit. A family, such as "fma", means its units in format `fmt`.
+    """
     if name in units:
         return [name]
     suffixes = ("e4m3", "e5m2") if fmt == "fp8" else (fmt,)
@@ -102,11 +106,12 @@ def fault_info(signature: Mapping[str, object]) -> FaultInfo:
 def population_of(
     db: Database, areas: Mapping[str, float], fmt: str, oversample: Mapping[str, float]
 ) -> Population:
-    """Gather the faults of some units that silently corrupt results.
+    """Gather the faults that silently corrupt results, from the units that `areas` names.
 
     Args:
         db: The database, whose current revisions are used.
-        areas: The relative area of each unit or family. A family's units split it equally.
+        areas: The relative area of each unit, or of each family of units such as "fma". A family's
+            units share its area equally.
         fmt: The training's number format, which chooses a family's units.
         oversample: By severity class, a factor on a fault's chance of being drawn.
     """

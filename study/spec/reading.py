@@ -1,8 +1,8 @@
 """Read a study's TOML file into a `Spec`, and name any mistake in it before anything runs.
 
-The dataclasses here and in `settings` declare what each value may be. The functions add the checks
-that involve several values, such as a fault that starts after the last step. `plan` then turns
-the `Spec` into runs.
+The dataclasses here and in `settings.py` declare what each value may be. The functions add the
+checks that involve several values, such as a fault that starts after the last step. `plan.py` then
+turns the `Spec` into runs.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ from stuckat.study.spec.sources import with_absolute_paths
 
 VERSION = 1
 MAX_RUNS = 100_000
-# A grid's description starts with this in every release, and a report knows a grid by it.
+# The report recognises a grid (see `Sweep`) by this start of its description, so never change it.
 GRID_PREFIX = "A grid of"
 _MAX_FILE_BYTES = 16 << 20
 
@@ -78,8 +78,9 @@ def _readable_version(version: int) -> int:
 class Sweep:
     """One `[[sweep]]` of a spec, which is either a grid or a sample.
 
-    A grid runs each of its `faults` under every combination of the axes' values. A sample draws
-    faults at random, and runs each under one combination.
+    A sweep is a group of runs, and its axes are the settings that it varies. A grid runs each of
+    its `faults` under every combination of the axes' values. A sample draws faults at random, and
+    runs each under one combination.
 
     Attributes:
         name: What the tables and the report call it.
@@ -185,7 +186,10 @@ def _lower_case_keys(name: str, value: object) -> dict[str, Any]:
 
 
 def _section(name: str, value: object, keys: tuple[str, ...]) -> dict[str, Any]:
-    """Return a table that may hold only `keys`. For a key of another section, say where it goes."""
+    """Check that a TOML table holds only `keys`, and return it.
+
+    If a key belongs in another section of the spec, the error names that section.
+    """
     table = _lower_case_keys(name, value)
     for key in table:
         if key in keys:
@@ -204,7 +208,7 @@ def _one_or_more(kind: Any, value: object, name: str) -> tuple[Any, ...]:
 
 
 def _check_axes(axes: Mapping[str, tuple[Any, ...]], steps: int) -> None:
-    """Refuse values that are each valid, but do not fit the others or a run of so many `steps`."""
+    """Refuse values that are valid alone, but conflict with each other or with the `steps`."""
     last_start = max(axes.get("start", [0]))
     if last_start >= steps:
         raise OptionError(f"start is {last_start}, and the last of {steps} steps is {steps - 1}")
@@ -222,7 +226,7 @@ def _check_axes(axes: Mapping[str, tuple[Any, ...]], steps: int) -> None:
 
 
 def _sweep_from(table: dict[str, Any], steps: int) -> Sweep:
-    """Check the table of one `[[sweep]]`, whose runs have so many `steps`."""
+    """Check the table of one `[[sweep]]`. `steps` is the number of steps in a run."""
     place = table.get("place")
     if isinstance(place, list) and all(type(part) is int for part in place):
         table["place"] = ",".join(map(str, place))  # [0, 3, 5] is one place, and not three

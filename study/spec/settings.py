@@ -3,7 +3,7 @@
 `Training` is what all the runs of a study share, `Conditions` is what differs between them, and
 `Detect` says how the detectors are scored. A spec, the options of `stuckat train` and a stored
 `study.json` are all checked against these classes. `site_of` turns a run's conditions into the
-`FaultSite` that the injector takes.
+`FaultSite` (a fault, with where and when it acts) that the injector takes.
 """
 
 import dataclasses
@@ -33,7 +33,10 @@ from stuckat.signatures_db.database import Database
 
 MAX_STEPS = 10_000_000
 FORMATS = ("fp32", "fp16", "bf16", "fp8")
-# An injection mode, and after the colon the profile of its errors.
+# How a fault is injected. "exact" sends the model's operands through the faulty gates. "replay"
+# copies recorded errors. "matched" corrupts the same outputs as "exact", but with other errors. The
+# part after the colon says which errors: those recorded for whole dot products ("chain", replay's
+# default), those recorded for single results ("mask"), or a flip of one random bit ("flip").
 MODES = ("exact", "replay", "replay:mask", "matched:chain", "matched:mask", "matched:flip")
 ALL, RANDOM, BIT_FLIP = "all", "random", "bit_flip"
 DEFAULT_CHIP, DEFAULT_PLACE = "1x16x16", "0,0,0"
@@ -97,8 +100,11 @@ class Training:
             and so all the fields above.
         steps: The number of optimizer steps in a run.
         seed: The seed of the first weights and of the batches.
-        evaluations: How many times a run measures its perplexity and its distance from its twin.
-        twins: The number of nudged twins, for each format and each step at which a fault starts.
+        evaluations: How many times a run measures its perplexity, and how far its weights are from
+            those of the same training without the fault.
+        twins: The number of nudged twins, for each format and each step at which a fault starts. A
+            nudged twin is a fault-free run with every weight moved by one ulp, to measure rounding
+            noise.
         threads: The number of torch's threads, on which the last bits of a result depend.
         device: Where to train. "auto" takes a GPU if there is one.
     """
@@ -202,8 +208,10 @@ class Conditions:
         rate: The chance that it acts in a step.
         start: The first step in which it may act.
         stop: The step after the last in which it may act, or None to go on to the end.
-        density: In replay, the chance that it reaches an element. None takes the signature's.
-        spread: In replay, the share of the tiles that it reaches. None means one tile.
+        density: In replay, the chance that it corrupts an element. None takes the chance from the
+            fault's signature.
+        spread: In replay, the share of each chosen layer's output tiles that it corrupts. None
+            means one tile of one layer.
         chip: In exact and matched mode, the chip's name or its CORESxROWSxCOLS.
         place: In exact and matched mode, the faulty unit's "CORE,ROW,COL", or `RANDOM`.
         site_seed: The seed of the fault's own random draws.
@@ -232,11 +240,11 @@ class Conditions:
         return self.mode.startswith("replay")
 
     def active_span(self, steps: int) -> range:
-        """Return the steps in which the fault may act, in a run of so many `steps`."""
+        """Return the steps in which the fault may act, given the run's number of `steps`."""
         return range(self.start, min(self.stop or steps, steps))
 
 
-# The conditions that a sweep can vary, which are all but the fault, each with its type.
+# The axes, with their types: the fields of `Conditions` that a sweep can vary, so all but `fault`.
 AXES = annotated_fields(Conditions)
 CHIP_AXES = ("chip", "place")  # only exact and matched mode use these
 REPLAY_AXES = ("density", "spread")  # only replay uses these
@@ -260,11 +268,11 @@ def place_from(chip: Chip, place: str) -> Place:
 
 
 def site_of(conditions: Conditions, db: Database, rank: int = 0) -> FaultSite:
-    """Make the fault site that the injector takes for a run.
+    """Turn a run's conditions into the `FaultSite` that the injector takes.
 
     Args:
         conditions: The run's conditions, which must name a fault.
-        db: Where the fault is looked up, before the bundled database.
+        db: A database to search for the fault before the bundled one.
         rank: The rank whose hardware is faulty, under torchrun.
     """
     assert conditions.fault is not None

@@ -24,12 +24,12 @@ from stuckat.study.spec.settings import Training
 
 NAMED_TEXTS = ("sotu", "wikitext-2", "wikitext-103")
 MAX_TEXT_BYTES = 1 << 30
-# Closing this forgets the user's file that was imported last.
+# Closing this stack removes the most recently imported user's file from `sys.modules`.
 _current_import = contextlib.ExitStack()
 atexit.register(_current_import.close)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-# The modules that training functions imported into this process. Each has the digest that its code
-# had when it was first seen, or None if it is not the user's own code.
+# The modules that training functions imported into this process. Each name maps to the module and
+# the digest that its code had when first seen. The digest is None for installed code.
 _imported_modules: dict[str, tuple[ModuleType, str | None]] = {}
 # The packages that this process had imported before it imported the current function.
 _earlier_packages: set[str] = set()
@@ -135,8 +135,8 @@ def imported_code() -> dict[str, str]:
 def _check_none_is_stale() -> None:
     """Refuse to go on if a module that is still imported has changed on disk.
 
-    A cluster's worker outlives a study. It forgets the modules beside the function's file, but
-    keeps those that came from other folders.
+    A cluster's worker outlives a study. It unloads the modules from the folder of the function's
+    file, but keeps those that came from other folders.
     """
     for name, (module, code) in list(_imported_modules.items()):
         if code is None or sys.modules.get(name) is not module:
@@ -151,7 +151,7 @@ def _check_none_is_stale() -> None:
 def _importing(file: Path, key: str) -> Iterator[None]:
     """Import a file as the module `key`, with its folder on `sys.path`.
 
-    On leaving, forget that module and the others that were imported from its folder.
+    On leaving, unload that module and the others that were imported from its folder.
     """
     spec = importlib.util.spec_from_file_location(key, file)
     assert spec is not None
@@ -181,8 +181,8 @@ def load_function(training: Training, launch_id: str) -> Callable[[Any], object]
 
     Args:
         training: The settings that name the function.
-        launch_id: It differs for each `stuckat study run`. The file is imported afresh when it
-            changes, so that a study never sees the modules of an earlier one.
+        launch_id: A random string that is new for each `stuckat study run`. A new ID makes this
+            import the file afresh, so that a study never sees the modules of an earlier one.
     """
     assert training.function
     file, name = _file_and_name(training.function)

@@ -1,4 +1,4 @@
-"""Check that a study can write into `--out` without harming any file that is not its own.
+"""Check that a study can write into `--out` without harming any of the user's other files.
 
 `stuckat study run` calls `prepare_folder` before it trains anything, so that a refusal comes at
 once and not after hours of work.
@@ -40,7 +40,8 @@ def _symbolic_links(folder: Folder) -> Iterator[Path]:
 def _check_folder_without_study(folder: Folder) -> None:
     """Refuse a folder that holds other files, unless `--force` is given.
 
-    A study deletes files in its subfolders, so not even `--force` lets it use existing ones.
+    A study deletes files in its subfolders, so even with `--force` it refuses a folder that already
+    has a subfolder with one of those names.
     """
     if all(entry.name.startswith(".") for entry in folder.path.iterdir()):
         return

@@ -1,15 +1,18 @@
 """The layout of a study's folder, its `study.json`, and the lock that keeps two processes apart.
 
-    study.json      the settings, and the identity that a resumed study must match
+    study.json      the settings, and the digests that a resumed study must match
     plan.parquet    the runs to do
     code.json       the digests of the modules that a user's training function imports
     runs/           the log of each faulty run
     twins/SET/      the logs of the clean twins, nudged twins and control runs
-    clean/SET/      the logs of the detectors' clean runs
+    clean/SET/      the logs of the clean runs, which have other seeds and calibrate the detectors
     work/           the text's tokens and the twins' checkpoints, which can be made again
     runs.parquet    the table of outcomes, once every run has ended
 
-SET names a set of twins. Machines that round differently each have their own set.
+Twins are the fault-free runs that faulty runs are compared with. The clean twin is the same
+training without the fault. A control run resumes from the clean twin's checkpoint, and a nudged
+twin does so with every weight moved by one ulp. Machines that round differently each have their
+own set of twins, and SET is the name of that set.
 """
 
 import contextlib
@@ -31,8 +34,8 @@ from stuckat.study.spec.settings import Detect, Training, detect_from, training_
 
 KIND, VERSION = "study", 2
 _MAX_MANIFEST_BYTES = 16 << 20
-RECIPE_KEY = "release's recipe"  # the key in a study's identity for `campaign.RECIPE`
-_SET_NAME = re.compile(r"[0-9a-f]{12}|")
+RECIPE_KEY = "release's recipe"  # the key in `Manifest.identity` for `RECIPE` of campaign.py
+_SET_NAME = re.compile(r"[0-9a-f]{12}|")  # 12 hex digits, or empty
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,8 +66,9 @@ class Folder:
 
     Attributes:
         path: The folder.
-        twin_set: The set of twins whose paths the methods give. Each set has subfolders of its
-            own. Format 1 of the folder had one set and no subfolders, so its name is empty.
+        twin_set: The set of twins whose paths the methods give. Each set has its own subfolders.
+            Version 1 of this layout had a single set and no such subfolders, so that set's name is
+            empty.
     """
 
     path: Path

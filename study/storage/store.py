@@ -1,8 +1,12 @@
 """`ResultStore`: which results a study's folder already holds, and adding new ones to it.
 
-`run.campaign` opens the store, and `run.dispatch` trains its pending runs and writes their results.
-The store refuses results from changed code. In a folder of format 1, which had one set of twins
-for all machines, it also sets aside the runs that were compared with another machine's twins.
+`run/campaign.py` opens the store, and `run/dispatch.py` trains the pending runs and writes their
+results. The store refuses results from changed code.
+
+A *set of twins* holds the fault-free runs that faulty runs are compared with. Machines that round
+differently each need their own set, but version 1 of the folder's layout had one set for all
+machines. In such a folder, a run that was compared with another machine's twins is *superseded*:
+the store moves its result aside, and the run is trained again.
 """
 
 import json
@@ -48,8 +52,8 @@ class ResultStore:
             for fmt in formats
             if folder.clean_twin(fmt).exists()
         }
-        # Format 1 let another machine train a twin's nudged twins and clean runs. Those are
-        # superseded, and so is every faulty run of their number format.
+        # In version 1, a set's other fault-free runs could come from another machine than its main
+        # run, the clean twin. Those are superseded, and so is every faulty run of their format.
         self._superseded: list[Path] = []
         mixed_formats = set()
         for fmt, twin in format_1_twins.items():
@@ -93,7 +97,7 @@ class ResultStore:
         return path.exists() and path not in self._superseded
 
     def check_code(self, digests: Mapping[str, str]) -> None:
-        """Refuse a worker whose modules' `digests` differ from those behind the other results."""
+        """Refuse a worker whose module `digests` differ from those that earlier workers sent."""
         known = self._module_digests
         changed = sorted(name for name in digests if name in known and known[name] != digests[name])
         if changed:

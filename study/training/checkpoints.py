@@ -1,8 +1,8 @@
 """Save and restore training state as safetensors and JSON, so that loading it runs no code.
 
-The clean twin saves a checkpoint at each step where a fault starts, and the faulty runs and
-nudged twins resume from it. A file holds the tensors, and in its metadata a JSON description of
-the lists and dicts around them.
+A study first trains without a fault, and saves a checkpoint at each step where a fault starts. The
+faulty runs, and the healthy runs that they are compared with, resume from those checkpoints. A file
+holds the tensors, and its metadata has a JSON description of the lists and dicts around them.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Log, in each step of a run, the numbers that every detector would look at.
 
 `TrainingRun` uses this when a study scores the detectors. No alarm is raised here:
-`analysis.scorecard` later applies the detectors to the logged numbers, so that one training run
+`analysis/scorecard.py` later applies the detectors to the logged numbers, so that one training run
 serves them all.
 """
 
@@ -21,7 +21,9 @@ from stuckat.study.training.results import MOMENTS, STEP_TIME
 
 
 class DetectorLog:
-    """Runs every check on a model's matmuls, reads its optimizer's moments, and times both.
+    """Runs every arithmetic check on a model's matmuls, and reads its optimizer's first moments.
+
+    It also times both.
 
     Args:
         model: The model to check. It stays attached until `close`.
@@ -42,7 +44,10 @@ class DetectorLog:
         self._step_began = time.perf_counter()
 
     def end(self, *, updated: bool) -> dict[str, float]:
-        """Return each check's highest score in the step, and the moments if it `updated`."""
+        """End a step, and return each check's highest score in it.
+
+        If the optimizer `updated` the weights, the result also has the signals in `MOMENTS`.
+        """
         self._seconds[STEP_TIME] += time.perf_counter() - self._step_began
         self._checks.end()
         row: dict[str, float] = {}
@@ -61,6 +66,6 @@ class DetectorLog:
         self._exits.close()
 
     def seconds(self) -> dict[str, float]:
-        """Return the total time of each check and signal, and that of the steps without them."""
+        """Return the total time of each check and signal, and under `STEP_TIME` of training."""
         without_checks = self._seconds[STEP_TIME] - sum(self._checks.seconds.values())
         return {**self._seconds, **self._checks.seconds, STEP_TIME: without_checks}

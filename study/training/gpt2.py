@@ -25,7 +25,7 @@ from stuckat.study.training.training_run import TrainingRun, summed_over_ranks
 _WARM_UP = 0.1  # the share of the steps over which the learning rate rises
 _LAST_RATE = 0.1  # the last learning rate, as a share of the peak
 _WEIGHT_DECAY, _BETAS = 0.1, (0.9, 0.95)
-_GROWTH_INTERVAL = 50  # A loss scale that was halved doubles after so many steps without a skip.
+_GROWTH_INTERVAL = 50  # A loss scale that was halved doubles after this many steps without a skip.
 
 
 def build_model(training: Training) -> nn.Module:
@@ -35,7 +35,7 @@ def build_model(training: Training) -> nn.Module:
         {"n_layer": preset.layers, "n_embd": preset.width, "n_head": preset.heads}
         | {"vocab_size": VOCABULARIES[training.tokenizer], "n_positions": training.context}
         | {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
-        # This is GPT-2's usual GELU, in one kernel. Eager attention is plain matmuls everywhere.
+        # GPT-2's usual GELU, in one kernel. Eager attention uses plain matmuls on every device.
         | {"activation_function": "gelu_pytorch_tanh", "attn_implementation": "eager"}
         | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     )
@@ -48,7 +48,8 @@ def check_layer(training: Training, layer: str, *, replays: bool) -> None:
     Args:
         training: The settings that choose the model.
         layer: A layer's name, a glob or a kind of layer.
-        replays: Whether the fault is replayed. Replay reaches only the kinds of layer it knows.
+        replays: Whether the fault is replayed. Replay, which copies recorded errors into tensors,
+            works only in the kinds of layer that stuckat knows.
     """
     with torch.device("meta"):
         find_layers(build_model(training), [layer], among="known" if replays else "all")
@@ -115,7 +116,7 @@ def train(run: TrainingRun, training: Training, text: Path) -> None:
         return float(losses.cpu().double().mean().exp())
 
     for step in run.steps(model, optimizer, perplexity, state=[scale]):
-        # A batch depends only on the step and the rank, so a resumed run sees the twin's batches.
+        # A batch depends only on the step and the rank, so resuming does not change the batches.
         first = (step * world + rank) * training.batch
         picks = random_words(run.seed, "batches", training.batch, first) % len(windows)
         loss = _loss(replica, windows[picks], run.device)

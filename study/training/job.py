@@ -1,7 +1,8 @@
-"""`Job`: all that a worker needs to train one run, whether that is a faulty run or a twin.
+"""`Job`: all that a worker needs to train one run, with a fault or without.
 
-`run.campaign` makes the clean twin's job, and `run.twins` and `run.dispatch` derive the other
-jobs from it. `TrainingRun` carries a job out.
+The *clean twin* is the training without any fault, which saves the checkpoints that most other runs
+resume from. `run/campaign.py` makes its job, and `run/twins.py` and `run/dispatch.py` derive the
+other jobs from that one. `TrainingRun` carries a job out.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ BRIEF_STEPS = 3
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    """One run to train. By default it resumes from the clean twin's checkpoint at its start.
+    """One run to train. By default it resumes from the clean twin at step `conditions.start`.
 
     Attributes:
         training: What is trained.
@@ -23,17 +24,18 @@ class Job:
         checkpoint_folder: Where the clean twin's checkpoints and evaluated weights are.
         checkpoint_steps: The steps before which to save a checkpoint. It is None for every job
             but the clean twin's.
-        nudge_seed: For a nudged twin, the seed with which every weight is moved by one ulp.
+        nudge_seed: If set, every weight is first moved up or down by one ulp, in directions that
+            this seed draws. Such a run, a *nudged twin*, measures rounding noise.
         logs_detectors: Whether to log the detectors' signals in each step.
-        standalone: Whether the run starts from step 0 and is compared with no twin, as the
-            detectors' clean runs are.
+        standalone: Whether the run starts from step 0 and is not compared with the clean twin. The
+            runs that calibrate the detectors are standalone.
         brief: Whether the run ends after `BRIEF_STEPS` steps, with an evaluation.
         forces_nan: Whether to fill the weights with NaN in the last step, if the function has not
             read `run.nan_check` by then.
         databases: The folders of the user's databases, where the fault is looked up.
         function_digest: The digest that the user's function had when the study began.
-        launch_id: It is new for each `stuckat study run`. A cluster's worker outlives a study,
-            and uses this to tell when its caches are out of date.
+        launch_id: A random string that is new for each `stuckat study run`. A cluster's worker
+            outlives a study, and uses this to tell when its caches are out of date.
     """
 
     training: Training

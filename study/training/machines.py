@@ -1,8 +1,9 @@
 """Choose the device that a run trains on, and identify the kind of machine that it runs on.
 
 Two processors may add numbers in another order, and training magnifies the difference. A *kind
-of machine* is a digest of all that decides how a machine rounds. Workers report theirs, and
-`run.twin_sets` makes sure that a run is only compared with twins that round as it does.
+of machine* is a digest of all that decides how a machine rounds. Each worker reports its kind, so
+that `run/twin_sets.py` can compare a faulty run only with fault-free runs that round in the same
+way.
 """
 
 import functools
@@ -90,7 +91,7 @@ def _rounding_sample(device: torch.device) -> bytes:
     return b"".join(output.float().cpu().numpy().tobytes() for output in outputs)
 
 
-# The cache keeps the first answer, from before a training function could change torch's settings.
+# The cache keeps the first digest, from before a training function could change torch's settings.
 @functools.cache
 def _machine_digest(devices: tuple[torch.device, ...], threads: int, names: tuple[str, ...]) -> str:
     torch.set_num_threads(threads)
@@ -102,8 +103,8 @@ def _machine_digest(devices: tuple[torch.device, ...], threads: int, names: tupl
 def machine_kind(training: Training) -> str:
     """Return this process's kind of machine for a `training`, as 12 hex digits.
 
-    Hosts that are built and set up alike have the same kind. The CPU counts even when a GPU
-    trains, because the CPU draws the first weights.
+    Hosts that are built and set up alike have the same kind. The CPU is part of the kind even when
+    a GPU trains, because the CPU draws the initial weights.
     """
     devices = tuple(dict.fromkeys([torch.device("cpu"), device_for(training.device)]))
     names = tuple(describe_machine(device, training) for device in devices)

@@ -1,7 +1,8 @@
 """`Result`: what one run logged, and the Parquet file that stores it.
 
 The file has a row for each step that was trained, and the other fields as JSON in its metadata.
-Workers return results, `storage` writes them, and `analysis` and `report` read them.
+Workers return results, `storage/` writes them, and `analysis/` and `report/` read them. A run's
+*clean twin* is the same training without the fault.
 """
 
 import json
@@ -31,9 +32,9 @@ CURVES = pa.schema(
         ("active", pa.bool_()),  # whether the faulty hardware computed part of the step
         ("injections", pa.int64()),  # the tensors that the fault changed
         ("elements", pa.int64()),  # the elements that it changed
-        ("unreachable", pa.int64()),  # operations that ran on healthy hardware instead
+        ("unreachable", pa.int64()),  # operations that the fault could not be put into
         # The next two are measured after the update, and are null in steps without an evaluation.
-        ("distance", pa.float64()),
+        ("distance", pa.float64()),  # from the clean twin's weights, as a share of their norm
         ("perplexity", pa.float64()),
         *((name, pa.float64()) for name in DETECTOR_COLUMNS),
     ]
@@ -47,12 +48,13 @@ class Result:
 
     Attributes:
         curves: A row of `CURVES` for each step, from the step at which the run resumed. It is
-            empty if the fault would have acted in no step, because such a run is not trained.
+            empty if the fault's rate selected no step, because such a run is not trained.
         identical: Whether the last weights are the clean twin's, bit for bit.
         machine: The processor and the packages that trained the run, in words.
-        kind: Its kind of machine. Format 1 of a study's folder did not record this.
-        twins: The name of the set of twins that it is compared with. Format 1 had a single set,
-            whose name is empty.
+        kind: A digest of all that decides how that machine rounds. It is empty in a study's folder
+            of the old layout (version 1).
+        twins: The name of the set of fault-free runs that this run is compared with. Machines that
+            round differently have different sets. Version 1 had a single set, whose name is empty.
         error: The message or traceback, if the code failed. The run then has no outcome.
         seconds: The time spent on each of `DETECTOR_COLUMNS`, and under `STEP_TIME` on training.
     """

@@ -1,9 +1,9 @@
 """`TrainingRun`: the object through which a training function takes part in a study.
 
 The function builds a model and loops over `run.steps`. Around each step, this module does the
-study's part: it restores or saves checkpoints, emulates the number format, injects the fault,
-evaluates the model and compares its weights with the clean twin's. A worker calls
-`run_function`, and gets back a `Result`.
+study's part: it restores or saves checkpoints, emulates the number format, injects the fault and
+evaluates the model. It also compares the weights with those of the *clean twin*, the same training
+without the fault. A worker calls `run_function`, and gets back a `Result`.
 """
 
 import math
@@ -119,8 +119,9 @@ class TrainingRun:
     def nan_check(self) -> bool:
         """Whether your function should skip an update whose loss or gradients are not finite.
 
-        Read it at the latest when the loss is NaN. If a run asks for the check and the function
-        never reads this, the run is refused, so that no report credits a check that was not made.
+        Your function may read this in every step, or only once the loss is NaN. If a run asks for
+        the check and the function never reads this, the run is refused, so that no report credits a
+        check that was not made.
         """
         self._nan_check_was_read = True
         return self._job.conditions.nan_check
@@ -193,12 +194,13 @@ class TrainingRun:
         self._began, model = True, unwrapped(model)
         self._check_device(model)
         steps = self._step_loop(model, optimizer, perplexity, [model, optimizer, *state])
-        # After an error, its traceback would keep the generator alive, and so the fault injected.
+        # Close the generator explicitly. After an error, the traceback would keep it alive, and the
+        # fault would stay injected.
         self._exits.callback(steps.close)
         return steps
 
     def _check_device(self, model: nn.Module) -> None:
-        """Refuse a model on another device than the settings name. With "auto", note its device."""
+        """Refuse a model that is not on the chosen device. With "auto", any device is accepted."""
         devices = [weight.device for weight in model.parameters()]
         if not devices or any(device.type == self.device.type for device in devices):
             return
@@ -272,8 +274,8 @@ class TrainingRun:
     ) -> Iterator[Injection]:
         """Inject the fault from `step` until the next evaluation, and then keep its events.
 
-        An injection warns on leaving if, say, its fault never acted. Here that would describe
-        only a few steps, so the warnings are silenced. The result has the whole run's counts.
+        An injection warns on leaving if, say, its fault never acted. This injection covers only a
+        few of the run's steps, so its warnings are silenced. The result has the whole run's counts.
         """
         assert self._site
         with warnings.catch_warnings():
@@ -298,6 +300,7 @@ class TrainingRun:
             for group in groups.aggregate([("elements", "sum"), ([], "count_all")]).to_pylist():
                 step_counts, outcome = counts[group["step"] - self._start], group["outcome"]
                 step_counts["elements"] += group["elements_sum"]
+                # The fault acted in both, but only a "hit" changed an element.
                 if outcome in ("hit", "masked"):
                     step_counts["active"] += 1
                 if outcome == "hit":
@@ -349,7 +352,7 @@ def run_function(run: TrainingRun, function: Callable[[TrainingRun], object]) ->
 
 
 def function_reads_nan_check(run: TrainingRun, function: Callable[[TrainingRun], object]) -> bool:
-    """Tell whether a `function` reads `run.nan_check`, given a `run` whose job `forces_nan`."""
+    """Tell whether a `function` reads `run.nan_check`. The `run`'s job must set `forces_nan`."""
     with suppress(Exception, SystemExit):  # It does not matter here if the NaN breaks it.
         run_function(run, function)
     return run._nan_check_was_read

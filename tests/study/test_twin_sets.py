@@ -1,4 +1,9 @@
-"""No run is judged against a twin of other code, other data or another kind of machine."""
+"""No run is judged against a twin of other code, other data or another kind of machine.
+
+A faulty run's *twins* are the fault-free runs that it is compared with, and the *clean twin* is the
+same training without the fault. Kinds of machine that round differently each get their own *set* of
+twins. Most tests use a fault that changes no bit, so every run must equal its clean twin.
+"""
 
 import contextlib
 import itertools
@@ -16,6 +21,8 @@ from stuckat.study.training.results import read_result
 from studies import HARMLESS, MASKED, NEGATING, changing_spec, contents_of, in_process, rows_of
 from support import run
 
+# The source of settings_of_mine.py. Its two blanks are the training's target, and the condition on
+# which an update is skipped.
 MODULE = "TARGET = {}\n\ndef skips(total):\n    return {}\n"
 
 
@@ -56,6 +63,7 @@ A, B, LIKE_A = ("a", 0), ("b", 1e-5), ("c", 0)
 
 
 def run_on(machines, command, **options):
+    """Run a command on made-up `machines`. The result's `jobs` lists what they trained."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("stuckat.study.report.page._examples", lambda *_: [])  # Drawing is slow.
         workers = Machines(patch, machines, **options)
@@ -68,6 +76,7 @@ def run_on(machines, command, **options):
 
 
 def interrupt(out, *numbers):
+    """Make a finished study look interrupted: delete its table, and the runs with these numbers."""
     for path in [out / "runs.parquet", *(out / "runs" / f"{n:06}.parquet" for n in numbers)]:
         path.unlink()
 
@@ -87,6 +96,7 @@ def assert_harmless(out):
     ],
 )
 def test_a_changed_module_is_refused_and_nothing_is_lost(tmp_path, changed, machine, finished):
+    """`changed` fills the blanks of `MODULE` anew, and the study is then resumed on `machine`."""
     command, module = changing_spec(tmp_path, "with_a_module"), tmp_path / "settings_of_mine.py"
     module.write_text(MODULE.format(1, False))
     with in_process(pytest.MonkeyPatch()):
@@ -162,7 +172,7 @@ def test_another_kind_of_machine_resumes_with_twins_of_its_own(tmp_path):
     rows = rows_of(tmp_path / "out")
     assert [row["twins"][0] for row in rows] == list("abba")
     assert rows[0]["perplexity"] != rows[1]["perplexity"]
-    assert "each kind has twins of its own" in (tmp_path / "out" / "report.html").read_text()
+    assert "each kind of machine has its own set" in (tmp_path / "out" / "report.html").read_text()
 
     spec = tmp_path / "spec.toml"
     spec.write_text(spec.read_text().replace("twins = 1", "twins = 2"))
