@@ -1,4 +1,8 @@
-"""`stuckat train` with the built-in GPT-2: its log, its options, its texts and its checkpoints."""
+"""`stuckat train` with the built-in GPT-2: its log, its options, its texts and its checkpoints.
+
+A faulty run's *twin* is the same training without the fault. The faults are from `studies.py`:
+`NEGATING` makes every sum of the faulty unit negative, and `EXPLODING` makes it huge or NaN.
+"""
 
 import csv
 import importlib.machinery
@@ -26,6 +30,7 @@ FLAGS = [word for key, value in SMALL.items() for word in (f"--{key}", str(value
 
 
 def trained(tmp_path, *options):
+    """Run `stuckat train` on a small GPT-2. Return its verdict, and the rows of its log.csv."""
     result = run("train", *FLAGS, *options, "--out", tmp_path, "--json")
     assert result.exit_code == 0, result.stderr
     with (tmp_path / "log.csv").open() as file:
@@ -91,7 +96,7 @@ def test_the_example_of_a_users_function_runs_under_a_fault():
 def test_a_saved_site_can_be_given_as_the_fault(tmp_path):
     stuckat.FaultSite(stuckat.BitFlip([3]), start=6).save(site := tmp_path / "site.json")
     assert trained(tmp_path, "--fault", site)[0]["activations"] == 2
-    assert "a saved site has its own" in run("train", "--fault", site, "--rate", 1).stderr
+    assert "the .json file already sets it" in run("train", "--fault", site, "--rate", 1).stderr
 
 
 def test_two_ranks_average_their_losses_and_either_may_be_faulty(tmp_path):
@@ -136,6 +141,7 @@ def test_bad_options_get_one_message(options, said):
 
 
 def windows_of(tmp_path, text):
+    """Cut a text into windows of five bytes. Return the held-out windows, and the training ones."""
     training = training_from({"text": str(text), "batch": 1, "context": 4})
     write_windows(training, tmp_path / "text.npy")
     parts = read_windows(training, tmp_path / "text.npy")

@@ -37,7 +37,7 @@ def study() -> None:
 
 
 def _counts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Count the runs of each sweep and mode, and their outcomes unless they are only planned."""
+    """Count the runs of each sweep and mode. If they have been trained, count each outcome too."""
     counters: dict[tuple[str, str], Counter[str]] = {}
     for row in rows:
         counter = counters.setdefault((row["sweep"], row["mode"]), Counter())
@@ -72,7 +72,7 @@ def _print_summary(sentences: list[str], counts: list[dict[str, Any]]) -> None:
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="A new folder, or the folder of this study to resume it.",
+    help="The folder for the results. To resume a study, give its folder again.",
 )
 @options.force
 @click.option("--dry-run", is_flag=True, help="Check the spec and count its runs, but train none.")
@@ -92,8 +92,9 @@ def run(
     """Train the runs that the TOML file SPEC describes, and write runs.parquet and report.html.
 
     You can stop it at any time. The same command resumes the study, and retries the runs that
-    ended in an error; the exit code is 1 while there are any. The counts that it prints are plain
-    counts of runs, while its estimate and the report's shares are weighted.
+    ended in an error; the exit code is 1 while there are any. The printed table counts runs. The
+    printed estimate and the report's percentages also correct for faults that the spec samples more
+    often than they occur.
 
     \b
     Examples:
