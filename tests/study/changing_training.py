@@ -1,4 +1,8 @@
-"""Training functions that depend on more than their own file, or ignore what a run asks."""
+"""Training functions that depend on more than their own file, or ignore what a run asks.
+
+The tests copy this file beside a study's spec, and name one of its functions as the training
+function. Each gets a `TrainingRun` as `run`.
+"""
 
 import os
 import random
@@ -11,7 +15,15 @@ calls = []
 
 
 def train(run, *, target=1.0, held_out=1.0, skips=None, logs_norm=True):
-    """Train a linear layer. TEST_ROUNDING scales its data a little, to mimic another machine."""
+    """Train a linear layer. The variable TEST_ROUNDING scales its data, to mimic another machine.
+
+    Args:
+        run: The `TrainingRun`.
+        target: The factor by which the layer should learn to scale its first four inputs.
+        held_out: A factor on the data that the layer is evaluated on.
+        skips: Takes the loss plus the gradient norm, and tells whether to skip the update.
+        logs_norm: Whether to log the gradient norm.
+    """
     rounding = 1 + float(os.environ.get("TEST_ROUNDING", 0))
     model = torch.nn.Linear(8, 4)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
@@ -66,6 +78,7 @@ def asks_only_on_nan(run):
 
 
 def always_skips(run):
+    """Skip every update that is not finite, without reading `run.nan_check`."""
     train(run, skips=lambda total: not total.isfinite())
 
 
@@ -74,6 +87,7 @@ def without_norm(run):
 
 
 def own_seed(run):
+    """Ignore `run.seed`, so that runs with different seeds are all the same."""
     torch.manual_seed(7)
     model = torch.nn.Linear(8, 4)
     optimizer = torch.optim.Adam(model.parameters())
@@ -86,5 +100,6 @@ def own_seed(run):
 
 
 def elsewhere(run):
+    """Put the model on another device than `run.device`."""
     model = torch.nn.Linear(8, 4, device="meta")
     run.steps(model, torch.optim.Adam(model.parameters()), float)

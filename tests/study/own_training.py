@@ -1,7 +1,7 @@
 """A user's training function for tests, and variants of it that each misbehave in one way.
 
-It has dropout, a scheduler, and batches from torch's generator, all of which a resumed run must
-repeat.
+`train` has dropout, a scheduler, and batches from torch's generator, all of which a resumed run
+must repeat.
 """
 
 import math

@@ -23,7 +23,10 @@ def _result_bit_stuck_high(bit):
 
 EXPLODING = _result_bit_stuck_high(30)  # Every sum is huge or NaN.
 NEGATING = _result_bit_stuck_high(31)  # Every sum is negative.
-MASKED = fault_on("fma_fp32", "c", 30, 0)  # No addend in these tests is large enough for this bit.
+# The top exponent bit of the addend c is stuck at 0. No addend in these tests is large enough to
+# set that bit, so the fault changes nothing.
+MASKED = fault_on("fma_fp32", "c", 30, 0)
+# A sweep of eight runs: two faults, two starting steps, and the NaN check off and on.
 GRID = f"""
 [[sweep]]
 name = "grid"
@@ -44,7 +47,8 @@ def own_spec(folder, function="train", sweeps=GRID, top=""):
     return folder / "spec.toml"
 
 
-# The fault acts in each run and changes no bit, so each run must end as its twin did.
+# This fault is active in each run but changes no bit, so each run must end exactly as training
+# without a fault does.
 HARMLESS = f"""
 [[sweep]]
 faults = ["{MASKED}"]

@@ -1,5 +1,9 @@
 """Whole studies of a user's function: their outcomes, their errors, resuming, and their report.
 
+A faulty run is compared with its *clean twin*, the same training without the fault, and with
+*nudged twins*, whose weights were moved by one ulp. The faults and the default sweep of eight runs
+are from `studies.py`. In a list of trained jobs, a fault of None is the clean twin.
+
 The runs are trained in the test's own process. test_resuming.py uses real workers.
 """
 
@@ -31,6 +35,7 @@ def workers(monkeypatch):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    """A folder with a spec, and in its subfolder `out` the finished study."""
     folder = tmp_path_factory.mktemp("study")
     with in_process(pytest.MonkeyPatch()):
         spec = own_spec(folder, top="title = '<i>mine</i>'")
@@ -69,7 +74,7 @@ def by_hand(fault, start):
 
 @pytest.mark.filterwarnings("ignore:the fault")
 def test_a_run_from_a_checkpoint_equals_a_whole_run_evaluated_without_the_fault(finished):
-    clean, twin, _ = by_hand(NEGATING, 99)
+    clean, twin, _ = by_hand(NEGATING, 99)  # The run ends before step 99, so it has no fault.
     for row in runs_with(NEGATING, finished):
         perplexity, weights, elements = by_hand(NEGATING, row["start"])
         assert (row["perplexity"], row["elements"]) == (perplexity, elements)
@@ -103,6 +108,7 @@ def test_a_fault_that_changes_no_bit_is_told_apart_from_one_that_never_acts(tmp_
         "study", "run", own_spec(tmp_path, sweeps=sweeps), "--out", tmp_path / "out", "--json"
     )
     rows = rows_of(tmp_path / "out")
+    # Only the third run has both a rate of 1 and a core that gets work, so only its fault acts.
     assert [(row["activations"], row["identical"]) for row in rows] == [
         (count, True) for count in (0, 0, 12, 0)
     ]

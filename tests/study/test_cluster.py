@@ -76,6 +76,7 @@ def test_the_documented_cluster_listens_only_on_this_machine(cluster):
 
 
 def gpus_of_each_worker(workers, count):
+    """Ask each worker which device it would take if there were `count` GPUs."""
     found = {}
     while (reply := next(workers.run(gpu_among, [count], [set(found)]))[1]) is not NO_WORKER:
         found[reply[0]] = reply[1]
@@ -99,6 +100,7 @@ def test_local_workers_take_the_gpus_in_turn_whatever_rank_they_inherit(monkeypa
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs two kinds"
 )
 def test_real_workers_that_round_differently_get_their_own_twins(cluster, tmp_path):
+    """Twins are the fault-free runs that a run is compared with. This fault changes no bit."""
     command = changing_spec(tmp_path)
     spec = tmp_path / "spec.toml"
     spec.write_text(spec.read_text().replace("[0, 1, 2, 3]", str(list(range(16)))))
@@ -119,6 +121,7 @@ def test_a_task_is_handed_back_when_the_only_worker_that_may_run_it_dies(cluster
     [("A", "B", "nccl"), ("A", "A", "gloo"), ("A", "none", "gloo"), (None, "none", "gloo")],
 )
 def test_ranks_use_nccl_only_if_each_has_a_gpu_to_itself(monkeypatch, ours, theirs, backend):
+    """`ours` and `theirs` are the IDs of the GPUs of ranks 0 and 1. None and "none" mean a CPU."""
     (store := torch.distributed.HashStore()).set("gpu of 1", theirs)
     monkeypatch.setattr(ranks, "_meeting_store", lambda *_: store)
     monkeypatch.setattr(ranks, "rank_and_world", lambda: (0, 2))

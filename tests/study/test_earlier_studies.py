@@ -1,4 +1,8 @@
-"""Resuming the folders that an earlier release wrote, in format 1."""
+"""Resuming the folders that an earlier release wrote, in version 1 of the layout.
+
+A faulty run is compared with its *twin*, the same training without the fault. Version 1 had one
+twin for all machines, even if they round differently. The sample is a finished study of three runs.
+"""
 
 import dataclasses
 import json
@@ -84,6 +88,11 @@ def test_all_runs_are_trained_again_if_a_calibration_run_came_from_another_machi
 def test_a_study_is_not_resumed_if_this_release_would_give_other_results(
     tmp_path, workers, sweep, refused
 ):
+    """The "release's recipe" is a version number for the way in which results are computed.
+
+    The study is marked as having recipe 1. It is refused if its `sweep` uses something that has
+    changed since: FP8, a systolic array, or a tensor core in exact mode.
+    """
     training = f"text = {json.dumps(str(ROOT / 'LICENSE'))}\nsteps = 1\nbatch = 1\ncontext = 4"
     (spec := tmp_path / "spec.toml").write_text(
         f"[training]\n{training}\ntwins = 1\n[[sweep]]\nrate = 0\n{sweep}"

@@ -1,4 +1,7 @@
-"""Weighted shares and their intervals, checked against SciPy and against known populations."""
+"""Weighted shares and their intervals, checked against SciPy and against known populations.
+
+A run's weight corrects for faults that a study sampled more often than they occur.
+"""
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from stuckat.study.analysis.estimates import Estimate, counted_runs, estimate_sh
 
 
 def rows_for(events, weights):
+    """Make a row for each independent run, with its weight and whether the event happened."""
     return [
         {"sweep": "", "draw": draw, "site_seed": 0, "weight": weight, "event": bool(event)}
         for draw, (event, weight) in enumerate(zip(events, weights, strict=True))
@@ -37,6 +41,7 @@ def test_repeating_a_fault_does_not_narrow_the_interval():
 @pytest.mark.parametrize("harm", [(0.9, 0.2, 0.0), (0.5, 0.02, 0.02), (1.0, 0.9, 0.6)])
 @pytest.mark.parametrize("size", [8, 60])
 def test_intervals_cover_the_true_share_of_an_oversampled_population(harm, size):
+    """`harm` is the chance of harm in each class of fault, and `size` the number of runs."""
     rng = np.random.default_rng(0)
     # Three classes of fault, each with a share of the population and an oversampling factor.
     shares, factors = np.array([0.05, 0.55, 0.4]), np.array([8, 1, 0.3])

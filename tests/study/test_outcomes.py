@@ -1,4 +1,9 @@
-"""The rules that give a run its outcome and its failure mode, tried on made-up logs."""
+"""The rules that give a run its outcome and its failure mode, tried on made-up logs.
+
+A run is compared with its *clean twin*, the same training without the fault. *Nudged twins* are
+fault-free runs that show how far rounding alone moves a run, and so set the thresholds. A run's
+`distance` is how far its final weights are from the clean twin's, as a share of their norm.
+"""
 
 import math
 import random
@@ -10,13 +15,16 @@ from stuckat.study.training.results import Result
 from studies import result_of
 
 FLAT = [2.0] * 40
-CLEAN = result_of(FLAT)
+CLEAN = result_of(FLAT)  # the clean twin, which ends at a perplexity of 10
+# One nudged twin that stays close. The thresholds are then 1% for the perplexity, 10% for a jump of
+# the loss, and 0.04 (twice this twin's) for the distance.
 QUIET = [result_of(FLAT[10:], start=10, perplexity=10.01, distance=0.02)]
 RAMP = [2.0 + 0.02 * step for step in range(30)]  # 29% higher at the end, and never abruptly
 SPIKE = [2.0] * 15 + [2.3] + [2.0] * 14
 
 
 def verdict(losses=FLAT[10:], nudged=QUIET, **others):
+    """Return the outcome and the failure mode of a made-up run whose fault starts at step 10."""
     row = judge(result_of(losses, start=10, **others), noise_thresholds(CLEAN, nudged))
     return row["outcome"], row["failure_mode"]
 

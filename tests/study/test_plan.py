@@ -1,4 +1,9 @@
-"""How a spec becomes a list of runs: grids, samples, paired axes and weights."""
+"""How a spec becomes a list of runs: grids, samples, paired axes and weights.
+
+A grid names its faults, and a sample draws them at random. An axis is a setting that a sweep
+varies, and a sampled fault runs under every value of a paired axis. A run's weight corrects for
+faults that are oversampled, which means drawn more often than they occur.
+"""
 
 from collections import Counter
 
@@ -75,6 +80,8 @@ def test_weights_undo_oversampling(tmp_path):
         [info] = DB.units.filter((pc.field("unit") == unit) & pc.field("current")).to_pylist()
         sites = info["faults"]
         for row in DB.signatures.filter(pc.field("revision") == info["revision"]).to_pylist():
+            # The fault's part of the area: the number of equivalent faults ("weight"), over its
+            # chance of being in the database ("probability") and the unit's number of faults.
             share = area * row["weight"] / row["probability"] / sites
             totals.update({"all": share, unit: share, "worst": share * (row["severity"] >= 100)})
     worst = [run for run in runs if run.fault_info.severity == "catastrophic"]

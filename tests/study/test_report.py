@@ -24,6 +24,8 @@ RELEASED_STUDY = ROOT / "tests" / "released" / "samples" / "1" / "study"
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 SAMPLE = Sweep(name="mine", axes={}, sample=1, units={"fma": 1.0})
 GRID = Sweep(name="mine", axes={}, faults=("bit_flip",))
+# One row of a study's table for each kind of run. "activations" counts the steps in which the fault
+# was active, and a "weight" below 1 marks a fault that was sampled more often than it occurs.
 UNCHANGED = (
     {"sweep": "mine", "weight": 1.0, "unit": "fma_bf16", "stage": "add", "severity": "major"}
     | {"format": "bf16", "nan_check": False, "mode": "exact", "phase": "all", "layer": "all"}
@@ -106,6 +108,7 @@ def test_the_chance_of_harm_is_weighted_and_the_counts_are_not(tmp_path):
     ],
 )
 def test_no_chance_of_harm_is_given_where_it_would_mislead(tmp_path, runs, sweep, said):
+    """The cases: under ten runs, only oversampled faults, one fault repeated, and named faults."""
     _, chance, _ = findings_in(report_on(tmp_path, runs, sweep))
     assert said in chance
     assert "%" not in chance

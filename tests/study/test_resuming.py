@@ -16,6 +16,7 @@ from support import run
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
+    """The table of the eight-run study when nothing is killed."""
     folder = tmp_path_factory.mktemp("undisturbed")
     with in_process(pytest.MonkeyPatch()):
         assert run("study", "run", own_spec(folder), "--out", folder / "out").exit_code == 0
@@ -58,7 +59,7 @@ def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(
     (tmp_path / "pause").unlink()
     with in_process(monkeypatch) as workers:
         assert run(*command).exit_code == 0
-    assert len(workers.jobs) == 1 + 8 - done  # The clean twin is trained again first.
+    assert len(workers.jobs) == 1 + 8 - done  # The run with no fault is trained again first.
     assert rows_of(tmp_path / "out") == undisturbed
 
 

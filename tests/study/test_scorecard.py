@@ -1,4 +1,9 @@
-"""A study with `[detect]`: which alarms count, and the tables that score the detectors."""
+"""A study with `[detect]`: which alarms count, and the tables that score the detectors.
+
+*Clean runs* have no fault and other seeds, and serve to calibrate the detectors and count false
+alarms. The *clean twin* is a faulty run's own training without the fault. The *probe* is the
+detector that runs a small matmul with a known answer, before the model runs.
+"""
 
 import re
 
@@ -77,6 +82,7 @@ def test_the_coverage_table_gives_recall_by_unit_and_the_report_counts_the_finds
 
 
 def test_an_alarm_before_the_fault_or_in_the_clean_twin_too_does_not_count():
+    """The fault starts at step 2, the loss is NaN from step 6, and a score of 9 is an alarm."""
     detector = LogDetector(name="", columns=("checksum",), is_alarm=lambda scores, _: scores > 1)
     whole = result_of([2.0] * 6 + [np.nan] * 2, checksum=[9, 0, 0, 9, 9, 0, 9, 9])
 

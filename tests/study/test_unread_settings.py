@@ -40,6 +40,7 @@ def test_a_function_with_a_check_of_its_own_is_not_said_to_have_it_off(tmp_path)
 
 
 def test_an_old_studys_report_shows_the_nan_check_only_if_it_changed_some_run(tmp_path):
+    """A "release's recipe" of 1 marks a study that never tested whether the check is read."""
     assert run(*changing_spec(tmp_path, "asks_only_on_nan", GRID)).exit_code == 0
     out = tmp_path / "out"
     manifest = json.loads((out / "study.json").read_text())
