@@ -1,9 +1,13 @@
-"""Attaching handlers to a model, and following the model's calls for them.
+"""Attaching handlers to a model, and tracking which of the model's modules is running.
 
-A model has one `Attachment`, which all of its handlers share; `attach` makes it or joins it. The
-attachment wraps the call of every module, so that its labeller knows which layer is running. While
-any handler needs matmuls, it also has `dispatch` intercept them. An outermost call is a call of the
-model, or of a part of it, that no other module of the model has made.
+A handler is the object through which a tool, such as `inject` or `watch`, is told what a model does
+(see `handler.py`). All the handlers of a model share one `Attachment`, which `attach` makes or
+joins. The attachment wraps the call of every module, so that each matmul can be labelled with the
+layer that ran it. While any handler needs matmuls, `dispatch.py` intercepts them with kernels that
+it registers in torch's dispatcher.
+
+An outermost call is a call of the model, or of a part of it, that comes from outside the model. A
+handler is idle if, for the rest of the step, it needs to hear only of outermost calls.
 """
 
 import threading
@@ -35,10 +39,13 @@ from stuckat.intercept.torch_internals import (
 )
 
 _attachments: list["Attachment"] = []
-# These two patches of torch cover the whole process. Each stays open while any attachment needs it.
+# Our two patches of torch: one wraps compiled graphs, and the other intercepts matmuls. Each covers
+# the whole process, and stays in place while any attachment needs it.
 _graph_following, _interception = ExitStack(), ExitStack()
 _attachments_lock = threading.RLock()
-_MOST_IDLE_STEPS = 32  # installing the kernels again costs about as much as this many idle steps
+# Our kernels are removed after this many steps in which no handler needed matmuls. Installing them
+# again costs about as much as leaving them in place for that long.
+_MOST_IDLE_STEPS = 32
 
 # The attachments that a running call has entered, and whether it is an outermost call for each.
 OpenCalls = list[tuple["Attachment", bool]]
@@ -54,7 +61,7 @@ class Attachment:
         readers: The handlers that read matmuls.
         needs_kernels: Whether our kernels must be installed, to intercept matmuls for this model.
         idle_thread: The ID of a thread that is in an outermost call while every handler is idle.
-            The calls within that one are not followed.
+            To save time, the calls nested in that outermost call are not tracked.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -107,7 +114,7 @@ class Attachment:
         return False
 
     def read_modules(self) -> None:
-        """Follow the model's modules as they are now: a head or an adapter may have been added."""
+        """List and wrap the model's modules again, since a head or an adapter may be new."""
         old_ids = self.labeller.modules.keys()
         self._children = children_of(self.model.modules())
         self.unwrap_calls()
@@ -118,7 +125,7 @@ class Attachment:
                 handler.on_new_modules()
 
     def wrap_calls(self) -> None:
-        """Wrap every module's call. `module.compile()` takes a wrapper off, so this is repeated."""
+        """Wrap each module's call that is not wrapped. `module.compile()` removes our wrapper."""
         for module in self.labeller.modules.values():
             if not isinstance(wrapper := call_override(module), _CallWrapper):
                 wrapper = _CallWrapper(module)
@@ -166,7 +173,7 @@ class Attachment:
         Args:
             module: The module.
             is_compiled: Whether its `forward` may be compiled.
-            opened: Gains an entry, from which `_leave` ends the call.
+            opened: The call is appended to this list, so that `_leave` can end it.
         """
         node = running_node()
         is_outermost = self._begin_outermost(module, node)
@@ -186,15 +193,16 @@ class Attachment:
         Args:
             graph: The graph, which may belong to any model of the process.
             inputs: Its inputs in this run.
-            opened: Gains an entry, from which `_leave` ends the call.
+            opened: The call is appended to this list, so that `_leave` can end it.
         """
         labeller, node = self.labeller, running_node()
         trace_inputs = not labeller.thread.calls and self.wants(None)
         run = labeller.graph_run(graph, inputs, trace_inputs=trace_inputs)
         if graph.why_opaque and not run.has_layers:
-            # Two kinds of graph without labels can be ignored. One runs outside the model, as a
-            # loss does. The other has no weights and a backend other than Inductor, like the graphs
-            # that torch.cond compiles by itself; its operations get their labels as in eager mode.
+            # This graph's matmuls have no labels, and it holds none of the model's layers. Two
+            # kinds of such graph can be ignored. One runs outside the model, as a loss does. The
+            # other has no weights and a backend other than Inductor, like the graphs that
+            # torch.cond compiles by itself; its operations get their labels as in eager mode.
             has_weights = any(map(labeller.is_parameter, tensors_in(inputs)))
             if run.caller is None or not (graph.uses_inductor or has_weights):
                 return
@@ -268,7 +276,10 @@ class _CallWrapper:
         return output
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Become None when copied, since a few modules, such as RNNs, copy all attributes."""
+        """Become None when copied or pickled, so that a copy of the module is not attached.
+
+        Most modules leave this wrapper out of their copies, but a few, such as RNNs, do not.
+        """
         return type(None), ()
 
 

@@ -1,8 +1,11 @@
 """The matmuls within a fused attention kernel, which torch never runs as separate operations.
 
-Torch's kernel runs as usual. `dispatch` then has this module compute the kernel's products again,
-in FlashAttention's order, and show each to the handlers. If a handler corrupts a product, only the
-elements of the kernel's results that depend on it are overwritten. All others keep their bits.
+Torch's kernel runs as usual. `dispatch.py` then has this module compute the kernel's matmuls again,
+in FlashAttention's order, and pass each to the handlers: the objects through which tools such as
+`inject` and `watch` receive matmuls. If a handler corrupts a product, only the elements of the
+kernel's results that depend on it are overwritten. All other elements keep their bits.
+
+In this file, "weights" are attention weights, the softmax of the scores. They are not parameters.
 """
 
 import functools
@@ -49,7 +52,7 @@ def is_fused_attention(operation: Operation) -> bool:
 
 
 def attention_phase(operation: Operation) -> str:
-    """Give a kernel's phase. Attention has no parameters, so its only gradients are of inputs."""
+    """Say which pass a kernel is in. With no parameters, it has only gradients of inputs."""
     return GRAD_INPUTS if base_name(operation).endswith("_backward") else FORWARD
 
 
@@ -58,10 +61,11 @@ def _overwrite(target: Tensor | None, values: Tensor, rows: RowMask, elements: I
 
     Args:
         target: The kernel's result, (batch, heads, positions, features).
-        values: Ours, (batch * query heads, positions, features). Where several query heads share a
-            head of keys and values, their gradients are summed.
+        values: The recomputed result, (batch * query heads, positions, features). Where several
+            query heads share a head of keys and values, their gradients are summed.
         rows: The rows to copy whole.
-        elements: Further elements to copy, as (3, count) indices into `values`.
+        elements: Further elements to copy, as a (3, count) array with one column for each element's
+            index in `values`.
     """
     if target is None:  # a gradient that nothing needs
         return
@@ -89,7 +93,7 @@ class Attention:
     """One call of a fused attention kernel. Its tensors are (batch * heads, positions, features).
 
     Attributes:
-        heads: The batch size and the number of query heads.
+        heads: The pair (batch size, number of query heads).
         query: The queries.
         key: The keys, repeated for each query head that shares them.
         value: The values, repeated likewise.
@@ -153,7 +157,7 @@ class Attention:
         """Mark the queries that some corrupted scores affect.
 
         Args:
-            elements: The scores' indices: (3, count), by head, query and key.
+            elements: A (3, count) array, with a column (head, query, key) for each corrupted score.
             weighted: A tensor of the scores' shape, which is 0 wherever a mask has hidden a score.
         """
         head, query, key = elements

@@ -1,9 +1,12 @@
 """Following the graphs of `torch.compile` as they run.
 
-A compiled graph never calls the modules that were inlined into it, so `attachment` cannot see them
-run. While any model is attached, each graph that Dynamo compiles is therefore wrapped in a
-`CompiledGraph`, which tells the attachments when it runs and which modules it holds. Within the
-graph, the lines that `graph_labels` adds to Inductor's code call `announce` and `report` here.
+`attachment.py` knows which layer is running because it wraps each module's call. But a compiled
+graph never calls the modules that were inlined into it. So while a tool such as `inject` is
+attached to any model, each graph that Dynamo compiles is wrapped in a `CompiledGraph`. That tells
+`attachment.py` when the graph runs, and which modules it holds.
+
+`graph_labels.py` adds lines to the code that Inductor generates. Those lines call `announce` and
+`report`, below, to say which layer and phase each matmul has. We call that the matmul's label.
 """
 
 import itertools
@@ -32,16 +35,16 @@ _CachedLookup = tuple[list[weakref.ref[Tensor]], list[nn.Module | None]]
 
 
 class GraphListener(Protocol):
-    """What `graphs_followed` tells about compiled graphs. `attachment` implements it."""
+    """Hears of compiled graphs from `graphs_followed`. `attachment.py` implements it."""
 
     def compiling(self) -> AbstractContextManager[object]:
-        """Give a context to compile in. The backend's trial matmuls belong to no model."""
+        """Give a context to compile in, where the backend's trial matmuls are not intercepted."""
 
     def run_graph(self, graph: "CompiledGraph", inputs: Sequence[Any]) -> Any:
         """Run a graph on some inputs, and give its outputs."""
 
     def report(self, name: str, reason: str) -> None:
-        """Hear of an announced matmul that does not go through the dispatcher."""
+        """Hear of a matmul that bypasses torch's dispatcher, and so cannot be intercepted."""
 
 
 class _Announced(threading.local):
@@ -112,7 +115,7 @@ class InlinedLayer:
     def find(
         self, caller: nn.Module | None, anchor: Tensor | None, modules: Mapping[int, nn.Module]
     ) -> nn.Module | None:
-        """Give the module that this layer stands for in one run, or None if it is not the model's.
+        """Find this layer's module in one run of the graph. Give None if it is not the model's.
 
         Args:
             caller: The module that calls the layer in this run.
@@ -190,7 +193,7 @@ class LayerFinder:
     def modules_in(
         self, graph: CompiledGraph, inputs: Sequence[Any], caller: nn.Module | None
     ) -> list[nn.Module | None]:
-        """Give the module that each of a graph's layers stands for, or None for another model's.
+        """Find the module of each of a graph's layers. A layer of another model gives None.
 
         Args:
             graph: The graph that is about to run.
@@ -235,7 +238,7 @@ def _compile(
     modules: dict[int, nn.Module],
     run_backend: Callable[[], Any],
 ) -> CompiledGraph:
-    """Compile one of Dynamo's graphs with labels. See `GraphCompiler` for the arguments."""
+    """Compile one of Dynamo's graphs with labels. This is a `torch_internals.GraphCompiler`."""
     numbered_inputs = {id(tensor): index for index, tensor in enumerate(inputs)}
     constants = set(map(id, graph_module.parameters()))
     nodes, layers = list(all_nodes(graph_module)), list[InlinedLayer]()
@@ -253,7 +256,7 @@ def _compile(
                     )
                     name = next(names, None)
                 if constants.intersection(map(id, module.parameters())):
-                    # The graph has this module's weights built in, so it can stand for no other.
+                    # The graph has this module's weights built in, so it serves no other module.
                     name = None
                 layer_numbers[key] = len(layers)
                 layers.append(_inlined_layer(module, name, number, numbered_inputs))

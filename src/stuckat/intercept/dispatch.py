@@ -1,10 +1,17 @@
 """Catching each matmul on its way to the device, and handing it to the handlers of every model.
 
-We register `_kernel` with torch's dispatcher for just the operations that may multiply matrices. It
-asks each attached model's labeller where the operation is, runs the operation on the device, reads
-its matmuls, and calls the handlers. A dispatch mode would see matmuls too, but it takes every other
-operation through Python as well. That doubles the time of a small model's step, changes the
-rounding of a few operations, and turns the compiler off.
+A handler is the object through which a tool, such as `inject` or `watch`, receives matmuls (see
+`handler.py`). Each matmul comes with a label, which gives its layer and its phase, such as the
+forward pass.
+
+We register `_kernel` with torch's dispatcher for just the operations that may multiply matrices.
+`_kernel` asks each attached model's `Labeller` which layer is running, runs the operation on the
+device, reads the operation's matmuls, and calls the handlers. An operation whose matmuls cannot be
+read or labelled is reported to the handlers as unreachable.
+
+A `TorchDispatchMode` would see matmuls too, but it takes every other operation through Python as
+well. That doubles the time of a small model's step, changes the rounding of a few operations, and
+turns the compiler off.
 """
 
 import functools
@@ -56,7 +63,7 @@ class Attached(Protocol):
 
 
 class _Check(NamedTuple):
-    """How to label the matmuls of a detector's running check."""
+    """How to label the matmuls that a detector runs to check the hardware."""
 
     phase: str
     of_whole_model: bool  # they belong to the model as a whole, and not to the running layer
@@ -84,14 +91,15 @@ def bypass_interception() -> Iterator[None]:
 
 @contextmanager
 def running_check(phase: str | None) -> Iterator[None]:
-    """Treat the matmuls within the block as a detector's own.
+    """Mark the matmuls within the block as ones that a detector runs to check the hardware.
 
-    A faulty chip computes them, as real hardware would. But they are never logged, recorded or
+    An injected fault corrupts them, as a real fault would. But they are never logged, recorded or
     checked as if they were the model's.
 
     Args:
-        phase: The phase of the matmul that is being checked, whose layer they also take. With None,
-            they belong to the forward pass of the model as a whole.
+        phase: The phase of the model's matmul that is being checked. The detector's matmuls get
+            that matmul's phase and layer. With None, they belong to the forward pass of the model
+            as a whole.
     """
     before = _state.bypassed, _state.check
     _state.bypassed, _state.check = False, _Check(phase or FORWARD, of_whole_model=phase is None)
@@ -130,7 +138,7 @@ class _Sighting(NamedTuple):
 
 
 def _locate(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
-    """Ask each model where the running operation is, and whether any of its handlers wants it."""
+    """Label the running operation for each attached model whose handlers may want it."""
     sightings, check = [], _state.check
     for attachment in attachments:
         if not attachment.needs_kernels:
@@ -140,9 +148,10 @@ def _locate(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
         if check and check.of_whole_model and (labeller.thread.calls or position.module):
             position = Position(attachment.model)
         module = position.module
-        # A gradient matmul may be needed although no handler wants its layer in this step. An eager
-        # one has an origin if its forward matmul was wanted. A compiled one has no origin, so it is
-        # passed on whenever its forward pass was in an earlier call of the model.
+        # A gradient matmul may be needed although no handler wants its layer in this step, because
+        # its forward matmul was wanted. In eager mode, that forward matmul has left an `Origin`. A
+        # compiled one leaves none, so a compiled gradient matmul is passed on whenever its forward
+        # pass was in an earlier call of the model.
         is_late = position.graph is not None and position.graph.call != labeller.outermost_calls
         is_wanted = wants_outside if module is None else attachment.wants(module)
         if not (position.origin or is_late or is_wanted):
@@ -163,7 +172,7 @@ def _in_update(attachment: Attached) -> bool:
 def _handlers_in_order(sightings: Sequence[_Sighting]) -> list[tuple[Handler, int]]:
     """List the handlers of all models in running order, each with the index of its sighting.
 
-    Observers are left out for a detector's own matmuls.
+    The handlers that only check or record are left out if a detector is running the matmul.
     """
     pairs = [
         (handler, number)
@@ -250,7 +259,8 @@ def _handle_attention(
     def handle(matmul: Matmul, phase: str) -> None:
         for handler, sighting in interested:
             # Our backward pass may compute the forward scores again. A fault must act on them
-            # again, but observers must not count them as new work of the model.
+            # again, but the handlers that check or record must not count them as new work of the
+            # model.
             if phase == kernel_phase or handler.stage < HandlerOrder.OBSERVE:
                 handler.on_matmuls(base_name(operation), [matmul], sighting.with_phase(phase))
 
@@ -272,7 +282,7 @@ def _run_custom(
 ) -> Any:
     """Run an operation whose kernel may call plain matmuls, which are then intercepted one by one.
 
-    If it calls none, it is reported as unreachable.
+    If the kernel calls no matmul, the operation is reported as unreachable.
     """
     operations_before, outer_arguments = _state.operations, _state.custom_arguments
     _state.custom_arguments = tensors_in(args)

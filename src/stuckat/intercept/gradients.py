@@ -1,8 +1,9 @@
 """Telling a weight's gradient from an input's, in an eager backward pass.
 
-`labels` asks this module for the phase of each backward matmul. A weight is a parameter, or a
-matrix that is computed from parameters without any data: cast, masked, normalised, quantised or
-merged with an adapter. We find out which tensors are weights by walking autograd's graph.
+`labels.py` asks this module which of the two gradients each backward matmul computes. A weight is a
+parameter, or a matrix that is computed from parameters without any data: cast, masked, normalised,
+quantised or merged with an adapter. We find out which tensors are weights by walking autograd's
+graph.
 """
 
 import math
@@ -25,8 +26,8 @@ from stuckat.intercept.torch_internals import (
     will_run,
 )
 
-# For each of torch's matmul nodes: the inputs whose gradients it computes with a matmul, in the
-# order in which it computes them.
+# For each of torch's matmul nodes: the inputs whose gradients it computes with a matmul, as indices
+# into `next_functions`, in the order in which it computes them.
 _ORDER_OF_GRADIENTS = {
     **dict.fromkeys(("MmBackward0", "BmmBackward0", "GroupedMmBackward0"), (1, 0)),
     **dict.fromkeys(("AddmmBackward0", "BaddbmmBackward0", "AddbmmBackward0"), (1, 2)),
@@ -73,9 +74,9 @@ def _storage(tensor: Tensor) -> UntypedStorage | None:
 def _takes_in_data(name: str, shape: Shape, sources: Sequence[Shape | None]) -> bool:
     """Tell whether a node of autograd's graph mixes data into its result.
 
-    Data needs no gradient, but neither does a mask or a frozen weight. We recognise data by its
-    use: it is multiplied as a matrix, or it looks rows up in a table, or it changes the shape of
-    the parameter that it is combined with.
+    Data, such as a batch of inputs, needs no gradient. But neither does a mask or a frozen weight,
+    so we recognise data by its use. Data is multiplied as a matrix, or looks rows up in a table, or
+    changes the shape of the parameter that it is combined with.
 
     Args:
         name: The node's name.
@@ -150,10 +151,10 @@ def custom_gradient(
     weight_sizes: frozenset[int],
     parameters: ParameterMemory,
 ) -> Gradient:
-    """Label a matmul in the backward pass of a custom `torch.autograd.Function`.
+    """Tell which gradient a matmul computes, in the backward pass of a custom autograd Function.
 
     Such a pass may run its matmuls in any order. The one for a weight's gradient is recognised
-    because its result has the weight's size, and it does not read the weight.
+    because its result has the weight's size, and because neither of its operands is the weight.
 
     Args:
         node: The running node.
@@ -176,7 +177,8 @@ def custom_gradient(
         is_weight_gradient = False
     elif weight_sizes or not others:
         is_weight_gradient = size in (weight_sizes or weights)
-    elif (size in weights) != (size in others):  # It multiplied a copy of its weight, as in FP8.
+    elif (size in weights) != (size in others):
+        # The forward pass multiplied a copy of the weight, as in FP8 training.
         is_weight_gradient = size in weights
     else:  # The sizes cannot tell. By convention, the input's gradient comes first.
         is_weight_gradient = order > 0

@@ -1,9 +1,10 @@
 """Labelling the matmuls of a graph while Inductor compiles it.
 
-A compiled graph calls no module and makes just one autograd node, so its matmuls cannot be labelled
-as they run. Instead we note each matmul's layer and phase on its FX node during compilation. The
-Python that Inductor generates then gains a line before each matmul, which announces that label to
-the `compiled` module. The graph and its kernels stay as they are, so no bit of a result changes.
+A matmul's label gives its layer and its phase: the forward pass, or one of the two gradients. A
+compiled graph calls no module and makes just one autograd node, so its matmuls cannot be labelled
+as they run. Instead we note each matmul's label on its FX node during compilation. The Python that
+Inductor generates then gains a line before each matmul, which passes the label to `announce` in
+`compiled.py`. The graph and its kernels stay as they are, so no bit of a result changes.
 """
 
 import functools
@@ -29,14 +30,14 @@ from stuckat.intercept.torch_internals import (
     set_notes,
 )
 
-_RUNTIME = "stuckat_compiled"  # the name under which generated code imports the `compiled` module
+_RUNTIME = "stuckat_compiled"  # the name under which generated code imports `compiled.py`
 IMPORT_LINE = f"from stuckat.intercept import compiled as {_RUNTIME}"
 
 # Keys of our notes on an FX node. The notes end up in generated code, so they hold only numbers and
 # our own words, and never a user's text.
 _SOURCE = "stuckat_source"  # the index of the node in Dynamo's graph that this one came from
 _LAYER = "stuckat_layer"  # the index of its layer
-_GRADIENTS = "stuckat_gradients"  # for a backward node: its phases, order and siblings
+_GRADIENTS = "stuckat_gradients"  # for a backward node: the other fields of its `Announcement`
 
 # The reasons why a compiled matmul may never reach the dispatcher.
 _TEMPLATE = "Inductor replaced it with a template of its own, as under max-autotune"
@@ -50,8 +51,8 @@ class Announcement(NamedTuple):
         layer: The index of its layer in the graph, or None for the module that called the graph.
         phases: The phase of each of its results. Empty for a backward operation that we cannot
             read.
-        order: Its index among the gradient matmuls of one forward matmul.
-        siblings: How many of those there are, this one included.
+        order: In the backward pass, its index among the gradient matmuls of one forward matmul.
+        siblings: How many gradient matmuls that forward matmul has, this one included.
     """
 
     layer: int | None
@@ -106,8 +107,8 @@ def _gradient_phases(
 ) -> tuple[str, ...]:
     """Give the phase of each result of a backward matmul.
 
-    A weight's gradient is recognised because it has the weight's size, and does not read the
-    weight.
+    A matmul computes a weight's gradient if its result has the weight's size and neither of its
+    operands is a weight.
 
     Args:
         node: The backward matmul.
@@ -155,18 +156,18 @@ def all_nodes(graph_module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 class GraphLabeller:
-    """Labels the matmuls of one of Dynamo's graphs. It implements `InductorListener`.
+    """Labels the matmuls of one of Dynamo's graphs, as a `torch_internals.InductorListener`.
 
     Attributes:
         cache_key: Goes into the key of Inductor's cache, so that cached code has the right labels.
         is_inductor: Whether Inductor turned out to be the backend.
         cuda_graphs: Whether Inductor compiles with CUDA graphs.
-        cpp_wrapper: Whether it launches the kernels from C++.
-        freezing: Whether it turns the weights into constants.
+        cpp_wrapper: Whether Inductor launches the kernels from C++.
+        freezing: Whether Inductor turns the weights into constants.
     """
 
     def __init__(self, nodes: Sequence[fx.Node], layers: Sequence[int | None]) -> None:
-        """Note on each of Dynamo's `nodes` its own index, and its layer's index from `layers`."""
+        """Note two numbers on each of Dynamo's `nodes`: its index, and its entry in `layers`."""
         for source, (node, layer) in enumerate(zip(nodes, layers, strict=True)):
             set_notes(node, notes_on(node) | {_SOURCE: source, _LAYER: layer})
         self.cache_key = hashlib.sha256(_source_digest() + repr(layers).encode()).hexdigest()
@@ -193,7 +194,8 @@ class GraphLabeller:
                 forward[source].append(node)
         for (source, number), nodes in backward.items():
             # One node of Dynamo's may hold several forward matmuls, so match them by autograd's
-            # number. Within a custom Function nothing matches, and all of them are candidates.
+            # number. Within a custom Function no number matches, so every forward matmul of
+            # Dynamo's node is a candidate.
             matching = [node for node in forward[source] if autograd_number_of(node) == number]
             for order, node in enumerate(nodes):
                 phases = _gradient_phases(node, matching or forward[source], weights)

@@ -1,7 +1,8 @@
 """The interface through which a tool hears what a model does.
 
-The injector, the emulator, the detectors and the recorder each subclass `Handler`. `attachment`
-calls the methods about modules and graphs, and `dispatch` calls those about matmuls.
+The tools `inject`, `emulate`, `watch` and `record` each subclass `Handler`. `attachment.py` calls
+the methods about modules and graphs, and `dispatch.py` calls those about matmuls. Each matmul comes
+with a `Label`, which gives its layer and its phase, such as the forward pass.
 """
 
 import enum
@@ -29,9 +30,9 @@ class Handler:
     """A listener on a model. A subclass overrides the methods that it needs; none is ever compiled.
 
     Attributes:
-        stage: Where it comes among the model's handlers.
-        reads_matmuls: Whether it gets matmuls at all. Only then are `wants` and the methods after
-            it called.
+        stage: Its place in the order in which a model's handlers run.
+        reads_matmuls: Whether it gets matmuls at all. If not, `wants` and the methods defined below
+            `wants` are never called.
     """
 
     stage: ClassVar[HandlerOrder]
@@ -39,7 +40,7 @@ class Handler:
 
     @property
     def is_idle(self) -> bool:
-        """Whether this handler needs only the outermost calls, until the next step begins."""
+        """Whether, until the next step, this handler needs no matmuls and no nested calls."""
         return False
 
     @property
@@ -48,7 +49,7 @@ class Handler:
         return False
 
     def begin_call(self, module: nn.Module | None) -> None:
-        """Hear that an outermost call begins, which is one that no module of the model has made.
+        """Hear that code outside the model calls the model or a part of it: an outermost call.
 
         Args:
             module: The model or a part of it, or None for a compiled graph that holds some of its
@@ -81,8 +82,8 @@ class Handler:
         Args:
             modules: The model's modules that were inlined into the graph, and so will not be
                 called.
-            why_opaque: Why its matmuls will have no labels or will not be seen at all, or None if
-                they will be seen and labelled.
+            why_opaque: Why the graph's matmuls cannot be intercepted or labelled, or None if they
+                can.
         """
 
     def wants(self, module: nn.Module | None) -> bool:
@@ -102,7 +103,7 @@ class Handler:
     def wants_attention(self, label: Label) -> bool:
         """Tell whether `on_matmuls` needs the matmuls within this call of a fused attention kernel.
 
-        Saying yes is costly, because they have to be computed again.
+        Saying yes is costly, because those matmuls then have to be computed again.
         """
         return False
 
@@ -131,7 +132,7 @@ class Handler:
 
         Args:
             name: The operation's full name, such as "aten::mm".
-            reason: Why not, in words for the user.
+            reason: Why its matmuls could not be read, in words for the user.
             label: As much of its layer and phase as is known.
             result: What it returned, where that is available.
         """

@@ -1,9 +1,17 @@
 """Working out which layer and phase each matmul belongs to.
 
-A forward matmul belongs to the innermost module that is running. It leaves an `Origin` on its
-autograd node, and the matmuls that this node runs in the backward pass take their layer from that.
-In a compiled graph, the generated code announces each matmul's label instead. `attachment` keeps a
-model's `Labeller` informed of the running calls, and `dispatch` asks it about each operation.
+A phase is the forward pass, the gradient of the inputs, the gradient of the weights, or the
+optimizer. The layer and the phase make up a matmul's `Label`. Tools such as `inject` receive it
+through their handlers (see `handler.py`).
+
+A forward matmul belongs to the innermost module that is running. We store that module on the
+matmul's autograd node, in an `Origin`, and the node's backward matmuls take their layer from there.
+In a compiled graph, the generated code announces each matmul's label instead (see
+`graph_labels.py`).
+
+`attachment.py` tells a model's `Labeller` which modules are running, and `dispatch.py` asks the
+labeller about each operation. An outermost call is a call of the model, or of a part of it, that
+comes from outside the model.
 """
 
 import bisect
@@ -42,23 +50,23 @@ from stuckat.intercept.torch_internals import (
 )
 
 OUTSIDE = "<outside>"  # the layer of a matmul that no module of the model runs, as in a loss
-_MAX_OUTSIDE_ORIGINS = 4096  # how many outside matmuls may wait for their backward pass
+_MAX_OUTSIDE_ORIGINS = 4096  # how many such matmuls are remembered for their backward pass
 
 
 class Label(NamedTuple):
-    """Where in a run a matmul is. `StepCounter.step_of` gives its step.
+    """A matmul's layer and phase. `StepCounter.step_of`, in `steps.py`, gives its step.
 
     Attributes:
         module: The module that runs it, or None outside the model.
         layer: That module's name, `OUTSIDE`, or None if it is not known.
-        phase: One of the phases in `core.trace`. It is None for an operation of the backward pass
-            that could not be read.
+        phase: One of the phases in `core/trace.py`. It is None for an operation of the backward
+            pass that could not be read.
         call: The number of the model's outermost call that ran it, or that ran its forward matmul.
-        order: Its index among the gradient matmuls of one forward matmul.
-        siblings: How many of those there are, this one included.
+        order: In the backward pass, its index among the gradient matmuls of one forward matmul.
+        siblings: How many gradient matmuls that forward matmul has, this one included.
         is_recomputed: It is a forward matmul that the backward pass runs again.
         is_foreign: It uses nothing from the model, as in a teacher model or a data loader.
-        is_check: It is a detector's own matmul, which only shares the model's hardware.
+        is_check: A detector runs it to check the hardware, so it is no part of the model's work.
     """
 
     module: nn.Module | None
@@ -75,7 +83,7 @@ class Label(NamedTuple):
 class Origin(NamedTuple):
     """What the backward pass needs to know about the forward matmuls of one autograd node.
 
-    `module`, `call` and `is_foreign` are copied from their `Label`.
+    `module`, `call` and `is_foreign` are copied from the `Label` of those matmuls.
     """
 
     module: nn.Module | None
@@ -91,11 +99,11 @@ class Call:
     Attributes:
         module: The module. For a graph, the module that called it, if any.
         backward_node: The autograd node whose backward pass is running this call again, if any.
-        first_node: The number that autograd was to give its next node when the call began.
+        first_node: Autograd's sequence number for the first node that is made in the call.
         has_gradients: Whether gradients were enabled when the call began.
-        graph: Set if the call is a run of a compiled graph.
-        origins: The origins of the call's own matmuls. Each key is the number of the matmul's
-            autograd node, and whether the matmul ran within a custom Function.
+        graph: The run of a compiled graph, or None if this is a module's call.
+        origins: The origins of the call's own matmuls. Each key is a pair: the sequence number of
+            the matmul's autograd node, and whether the matmul ran within a custom Function.
         checkpoints_own_matmuls: The module runs its own matmuls within an activation checkpoint, so
             they will be recomputed at a time when the module is not running.
         contexts: The contexts that handlers have put around the call.
@@ -112,7 +120,7 @@ class Call:
 
 
 class GraphRun(NamedTuple):
-    """One run of a compiled graph, as one model sees it. The run's backward pass shares this.
+    """One run of a compiled graph, as one model sees it. Its backward pass uses this too.
 
     Attributes:
         graph: The graph.
@@ -132,12 +140,12 @@ class GraphRun(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where the running operation is, as far as that is known before its matmuls have been read.
+    """What is known of the running operation's layer before its matmuls have been read.
 
     Attributes:
         module: Its layer, or None if it is outside the model or its layer is not known.
         call: For an eager forward operation, the call that runs it.
-        origin: For an eager gradient operation, what its forward matmul left.
+        origin: For an eager gradient operation, the `Origin` of its forward matmul.
         graph: For a compiled operation, the run of its graph.
         announcement: For a compiled operation, what the generated code said of it.
         problem: Why it cannot be labelled, if it cannot.
@@ -157,21 +165,22 @@ _NOWHERE = Position(None)
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: list[Call] = []  # the running calls, from the outermost
-        # The last matmul's results, to which autograd has yet to attach a node for the origin.
+        # The latest matmul's results, each with the origin to store on its autograd node. Autograd
+        # has not attached those nodes yet.
         self.unmarked: list[tuple[Tensor, Origin]] = []
 
 
 def _is_recomputing(node: Node) -> bool:
     """Tell whether a custom Function's backward pass is running its forward pass again.
 
-    It turns gradients back on to do that. `create_graph=True` also turns them on, but can be told
-    apart because it keeps the graph.
+    Such a pass turns gradients back on. `create_graph=True` also turns them on, but that case can
+    be told apart because it keeps the graph.
     """
     return is_custom_function(node) and torch.is_grad_enabled() and not backward_keeps_graph()
 
 
 def _nodes_since(first: int, outputs: Any) -> Iterator[Node]:
-    """Yield the autograd nodes behind some outputs that have the number `first` or a later one."""
+    """Yield the autograd nodes that lead to `outputs`, back to the sequence number `first`."""
     waiting: list[Node] = [output.grad_fn for output in tensors_in(outputs)]
     seen = set()
     while waiting:
@@ -207,7 +216,7 @@ class Labeller:
         self._checkpointing_key = object()  # the module whose matmuls the node may recompute
         self._graph_key = object()  # the `GraphRun` whose backward pass the node runs
         self._foreign_key = object()  # set if nothing behind the node comes from the model
-        self._count_key = object()  # how many gradients it has computed, and the list of them
+        self._count_key = object()  # (count of gradients computed so far, list of all of them)
 
     def read_modules(self, model: nn.Module) -> None:
         """Note the model's modules and parameters as they are now."""
@@ -233,8 +242,9 @@ class Labeller:
         nodes = sorted(_nodes_since(call.first_node, outputs), key=node_number)
         functions = list(filter(is_custom_function, nodes))
         for (number, in_function), origin in call.origins.items():
-            # A custom Function may apply other Functions before its matmul. Those use up numbers
-            # and leave no node, so its own node is the last one at or before the matmul's number.
+            # A custom Function may apply other Functions before its matmul. Those use up sequence
+            # numbers and leave no node. So the outer Function's node is the last one at or before
+            # the matmul's number.
             candidates = functions if in_function else nodes
             index = bisect.bisect(candidates, number, key=node_number) - 1
             if index >= 0 and (in_function or node_number(candidates[index]) == number):
@@ -245,9 +255,10 @@ class Labeller:
                 node.metadata.setdefault(self._checkpointing_key, call.module)
 
     def _mark_latest(self) -> set[tuple[int, bool]]:
-        """Put the last matmul's origin on its node, and give the `Call.origins` keys that are done.
+        """Store the latest matmul's origin on its node, and give its keys in `Call.origins`.
 
-        This has to wait, because autograd attaches the node only after our kernel has returned.
+        `remember` cannot store the origin itself, because autograd attaches the node only after our
+        kernel in `dispatch.py` has returned.
         """
         unmarked, self.thread.unmarked = self.thread.unmarked, []
         marked = set()
@@ -282,7 +293,7 @@ class Labeller:
         )
 
     def find(self, *, needs_reason: bool) -> Position:
-        """Say where the running operation is. This is asked of every matmul, so it must be quick.
+        """Find the running operation's layer. This runs for every matmul, so it must be quick.
 
         Args:
             needs_reason: If a backward operation belongs to none of the model's layers, find out
@@ -311,11 +322,12 @@ class Labeller:
         return Position(origin.module, origin=None if _is_recomputing(node) else origin)
 
     def describe(self, position: Position, tensors: Sequence[Tensor]) -> Label:
-        """Label an operation by its position alone, which leaves an eager gradient's phase open.
+        """Label an operation by its position alone. An eager gradient's phase is left as None.
 
         Args:
             position: From `find`.
-            tensors: The operation's arguments. Outside the model, they show whether it is foreign.
+            tensors: The operation's arguments. If no module of the model runs the operation, these
+                show whether it uses anything from the model.
         """
         module, _, origin, graph, announcement, problem = position
         call, phase = self.outermost_calls, None if problem else FORWARD
@@ -365,7 +377,8 @@ class Labeller:
     def _phase_within_custom(self, matmul: Matmul, custom_arguments: Sequence[Tensor]) -> str:
         """Give the phase of a gradient matmul within a compiled custom operation.
 
-        The input's gradient reads the weight, and the weight's gradient does not.
+        The matmul for the input's gradient has the weight as an operand, and the matmul for the
+        weight's gradient does not.
         """
         if not any(map(self.is_parameter, custom_arguments)):
             raise UnreachableError("in a compiled backward pass that does not say its phase")
@@ -389,7 +402,7 @@ class Labeller:
     def remember(
         self, position: Position, label: Label, matmuls: Sequence[Matmul], results: Any
     ) -> None:
-        """Leave an origin for the backward pass of an eager operation.
+        """Store an `Origin`, so that an eager operation's backward pass can find its layer.
 
         Args:
             position: From `find`.
@@ -466,7 +479,8 @@ class Labeller:
 def _position_in_graph(run: GraphRun) -> Position:
     """Locate the operation that a compiled graph has just announced.
 
-    If its layer is not one of the model's, it belongs to the nearest enclosing layer that is.
+    If the announced layer is not part of this model, the operation belongs to the nearest enclosing
+    layer that is.
     """
     if run.graph.why_opaque:
         return Position(None, graph=run, problem=run.graph.why_opaque)

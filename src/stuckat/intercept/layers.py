@@ -1,8 +1,9 @@
 """Finding a model's layers by name, by glob or by kind, such as "attention" or "mlp".
 
-`find_layers` turns the `layer` argument of `inject` and its relatives into a list of modules. Each
-module is classified by its class and its name. The wrappers of compiling, checkpointing and data
-parallelism are left out of the names, so a layer is called the same however the model is run.
+`find_layers` turns the `layer` argument of `inject` into a list of modules. Each module is
+classified by its class and its name. The wrapper modules that `torch.compile`, checkpointing and
+data parallelism add are left out of the names, so a layer has the same name however the model is
+run.
 """
 
 import fnmatch
@@ -37,7 +38,8 @@ _MEGATRON_LINEARS = ("ColumnParallelLinear", "RowParallelLinear")
 # Each of these holds the user's model as its `module`.
 _MODEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine")
 _ATTENTION = re.compile(r"(attention|attn)(\d|layer|module|block)?$", re.IGNORECASE)
-# A parameter with such a name, or in such a class, is looked up or added.
+# If a parameter's name or its module's class matches this, the parameter is a lookup table or a
+# bias, and no matmul's operand.
 _NOT_MULTIPLIED = re.compile(r"emb|pos|token|bias", re.IGNORECASE)
 _QUANTISED = re.compile(r"^torch\.ao\..*quantized\..*\.(Linear|Conv)(?!Packed)\w*$")
 _MLP = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
@@ -54,7 +56,7 @@ class Layer:
             (torch's `MultiheadAttention`), "attention" (the products of queries, keys and values),
             "matrices" (products with its own bare parameters, as in a mixture of experts),
             "integer" (a quantised linear or convolution of `torch.ao`), or "other".
-        kinds: The words that select it; see `KINDS`.
+        kinds: The words that select it in `find_layers`, such as "attention" and "linear".
     """
 
     name: str
@@ -107,8 +109,8 @@ class Layer:
         return any(weight.requires_grad for weight in weights)
 
 
-# The setting from before each open block. One shared stack restores the first setting last, in
-# whatever order the blocks close.
+# For each open `without_fast_path` block, whether the fast path was on before it. The blocks share
+# this stack, so torch's original setting comes back in whatever order they close.
 _fast_path_before: list[bool] = []
 
 
@@ -132,7 +134,7 @@ def _has_class_name(module: nn.Module, names: Sequence[str]) -> bool:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Take off the wrappers of compiling and data parallelism, so that layers keep their names."""
+    """Give the model inside any compiled or data-parallel wrapper, so layers keep their names."""
     while True:
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             raise OptionError(
@@ -148,7 +150,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def name_without_wrappers(name: str) -> str:
-    """Take the wrappers of compiling, checkpointing and sharding out of a module's name."""
+    """Drop the parts of a module's name that wrappers add, such as "_orig_mod" when compiled."""
     return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULE_NAMES)
 
 
@@ -166,7 +168,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def bare_matrices(module: nn.Module) -> list[nn.Parameter]:
-    """Give the matrices among a module's own parameters that it probably multiplies by."""
+    """Give the module's own parameters that are probably operands of its matmuls."""
     return [
         parameter
         for name, parameter in module.named_parameters(recurse=False)
@@ -282,8 +284,8 @@ def find_layers(
             - "all": every module.
             - "known": those whose operation is not "other".
             - "standard": the known ones, except for "matrices" and "integer".
-            - "leaves": those that call no other layer. Here a name selects just the module that has
-              it, even one that is not a leaf.
+            - "leaves": those that call no other layer. With "leaves", a name selects only the
+              module of that name, which need not be a leaf.
             - "trained": those with a parameter that needs a gradient.
             - "weighted": those with a weight.
 

@@ -1,13 +1,15 @@
 """Keeping our step numbers in line with Lightning's trainer, also across checkpoints.
 
-The Lightning callbacks of the injector and of the detectors both inherit from `LightningSteps`.
+stuckat counts one step when each optimizer has stepped, whereas Lightning counts one for each
+optimizer. The Lightning callbacks of the injector and of the detectors both inherit from
+`LightningSteps`.
 """
 
 from typing import Any, Protocol
 
 
 class _CountsSteps(Protocol):
-    """An `Injection` or a `Monitor`."""
+    """An `Injection` from `inject`, or a `Monitor` from `watch`."""
 
     @property
     def step(self) -> int: ...
@@ -18,8 +20,8 @@ class _CountsSteps(Protocol):
 class LightningSteps:
     """A mixin that lets a Lightning callback go on with the right step after a checkpoint.
 
-    Lightning's `global_step` adds up the steps of all optimizers, so it gives our step only if they
-    step equally often. The mixin therefore stores both numbers in each checkpoint.
+    Lightning's `global_step` adds up the steps of all optimizers, so it gives our step only if the
+    optimizers step equally often. The mixin therefore stores both numbers in each checkpoint.
     """
 
     _KEY = "stuckat_steps"

@@ -1,7 +1,9 @@
-"""A matmul as handlers see it: two operands, and the tensor that holds their product.
+"""One description for every kind of matmul: two operands, and the tensor that holds their product.
 
-`operations` and `attention` describe each of torch's many matmul-like operations in this one form,
-a batch of (m, k) by (k, n) products. So a handler needs no code for any particular operation.
+Torch has many operations that multiply matrices, such as `addmm`, convolutions and fused attention.
+`operations.py` and `attention.py` describe each of them as a `Matmul`, which is a batch of products
+of an (m, k) matrix A and a (k, n) matrix B. So the tools that receive matmuls, such as `inject` and
+`watch`, need no code for any particular operation.
 """
 
 import math
@@ -17,11 +19,11 @@ Indices = NDArray[np.int64]
 
 
 class UnreachableError(Exception):
-    """An operation multiplies matrices, or may, in a way that we cannot read or label."""
+    """An operation may hold a matmul, but we cannot get its operands, or its layer and phase."""
 
 
 class IntegerMatmulError(UnreachableError):
-    """No bundled unit multiplies integers, so no fault says what happens to such a matmul."""
+    """A matmul has integer operands, and we have no model of faulty hardware for those."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,7 +34,7 @@ class Operand:
     so that a convolution's patches need no copy.
 
     Attributes:
-        source: The operation's own argument.
+        source: The tensor as it was passed to the torch operation.
         view: Its values, shaped (batch, *row axes, *inner axes).
         row_axes: How many axes of `view` count the rows.
     """
@@ -59,13 +61,21 @@ class Operand:
 
 
 def as_matrices(tensor: Tensor) -> Operand:
-    """View a tensor as a batch of matrices: a vector is one column, and a matrix a batch of one."""
+    """View a matmul's result as (batch, m, n).
+
+    A matrix becomes a batch of one. A vector is the result of a matrix times a vector, so it
+    becomes (1, m, 1).
+    """
     view = tensor if tensor.dim() > 1 else tensor.reshape(-1, 1)
     return Operand(source=tensor, view=view if view.dim() == 3 else view.unsqueeze(0))
 
 
 def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
-    """View the two sides of `a @ b`. Each is a vector, a matrix or a batch of matrices."""
+    """View the two sides of `a @ b` as (batch, m, k) and (batch, n, k).
+
+    Each side may be a vector, a matrix or a batch of matrices. `b` is transposed, so that k is the
+    last axis of both. A vector on either side therefore becomes (1, 1, k).
+    """
     rows, columns = a, b.mT if b.ndim > 1 else b
     while rows.ndim < 3:
         rows = rows.unsqueeze(0)
@@ -79,17 +89,19 @@ class MatmulOutput:
     """The tensor that holds a matmul's product, as `product * alpha * scales + bias * beta`.
 
     Attributes:
-        tensor: The operation's result. A handler that corrupts it changes it in place.
-        matrices: Views `tensor`, or another tensor of its shape, as (batch, m, n) products.
+        tensor: The operation's result. The injector corrupts it in place.
+        matrices: A function that arranges `tensor`, or another tensor of the same shape, as the
+            (batch, m, n) products.
         alpha: The factor on the product.
         scales: Empty, or A's scales as a column and B's as a row, as in an FP8 matmul.
         bias: What is added to the product, if anything.
         beta: The factor on the bias.
         folded: Whether several elements of the product are added into one element of `tensor`, as
             where a convolution's patches overlap.
-        why_no_formula: Why the formula above does not give `tensor`, or None if it does.
-        changes: Set within fused attention. A handler appends the (3, count) indices of the
-            elements that it has changed.
+        why_no_formula: Why `tensor` does not follow the formula above, or None if it does.
+        changes: A list if the matmul is part of a fused attention kernel, and otherwise None. Code
+            that corrupts `tensor` appends a (3, count) array to the list, whose columns are the
+            indices of the changed elements.
     """
 
     tensor: Tensor
@@ -110,7 +122,7 @@ class Matmul:
     Attributes:
         a: A, with m rows.
         b: B transposed, with n rows.
-        out: Where the products are.
+        out: The tensor that holds the products.
     """
 
     a: Operand
@@ -132,9 +144,10 @@ class Matmul:
 class Convolution:
     """A convolution as a `Linear` on unfolded patches (im2col), with a matmul for each group.
 
-    A transposed convolution is a `Linear` on pixels, whose outputs are then folded. As in a
-    `Linear`, A is the input in the forward pass and the gradient in the backward pass. The fields
-    are the arguments of `aten::convolution`, where `kernel` is the weight.
+    A transposed convolution is a `Linear` on pixels, whose outputs are patches that are added up
+    where they overlap. As in a `Linear`, A is the input in the forward pass and the gradient in the
+    backward pass. The fields are the arguments of `aten::convolution`, where `kernel` is the
+    weight.
     """
 
     kernel: Tensor
@@ -203,8 +216,11 @@ class Convolution:
     def _pixels(self, images: Tensor) -> Operand:
         return self._by_position(images, images)
 
-    def _patches(self, images: Tensor, positions: Sequence[int] = ()) -> Operand:
-        """Unfold the patches that the kernel covers, at most `positions` along each axis."""
+    def _patches(self, images: Tensor, patch_counts: Sequence[int] = ()) -> Operand:
+        """Unfold the patches that the kernel covers.
+
+        If `patch_counts` is given, it says how many patches to keep along each spatial axis.
+        """
         taps = self.kernel.shape[2:]
         stride, padding, dilation = (
             list(setting) * (len(taps) // len(setting))  # One number may stand for every axis.
@@ -215,6 +231,7 @@ class Convolution:
         for axis, size in enumerate(taps):
             span = dilation[axis] * (size - 1) + 1
             values = values.unfold(2 + axis, span, stride[axis])[..., :: dilation[axis]]
-        for axis, count in enumerate(positions):  # Output padding can leave room for extra patches.
+        # Output padding can leave room for extra patches.
+        for axis, count in enumerate(patch_counts):
             values = values.narrow(2 + axis, 0, count)
         return self._by_position(images, values)

@@ -1,9 +1,10 @@
 """Which torch operations multiply matrices, and how to read the matmuls out of each.
 
-`dispatch` intercepts every operation for which `may_multiply` is true. Once one has run,
-`matmuls_of` looks up its reader in the table `_READERS`, and gets its operands and results as
-`Matmul` objects. An operation without a reader is reported to the user as unreachable. To support a
-new operation, add one entry to that table.
+`dispatch.py` intercepts every operation for which `may_multiply` is true. Once the operation has
+run, `matmuls_of` looks up its reader in the table `_READERS`. A reader is a function that describes
+the operation's operands and results as `Matmul` objects. An operation without a reader runs as
+usual, and is reported to the user as unreachable. To support a new operation, add one entry to that
+table.
 """
 
 import functools
@@ -39,7 +40,8 @@ _MATMUL_LIKE = re.compile(
 # Names that match the pattern above, although their operations multiply no matrices.
 _LOOKALIKES = re.compile(r"_thnn_fused|flatten_weight|reorder|prepack|unpack|_convert_weight")
 _INTEGER_LIBRARIES = re.compile(r"_?quantized|onednn")
-# The names of these libraries' operations tell what they do. Any other library's may hold a matmul.
+# In these libraries, an operation's name shows whether it multiplies matrices. An operation of an
+# unknown library may hold a matmul whatever its name.
 _KNOWN_LIBRARIES = re.compile(r"aten|mkl(dnn)?|inductor|quantized_decomposed")
 _LIBRARIES_WITHOUT_MATMULS = re.compile(r"(rng)?prims?|profiler|fsdp|_?c10d.*|_dtensor|streams")
 # These operations' kernels may call plain matmuls, which are then intercepted one by one.
@@ -48,7 +50,7 @@ _BUILT_ON_MATMULS = ("_trilinear", "_euclidean_dist", "_foreach_mm", "linear")
 
 @functools.cache
 def base_name(operation: Operation) -> str:
-    """Give "addmm" for aten::addmm, aten::addmm_ and aten::addmm.out alike."""
+    """Give an operation's bare name: "addmm" for aten::addmm, aten::addmm_ and aten::addmm.out."""
     return short_name(operation.name())
 
 
@@ -200,8 +202,9 @@ def _read_grouped(
 ) -> Matmuls:
     """Split a grouped matmul, as in a mixture of experts, into one matmul for each group.
 
-    The offsets cut the rows of A if B has a matrix for each group, and the columns of B if A has.
-    If neither has, they cut the inner dimension.
+    The offsets say where each group ends. If B has a matrix for each group, they cut the rows of A.
+    If A has a matrix for each group, they cut the columns of B. Otherwise they cut the inner
+    dimension.
     """
     parts = [(a, b, result)]
     if (offsets := arguments.get("offs")) is not None:
@@ -228,7 +231,7 @@ def _read_packed_weight(
     """Read a weight-only kernel, which widens its integer weight to floating point."""
     if "scales" in arguments:  # INT8, with one scale for each output
         weight = (b.to(a.dtype) * arguments["scales"][:, None]).T
-    else:  # INT4's packing differs between devices, so unpack it by multiplying the identity by it.
+    else:  # INT4's packing differs between devices, so get the weight as `identity @ weight`.
         identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
         weight = operation(
             identity, b, *(arguments[name] for name in _cached_argument_names(operation)[2:])

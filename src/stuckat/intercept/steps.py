@@ -1,9 +1,11 @@
 """Counting the steps of a run, in the same way for the injector, the recorder and the detectors.
 
-Each of those tools makes a `StepCounter`, and attaches to the model through it. With optimizers,
-the counter hears of steps from hooks on them. Some libraries decide for themselves whether and how
-often to call an optimizer: loss scalers, DeepSpeed and Megatron. We call their step methods
-drivers, and wrap them so that each call counts as exactly one step.
+Each of those tools makes a `StepCounter`. The counter attaches itself to the model, along with the
+tool's handlers, which are the objects that receive the model's matmuls (see `handler.py`).
+
+The counter hears of steps from hooks on the optimizers. But loss scalers, DeepSpeed and Megatron
+decide for themselves whether and how often to call an optimizer. We call the step method of such a
+library a driver, and wrap it so that each call of the driver counts as exactly one step.
 """
 
 import functools
@@ -37,15 +39,15 @@ _patches: dict[tuple[type, str], ExitStack] = {}  # the wrapped drivers, by clas
 
 
 def _unwrap(optimizer: Any) -> Iterator[Any]:
-    """Yield an optimizer or a list of them, and then all that each wraps, down to torch's own."""
+    """Yield `optimizer`, which may be a list or a wrapper, and then every optimizer within it."""
     yield optimizer
     if isinstance(optimizer, list | tuple):
         inner = optimizer
     elif takes_step_hooks(optimizer):
         return
     elif hasattr(optimizer, "chained_optimizers"):
-        # This is Megatron's chain, whose `optimizer` attribute fails an assertion if it has
-        # several.
+        # This is Megatron's ChainedOptimizer. Reading its `optimizer` attribute fails an assertion
+        # if it holds several optimizers.
         inner = optimizer.chained_optimizers
     else:
         inner = [getattr(optimizer, "optimizer", None)]
@@ -61,7 +63,8 @@ def _torch_optimizers(optimizer: Any) -> list[Optimizer]:
 def _call_all(calls: Iterable[Callable[[], None]]) -> None:
     """Make each call in order, even if an earlier one raises an error.
 
-    A user's alarm handler may raise, and the other counters must not miss the step because of that.
+    A user's `on_alarm` callback may raise, and the other counters must not miss the step because of
+    that.
     """
     with ExitStack() as stack:
         for call in reversed(list(calls)):
@@ -143,7 +146,7 @@ def _counted_once(
 
 
 def _drivers(user_optimizers: object) -> Iterator[tuple[type, str, Callable[..., Any]]]:
-    """List the methods that make one step out of any number of calls of an optimizer.
+    """List the drivers: methods that take one training step, however often they call an optimizer.
 
     A loss scaler calls the optimizer, or skips it after an overflow. If a skipped step were not
     counted, the fault that caused the overflow would act forever. DeepSpeed also calls the
@@ -192,8 +195,8 @@ class StepCounter(Handler):
 
     With optimizers, a step ends when each of them has stepped, or was skipped by a loss scaler.
     Once one has stepped twice while another has not stepped, steps no longer wait for the slower
-    one. Without an optimizer, a step begins with each outermost call of the model or of a part of
-    it.
+    one. Without an optimizer, a step begins whenever code outside the model calls the model or a
+    part of it.
 
     Args:
         model: The model. Its wrappers, such as `DistributedDataParallel`, are taken off.
@@ -208,8 +211,8 @@ class StepCounter(Handler):
         on_step: The tool's callback for when `count` has risen.
         before_update: The tool's callback for when the gradients are complete, and an optimizer is
             about to use them.
-        depth: How many calls of an optimizer's `step` are running; a subclass's may call its
-            parent's. It is 0 within a closure.
+        depth: How many calls of an optimizer's `step` are running. There may be several, since a
+            subclass may call its parent's `step`. It is 0 within a closure.
         stepping_thread: The ID of the thread that last entered an optimizer's `step`.
     """
 
@@ -265,7 +268,7 @@ class StepCounter(Handler):
             self.wake_handlers()
 
     def wake_handlers(self) -> None:
-        """Have the attachment ask again which handlers are idle."""
+        """Start or stop intercepting matmuls, according to what the handlers need now."""
         if self._attachment is not None:
             self._attachment.review_handlers(may_lag=not self.optimizers)
 
@@ -273,7 +276,7 @@ class StepCounter(Handler):
         if not self.optimizers:
             self.advance()
         elif self.in_update:
-            # `depth` is stale if an optimizer's step raised an error, so count on Python's stack.
+            # `depth` is stale if an optimizer's step raised an error, so count it afresh.
             self.depth = running_optimizer_steps(self.optimizers)
 
     @contextmanager
@@ -290,7 +293,7 @@ class StepCounter(Handler):
         """Leave the counting of some optimizers' steps to a driver, until `release`.
 
         Returns:
-            Those of them that are this counter's, and that no outer driver has claimed already.
+            The given optimizers that belong to this counter, and that no outer driver has claimed.
         """
         claimed = [
             optimizer
@@ -301,14 +304,15 @@ class StepCounter(Handler):
         return claimed
 
     def release(self, optimizers: Sequence[Optimizer]) -> None:
-        """Count these optimizers' steps by their hooks again, now that their driver has ended."""
+        """Let the optimizers' hooks count their steps again, now that the driver has returned."""
         self._driven = [optimizer for optimizer in self._driven if optimizer not in optimizers]
 
     def note_steps(self, optimizers: Sequence[Optimizer]) -> None:
         """Count a step of each of these optimizers, whether it was taken or skipped."""
         if any(optimizer in self._stepped for optimizer in optimizers):
-            # This optimizer steps again before the others have stepped at all, so they step more
-            # rarely. End the running step now, and do not wait for them in future.
+            # An optimizer is stepping for the second time while others have not stepped at all, so
+            # those others step more rarely. End the running step now, and do not wait for them in
+            # future.
             self._awaited, updated = self._stepped, self.updated
             try:
                 self.advance()
@@ -322,8 +326,8 @@ class StepCounter(Handler):
 
     def end_update(self, optimizer: Optimizer) -> None:
         """Hear that an optimizer's `step` is about to return, and count it unless a driver will."""
-        # A step that raised an error never came here, and left `depth` too high. So what looks like
-        # a nested call is checked against Python's stack.
+        # A `step` that raised an error never called this method, and so left `depth` too high. So
+        # what looks like a nested call is checked against Python's stack.
         self.depth = max(running_optimizer_steps(self.optimizers) - 1, 0) if self.depth > 1 else 0
         if self.depth:
             return

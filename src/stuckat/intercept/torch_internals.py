@@ -1,8 +1,8 @@
 """Every private name of torch that stuckat uses, each behind a small function of ours.
 
 A new release of torch may change any of these names, and keeping them together leaves one file to
-repair. Each has a test in tests/intercept/test_torch_internals.py, whose failure says which one has
-changed. Another test there keeps torch's private names out of all other files.
+repair. Each name has a test in tests/intercept/test_torch_internals.py, whose failure says which
+one has changed. Another test there keeps torch's private names out of all other files.
 """
 
 import functools
@@ -31,13 +31,13 @@ Operation = Any  # one overload of an operator, such as aten::mm.out
 
 CONVOLUTION = nn.modules.conv._ConvNd
 BATCH_OR_INSTANCE_NORM = nn.modules.batchnorm._NormBase
-# The attributes under which compiling, checkpointing and sharding keep the module that they wrap.
+# The attributes in which the wrappers of `torch.compile`, checkpointing and FSDP keep their module.
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
-foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm  # of each tensor in a list
+foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm  # each tensor's norm, in a list
 foreach_divide: Callable[..., None] = torch._foreach_div_  # divides each tensor in a list, in place
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm  # the FP8 matmul
-# A softmax that gives zeros, and not NaN, for a row that is masked whole.
+# A softmax that gives zeros, and not NaN, for a row whose every element is masked.
 softmax_of_masked_rows: Callable[[Tensor, int], Tensor] = torch._safe_softmax
 
 
@@ -182,7 +182,7 @@ def leaf_of(node: Node | None) -> Tensor | None:
 
 
 def result_shape(node: Node, number: int = 0) -> Sequence[int]:
-    """Give the shape of result `number` of the forward operation that a node stands for."""
+    """Give the shape of the result with index `number` of a node's forward operation."""
     result = node._input_metadata[number]
     return () if result.is_nested_tensor else result.shape
 
@@ -243,8 +243,8 @@ def operation_names() -> list[str]:
 def can_be_intercepted(name: str) -> bool:
     """Tell whether `kernel_installed` can take over the operation of this full name.
 
-    It cannot if the operation only calls others, and so never reaches our dispatch key. Nor can it
-    if the operation has a kernel of its own under that key, as a few do.
+    It cannot take over an operation that only calls other operations, since that never reaches our
+    dispatch key. Nor can it take over the few operations that already have a kernel under that key.
     """
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     composite = has_kernel("CompositeImplicitAutograd") and not any(
@@ -275,7 +275,7 @@ def kernel_installed(operations: Iterable[Operation], kernel: Callable[..., Any]
 
 
 def run_on_device(operation: Operation, keys: Any, args: Any, kwargs: Any) -> Any:
-    """Go on from an installed kernel to the device's own, passing on the kernel's arguments."""
+    """Run the device's own kernel from within one that `kernel_installed` has registered."""
     return operation._handle.redispatch_boxed(keys.remove(_LAST_KEY), *args, **kwargs)
 
 
@@ -285,7 +285,7 @@ def run_on_device(operation: Operation, keys: Any, args: Any, kwargs: Any) -> An
 def never_compiled(function: _Function) -> _Function:
     """Mark a function so that the compiler never compiles it, nor anything that it calls.
 
-    This matters when eager code calls the function between two graphs. Unlike
+    This matters when eager code calls the function between two compiled graphs. Unlike
     `torch.compiler.disable`, the mark costs nothing in each call.
     """
     return _skipped(function, eval_frame._FrameAction.SKIP)
@@ -297,7 +297,7 @@ def only_inlined(function: _Function) -> _Function:
 
 
 def _skipped(function: _Function, callees: Any) -> _Function:
-    """Make Dynamo skip a function's own frame. `callees` is its action for the frames below."""
+    """Make Dynamo skip a function. `callees` says what Dynamo does with the functions it calls."""
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
@@ -397,7 +397,7 @@ def decomposed_operation(graph_node: Any) -> Operation | None:
 
 
 def notes_on(graph_node: Any) -> dict[str, Any]:
-    """Give a copy of an FX node's notes.
+    """Give a copy of an FX node's notes, which are the dictionary `meta["custom"]`.
 
     Tracing copies these notes to every node that is made from this one, in the backward pass too.
     """
@@ -413,8 +413,8 @@ class InductorListener(Protocol):
     """Hears of one compilation from `inductor_followed`. It has no way to change a kernel.
 
     Attributes:
-        cache_key: Text to add to the key of Inductor's cache. It must differ whenever the
-            listener's lines would.
+        cache_key: Text to add to the key of Inductor's cache. It must change whenever the lines of
+            Python that the listener adds would change.
     """
 
     cache_key: str
@@ -442,10 +442,11 @@ class InductorListener(Protocol):
 
 @contextmanager
 def inductor_followed(listener: InductorListener, import_line: str) -> Iterator[None]:
-    """Within the block, tell a listener what Inductor compiles, and add its lines to the result.
+    """Within the block, tell a listener what Inductor compiles, and let it add lines of Python.
 
     Args:
-        listener: Its lines go into the generated Python that launches Inductor's kernels.
+        listener: The lines that it gives go into the generated Python that launches Inductor's
+            kernels.
         import_line: An import statement that those lines need.
     """
     # These take seconds to import, so only a program that compiles pays for them.
