@@ -1,12 +1,13 @@
-"""The basics that every stage of the pipeline shares. Nothing here imports a stage.
+"""The basics that the rest of stuckat shares. Nothing here imports from the rest.
 
-- `errors`: the errors that users see. `validation` checks the values that users give.
-- `formats`: number formats and their bit patterns. `dtypes` names torch's type for each.
-- `chip`: the layout of a chip's arithmetic units.
-- `seeds`: reproducible random numbers.
-- `trace` and `study_tables`: the file formats that pass data from one stage to another.
+- `errors.py`: the errors that users see. `validation.py` checks the values that users give.
+- `formats.py`: number formats and their bit patterns. `dtypes.py` names torch's type for each.
+- `chip.py`: the layout of a chip's arithmetic units.
+- `seeds.py`: reproducible random numbers.
+- `trace.py`: the file format for samples of a model's matmul operands.
+- `study_tables.py`: the file formats for the results of a study's training runs.
 - `files/`: reading users' files, and writing ours safely.
 - `workers/`: threads, processes, clusters and progress bars.
 - `reports/`: HTML pages and plots.
-- `lazy` and `extras`: late imports, and optional packages.
+- `lazy.py` and `extras.py`: late imports, and optional packages.
 """

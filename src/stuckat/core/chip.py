@@ -1,7 +1,8 @@
 """The layout of a chip: which arithmetic unit computes which output of a matmul.
 
-A fault sits in one unit, at one place on the chip. The injector uses this layout to find the
-outputs that the fault can corrupt, and screening uses it to make its tests reach every unit.
+A fault sits in one unit, such as a multiply-add, at one place on the chip. The injector uses this
+layout to find the outputs that the fault can corrupt. Screening, which tests an idle device for
+faults, uses the layout to make sure that every unit is tested.
 """
 
 import numbers
@@ -13,7 +14,7 @@ from stuckat.core.errors import OptionError, unknown_name_error
 
 Place = tuple[int, int, int]  # a unit's position on a chip: (core, row, column), each from 0
 
-_LIMITS = {"cores": 1 << 20, "rows": 1024, "cols": 1024}
+_LIMITS = {"cores": 1 << 20, "rows": 1024, "cols": 1024}  # the largest value of each size
 
 
 def _is_integer(value: object) -> bool:
@@ -25,8 +26,8 @@ class Chip:
     """A chip with `cores` arrays of `rows` x `cols` units. A unit computes one output at a time.
 
     A matmul's output is cut into tiles of `rows` x `cols`. The tiles are dealt to the cores in
-    turn: along a row of tiles, then down, then through the batch. Every matmul starts again at the
-    first core.
+    turn: from left to right, then from top to bottom, then through the matrices of a batch. Every
+    matmul starts again at the first core.
 
     Args:
         cores: The number of arrays, from 1 to 1,048,576. With more cores, a faulty unit computes a
@@ -80,7 +81,7 @@ def parse_chip(name: str) -> Chip:
 
 
 def count_tiles(chip: Chip, shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """Count the tiles that a chip cuts an output of shape (batch, m, n) into, along each axis."""
+    """Count the tiles along each axis of a matmul's output, whose shape is (batch, m, n)."""
     return shape[0], -(-shape[1] // chip.rows), -(-shape[2] // chip.cols)
 
 

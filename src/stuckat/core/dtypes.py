@@ -1,6 +1,6 @@
 """The torch dtype of each number format, and the reverse.
 
-This is kept apart from `formats`, so that the stages which need no torch do not import it.
+This is kept apart from `formats.py`, so that code which needs no torch does not import torch.
 """
 
 import torch

@@ -1,6 +1,6 @@
 """The errors that users see, and helpers that word their messages.
 
-Every stage raises these for bad input. The command line prints each as one message, without a
+All of stuckat raises these for bad input. The command line prints each as one message, without a
 traceback.
 """
 
@@ -15,8 +15,8 @@ class StuckatError(Exception):
     `ValueError`, and one for an unknown name, such as a layer's, is also a `LookupError`. A file
     that cannot be written may raise a plain `OSError` instead.
 
-    The command line prints the message and exits with 2, or with 1 if a check of results has
-    failed.
+    The command line prints the message and exits with status 2. The status is 1 if two results that
+    must agree do not.
     """
 
 
@@ -25,11 +25,11 @@ class OptionError(StuckatError, ValueError):
 
 
 class UnknownNameError(StuckatError, LookupError):
-    """No unit, stage, layer or signature has this name."""
+    """A name, such as that of a hardware unit or of a model's layer, is not known."""
 
 
 class DatabaseError(StuckatError):
-    """A folder is not a database that this release can read."""
+    """A folder is not a database of faults that this release can read."""
 
 
 class NetlistError(StuckatError):
@@ -41,7 +41,7 @@ class TableError(StuckatError):
 
 
 class StudyError(StuckatError):
-    """A study's spec or folder cannot be used as it is."""
+    """A study's TOML file or its folder of results cannot be used as it is."""
 
 
 class ToolError(StuckatError):
@@ -49,11 +49,11 @@ class ToolError(StuckatError):
 
 
 class CheckFailedError(StuckatError):
-    """Two things that must agree do not. The command line exits with 1."""
+    """Two results that must agree do not. The command line exits with status 1."""
 
 
 class WriteError(OSError):
-    """The file or folder in `filename` cannot be written. The command line exits with 2."""
+    """The file or folder in `filename` cannot be written. The command line exits with status 2."""
 
 
 def join_names(names: Sequence[str], most: int = 40) -> str:
@@ -66,7 +66,7 @@ def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> UnknownNam
     """Build the error for a mistyped name. It lists all choices if they are few, else the nearest.
 
     Args:
-        kind: What the name should stand for, such as "layer".
+        kind: What sort of name it is, such as "layer".
         name: What the user typed.
         known: The valid names.
     """

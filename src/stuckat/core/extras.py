@@ -1,7 +1,7 @@
 """Checking for the optional packages that only some commands need.
 
-A command calls `require_extra` before it imports one. A user who lacks the package then gets the
-`pip install` line that adds it, in place of an `ImportError`.
+A command calls `require_extra` before it imports such a package. A user who lacks the package then
+gets the `pip install` line that adds it, in place of an `ImportError`.
 """
 
 import importlib.util

@@ -1,8 +1,8 @@
 """The number formats, and conversion between their bit patterns and values.
 
-A unit's ports carry bit patterns. The extractor encodes stimulus values into them, and decodes a
-faulty result to measure its error. The ml_dtypes package can convert too, and is the tests' oracle,
-but it takes over a second to import.
+The ports of a hardware unit carry bit patterns. Fault simulation encodes its input values as
+patterns, and decodes a faulty result to measure its error. The ml_dtypes package can convert too,
+and the tests compare with it, but it takes over a second to import.
 """
 
 import functools
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import unknown_name_error
 
-# FP8 operands are scaled to this RMS in a unit whose sums must fit in eight bits too.
+# If a unit's sums are in FP8 as well as its operands, the operands are scaled to about this root
+# mean square, which leaves room for the sums.
 FP8_SUM_RMS = 0.5
 
 
@@ -88,7 +89,8 @@ class Format:
     def encode_keeping_inf(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
         """Do as `encode`, but give Inf its own pattern in FP8 too. E4M3 has none, and gives NaN.
 
-        Use this for a unit's special operands and results, which do not come from a cast.
+        Use this where Inf is meant as a unit's operand or result, and is not the overflow of a
+        cast.
         """
         magnitude = np.fmin(np.abs(values), self.largest).astype(np.float32)
         # The mantissa keeps its hidden bit, and is added to an exponent field that is one too low.
@@ -136,7 +138,7 @@ class IntegerFormat:
         name: "intN" or "uintN".
         width: N, the number of bits.
         signed: Whether the top bit is a sign.
-        smallest_normal: The smallest positive value, under the name that `Format` gives it.
+        smallest_normal: The smallest positive value. The name matches `Format.smallest_normal`.
     """
 
     name: str

@@ -1,6 +1,7 @@
 """Importing a package's public names only when they are first used.
 
-A package calls this from its `__getattr__`, so that the command line starts without loading torch.
+A package calls `import_public_name` from its `__getattr__`, so that the command line starts without
+loading torch.
 """
 
 import importlib

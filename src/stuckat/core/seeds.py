@@ -1,9 +1,9 @@
 """Random numbers that depend only on a seed, a purpose and a position.
 
-Every stage makes its random choices here. A seed and a purpose, which is a short string such as
-"steps", select one endless stream. A position says where in that stream a number lies, so a result
-does not depend on how the work is split. NumPy's generators are not used, because their output may
-change between releases and our stored results must not.
+stuckat makes its random choices with these functions. A seed and a purpose, which is a short string
+such as "steps", select one endless stream. A position says where in that stream a number lies, so a
+result does not depend on how the work is split. NumPy's generators are not used, because their
+output may change between releases and our stored results must not.
 """
 
 import hashlib
@@ -30,7 +30,8 @@ def _key(seed: int, purpose: str) -> int:
 def _split_mix(positions: Any, key: int, wrap: Callable[[Any], Any] = lambda words: words) -> Any:
     """Compute SplitMix64's word at each position, for a uint64 array or for one Python integer.
 
-    An array wraps around at 64 bits by itself. A Python integer needs a `wrap` that does so.
+    An array wraps around at 64 bits by itself. For a Python integer, pass a `wrap` that reduces it
+    modulo 2**64.
     """
     words = wrap(positions * 0x9E3779B97F4A7C15 + key)
     words = wrap((words ^ words >> 30) * 0xBF58476D1CE4E5B9)

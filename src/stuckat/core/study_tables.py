@@ -1,8 +1,9 @@
 """The schemas of a study's Parquet tables, and how those tables are read and written.
 
-A study writes them, and its report and the design explorer read them. docs/reference/outcomes.md
-and docs/how-to/score-detectors.md say what each column means. A release that keeps `VERSION` may
-add nullable columns, and may change nothing else.
+A study is many training runs, each with a fault. It writes these tables, and its report and the
+explorer of GPU designs read them. docs/reference/outcomes.md and docs/how-to/score-detectors.md say
+what each column means. A release that keeps `VERSION` may add nullable columns, and may change
+nothing else.
 """
 
 from pathlib import Path
@@ -15,16 +16,18 @@ from stuckat.core.files.outputs import FileKind, OutputFile
 
 VERSION = 1
 
+# A run has "crashed" if its final perplexity is not finite, and has "changed" if that perplexity
+# moved further than rounding explains.
 OUTCOMES = UNCHANGED, CHANGED, CRASHED = ("unchanged", "changed", "crashed")
-ERROR = "error"  # stands in the outcome column of a run that could not be completed
+ERROR = "error"  # the outcome of a run that could not be completed
 
 # What is known of each run before it starts.
 PLANNED = pa.schema(
     [
         ("run", pa.int64()),
-        ("sweep", pa.string()),
-        ("draw", pa.int64()),
-        ("weight", pa.float64()),
+        ("sweep", pa.string()),  # the group of runs that it belongs to
+        ("draw", pa.int64()),  # which of the sweep's faults the run has
+        ("weight", pa.float64()),  # how much the run counts when shares of runs are computed
         ("fault", pa.string()),
         ("unit", pa.string()),
         ("stage", pa.string()),
@@ -51,7 +54,7 @@ RUNS = pa.schema(
         *PLANNED,
         ("outcome", pa.string()),
         ("failure_mode", pa.string()),
-        ("activations", pa.int64()),
+        ("activations", pa.int64()),  # the number of steps in which the fault acted
         ("identical", pa.bool_()),
         ("perplexity", pa.float64()),
         ("change", pa.float64()),
@@ -65,12 +68,12 @@ RUNS = pa.schema(
         ("skipped_steps", pa.int64()),
         ("same_machine", pa.bool_()),
         ("error", pa.string()),
-        ("twins", pa.string()),
+        ("twins", pa.string()),  # names the fault-free runs that it was compared with
     ]
 )
 
-# A detector's first alarm in each faulty run. A row whose `run` is null is for a held-out clean
-# run.
+# A detector's first alarm in each faulty run. A row whose `run` is null is for a fault-free run
+# that was not used to calibrate the detectors.
 DETECTIONS = pa.schema(
     [
         ("detector", pa.string()),
@@ -81,8 +84,9 @@ DETECTIONS = pa.schema(
         ("overhead", pa.float64()),
     ]
 )
-# The scorecard: the share of the harmful faults, and of all faults, that each detector catches.
-# Each share comes with its number of runs and its confidence interval.
+# The share of the harmful faults, and of all faults, that each detector catches. A fault is harmful
+# if its run changed or crashed. Each share comes with its number of runs and its confidence
+# interval.
 COVERAGE = pa.schema(
     [
         *(RUNS.field(name) for name in ("sweep", "mode", "chip", "nan_check", "unit")),

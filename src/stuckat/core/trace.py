@@ -1,19 +1,19 @@
 """The file format of a trace, which holds samples of the operands of a real model's matmuls.
 
-`stuckat.record` writes a trace, and the extractor reads it as stimulus for fault simulation. It is
+`stuckat.record` writes a trace, and fault simulation takes its input values from one. A trace is
 one zstd-compressed Arrow IPC file, with a row for each tile. A tile is 4 rows of A and 4 columns of
 B from one matmul `A @ B`, over 64 consecutive indices of the inner dimension k.
 
 | Column | Holds |
 |---|---|
-| step, layer, phase | Where in the run the matmul was |
+| step, layer, phase | The matmul's training step, its layer, and its phase (see `ALL_PHASES`) |
 | m, n, k | A is (m, k) and B is (k, n); for a batch of matmuls, the shape of one |
 | offset | The tile's first index along k |
 | length | How many of the 64 indices exist. The rest lie past the end of k, and hold zeros |
-| dtype | The operands' torch dtype, such as `bfloat16`; `A's,B's` if they differ |
+| dtype | The operands' torch dtype, such as `bfloat16`; if they differ, A's and B's with a comma |
 | a, b | The (4, 64) and (64, 4) operands, row by row, as float32 |
-| c | The (4, 4) sums over all indices before `offset`, without bias: float64, rounded to float32 |
-| a_rms, b_rms, a_max, b_max | RMS and largest magnitude of each whole operand's finite elements |
+| c | The (4, 4) partial sums before `offset`, without bias. Summed in float64, stored as float32 |
+| a_rms, b_rms, a_max, b_max | RMS and largest magnitude of the finite elements of all of A or B |
 
 `a`, `b` and `c` hold NaN or Inf wherever the run did.
 """
@@ -87,7 +87,7 @@ class Tiles:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trace:
-    """A trace that has passed its checks.
+    """A trace whose columns have been checked and found valid.
 
     Attributes:
         tiles: Its numbers, as read-only arrays.
@@ -122,7 +122,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
         reader = pa.ipc.open_file(data)
         metadata = reader.schema.metadata or {}
         _check_header(path, reader.schema, metadata)
-        # Count the tiles in one narrow column before unpacking the wide ones.
+        # Count the tiles by the small `step` column, before decompressing the large columns.
         steps = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(included_fields=[0]))
         _check_tile_count(path, steps.read_all().num_rows)
         table = reader.read_all()

@@ -1,17 +1,18 @@
 """Check what a user wrote with pydantic, and report the first mistake in one plain line.
 
-Study specs, port files and fault sites declare each field once, as an `Annotated` type on a
-frozen dataclass. The annotations below cover the usual checks, and pydantic's own work too:
+Settings, such as those in a study's TOML file or the options of `inject`, are declared once each,
+as an `Annotated` field of a frozen dataclass. The annotations below cover the usual checks, and
+pydantic's own annotations can be used too:
 
     @dataclass(frozen=True)
     class Training:
         steps: Annotated[int, WholeNumber(1, 1000)] = 200
         device: Annotated[str, OneOf(("cpu", "cuda"))] = "cpu"
 
-`validated(Training, table)` builds one from a file's contents, and `validate_fields(self)` checks
-one from its `__post_init__`. A validator function may raise one of our errors, which reaches the
-user unchanged. Importing pydantic is slow, so the command line imports this module only inside
-its commands.
+`validated(Training, table)` builds such a dataclass from a file's contents. A dataclass can also
+check itself, by calling `validate_fields(self)` in its `__post_init__`. A validator function may
+raise one of our errors, which reaches the user unchanged. Importing pydantic is slow, so the
+command line imports this module only inside its commands.
 """
 
 import dataclasses
@@ -50,9 +51,10 @@ def _refusing(schema: CoreSchema, wanted: str, *, unquoted: bool = False) -> Cor
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
-    """Word the errors of the type and annotations before it as "KEY must be `phrase`, not VALUE".
+    """An annotation that sets the error message to "KEY must be `phrase`, not VALUE".
 
-    Put one after a union too, or pydantic reports an error for each of the union's members.
+    It covers the type and the annotations that come before it. Put one after a union, or pydantic
+    reports an error for each of the union's members.
     """
 
     phrase: str
@@ -117,7 +119,7 @@ class Text:
 
     @staticmethod
     def _stripped(value: object) -> str:
-        # pydantic's `str` refuses surrogates, which stand for a path's bytes that are not UTF-8.
+        # pydantic's `str` would refuse a path that is not UTF-8, which Python holds as surrogates.
         text = value.strip() if isinstance(value, str) else ""
         if not 0 < len(text) <= _MAX_TEXT_CHARS or "\0" in text:
             raise ValueError  # `_refusing` supplies the message
@@ -130,7 +132,7 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
-    """One of a few names. Any other value is answered with the nearest of them.
+    """One of a few names. The error for any other value suggests the nearest name.
 
     Attributes:
         choices: The names.
@@ -157,7 +159,7 @@ class OneOf:
 
 @dataclass(frozen=True, slots=True)
 class OneOrMore:
-    """For a `tuple[X, ...]`: a list that is not empty, or a single value without the brackets.
+    """Lets a `tuple[X, ...]` be written as a list that is not empty, or as one bare value.
 
     Attributes:
         distinct: Whether it is a mistake to list a value twice.
@@ -193,7 +195,8 @@ def validated(kind: Any, value: object, name: str = "") -> Any:
         kind: Any type that pydantic accepts. A dataclass is built from a dict, in which an
             unknown key is a mistake.
         value: What the user wrote.
-        name: What messages call the value. The keys inside it follow, as in `units.fma`.
+        name: What messages call the value. A key inside the value is added after a dot, as in
+            `units.fma`.
 
     Raises:
         UnknownNameError: A key or a choice is unknown. The message names the nearest.
@@ -202,7 +205,7 @@ def validated(kind: Any, value: object, name: str = "") -> Any:
     try:
         return _adapter(kind).validate_python({name: value})[name]
     except ValidationError as error:
-        # A mistyped key comes first, because it also makes the intended key go missing.
+        # A mistyped key is reported first, because it also makes the intended key go missing.
         first = min(error.errors(), key=lambda details: details["type"] not in _UNKNOWN_KEY_ERRORS)
     raise _plain_error(first, kind)
 
@@ -218,7 +221,7 @@ def validate_fields(instance: Any) -> None:
 
 @functools.cache
 def annotated_fields(cls: type) -> dict[str, Any]:
-    """Map the name of each field of a dataclass whose type holds an `Annotated` to that type."""
+    """Give the types of a dataclass's fields by name, for the types that hold an `Annotated`."""
     kinds = typing.get_type_hints(cls, include_extras=True)
     names = [field.name for field in dataclasses.fields(cls)]
     return {name: kinds[name] for name in names if _holds_annotated(kinds[name])}

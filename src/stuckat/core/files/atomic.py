@@ -1,9 +1,10 @@
 """Writing files and folders so that a crash leaves the old version or the new one, whole.
 
 A new version is first written as a draft, under a hidden name beside the old one, and is then
-renamed into place. The draft is private until it takes over the old version's permissions. A file
-only ever replaces a regular file; `outputs.py` decides whether a command may replace that one.
-The module also has the lock, the scratch folder and the digest that writers need.
+renamed into place. If there is an old version, the draft is private to its owner until it takes
+over that version's permissions. A new file may replace a regular file, but never a folder, a FIFO,
+a socket or a device. `outputs.py` decides which regular files a command may replace. This module
+also has a file lock, a temporary folder and a hash, for code that writes files.
 """
 
 import ctypes
@@ -35,7 +36,7 @@ def _flush(path: Path) -> None:
 
 
 def _resolve(path: Path, follow_link: bool) -> Path:
-    """Resolve the links among a path's folders, and its last name too if that is to be followed."""
+    """Resolve the symbolic links in a path. Its last part is resolved only with `follow_link`."""
     if follow_link:
         return Path(os.path.realpath(path))
     return Path(os.path.realpath(path.parent), path.name)
@@ -45,8 +46,8 @@ def _resolve(path: Path, follow_link: bool) -> Path:
 def reporting_write_errors(path: Path, draft: Path | None = None) -> Iterator[None]:
     """Report an `OSError` in the block as a `WriteError` that names `path`, not its draft.
 
-    This applies to an error that names no file, `path`, a folder above it, or `draft`. An error
-    about any other file passes unchanged.
+    This applies to an error about `path`, a folder above it or `draft`, and to one that names no
+    file. An error about any other file passes unchanged.
     """
     try:
         yield
@@ -166,7 +167,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def _copy_missing_entries(old: Path, new: Path, dropped: Collection[str] = ()) -> None:
-    """Add to the folder `new` whatever only `old` has, at any depth, except for `dropped`."""
+    """Copy each entry of `old` that `new` lacks, at any depth, except for those in `dropped`."""
     for entry in old.iterdir():
         target = new / entry.name
         if entry.name in dropped:
@@ -224,8 +225,8 @@ def new_folder(path: Path, dropped: Collection[str] = ()) -> Iterator[Path]:
 def _acquire_lock(file: Path, on_wait: Callable[[], None]) -> int:
     """Lock a file, and give the open descriptor that holds the lock.
 
-    The previous holder deletes the file. So if the name no longer leads to the file that was
-    locked, this starts again.
+    Each holder deletes the file when it releases the lock. So a process that has waited may find
+    that it has locked a deleted file, and then tries again.
     """
     while True:
         try:
@@ -287,7 +288,7 @@ def check_writable(path: Path, *, follow_link: bool = True) -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Yield a temporary folder whose path has no white space, because make and ABC fail on that."""
+    """Yield a temporary folder. Its path has no spaces, since those break make and Yosys's ABC."""
     system_temp = str(Path(tempfile.gettempdir()).resolve())
     with tempfile.TemporaryDirectory(
         dir=system_temp if len(system_temp.split()) == 1 else "/tmp"

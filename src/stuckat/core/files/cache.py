@@ -1,7 +1,7 @@
 """The cache folder, which keeps installed tools and compiled simulators between runs.
 
 Processes share it, and a user may delete it, since everything in it can be made again.
-`cached_folder` fills a subfolder once, and checks it against its checksums whenever it is used.
+`cached_folder` fills a subfolder once, and checks its files' checksums whenever it is used.
 """
 
 import hashlib
@@ -96,8 +96,8 @@ def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
 
     Args:
         name: The subfolder's path within the cache.
-        fill: Writes the contents into the empty folder that it is given. That is the final folder
-            and not a draft, because installed programs record their own path.
+        fill: Writes the contents into the empty folder that it is given. That folder is already at
+            its final path, because installed programs record their own path.
     """
     folder = cache_root() / name
     if _find_damage(folder):

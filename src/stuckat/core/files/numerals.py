@@ -1,7 +1,7 @@
 """Parsing numbers as spreadsheets write them, such as `1,234.5` and `1.234,5`.
 
-The cell `1,234` could mean either of two numbers. So a reader first asks `decimal_marks` which mark
-a whole table uses, and then parses each cell with that mark.
+The cell `1,234` could mean 1234 or 1.234. So a reader first asks `decimal_marks` whether a whole
+table uses "." or "," as its decimal mark, and then parses each cell with that mark.
 """
 
 import re
@@ -22,7 +22,7 @@ def decimal_marks(cells: Iterable[str]) -> dict[str, str]:
 
     Returns:
         Each such mark, with the first cell that proves it. Two entries mean that the cells
-        disagree, and none that they leave the question open.
+        disagree. An empty result means that either mark would fit.
     """
     examples: dict[str, str] = {}
     for cell in cells:

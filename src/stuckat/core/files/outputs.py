@@ -81,9 +81,9 @@ class OutputFile:
     Attributes:
         path: Where the file goes.
         kind: What may be replaced there without `--force`.
-        named_by_user: Whether the user typed the path. Only then is a symbolic link followed. Where
-            we chose the name, as for a report beside its input, a link may have come with someone
-            else's folder and lead anywhere.
+        named_by_user: Whether the user typed the path. Only then is a symbolic link followed. If
+            stuckat chose the name, as for a report beside its input, a link there is not trusted:
+            it may have come with someone else's folder, and may lead anywhere.
     """
 
     path: Path
@@ -91,7 +91,7 @@ class OutputFile:
     named_by_user: bool = False
 
     def check(self) -> None:
-        """Raise an error if the rule or the file system would not let the file be written."""
+        """Raise an error if the file may not be replaced, or cannot be written."""
         self._check_content()
         check_writable(self.path, follow_link=self.named_by_user)
 
@@ -114,7 +114,7 @@ class OutputFile:
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
-        """Yield a scratch path, and move it into place if the rule still allows that."""
+        """Yield a path to write to, and then move it onto `path` if that may still be replaced."""
         self._check_content()
         with new_file(self.path, follow_link=self.named_by_user) as draft:
             yield draft

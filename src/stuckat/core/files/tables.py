@@ -2,9 +2,9 @@
 
 Python's `csv.reader` parses the rows as a stream, so a quoted cell may hold separators and line
 breaks. This module adds what that parser leaves to its caller: it finds the separator and the
-header row, skips titles and comments, and reports a quote that was left open. The reader of input
-vectors knows its columns, and calls `read_columns`. The reader of training logs does not, and calls
-`guess_header` first.
+header row, skips titles and comments, and reports a quote that was left open. A caller that knows
+the columns' names, as for a simulation's inputs, uses `read_columns`. One that does not, as for a
+training log, calls `guess_header` first.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ def _unclosed_quote(path: Path, line_number: int) -> TableError:
 def _parse_rows(
     path: Path, lines: Iterable[str], separator: str, line_number: int
 ) -> Iterator[_Row]:
-    """Parse lines, the first of which has this number. A blank line or a comment has no cells."""
+    """Parse lines into rows, counting from `line_number`. Blanks and comments give no cells."""
     row_lines: list[str] = []  # the lines that the parser has taken for its current row
 
     def feed() -> Iterator[str]:
@@ -115,8 +115,9 @@ def _candidate_at(
 ) -> Header:
     """Read the row that begins at `lines[index]` as a possible header.
 
-    A stray quote in a title must not hide the header and the first rows. So a row goes on into
-    later lines only if those hold no numbers, or if it has a header above it and so is data.
+    A stray quote in a title must not hide the header and the first rows. So a quoted cell may
+    continue into later lines in only two cases: those lines hold no numbers, or a header comes
+    before this row, which makes the row data.
 
     Args:
         path: The file, for messages.
@@ -142,7 +143,7 @@ def _candidate_at(
 
 
 def _respell(cells: list[str], names: Sequence[str]) -> list[str]:
-    """Spell each cell as the name that it matches; an exact match beats one of another case."""
+    """Replace each cell by the name that it matches. Case is ignored if no name matches exactly."""
     exact = {escape_formula(name): name for name in names} | {name: name for name in names}
     folded = {name.casefold(): name for name in names}
     return [exact.get(cell) or folded.get(cell.casefold(), cell) for cell in cells]
@@ -157,7 +158,8 @@ def _find_header(path: Path, wanted: Sequence[str], known: Sequence[str]) -> Hea
             candidate = _candidate_at(path, lines, index, separator)
             names = _respell(candidate.names, known)
             present = set(names)
-            # A title may mention every column, so words count only when all are column names.
+            # A title may mention every column. So a line that is split at spaces is the header only
+            # if each of its words is a known column.
             if separator == " " and not present <= set(known):
                 continue
             missing = [name for name in wanted if name not in present]
@@ -190,12 +192,14 @@ def _count_names(cells: Iterable[str]) -> int:
 def guess_header(path: Path) -> Header:
     """Find the header of a table of numbers, whose column names are not known in advance.
 
-    The header is the row, under any separator, that is as wide as most rows and has the most names.
+    Every separator is tried. The header is the row that has the table's usual number of cells, and
+    the most cells that look like names.
 
     Raises:
         TableError: No row in the file's first 100 lines is mostly names.
     """
     lines = _first_lines(path)
+    # A rating is (number of names up to 2, has the usual width, has quoted cells, tie-breaker).
     best_rating, header = (1, False, False, 0), None
     text = "".join(lines)
     # A separator that never occurs leaves one column. Trying one such separator is enough.
@@ -227,7 +231,7 @@ def guess_header(path: Path) -> Header:
 
 
 def _check_no_rows_are_swallowed(path: Path, row: _Row, separator: str) -> None:
-    """Refuse a row of several lines if each of them also reads as a whole row of numbers.
+    """Refuse a row that spans several lines, if each line also looks like a whole row of data.
 
     Two stray quotes make a valid cell out of all the rows between them.
     """

@@ -1,5 +1,5 @@
 """What the reports of studies, databases and design searches share.
 
-`pages` fills an HTML template and styles it with `page.css`, `plots` holds the colours and the
-saving of pictures, and `spelling` writes percentages for people.
+`pages.py` fills an HTML template and styles it with `page.css`. `plots.py` holds the colours, and
+saves pictures. `spelling.py` writes percentages for people.
 """

@@ -2,7 +2,7 @@
 
 A command describes its report with a `Report`, computes the contents, and calls `write_page`.
 Styles, pictures and any script go into the file itself. Each template also sets a content security
-policy that forbids loading anything, and running any script but its own.
+policy that lets the page load nothing, and run no script but the one in the file.
 """
 
 import base64
@@ -34,7 +34,8 @@ class Report:
     Attributes:
         package: The package that holds the template, `report.html.jinja`.
         command: The command that writes the page.
-        landmark: Text that only this kind of page had in version 0.1.0, if it existed then.
+        landmark: Text by which to recognise a page from stuckat 0.1.0, which had no generator tag.
+            It is None if that version had no such report.
         script: A JavaScript file beside the template, if the page has one.
     """
 
@@ -57,7 +58,7 @@ class Report:
         return untagged and all(text.encode() in start for text in (_UNTAGGED_STYLE, self.landmark))
 
     def output(self, path: Path, *, named_by_user: bool = False) -> OutputFile:
-        """Describe a file that this report may replace only if it holds a report of the same kind.
+        """Give the `OutputFile` for a page. It replaces only an earlier report of this kind.
 
         Args:
             path: The file to write.

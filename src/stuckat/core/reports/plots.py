@@ -1,6 +1,6 @@
-"""What the commands that draw curves share: colours, thinning long curves, and saving a picture.
+"""Helpers for the commands that draw curves: colours, shortening a curve, and saving a picture.
 
-A saved picture names the command that drew it in its metadata. The same command may later replace
+A saved picture's metadata names the command that drew it. The same command may later replace
 the picture without `--force`.
 """
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from numpy.typing import NDArray
 
-FAULTY, HEALTHY = "#c8402b", "#20639b"
+FAULTY, HEALTHY = "#c8402b", "#20639b"  # red and blue
 MOST_POINTS = 1000
 PICTURE_FORMATS = ("png", "svg", "pdf")
 DPI = 110

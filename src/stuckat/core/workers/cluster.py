@@ -36,18 +36,18 @@ Result = TypeVar("Result")
 
 _CONNECT_S = 10  # how long to wait for a Dask scheduler
 _REMIND_S = 60  # how often to say that a cluster has no workers
-_POLL_S = 0.2  # how often to check that a restricted task still has a worker
+_POLL_S = 0.2  # how often to check that a task which avoids some workers has any left
 _SCHEDULER_LOST = "the Dask scheduler was lost; start it, and run this again"
 _MAX_TRIES = 2  # for a task whose local process dies
 
-# Who this process is. Each is set only within a worker of that kind.
+# This process's identity as a worker. Both are None in a process that is not a worker.
 _number: int | None = None  # a local worker's number
 _dask_address: str | None = None  # a Dask worker's address
 
 
 @dataclass(frozen=True, slots=True)
 class LostTask:
-    """Stands for the result of a task that no worker could finish."""
+    """Given in place of the result of a task that no worker could finish."""
 
     reason: str = "its worker died each time that it ran, perhaps for lack of memory"
 
@@ -69,8 +69,8 @@ class Workers(Protocol):
             work: The function to run. It is pickled, and so are the tasks and the results.
             tasks: Its argument for each task.
             avoid: For each task, the workers that must not run it, by their `worker_name`. Such a
-                task does not wait for new workers: once all the others are gone, its result is
-                `NO_WORKER`.
+                task does not wait for new workers: once every worker that it may use is gone, its
+                result is `NO_WORKER`.
         """
         ...
 
@@ -82,7 +82,7 @@ def worker_name() -> str:
 
 @functools.cache
 def _lowest_free_number() -> tuple[int, FileLock]:
-    """Claim the lowest number that no other process on this host, with the same GPUs, has claimed.
+    """Claim the lowest free number among the processes on this host that see the same GPUs.
 
     The claim is a file lock, which ends with the process. So a worker that replaces a dead one
     takes over its number.
@@ -185,7 +185,7 @@ def _installed_version() -> str:
 
 
 def _unpickle_work(pickled: bytes, caller_version: str) -> object:
-    """Unpickle the work on a Dask worker, if that has the same version of stuckat as the caller."""
+    """Unpickle the work on a Dask worker, which must have the caller's version of stuckat."""
     if (worker_version := _installed_version()) != caller_version:
         raise ToolError(
             f"a worker has stuckat {worker_version}, and this is {caller_version}; install the same"
@@ -238,7 +238,8 @@ class _DaskWorkers:
     ) -> Iterator[tuple[int, Result | LostTask]]:
         """Run all tasks together, and then run each lost one again by itself.
 
-        Dask blames every task that a dying worker held, although only one of them may be the cause.
+        Dask blames every task that a dying worker held, although perhaps only one of them was the
+        cause.
         """
         suspects, avoid = [], avoid or [()] * len(tasks)
         for index, result in self._run_batch(work, tasks, avoid):
@@ -262,8 +263,8 @@ class _DaskWorkers:
         import distributed
 
         # We pickle the work and the tasks ourselves, since Dask would take a list or a dataclass
-        # apart. The work is sent only once, as the result of a task of its own, which the scheduler
-        # can run again if it loses a worker.
+        # apart. The function `work` is sent only once, as the result of a separate Dask task, which
+        # the scheduler can run again if it loses a worker.
         shared_work = self._client.submit(
             _unpickle_work, pickle.dumps(work), _installed_version(), pure=False
         )

@@ -71,8 +71,9 @@ def _serve(
 ) -> None:
     """Run in a forked worker: do each item whose index the parent sends, and send back the result.
 
-    The worker ends when its pipe closes, even if the parent was killed. For that to happen, it must
-    first close the parent's ends of all pipes, which it has `inherited` through the fork.
+    The worker ends when its pipe closes, even if the parent was killed. For the pipe to close then,
+    the worker must first close the parent's ends of all pipes, which it has `inherited` through the
+    fork.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
     for connection in inherited:

@@ -34,7 +34,7 @@ def progress(title: str, total: int | None = None) -> Iterator[Advance]:
 
     Yields:
         A function that any thread may call with an amount of finished work. Once the block has
-        ended it raises `CancelledError`, which is how Ctrl-C reaches worker threads.
+        ended, the function raises `CancelledError`, which is how Ctrl-C reaches worker threads.
     """
     on_terminal = sys.stderr.isatty()
     bar = rich.Progress(

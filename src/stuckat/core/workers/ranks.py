@@ -41,9 +41,8 @@ def _meeting_store(rank: int, world: int) -> Any:
 def start_process_group(device: torch.device) -> None:
     """Join torchrun's other ranks, with NCCL if each has a GPU to itself, and otherwise with gloo.
 
-    NCCL refuses two ranks on one GPU. All ranks must choose the same backend, and none can tell
-    from its own count of GPUs what the others see. So they first tell each other which GPU they
-    have.
+    NCCL refuses two ranks on one GPU. All ranks must choose the same backend, but a rank cannot
+    tell which GPUs the other ranks see. So each rank first tells the others which GPU it has.
 
     Args:
         device: The device that this rank computes on.
