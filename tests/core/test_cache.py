@@ -1,7 +1,7 @@
 """The cache: a folder is filled once, and filled again if anything in it is damaged.
 
-Each test damages a small installed tool in one way. The oracle is the tool itself, which must run
-and print its answer afterwards.
+The cached folder holds a tiny program, a link to it and a data file. Each test damages the folder
+in one way. Afterwards the program must run and print its answer, and the data must be whole.
 """
 
 import shutil
@@ -39,6 +39,7 @@ DAMAGE = {
     "altered data": lambda folder: (folder / "share" / "table.mem").write_text("01 02 04\n"),
     "missing data": lambda folder: shutil.rmtree(folder / "share"),
     "missing link": lambda folder: (folder / "link").unlink(),
+    # The manifest, ".finished", is the cache's list of checksums.
     "empty manifest": lambda folder: (folder / ".finished").write_text(""),
     "malformed manifest": lambda folder: (folder / ".finished").write_text("[]"),
 }
@@ -67,10 +68,12 @@ def test_a_file_in_place_of_the_folder_is_replaced():
 
 def test_a_folder_whose_filling_failed_is_filled_again():
     with pytest.raises(ZeroDivisionError):
-        cached_folder("tool", lambda folder: fill(folder) or 1 / 0)
+        cached_folder("tool", lambda folder: fill(folder) or 1 / 0)  # writes the files, then raises
     assert is_intact(cached_folder("tool", fill))
 
 
+# Prints an empty line when it is ready, and waits for stdin to close. It then asks for the folder,
+# and prints "filled" if it is the process that repairs the folder.
 REPAIR_SCRIPT = """
 import sys, time
 from stuckat.core.files.cache import cached_folder

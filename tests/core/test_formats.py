@@ -23,6 +23,7 @@ def patterns_of(fmt):
     if fmt.width < 32:
         return np.arange(2**fmt.width, dtype=np.uint64)
     sample = np.random.default_rng(0).integers(0, 2**32, 10**5, dtype=np.uint64)
+    # The corner cases are 0, the smallest subnormal, -0, Inf and the largest finite number.
     return np.append(sample, np.array([0, 1, 2**31, 0x7F800000, 0x7F7FFFFF], np.uint64))
 
 
@@ -45,6 +46,7 @@ def test_numbers_ties_and_their_neighbours_round_as_in_ml_dtypes_but_saturate(na
     exact = fmt.decode(patterns_of(fmt))
     exact = np.sort(exact[np.isfinite(exact)])
     ties = (exact[1:] + exact[:-1]) / 2
+    # A factor of 1 + 2e-7 or 1 - 2e-7 moves a tie by a few steps of FP32, to either side.
     values = np.concatenate([exact, ties, ties * (1 + 2e-7), ties * (1 - 2e-7)])
     values = np.append(values.clip(-fmt.largest, fmt.largest), [np.inf, -np.inf, np.nan])
     with np.errstate(invalid="ignore"):

@@ -1,6 +1,8 @@
 """Work in threads and in forked processes must give what a plain loop gives.
 
-That covers the order of the results, the progress that is reported, and any error.
+That covers the order of the results, the progress that is reported, and any error. Both maps take
+(work, items, advance, jobs), where `advance` receives the progress. A test that ignores the
+progress passes `print`.
 """
 
 import multiprocessing

@@ -1,6 +1,7 @@
 """Seeded random streams: they never change, and they have the right distributions.
 
-The oracles are one pinned word of a stream, and the exact probabilities of each distribution.
+The oracles are a stored copy of one stream's first number, and the exact probabilities of each
+distribution.
 """
 
 import math
@@ -24,6 +25,7 @@ def test_normal_numbers_follow_the_normal_distribution():
 
 
 def test_every_member_is_chosen_equally_often():
+    """Choosing 3 of 10 members 3,000 times should pick each member about 900 times."""
     counts = np.bincount(np.concatenate([choose(seed, "x", 10, 3) for seed in range(3000)]))
     assert counts == pytest.approx(np.full(10, 900), abs=90)
 

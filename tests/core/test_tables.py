@@ -33,6 +33,7 @@ def read_with_guessed_header(path):
 
 
 both_readers = pytest.mark.parametrize("read", [read_known_columns, read_with_guessed_header])
+# The texts for the column "sample" are joined from these pieces. Most could confuse a CSV reader.
 PIECES = ["Once", " upon a time", ", ", ";", "|", "\t", '"', "\n", "\n\n", "\n# ", "\n,,\n"]
 samples = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 
@@ -96,6 +97,7 @@ def test_a_line_break_in_a_columns_name_reads_as_a_space(path):
     ids=range(8),
 )
 def test_an_unclosed_quote_is_an_error_at_the_line_of_its_row(path, read, rest):
+    """Line 4 opens a quote. `rest` is what follows, and may hold quotes that seem to close it."""
     path.write_text(HEADER + '0,"two\nlines",2.5\n1,"open,2.4' + rest)
     with pytest.raises(TableError, match=r'table.csv, line 4: a quote \("\) opens a cell'):
         read(path)
@@ -148,6 +150,6 @@ def test_memory_stays_flat_on_a_file_of_ten_megabytes(path, first_row):
                 next(rows)
         else:
             assert sum(1 for _ in rows) == 10_000
-        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20  # The peak is under 2 MiB.
     finally:
         tracemalloc.stop()

@@ -1,7 +1,7 @@
 """Decoding text: UTF-8 and UTF-16 with a byte-order mark are read, and anything else is refused.
 
 Python's own text reader is the oracle for lines. The later tests give a file in another encoding to
-each of stuckat's readers, to show that all of them follow the rule.
+each of stuckat's readers, to show that all of them refuse it.
 """
 
 import codecs
@@ -45,6 +45,11 @@ def scratch(tmp_path_factory):
     st.text("a,\r\né€😀\u2028\x0c\u0a0d"), st.sampled_from(MARKS_AND_ENCODINGS), st.integers(1, 9)
 )
 def test_lines_are_those_of_pythons_own_reader_wherever_chunks_end(scratch, written, mark, size):
+    """The file is read in chunks of `size` bytes, so that chunks end in the middle of characters.
+
+    Three of the characters could be mistaken for line ends: U+2028, the form feed, and U+0A0D,
+    whose bytes in UTF-16 are those of CR and LF.
+    """
     scratch.write_bytes(written.encode())
     with scratch.open(encoding="utf-8") as file:
         expected = list(file)
@@ -92,7 +97,7 @@ def test_reading_lines_takes_flat_memory(scratch):
     tracemalloc.start()
     try:
         assert sum(1 for _ in text_lines(scratch)) == 10_000
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20  # The peak is under 1 MiB.
     finally:
         tracemalloc.stop()
 
@@ -111,6 +116,7 @@ def test_reading_lines_takes_flat_memory(scratch):
     ],
 )
 def test_every_reader_refuses_cp1252(tmp_path, read, name, written):
+    """Each file has "ê" on line 2. In Windows' encoding cp1252, that is the byte 0xea."""
     (path := tmp_path / name).write_bytes(written.encode("cp1252"))
     with pytest.raises(StuckatError, match=f"{name}, line 2: the byte 0xea is not valid UTF-8"):
         read(path)

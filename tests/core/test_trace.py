@@ -1,6 +1,8 @@
 """The trace format: every bit survives a round trip, and a damaged file is refused with a reason.
 
-Plain pyarrow is the oracle. It reads the traces that we write, and writes the faulty files.
+A trace is a file of samples of matmul operands. Each row is a tile: a (4, 64) block `a`, a (64, 4)
+block `b`, and the (4, 4) sums `c` that the matmul had reached before those blocks. Plain pyarrow is
+the oracle. It reads the traces that we write, and writes the damaged files.
 """
 
 import subprocess
@@ -84,6 +86,7 @@ def test_a_slice_of_a_table_can_be_saved(path):
 
 def test_a_file_cut_anywhere_is_refused(path):
     data = path.read_bytes()
+    # Keep at least the 6 bytes that mark an Arrow file, and try every 199th length from there.
     for size in [*range(6, len(data), 199), len(data) - 1]:
         path.write_bytes(data[:size])
         with pytest.raises(TraceError, match="cut short"):

@@ -1,6 +1,7 @@
 """Validation with pydantic: what passes, and the exact line that each kind of mistake gets.
 
-The expected values and messages are written out by hand.
+`Settings` has a field for each kind of annotation. The tests spell out the expected values and
+messages in full.
 """
 
 import subprocess

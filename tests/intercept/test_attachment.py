@@ -1,8 +1,11 @@
-"""An attachment keeps following its model while the model and the process change around it.
+"""`inject` and `watch` keep working while the model and the process change around them.
 
-The tests replace layers, register operations, and add threads and other models. Most use the fault
-`UNSIGNED`, a stuck sign bit that turns A @ B into |A| @ B. The oracles are the fault-free result
-and the events that each test expects by construction.
+The tests replace layers, register operations, and add threads and other models. They use two faults
+from tests/injector/rigs.py. `UNSIGNED` is a stuck sign bit that turns A @ B into |A| @ B, and
+`SIGN` flips the sign of some of a layer's results. The oracles are the fault-free result, and the
+rows that each test expects in `run.events`. `labels_of` counts those rows by (step, layer, phase).
+
+`on_alarm=id` makes an alarm do nothing, apart from being listed in `monitor.alarms`.
 """
 
 import copy
@@ -82,6 +85,7 @@ def test_a_second_model_is_corrupted_only_when_it_takes_the_injected_models_outp
 
 
 def test_an_optimizer_that_never_steps_is_reported_by_exact_mode_and_by_a_watcher():
+    """Both `inject` and `watch` must warn. Exact mode sends operands through the faulty gates."""
     model, optimizer, x = network()
     with (
         pytest.warns(UserWarning, match="its optimizer never stepped") as warned,
@@ -93,6 +97,7 @@ def test_an_optimizer_that_never_steps_is_reported_by_exact_mode_and_by_a_watche
 
 
 def test_matmuls_are_intercepted_only_around_the_steps_that_need_it():
+    """Faults act in steps 2 and 50. We intercept matmuls with a kernel under BackendSelect."""
     model, optimizer, x = network()
     intercepted = []
     sites = [

@@ -1,8 +1,18 @@
 """Injecting into, watching and recording models that `torch.compile` has compiled.
 
-The oracle for labels is the eager run of the same model. The oracle for values is the fault
-`UNSIGNED`, a stuck sign bit that turns A @ B into |A| @ B. Whatever the compiler hides from us must
-be reported by name, or refused.
+A matmul's label is its step, layer and phase, and `labels_of` counts a run's events by label. The
+oracle for labels is the eager run of the same model. Whatever the compiler hides from us must be
+reported by name, or refused.
+
+Exact mode sends a model's operands through faulty gates, and replay writes errors into its results.
+The tests use these faults:
+
+- `UNSIGNED`, in exact mode, turns A @ B into |A| @ B. It is the oracle for values.
+- `NEGATING`, in exact mode, makes every sum of the faulty unit negative.
+- `MILD` is a stuck gate that often changes the mantissa, and never the sign or the exponent.
+- `SIGN`, in replay, flips signs. With the options `EVERYWHERE` it negates a whole result.
+
+A `twin` is an identical copy of the model. `on_alarm=id` only lists alarms in `monitor.alarms`.
 """
 
 import contextlib
@@ -33,6 +43,7 @@ from rigs import (
 from studies import NEGATING
 
 FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
+# The detectors that test arithmetic. The probe runs a small matmul whose right answer is known.
 CHECKS = ["probe", "checksum", "recompute"]
 
 
@@ -90,10 +101,11 @@ def test_a_compiled_llama_is_injected_watched_and_recorded_as_an_eager_one_is(tm
     (_, eager), (weights, compiled) = runs
     assert not torch.equal(weights, healthy)
     assert labels_of(compiled.events) == labels_of(eager.events)
+    # Each of 3 steps has 15 linear layers with 3 matmuls, and 2 attention layers with 6.
     assert len(eager.events) >= 3 * (15 * 3 + 2 * 6)
     assert "unreachable" not in compiled.events["outcome"].to_pylist()
 
-    # So does replay, except that it cannot reach the norms, which the compiler fuses.
+    # So does replay, except that it cannot corrupt the norms, which the compiler fuses.
     eager, compiled = (
         train_within(llama(), injecting(stuckat.BitFlip([2])), compiled=is_compiled, steps=60)[
             1
@@ -131,7 +143,7 @@ def test_a_compiled_llama_is_injected_watched_and_recorded_as_an_eager_one_is(tm
     assert (compiled.macs, compiled.steps) == (eager.macs, 3)
     assert torch.equal(weights, healthy)
 
-    # The first attachment compiled the graph again, to add labels. No later one did.
+    # The first `with` block compiled the graph again, to add labels. No later block did.
     assert counters["stats"]["unique_graphs"] <= 2
     assert not counters["graph_break"]
 
@@ -216,6 +228,7 @@ def checkpointed_around(model):
     return lambda x: checkpoint(model, x, use_reentrant=False)
 
 
+# Each takes a model, and gives the callable that runs it compiled.
 WAYS_TO_COMPILE = [
     compile_whole,
     compile_in_place,
@@ -268,6 +281,7 @@ def test_a_graph_that_comes_from_inductors_cache_has_its_labels():
         model = two_blocks()
         with stuckat.inject(model, **UNSIGNED) as run:
             compile_whole(model)(whole_numbers(4, 4)).backward(whole_numbers(4, 4))
+        # Four layers have three phases each, but the model's input needs no gradient.
         assert len(labels_of(run.events.filter(pc.field("outcome") == "hit"))) == 11
     assert counters["aot_autograd"]["autograd_cache_hit"] >= 1
 

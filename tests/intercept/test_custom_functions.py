@@ -1,7 +1,11 @@
-"""Labelling the matmuls of a custom `torch.autograd.Function`, whose backward pass is its own.
+"""Finding the phase of each matmul in a `torch.autograd.Function` with its own backward pass.
 
-The oracles are the same gradients computed directly, and the number of multiply-accumulates that
-each phase must have.
+The phases are the forward pass, the input's gradient and the weight's gradient. The oracles are the
+same gradients computed directly, and the number of multiply-accumulates (`macs`) that each phase
+must have.
+
+There is a fault for each mode of injection. In exact mode, `UNSIGNED` turns A @ B into |A| @ B. In
+replay, `SIGN` with the options `EVERYWHERE` negates a whole result.
 """
 
 import pytest

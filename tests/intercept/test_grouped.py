@@ -18,8 +18,9 @@ from rigs import UNSIGNED, Calling, whole_numbers
     split=st.sampled_from(["rows", "columns", "inner"]),
 )
 def test_each_group_with_work_is_one_matmul_whichever_axis_is_split(sizes, split):
+    """`sizes` gives each group's length along the axis that is split. Empty groups do no work."""
     groups, total = len(sizes), sum(sizes)
-    shapes = {
+    shapes = {  # the shapes of A and B
         "rows": [(total, 8), (groups, 8, 4)],
         "columns": [(groups, 4, 8), (8, total)],
         "inner": [(4, total), (total, 8)],

@@ -1,8 +1,11 @@
 """`inject`, `watch` and `record` under Accelerate, PEFT, `generate`, DeepSpeed and Megatron.
 
-The oracles are each library's own count of steps, and a fault-free run, which must first differ in
-the fault's step. DeepSpeed and Megatron run in processes of their own, from the two scripts beside
-this file.
+The oracles are each library's own count of steps, and a fault-free run. A faulty run must match the
+fault-free one until the step in which the fault starts. DeepSpeed and Megatron run in processes of
+their own, from `under_deepspeed.py` and `under_megatron.py`.
+
+The probe is the detector that runs a small matmul whose right answer is known. `on_alarm=id` makes
+an alarm do nothing, apart from being listed in `monitor.alarms`.
 """
 
 import contextlib
@@ -24,7 +27,9 @@ from stuckat.detect.checks import schedule as checks
 from studies import NEGATING
 
 pytestmark = pytest.mark.filterwarnings("error:.*(never ran|saw no|the fault|stuckat):UserWarning")
+# Exact mode sends matmuls through faulty gates. Here one of four units makes every sum negative.
 EXACT = {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)}
+# Replay writes errors into results. Here it flips bit 15 of every forward output.
 REPLAY = {"fault": stuckat.BitFlip([15]), "phase": "fwd_outputs", **EVERYWHERE}
 in_both_modes = pytest.mark.parametrize("fault", [EXACT, REPLAY], ids=["exact", "replay"])
 PROMPT = torch.tensor([[3, 1, 4, 1, 5]])
@@ -157,6 +162,7 @@ def logits_of_four_tokens(model):
 def test_generate_takes_a_step_for_each_token_and_one_for_an_encoder(
     fault, build, encoder_steps, tmp_path
 ):
+    """Without an optimizer, each call of the model or of its encoder counts as a step."""
     model, start = build().eval(), encoder_steps + 2
     healthy = logits_of_four_tokens(model)
     with inject_watch_and_record(model, None, tmp_path, fault, layer="*lm_head", start=start) as (
@@ -211,6 +217,7 @@ def test_with_lora_only_the_adapters_have_weight_gradients(fault, tmp_path):
         train_lora(model, optimizer, 3)
     assert len(adapters) == 4
     assert set(run.events["layer"].to_pylist()) == adapters
+    # There are 3 steps, each on 3 sequences of 12 tokens.
     tokens, trained = 3 * 3 * 12, sum(weight.numel() for weight in optimizer.state)
     assert recording.macs["bwd_grad_weights"] == tokens * trained
 
@@ -284,6 +291,7 @@ def test_deepspeeds_steps_count_once(under_deepspeed, stage, attach_to, mode):
 
 @pytest.mark.parametrize("stage", range(4))
 def test_under_deepspeed_a_nan_in_the_weights_raises_an_alarm(under_deepspeed, stage):
+    """`stage` is the ZeRO stage. An alarm is given as [detector, step, layer]."""
     assert under_deepspeed[f"{stage} nan"] == {
         "alarms": [["weights", 1, "2"]],
         "warnings": [],
@@ -322,4 +330,4 @@ def test_megatrons_chained_optimizers_make_one_step_even_if_they_skip_it(under_m
 
 
 def test_a_nan_in_megatrons_copy_of_a_weight_raises_an_alarm_that_names_the_layer(under_megatron):
-    assert under_megatron["nan"] == [["weights", 0, "2"]]
+    assert under_megatron["nan"] == [["weights", 0, "2"]]  # [detector, step, layer]

@@ -1,7 +1,10 @@
 """`inject`, `watch` and `record` under Lightning's trainer: steps, precision and checkpoints.
 
-The oracles are the trainer's `global_step`, and a twin of each run that has no fault or was never
-interrupted.
+The oracles are the trainer's `global_step`, and a `twin`: a second, identical run that has no fault
+or was never interrupted.
+
+The probe is the detector that runs a small matmul whose right answer is known. `on_alarm=id` makes
+an alarm do nothing, apart from being listed in `monitor.alarms`.
 """
 
 import pytest
@@ -22,7 +25,9 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning:lightning",
     "error:.*(never ran|saw no|the fault|stuckat):UserWarning",
 )
+# Exact mode sends matmuls through faulty gates. Here one of four units makes every sum negative.
 EXACT = {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)}
+# Replay writes errors into results. Here it flips bit 15 of every forward output.
 REPLAY = {"fault": stuckat.BitFlip([15]), "phase": "fwd_outputs", **EVERYWHERE}
 in_both_modes = pytest.mark.parametrize("fault", [EXACT, REPLAY], ids=["exact", "replay"])
 ROWS, WIDTH = 4, 8
@@ -56,7 +61,10 @@ class Validated(Autoencoder):
 
 
 class Alternating(Autoencoder):
-    """Each optimizer has a pass of its own, as in a GAN."""
+    """Each of two optimizers has its own forward and backward pass, as in a GAN.
+
+    The decoder's optimizer steps only once in `decoder_every` batches.
+    """
 
     def __init__(self, decoder_every=1):
         super().__init__()
@@ -134,6 +142,7 @@ def test_steps_match_lightnings_global_step_though_forward_is_never_called(fault
 
 @in_both_modes
 def test_validation_adds_no_step_and_an_idle_fault_changes_nothing(fault):
+    """The fault would start in step 7, but training ends after step 6."""
     options = {"max_steps": 7, "val_check_interval": 2}
     injecting, watching = callbacks_for(fault, start=7)
     with pytest.warns(UserWarning, match="REACHED NOTHING"):
@@ -184,7 +193,7 @@ def test_with_two_optimizers_a_step_ends_when_both_have_stepped(fault):
     fit(twin := Alternating(), max_epochs=1, limit_train_batches=4)
     assert injecting.run.step == watching.monitor.step == 4
     assert steps_in(injecting.events) == [2]
-    assert first_difference(module, twin) == 2 * 2
+    assert first_difference(module, twin) == 2 * 2  # Each step before the fault has two losses.
     assert probed_steps(watching) == ([2] if fault is EXACT else [])
 
 
@@ -235,6 +244,8 @@ def test_a_batch_that_the_module_skips_under_a_loss_scaler_is_a_step():
 
 
 def test_a_handler_that_raises_stops_training_before_the_update_and_both_detach():
+    """The handler is the `on_alarm` function. Both callbacks must let go of the model."""
+
     def stop(alarm):
         raise LookupError(alarm.step)
 

@@ -1,7 +1,15 @@
 """The matmuls of mixtures of experts, FP8 models and quantised models, each with its real library.
 
-Two faults have results that can be written down, and serve as the oracles. `UNSIGNED` is a stuck
-sign bit, which turns A @ B into |A| @ B. `SIGN`, replayed `EVERYWHERE`, negates a whole result.
+Exact mode sends a model's operands through faulty gates, and replay writes errors into its results.
+Two faults have results that can be written down, and serve as the oracles:
+
+- `UNSIGNED`, in exact mode, is a stuck sign bit that turns A @ B into |A| @ B.
+- `SIGN`, in replay with the options `EVERYWHERE`, negates a whole result.
+
+Two more are used: `NEGATING` makes every sum of the faulty unit negative, and `MILD` changes only
+mantissas. An operation is "reached" if a fault can be injected into it. `labels_of` counts a run's
+events by step, layer, phase and any further columns. `on_alarm=id` only lists alarms in
+`monitor.alarms`.
 """
 
 import copy
@@ -45,7 +53,7 @@ def _seeded():
 
 
 class Experts(nn.Module):
-    ENDS = (16, 16, 48)  # the second expert has no tokens
+    ENDS = (16, 16, 48)  # where each expert's tokens end; the second expert has none
 
     def __init__(self):
         super().__init__()
@@ -96,6 +104,7 @@ def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, d
         assert set(run.events["layer"].to_pylist()) == {name}
         return run.events
 
+    # Each of the 4 experts has 2 matmuls in each phase.
     counts = labels_of(events_of(NEGATING, chip=stuckat.Chip(1, 2, 2)), "outcome")
     assert counts == {(0, name, phase, "hit"): 2 * 4 for phase in PHASES}
     for phase in PHASES:
@@ -108,7 +117,8 @@ def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, d
         loss_of(model, 0).backward()
     expert_tiles = recording.trace.table.filter(pc.field("layer") == name)
     assert set(expert_tiles["phase"].to_pylist()) == set(PHASES)
-    expert_macs = 3 * 36 * 2 * 3 * 32 * 48  # phases, tokens, experts per token, weights
+    # 3 phases, 36 tokens, 2 experts for each token, and 3 matrices of 32 x 48 in each expert.
+    expert_macs = 3 * 36 * 2 * 3 * 32 * 48
     assert len(expert_tiles) / 600 == pytest.approx(
         expert_macs / sum(recording.macs.values()), abs=0.07
     )
@@ -123,7 +133,7 @@ def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, d
 
 
 def test_a_custom_operation_that_calls_matmuls_is_reached_when_compiled():
-    """For FP32, Hugging Face compiles its experts as an operation of its own."""
+    """When compiled in FP32, Hugging Face's experts run as a custom operation."""
     if not hasattr(pytest.importorskip("transformers.integrations.moe"), "_grouped_mm_fallback"):
         pytest.skip("this transformers cannot compile FP32 experts")
     labels = []
@@ -175,7 +185,8 @@ def test_torchaos_float8_training_is_injected_watched_and_recorded(compiled, dev
 
     healthy = output_and_gradients()
     for index, phase in enumerate(PHASES):
-        # The three tensors are in the order of the phases, and a fault changes only its own.
+        # The three tensors are in the order of the phases, and a fault changes only the tensor of
+        # its phase.
         expected = [*healthy[:index], -healthy[index], *healthy[index + 1 :]]
         with replay(model, SIGN, phase=phase, **EVERYWHERE):
             assert_close(output_and_gradients(), expected, rtol=0, atol=0)

@@ -1,8 +1,11 @@
 """How `inject`, `watch` and `record` count steps, in training loops of plain torch.
 
 The loops have several optimizers, loss scalers, closures, alarm handlers that raise, or no
-optimizer at all. The oracles are the loop's own counter, the optimizer's state, and a fault-free
-twin of the run.
+optimizer at all. The oracles are the loop's own counter, the optimizer's state, and a `twin`: an
+identical model that is trained without a fault.
+
+An alarm handler is the `on_alarm` function of `watch`. With `on_alarm=id`, an alarm is only listed
+in `monitor.alarms`. The probe is the detector that runs a small matmul whose right answer is known.
 """
 
 import contextlib
@@ -20,13 +23,15 @@ from stuckat.detect import watch
 from studies import NEGATING
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# Exact mode sends matmuls through faulty gates. Here one of four units makes every sum negative.
 EXACT = {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)}
+# Replay writes errors into results. Here it negates every forward output.
 REPLAY = {"fault": SIGN, "phase": "fwd_outputs", **EVERYWHERE}
 BF16_SIGN = stuckat.BitFlip([15])
 MODES = ["exact", "replay"]
 in_both_modes = pytest.mark.parametrize("fault", [EXACT, REPLAY], ids=MODES)
 ROWS, WIDTH = 4, 8
-FORWARD_MACS = 2 * ROWS * WIDTH * WIDTH
+FORWARD_MACS = 2 * ROWS * WIDTH * WIDTH  # the multiply-accumulates in one forward pass of `mlp`
 
 
 class AlarmError(Exception):
@@ -398,6 +403,7 @@ def test_each_outermost_call_of_the_model_or_of_a_part_is_a_step(fault, tmp_path
         same = [torch.equal(part(rows), out) for part, out in zip(parts, healthy, strict=True)]
     assert same == [True, True, True, False, True]
     assert steps_in(run.events) == [3]
+    # Step 2 calls only the Tanh, which has no matmul to record.
     assert (recording.steps, steps_in(recording.trace.table)) == (5, [0, 1, 3, 4])
 
 
@@ -415,6 +421,7 @@ def test_without_an_optimizer_an_alarm_comes_within_the_faulty_call(fault):
 
 
 def test_without_an_optimizer_a_statistic_alarms_as_soon_as_it_observes_the_loss():
+    """A statistic is a detector that watches a signal. "spike" looks for a jump in the loss."""
     model = mlp().eval()
     with watch(model, None, "spike", on_alarm=raise_alarm) as monitor, torch.no_grad():
         with replay(model, stuckat.BitFlip([30]), layer="2", start=70, stop=71, **EVERYWHERE):

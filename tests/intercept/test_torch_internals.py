@@ -1,8 +1,8 @@
 """Each private name of torch that we use still does what we rely on.
 
-The oracle is the installed torch: each wrapper in `torch_internals` is run on a case whose answer
-is known. Two further tests read our source. They check that no other file uses a private name of
-torch, and that no wrapper lacks a test here.
+The oracle is the installed torch: each wrapper in `torch_internals.py` is run on a case whose
+answer is known. Two further tests read our source. They check that no other file uses a private
+name of torch, and that no wrapper lacks a test here.
 """
 
 import ast
@@ -21,6 +21,7 @@ from stuckat.intercept import torch_internals as internals
 
 # These begin with an underscore, and are public parts of Python's named tuples.
 NAMED_TUPLE_MEMBERS = {"_replace", "_asdict", "_fields", "_make"}
+# The folders of stuckat that are searched for private names.
 USERS_OF_TORCH = ("injector", "detect", "study", "intercept", "core", "cli")
 
 
@@ -37,7 +38,7 @@ def test_in_custom_function_is_true_only_in_a_custom_functions_forward():
 
 
 def private_names(tree):
-    """Give the private names that a file imports from torch, or reads on anything but itself."""
+    """Give the private names that a file imports from torch, or reads on anything but `self`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = [
@@ -131,6 +132,7 @@ def test_the_autograd_helpers_describe_a_custom_functions_node():
     class Named(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, unwanted):
+            # These hide the attributes by which torch's own nodes give their name and their leaf.
             ctx.name = ctx.variable = "the author's own"
             return x.clone()
 
@@ -209,6 +211,7 @@ def test_a_replaced_attribute_comes_back_even_if_it_was_inherited():
 
 @pytest.mark.parametrize(("mark", "running"), [("never_compiled", False), ("only_inlined", True)])
 def test_the_compiler_leaves_a_marked_function_alone(mark, running):
+    """`running` is what `compiler_is_running` must give within a function that has this mark."""
     torch.compiler.reset()
     scope, graphs = {"internals": internals}, []
     exec("def function(x): return x + 1, internals.compiler_is_running()", scope)

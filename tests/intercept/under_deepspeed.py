@@ -1,7 +1,8 @@
 """Train a small model under DeepSpeed on one CPU rank, and write what stuckat saw to results.json.
 
-test_libraries.py runs this script in a process of its own, because DeepSpeed needs a process group,
-and makes the assertions. The arguments are a folder for the results and the ID of a fault.
+DeepSpeed needs a process group, so test_libraries.py runs this script in a separate process and
+then checks the results. The arguments are a folder for the results, and the ID of a fault that
+makes every sum negative.
 """
 
 import itertools
@@ -25,6 +26,8 @@ import stuckat
 from stuckat.detect import watch
 
 FOLDER, NEGATING = Path(sys.argv[1]), sys.argv[2]
+# The options of `inject` for each mode. Exact mode sends matmuls through the faulty gates. Replay
+# writes errors into results: here it flips the sign of every forward output.
 FAULTS = {
     "exact": {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)},
     "replay": {"fault": stuckat.BitFlip([31]), "phase": "fwd_outputs", "spread": 1, "density": 1},
@@ -37,7 +40,11 @@ def zero_config(stage):
 
 
 def build_engine(stage):
-    """Set DeepSpeed up at a ZeRO stage; give the engine, the model and both forms of optimizer."""
+    """Set DeepSpeed up at a ZeRO stage.
+
+    Returns:
+        The "engine", the bare "model", DeepSpeed's "wrapped" optimizer, and torch's "raw" one.
+    """
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     raw = torch.optim.AdamW([{"params": layer.parameters()} for layer in model[::2]])
@@ -68,6 +75,7 @@ def distinct(table, column):
 
 
 def probed_steps(monitor):
+    """List the steps in which the probe, a small matmul with a known answer, raised an alarm."""
     return [alarm.step for alarm in monitor.alarms if alarm.detector == "probe"]
 
 

@@ -1,7 +1,8 @@
 """Train with Megatron's chained optimizers on a CPU, and write what stuckat saw to results.json.
 
-test_libraries.py runs this script in a process of its own, because Megatron needs a process group,
-and makes the assertions. The arguments are a folder for the results and the ID of a fault.
+Megatron needs a process group, so test_libraries.py runs this script in a separate process and then
+checks the results. The arguments are a folder for the results, and the ID of a fault that makes
+every sum negative.
 """
 
 import json
@@ -22,6 +23,8 @@ import stuckat
 from stuckat.detect import watch
 
 FOLDER, NEGATING = Path(sys.argv[1]), sys.argv[2]
+# The options of `inject` for each mode. Exact mode sends matmuls through the faulty gates. Replay
+# writes errors into results: here it flips BF16's sign in every forward output.
 FAULTS = {
     "exact": {"fault": NEGATING, "chip": stuckat.Chip(1, 2, 2)},
     "replay": {"fault": stuckat.BitFlip([15]), "phase": "fwd_outputs", "spread": 1, "density": 1},
@@ -72,6 +75,10 @@ def train(model, optimizer):
 
 
 def with_a_fault(fault):
+    """Train with a fault in step 3, and give what each tool counted.
+
+    "probed_steps" are the steps in which the probe, a small matmul with a known answer, went wrong.
+    """
     healthy, _ = train(*build_model_and_optimizer())
     model, optimizer = build_model_and_optimizer()
     with (
