@@ -1,12 +1,12 @@
 """Notice silent data corruption, in a running model, in a training log, or on a device.
 
 There are two kinds of detector. A *check* verifies a matmul's arithmetic or the weights. A
-*statistic* follows one number a step, such as the loss, and alarms when that number changes.
+*statistic* gets one number in each step, such as the loss, and alarms when its behaviour changes.
 `watch` attaches both kinds to a model. The names in `__all__` are public; the modules are not:
 
 - `checks/`: checks on matmuls, with tolerances that rounding cannot exceed.
 - `statistics/`: `Detector`, its statistics, and `calibrate`.
-- `monitor`: `watch`, which runs checks and statistics on a model and raises `Alarm`s.
+- `monitor.py`: `watch`, which runs checks and statistics on a model and raises `Alarm`s.
 - `integrations/`: callbacks that call `watch` from a training library.
 - `logs/`: `stuckat detect`, which runs the statistics on an existing training log.
 - `screening/`: `stuckat screen`, which tests a device with chosen operands.

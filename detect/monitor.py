@@ -1,9 +1,13 @@
 """`watch`, which attaches detectors to a running model, and the `Monitor` and `Alarm`s it gives.
 
-A `Monitor` joins the two kinds of detector to the model's steps. It collects the scores of the
-checks on the arithmetic (`checks.schedule`) before each update. After the update it checks the
-weights, and gives each statistic (`statistics.detector`) one value. A score above its threshold
-becomes an `Alarm`.
+There are two kinds of detector. A *check* verifies a matmul's arithmetic (`checks/schedule.py`) or
+the weights. A *statistic* (`statistics/detector.py`) looks for a change in a *signal*, which is one
+number for each step, such as the loss. `watch`, at the end of this file, lists the checks and the
+signals.
+
+Before each update by the optimizer, a `Monitor` collects the scores of the checks on the
+arithmetic. After the update it checks the weights, and gives each statistic its signal's value. A
+score above its threshold becomes an `Alarm`.
 """
 
 import copy
@@ -60,7 +64,7 @@ class Alarm:
         detector: The name of the check or statistic, such as `"checksum"` or `"cusum"`.
         layer: For `"checksum"` and `"recompute"`, the layer whose matmul was being checked. A stuck
             gate errs in every layer, so this only says where it was seen. For `"weights"`, the
-            first layer that holds a NaN or an infinity. The probe and the statistics give None.
+            first layer that holds a NaN or an infinity. For `"probe"` and the statistics, None.
         score: For a check on the arithmetic, the largest error divided by its tolerance. For
             `"weights"`, infinity. For a statistic, its `Detector.score`.
         threshold: The value that `score` exceeded. It is 1 for every check.
@@ -139,13 +143,13 @@ class Monitor:
         self._calls = 0
         self._warned: set[str] = set()  # The detectors that have shown an alarm as a warning.
         self._loss: Tensor | float | None = None
-        self._seen: set[str] = set()  # The signals that have had a value, and WEIGHTS once run.
+        self._seen: set[str] = set()  # The signals that had a value, and WEIGHTS if it has run.
         self._warned_idle: set[str] = set()  # The detectors that were reported as idle.
         self._weights_are_non_finite = self._has_updated = False
         self._step_is_scored = False  # Whether the statistics have had this step's values.
         steps.on_step = self._end_step
-        # Alarms come before the update, so a handler that raises keeps wrong gradients from the
-        # weights.
+        # Alarms come before the update. So if `on_alarm` raises an error, the wrong gradients never
+        # reach the weights.
         steps.before_update = self._report_check_alarms
         self._exits: ExitStack | None = ExitStack()
         handlers = [self._checks] if self._check_names else []
@@ -160,7 +164,7 @@ class Monitor:
 
     @property
     def alarms(self) -> tuple[Alarm, ...]:
-        """The first 1,000 alarms, in order. The `on_alarm` handler also gets all the later ones."""
+        """The first 1,000 alarms, in order. `on_alarm` also gets all the later ones."""
         return tuple(self._alarms)
 
     def observe(self, loss: SupportsFloat) -> None:
@@ -180,8 +184,9 @@ class Monitor:
     def skip_step(self) -> None:
         """Count a step in which your own code did not call the optimizer.
 
-        A step that a `GradScaler` skips is counted without this. Call it also to drop a step in
-        which your `on_alarm` handler raised; otherwise that step stays open, to be repeated.
+        A step that a `GradScaler` skips is counted without this. If your `on_alarm` function raised
+        an error, the monitor expects that step to be repeated. Call this method to drop the step
+        instead.
         """
         self._steps.advance()
 
@@ -287,7 +292,7 @@ class Monitor:
         return [f"{detector.name} on {signal}" for detector, signal in self._statistics]
 
     def _report(self, alarms: Sequence[Alarm]) -> None:
-        """Store the alarms, and pass each to the handler or else show it as a warning."""
+        """Store the alarms, and pass each to `on_alarm` or else show it as a warning."""
         self._alarms += alarms[: _MAX_ALARMS - len(self._alarms)]
         for alarm in alarms:
             if self._on_alarm:
@@ -327,7 +332,7 @@ class Monitor:
         try:
             self._report(self._check_alarms(self.step))
         except BaseException:
-            # The handler stopped this step. If the caller repeats it, it must be checked again.
+            # `on_alarm` stopped this step. If the caller repeats the step, check it again.
             self._checks.begin(self.step)
             raise
 
@@ -416,32 +421,33 @@ def watch(
 ) -> Monitor:
     """Attach detectors to a model, and raise an alarm when its computation goes wrong.
 
-    By default this runs two checks on the arithmetic, which need no calibration and which rounding
-    cannot set off, and it checks that the weights stay finite. It changes no bit of training. In
-    distributed training, call it on every rank; it adds no communication.
+    By default this runs two checks on the arithmetic, which need no calibration and never alarm
+    because of rounding. It also checks that the weights stay finite. It changes no bit of training.
+    In distributed training, call it on every rank; it adds no communication.
 
     These are the checks, and what each does in every step:
 
-    - `"probe"` runs a small matmul of its own, whose results are known.
+    - `"probe"` runs a small extra matmul, whose right answer is known.
     - `"checksum"` verifies sums of the outputs of one of the model's matmuls.
-    - `"recompute"` computes part of that matmul again, on other units.
+    - `"recompute"` computes part of that matmul again, on other multiply-add units of the device.
     - `"weights"` makes sure, after the update, that every trained weight is finite.
 
-    An alarm about the arithmetic comes before the step's update, so a handler that raises an error
-    leaves the weights as they were. `"weights"` and the statistics can alarm only after the update.
-    A detector that has had nothing to look at in the first three steps warns, and says why.
+    An alarm about the arithmetic comes before the step's update, so if `on_alarm` raises an error,
+    the weights stay as they were. `"weights"` and the statistics can alarm only after the update. A
+    detector that has had nothing to look at in the first three steps warns, and says why.
 
     Args:
         model: The model, compiled or not.
         optimizer: One optimizer or a list of them, whose steps number the alarms. Without one, each
             outermost call of the model or of a part of it is a step, and only forward matmuls are
             checked.
-        detectors: One detector or a list of them. Each is the name of a check, or a statistic. Give
-            a statistic by name (see `Detector`) to have it calibrate itself, or as a `Detector`
-            from `calibrate`, which is copied. A pair such as `("cusum", "grad_norm")` also chooses
-            the signal that it watches: `"moment_mean"` or `"moment_max"` (the mean or the largest
-            magnitude of Adam's first moment, or of SGD's momentum), `"grad_norm"` (after any
-            clipping), or `"loss"` (which you pass to `Monitor.observe`).
+        detectors: One detector or a list of them. Each is the name of a check, or is a statistic,
+            which looks for a change in a signal such as the loss. Give a statistic by name (see
+            `Detector`) to have it calibrate itself, or as a `Detector` from `calibrate`, which is
+            copied. A pair such as `("cusum", "grad_norm")` also chooses the signal that it watches:
+            `"moment_mean"` or `"moment_max"` (the mean or the largest magnitude of Adam's first
+            moment, or of SGD's momentum), `"grad_norm"` (after any clipping), or `"loss"` (which
+            you pass to `Monitor.observe`).
         on_alarm: Is called with each `Alarm`. Without it, each detector warns on its first alarm.
         seed: Chooses which matmuls are checked. Torch's generators are not used.
         first_step: The number of the first step, for a resumed run.

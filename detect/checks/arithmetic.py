@@ -2,8 +2,8 @@
 
 Each returns a score, which is its largest error divided by the tolerance for rounding. A score
 above 1 is an alarm, and healthy hardware cannot reach it. The checksum and the recomputation
-verify a matmul that the model ran, and the probe runs a small matmul of its own. `schedule` decides
-when they run.
+verify a matmul that the model ran, and the probe runs a small extra matmul whose right answer is
+known. `schedule.py` decides when the checks run.
 """
 
 import math
@@ -68,10 +68,11 @@ def _random_window(product: Product, generator: torch.Generator) -> Product:
 
 
 def checksum(product: Product, generator: torch.Generator) -> Tensor:
-    """Check a matmul by comparing sums of its result's columns with `a` times the sums of `b`'s.
+    """Check a matmul with sums of columns: `sum(result[:, j])` must equal `a @ sum(b[:, j])`.
 
-    This is algorithm-based fault tolerance (ABFT), on a random window of the result. It alarms when
-    a sum is further off than rounding allows, and misses errors that are small beside the sums.
+    Each sum is over a group of adjacent columns `j`. This is algorithm-based fault tolerance
+    (ABFT), on a random window of the result. It alarms when a sum is further off than rounding
+    allows, and misses errors that are small compared with the sums.
 
     Args:
         product: The matmul to check.
@@ -119,7 +120,8 @@ def recompute(product: Product, generator: torch.Generator) -> Tensor:
     """Check a matmul by computing some of its outputs again, and comparing the two results.
 
     The rows and columns are drawn in a random order, so that nearly every output is computed by a
-    different unit the second time. It cannot see a fault that every unit shares.
+    different one of the device's multiply-add units the second time. The check cannot see a fault
+    that every unit shares.
 
     Args:
         product: The matmul to check.
@@ -156,9 +158,10 @@ def recompute(product: Product, generator: torch.Generator) -> Tensor:
 def probe(dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
     """Check a device by having every position of a tile compute dot products with known results.
 
-    The operands are drawn afresh for each call. They span the scales of weights, activations and
-    gradients, and BF16 holds them exactly. The probe cannot see a fault that shows only with the
-    model's own operands or kernels.
+    A tile is the rectangle of a matmul's output that one core computes at once. The operands are
+    drawn afresh for each call. They span the scales of weights, activations and gradients, and BF16
+    holds them exactly. The probe cannot see a fault that shows only with the model's own operands
+    or kernels.
 
     Args:
         dtype: The type in which to multiply.
@@ -185,7 +188,7 @@ def probe(dtype: torch.dtype, device: torch.device, generator: torch.Generator) 
     a, b = values.to(device)
     rows, columns = (side[:, None].expand(-1, _PROBE_SIDE, -1).contiguous() for side in (a, b))
     outputs = torch.bmm(rows, columns.mT).flatten(1).to(rounding.accumulator)
-    # The worst output of a tile is its least or its greatest, so only those leave the device.
+    # The worst output of a tile is its minimum or its maximum, so only those leave the device.
     extremes = torch.stack([outputs.amin(1), outputs.amax(1)]).cpu().double()
     return worst_ratio(extremes - expected, tolerance, torch.tensor(False, device="cpu"))
 

@@ -1,8 +1,12 @@
 """Decide which matmul to check in each step, and run the checks on it.
 
-Checking every matmul would cost too much. So each step runs the probe once, and gives one of the
-model's matmuls to the checksum and the recomputation. `Checks` is the handler through which
-`intercept` shows us those matmuls. `Monitor` and a study's detector log collect its scores.
+Checking every matmul would cost too much. So each step gives just one of the model's matmuls to the
+checksum and the recomputation. Each step also runs the probe, a small extra matmul whose right
+answer is known. `arithmetic.py` holds these three checks.
+
+`Checks` is a `Handler`: a listener that the `stuckat.intercept` package calls for the model's
+matmuls. Each matmul comes with a `Label`, which gives its layer and its pass (forward or backward).
+`Monitor` and a study's detector log collect the scores of the checks.
 """
 
 import time
@@ -27,7 +31,7 @@ from stuckat.intercept.matmuls import Matmul, UnreachableError
 from stuckat.intercept.torch_internals import own_parameter
 
 _CHECKED_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# If no matmul has been checked after this many steps, the next one from any layer is taken.
+# If no matmul has been checked after this many steps, check the next forward matmul of any layer.
 _STEPS_BEFORE_ANY_LAYER = 2
 
 
@@ -38,7 +42,8 @@ class Finding:
     Attributes:
         check: The check's name.
         layer: The name of the layer whose matmul was checked. The probe has none.
-        score: A scalar, left on its device so that training need not wait for it.
+        score: The largest error divided by its tolerance, so above 1 is an alarm. This scalar is
+            left on its device, so that training need not wait for it.
     """
 
     check: str
@@ -88,8 +93,8 @@ class Checks(Handler):
         names: The checks to run, from `names.CHECKS`.
         seed: Chooses the order of the layers, and which part of a matmul is checked.
         after_call: Is called whenever an outermost call of the model has returned.
-        in_inference: Check every call, and only forward matmuls. Otherwise gradients are checked
-            too, and calls that only evaluate the model are left out.
+        in_inference: If True, check every call of the model, but only its forward matmuls. If
+            False, check gradient matmuls too, and skip the calls that only evaluate the model.
 
     Attributes:
         done: How many times each check has run.
@@ -170,8 +175,8 @@ class Checks(Handler):
         return [(finding, float(finding.score)) for finding in findings]
 
     def begin_call(self, module: nn.Module | None) -> None:
-        # The first pass of a reentrant checkpoint is training although gradients are off, so the
-        # module's mode counts too.
+        # Reentrant activation checkpointing runs the forward pass of training with gradients off.
+        # So a module that is in training mode also counts as training.
         is_training = (
             torch.is_grad_enabled() or (self._model if module is None else module).training
         )
@@ -217,6 +222,7 @@ class Checks(Handler):
             self._probe(result.dtype, result.device)
         if id(label.module) not in self._layers_due or is_forward != (self._turn == 0):
             return
+        # One forward matmul has `siblings` gradient matmuls, and `order` is the index among them.
         if not is_forward and label.order != -self._turn % label.siblings:
             return
         with running_check(label.phase):
@@ -237,7 +243,7 @@ class Checks(Handler):
 
     @contextmanager
     def _running_check(self, name: str, phase: str | None) -> Iterator[None]:
-        """Mark the block's matmuls as a check's own, and count the check and its time."""
+        """Mark the matmuls in the `with` block as a check's, and count the check and its time."""
         started = time.perf_counter()
         with running_check(phase):
             yield

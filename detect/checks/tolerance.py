@@ -1,6 +1,6 @@
 """Bound the error that rounding alone can put into a matmul, whatever its order of summation.
 
-The checks in `arithmetic` divide the errors that they measure by these bounds. The bounds are
+The checks in `arithmetic.py` divide the errors that they measure by these bounds. The bounds are
 worst cases and not estimates, so healthy hardware cannot raise an alarm. They widen when torch is
 allowed a lower precision, such as TF32. docs/reference/checks.md gives the formula.
 """
@@ -25,7 +25,7 @@ class Rounding(NamedTuple):
     Attributes:
         accumulator: The type in which sums are kept. The checks compute in it too.
         per_step: The relative error of one addition.
-        once: The relative error from rounding operands or partial sums, which `k` does not scale.
+        once: The relative error from rounding operands or partial sums. It does not grow with `k`.
         of_result: The relative error from rounding the output to its own type.
         underflow: The absolute error when a tiny value is lost.
         overflow_limit: A sum that could exceed this might overflow, and so cannot be checked.
@@ -49,7 +49,7 @@ def _operand_ulp(device: torch.device) -> float:
 
 
 def _sums_in_16_bits(dtype: torch.dtype, device: torch.device) -> tuple[bool, bool]:
-    """Tell whether the device may round to 16 bits: every addition, and partial sums."""
+    """Tell whether each addition may round to 16 bits, and whether partial sums may."""
     if device.type != "cuda" or dtype.itemsize > 2:
         return False, False
     allowed, name = torch.backends.cuda.matmul, "fp16" if dtype == torch.float16 else "bf16"
@@ -95,8 +95,8 @@ def rounding_of(dtype: torch.dtype, device: torch.device, *, from_fp8: bool = Fa
 def norms(matrix: Tensor, dim: int) -> Tensor:
     """Return upper bounds on the Euclidean norms of `matrix` along `dim`.
 
-    By the Cauchy-Schwarz inequality, the product of two norms bounds `sum(|a * b|)`. So a
-    tolerance needs no matmul, which the fault could corrupt too.
+    By the Cauchy-Schwarz inequality, the product of two norms bounds `sum(|a * b|)`. So the
+    tolerance is found without a second matmul, which the fault could corrupt too.
     """
     # Tiny values vanish when they are squared, so add the most that they could have contributed.
     lost = (matrix.shape[dim] * torch.finfo(matrix.dtype).tiny) ** 0.5

@@ -1,6 +1,6 @@
 """Callbacks that call `watch` from within a training library.
 
-- `callback`: the part that all the callbacks share.
-- `huggingface`: `WatchCallback`, for Hugging Face's `Trainer`.
-- `lightning`: `LightningWatchCallback`, for Lightning's `Trainer`.
+- `callback.py`: the part that all the callbacks share.
+- `huggingface.py`: `WatchCallback`, for Hugging Face's `Trainer`.
+- `lightning.py`: `LightningWatchCallback`, for Lightning's `Trainer`.
 """

@@ -14,7 +14,7 @@ from stuckat.intercept.steps import Optimizers
 
 
 class WatchDuringTraining:
-    """Keeps the options for `watch` until training begins. Its subclasses document them."""
+    """Keeps the options for `watch` until training begins. The subclasses describe each one."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """`WatchCallback`, which runs `watch` under Hugging Face's `Trainer`.
 
-It attaches a monitor when training begins, passes each loss to it, and keeps its step number in
-line with the trainer's.
+The callback attaches a `Monitor` when training begins, and passes each loss to it. It also keeps
+the monitor's step number in line with the trainer's.
 """
 
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ from transformers import TrainerCallback  # noqa: E402
 
 
 class _LossReader(Handler):
-    """Passes the loss in the model's output to the monitor, since callbacks are not given it."""
+    """Listens to the model's calls and gives their loss to the monitor. Callbacks get no loss."""
 
     stage, is_idle = HandlerOrder.OBSERVE, True
 
@@ -36,24 +36,23 @@ class WatchCallback(WatchDuringTraining, TrainerCallback):
     """A callback that runs `watch` on the model during Hugging Face's `trainer.train()`.
 
     A step's number is the trainer's `global_step` when the step begins, which is one less than the
-    number in the trainer's log. It carries on when a run is resumed. The loss that statistics see
-    is the one that the model returns for the step's last micro-batch. If training raises an error,
-    call `close`.
+    number in the trainer's log. The count carries on when a run is resumed. The loss that
+    statistics see is the one that the model returns for the step's last micro-batch. If training
+    raises an error, call `close`.
 
     Args:
-        detectors: The checks and statistics to run, as for `watch`. By default, the probe, the
-            checksum and the check of the weights.
+        detectors: The checks and statistics to run, as for `watch`. By default, `"probe"` and
+            `"checksum"`, which test matmuls, and `"weights"`, which tests for NaN and infinity.
         on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
         seed: Chooses which matmuls are checked. Torch's generators are not used.
 
     Attributes:
         monitor: The `Monitor`, which holds the alarms. It is None until training begins.
 
-    Example:
-        ```python
+    For example::
+
         watching = stuckat.detect.WatchCallback(on_alarm=print)
         Trainer(model, args, train_dataset=data, callbacks=[watching]).train()
-        ```
     """
 
     _loss_reader: ExitStack | None = None

@@ -1,7 +1,7 @@
 """`LightningWatchCallback`, which runs `watch` under Lightning's `Trainer`.
 
-It attaches a monitor when training starts, passes each loss to it, and keeps its step number in
-line with the trainer's.
+The callback attaches a `Monitor` when training starts, and passes each loss to it. It also keeps
+the monitor's step number in line with the trainer's.
 """
 
 from typing import Any
@@ -25,19 +25,18 @@ class LightningWatchCallback(WatchDuringTraining, LightningSteps, Callback):
     one on which Lightning last called `backward`, with any loss scale removed.
 
     Args:
-        detectors: The checks and statistics to run, as for `watch`. By default, the probe, the
-            checksum and the check of the weights.
+        detectors: The checks and statistics to run, as for `watch`. By default, `"probe"` and
+            `"checksum"`, which test matmuls, and `"weights"`, which tests for NaN and infinity.
         on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
         seed: Chooses which matmuls are checked. Torch's generators are not used.
 
     Attributes:
         monitor: The `Monitor`, which holds the alarms. It is None until training starts.
 
-    Example:
-        ```python
+    For example::
+
         watching = stuckat.detect.LightningWatchCallback(on_alarm=print)
         Trainer(callbacks=[watching]).fit(model, data)
-        ```
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

@@ -2,7 +2,10 @@
 
 pandas and many JSON writers log NaN as an empty cell, so a run that diverged shows a loss that
 turns empty for good. But a cell is also empty when its value was simply not due, as in a row for an
-evaluation. `series` uses these functions to tell the two cases apart, and only the first alarms.
+evaluation. `series.py` uses these functions to tell the two cases apart, because only a NaN should
+raise an alarm.
+
+A row's *layout* says which of its columns have a value, and which are empty.
 """
 
 from collections import Counter
@@ -16,7 +19,9 @@ from stuckat.detect.statistics.baseline import Floats
 
 Steps = NDArray[np.int64]
 
-_RECENT_ROWS = 10  # A column that began late in the log is recognised from this many last rows.
+# A column may begin late in the log. So it also counts as usually filled if it has a value in most
+# of the latest rows, of which we look at this many.
+_RECENT_ROWS = 10
 
 
 def layouts_at(file: LogFile, row_numbers: Sequence[int]) -> list[Layout]:
@@ -42,15 +47,17 @@ def steps_left_empty(
 ) -> Steps:
     """Return the steps of the rows that should have had a value in a column, but are empty there.
 
-    A row should have had a value if it is of the same kind as those that do. It is of another kind,
-    such as an evaluation or a summary, if it fills a column that those rows usually leave empty.
+    The rows that do have a value in the column usually fill a certain set of columns. An empty row
+    should have had a value if it fills no column outside that set. A row that fills another column
+    is a different kind of row, such as an evaluation or a summary.
 
     Args:
         name: The column.
         layouts: Which columns each row fills.
         steps: The step of each row, or NaN for a row without one.
-        continues_alone: Tells whether a given column may well go on after this one has ended, as
-            another run's does. A row that fills such a column never counts.
+        continues_alone: Tells whether another column may go on in a healthy log after the column
+            `name` has ended, as a column of another training run may. A row that fills such a
+            column never counts.
 
     Returns:
         The distinct steps, in rising order.
@@ -86,5 +93,5 @@ def final_nans(logged: Steps, empty: Steps) -> Steps:
         return after[:0]
     usual_gap = int(np.median(gaps))
     due = after[usual_gap :: usual_gap + 1]
-    # A step that follows the last value more closely than any two values did was not due either.
+    # Also leave out a step that is closer to the last value than any two values were to each other.
     return due[np.searchsorted(due, logged[-1] + np.diff(logged).min()) :]

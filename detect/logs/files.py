@@ -1,7 +1,7 @@
 """Open a training log, whichever kind of file it is, and read its cells.
 
 CSV, JSON Lines, a JSON list, Hugging Face's `trainer_state.json` and Parquet all become a
-`LogFile`. It yields the cells as they were stored, and `series` turns them into numbers.
+`LogFile`. It yields the cells as they were stored, and `series.py` turns them into numbers.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """Draw the figure for `stuckat detect --out`.
 
-Each watched column gets a row of two panels: its values and alarms on the left, and its detectors'
-scores on the right.
+Each column of the log that was scanned gets a row of two panels: its values and alarms on the left,
+and its detectors' scores on the right.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,8 @@ def _draw_values(axes: Axes, scans: Sequence[ColumnScan]) -> None:
     finite = np.isfinite(series.values)
     values = series.values[finite].clip(-_LARGEST, _LARGEST)
     if len(values):
-        # Thinning keeps only a long series' highs, so its negative is thinned too, for the lows.
+        # `thinned` shortens a long series by keeping only its highs. To draw the lows too, we thin
+        # the negated series as well.
         for sign in (1, -1):
             steps, peaks = thinned(series.steps[finite], sign * values)
             axes.plot(steps, sign * peaks, color=HEALTHY, linewidth=0.8)

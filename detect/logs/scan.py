@@ -1,7 +1,8 @@
 """Run detectors on the columns of a log, with one false-alarm rate for them all.
 
 `stuckat detect` passes the series from `read_log` to `scan_log`. It prints a row for each
-`ColumnScan` that comes back, and may hand them to `plot`.
+`ColumnScan` that comes back, and may hand them to `plot.py`. `statistics/detector.py` describes the
+statistics that are named here, such as `cusum` and `spike`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -85,7 +86,7 @@ def _is_loss(series: Series) -> bool:
 
 
 def _zeros_for_nan(series: Series) -> NDArray[np.bool_]:
-    """Mark the values after a loss has jumped to exactly 0 for good, as `Trainer` logs NaN."""
+    """Mark a loss's final run of exact zeros, which is how Hugging Face's `Trainer` logs NaN."""
     before = np.trim_zeros(series.values, "b")
     jumped = _is_loss(series) and len(before) > 0 and before[-1] > _MIN_JUMP
     return (np.arange(len(series.values)) >= len(before)) & jumped
@@ -152,10 +153,10 @@ def scan_log(
         log: The watched columns.
         names: The statistics to run on each column. If there are none, a loss gets `spike`, and any
             other column gets `cusum` and `bound`.
-        clean: For each clean log, the same columns in the same order. If there are no clean logs,
-            the detectors calibrate themselves.
-        false_alarm: The chance of any alarm in a clean run, shared among all the statistics on
-            residuals. `nan` and the published statistics keep their fixed thresholds.
+        clean: For each log of a fault-free run, the columns of `log` in the same order. If there
+            are no clean logs, the detectors calibrate themselves.
+        false_alarm: The chance of any alarm in a clean run, from all the detectors together. The
+            exceptions are `nan` and the `published_` statistics, which keep their fixed thresholds.
 
     Returns:
         A result for each pair of a column and a statistic.

@@ -2,7 +2,7 @@
 
 `read_log` finds the column of steps and the columns to watch by their names, and parses numbers as
 a spreadsheet may have written them. Where a log could be read in two ways, it raises an error that
-names the option to give, and does not guess. `scan` then runs detectors on each `Series`.
+names the option to give, and does not guess. `scan.py` then runs detectors on each `Series`.
 """
 
 import functools
@@ -103,7 +103,8 @@ def _step_column(file: LogFile, requested: str | None) -> str | None:
     if requested is not None:
         return _find_column(file, requested)
     matches = [name for name in file.names if _STEP_NAME.fullmatch(_words_of(name))]
-    # Prefer a global step. Beside one, a plain `step` counts a logger's calls or an epoch's steps.
+    # Prefer a global step. In a log that has one, a plain `step` column counts the logger's calls,
+    # or the steps within an epoch.
     global_steps = [name for name in matches if _words_of(name).endswith("global step")]
     plain_steps = [name for name in matches if _words_of(name) == "step"]
     matches = global_steps or plain_steps or matches
@@ -186,9 +187,10 @@ def _parse_column(
 
 
 def _without_filler(file: LogFile, name: str, values: Floats, nan_is_gap: bool | None) -> Any:
-    """Return a mask of the values to keep. If NaN means "not logged", the NaNs are dropped.
+    """Return a mask of the values to keep. If `nan_is_gap`, NaN means "not logged" and is dropped.
 
-    A column that is mostly NaN, with numbers in between, could mean either. The user must then say.
+    In a column that is mostly NaN, with numbers in between, the NaNs could be gaps or real values.
+    If `nan_is_gap` is None, such a column raises an error that asks the user to choose.
     """
     nans = np.isnan(values)
     is_number = np.trim_zeros(~nans, "b")  # NaNs after the last number are not counted.
@@ -237,7 +239,8 @@ def _is_total_loss(name: str) -> bool:
 def _continues_alone(name: str, other: str) -> bool:
     """Tell whether a healthy log may go on with the column `other` after `name` has ended.
 
-    It may if `other` belongs to another run, or is the total loss of which `name` is a part.
+    That is so if `other` belongs to another training run, or is the total loss of which `name` is a
+    part.
     """
     run, other_run = name.rpartition(" - ")[0], other.rpartition(" - ")[0]
     if run and other_run and run != other_run:
@@ -259,8 +262,9 @@ def _nans_at_the_end(
     """
     empty = steps_left_empty(name, layouts, steps, functools.partial(_continues_alone, name))
     nans = final_nans(logged, empty)
-    # If a log was cut down to a few columns, its summary row may fill no column that marks it as a
-    # summary. It can still be recognised by having no learning rate.
+    # A closing summary row also has empty cells, which are not NaN. If a log was cut down to a few
+    # columns, that row may have lost the columns that mark it as a summary. It can still be
+    # recognised by having no learning rate.
     last_with_value = next(row for row in reversed(layouts) if name in row.filled)
     lost = last_with_value.filled & layouts[-1].empty
     may_be_summary = not has_steps or any(
@@ -316,8 +320,8 @@ def read_log(path: Path, options: LogOptions) -> list[Series]:
             file, name, np.array(row_numbers)[rows], steps[rows], values[rows]
         )
         nans = logged[:0]
-        # A lone value is usually a summary. But a total loss in the first row alone means that the
-        # run diverged in its first update.
+        # A lone value is usually a summary. But if the total loss has a value only in the first
+        # row, that means that the run diverged in its first update.
         is_series = len(logged) > 1 or (rows.tolist() == [0] and _is_total_loss(name))
         if is_series and logged[-1] < last_step and not options.nan_is_gap:
             nans = _nans_at_the_end(

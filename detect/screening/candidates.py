@@ -1,16 +1,19 @@
-"""Generate the random dot products from which `selection` chooses the screening vectors.
+"""Generate the random dot products from which `selection.py` chooses the screening vectors.
+
+A vector is the pair of operands of one dot product. Screening runs a few such vectors on a device,
+to expose faults in the device's multiply-add units.
 
 Uniformly random operands seldom reach a carry chain, a sticky bit or a subnormal. So each candidate
-draws a style of its own: a scale, a spread of exponents, and a kind of mantissa. It is built one
-product at a time beside the healthy unit's running sum, so that a product can be sized relative to
-that sum, or can steer it.
+draws a style of its own: a scale, a spread of exponents, and a kind of mantissa. A candidate is
+built one product at a time, while a simulation of the healthy unit keeps the running sum. So a
+product can be sized relative to that sum, or can *steer* the sum to a chosen value.
 
 A matmul's result hides the accumulator's low bits. So most candidates end by steering the sum to
 zero, which leaves only a fault's error. Some end on a rounding tie of the result's format, where
 the lowest bit of the accumulator decides the result.
 
 Random numbers depend on the order in which they are drawn here. Changing that order changes the
-vectors, and so needs a new `_VERSION` in `dictionary`.
+vectors, and so needs a new `_VERSION` in `dictionary.py`.
 """
 
 import itertools
@@ -74,7 +77,8 @@ def _significands(draws: _Draws, fmt: Format, kind: Indices, bits_used: Indices)
     Args:
         draws: The source of random numbers.
         fmt: The operands' format.
-        kind: Each vector's index into the patterns of mantissa below, or 8 to mix them all.
+        kind: For each vector, an index into the list `patterns` below, or 8 to mix all the
+            patterns.
         bits_used: How many of the mantissa's leading bits may be set.
     """
     x, y, z = (draws.bits(per_product=True) for _ in range(3))
@@ -115,17 +119,17 @@ def _product_range(unit: Arithmetic) -> tuple[int, int]:
 class _Plan:
     """What each product of a block of candidates should be.
 
-    Arrays have the shape (length, vectors) unless noted. Where several masks mark one product, the
-    later in this list wins.
+    Arrays have the shape (length, vectors) unless noted. If a product is marked in several of the
+    boolean arrays, the one that is listed last applies.
 
     Attributes:
         exponents: The product's exponent.
         left: The signed significand of its first factor.
         right: The signed significand of its second factor.
         split: Where the first factor's exponent lies in its possible range, from 0 to 2**32.
-        subnormal_depth: How many exponents that range extends into the subnormals.
+        subnormal_depth: How far that range extends into the subnormals, in powers of two.
         relative: Marks products whose exponent is instead the running sum's, plus `distance`.
-        distance: See `relative`.
+        distance: What is added to the running sum's exponent, for a product that is `relative`.
         steered: Marks products that take the running sum to zero, or to the next power of two.
         to_power: Marks the vectors that are steered to a power of two. Shape (vectors,).
         absent: Marks products that are zero.
@@ -150,7 +154,11 @@ class _Plan:
 
 
 def _plan(draws: _Draws, unit: Arithmetic, *, exact: bool) -> _Plan:
-    """Draw a style for each vector, and from it a plan for each product."""
+    """Draw a style for each vector, and from it a plan for each product.
+
+    The lists of numbers below are choices or percentages, from which each vector draws one. With
+    `exact`, the products are kept so short that many sums need no rounding.
+    """
     fmt, length, sum_bits = unit.operand, unit.length, unit.accumulator.man_bits + 1
     position = np.arange(length)[:, np.newaxis]
 
@@ -159,7 +167,7 @@ def _plan(draws: _Draws, unit: Arithmetic, *, exact: bool) -> _Plan:
     edge = min((high - low) // 3, 40)
     ranges = [(low, high), (low, low + edge), (high - edge, high), (max(low, -12), min(high, 12))]
     base = np.choose(draws.one_of(0, 0, 1, 2, 2, 3, 3), [draws.between(*ends) for ends in ranges])
-    # Each product lies `below` that exponent, and its two factors use `bits_used` mantissa bits.
+    # A product's exponent is `base - below`, and its two factors use `bits_used` mantissa bits.
     if exact:
         # For the sum to be exact, every product's bits must lie in one window, `room` bits wide.
         room = np.maximum(unit.guaranteed_bits - draws.between(2, 7), 0)
@@ -181,7 +189,8 @@ def _plan(draws: _Draws, unit: Arithmetic, *, exact: bool) -> _Plan:
     period = np.maximum(draws.between(2, 4 * pieces), unit.products * draws.one_of(0, 1))
     steered = draws.chance([0, 0, 10, 30], per_product=True)
     steered |= (length - 1 - position) % period < draws.between(1, pieces) * draws.chance([50])
-    # If the result hides some of the accumulator's bits, an ending is needed to show them.
+    # If the result's format drops some of the accumulator's bits, the last products must cancel the
+    # sum, or take it to a tie, for those bits to show.
     hidden_bits = unit.accumulator.man_bits - unit.result.man_bits
     tail = draws.one_of(0, pieces, pieces, *[max(pieces, unit.products)] * 2)
     ending = position >= length - tail * draws.chance([100 if hidden_bits > 0 else 30])
@@ -241,7 +250,8 @@ def candidates(circuit: Circuit, seed: int, block: int, *, exact: bool = False) 
     unit, fmt = circuit.arithmetic, circuit.arithmetic.operand
     draws = _Draws(seed, f"screening {block} {exact}", unit.length)
     plan, limits = _plan(draws, unit, exact=exact), _product_range(unit)
-    # A step's products are shuffled, so that each of the unit's multipliers meets every kind.
+    # The unit adds `unit.products` products in one step. Those are shuffled, so that each of the
+    # unit's multipliers gets every kind of product.
     shuffle = draws.bits(per_product=True)
     swapped = draws.chance([50], per_product=True)
     a, b = np.zeros((2, unit.length, BLOCK), np.uint32)
@@ -267,20 +277,20 @@ def candidates(circuit: Circuit, seed: int, block: int, *, exact: bool = False) 
         a[step], b[step] = (np.take_along_axis(side[step], order, axis=0) for side in (a, b))
         sums = circuit.step(a[step].T, b[step].T, sums)
 
-    # On each side, 2% of the vectors get one infinity, NaN or largest number.
+    # In each operand, 2% of the vectors get one infinity, NaN or largest finite number.
     specials = fmt.encode_keeping_inf(np.array([np.inf, -np.inf, np.nan, fmt.largest]))
     for side in (a, b):
-        (lanes,) = draws.chance([2]).nonzero()
-        positions = draws.between(0, unit.length - 1)[lanes]
-        side[positions, lanes] = specials[draws.between(0, len(specials) - 1)[lanes]]
+        (chosen,) = draws.chance([2]).nonzero()
+        positions = draws.between(0, unit.length - 1)[chosen]
+        side[positions, chosen] = specials[draws.between(0, len(specials) - 1)[chosen]]
     return Vectors.independent(a.T, b.T)
 
 
 def _rotation(unit: Arithmetic, terms: Values) -> Vectors:
-    """Return one rotation of vectors, whose sums are made from three `terms`.
+    """Return a rotation: vectors that share `b`, and take turns in neighbouring rows of a matmul.
 
-    The first vector's sum is `terms[1] - 2 * terms[0]`, and the others' is
-    `2 * terms[0] + terms[2]`.
+    Their sums are made from the three `terms`. The first vector's sum is `terms[1] - 2 * terms[0]`,
+    and the others' is `2 * terms[0] + terms[2]`.
     """
     roots = np.ldexp(1.0, _exponents(terms) // 2)
     a, b = np.zeros((2, ROTATION_ROWS, unit.length))
@@ -295,10 +305,10 @@ def _rotation(unit: Arithmetic, terms: Values) -> Vectors:
 def rotating_vectors(unit: Arithmetic) -> Vectors:
     """Return vectors for the faults that mix one row's sum into another's.
 
-    Such a fault is hidden while all rows are equal. So in each of two rotations, the rows take
-    turns to hold a sum whose bits are set where the other rows' bits are clear. The first rotation
-    has known results. In the second, the other rows' sums are rounding ties, so that their low bits
-    show too.
+    Such a fault is hidden while all rows are equal. So these vectors form two rotations (see
+    `_rotation`). In each, the rows take turns to hold a sum whose bits are set where the other
+    rows' bits are clear. The first rotation has results on which all healthy devices agree. In the
+    second, the other rows' sums are rounding ties, so that their low bits show too.
     """
     last = 2.0 ** -min(unit.result.man_bits, unit.guaranteed_bits - 2)
     tie = 2.0**-unit.result.man_bits

@@ -1,12 +1,18 @@
 """Simulate a unit's dot products under thousands of faults, on the bit-parallel gate simulator.
 
-`selection` and `dictionary` need every fault's result on every vector. Exact mode compiles code for
-each fault, which is too slow for that. So here the same gates are cut out of the netlist as a
-circuit without a clock. Its inputs are | a | b | valid | first | sum |, and its outputs are the
-next sum, which is fed back after each step.
+A unit is a hardware design, such as `fma_bf16`, and a vector is the pair of operands of one dot
+product. `selection.py` and `dictionary.py` need every fault's result on every vector. The
+injector's gate-level code (`gates/exact/`) is compiled for each fault, which is too slow for that.
+So this module cuts the same gates out of the netlist, as a circuit without a clock.
 
-A fault has the same effect as in `gates/exact/` within one tile that starts from zero. Any error
-that it would carry from one tile to the next is left out.
+The circuit's inputs are, in order: `a`, `b`, `valid` (the operands are to be used), `first` (a new
+sum begins) and the old sum. Its output is the new sum, which is fed back after each step.
+
+The simulator packs many vectors into each machine word. A *lane* is the bit position that holds one
+vector. A *plane* holds one net's bit for all lanes, in `WORDS` 64-bit words.
+
+A fault has the same effect as in `gates/exact/` on a dot product that starts from zero. Any error
+that the fault would carry over from one tile of a matmul to the next is left out.
 """
 
 import functools
@@ -41,7 +47,7 @@ class _Subcircuit:
         netlist: The whole unit.
         inputs: The nets at which the logic begins. None is an input that nothing reads.
         outputs: The nets at which it ends.
-        tied: The constant value, 0 or 1, at which to hold each of some further nets.
+        tied: Other nets that are held constant, each with its value, 0 or 1.
     """
 
     def __init__(
@@ -81,8 +87,8 @@ class _Subcircuit:
 
         Args:
             faults: The faults, in this circuit's numbering.
-            planes: The leading inputs as bit planes, of shape (steps, inputs, WORDS). Each of the
-                remaining inputs takes an output of the previous step.
+            planes: The values of the circuit's first few inputs, of shape (steps, inputs, WORDS).
+                Each of the remaining inputs is fed by an output of the previous step.
             lanes: How many lanes of the planes hold a vector.
 
         Returns:
@@ -149,7 +155,8 @@ class Circuit:
     def _locate(self, fault: Fault) -> tuple[_Subcircuit | None, Fault | None]:
         """Return the subcircuit that holds a fault, and the fault in that subcircuit's numbering.
 
-        The subcircuit is None for a fault in an array's readout, which `_read_out` handles.
+        The subcircuit is None for a fault in a systolic array's readout, the logic that selects one
+        row of sums for the outputs. `_read_out` handles such faults.
         """
         if fault.pin != OUTPUT_PORT:
             return self._healthy, self._healthy.renumbered(fault)
@@ -183,7 +190,7 @@ class Circuit:
             sums: The running sums, of shape (lanes,).
         """
         operands = self._input_planes(a, b)
-        operands[:, -1] = 0  # Hold `first` low, so that the sums are added to.
+        operands[:, -1] = 0  # Hold `first` low, so that the products are added to `sums`.
         addend = _planes(sums.reshape(-1, 1, 1), self.arithmetic.accumulator.width)
         return self._healthy.run([None], np.hstack([operands, addend]), len(a))[0, :, 0]
 
@@ -260,8 +267,8 @@ class _SystolicCircuit(Circuit):
     def _readout(self) -> tuple[_Subcircuit, Words]:
         """The logic that reads a row of sums out, and input planes for every case of it.
 
-        A case is a row to read, with one bit for each row that fills all of that row's sums. See
-        `ArrayParts.readout`.
+        In a case, each row's sums are either all ones or all zeros. The planes hold every such
+        case, for every row that can be read. `ArrayParts.readout` explains why that is enough.
         """
         rows, totals = self._netlist.grid[0], self._parts.totals
         (select,) = self._netlist.ports_with("row")

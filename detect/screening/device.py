@@ -1,8 +1,13 @@
 """Run screening vectors on a torch device, and find the positions whose results are wrong.
 
-Each vector is repeated in every row of A and every column of B, so that every position of the
-matmul's output computes the same dot product. A position is wrong if it differs from the known
-result, or from the majority where none is known. `verdict` interprets the `Readings`.
+A screening vector is the pair of operands of one dot product. One operand is repeated in every row
+of A and the other in every column of B, so that every position of the matmul's output computes the
+same dot product. The exception is a *rotation*: a few vectors that share a matmul, and take turns
+in neighbouring rows.
+
+Some vectors have a *known* result, on which all healthy devices agree. A position is wrong if it
+differs from the known result, or from the majority of positions where none is known. `verdict.py`
+interprets the `Readings`.
 """
 
 from collections.abc import Iterator
@@ -48,7 +53,7 @@ class Readings:
         judged: Marks the vectors that have a known result or a majority. The others are ignored.
         known_wrong: Marks the vectors with a known result that some position got wrong.
         counts: How many vectors each position got wrong. Shape (size, size).
-        values: The result of every vector, at each of the first wrong positions.
+        values: For each wrong position, up to `_MAX_RECORDED` of them, its result for every vector.
     """
 
     usual: Values
@@ -107,7 +112,8 @@ def _results_by_vector(
         if len(group) == 1:
             yield from results.items()
             continue
-        # Each matmul of a rotation computes a vector in other rows, so those rows are gathered.
+        # Each matmul of a rotation computes a given vector in different rows. Gather those rows, so
+        # that the vector has a result at every position.
         for vector in group:
             gathered = torch.empty_like(results[vector])
             for other, row in np.argwhere(vectors.below == vector).tolist():

@@ -1,7 +1,9 @@
 """Rank the faults, and the RTL stages, that best explain the wrong values at one position.
 
-The fault dictionary predicts each fault's result on each vector. A fault matches a position well
-if both get the same vectors wrong, and with the same values. `verdict` reports the best matches.
+Screening makes every position of a matmul's output compute the same test dot products, which are
+called vectors. The fault dictionary (`dictionary.py`) predicts each fault's result on each vector.
+A fault matches a position well if both get the same vectors wrong, and with the same values.
+`verdict.py` reports the best matches.
 """
 
 from dataclasses import dataclass
@@ -58,8 +60,8 @@ class Diagnoser:
     def _matches(self, values: Values) -> NDArray[np.float64]:
         """Return how well each fault matches one position's `values`, from 0 to 1.
 
-        Of the vectors that the fault or the position gets wrong, this is the share that both do.
-        A vector counts only half if their wrong values differ.
+        Of the vectors that the fault or the position gets wrong, the match is the share that both
+        get wrong. A vector counts only half if the two wrong values differ.
         """
         (wrong_vectors,) = (differ(values, self._usual) & self._judged).nonzero()
         both = self._wrong[wrong_vectors].sum(axis=0)
@@ -80,8 +82,9 @@ class Diagnoser:
 
         Args:
             values: The position's result for each vector.
-            spread: Whether several neighbouring units are wrong. Among faults that match equally,
-                those that agree with this come first, and then those of larger classes.
+            spread: Whether neighbouring positions are wrong too. Among faults that match equally,
+                True puts first those on a wire that serves several units, and False puts them last.
+                Any remaining tie goes to the fault with the larger class of equivalent faults.
             most: The greatest length of each list.
 
         Returns:

@@ -1,8 +1,11 @@
 """The fault dictionary of a unit: its screening vectors, and every sampled fault's sums on them.
 
-`dictionary_of` has `selection` choose the vectors, and then simulates each fault on them. That
-takes seconds, so the result is cached on disk. `device` runs the vectors, and `diagnosis` looks
-wrong values up among the sums.
+A unit is a hardware design, such as `fma_bf16`. A screening vector is the pair of operands of one
+dot product, and its sum is what the unit's accumulator holds at the end.
+
+`dictionary_of` chooses the vectors with `selection.py`, and then simulates each fault on them. That
+takes seconds, so the result is cached on disk. `device.py` runs the vectors, and `diagnosis.py`
+looks wrong values up among the sums.
 """
 
 import functools
@@ -40,7 +43,8 @@ class FaultDictionary:
         arithmetic: Its number formats.
         vectors: The chosen vectors.
         healthy: The fault-free sums, of shape (vectors,).
-        faults: The ID, stage, weight and status of each fault that the database sampled.
+        faults: The faults that the signature database sampled, each with its ID, its RTL stage, its
+            weight (the size of its class of equivalent faults) and its status.
         sums: The sums under each of those faults, of shape (faults, vectors).
         spreads: Marks the faults that lie on a wire which serves several units.
     """
@@ -90,7 +94,8 @@ def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> FaultDictionary:
 
     Args:
         record: The unit. Only the faults that its database sampled are used.
-        blocks: How many blocks of candidates to search. Fewer are faster, and expose fewer faults.
+        blocks: How many blocks of random candidate vectors to search. Fewer are faster, and expose
+            fewer faults.
 
     Raises:
         OptionError: The unit cannot be screened.
@@ -98,9 +103,8 @@ def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> FaultDictionary:
     circuit, unit = circuit_of(record), str(record.info["unit"])
     identifiers: Sequence[str] = record.sampled["id"].to_pylist()
     faults: list[Fault] = [fault_of(identifier) for identifier in identifiers]
-    signature_count = len(
-        record.signatures
-    )  # In `record.sampled`, these precede the masked faults.
+    # `record.sampled` lists the faults that have a signature first, and then the masked ones.
+    signature_count = len(record.signatures)
     key = digest(
         _VERSION, record.netlist.digest, f"{blocks} {signature_count}", " ".join(identifiers)
     )

@@ -1,9 +1,13 @@
 """A healthy matmul for simulated chips, which gives the same results on every host.
 
-Exact mode starts from torch's own result: it keeps that result wherever a fault changes nothing,
-and adds a narrow accumulator's error to it. But torch's kernels differ between CPUs. They sum in
-different orders, and AVX-512's BF16 dot product flushes subnormals to zero. Screening vectors are
-sensitive to both, so `stuckat screen --fault` replaces torch's result with this one.
+A simulated chip injects a fault in exact mode, which sends a matmul's operands through the faulty
+gates. That mode starts from torch's own result. It keeps that result wherever the fault changes
+nothing, and if the unit's accumulator is narrower than FP32, it adds the fault's error to that
+result.
+
+But torch's kernels differ between CPUs. They sum in different orders, and AVX-512's BF16 dot
+product flushes subnormals to zero. The operands that screening uses are sensitive to both, so
+`stuckat screen --fault` replaces torch's result with this one.
 """
 
 from collections.abc import Sequence
@@ -46,7 +50,7 @@ def _product_in_order(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _ReferenceKernel(Handler):
-    """Overwrites each of the module's matmul results with `_product_in_order`."""
+    """Listens to a module's matmuls, and overwrites each result with `_product_in_order`."""
 
     stage, reads_matmuls = HandlerOrder.COMPUTE, True
 
@@ -61,7 +65,7 @@ class _ReferenceKernel(Handler):
 
 
 def reference_kernel(matmul: nn.Module) -> AbstractContextManager[object]:
-    """Return a context in which a module's matmuls are summed in order, before any fault acts.
+    """Return a context in which a module's matmuls are summed in order, and only then corrupted.
 
     Args:
         matmul: Screening's `Matmul` module. Its products have no bias, and their scales are 1.

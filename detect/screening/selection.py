@@ -1,8 +1,14 @@
 """Choose a few vectors that together expose many of a unit's faults.
 
-This works like test-pattern generation for chips. Blocks of `candidates` are simulated with fault
-dropping: a fault leaves the search once enough vectors expose it. A greedy set cover then picks the
-final vectors from the best of each block. `dictionary` calls `choose_vectors`.
+A vector is the pair of operands of one dot product, and a unit is a hardware design that computes
+such products. The search works like test-pattern generation for chips. Blocks of random vectors
+from `candidates.py` are simulated with fault dropping: a fault leaves the search once enough
+vectors expose it. A greedy set cover then picks the final vectors from the best of each block.
+`dictionary.py` calls `choose_vectors`.
+
+The faults come from the signature database. A fault has a *signature* if the database's own test
+inputs exposed it, and is *masked* if they did not. A vector has a *known result* if all healthy
+devices agree on it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -127,8 +133,9 @@ def choose_vectors(
 ) -> Vectors:
     """Choose at most `MAX_VECTORS` screening vectors for a unit.
 
-    The fixed rotations come first. Vectors with known results are chosen next, because they can be
-    judged without a majority. The rest of the room goes to whichever vectors expose the most.
+    The fixed vectors from `rotating_vectors` come first. Vectors with known results are chosen
+    next, because they can be judged without comparing a device's outputs with each other. The rest
+    of the room goes to whichever vectors expose the most.
 
     Args:
         circuit: The unit.

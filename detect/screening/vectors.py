@@ -1,8 +1,9 @@
 """Screening vectors, and the results that a matmul gives for them.
 
 A vector is the pair of operands of one dot product, and `Vectors` holds a set of them as bit
-patterns. `Arithmetic` describes a unit's number formats. It converts the sums that `circuits`
-simulates into the results that a device would return. Every other screening module uses these two.
+patterns. `Arithmetic` describes the number formats of a unit, which is a hardware design such as
+`fma_bf16`. It converts the sums that `circuits.py` simulates into the results that a device would
+return. Every other screening module uses these two.
 """
 
 import math
@@ -129,11 +130,12 @@ class Arithmetic:
         return self.rounded(self.accumulator.decode(sums))
 
     def on_device(self, faulty: Patterns, healthy: Patterns, usual: Values) -> Values:
-        """Predict the results at a faulty position of a device, by the rule of exact mode.
+        """Predict the results at a faulty position of a device, as `inject(mode="exact")` would.
 
         Where the fault leaves the sum unchanged, the device's own result stands. Elsewhere, a unit
         with an FP32 accumulator gives its faulty sum, and a narrower one adds its error to the
-        device's result. If `usual` is this unit's own result, both come to the faulty unit's.
+        device's result. If `usual` is this unit's own result, either rule gives the faulty unit's
+        result.
 
         Args:
             faulty: The unit's sums with the fault, of shape (vectors,) or (faults, vectors).
@@ -154,9 +156,10 @@ class Arithmetic:
     def shown(self, faulty: Patterns, healthy: Patterns, usual: Values) -> Marks:
         """Mark the (faults, vectors) for which the fault shows in a matmul's result.
 
-        The arguments are those of `on_device`. A result must be wrong both on a chip made of this
-        unit and beside the kernel's `usual` results. The second test alone would blame the fault
-        for any difference between the kernel's rounding and the unit's.
+        The arguments are those of `on_device`. The faulty result must differ from the healthy one
+        on a chip made of this unit. The result that `on_device` predicts must also differ from the
+        kernel's `usual` one. The second test alone would blame the fault for any difference between
+        the kernel's rounding and the unit's.
         """
         marks: Marks = faulty != healthy
         # Most sums are unchanged, so only the others are decoded.

@@ -1,7 +1,10 @@
 """Screen a device with one unit's vectors, and say what that showed.
 
-`screened` runs the vectors through `device`, decides the result, and has `diagnosis` explain the
-worst position. `stuckat screen` prints the dictionary that it returns, as a table or as JSON.
+A unit is a hardware design, such as `fma_bf16`. Its vectors are dot products that were chosen to
+expose its faults, and every position of a matmul's output computes each of them.
+
+`screened` runs the vectors with `device.py`, decides the result, and has `diagnosis.py` explain the
+worst position. `stuckat screen` prints the returned `dict`, as a table or as JSON.
 """
 
 import dataclasses
@@ -25,7 +28,7 @@ _UNSUPPORTED = re.compile(r"(not|only|un) ?(supported|implemented)|not.support|p
 
 
 def _suspects(dictionary: FaultDictionary, readings: Readings, most: int) -> dict[str, Any]:
-    """Diagnose the position that got the most vectors wrong, and return those keys of a verdict."""
+    """Diagnose the position that got the most vectors wrong, and return entries for the verdict."""
     position = max(readings.values, key=lambda candidate: readings.counts[candidate])
     wrong = readings.counts > 0
     neighbours = bool((wrong[1:] & wrong[:-1]).any() or (wrong[:, 1:] & wrong[:, :-1]).any())
@@ -57,10 +60,10 @@ def screened(
         advance: Is called with 1 after each vector, to show progress.
 
     Returns:
-        The verdict. Its `result` is `FAILED` if some position got a known result wrong. It is
-        `DIFFERS` if positions disagree only on other vectors, which a kernel that sums some
-        positions in another order can also cause. It is `SKIPPED` if the device has no matmul for
-        the format, and `PASSED` otherwise.
+        The verdict. Its `result` is `FAILED` if some position was wrong on a vector with a known
+        result (one on which all healthy devices agree). It is `DIFFERS` if positions disagree only
+        on other vectors, which a kernel that sums some positions in another order can also cause.
+        It is `SKIPPED` if the device has no matmul for the format, and `PASSED` otherwise.
 
     Raises:
         OptionError: The device ran out of memory.

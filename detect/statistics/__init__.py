@@ -1,12 +1,13 @@
-"""Statistical detectors, which follow one number a step and alarm when it changes.
+"""Statistical detectors, which get one number in each step and alarm when its behaviour changes.
 
 In the order in which a value flows:
 
-- `signals`: reads the number, such as the gradients' norm, from an optimizer.
-- `baseline`: the level and noise that clean runs have at each step.
-- `whitening`: removes drift and autocorrelation, which leaves a residual.
-- `scores`: the statistics, which turn residuals into a score. A new statistic goes here.
-- `published`: three statistics from a paper, which work on the raw value, for comparison.
-- `detector`: `Detector`, which joins these parts and compares the score with a threshold.
-- `calibration`: `calibrate`, which sets the threshold from clean runs.
+- `signals.py`: reads the number, such as the gradients' norm, from an optimizer.
+- `baseline.py`: the usual value and noise of that number at each step of fault-free (clean) runs.
+- `whitening.py`: removes drift and autocorrelation, which leaves a residual: the part of the number
+  that could not be predicted.
+- `scores.py`: the statistics, which turn residuals into a score. A new statistic goes here.
+- `published.py`: three statistics from a paper, which work on the raw value, for comparison.
+- `detector.py`: `Detector`, which joins these parts and compares the score with a threshold.
+- `calibration.py`: `calibrate`, which sets the threshold from clean runs.
 """

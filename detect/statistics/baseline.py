@@ -1,7 +1,9 @@
-"""Estimate what clean runs have in common: their level and noise at each step, and autocorrelation.
+"""Estimate how a signal, such as the loss, behaves in fault-free (clean) training runs.
 
-`calibrate` fits a `Baseline` when it has clean runs to spare. The whitener then subtracts the
-level from each value, so the normal course of training raises no alarm and no warm-up is needed.
+A `Baseline` gives the signal's usual value (its level) and its noise at each step, and its
+autocorrelation. `calibrate` fits one when it has more clean runs than the threshold needs.
+`whitening.py` then subtracts the level from each value, so the normal course of training raises no
+alarm and no warm-up is needed.
 """
 
 import bisect
@@ -75,7 +77,7 @@ def _trimmed_mean(values: Floats) -> float:
 def fit_baseline(runs: Sequence[Run]) -> Baseline | None:
     """Fit a baseline to clean runs.
 
-    Return None if the runs are identical or have no noise, since they then give no scale for it.
+    Return None if the runs are identical or have no noise, since the noise cannot then be measured.
     """
     if all(np.array_equal(runs[0][1], run_values) for _, run_values in runs):
         return None
@@ -88,13 +90,13 @@ def fit_baseline(runs: Sequence[Run]) -> Baseline | None:
     previous_errors = np.where(np.diff(steps, prepend=steps[0]) == 1, np.roll(errors, 1), 0.0)
 
     def noises(residuals: Floats) -> Floats:
-        """Return each bin's mean size, or an empty array if all are as small as rounding."""
+        """Return each bin's mean |residual|, or an empty array if all are as small as rounding."""
         sizes = np.array([np.abs(residuals[indices]).mean() for indices in bins])
         real = sizes[sizes > 1e-6 * np.abs(levels)]
         return np.maximum(sizes, _MIN_NOISE * np.median(real)) if len(real) else real
 
-    # A first estimate of the noise puts the errors of all bins on one scale. From those we estimate
-    # the autocorrelation, and then the noise that is left without it.
+    # A first estimate of the noise puts the errors of all bins on one scale. From the scaled errors
+    # we estimate the autocorrelation, and then the noise that is left once it is removed.
     rough = noises(errors)
     if not len(rough):
         return None

@@ -1,10 +1,11 @@
 """Set a detector's threshold from clean runs, for a chosen chance of any false alarm in a run.
 
-This is split conformal prediction on each run's highest score, its peak. Among n + 1 runs that are
-alike, a new one is as likely as any other to have the highest peak, or the second highest, and so
-on. So its peak passes the k-th highest of the n others with a chance of at most k / (n + 1),
-whatever the signal is like. That holds only if none of those runs has shaped the scoring, so the
-runs that fit the baseline take no part in setting the threshold.
+A clean run is a training run with no fault, and a run's *peak* is its highest score. The method is
+split conformal prediction on the peaks. Among n + 1 runs that are alike, a new one is as likely as
+any other to have the highest peak, or the second highest, and so on. So its peak exceeds the k-th
+highest of the n others with a chance of at most k / (n + 1), whatever the signal is like. That
+holds only if none of those runs was used to tune the detector. So the runs that fit the baseline
+(the signal's usual value and noise, in `baseline.py`) take no part in setting the threshold.
 """
 
 import math
@@ -57,7 +58,7 @@ def split_runs(count: int, false_alarm: float) -> tuple[list[int], list[int], in
     spare = max(_MIN_BASELINE_RUNS, int(_MIN_BASELINE_SHARE * count))
     rank = math.floor(rate * (count - spare + 1))
     if rank < 1 and count - _MIN_BASELINE_RUNS >= needed:
-        rank = 1  # The baseline cannot have its full share, but it can have its fewest runs.
+        rank = 1  # The baseline cannot have its full share, but can have _MIN_BASELINE_RUNS.
     if rank < 1:
         return [], list(range(count)), math.floor(rate * (count + 1))
     # The threshold takes just enough runs for this rank, and the baseline takes all the others.
@@ -128,7 +129,8 @@ def calibrate_together(
     for detector, typical, its_peaks, its_relative_peaks in zip(
         detectors, typical_peaks, peaks, relative_peaks, strict=True
     ):
-        # `limit * typical` may round to just below the peak that set the limit, which must pass.
+        # `limit * typical` may round to just below the peak that set the limit. That peak must not
+        # count as an alarm.
         detector.threshold = float(
             max(limit * typical, its_peaks[its_relative_peaks <= limit].max())
         )
@@ -142,10 +144,10 @@ def calibrate(name: str, clean_series: Iterable[ArrayLike], false_alarm: float =
     than they are. It holds on average over calibrations, so any one threshold may do somewhat
     better or worse. One faulty run among the clean ones can make the detector far less sensitive.
 
-    A rate of 5% needs 19 runs. With 8 more, the detector also learns the signal's usual level,
-    noise and autocorrelation, and can alarm from the first step. With fewer, it does not judge the
-    first 20 values. A `published_` statistic is computed as usual, but gets a calibrated threshold
-    in place of the paper's.
+    A rate of 5% needs 19 runs. With 27 or more, the detector also learns the signal's usual value,
+    noise and autocorrelation, and can alarm from the first step. With fewer than 27, it does not
+    judge the first 20 values. A `published_` statistic is computed as usual, but gets a calibrated
+    threshold in place of the fixed one from its paper.
 
     Args:
         name: The statistic, such as `"cusum"`. `Detector` lists them all.
@@ -160,11 +162,10 @@ def calibrate(name: str, clean_series: Iterable[ArrayLike], false_alarm: float =
         StuckatError: The name or the rate is invalid; there are too few runs for the rate; two runs
             are the same; or a run is too short, is not 1-D, or holds a NaN or an infinity.
 
-    Example:
-        ```python
+    For example::
+
         detector = stuckat.detect.calibrate("cusum", clean_losses, false_alarm=0.05)
         index = detector.first_alarm(new_losses)  # None if there is no alarm
-        ```
     """
     uncalibrated = Detector(name, false_alarm)
     runs = [as_run(series, what=f"clean run {index}") for index, series in enumerate(clean_series)]

@@ -1,9 +1,12 @@
 """`Detector`, the one interface to every statistic.
 
-A detector takes one value a step. It passes the value through the whitener (`whitening`) to a
-statistic (`scores`), or straight to one of the `published` statistics, and compares the score with
-a threshold. It runs in constant memory, and its state can be saved as JSON. `watch`,
-`stuckat detect` and a study's scorecard all use it.
+A statistic looks for a change in a signal, such as the loss. A detector takes the signal's value in
+each step. `whitening.py` removes the part of the value that could be predicted, `scores.py` turns
+the rest into a score, and the detector compares that score with a threshold. The statistics in
+`published.py` score the raw value instead.
+
+A detector runs in constant memory, and its state can be saved as JSON. `watch`, `stuckat detect`
+and the scorecard (a study that compares detectors) all use this class.
 """
 
 import copy
@@ -94,22 +97,25 @@ def _has_form_of(value: Any, template: Any) -> bool:
 
 
 class Detector:
-    """A statistic with a threshold, which follows one number a step and alarms when it changes.
+    """A statistic with a threshold, which alarms when a signal, such as the loss, changes course.
 
     Pass a detector to `watch`, feed it values yourself with `update`, or run it on a whole series
     with `first_alarm`.
 
-    | Name | Alarms on | Its signal in `watch` |
-    | --- | --- | --- |
-    | `cusum` | a lasting shift up or down, or a wider or narrower spread | `moment_mean` |
-    | `bandit` | the same changes, added up in two-armed-bandit sums | `moment_mean` |
-    | `probabilistic_cusum` | the same changes, over the last 8 or 32 steps | `moment_mean` |
-    | `bound` | one value that is far too high or too low | `moment_max` |
-    | `spike` | one value that is far too high | `loss` |
-    | `nan` | only a NaN or an infinity, on which all those above alarm too | `loss` |
-    | `published_bound` | a magnitude above 20 | `moment_max` |
-    | `published_cusum` | a mean that differs from that of the first 50 values | `moment_mean` |
-    | `published_bandit` | the same difference, in two-armed-bandit sums | `moment_mean` |
+    These are the statistics, with what each alarms on. After each name is the signal that `watch`
+    gives it by default. `moment_mean` and `moment_max` are the mean and the largest magnitude of
+    the optimizer's first moment.
+
+    - `cusum` (`moment_mean`): a lasting shift up or down, or a wider or narrower spread.
+    - `bandit` (`moment_mean`): the same changes as `cusum`. It uses two-armed-bandit sums. Such a
+      sum adds each step's evidence, but subtracts the evidence whenever the sum is negative.
+    - `probabilistic_cusum` (`moment_mean`): the same changes, over about the last 8 or 32 steps.
+    - `bound` (`moment_max`): one value that is far too high or too low.
+    - `spike` (`loss`): one value that is far too high.
+    - `nan` (`loss`): only a NaN or an infinity. The five above alarm on those too.
+    - `published_bound` (`moment_max`): a magnitude above 20.
+    - `published_cusum` (`moment_mean`): a mean that differs from that of the first 50 values.
+    - `published_bandit` (`moment_mean`): the same difference, found with two-armed-bandit sums.
 
     The first five work on residuals: what is left of a value once the signal's level, trend and
     autocorrelation have been removed. So they adapt to normal training, and also to a fault that
@@ -122,8 +128,9 @@ class Detector:
     For a guaranteed rate, get the detector from `calibrate` instead.
 
     Args:
-        name: The statistic, from the table above.
-        false_alarm: The chance of any alarm in a whole clean run to aim for, between 0 and 1.
+        name: The statistic, from the list above.
+        false_alarm: The target for the chance of any alarm in a whole fault-free (clean) run,
+            between 0 and 1.
         steps: How long that run is. A longer run needs a higher threshold. The `published_`
             statistics keep the paper's thresholds, and ignore this and `false_alarm`.
 
@@ -150,8 +157,8 @@ class Detector:
         self.clean_runs: int = 0
         self.baseline: Baseline | None = None
         if name in RESIDUAL_RULES:
-            # By the union bound, any of this many tests passes the threshold with about the chance
-            # `false_alarm`, or less.
+            # By the union bound, the chance that any of this many tests exceeds the threshold is
+            # about `false_alarm`, or less.
             tests = RESIDUAL_RULES[name].tests * max(self.steps, 100)
             self.threshold: float = math.log(tests) - math.log(self.false_alarm)
         else:

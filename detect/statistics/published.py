@@ -1,9 +1,12 @@
 """The three statistics of Zhang, Zhang and Yan (2025), with the paper's fixed thresholds.
 
 They are here for comparison, and are not recommended: the CUSUM and the bandit alarm in most clean
-runs. `Detector` gives them the raw values, without whitening. Each keeps its state in a list of
-numbers, `sums`, which it changes in place. The first three entries are the count of values, and the
-mean and the summed squared deviations of the reference values.
+runs. `Detector` gives them the signal's raw values, with no drift or autocorrelation removed.
+
+The CUSUM and the bandit compare each value with the *reference*, which is the first 50 values of
+the run. Both keep their state in a list, `sums`, which they change in place. `sums[0]` counts the
+values. `sums[1]` is the reference's mean, and `sums[2]` is the sum of its squared deviations from
+that mean. The later entries are the statistic's running sums.
 """
 
 import math

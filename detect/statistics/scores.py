@@ -1,8 +1,9 @@
 """The recommended statistics, each of which turns residuals into a score.
 
-`whitening` gives each step's residual, which is the part of the value that was not predicted, in
-standard deviations. It also gives the residual's `size`: its magnitude, but no less than what the
-signal's rounding could hide. A score is evidence of a change, in nats, and `Detector` compares it
+The input is a signal with one value in each step, such as the loss. `whitening.py` gives each
+step's residual, which is the part of the value that was not predicted, in standard deviations. It
+also gives the residual's `size`. That is its magnitude, with a lower limit if the signal was
+rounded when it was logged. A score is evidence of a change, in nats, and `Detector` compares it
 with a threshold. Each statistic keeps its state in a list, `sums`, which it changes in place.
 
 To add a statistic, list it in `RESIDUAL_RULES`, and give it a signal in `detector.SIGNAL_OF`.
@@ -12,7 +13,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-_DEGREES = 4  # Healthy residuals may have tails as heavy as Student's t with this many degrees.
+# Healthy residuals may have tails as heavy as Student's t with this many degrees of freedom.
+_DEGREES = 4
 _CLIP = 2.0  # Residuals are clipped to this, so that one outlier cannot pass for a lasting shift.
 _WIDER, _NARROWER = 2.0, 0.125  # The statistics look for the spread to change by these factors.
 _MEMORIES = (8, 32)  # The probabilistic CUSUM's sums forget over about this many steps.
@@ -34,7 +36,7 @@ class Rule(NamedTuple):
 
 
 def _surprise(size: float) -> float:
-    """Return how unlikely a size is under Student's t, as -log of its density over the peak's.
+    """Return how unlikely a size is under Student's t, as -log(density at `size` / density at 0).
 
     This grows slowly. So the outliers of a heavy-tailed but healthy signal count for little, while
     the huge value from a corrupted exponent still counts for much.
@@ -81,10 +83,10 @@ def bandit(sums: list[float], residual: float, size: float) -> float:
     """Score the same four kinds of evidence as `cusum`, in two-armed-bandit sums.
 
     A step's evidence is added to a sum that is 0 or more, and subtracted from a negative one. So
-    a sum stays near 0 in a clean run, and runs away from 0 when a change lasts, which alarms. The
-    published form divides by the root of the run's length, and so grows less sensitive with time.
-    Here the allowance that `_evidence` subtracts in each step does that job instead. One very large
-    residual alarms at once.
+    a sum stays near 0 in a clean run, and runs away from 0 when a change lasts, which alarms. To
+    keep the score low in a clean run, the form in `published.py` divides by the square root of the
+    number of steps, and so grows less sensitive with time. This form relies instead on the
+    allowance that `_evidence` subtracts in each step. One very large residual alarms at once.
     """
     for index, evidence in enumerate(_evidence(residual, size, 0.75)):
         sums[index] += evidence if sums[index] >= 0 else -evidence

@@ -1,4 +1,4 @@
-"""The numbers that statistics watch, read from the optimizers just after their step.
+"""The signals that statistical detectors watch: numbers read from the optimizers after a step.
 
 `Monitor` and a study's detector log look these up by name in `SIGNALS`. Each signal covers only
 this rank's part of a sharded tensor, so none needs communication. The search for non-finite

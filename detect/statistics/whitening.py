@@ -1,15 +1,17 @@
 """Turn a drifting, autocorrelated signal into residuals that are nearly independent.
 
-The statistics in `scores` assume independent noise, but a loss falls and Adam's moment remembers
-its past. So `Detector` first passes each value through a `Whitener`, which predicts the value and
-returns the error of that prediction, divided by the running noise.
+The statistics in `scores.py` assume independent noise. But a loss falls over time, and Adam's
+moment depends on its earlier values. So `Detector` first passes each value through a `Whitener`,
+which predicts the value and returns the error of that prediction, divided by a running estimate of
+the noise. That scaled error is the *residual*. If the detector was calibrated on fault-free runs,
+it may also have a `Baseline`, which gives the signal's usual value and noise at each step.
 
 The whitener runs four predictors, called followers: a mean with a long memory, and three straight
 lines that adapt ever more quickly. Each learns the autocorrelation of its own errors, which for
 Adam's moment is beta1. A quick follower would soon absorb a fault, so the residual comes from the
 slowest one that predicts about as well as any.
 
-The fields of both classes are the keys of a saved detector, and must keep their names.
+The fields of `Follower` and `Whitener` are the keys of a saved detector, and must keep their names.
 """
 
 import math
@@ -20,16 +22,17 @@ from stuckat.detect.statistics.baseline import Baseline
 WARM_UP = 20  # Without a baseline, this many values at the start give no residual.
 
 # A memory is roughly the number of recent steps that a running estimate is based on.
-_MEMORIES = (200, 64, 20, 6)  # Those of the four followers, from the slowest to the quickest.
-_RECORD_MEMORY = 100  # That of the track records by which followers are compared.
+_MEMORIES = (200, 64, 20, 6)  # The memories of the four followers, from slowest to quickest.
+_RECORD_MEMORY = 100  # The memory of a follower's `record`, which measures how well it predicts.
 _NOISE_MEMORY = 64
 _CORRELATION_MEMORY = 1000
 
-# A quicker follower's record must be better by this margin. The margins are multiplied by the root
-# of the newest step's weight in the records, so they are wider while the records are short.
+# To be chosen, a quicker follower must predict better by a margin, so each follower's handicap is
+# added to its `record`. The handicaps are multiplied by the square root of the newest step's weight
+# in the records, so they are larger early in a run.
 _HANDICAPS = (0.0, 0.3, 0.4, 0.5)
-# The follower is chosen again at most this many steps apart, and a choice takes effect only at the
-# next one. Switching at once would hide a fault before the statistics had seen it.
+# A follower is chosen at least once in this many steps, and takes over only when the next choice is
+# made. Switching at once would hide a fault before the statistics had seen it.
 _MAX_CHOICE_INTERVAL = 32
 # An early estimate of the noise is unsure, so it is multiplied by 1 + _NOISE_MARGIN / steps.
 _NOISE_MARGIN = 6
@@ -45,9 +48,10 @@ _MEAN_SIZE = math.sqrt(2 / math.pi)  # The mean magnitude of a standard normal n
 def _autocorrelation_to_remove(estimate: float, count: int) -> float:
     """Return the autocorrelation to remove, given an estimate from `count` values.
 
-    Removing too little leaves runs of one sign, which look like a shift. Removing too much hides a
-    real shift. An estimate of 0.9 from 200 values is typically off by 0.03, which changes the
-    apparent size of a shift by a third. So Adam's usual beta1 is used if the values agree with it.
+    Removing too little leaves streaks of residuals with one sign, which look like a shift. Removing
+    too much hides a real shift. An estimate of 0.9 from 200 values is typically off by 0.03, which
+    changes the apparent size of a shift by a third. So Adam's usual beta1 is used if the values
+    agree with it.
     """
     # An autocorrelation estimated from few values is too low, and Kendall's correction mends that.
     unbiased = max(-0.9, min(estimate + (1 + 3 * estimate) / count, 1.0))
@@ -123,7 +127,7 @@ class Follower:
         return residual
 
     def update_autocorrelation(self, count: int) -> None:
-        """Put the waiting autocorrelation to use, and estimate the next from `count` values."""
+        """Start to use `next_autocorrelation`, and then estimate it anew from `count` values."""
         if count <= WARM_UP:
             # The earliest errors were scaled by a mere guess at the noise, so they fade faster.
             self.products, self.squares = 0.75 * self.products, 0.75 * self.squares + 0.25
@@ -205,8 +209,9 @@ class Whitener:
 
         Returns:
             The residual and its size, or None during the warm-up. Both are in standard deviations
-            if the noise is normal. The size is the residual's magnitude, but no less than what the
-            signal's rounding could hide, so that a coarse log does not look too quiet.
+            if the noise is normal. The size is the residual's magnitude, but at least half of
+            `resolution` on the same scale. Otherwise a signal that was logged with few digits would
+            seem to have too little noise.
         """
         value = max(-_HUGE, min(value, _HUGE))
         if not self.seen:
@@ -237,7 +242,8 @@ class Whitener:
             count = _CORRELATION_MEMORY if baseline else min(age, _CORRELATION_MEMORY)
             self._choose_follower(count, weight)
 
-        # Update the noise. The first guess is so poor that the next two sizes simply replace it.
+        # Update the noise. The guess from the first value is so poor that the errors of the second
+        # and third values simply replace it.
         warming = age <= WARM_UP
         if warming and not baseline and self.seen <= 3:
             self.noise = size * noise if self.seen > 1 and size else self.noise

@@ -1,5 +1,8 @@
 """The checks' tolerances: rounding never exceeds them, and small errors do.
 
+A check's score is its largest error divided by its tolerance, so above 1 is an alarm. The checksum
+and the recomputation verify a given matmul, and the probe runs an extra one with a known answer.
+
 Healthy results come from torch's own matmuls, and from a worst-case accumulator that always
 truncates. Faulty results are healthy ones with an error of a known size added.
 """
@@ -45,8 +48,9 @@ def truncated(values, dtype):
 def test_a_healthy_matmul_passes_whatever_its_scales(
     check, dtype, sizes, scales, tails, positive, biased
 ):
+    """`scales` are powers of two for `a` and `b`, and `tails` above 0 gives heavy-tailed values."""
     a, b, bias = operands(torch.float64, *sizes)
-    narrower = 5 if dtype == torch.float16 else 1
+    narrower = 5 if dtype == torch.float16 else 1  # FP16 has a smaller range of exponents.
     a, b = (
         (side.abs() if positive else side) * (tails * side).exp() * 2.0 ** (scale // narrower)
         for side, scale in zip((a, b), scales, strict=True)
@@ -87,7 +91,7 @@ def test_repeated_checksums_cover_every_part_of_a_large_product():
         wrong = result.clone()
         wrong[corner] += 1
         alarms = [checksum(Product(a, b, bias, wrong), generator) > 1 for _ in range(120)]
-        assert 8 < sum(alarms) < 35  # The corner lies in one window of six, so expect about 20.
+        assert 8 < sum(alarms) < 35  # A checksum covers one of six windows, so expect about 20.
 
 
 @for_each_check

@@ -1,8 +1,9 @@
 """The statistical detectors: their delays, false-alarm rates, formulas and saved state.
 
 The signal is `moment`, a synthetic first moment of Adam whose gradients may change at step 240.
-False-alarm rates are checked with a binomial test, and the published statistics are compared with
-their formulas in NumPy.
+`shift` is then added to the gradients, and `scale` multiplies them. A clean run has no such change.
+False-alarm rates are checked with a binomial test. The `published_` statistics come from a paper,
+and are compared with their formulas in NumPy.
 """
 
 import functools
@@ -101,6 +102,7 @@ def test_only_an_upward_spike_raises_an_alarm_and_a_falling_loss_does_not():
 
 
 def test_the_published_statistics_match_their_formulas():
+    """The first 50 values give the mean and the deviation. The bandit tests every fifth step."""
     x = moment(3)
     standard = (x[50:] - x[:50].mean()) / x[:50].std(ddof=1)
     roots = np.sqrt(np.arange(1, len(standard) + 1))

@@ -3,6 +3,14 @@
 Faults are injected at a known step, layer and rank, which the alarms must name. Watched training
 must end with the same weights, bit for bit, as unwatched training. A statistic's alarms during a
 run are compared with those that it finds offline in the same signal.
+
+`CHECKS` are the three checks on the arithmetic. "probe" runs an extra matmul with a known answer,
+while "checksum" and "recompute" verify one of the model's matmuls in each step. A statistic, such
+as "cusum", looks for a change in a signal such as the loss. A handler is an `on_alarm` function.
+
+`NEGATING` is a stuck gate that makes a unit's sums negative, and `EXPLODING` makes them huge or
+NaN. Both are injected in exact mode, which sends the model's operands through the faulty gates.
+`SIGN` flips sign bits, and is injected by replay, which copies errors into a tensor.
 """
 
 import contextlib
@@ -118,6 +126,7 @@ def test_an_alarm_names_the_faulty_layer_and_the_layers_are_checked_in_turn():
 
 
 def test_on_a_chip_of_one_unit_the_probe_sees_a_fault_and_recomputing_cannot():
+    """The only unit makes the same error again when a matmul is recomputed, so both agree."""
     options = {key: UNSIGNED[key] for key in ("fault", "chip")}
     monitor, _ = trained(gpt2(), CHECKS, steps=1, **options)
     assert "probe" in {alarm.detector for alarm in monitor.alarms}
@@ -347,7 +356,7 @@ def test_a_calibrated_detector_joins_a_resumed_run_at_the_right_step_and_is_not_
     optimizer = torch.optim.SGD(model.parameters())
     options = {"first_step": 150, "on_alarm": ignore}
     with stuckat.detect.watch(model, optimizer, (detector, "loss"), **options) as monitor:
-        for loss in losses(99)[150:] + (np.arange(50) >= 40):
+        for loss in losses(99)[150:] + (np.arange(50) >= 40):  # The loss rises by 1 at step 190.
             monitor.observe(loss)
             optimizer.step()
     assert 190 <= monitor.alarms[0].step <= 195

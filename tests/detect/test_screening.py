@@ -1,8 +1,10 @@
 """Screening a device: the chosen vectors, the verdict, the diagnosis and the command.
 
-Known results are compared with exact fractions. The fault dictionary is compared with a chip in
-exact mode, which simulates the same faults with other code. Matmuls that are altered by hand stand
-in for broken or unusual devices.
+A vector is the pair of operands of one dot product, which every position of a matmul's output
+computes. Some vectors have known results, on which all healthy devices agree, and those are
+compared with exact fractions. The fault dictionary holds each fault's result on each vector. It is
+compared with `inject` in exact mode, which simulates the same faulty gates with other code.
+`AlteredMatmul` stands in for broken or unusual devices.
 """
 
 import functools
@@ -184,9 +186,11 @@ def test_the_command_names_the_positions_the_stage_and_the_fault():
     (verdict,) = json.loads(result.stdout)
     assert (result.exit_code, verdict["result"]) == (1, "failed")
     positions = [(position["row"], position["column"]) for position in verdict["positions"]]
+    # The output has four tiles of 16x16, and core 1 computes the two on the right.
     assert positions == [(3, 21), (19, 21)]
     assert verdict["signatures"][0] == {"id": FAULT, "stage": "normalise", "match": 1}
     healthy = run("screen", "--unit", "fma_bf16", "--device", "cpu")
+    # The row ends with the result, the number of vectors and the number of wrong positions.
     assert (healthy.exit_code, healthy.stdout.split()[-3:]) == (0, ["passed", "256", "0"])
 
 
