@@ -1,6 +1,9 @@
 """Open a signature database, look signatures up by ID, and draw them at random.
 
-`open_db` and `Database` are the public way to read a database. `storage.folder` reads the files
+A signature is the record of what one fault did to the outputs of a unit, which is a hardware design
+such as `fma_bf16`. A revision is one netlist of a unit.
+
+`open_db` and `Database` are the public way to read a database. `storage/folder.py` reads the files
 into one `UnitRecord` for each revision of each unit, and a `Database` joins those records. The
 other functions here give the rest of the package direct access to the records.
 """
@@ -27,18 +30,17 @@ from stuckat.signatures_db.storage.record import UnitRecord
 
 
 class Database:
-    """Fault signatures, with the netlists and stimuli from which they were measured.
+    """Fault signatures, with the netlists and input vectors (stimuli) on which they were measured.
 
     Get one from `open_db`. Its three tables are `pyarrow.Table`s, whose columns are described in
     docs/reference/database.md. They hold every revision (frozen netlist) of each unit, so keep only
     the revisions that `units` marks as `current` before you count or weight rows.
 
-    Example:
-        ```python
+    For example::
+
         db = stuckat.open_db()
         fault = db.sample(unit="fma_bf16", seed=7)
         print(fault.id, fault["stage"], fault["activation"])
-        ```
     """
 
     def __init__(self, records: Iterable[UnitRecord]) -> None:
@@ -62,8 +64,8 @@ class Database:
     def signatures(self) -> pa.Table:
         """A table with one row for each sampled fault that some input vector exposed.
 
-        A row gives the fault's ID and stage, how often it acts, which bits it flips, and how large
-        its errors are.
+        A row gives the fault's ID and stage, how often it makes an output wrong, which bits it
+        flips, and how large its errors are.
         """
         return pa.concat_tables(record.signatures for record in self._records.values())
 
@@ -72,12 +74,16 @@ class Database:
         """A table with one row for each class of equivalent faults, sampled or not.
 
         `weight` is the number of faults in the class, and `probability` is its chance of being
-        sampled. `status` is `"silent"`, `"detected"`, `"corrected"`, `"masked"` or `"unsampled"`.
-        To estimate a share of fault sites, weight each sampled row by `weight / probability`.
+        sampled. To estimate a share of all the faults in a unit, give each sampled row the weight
+        `weight / probability`.
+
+        `status` is `"silent"` (a wrong result with no alarm), `"detected"` or `"corrected"` (by the
+        unit itself), `"masked"` (no input vector exposed the fault) or `"unsampled"` (not
+        simulated).
 
         Raises:
-            StuckatError: The database was exported for replay only. It then lacks the netlists
-                from which this table is derived.
+            StuckatError: The database was written by `stuckat db export --replay-only`. It then
+                lacks the netlists from which this table is derived.
         """
         return pa.concat_tables(record.faults for record in self._records.values())
 
@@ -85,12 +91,13 @@ class Database:
         """Look up a fault's signature in this database, and then in the bundled one.
 
         The bundled database is tried only for a fault that this one did not sample. A fault that
-        was sampled here and found to be masked has no signature.
+        was sampled here and found to be masked (no input vector exposed it) has no signature.
 
         Args:
             identifier: The fault's ID, `unit.revision.site.saV`, such as
-                `"fma_bf16.9ee4f1.n1246.sa1"`. Equivalent faults share one signature, and the ID
-                of any of them finds it.
+                `"fma_bf16.9ee4f1.n1246.sa1"`. The site is a net or a gate's pin, and `V` is the
+                stuck value. Equivalent faults share one signature, and the ID of any of them finds
+                it.
 
         Returns:
             The signature. Its `id` is that of the fault which represents the equivalence class, and
@@ -142,9 +149,9 @@ class Database:
         Args:
             unit: Draw only from this unit, such as `"fma_bf16"`. By default, from every unit.
             stage: Draw only from this RTL stage, such as `"multiply"`.
-            area: Make a fault's chance follow the chip area that it stands for. `True` uses the
-                units' areas in an H100-like GPU. A mapping gives your own share for each unit by
-                name, and units that it leaves out are never drawn.
+            area: Make each signature's chance proportional to the chip area of the faults that it
+                represents. `True` uses the units' areas in an H100-like GPU. A mapping gives your
+                own share for each unit by name, and units that it leaves out are never drawn.
             seed: Chooses the fault. The same seed and database always give the same one.
 
         Returns:
@@ -190,7 +197,7 @@ def _stored_signature(record: UnitRecord, identifier: str) -> Signature | None:
 
 
 def _sampling_weights(record: UnitRecord, area: bool | Mapping[str, float]) -> NDArray[np.float64]:
-    """Return the weight of each of a record's signatures in `Database.sample`."""
+    """Return the relative chance that `Database.sample` draws each of a record's signatures."""
     if area is False:
         return sites_of(record)
     shares = gpu_shares(bundled_records()) if area is True else area

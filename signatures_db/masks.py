@@ -1,9 +1,13 @@
-"""The bit flips that a fault causes in results, as XOR masks from which replay draws.
+"""The bit flips that a fault causes in results, as XOR masks for the injector to replay.
 
-A signature stores only its six commonest masks, but the rare ones do the most harm. So
-`errors_of` recovers them all by simulating the fault again on the stored netlist and stimulus.
-A database that was exported for sharing has no netlist. It holds a sample of each signature's
-masks instead, which `sample_masks` makes.
+A mask is the XOR of a wrong result and the right one. Replay corrupts a tensor by XORing some of
+its values with masks that it draws at random. A fault's *shape* says where its errors lie: in which
+rows and columns of the hardware unit's results.
+
+A signature, the database's record of a fault, stores only its six commonest masks, but the rare
+ones do the most harm. So `errors_of` recovers them all by simulating the fault again on the stored
+netlist and input vectors. A database that was exported for sharing has no netlist. It holds a
+sample of each signature's masks instead, which `sample_masks` makes.
 """
 
 from collections import Counter
@@ -33,13 +37,14 @@ from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 # An export for sharing keeps the masks of about this many wrong results for each signature.
 KEPT_RESULTS = 2048
 _NEEDED_COLUMNS = ("id", "wrong", "density", "rises", "falls", "shape_rows", "shape_columns")
-# To estimate an exposure in storage, at most this many masks are tried on this many values.
+# To estimate `Errors.exposure` for a cache or a register file, at most this many masks are tried on
+# this many values.
 _MAX_COMPARED = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Errors:
-    """The errors of one fault. A value that the fault reaches is XORed with one of `masks`.
+    """The errors of one fault. Replay XORs each value that it corrupts with one of `masks`.
 
     In a cache or a register file, a bit that was only ever seen to flip one way keeps to that
     direction. So a stuck cell changes only the values that hold the opposite bit.
@@ -47,9 +52,10 @@ class Errors:
     Attributes:
         masks: The distinct XOR masks, in ascending order.
         counts: How many wrong results had each mask.
-        only_rise: A mask of the bits that may flip only from 0 to 1. It is 0 except in storage.
-        only_fall: A mask of the bits that may flip only from 1 to 0. It is 0 except in storage.
-        exposure: The chance that the fault reaches a value that lies within its shape.
+        only_rise: A mask of the bits that may flip only from 0 to 1. It is 0 except in a cache or a
+            register file.
+        only_fall: The same, for the bits that may flip only from 1 to 0.
+        exposure: The chance that replay applies a mask to a value within the fault's shape.
     """
 
     masks: Words
@@ -62,7 +68,8 @@ class Errors:
 def _unpack_results(planes: Words, words: Sequence[list[int]], vectors: int) -> Words:
     """Turn bit planes into integer results of shape (vectors, results in a vector).
 
-    `words` lists the output bits that make up each result.
+    A plane holds one output bit for all the vectors. `words` lists the output bits that make up
+    each result.
     """
     return np.hstack([planes_to_packed(planes[bits], 8) for bits in words]).view(np.uint64)[
         :vectors
@@ -73,7 +80,7 @@ def _masks_by_fault(responses: Responses, words: Sequence[list[int]]) -> Iterato
     """Yield each fault's XOR masks, of shape (vectors, results). A correct result's mask is 0."""
     vectors = responses.block.vectors
     for group in range(len(responses.first_fault) - 1):
-        # The faults of a group share their flips, and differ only in when they are active.
+        # The faults of a group flip the same bits, and differ only in the vectors that they affect.
         rows = slice(*responses.first_flip[group : group + 2])
         flips = np.zeros_like(responses.golden)
         flips[responses.bit_of[rows]] = responses.flips[rows]
@@ -88,7 +95,7 @@ def _storage_errors(
     """Work out the errors of a fault in a cache or a register file.
 
     Args:
-        row: The signature's columns.
+        row: The signature's row of the table, by column name.
         healthy: The fault-free value of each wrong read.
         flips: The bits that flipped in each of those reads.
         values_in_shape: The fault-free value of every read within the fault's shape, wrong or not.
@@ -104,15 +111,16 @@ def _storage_errors(
         return values & only_rise | ~values & only_fall
 
     # A read cannot show a flip in a bit that already holds the faulty value. Replay will apply its
-    # mask to other values, so that bit of the mask is filled in from the reads that could show it.
+    # mask to other values, so we copy that bit of the mask from the reads that could show the flip.
     masks = flips.copy()
     for bit in np.uint64(1) << np.arange(len(row["rises"]), dtype=np.uint64):
         hidden = (unflippable(healthy) & bit) != 0
         masks[hidden] |= np.resize(flips[~hidden] & bit, hidden.sum())
     masks, counts = np.unique(masks, return_counts=True)
 
-    # A mask leaves a value as it was if all its bits are unflippable there. The exposure makes up
-    # for that, so that replay changes the same share of values as the fault did: its density.
+    # A mask leaves a value as it was if all its bits are unflippable there. The exposure is raised
+    # to make up for that. Replay then changes the same share of values as the fault did, which is
+    # the signature's `density`.
     fixed_bits, fixed_counts = np.unique(unflippable(values_in_shape), return_counts=True)
     some_masks = slice(None, None, len(masks) // _MAX_COMPARED + 1)
     some_values = slice(None, None, len(fixed_bits) // _MAX_COMPARED + 1)

@@ -1,9 +1,12 @@
 """The shape of a fault's errors: which rows and columns of a unit's results go wrong.
 
 A unit's results form a grid, such as the elements of a systolic array or the words of a cache.
-The extractor fits a `Span` to the wrong results along each axis, and stores both spans in the
-signature. A span does not depend on the size of the grid, so replay can apply a shape that was
-measured on a small array to a larger one.
+A `Span` describes the wrong indices along one axis of that grid, such as "row 2 alone", "from
+column 1 to the edge" or "every second row". The extractor fits one span to the rows and one to the
+columns, and stores both in the fault's signature (its record in the database).
+
+A span does not depend on the size of the grid. So the injector can apply a shape that was measured
+on a small array to a larger one.
 """
 
 from collections.abc import Mapping
@@ -50,14 +53,15 @@ def fit_span(hit: NDArray[np.bool_], *, travels: bool) -> Span:
     """Fit a span to the indices along one axis at which some result was wrong.
 
     Args:
-        hit: Marks those indices, of which there must be at least one.
+        hit: True at each index along the axis with a wrong result. At least one must be True.
         travels: Whether the unit hands this error on from neighbour to neighbour, as the
             registers of a systolic array do.
 
     Returns:
-        A repeating span if one matches `hit` exactly, and otherwise the single run that encloses
-        it. A run of two or more that ends at the edge gets no length if it would go on in a larger
-        grid: that is, if it fills the axis or the error travels.
+        A repeating span, if one matches `hit` exactly. Otherwise, a single run from the first wrong
+        index to the last. That run's `length` is None if the error would go on in a larger grid. We
+        assume that it would if the run has two or more indices, ends at the edge, and either fills
+        the axis or has `travels` set.
     """
     indices = np.flatnonzero(hit)
     first, last = int(indices[0]), int(indices[-1])

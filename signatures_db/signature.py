@@ -24,7 +24,7 @@ def severity_class(severity: float | None) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """The measured record of what one fault did under one stimulus.
+    """The measured record of what one fault did on one set of input vectors.
 
     Get one from `Database.signature` or `Database.sample`, and pass it to `inject`.
 
@@ -34,8 +34,9 @@ class Signature:
     `str(signature)` is its ID. Two signatures are equal if their IDs and all their columns are.
 
     Attributes:
-        id: The fault's ID, `unit.revision.site.saV`, where `V` is the stuck value. The revision is
-            a hash of the netlist, so an ID means the same gate in every database.
+        id: The fault's ID, `unit.revision.site.saV`, where the site is a net or a gate's pin, and
+            `V` is the stuck value. The revision is a hash of the netlist, so an ID means the same
+            gate in every database.
     """
 
     id: str

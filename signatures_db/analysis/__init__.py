@@ -1,7 +1,8 @@
 """Filters, summaries and estimates over many signatures.
 
-- `area`: the share of a GPU's area that each unit and each signature stands for.
-- `statistics`: what a group of faults does, estimated from the sampled ones.
-- `blocks`: fault coverage, and a ranking of a design's blocks by their silent errors.
-- `queries`: the summary and the filters of the `stuckat db` commands.
+- `area.py`: how much of a GPU's area belongs to each unit, and to the faults behind each signature.
+- `statistics.py`: what a group of faults does, estimated from the sampled ones.
+- `blocks.py`: fault coverage, and a ranking of a design's instances or source lines by their silent
+  errors.
+- `queries.py`: the summary and the filters of the `stuckat db` commands.
 """

@@ -1,6 +1,9 @@
-"""The share of a GPU's area that each unit, and each signature within a unit, stands for.
+"""Divide a GPU's area among its hardware units, and a unit's area among its signatures.
 
-Defects fall in proportion to area, so `Database.sample`, studies and the reliability model weight
+A signature records what one simulated fault did. It also represents the faults that are equivalent
+to that one, and some of the faults that were not sampled, so it gets the area of them all.
+
+Defects occur in proportion to area, so `Database.sample`, studies and the reliability model weight
 faults by these shares. The GPU is H100-like, and only the parts that we model count. Areas are in
 two-input NAND gates, for one streaming multiprocessor. docs/results/faults.md lists the shares and
 says where the figures come from.
@@ -28,7 +31,8 @@ _DATAPATHS = {
 }
 _SRAM_BITS = {
     "regfile": 256 * 2**10 * 8,
-    # 256 KiB of L1, and one of 132 multiprocessors' part of a 50 MiB L2. ECC makes a byte 9 bits.
+    # 256 KiB of L1, and 1/132 of a 50 MiB L2, which 132 multiprocessors share. ECC makes a byte 9
+    # bits.
     "cache_secded": (256 * 2**10 + 50 * 2**20 / 132) * 9,
 }
 
@@ -49,7 +53,7 @@ def gpu_shares(records: Iterable[UnitRecord]) -> dict[str, float]:
 
 
 def sites_of(record: UnitRecord) -> NDArray[np.float64]:
-    """Return how many of the unit's faults each of a record's signatures stands for.
+    """Return how many of the unit's faults each of its signatures represents.
 
     That is the size of its equivalence class, divided by the chance that the class was sampled.
     """
@@ -58,11 +62,12 @@ def sites_of(record: UnitRecord) -> NDArray[np.float64]:
 
 
 def area_of(record: UnitRecord) -> NDArray[np.float64]:
-    """Return the share of the unit's area that each of a record's signatures stands for.
+    """Return the share of the unit's area that each of its signatures represents.
 
-    In arithmetic units, every fault site has the same area. Our caches and register files are tiny
-    and built from flip-flops, so their gate counts say little about a real SRAM. There the storage
-    cells get `CELL_SHARE` of the area, and the other logic gets the rest.
+    In arithmetic units, every fault site (a net or a gate's pin) has the same area. Our caches and
+    register files are tiny and built from flip-flops, so their gate counts say little about a real
+    SRAM. In those units the storage cells get `CELL_SHARE` of the area, and the other logic gets
+    the rest.
     """
     if record.info["family"] not in STORAGE_FAMILIES:
         return sites_of(record) / int(record.info["faults"])

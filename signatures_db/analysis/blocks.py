@@ -1,7 +1,11 @@
 """A unit's fault coverage, and a ranking of its blocks by the silent errors that they cause.
 
-A block is an instance in the design's hierarchy, or one line of its source. The ranking tells a
-designer where protection would help most. `stuckat db blocks` and `stuckat extract` print it.
+A unit is a hardware design. A block is an instance in its hierarchy, or one line of its source. An
+error is silent if an output is wrong and the unit raises no alarm. The ranking tells a designer
+where protection would help most. `stuckat db blocks` and `stuckat extract` print it.
+
+A sample of the faults is simulated on a set of input vectors. A fault that some vector exposes gets
+a *signature*, the record of what it did. A fault that no vector exposes is *masked*.
 """
 
 from collections import defaultdict
@@ -31,6 +35,8 @@ _MIN_SAMPLED = 10  # A block's means are trusted if this many of its faults, or 
 
 def coverage(record: UnitRecord) -> dict[str, Any]:
     """Return a record's fault coverage: the share of its collapsed faults that some vector exposes.
+
+    Collapsing keeps one fault from each class of equivalent faults.
 
     Returns:
         `coverage`; its 95% interval, `coverage_low` to `coverage_high`; and `undetected`, the
@@ -63,7 +69,7 @@ def _source_lines(stages: list[Stage]) -> str:
 
 
 def _instance_label(stages: list[Stage]) -> str:
-    """Name a block by its first instance. The ports are named only if it has nothing else."""
+    """Name a block after its first instance, or after the design's ports if it has no instance."""
     names = list(dict.fromkeys(stage.name for stage in stages))
     first, *others = [name for name in names if name != PORT_STAGE] or names
     return f"{first} and {len(others)} more" if others else first
@@ -83,7 +89,7 @@ def _block_medians(blocks: NDArray[np.int64], values: Floats, count: int) -> Flo
 def _signature_measures(signatures: pa.Table, vectors: int) -> dict[str, Floats]:
     """Return, for each measure that the ranking uses, an array with a value for each signature.
 
-    Each array ends with one extra value, that of a masked fault, so that index -1 selects it. NaN
+    Each array ends with one extra entry, so that index -1 gives the value for a masked fault. NaN
     means that the measure does not apply.
     """
     silent = signatures["silent"].to_numpy()
@@ -119,15 +125,16 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
     Args:
         record: The unit, which must have its netlist.
         by: Whether a block is an "instance" or a source "line".
-        order: A key of `ORDERS`.
+        order: What to sort by: "share" of the silent errors, their "rate", or their "severity".
 
     Returns:
         A table with a row for each block. `faults` and `sampled` count the block's faults, and
         `share` is its part of all the unit's silent errors. The other figures are taken over its
         sampled faults: `coverage` is the share that some vector exposed, `silent_rate` the mean
-        share of vectors with a silent error, and `catastrophic` the share that are both silent and
-        catastrophic. Over the silent faults alone, `bits` is the mean number of bits flipped in a
-        wrong result, and `error_median` is the median relative error.
+        share of vectors with a silent error, and `catastrophic` the share that are silent and
+        caused an error of at least 100 times a dot product's typical size. Over the silent faults
+        alone, `bits` is the mean number of bits flipped in a wrong result, and `error_median` is
+        the median relative error.
     """
     fault_list, stages = record.fault_list, record.netlist.stages
     stages_by_block = defaultdict(list)
@@ -155,8 +162,8 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
         means: Floats = totals / np.where(counts > 0, counts, np.nan)
         return means
 
-    # A block's share comes from the sum over its sampled faults. Its mean times its size would let
-    # one sampled fault stand for a whole large block.
+    # A block's share comes from the sum over its sampled faults. Multiplying their mean by the
+    # block's size would let one sampled fault decide the share of a large block.
     errors = np.bincount(blocks, values["silent_rate"], len(stages_by_block))
     columns = {
         "unit": pa.repeat(record.info["unit"], len(stages_by_block)),
@@ -173,6 +180,7 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
     }
     table = pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()})
     table = table.sort_by([(name, "descending") for name in ORDERS[order]])
-    # The other orders sort by means. A mean of a few faults says little, so such blocks go last.
+    # The other orders sort by means. A mean of a few faults says little, so a block with few
+    # sampled faults goes last.
     too_few = table["sampled"].to_numpy() < np.minimum(table["faults"].to_numpy(), _MIN_SAMPLED)
     return table if order == "share" else table.take(np.argsort(too_few, kind="stable"))

@@ -1,7 +1,11 @@
-"""Summarise a unit, and filter a database's tables.
+"""Summarise the faults of one hardware unit, and filter a signature database's tables.
 
 `stuckat db summary` prints what `summarise` returns. The options of `stuckat db list` and
 `stuckat db export` become calls of `of_units` and `select`.
+
+A signature is the record of what one fault did. A revision is one netlist of a unit, and a
+`UnitRecord` holds all the data on one revision. A fault's status is "masked" if no input vector
+exposed it, and otherwise "corrected", "detected" or "silent".
 """
 
 from collections import defaultdict
@@ -90,8 +94,8 @@ def select(
     Args:
         table: Any of a database's tables.
         severity: The classes of severity to keep, such as "major".
-        min_activation: The least share of vectors on which the fault may act.
-        max_activation: The greatest such share.
+        min_activation: Keep the faults that make an output wrong on at least this share of vectors.
+        max_activation: Keep the faults that do so on at most this share.
         **choices: The values to keep in any other column, as in `stage=["add", "round"]`.
 
     Raises:

@@ -1,8 +1,13 @@
 """Estimate what a population of faults does, from the faults that were sampled.
 
-One signature stands for a class of equivalent faults, so every share here weights a signature by
-the size of its class. `stuckat db summary` prints the shares of each status, and the tables and
-figures in docs/results/faults.md come from `effects`.
+A signature is the record of what one simulated fault did. All the faults in its class of equivalent
+faults do the same, so every share here weights a signature by the size of its class.
+
+A fault's status is "masked" if no input vector exposed it. Otherwise the hardware "corrected" or
+"detected" the error, or the fault was "silent": it gave a wrong result with no alarm.
+
+`stuckat db summary` prints the shares of each status, and the tables and figures in
+docs/results/faults.md come from `effects`.
 """
 
 from dataclasses import dataclass
@@ -71,13 +76,15 @@ class Effects:
     """What a group of silent faults does to results.
 
     Attributes:
-        results: Shares of all the wrong results, in which a fault counts by how often it acts. The
-            keys are those of `BITS_AT_ONCE`, and "zeroed", "NaN", "Inf" and "NaN or Inf".
-        margins: The half-width of a 95% interval around each of those shares. It is None where
-            fewer than ten effective faults decide the share.
+        results: The share of all wrong results that is of each kind, so a fault with more wrong
+            results counts for more. The keys are those of `BITS_AT_ONCE`, and "zeroed", "NaN",
+            "Inf" and "NaN or Inf".
+        margins: The half-width of a 95% interval around each of those shares. It is None where the
+            share rests on an effective sample size of fewer than ten faults.
         effective_faults: The effective sample size behind `results`, in faults.
-        shapes: The share of the faults that have each shape.
-        severities: The share of the faults in each class of severity.
+        shapes: The share of the faults that have each shape, which says which results go wrong
+            together, such as "element" or "row".
+        severities: The share of the faults in each class of severity, such as "minor" or "major".
         error_median: The median, over the faults, of each fault's median relative error.
     """
 

@@ -1,5 +1,6 @@
 """The two things that `stuckat db export` writes.
 
-- `tables`: one table as CSV, JSON or Parquet.
-- `sharing`: a database that can be replayed but has no netlists, for sharing with others.
+- `tables.py`: one table as CSV, JSON or Parquet.
+- `sharing.py`: a database for sharing with others. It has no netlists, but the errors that it
+  records can still be injected.
 """

@@ -1,4 +1,8 @@
-"""Export a database for sharing: it can be replayed, but has no netlists, stimuli or settings.
+"""Export a signature database for sharing, without its netlists, input vectors or settings.
+
+The export still serves for replay, the mode of injection that copies a fault's recorded errors into
+tensors. For that it holds a sample of each fault's masks, which are the XORs of wrong results and
+right ones.
 
 `stuckat db export --replay-only` calls `export_for_replay`. Only the columns that are listed here
 are copied, so a column that is added to the schema stays private until someone lists it.
@@ -44,13 +48,14 @@ _MASKED_COLUMNS = ("id", "stage", "weight")
 def _shared_signatures(record: UnitRecord) -> pa.Table:
     """Return a record's signatures without the values that would give its design away."""
     signatures = record.signatures
-    # Someone could test a guess at the design against the hash in `behaviour`, so each distinct
-    # hash is replaced by a number.
+    # `behaviour` is a hash of what the fault did to the outputs. Someone could test a guess at the
+    # design against it, so each distinct hash is replaced by a number.
     behaviours = signatures["behaviour"]
     numbers = pc.index_in(behaviours, behaviours.unique()).cast(pa.string())
     shared = signatures.select(_SIGNATURE_COLUMNS).append_column("behaviour", numbers)
-    # A witness holds the unit's outputs, and so does the mask of a fault that clears an output.
-    # Both are emptied, except for the masks of floating-point results, which replay needs.
+    # A witness (a vector that exposes the fault) is stored with the unit's outputs. The mask of a
+    # fault that clears an output equals that output. So both columns are emptied, except for the
+    # masks of floating-point results, which replay needs.
     for name in ("witnesses", "masks"):
         is_needed = name == "masks" and record.info["result_format"] in FORMATS
         empty = pa.array([[]] * len(signatures), schema.SIGNATURES.field(name).type)
@@ -77,8 +82,9 @@ def _shared_info(info: Mapping[str, Any], signatures: pa.Table) -> dict[str, Any
         # A built-in unit's parameters are published with the package, and `dse` needs them.
         "parameters": [] if info["family"] == USER_FAMILY else info["parameters"],
         "stimulus": "left out of this export",
-        # Saved sites, studies and searches tell one stimulus from another by this column. Someone
-        # could test a guess at the stimulus against the real digest, so we hash only shared data.
+        # Saved `FaultSite`s, studies and design searches tell one stimulus from another by this
+        # column. Someone could test a guess at the stimulus against the real digest, so we hash
+        # only shared data.
         "stimulus_digest": digest(
             str(info["vectors"]), *(json.dumps(column.to_pylist()) for column in counts.columns)
         ),

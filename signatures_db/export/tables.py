@@ -117,7 +117,7 @@ EXPORTED_TABLE = FileKind("a table from `stuckat db export`", _is_export)
 
 
 def study_csv(columns: Sequence[str]) -> FileKind:
-    """Return the `FileKind` of output that recognises a CSV file which a study wrote earlier.
+    """Return a `FileKind` that recognises a study's earlier CSV file, so that it may be replaced.
 
     Such a file has these `columns`, or the columns of the study's Parquet table beside it.
     """
@@ -136,6 +136,6 @@ def study_csv(columns: Sequence[str]) -> FileKind:
 
 
 def write_file(table: pa.Table, kind: Literal["csv"], path: Path) -> None:
-    """Write a study's `table` to `path` as CSV, the only `kind`, replacing an earlier copy."""
+    """Write a study's `table` to `path`, replacing an earlier copy. `kind` must be "csv"."""
     with OutputFile(path, study_csv(table.column_names)).draft() as draft:
         write_table(table, kind, draft)

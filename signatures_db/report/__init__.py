@@ -1,5 +1,6 @@
 """`stuckat db report`: one self-contained HTML page on which to browse a signature database.
 
-`stages` ranks each unit's RTL stages and counts the bits that their faults flip. `page` puts that
-into `report.html.jinja`, with the list of signatures, which `filter.js` filters in the browser.
+`stages.py` ranks each unit's RTL stages and counts the bits that their faults flip. `page.py` puts
+that into `report.html.jinja`, with the list of signatures, which `filter.js` filters in the
+browser.
 """

@@ -1,8 +1,8 @@
-"""Filling the template of `stuckat db report` from a database.
+"""Fill the HTML template of `stuckat db report` from a signature database.
 
-The tables and heat maps are plain HTML. The list of signatures can have hundreds of thousands of
-rows, so it goes into the page as JSON, and `filter.js` shows the rows that match the reader's
-filters.
+The tables and heat maps are plain HTML. The list of signatures, each of which records what one
+fault did, can have hundreds of thousands of rows, so it goes into the page as JSON, and `filter.js`
+shows the rows that match the reader's filters.
 """
 
 import itertools
@@ -47,7 +47,7 @@ class ReportedUnit:
 def _heat_map(record: UnitRecord, stages: Sequence[str]) -> dict[str, Any] | None:
     """Lay out a row for each stage and a column for each bit, the most significant first.
 
-    A result that is too wide has several neighbouring bits in a column, which shows their mean.
+    If the result has too many bits, each column shows the mean of several neighbouring bits.
     """
     rates = {stage: by_bit for stage in stages if (by_bit := flip_rates(record, stage))}
     if not rates:
@@ -71,7 +71,7 @@ def _heat_map(record: UnitRecord, stages: Sequence[str]) -> dict[str, Any] | Non
 
 
 def _inject_arguments(unit: ReportedUnit, *, changed_a_result: bool) -> str | None:
-    """Give what follows the ID in a call of `stuckat.inject`, or None if it would be refused."""
+    """Return the arguments after the ID in a `stuckat.inject` call, or None if no call can work."""
     record = unit.record
     if record.info["result_format"] not in FORMATS:
         return None
@@ -80,14 +80,15 @@ def _inject_arguments(unit: ReportedUnit, *, changed_a_result: bool) -> str | No
         arguments += f", db=stuckat.open_db({str(unit.folder)!r})"
     if changed_a_result:
         return arguments if record.has_netlist else f'{arguments}, profile="mask"'
-    # With no wrong result there is nothing to replay, but a built-in unit's gates can still run.
+    # A fault with no wrong result has no recorded error to copy into a tensor. But for a built-in
+    # unit, exact mode can still send the model's operands through the faulty gates.
     if record.has_netlist and record.info["family"] != USER_FAMILY:
         return f'{arguments}, mode="exact"'
     return None
 
 
 def _signature_list(unit: ReportedUnit) -> dict[str, Any]:
-    """Give a unit's signatures as columns for `filter.js`, the most active first."""
+    """Give a unit's signatures as columns for `filter.js`. Faults that err most often are first."""
     record = unit.record
     table = record.signatures.sort_by([("activation", "descending")]).slice(0, MAX_SIGNATURES)
     prefix = f"{record.name}."

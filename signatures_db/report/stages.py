@@ -1,9 +1,12 @@
 """What the faults in each RTL stage of a unit do: the figures behind the database report.
 
-Everything here comes from the tables of signatures and masked faults, so it also works for an
-export that has no netlist. A class of equivalent faults counts once for each of its members, in
-the stage of the fault whose ID names the class. That is the stage by which `stuckat db list`
-filters. `analysis/blocks.py` instead follows each member to its own gate, which needs the netlist.
+A unit is a hardware design, and a stage is a named part of it, such as `multiply`. Everything here
+comes from two tables: the signatures, which say what each exposed fault did, and the masked faults,
+which no input vector exposed. So it also works for an exported database that has no netlist.
+
+A class of equivalent faults counts once for each of its members, in the stage of the fault whose ID
+names the class. That is the stage by which `stuckat db list` filters. `analysis/blocks.py` instead
+follows each member to its own gate, which needs the netlist.
 """
 
 from collections import defaultdict
@@ -29,8 +32,9 @@ class StageSummary:
         error_share: The stage's share of all silent errors that the unit's faults cause.
         masked: The share of its faults that no vector exposed.
         silent: The share of its faults that corrupted a result with no alarm.
-        catastrophic: The share of its faults that are silent and have a catastrophic severity.
-            It is None for a unit whose severity is not measured, such as a cache.
+        catastrophic: The share of its faults that are silent and caused an error of at least 100
+            times a dot product's typical size. It is None for a unit whose severity is not
+            measured, such as a cache.
     """
 
     name: str
@@ -79,8 +83,8 @@ def rank_stages(record: UnitRecord) -> list[StageSummary]:
 def flip_rates(record: UnitRecord, stage: str) -> dict[int, float]:
     """Give, for each bit of the result, the share of a stage's wrong results in which it flipped.
 
-    Only silent faults count, each by how often it acts. Bits count from the least significant. The
-    result is empty if no silent fault of the stage changed a result.
+    Only silent faults count, each in proportion to its wrong results. Bits count from the least
+    significant. The dictionary is empty if no silent fault of the stage changed a result.
     """
     in_stage = pc.equal(record.signatures["stage"], stage).to_numpy()
     signatures = record.signatures.filter(record.corrupting & in_stage)

@@ -1,8 +1,8 @@
 """How a database is stored on disk.
 
-- `schema`: the Arrow schemas and the file names.
-- `record`: `UnitRecord`, which holds one revision of one unit in memory.
-- `encoding`: netlists and stimuli as Arrow tables, and back.
-- `folder`: reading a database's folder with its checksums, and replacing it atomically.
-- `merging`: adding newly extracted units to an existing database.
+- `schema.py`: the Arrow schemas and the file names.
+- `record.py`: `UnitRecord`, which holds the data on one netlist of one hardware unit in memory.
+- `encoding.py`: converting netlists and input vectors to Arrow tables, and back.
+- `folder.py`: reading a database's folder with its checksums, and replacing it atomically.
+- `merging.py`: adding newly extracted units to an existing database.
 """

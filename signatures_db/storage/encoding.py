@@ -1,9 +1,9 @@
 """Convert netlists and stimuli to Arrow tables, and back.
 
-A database stores each unit's netlist and input vectors, so that any fault can be simulated again
-without Yosys. `folder` calls these functions when it writes and reads those files. A netlist is
-stored in two parts: its gates have a table to themselves, and its ports and stages go in the
-units table.
+A database stores each hardware unit's netlist and its input vectors (the stimulus), so that any
+fault can be simulated again without Yosys. `folder.py` calls these functions when it writes and
+reads those files. A netlist is stored in two parts: its gates have a table to themselves, and its
+ports and stages go in the units table.
 """
 
 from collections import Counter
@@ -110,6 +110,7 @@ def stimulus_batches(ports: Sequence[Port], stimulus: Stimulus) -> Iterator[pa.R
     for block in stimulus.blocks(BLOCK * max(_BITS_PER_BATCH // stimulus.width // BLOCK, 1)):
         columns = []
         for kind, port in zip(layout.types, ports, strict=True):
+            # A plane holds one input bit for all the vectors of the block.
             planes = block.planes[port.nets[0] : port.nets[-1] + 1]
             data = pa.py_buffer(
                 planes if port.width == 1 else planes_to_packed(planes, kind.byte_width)

@@ -4,6 +4,10 @@
 and SHA-256, so a truncated, altered or mixed folder is refused rather than misread.
 `read_records` turns a folder into the records from which a `Database` is made. `write_database`
 builds a new folder beside the old one and then swaps them, so a reader never sees half of each.
+
+Each record is for one revision (netlist) of one hardware unit, and is named `unit.revision`. It has
+a file for its netlist and one for its stimulus (the input vectors). A database that was exported
+for sharing has neither, and holds a sample of each fault's bit flips (masks) instead.
 """
 
 import functools

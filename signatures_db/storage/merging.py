@@ -1,8 +1,11 @@
 """Add newly extracted units to a database, and keep the units that it already has.
 
+A unit is a hardware design, and a revision is one netlist of it. A `UnitRecord` holds the simulated
+faults of one revision.
+
 `stuckat extract` calls `check_addition` before it simulates, so that a refusal comes before the
-slow work, and `add_records` afterwards. Anything that would lose data which was not extracted
-again needs `--force`.
+slow work, and `add_records` afterwards. A unit that was extracted again replaces its old revisions.
+Losing any other data needs `--force`.
 """
 
 from collections.abc import Collection, Sequence
@@ -39,7 +42,7 @@ def _unit_of(name: str) -> str:
 
 
 def _is_export(old: StoredDatabase) -> bool:
-    """Tell whether `old` is an export for sharing. If it is, raise unless `--force` was given."""
+    """Tell whether `old` is an export, without netlists. If so, raise unless `--force` is set."""
     if all(map(old.has_netlist, old.names)):
         return False
     require_force(

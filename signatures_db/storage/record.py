@@ -1,7 +1,11 @@
 """`UnitRecord`, which holds all that a database knows about one revision of one unit.
 
-The extractor makes records, `folder` stores them and reads them back, and a `Database` is a set of
-them. Code that works on one unit at a time takes a record.
+A unit is a hardware design, and a revision is one netlist of it. A sample of its faults is
+simulated on a set of input vectors, the stimulus. Each fault that some vector exposes gets a
+signature, which says what it did. The other sampled faults are *masked*.
+
+The extractor makes records, `folder.py` stores them and reads them back, and a `Database` is a set
+of them. Code that works on one unit at a time takes a record.
 """
 
 import functools
@@ -30,10 +34,12 @@ class UnitRecord:
     Attributes:
         info: Its row of the units table.
         signatures: Its rows of the signatures table.
-        masked: The ID, stage and weight of each sampled fault that no vector exposed.
+        masked: The ID, RTL stage and weight of each masked fault. A fault's weight is the size of
+            its class of equivalent faults.
         load_netlist: Reads the netlist. The `netlist` property caches the result.
         load_stimulus: Reads the input vectors on which the signatures were measured.
-        load_masks: Reads the sampled masks, which only an export for sharing has.
+        load_masks: Reads a sample of each fault's bit flips, as XOR masks. Only a database that was
+            exported for sharing has these.
         has_netlist: False in an export for sharing. Once such an export is stored, its
             `load_netlist` and `load_stimulus` raise `DatabaseError`.
     """
@@ -58,7 +64,7 @@ class UnitRecord:
 
     @property
     def corrupting(self) -> NDArray[np.bool_]:
-        """A mask over `signatures` that marks the faults which silently change a result."""
+        """For each row of `signatures`, whether the fault changes a result with no alarm."""
         silent = pc.equal(self.signatures["outcome"], "silent").to_numpy()
         marks: NDArray[np.bool_] = silent & (self.signatures["wrong"].to_numpy() > 0)
         return marks
@@ -88,8 +94,8 @@ class UnitRecord:
     def faults(self) -> pa.Table:
         """This record's rows of `Database.faults`: every collapsed fault, with its status."""
         fault_list, stages = self.fault_list, self.netlist.stages
-        # A fault's number is twice the index of its site, plus its stuck value. The IDs below are
-        # those that `fault_id` gives, built a column at a time for speed.
+        # A fault's number is twice the index of its site (a net or a pin), plus its stuck value.
+        # The IDs below are those that `fault_id` gives, built a column at a time for speed.
         numbers = fault_list.collapsed
         gates, pins = fault_list.gates[numbers // 2], fault_list.pins[numbers // 2]
         branch = pc.binary_join_element_wise("p", pa.array(pins).cast(pa.string()), "")

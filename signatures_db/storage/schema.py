@@ -1,7 +1,11 @@
 """The stored format of a database: the Arrow schema of each table, and the names of its files.
 
-`folder` reads and writes files in this format, and docs/reference/database.md says what each column
-means. Within one `VERSION`, a release may add files and nullable columns, and change nothing else.
+A unit is a hardware design, and a revision is one netlist of it. A sample of its faults is
+simulated on a set of input vectors.
+
+`folder.py` reads and writes files in this format, and docs/reference/database.md says what each
+column means. Within one `VERSION`, a release may add files and nullable columns, and change nothing
+else.
 """
 
 import pyarrow as pa
@@ -12,6 +16,7 @@ VERSION = 1
 OUTCOMES = ("corrected", "detected", "silent")  # from harmless to worst
 
 _COUNTS = pa.list_(pa.int64())
+# The rows, or the columns, of a unit's results that a fault corrupts. See `Span` in `shape.py`.
 _SPAN = pa.struct([("start", pa.int32()), ("length", pa.int32()), ("period", pa.int32())])
 _PORT = pa.struct(
     [
@@ -92,7 +97,8 @@ SIGNATURES = pa.schema(
         ("shape_rows", _SPAN),
         ("shape_columns", _SPAN),
         ("density", pa.float32()),
-        # These columns come from seeded subsamples, apart from the witnesses.
+        # These columns come from seeded subsamples. The exception is `witnesses`, which holds a few
+        # vectors that expose the fault, with their wrong outputs.
         ("subsample", pa.int16()),
         ("masks", pa.list_(pa.struct([("mask", pa.string()), ("count", pa.int16())]))),
         ("error_median", pa.float32()),
@@ -105,7 +111,8 @@ SIGNATURES = pa.schema(
 # One row for each sampled fault that no vector exposed.
 MASKED = pa.schema([SIGNATURES.field(name) for name in ("id", "stage", "weight")])
 
-# An export for sharing has this table in place of a netlist. A row holds one `masks.Errors`.
+# An export for sharing has this table in place of a netlist. A row holds a sample of one fault's
+# bit flips, with the fields of `Errors` in `masks.py`.
 MASKS = pa.schema(
     [
         ("id", pa.string()),

@@ -1,4 +1,9 @@
-"""Fault coverage and the ranking of blocks, against naive simulation of a small random netlist."""
+"""Fault coverage and the ranking of blocks, against naive simulation of a small random netlist.
+
+A block is an instance in a design, or one line of its source. Blocks are ranked by their silent
+errors, which are wrong outputs that come with no alarm. The naive simulator takes one fault at a
+time.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -36,6 +41,8 @@ def extracted(sample=None, seed=0):
 
 @pytest.mark.parametrize(("by", "column"), [("instance", "instance"), ("line", "source")])
 def test_the_figures_of_a_block_match_naive_simulation_of_its_faults(by, column):
+    # For each fault, find whether any vector exposes it, the share of vectors with a silent error,
+    # and the mean number of bits that it flips.
     golden, faults_by_block = naive_outputs(NETLIST, BITS), defaultdict(list)
     for fault in every_fault(NETLIST):
         faulty = naive_outputs(NETLIST, BITS, fault)

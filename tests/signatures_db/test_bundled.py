@@ -2,6 +2,10 @@
 
 Its rows are compared with a fresh simulation of the RTL, and with what each design implies: ECC
 corrects a stuck cell, and an error in a systolic array spreads only along the operands' path.
+
+Each row is a signature, the record of what one fault did. Its *shape* says which of a unit's
+results go wrong together, and its `footprint` counts the errors at each position. A fault is
+*silent* if it gives a wrong result with no alarm, and *masked* if no input vector exposed it.
 """
 
 import re
@@ -71,6 +75,7 @@ def test_no_stuck_storage_cell_is_silent_in_a_protected_cache(unit, outcomes):
         np.isin(fault_list.gates[sites], record.netlist.flip_flops)
         & (fault_list.pins[sites] == GATE_OUTPUT)
     )
+    # Each flip-flop has two faults: its output is stuck at 0, or at 1.
     assert len(cells) == 2 * record.info["flip_flops"] > 2 * 4 * 16 * 64
     engine, stimulus = FastEngine(record.netlist), record.load_stimulus()
     signatures, masked = run_campaign(engine, fault_list, cells, stimulus, seed=0, jobs=2)
@@ -112,6 +117,12 @@ def test_in_a_systolic_array_the_shape_follows_from_where_the_fault_is(unit):
 
 
 def test_only_errors_that_travel_run_from_the_middle_to_the_edge():
+    """An error travels if a systolic array passes it on from element to element.
+
+    A span is the set of wrong rows, or of wrong columns. A `length` of None means that it goes on
+    to the edge of the array. Only the stages that pass values on may have such a span that starts
+    after index 0.
+    """
     stages = {
         row["stage"]
         for row in SIGNATURES.select(["stage", "shape_rows", "shape_columns"]).to_pylist()

@@ -1,7 +1,12 @@
 """Looking signatures up by ID, and drawing them at random.
 
+A signature is the record of what one fault did. Equivalent faults form a class and share one
+signature, whose `weight` is the size of the class. A fault has no signature if it was not sampled,
+or if it is masked: no input vector exposed it.
+
 Look-ups are checked against the netlist's own fault list. The frequencies of seeded draws are
-compared with the weights and areas in the tables.
+compared with the weights and areas in the tables. The fixture `small_db` has 300 sampled faults in
+each of two units.
 """
 
 from collections import Counter
@@ -89,6 +94,7 @@ def test_a_fault_that_is_masked_in_a_database_is_not_taken_from_the_bundled_one(
 
 def test_sampling_is_seeded_and_follows_the_sites_that_signatures_stand_for(small_db):
     db = stuckat.open_db(small_db)
+    # A signature represents `weight / probability` faults, and is drawn in proportion to that.
     drawn = [db.sample(seed=seed) for seed in range(600)]
     assert drawn[7] == db.sample(seed=7)
     rows = db.signatures.to_pylist()
@@ -113,7 +119,7 @@ def test_sampling_by_area_follows_each_units_share_and_how_much_of_it_is_silent(
     )
     assert 2.7 < expected["regfile"] < 3.3
     in_cells = sum(signature["stage"] == "cells" for signature in in_regfile) / len(in_regfile)
-    assert in_cells == pytest.approx(0.7, abs=0.08)
+    assert in_cells == pytest.approx(0.7, abs=0.08)  # Storage cells take 70% of an SRAM's area.
 
 
 def test_the_gpu_holds_only_the_units_that_such_a_chip_has(bundled):

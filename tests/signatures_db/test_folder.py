@@ -2,6 +2,9 @@
 
 What is written must come back byte for byte, and must open with plain pyarrow. Damaged or foreign
 files must be refused, and a failed write must leave the old database as it was.
+
+The fixture `small_db` is a database of two units, `fma_e4m3` and `fma_bf16`, each simulated on 500
+input vectors. `own_db` is a copy of it that a test may change.
 """
 
 import os
@@ -122,6 +125,7 @@ def test_extract_refuses_to_write_to_a_folder_or_file_that_is_not_a_database(tmp
 
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_adding_to_a_database_keeps_the_files_beside_it(monkeypatch, own_db, can_swap):
+    """Without `can_swap`, the file system cannot exchange two folders in one atomic step."""
     if not can_swap:
         monkeypatch.setattr(files, "_exchange", lambda *_: False)
     (own_db / "notes").mkdir()

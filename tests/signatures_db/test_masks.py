@@ -1,5 +1,10 @@
 """The XOR masks that replay draws from, in a full database and in an export for sharing.
 
+A mask is the XOR of a wrong result and the right one. Replay is the mode of injection that copies a
+fault's recorded errors into a tensor, and with `profile="mask"` those errors are masks. A full
+database finds the masks from its netlists. An export has no netlists, and stores a sample of the
+masks.
+
 A full database's masks are compared with naive simulation, and an export's with the full ones.
 """
 

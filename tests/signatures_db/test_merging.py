@@ -1,7 +1,10 @@
 """`stuckat extract` adds to an existing database, and loses nothing without `--force`.
 
-The results are compared byte for byte with the files from before, or with a database that was
-extracted in one go. `stuckat db check` must accept each of them.
+The resulting databases are compared byte for byte with the files from before, or with a database
+that was extracted in one go. `stuckat db check` must accept each of them.
+
+The fixture `own_db` is a database of two units, `fma_e4m3` and `fma_bf16`, that a test may change.
+`RELEASED` holds sample databases that a released version of stuckat wrote.
 """
 
 import os
@@ -157,6 +160,7 @@ def test_a_column_from_a_later_release_is_not_dropped_without_force(own_db):
     units = units.replace_schema_metadata(metadata)
     with pa.ipc.new_file(own_db / "units.arrow", units.schema) as writer:
         writer.write(units)
+    # "later" is the name of the added column.
     assert "holds later, which only a later release knows" in extract(own_db, "fma_e5m2").stderr
 
 

@@ -1,6 +1,12 @@
-"""`stuckat db report`. Its figures are checked against a naive simulation of every fault, its
-Python lines are run, and its list is filtered in a real browser if Chromium or Chrome is
-installed."""
+"""`stuckat db report`, which writes an HTML page about the faults in a signature database.
+
+The page's figures are checked against a naive simulation of every fault. The page gives a line of
+Python that injects each fault, and those lines are run. Its list of faults is filtered in a real
+browser, if Chromium or Chrome is installed.
+
+A fault's `weight` is the size of its class of equivalent faults. A fault is silent if it gives a
+wrong result with no alarm, and masked if no input vector exposed it.
+"""
 
 import dataclasses
 import json

@@ -1,6 +1,12 @@
-"""Fitting a span to the wrong results along one axis, against patterns that are drawn as text.
+"""Describing where a fault's errors lie, so that the description also fits a larger array.
 
-In a pattern, `#` is a wrong result and `.` is a correct one.
+A hardware unit's results form a grid. Along one axis, `fit_span` describes the wrong results as a
+*span*: one run of neighbouring indices, which may repeat or may go on to the edge. An error
+*travels* if the unit passes it on from neighbour to neighbour, as a systolic array does.
+
+The tests draw an axis as text, in which `#` is a wrong result and `.` is a correct one. `measured`
+is the pattern to which a span is fitted, and `doubled` is what that span must cover on an axis that
+is twice as long.
 """
 
 import numpy as np
@@ -28,6 +34,13 @@ def marks(text):
     ],
 )
 def test_a_span_carries_over_to_an_axis_twice_as_long(measured, doubled):
+    """The cases show these rules, for an error that travels.
+
+    - A run that stops before the edge keeps its length: `.#..` and `##..`.
+    - A run that ends at the edge goes on to the new edge: `.###` and `####`.
+    - A repeating pattern keeps repeating: `.#.#` and `#..##..#`.
+    - Gaps that do not repeat are filled in: `#.#.....`.
+    """
     assert np.array_equal(
         fit_span(marks(measured), travels=True).cover(len(doubled)), marks(doubled)
     )

@@ -1,5 +1,8 @@
 """An export for sharing gives away none of a design's settings, and still works as a database.
 
+`stuckat db export --replay-only` writes such an export. It has no netlists, but its recorded errors
+can still be copied into a model's tensors (replayed).
+
 The tests plant known secrets in a small design, and search every decoded value of the export for
 them. Commands that run on an export are compared with the same commands on its source.
 """
@@ -17,7 +20,8 @@ from stuckat.signatures_db.storage.folder import read_records, write_records
 from support import ROOT, run
 
 RELEASED = ROOT / "tests" / "released" / "samples" / "1"
-# Four secrets, which enter the extraction in four different ways.
+# Four secrets, which enter the extraction as a constant on an input (`--tie`), a parameter (`-G`),
+# a macro (`-D`) and an input vector (`--stimulus`).
 TIE, PARAMETER, MACRO, OPERAND = 0xC0FFEE42, 0x5EC2E7A1, 0x1BADB002, 0x7E57DA7A
 LOCK = """
 module lock #(parameter logic [31:0] Key = 0) (
@@ -70,7 +74,7 @@ def test_an_export_holds_no_tie_parameter_vector_or_digest(private_db, tmp_path)
 
 def test_the_nets_of_a_constant_output_do_not_spell_out_its_value(private_db, tmp_path):
     def spelled(database):
-        """Read a constant from its port: the bits that share bit 0's net have its value, 1."""
+        """Read a constant from its port's nets. Bit 0 is 1, and so is each bit on the same net."""
         (ports,) = stuckat.open_db(database).units["outputs"].to_pylist()
         nets = next(port["nets"] for port in ports if port["name"] == "fixed_o")
         return sum((net == nets[0]) << bit for bit, net in enumerate(nets))
@@ -115,6 +119,7 @@ def test_exporting_an_old_export_removes_its_digests_and_a_second_time_changes_n
 
 
 def test_a_saved_site_tells_exports_of_different_stimuli_apart(tmp_path):
+    """A site is a `FaultSite`: a fault and its settings. A stimulus is a set of input vectors."""
     exports = []
     for seed in (0, 1):
         options = ["--all", "--vectors", 20, "--no-confirm", "--seed", seed, "--jobs", 1]

@@ -8,6 +8,13 @@ from stuckat.signatures_db.analysis.statistics import effects, status_margin, st
 
 
 def test_result_shares_weight_a_fault_by_its_class_and_by_how_often_it_acts():
+    """Each list below has an entry for each of three faults, whose classes have 3, 1 and 1 members.
+
+    Only the two silent faults count. They give 3 * 10 and 1 * 30 wrong results, or 60 in all.
+    `multiplicity` counts the results with one flipped bit and with two, so each kind makes up half.
+    Of the 60 results, 3 * 5 are zeroed and 1 * 3 are NaN. Shapes and severities are shares of the
+    faults, and so split 3 to 1.
+    """
     table = pa.table(
         {
             "outcome": ["silent", "silent", "detected"],
