@@ -5,20 +5,22 @@ PyTorch model, and writes the results back.
 
 A unit's gates are first compiled to machine code:
 
-- `logic`: simplifies gates into a graph of AND and XOR nodes.
-- `schedule`: orders gates so that few values are live at once.
-- `ternary`: covers that graph with AVX-512's three-input instructions.
-- `straight_line`: generates the code, with one fault or none.
+- `logic.py`: simplifies gates into a graph of AND and XOR nodes.
+- `schedule.py`: orders gates so that few values are live at once.
+- `ternary.py`: maps the graph of AND and XOR nodes to AVX-512's three-input instructions.
+- `straight_line.py`: generates the code, with one fault or none.
 
 That code then computes dot products:
 
-- `tiling`: finds the outputs that the faulty unit computes, and gives each a lane.
-- `chains`: sums dot products through the compiled gates.
-- `fused`: sums the same on the CPU's floating-point unit, where the arithmetic is healthy.
+- `tiling.py`: finds the outputs that the faulty unit computes, and gives each a *lane*: one bit
+  position in the SIMD registers.
+- `chains.py`: sums dot products through the compiled gates.
+- `fused.py`: sums dot products on the CPU's floating-point unit, where the arithmetic has no fault.
 
 Each family of units has its own model:
 
-- `multiplier`: FMAs, tensor cores and users' multiply-add units. `pipeline` checks the last.
-- `systolic`: systolic arrays. `carry` handles faults that carry a sum from tile to tile.
-- `storage`: caches and register files.
+- `multiplier.py`: FMAs, tensor cores and users' multiply-add units. `pipeline.py` checks that a
+  user's unit is fit for this model.
+- `systolic.py`: systolic arrays. `carry.py` handles faults that carry a sum from tile to tile.
+- `storage.py`: caches and register files.
 """

@@ -1,9 +1,13 @@
 """Faults that make a systolic element carry part of its total from one tile into the next.
 
-A healthy element discards its total when `first` is 1, so `systolic.py` can compute all of its
-tiles side by side. Under these faults, each tile must start from what the one before it left.
-`carry_of` finds out whether a fault is of that kind, or of the related kind that goes on adding
-after `valid` falls. `carried_sums` then computes the tiles in order.
+An *element* is one multiply-add of a systolic array, and its *total* is the sum in its accumulator.
+The array computes a matmul's output one rectangle (a *tile*) at a time. A healthy element discards
+its total when the control bit `first` is 1, so `systolic.py` can compute all tiles independently.
+
+Under some faults, each tile instead starts from what the tile before it left. `carry_of` finds out
+whether a fault is of that kind, or of the related kind that goes on adding after the control bit
+`valid` falls. `carried_sums` then computes the tiles in order. `tiling.py` defines the cells,
+blocks and lanes by which it addresses the sums.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,10 +22,11 @@ from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
-_LANES = SIDE * SIDE  # the lanes in a block
-# The most starting values for which all tiles are computed. If the carried bits can only rise, a
-# 32-bit total has at most 33 of them. A fault that has more brings a new one in nearly every tile,
-# so computing all tiles from each would be wasted work.
+_LANES = SIDE * SIDE  # the lanes (dot products) in a block
+# `carried_sums` computes all tiles once for each starting value, for at most this many values. A
+# 32-bit total whose carried bits only go from 0 to 1 takes at most 33 values. If a fault gives
+# more, nearly every tile has a new starting value, and computing all tiles from each would be
+# wasted work.
 _MOST_STATES = 33
 
 
@@ -57,7 +62,7 @@ def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
     order = depth_first(netlist, outputs, inputs)
 
     def step(total: Sequence[int], valid: int, first: int, *, faulty: bool = True) -> list[int]:
-        """Return the literals of the total after one cycle with these control bits."""
+        """Return the total after one cycle with these control bits, as literals of `logic`."""
         values = dict(zip(inputs, [*operands, *total, valid, first], strict=True))
         site = fault.gate if faulty else None
         if site in values:
@@ -92,10 +97,10 @@ def carried_sums(
     The gates are fast only on many tiles at once. Most faults carry a single bit, so a tile has
     only two possible starting values. All tiles are computed from each value, and each tile then
     takes the result for the value that the tile before it left. If there are too many values, or
-    several cells, the tiles are computed one at a time.
+    the fault affects several elements, the tiles are computed one at a time.
 
     Args:
-        from_zero: The sums in the same shape, as they would be if every tile started from zero.
+        from_zero: The (tiles, rows, columns) sums if every tile started from zero.
         bits: A mask of the bits of a sum that the next tile depends on.
         tiling: The core's tiles.
         run: Takes blocks and a starting value for each of their lanes, and returns the lanes' sums

@@ -1,21 +1,28 @@
 """Sum dot products through a unit's compiled gates, 512 dot products at a time.
 
-Each lane is one output of a matmul. A *step* runs the gates once and adds one or more products to
-each lane's sum, and a *chain* is the steps of a whole dot product. The models in `multiplier.py`
-and `systolic.py` supply the code (see `straight_line.py`), whose rows of memory must start:
+The gates' code (see `straight_line.py`) works on *rows of memory* of 512 bits, each of which holds
+one signal. Each bit position is a *lane*, and computes one output of a matmul. A *step* runs the
+gates once and adds one or more products to each lane's sum, and a *chain* is the steps of a whole
+dot product. `multiplier.py` and `systolic.py` supply the code. Its first rows of memory must be:
 
-    | numbers of A | as many numbers of B | sum | valid | first | next sum (the outputs) |
+- the bits of one step's numbers from A, and then those of as many numbers from B;
+- the bits of the sum so far;
+- the control bit `valid`, which is 1 if this step's products are to be added;
+- the control bit `first`, which is 1 in the step that starts a new sum;
+- the bits of the next sum, which are the code's outputs.
 
-Each of those rows holds one bit in every lane, so the operands must be transposed, and the layout
-of the lanes makes that cheap. A word's 64 lanes are one block of `tiling.py`: 8 rows of A by 8 rows
-of B transposed. The 512 lanes are 8 blocks, and so read only 64 rows of each operand.
+A row of memory holds one bit of many numbers, so the operands must be transposed, and the layout of
+the lanes makes that cheap. An *operand row* is a row of A or a column of B. The 64 lanes of a word
+are one *block* (see `tiling.py`): the dot products of 8 rows of A with 8 columns of B. The 512
+lanes are 8 blocks, and so read only 64 operand rows from each of A and B.
 
 1. Those operand rows are read in *chunks* of 512 bits. One chunk of all 64 makes a *square*, which
    is transposed so that each word holds the same bit of every operand row.
-2. A *segment* is one chunk for each product in a step, so it holds a whole number of steps. Its
-   squares are transposed together.
-3. For each step, two instructions spread such a word over a row of memory. A's bits are repeated
-   along each block's rows, and B's down its columns.
+2. If a step adds `p` products, then `p` consecutive chunks make a *segment*, which therefore holds
+a
+   whole number of steps. A segment's squares are transposed together.
+3. For each step, two instructions spread each transposed word over a row of memory. A's bits are
+   repeated along each block's rows, and B's down its columns.
 """
 
 import threading
@@ -43,7 +50,7 @@ _ALL_LANES = 2**64 - 1
 class _Job(NamedTuple):
     """The kernel's arguments. The fields without a comment are as in `Chains`."""
 
-    programs: Any  # for each program, its number of pieces and then their addresses
+    programs: Any  # for each program, how many functions it has, and then their addresses
     program_count: Any  # 1 or 2
     blocks: Any  # (block_count, 2), as in `Tiling`
     block_count: Any
@@ -56,8 +63,9 @@ class _Job(NamedTuple):
     sum_bits: Any
     idle: Any
     holds_operands: Any
-    # The first row of `scratch` has two shared counters, for threads and for tasks. Each thread
-    # then has `scratch_rows` rows: its squares, followed by the memory of the compiled gates.
+    # The first row of `scratch` has two shared counters, from which each thread draws its own
+    # number and its tasks. Each thread then has `scratch_rows` rows: its squares, followed by the
+    # memory of the compiled gates.
     scratch: Any
     scratch_rows: Any
     sums: Any  # receives the (programs, blocks, 64) results
@@ -204,8 +212,9 @@ class Chains(NamedTuple):
 
         Args:
             programs: Programs compiled from `code`, such as a faulty one and the fault-free one.
-            operands: The bit patterns of A's and B's rows, in a tiling's order and with its rows of
-                zeros. Each row is padded with zeros to a whole step and to a whole chunk.
+            operands: The bit patterns of A's and B's operand rows, in the order that a `Tiling`
+                lists them, followed by rows of zeros up to `Tiling.padded_rows`. Each row is padded
+                with zeros to a whole step and to a whole chunk.
             length: The number of products in a dot product.
             blocks: (blocks, 2) groups of operand rows, as in `Tiling`.
             threads: The most threads to use.

@@ -1,9 +1,14 @@
 """Sum dot products in order with the CPU's own FP32 fused multiply-add.
 
-A healthy systolic element gives exactly the same bits, so `systolic.py` uses these kernels in place
-of the gates wherever the arithmetic itself has no fault. The operands are first *widened* to FP32
-and interleaved, so that one load gives element `k` of all 8 operand rows in a group. `tiling.py`
-describes the groups and the blocks.
+A healthy element of a systolic array gives exactly the same bits, so `systolic.py` uses these
+kernels in place of the gates wherever the arithmetic itself has no fault.
+
+The terms are those of `tiling.py`. An operand's rows come in *groups* of 8. A *block* is the 64 dot
+products of a group from A with a group from B, and a *lane* is one of those dot products. A *cell*
+is a position in the array, which computes one output in each tile of the matmul.
+
+The operands are first *widened* to FP32 and interleaved, so that one load gives number `k` of all 8
+rows in a group.
 """
 
 import functools
@@ -97,7 +102,10 @@ def _sum_across_tiles(
 
 @functools.lru_cache(maxsize=16)
 def _fp32_table(fmt: Format, stuck: tuple[int, int] | None) -> Singles:
-    """Return the FP32 pattern for every pattern of `fmt`, after forcing any stuck (bit, value)."""
+    """Tabulate the FP32 bit pattern for every bit pattern of `fmt`.
+
+    If `stuck` is a (bit, value) pair, that bit of each pattern is first set to the value.
+    """
     patterns = np.arange(1 << fmt.width, dtype=np.uint64)
     if stuck:
         bit, value = stuck
@@ -136,7 +144,7 @@ def widened(
 
 
 def fused_sums(a: Singles, b: Singles, blocks: Indices, threads: int) -> Singles:
-    """Sum the dot products of `blocks` from +0, given the widened operands `a` and `b`.
+    """Sum the dot products of `blocks`, starting at +0, given the widened operands `a` and `b`.
 
     Returns:
         The FP32 pattern in each lane, (blocks * SIDE * SIDE,).

@@ -1,9 +1,9 @@
 """A graph of two-input AND and XOR nodes, which folds constants and shares equal nodes.
 
-Exact mode passes gates through this graph to simplify them, both before it generates code and to
-find out what a result depends on. As in an and-inverter graph, a value is a *literal*: `2 * node`,
-plus 1 if it is inverted. Node 0 is the constant 0, the inputs follow it, and every other node comes
-after the nodes that it reads.
+The other modules of this package pass gates through this graph to simplify them, both before they
+generate code and to find out what a result depends on. As in an and-inverter graph, a value is a
+*literal*: `2 * node`, plus 1 if it is inverted. Node 0 is the constant 0, the inputs follow it, and
+every other node comes after the nodes that it reads.
 """
 
 import functools

@@ -1,8 +1,12 @@
 """The interface of a faulty multiply-add unit in exact mode, and its simplest implementation.
 
-The injector asks a unit which cells its fault can reach, and then for those cells' dot products
-with the fault and without. The implementation here serves FMAs, tensor cores and users' units,
-whose result is fed back from outside as the next addend. `systolic.py` has the other one.
+In exact mode, a model's own operands go through the faulty gates. A core of the simulated chip is a
+grid of *cells*, each of which computes some outputs of a matmul (see `tiling.py`). The injector
+asks a unit which cells its fault can affect, and then for those cells' dot products with the fault
+and without.
+
+`FeedbackUnit` implements this for FMAs, tensor cores and users' units, whose result is fed back
+from outside as the next addend. `systolic.py` implements it for systolic arrays.
 """
 
 import functools
@@ -30,7 +34,7 @@ class MultiplyAddUnit(Protocol):
         formats: The formats of A and of B. Both operands' patterns are passed in the integer type
             of the wider format.
         result: The format of the sums.
-        products: How many products one step adds.
+        products: How many products the unit adds to a sum at once.
     """
 
     formats: tuple[Format, Format]
@@ -94,7 +98,7 @@ def feedback_chains(netlist: Netlist) -> Chains:
         inputs += port.nets
         inputs += [None] * (bits - port.width)  # pad a narrower operand to the common width
     inputs += netlist.ports_with("addend")[0].nets
-    inputs += [None, None]  # the unit has neither `valid` nor `first`
+    inputs += [None, None]  # `Chains` has two control inputs, which this unit does not use
     outputs = netlist.result_nets
     try:
         code = StraightCode(netlist, inputs, outputs, netlist.idle_resets)
@@ -118,7 +122,7 @@ class FeedbackUnit:
         code, bits = self._chains.code, netlist.output_bits("result")
         if fault.pin != OUTPUT_PORT:
             faulty = code.with_fault(fault)
-        elif fault.gate in bits:
+        elif fault.gate in bits:  # For a fault on an output, `gate` is the output bit's number.
             faulty = code.with_stuck_output(bits.index(fault.gate), fault.stuck_at)
         else:
             faulty = code.fault_free

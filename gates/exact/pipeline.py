@@ -1,9 +1,10 @@
 """Check that a user's unit really is a multiply-add and, if it has a clock, a plain pipeline.
 
-Exact mode relies on both, and ports with the right names and formats prove neither. So the paths
-through the netlist are checked for feedback and for equal delays, and the unit is simulated and
-compared with `a * b + addend`. The injector runs these checks before it accepts a unit, and the
-extractor runs them to warn the user early.
+Exact mode, which sends a model's own operands through the unit's gates, relies on both facts. Ports
+with the right names and formats prove neither. So the paths through the netlist are checked for
+feedback and for equal delays, and the unit is simulated and compared with `a * b + addend`. The
+injector runs these checks before it accepts a unit, and the extractor runs them to warn the user
+early.
 """
 
 import functools
@@ -20,14 +21,14 @@ from stuckat.gates.simulate.bits import Bits, from_words, to_words
 from stuckat.gates.simulate.fast import FastEngine
 
 _LEAST_SHARE_RIGHT = 0.75  # a unit passes if this share of its results is close to the true value
-_PROBES = 256  # the number of test vectors
+_TEST_VECTORS = 256
 
 # For each net, the fewest and the most flip-flops on a path from it to the result.
 Latencies = dict[int, tuple[int, int]]
 
 
 def latencies(netlist: Netlist) -> Latencies | None:
-    """Find the latency to the result from each net that it depends on, while no reset acts.
+    """Find each net's latency to the result, if the result depends on it while resets are idle.
 
     Returns:
         The latencies, or None if the result depends on a feedback loop.
@@ -63,7 +64,7 @@ def _settled_outputs(netlist: Netlist, bits: Bits) -> Bits:
     cycles = 1 + max((most for _, most in (latencies(netlist) or {}).values()), default=0)
     # The first vector is held for longer, so that constants such as the output of a reset's
     # synchroniser can settle.
-    warm_up = min(len(netlist.flip_flops), _PROBES)
+    warm_up = min(len(netlist.flip_flops), _TEST_VECTORS)
     repeated = np.repeat(bits, [warm_up + cycles, *[cycles] * (len(bits) - 1)], axis=0)
     repeated[:, list(netlist.idle_resets)] = list(netlist.idle_resets.values())
     return next(engine.simulate([repeated]))[warm_up + cycles - 1 :: cycles]
@@ -80,8 +81,8 @@ def why_not_multiply_add(netlist: Netlist, bits: Bits) -> str | None:
     """Compare a unit that has no feedback with `a * b + addend`, on the input vectors `bits`.
 
     Returns:
-        None if it is close on most vectors. Otherwise a description of how it differs, which reads
-        on from the unit's name.
+        None if it is close on most vectors. Otherwise a description of how it differs, worded to
+        follow the unit's name: "does not compute ...".
     """
     a, b, c = (_operand_values(netlist, role, bits) for role in ("a", "b", "addend"))
     fmt, outputs = netlist.result_format, _settled_outputs(netlist, bits)
@@ -108,18 +109,18 @@ def why_not_multiply_add(netlist: Netlist, bits: Bits) -> str | None:
     )
 
 
-def _probe_vectors(netlist: Netlist) -> Bits:
-    """Make test vectors in which one product is not zero, and the addend is of a like size.
+def _make_test_vectors(netlist: Netlist) -> Bits:
+    """Make test vectors with exactly one non-zero product, and an addend of a similar size.
 
     Neither can then hide an error in the other.
     """
-    bits = np.zeros((_PROBES, netlist.input_bits), np.uint8)
+    bits = np.zeros((_TEST_VECTORS, netlist.input_bits), np.uint8)
     for role in ("a", "b", "addend"):
         ports = netlist.ports_with(role)
-        size, sign = uniform(0, f"multiply-add {role}", 2 * _PROBES).reshape(2, -1)
+        size, sign = uniform(0, f"multiply-add {role}", 2 * _TEST_VECTORS).reshape(2, -1)
         values = np.copysign(1 + size, sign - 0.5) * (1.5 if role == "addend" else 1)
         for index, port in enumerate(ports):
-            port_values = np.where(np.arange(_PROBES) % len(ports) == index, values, 0.0)
+            port_values = np.where(np.arange(_TEST_VECTORS) % len(ports) == index, values, 0.0)
             bits[:, port.nets] = from_words(
                 FORMATS[str(port.format)].encode(port_values), port.width
             )
@@ -153,7 +154,8 @@ def _why_not_aligned(netlist: Netlist, latency_of: Latencies) -> str | None:
 def why_not_pipeline(netlist: Netlist) -> str | None:
     """Say why a unit with a multiply-add's ports cannot sum dot products, or return None if it can.
 
-    The check makes its own vectors, because the extraction's stimulus may reveal little.
+    The check makes its own vectors, because those that the user chose may not show wrong
+    arithmetic.
     """
     if netlist.flip_flops:
         latency_of = latencies(netlist)
@@ -161,5 +163,5 @@ def why_not_pipeline(netlist: Netlist) -> str | None:
             return "it is more than a pipeline: its result depends on state that feeds back"
         if reason := _why_not_aligned(netlist, latency_of):
             return f"its result depends on earlier operands: {reason}"
-    reason = why_not_multiply_add(netlist, _probe_vectors(netlist))
+    reason = why_not_multiply_add(netlist, _make_test_vectors(netlist))
     return f"it {reason}" if reason else None

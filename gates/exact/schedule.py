@@ -1,7 +1,8 @@
 """Order gates so that few values are live at once.
 
-`straight_line.py` turns gates into instructions in the order that is chosen here. A value that does
-not fit in the CPU's registers must be stored, and stores are what limits that code's speed.
+A value is *live* from when it is computed until it is last read. `straight_line.py` turns gates
+into instructions in the order that is chosen here. A live value that does not fit in the CPU's
+registers must be stored in memory, and those stores limit the code's speed.
 """
 
 from collections import defaultdict
@@ -57,7 +58,7 @@ def by_stage(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) -> 
 
 
 def free_values_early(reads: Mapping[int, Sequence[int]]) -> list[int]:
-    """Reorder nodes so that a node runs as soon as it can, if it is the last reader of a value.
+    """Reorder nodes so that the last reader of a value runs as soon as its inputs are ready.
 
     That frees the value's register sooner. Other nodes keep their order.
 

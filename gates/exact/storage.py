@@ -1,10 +1,14 @@
 """Exact mode for caches and register files: what faulty storage gives back after it is filled.
 
-The injector passes a matmul's operands through the storage one *load* at a time: it is filled from
-zero state, and then read back in full. Every load uses the same addresses, so the netlist is
-simulated only once, with symbolic data (see `logic.py`), and all of the control logic folds away.
-What remains is a small circuit from the written values to the few that can be read wrongly. That
-circuit runs on the bit-parallel machine, one load to a lane.
+In exact mode, the injector passes a matmul's own operands through the faulty storage. It does so
+one *load* at a time: the storage starts with all flip-flops at 0, is filled, and is read back in
+full.
+
+Every load uses the same addresses, so the netlist is simulated only once. The data in that run is
+symbolic: each bit is a *literal*, which names a node of the graph in `logic.py`. All of the control
+logic folds away, and leaves a small circuit from the written values to the few that can be read
+wrongly. The bit-parallel interpreter in `gates/simulate/machine.py` runs that circuit on many loads
+at once.
 """
 
 import functools
@@ -43,7 +47,7 @@ def _accesses(netlist: Netlist) -> Iterator[tuple[Access, Access]]:
 class _SymbolicSimulator:
     """Runs a clocked netlist of two-input gates on literals, one level of gates at a time.
 
-    Two extra nets after the netlist's own hold the constants 0 and 1.
+    The constants 0 and 1 are held in two extra nets, numbered after the netlist's last net.
     """
 
     def __init__(self, netlist: Netlist) -> None:
@@ -64,7 +68,7 @@ class _SymbolicSimulator:
     def read_back(self, logic: Logic, fault: Fault | None) -> Literals:
         """Fill the storage with the inputs of `logic`, and return each read bit's literal."""
         netlist, pins = self._netlist, self._pins.copy()
-        # A fault is injected by connecting whatever reads its site to a constant net.
+        # A fault is injected by connecting the readers of the faulty wire to a constant net.
         outputs = np.array(netlist.output_nets)
         stuck = len(netlist) + (fault.stuck_at if fault else 0)
         if fault and fault.pin == OUTPUT_PORT:
@@ -133,8 +137,9 @@ class Storage:
         written = np.array([node - 1 for node in needed if node < logic.first], np.int64)
         self.sources = np.union1d(written // width, self.reached)
 
-        # The machine's rows are | bits of the sources | constant 0 | nodes | bits read back |.
-        # Each bit that is read back is copied to its row by an XOR with 0.
+        # In order, the machine's rows hold the bits of the sources, the constant 0, the computed
+        # nodes and the bits that are read back. Each bit that is read back is copied to its row by
+        # an XOR with 0.
         inputs = (1 + self.sources[:, np.newaxis] * width + np.arange(width)).ravel().tolist()
         computed = [node for node in needed if node >= logic.first]
         row_of = {node: row for row, node in enumerate([*inputs, 0, *computed])}
@@ -146,9 +151,10 @@ class Storage:
         self._program, self._rows = machine.as_program(steps), len(row_of) + len(literals)
 
     def read_back(self, written: Patterns) -> Patterns:
-        """Turn (loads, sources) written patterns into the (loads, reached) patterns that are read.
+        """Return the bit patterns that are read back, with the shape (loads, len(reached)).
 
-        Each load starts from zero state, so loads do not affect each other.
+        `written` has the shape (loads, len(sources)). Each load starts with all flip-flops at 0, so
+        loads do not affect each other.
         """
         width = self.format.width
         outputs = range(self._rows - width * len(self.reached), self._rows)

@@ -1,13 +1,15 @@
 """Compile part of a netlist, with one fault or none, to straight-line vector code.
 
-The fast engine interprets a table of steps. Exact mode runs the same few gates billions of times,
-so it turns each gate into an instruction instead. `chains.py` calls the result once for each step
-of a dot product. The code works on rows of memory, each of which holds one net in 512 lanes:
+The fault simulator in `gates/simulate/` interprets a table of gates. But sending a model's matmuls
+through a unit runs the same few gates billions of times, so this module turns each gate into an
+instruction instead. `chains.py` calls the compiled code once for each step of a dot product.
 
-    | inputs | outputs | nets that pass between pieces |
+The code works on rows of memory, each of which holds one net's value in 512 separate simulations.
+The rows of the inputs come first, then those of the outputs, and then those of the nets that one
+piece passes to a later one.
 
-The code is cut into *pieces* of about 500 instructions, each of which is a function of its own.
-LLVM is slow on longer blocks, and a new fault then needs only one piece to be compiled again.
+A *piece* is a function of about 500 instructions. The code is cut into pieces because LLVM is slow
+on longer functions, and so that a new fault needs only one piece to be compiled again.
 """
 
 import functools
@@ -23,7 +25,7 @@ from stuckat.gates.jit.compiler import Library, target_cpu
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
-WORDS = 8  # in a row of memory: one 512-bit register
+WORDS = 8  # the 64-bit words in a row of memory, which fill one 512-bit register
 
 _INSTRUCTIONS_IN_A_PIECE = 500
 _VERSION = "4"  # part of the cache's key: change it whenever a piece would compile to other code

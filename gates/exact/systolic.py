@@ -1,16 +1,20 @@
-"""Exact mode for systolic arrays: a fault of the small RTL array, moved into an array of any size.
+"""Exact mode for systolic arrays: a model's matmuls, computed by an array with one stuck gate.
 
-Simulating a whole array would be slow, and its netlist has only one size. So each fault is reduced
-to one of three kinds, by where it lies:
+The fault comes from the netlist of a small array, but the simulated chip's array can have any size,
+and simulating all of its gates would be slow. An array is a grid of multiply-add *elements*, and
+the *readout* selects which row of their sums the outputs show. Each fault is reduced to one of
+three kinds, by where it lies:
 
     an element's arithmetic or accumulator   only that element's gates are run
     a port or register that passes a bit on  every element downstream sees that bit stuck
-    the readout                              the totals are healthy, but are selected wrongly
+    the readout                              the sums are healthy, but are selected wrongly
 
-The array is assumed to be driven as follows. A matmul starts from zero state, and a core's tiles
-follow one another. A tile takes one idle cycle, one valid cycle for each product, and then idle
-cycles until it is read. Its last operands stay on the inputs for the first of those idle cycles,
-and zeros follow. An element's *total* is the sum in its accumulator.
+The array is assumed to be driven as follows. A matmul starts with all flip-flops at 0, and a core
+computes its tiles (rectangles of the output) one after another. A tile takes one idle cycle, one
+valid cycle for each product, and then idle cycles until it is read. Its last operands stay on the
+inputs for the first of those idle cycles, and zeros follow.
+
+An element's *total* is the sum in its accumulator. `tiling.py` defines cells, blocks and lanes.
 """
 
 import functools
@@ -137,8 +141,9 @@ array_parts = functools.lru_cache(maxsize=8)(ArrayParts)
 class _SystolicFault:
     """A systolic array with one fault, which exact mode uses as a multiply-add unit.
 
-    There is a subclass for each kind of fault site. Those that run faulty gates put their program
-    at the front of `_programs`, whose last entry is always the fault-free one.
+    There is a subclass for each of the three kinds of fault. `_programs` holds an element's
+    compiled gates. Its last entry is always the fault-free program, and a subclass that runs faulty
+    gates inserts the faulty program before it.
     """
 
     products = 1
@@ -240,7 +245,7 @@ class _PassedOnFault(_SystolicFault):
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
         # B moves down, and A and the control bits move right. A fault that lies before the
-        # elements reaches all of its column or row.
+        # first element affects the whole column or row.
         top, left = (row, column) if self._in_element else (0, 0)
         if self._signal == "b":
             return Cells(tuple(range(top, chip.rows)), (column,))
@@ -266,7 +271,7 @@ class _PassedOnFault(_SystolicFault):
 class _ReadoutFault(_SystolicFault):
     """A fault in the logic that selects which row of totals the array shows.
 
-    An array that is taller than the netlist is read in groups of as many rows as the netlist has.
+    If the netlist's array has `n` rows, a taller array on the chip is read in groups of `n` rows.
     """
 
     def __init__(self, array: ArrayParts, fault: Fault) -> None:

@@ -3,8 +3,10 @@
 `vpternlog` computes any function of three inputs from an 8-bit truth table. So this is the problem
 of mapping logic to an FPGA's 3-input lookup tables, and it is solved in the usual way. A *cut* of a
 node is a set of nodes from which it can be computed. We list each node's cuts of up to three nodes,
-rank them by area flow, and then improve the choice by exact area. `straight_line.py` turns the
-result into instructions.
+and rank them by an estimate of the instructions that they need (their *area flow*). We then improve
+the choice by counting those instructions exactly. `straight_line.py` turns the result into code.
+
+As in `logic.py`, a *literal* is `2 * node`, plus 1 if the node's value is inverted.
 """
 
 from collections import Counter
@@ -50,7 +52,7 @@ def _choose_cuts(cuts: dict[int, list[Cut]], outputs: Sequence[int]) -> dict[int
     def change_uses(cut: Cut, change: int) -> int:
         """Add 1 or -1 to the uses of a cut's nodes, and count those that become used or unused.
 
-        Such a node passes the change on to its own cut.
+        When a node becomes used or unused, the uses of the nodes in its own cut change likewise.
         """
         count, waiting = 0, list(cut)
         while waiting:

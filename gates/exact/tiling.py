@@ -1,13 +1,13 @@
-"""Find which outputs of a matmul a faulty unit computes, and give each of them a lane.
+"""Find which outputs of a matmul a faulty unit computes, and arrange them for the kernels.
 
 A chip cuts a matmul's output into tiles, and deals them to its cores in turn. Within a core, each
-*cell* of the grid computes one element of every tile. A fault reaches some cells of one core, so
+*cell* of the grid computes one element of every tile. A fault affects some cells of one core, so
 only those cells' outputs need to be simulated.
 
 Each output is the dot product of two *operand rows*: a row of A, and a row of B transposed. The
 kernels in `chains.py` and `fused.py` work on *blocks* of 8 rows of A by 8 rows of B transposed,
-whose 64 dot products are the lanes of one word. A `Tiling` lists the operand rows that are needed,
-the blocks that cover the outputs, and the lane in which each output is then found.
+and each of a block's 64 dot products is called a *lane*. A `Tiling` lists the operand rows that are
+needed, the blocks that cover the outputs, and the lane in which each output is then found.
 """
 
 import functools
@@ -38,17 +38,17 @@ class Cells(NamedTuple):
 class Tiling:
     """The operand rows, blocks and lanes for the outputs of some cells.
 
-    A kernel takes each operand's rows in the order listed here, followed by rows of zeros, and
-    counts them off in groups of SIDE. It returns (blocks, SIDE, SIDE) sums, and a lane is an index
-    into those sums once they are flattened.
+    A kernel takes each operand's rows in the order of `operand_rows`, followed by rows of zeros,
+    and counts them off in groups of SIDE. It returns (blocks, SIDE, SIDE) sums, and a lane is an
+    index into those sums once they are flattened.
 
     Attributes:
-        operand_rows: For A and for B, a (2, operand rows) array that gives each needed row's index
-            in the batch, and then its index within that matrix.
+        operand_rows: For A and for B, a (2, needed rows) array. For each needed row, entry 0 says
+            which matrix of the batch it is in, and entry 1 says which row of that matrix it is.
         blocks: (blocks, 2): each block's group of rows from A, and its group from B.
         lanes: (tiles, rows, columns): the lane of each cell's sum, in each of the core's tiles.
         inside: In the same shape, whether the cell lies within the matrix's edges.
-        output_lanes: (outputs,): the lanes of the cells that do, `lanes[inside]`.
+        output_lanes: (outputs,): the lanes of the cells within the edges, `lanes[inside]`.
         elements: (3, outputs): the batch, row and column of each of those outputs.
     """
 
@@ -79,11 +79,13 @@ def core_of(
 
 
 def _order_rows(rows: Indices, partners: Indices) -> tuple[Indices, Indices]:
-    """Order one operand's rows so that rows with the same partners are neighbours, to fill blocks.
+    """Order one operand's rows so that the blocks have few unused lanes.
+
+    Rows become neighbours if they are multiplied by the same rows of the other operand.
 
     Args:
         rows: For each cell of each tile, its row of this operand, or -1 if it has none.
-        partners: The same for the other operand.
+        partners: For each cell of each tile, its row of the other operand, or -1.
 
     Returns:
         The distinct rows in order, and each cell's index among them. A cell with no row gets the

@@ -1,8 +1,8 @@
 """Compile kernels for this CPU with LLVM, cache their machine code on disk, and call them.
 
 `Kernel` takes a Python function that is written with the types of `language.py`. `Library` takes
-LLVM's intermediate representation (IR) as text, which exact mode writes for a unit's gates.
-Set `$STUCKAT_CPU` to compile for another CPU, such as `haswell` or `generic`.
+LLVM's intermediate representation (IR) as text, such as `gates/exact/straight_line.py` writes for
+a unit's gates. Set `$STUCKAT_CPU` to compile for another CPU, such as `haswell` or `generic`.
 """
 
 import array
@@ -114,8 +114,8 @@ class Library:
 def _find_openmp_parallel() -> Callable[[int, int, int, int], None] | None:
     """Return `GOMP_parallel` from the OpenMP runtime that torch has loaded, if there is one.
 
-    Kernels run on torch's threads because those spin between torch's operations. Threads of our
-    own would have to compete with them for the cores.
+    Torch's threads busy-wait between its operations, so threads of our own would have to compete
+    with them for the cores. Kernels therefore run on torch's threads.
     """
     parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
     if parallel is not None:

@@ -244,7 +244,7 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """The loops, branches and variables of a kernel. Its body receives one as the first argument.
+    """The loops, branches and variables of a kernel. A `Flow` is every kernel's first argument.
 
     Attributes:
         code: The builder that receives the kernel's instructions.
@@ -253,7 +253,7 @@ class Flow:
     code: ir.IRBuilder
 
     def word(self, number: int) -> Value:
-        """Make a constant word, for where a Python integer cannot stand, such as left of `<<`."""
+        """Make a constant word. A Python integer cannot be a left operand, as in `1 << value`."""
         return Value(self.code, WORD(number))
 
     def variable(self, initial: Operand, words: int | None = None) -> Array:

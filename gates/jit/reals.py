@@ -1,8 +1,9 @@
 """Floating-point numbers within a kernel.
 
-The rest of the kernel language knows only words. `decoded` turns a word that holds a bit pattern
-into a `Real`, which computes in FP64, and `encoded` rounds a `Real` back to a bit pattern. Exact
-mode uses them to add up products and to write results into tensors.
+The rest of the kernel language (`language.py`) computes on 64-bit integers, or *words*. `decoded`
+turns a word that holds a bit pattern into a `Real`, which computes in FP64, and `encoded` rounds a
+`Real` back to a bit pattern. The injector's kernels use them to add up products and to write
+results into tensors.
 """
 
 from dataclasses import dataclass
@@ -82,9 +83,10 @@ def rounded_to_bf16(single: Value) -> Value:
 
 
 def encoded(number: Real, fmt: str) -> Value:
-    """Round `number` to nearest even, and return its pattern in `fmt`, as `decoded` names it.
+    """Round `number` to nearest even in `fmt`, and return its bit pattern.
 
-    A 16-bit format is reached by rounding to FP32 first, as an FP32 accumulator's result is.
+    The formats are those of `decoded`. For a 16-bit format the number is rounded twice, first to
+    FP32, as happens in hardware with an FP32 accumulator.
     """
     code = number.code
     if fmt == "fp64":

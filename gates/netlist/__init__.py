@@ -1,13 +1,14 @@
-"""The gate-level netlist that all later stages share, and the tools that build and analyse one.
+"""The gate-level netlist that stuckat works from, and the tools that build and analyse one.
 
 The modules, in the order in which data flows:
 
-- `graph` defines `Netlist`, with its ports and stages.
-- `ordering` puts gates in order, and so gives them their numbers.
-- `bench` reads a netlist from an ISCAS `.bench` file. `gates.hdl` makes one from RTL.
-- `port_settings` reads the formats, roles and ties that a user gives to a design's ports.
-- `wiring` applies those settings to a netlist.
-- `constant_propagation` finds the nets that become constant while some inputs are held.
-- `faults` lists and collapses the stuck-at faults, and spells their IDs.
-- `verilog` writes a netlist as Verilog, for the reference engine.
+- `graph.py` defines `Netlist`, with its ports and its stages (named parts of the RTL).
+- `ordering.py` puts gates in order, and so gives them their numbers.
+- `bench.py` reads a netlist from an ISCAS `.bench` file. `gates.hdl` makes one from RTL.
+- `port_settings.py` reads what a user says about each port: its number format, its role (such as
+  "reset"), or a constant to tie it to.
+- `wiring.py` applies those settings to a netlist.
+- `constant_propagation.py` finds the nets that become constant while some inputs are held.
+- `faults.py` lists the stuck-at faults, merges the equivalent ones, and formats their IDs.
+- `verilog.py` writes a netlist as Verilog, so that Verilator can simulate it.
 """

@@ -1,6 +1,6 @@
 """Reading a circuit in the ISCAS `.bench` format into a `Netlist`.
 
-This is the other way for a user's design to enter the extractor, beside RTL through `gates.hdl`.
+A user's design is either such a file or RTL, which `gates/hdl/` reads.
 The gates stay exactly as they are written, so that fault counts match the published ones.
 """
 
@@ -97,7 +97,7 @@ def _parse_file(path: Path) -> tuple[dict[str, _Gate], dict[str, int]]:
 def _in_order(path: Path, gates: dict[str, _Gate]) -> Iterator[str]:
     """Yield the inputs' names, then the gates' names, each after the gates that it reads.
 
-    The gates otherwise keep the file's order. A DFF may come before what it reads.
+    Apart from that, the gates keep the file's order. A DFF may come before the gate that it reads.
     """
     ordered = dict.fromkeys(name for name, gate in gates.items() if gate.kind == "input")
     yield from ordered
@@ -126,8 +126,8 @@ def read_bench(path: Path) -> Netlist:
     """Read the `.bench` file at `path`. Each INPUT and OUTPUT becomes a port of one bit.
 
     Raises:
-        NetlistError: The circuit is malformed or too large. Where one line is at fault, the
-            message names it and its net.
+        NetlistError: The circuit is malformed or too large. If one line is the cause, the message
+            names that line and its net.
     """
     # Counting the gates first refuses a huge file without the time that parsing it would take.
     gate_lines = (line for line in text_lines(path, NetlistError) if "=" in line.partition("#")[0])

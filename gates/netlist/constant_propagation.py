@@ -1,11 +1,12 @@
 """Constant propagation: which nets are forced to a value while some inputs are held.
 
-A net is *forced* if it has one value whatever the other inputs and the initial state are. Reset
-detection, the choice of a reset pulse's length, and exact mode's analysis of pipelines rely on it.
+A net is *forced* if it has one value whatever the other inputs and the initial state are. This
+analysis is used to find a design's resets, to choose the length of a reset pulse, and to check
+that a unit is a plain pipeline.
 
-The method is simulation with three values, in which a net that is missing from a mapping is
-unknown. Every value that it finds is right. It can miss a constant that only reconverging paths
-make, such as `a & ~a`.
+The method is simulation with the values 0, 1 and unknown. Values are kept in a mapping by net, and
+an unknown net has no entry. Every constant that is found is right, but one that depends on
+reconverging paths, such as `a & ~a`, can be missed.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -22,7 +23,7 @@ _INVERTING = ("not", "nand", "nor", "xnor")
 class ConstantPropagator:
     """Propagates known values through a circuit's gates and flip-flops.
 
-    The methods leave the nets in `constants` out of the forced nets that they return.
+    When a method returns forced nets, it leaves out those that are already in `constants`.
 
     Args:
         kinds: For each gate, its kind, as in `Netlist.kinds`.
@@ -122,8 +123,8 @@ class ConstantPropagator:
     def stuck_in_state(self, state: NetValues, fixed: NetValues) -> set[int]:
         """Return the flip-flops that never leave their value in `state` while `fixed` is held."""
         known = self.forced_at_once({**state, **fixed})
-        # Assume that every flip-flop stays. Then drop each value that no longer follows from the
-        # remaining ones, until those support each other.
+        # Assume that every flip-flop keeps its value. Then drop each value that does not follow
+        # from the remaining values, until no more can be dropped.
         worklist = list(state)
         for net in worklist:
             if net in known and self._value(net, known) != known[net]:

@@ -3,8 +3,9 @@
 The extractor draws the faults that it simulates from a `FaultList`, and the database names each
 signature by its fault's ID.
 
-Every net has a fault site at its driver, the *stem*. A net with several readers also has a site on
-the *branch* to each reader. Sites are spelled like this:
+A *site* is a place in the netlist where a fault can sit. Every net has one at its driver, called
+the *stem*. If several gate pins or output bits read the net, the *branch* to each of them is a site
+too. A net has the same number as the gate that drives it. Sites are written like this:
 
     n12      the stem of net 12, which all its readers see
     n40p1    the branch into pin 1 of gate 40
@@ -45,9 +46,10 @@ class Fault(NamedTuple):
     """One site of a netlist, stuck at 0 or at 1.
 
     Attributes:
-        gate: The gate's number or, if `pin` is `OUTPUT_PORT`, the output bit's number.
-        pin: The number of an input pin of the gate, `GATE_OUTPUT` for the gate's output, or
-            `OUTPUT_PORT` for the branch into an output bit.
+        gate: The number of the gate that the fault is on. A fault on the branch into an output bit
+            is on no gate, so in that one case this field holds the output bit's number.
+        pin: Which site it is: the number of one of the gate's input pins, `GATE_OUTPUT` for the
+            gate's output, or `OUTPUT_PORT` for the branch into an output bit.
         stuck_at: The value, 0 or 1, at which the site is stuck.
     """
 
@@ -64,7 +66,7 @@ class Fault(NamedTuple):
 
 
 def fault_id(netlist_name: str, fault: Fault) -> str:
-    """Spell the ID of a fault in the netlist whose `Netlist.name` is `netlist_name`."""
+    """Return the ID of a fault in the netlist whose `Netlist.name` is `netlist_name`."""
     return f"{netlist_name}.{fault.site}.sa{fault.stuck_at}"
 
 
@@ -163,7 +165,7 @@ class FaultList:
         return nets
 
     def stages(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each fault number, return its stage, as an index into `Netlist.stages`.
+        """For each fault number, return its part of the RTL, as an index into `Netlist.stages`.
 
         A stem lies in the stage of the gate that drives it, and so does a branch into an output.
         A branch into a pin lies in the stage of the gate that reads it.

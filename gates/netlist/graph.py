@@ -1,7 +1,8 @@
 """`Netlist`: a circuit as flat arrays of gates, with its ports and stages.
 
-A netlist comes from `gates.hdl` or from a `.bench` file. The fault list, both simulation engines,
-the database and exact mode all work from it.
+A netlist is mapped from RTL by `gates/hdl/`, or read from a `.bench` file. Fault simulation, the
+signature database and the injector all work from it. A *unit* is the design that it describes, and
+a *stage* is a named part of that design's RTL, such as `multiply` or `round`.
 
 Gate `n` drives net `n`, so one number names both. The input bits come first, as gates of kind
 "input", in port order and least significant bit first. A logic gate comes after every net that it
@@ -41,12 +42,12 @@ class Port:
     Attributes:
         name: The name that options and the columns of a CSV use for the port.
         nets: Its nets, least significant bit first.
-        role: What the port means to the extractor. An output without a role may change
-            harmlessly. The roles are:
+        role: What the port is for, or None. If an output has no role, as a status flag has none, a
+            fault may change it without making the unit's answer wrong. The roles are:
 
             a, b, addend    a multiplier's operands, and the sum that it adds to
             valid           says that the operands count in this cycle
-            row             says which row of the unit's grid the results come from
+            row             selects the row of an array or a memory that the outputs show
             reset, reset_n  a reset, active high or active low
             result          an output that holds one number, or several side by side
             data            any other output that must be right
@@ -85,7 +86,7 @@ def check_size(design: str, *, gates: int = 0, inputs: int = 0, outputs: int = 0
     """Refuse a design that is too large to simulate.
 
     Call this as soon as a count, or a low estimate of one, is known, so that the user does not
-    wait for a mapping that will be refused.
+    wait while a design that will be refused is mapped to gates.
 
     Args:
         design: What the message calls the design.
@@ -184,8 +185,9 @@ class Netlist:
     def operands(self) -> list[Port]:
         """The inputs that have a number format, split into one port for each number.
 
-        If an input has several roles, such as "a,b,addend", each role gets an equal share of its
-        numbers, starting from the low end.
+        An input may have several roles, which divide its bits equally, lowest bits first. For
+        example, a 48-bit BF16 input with the role "a,b,addend" gives `a` in bits 15:0, `b` in bits
+        31:16 and `addend` in bits 47:32.
         """
         numbers = []
         for port in (port for port in self.inputs if port.format):
@@ -235,9 +237,10 @@ class Netlist:
 
     @functools.cached_property
     def result_numbers(self) -> Format | IntegerFormat | None:
-        """The results' number format, or None if no output has the role "result".
+        """The format of the results, for any unit: floating-point, integer or None.
 
-        With None, all "data" bits together count as the result.
+        It is None if no output has the role "result". All "data" bits together then count as one
+        result, which has no format.
         """
         names = {str(port.format) for port in self.ports_with("result")}
         if len(names) > 1:
@@ -246,13 +249,16 @@ class Netlist:
 
     @property
     def result_format(self) -> Format:
-        """The results' number format, for a unit that is known to compute in floating point."""
+        """The same as `result_numbers`, but only for a unit whose results are floating-point.
+
+        It asserts that they are, so that the caller need not handle an integer format or None.
+        """
         assert isinstance(self.result_numbers, Format)
         return self.result_numbers
 
     @functools.cached_property
     def result_words(self) -> list[list[int]]:
-        """For each number in a result, its output bits. Each is a column of the unit's `grid`."""
+        """For each number in the outputs, the positions of its bits among all output bits."""
         if self.result_numbers is None:
             return [self.output_bits("data")]
         bits, width = self.output_bits("result"), self.result_numbers.width
@@ -260,7 +266,10 @@ class Netlist:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """How many rows and columns of results the unit computes or holds."""
+        """How many rows and columns of results the unit computes or holds.
+
+        The outputs show one row at a time, with a column for each entry of `result_words`.
+        """
         return 2 ** sum(port.width for port in self.ports_with("row")), len(self.result_words)
 
     @functools.cached_property

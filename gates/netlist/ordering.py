@@ -1,8 +1,9 @@
 """Sorting a circuit's nodes so that each comes after the nodes that it reads.
 
 The order comes from a depth-first walk back from the outputs. It therefore depends only on the
-circuit's structure, and not on the names that a tool gave to the nodes. The mappers in `gates.hdl`
-number gates in this order, so any change to it changes every fault ID.
+circuit's structure, and not on the names that a tool gave to the nodes. The mappers in `gates/hdl/`
+number gates in this order, and a fault's ID holds its gate's number. So any change to the order
+changes every fault ID.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence

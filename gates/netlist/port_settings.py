@@ -1,7 +1,10 @@
 """Reading the formats, roles and ties that a user gives to their design's ports.
 
+A *format* says which kind of number a port holds, a *role* says what the port is for, and a *tie*
+holds an input at a constant. `docs/reference/rtl-support.md` explains each role.
+
 The settings come from a TOML port file (`--ports`) and from the options `--format`, `--role` and
-`--tie`. This module checks each value by itself. `wiring` then checks the settings against the
+`--tie`. This module checks each value by itself. `wiring.py` then checks the settings against the
 design, and applies them.
 """
 
@@ -66,7 +69,7 @@ class PortSetting:
     Attributes:
         format: The name of the number format of the port's values, such as "bf16" or "int8".
         role: One of `INPUT_ROLES` or `OUTPUT_ROLES`. Several operand roles, joined by commas,
-            split the port among them from its low end.
+            divide the port's bits equally, and the first role gets the lowest bits.
         tie: The constant at which an input is held.
     """
 

@@ -1,7 +1,7 @@
-"""Writing a netlist as structural Verilog, which the reference engine runs in Verilator.
+"""Writing a netlist as structural Verilog, so that Verilator can check our own simulator.
 
-Wires are named by number, after their fault sites. No name from a user's design enters the text,
-so nothing needs escaping.
+Wires are named as in fault IDs: `n12` is net 12, `n12p0` is pin 0 of gate 12, and `o3` is output
+bit 3. No name from a user's design enters the text, so nothing needs escaping.
 """
 
 from stuckat.gates.netlist.graph import Netlist

@@ -1,10 +1,11 @@
 """Applying a user's port settings to their netlist: formats, roles, ties and ignored outputs.
 
-`extractor.user_design` calls `apply_port_settings` with a freshly mapped netlist and the settings
-that `port_settings` has read. The result is the netlist that is simulated and stored.
+`extractor/user_design/loading.py` calls `apply_port_settings` with a freshly mapped netlist and the
+settings that `port_settings.py` has read. The result is the netlist that is simulated and stored.
 
-A tied input becomes constant gates, but the constant is not propagated. The logic of the design's
-other modes therefore stays, with its faults, as it does on the chip.
+A *tied* input is held at a constant. Its bits become constant gates, but the logic that reads them
+is not simplified. So if a tie selects one mode of a design, the gates of the other modes remain and
+can have faults, as on a real chip.
 """
 
 import dataclasses
@@ -58,7 +59,7 @@ def _apply_setting(port: Port, setting: PortSetting, *, is_input: bool) -> Port:
         raise OptionError(f"port {port.name} {problem}")
     if not is_input:
         if role == "status":
-            role = None  # In a `Netlist`, an output that may change harmlessly has no role.
+            role = None  # A `Netlist` marks a status flag by giving it no role.
         elif not role:
             role = "result" if fmt else "data"
     return dataclasses.replace(port, role=role, format=fmt)
@@ -181,7 +182,8 @@ def apply_port_settings(netlist: Netlist, settings: Mapping[str, PortSetting]) -
 
     def configured(port: Port, *, is_input: bool) -> Port:
         setting = settings.get(port.name, PortSetting())
-        # In a .bench circuit one name can be on both sides, and then the role says which is meant.
+        # In a .bench circuit, an input and an output can share a name. A setting then applies to
+        # the output if its role is one that outputs can have, and otherwise to the input.
         is_on_both_sides = port.name in input_names and port.name in output_names
         if is_on_both_sides and is_input == (setting.role in OUTPUT_ROLES):
             setting = PortSetting()

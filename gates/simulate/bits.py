@@ -1,13 +1,16 @@
 """The layouts that signal values take in a simulation, and conversions between them.
 
+A *vector* is one value for each of `width` signals, such as all of a netlist's inputs. A sequence
+of vectors has four layouts, each given here with its array's shape:
+
     bits      (vectors, width) of 0 and 1, least significant bit first
     bytes     (vectors, size): each vector's bits, packed into little-endian bytes
     numbers   (vectors,): each vector as a 64-bit word, or as a Python integer of any width
     planes    (width, WORDS) words: each signal's values over a block of BLOCK vectors
 
-A bit position within a plane is called a lane. Lane `v` is bit `v % 64` of word `v // 64`, and it
-holds the signal's value for vector `v`. Engines take and return bits, and the fast engine computes
-on planes.
+A *plane* is thus BLOCK bits of one signal, and each bit position in it is called a *lane*. Lane `v`
+is bit `v % 64` of word `v // 64`, and holds the signal's value for vector `v`. The simulators take
+and return the layout "bits", and the one in `fast.py` computes on planes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +23,8 @@ from stuckat.gates.netlist.graph import Port
 Bits = NDArray[np.uint8]
 Words = NDArray[np.uint64]
 
-# The words in a plane. Four 512-bit registers are enough work to hide the cost of decoding a step.
+# The 64-bit words in a plane. They fill four 512-bit registers, which is enough work for each gate
+# to hide the time that the interpreter in `machine.py` takes to decode it.
 WORDS = 32
 BLOCK = 64 * WORDS  # the lanes in a plane, and so the vectors that are simulated together
 ALL_LANES = ~np.uint64(0)  # a word with every bit set
@@ -39,7 +43,7 @@ def from_planes(planes: Words, vectors: int = BLOCK) -> Bits:
 
 
 def broadcast(bits: Bits, words: int) -> Words:
-    """Copy each of (vectors, width) bits into every lane of a plane: (vectors, width, words)."""
+    """Turn (vectors, width) bits into (vectors, width, words) planes of all zeros or all ones."""
     return np.repeat((-bits.astype(np.int64)).view(np.uint64)[..., np.newaxis], words, axis=-1)
 
 

@@ -1,19 +1,27 @@
-"""Fault simulation without a clock, in which all faults behind one fan-out stem share the work.
+"""Fault simulation without a clock, in which faults that lead to the same net share the work.
 
-A *stem* here is a net that does not feed exactly one gate and nothing else: it fans out, drives
-an output, or is unread. A fault has only one path to the next stem, so on any vector it either
-inverts that stem or does nothing. One program therefore simulates a whole batch of faults:
+A net that feeds just one gate pin passes a fault's effect on to that gate alone. Every other net is
+called a *stem* here: it feeds several pins, drives an output, or is not read at all. So a fault has
+a single path to the next stem, and on any input vector it either inverts that stem or does nothing.
+
+The simulation runs on the interpreter in `machine.py`. Each row of its memory holds one signal for
+a block of vectors, with one bit (a *lane*) for each vector. One program simulates a batch of
+faults:
 
 1. It computes the fault-free netlist.
 2. It inverts each stem in turn, recomputes only the gates downstream (the stem's *cone*), and
    records which outputs flip. `tracing.py` writes these steps.
-3. For each fault, it finds the lanes in which the fault inverts its stem, in a step or two.
+3. For each fault, it finds the lanes in which the fault inverts its stem: the fault's *active*
+lanes.
 
-The fast engine runs that program on each block of vectors, one vector to a lane. The rows of the
-machine's memory are laid out as:
+The program runs once for each block. From first to last, the rows of memory hold:
 
-    | fault-free nets | the current cone's nets | active lanes of each fault | output flips |
-    | a row of ones | lanes in which each path to a stem is sensitised |
+- the fault-free value of each net;
+- the nets of the current cone;
+- the active lanes of each fault;
+- the *flips*: for each stem and each output in its cone, the lanes in which that output flips;
+- one row of all ones;
+- for gate pins on the way to a stem, the lanes in which a change on the pin reaches the stem.
 """
 
 import itertools
@@ -32,15 +40,17 @@ from stuckat.gates.simulate.machine import Machine, Program, Step, as_program, g
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.tracing import WITH_INVERSIONS, Graph, Scratch, trace_cones
 
-# A batch reruns the fault-free netlist for each block, so it is as large as memory allows.
+# Every batch computes the fault-free netlist again, so fewer and larger batches are faster. These
+# three limits keep a batch's memory in bounds.
 _STEPS_PER_BATCH = 1 << 22
 _ROWS_PER_BATCH = 1 << 14
-_RESPONSE_BITS_PER_BATCH = 1 << 21  # faults x output bits, which sets the size of a batch's tally
+_RESPONSE_BITS_PER_BATCH = 1 << 21  # faults x output bits; the extractor has counters for each
 # This many consecutive stems go to the same batch, because their cones read the same nets.
 _NEIGHBOURS = 8
 
 # A change on one pin passes an AND gate where the other pins are 1, and an OR gate where they are
-# 0. These truth tables narrow a set of lanes in that way. Every other kind passes all changes.
+# 0. Applied to a row of lanes and one of those other pins, these truth tables keep the lanes in
+# which the change passes. Every other kind of gate passes all changes.
 _SENSITISING = {
     "and": machine.AND,
     "nand": machine.AND,
@@ -82,9 +92,10 @@ class ConeSimulator:
         for net in reversed(range(len(netlist))):
             if netlist.fanout[net] == 1 and netlist.readers[net]:
                 self._stem_of[net] = self._stem_of[netlist.readers[net][0][0]]
-        # For each stem: the steps in its cone and the outputs that it reaches, or -1 until it is
-        # traced. The branch into output bit `i` counts as stem `len(netlist) + i`, which has no
-        # steps and flips one output.
+        # For each stem: how many steps its cone takes and how many outputs it reaches, or -1 until
+        # the cone is traced. A fault on the wire to output bit `i` changes that output and no net,
+        # so it has no real stem. It gets the stand-in number `len(netlist) + i`, whose cone takes
+        # no steps and reaches one output.
         self._sizes = np.full((len(netlist) + len(netlist.output_nets), 2), -1, np.int64)
         self._sizes[len(netlist) :] = 0, 1
 
@@ -93,6 +104,7 @@ class ConeSimulator:
         groups = defaultdict(list)
         for fault in faults:
             on_output = fault.pin == OUTPUT_PORT
+            # For a fault on the wire to an output, `fault.gate` holds the output bit's number.
             stem = len(self._netlist) + fault.gate if on_output else self._stem_of[fault.gate]
             groups[stem].append(fault)
         return dict(sorted(groups.items()))
@@ -101,9 +113,9 @@ class ConeSimulator:
         """Trace the cones of some stems, and record their sizes.
 
         Args:
-            stems: The stems, which must be nets and not branches into outputs.
-            first_flip: The first row of memory for the output flips, or None to measure only.
-                With a row, the stems must have been measured already.
+            stems: The stems, which must be real nets and not the stand-ins for outputs.
+            first_flip: The first row of memory for the output flips, or None only to record the
+                sizes. If a row is given, the sizes must have been recorded by an earlier call.
 
         Returns:
             The program for the cones, and the output bit of each row of flips. Neither means
@@ -181,7 +193,7 @@ class ConeSimulator:
         sensitised: dict[tuple[int, int], int] = {}
 
         def sensitised_row(gate: int, pin: int) -> int:
-            # Walk forward to the stem or to a site that is done, then work back along the path.
+            # Walk forward to the stem or to a pin that has its row already, then work backwards.
             path = []
             while (gate, pin) not in sensitised and (
                 pin != GATE_OUTPUT or self._stem_of[gate] != gate
@@ -226,8 +238,8 @@ class ConeSimulator:
         program = np.concatenate([self._graph.steps, cones, as_program(activation)], dtype=np.int32)
         rows = max(flips.stop, int(program[:, 0].max())) + 1
         simulator = Machine(program, rows, self._netlist.output_nets)
-        # A branch into an output flips that output in every lane, and no step writes its row of
-        # flips. So set those rows here, along with the row of ones that follows them.
+        # An output's stand-in stem flips that output in every lane, and no step writes its row of
+        # flips. So fill all rows of flips with ones here, and the row of ones that follows them.
         simulator.memory[flips.start : flips.stop + 1] = ALL_LANES
         bit_of = np.concatenate([bit_of, stems[stems >= nets] - nets])
         for block in stimulus.blocks():

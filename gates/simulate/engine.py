@@ -3,6 +3,9 @@
 Two classes implement `Engine`: the fast engine in `fast.py`, and the reference engine in
 `cocotb_tb/reference.py`, which runs Verilator. They share no evaluation code, so each is a check
 on the other.
+
+A *vector* is one value for all of a netlist's inputs, and vectors are simulated in blocks. A
+*plane* holds one signal for a whole block, with one bit (a *lane*) for each vector (see `bits.py`).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,11 +25,14 @@ from stuckat.gates.simulate.stimulus import Block, Stimulus
 class Responses:
     """How each fault of a batch changes the outputs, over one block of vectors.
 
-    To save work, faults are put in groups that flip the same output bits, and that differ only in
-    the lanes in which they act. Group `g` has the faults in `range(first_fault[g],
-    first_fault[g + 1])`, and the rows of `flips` in `range(first_flip[g], first_flip[g + 1])`. For
-    each such fault `f` and row `r`, output bit `bit_of[r]` is wrong in the lanes
-    `flips[r] & active[f]`. Every other output bit is right.
+    To save work, faults are put in groups. A group has one pattern of flipped output bits for each
+    vector, and each fault of the group either causes that pattern or changes nothing. For group
+    `g`:
+
+    - its faults are each `f` in `range(first_fault[g], first_fault[g + 1])`;
+    - its pattern is in each row `r` in `range(first_flip[g], first_flip[g + 1])`;
+    - fault `f` makes output bit `bit_of[r]` wrong in the lanes `flips[r] & active[f]`, and leaves
+      every other output bit right.
 
     Lanes past the block's last vector may hold anything. The engine may overwrite these arrays when
     it simulates the next block.
@@ -38,7 +44,7 @@ class Responses:
         flips: (rows, WORDS) planes, each of which marks where a group flips one output bit.
         bit_of: (rows,) the output bit of each row of `flips`. These ascend within a group.
         first_fault: (groups + 1,) offsets into the batch's faults.
-        active: (faults, WORDS) planes, which mark the lanes in which each fault acts.
+        active: (faults, WORDS) planes, which mark where each fault causes its group's pattern.
     """
 
     block: Block
@@ -95,7 +101,7 @@ class Engine(Protocol):
         """Simulate every vector under every fault of a batch, block by block."""
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
-        """Run chains of steps, in which each step's result is fed back as an input of the next.
+        """Run *chains*: sequences of steps, in which each step's result is an input of the next.
 
         This is how a multiply-add unit sums a dot product. The netlist must have no clock.
 

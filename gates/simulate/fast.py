@@ -1,9 +1,12 @@
 """The fast engine: a bit-parallel, vectorised fault simulator that needs no C compiler.
 
-It is the extractor's default, and it has two ways to simulate many faults. Without a clock,
-vectors are independent, so each lane holds a vector and only the gates downstream of a fault are
-recomputed (`cones.py`). With a clock, each cycle depends on the one before, so each lane holds a
-fault and the whole netlist runs cycle by cycle (`lanes.py`).
+It is the extractor's default simulator. It holds each signal as a *plane*: an array of 64-bit words
+in which every bit (a *lane*) belongs to a separate simulation. The lanes are used in two ways:
+
+- Without a clock, input vectors are independent. So each lane holds a vector, and only the gates
+  downstream of a fault are recomputed (`cones.py`).
+- With a clock, each cycle depends on the one before. So each lane holds a fault, and the whole
+  netlist runs cycle by cycle (`lanes.py`).
 """
 
 import functools
@@ -30,10 +33,12 @@ from stuckat.gates.simulate.machine import new_rows, reuse_rows
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.transpose import transpose_words
 
-# The widths, in words, that a clocked batch may have. Its last lane always stays fault-free.
+# With a clock, a batch's planes have one of these widths, in words. Each fault of the batch takes a
+# lane, and the last lane is kept for the fault-free circuit.
 _CLOCKED_WORDS = (8, 16, 32)
-# The budget for one block's responses to a clocked batch, in planes (lanes x output bits).
-_CLOCKED_FLIPS = 1 << 20
+# With a clock, the responses to one block of vectors take a plane for each pair of a fault and an
+# output bit. Batches are sized to need about this many planes at most, which is 256 MiB.
+_MAX_RESPONSE_PLANES = 1 << 20
 
 
 def _words_for(faults: float) -> int:
@@ -74,8 +79,11 @@ class FastEngine:
         if not self.netlist.flip_flops:
             return self._cones.batches(faults, jobs)
         # A wider batch costs less per fault, but narrower ones may be needed to give every core a
-        # batch, or to stay within the budget. Rounding a width up can double it, hence the 2.
-        target_size = min(len(faults) / jobs, _CLOCKED_FLIPS / len(self.netlist.output_nets) / 2)
+        # batch, or to save memory. Rounding up to an allowed width can double the size, so the
+        # limit on memory is halved.
+        target_size = min(
+            len(faults) / jobs, _MAX_RESPONSE_PLANES / len(self.netlist.output_nets) / 2
+        )
         size = 64 * _words_for(target_size) - 1
         return [list(faults[start : start + size]) for start in range(0, len(faults), size)]
 
@@ -92,8 +100,11 @@ class FastEngine:
         words, width = _words_for(len(batch)), len(self.netlist.output_nets)
         masks = to_planes(np.eye(len(batch), dtype=np.uint8))[:, :words]
         machine = self._lanes.machine(batch, masks)
-        outputs = new_rows(64, width, words=words)  # (cycles, output bits, lanes)
-        by_lane = new_rows(words, 64, width)  # (lanes, output bits, cycles)
+        # The shape is (64 cycles, output bits, words), and each bit of a word is one fault.
+        outputs = new_rows(64, width, words=words)
+        # The shape is (words, 64, output bits, WORDS). The first two axes together select a fault,
+        # and each bit of a word is one cycle.
+        by_lane = new_rows(words, 64, width)
         for block in stimulus.blocks():
             bits = from_planes(block.planes)
             for word in range(-(-block.vectors // 64)):
@@ -107,8 +118,8 @@ class FastEngine:
             )
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
-        # A word's 64 lanes are the chains. Every word of a plane gets the same inputs and a
-        # different fault, so one run simulates WORDS faults.
+        # Each chain (one dot product) takes one bit of a 64-bit word. Every word of a plane gets
+        # the same inputs but a different fault, so one run simulates all chains under WORDS faults.
         steps, chains, width = vectors.shape
         inputs = new_rows(steps, width)
         inputs[:] = to_words(vectors.transpose(0, 2, 1).reshape(-1, chains)).reshape(steps, -1, 1)

@@ -1,11 +1,13 @@
 """Parallel-fault simulation: programs that run the whole netlist, each fault in its own lanes.
 
-Each fault has a *mask*, a plane that marks its lanes. After the step that computes the faulty net,
-one extra step forces those lanes to the stuck value. One pass of the program is one clock cycle.
-The fast engine uses this for clocked netlists, single faults and chains of sums, and screening
-uses it for dot products. The rows of the machine's memory are laid out as:
+The programs run on the interpreter in `machine.py`, and one pass of a program is one clock cycle.
+Each row of the interpreter's memory holds one signal as a *plane*: a string of bits, each of which
+(a *lane*) belongs to a separate simulation. Each fault has a *mask*, a plane that marks its lanes.
+After the step that computes the faulty net, one extra step forces those lanes to the stuck value.
 
-    | nets | outputs | flip-flops' next values | copies of faulty pins | a mask for each fault |
+`fast.py` uses these programs for clocked netlists, single faults and dot products, and
+`detect/screening/` for dot products. From first to last, the rows of memory hold the nets, the
+outputs, the flip-flops' next values, copies of the faulty pins, and the masks.
 """
 
 from collections import defaultdict

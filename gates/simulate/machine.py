@@ -1,7 +1,9 @@
 """The bit-parallel interpreter on which all fast simulation runs.
 
-The machine's memory is an array of *rows*, each of which holds one plane (see `bits.py`). A
-*program* is a table of *steps*, each `(target row, left row, right row, truth table)`. A step
+The machine's memory is an array of *rows*, each of which holds one signal as a *plane*: a string
+of bits, each of which (a *lane*) belongs to a separate simulation (see `bits.py`).
+
+A *program* is a table of *steps*, each `(target row, left row, right row, truth table)`. A step
 computes one two-input function in every lane: where the two rows hold the bits `l` and `r`, the
 target gets bit `2 * l + r` of the truth table. `lanes.py` and `cones.py` write programs for
 netlists and their faults.
@@ -27,8 +29,8 @@ Program = NDArray[np.int32]  # (steps, 4)
 ZERO, ONE, COPY, NOT = 0b0000, 0b1111, 0b1100, 0b0011
 AND, OR, XOR, AND_NOT = 0b1000, 0b1110, 0b0110, 0b0100
 
-# For each kind of gate: the truth table that combines its pins, and a mask that is XORed into the
-# table of its last step. A mask of ONE inverts the result.
+# For each kind of gate: the truth table that combines its pins, and then ONE if the gate inverts
+# its result, or 0 if not. The second value is XORed into the truth table of the gate's last step.
 _OPERATIONS = {
     "zero": (ZERO, 0),
     "one": (ONE, 0),
@@ -72,7 +74,7 @@ def reuse_rows(netlist: Netlist) -> NDArray[np.int32]:
 
     A few hundred rows then serve thousands of gates, and stay in the CPU's cache. The assignment
     is also valid for any subset of the gates, run in order. Input bit `n` always has row `n`, and
-    the rows that outputs and flip-flops read are never reused.
+    a row is never reused if an output or a flip-flop reads it.
     """
     rows = list(range(netlist.input_bits))
     flip_flop_inputs = (netlist.fanin[flip_flop][0] for flip_flop in netlist.flip_flops)

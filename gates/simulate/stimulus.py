@@ -1,7 +1,8 @@
 """A stimulus: the sequence of input vectors that a netlist is simulated on.
 
-The extractor makes one from a CSV file, a trace or random numbers, and engines read it a block at
-a time. The vectors are kept in a temporary file, so memory does not grow with their number.
+A *vector* is one value for all of the inputs. The extractor makes a stimulus from a CSV file, from
+a model's recorded operands or from random numbers, and the simulators read it a block at a time.
+The vectors are kept in a temporary file, so memory does not grow with their number.
 """
 
 import contextlib
@@ -45,7 +46,10 @@ class Block:
 
     @functools.cached_property
     def planes(self) -> Words:
-        """The vectors as one plane for each input bit. Lanes past the last vector are 0."""
+        """The vectors transposed: a row for each input bit, whose bit `v` comes from vector `v`.
+
+        Each row is padded with zeros.
+        """
         return packed_to_planes(self.packed, self.width)
 
     def bits(self) -> Bits:
@@ -63,7 +67,7 @@ class Stimulus:
     """A fixed sequence of vectors that any number of threads and forked processes may read.
 
     Args:
-        chunks: The vectors, in (vectors, width) arrays of bits. They are all read at once.
+        chunks: The vectors, in (vectors, width) arrays of bits. The constructor reads them all.
         width: The bits in a vector.
         origin: Says where the vectors came from, for messages and for the database.
         packed: Whether the chunks are little-endian bytes instead, with their spare bits 0.

@@ -1,13 +1,17 @@
-"""The kernel that writes the program for each stem's cone, on behalf of `cones.py`.
+"""The kernel that writes a program to find which outputs flip when one net is inverted.
 
-The kernel starts by marking a stem as inverted. It then visits the gates downstream in the
-netlist's order, using a bit set of pending gates, and writes each gate's steps so that they read
-the cone's rows where a net has changed and the fault-free rows elsewhere. Last, it XORs each output
-that the cone reaches with its fault-free value, which gives that output's flips.
+`cones.py` chooses the nets, which it calls *stems*. A stem's *cone* is the gates downstream of it.
+The program is a table of steps for the interpreter in `machine.py`, whose memory has one signal in
+each *row*.
 
-Two things keep the programs short and their memory small. A net's *location* says whether its row
-holds it inverted, so inverting the stem, a buffer and an inverter all cost no step. And a row is
-reused as soon as its last reader has run.
+The kernel starts by marking a stem as inverted. It then visits the cone's gates in the netlist's
+order, using a bit set of pending gates, and writes steps for each. A step reads a changed net from
+the cone's own rows, and any other net from the fault-free rows. The last steps XOR each output in
+the cone with its fault-free value, which gives that output's *flips*.
+
+Two things keep the programs short and their memory small. First, a net's *location* gives its row
+and also says whether that row holds the net's inverse. So no step is needed to invert the stem, or
+for a buffer or an inverter. Second, a row is reused as soon as its last reader has run.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -45,7 +49,7 @@ class Graph(NamedTuple, Generic[A]):
 
 
 class Scratch(NamedTuple, Generic[A]):
-    """The kernel's working memory. It restores `location` and `pending` after each cone."""
+    """The kernel's working memory. `location` and `pending` are restored after each cone."""
 
     location: A  # for each net, 2 * the row that holds it, plus 1 if the row holds it inverted
     pending: A  # a bit set of the gates whose steps are still to be written
@@ -75,7 +79,7 @@ def trace_cones(
         flow: The kernel that is being written.
         graph: The netlist.
         scratch: Working memory.
-        nets: The number of nets. The rows from this one on hold the current cone's nets.
+        nets: The number of nets. It is also the first row that is free for a cone's nets.
         outputs: The number of output bits.
         stems: The nets to invert, one after another.
         stem_count: The length of `stems`.
@@ -87,7 +91,7 @@ def trace_cones(
         bit_of: Receives the output bit of each row of flips.
     """
     location, pending, reads_left, free_rows, cone = scratch
-    # While only measuring, the mask sends every write to entry 0, which avoids a branch.
+    # If `writing` is 0, this mask sends every write to entry 0, which avoids a branch.
     index_mask = (writing > 0).choose(-1, 0)
     written, flips = flow.variable(0), flow.variable(0)
     cone_size, free_count, next_row, last_word = (flow.variable(0) for _ in range(4))
@@ -112,7 +116,7 @@ def trace_cones(
             last_word[0] = (reader >> 6 > last_word[0]).choose(reader >> 6, last_word[0])
 
     def release(net: Value) -> None:
-        """Count one read of a net, and free its row if that was the last read of a cone's row."""
+        """Count one read of a net. After the last read, free its row if the cone owns that row."""
         row = location[net] >> 1
         reads_left[row] -= 1
         with flow.when((row >= nets) & reads_left[row].equals(0)):

@@ -1,8 +1,9 @@
 """Fast conversion between packed vectors and planes.
 
-Packed vectors keep the bits of one vector together, and planes keep the bits of one signal
-together (see `bits.py`), so each is the other's transpose. The kernel here transposes squares of
-64 x 64 bits, eight at a time. Stimuli become planes this way, and results are packed again.
+A *vector* is one value for each of several signals. A *packed* array keeps the bits of one vector
+together. A *plane* keeps the bits of one signal together, with one bit (a *lane*) for each vector
+(see `bits.py`). So each layout is the other's transpose. The kernel here transposes squares of
+64 x 64 bits, eight at a time.
 """
 
 import numpy as np
@@ -22,7 +23,8 @@ def transpose_square(flow: Flow, matrix: Array, stride: Operand) -> None:
 
     Args:
         flow: The kernel that is being written.
-        matrix: An array of SIMD vectors. Word `i` of 64 of them makes up square `i`.
+        matrix: An array of SIMD registers' contents, 64 of which are the rows of the squares. The
+            squares lie side by side: word `i` of each row belongs to square `i`.
         stride: How many elements of `matrix` lie from one row of a square to the next.
     """
     for shift in (32, 16, 8, 4, 2, 1):
@@ -43,9 +45,9 @@ def _transpose(flow: Flow, words: Array, groups: Value, size: Value) -> None:
 
 
 def transpose_words(words: Words) -> Words:
-    """Transpose the 64 x 64 squares of bits in a (groups, 64, 8n) array, in place, and return it.
+    """Transpose the 64 x 64 squares of bits in a (groups, 64, n) array, in place, and return it.
 
-    Bit `j` of `words[g, i, k]` becomes bit `i` of `words[g, j, k]`.
+    Bit `j` of `words[g, i, k]` becomes bit `i` of `words[g, j, k]`. `n` must be a multiple of 8.
     """
     groups, side, size = words.shape
     assert (side, size % _SQUARES_AT_ONCE) == (64, 0)
@@ -56,7 +58,7 @@ def transpose_words(words: Words) -> Words:
 def packed_to_planes(packed: Packed, width: int) -> Words:
     """Convert packed vectors of `width` bits to (width, words) planes.
 
-    The planes cover a whole number of blocks, and the lanes past the last vector are 0.
+    Each plane is padded with zeros to a multiple of BLOCK lanes.
     """
     vectors, size = packed.shape
     padded = np.zeros((vectors + -vectors % BLOCK, size + -size % 8), np.uint8)

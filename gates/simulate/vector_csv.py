@@ -1,8 +1,8 @@
 """Read and write vectors as CSV, with a column for each port and a row for each vector.
 
-Values are bit patterns in hex. `--stimulus FILE.csv` is read here, and `stuckat simulate` prints
-its outputs here. Spreadsheets often mistake hex for numbers or dates, so the reader recognises that
-damage and names it, rather than simulate the wrong values.
+A *vector* is one value for every port, and values are bit patterns in hex. This module reads the
+file of `--stimulus FILE.csv`, and writes what `stuckat simulate` prints. Spreadsheets often mistake
+hex for numbers or dates, so the reader reports such damage instead of passing on wrong values.
 """
 
 import csv
@@ -57,8 +57,8 @@ def _parse_cell(path: Path, line: int, port: Port, cell: str) -> int:
 def _check_long_numbers(path: Path, port: Port, lines: Sequence[int], cells: Sequence[str]) -> None:
     """Refuse a column whose long values a spreadsheet has rounded to 15 digits.
 
-    A value may end in a few zeros by chance. So the column is refused only if its long values have
-    at least six digits past the 15th between them, and all of those are zeros.
+    A value may end in a few zeros by chance. So the digits past the 15th are collected from all
+    long values, and the column is refused only if there are at least six and all are zeros.
     """
     long_cells = [
         (line, cell)
