@@ -1,7 +1,7 @@
 """Check a unit in a database by simulating its faults again, as `stuckat db check` does.
 
-A unit's record holds its netlist, its stimulus and its seed, which determine every stored row. So
-a fresh campaign must give the same rows, and any difference is reported.
+A unit's record holds its netlist, its input vectors and its seed, which determine every stored row.
+So a fresh simulation must give the same rows, and any difference is reported.
 """
 
 import pyarrow as pa
@@ -32,7 +32,8 @@ def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
     """Say what is wrong with a stored unit, or return None if nothing is.
 
     Args:
-        record: The unit. If it is an export without a netlist, only its masks are read.
+        record: The unit. If it was exported without its netlist, it cannot be simulated, so the
+            only check is that its XOR masks can be read.
         simulate: Whether to simulate its faults again. If not, its files are only read and its
             faults counted.
         jobs: How many cores to use.

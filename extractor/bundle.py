@@ -1,8 +1,9 @@
 """Regenerate the bundled database from the built-in units, as `make rtl` does.
 
-Each unit's RTL and netlist must pass their regression tests before its faults are extracted. That
-is slow, so each finished unit is kept in a work folder, and is reused until its RTL, its stimulus
-or the extractor's code changes.
+The bundled database is the one that is installed with stuckat. Each unit's RTL and netlist must
+pass their regression tests before its faults are simulated. All this is slow, so each finished unit
+is kept in a work folder, and is reused until its RTL, its input vectors or the extractor's code
+changes.
 """
 
 import dataclasses
@@ -56,8 +57,8 @@ def _signature_ids(records: Iterable[UnitRecord]) -> set[str]:
 def regenerate(designs: Iterable[BuiltInDesign], bundle: Path, work: Path, *, jobs: int) -> None:
     """Verify and extract each design, and then replace the database at `bundle`.
 
-    Users cite signature IDs, so none may disappear. If a unit's RTL has changed, its old revision
-    stays in the database, marked as not current.
+    Users cite signature IDs, so none may disappear. If a unit's RTL has changed, its old netlist
+    and signatures stay in the database, marked as not current.
 
     Args:
         designs: The built-in units. Those that are not meant to be bundled are skipped.

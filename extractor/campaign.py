@@ -1,7 +1,10 @@
 """Run a fault campaign: simulate a set of faults on a stimulus, and distil a signature for each.
 
+A *stimulus* is a sequence of input vectors, and a *signature* is the measured record of what one
+fault did on them. A fault that never changes an output is *masked*, and gets no signature.
+
 `run_campaign` splits the faults into batches for this machine's cores, and passes each batch's
-responses to `distil/`. `run_on_cluster` splits them into parts for a cluster's workers, each of
+outputs to `distil/`. `run_on_cluster` splits the faults into parts for a cluster's workers, each of
 which calls `run_campaign`. The signatures then go to `confirm.py`.
 """
 
@@ -47,11 +50,13 @@ def run_campaign(
     Args:
         engine: A simulator of the netlist.
         fault_list: The netlist's faults.
-        chosen: Indices into `fault_list.collapsed`. The rows of both tables keep their order.
+        chosen: The faults to simulate, as indices into `fault_list.collapsed`. The rows of both
+            returned tables are in this order.
         stimulus: The input vectors.
-        seed: Chooses each fault's subsample of wrong results, and the dot products for severity.
+        seed: Chooses which of a fault's wrong results are examined in detail, and the dot products
+            in which the size of its errors (its severity) is measured.
         jobs: How many cores to use.
-        sampled: The size of the whole sample, if `chosen` is only a part of it.
+        sampled: How many faults the whole campaign has, if `chosen` is only a part of them.
 
     Returns:
         The table of signatures, not yet confirmed, and the table of masked faults.
@@ -63,7 +68,7 @@ def run_campaign(
     title = f"{netlist.unit}: simulating {len(faults):,} faults on {stimulus.vectors:,} vectors"
 
     def measure(batch: list[Fault], advance: Advance) -> tuple[list[int], dict[str, object]]:
-        """Return a batch's exposed faults, as indices into `faults`, and their columns."""
+        """Return the faults that changed an output, as indices into `faults`, and their columns."""
         tally = Tally(netlist, len(batch), seed)
         worst = np.full(len(batch), np.nan)
         for responses in engine.responses(batch, stimulus):

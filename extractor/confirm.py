@@ -1,8 +1,9 @@
-"""Confirm signatures by replaying their witnesses in Verilator, with each fault injected.
+"""Confirm signatures by running their witnesses in Verilator, with each fault injected.
 
-A witness is a stored input vector that exposes a fault, along with the faulty outputs. Verilator
-shares no evaluation code with the fast engine, so agreement on the witnesses is an independent
-check. `extract.py` runs it after a campaign, before anything is written.
+A *signature* is the record of what one fault did. It stores a few *witnesses*: input vectors on
+which the fault changes an output, along with the faulty outputs. Verilator shares no evaluation
+code with our own simulator, so agreement on the witnesses is an independent check. `extract.py`
+runs this check after the faults are simulated, and before anything is written.
 """
 
 import pyarrow as pa
@@ -26,15 +27,19 @@ def _replay(netlist: Netlist, stimulus: Stimulus, rows: pa.Table, title: str, jo
         ]
         for row in rows.to_pylist()
     }
-    # In a clocked unit, a group of faults shares one replay, which runs until the group's last
-    # witness. Sorting puts the faults with late witnesses together, so most replays are short.
+    # A clocked unit must be replayed from its first cycle. A group of faults shares one replay,
+    # which runs until the group's last witness. Sorting puts the faults with late witnesses
+    # together, so that the other groups' replays are short.
     faults = sorted(witnesses, key=lambda fault: witnesses[fault][-1][0])
     vectors = sorted({vector for pairs in witnesses.values() for vector, _ in pairs})
 
     with verilator_engine(netlist, faults) as engine, progress(title, len(faults)) as advance:
 
         def replay(group: list[Fault] | None, advance: Advance) -> list[int]:
-            """Return the outputs on a group's witnesses. None runs every witness with no fault."""
+            """Return the outputs on a group's witnesses.
+
+            If `group` is None, return the fault-free outputs on all witnesses.
+            """
             if group is None:
                 return engine.observe([(None, vector) for vector in vectors], stimulus)
             trials = [(fault, vector) for fault in group for vector, _ in witnesses[fault]]
@@ -66,7 +71,7 @@ def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs:
     Args:
         netlist: The unit that the signatures belong to.
         stimulus: The vectors that the witnesses index.
-        signatures: The table from a campaign.
+        signatures: The table from `run_campaign`.
         jobs: How many simulations to run at once.
 
     Raises:

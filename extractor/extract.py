@@ -1,7 +1,9 @@
 """Extract one unit: from its netlist and a stimulus to its record in a signature database.
 
-This is the core of `stuckat extract`. It samples the unit's faults, runs the campaign, confirms the
-signatures in Verilator, and notes how they were made. The caller writes the record to disk.
+This is the core of `stuckat extract`. It samples the unit's faults, and simulates them on the
+*stimulus*, a sequence of input vectors. That gives a *signature* for each fault that changes an
+output: a record of what the fault did. It then confirms the signatures in Verilator, and notes how
+they were made. The caller writes the record to disk.
 """
 
 import contextlib
@@ -46,7 +48,8 @@ def sample_faults(
 ) -> NDArray[np.int64]:
     """Choose `count` of a netlist's collapsed faults at random, or all of them if it is None.
 
-    Every fault is equally likely, and with the same seed a larger sample includes a smaller one.
+    The collapsed faults are one from each class of equivalent faults, and each is equally likely.
+    With the same seed, a larger sample includes a smaller one.
 
     Returns:
         Sorted indices into `fault_list.collapsed`.
@@ -72,11 +75,12 @@ def extract(
         revision: The unit's netlist, and where it came from.
         stimulus: The input vectors.
         sample: How many collapsed faults to simulate, or None for all of them.
-        seed: Chooses the faults, and the subsamples within each signature.
+        seed: Chooses the faults, and which of their wrong results are examined in detail.
         jobs: How many cores to use.
-        engine: The simulator for a campaign on this machine.
+        engine: The simulator to use on this machine: "fast" is our own, and "verilator" is the slow
+            reference.
         confirmed: Whether to confirm the signatures in Verilator.
-        cluster: Workers to run the campaign on instead. They always use the fast engine.
+        cluster: Workers to simulate the faults on instead. They always use the fast engine.
 
     Raises:
         OptionError: The signatures of so many faults would not fit in memory.

@@ -19,7 +19,7 @@ class Revision:
 
     Attributes:
         netlist: The gates.
-        family: The kind of unit, such as "fma" or "systolic", which decides its stimulus.
+        family: The kind of unit, such as "fma" or "systolic", which decides its input vectors.
         parameters: The values of the RTL's parameters.
         clock: The name of the clock port, or None if there is no clock.
         source_digest: A hash of the RTL that the netlist was made from.

@@ -1,11 +1,12 @@
 """Distil the responses of a fault simulation into the measured columns of each signature.
 
-A campaign hands over one block of responses at a time, and only running totals are kept, so memory
-does not grow with the number of vectors.
+The *responses* are the outputs that each fault flips, and a *signature* is the stored summary of
+one fault. `campaign.py` hands over the responses to one block of input vectors at a time. Only
+running totals are kept, so memory does not grow with the number of vectors.
 
-- `tally`: holds the running totals for a batch of faults.
-- `reduction`: the kernel that adds one block of responses to those totals.
-- `subsample`: the part of that kernel that keeps a uniform sample of the wrong results.
-- `severity`: measures each fault's error in whole dot products.
-- `columns`: turns the finished totals into Arrow columns.
+- `tally.py`: holds the running totals for a batch of faults.
+- `reduction.py`: the kernel that adds one block of responses to those totals.
+- `subsample.py`: the part of that kernel that keeps a uniform sample of the wrong results.
+- `severity.py`: measures each fault's error in whole dot products.
+- `columns.py`: turns the finished totals into Arrow columns.
 """

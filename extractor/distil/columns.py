@@ -1,8 +1,9 @@
 """Turn a batch's finished tally into the measured columns of the signatures table.
 
-A campaign calls `distil` once for each batch, and adds the columns that identify the faults. Each
-column is computed for all of the batch's faults at once, in NumPy, and is returned ready for Arrow.
-`docs/reference/database.md` says what each column means.
+A *tally* holds the counts of what a batch of faults did, and the table has one row (a *signature*)
+for each fault. `campaign.py` calls `distil` once for each batch, and adds the columns that identify
+the faults. Each column is computed for all of the batch's faults at once, in NumPy, and is returned
+ready for Arrow. `docs/reference/database.md` says what each column means.
 """
 
 import dataclasses
@@ -45,8 +46,9 @@ def _rows_as_lists(counts: NDArray[np.int64]) -> pa.Array:
 def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[str, pa.Array]:
     """Build the columns that have a count for each bit of a result.
 
-    A result without a format can have thousands of bits. For those, `sparse` lists only the bits
-    that flipped, names them in the column `bits`, and drops the trailing zeros of `multiplicity`.
+    A result without a format can have thousands of bits. With `sparse`, the counts therefore cover
+    only the bits that flipped, and the column `bits` says which those are. The trailing zeros of
+    `multiplicity` are dropped too.
     """
     counts = {name: getattr(tally, name)[exposed] for name in ("rises", "falls", "multiplicity")}
     if not sparse:
@@ -66,7 +68,8 @@ def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[s
 def _commonest_masks(masks: Words, width: int) -> pa.Array:
     """List each fault's commonest XOR masks, by falling count and then by rising value.
 
-    `masks` is (faults, samples, words), with zeros as unused entries, and `width` is a mask's bits.
+    A mask is a wrong result XOR the right one, and has `width` bits. `masks` has the shape (faults,
+    samples, 64-bit words), and its unused entries are zeros.
     """
     # A fault touches few of a wide result's words, so only those are gathered and compared.
     touched = masks.any(axis=1)
@@ -101,7 +104,9 @@ def as_float32(values: NDArray[np.floating]) -> pa.Array:
 
 
 def _error_sizes(fmt: Format | IntegerFormat, golden: Words, masks: Words) -> dict[str, pa.Array]:
-    """Build the columns of the median and the largest relative error in each fault's subsample.
+    """Build the columns of each fault's median and largest relative error.
+
+    `golden` and `masks` are the fault-free values and XOR masks of a sample of its wrong results.
 
     Only results that are finite both with the fault and without it are counted.
     """
@@ -121,13 +126,15 @@ def _shapes(
     footprints: NDArray[np.int64],
     vectors_by_row: NDArray[np.int64],
 ) -> dict[str, Any]:
-    """Fit a shape to each fault's footprint, and compute the density of errors within that shape.
+    """Find the shape of each fault's errors, such as one row, and the share of it that is wrong.
 
-    `footprints` holds the (faults, rows, columns) counts of wrong results.
+    An array or a memory has a grid of results, and `footprints` counts each fault's wrong results
+    at each position: (faults, grid rows, grid columns). `vectors_by_row` counts the vectors on
+    which the outputs showed each row. A shape is a range of rows and a range of columns.
     """
     storage = not netlist.ports_with("a")
-    # An error travels on to other cells only through an array's registers. An array's readout
-    # merely selects among rows, and so does storage.
+    # An error *travels* if it can be passed on to neighbouring positions, which only a systolic
+    # array's registers do. An array's output logic merely selects among rows, and so does a memory.
     travels = [
         not storage and fault.pin != OUTPUT_PORT and netlist.feeds_state[fault.gate]
         for fault in faults

@@ -1,21 +1,30 @@
 """The kernel that adds one block of responses to each fault's running totals.
 
-`tally.py` owns the arrays, and calls this once for each block. The responses stay as planes, with
-one vector in each lane, because unpacking them would cost far more than simulating them did.
+The *responses* say which output bits each fault flips, on one block of input vectors. They come as
+*planes*: strings of bits with one bit (a *lane*) for each vector. The kernel counts on the planes
+directly, because unpacking them would cost far more than simulating them did. `tally.py` owns the
+arrays, and calls the kernel once for each block.
 
-All faults of a group flip the same output bits, and differ only in the lanes in which they act (see
-`Responses`). So for each group, the kernel works in three steps:
+The faults come in groups (see `Responses`). A group has one pattern of flips, and each of its
+faults causes that pattern in some lanes, which are that fault's *active* lanes. For each group, the
+kernel works in three steps:
 
 1. It applies the group's flips to a copy of the fault-free outputs.
 2. It computes one plane for each event that is counted, such as "silent error" or "bit 3 rose".
    Most of those planes are all zeros, and only the others are queued.
 3. For each fault, it counts the set bits of each queued plane within that fault's active lanes.
 
-A *result* is one number among the outputs. The results form the columns of the unit's grid, and an
-input may select which row of the grid a vector shows. Each fault's counters are laid out as:
+A *result* is one number among the outputs. An array or a memory has a *grid* of results. The
+outputs show one row of it at a time, with one result for each column. In order, each fault's
+counters are:
 
-    | 3 outcomes | results that became zero, NaN, Inf | rises by bit | falls by bit |
-    | results with 1, 2, ... flipped bits | wrong results in each cell of the grid |
+- the vectors with each *outcome*: corrected (the data is right and there is no alarm), detected
+  (there is an alarm) and silent (the data is wrong and there is no alarm);
+- the results that became zero, NaN and infinite;
+- for each bit of a result, its flips from 0 to 1 (*rises*);
+- for each bit of a result, its flips from 1 to 0 (*falls*);
+- the results with 1, 2, ... flipped bits;
+- the wrong results at each position of the grid.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -25,8 +34,8 @@ from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.simulate.bits import BLOCK, WORDS
 
-WITNESSES = 3  # kept for each outcome of each fault
-LEVELS = 48  # the levels of sampling in `subsample.py`
+WITNESSES = 3  # how many example vectors are kept for each outcome of each fault
+LEVELS = 48  # `subsample.py` gives each result a random level below this
 # Indices into a fault's counters.
 CORRECTED, DETECTED, SILENT, ZEROED, NANS, INFS, RISES = range(7)
 _LOW_HALF = 2**32 - 1
@@ -39,7 +48,7 @@ class Layout(NamedTuple, Generic[A, V]):
     """What a netlist's outputs mean."""
 
     outputs: V  # the number of output bits
-    is_data: A  # for each output bit, 1 if it is data, and 0 if it is a flag that may change
+    is_data: A  # for each output bit, 1 if it is data, and 0 if it is an alarm or a status flag
     column_of: A  # for each output bit, the result that it is in, or `columns` if it is in none
     position_of: A  # for each output bit, its position within that result
     alarm_count: V
@@ -48,7 +57,8 @@ class Layout(NamedTuple, Generic[A, V]):
     rows: V  # the grid's rows
     width: V  # the bits in a result
     bits: A  # (columns, width): each result's output bits
-    # The results' format. An integer counts as all mantissa, and unformatted bits as neither field.
+    # The results' format. For an integer, `man_bits` is the whole width and `exp_bits` is 0. For
+    # bits without a format, both are 0.
     man_bits: V
     exp_bits: V
     has_inf: V
@@ -87,7 +97,9 @@ class Scratch(NamedTuple, Generic[A]):
     """The kernel's working memory."""
 
     faulty: A  # the outputs with the group's flips applied; the caller sets it to `golden`
-    live: A  # the group's rows of `flips` that are not all zeros, with the results' rows first
+    # The group's *live rows*: the indices of its planes in `flips` that are not all zeros. Those
+    # for the bits of results come first.
+    live: A
     positions: A  # for each live row, its bit's position within its result
     planes: A  # the queue of planes to count
     counter_of: A  # for each queued plane, the counter that it adds to
@@ -176,8 +188,9 @@ class _KernelWriter:
                 exposed[0] |= self.flips[row]
                 with flow.when(self.layout.is_data[bit] > 0):
                     wrong[0] |= self.flips[row]
-                # Rows outside the results wait in `positions`, and are appended afterwards. To
-                # avoid a branch, each row is written to both lists and only one list grows.
+                # Rows for bits that are in no result are collected in `positions`, and appended
+                # afterwards. To avoid a branch, each row is written to both lists and only one
+                # list grows.
                 live[self.live_count[0]] = self.scratch.positions[others[0]] = row
                 in_result = self.layout.columns > self.layout.column_of[bit]
                 self.live_count[0] += in_result.choose(1, 0)
@@ -242,7 +255,7 @@ class _KernelWriter:
                 witness_count[0] += 1
 
     def _hash(self) -> None:
-        """Add this block's flips to each fault's hash, which tells faults that respond alike.
+        """Add this block's flips to each fault's hash, which is equal for faults with equal flips.
 
         The hash is a sum over all 32-bit parts of the flips, each times its own random key. Zeros
         add nothing, so the hash does not depend on how the engine grouped the faults.

@@ -2,8 +2,8 @@
 
 One wrong result says little about a matmul, because later additions may repeat the error or swamp
 it. So severity is measured on finished sums, and is relative to their typical size. It is infinite
-if a sum stops being finite, and NaN if the stimulus holds no dot product. A campaign picks the
-measure for its unit with `severity_for`, and stores the result in the `severity` column.
+if a sum stops being finite, and NaN if the input vectors hold no dot product. `campaign.py` picks
+the measure for its unit with `severity_for`, and stores the result in the `severity` column.
 """
 
 import itertools
@@ -27,14 +27,17 @@ Floats = NDArray[np.float64]
 
 
 def _worst_relative_error(fmt: Format, faulty: Floats, golden: Floats, scale: Floats) -> Floats:
-    """Return each fault's largest error over `scale`, given (faults, results) faulty values.
+    """Return the largest `abs(faulty - golden) / scale` of each fault.
+
+    `faulty` has the shape (faults, results), and `golden` and `scale` have the shape (results,).
 
     A result is left out if its fault-free value is not finite, or its scale is 0 or not finite.
     """
     usable = np.isfinite(golden) & np.isfinite(scale) & (scale > 0)
     if not usable.any():
         return np.full(len(faulty), np.nan)
-    # Without a floor, one step of a subnormal would be catastrophic for a sum that underflows.
+    # Without a floor on the scale, an error in the last bit of a sum that underflows would look
+    # huge.
     scale = np.maximum(scale[usable], fmt.smallest_normal)
     errors = np.abs(faulty[:, usable] - golden[usable]) / scale
     worst: Floats = np.where(np.isnan(errors), np.inf, errors).max(axis=1)
@@ -48,7 +51,7 @@ class Severity:
     """
 
     def errors_in(self, responses: Responses) -> Floats:
-        """Return each fault's severity, as far as one block of the campaign shows it."""
+        """Return each fault's severity, as far as the outputs for one block of vectors show it."""
         return np.full(len(responses.active), np.nan)
 
     def errors_of(self, faults: Sequence[Fault]) -> Floats:
@@ -59,8 +62,8 @@ class Severity:
 class _FeedbackSeverity(Severity):
     """Severity for an FMA or a tensor core, whose result is fed back as its next addend.
 
-    Each dot product is a run of consecutive vectors, summed from 0 through the faulty unit. Its
-    typical size is the square root of the sum of its squared products.
+    Each dot product takes its factors from a run of consecutive vectors, and the faulty unit sums
+    it starting at 0. Its typical size is the square root of the sum of its squared products.
     """
 
     def __init__(self, engine: Engine, stimulus: Stimulus, seed: int) -> None:
@@ -100,9 +103,9 @@ class _FeedbackSeverity(Severity):
 class _ArraySeverity(Severity):
     """Severity for a systolic array, from the finished sums that it shows between tiles.
 
-    Those appear in each pause of `valid`, once the last operands have passed through the array.
-    Their typical size is the root mean square of the fault-free sums in the same pause. A readout
-    that straddles two blocks is left out.
+    The sums appear in each pause, in which the input `valid` is 0, once the last operands have
+    passed through the array. Their typical size is the root mean square of the fault-free sums in
+    the same pause. A pause is left out if its sums are split between two blocks of vectors.
     """
 
     def __init__(self, netlist: Netlist, stimulus: Stimulus) -> None:
@@ -120,7 +123,11 @@ class _ArraySeverity(Severity):
                 break
 
     def _values(self, planes: Words, lanes: NDArray[np.int64]) -> Floats:
-        """Decode some lanes of (faults, output bits, WORDS) planes into (faults, results)."""
+        """Decode the results of some cycles, giving (faults, results) values.
+
+        `planes` has the shape (faults, output bits, WORDS), with one bit for each cycle of a block.
+        `lanes` lists the cycles, counted from the block's start.
+        """
         shifts = (lanes % 64).astype(np.uint64)
         bits: Bits = (planes[..., lanes // 64] >> shifts & np.uint64(1)).astype(np.uint8)
         words = bits[:, np.array(self._netlist.result_words)].swapaxes(2, 3)
@@ -129,8 +136,8 @@ class _ArraySeverity(Severity):
 
     def errors_in(self, responses: Responses) -> Floats:
         block, worst = responses.block, super().errors_in(responses)
-        # In a clocked unit, each fault is a group of its own that has a row for every output bit,
-        # and is active in every lane.
+        # For a clocked unit, `flips` has a row for every pair of a fault and an output bit, and
+        # `active` is all ones (see `Responses.ungrouped`).
         faulty = responses.flips.reshape(len(worst), -1, WORDS) ^ responses.golden
         for pause in self._pauses:
             if block.start <= pause.start and pause.stop <= block.start + block.vectors:

@@ -1,10 +1,13 @@
 """Kernel code that keeps a uniform sample of at most SUBSAMPLE wrong results for each fault.
 
-Every result gets a random *level* from the seed and its position, and has a chance of `2**-l` of
-reaching level `l`. Each fault also has a level, which starts at 0, and it keeps the wrong results
-that reach that level. Whenever they are too many, the fault's level rises and about half of them
-are dropped. So the sample does not depend on the order in which results arrive. `reduction.py`
-includes this code in its kernel.
+Every result gets a random *level*, which depends only on the seed and the result's position. Half
+of all results have a level of at least 1, a quarter at least 2, and so on. Each fault has a
+*threshold*, which starts at 0, and keeps the wrong results whose level is at least that. Whenever
+they are too many, the threshold rises by one and about half of them are dropped. So the sample does
+not depend on the order in which results arrive.
+
+`reduction.py` includes this code in its kernel. Results arrive one block of input vectors at a
+time. A *plane* is an array of 64-bit words with one bit (a *lane*) for each vector of the block.
 """
 
 from collections.abc import Callable
@@ -20,10 +23,14 @@ V = TypeVar("V")  # an integer in the caller, and a `Value` within the kernel
 
 
 class Sample(NamedTuple, Generic[A, V]):
-    """Every fault's sample. An entry is | its level | the fault-free result | the XOR mask |."""
+    """Every fault's sample.
 
-    fields: V  # the words in an entry; a wide mask takes several
-    levels: A  # (faults,): the level that a result must reach to be kept
+    An entry describes one wrong result, in 64-bit *fields*: the result's level, its fault-free
+    value, and then its XOR mask (the bits that flipped).
+    """
+
+    fields: V  # the fields in an entry; a mask of more than 64 bits takes several
+    levels: A  # (faults,): each fault's threshold, the lowest level that it keeps
     sizes: A  # (faults,): how many entries are in use
     entries: A  # (faults, 2 * SUBSAMPLE, fields), with room to add entries before any are dropped
 
@@ -42,10 +49,12 @@ def add_to_sample(
         flow: The kernel that is being written.
         sample: The samples of all faults.
         fault: The index of the fault.
-        lanes: The plane that marks its wrong results.
-        level_planes: For each level, the plane of lanes that reach it. The last are all zeros.
-        describe: Called as `describe(entry, word, lane)` to emit the code that fills in an entry,
-            from the word after its level. The entry's mask starts as 0.
+        lanes: The plane that marks the fault's wrong results.
+        level_planes: Plane `l` marks the results whose level is at least `l`. The planes for the
+            highest levels must be all zeros, so that the loops that count upwards end.
+        describe: Called as `describe(entry, word, lane)` to emit the code that stores a result's
+            fault-free value and mask. `entry` points at the field for the fault-free value, and the
+            mask's fields start as 0. The result is the one at bit `lane` of word `word` in `lanes`.
     """
     level, size, fields = sample.levels + fault, sample.sizes + fault, sample.fields
     fault_entries, planes = (

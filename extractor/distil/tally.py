@@ -1,8 +1,12 @@
-"""The running totals for a batch of faults, whose size does not grow with the number of vectors.
+"""The running totals of what each fault in a batch has done to the outputs.
 
-A campaign makes one `Tally` for each batch, and adds every block of responses to it. The counting
-itself is done by the kernel in `reduction.py`, for which this module allocates and prepares the
-arrays. `columns.py` then turns the totals into signatures.
+`campaign.py` makes one `Tally` for each batch, and adds the simulator's responses to it, one block
+of input vectors at a time. The totals do not grow with the number of vectors. The counting itself
+is done by the kernel in `reduction.py`, for which this module allocates and prepares the arrays.
+`columns.py` then turns the totals into rows of the database.
+
+A *result* is one number among the outputs. An array or a memory has a *grid* of results, of which
+the outputs show one row at a time. A *plane* has one bit (a *lane*) for each vector of a block.
 """
 
 from typing import Any
@@ -69,17 +73,18 @@ class Tally:
     Args:
         netlist: The unit.
         faults: The number of faults in the batch.
-        seed: Chooses the subsample of wrong results.
+        seed: Chooses each fault's *subsample*: the wrong results that are kept in full.
 
     Attributes:
-        outcomes: (faults, 3) counts of corrected, detected and silent vectors.
+        outcomes: (faults, 3) counts of the vectors on which an output changed. In order, they are
+            corrected (right data, no alarm), detected (an alarm) and silent (wrong data, no alarm).
         classes: (faults, 3) counts of results that became zero, NaN and infinite.
         rises: (faults, result bits) counts of results in which each bit flipped from 0 to 1.
         falls: The same for flips from 1 to 0.
         multiplicity: (faults, result bits) counts of results with 1, 2, ... flipped bits.
-        footprint: (faults, cells) counts of wrong results in the unit's grid, row by row.
+        footprint: (faults, cells) counts of wrong results at each position of the grid, row by row.
         vectors_by_row: (rows,) counts of the vectors that showed each row of the grid.
-        hashes: (faults,) hashes, which are equal for faults that respond alike.
+        hashes: (faults,) hashes, which are equal for faults that give the same outputs.
         witness_vectors: (faults, 3, WITNESSES) indices of the first vectors with each outcome, or
             -1 where there have been too few.
         witness_outputs: (faults, 3, WITNESSES, output bits) faulty outputs on those vectors.
@@ -131,10 +136,10 @@ class Tally:
         return entries[..., 1], entries[..., 2:]
 
     def _level_planes(self, block: int) -> Words:
-        """Draw the (columns, LEVELS) planes that give each result of a block its level.
+        """Draw the (columns, LEVELS) planes from which `subsample.py` picks a block's results.
 
-        Each level keeps a random half of the level before. Level 0 has every lane, and the last two
-        have none, which ends the kernel's searches.
+        Plane 0 marks every lane, and each further plane marks a random half of the lanes in the one
+        before. The last two planes mark no lanes, so that the kernel's loops over them end.
         """
         size = LEVELS * WORDS
         columns = range(self._layout.columns)

@@ -38,7 +38,7 @@ class Operands:
 
 
 def batches_of(tiles: Tiles) -> Iterator[Tiles]:
-    """Split a trace's tiles into batches, in order."""
+    """Split recorded tiles into batches, in order."""
     for start in range(0, len(tiles), _BATCH):
         fields = (field.name for field in dataclasses.fields(tiles))
         yield Tiles(**{name: getattr(tiles, name)[start : start + _BATCH] for name in fields})
@@ -73,7 +73,7 @@ def gaussian_tiles(seed: int, side: int) -> Iterator[Tiles]:
 
 
 def _scale(rms: Floats, largest: Floats, operand: Format, accumulator: Format) -> Floats:
-    """Return the power of two by which training in a format would multiply each tile's tensor."""
+    """For each tile, return the power of two by which training would scale its whole tensor."""
     rms, largest = (np.where(size > 0, size, 1.0) for size in (rms, largest))
     if operand.name == "fp16":  # Loss scaling lifts gradients out of the subnormal range.
         lifted = np.minimum(_FP16_SCALED_RMS / rms, _FP16_SCALED_LARGEST / largest)

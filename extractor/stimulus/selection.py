@@ -1,9 +1,11 @@
 """Choose and build a design's stimulus, from a CSV file, a trace's operands or random values.
 
-`make_stimulus` carries out the options `--stimulus` and `--vectors`. Floating-point inputs get
-matmul operands, through one of the workloads in `workloads.py`. Inputs that the workload does not
-drive get random bits, and resets get pulses. The result goes to a campaign or to `stuckat
-simulate`.
+A *stimulus* is a sequence of input vectors, and a *trace* is a recorded sample of the operands of a
+model's matmuls. `make_stimulus` carries out the options `--stimulus` and `--vectors`.
+
+Floating-point inputs get matmul operands, in the order in which the unit would meet them during a
+matmul. That order is the unit's *workload* (see `workloads.py`). Inputs that the workload does not
+drive get random bits, and resets get pulses.
 """
 
 import functools
@@ -38,7 +40,10 @@ _CSV_ORIGIN = "file "  # how the origin of a stimulus from a CSV file begins
 
 @functools.lru_cache(maxsize=4)
 def _pulse_cycles(netlist: Netlist) -> int:
-    """Find the shortest reset pulse that clears the feedback state as holding the resets would.
+    """Find the shortest reset pulse that works, in cycles.
+
+    A pulse works if each flip-flop on a feedback loop gets the value that an endless reset gives
+    it.
 
     A pulse of four cycles passes through a synchroniser of any depth, but a glitch filter may need
     a longer one. Each length is tried in a simulation that starts from unknown state.
@@ -69,9 +74,9 @@ def _pulse_cycles(netlist: Netlist) -> int:
 def _random_vectors(netlist: Netlist, seed: int, start: int, count: int) -> Packed:
     """Make the vectors `start` to `start + count` of a stream of uniform random bits.
 
-    Resets are not random. They act at the start, because the all-zero state may not be a legal
-    one. They act again at cycles 256, 512, 1,024 and so on, so that both the reset logic and states
-    far from reset are exercised.
+    Resets are not random. They are pulsed at the start, because the all-zero state may not be a
+    legal one. They are pulsed again at cycles 256, 512, 1,024 and so on, so that both the reset
+    logic and states far from reset are exercised.
     """
     width, words = netlist.input_bits, -(-netlist.input_bits // 64)
     drawn = random_words(seed, "vectors", count * words, start * words).reshape(count, words)
@@ -110,7 +115,10 @@ def _encode(netlist: Netlist, chunks: Iterable[Values], seed: int) -> Iterator[P
 def _workload_vectors(
     netlist: Netlist, workload: Workload, turns: Iterable[Iterable[Tiles]], seed: int
 ) -> Iterator[Packed]:
-    """Scale tiles for the unit and run its workload on them. `turns` has one item for each pass."""
+    """Scale tiles of operands for the unit's format, and turn them into vectors by its workload.
+
+    The tiles may be used several times over. `turns` gives their batches once for each such pass.
+    """
     floats = [
         port for port in (*netlist.ports_with("a"), *netlist.inputs) if port.format in FORMATS
     ]
@@ -139,7 +147,7 @@ def _describe_trace(path: Path, trace: Trace) -> str:
 
 
 def is_generated(stimulus: Stimulus) -> bool:
-    """Tell whether stuckat chose a stimulus's control inputs, rather than a user's CSV file."""
+    """Tell whether stuckat generated a stimulus, and did not read it from a user's CSV file."""
     return not stimulus.origin.startswith(_CSV_ORIGIN)
 
 

@@ -1,9 +1,10 @@
 """Turn matmul operands into the values that each family of units would see on its ports.
 
-A fault's signature depends on its inputs, so each unit is driven as it would be during a matmul. An
-FMA works through dot products, an array through whole tiles, and storage holds the operands. Each
-workload here takes scaled tiles from `operands.py`, and yields port values for `selection.py` to
-pack into vectors.
+What a fault does depends on the inputs, so each unit is driven as it would be during a matmul. An
+FMA works through dot products, a systolic array through whole tiles, and a cache or a register file
+holds the operands. A *tile* is a few rows of A and columns of B, over DEPTH indices of the inner
+dimension. Each *workload* here takes scaled tiles from `operands.py`, and yields port values for
+`selection.py` to pack into input vectors.
 """
 
 import itertools
@@ -27,7 +28,7 @@ Values = Mapping[str, ArrayLike]
 def _dot_products(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
     """Step through one dot product of each tile, with the true sum so far as the addend.
 
-    Each turn over the tiles picks a different row and column of them.
+    Each pass over the tiles (`batch.turn`) picks a different pair of a row and a column in each.
     """
     a_ports, b_ports = netlist.ports_with("a"), netlist.ports_with("b")
     products = len(a_ports)
@@ -57,7 +58,7 @@ def _dot_products(netlist: Netlist, batches: Iterable[Operands], seed: int) -> I
 
 
 def _array_tiles(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
-    """Feed an array each tile from a zero sum, then pause while it drains and every row is read."""
+    """Feed an array one tile at a time, and pause after each until all its sums have been read."""
     a_ports, b_ports = netlist.ports_with("a"), netlist.ports_with("b")
     pause = 2 * len(a_ports) + len(b_ports)
     for batch in batches:
@@ -95,8 +96,8 @@ def _widths(netlist: Netlist) -> dict[str, int]:
 def _cached_blocks(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
     """Access a cache as a tiled matmul would, in blocks of lines that just fill it.
 
-    Each block is read once in order, and then three times as many lines of it are read at random.
-    One access in eight is a write instead, and every eighth block ends with a flush.
+    A block's `n` lines are read once in order, and then `3 * n` more reads pick among them at
+    random. One access in eight is a write instead, and every eighth block ends with a flush.
     """
     widths, words = _widths(netlist), netlist.grid[1]
     sets, ways, tags = (2 ** widths[name] for name in ("set", "victim", "tag"))
@@ -123,12 +124,15 @@ def _cached_blocks(netlist: Netlist, batches: Iterable[Operands], seed: int) -> 
             "set": address % sets,
             "tag": address // sets,
             "victim": (line // sets + base // tags % ways) % ways,
-            "wdata": np.array(data),  # on a read, this is what the next level would supply
+            "wdata": np.array(data),  # on a read, this is what the memory behind would supply
         }
 
 
 def _register_traffic(netlist: Netlist, batches: Iterable[Operands], seed: int) -> Iterator[Values]:
-    """Fill the registers in order. Then read one at random in every cycle, and write in half."""
+    """Fill the registers in order, and then access them at random.
+
+    Every cycle reads a register, and half of the cycles also write one.
+    """
     registers, words = netlist.grid
     for turn, numbers in enumerate(_operand_stream(batches, registers * words)):
         draws = random_words(seed, "registers", 3 * registers, turn * 3 * registers)
@@ -156,8 +160,8 @@ class Workload:
 
     Attributes:
         drive: Takes the netlist, batches of operands and a seed, and yields the ports' values.
-        vectors: The default number of vectors, or None for as many as random stimulus has.
-        turns: How many passes can be made over a trace without repeating a vector.
+        vectors: The default number of vectors, or None to use the default for random bits.
+        turns: How many passes can be made over the same tiles without repeating a vector.
         tile_side: How many of a tile's rows and columns one pass uses.
     """
 

@@ -1,7 +1,9 @@
-"""Finding the assumptions behind a user's signatures that the design itself does not state.
+"""Writing notes on what the fault simulation of a user's design assumes.
 
-`loading.py` collects these notes. They are printed in the summary and stored in the database, so
-that anyone who reads the figures can see what they rest on.
+One note lists the flip-flops that are assumed to start at 0. The other says that the design raises
+its *alarm*, the output by which it reports an error, even without a fault. `loading.py` collects
+the notes. They are printed in the summary and stored in the database, so that anyone who reads the
+figures can see what they rest on.
 """
 
 import re
@@ -15,8 +17,8 @@ from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
 
-# The share of the vectors on which a healthy unit may raise its alarm without a note, and on which
-# it may raise one bit of the alarm without being refused.
+# A note is written if the fault-free unit raises its alarm on more than the first share of the
+# vectors. The unit is refused if a single alarm bit is raised on more than the second share.
 _ALARM_SHARE_TO_NOTE = 0.01
 _ALARM_SHARE_TO_REFUSE = 0.9
 _LISTED = 5  # the most registers that a note names

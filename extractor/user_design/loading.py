@@ -1,7 +1,10 @@
 """Loading a user's own design as a netlist, and checking it against the options that they gave.
 
-The command line calls `load_design`, makes a stimulus for the result, and then calls
-`check_design`. That returns the `Revision` from which signatures are extracted.
+The command line calls `load_design`, makes a *stimulus* (a sequence of input vectors) for the
+result, and then calls `check_design`. That returns a `Revision`: the netlist whose faults will be
+simulated, with a record of where it came from.
+
+A user's *settings* give a port a number format, a role (such as "reset"), or a tie to a constant.
 """
 
 import dataclasses
@@ -42,8 +45,8 @@ class UserDesign:
         settings: The format, role or tie of each port that has one, by the port's name.
         mapped: The result of mapping the RTL, before the port settings. It is None for a `.bench`
             circuit, which has no RTL.
-        reset_findings: The inferred resets, and the ports that look like one, among the ports that
-            the user gave no setting.
+        reset_findings: The ports that were inferred to be resets, or that look like resets. Ports
+            for which the user gave a setting are left out.
     """
 
     revision: Revision
@@ -102,14 +105,14 @@ def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> 
 
 
 def check_resets(design: UserDesign, stimulus: Stimulus) -> None:
-    """Stop with an error if a reset of `design` is in doubt, unless `stimulus` drives it itself."""
+    """Raise an error if a reset of `design` is in doubt, unless `stimulus` is a user's CSV file."""
     if is_generated(stimulus):  # A user's CSV gives the value of each reset in every cycle.
         is_bench = design.mapped is None
         confirm_resets(design.revision.netlist, design.reset_findings, is_bench=is_bench)
 
 
 def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -> Revision:
-    """Run every check of a user's design, and return its revision with the notes and the verdict.
+    """Run every check of a user's design, and return its revision with the checks' findings.
 
     Args:
         design: The design.

@@ -1,7 +1,9 @@
 """Checking that a user's unit computes the multiply-add that its ports' roles say it does.
 
-Exact mode and a signature's severity both rely on those roles, so a wrong role would give plausible
-wrong numbers. `loading.py` runs this check before any fault is simulated.
+A user marks input ports with the *roles* `a`, `b` and `addend`. Two things rely on those roles:
+*exact mode*, which sends a model's own operands through the gates, and a fault's *severity*, which
+is its largest error in a dot product. A wrong role would give plausible but wrong numbers, so
+`loading.py` runs this check before any fault is simulated.
 """
 
 from stuckat.core.errors import OptionError

@@ -1,10 +1,10 @@
 """Checking a user's netlist against their RTL, which Verilator runs on the same vectors.
 
 The two may differ where the RTL's value is X, since each tool then chooses a value of its own. Any
-other difference means that the signatures would describe another circuit, and fails the check.
+other difference means that faults would be simulated in the wrong circuit, so the check fails.
 `loading.py` runs the check, and its verdict is stored in the database.
 
-The port settings have been applied to the netlist, so it lacks tied inputs and ignored outputs.
+The netlist has fewer ports than the RTL if the user tied inputs to constants or ignored outputs.
 """
 
 import itertools
@@ -31,7 +31,7 @@ from stuckat.gates.simulate.stimulus import Stimulus
 if TYPE_CHECKING:
     from stuckat.extractor.user_design.loading import UserDesign
 
-MOST_VECTORS = 32_768  # the most that are compared, and the whole of a default stimulus
+MOST_VECTORS = 32_768  # the most vectors that are compared; a default stimulus has no more
 _SHOWN_INPUTS = 12
 
 
@@ -75,7 +75,7 @@ def _checked_chunks(stimulus: Stimulus) -> Iterator[Bits]:
 
 
 def _vectors_until_reset(netlist: Netlist, stimulus: Stimulus) -> int:
-    """Count the vectors until every reset that acts at all has ended its first pulse."""
+    """Count the vectors until the first pulse has ended on every reset that is ever pulsed."""
     levels = {
         port.nets[0]: port.role == "reset"
         for port in netlist.inputs
@@ -90,7 +90,7 @@ def _vectors_until_reset(netlist: Netlist, stimulus: Stimulus) -> int:
 
 
 def _unknown_outputs(design: "UserDesign", stimulus: Stimulus) -> Iterator[Bits]:
-    """Mark the output bits that are X. Until the resets have acted, all state counts as unknown."""
+    """Mark the output bits that are X. Until the first reset pulses end, all state counts as X."""
     mapped = design.mapped
     assert mapped is not None
 
