@@ -1,4 +1,4 @@
-"""Regenerating the bundled database.
+"""Regenerating the bundled database, which is the one that is installed with stuckat.
 
 A fresh run must reproduce the rows that ship, and no change to the RTL may lose a signature's ID.
 """
@@ -15,7 +15,7 @@ from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.signatures_db.storage.folder import read_records
 from support import edited
 
-DESIGN = dataclasses.replace(built_in_unit("fma_e5m2"), bundled=50)
+DESIGN = dataclasses.replace(built_in_unit("fma_e5m2"), bundled=50)  # samples only 50 faults
 
 
 def contents(folder):

@@ -1,7 +1,8 @@
-"""The columns of a campaign's signatures.
+"""The columns of the table that `run_campaign` gives, with a row (a signature) for each fault.
 
 Each column is compared with the same figure, worked out in plain NumPy from the outputs of the
-naive simulator in `support.py`.
+naive simulator in `support.py`. `docs/reference/database.md` says what the columns mean. In these
+tests, `golden` is the fault-free outputs, and a *masked* fault is one that changes no output.
 """
 
 import math
@@ -49,7 +50,7 @@ def campaign(netlist, stimulus, *, step=1, seed=0, jobs=1):
 
 
 def check_outcomes(row, netlist, golden, faulty):
-    """Check a signature's outcome, its counts of vectors and its witnesses."""
+    """Check a signature's outcome, its counts of vectors and its witnesses (example vectors)."""
     exposed = (golden != faulty).any(axis=1)
     data_bits = netlist.output_bits("result") + netlist.output_bits("data")
     wrong = (golden != faulty)[:, data_bits].any(axis=1)
@@ -93,7 +94,7 @@ def check_results(row, netlist, bits, golden, faulty):
     pairs = zip(before[finite].tolist(), after[finite].tolist(), strict=True)
     with np.errstate(over="ignore"):
         errors = [float(np.float32(abs(y - x) / max(abs(x), floor))) for x, y in pairs]
-    if wrong.sum() <= 128:  # the subsample is then everything
+    if wrong.sum() <= 128:  # up to 128 wrong results are kept, so the subsample has them all
         assert row["subsample"] == wrong.sum()
         assert stored == sorted(masks.items(), key=lambda item: (-item[1], item[0]))[:6]
         assert row["error_max"] == max(errors, default=None)
@@ -134,7 +135,7 @@ def check_campaign(netlist, bits, step=1):
         check = check_results if netlist.result_numbers else check_plain_bits
         check(row, netlist, bits, golden, faulty)
         behaviours.add((row["behaviour"], faulty.tobytes()))
-    # The hash tells responses apart exactly when they differ.
+    # Two faults have the same `behaviour` hash if and only if they give the same outputs.
     assert (
         len(behaviours)
         == len(dict(behaviours))
@@ -156,6 +157,7 @@ def check_campaign(netlist, bits, step=1):
     ],
 )
 def test_signatures_of_a_random_circuit_match_naive_simulation(seed, clocked, vectors, plain):
+    """`plain` is how many output bits have no number format. With 0, the results are E5M2."""
     netlist = random_netlist(seed, clocked=clocked, plain=plain)
     check_campaign(netlist, random_bits(seed, vectors, netlist.input_bits))
 
@@ -168,6 +170,7 @@ def test_signatures_of_an_fma_match_naive_simulation(unit):
 
 def test_severity_is_the_worst_error_of_a_dot_product_over_its_typical_size():
     netlist = netlist_of("fma_e5m2")
+    # This makes 3 dot products of 64 steps. A vector has 24 bits: 8 each of a, b and the addend.
     stimulus = stimulus_for("fma_e5m2", vectors=192)
     (bits,) = stimulus.chunks()
     products = (decode(bits[:, :8], "e5m2") * decode(bits[:, 8:16], "e5m2")).reshape(3, 64)
@@ -193,6 +196,7 @@ def test_a_flip_of_the_last_subnormal_bit_is_not_catastrophic_in_a_sum_that_unde
     bits[:, [0, 8]] = 1  # each product is 2**-32
     rows = campaign(netlist, stimulus_of(bits))[0].to_pylist()
     (row,) = (row for row in rows if (row["site"], row["stuck_at"]) == ("n16", 1))
+    # Net 16 is the addend's lowest bit, worth 2**-16. E5M2's smallest normal number is 2**-14.
     assert row["severity"] == 2.0**-16 / 2.0**-14
 
 
@@ -202,7 +206,7 @@ def test_the_subsample_is_spread_over_the_whole_stimulus():
     netlist = netlist_of("fma_e5m2")
     bits = np.zeros((40_000, 24), np.uint8)
     bits[30_000:, 23] = 1
-    step = FaultList(netlist).collapsed.tolist().index(33)  # so that n16.sa1 is among the faults
+    step = FaultList(netlist).collapsed.tolist().index(33)  # 33 = 2 * 16 + 1 is fault n16.sa1
     shares = []
     for seed in range(20):
         table = campaign(netlist, stimulus_of(bits), step=step, seed=seed)[0]
@@ -214,8 +218,8 @@ def test_the_subsample_is_spread_over_the_whole_stimulus():
 
 
 def test_lanes_past_the_last_vector_do_not_affect_the_behaviour_hash():
-    # With both inputs at 1, an input stuck at 0 acts like the output stuck at 1. The unused lanes
-    # hold zeros, on which those faults would differ.
+    # With both inputs at 1, an input stuck at 0 acts like the output stuck at 1. The simulator pads
+    # its block of vectors with zeros (the unused lanes), on which those faults would differ.
     netlist = make_netlist(
         2, [("xor", 0, 1)], [], output_ports=(Port(name="y", nets=(2,), role="data"),)
     )

@@ -1,7 +1,8 @@
 """Extracting a unit from end to end.
 
-The fast engine must give the same rows as the reference engine in Verilator. Confirmation must fail
-when either engine is broken on purpose.
+There are two fault simulators: our own fast engine, and the reference engine in Verilator. They
+must give the same rows. *Confirmation* runs a few vectors for each fault again in Verilator, and it
+must fail when either engine is broken on purpose.
 """
 
 import pyarrow as pa

@@ -1,7 +1,8 @@
 """A clocked unit runs in exact mode only if it is a plain pipeline of a multiply-add.
 
-The designs wrap our E5M2 FMA in delays, feedback and wrong arithmetic. The sums of exact mode are
-checked against ml_dtypes.
+Exact mode sends a model's own operands through the faulty gates. A unit that is unfit for it can
+only be *replayed*, which copies recorded errors into a tensor. The designs wrap our E5M2 FMA in
+delays, feedback and wrong arithmetic. The sums of exact mode are checked against ml_dtypes.
 """
 
 import ml_dtypes
@@ -38,6 +39,9 @@ module unit (input clk, {ports} input [7:0] a, b, c, output [7:0] y);
 endmodule
 """
 # The values for PIPELINE's fields. `a`, `b`, `c` and `y` are the cycles of delay on those ports.
+# `ports` declares more inputs, and `reset` is the condition that clears the delays. `factor` and
+# `addend` are the expressions that the FMA takes as a and c, and `result` is the one that goes to
+# y.
 PLAIN = {"a": 0, "b": 0, "c": 0, "y": 1, "ports": "", "reset": "1'b0"}
 PLAIN |= {"factor": "a_q", "addend": "c_q", "result": "sum"}
 RESET = {"ports": "rst_n,", "reset": "!rst_n"}
@@ -56,6 +60,10 @@ def extract_pipeline(folder, *options, **changes):
 
 
 def assert_is_only_replayed(folder, reason):
+    """Check that a fault can be injected only by copying the errors of single results.
+
+    Exact mode and the profile "chain" both compute whole dot products, so both must be refused.
+    """
     fault = stuckat.open_db(folder / "db").sample()
     for options in ({"mode": "exact"}, {"profile": "chain"}):
         with pytest.raises(stuckat.StuckatError, match=reason):

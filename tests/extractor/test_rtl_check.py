@@ -40,6 +40,8 @@ endmodule"""
 
 
 def test_a_late_difference_fails_the_check_even_if_another_output_is_x(tmp_path):
+    # With s = 3, z reads past the end of v, and is X. In the last row only b changes, which the
+    # sensitivity list misses.
     rows = ["3,0,0"] * 3000 + ["3,1,1", "3,1,0"]
     (tmp_path / "in.csv").write_text("\n".join(["s,a,b", *rows]))
     result = extract(tmp_path, INCOMPLETE_SENSITIVITY, "--stimulus", "in.csv")
@@ -112,7 +114,8 @@ def test_rtl_cannot_call_c_and_a_design_that_was_not_checked_says_so(tmp_path):
     assert "Netlist of top: not compared: Verilator could not run the RTL" in summary
 
 
-# Random sequences of these try to hide a system task, a directive or an import from `disarmed`.
+# Random sequences of these try to hide a system task, a directive or an import from `disarmed`,
+# the function that removes from RTL whatever could run a command.
 HOSTILE_PIECES = [
     "$system",
     "$c",

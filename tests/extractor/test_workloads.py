@@ -1,7 +1,8 @@
-"""The stimulus that each family of units gets.
+"""The input vectors (the stimulus) that each family of units gets.
 
-Each unit is simulated on its stimulus, and its inputs and outputs are compared with the trace's
-operands and with NumPy's arithmetic.
+They come from a *trace*: recorded *tiles* of matmul operands, each with 4 rows of A and 4 columns
+of B over 64 indices of the inner dimension. Each unit is simulated on its stimulus, and its inputs
+and outputs are compared with the trace's operands and with NumPy's arithmetic.
 """
 
 import numpy as np
@@ -45,6 +46,7 @@ def simulate(unit, **options):
     ("unit", "steps", "tolerance"), [("fma_fp32", 64, 1e-5), ("tensor_h100_bf16", 4, 0.02)]
 )
 def test_each_addend_is_the_sum_that_the_vector_before_it_gives(unit, steps, tolerance):
+    """`steps` is how many vectors the unit takes for one dot product of length 64."""
     inputs, outputs = simulate(unit)
     c, y = inputs["c"].reshape(-1, steps), outputs["y"].reshape(-1, steps)
     assert (
@@ -114,6 +116,7 @@ def test_a_users_own_trace_drives_every_family_and_is_named_in_the_database(tmp_
         for origin in stored["stimulus"].to_pylist()
     )
     inputs, _ = simulate("fma_fp32", file=tmp_path / "mine.arrow")
+    # Each tile gives 4 x 4 dot products.
     assert len(inputs["a"]) == 16 * read_trace(tmp_path / "mine.arrow").tiles.length.sum()
     assert (inputs["a"] * inputs["b"] != 0).all()  # the tiles' padding is left out
 

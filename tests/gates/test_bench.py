@@ -82,6 +82,7 @@ def test_encoding_comments_case_and_spacing_do_not_change_the_netlist(tmp_path, 
     ids=lambda value: value[:20],
 )
 def test_what_cannot_be_simulated_is_refused_with_its_net_and_line(tmp_path, old, new, message):
+    """Each case replaces the text `old` in ADDER with `new`."""
     with pytest.raises(NetlistError, match=message):
         read(tmp_path, ADDER.replace(old, new))
 
@@ -136,7 +137,10 @@ def test_any_bytes_give_a_netlist_or_a_netlist_error(tmp_path_factory, content):
     ("vectors", "fully_covered"), [(2000, []), (200_000, ["c432", "c880", "c6288"])]
 )
 def test_iscas_85_has_its_published_fault_counts_and_coverage(tmp_path, vectors, fully_covered):
-    """A few vectors cover most faults of every circuit, and many cover all of three circuits."""
+    """2,000 vectors expose most faults of every circuit.
+
+    200,000 vectors expose every detectable fault of the circuits in `fully_covered`.
+    """
     folder = outside_data("iscas")
     rows = list(csv.DictReader((folder / "faults.csv").read_text().splitlines()))
     assert len(rows) == 11

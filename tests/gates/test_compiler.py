@@ -1,4 +1,4 @@
-"""The cache of compiled kernels, tested with a small kernel whose run_fresh_kernel is known."""
+"""The cache of compiled kernels, tested with a small kernel whose result is known."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from stuckat.gates.jit.compiler import Kernel
 
 
 def add_up(flow, numbers, count, *, times):
-    """A kernel that adds `times` times each later number to the first one."""
+    """A kernel that adds `times * sum(numbers[1:count])` to `numbers[0]`."""
     with flow.each(count, start=1) as index:
         numbers[0] += numbers[index] * times
 

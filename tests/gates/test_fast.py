@@ -1,6 +1,8 @@
-"""The fast engine, against the naive gate-by-gate simulator in `support.py`.
+"""Our fast fault simulator, against the naive gate-by-gate simulator in `support.py`.
 
-Most circuits are random, with a clock or without, and every one of their faults is tried.
+Most circuits are random, with a clock or without, and every one of their faults is tried. The
+fast simulator packs 64 vectors in a word and 2,048 in a block, so the tests use counts near those.
+With a clock it packs faults instead, up to 2,047 in a batch.
 """
 
 import os
@@ -45,6 +47,7 @@ def campaign_outputs(engine, faults, bits, jobs=1):
 @given(st.integers(0, 10**6), st.sampled_from([1, 63, 65, 2049]), st.sampled_from([10, 25]))
 @example(1, 100, 200)  # cones that span several words of the tracer's bit set
 def test_every_fault_of_a_random_circuit_matches_a_naive_simulator(seed, vectors, size):
+    """`size` counts the gates. `tracing.py` needs several 64-bit words to mark 200 of them."""
     netlist = random_netlist(seed, clocked=False, size=size)
     bits = random_bits(seed, vectors, netlist.input_bits)
     by_fault = campaign_outputs(FastEngine(netlist), every_fault(netlist), bits, jobs=1 + seed % 3)
@@ -84,11 +87,9 @@ def test_one_fault_at_a_time_matches_a_naive_simulator_across_chunks(seed, clock
 def test_accumulating_equals_feeding_each_result_back_by_hand():
     netlist = netlist_of("fma_e5m2")
     all_faults = every_fault(netlist)
-    faults = [
-        None,
-        *all_faults[32:36],
-        *all_faults[::70],
-    ]  # 32 to 35 are on the addend's input nets
+    # Faults 32 to 35 are on the addend's input nets.
+    faults = [None, *all_faults[32:36], *all_faults[::70]]
+    # There are 4 steps of 7 dot products. A vector has 8 bits each of a, b and the addend.
     vectors = random_bits(1, 4 * 7, 24).reshape(4, 7, 24)
     vectors[..., [6, 14]] = 0  # Clear each factor's top exponent bit, so that sums stay finite.
     sums = FastEngine(netlist).accumulate(faults, vectors, netlist.inputs[2])

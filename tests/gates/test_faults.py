@@ -1,8 +1,11 @@
 """The fault list, fault IDs, and the checks that a `Netlist` makes on creation.
 
-Small circuits have fault lists that are written out in full here. On random circuits, the oracle
-for collapsing is a naive gate-by-gate simulator, in which equivalent faults must give the same
-outputs.
+Collapsing puts equivalent faults in a *class*. One of them represents the class, and the class's
+*weight* is its number of faults. For small circuits, the expected lists are written out in full.
+For random circuits, equivalent faults must give the same outputs in a naive gate-by-gate simulator.
+
+`make_netlist(2, [("and", 0, 1)], [2])` has two inputs (nets 0 and 1), an AND gate of those (net 2),
+and net 2 as its output.
 """
 
 import numpy as np
@@ -40,6 +43,8 @@ def test_an_and_gate_has_six_faults_in_four_classes():
 
 
 def test_an_output_that_also_feeds_a_gate_is_a_branch():
+    # Net 1 drives both output bit 0 and pin 0 of gate 2, so "o0" and "n2p0" can be stuck
+    # separately.
     sites = {fault.site for fault in every_fault(make_netlist(1, [("not", 0), ("not", 1)], [1, 2]))}
     assert sites == {"n0", "n1", "n2", "n2p0", "o0"}
 

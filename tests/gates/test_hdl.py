@@ -1,6 +1,6 @@
 """Mapping a user's Verilog and SystemVerilog to gates (`gates.hdl.mapping`).
 
-Small designs are map_text, and their netlists run in a naive gate-by-gate simulator. The expected
+Small designs are mapped, and their netlists run in a naive gate-by-gate simulator. The expected
 values are written out here, or come from a few lines of Python. The tests also check the names and
 source lines that gates keep, and the message for each thing that cannot be simulated.
 """
@@ -48,7 +48,7 @@ def outputs(netlist, **columns):
 
 
 def gates_per_line(netlist):
-    """Count the gates of each stage, keyed by (instance, "file:line")."""
+    """Count the gates that come from each source line, keyed by (instance, "file:line")."""
     stages = (netlist.stages[stage] for stage in netlist.stage_of[netlist.input_bits :])
     return Counter((stage.name, stage.source) for stage in stages)
 
@@ -222,6 +222,10 @@ COUNTER = """module top (input clk, {port}, mask, output reg [1:0] y);
 def test_the_level_of_a_reset_comes_from_the_option_the_logic_or_the_name(
     map_text, port, condition, resets, expected
 ):
+    """`resets` holds the values of `--reset`: None infers the resets, and () says there are none.
+
+    `expected` gives each reset's role, which is "reset" if active high and "reset_n" if active low.
+    """
     netlist = map_text(COUNTER.format(port=port, condition=condition), resets=resets).netlist
     assert input_roles(netlist) == expected
 

@@ -71,6 +71,7 @@ def extract(path, *options):
     ],
 )
 def test_inferred_resets_give_the_results_of_named_ones(tmp_path, name, resets, coverage):
+    """`coverage` is the share of the design's faults that the vectors are expected to expose."""
     path = tmp_path / name
     path.write_text((DESIGNS / name).read_text())
     inferred, named = (
@@ -175,6 +176,7 @@ def test_a_reset_is_found_or_asked_for_and_never_wrong(tmp_path_factory, design)
 def test_a_reset_is_found_behind_conditions_and_registers(
     tmp_path, ports, condition, extra_logic, expected
 ):
+    """`expected` gives the active level of each port that must be taken for a reset."""
     assert reset_levels(accumulator(tmp_path, ports, condition, extra_logic)) == expected
 
 
@@ -233,6 +235,7 @@ DEBOUNCER = "reg [7:0] n; always @(posedge clk) n <= rst ? n + (n < 200) : 0;"
 def test_a_doubtful_reset_is_refused_and_each_suggested_option_works(
     tmp_path, ports, condition, extra_logic, doubted, other_resets
 ):
+    """`doubted` is the port that the error asks about, and `other_resets` are not in doubt."""
     path = accumulator(tmp_path, ports, condition, extra_logic)
     result = extract(path)
     assert result.exit_code == 2
@@ -243,7 +246,7 @@ def test_a_doubtful_reset_is_refused_and_each_suggested_option_works(
         if "none" not in choice:
             outcomes.append(reset_levels(path, *shlex.split(choice)[1::2]))
     expected = [other_resets | {doubted: 0}, other_resets | {doubted: 1}]
-    if other_resets:  # The third choice names only those. Without any, it is `--reset none`.
+    if other_resets:  # The third choice names only the other resets, or is `--reset none`.
         expected.append(other_resets)
     assert outcomes == expected
 
@@ -296,6 +299,10 @@ def test_a_reset_of_a_bench_circuit_is_inferred_only_if_it_is_named_like_one(tmp
     ("depth", "condition", "cycles"), [(2, "q[1]", 4), (12, "q[11]", 4), (12, "&q", 16)]
 )
 def test_a_pulse_is_as_long_as_the_reset_needs_to_act(tmp_path, depth, condition, cycles):
+    """`rst` passes through a shift register q of `depth` bits, and `condition` clears the sum.
+
+    `cycles` is the expected length of each reset pulse.
+    """
     delay = f"reg [{depth - 1}:0] q; always @(posedge clk) q <= {{q, rst}};"
     netlist, bits = load(accumulator(tmp_path, "rst", condition, delay))
     starts = (0, 256, 512)

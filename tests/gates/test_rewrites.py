@@ -1,7 +1,7 @@
 """The rewrites that let Yosys read a design, checked by the outputs of the mapped netlist.
 
-The expected outputs are worked out by hand from the Verilog, and the netlist runs on the tests' own
-naive simulator.
+Each test states the outputs that its Verilog should give, and runs the netlist on the naive
+simulator in `support.py`.
 """
 
 import numpy as np
@@ -30,6 +30,7 @@ def netlist_of_body(folder, body, name="top.sv"):
 
 
 def truth_table(netlist):
+    """Return the output y for a = 0, 1, 2 and 3."""
     return numbers(naive_outputs(netlist, from_ints(range(4), 2)))
 
 
@@ -120,5 +121,6 @@ def test_a_set_and_a_reset_may_be_tested_by_comparisons(tmp_path):
           if (r == 1'b0) q <= 0; else if (s == 1) q <= 1; else q <= d;
         end
     endmodule"""
+    # Each row gives r, s and d for one cycle.
     rows = np.array([[1, 0, 1], [1, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], dtype=np.uint8)
     assert numbers(naive_outputs(netlist_of_text(tmp_path, text), rows)) == [0, 1, 0, 1, 1]

@@ -1,7 +1,8 @@
 """The parts of a design that Yosys drops or misreads: memory files, waits, macros, names and X.
 
-Each design is mapped and run on the tests' own naive simulator. The expected values are worked out
-from the Verilog standard.
+Each design is mapped and run on the naive simulator in `support.py`. The expected values are worked
+out from the Verilog standard. A *wait* is a delay, an event control or a `wait` statement within a
+block, such as `#5` or a second `@(posedge clk)`.
 """
 
 import itertools
@@ -57,6 +58,10 @@ BOUNDS = st.tuples(st.integers(0, 3), st.integers(0, 3))
 def test_a_memory_file_goes_from_the_lowest_index_to_the_highest(
     tmp_path_factory, bounds, surplus, is_memory
 ):
+    """`bounds` gives [left:right] for each dimension of the array.
+
+    The file has `surplus` more words than the array has elements, or fewer if that is negative.
+    """
     elements = list(itertools.product(*(range(min(pair), max(pair) + 1) for pair in bounds)))
     words = list(range(1, max(len(elements) + surplus, 1) + 1))
     declared = "".join(f"[{left}:{right}]" for left, right in bounds)
@@ -161,6 +166,7 @@ endmodule"""
     ],
 )
 def test_every_form_of_wait_is_refused(tmp_path, body, read):
+    """`body` writes a variable after a wait, and `read` is the expression for the output y."""
     with pytest.raises(NetlistError, match=r"top\.sv:2: '[qms]' is written"):
         map_text(tmp_path, WAITING.format(body=body, read=read))
 

@@ -1,4 +1,4 @@
-"""Reading `-f` file lists and checking a design's options, against results written out by hand."""
+"""Reading `-f` file lists, and checking the options that describe a design's sources."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """Mapping the built-in units to gates with Yosys (`gates.hdl.built_in_synthesis`).
 
-The oracles are the frozen netlists of the bundled database, and the size of FPnew, an independent
-open-source FMA.
+The results are compared with the netlists that are stored (frozen) in the bundled database, and
+with the size of FPnew, an independent open-source FMA.
 """
 
 import pytest

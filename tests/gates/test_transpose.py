@@ -1,4 +1,8 @@
-"""The conversion between packed vectors and planes, against NumPy's `unpackbits`."""
+"""The conversion between packed vectors and planes, against NumPy's `unpackbits`.
+
+A packed array has a row of bits for each input vector. Its transpose has a row (a *plane*) for each
+signal, with one bit (a *lane*) for each vector.
+"""
 
 import numpy as np
 from hypothesis import given

@@ -1,7 +1,9 @@
-"""Reading port settings, and applying them to a netlist (`port_settings` and `wiring`).
+"""Reading port settings, and applying them to a netlist (`port_settings.py` and `wiring.py`).
 
-The oracle for ties and ignored outputs is the unchanged netlist, run in a naive gate-by-gate
-simulator. Settings that are malformed, or do not fit, must be refused with their cause.
+A setting gives a port a number format, a role (such as "reset" or "ignore"), or a *tie* to a
+constant. A netlist with ties or ignored outputs is compared with the unchanged netlist, in a naive
+gate-by-gate simulator. Settings that are malformed, or do not fit, must be refused with their
+cause.
 """
 
 import numpy as np
@@ -14,6 +16,8 @@ from stuckat.gates.netlist.wiring import apply_port_settings
 from support import make_netlist, naive_outputs, random_bits
 
 # The netlist computes y[i] = x[i] ^ (mode[0] & ~mode[1]) for 8 bits, and flag = x[0] & mode[0].
+# Each gate is (kind, input nets...). Nets 0 to 25 are the inputs, and the gates drive nets 26 to
+# 36.
 GATES = [("not", 25), ("and", 24, 26), *(("xor", bit, 27) for bit in range(8)), ("and", 0, 24)]
 NETLIST = make_netlist(
     26,
