@@ -19,8 +19,7 @@ lanes are 8 blocks, and so read only 64 operand rows from each of A and B.
 1. Those operand rows are read in *chunks* of 512 bits. One chunk of all 64 makes a *square*, which
    is transposed so that each word holds the same bit of every operand row.
 2. If a step adds `p` products, then `p` consecutive chunks make a *segment*, which therefore holds
-a
-   whole number of steps. A segment's squares are transposed together.
+   a whole number of steps. A segment's squares are transposed together.
 3. For each step, two instructions spread each transposed word over a row of memory. A's bits are
    repeated along each block's rows, and B's down its columns.
 """

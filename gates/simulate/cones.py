@@ -12,7 +12,7 @@ faults:
 2. It inverts each stem in turn, recomputes only the gates downstream (the stem's *cone*), and
    records which outputs flip. `tracing.py` writes these steps.
 3. For each fault, it finds the lanes in which the fault inverts its stem: the fault's *active*
-lanes.
+   lanes.
 
 The program runs once for each block. From first to last, the rows of memory hold:
 
