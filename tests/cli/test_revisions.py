@@ -1,6 +1,7 @@
 """How the commands treat a unit of which the bundled database holds two revisions.
 
-They count only the current revision, unless an option or a fault's ID names the earlier one.
+A revision is one netlist of a unit, named by six hex digits of its hash. The commands count only
+the current revision, unless an option or a fault's ID names the earlier one.
 """
 
 import csv
@@ -9,7 +10,7 @@ import json
 import pytest
 
 import stuckat
-from stuckat.cli.screen import _records
+from stuckat.cli.screen import _records_to_screen
 from stuckat.signatures_db.database import current_units
 from support import run
 
@@ -40,5 +41,5 @@ def test_the_exported_table_of_units_has_every_revision():
 
 
 def test_a_faulty_unit_is_screened_with_the_vectors_of_the_faults_own_revision():
-    [record] = _records(DB, (UNIT,), f"{UNIT}.{EARLIER}.n18040.sa1")
+    [record] = _records_to_screen(DB, (UNIT,), f"{UNIT}.{EARLIER}.n18040.sa1")
     assert record.info["revision"] == EARLIER
