@@ -1,8 +1,8 @@
 """The HTML report on a search, which `stuckat dse report` writes.
 
 It shows the best designs beside the A100, the Pareto front, and every step with its reason. This
-module draws the two pictures and gathers the values, from a log and without evaluating anything.
-The page's text is in `report.html.jinja`.
+module draws the two pictures and gathers the page's values. It reads them from the search's log,
+and evaluates no design. The page's text is in `report.html.jinja`.
 """
 
 import itertools
@@ -32,7 +32,7 @@ _OBJECTIVE_LABELS = {
     AREA: "Area",
     SDC: "Silent corruption",
 }
-# The page explains the parts whose names do not explain themselves.
+# Each time is broken down into parts. The page shows these explanations beside the parts' names.
 _TIME_PART_MEANINGS = {
     "arrays": "useful work in the systolic arrays",
     "idle": "arrays that wait or work on padding",

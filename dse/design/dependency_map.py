@@ -1,9 +1,13 @@
 """Find which parameters each part of a design's time, area and risk depends on.
 
-Lumina calls this the qualitative map, because it holds no numbers. An *edge* of the map joins a
-part to one parameter. We find the edges by running the GPU model on parameter names in place of
-numbers, and then keep those that a real change of the parameter confirms. The map is all that the
-`lumina` search knows of the model, and `stuckat dse map` prints it.
+A *part* is one term of an objective, such as the time spent on main memory. An *edge* of the map
+says that a part depends on a parameter. A parameter is either a *size*, such as the number of
+cores, or a choice of protection against faults.
+
+We find the edges by running the GPU model on parameter names in place of numbers, and then keep
+those that a real change of the parameter confirms. The map is all that the `lumina` search knows of
+the model, and `stuckat dse map` prints it. The Lumina paper (arXiv 2603.05904) calls it the
+qualitative map, because it holds no numbers.
 """
 
 from collections.abc import Iterator
@@ -50,8 +54,9 @@ def _parameters_in(value: object) -> frozenset[str]:
 def _quantities(model: Model, gpu: Gpu) -> dict[Part, Numbers]:
     """Compute, for every part of every objective, a quantity with the same dependencies.
 
-    A resource's time is taken before it is overlapped with the others. After that, each time would
-    depend on every parameter. A part's risk is represented by the amount of hardware in it.
+    A resource's time is taken before the model overlaps it with other resources' times, because an
+    overlapped time depends on every parameter. For a part's risk, the quantity is the amount of
+    hardware in that part.
     """
     quantities: dict[Part, Numbers] = {
         (objective, resource): 0.0 for objective in PHASES for resource in RESOURCES
@@ -73,7 +78,7 @@ def traced_map(model: Model) -> DependencyMap:
 
 
 def _observed_edges(model: Model) -> Iterator[tuple[Part, str]]:
-    """Raise each size by one step in many seeded designs, and yield the parts that it changes."""
+    """Raise each size to its next value in many random designs, and yield the edges that show."""
 
     def sizes(name: str, step: int) -> Numbers:
         indices = random_words(0, f"perturbed {name}", _PERTURBED_DESIGNS) % (len(SIZES[name]) - 1)
@@ -89,7 +94,7 @@ def _observed_edges(model: Model) -> Iterator[tuple[Part, str]]:
 
 
 def confirmed_edges(model: Model, claimed: DependencyMap) -> DependencyMap:
-    """Keep those claimed edges for which a step in the size changes the part in the model."""
+    """Keep a claimed edge only if raising its size really changes its part in the GPU model."""
     observed = set(_observed_edges(model))
     return {
         part: frozenset(name for name in names if (part, name) in observed)

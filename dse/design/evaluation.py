@@ -1,8 +1,9 @@
 """The result of evaluating a design: its four objectives, each split into parts.
 
-`Evaluator` makes an `Evaluation`, and the searches compare them. Lower is better in every
-objective. The JSON form here is what `stuckat dse evaluate --json` prints and a search's log
-stores.
+An objective is a figure that a search tries to lower, such as the area. Its parts are the terms
+that add up to it, such as the area of the SRAM. `Evaluator` makes an `Evaluation` for each design,
+and the searches compare them. `Evaluation.as_data` gives the JSON that
+`stuckat dse evaluate --json` prints, and that a search's log stores.
 """
 
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ SDC = "sdc"  # The risk of harmful silent data corruption, as a multiple of the 
 PERFORMANCE = (TTFT, TPOT, AREA)
 OBJECTIVES = (*PERFORMANCE, SDC)
 
-WHOLE = "all"  # The only part of an objective that a simulator does not break down.
+WHOLE = "all"  # If a simulator gives only an objective's total, this names its single part.
 CHECKS = "checks"  # The part of a time that goes to checksums.
 
 # For each objective, the amount that each part adds to it, as in `parts["ttft_s"]["memory"]`.
@@ -32,10 +33,10 @@ class Evaluation:
     Attributes:
         design: The value of each parameter.
         values: The value of each objective.
-        parts: Where each objective goes. An objective's parts add up to its value.
+        parts: The breakdown of each objective. An objective's parts add up to its value.
         sdc_interval: The 95% interval of the objective `sdc`.
-        extrapolated: For each kind of array or memory that is larger than the RTL on which its
-            faults were simulated, how many times as large it is.
+        extrapolated: For each kind of array or memory, its size divided by the size of the RTL
+            whose faults were simulated. Only ratios above 1 are listed.
     """
 
     design: Design

@@ -1,8 +1,12 @@
 """Evaluate a design: find its two times, its area and its risk of silent corruption.
 
 There are two steps. First our GPU model, or a user's simulator, gives the times and the area as if
-the design had the A100's protection against faults. Then the design's real protection is priced in,
-and its risk is added. The commands and the searches get every `Evaluation` from here.
+the design had the A100's protection against faults. Then the times and the area are adjusted for
+the design's real protection, and the risk is computed. The commands and the searches get every
+`Evaluation` from this module.
+
+The two times are the time to first token and the time per output token. A figure's *parts* are the
+terms that add up to it, such as the time spent on main memory.
 """
 
 from dataclasses import dataclass
@@ -33,8 +37,8 @@ class Evaluator:
     Attributes:
         model: The GPU model, with the workload that is timed.
         reliability: Gives a design's risk, and the area that its protection takes.
-        simulator: A command that gives the times and the area instead of `model`. It is still sent
-            the model's workload.
+        simulator: A command that gives the times and the area instead of `model`. The command is
+            sent the workload of `model`.
     """
 
     model: Model
@@ -51,10 +55,11 @@ class Evaluator:
         return run_simulator(self.simulator, self.model.workload, design)
 
     def add_protection(self, performance: Parts, design: Design) -> Evaluation:
-        """Complete an evaluation with the cost of the design's protection, and the risk left.
+        """Add the cost of the design's protection, and the risk that remains with it.
 
         Args:
-            performance: What `performance` gave for a design of the same sizes. It is not changed.
+            performance: The result of `self.performance` for a design with the same sizes. This
+                method does not modify it.
             design: The design, with its choices of protection.
         """
         reliability = self.reliability

@@ -1,7 +1,8 @@
 """Try every choice of protection for one design, for `stuckat dse protect`.
 
-The five parts of a GPU have only 384 combinations of protection, so no search is needed. They share
-one run of the GPU model or the simulator, since protection is priced in afterwards.
+Five parts of a GPU can be protected against faults, for example by parity or duplication. That
+gives only 384 combinations, so no search is needed. One run of the GPU model or the simulator
+serves all the combinations, because the cost of protection is added afterwards.
 """
 
 import itertools
@@ -20,7 +21,7 @@ def cheapest_protections(
 
     Args:
         evaluator: Gives the figures of each variant.
-        design: Sets the sizes. Its own choices of protection are ignored.
+        design: Gives the sizes, such as the number of cores. Its protection is ignored.
         reference: The A100's value of each objective, to which a limit in percent refers.
         limits: The user's upper bounds on the objectives.
     """

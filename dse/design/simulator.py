@@ -2,7 +2,8 @@
 
 The simulator is a command that is run once for each design. It reads the design and the workload as
 one JSON object on stdin, and ends its output with a JSON object of its results. `Evaluator` calls
-it in place of our GPU model.
+the simulator in place of our GPU model. The results are the time to first token, the time per
+output token and the area. A simulator may also break each time down into named *parts*.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from stuckat.dse.design.space import SIZES, Design
 from stuckat.dse.gpu.layer import PHASES
 from stuckat.dse.gpu.workload import Workload
 
-_TOLERANCE = 0.01  # The sum of a time's parts may miss its total by this share, as rounding.
+_TOLERANCE = 0.01  # A time's parts may miss its total by this share, to allow for rounding.
 
 
 def _is_amount(value: Any) -> bool:
@@ -30,8 +31,8 @@ def _is_amount(value: Any) -> bool:
 def _parts_of(objective: str, reply: dict[str, Any]) -> dict[str, float]:
     """Read one objective from a simulator's reply, as parts that add up to its total.
 
-    What the simulator's parts leave of the total becomes the part "other". Only the two times may
-    have parts. A bad reply raises `ValueError`.
+    If the simulator's parts add up to less than the total, the rest becomes the part "other". Only
+    the two times may have parts. A bad reply raises `ValueError`.
     """
     total = reply.get(objective)
     if total is None or not _is_amount(total) or total == 0:

@@ -1,8 +1,9 @@
 """The design space: the parameters of a GPU design, and the values that a search may give them.
 
-A design is a dictionary of thirteen parameters. Eight are sizes, as in Lumina (arXiv 2603.05904),
-and five choose how each part of the GPU is protected against faults. Every design is compared with
-the A100, and the option `--set` describes a design as changes to it.
+A design is a dictionary of thirteen parameters. Eight are sizes, such as the number of cores, and
+are those of the Lumina paper (arXiv 2603.05904). The other five choose how each part of the GPU is
+protected against faults. Every design is compared with the A100, and the option `--set` describes a
+design as changes to the A100.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from stuckat.dse.gpu.hardware import Gpu
 Design = Mapping[str, Any]  # Maps every name in `PARAMETERS` to its value.
 Space = Mapping[str, Sequence[Any]]  # The values that a search may give each parameter.
 
-# `Gpu` says what each size means.
+# The values that a search may give each size. The docstring of `Gpu` says what each size means.
 SIZES: Space = {
     "links": (6, 12, 18, 24),
     "cores": (1, 2, 4, 8, 16, 32, 64, 96, 108, 128, 132, 136, 140, 256),
@@ -33,7 +34,8 @@ SECDED = "secded"  # Corrects one wrong bit in a stored word, and detects two.
 CHECKSUMS = "checksums"  # The default checks of `stuckat.detect.watch`, which cost only time.
 DUPLICATION = "duplication"  # Two copies, whose results are compared.
 
-# The parts of a GPU that can be protected, under their names in `area_parts`.
+# The parts of a GPU that can be protected: the systolic arrays, the vector units, the register
+# files, each core's SRAM, and the global buffer. `area_parts` in gpu/area.py uses the same names.
 ARITHMETIC_PARTS = ("arrays", "alus")
 STORAGE_PARTS = ("registers", "sram", "buffer")
 
@@ -57,7 +59,8 @@ A100: Design = {
     **{f"protect_{part}": SECDED for part in STORAGE_PARTS},
 }
 
-# Outside a search, a size may be any whole number from 1, or from its minimum here, to `_MAX_SIZE`.
+# A design that is only evaluated is not limited to the values in `SIZES`. Each size may be any
+# whole number up to `_MAX_SIZE`. The smallest is 1, except for the sizes in `_MIN_SIZES`.
 _MIN_SIZES = {"sram_kb": 8}
 _MAX_SIZE = 65_536
 
@@ -77,7 +80,7 @@ def _parse_value(name: str, text: str, *, for_search: bool) -> Any:
         if text.lower() not in PROTECTIONS[name]:
             raise unknown_name_error(name, text, PROTECTIONS[name])
         return text.lower()
-    # Text that is no whole number, or a huge one, becomes 0 and so fails the checks below.
+    # Anything but a whole number of up to 8 digits becomes 0, and so fails the checks below.
     number = int(text) if text.isdecimal() and len(text) < 9 else 0
     if for_search and number not in SIZES[name]:
         choices = ", ".join(map(str, SIZES[name]))
@@ -134,7 +137,8 @@ def parse_design(settings: Sequence[str], *, for_search: bool = False) -> Design
 def describe_changes(design: Design, base: Design) -> str:
     """Say how `design` differs from `base`, as in "cores 108 → 64, sram_kb 192 → 128".
 
-    Logs and the benchmark's questions store this text, so its form must not change.
+    Do not change the form of this text. It is stored in the logs of searches, and in the questions
+    that `stuckat dse questions` writes for testing a language model.
     """
     return ", ".join(
         f"{name} {base[name]} → {design[name]}" for name in PARAMETERS if design[name] != base[name]

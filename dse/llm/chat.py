@@ -1,8 +1,8 @@
 """Send one prompt to an OpenAI-compatible server, and turn whatever happens into a `Reply`.
 
-`client.Endpoint` is the only caller. The requests go through the `openai` package, with a transport
-of our own that sends nothing but the request's body and the key in `STUCKAT_LLM_KEY`. That key is
-hidden in any text from the server before the user sees it.
+`Endpoint` in `client.py` is the only caller. The requests go through the `openai` package, with a
+transport of our own that sends nothing but the request's body and the key in `STUCKAT_LLM_KEY`. If
+the server's error text quotes that key, the key is masked before the user sees the text.
 """
 
 import json
@@ -34,8 +34,8 @@ _MAX_REPLY_BYTES = 1 << 20
 _MAX_SHOWN_CHARS = 300
 _KEY_PART_CHARS = 8  # A word that shares this many consecutive characters with the key is hidden.
 _RETRY_HEADERS = ("Retry-After", "Retry-After-Ms")
-# Settings that not every model takes, and the words with which servers refuse each. A limit on
-# tokens is refused where it exceeds the model's context.
+# Some models refuse these settings. Each pattern matches the error text of such a refusal. The word
+# "context" is included because servers refuse a token limit that exceeds the model's context.
 _REFUSAL_PATTERNS = {
     "temperature": re.compile("temperature", re.I),
     "max_completion_tokens": re.compile(r"max_(completion_|new_)?tokens|context", re.I),
@@ -53,7 +53,7 @@ class _Transport(httpx2.HTTPTransport):
     """Send only the body of each request, to one address, and bound the reply's size and time.
 
     The `openai` client takes keys and headers from `OPENAI_*` variables. Those are meant for
-    OpenAI, and this may be anyone's server, so none of the client's headers is sent.
+    OpenAI, but the address may be anyone's server, so none of the client's headers is sent.
     """
 
     def __init__(self, url: httpx2.URL, key: str, timeout_s: float) -> None:
@@ -90,7 +90,7 @@ class _Transport(httpx2.HTTPTransport):
 
 
 def _completions_url(address: str) -> httpx2.URL:
-    """Turn the value of `--llm` into the URL of the chat completions, which it may already be."""
+    """Add "/chat/completions" to the address from `--llm`, unless it already ends with that."""
     try:
         parts = urllib.parse.urlsplit(address.strip())
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -178,13 +178,13 @@ class Chat:
             messages=[{"role": "user", "content": prompt}],
             extra_body=self._settings,
             # The transport drops the client's headers anyway. They are left out here too, because a
-            # malformed one from the environment would raise an error before it got there.
+            # malformed header from the environment would raise an error before the transport ran.
             extra_headers=dict.fromkeys(self._client.default_headers, openai.omit),
         )
         return response.http_response.content
 
     def _drop_refused_settings(self, error: openai.APIStatusError) -> bool:
-        """Stop sending the first setting that an error is about, and tell whether there was one."""
+        """If `error` refuses one of our settings, stop sending that setting and return True."""
         reason = _explanation(error)
         for name in self._settings:
             if name == error.param or _REFUSAL_PATTERNS[name].search(reason):

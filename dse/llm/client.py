@@ -1,7 +1,7 @@
-"""`Endpoint`, through which a search or the benchmark asks a language model.
+"""`Endpoint`, through which a design search or `stuckat dse score` asks a language model.
 
-A failed request raises no error here. It is counted and its outcome is returned, so that a search
-can go on by its own rules. `chat` does the sending.
+A failed request raises no error. `Endpoint` counts it and returns its outcome, such as "timeout",
+so that a search can go on without the model's advice. `chat.py` does the sending.
 """
 
 import string
@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from stuckat.core.extras import require_extra
 from stuckat.dse.llm.replies import ANSWERED, BAD_REPLY, NOT_ASKED, REPLIED, Reply, chosen_option
 
-# After n prompts in a row get no reply, only one prompt in n is sent. This is n.
+# After this many prompts in a row get no reply, only one prompt in this many is sent.
 _BACK_OFF_AFTER = 5
 _RETRIES = 1  # For a question that the search's own rules can answer instead.
-_INSISTENT_RETRIES = 5  # For a question that only the model can answer, as in the benchmark.
+_INSISTENT_RETRIES = 5  # For a question that only the model can answer, as in `dse score`.
 
 
 class Endpoint:
@@ -27,7 +27,7 @@ class Endpoint:
         max_tokens: The most tokens in a reply, including the model's thinking.
 
     Attributes:
-        counts: How often each outcome in `replies` has occurred.
+        counts: How often each outcome has occurred. `replies.py` lists the outcomes.
     """
 
     def __init__(self, url: str, model: str, timeout_s: float, max_tokens: int) -> None:
@@ -70,7 +70,7 @@ class Endpoint:
             insist: As in `ask`.
 
         Returns:
-            The index of the option that the model chose, or None, and the outcome.
+            The index of the option that the model chose (None if it chose none), and the outcome.
         """
         lines = [
             f"{letter}) {option}"
@@ -83,7 +83,7 @@ class Endpoint:
         return choice, outcome
 
     def summary(self) -> str:
-        """Say in one line how often each outcome occurred, with the last problem of each."""
+        """Say in one line how often each outcome occurred, and its latest error message."""
         parts = []
         for outcome, count in self.counts.most_common():
             part = f"{count:,} {outcome.replace('_', ' ')}"

@@ -1,7 +1,8 @@
 """Read a language model's reply: whether it finished, and which option it chose.
 
-`chat` hands each reply's JSON to `parse_reply`, which drops the model's thinking. `client` then
-finds the answer to a multiple-choice question with `chosen_option`.
+`chat.py` hands each reply's JSON to `parse_reply`, which drops the reasoning that some models write
+before their answer. `client.py` then finds the answer to a multiple-choice question with
+`chosen_option`.
 """
 
 import re
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 # The outcomes of a request. A search's log stores these words.
 ANSWERED = "answered"
-BAD_REPLY = "bad_reply"  # The model finished, and gave nothing that we can use.
+BAD_REPLY = "bad_reply"  # The model finished, but gave nothing that we can use.
 CUT_OFF = "cut_off"  # The reply ended before the model had finished.
 TIMEOUT = "timeout"
 RATE_LIMIT = "rate_limit"
@@ -60,8 +61,8 @@ def parse_reply(completion: Any, max_tokens: int | None) -> Reply:
     answer.
 
     Args:
-        completion: The reply's parsed JSON. If it is no chat completion, the lookup that fails
-            raises its error.
+        completion: The reply's parsed JSON. If it is not a chat completion, an error such as
+            `KeyError` or `TypeError` is raised.
         max_tokens: The limit on tokens that the request set, if any.
     """
     choice = completion["choices"][0]

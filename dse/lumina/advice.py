@@ -1,10 +1,13 @@
 """Have a language model build the dependency map, by reading the source of the GPU model.
 
-This stands for Lumina's qualitative engine. `exploration` uses it in place of `qualitative_map`
-when a search has `--llm`. The model's claims are never trusted: each is tested on the GPU model.
+The map says which parameters each *part* of a time or of the area depends on, such as the time
+spent on main memory. Each such dependency is an *edge*. When a search has `--llm`,
+`search/exploration.py` uses this map in place of the built-in one from `qualitative_map`. The
+language model's claims are never trusted: each is tested on the GPU model. The Lumina paper
+(arXiv 2603.05904) calls this step the qualitative engine.
 
-The prompt quotes the source of `hardware.Gpu`, `operators` and `area`, with their comments. An edit
-to any of those therefore changes what the language model is sent.
+The prompt quotes the source of the class `Gpu`, `gpu/operators.py` and `gpu/area.py`, with their
+comments. An edit to any of those therefore changes what the language model is sent.
 """
 
 import inspect
@@ -29,8 +32,8 @@ from stuckat.dse.llm.replies import ANSWERED, BAD_REPLY, FINISHED
 def check_endpoint(llm: Endpoint) -> None:
     """Raise `ToolError` unless the language model finishes a reply to one short question.
 
-    The prompt for the map would be a poor test. A small model may refuse so long a prompt, and
-    still be able to choose moves.
+    The long prompt for the map would be a poor test. A small model may refuse that prompt, and
+    still be able to choose among the designs that the search offers it.
     """
     reply = llm.ask("Which is larger?\nA) 2\nB) 1\nAnswer with one letter.")
     if reply.outcome not in FINISHED:
@@ -75,7 +78,8 @@ def map_from_llm(llm: Endpoint, model: Model) -> DependencyMap:
     without an edge gets the edges of the built-in map.
     """
     built_in = confirmed_edges(model, traced_map(model))
-    # The prompt names a part as "time.links" or "area.sram". One key serves both times.
+    # The prompt names a part as "time.links" or "area.sram". The time to first token and the time
+    # per output token share their keys.
     keys = {
         (objective, part): f"{'area' if objective == AREA else 'time'}.{part}"
         for objective, part in built_in

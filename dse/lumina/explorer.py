@@ -1,9 +1,16 @@
 """The `lumina` method of search, which decides what kind of move comes next.
 
-It first *probes* the start, by changing each parameter once to measure its effect. After that, each
-*move* relieves a bottleneck of a promising design. A move that goes wrong is followed by an *undo*
-of one of its changes, or by a *remeasure* of one change alone. `search.loop` runs the generator
-`lumina` and evaluates what it yields.
+Each objective, such as the time per token, is a sum of *parts*, such as the time spent on main
+memory. A *bottleneck* is a large part. The method proposes four kinds of design:
+
+- A *probe* changes parameters of the starting design, to measure their effect. Probes come first.
+- A *move* changes a promising design, the *base*, so as to shrink one of its bottlenecks.
+- An *undo* takes back one change of a move that made the area too large.
+- A *remeasure* tries one change of a move alone, after the move was badly predicted.
+
+A parameter is either a *size*, such as the number of cores, or a choice of protection. A design's
+*point* is its objectives divided by the goal's bounds, so values under 1 reach the goal.
+`search/loop.py` runs the generator `lumina`, and evaluates what it yields.
 """
 
 from dataclasses import dataclass, field, replace
@@ -21,10 +28,11 @@ from stuckat.dse.lumina.sensitivities import Grid, Indices, Sensitivities
 from stuckat.dse.search.goal import SHORT_NAMES
 from stuckat.dse.search.loop import Move, Moves, Problem
 
-_MOVES_OFFERED = 4  # An adviser chooses among this many of the best moves.
+_MOVES_OFFERED = 4  # A language model, if there is one, chooses among this many of the best moves.
 _MIN_RELIEF = 0.05  # A move must be predicted to remove more than this share of its bottleneck.
 _LARGE_ERROR = 0.15  # A prediction that is off by more than this share calls for a remeasure.
-# A size is probed upwards if more than this share of the times depends on it, and else downwards.
+# A probe raises a size if the parts that depend on it are more than this share of the time, and
+# otherwise lowers it. The shares of the time to first token and the time per token are added.
 _PROBE_UP_SHARE = 0.1
 
 
@@ -37,7 +45,7 @@ class _Probe:
 
 
 class _Explorer:
-    """The state of one search. `base`, `parent` and `last` are positions in the memory's steps."""
+    """The state of one search. `base`, `parent` and `last` are indices into `Memory.steps`."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._goal = problem, problem.goal
@@ -77,7 +85,7 @@ class _Explorer:
         )
 
     def _values_to_probe(self, name: str, affected: set[Part]) -> list[Any]:
-        """Give all other values of a protection, or one value of a size."""
+        """Choose the values to try: every other value for a protection, and one for a size."""
         start = self._memory.steps[0].result
         others = [value for value in self._problem.space[name] if value != start.design[name]]
         if name not in SIZES:
@@ -91,12 +99,12 @@ class _Explorer:
         return [min(others, key=lambda value: abs(np.log(value / aim)))]
 
     def _probe_designs(self) -> list[Design]:
-        """Plan the probes. Parameters that affect no part in common are changed in the same one."""
+        """Plan the probes. Parameters can share a probe if they affect different parts."""
         start, edges = self._memory.steps[0].result, self._problem.edges
         parts = [(name, part) for name in self._goal.tracked for part in start.parts[name]]
         probes: list[_Probe] = []
         for name in self._problem.space:
-            # A part that the map lacks may depend on any parameter.
+            # A part that is missing from `edges` may depend on any parameter.
             affected = {part for part in parts if part not in edges or name in edges[part]}
             for value in self._values_to_probe(name, affected):
                 for probe in probes:
@@ -195,7 +203,7 @@ class _Explorer:
         return None
 
     def _choose(self, base: int, targets: Indices, bottleneck: Part) -> Move:
-        """Let the adviser choose among the best moves. Without its answer, take the first."""
+        """Let the language model choose among the best moves. With no answer, take the first."""
         base_result, moves = self._memory.steps[base].result, []
         for target in targets:
             reason = strategy.reason_for(base_result, self._design_at(base, target), bottleneck)
@@ -222,7 +230,7 @@ class _Explorer:
 
 
 def lumina(problem: Problem) -> Moves:
-    """Yield the method's moves. It reads each result from `problem.steps`, not from the loop."""
+    """Yield the method's moves. Results are read from `problem.steps`, not from `send`."""
     explorer = _Explorer(problem)
     while move := explorer.next_move():
         yield move

@@ -1,7 +1,12 @@
 """Remember a search's steps, to choose the design to move from and to rule out bad moves.
 
-This stands for Lumina's trajectory memory. Everything here is computed from the steps alone, so a
-search can resume from its log. `explorer` consults it before each move.
+A *step* is one evaluated design. A *move* changes a few parameters of an earlier step, its
+*parent*. A step has *failed* if it beats its parent in no objective. A *size* is a numeric
+parameter, such as the number of cores.
+
+`explorer.py` consults the memory before each move. The memory is computed from the steps alone, so
+a search can resume from its log. The Lumina paper (arXiv 2603.05904) calls it the trajectory
+memory.
 """
 
 from collections import Counter
@@ -16,7 +21,7 @@ from stuckat.dse.search.goal import Goal, Points, is_front, shortfall
 from stuckat.dse.search.loop import Step
 
 _NO_REVERSAL_STEPS = 3  # A change that was made within this many steps may not be reversed.
-# A size is closed off beyond a value once this many of the recent steps have failed out there.
+# If this many recent steps failed with a size too large, or too small, that size gets a limit.
 _FAILURES_FOR_LIMIT = 3
 _RECENT_STEPS = 20
 _RETRY_PENALTY = 0.3  # A design loses this much merit for each move that was made from it.
@@ -29,8 +34,10 @@ class Memory:
 
     Attributes:
         steps: The start, and every step since.
-        indices: Their designs, with shape (steps, parameters).
-        points: Their values divided by the goal's corner, with shape (steps, tracked objectives).
+        indices: The steps' designs, as an index into each parameter's list of values. The shape is
+            (steps, parameters).
+        points: The steps' objectives divided by the goal's bounds, so that values under 1 reach the
+            goal. The shape is (steps, tracked objectives).
     """
 
     def __init__(self, grid: Grid, goal: Goal) -> None:
@@ -52,7 +59,7 @@ class Memory:
             self.points = np.vstack([self.points, self._goal.points([step.result])])
 
     def parent_of(self, position: int) -> int | None:
-        """Give the position of the step that the one at `position` moved from, if any."""
+        """Give the position of a step's parent, or None if the step has no parent."""
         return self._position_by_number.get(self.steps[position].move.parent)
 
     def is_new(self, designs: Indices) -> NDArray[np.bool_]:
@@ -78,7 +85,8 @@ class Memory:
             candidates = np.arange(len(self.points))
             merits = -20 * shortfall(self.points)
         tries = np.array([self._moves_from[position] for position in candidates.tolist()])
-        tries[candidates == 0] = 0  # The start is exempt, since all the probes were made from it.
+        # The start is exempt, since the search begins by changing each of its parameters in turn.
+        tries[candidates == 0] = 0
         order = np.argsort(_RETRY_PENALTY * tries - merits, kind="stable")
         return [*candidates[order].tolist(), *range(len(self.steps))]
 
@@ -106,8 +114,9 @@ class Memory:
             changed = (self.indices[base] != self.indices[parent]) & is_size
             permitted &= ~(changed & (designs == self.indices[parent])).any(axis=1)
 
-        # If several recent failures had a size beyond that of every good design, the nearest of
-        # their values becomes a limit. The sign is 1 for upper limits, and -1 for lower ones.
+        # The good designs are the base and those on the front. If several recent failures had a
+        # larger size than every good design, the smallest of those failed values becomes an upper
+        # limit. With a sign of -1, the same code finds lower limits.
         recent = range(max(len(self.steps) - _RECENT_STEPS, 0), len(self.steps))
         failed = self.indices[[position for position in recent if self._failed(position)]]
         good = self.indices[[*self.front().tolist(), base]]

@@ -1,9 +1,13 @@
 """Predict what a change of a design will do, from the evaluations so far.
 
-This stands for Lumina's quantitative engine. Each part of each objective is modelled as a power law
-in the parameters that it depends on, and the exponents are its *sensitivities*. They are fitted to
-the evaluations nearest to the design. A Gaussian process adds what a power law cannot express, such
-as a tile that stops fitting the SRAM. `explorer` uses the predictions to choose its moves.
+Each objective, such as the time per token, is a sum of *parts*, such as the time spent on main
+memory. Each part is modelled as a power law in the parameters that it depends on, and the exponents
+are its *sensitivities*. They are fitted to the evaluations nearest to the *base*, which is the
+design to be changed. A Gaussian process adds what a power law cannot express, such as the jump in
+time when a matmul's tile no longer fits in the SRAM.
+
+`explorer.py` uses the predictions to choose its moves. The Lumina paper (arXiv 2603.05904) calls
+this the quantitative engine.
 """
 
 from collections import defaultdict
@@ -18,26 +22,26 @@ from stuckat.dse.design.evaluation import Evaluation
 from stuckat.dse.design.space import SIZES, Design, Space
 from stuckat.dse.gpu.layer import PHASES
 
-# A design as one index for each parameter, into that parameter's values. The shape is
-# (parameters,) for one design, and (designs, parameters) for several.
+# A design, written as an index into each parameter's list of values. The shape is (parameters,)
+# for one design, and (designs, parameters) for several.
 Indices = NDArray[np.intp]
 Floats = NDArray[np.float64]
 
 _NEAREST = 40  # The number of evaluations that a fit uses, besides the base design.
 # This share of its objective is added to a part, so that a part near 0 has a stable logarithm.
 _FLOOR = 0.01
-# Resources overlap, so a parameter can hide or expose a time that does not depend on it. Such a
-# parameter enters the fit with this weight.
+# A GPU's resources work in parallel, so a faster array, say, exposes more of the memory's time. A
+# parameter that affects a part only in this indirect way enters the fit with this weight.
 _INDIRECT_WEIGHT = 0.15
-# The Gaussian process's variance beside the power law's, its length scale, and its noise.
+# The Gaussian process's variance (relative to the power law's), length scale and noise.
 _CURVATURE, _LENGTH_SCALE, _NOISE = 0.3, 1.5, 1e-5
 
 
 class Grid:
     """A design space as arrays, which converts among designs, indices and features.
 
-    Features are the inputs of the fit. A size has one feature, its logarithm. A protection has a
-    one-hot feature for each of its values.
+    Features are the inputs of the fit. A size, such as the number of cores, has one feature: its
+    logarithm. A choice of protection has a one-hot feature for each of its values.
 
     Attributes:
         space: The parameters and their values.
@@ -90,7 +94,7 @@ def _matern(squared_distances: Floats) -> Floats:
 def _kernel(left: Floats, right: Floats, curved: bool) -> Floats:
     """Give the covariance of each row of `left` with each row of `right`.
 
-    A row is a design's features, less those of the base design. The linear term is the power law,
+    A row is a design's features minus those of the base design. The linear term is the power law,
     and `curved` adds the Gaussian process.
     """
     products: Floats = left @ right.T
@@ -119,10 +123,11 @@ class Sensitivities:
 
     Args:
         grid: The design space.
-        edges: The parameters that each part depends on. A part that it lacks may depend on any.
+        edges: The parameters that each part depends on. A part that is not listed may depend on
+            any.
         objectives: The objectives to predict.
         evaluations: All evaluations so far.
-        indices: Their designs.
+        indices: The designs of those evaluations.
         base: The position of the base design in `evaluations`.
 
     Attributes:
@@ -145,8 +150,8 @@ class Sensitivities:
         nearest = by_distance[1 : _NEAREST + 1]  # The very nearest is the base itself.
         breakdowns = [evaluations[position].parts for position in (base, *nearest.tolist())]
 
-        # A part of the area or the risk is close to a plain power law. A part of a time is not, and
-        # nothing is known of a part that the map lacks, so those two get the Gaussian process.
+        # A part of the area or the risk is close to a plain power law. The Gaussian process is
+        # added for the parts of a time, which are not, and for any part that `edges` does not list.
         groups: dict[tuple[frozenset[str], bool], list[Part]] = defaultdict(list)
         for objective in objectives:
             for part in base_result.parts[objective]:

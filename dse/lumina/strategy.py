@@ -1,8 +1,12 @@
 """Choose a bottleneck, list the moves that could relieve it, and rank them.
 
-This stands for Lumina's strategy engine. A *bottleneck* is a large part of one objective, such as
-main memory's part of the time per token. `explorer` calls these functions for each move, with the
-predictions of `sensitivities`.
+A *bottleneck* is a large part of one objective, such as main memory's part of the time per token. A
+*move* changes a few parameters of an evaluated design. A parameter is either a *size*, such as the
+number of cores, or a choice of protection. A design's *point* is its objectives divided by the
+goal's bounds, so values under 1 reach the goal.
+
+`explorer.py` calls these functions for each move, with the predictions from `sensitivities.py`. The
+Lumina paper (arXiv 2603.05904) calls this the strategy engine.
 """
 
 from collections.abc import Iterator
@@ -17,7 +21,7 @@ from stuckat.dse.design.space import SIZES, Design, describe_changes
 from stuckat.dse.lumina.sensitivities import Grid, Indices
 from stuckat.dse.search.goal import SHORT_NAMES, Goal, Points, hypervolume, shortfall
 
-_SAMPLED_MOVES = 1200  # The moves of several parameters that are drawn for each step.
+_SAMPLED_MOVES = 1200  # How many moves that change several parameters are drawn for each step.
 _MAX_CHANGES = 4  # The most parameters that one move changes.
 _SIZE_FACTORS = (0.25, 0.5, 2, 4)
 _SCORED_MOVES = 64  # Hypervolumes are slow, so only this many moves have their gain computed.
@@ -26,8 +30,8 @@ _SCORED_MOVES = 64  # Hypervolumes are slow, so only this many moves have their 
 def _next_values(grid: Grid, name: str, index: int) -> list[int]:
     """List the indices that a parameter may move to from `index`.
 
-    A protection may take any other value. A size moves by one step, or to the value that is nearest
-    to a quarter, a half, twice or four times its own.
+    A protection may take any other value. A size moves to a neighbouring value, or to the value
+    nearest to a quarter, a half, twice or four times its current one.
     """
     values = grid.space[name]
     reachable = set(range(len(values)))
@@ -39,7 +43,7 @@ def _next_values(grid: Grid, name: str, index: int) -> list[int]:
 
 
 def candidate_moves(grid: Grid, base: Indices, seed: int, step_count: int) -> Indices:
-    """List every change of one parameter, and a seeded sample of the changes of two to four.
+    """List every move that changes one parameter, and a sample of those that change two to four.
 
     Args:
         grid: The design space.
@@ -51,8 +55,8 @@ def candidate_moves(grid: Grid, base: Indices, seed: int, step_count: int) -> In
         The distinct designs that the moves lead to, with shape (moves, parameters).
     """
     width = len(base)
-    # A sampled move uses one row of draws: `width` that choose its parameters, `width` that choose
-    # their new values, and a last one that chooses how many parameters change.
+    # Each sampled move uses one row of random numbers. The first `width` choose which parameters
+    # change, the next `width` choose their new values, and the last chooses how many change.
     draws = uniform(seed, f"moves {step_count}", _SAMPLED_MOVES * (2 * width + 1))
     draws = draws.reshape(_SAMPLED_MOVES, -1)
     change_counts = 2 + np.floor(draws[:, -1:] * (_MAX_CHANGES - 1))
@@ -84,7 +88,7 @@ def rank_moves(predicted: Points, front: Points, objective_count: int) -> NDArra
     points, front = predicted[order, :objective_count], front[:, :objective_count]
     in_goal = (predicted[order] < 1).all(axis=1)
     # A point's lead is how much worse it could get, in every objective at once, before the front
-    # dominated it. Its lead times its own volume is a cheap estimate of its gain.
+    # dominated it. A cheap estimate of its gain is the lead multiplied by the volume it dominates.
     leads = (front - points[:, np.newaxis]).max(axis=2).min(axis=1, initial=1.0)
     estimates = np.where(in_goal, leads * np.prod(1 - points, axis=1), 0)
     gains = np.zeros(len(order))
@@ -108,7 +112,7 @@ def bottlenecks(
         edges: The parameters that each part depends on.
         goal: Names the objectives.
         base: The design whose bottlenecks are wanted.
-        step_count: The number of steps so far. With it, the objectives take turns to come first.
+        step_count: The number of steps so far. It rotates which objective comes first.
     """
     names, first = set(grid.names), step_count % len(goal.tracked)
     for rank in range(2):

@@ -1,6 +1,6 @@
-"""The fourth objective, `sdc`: a design's risk of silent corruption that harms training.
+"""A GPU design's risk of silent corruption that harms training, which is the objective `sdc`.
 
-- `evidence`: what studies measured, namely how often faults do harm and how often checks find them.
+- `evidence.py`: how often faults harmed training in studies, and how often checks found them.
   `published.json` holds those figures for our published studies.
-- `risk`: combines that evidence with the signature database and a design's sizes.
+- `risk.py`: combines that evidence with the signature database and a design's sizes.
 """

@@ -1,9 +1,13 @@
 """What studies measured about faults: how often they harm training, and how often checks find them.
 
-Harm is counted by *harm class*, a path such as "arithmetic/major/often" that gives the kind of
-unit, the fault's severity, and how often it acts. A shorter path, such as "arithmetic/major", is
-the parent of the classes that it begins. The figures come from our published studies, or from a
-user's studies filled up with ours. `risk.Reliability` turns them into a design's risk.
+A study trains a model many times, each time with one fault. Harm is counted by *harm class*, a path
+such as "arithmetic/major/often". The path gives the kind of unit, the severity of the fault's
+errors, and how often the fault makes an output wrong. The *parent* of a class is its path without
+the last name, such as "arithmetic/major".
+
+The figures come from our published studies, or from a user's studies. Where a user's studies have
+few faults, published ones are added. `Reliability` in `risk.py` turns the figures into a design's
+risk.
 """
 
 import importlib.resources
@@ -25,13 +29,16 @@ from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 Row = Mapping[str, Any]
-Tally = tuple[float, int]  # (hits, faults). Hits may be fractional, since a fault has several runs.
+# (hits, faults), where a hit is a fault that did harm, or one that the checks found. Hits may be
+# fractional, since a fault can have several runs with different results.
+Tally = tuple[float, int]
 
 # The columns of a signature that `harm_class` reads.
 CLASS_COLUMNS = ["severity", "error_max", "nans", "infs", "activation"]
-_OFTEN = 0.01  # A fault acts "often" if it shows on at least this share of the vectors.
+_OFTEN = 0.01  # A fault is in an "often" class if it corrupts at least this share of the vectors.
 _ENOUGH_FAULTS = 20  # A user's tally of this many faults is used without the published ones.
-# Harm is measured only on runs with these settings: the fault always acts, and nothing stops it.
+# Harm is measured only on runs with these settings. The model's own operands go through the faulty
+# gates (exact mode), in every step, phase and layer, and no check for NaN skips a bad step.
 _PERMANENT_FAULT = {
     "mode": "exact",
     "nan_check": False,
@@ -65,9 +72,9 @@ def _nearest_tally(by_unit: Mapping[str, Tally], unit: str) -> tuple[int, Tally]
 
 
 def _filled_up(user_tally: Tally, published_tally: Tally) -> Tally:
-    """Add published faults to a user's tally, until it has enough or none is left.
+    """Add published faults to a user's tally, until it has `_ENOUGH_FAULTS` or they run out.
 
-    The added faults are hits at the published rate. This keeps a few runs from overturning it.
+    The added faults are hits at the published rate, so a few runs cannot overturn that rate.
     """
     hits, faults = user_tally
     published_hits, published_faults = published_tally
@@ -84,7 +91,7 @@ class Evidence:
     Attributes:
         harm: For each harm class, how many of its faults changed or crashed a run.
         found: For each unit, how many of its harmful faults the recommended checks found.
-        side: The side of the chip's arrays in the runs that measured the harm.
+        side: The number of rows in each core's array of units, in the runs that measured the harm.
     """
 
     harm: dict[str, Tally]
@@ -110,7 +117,7 @@ class Evidence:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _WithStudies(Evidence):
-    """Evidence from a user's studies, filled up with the published runs.
+    """Evidence from a user's studies, with published faults added where the studies have few.
 
     `harm` already combines the two. `found` and `side` are the published figures alone.
 
@@ -169,7 +176,8 @@ def _faults_by_class(runs: Sequence[Row], db: Database) -> dict[str, list[list[R
 def _harm_tally(faults: Sequence[Sequence[Row]]) -> Tally:
     """Count the harmful faults of one class. A fault counts by its share of harmful runs.
 
-    The faults need no weights: a study oversamples only by severity, which a class has in common.
+    A study draws faults of some severities more often than others. That needs no correction here,
+    because all the faults of a class have the same severity.
     """
     shares = [statistics.fmean(run["outcome"] != UNCHANGED for run in runs) for runs in faults]
     return round(sum(shares), 3), len(shares)
@@ -183,8 +191,9 @@ def _mean_side(runs: Sequence[Row]) -> float:
 def _effective_runs(row: Row) -> int:
     """Give the number of unweighted runs that a row of a study's coverage table is worth.
 
-    Weighted runs say less than their number suggests. This is the most runs whose exact 95%
-    interval, at the same share of hits, is at least as wide as the row's interval.
+    A study weights its runs, because it draws some faults more often than others. Weighted runs
+    carry less information than their number suggests. The result is the largest number of runs
+    whose exact 95% interval, at the row's share of hits, is at least as wide as the row's interval.
     """
     share, runs = row["harmful"], int(row["harmful_runs"])
     for count in range(runs, 1, -1):
@@ -216,7 +225,7 @@ def _found_by_unit(coverage: Sequence[Row]) -> dict[str, Tally]:
 
 
 def _is_usable(run: Row) -> bool:
-    """Tell whether a run had a permanent fault that acted, and reached an outcome."""
+    """Tell whether a run had a permanent fault that corrupted some result, and has an outcome."""
     is_permanent = all(run[key] == value for key, value in _PERMANENT_FAULT.items())
     if not is_permanent or run["stop"]:
         return False
@@ -235,7 +244,7 @@ def _usable_runs(runs: Sequence[Row]) -> list[Row]:
 
 
 def evidence_of(runs: Sequence[Row], coverage: Sequence[Row], db: Database) -> Evidence:
-    """Count the evidence in some studies alone. `published.json` is made in this way.
+    """Count the evidence in some studies, adding none of ours. This makes `published.json`.
 
     Args:
         runs: Rows of the studies' `runs.parquet`.
@@ -261,7 +270,7 @@ def published() -> Evidence:
 
 
 def read_evidence(studies: Sequence[Path], db: Database) -> Evidence:
-    """Read a user's studies, and fill them up with the published runs where they have few faults.
+    """Read a user's studies, and add published faults wherever the studies have few.
 
     Args:
         studies: The studies' folders. With none, the result is the published evidence.

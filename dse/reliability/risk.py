@@ -1,9 +1,16 @@
 """A design's risk: the chance that it has a defect which silently harms training.
 
 Defects are taken to be rare, and equally likely in any area of gates or bits. So each of a GPU's
-five parts adds `size * silent share * harm * missed` to the risk. The silent share comes from the
-signature database, and the harm and the share that checks miss come from `evidence`. `Evaluator`
-reports the sum, divided by the A100's, as the objective `sdc`.
+five parts adds `size * silent share * harm * missed` to the risk. In that product:
+
+- `size` is the part's area.
+- `silent share` is the share of that area in which a fault gives wrong results without an alarm. It
+  comes from the signature database, which records what each fault of a simulated unit did.
+- `harm` is the chance that such a fault harms training. `evidence.py` gives it for each *harm
+  class*, which is a group of similar faults.
+- `missed` is the share of the harmful faults that checksums miss, or 1 without checksums.
+
+`Evaluator` reports the sum, divided by the A100's, as the objective `sdc`.
 
 Every uncertain figure here is a `Draws` array, so that arithmetic carries the uncertainty along.
 """
@@ -41,22 +48,24 @@ Draws = NDArray[np.float64]
 
 # The units that the arithmetic parts are made of, unless the user names others with `--unit`.
 DEFAULT_UNITS = {"arrays": "systolic_fp16", "alus": "fma_fp32"}
-# The share that checksums add to a time. This estimates the checks' own work, so it is less than
-# what benchmarks/detectors.py measures, which includes passing each matmul through Python.
+# The share that checksums add to a time. This estimates only the checks' arithmetic. The overhead
+# that benchmarks/detectors.py measures is larger, because each matmul also passes through Python.
 CHECKSUM_OVERHEAD = 0.02
 
 _STORAGE_UNITS = ("regfile", "cache", "cache_parity", "cache_secded")
 _DRAWS = 400
-# A class's harm is pulled toward its parent's, with a prior worth this many faults.
+# A harm class's rate of harm is pulled toward that of the wider class that contains it, its parent,
+# with a prior worth this many faults.
 _PRIOR_FAULTS = 2
-_REGISTER_BITS_PER_LANE = 2048 * 8
+_REGISTER_BITS_PER_LANE = 2048 * 8  # Each lane of a vector unit has 2 KiB of registers.
 _SHARED_STAGE = "ports"  # The two copies of a duplicated unit share this stage, so it is unchecked.
-# The number of an array's dimensions along which a fault of each shape spreads.
+# A fault's shape says which of an array's results go wrong together. For each shape, this is the
+# number of the array's dimensions along which the errors spread.
 _SHAPE_DIMENSIONS = {"row": 1, "column": 1, "patch": 2, "periodic": 2}
 
 
 def amounts(gpu: Gpu) -> dict[str, Numbers]:
-    """Count the multipliers in each arithmetic part of a GPU, and the data bits in each other."""
+    """Count the multipliers in each arithmetic part of a GPU, and the data bits in each memory."""
     return {
         "arrays": gpu.elements,
         "alus": gpu.cores * gpu.lanes,
@@ -94,7 +103,7 @@ def _beta_draws(hits: Numbers, misses: Numbers, purpose: str) -> Draws:
 
 
 def _gamma_draws(expected: float, sample_size: float, purpose: str) -> Draws:
-    """Give a total with the uncertainty of a count of `sample_size`, seeded by `purpose`."""
+    """Draw around `expected`, with the relative error of a count of `sample_size` events."""
     quantiles = uniform(0, purpose, _DRAWS)
     factors: Draws = np.append(1, gammaincinv(sample_size, quantiles) / sample_size)
     return expected * factors
@@ -166,7 +175,7 @@ class Reliability:
         return self._size_factor(part, protection) / self._size_factor(part, a100_protection)
 
     def extrapolated(self, design: Design) -> dict[str, float]:
-        """Give how many times one array or memory of a design is as large as the simulated RTL.
+        """For each part, divide the size of one array or memory by that of the simulated RTL.
 
         Parts that are no larger than the RTL are left out.
         """
@@ -180,13 +189,13 @@ class Reliability:
         return {part: factor for part, factor in factors.items() if factor > 1}
 
     def units_if_unused(self, db: Database) -> list[str]:
-        """List a database's units if no part of the GPU is made of any of them, or else nothing."""
+        """List a database's units if the GPU uses none of them. Otherwise give an empty list."""
         names = sorted({record.info["unit"] for record in records_of(db).values()})
         used = {*self._units.values(), *_STORAGE_UNITS}
         return names if used.isdisjoint(names) else []
 
     def a100_risk_over(self, other: "Reliability") -> float:
-        """Divide the risk of an A100 made of these units by that of one made of `other`'s."""
+        """Divide the A100's risk with this object's units by its risk with `other`'s units."""
         return float(self._a100_risk[0] / other._a100_risk[0])
 
     @property
@@ -197,12 +206,12 @@ class Reliability:
         return digest(str(self._evidence), *(str(info[key]) for info in infos for key in keys))[:16]
 
     def _record(self, part: str, protection: str) -> UnitRecord:
-        """Choose the unit whose signatures stand for a part."""
+        """Choose the simulated unit whose signatures are used for a part."""
         if part in ARITHMETIC_PARTS:
             return self._records[self._units[part]]
         if protection in (NONE, DUPLICATION):
             return self._records["regfile" if part == "registers" else "cache"]
-        # No register file with a code was simulated, so the cache stands for that too.
+        # No register file was simulated with parity or SECDED, so registers use the cache too.
         return self._records[f"cache_{protection}"]
 
     def _size_factor(self, part: str, protection: str) -> float:
@@ -254,7 +263,7 @@ class Reliability:
         return _beta_draws(runs - hits + 1, hits + 1, "missed")
 
     def _compute_risk_per_amount(self, part: str, protection: str, side: float) -> Draws:
-        """Give the risk of one multiplier or bit. `side` is that of the arrays, or 0 elsewhere."""
+        """Give the risk of one multiplier or bit. `side` is the arrays' width, or 0 if no array."""
         record = self._record(part, protection)
         silent_shares = self._silent_shares(record, protection == DUPLICATION)
         harmful_share = np.zeros(1 + _DRAWS)
@@ -277,7 +286,7 @@ class Reliability:
         return risk
 
     def _absolute_risks(self, design: Design) -> dict[str, Draws]:
-        """Give each part's risk as an area: that in which a defect would do silent harm."""
+        """Give each part's risk, as the area in which a defect would do silent harm."""
         risks = {}
         for part, amount in amounts(gpu_of(design)).items():
             side = design["systolic_dim"] if part == "arrays" else 0

@@ -1,8 +1,10 @@
 """Run several methods of search on the same problem, and score each against the true front.
 
-This is the work of `stuckat dse compare`. Each method runs once for each seed, on local cores or a
-cluster. A search is scored by how many designs it finds that beat the A100, and by their
-hypervolume. Its scores can be saved in a folder, so that an interrupted comparison resumes.
+This is the work of `stuckat dse compare`. The true front is the Pareto front of all designs. Each
+method runs once for each seed, on local cores or a cluster. A search is scored after each *budget*,
+which is a number of evaluations. The scores are how many of its designs beat the A100, and their
+hypervolume: the volume between those designs and the goal's bounds. Scores can be saved in a
+folder, so that an interrupted comparison resumes.
 """
 
 import contextlib
@@ -46,7 +48,7 @@ class Contest:
         model: The GPU model, with its workload.
         start: The design that each search starts from.
         limits: Upper bounds on the two times and the area.
-        totals_only: Hide the parts of each objective, as a simulator might that gives only totals.
+        totals_only: Hide the breakdown of each objective, to mimic a simulator that has none.
     """
 
     model: Model
@@ -99,11 +101,14 @@ def _run_task(contest: Contest, task: _Task) -> Scores:
 
 
 def _plan_tasks(methods: Sequence[str], seeds: int, budgets: Sequence[int]) -> list[_Task]:
-    """List the searches to run. One search serves all budgets, unless its method plans by them."""
+    """List the searches to run.
+
+    One long search serves all budgets, unless the method's choices depend on the budget.
+    """
     tasks: list[_Task] = []
     for name in methods:
-        # A method skips the budgets that are too large for it. That is an error only if it leaves
-        # nothing to run.
+        # A method skips the budgets that are too large for it. That raises an error only if there
+        # is one method, and every budget is too large.
         method_named(name, min(budgets) if len(methods) == 1 else 0)
         feasible = [budget for budget in budgets if budget <= max_budget(name)]
         if not feasible:
@@ -190,8 +195,8 @@ def compare(
 
     Returns:
         A row for each budget and method. `better` is the mean number of designs that beat the A100.
-        `hypervolume` is a mean share of the true front's, and `error` is its standard error.
-        `better_least` and `hypervolume_least` are the lowest of any seed.
+        `hypervolume` is the mean hypervolume, as a share of the true front's, and `error` is its
+        standard error. `better_least` and `hypervolume_least` are the lowest of any seed.
 
     Raises:
         OptionError: No design at all reaches the goal.

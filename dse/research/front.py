@@ -1,8 +1,8 @@
-"""Evaluate all 4,741,632 combinations of the sizes at once, to find the true Pareto front.
+"""Evaluate all 4,741,632 combinations of a GPU's sizes at once, to find the true Pareto front.
 
-The GPU model broadcasts over arrays, so this takes seconds. It gives the two times and the area,
-with the A100's protection. `stuckat dse front` prints the result, and `comparison` scores searches
-against it.
+The GPU model broadcasts over arrays, so this takes seconds. Each design has the A100's protection
+against faults, and three objectives: the time to first token, the time per output token and the
+area. `stuckat dse front` prints the front, and `comparison.py` scores searches against it.
 """
 
 import functools
@@ -21,7 +21,8 @@ from stuckat.dse.search.goal import Goal, hypervolume, is_front
 class AllDesigns:
     """The figures of every design, according to one GPU model.
 
-    A `goal` in its methods must have the objectives in `PERFORMANCE`, and no limit on `sdc`.
+    A design reaches a `goal` if it is under the goal's bound in every objective. The goals given to
+    these methods must have the objectives in `PERFORMANCE`, and no limit on `sdc`.
 
     Attributes:
         values: An array with an axis for each size, and a last axis for the three objectives.
@@ -41,7 +42,7 @@ class AllDesigns:
         return Evaluation(design=design, values=values)
 
     def _in_goal(self, goal: Goal) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """Give the flat indices and the points of the designs that reach the goal."""
+        """Give the flat indices of the designs that reach the goal, and their scaled values."""
         rows = self.values.reshape(-1, len(PERFORMANCE))
         flat_indices = np.flatnonzero((rows < goal.corner).all(axis=1))
         return flat_indices, rows[flat_indices] / goal.corner
@@ -71,5 +72,5 @@ class AllDesigns:
 
 @functools.lru_cache(maxsize=1)
 def all_designs(model: Model) -> AllDesigns:
-    """Give the figures of every design. Only the last model's are cached, since they are 114 MB."""
+    """Give the figures of every design. They take 114 MB, so only the latest result is cached."""
     return AllDesigns(model)

@@ -1,9 +1,10 @@
 """A multiple-choice benchmark of how well a language model reasons about GPU designs.
 
-It has the three kinds of question in Lumina's benchmark, and as many of each. A question is about a
-seeded design, and its answer comes from our GPU model. `stuckat dse questions` writes the questions
-to a file, and `stuckat dse score` puts them to a language model. Scores compare only on the same
-questions, so their wording and the order of the random draws must not change.
+It follows the benchmark in the Lumina paper (arXiv 2603.05904), with the same three kinds of
+question and the same number of each. A question is about a random design, and its answer comes from
+our GPU model. `stuckat dse questions` writes the questions to a file, and `stuckat dse score` puts
+them to a language model. Two scores are comparable only if the questions were the same, so do not
+change the questions' wording or the order of the random draws.
 """
 
 import itertools
@@ -34,7 +35,7 @@ VERSION = 1
 COUNTS = {"bottleneck": 308, "prediction": 127, "tuning": 30}  # The questions of each kind.
 
 _OPTIONS = 4  # The options of each question.
-_MAX_DESIGNS = 20_000  # The designs that may be drawn in search of the questions of one kind.
+_MAX_DESIGNS = 20_000  # Give up on a kind of question after drawing this many designs.
 _MAX_BYTES = 64 << 20
 _MAX_WITHOUT_REPLY = 5  # Scoring stops after this many questions in a row get no reply.
 _BOTTLENECK_LEAD = 1.25  # A bottleneck must take this many times as long as the next resource.
@@ -167,8 +168,8 @@ def _tuning(model: Model, design: Design, draws: Draws, _answer_index: int) -> D
     return text, answer, options
 
 
-# Each of these drafts a question about a design, given the index that the right option will have.
-# It gives None if the question would have no clear answer.
+# Each of these functions drafts a question about a design. Its last argument is the index that the
+# right option will have. It returns None if the question would have no clear answer.
 _DRAFTERS: dict[str, Callable[[Model, Design, Draws, int], Draft | None]] = {
     "bottleneck": _bottleneck,
     "prediction": _prediction,
@@ -208,7 +209,7 @@ def _questions_of_kind(model: Model, kind: str, seed: int) -> Iterator[Question]
 
 
 def write_questions(model: Model, seed: int, path: Path) -> None:
-    """Write the benchmark for a GPU `model` to `path` as JSON Lines, with designs from `seed`."""
+    """Write the benchmark for `model` to `path` as JSON Lines. `seed` picks the designs."""
     lines = []
     with progress("questions", sum(COUNTS.values())) as advance:
         for kind in COUNTS:
@@ -264,7 +265,7 @@ def score(llm: Endpoint, questions: Sequence[Question]) -> list[dict[str, Any]]:
         and `high` are the 95% interval of `accuracy`.
     """
     tallies: dict[str, Counter[str]] = {}
-    without_reply = 0  # The questions in a row that got no reply.
+    without_reply = 0  # How many consecutive questions have got no reply.
     with progress("asking", len(questions)) as advance:
         for question in questions:
             choice, outcome = llm.choose(question.question, question.options, insist=True)

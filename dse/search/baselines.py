@@ -1,8 +1,9 @@
 """Seven standard methods of search, with which the `lumina` method is compared.
 
-Each is a generator function, as `loop` describes. A baseline knows the goal and sees each design's
-objectives, but not the parts that they are made of. It works on *indices*: one for each parameter,
-into that parameter's list of values.
+Each is a generator function, which yields a design and is sent its evaluation (see `loop.py`). A
+baseline knows the goal, which is an upper bound on each objective. It sees each design's total
+times and area, but not their breakdown. It represents a design by its *indices*: an index into each
+parameter's list of values.
 """
 
 import itertools
@@ -42,7 +43,7 @@ def _value_counts(problem: Problem) -> list[int]:
 
 
 def _random_index(rng: random.Random, count: int) -> int:
-    """Do what `randrange` does. Python promises only that `random()` stays the same in future."""
+    """Replace `randrange`, since only `random()` gives the same numbers in every Python version."""
     return int(rng.random() * count)
 
 
@@ -60,7 +61,7 @@ def _neighbour(rng: random.Random, indices: Sequence[int], counts: Sequence[int]
 
 
 def _log_point(problem: Problem, result: Evaluation) -> list[float]:
-    """Give the logarithms of a design's point. If all are negative, it reaches the goal."""
+    """Give log(value / bound) for each objective. If all are negative, the goal is reached."""
     return list(np.log(np.maximum(problem.goal.points([result])[0], 1e-9)))
 
 
@@ -129,7 +130,8 @@ def ant_colony(problem: Problem) -> Moves:
     pheromones = [np.ones(count) for count in _value_counts(problem)]
     results = {tuple(_start_indices(problem)): problem.steps[0].result}
     while True:
-        # The best designs are the front within the goal, and at least 2% of all designs so far.
+        # The best designs are those that reach the goal and are on the Pareto front. If they are
+        # under 2% of all designs so far, those nearest to the goal are added.
         points = problem.goal.points(list(results.values()))
         leading = is_front(points) & (points < 1).all(axis=1)
         best_count = max(leading.sum(), len(results) // 50, 1)
@@ -195,7 +197,7 @@ def bayes(problem: Problem) -> Moves:
         )
     study = optuna.create_study(directions=["minimize"] * objective_count, sampler=sampler)
     study.enqueue_trial(dict(zip(counts, _start_indices(problem), strict=True)))
-    # The sampler may repeat a design, which spends no budget, so it gets more trials than that.
+    # A repeated design spends no budget, so the sampler gets more trials than the largest budget.
     for _ in range(2 * MAX_BAYES_BUDGET):
         trial = study.ask()
         indices = [trial.suggest_int(name, 0, count - 1) for name, count in counts.items()]

@@ -1,9 +1,10 @@
 """One whole search, as `stuckat dse explore` runs it.
 
-`explore` opens the search's log, resumes from the evaluations that are in it, and runs the method
-through `loop.search` until the budget is spent. It logs each evaluation at once, so the search may
-be stopped at any time. `goal_of` and `best_designs` read the result, for the terminal and the
-report.
+`explore` opens the search's log, and resumes from the evaluations that are in it. It then runs the
+method of search, through `loop.py`, until the budget of evaluations is spent. Each evaluation, or
+*step*, is logged at once, so the search may be stopped at any time. The result is a `Trajectory`,
+which holds the settings and the steps. `goal_of` and `best_designs` read it, for the terminal and
+the report.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from stuckat.dse.search.methods import OURS, PLAN_BY_BUDGET, method_named
 from stuckat.dse.search.repeatability import check_repeatable
 from stuckat.dse.search.trajectory import ADVISER_SETTING, Trajectory, open_log
 
-# Raise this number when a change to the code gives a design other figures. Earlier logs are then
+# Raise this number when a change to the code alters any design's figures. Earlier logs are then
 # refused, so that old and new figures are never mixed in one search.
 _RECIPE = 1
 
@@ -41,7 +42,8 @@ class Exploration:
         seed: Seeds the method's random choices.
         start: The design that the method starts from.
         limits: The user's upper bounds on the objectives.
-        protection: Whether to search the protection too, with `sdc` as a fourth objective.
+        protection: Whether to search the protection against faults too. The risk `sdc` is then an
+            objective, beside the two times and the area.
         llm_model: The name of the language model that advises the search, if one does.
     """
 
@@ -54,10 +56,10 @@ class Exploration:
     llm_model: str | None = None
 
     def settings(self, budget: int) -> dict[str, Any]:
-        """Give all that decides the moves of this search, if it has `budget` evaluations.
+        """Give every setting that decides which designs a search of `budget` evaluations tries.
 
-        Each line of the log stores this, and a search resumes only with the same settings. The
-        keys appear in the message that names a difference.
+        Each line of the log stores the settings, and a search resumes only if they are unchanged.
+        The keys are plain words, because the error message quotes those that differ.
         """
         model = self.evaluator.model
         settings = {
@@ -163,8 +165,8 @@ def best_designs(trajectory: Trajectory, count: int) -> list[Step]:
     """Choose up to `count` steps from a search's Pareto front, to show to the user.
 
     First comes the best overall, which has the smallest product of its objectives. Then comes the
-    best in each objective, and then the rest by that product. If any design reaches the goal, only
-    such designs are chosen.
+    best in each objective, and then the rest by that product. If any designs are under the goal's
+    bound in every objective, only those are chosen.
     """
     goal, steps = goal_of(trajectory), trajectory.steps
     results = [step.result for step in steps]

@@ -1,9 +1,10 @@
 """The goal of a search, and the measures of how near a set of designs comes to it.
 
-A design reaches the goal if it is under the user's limit in each objective that has one, and under
-the A100's value in the others. Those bounds are the goal's *corner*. A design's *point* is its
-values divided by the corner's, so it reaches the goal if every coordinate is under 1. The methods,
-the reports and the comparison of methods all judge designs in these terms.
+An *objective* is a figure to lower: one of the two times, the area, or the risk `sdc`. Each has a
+bound, which is the user's limit if there is one, and otherwise the A100's value. Together the
+bounds are the goal's *corner*. A design's *point* is its objectives divided by their bounds. The
+design reaches the goal if every coordinate of its point is under 1. The methods of search, the
+reports and the comparison of methods all judge designs in these terms.
 """
 
 import contextlib
@@ -87,7 +88,10 @@ class Goal:
         return tuple(dict.fromkeys([*self.objectives, *self.limits]))
 
     def limit(self, name: str) -> float:
-        """Give an objective's limit in its own unit, or infinity. The reticle limits the area."""
+        """Give an objective's limit in the objective's own unit, or infinity if it has none.
+
+        The area is always limited by the reticle, which is the largest die that can be made.
+        """
         value, is_relative = self.limits.get(name, (math.inf, False))
         if is_relative:
             value *= self.reference[name]

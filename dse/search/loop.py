@@ -1,8 +1,9 @@
 """The loop of a search: a method proposes designs, and the loop evaluates them.
 
 A method is a generator function. It takes a `Problem`, yields a `Move` for each design that it
-wants to try, and is sent that design's `Evaluation`. Only a design that is new costs an evaluation
-of the budget. `exploration` and `research.comparison` both run their searches through `search`.
+wants to try, and is sent that design's `Evaluation`. A search has a *budget* of evaluations, and
+only a new design counts against it. `exploration.py` and `research/comparison.py` both run their
+searches through the function `search`.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -19,8 +20,8 @@ REFERENCE = "reference"  # The A100, if it is not the start.
 
 _MAX_REPEATS = 20_000  # The search ends if a method proposes this many known designs in a row.
 
-# An adviser is given a question and its options. It returns the index of the option that it chose,
-# or None, and the outcome of asking, such as "answered" or "timeout".
+# An adviser, such as a language model, is given a question and its options. It returns the index of
+# the chosen option (None if it chose none), and an outcome such as "answered" or "timeout".
 Adviser = Callable[[str, Sequence[str]], tuple[int | None, str]]
 
 
@@ -30,11 +31,12 @@ class Move:
 
     Attributes:
         design: The design to evaluate.
-        kind: "reference", "start", "probe", "move", "undo" or "remeasure".
+        kind: "move" for an ordinary proposal, or `START` or `REFERENCE`. The `lumina` method also
+            has "probe", "undo" and "remeasure", which `lumina/explorer.py` explains.
         reason: Why the method chose it, in words.
         parent: The number of the step whose design it changes.
         predicted: The value that the method expects for each objective.
-        llm: The outcome of asking the adviser, if one was to choose this move.
+        llm: If an adviser was meant to choose this move, the outcome of asking it.
     """
 
     design: Design
@@ -61,7 +63,7 @@ class Problem:
     Attributes:
         space: The parameters that it may change, and their values.
         goal: The objectives and the limits.
-        edges: The parameters that each part of an objective depends on. Only `lumina` reads it.
+        edges: The parameters that each term of an objective depends on. Only `lumina` reads it.
         seed: Seeds the method's random choices.
         budget: The number of evaluations in all, including those already made.
         adviser: A language model that chooses among moves. Only `lumina` asks it.
@@ -114,6 +116,6 @@ def search(
             repeats = 0
             yield new_step
         elif repeats == 1 and all(step.result is not result for step in problem.steps):
-            # The only known design that the method has not seen is the reference, which is step 1.
-            # It has now proposed that design by itself, so it may see it.
+            # The A100 (step 1) is hidden from the method unless it is the start. The method has now
+            # proposed the A100 by itself, so that step joins the ones that the method can see.
             problem.steps.append(Step(1, move, result))

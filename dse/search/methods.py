@@ -1,6 +1,6 @@
 """The methods of search, under the names that the option `--method` takes.
 
-To add a method, write a generator function as `loop` describes, and list it in `METHODS`.
+To add a method, write a generator function as `loop.py` describes, and list it in `METHODS`.
 """
 
 from stuckat.core.errors import OptionError, unknown_name_error
@@ -11,8 +11,8 @@ from stuckat.dse.search.loop import Method
 
 OURS = "lumina"  # The default method. The others are baselines to compare it with.
 METHODS: dict[str, Method] = {OURS: lumina, **BASELINES}
-# These methods choose their designs by the size of the budget. With any other method, a short
-# search is the beginning of a longer one.
+# These methods choose different designs for a different budget (number of evaluations). With any
+# other method, a short search is the beginning of a longer one.
 PLAN_BY_BUDGET = ("grid", "nsga2")
 REQUIRED_PACKAGES = {"nsga2": "pymoo", "bayes": "optuna"}
 

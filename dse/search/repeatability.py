@@ -1,7 +1,7 @@
 """Check that a search's simulator still gives the figures that are in its log.
 
-Figures from two versions of a simulator must not be compared. So before `exploration` resumes a
-search, it has this module evaluate one logged design again.
+Figures from two versions of a simulator must not be compared. So before `exploration.py` resumes a
+search, it calls `check_repeatable`, which evaluates one logged design again.
 """
 
 import math
@@ -44,8 +44,8 @@ def check_repeatable(
 ) -> None:
     """Evaluate one logged design again, and raise `OptionError` unless it has the logged figures.
 
-    An evaluation may take hours, so one that agrees is enough. If it disagrees, a few more are made
-    to tell a real change from the simulator's noise.
+    An evaluation may take hours, so one that agrees with the log is enough. If the first disagrees,
+    a few more are made, to tell a real change from the simulator's noise.
 
     Args:
         steps: The log's evaluations; at least one.

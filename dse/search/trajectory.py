@@ -1,8 +1,9 @@
 """Write and read the log of a search, which is JSON Lines with one line for each evaluation.
 
-A line holds the design and its figures, the move that led to it, and the search's settings.
-`exploration` appends to the log through `open_log`, and resumes from it. `stuckat dse report` reads
-it with `read_trajectory`. A user may have edited the file, so every line is checked as it is read.
+Each evaluation is a *step*. Its line holds the design, its figures, why the search tried it (the
+*move*), and the search's settings. `exploration.py` appends to the log through `open_log`, and
+resumes from it. `stuckat dse report` reads it with `read_trajectory`. A user may have edited the
+file, so every line is checked as it is read.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ from stuckat.dse.design.space import A100, PARAMETERS, design_key
 from stuckat.dse.search.loop import Move, Step
 
 VERSION = 1
-ADVISER_SETTING = "language model"  # The key of the model's name, in a search that one advises.
+ADVISER_SETTING = "language model"  # The setting that names the language model, if one is used.
 _MAX_BYTES = 256 << 20
 
 
@@ -87,7 +88,7 @@ def _is_plausible(result: Evaluation, number: int) -> bool:
 def _parse_step(data: dict[str, Any], number: int, seen_designs: set[Any]) -> Step:
     """Read one line's JSON as step `number`, and add its design to `seen_designs`.
 
-    A line that cannot be that step raises `ValueError`, or the error of the lookup that fails.
+    A line that cannot be that step raises `ValueError`, or an error such as `KeyError`.
     """
     result, parent, predicted = evaluation_from(data), data["parent"], data["predicted"]
     key = design_key(result.design)
@@ -174,7 +175,7 @@ def _differing_settings(trajectory: Trajectory, settings: dict[str, Any]) -> lis
         # with any language model, but not without one.
         logged.setdefault(ADVISER_SETTING, settings.get(ADVISER_SETTING, "unnamed"))
     elif ADVISER_SETTING not in logged and not any(move.kind == "move" for move in moves):
-        # The log has no move that a language model could have chosen, so one may still join.
+        # The log has no move that a language model could have chosen, so one may still be added.
         logged[ADVISER_SETTING] = settings.get(ADVISER_SETTING)
     return [key for key in settings | logged if settings.get(key) != logged.get(key)]
 
@@ -182,7 +183,8 @@ def _differing_settings(trajectory: Trajectory, settings: dict[str, Any]) -> lis
 def _resumable_log(path: Path, settings: dict[str, Any]) -> Trajectory:
     """Read the log at `path` if it is of a search with these settings.
 
-    Any other file there needs `--force`. Then, as when there is no file, the result is empty.
+    Any other file at `path` raises an error, unless `--force` was given. With `--force`, or if
+    there is no file, the result is an empty trajectory.
     """
     check_replaceable(path)
     try:
