@@ -1,8 +1,9 @@
 """Follow a stuck-at fault from the gate to the loss curve.
 
-`open_db` opens a database of fault signatures, `inject` puts a fault into a PyTorch model, and
-`detect.watch` checks a running model for faults. `emulate` runs a model in a narrower number
-format, and `record` saves its matmul operands as stimulus for fault simulation.
+`open_db` opens a database of signatures, each of which records the errors that one fault causes.
+`inject` puts a fault into a PyTorch model, and `detect.watch` checks a running model for faults.
+`emulate` runs a model in a narrower number format. `record` saves a model's matmul operands, for
+use as the inputs of a fault simulation.
 
 The names in `__all__` and in `detect.__all__` are the whole public interface. Everything else is
 internal.

@@ -1,18 +1,19 @@
 """The `stuckat` command line, built with click.
 
-A command reads its options, calls the stage that does the work, and prints the result. It imports
-that stage only when it runs, so that `--help` is quick.
+A command reads its options, calls the package that does the work, and prints the result. It imports
+that package only when it runs, so that `--help` is quick.
 
-`main` gathers the commands and turns errors into exit statuses. The commands, in the order in which
-data flows through the project, are in these modules:
+`main.py` gathers the commands and turns errors into exit statuses. The commands are in these
+modules, listed in the order in which data flows through the project:
 
-- `rtl`: `stuckat units` and `stuckat verify`, for the built-in units.
-- `simulate`, `extract`: run a design, and turn its faults into signatures.
-- `db`: look into a signature database.
-- `train`, `study`: train a model with one fault, or with many.
-- `detect`, `screen`: look for a fault in a training log, or in a device.
-- `dse`, `dse_research`: explore GPU designs, and compare the methods of search.
+- `rtl.py`: `stuckat units` and `stuckat verify`, for the built-in hardware units.
+- `simulate.py`, `extract.py`: run a design, and record each fault's errors as a signature.
+- `db.py`, `db_report.py`: look into a signature database.
+- `train.py`, `study.py`: train a model with one fault, or with many.
+- `detect.py`, `screen.py`: look for a fault in a training log, or in a device.
+- `dse.py`, `dse_research.py`: explore GPU designs, and compare the methods of search.
 
-Options that several commands share are in `options`, `designs` and `dse_options`. Results become
-text in `output` (tables and JSON), `report` (a design's coverage) and `show` (one signature).
+Options that several commands share are in `options.py`, `designs.py` and `dse_options.py`. Results
+become text in `output.py` (tables and JSON), `report.py` (a design's coverage) and `show.py` (one
+signature).
 """

@@ -1,7 +1,7 @@
 """The `stuckat db` commands, which summarise, list, show, export and check a signature database.
 
-The commands only read their options and print. The queries are in `signatures_db.analysis`, and
-the writers are in `signatures_db.export`. A command imports these when it runs, so that `--help`
+The commands only read their options and print. The queries are in `signatures_db/analysis/`, and
+the writers are in `signatures_db/export/`. A command imports these when it runs, so that `--help`
 loads neither PyArrow nor NumPy.
 """
 
@@ -37,7 +37,8 @@ _filters = options.combine(
     click.option(
         "--unit",
         multiple=True,
-        help="Keep only this unit, such as fma_bf16. Write UNIT.REVISION for an earlier revision.",
+        help="Keep only this unit, such as fma_bf16. For an earlier netlist of the unit, write "
+        "UNIT.REVISION, as in a fault's ID.",
     ),
     click.option(
         "--format", multiple=True, help="Keep only units with this operand format, such as bf16."
@@ -48,12 +49,14 @@ _filters = options.combine(
     click.option(
         "--outcome",
         multiple=True,
-        help="Keep only faults with this outcome: silent, detected or corrected.",
+        help="Keep only faults with this outcome: silent (a wrong result with no alarm), detected "
+        "(the unit raises its alarm) or corrected (the unit repairs the error).",
     ),
     click.option(
         "--shape",
         multiple=True,
-        help="Keep only faults whose wrong results form this shape, such as element or row.",
+        help="Keep only faults whose wrong results form this shape in the unit's grid of results, "
+        "such as element or row.",
     ),
     click.option(
         "--severity",
@@ -98,13 +101,14 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     """Count each unit's faults and signatures, and show the faults' outcomes.
 
     "collapsed" counts the faults that are left when equivalent ones are merged, and "sampled"
-    counts those of them that were simulated. A sampled fault has a signature if some vector
+    counts those of them that were simulated. A sampled fault has a signature if some input vector
     exposes it, and "coverage" is the share that have one. "confirmed" counts the signatures that
-    Verilator reproduced. Faults that respond alike to every vector count as one of the
-    "behaviours".
+    Verilator reproduced. "behaviours" counts the signatures again, but counts those that respond
+    alike to every vector only once.
 
-    The last four columns are shares of all fault sites, estimated from the sample. A fault is
-    masked if no vector exposed it, and silent if it gave a wrong result without an alarm.
+    The last four columns are shares of all the unit's faults, estimated from the sample. A fault is
+    masked if no vector exposed it, corrected if the unit repaired its errors, detected if the unit
+    raised its alarm, and silent if it gave a wrong result without an alarm.
 
     \b
     Example:
@@ -146,7 +150,11 @@ db.add_command(db_report.report)
 @options.databases
 @_filters
 @click.option(
-    "--sort", type=click.Choice(_SORT_COLUMNS), help="Sort by this column, largest first."
+    "--sort",
+    type=click.Choice(_SORT_COLUMNS),
+    help="Sort by this column, largest first. error_median and error_max are relative errors of "
+    "the wrong results. density is the share of the results within the fault's shape that are "
+    "wrong.",
 )
 @click.option("--limit", type=click.IntRange(0, 2**31), metavar="N", help="Show at most N rows.")
 @click.option(
@@ -165,9 +173,9 @@ def list_signatures(
 ) -> None:
     """List signatures, one on each line.
 
-    "weight" is the number of equivalent faults that a signature stands for. "activation" is the
-    share of the vectors on which an output is wrong. "severity" is the largest error in a dot
-    product, relative to its typical size.
+    "shape" says which results go wrong together. "weight" is the number of equivalent faults that
+    share the signature. "activation" is the share of the input vectors on which an output is wrong.
+    "severity" is the largest error in a dot product, relative to the product's typical size.
 
     Repeat a filter to accept several values, as in --stage add --stage round.
 
@@ -214,8 +222,8 @@ def list_signatures(
     type=click.Choice(["share", "rate", "severity"]),
     default="share",
     show_default=True,
-    help="Sort by this measure, largest first. Severity sorts by the column catastrophic, then by "
-    "error_median, then by bits.",
+    help="Sort by this measure, largest first. share and rate sort by the columns share and "
+    "silent_rate. severity sorts by the column catastrophic, then by error_median, then by bits.",
 )
 @click.option(
     "--limit",
@@ -234,10 +242,11 @@ def blocks(
 ) -> None:
     """Rank the blocks of each unit by the silent errors that their faults cause.
 
-    "silent_rate" is the share of the vectors that a fault in the block corrupts without an alarm,
-    on average. "share" is the block's part of all the unit's silent errors, so it also grows with
-    the block's size. "bits" is the mean number of flipped bits in a wrong result, and
-    "catastrophic" is the share of the block's faults that are silent and of that severity.
+    "silent_rate" is the share of the input vectors on which an average fault in the block gives a
+    wrong result without an alarm. "share" is the block's part of all the unit's silent errors, so
+    it also grows with the block's size. "bits" is the mean number of flipped bits in a wrong
+    result, and "catastrophic" is the share of the block's faults that are silent and can put a dot
+    product off by at least 100 times its typical size.
 
     \b
     Example:
@@ -300,8 +309,8 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
 @click.option(
     "--replay-only",
     is_flag=True,
-    help="Write a database for sharing instead of a table. Its faults can be replayed in a model, "
-    "but it holds no netlists, stimuli or settings.",
+    help="Write a database for sharing instead of a table. It holds no netlists, stimuli or "
+    "settings, so its faults can be injected only by replay, which copies their recorded errors.",
 )
 @click.option(
     "--to",
@@ -315,7 +324,8 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
     type=click.Choice(["signatures", "units", "faults"]),
     default="signatures",
     show_default=True,
-    help="Write this table.",
+    help="Write this table. signatures has a row for each fault that was exposed, units for each "
+    "netlist, and faults for each collapsed fault.",
 )
 @_filters
 @options.as_json

@@ -1,6 +1,6 @@
 """The `stuckat db report` command, which writes a web page about a signature database.
 
-It reads the options and chooses the units. `signatures_db.report` makes the page.
+It reads the options and chooses the units. `signatures_db/report/` makes the page.
 """
 
 from pathlib import Path
@@ -25,10 +25,10 @@ from stuckat.core.errors import OptionError, unknown_name_error
 def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> None:
     """Write a web page on which to browse a database.
 
-    For the current revision of each unit, the page ranks the RTL stages by the silent errors that
-    they cause, and shows which bits each stage flips. It ends with a list of the signatures, which
-    you can filter, and gives the line of Python that injects each. The page is one file, and needs
-    no server and no network.
+    For the current netlist of each unit, the page ranks the RTL stages by the silent errors that
+    they cause, and shows which bits each stage flips. It ends with a list of the faults, which you
+    can filter, and gives the line of Python that injects each. The page is one file, and needs no
+    server and no network.
 
     \b
     Example:
@@ -42,8 +42,8 @@ def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> Non
     output = REPORT.output(out, named_by_user=True)
     output.check()
 
-    # The page names each unit's folder in its Python lines, so the databases are opened one by one.
-    # As elsewhere, a later database's revision of a unit replaces the same revision in an earlier.
+    # The Python on the page names each unit's database, so the databases are opened one by one. If
+    # two of them hold the same revision (netlist) of a unit, the later database wins.
     revisions = {
         name: ReportedUnit(record, folder)
         for folder in databases or [None]

@@ -1,8 +1,8 @@
 """The DESIGN arguments of `stuckat simulate` and `stuckat extract`, and their options.
 
-A design is a built-in unit, a `.bench` circuit or a set of Verilog files. `design_options` adds the
-options that describe a user's design to a command, and `load_designs` turns the arguments and those
-options into designs that the extractor can take.
+A design is a built-in unit, a circuit in the ISCAS `.bench` format, or a set of Verilog files.
+`design_options` adds the options that describe a user's design to a command, and `load_designs`
+turns the arguments and those options into designs that the extractor can take.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
 """`stuckat detect`: run statistical detectors on a training log.
 
-This module parses the options and prints the results. `stuckat.detect.logs` does the work.
+This module parses the options and prints the results. `detect/logs/` does the work.
 """
 
 import functools
@@ -22,7 +22,7 @@ _PLOT = FileKind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _C
 
 
 def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
-    """List the logs in the files and folders of `--clean`, once each and without `watched`."""
+    """List each log that `--clean` names once, leaving out `watched`, the log being checked."""
     logs: dict[Path, Path] = {}  # Keyed by the resolved path.
     for path in paths:
         files = [path]
@@ -50,7 +50,7 @@ def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
     multiple=True,
     metavar="NAME",
     help="A column to check; may be repeated.  "
-    "[default: those named like a training loss, a gradient norm or a moment]",
+    "[default: those named like a training loss, a gradient norm or an optimizer's moment]",
 )
 @click.option(
     "--detector",
@@ -60,7 +60,7 @@ def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
     help="A statistic to run on each column; may be repeated. cusum, bandit and "
     "probabilistic_cusum find a lasting change; bound finds one value that is far off; spike finds "
     "one that is far too high; nan finds only NaN and Inf. published_cusum, published_bandit and "
-    "published_bound are a paper's, for comparison.  "
+    "published_bound are from Zhang, Zhang and Yan (2025), for comparison.  "
     "[default: spike on a loss; cusum and bound on other columns]",
 )
 @click.option(
@@ -134,7 +134,7 @@ def detect(
     from stuckat.detect.logs.series import LogOptions, read_log
     from stuckat.detect.statistics.detector import Detector
 
-    # Making each detector checks its name and the rate, before any log is read.
+    # The constructor checks the name and the false-alarm rate, so call it before any log is read.
     for name in detectors or ["nan"]:
         Detector(name, false_alarm)
     if out:

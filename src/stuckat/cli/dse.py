@@ -1,7 +1,7 @@
 """The `stuckat dse` commands, which evaluate GPU designs and search for better ones.
 
 `evaluate`, `protect`, `explore` and `report` are here, and the commands for experiments are in
-`dse_research`. They only read their options and print; the work is in the package `stuckat.dse`.
+`dse_research.py`. They only read their options and print; the work is in the package `stuckat.dse`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -106,7 +106,8 @@ def _print_designs(rows: Sequence[Mapping[str, Any]]) -> None:
         "\nEach figure is a share of the A100's, and lower is better. ttft is the time to first\n"
         "token, and tpot the time per output token. sdc is the risk of harmful silent corruption,\n"
         "with its 95% interval; it is extrapolated from far smaller RTL. The protection\n"
-        '"checksums" is a probe and a sampled checksum, which find only permanent faults.'
+        '"checksums" means a small matmul with a known answer, and checksums on a sample of\n'
+        "the real matmuls. These find only permanent faults."
     )
 
 
@@ -120,9 +121,10 @@ def protect(
 ) -> None:
     """Find the cheapest ways to protect one design against silent corruption.
 
-    The command tries every combination of parity, SECDED, checksums and duplication on the design
-    that --set gives. It lists the Pareto front of those that meet the limits, with the smallest
-    area first. The exit status is 1 if none meets them.
+    The command tries every combination of parity, SECDED (an error-correcting code), checksums and
+    duplication on the design that --set gives. Of those that meet the limits from --at-most, it
+    lists the ones that no other beats in every objective, with the smallest area first. The exit
+    status is 1 if none meets the limits.
 
     \b
     Example:
@@ -169,13 +171,15 @@ def protect(
     default="lumina",
     metavar="NAME",
     help="Search with this method. lumina reasons from each design's bottlenecks. The baselines "
-    "are grid, random, walk, hill, nsga2, ants and bayes.  [default: lumina]",
+    "are grid, random, walk (a random walk), hill (hill climbing), nsga2 (a genetic algorithm), "
+    "ants (an ant colony) and bayes (Bayesian optimisation).  [default: lumina]",
 )
 @options.seed
 @click.option(
     "--protection",
     is_flag=True,
-    help="Also choose how each part is protected, with sdc as a fourth objective.",
+    help="Also choose how each part of the GPU is protected against faults, and lower the risk of "
+    "silent corruption (sdc) as a fourth objective.",
 )
 @dse_options.settings
 @dse_options.limits
@@ -203,8 +207,8 @@ def explore(
     except with the methods grid and nsga2. A resumed search first repeats one logged evaluation,
     and stops if the simulator now gives other figures.
 
-    With --llm, a language model chooses among the best moves. The exit status is then 1 if it
-    chose none of them.
+    With --llm, a language model chooses which of the most promising designs to try next. The exit
+    status is then 1 if the model was asked, but never gave a usable answer.
 
     \b
     Examples:

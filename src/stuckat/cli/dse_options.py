@@ -1,7 +1,7 @@
 """The options that several `stuckat dse` commands share.
 
 Each `with_...` decorator adds a group of options to a command, builds one object from their values,
-and passes the command that object in their place. `dse` and `dse_research` use them.
+and passes the command that object in their place. `dse.py` and `dse_research.py` use them.
 """
 
 import dataclasses
@@ -24,17 +24,19 @@ settings = click.option(
     multiple=True,
     metavar="NAME=VALUE",
     help="Change one parameter of the A100, as in --set cores=64. Repeat it for several. The sizes "
-    "are links, cores, sublanes, systolic_dim, vector_width, sram_kb, global_buffer_mb and "
-    "mem_channels. The protections are protect_arrays, protect_alus, protect_registers, "
-    "protect_sram and protect_buffer. Each is none or duplication, or checksums for the arrays, or "
-    "parity or secded for the last three.",
+    "are links (to other devices), cores, sublanes (partitions of a core), systolic_dim (the side "
+    "of each systolic array), vector_width, sram_kb (per core), global_buffer_mb and mem_channels. "
+    "The protections against faults are protect_arrays, protect_alus, protect_registers, "
+    "protect_sram and protect_buffer. Each can be none or duplication. The arrays can also have "
+    "checksums, and the registers, SRAM and buffer can have parity or secded.",
 )
 limits = click.option(
     "--at-most",
     "limits",
     multiple=True,
     metavar="NAME=LIMIT",
-    help="Set an upper limit on ttft, tpot, area or sdc. Give it as a share of the A100's figure, "
+    help="Set an upper limit on ttft (time to first token), tpot (time per output token), area or "
+    "sdc (risk of silent corruption). Give it as a share of the A100's figure, "
     "as in area=110%, or with a unit, as in area=750mm2 or ttft=30ms. Repeat it for several.",
 )
 
@@ -45,7 +47,7 @@ _WORKLOAD_HELP = {
     "ffn": "Set the inner size of the MLP.  [default: 4 times the hidden size]",
     "batch": "Set the number of sequences in a batch.",
     "prompt": "Set the number of tokens in each prompt.",
-    "token": "Time the decoding after this many output tokens.",
+    "token": "Measure the time per output token after this many tokens have been generated.",
     "tp": "Split the layer over this many devices, by tensor parallelism.",
 }
 _model_options = options.combine(
@@ -54,8 +56,8 @@ _model_options = options.combine(
         type=click.Choice(["tiles", "roofline"], case_sensitive=False),
         default="tiles",
         show_default=True,
-        help="Choose the timing model. With tiles, it follows how each matmul is cut up among the "
-        "cores. With roofline, it uses only peak rates.",
+        help="Choose the timing model. The tiles model follows how each matmul is divided among "
+        "the cores. The roofline model uses only peak rates.",
     ),
     click.option(
         "--workload",
@@ -82,8 +84,9 @@ _evaluator_options = options.combine(
         multiple=True,
         type=click.Path(path_type=Path),
         metavar="DB",
-        help="Add the units of this signature database to the bundled ones, for computing sdc. A "
-        "unit replaces a bundled one of the same name. Repeat it for several.",
+        help="Compute sdc, the risk of silent corruption, with this signature database's units as "
+        "well as the bundled ones. A unit replaces a bundled one of the same name. Repeat the "
+        "option for several databases.",
     ),
     click.option(
         "--unit",

@@ -2,7 +2,7 @@
 
 `front` finds the true Pareto front, and `compare` scores the methods of search against it. `map`
 shows what the `lumina` method knows of the GPU model. `questions` and `score` benchmark a language
-model. The module `dse` adds these commands to its group.
+model. `dse.py` adds these commands to the group `stuckat dse`.
 """
 
 import dataclasses
@@ -49,8 +49,10 @@ def _performance_limits(limits: tuple[str, ...]) -> "Limits":
 def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
     """Evaluate all 4,741,632 designs, and list the true Pareto front.
 
-    Only designs that beat the A100 in both times and in area are listed. If --at-most limits an
-    objective, a design must be under that limit instead of under the A100's figure.
+    The Pareto front is the designs that no other beats in every objective. The objectives are the
+    time to first token, the time per output token and the area. Only designs that beat the A100 in
+    all three are listed. If --at-most limits an objective, a design must be under that limit
+    instead of under the A100's figure.
 
     \b
     Example:
@@ -79,8 +81,8 @@ def front(limits: tuple[str, ...], model: "Model", as_json: bool) -> None:
     "methods",
     multiple=True,
     metavar="NAME",
-    help="Run this method: lumina, grid, random, walk, hill, nsga2, ants or bayes. Repeat it for "
-    "several.  [default: all]",
+    help="Run this method: lumina, grid, random, walk, hill, nsga2, ants or bayes. `stuckat dse "
+    "explore --help` describes them. Repeat it for several.  [default: all]",
 )
 @click.option(
     "--budget",
@@ -126,10 +128,11 @@ def compare(
 ) -> None:
     """Compare the methods of search, by scoring each against the true Pareto front.
 
-    Every method starts from the same design. "better" counts the designs that it found which beat
-    the A100 in both times and in area. "hypervolume" is the volume between those designs and the
-    A100, as a share of that volume for the true front. Both are means over the seeds, and "error"
-    is the standard error of the hypervolume. The columns that end in "_least" give the worst seed.
+    Every method starts from the same design. "better" counts the designs that a method found which
+    beat the A100 in time to first token, time per output token and area. "hypervolume" is the
+    volume between those designs and the A100, as a share of that volume for the true front. Both
+    are means over the seeds, and "error" is the standard error of the hypervolume. The columns that
+    end in "_least" give the worst seed.
 
     The method bayes takes most of the time, and runs only up to a budget of 100.
 
@@ -161,8 +164,9 @@ def compare(
 def map_(model: "Model", as_json: bool) -> None:
     """List the parameters that each part of each objective depends on.
 
-    This map is all that the lumina method knows of the GPU model. Each dependency is found by
-    tracing the model's code, and is then confirmed by changing the parameter.
+    A part is one term of an objective, such as the time spent on main memory. This map is all that
+    the lumina method of search knows of the GPU model. Each dependency is found by tracing the
+    model's code, and is then confirmed by changing the parameter.
 
     \b
     Example:
@@ -227,7 +231,8 @@ def score(file: Path, llm: "Endpoint | None", as_json: bool) -> None:
     of question, with a 95% interval from "low" to "high".
 
     A finished reply that names no option counts as wrong, and as "unanswered". A question whose
-    reply was cut off, or that got no reply, is left out of the accuracy. The exit status is then 1.
+    reply was cut off, or that got no reply, is left out of the accuracy. If any question is left
+    out, the exit status is 1.
 
     \b
     Example:

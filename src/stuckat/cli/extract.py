@@ -1,8 +1,9 @@
 """`stuckat extract`, which simulates the faults of designs and stores their signatures.
 
-The command loads the designs, makes a stimulus for each, and hands both to `extractor.extract`. It
-then adds the results to a database, and prints a report on each design. It checks its options and
-its destination first, because the simulation can take minutes.
+A signature records the errors that one fault causes. The command loads the designs, makes input
+vectors (a stimulus) for each, and hands both to `extractor/extract.py`. It then adds the results to
+a database, and prints a report on each design. It checks its options and its destination first,
+because the simulation can take minutes.
 """
 
 import dataclasses
@@ -42,7 +43,10 @@ def _describe_changes(changes: "Changes") -> str:
 )
 @options.force
 @click.option(
-    "--all", "all_faults", is_flag=True, help="Simulate every collapsed fault, instead of a sample."
+    "--all",
+    "all_faults",
+    is_flag=True,
+    help="Simulate all faults, instead of a sample. Equivalent faults are still simulated once.",
 )
 @click.option(
     "--sample",
@@ -60,9 +64,9 @@ def _describe_changes(changes: "Changes") -> str:
     "--stimulus",
     "file",
     type=options.stimulus_file,
-    help="Take the inputs from this file, which is a trace from stuckat.record or a CSV of "
-    "vectors.  [default: the bundled GPT-2 trace for floating-point inputs, and random bits for "
-    "the others]",
+    help="Take the inputs from this file, which holds a model's operands from stuckat.record, or "
+    "is a CSV of vectors.  [default: operands from GPT-2's training for floating-point inputs, and "
+    "random bits for the others]",
 )
 @options.engine
 @click.option(
@@ -101,9 +105,9 @@ def extract(
     A DESIGN is a built-in unit, a .bench circuit, or a set of Verilog and SystemVerilog files. The
     command prints each design's fault coverage, and the blocks that cause most silent errors.
 
-    Each signature stores up to three witnesses: input vectors that expose its fault. Verilator
-    confirms the signature by running those with the fault injected. If it disagrees with any,
-    nothing is written and the exit status is 1.
+    A signature records the errors that one fault causes, with up to three witnesses: input vectors
+    that expose the fault. Verilator confirms the signature by running those with the fault
+    injected. If Verilator gives other outputs for any, nothing is written and the exit status is 1.
 
     \b
     Examples:

@@ -1,7 +1,7 @@
 """Options that mean the same thing in every command that has them.
 
-Each is a decorator, so a command takes one by writing, for example, `@options.seed`. Options that
-only the commands for a design or for the explorer share are in `designs` and `dse_options`.
+Each is a decorator, so a command takes one by writing, for example, `@options.seed`. The options
+that describe an RTL design are in `designs.py`, and those of `stuckat dse` are in `dse_options.py`.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ databases = click.option(
     type=click.Path(path_type=Path),
     metavar="DB",
     help="Use this signature database instead of the bundled one. Repeat it for several. "
-    "An ID that none of them holds is still looked up in the bundled database.",
+    "A fault's ID that none of them holds is still looked up in the bundled database.",
 )
 engine = click.option(
     "--engine",
@@ -70,7 +70,7 @@ def combine(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _input_files(arguments: Mapping[str, Any]) -> Iterator[Path]:
     """Yield the files that a command's arguments name, apart from `--out`.
 
-    An argument that names a database's folder stands for the Arrow files in it.
+    For an argument that names a database's folder, yield the Arrow files in that folder.
     """
     for name, values in arguments.items():
         for value in values if isinstance(values, tuple) else (values,):
@@ -84,9 +84,9 @@ def _input_files(arguments: Mapping[str, Any]) -> Iterator[Path]:
 def force(command: Callable[..., None]) -> Callable[..., None]:
     """Add the `--force` option, which every command that writes a file must have.
 
-    The command does not receive the flag. It runs inside `overwrite_policy`, which passes the flag
-    to the code that writes outputs, and keeps that code from replacing the command's own input
-    files.
+    The command does not receive the flag. Instead the command runs inside `overwrite_policy`, which
+    passes the flag to the code that writes outputs. That policy also keeps an output from replacing
+    one of the command's input files.
     """
 
     @functools.wraps(command)
@@ -94,5 +94,5 @@ def force(command: Callable[..., None]) -> Callable[..., None]:
         with overwrite_policy(force, list(_input_files(arguments))):
             command(**arguments)
 
-    text = "Overwrite an existing output even if it did not come from this kind of command."
+    text = "Overwrite an existing output even if this command did not write it."
     return click.option("--force", is_flag=True, help=text)(wrapped)

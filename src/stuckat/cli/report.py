@@ -1,7 +1,8 @@
 """The report on a design: its fault coverage, and the blocks that cause most silent errors.
 
-`stuckat extract` prints the whole report for each design. `stuckat db blocks` and
-`stuckat db summary` print parts of it. The figures come from `signatures_db.analysis`.
+A block is a module instance or a line of the source. A silent error is a wrong result without an
+alarm. `stuckat extract` prints the whole report for each design. `stuckat db blocks` and
+`stuckat db summary` print parts of it. The figures come from `signatures_db/analysis/`.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
 """The commands for the built-in units, whose SystemVerilog is in `rtl/`.
 
-`stuckat units` lists them, and `stuckat verify` tests them with the benches in `cocotb_tb`. The
-hidden `stuckat bundle`, which `make rtl` runs, regenerates the bundled database from them.
+`stuckat units` lists them, and `stuckat verify` tests them with the benches in `cocotb_tb/`. The
+hidden `stuckat bundle`, which `make rtl` runs, simulates their faults again, to regenerate the
+signature database that is installed with stuckat.
 """
 
 import dataclasses

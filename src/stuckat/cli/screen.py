@@ -1,7 +1,7 @@
 """`stuckat screen`: test a device with operands that are chosen to expose the database's faults.
 
 This module parses the options, sets up a simulated chip if one is asked for, and prints the
-verdicts. `stuckat.detect.screening` does the work.
+verdicts. `detect/screening/` does the work.
 """
 
 import math
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stuckat.signatures_db.database import Database
     from stuckat.signatures_db.storage.record import UnitRecord
 
+# `--size` must be a multiple of 16. Its default is 256 on a CPU, and 4096 on other devices.
 _SIZE_STEP, _CPU_SIZE, _OTHER_SIZE = 16, 256, 4096
 _POSITIONS_SHOWN = 8
 
@@ -33,7 +34,7 @@ def _records_to_screen(
     from stuckat.signatures_db.database import current_units, find_fault, records_of
 
     known = current_units(db)
-    if fault:  # A fault's unit is screened in the fault's own revision, even if that is an old one.
+    if fault:  # Use the netlist that the fault's ID names, even if the unit has a newer one.
         faulty = find_fault(db, fault)[0]
         known[faulty.info["unit"]] = faulty
     for unit in units:
@@ -51,7 +52,7 @@ def _records_to_screen(
 def _simulated_site(
     db: "Database", fault: str, chip: str | None, place: str | None, size: int
 ) -> "FaultSite":
-    """Build the site for `--fault`, and check that a matmul of this size reaches it."""
+    """Place `--fault` on a simulated chip, and check that a `size` matmul uses the faulty unit."""
     from stuckat.study.spec.settings import CONDITION_CHECKS, Conditions, site_of
 
     settings = {"chip": chip, "place": place}
@@ -117,7 +118,8 @@ def _print_details(verdict: dict[str, Any]) -> None:
 @click.option(
     "--chip",
     metavar="CHIP",
-    help="With --fault, the chip's layout: CORESxROWSxCOLS, a100 or h100.  [default: 1x16x16]",
+    help="With --fault, the chip's layout: a100, h100, or CORESxROWSxCOLS for that many cores "
+    "with a grid of units in each.  [default: 1x16x16]",
 )
 @click.option(
     "--place",
@@ -138,9 +140,10 @@ def screen(
 ) -> None:
     """Test a device's matmuls, and name the likeliest fault.
 
-    For each unit, up to 256 dot products are chosen to expose its faults. Every position of a
-    matmul's output then computes each of them, so a faulty unit shows as positions that disagree.
-    The exit code is 1 if any do.
+    For each hardware unit in the database, up to 256 dot products are chosen to expose its faults.
+    Each becomes a matmul in which every output element is that same dot product. A faulty unit then
+    shows as elements that differ from the known result, or from the other elements. The exit status
+    is 1 if any differ.
 
     Choosing the dot products takes some seconds for each unit, and is cached for later runs.
 

@@ -1,7 +1,8 @@
 """The text that `stuckat db show` prints for one signature.
 
-It has three sections: a list of facts, a histogram of the bits that flip, and a drawing of where in
-the unit's grid the wrong results lie. `describe` yields its lines.
+A signature records the errors that one fault causes. The text has three sections: a list of facts,
+a histogram of the bits that flip, and a drawing of where the wrong results lie in the unit's grid
+of results. `describe` yields the lines.
 """
 
 import textwrap
@@ -31,7 +32,7 @@ def _bar(share: float) -> str:
 
 
 def _describe_span(axis: str, span: Span) -> str:
-    """Put a span into words, as in "rows 2 to 3". `axis` is "row" or "column"."""
+    """Say which rows or columns go wrong, as in "rows 2 to 3". `axis` is "row" or "column"."""
     if span.length is None:
         return f"{axis}s from {span.start} to the edge"
     if span.length > 1:
@@ -53,7 +54,7 @@ def _net_name(signature: Signature) -> str | None:
 
 
 def _fault_facts(signature: Signature) -> Iterator[_Fact]:
-    """Say where the fault is, how it was measured, and how often it shows."""
+    """Say where the fault is, how it was measured, and how often it makes an output wrong."""
     info = record_of(signature).info
     site = signature["site"]
     if net := _net_name(signature):
@@ -100,7 +101,7 @@ def _error_facts(signature: Signature) -> Iterator[_Fact]:
 
 
 def _bit_labels(signature: Signature) -> list[str]:
-    """Label each entry of the columns `rises` and `falls`.
+    """Label each bit whose flips the signature counts in `rises` (0 to 1) and `falls` (1 to 0).
 
     If the results are numbers, a label is the bit's position and field, as in "15 sign". Otherwise
     it is the bit's name on its output port, as in "sum_o[3]".

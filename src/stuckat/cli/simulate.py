@@ -1,7 +1,7 @@
-"""`stuckat simulate`, which runs one design on one stimulus, with at most one fault.
+"""`stuckat simulate`, which runs one design on given input vectors, with at most one fault.
 
 The command prints the design's outputs and stores nothing. It shows what a unit computes, and lets
-a user reproduce the witnesses of a signature.
+a user reproduce the wrong outputs that the signature database records for a fault.
 """
 
 import sys
@@ -27,8 +27,9 @@ def _resolve_fault(
 ) -> tuple["Netlist", "Fault"]:
     """Find a fault by its ID, together with the netlist that the ID refers to.
 
-    That is the design's netlist if the ID names its revision. Otherwise it is a netlist in the
-    database, which must be of the same unit and, for a user's design, of the same sources.
+    An ID includes a revision, which is a hash of a netlist. If that hash is the design's, the
+    design's netlist is used. Otherwise the netlist comes from the database. It must then be of the
+    same unit and, for a user's design, have been made from the same source files.
     """
     from stuckat.gates.netlist.faults import FaultList, split_id
     from stuckat.signatures_db.database import find_fault
@@ -44,7 +45,8 @@ def _resolve_fault(
             f"{identifier} is a fault of {record.info['unit']}, not of {netlist.unit}"
         )
     stored_netlist = record.netlist  # This raises if the database was exported without netlists.
-    # Each --tie must match the database. The user need not repeat them: the stored netlist has all.
+    # Any --tie that is given must match the database. The user may leave them out, since the stored
+    # netlist already has its inputs tied.
     stored_parameters = {(row["name"], row["value"]) for row in record.info["parameters"]}
     ties = {(key, value) for key, value in revision.parameters.items() if key.startswith("tie ")}
     same_design = (
