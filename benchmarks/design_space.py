@@ -13,6 +13,7 @@ MAX_SECONDS, MAX_MEGABYTES = 120, 4096
 
 
 def main() -> int:
+    """Print the time and memory of both commands, and return the exit code."""
     one = measure_command(["dse", "evaluate", "--json"], cores=1)
     front = measure_command(["dse", "front", "--json"], cores=1)
     rows = [

@@ -1,6 +1,6 @@
 """Measure how much time the detectors add to a training step of a small GPT-2.
 
-Each watched step is paired with an unwatched one. The exit code is 1 if the default detectors add
+Each step with detectors is paired with one without. The exit code is 1 if the default detectors add
 more than their target.
 """
 
@@ -16,7 +16,7 @@ from stuckat.detect.checks.names import DEFAULT, RECOMMENDED
 from timing import seconds
 
 MAX_OVERHEAD = 0.02  # the target for the default detectors, as a share of a step
-LINEAR_LAYERS = 17  # A check visits one layer in each step, so we time a multiple of this many.
+LINEAR_LAYERS = 17  # A check visits one layer in each step, so we time a multiple of 17 steps.
 CASES = [  # the detectors, the model's width, and the number of timed steps for each layer
     (DEFAULT, 256, 12),
     (RECOMMENDED, 256, 6),
@@ -40,7 +40,7 @@ def overhead(
         rounds: How many pairs of steps to time.
 
     Returns:
-        The mean of the middle half of the pairs, and its standard error.
+        The mean overhead, without the lowest and the highest quarter, and its standard error.
     """
     # Without dropout, attention is fused. The step is then at its fastest, which is the worst case.
     model, optimizer, step = training_step(autocast, dropout=0.0, width=width)
@@ -67,6 +67,7 @@ def overhead(
 
 
 def main() -> int:
+    """Print the overhead of each case, and return the exit code."""
     rows, worst = [], 0.0
     with progress("timing", len(CASES) * len(USES_AUTOCAST)) as advance:
         for detectors, width, steps_per_layer in CASES:

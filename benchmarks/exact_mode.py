@@ -1,4 +1,4 @@
-"""Measure what exact mode costs.
+"""Measure the cost of exact mode, which sends a model's own operands through the faulty gates.
 
 The first measurement is the time of a faulty training step of a small GPT-2, relative to a clean
 one. The second is how many multiply-adds (MACs) exact mode simulates in a second, compared with
@@ -31,7 +31,7 @@ MAX_RATIO = 2.0  # the target for a faulty step's time, relative to a clean step
 VERILATOR_VECTORS = 4096
 # A block has 4 linear layers of 3 matmuls each, and attention has 6. The output layer has 3.
 MATMULS_PER_STEP = 18 * BLOCKS + 3
-FAULTS = {  # The unit and the stage of each fault. The target applies to the first two.
+FAULTS = {  # The unit and the RTL stage of each fault. The target applies to the first two.
     "systolic_bf16": ("systolic_bf16", "multiply"),
     "tensor_h100_bf16": ("tensor_h100_bf16", "multiply"),
     "systolic_bf16, along a row": ("systolic_bf16", "operand_a"),
@@ -75,7 +75,7 @@ def training_step(
 
 
 def step_ratio(fault: stuckat.Signature, autocast: bool, dropout: float) -> float:
-    """Return a faulty step's time divided by a clean step's. Exit if the fault hardly acted."""
+    """Divide a faulty step's time by a clean step's. Exit if the fault changed too few matmuls."""
     model, optimizer, step = training_step(autocast, dropout)
     run = stuckat.inject(model, fault, optimizer=optimizer, mode="exact")
 
@@ -118,10 +118,10 @@ def first_element(netlist: Netlist) -> Netlist:
 
 
 def mac_rates(fault: stuckat.Signature) -> tuple[float, float]:
-    """Return the MACs a second on one core of exact mode, and of Verilator on the same gates.
+    """Return two rates in MACs a second on one core: exact mode's, and Verilator's.
 
-    Exact mode's time is all that it adds to a matmul. Verilator's is only that of the gates, which
-    have one stuck net and are driven from C++.
+    For exact mode, we count all the time that it adds to a matmul. For Verilator, we count only the
+    simulation of the same gates, which have one stuck net and are driven from C++.
     """
     netlist = record_of(fault).netlist
     products = 1 if netlist.flip_flops else len(netlist.ports_with("a"))
@@ -155,6 +155,7 @@ def mac_rates(fault: stuckat.Signature) -> tuple[float, float]:
 
 
 def main() -> None:
+    """Print both measurements, and exit with an error if a step misses its target."""
     db = stuckat.open_db()
     faults = {name: db.sample(unit, stage=stage, seed=3) for name, (unit, stage) in FAULTS.items()}
     targeted = list(faults)[:2]

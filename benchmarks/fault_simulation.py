@@ -1,8 +1,8 @@
 """Compare the speed of `stuckat extract` with that of KyuPy and of a serial Verilator loop.
 
-All three simulate the same circuits, compute every output for every fault and vector, and must
-count the same errors. stuckat is timed as a whole command, from Python's start to the written
-database, but without confirmation. For the two peers, only the simulation is timed.
+All three simulate the same circuits, compute every output for every fault and input vector, and
+must count the same errors. stuckat is timed as a whole command, from Python's start to the written
+database, but with `--no-confirm`. For the other two, the *peers*, only the simulation is timed.
 
 stuckat is timed with 4 million vectors, and again with its default of 32,768, where its start-up
 takes most of the time.
@@ -41,7 +41,7 @@ VECTORS = 4_000_000
 ROUNDS = 3
 # For each peer: the function that prepares it, and the number of vectors that it is timed on.
 PEERS = {"KyuPy": (kyupy, 1 << 19), "Verilator": (serial_loop, 1 << 13)}
-PEER_FAULTS = 8
+PEER_FAULTS = 8  # A peer takes the same time for every fault, so it is timed on only this many.
 # The least speed-up that we aim for, by circuit and peer.
 TARGETS = {("c6288", "KyuPy"): 75, ("c7552", "KyuPy"): 75, ("fma_bf16", "Verilator"): 1000}
 TWO_CORE_TARGET = 1.7
@@ -124,7 +124,7 @@ def measure_round(design: str, revision: Revision, peers: dict[str, Peer]) -> Fi
 
 
 def measure(design: str, revision: Revision) -> Figures:
-    """Return each figure's highest value over the rounds, but the median speed-up of two cores."""
+    """Return each figure's highest value over the rounds. For two cores, take the median."""
     peers = {name: checked_peer(name, revision) for name in PEERS}
     extract(design, vectors=1, jobs=1)  # puts the compiled kernels into the cache
     rounds = []
@@ -165,6 +165,7 @@ def table_column(figures: Figures) -> dict[str, str]:
 
 
 def main() -> None:
+    """Print each circuit's figures, and exit with an error if a speed-up misses its target."""
     results = {
         revision.netlist.unit: measure(name, revision) for name, revision in designs().items()
     }

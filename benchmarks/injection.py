@@ -1,8 +1,9 @@
 """Measure what replay costs on a small GPT-2, and compare it with MRFI and PyTorchFI.
 
-Those two fault injectors corrupt only the forward pass. Each figure is the time of a faulty pass
-divided by that of a clean pass next to it, as the median of many rounds. The exit code is 1 if
-replay is slower than one of its targets.
+Replay is the mode of injection that copies a fault's recorded errors into a tensor. MRFI and
+PyTorchFI, the *peers*, are other fault injectors, and corrupt only the forward pass. Each figure is
+the time of a faulty pass divided by that of a clean pass next to it, as the median of many rounds.
+The exit code is 1 if replay is slower than one of its targets.
 """
 
 import contextlib
@@ -23,8 +24,10 @@ from stuckat.core.workers.progress import progress
 from timing import median_ratio, seconds
 
 BATCH, CONTEXT, WIDTH, BLOCKS = 4, 128, 256, 4
-ROUNDS, SLOW_ROUNDS = 61, 3  # A peer gets the fewer rounds if one pass takes over half a second.
+ROUNDS, SLOW_ROUNDS = 61, 3  # A peer gets SLOW_ROUNDS if one pass takes over half a second.
 SHARE = 0.01  # of the linear layers' outputs, in the case `MANY`
+# The three cases: a fault that never starts, one that corrupts 16 x 16 outputs in each step, and
+# one that corrupts outputs in every linear layer.
 IDLE, TILE, MANY = "idle", "one tile a step", "1% of all outputs"
 TARGETS = {IDLE: 1.02, TILE: 1.05, MANY: 1.3}  # the highest ratio that we aim for
 REPLAY_OPTIONS: dict[str, dict[str, Any]] = {
@@ -58,7 +61,8 @@ def replay_ratio(
         model: The model.
         batch: Its input.
         case: What to corrupt: `IDLE`, `TILE` or `MANY`.
-        profile: Replay's profile.
+        profile: Where replay takes its errors from: whole dot products ("chain"), or the bits that
+            flipped in single results ("mask").
         training: Whether a pass is a whole training step, and not only the forward pass.
     """
     optimizer = torch.optim.AdamW(model.parameters(), lr=0) if training else None
@@ -74,7 +78,7 @@ def replay_ratio(
             optimizer.zero_grad()
 
     def second_pass() -> float:
-        step()  # leaves work for the next step, as in a real run, so that this is timed too
+        step()  # One step can leave work for the next, so only a second step is typical.
         return seconds(step)
 
     def faulty() -> float:
@@ -83,7 +87,7 @@ def replay_ratio(
 
     result = median_ratio(second_pass, faulty, ROUNDS)
     changed = sum(run.events["elements"].to_pylist()) / ROUNDS / 2
-    outputs = BATCH * CONTEXT * BLOCKS * 9 * WIDTH  # A block's linear layers give 9 widths in all.
+    outputs = BATCH * CONTEXT * BLOCKS * 9 * WIDTH  # A block's linear outputs total 9 * WIDTH.
     expected = {IDLE: 0, TILE: 256, MANY: SHARE * outputs}[case]
     if not 0.5 * expected <= changed <= 1.1 * expected:
         raise SystemExit(f"{case}: {changed:.0f} elements changed in a step, not {expected:.0f}")
@@ -136,6 +140,7 @@ def peer_ratio(model: nn.Module, batch: Tensor, case: str, faulty: Any) -> float
 
 
 def main() -> None:
+    """Print the ratio for each case, and exit with an error if replay misses a target."""
     warnings.filterwarnings("ignore", "the fault")  # The idle fault warns that it did nothing.
     torch.manual_seed(0)
     model, batch = Gpt2().eval(), torch.randn(BATCH, CONTEXT, WIDTH)

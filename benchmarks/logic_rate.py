@@ -1,4 +1,4 @@
-"""Measure how many two-input gates a second one core can evaluate, and how many our simulator does.
+"""Measure one core's peak rate of evaluating two-input gates, and our simulator's rate.
 
 `fault_simulation.py` reports the second figure as a share of the first.
 """
@@ -16,14 +16,14 @@ from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.machine import Machine, new_rows
 from stuckat.gates.simulate.stimulus import Stimulus
 
-# Six vectors of eight 64-bit words fill twelve of AVX2's sixteen registers.
+# Six SIMD vectors of eight 64-bit words fill twelve of AVX2's sixteen registers.
 _VECTORS, _WORDS = 6, 8
 _TURNS = 10**7
 
 
 @Kernel
 def _logic_in_registers(flow: Flow, memory: Array, turns: Value) -> None:
-    """In each turn, apply an XOR and an OR to every vector, without touching memory."""
+    """In each turn, apply an XOR and an OR to every SIMD vector, without touching memory."""
     rows = memory.vectors(_WORDS)
     held = [flow.variable(rows[index], _WORDS) for index in range(_VECTORS)]
     with flow.each(turns):
@@ -36,7 +36,7 @@ def _logic_in_registers(flow: Flow, memory: Array, turns: Value) -> None:
 
 
 def peak_rate() -> float:
-    """Return the gates a second of a loop of logic instructions that touches no memory."""
+    """Time a loop of logic instructions that touches no memory, and return its gates a second."""
     memory = new_rows(_VECTORS)
     _logic_in_registers(memory, 1)  # compiles the kernel
     start = time.perf_counter()
@@ -48,8 +48,8 @@ def simulation_rate(netlist: Netlist, stimulus: Stimulus) -> tuple[float, float]
     """Simulate all of a netlist's collapsed faults, and time only the evaluation of the gates.
 
     Returns:
-        The number of gates that are evaluated for each vector, over all faults, and the number that
-        are evaluated in a second.
+        The number of gates that are evaluated for each input vector, over all faults, and the
+        number that are evaluated in a second.
     """
     engine, listed = FastEngine(netlist), FaultList(netlist)
     run, steps, seconds = Machine.run, 0, 0.0

@@ -1,4 +1,4 @@
-"""The two simulators that the benchmarks compare ours with: KyuPy, and a serial Verilator loop.
+"""The two fault simulators that we compare ours with: KyuPy, and a serial Verilator loop.
 
 Each takes the same time for every fault, so a few faults are enough to measure its rate. The
 functions here do the set-up, which is not timed, and return a `Peer` that runs the simulation.
@@ -37,8 +37,8 @@ def serial_loop(
         netlist: A netlist without flip-flops.
         faults: The faults to simulate.
         stimulus: The vectors.
-        every_site: Whether to instrument every fault site of the netlist, and not only those of
-            `faults`.
+        every_site: Whether to add fault-injection logic at every net and pin of the netlist.
+            Otherwise it is added only where `faults` need it.
     """
     plain = to_verilog(netlist)
     sites = instrument.list_sites(plain) if every_site else [fault.site for fault in faults]

@@ -1,11 +1,17 @@
-"""Measure how often each replay profile gives a fault the severity class that exact mode gives it.
+"""Measure how often replay and exact mode agree on how severe a fault is.
+
+Exact mode sends a matmul's operands through the faulty gates. Replay only copies recorded errors
+into the output. Its *profile* says where they come from: whole dot products ("chain"), or the bits
+that flipped in single results ("mask"). The two agree if the largest error falls in the same
+severity class: unseen, minor, major or catastrophic.
 
 The matmuls come from one training step of pretrained GPT-2, which this script downloads (550 MB).
 Each is cut down to 256 x 256 outputs, but keeps its whole inner dimension.
 
-On a 16 x 16 chip, exact mode's faulty unit computes 256 of those outputs, and a fault that spreads
-reaches more. Replay is made to reach equally many. An FMA's or a tensor core's fault covers a whole
-tile, so it is replayed in one tile. A systolic array's fault is replayed in every tile.
+On a 16 x 16 chip, exact mode's faulty unit computes 256 of those outputs. A fault that spreads
+along a row or a column affects more. Replay is set up to affect equally many. Replay of an FMA's or
+a tensor core's fault covers a whole tile of 16 x 16 outputs, so it uses one tile. A systolic
+array's fault is replayed in every tile.
 
 The exit code is 1 if the profile "chain" misses one of its targets.
 """
@@ -92,6 +98,7 @@ def scores(trials: list[dict[str, str | None]], profile: str) -> dict[str, float
 
 
 def main() -> None:
+    """Print each profile's scores, and exit with an error if "chain" misses a target."""
     warnings.filterwarnings("ignore", "the fault")  # Many faults warn that they changed nothing.
     db, trials = stuckat.open_db(), defaultdict(list)
     units = [unit for unit in current_units(db) if unit.startswith(FAMILIES)]

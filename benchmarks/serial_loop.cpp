@@ -1,9 +1,9 @@
 // The serial baseline that peers.py builds. It simulates every fault on every vector, one at a
-// time, in an instrumented netlist.
+// time, in a netlist to which logic for injecting faults has been added.
 //
 // It reads decimal numbers from standard input:
 //   - the number of faults, the number of vectors, and the bytes in a vector;
-//   - for each fault, the group that selects its site, and its stuck value;
+//   - for each fault, the value of fault_group_i that selects its net or pin, and its stuck value;
 //   - the bytes of each vector.
 // It prints the seconds taken, and then each fault's number of wrong vectors.
 #include <chrono>

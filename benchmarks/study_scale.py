@@ -1,9 +1,9 @@
 """Measure what it costs to plan and report a study of 10,000 runs, and one of 1,000.
 
-Training so many runs would take hours. So this script trains a small study with the same healthy
-twins, and copies its runs' files. The report is timed on its slower path, on which it has no table
-of results and judges every run again. The exit code is 1 if the larger study takes more time or
-memory than its target.
+Training so many runs would take hours. So this script trains a small study, and copies its runs'
+files. A large study can share the small one's *twins*, the fault-free runs that each faulty run is
+compared with. The table of results is deleted first, so the report takes its slower path and judges
+every run again. The exit code is 1 if the larger study takes more time or memory than its target.
 """
 
 import shutil
@@ -43,12 +43,13 @@ paired = ["nan_check"]
 
 
 def write_spec(folder: Path, runs: int) -> Path:
-    """Write the spec of a study with so many runs, and return its path. A draw gives two runs."""
+    """Write the TOML file of a study with `runs` runs, two for each fault, and return its path."""
     (path := folder / f"{runs}.toml").write_text(SPEC.format(draws=runs // 2))
     return path
 
 
 def main() -> int:
+    """Print the costs of both studies, and return the exit code."""
     rows = []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

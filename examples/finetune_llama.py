@@ -30,10 +30,12 @@ def batches(device: str) -> torch.Tensor:
 
 
 def print_alarm(alarm: stuckat.detect.Alarm) -> None:
+    """Report an alarm. `watch` calls this when a detector finds a fault."""
     print(f"ALARM: {alarm}")
 
 
 def main() -> int:
+    """Train for a few steps with the fault and the detectors, and return the exit code."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--fault", metavar="ID", default=FAULT, help="default: %(default)s")
     fault = parser.parse_args().fault

@@ -2,7 +2,8 @@
 
     python examples/fpnew.py [--out FOLDER]
 
-This shows how to give stuckat a real design that has packages, includes and parameters.
+FPnew is an open-source floating-point unit, and a signature records the errors that one fault
+causes. This script shows how to give stuckat a real design with packages, includes and parameters.
 `fpnew_ports.toml` says what its ports mean. The script prints the comparison that is in
 docs/results/faults.md.
 
@@ -36,7 +37,7 @@ BF16 = "FpFormat=fpnew_pkg::FP16ALT"  # FP16ALT is FPnew's name for BF16.
 def statistics(database: stuckat.Database) -> dict[str, str]:
     """Summarise a unit's faults as rows of the comparison, each with its label.
 
-    A signature stands for a class of equivalent faults, so it is weighted by that class's size.
+    Equivalent faults share one signature, so each signature is weighted by their number.
 
     Args:
         database: A database of one unit, in which every fault was simulated.

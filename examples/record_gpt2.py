@@ -2,12 +2,13 @@
 
     python examples/record_gpt2.py [PATH]
 
-A trace is a sample of the operands of a model's matmuls. `stuckat extract` takes its default
-stimulus from this one. Without PATH, the script replaces the trace that is bundled with stuckat.
+A trace is a sample of the operands of a model's matmuls. By default, `stuckat extract` takes its
+input vectors from the trace that is bundled with stuckat. Without PATH, this script replaces that
+trace.
 
-It needs the `study` extra, and downloads the model (about 550 MB) from huggingface.co. It writes
-the same trace every time on the same kind of CPU with the same build of torch. Other CPUs and
-builds round differently, so the digest that it prints will differ.
+The script needs the `study` extra, and downloads the model (about 550 MB) from huggingface.co. It
+writes the same trace every time on the same kind of CPU with the same build of torch. Other CPUs
+and builds round differently, so the digest that it prints will differ.
 """
 
 import argparse
@@ -29,7 +30,7 @@ MODEL = "openai-community/gpt2"
 STEPS, BATCH, LENGTH = 4, 2, 256  # A batch has BATCH passages of LENGTH tokens.
 LEARNING_RATE = 5e-5
 FIRST_YEAR, LAST_YEAR = 1961, 2000  # the years of the State of the Union addresses that are used
-TILES, SEED = 512, 0
+TILES, SEED = 512, 0  # The trace keeps the operands of this many small blocks of matmul output.
 
 
 def describe() -> str:

@@ -1,8 +1,9 @@
 """Recover from a hardware fault by rolling back to a checkpoint.
 
-A gate becomes stuck in the middle of a training run. `watch` raises an alarm, and its handler stops
-the step. The run then moves to healthy hardware, loads a checkpoint, and goes on. It ends with
-exactly the same weights as a run that had no fault. docs/how-to/watch-a-run.md explains the steps.
+A gate becomes stuck in the middle of a training run. `watch` raises an alarm, and our `on_alarm`
+function stops the step. The run then moves to healthy hardware, loads a checkpoint, and goes on. It
+ends with exactly the same weights as a run that had no fault. docs/how-to/watch-a-run.md explains
+how to do this in a real run.
 
     python examples/roll_back.py
 """
@@ -60,7 +61,7 @@ def train(*, faulty: bool, watched: bool) -> torch.Tensor:
                 (model(batch) - batch.flip(1)).square().mean().backward()
                 optimizer.step()
             except FaultyHardwareError as alarm:
-                faulty_chip.close()  # This stands for moving the job to another device.
+                faulty_chip.close()  # In a real run, move the job to another device here.
                 for part, state in zip(stateful_parts, checkpoints[0], strict=True):
                     part.load_state_dict(state)
                 checkpoints.clear()

@@ -1,5 +1,6 @@
-"""Compare the methods of search, and rewrite the tables in docs/results/search-methods.md.
+"""Compare the design-search methods, and rewrite the tables in docs/results/search-methods.md.
 
+Each method looks for good GPU designs, and is scored after each budget (a number of evaluations).
 This is slow, mostly because of Bayesian optimisation. Each search's scores are saved in the folder
 `--out`, so the same command resumes after an interruption.
 """
@@ -36,6 +37,8 @@ def _contest(sizes: tuple[int, ...] = (), workload: str = "gpt3-175b") -> Contes
     return Contest(model=Model(workload=WORKLOADS[workload]), start=start, limits={})
 
 
+# The sizes are links, cores, sublanes, systolic_dim, vector_width, sram_kb, global_buffer_mb and
+# mem_channels.
 OTHER_CASES = {
     "From a small GPU": _contest((6, 16, 2, 8, 16, 64, 32, 2)),
     "From a huge GPU": _contest((24, 256, 8, 64, 64, 512, 128, 12)),
@@ -47,7 +50,7 @@ OTHER_CASES = {
 def _score_methods(
     workers: Workers, contest: Contest, budgets: list[int], slow_seeds: int, folder: Path
 ) -> Scores:
-    """Run every method on one case. At a budget of 100, the slow one gets `slow_seeds` seeds."""
+    """Run every method on one case. `SLOW_METHOD` gets `slow_seeds` seeds at a budget of 100."""
     quick_methods = [name for name in METHODS if name != SLOW_METHOD]
     rows = [
         *compare(workers, contest, quick_methods, SEEDS, budgets, folder),
@@ -61,7 +64,7 @@ def _score_methods(
 
 
 def _score_main_case(workers: Workers, slow_seeds: int, folder: Path) -> Scores:
-    """Run every method from the A100, and then ours again without the parts of each objective."""
+    """Run every method from the A100. Then run ours with no breakdown of the times and area."""
     scores = _score_methods(workers, _contest(), ALL_BUDGETS, slow_seeds, folder)
     totals_only = dataclasses.replace(_contest(), totals_only=True)
     rows = compare(workers, totals_only, [OURS], SEEDS, SHORT_BUDGETS, folder)

@@ -1,7 +1,8 @@
 """Draw the picture that follows one fault from a gate to a loss curve. `make figures` runs this.
 
-Every panel shows real data for the same fault: its gate in the netlist, its signature in the
-bundled database, one matmul in exact mode, and a run of `stuckat train`, which takes a minute.
+Every panel shows real data for the same fault: its gate in the netlist, the bits that it flips
+(its signature in the bundled database), one matmul that goes through the faulty gates, and a run of
+`stuckat train`. That run takes a minute.
 """
 
 import subprocess
@@ -23,6 +24,7 @@ from stuckat.gates.netlist.faults import fault_of
 from stuckat.signatures_db.signature import record_of
 
 PICTURE = Path(__file__).resolve().parent.parent / "docs" / "images" / "gate_to_loss.png"
+# The fault's ID, the faulty unit's (core, row, column), and the step at which the fault starts.
 FAULT, PLACE, START = "fma_bf16.9ee4f1.n586p0.sa1", (0, 5, 2), 60
 STAGES = ("unpack", "multiply", "align", "add", "normalise", "round")
 PALE = "#e3e9ef"
@@ -66,7 +68,7 @@ def draw_signature(axes: Axes, signature: stuckat.Signature) -> None:
 
 
 def draw_matmul(axes: Axes) -> None:
-    """Mark the outputs of one linear layer that the faulty unit computes, and those it changes."""
+    """Draw the output of one linear layer, and mark the values that the fault changes."""
     axes.set_title("3. One unit of the chip corrupts every matmul")
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(256, 96, bias=False), torch.randn(48, 256)

@@ -1,4 +1,4 @@
-"""Update what the design explorer knows of the published studies, and the tables that show it.
+"""Update the figures that `stuckat dse` takes from the published studies, and their tables.
 
 This counts the harmful and the detected faults in `examples/published`, and stores the counts in
 `dse/reliability/published.json`. It then rewrites the two tables in docs/reference/reliability.md.
@@ -25,10 +25,10 @@ PAGE = ROOT / "docs" / "reference" / "reliability.md"
 
 
 def current_evidence() -> Evidence:
-    """Count the evidence in the published study and the published scorecard.
+    """Count the harmful and the detected faults in the two published studies.
 
-    Harm is counted only on the chip with one core, so that all its runs are comparable. The checks'
-    coverage comes from the chip with the most cores.
+    Harm is counted only on the simulated chip with one core, so that all the runs are comparable.
+    The share of faults that the checks find comes from the chip with the most cores.
     """
     runs = [*study_tables.published_rows(), *rows_of(scorecard_tables.FOLDER / "runs.csv", RUNS)]
     runs = [run for run in runs if run["chip"] == scorecard_tables.ONE_CORE]

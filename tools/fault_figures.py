@@ -1,7 +1,8 @@
 """Redraw the two pictures of docs/results/faults.md, and rewrite its tables.
 
 `make figures` runs this script. Everything comes from the bundled database, and `fault_tables.py`
-computes the tables.
+computes the tables. A fault is *masked* if no input vector exposed it, and *silent* if it gave a
+wrong result without an alarm. A *stage* is a named part of a unit's RTL, such as `multiply`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -32,8 +33,7 @@ ORDERED_COLOURS = ("#d9d9d9", "#92c5de", "#f4a582", "#b2182b")
 UNORDERED_COLOURS = ("#d9d9d9", "#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#0072b2")
 MIN_SAMPLED_FAULTS = 5  # a stage with fewer sampled faults is left blank
 
-# Takes the sampled faults of one stage and the summary of its silent ones, and gives a cell's
-# value.
+# Computes one cell of a heat map, from a stage's sampled faults and the summary of its silent ones.
 Measure = Callable[[pa.Table, Effects | None], float]
 
 
@@ -42,7 +42,7 @@ def _of_silent(measure: Callable[[Effects], float]) -> Measure:
     return lambda _, summary: measure(summary) if summary else np.nan
 
 
-# The panels of the picture by stage, under their titles.
+# The heat maps that `by_stage` draws, keyed by their titles.
 MEASURES: dict[str, Measure] = {
     "Faults that are masked": lambda faults, _: status_shares(faults)["masked"],
     "Wrong results with one flipped bit": _of_silent(lambda summary: summary.results["1"]),

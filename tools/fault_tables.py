@@ -2,6 +2,10 @@
 
 `make figures` writes them into the page, through `fault_figures.py`. A test in tests/test_docs.py
 computes them again, and fails if the page is out of date.
+
+A fault is *masked* if no input vector exposed it, and *silent* if it gave a wrong result without an
+alarm. Only a sample of each unit's faults was simulated, so each fault is weighted by the number of
+faults that it represents.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,13 +24,13 @@ from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PAGE = DOCS / "results" / "faults.md"
-# A unit's shares of wrong results are shown only if they rest on an effective sample of this many
-# faults. With smaller samples, we saw estimates that were far from the exact figures.
+# A unit's shares of wrong results are shown only if its weighted sample is worth at least this many
+# unweighted faults. With smaller samples, we saw estimates that were far from the exact figures.
 MIN_EFFECTIVE_FAULTS = 30
 
 
 def current_records() -> list[UnitRecord]:
-    """Return the current revision of each bundled unit."""
+    """Return the record of each bundled unit's current netlist."""
     return [record for record in bundled_records() if record.info["current"]]
 
 
@@ -133,7 +137,8 @@ def _storage_table() -> Rows:
     for record in current_records():
         if record.info["family"] not in STORAGE_FAMILIES:
             continue
-        # Dividing a fault's counts by its own number of wrong results removes how often it acts.
+        # Divide each fault's counts by its number of wrong results, so that a fault that is often
+        # wrong counts no more than one that is seldom wrong.
         wrong_results = record.signatures["wrong"].to_numpy().clip(1.0)
         if summary := effects(record.signatures, sites_of(record), wrong_results):
             summaries[record.info["unit"]] = summary

@@ -1,4 +1,4 @@
-"""Fit the GPU model's constants to single operators that were timed on A100s, and print them.
+"""Fit the GPU model's constants to the times of single operators on A100s, and print them.
 
     python tools/fit_gpu.py a100_operators.csv
 

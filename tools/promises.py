@@ -3,8 +3,9 @@
 The promises are lines in two files in tests/released/, and `test_promises.py` checks them:
 
 - `surface.txt` has a line for each public name, argument, command and option.
-- Each line of `ids.txt` has a netlist's name, a digest, and up to 1,000 IDs without that name. The
-  digest changes if one of those IDs comes to mean another fault.
+- Each line of `ids.txt` has a netlist's name, a digest, and up to 1,000 fault IDs. Each ID is
+  written without its prefix, which is the netlist's name. The digest changes if one of those IDs
+  comes to mean another fault.
 
 Run `python tools/promises.py` after you add something public. It appends the new lines, and never
 removes one.
@@ -89,7 +90,7 @@ def faults_digest(record: UnitRecord, faults: Sequence[str]) -> str:
     """Hash a netlist's gates and ports, together with the places of some faults in it.
 
     Args:
-        record: The revision of a unit that holds the netlist.
+        record: The database's record that holds the netlist.
         faults: The faults' IDs without the netlist's name, such as "n1246.sa1".
     """
     netlist = record.netlist

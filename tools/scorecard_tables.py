@@ -1,7 +1,8 @@
 """Rewrite the tables of docs/results/scorecard.md, from the published study's CSV files.
 
-`make scorecard` runs this, and tests/test_docs.py checks that the page is up to date. Each function
-that yields rows makes one table, and yields its header first.
+The scorecard runs every detector on the same faulty and fault-free training runs. A *sweep* is a
+group of those runs. `make scorecard` runs this script, and tests/test_docs.py checks that the page
+is up to date. Each function that yields rows makes one table, and yields its header first.
 """
 
 import functools
@@ -17,7 +18,7 @@ from study_tables import spell_estimate
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "examples" / "published" / "scorecard"
 PAGE = ROOT / "docs" / "results" / "scorecard.md"
-ONE_CORE, MANY_CORES = "1x16x16", "32x8x4"
+ONE_CORE, MANY_CORES = "1x16x16", "32x8x4"  # Simulated chips, as cores x rows x columns of units.
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def _rows_by_detector(sweep: str, chip: str) -> dict[str, list[Row]]:
 
 
 def _label(name: str) -> str:
-    """Write a detector's name in Markdown: as code up to its comma, or in bold for `COMBINED`."""
+    """Write a detector's name as Markdown code, up to any comma. `COMBINED` is in bold instead."""
     detector, comma, rest = name.partition(",")
     return f"**{name}**" if name == COMBINED else f"`{detector}`{comma}{rest}"
 
@@ -43,7 +44,7 @@ def _count(recall: scores.Recall) -> str:
 
 
 def _recall_table(sweep: str, chip: str, only: tuple[str, ...] | None = None) -> Rows:
-    """Yield the recall of every detector, or `only` of some, on one sweep and chip."""
+    """Yield the detectors' recall on one sweep and chip. If given, `only` names those to show."""
     yield (
         "Detector",
         "Changed runs found",
@@ -67,7 +68,7 @@ def _recall_table(sweep: str, chip: str, only: tuple[str, ...] | None = None) ->
 
 
 def _starts_table() -> Rows:
-    """Yield the recommended checks' recall on each chip, by the fault's start and by its unit."""
+    """Yield the recommended checks' recall on each chip, by the fault's first step and its unit."""
     chips = {chip: _rows_by_detector("compute", chip)[COMBINED] for chip in (ONE_CORE, MANY_CORES)}
     yield "Harmful faults found", "On one core", "On 32 cores"
     for key, label in (("start", "from step {}"), ("unit", "in `{}`")):

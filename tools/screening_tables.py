@@ -1,8 +1,12 @@
 """Rewrite the tables of docs/results/screening.md: the faults that screening exposes and locates.
 
-Every fault with a signature, and a sample of the others, is simulated on its unit's gates. A few of
-each kind are also injected into a chip in exact mode, and screened as `stuckat screen` does it.
-Healthy results come from the reference kernel, so that the tables are the same on every host.
+Screening tests a device with a few dot products, its *vectors*, which were chosen from many random
+*candidates*. This script runs those vectors through each unit's gates, with two kinds of fault: all
+those that have a signature in the database, and a sample of those that were never simulated. A few
+of each kind are also injected into a simulated chip, and screened as `stuckat screen` does it.
+
+Healthy results come from `reference_kernel` and not from torch's matmul, so that the tables are the
+same on every host.
 """
 
 import functools
@@ -36,8 +40,8 @@ from stuckat.signatures_db.storage.record import UnitRecord
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "results" / "screening.md"
 FAULTS_OUTSIDE = 1000  # For each unit, the most faults to draw from outside the database.
 FAULTS_ON_A_CHIP = 20  # For each unit and kind of fault, how many to screen on a simulated chip.
-FRESH_SEED, FRESH_BLOCKS = 1, 48  # These give candidates that the choice of vectors never saw.
-CPU, SIZE = torch.device("cpu"), 32
+FRESH_SEED, FRESH_BLOCKS = 1, 48  # For fresh candidates, which played no part in the choice.
+CPU, SIZE = torch.device("cpu"), 32  # Each matmul's output has SIZE rows and SIZE columns.
 
 
 def _visible_on_fresh_candidates(circuit: Circuit, faults: Sequence[Fault]) -> Marks:
@@ -55,8 +59,9 @@ def _screen_on_chips(record: UnitRecord, rows: pa.Table, exposed: Marks) -> Coun
     """Screen a few of the faults in `rows` on a simulated chip.
 
     Returns:
-        How many faults were `tried`, how many were `found`, how many verdicts `agreed` with
-        `exposed`, and how many faults were `located` among the first three stages.
+        Four counts: the faults `tried`; those `found`; the verdicts that `agreed` with `exposed`,
+        which is the prediction from the gates alone; and the faults `located`, whose RTL stage was
+        among the three likeliest.
     """
     dictionary, matmul, counts = dictionary_of(record), Matmul(), Counter[str]()
     for row in choose(0, "end to end", len(rows), FAULTS_ON_A_CHIP).tolist():

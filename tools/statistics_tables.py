@@ -1,7 +1,8 @@
 """Rewrite the table of false alarms and delays in docs/results/statistics.md.
 
-The statistics run on `moment`, a synthetic first moment of Adam. The tests of the detectors use the
-same signal.
+The table compares statistical detectors, which look for a shift in a training signal. The signal
+comes from the function `moment`, which makes a synthetic first moment of Adam. The tests of the
+detectors use the same signal.
 """
 
 import math
@@ -35,7 +36,7 @@ def moment(seed: int, steps: int = 400, shift: float = 0.0, scale: float = 1.0) 
     Args:
         seed: Draws the gradients.
         steps: The length of the run.
-        shift: Is added to the gradients from step `START` on.
+        shift: A constant that is added to the gradients from step `START` on.
         scale: Multiplies the gradients from step `START` on.
     """
     gradients = np.random.default_rng(seed).standard_t(3, steps) / math.sqrt(3)
@@ -45,7 +46,7 @@ def moment(seed: int, steps: int = 400, shift: float = 0.0, scale: float = 1.0) 
 
 
 def _detectors() -> Iterator[tuple[str, Detector]]:
-    """Yield each detector of the table, after its label."""
+    """Yield (label, detector) for each row of the table."""
     clean = [moment(seed, STEPS) for seed in CALIBRATION_SEEDS]
     for name in ("cusum", "bandit", "probabilistic_cusum"):
         yield f"`{name}`", calibrate(name, clean)

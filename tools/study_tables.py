@@ -1,8 +1,13 @@
 """Rewrite the tables of the published study in the docs, from its table of runs.
 
 `make figures` runs this, and tests/test_docs.py checks that the page is up to date. Each function
-that yields rows makes one table, and yields its header first. "The paper" is LLM-PRISM, whose
-claims the study tests both by the paper's own method and in exact mode.
+that yields rows makes one table, and yields its header first.
+
+"The paper" is LLM-PRISM (arXiv 2604.10390). The study tests its claims in two ways. The paper's own
+method copies a fault's recorded bit flips into a tensor. *Exact mode* sends the model's operands
+through the faulty gates. A *sweep* is a named group of runs. A run has *crashed* if its final
+perplexity is not finite, and *changed* if the perplexity moved further than rounding explains. The
+*NaN check* skips a training step that is not finite.
 """
 
 import functools
@@ -60,7 +65,7 @@ def published_rows() -> list[Row]:
 
 
 def database_behind(rows: Sequence[Row]) -> Database:
-    """Return the bundled database as it was for a study: the revisions in `rows` are current."""
+    """Return the bundled database, with the netlists that these runs used marked as current."""
     revisions = {parts[0] for row in rows if (parts := split_id(row["fault"]))}
     units = {row["unit"] for row in rows}
     return Database(
@@ -72,7 +77,7 @@ def database_behind(rows: Sequence[Row]) -> Database:
 
 
 def runs(sweep: str, **wanted: object) -> list[Row]:
-    """Select a sweep's runs by the `wanted` value, or tuple of values, of some columns.
+    """Select a sweep's runs. Each keyword names a column, and gives a value or a tuple of them.
 
     Only runs without the NaN check are selected, unless `nan_check` is among the columns.
     """
@@ -189,18 +194,23 @@ def _share_of_crashes_with_check(method: Method, event: Event) -> Estimate:
 
 
 def _difference(sweep: str, event: Event, key: str, first: object, second: object) -> Estimate:
-    """Estimate the share of an event where the column `key` is `first`, less that for `second`."""
+    """Estimate an event's share in the runs whose `key` is `first`, minus that for `second`."""
     one, other = (estimate(runs(sweep, **{key: value}), event) for value in (first, second))
     return one - other
 
 
 def _share_drifting_steadily(method: Method) -> Estimate:
-    """Of the runs that drift, estimate the share whose distance rose in 80% of the intervals."""
+    """Estimate the share of the drifting runs that drift steadily.
+
+    A run drifts if its weights end further from the healthy run's than rounding explains. It drifts
+    steadily if that distance rose in at least 80% of the intervals between evaluations.
+    """
     drifted = [row for row in runs(method.general, rate=1.0) if row["distance_growth"] is not None]
     drifted = [row for row in drifted if row["distance"] > row["drift_limit"]]
     return estimate(drifted, lambda row: row["distance_growth"] >= 0.8)
 
 
+# Ranges for a claim: a difference above 0, a share under 5%, and a share over one half.
 _POSITIVE, _RARE, _MOST = (0.0, math.inf), (-1.0, 0.05), (0.5, 2.0)
 # Each entry is a claim, its test in words, the range in which a measure must lie for the claim to
 # hold, and the function that takes that measure.

@@ -1,6 +1,7 @@
 """Train with one faulty rank under FSDP2.
 
-The fault corrupts that rank's whole weight gradients, before they are scattered among the ranks.
+The fault corrupts that rank's weight gradients while they are still unsharded, before FSDP2
+scatters them among the ranks.
 `training.py` has the loop, and says how to run this.
 """
 

@@ -1,6 +1,6 @@
 """Train Megatron-Core's GPT with one faulty rank, under tensor parallelism.
 
-The model uses Megatron's local layers, because `inject` refuses Transformer Engine's.
+The model uses Megatron's plain PyTorch layers, because `inject` refuses Transformer Engine's.
 `training.py` has the loop, and says how to run this.
 """
 

@@ -13,7 +13,7 @@ WINDOW = 8  # the number of bytes that the model sees
 
 
 def train(run: stuckat.TrainingRun) -> None:
-    """Train one run. stuckat calls this for each faulty run, and for each of its twins."""
+    """Train one run. stuckat calls this for each faulty run, and for each fault-free one."""
     speeches = "\n".join(sotu.raw(name) for name in sotu.fileids()[-20:])
     text = torch.frombuffer(bytearray(speeches.encode()), dtype=torch.uint8).long()
     windows = text.unfold(0, WINDOW + 1, 1).to(run.device)

@@ -5,8 +5,8 @@ step 300. docs/results/statistics.md gives the results.
 
     python examples/resnet_bias/experiment.py [--data FOLDER]
 
-Training takes a quarter of an hour. The signals of each run are saved in the folder `--out`, so a
-second call only runs the detectors on them.
+Training takes a quarter of an hour. Each run's signals, such as its loss and Adam's moments, are
+saved in the folder `--out`, so a second call only runs the detectors on them.
 """
 
 import argparse
@@ -25,7 +25,8 @@ from stuckat.detect import Detector, calibrate
 from stuckat.detect.statistics.detector import SIGNAL_OF
 
 NARROW, FULL = 16, 64  # The two widths of the network.
-CALIBRATION, HELD_OUT = range(27), range(100, 130)  # The seeds of the two groups of runs.
+# The seeds of the runs that set the detectors' thresholds, and of the runs that test the detectors.
+CALIBRATION, HELD_OUT = range(27), range(100, 130)
 BIASES = (5e-5, 2e-4, 0.009, 0.01, 19.0, 21.0)
 Key = tuple[int, int, float]  # A run's width, seed and bias.
 
@@ -61,12 +62,12 @@ def train_all(data: Path, out: Path) -> dict[Key, Curves]:
 
 
 def signal(detector: str, curves: Curves) -> Curves:
-    """Pick from a run's `curves` the signal that the statistic called `detector` follows."""
+    """Pick the column of a run's `curves` that the named detector watches."""
     return curves[:, SIGNALS.index(SIGNAL_OF[detector])]
 
 
 def detectors(curves: dict[Key, Curves]) -> Iterator[tuple[str, Detector]]:
-    """Yield each detector after its label. Some are calibrated on the clean runs in `curves`."""
+    """Yield (label, detector) pairs. Some are calibrated on the clean runs in `curves`."""
     for name in ("published_bound", "published_cusum", "published_bandit"):
         yield name, Detector(name)
     for name in ("bound", "probabilistic_cusum", "cusum", "bandit", "spike"):
@@ -77,7 +78,7 @@ def detectors(curves: dict[Key, Curves]) -> Iterator[tuple[str, Detector]]:
 
 
 def alarms(detector: Detector, runs: Sequence[Curves], first: int) -> str:
-    """Say how many runs have an alarm, and the median step of the first, as in "4/5 at 275".
+    """Say how many runs have an alarm, and the median step of the first alarm, like "4/5 at 275".
 
     Args:
         detector: The detector to run.

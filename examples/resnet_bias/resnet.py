@@ -73,8 +73,8 @@ class Block(nn.Module):
 def resnet18(channels: int, width: int) -> nn.Module:
     """Build a ResNet-18 for small images, with ten classes.
 
-    As in the original, the first convolution has a stride of 2. The pooling layer that follows it
-    there is left out.
+    As in the original, the first convolution has a stride of 2. The original's pooling layer after
+    that convolution is left out.
 
     Args:
         channels: The number of channels in an image.
