@@ -1,7 +1,8 @@
 """The commands `simulate`, `db` and `extract`, and the behaviour that all commands share.
 
 The shared behaviour covers messages for bad input and for a full disk, the examples in the help,
-and starting without slow imports.
+and starting without slow imports. A signature records the errors that one fault causes. Its
+witnesses are input vectors that expose the fault, stored with their wrong outputs.
 """
 
 import csv

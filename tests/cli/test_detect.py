@@ -19,7 +19,7 @@ from stuckat.detect import Detector, calibrate
 from stuckat.detect.logs import files
 from support import run
 
-VALUES = moment(5, shift=2).tolist()
+VALUES = moment(5, shift=2).tolist()  # 400 noisy values, whose mean shifts up from step 240
 ALARM = Detector("cusum", steps=len(VALUES)).first_alarm(VALUES)
 RECORDS = [{"step": step, "lr": 0.1, "grad_norm": value} for step, value in enumerate(VALUES)]
 
@@ -53,6 +53,7 @@ def parquet_of(records):
 
 
 HEADER, *LINES = csv_of().splitlines(keepends=True)
+# The same values, saved in each way that the command must read. The keys are the files' names.
 LOGS = {
     "plain.csv": csv_of(),
     "german.csv": csv_of().replace(",", ";").replace(".", ","),

@@ -72,6 +72,7 @@ def first_alarm(tmp_path, content, *options):
 
 
 DIVERGED = training(nan_from=120)
+# Ways of logging a run whose loss is NaN from step 120, in which each NaN became an empty cell.
 DIVERGED_LOGS = {
     "csv": csv_of(DIVERGED),
     "NA": csv_of(DIVERGED, empty="NA"),
@@ -130,7 +131,9 @@ def test_a_last_row_of_several_lines_is_unfinished_until_it_has_its_line_end(tmp
     assert first_alarm(tmp_path, unfinished + "\n") == 200
 
 
+# The last record of a Hugging Face Trainer's log, which has no `loss`.
 SUMMARY = {"step": 200, "train_runtime": 9.5, "train_loss": 2.0}
+# Logs of healthy runs, which have empty cells for some reason other than a NaN.
 HEALTHY_LOGS = {
     "summary": csv_of([*training(), SUMMARY]),
     "summary in parquet": parquet_of([*training(), SUMMARY]),

@@ -29,7 +29,8 @@ format = "fp32"
 mode = "replay"
 """
 
-# Each command that writes a file, with that file. None of them may be missing: see the first test.
+# Each command that writes a file that the user names, with that file. The first test checks that
+# `FILES`, `INSIDE` and `DATABASES` together cover every command that has `--out`.
 FILES = {
     "db export --db db --out out.csv": "out.csv",
     "db export --db db --table units --out out.json": "out.json",
@@ -42,7 +43,7 @@ FILES = {
     "dse questions --out out.jsonl": "out.jsonl",
     "dse report search.jsonl --out out.html": "out.html",
 }
-# The same, where the user does not name the file.
+# Commands that choose their files' names themselves, with patterns that match those files.
 INSIDE = {
     "dse report search.jsonl": ["search.html"],
     "study report study": ["study/report.html"],
@@ -55,6 +56,7 @@ INSIDE = {
     ],
     "dse compare --method random --budget 2 --seeds 1 --jobs 1 --out out": ["out/random-*.json"],
 }
+# Commands that write a signature database, into the folder "out".
 DATABASES = [
     "extract fma_e5m2 --sample 5 --vectors 9 --no-confirm --jobs 1 --out out",
     "db export --replay-only --db db --out out",
@@ -62,7 +64,7 @@ DATABASES = [
 
 
 class Here:
-    """Workers that are this process."""
+    """A stand-in for a pool of workers, which runs each task in this process."""
 
     def run(self, work, tasks, *_):
         return enumerate(map(work, tasks))
@@ -97,6 +99,7 @@ def snapshot():
 
 
 def is_refused(command):
+    """Assert that a command fails before it does any work, changes no file, and names --force."""
     before, result = snapshot(), run(*command.split())
     assert (result.exit_code, result.stdout, snapshot()) == (2, "", before)
     # One line on stderr means that no progress was shown, and so no work was done.
@@ -133,7 +136,8 @@ def test_a_file_whose_name_we_chose_is_never_lost_nor_written_through_a_link(com
     paths = [next(Path().glob(pattern)) for pattern in patterns]
     outside = {}
     for index, path in enumerate(paths):
-        # The link leads to the command's own kind of file, so only its being a link protects that.
+        # Move the command's own file aside, to be the target of a link below. The command may
+        # replace such a file, so only the link can be the reason for a refusal.
         target = path.rename(f"outside{index}")
         outside[target] = target.stat().st_ino
         path.write_text("my own")
@@ -143,7 +147,7 @@ def test_a_file_whose_name_we_chose_is_never_lost_nor_written_through_a_link(com
     for path, target in zip(paths, outside, strict=True):
         path.unlink()
         path.symlink_to(target.absolute())
-    if "compare" in command:  # It only reads the scores that it finds.
+    if "compare" in command:  # It would reuse linked scores and write nothing, so link elsewhere.
         paths[0].unlink()
         paths[0].symlink_to(Path("losses.csv").absolute())
     is_refused(command)

@@ -1,7 +1,8 @@
 """A user's own design files, taken through the command line as far as an injection.
 
 The designs are small ones written here, whose results are known, and two blocks of the Ibex
-processor. Where a test lets `extract` confirm its signatures, Verilator is the oracle.
+processor. `stuckat extract` records each fault's errors as a signature. Unless a test passes
+`--no-confirm`, it also checks the signatures in Verilator, which is then the oracle.
 """
 
 import importlib.resources
@@ -126,7 +127,8 @@ def test_alarms_of_either_polarity_detect_alike_and_the_wrong_polarity_is_refuse
 
     for gate, role in (("XOR", "alarm"), ("XNOR", "alarm_n")):
         (report,) = json.loads(extract_duplicated_gate(gate, role).stdout)
-        # Of 22 faults, those on a, b and y's branch into the output escape the comparison.
+        # Of the 22 faults, 6 are silent: the comparison cannot see a stuck a, a stuck b, or a y
+        # that is stuck only on its way to the output port.
         assert (report["detected"], report["silent"], report["notes"]) == (15 / 22, 6 / 22, [])
 
     mistaken = extract_duplicated_gate("XNOR", "alarm")

@@ -1,4 +1,4 @@
-"""A local OpenAI-compatible server, for the tests of the explorer's use of language models.
+"""A local OpenAI-compatible server, for testing how `stuckat dse` uses language models.
 
 `serving` runs the server on the loopback interface. A test scripts its replies with `completion`
 and `error`, or has a real model write them with `small_model`.
@@ -90,7 +90,7 @@ def small_model(context=700, tokens=6):
         if (length := inputs["input_ids"].shape[1]) > context:
             return 400, "{}"
         reply = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, length:]
-        # The first few tokens hold this model's answer, so they stand for its whole reply.
+        # The first few tokens hold this model's answer, so they are sent as its whole reply.
         return completion(tokenizer.decode(reply, skip_special_tokens=True))
 
     return answer

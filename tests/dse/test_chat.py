@@ -48,6 +48,7 @@ def score_second(questions, reply, *more_options):
     return row, result
 
 
+# Replies in which the model did not finish an answer. Each must be left out of the score.
 NO_ANSWER = {
     "cut off inside a think tag": completion(f"<think>{THOUGHT}", "length"),
     "inside a think tag, though reported as finished": completion(f"<think>{THOUGHT}"),
@@ -212,7 +213,9 @@ def test_the_address_may_be_given_in_full_and_keeps_its_query(questions):
 
 @pytest.mark.parametrize("key", [None, KEY])
 def test_nothing_from_the_environment_is_sent_but_our_own_key(questions, tmp_path, key):
-    """Every value that must not be sent is "theirs", and every other address is a second server.
+    """Set each foreign credential to "theirs", and point each proxy and URL at a second server.
+
+    No request may contain "theirs", and the second server must get no request.
 
     The command runs in a new process, because the client reads some variables when it is imported.
     """

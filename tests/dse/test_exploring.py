@@ -1,7 +1,11 @@
 """Whole searches, run with `stuckat dse explore`, `report` and `compare`.
 
-The tests cover a search's budget, its moves and their reasons, its log, the user's limits, an
-outside simulator, and how good the designs are that it finds.
+The tests cover a search's budget of evaluations, its log, the user's limits, an outside simulator,
+and how good the designs are that the search finds.
+
+Each line of a log is one evaluated design, and its `kind` says why the design was tried. A "probe"
+measures the effect of some parameters. A "move" changes an earlier design, its `parent`, to relieve
+a bottleneck. After a bad move, an "undo" takes one change back, and a "remeasure" tries one alone.
 """
 
 import itertools

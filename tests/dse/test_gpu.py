@@ -1,5 +1,8 @@
 """The GPU model's times and areas, its dependency map, and its true Pareto front.
 
+The two times are those to the first token and per output token. The dependency map says which
+parameters each term of a time or of the area depends on.
+
 The model is compared with measured A100s, with the simulator LLMCompass, and with bounds that
 follow from its peak rates. The tests that need outside data skip without `STUCKAT_TEST_DATA`.
 """
@@ -25,7 +28,7 @@ from stuckat.dse.search.goal import Goal
 from support import outside_data, run
 
 designs = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in SIZES.items()})
-# The designs A and B of the Lumina paper, in the order of `SIZES`.
+# The designs A and B of the Lumina paper (arXiv 2603.05904), in the order of `SIZES`.
 LUMINA_DESIGNS = [(24, 64, 4, 32, 16, 128, 40, 6), (18, 96, 4, 32, 16, 128, 40, 6)]
 
 

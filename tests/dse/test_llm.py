@@ -1,4 +1,8 @@
-"""The two uses of a language model: advising a search, and answering the benchmark.
+"""The two uses of a language model: advising a design search, and answering a benchmark.
+
+In a search, the model is first asked a short test question. It is then asked for a *map* of which
+parameters each time and area depends on. After that it chooses each *move*, the next design to try.
+The benchmark is the multiple-choice questions that `stuckat dse questions` writes.
 
 The tests cover how a reply's choice is read, how a search goes on when the model fails, and whether
 the benchmark's questions and scores are right. `test_chat.py` covers the HTTP client.
@@ -185,7 +189,7 @@ def test_a_search_resumes_only_with_the_same_language_model(
             return run("dse", "explore", "--out", out, "--budget", budget, *adviser)
 
         assert search_with(first_model, 8).exit_code == 0
-        # The first release did not log the model's name. "unnamed" stands for such a log.
+        # The first release did not log the model's name. Removing "unnamed" imitates such a log.
         text = out.read_text().replace(', "language model": "unnamed"', "")
         out.write_text(text)
         result = search_with(next_model, 10)

@@ -1,7 +1,10 @@
 """The objective `sdc`, which is a design's risk of silent corruption.
 
-The tests compare it with figures that they compute directly from the database. They also check that
-it follows the design's protection, a user's own units, and a user's studies.
+The tests compare the risk with figures that they compute directly from the database. They also
+check that it follows the design's protection, a user's own units, and a user's studies.
+
+The risk is a sum over five *parts* of the GPU, such as its systolic arrays. A fault is *silent* if
+it gives a wrong result without an alarm. Its *class* groups it with faults that do similar harm.
 """
 
 import json
@@ -63,8 +66,8 @@ def silent_gates(unit, shape=None):
 
 
 def test_if_all_faults_are_equally_harmful_the_risk_follows_the_silent_gates():
-    # With no runs, every class has the prior's harm of one half. With their prior, the checks miss
-    # 10 faults in 100.
+    # With no measured harm, every fault's chance of harm is the prior's, one half. The checks found
+    # 89 of 98 faults, and their prior adds one hit and one miss, so they miss 10 in 100.
     evidence = Evidence(harm={}, found={"systolic_bf16": (89, 98)}, side=16)
     reliability = Reliability(open_db(), evidence)
     parts = reliability.risk(A100).parts
@@ -94,7 +97,8 @@ def test_the_risk_does_not_simply_follow_the_area(evaluator):
     figures = [evaluator(design).values for design in designs]
     areas, risks = [row["area_mm2"] for row in figures], [row["sdc"] for row in figures]
     assert spearmanr(areas, risks).statistic < 0.8
-    # These changes make the A100 larger and safer. Removing a code makes it smaller and less safe.
+    # These changes make the A100 larger and safer. Removing the buffer's error-correcting code
+    # makes it smaller and less safe.
     for change in ({"protect_arrays": "duplication"}, {"systolic_dim": 8, "mem_channels": 12}):
         values = evaluator({**A100, **change}).values
         assert values["area_mm2"] > 710

@@ -18,8 +18,8 @@ from stuckat.dse.search.loop import Move, Step
 from stuckat.dse.search.repeatability import check_repeatable
 from support import ROOT, run
 
-# `factor` is an expression that scales both times. Each run adds one byte to the file that its
-# argument names, which counts the runs and gives each run another seed.
+# `factor` is an expression that scales both times. Each run of the simulator adds one byte to the
+# file that its argument names. The file's size thus counts the runs, and seeds each run's noise.
 SIMULATOR = """
 import json, random, sys
 design = json.load(sys.stdin)
@@ -37,7 +37,7 @@ NOISE = "random.gauss(1, 0.02)"
 
 
 def explore(folder, budget, factor, *options):
-    """Search with `SIMULATOR`. Give the result, and how often it has run in `folder` so far."""
+    """Search with `SIMULATOR`. Give the result, and the simulator's runs in `folder` so far."""
     script, calls = folder / "simulator.py", folder / "calls"
     script.write_text(SIMULATOR.format(factor=factor))
     command = shlex.join([sys.executable, "-S", str(script), str(calls)])
