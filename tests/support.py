@@ -43,6 +43,11 @@ def outside_data(name):
     return folder
 
 
+def quick_only_for(cases, is_quick):
+    """Mark a parametrised test as slow in all of its `cases` but those that `is_quick` accepts."""
+    return [pytest.param(case, marks=() if is_quick(case) else pytest.mark.slow) for case in cases]
+
+
 def run(*arguments):
     """Run a stuckat command in this process."""
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

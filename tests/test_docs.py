@@ -43,6 +43,7 @@ def test_the_published_table_is_of_the_published_spec_and_the_docs_give_its_figu
         assert text == study_tables.with_current_tables(text), "run `make figures`"
 
 
+@pytest.mark.slow
 def test_the_scorecard_is_of_its_spec_and_exploration_has_the_published_evidence():
     spec = read_spec(scorecard_tables.FOLDER.with_suffix(".toml"))
     rows = rows_of(scorecard_tables.FOLDER / "runs.csv", RUNS)
@@ -60,6 +61,7 @@ def test_the_example_studies_are_valid(spec):
     assert len(plan(read_spec(ROOT / "examples" / spec), open_db())) >= 8
 
 
+@pytest.mark.slow
 def test_the_fpnew_example_prints_the_figures_that_the_docs_give(tmp_path):
     command = [sys.executable, ROOT / "examples" / "fpnew.py"]
     rows = subprocess.check_output(command, text=True, cwd=tmp_path).splitlines()[-9:]

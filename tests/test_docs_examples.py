@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from support import ROOT, quick_only_for
 
 BLOCK = re.compile(
     r"^(?:<!-- file (?P<file>\S+) -->\n)?```(?P<language>\S*)\n(?P<text>.*?)^```\n"
@@ -48,7 +48,11 @@ def run_commands(text):
         assert missing == [], f"{command} printed:\n{printed}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page",
+    quick_only_for(PAGES, lambda page: page.name == "README.md" or page.parent.name == "tutorials"),
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_a_pages_examples_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     variables = {}

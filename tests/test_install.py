@@ -10,6 +10,8 @@ import sysconfig
 import venv
 import zipfile
 
+import pytest
+
 from support import ROOT
 
 # This injects the catastrophic fault that is active most often, from step 2, and prints its ID and
@@ -56,6 +58,7 @@ def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_extracts_injects_detects_and_explores(tmp_path):
     source = copy_of_the_source(tmp_path / "source")
     assert build(source).returncode == 0

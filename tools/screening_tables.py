@@ -25,7 +25,7 @@ from page_tables import Rows, with_tables
 from stuckat.core.seeds import choose
 from stuckat.core.workers.progress import progress
 from stuckat.detect.screening.candidates import candidates
-from stuckat.detect.screening.circuits import Circuit, circuit_of, obstacle
+from stuckat.detect.screening.circuits import Circuit, circuit_of, why_not_screenable
 from stuckat.detect.screening.device import Matmul, run_vectors
 from stuckat.detect.screening.diagnosis import Diagnoser
 from stuckat.detect.screening.dictionary import dictionary_of
@@ -108,7 +108,7 @@ def _measure_unit(record: UnitRecord, rows: pa.Table) -> Counter[str]:
 def _counts_by_unit(*, in_database: bool) -> dict[str, Counter[str]]:
     """Measure every unit that can be screened. The key "all" holds the totals."""
     units = current_units(stuckat.open_db())
-    records = [record for record in units.values() if not obstacle(record)]
+    records = [record for record in units.values() if not why_not_screenable(record)]
     counts = {}
     with progress("signatures" if in_database else "other faults", len(records)) as advance:
         for record in records:

@@ -306,7 +306,7 @@ class _SystolicCircuit(Circuit):
         return np.array(sums)
 
 
-def obstacle(record: UnitRecord) -> str | None:
+def why_not_screenable(record: UnitRecord) -> str | None:
     """Return the reason why the unit in `record` cannot be screened, or None if it can."""
     if record.info["family"] in STORAGE_FAMILIES:
         return "it stores values, and screening is for units that compute"
@@ -328,7 +328,7 @@ def obstacle(record: UnitRecord) -> str | None:
 
 def circuit_of(record: UnitRecord) -> Circuit:
     """Return a simulator for the unit in `record`. Raise `OptionError` if it cannot be screened."""
-    if reason := obstacle(record):
+    if reason := why_not_screenable(record):
         raise OptionError(f"{record.info['unit']} cannot be screened: {reason}")
     if record.info["family"] == "systolic":
         return _SystolicCircuit(record.netlist)

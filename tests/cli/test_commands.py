@@ -28,6 +28,7 @@ from stuckat.signatures_db.storage.folder import read_records, write_records
 from support import edited, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fast", "verilator"])
 def test_simulate_computes_a_times_b_plus_c(tmp_path, engine):
     # The rows are 1.5 * 2 + 1, then 0 * 0 + -0, then 448 * 448, which overflows to NaN.
@@ -36,6 +37,7 @@ def test_simulate_computes_a_times_b_plus_c(tmp_path, engine):
     assert result.stdout == "y\n48\n00\n7f\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fast", "verilator"])
 def test_simulate_steps_a_clocked_unit_from_zero_state(tmp_path, engine):
     (tmp_path / "in.csv").write_text("write,waddr,wdata,raddr\n1,2,a5,2\n0,2,ff,2\n0,0,0,3\n")
@@ -43,6 +45,7 @@ def test_simulate_steps_a_clocked_unit_from_zero_state(tmp_path, engine):
     assert result.stdout == "rdata\n00000000\n000000a5\n00000000\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fast", "verilator"])
 def test_simulating_the_stored_stimulus_shows_a_signatures_witnesses(small_db, tmp_path, engine):
     fault = stuckat.open_db(small_db).sample("fma_e4m3")
@@ -152,6 +155,7 @@ def test_bad_input_exits_2_with_one_message(monkeypatch, tmp_path, command, mess
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "place"),
     [
@@ -217,6 +221,7 @@ def test_simulate_refuses_a_fault_of_another_unit(tmp_path):
     assert "is a fault of fma_e4m3" in result.stderr
 
 
+@pytest.mark.slow
 def test_spaces_in_the_temporary_folder_do_not_stop_yosys_or_verilator(monkeypatch, tmp_path):
     (tmp_path / "my temp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "my temp"))
@@ -241,6 +246,7 @@ def test_the_command_line_starts_without_heavy_imports():
     assert not {"torch", "pyarrow", "numpy"} & modules_after("import stuckat.cli.main")
 
 
+@pytest.mark.slow
 def test_injecting_imports_nothing_from_the_extras():
     code = (
         "import torch; stuckat.inject(torch.nn.Linear(2, 2), stuckat.open_db().sample('fma_bf16'))"

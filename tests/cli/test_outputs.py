@@ -119,6 +119,7 @@ def test_every_command_with_out_has_force_and_is_tested_here():
     assert [name for name in writers if not any(line.startswith(name) for line in tested)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "name"), FILES.items())
 def test_a_users_file_needs_force_and_the_commands_own_does_not(command, name):
     (path := Path(name)).write_text("step,loss\n0,my own\n")
@@ -130,6 +131,7 @@ def test_a_users_file_needs_force_and_the_commands_own_does_not(command, name):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "patterns"), INSIDE.items())
 def test_a_file_whose_name_we_chose_is_never_lost_nor_written_through_a_link(command, patterns):
     succeeds(command)
@@ -250,6 +252,7 @@ def test_a_link_that_the_user_names_is_followed_under_the_same_rule():
     assert Path("losses.csv").read_text().startswith("id,")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "name"),
     [("dse report search.jsonl", "search.html"), ("study report study", "study/report.html")],
@@ -269,6 +272,7 @@ def test_every_file_of_a_released_study_is_recognised():
     prepare_folder(Path("study"))
 
 
+@pytest.mark.slow
 def test_a_study_writes_through_no_link_in_its_folder():
     succeeds(command := "study run spec.toml --jobs 1 --out out")
     Path("elsewhere").mkdir()
@@ -296,6 +300,7 @@ def test_not_even_force_replaces_a_commands_own_input():
     assert run("db", "summary", "--db", "db").exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_resumed_study_keeps_its_tables_private():
     succeeds(command := "study run spec.toml --jobs 1 --out out")
     for table in (tables := [Path("out/runs.csv"), Path("out/runs.parquet")]):
@@ -321,6 +326,7 @@ def test_not_even_force_gives_a_study_the_users_own_subfolder():
     is_refused("study run spec.toml --out out --force")
 
 
+@pytest.mark.slow
 def test_force_resumes_a_searchs_own_log_and_starts_another_one_afresh():
     succeeds("dse explore --budget 3 --out log.jsonl")
     succeeds("dse explore --budget 2 --out log.jsonl --force")

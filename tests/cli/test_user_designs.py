@@ -54,6 +54,7 @@ def design_files(tmp_path, monkeypatch):
     (tmp_path / "small.bench").write_text(REDUNDANT_BENCH)
 
 
+@pytest.mark.slow
 def test_a_wide_clocked_design_is_extracted_confirmed_ranked_and_simulated(tmp_path):
     design = ["my rtl/acc.v", "-G", "W=70", "--tie", "hold!=0"]
     result = run("extract", *design, "--sample", 200, "--vectors", 600, "--out", "db", "--json")
@@ -191,6 +192,7 @@ def ibex_arguments(*files):
     return [*(ip / file for file in files), "-I", ip / "prim/rtl", "--json", "--out", "db"]
 
 
+@pytest.mark.slow
 def test_the_secded_decoder_of_ibex_is_confirmed_and_its_alarm_detects_most_errors():
     design = ibex_arguments("prim/rtl/prim_secded_39_32_dec.sv")
     (report,) = json.loads(run("extract", *design, "--role", "err_o=alarm", "--all").stdout)
@@ -200,6 +202,7 @@ def test_the_secded_decoder_of_ibex_is_confirmed_and_its_alarm_detects_most_erro
     assert sum(row["detected"] for row in rows) > 10 * sum(row["silent"] for row in rows) > 0
 
 
+@pytest.mark.slow
 def test_the_ram_of_ibex_is_confirmed_and_its_cells_are_fault_sites():
     design = ibex_arguments(
         "prim_generic/rtl/prim_generic_ram_1p.sv", "prim/rtl/prim_ram_1p_pkg.sv"

@@ -1,7 +1,7 @@
 """Tests of the Python model of the fused multiply-add (FMA), against which the RTL is checked.
 
 The model computes with the MPFR library. It is compared with another library, Berkeley SoftFloat,
-and with cases worked by hand. Every number is given as its bit pattern.
+and with worked examples. Every number is given as its bit pattern.
 """
 
 import numpy as np

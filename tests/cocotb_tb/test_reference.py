@@ -22,6 +22,7 @@ from support import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clocked", [False, True])
 def test_every_fault_in_verilator_matches_a_naive_simulator(clocked):
     netlist = random_netlist(3, clocked=clocked)

@@ -14,7 +14,7 @@ from stuckat.cocotb_tb.verilator.build import build_rtl, lint
 from stuckat.cocotb_tb.verilator.runner import Bench
 from stuckat.core.errors import ToolError
 from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
-from support import edited, outside_data, run
+from support import edited, outside_data, quick_only_for, run
 
 UNITS = list(built_in_units())
 
@@ -32,7 +32,9 @@ def test_lint_refuses_a_width_mismatch(tmp_path):
         lint(design)
 
 
-@pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.parametrize(
+    "unit", quick_only_for(UNITS, lambda unit: unit in ("fma_bf16", "regfile"))
+)
 def test_the_rtl_and_the_netlist_match_the_model(unit):
     result = run("verify", unit, "--json")
     assert result.exit_code == 0, result.output
@@ -45,6 +47,7 @@ def test_the_rtl_and_the_netlist_match_the_model(unit):
         assert vectors["netlist, random operands"] >= (10**6 if unit.startswith("fma") else 2000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unit", "file", "old", "new"),
     [
@@ -71,6 +74,7 @@ def test_a_bench_that_runs_no_test_is_an_error():
         Bench(build_rtl(built_in_unit("fma_e5m2")), "json", {}).finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [unit for unit in UNITS if unit.startswith("tensor")])
 def test_the_tensor_core_rtl_reproduces_a_real_gpu(unit):
     path = outside_data("tensor-core") / f"{unit.removeprefix('tensor_')}.csv"

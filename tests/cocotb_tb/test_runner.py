@@ -29,6 +29,7 @@ def build_lookup_table():
     return build_simulator(title="table", key="table", top="top", ports=["a", "y"], write=write)
 
 
+@pytest.mark.slow
 def test_a_damaged_simulator_is_built_again(tmp_path, monkeypatch, capsys):
     # This first build also finds Verilator and remembers it, so the new cache need not install one.
     built = build_lookup_table()

@@ -1,6 +1,6 @@
 """Tests of our Python model of the tensor cores, and of their netlists.
 
-Both are compared with cases worked by hand, and with MMA-Sim, which is Microsoft's bit-accurate
+Both are compared with worked examples, and with MMA-Sim, which is Microsoft's bit-accurate
 model of NVIDIA's tensor cores. Every number is given as its bit pattern.
 """
 

@@ -51,6 +51,7 @@ def test_every_operator_agrees_with_verilator():
     assert agrees(map_design(Sources(files=(DESIGNS / "operators.sv",))), 5000)
 
 
+@pytest.mark.slow
 def test_every_kind_of_state_agrees_with_verilator_despite_checks_and_delays():
     assert agrees(map_design(Sources(files=(DESIGNS / "registers.sv",))), 600)
 
@@ -63,6 +64,7 @@ def test_an_assertion_outside_a_block_is_replaced_by_something_legal_there(tmp_p
     assert (tmp_path / "src0_.sv").read_text().count("initial begin end") == 20
 
 
+@pytest.mark.slow
 def test_liberty_cells_agree_with_their_verilog_models():
     sources = dataclasses.replace(STRUCTURAL, cell_models=(DESIGNS / "cells.v",))
     assert agrees(map_design(sources), 300)
@@ -73,6 +75,7 @@ def test_liberty_cells_without_models_are_refused_with_verilators_reason():
         agrees(map_design(STRUCTURAL), 3)
 
 
+@pytest.mark.slow
 def test_falling_edges_escaped_names_and_the_widest_ports_agree(tmp_path):
     (tmp_path / "a b.sv").write_text(f"""
         module \\wide.top (input \\c;k , input [{MAX_PORT_BITS - 1}:0] \\a[0] ,
@@ -88,6 +91,7 @@ def test_falling_edges_escaped_names_and_the_widest_ports_agree(tmp_path):
     assert agrees(mapped, 20)
 
 
+@pytest.mark.slow
 def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
     vendor = package_folder("pythondata_cpu_cv32e40p", "rtl/vendor")
     fpnew, common = vendor / "pulp_platform_fpnew", vendor / "pulp_platform_common_cells"
@@ -105,6 +109,7 @@ def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
     assert agrees(mapped, 5000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "parameters"),
     [

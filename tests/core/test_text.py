@@ -131,6 +131,7 @@ def test_a_simulators_output_in_cp1252_is_refused(tmp_path):
     assert "the simulator's output, line 1: the byte 0xea" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_search_continues_from_a_log_that_an_editor_saved(tmp_path, encoding):
     whole, edited = tmp_path / "whole.jsonl", tmp_path / "edited.jsonl"

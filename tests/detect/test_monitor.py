@@ -215,6 +215,7 @@ def test_by_default_a_non_finite_weight_raises_one_alarm_that_names_its_layer(va
             assert alarms == ([(3, "transformer.h.1.mlp.c_fc")] if step >= 3 else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [{"fault": NEGATING, "chip": stuckat.Chip(1, 4, 4)}, {"fault": SIGN, **EVERYWHERE}],
@@ -324,6 +325,7 @@ def test_the_callback_watches_a_hugging_face_trainer(tmp_path):
     assert alarms[:2] == [("probe", 3), ("nan", 3)]
 
 
+@pytest.mark.slow
 def test_only_the_faulty_rank_fails_the_arithmetic_checks_though_both_ranks_diverge(tmp_path):
     command, environment = torchrun(tmp_path)
     script = Path(__file__).with_name("two_ranks.py")

@@ -45,6 +45,7 @@ def quick_dictionary(unit):
     return dictionary_of(record_of(unit), blocks=2)
 
 
+@pytest.mark.slow
 def test_at_most_256_vectors_expose_99_percent_of_the_signatures():
     record = record_of("fma_bf16")
     dictionary = dictionary_of(record)
@@ -55,6 +56,7 @@ def test_at_most_256_vectors_expose_99_percent_of_the_signatures():
     assert wrong[: len(record.signatures)].mean() >= 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", UNITS)
 def test_known_results_are_those_of_exact_fractions_and_this_cpu_passes(unit):
     dictionary = quick_dictionary(unit)
@@ -69,6 +71,7 @@ def test_known_results_are_those_of_exact_fractions_and_this_cpu_passes(unit):
     assert screened(dictionary, Matmul(), CPU, 48)["result"] == "passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", UNITS)
 def test_a_chip_in_exact_mode_gives_the_values_that_the_dictionary_predicts(unit):
     dictionary, matmul, exposed = quick_dictionary(unit), Matmul(), 0
@@ -86,6 +89,7 @@ def test_a_chip_in_exact_mode_gives_the_values_that_the_dictionary_predicts(unit
     assert exposed >= 4
 
 
+@pytest.mark.slow
 def test_the_stage_of_a_fault_outside_the_database_is_mostly_among_the_first_three():
     record, matmul = record_of("fma_bf16"), Matmul()
     outside = [row for row in record.faults.to_pylist() if row["status"] == "unsampled"][::260]
@@ -206,6 +210,7 @@ def test_the_reference_kernel_gives_each_row_and_column_their_exact_small_sum(fm
     assert result.tolist() == (a @ b).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flushed_below", [0, 2.0**-126], ids=["subnormals", "no subnormals"])
 def test_the_verdict_on_a_simulated_chip_does_not_depend_on_the_host(flushed_below, monkeypatch):
     def flushed(values):

@@ -211,6 +211,7 @@ def test_the_address_may_be_given_in_full_and_keeps_its_query(questions):
     assert {request.path for request in requests} == {"/v1/chat/completions?api-version=1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, KEY])
 def test_nothing_from_the_environment_is_sent_but_our_own_key(questions, tmp_path, key):
     """Set each foreign credential to "theirs", and point each proxy and URL at a second server.

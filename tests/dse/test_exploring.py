@@ -109,6 +109,7 @@ def test_a_moves_reason_names_its_changes_and_a_bottleneck_that_they_usually_rel
         assert sum(successes) > len(successes) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["undo", "remeasure"])
 def test_a_move_that_goes_wrong_is_undone_or_measured_again(tmp_path, kind):
     # With more than nine channels the area jumps, so such a design is larger than predicted.
@@ -127,6 +128,7 @@ def test_a_move_that_goes_wrong_is_undone_or_measured_again(tmp_path, kind):
             assert max(abs(last["predicted"][key] / last[key] - 1) for key in PERFORMANCE) > 0.15
 
 
+@pytest.mark.slow
 def test_a_hundred_evaluations_reach_nine_tenths_of_the_true_hypervolume():
     options = "--method", "lumina", "--budget", 100, "--seeds", 3, "--jobs", 1, "--json"
     assert json.loads(run("dse", "compare", *options).stdout)[0]["hypervolume"] >= 0.9
@@ -139,6 +141,7 @@ def test_a_method_that_plans_by_its_budget_does_not_resume_with_another_budget(t
     assert "differs in its budget" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_log_that_was_cut_off_mid_line_resumes_to_the_same_search(tmp_path, method):
     budget = 11 if method == "bayes" else 30
@@ -185,6 +188,7 @@ def test_a_search_that_cannot_resume_says_why_and_leaves_the_file_alone(
     assert message in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "least", "most"), [("area<=110%", 1, 1.1), ("area=420 mm²", 0, 0.6)]
 )
@@ -259,6 +263,7 @@ def test_the_report_is_self_contained_and_escapes_the_reasons(log, tmp_path):
     assert lines[-1]["reason"] in page
 
 
+@pytest.mark.slow
 def test_compare_scores_the_same_search_that_explore_runs_and_reuses_saved_scores(log, tmp_path):
     options = "--method", "lumina", "--method", "hill", "--budget", 20, "--budget", 40, "--seeds", 1
     command = "dse", "compare", *options, "--jobs", 1, "--out", tmp_path, "--json"
@@ -271,6 +276,7 @@ def test_compare_scores_the_same_search_that_explore_runs_and_reuses_saved_score
     assert 1 > rows[2]["hypervolume"] > rows[0]["hypervolume"] > rows[1]["hypervolume"]
 
 
+@pytest.mark.slow
 def test_saved_scores_that_were_altered_are_computed_again(tmp_path):
     options = "--method", "hill", "--budget", 20, "--seeds", 1, "--jobs", 1, "--json"
     command = "dse", "compare", *options, "--out", tmp_path

@@ -141,6 +141,7 @@ def test_every_failure_falls_back_to_the_rules_and_is_counted(tmp_path):
     assert (result.exit_code, "the LLM chose none of the" in stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_an_endpoint_that_keeps_failing_is_asked_less_often(tmp_path):
     good = iter([completion("A")] * 3)
     with serving(lambda _: next(good, (404, ""))) as (options, requests):
@@ -167,6 +168,7 @@ def test_an_endpoint_that_fails_from_the_start_stops_the_search_before_it_writes
     assert message in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first_model", "next_model", "resumes"),
     [
@@ -219,6 +221,7 @@ def objective_in(question):
     return "tpot_s" if "per output" in question else "area_mm2"
 
 
+@pytest.mark.slow
 def test_the_questions_are_balanced_and_their_answers_agree_with_the_gpu_model(questions):
     _, rows = questions
     assert Counter(row["kind"] for row in rows) == {
@@ -283,6 +286,7 @@ def test_rate_limits_cost_no_accuracy_and_an_endpoint_that_dies_is_reported(ques
     assert (result.exit_code, "405 of 465 questions got no finished" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_real_small_model_advises_a_search(tmp_path):
     try:
         answer = small_model()

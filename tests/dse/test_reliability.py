@@ -88,6 +88,7 @@ def test_if_all_faults_are_equally_harmful_the_risk_follows_the_silent_gates():
     )
 
 
+@pytest.mark.slow
 def test_the_risk_does_not_simply_follow_the_area(evaluator):
     rng = np.random.default_rng(0)
     designs = [
@@ -117,6 +118,7 @@ def test_the_interval_contains_the_risk_and_parts_larger_than_the_rtl_are_report
     assert "arrays" not in evaluator({**A100, "systolic_dim": 4}).extrapolated
 
 
+@pytest.mark.slow
 def test_another_database_changes_the_protection_that_is_chosen(tmp_path):
     source = tmp_path / "voted.v"
     source.write_text(VOTED)
@@ -160,6 +162,7 @@ def write_study(folder, outcome, found=None, faults=None, scored=999, **conditio
     return "--study", folder
 
 
+@pytest.mark.slow
 def test_a_users_study_sets_the_harm_and_the_share_that_checks_miss(tmp_path):
     harmful = sdc_parts(*write_study(tmp_path / "a", "crashed"))
     study = write_study(tmp_path / "b", "unchanged", found=0.25)
@@ -187,6 +190,7 @@ def test_a_studys_chip_does_not_rescale_the_published_harm(tmp_path):
     assert parts["arrays"] / parts["alus"] == pytest.approx(default["arrays"] / default["alus"])
 
 
+@pytest.mark.slow
 def test_one_fault_does_not_outweigh_the_published_ones_but_twenty_replace_them(tmp_path):
     fault_class = "arithmetic/catastrophic/often"
     faults = faults_of("fma_bf16", fault_class)

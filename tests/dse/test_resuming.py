@@ -45,6 +45,7 @@ def explore(folder, budget, factor, *options):
     return run("dse", "explore", *arguments, *options), calls.stat().st_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "budget", "options"),
     [

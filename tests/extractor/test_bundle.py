@@ -22,6 +22,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_regenerating_a_unit_from_nothing_gives_its_bundled_rows(tmp_path):
     bundle.regenerate([built_in_unit("fma_e5m2")], tmp_path / "db", tmp_path / "work", jobs=2)
     (fresh,) = read_records(tmp_path / "db")
@@ -29,6 +30,7 @@ def test_regenerating_a_unit_from_nothing_gives_its_bundled_rows(tmp_path):
     assert fresh.signatures.to_pylist() == [row for row in stored if row["unit"] == "fma_e5m2"]
 
 
+@pytest.mark.slow
 def test_no_id_is_lost_when_the_rtl_or_the_sample_changes(monkeypatch, tmp_path):
     db, work = tmp_path / "db", tmp_path / "work"
     bundle.regenerate([DESIGN], db, work, jobs=2)

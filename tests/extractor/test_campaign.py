@@ -168,6 +168,7 @@ def test_signatures_of_an_fma_match_naive_simulation(unit):
     check_campaign(netlist, random_bits(0, 2100, netlist.input_bits), step=61)
 
 
+@pytest.mark.slow
 def test_severity_is_the_worst_error_of_a_dot_product_over_its_typical_size():
     netlist = netlist_of("fma_e5m2")
     # This makes 3 dot products of 64 steps. A vector has 24 bits: 8 each of a, b and the addend.

@@ -21,6 +21,7 @@ from stuckat.signatures_db.database import bundled_records
 from support import SMALL, resized, run
 
 
+@pytest.mark.slow
 def test_both_engines_give_identical_rows_for_a_whole_fp8_unit(tmp_path):
     for engine in ("fast", "verilator"):
         options = ["--all", "--vectors", 40, "--engine", engine, "--out", tmp_path / engine]
@@ -33,6 +34,7 @@ def test_both_engines_give_identical_rows_for_a_whole_fp8_unit(tmp_path):
         assert getattr(fast, table).equals(getattr(in_verilator, table))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", SMALL)
 def test_both_engines_give_identical_rows_for_a_clocked_unit(unit):
     revision = revision_of(resized(unit), [])
@@ -47,6 +49,7 @@ def test_both_engines_give_identical_rows_for_a_clocked_unit(unit):
     )
 
 
+@pytest.mark.slow
 def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, tmp_path):
     monkeypatch.setattr(instrument, "_selectable", lambda value, slot, lanes: value)
     monkeypatch.setattr(reference, "digest", lambda *parts: f"without injection {parts[0]}")

@@ -112,6 +112,7 @@ def test_a_unit_that_remembers_earlier_operands_is_only_replayed(tmp_path, chang
     assert_is_only_replayed(tmp_path, reason)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{}, {"a": 2, "b": 2, "c": 2, "y": 9, **RESET}, {"a": 2, "b": 2, "c": 0, "y": 0}],

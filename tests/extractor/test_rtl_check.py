@@ -39,6 +39,7 @@ INCOMPLETE_SENSITIVITY = """module top (input [1:0] s, input a, b, output reg y,
 endmodule"""
 
 
+@pytest.mark.slow
 def test_a_late_difference_fails_the_check_even_if_another_output_is_x(tmp_path):
     # With s = 3, z reads past the end of v, and is X. In the last row only b changes, which the
     # sensitivity list misses.
@@ -58,6 +59,7 @@ def test_a_late_difference_fails_the_check_even_if_another_output_is_x(tmp_path)
     assert "Netlist of top: not compared" in run("db", "summary", "--db", "db").stdout
 
 
+@pytest.mark.slow
 def test_an_x_and_a_write_out_of_range_do_not_fail_the_check(tmp_path):
     text = """module top (input clk, rst, input [3:0] a, d, output logic [3:0] y, z, sum);
         reg [3:0] m [8];
@@ -71,6 +73,7 @@ def test_an_x_and_a_write_out_of_range_do_not_fail_the_check(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_difference_before_the_reset_does_not_fail_the_check_and_one_after_it_does(tmp_path):
     # Only synthesis obeys this attribute, so Verilator starts q at 0 and the netlist at 1.
     text = """module top (input clk, rst, d, output y, z);
@@ -83,6 +86,7 @@ def test_a_difference_before_the_reset_does_not_fail_the_check_and_one_after_it_
     assert "On vector 4 " in extract(tmp_path, text, "--vectors", 50).stderr
 
 
+@pytest.mark.slow
 def test_reading_rtl_runs_no_command_and_writes_no_file(tmp_path):
     ran = tmp_path / "ran"
     text = (DESIGNS / "runs_a_command.v").read_text().replace("ran.txt", f"{ran}1")
@@ -103,6 +107,7 @@ def test_reading_rtl_runs_no_command_and_writes_no_file(tmp_path):
     assert not list(tmp_path.glob("ran*"))
 
 
+@pytest.mark.slow
 def test_rtl_cannot_call_c_and_a_design_that_was_not_checked_says_so(tmp_path):
     text = f"""module top (input a, output y); assign y = ~a;
         import "DPI-C" function int system(string command);
@@ -162,6 +167,7 @@ def test_state_with_an_initial_value_or_behind_a_reset_register_is_not_counted(t
     assert re.fullmatch("2 flip-flops were assumed .*: free, m", *report["notes"])
 
 
+@pytest.mark.slow
 def test_flip_flops_that_are_primitives_do_not_race(tmp_path):
     # Verilator gives a primitive a blocking assignment, so a ring of them has no safe order.
     text = """primitive flip_flop (output reg q, input d, clk);
@@ -179,6 +185,7 @@ def test_flip_flops_that_are_primitives_do_not_race(tmp_path):
     assert verdict() == "agrees with the RTL on 100 vectors"
 
 
+@pytest.mark.slow
 def test_what_verilator_simulates_against_the_standard_is_corrected(tmp_path):
     (tmp_path / "w.hex").write_text("11 22 33 44 55 66 77 88")
     (tmp_path / "rows.hex").write_text("@1 5 6 7 8 @0 1 2 3 4")

@@ -103,6 +103,7 @@ def test_scaling_keeps_operands_within_a_narrow_formats_range(unit):
     assert np.isfinite(outputs["y"]).mean() > 0.99
 
 
+@pytest.mark.slow
 def test_a_users_own_trace_drives_every_family_and_is_named_in_the_database(tmp_path):
     model = torch.nn.Linear(20, 3)  # every inner dimension is shorter than a tile
     with stuckat.record(model, tmp_path / "mine.arrow", tiles=40, description="a small layer"):

@@ -133,6 +133,7 @@ def test_any_bytes_give_a_netlist_or_a_netlist_error(tmp_path_factory, content):
     assert outputs.shape == (3, len(netlist.outputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vectors", "fully_covered"), [(2000, []), (200_000, ["c432", "c880", "c6288"])]
 )

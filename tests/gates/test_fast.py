@@ -64,6 +64,7 @@ def test_every_fault_of_a_random_clocked_circuit_matches_a_naive_simulator(seed,
         assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 3, 8])  # Each of these gives batches of a different width.
 def test_a_clocked_campaign_may_span_several_blocks_and_several_batches(jobs):
     netlist = random_netlist(4, clocked=True, size=400)
@@ -100,6 +101,7 @@ def test_accumulating_equals_feeding_each_result_back_by_hand():
         assert np.array_equal(actual, total), fault
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for an x86 processor")
 def test_a_processor_without_wide_vectors_and_no_compiler_gives_the_same_rows(small_db, tmp_path):
     command = [sys.executable, "-m", "stuckat", "extract", "fma_e4m3", "--out", tmp_path / "db"]

@@ -140,6 +140,7 @@ def designs(draw):
     return text, name, level, is_named_low
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(designs())
 def test_a_reset_is_found_or_asked_for_and_never_wrong(tmp_path_factory, design):
@@ -219,6 +220,7 @@ def test_the_user_is_asked_if_a_port_named_active_low_loads_a_seed_while_high(tm
 DEBOUNCER = "reg [7:0] n; always @(posedge clk) n <= rst ? n + (n < 200) : 0;"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ports", "condition", "extra_logic", "doubted", "other_resets"),
     [

@@ -88,6 +88,7 @@ def test_a_systolic_fault_keeps_its_shape():
     assert (faulty != layer(x)).any(1).nonzero().tolist() == [[fault["shape_rows"]["start"]]]
 
 
+@pytest.mark.slow
 def test_chains_give_most_faults_the_severity_of_exact_mode_and_masks_do_not():
     model, seen = gpt2(), []
     layer = model.transformer.h[1].mlp.c_proj

@@ -21,6 +21,7 @@ from stuckat.injector.site import source_of
 STORAGE = find("cache", pc.field("wrong") > 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "options", "mode"),
     [

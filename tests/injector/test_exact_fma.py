@@ -1,7 +1,7 @@
 """Exact mode, which sends a matmul's operands through faulty gates, on FMAs and tensor cores.
 
-Results are compared with the faulty netlist in Verilator. For a fault whose effect can be worked
-out by hand, such as a stuck sign bit, they are compared with torch's own matmul.
+Results are compared with the faulty netlist in Verilator. For a fault whose effect is easy to
+predict, such as a stuck sign bit, they are compared with torch's own matmul.
 """
 
 import numpy as np
@@ -34,6 +34,7 @@ def sum_by_feedback(engine, faults, a, b):
     return [to_words(bits).reshape(M, N) for bits in sums]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [unit for unit in UNITS if "systolic" not in unit])
 def test_a_matmul_of_awkward_sizes_equals_verilators_bit_for_bit(unit):
     assert_matches_reference(unit, 48, sum_by_feedback, lambda *_: [(0, 0, 0)])

@@ -68,6 +68,7 @@ def test_a_slight_fault_is_not_blamed_for_the_rounding_of_its_operands(fault, mo
     assert change == pytest.approx(events["severity"][0].as_py(), abs=3e-7)
 
 
+@pytest.mark.slow
 def test_storage_and_a_scaled_matmul_of_another_format_add_only_the_faults_error():
     torch.manual_seed(0)
     a, b, one = torch.randn(128, 256), torch.randn(128, 256).T, torch.ones(())
@@ -139,6 +140,7 @@ def test_fp8_operands_are_scaled_into_range_and_the_result_is_scaled_back(unit, 
     assert torch.equal(actual, a.abs() @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", ["generic", "haswell"])
 def test_a_cpu_without_wide_vectors_gives_the_same_results(cpu):
     script = """

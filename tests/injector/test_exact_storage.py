@@ -40,6 +40,7 @@ def through_register_file(netlist, fault, matrix):
     return torch.from_numpy(np.stack(rows).astype(np.uint32).view(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the fault")
 def test_operands_come_back_from_a_faulty_register_file_as_they_do_in_a_naive_simulator():
     netlist, exposed = netlist_of("regfile"), 0
@@ -53,6 +54,7 @@ def test_operands_come_back_from_a_faulty_register_file_as_they_do_in_a_naive_si
     assert exposed >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["cache", "cache_secded"])
 def test_a_cache_gives_back_what_the_fast_engine_does(unit):
     netlist, exposed = netlist_of(unit), 0

@@ -3,7 +3,7 @@
 Exact mode simulates the gates of only one element of the array. On a 4 x 4 chip, the size of the
 RTL's array, it is compared with the whole netlist, both in Verilator and in stuckat's own simulator
 (the fast engine). On other chips it is compared with torch's own matmul, for faults whose effect
-can be worked out by hand.
+is easy to predict.
 
 An element's *total* is the sum in its accumulator. A *place* is a (core, row, column) on the chip.
 """
@@ -74,6 +74,7 @@ def places_in_rtl(netlist, row):
     return [(0, int(down[1]) if down else 0, int(across[1]) if across else 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", SYSTOLIC_UNITS)
 def test_a_matmul_of_awkward_sizes_equals_verilators_bit_for_bit(unit):
     def simulate(engine, faults, a, b):
@@ -118,6 +119,7 @@ def faults_that_may_carry(netlist):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", SYSTOLIC_UNITS)
 def test_a_total_that_a_fault_carries_into_the_next_tile_matches_the_whole_netlist(unit):
     netlist = netlist_of(unit)

@@ -49,6 +49,7 @@ def extract_mac(folder, *options, ports="", addend="c"):
     return stuckat.open_db(folder / "db")
 
 
+@pytest.mark.slow
 def test_a_users_pipelined_unit_is_given_each_step_until_it_settles(tmp_path):
     db = extract_mac(tmp_path)
     (a, a_bits), (b, b_bits) = (

@@ -92,6 +92,7 @@ def test_after_exit_even_a_graph_that_was_built_inside_is_healthy():
     assert GradScaler.step is step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("options", [{}, {"spread": 0.5, "phase": PHASES}], ids=["one", "all"])
 def test_results_are_the_same_under_activation_checkpointing(reentrant, options):

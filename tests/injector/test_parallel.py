@@ -5,9 +5,12 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from support import ROOT, torchrun
 
 
+@pytest.mark.slow
 def test_only_the_faulty_rank_corrupts_under_every_kind_of_parallelism(tmp_path):
     command, environment = torchrun(tmp_path)
     command.append(Path(__file__).with_name("on_two_ranks.py"))

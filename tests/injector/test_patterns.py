@@ -68,6 +68,7 @@ def test_replayed_bits_match_the_signatures_rates(unit, dtype):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["element", "row", "column", "patch"])
 def test_an_arrays_fault_lands_in_its_own_shape_at_its_own_density(shape):
     unit = DB.signatures.filter(

@@ -184,6 +184,7 @@ def test_an_fp8_unit_takes_an_infinite_operand_as_the_largest_number(fmt, larges
     assert cast[2].isnan()
 
 
+@pytest.mark.slow
 def test_exact_mode_casts_an_operand_that_holds_inf_with_a_scale_of_one():
     drops_the_sign = fault_on("tensor_h100_e4m3", "a0", 7, 0)
     a, b = torch.tensor([[-torch.inf, 2.0]]), torch.ones(2, 1)

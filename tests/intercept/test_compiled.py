@@ -80,6 +80,7 @@ def watching(model, optimizer):
     return stuckat.detect.watch(model, optimizer, CHECKS, on_alarm=id)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the fault")
 def test_a_compiled_llama_is_injected_watched_and_recorded_as_an_eager_one_is(tmp_path):
     """All of these checks share one test, so that the model is compiled only twice."""
@@ -148,6 +149,7 @@ def test_a_compiled_llama_is_injected_watched_and_recorded_as_an_eager_one_is(tm
     assert not counters["graph_break"]
 
 
+@pytest.mark.slow
 def test_a_trainer_compiles_its_model_with_both_callbacks(tmp_path):
     from transformers import Trainer, TrainingArguments
 
@@ -240,6 +242,7 @@ WAYS_TO_COMPILE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [*WAYS_TO_COMPILE, checkpointed_within, checkpointed_around])
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_fault_hits_its_layer_and_phase_however_the_model_is_compiled(way, warm):
@@ -374,6 +377,7 @@ def test_weights_that_inductor_has_frozen_are_refused(fault):
         compile_whole(model)(whole_numbers(4, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -442,6 +446,7 @@ def test_a_compiled_backward_pass_counts_in_the_same_step_as_its_forward_pass():
     assert labels_of(run.events, "outcome") == {(0, "1.up", GRAD_WEIGHTS, "hit"): 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 @torch.no_grad()
 def test_flex_attention_is_reached_eagerly_and_reported_when_compiled(compiled):

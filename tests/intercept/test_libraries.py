@@ -116,6 +116,7 @@ def test_under_accelerates_bf16_the_probe_multiplies_bf16(
     assert {alarm.step for alarm in monitor.alarms} <= {3}
 
 
+@pytest.mark.slow
 @in_both_modes
 def test_accelerates_micro_batches_make_one_step(fault, accelerated, tmp_path):
     healthy = train_accelerated(*accelerated(gradient_accumulation_steps=2), 8)
@@ -262,6 +263,7 @@ def under_megatron(tmp_path_factory):
     return results_of("under_megatron.py", "megatron", tmp_path_factory.mktemp("megatron"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["exact", "replay"])
 @pytest.mark.parametrize(
     "attach_to", ["engine wrapped", "engine raw", "model wrapped", "model raw"]
@@ -317,6 +319,7 @@ def test_the_callbacks_follow_a_trainer_that_uses_deepspeed(under_deepspeed):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["exact", "replay"])
 def test_megatrons_chained_optimizers_make_one_step_even_if_they_skip_it(under_megatron, mode):
     """Of five steps, the second overflows and the fourth has the fault."""

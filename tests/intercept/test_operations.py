@@ -89,6 +89,7 @@ def mixtral(experts, device="cpu"):
     return MixtralForCausalLM(config).to(device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("experts", "compiled"), [("grouped_mm", False), ("eager", False), ("grouped_mm", True)]
@@ -132,6 +133,7 @@ def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, d
     assert [alarm.layer for alarm in monitor.alarms] == [name]
 
 
+@pytest.mark.slow
 def test_a_custom_operation_that_calls_matmuls_is_reached_when_compiled():
     """When compiled in FP32, Hugging Face's experts run as a custom operation."""
     if not hasattr(pytest.importorskip("transformers.integrations.moe"), "_grouped_mm_fallback"):
@@ -168,6 +170,7 @@ def test_scaled_mm_is_reached_with_its_scales(recipe, device):
     assert torch.equal(faulty.float(), (a.abs() @ b.T) * scales[0] * scales[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_torchaos_float8_training_is_injected_watched_and_recorded(compiled, device, tmp_path):
@@ -223,6 +226,7 @@ def weight_only(bits):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bits", "compiled"), [("int8", False), ("int4", False), ("fp8", False), ("int8", True)]
 )

@@ -58,11 +58,13 @@ def test_the_database_was_made_from_the_current_rtl_and_trace(unit):
     assert "GPT-2" in stimulus.origin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["fma_fp32", "tensor_h100_e4m3", "systolic_e5m2", "cache_parity"])
 def test_simulating_a_unit_again_gives_the_stored_rows(unit):
     assert audit(CURRENT[unit], simulate=True, jobs=2) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unit", "outcomes"),
     [("cache_secded", {"corrected"}), ("cache_parity", {"detected"})],

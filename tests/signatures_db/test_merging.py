@@ -88,6 +88,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exists", [False, True])
 def test_two_processes_that_write_at_once_lose_nothing_and_leave_no_stray_files(tmp_path, exists):
     database, units = tmp_path / "db", ["fma_e4m3", "fma_e5m2"]

@@ -116,6 +116,7 @@ def test_a_fault_that_changes_no_bit_is_told_apart_from_one_that_never_acts(tmp_
     assert (counts["unchanged"], counts["never_active"]) == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_run_that_raises_is_reported_as_an_error_and_retried_on_resuming(
     finished, tmp_path, workers
 ):
@@ -150,6 +151,7 @@ def test_a_nan_check_that_changes_healthy_training_is_refused(tmp_path, workers)
     assert "give each value of nan_check a study of its own" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_imports_each_studys_own_modules_even_if_their_names_are_the_same(
     finished, tmp_path, workers
 ):
@@ -161,6 +163,7 @@ def test_a_worker_imports_each_studys_own_modules_even_if_their_names_are_the_sa
     assert rows_of(tmp_path / "second" / "out") == rows_of(finished / "out")
 
 
+@pytest.mark.slow
 def test_a_folder_without_results_is_reused_by_a_corrected_spec(finished, tmp_path, workers):
     command = "study", "run", own_spec(tmp_path, "imports_a_neighbour"), "--out", tmp_path / "out"
     assert "No module named 'neighbour'" in run(*command).stderr
@@ -169,6 +172,7 @@ def test_a_folder_without_results_is_reused_by_a_corrected_spec(finished, tmp_pa
     assert rows_of(tmp_path / "out") == rows_of(finished / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "named"),
     [
@@ -195,6 +199,7 @@ def test_a_moved_and_retitled_study_trains_only_the_missing_runs(finished, copie
     assert rows_of(copied / "out") == rows_of(finished / "out")
 
 
+@pytest.mark.slow
 def test_more_twins_are_added_to_a_finished_study(copied, workers):
     spec = copied / "spec.toml"
     spec.write_text(spec.read_text().replace("twins = 2", "twins = 3"))

@@ -83,12 +83,14 @@ def gpus_of_each_worker(workers, count):
     return sorted(found.values())
 
 
+@pytest.mark.slow
 def test_dask_workers_take_the_gpus_in_turn(cluster):
     with open_workers(1, cluster.address) as workers:
         assert gpus_of_each_worker(workers, 4) == ["cuda:0", "cuda:1"]
         assert gpus_of_each_worker(workers, 1) == ["cuda:0", "cuda:0"]
 
 
+@pytest.mark.slow
 def test_local_workers_take_the_gpus_in_turn_whatever_rank_they_inherit(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert gpu_among(4)[1] == "cuda:3"
@@ -96,6 +98,7 @@ def test_local_workers_take_the_gpus_in_turn_whatever_rank_they_inherit(monkeypa
         assert gpus_of_each_worker(workers, 4) == ["cuda:0", "cuda:1"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs two kinds"
 )
@@ -131,6 +134,7 @@ def test_ranks_use_nccl_only_if_each_has_a_gpu_to_itself(monkeypatch, ours, thei
     assert start.call_args.args == (backend,)
 
 
+@pytest.mark.slow
 def test_ranks_that_meet_on_this_machine_listen_only_there(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(port := free_port()))

@@ -42,6 +42,7 @@ def test_a_finished_study_trains_nothing_and_keeps_its_table(out, workers):
     assert rows_of(out) == [row | {"twins": None} for row in rows_of(SAMPLE / "study")]
 
 
+@pytest.mark.slow
 def test_only_the_run_from_another_machine_is_trained_again_and_the_old_one_is_kept(out, workers):
     path = out / "runs" / "000000.parquet"
     write_result(path, dataclasses.replace(read_result(path), machine="Another CPU"))
@@ -66,6 +67,7 @@ def test_a_run_is_kept_if_its_machine_repeated_the_old_twin_whatever_it_is_calle
     assert all(row["same_machine"] for row in rows_of(out))
 
 
+@pytest.mark.slow
 def test_all_runs_are_trained_again_if_a_calibration_run_came_from_another_machine(out, workers):
     path = out / "clean" / "bf16-00001.parquet"
     write_result(path, dataclasses.replace(read_result(path), machine="Another CPU"))
@@ -74,6 +76,7 @@ def test_all_runs_are_trained_again_if_a_calibration_run_came_from_another_machi
     assert all(read_result(file).machine != "Another CPU" for file in out.glob("clean/**/*.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "refused"),
     [
@@ -107,6 +110,7 @@ def test_a_study_is_not_resumed_if_this_release_would_give_other_results(
     assert ("finish it with that release" in result.stderr) == refused
 
 
+@pytest.mark.slow
 def test_a_study_keeps_the_faults_that_it_drew_when_their_unit_gets_a_new_revision(
     tmp_path, workers, monkeypatch
 ):

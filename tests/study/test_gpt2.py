@@ -51,6 +51,7 @@ def test_a_clean_run_learns_the_default_text():
     assert 10 < verdict["perplexity"] < 40  # an untrained model's is 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", ["fp32", "fp16", "bf16", "fp8"])
 def test_a_faulty_run_logs_every_column_and_equals_its_twin_until_the_fault_starts(tmp_path, fmt):
     verdict, log = trained(tmp_path, "--fault", NEGATING, "--format", fmt, "--start", 3)
@@ -63,6 +64,7 @@ def test_a_faulty_run_logs_every_column_and_equals_its_twin_until_the_fault_star
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_nan_check_skips_the_update_and_halves_the_scale(tmp_path):
     options = "--fault", EXPLODING, "--format", "fp16", "--start", 4
     verdict, log = trained(tmp_path, *options, "--nan-check", "--stop", 7)
@@ -73,6 +75,7 @@ def test_the_nan_check_skips_the_update_and_halves_the_scale(tmp_path):
     assert (verdict["outcome"], verdict["perplexity"], len(log)) == ("crashed", "nan", 5)
 
 
+@pytest.mark.slow
 def test_a_study_gives_the_results_of_train_even_for_runs_that_it_reuses(tmp_path, monkeypatch):
     settings = "\n".join(f"{key} = {json.dumps(value)}" for key, value in SMALL.items())
     sweep = f'faults = ["{NEGATING}", "{EXPLODING}"]\nstart = 2\nnan_check = [false, true]'
@@ -99,6 +102,7 @@ def test_a_saved_site_can_be_given_as_the_fault(tmp_path):
     assert "the .json file already sets it" in run("train", "--fault", site, "--rate", 1).stderr
 
 
+@pytest.mark.slow
 def test_two_ranks_average_their_losses_and_either_may_be_faulty(tmp_path):
     command, environment = torchrun(tmp_path)
     command += ["-m", "--", "stuckat", "train", *FLAGS, "--format", "fp32", "--fault", NEGATING]

@@ -47,6 +47,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.slow
 def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(
     tmp_path, undisturbed, monkeypatch
 ):
@@ -63,6 +64,7 @@ def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(
     assert rows_of(tmp_path / "out") == undisturbed
 
 
+@pytest.mark.slow
 def test_a_run_that_kills_its_worker_is_an_error_and_the_others_go_on(tmp_path):
     sweeps = f'[[sweep]]\nfaults = ["{EXPLODING}", "{NEGATING}"]\nformat = "fp32"\nchip = "1x2x2"'
     spec = own_spec(tmp_path, "dies_on_nan", f"{sweeps}\nnan_check = [false, true]")
@@ -72,6 +74,7 @@ def test_a_run_that_kills_its_worker_is_an_error_and_the_others_go_on(tmp_path):
     assert "its worker died" in broken["error"]
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker_gives_the_same_table_and_database(
     tmp_path, undisturbed
 ):

@@ -46,6 +46,7 @@ def detections(folder, detector):
     return [row for row in rows if row["detector"] == detector]
 
 
+@pytest.mark.slow
 def test_only_the_probe_is_credited_with_an_alarm_in_the_step_of_the_first_nan(scored):
     assert [row["outcome"] for row in rows_of(scored)] == ["crashed", "changed"]
     delays = {

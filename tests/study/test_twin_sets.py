@@ -86,6 +86,7 @@ def assert_harmless(out):
     assert found == [("unchanged", True, 0)] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changed", "machine", "finished"),
     [
@@ -115,6 +116,7 @@ def test_a_changed_module_is_refused_and_nothing_is_lost(tmp_path, changed, mach
     assert_harmless(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_worker_that_holds_an_outdated_module_from_another_folder_says_so(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (module := tmp_path / "settings_of_mine.py").write_text(MODULE.format(1, False))
@@ -127,6 +129,7 @@ def test_a_worker_that_holds_an_outdated_module_from_another_folder_says_so(tmp_
     assert "has changed since this worker imported it; restart the workers" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "machine", "said"),
     [("1.0001", A, "no longer trains as it did"), ("3", B, "Rounding does not explain that")],
@@ -144,6 +147,7 @@ def test_changed_data_is_refused_on_resuming(tmp_path, target, machine, said):
     assert_harmless(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_data_that_changes_while_the_study_runs_stops_it_before_a_wrong_result(tmp_path):
     command = changing_spec(tmp_path, "with_a_file")
     (tmp_path / "next.txt").write_text("3")
@@ -163,6 +167,7 @@ def test_a_function_that_is_not_deterministic_is_refused(tmp_path, function, sai
     assert (result.exit_code, said in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_another_kind_of_machine_resumes_with_twins_of_its_own(tmp_path):
     command = changing_spec(tmp_path)
     assert run_on([A], command).exit_code == 0
@@ -180,6 +185,7 @@ def test_another_kind_of_machine_resumes_with_twins_of_its_own(tmp_path):
     assert run_on([B, A], command).exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_machine_that_gives_the_same_twin_to_the_bit_shares_its_set(tmp_path):
     command = changing_spec(tmp_path)
     assert run_on([A], command).exit_code == 0
@@ -188,6 +194,7 @@ def test_a_machine_that_gives_the_same_twin_to_the_bit_shares_its_set(tmp_path):
     assert {row["twins"] for row in rows_of(tmp_path / "out")} == {"a" * 12}
 
 
+@pytest.mark.slow
 def test_a_deleted_twin_and_damaged_checkpoints_are_made_again(tmp_path):
     command = changing_spec(tmp_path)
     assert run_on([A], command).exit_code == 0
@@ -198,6 +205,7 @@ def test_a_deleted_twin_and_damaged_checkpoints_are_made_again(tmp_path):
     assert_harmless(tmp_path / "out")
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.lists(st.sampled_from([A, B, LIKE_A]), min_size=2, max_size=4), st.integers(0, 12))
 def test_harmless_runs_equal_their_twins_on_any_mixed_cluster_that_loses_a_worker(
@@ -208,6 +216,7 @@ def test_harmless_runs_equal_their_twins_on_any_mixed_cluster_that_loses_a_worke
     assert_harmless(folder / "out")
 
 
+@pytest.mark.slow
 def test_each_kind_is_scored_as_it_would_be_alone_and_no_clean_seed_counts_twice(tmp_path):
     sweeps = "[detect]\nclean_runs = 8\nfalse_alarm = 0.2\n" + HARMLESS
     sweeps = sweeps.replace(json.dumps([MASKED]), json.dumps([NEGATING])) + 'chip = "1x2x2"'
@@ -231,6 +240,7 @@ def test_each_kind_is_scored_as_it_would_be_alone_and_no_clean_seed_counts_twice
     assert len(found["both"]) == len(found["a"])
 
 
+@pytest.mark.slow
 def test_a_gpu_that_does_not_repeat_itself_may_resume_only_within_its_noise(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "stuckat.study.training.training_run.describe_machine", lambda *_: "A GPU (CUDA)"

@@ -29,6 +29,7 @@ def test_a_nan_check_that_is_never_read_is_refused_before_any_faulty_run(tmp_pat
     assert not list(tmp_path.glob("out/runs/*"))
 
 
+@pytest.mark.slow
 def test_a_function_may_read_the_nan_check_only_once_it_has_a_nan(tmp_path):
     assert run(*changing_spec(tmp_path, "asks_only_on_nan", GRID)).exit_code == 0
     assert "The NaN check's effect" in (tmp_path / "out" / "report.html").read_text()
@@ -39,6 +40,7 @@ def test_a_function_with_a_check_of_its_own_is_not_said_to_have_it_off(tmp_path)
     assert "NaN check" not in (tmp_path / "out" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_old_studys_report_shows_the_nan_check_only_if_it_changed_some_run(tmp_path):
     """A "release's recipe" of 1 marks a study that never tested whether the check is read."""
     assert run(*changing_spec(tmp_path, "asks_only_on_nan", GRID)).exit_code == 0
@@ -62,6 +64,7 @@ def test_clean_runs_that_ignore_their_seed_cannot_calibrate_a_detector(tmp_path)
     assert "take its seeds from run.seed" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_detector_whose_signal_was_never_logged_is_not_scored(tmp_path):
     assert run(*changing_spec(tmp_path, "without_norm", DETECT, steps=24)).exit_code == 0
     names = set(pq.read_table(tmp_path / "out" / "coverage.parquet")["detector"].to_pylist())

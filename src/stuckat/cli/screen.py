@@ -30,7 +30,7 @@ def _records_to_screen(
     db: "Database", units: tuple[str, ...], fault: str | None
 ) -> list["UnitRecord"]:
     """Return the named units, or else the fault's unit, or else all that can be screened."""
-    from stuckat.detect.screening.circuits import obstacle
+    from stuckat.detect.screening.circuits import why_not_screenable
     from stuckat.signatures_db.database import current_units, find_fault, records_of
 
     known = current_units(db)
@@ -46,7 +46,7 @@ def _records_to_screen(
         return [faulty]
     current = [record for record in records_of(db).values() if record.info["current"]]
     # If none can be screened, return them all, so that the first one's reason is reported.
-    return [record for record in current if not obstacle(record)] or current
+    return [record for record in current if not why_not_screenable(record)] or current
 
 
 def _simulated_site(
@@ -123,7 +123,7 @@ def _print_details(verdict: dict[str, Any]) -> None:
 )
 @click.option(
     "--place",
-    metavar="C,R,C",
+    metavar="CORE,ROW,COL",
     help="With --fault, the faulty unit's core, row and column.  [default: 0,0,0]",
 )
 @options.databases
