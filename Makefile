@@ -42,8 +42,8 @@ demo: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/mypy --num-workers 2
+	$(BIN)/lint-imports --no-logo
 
 # The quick tests include Verilator's lint of every unit.
 test: lint

@@ -25,6 +25,7 @@ def test_the_summary_lists_replaced_revisions_and_leaves_them_out_of_its_totals(
     assert f": {sum(len(record.signatures) for record in CURRENT.values()):,} signatures" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["list"], ["list", "--undetected"], ["export"]])
 def test_a_units_name_means_its_current_revision_and_an_earlier_one_can_be_named(command):
     def revisions(*filters):
@@ -40,6 +41,7 @@ def test_the_exported_table_of_units_has_every_revision():
     assert [row["revision"] for row in rows] == DB.units["revision"].to_pylist()
 
 
+@pytest.mark.slow
 def test_a_faulty_unit_is_screened_with_the_vectors_of_the_faults_own_revision():
     [record] = _records_to_screen(DB, (UNIT,), f"{UNIT}.{EARLIER}.n18040.sa1")
     assert record.info["revision"] == EARLIER

@@ -32,9 +32,7 @@ def test_lint_refuses_a_width_mismatch(tmp_path):
         lint(design)
 
 
-@pytest.mark.parametrize(
-    "unit", quick_only_for(UNITS, lambda unit: unit in ("fma_bf16", "regfile"))
-)
+@pytest.mark.parametrize("unit", quick_only_for(UNITS, lambda unit: unit == "fma_bf16"))
 def test_the_rtl_and_the_netlist_match_the_model(unit):
     result = run("verify", unit, "--json")
     assert result.exit_code == 0, result.output

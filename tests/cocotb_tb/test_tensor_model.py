@@ -54,6 +54,7 @@ def from_netlist(design, inputs):
     return to_columns(design.outputs, netlist.outputs, outputs)["y_o"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", DESIGNS)
 def test_a_tensor_core_gives_mmasims_bits_on_corner_cases_and_random_operands(nvidia, unit):
     design = DESIGNS[unit]

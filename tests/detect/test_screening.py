@@ -120,12 +120,14 @@ class AlteredMatmul(Matmul):
         return result
 
 
+@pytest.mark.slow
 def test_an_error_that_every_position_shares_is_caught_by_the_known_results():
     verdict = screened(quick_dictionary("fma_bf16"), AlteredMatmul(lambda y, *_: y.neg_()), CPU, 16)
     assert (verdict["result"], verdict["wrong_positions"]) == ("failed", 256)
     assert "every position" in verdict["note"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_sums_one_column_in_another_order_is_reported_as_differs_not_failed():
     def backwards(y, a, b):
         y[:, -1] = (a.double() * b[:, -1].double()).flip(1).sum(1)
@@ -148,6 +150,7 @@ def test_a_format_that_the_device_lacks_is_skipped_and_any_other_error_fails():
         raising("uncorrectable ECC error encountered")
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
     first = dictionary_of(record_of("fma_e4m3"), blocks=2)

@@ -163,6 +163,7 @@ def test_a_log_that_an_editor_has_saved_still_resumes(log, tmp_path):
     assert saved.read_bytes().replace(b"\n\n", b"\n") == log.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [

@@ -255,6 +255,7 @@ def test_the_questions_are_balanced_and_their_answers_agree_with_the_gpu_model(q
             assert min(fitting, key=after) == right_option(row)
 
 
+@pytest.mark.slow
 def test_each_kind_of_question_is_scored_separately(questions):
     path, rows = questions
     known = {row["question"]: row for row in rows}

@@ -60,6 +60,7 @@ def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, 
     assert not (tmp_path / "db").exists()
 
 
+@pytest.mark.slow
 def test_a_wrong_fast_engine_fails_confirmation_and_the_fault_is_named(monkeypatch, tmp_path):
     activation_steps = ConeSimulator._activation_steps
 

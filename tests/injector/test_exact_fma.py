@@ -40,6 +40,7 @@ def test_a_matmul_of_awkward_sizes_equals_verilators_bit_for_bit(unit):
     assert_matches_reference(unit, 48, sum_by_feedback, lambda *_: [(0, 0, 0)])
 
 
+@pytest.mark.slow
 @given(
     shape=st.tuples(st.integers(1, 3), *[st.integers(1, 70)] * 3),
     sizes=st.tuples(st.integers(1, 7), st.integers(1, 9), st.integers(1, 9)),

@@ -125,6 +125,7 @@ def test_a_convolutions_rows_are_positions_and_its_columns_channels():
         assert torch.equal(layer(x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", PHASES[:2])
 @pytest.mark.parametrize("chip", [stuckat.Chip(1, 1, 1), stuckat.Chip(5, 3, 2)])
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from stuckat.injector.hardware import unit_of
 from stuckat.injector.site import look_up, source_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("fits", [False, True])
 def test_only_an_fp32_sum_of_unrounded_operands_replaces_torchs_value(dtype, fits):
@@ -90,6 +91,7 @@ def test_storage_and_a_scaled_matmul_of_another_format_add_only_the_faults_error
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("threads", "dtype"), [(1, torch.float32), (3, torch.float32), (1, torch.float64)]
 )

@@ -144,6 +144,7 @@ def test_a_total_that_a_fault_carries_into_the_next_tile_matches_the_whole_netli
     assert exposed > 15
 
 
+@pytest.mark.slow
 @given(
     shape=st.tuples(st.integers(1, 3), *[st.integers(1, 40)] * 3),
     sizes=st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9)),
@@ -181,6 +182,7 @@ def top_bit_stuck_low(instance, port_name):
     raise AssertionError(instance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flushing", [False, True])
 @pytest.mark.parametrize(
     ("instance", "port", "reach"),

@@ -166,6 +166,7 @@ def test_an_error_in_the_block_leaves_torch_as_it_was():
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
 
 
+@pytest.mark.slow
 def test_exact_and_replayed_faults_act_together_and_are_logged_apart(tmp_path):
     unsampled = DB.faults.filter(
         (pc.field("unit") == "fma_fp32")

@@ -300,6 +300,7 @@ class Residual(nn.Module):
         return self.conv((x @ self.w.softmax(-1))[None])
 
 
+@pytest.mark.slow
 def test_rewritten_matmuls_computed_weights_convolutions_and_a_compiled_loss_keep_their_labels():
     model, x, events = filled(Residual()), whole_numbers(8, 8).requires_grad_(), []
     for compile_it in (lambda function: function, torch.compile):

@@ -291,6 +291,7 @@ def test_deepspeeds_steps_count_once(under_deepspeed, stage, attach_to, mode):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", range(4))
 def test_under_deepspeed_a_nan_in_the_weights_raises_an_alarm(under_deepspeed, stage):
     """`stage` is the ZeRO stage. An alarm is given as [detector, step, layer]."""
@@ -300,16 +301,19 @@ def test_under_deepspeed_a_nan_in_the_weights_raises_an_alarm(under_deepspeed, s
     }
 
 
+@pytest.mark.slow
 def test_under_zero_a_statistic_of_the_gradients_says_that_it_sees_none(under_deepspeed):
     (warning,) = under_deepspeed["grad_norm"]["warnings"]
     assert warning.startswith("nan saw no grad_norm")
 
 
+@pytest.mark.slow
 def test_a_step_that_deepspeed_skips_after_an_overflow_counts(under_deepspeed):
     counts = {"skipped": 1, "deepspeed": 4, "watch": 4}
     assert under_deepspeed["overflow"] == counts | {"alarms": [], "warnings": []}
 
 
+@pytest.mark.slow
 def test_the_callbacks_follow_a_trainer_that_uses_deepspeed(under_deepspeed):
     assert under_deepspeed["trainer"] == {
         "steps": {"deepspeed": 4, "inject": 4, "watch": 4},
@@ -332,5 +336,6 @@ def test_megatrons_chained_optimizers_make_one_step_even_if_they_skip_it(under_m
     }
 
 
+@pytest.mark.slow
 def test_a_nan_in_megatrons_copy_of_a_weight_raises_an_alarm_that_names_the_layer(under_megatron):
     assert under_megatron["nan"] == [["weights", 0, "2"]]  # [detector, step, layer]

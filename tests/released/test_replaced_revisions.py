@@ -34,6 +34,7 @@ def test_a_fault_of_a_replaced_revision_is_simulated_in_that_revisions_netlist(t
     assert run(*command, "--fault", f"{UNIT}.3eda78.n86.sa1").stdout == "y\n7fc00000\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "released_digest"),
     [

@@ -124,7 +124,7 @@ def test_a_study_keeps_its_runs_and_scorecard_and_can_be_reported(tmp_path):
     page = (folder / "report.html").read_text()
     assert all(text in page for text in (runs[0]["fault"], "recommended", "data:image"))
     # The report states the rule by which that release judged the runs, and not today's rule.
-    assert "further than any nudged twin" in page
+    assert "further from it than any nudged twin" in page
     assert run("dse", "evaluate", "--study", folder).exit_code == 0
 
 

@@ -71,6 +71,7 @@ def cluster(tmp_path_factory):
         yield types.SimpleNamespace(address=address, processes=processes)
 
 
+@pytest.mark.slow
 def test_the_documented_cluster_listens_only_on_this_machine(cluster):
     assert [listening_hosts(process) for process in cluster.processes] == [{"127.0.0.1"}] * 3
 
@@ -113,12 +114,14 @@ def test_real_workers_that_round_differently_get_their_own_twins(cluster, tmp_pa
     assert len({row["twins"] for row in rows}) == 2
 
 
+@pytest.mark.slow
 def test_a_task_is_handed_back_when_the_only_worker_that_may_run_it_dies(cluster):
     with open_workers(1, cluster.address) as workers:
         [(_, (spared, _))] = workers.run(gpu_among, [1])
         assert list(workers.run(die, [None], [{spared}])) == [(0, NO_WORKER)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs", "backend"),
     [("A", "B", "nccl"), ("A", "A", "gloo"), ("A", "none", "gloo"), (None, "none", "gloo")],
