@@ -202,12 +202,12 @@ class EventLog:
         self.measure_pending()
         self._fetch_counts()
 
-    def problems(self, site: int, *, stalled: bool) -> Iterator[str]:
+    def problems(self, site: int, *, no_step_ended: bool) -> Iterator[str]:
         """Yield the text of a warning for each way in which a replayed site did less than asked.
 
         Args:
             site: The site's position in `Injection.sites`.
-            stalled: The model was called several times, but the optimizer never ended a step.
+            no_step_ended: The model was called several times, but the optimizer never ended a step.
         """
         self._complete_rows()
         draws = [draw for draw in self.draws if draw.site == site]
@@ -217,7 +217,7 @@ class EventLog:
         reachable = [draw for draw in draws if draw.corruptions or not draw.unreachable]
         if not draws:
             yield NEVER_ACTIVE
-        elif reachable and (problem := _shortfall(reachable, stalled=stalled)):
+        elif reachable and (problem := _shortfall(reachable, no_step_ended=no_step_ended)):
             yield problem
 
     def table(self, running_step: int | None) -> pa.Table:
@@ -244,7 +244,7 @@ class EventLog:
         return pa.concat_tables(tables).sort_by("step")
 
 
-def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
+def _shortfall(draws: Sequence[Draw], *, no_step_ended: bool) -> str | None:
     """Write a warning about the most serious way in which one site did too little, if any."""
     corruptions = [row for draw in draws for row in draw.corruptions]
     missed = [draw for draw in draws if not draw.corruptions]
@@ -259,7 +259,7 @@ def _shortfall(draws: Sequence[Draw], *, stalled: bool) -> str | None:
             f"changed nothing in {len(corruptions):,} tensors: its density is too low, or its "
             "errors were masked or rounded away"
         )
-    if stalled and len(corruptions) > len(draws):
+    if no_step_ended and len(corruptions) > len(draws):
         return STALLED
     reached = {draw.layer for draw in draws if draw.corruptions}
     # It is normal for a layer to run and yet compute no gradient: the first layer computes none for

@@ -3,8 +3,9 @@
 It turns its arguments into *sites*, and checks them against the model. A site is a `FaultSite`: one
 fault with the options that say where and when it acts. `inject` returns an `Injection`, which
 attaches two *handlers* (listeners that are told of the model's calls and matmuls), and tells them
-when a step begins. One handler is for exact mode and one for replay; `inject` explains those modes.
-When the block ends, the `Injection` warns about any fault that did not act as asked.
+when a step begins. One handler serves exact and matched mode, and the other serves replay. `inject`
+explains the three modes. When the block ends, the `Injection` warns about any fault that did not
+act as asked.
 """
 
 import dataclasses
@@ -70,14 +71,15 @@ class _MisuseGuard(Handler):
         calls: How often each module was called from outside the model, by the module's id.
     """
 
-    stage, is_idle = HandlerOrder.CORRUPT, True
+    stage = HandlerOrder.CORRUPT  # It is called together with the handlers that it guards.
+    is_idle = True  # It needs no matmul to be intercepted for its own sake.
 
     def __init__(self, steps: StepCounter) -> None:
         self._steps = steps
         self.model_ran = False
         self.calls: Counter[int] = Counter()
-        # The calls of the model that may get a backward pass, counted since activation
-        # checkpointing last recomputed a layer.
+        # How many calls of the model still await their backward pass. If there are several, a
+        # layer that activation checkpointing recomputes cannot tell which one it repeats.
         self._awaiting_backward = 0
 
     def begin_call(self, module: nn.Module | None) -> None:
@@ -106,8 +108,8 @@ class Injection:
     be read during the block and after it.
 
     When the block ends without an error, a fault warns if it changed nothing or could not reach
-    some operation. Replay draws a layer and a phase for each step. There, a fault also warns if it
-    drew a layer that never ran, or if over a fifth of its draws corrupted no tensor, as happens
+    some operation. A replayed fault, which draws a layer and a phase for each step, also warns if
+    it drew a layer that never ran, or if over a fifth of its draws corrupted no tensor, as happens
     when most of the model is frozen.
 
     Raises:
@@ -236,12 +238,12 @@ class Injection:
 
     def _problems(self) -> Iterator[tuple[FaultSite, str]]:
         """Yield each way in which a site did not act as asked."""
-        stalled = self._steps.count == 0 and max(self._guard.calls.values(), default=0) > 1
+        no_step_ended = self._steps.count == 0 and max(self._guard.calls.values(), default=0) > 1
         for replayed in self._replay.sites:
-            for problem in self._log.problems(replayed.index, stalled=stalled):
+            for problem in self._log.problems(replayed.index, no_step_ended=no_step_ended):
                 yield replayed.config, problem
         for exact in self._exact.sites:
-            for problem in exact.problems(stalled=stalled):
+            for problem in exact.problems(no_step_ended=no_step_ended):
                 yield exact.config, problem
 
     def _end_step(self) -> None:
@@ -276,7 +278,7 @@ def _check_replayed_layers(site: ReplaySite) -> None:
 
 
 def _refuse_norms(model: nn.Module, site: FaultSite) -> None:
-    """Refuse a `layer` that names only norms, in a site that got exact mode by default.
+    """Refuse any entry of `layer` that matches only norms, if exact mode came by default.
 
     Exact mode leaves norms healthy, and a user who did not ask for it may not know that.
     """
@@ -370,15 +372,15 @@ def inject(
         stop: The first step in which it no longer acts. None means that it never stops.
         first_step: The number of the block's first step, for a resumed run.
         rate: The chance, from 0 to 1, that the fault acts in a step.
-        density: Replay only. The chance that an element is corrupted, among those that the fault
-            can reach within the tile (the signature's *shape*, such as one row). The default is the
-            fault's own error rate, or one element for a `BitFlip`.
+        density: Replay only. A fault reaches only a part of a tile, such as one row, and its
+            signature records which part. This is the chance that each element of that part is
+            corrupted. The default is the fault's own error rate, or one element for a `BitFlip`.
         spread: Replay only. Corrupt this share of the tiles of every chosen layer, instead of one
             tile of one layer.
         profile: How an element changes in replay and in matched mode. "chain" adds the error of a
             whole simulated dot product, and "mask" flips the bits that one faulty operation
-            flipped. The default is "chain" if the fault's unit can compute dot products. Matched
-            mode also takes "flip", which flips one random bit.
+            flipped. The default is "chain" if the fault's unit can compute dot products, and
+            "mask" otherwise. Matched mode also takes "flip", which flips one random bit.
         target: Replay only. "outputs" corrupts the output of any module, such as an activation; a
             name in `layer` then chooses just that module. "weights" corrupts a stored weight, which
             is restored before each update and is healthy in checkpoints. None corrupts the results

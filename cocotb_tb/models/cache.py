@@ -26,7 +26,11 @@ class _Shape:
 
 
 class _Access(NamedTuple):
-    """The value of each input port in one cycle. `victim_i` is the way that a miss fills."""
+    """The value of each input port in one cycle.
+
+    The cache has no memory behind it. So any miss, even a read's, stores `wdata_i` in the way
+    `victim_i`. The output is `wdata_i` too, except when a read hits.
+    """
 
     set_i: int
     tag_i: int
@@ -94,10 +98,12 @@ def _marches(shape: _Shape, seed: int) -> Iterator[_Access]:
     ones, tag_ones = (1 << shape.data_bits) - 1, (1 << shape.tag_bits) - 1
     slots = list(product(range(shape.sets), range(shape.ways)))
     distinct = random_values(seed, "cache/march", len(slots), shape.data_bits)
-    odd_bytes = sum(1 << bit for bit in range(0, shape.data_bits, 8))  # sets every parity bit
-    backgrounds = [[value] * len(slots) for value in (0, ones // 3, odd_bytes)] + [distinct]
+    odd_parity = sum(1 << bit for bit in range(0, shape.data_bits, 8))  # 0x01 in every byte
+    backgrounds = [[value] * len(slots) for value in (0, ones // 3, odd_parity)] + [distinct]
     for (number, values), step in product(enumerate(backgrounds), (1, -1)):
-        tag_mask = number ^ (0 if step > 0 else tag_ones)  # `number` varies each tag's parity.
+        # The tags are XORed with the background's number, so that each line gets tags of both
+        # parities. They are also inverted on the way down.
+        tag_mask = number ^ (0 if step > 0 else tag_ones)
         lines = [
             (index, ((index + way) ^ tag_mask) & tag_ones, way, value)
             for (index, way), value in zip(slots, values, strict=True)
@@ -162,7 +168,11 @@ def _corner_cases(shape: _Shape, seed: int) -> Iterator[_Access]:
 
 
 def _random_accesses(shape: _Shape, vectors: int, seed: int) -> Iterator[_Access]:
-    """Draw accesses. Of 8 tags, 6 are recent, 1 is new, and 1 is recent but for a flipped bit."""
+    """Draw random accesses.
+
+    Six times in eight, the tag is a recent one. Otherwise it is either new, or a recent one with
+    one bit flipped.
+    """
 
     def below(limit: int, purpose: str) -> list[int]:
         values: list[int] = random_below(seed, f"cache/{purpose}", limit, vectors).tolist()

@@ -3,15 +3,17 @@
 An *engine* is a fault simulator. This package has the fast one, and the data types that it shares
 with the reference engine in `cocotb_tb/`.
 
-A *vector* is one value for all of a netlist's inputs. A *plane* holds one signal in 2,048 *lanes*,
-one bit to a lane, so a few SIMD instructions evaluate a gate in all lanes at once.
+A *vector* is one value for all of a netlist's inputs. A *lane* is one independent simulation, of
+one vector or one fault. A *plane* holds one signal's bit in each of 2,048 lanes, so a few SIMD
+instructions evaluate a gate in all lanes at once. A *program* is a table of two-input logic
+operations on planes.
 
 - `bits.py`: the layouts that signal values take, and conversions between them.
 - `transpose.py`: the fast conversion between packed vectors and planes.
 - `vector_csv.py`: reads and writes vectors as CSV.
 - `stimulus.py`: a stored sequence of input vectors, which is read in blocks.
 - `engine.py`: the interface of a fault simulator, and the responses that it gives.
-- `machine.py`: the interpreter that runs a table of two-input steps on planes.
+- `machine.py`: the interpreter that runs a program.
 - `lanes.py`: programs for the whole netlist, in which each fault has its own lanes.
 - `tracing.py`, `cones.py`: programs that recompute only the gates downstream of a fault.
 - `fast.py`: the fast engine, which chooses between `lanes.py` and `cones.py`.

@@ -71,17 +71,17 @@ class ExactSite:
         phases = self.config.phase
         return phases is None or phase in phases or (phase is None and phases != (FORWARD,))
 
-    def problems(self, *, stalled: bool) -> Iterator[str]:
+    def problems(self, *, no_step_ended: bool) -> Iterator[str]:
         """Yield the text of a warning for each way in which the fault did not act as asked.
 
         Args:
-            stalled: The model was called several times, but the optimizer never ended a step.
+            no_step_ended: The model was called several times, but the optimizer never ended a step.
         """
         computed = self.outcomes["hit"] + self.outcomes["masked"]
         missed = self.outcomes["not_reached"]
         if self.unreachable:
             yield unreachable_message(self.unreachable)
-        if stalled and self.was_active:
+        if no_step_ended and self.was_active:
             yield STALLED
         if not self.was_active:
             yield NEVER_ACTIVE

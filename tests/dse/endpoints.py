@@ -90,7 +90,7 @@ def small_model(context=700, tokens=6):
         if (length := inputs["input_ids"].shape[1]) > context:
             return 400, "{}"
         reply = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, length:]
-        # The first few tokens hold this model's answer, so they are sent as its whole reply.
+        # We cut the reply short but report it as finished, because its first tokens are the answer.
         return completion(tokenizer.decode(reply, skip_special_tokens=True))
 
     return answer

@@ -55,7 +55,7 @@ def test_the_default_is_exact_mode_on_the_small_chip_and_the_events_say_so():
     assert {tuple(row.values()) for row in events} == {(0, "exact", "1x16x16"), (1, "replay", None)}
 
 
-def test_only_a_chip_that_was_not_given_follows_the_device(tmp_path):
+def test_the_default_chip_depends_on_the_device_but_an_explicit_chip_does_not(tmp_path):
     free, fixed = stuckat.FaultSite(MILD), stuckat.FaultSite(MILD, chip=stuckat.Chip())
     for site, chip in ((free, stuckat.Chip.h100()), (fixed, stuckat.Chip())):
         site.save(tmp_path / "site.json")
@@ -64,6 +64,7 @@ def test_only_a_chip_that_was_not_given_follows_the_device(tmp_path):
             stuckat.FaultSite.load(tmp_path / "site.json"),
         ):
             assert same.for_device(is_accelerator=True).chip == chip
+    # `inject` chooses the chip for good, so that it no longer depends on the device.
     (settled,) = stuckat.inject(nn.Linear(2, 2), free).sites
     assert settled.for_device(is_accelerator=True).chip == stuckat.Chip()
 
@@ -81,7 +82,9 @@ def test_a_saved_site_without_a_mode_is_replayed(tmp_path):
     assert stuckat.FaultSite.load(tmp_path / "site.json").mode == "replay"
 
 
-def test_a_site_that_was_saved_before_experts_could_be_drawn_never_draws_them(tmp_path):
+def test_a_site_from_the_first_release_never_selects_an_expert(tmp_path):
+    """The experts belong to the root module, whose name in the events is the empty string."""
+
     class Mixture(nn.Module):
         def __init__(self):
             super().__init__()
@@ -102,7 +105,7 @@ def test_a_site_that_was_saved_before_experts_could_be_drawn_never_draws_them(tm
 
 
 def test_a_device_on_which_exact_mode_differs_from_the_cpu_is_refused(monkeypatch):
-    """The device "cpu:1" stands in for a GPU, on which the errors are never written back."""
+    """The device "cpu:1" stands in for a broken GPU, because this test skips the writes to it."""
     unit, write = unit_of(*source_of(MILD)), device_check.write
     device_check.check_device(unit, torch.device("cpu", 0))
     calls = iter(range(4))  # The first two writes are those on the device, and they are skipped.
@@ -130,7 +133,8 @@ def test_replacing_an_option_chooses_the_default_mode_anew():
         assert dataclasses.replace(site, **change) == stuckat.FaultSite(MILD, seed=3, **change)
 
 
-def test_the_kind_norm_selects_replay_and_a_norms_name_is_refused_in_the_default_mode():
+def test_by_default_a_fault_in_a_norm_is_replayed_or_refused():
+    """`layer="norm"` selects replay, but the name of a LayerNorm module is refused."""
     model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
     assert stuckat.inject(model, MILD, layer="norm").sites[0].mode == "replay"
     with pytest.raises(stuckat.StuckatError, match=r"'1' is a norm.*mode='replay'"):

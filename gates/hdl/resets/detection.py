@@ -5,13 +5,14 @@ in the ISCAS `.bench` format. The result is a list of `ResetFinding`s, and `doub
 about the uncertain ones.
 
 A level is 0 or 1. Inputs *force* a flip-flop if they fix its value, whatever the other inputs and
-the earlier state are. A level of a port *clears* a flip-flop if two things hold:
+the earlier state are. A level of a port *clears* a flip-flop if three things hold:
 
 1. Holding the port at that level forces the flip-flop to a constant, through any number of
    registers.
-2. At the other level, the flip-flop is not forced, and can leave that constant. This rules out a
-   synchroniser's own flip-flops, and the constant bits of a register that is loaded only while
-   the design runs.
+2. The other level does not force the flip-flop. This rules out the flip-flops of a reset
+   synchroniser, which both levels force.
+3. At the other level, the flip-flop can leave that constant. This rules out a bit of a register
+   into which only that same constant is ever loaded.
 
 An enable or a mask can clear flip-flops too, so the port's name counts as evidence as well.
 """
@@ -31,8 +32,8 @@ ROLE_BY_LEVEL = ("reset_n", "reset")  # the role of a reset that is active at 0,
 
 _LEVEL_NAMES = ("low", "high")
 _MAX_CONDITIONS = 64  # how many other inputs are tried as the condition for a reset to act
-# If both levels clear flip-flops, the active level is in doubt unless it clears at least this many
-# times as many as the other.
+# If both levels clear flip-flops, one counts as the active level only if it clears more than the
+# other by at least this factor.
 _CLEAR_MAJORITY = 4
 
 Cleared = tuple[set[int], set[int]]  # the flip-flops that level 0 clears, and those that 1 clears
@@ -183,10 +184,11 @@ class ResetFinder:
                 f"write {port}=0 or {port}=1"
             )
         reason = "it is named like one, but neither level clears a flip-flop"
-        if not (name.is_plain or named_by_user):
+        if not (name.is_main_reset or named_by_user):
             return finding(level=None, reason=reason, is_sure=False)
         # A reset that loads a seed or a start address forces no flip-flop. It does cut feedback
-        # loops, so fewer registers are on a loop while it is active than while it is idle.
+        # loops. So the set of registers that are on a loop while it is active is a proper subset
+        # of those that are on a loop while it is idle.
         active, idle = (self._feedback_registers(port, level) for level in (expected, 1 - expected))
         # A register that only copies the reset, as in `valid <= !rst`, does not count as cleared,
         # but the two levels then force different states.
@@ -218,11 +220,12 @@ class ResetFinder:
                 continue
             finding = ResetFinding(port=port, level=levels[0], reason="it forces every register")
             if needed <= self._forced_state(self._port_at(port, levels[0]), edges=1).keys():
-                # Where no register reads another, such a port is more likely a mask on the data.
+                # Accept the port only if some register reads another. Otherwise it is more likely
+                # a mask on the data.
                 if self._state_feeds_state:
                     direct.append(finding)
             elif self._feedback_registers(port, 1 - levels[0]):
-                # Without feedback, the port might only mask the first stage of a pipeline.
+                # This needs feedback, or the port might only mask the first stage of a pipeline.
                 delayed.append(finding)
         return direct or delayed
 
@@ -262,7 +265,7 @@ class ResetFinder:
     def _left_as_data(self, port: str) -> ResetFinding | None:
         """Return a finding for a port that will be driven as data, if it looks like a reset."""
         name, width = read_name(port), len(self._inputs[port])
-        may_clear = name.may_clear or name.mentions_reset
+        may_clear = name.may_clear or name.mentions_reset  # such as `flush` or `soft_reset_req`
         if port in self._asynchronous:
             reason = "it sets or resets flip-flops asynchronously"
         elif any(finding.port == port for finding in self._ports_forcing_every_register):
@@ -331,8 +334,8 @@ def with_bench_resets(
 ) -> tuple[Netlist, list[ResetFinding]]:
     """Find the resets of a `.bench` circuit, and give their ports a reset's role.
 
-    Only a port that is named like a reset counts, because the published figures for the ISCAS
-    circuits treat all of their numbered inputs alike.
+    Only a port that is named like a reset counts. The published figures for the ISCAS circuits
+    drive every numbered input as data, and ours must stay comparable with them.
 
     Args:
         netlist: The circuit, as `read_bench` returns it.

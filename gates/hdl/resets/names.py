@@ -53,8 +53,8 @@ class NameHints(NamedTuple):
 
     Attributes:
         is_reset: It names a reset, as `rst_ni` and `accRst` do. `burst` and `reset_done` do not.
-        is_plain: It names the design's main reset, as `aresetn` and `sys_rst` do, and not that of
-            one part, as `acc_rst` does.
+        is_main_reset: It names the design's main reset, as `aresetn` and `sys_rst` do, and not that
+            of one part, as `acc_rst` does.
         level: The active level, if the name marks one.
         mentions_reset: It does not name a reset but contains a word for one, as `soft_reset_req`,
             `rstacc` and `res_n` do.
@@ -63,7 +63,7 @@ class NameHints(NamedTuple):
     """
 
     is_reset: bool
-    is_plain: bool = False
+    is_main_reset: bool = False
     level: int | None = None
     mentions_reset: bool = False
     may_clear: bool = False
@@ -100,12 +100,12 @@ def read_name(name: str) -> NameHints:
         reset_word["before"] in ("n", "na", "nh", "np", "ns", "nsys", "npo") or "n" in earlier_words
     )
     is_low = starts_low or reset_word["after"] or _ACTIVE_LOW_WORDS.intersection(later_words)
-    is_plain = (
+    is_main_reset = (
         _PLAIN_PREFIX.fullmatch(reset_word["before"])
         and {*earlier_words, *later_words} <= _PLAIN_WORDS | _ACTIVE_LOW_WORDS
     )
     # A port called `preset` usually loads a value. The APB bus's reset is `presetn`.
     if words[reset_index] == "preset" and not is_low:
-        is_plain = False
+        is_main_reset = False
     level = 0 if is_low else 1 if _ACTIVE_HIGH_WORDS.intersection(later_words) else None
-    return NameHints(is_reset=True, is_plain=bool(is_plain), level=level)
+    return NameHints(is_reset=True, is_main_reset=bool(is_main_reset), level=level)
