@@ -28,6 +28,11 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[rtl,study,dse,docs,dev,bench]"
 	@touch $@
 
+# The tests need torchao, and transformers imports it whenever it is installed. Without these two
+# settings, it would print warnings that look like errors.
+demo docs: export TORCHAO_FORCE_SKIP_LOADING_SO_FILES = 1
+demo docs: export TORCH_LOGS = -torch.utils._pytree
+
 demo: $(READY)
 	rm -rf build/demo
 	$(BIN)/stuckat verify fma_bf16

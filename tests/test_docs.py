@@ -72,6 +72,17 @@ def test_the_fpnew_example_prints_the_figures_that_the_docs_give(tmp_path):
     assert shown == [True] * 8
 
 
+def test_the_readmes_links_lead_to_files_and_headings_that_exist():
+    """`make docs` checks the links of every other page, but the README is not in the site."""
+    links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text())
+    assert len(links) > 20
+    for path, anchor in links:
+        assert (ROOT / path).is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
 def api_reference():
     """Give the entries of the API reference: each name, "()" if users never construct it, and the
     members that are shown."""
