@@ -16,7 +16,8 @@ from stuckat.core.chip import Chip
 from stuckat.core.errors import ToolError
 from stuckat.core.seeds import uniform
 from stuckat.gates.exact.storage import Storage
-from stuckat.injector.exact.faulty_chip import Results, simulate_matmul
+from stuckat.injector.exact.faulty_chip import simulate_matmul
+from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.writing import write
 from stuckat.injector.hardware import Unit
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from stuckat.injector.baselines import BitFlip
-from stuckat.injector.exact.faulty_chip import Results
+from stuckat.injector.exact.results import Results
 from stuckat.injector.replay.chain_profile import MatmulStats
 from stuckat.injector.replay.corruption import apply_errors
 from stuckat.injector.replay.patterns import ErrorPattern, draw_picks

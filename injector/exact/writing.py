@@ -19,8 +19,8 @@ from stuckat.core.dtypes import FORMAT_OF
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Flow
 from stuckat.gates.jit.reals import decoded, encoded
-from stuckat.injector.exact.faulty_chip import Results
 from stuckat.injector.exact.memory import indices_of, matrices_of
+from stuckat.injector.exact.results import Results
 from stuckat.intercept.matmuls import MatmulOutput, Operand, as_matrices
 
 WRITABLE_FORMATS = ("fp64", "fp32", "bf16", "fp16")

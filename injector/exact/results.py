@@ -1,0 +1,49 @@
+"""The outputs of a matmul that a faulty chip has computed, on their way to `writing.py`."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stuckat.gates.exact.tiling import Indices
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Results:
+    """Some outputs of a matmul, computed with the fault and without.
+
+    Attributes:
+        elements: (3, outputs): the batch, row and column of each output.
+        sums: (2, outputs), in FP32 or FP64: the faulty sums, then the fault-free ones.
+        factor: Multiplying the sums by this undoes the scaling of the operands.
+        replace: If true, a wrong sum replaces torch's value. If false, only its error (faulty minus
+            fault-free) is added to torch's value.
+    """
+
+    elements: Indices
+    sums: NDArray[np.floating[Any]]
+    factor: float = 1.0
+    replace: bool
+
+    def is_wrong(self) -> NDArray[np.bool_]:
+        """Mark the outputs whose two sums differ in any bit. Two NaNs count as equal."""
+        faulty, healthy = self.sums.view(f"u{self.sums.itemsize}")
+        is_wrong: NDArray[np.bool_] = (faulty != healthy) & ~np.isnan(self.sums).all(axis=0)
+        return is_wrong
+
+    def only_wrong(self) -> "Results":
+        """Drop the outputs that the fault did not change."""
+        is_wrong = self.is_wrong()
+        return dataclasses.replace(
+            self,
+            elements=self.elements.compress(is_wrong, axis=1),
+            sums=self.sums.compress(is_wrong, axis=1),
+        )
+
+    def errors(self) -> NDArray[np.float64]:
+        """Return faulty minus fault-free, times `factor`. Equal sums give 0, even if infinite."""
+        with np.errstate(invalid="ignore"):
+            faulty, healthy = self.sums.astype(np.float64)
+            return np.where(self.is_wrong(), (faulty - healthy) * self.factor, 0.0)
