@@ -4,9 +4,9 @@ An *element* is one multiply-add of a systolic array, and its *total* is the sum
 The array computes a matmul's output one rectangle (a *tile*) at a time. A healthy element discards
 its total when the control bit `first` is 1, so `systolic.py` can compute all tiles independently.
 
-Under some faults, each tile instead starts from what the tile before it left. `carry_of` finds out
-whether a fault is of that kind, or of the related kind that goes on adding after the control bit
-`valid` falls. `carried_sums` then computes the tiles in order. `tiling.py` defines the cells,
+Under some faults, each tile instead starts from what the tile before it left. `between_tiles` finds
+out whether a fault is of that kind, or of the related kind that goes on adding after the control
+bit `valid` falls. `carried_sums` then computes the tiles in order. `tiling.py` defines the cells,
 blocks and lanes by which it addresses the sums.
 """
 
@@ -39,7 +39,7 @@ class ElementNets(NamedTuple):
     first: int  # 1 in the cycle that starts a new sum
 
 
-class Carry(NamedTuple):
+class BetweenTiles(NamedTuple):
     """What a fault makes an element do between tiles."""
 
     bits: int  # a mask of the total's bits that the next tile may depend on; 0 for most faults
@@ -47,7 +47,7 @@ class Carry(NamedTuple):
     adds_while_idle: bool  # the total depends on operands that are not valid
 
 
-def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
+def between_tiles(netlist: Netlist, nets: ElementNets, fault: Fault) -> BetweenTiles:
     """Find what a fault does between the tiles of the element whose flip-flops are `nets`.
 
     The element's gates are evaluated symbolically, with constant control bits and with unknown
@@ -86,11 +86,15 @@ def carry_of(netlist: Netlist, nets: ElementNets, fault: Fault) -> Carry:
         step(old_total, valid, first) == step(old_total, valid, FALSE, faulty=False)
         for valid, first in ((TRUE, TRUE), (TRUE, FALSE), (FALSE, FALSE))
     )
-    return Carry(bits, never_restarts, adds_while_idle)
+    return BetweenTiles(bits, never_restarts, adds_while_idle)
 
 
 def carried_sums(
-    from_zero: Singles, bits: int, tiling: Tiling, run: Callable[[Indices, Singles], Singles]
+    from_zero: Singles,
+    before: Singles,
+    bits: int,
+    tiling: Tiling,
+    run: Callable[[Indices, Singles], Singles],
 ) -> Singles:
     """Compute the (tiles, rows, columns) sums of a core that runs its tiles one after another.
 
@@ -101,12 +105,13 @@ def carried_sums(
 
     Args:
         from_zero: The (tiles, rows, columns) sums if every tile started from zero.
+        before: The (rows, columns) totals before the first tile.
         bits: A mask of the bits of a sum that the next tile depends on.
         tiling: The core's tiles.
         run: Takes blocks and a starting value for each of their lanes, and returns the lanes' sums
             through the faulty gates.
     """
-    if not (from_zero[:-1] & bits).any():
+    if not (before & bits).any() and not (from_zero[:-1] & bits).any():
         return from_zero
 
     def all_tiles_from(start: int) -> Singles:
@@ -120,13 +125,14 @@ def carried_sums(
         return sums.reshape(-1, _LANES)[np.arange(lanes.size), lanes.ravel() % _LANES]
 
     sums, by_start = from_zero.copy(), {0: from_zero}
-    for tile in range(1, len(sums)):
-        if sums[tile].size == 1:
-            start = sums.item(tile - 1) & bits
+    for tile in range(len(sums)):
+        left = sums[tile - 1] if tile else before
+        if left.size == 1:
+            start = left.item() & bits
             if start not in by_start and len(by_start) < _MOST_STATES:
                 by_start[start] = all_tiles_from(start)
             if start in by_start:
                 sums.flat[tile] = by_start[start].item(tile)
                 continue
-        sums[tile].flat = one_tile_from(sums[tile - 1].ravel() & bits, tiling.lanes[tile])
+        sums[tile].flat = one_tile_from(left.ravel() & bits, tiling.lanes[tile])
     return sums

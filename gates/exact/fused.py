@@ -79,6 +79,7 @@ def _sum_across_tiles(
     lanes: Array,
     tiles: Value,
     cells: Value,
+    before: Array,
     sums: Array,
     counter: Array,
 ) -> None:
@@ -88,7 +89,7 @@ def _sum_across_tiles(
     because FP64 holds each product exactly and is so wide that rounding twice changes no sum.
     """
     with flow.each_shared(counter, cells) as cell:
-        total = flow.variable(0)
+        total = flow.variable(before[cell])
         with flow.each(tiles) as tile:
             lane = lanes[tile * cells + cell]
             block = blocks + lane // (SIDE * SIDE) * 2
@@ -157,16 +158,18 @@ def fused_sums(a: Singles, b: Singles, blocks: Indices, threads: int) -> Singles
     return sums
 
 
-def running_sums(a: Singles, b: Singles, tiling: Tiling, threads: int) -> Singles:
+def running_sums(a: Singles, b: Singles, before: Singles, tiling: Tiling, threads: int) -> Singles:
     """Sum like `fused_sums`, but let each cell add on to its sum from the tile before.
+
+    `before` holds the (rows, columns) totals before the first tile.
 
     Returns:
         The FP32 patterns, in the tiling's shape of (tiles, rows, columns).
     """
     sums, lanes = np.empty(tiling.lanes.shape, np.uint32), np.ascontiguousarray(tiling.lanes)
-    sizes, counter = (len(sums), sums[0].size), np.zeros(1, np.uint64)
+    sizes, counter = (len(sums), before.size), np.zeros(1, np.uint64)
     _sum_across_tiles.on_threads(
-        threads, a, b, a.shape[1], tiling.blocks, lanes, *sizes, sums, counter
+        threads, a, b, a.shape[1], tiling.blocks, lanes, *sizes, before, sums, counter
     )
     sums[np.isnan(sums.view(np.float32))] = _NAN
     return sums

@@ -10,6 +10,7 @@ from outside as the next addend. `systolic.py` implements it for systolic arrays
 """
 
 import functools
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -25,6 +26,23 @@ from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
 Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then the fault-free ones
+
+
+@dataclass(slots=True)
+class Carry:
+    """What a faulty core keeps from one run of a matmul's tiles to the next.
+
+    A matmul can be computed in several calls of `MultiplyAddUnit.sums`, each on the core's next run
+    of whole tiles. If they share one new `Carry`, they give the bits of a single call. A run whose
+    cells all lie beyond the matrix's edges has no outputs, but must not be skipped, because it can
+    change what the cells keep.
+
+    Attributes:
+        totals: The (rows, columns) bit patterns that the last tile left in the cells. It is None
+            before the first tile, and stays None if the fault keeps nothing between tiles.
+    """
+
+    totals: NDArray[np.uint32] | None = None
 
 
 class MultiplyAddUnit(Protocol):
@@ -45,7 +63,12 @@ class MultiplyAddUnit(Protocol):
         """Return the cells of the faulty core whose results may change, for a fault at `place`."""
 
     def sums(
-        self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
+        self,
+        tiling: Tiling,
+        operands: tuple[Patterns, Patterns],
+        length: int,
+        threads: int,
+        carry: Carry | None = None,
     ) -> Sums:
         """Compute a tiling's outputs, with the fault and without.
 
@@ -54,6 +77,8 @@ class MultiplyAddUnit(Protocol):
             operands: The bit patterns of A's and B's rows, as `Chains.sums` takes them.
             length: The number of products in a dot product.
             threads: The most threads to use.
+            carry: What the matmul's earlier tiles left, which this call updates. Without it, the
+                tiling's first tile is the matmul's first.
         """
 
 
@@ -133,7 +158,12 @@ class FeedbackUnit:
         return Cells((row,), (column,))
 
     def sums(
-        self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
+        self,
+        tiling: Tiling,
+        operands: tuple[Patterns, Patterns],
+        length: int,
+        threads: int,
+        carry: Carry | None = None,
     ) -> Sums:
         sums = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
         return sums.take(tiling.output_lanes, axis=1)

@@ -25,11 +25,11 @@ from numpy.typing import NDArray
 
 from stuckat.core.chip import Chip, Place
 from stuckat.core.formats import FORMATS
-from stuckat.gates.exact.carry import Carry, ElementNets, carried_sums, carry_of
+from stuckat.gates.exact.carry import BetweenTiles, ElementNets, between_tiles, carried_sums
 from stuckat.gates.exact.chains import Chains, Patterns
 from stuckat.gates.exact.fused import Singles, fused_sums, keeps_subnormals, running_sums, widened
 from stuckat.gates.exact.logic import Logic
-from stuckat.gates.exact.multiplier import Sums
+from stuckat.gates.exact.multiplier import Carry, Sums
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.straight_line import WORDS, Program, StraightCode
 from stuckat.gates.exact.tiling import Cells, Indices, Tiling
@@ -152,13 +152,13 @@ class _SystolicFault:
         fmt = FORMATS[str(array.netlist.operand_format)]
         self.formats, self.result = (fmt, fmt), array.netlist.result_format
         self._chains, self._registers, self._nets = array.element(position)
-        self._carry = Carry(bits=0, never_restarts=False, adds_while_idle=False)
+        self._between = BetweenTiles(bits=0, never_restarts=False, adds_while_idle=False)
         self._programs: list[Program] = [self._chains.code.fault_free]
 
     def _analyse_carry(self, netlist: Netlist, fault: Fault) -> None:
         """Find what the fault does between tiles, so that only those effects are simulated."""
-        self._carry = carry_of(netlist, self._nets, fault)
-        self._chains = self._chains._replace(holds_operands=self._carry.adds_while_idle)
+        self._between = between_tiles(netlist, self._nets, fault)
+        self._chains = self._chains._replace(holds_operands=self._between.adds_while_idle)
 
     def _healthy_sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
@@ -171,28 +171,43 @@ class _SystolicFault:
         return fused_sums(a, b, tiling.blocks, threads)
 
     def _carried_sums(
-        self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
+        self,
+        tiling: Tiling,
+        operands: tuple[Patterns, Patterns],
+        length: int,
+        threads: int,
+        before: Singles,
     ) -> Singles:
-        """Return the outputs' faulty sums, where each tile starts from what the last one left."""
+        """Return the cells' faulty sums, where each tile starts from what the last one left."""
+        if self._between.never_restarts and keeps_subnormals():
+            a, b = (widened(operand, length, self.formats[0], threads) for operand in operands)
+            return running_sums(a, b, before, tiling, threads)
 
         def run(blocks: Indices, starts: Singles | None) -> Singles:
             sums = self._chains.sums(self._programs[:1], operands, length, blocks, threads, starts)
             return sums.ravel()
 
         from_zero = run(tiling.blocks, None)[tiling.lanes]
-        return carried_sums(from_zero, self._carry.bits, tiling, run)[tiling.inside]
+        return carried_sums(from_zero, before, self._between.bits, tiling, run)
 
     def sums(
-        self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
+        self,
+        tiling: Tiling,
+        operands: tuple[Patterns, Patterns],
+        length: int,
+        threads: int,
+        carry: Carry | None = None,
     ) -> Sums:
         """Compute the faulty and the fault-free sums in the cheapest way that is exact."""
-        if self._carry.never_restarts and keeps_subnormals():
-            a, b = (widened(operand, length, self.formats[0], threads) for operand in operands)
-            healthy = fused_sums(a, b, tiling.blocks, threads)[tiling.output_lanes]
-            return np.array([running_sums(a, b, tiling, threads)[tiling.inside], healthy])
-        if self._carry.bits:
+        if self._between.bits:
             healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.output_lanes]
-            return np.array([self._carried_sums(tiling, operands, length, threads), healthy])
+            carry = carry or Carry()
+            if carry.totals is None:
+                carry.totals = np.zeros(tiling.lanes.shape[1:], np.uint32)
+            totals = self._carried_sums(tiling, operands, length, threads, carry.totals)
+            if len(totals):
+                carry.totals = totals[-1].copy()
+            return np.array([totals[tiling.inside], healthy])
         # With so few blocks, threads would be idle, and they may as well run the fault-free gates.
         if 2 * len(tiling.blocks) <= WORDS * threads:
             both = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
@@ -256,10 +271,15 @@ class _PassedOnFault(_SystolicFault):
         return Cells(tuple(rows), tuple(range(left, chip.cols)))
 
     def sums(
-        self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
+        self,
+        tiling: Tiling,
+        operands: tuple[Patterns, Patterns],
+        length: int,
+        threads: int,
+        carry: Carry | None = None,
     ) -> Sums:
         if self._signal not in "ab" or not keeps_subnormals():
-            return super().sums(tiling, operands, length, threads)
+            return super().sums(tiling, operands, length, threads, carry)
         # A stuck bit of an operand only changes its values, so no gates need to run.
         healthy = [widened(operand, length, self.formats[0], threads) for operand in operands]
         faulty, side = list(healthy), "ab".index(self._signal)
@@ -296,7 +316,12 @@ class _ReadoutFault(_SystolicFault):
         return Cells(tuple(row if 0 <= row < chip.rows else -1 for row in rows), tuple(columns))
 
     def sums(
-        self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
+        self,
+        tiling: Tiling,
+        operands: tuple[Patterns, Patterns],
+        length: int,
+        threads: int,
+        carry: Carry | None = None,
     ) -> Sums:
         healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.lanes]
         columns = healthy.shape[-1]

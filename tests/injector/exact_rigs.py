@@ -14,6 +14,7 @@ import torch
 import stuckat
 from rigs import DB
 from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.gates.exact.chains import CHUNK_BYTES
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import from_words
 from stuckat.injector.exact.faulty_chip import multiplied
@@ -93,6 +94,21 @@ def exact_mode_sums(identifier, a, b, chip, place, healthy):
         narrow = results.sums.astype(NUMPY_TYPES[unit.result.name])
         sums[:, *results.elements[1:]] = narrow.view(f"u{narrow.itemsize}")
     return sums
+
+
+def packed(unit, tiling, a, b):
+    """Lay out (batch, rows, k) patterns of A and of B transposed as `unit.sums` takes them."""
+    itemsize, length = max(fmt.width for fmt in unit.formats) // 8, a.shape[-1]
+    padded_length = length + -length % unit.products
+    padded_length += -padded_length % (CHUNK_BYTES // itemsize)
+    operands = []
+    for side, patterns in enumerate((a, b)):
+        rows = np.zeros((tiling.padded_rows(side), padded_length), f"u{itemsize}")
+        needed = patterns[*tiling.operand_rows[side]]
+        rows[: len(needed), :length] = needed
+        rows.flags.writeable = False
+        operands.append(rows)
+    return tuple(operands)
 
 
 def _merge_nans(patterns, fmt):

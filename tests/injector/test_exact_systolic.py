@@ -26,10 +26,13 @@ from exact_rigs import (
     assert_matches_reference,
     exact_mode_sums,
     input_vectors,
+    packed,
     random_operands,
 )
 from rigs import DB, fault_on, on_chip, whole_numbers
-from stuckat.gates.exact.systolic import array_parts
+from stuckat.gates.exact.multiplier import Carry
+from stuckat.gates.exact.systolic import array_parts, systolic_unit
+from stuckat.gates.exact.tiling import tiling_of
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
@@ -142,6 +145,31 @@ def test_a_total_that_a_fault_carries_into_the_next_tile_matches_the_whole_netli
             assert np.array_equal(actual, [faulty, healthy]), (row, threads, flushing)
         exposed += not np.array_equal(faulty, healthy)
     assert exposed > 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flushing", [False, True])
+def test_runs_of_tiles_that_share_a_carry_give_the_bits_of_one_call(flushing):
+    netlist, chip, carried = netlist_of("systolic_bf16"), stuckat.Chip(1, 4, 4), 0
+    a, b = (random_operands("bf16", (5, rows, 7), rows)[1] for rows in (6, 5))
+
+    def sums(unit, cells, batches, carry):
+        tiling = tiling_of(chip, 0, cells, (len(a[batches]), 6, 5))
+        return unit.sums(tiling, packed(unit, tiling, a[batches], b[batches]), 7, 1, carry)
+
+    for row in faults_that_may_carry(netlist):
+        unit = systolic_unit(netlist, fault_of(row["id"]))
+        cells, runs = unit.cells(chip, (0, 1, 0)), (np.s_[:1], np.s_[1:3], np.s_[3:])
+        torch.set_flush_denormal(flushing)
+        try:
+            whole, carry = sums(unit, cells, np.s_[:], None), Carry()
+            joined = np.hstack([sums(unit, cells, run, carry) for run in runs])
+            apart = np.hstack([sums(unit, cells, run, None) for run in runs])
+        finally:
+            torch.set_flush_denormal(False)
+        assert np.array_equal(joined, whole), row
+        carried += not np.array_equal(apart, whole)
+    assert carried > 3
 
 
 @pytest.mark.slow
