@@ -13,6 +13,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Skip the tests that have the marker `cuda`, if there is no CUDA device."""
+    if cuda_tests := [item for item in items if item.get_closest_marker("cuda")]:
+        import torch  # It takes seconds to load, and many test files do not need it.
+
+        if not torch.cuda.is_available():
+            for item in cuda_tests:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
 @pytest.fixture(scope="session")
 def small_db(tmp_path_factory):
     """A small database that all the tests share, so none may change it."""

@@ -132,7 +132,7 @@ def test_a_healthy_cpu_passes_the_probe_and_one_wrong_output_does_not(dtype, mon
     assert probe(dtype, CPU, generator) > 1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 @for_each_check
 @for_each_dtype
 def test_a_healthy_gpu_passes(check, dtype):

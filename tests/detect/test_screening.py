@@ -253,7 +253,7 @@ def test_bad_options_get_one_message(options, message):
     assert message in result.stderr
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("unit", UNITS)
 def test_a_healthy_gpu_does_not_fail(unit):
     assert screened(quick_dictionary(unit), Matmul(), torch.device("cuda"), 1024)["result"] in (

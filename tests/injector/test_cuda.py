@@ -36,7 +36,7 @@ from rigs import (
 )
 from stuckat.injector.exact import writing
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.cuda
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ from studies import NEGATING
 
 FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
 CHECKS = ["probe", "checksum", "recompute"]
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 # torchao would otherwise change the settings of Inductor and of FP32 matmuls for all later tests.
 KEEP_GLOBAL_SETTINGS = {"set_inductor_config": False}
 

@@ -116,7 +116,7 @@ def test_two_ranks_average_their_losses_and_either_may_be_faulty(tmp_path):
     assert losses[:5] == pytest.approx([float(row["loss"]) for row in alone[:5]], rel=0.05)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["exact", "replay", "matched:flip"])
 def test_a_gpu_trains_as_the_cpu_does(tmp_path, mode):
     options = "--fault", stuckat.open_db().sample("fma_bf16").id, "--mode", mode, "--start", 3
