@@ -5,15 +5,15 @@ LLVM's intermediate representation (IR) as text, such as `gates/exact/straight_l
 a unit's gates. Set `$STUCKAT_CPU` to compile for another CPU, such as `haswell` or `generic`.
 """
 
-import array
 import contextlib
 import ctypes
 import functools
 import hashlib
 import os
+import struct
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
@@ -26,7 +26,8 @@ from stuckat.gates.jit.language import WORD, Array, Flow
 
 _CHECKSUM_BYTES = 32
 # Every kernel has one C parameter: the address of its arguments, which are packed as 64-bit words.
-_KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_address_of, _first_byte_of = ctypes.addressof, ctypes.c_char.from_buffer
 _compiling = threading.Lock()
 
 
@@ -111,7 +112,7 @@ class Library:
 
 
 @functools.cache
-def _find_openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+def _find_openmp_parallel() -> Callable[[Any, bytes, int, int], None] | None:
     """Return `GOMP_parallel` from the OpenMP runtime that torch has loaded, if there is one.
 
     Torch's threads busy-wait between its operations, so threads of our own would have to compete
@@ -119,7 +120,7 @@ def _find_openmp_parallel() -> Callable[[int, int, int, int], None] | None:
     """
     parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
     if parallel is not None:
-        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None
     return parallel
 
@@ -146,7 +147,7 @@ class Memory:
 
 def _address(values: NDArray[Any]) -> int:
     try:  # This takes a third of the time that `values.ctypes.data` takes.
-        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
+        return _address_of(_first_byte_of(values))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # The array is read-only or empty.
         assert values.flags.c_contiguous
         return values.ctypes.data
@@ -157,18 +158,31 @@ def _flatten(arguments: tuple[Any, ...], words: list[int], sizes: list[int]) -> 
 
     An integer has size 0. A tuple contributes its members in order.
     """
+    # Small matmuls wait for this loop, so the commonest types come first and are tested exactly.
     for argument in arguments:
-        if type(argument) is int:
+        kind = type(argument)
+        if kind is int:
             words.append(argument)
             sizes.append(0)
+        elif kind is Memory:
+            words.append(argument.address)
+            sizes.append(argument.itemsize)
+        elif isinstance(argument, np.ndarray):
+            words.append(_address(argument))
+            sizes.append(argument.itemsize)
         elif isinstance(argument, tuple):
             _flatten(argument, words, sizes)
-        elif isinstance(argument, np.ndarray | Memory):
-            words.append(argument.address if isinstance(argument, Memory) else _address(argument))
-            sizes.append(argument.itemsize)
         else:
             words.append(int(argument))
             sizes.append(0)
+
+
+class _Compiled(NamedTuple):
+    """A kernel's machine code for one combination of constants and element sizes."""
+
+    function: Any  # takes the packed arguments
+    pack: Callable[..., bytes]
+    library: Library  # keeps the machine code in memory
 
 
 class Kernel:
@@ -184,10 +198,10 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        self._compiled: dict[object, tuple[Library, int]] = {}
+        self._compiled: dict[object, _Compiled] = {}
 
     def __call__(self, *arguments: Any, **constants: int) -> None:
-        self.on_threads(1, *arguments, **constants)
+        self._run(1, arguments, constants)
 
     def on_threads(self, threads: int, *arguments: Any, **constants: int) -> None:
         """Run the kernel on up to `threads` threads at once, each with the same arguments.
@@ -195,20 +209,24 @@ class Kernel:
         The body must divide the work itself, as `Flow.each_shared` does. If no OpenMP runtime is
         loaded, it runs once, on the calling thread.
         """
+        self._run(threads, arguments, constants)
+
+    def _run(self, threads: int, arguments: tuple[Any, ...], constants: dict[str, int]) -> None:
         words: list[int] = []
         sizes: list[int] = []
         _flatten(arguments, words, sizes)
         key = (*sizes, *constants.items())
-        if key not in self._compiled:
+        if (compiled := self._compiled.get(key)) is None:
             source = _kernel_ir(functools.partial(self._body, **constants), arguments, sizes)
             library = Library(source, lambda: source, optimise=True)
-            self._compiled.setdefault(key, (library, library.address("kernel")))
-        _, address = self._compiled[key]
-        packed = array.array("Q", words)
+            function = _KERNEL_TYPE(library.address("kernel"))
+            compiled = _Compiled(function, struct.Struct(f"{len(words)}Q").pack, library)
+            compiled = self._compiled.setdefault(key, compiled)
+        function, pack, _ = compiled
         if threads > 1 and (parallel := _find_openmp_parallel()):
-            parallel(address, packed.buffer_info()[0], threads, 0)
+            parallel(function, pack(*words), threads, 0)
         else:
-            _KERNEL_TYPE(address)(packed.buffer_info()[0])
+            function(pack(*words))
 
 
 def _kernel_ir(body: Callable[..., None], arguments: tuple[Any, ...], sizes: list[int]) -> str:
