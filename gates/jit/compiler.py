@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from stuckat.core.files.atomic import digest, new_file
 from stuckat.core.files.cache import cache_root
 from stuckat.core.workers.progress import print_status, progress
+from stuckat.gates.jit.fingerprint import fingerprint
 from stuckat.gates.jit.language import WORD, Array, Flow
 
 _CHECKSUM_BYTES = 32
@@ -217,8 +218,7 @@ class Kernel:
         _flatten(arguments, words, sizes)
         key = (*sizes, *constants.items())
         if (compiled := self._compiled.get(key)) is None:
-            source = _kernel_ir(functools.partial(self._body, **constants), arguments, sizes)
-            library = Library(source, lambda: source, optimise=True)
+            library = _kernel_library(functools.partial(self._body, **constants), arguments, sizes)
             function = _KERNEL_TYPE(library.address("kernel"))
             compiled = _Compiled(function, struct.Struct(f"{len(words)}Q").pack, library)
             compiled = self._compiled.setdefault(key, compiled)
@@ -227,6 +227,20 @@ class Kernel:
             parallel(function, pack(*words), threads, 0)
         else:
             function(pack(*words))
+
+
+def _nesting(argument: Any) -> Any:
+    """Describe how an argument is made of named tuples, without its values."""
+    return (type(argument), *map(_nesting, argument)) if isinstance(argument, tuple) else None
+
+
+def _kernel_library(
+    body: Callable[..., None], arguments: tuple[Any, ...], sizes: list[int]
+) -> Library:
+    """Load or compile a kernel. If its body has no fingerprint, its IR is the key in the cache."""
+    source = functools.cache(lambda: _kernel_ir(body, arguments, sizes))
+    key = fingerprint(_kernel_ir, body, _nesting(arguments), sizes)
+    return Library(key or source(), source, optimise=True)
 
 
 def _kernel_ir(body: Callable[..., None], arguments: tuple[Any, ...], sizes: list[int]) -> str:

@@ -1,5 +1,8 @@
 """The cache of compiled kernels, tested with a small kernel whose result is known."""
 
+import os
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -37,3 +40,33 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path / "file"))
     assert run_fresh_kernel() == 10
+
+
+def test_cached_code_is_found_without_writing_its_ir(tmp_path, monkeypatch):
+    monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
+    assert run_fresh_kernel() == 10
+    monkeypatch.setattr(compiler.ir, "Module", lambda: pytest.fail("the IR was written again"))
+    assert run_fresh_kernel() == 10
+
+
+def test_a_body_without_a_fingerprint_still_gets_its_own_code(tmp_path, monkeypatch):
+    def store_setting(flow, numbers):
+        numbers[0] = int(os.environ["SETTING"])
+
+    monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
+    numbers = np.zeros(1, np.uint64)
+    for setting in (3, 4):
+        monkeypatch.setenv("SETTING", str(setting))
+        Kernel(store_setting)(numbers)
+        assert numbers[0] == setting
+
+
+def test_named_tuples_whose_fields_differ_in_order_get_their_own_code(tmp_path, monkeypatch):
+    def store_first(flow, numbers, pair):
+        numbers[0] = pair.first
+
+    monkeypatch.setenv("STUCKAT_CACHE", str(tmp_path))
+    numbers = np.zeros(1, np.uint64)
+    for fields in ("first second", "second first"):
+        Kernel(store_first)(numbers, namedtuple("Pair", fields)(first=1, second=2))
+        assert numbers[0] == 1
