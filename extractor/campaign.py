@@ -9,13 +9,13 @@ which calls `run_campaign`. The signatures then go to `confirm.py`.
 """
 
 import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError, ToolError
-from stuckat.core.workers.cluster import LostTask, Workers
 from stuckat.core.workers.parallel import Advance, map_processes, map_threads
 from stuckat.core.workers.progress import progress
 from stuckat.extractor.distil.columns import as_float32, distil
@@ -27,6 +27,9 @@ from stuckat.gates.simulate.engine import Engine
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage import schema
+
+if TYPE_CHECKING:
+    from stuckat.core.workers.cluster import Workers
 
 MAX_STIMULUS_BYTES = 1 << 30  # on a cluster, where every worker is sent the whole stimulus
 _FAULTS_PER_PART = 2047  # as many as fit in the fast engine's widest batch for a clocked design
@@ -128,7 +131,12 @@ def _run_part(
 
 
 def run_on_cluster(
-    workers: Workers, netlist: Netlist, chosen: NDArray[np.int64], stimulus: Stimulus, *, seed: int
+    workers: "Workers",
+    netlist: Netlist,
+    chosen: NDArray[np.int64],
+    stimulus: Stimulus,
+    *,
+    seed: int,
 ) -> tuple[pa.Table, pa.Table]:
     """Run a campaign on a cluster's `workers`, with the fast engine.
 
@@ -138,6 +146,8 @@ def run_on_cluster(
         OptionError: The stimulus is too large to send.
         ToolError: The cluster lost a part of the campaign.
     """
+    from stuckat.core.workers.cluster import LostTask  # It is slow to import.
+
     if stimulus.vectors * stimulus.width > 8 * MAX_STIMULUS_BYTES:
         raise OptionError("a cluster takes a stimulus of up to 1 GiB; use fewer --vectors")
     parts = np.array_split(chosen, -(-len(chosen) // _FAULTS_PER_PART))

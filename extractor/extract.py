@@ -9,18 +9,14 @@ they were made. The caller writes the record to disk.
 import contextlib
 import importlib.metadata
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.cocotb_tb.reference import verilator_engine
-from stuckat.cocotb_tb.verilator.toolchain import find_verilator
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import choose
-from stuckat.core.workers.cluster import Workers
 from stuckat.extractor.campaign import run_campaign, run_on_cluster
-from stuckat.extractor.confirm import confirm
 from stuckat.extractor.revisions import Revision
 from stuckat.gates.netlist.faults import Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist
@@ -29,6 +25,9 @@ from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage.encoding import describe_netlist
 from stuckat.signatures_db.storage.record import UnitRecord
+
+if TYPE_CHECKING:  # What only Verilator or a cluster needs is slow to import, and is put off.
+    from stuckat.core.workers.cluster import Workers
 
 EngineName = Literal["fast", "verilator"]
 MAX_RESPONSE_BITS = 500_000_000  # faults x output bits, which sets the signatures' size in memory
@@ -39,6 +38,8 @@ def open_engine(
 ) -> contextlib.AbstractContextManager[Engine]:
     """Return a context manager for the named engine, able to simulate `faults` in `netlist`."""
     if name == "verilator":
+        from stuckat.cocotb_tb.reference import verilator_engine
+
         return verilator_engine(netlist, faults)
     return contextlib.nullcontext(FastEngine(netlist))
 
@@ -67,7 +68,7 @@ def extract(
     jobs: int = 1,
     engine: EngineName = "fast",
     confirmed: bool = True,
-    cluster: Workers | None = None,
+    cluster: "Workers | None" = None,
 ) -> UnitRecord:
     """Simulate a sample of a unit's faults, and return the unit's record for a database.
 
@@ -87,7 +88,11 @@ def extract(
         CheckFailedError: Verilator does not confirm a signature.
     """
     netlist = revision.netlist
-    confirmed_by = f"Verilator {find_verilator().version}" if confirmed else None
+    confirmed_by = None
+    if confirmed:
+        from stuckat.cocotb_tb.verilator.toolchain import find_verilator
+
+        confirmed_by = f"Verilator {find_verilator().version}"
     fault_list = FaultList(netlist)
     chosen = sample_faults(netlist, fault_list, sample, seed)
     most = MAX_RESPONSE_BITS // len(netlist.output_nets)
@@ -105,6 +110,8 @@ def extract(
                 simulator, fault_list, chosen, stimulus, seed=seed, jobs=jobs
             )
     if confirmed:
+        from stuckat.extractor.confirm import confirm
+
         signatures = confirm(netlist, stimulus, signatures, jobs=jobs)
     info = {
         **describe_netlist(netlist),

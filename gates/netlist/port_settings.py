@@ -11,17 +11,14 @@ design, and applies them.
 import dataclasses
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NamedTuple
-
-from pydantic import PlainValidator
+from typing import Any, NamedTuple
 
 from stuckat.core.errors import OptionError, StuckatError, unknown_name_error
 from stuckat.core.files.text import read_text
 from stuckat.core.formats import number_format
-from stuckat.core.validation import validated
 
 OPERAND_ROLES = ("a", "b", "addend")
 INPUT_ROLES = (*OPERAND_ROLES, "reset", "reset_n", "data")
@@ -73,9 +70,17 @@ class PortSetting:
         tie: The constant at which an input is held.
     """
 
-    format: Annotated[str | None, PlainValidator(_parse_format)] = None
-    role: Annotated[str | None, PlainValidator(_parse_role)] = None
-    tie: Annotated[int | None, PlainValidator(_parse_tie)] = None
+    format: str | None = None
+    role: str | None = None
+    tie: int | None = None
+
+
+# Every design has port settings, so they are read without pydantic, which is slow to import.
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "format": _parse_format,
+    "role": _parse_role,
+    "tie": _parse_tie,
+}
 
 
 class _Entry(NamedTuple):
@@ -141,12 +146,12 @@ def read_settings(file: Path | None = None, **options: Sequence[str]) -> dict[st
         entries += _option_entries(key, arguments)
     settings: dict[str, PortSetting] = {}
     for entry in entries:
-        # Each entry is validated by itself, so that an error can name where it was written.
         try:
-            parsed = validated(PortSetting, {entry.key: entry.value})
-        except StuckatError as error:
+            if entry.key not in _PARSERS:
+                raise unknown_name_error("key", entry.key, _PARSERS)
+            change = {entry.key: _PARSERS[entry.key](entry.value)}
+        except (StuckatError, ValueError) as error:  # Python refuses to print a huge integer.
             raise OptionError(f"{entry.origin}: {error}") from None
         port = entry.port.strip().removeprefix("\\")
-        change = {entry.key: getattr(parsed, entry.key)}
         settings[port] = dataclasses.replace(settings.get(port, PortSetting()), **change)
     return settings

@@ -3,8 +3,9 @@
 A command reads its options, calls the package that does the work, and prints the result. It imports
 that package only when it runs, so that `--help` is quick.
 
-`main.py` gathers the commands and turns errors into exit statuses. The commands are in these
-modules, listed in the order in which data flows through the project:
+`main.py` gathers the commands and turns errors into exit statuses, and `startup.py` tunes the
+interpreter for them. The commands are in these modules, listed in the order in which data flows
+through the project:
 
 - `rtl.py`: `stuckat units` and `stuckat verify`, for the built-in hardware units.
 - `simulate.py`, `extract.py`: run a design, and record each fault's errors as a signature.

@@ -13,6 +13,7 @@ import click
 
 from stuckat.cli import db_report, options
 from stuckat.cli.output import print_json, print_table
+from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.core.reports.spelling import percent
 
@@ -114,6 +115,7 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     Example:
       stuckat db summary --db my_db
     """
+    prepare_for_tables()
     from stuckat.cli.report import print_caveats
     from stuckat.signatures_db.analysis.queries import summarise
     from stuckat.signatures_db.database import open_all, records_of
@@ -183,6 +185,7 @@ def list_signatures(
     Example:
       stuckat db list --unit fma_bf16 --stage multiply --sort activation --limit 10
     """
+    prepare_for_tables()
     from stuckat.signatures_db.analysis.queries import of_units, select
     from stuckat.signatures_db.database import open_all
     from stuckat.signatures_db.export.tables import write_text
@@ -252,6 +255,7 @@ def blocks(
     Example:
       stuckat db blocks --unit fma_bf16 --sort severity
     """
+    prepare_for_tables()
     from stuckat.cli.report import print_blocks
     from stuckat.signatures_db.analysis.blocks import rank_blocks
     from stuckat.signatures_db.analysis.queries import select
@@ -285,6 +289,7 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
     Example:
       stuckat db show fma_bf16.9ee4f1.n48.sa0
     """
+    prepare_for_tables()
     from stuckat.cli.show import describe
     from stuckat.signatures_db.database import open_all
     from stuckat.signatures_db.storage.schema import SIGNATURES
@@ -347,6 +352,7 @@ def export(
       stuckat db export --unit fma_bf16 --out fma_bf16.parquet
       stuckat db export --db my_db --replay-only --out shared_db
     """
+    prepare_for_tables()
     from stuckat.core.files.outputs import OutputFile
     from stuckat.signatures_db.analysis.queries import of_units, select
     from stuckat.signatures_db.database import open_all
@@ -416,6 +422,7 @@ def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) ->
     Example:
       stuckat db check --db my_db
     """
+    prepare_for_tables()
     from stuckat.extractor.audit import audit
     from stuckat.signatures_db.storage.folder import BUNDLED, read_records
 

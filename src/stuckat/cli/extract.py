@@ -6,6 +6,7 @@ a database, and prints a report on each design. It checks its options and its de
 because the simulation can take minutes.
 """
 
+import contextlib
 import dataclasses
 import shlex
 from pathlib import Path
@@ -16,9 +17,11 @@ import click
 from stuckat.cli import options
 from stuckat.cli.designs import design_options, load_designs
 from stuckat.cli.output import print_json
+from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import OptionError, join_names
 
 if TYPE_CHECKING:
+    from stuckat.core.workers.cluster import Workers
     from stuckat.extractor.extract import EngineName
     from stuckat.signatures_db.storage.merging import Changes
 
@@ -29,6 +32,17 @@ def _describe_changes(changes: "Changes") -> str:
     """Say what became of a database's units, as in "added A; kept B, C"."""
     groups = dataclasses.asdict(changes)
     return "; ".join(f"{verb} {join_names(names)}" for verb, names in groups.items() if names)
+
+
+def _open_cluster(
+    jobs: int, scheduler: str | None
+) -> contextlib.AbstractContextManager["Workers | None"]:
+    """Connect to the cluster at `scheduler`. Without one, its slow imports are avoided."""
+    if not scheduler:
+        return contextlib.nullcontext()
+    from stuckat.core.workers.cluster import open_workers
+
+    return open_workers(jobs, scheduler)
 
 
 @click.command()
@@ -114,8 +128,8 @@ def extract(
       stuckat extract fma_bf16 --all --out my_db
       stuckat extract alu.sv adder.sv -G Width=16 --tie test_i=0 --out my_db
     """
+    prepare_for_tables()
     from stuckat.cli.report import design_report, print_report
-    from stuckat.core.workers.cluster import open_workers
     from stuckat.core.workers.progress import print_status
     from stuckat.extractor import extract as extractor
     from stuckat.extractor.revisions import revision_of
@@ -144,7 +158,7 @@ def extract(
     ]
     for index, design in enumerate(user_designs):
         revisions[index] = check_design(design, stimuli[index], against_rtl=not no_confirm)
-    with open_workers(jobs, scheduler) as workers:
+    with _open_cluster(jobs, scheduler) as cluster:
         records = [
             extractor.extract(
                 revision,
@@ -154,7 +168,7 @@ def extract(
                 jobs=jobs,
                 engine=engine,
                 confirmed=not no_confirm,
-                cluster=workers if scheduler else None,
+                cluster=cluster,
             )
             for revision, stimulus in zip(revisions, stimuli, strict=True)
         ]

@@ -23,6 +23,7 @@ from stuckat.cli.extract import extract
 from stuckat.cli.rtl import bundle, units, verify
 from stuckat.cli.screen import screen
 from stuckat.cli.simulate import simulate
+from stuckat.cli.startup import claim_process
 from stuckat.cli.study import study
 from stuckat.cli.train import train
 from stuckat.core.errors import CheckFailedError, StuckatError, WriteError
@@ -70,6 +71,10 @@ def _errors_as_messages() -> Iterator[None]:
 
 class _MainGroup(click.Group):
     """A click group that reports errors both while it parses and while a command runs."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        claim_process()  # The program calls the group itself, while click's test runner does not.
+        return super().__call__(*arguments, **options)
 
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
         with _errors_as_messages():  # `--help` prints during parsing, and printing can fail.

@@ -4,6 +4,7 @@ The command prints the design's outputs and stores nothing. It shows what a unit
 a user reproduce the wrong outputs that the signature database records for a fault.
 """
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import click
 
 from stuckat.cli import options
 from stuckat.cli.designs import design_options, load_designs
+from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import OptionError
 
 if TYPE_CHECKING:
@@ -98,8 +100,7 @@ def simulate(
       printf 'a,b,c\\n3fc0,4000,3f80\\n' > in.csv
       stuckat simulate fma_bf16 --stimulus in.csv
     """
-    import dataclasses
-
+    prepare_for_tables()
     from stuckat.cocotb_tb.verilator.rtl_ports import simulate_rtl
     from stuckat.extractor.extract import open_engine
     from stuckat.extractor.revisions import revision_of

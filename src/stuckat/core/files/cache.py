@@ -14,7 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
 
 from stuckat.core.errors import ToolError
 from stuckat.core.files.atomic import new_file
@@ -101,6 +100,8 @@ def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
     """
     folder = cache_root() / name
     if _find_damage(folder):
+        from filelock import FileLock  # It is slow to import, and most runs fill no folder.
+
         cache_folder(str(Path(name).parent))
         with FileLock(f"{folder}.lock"):
             if damage := _find_damage(folder):  # Another process may have filled it meanwhile.
