@@ -6,6 +6,7 @@ device.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,23 +26,42 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.device.type == "mps" else tensor.double()
 
 
-def rms_of(tensor: Tensor) -> float:
+def _summable(tensor: Tensor) -> Tensor:
+    """Detach a tensor, and widen it to FP32 if its type has too little range for a sum."""
+    values = tensor.detach() if tensor.requires_grad else tensor
+    dtype = values.dtype
+    return values.float() if dtype.itemsize < 4 and dtype != torch.bfloat16 else values
+
+
+def norm_of(tensor: Tensor) -> Tensor:
+    """Return a tensor's Euclidean norm on its device, which does not wait for that device."""
+    norm: Tensor = torch.linalg.vector_norm(_summable(tensor))
+    return norm
+
+
+def rms_of(tensor: Tensor, norm: Tensor | None = None) -> float:
     """Return the root mean square of a tensor's finite elements, or 0 if it has none.
 
-    For a BF16 tensor, the result has only BF16's precision.
+    For a BF16 tensor, the result has only BF16's precision. Pass the tensor's `norm_of` if it is
+    known already.
     """
-    values = tensor.detach()
-    if values.dtype.itemsize < 4 and values.dtype != torch.bfloat16:
-        values = values.float()
-    norm = float(torch.linalg.vector_norm(values))
-    if 2.0**-40 < norm < math.inf:
-        return norm / math.sqrt(values.numel())
+    size = float(norm_of(tensor) if norm is None else norm)
+    if 2.0**-40 < size < math.inf:
+        return size / math.sqrt(tensor.numel())
     # Either some element is not finite, or the squares may have overflowed or underflowed.
+    values = _summable(tensor)
     values = values[values.isfinite()]
     largest = float(values.abs().max()) if len(values) else 0.0
     if not largest:
         return 0.0
     return largest * float((values / largest).square().mean().sqrt())
+
+
+def pooled_rms(rms_values: Sequence[float], counts: Sequence[int]) -> float:
+    """Return the RMS of a tensor from that of each of its pieces, and their numbers of elements."""
+    total = sum(counts)
+    pairs = zip(rms_values, counts, strict=True)
+    return math.hypot(*(rms * math.sqrt(count / total) for rms, count in pairs))
 
 
 def tensor_scale(tensor: Tensor, fmt: str) -> Tensor | float:

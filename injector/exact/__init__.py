@@ -7,10 +7,13 @@ the order in which they are used:
 - `site.py`: the layers and phases that one fault covers, and counts for its warnings.
 - `handler.py`: receives each matmul, runs the steps below, and logs an event.
 - `device_check.py`: tests those steps once on each GPU, against the CPU.
-- `operands.py`: picks out the rows and columns that the faulty unit reads.
-- `faulty_chip.py`: computes the unit's sums, with the fault and without.
+- `faulty_chip.py`: computes an arithmetic unit's sums, with the fault and without. `scaling.py`
+  finds the scales of FP8 operands for it, and `operands.py` packs the rows that the unit reads.
+- `storage.py`: does the same for a cache or a register file. Both return the sums as `results.py`
+  describes.
+- `severity.py`: measures the healthy result, for the event.
 - `matched.py`: for `mode="matched"` only, swaps the gates' errors for those of another error model.
 - `writing.py`: puts the wrong sums into torch's result.
 
-`memory.py` lets the compiled kernels of `operands.py` and `writing.py` address a strided tensor.
+`memory.py` finds rows and elements in a strided tensor, and `transfer.py` fetches them from a GPU.
 """

@@ -6,8 +6,10 @@ is active and covers that layer and phase, the handler simulates the faulty chip
 outputs into torch's result, and logs one event.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,16 +21,27 @@ from stuckat.core.trace import FORWARD
 from stuckat.injector.emulation.handler import emulated_format
 from stuckat.injector.events import EventLog
 from stuckat.injector.exact.device_check import check_device
-from stuckat.injector.exact.faulty_chip import simulate_matmul
+from stuckat.injector.exact.faulty_chip import Continuation, attention_needs_of, simulate_matmul
+from stuckat.injector.exact.results import Results
+from stuckat.injector.exact.severity import healthy_rms
 from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.exact.writing import WRITABLE_FORMATS, Effect, write
-from stuckat.injector.rounding import rms_of
+from stuckat.injector.rounding import pooled_rms
 from stuckat.injector.site import source_of
-from stuckat.intercept.handler import Handler, HandlerOrder
+from stuckat.intercept.handler import AttentionNeeds, Handler, HandlerOrder
 from stuckat.intercept.labels import Label
-from stuckat.intercept.matmuls import Matmul, MatmulOutput, UnreachableError
+from stuckat.intercept.matmuls import Matmul, MatmulOutput, Part, UnreachableError
 from stuckat.intercept.operations import short_name
 from stuckat.intercept.steps import StepCounter
+
+_NO_EFFECT = Effect()
+
+
+def _simulate(site: ExactSite, matmul: Matmul, kept: Continuation | None = None) -> Results | None:
+    site.was_active = True
+    if not matmul.out.tensor.is_cpu:
+        check_device(site.unit, matmul.out.tensor.device)
+    return simulate_matmul(matmul, site.unit, site.chip, site.place, kept)
 
 
 def _why_unwritable(out: MatmulOutput) -> str | None:
@@ -39,11 +52,34 @@ def _why_unwritable(out: MatmulOutput) -> str | None:
     return out.why_no_formula
 
 
+@dataclass(slots=True)
+class _Progress:
+    """What one site has done to the parts of a matmul so far.
+
+    Attributes:
+        kept: What its unit keeps from part to part.
+        effect: The effect of the fault, or None while its unit has had no share in the matmul.
+        healthy_rms: The RMS of each part's healthy result.
+        sizes: The number of elements in each part's result.
+    """
+
+    kept: Continuation = field(default_factory=Continuation)
+    effect: Effect | None = None
+    healthy_rms: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+
+
 def _severity(effect: Effect, healthy_rms: float | None) -> float:
     """Return the largest error of a sum, relative to the RMS of the healthy tensor."""
     if not effect.max_sum_error:
         return 0.0
     return effect.max_sum_error / healthy_rms if healthy_rms else math.inf
+
+
+def _tensor_format(out: MatmulOutput, label: Label) -> str:
+    """Name the number format of a matmul's result, real or emulated."""
+    emulated = emulated_format(label.module, backward=label.phase != FORWARD)
+    return emulated or FORMAT_OF[out.tensor.dtype]
 
 
 class ExactHandler(Handler):
@@ -54,8 +90,19 @@ class ExactHandler(Handler):
     def __init__(self, sites: Sequence[ExactSite], steps: StepCounter, log: EventLog) -> None:
         self.sites, self._steps, self._log = sites, steps, log
         self._active: tuple[int, list[ExactSite]] = (-1, [])  # caches `active_in` for one step
-        for site in sites:  # Compile the units now, so that no training step has to wait.
-            _ = site.unit
+        # This compiles the units now, so that no training step has to wait. Matched mode draws its
+        # errors for a whole matmul at once, so it cannot take attention in blocks.
+        self._attention_needs = {
+            site: attention_needs_of(site.unit, site.chip, site.place) for site in sites
+        } | {site: AttentionNeeds() for site in sites if site.matched_errors}
+        self._names = {
+            site: (
+                str(site.config.fault),
+                f"{site.chip.cores}x{site.chip.rows}x{site.chip.cols}",
+                source_of(site.config.fault)[0].info["result_format"],
+            )
+            for site in sites
+        }
 
     def active_in(self, step: int) -> list[ExactSite]:
         """Return the sites whose fault acts in a step."""
@@ -82,12 +129,14 @@ class ExactHandler(Handler):
     def wants(self, module: nn.Module | None) -> bool:
         return not self._steps.optimizers or bool(self.active_in(self._steps.step))
 
-    def wants_attention(self, label: Label) -> bool:
-        return any(
-            site.covers_layer(label.module)
-            and (site.covers_phase(FORWARD) or site.covers_phase(label.phase))
+    def attention_needs(self, label: Label) -> AttentionNeeds | None:
+        needs = [
+            self._attention_needs[site]
             for site in self._sites_for(label)
-        )
+            if site.covers_layer(label.module)
+            and (site.covers_phase(FORWARD) or site.covers_phase(label.phase))
+        ]
+        return functools.reduce(AttentionNeeds.joined, needs) if needs else None
 
     def _sites_for(self, label: Label) -> list[ExactSite]:
         """Return the sites that are active in a matmul's step, or none if it is another model's."""
@@ -105,49 +154,93 @@ class ExactHandler(Handler):
             self.on_unreachable(f"aten::{name}", UnreachableError(why), label, None)
             return
         for matmul in matmuls:
-            self._corrupt(sites, name, matmul, label)
+            if matmul.part:
+                self._corrupt_part(sites, name, matmul, matmul.part, label)
+            else:
+                self._corrupt(sites, name, matmul, label)
 
     def _corrupt(self, sites: Sequence[ExactSite], name: str, matmul: Matmul, label: Label) -> None:
         """Simulate one matmul for each site in turn, write its errors, and log the outcome."""
-        out, healthy_rms = matmul.out, None
-        emulated = emulated_format(label.module, backward=label.phase != FORWARD)
-        tensor_format = emulated or FORMAT_OF[out.tensor.dtype]
+        rms, tensor_format = None, _tensor_format(matmul.out, label)
         for site in sites:
-            site.was_active = True
-            if out.tensor.device.type != "cpu":
-                check_device(site.unit, out.tensor.device)
-            results, effect = simulate_matmul(matmul, site.unit, site.chip, site.place), Effect()
+            results, effect = _simulate(site, matmul), None
             if results is not None:
-                healthy_rms = rms_of(out.tensor) if healthy_rms is None else healthy_rms
-                if site.matched_errors:
-                    purpose = (
-                        f"{site.config.fault} step {self._steps.step_of(label)} "
-                        f"{label.layer} {label.phase} {matmul.shape}"
-                    )
-                    results = site.matched_errors.substitute(
-                        results, matmul, tensor_format, purpose
-                    )
-                effect = write(out, results)
-                if out.changes is not None:
-                    out.changes.append(results.elements[:, results.is_wrong()])
-            # Log neither a detector's own matmul, nor one that activation checkpointing repeats.
-            if label.is_check or label.is_recomputed:
-                continue
-            if results is None:
-                outcome = "not_reached"
-                site.most_tiles = max(
-                    site.most_tiles, math.prod(count_tiles(site.chip, matmul.shape))
+                effect = _NO_EFFECT
+                if results.is_any_wrong():
+                    rms = healthy_rms(matmul, results.healthy_norm) if rms is None else rms
+                    effect = self._write(site, results, matmul, label)
+            self._log_matmul(site, name, label, matmul.shape, tensor_format, effect, rms)
+
+    def _corrupt_part(
+        self, sites: Sequence[ExactSite], name: str, matmul: Matmul, part: Part, label: Label
+    ) -> None:
+        """Do the same for a part of a matmul, but log only once the whole matmul has ended."""
+        rms, whole = None, part.whole
+        for site in sites:
+            if site not in whole.notes:
+                whole.notes[site] = _Progress()
+                details = name, label, whole.shape, _tensor_format(matmul.out, label)
+                whole.on_end.append(
+                    functools.partial(self._log_parts, site, whole.notes[site], *details)
                 )
-            else:
-                outcome = "hit" if effect.elements else "masked"
-            site.outcomes[outcome] += 1
-            record, _ = source_of(site.config.fault)
-            details = {
-                "severity": _severity(effect, healthy_rms),
-                "fault_format": record.info["result_format"],
-                "tensor_format": tensor_format,
-            }
-            self._log_event(site, name, label, outcome, effect, **details)
+            progress: _Progress = whole.notes[site]
+            results = _simulate(site, matmul, progress.kept)
+            if rms is None:
+                rms = healthy_rms(matmul, results.healthy_norm if results else None)
+            progress.healthy_rms.append(rms)
+            progress.sizes.append(matmul.out.tensor.numel())
+            if results is not None:
+                progress.effect = progress.effect or _NO_EFFECT
+                if results.is_any_wrong():
+                    effect = self._write(site, results, matmul, label)
+                    progress.effect = progress.effect.joined(effect)
+
+    def _write(self, site: ExactSite, results: Results, matmul: Matmul, label: Label) -> Effect:
+        out = matmul.out
+        if site.matched_errors:
+            purpose = (
+                f"{site.config.fault} step {self._steps.step_of(label)} "
+                f"{label.layer} {label.phase} {matmul.shape}"
+            )
+            tensor_format = _tensor_format(out, label)
+            results = site.matched_errors.substitute(results, matmul, tensor_format, purpose)
+        if out.changes is not None:
+            out.changes.append(results.elements.compress(results.is_wrong(), axis=1))
+        return write(out, results)
+
+    def _log_parts(
+        self,
+        site: ExactSite,
+        progress: _Progress,
+        name: str,
+        label: Label,
+        shape: tuple[int, ...],
+        tensor_format: str,
+    ) -> None:
+        rms = pooled_rms(progress.healthy_rms, progress.sizes)
+        self._log_matmul(site, name, label, shape, tensor_format, progress.effect, rms)
+
+    def _log_matmul(
+        self,
+        site: ExactSite,
+        name: str,
+        label: Label,
+        shape: tuple[int, ...],
+        tensor_format: str,
+        effect: Effect | None,
+        rms: float | None,
+    ) -> None:
+        """Count and log a matmul's outcome. `effect` is None if the unit had no share in it."""
+        # Log neither a detector's own matmul, nor one that activation checkpointing repeats.
+        if label.is_check or label.is_recomputed:
+            return
+        if effect is None:
+            outcome, effect = "not_reached", _NO_EFFECT
+            site.most_tiles = max(site.most_tiles, math.prod(count_tiles(site.chip, shape)))
+        else:
+            outcome = "hit" if effect.elements else "masked"
+        site.outcomes[outcome] += 1
+        self._log_event(site, name, label, outcome, effect, tensor_format, _severity(effect, rms))
 
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
@@ -159,15 +252,23 @@ class ExactHandler(Handler):
             if covered or label.layer is None:  # An unknown layer may be one that the site covers.
                 site.was_active = True
                 site.unreachable[f"{name} ({reason})"] += 1
-                self._log_event(site, short_name(name), label, "unreachable", Effect())
+                self._log_event(site, short_name(name), label, "unreachable", _NO_EFFECT)
 
     def _log_event(
-        self, site: ExactSite, name: str, label: Label, outcome: str, effect: Effect, **details: Any
+        self,
+        site: ExactSite,
+        name: str,
+        label: Label,
+        outcome: str,
+        effect: Effect,
+        tensor_format: str | None = None,
+        severity: float | None = None,
     ) -> None:
+        fault, chip, fault_format = self._names[site]
         self._log.add_row(
             step=self._steps.step_of(label),
             site=site.index,
-            fault=str(site.config.fault),
+            fault=fault,
             rank=site.config.rank,
             layer=label.layer,
             phase=label.phase,
@@ -175,8 +276,10 @@ class ExactHandler(Handler):
             elements=effect.elements,
             non_finite=effect.non_finite,
             max_error=effect.max_error,
+            fault_format=tensor_format and fault_format,
+            tensor_format=tensor_format,
             operation=name,
+            severity=severity,
             mode=site.config.mode,
-            chip=f"{site.chip.cores}x{site.chip.rows}x{site.chip.cols}",
-            **details,
+            chip=chip,
         )

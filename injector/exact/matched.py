@@ -11,8 +11,6 @@ exact mode, which keeps the gates' own errors. `ExactHandler` calls `MatchedErro
 between simulating a matmul and writing the results back.
 """
 
-import dataclasses
-
 import numpy as np
 import torch
 
@@ -64,4 +62,4 @@ class MatchedErrors:
             scale = float(tensor_scale(matmul.out.tensor, fmt))
             faulty = apply_errors(healthy, pattern, picks, chains, fmt, scale)
         sums = torch.stack([faulty, healthy]).numpy()
-        return dataclasses.replace(results, sums=sums, factor=1.0, replace=False)
+        return results._replace(sums=sums, factor=1.0, replace=False)

@@ -1,70 +1,101 @@
-"""Addressing the elements of a batch of matrices, whatever the tensor's strides.
+"""Addressing some rows or elements of a batch of matrices, whatever the tensor's strides.
 
 An `Operand` is one side of a matmul. Its rows and columns may each span several axes of its tensor,
-as a convolution's patches do. `operands.py` and `writing.py` use this module to reach single
-elements without copying the tensor: from a kernel (a CPU function that `gates/jit/` compiles), or
-by indexing on a GPU.
+as a convolution's patches do. `operands.py` and `writing.py` use this module to reach the few
+values that they need without copying the tensor: from a kernel (a CPU function that `gates/jit/`
+compiles), or by indexing on a GPU.
 """
 
 import functools
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stuckat.gates.exact.tiling import Indices
+from stuckat.gates.exact.tiling import Indices, Tiling
 from stuckat.gates.jit.compiler import Memory
-from stuckat.gates.jit.language import Value
+from stuckat.intercept.devices import sent_to
 from stuckat.intercept.matmuls import Operand
 
+Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # a view's shape, strides and `row_axes`
 
-class Matrices(NamedTuple):
-    """A batch of matrices as a kernel's argument. Offsets count elements, not bytes.
 
-    The fields are typed `Any`, because their types differ on the two sides of the call: the caller
-    passes `Memory` objects and integers, and the kernel sees `Array`s and `Value`s.
+def layout_of(operand: Operand) -> Layout:
+    """Return all that decides where an operand's elements lie, relative to its first."""
+    view = operand.view
+    return view.shape, view.stride(), operand.row_axes
 
-    Attributes:
-        memory: The tensor's data.
-        batch_stride: The offset from one matrix to the next.
-        row_offsets: The offset of each row within a matrix.
-        column_offsets: The offset of each column within a row.
+
+def memory_of(tensor: Tensor) -> Memory:
+    """Describe the data of a tensor on the CPU to a kernel."""
+    return Memory(tensor.data_ptr(), tensor.element_size(), tensor)
+
+
+class Selection:
+    """Some whole rows, or some single elements, of any batch of matrices that has one layout.
+
+    Args:
+        layout: The layout.
+        positions: A (2, count) array that gives each row's matrix and number, or a (3, count) array
+            that gives each element's matrix, row and column.
     """
 
-    memory: Any
-    batch_stride: Any
-    row_offsets: Any
-    column_offsets: Any
+    def __init__(self, layout: Layout, positions: Indices) -> None:
+        self._shape, self._strides, row_axes = layout
+        self._split, self._positions = 1 + row_axes, positions
+        self._device_indices: dict[torch.device, tuple[Tensor, ...]] = {}
 
-    def offset(self, batch: Value, row: Value, column: Value) -> Value:
-        """Within a kernel, return the offset in `memory` of one element."""
-        offset: Value = (
-            batch * self.batch_stride + self.row_offsets[row] + self.column_offsets[column]
-        )
-        return offset
+    def _indices(self) -> list[Indices]:
+        """List the index of each selected item along each axis that the selection fixes."""
+        batch, *others = self._positions
+        indices = [batch]
+        shapes = self._shape[1 : self._split], self._shape[self._split :]
+        for numbers, shape in zip(others, shapes, strict=False):
+            indices += np.unravel_index(numbers, shape) if len(shape) > 1 else [numbers]
+        return indices
+
+    @functools.cached_property
+    def offsets(self) -> Indices:
+        """How many elements lie in memory before each selected row or element."""
+        indices = self._indices()
+        return np.sum([index * self._strides[axis] for axis, index in enumerate(indices)], axis=0)
+
+    @functools.cached_property
+    def offsets_memory(self) -> Memory:
+        """`offsets` as a kernel's argument."""
+        return Memory.of(self.offsets)
+
+    def column_offsets(self) -> Indices:
+        """List the offset of each column within a row."""
+        offsets = np.zeros(1, np.int64)
+        for size, stride in zip(
+            self._shape[self._split :], self._strides[self._split :], strict=True
+        ):
+            offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+        return offsets
+
+    def index_on(self, device: torch.device) -> tuple[Tensor, ...]:
+        """Return the index that picks the selection out of a view. It stays on the device."""
+        if device not in self._device_indices:
+            indices = torch.from_numpy(np.array(self._indices()))
+            self._device_indices[device] = sent_to(device, indices).unbind()
+        return self._device_indices[device]
+
+    def gathered(self, view: Tensor) -> Tensor:
+        """Copy the selection out of a view, on the view's device."""
+        return view[self.index_on(view.device)]
 
 
 @functools.lru_cache(maxsize=256)
-def _offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> Memory:
-    """List the offset of every position along some axes, in row-major order."""
-    offsets = np.zeros(1, np.int64)
-    for size, stride in zip(shape, strides, strict=True):
-        offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
-    return Memory.of(offsets)
+def rows_read(tiling: Tiling, side: int, layout: Layout) -> Selection:
+    """Select the rows that a tiling needs of A (side 0) or of B (side 1)."""
+    return Selection(layout, tiling.operand_rows[side])
 
 
-def matrices_of(operand: Operand) -> Matrices:
-    """Describe an operand on the CPU to a kernel, without copying it."""
-    view, split = operand.view, 1 + operand.row_axes
-    assert view.is_cpu
-    shape, strides = view.shape, view.stride()
-    return Matrices(
-        Memory(view.data_ptr(), view.element_size(), view),
-        strides[0],
-        _offsets(shape[1:split], strides[1:split]),
-        _offsets(shape[split:], strides[split:]),
-    )
+@functools.lru_cache(maxsize=256)
+def outputs_computed(tiling: Tiling, layout: Layout) -> Selection:
+    """Select a tiling's outputs in a matmul's result, or in a tensor of the same shape."""
+    return Selection(layout, tiling.elements)
 
 
 def indices_of(
@@ -78,8 +109,5 @@ def indices_of(
         row: The row of each item.
         column: The column of each item, or None to pick whole rows.
     """
-    shape, split = operand.view.shape, 1 + operand.row_axes
-    indices = [batch, *np.unravel_index(row, shape[1:split])]
-    if column is not None:
-        indices += np.unravel_index(column, shape[split:])
-    return tuple(torch.from_numpy(index).to(operand.view.device) for index in indices)
+    positions = np.array([batch, row] if column is None else [batch, row, column])
+    return Selection(layout_of(operand), positions).index_on(operand.view.device)

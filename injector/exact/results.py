@@ -1,31 +1,42 @@
 """The outputs of a matmul that a faulty chip has computed, on their way to `writing.py`."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from stuckat.gates.exact.tiling import Indices
+from stuckat.gates.exact.tiling import Indices, Tiling
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Results:
+class Results(NamedTuple):
     """Some outputs of a matmul, computed with the fault and without.
 
     Attributes:
         elements: (3, outputs): the batch, row and column of each output.
         sums: (2, outputs), in FP32 or FP64: the faulty sums, then the fault-free ones.
-        factor: Multiplying the sums by this undoes the scaling of the operands.
         replace: If true, a wrong sum replaces torch's value. If false, only its error (faulty minus
             fault-free) is added to torch's value.
+        factor: Multiplying the sums by this undoes the scaling of the operands.
+        tiling: The tiling whose `elements` these are, if any. Their addresses are cached under it.
+        fetched: For a result on a GPU, copies of `writing.values_needed`, if they have come along
+            with the operands.
+        healthy_norm: Likewise, a copy of `severity.healthy_norm`.
     """
 
     elements: Indices
     sums: NDArray[np.floating[Any]]
-    factor: float = 1.0
     replace: bool
+    factor: float = 1.0
+    tiling: Tiling | None = None
+    fetched: Sequence[Tensor] | None = None
+    healthy_norm: Tensor | None = None
+
+    def is_any_wrong(self) -> bool:
+        """Tell quickly whether any two sums differ in a bit. Two NaNs may."""
+        both = self.sums.tobytes()
+        return not both.startswith(both[len(both) // 2 :])
 
     def is_wrong(self) -> NDArray[np.bool_]:
         """Mark the outputs whose two sums differ in any bit. Two NaNs count as equal."""
@@ -36,10 +47,11 @@ class Results:
     def only_wrong(self) -> "Results":
         """Drop the outputs that the fault did not change."""
         is_wrong = self.is_wrong()
-        return dataclasses.replace(
-            self,
+        return self._replace(
             elements=self.elements.compress(is_wrong, axis=1),
             sums=self.sums.compress(is_wrong, axis=1),
+            tiling=None,
+            fetched=None,
         )
 
     def errors(self) -> NDArray[np.float64]:

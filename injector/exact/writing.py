@@ -6,22 +6,25 @@ overlapping products together. This module does those things to the wrong sums t
 kernel does the writing, and measures the changes for the event log as it goes.
 """
 
-import dataclasses
+import functools
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stuckat.core.dtypes import FORMAT_OF
-from stuckat.gates.jit.compiler import Kernel
-from stuckat.gates.jit.language import Flow
+from stuckat.gates.exact.tiling import Indices, Tiling
+from stuckat.gates.jit.compiler import Kernel, Memory
+from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.reals import decoded, encoded
-from stuckat.injector.exact.memory import indices_of, matrices_of
+from stuckat.injector.exact import transfer
+from stuckat.injector.exact.memory import Selection, layout_of, memory_of, outputs_computed
 from stuckat.injector.exact.results import Results
-from stuckat.intercept.matmuls import MatmulOutput, Operand, as_matrices
+from stuckat.intercept.devices import sent_to
+from stuckat.intercept.matmuls import MatmulOutput, Operand
 
 WRITABLE_FORMATS = ("fp64", "fp32", "bf16", "fp16")
 
@@ -42,51 +45,82 @@ class Effect(NamedTuple):
     max_error: float = 0.0
     max_sum_error: float = 0.0
 
+    def joined(self, other: "Effect") -> "Effect":
+        """Combine the effects on two parts of one matmul."""
+        return Effect(
+            self.elements + other.elements,
+            self.non_finite + other.non_finite,
+            max(self.max_error, other.max_error),
+            max(self.max_sum_error, other.max_sum_error),
+        )
 
-class _WriteJob(NamedTuple):
-    """The arguments of the `_write` kernel. Floats are passed as their bit patterns."""
 
-    # The first five fields come from `Results`, where `count` is the number of outputs.
-    elements: Any
-    count: Any
-    sums: Any
-    factor: Any
-    replace: Any
-    result: Any  # the `Matrices` to write to
-    bias: Any  # `Matrices` of the same shape
-    beta: Any  # the factor on the bias, or 0 if there is no bias
-    effect: Any  # four 64-bit zeros, which receive the fields of an `Effect`
+_EFFECT = struct.Struct("QQdd")  # the fields of an `Effect`, as the kernel writes them
+_FORMAT_INDEX = {
+    dtype: WRITABLE_FORMATS.index(fmt)
+    for dtype, fmt in FORMAT_OF.items()
+    if fmt in WRITABLE_FORMATS
+}
 
 
 @Kernel
 def _write(
-    flow: Flow, job: _WriteJob, *, sums_format: int, result_format: int, bias_format: int
+    flow: Flow,
+    count: Value,
+    sums: Array,
+    factor_bits: Value,
+    replace: Value,
+    result: Array,
+    result_offsets: Array,
+    biases: Array,
+    bias_offsets: Array,
+    beta_bits: Value,
+    effect: Array,
+    *,
+    sums_format: int,
+    result_format: int,
+    bias_format: int,
 ) -> None:
-    """Write each wrong sum to its element. The three formats index `WRITABLE_FORMATS`."""
-    factor, beta = decoded(job.factor, "fp64"), decoded(job.beta, "fp64")
+    """Write each wrong sum to its element.
+
+    Args:
+        flow: Builds the kernel's loops and branches.
+        count: The number of outputs.
+        sums: `Results.sums`.
+        factor_bits: `Results.factor`, as an FP64 pattern.
+        replace: `Results.replace`.
+        result: The tensor to write to.
+        result_offsets: Where each output lies in it.
+        biases: The bias.
+        bias_offsets: Where each output's bias lies in it.
+        beta_bits: The factor on the bias, as an FP64 pattern, or 0 if there is no bias.
+        effect: Four 64-bit zeros, which receive the fields of an `Effect`.
+        sums_format: The index of the sums' format in `WRITABLE_FORMATS`.
+        result_format: The same for the result.
+        bias_format: The same for the bias.
+    """
+    factor, beta = decoded(factor_bits, "fp64"), decoded(beta_bits, "fp64")
     fmt = WRITABLE_FORMATS[result_format]
-    with flow.each(job.count) as index:
-        patterns = job.sums[index], job.sums[job.count + index]
+    with flow.each(count) as index:
+        patterns = sums[index], sums[count + index]
         faulty, healthy = (
             decoded(pattern, WRITABLE_FORMATS[sums_format]) * factor for pattern in patterns
         )
         is_equal = patterns[0].equals(patterns[1]) | faulty.is_nan() & healthy.is_nan()
         with flow.when(~is_equal):
-            element = [job.elements[job.count * axis + index] for axis in range(3)]
-            target = job.result.memory + job.result.offset(*element)
+            target = result + result_offsets[index]
             old_bits, error = target[0], faulty - healthy
             old = decoded(old_bits, fmt)
             # The new value is the faulty sum plus any bias, or else torch's value plus the error.
             value = flow.variable(encoded(faulty, "fp64"))
-            with flow.when(job.beta > 0):
-                bias_bits = job.bias.memory[job.bias.offset(*element)]
-                bias = decoded(bias_bits, WRITABLE_FORMATS[bias_format])
+            with flow.when(beta_bits > 0):
+                bias = decoded(biases[bias_offsets[index]], WRITABLE_FORMATS[bias_format])
                 value[0] = encoded(faulty + bias * beta, "fp64")
-            with flow.when(job.replace.equals(0) & error.is_finite()):
+            with flow.when(replace.equals(0) & error.is_finite()):
                 value[0] = encoded(old + error, "fp64")
             target[0] = new_bits = encoded(decoded(value[0], "fp64"), fmt)
 
-            new, effect = decoded(new_bits, fmt), job.effect
+            new = decoded(new_bits, fmt)
             effect[0] += (new_bits.equals(old_bits) | old.is_nan() & new.is_nan()).choose(0, 1)
             effect[1] += (old.is_finite() & ~new.is_finite()).choose(1, 0)
             finite_change = (new - old).is_finite().choose((new - old).magnitude_bits(), 0)
@@ -95,92 +129,105 @@ def _write(
                 effect[field] = (size > effect[field]).choose(size, effect[field])
 
 
+@functools.lru_cache(maxsize=64)
 def _fp64_bits(number: float) -> int:
     return int.from_bytes(struct.pack("<d", number), "little")
 
 
-def _format_index(operand: Operand) -> int:
-    return WRITABLE_FORMATS.index(FORMAT_OF[operand.view.dtype])
+# A tensor, and where the outputs lie in it. It is a view of the matmul's result, bias or scales.
+_Located = tuple[Tensor, Selection]
 
 
-def _write_on_cpu(results: Results, target: Operand, bias: Operand | None, beta: float) -> Effect:
-    effect, matrices = np.zeros(4, np.uint64), matrices_of(target)
-    job = _WriteJob(
-        elements=results.elements,
-        count=results.elements.shape[1],
-        sums=results.sums,
-        factor=_fp64_bits(results.factor),
-        replace=results.replace,
-        result=matrices,
-        bias=matrices_of(bias) if bias else matrices,
-        beta=_fp64_bits(beta) if bias else 0,
-        effect=effect,
-    )
+def _write_on_cpu(
+    results: Results, target: tuple[Tensor, Memory], bias: tuple[Tensor, Memory] | None, beta: float
+) -> Effect:
+    """Run the kernel. `target` and `bias` are each a tensor and the outputs' offsets in it."""
+    effect, sums = np.zeros(4, np.uint64), results.sums
+    result = memory_of(target[0]), target[1]
     _write(
-        job,
-        sums_format=WRITABLE_FORMATS.index("fp32" if results.sums.itemsize == 4 else "fp64"),
-        result_format=_format_index(target),
-        bias_format=_format_index(bias or target),
+        sums.shape[1],
+        sums,
+        _fp64_bits(results.factor),
+        int(results.replace),
+        *result,
+        *((memory_of(bias[0]), bias[1]) if bias else result),
+        _fp64_bits(beta) if bias else 0,
+        effect,
+        sums_format=_FORMAT_INDEX[torch.float32 if sums.itemsize == 4 else torch.float64],
+        result_format=_FORMAT_INDEX[target[0].dtype],
+        bias_format=_FORMAT_INDEX[(bias or target)[0].dtype],
     )
-    elements, non_finite, max_error, max_sum_error = struct.unpack("QQdd", effect.data)
+    elements, non_finite, max_error, max_sum_error = _EFFECT.unpack(effect.data)
     if math.isnan(max_sum_error):
         max_sum_error = math.inf
     return Effect(elements, non_finite, max_error, max_sum_error)
 
 
-def _fetched(operand: Operand, results: Results) -> Tensor:
-    """Copy to the CPU the operand's elements at the positions that `results` lists."""
-    return operand.view[indices_of(operand, *results.elements)].cpu()
+def _located(operand: Operand, elements: Indices, tiling: Tiling | None) -> _Located:
+    layout = layout_of(operand)
+    return operand.view, outputs_computed(tiling, layout) if tiling else Selection(layout, elements)
 
 
-def _fold_errors(output: MatmulOutput, results: Results) -> Results:
-    """Add up the errors that fall on the same element, as a convolution's overlapping patches do.
+def _fold(output: MatmulOutput, elements: Indices) -> tuple[_Located, Indices]:
+    """Find where outputs fall if several may fall on one element, as a convolution's patches do.
 
-    The returned positions index the tensor as if it were reshaped to (len(tensor), 1, -1).
+    Returns:
+        The distinct elements, and each output's number among them. The numbers start at 1, and 0
+        stands for an output in a patch's padding, which is dropped.
     """
     tensor = output.tensor
-    # Number the elements from 1, so that a patch's padding shows as 0. Its errors are dropped.
     numbers = torch.arange(1, tensor.numel() + 1, device="cpu").view(tensor.shape)
-    results = results.only_wrong()
-    targets, inverse = np.unique(_fetched(output.matrices(numbers), results), return_inverse=True)
-    errors = np.bincount(inverse, results.errors())[targets > 0].astype(np.float64)
-    elements = np.unravel_index(targets[targets > 0] - 1, (len(tensor), 1, tensor[0].numel()))
-    return Results(
-        elements=np.array(elements), sums=np.stack([errors, np.zeros_like(errors)]), replace=False
-    )
+    view, outputs = _located(output.matrices(numbers), elements, None)
+    targets, inverse = np.unique(np.append(outputs.gathered(view).numpy(), 0), return_inverse=True)
+    positions = np.unravel_index(targets[1:] - 1, (len(tensor), 1, tensor[0].numel()))
+    return _located(Operand(tensor, tensor[:, None]), np.array(positions), None), inverse[:-1]
 
 
-def _as_single_rows(tensor: Tensor) -> Operand:
-    return Operand(source=tensor, view=tensor[:, None])
+def _inputs_of(output: MatmulOutput, elements: Indices, tiling: Tiling | None) -> list[_Located]:
+    """Locate some outputs in a matmul's result, then in its bias if it has one, then its scales."""
+    if output.folded:
+        return [_fold(output, elements)[0]]
+    located = [_located(output.matrices(output.tensor), elements, tiling)]
+    for other in output.scales if output.bias is None else (output.bias, *output.scales):
+        operand = output.matrices(other.expand(output.tensor.shape))
+        located.append(_located(operand, elements, tiling))
+    return located
+
+
+def values_needed(output: MatmulOutput, elements: Indices, tiling: Tiling | None) -> list[Tensor]:
+    """Gather, on a GPU, the values that `write` needs on the CPU to change some outputs."""
+    return [outputs.gathered(view) for view, outputs in _inputs_of(output, elements, tiling)]
 
 
 def write(output: MatmulOutput, results: Results) -> Effect:
     """Change a matmul's output in place wherever `results` has a wrong sum, and say what changed.
 
-    For a tensor on a GPU, only the wrong elements are moved to the CPU and back.
+    For a tensor on a GPU, only the elements that `results` lists are moved to the CPU and back.
     """
-    tensor = output.tensor
     if output.folded:
-        results = _fold_errors(output, results)
-        output = MatmulOutput(tensor=tensor, matrices=_as_single_rows)
+        target, numbers = _fold(output, results.elements)
+        errors = np.bincount(numbers, results.errors())[1:].astype(np.float64)
+        sums = np.stack([errors, np.zeros_like(errors)])
+        results, inputs = results._replace(sums=sums, factor=1.0, replace=False), [target]
+    else:
+        inputs = _inputs_of(output, results.elements, results.tiling)
     if output.alpha != 1:
-        results = dataclasses.replace(results, factor=results.factor * output.alpha)
-    for scale in output.scales:
-        factors = _fetched(output.matrices(scale.expand(tensor.shape)), results).double().numpy()
+        results = results._replace(factor=results.factor * output.alpha)
+    has_bias = output.bias is not None and not output.folded
+    is_local = transfer.is_local(output.tensor)
+    if is_local:
+        arrays = [(view, outputs.offsets_memory) for view, outputs in inputs[: 1 + has_bias]]
+        scales = [outputs.gathered(view) for view, outputs in inputs[1 + has_bias :]]
+    else:
+        copies = results.fetched or transfer.fetch([at.gathered(view) for view, at in inputs])
+        in_order = Memory.of(np.arange(len(copies[0])))
+        arrays = [(values, in_order) for values in copies[: 1 + has_bias]]
+        scales = list(copies[1 + has_bias :])
+    for factors in scales:
         with np.errstate(invalid="ignore"):
-            results = dataclasses.replace(results, sums=results.sums * factors)
-    target = output.matrices(tensor)
-    bias = None if output.bias is None else output.matrices(output.bias.expand(tensor.shape))
-    if tensor.is_cpu:
-        return _write_on_cpu(results, target, bias, output.beta)
-
-    # Gather the wrong elements into one column on the CPU, change that, and scatter it back.
-    results = results.only_wrong()
-    column = _fetched(target, results)
-    bias_column = None if bias is None else as_matrices(_fetched(bias, results))
-    positions = np.zeros_like(results.elements)
-    positions[1] = np.arange(len(column))
-    column_results = dataclasses.replace(results, elements=positions)
-    effect = _write_on_cpu(column_results, as_matrices(column), bias_column, output.beta)
-    target.view[indices_of(target, *results.elements)] = column.to(tensor.device)
+            results = results._replace(sums=results.sums * factors.double().numpy(force=True))
+    effect = _write_on_cpu(results, arrays[0], arrays[1] if has_bias else None, output.beta)
+    if not is_local:
+        view, outputs = inputs[0]
+        view[outputs.index_on(view.device)] = sent_to(view.device, arrays[0][0])
     return effect

@@ -23,7 +23,7 @@ from stuckat.core.files.atomic import check_writable
 from stuckat.core.seeds import check_seed
 from stuckat.core.trace import MAX_TILES, PHASES, Trace, TraceError, read_trace, write_trace
 from stuckat.injector.recording.trace_sample import Reservoir
-from stuckat.intercept.handler import Handler, HandlerOrder
+from stuckat.intercept.handler import AttentionNeeds, Handler, HandlerOrder
 from stuckat.intercept.labels import Label
 from stuckat.intercept.layers import without_fast_path
 from stuckat.intercept.matmuls import Matmul, UnreachableError
@@ -173,8 +173,8 @@ class _Recorder(Handler):
     def wants(self, module: nn.Module | None) -> bool:
         return True
 
-    def wants_attention(self, label: Label) -> bool:
-        return True
+    def attention_needs(self, label: Label) -> AttentionNeeds:
+        return AttentionNeeds()
 
     def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
         if why_opaque:

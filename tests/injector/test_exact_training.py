@@ -52,7 +52,7 @@ def test_a_gradient_that_is_computed_alone_keeps_its_phase(wanted):
 
 def test_attention_too_large_to_keep_is_computed_again_to_the_same_bits(monkeypatch):
     kept = train(MILD, model=gpt2(**NO_DROPOUT), steps=range(2), **SMALL)
-    monkeypatch.setattr("stuckat.intercept.attention._MAX_SAVED_WEIGHTS", 0)
+    monkeypatch.setattr("stuckat.intercept.attention.forward._MAX_SAVED_WEIGHTS", 0)
     assert train(MILD, model=gpt2(**NO_DROPOUT), steps=range(2), **SMALL) == kept
 
 

@@ -9,7 +9,7 @@ which data flows:
 
 - `attachment.py` tracks which of a model's modules is running, and holds the model's handlers.
 - `dispatch.py` catches each matmul on its way to the device.
-- `operations.py` and `attention.py` find the matmuls within a torch operation, and describe each
+- `operations.py` and `attention/` find the matmuls within a torch operation, and describe each
   with the classes of `matmuls.py`.
 - `labels.py` gives each matmul its label, and `gradients.py` tells the two gradients apart.
 - `compiled.py` and `graph_labels.py` label the matmuls within the graphs of `torch.compile`.

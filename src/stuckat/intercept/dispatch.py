@@ -24,8 +24,10 @@ import torch
 from torch import Tensor, nn
 
 from stuckat.core.trace import FORWARD, OPTIMIZER
-from stuckat.intercept.attention import Attention, attention_phase, is_fused_attention
-from stuckat.intercept.handler import Handler, HandlerOrder
+from stuckat.intercept.attention.backward import visit_backward
+from stuckat.intercept.attention.forward import visit_forward
+from stuckat.intercept.attention.kernels import Attention, attention_phase, is_fused_attention
+from stuckat.intercept.handler import AttentionNeeds, Handler, HandlerOrder
 from stuckat.intercept.labels import Label, Labeller, Position
 from stuckat.intercept.matmuls import Matmul, UnreachableError
 from stuckat.intercept.operations import (
@@ -250,31 +252,35 @@ def _handle_attention(
     kernel_phase, handlers = attention_phase(operation), _handlers_in_order(sightings)
     for sighting in sightings:
         sighting.remember((), results[0])
+    labels = [sighting.with_phase(kernel_phase) for sighting in sightings]
     interested = [
-        (handler, sightings[number])
+        (handler, number, needs)
         for handler, number in handlers
-        if handler.wants_attention(sightings[number].with_phase(kernel_phase))
+        if (needs := handler.attention_needs(labels[number]))
     ]
 
     def handle(matmul: Matmul, phase: str) -> None:
-        for handler, sighting in interested:
+        for handler, number, _ in interested:
             # Our backward pass may compute the forward scores again. A fault must act on them
             # again, but the handlers that check or record must not count them as new work of the
             # model.
-            if phase == kernel_phase or handler.stage < HandlerOrder.OBSERVE:
-                handler.on_matmuls(base_name(operation), [matmul], sighting.with_phase(phase))
+            if phase == kernel_phase:
+                handler.on_matmuls(base_name(operation), [matmul], labels[number])
+            elif handler.stage < HandlerOrder.OBSERVE:
+                label = sightings[number].with_phase(phase)
+                handler.on_matmuls(base_name(operation), [matmul], label)
 
     try:
         if interested:
-            Attention.of(operation, args, kwargs).visit(results, handle)
+            visit = visit_forward if kernel_phase == FORWARD else visit_backward
+            needs = functools.reduce(AttentionNeeds.joined, [needs for *_, needs in interested])
+            visit(Attention.of(operation, args, kwargs), results, needs, handle)
     except UnreachableError as reason:
-        for handler, sighting in interested:
-            handler.on_unreachable(
-                operation.name(), reason, sighting.with_phase(kernel_phase), None
-            )
+        for handler, number, _ in interested:
+            handler.on_unreachable(operation.name(), reason, labels[number], None)
     tensors = results[: 1 if kernel_phase == FORWARD else 3]
     for handler, number in handlers:
-        handler.on_attention(tensors, sightings[number].with_phase(kernel_phase))
+        handler.on_attention(tensors, labels[number])
 
 
 def _run_custom(

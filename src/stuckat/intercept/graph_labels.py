@@ -19,7 +19,7 @@ from torch import Tensor, fx
 
 from stuckat.core.trace import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS
 from stuckat.intercept import torch_internals
-from stuckat.intercept.attention import attention_phase, is_fused_attention
+from stuckat.intercept.attention.kernels import attention_phase, is_fused_attention
 from stuckat.intercept.operations import base_name, may_multiply, operand_names
 from stuckat.intercept.torch_internals import (
     argument_names,

@@ -6,14 +6,15 @@ with a `Label`, which gives its layer and its phase, such as the forward pass.
 """
 
 import enum
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from stuckat.intercept.labels import Label
-from stuckat.intercept.matmuls import Matmul, UnreachableError
+from stuckat.intercept.matmuls import Indices, Matmul, Part, UnreachableError
 
 
 class HandlerOrder(enum.IntEnum):
@@ -24,6 +25,31 @@ class HandlerOrder(enum.IntEnum):
     COMPUTE = enum.auto()  # may replace the device's result with another fault-free one
     CORRUPT = enum.auto()  # injects a fault
     OBSERVE = enum.auto()  # checks or records the result
+
+
+class AttentionNeeds(NamedTuple):
+    """How much of a fused attention kernel's matmuls a handler must be shown at a time.
+
+    Attributes:
+        max_scores: A matmul may come in parts that hold about this many scores. With None, it must
+            come whole, which takes memory for all the scores.
+        row_multiple: A part must begin at a multiple of this many rows.
+        row_finders: Each takes a matmul's (batch, m, n) and its `Matmul.part`. It returns the rows
+            of A and of the product that the handler will read, as a (2, count) array of matrices
+            and rows. The other rows may then be left uninitialised. None asks for all rows.
+    """
+
+    max_scores: int | None = None
+    row_multiple: int = 1
+    row_finders: Sequence[Callable[[tuple[int, int, int], Part | None], Indices]] | None = None
+
+    def joined(self, other: "AttentionNeeds") -> "AttentionNeeds":
+        """Return needs that meet both these and `other`."""
+        return AttentionNeeds(
+            self.max_scores and other.max_scores and min(self.max_scores, other.max_scores),
+            math.lcm(self.row_multiple, other.row_multiple),
+            self.row_finders and other.row_finders and (*self.row_finders, *other.row_finders),
+        )
 
 
 class Handler:
@@ -100,12 +126,12 @@ class Handler:
         """Tell whether this handler will need the backward pass of a layer's running matmul."""
         return self.wants(module)
 
-    def wants_attention(self, label: Label) -> bool:
-        """Tell whether `on_matmuls` needs the matmuls within this call of a fused attention kernel.
+    def attention_needs(self, label: Label) -> AttentionNeeds | None:
+        """Ask for the matmuls within this call of a fused attention kernel, or return None.
 
-        Saying yes is costly, because those matmuls then have to be computed again.
+        Asking is costly, because those matmuls then have to be computed again.
         """
-        return False
+        return None
 
     def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
         """Receive the matmuls that have computed one result of an operation.

@@ -1,14 +1,15 @@
 """One description for every kind of matmul: two operands, and the tensor that holds their product.
 
 Torch has many operations that multiply matrices, such as `addmm`, convolutions and fused attention.
-`operations.py` and `attention.py` describe each of them as a `Matmul`, which is a batch of products
+`operations.py` and `attention/` describe each of them as a `Matmul`, which is a batch of products
 of an (m, k) matrix A and a (k, n) matrix B. So the tools that receive matmuls, such as `inject` and
 `watch`, need no code for any particular operation.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +27,7 @@ class IntegerMatmulError(UnreachableError):
     """A matmul has integer operands, and we have no model of faulty hardware for those."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Operand:
+class Operand(NamedTuple):
     """One side of a matmul, as a batch of matrices whose rows run along the inner dimension k.
 
     That is A itself, or B transposed. The rows and the inner dimension may each span several axes,
@@ -57,7 +57,7 @@ class Operand:
         """Swap the row axes with the inner axes, without copying."""
         axes, split = range(self.view.ndim), 1 + self.row_axes
         view = self.view.permute(0, *axes[split:], *axes[1:split])
-        return replace(self, view=view, row_axes=self.view.ndim - split)
+        return Operand(self.source, view, self.view.ndim - split)
 
 
 def as_matrices(tensor: Tensor) -> Operand:
@@ -66,8 +66,8 @@ def as_matrices(tensor: Tensor) -> Operand:
     A matrix becomes a batch of one. A vector is the result of a matrix times a vector, so it
     becomes (1, m, 1).
     """
-    view = tensor if tensor.dim() > 1 else tensor.reshape(-1, 1)
-    return Operand(source=tensor, view=view if view.dim() == 3 else view.unsqueeze(0))
+    view = tensor if tensor.ndim > 1 else tensor.reshape(-1, 1)
+    return Operand(tensor, view if view.ndim == 3 else view.unsqueeze(0))
 
 
 def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
@@ -81,11 +81,10 @@ def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
         rows = rows.unsqueeze(0)
     while columns.ndim < 3:
         columns = columns.unsqueeze(0)
-    return Operand(source=a, view=rows), Operand(source=b, view=columns)
+    return Operand(a, rows), Operand(b, columns)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class MatmulOutput:
+class MatmulOutput(NamedTuple):
     """The tensor that holds a matmul's product, as `product * alpha * scales + bias * beta`.
 
     Attributes:
@@ -102,6 +101,8 @@ class MatmulOutput:
         changes: A list if the matmul is part of a fused attention kernel, and otherwise None. Code
             that corrupts `tensor` appends a (3, count) array to the list, whose columns are the
             indices of the changed elements.
+        has_gaps: Only the rows that a handler's `AttentionNeeds` asked for have been computed. The
+            rest of `tensor` is uninitialised.
     """
 
     tensor: Tensor
@@ -113,26 +114,64 @@ class MatmulOutput:
     folded: bool = False
     why_no_formula: str | None = None
     changes: list[Indices] | None = None
+    has_gaps: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Matmul:
+@dataclass(frozen=True, slots=True, eq=False)
+class WholeMatmul:
+    """A matmul that is too large to hold, and so comes to the handlers as several parts, in order.
+
+    Attributes:
+        shape: Its (batch, m, n).
+        pieces: For A and for B, a function that yields tensors which together hold the operand's
+            values. It may have to compute them, so call it only if the values are needed.
+        notes: What each handler keeps from one part to the next, under a key of its own.
+        on_end: The functions to call after the last part. A handler must log the matmul from one of
+            these. They are not called for a matmul that is only being repeated for `pieces`.
+    """
+
+    shape: tuple[int, int, int]
+    pieces: Sequence[Callable[[], Iterable[Tensor]]]
+    notes: dict[object, Any] = field(default_factory=dict)
+    on_end: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Part(NamedTuple):
+    """Where a part lies in its matmul. It holds whole matrices, or whole rows of one matrix.
+
+    Attributes:
+        whole: The matmul.
+        batch: The number of the part's first matrix.
+        row: The number of its first row within that matrix.
+    """
+
+    whole: WholeMatmul
+    batch: int
+    row: int
+
+
+class Matmul(NamedTuple):
     """A batch of products of an (m, k) matrix A and a (k, n) matrix B.
 
     Attributes:
         a: A, with m rows.
         b: B transposed, with n rows.
         out: The tensor that holds the products.
+        part: Set if this is only a part of a matmul, which a handler's `AttentionNeeds` must allow.
     """
 
     a: Operand
     b: Operand
     out: MatmulOutput
+    part: Part | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """The sizes (batch, m, n, k)."""
-        return len(self.a.view), self.a.rows, self.b.rows, self.a.k
+        a, b = self.a.view.shape, self.b.view.shape
+        if len(a) == len(b) == 3:  # the usual case, which is several times as fast
+            return a[0], a[1], b[1], a[2]
+        return a[0], self.a.rows, self.b.rows, self.a.k
 
     @property
     def macs(self) -> int:

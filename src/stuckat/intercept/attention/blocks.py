@@ -1,0 +1,147 @@
+"""Cutting a call of an attention kernel into blocks, and choosing the rows to compute in each."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stuckat.intercept.devices import sent_to
+from stuckat.intercept.handler import AttentionNeeds
+from stuckat.intercept.matmuls import Indices, Part, WholeMatmul
+
+# BLAS sums in another order for a matrix of only a few rows. With a multiple of this many, the
+# chosen rows get the bits that they would have in the whole product.
+_ROWS_AT_ONCE = 16
+_MOST_CHOSEN = 1 / 4  # Beyond this share of the rows, gathering them costs more than it saves.
+
+
+class Block(NamedTuple):
+    """Whole sequences, some heads of one sequence, or some positions of one head.
+
+    Attributes:
+        sequences: Its range of the batch.
+        heads: Its range of each sequence's heads.
+        positions: Its range of each head's queries, or of its keys.
+        matrices: Its range of the heads of all sequences.
+        is_everything: It is the call's only block.
+    """
+
+    sequences: slice
+    heads: slice
+    positions: slice
+    matrices: slice
+    is_everything: bool = False
+
+    def of_result(self, tensor: Tensor) -> Tensor:
+        """Cut the block out of a (batch, heads, positions, features) tensor."""
+        return tensor if self.is_everything else tensor[self.sequences, self.heads, self.positions]
+
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        """Cut the block out of a (matrices, positions, features) tensor."""
+        return tensor if self.is_everything else tensor[self.matrices, self.positions]
+
+    def matrices_of(self, tensor: Tensor) -> Tensor:
+        """Cut the block's matrices, with all their positions, out of such a tensor."""
+        return tensor if self.is_everything else tensor[self.matrices]
+
+    def within(self, whole: WholeMatmul | None) -> Part | None:
+        """Place the block in a matmul whose rows are its positions. None is a matmul left whole."""
+        return whole and Part(whole, self.matrices.start, self.positions.start)
+
+
+def _ranges(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def cut(heads: tuple[int, int], length: int, width: int, needs: AttentionNeeds) -> list[Block]:
+    """Cut a call into blocks, in the order of the rows of its scores.
+
+    Args:
+        heads: The pair (batch size, number of heads).
+        length: The number of positions in a head.
+        width: The number of scores for each position.
+        needs: How large the blocks may be.
+    """
+    (batch, count), everywhere = heads, slice(0, length)
+    if needs.max_scores is None or batch * count * length * width <= needs.max_scores:
+        return [Block(slice(0, batch), slice(0, count), everywhere, slice(0, batch * count), True)]
+    heads_that_fit = needs.max_scores // (length * width)
+    blocks_in_head = math.ceil(length * width / needs.max_scores)
+    rows = math.ceil(length / blocks_in_head / needs.row_multiple) * needs.row_multiple
+    return [
+        Block(
+            sequences,
+            some_heads,
+            positions,
+            slice(
+                sequences.start * count + some_heads.start,
+                (sequences.stop - 1) * count + some_heads.stop,
+            ),
+        )
+        for sequences in _ranges(batch, max(heads_that_fit // count, 1))
+        for some_heads in _ranges(count, max(heads_that_fit, 1))
+        for positions in _ranges(length, rows)
+    ]
+
+
+class ChosenRows:
+    """The same number of rows from each matrix of a block.
+
+    A tensor that holds only these rows is *compact*: (matrices, chosen rows, columns).
+
+    Args:
+        rows: (matrices, chosen rows): their numbers within the block.
+        length: The number of rows in each of the block's matrices.
+        device: Where the block's tensors are.
+    """
+
+    def __init__(self, rows: Indices, length: int, device: torch.device) -> None:
+        matrices = np.broadcast_to(np.arange(len(rows))[:, np.newaxis], rows.shape)
+        indices = torch.from_numpy(np.stack([matrices, rows, matrices * length + rows]))
+        self.matrices, self.rows, numbers = sent_to(device, indices)
+        self._numbers, self._length = numbers.flatten(), length
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """Make a block's (matrices, rows, columns) tensor compact."""
+        if not tensor.is_contiguous():
+            return tensor[self.matrices, self.rows]
+        return tensor.flatten(0, 1).index_select(0, self._numbers).unflatten(0, self.rows.shape)
+
+    def spread(self, compact: Tensor, others: Tensor | None = None) -> Tensor:
+        """Undo `take`. The other rows are copied from `others`, or else left uninitialised."""
+        tensor = compact.new_empty(len(compact), self._length, compact.shape[2])
+        if others is not None:
+            tensor.view(others.shape).copy_(others)
+        tensor.flatten(0, 1).index_copy_(0, self._numbers, compact.flatten(0, 1))
+        return tensor
+
+
+def choose_rows(
+    needs: AttentionNeeds,
+    block: Block,
+    products: list[tuple[int, WholeMatmul | None]],
+    device: torch.device,
+) -> ChosenRows | None:
+    """Choose a block's rows that the handlers will read, or return None to compute all its rows.
+
+    Args:
+        needs: Says which rows the handlers read.
+        block: The block.
+        products: For each matmul that has the block's rows, its number of columns, and its
+            `WholeMatmul` if it is in parts.
+        device: Where the block's tensors are.
+    """
+    length = block.positions.stop - block.positions.start
+    if needs.row_finders is None or length * _MOST_CHOSEN < _ROWS_AT_ONCE:
+        return None
+    is_read = np.zeros((block.matrices.stop - block.matrices.start, length), np.bool_)
+    for columns, whole in products:
+        for find_rows in needs.row_finders:
+            matrices, rows = find_rows((len(is_read), length, columns), block.within(whole))
+            is_read[matrices, rows] = True
+    count = math.ceil(max(is_read.sum(1).max(), 1) / _ROWS_AT_ONCE) * _ROWS_AT_ONCE
+    if count > length * _MOST_CHOSEN:
+        return None
+    return ChosenRows(np.argsort(~is_read, axis=1, kind="stable")[:, :count], length, device)

@@ -1,0 +1,141 @@
+"""Reading a call of one of torch's fused attention kernels, and changing its results."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stuckat.core.trace import FORWARD, GRAD_INPUTS
+from stuckat.intercept.devices import sent_to
+from stuckat.intercept.matmuls import Indices, UnreachableError
+from stuckat.intercept.operations import base_name
+from stuckat.intercept.torch_internals import Operation, argument_names
+
+_KERNELS = {
+    f"_scaled_dot_product_{kind}{direction}"
+    for kind in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+    for direction in ("", "_backward")
+}
+
+
+@functools.cache
+def is_fused_attention(operation: Operation) -> bool:
+    """Tell whether an operation is a fused attention kernel that we know, forward or backward."""
+    return base_name(operation) in _KERNELS
+
+
+def attention_phase(operation: Operation) -> str:
+    """Say which pass a kernel is in. With no parameters, it has only gradients of inputs."""
+    return GRAD_INPUTS if base_name(operation).endswith("_backward") else FORWARD
+
+
+@functools.cache
+def _plain_argument_names(operation: Operation) -> list[str]:
+    return [name.removesuffix("_") for name in argument_names(operation)]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attention:
+    """One call of a fused attention kernel. Its tensors are (matrices, positions, features).
+
+    Attributes:
+        heads: The pair (batch size, number of query heads).
+        query: The queries.
+        key: The keys, repeated for each query head that shares them.
+        value: The values, repeated likewise.
+        scale: The factor on the scores, before the softmax.
+        bias: The mask or bias that is added to the scores, as (batch, heads, queries, keys).
+        last_visible: With causal masking, the index of the last key that the first query sees.
+        backward_inputs: In a backward call: the forward output, its gradient, and the logsumexp.
+    """
+
+    heads: tuple[int, int]
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    bias: Tensor | None
+    last_visible: int | None
+    backward_inputs: tuple[Tensor, Tensor, Tensor] | None
+
+    @classmethod
+    def of(cls, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
+        """Read a kernel's call from its operation and arguments, or raise `UnreachableError`."""
+        named = dict(zip(_plain_argument_names(operation), args, strict=False)) | kwargs
+        if named.get("dropout_p"):
+            raise UnreachableError(
+                "its dropout is drawn within the kernel; run the model within "
+                "torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or without attention dropout"
+            )
+        query, key = named["query"], named["key"]
+        if query.is_nested or query.dim() != 4 or not query.numel() or not key.numel():
+            raise UnreachableError("operands that are not dense")
+
+        def flat(name: str) -> Tensor:
+            tensor: Tensor = named[name]
+            if (sharing := query.shape[1] // tensor.shape[1]) > 1:
+                return (
+                    tensor.unsqueeze(2).expand(-1, -1, sharing, -1, -1).contiguous().flatten(0, 2)
+                )
+            return tensor.flatten(0, 1)
+
+        last_visible = None
+        if named.get("is_causal"):
+            # The GPU's flash kernel lines the last query up with the last key. The others line the
+            # first query up with the first key.
+            is_flash = base_name(operation).removesuffix("_backward").endswith("flash_attention")
+            last_visible = key.shape[2] - query.shape[2] if is_flash else 0
+        backward_inputs = None
+        if "out" in named:
+            backward_inputs = flat("out"), flat("grad_out"), named["logsumexp"]
+        scale, bias = named.get("scale"), named.get("attn_mask", named.get("attn_bias"))
+        return cls(
+            heads=query.shape[:2],
+            query=flat("query"),
+            key=flat("key"),
+            value=flat("value"),
+            scale=query.shape[3] ** -0.5 if scale is None else scale,
+            bias=None if bias is None else bias.expand(*query.shape[:3], key.shape[2]),
+            last_visible=last_visible,
+            backward_inputs=backward_inputs,
+        )
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """The type of the scores and their gradients, which the kernel never rounds."""
+        return torch.promote_types(self.query.dtype, torch.float32)
+
+
+def overwrite(target: Tensor, values: Tensor, rows: Tensor | None, elements: Indices) -> None:
+    """Copy the corrupted parts of a recomputed result into the kernel's own result.
+
+    Args:
+        target: The kernel's result, or a block of it, as (batch, heads, positions, features).
+        values: The recomputed result, (matrices, positions, features). Where several query heads
+            share a head of keys and values, their gradients are summed.
+        rows: Marks the rows to copy whole, as (matrices, positions or 1, 1). None marks no row.
+        elements: Further elements to copy, as a (3, count) array with one column for each element's
+            index in `values`.
+    """
+    if rows is None and not elements.size:
+        return
+    batch, heads = target.shape[:2]
+    if (sharing := values.shape[0] // (batch * heads)) > 1:
+        values = values.unflatten(0, (-1, sharing)).sum(1)
+        rows = None if rows is None else rows.unflatten(0, (-1, sharing)).any(1)
+    values = values.view(target.shape).to(target.dtype)
+    if rows is not None:
+        torch.where(rows.view(batch, heads, -1, 1), values, target, out=target)
+    if elements.size:
+        positions = np.array([*np.divmod(elements[0] // sharing, heads), *elements[1:]])
+        index = sent_to(target.device, torch.from_numpy(positions)).unbind()
+        target[index] = values[index]

@@ -1,0 +1,11 @@
+"""Sending small tensors to a GPU without waiting for the work that is queued there."""
+
+import torch
+from torch import Tensor
+
+
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """Copy a CPU tensor to a device. A copy to CUDA would wait, unless its source were pinned."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
