@@ -11,7 +11,7 @@ order in which data flows:
 - `exact/`: runs every matmul's real operands through the faulty gates.
 - `replay/`: copies errors from a fault's signature (the record of what it did in simulation) into
   one tile of one layer, in each step in which the fault is active.
-- `events.py`: the log of what the faults did.
+- `events.py`: the log of what the faults did. `spill.py` keeps a long log in a temporary file.
 
 `emulation/` rounds a model's matmuls to a narrow number format, `recording/` samples their operands
 into a trace file for `stuckat extract`, and `integrations/` has callbacks for other libraries'

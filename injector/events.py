@@ -1,31 +1,32 @@
 """The log of what faults did, which users read as `Injection.events`.
 
-Each event is one row. Exact mode, which runs matmuls through the faulty gates, adds complete rows.
-Replay, which copies recorded errors into tensors, adds the values from before and after each
-corruption. Those values are reduced to counts on the tensor's device, and the counts are fetched
-much later, so that logging seldom waits for a GPU.
+Each event is one row. Exact mode, which runs matmuls through the faulty gates, adds hundreds in a
+step. Replay, which copies recorded errors into tensors, adds its rows through `replay/draws.py`.
 
-This module also words the warnings about a replayed fault that did less than was asked. A *site* is
-a `FaultSite`: one fault with its options.
+A row is packed at once into a *record* of 64 bytes. Its names, such as those of its layer and its
+phase, recur in every step. So each combination of them, a *kind* of event, is stored only once, and
+a record holds the kind's number. Records are compressed in blocks, which `spill.py` keeps in a
+temporary file. A pyarrow Table is built only when someone reads the log.
+
+This module also words the warnings that both modes give about a fault that did less than was asked.
 """
 
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import struct
+import threading
+import warnings
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from stuckat.core.errors import join_names
-from stuckat.core.trace import FORWARD
-from stuckat.injector.rounding import bits_of, widened
+from stuckat.injector.spill import SpilledBlocks
 
-# `Injection.events` describes these columns. The first six are also fields of `Draw`.
+# `Injection.events` describes these columns.
 EVENT_SCHEMA = pa.schema(
     [
         ("step", pa.int64()),
@@ -48,18 +49,30 @@ EVENT_SCHEMA = pa.schema(
         ("chip", pa.string()),
     ]
 )
-# Each warning in this module continues a sentence that begins "the fault NAME".
+# Each of these warnings continues a sentence that begins "the fault NAME".
 NEVER_ACTIVE = "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
 STALLED = "acted again and again in one step, since its optimizer never stepped"
 
-# These bound the log's memory. When a limit is passed, the data is packed, reduced or fetched.
-_MAX_LOOSE_ROWS = 4096  # dicts that are not yet packed into an Arrow table
-_MAX_UNMEASURED_ELEMENTS = 1 << 16  # values that are not yet reduced to counts
-_MAX_UNFETCHED_BATCHES = 1024  # batches of counts that are still on the device
-_OVERHEAD_ELEMENTS = 64  # added to each tensor's size, so that empty ones cannot pile up
+ALL_STEPS = range(2**63 - 1)
+
+# The fields of a record, and those of a kind, in the order in which `add_row` lists them.
+_INTEGERS = ("step", "kind", "elements", "non_finite", "tile_row", "tile_column")
+_FLOATS = ("max_error", "severity")
+_RECORD = np.dtype([(name, "i8") for name in _INTEGERS] + [(name, "f8") for name in _FLOATS])
+_pack_record = struct.Struct(f"={len(_INTEGERS)}q{len(_FLOATS)}d").pack
+_NO_TILE = -1  # stands for null in a record's `tile_row` and `tile_column`
+# A severity may be any float, even NaN, so the kind says whether it is null.
+_KIND = pa.schema(
+    [field for field in EVENT_SCHEMA if field.name not in _INTEGERS + _FLOATS]
+    + [("lacks_severity", pa.bool_())]
+)
+
+_BLOCK_BYTES = 8000 * _RECORD.itemsize  # A power of two would be slower to transpose.
+# A table is built in batches, because one array of strings can hold no more than 2 GB.
+_BATCH_ROWS = 1 << 20
 
 Row = dict[str, Any]  # some or all of an event's columns
-Floats = NDArray[np.float64]
+Records = NDArray[np.void]  # (rows,) of the type `_RECORD`
 
 
 def unreachable_message(calls: Counter[str]) -> str:
@@ -71,209 +84,161 @@ def unreachable_message(calls: Counter[str]) -> str:
     return f"could not reach these operations, which ran on healthy hardware: {operations}"
 
 
-def _measure(befores: Sequence[Tensor], afters: Sequence[Tensor]) -> Tensor:
-    """Compare each healthy tensor with its corrupted version.
-
-    All the pairs are concatenated first, because each torch operation has a fixed cost.
-
-    Returns:
-        (3, pairs): the number of elements that changed, the number that stopped being finite, and
-        the largest finite error.
-    """
-    before = torch.cat([tensor.flatten() for tensor in befores])
-    after = torch.cat([tensor.flatten() for tensor in afters])
-    sizes = [tensor.numel() for tensor in befores]
-    old, new = widened(before), widened(after)
-    if before.is_cpu and all(sizes):  # NumPy needs far fewer operations, and each costs less.
-        return torch.from_numpy(
-            _measure_arrays(old.numpy(force=True), new.numpy(force=True), sizes)
-        )
-    changed = (bits_of(before) != bits_of(after)) & ~(old.isnan() & new.isnan())
-    flags = torch.stack([changed, old.isfinite() & ~new.isfinite()]).to(old.dtype)
-    errors = (new - old).abs().nan_to_num(0.0, 0.0, 0.0)
-    counts = torch.stack([part.sum(1) for part in torch.split(flags, sizes, 1)], 1)
-    # An empty part has no maximum, and its sum is the 0 that is wanted.
-    largest = [part.max() if len(part) else part.sum() for part in torch.split(errors, sizes)]
-    return torch.cat([counts, torch.stack(largest)[None]])
+def _compress(records: Records) -> bytes:
+    """Compress records. Their bytes are transposed first, which puts like bytes side by side."""
+    planes = records.view(np.uint8).reshape(-1, _RECORD.itemsize).T.copy()
+    block: bytes = pa.compress(planes.ravel(), "zstd", asbytes=True)
+    return block
 
 
-def _measure_arrays(old: Floats, new: Floats, sizes: Sequence[int]) -> Floats:
-    """Compute `_measure` in NumPy, on the concatenated pairs. None of the `sizes` may be 0."""
-    starts = [0, *itertools.accumulate(sizes[:-1])]
-    with np.errstate(invalid="ignore", over="ignore"):
-        errors = np.abs(new - old)
-    changed, non_finite = old.view(np.int64) != new.view(np.int64), ~np.isfinite(errors)
-    if non_finite.any():
-        errors[non_finite] = 0
-        changed &= ~(np.isnan(old) & np.isnan(new))
-        non_finite = np.isfinite(old) & ~np.isfinite(new)
-    counts = (np.add.reduceat(flags, starts) for flags in (changed, non_finite))
-    return np.array([*counts, np.maximum.reduceat(errors, starts)])
+def _decompress(block: bytes) -> Records:
+    planes = np.frombuffer(pa.decompress(block, _BLOCK_BYTES, "zstd"), np.uint8)
+    return planes.reshape(_RECORD.itemsize, -1).T.copy().view(_RECORD).ravel()
 
 
-@dataclass(slots=True, kw_only=True)
-class Draw:
-    """The layer and phase that replay drew for a fault in one step, and what happened there.
+def _within(records: Records, steps: range) -> Records:
+    is_wanted = (records["step"] >= steps.start) & (records["step"] < steps.stop)
+    return records if is_wanted.all() else records.compress(is_wanted)
 
-    Attributes:
-        step: The step's number.
-        site: The site's position in `Injection.sites`.
-        fault: The fault's name.
-        rank: The rank of the faulty process.
-        layer: The drawn layer's name.
-        phase: The drawn phase.
-        layer_ran: Whether the layer was called in that step.
-        corruptions: The remaining columns of an event, for each tensor that was corrupted.
-        unreachable: A name and a reason for each operation or layer that ran but could not be
-            corrupted.
-    """
 
-    step: int
-    site: int
-    fault: str
-    rank: int
-    layer: str
-    phase: str
-    layer_ran: bool = False
-    corruptions: list[Row] = field(default_factory=list)
-    unreachable: list[tuple[str, str]] = field(default_factory=list)
+class _Kinds(dict[tuple[Any, ...], int]):
+    """The number of each kind of event. Looking up a new kind gives it the next number."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.RLock()
+        self._table = _KIND.empty_table()
+
+    def __missing__(self, kind: tuple[Any, ...]) -> int:
+        with self._lock:
+            return self.setdefault(kind, len(self))
+
+    def table(self) -> pa.Table:
+        """Return a table whose row `n` describes the kind with the number `n`."""
+        with self._lock:
+            if len(self._table) < len(self):
+                self._table = pa.table(list(zip(*self, strict=True)), schema=_KIND)
+            return self._table
+
+
+def _unpack(records: Records, kinds: pa.Table) -> pa.Table:
+    """Turn records into a table of events."""
+    named = kinds.take(records["kind"])
+    is_null = {name: records[name] == _NO_TILE for name in ("tile_row", "tile_column")}
+    is_null["severity"] = named["lacks_severity"].to_numpy()
+    columns = [
+        named[name] if name in _KIND.names else pa.array(records[name], mask=is_null.get(name))
+        for name in EVENT_SCHEMA.names
+    ]
+    return pa.table(columns, schema=EVENT_SCHEMA)
 
 
 class EventLog:
     """The events of one `inject` block on this rank.
 
-    Attributes:
-        draws: Every draw of every replayed site, in the order in which they were made.
+    Several threads may use it at once, as autograd's threads do for a model on several GPUs.
     """
 
     def __init__(self) -> None:
-        self.draws: list[Draw] = []
-        # Replay's rows with their values before and after, grouped by device and dtype.
-        self._unmeasured: dict[object, list[tuple[Row, Tensor, Tensor]]] = defaultdict(list)
-        # Replay's rows in batches, each with its result of `_measure`, still on the device.
-        self._unfetched: list[tuple[Sequence[Row], Tensor]] = []
-        # Exact mode's rows: the latest as dicts, and the earlier ones as tables.
-        self._rows: list[Row] = []
-        self._tables: list[pa.Table] = []
+        self._kinds = _Kinds()
+        self._latest = bytearray()  # the records that are in no block yet
+        self._blocks = SpilledBlocks()
+        # For each block, its index and its lowest and highest step. Steps are not always in order,
+        # since a backward pass may run long after its forward pass.
+        self._block_steps = array("q")
+        self._lock = threading.RLock()  # held while records move from `_latest` to a block
 
-    def add_row(self, **row: Any) -> None:
-        """Log a complete event, given by its columns. Exact mode has hundreds in each step."""
-        self._rows.append(row)
-        if len(self._rows) >= _MAX_LOOSE_ROWS:
-            self._tables.append(pa.Table.from_pylist(self._rows, EVENT_SCHEMA))
-            self._rows = []
+    def add_row(
+        self,
+        *,
+        step: int,
+        site: int,
+        fault: str,
+        rank: int,
+        layer: str | None,
+        phase: str | None,
+        outcome: str,
+        mode: str | None,
+        elements: int = 0,
+        non_finite: int = 0,
+        max_error: float = 0.0,
+        fault_format: str | None = None,
+        tensor_format: str | None = None,
+        tile_row: int | None = None,
+        tile_column: int | None = None,
+        operation: str | None = None,
+        severity: float | None = None,
+        chip: str | None = None,
+    ) -> None:
+        """Log an event, given by its columns. This runs for every matmul, so it must be quick."""
+        kind = (
+            site,
+            fault,
+            rank,
+            layer,
+            phase,
+            outcome,
+            fault_format,
+            tensor_format,
+            operation,
+            mode,
+            chip,
+            severity is None,
+        )
+        self._latest.extend(
+            _pack_record(
+                step,
+                self._kinds[kind],
+                elements,
+                non_finite,
+                _NO_TILE if tile_row is None else tile_row,
+                _NO_TILE if tile_column is None else tile_column,
+                max_error,
+                0.0 if severity is None else severity,
+            )
+        )
+        if len(self._latest) >= _BLOCK_BYTES:
+            self._store_block()
 
-    def add_corruption(self, draw: Draw, before: Tensor, after: Tensor, **row: Any) -> None:
-        """Log a tensor that replay has corrupted.
+    def _store_block(self) -> None:
+        with self._lock:
+            if len(self._latest) < _BLOCK_BYTES:  # Another thread has stored it.
+                return
+            records = np.frombuffer(self._latest[:_BLOCK_BYTES], _RECORD)
+            steps = int(records["step"].min()), int(records["step"].max())
+            # A block counts only once it is listed. So if Ctrl-C interrupts the slow part, which
+            # is this line, no row is lost or repeated.
+            problem = self._blocks.append(_compress(records))
+            self._block_steps.extend((len(self._blocks) - 1, *steps))
+            del self._latest[:_BLOCK_BYTES]
+        if problem:
+            warnings.warn(problem, stacklevel=1)
+
+    def _records_in(self, steps: range) -> Iterator[Records]:
+        """Yield the records of some steps, in the order in which they were added."""
+        with self._lock:
+            latest = np.frombuffer(self._latest[:], _RECORD)
+            indices, lowest, highest = np.array(self._block_steps).reshape(-1, 3).T
+        for index in indices[(highest >= steps.start) & (lowest < steps.stop)].tolist():
+            yield _within(_decompress(self._blocks[index]), steps)
+        yield _within(latest, steps)
+
+    def table(self, steps: range = ALL_STEPS, provisional: Iterable[Row] = ()) -> pa.Table:
+        """Return the events of some steps, sorted by step.
+
+        Within a step, replay's rows come last. Otherwise rows stay in the order of their logging.
 
         Args:
-            draw: The draw that chose the tensor's layer.
-            before: The healthy values of the elements that the fault reached.
-            after: Their corrupted values. Do not modify either tensor until `measure_pending` has
-                run.
-            **row: Further columns of the event.
+            steps: The steps to read. Only the blocks that hold some of them are unpacked.
+            provisional: Rows that belong in the table, but are not logged since they may change.
         """
-        draw.corruptions.append(row)
-        pending = self._unmeasured[before.device, before.dtype]
-        pending.append((row, before, after))
-        size = sum(values.numel() + _OVERHEAD_ELEMENTS for _, values, _ in pending)
-        if size > _MAX_UNMEASURED_ELEMENTS:
-            self.measure_pending()
-
-    def measure_pending(self) -> None:
-        """Reduce the logged tensors to counts on their device, and release the tensors."""
-        while self._unmeasured:
-            _, pending = self._unmeasured.popitem()
-            rows, befores, afters = zip(*pending, strict=True)
-            with torch.no_grad():
-                self._unfetched.append((rows, _measure(befores, afters)))
-        if len(self._unfetched) > _MAX_UNFETCHED_BATCHES:
-            self._fetch_counts()
-
-    def _fetch_counts(self) -> None:
-        """Copy the measured counts into their rows. This waits for the device."""
-        while self._unfetched:
-            rows, measured = self._unfetched.pop()
-            for row, (changed, non_finite, error) in zip(rows, measured.T.tolist(), strict=True):
-                row |= {"elements": int(changed), "non_finite": int(non_finite), "max_error": error}
-                row["outcome"] = "hit" if changed else "masked"
-
-    def _complete_rows(self) -> None:
-        self.measure_pending()
-        self._fetch_counts()
-
-    def problems(self, site: int, *, no_step_ended: bool) -> Iterator[str]:
-        """Yield the text of a warning for each way in which a replayed site did less than asked.
-
-        Args:
-            site: The site's position in `Injection.sites`.
-            no_step_ended: The model was called several times, but the optimizer never ended a step.
-        """
-        self._complete_rows()
-        draws = [draw for draw in self.draws if draw.site == site]
-        unreachable = Counter(f"{name} ({why})" for draw in draws for name, why in draw.unreachable)
-        if unreachable:
-            yield unreachable_message(unreachable)
-        reachable = [draw for draw in draws if draw.corruptions or not draw.unreachable]
-        if not draws:
-            yield NEVER_ACTIVE
-        elif reachable and (problem := _shortfall(reachable, no_step_ended=no_step_ended)):
-            yield problem
-
-    def table(self, running_step: int | None) -> pa.Table:
-        """Return all events, sorted by step.
-
-        Args:
-            running_step: The step that has not ended yet, if any. Its draws are not reported as
-                "not_reached", because their layers may still run.
-        """
-        self._complete_rows()
-        no_change = {"elements": 0, "non_finite": 0, "max_error": 0.0}
-        replayed: list[Row] = []
-        for draw in self.draws:
-            rows = draw.corruptions + [
-                no_change | {"outcome": "unreachable", "operation": name}
-                for name, _ in draw.unreachable
-            ]
-            if not rows and draw.step != running_step:
-                rows = [no_change | {"outcome": "not_reached"}]
-            shared = {name: getattr(draw, name) for name in EVENT_SCHEMA.names[:6]}
-            shared["mode"] = "replay"
-            replayed += (shared | row for row in rows)
-        tables = [*self._tables, pa.Table.from_pylist(self._rows + replayed, EVENT_SCHEMA)]
-        return pa.concat_tables(tables).sort_by("step")
-
-
-def _shortfall(draws: Sequence[Draw], *, no_step_ended: bool) -> str | None:
-    """Write a warning about the most serious way in which one site did too little, if any."""
-    corruptions = [row for draw in draws for row in draw.corruptions]
-    missed = [draw for draw in draws if not draw.corruptions]
-    if not corruptions:
-        return (
-            f"REACHED NOTHING in {len({draw.step for draw in draws}):,} active steps: its layers "
-            "did not run, or did not compute that phase; check layer and phase, and call this "
-            "very model"
-        )
-    if not any(row["elements"] for row in corruptions):
-        return (
-            f"changed nothing in {len(corruptions):,} tensors: its density is too low, or its "
-            "errors were masked or rounded away"
-        )
-    if no_step_ended and len(corruptions) > len(draws):
-        return STALLED
-    reached = {draw.layer for draw in draws if draw.corruptions}
-    # It is normal for a layer to run and yet compute no gradient: the first layer computes none for
-    # the input data. Such misses are reported only when there are many.
-    unexpected = [draw for draw in missed if not draw.layer_ran or draw.phase == FORWARD]
-    example = next((draw.layer for draw in unexpected if draw.layer not in reached), None)
-    if example:
-        return (
-            f"lost some steps to layers that it never reached, such as {example!r}; narrow `layer`"
-        )
-    if len(missed) > max(10, len(draws) / 5):
-        return (
-            f"reached nothing in {len(missed):,} of its {len(draws):,} turns, such as "
-            f"{missed[0].phase} of {missed[0].layer!r}, so it acted below its rate; narrow "
-            "`layer` or `phase`"
-        )
-    return None
+        scratch = EventLog()
+        scratch._kinds = self._kinds
+        for row in provisional:
+            scratch.add_row(**row)
+        records = np.concatenate([*self._records_in(steps), *scratch._records_in(steps)])
+        kinds = self._kinds.table()
+        is_replayed = kinds["mode"].to_numpy() == "replay"
+        order = np.lexsort((is_replayed[records["kind"]], records["step"]))
+        batches = np.split(order, range(_BATCH_ROWS, len(order), _BATCH_ROWS))
+        return pa.concat_tables(_unpack(records.take(batch), kinds) for batch in batches)

@@ -25,10 +25,11 @@ from stuckat.core.errors import OptionError, join_names
 from stuckat.core.trace import OPTIMIZER
 from stuckat.core.validation import validated
 from stuckat.core.workers.ranks import rank_and_world
-from stuckat.injector.events import EventLog
+from stuckat.injector.events import ALL_STEPS, EventLog
 from stuckat.injector.exact.handler import ExactHandler
 from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.parallel import refuse_unreachable
+from stuckat.injector.replay.draws import DrawLog
 from stuckat.injector.replay.handler import ReplayHandler
 from stuckat.injector.replay.site import ReplaySite
 from stuckat.injector.replay.stored_weights import check_weights
@@ -120,7 +121,8 @@ class Injection:
     _open_sites: ClassVar[list[tuple[nn.Module, FaultSite]]] = []  # those of every open block
 
     def __init__(self, steps: StepCounter, sites: Sequence[FaultSite]) -> None:
-        self._steps, self._sites, self._log = steps, tuple(sites), EventLog()
+        log = EventLog()
+        self._steps, self._sites, self._draws = steps, tuple(sites), DrawLog(log)
         # Every rank checks every site against its model, so that a bad site stops all the ranks.
         exact = [
             ExactSite(site, index, steps.model)
@@ -128,7 +130,7 @@ class Injection:
             if site.mode != "replay"
         ]
         replayed = [
-            ReplaySite(site, index, steps, self._log)
+            ReplaySite(site, index, steps, self._draws)
             for index, site in enumerate(sites)
             if site.mode == "replay"
         ]
@@ -138,7 +140,7 @@ class Injection:
         rank, _ = rank_and_world()
         exact = [site for site in exact if site.config.rank == rank]
         replayed = [site for site in replayed if site.config.rank == rank]
-        self._exact = ExactHandler(exact, steps, self._log)
+        self._exact = ExactHandler(exact, steps, log)
         self._replay = ReplayHandler(replayed, steps)
         for site in replayed:  # Prepare each fault's errors now, so that no step has to wait.
             if not site.adds_bias:
@@ -170,6 +172,9 @@ class Injection:
         tensor. The matmuls that a detector runs for its own checks are left out. On a GPU, reading
         this property waits for the device.
 
+        A long log is kept in a temporary file. Each reading of this property builds the whole table
+        in memory, so read a long log in pieces, with `events_between`.
+
         The columns are:
 
         - `step`, `rank`, `layer`, `phase`: where it happened. The layer of a loss or of an
@@ -190,7 +195,20 @@ class Injection:
           "unreachable" row of any mode, what could not be reached.
         - `severity`: in exact mode, the largest error divided by the RMS of the healthy tensor.
         """
-        return self._log.table(self.step if self._is_open else None)
+        return self._events_in(ALL_STEPS)
+
+    def events_between(self, start: int, stop: int) -> pa.Table:
+        """Return the rows of `events` for some steps, without building the rest of that table.
+
+        Args:
+            start: The first step to return.
+            stop: The first step to leave out.
+        """
+        steps = range(validated(Count, start, "start"), validated(Count, stop, "stop"))
+        return self._events_in(steps)
+
+    def _events_in(self, steps: range) -> pa.Table:
+        return self._draws.table(steps, self.step if self._is_open else None)
 
     def skip_step(self) -> None:
         """End the running step without an update. Call it where your code skips `optimizer.step()`.
@@ -227,9 +245,7 @@ class Injection:
         # The optimizer's last update began one more step. If the model never ran in that step,
         # forget the layers that replay drew for it.
         if not self._guard.model_ran:
-            draws = self._log.draws
-            while draws and draws[-1].step == self.step and not draws[-1].layer_ran:
-                draws.pop()
+            self._draws.forget_unused_draws(self.step)
         self._exits.close()
         self._is_open = False
         if error_type is None:
@@ -240,7 +256,7 @@ class Injection:
         """Yield each way in which a site did not act as asked."""
         no_step_ended = self._steps.count == 0 and max(self._guard.calls.values(), default=0) > 1
         for replayed in self._replay.sites:
-            for problem in self._log.problems(replayed.index, no_step_ended=no_step_ended):
+            for problem in self._draws.problems(replayed.index, no_step_ended=no_step_ended):
                 yield replayed.config, problem
         for exact in self._exact.sites:
             for problem in exact.problems(no_step_ended=no_step_ended):
@@ -249,7 +265,7 @@ class Injection:
     def _end_step(self) -> None:
         self._step_exits.close()
         self._replay.end_step()
-        self._log.measure_pending()
+        self._draws.end_step()
 
     def _begin_step(self) -> None:
         self._end_step()

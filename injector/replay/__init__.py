@@ -13,4 +13,6 @@ corrupted. The modules, in the order in which a step uses them:
 - `patterns.py`: draws the tile, the elements within it, and an error for each.
 - `chain_profile.py`: for `profile="chain"`, gets errors by simulating whole dot products.
 - `corruption.py`: applies the errors to the tensor.
+- `draws.py`: holds what was drawn and what it did, until it can be logged. `changes.py` counts the
+  changed elements, and `summary.py` keeps what the warnings need.
 """

@@ -20,10 +20,11 @@ from stuckat.core.seeds import uniform_list
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS, OPTIMIZER, PHASES
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.emulation.handler import emulated_format
-from stuckat.injector.events import Draw, EventLog
 from stuckat.injector.replay.chain_profile import MatmulStats, guess_matmul_stats
 from stuckat.injector.replay.corruption import Change, ColumnAxes, corrupt_tiles
+from stuckat.injector.replay.draws import DrawLog
 from stuckat.injector.replay.patterns import ErrorPattern
+from stuckat.injector.replay.summary import Draw
 from stuckat.injector.site import OUTPUTS, WEIGHTS, FaultSite
 from stuckat.intercept.labels import OUTSIDE
 from stuckat.intercept.layers import Layer, LayerSet, find_layers
@@ -56,7 +57,7 @@ class ReplaySite:
             neither a `GradientBias` nor aimed elsewhere with `target`.
     """
 
-    def __init__(self, config: FaultSite, index: int, steps: StepCounter, log: EventLog) -> None:
+    def __init__(self, config: FaultSite, index: int, steps: StepCounter, log: DrawLog) -> None:
         self.config, self.index, self.log = config, index, log
         self.adds_bias = isinstance(config.fault, GradientBias)
         self.corrupts_weights = config.target == WEIGHTS
@@ -136,11 +137,12 @@ class ReplaySite:
                 layer=layer.name,
                 phase=phase,
             )
-            self.log.draws.append(draw)
-            yield Target(self, layer, draw, f"{purpose} in {layer.name}")
+            target = Target(self, layer, draw, f"{purpose} in {layer.name}")
+            self.log.add_draw(draw, target)
+            yield target
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Target:
     """One layer and phase that a site corrupts in one step.
 
@@ -150,7 +152,8 @@ class Target:
     Attributes:
         site: The site that drew it.
         layer: The layer to corrupt.
-        draw: Its entry in the log.
+        draw: Its entry in the log. Whatever may still change that entry must hold this target,
+            since the log closes the entry once the target is gone.
         purpose: A name for this target. Together with the site's seed, it selects the stream of
             random numbers from which the tile and the errors are drawn.
         is_hooked: The layer's latest call ran eagerly, so hooks could reach it.
