@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help setup demo test test-all lint docs rtl bench figures study scorecard comparison clean
+.PHONY: help setup demo test test-all lint docs rtl bench gpu-check figures study scorecard comparison clean
 
 help:
 	@echo 'make demo        go from RTL to a study of faulty runs, and write two web pages about it'
@@ -13,6 +13,7 @@ help:
 	@echo 'make docs        build the manual as a site, in build/docs'
 	@echo 'make rtl         verify the built-in units, and regenerate the bundled database'
 	@echo 'make bench       measure speed against other tools, and replay against exact mode (an hour)'
+	@echo 'make gpu-check   run the CUDA tests and measure costs on a GPU, with the Python that is there'
 	@echo 'make figures     update the pictures and tables of the manual (an hour)'
 	@echo 'make study       run the published training study again (an hour on two cores)'
 	@echo 'make scorecard   score the detectors on the published runs again (half an hour)'
@@ -75,6 +76,10 @@ bench: $(READY)
 	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt --no-deps mrfi
 	status=0; for name in fault_simulation injection exact_mode detectors study_scale design_space replay_fidelity; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+# A machine with a GPU has its own build of torch and may have no network, so nothing is set up.
+gpu-check:
+	@"$(PYTHON)" tools/gpu_check.py
 
 figures: $(READY)
 	$(BIN)/python tools/fault_figures.py

@@ -17,6 +17,7 @@ import argparse
 import multiprocessing
 import random
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,7 @@ def injected(mode: str, steps: int, every: int) -> dict[str, Any]:
         run.skip_step()
 
     rows = steps if mode == "replay" else len(range(0, steps, every))
+    warnings.filterwarnings("ignore", "the fault .* reached nothing in")  # the skipped steps
     with run, torch.no_grad():
         return measure(take_step, lambda *span: len(run.events_between(*span)), steps, rows)
 
@@ -131,7 +133,7 @@ def main() -> int:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 lines.append({"case": name} | pool.apply(function, arguments))
             advance(1)
-    print_table(lines, list(lines[0]))
+    print_table([line | {"ratio": f"{line['ratio']:.3f}"} for line in lines], list(lines[0]))
     return int(max(line["ratio"] for line in lines) > MAX_GROWTH)
 
 
