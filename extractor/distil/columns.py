@@ -15,14 +15,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stuckat.core.formats import Format, IntegerFormat
+from stuckat.extractor.distil.commonest import commonest_masks
 from stuckat.extractor.distil.tally import Tally
 from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import Bits, Words, from_bytes, from_words, hex_digits, to_bytes
 from stuckat.signatures_db.shape import fit_span, name_shape
 from stuckat.signatures_db.storage.schema import OUTCOMES
-
-COMMONEST_MASKS = 6  # how many XOR masks a signature lists
 
 
 def _hex(bits: Bits) -> pa.Array:
@@ -53,7 +52,7 @@ def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[s
     counts = {name: getattr(tally, name)[exposed] for name in ("rises", "falls", "multiplicity")}
     if not sparse:
         return {name: _rows_as_lists(by_bit) for name, by_bit in counts.items()}
-    flipped = (counts["rises"] | counts["falls"]) > 0
+    flipped = (counts["rises"] > 0) | (counts["falls"] > 0)
     occurs = np.logical_or.accumulate(counts["multiplicity"][:, ::-1] > 0, axis=1)[:, ::-1]
     listed = {"rises": flipped, "falls": flipped, "multiplicity": occurs}
     return {
@@ -65,34 +64,10 @@ def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[s
     }
 
 
-def _commonest_masks(masks: Words, width: int) -> pa.Array:
-    """List each fault's commonest XOR masks, by falling count and then by rising value.
-
-    A mask is a wrong result XOR the right one, and has `width` bits. `masks` has the shape (faults,
-    samples, 64-bit words), and its unused entries are zeros.
-    """
-    # A fault touches few of a wide result's words, so only those are gathered and compared.
-    touched = masks.any(axis=1)
-    most_touched = max(touched.sum(axis=1).max(), 1)
-    words = np.argsort(~touched, axis=1, kind="stable")[:, None, :most_touched]
-    ordered = np.take_along_axis(masks, words, 2)
-    if ordered.shape[2] == 1:
-        ordered.sort(axis=1)
-    else:
-        ordered = np.take_along_axis(ordered, np.lexsort(np.moveaxis(ordered, 2, 0))[..., None], 1)
-    # Equal masks are now neighbours. Store the length of each run at its first entry.
-    begins = np.ones(ordered.shape[:2], np.bool_)
-    begins[:, 1:] = (ordered[:, 1:] != ordered[:, :-1]).any(axis=2)
-    starts = np.flatnonzero(begins)
-    counts = np.zeros(begins.shape, np.int16)
-    counts.flat[starts] = np.diff(starts, append=begins.size)
-    counts[~ordered.any(axis=2)] = 0
-    top = np.argsort(-counts, axis=1, kind="stable")[:, :COMMONEST_MASKS]
-    counts = np.take_along_axis(counts, top, 1)
-    used = counts > 0
-    # Put the gathered words back in their positions within the whole mask.
-    values = np.zeros((*top.shape, masks.shape[2]), np.uint64)
-    np.put_along_axis(values, words, np.take_along_axis(ordered, top[..., None], 1), 2)
+def _commonest_masks(tally: Tally, exposed: NDArray[np.int64]) -> pa.Array:
+    """List each fault's commonest XOR masks, by falling count and then by rising value."""
+    values, counts = commonest_masks(tally.sample, exposed)
+    used, width = counts > 0, tally.rises.shape[1]
     fields = [_hex(from_bytes(values[used].view(np.uint8), width)), pa.array(counts[used])]
     return _lists(used.sum(axis=1), pa.StructArray.from_arrays(fields, ["mask", "count"]))
 
@@ -141,7 +116,11 @@ def _shapes(
     ]
     # Many faults hit the same rows and columns, so each distinct pattern is fitted only once.
     hits = np.column_stack([travels, footprints.any(axis=2), footprints.any(axis=1)])
-    patterns, pattern_of = np.unique(hits, axis=0, return_inverse=True)
+    packed = np.packbits(hits, axis=1)  # Rows are compared far quicker as strings of bytes.
+    _, examples, pattern_of = np.unique(
+        packed.view(f"V{packed.shape[1]}"), return_index=True, return_inverse=True
+    )
+    patterns = hits[examples]
     fitted: list[dict[str, Any]] = []
     covered = []  # for each pattern, how many results of the stimulus lie within its shape
     for pattern_travels, pattern in zip(patterns[:, 0], patterns[:, 1:], strict=True):
@@ -189,7 +168,6 @@ def distil(
     # The outcomes run from mildest to worst, so take the last one that occurred.
     worst = len(OUTCOMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
     footprints = tally.footprint[exposed]
-    golden, masks = tally.subsample(exposed)
     vectors = tally.witness_vectors[exposed, worst]
     is_witness = vectors >= 0
     fields = [
@@ -205,8 +183,8 @@ def distil(
         **_by_bit(tally, exposed, sparse=numbers is None),
         "footprint": _rows_as_lists(footprints),
         **_shapes(netlist, faults, footprints.reshape(-1, *netlist.grid), tally.vectors_by_row),
-        "subsample": tally.sample_sizes[exposed],
-        "masks": _commonest_masks(masks, tally.rises.shape[1]),
+        "subsample": tally.sample.sizes[exposed],
+        "masks": _commonest_masks(tally, exposed),
         "witnesses": _lists(
             is_witness.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])
         ),
@@ -215,5 +193,5 @@ def distil(
         columns |= dict(
             zip(("zeroed", "nans", "infs"), tally.classes[exposed].T.copy(), strict=True)
         )
-        columns |= _error_sizes(numbers, golden, masks[..., 0])
+        columns |= _error_sizes(numbers, *tally.subsample(exposed))
     return columns

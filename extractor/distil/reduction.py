@@ -72,6 +72,7 @@ class BlockInputs(NamedTuple, Generic[A, V]):
     in_row: A  # for each row of the grid, the plane of vectors that show it
     keys: A  # a random plane for each output bit, for the hash
     level_planes: A  # (columns, LEVELS) planes that choose the subsample
+    lane_levels: A  # (columns, BLOCK): the last of those planes that marks each lane
     golden_results: A  # (columns, BLOCK): the fault-free results, one to a word
     golden: A
     groups: V  # the number of groups
@@ -345,12 +346,17 @@ class _KernelWriter:
                 self._count(fault, lanes)
 
                 def describe(entry: Array, word: Value, lane: Value) -> None:
-                    """Fill in a sample's entry with one lane's fault-free result and XOR mask."""
-                    entry[0] = block.golden_results[column * BLOCK + word * 64 + lane]
+                    """Fill in a sample's entry: one lane's level, fault-free result and mask."""
+                    entry[0] = block.lane_levels[column * BLOCK + word * 64 + lane]
+                    entry[1] = block.golden_results[column * BLOCK + word * 64 + lane]
+                    # Positions ascend, so each word of the mask is built up in a register.
+                    mask, field = flow.variable(0), flow.variable(0)
                     with flow.each(stop, start=first) as index:
                         flipped = block.flips[self.scratch.live[index] * WORDS + word] >> lane & 1
                         position = self.scratch.positions[index]
-                        entry[(position >> 6) + 1] |= flipped << (position & 63)
+                        so_far = field[0].equals(position >> 6).choose(mask[0], 0)
+                        mask[0], field[0] = so_far | flipped << (position & 63), position >> 6
+                        entry[field[0] + 2] = mask[0]
 
                 level_planes = block.level_planes + column * (LEVELS * WORDS)
                 add_to_sample(flow, self.totals.sample, fault, lanes, level_planes, describe)

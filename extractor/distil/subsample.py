@@ -17,6 +17,7 @@ from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.simulate.bits import WORDS
 
 SUBSAMPLE = 128
+_LEAST_FIELDS = 3  # Most entries have just these, so they are written without a loop.
 
 A = TypeVar("A")  # a NumPy array in the caller, and an `Array` within the kernel
 V = TypeVar("V")  # an integer in the caller, and a `Value` within the kernel
@@ -32,7 +33,7 @@ class Sample(NamedTuple, Generic[A, V]):
     fields: V  # the fields in an entry; a mask of more than 64 bits takes several
     levels: A  # (faults,): each fault's threshold, the lowest level that it keeps
     sizes: A  # (faults,): how many entries are in use
-    entries: A  # (faults, 2 * SUBSAMPLE, fields), with room to add entries before any are dropped
+    entries: A  # (faults, SUBSAMPLE, fields)
 
 
 def add_to_sample(
@@ -52,45 +53,37 @@ def add_to_sample(
         lanes: The plane that marks the fault's wrong results.
         level_planes: Plane `l` marks the results whose level is at least `l`. The planes for the
             highest levels must be all zeros, so that the loops that count upwards end.
-        describe: Called as `describe(entry, word, lane)` to emit the code that stores a result's
-            fault-free value and mask. `entry` points at the field for the fault-free value, and the
-            mask's fields start as 0. The result is the one at bit `lane` of word `word` in `lanes`.
+        describe: Called as `describe(entry, word, lane)` to emit the code that fills in a result's
+            entry, in which the mask's fields start as 0. The result is the one at bit `lane` of
+            word `word` in `lanes`.
     """
     level, size, fields = sample.levels + fault, sample.sizes + fault, sample.fields
-    fault_entries, planes = (
-        sample.entries + fault * fields * (2 * SUBSAMPLE),
-        level_planes.vectors(WORDS),
-    )
+    fault_entries, planes = sample.entries + fault * fields * SUBSAMPLE, level_planes.vectors(WORDS)
 
     def drop_below_level() -> None:
-        old_size = size[0]
-        size[0] = 0
-        with flow.each(old_size) as index:
-            with flow.each(fields) as field:
-                fault_entries[size[0] * fields + field] = fault_entries[index * fields + field]
-            size[0] += (fault_entries[index * fields] >= level[0]).choose(1, 0)
+        kept, threshold = flow.variable(0), level[0]
+        with flow.each(size[0]) as index:
+            source, target = fault_entries + index * fields, fault_entries + kept[0] * fields
+            kept[0] += (source[0] >= threshold).choose(1, 0)
+            for field in range(_LEAST_FIELDS):
+                target[field] = source[field]
+            with flow.each(fields, start=_LEAST_FIELDS) as extra:
+                target[extra] = source[extra]
+        size[0] = kept[0]
 
     with flow.when((lanes & planes[level[0]]).any()):
-        old_level = level[0]
-        with flow.repeat_while(lambda: (lanes & planes[level[0]]).ones() > SUBSAMPLE):
+        # Room is made first, so that no entry is filled in only to be dropped.
+        with flow.repeat_while(lambda: size[0] + (lanes & planes[level[0]]).ones() > SUBSAMPLE):
             level[0] += 1
+            drop_below_level()
         taken = flow.variable(lanes & planes[level[0]], WORDS)
         with (
             flow.each_set_bit(taken[0].nonzero_words()) as word,
             flow.each_set_bit(taken.words()[word]) as lane,
         ):
             entry = fault_entries + size[0] * fields
-            with flow.each(fields, start=2) as field:
-                entry[field] = 0
-            entry[0] = level[0]
-            with flow.repeat_while(
-                lambda: (level_planes[(entry[0] + 1) * WORDS + word] >> lane & 1) > 0
-            ):
-                entry[0] += 1
-            describe(entry + 1, word, lane)
+            entry[2] = 0
+            with flow.each(fields, start=_LEAST_FIELDS) as extra:
+                entry[extra] = 0
+            describe(entry, word, lane)
             size[0] += 1
-        with flow.when(level[0] > old_level):
-            drop_below_level()
-        with flow.repeat_while(lambda: size[0] > SUBSAMPLE):
-            level[0] += 1
-            drop_below_level()

@@ -67,6 +67,14 @@ def _layout(netlist: Netlist) -> Layout[Counts, int]:
     )
 
 
+def _lane_levels(level_planes: Words) -> NDArray[np.uint8]:
+    """Return each lane's level, (columns, BLOCK): the last of the level planes that marks it."""
+    in_use = np.count_nonzero(level_planes.any(axis=(0, 2)))
+    marks = np.unpackbits(level_planes[:, 1:in_use].view(np.uint8), axis=2, bitorder="little")
+    levels: NDArray[np.uint8] = marks.sum(axis=1, dtype=np.uint8)
+    return levels
+
+
 class Tally:
     """What a batch of faults has done so far. `add` updates the attributes in place.
 
@@ -88,7 +96,7 @@ class Tally:
         witness_vectors: (faults, 3, WITNESSES) indices of the first vectors with each outcome, or
             -1 where there have been too few.
         witness_outputs: (faults, 3, WITNESSES, output bits) faulty outputs on those vectors.
-        sample_sizes: (faults,) sizes of the subsamples.
+        sample: The subsamples.
     """
 
     def __init__(self, netlist: Netlist, faults: int, seed: int) -> None:
@@ -106,9 +114,9 @@ class Tally:
         self.witness_vectors = np.full(witnesses, -1, np.int64)
         self.witness_outputs = np.zeros((*witnesses, layout.outputs), np.uint8)
         fields = 2 + -(-width // 64)
-        levels, self.sample_sizes = np.zeros((2, faults), np.int64)
-        entries = np.zeros((faults, 2 * SUBSAMPLE, fields), np.uint64)
-        sample = Sample(fields, levels, self.sample_sizes, entries)
+        levels, sizes = np.zeros((2, faults), np.int64)
+        entries = np.zeros((faults, SUBSAMPLE, fields), np.uint64)
+        self.sample = sample = Sample(fields, levels, sizes, entries)
         self._totals: Totals[Any, int] = Totals(
             counts.shape[1], counts, self.hashes, self.witness_vectors, self.witness_outputs, sample
         )
@@ -124,16 +132,14 @@ class Tally:
         )
 
     def subsample(self, faults: Counts) -> tuple[Words, Words]:
-        """Return the sampled wrong results of the faults at these indices.
+        """Return the sampled wrong results of the faults at these indices, which must be numbers.
 
         Returns:
-            The fault-free results, (faults, SUBSAMPLE), and the XOR masks, (faults, SUBSAMPLE,
-            words). Unused entries are 0, and so are all results that have no number format.
+            The fault-free results and the XOR masks, each (faults, SUBSAMPLE), padded with zeros.
         """
-        sample = self._totals.sample
-        entries = sample.entries[faults, :SUBSAMPLE]
-        entries[np.arange(SUBSAMPLE) >= sample.sizes[faults, np.newaxis]] = 0
-        return entries[..., 1], entries[..., 2:]
+        entries = self.sample.entries[faults]
+        entries[np.arange(SUBSAMPLE) >= self.sample.sizes[faults, np.newaxis]] = 0
+        return entries[..., 1], entries[..., 2]
 
     def _level_planes(self, block: int) -> Words:
         """Draw the (columns, LEVELS) planes from which `subsample.py` picks a block's results.
@@ -164,13 +170,14 @@ class Tally:
             in_row = np.vstack([in_row & ~block.planes[net], in_row & block.planes[net]])
         self.vectors_by_row += np.bitwise_count(in_row).sum(axis=1, dtype=np.int64)
         self._scratch.faulty[:] = responses.golden
-        size = responses.golden.size
+        size, level_planes = responses.golden.size, self._level_planes(index)
         inputs: BlockInputs[NDArray[np.integer], int] = BlockInputs(
             start=block.start,
             has_vector=has_vector,
             in_row=in_row,
             keys=random_words(0, "behaviour", size, index * size),
-            level_planes=self._level_planes(index),
+            level_planes=level_planes,
+            lane_levels=_lane_levels(level_planes),
             golden_results=self._golden_results(responses.golden),
             golden=responses.golden,
             groups=len(responses.first_fault) - 1,
