@@ -21,12 +21,13 @@ from stuckat.core.workers.progress import progress
 from stuckat.extractor.distil.columns import as_float32, distil
 from stuckat.extractor.distil.severity import severity_for
 from stuckat.extractor.distil.tally import Tally
-from stuckat.gates.netlist.faults import Fault, FaultList, fault_id
+from stuckat.gates.netlist.faults import Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.engine import Engine
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage import schema
+from stuckat.signatures_db.storage.record import fault_labels
 
 if TYPE_CHECKING:
     from stuckat.core.workers.cluster import Workers
@@ -86,7 +87,6 @@ def run_campaign(
         columns = {**distil(netlist, tally, exposed, exposed_faults), "severity": as_float32(worst)}
         return [row_of[fault] for fault in exposed_faults], columns
 
-    stages = [netlist.stages[stage] for stage in fault_list.stages(numbers)]
     same_for_all = {
         "unit": netlist.unit,
         "revision": netlist.revision,
@@ -96,11 +96,7 @@ def run_campaign(
         "confirmed": False,
     }
     identity = {
-        "id": pa.array([fault_id(netlist.name, fault) for fault in faults]),
-        "stage": pa.array([stage.kind for stage in stages]),
-        "instance": pa.array([stage.name for stage in stages]),
-        "source": pa.array([stage.source for stage in stages]),
-        "site": pa.array([fault.site for fault in faults]),
+        **fault_labels(netlist, fault_list, numbers),
         "stuck_at": pa.array(numbers % 2),
         "weight": pa.array(fault_list.weights[chosen]),
         **{name: pa.repeat(value, len(faults)) for name, value in same_for_all.items()},
@@ -113,7 +109,8 @@ def run_campaign(
     tables = [schema.SIGNATURES.empty_table()]
     for rows, columns in measured:
         if rows:
-            labels = {name: values.take(rows) for name, values in identity.items()}
+            indices = pa.array(rows)
+            labels = {name: values.take(indices) for name, values in identity.items()}
             tables.append(schema.conform(pa.table({**labels, **columns}), schema.SIGNATURES))
     exposed_rows = np.array([row for rows, _ in measured for row in rows], np.int64)
     unexposed = np.setdiff1d(np.arange(len(faults)), exposed_rows)

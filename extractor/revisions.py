@@ -10,7 +10,10 @@ from dataclasses import dataclass
 
 from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.gates.netlist.graph import Netlist
+from stuckat.signatures_db.storage.folder import BUNDLED, StoredNetlist, read_netlists
 from stuckat.signatures_db.storage.record import UnitRecord
+
+Frozen = Iterable[UnitRecord | StoredNetlist]  # the revisions that a database holds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,7 +41,12 @@ class Revision:
     notes: Sequence[str] = ()
 
 
-def _frozen_or_mapped(design: BuiltInDesign, frozen: Iterable[UnitRecord]) -> tuple[Netlist, str]:
+def bundled_netlists() -> Frozen:
+    """Return the revisions in the bundled database. This is far quicker than `bundled_records`."""
+    return read_netlists(BUNDLED) if BUNDLED.exists() else []
+
+
+def _frozen_or_mapped(design: BuiltInDesign, frozen: Frozen) -> tuple[Netlist, str]:
     """Return the design's netlist, and the name of the tool that made it."""
     wanted = (design.name, design.source_digest())
     for record in frozen:
@@ -49,7 +57,7 @@ def _frozen_or_mapped(design: BuiltInDesign, frozen: Iterable[UnitRecord]) -> tu
     return synthesise(design), f"Yosys {yosys_version()}"
 
 
-def revision_of(design: BuiltInDesign, frozen: Iterable[UnitRecord]) -> Revision:
+def revision_of(design: BuiltInDesign, frozen: Frozen) -> Revision:
     """Return the revision in `frozen` that was made from exactly this RTL, or else run Yosys."""
     netlist, mapped_by = _frozen_or_mapped(design, frozen)
     return Revision(

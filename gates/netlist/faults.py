@@ -152,7 +152,7 @@ class FaultList:
     def faults(self, numbers: NDArray[np.int64]) -> list[Fault]:
         """Return the faults that have these numbers."""
         fields = (self.gates[numbers // 2], self.pins[numbers // 2], numbers % 2)
-        return list(map(Fault, *(field.tolist() for field in fields)))
+        return list(map(Fault._make, zip(*(field.tolist() for field in fields), strict=True)))
 
     def representative(self, fault: Fault) -> Fault | None:
         """Return the fault that represents this one's class, or None if there is no such site."""

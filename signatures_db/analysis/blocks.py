@@ -116,7 +116,9 @@ def _signature_measures(signatures: pa.Table, vectors: int) -> dict[str, Floats]
     }
 
 
-def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Table:
+def rank_blocks(
+    record: UnitRecord, by: Grouping, order: str = "share", *, most: int | None = None
+) -> pa.Table:
     """Rank a unit's blocks by the silent errors that their faults cause.
 
     Equivalent faults share one signature but may lie in different blocks. Each of them counts in
@@ -126,6 +128,7 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
         record: The unit, which must have its netlist.
         by: Whether a block is an "instance" or a source "line".
         order: What to sort by: "share" of the silent errors, their "rate", or their "severity".
+        most: How many of the first blocks to return, or None for all of them.
 
     Returns:
         A table with a row for each block. `faults` and `sampled` count the block's faults, and
@@ -137,13 +140,12 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
         the median relative error.
     """
     fault_list, stages = record.fault_list, record.netlist.stages
+    keys = [stage.name if by == "instance" else stage.source for stage in stages]
     stages_by_block = defaultdict(list)
-    for stage in stages:
-        stages_by_block[stage.name if by == "instance" else stage.source].append(stage)
-    index = {
-        stage: block for block, group in enumerate(stages_by_block.values()) for stage in group
-    }
-    block_of_stage = np.array([index[stage] for stage in stages])
+    for key, stage in zip(keys, stages, strict=True):
+        stages_by_block[key].append(stage)
+    index = {key: block for block, key in enumerate(stages_by_block)}
+    block_of_stage = np.array([index[key] for key in keys])
     block_of_fault = block_of_stage[fault_list.stages(np.arange(len(fault_list)))]
     fault_counts = np.bincount(block_of_fault, minlength=len(stages_by_block))
 
@@ -166,9 +168,7 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
     # block's size would let one sampled fault decide the share of a large block.
     errors = np.bincount(blocks, values["silent_rate"], len(stages_by_block))
     columns = {
-        "unit": pa.repeat(record.info["unit"], len(stages_by_block)),
-        "instance": [_instance_label(group) for group in stages_by_block.values()],
-        "source": [_source_lines(group) for group in stages_by_block.values()],
+        "block": np.arange(len(stages_by_block)),
         "faults": fault_counts,
         "sampled": np.bincount(blocks, minlength=len(stages_by_block)),
         "coverage": mean("coverage"),
@@ -183,4 +183,14 @@ def rank_blocks(record: UnitRecord, by: Grouping, order: str = "share") -> pa.Ta
     # The other orders sort by means. A mean of a few faults says little, so a block with few
     # sampled faults goes last.
     too_few = table["sampled"].to_numpy() < np.minimum(table["faults"].to_numpy(), _MIN_SAMPLED)
-    return table if order == "share" else table.take(np.argsort(too_few, kind="stable"))
+    if order != "share":
+        table = table.take(np.argsort(too_few, kind="stable"))
+    # Naming thousands of blocks is slow, so only those that are returned get names.
+    table, groups = table.slice(0, most), list(stages_by_block.values())
+    shown = [groups[block] for block in table["block"].to_pylist()]
+    labels = {
+        "unit": pa.repeat(record.info["unit"], len(shown)),
+        "instance": [_instance_label(group) for group in shown],
+        "source": [_source_lines(group) for group in shown],
+    }
+    return pa.table(labels | {name: table[name] for name in columns if name != "block"})

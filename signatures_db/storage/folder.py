@@ -16,6 +16,7 @@ import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -218,6 +219,20 @@ class StoredDatabase:
         ]
 
 
+@dataclass(frozen=True, slots=True)
+class StoredNetlist:
+    """A revision's row of the units table, `info`, and the way to its netlist."""
+
+    database: StoredDatabase
+    name: str
+    info: Mapping[str, Any]
+
+    @property
+    def netlist(self) -> Netlist:
+        """The netlist, which is read and checked each time."""
+        return self.database.netlist(self.info, self.name)
+
+
 def _rows_of_unit(name: str, table: pa.Table) -> pa.Table:
     """Return the rows of one `unit.revision`. If they are adjacent, as usual, nothing is copied."""
     rows = np.flatnonzero(pc.starts_with(table["id"], f"{name}."))
@@ -233,6 +248,14 @@ def read_records(path: Path) -> list[UnitRecord]:
     database = StoredDatabase(path.absolute())
     database.check_sizes(database.files)
     return database.records()
+
+
+def read_netlists(path: Path) -> list[StoredNetlist]:
+    """List the netlists of the database at `path`, without the time that its signatures take."""
+    database = StoredDatabase(path.absolute())
+    database.check_sizes(database.files)
+    rows = zip(database.names, database.units.to_pylist(), strict=True)
+    return [StoredNetlist(database, name, info) for name, info in rows]
 
 
 def unit_files(name: str, *, has_netlist: bool) -> list[str]:

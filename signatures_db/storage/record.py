@@ -27,6 +27,33 @@ STORAGE_FAMILIES = ("cache", "regfile")  # The units that hold data rather than 
 USER_FAMILY = "user"  # The family of every design that is not built in.
 
 
+def fault_labels(
+    netlist: Netlist, fault_list: FaultList, numbers: NDArray[np.int64]
+) -> dict[str, pa.Array]:
+    """Build the columns `id`, `stage`, `instance`, `source` and `site` for some fault numbers.
+
+    A fault's number is twice the index of its site (a net or a pin), plus its stuck value. The IDs
+    are those that `fault_id` gives, built a column at a time for speed.
+    """
+    gates, pins = fault_list.gates[numbers // 2], fault_list.pins[numbers // 2]
+    branch = pc.binary_join_element_wise("p", pa.array(pins).cast(pa.string()), "")
+    sites = pc.binary_join_element_wise(
+        pc.if_else(pins == OUTPUT_PORT, "o", "n"),
+        pa.array(gates).cast(pa.string()),
+        pc.if_else(pins > GATE_OUTPUT, branch, ""),
+        "",
+    )
+    stuck = pc.if_else(numbers % 2 == 1, "sa1", "sa0")
+    stages, stage_of = netlist.stages, fault_list.stages(numbers)
+    return {
+        "id": pc.binary_join_element_wise(netlist.name, sites, stuck, "."),
+        "stage": pa.array([stage.kind for stage in stages]).take(stage_of),
+        "instance": pa.array([stage.name for stage in stages]).take(stage_of),
+        "source": pa.array([stage.source for stage in stages]).take(stage_of),
+        "site": sites,
+    }
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UnitRecord:
     """One revision of one unit, with its signatures and the means to simulate it again.
@@ -93,22 +120,10 @@ class UnitRecord:
     @functools.cached_property
     def faults(self) -> pa.Table:
         """This record's rows of `Database.faults`: every collapsed fault, with its status."""
-        fault_list, stages = self.fault_list, self.netlist.stages
-        # A fault's number is twice the index of its site (a net or a pin), plus its stuck value.
-        # The IDs below are those that `fault_id` gives, built a column at a time for speed.
-        numbers = fault_list.collapsed
-        gates, pins = fault_list.gates[numbers // 2], fault_list.pins[numbers // 2]
-        branch = pc.binary_join_element_wise("p", pa.array(pins).cast(pa.string()), "")
-        sites = pc.binary_join_element_wise(
-            pc.if_else(pins == OUTPUT_PORT, "o", "n"),
-            pa.array(gates).cast(pa.string()),
-            pc.if_else(pins > GATE_OUTPUT, branch, ""),
-            "",
-        )
-        stuck = pc.if_else(numbers % 2 == 1, "sa1", "sa0")
-        ids = pc.binary_join_element_wise(self.name, sites, stuck, ".")
+        fault_list, numbers = self.fault_list, self.fault_list.collapsed
+        labels = fault_labels(self.netlist, fault_list, numbers)
+        ids = labels["id"]
         status = self.sampled["status"].take(pc.index_in(ids, self.sampled["id"]))
-        stage_of = fault_list.stages(numbers)
         names = pa.array(
             [name or None for name in self.netlist.names or [""] * len(self.netlist)], pa.string()
         )
@@ -117,10 +132,7 @@ class UnitRecord:
                 "id": ids,
                 "unit": pa.repeat(self.info["unit"], len(ids)),
                 "revision": pa.repeat(self.info["revision"], len(ids)),
-                "stage": pa.array([stage.kind for stage in stages]).take(stage_of),
-                "instance": pa.array([stage.name for stage in stages]).take(stage_of),
-                "source": pa.array([stage.source for stage in stages]).take(stage_of),
-                "site": sites,
+                **{name: labels[name] for name in ("stage", "instance", "source", "site")},
                 "net": names.take(fault_list.nets(numbers)),
                 "stuck_at": (numbers % 2).astype(np.int8),
                 "weight": fault_list.weights.astype(np.int32),

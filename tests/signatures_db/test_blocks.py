@@ -91,3 +91,11 @@ def test_in_an_fma_rounding_is_ranked_as_more_severe_than_alignment():
     order = [row["instance"] for row in rows]
     assert order.index("round") < order.index("align")
     assert rows[0]["catastrophic"] == max(row["catastrophic"] or 0 for row in rows) > 0.1
+
+
+@pytest.mark.parametrize("order", ["share", "severity"])
+def test_asking_for_a_few_blocks_gives_the_start_of_the_whole_ranking(order):
+    (fma,) = (record for record in bundled_records() if record.info["unit"] == "fma_bf16")
+    whole = rank_blocks(fma, "line", order)
+    assert len(whole) > 3
+    assert rank_blocks(fma, "line", order, most=3).equals(whole.slice(0, 3))

@@ -21,7 +21,7 @@ from stuckat.core.errors import DatabaseError
 from stuckat.core.files import atomic as files
 from stuckat.gates.netlist.graph import Port
 from stuckat.signatures_db.storage import encoding
-from stuckat.signatures_db.storage.folder import read_records, write_records
+from stuckat.signatures_db.storage.folder import read_netlists, read_records, write_records
 from support import random_bits, random_netlist, run, stimulus_of
 
 EXTRACT = ["extract", "fma_e5m2", "--sample", "5", "--vectors", "9", "--no-confirm", "--out"]
@@ -53,6 +53,15 @@ def test_every_file_is_plain_arrow(small_db):
 def test_writing_what_was_read_gives_the_same_bytes(small_db, tmp_path):
     write_records(tmp_path / "copy", read_records(small_db))
     assert contents(tmp_path / "copy") == contents(small_db)
+
+
+def test_netlists_that_are_read_without_the_signatures_are_checked_too(own_db):
+    first, second = read_netlists(own_db)
+    assert [first.netlist.name, second.netlist.name] == [one.name for one in read_records(own_db)]
+    gates = own_db / f"gates.{second.name}.arrow"
+    gates.write_bytes(gates.read_bytes()[::-1])
+    with pytest.raises(DatabaseError, match="truncated or damaged"):
+        _ = second.netlist
 
 
 def test_a_netlist_with_wide_gates_and_flip_flops_survives_storage():

@@ -132,10 +132,9 @@ def extract(
     from stuckat.cli.report import design_report, print_report
     from stuckat.core.workers.progress import print_status
     from stuckat.extractor import extract as extractor
-    from stuckat.extractor.revisions import revision_of
+    from stuckat.extractor.revisions import bundled_netlists, revision_of
     from stuckat.extractor.stimulus.selection import make_stimulus
     from stuckat.extractor.user_design.loading import check_design
-    from stuckat.signatures_db.database import bundled_records
     from stuckat.signatures_db.storage import folder, merging
 
     if all_faults and sample is not None:
@@ -147,7 +146,8 @@ def extract(
     merging.check_addition(out)
     units, user_designs = load_designs(names, design_settings)
     revisions = [design.revision for design in user_designs]
-    revisions += [revision_of(unit, [] if remap else bundled_records()) for unit in units]
+    frozen = bundled_netlists() if units and not remap else []
+    revisions += [revision_of(unit, frozen) for unit in units]
     unit_names = [revision.netlist.unit for revision in revisions]
     for name in unit_names:
         if unit_names.count(name) > 1:

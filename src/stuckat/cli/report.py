@@ -43,8 +43,8 @@ def design_report(record: UnitRecord) -> dict[str, Any]:
     """Give a unit's summary, with its top ten `instances` and source `lines` by silent errors."""
     return {
         **summarise(record),
-        "instances": rank_blocks(record, "instance").slice(0, _BLOCKS_SHOWN).to_pylist(),
-        "lines": rank_blocks(record, "line").slice(0, _BLOCKS_SHOWN).to_pylist(),
+        "instances": rank_blocks(record, "instance", most=_BLOCKS_SHOWN).to_pylist(),
+        "lines": rank_blocks(record, "line", most=_BLOCKS_SHOWN).to_pylist(),
     }
 
 
