@@ -185,6 +185,13 @@ class _Compiled(NamedTuple):
     pack: Callable[..., bytes]
     library: Library  # keeps the machine code in memory
 
+    def run(self, threads: int, *words: int) -> None:
+        """Run the code on up to `threads` threads."""
+        if threads > 1 and (parallel := _find_openmp_parallel()):
+            parallel(self.function, self.pack(*words), threads, 0)
+        else:
+            self.function(self.pack(*words))
+
 
 class Kernel:
     """A decorator that compiles `body(flow, *parameters, **constants)` to machine code.
@@ -212,8 +219,22 @@ class Kernel:
         """
         self._run(threads, arguments, constants)
 
+    def prepared(self, *arguments: Any, **constants: int) -> Callable[..., None]:
+        """Return a quicker way to call the kernel again and again with arguments like these.
+
+        It takes the number of threads, and then an integer for each argument, which for an array is
+        its address. The caller must keep the arrays alive, and their element sizes the same.
+        """
+        return self._compiled_for(arguments, [], constants).run
+
     def _run(self, threads: int, arguments: tuple[Any, ...], constants: dict[str, int]) -> None:
         words: list[int] = []
+        self._compiled_for(arguments, words, constants).run(threads, *words)
+
+    def _compiled_for(
+        self, arguments: tuple[Any, ...], words: list[int], constants: dict[str, int]
+    ) -> _Compiled:
+        """Find or compile the code for some arguments, and append their values to `words`."""
         sizes: list[int] = []
         _flatten(arguments, words, sizes)
         key = (*sizes, *constants.items())
@@ -222,11 +243,7 @@ class Kernel:
             function = _KERNEL_TYPE(library.address("kernel"))
             compiled = _Compiled(function, struct.Struct(f"{len(words)}Q").pack, library)
             compiled = self._compiled.setdefault(key, compiled)
-        function, pack, _ = compiled
-        if threads > 1 and (parallel := _find_openmp_parallel()):
-            parallel(function, pack(*words), threads, 0)
-        else:
-            function(pack(*words))
+        return compiled
 
 
 def _nesting(argument: Any) -> Any:

@@ -7,6 +7,7 @@ cache or a register file. `ExactHandler` hands the `Results` on to `writing.py`.
 
 import functools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +18,7 @@ from stuckat.gates.exact.multiplier import Carry, MultiplyAddUnit
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.tiling import Indices, Tiling, tiling_of
 from stuckat.injector.exact import transfer
-from stuckat.injector.exact.memory import layout_of, rows_read
-from stuckat.injector.exact.operands import Rows, pack_operands
+from stuckat.injector.exact.operands import Packer
 from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.scaling import is_scaled, scale_of, size_of
 from stuckat.injector.exact.severity import healthy_norm
@@ -26,7 +26,7 @@ from stuckat.injector.exact.storage import simulate_storage
 from stuckat.injector.exact.writing import values_needed
 from stuckat.injector.hardware import Unit
 from stuckat.intercept.handler import AttentionNeeds
-from stuckat.intercept.matmuls import Matmul, Part
+from stuckat.intercept.matmuls import Layout, Matmul, Operand, Part, sizes_of
 
 # These bound the memory of one block of fused attention. A score takes about 20 bytes in all, and
 # an output of the faulty unit about 200.
@@ -55,17 +55,16 @@ def _first_tile(chip: Chip, part: Part | None) -> int:
 
 
 def _tiling_for(
-    unit: MultiplyAddUnit, chip: Chip, place: Place, shape: tuple[int, int, int], part: Part | None
+    unit: MultiplyAddUnit, chip: Chip, place: Place, shape: tuple[int, int, int], first_tile: int
 ) -> Tiling:
     """Lay out a unit's outputs. A part is like a matmul whose tiles start at a later core."""
-    core = (place[0] - _first_tile(chip, part)) % chip.cores
-    return tiling_of(chip, core, unit.cells(chip, place), shape)
+    return tiling_of(chip, (place[0] - first_tile) % chip.cores, unit.cells(chip, place), shape)
 
 
 def _rows_of_a(
     unit: MultiplyAddUnit, chip: Chip, place: Place, shape: tuple[int, int, int], part: Part | None
 ) -> Indices:
-    return _tiling_for(unit, chip, place, shape, part).operand_rows[0]
+    return _tiling_for(unit, chip, place, shape, _first_tile(chip, part)).operand_rows[0]
 
 
 def attention_needs_of(unit: Unit, chip: Chip, place: Place) -> AttentionNeeds:
@@ -83,44 +82,54 @@ def attention_needs_of(unit: Unit, chip: Chip, place: Place) -> AttentionNeeds:
     )
 
 
-def _whole_scale(unit: MultiplyAddUnit, side: int, part: Part, kept: Continuation) -> float:
-    """Return the scale of an operand of a matmul that comes in parts."""
-    if side not in kept.scales:
-        pieces = ((piece, size_of(unit, piece)) for piece in part.whole.pieces[side]())
-        kept.scales[side] = scale_of(unit, side, pieces)
-    return kept.scales[side]
+class _Plan(NamedTuple):
+    """All that a unit's share of a matmul has in common with any other of the same layout.
 
-
-def _rows_for(
-    unit: MultiplyAddUnit, tiling: Tiling, matmul: Matmul, kept: Continuation | None
-) -> tuple[list[Rows], list[Tensor]]:
-    """Find the rows that a unit reads, and their scales.
-
-    Returns:
-        The rows of A and of B, on the CPU. For a matmul on a GPU, the same transfer also brings its
-        `healthy_norm` and then its `values_needed`, which are returned too.
+    Attributes:
+        tiling: The unit's outputs.
+        has_outputs: Whether any of them lies within the matrix's edges.
+        k: The inner dimension.
+        scaled_sides: The operands that are scaled: 0 for A, and 1 for B.
+        packer: Packs the unit's rows, or is None if the unit's core has no tile.
     """
-    operands, sizes = [], {}
-    for side, operand in enumerate((matmul.a, matmul.b)):
-        scale = 1.0
-        if is_scaled(unit, side, operand.view.dtype):
-            if matmul.part and kept:
-                scale = _whole_scale(unit, side, matmul.part, kept)
-            else:
-                sizes[side] = size_of(unit, operand.source)
-        operands.append(Rows(operand.view, rows_read(tiling, side, layout_of(operand)), scale))
-    extras: list[Tensor] = []
-    if not transfer.is_local(matmul.a.view):
-        gathered = [at.gathered(view).flatten(1) for view, at, _ in operands if at]
-        extras = [healthy_norm(matmul), *values_needed(matmul.out, tiling.elements, tiling)]
-        copies = iter(transfer.fetch([*gathered, *sizes.values(), *extras]))
-        operands = [Rows(next(copies), None, rows.scale) for rows in operands]
-        sizes = {side: next(copies) for side in sizes}
-        extras = list(copies)
+
+    tiling: Tiling
+    has_outputs: bool
+    k: int
+    scaled_sides: list[int]
+    packer: Packer | None
+
+
+@functools.lru_cache(maxsize=128)
+def _plan_for(
+    unit: MultiplyAddUnit,
+    chip: Chip,
+    place: Place,
+    first_tile: int,
+    layouts: tuple[Layout, Layout],
+    is_local: bool,
+) -> _Plan:
+    (batch, m, k), (_, n, _) = map(sizes_of, layouts)
+    tiling = _tiling_for(unit, chip, place, (batch, m, n), first_tile)
+    scaled_sides = [side for side in (0, 1) if is_scaled(unit, side, layouts[side][2])]
+    packer = Packer(unit, tiling, layouts, are_gathered=not is_local) if len(tiling.lanes) else None
+    return _Plan(tiling, len(tiling.output_lanes) > 0, k, scaled_sides, packer)
+
+
+def _scales_of(
+    unit: MultiplyAddUnit, matmul: Matmul, sizes: dict[int, Tensor], kept: Continuation | None
+) -> list[float]:
+    """Return the scales of A and of B, given the `size_of` each operand that is scaled."""
+    scales = [1.0, 1.0]
     for side, size in sizes.items():
-        scale = scale_of(unit, side, [((matmul.a, matmul.b)[side].source, size)])
-        operands[side] = operands[side]._replace(scale=scale)
-    return operands, extras
+        if matmul.part and kept:  # The scale is that of the whole operand, and is found once.
+            if side not in kept.scales:
+                pieces = matmul.part.whole.pieces[side]()
+                kept.scales[side] = scale_of(unit, side, ((at, size_of(unit, at)) for at in pieces))
+            scales[side] = kept.scales[side]
+        else:
+            scales[side] = scale_of(unit, side, [((matmul.a, matmul.b)[side].source, size)])
+    return scales
 
 
 def multiplied(
@@ -142,30 +151,35 @@ def multiplied(
     Returns:
         Every output that the fault can reach, wrong or not, or None if there is none.
     """
-    batch, m, n, k = matmul.shape
-    tiling = _tiling_for(unit, chip, place, (batch, m, n), matmul.part)
-    has_outputs = len(tiling.output_lanes) > 0
+    a, b, out, part = matmul
+    is_local, first_tile = transfer.is_local(a.stored), _first_tile(chip, part) % chip.cores
+    plan = _plan_for(unit, chip, place, first_tile, (a.layout, b.layout), is_local)
+    tiling, has_outputs, k, scaled_sides, packer = plan
     # A tile whose faulty cells lie beyond the matrix's edge can still change what they carry.
-    if not (has_outputs or (kept and len(tiling.lanes))):
+    if packer is None or not (has_outputs or kept):
         return None
-    operands, extras = _rows_for(unit, tiling, matmul, kept)
-    threads, padded_rows = torch.get_num_threads(), (tiling.padded_rows(0), tiling.padded_rows(1))
-    # The faulty sum can replace torch's only if it is as precise. Otherwise the rounding of a
-    # narrow accumulator, or of the operands, would be counted as the fault's error.
-    sums_in_fp32 = unit.result.name == "fp32"
-    packed = pack_operands(unit, operands, padded_rows, k, threads, compare=sums_in_fp32)
-    sums = unit.sums(tiling, packed.patterns, k, threads, kept and kept.carry)
+    sizes = {side: size_of(unit, (a, b)[side].source) for side in scaled_sides}
+    norm, fetched = None, None
+    if not is_local:  # One transfer brings all that the CPU needs, for writing too.
+        rows = [
+            at.gathered(side.view).flatten(1) for at, side in zip(packer.rows, (a, b), strict=True)
+        ]
+        values = values_needed(out, tiling.elements, tiling)
+        a_rows, b_rows, norm, *rest = transfer.fetch(
+            [*rows, healthy_norm(matmul), *sizes.values(), *values]
+        )
+        a, b = Operand(a_rows, a_rows), Operand(b_rows, b_rows)
+        sizes, fetched = dict(zip(sizes, rest, strict=False)), rest[len(sizes) :]
+    scales = _scales_of(unit, matmul, sizes, kept) if sizes else (1.0, 1.0)
+    threads = torch.get_num_threads()
+    packed = packer.pack(a, b, scales, threads)
+    patterns = unit.sums(tiling, packed.buffers.patterns, k, threads, kept and kept.carry)
+    packer.release(packed)
     if not has_outputs:
         return None
-    return Results(
-        elements=tiling.elements,
-        sums=sums.view(np.float32) if sums_in_fp32 else unit.result.decode(sums),
-        replace=packed.is_lossless,
-        factor=1 / (operands[0].scale * operands[1].scale),
-        tiling=tiling,
-        fetched=extras[1:],
-        healthy_norm=extras[0] if extras else None,
-    )
+    sums = patterns.view(np.float32) if unit.result.name == "fp32" else unit.result.decode(patterns)
+    factor = 1 / (scales[0] * scales[1])
+    return Results(tiling.elements, sums, packed.is_lossless, factor, tiling, fetched, norm)
 
 
 def simulate_matmul(

@@ -25,7 +25,7 @@ from stuckat.injector.exact.faulty_chip import Continuation, attention_needs_of,
 from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.severity import healthy_rms
 from stuckat.injector.exact.site import ExactSite
-from stuckat.injector.exact.writing import WRITABLE_FORMATS, Effect, write
+from stuckat.injector.exact.writing import WRITABLE_DTYPES, Effect, write
 from stuckat.injector.rounding import pooled_rms
 from stuckat.injector.site import source_of
 from stuckat.intercept.handler import AttentionNeeds, Handler, HandlerOrder
@@ -47,7 +47,7 @@ def _simulate(site: ExactSite, matmul: Matmul, kept: Continuation | None = None)
 def _why_unwritable(out: MatmulOutput) -> str | None:
     """Return the reason why errors cannot be written into this output, or None if they can."""
     for tensor in (out.tensor, out.bias):
-        if tensor is not None and FORMAT_OF.get(tensor.dtype) not in WRITABLE_FORMATS:
+        if tensor is not None and tensor.dtype not in WRITABLE_DTYPES:
             return out.why_no_formula or f"a {tensor.dtype} result or bias"
     return out.why_no_formula
 
@@ -164,12 +164,13 @@ class ExactHandler(Handler):
         rms, tensor_format = None, _tensor_format(matmul.out, label)
         for site in sites:
             results, effect = _simulate(site, matmul), None
+            shape = matmul.shape if results is None else ()
             if results is not None:
                 effect = _NO_EFFECT
                 if results.is_any_wrong():
                     rms = healthy_rms(matmul, results.healthy_norm) if rms is None else rms
                     effect = self._write(site, results, matmul, label)
-            self._log_matmul(site, name, label, matmul.shape, tensor_format, effect, rms)
+            self._log_matmul(site, name, label, shape, tensor_format, effect, rms)
 
     def _corrupt_part(
         self, sites: Sequence[ExactSite], name: str, matmul: Matmul, part: Part, label: Label
@@ -230,7 +231,10 @@ class ExactHandler(Handler):
         effect: Effect | None,
         rms: float | None,
     ) -> None:
-        """Count and log a matmul's outcome. `effect` is None if the unit had no share in it."""
+        """Count and log a matmul's outcome.
+
+        If the unit had no share in the matmul, `effect` is None. Only then is `shape` needed.
+        """
         # Log neither a detector's own matmul, nor one that activation checkpointing repeats.
         if label.is_check or label.is_recomputed:
             return

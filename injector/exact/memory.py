@@ -15,15 +15,7 @@ from torch import Tensor
 from stuckat.gates.exact.tiling import Indices, Tiling
 from stuckat.gates.jit.compiler import Memory
 from stuckat.intercept.devices import sent_to
-from stuckat.intercept.matmuls import Operand
-
-Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # a view's shape, strides and `row_axes`
-
-
-def layout_of(operand: Operand) -> Layout:
-    """Return all that decides where an operand's elements lie, relative to its first."""
-    view = operand.view
-    return view.shape, view.stride(), operand.row_axes
+from stuckat.intercept.matmuls import Layout, Operand, axes_of
 
 
 def memory_of(tensor: Tensor) -> Memory:
@@ -41,8 +33,8 @@ class Selection:
     """
 
     def __init__(self, layout: Layout, positions: Indices) -> None:
-        self._shape, self._strides, row_axes = layout
-        self._split, self._positions = 1 + row_axes, positions
+        self._shape, self._strides = zip(*axes_of(layout), strict=True)
+        self._split, self._positions = 1 + layout[3], positions
         self._device_indices: dict[torch.device, tuple[Tensor, ...]] = {}
 
     def _indices(self) -> list[Indices]:
@@ -86,13 +78,7 @@ class Selection:
         return view[self.index_on(view.device)]
 
 
-@functools.lru_cache(maxsize=256)
-def rows_read(tiling: Tiling, side: int, layout: Layout) -> Selection:
-    """Select the rows that a tiling needs of A (side 0) or of B (side 1)."""
-    return Selection(layout, tiling.operand_rows[side])
-
-
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=128)
 def outputs_computed(tiling: Tiling, layout: Layout) -> Selection:
     """Select a tiling's outputs in a matmul's result, or in a tensor of the same shape."""
     return Selection(layout, tiling.elements)
@@ -110,4 +96,4 @@ def indices_of(
         column: The column of each item, or None to pick whole rows.
     """
     positions = np.array([batch, row] if column is None else [batch, row, column])
-    return Selection(layout_of(operand), positions).index_on(operand.view.device)
+    return Selection(operand.layout, positions).index_on(operand.view.device)

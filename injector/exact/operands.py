@@ -1,12 +1,13 @@
 """Picks out the rows of A and the columns of B that a faulty unit reads, in the unit's formats.
 
-`faulty_chip.py` calls `pack_operands` for each matmul, and hands the packed bit patterns to the
+`faulty_chip.py` calls a `Packer` for each matmul, and hands the packed bit patterns to the
 unit's gates. An `Operand` holds B transposed, so "row" below means a row of A or a column of B.
 
 Packing also finds out whether the conversion to the unit's formats rounded any value. If it did,
 the unit's sums must not replace torch's, and only their errors are added to torch's result.
 """
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,42 +21,30 @@ from stuckat.core.dtypes import DTYPES
 from stuckat.core.formats import FORMATS
 from stuckat.gates.exact.chains import CHUNK_BYTES, Patterns
 from stuckat.gates.exact.multiplier import MultiplyAddUnit
+from stuckat.gates.exact.tiling import Indices, Tiling
 from stuckat.gates.jit.compiler import Kernel, Memory
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.reals import rounded_to_bf16
 from stuckat.injector.exact.memory import Selection, memory_of
 from stuckat.injector.rounding import cast_operand
+from stuckat.intercept.matmuls import Layout, Operand, sizes_of
 
 # A row whose elements are not adjacent in memory is copied this many elements at a time, in turn
 # with the other rows, so that each fetched cache line serves several rows.
 _STRIDED_CHUNK = 8
 _VECTOR = 16  # A row whose elements are adjacent is copied this many at a time.
-_LEAST_SHARED = 1 << 14  # Copying fewer elements than this takes less time than waking threads.
-
-
-class Rows(NamedTuple):
-    """The rows of one operand that a unit reads.
-
-    Attributes:
-        values: A tensor on the CPU that holds them.
-        selection: Where they lie in `values`, or None if that is just these rows, as (count, k).
-        scale: The factor on them, before they are converted.
-    """
-
-    values: Tensor
-    selection: Selection | None
-    scale: float
+_LEAST_SHARED = 1 << 15  # Copying fewer elements than this takes less time than waking threads.
 
 
 class PackedOperands(NamedTuple):
     """The rows that a unit reads, as bit patterns.
 
     Attributes:
-        patterns: A's rows and B's columns, padded with zeros as `Multiplier.sums` takes them.
+        buffers: Their `patterns` are A's rows and B's columns, padded as the unit takes them.
         is_lossless: The conversion was checked, and it changed no value.
     """
 
-    patterns: tuple[Patterns, Patterns]
+    buffers: "_Buffers"
     is_lossless: bool
 
 
@@ -161,22 +150,12 @@ def _find_changes(
     changes[0] = changed_bits[0]
 
 
-def _table(row_offsets: Sequence[int], column_offsets: Sequence[int]) -> Memory:
+def _table(row_offsets: Indices, column_offsets: Indices) -> Memory:
     """List the numbers of rows, columns and whole vectors in a row, and then the offsets."""
     length = len(column_offsets)
     is_contiguous = np.array_equal(column_offsets, np.arange(length))
     sizes = [len(row_offsets), length, length // _VECTOR if is_contiguous else 0]
     return Memory.of(np.concatenate([sizes, row_offsets, column_offsets]))
-
-
-@functools.lru_cache(maxsize=256)
-def _table_of(selection: Selection) -> Memory:
-    return _table(selection.offsets.tolist(), selection.column_offsets().tolist())
-
-
-@functools.lru_cache(maxsize=256)
-def _table_of_matrix(count: int, length: int) -> Memory:
-    return _table(range(0, count * length, length), range(length))
 
 
 @functools.lru_cache(maxsize=256)
@@ -198,54 +177,108 @@ def _is_unchanged(values: Tensor, narrow: Tensor, fmt: str, scale: float) -> boo
     return not changes[0]
 
 
-@functools.lru_cache(maxsize=256)
-def _row_format(unit: MultiplyAddUnit, length: int) -> tuple[np.dtype[np.unsignedinteger], int]:
-    """Return the type of a unit's packed patterns, and the padded length of a row of them.
+class _Buffers:
+    """The arrays that the kernel writes to, with their addresses."""
 
-    A row is padded with zeros: first to a multiple of the number of products that the unit takes at
-    once, and then to whole cache lines.
-    """
-    itemsize = max(fmt.width for fmt in unit.formats) // 8
-    length += -length % unit.products
-    return np.dtype(f"u{itemsize}"), length + -length % (CHUNK_BYTES // itemsize)
+    def __init__(self, shapes: Sequence[tuple[int, int]], itemsize: int) -> None:
+        a, b = (np.zeros(shape, f"u{itemsize}") for shape in shapes)
+        self.patterns: tuple[Patterns, Patterns] = a, b
+        self.a, self.b = Memory.of(a), Memory.of(b)
+        self.counters = (ctypes.c_uint64 * 2)()
+        self.counters_address = ctypes.addressof(self.counters)
 
 
-def pack_operands(
-    unit: MultiplyAddUnit,
-    operands: Sequence[Rows],
-    padded_rows: Sequence[int],
-    length: int,
-    threads: int,
-    *,
-    compare: bool,
-) -> PackedOperands:
-    """Convert the rows that a unit reads to its formats.
+class Packer:
+    """Converts the rows that a unit reads to its formats, in every matmul of one layout.
 
     Args:
         unit: The faulty unit.
-        operands: Its rows of A and of B.
-        padded_rows: How many rows the unit takes of each, with those that are zeros.
-        length: The inner dimension.
-        threads: How many threads may share the copying.
-        compare: Whether to check if the conversion changes any value.
+        tiling: Which rows of the operands it reads.
+        layouts: The layouts of A and of B.
+        are_gathered: `pack` will be given just those rows, and not the whole operands.
+
+    Attributes:
+        rows: Where the rows lie in A and in B.
     """
-    pattern_type, padded_length = _row_format(unit, length)
-    arguments: list[Memory | Patterns] = []
-    patterns, rounding, is_lossless = [], 0, compare
-    for side, (values, selection, scale) in enumerate(operands):
-        fmt, dtype = unit.formats[side].name, values.dtype
-        if fmt == "bf16" and dtype == torch.float32:
-            rounding |= 1 << side  # The kernel rounds this common case itself, while it copies.
-        elif dtype != DTYPES[fmt]:
-            # Torch gathers and converts the rows, and the kernel copies from the result.
-            rows = selection.gathered(values).flatten(1).contiguous() if selection else values
-            values, selection = cast_operand(rows, fmt, scale), None
-            is_lossless = is_lossless and _is_unchanged(rows, values, fmt, scale)
-        table = _table_of(selection) if selection else _table_of_matrix(*values.shape)
-        patterns.append(np.zeros((padded_rows[side], padded_length), pattern_type))
-        arguments += memory_of(values), table, patterns[side]
-    if (padded_rows[0] + padded_rows[1]) * length < _LEAST_SHARED:
-        threads = 1
-    counters = np.zeros(2, np.uint64)
-    _pack.on_threads(threads, *arguments, padded_length, counters, rounding=rounding)
-    return PackedOperands((patterns[0], patterns[1]), is_lossless and not counters[1])
+
+    def __init__(
+        self,
+        unit: MultiplyAddUnit,
+        tiling: Tiling,
+        layouts: Sequence[Layout],
+        *,
+        are_gathered: bool,
+    ) -> None:
+        self._formats, self._are_gathered = [fmt.name for fmt in unit.formats], are_gathered
+        # The faulty sum can replace torch's only if it is as precise. Otherwise the rounding of a
+        # narrow accumulator, or of the operands, would be counted as the fault's error.
+        self._may_be_lossless = unit.result.name == "fp32"
+        self.rows = list(map(Selection, layouts, tiling.operand_rows))
+        self._itemsize = max(fmt.width for fmt in unit.formats) // 8
+        # Pad each row with zeros: first to a multiple of the number of products that the unit takes
+        # at once, and then to whole cache lines.
+        length = sizes_of(layouts[0])[2]
+        self._padded_length = length + -length % unit.products
+        self._padded_length += -self._padded_length % (CHUNK_BYTES // self._itemsize)
+        self._shapes = [(tiling.padded_rows(side), self._padded_length) for side in (0, 1)]
+        self._is_small = (self._shapes[0][0] + self._shapes[1][0]) * length < _LEAST_SHARED
+        self._spare_buffers: list[_Buffers] = []
+
+        # The kernel itself rounds the common case, FP32 to BF16. Torch converts all others first.
+        self._converted_sides: list[int] = []
+        self._tables: list[Memory] = []
+        arguments, rounding = [], 0
+        for side, (fmt, rows) in enumerate(zip(self._formats, self.rows, strict=True)):
+            dtype = layouts[side][2]
+            if (dtype, fmt) == (torch.float32, "bf16"):
+                rounding |= 1 << side
+            elif dtype != DTYPES[fmt]:
+                self._converted_sides.append(side)
+                dtype = DTYPES[fmt]
+            if are_gathered or side in self._converted_sides:
+                table = _table(np.arange(len(rows.offsets)) * length, np.arange(length))
+            else:
+                table = _table(rows.offsets, rows.column_offsets())
+            self._tables.append(table)
+            arguments += Memory(0, dtype.itemsize, None), table, Memory(0, self._itemsize, None)
+        self._kernel = _pack.prepared(*arguments, 0, Memory(0, 8, None), rounding=rounding)
+
+    def pack(self, a: Operand, b: Operand, scales: Sequence[float], threads: int) -> PackedOperands:
+        """Pack two operands on the CPU. Pass the result to `release` once it has been used.
+
+        Args:
+            a: A, or its gathered rows as a contiguous (rows, k) matrix.
+            b: The same for B.
+            scales: The factor on each, before it is converted.
+            threads: How many threads may share the copying.
+        """
+        sources, is_lossless = [a.stored, b.stored], self._may_be_lossless
+        for side in self._converted_sides:
+            rows, fmt = sources[side], self._formats[side]
+            if not self._are_gathered:
+                rows = self.rows[side].gathered((a, b)[side].view).flatten(1).contiguous()
+            sources[side] = cast_operand(rows, fmt, scales[side])
+            is_lossless = is_lossless and _is_unchanged(rows, sources[side], fmt, scales[side])
+        try:  # Unlike testing for a spare and then taking it, this is safe among threads.
+            buffers = self._spare_buffers.pop()
+        except IndexError:
+            buffers = _Buffers(self._shapes, self._itemsize)
+        counters = buffers.counters
+        counters[0] = counters[1] = 0
+        self._kernel(
+            1 if self._is_small else threads,
+            sources[0].data_ptr(),
+            self._tables[0].address,
+            buffers.a.address,
+            sources[1].data_ptr(),
+            self._tables[1].address,
+            buffers.b.address,
+            self._padded_length,
+            buffers.counters_address,
+        )
+        return PackedOperands(buffers, is_lossless and not counters[1])
+
+    def release(self, packed: PackedOperands) -> None:
+        """Keep small buffers for the next matmul, which will overwrite all but their padding."""
+        if self._is_small:
+            self._spare_buffers.append(packed.buffers)

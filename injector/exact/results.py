@@ -1,6 +1,5 @@
 """The outputs of a matmul that a faulty chip has computed, on their way to `writing.py`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +29,7 @@ class Results(NamedTuple):
     replace: bool
     factor: float = 1.0
     tiling: Tiling | None = None
-    fetched: Sequence[Tensor] | None = None
+    fetched: list[Tensor] | None = None
     healthy_norm: Tensor | None = None
 
     def is_any_wrong(self) -> bool:
@@ -40,8 +39,9 @@ class Results(NamedTuple):
 
     def is_wrong(self) -> NDArray[np.bool_]:
         """Mark the outputs whose two sums differ in any bit. Two NaNs count as equal."""
-        faulty, healthy = self.sums.view(f"u{self.sums.itemsize}")
-        is_wrong: NDArray[np.bool_] = (faulty != healthy) & ~np.isnan(self.sums).all(axis=0)
+        bits = self.sums.view(np.uint32 if self.sums.itemsize == 4 else np.uint64)
+        is_nan = self.sums != self.sums
+        is_wrong: NDArray[np.bool_] = (bits[0] != bits[1]) > (is_nan[0] & is_nan[1])
         return is_wrong
 
     def only_wrong(self) -> "Results":

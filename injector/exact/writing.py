@@ -6,9 +6,11 @@ overlapping products together. This module does those things to the wrong sums t
 kernel does the writing, and measures the changes for the event log as it goes.
 """
 
+import ctypes
 import functools
 import math
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +23,12 @@ from stuckat.gates.jit.compiler import Kernel, Memory
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.reals import decoded, encoded
 from stuckat.injector.exact import transfer
-from stuckat.injector.exact.memory import Selection, layout_of, memory_of, outputs_computed
+from stuckat.injector.exact.memory import Selection, outputs_computed
 from stuckat.injector.exact.results import Results
 from stuckat.intercept.devices import sent_to
 from stuckat.intercept.matmuls import MatmulOutput, Operand
 
-WRITABLE_FORMATS = ("fp64", "fp32", "bf16", "fp16")
+_FORMATS = ("fp64", "fp32", "bf16", "fp16")
 
 
 class Effect(NamedTuple):
@@ -56,10 +58,9 @@ class Effect(NamedTuple):
 
 
 _EFFECT = struct.Struct("QQdd")  # the fields of an `Effect`, as the kernel writes them
-_FORMAT_INDEX = {
-    dtype: WRITABLE_FORMATS.index(fmt)
-    for dtype, fmt in FORMAT_OF.items()
-    if fmt in WRITABLE_FORMATS
+_EffectWords = ctypes.c_uint64 * 4
+WRITABLE_DTYPES = {  # each type's index in `_FORMATS`
+    dtype: _FORMATS.index(fmt) for dtype, fmt in FORMAT_OF.items() if fmt in _FORMATS
 }
 
 
@@ -95,17 +96,15 @@ def _write(
         bias_offsets: Where each output's bias lies in it.
         beta_bits: The factor on the bias, as an FP64 pattern, or 0 if there is no bias.
         effect: Four 64-bit zeros, which receive the fields of an `Effect`.
-        sums_format: The index of the sums' format in `WRITABLE_FORMATS`.
+        sums_format: The index of the sums' format in `_FORMATS`.
         result_format: The same for the result.
         bias_format: The same for the bias.
     """
     factor, beta = decoded(factor_bits, "fp64"), decoded(beta_bits, "fp64")
-    fmt = WRITABLE_FORMATS[result_format]
+    fmt = _FORMATS[result_format]
     with flow.each(count) as index:
         patterns = sums[index], sums[count + index]
-        faulty, healthy = (
-            decoded(pattern, WRITABLE_FORMATS[sums_format]) * factor for pattern in patterns
-        )
+        faulty, healthy = (decoded(pattern, _FORMATS[sums_format]) * factor for pattern in patterns)
         is_equal = patterns[0].equals(patterns[1]) | faulty.is_nan() & healthy.is_nan()
         with flow.when(~is_equal):
             target = result + result_offsets[index]
@@ -114,7 +113,7 @@ def _write(
             # The new value is the faulty sum plus any bias, or else torch's value plus the error.
             value = flow.variable(encoded(faulty, "fp64"))
             with flow.when(beta_bits > 0):
-                bias = decoded(biases[bias_offsets[index]], WRITABLE_FORMATS[bias_format])
+                bias = decoded(biases[bias_offsets[index]], _FORMATS[bias_format])
                 value[0] = encoded(faulty + bias * beta, "fp64")
             with flow.when(replace.equals(0) & error.is_finite()):
                 value[0] = encoded(old + error, "fp64")
@@ -134,38 +133,54 @@ def _fp64_bits(number: float) -> int:
     return int.from_bytes(struct.pack("<d", number), "little")
 
 
-# A tensor, and where the outputs lie in it. It is a view of the matmul's result, bias or scales.
-_Located = tuple[Tensor, Selection]
+@functools.cache
+def _kernel_for(sum_bytes: int, result: torch.dtype, bias: torch.dtype) -> Callable[..., None]:
+    sums, words = Memory(0, sum_bytes, None), Memory(0, 8, None)
+    tensors = Memory(0, result.itemsize, None), words, Memory(0, bias.itemsize, None), words
+    return _write.prepared(
+        *(0, sums, 0, 0, *tensors, 0, words),
+        sums_format=WRITABLE_DTYPES[torch.float32 if sum_bytes == 4 else torch.float64],
+        result_format=WRITABLE_DTYPES[result],
+        bias_format=WRITABLE_DTYPES[bias],
+    )
 
 
 def _write_on_cpu(
     results: Results, target: tuple[Tensor, Memory], bias: tuple[Tensor, Memory] | None, beta: float
 ) -> Effect:
     """Run the kernel. `target` and `bias` are each a tensor and the outputs' offsets in it."""
-    effect, sums = np.zeros(4, np.uint64), results.sums
-    result = memory_of(target[0]), target[1]
-    _write(
-        sums.shape[1],
-        sums,
+    (result, result_offsets), (biases, bias_offsets) = target, bias or target
+    effect, sums = _EffectWords(), results.sums
+    _kernel_for(sums.itemsize, result.dtype, biases.dtype)(
+        1,
+        sums.size // 2,
+        Memory.of(sums).address,
         _fp64_bits(results.factor),
-        int(results.replace),
-        *result,
-        *((memory_of(bias[0]), bias[1]) if bias else result),
+        results.replace,
+        result.data_ptr(),
+        result_offsets.address,
+        biases.data_ptr(),
+        bias_offsets.address,
         _fp64_bits(beta) if bias else 0,
-        effect,
-        sums_format=_FORMAT_INDEX[torch.float32 if sums.itemsize == 4 else torch.float64],
-        result_format=_FORMAT_INDEX[target[0].dtype],
-        bias_format=_FORMAT_INDEX[(bias or target)[0].dtype],
+        ctypes.addressof(effect),
     )
-    elements, non_finite, max_error, max_sum_error = _EFFECT.unpack(effect.data)
+    elements, non_finite, max_error, max_sum_error = _EFFECT.unpack(effect)
     if math.isnan(max_sum_error):
         max_sum_error = math.inf
     return Effect(elements, non_finite, max_error, max_sum_error)
 
 
+# A matmul's result, bias or scales, and where some outputs lie in it.
+_Located = tuple[Operand, Selection]
+
+
 def _located(operand: Operand, elements: Indices, tiling: Tiling | None) -> _Located:
-    layout = layout_of(operand)
-    return operand.view, outputs_computed(tiling, layout) if tiling else Selection(layout, elements)
+    layout = operand.layout
+    return operand, outputs_computed(tiling, layout) if tiling else Selection(layout, elements)
+
+
+def _gathered(located: list[_Located]) -> list[Tensor]:
+    return [outputs.gathered(operand.view) for operand, outputs in located]
 
 
 def _fold(output: MatmulOutput, elements: Indices) -> tuple[_Located, Indices]:
@@ -177,8 +192,8 @@ def _fold(output: MatmulOutput, elements: Indices) -> tuple[_Located, Indices]:
     """
     tensor = output.tensor
     numbers = torch.arange(1, tensor.numel() + 1, device="cpu").view(tensor.shape)
-    view, outputs = _located(output.matrices(numbers), elements, None)
-    targets, inverse = np.unique(np.append(outputs.gathered(view).numpy(), 0), return_inverse=True)
+    (numbers_hit,) = _gathered([_located(output.matrices(numbers), elements, None)])
+    targets, inverse = np.unique(np.append(numbers_hit.numpy(), 0), return_inverse=True)
     positions = np.unravel_index(targets[1:] - 1, (len(tensor), 1, tensor[0].numel()))
     return _located(Operand(tensor, tensor[:, None]), np.array(positions), None), inverse[:-1]
 
@@ -196,7 +211,7 @@ def _inputs_of(output: MatmulOutput, elements: Indices, tiling: Tiling | None) -
 
 def values_needed(output: MatmulOutput, elements: Indices, tiling: Tiling | None) -> list[Tensor]:
     """Gather, on a GPU, the values that `write` needs on the CPU to change some outputs."""
-    return [outputs.gathered(view) for view, outputs in _inputs_of(output, elements, tiling)]
+    return _gathered(_inputs_of(output, elements, tiling))
 
 
 def write(output: MatmulOutput, results: Results) -> Effect:
@@ -205,29 +220,31 @@ def write(output: MatmulOutput, results: Results) -> Effect:
     For a tensor on a GPU, only the elements that `results` lists are moved to the CPU and back.
     """
     if output.folded:
-        target, numbers = _fold(output, results.elements)
+        folded, numbers = _fold(output, results.elements)
         errors = np.bincount(numbers, results.errors())[1:].astype(np.float64)
         sums = np.stack([errors, np.zeros_like(errors)])
-        results, inputs = results._replace(sums=sums, factor=1.0, replace=False), [target]
+        results, inputs = results._replace(sums=sums, factor=1.0, replace=False), [folded]
     else:
         inputs = _inputs_of(output, results.elements, results.tiling)
     if output.alpha != 1:
         results = results._replace(factor=results.factor * output.alpha)
-    has_bias = output.bias is not None and not output.folded
-    is_local = transfer.is_local(output.tensor)
-    if is_local:
-        arrays = [(view, outputs.offsets_memory) for view, outputs in inputs[: 1 + has_bias]]
-        scales = [outputs.gathered(view) for view, outputs in inputs[1 + has_bias :]]
+    first_scale = 1 if output.bias is None or output.folded else 2
+    (operand, outputs), bias = inputs[0], None
+    if is_local := transfer.is_local(output.tensor):
+        target = operand.stored, outputs.offsets_memory
+        if first_scale > 1:
+            bias = inputs[1][0].stored, inputs[1][1].offsets_memory
+        scales = _gathered(inputs[first_scale:]) if output.scales else []
     else:
-        copies = results.fetched or transfer.fetch([at.gathered(view) for view, at in inputs])
-        in_order = Memory.of(np.arange(len(copies[0])))
-        arrays = [(values, in_order) for values in copies[: 1 + has_bias]]
-        scales = list(copies[1 + has_bias :])
+        copies = results.fetched or transfer.fetch(_gathered(inputs))
+        target, scales = (copies[0], Memory.of(np.arange(len(copies[0])))), copies[first_scale:]
+        if first_scale > 1:
+            bias = copies[1], target[1]
     for factors in scales:
         with np.errstate(invalid="ignore"):
             results = results._replace(sums=results.sums * factors.double().numpy(force=True))
-    effect = _write_on_cpu(results, arrays[0], arrays[1] if has_bias else None, output.beta)
+    effect = _write_on_cpu(results, target, bias, output.beta)
     if not is_local:
-        view, outputs = inputs[0]
-        view[outputs.index_on(view.device)] = sent_to(view.device, arrays[0][0])
+        device = output.tensor.device
+        operand.view[outputs.index_on(device)] = sent_to(device, target[0])
     return effect

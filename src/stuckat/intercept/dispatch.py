@@ -30,17 +30,12 @@ from stuckat.intercept.attention.kernels import Attention, attention_phase, is_f
 from stuckat.intercept.handler import AttentionNeeds, Handler, HandlerOrder
 from stuckat.intercept.labels import Label, Labeller, Position
 from stuckat.intercept.matmuls import Matmul, UnreachableError
-from stuckat.intercept.operations import (
-    arguments_of,
-    base_name,
-    matmuls_of,
-    may_call_matmuls,
-    may_multiply,
-)
+from stuckat.intercept.operations import Matmuls, OperationReader, may_call_matmuls, may_multiply
 from stuckat.intercept.torch_internals import (
     Operation,
     can_be_intercepted,
     in_backward,
+    is_on_meta_device,
     kernel_installed,
     never_compiled,
     operation_names,
@@ -125,18 +120,23 @@ class _Sighting(NamedTuple):
     position: Position
     label: Label
 
-    def remember(self, matmuls: Sequence[Matmul], results: Any) -> None:
+    def remember(self, matmuls: Matmuls, results: Any) -> None:
         """Note this operation's layer for its backward pass, if a handler will want that pass."""
         attachment, position, label = self
+        if not position.may_have_backward():
+            return
         if any(handler.wants_gradients(label.module) for handler in attachment.readers):
-            attachment.labeller.remember(position, label, matmuls, results)
+            all_matmuls = [matmul for group in matmuls for matmul in group]
+            attachment.labeller.remember(position, label, all_matmuls, results)
 
     def with_phase(self, phase: str | None) -> Label:
-        return self.marked_if_recomputed(self.label._replace(phase=phase))
+        label = self.label
+        return _marked_if_recomputed(label if label.phase == phase else label._replace(phase=phase))
 
-    def marked_if_recomputed(self, label: Label) -> Label:
-        is_recomputed = label.phase == FORWARD and in_backward()
-        return label._replace(is_recomputed=True) if is_recomputed else label
+
+def _marked_if_recomputed(label: Label) -> Label:
+    is_recomputed = label.phase == FORWARD and in_backward()
+    return label._replace(is_recomputed=True) if is_recomputed else label
 
 
 def _locate(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
@@ -190,11 +190,9 @@ def _report_unreachable(
 ) -> None:
     for sighting in sightings:
         if not sighting.label.is_check:
-            sighting.remember((), result)
+            sighting.remember([], result)
             for handler in sighting.attachment.readers:
-                handler.on_unreachable(
-                    name, reason, sighting.marked_if_recomputed(sighting.label), result
-                )
+                handler.on_unreachable(name, reason, _marked_if_recomputed(sighting.label), result)
 
 
 def report_announced(attachments: Sequence[Attached], name: str, reason: str) -> None:
@@ -209,49 +207,52 @@ def report_announced(attachments: Sequence[Attached], name: str, reason: str) ->
         _report_unreachable(_locate(attachments, ()), name, UnreachableError(reason), ())
 
 
-def _handle_matmuls(
-    sightings: Sequence[_Sighting], operation: Operation, arguments: dict[str, Any], result: Any
-) -> None:
-    """Read the matmuls of an operation that has run, label them, and give them to the handlers."""
+def _labels_of(sighting: _Sighting, name: str, results: Matmuls, result: Any) -> Sequence[Label]:
+    """Label each of an operation's results for one model, or report that this cannot be done."""
+    attachment, position, label = sighting
+    if label.is_check or label.phase == OPTIMIZER:
+        return [label] * len(results)
     try:
-        results = matmuls_of(operation, arguments, result)
+        labels = attachment.labeller.label(position, label, results, _state.custom_arguments)
     except UnreachableError as reason:
-        _report_unreachable(sightings, operation.name(), reason, result)
-        return
-    if not results:
-        return
-    labels: list[Sequence[Label]] = []  # for each sighting, the label of each result
-    for sighting in sightings:
-        attachment, position, label = sighting
-        if label.is_check or label.phase == OPTIMIZER:
-            labels.append([label] * len(results))
-            continue
-        try:
-            result_labels = attachment.labeller.label(
-                position, label, results, _state.custom_arguments
-            )
-        except UnreachableError as reason:
-            _report_unreachable([sighting], operation.name(), reason, result)
-            result_labels = []
-        else:
-            sighting.remember([matmul for matmuls in results for matmul in matmuls], result)
-        labels.append([sighting.marked_if_recomputed(label) for label in result_labels])
-    for handler, number in _handlers_in_order(sightings):
-        for matmuls, label in zip(results, labels[number], strict=False):
-            handler.on_matmuls(base_name(operation), matmuls, label)
+        _report_unreachable([sighting], name, reason, result)
+        return []
+    sighting.remember(results, result)
+    return [_marked_if_recomputed(label) for label in labels] if in_backward() else labels
 
 
-def _handle_attention(
-    sightings: Sequence[_Sighting], operation: Operation, args: Any, kwargs: Any, results: Any
-) -> None:
-    """Show a fused attention kernel to the handlers: its matmuls if they ask, then its results."""
+def _run_matmuls(
+    sightings: Sequence[_Sighting], reader: OperationReader, keys: Any, args: Any, kwargs: Any
+) -> Any:
+    """Run an operation, read its matmuls, label them, and give them to the handlers."""
+    arguments = reader.arguments_of(args, kwargs)
+    result = run_on_device(reader.operation, keys, args, kwargs)
+    try:
+        results = reader.matmuls_of(arguments, result)
+    except UnreachableError as reason:
+        _report_unreachable(sightings, reader.full_name, reason, result)
+        return result
+    if results:
+        labels = [_labels_of(sighting, reader.full_name, results, result) for sighting in sightings]
+        for handler, number in _handlers_in_order(sightings):
+            for index, label in enumerate(labels[number]):
+                handler.on_matmuls(reader.name, results[index], label)
+    return result
+
+
+def _run_attention(
+    sightings: Sequence[_Sighting], reader: OperationReader, keys: Any, args: Any, kwargs: Any
+) -> Any:
+    """Run a fused attention kernel. Show the handlers its matmuls if they ask, then its results."""
+    operation = reader.operation
+    results = run_on_device(operation, keys, args, kwargs)
     for sighting in sightings:
         if problem := sighting.position.problem:
-            _report_unreachable([sighting], operation.name(), UnreachableError(problem), results[0])
+            _report_unreachable([sighting], reader.full_name, UnreachableError(problem), results[0])
     sightings = [sighting for sighting in sightings if not sighting.position.problem]
     kernel_phase, handlers = attention_phase(operation), _handlers_in_order(sightings)
     for sighting in sightings:
-        sighting.remember((), results[0])
+        sighting.remember([], results[0])
     labels = [sighting.with_phase(kernel_phase) for sighting in sightings]
     interested = [
         (handler, number, needs)
@@ -265,10 +266,10 @@ def _handle_attention(
             # again, but the handlers that check or record must not count them as new work of the
             # model.
             if phase == kernel_phase:
-                handler.on_matmuls(base_name(operation), [matmul], labels[number])
+                handler.on_matmuls(reader.name, [matmul], labels[number])
             elif handler.stage < HandlerOrder.OBSERVE:
                 label = sightings[number].with_phase(phase)
-                handler.on_matmuls(base_name(operation), [matmul], label)
+                handler.on_matmuls(reader.name, [matmul], label)
 
     try:
         if interested:
@@ -277,14 +278,15 @@ def _handle_attention(
             visit(Attention.of(operation, args, kwargs), results, needs, handle)
     except UnreachableError as reason:
         for handler, number, _ in interested:
-            handler.on_unreachable(operation.name(), reason, labels[number], None)
+            handler.on_unreachable(reader.full_name, reason, labels[number], None)
     tensors = results[: 1 if kernel_phase == FORWARD else 3]
     for handler, number in handlers:
         handler.on_attention(tensors, labels[number])
+    return results
 
 
 def _run_custom(
-    sightings: Sequence[_Sighting], operation: Operation, args: Any, run: Callable[[], Any]
+    sightings: Sequence[_Sighting], reader: OperationReader, keys: Any, args: Any, kwargs: Any
 ) -> Any:
     """Run an operation whose kernel may call plain matmuls, which are then intercepted one by one.
 
@@ -293,13 +295,23 @@ def _run_custom(
     operations_before, outer_arguments = _state.operations, _state.custom_arguments
     _state.custom_arguments = tensors_in(args)
     try:
-        result = run()
+        result = run_on_device(reader.operation, keys, args, kwargs)
     finally:
         _state.custom_arguments = outer_arguments
     if _state.operations == operations_before:
         reason = UnreachableError("its kernel calls no matmul that we can see")
-        _report_unreachable(sightings, operation.name(), reason, result)
+        _report_unreachable(sightings, reader.full_name, reason, result)
     return result
+
+
+# For each operation that has been called, by its `id`, its reader and the function that runs it.
+_runners: dict[int, tuple[OperationReader, Callable[..., Any]]] = {}
+
+
+def _add_runner(operation: Operation) -> tuple[OperationReader, Callable[..., Any]]:
+    run = _run_attention if is_fused_attention(operation) else _run_matmuls
+    runner = OperationReader(operation), _run_custom if may_call_matmuls(operation) else run
+    return _runners.setdefault(id(operation), runner)
 
 
 @never_compiled
@@ -308,22 +320,20 @@ def _kernel(
 ) -> Any:
     """Run in place of each intercepted operation: compute it on the device, then call handlers."""
     sightings = () if _state.bypassed else _locate(attachments, args)
-    if not sightings or any(isinstance(value, Tensor) and value.is_meta for value in args):
+    if not sightings or is_on_meta_device(keys):
         return run_on_device(operation, keys, args, kwargs)
     _state.operations += 1
-    if may_call_matmuls(operation):
-        run = functools.partial(run_on_device, operation, keys, args, kwargs)
-        return _run_custom(sightings, operation, args, run)
-    # The handlers' own arithmetic must not be intercepted, autocast or emulated.
-    with bypass_interception(), without_autocast(), without_function_modes():
-        if is_fused_attention(operation):
-            result = run_on_device(operation, keys, args, kwargs)
-            _handle_attention(sightings, operation, args, kwargs, result)
-        else:
-            arguments = arguments_of(operation, args, kwargs)
-            result = run_on_device(operation, keys, args, kwargs)
-            _handle_matmuls(sightings, operation, arguments, result)
-    return result
+    reader, run = _runners.get(id(operation)) or _add_runner(operation)
+    if run is _run_custom:
+        return run(sightings, reader, keys, args, kwargs)
+    # The handlers' own arithmetic must not be intercepted, autocast or emulated. This does the work
+    # of `bypass_interception` itself, which saves a few microseconds.
+    _state.bypassed = True
+    try:
+        with without_autocast(), without_function_modes():
+            return run(sightings, reader, keys, args, kwargs)
+    finally:
+        _state.bypassed = False
 
 
 @functools.cache

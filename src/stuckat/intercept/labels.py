@@ -158,6 +158,14 @@ class Position(NamedTuple):
     announcement: Announcement | None = None
     problem: str | None = None
 
+    def may_have_backward(self) -> bool:
+        """Tell whether the operation is an eager one whose backward pass may run."""
+        # Gradients are off within a custom Function's `forward`, although its caller has them on.
+        # If the caller has them off too, there will be no backward pass.
+        if not (torch.is_grad_enabled() or (self.call and self.call.has_gradients)):
+            return False
+        return not (self.graph or self.problem or torch.is_inference_mode_enabled())
+
 
 _NOWHERE = Position(None)
 
@@ -329,7 +337,9 @@ class Labeller:
             tensors: The operation's arguments. If no module of the model runs the operation, these
                 show whether it uses anything from the model.
         """
-        module, _, origin, graph, announcement, problem = position
+        module, running_call, origin, graph, announcement, problem = position
+        if running_call is not None and module is not None:  # the usual case, in a forward pass
+            return Label(module, self.names.get(id(module), OUTSIDE), FORWARD, self.outermost_calls)
         call, phase = self.outermost_calls, None if problem else FORWARD
         if graph is not None:
             call = graph.call
@@ -405,18 +415,12 @@ class Labeller:
         """Store an `Origin`, so that an eager operation's backward pass can find its layer.
 
         Args:
-            position: From `find`.
+            position: From `find`. Its `may_have_backward` must be true.
             label: From `describe`.
             matmuls: The operation's matmuls, if they could be read.
             results: What the operation returned.
         """
-        if position.graph or position.problem or torch.is_inference_mode_enabled():
-            return
-        # Gradients are off within a custom Function's `forward`, although its caller has them on.
-        # If the caller has them off too, there will be no backward pass.
         call, in_function = position.call, not torch.is_grad_enabled()
-        if in_function and not (call and call.has_gradients):
-            return
         operands = [operand for matmul in matmuls for operand in (matmul.a, matmul.b)]
         sizes = frozenset[int]()
         if in_function:  # Only `custom_gradient` needs the weights' sizes.
@@ -425,7 +429,7 @@ class Labeller:
                 self.parameters.add(label.module.parameters(recurse=False))
             self.parameters.add(base_of(operand.source) for operand in operands)
             sizes = frozenset(
-                operand.view.numel() for operand in operands if operand.source in self.parameters
+                operand.stored.numel() for operand in operands if operand.source in self.parameters
             )
         else:
             origin = Origin(label.module, label.call, sizes, label.is_foreign)

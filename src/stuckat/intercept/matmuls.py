@@ -6,6 +6,7 @@ of an (m, k) matrix A and a (k, n) matrix B. So the tools that receive matmuls, 
 `watch`, need no code for any particular operation.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,31 +28,62 @@ class IntegerMatmulError(UnreachableError):
     """A matmul has integer operands, and we have no model of faulty hardware for those."""
 
 
-class Operand(NamedTuple):
+# All that describes an operand but its values: the shape, strides and type of its `stored` tensor,
+# its `row_axes`, and whether it is stored transposed. It is cheap to make, and is a cache's key.
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int, bool]
+
+
+class Operand:
     """One side of a matmul, as a batch of matrices whose rows run along the inner dimension k.
 
     That is A itself, or B transposed. The rows and the inner dimension may each span several axes,
     so that a convolution's patches need no copy.
 
-    Attributes:
+    Args:
         source: The tensor as it was passed to the torch operation.
-        view: Its values, shaped (batch, *row axes, *inner axes).
-        row_axes: How many axes of `view` count the rows.
+        stored: Its values, shaped (batch, *row axes, *inner axes). A matrix may lack the batch, and
+            a vector the rows too.
+        row_axes: How many axes count the rows.
+        is_transposed: The last two axes of `stored` are to be swapped.
     """
 
-    source: Tensor
-    view: Tensor
-    row_axes: int = 1
+    __slots__ = ("_is_transposed", "_view", "row_axes", "source", "stored")
+
+    def __init__(
+        self, source: Tensor, stored: Tensor, row_axes: int = 1, is_transposed: bool = False
+    ) -> None:
+        self.source, self.stored, self.row_axes = source, stored, row_axes
+        self._is_transposed = is_transposed
+        self._view: Tensor | None = None
+
+    @property
+    def view(self) -> Tensor:
+        """The values, shaped (batch, *row axes, *inner axes).
+
+        It is made only on demand, because in decoding the views would cost a tenth of the matmul.
+        """
+        if self._view is None:
+            view = self.stored.mT if self._is_transposed else self.stored
+            while view.ndim < 3:
+                view = view.unsqueeze(0)
+            self._view = view
+        return self._view
+
+    @property
+    def layout(self) -> Layout:
+        """Where the values lie in memory, relative to the first, and their type."""
+        stored = self.stored
+        return stored.shape, stored.stride(), stored.dtype, self.row_axes, self._is_transposed
 
     @property
     def rows(self) -> int:
         """The number of rows in each matrix: m for A, and n for B."""
-        return math.prod(self.view.shape[1 : 1 + self.row_axes])
+        return sizes_of(self.layout)[1]
 
     @property
     def k(self) -> int:
         """The length of the inner dimension."""
-        return math.prod(self.view.shape[1 + self.row_axes :])
+        return sizes_of(self.layout)[2]
 
     def transposed(self) -> "Operand":
         """Swap the row axes with the inner axes, without copying."""
@@ -60,14 +92,27 @@ class Operand(NamedTuple):
         return Operand(self.source, view, self.view.ndim - split)
 
 
+def axes_of(layout: Layout) -> list[tuple[int, int]]:
+    """List the size and the stride of each axis of the `Operand.view` that has this layout."""
+    shape, strides, _, _, is_transposed = layout
+    axes = [(1, 0)] * (3 - len(shape)) + list(zip(shape, strides, strict=True))
+    return [*axes[:-2], axes[-1], axes[-2]] if is_transposed else axes
+
+
+@functools.lru_cache(maxsize=1024)
+def sizes_of(layout: Layout) -> tuple[int, int, int]:
+    """Count the matrices, the rows and the columns of an operand that has this layout."""
+    sizes, split = [size for size, _ in axes_of(layout)], 1 + layout[3]
+    return sizes[0], math.prod(sizes[1:split]), math.prod(sizes[split:])
+
+
 def as_matrices(tensor: Tensor) -> Operand:
     """View a matmul's result as (batch, m, n).
 
     A matrix becomes a batch of one. A vector is the result of a matrix times a vector, so it
     becomes (1, m, 1).
     """
-    view = tensor if tensor.ndim > 1 else tensor.reshape(-1, 1)
-    return Operand(tensor, view if view.ndim == 3 else view.unsqueeze(0))
+    return Operand(tensor, tensor if tensor.ndim > 1 else tensor.reshape(-1, 1))
 
 
 def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
@@ -76,12 +121,7 @@ def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
     Each side may be a vector, a matrix or a batch of matrices. `b` is transposed, so that k is the
     last axis of both. A vector on either side therefore becomes (1, 1, k).
     """
-    rows, columns = a, b.mT if b.ndim > 1 else b
-    while rows.ndim < 3:
-        rows = rows.unsqueeze(0)
-    while columns.ndim < 3:
-        columns = columns.unsqueeze(0)
-    return Operand(a, rows), Operand(b, columns)
+    return Operand(a, a), Operand(b, b, 1, b.ndim > 1)
 
 
 class MatmulOutput(NamedTuple):
@@ -168,10 +208,8 @@ class Matmul(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """The sizes (batch, m, n, k)."""
-        a, b = self.a.view.shape, self.b.view.shape
-        if len(a) == len(b) == 3:  # the usual case, which is several times as fast
-            return a[0], a[1], b[1], a[2]
-        return a[0], self.a.rows, self.b.rows, self.a.k
+        batch, m, k = sizes_of(self.a.layout)
+        return batch, m, self.b.rows, k
 
     @property
     def macs(self) -> int:
@@ -240,7 +278,7 @@ class Convolution:
         return filters.transposed() if self.is_transposed else filters
 
     def _filters(self) -> Operand:
-        return Operand(source=self.kernel, view=torch.unflatten(self.kernel, 0, (self.groups, -1)))
+        return Operand(self.kernel, torch.unflatten(self.kernel, 0, (self.groups, -1)))
 
     def _by_position(self, source: Tensor, values: Tensor) -> Operand:
         """Arrange values with a row for each image and position, and a matrix for each group.
@@ -250,7 +288,7 @@ class Convolution:
         """
         spatial = self.kernel.ndim - 2
         view = torch.unflatten(values, 1, (self.groups, -1)).transpose(0, 1).movedim(2, 2 + spatial)
-        return Operand(source=source, view=view, row_axes=1 + spatial)
+        return Operand(source, view, row_axes=1 + spatial)
 
     def _pixels(self, images: Tensor) -> Operand:
         return self._by_position(images, images)

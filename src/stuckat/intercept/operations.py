@@ -1,7 +1,7 @@
 """Which torch operations multiply matrices, and how to read the matmuls out of each.
 
 `dispatch.py` intercepts every operation for which `may_multiply` is true. Once the operation has
-run, `matmuls_of` looks up its reader in the table `_READERS`. A reader is a function that describes
+run, an `OperationReader` looks it up in the table `_READERS`. A reader is a function that describes
 the operation's operands and results as `Matmul` objects. An operation without a reader runs as
 usual, and is reported to the user as unreachable. To support a new operation, add one entry to that
 table.
@@ -97,54 +97,71 @@ def _cached_argument_names(operation: Operation) -> list[str]:
 
 
 @functools.cache
-def _is_in_place(operation: Operation) -> bool:
-    return bool(operation.name().partition(".")[0].endswith("_"))
+def _check_dtype(dtype: torch.dtype) -> None:
+    """Raise `UnreachableError` unless operands of this type are real floating-point numbers."""
+    if dtype.is_complex or dtype == torch.float4_e2m1fn_x2:
+        raise UnreachableError(f"{dtype} operands")
+    if not dtype.is_floating_point:
+        raise IntegerMatmulError(f"{dtype} operands, and there is no integer unit yet")
 
 
-def arguments_of(operation: Operation, args: Sequence[Any], kwargs: Arguments) -> Arguments:
-    """Give an operation's positional and keyword arguments by name.
+class OperationReader:
+    """Reads the calls of one operation. What does not depend on the call is worked out only once.
 
-    Call this before the operation runs: if the operation will overwrite its bias, this copies the
-    bias.
-    """
-    named = dict(zip(_cached_argument_names(operation), args, strict=False)) | kwargs
-    if _READERS.get(base_name(operation)) is not _read_with_bias:
-        return named
-    shares_memory = "out" in named and named["out"].data_ptr() == named["self"].data_ptr()
-    if shares_memory or _is_in_place(operation):
-        named["self"] = named["self"].clone()
-    return named
-
-
-def matmuls_of(operation: Operation, arguments: Arguments, result: Any) -> Matmuls:
-    """Give the matmuls of an operation that has run. Empty matmuls are left out.
-
-    Args:
+    Attributes:
         operation: The operation.
-        arguments: From `arguments_of`.
-        result: What the operation returned.
-
-    Raises:
-        UnreachableError: The operation has no reader, or its operands are not dense real floats.
+        full_name: Its name with its namespace, such as "aten::mm".
+        name: Its `base_name`.
     """
-    if not (names := operand_names(operation)):
-        if _INTEGER_LIBRARIES.fullmatch(operation.namespace):
-            raise IntegerMatmulError("a quantised matmul, and there is no integer unit yet")
-        raise UnreachableError("its matmuls are inside one kernel")
-    a, b = (arguments[name] for name in names)
-    reader = _READERS[base_name(operation)]
-    for operand in (a,) if reader is _read_packed_weight else (a, b):
-        if operand.is_nested or operand.layout != torch.strided:
-            raise UnreachableError("operands that are not dense")
-        if operand.is_complex() or operand.dtype == torch.float4_e2m1fn_x2:
-            raise UnreachableError(f"{operand.dtype} operands")
-        if not operand.is_floating_point():
-            raise IntegerMatmulError(f"{operand.dtype} operands, and there is no integer unit yet")
-    return reader(operation, a, b, arguments, result) if a.numel() and b.numel() else []
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self.full_name, self.name = operation.name(), base_name(operation)
+        self._argument_names = _cached_argument_names(operation)
+        self._operand_names = operand_names(operation)
+        self._read = _READERS[self.name] if self._operand_names else None
+        self._is_in_place = self.full_name.partition(".")[0].endswith("_")
+
+    def arguments_of(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
+        """Give a call's positional and keyword arguments by name.
+
+        Call this before the operation runs: if the operation will overwrite its bias, this copies
+        the bias.
+        """
+        named = dict(zip(self._argument_names, args))  # noqa: B905, since `strict=` is slow
+        if kwargs:
+            named |= kwargs
+        if self._read is _read_with_bias:
+            shares_memory = "out" in named and named["out"].data_ptr() == named["self"].data_ptr()
+            if shares_memory or self._is_in_place:
+                named["self"] = named["self"].clone()
+        return named
+
+    def matmuls_of(self, arguments: Arguments, result: Any) -> Matmuls:
+        """Give the matmuls of a call that has run. Empty matmuls are left out.
+
+        Args:
+            arguments: From `arguments_of`.
+            result: What the operation returned.
+
+        Raises:
+            UnreachableError: There is no reader, or the operands are not dense real floats.
+        """
+        if self._read is None:
+            if _INTEGER_LIBRARIES.fullmatch(self.operation.namespace):
+                raise IntegerMatmulError("a quantised matmul, and there is no integer unit yet")
+            raise UnreachableError("its matmuls are inside one kernel")
+        a, b = arguments[self._operand_names[0]], arguments[self._operand_names[1]]
+        for operand in (a,) if self._read is _read_packed_weight else (a, b):
+            if operand.is_nested or operand.layout is not torch.strided:
+                raise UnreachableError("operands that are not dense")
+            _check_dtype(operand.dtype)
+        is_empty = 0 in a.shape or 0 in b.shape
+        return [] if is_empty else self._read(self.operation, a, b, arguments, result)
 
 
 def _read_plain(_: Operation, a: Tensor, b: Tensor, __: Arguments, result: Tensor) -> Matmuls:
-    return [[Matmul(*operands_of(a, b), MatmulOutput(tensor=result))]]
+    return [[Matmul(*operands_of(a, b), MatmulOutput(result))]]
 
 
 def _read_with_bias(
@@ -152,13 +169,10 @@ def _read_with_bias(
 ) -> Matmuls:
     name, beta = base_name(operation), arguments.get("beta", 1)
     if name == "addr":
-        operands = (
-            Operand(source=a, view=a[None, :, None]),
-            Operand(source=b, view=b[None, :, None]),
-        )
+        operands = (Operand(a, a[None, :, None]), Operand(b, b[None, :, None]))
     elif name == "addbmm":  # one sum runs through the whole batch
         rows, columns = a.permute(1, 0, 2)[None], b.permute(2, 0, 1)[None]
-        operands = (Operand(source=a, view=rows), Operand(source=b, view=columns))
+        operands = Operand(a, rows), Operand(b, columns)
     else:
         operands = operands_of(a, b)
     out = MatmulOutput(

@@ -215,6 +215,11 @@ def nearest_caller() -> Literal["module", "checkpoint", "other"]:
 # The dispatcher
 
 _LAST_KEY = torch._C.DispatchKey.BackendSelect  # the last dispatch key before the device's own
+# The bit that a set of keys has for the meta device, and not for the CPU.
+_META_BIT = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.Meta).raw_repr()
+    & ~torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).raw_repr()
+)
 
 without_autocast: Callable[[], AbstractContextManager[object]] = torch._C._DisableAutocast
 without_function_modes: Callable[[], AbstractContextManager[object]] = torch._C.DisableTorchFunction
@@ -272,6 +277,11 @@ def kernel_installed(operations: Iterable[Operation], kernel: Callable[..., Any]
     finally:
         for library in libraries.values():
             library._destroy()
+
+
+def is_on_meta_device(keys: Any) -> bool:
+    """Tell from a call's dispatch keys whether it has a meta tensor, which holds no data."""
+    return bool(keys.raw_repr() & _META_BIT)
 
 
 def run_on_device(operation: Operation, keys: Any, args: Any, kwargs: Any) -> Any:

@@ -104,7 +104,7 @@ class _Backward:
         self._scores, self._call = scores, (call := scores.call)
         assert call.backward_inputs is not None
         output, self._gradient, self._logsumexp = call.backward_inputs
-        self._offsets = (self._gradient.to(call.wide_dtype) * output).sum(-1, keepdim=True)
+        self._offsets = (call.widened(self._gradient) * output).sum(-1, keepdim=True)
         (_, queries, features), (_, keys, value_features) = call.query.shape, call.value.shape
         begin, rounded = scores.begin_matmul, self._all_rounded_grad_scores
         whole = begin(keys, value_features, scores.rounded_weights, self._gradient)
@@ -129,7 +129,7 @@ class _Backward:
         """Return the gradient of a block's scores, and a mark on each corrupted query."""
         call, scores = self._call, self._scores
         operands = block.rows_of(self._gradient), block.matrices_of(call.value).mT
-        product = torch.bmm(*(operand.to(call.wide_dtype) for operand in operands))
+        product = torch.bmm(*map(call.widened, operands))
         changed = scores.show(block, self._whole_grad_weights, GRAD_INPUTS, operands, product)
         if head:
             head.grad_weights.note(block, product, changed)
@@ -148,7 +148,7 @@ class _Backward:
             gradient.tril_(self._call.last_visible + block.positions.start - first_key)
 
     def _rounded(self, grad_scores: Tensor) -> Tensor:
-        return grad_scores.mul_(self._call.scale).to(self._call.query.dtype)
+        return self._call.rounded(grad_scores.mul_(self._call.scale))
 
     def _all_rounded_grad_scores(self) -> Iterator[Tensor]:
         again = _Backward(self._scores.repeated())
@@ -162,13 +162,14 @@ class _Backward:
         weights = saved if saved and block.is_everything else self._weights(block, head)
         keys = block._replace(positions=slice(0, call.key.shape[1]))
         if head is None:
-            self._grad_value.multiply(keys, weights.values.to(call.query.dtype), self._gradient)
+            self._grad_value.multiply(keys, call.rounded(weights.values), self._gradient)
         self._grad_value.mark(block, weights.affected)
         grad_scores, affected = self._grad_scores(block, weights, head)
         del weights
         self._grad_key.mark(block, affected)
         if len(results) > 3 and results[3] is not None:  # the bias's gradient
-            overwrite(block.of_result(results[3]), grad_scores, affected, NO_ELEMENTS)
+            target = block.of_result(results[3])
+            overwrite(target, grad_scores.to(target.dtype), affected, NO_ELEMENTS)
         operands = self._rounded(grad_scores), block.matrices_of(call.key)
         product = torch.bmm(*operands)
         changed = self._scores.show(block, self._whole_grad_query, GRAD_INPUTS, operands, product)
@@ -184,13 +185,13 @@ class _Backward:
 
         def product(by_query: Tensor, by_key: Tensor, corruptions: _Corruptions) -> Tensor:
             operands = queries.rows_of(by_query), keys.rows_of(by_key).mT
-            healthy = torch.bmm(*(operand.to(call.wide_dtype) for operand in operands))
+            healthy = torch.bmm(*map(call.widened, operands))
             return corruptions.applied_to(healthy, span)
 
         scores = product(call.query, call.key, head.scores)
         weights = _softmax_columns(self._scores.scale_and_mask(scores, queries, span), head)
         del scores
-        self._grad_value.multiply(keys, weights.to(call.query.dtype), self._gradient)
+        self._grad_value.multiply(keys, call.rounded(weights), self._gradient)
         grad_scores = product(self._gradient, call.value, head.grad_weights)
         self._through_softmax(grad_scores, weights, queries, first_key=span.start)
         self._grad_key.multiply(keys, self._rounded(grad_scores), call.query)

@@ -31,7 +31,7 @@ def visit_forward(
         needs: What the handlers need of the matmuls.
         handle: Called with each matmul and its phase. It may corrupt the matmul's output.
     """
-    scores, narrow = Scores(call, needs, handle), call.query.dtype
+    scores = Scores(call, needs, handle)
     (matrices, queries, _), (_, keys, features) = call.query.shape, call.value.shape
     whole = scores.begin_matmul(queries, features, scores.rounded_weights, call.value)
     saves_weights = (
@@ -46,7 +46,7 @@ def visit_forward(
         weights = scores.weights_of(*scores.compute(block, chosen), block, chosen)
         if saves_weights:
             saved_weights[results[1].untyped_storage()] = weights
-        rounded, value = weights.values.to(narrow), block.matrices_of(call.value)
+        rounded, value = call.rounded(weights.values), block.matrices_of(call.value)
         output, target = torch.bmm(rounded, value), block.of_result(results[0])
         if chosen:
             rounded, output = chosen.spread(rounded), chosen.spread(output, target)

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -43,8 +42,13 @@ def _plain_argument_names(operation: Operation) -> list[str]:
     return [name.removesuffix("_") for name in argument_names(operation)]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Attention:
+@functools.lru_cache(maxsize=64)
+def _shared_heads(query_heads: int, key_heads: int, device: torch.device) -> Tensor:
+    """List the head of keys and values that each query head uses."""
+    return sent_to(device, torch.from_numpy(np.arange(query_heads) // (query_heads // key_heads)))
+
+
+class Attention(NamedTuple):
     """One call of a fused attention kernel. Its tensors are (matrices, positions, features).
 
     Attributes:
@@ -80,12 +84,13 @@ class Attention:
         if query.is_nested or query.dim() != 4 or not query.numel() or not key.numel():
             raise UnreachableError("operands that are not dense")
 
+        heads = query.shape[0], query.shape[1]
+
         def flat(name: str) -> Tensor:
             tensor: Tensor = named[name]
-            if (sharing := query.shape[1] // tensor.shape[1]) > 1:
-                return (
-                    tensor.unsqueeze(2).expand(-1, -1, sharing, -1, -1).contiguous().flatten(0, 2)
-                )
+            if tensor.shape[1] < heads[1]:
+                shared = _shared_heads(heads[1], tensor.shape[1], tensor.device)
+                tensor = tensor.index_select(1, shared)
             return tensor.flatten(0, 1)
 
         last_visible = None
@@ -99,7 +104,7 @@ class Attention:
             backward_inputs = flat("out"), flat("grad_out"), named["logsumexp"]
         scale, bias = named.get("scale"), named.get("attn_mask", named.get("attn_bias"))
         return cls(
-            heads=query.shape[:2],
+            heads=heads,
             query=flat("query"),
             key=flat("key"),
             value=flat("value"),
@@ -109,10 +114,14 @@ class Attention:
             backward_inputs=backward_inputs,
         )
 
-    @property
-    def wide_dtype(self) -> torch.dtype:
-        """The type of the scores and their gradients, which the kernel never rounds."""
-        return torch.promote_types(self.query.dtype, torch.float32)
+    def widened(self, operand: Tensor) -> Tensor:
+        """Convert to the type of the scores and their gradients, which the kernel never rounds."""
+        return operand.float() if operand.element_size() < 4 else operand
+
+    def rounded(self, operand: Tensor) -> Tensor:
+        """Round weights, or the gradient of the scores, as the kernel does before it uses them."""
+        dtype = self.query.dtype
+        return operand if operand.dtype is dtype else operand.to(dtype)
 
 
 def overwrite(target: Tensor, values: Tensor, rows: Tensor | None, elements: Indices) -> None:
@@ -132,10 +141,11 @@ def overwrite(target: Tensor, values: Tensor, rows: Tensor | None, elements: Ind
     if (sharing := values.shape[0] // (batch * heads)) > 1:
         values = values.unflatten(0, (-1, sharing)).sum(1)
         rows = None if rows is None else rows.unflatten(0, (-1, sharing)).any(1)
-    values = values.view(target.shape).to(target.dtype)
+    values = values.view_as(target)
     if rows is not None:
         torch.where(rows.view(batch, heads, -1, 1), values, target, out=target)
     if elements.size:
-        positions = np.array([*np.divmod(elements[0] // sharing, heads), *elements[1:]])
+        matrix, row, column = elements
+        positions = np.array([*np.divmod(matrix // sharing, heads), row, column])
         index = sent_to(target.device, torch.from_numpy(positions)).unbind()
         target[index] = values[index]

@@ -106,12 +106,12 @@ class Scores:
         Returns:
             The products, compact if rows are `chosen`, and the block's elements that were changed.
         """
-        wide = self.call.wide_dtype
+        wide = self.call.widened
         operands = query, key = block.rows_of(self.call.query), block.matrices_of(self.call.key).mT
         if chosen is None:
-            scores = torch.bmm(query.to(wide), key.to(wide))
+            scores = torch.bmm(wide(query), wide(key))
             return scores, self.show(block, self.whole, FORWARD, operands, scores)
-        scores = chosen.spread(torch.bmm(chosen.take(query).to(wide), key.to(wide)))
+        scores = chosen.spread(torch.bmm(wide(chosen.take(query)), wide(key)))
         changed = self.show(block, self.whole, FORWARD, operands, scores, has_gaps=True)
         return chosen.take(scores), changed
 
@@ -154,7 +154,7 @@ class Scores:
         """Yield the weights of every block in a repeated run, as the next matmul reads them."""
         again = self.repeated()
         for block in again.blocks:
-            yield again.weights_of(*again.compute(block), block).values.to(self.call.query.dtype)
+            yield self.call.rounded(again.weights_of(*again.compute(block), block).values)
 
     def affected_queries(self, block: Block, changed: Indices, weighted: Tensor) -> Tensor | None:
         """Mark a block's queries that some corrupted scores affect, as `Weights.affected` does.
