@@ -8,14 +8,23 @@ A unit's gates are first compiled to machine code:
 - `logic.py`: simplifies gates into a graph of AND and XOR nodes.
 - `schedule.py`: orders gates so that few values are live at once.
 - `ternary.py`: maps the graph of AND and XOR nodes to AVX-512's three-input instructions.
-- `straight_line.py`: generates the code, with one fault or none.
+- `instructions.py`: writes the instructions for a few hundred gates.
+- `straight_line.py`: cuts the gates into such pieces and compiles them, with one fault or none.
 
-That code then computes dot products:
+The CPU's own arithmetic stands in for gates that have no fault:
+
+- `arithmetic.py`: the interface, and fused multiply-adds.
+- `tensor_core.py`: a tensor core's dot product.
+
+Together they compute dot products:
 
 - `tiling.py`: finds the outputs that the faulty unit computes, and gives each a *lane*: one bit
   position in the SIMD registers.
-- `chains.py`: sums dot products through the compiled gates.
-- `fused.py`: sums dot products on the CPU's floating-point unit, where the arithmetic has no fault.
+- `step.py`: lays the gates out as one step of a dot product.
+- `chains.py`: sums many dot products, one in each lane.
+- `speculation.py`: sums a few dot products, with one step in each lane.
+- `dot_products.py`: chooses between those two.
+- `gateless.py`: sums dot products for the faults that need no gates to be run.
 
 Each family of units has its own model:
 

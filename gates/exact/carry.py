@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stuckat.gates.exact.fused import Singles
+from stuckat.gates.exact.gateless import Singles
 from stuckat.gates.exact.logic import FALSE, TRUE, Logic
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.tiling import SIDE, Indices, Tiling

@@ -1,259 +1,272 @@
-"""Sum dot products through a unit's compiled gates, 512 dot products at a time.
+"""Sum many dot products through a unit's compiled gates, one in each lane.
 
-The gates' code (see `straight_line.py`) works on *rows of memory* of 512 bits, each of which holds
-one signal. Each bit position is a *lane*, and computes one output of a matmul. A *step* runs the
-gates once and adds one or more products to each lane's sum, and a *chain* is the steps of a whole
-dot product. `multiplier.py` and `systolic.py` supply the code. Its first rows of memory must be:
+A *chain* is the steps (see `step.py`) of a whole dot product, and a *pass* runs one chain in every
+lane. A row of memory holds one bit of many numbers, so the operands must be transposed. An *operand
+row* is a row of A or a column of B, and a *slot* is a place for one among those that a pass reads.
 
-- the bits of one step's numbers from A, and then those of as many numbers from B;
-- the bits of the sum so far;
-- the control bit `valid`, which is 1 if this step's products are to be added;
-- the control bit `first`, which is 1 in the step that starts a new sum;
-- the bits of the next sum, which are the code's outputs.
+1. The slots are read in *chunks*, each as wide as a row of memory. One chunk of 64 slots makes a
+   *square*, which is transposed so that each word holds the same bit of all 64.
+2. A *segment* is the fewest consecutive chunks that hold a whole number of steps. A segment's
+   squares are transposed together.
+3. For each step, the transposed words are copied to the gates' input rows.
 
-A row of memory holds one bit of many numbers, so the operands must be transposed, and the layout of
-the lanes makes that cheap. An *operand row* is a row of A or a column of B. The 64 lanes of a word
-are one *block* (see `tiling.py`): the dot products of 8 rows of A with 8 columns of B. The 512
-lanes are 8 blocks, and so read only 64 operand rows from each of A and B.
+The lanes are filled in one of two ways:
 
-1. Those operand rows are read in *chunks* of 512 bits. One chunk of all 64 makes a *square*, which
-   is transposed so that each word holds the same bit of every operand row.
-2. If a step adds `p` products, then `p` consecutive chunks make a *segment*, which therefore holds
-   a whole number of steps. A segment's squares are transposed together.
-3. For each step, two instructions spread each transposed word over a row of memory. A's bits are
-   repeated along each block's rows, and B's down its columns.
+- *By blocks* (see `tiling.py`). The 64 lanes of a word are the dot products of 8 rows of A with 8
+  columns of B, so they need only 16 slots. A's bits are repeated along the block's rows, and B's
+  down its columns.
+- *By outputs*. Each lane has two slots of its own. That is eight times as much to transpose, but no
+  lane is wasted when the outputs share few rows, as on a chip with many cores.
+
+A unit's code is longer than the CPU's cache of decoded instructions, and decoding it takes longer
+than running it. So a thread runs a few passes together, and calls each piece of the code for all of
+them before it goes on to the next.
 """
 
-import threading
-from collections.abc import Sequence
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.exact.straight_line import WORDS, Program, StraightCode
-from stuckat.gates.exact.tiling import SIDE, Indices
+from stuckat.gates.exact.arithmetic import sum_block
+from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
+from stuckat.gates.exact.tiling import SIDE
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
-from stuckat.gates.simulate.machine import new_rows
-from stuckat.gates.simulate.transpose import transpose_square
 
 Patterns = NDArray[np.unsignedinteger[Any]]
 
-CHUNK_BYTES = 8 * WORDS  # the size of a chunk; each operand row is padded to a multiple of it
+CHUNK_BYTES = 64  # the size of the widest chunk; each operand row is padded to a multiple of it
 
 _SQUARE = 64  # the rows of memory that a square takes
 _ALL_LANES = 2**64 - 1
 
 
-class _Job(NamedTuple):
-    """The kernel's arguments. The fields without a comment are as in `Chains`."""
+class Tasks(NamedTuple):
+    """What the kernel is to compute, beyond what a `Job` says. Threads take one task at a time.
 
-    programs: Any  # for each program, how many functions it has, and then their addresses
-    program_count: Any  # 1 or 2
-    blocks: Any  # (block_count, 2), as in `Tiling`
-    block_count: Any
-    a: Any  # A's operand rows
-    b: Any  # B's operand rows
-    row_chunks: Any  # the chunks in an operand row
-    steps: Any  # the steps in a chain, not counting idle ones
-    products: Any
-    number_bits: Any  # the bits in one number of an operand
-    sum_bits: Any
-    idle: Any
-    holds_operands: Any
-    # The first row of `scratch` has two shared counters, from which each thread draws its own
-    # number and its tasks. Each thread then has `scratch_rows` rows: its squares, followed by the
-    # memory of the compiled gates.
-    scratch: Any
-    scratch_rows: Any
-    sums: Any  # receives the (programs, blocks, 64) results
+    The sums are written as (1 or 2, blocks * 64), in the order of a `Tiling`'s lanes.
+    """
+
+    blocks: Any  # how many blocks there are
+    passes: Any  # how many passes cover them
+    groups: Any  # the first tasks, which each run an equal share of the passes on the faulty gates
+    # How many more tasks compute the fault-free sums, if they are wanted. If the layout is exact
+    # there is one for each block, and otherwise one for each group.
+    fault_free: Any
+    pass_rows: Any  # the rows of a thread's scratch memory that one pass takes
     has_starts: Any  # if true, `sums` arrives with each lane's initial sum, which is otherwise 0
 
 
-def _transpose_segment(
-    flow: Flow, job: _Job, first_block: Value, segment: Value, squares: Array
-) -> None:
-    """Fill the squares, A's and then B's, with one segment of 8 blocks' operands, transposed.
-
-    If there are fewer than 8 blocks from `first_block` on, the last one is repeated.
-    """
-    start = segment * job.products
-    with flow.each(2) as side, flow.each((job.row_chunks - start).at_most(job.products)) as part:
-        square = squares + (side * job.products + part) * _SQUARE
-        source = job.a.either(side.equals(0), job.b).vectors(WORDS) + (start + part)
-        with flow.each(_SQUARE) as slot:
-            block = (first_block + (slot >> 3)).at_most(job.block_count - 1)
-            operand_row = job.blocks[block * 2 + side] * SIDE + (slot & SIDE - 1)
-            square[slot] = source[operand_row * job.row_chunks]
-        transpose_square(flow, square, 1)
-
-
-def _load_step(flow: Flow, job: _Job, squares: Array, step: Value, rows: Array) -> None:
-    """Spread one step's operands from the segment's squares over the code's input rows."""
-    operand_bits = job.products * job.number_bits
-    with flow.each(operand_bits >> 3) as byte:
-        bit = step * operand_bits + byte * 8
-        # The segment's bit `bit` is in square `bit // 512`, row `bit % 64`, word `bit // 64 % 8`.
-        a = squares.words() + ((bit >> 9 << 9) + (bit & 63) * WORDS + (bit >> 6 & WORDS - 1))
-        b = a + job.products * (_SQUARE * WORDS)
-        for offset in range(8):
-            rows[byte * 8 + offset] = a[offset * WORDS].bits_as_bytes()
-            rows[byte * 8 + offset + operand_bits] = b[offset * WORDS].bytes_as_words()
-
-
-@Kernel
-def _sum_chains(flow: Flow, job: _Job) -> None:
-    """Run every program on every block. A thread takes one program and 8 blocks at a time."""
-    squares = job.scratch.vectors(WORDS) + (
-        job.scratch.atomic_fetch_increment() * job.scratch_rows + 1
-    )
-    rows = squares + job.products * 2 * _SQUARE
-    operand_bits = job.products * job.number_bits * 2
-    total = rows + operand_bits
-    controls = total + job.sum_bits
-    passes, steps_per_segment = (
-        (job.block_count + WORDS - 1) >> 3,
-        flow.word(512) // job.number_bits,
-    )
-
-    def step(program: Array, valid: int, first: Value) -> None:
-        """Set the control inputs, run the gates, and feed the next sum back as the sum."""
-        controls[0], controls[1] = flow.word(valid).broadcast(WORDS), first.broadcast(WORDS)
-        with flow.each(program[0]) as piece:
-            flow.call(program[piece + 1], rows)
-        with flow.each(job.sum_bits) as bit:
-            total[bit] = controls[bit + 2]
-
-    def clear(count: Value) -> None:
-        with flow.each(count) as row:
-            rows[row] = 0
-
-    def idle(program: Array) -> None:
-        with flow.each(job.idle):
-            clear(operand_bits)
-            step(program, 0, flow.word(0))
-
-    with flow.each_shared(job.scratch + 1, passes * job.program_count) as task:
-        program = job.programs + (task >= passes).choose(job.programs[0] + 1, 0)
-        first_block = task % passes * WORDS
-        sums = job.sums + (task // passes * job.block_count + first_block) * 64
-        words = (job.block_count - first_block).at_most(WORDS)
-        clear(operand_bits + job.sum_bits)
-        with flow.when(job.has_starts > 0):
-            with flow.each(words) as word, flow.each(64) as lane:
-                squares.words()[lane * WORDS + word] = sums[word * 64 + lane]
-            transpose_square(flow, squares, 1)
-            with flow.each(job.sum_bits) as bit:
-                total[bit] = squares[bit]
-        idle(program)
-        with flow.each((job.steps + steps_per_segment - 1) // steps_per_segment) as segment:
-            _transpose_segment(flow, job, first_block, segment, squares)
-            done = segment * steps_per_segment
-            with flow.each((job.steps - done).at_most(steps_per_segment)) as index:
-                _load_step(flow, job, squares, index, rows)
-                step(program, _ALL_LANES, (done + index).equals(0).choose(_ALL_LANES, 0))
-        with flow.when(job.holds_operands > 0):
-            step(program, 0, flow.word(0))
-        idle(program)
-        # Transpose the sums from one row for each bit to one number for each lane.
-        with flow.each(_SQUARE) as bit:
-            squares[bit] = 0
-            with flow.when(job.sum_bits > bit):
-                squares[bit] = total[bit]
-        transpose_square(flow, squares, 1)
-        with flow.each(words) as word, flow.each(64) as lane:
-            sums[word * 64 + lane] = squares.words()[lane * WORDS + word]
-
-
-class _Scratch(threading.local):
-    """Working memory that each calling thread keeps between calls.
-
-    The page faults of fresh memory would take longer than a small matmul does.
-    """
-
-    def __init__(self) -> None:
-        self.rows = new_rows(0, words=WORDS)
-
-
-_scratch = _Scratch()
-
-
-class Chains(NamedTuple):
-    """A unit's gates, and how to drive them through a dot product.
+class _Loader:
+    """Emits the code that brings one pass's operands to the gates' input rows.
 
     Attributes:
-        code: The gates, with the inputs and outputs that this module's docstring lays out.
-        products: How many products one step adds.
-        sum_bits: The width of the sum.
-        idle: How many idle steps come before the chain, and how many after it. In those, the
-            operands are zeros and `valid` is 0.
-        holds_operands: Whether one more step follows the last product directly, with `valid` at 0
-            and the last operands still on the inputs.
+        chunks: The chunks in a segment.
+        steps: The steps in a segment.
+        rows: The rows of memory that a segment's squares take.
     """
 
-    code: StraightCode
-    products: int
-    sum_bits: int
-    idle: int
-    holds_operands: bool = False
+    def __init__(self, layout: Layout, *, by_blocks: bool) -> None:
+        self._layout, self._by_blocks = layout, by_blocks
+        common = math.gcd(layout.step_bits, layout.lanes)
+        self.chunks, self.steps = layout.step_bits // common, layout.lanes // common
+        self._slots = SIDE * layout.words if by_blocks else layout.lanes  # for each operand
+        self._squares = 2 * self._slots // _SQUARE  # for each chunk
+        self.rows = self.chunks * self._squares * _SQUARE
 
-    def sums(
+    def transpose(
+        self, flow: Flow, job: Job, first: Value, count: Value, segment: Value, squares: Array
+    ) -> None:
+        """Fill the squares with one segment of `count` blocks or outputs, from `first` on."""
+        words, start = self._layout.words, segment * self.chunks
+        chunks_in_row = job.stride * self._layout.number_bits // self._layout.lanes
+        with flow.each((chunks_in_row - start).at_most(self.chunks)) as chunk:
+            slots = squares + chunk * (2 * self._slots)
+            with flow.each(count) as index:
+                for side in (0, 1):
+                    targets = slots + side * self._slots
+                    if not self._by_blocks:
+                        row = job.operand_row(job.output_lanes[first + index], side)
+                        targets[index] = row.vectors(words)[start + chunk]
+                        continue
+                    group = job.operand_row((first + index) * (SIDE * SIDE), side)
+                    for offset in range(SIDE):
+                        row = group + job.stride * offset
+                        targets[index * SIDE + offset] = row.vectors(words)[start + chunk]
+            with flow.each(self._squares) as number:
+                is_used = flow.word(1) > 0 if self._by_blocks else count > number % words * _SQUARE
+                with flow.when(is_used):
+                    square = slots + number * _SQUARE
+                    transpose_bits(flow, square, square, _SQUARE)
+
+    def load_step(self, flow: Flow, squares: Array, step: Value, rows: Array) -> None:
+        """Copy the operands of one of the segment's steps from the squares to the input rows."""
+        words, step_bits, lanes = self._layout.words, self._layout.step_bits, self._layout.lanes
+        square_words = _SQUARE * words
+        with flow.each(step_bits // 8) as byte:
+            bit = step * step_bits + byte * 8
+            # Bit `i` of a chunk is in word `i // 64` of row `i % 64` of each of its squares.
+            chunk = squares.words() + bit // lanes * (self._squares * square_words)
+            source = chunk + (bit % 64 * words + bit % lanes // 64)
+            for side, offset in np.ndindex(2, 8):
+                target = rows + (byte * 8 + (side * step_bits + offset))
+                square, slot = divmod(side * self._slots, _SQUARE)
+                origin = source + (square * square_words + offset * words)
+                if self._by_blocks:
+                    bits = origin.numbers(self._slots)[slot // self._slots]
+                    target[0] = bits.bytes_as_words(words) if side else bits.bits_as_bytes(words)
+                else:
+                    target[0] = flow.vector([origin[word * square_words] for word in range(words)])
+
+
+class _Pass(NamedTuple):
+    """One pass's share of the work, and its memory."""
+
+    first: Value  # its first block or output
+    size: Value  # how many of those it has
+    squares: Array
+    rows: Array  # the gates' memory
+
+
+class _Group:
+    """Emits the code for some passes that run together.
+
+    Args:
+        flow: The kernel that is being written.
+        job: Its arguments.
+        tasks: Its other arguments.
+        layout: The unit.
+        by_blocks: Whether the lanes are filled by blocks or by outputs.
+        memory: The thread's scratch memory.
+        number: Which of the groups this is.
+    """
+
+    def __init__(
         self,
-        programs: Sequence[Program],
-        operands: tuple[Patterns, Patterns],
-        length: int,
-        blocks: Indices,
-        threads: int,
-        starts: NDArray[np.uint32] | None = None,
-    ) -> NDArray[np.uint32]:
-        """Compute every dot product of some blocks, with each of one or two programs.
+        flow: Flow,
+        job: Job,
+        tasks: Tasks,
+        layout: Layout,
+        *,
+        by_blocks: bool,
+        memory: Array,
+        number: Value,
+    ) -> None:
+        self._flow, self._job, self._tasks, self._layout = flow, job, tasks, layout
+        self._by_blocks, self._memory = by_blocks, memory
+        self._loader = _Loader(layout, by_blocks=by_blocks)
+        self._first = number * tasks.passes // tasks.groups
+        self._count = (number + 1) * tasks.passes // tasks.groups - self._first
 
-        Args:
-            programs: Programs compiled from `code`, such as a faulty one and the fault-free one.
-            operands: The bit patterns of A's and B's operand rows, in the order that a `Tiling`
-                lists them, followed by rows of zeros up to `Tiling.padded_rows`. Each row is padded
-                with zeros to a whole step and to a whole chunk.
-            length: The number of products in a dot product.
-            blocks: (blocks, 2) groups of operand rows, as in `Tiling`.
-            threads: The most threads to use.
-            starts: The (blocks * 64,) patterns that the sums start from. By default they are 0.
+    @contextlib.contextmanager
+    def _each_pass(self) -> Iterator[_Pass]:
+        most = self._layout.words if self._by_blocks else self._layout.lanes
+        in_all = self._tasks.blocks if self._by_blocks else self._job.outputs
+        with self._flow.each(self._count) as index:
+            first, squares = (
+                (self._first + index) * most,
+                self._memory + index * self._tasks.pass_rows,
+            )
+            yield _Pass(first, (in_all - first).at_most(most), squares, squares + self._loader.rows)
 
-        Returns:
-            The bit patterns of the sums, (programs, blocks * 64).
-        """
-        a, b = operands
-        steps = -(-length // self.products)
-        assert a.strides == b.strides
-        assert a.shape[1] >= steps * self.products
-        assert a.strides[0] % CHUNK_BYTES == 0
-        threads = min(threads, -(-len(blocks) // WORDS) * len(programs))
-        rows = 2 * self.products * _SQUARE + self.code.rows
-        if len(_scratch.rows) <= threads * rows:
-            _scratch.rows = new_rows(threads * rows + 1, words=WORDS)
-        _scratch.rows[0] = 0
-        sums = np.empty((len(programs), len(blocks) * SIDE * SIDE), np.uint32)
-        if starts is not None:
-            sums[:] = starts
-        table = [word for program in programs for word in (len(program.pieces), *program.pieces)]
-        job = _Job(
-            programs=np.array(table, np.uint64),
-            program_count=len(programs),
-            blocks=blocks,
-            block_count=len(blocks),
-            a=a,
-            b=b,
-            row_chunks=a.strides[0] // CHUNK_BYTES,
-            steps=steps,
-            products=self.products,
-            number_bits=8 * a.itemsize,
-            sum_bits=self.sum_bits,
-            idle=self.idle,
-            holds_operands=self.holds_operands,
-            scratch=_scratch.rows,
-            scratch_rows=rows,
-            sums=sums,
-            has_starts=starts is not None,
-        )
-        _sum_chains.on_threads(threads, job)
-        return sums
+    @contextlib.contextmanager
+    def _each_sum(self, part: _Pass, sums: Array) -> Iterator[tuple[Array, Array]]:
+        """Find each lane's sum in `sums`, and in the sum's rows while they are transposed."""
+        layout, block = self._layout, SIDE * SIDE
+        with self._flow.each(part.size * block if self._by_blocks else part.size) as lane:
+            if self._by_blocks:
+                index = part.first * block + lane
+            else:
+                index = self._job.output_lanes[part.first + lane]
+            numbers = (part.rows + layout.sum_row).numbers(32)
+            yield sums + index, numbers + (lane % 32 * (2 * layout.words) + lane // 32)
+
+    def start(self, sums: Array) -> None:
+        """Give each lane its initial sum."""
+        flow = self._flow
+        with self._each_pass() as part:
+            total = part.rows + self._layout.sum_row
+            with flow.each(SUM_ROWS) as row:
+                total[row] = 0
+            with flow.when(self._tasks.has_starts > 0):
+                with self._each_sum(part, sums) as (outside, inside):
+                    inside[0] = outside[0]
+                transpose_bits(flow, total, total, SUM_ROWS)
+
+    def _step(self, program: Array, valid: int, first: Value) -> None:
+        """Set the control inputs, run the gates, and feed the next sum back as the sum."""
+        flow, layout = self._flow, self._layout
+        with self._each_pass() as part:
+            part.rows[layout.control_row] = valid
+            part.rows[layout.control_row + 1] = first.broadcast(layout.words)
+        with each_piece(flow, program, early=True, late=True) as piece, self._each_pass() as part:
+            flow.call(piece, part.rows)
+        with self._each_pass() as part:
+            for bit in range(layout.arithmetic.result.width):
+                part.rows[layout.sum_row + bit] = part.rows[layout.output_row + bit]
+
+    def _idle(self, program: Array) -> None:
+        for _ in range(self._layout.idle):
+            with self._each_pass() as part, self._flow.each(self._layout.sum_row) as row:
+                part.rows[row] = 0
+            self._step(program, 0, self._flow.word(0))
+
+    def run(self, program: Array) -> None:
+        """Run every lane's chain."""
+        flow, job, loader = self._flow, self._job, self._loader
+        self._idle(program)
+        with flow.each((job.steps + loader.steps - 1) // loader.steps) as segment:
+            with self._each_pass() as part:
+                loader.transpose(flow, job, part.first, part.size, segment, part.squares)
+            done = segment * loader.steps
+            with flow.each((job.steps - done).at_most(loader.steps)) as index:
+                with self._each_pass() as part:
+                    loader.load_step(flow, part.squares, index, part.rows)
+                self._step(program, _ALL_LANES, (done + index).equals(0).choose(_ALL_LANES, 0))
+        if self._layout.holds_operands:
+            self._step(program, 0, flow.word(0))
+        self._idle(program)
+
+    def finish(self, sums: Array) -> None:
+        """Write out each lane's sum."""
+        with self._each_pass() as part:
+            total = part.rows + self._layout.sum_row
+            transpose_bits(self._flow, total, total, SUM_ROWS)
+            with self._each_sum(part, sums) as (outside, inside):
+                outside[0] = inside[0]
+
+
+def _sum_chains(flow: Flow, job: Job, tasks: Tasks, *, layout: Layout, by_blocks: bool) -> None:
+    """The kernel. A task is a group of passes, or one block of the CPU's own arithmetic."""
+    memory = job.own_scratch(layout.words)
+    with job.each_task(flow, layout, tasks.groups + tasks.fault_free) as task:
+        is_faulty = tasks.groups > task
+        number = is_faulty.choose(task, task - tasks.groups)
+        sums = job.sums + is_faulty.choose(0, tasks.blocks * (SIDE * SIDE))
+        if layout.is_exact:
+            with flow.when(~is_faulty):
+                lane = number * (SIDE * SIDE)
+                rows = job.operand_row(lane, 0), job.operand_row(lane, 1)
+                sum_block(flow, layout.arithmetic, rows, job.stride, job.steps, sums + lane)
+        with flow.when(is_faulty | (not layout.is_exact)):
+            group = _Group(
+                flow, job, tasks, layout, by_blocks=by_blocks, memory=memory, number=number
+            )
+            group.start(sums)
+            group.run(job.faulty.either(is_faulty, job.fault_free))
+            group.finish(sums)
+
+
+@functools.cache
+def chain_kernel(layout: Layout, *, by_blocks: bool) -> tuple[Kernel, int]:
+    """Return the kernel, which takes a `Job` and its `Tasks`, and the rows of memory that it needs.
+
+    Each pass needs those rows in addition to the gates' own.
+    """
+    body = functools.partial(_sum_chains, layout=layout, by_blocks=by_blocks)
+    return Kernel(body), _Loader(layout, by_blocks=by_blocks).rows

@@ -19,13 +19,35 @@ from numpy.typing import NDArray
 from stuckat.core.chip import Chip, Place
 from stuckat.core.errors import NetlistError, join_names
 from stuckat.core.formats import FORMATS, Format
-from stuckat.gates.exact.chains import Chains, Patterns
+from stuckat.gates.exact.arithmetic import Arithmetic, Fused
+from stuckat.gates.exact.chains import Patterns
+from stuckat.gates.exact.dot_products import FaultyGates, Sums
+from stuckat.gates.exact.step import Layout, step_code
 from stuckat.gates.exact.straight_line import StraightCode
+from stuckat.gates.exact.tensor_core import TensorCore
 from stuckat.gates.exact.tiling import Cells, Tiling
 from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
-Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then the fault-free ones
+_TENSOR_CORES = {
+    "tensor_h100_fp16": TensorCore(FORMATS["fp16"], 16, 25, 23, -133),
+    "tensor_h100_bf16": TensorCore(FORMATS["bf16"], 16, 25, 23, -133),
+    "tensor_h100_e4m3": TensorCore(FORMATS["e4m3"], 32, 13, 13, -133),
+    "tensor_h100_e5m2": TensorCore(FORMATS["e5m2"], 32, 13, 13, -133),
+    "tensor_a100_fp16": TensorCore(FORMATS["fp16"], 8, 24, 23, -132),
+    "tensor_a100_bf16": TensorCore(FORMATS["bf16"], 8, 24, 23, -132),
+}
+# The tests show that these netlists give the bits of their `Arithmetic`. Any other netlist, even
+# another revision of the same unit, gets its fault-free sums from its own gates.
+EXACT_NETLISTS = frozenset(
+    {
+        "fma_fp32.5a0344",
+        "tensor_h100_fp16.015ced",
+        "tensor_h100_bf16.6a0328",
+        "tensor_h100_e4m3.2bdd25",
+        "tensor_h100_e5m2.758266",
+    }
+)
 
 
 @dataclass(slots=True)
@@ -74,7 +96,7 @@ class MultiplyAddUnit(Protocol):
 
         Args:
             tiling: The outputs of the cells that the fault may change.
-            operands: The bit patterns of A's and B's rows, as `Chains.sums` takes them.
+            operands: The bit patterns of A's and B's rows, as `FaultyGates.sums` takes them.
             length: The number of products in a dot product.
             threads: The most threads to use.
             carry: What the matmul's earlier tiles left, which this call updates. Without it, the
@@ -108,28 +130,40 @@ def check_multiply_add_ports(netlist: Netlist) -> None:
         )
 
 
+def _operand_formats(netlist: Netlist) -> tuple[Format, Format]:
+    a, b = (FORMATS[str(netlist.ports_with(role)[0].format)] for role in "ab")
+    return a, b
+
+
+def arithmetic_of(netlist: Netlist) -> Arithmetic:
+    """Choose the arithmetic that is most likely to give a multiply-add unit's fault-free bits."""
+    fused = Fused(_operand_formats(netlist), netlist.result_format, len(netlist.ports_with("a")))
+    core = _TENSOR_CORES.get(netlist.unit)
+    # A user's design may have the name of a tensor core, and other ports.
+    return (
+        core if core and fused == Fused((core.fmt, core.fmt), core.result, core.products) else fused
+    )
+
+
 @functools.lru_cache(maxsize=32)
-def feedback_chains(netlist: Netlist) -> Chains:
+def feedback_chains(netlist: Netlist) -> StraightCode:
     """Prepare a netlist's gates to sum dot products, with its result as its next addend.
 
     Raises:
         NetlistError: The netlist lacks a multiply-add's ports, or it has a feedback loop.
     """
     check_multiply_add_ports(netlist)
-    operands = netlist.ports_with("a") + netlist.ports_with("b")
-    bits = max(port.width for port in operands)
-    inputs: list[int | None] = []
-    for port in operands:
-        inputs += port.nets
-        inputs += [None] * (bits - port.width)  # pad a narrower operand to the common width
-    inputs += netlist.ports_with("addend")[0].nets
-    inputs += [None, None]  # `Chains` has two control inputs, which this unit does not use
-    outputs = netlist.result_nets
+    ports = netlist.ports_with("a") + netlist.ports_with("b")
+    bits = max(port.width for port in ports)
+    operands: list[int | None] = []
+    for port in ports:
+        operands += port.nets
+        operands += [None] * (bits - port.width)  # pad a narrower operand to the common width
+    total, outputs = netlist.ports_with("addend")[0].nets, netlist.result_nets
     try:
-        code = StraightCode(netlist, inputs, outputs, netlist.idle_resets)
+        return step_code(netlist, operands, total, (None, None), outputs, netlist.idle_resets)
     except NetlistError as error:
         raise NetlistError(f"it is more than a pipeline: {error}") from None
-    return Chains(code, products=len(operands) // 2, sum_bits=len(outputs), idle=0)
 
 
 class FeedbackUnit:
@@ -140,18 +174,19 @@ class FeedbackUnit:
     """
 
     def __init__(self, netlist: Netlist, fault: Fault) -> None:
-        self._chains = feedback_chains(netlist)
-        a, b = (FORMATS[str(netlist.ports_with(role)[0].format)] for role in "ab")
-        self.formats, self.result = (a, b), netlist.result_format
-        self.products = self._chains.products
-        code, bits = self._chains.code, netlist.output_bits("result")
+        code, bits = feedback_chains(netlist), netlist.output_bits("result")
+        arithmetic = arithmetic_of(netlist)
+        self.formats, self.result = _operand_formats(netlist), netlist.result_format
+        self.products = arithmetic.products
         if fault.pin != OUTPUT_PORT:
             faulty = code.with_fault(fault)
         elif fault.gate in bits:  # For a fault on an output, `gate` is the output bit's number.
             faulty = code.with_stuck_output(bits.index(fault.gate), fault.stuck_at)
         else:
             faulty = code.fault_free
-        self._programs = faulty, code.fault_free
+        number_bits = max(fmt.width for fmt in self.formats)
+        layout = Layout(arithmetic, netlist.name in EXACT_NETLISTS, code.words, number_bits, idle=0)
+        self._gates = FaultyGates(code, faulty, layout)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
@@ -165,5 +200,4 @@ class FeedbackUnit:
         threads: int,
         carry: Carry | None = None,
     ) -> Sums:
-        sums = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
-        return sums.take(tiling.output_lanes, axis=1)
+        return self._gates.sums(tiling, operands, length, threads)

@@ -25,13 +25,16 @@ from numpy.typing import NDArray
 
 from stuckat.core.chip import Chip, Place
 from stuckat.core.formats import FORMATS
+from stuckat.gates.exact.arithmetic import Fused, keeps_subnormals
 from stuckat.gates.exact.carry import BetweenTiles, ElementNets, between_tiles, carried_sums
-from stuckat.gates.exact.chains import Chains, Patterns
-from stuckat.gates.exact.fused import Singles, fused_sums, keeps_subnormals, running_sums, widened
+from stuckat.gates.exact.chains import Patterns
+from stuckat.gates.exact.dot_products import FaultyGates, Sums
+from stuckat.gates.exact.gateless import Singles, fused_sums, running_sums
 from stuckat.gates.exact.logic import Logic
-from stuckat.gates.exact.multiplier import Carry, Sums
+from stuckat.gates.exact.multiplier import Carry
 from stuckat.gates.exact.schedule import depth_first
-from stuckat.gates.exact.straight_line import WORDS, Program, StraightCode
+from stuckat.gates.exact.step import Layout, step_code
+from stuckat.gates.exact.straight_line import Program, StraightCode
 from stuckat.gates.exact.tiling import Cells, Indices, Tiling
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
@@ -40,6 +43,7 @@ Position = tuple[int, int]  # an element's row and column in the netlist's array
 Signal = tuple[str, int]  # one bit of an input: ("a", "b", "valid", "first" or "row", the bit)
 
 _ELEMENT = re.compile(r"g_row\[(\d+)\]\.g_col\[(\d+)\]\.")
+_NOTHING_BETWEEN_TILES = BetweenTiles(bits=0, never_restarts=False, adds_while_idle=False)
 
 
 class ArrayParts:
@@ -93,15 +97,14 @@ class ArrayParts:
         )
         return registers, total
 
-    def _element(self, position: Position) -> tuple[Chains, dict[Signal, int], ElementNets]:
+    def _element(self, position: Position) -> tuple[StraightCode, dict[Signal, int], ElementNets]:
         """Return an element's gates, its input registers by signal, and all of its flip-flops."""
         registers, total = self.state(position)
         operands = [net for (name, _), net in sorted(registers.items()) if name in "ab"]
         nets = ElementNets(operands, total, registers["valid", 0], registers["first", 0])
-        inputs = [*operands, *total, nets.valid, nets.first]
         outputs = [self.netlist.fanin[net][0] for net in total]
-        code = StraightCode(self.netlist, inputs, outputs, {})
-        return Chains(code, products=1, sum_bits=len(total), idle=1), registers, nets
+        code = step_code(self.netlist, operands, total, (nets.valid, nets.first), outputs, {})
+        return code, registers, nets
 
     def readout(self, fault: Fault) -> NDArray[np.uint32]:
         """Tabulate what the readout gives under a fault, as (selected row, case, column) results.
@@ -141,9 +144,8 @@ array_parts = functools.lru_cache(maxsize=8)(ArrayParts)
 class _SystolicFault:
     """A systolic array with one fault, which exact mode uses as a multiply-add unit.
 
-    There is a subclass for each of the three kinds of fault. `_programs` holds an element's
-    compiled gates. Its last entry is always the fault-free program, and a subclass that runs faulty
-    gates inserts the faulty program before it.
+    There is a subclass for each of the three kinds of fault. An element's gates are fault-free
+    unless the subclass calls `_use`.
     """
 
     products = 1
@@ -151,24 +153,30 @@ class _SystolicFault:
     def __init__(self, array: ArrayParts, position: Position = (0, 0)) -> None:
         fmt = FORMATS[str(array.netlist.operand_format)]
         self.formats, self.result = (fmt, fmt), array.netlist.result_format
-        self._chains, self._registers, self._nets = array.element(position)
-        self._between = BetweenTiles(bits=0, never_restarts=False, adds_while_idle=False)
-        self._programs: list[Program] = [self._chains.code.fault_free]
+        self._fused = Fused(self.formats, self.result)
+        self._code, self._registers, self._nets = array.element(position)
+        self._use(self._code.fault_free)
+        self._healthy_gates = self._gates
 
-    def _analyse_carry(self, netlist: Netlist, fault: Fault) -> None:
-        """Find what the fault does between tiles, so that only those effects are simulated."""
-        self._between = between_tiles(netlist, self._nets, fault)
-        self._chains = self._chains._replace(holds_operands=self._between.adds_while_idle)
+    def _use(self, program: Program, between: BetweenTiles = _NOTHING_BETWEEN_TILES) -> None:
+        """Choose the element's gates, and say what they do between tiles."""
+        layout = Layout(
+            self._fused,
+            is_exact=True,
+            words=self._code.words,
+            number_bits=self.formats[0].width,
+            idle=1,
+            holds_operands=between.adds_while_idle,
+        )
+        self._gates, self._between = FaultyGates(self._code, program, layout), between
 
     def _healthy_sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
     ) -> Singles:
         """Return every lane's fault-free sum, computed by the CPU if it rounds as the gates do."""
-        if not keeps_subnormals():
-            sums = self._chains.sums(self._programs[-1:], operands, length, tiling.blocks, threads)
-            return sums.ravel()
-        a, b = (widened(operand, length, self.formats[0], threads) for operand in operands)
-        return fused_sums(a, b, tiling.blocks, threads)
+        if keeps_subnormals():
+            return fused_sums(self._fused, tiling, operands, length, threads)
+        return self._healthy_gates.lane_sums(tiling.blocks, operands, length, threads)
 
     def _carried_sums(
         self,
@@ -180,12 +188,10 @@ class _SystolicFault:
     ) -> Singles:
         """Return the cells' faulty sums, where each tile starts from what the last one left."""
         if self._between.never_restarts and keeps_subnormals():
-            a, b = (widened(operand, length, self.formats[0], threads) for operand in operands)
-            return running_sums(a, b, before, tiling, threads)
+            return running_sums(self._fused, tiling, operands, length, threads, before)
 
         def run(blocks: Indices, starts: Singles | None) -> Singles:
-            sums = self._chains.sums(self._programs[:1], operands, length, blocks, threads, starts)
-            return sums.ravel()
+            return self._gates.lane_sums(blocks, operands, length, threads, starts)
 
         from_zero = run(tiling.blocks, None)[tiling.lanes]
         return carried_sums(from_zero, before, self._between.bits, tiling, run)
@@ -199,22 +205,16 @@ class _SystolicFault:
         carry: Carry | None = None,
     ) -> Sums:
         """Compute the faulty and the fault-free sums in the cheapest way that is exact."""
-        if self._between.bits:
-            healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.output_lanes]
-            carry = carry or Carry()
-            if carry.totals is None:
-                carry.totals = np.zeros(tiling.lanes.shape[1:], np.uint32)
-            totals = self._carried_sums(tiling, operands, length, threads, carry.totals)
-            if len(totals):
-                carry.totals = totals[-1].copy()
-            return np.array([totals[tiling.inside], healthy])
-        # With so few blocks, threads would be idle, and they may as well run the fault-free gates.
-        if 2 * len(tiling.blocks) <= WORDS * threads:
-            both = self._chains.sums(self._programs, operands, length, tiling.blocks, threads)
-            return both.take(tiling.output_lanes, axis=1)
-        (faulty,) = self._chains.sums(self._programs[:1], operands, length, tiling.blocks, threads)
-        healthy = self._healthy_sums(tiling, operands, length, threads)
-        return np.array([faulty[tiling.output_lanes], healthy[tiling.output_lanes]])
+        if not self._between.bits:
+            return self._gates.sums(tiling, operands, length, threads)
+        healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.output_lanes]
+        carry = carry or Carry()
+        if carry.totals is None:
+            carry.totals = np.zeros(tiling.lanes.shape[1:], np.uint32)
+        totals = self._carried_sums(tiling, operands, length, threads, carry.totals)
+        if len(totals):
+            carry.totals = totals[-1].copy()
+        return np.array([totals[tiling.inside], healthy])
 
 
 class _ElementFault(_SystolicFault):
@@ -222,19 +222,17 @@ class _ElementFault(_SystolicFault):
 
     def __init__(self, array: ArrayParts, fault: Fault, position: Position) -> None:
         super().__init__(array, position)
-        code = self._chains.code
+        code, netlist = self._code, array.netlist
         if fault.gate in array.totals:
             # The fault is on one of the total's flip-flops. An idle cycle comes before each tile,
             # so a stuck output has the same effect as a stuck input.
-            faulty = code.with_stuck_output(array.totals[fault.gate][1], fault.stuck_at)
-        else:
-            faulty = code.with_fault(fault)
-            stage = array.netlist.stages[array.netlist.stage_of[fault.gate]]
+            self._use(code.with_stuck_output(array.totals[fault.gate][1], fault.stuck_at))
+        elif netlist.stages[netlist.stage_of[fault.gate]].kind == "accumulator":
             # The accumulator decides when the old total is used, so only its faults can let one
             # tile affect the next.
-            if stage.kind == "accumulator":
-                self._analyse_carry(array.netlist, fault)
-        self._programs.insert(0, faulty)
+            self._use(code.with_fault(fault), between_tiles(netlist, self._nets, fault))
+        else:
+            self._use(code.with_fault(fault))
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
@@ -253,9 +251,10 @@ class _PassedOnFault(_SystolicFault):
         self._stuck, self._in_element = (bit, fault.stuck_at), bool(array.position(fault.gate))
         self._at_port = fault.gate < array.netlist.input_bits
         register = Fault(self._registers[self._signal, bit], GATE_OUTPUT, fault.stuck_at)
-        self._programs.insert(0, self._chains.code.with_fault(register))
+        between = _NOTHING_BETWEEN_TILES
         if self._signal in ("valid", "first"):
-            self._analyse_carry(array.netlist, register)
+            between = between_tiles(array.netlist, self._nets, register)
+        self._use(self._code.with_fault(register), between)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
@@ -281,10 +280,12 @@ class _PassedOnFault(_SystolicFault):
         if self._signal not in "ab" or not keeps_subnormals():
             return super().sums(tiling, operands, length, threads, carry)
         # A stuck bit of an operand only changes its values, so no gates need to run.
-        healthy = [widened(operand, length, self.formats[0], threads) for operand in operands]
-        faulty, side = list(healthy), "ab".index(self._signal)
-        faulty[side] = widened(operands[side], length, self.formats[0], threads, self._stuck)
-        sums = [fused_sums(a, b, tiling.blocks, threads) for a, b in (faulty, healthy)]
+        faulty, side, (bit, stuck_at) = list(operands), "ab".index(self._signal), self._stuck
+        mask = faulty[side].dtype.type(1 << bit)
+        faulty[side] = faulty[side] | mask if stuck_at else faulty[side] & ~mask
+        sums = [
+            fused_sums(self._fused, tiling, (a, b), length, threads) for a, b in (faulty, operands)
+        ]
         return np.array([lane_sums[tiling.output_lanes] for lane_sums in sums])
 
 

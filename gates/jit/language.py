@@ -16,7 +16,7 @@ over 512-bit registers where the CPU has them, and over narrower ones elsewhere.
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -104,7 +104,7 @@ class Value:
         """Return the smaller of this word and `limit`."""
         return (self > limit).choose(limit, self)
 
-    def _intrinsic(self, name: str, result: Any, *more: Any) -> "Value":
+    def intrinsic(self, name: str, result: Any, *more: Any) -> "Value":
         """Call `llvm.<name>` on this value and `more`. The intrinsic returns the type `result`."""
         name = f"llvm.{name}.{_intrinsic_suffix(self.ir.type)}"
         arguments = [self.ir, *more]
@@ -115,15 +115,15 @@ class Value:
 
     def trailing_zeros(self) -> "Value":
         """Return the index of this word's lowest set bit, or 64 if the word is 0."""
-        return self._intrinsic("cttz", WORD, ir.IntType(1)(0))
+        return self.intrinsic("cttz", WORD, ir.IntType(1)(0))
 
     def total(self) -> "Value":
         """Add a vector's words, modulo 2**64."""
-        return self._intrinsic("vector.reduce.add", self.ir.type.element)
+        return self.intrinsic("vector.reduce.add", self.ir.type.element)
 
     def any(self) -> "Value":
         """Tell whether a vector has a set bit."""
-        return self._intrinsic("vector.reduce.or", WORD) > 0
+        return self.intrinsic("vector.reduce.or", WORD) > 0
 
     def ones(self) -> "Value":
         """Count a vector's set bits.
@@ -132,7 +132,7 @@ class Value:
         """
         code, size = self.code, 8 * self.ir.type.count
         as_bytes = self._reinterpret(_BYTE, size)
-        counts = as_bytes._intrinsic("ctpop", as_bytes.ir.type).ir
+        counts = as_bytes.intrinsic("ctpop", as_bytes.ir.type).ir
         indices = ir.VectorType(_INT32, _BYTES_AT_ONCE)
         parts = (
             code.shuffle_vector(counts, counts, indices(list(range(start, start + _BYTES_AT_ONCE))))
@@ -163,32 +163,23 @@ class Value:
         chooser = ir.VectorType(_INT32, len(indices))(indices)
         return Value(self.code, self.code.shuffle_vector(self.ir, self.ir, chooser))
 
-    def bits_as_bytes(self) -> "Value":
-        """Return 8 words (64 bytes), in which byte `i` is filled with bit `i` of this word."""
-        filled = self.code.sext(self._reinterpret(ir.IntType(1), 64).ir, ir.VectorType(_BYTE, 64))
-        return Value(self.code, filled)._reinterpret(WORD, 8)
+    def bits_as_bytes(self, words: int) -> "Value":
+        """Return `words` words, in which byte `i` is filled with bit `i` of this word."""
+        code, count = self.code, 8 * words
+        bits = Value(code, code.trunc(self.ir, ir.IntType(count)))._reinterpret(
+            ir.IntType(1), count
+        )
+        return Value(code, code.sext(bits.ir, ir.VectorType(_BYTE, count)))._reinterpret(
+            WORD, words
+        )
 
-    def bytes_as_words(self) -> "Value":
-        """Return 8 words, in which word `i` is filled with byte `i` of this word."""
+    def bytes_as_words(self, words: int) -> "Value":
+        """Return `words` words, in which word `i` is filled with byte `i` of this word."""
         # Word i reads byte i of copy i, which is byte 9 * i of the vector. That keeps the shuffle
         # within each 128-bit part of a register, where it is cheap.
-        copies = self.broadcast(8)._reinterpret(_BYTE, 64)
-        return copies._shuffled([byte // 8 * 9 for byte in range(64)])._reinterpret(WORD, 8)
-
-    def plus_products(self, left: "Value", right: "Value") -> "Value":
-        """Add the outer product of two FP32 vectors to this one, by fused multiply-adds.
-
-        `left` and `right` each hold `n` numbers, two to a word. This vector holds the `n * n` sums,
-        row by row, so sum `i * n + j` gains `left[i] * right[j]`.
-        """
-        count, single = 2 * left.ir.type.count, ir.FloatType()
-        pairs = range(count * count)
-        down = left._reinterpret(single, count)._shuffled([pair // count for pair in pairs])
-        across = right._reinterpret(single, count)._shuffled([pair % count for pair in pairs])
-        sums = down._intrinsic(
-            "fma", down.ir.type, across.ir, self._reinterpret(single, len(pairs)).ir
-        )
-        return sums._reinterpret(WORD, self.ir.type.count)
+        copies = self.broadcast(words)._reinterpret(_BYTE, 8 * words)
+        picked = copies._shuffled([byte // 8 * 9 for byte in range(8 * words)])
+        return picked._reinterpret(WORD, words)
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,7 +230,11 @@ class Array:
 
     def words(self) -> "Array":
         """View the same memory as an array of words."""
-        return Array(self.code, self.code.bitcast(self.pointer, WORD.as_pointer()))
+        return self.numbers(64)
+
+    def numbers(self, bits: int) -> "Array":
+        """View the same memory as an array of numbers, each of `bits` bits."""
+        return Array(self.code, self.code.bitcast(self.pointer, ir.IntType(bits).as_pointer()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,6 +251,13 @@ class Flow:
         """Make a constant word. A Python integer cannot be a left operand, as in `1 << value`."""
         return Value(self.code, WORD(number))
 
+    def vector(self, words: Sequence[Value]) -> Value:
+        """Make a vector of these words."""
+        vector = ir.VectorType(WORD, len(words))(ir.Undefined)
+        for index, word in enumerate(words):
+            vector = self.code.insert_element(vector, word.ir, _INT32(index))
+        return Value(self.code, vector)
+
     def variable(self, initial: Operand, words: int | None = None) -> Array:
         """Make a variable that holds one word, or one vector of `words` words.
 
@@ -265,6 +267,13 @@ class Flow:
             cell = Array(self.code, self.code.alloca(ir.VectorType(WORD, words) if words else WORD))
         cell[0] = initial
         return cell
+
+    def buffer(self, count: int, *, bits: int = 64) -> Array:
+        """Reserve a small array of `count` numbers on the stack. It is not initialised."""
+        with self.code.goto_block(self.code.function.entry_basic_block):
+            memory = self.code.alloca(ir.ArrayType(ir.IntType(bits), count))
+            memory.align = 64
+            return Array(self.code, memory).numbers(bits)
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
         """Run the `with` block only if `condition` holds."""

@@ -1,0 +1,244 @@
+"""Sum a few dot products through a unit's compiled gates, with many steps at once.
+
+When a model decodes one token, a faulty unit has only one or two outputs in a matmul. Giving each a
+lane (see `step.py`) would leave hundreds of lanes idle. So each output gets a *window* of lanes
+instead, one for each of its next steps. But a step needs the sum that the step before it gives, so
+the sums are guessed, and the guesses are checked, in *rounds*:
+
+1. Guess the sum before each step, by the CPU's own fault-free arithmetic (see `arithmetic.py`).
+   After each step, add the error that the fault made in that step in the last round.
+2. Run the gates on all lanes at once.
+3. The window's first guess is a known sum, so the first lane's result is right. If the second
+   lane's guess has exactly those bits, its result is right too, and so on. The next round starts
+   from the first lane whose guess was wrong, with the right sum in place of that guess.
+
+**Every result therefore comes from the gates, run on the right sum. The guesses decide only how
+many rounds it takes.** Most faults' errors hardly depend on the low bits of the sum, and need a few
+rounds. At worst, each round settles one step. The gates that do not depend on the sum, which are
+half of a tensor core, run only once for each window.
+"""
+
+import functools
+from typing import NamedTuple
+
+from stuckat.gates.exact.arithmetic import Factors, as_patterns, as_singles
+from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
+from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.jit.vectors import Vector, VectorVariable
+
+# A round guesses at most this many steps ahead, plus a multiple of the steps that the last round
+# settled. A fault whose errors cannot be guessed then wastes little time on guessing.
+_LEAST_LOOKAHEAD, _LOOKAHEAD_PER_STEP = 16, 8
+_VALID, _FIRST = 1, 2  # the control bits
+
+
+class _Memory(NamedTuple):
+    """A thread's arrays of 32-bit numbers. Each has an entry for every lane or every output."""
+
+    operands: Array  # (32-bit parts of a step's operands, lanes)
+    factors: Array  # (lanes, 2, fields, products): the same operands, decoded for the guesses
+    controls: Array
+    guesses: Array  # the sum that each lane is given
+    fault_free: Array  # in FP32, the sum that the CPU's arithmetic made of that guess
+    results: Array  # the sum that the gates made of it
+    totals: Array  # for each output, its last sum that is known to be right
+    healthy: Array  # for each output, its fault-free sum so far
+    settled: Array  # for each output, how many of the window's steps are known to be right
+    lookahead: Array  # for each output, how many steps the next round guesses
+
+
+def _numbers_per_lane(layout: Layout) -> list[int]:
+    """List how many numbers each of the arrays of `_Memory` has for a lane."""
+    factors = 2 * layout.arithmetic.fields * layout.arithmetic.products
+    return [layout.sum_row // 32, factors] + [1] * (len(_Memory._fields) - 2)
+
+
+class _Windows:
+    """Emits the code for one task: some outputs, which share the lanes equally.
+
+    Args:
+        flow: The kernel that is being written.
+        job: Its arguments.
+        layout: The unit.
+        width: The lanes in each output's window.
+    """
+
+    def __init__(self, flow: Flow, job: Job, layout: Layout, width: Value) -> None:
+        self._flow, self._job, self._layout, self._width = flow, job, layout, width
+        self._arithmetic = layout.arithmetic
+        start, arrays = job.own_scratch(layout.words).numbers(32), []
+        for size in _numbers_per_lane(layout):
+            arrays.append(start)
+            start += size * layout.lanes
+        self.memory, self.rows = _Memory(*arrays), start.vectors(layout.words)
+
+    def _field(self, lane: Value, side: int, field: int) -> Array:
+        """Find one field of a lane's decoded numbers from A (side 0) or B (side 1)."""
+        fields, products = self._arithmetic.fields, self._arithmetic.products
+        return self.memory.factors + ((lane * 2 + side) * fields + field) * products
+
+    def _factors(self, lane: Value) -> list[Factors]:
+        together, fields = self._arithmetic.together, range(self._arithmetic.fields)
+
+        def numbers(side: int, k: int) -> list[Vector]:
+            return [Vector.load(self._field(lane, side, field) + k, together) for field in fields]
+
+        parts = range(0, self._arithmetic.products, together)
+        return [(numbers(0, k), numbers(1, k)) for k in parts]
+
+    def _sum_variable(self, singles: Vector) -> VectorVariable:
+        return VectorVariable(self._flow, singles, singles=self._arithmetic.uses_fpu)
+
+    def _load_lane(self, lane: Value, numbers: list[Array]) -> None:
+        """Give a lane one step's numbers from A and from B, for the gates and for the guesses."""
+        layout, arithmetic = self._layout, self._arithmetic
+        size = 32 if layout.step_bits % 32 == 0 else layout.number_bits
+        for side, source in enumerate(numbers):
+            for index in range(layout.step_bits // size):
+                part, bit = divmod(side * layout.step_bits + index * size, 32)
+                target = self.memory.operands + (lane + part * layout.lanes)
+                target.numbers(size)[bit // size] = source.numbers(size)[index]
+            for k in range(0, arithmetic.products, arithmetic.together):
+                patterns = Vector.load(source + k, arithmetic.together)
+                for field, vector in enumerate(arithmetic.decode(patterns, side)):
+                    vector.store(self._field(lane, side, field) + k)
+
+    def load(self, output: Value, tiling_lane: Value, start: Value, count: Value) -> None:
+        """Fill an output's window with `count` steps from `start` on, idle steps included.
+
+        If the CPU's arithmetic is exact, this also adds those steps to the fault-free sum.
+        """
+        flow, job, layout, memory = self._flow, self._job, self._layout, self.memory
+        products, rows = (
+            self._arithmetic.products,
+            [job.operand_row(tiling_lane, i) for i in (0, 1)],
+        )
+        zeros = flow.buffer(products, bits=layout.number_bits)
+        for k in range(products):
+            zeros[k] = 0
+        healthy = self._sum_variable(Vector.load(memory.healthy + output, 1))
+        with flow.each(count) as index:
+            # An idle step before the dot product wraps around to a very large number.
+            lane, step = output * self._width + index, start + index - layout.idle
+            is_valid, has_operands = job.steps > step, job.steps + int(layout.holds_operands) > step
+            k = step.at_most(job.steps - 1) * products
+            self._load_lane(lane, [(row + k).either(has_operands, zeros) for row in rows])
+            memory.controls[lane] = step.equals(0).choose(_FIRST, 0) | is_valid.choose(_VALID, 0)
+            memory.fault_free[lane] = memory.results[lane] = 0  # no error is known yet
+            if layout.is_exact:
+                with flow.when(is_valid):
+                    healthy.value = self._arithmetic.add(flow, self._factors(lane), healthy.value)
+        healthy.value.store(memory.healthy + output)
+        memory.settled[output], memory.lookahead[output] = 0, count
+
+    def _transpose(self, source: Array, target: Array) -> None:
+        """Turn a 32-bit number for each lane into 32 rows of memory, or the reverse."""
+        words = self._layout.words
+        transpose_bits(self._flow, source.vectors(words), target.vectors(words), 32)
+
+    def run_early_gates(self, program: Array) -> None:
+        """Run the gates that do not depend on the sums."""
+        flow, layout, memory = self._flow, self._layout, self.memory
+        with flow.each(layout.sum_row // 32) as part:
+            self._transpose(memory.operands + part * layout.lanes, self.rows + part * 32)
+        if layout.idle:  # Only such units have control inputs.
+            self._transpose(memory.controls, memory.controls)
+            for bit in (0, 1):
+                self.rows[layout.control_row + bit] = memory.controls.vectors(layout.words)[bit]
+        with each_piece(flow, program, early=True, late=False) as piece:
+            flow.call(piece, self.rows)
+
+    def run_late_gates(self, program: Array) -> None:
+        """Turn the guesses into results."""
+        self._transpose(self.memory.guesses, self.rows + self._layout.sum_row)
+        with each_piece(self._flow, program, early=False, late=True) as piece:
+            self._flow.call(piece, self.rows)
+        self._transpose(self.rows + self._layout.output_row, self.memory.results)
+
+    def _result(self, lane: Value) -> Value:
+        """Read a lane's result. The rows above a narrow sum's bits hold other nets."""
+        return self.memory.results[lane] & (1 << self._arithmetic.result.width) - 1
+
+    def guess(self, output: Value, count: Value) -> None:
+        """Guess the sums before an output's next steps, starting from its last right sum."""
+        flow, memory, arithmetic = self._flow, self.memory, self._arithmetic
+        settled, fmt, window = memory.settled[output], arithmetic.result, output * self._width
+        stop = (settled + memory.lookahead[output]).at_most(count)
+        total = self._sum_variable(as_singles(Vector.load(memory.totals + output, 1), fmt))
+        with flow.each(window + stop, start=window + settled) as lane:
+            as_patterns(total.value, fmt).store(memory.guesses + lane)
+            expected = Vector.load(memory.fault_free + lane, 1)
+            actual = as_singles(Vector.of(self._result(lane)), fmt)
+            shortfall = expected.minus_single(actual)
+            fault_free = arithmetic.add(flow, self._factors(lane), total.value)
+            fault_free.store(memory.fault_free + lane)
+            total.value = arithmetic.rounded(fault_free.minus_single(shortfall))
+            with flow.when((~shortfall.is_finite_single()).any()):
+                # Expect Inf or NaN from the gates again, unless it came from a sum that was not
+                # finite in the last round and is finite now.
+                recovered = ~expected.is_finite_single() & fault_free.is_finite_single()
+                total.value = recovered.choose(fault_free, actual)
+        with flow.when(count > settled):
+            # Converting a narrow NaN to FP32 and back may change its bits.
+            memory.guesses[window + settled] = memory.totals[output]
+
+    def check(self, output: Value, count: Value, is_open: Array) -> None:
+        """Settle an output's steps up to the first wrong guess. If there is one, set `is_open`."""
+        flow, memory = self._flow, self.memory
+        settled, window = memory.settled[output], output * self._width
+        with flow.when(count > settled):
+            step = flow.variable(settled + 1)
+
+            def is_right() -> Value:
+                lane = window + step[0]
+                return (count > step[0]) & memory.guesses[lane].equals(self._result(lane - 1))
+
+            with flow.repeat_while(is_right):
+                step[0] += 1
+            memory.totals[output] = self._result(window + step[0] - 1)
+            memory.settled[output] = step[0]
+            memory.lookahead[output] = (step[0] - settled) * _LOOKAHEAD_PER_STEP + _LEAST_LOOKAHEAD
+            is_open[0] |= (count > step[0]).choose(1, 0)
+
+
+def _speculate(flow: Flow, job: Job, share: Value, *, layout: Layout) -> None:
+    """The kernel. A task sums `share` outputs, on the faulty gates or on the fault-free ones."""
+    width, groups = flow.word(layout.lanes) // share, (job.outputs + share - 1) // share
+    windows = _Windows(flow, job, layout, width)
+    memory, steps = windows.memory, job.steps + (2 * layout.idle + layout.holds_operands)
+    with job.each_task(flow, layout, groups * (1 if layout.is_exact else 2)) as task:
+        is_faulty, first = groups > task, task % groups * share
+        program = job.faulty.either(is_faulty, job.fault_free)
+        outputs = (job.outputs - first).at_most(share)
+        with flow.each(outputs) as output:
+            memory.totals[output] = memory.healthy[output] = 0
+        with flow.each((steps + width - 1) // width) as window:
+            count = (steps - window * width).at_most(width)
+            with flow.each(outputs) as output:
+                windows.load(output, job.output_lanes[first + output], window * width, count)
+            windows.run_early_gates(program)
+            is_open = flow.variable(1)
+            with flow.repeat_while(lambda: is_open[0] > 0):
+                with flow.each(outputs) as output:
+                    windows.guess(output, count)
+                windows.run_late_gates(program)
+                is_open[0] = 0
+                with flow.each(outputs) as output:
+                    windows.check(output, count, is_open)
+        with flow.each(outputs) as output:
+            job.sums[is_faulty.choose(0, job.outputs) + first + output] = memory.totals[output]
+            if layout.is_exact:
+                healthy = layout.arithmetic.finished(Vector.load(memory.healthy + output, 1))
+                healthy.store(job.sums + (job.outputs + first + output))
+
+
+@functools.cache
+def speculation_kernel(layout: Layout) -> tuple[Kernel, int]:
+    """Return the kernel, and the rows of memory that each thread needs besides the gates' own.
+
+    The kernel takes a `Job` and the number of outputs in a task, and writes (2, outputs) sums.
+    """
+    # The results are transposed from SUM_ROWS rows, which may reach beyond the gates' memory.
+    rows = 32 * sum(_numbers_per_lane(layout)) + SUM_ROWS
+    return Kernel(functools.partial(_speculate, layout=layout)), rows
