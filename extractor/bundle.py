@@ -7,14 +7,15 @@ changes.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from stuckat import core
 from stuckat.cocotb_tb.regression import check_netlist, check_rtl
 from stuckat.core.errors import CheckFailedError
 from stuckat.core.files.atomic import digest
-from stuckat.core.workers.progress import print_status
+from stuckat.core.workers.parallel import Advance, map_processes
+from stuckat.core.workers.progress import print_status, without_bars
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
@@ -34,8 +35,12 @@ def _code_digest() -> str:
 
 def _extract_or_reuse(
     design: BuiltInDesign, frozen: list[UnitRecord], work: Path, jobs: int
-) -> UnitRecord:
-    """Verify and extract one design, unless `work` has a result from the same inputs and code."""
+) -> Path:
+    """Verify and extract one design, unless `work` has a result from the same inputs and code.
+
+    Returns:
+        The folder within `work` that holds the result, as a database of one unit.
+    """
     revision = revision_of(design, frozen)
     stimulus = make_stimulus(revision)
     inputs = (design.source_digest(), revision.netlist.digest, stimulus.digest, stimulus.origin)
@@ -47,7 +52,30 @@ def _extract_or_reuse(
             if check.failure:
                 raise CheckFailedError(f"{design.name} fails ({check.check}): {check.failure}")
         write_records(done, [extract(revision, stimulus, sample=design.bundled, jobs=jobs)])
-    return read_records(done)[0]
+    return done
+
+
+def _extract_all(
+    designs: Sequence[BuiltInDesign], frozen: list[UnitRecord], work: Path, jobs: int
+) -> list[UnitRecord]:
+    """Return each design's record, working on several designs at once.
+
+    Much of the work on one design can use only one core, so each design gets a core of its own. The
+    slowest go first, so that the cores finish together: those with a clock, then the widest.
+    """
+
+    def effort(design: BuiltInDesign) -> tuple[bool, int]:
+        values = sum(len(bus.columns) for bus in design.inputs)
+        return design.clock is not None, design.bundled * values
+
+    def run(design: BuiltInDesign, _: Advance) -> Path:
+        return _extract_or_reuse(design, frozen, work, max(1, jobs // len(designs)))
+
+    ordered = sorted(designs, key=effort, reverse=True)
+    with without_bars():
+        folders = map_processes(run, ordered, lambda _: None, jobs)
+    folder_of = {design.name: folder for design, folder in zip(ordered, folders, strict=True)}
+    return [read_records(folder_of[design.name])[0] for design in designs]
 
 
 def _signature_ids(records: Iterable[UnitRecord]) -> set[str]:
@@ -71,9 +99,7 @@ def regenerate(designs: Iterable[BuiltInDesign], bundle: Path, work: Path, *, jo
             is then left as it was.
     """
     frozen = read_records(bundle) if bundle.exists() else []
-    records = [
-        _extract_or_reuse(design, frozen, work, jobs) for design in designs if design.bundled
-    ]
+    records = _extract_all([design for design in designs if design.bundled], frozen, work, jobs)
     current = {record.name for record in records}
     records += [
         dataclasses.replace(record, info={**record.info, "current": False})

@@ -31,6 +31,16 @@ def test_regenerating_a_unit_from_nothing_gives_its_bundled_rows(tmp_path):
 
 
 @pytest.mark.slow
+def test_units_that_are_extracted_side_by_side_give_the_same_files(monkeypatch, tmp_path):
+    designs = [DESIGN, dataclasses.replace(built_in_unit("fma_e4m3"), bundled=60)]
+    monkeypatch.setattr(bundle, "check_rtl", lambda *_, **__: [])
+    monkeypatch.setattr(bundle, "check_netlist", lambda *_, **__: [])
+    for jobs in (1, 2):
+        bundle.regenerate(designs, tmp_path / f"db{jobs}", tmp_path / f"work{jobs}", jobs=jobs)
+    assert contents(tmp_path / "db1") == contents(tmp_path / "db2")
+
+
+@pytest.mark.slow
 def test_no_id_is_lost_when_the_rtl_or_the_sample_changes(monkeypatch, tmp_path):
     db, work = tmp_path / "db", tmp_path / "work"
     bundle.regenerate([DESIGN], db, work, jobs=2)

@@ -9,6 +9,7 @@ import itertools
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,6 +22,8 @@ if TYPE_CHECKING:  # Slow imports are put off, since `--help` imports this modul
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Advance = Callable[[int], None]  # adds an amount of finished work to a progress bar
+
+_SECONDS_TO_TIDY_UP = 1.0  # that a worker gets before it is killed, when its work is abandoned
 
 
 def available_cores() -> int:
@@ -63,6 +66,11 @@ def prefetch(items: Iterator[Item]) -> Iterator[Item]:
             yield ready[0]
 
 
+def exit_when_terminated() -> None:
+    """Have SIGTERM raise `SystemExit`, so that a worker stops its tools and deletes its files."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+
+
 def _serve(
     work: Callable[[Item, Advance], Result],
     items: Sequence[Item],
@@ -76,6 +84,7 @@ def _serve(
     fork.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
+    exit_when_terminated()
     for connection in inherited:
         connection.close()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -136,6 +145,11 @@ def map_processes(
     except (EOFError, ConnectionError):
         raise ToolError("a worker process died, perhaps for lack of memory; try --jobs 1") from None
     finally:
+        for connection in busy:
+            workers[connection].terminate()
+        deadline = time.monotonic() + _SECONDS_TO_TIDY_UP
+        for connection in busy:
+            workers[connection].join(max(0.0, deadline - time.monotonic()))
         for connection, process in workers.items():
             process.kill()
             process.join()

@@ -17,11 +17,23 @@ from rich.console import Console
 from stuckat.core.workers.parallel import Advance
 
 _LOG_EVERY_S = 10.0
+_bars_allowed = True
 
 
 def print_status(message: str) -> None:
     """Print one line of status on stderr."""
     print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """Show progress as lines during the block, since several workers' bars would clash."""
+    global _bars_allowed
+    before, _bars_allowed = _bars_allowed, False
+    try:
+        yield
+    finally:
+        _bars_allowed = before
 
 
 @contextmanager
@@ -36,7 +48,7 @@ def progress(title: str, total: int | None = None) -> Iterator[Advance]:
         A function that any thread may call with an amount of finished work. Once the block has
         ended, the function raises `CancelledError`, which is how Ctrl-C reaches worker threads.
     """
-    on_terminal = sys.stderr.isatty()
+    on_terminal = _bars_allowed and sys.stderr.isatty()
     bar = rich.Progress(
         rich.TextColumn("{task.description}", markup=False),
         rich.BarColumn(),
