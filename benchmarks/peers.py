@@ -12,20 +12,44 @@ from pathlib import Path
 
 import numpy as np
 
-from stuckat.cocotb_tb import instrument
-from stuckat.cocotb_tb.verilator.build import PROGRAM, compile_program
+from stuckat.cocotb_tb.instrument import instrument
+from stuckat.cocotb_tb.verilator.compiler import PROGRAM, make, verilate
 from stuckat.core.files.atomic import digest, scratch_folder
 from stuckat.core.files.cache import cached_folder
+from stuckat.core.workers.parallel import available_cores
 from stuckat.core.workers.progress import progress
-from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.netlist.faults import Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.netlist.verilog import to_verilog
+from stuckat.gates.netlist.verilog import INPUTS, to_wires
 from stuckat.gates.simulate.stimulus import Stimulus
 
 # Simulates the faults. Returns the seconds taken, and each fault's number of wrong vectors.
 Peer = Callable[[], tuple[float, list[int]]]
 
 _LOOP = Path(__file__).with_name("serial_loop.cpp")
+
+
+def _selectable_module(netlist: Netlist, sites: Sequence[str]) -> str:
+    """Write a netlist as continuous assignments, which is the form that Verilator runs fastest.
+
+    While `fault_group_i` is `n`, the site `sites[n - 1]` is stuck at `fault_value_i`.
+    """
+    number_of = {site: number for number, site in enumerate(sites, start=1)}
+
+    def switch(site: str, value: str) -> str:
+        return f"fault_group_i == {number_of[site]} ? fault_value_i : {value}"
+
+    wires, width = instrument(to_wires(netlist, lanes=1), sites, switch), len(netlist.output_nets)
+    outputs = ", ".join(f"o{bit}" for bit in reversed(range(width)))
+    return "\n".join(
+        [
+            "module netlist (input [31:0] fault_group_i, input fault_value_i,",
+            f"  input [{netlist.input_bits - 1}:0] {INPUTS}, output [{width - 1}:0] response_o);",
+            *(f"  wire {name} = {value};" for name, value in wires.items()),
+            f"  assign response_o = {{{outputs}}};",
+            "endmodule\n",
+        ]
+    )
 
 
 def serial_loop(
@@ -40,19 +64,22 @@ def serial_loop(
         every_site: Whether to add fault-injection logic at every net and pin of the netlist.
             Otherwise it is added only where `faults` need it.
     """
-    plain = to_verilog(netlist)
-    sites = instrument.list_sites(plain) if every_site else [fault.site for fault in faults]
+    selectable = faults
+    if every_site:
+        fault_list = FaultList(netlist)
+        selectable = fault_list.faults(np.arange(len(fault_list)))
+    sites = list(dict.fromkeys(fault.site for fault in selectable))
+    module = _selectable_module(netlist, sites)
 
     def build(folder: Path) -> None:
         with scratch_folder() as scratch, progress(f"{netlist.unit}: building the serial loop"):
-            (scratch / "netlist.v").write_text(instrument.instrument(plain, sites, lanes=1))
+            (scratch / "netlist.v").write_text(module)
             shutil.copy(_LOOP, scratch)
-            compile_program(scratch, ["-O3", "netlist.v", _LOOP.name], ["OPT_FAST=-O2"])
+            verilate(scratch, ["-O3", "netlist.v", _LOOP.name])
+            make(scratch, "OPT_FAST=-O2", jobs=available_cores())
             shutil.move(scratch / PROGRAM, folder)
 
-    program = (
-        cached_folder(f"serial-{digest(plain, *sites, _LOOP.read_bytes())[:16]}", build) / PROGRAM
-    )
+    program = cached_folder(f"serial-{digest(module, _LOOP.read_bytes())[:16]}", build) / PROGRAM
     (block,) = stimulus.blocks(stimulus.vectors)
     numbers = [len(faults), *block.packed.shape]
     numbers += [n for fault in faults for n in (sites.index(fault.site) + 1, fault.stuck_at)]

@@ -8,6 +8,8 @@ engine). These are the folders and modules, starting with those that the others 
     regression        checks a built-in unit's RTL and its netlist against its model
     bench_regression  is the cocotb bench that `regression.py` runs inside the simulator
     instrument        rewrites a netlist's Verilog, so that a fault can be switched on as it runs
-    reference         is the reference engine: a second fault simulator, which runs that Verilog
+    statements        puts that Verilog into a form that is quick to compile
+    lanes             builds a simulator from it, which runs many faults side by side
+    reference         is the reference engine: a second fault simulator, which drives that one
     user_rtl/         simulates a user's own RTL, to check its mapping to gates
 """

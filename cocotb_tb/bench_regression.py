@@ -13,7 +13,7 @@ import cocotb
 from cocotb.triggers import Timer
 
 from stuckat.cocotb_tb.verilator.rtl_ports import Columns, describe_mismatch
-from stuckat.cocotb_tb.verilator.runner import bench_settings
+from stuckat.cocotb_tb.verilator.settings import bench_settings
 
 
 @cocotb.test()

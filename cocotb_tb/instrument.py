@@ -1,62 +1,58 @@
-"""Rewriting a netlist's Verilog so that a stuck-at fault can be switched on while it runs.
+"""Adding switches to a netlist's Verilog, so that faults can be turned on while it runs.
 
-`reference.py` compiles the rewritten Verilog once in Verilator, and then selects faults through two
-extra input ports, `GROUP_PORT` and `VALUE_PORT`. The terms are:
-
-    site   a net, or a gate's input pin, at which a fault can sit
-    lane   one copy of the circuit. Every wire is `lanes` bits wide, with one bit for each copy
-    slot   the number that a site is given, so that it can be selected
-    group  `lanes` consecutive slots, which are selected together
-
-Slot `s` is lane `s % lanes` of group `s // lanes + 1`. While `GROUP_PORT` holds a group's number,
-each site of that group is stuck in the lane of its slot. The value that it is stuck at is that
-lane's bit of `VALUE_PORT`. With one lane, a site's value `x` simply becomes
-`fault_group_i == s + 1 ? fault_value_i : x`.
+A *site* is a net, or a gate's input pin, at which a fault can sit. A *switch* is a piece of Verilog
+that is put around a site's value, and either passes that value on or replaces it. pyverilog finds
+the sites in the text of the wires, so their names are worked out apart from the fault list's.
 
 We cannot use cocotb's `Force` for this: on a default Verilator build, it silently does nothing.
 """
 
 import itertools
-import re
-import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
+import pyverilog
+from ply import yacc  # type: ignore[import-untyped]
 from pyverilog.ast_code_generator.codegen import ASTCodeGenerator
 from pyverilog.vparser import ast
+from pyverilog.vparser.lexer import VerilogLexer
 from pyverilog.vparser.parser import VerilogParser
 
-GROUP_PORT = "fault_group_i"  # Group 0 selects no fault.
-VALUE_PORT = "fault_value_i"
+from stuckat.core.files.cache import cached_folder
+from stuckat.gates.netlist.verilog import NET, Wires
 
-_NET = re.compile(r"\bn\d+\b")
-# One line of `to_verilog`'s output. It captures the text up to `=`, the name and the expression.
-_WIRE = re.compile(r"^(  wire (?:\S+ )?(\w+) = )(.*);$", re.MULTILINE)
+# Takes a site's name and its value, and returns the value with the site's switch around it. The
+# value that it takes is a name, or an expression in parentheses.
+Switch = Callable[[str, str], str]
 
 
-def list_sites(verilog: str) -> list[str]:
-    """Name every fault site from `verilog` alone, as a check on the netlist's `FaultList`.
+class _ExpressionParser(VerilogParser):  # type: ignore[misc]
+    """pyverilog's parser, for single expressions, with its tables kept in the file `tables`.
 
-    Each net, such as `n5`, is a site (a stem). Where a net has several readers, each pin that reads
-    it is a site too (a branch). `n7p0` is pin 0 of gate 7.
+    pyverilog's own constructor works out the tables in every process, which takes a second.
     """
-    wires = {match[2]: _NET.findall(match[3]) for match in _WIRE.finditer(verilog)}
-    reads = Counter(itertools.chain.from_iterable(wires.values()))
-    sites = []
-    for wire, nets in wires.items():
-        if _NET.fullmatch(wire):
-            sites.append(wire)
-            sites += [f"{wire}p{pin}" for pin, net in enumerate(nets) if reads[net] > 1]
-        elif reads[nets[0]] > 1:  # The branch into an output or a flip-flop is a wire of its own.
-            sites.append(wire)
-    return sites
+
+    def __init__(self, tables: Path) -> None:
+        self.lexer = VerilogLexer(error_func=self._lexer_error_func)
+        self.lexer.build()
+        self.tokens = self.lexer.tokens
+        quiet = {"debug": False, "errorlog": yacc.NullLogger()}
+        self.parser = yacc.yacc(module=self, start="expression", picklefile=str(tables), **quiet)
 
 
-def _replace_nets(expression: Any, replace: Callable[[Any], Any]) -> Any:
-    """Call `replace` on each net that an expression reads, from left to right."""
-    if isinstance(expression, ast.Identifier) and _NET.fullmatch(expression.name):
-        return replace(expression)
+def _parser() -> _ExpressionParser:
+    def fill(folder: Path) -> None:
+        _ExpressionParser(folder / "tables")
+
+    folder = cached_folder(f"grammar-{pyverilog.__version__}-{yacc.__version__}", fill)
+    return _ExpressionParser(folder / "tables")
+
+
+def _replace_nets(expression: Any, replace: Callable[[str], str]) -> Any:
+    """Call `replace` on the name of each net that an expression reads, from left to right."""
+    if isinstance(expression, ast.Identifier) and NET.fullmatch(expression.name):
+        return ast.Identifier(replace(expression.name))
     if isinstance(expression, ast.Operator):
         if not isinstance(expression, ast.UnaryOperator):
             expression.left = _replace_nets(expression.left, replace)
@@ -64,53 +60,27 @@ def _replace_nets(expression: Any, replace: Callable[[Any], Any]) -> Any:
     return expression
 
 
-def _selectable(value: Any, slot: int, lanes: int) -> Any:
-    """Wrap the expression `value`, so that it is stuck while the group of `slot` is selected."""
-    group, lane = divmod(slot, lanes)
-    chosen = ast.Eq(ast.Identifier(GROUP_PORT), ast.IntConst(f"32'd{group + 1}"))
-    if lanes == 1:
-        return ast.Cond(chosen, ast.Identifier(VALUE_PORT), value)
-    mask = ast.Cond(chosen, ast.IntConst(f"{lanes}'d{1 << lane}"), ast.IntConst(f"{lanes}'d0"))
-    return ast.Or(ast.And(value, ast.Unot(mask)), ast.And(ast.Identifier(VALUE_PORT), mask))
-
-
-def instrument(verilog: str, slots: Sequence[str], lanes: int) -> str:
-    """Return a netlist's Verilog with the two extra ports that select a fault.
+def instrument(wires: Wires, sites: Collection[str], switch: Switch) -> Wires:
+    """Return a netlist's wires with a switch at each of `sites`.
 
     Args:
-        verilog: The module that `to_verilog` wrote.
-        slots: The name of the site in each slot. A site may have several slots.
-        lanes: The width of each wire, as it was given to `to_verilog`.
+        wires: What `to_wires` wrote.
+        sites: Names of sites. A wire's name stands for its value, and `n7p0` for pin 0 of gate 7.
+        switch: Writes the switches.
     """
-    slots_of = defaultdict(list)
-    for slot, site in enumerate(slots):
-        slots_of[site].append(slot)
+    parser, generator, wanted = _parser(), ASTCodeGenerator(), set(sites)
 
-    def wrap(site: str, value: Any) -> Any:
-        for slot in slots_of.get(site, ()):
-            value = _selectable(value, slot, lanes)
-        return value
+    def with_pins_switched(wire: str) -> str:
+        pins = (f"{wire}p{pin}" for pin in itertools.count())
 
-    def rewrite(wire: str, expression: Any) -> Any:
-        pins = itertools.count()
-        return wrap(wire, _replace_nets(expression, lambda net: wrap(f"{wire}p{next(pins)}", net)))
+        def read(net: str) -> str:
+            return f"({switch(pin, net)})" if (pin := next(pins)) in wanted else net
 
-    # pyverilog's parser is slow, so it gets only the wires that change.
-    touched = {*slots, *(site.partition("p")[0] for site in slots)}
-    lines = [
-        f"assign {match[2]} = {match[3]};"
-        for match in _WIRE.finditer(verilog)
-        if match[2] in touched
-    ]
-    # We use the parser's class, because pyverilog's `parse()` function needs Icarus Verilog.
-    with tempfile.TemporaryDirectory() as tables:
-        parser = VerilogParser(outputdir=tables, debug=False)
-        tree = parser.parse("\n".join(["module touched;", *lines, "endmodule"]))
-    generator = ASTCodeGenerator()
-    rewritten = {
-        item.left.var.name: generator.visit(rewrite(item.left.var.name, item.right.var))
-        for item in tree.description.definitions[0].items
+        text: str = generator.visit(_replace_nets(parser.parse(wires[wire]), read))
+        return text
+
+    gates = {site.partition("p")[0] for site in wanted if site not in wires}
+    switched = wires | {gate: with_pins_switched(gate) for gate in gates}
+    return switched | {
+        site: switch(site, f"({switched[site]})") for site in wanted if site in wires
     }
-    body = _WIRE.sub(lambda match: f"{match[1]}{rewritten.get(match[2], match[3])};", verilog)
-    ports = f"(\n  input [31:0] {GROUP_PORT}, input [{lanes - 1}:0] {VALUE_PORT},"
-    return body.replace("(", ports, 1)

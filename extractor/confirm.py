@@ -6,10 +6,15 @@ code with our own simulator, so agreement on the witnesses is an independent che
 runs this check after the faults are simulated, and before anything is written.
 """
 
+import contextlib
+from collections.abc import Iterator, Sequence
+
 import pyarrow as pa
 
-from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.cocotb_tb.lanes import build_lanes, build_title
+from stuckat.cocotb_tb.reference import VerilatorEngine, verilator_engine
 from stuckat.core.errors import CheckFailedError
+from stuckat.core.workers.background import prepared_meanwhile
 from stuckat.core.workers.parallel import Advance, map_threads
 from stuckat.core.workers.progress import progress
 from stuckat.gates.netlist.faults import Fault, fault_id, fault_of
@@ -19,8 +24,20 @@ from stuckat.gates.simulate.stimulus import Stimulus
 FAULTS_PER_BUILD = 32_000  # This limits the memory that Verilator and g++ need for one build.
 
 
-def _replay(netlist: Netlist, stimulus: Stimulus, rows: pa.Table, title: str, jobs: int) -> None:
-    """Replay some signatures' witnesses in one Verilator build, and raise if any disagrees."""
+@contextlib.contextmanager
+def compiled_meanwhile(netlist: Netlist, sampled: Sequence[Fault], jobs: int) -> Iterator[None]:
+    """During the block, build the simulator that `confirm` will need, if there is a second core."""
+    if jobs == 1 or len(sampled) > FAULTS_PER_BUILD:
+        yield
+        return
+    with prepared_meanwhile(lambda: build_lanes(netlist, sampled, jobs), build_title(netlist)):
+        yield
+
+
+def _replay(
+    engine: VerilatorEngine, stimulus: Stimulus, rows: pa.Table, title: str, jobs: int
+) -> None:
+    """Replay some signatures' witnesses, and raise if any disagrees."""
     witnesses = {  # for each fault, its (vector's index, faulty outputs) pairs
         fault_of(row["id"]): [
             (witness["vector"], int(witness["output"], 16)) for witness in row["witnesses"]
@@ -31,38 +48,33 @@ def _replay(netlist: Netlist, stimulus: Stimulus, rows: pa.Table, title: str, jo
     # which runs until the group's last witness. Sorting puts the faults with late witnesses
     # together, so that the other groups' replays are short.
     faults = sorted(witnesses, key=lambda fault: witnesses[fault][-1][0])
-    vectors = sorted({vector for pairs in witnesses.values() for vector, _ in pairs})
+    groups = engine.share_replays(faults[::-1])  # The longest replays start first.
 
-    with verilator_engine(netlist, faults) as engine, progress(title, len(faults)) as advance:
+    def replay(group: list[Fault], advance: Advance) -> None:
+        claims = [(fault, *witness) for fault in group for witness in witnesses[fault]]
+        readings = engine.observe([(fault, vector) for fault, vector, _ in claims], stimulus)
+        for (fault, vector, recorded), (output, golden) in zip(claims, readings, strict=True):
+            if output != recorded or output == golden:
+                effect = "has no effect" if output == golden else f"gives {output:x}"
+                raise CheckFailedError(
+                    f"{fault_id(engine.netlist.name, fault)} is not confirmed: on vector {vector} "
+                    f"its signature records {recorded:x}, but in Verilator the fault {effect} "
+                    f"(fault-free: {golden:x})"
+                )
+        advance(len(group))
 
-        def replay(group: list[Fault] | None, advance: Advance) -> list[int]:
-            """Return the outputs on a group's witnesses.
-
-            If `group` is None, return the fault-free outputs on all witnesses.
-            """
-            if group is None:
-                return engine.observe([(None, vector) for vector in vectors], stimulus)
-            trials = [(fault, vector) for fault in group for vector, _ in witnesses[fault]]
-            outputs = engine.observe(trials, stimulus)
-            advance(len(group))
-            return outputs
-
-        groups = engine.share_replays(faults)[::-1]  # start the longest replays first
-        fault_free, *replayed = map_threads(replay, [None, *groups], advance, jobs)
-        golden = dict(zip(vectors, fault_free, strict=True))
-        for group, outputs in zip(groups, replayed, strict=True):
-            claims = [(fault, *witness) for fault in group for witness in witnesses[fault]]
-            for (fault, vector, recorded), output in zip(claims, outputs, strict=True):
-                if output != recorded or output == golden[vector]:
-                    effect = "has no effect" if output == golden[vector] else f"gives {output:x}"
-                    raise CheckFailedError(
-                        f"{fault_id(netlist.name, fault)} is not confirmed: on vector {vector} its "
-                        f"signature records {recorded:x}, but in Verilator the fault {effect} "
-                        f"(fault-free: {golden[vector]:x})"
-                    )
+    with progress(title, len(faults)) as advance:
+        map_threads(replay, groups, advance, jobs)
 
 
-def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs: int) -> pa.Table:
+def confirm(
+    netlist: Netlist,
+    stimulus: Stimulus,
+    signatures: pa.Table,
+    sampled: Sequence[Fault],
+    *,
+    jobs: int,
+) -> pa.Table:
     """Check every signature's witnesses in Verilator, and return the table marked as confirmed.
 
     On each witness, Verilator must give the recorded outputs with the fault, and different outputs
@@ -72,7 +84,9 @@ def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs:
         netlist: The unit that the signatures belong to.
         stimulus: The vectors that the witnesses index.
         signatures: The table from `run_campaign`.
-        jobs: How many simulations to run at once.
+        sampled: The faults that were simulated, masked or not. If they fit in one build, it is made
+            for all of them, since `compiled_meanwhile` cannot know which will be masked.
+        jobs: How many cores to use.
 
     Raises:
         CheckFailedError: Verilator disagrees. The message names the fault and the vector.
@@ -83,6 +97,10 @@ def confirm(netlist: Netlist, stimulus: Stimulus, signatures: pa.Table, *, jobs:
         title = f"{netlist.unit}: confirming {len(rows):,} signatures in Verilator"
         if len(starts) > 1:
             title += f" ({part} of {len(starts)})"
-        _replay(netlist, stimulus, rows, title, jobs)
+        faults = sampled
+        if len(sampled) > FAULTS_PER_BUILD:
+            faults = [fault_of(identifier) for identifier in rows["id"].to_pylist()]
+        with verilator_engine(netlist, faults, jobs) as engine:
+            _replay(engine, stimulus, rows, title, jobs)
     column = signatures.schema.get_field_index("confirmed")
     return signatures.set_column(column, "confirmed", pa.repeat(True, len(signatures)))

@@ -91,6 +91,7 @@ def extract(
     confirmed_by = None
     if confirmed:
         from stuckat.cocotb_tb.verilator.toolchain import find_verilator
+        from stuckat.extractor.confirm import compiled_meanwhile, confirm
 
         confirmed_by = f"Verilator {find_verilator().version}"
     fault_list = FaultList(netlist)
@@ -101,18 +102,19 @@ def extract(
             f"{netlist.unit} has {len(netlist.output_nets):,} output bits, so at most {most:,} "
             "faults fit in memory; use --sample, or give some outputs the role ignore"
         )
+    faults = fault_list.faults(fault_list.collapsed[chosen])
     if cluster:
         signatures, masked = run_on_cluster(cluster, netlist, chosen, stimulus, seed=seed)
     else:
-        faults = fault_list.faults(fault_list.collapsed[chosen])
-        with open_engine(engine, netlist, faults) as simulator:
+        with (
+            compiled_meanwhile(netlist, faults, jobs) if confirmed else contextlib.nullcontext(),
+            open_engine(engine, netlist, faults) as simulator,
+        ):
             signatures, masked = run_campaign(
                 simulator, fault_list, chosen, stimulus, seed=seed, jobs=jobs
             )
     if confirmed:
-        from stuckat.extractor.confirm import confirm
-
-        signatures = confirm(netlist, stimulus, signatures, jobs=jobs)
+        signatures = confirm(netlist, stimulus, signatures, faults, jobs=jobs)
     info = {
         **describe_netlist(netlist),
         "current": True,

@@ -13,7 +13,7 @@ from typing import Any
 import cocotb
 from cocotb.triggers import Timer
 
-from stuckat.cocotb_tb.verilator.runner import bench_settings
+from stuckat.cocotb_tb.verilator.settings import bench_settings
 
 
 @cocotb.test()
@@ -25,6 +25,7 @@ async def serve(dut: Any) -> None:
         shutil.copy(path, ".")
     inputs = [dut[name] for name in settings["inputs"]]
     outputs = [dut[name] for name in settings["outputs"]]
+    strobe, level = dut[settings["strobe"]] if settings["strobe"] else None, 0
     previous_row = [None] * len(inputs)
     settle = Timer(1, "step")
     with (
@@ -38,6 +39,9 @@ async def serve(dut: Any) -> None:
                     if value != previous:
                         port.value = value
                 previous_row = row
+                if strobe is not None:
+                    level ^= 1
+                    strobe.value = level
                 await settle
                 results.append([int(port.value) for port in outputs])
             print(json.dumps(results), file=replies, flush=True)

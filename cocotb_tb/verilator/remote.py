@@ -21,12 +21,19 @@ Row = Sequence[int]  # one value for each input port
 class _Connection:
     """One running simulator, and the pipes to it."""
 
-    def __init__(self, simulator: Simulator, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(
+        self,
+        simulator: Simulator,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        strobe: str | None,
+    ) -> None:
         bench_requests, our_requests = os.pipe()
         our_replies, bench_replies = os.pipe()
         settings = {
             "inputs": inputs,
             "outputs": outputs,
+            "strobe": strobe,
             "data": [str(path) for path in simulator.data],
             "requests": bench_requests,
             "replies": bench_replies,
@@ -73,10 +80,17 @@ class Remote:
         simulator: The program to start.
         inputs: The ports to drive, in the order of a row's values.
         outputs: The ports to read, in the order of a reply's values.
+        strobe: A further port, which starts at 0 and is inverted along with each row.
     """
 
-    def __init__(self, simulator: Simulator, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self._connection_arguments = (simulator, inputs, outputs)
+    def __init__(
+        self,
+        simulator: Simulator,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        strobe: str | None = None,
+    ) -> None:
+        self._connection_arguments = (simulator, inputs, outputs, strobe)
         self._lock = threading.Lock()
         self._all: list[_Connection] = []
         self._idle: list[_Connection] = []

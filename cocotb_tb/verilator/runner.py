@@ -13,19 +13,12 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
 from stuckat.cocotb_tb.verilator.build import Simulator
+from stuckat.cocotb_tb.verilator.settings import SETTINGS_VARIABLE
 from stuckat.cocotb_tb.verilator.toolchain import find_libpython
 from stuckat.core.errors import ToolError
-
-_SETTINGS = "STUCKAT_BENCH"
-
-
-def bench_settings() -> Any:
-    """Return the settings that the running bench was started with. Call this only in a bench."""
-    return json.loads(os.environ[_SETTINGS])
 
 
 def _environment(simulator: Simulator, module: str, settings: object) -> dict[str, str]:
@@ -50,7 +43,7 @@ def _environment(simulator: Simulator, module: str, settings: object) -> dict[st
         "COCOTB_TEST_MODULES": module,
         "COCOTB_TRUST_INERTIAL_WRITES": "1",
         "COCOTB_REWRITE_ASSERTION_FILES": "",
-        _SETTINGS: json.dumps(settings),
+        SETTINGS_VARIABLE: json.dumps(settings),
     }
 
 

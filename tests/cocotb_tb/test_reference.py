@@ -3,14 +3,21 @@
 The engine is compared with `naive_outputs`, a simple simulator that only the tests use.
 """
 
+import itertools
+import re
+from collections import Counter
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from stuckat.cocotb_tb import instrument
+from stuckat.cocotb_tb import statements
+from stuckat.cocotb_tb.lanes import to_module
 from stuckat.cocotb_tb.reference import verilator_engine
-from stuckat.cocotb_tb.verilator import toolchain
+from stuckat.cocotb_tb.verilator import compiler, toolchain
 from stuckat.core.errors import ToolError
-from stuckat.gates.netlist.verilog import to_verilog
+from stuckat.gates.netlist.verilog import NET, to_wires
 from support import (
     every_fault,
     naive_outputs,
@@ -24,11 +31,14 @@ from support import (
 
 @pytest.mark.slow
 @pytest.mark.parametrize("clocked", [False, True])
-def test_every_fault_in_verilator_matches_a_naive_simulator(clocked):
+def test_every_fault_in_verilator_matches_a_naive_simulator(clocked, monkeypatch):
+    # As in a large design, the gates are cut into several tasks and compiled in two parts.
+    monkeypatch.setattr(statements, "_STATEMENTS_PER_TASK", 8)
+    monkeypatch.setattr(compiler, "_SMALLEST_PART_BYTES", 1)
     netlist = random_netlist(3, clocked=clocked)
     faults, bits = every_fault(netlist), random_bits(3, 20, netlist.input_bits)
     expected = {fault: naive_outputs(netlist, bits, fault) for fault in [None, *faults]}
-    with verilator_engine(netlist, faults) as engine:
+    with verilator_engine(netlist, faults, jobs=2) as engine:
         for fault, expected_outputs in expected.items():
             assert np.array_equal(
                 np.vstack(list(engine.simulate([bits[:7], bits[7:]], fault))), expected_outputs
@@ -36,15 +46,58 @@ def test_every_fault_in_verilator_matches_a_naive_simulator(clocked):
         # `observe` reads single vectors: for each fault, the last of the 20 and an earlier one.
         for group in engine.share_replays(faults):
             trials = [(fault, vector) for fault in group for vector in (19, fault.gate % 19)]
-            expected_outputs = numbers([expected[fault][vector] for fault, vector in trials])
-            assert engine.observe(trials, stimulus_of(bits)) == expected_outputs
+            faulty = numbers([expected[fault][vector] for fault, vector in trials])
+            healthy = numbers([expected[None][vector] for _, vector in trials])
+            readings = engine.observe(trials, stimulus_of(bits))
+            assert readings == list(zip(faulty, healthy, strict=True))
+
+
+def run_in_python(module, bits, slot, width):
+    """Run the tasks of `to_module`'s Verilog in one lane, with the fault in `slot` switched on."""
+    tasks = []
+    for body in re.findall(r"task automatic \w+;\n(.*?)endtask", module, re.DOTALL):
+        body = re.sub(r"(vector_i\[\d+\]) \? ~64'd0 : 64'd0", r"-\1", body).replace("64'd", "")
+        lines = [line.strip() for line in body.splitlines() if " = " in line]
+        tasks.append(compile("\n".join(lines), "task", "exec"))
+    values = dict.fromkeys(re.findall(r"longint unsigned (n\w+);", module), 0)
+    values |= {"stuck": Counter({slot: 1}), "keep_state": 1, "outputs": [0] * width}
+    for values["vector_i"] in bits.tolist():
+        for task in tasks:
+            exec(task, {}, values)
+            for local in [name for name in values if name.startswith("t")]:
+                del values[local]
+        yield [word & 1 for word in values["outputs"]]
+
+
+@given(seed=st.integers(0, 10**6), clocked=st.booleans(), per_task=st.integers(1, 40))
+def test_the_statements_mean_what_the_gates_do_however_they_are_cut(seed, clocked, per_task):
+    netlist = random_netlist(seed, clocked=clocked, size=60)
+    faults, bits = every_fault(netlist)[seed % 41 :: 41], random_bits(seed, 6, netlist.input_bits)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(statements, "_STATEMENTS_PER_TASK", per_task)
+        module = to_module(netlist, faults)
+    for slot, fault in enumerate([None, *faults]):
+        outputs = list(run_in_python(module, bits, slot, len(netlist.output_nets)))
+        assert outputs == naive_outputs(netlist, bits, fault).tolist()
+
+
+def sites_in(wires):
+    """Name each net, and each pin that reads a net with several readers, from the Verilog alone."""
+    nets_of = {wire: NET.findall(expression) for wire, expression in wires.items()}
+    reads = Counter(itertools.chain.from_iterable(nets_of.values()))
+    for wire, nets in nets_of.items():
+        if NET.fullmatch(wire):
+            yield wire
+            yield from (f"{wire}p{pin}" for pin, net in enumerate(nets) if reads[net] > 1)
+        elif reads[nets[0]] > 1:  # The branch into an output or a flip-flop is a wire of its own.
+            yield wire
 
 
 @pytest.mark.parametrize("unit", ["fma_bf16", "regfile"])
 def test_the_sites_found_in_the_verilog_are_those_of_the_fault_list(unit):
     """A site is a net or pin that can be stuck. Each has two faults, so `[::2]` takes one."""
     netlist = netlist_of(unit)
-    sites = instrument.list_sites(to_verilog(netlist))
+    sites = sites_in(to_wires(netlist, lanes=1))
     assert sorted(sites) == sorted(fault.site for fault in every_fault(netlist)[::2])
 
 

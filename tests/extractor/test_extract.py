@@ -5,17 +5,22 @@ must give the same rows. *Confirmation* runs a few vectors for each fault again 
 must fail when either engine is broken on purpose.
 """
 
+import os
+import sys
+import uuid
+
 import pyarrow as pa
 import pytest
 
 import stuckat
-from stuckat.cocotb_tb import instrument, reference
+from stuckat.cocotb_tb import lanes
 from stuckat.core.errors import CheckFailedError
 from stuckat.extractor import confirm
 from stuckat.extractor.extract import extract
 from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.cones import ConeSimulator
 from stuckat.signatures_db.database import bundled_records
 from support import SMALL, resized, run
@@ -51,8 +56,8 @@ def test_both_engines_give_identical_rows_for_a_clocked_unit(unit):
 
 @pytest.mark.slow
 def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, tmp_path):
-    monkeypatch.setattr(instrument, "_selectable", lambda value, slot, lanes: value)
-    monkeypatch.setattr(reference, "digest", lambda *parts: f"without injection {parts[0]}")
+    monkeypatch.setattr(lanes, "_switch", lambda value, slot, stuck_at: value)
+    monkeypatch.setattr(lanes, "digest", lambda *parts: f"without injection {parts}")
     result = run("extract", "fma_e5m2", "--sample", 20, "--vectors", 64, "--out", tmp_path / "db")
     assert result.exit_code == 1
     assert "Error: fma_e5m2." in result.stderr
@@ -75,6 +80,7 @@ def test_a_wrong_fast_engine_fails_confirmation_and_the_fault_is_named(monkeypat
     assert "is not confirmed" in result.stderr
 
 
+@pytest.mark.slow
 def test_confirming_in_several_builds_reaches_the_last_signature(monkeypatch):
     monkeypatch.setattr(confirm, "FAULTS_PER_BUILD", 7)
     revision = revision_of(built_in_unit("fma_e5m2"), bundled_records())
@@ -82,8 +88,29 @@ def test_confirming_in_several_builds_reaches_the_last_signature(monkeypatch):
     rows = extract(revision, stimulus, sample=30, confirmed=False).signatures.to_pylist()
     rows[-1]["witnesses"][0]["output"] = f"{int(rows[-1]['witnesses'][0]['output'], 16) ^ 1:x}"
     assert len(rows) > 14
+    sampled = [fault_of(row["id"]) for row in rows]
     with pytest.raises(CheckFailedError, match=rows[-1]["id"]):
-        confirm.confirm(revision.netlist, stimulus, pa.Table.from_pylist(rows), jobs=1)
+        confirm.confirm(revision.netlist, stimulus, pa.Table.from_pylist(rows), sampled, jobs=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_with_two_cores_the_simulator_is_built_once_and_in_another_process(monkeypatch, tmp_path):
+    to_module, builders = lanes.to_module, tmp_path / "builders"
+
+    def noting_the_process(*arguments):
+        with builders.open("a") as file:
+            print(os.getpid(), file=file)
+        return to_module(*arguments)
+
+    monkeypatch.setattr(lanes, "to_module", noting_the_process)
+    key = uuid.uuid4().hex  # so that the cache does not have the simulator yet
+    monkeypatch.setattr(lanes, "digest", lambda *parts: key + str(parts[:2]))
+    revision = revision_of(built_in_unit("fma_e5m2"), bundled_records())
+    record = extract(revision, make_stimulus(revision, vectors=64), sample=30, jobs=2)
+    assert len(record.masked) > 0
+    assert all(record.signatures["confirmed"].to_pylist())
+    (builder,) = builders.read_text().split()
+    assert int(builder) != os.getpid()
 
 
 def test_no_confirm_marks_rows_unconfirmed(small_db):

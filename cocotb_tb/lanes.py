@@ -1,0 +1,140 @@
+"""Building the reference engine's simulator: 64 copies of a netlist, each with a fault of its own.
+
+Every wire is 64 bits wide, and each bit, or *lane*, is one copy of the circuit. All lanes get the
+same inputs. The last one never has a fault, so it gives the healthy outputs. Each fault that the
+simulator is built for has a number, its *slot*, and a switch at its site. `stuck[slot]` has a 1 in
+each lane in which that fault is on.
+
+The module does one *step* whenever `STEP` changes. The ports in `Step` say what the step does.
+
+Compiling takes longer than simulating. So the gates are statements, which `statements.py` writes
+and one `always` block runs. Verilator would write continuous assignments out up to three times, and
+run them on every event.
+"""
+
+import inspect
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from stuckat.cocotb_tb.statements import OUTPUT_BITS, WORD, to_tasks
+from stuckat.cocotb_tb.verilator.build import Simulator, build_simulator
+from stuckat.core.extras import require_extra
+from stuckat.core.files.atomic import digest
+from stuckat.gates.netlist import verilog
+from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.netlist.verilog import INPUTS, KEEP_STATE, Wires
+
+_WIDTH = 64
+LANES = _WIDTH - 1  # how many lanes can have a fault
+NO_FAULT = 0  # the slot that has no switch; the faults' slots start at 1
+STEP = "step_i"
+OUTPUTS = ("faulty_o", "healthy_o")  # the outputs of the step's lane, and of the last lane
+
+_MODULE = "netlist"
+# Verilator's optimisations are off: some take quadratic time on a long block, and none gains much.
+# Verilator cannot split an `if`, so each task becomes one C++ function, in a file of its own, and
+# the task's variables become that function's.
+_OPTIONS = (
+    *("-O0", "-flocalize", "--x-initial", "0", "--no-decoration", "-Wno-lint", "-Wno-style"),
+    *("--output-split", "5000", "--output-split-cfuncs", "5000", "--unroll-count", "1"),
+)
+
+
+class Step(NamedTuple):
+    """The values of the input ports for one step, which does its parts in this order.
+
+    Attributes:
+        lane_i: The lane that the step is about.
+        slot_i: That lane gets the fault in this slot, in place of the one that it had.
+        clear_i: If 1, the step's cycle starts with every flip-flop at 0, in all lanes.
+        run_i: If 1, all lanes simulate one vector or clock cycle. Otherwise the outputs stay those
+            of the last cycle, so that another lane can be read.
+        vector_i: The netlist's inputs.
+    """
+
+    lane_i: int
+    slot_i: int
+    clear_i: int = 0
+    run_i: int = 0
+    vector_i: int = 0
+
+
+def _switch(value: str, slot: int, stuck_at: int) -> str:
+    return f"{value} | stuck[{slot}]" if stuck_at else f"{value} & ~stuck[{slot}]"
+
+
+def _instrumented(netlist: Netlist, faults: Sequence[Fault]) -> Wires:
+    """Return the netlist's wires, with a switch for each fault."""
+    from stuckat.cocotb_tb.instrument import instrument
+
+    slots_at = defaultdict(list)
+    for slot, fault in enumerate(faults, start=1):
+        slots_at[fault.site].append((slot, fault.stuck_at))
+
+    def switch(site: str, value: str) -> str:
+        for slot, stuck_at in slots_at[site]:
+            value = f"({_switch(value, slot, stuck_at)})"
+        return value
+
+    return instrument(verilog.to_wires(netlist, _WIDTH), list(slots_at), switch)
+
+
+def to_module(netlist: Netlist, faults: Sequence[Fault]) -> str:
+    """Write the Verilog module that simulates `netlist`, with `faults[0]` in slot 1, and so on."""
+    width = len(netlist.output_nets)
+    declarations, tasks = to_tasks(_instrumented(netlist, faults))
+    gates = "\n".join(f"    if (run_i) {task}();" for task in tasks)
+    return f"""\
+module {_MODULE} (
+  input {STEP}, input [5:0] lane_i, input [31:0] slot_i, input clear_i, input run_i,
+  input [{netlist.input_bits - 1}:0] {INPUTS},
+  output reg [{width - 1}:0] faulty_o, output reg [{width - 1}:0] healthy_o
+);
+  reg [31:0] slot_in_lane [0:{LANES}];
+  {WORD} stuck [0:{len(faults)}];
+  {WORD} {OUTPUT_BITS} [0:{width - 1}];
+  {WORD} {KEEP_STATE};
+{declarations}
+  always @(posedge {STEP} or negedge {STEP}) begin
+    stuck[slot_in_lane[lane_i]][lane_i] = 1'b0;
+    stuck[slot_i][lane_i] = 1'b1;
+    slot_in_lane[lane_i] = slot_i;
+    {KEEP_STATE} = clear_i ? {_WIDTH}'d0 : ~{_WIDTH}'d0;
+{gates}
+    for (int index = 0; index < {width}; index++) begin
+      faulty_o[index] = {OUTPUT_BITS}[index][lane_i];
+      healthy_o[index] = {OUTPUT_BITS}[index][{LANES}];
+    end
+  end
+endmodule
+"""
+
+
+def build_title(netlist: Netlist) -> str:
+    """Return the progress message for `build_lanes`."""
+    return f"{netlist.unit}: compiling the instrumented netlist with Verilator"
+
+
+def build_lanes(netlist: Netlist, faults: Sequence[Fault], jobs: int) -> Simulator:
+    """Build the simulator of `to_module`'s module on `jobs` cores, unless the cache has it."""
+    require_extra("rtl", "pyverilog")
+
+    def write(folder: Path) -> list[str]:
+        (folder / "netlist.v").write_text(to_module(netlist, faults))
+        return [*_OPTIONS, "netlist.v"]
+
+    here = Path(__file__)
+    code = [here.with_name(name) for name in ("instrument.py", "statements.py", here.name)]
+    code.append(Path(inspect.getfile(verilog)))
+    return build_simulator(
+        title=build_title(netlist),
+        key=digest(netlist.digest, json.dumps(faults), *(file.read_bytes() for file in code)),
+        top=_MODULE,
+        ports=[STEP, *Step._fields, *OUTPUTS],
+        write=write,
+        jobs=jobs,
+    )
