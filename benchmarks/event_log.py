@@ -21,7 +21,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 from torch import nn
 
@@ -127,7 +127,7 @@ def main() -> int:
         "replay": (injected, ("replay", options.steps, options.every)),
         "the log alone": (log_alone, (options.steps // 20,)),
     }
-    lines = []
+    lines: list[dict[str, Any]] = []
     with progress("logging", len(cases)) as advance:
         for name, (function, arguments) in cases.items():
             with multiprocessing.get_context("spawn").Pool(1) as pool:

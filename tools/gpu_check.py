@@ -119,7 +119,8 @@ def missing_packages() -> list[str]:
 
 def check_machine(device: str, seconds: float) -> tuple[Record, list[str]]:
     """Ask torch about the device. Return its answer, and a sentence for each thing that we lack."""
-    facts, lacks = {}, []
+    facts: Record = {}
+    lacks: list[str] = []
     if missing := missing_packages():
         quoted = " ".join(f"'{requirement}'" for requirement in missing)
         lacks.append(f"These packages are missing or too old: {quoted}")
