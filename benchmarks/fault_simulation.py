@@ -4,17 +4,27 @@ All three simulate the same circuits, compute every output for every fault and i
 must count the same errors. stuckat is timed as a whole command, from Python's start to the written
 database, but with `--no-confirm`. For the other two, the *peers*, only the simulation is timed.
 
-stuckat is timed with 4 million vectors, and again with its default of 32,768, where its start-up
-takes most of the time.
+stuckat is timed with 4 million vectors, and again with its default of 32,768. Most of that short
+run is a *fixed cost*: the time that is left when the cost of each vector, as the long runs show it,
+is taken off. The fixed cost is given as a multiple of the time of `python -c "import numpy,
+pyarrow"`, which no run can avoid.
 
 A shared machine's speed drifts. So each round times all three, and each keeps its best round. For
 the same reason, a run on two cores is compared with the run on one core just before it. The exit
-code is 1 if a speed-up is below its target.
+code is 1 if a figure misses its target.
+
+The first run spends minutes on building each circuit's Verilator loop. For a quick look, run:
+
+    python benchmarks/fault_simulation.py c6288 --peers KyuPy --rounds 1
 """
 
+import argparse
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,55 +37,81 @@ from stuckat.core.seeds import choose
 from stuckat.core.workers.parallel import available_cores
 from stuckat.core.workers.progress import print_status, progress
 from stuckat.extractor.campaign import run_campaign
-from stuckat.extractor.revisions import Revision, revision_of
+from stuckat.extractor.revisions import Revision, bundled_netlists, revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.extractor.user_design.loading import load_design
-from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
 from stuckat.gates.jit.compiler import target_cpu
 from stuckat.gates.netlist.faults import GATE_OUTPUT, FaultList, fault_id
 from stuckat.gates.simulate.fast import FastEngine
-from stuckat.signatures_db.database import bundled_records
-from timing import Cost, measure_command
+from timing import Cost, measure_command, seconds
 
+CIRCUITS = ("fma_bf16", "c6288", "c7552")
 VECTORS = 4_000_000
-ROUNDS = 3
+SHORT_RUNS = 3  # in each round, since a short run is cheap and is easily disturbed
 # For each peer: the function that prepares it, and the number of vectors that it is timed on.
 PEERS = {"KyuPy": (kyupy, 1 << 19), "Verilator": (serial_loop, 1 << 13)}
 PEER_FAULTS = 8  # A peer takes the same time for every fault, so it is timed on only this many.
 # The least speed-up that we aim for, by circuit and peer.
 TARGETS = {("c6288", "KyuPy"): 75, ("c7552", "KyuPy"): 75, ("fma_bf16", "Verilator"): 1000}
+# The same with the default vectors.
+DEFAULT_TARGETS = {("c6288", "KyuPy"): 50, ("c7552", "KyuPy"): 68}
+FIXED_COST_TARGETS = {"c6288": 6.0, "c7552": 6.0}  # the most, in multiples of the imports' time
 TWO_CORE_TARGET = 1.7
 
 Figures = dict[str, float]  # one circuit's measurements, by name
 
 
-def designs() -> dict[str, Revision]:
-    """Return the circuits to time, each under the name that `stuckat extract` takes for it."""
-    found = {"fma_bf16": revision_of(built_in_unit("fma_bf16"), bundled_records())}
+def designs(names: Sequence[str]) -> dict[str, Revision]:
+    """Load built-in units and ISCAS circuits, each under the name that `stuckat extract` takes."""
+    found = {}
     data = Path(os.environ.get("STUCKAT_TEST_DATA", Path(__file__).parent / "../../shared/data"))
-    for path in (data / "iscas" / f"{name}.bench" for name in ("c6288", "c7552")):
-        if path.exists():
+    for name in names:
+        path = data / "iscas" / f"{name}.bench"
+        if name in built_in_units():
+            found[name] = revision_of(built_in_unit(name), bundled_netlists())
+        elif path.exists():
             found[str(path)] = load_design(path, {}).revision
         else:
             print_status(
                 f"leaving out {path.name}: set STUCKAT_TEST_DATA (see docs/project/contributing.md)"
             )
+    if not found or any(revision.netlist.flip_flops for revision in found.values()):
+        raise SystemExit("name built-in units or ISCAS circuits that have no flip-flops")
     return found
 
 
-def extract(design: str, vectors: int | None, jobs: int) -> Cost:
-    """Measure `stuckat extract` on all of a design's faults.
-
-    Args:
-        design: The design's name on the command line.
-        vectors: How many vectors to simulate, or None for the command's default stimulus.
-        jobs: How many processes, and cores, to use.
-    """
+def extract(design: str, vectors: int, jobs: int) -> Cost:
+    """Measure `stuckat extract` on all of a design's faults, with `jobs` processes and cores."""
     with tempfile.TemporaryDirectory() as out:
-        command = ["extract", design, "--all", "--no-confirm"]
-        if vectors is not None:
-            command += ["--vectors", str(vectors)]
+        command = ["extract", design, "--all", "--no-confirm", "--vectors", str(vectors)]
         return measure_command([*command, "--jobs", str(jobs), "--out", out], jobs)
+
+
+def _keep_to_one_core() -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
+def python_seconds(*arguments: str) -> float:
+    """Time Python on one core. `measure_command` would add the start of a second interpreter."""
+    command = [sys.executable, *arguments]
+    return seconds(
+        lambda: subprocess.run(
+            command, check=True, capture_output=True, preexec_fn=_keep_to_one_core
+        )
+    )
+
+
+def short_runs(design: str) -> tuple[float, float]:
+    """Return the least seconds of an extraction with the default vectors, and of the imports."""
+    command = ["-m", "stuckat", "extract", design, "--all", "--no-confirm", "--jobs", "1"]
+    extractions, imports = [], []
+    for _ in range(SHORT_RUNS):
+        with tempfile.TemporaryDirectory() as out:
+            extractions.append(python_seconds(*command, "--out", out))
+        imports.append(python_seconds("-c", "import numpy, pyarrow"))
+    return min(extractions), min(imports)
 
 
 def checked_peer(name: str, revision: Revision) -> Peer:
@@ -107,12 +143,16 @@ def measure_round(design: str, revision: Revision, peers: dict[str, Peer]) -> Fi
     full = extract(design, VECTORS, jobs=1)
     on_two_cores = extract(design, VECTORS, jobs=min(2, available_cores()))
     tenth = extract(design, VECTORS // 10, jobs=1)
-    default = extract(design, vectors=None, jobs=1)
+    default_seconds, import_seconds = short_runs(design)
     default_vectors = make_stimulus(revision).vectors
+    seconds_per_vector = (full.seconds - tenth.seconds) / (VECTORS - VECTORS // 10)
+    fixed_seconds = default_seconds - default_vectors * seconds_per_vector
     return figures | {
         "rate": faults * VECTORS / full.seconds,
         "rate, tenth": faults * (VECTORS // 10) / tenth.seconds,
-        "rate, default": faults * default_vectors / default.seconds,
+        "rate, default": faults * default_vectors / default_seconds,
+        "fixed seconds": fixed_seconds,
+        "fixed cost": fixed_seconds / import_seconds,
         "default vectors": default_vectors,
         "two cores": full.seconds / on_two_cores.seconds,
         "MB": full.megabytes,
@@ -123,35 +163,33 @@ def measure_round(design: str, revision: Revision, peers: dict[str, Peer]) -> Fi
     }
 
 
-def measure(design: str, revision: Revision) -> Figures:
-    """Return each figure's highest value over the rounds. For two cores, take the median."""
-    peers = {name: checked_peer(name, revision) for name in PEERS}
+def measure(design: str, revision: Revision, peer_names: Sequence[str], count: int) -> Figures:
+    """Run `count` rounds. Return each rate's highest value, and each paired figure's median."""
+    peers = {name: checked_peer(name, revision) for name in peer_names}
     extract(design, vectors=1, jobs=1)  # puts the compiled kernels into the cache
     rounds = []
-    with progress(f"{revision.netlist.unit}: timing", ROUNDS) as advance:
-        for _ in range(ROUNDS):
+    with progress(f"{revision.netlist.unit}: timing", count) as advance:
+        for _ in range(count):
             rounds.append(measure_round(design, revision, peers))
             advance(1)
     highest = {name: max(figures[name] for figures in rounds) for name in rounds[0]}
     speedups = [figures["two cores"] for figures in rounds]
-    return highest | {
-        "two cores": statistics.median(speedups),
-        "two cores, least": min(speedups),
-        "two cores, most": max(speedups),
+    medians = {
+        name: statistics.median(figures[name] for figures in rounds)
+        for name in ("two cores", "fixed seconds", "fixed cost")
     }
+    return highest | medians | {"two cores, least": min(speedups), "two cores, most": max(speedups)}
 
 
-def table_column(figures: Figures) -> dict[str, str]:
+def table_column(figures: Figures, peers: Sequence[str]) -> dict[str, str]:
     """Format one circuit's figures, under the titles of the table's rows."""
     rate, default_rate = figures["rate"], figures["rate, default"]
     spread = f"{figures['two cores, least']:.2f} to {figures['two cores, most']:.2f}"
     peak = figures["gates, peak"]
     return {
-        "rate of KyuPy": f"{figures['KyuPy']:.2e}",
-        "rate of the Verilator loop": f"{figures['Verilator']:.2e}",
+        **{f"rate of {peer}": f"{figures[peer]:.2e}" for peer in peers},
         f"our rate, {VECTORS:,} vectors": f"{rate:.2e}",
-        "  speed-up over KyuPy": f"{rate / figures['KyuPy']:,.0f}x",
-        "  speed-up over Verilator": f"{rate / figures['Verilator']:,.0f}x",
+        **{f"  speed-up over {peer}": f"{rate / figures[peer]:,.0f}x" for peer in peers},
         "  speed-up from a second core": f"{figures['two cores']:.2f}x ({spread})",
         "  time, relative to a tenth of the vectors": f"{10 * figures['rate, tenth'] / rate:.1f}x",
         "  memory, relative to the same": f"{figures['MB'] / figures['MB, tenth']:.2f}x",
@@ -160,34 +198,62 @@ def table_column(figures: Figures) -> dict[str, str]:
         "  share of the peak, whole command": percent(figures["gates, command"] / peak),
         "our rate, default vectors": f"{default_rate:.2e}",
         "  number of vectors": f"{figures['default vectors']:,.0f}",
-        "  speed-up over KyuPy, default vectors": f"{default_rate / figures['KyuPy']:,.1f}x",
+        **{
+            f"  speed-up over {peer}, default vectors": f"{default_rate / figures[peer]:,.1f}x"
+            for peer in peers
+        },
+        "  fixed cost": f"{figures['fixed seconds']:.2f} s",
+        "  fixed cost, relative to importing NumPy and PyArrow": f"{figures['fixed cost']:.1f}x",
     }
 
 
+def missed_targets(unit: str, figures: Figures) -> list[str]:
+    """Describe each target that one circuit misses."""
+    missed = [
+        f"with {vectors} vectors, {unit} is less than {target} times as fast as {peer}"
+        for vectors, rate, targets in (
+            (f"{VECTORS:,}", figures["rate"], TARGETS),
+            ("the default", figures["rate, default"], DEFAULT_TARGETS),
+        )
+        for (circuit, peer), target in targets.items()
+        if circuit == unit and peer in figures and rate < target * figures[peer]
+    ]
+    if unit in FIXED_COST_TARGETS and figures["fixed cost"] > FIXED_COST_TARGETS[unit]:
+        missed.append(f"{unit}'s fixed cost is over {FIXED_COST_TARGETS[unit]} times the imports")
+    if available_cores() > 1 and figures["two cores"] < TWO_CORE_TARGET:
+        missed.append(f"a second core speeds {unit} up by less than {TWO_CORE_TARGET} times")
+    return missed
+
+
 def main() -> None:
-    """Print each circuit's figures, and exit with an error if a speed-up misses its target."""
+    """Print each circuit's figures, and exit with an error if one misses its target."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "circuits", nargs="*", default=CIRCUITS, help="built-in units or ISCAS-85 circuits"
+    )
+    parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     results = {
-        revision.netlist.unit: measure(name, revision) for name, revision in designs().items()
+        revision.netlist.unit: measure(name, revision, options.peers, options.rounds)
+        for name, revision in designs(options.circuits).items()
     }
     peak = max(figures["gates, peak"] for figures in results.values())
     print(f"\nA rate is faults x vectors a second, on one core of {target_cpu()[0]}.")
     print(f"That core's peak is {peak:.2e} gates a second.")
-    columns = {unit: table_column(figures) for unit, figures in results.items()}
+    if sys.dont_write_bytecode:
+        print("Python is set to keep no bytecode, so the fixed cost may include compiling stuckat.")
+    columns = {unit: table_column(figures, options.peers) for unit, figures in results.items()}
     rows = [
         {"figure": title} | {unit: column[title] for unit, column in columns.items()}
-        for title in columns["fma_bf16"]
+        for title in next(iter(columns.values()))
     ]
     print_table(rows, ["figure", *columns])
-    missed = [
-        f"{unit} is less than {target} times as fast as {peer}"
-        for (unit, peer), target in TARGETS.items()
-        if unit in results and results[unit]["rate"] < target * results[unit][peer]
-    ]
-    missed += [
-        f"a second core speeds {unit} up by less than {TWO_CORE_TARGET} times"
-        for unit, figures in results.items()
-        if available_cores() > 1 and figures["two cores"] < TWO_CORE_TARGET
-    ]
+    missed = [miss for unit, figures in results.items() for miss in missed_targets(unit, figures)]
     if missed:
         raise SystemExit("; ".join(missed))
 
