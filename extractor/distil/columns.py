@@ -52,15 +52,18 @@ def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[s
     counts = {name: getattr(tally, name)[exposed] for name in ("rises", "falls", "multiplicity")}
     if not sparse:
         return {name: _rows_as_lists(by_bit) for name, by_bit in counts.items()}
-    flipped = (counts["rises"] > 0) | (counts["falls"] > 0)
-    occurs = np.logical_or.accumulate(counts["multiplicity"][:, ::-1] > 0, axis=1)[:, ::-1]
-    listed = {"rises": flipped, "falls": flipped, "multiplicity": occurs}
+    width = tally.rises.shape[1]
+    flipped = np.flatnonzero(np.logical_or(counts["rises"], counts["falls"]))
+    rows, bits = np.divmod(flipped, width)
+    sizes = np.bincount(rows, minlength=len(exposed))
+    occurs = counts["multiplicity"] > 0
+    most_bits = np.where(occurs.any(axis=1), width - occurs[:, ::-1].argmax(axis=1), 0)
+    listed = np.arange(width) < most_bits[:, np.newaxis]
     return {
-        "bits": _lists(flipped.sum(axis=1), np.nonzero(flipped)[1]),
-        **{
-            name: _lists(listed[name].sum(axis=1), by_bit[listed[name]])
-            for name, by_bit in counts.items()
-        },
+        "bits": _lists(sizes, bits),
+        "rises": _lists(sizes, counts["rises"].take(flipped)),
+        "falls": _lists(sizes, counts["falls"].take(flipped)),
+        "multiplicity": _lists(most_bits, counts["multiplicity"][listed]),
     }
 
 

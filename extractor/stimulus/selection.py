@@ -28,7 +28,6 @@ from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import BLOCK, Bits, from_bytes, from_words, to_bytes
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.transpose import Packed
-from stuckat.gates.simulate.vector_csv import read_chunks
 
 BUNDLED_TRACE = Path(__file__).resolve().parents[1] / "gpt2.trace.arrow"
 
@@ -176,6 +175,8 @@ def make_stimulus(
     default = RANDOM_CYCLES if netlist.flip_flops else RANDOM_VECTORS
     chunks: Iterator[Packed]
     if file is not None and not is_trace(file):
+        from stuckat.gates.simulate.vector_csv import read_chunks  # It is slow to import.
+
         origin = f"{_CSV_ORIGIN}{file.name}"
         chunks = map(to_bytes, read_chunks(file, netlist, revision.clock))
         chunks = _truncated(chunks, vectors) if vectors else chunks

@@ -20,20 +20,18 @@ from stuckat.extractor.revisions import Revision
 from stuckat.extractor.stimulus.selection import is_generated
 from stuckat.extractor.user_design.assumptions import false_alarms, unreset_state
 from stuckat.extractor.user_design.multiply_add import check_arithmetic
-from stuckat.extractor.user_design.rtl_check import compare_with_rtl
 from stuckat.gates.hdl.resets.detection import ResetFinding, with_bench_resets
 from stuckat.gates.hdl.resets.doubts import confirm_resets
-from stuckat.gates.hdl.source.files import Sources
 from stuckat.gates.netlist.bench import read_bench
-from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.netlist.graph import CLOCK_NAMES, Netlist
 from stuckat.gates.netlist.port_settings import PortSetting
 from stuckat.gates.netlist.wiring import apply_port_settings
 from stuckat.gates.simulate.stimulus import Stimulus
-from stuckat.gates.simulate.vector_csv import CLOCK_NAMES
 from stuckat.signatures_db.storage.record import USER_FAMILY
 
 if TYPE_CHECKING:
     from stuckat.gates.hdl.mapping.flow import MappedDesign
+    from stuckat.gates.hdl.source.files import Sources
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,7 +62,7 @@ def _ties_for_unused_clocks(netlist: Netlist) -> dict[str, PortSetting]:
     }
 
 
-def load_design(source: Path | Sources, settings: Mapping[str, PortSetting]) -> UserDesign:
+def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -> UserDesign:
     """Read a design, and apply the port settings to its netlist.
 
     Args:
@@ -130,5 +128,7 @@ def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -
     notes += unreset_state(netlist, mapped.initialised if mapped else ())
     if mapped is None:
         return dataclasses.replace(design.revision, notes=notes)
+    from stuckat.extractor.user_design.rtl_check import compare_with_rtl
+
     verdict = compare_with_rtl(design, stimulus) if against_rtl else None
     return dataclasses.replace(design.revision, rtl_check=verdict, notes=[*mapped.notes, *notes])

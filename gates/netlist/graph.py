@@ -31,6 +31,7 @@ PINS = {
 }
 REVISION_DIGITS = 6  # how many hex digits of a netlist's digest name its revision
 PORT_STAGE = "ports"  # the name of the stage that the input bits belong to
+CLOCK_NAMES = {"clk", "clk_i", "clock"}  # what a clock is usually called
 MAX_GATES = 500_000
 MAX_PORT_BITS = 8_192  # for all inputs together, and again for all outputs together
 

@@ -49,7 +49,10 @@ def broadcast(bits: Bits, words: int) -> Words:
 
 def to_bytes(bits: Bits, size: int | None = None) -> NDArray[np.uint8]:
     """Pack each vector's bits into `size` little-endian bytes, by default as few as hold them."""
-    packed = np.packbits(bits, axis=1, bitorder="little")
+    if bits.shape[1] % 8:
+        packed = np.packbits(bits, axis=1, bitorder="little")
+    else:  # NumPy packs one long row far quicker than many short ones.
+        packed = np.packbits(bits, bitorder="little").reshape(len(bits), bits.shape[1] // 8)
     padded = np.zeros((len(bits), size or packed.shape[1]), np.uint8)
     padded[:, : packed.shape[1]] = packed
     return padded

@@ -18,10 +18,9 @@ import numpy as np
 from stuckat.core.errors import TableError, join_names
 from stuckat.core.files.tables import escape_formula, read_columns
 from stuckat.core.workers.progress import print_status
-from stuckat.gates.netlist.graph import Netlist, Port
+from stuckat.gates.netlist.graph import CLOCK_NAMES, Netlist, Port
 from stuckat.gates.simulate.bits import BLOCK, Bits, from_ints, hex_digits, split_ports, to_ints
 
-CLOCK_NAMES = {"clk", "clk_i", "clock"}
 _HEX = re.compile(r"(?:0[xX])?[0-9a-fA-F]+")
 # Matches 16 or more decimal digits, unless digits 13 to 15 are zeros, as in a truly round value.
 _LONG_DECIMAL = re.compile(r"[1-9]\d{11}(?!000)\d{4,}")

@@ -17,6 +17,7 @@ from stuckat.core.errors import OptionError
 if TYPE_CHECKING:
     from stuckat.extractor.user_design.loading import UserDesign
     from stuckat.gates.hdl.built_in_units import BuiltInDesign
+    from stuckat.gates.hdl.source.files import Sources
 
 _VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh", ".vg", ".gv")
 # A file with one of these suffixes belongs after an option, and the error message says which.
@@ -112,7 +113,7 @@ def _classify(names: Sequence[str]) -> tuple[list["BuiltInDesign"], list[Path], 
         path = Path(name)
         suffix = path.suffix.lower()
         looks_like_path = bool(suffix) or "/" in name or path.exists()
-        if name in built_in_units() or not looks_like_path:
+        if not looks_like_path or (not suffix and name in built_in_units()):
             units.append(built_in_unit(name))
         elif not path.is_file():
             raise OptionError(f"{name} {'is not a file' if path.exists() else 'does not exist'}")
@@ -146,7 +147,6 @@ def load_designs(
         OptionError: No design is named, or an option does not apply to the designs that are.
     """
     from stuckat.extractor.user_design.loading import load_design
-    from stuckat.gates.hdl.source.files import Sources, with_file_lists
     from stuckat.gates.netlist.port_settings import read_settings
 
     units, bench_files, verilog_files = _classify(names)
@@ -155,12 +155,15 @@ def load_designs(
     file_lists = options.pop("lists")
     sources: list[Path | Sources] = list(bench_files)
     if verilog_files or file_lists:
+        from stuckat.gates.hdl.source import files
+
         # For `Sources`, an empty tuple means that there is no reset, and None that it is inferred.
         if options["resets"] == ("none",):
             options["resets"] = ()
         elif not options["resets"]:
             options["resets"] = None
-        sources.append(with_file_lists(Sources(files=tuple(verilog_files), **options), file_lists))
+        given = files.Sources(files=tuple(verilog_files), **options)
+        sources.append(files.with_file_lists(given, file_lists))
     elif any(options.values()):
         raise OptionError(
             "--top, -I, -D, -G, --liberty, --cells, --clock and --reset describe Verilog files, "
