@@ -9,6 +9,7 @@ which calls `run_campaign`. The signatures then go to `confirm.py`.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from stuckat.core.workers.cluster import Workers
 
 MAX_STIMULUS_BYTES = 1 << 30  # on a cluster, where every worker is sent the whole stimulus
-_FAULTS_PER_PART = 2047  # as many as fit in the fast engine's widest batch for a clocked design
+_FAULTS_PER_PART = 2048  # as many as fit in the fast engine's widest batch for a clocked design
 
 
 def run_campaign(
@@ -103,6 +104,8 @@ def run_campaign(
     }
 
     with progress(title, len(faults) * stimulus.vectors) as advance:
+        if isinstance(engine, FastEngine):
+            engine.prepare(stimulus)
         map_batches = map_processes if engine.forkable else map_threads
         measured = map_batches(measure, engine.batches(faults, jobs), advance, jobs)
 
@@ -127,6 +130,28 @@ def _run_part(
     return run_campaign(engine, fault_list, chosen, stimulus, seed=seed, jobs=1, sampled=sampled)
 
 
+def _parts(
+    netlist: Netlist, faults: Sequence[Fault], chosen: NDArray[np.int64]
+) -> list[NDArray[np.int64]]:
+    """Split `chosen`, the indices of `faults`, into the parts that a cluster's workers take."""
+    if not netlist.flip_flops:
+        return np.array_split(chosen, -(-len(chosen) // _FAULTS_PER_PART))
+    # With a clock, a part is cheap only if its faults disturb the same logic, as a batch's do.
+    index_of = dict(zip(faults, chosen.tolist(), strict=True))
+    parts: list[list[int]] = []
+    for batch in FastEngine(netlist).batches(faults, 1):
+        if not parts or len(parts[-1]) + len(batch) > _FAULTS_PER_PART:
+            parts.append([])
+        parts[-1] += [index_of[fault] for fault in batch]
+    return [np.array(part) for part in parts]
+
+
+def _in_order(tables: Sequence[pa.Table], ids: Sequence[str]) -> pa.Table:
+    """Join tables, and sort their rows by where each one's ID stands in `ids`."""
+    joined, place = pa.concat_tables(tables), {name: index for index, name in enumerate(ids)}
+    return joined.take(np.argsort([place[name] for name in joined["id"].to_pylist()]))
+
+
 def run_on_cluster(
     workers: "Workers",
     netlist: Netlist,
@@ -147,7 +172,9 @@ def run_on_cluster(
 
     if stimulus.vectors * stimulus.width > 8 * MAX_STIMULUS_BYTES:
         raise OptionError("a cluster takes a stimulus of up to 1 GiB; use fewer --vectors")
-    parts = np.array_split(chosen, -(-len(chosen) // _FAULTS_PER_PART))
+    fault_list = FaultList(netlist)
+    faults = fault_list.faults(fault_list.collapsed[chosen])
+    parts = _parts(netlist, faults, chosen)
     done = {}
     title = f"{netlist.unit}: simulating {len(chosen):,} faults on the cluster"
     with progress(title, len(chosen)) as advance:
@@ -158,4 +185,5 @@ def run_on_cluster(
             done[index] = tables
             advance(len(parts[index]))
     signatures, masked = zip(*(done[index] for index in range(len(parts))), strict=True)
-    return pa.concat_tables(signatures).combine_chunks(), pa.concat_tables(masked).combine_chunks()
+    ids = [fault_id(netlist.name, fault) for fault in faults]
+    return _in_order(signatures, ids), _in_order(masked, ids)

@@ -8,6 +8,7 @@ running totals are kept, so memory does not grow with the number of vectors.
 - `reduction.py`: the kernel that adds one block of responses to those totals.
 - `subsample.py`: the part of that kernel that keeps a uniform sample of the wrong results.
 - `commonest.py`: the kernel that finds the commonest errors in each fault's sample.
+- `wrong_results.py`: lists the wrong results on chosen vectors, for `severity.py`.
 - `severity.py`: measures each fault's error in whole dot products.
 - `columns.py`: turns the finished totals into Arrow columns.
 """

@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
+from stuckat.extractor.distil.wrong_results import wrong_results
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.simulate.bits import WORDS, Bits, Words, to_words
+from stuckat.gates.simulate.bits import BLOCK, Words, to_words
 from stuckat.gates.simulate.engine import Engine, Responses
 from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.gates.simulate.transpose import planes_to_packed
 
 DOT_PRODUCTS = 64  # the most that are measured; for an array, the most tiles
 PRODUCTS = 64  # the length of a dot product, for a unit whose sum is fed back from outside
@@ -109,7 +111,8 @@ class _ArraySeverity(Severity):
     """
 
     def __init__(self, netlist: Netlist, stimulus: Stimulus) -> None:
-        self._netlist = netlist
+        self._netlist, self._result_bits = netlist, np.array(netlist.result_words)
+        self._references: dict[int, tuple[Words, Floats]] = {}  # by a block's first cycle
         (valid,) = netlist.ports_with("valid")
         latency = len(netlist.ports_with("a")) + len(netlist.ports_with("b"))
         flags = itertools.chain.from_iterable(bits[:, valid.nets[0]] for bits in stimulus.chunks())
@@ -122,32 +125,39 @@ class _ArraySeverity(Severity):
             if len(self._pauses) == DOT_PRODUCTS:
                 break
 
-    def _values(self, planes: Words, lanes: NDArray[np.int64]) -> Floats:
-        """Decode the results of some cycles, giving (faults, results) values.
+    def _reference(self, responses: Responses) -> tuple[Words, Floats]:
+        """Return what one block's errors are measured against, which is the same in every batch.
 
-        `planes` has the shape (faults, output bits, WORDS), with one bit for each cycle of a block.
-        `lanes` lists the cycles, counted from the block's start.
+        Returns:
+            The fault-free results' bit patterns, (columns, BLOCK), and the typical size of the sums
+            in each cycle, (BLOCK,). That size is 0 in the cycles that are not measured.
         """
-        shifts = (lanes % 64).astype(np.uint64)
-        bits: Bits = (planes[..., lanes // 64] >> shifts & np.uint64(1)).astype(np.uint8)
-        words = bits[:, np.array(self._netlist.result_words)].swapaxes(2, 3)
-        patterns = to_words(words.reshape(-1, words.shape[-1])).reshape(len(planes), -1)
-        return self._netlist.result_format.decode(patterns)
+        block, fmt = responses.block, self._netlist.result_format
+        if block.start not in self._references:
+            words = [planes_to_packed(responses.golden[bits], 8) for bits in self._result_bits]
+            patterns, scales = np.stack(words).view(np.uint64)[..., 0], np.zeros(BLOCK)
+            for pause in self._pauses:
+                if block.start <= pause.start and pause.stop <= block.start + block.vectors:
+                    lanes = slice(pause.start - block.start, pause.stop - block.start)
+                    scale = np.sqrt(np.mean(fmt.decode(patterns[:, lanes].ravel()) ** 2))
+                    if 0 < scale < np.inf:
+                        scales[lanes] = max(scale, fmt.smallest_normal)
+            self._references[block.start] = patterns, scales
+        return self._references[block.start]
 
     def errors_in(self, responses: Responses) -> Floats:
-        block, worst = responses.block, super().errors_in(responses)
-        # For a clocked unit, `flips` has a row for every pair of a fault and an output bit, and
-        # `active` is all ones (see `Responses.ungrouped`).
-        faulty = responses.flips.reshape(len(worst), -1, WORDS) ^ responses.golden
-        for pause in self._pauses:
-            if block.start <= pause.start and pause.stop <= block.start + block.vectors:
-                lanes = np.array(pause) - block.start
-                (golden,) = self._values(responses.golden[np.newaxis], lanes)
-                scale = np.full_like(golden, np.sqrt(np.mean(golden**2)))
-                values = self._values(faulty, lanes)
-                worst = np.fmax(
-                    worst, _worst_relative_error(self._netlist.result_format, values, golden, scale)
-                )
+        block = responses.block
+        if not any(0 <= pause.start - block.start < block.vectors for pause in self._pauses):
+            return super().errors_in(responses)
+        patterns, scales = self._reference(responses)
+        if not scales.any():
+            return super().errors_in(responses)
+        fmt, worst = self._netlist.result_format, np.zeros(len(responses.active))
+        found = wrong_results(responses, self._result_bits, scales > 0)
+        for faults, columns, lanes, masks in found:
+            golden = patterns[columns, lanes]
+            errors = np.abs(fmt.decode(golden ^ masks) - fmt.decode(golden)) / scales[lanes]
+            np.maximum.at(worst, faults, np.where(np.isnan(errors), np.inf, errors))
         return worst
 
 

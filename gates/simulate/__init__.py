@@ -14,7 +14,11 @@ operations on planes.
 - `stimulus.py`: a stored sequence of input vectors, which is read in blocks.
 - `engine.py`: the interface of a fault simulator, and the responses that it gives.
 - `machine.py`: the interpreter that runs a program.
-- `lanes.py`: programs for the whole netlist, in which each fault has its own lanes.
+- `lanes.py`: programs for a whole netlist without a clock, in which each fault has its own lanes.
 - `tracing.py`, `cones.py`: programs that recompute only the gates downstream of a fault.
-- `fast.py`: the fast engine, which chooses between `lanes.py` and `cones.py`.
+- `steps.py`: one cycle of a clocked netlist as a table, and programs for parts of it.
+- `segments.py`: one run of a clocked netlist, such as the fault-free one, many cycles at a time.
+- `grouping.py`: sorts a clocked netlist's faults into batches that disturb the same logic.
+- `clocked.py`: runs only that logic for each batch, against the fault-free run.
+- `fast.py`: the fast engine, which chooses among these.
 """

@@ -42,11 +42,6 @@ def from_planes(planes: Words, vectors: int = BLOCK) -> Bits:
     return np.unpackbits(planes.view(np.uint8), axis=1, count=vectors, bitorder="little").T
 
 
-def broadcast(bits: Bits, words: int) -> Words:
-    """Turn (vectors, width) bits into (vectors, width, words) planes of all zeros or all ones."""
-    return np.repeat((-bits.astype(np.int64)).view(np.uint64)[..., np.newaxis], words, axis=-1)
-
-
 def to_bytes(bits: Bits, size: int | None = None) -> NDArray[np.uint8]:
     """Pack each vector's bits into `size` little-endian bytes, by default as few as hold them."""
     if bits.shape[1] % 8:

@@ -56,13 +56,16 @@ class Responses:
     active: Words
 
     @classmethod
-    def ungrouped(cls, block: Block, golden: Words, flips: Words) -> Self:
+    def ungrouped(
+        cls, block: Block, golden: Words, flips: Words, bits: NDArray[np.int64] | None = None
+    ) -> Self:
         """Build responses in which each fault is a group of its own.
 
         Args:
             block: The input vectors.
             golden: The fault-free outputs, (output bits, WORDS).
             flips: Each fault's outputs XOR the fault-free ones, (faults, output bits, WORDS).
+            bits: The output bits that `flips` has, in rising order, if it does not have them all.
         """
         faults, width, _ = flips.shape
         return cls(
@@ -70,7 +73,7 @@ class Responses:
             golden=golden,
             first_flip=width * np.arange(faults + 1),
             flips=flips.reshape(-1, WORDS),
-            bit_of=np.tile(np.arange(width), faults),
+            bit_of=np.tile(np.arange(width) if bits is None else bits, faults),
             first_fault=np.arange(faults + 1),
             active=np.full((faults, WORDS), ALL_LANES),
         )

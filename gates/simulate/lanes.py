@@ -1,13 +1,13 @@
 """Parallel-fault simulation: programs that run the whole netlist, each fault in its own lanes.
 
-The programs run on the interpreter in `machine.py`, and one pass of a program is one clock cycle.
-Each row of the interpreter's memory holds one signal as a *plane*: a string of bits, each of which
-(a *lane*) belongs to a separate simulation. Each fault has a *mask*, a plane that marks its lanes.
-After the step that computes the faulty net, one extra step forces those lanes to the stuck value.
+The netlist has no clock, and the programs run on the interpreter in `machine.py`. Each row of the
+interpreter's memory holds one signal as a *plane*: a string of bits, each of which (a *lane*)
+belongs to a separate simulation. Each fault has a *mask*, a plane that marks its lanes. After the
+step that computes the faulty net, one extra step forces those lanes to the stuck value.
 
-`fast.py` uses these programs for clocked netlists, single faults and dot products, and
-`detect/screening/` for dot products. From first to last, the rows of memory hold the nets, the
-outputs, the flip-flops' next values, copies of the faulty pins, and the masks.
+`fast.py` uses these programs for single faults and dot products, and `detect/screening/` for dot
+products. From first to last, the rows of memory hold the nets, the outputs, copies of the faulty
+pins, and the masks.
 """
 
 from collections import defaultdict
@@ -48,14 +48,12 @@ class LaneSimulator:
     """
 
     def __init__(self, netlist: Netlist, reused_rows: NDArray[np.int32]) -> None:
+        assert not netlist.flip_flops
         self._netlist = netlist
         self._row_of: list[int] = reused_rows.tolist()
         first_output = max(self._row_of) + 1
         self.output_rows = range(first_output, first_output + len(netlist.output_nets))
-        self._next_row = {
-            net: row for row, net in enumerate(netlist.flip_flops, self.output_rows.stop)
-        }
-        self._first_copy = self.output_rows.stop + len(self._next_row)
+        self._first_copy = self.output_rows.stop
         self._first_mask = self._first_copy + max(map(len, netlist.fanin))
         gates = [self._gate(gate, {}) for gate in range(len(netlist))]
         self._first_step = np.cumsum([0, *map(len, gates)]).tolist()
@@ -67,8 +65,6 @@ class LaneSimulator:
         A faulty pin reads a copy of its net, so that the net's other readers are not affected.
         """
         row, on_stem = self._row_of[gate], forces.get((gate, GATE_OUTPUT), ())
-        if gate in self._next_row:
-            return _copy(row, self._next_row[gate], on_stem)
         steps: list[Step] = []
         pins = [self._row_of[net] for net in self._netlist.fanin[gate]]
         for pin, source in enumerate(pins):
@@ -78,31 +74,24 @@ class LaneSimulator:
         return steps + gate_steps(self._netlist.kinds[gate], row, pins) + _force(row, on_stem)
 
     def _program(self, forces: _Forces) -> Program:
-        """Splice the faulty gates into the fault-free program, and add the end of the cycle.
-
-        At the end of a cycle, the outputs and the flip-flops' next values are copied to their rows.
-        """
+        """Splice the faulty gates into the fault-free program, and copy the outputs out."""
         netlist = self._netlist
         parts, done = [], 0
         for gate in sorted({gate for gate, pin in forces if pin != OUTPUT_PORT}):
             parts.append(self._fault_free[done : self._first_step[gate]])
             parts.append(as_program(self._gate(gate, forces)))
             done = self._first_step[gate + 1]
-        end_of_cycle: list[Step] = []
+        copies: list[Step] = []
         for bit, net in enumerate(netlist.output_nets):
-            end_of_cycle += _copy(
+            copies += _copy(
                 self.output_rows[bit], self._row_of[net], forces.get((bit, OUTPUT_PORT), ())
             )
-        for gate, row in self._next_row.items():
-            end_of_cycle += _copy(
-                row, self._row_of[netlist.fanin[gate][0]], forces.get((gate, 0), ())
-            )
-        return np.concatenate([*parts, self._fault_free[done:], as_program(end_of_cycle)])
+        return np.concatenate([*parts, self._fault_free[done:], as_program(copies)])
 
     def machine(
         self, faults: Sequence[Fault | None], masks: Words, feedback: Sequence[int] = ()
     ) -> Machine:
-        """Build a machine whose pass is one clock cycle, with fault `k` in the lanes `masks[k]`.
+        """Build a machine that computes the netlist, with fault `k` in the lanes `masks[k]`.
 
         Args:
             faults: The faults. None leaves its lanes fault-free.

@@ -5,8 +5,8 @@ of bits, each of which (a *lane*) belongs to a separate simulation (see `bits.py
 
 A *program* is a table of *steps*, each `(target row, left row, right row, truth table)`. A step
 computes one two-input function in every lane: where the two rows hold the bits `l` and `r`, the
-target gets bit `2 * l + r` of the truth table. `lanes.py` and `cones.py` write programs for
-netlists and their faults.
+target gets bit `2 * l + r` of the truth table. `lanes.py`, `cones.py` and `steps.py` write
+programs for netlists and their faults.
 """
 
 import functools
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.simulate.bits import WORDS, Words
+from stuckat.gates.simulate.bits import ALL_LANES, WORDS, Words
 
 Step = tuple[int, int, int, int]
 Program = NDArray[np.int32]  # (steps, 4)
@@ -29,9 +29,19 @@ Program = NDArray[np.int32]  # (steps, 4)
 ZERO, ONE, COPY, NOT = 0b0000, 0b1111, 0b1100, 0b0011
 AND, OR, XOR, AND_NOT = 0b1000, 0b1110, 0b0110, 0b0100
 
+# Every truth table is an XOR of some of the terms 1, `right`, `left` and `left & right`. For each
+# table, these four words are all ones if it has that term, and 0 if not.
+TERMS = ALL_LANES * np.array(
+    [
+        [(truth & cases).bit_count() % 2 for cases in (0b0001, 0b0011, 0b0101, 0b1111)]
+        for truth in range(16)
+    ],
+    np.uint64,
+)
+
 # For each kind of gate: the truth table that combines its pins, and then ONE if the gate inverts
 # its result, or 0 if not. The second value is XORed into the truth table of the gate's last step.
-_OPERATIONS = {
+OPERATIONS = {
     "zero": (ZERO, 0),
     "one": (ONE, 0),
     "buf": (COPY, 0),
@@ -55,7 +65,7 @@ def gate_steps(kind: str, target: int, pins: Sequence[int]) -> list[Step]:
     """
     if kind == "input":
         return []
-    truth, invert = _OPERATIONS[kind]
+    truth, invert = OPERATIONS[kind]
     left, *others = pins or [target]
     steps = []
     for right in others[:-1]:  # A gate with more than two pins accumulates in its target.
@@ -74,11 +84,10 @@ def reuse_rows(netlist: Netlist) -> NDArray[np.int32]:
 
     A few hundred rows then serve thousands of gates, and stay in the CPU's cache. The assignment
     is also valid for any subset of the gates, run in order. Input bit `n` always has row `n`, and
-    a row is never reused if an output or a flip-flop reads it.
+    a row is never reused if an output reads it. The netlist must have no clock.
     """
     rows = list(range(netlist.input_bits))
-    flip_flop_inputs = (netlist.fanin[flip_flop][0] for flip_flop in netlist.flip_flops)
-    never_freed = {*rows, *netlist.output_nets, *flip_flop_inputs}
+    never_freed = {*rows, *netlist.output_nets}
     free: list[int] = []
     used = len(rows)
     for gate in range(netlist.input_bits, len(netlist)):
@@ -107,6 +116,32 @@ def _apply(truth: int, left: Value, right: Value) -> Value:
     return functools.reduce(operator.or_, chosen, left & 0)
 
 
+def _switch_step(flow: Flow, step: Array, memory: Array, words: int) -> None:
+    """Emit kernel code that runs one step, by a switch to the code for its own truth table."""
+    target, left, right = ((memory + step[field] * words).vectors(8) for field in range(3))
+    for truth in flow.cases(step[3], range(16)):
+        for part in range(words // 8):
+            target[part] = _apply(truth, left[part], right[part])
+
+
+def polynomial(terms: Sequence[Value], left: Value, right: Value) -> Value:
+    """Compute the function of two vectors that has these four terms, in the order of `TERMS`."""
+    return (terms[0] ^ right & terms[1]) ^ left & (terms[2] ^ right & terms[3])
+
+
+def run_step(step: Array, memory: Array, terms: Array, words: int) -> None:
+    """Emit kernel code that runs one step on rows of `words` words, without a branch.
+
+    A switch on the truth table is often mispredicted, which costs more than all the logic of a
+    narrow row. `terms` is the table `TERMS`.
+    """
+    size = min(words, 8)
+    target, left, right = ((memory + step[field] * words).vectors(size) for field in range(3))
+    factors = [terms[step[3] * 4 + term].broadcast(size) for term in range(4)]
+    for part in range(words // size):
+        target[part] = polynomial(factors, left[part], right[part])
+
+
 @Kernel
 def _run(
     flow: Flow,
@@ -119,20 +154,21 @@ def _run(
     outputs: Array,
     output_rows: Array,
     output_count: Value,
+    terms: Array,
     *,
     words: int,
 ) -> None:
-    """Run the passes of `Machine.run`. Each step switches to code for its own truth table."""
+    """Run the passes of `Machine.run`."""
     rows = memory.vectors(words)
     with flow.each(passes) as pass_number:
         with flow.each(input_rows) as row:
             rows[row] = inputs.vectors(words)[pass_number * input_rows + row]
         with flow.each(steps) as index:
             step = program + index * 4
-            target, left, right = ((memory + step[field] * words).vectors(8) for field in range(3))
-            for truth in flow.cases(step[3], range(16)):
-                for part in range(words // 8):
-                    target[part] = _apply(truth, left[part], right[part])
+            if words < WORDS:
+                run_step(step, memory, terms, words)
+            else:
+                _switch_step(flow, step, memory, words)
         with flow.each(output_count) as index:
             outputs.vectors(words)[pass_number * output_count + index] = rows[output_rows[index]]
 
@@ -144,7 +180,7 @@ class Machine:
         program: The (steps, 4) table of steps.
         rows: How many rows of memory to allocate.
         outputs: The rows that `run` returns.
-        words: The words in a row, a multiple of 8.
+        words: The words in a row: 1, or a multiple of 8.
 
     Attributes:
         memory: The (rows, words) planes, which start as zeros. Callers may read and write them.
@@ -152,7 +188,11 @@ class Machine:
     """
 
     def __init__(
-        self, program: Program, rows: int, outputs: Sequence[int] = (), words: int = WORDS
+        self,
+        program: Program,
+        rows: int,
+        outputs: Sequence[int] | NDArray[np.int64] = (),
+        words: int = WORDS,
     ) -> None:
         self.memory = new_rows(rows, words=words)
         self.program = np.ascontiguousarray(program, dtype=np.int32)
@@ -186,6 +226,7 @@ class Machine:
             outputs,
             self._outputs,
             len(self._outputs),
+            TERMS,
             words=words,
         )
         return outputs

@@ -6,6 +6,7 @@ tests, `golden` is the fault-free outputs, and a *masked* fault is one that chan
 """
 
 import math
+import os
 import statistics
 from collections import Counter
 
@@ -13,10 +14,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stuckat.extractor.campaign import run_campaign
+from stuckat.extractor.campaign import run_campaign, run_on_cluster
 from stuckat.gates.netlist.faults import FaultList, fault_of
 from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.segments import FaultFreeRun
 from support import (
     make_netlist,
     naive_outputs,
@@ -235,3 +237,34 @@ def test_rows_do_not_depend_on_threads_or_on_the_other_faults():
     rows = {row["id"]: row for row in every.drop_columns("probability").to_pylist()}
     assert len(some) > 200
     assert all(row == rows[row["id"]] for row in some.drop_columns("probability").to_pylist())
+
+
+class InProcessWorkers:
+    """Stands in for a cluster, and finishes its tasks last to first."""
+
+    def run(self, work, tasks):
+        assert len(tasks) > 1
+        return reversed([(index, work(task)) for index, task in enumerate(tasks)])
+
+
+@pytest.mark.parametrize("clocked", [False, True])
+def test_a_cluster_gives_the_same_rows_in_the_same_order(clocked):
+    netlist = random_netlist(2, clocked=clocked, size=700)
+    stimulus = stimulus_of(random_bits(0, 50, netlist.input_bits))
+    chosen = np.arange(len(FaultList(netlist).collapsed))
+    tables = run_on_cluster(InProcessWorkers(), netlist, chosen, stimulus, seed=0)
+    assert tables == campaign(netlist, stimulus)
+
+
+def test_the_fault_free_run_is_made_once_for_all_workers(monkeypatch, tmp_path):
+    make = FaultFreeRun.__init__
+
+    def logged(*arguments):
+        with (tmp_path / "runs").open("a") as log:
+            print(os.getpid(), file=log)
+        make(*arguments)
+
+    monkeypatch.setattr(FaultFreeRun, "__init__", logged)
+    netlist = random_netlist(2, clocked=True, size=400)
+    campaign(netlist, stimulus_of(random_bits(0, 50, netlist.input_bits)), jobs=2)
+    assert (tmp_path / "runs").read_text().split() == [str(os.getpid())]

@@ -2,11 +2,12 @@
 
 Most circuits are random, with a clock or without, and every one of their faults is tried. The
 fast simulator packs 64 vectors in a word and 2,048 in a block, so the tests use counts near those.
-With a clock it packs faults instead, up to 2,047 in a batch.
+With a clock it packs faults instead, up to 2,048 in a batch.
 """
 
 import os
 import platform
+import random
 import subprocess
 import sys
 
@@ -20,6 +21,7 @@ from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.storage.folder import read_records
 from support import (
     every_fault,
+    make_netlist,
     naive_outputs,
     netlist_of,
     random_bits,
@@ -64,8 +66,51 @@ def test_every_fault_of_a_random_clocked_circuit_matches_a_naive_simulator(seed,
         assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
 
 
+@settings(max_examples=40)
+@given(st.integers(0, 10**6), st.sampled_from([1, 2, 5]), st.sampled_from([3, 65, 130]))
+@example(8, 2, 4200)  # several blocks, and two spans of the fault-free run
+def test_a_few_clocked_faults_match_a_naive_simulator(seed, count, cycles):
+    """A few faults disturb only a part of the circuit, and read the rest from a fault-free run."""
+    netlist = random_netlist(seed, clocked=True, size=40)
+    bits = random_bits(seed, cycles, netlist.input_bits)
+    faults = random.Random(seed).sample(every_fault(netlist), count)
+    for fault, outputs in campaign_outputs(FastEngine(netlist), faults, bits).items():
+        assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
+
+
+def test_each_fault_of_a_shift_register_matches_a_naive_simulator_in_a_batch_of_its_own():
+    # The flip-flops read an input, each other in both directions, themselves and a constant.
+    gates = [("dff", 2), ("dff", 0), ("dff", 1), ("dff", 4), ("one",), ("dff", 5), ("not", 3)]
+    netlist = make_netlist(1, gates, [0, 3, 3, 4, 6])
+    engine, bits = FastEngine(netlist), random_bits(0, 70, 1)
+    for fault in every_fault(netlist):
+        outputs = campaign_outputs(engine, [fault], bits)[fault]
+        assert np.array_equal(outputs, naive_outputs(netlist, bits, fault)), fault
+
+
+def test_an_engine_that_is_given_another_stimulus_makes_another_fault_free_run():
+    netlist = random_netlist(3, clocked=True)
+    engine, fault = FastEngine(netlist), every_fault(netlist)[-1]
+    for seed in range(2):
+        bits = random_bits(seed, 40, netlist.input_bits)
+        outputs = campaign_outputs(engine, [fault], bits)[fault]
+        assert np.array_equal(outputs, naive_outputs(netlist, bits, fault))
+
+
+@pytest.mark.parametrize("size", [512, 513, 1100, 2048])  # Each needs a different width.
+def test_every_lane_of_a_clocked_batch_holds_its_own_fault(size):
+    netlist = random_netlist(5, clocked=True, size=20)
+    bits, faults = random_bits(0, 30, netlist.input_bits), every_fault(netlist)
+    expected = {fault: naive_outputs(netlist, bits, fault) for fault in faults}
+    batch = random.Random(size).choices(faults, k=size)
+    (responses,) = FastEngine(netlist).responses(batch, stimulus_of(bits))
+    assert len(responses.flips) == size * len(responses.golden)
+    for fault, flips in zip(batch, np.split(responses.flips, size), strict=True):
+        assert np.array_equal(from_planes(flips ^ responses.golden, 30), expected[fault]), fault
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("jobs", [1, 3, 8])  # Each of these gives batches of a different width.
+@pytest.mark.parametrize("jobs", [1, 8])  # These give batches of different widths.
 def test_a_clocked_campaign_may_span_several_blocks_and_several_batches(jobs):
     netlist = random_netlist(4, clocked=True, size=400)
     faults, bits = every_fault(netlist), random_bits(0, 2100, netlist.input_bits)
