@@ -473,7 +473,7 @@ def _restore_fault(stored: StoredFault, db: Database) -> FaultModel:
 
 def _restore_chip(stored: StoredChip | str | None, mode: object) -> Chip | None:
     if isinstance(stored, StoredChip):
-        return Chip(stored.cores, stored.rows, stored.cols)
+        return Chip(**stored.model_dump(exclude_unset=True))
     if stored == DEFAULT_CHIP_NAME:
         return _DEFAULT_CHIP
     return None if mode == "replay" else Chip()

@@ -55,11 +55,16 @@ class StoredSignature(BaseModel, extra="allow"):
 
 
 class StoredChip(BaseModel, extra="forbid"):
-    """A `Chip`. Unlike its constructor, the file must give all three sizes."""
+    """A `Chip`. Unlike its constructor, the file must give the cores, the rows and the columns.
+
+    The first release wrote no capacities. One that is left out takes `Chip`'s default.
+    """
 
     cores: Any
     rows: Any
     cols: Any
+    register_file_bytes: Any = None
+    cache_bytes: Any = None
 
 
 StoredFault = StoredBitFlip | StoredGradientBias | StoredFaultId | StoredSignature
@@ -82,7 +87,10 @@ class SiteFile(BaseModel, extra="allow"):
     ]
     chip: Annotated[
         StoredChip | Literal["default"] | None,
-        Wanted('"default", or an object with just "cores", "rows" and "cols"'),
+        Wanted(
+            '"default", or an object with just "cores", "rows" and "cols", and optionally '
+            '"register_file_bytes" and "cache_bytes"'
+        ),
     ] = None
     standard_layers_only: Annotated[bool, BeforeValidator(lambda value: value is not False)] = True
 

@@ -79,7 +79,8 @@ def _conditions(fault: str, combination: Combination, seed: int) -> Conditions:
         return dataclasses.replace(conditions, **cleared)
     chip, place = conditions.chip or DEFAULT_CHIP, conditions.place or DEFAULT_PLACE
     if place == RANDOM:
-        sizes = dataclasses.astuple(parse_chip(chip))
+        layout = parse_chip(chip)
+        sizes = layout.cores, layout.rows, layout.cols
         shares = uniform_list(seed, f"place of {fault} {conditions.site_seed}", 3)
         place = ",".join(str(int(share * size)) for share, size in zip(shares, sizes, strict=True))
     return dataclasses.replace(conditions, chip=chip, place=place, **cleared)

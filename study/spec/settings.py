@@ -212,7 +212,7 @@ class Conditions:
             fault's signature.
         spread: In replay, the share of each chosen layer's output tiles that it corrupts. None
             means one tile of one layer.
-        chip: In exact and matched mode, the chip's name or its CORESxROWSxCOLS.
+        chip: In exact and matched mode, the chip's name, as `parse_chip` reads it.
         place: In exact and matched mode, the faulty unit's "CORE,ROW,COL", or `RANDOM`.
         site_seed: The seed of the fault's own random draws.
     """

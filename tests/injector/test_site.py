@@ -25,6 +25,20 @@ def test_a_saved_site_replays_exactly(tmp_path, fault):
     assert train(dataclasses.replace(site, seed=5))[2] != first[2]
 
 
+def test_a_saved_site_keeps_its_chips_capacities(tmp_path):
+    site = stuckat.FaultSite(MILD, chip=stuckat.Chip(2, register_file_bytes=256, cache_bytes=4096))
+    site.save(tmp_path / "site.json")
+    assert stuckat.FaultSite.load(tmp_path / "site.json") == site
+
+
+@pytest.mark.parametrize("chip", [stuckat.Chip(), stuckat.Chip.a100(), stuckat.Chip.h100()])
+def test_a_chip_that_was_saved_without_capacities_is_the_same_chip_today(tmp_path, chip):
+    layout = {"cores": chip.cores, "rows": chip.rows, "cols": chip.cols}
+    stored = {"kind": "fault site", "version": 1, "fault": {"signature": MILD.id}, "mode": "exact"}
+    (tmp_path / "site.json").write_text(json.dumps(stored | {"chip": layout}))
+    assert stuckat.FaultSite.load(tmp_path / "site.json").chip == chip
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_of_version_1_loads_in_any_encoding_that_an_editor_may_save(tmp_path, encoding):
     (tmp_path / "site.json").write_text(VERSION_1, encoding, newline="\r\n")

@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 import pytest
 
 from rigs import DB
+from stuckat import Chip
 from stuckat.study.spec.plan import plan
 from stuckat.study.spec.reading import read_spec
+from stuckat.study.spec.settings import site_of
 from studies import MASKED, NEGATING
 
 
@@ -90,3 +92,15 @@ def test_weights_undo_oversampling(tmp_path):
     for name, subset in ("worst", worst), ("fma_bf16", in_the_fma):
         estimate = sum(run.weight for run in subset) / sum(run.weight for run in runs)
         assert estimate == pytest.approx(totals[name] / totals["all"], rel=0.03)
+
+
+def test_a_chips_capacities_reach_its_runs_and_tell_them_apart(tmp_path):
+    text = f"""[[sweep]]
+    faults = ["{NEGATING}"]
+    chip = ["h100", "H100, cache_bytes = 1024"]
+    place = "random"
+    """
+    usual, small = (run.conditions for run in planned(tmp_path, text))
+    assert (usual.chip, small.chip) == ("h100", "h100,cache_bytes=1024")
+    assert site_of(small, DB).chip == Chip(528, 8, 4, cache_bytes=1024)
+    assert usual.place == small.place

@@ -119,7 +119,8 @@ def _print_details(verdict: dict[str, Any]) -> None:
     "--chip",
     metavar="CHIP",
     help="With --fault, the chip's layout: a100, h100, or CORESxROWSxCOLS for that many cores "
-    "with a grid of units in each.  [default: 1x16x16]",
+    "with a grid of units in each. Each core's capacities may follow, as in "
+    "h100,register_file_bytes=4096,cache_bytes=8192.  [default: 1x16x16]",
 )
 @click.option(
     "--place",

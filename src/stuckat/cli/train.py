@@ -88,7 +88,8 @@ _FAULT_OPTIONS = {
         str,
         "CHIP",
         "The simulated chip: a100, h100, or CORESxROWSxCOLS for that many cores, each with a grid "
-        "of units.  [default: 1x16x16]",
+        "of units. Each core's capacities may follow, as in "
+        "h100,register_file_bytes=4096,cache_bytes=8192.  [default: 1x16x16]",
     ),
     "place": (str, "CORE,ROW,COL", "Where the faulty unit is on the chip.  [default: 0,0,0]"),
     "site_seed": (int, "N", "Seed of the fault's random choices.  [default: 0]"),
