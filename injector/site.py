@@ -126,15 +126,9 @@ def mode_implied_by(options: Mapping[str, Any]) -> str | None:
 
 
 def _default_mode(fault: FaultModel) -> str:
-    """Choose exact mode for an arithmetic unit that can compute a matmul, and otherwise replay.
-
-    Exact mode would overstate a fault in a cache or a register file, since ours are far smaller
-    than a GPU's.
-    """
+    """Choose exact mode if it can run a matmul on the fault's unit, and otherwise replay."""
     if isinstance(fault, Signature):
-        record = record_of(fault)
-        is_storage = record.info["family"] in STORAGE_FAMILIES
-        return "replay" if is_storage or why_not_exact(record) else DefaultMode("exact")
+        return "replay" if why_not_exact(record_of(fault)) else DefaultMode("exact")
     return DefaultMode("exact") if isinstance(fault, GateFault) else "replay"
 
 

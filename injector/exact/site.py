@@ -9,16 +9,29 @@ matmul, and counts the outcomes there. The counts become warnings when the `inje
 import functools
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
 from stuckat.core.trace import FORWARD
+from stuckat.gates.exact.storage import Storage
 from stuckat.injector.events import NEVER_ACTIVE, STALLED, unreachable_message
 from stuckat.injector.exact.matched import MatchedErrors
+from stuckat.injector.exact.results import Results
+from stuckat.injector.exact.storage import with_whole_sums
 from stuckat.injector.hardware import Unit, unit_of
 from stuckat.injector.site import FaultSite, source_of
-from stuckat.intercept.labels import OUTSIDE
+from stuckat.intercept.labels import OUTSIDE, Label
 from stuckat.intercept.layers import find_layers
+from stuckat.intercept.matmuls import Matmul
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES
+
+
+class _MatchedStorageErrors(MatchedErrors):
+    """Matched mode for a fault in storage, whose results hold errors and not whole sums."""
+
+    def substitute(self, results: Results, matmul: Matmul, *args: Any, **kwargs: Any) -> Results:
+        return super().substitute(with_whole_sums(results, matmul), matmul, *args, **kwargs)
 
 
 class ExactSite:
@@ -29,6 +42,7 @@ class ExactSite:
         index: The site's position in `Injection.sites`.
         chip: The chip that computes the model's matmuls.
         place: The faulty unit's core, row and column on that chip.
+        is_storage: Whether the fault is in a cache or a register file.
         matched_errors: In matched mode, the errors that replace the gates'. Otherwise None.
         outcomes: The number of matmuls with each outcome: "hit" if an element changed, "masked" if
             none did, and "not_reached" if the faulty unit had no part in the matmul.
@@ -43,7 +57,9 @@ class ExactSite:
         self.config, self.index = config, index
         self.chip, self.place = config.chip, config.place
         self.choose_layers(model)
-        self.matched_errors = MatchedErrors(config) if config.mode == "matched" else None
+        self.is_storage = source_of(config.fault)[0].info["family"] in STORAGE_FAMILIES
+        matched = _MatchedStorageErrors if self.is_storage else MatchedErrors
+        self.matched_errors = matched(config) if config.mode == "matched" else None
         self.outcomes: Counter[str] = Counter()
         self.unreachable: Counter[str] = Counter()
         self.most_tiles = 0
@@ -71,6 +87,14 @@ class ExactSite:
         phases = self.config.phase
         return phases is None or phase in phases or (phase is None and phases != (FORWARD,))
 
+    def storage_key(self, step: int, label: Label) -> str:
+        """Give the key that draws the address at which a matmul starts to fill the core's storage.
+
+        The key depends on nothing that ran earlier. So a resumed run, and a matmul that the
+        backward pass computes again, get the same address as the first time.
+        """
+        return f"{self.config.seed} {self.config.fault} step {step} {label.layer} {label.phase}"
+
     def problems(self, *, no_step_ended: bool) -> Iterator[str]:
         """Yield the text of a warning for each way in which the fault did not act as asked.
 
@@ -85,6 +109,12 @@ class ExactSite:
             yield STALLED
         if not self.was_active:
             yield NEVER_ACTIVE
+        elif not computed and missed and self.is_storage and self.most_tiles > self.place[0]:
+            yield (
+                f"REACHED NOTHING: none of {missed:,} matmuls put a value into the faulty part of "
+                f"the storage of {self.chip}; run more steps or larger matmuls, or give the chip a "
+                "smaller register_file_bytes or cache_bytes"
+            )
         elif not computed and missed:
             yield (
                 f"REACHED NOTHING: the unit at {self.place} of {self.chip} had no part in any of "
@@ -96,6 +126,12 @@ class ExactSite:
             yield (
                 "REACHED NOTHING: no matmul ran in its layers and phases; check layer and phase, "
                 "or use mode='replay' for a layer without matmuls, such as a norm"
+            )
+        elif computed and isinstance(self.unit, Storage) and not len(self.unit.reached):
+            yield (
+                "changed nothing: it cannot change a value that is written to empty storage and "
+                "read back, which is all that exact mode does; if its signature has errors, they "
+                "need other accesses, such as overwriting, so use mode='replay'"
             )
         elif computed and not self.outcomes["hit"]:
             yield (

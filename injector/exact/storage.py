@@ -1,71 +1,120 @@
-"""Simulates one matmul on a chip with a fault in a cache or a register file."""
+"""Simulates one matmul on a chip with a fault in one core's cache or register file.
+
+For each of its tiles, a core loads the tile's rows of A and then its columns of B. The values go to
+consecutive addresses, and wrap around at the storage's capacity. Each matmul starts at a random
+address. So whatever the matmul's shape, each value that is loaded has the same chance of landing in
+a given cell: one in the number of values that the storage holds.
+
+The RTL's array holds far fewer values than that. The storage is therefore taken to consist of many
+copies of that array, each with its own decoders, ports and checkers, and one copy has the fault.
+Only the values that land in that copy are read (`storage_loads.py`) and passed through its gates,
+and only the products of those that come back changed are computed (`storage_errors.py`).
+"""
 
 import math
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from stuckat.core.chip import Chip, Place, count_tiles
-from stuckat.core.dtypes import DTYPES
+from stuckat.core.seeds import uniform_list
 from stuckat.gates.exact.storage import Storage
-from stuckat.gates.exact.tiling import core_of
 from stuckat.injector.exact.results import Results
-from stuckat.injector.rounding import bits_of, cast_operand
+from stuckat.injector.exact.storage_errors import NO_ERRORS, errors_of
+from stuckat.injector.exact.storage_gather import gathered_errors
+from stuckat.injector.exact.storage_loads import (
+    Geometry,
+    find_loads,
+    is_readable,
+    read_operands,
+)
 from stuckat.intercept.matmuls import Matmul
 
+_VALUES_AT_ONCE = 1 << 22  # Tiles are taken in runs that need about this many, to bound the memory.
+_LOADS_FOR_THREADS = 128  # Fewer loads than this are not worth waking other threads for.
 
-def _store_and_read_back(unit: Storage, values: Tensor) -> Tensor:
-    """Write values to a faulty cache or register file, and read them back.
 
-    The values go through in order, one *load* at a time. A load is as many as the storage holds.
+def capacity_of(unit: Storage, chip: Chip) -> int:
+    """Count the values that fit in one core's register file or cache, whichever `unit` is."""
+    size = chip.cache_bytes if unit.is_cache else chip.register_file_bytes
+    assert 8 * size >= unit.capacity * unit.format.width
+    return 8 * size // unit.format.width
 
-    If the values have another format than the storage, a rounded copy of each is stored. The change
-    to that copy is then added to the value, so that the rounding does not count as the fault's
-    error.
+
+def first_address(key: str, n: int, k: int, capacity: int) -> int:
+    """Draw the address of a matmul's first value, counted from the start of the faulty array.
+
+    The draw leaves out the batch and m, so that all the parts of a matmul agree on it.
     """
-    flat = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % unit.capacity))
-    loads = flat.view(-1, unit.capacity).clone()
-    # Only the values at `reached` can change, and they depend only on those at `sources`.
-    sources = torch.from_numpy(unit.sources).to(flat.device)
-    reached = torch.from_numpy(unit.reached).to(flat.device)
-    written = bits_of(cast_operand(loads[:, sources], unit.format.name)).numpy(force=True)
-    healthy_bits = written[:, np.searchsorted(unit.sources, unit.reached)]
-    faulty_bits = unit.read_back(written)
-    old, new = (
-        torch.from_numpy(np.ascontiguousarray(bits)).view(DTYPES[unit.format.name]).to(flat)
-        for bits in (healthy_bits, faulty_bits)
-    )
-    unrounded = loads[:, reached]
-    corrupted = torch.where(new.isfinite() & old.isfinite(), new + (unrounded - old), new)
-    is_intact = torch.from_numpy(healthy_bits == faulty_bits).to(flat.device)
-    loads[:, reached] = torch.where(is_intact, unrounded, corrupted)
-    return loads.flatten()[: values.numel()].view(values.shape)
+    return int(uniform_list(0, f"address in {key} {n} {k}", 1)[0] * capacity)
 
 
 def simulate_storage(
-    unit: Storage, matmul: Matmul, chip: Chip, place: Place, first_tile: int = 0
+    unit: Storage, matmul: Matmul, chip: Chip, place: Place, first_tile: int = 0, *, key: str = ""
 ) -> Results | None:
-    """Pass both operands through a core's faulty storage, and return that core's wrong outputs."""
-    (batch, m, n, k), core = matmul.shape, (place[0] - first_tile) % chip.cores
-    if core >= math.prod(count_tiles(chip, matmul.shape)):
+    """Pass a core's operands through its faulty storage, and return the outputs' errors.
+
+    Args:
+        unit: A cache or a register file, with its fault.
+        matmul: A matmul, or a run of its whole tiles with all of n and k.
+        chip: Decides which tiles each core computes, and how large a core's storage is.
+        place: Its first number is the faulty core.
+        first_tile: The number, within the whole matmul, of this part's first tile.
+        key: Selects the address at which the whole matmul starts. See `ExactSite.storage_key`.
+
+    Returns:
+        None if no operand lands where the fault can change it. Otherwise the outputs that have a
+        changed operand. Their faulty sums are just their errors, and their fault-free sums are 0.
+    """
+    shape = _, m, n, k = matmul.shape
+    core, capacity = place[0], capacity_of(unit, chip)
+    tiles = range((core - first_tile) % chip.cores, math.prod(count_tiles(chip, shape)), chip.cores)
+    if not tiles or not k:
         return None
-    wide = torch.float64 if matmul.a.view.dtype == torch.float64 else torch.float32
-    # The faulty and the fault-free product need operands of the same layout, or torch would sum
-    # them in different orders.
-    a, b = (
-        view.reshape(batch, -1, k).to(wide, copy=True, memory_format=torch.contiguous_format)
-        for view in (matmul.a.view, matmul.b.view)
-    )
-    healthy = faulty = a @ b.mT
-    if len(unit.reached):
-        faulty = _store_and_read_back(unit, a) @ _store_and_read_back(unit, b).mT
-    is_wrong = bits_of(faulty) != bits_of(healthy)
-    elements = is_wrong.nonzero().numpy(force=True).T
-    on_core = core_of(chip, (batch, m, n), *elements) == core
-    sums = torch.stack([faulty[is_wrong], healthy[is_wrong]]).numpy(force=True)
+    if not len(unit.reached):
+        return NO_ERRORS
+    geometry = Geometry(m, n, k, chip.rows, chip.cols, capacity, unit.capacity)
+    tile_length, in_place = geometry.tile_length, is_readable(matmul)
+    earlier_tiles = (first_tile + tiles.start) // chip.cores
+    address = first_address(key, n, k, capacity) + earlier_tiles * tile_length
+    values_in_a_load = 1 + len(unit.sources) * (1 if in_place else 1 + max(chip.rows, chip.cols))
+    run = 1 + _VALUES_AT_ONCE * capacity // (values_in_a_load * (tile_length + unit.capacity))
+    parts = []
+    for start in range(0, len(tiles), run):
+        loads = find_loads(
+            unit, geometry, tiles[start : start + run], address + start * tile_length
+        )
+        if loads is None:
+            continue
+        threads = torch.get_num_threads() if len(loads.ends) >= _LOADS_FOR_THREADS else 1
+        if in_place:
+            operands = read_operands(unit, matmul, geometry, loads, threads)
+            parts.append(errors_of(unit, geometry, loads, operands, threads))
+        else:
+            is_only_run = run >= len(tiles)
+            parts.append(gathered_errors(unit, matmul, geometry, loads, threads, is_only_run))
+    if len(parts) <= 1:
+        return parts[0] if parts else None
     return Results(
-        elements=np.ascontiguousarray(elements[:, on_core]),
-        sums=np.ascontiguousarray(sums[:, on_core]),
-        replace=True,
+        elements=np.hstack([part.elements for part in parts]),
+        sums=np.hstack([part.sums for part in parts]),
+        replace=False,
     )
+
+
+def with_whole_sums(results: Results, matmul: Matmul) -> Results:
+    """Add the healthy dot products to both sums of `simulate_storage`'s results.
+
+    Matched mode needs them, because it flips the bits of a healthy sum. They cost a whole matmul,
+    in FP32 or FP64. An error that is too small to change such a sum no longer counts as wrong.
+    """
+    if not results.elements.size:
+        return results
+    batch, _, _, k = matmul.shape
+    wide = torch.float64 if matmul.a.view.dtype == torch.float64 else torch.float32
+    a, b = (operand.view.reshape(batch, -1, k).to(wide) for operand in (matmul.a, matmul.b))
+    index = torch.from_numpy(results.elements).to(a.device)
+    healthy = torch.bmm(a, b.mT)[*index].numpy(force=True)
+    with np.errstate(over="ignore", invalid="ignore"):
+        faulty = (healthy + results.sums[0]).astype(healthy.dtype)
+    return Results(elements=results.elements, sums=np.stack([faulty, healthy]), replace=False)

@@ -24,7 +24,7 @@ from stuckat.core.study_tables import PLANNED, read_runs, write_runs
 from stuckat.core.workers.cluster import open_workers
 from stuckat.core.workers.progress import print_status
 from stuckat.signatures_db.database import Database, bundled_records, open_all, records_of
-from stuckat.signatures_db.storage.record import UnitRecord
+from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 from stuckat.study.analysis.table import planned_table, write_tables
 from stuckat.study.run.dispatch import Dispatcher
 from stuckat.study.spec.plan import Run, plan
@@ -38,7 +38,7 @@ from stuckat.study.training.text import write_windows
 
 # The recipe is a version number for the way in which stuckat computes results. Raise it when a
 # release would give other results for the same spec, so that a resumed study never mixes the two.
-RECIPE = 2
+RECIPE = 3
 
 
 def _revisions_of(faults: Iterable[str], db: Database) -> list[UnitRecord]:
@@ -53,6 +53,10 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
     """Return the oldest recipe that gives the same results for this study as the present one.
 
     A study that no change has affected thus keeps its identity, and can still be resumed.
+
+    Recipe 3 differs from recipe 2 only where the gates of a cache or a register file are simulated.
+    Such a fault meets the share of the operands that the chip's capacities give it.
+
     Recipe 2 differs from recipe 1 in these ways:
 
     - The detectors' checks see replayed faults.
@@ -63,16 +67,22 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
       This holds both in exact mode and when errors of whole dot products are replayed.
     - Exact mode does not count the rounding of a unit's operands as an error.
     """
+    storage = {
+        record.info["unit"] for record in revisions if record.info["family"] in STORAGE_FAMILIES
+    }
+    for run in planned.select(["unit", "mode"]).to_pylist():
+        if run["unit"] in storage and not run["mode"].startswith("replay"):
+            return RECIPE
     modes = planned["mode"].drop_null().to_pylist()
     replays = any(mode.startswith("replay") for mode in modes)
     runs_gates = not all(mode.startswith("replay") for mode in modes)
     for info in (record.info for record in revisions):
         rounds_operands = info["result_format"] == "fp32" and info["format"] != "fp32"
         if info["family"] == "systolic" or (runs_gates and rounds_operands):
-            return RECIPE
+            return 2
     formats = {*planned["format"].to_pylist(), *(record.info["format"] for record in revisions)}
     casts_to_fp8 = bool(formats & {"fp8", "e4m3", "e5m2"})
-    return RECIPE if spec.training.function or (spec.detect and replays) or casts_to_fp8 else 1
+    return 2 if spec.training.function or (spec.detect and replays) or casts_to_fp8 else 1
 
 
 def _manifest_of(

@@ -36,13 +36,13 @@ STORAGE = find("cache", pc.field("wrong") > 0)
         (MILD, {"profile": "chain"}, "replay"),
         (MILD, {"target": "outputs"}, "replay"),
         (MILD, {"mode": "replay"}, "replay"),
-        (STORAGE, {}, "replay"),
-        (STORAGE, {"chip": stuckat.Chip()}, "exact"),
+        (STORAGE, {}, "exact"),
+        (STORAGE, {"density": 0.5}, "replay"),
         (SIGN, {}, "replay"),
         (stuckat.GradientBias(1), {}, "replay"),
     ],
 )
-def test_a_compute_units_fault_is_exact_unless_an_option_for_replay_is_given(fault, options, mode):
+def test_a_gates_fault_is_exact_unless_an_option_for_replay_is_given(fault, options, mode):
     (site,) = stuckat.inject(nn.Linear(2, 2), fault, **options).sites
     assert site == stuckat.FaultSite(fault, **options)
     assert (site.mode, site.chip) == (mode, stuckat.Chip() if mode == "exact" else None)
@@ -76,8 +76,11 @@ def test_a_place_that_only_a_gpus_chip_has_is_refused_on_the_cpu():
         stuckat.inject(nn.Linear(2, 2), site)
 
 
-def test_a_saved_site_without_a_mode_is_replayed(tmp_path):
-    stored = {"kind": "fault site", "version": 1, "fault": {"signature": MILD.id}}
+@pytest.mark.parametrize(
+    ("fault", "mode"), [(MILD, {}), (STORAGE, {}), (STORAGE, {"mode": "replay"})]
+)
+def test_a_site_that_was_saved_in_replay_or_without_a_mode_is_replayed(tmp_path, fault, mode):
+    stored = {"kind": "fault site", "version": 1, "fault": {"signature": fault.id}, **mode}
     (tmp_path / "site.json").write_text(json.dumps(stored))
     assert stuckat.FaultSite.load(tmp_path / "site.json").mode == "replay"
 

@@ -78,23 +78,28 @@ def test_all_runs_are_trained_again_if_a_calibration_run_came_from_another_machi
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sweep", "refused"),
+    ("sweep", "recipe", "refused"),
     [
-        (f'faults = ["{NEGATING}"]\nformat = "fp8"', True),
-        ('sample = 1\nunits = ["fma_e4m3"]', True),
-        ('sample = 1\nunits = ["tensor_h100_bf16"]', True),
-        ('sample = 1\nunits = ["tensor_h100_bf16"]\nmode = "replay"', False),
-        ('sample = 1\nunits = ["systolic_bf16"]\nmode = "replay"', True),
-        (f'faults = ["{NEGATING}"]', False),
+        (f'faults = ["{NEGATING}"]\nformat = "fp8"', 1, True),
+        ('sample = 1\nunits = ["fma_e4m3"]', 1, True),
+        ('sample = 1\nunits = ["tensor_h100_bf16"]', 1, True),
+        ('sample = 1\nunits = ["tensor_h100_bf16"]', 2, False),
+        ('sample = 1\nunits = ["tensor_h100_bf16"]\nmode = "replay"', 1, False),
+        ('sample = 1\nunits = ["systolic_bf16"]\nmode = "replay"', 1, True),
+        (f'faults = ["{NEGATING}"]', 1, False),
+        ('sample = 1\nunits = ["regfile"]', 1, True),
+        ('sample = 1\nunits = ["regfile"]\nmode = "matched:flip"', 2, True),
+        ('sample = 1\nunits = ["regfile"]\nmode = "replay"', 1, False),
     ],
 )
 def test_a_study_is_not_resumed_if_this_release_would_give_other_results(
-    tmp_path, workers, sweep, refused
+    tmp_path, workers, sweep, recipe, refused
 ):
     """The "release's recipe" is a version number for the way in which results are computed.
 
-    The study is marked as having recipe 1. It is refused if its `sweep` uses something that has
-    changed since: FP8, a systolic array, or a tensor core in exact mode.
+    The study is marked as having an earlier `recipe`. It is refused if its `sweep` uses something
+    that has changed since. Recipe 2 changed FP8, systolic arrays, and tensor cores in exact mode.
+    Recipe 3 changed how the gates of storage are simulated.
     """
     training = f"text = {json.dumps(str(ROOT / 'LICENSE'))}\nsteps = 1\nbatch = 1\ncontext = 4"
     (spec := tmp_path / "spec.toml").write_text(
@@ -103,7 +108,7 @@ def test_a_study_is_not_resumed_if_this_release_would_give_other_results(
     out = tmp_path / "out"
     assert run("study", "run", spec, "--out", out).exit_code == 0
     manifest = json.loads((out / "study.json").read_text())
-    manifest["identity"]["release's recipe"] = 1
+    manifest["identity"]["release's recipe"] = recipe
     (out / "study.json").write_text(json.dumps(manifest))
     result = run("study", "run", spec, "--out", out)
     assert result.exit_code == (2 if refused else 0)
