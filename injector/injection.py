@@ -403,8 +403,8 @@ def inject(
             of matmuls, norms and attention.
         mode: "exact", "replay" or "matched". By default, `chip` or `place` selects exact mode, and
             `density`, `spread`, `profile`, `target` or `layer="norm"` selects replay. Without any
-            of those, a fault in an arithmetic unit gets exact mode if the unit can compute a
-            matmul, and any other fault gets replay.
+            of those, a fault gets exact mode if it is in a cache, a register file, or a unit that
+            can compute a matmul. Any other fault gets replay.
         chip: Exact and matched mode only. The chip that computes the matmuls. The default is
             `Chip.h100()` for a model on a GPU, and `Chip()` for one on the CPU.
         place: Exact and matched mode only. The faulty unit's core, row and column on the chip. The
