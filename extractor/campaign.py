@@ -22,7 +22,7 @@ from stuckat.core.workers.progress import progress
 from stuckat.extractor.distil.columns import as_float32, distil
 from stuckat.extractor.distil.severity import severity_for
 from stuckat.extractor.distil.tally import Tally
-from stuckat.gates.netlist.faults import Fault, FaultList
+from stuckat.gates.netlist.faults import Fault, FaultList, fault_id
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.engine import Engine
 from stuckat.gates.simulate.fast import FastEngine
