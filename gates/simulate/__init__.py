@@ -15,7 +15,7 @@ operations on planes.
 - `engine.py`: the interface of a fault simulator, and the responses that it gives.
 - `machine.py`: the interpreter that runs a program.
 - `lanes.py`: programs for a whole netlist without a clock, in which each fault has its own lanes.
-- `tracing.py`, `cones.py`: programs that recompute only the gates downstream of a fault.
+- `tracing.py`, `activation.py`, `cones.py`: programs that recompute only what a fault can change.
 - `steps.py`: one cycle of a clocked netlist as a table, and programs for parts of it.
 - `segments.py`: one run of a clocked netlist, such as the fault-free one, many cycles at a time.
 - `grouping.py`: sorts a clocked netlist's faults into batches that disturb the same logic.

@@ -12,7 +12,7 @@ faults:
 2. It inverts each stem in turn, recomputes only the gates downstream (the stem's *cone*), and
    records which outputs flip. `tracing.py` writes these steps.
 3. For each fault, it finds the lanes in which the fault inverts its stem: the fault's *active*
-   lanes.
+   lanes. `activation.py` writes these steps.
 
 The program runs once for each block. From first to last, the rows of memory hold:
 
@@ -31,12 +31,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
+from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.simulate import machine
+from stuckat.gates.simulate.activation import Numbers, PathsToStems
 from stuckat.gates.simulate.bits import ALL_LANES
 from stuckat.gates.simulate.engine import Responses
-from stuckat.gates.simulate.machine import Machine, Program, Step, as_program, gate_steps
+from stuckat.gates.simulate.machine import Machine, Program, as_program, gate_steps
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.tracing import WITH_INVERSIONS, Graph, Scratch, trace_cones
 
@@ -47,18 +47,6 @@ _ROWS_PER_BATCH = 1 << 14
 _RESPONSE_BITS_PER_BATCH = 1 << 21  # faults x output bits; the extractor has counters for each
 # This many consecutive stems go to the same batch, because their cones read the same nets.
 _NEIGHBOURS = 8
-
-# A change on one pin passes an AND gate where the other pins are 1, and an OR gate where they are
-# 0. Applied to a row of lanes and one of those other pins, these truth tables keep the lanes in
-# which the change passes. Every other kind of gate passes all changes.
-_SENSITISING = {
-    "and": machine.AND,
-    "nand": machine.AND,
-    "or": machine.AND_NOT,
-    "nor": machine.AND_NOT,
-}
-
-Numbers = NDArray[np.int64]
 
 
 def _offsets(sizes: Iterable[int]) -> Numbers:
@@ -88,10 +76,7 @@ class ConeSimulator:
             outputs=np.array(netlist.output_nets, np.int32),
             with_inversions=WITH_INVERSIONS,
         )
-        self._stem_of = list(range(len(netlist)))  # the first stem at or after each net
-        for net in reversed(range(len(netlist))):
-            if netlist.fanout[net] == 1 and netlist.readers[net]:
-                self._stem_of[net] = self._stem_of[netlist.readers[net][0][0]]
+        self._paths = PathsToStems(netlist)
         # For each stem: how many steps its cone takes and how many outputs it reaches, or -1 until
         # the cone is traced. A fault on the wire to output bit `i` changes that output and no net,
         # so it has no real stem. It gets the stand-in number `len(netlist) + i`, whose cone takes
@@ -101,11 +86,11 @@ class ConeSimulator:
 
     def _by_stem(self, faults: Sequence[Fault]) -> dict[int, list[Fault]]:
         """Group faults by the stem that they lead to, with the stems in ascending order."""
-        groups = defaultdict(list)
+        groups, stem_of = defaultdict(list), self._paths.stem_of
         for fault in faults:
             on_output = fault.pin == OUTPUT_PORT
             # For a fault on the wire to an output, `fault.gate` holds the output bit's number.
-            stem = len(self._netlist) + fault.gate if on_output else self._stem_of[fault.gate]
+            stem = len(self._netlist) + fault.gate if on_output else stem_of[fault.gate]
             groups[stem].append(fault)
         return dict(sorted(groups.items()))
 
@@ -174,52 +159,6 @@ class ConeSimulator:
             batches[min(turn, 2 * len(batches) - 1 - turn)] += group
         return [batch for batch in batches if batch]
 
-    def _activation_steps(
-        self, faults: Sequence[Fault], first_target: int, ones: int
-    ) -> list[Step]:
-        """Write the steps that find the lanes in which each fault inverts its stem.
-
-        A fault does so where its net has the opposite of the stuck value, and where every gate on
-        the path to the stem passes the change on.
-
-        Args:
-            faults: Faults that all lead to one stem.
-            first_target: The row for the first fault's lanes. The other faults' rows follow it.
-            ones: A row in which every lane is 1. The rows after it are free to use.
-        """
-        netlist, spare_rows = self._netlist, itertools.count(ones + 1)
-        steps: list[Step] = []
-        # For each (gate, pin) so far, the row that marks where a change there reaches the stem.
-        sensitised: dict[tuple[int, int], int] = {}
-
-        def sensitised_row(gate: int, pin: int) -> int:
-            # Walk forward to the stem or to a pin that has its row already, then work backwards.
-            path = []
-            while (gate, pin) not in sensitised and (
-                pin != GATE_OUTPUT or self._stem_of[gate] != gate
-            ):
-                path.append((gate, pin))
-                gate, pin = netlist.readers[gate][0] if pin == GATE_OUTPUT else (gate, GATE_OUTPUT)
-            row = sensitised.get((gate, pin), ones)
-            for gate, pin in reversed(path):
-                if pin != GATE_OUTPUT and (truth := _SENSITISING.get(netlist.kinds[gate])):
-                    target = next(spare_rows)
-                    for other, net in enumerate(netlist.fanin[gate]):
-                        if other != pin:
-                            steps.append((target, row, net, truth))
-                            row = target
-                sensitised[gate, pin] = row
-            return row
-
-        for target, (gate, pin, stuck_at) in enumerate(faults, start=first_target):
-            if pin == OUTPUT_PORT:
-                net, row = netlist.output_nets[gate], ones
-            else:
-                net = gate if pin == GATE_OUTPUT else netlist.fanin[gate][pin]
-                row = sensitised_row(gate, pin)
-            steps.append((target, row, net, machine.AND_NOT if stuck_at else machine.AND))
-        return steps
-
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
         """Yield the responses to each block of `stimulus`, for one batch that `batches` made."""
         groups, nets = self._by_stem(batch), len(self._netlist)
@@ -230,13 +169,9 @@ class ConeSimulator:
         active = slice(self._first_active, self._first_active + len(batch))
         flips = slice(active.stop, active.stop + int(first_flip[-1]))
         cones, bit_of = self._trace(stems[stems < nets], flips.start)
-        activation = [
-            step
-            for group, first in zip(groups.values(), first_fault.tolist(), strict=False)
-            for step in self._activation_steps(group, active.start + first, flips.stop)
-        ]
-        program = np.concatenate([self._graph.steps, cones, as_program(activation)], dtype=np.int32)
-        rows = max(flips.stop, int(program[:, 0].max())) + 1
+        activation = self._paths.activation_steps(batch, active.start, flips.stop)
+        program = np.concatenate([self._graph.steps, cones, activation])
+        rows = max(flips.stop, int(activation[:, 0].max())) + 1
         simulator = Machine(program, rows, self._netlist.output_nets)
         # An output's stand-in stem flips that output in every lane, and no step writes its row of
         # flips. So fill all rows of flips with ones here, and the row of ones that follows them.

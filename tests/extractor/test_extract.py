@@ -21,7 +21,7 @@ from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.gates.netlist.faults import fault_of
-from stuckat.gates.simulate.cones import ConeSimulator
+from stuckat.gates.simulate.activation import PathsToStems
 from stuckat.signatures_db.database import bundled_records
 from support import SMALL, resized, run
 
@@ -67,13 +67,13 @@ def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, 
 
 @pytest.mark.slow
 def test_a_wrong_fast_engine_fails_confirmation_and_the_fault_is_named(monkeypatch, tmp_path):
-    activation_steps = ConeSimulator._activation_steps
+    activation_steps = PathsToStems.activation_steps
 
     def with_a_fault_misplaced(self, faults, *rows):
         faults = [fault._replace(gate=1) if fault.site == "n0" else fault for fault in faults]
         return activation_steps(self, faults, *rows)
 
-    monkeypatch.setattr(ConeSimulator, "_activation_steps", with_a_fault_misplaced)
+    monkeypatch.setattr(PathsToStems, "activation_steps", with_a_fault_misplaced)
     result = run("extract", "fma_e5m2", "--all", "--vectors", 64, "--out", tmp_path / "db")
     assert result.exit_code == 1
     assert ".n0.sa" in result.stderr
