@@ -243,7 +243,9 @@ def modules_after(code):
 
 
 def test_the_command_line_starts_without_heavy_imports():
-    assert not {"torch", "pyarrow", "numpy"} & modules_after("import stuckat.cli.main")
+    modules = modules_after("from stuckat.cli.main import main; dict(main.commands)")
+    assert "stuckat.cli.train" in modules
+    assert not {"torch", "pyarrow", "numpy"} & modules
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ def test_an_unconfirmed_extraction_imports_no_slow_library_that_it_does_not_use(
     modules = set(run_as_program(extraction, "print(*sys.modules)").split())
     assert "pyarrow" in modules
     assert not modules & {"asyncio", "filelock", "pandas", "pydantic", "stuckat.cocotb_tb"}
+    assert "stuckat.cli.train" not in modules
 
 
 @pytest.mark.slow

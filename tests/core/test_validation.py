@@ -136,5 +136,6 @@ def test_a_dataclass_checks_its_annotated_fields_on_creation():
 
 
 def test_the_command_line_starts_without_pydantic():
-    code = "import sys, stuckat.cli.main; sys.exit('pydantic' in sys.modules)"
+    code = "from stuckat.cli.main import main; dict(main.commands)\n"
+    code += "import sys; sys.exit('pydantic' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

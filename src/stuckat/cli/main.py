@@ -6,27 +6,34 @@ closed pipe it is 128 plus the signal's number, as in a shell.
 """
 
 import errno
+import importlib
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from stuckat.cli.db import db
-from stuckat.cli.detect import detect
-from stuckat.cli.dse import dse
-from stuckat.cli.extract import extract
-from stuckat.cli.rtl import bundle, units, verify
-from stuckat.cli.screen import screen
-from stuckat.cli.simulate import simulate
 from stuckat.cli.startup import claim_process
-from stuckat.cli.study import study
-from stuckat.cli.train import train
 from stuckat.core.errors import CheckFailedError, StuckatError, WriteError
+
+# The module of this package that defines each command.
+_MODULE_OF = {
+    "units": "rtl",
+    "verify": "rtl",
+    "simulate": "simulate",
+    "extract": "extract",
+    "db": "db",
+    "train": "train",
+    "study": "study",
+    "detect": "detect",
+    "screen": "screen",
+    "dse": "dse",
+    "bundle": "rtl",
+}
 
 
 def _describe_os_error(error: OSError) -> str:
@@ -85,15 +92,33 @@ class _MainGroup(click.Group):
             return super().invoke(ctx)
 
 
-def _keep_summaries_whole(group: click.Group) -> None:
+def _keep_summaries_whole(command: click.Command) -> None:
     """Make `--help` list each command with its whole first sentence, which click would shorten."""
-    for command in group.commands.values():
-        command.short_help = command.get_short_help_str(limit=sys.maxsize)
-        if isinstance(command, click.Group):
-            _keep_summaries_whole(command)
+    command.short_help = command.get_short_help_str(limit=sys.maxsize)
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            _keep_summaries_whole(subcommand)
 
 
-@click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(Mapping[str, click.Command]):
+    """The commands by name. Each is imported when it is first used, so a run loads only its own."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        module = importlib.import_module(f"stuckat.cli.{_MODULE_OF[name]}")
+        command: click.Command = getattr(module, name)
+        _keep_summaries_whole(command)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULE_OF)
+
+    def __len__(self) -> int:
+        return len(_MODULE_OF)
+
+
+@click.group(
+    cls=_MainGroup, commands=_Commands(), context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="stuckat")
 def main() -> None:
     """Follow a stuck-at fault from the gate to the loss curve.
@@ -108,8 +133,3 @@ def main() -> None:
     Example:
       stuckat db list --unit fma_bf16 --severity catastrophic
     """
-
-
-for command in (units, verify, simulate, extract, db, train, study, detect, screen, dse, bundle):
-    main.add_command(command)
-_keep_summaries_whole(main)
