@@ -34,7 +34,7 @@ from rigs import (
     train,
     whole_numbers,
 )
-from stuckat.injector.exact import writing
+from stuckat.injector.exact import transfer
 
 pytestmark = pytest.mark.cuda
 
@@ -146,14 +146,44 @@ def test_exact_mode_copies_only_the_faulty_units_rows_and_columns_to_the_cpu(mon
     # Exact mode checks a device when it first uses it. Do that now, so that it is not counted.
     on_chip(torch.mm, UNSIGNED["fault"], *torch.ones(2, 2, 2).cuda())
     moved, to_cpu = [], torch.Tensor.cpu
-    monkeypatch.setattr(
-        torch.Tensor, "cpu", lambda self: moved.append(self.numel()) or to_cpu(self)
-    )
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda self: moved.append(self.nbytes) or to_cpu(self))
     a, b = (torch.randn(256, 256, device="cuda") for _ in range(2))
     found, _ = on_chip(torch.mm, UNSIGNED["fault"], a, b, chip=stuckat.Chip())
-    # The faulty unit reads 16 rows of A and 16 columns of B, and computes 16 x 16 outputs.
-    assert sorted(moved) == [16 * 16, 16 * 256, 16 * 256]
+    # The faulty unit reads 16 rows of A and 16 columns of B, and computes 16 x 16 outputs. The last
+    # number is the result's norm.
+    assert moved == [4 * (2 * 16 * 256 + 16 * 16 + 1)]
     assert (found != a @ b).sum() == 16 * 16
+
+
+def test_exact_mode_waits_for_the_gpu_only_to_fetch_a_matmuls_operands(monkeypatch):
+    model, tokens = llama("cuda").bfloat16(), torch.randint(50, (2, 64), device="cuda")
+    fetches, fetch = [], transfer.fetch
+
+    def allowed_fetch(tensors):
+        fetches.append(torch.cuda.get_sync_debug_mode())
+        torch.cuda.set_sync_debug_mode("default")
+        copies = fetch(tensors)
+        torch.cuda.set_sync_debug_mode(fetches[-1])
+        return copies
+
+    class Strict(nn.Module):
+        """Runs one attention layer of the model, since its other code may wait by itself."""
+
+        def __init__(self):
+            super().__init__()
+            self.layer = model.model.layers[0].self_attn
+
+        def forward(self, x, positions):
+            with no_synchronisation():
+                self.layer(x, positions, None)[0].float().square().sum().backward()
+
+    x = model.model.embed_tokens(tokens).detach().requires_grad_()
+    inputs = x, model.model.rotary_emb(x, torch.arange(64, device="cuda")[None])
+    on_chip(torch.mm, MILD, *torch.ones(2, 2, 2).cuda())  # checks the device
+    monkeypatch.setattr(transfer, "fetch", allowed_fetch)
+    with stuckat.inject(strict := Strict(), MILD, chip=stuckat.Chip()) as run:
+        strict(*inputs)
+    assert len(fetches) == len(run.events) == 4 * 3 + 6
 
 
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
@@ -204,8 +234,8 @@ def test_the_default_chip_is_an_h100_and_a_gpu_that_disagrees_with_the_cpu_is_re
         model(x)
     assert (run.sites[0].chip, run.events["chip"].to_pylist()) == (stuckat.Chip.h100(), ["528x8x4"])
     # Imitate a device that gives wrong values.
-    fetched = writing._fetched
-    monkeypatch.setattr(writing, "_fetched", lambda *args: fetched(*args) + 1)
+    fetch = transfer.fetch
+    monkeypatch.setattr(transfer, "fetch", lambda tensors: [copy + 1 for copy in fetch(tensors)])
     with (
         pytest.raises(stuckat.StuckatError, match="other results on cuda:0 than on the CPU"),
         stuckat.inject(model, fault_on("fma_fp32", "b", 30, 1)),

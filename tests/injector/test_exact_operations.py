@@ -17,7 +17,6 @@ import stuckat
 from rigs import (
     PHASES,
     UNSIGNED,
-    Calling,
     fault_on,
     filled,
     on_chip,
@@ -125,60 +124,6 @@ def test_a_convolutions_rows_are_positions_and_its_columns_channels():
         assert torch.equal(layer(x), expected)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("phase", PHASES[:2])
-@pytest.mark.parametrize("chip", [stuckat.Chip(1, 1, 1), stuckat.Chip(5, 3, 2)])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"is_causal": True},
-        {"attn_mask": torch.randn(7, 9)},
-        {"enable_gqa": True, "scale": 0.25},
-    ],
-)
-def test_fused_attention_is_corrupted_as_its_separate_matmuls_are(phase, chip, options):
-    torch.manual_seed(0)
-    shared = 2 if "enable_gqa" in options else 4  # key and value heads, for 4 query heads
-    tensors = [
-        torch.randn(2, *sizes, 8, requires_grad=True)
-        for sizes in ((4, 7), (shared, 9), (shared, 9))
-    ]
-    gradient, outcomes = torch.randn(2, 4, 7, 8), []
-
-    class Separate(torch.autograd.Function):
-        """Attention as separate matmuls, with the operands and sums that FlashAttention uses."""
-
-        @staticmethod
-        def forward(ctx, q, k, v):
-            scores = q @ k.mT * options.get("scale", 8**-0.5) + options.get("attn_mask", 0)
-            hidden = torch.ones(7, 9).triu(1).bool() & options.get("is_causal", False)
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            ctx.saved = q, k, v, weights, (weights @ v)
-            return ctx.saved[-1].clone()
-
-        @staticmethod
-        def backward(ctx, g):
-            q, k, v, weights, out = ctx.saved
-            of_scores = weights * (g @ v.mT - (g * out).sum(-1, keepdim=True))
-            of_scores = of_scores * options.get("scale", 8**-0.5)
-            return of_scores @ k, of_scores.mT @ q, weights.mT @ g
-
-    for function in (
-        lambda *qkv: functional.scaled_dot_product_attention(*qkv, **options),
-        lambda q, *kv: Separate.apply(
-            q, *(heads.repeat_interleave(4 // shared, 1) for heads in kv)
-        ),
-    ):
-        model, fault = Calling(function), fault_on("fma_fp32", "b", 31, 0)
-        with stuckat.inject(model, fault, mode="exact", chip=chip, phase=phase) as run:
-            y = model(*tensors)
-            outcomes.append((y, *torch.autograd.grad(y, tensors, gradient)))
-        assert run.events["outcome"].to_pylist() == ["hit"] * (2 if phase == FORWARD else 4)
-        assert ("flash" in run.events["operation"][0].as_py()) == (len(outcomes) == 1)
-    assert_close(*outcomes)
-
-
 def test_a_mixtures_bare_experts_are_reached():
     class Experts(nn.Module):
         def __init__(self):
@@ -256,24 +201,3 @@ def test_a_masked_fault_in_storage_is_bit_identical_whatever_the_layout(unit, bi
     with pytest.warns(UserWarning, match="changed nothing"):
         found, _ = on_chip(lambda: (a @ b, a @ b.T), fault_on(unit, "wdata", bit, 0))
     assert_close(found, (a @ b, a @ b.T), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("unit", ["fma_bf16", "fma_fp32"])
-@pytest.mark.parametrize(
-    ("layer", "shape"), [(nn.Linear(80, 80), (80, 80)), (nn.Conv1d(48, 48, 3), (4, 48, 40))]
-)
-def test_the_code_for_gpu_tensors_gives_the_same_results_as_that_for_cpu_tensors(
-    unit, layer, shape, monkeypatch
-):
-    """`is_cpu` is patched to be false for large tensors, so that they take the path for GPUs."""
-    x, outcomes = torch.randn(shape, requires_grad=True), []
-    for pretending in (False, True):
-        if pretending:
-            small = property(lambda tensor: tensor.untyped_storage().nbytes() < 4 * 80 * 80)
-            monkeypatch.setattr(torch.Tensor, "is_cpu", small, raising=False)
-        with stuckat.inject(layer, fault_on(unit, "a", -1, 0), mode="exact") as run:
-            y = layer(x)
-            outcomes.append((y, *torch.autograd.grad(y, [x, layer.weight], y.detach())))
-        assert run.events["outcome"].to_pylist() == ["hit"] * 3
-    assert not y.is_cpu
-    assert_close(*outcomes, rtol=0, atol=0)

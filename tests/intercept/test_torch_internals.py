@@ -92,7 +92,6 @@ def test_the_tensor_helpers_give_the_expected_values():
     assert internals.tensors_in({"a": (1, values)})[0].tolist() == [1.5, 2]
     assert internals.map_tensors(torch.sum, {"a": (1, values)}) == {"a": (1, [3.5])}
     assert internals.base_of(values[0][1:]) is internals.shard_of(values[0]) is values[0]
-    assert internals.softmax_of_masked_rows(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
     ones, two = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.tensor(2.0)
     assert internals.scaled_mm(ones, ones.T, two, two, out_dtype=torch.float32).eq(64).all()
 
@@ -190,6 +189,19 @@ def test_an_installed_kernel_sees_a_matmul_below_autocast_until_it_is_removed():
             x @ x
     assert (x @ x).eq(2).all()
     assert seen == [torch.bfloat16, torch.float32]
+
+
+def test_a_calls_keys_tell_whether_it_is_on_the_meta_device():
+    seen = []
+
+    def kernel(operation, keys, *args, **kwargs):
+        seen.append(internals.is_on_meta_device(keys))
+        return args[0]
+
+    with internals.kernel_installed([torch.ops.aten.mm.default], kernel):
+        for device in ("cpu", "meta"):
+            torch.mm(*torch.ones(2, 2, 2, device=device))
+    assert seen == [False, True]
 
 
 def test_modes_can_be_turned_off():

@@ -37,8 +37,6 @@ WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrappe
 foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm  # each tensor's norm, in a list
 foreach_divide: Callable[..., None] = torch._foreach_div_  # divides each tensor in a list, in place
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm  # the FP8 matmul
-# A softmax that gives zeros, and not NaN, for a row whose every element is masked.
-softmax_of_masked_rows: Callable[[Tensor, int], Tensor] = torch._safe_softmax
 
 
 def tensors_in(values: Any) -> list[Tensor]:

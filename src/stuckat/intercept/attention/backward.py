@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from stuckat.core.trace import GRAD_INPUTS
-from stuckat.intercept.attention.blocks import Block, cut
+from stuckat.intercept.attention.blocks import Block, Workspace, cut
 from stuckat.intercept.attention.kernels import Attention, overwrite
 from stuckat.intercept.attention.scores import NO_ELEMENTS, Handle, Scores, Weights, saved_weights
 from stuckat.intercept.devices import sent_to
@@ -129,7 +129,7 @@ class _Backward:
         """Return the gradient of a block's scores, and a mark on each corrupted query."""
         call, scores = self._call, self._scores
         operands = block.rows_of(self._gradient), block.matrices_of(call.value).mT
-        product = torch.bmm(*map(call.widened, operands))
+        product = scores.workspace.product("scores", *map(call.widened, operands))
         changed = scores.show(block, self._whole_grad_weights, GRAD_INPUTS, operands, product)
         if head:
             head.grad_weights.note(block, product, changed)
@@ -148,7 +148,7 @@ class _Backward:
             gradient.tril_(self._call.last_visible + block.positions.start - first_key)
 
     def _rounded(self, grad_scores: Tensor) -> Tensor:
-        return self._call.rounded(grad_scores.mul_(self._call.scale))
+        return self._scores.rounded(grad_scores.mul_(self._call.scale))
 
     def _all_rounded_grad_scores(self) -> Iterator[Tensor]:
         again = _Backward(self._scores.repeated())
@@ -162,10 +162,9 @@ class _Backward:
         weights = saved if saved and block.is_everything else self._weights(block, head)
         keys = block._replace(positions=slice(0, call.key.shape[1]))
         if head is None:
-            self._grad_value.multiply(keys, call.rounded(weights.values), self._gradient)
+            self._grad_value.multiply(keys, self._scores.rounded(weights.values), self._gradient)
         self._grad_value.mark(block, weights.affected)
         grad_scores, affected = self._grad_scores(block, weights, head)
-        del weights
         self._grad_key.mark(block, affected)
         if len(results) > 3 and results[3] is not None:  # the bias's gradient
             target = block.of_result(results[3])
@@ -180,18 +179,18 @@ class _Backward:
 
     def _visit_keys(self, keys: Block, head: _LongHead) -> None:
         """Compute the gradients of a block of a long head's keys and values."""
-        call, span = self._call, keys.positions
+        call, span, workspace = self._call, keys.positions, self._scores.workspace
         queries = keys._replace(positions=slice(0, call.query.shape[1]))
 
         def product(by_query: Tensor, by_key: Tensor, corruptions: _Corruptions) -> Tensor:
             operands = queries.rows_of(by_query), keys.rows_of(by_key).mT
-            healthy = torch.bmm(*map(call.widened, operands))
+            healthy = workspace.product("scores", *map(call.widened, operands))
             return corruptions.applied_to(healthy, span)
 
         scores = product(call.query, call.key, head.scores)
-        weights = _softmax_columns(self._scores.scale_and_mask(scores, queries, span), head)
-        del scores
-        self._grad_value.multiply(keys, call.rounded(weights), self._gradient)
+        self._scores.scale_and_mask(scores, queries, span)
+        weights = _softmax_columns(scores, head, workspace)
+        self._grad_value.multiply(keys, self._scores.rounded(weights), self._gradient)
         grad_scores = product(self._gradient, call.value, head.grad_weights)
         self._through_softmax(grad_scores, weights, queries, first_key=span.start)
         self._grad_key.multiply(keys, self._rounded(grad_scores), call.query)
@@ -212,7 +211,7 @@ class _Backward:
         self._scores.end_matmuls()
 
 
-def _softmax_columns(scores: Tensor, head: _LongHead) -> Tensor:
+def _softmax_columns(scores: Tensor, head: _LongHead, workspace: Workspace) -> Tensor:
     """Give some columns of a head's softmax, from the same columns of its input.
 
     A weight is `exp(score - top score) * top weight`. ELU's gradient is that very product, and
@@ -220,8 +219,10 @@ def _softmax_columns(scores: Tensor, head: _LongHead) -> Tensor:
     """
     # If a mask hides all the scores of a query, its top score is -Inf, and its weights are 0.
     top_scores = torch.cat(head.top_scores, 1).nan_to_num(torch.nan, torch.inf, 0.0)
-    factors = torch.cat(head.top_weights, 1).expand(scores.shape).contiguous()
-    weights: Tensor = torch.ops.aten.elu_backward(factors, 1, 1, 1, False, scores.sub_(top_scores))
+    weights = workspace.empty("weights", scores.shape, scores).copy_(torch.cat(head.top_weights, 1))
+    torch.ops.aten.elu_backward(
+        weights, 1, 1, 1, False, scores.sub_(top_scores), grad_input=weights
+    )
     return weights
 
 

@@ -1,6 +1,7 @@
 """Cutting a call of an attention kernel into blocks, and choosing the rows to compute in each."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +87,32 @@ def cut(heads: tuple[int, int], length: int, width: int, needs: AttentionNeeds) 
     ]
 
 
+class Workspace:
+    """Memory for a block's large tensors, which the next block uses again.
+
+    Freeing it after each block would not bound the memory. Small allocations split up the freed
+    space, so the C library would take fresh pages for nearly every block.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def empty(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor:
+        """Give an uninitialised tensor, which takes the place of the last one of this name."""
+        key, size = (name, like.dtype), math.prod(shape)
+        if key not in self._buffers or self._buffers[key].numel() < size:
+            self._buffers[key] = tensor = like.new_empty(shape)
+            return tensor
+        return self._buffers[key].view(-1)[:size].view(shape)
+
+    def product(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        """Multiply two batches of matrices into the tensor of this name."""
+        if (name, a.dtype) in self._buffers:
+            return torch.bmm(a, b, out=self.empty(name, (*a.shape[:2], b.shape[2]), a))
+        self._buffers[name, a.dtype] = product = torch.bmm(a, b)
+        return product
+
+
 class ChosenRows:
     """The same number of rows from each matrix of a block.
 
@@ -101,7 +128,7 @@ class ChosenRows:
         matrices = np.broadcast_to(np.arange(len(rows))[:, np.newaxis], rows.shape)
         indices = torch.from_numpy(np.stack([matrices, rows, matrices * length + rows]))
         self.matrices, self.rows, numbers = sent_to(device, indices)
-        self._numbers, self._length = numbers.flatten(), length
+        self._numbers = numbers.flatten()
 
     def take(self, tensor: Tensor) -> Tensor:
         """Make a block's (matrices, rows, columns) tensor compact."""
@@ -109,11 +136,8 @@ class ChosenRows:
             return tensor[self.matrices, self.rows]
         return tensor.flatten(0, 1).index_select(0, self._numbers).unflatten(0, self.rows.shape)
 
-    def spread(self, compact: Tensor, others: Tensor | None = None) -> Tensor:
-        """Undo `take`. The other rows are copied from `others`, or else left uninitialised."""
-        tensor = compact.new_empty(len(compact), self._length, compact.shape[2])
-        if others is not None:
-            tensor.view(others.shape).copy_(others)
+    def spread(self, compact: Tensor, tensor: Tensor) -> Tensor:
+        """Undo `take`: write the rows into a block's contiguous tensor, and return that."""
         tensor.flatten(0, 1).index_copy_(0, self._numbers, compact.flatten(0, 1))
         return tensor
 

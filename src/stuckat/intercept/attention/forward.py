@@ -46,11 +46,12 @@ def visit_forward(
         weights = scores.weights_of(*scores.compute(block, chosen), block, chosen)
         if saves_weights:
             saved_weights[results[1].untyped_storage()] = weights
-        rounded, value = call.rounded(weights.values), block.matrices_of(call.value)
+        rounded, value = scores.rounded(weights.values), block.matrices_of(call.value)
         output, target = torch.bmm(rounded, value), block.of_result(results[0])
         if chosen:
-            rounded, output = chosen.spread(rounded), chosen.spread(output, target)
+            rounded = scores.spread("scores", rounded, block, chosen)
+            healthy = target.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+            output = chosen.spread(output, healthy)
         changed = scores.show(block, whole, FORWARD, (rounded, value), output)
         overwrite(target, output, weights.affected, changed)
-        del weights, rounded  # so that they are not held while the next block is computed
     scores.end_matmuls()

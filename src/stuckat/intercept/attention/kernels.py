@@ -118,11 +118,6 @@ class Attention(NamedTuple):
         """Convert to the type of the scores and their gradients, which the kernel never rounds."""
         return operand.float() if operand.element_size() < 4 else operand
 
-    def rounded(self, operand: Tensor) -> Tensor:
-        """Round weights, or the gradient of the scores, as the kernel does before it uses them."""
-        dtype = self.query.dtype
-        return operand if operand.dtype is dtype else operand.to(dtype)
-
 
 def overwrite(target: Tensor, values: Tensor, rows: Tensor | None, elements: Indices) -> None:
     """Copy the corrupted parts of a recomputed result into the kernel's own result.

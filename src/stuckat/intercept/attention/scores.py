@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from stuckat.core.trace import FORWARD
-from stuckat.intercept.attention.blocks import Block, ChosenRows, cut
+from stuckat.intercept.attention.blocks import Block, ChosenRows, Workspace, cut
 from stuckat.intercept.attention.kernels import Attention
 from stuckat.intercept.devices import sent_to
 from stuckat.intercept.handler import AttentionNeeds
 from stuckat.intercept.matmuls import Indices, Matmul, MatmulOutput, WholeMatmul, operands_of
-from stuckat.intercept.torch_internals import softmax_of_masked_rows
 
 Handle = Callable[[Matmul, str], None]  # takes a matmul and its phase, and may corrupt its output
 # An operand of a matmul that is in parts: the tensor, or a function that computes it in pieces.
@@ -52,6 +51,7 @@ class Scores:
 
     Attributes:
         blocks: The call's queries, in blocks.
+        workspace: Holds the running block's tensors, so a block must be done with before the next.
         whole: The matmul that computes the scores, if it is in parts.
     """
 
@@ -59,6 +59,7 @@ class Scores:
         self.call, self.needs, self._handle = call, needs, handle
         queries, keys = call.query.shape[1], call.key.shape[1]
         self.blocks = cut(call.heads, queries, keys, needs)
+        self.workspace = Workspace()
         self._wholes: list[WholeMatmul] = []
         self.whole = self.begin_matmul(queries, keys, call.query, call.key)
 
@@ -100,6 +101,17 @@ class Scores:
         self._handle(Matmul(*operands_of(*operands), out, block.within(whole)), phase)
         return changes[0] if len(changes) == 1 else np.hstack([NO_ELEMENTS, *changes])
 
+    def spread(self, name: str, compact: Tensor, block: Block, chosen: ChosenRows) -> Tensor:
+        """Put the chosen rows into a tensor of the workspace, whose other rows are left unset."""
+        shape = len(compact), block.positions.stop - block.positions.start, compact.shape[2]
+        return chosen.spread(compact, self.workspace.empty(name, shape, compact))
+
+    def rounded(self, operand: Tensor) -> Tensor:
+        """Round weights, or the gradient of the scores, as the kernel does before it uses them."""
+        if operand.dtype is self.call.query.dtype:
+            return operand
+        return self.workspace.empty("rounded", operand.shape, self.call.query).copy_(operand)
+
     def compute(self, block: Block, chosen: ChosenRows | None = None) -> tuple[Tensor, Indices]:
         """Compute a block's products of queries and keys, and let the handlers corrupt them.
 
@@ -109,9 +121,11 @@ class Scores:
         wide = self.call.widened
         operands = query, key = block.rows_of(self.call.query), block.matrices_of(self.call.key).mT
         if chosen is None:
-            scores = torch.bmm(wide(query), wide(key))
+            scores = self.workspace.product("scores", wide(query), wide(key))
             return scores, self.show(block, self.whole, FORWARD, operands, scores)
-        scores = chosen.spread(torch.bmm(wide(chosen.take(query)), wide(key)))
+        scores = self.spread(
+            "scores", torch.bmm(wide(chosen.take(query)), wide(key)), block, chosen
+        )
         changed = self.show(block, self.whole, FORWARD, operands, scores, has_gaps=True)
         return chosen.take(scores), changed
 
@@ -133,8 +147,8 @@ class Scores:
         # A kernel overwrites the scores of later keys, so not even a NaN there may survive.
         diagonal = call.last_visible + block.positions.start - keys.start
         if chosen is None:
-            later = scores.new_full(scores.shape[1:], -torch.inf).triu_(diagonal + 1)
-            return scores.tril_(diagonal).add_(later)
+            later = self.workspace.empty("temporary", scores.shape[1:], scores).fill_(-torch.inf)
+            return scores.tril_(diagonal).add_(later.triu_(diagonal + 1))
         columns = torch.arange(scores.shape[2], device=scores.device)
         return scores.masked_fill_(columns > (chosen.rows + diagonal)[..., None], -torch.inf)
 
@@ -143,18 +157,18 @@ class Scores:
     ) -> Weights:
         """Take the softmax of what `compute` returned. This leaves its input in `scores`."""
         self.scale_and_mask(scores, block, slice(0, None), chosen)
-        if self.call.bias is None:
-            weights = scores.softmax(-1)
-            return Weights(weights, self.affected_queries(block, changed, weights))
-        weights = softmax_of_masked_rows(scores, -1)
-        spread = chosen.spread(weights) if chosen else weights
+        weights = spread = self.workspace.empty("weights", scores.shape, scores)
+        torch.softmax(scores, -1, out=weights)
+        if self.call.bias is not None:  # If a mask hides all of a row, its weights are 0, not NaN.
+            weights.masked_fill_(scores.amax(-1, keepdim=True).isneginf(), 0)
+            spread = self.spread("scores", weights, block, chosen) if chosen else weights
         return Weights(weights, self.affected_queries(block, changed, spread))
 
     def rounded_weights(self) -> Iterator[Tensor]:
         """Yield the weights of every block in a repeated run, as the next matmul reads them."""
         again = self.repeated()
         for block in again.blocks:
-            yield self.call.rounded(again.weights_of(*again.compute(block), block).values)
+            yield again.rounded(again.weights_of(*again.compute(block), block).values)
 
     def affected_queries(self, block: Block, changed: Indices, weighted: Tensor) -> Tensor | None:
         """Mark a block's queries that some corrupted scores affect, as `Weights.affected` does.
