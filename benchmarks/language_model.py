@@ -81,7 +81,7 @@ def decoding(model: Any, context: int = DECODING_CONTEXT) -> Workload:
 
     @torch.no_grad()
     def run() -> None:
-        for token in tokens[:, context:].split(1, dim=1):
+        for token in tokens.T[context:, None]:
             model(token, past_key_values=cache)
         cache.crop(-DECODED_TOKENS)
 

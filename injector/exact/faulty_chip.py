@@ -173,7 +173,7 @@ def multiplied(
     scales = _scales_of(unit, matmul, sizes, kept) if sizes else (1.0, 1.0)
     threads = torch.get_num_threads()
     packed = packer.pack(a, b, scales, threads)
-    patterns = unit.sums(tiling, packed.buffers.patterns, k, threads, kept and kept.carry)
+    patterns = unit.sums(tiling, packed.buffers.patterns, k, threads, kept.carry if kept else None)
     packer.release(packed)
     if not has_outputs:
         return None

@@ -49,8 +49,8 @@ class Selection:
     @functools.cached_property
     def offsets(self) -> Indices:
         """How many elements lie in memory before each selected row or element."""
-        indices = self._indices()
-        return np.sum([index * self._strides[axis] for axis, index in enumerate(indices)], axis=0)
+        indices = np.array(self._indices())
+        return np.array(self._strides[: len(indices)], np.int64) @ indices
 
     @functools.cached_property
     def offsets_memory(self) -> Memory:

@@ -227,7 +227,8 @@ class Packer:
         # The kernel itself rounds the common case, FP32 to BF16. Torch converts all others first.
         self._converted_sides: list[int] = []
         self._tables: list[Memory] = []
-        arguments, rounding = [], 0
+        arguments: list[Memory] = []
+        rounding = 0
         for side, (fmt, rows) in enumerate(zip(self._formats, self.rows, strict=True)):
             dtype = layouts[side][2]
             if (dtype, fmt) == (torch.float32, "bf16"):

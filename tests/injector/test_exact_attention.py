@@ -108,6 +108,7 @@ def test_attention_in_blocks_is_corrupted_as_its_whole_matmuls_are(most_scores, 
     assert assert_like_separate_matmuls(FAULTS[fault], sizes, "causal", **options) == ["hit"] * 6
 
 
+@pytest.mark.slow
 @given(
     sizes=st.tuples(st.integers(1, 2), st.sampled_from([1, 4]), *[st.integers(2, 14)] * 2),
     mask=st.sampled_from([None, "causal", "bias"]),

@@ -49,7 +49,7 @@ class Block(NamedTuple):
 
     def within(self, whole: WholeMatmul | None) -> Part | None:
         """Place the block in a matmul whose rows are its positions. None is a matmul left whole."""
-        return whole and Part(whole, self.matrices.start, self.positions.start)
+        return Part(whole, self.matrices.start, self.positions.start) if whole else None
 
 
 def _ranges(count: int, size: int) -> list[slice]:
@@ -134,7 +134,7 @@ class ChosenRows:
         """Make a block's (matrices, rows, columns) tensor compact."""
         if not tensor.is_contiguous():
             return tensor[self.matrices, self.rows]
-        return tensor.flatten(0, 1).index_select(0, self._numbers).unflatten(0, self.rows.shape)
+        return tensor.flatten(0, 1).index_select(0, self._numbers).view(*self.rows.shape, -1)
 
     def spread(self, compact: Tensor, tensor: Tensor) -> Tensor:
         """Undo `take`: write the rows into a block's contiguous tensor, and return that."""

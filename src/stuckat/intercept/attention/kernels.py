@@ -134,8 +134,8 @@ def overwrite(target: Tensor, values: Tensor, rows: Tensor | None, elements: Ind
         return
     batch, heads = target.shape[:2]
     if (sharing := values.shape[0] // (batch * heads)) > 1:
-        values = values.unflatten(0, (-1, sharing)).sum(1)
-        rows = None if rows is None else rows.unflatten(0, (-1, sharing)).any(1)
+        values = torch.unflatten(values, 0, (-1, sharing)).sum(1)
+        rows = None if rows is None else torch.unflatten(rows, 0, (-1, sharing)).any(1)
     values = values.view_as(target)
     if rows is not None:
         torch.where(rows.view(batch, heads, -1, 1), values, target, out=target)
