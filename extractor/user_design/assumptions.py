@@ -33,6 +33,8 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
         netlist: The unit, with its resets marked.
         initialised: The names of the flip-flops that have an initial value.
     """
+    if not netlist.flip_flops:
+        return []
     resets = {
         port.nets[0]: int(port.role == "reset")
         for port in netlist.inputs

@@ -36,7 +36,7 @@ from stuckat.core.files.atomic import (
     new_folder,
 )
 from stuckat.core.files.outputs import require_force
-from stuckat.core.workers.parallel import available_cores, map_threads
+from stuckat.core.workers.parallel import available_cores, map_threads, prefetch
 from stuckat.core.workers.progress import print_status
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -334,7 +334,7 @@ def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
     _write_arrow(
         folder / schema.stimulus_file(record.name),
         encoding.stimulus_schema(ports),
-        encoding.stimulus_batches(ports, record.load_stimulus()),
+        prefetch(encoding.stimulus_batches(ports, record.load_stimulus())),
         level,
     )
 
