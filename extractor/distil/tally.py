@@ -116,7 +116,8 @@ class Tally:
         fields = 2 + -(-width // 64)
         levels, sizes = np.zeros((2, faults), np.int64)
         entries = np.zeros((faults, SUBSAMPLE, fields), np.uint64)
-        self.sample = sample = Sample(fields, levels, sizes, entries)
+        sample: Sample[Any, int] = Sample(fields, levels, sizes, entries)
+        self.sample = sample
         self._totals: Totals[Any, int] = Totals(
             counts.shape[1], counts, self.hashes, self.witness_vectors, self.witness_outputs, sample
         )

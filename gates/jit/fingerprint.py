@@ -87,7 +87,7 @@ def _parts(value: Any) -> list[object]:
     if kind is dict:
         return [*value, *value.values()]
     if kind in (set, frozenset) and all(type(item) in _LITERALS for item in value):
-        return sorted(map(repr, value))
+        return [*sorted(map(repr, value))]
     if kind is types.CodeType:
         return _code_parts(value)
     if kind is types.FunctionType:

@@ -170,7 +170,7 @@ class ConeSimulator:
         flips = slice(active.stop, active.stop + int(first_flip[-1]))
         cones, bit_of = self._trace(stems[stems < nets], flips.start)
         activation = self._paths.activation_steps(batch, active.start, flips.stop)
-        program = np.concatenate([self._graph.steps, cones, activation])
+        program = np.concatenate([self._graph.steps, cones, activation], dtype=np.int32)
         rows = max(flips.stop, int(activation[:, 0].max())) + 1
         simulator = Machine(program, rows, self._netlist.output_nets)
         # An output's stand-in stem flips that output in every lane, and no step writes its row of

@@ -11,11 +11,10 @@ from support import run
 BENCH = "INPUT(a)\nINPUT(b)\nOUTPUT(y)\ny = AND(a, b)\n"
 
 
-def run_as_program(arguments, afterwards):
-    """Run a command as the program does, then some code, and return the last line printed."""
-    code = (
-        f"import sys\nfrom stuckat.cli.main import main\nmain(standalone_mode=False)\n{afterwards}"
-    )
+def run_as_program(arguments, afterwards, before=""):
+    """Run a command as the program does, between some code, and return the last line printed."""
+    start = "import sys\nfrom stuckat.cli.main import main\nmain(standalone_mode=False)"
+    code = f"{before}\n{start}\n{afterwards}"
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.check_output(command, text=True).splitlines()[-1]
 
@@ -33,6 +32,13 @@ def test_an_unconfirmed_extraction_imports_no_slow_library_that_it_does_not_use(
     assert "pyarrow" in modules
     assert not modules & {"asyncio", "filelock", "pandas", "pydantic", "stuckat.cocotb_tb"}
     assert "stuckat.cli.train" not in modules
+
+
+@pytest.mark.slow
+def test_an_extraction_finds_all_its_cached_kernels_without_writing_their_ir(extraction):
+    assert run(*extraction).exit_code == 0
+    without_ir = "import llvmlite.ir; del llvmlite.ir.Module"
+    assert run_as_program(extraction, "print('done')", before=without_ir) == "done"
 
 
 @pytest.mark.slow
