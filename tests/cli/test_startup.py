@@ -48,7 +48,6 @@ def test_pandas_can_still_be_used_after_it_was_hidden_from_pyarrow(extraction):
     assert run_as_program(extraction, afterwards) == "3"
 
 
-def test_a_command_that_another_program_calls_leaves_the_interpreter_alone(extraction):
-    before = gc.get_threshold()
+def test_a_command_that_another_program_calls_leaves_the_interpreter_alone(extraction, monkeypatch):
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: pytest.fail("the collector was tuned"))
     assert run(*extraction).exit_code == 0
-    assert gc.get_threshold() == before
