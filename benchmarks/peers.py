@@ -44,7 +44,8 @@ def _selectable_module(netlist: Netlist, sites: Sequence[str]) -> str:
     return "\n".join(
         [
             "module netlist (input [31:0] fault_group_i, input fault_value_i,",
-            f"  input [{netlist.input_bits - 1}:0] {INPUTS}, output [{width - 1}:0] response_o);",
+            f"  input [{netlist.input_bits - 1}:0] vector_i, output [{width - 1}:0] response_o);",
+            f"  wire [{netlist.input_bits - 1}:0] {INPUTS} = vector_i;",
             *(f"  wire {name} = {value};" for name, value in wires.items()),
             f"  assign response_o = {{{outputs}}};",
             "endmodule\n",

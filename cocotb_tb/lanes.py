@@ -91,11 +91,13 @@ def to_module(netlist: Netlist, faults: Sequence[Fault]) -> str:
     return f"""\
 module {_MODULE} (
   input {STEP}, input [5:0] lane_i, input [31:0] slot_i, input clear_i, input run_i,
-  input [{netlist.input_bits - 1}:0] {INPUTS},
+  input [{netlist.input_bits - 1}:0] vector_i,
   output reg [{width - 1}:0] faulty_o, output reg [{width - 1}:0] healthy_o
 );
+  reg [{netlist.input_bits - 1}:0] last_vector;
   reg [31:0] slot_in_lane [0:{LANES}];
   {WORD} stuck [0:{len(faults)}];
+  {WORD} {INPUTS} [0:{netlist.input_bits - 1}];
   {WORD} {OUTPUT_BITS} [0:{width - 1}];
   {WORD} {KEEP_STATE};
 {declarations}
@@ -104,6 +106,10 @@ module {_MODULE} (
     stuck[slot_i][lane_i] = 1'b1;
     slot_in_lane[lane_i] = slot_i;
     {KEEP_STATE} = clear_i ? {_WIDTH}'d0 : ~{_WIDTH}'d0;
+    if (vector_i != last_vector)
+      for (int index = 0; index < {netlist.input_bits}; index++)
+        {INPUTS}[index] = vector_i[index] ? ~{_WIDTH}'d0 : {_WIDTH}'d0;
+    last_vector = vector_i;
 {gates}
     for (int index = 0; index < {width}; index++) begin
       faulty_o[index] = {OUTPUT_BITS}[index][lane_i];

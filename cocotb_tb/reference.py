@@ -114,25 +114,34 @@ class VerilatorEngine:
                 the lists that `share_replays` returns.
             stimulus: The vectors that the indices refer to.
         """
-        faults, indices = zip(*trials, strict=True)
-        if not self.netlist.flip_flops:
-            return self._apply(zip(faults, to_ints(stimulus.rows(np.array(indices))), strict=True))
+        # In the order of their vectors, trials fit into one run, and the inputs change least often.
+        order = sorted(range(len(trials)), key=lambda trial: trials[trial][1])
+        faults, indices = zip(*(trials[trial] for trial in order), strict=True)
+        if self.netlist.flip_flops:
+            readings = self._replay(faults, indices, stimulus)
+        else:
+            vectors = to_ints(stimulus.rows(np.array(indices)))
+            readings = self._apply(zip(faults, vectors, strict=True))
+        return [reading for _, reading in sorted(zip(order, readings, strict=True))]
+
+    def _replay(
+        self, faults: Sequence[Fault | None], cycles: Sequence[int], stimulus: Stimulus
+    ) -> list[Reading]:
+        """Run a clocked netlist once, and read each fault in its cycle. The cycles must ascend."""
         lane_of = {fault: lane for lane, fault in enumerate(dict.fromkeys(faults))}
-        order = sorted(range(len(trials)), key=indices.__getitem__)
         lanes_at = defaultdict(list)
-        for trial in order:
-            lanes_at[indices[trial]].append(lane_of[faults[trial]])
-        end = max(indices) + 1
+        for fault, cycle in zip(faults, cycles, strict=True):
+            lanes_at[cycle].append(lane_of[fault])
+        end = cycles[-1] + 1
 
         def chunks() -> Iterator[list[tuple[int, Sequence[int]]]]:
             for block in stimulus.blocks():
                 if block.start >= end:
                     return
-                cycles = enumerate(to_ints(block.bits()[: end - block.start]), block.start)
-                yield [(vector, lanes_at.get(cycle, ())) for cycle, vector in cycles]
+                vectors = enumerate(to_ints(block.bits()[: end - block.start]), block.start)
+                yield [(vector, lanes_at.get(cycle, ())) for cycle, vector in vectors]
 
-        readings = itertools.chain(*self._run_cycles(list(lane_of), chunks()))
-        return [reading for _, reading in sorted(zip(order, readings, strict=True))]
+        return list(itertools.chain(*self._run_cycles(list(lane_of), chunks())))
 
     def batches(self, faults: Sequence[Fault], jobs: int = 1) -> list[list[Fault]]:
         starts = range(0, len(faults), _FAULTS_PER_BATCH)

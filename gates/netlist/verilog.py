@@ -6,11 +6,12 @@ bit 3. No name from a user's design enters the text, so nothing needs escaping.
 """
 
 import re
+from collections.abc import Sequence
 
 from stuckat.gates.netlist.graph import Netlist
 
 # The module that holds the wires must declare these two signals.
-INPUTS = "vector_i"  # the netlist's input bits
+INPUTS = "inputs"  # an array of the netlist's input bits, each as wide as a wire
 KEEP_STATE = "keep_state"  # as wide as a wire; where it is 0, every flip-flop reads as 0
 
 NET = re.compile(r"\b(n\d+)\b")  # finds the nets in an expression
@@ -19,18 +20,27 @@ Wires = dict[str, str]  # the Verilog expression for each wire, by the wire's na
 
 _OPERATORS = {"and": " & ", "nand": " & ", "or": " | ", "nor": " | ", "xor": " ^ ", "xnor": " ^ "}
 _INVERTING = ("not", "nand", "nor", "xnor")
+_LONGEST_CHAIN = 16
+
+
+def _joined(operator: str, nets: Sequence[int]) -> str:
+    """Join nets with an operator. Many are split into halves, since pyverilog recurses on each."""
+    if len(nets) <= _LONGEST_CHAIN:
+        return operator.join([f"n{net}" for net in nets])
+    half = len(nets) // 2
+    return f"({_joined(operator, nets[:half])}){operator}({_joined(operator, nets[half:])})"
 
 
 def _expression(netlist: Netlist, gate: int, lanes: int) -> str:
     """Write the Verilog expression for a gate's value, `lanes` bits wide."""
     kind = netlist.kinds[gate]
     if kind == "input":
-        return f"{INPUTS}[{gate}] ? ~{lanes}'d0 : {lanes}'d0"
+        return f"{INPUTS}[{gate}]"
     if kind in ("zero", "one"):
         return f"~{lanes}'d0" if kind == "one" else f"{lanes}'d0"
     if kind == "dff":
         return f"n{gate}p0 & {KEEP_STATE}"
-    joined = _OPERATORS.get(kind, "").join([f"n{net}" for net in netlist.fanin[gate]])
+    joined = _joined(_OPERATORS.get(kind, ""), netlist.fanin[gate])
     return f"~({joined})" if kind in _INVERTING else joined
 
 
@@ -43,8 +53,7 @@ def to_wires(netlist: Netlist, lanes: int) -> Wires:
 
     Args:
         netlist: The circuit.
-        lanes: The width of each wire. Each bit belongs to another copy of the circuit, and all
-            copies get the same inputs.
+        lanes: The width of each wire. Each bit belongs to another copy of the circuit.
     """
     wires = {f"n{gate}": _expression(netlist, gate, lanes) for gate in range(len(netlist))}
     wires |= {f"n{gate}p0": f"n{netlist.fanin[gate][0]}" for gate in netlist.flip_flops}

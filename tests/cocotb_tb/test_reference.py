@@ -17,9 +17,11 @@ from stuckat.cocotb_tb.lanes import to_module
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.cocotb_tb.verilator import compiler, toolchain
 from stuckat.core.errors import ToolError
+from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.verilog import NET, to_wires
 from support import (
     every_fault,
+    make_netlist,
     naive_outputs,
     netlist_of,
     numbers,
@@ -56,12 +58,11 @@ def run_in_python(module, bits, slot, width):
     """Run the tasks of `to_module`'s Verilog in one lane, with the fault in `slot` switched on."""
     tasks = []
     for body in re.findall(r"task automatic \w+;\n(.*?)endtask", module, re.DOTALL):
-        body = re.sub(r"(vector_i\[\d+\]) \? ~64'd0 : 64'd0", r"-\1", body).replace("64'd", "")
-        lines = [line.strip() for line in body.splitlines() if " = " in line]
+        lines = [line.strip().replace("64'd", "") for line in body.splitlines() if " = " in line]
         tasks.append(compile("\n".join(lines), "task", "exec"))
     values = dict.fromkeys(re.findall(r"longint unsigned (n\w+);", module), 0)
     values |= {"stuck": Counter({slot: 1}), "keep_state": 1, "outputs": [0] * width}
-    for values["vector_i"] in bits.tolist():
+    for values["inputs"] in bits.tolist():
         for task in tasks:
             exec(task, {}, values)
             for local in [name for name in values if name.startswith("t")]:
@@ -79,6 +80,13 @@ def test_the_statements_mean_what_the_gates_do_however_they_are_cut(seed, clocke
     for slot, fault in enumerate([None, *faults]):
         outputs = list(run_in_python(module, bits, slot, len(netlist.output_nets)))
         assert outputs == naive_outputs(netlist, bits, fault).tolist()
+
+
+def test_a_pin_of_a_very_wide_gate_can_be_stuck():
+    netlist = make_netlist(1024, [("xnor", *range(1024))], [1024])
+    fault, bits = Fault(gate=1024, pin=700, stuck_at=1), random_bits(0, 8, 1024)
+    outputs = list(run_in_python(to_module(netlist, [fault]), bits, 1, 1))
+    assert outputs == naive_outputs(netlist, bits, fault).tolist()
 
 
 def sites_in(wires):

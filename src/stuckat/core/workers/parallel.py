@@ -23,6 +23,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Advance = Callable[[int], None]  # adds an amount of finished work to a progress bar
 
+_GIVING_WAY = 4  # At this niceness, two processes together weigh less than one ordinary process.
 _SECONDS_TO_TIDY_UP = 1.0  # that a worker gets before it is killed, when its work is abandoned
 
 
@@ -76,6 +77,7 @@ def _serve(
     items: Sequence[Item],
     parent: "Connection",
     inherited: Sequence["Connection"],
+    niceness: int,
 ) -> None:
     """Run in a forked worker: do each item whose index the parent sends, and send back the result.
 
@@ -85,6 +87,7 @@ def _serve(
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
     exit_when_terminated()
+    os.nice(niceness)
     for connection in inherited:
         connection.close()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -111,6 +114,9 @@ def map_processes(
     if sys.platform != "linux" or min(jobs, len(items)) <= 1:
         return map_threads(work, items, advance, jobs)
     context = multiprocessing.get_context("fork")
+    # A process from `background.py` may be running. It can use only one core, so it should have
+    # that core to itself, and the workers should take what is left.
+    niceness = _GIVING_WAY if multiprocessing.active_children() else 0
     waiting = iter(range(len(items)))
     results: dict[int, Result] = {}
     busy: dict[Any, int] = {}  # by a worker's pipe: the index of the item that it is working on
@@ -125,7 +131,7 @@ def map_processes(
         for _ in range(min(jobs, len(items))):
             parent_end, worker_end = context.Pipe()
             process = context.Process(
-                target=_serve, args=(work, items, worker_end, [*workers, parent_end])
+                target=_serve, args=(work, items, worker_end, [*workers, parent_end], niceness)
             )
             process.start()
             workers[parent_end] = process
