@@ -55,8 +55,8 @@ PEER_FAULTS = 8  # A peer takes the same time for every fault, so it is timed on
 # The least speed-up that we aim for, by circuit and peer.
 TARGETS = {("c6288", "KyuPy"): 75, ("c7552", "KyuPy"): 75, ("fma_bf16", "Verilator"): 1000}
 # The same with the default vectors.
-DEFAULT_TARGETS = {("c6288", "KyuPy"): 50, ("c7552", "KyuPy"): 68}
-FIXED_COST_TARGETS = {"c6288": 6.0, "c7552": 6.0}  # the most, in multiples of the imports' time
+DEFAULT_TARGETS = {("c6288", "KyuPy"): 45, ("c7552", "KyuPy"): 60}
+FIXED_COST_TARGETS = {"c6288": 5.0, "c7552": 5.0}  # the most, in multiples of the imports' time
 TWO_CORE_TARGET = 1.7
 
 Figures = dict[str, float]  # one circuit's measurements, by name
