@@ -6,6 +6,7 @@ whole netlist cycle by cycle. They compare the rest with `storage_oracle.py`, wh
 value through.
 """
 
+import functools
 import itertools
 import math
 
@@ -43,6 +44,7 @@ PORT_FAULTS = {
 }
 
 
+@functools.cache  # Looking up an ID that has no signature is slow.
 def unit_with(identifier):
     return unit_of(*source_of(look_up(identifier, DB, "exact")))
 
