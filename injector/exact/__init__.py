@@ -9,7 +9,8 @@ the order in which they are used:
 - `device_check.py`: tests those steps once on each GPU, against the CPU.
 - `faulty_chip.py`: computes an arithmetic unit's sums, with the fault and without. `scaling.py`
   finds the scales of FP8 operands for it, and `operands.py` packs the rows that the unit reads.
-- `storage.py`: does the same for a cache or a register file. Both return the sums as `results.py`
+- `storage.py`: does the same for a cache or a register file, with the help of `storage_loads.py`,
+  `storage_gather.py` and `storage_errors.py`. Both return the sums as `results.py`
   describes.
 - `severity.py`: measures the healthy result, for the event.
 - `matched.py`: for `mode="matched"` only, swaps the gates' errors for those of another error model.

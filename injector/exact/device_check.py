@@ -23,7 +23,8 @@ from stuckat.injector.hardware import Unit
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 
 # The test multiplies (_M, _K) by (_K, _N), with the faulty unit at _PLACE: (core, row, column).
-_CHIP, _PLACE = Chip(cores=1, rows=8, cols=4), (0, 1, 2)
+# The storage is so small that the matmul passes through every faulty cell several times.
+_CHIP, _PLACE = Chip(1, 8, 4, register_file_bytes=256, cache_bytes=1024), (0, 1, 2)
 _M, _N, _K = 24, 20, 40
 
 _checked_devices: WeakKeyDictionary[Unit, set[torch.device]] = WeakKeyDictionary()

@@ -22,7 +22,7 @@ from stuckat.injector.exact.operands import Packer
 from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.scaling import is_scaled, scale_of, size_of
 from stuckat.injector.exact.severity import healthy_norm
-from stuckat.injector.exact.storage import simulate_storage
+from stuckat.injector.exact.storage import capacity_of, simulate_storage
 from stuckat.injector.exact.writing import values_needed
 from stuckat.injector.hardware import Unit
 from stuckat.intercept.handler import AttentionNeeds
@@ -70,7 +70,10 @@ def _rows_of_a(
 def attention_needs_of(unit: Unit, chip: Chip, place: Place) -> AttentionNeeds:
     """Say how much of a fused attention kernel's matmuls a faulty unit must be shown at a time."""
     if isinstance(unit, Storage):
-        return AttentionNeeds(min(_MOST_SCORES, _MOST_OUTPUTS * chip.cores), chip.rows)
+        # A score is spoiled only if its query or its key overlaps the faulty array. With up to 768
+        # features in each, at most 2,048 of the storage's addresses lead to that.
+        scores_per_output = chip.cores * max(capacity_of(unit, chip) // 2048, 1)
+        return AttentionNeeds(min(_MOST_SCORES, _MOST_OUTPUTS * scores_per_output), chip.rows)
     cells = unit.cells(chip, place)
     scores_per_output = chip.cores * chip.rows * chip.cols // (len(cells.rows) * len(cells.columns))
     # The scale of an FP8 operand depends on all its rows.
@@ -183,15 +186,21 @@ def multiplied(
 
 
 def simulate_matmul(
-    matmul: Matmul, unit: Unit, chip: Chip, place: Place, kept: Continuation | None = None
+    matmul: Matmul,
+    unit: Unit,
+    chip: Chip,
+    place: Place,
+    kept: Continuation | None = None,
+    key: str = "",
 ) -> Results | None:
     """Simulate a matmul on a chip that has a faulty unit, of any family, at `place`.
 
-    If the matmul comes in parts, all of them must share one `kept`.
+    If the matmul comes in parts, all of them must share one `kept`. For a fault in storage, they
+    must also share one `key`, which `simulate_storage` describes.
 
     Returns:
         The outputs that may be wrong, or None if the faulty unit has no part in the matmul.
     """
     if isinstance(unit, Storage):
-        return simulate_storage(unit, matmul, chip, place, _first_tile(chip, matmul.part))
+        return simulate_storage(unit, matmul, chip, place, _first_tile(chip, matmul.part), key=key)
     return multiplied(unit, matmul, chip, place, kept)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stuckat.core.chip import count_tiles
+from stuckat.core.chip import chip_name, count_tiles
 from stuckat.core.dtypes import FORMAT_OF
 from stuckat.core.trace import FORWARD
 from stuckat.injector.emulation.handler import emulated_format
@@ -35,13 +35,6 @@ from stuckat.intercept.operations import short_name
 from stuckat.intercept.steps import StepCounter
 
 _NO_EFFECT = Effect()
-
-
-def _simulate(site: ExactSite, matmul: Matmul, kept: Continuation | None = None) -> Results | None:
-    site.was_active = True
-    if not matmul.out.tensor.is_cpu:
-        check_device(site.unit, matmul.out.tensor.device)
-    return simulate_matmul(matmul, site.unit, site.chip, site.place, kept)
 
 
 def _why_unwritable(out: MatmulOutput) -> str | None:
@@ -98,7 +91,7 @@ class ExactHandler(Handler):
         self._names = {
             site: (
                 str(site.config.fault),
-                f"{site.chip.cores}x{site.chip.rows}x{site.chip.cols}",
+                chip_name(site.chip),
                 source_of(site.config.fault)[0].info["result_format"],
             )
             for site in sites
@@ -159,11 +152,20 @@ class ExactHandler(Handler):
             else:
                 self._corrupt(sites, name, matmul, label)
 
+    def _simulate(
+        self, site: ExactSite, matmul: Matmul, label: Label, kept: Continuation | None = None
+    ) -> Results | None:
+        site.was_active = True
+        if not matmul.out.tensor.is_cpu:
+            check_device(site.unit, matmul.out.tensor.device)
+        key = site.storage_key(self._steps.step_of(label), label) if site.is_storage else ""
+        return simulate_matmul(matmul, site.unit, site.chip, site.place, kept, key)
+
     def _corrupt(self, sites: Sequence[ExactSite], name: str, matmul: Matmul, label: Label) -> None:
         """Simulate one matmul for each site in turn, write its errors, and log the outcome."""
         rms, tensor_format = None, _tensor_format(matmul.out, label)
         for site in sites:
-            results, effect = _simulate(site, matmul), None
+            results, effect = self._simulate(site, matmul, label), None
             shape = matmul.shape if results is None else ()
             if results is not None:
                 effect = _NO_EFFECT
@@ -185,7 +187,7 @@ class ExactHandler(Handler):
                     functools.partial(self._log_parts, site, whole.notes[site], *details)
                 )
             progress: _Progress = whole.notes[site]
-            results = _simulate(site, matmul, progress.kept)
+            results = self._simulate(site, matmul, label, progress.kept)
             if rms is None:
                 rms = healthy_rms(matmul, results.healthy_norm if results else None)
             progress.healthy_rms.append(rms)

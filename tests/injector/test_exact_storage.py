@@ -21,7 +21,7 @@ from torch.nn import functional
 
 import stuckat
 from exact_rigs import faults_from_every_stage, input_vectors, matmul_of
-from rigs import DB, fault_on, filled, on_chip, train, whole_numbers
+from rigs import DB, Calling, checkpointed, fault_on, filled, gpt2, on_chip, train, whole_numbers
 from storage_oracle import faulty_product, gate_level_array
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import to_words
@@ -310,3 +310,47 @@ def test_a_fault_that_shows_only_when_a_value_is_overwritten_points_to_replay():
     assert fault["wrong"]
     with pytest.warns(UserWarning, match="changed nothing.*overwriting.*mode='replay'"):
         on_chip(torch.mm, fault, ones, ones, chip=stuckat.Chip(**SMALLEST))
+
+
+def outcomes_of_small_matmuls(steps, **options):
+    """Run a matmul that fills a quarter of the register file, once in each step."""
+    model, x = Calling(torch.mm), torch.ones(16, 128)
+    with stuckat.inject(model, NEGATING_CELL, **options) as run:
+        for _ in range(steps):
+            model(x, x.T)
+    return run.events["outcome"].to_pylist()
+
+
+def test_a_small_matmul_meets_the_cell_in_its_share_of_the_steps_which_the_seed_decides():
+    outcomes = outcomes_of_small_matmuls(400)
+    assert outcomes.count("hit") == pytest.approx(100, abs=25)
+    assert outcomes_of_small_matmuls(40, first_step=360) == outcomes[360:]
+    assert outcomes_of_small_matmuls(40, seed=1) != outcomes[:40]
+
+
+@pytest.mark.slow
+def test_a_recomputed_forward_pass_meets_the_same_cells():
+    options = {"chip": stuckat.Chip(register_file_bytes=1024), "steps": range(2)}
+    losses, events, weights = train(NEGATING_CELL, **options)
+    assert "hit" in events["outcome"].to_pylist()
+    assert train(NEGATING_CELL, model=checkpointed(gpt2()), **options)[::2] == (losses, weights)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*REACHED NOTHING")  # The model's own matmul is too small.
+def test_the_probe_finds_a_cell_of_an_h100_in_some_steps_and_not_in_others():
+    """The probe gives a core 1,536 values, so it reaches one of 16,384 registers in 9% of steps."""
+    model, alarms = nn.Linear(2, 2), []
+    with (
+        stuckat.detect.watch(model, detectors=["probe"], on_alarm=alarms.append),
+        stuckat.inject(model, NEGATING_CELL, chip=stuckat.Chip.h100(), place=(300, 0, 0)),
+    ):
+        for _ in range(600):
+            model(torch.ones(1, 2))
+    assert len(alarms) == pytest.approx(600 * 1536 / 16384 / 2, abs=15)  # Half are negative.
+
+
+def test_the_events_tell_chips_with_different_capacities_apart():
+    ones, chip = torch.ones(16, 16), stuckat.Chip(register_file_bytes=128)
+    _, events = on_chip(torch.mm, NEGATING_CELL, ones, ones, chip=chip)
+    assert events["chip"].to_pylist() == ["1x16x16,register_file_bytes=128"]
