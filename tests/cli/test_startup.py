@@ -30,7 +30,7 @@ def test_an_unconfirmed_extraction_imports_no_slow_library_that_it_does_not_use(
     assert run(*extraction).exit_code == 0  # fills the cache
     modules = set(run_as_program(extraction, "print(*sys.modules)").split())
     assert "pyarrow" in modules
-    assert not modules & {"asyncio", "filelock", "pandas", "pydantic", "stuckat.cocotb_tb"}
+    assert not modules & {"asyncio", "filelock", "pandas", "pydantic", "rich", "stuckat.cocotb_tb"}
     assert "stuckat.cli.train" not in modules
 
 

@@ -6,13 +6,11 @@ On a terminal, progress is a bar. When stderr goes to a log, it is a line every 
 import datetime
 import math
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-
-from rich import progress as rich
-from rich.console import Console
 
 from stuckat.core.workers.parallel import Advance
 
@@ -37,6 +35,49 @@ def without_bars() -> Iterator[None]:
 
 
 @contextmanager
+def _bar(title: str, total: int | None) -> Iterator[Advance]:
+    """Show progress as a bar. Only this needs rich, which is slow to import."""
+    from rich import progress as rich
+    from rich.console import Console
+
+    with rich.Progress(
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(),
+        rich.TaskProgressColumn(),
+        rich.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        speed_estimate_period=math.inf,  # Average over all updates, which may be hours apart.
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def _log_lines(title: str, total: int | None) -> Iterator[Advance]:
+    """Show progress as a line now and then."""
+    started = last_logged = time.monotonic()
+    done, lock = 0, threading.Lock()
+
+    def add(amount: int) -> None:
+        nonlocal done, last_logged
+        with lock:
+            done += amount
+        if total and time.monotonic() - last_logged > _LOG_EVERY_S:
+            last_logged, share = time.monotonic(), done / total
+            status = f"{title}: {share:.0%}"
+            if 0 < share < 1:
+                seconds_left = round((last_logged - started) * (1 / share - 1))
+                status += f", about {datetime.timedelta(seconds=seconds_left)} left"
+            print_status(status)
+
+    if total is None:
+        print_status(f"{title} ...")
+    yield add
+
+
+@contextmanager
 def progress(title: str, total: int | None = None) -> Iterator[Advance]:
     """Show the progress of the block, and say how long it took when it ends.
 
@@ -48,44 +89,17 @@ def progress(title: str, total: int | None = None) -> Iterator[Advance]:
         A function that any thread may call with an amount of finished work. Once the block has
         ended, the function raises `CancelledError`, which is how Ctrl-C reaches worker threads.
     """
-    on_terminal = _bars_allowed and sys.stderr.isatty()
-    bar = rich.Progress(
-        rich.TextColumn("{task.description}", markup=False),
-        rich.BarColumn(),
-        rich.TaskProgressColumn(),
-        rich.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        speed_estimate_period=math.inf,  # Average over all updates, which may be hours apart.
-        transient=True,
-        redirect_stdout=False,
-        disable=not on_terminal,
-    )
-    task = bar.add_task(title, total=total)
-    started = last_logged = time.monotonic()
-    running = True
+    show = _bar if _bars_allowed and sys.stderr.isatty() else _log_lines
+    started, running = time.monotonic(), True
+    with show(title, total) as add:
 
-    def advance(amount: int) -> None:
-        nonlocal last_logged
-        if not running:
-            raise CancelledError
-        bar.advance(task, amount)
-        if not on_terminal and total and time.monotonic() - last_logged > _LOG_EVERY_S:
-            last_logged = time.monotonic()
-            share = bar.tasks[0].completed / total
-            status = f"{title}: {share:.0%}"
-            if 0 < share < 1:
-                seconds_left = round((last_logged - started) * (1 / share - 1))
-                status += f", about {datetime.timedelta(seconds=seconds_left)} left"
-            print_status(status)
+        def advance(amount: int) -> None:
+            if not running:
+                raise CancelledError
+            add(amount)
 
-    if on_terminal:
-        bar.start()
-    elif total is None:
-        print_status(f"{title} ...")
-    try:
-        yield advance
-    finally:
-        running = False
-        if on_terminal:
-            bar.stop()
+        try:
+            yield advance
+        finally:
+            running = False
     print_status(f"{title}: {time.monotonic() - started:.1f} s")
