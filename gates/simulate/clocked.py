@@ -14,6 +14,7 @@ cycles, a batch does three things:
 3. It transposes the outputs within the cone, so that a lane is a cycle, as `Responses` needs.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -155,13 +156,14 @@ class ClockedSimulator:
         return run
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
-        # A wider batch costs less per fault, but narrower ones may be needed to give every core a
-        # batch, or to save memory.
-        most = min(-(-len(faults) // jobs), _MAX_RESPONSE_PLANES // len(self.table.outputs), BLOCK)
         if not faults:
             return []
-        steps, _ = self.table.faulty_steps(faults)
-        batches = group_by_cone(self.table, steps, most + -most % LANE_STEP)
+        # A wider batch costs less per fault, but narrower ones may be needed to give every core a
+        # batch, or to save memory.
+        for_cores = math.ceil(len(faults) / jobs / LANE_STEP)
+        for_memory = max(_MAX_RESPONSE_PLANES // len(self.table.outputs) // LANE_STEP, 1)
+        most = min(for_cores * LANE_STEP, for_memory * LANE_STEP, BLOCK)
+        batches = group_by_cone(self.table, self.table.faulty_steps(faults)[0], most)
         return [[faults[index] for index in batch.tolist()] for batch in batches]
 
     def _cone(self, batch: Sequence[Fault]) -> tuple[_Cone[Any, int], Indices, Indices]:

@@ -30,20 +30,51 @@ LANE_STEP = 512  # A batch has a multiple of this many lanes, and at most `BLOCK
 _DECODING_LANES = 1024
 _OUTPUT_STEPS = 12  # Recording and reducing an output takes as long as this many steps,
 _BATCH_STEPS = 500  # and so does a batch's own set-up, spread over a typical stimulus.
-# A sketch follows a cone through this many flip-flops in a row, which bounds the time that a long
-# shift register takes.
-_SKETCH_DEPTH = 64
+# Sketches spread around loops of flip-flops in at most this many sweeps. Few designs need ten.
+_MOST_SWEEPS = 64
 _LIKENESS = 0.3  # the share of a cone by which the cones of one family may differ
 # Groups are merged in rounds, which first allow only the merges that save the most.
 _MERGE_LIMITS = (0.75, 0.75, 0.9, 1.0, 1.0)
 
 
 @Kernel
-def _spread(flow: Flow, operands: Array, steps: Value, sketches: Array, changed: Array) -> None:
-    """Add each changed step's sketch to those of its operands, from the last step to the first."""
+def _order_readers_first(
+    flow: Flow, operands: Array, steps: Value, visits: Array, stack: Array, order: Array
+) -> None:
+    """List the steps so that each precedes its operands, unless a loop prevents it.
+
+    The order is that in which a depth-first search leaves them, reversed. It passes through
+    flip-flops, so one sweep follows a cone down a whole pipeline. `visits` starts as zeros.
+    """
+    unlisted, depth = flow.variable(steps), flow.variable(0)
+
+    def enter(step: Value) -> None:
+        with flow.when(visits[step].equals(0)):
+            visits[step], stack[depth[0]] = 1, step
+            depth[0] += 1
+
+    with flow.each(steps) as root:
+        enter(root)
+        with flow.repeat_while(lambda: depth[0] > 0):
+            step = stack[depth[0] - 1]
+            side = visits[step] - 1
+            visits[step] += 1
+            with flow.when(side.equals(2)):
+                depth[0] -= 1
+                unlisted[0] -= 1
+                order[unlisted[0]] = step
+            with flow.when(~side.equals(2)):
+                enter(operands[step * 2 + side])
+
+
+@Kernel
+def _spread(
+    flow: Flow, operands: Array, order: Array, steps: Value, sketches: Array, changed: Array
+) -> None:
+    """Sweep the steps in `order`, and add each changed sketch to those of the step's operands."""
     planes = sketches.vectors(WORDS)
     with flow.each(steps) as index:
-        step = steps - 1 - index
+        step = order[index]
         with flow.when(changed[step] > 0):
             changed[step] = 0
             with flow.each(2) as side:
@@ -66,9 +97,11 @@ def _sketches(table: StepTable) -> tuple[Words, float]:
     sketches, changed = new_rows(len(table)), np.zeros(len(table), np.bool_)
     np.bitwise_or.at(sketches, (samples, lanes // 64), 1 << (lanes % 64).astype(np.uint64))
     changed[samples] = True
-    for _ in range(_SKETCH_DEPTH):
+    visits, stack, order = np.zeros((3, len(table)), np.int32)
+    _order_readers_first(table.operands, len(table), visits, stack, order)
+    for _ in range(_MOST_SWEEPS):
         if changed.any():
-            _spread(table.operands, len(table), sketches, changed)
+            _spread(table.operands, order, len(table), sketches, changed)
     return sketches, total / BLOCK
 
 

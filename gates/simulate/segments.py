@@ -24,6 +24,7 @@ from stuckat.gates.simulate.stimulus import Block, Stimulus
 from stuckat.gates.simulate.transpose import transpose_words
 
 SPAN = 64 * 64  # the most cycles that are simulated together: 64 segments of 64
+_ONE = np.uint64(1)
 
 
 def _transposed(words: Words) -> Words:
@@ -52,7 +53,7 @@ class SegmentedRun:
             part.program[step - inputs, 3] = truth
         self._machine = Machine(part.program, part.rows, part.kept_rows, words=1)
         self._state_rows = part.kept_rows[:flip_flops]
-        self._state = np.zeros(flip_flops, np.uint64)  # each flip-flop's value, 0 or 1
+        self._state: Words = np.zeros(flip_flops, np.uint64)  # each flip-flop's value, 0 or 1
 
     def advance(self, planes: Words, cycles: int) -> Words:
         """Run the next cycles, of which there may be from 1 to `SPAN`.
@@ -72,9 +73,10 @@ class SegmentedRun:
         while True:
             self._machine.memory[self._state_rows, 0] = starts
             values = self._machine.run(inputs)[..., 0]
-            guessed, starts = starts, (values[-1, :flip_flops] << 1 | self._state) & in_use
+            ends = values[-1, :flip_flops]
+            guessed, starts = starts, (ends << _ONE | self._state) & in_use
             if np.array_equal(guessed, starts):
-                self._state = values[last_cycle, :flip_flops] >> last_segment & 1
+                self._state = values[last_cycle, :flip_flops] >> np.uint64(last_segment) & _ONE
                 return np.ascontiguousarray(_transposed(values[:, flip_flops:]).T)
 
 

@@ -34,6 +34,12 @@ def test_every_fault_is_in_one_batch_and_every_core_gets_a_share(seed, size, job
     assert max(map(len, batches)) <= min(len(faults) / jobs + 512, 2048)
 
 
+def test_faults_far_apart_on_a_long_shift_register_share_a_batch():
+    netlist = make_netlist(1, [("dff", net) for net in range(20_000)], [20_000])
+    faults = [Fault(net, GATE_OUTPUT, 0) for net in range(0, 6000, 3)]
+    assert len(FastEngine(netlist).batches(faults, 1)) == 1
+
+
 def test_no_faults_make_no_batches():
     assert FastEngine(random_netlist(0, clocked=True)).batches([], 1) == []
 
