@@ -30,6 +30,15 @@ def why_not_exact(record: UnitRecord) -> str | None:
     return why_not_pipeline(record.netlist) if record.info["family"] == USER_FAMILY else None
 
 
+def is_hidden_from_exact_mode(record: UnitRecord, identifier: str) -> bool:
+    """Tell whether a fault is in storage, and cannot show in the accesses that exact mode makes.
+
+    Exact mode only fills empty storage and reads it back. It neither overwrites nor evicts.
+    """
+    unit = unit_of(record, identifier) if record.info["family"] in STORAGE_FAMILIES else None
+    return isinstance(unit, Storage) and not len(unit.reached)
+
+
 @functools.lru_cache(maxsize=32)
 def unit_of(record: UnitRecord, identifier: str) -> Unit:
     """Compile a unit with one fault in it.

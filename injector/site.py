@@ -30,7 +30,7 @@ from stuckat.core.seeds import check_seed, uniform_list
 from stuckat.core.trace import ALL_PHASES, GRAD_WEIGHTS, OPTIMIZER
 from stuckat.core.validation import Number, OneOf, OneOrMore, Wanted, WholeNumber, validate_fields
 from stuckat.injector.baselines import BitFlip, GradientBias
-from stuckat.injector.hardware import why_not_exact
+from stuckat.injector.hardware import is_hidden_from_exact_mode, why_not_exact
 from stuckat.injector.site_file import (
     DEFAULT_CHIP_NAME,
     StoredBitFlip,
@@ -126,9 +126,12 @@ def mode_implied_by(options: Mapping[str, Any]) -> str | None:
 
 
 def _default_mode(fault: FaultModel) -> str:
-    """Choose exact mode if it can run a matmul on the fault's unit, and otherwise replay."""
+    """Choose exact mode if it can show what the fault does in a matmul, and otherwise replay."""
     if isinstance(fault, Signature):
-        return "replay" if why_not_exact(record_of(fault)) else DefaultMode("exact")
+        if why_not_exact(record_of(fault)):
+            return "replay"
+        is_hidden = fault["wrong"] and is_hidden_from_exact_mode(*source_of(fault))
+        return "replay" if is_hidden else DefaultMode("exact")
     return DefaultMode("exact") if isinstance(fault, GateFault) else "replay"
 
 

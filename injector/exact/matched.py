@@ -16,6 +16,7 @@ import torch
 
 from stuckat.injector.baselines import BitFlip
 from stuckat.injector.exact.results import Results
+from stuckat.injector.exact.storage import with_whole_sums
 from stuckat.injector.replay.chain_profile import MatmulStats
 from stuckat.injector.replay.corruption import apply_errors
 from stuckat.injector.replay.patterns import ErrorPattern, draw_picks
@@ -27,7 +28,8 @@ from stuckat.intercept.matmuls import Matmul
 class MatchedErrors:
     """Supplies the errors that a `FaultSite` in matched mode asks for with its `profile`."""
 
-    def __init__(self, site: FaultSite) -> None:
+    def __init__(self, site: FaultSite, *, is_storage: bool) -> None:
+        self._is_storage = is_storage
         if site.profile == "flip":
             replayed = FaultSite(BitFlip())
         else:
@@ -46,6 +48,8 @@ class MatchedErrors:
             purpose: A name for this matmul in this step. Together with `FaultSite.seed`, it selects
                 the stream of random numbers.
         """
+        if self._is_storage:  # Its results hold only errors.
+            results = with_whole_sums(results, matmul)
         results, pattern = results.only_wrong(), self._pattern
         count = results.elements.shape[1]
         if not count:

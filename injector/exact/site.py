@@ -9,29 +9,17 @@ matmul, and counts the outcomes there. The counts become warnings when the `inje
 import functools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
 from stuckat.core.trace import FORWARD
-from stuckat.gates.exact.storage import Storage
 from stuckat.injector.events import NEVER_ACTIVE, STALLED, unreachable_message
 from stuckat.injector.exact.matched import MatchedErrors
-from stuckat.injector.exact.results import Results
-from stuckat.injector.exact.storage import with_whole_sums
-from stuckat.injector.hardware import Unit, unit_of
+from stuckat.injector.hardware import Unit, is_hidden_from_exact_mode, unit_of
 from stuckat.injector.site import FaultSite, source_of
 from stuckat.intercept.labels import OUTSIDE, Label
 from stuckat.intercept.layers import find_layers
-from stuckat.intercept.matmuls import Matmul
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES
-
-
-class _MatchedStorageErrors(MatchedErrors):
-    """Matched mode for a fault in storage, whose results hold errors and not whole sums."""
-
-    def substitute(self, results: Results, matmul: Matmul, *args: Any, **kwargs: Any) -> Results:
-        return super().substitute(with_whole_sums(results, matmul), matmul, *args, **kwargs)
 
 
 class ExactSite:
@@ -58,8 +46,9 @@ class ExactSite:
         self.chip, self.place = config.chip, config.place
         self.choose_layers(model)
         self.is_storage = source_of(config.fault)[0].info["family"] in STORAGE_FAMILIES
-        matched = _MatchedStorageErrors if self.is_storage else MatchedErrors
-        self.matched_errors = matched(config) if config.mode == "matched" else None
+        self.matched_errors = None
+        if config.mode == "matched":
+            self.matched_errors = MatchedErrors(config, is_storage=self.is_storage)
         self.outcomes: Counter[str] = Counter()
         self.unreachable: Counter[str] = Counter()
         self.most_tiles = 0
@@ -127,7 +116,7 @@ class ExactSite:
                 "REACHED NOTHING: no matmul ran in its layers and phases; check layer and phase, "
                 "or use mode='replay' for a layer without matmuls, such as a norm"
             )
-        elif computed and isinstance(self.unit, Storage) and not len(self.unit.reached):
+        elif computed and is_hidden_from_exact_mode(*source_of(self.config.fault)):
             yield (
                 "changed nothing: it cannot change a value that is written to empty storage and "
                 "read back, which is all that exact mode does; if its signature has errors, they "

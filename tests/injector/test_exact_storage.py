@@ -305,9 +305,10 @@ def test_a_run_whose_values_never_reach_the_faulty_array_is_told_so():
     assert events["outcome"].to_pylist() == ["not_reached"]
 
 
-def test_a_fault_that_shows_only_when_a_value_is_overwritten_points_to_replay():
+def test_a_fault_that_shows_only_when_a_value_is_overwritten_is_replayed_by_default():
     fault, ones = DB.signature("regfile.69d105.n3253.sa1"), torch.ones(16, 16)  # a stuck hold line
     assert fault["wrong"]
+    assert [stuckat.FaultSite(one).mode for one in (fault, NEGATING_CELL)] == ["replay", "exact"]
     with pytest.warns(UserWarning, match="changed nothing.*overwriting.*mode='replay'"):
         on_chip(torch.mm, fault, ones, ones, chip=stuckat.Chip(**SMALLEST))
 
