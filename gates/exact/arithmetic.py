@@ -30,6 +30,7 @@ class Arithmetic(Protocol):
     """How a fault-free unit adds one step's products to a sum.
 
     Attributes:
+        formats: The formats of A and of B.
         products: How many products a step adds.
         result: The format of the sums.
         fields: How many vectors `decode` returns.
@@ -40,6 +41,9 @@ class Arithmetic(Protocol):
 
     fields: ClassVar[int]
     uses_fpu: ClassVar[bool]
+
+    @property
+    def formats(self) -> tuple[Format, Format]: ...
 
     @property
     def products(self) -> int: ...
@@ -108,9 +112,6 @@ class Fused:
     """Adds the products in turn by FP32 fused multiply-adds, and then rounds to the sums' format.
 
     This is exactly IEEE 754's fused multiply-add if a step has one product and the sums are FP32.
-
-    Attributes:
-        formats: The formats of A and of B.
     """
 
     formats: tuple[Format, Format]

@@ -35,7 +35,7 @@ from numpy.typing import NDArray
 from stuckat.gates.exact.arithmetic import sum_block
 from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
 from stuckat.gates.exact.tiling import SIDE
-from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.compiler import Compiled, Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 
 Patterns = NDArray[np.unsignedinteger[Any]]
@@ -263,10 +263,11 @@ def _sum_chains(flow: Flow, job: Job, tasks: Tasks, *, layout: Layout, by_blocks
 
 
 @functools.cache
-def chain_kernel(layout: Layout, *, by_blocks: bool) -> tuple[Kernel, int]:
+def chain_kernel(layout: Layout, *, by_blocks: bool) -> tuple[Compiled, int]:
     """Return the kernel, which takes a `Job` and its `Tasks`, and the rows of memory that it needs.
 
     Each pass needs those rows in addition to the gates' own.
     """
     body = functools.partial(_sum_chains, layout=layout, by_blocks=by_blocks)
-    return Kernel(body), _Loader(layout, by_blocks=by_blocks).rows
+    kernel = Kernel(body).compiled_for(Job.example(layout), Tasks(*[0] * len(Tasks._fields)))
+    return kernel, _Loader(layout, by_blocks=by_blocks).rows

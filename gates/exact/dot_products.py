@@ -1,24 +1,52 @@
-"""Sum dot products through a unit's faulty gates, with the kernel that suits their number."""
+"""Sum dot products through a unit's faulty gates, with the kernel that suits their number.
+
+A few outputs go to `speculation.py`, and more to `chains.py`. Both give the same bits, so the
+estimates of cost in this module decide only the speed.
+"""
+
+import functools
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stuckat.core.seeds import uniform
 from stuckat.gates.exact.arithmetic import keeps_subnormals
 from stuckat.gates.exact.chains import CHUNK_BYTES, Patterns, Tasks, chain_kernel
-from stuckat.gates.exact.speculation import speculation_kernel
+from stuckat.gates.exact.speculation import TRIGGERS, speculation_kernel
 from stuckat.gates.exact.step import Job, Layout, scratch
 from stuckat.gates.exact.straight_line import Program, StraightCode
 from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
+from stuckat.gates.jit.compiler import Compiled, address_of
 
 Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then the fault-free ones
-_Lanes = tuple[Indices, Indices]  # a tiling's blocks, and its output lanes
 
-# Speculation pays if each output gets a window of at least this many lanes. A step of one product
-# has few gates, beside which its guesses cost more.
-_LEAST_WINDOW, _LEAST_WINDOW_FOR_ONE_PRODUCT = 8, 24
+_LEAST_WINDOW = 4  # speculation never pays if an output has fewer lanes than this
 _OUTPUTS_FOR_THREADS = 4  # with fewer, a second thread saves less time than it takes to wake
 _DATA_CACHE_BYTES = 32 * 1024  # the passes that run together should fit in the CPU's fastest cache
 _COST_BY_OUTPUTS = 1.3  # the time of a pass that is filled by outputs, if one by blocks takes 1
+_COST_OF_A_TRIGGER = 1.4  # the time of a round with trigger bits, if one without takes 1
+_TRIAL_OUTPUTS, _TRIAL_LENGTH = 4, 512  # the dot products on which speculation is tried out
+
+
+class _Speculation(NamedTuple):
+    """How to speculate under one fault."""
+
+    kernel: Compiled
+    rows: int  # the rows of memory for each thread
+    trigger: int
+    most_outputs: int  # with more than this in a task, speculating takes longer than chains do
+
+
+def _most_speculated(layout: Layout, rounds_per_step: float) -> int:
+    """Estimate the most outputs in a task for which speculation is faster than chains.
+
+    A guess costs more, beside the gates, if a step has only one product. It also costs more if the
+    arithmetic is not exact, because the fault-free sums are then speculated too.
+    """
+    products = layout.arithmetic.products
+    window = _LEAST_WINDOW * (2 if products == 1 else 1) * (1 if layout.is_exact else 3)
+    return layout.lanes // (window if rounds_per_step < 0.04 * products else 2 * window)
 
 
 class FaultyGates:
@@ -31,38 +59,79 @@ class FaultyGates:
     """
 
     def __init__(self, code: StraightCode, faulty: Program, layout: Layout) -> None:
-        self._code, self._layout, self._programs = code, layout, (faulty, code.fault_free)
-        self._products, self._speculation = layout.arithmetic.products, speculation_kernel(layout)
+        self._code, self._faulty, self._layout = code, faulty, layout
+        self._tables = faulty.table.address, code.fault_free.table.address
+        self._products = layout.arithmetic.products
         self._needs_subnormals = layout.needs_subnormals
-        least_window = _LEAST_WINDOW if self._products > 1 else _LEAST_WINDOW_FOR_ONE_PRODUCT
-        self._most_speculated = layout.lanes // least_window
+        self._may_speculate = layout.lanes // _LEAST_WINDOW
 
-    def _job(
+    @functools.cached_property
+    def _on_gates_alone(self) -> "FaultyGates":
+        """The same unit, but with its fault-free sums from the gates too."""
+        return FaultyGates(self._code, self._faulty, self._layout._replace(is_exact=False))
+
+    def _run(
         self,
-        lanes: _Lanes,
-        operands: tuple[Patterns, Patterns],
-        length: int,
+        kernel: Compiled,
         threads: int,
         rows: int,
+        blocks: Indices,
+        output_lanes: Indices,
+        operands: tuple[Patterns, Patterns],
+        length: int,
         sums: NDArray[np.uint32],
-    ) -> Job:
-        """Gather either kernel's arguments, with `rows` rows of memory for each thread."""
-        (blocks, output_lanes), (a, b) = lanes, operands
+        *more: int,
+    ) -> None:
+        """Call a kernel with a `Job` and `more`, and `rows` rows of memory for each thread."""
+        a, b = operands
         stride, steps = a.shape[1], -(-length // self._products)
         assert b.shape[1] == stride >= steps * self._products
-        assert stride * a.itemsize % CHUNK_BYTES == 0
         assert 8 * a.itemsize == 8 * b.itemsize == self._layout.number_bits
-        memory = scratch.reserve((threads * rows + 1) * self._code.words)
-        faulty, fault_free = self._programs
-        return Job(
-            faulty.table, fault_free.table, blocks, output_lanes, len(output_lanes),
-            a, b, stride, steps, memory, rows, sums,
-        )  # fmt: skip
+        assert stride * a.itemsize % CHUNK_BYTES == 0
+        job = Job(
+            *self._tables,
+            address_of(blocks),
+            address_of(output_lanes),
+            len(output_lanes),
+            address_of(a),
+            address_of(b),
+            stride,
+            steps,
+            scratch.reserve((threads * rows + 1) * self._code.words),
+            rows,
+            address_of(sums),
+        )
+        kernel.run(threads, *job, *more)
+
+    @functools.cached_property
+    def _speculation(self) -> _Speculation:
+        """Try each set of trigger bits on random operands, and keep the one that is fastest."""
+        layout = self._layout
+        kernel, rows = speculation_kernel(layout)
+        rows += self._code.rows
+        steps = -(-_TRIAL_LENGTH // self._products)
+        length = steps * self._products
+        values = np.zeros((2, _TRIAL_OUTPUTS, length + -length % CHUNK_BYTES))
+        values.flat = 4 * uniform(0, "trigger bits", values.size) - 2
+        a, b = (
+            fmt.encode(numbers).astype(f"u{layout.number_bits // 8}")
+            for fmt, numbers in zip(layout.arithmetic.formats, values, strict=True)
+        )
+        block, sums = np.zeros((1, 2), np.int64), np.empty(2, np.uint32)
+        costs = dict.fromkeys(TRIGGERS, 0.0)  # in rounds for each step
+        for trigger in TRIGGERS:
+            for row in range(_TRIAL_OUTPUTS):
+                lanes = np.array([row * SIDE + row], np.int64)
+                self._run(kernel, 1, rows, block, lanes, (a, b), length, sums, 1, trigger)
+                rounds = scratch.report / (steps * _TRIAL_OUTPUTS)
+                costs[trigger] += rounds * (_COST_OF_A_TRIGGER if trigger else 1)
+        trigger = min(costs, key=costs.__getitem__)
+        return _Speculation(kernel, rows, trigger, _most_speculated(layout, costs[trigger]))
 
     def _chains(
         self,
-        layout: Layout,
-        lanes: _Lanes,
+        blocks: Indices,
+        output_lanes: Indices,
         operands: tuple[Patterns, Patterns],
         length: int,
         threads: int,
@@ -74,8 +143,9 @@ class FaultyGates:
             Without `starts`, the (2, blocks * 64) faulty and fault-free sums, of which only the
             output lanes are sure to be set. With `starts`, the faulty sum in every lane.
         """
-        blocks, outputs = map(len, lanes)
-        block_passes, output_passes = -(-blocks // layout.words), -(-outputs // layout.lanes)
+        layout, count = self._layout, len(blocks)
+        block_passes = -(-count // layout.words)
+        output_passes = -(-len(output_lanes) // layout.lanes)
         by_blocks = starts is not None or block_passes <= _COST_BY_OUTPUTS * output_passes
         passes = block_passes if by_blocks else output_passes
         kernel, rows = chain_kernel(layout, by_blocks=by_blocks)
@@ -84,14 +154,14 @@ class FaultyGates:
         # Each thread gets equally many groups.
         groups = min(passes, -(-passes // (together * threads)) * threads)
         if starts is None:
-            sums = np.empty((2, blocks * SIDE * SIDE), np.uint32)
-            fault_free = blocks if layout.is_exact else groups
+            sums = np.empty((2, count * SIDE * SIDE), np.uint32)
+            fault_free = count if layout.is_exact else groups
         else:
             sums, fault_free = starts.copy(), 0
         threads = max(1, min(threads, groups + fault_free))
-        job = self._job(lanes, operands, length, threads, together * rows, sums)
-        tasks = Tasks(blocks, passes, groups, fault_free, rows, has_starts=starts is not None)
-        kernel.on_threads(threads, job, tasks)
+        tasks = Tasks(count, passes, groups, fault_free, rows, has_starts=starts is not None)
+        rows *= together
+        self._run(kernel, threads, rows, blocks, output_lanes, operands, length, sums, *tasks)
         return sums
 
     def sums(
@@ -107,23 +177,24 @@ class FaultyGates:
             length: The number of products in a dot product.
             threads: The most threads to use.
         """
-        layout, (kernel, rows) = self._layout, self._speculation
         if self._needs_subnormals and not keeps_subnormals():
-            layout = layout._replace(is_exact=False)
-            kernel, rows = speculation_kernel(layout)
-        lanes, outputs = (tiling.blocks, tiling.output_lanes), len(tiling.output_lanes)
-        if outputs < _OUTPUTS_FOR_THREADS:
-            share, threads = outputs, 1
-        else:  # Without exact arithmetic, half of the threads run the fault-free gates.
-            groups = threads if layout.is_exact else -(-threads // 2)
-            share = -(-outputs // groups)
-        if not (0 < share <= self._most_speculated and length):
-            sums = self._chains(layout, lanes, operands, length, threads)
-            return sums.take(tiling.output_lanes, axis=1)
-        sums = np.empty((2, outputs), np.uint32)
-        job = self._job(lanes, operands, length, threads, rows + self._code.rows, sums)
-        kernel.on_threads(threads, job, share)
-        return sums
+            return self._on_gates_alone.sums(tiling, operands, length, threads)
+        blocks, lanes = tiling.blocks, tiling.output_lanes
+        share, speculating_threads = len(lanes), 1
+        if share >= _OUTPUTS_FOR_THREADS:
+            # Without exact arithmetic, half of the threads run the fault-free gates.
+            groups = threads if self._layout.is_exact else -(-threads // 2)
+            share, speculating_threads = -(-share // groups), threads
+        if length and 0 < share <= self._may_speculate:
+            kernel, rows, trigger, most_outputs = self._speculation
+            if share <= most_outputs:
+                sums = np.empty((2, len(lanes)), np.uint32)
+                threads = speculating_threads
+                self._run(
+                    kernel, threads, rows, blocks, lanes, operands, length, sums, share, trigger
+                )
+                return sums
+        return self._chains(blocks, lanes, operands, length, threads).take(lanes, axis=1)
 
     def lane_sums(
         self,
@@ -142,9 +213,8 @@ class FaultyGates:
             threads: The most threads to use.
             starts: The bit patterns that the sums start from. By default they are 0.
         """
+        if self._layout.is_exact:
+            return self._on_gates_alone.lane_sums(blocks, operands, length, threads, starts)
         if starts is None:
             starts = np.zeros(len(blocks) * SIDE * SIDE, np.uint32)
-        lanes = blocks, np.zeros(0, np.int64)
-        return self._chains(
-            self._layout._replace(is_exact=False), lanes, operands, length, threads, starts
-        )
+        return self._chains(blocks, np.zeros(0, np.int64), operands, length, threads, starts)

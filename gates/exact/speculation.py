@@ -16,6 +16,11 @@ the sums are guessed, and the guesses are checked, in *rounds*:
 many rounds it takes.** Most faults' errors hardly depend on the low bits of the sum, and need a few
 rounds. At worst, each round settles one step. The gates that do not depend on the sum, which are
 half of a tensor core, run only once for each window.
+
+A fault in a shifter or an adder is different: whether it errs in a step depends on the sum's bits
+at or just below the error's own leading bit. Those are its *trigger* bits. If they are known, a
+round adds a step's error only if they are as they were when that error was seen.
+`dot_products.py` finds a fault's trigger bits by trying each of `TRIGGERS` once.
 """
 
 import functools
@@ -23,14 +28,18 @@ from typing import NamedTuple
 
 from stuckat.gates.exact.arithmetic import Factors, as_patterns, as_singles
 from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
-from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.compiler import Compiled, Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.vectors import Vector, VectorVariable
 
 # A round guesses at most this many steps ahead, plus a multiple of the steps that the last round
 # settled. A fault whose errors cannot be guessed then wastes little time on guessing.
-_LEAST_LOOKAHEAD, _LOOKAHEAD_PER_STEP = 16, 8
+_LEAST_LOOKAHEAD, _LOOKAHEAD_PER_STEP = 6, 8
 _VALID, _FIRST = 1, 2  # the control bits
+# Masks of trigger bits, in which bit _ERROR_BIT has the weight of the error. They are no bit at
+# all, that bit alone, and that bit with those that can carry into it.
+_ERROR_BIT = 4
+TRIGGERS = (0, 0b10000, 0b11111)
 
 
 class _Memory(NamedTuple):
@@ -42,6 +51,8 @@ class _Memory(NamedTuple):
     guesses: Array  # the sum that each lane is given
     fault_free: Array  # in FP32, the sum that the CPU's arithmetic made of that guess
     results: Array  # the sum that the gates made of it
+    errors: Array  # in FP32, the last `fault_free - results` that was not 0
+    causes: Array  # in FP32, the guess that gave that error
     totals: Array  # for each output, its last sum that is known to be right
     healthy: Array  # for each output, its fault-free sum so far
     settled: Array  # for each output, how many of the window's steps are known to be right
@@ -125,7 +136,8 @@ class _Windows:
             k = step.at_most(job.steps - 1) * products
             self._load_lane(lane, [(row + k).either(has_operands, zeros) for row in rows])
             memory.controls[lane] = step.equals(0).choose(_FIRST, 0) | is_valid.choose(_VALID, 0)
-            memory.fault_free[lane] = memory.results[lane] = 0  # no error is known yet
+            # No error is known yet.
+            memory.fault_free[lane] = memory.results[lane] = memory.errors[lane] = 0
             if layout.is_exact:
                 with flow.when(is_valid):
                     healthy.value = self._arithmetic.add(flow, self._factors(lane), healthy.value)
@@ -160,21 +172,35 @@ class _Windows:
         """Read a lane's result. The rows above a narrow sum's bits hold other nets."""
         return self.memory.results[lane] & (1 << self._arithmetic.result.width) - 1
 
-    def guess(self, output: Value, count: Value) -> None:
+    def _triggered(self, lane: Value, error: Vector, total: Vector, trigger: Value) -> Vector:
+        """Predict a lane's error for the sum `total`, given its error for the last round's sum."""
+        memory = self.memory
+        before = as_singles(Vector.load(memory.guesses + lane, 1), self._arithmetic.result).word()
+        is_new = (error.is_finite_single() & ~error.equals(0)).any()
+        known = memory.errors[lane] = is_new.choose(error.word(), memory.errors[lane])
+        cause = memory.causes[lane] = is_new.choose(before, memory.causes[lane])
+        places_down = ((cause >> 23 & 0xFF) - (known >> 23 & 0xFF)).at_most(63)
+        bits, now = trigger << 23 - _ERROR_BIT >> places_down & 0x7FFFFF, total.word()
+        changed = ((now ^ cause) & bits).equals(0).choose(known, 0)
+        return Vector.of(((now ^ before) & bits).equals(0).choose(error.word(), changed))
+
+    def guess(self, output: Value, count: Value, trigger: Value | None) -> None:
         """Guess the sums before an output's next steps, starting from its last right sum."""
         flow, memory, arithmetic = self._flow, self.memory, self._arithmetic
         settled, fmt, window = memory.settled[output], arithmetic.result, output * self._width
         stop = (settled + memory.lookahead[output]).at_most(count)
         total = self._sum_variable(as_singles(Vector.load(memory.totals + output, 1), fmt))
         with flow.each(window + stop, start=window + settled) as lane:
-            as_patterns(total.value, fmt).store(memory.guesses + lane)
             expected = Vector.load(memory.fault_free + lane, 1)
             actual = as_singles(Vector.of(self._result(lane)), fmt)
-            shortfall = expected.minus_single(actual)
+            error = predicted = expected.minus_single(actual)
+            if trigger is not None:
+                predicted = self._triggered(lane, error, total.value, trigger)
+            as_patterns(total.value, fmt).store(memory.guesses + lane)
             fault_free = arithmetic.add(flow, self._factors(lane), total.value)
             fault_free.store(memory.fault_free + lane)
-            total.value = arithmetic.rounded(fault_free.minus_single(shortfall))
-            with flow.when((~shortfall.is_finite_single()).any()):
+            total.value = arithmetic.rounded(fault_free.minus_single(predicted))
+            with flow.when((~error.is_finite_single()).any()):
                 # Expect Inf or NaN from the gates again, unless it came from a sum that was not
                 # finite in the last round and is finite now.
                 recovered = ~expected.is_finite_single() & fault_free.is_finite_single()
@@ -202,7 +228,7 @@ class _Windows:
             is_open[0] |= (count > step[0]).choose(1, 0)
 
 
-def _speculate(flow: Flow, job: Job, share: Value, *, layout: Layout) -> None:
+def _speculate(flow: Flow, job: Job, share: Value, trigger: Value, *, layout: Layout) -> None:
     """The kernel. A task sums `share` outputs, on the faulty gates or on the fault-free ones."""
     width, groups = flow.word(layout.lanes) // share, (job.outputs + share - 1) // share
     windows = _Windows(flow, job, layout, width)
@@ -211,6 +237,7 @@ def _speculate(flow: Flow, job: Job, share: Value, *, layout: Layout) -> None:
         is_faulty, first = groups > task, task % groups * share
         program = job.faulty.either(is_faulty, job.fault_free)
         outputs = (job.outputs - first).at_most(share)
+        has_trigger, rounds = (is_faulty & (trigger > 0)).choose(1, 0), flow.variable(0)
         with flow.each(outputs) as output:
             memory.totals[output] = memory.healthy[output] = 0
         with flow.each((steps + width - 1) // width) as window:
@@ -220,12 +247,15 @@ def _speculate(flow: Flow, job: Job, share: Value, *, layout: Layout) -> None:
             windows.run_early_gates(program)
             is_open = flow.variable(1)
             with flow.repeat_while(lambda: is_open[0] > 0):
-                with flow.each(outputs) as output:
-                    windows.guess(output, count)
+                for case in flow.cases(has_trigger, (0, 1)):
+                    with flow.each(outputs) as output:
+                        windows.guess(output, count, trigger if case else None)
                 windows.run_late_gates(program)
-                is_open[0] = 0
+                is_open[0], rounds[0] = 0, rounds[0] + 1
                 with flow.each(outputs) as output:
                     windows.check(output, count, is_open)
+        with flow.when(is_faulty):
+            job.scratch[2] = rounds[0]
         with flow.each(outputs) as output:
             job.sums[is_faulty.choose(0, job.outputs) + first + output] = memory.totals[output]
             if layout.is_exact:
@@ -234,11 +264,13 @@ def _speculate(flow: Flow, job: Job, share: Value, *, layout: Layout) -> None:
 
 
 @functools.cache
-def speculation_kernel(layout: Layout) -> tuple[Kernel, int]:
+def speculation_kernel(layout: Layout) -> tuple[Compiled, int]:
     """Return the kernel, and the rows of memory that each thread needs besides the gates' own.
 
-    The kernel takes a `Job` and the number of outputs in a task, and writes (2, outputs) sums.
+    The kernel takes a `Job`, the number of outputs in a task, and one of `TRIGGERS`. It writes
+    (2, outputs) sums, and reports how many rounds one of the faulty tasks took.
     """
     # The results are transposed from SUM_ROWS rows, which may reach beyond the gates' memory.
     rows = 32 * sum(_numbers_per_lane(layout)) + SUM_ROWS
-    return Kernel(functools.partial(_speculate, layout=layout)), rows
+    kernel = Kernel(functools.partial(_speculate, layout=layout))
+    return kernel.compiled_for(Job.example(layout), 0, 0), rows

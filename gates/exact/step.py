@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from stuckat.gates.exact.arithmetic import Arithmetic, each_task
 from stuckat.gates.exact.straight_line import StraightCode
 from stuckat.gates.exact.tiling import SIDE
-from stuckat.gates.jit.compiler import Memory
+from stuckat.gates.jit.compiler import Memory, address_of
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.machine import new_rows
@@ -107,7 +107,7 @@ def step_code(
 
 
 class Job(NamedTuple):
-    """The arguments of either kernel."""
+    """The arguments of either kernel. A caller gives each array by its address."""
 
     faulty: Any  # the `Program.table` of the faulty gates
     fault_free: Any  # and that of the fault-free ones
@@ -119,10 +119,16 @@ class Job(NamedTuple):
     stride: Any  # the numbers from one operand row to the next
     steps: Any  # the steps in a dot product, not counting idle ones
     # The first row of `scratch` has two shared counters, from which each thread draws its own
-    # number and its tasks. Each thread then has `scratch_rows` rows.
+    # number and its tasks, and a word for the kernel's report. Each thread then has `scratch_rows`.
     scratch: Any
     scratch_rows: Any
     sums: Any  # receives the faulty sums, and then the fault-free ones
+
+    @classmethod
+    def example(cls, layout: Layout) -> "Job":
+        """Return a job with the right types, to compile a kernel for."""
+        words, numbers, sums = (Memory(0, size, None) for size in (8, layout.number_bits // 8, 4))
+        return cls(words, words, words, words, 0, numbers, numbers, 0, 0, words, 0, sums)
 
     def own_scratch(self, words: int) -> Array:
         """Emit the code by which a thread claims its rows of `scratch`."""
@@ -186,15 +192,20 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         self._words = memoryview(b"")
 
-    def reserve(self, size: int) -> Memory:
-        """Return at least `size` words that start on a cache line. The first two are zeros."""
+    def reserve(self, size: int) -> int:
+        """Give the address of at least `size` words, on a cache line. The first two are zeros."""
         words = self._words
         if len(words) < size:
             array = new_rows(size, words=1).ravel()
-            self._words, self._memory = array.data, Memory.of(array)
+            self._words, self._address = array.data, address_of(array)
         else:
             words[0] = words[1] = 0
-        return self._memory
+        return self._address
+
+    @property
+    def report(self) -> int:
+        """The third word, as the last kernel left it."""
+        return self._words[2]
 
 
 scratch = _Scratch()

@@ -205,7 +205,8 @@ class _SystolicFault:
         carry: Carry | None = None,
     ) -> Sums:
         """Compute the faulty and the fault-free sums in the cheapest way that is exact."""
-        if not self._between.bits:
+        # A matmul's only output has nothing to take over from another tile, or to pass on.
+        if not self._between.bits or (carry is None and tiling.lanes.size == 1):
             return self._gates.sums(tiling, operands, length, threads)
         healthy = self._healthy_sums(tiling, operands, length, threads)[tiling.output_lanes]
         carry = carry or Carry()

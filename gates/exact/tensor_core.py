@@ -56,6 +56,10 @@ class TensorCore:
         assert 4 * self.products << self.fraction_bits <= 1 << 31
 
     @property
+    def formats(self) -> tuple[Format, Format]:
+        return self.fmt, self.fmt
+
+    @property
     def together(self) -> int:
         return self.products
 

@@ -13,7 +13,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
@@ -28,7 +28,7 @@ from stuckat.gates.jit.language import WORD, Array, Flow
 _CHECKSUM_BYTES = 32
 # Every kernel has one C parameter: the address of its arguments, which are packed as 64-bit words.
 _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_address_of, _first_byte_of = ctypes.addressof, ctypes.c_char.from_buffer
+_ctypes_address, _first_byte_of = ctypes.addressof, ctypes.c_char.from_buffer
 _compiling = threading.Lock()
 
 
@@ -143,12 +143,13 @@ class Memory:
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Memory":
         """Wrap a contiguous array, so that its address is looked up once and not at every call."""
-        return cls(_address(values), values.itemsize, values)
+        return cls(address_of(values), values.itemsize, values)
 
 
-def _address(values: NDArray[Any]) -> int:
+def address_of(values: NDArray[Any]) -> int:
+    """Return the address of a contiguous array's first element."""
     try:  # This takes a third of the time that `values.ctypes.data` takes.
-        return _address_of(_first_byte_of(values))  # type: ignore[arg-type]
+        return _ctypes_address(_first_byte_of(values))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # The array is read-only or empty.
         assert values.flags.c_contiguous
         return values.ctypes.data
@@ -169,7 +170,7 @@ def _flatten(arguments: tuple[Any, ...], words: list[int], sizes: list[int]) -> 
             words.append(argument.address)
             sizes.append(argument.itemsize)
         elif isinstance(argument, np.ndarray):
-            words.append(_address(argument))
+            words.append(address_of(argument))
             sizes.append(argument.itemsize)
         elif isinstance(argument, tuple):
             _flatten(argument, words, sizes)
@@ -178,19 +179,25 @@ def _flatten(arguments: tuple[Any, ...], words: list[int], sizes: list[int]) -> 
             sizes.append(0)
 
 
-class _Compiled(NamedTuple):
+class Compiled:
     """A kernel's machine code for one combination of constants and element sizes."""
 
-    function: Any  # takes the packed arguments
-    pack: Callable[..., bytes]
-    library: Library  # keeps the machine code in memory
+    __slots__ = ("_function", "_library", "_pack")
+
+    def __init__(self, library: Library, words: int) -> None:
+        self._library = library  # keeps the machine code in memory
+        self._function = _KERNEL_TYPE(library.address("kernel"))
+        self._pack = struct.Struct(f"{words}Q").pack
 
     def run(self, threads: int, *words: int) -> None:
-        """Run the code on up to `threads` threads."""
+        """Run the kernel as `Kernel.on_threads` does, given its arguments as plain integers.
+
+        An array is given by its address, and must stay alive until the call returns.
+        """
         if threads > 1 and (parallel := _find_openmp_parallel()):
-            parallel(self.function, self.pack(*words), threads, 0)
+            parallel(self._function, self._pack(*words), threads, 0)
         else:
-            self.function(self.pack(*words))
+            self._function(self._pack(*words))
 
 
 class Kernel:
@@ -206,10 +213,11 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        self._compiled: dict[object, _Compiled] = {}
+        self._compiled: dict[object, Compiled] = {}
 
     def __call__(self, *arguments: Any, **constants: int) -> None:
-        self._run(1, arguments, constants)
+        words: list[int] = []
+        self._prepare(arguments, constants, words).run(1, *words)
 
     def on_threads(self, threads: int, *arguments: Any, **constants: int) -> None:
         """Run the kernel on up to `threads` threads at once, each with the same arguments.
@@ -217,7 +225,8 @@ class Kernel:
         The body must divide the work itself, as `Flow.each_shared` does. If no OpenMP runtime is
         loaded, it runs once, on the calling thread.
         """
-        self._run(threads, arguments, constants)
+        words: list[int] = []
+        self._prepare(arguments, constants, words).run(threads, *words)
 
     def prepared(self, *arguments: Any, **constants: int) -> Callable[..., None]:
         """Return a quicker way to call the kernel again and again with arguments like these.
@@ -227,22 +236,23 @@ class Kernel:
         """
         return self._compiled_for(arguments, [], constants).run
 
-    def _run(self, threads: int, arguments: tuple[Any, ...], constants: dict[str, int]) -> None:
-        words: list[int] = []
-        self._compiled_for(arguments, words, constants).run(threads, *words)
+    def compiled_for(self, *arguments: Any, **constants: int) -> Compiled:
+        """Compile the kernel for arguments of these types, for a caller that counts microseconds.
 
-    def _compiled_for(
-        self, arguments: tuple[Any, ...], words: list[int], constants: dict[str, int]
-    ) -> _Compiled:
-        """Find or compile the code for some arguments, and append their values to `words`."""
+        `Compiled.run` is faster than a call, because it does not look at types.
+        """
+        return self._prepare(arguments, constants, [])
+
+    def _prepare(
+        self, arguments: tuple[Any, ...], constants: dict[str, int], words: list[int]
+    ) -> Compiled:
+        """Find the machine code for some arguments, and append their values to `words`."""
         sizes: list[int] = []
         _flatten(arguments, words, sizes)
         key = (*sizes, *constants.items())
         if (compiled := self._compiled.get(key)) is None:
             library = _kernel_library(functools.partial(self._body, **constants), arguments, sizes)
-            function = _KERNEL_TYPE(library.address("kernel"))
-            compiled = _Compiled(function, struct.Struct(f"{len(words)}Q").pack, library)
-            compiled = self._compiled.setdefault(key, compiled)
+            compiled = self._compiled.setdefault(key, Compiled(library, len(words)))
         return compiled
 
 
