@@ -23,7 +23,7 @@ Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then th
 
 _LEAST_WINDOW = 4  # speculation never pays if an output has fewer lanes than this
 _OUTPUTS_FOR_THREADS = 4  # with fewer, a second thread saves less time than it takes to wake
-_DATA_CACHE_BYTES = 32 * 1024  # the passes that run together should fit in the CPU's fastest cache
+_DATA_CACHE_BYTES = 48 * 1024  # passes that run together should about fit in the fastest cache
 _COST_BY_OUTPUTS = 1.3  # the time of a pass that is filled by outputs, if one by blocks takes 1
 _COST_OF_A_TRIGGER = 1.4  # the time of a round with trigger bits, if one without takes 1
 _TRIAL_OUTPUTS, _TRIAL_LENGTH = 4, 512  # the dot products on which speculation is tried out

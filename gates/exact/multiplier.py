@@ -161,7 +161,7 @@ def feedback_chains(netlist: Netlist) -> StraightCode:
         operands += [None] * (bits - port.width)  # pad a narrower operand to the common width
     total, outputs = netlist.ports_with("addend")[0].nets, netlist.result_nets
     try:
-        return step_code(netlist, operands, total, (None, None), outputs, netlist.idle_resets)
+        return step_code(netlist, operands, total, outputs)
     except NetlistError as error:
         raise NetlistError(f"it is more than a pipeline: {error}") from None
 

@@ -84,26 +84,29 @@ def step_code(
     netlist: Netlist,
     operands: Sequence[int | None],
     total: Sequence[int],
-    controls: tuple[int, int] | tuple[None, None],
     outputs: Sequence[int],
-    tied: Mapping[int, int],
+    *,
+    controls: Sequence[int | None] = (None, None),
+    folded: Mapping[int, int] | None = None,
 ) -> StraightCode:
     """Arrange a unit's gates in the rows of memory that this module's docstring lays out.
+
+    The unit's resets, if it has any, are held idle.
 
     Args:
         netlist: The unit.
         operands: The nets of A's numbers and then of B's, or None for a bit of padding.
         total: The nets of the sum so far.
-        controls: The nets `valid` and `first`, if the unit has them.
         outputs: The nets of the next sum.
-        tied: Nets that hold a constant, with their values.
+        controls: The nets `valid` and `first`, if the unit has them.
+        folded: Nets that hold a constant whatever the fault, with their values.
 
     Raises:
         NetlistError: The gates have a feedback loop.
     """
     inputs = [*operands, *[None] * (-len(operands) % 32)]
     inputs += [*total, *[None] * (SUM_ROWS - len(total)), *controls]
-    return StraightCode(netlist, inputs, outputs, tied, late_inputs=total)
+    return StraightCode(netlist, inputs, outputs, netlist.idle_resets, folded or {}, total)
 
 
 class Job(NamedTuple):

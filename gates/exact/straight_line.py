@@ -23,7 +23,7 @@ import numpy as np
 
 from stuckat.core.files.atomic import digest
 from stuckat.gates.exact.instructions import TERNARY_WORDS, Piece, declarations, function_body
-from stuckat.gates.exact.logic import FORMS
+from stuckat.gates.exact.logic import FORMS, Logic
 from stuckat.gates.exact.schedule import by_stage, free_values_early
 from stuckat.gates.jit.compiler import Library, Memory, target_cpu
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
@@ -73,7 +73,9 @@ class StraightCode:
         netlist: The circuit. Flip-flops between the inputs and the outputs are treated as wires.
         inputs: The net in each input row, or None for a row that is not used.
         outputs: The net for each output row.
-        tied: Nets that hold a constant, with their values.
+        tied: Nets that hold a constant, with their values. A fault may still lie on them.
+        folded: More such nets, which are compiled away, along with the gates that read only them.
+            No fault may lie on any of those.
         late_inputs: The inputs that the early pieces do not depend on.
 
     Attributes:
@@ -91,13 +93,21 @@ class StraightCode:
         inputs: Sequence[int | None],
         outputs: Sequence[int],
         tied: Mapping[int, int],
+        folded: Mapping[int, int],
         late_inputs: Collection[int],
     ) -> None:
         self._netlist, self._outputs, self._tied = netlist, outputs, tied
         self._input_rows = {net: row for row, net in enumerate(inputs) if net is not None}
         self.words = TERNARY_WORDS if "+avx512f" in target_cpu()[1] else TERNARY_WORDS // 2
         self.first_output = len(inputs)
-        order = [*tied, *by_stage(netlist, outputs, [*self._input_rows, *tied])]
+        self._folded, order = dict(folded), list(tied)
+        for net in by_stage(netlist, outputs, [*self._input_rows, *tied, *folded]):
+            pins = netlist.fanin[net]
+            if pins and all(pin in self._folded for pin in pins):
+                values = (self._folded[pin] for pin in pins)
+                self._folded[net] = Logic(0).gate(netlist.kinds[net], values)
+            else:
+                order.append(net)
         self._late = set(late_inputs)
         for net in order:
             if not self._late.isdisjoint(self._pins(net)):
@@ -166,8 +176,9 @@ class StraightCode:
         last = len(self._nets_in_piece) - 1
         outputs = [net for net in self._outputs if self._piece_of.get(net, last) == index]
         read = [*(pin for net in nets for pin in self._pins(net)), *outputs]
-        loaded = list(dict.fromkeys(net for net in read if self._piece_of.get(net) != index))
-        value = {net: number for number, net in enumerate([*loaded, *nets], start=2)}
+        outside = dict.fromkeys(net for net in read if self._piece_of.get(net) != index)
+        loaded = [net for net in outside if net not in self._folded]
+        value = self._folded | {net: number for number, net in enumerate([*loaded, *nets], start=2)}
         gates = []
         for net in nets:
             kind, pins = self._netlist.kinds[net], [value[pin] for pin in self._pins(net)]
@@ -205,6 +216,7 @@ class StraightCode:
 
         A fault that lies outside this logic gives the fault-free program.
         """
+        assert fault.gate not in self._folded
         if fault.gate in self._piece_of:
             index = self._piece_of[fault.gate]
             return self._spliced(self._piece(index, fault), index, index + 1)

@@ -19,6 +19,7 @@ An element's *total* is the sum in its accumulator. `tiling.py` defines cells, b
 
 import functools
 import re
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +44,6 @@ Position = tuple[int, int]  # an element's row and column in the netlist's array
 Signal = tuple[str, int]  # one bit of an input: ("a", "b", "valid", "first" or "row", the bit)
 
 _ELEMENT = re.compile(r"g_row\[(\d+)\]\.g_col\[(\d+)\]\.")
-_NOTHING_BETWEEN_TILES = BetweenTiles(bits=0, never_restarts=False, adds_while_idle=False)
 
 
 class ArrayParts:
@@ -53,7 +53,8 @@ class ArrayParts:
         netlist: The array.
         signals: The signal on each input net, and on each flip-flop that only delays an input.
         totals: For each flip-flop of an accumulator, its element's row and its bit of the total.
-        element: Returns the gates and flip-flops of the element at a position, and caches them.
+        element: Returns the flip-flops of the element at a position, and caches them.
+        code: Does the same for the element's gates.
     """
 
     def __init__(self, netlist: Netlist) -> None:
@@ -81,7 +82,7 @@ class ArrayParts:
                     for pin in netlist.fanin[gate]:
                         if netlist.kinds[pin] == "dff" and (position := self.position(pin)):
                             self.totals[pin] = position[0], bit
-        self.element = functools.cache(self._element)
+        self.element, self.code = functools.cache(self._element), functools.cache(self._code)
 
     def position(self, gate: int) -> Position | None:
         """Return the position of the element that contains a gate, or None if none does."""
@@ -97,14 +98,19 @@ class ArrayParts:
         )
         return registers, total
 
-    def _element(self, position: Position) -> tuple[StraightCode, dict[Signal, int], ElementNets]:
-        """Return an element's gates, its input registers by signal, and all of its flip-flops."""
+    def _element(self, position: Position) -> tuple[dict[Signal, int], ElementNets]:
+        """Return an element's input registers by signal, and all of its flip-flops."""
         registers, total = self.state(position)
         operands = [net for (name, _), net in sorted(registers.items()) if name in "ab"]
-        nets = ElementNets(operands, total, registers["valid", 0], registers["first", 0])
+        return registers, ElementNets(operands, total, registers["valid", 0], registers["first", 0])
+
+    def _code(self, position: Position, *, has_controls: bool) -> StraightCode:
+        """Return an element's gates. Without controls, they add a product in every step."""
+        _, (operands, total, valid, first) = self.element(position)
         outputs = [self.netlist.fanin[net][0] for net in total]
-        code = step_code(self.netlist, operands, total, (nets.valid, nets.first), outputs, {})
-        return code, registers, nets
+        if has_controls:
+            return step_code(self.netlist, operands, total, outputs, controls=(valid, first))
+        return step_code(self.netlist, operands, total, outputs, folded={valid: 1, first: 0})
 
     def readout(self, fault: Fault) -> NDArray[np.uint32]:
         """Tabulate what the readout gives under a fault, as (selected row, case, column) results.
@@ -144,31 +150,43 @@ array_parts = functools.lru_cache(maxsize=8)(ArrayParts)
 class _SystolicFault:
     """A systolic array with one fault, which exact mode uses as a multiply-add unit.
 
-    There is a subclass for each of the three kinds of fault. An element's gates are fault-free
-    unless the subclass calls `_use`.
+    There is a subclass for each of the three kinds of fault. One that runs faulty gates sets
+    `_gates`.
     """
 
     products = 1
+    _gates: FaultyGates
 
     def __init__(self, array: ArrayParts, position: Position = (0, 0)) -> None:
         fmt = FORMATS[str(array.netlist.operand_format)]
         self.formats, self.result = (fmt, fmt), array.netlist.result_format
+        self._array, self._position = array, position
         self._fused = Fused(self.formats, self.result)
-        self._code, self._registers, self._nets = array.element(position)
-        self._use(self._code.fault_free)
-        self._healthy_gates = self._gates
+        self._registers, self._nets = array.element(position)
+        self._between = BetweenTiles(bits=0, never_restarts=False, adds_while_idle=False)
 
-    def _use(self, program: Program, between: BetweenTiles = _NOTHING_BETWEEN_TILES) -> None:
-        """Choose the element's gates, and say what they do between tiles."""
+    def _compiled(
+        self, program: Callable[[StraightCode], Program], *, has_controls: bool
+    ) -> FaultyGates:
+        """Compile the element's gates, to the program that `program` makes of them.
+
+        While the accumulator and the control bits are healthy, an element simply adds each product
+        to a total that starts at 0. It then needs neither its controls nor its idle cycles.
+        """
+        code = self._array.code(self._position, has_controls=has_controls)
         layout = Layout(
             self._fused,
             is_exact=True,
-            words=self._code.words,
+            words=code.words,
             number_bits=self.formats[0].width,
-            idle=1,
-            holds_operands=between.adds_while_idle,
+            idle=int(has_controls),
+            holds_operands=has_controls and self._between.adds_while_idle,
         )
-        self._gates, self._between = FaultyGates(self._code, program, layout), between
+        return FaultyGates(code, program(code), layout)
+
+    @functools.cached_property
+    def _healthy_gates(self) -> FaultyGates:
+        return self._compiled(lambda code: code.fault_free, has_controls=False)
 
     def _healthy_sums(
         self, tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, threads: int
@@ -223,17 +241,23 @@ class _ElementFault(_SystolicFault):
 
     def __init__(self, array: ArrayParts, fault: Fault, position: Position) -> None:
         super().__init__(array, position)
-        code, netlist = self._code, array.netlist
+        netlist = array.netlist
+        in_accumulator = netlist.stages[netlist.stage_of[fault.gate]].kind == "accumulator"
         if fault.gate in array.totals:
             # The fault is on one of the total's flip-flops. An idle cycle comes before each tile,
             # so a stuck output has the same effect as a stuck input.
-            self._use(code.with_stuck_output(array.totals[fault.gate][1], fault.stuck_at))
-        elif netlist.stages[netlist.stage_of[fault.gate]].kind == "accumulator":
-            # The accumulator decides when the old total is used, so only its faults can let one
-            # tile affect the next.
-            self._use(code.with_fault(fault), between_tiles(netlist, self._nets, fault))
-        else:
-            self._use(code.with_fault(fault))
+            stuck = array.totals[fault.gate][1], fault.stuck_at
+            self._gates = self._compiled(
+                lambda code: code.with_stuck_output(*stuck), has_controls=True
+            )
+            return
+        # The accumulator decides when the old total is used, so only its faults can let one tile
+        # affect the next.
+        if in_accumulator:
+            self._between = between_tiles(netlist, self._nets, fault)
+        self._gates = self._compiled(
+            lambda code: code.with_fault(fault), has_controls=in_accumulator
+        )
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
@@ -252,10 +276,12 @@ class _PassedOnFault(_SystolicFault):
         self._stuck, self._in_element = (bit, fault.stuck_at), bool(array.position(fault.gate))
         self._at_port = fault.gate < array.netlist.input_bits
         register = Fault(self._registers[self._signal, bit], GATE_OUTPUT, fault.stuck_at)
-        between = _NOTHING_BETWEEN_TILES
-        if self._signal in ("valid", "first"):
-            between = between_tiles(array.netlist, self._nets, register)
-        self._use(self._code.with_fault(register), between)
+        is_control = self._signal in ("valid", "first")
+        if is_control:
+            self._between = between_tiles(array.netlist, self._nets, register)
+        self._gates = self._compiled(
+            lambda code: code.with_fault(register), has_controls=is_control
+        )
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place

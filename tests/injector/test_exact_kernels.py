@@ -4,6 +4,7 @@ The oracle is the fault simulator, which runs a netlist from a table and shares 
 A *pattern* is the bits of a number, held as an unsigned integer.
 """
 
+import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,11 +22,13 @@ from stuckat.core.formats import FORMATS
 from stuckat.gates.exact import instructions, multiplier, straight_line
 from stuckat.gates.exact.arithmetic import as_patterns, as_singles
 from stuckat.gates.exact.multiplier import EXACT_NETLISTS, Carry, FeedbackUnit, arithmetic_of
+from stuckat.gates.exact.step import scratch
 from stuckat.gates.exact.systolic import systolic_unit
 from stuckat.gates.exact.tiling import Cells, tiling_of
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.vectors import Vector
 from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.database import bundled_records, current_units
@@ -205,6 +208,37 @@ def assert_sums_equal_the_simulators(netlist, fault, shape, k, seed, threads, fl
 def test_every_kernel_gives_the_simulators_sums(unit, pick, shape, k, seed, threads, flushing):
     fault = faults_of(unit)[pick]
     assert_sums_equal_the_simulators(netlist_of(unit), fault, shape, k, seed, threads, flushing)
+
+
+@pytest.mark.slow
+def test_a_unit_whose_step_fills_no_whole_word_gives_the_simulators_sums():
+    # A tensor core is left with three 8-bit products. Its other operands become idle resets.
+    core, inputs = netlist_of("tensor_h100_e4m3"), []
+    for port in core.inputs:
+        if port.role == "addend" or int(port.name[1:]) < 3:
+            inputs.append(port)
+        else:
+            inputs += [Port(name=f"n{net}", nets=(net,), role="reset") for net in port.nets]
+    netlist = dataclasses.replace(core, inputs=tuple(inputs))
+    for seed, shape in enumerate(SHAPES):
+        fault = fault_of(f"{netlist.name}.n{seed}.sa1")
+        assert_sums_equal_the_simulators(netlist, fault, shape, 130, seed, threads=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "port", "most_rounds"),
+    [("tensor_h100_bf16", "a0", 6), ("fma_fp32", "a", 40), ("fma_fp32", "c", 60)],
+)
+def test_the_errors_of_a_stuck_mantissa_bit_are_guessed_in_few_rounds(name, port, most_rounds):
+    # Bad guesses change no result, so only the number of rounds can show them. The fault on the
+    # addend, `c`, needs its trigger bit.
+    unit, rounds = FeedbackUnit(netlist_of(name), fault_of(fault_on(name, port, 5, 1))), []
+    for seed in range(0, 10, 2):
+        tiling, a, b = tiling_and_operands(unit, SHAPES[0], 576, seed)
+        unit.sums(tiling, packed(unit, tiling, a, b), 576, 1)
+        rounds.append(scratch.report)
+    assert np.mean(rounds) <= most_rounds
 
 
 @pytest.mark.slow
