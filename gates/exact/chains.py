@@ -26,7 +26,7 @@ them before it goes on to the next.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ from numpy.typing import NDArray
 from stuckat.gates.exact.arithmetic import sum_block
 from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
 from stuckat.gates.exact.tiling import SIDE
-from stuckat.gates.jit.compiler import Compiled, Kernel
+from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 
 Patterns = NDArray[np.unsignedinteger[Any]]
@@ -263,11 +263,11 @@ def _sum_chains(flow: Flow, job: Job, tasks: Tasks, *, layout: Layout, by_blocks
 
 
 @functools.cache
-def chain_kernel(layout: Layout, *, by_blocks: bool) -> tuple[Compiled, int]:
-    """Return the kernel, which takes a `Job` and its `Tasks`, and the rows of memory that it needs.
+def chain_kernel(layout: Layout, *, by_blocks: bool) -> tuple[Callable[..., None], int]:
+    """Return the prepared kernel, and the rows of memory that a pass needs besides the gates' own.
 
-    Each pass needs those rows in addition to the gates' own.
+    The kernel takes a `Job` and its `Tasks`.
     """
     body = functools.partial(_sum_chains, layout=layout, by_blocks=by_blocks)
-    kernel = Kernel(body).compiled_for(Job.example(layout), Tasks(*[0] * len(Tasks._fields)))
+    kernel = Kernel(body).prepared(Job.example(layout), Tasks(*[0] * len(Tasks._fields)))
     return kernel, _Loader(layout, by_blocks=by_blocks).rows

@@ -5,6 +5,7 @@ estimates of cost in this module decide only the speed.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from stuckat.gates.exact.speculation import TRIGGERS, speculation_kernel
 from stuckat.gates.exact.step import Job, Layout, scratch
 from stuckat.gates.exact.straight_line import Program, StraightCode
 from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
-from stuckat.gates.jit.compiler import Compiled, address_of
+from stuckat.gates.jit.compiler import address_of
 
 Sums = NDArray[np.uint32]  # (2, outputs) bit patterns: the faulty sums, then the fault-free ones
 
@@ -32,7 +33,7 @@ _TRIAL_OUTPUTS, _TRIAL_LENGTH = 4, 512  # the dot products on which speculation 
 class _Speculation(NamedTuple):
     """How to speculate under one fault."""
 
-    kernel: Compiled
+    kernel: Callable[..., None]
     rows: int  # the rows of memory for each thread
     trigger: int
     most_outputs: int  # with more than this in a task, speculating takes longer than chains do
@@ -72,7 +73,7 @@ class FaultyGates:
 
     def _run(
         self,
-        kernel: Compiled,
+        kernel: Callable[..., None],
         threads: int,
         rows: int,
         blocks: Indices,
@@ -101,7 +102,7 @@ class FaultyGates:
             rows,
             address_of(sums),
         )
-        kernel.run(threads, *job, *more)
+        kernel(threads, *job, *more)
 
     @functools.cached_property
     def _speculation(self) -> _Speculation:

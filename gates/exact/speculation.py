@@ -24,11 +24,12 @@ round adds a step's error only if they are as they were when that error was seen
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stuckat.gates.exact.arithmetic import Factors, as_patterns, as_singles
 from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
-from stuckat.gates.jit.compiler import Compiled, Kernel
+from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.vectors import Vector, VectorVariable
 
@@ -264,8 +265,8 @@ def _speculate(flow: Flow, job: Job, share: Value, trigger: Value, *, layout: La
 
 
 @functools.cache
-def speculation_kernel(layout: Layout) -> tuple[Compiled, int]:
-    """Return the kernel, and the rows of memory that each thread needs besides the gates' own.
+def speculation_kernel(layout: Layout) -> tuple[Callable[..., None], int]:
+    """Return the prepared kernel, and the rows of memory that a thread needs besides the gates'.
 
     The kernel takes a `Job`, the number of outputs in a task, and one of `TRIGGERS`. It writes
     (2, outputs) sums, and reports how many rounds one of the faulty tasks took.
@@ -273,4 +274,4 @@ def speculation_kernel(layout: Layout) -> tuple[Compiled, int]:
     # The results are transposed from SUM_ROWS rows, which may reach beyond the gates' memory.
     rows = 32 * sum(_numbers_per_lane(layout)) + SUM_ROWS
     kernel = Kernel(functools.partial(_speculate, layout=layout))
-    return kernel.compiled_for(Job.example(layout), 0, 0), rows
+    return kernel.prepared(Job.example(layout), 0, 0), rows

@@ -13,7 +13,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
@@ -179,25 +179,19 @@ def _flatten(arguments: tuple[Any, ...], words: list[int], sizes: list[int]) -> 
             sizes.append(0)
 
 
-class Compiled:
+class _Compiled(NamedTuple):
     """A kernel's machine code for one combination of constants and element sizes."""
 
-    __slots__ = ("_function", "_library", "_pack")
-
-    def __init__(self, library: Library, words: int) -> None:
-        self._library = library  # keeps the machine code in memory
-        self._function = _KERNEL_TYPE(library.address("kernel"))
-        self._pack = struct.Struct(f"{words}Q").pack
+    function: Any  # takes the packed arguments
+    pack: Callable[..., bytes]
+    library: Library  # keeps the machine code in memory
 
     def run(self, threads: int, *words: int) -> None:
-        """Run the kernel as `Kernel.on_threads` does, given its arguments as plain integers.
-
-        An array is given by its address, and must stay alive until the call returns.
-        """
+        """Run the code on up to `threads` threads."""
         if threads > 1 and (parallel := _find_openmp_parallel()):
-            parallel(self._function, self._pack(*words), threads, 0)
+            parallel(self.function, self.pack(*words), threads, 0)
         else:
-            self._function(self._pack(*words))
+            self.function(self.pack(*words))
 
 
 class Kernel:
@@ -213,11 +207,10 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        self._compiled: dict[object, Compiled] = {}
+        self._compiled: dict[object, _Compiled] = {}
 
     def __call__(self, *arguments: Any, **constants: int) -> None:
-        words: list[int] = []
-        self._prepare(arguments, constants, words).run(1, *words)
+        self._run(1, arguments, constants)
 
     def on_threads(self, threads: int, *arguments: Any, **constants: int) -> None:
         """Run the kernel on up to `threads` threads at once, each with the same arguments.
@@ -225,8 +218,7 @@ class Kernel:
         The body must divide the work itself, as `Flow.each_shared` does. If no OpenMP runtime is
         loaded, it runs once, on the calling thread.
         """
-        words: list[int] = []
-        self._prepare(arguments, constants, words).run(threads, *words)
+        self._run(threads, arguments, constants)
 
     def prepared(self, *arguments: Any, **constants: int) -> Callable[..., None]:
         """Return a quicker way to call the kernel again and again with arguments like these.
@@ -236,23 +228,22 @@ class Kernel:
         """
         return self._compiled_for(arguments, [], constants).run
 
-    def compiled_for(self, *arguments: Any, **constants: int) -> Compiled:
-        """Compile the kernel for arguments of these types, for a caller that counts microseconds.
+    def _run(self, threads: int, arguments: tuple[Any, ...], constants: dict[str, int]) -> None:
+        words: list[int] = []
+        self._compiled_for(arguments, words, constants).run(threads, *words)
 
-        `Compiled.run` is faster than a call, because it does not look at types.
-        """
-        return self._prepare(arguments, constants, [])
-
-    def _prepare(
-        self, arguments: tuple[Any, ...], constants: dict[str, int], words: list[int]
-    ) -> Compiled:
-        """Find the machine code for some arguments, and append their values to `words`."""
+    def _compiled_for(
+        self, arguments: tuple[Any, ...], words: list[int], constants: dict[str, int]
+    ) -> _Compiled:
+        """Find or compile the code for some arguments, and append their values to `words`."""
         sizes: list[int] = []
         _flatten(arguments, words, sizes)
         key = (*sizes, *constants.items())
         if (compiled := self._compiled.get(key)) is None:
             library = _kernel_library(functools.partial(self._body, **constants), arguments, sizes)
-            compiled = self._compiled.setdefault(key, Compiled(library, len(words)))
+            function = _KERNEL_TYPE(library.address("kernel"))
+            compiled = _Compiled(function, struct.Struct(f"{len(words)}Q").pack, library)
+            compiled = self._compiled.setdefault(key, compiled)
         return compiled
 
 

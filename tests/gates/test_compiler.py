@@ -72,8 +72,8 @@ def test_named_tuples_whose_fields_differ_in_order_get_their_own_code(tmp_path, 
         assert numbers[0] == 1
 
 
-def test_a_compiled_kernel_takes_its_arguments_as_plain_integers():
+def test_a_prepared_kernel_takes_its_arguments_as_plain_integers():
     numbers = np.arange(5, dtype=np.uint8)
-    compiled = Kernel(add_up).compiled_for(np.empty(0, np.uint8), 0, times=2)
-    compiled.run(1, compiler.address_of(numbers), 4)
+    run = Kernel(add_up).prepared(np.empty(0, np.uint8), 0, times=2)
+    run(1, compiler.address_of(numbers), 4)
     assert numbers[0] == 12
