@@ -13,6 +13,8 @@ import contextlib
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,8 +23,6 @@ from stuckat.cli.output import print_table
 from stuckat.core.files.cache import cache_root
 from stuckat.core.workers.parallel import available_cores
 from stuckat.core.workers.progress import print_status
-from stuckat.extractor.bundle import regenerate
-from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.signatures_db.database import bundled_records
 from stuckat.signatures_db.storage.folder import write_records
 from timing import measure_command, seconds
@@ -33,6 +33,16 @@ CONFIRMED_TARGETS = {"systolic_bf16": 6.0, "tensor_h100_bf16": 4.0}
 TWO_CORE_TARGET = 1.8
 REGENERATED = ("tensor_h100_e4m3", "tensor_h100_e5m2", "fma_e4m3", "fma_e5m2")
 _WARM_UP = ("systolic_fp16", "tensor_h100_fp16", "fma_fp16")  # none of them is measured
+# `stuckat bundle` takes every unit, and replaces the installed database. This program does neither.
+_REGENERATE = """
+import os, pathlib, sys
+cores, folder = int(sys.argv[1]), pathlib.Path(sys.argv[2])
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+from stuckat.extractor.bundle import regenerate
+from stuckat.gates.hdl.built_in_units import built_in_unit
+regenerate(map(built_in_unit, sys.argv[3:]), folder / "db", folder / "work", jobs=cores)
+"""
 
 
 @contextlib.contextmanager
@@ -76,17 +86,11 @@ def time_extraction(seed: Path, unit: str, cores: int, *options: str) -> float:
 
 def time_regeneration(seed: Path, cores: int) -> float:
     """Return the seconds that a cold `make rtl` of only `REGENERATED` takes on `cores` cores."""
-    designs, allowed = [built_in_unit(name) for name in REGENERATED], os.sched_getaffinity(0)
     records = [record for record in bundled_records() if record.info["unit"] in REGENERATED]
     with _cold_cache(seed) as scratch:
         write_records(scratch / "db", records)
-        os.sched_setaffinity(0, sorted(allowed)[:cores])
-        try:
-            return seconds(
-                lambda: regenerate(designs, scratch / "db", scratch / "work", jobs=cores)
-            )
-        finally:
-            os.sched_setaffinity(0, allowed)
+        command = [sys.executable, "-c", _REGENERATE, str(cores), str(scratch), *REGENERATED]
+        return seconds(lambda: subprocess.run(command, check=True, capture_output=True))
 
 
 def measure(seed: Path, unit: str, cores: int) -> dict[str, float]:
@@ -115,15 +119,15 @@ def main() -> None:
         seed = _seed_cache(Path(scratch))
         results = {unit: measure(seed, unit, cores) for unit in CONFIRMED_TARGETS}
         speedups = {unit: results[unit]["speed-up from a second core"] for unit in results}
-        if hasattr(os, "sched_setaffinity"):
-            speedups["make rtl"] = time_regeneration(seed, 1) / time_regeneration(seed, cores)
+        speedups["make rtl"] = time_regeneration(seed, 1) / time_regeneration(seed, cores)
     rows = [
         {"figure": title} | {unit: f"{results[unit][title]:.2f}" for unit in results}
         for title in results["systolic_bf16"]
     ]
     print_table(rows, ["figure", *results])
-    if speedup := speedups.get("make rtl"):
-        print(f"A second core regenerates {len(REGENERATED)} units {speedup:.2f} times as fast.")
+    print(
+        f"Two cores regenerate {len(REGENERATED)} units {speedups['make rtl']:.2f} times as fast."
+    )
     missed = [
         f"confirming makes {unit} take more than {target} times as long"
         for unit, target in CONFIRMED_TARGETS.items()
