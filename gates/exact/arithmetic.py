@@ -54,6 +54,9 @@ class Arithmetic(Protocol):
     @property
     def together(self) -> int: ...
 
+    def __hash__(self) -> int:
+        """Let equal arithmetics share their compiled kernels."""
+
     def decode(self, patterns: Vector, side: int) -> Fields:
         """Prepare bit patterns of A (side 0) or of B (side 1) for `add`."""
 
@@ -194,8 +197,7 @@ def sum_block(
     # For each field, `left` is (rows, depth) and `right` is (depth, rows).
     left, right = (flow.buffer(len(fields) * size, bits=32) for _ in operands)
     totals, (a, b) = flow.buffer(SIDE * SIDE, bits=32), operands
-    for row in range(SIDE):
-        Vector.of(flow.word(0)).repeated(SIDE).store(totals + row * SIDE)
+    Vector.of(flow.word(0)).repeated(SIDE * SIDE).store(totals)
     with flow.each((steps + steps_at_once - 1) // steps_at_once) as part:
         with flow.each(depth // SIDE) as group:
             k = part * depth + group * SIDE

@@ -134,5 +134,5 @@ def carried_sums(
             if start in by_start:
                 sums.flat[tile] = by_start[start].item(tile)
                 continue
-        sums[tile].flat = one_tile_from(left.ravel() & bits, tiling.lanes[tile])
+        sums[tile].flat = one_tile_from(left.ravel() & np.uint32(bits), tiling.lanes[tile])
     return sums

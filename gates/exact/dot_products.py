@@ -5,6 +5,7 @@ estimates of cost in this module decide only the speed.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -112,8 +113,8 @@ class FaultyGates:
         rows += self._code.rows
         steps = -(-_TRIAL_LENGTH // self._products)
         length = steps * self._products
-        values = np.zeros((2, _TRIAL_OUTPUTS, length + -length % CHUNK_BYTES))
-        values.flat = 4 * uniform(0, "trigger bits", values.size) - 2
+        shape = 2, _TRIAL_OUTPUTS, length + -length % CHUNK_BYTES
+        values = 4 * uniform(0, "trigger bits", math.prod(shape)).reshape(shape) - 2
         a, b = (
             fmt.encode(numbers).astype(f"u{layout.number_bits // 8}")
             for fmt, numbers in zip(layout.arithmetic.formats, values, strict=True)

@@ -127,8 +127,8 @@ class _Windows:
             [job.operand_row(tiling_lane, i) for i in (0, 1)],
         )
         zeros = flow.buffer(products, bits=layout.number_bits)
-        for k in range(products):
-            zeros[k] = 0
+        for place in range(products):
+            zeros[place] = 0
         healthy = self._sum_variable(Vector.load(memory.healthy + output, 1))
         with flow.each(count) as index:
             # An idle step before the dot product wraps around to a very large number.
