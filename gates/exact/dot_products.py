@@ -182,19 +182,16 @@ class FaultyGates:
         if self._needs_subnormals and not keeps_subnormals():
             return self._on_gates_alone.sums(tiling, operands, length, threads)
         blocks, lanes = tiling.blocks, tiling.output_lanes
-        share, speculating_threads = len(lanes), 1
+        share, team = len(lanes), 1  # the outputs in a task of speculation, and its threads
         if share >= _OUTPUTS_FOR_THREADS:
             # Without exact arithmetic, half of the threads run the fault-free gates.
             groups = threads if self._layout.is_exact else -(-threads // 2)
-            share, speculating_threads = -(-share // groups), threads
+            share, team = -(-share // groups), threads
         if length and 0 < share <= self._may_speculate:
             kernel, rows, trigger, most_outputs = self._speculation
             if share <= most_outputs:
                 sums = np.empty((2, len(lanes)), np.uint32)
-                threads = speculating_threads
-                self._run(
-                    kernel, threads, rows, blocks, lanes, operands, length, sums, share, trigger
-                )
+                self._run(kernel, team, rows, blocks, lanes, operands, length, sums, share, trigger)
                 return sums
         return self._chains(blocks, lanes, operands, length, threads).take(lanes, axis=1)
 

@@ -81,6 +81,9 @@ class MultiplyAddUnit(Protocol):
     result: Format
     products: int
 
+    def __hash__(self) -> int:
+        """Let a unit be part of a cache's key."""
+
     def cells(self, chip: Chip, place: Place) -> Cells:
         """Return the cells of the faulty core whose results may change, for a fault at `place`."""
 

@@ -102,9 +102,13 @@ def assert_arithmetic_equals_gates(netlist, count, seed):
     rng, fmt = np.random.default_rng(seed), FORMATS[netlist.operand_format]
     products, zeros = len(netlist.ports_with("a")), np.zeros(count, np.uint64)
     a, b = (hard_patterns(fmt, (count, products), rng, 0.05 / products) for _ in "ab")
+    # A tenth of the vectors have equal products with full mantissas, which give the widest sums.
+    for operand in (a, b):
+        operand[::10] = operand[::10, :1] | np.uint64((1 << fmt.man_bits) - 1)
     # Half of the addends are near the products' sum, or near its opposite, which they then cancel.
     near = one_step(netlist, a, b, zeros).astype(int) ^ rng.integers(0, 2, count) << 31
     near += rng.integers(-4, 5, count) << rng.integers(0, 26, count)
+    near[::10] -= rng.integers(0, 8, len(near[::10])) << 23
     anywhere = hard_patterns(FORMATS["fp32"], (count, 1), rng)[:, 0]
     c = np.where(rng.random(count) < 0.5, near.astype(np.uint32), anywhere)
     expected = one_step(netlist, a, b, c)
