@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+BENCHMARKS := fault_simulation clocked_designs confirmation exact_language_model exact_mode \
+  exact_gates attention_memory storage_faults injection event_log detectors study_scale \
+  design_space replay_fidelity
 
 .PHONY: help setup demo test test-all lint docs rtl bench gpu-check figures study scorecard comparison clean
 
@@ -12,7 +15,7 @@ help:
 	@echo 'make test-all    do that, and then run the slow tests'
 	@echo 'make docs        build the manual as a site, in build/docs'
 	@echo 'make rtl         verify the built-in units, and regenerate the bundled database'
-	@echo 'make bench       measure speed against other tools, and replay against exact mode (an hour)'
+	@echo 'make bench       measure speed against other tools, and replay against exact mode (90 minutes)'
 	@echo 'make gpu-check   run the CUDA tests and measure costs on a GPU, with the Python that is there'
 	@echo 'make figures     update the pictures and tables of the manual (an hour)'
 	@echo 'make study       run the published training study again (an hour on two cores)'
@@ -74,7 +77,7 @@ bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 bench: export MALLOC_MMAP_THRESHOLD_ = 1000000000
 bench: $(READY)
 	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt --no-deps mrfi
-	status=0; for name in fault_simulation injection exact_mode detectors study_scale design_space replay_fidelity; do \
+	status=0; for name in $(BENCHMARKS); do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 # A machine with a GPU has its own build of torch and may have no network, so nothing is set up.

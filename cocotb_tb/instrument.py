@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pyverilog
-from ply import yacc  # type: ignore[import-untyped]
+from ply import yacc
 from pyverilog.ast_code_generator.codegen import ASTCodeGenerator
 from pyverilog.vparser import ast
 from pyverilog.vparser.lexer import VerilogLexer

@@ -21,7 +21,7 @@ from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import Bits, Words, from_bytes, from_words, hex_digits, to_bytes
 from stuckat.signatures_db.shape import fit_span, name_shape
-from stuckat.signatures_db.storage.schema import OUTCOMES
+from stuckat.signatures_db.storage.schema import OUTCOMES, SIGNATURES
 
 
 def _hex(bits: Bits) -> pa.Array:
@@ -144,7 +144,9 @@ def _shapes(
         )
         vectors = vectors_by_row[rows.cover(len(vectors_by_row))].sum()
         covered.append(vectors * columns.cover(footprints.shape[2]).sum())
-    table = pa.Table.from_pylist(fitted).take(pattern_of.ravel())
+    # Without the types, Arrow would infer them, and the stored bytes would depend on the batches.
+    types = pa.schema(map(SIGNATURES.field, fitted[0]))
+    table = pa.Table.from_pylist(fitted, types).take(pattern_of.ravel())
     density = footprints.sum(axis=(1, 2)) / np.array(covered)[pattern_of.ravel()]
     return {
         **dict(zip(table.column_names, table.columns, strict=True)),
