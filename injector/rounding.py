@@ -7,6 +7,7 @@ device.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,29 +40,39 @@ def norm_of(tensor: Tensor) -> Tensor:
     return norm
 
 
-def rms_of(tensor: Tensor, norm: Tensor | None = None) -> float:
-    """Return the root mean square of a tensor's finite elements, or 0 if it has none.
+class Rms(NamedTuple):
+    """The root mean square of some finite elements, or 0 if there are none, and their number."""
 
-    For a BF16 tensor, the result has only BF16's precision. Pass the tensor's `norm_of` if it is
-    known already.
+    value: float
+    elements: int
+
+
+def finite_rms(tensor: Tensor, norm: Tensor | None = None) -> Rms:
+    """Measure a tensor's finite elements. Pass its `norm_of`, if that is known already.
+
+    For a BF16 tensor, the result has only BF16's precision.
     """
-    size = float(norm_of(tensor) if norm is None else norm)
+    size, count = float(norm_of(tensor) if norm is None else norm), tensor.numel()
     if 2.0**-40 < size < math.inf:
-        return size / math.sqrt(tensor.numel())
+        return Rms(size / math.sqrt(count), count)
     # Either some element is not finite, or the squares may have overflowed or underflowed.
     values = _summable(tensor)
     values = values[values.isfinite()]
     largest = float(values.abs().max()) if len(values) else 0.0
     if not largest:
-        return 0.0
-    return largest * float((values / largest).square().mean().sqrt())
+        return Rms(0.0, len(values))
+    return Rms(largest * float((values / largest).square().mean().sqrt()), len(values))
 
 
-def pooled_rms(rms_values: Sequence[float], counts: Sequence[int]) -> float:
-    """Return the RMS of a tensor from that of each of its pieces, and their numbers of elements."""
-    total = sum(counts)
-    pairs = zip(rms_values, counts, strict=True)
-    return math.hypot(*(rms * math.sqrt(count / total) for rms, count in pairs))
+def rms_of(tensor: Tensor) -> float:
+    """Return the root mean square of a tensor's finite elements, or 0 if it has none."""
+    return finite_rms(tensor).value
+
+
+def pooled_rms(pieces: Sequence[Rms]) -> float:
+    """Return the RMS of a tensor's finite elements from that of each of its pieces."""
+    total = max(sum(piece.elements for piece in pieces), 1)
+    return math.hypot(*(value * math.sqrt(elements / total) for value, elements in pieces))
 
 
 def tensor_scale(tensor: Tensor, fmt: str) -> Tensor | float:

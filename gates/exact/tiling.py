@@ -5,7 +5,7 @@ A chip cuts a matmul's output into tiles, and deals them to its cores in turn. W
 only those cells' outputs need to be simulated.
 
 Each output is the dot product of two *operand rows*: a row of A, and a row of B transposed. The
-kernels in `chains.py` and `fused.py` work on *blocks* of 8 rows of A by 8 rows of B transposed,
+kernels in `chains.py` and `gateless.py` work on *blocks* of 8 rows of A by 8 rows of B transposed,
 and each of a block's 64 dot products is called a *lane*. A `Tiling` lists the operand rows that are
 needed, the blocks that cover the outputs, and the lane in which each output is then found.
 """
@@ -65,17 +65,6 @@ class Tiling:
         They fill whole groups, and end in at least one row of zeros for cells outside the matrix.
         """
         return (len(self.operand_rows[operand][0]) // SIDE + 1) * SIDE
-
-
-def core_of(
-    chip: Chip, shape: tuple[int, int, int], batch: Indices, row: Indices, column: Indices
-) -> Indices:
-    """Return the core of `chip` that computes each output `[batch, row, column]`.
-
-    `shape` is the whole output's, (batch, m, n).
-    """
-    _, down, across = count_tiles(chip, shape)
-    return ((batch * down + row // chip.rows) * across + column // chip.cols) % chip.cores
 
 
 def _order_rows(rows: Indices, partners: Indices) -> tuple[Indices, Indices]:

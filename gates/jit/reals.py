@@ -12,6 +12,7 @@ from llvmlite import ir
 
 from stuckat.gates.jit.language import WORD, Value
 
+REAL_FORMATS = ("fp64", "fp32", "bf16", "fp16")  # the formats that a kernel can read and write
 _DOUBLE, _SINGLE, _INT32 = ir.DoubleType(), ir.FloatType(), ir.IntType(32)
 _INF = 0x7FF << 52  # the FP64 pattern of +Inf
 

@@ -81,7 +81,7 @@ def attention_needs_of(unit: Unit, chip: Chip, place: Place) -> AttentionNeeds:
     return AttentionNeeds(
         max_scores=min(_MOST_SCORES, _MOST_OUTPUTS * max(scores_per_output, 1)),
         row_multiple=chip.rows,
-        row_finders=None if reads_all_rows else [functools.partial(_rows_of_a, unit, chip, place)],
+        row_finders=None if reads_all_rows else (functools.partial(_rows_of_a, unit, chip, place),),
     )
 
 

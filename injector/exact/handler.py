@@ -26,7 +26,7 @@ from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.severity import healthy_rms
 from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.exact.writing import WRITABLE_DTYPES, Effect, write
-from stuckat.injector.rounding import pooled_rms
+from stuckat.injector.rounding import Rms, pooled_rms
 from stuckat.injector.site import source_of
 from stuckat.intercept.handler import AttentionNeeds, Handler, HandlerOrder
 from stuckat.intercept.labels import Label
@@ -53,13 +53,11 @@ class _Progress:
         kept: What its unit keeps from part to part.
         effect: The effect of the fault, or None while its unit has had no share in the matmul.
         healthy_rms: The RMS of each part's healthy result.
-        sizes: The number of elements in each part's result.
     """
 
     kept: Continuation = field(default_factory=Continuation)
     effect: Effect | None = None
-    healthy_rms: list[float] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
+    healthy_rms: list[Rms] = field(default_factory=list)
 
 
 def _severity(effect: Effect, healthy_rms: float | None) -> float:
@@ -170,7 +168,7 @@ class ExactHandler(Handler):
             if results is not None:
                 effect = _NO_EFFECT
                 if results.is_any_wrong():
-                    rms = healthy_rms(matmul, results.healthy_norm) if rms is None else rms
+                    rms = healthy_rms(matmul, results.healthy_norm).value if rms is None else rms
                     effect = self._write(site, results, matmul, label)
             self._log_matmul(site, name, label, shape, tensor_format, effect, rms)
 
@@ -191,7 +189,6 @@ class ExactHandler(Handler):
             if rms is None:
                 rms = healthy_rms(matmul, results.healthy_norm if results else None)
             progress.healthy_rms.append(rms)
-            progress.sizes.append(matmul.out.tensor.numel())
             if results is not None:
                 progress.effect = progress.effect or _NO_EFFECT
                 if results.is_any_wrong():
@@ -220,7 +217,7 @@ class ExactHandler(Handler):
         shape: tuple[int, ...],
         tensor_format: str,
     ) -> None:
-        rms = pooled_rms(progress.healthy_rms, progress.sizes)
+        rms = pooled_rms(progress.healthy_rms)
         self._log_matmul(site, name, label, shape, tensor_format, progress.effect, rms)
 
     def _log_matmul(

@@ -9,6 +9,7 @@ the unit's sums must not replace torch's, and only their errors are added to tor
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ from stuckat.intercept.matmuls import Layout, Operand, sizes_of
 _STRIDED_CHUNK = 8
 _VECTOR = 16  # A row whose elements are adjacent is copied this many at a time.
 _LEAST_SHARED = 1 << 15  # Copying fewer elements than this takes less time than waking threads.
+_MOST_KEPT_BYTES = 1 << 18  # Larger buffers are made anew for each matmul, to save memory.
 
 
 class PackedOperands(NamedTuple):
@@ -222,6 +224,7 @@ class Packer:
         self._padded_length += -self._padded_length % (CHUNK_BYTES // self._itemsize)
         self._shapes = [(tiling.padded_rows(side), self._padded_length) for side in (0, 1)]
         self._is_small = (self._shapes[0][0] + self._shapes[1][0]) * length < _LEAST_SHARED
+        self._keeps_buffers = sum(map(math.prod, self._shapes)) * self._itemsize <= _MOST_KEPT_BYTES
         self._spare_buffers: list[_Buffers] = []
 
         # The kernel itself rounds the common case, FP32 to BF16. Torch converts all others first.
@@ -281,5 +284,5 @@ class Packer:
 
     def release(self, packed: PackedOperands) -> None:
         """Keep small buffers for the next matmul, which will overwrite all but their padding."""
-        if self._is_small:
+        if self._keeps_buffers:
             self._spare_buffers.append(packed.buffers)

@@ -16,7 +16,7 @@ from torch import Tensor
 from stuckat.core.dtypes import DTYPES
 from stuckat.core.formats import FP8_SUM_RMS
 from stuckat.gates.exact.multiplier import MultiplyAddUnit
-from stuckat.injector.rounding import fp8_scale, norm_of, pooled_rms, rms_of
+from stuckat.injector.rounding import finite_rms, fp8_scale, norm_of, pooled_rms
 
 
 def is_scaled(unit: MultiplyAddUnit, side: int, dtype: torch.dtype) -> bool:
@@ -43,7 +43,4 @@ def scale_of(unit: MultiplyAddUnit, side: int, pieces: Iterable[tuple[Tensor, Te
     fmt = unit.formats[side].name
     if unit.result.width > 8:
         return fp8_scale(max(float(size) for _, size in pieces), fmt)
-    rms_values, counts = zip(
-        *((rms_of(piece, size), piece.numel()) for piece, size in pieces), strict=True
-    )
-    return fp8_scale(pooled_rms(rms_values, counts), fmt, FP8_SUM_RMS)
+    return fp8_scale(pooled_rms([finite_rms(*piece) for piece in pieces]), fmt, FP8_SUM_RMS)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from stuckat.injector.rounding import norm_of, rms_of, widened
+from stuckat.injector.rounding import Rms, finite_rms, norm_of, widened
 from stuckat.intercept.matmuls import Matmul
 
 
@@ -25,7 +25,7 @@ def healthy_norm(matmul: Matmul) -> Tensor:
     return _norm_of_product(matmul.a.view.to(dtype), matmul.b.view.to(dtype))
 
 
-def healthy_rms(matmul: Matmul, norm: Tensor | None = None) -> float:
+def healthy_rms(matmul: Matmul, norm: Tensor | None = None) -> Rms:
     """Return the RMS of the finite elements of a matmul's result, before it is corrupted.
 
     Args:
@@ -33,13 +33,13 @@ def healthy_rms(matmul: Matmul, norm: Tensor | None = None) -> float:
         norm: Its `healthy_norm`, if that is known.
     """
     if not matmul.out.has_gaps:
-        return rms_of(matmul.out.tensor, norm)
-    size = float(healthy_norm(matmul) if norm is None else norm)
+        return finite_rms(matmul.out.tensor, norm)
+    size, count = float(healthy_norm(matmul) if norm is None else norm), matmul.out.tensor.numel()
     if 2.0**-40 < size < math.inf:
-        return size / math.sqrt(matmul.out.tensor.numel())
+        return Rms(size / math.sqrt(count), count)
     # The squares have left FP32's range, or some rows are not finite. Such rows are left out.
     a, b = widened(matmul.a.view), widened(matmul.b.view)
     a_finite, b_finite = (rows.isfinite().all(-1, keepdim=True) for rows in (a, b))
     count = int((a_finite.sum(1) * b_finite.sum(1)).sum())
     size = float(_norm_of_product(a.where(a_finite, 0), b.where(b_finite, 0)))
-    return size / math.sqrt(count) if size > 0 else 0.0
+    return Rms(size / math.sqrt(count) if size > 0 else 0.0, count)

@@ -13,11 +13,10 @@ import numpy as np
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
-from stuckat.gates.jit.reals import Real, decoded, encoded
+from stuckat.gates.jit.reals import REAL_FORMATS, Real, decoded, encoded
 from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.storage_loads import (
     GATHERED,
-    READABLE_FORMATS,
     Geometry,
     Loads,
     Operands,
@@ -86,7 +85,7 @@ class _Products:
     Attributes:
         values: `Operands.values`.
         partners: `Operands.partners`.
-        partner_format: The other operand's index into `READABLE_FORMATS`, or `GATHERED`.
+        partner_format: The other operand's index into `REAL_FORMATS`, or `GATHERED`.
         stored_format: The storage's number format.
     """
 
@@ -129,7 +128,7 @@ class _Products:
         return self.partners[1 - segment.side].column_offsets[reached.slots[entry] + segment.shift]
 
     def _partner(self, pattern: Value) -> Real:
-        return decoded(pattern, (*READABLE_FORMATS, "fp64")[self.partner_format])
+        return decoded(pattern, (*REAL_FORMATS, "fp64")[self.partner_format])
 
     def add_errors(self, errors: Array, changes: Array) -> None:
         """Add the segment's errors to the tile's (rows, cols) `errors`.
@@ -260,7 +259,7 @@ def _sum_errors(
     `scratch` holds `scratch_words` zeros for each thread. `counters` number the threads and their
     tasks.
     """
-    geometry, loads, fmt = job.geometry, job.loads, READABLE_FORMATS[stored_format]
+    geometry, loads, fmt = job.geometry, job.loads, REAL_FORMATS[stored_format]
     errors = scratch + counters.atomic_fetch_increment() * scratch_words
     changes, count = errors + geometry.rows * geometry.cols, job.bounds[loads.tile_count]
     with (
@@ -332,7 +331,7 @@ def errors_of(
         np.zeros((threads, scratch_words)),
         scratch_words,
         np.zeros(2, np.uint64),
-        stored_format=READABLE_FORMATS.index(unit.format.name),
+        stored_format=REAL_FORMATS.index(unit.format.name),
         **operands.formats,
     )
     return Results(elements=elements, sums=sums, replace=False)

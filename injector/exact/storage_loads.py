@@ -27,13 +27,12 @@ from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.tiling import Indices
 from stuckat.gates.jit.compiler import Kernel, Memory
 from stuckat.gates.jit.language import Array, Flow, Value
-from stuckat.gates.jit.reals import decoded, encoded
+from stuckat.gates.jit.reals import REAL_FORMATS, decoded, encoded
 from stuckat.injector.exact import transfer
 from stuckat.injector.exact.memory import Selection, memory_of
 from stuckat.intercept.matmuls import Layout, Matmul, Operand, axes_of, sizes_of
 
-READABLE_FORMATS = ("fp64", "fp32", "bf16", "fp16")  # the formats that a kernel can read in place
-GATHERED = len(READABLE_FORMATS)  # stands for a format if torch has picked out the values
+GATHERED = len(REAL_FORMATS)  # stands for a format if torch has picked out the values
 _TILES_IN_A_TASK = 32
 
 
@@ -96,7 +95,7 @@ class Operands(NamedTuple):
             storage's format. A slot that gets no element of a matrix holds 0.
         partners: The `Matrices` of A and of B. If the formats are `GATHERED`, it is instead an FP64
             array (loads, reached, longer side of a tile) of each reached value's partners.
-        formats: The kernels' constants `a_format` and `b_format`, which index `READABLE_FORMATS`.
+        formats: The kernels' constants `a_format` and `b_format`, which index `REAL_FORMATS`.
     """
 
     values: NDArray[np.float64]
@@ -288,12 +287,12 @@ def _read_sources(
         for segment in each_segment(flow, geometry, loads, tile, sources):
             side, matrices = segment.side, pair[segment.side]
             row = matrices.row(tile.batch, tile.corner[side] + segment.line)
-            fmt = READABLE_FORMATS[(a_format, b_format)[side]]
+            fmt = REAL_FORMATS[(a_format, b_format)[side]]
             with flow.each(segment.end_entry, start=segment.first_entry) as entry:
                 value = decoded(
                     row[matrices.column_offsets[sources.slots[entry] + segment.shift]], fmt
                 )
-                pattern = encoded(value, READABLE_FORMATS[stored_format])
+                pattern = encoded(value, REAL_FORMATS[stored_format])
                 written[segment.load * sources.length + entry] = pattern
             first = reached.below[sources.slots[segment.first_entry]]
             end = reached.below[sources.slots[segment.end_entry - 1] + 1]
@@ -321,8 +320,8 @@ def is_readable(matmul: Matmul) -> bool:
     a, b = matmul.a.stored, matmul.b.stored
     return (
         transfer.is_local(a)
-        and FORMAT_OF.get(a.dtype) in READABLE_FORMATS
-        and FORMAT_OF.get(b.dtype) in READABLE_FORMATS
+        and FORMAT_OF.get(a.dtype) in REAL_FORMATS
+        and FORMAT_OF.get(b.dtype) in REAL_FORMATS
     )
 
 
@@ -335,8 +334,8 @@ def read_operands(
     written = np.zeros((count, len(unit.sources)), f"u{unit.format.width // 8}")
     pair = Pair(_matrices_of(a), _matrices_of(b))
     formats = {
-        "a_format": READABLE_FORMATS.index(FORMAT_OF[a.stored.dtype]),
-        "b_format": READABLE_FORMATS.index(FORMAT_OF[b.stored.dtype]),
+        "a_format": REAL_FORMATS.index(FORMAT_OF[a.stored.dtype]),
+        "b_format": REAL_FORMATS.index(FORMAT_OF[b.stored.dtype]),
     }
     _read_sources.on_threads(
         threads,
@@ -347,7 +346,7 @@ def read_operands(
         values,
         written,
         np.zeros(1, np.uint64),
-        stored_format=READABLE_FORMATS.index(unit.format.name),
+        stored_format=REAL_FORMATS.index(unit.format.name),
         **formats,
     )
     return Operands(values, written, pair, formats)

@@ -21,14 +21,12 @@ from stuckat.core.dtypes import FORMAT_OF
 from stuckat.gates.exact.tiling import Indices, Tiling
 from stuckat.gates.jit.compiler import Kernel, Memory
 from stuckat.gates.jit.language import Array, Flow, Value
-from stuckat.gates.jit.reals import decoded, encoded
+from stuckat.gates.jit.reals import REAL_FORMATS, decoded, encoded
 from stuckat.injector.exact import transfer
 from stuckat.injector.exact.memory import Selection, outputs_computed
 from stuckat.injector.exact.results import Results
 from stuckat.intercept.devices import sent_to
 from stuckat.intercept.matmuls import MatmulOutput, Operand
-
-_FORMATS = ("fp64", "fp32", "bf16", "fp16")
 
 
 class Effect(NamedTuple):
@@ -59,8 +57,8 @@ class Effect(NamedTuple):
 
 _EFFECT = struct.Struct("QQdd")  # the fields of an `Effect`, as the kernel writes them
 _EffectWords = ctypes.c_uint64 * 4
-WRITABLE_DTYPES = {  # each type's index in `_FORMATS`
-    dtype: _FORMATS.index(fmt) for dtype, fmt in FORMAT_OF.items() if fmt in _FORMATS
+WRITABLE_DTYPES = {  # each type's index in `REAL_FORMATS`
+    dtype: REAL_FORMATS.index(fmt) for dtype, fmt in FORMAT_OF.items() if fmt in REAL_FORMATS
 }
 
 
@@ -96,15 +94,17 @@ def _write(
         bias_offsets: Where each output's bias lies in it.
         beta_bits: The factor on the bias, as an FP64 pattern, or 0 if there is no bias.
         effect: Four 64-bit zeros, which receive the fields of an `Effect`.
-        sums_format: The index of the sums' format in `_FORMATS`.
+        sums_format: The index of the sums' format in `REAL_FORMATS`.
         result_format: The same for the result.
         bias_format: The same for the bias.
     """
     factor, beta = decoded(factor_bits, "fp64"), decoded(beta_bits, "fp64")
-    fmt = _FORMATS[result_format]
+    fmt = REAL_FORMATS[result_format]
     with flow.each(count) as index:
         patterns = sums[index], sums[count + index]
-        faulty, healthy = (decoded(pattern, _FORMATS[sums_format]) * factor for pattern in patterns)
+        faulty, healthy = (
+            decoded(pattern, REAL_FORMATS[sums_format]) * factor for pattern in patterns
+        )
         is_equal = patterns[0].equals(patterns[1]) | faulty.is_nan() & healthy.is_nan()
         with flow.when(~is_equal):
             target = result + result_offsets[index]
@@ -113,7 +113,7 @@ def _write(
             # The new value is the faulty sum plus any bias, or else torch's value plus the error.
             value = flow.variable(encoded(faulty, "fp64"))
             with flow.when(beta_bits > 0):
-                bias = decoded(biases[bias_offsets[index]], _FORMATS[bias_format])
+                bias = decoded(biases[bias_offsets[index]], REAL_FORMATS[bias_format])
                 value[0] = encoded(faulty + bias * beta, "fp64")
             with flow.when(replace.equals(0) & error.is_finite()):
                 value[0] = encoded(old + error, "fp64")

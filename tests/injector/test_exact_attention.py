@@ -98,22 +98,22 @@ def test_fused_attention_is_corrupted_as_its_separate_matmuls_are(phase, chip, k
     assert outcomes == ["hit"] * (2 if phase == PHASES[0] else 4)
 
 
-# A head has 20 x 26 scores, so these blocks hold two sequences, three heads, and a few rows.
-@pytest.mark.parametrize("most_scores", [4200, 1600, 150])
+# A head has 40 x 52 scores, so these blocks hold two sequences, three heads, and 18 or 22 rows.
+@pytest.mark.parametrize("most_scores", [17000, 6400, 600])
 @pytest.mark.parametrize("fault", list(FAULTS))
 def test_attention_in_blocks_is_corrupted_as_its_whole_matmuls_are(most_scores, fault, monkeypatch):
     monkeypatch.setattr(faulty_chip, "_MOST_SCORES", most_scores)
     chip = stuckat.Chip(3, 3, 2, cache_bytes=512)
-    sizes, options = (3, 2, 20, 26), {"chip": chip, "place": (1, 2, 1)}
+    sizes, options = (3, 2, 40, 52), {"chip": chip, "place": (1, 2, 1)}
     assert assert_like_separate_matmuls(FAULTS[fault], sizes, "causal", **options) == ["hit"] * 6
 
 
 @pytest.mark.slow
 @given(
-    sizes=st.tuples(st.integers(1, 2), st.sampled_from([1, 4]), *[st.integers(2, 14)] * 2),
+    sizes=st.tuples(st.integers(1, 2), st.sampled_from([1, 4]), *[st.integers(2, 40)] * 2),
     mask=st.sampled_from([None, "causal", "bias"]),
     chip=st.builds(stuckat.Chip, *[st.integers(1, 4)] * 3),
-    most_scores=st.integers(30, 600),
+    most_scores=st.integers(30, 4000),
 )
 def test_the_size_of_the_blocks_changes_nothing(sizes, mask, chip, most_scores):
     place = chip.cores - 1, chip.rows - 1, 0
@@ -145,17 +145,20 @@ def test_inference_computes_only_the_rows_that_the_fault_reaches(mask, most_scor
     assert {chosen.rows.shape[1] for chosen in choices} == {16}
 
 
-def test_severity_leaves_out_a_query_that_is_not_finite_even_if_its_scores_are_not_computed():
+@pytest.mark.parametrize("most_scores", [1 << 22, 64 * 64])
+@pytest.mark.parametrize("fault", ["sign", "scaled FP8"])
+def test_severity_and_scales_leave_out_what_is_not_finite(most_scores, fault, monkeypatch):
     def with_nan(function):
-        return lambda q, *kv, **more: function(q.index_fill(2, torch.tensor(3), torch.nan), *kv)
+        heads = torch.tensor([1, 2, 3])
+        return lambda q, *kv, **_: function(q.index_fill(1, heads, torch.nan), *kv)
 
-    severities = [
-        outcome(with_nan(function), FAULTS["sign"], (1, 4, 64, 64), None, training=False)[1][
-            "severity"
-        ][0].as_py()
+    monkeypatch.setattr(faulty_chip, "_MOST_SCORES", most_scores)
+    found, expected = (
+        outcome(with_nan(function), FAULTS[fault], (1, 4, 64, 64), None, training=False)[1]
         for function in (fused, separate_matmuls)
-    ]
-    assert 0 < severities[0] == pytest.approx(severities[1])
+    )
+    for column in ("severity", "max_error"):
+        assert 0 < found[column][0].as_py() == pytest.approx(expected[column][0].as_py())
 
 
 def test_no_tensor_of_a_long_head_is_larger_than_a_block(monkeypatch):

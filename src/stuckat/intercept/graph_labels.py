@@ -144,7 +144,7 @@ def _source_digest() -> bytes:
         Path(__file__),
         Path(torch_internals.__file__),
         Path(__file__).with_name("operations.py"),
-        Path(__file__).with_name("attention.py"),
+        Path(__file__).with_name("attention") / "kernels.py",
     )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 

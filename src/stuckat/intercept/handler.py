@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import Indices, Matmul, Part, UnreachableError
 
+RowFinder = Callable[[tuple[int, int, int], Part | None], Indices]  # see `AttentionNeeds`
+
 
 class HandlerOrder(enum.IntEnum):
     """The order in which handlers get each matmul, so that a detector sees what a fault did."""
@@ -41,7 +43,7 @@ class AttentionNeeds(NamedTuple):
 
     max_scores: int | None = None
     row_multiple: int = 1
-    row_finders: Sequence[Callable[[tuple[int, int, int], Part | None], Indices]] | None = None
+    row_finders: tuple[RowFinder, ...] | None = None
 
     def joined(self, other: "AttentionNeeds") -> "AttentionNeeds":
         """Return needs that meet both these and `other`."""

@@ -16,11 +16,13 @@ from torch import Tensor
 
 from stuckat.core.trace import GRAD_INPUTS
 from stuckat.intercept.attention.blocks import Block, Workspace, cut
-from stuckat.intercept.attention.kernels import Attention, overwrite
+from stuckat.intercept.attention.kernels import Attention, at_least_fp32, overwrite
 from stuckat.intercept.attention.scores import NO_ELEMENTS, Handle, Scores, Weights, saved_weights
 from stuckat.intercept.devices import sent_to
 from stuckat.intercept.handler import AttentionNeeds
 from stuckat.intercept.matmuls import Indices, WholeMatmul
+
+_VECTOR_ELEMENTS = 64  # a multiple of the number of elements that torch's CPU loops take at once
 
 
 class _Corruptions:
@@ -104,7 +106,7 @@ class _Backward:
         self._scores, self._call = scores, (call := scores.call)
         assert call.backward_inputs is not None
         output, self._gradient, self._logsumexp = call.backward_inputs
-        self._offsets = (call.widened(self._gradient) * output).sum(-1, keepdim=True)
+        self._offsets = (at_least_fp32(self._gradient) * output).sum(-1, keepdim=True)
         (_, queries, features), (_, keys, value_features) = call.query.shape, call.value.shape
         begin, rounded = scores.begin_matmul, self._all_rounded_grad_scores
         whole = begin(keys, value_features, scores.rounded_weights, self._gradient)
@@ -129,7 +131,7 @@ class _Backward:
         """Return the gradient of a block's scores, and a mark on each corrupted query."""
         call, scores = self._call, self._scores
         operands = block.rows_of(self._gradient), block.matrices_of(call.value).mT
-        product = scores.workspace.product("scores", *map(call.widened, operands))
+        product = scores.workspace.product("scores", *map(at_least_fp32, operands))
         changed = scores.show(block, self._whole_grad_weights, GRAD_INPUTS, operands, product)
         if head:
             head.grad_weights.note(block, product, changed)
@@ -184,7 +186,7 @@ class _Backward:
 
         def product(by_query: Tensor, by_key: Tensor, corruptions: _Corruptions) -> Tensor:
             operands = queries.rows_of(by_query), keys.rows_of(by_key).mT
-            healthy = workspace.product("scores", *map(call.widened, operands))
+            healthy = workspace.product("scores", *map(at_least_fp32, operands))
             return corruptions.applied_to(healthy, span)
 
         scores = product(call.query, call.key, head.scores)
@@ -214,16 +216,21 @@ class _Backward:
 def _softmax_columns(scores: Tensor, head: _LongHead, workspace: Workspace) -> Tensor:
     """Give some columns of a head's softmax, from the same columns of its input.
 
-    A weight is `exp(score - top score) * top weight`. ELU's gradient is that very product, and
-    unlike `torch.exp` it uses the same exponential as softmax, so the weights keep their bits.
+    A weight is `exp(score - top score) * top weight`. ELU's gradient is that very product. On a CPU
+    it uses the same exponential as softmax, unlike `torch.exp`, so the weights keep their bits.
+    That holds only for whole SIMD vectors, so each thread is given a whole number of them.
     """
+    size = scores.numel()
+    padded = [size + -size % (_VECTOR_ELEMENTS * torch.get_num_threads())]
+    exponents, weights = (
+        workspace.empty(name, padded, scores) for name in ("temporary", "weights")
+    )
     # If a mask hides all the scores of a query, its top score is -Inf, and its weights are 0.
     top_scores = torch.cat(head.top_scores, 1).nan_to_num(torch.nan, torch.inf, 0.0)
-    weights = workspace.empty("weights", scores.shape, scores).copy_(torch.cat(head.top_weights, 1))
-    torch.ops.aten.elu_backward(
-        weights, 1, 1, 1, False, scores.sub_(top_scores), grad_input=weights
-    )
-    return weights
+    torch.sub(scores, top_scores, out=exponents[:size].view_as(scores))
+    columns = weights[:size].view_as(scores).copy_(torch.cat(head.top_weights, 1))
+    torch.ops.aten.elu_backward(weights, 1, 1, 1, False, exponents, grad_input=weights)
+    return columns
 
 
 def visit_backward(

@@ -1,5 +1,6 @@
 """Cutting a call of an attention kernel into blocks, and choosing the rows to compute in each."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 from stuckat.intercept.devices import sent_to
-from stuckat.intercept.handler import AttentionNeeds
+from stuckat.intercept.handler import AttentionNeeds, RowFinder
 from stuckat.intercept.matmuls import Indices, Part, WholeMatmul
 
-# BLAS sums in another order for a matrix of only a few rows. With a multiple of this many, the
-# chosen rows get the bits that they would have in the whole product.
+# A CPU's BLAS sums in another order for a matrix of only a few rows. With at least this many, a
+# block or the chosen rows get the bits that they would have in the whole product.
 _ROWS_AT_ONCE = 16
 _MOST_CHOSEN = 1 / 4  # Beyond this share of the rows, gathering them costs more than it saves.
 
@@ -70,7 +71,11 @@ def cut(heads: tuple[int, int], length: int, width: int, needs: AttentionNeeds) 
         return [Block(slice(0, batch), slice(0, count), everywhere, slice(0, batch * count), True)]
     heads_that_fit = needs.max_scores // (length * width)
     blocks_in_head = math.ceil(length * width / needs.max_scores)
-    rows = math.ceil(length / blocks_in_head / needs.row_multiple) * needs.row_multiple
+    rows = max(math.ceil(length / blocks_in_head), _ROWS_AT_ONCE)
+    rows += -rows % needs.row_multiple
+    spans = _ranges(length, rows)
+    if len(spans) > 1 and length - spans[-1].start < _ROWS_AT_ONCE:
+        spans[-2:] = [slice(spans[-2].start, length)]
     return [
         Block(
             sequences,
@@ -83,7 +88,7 @@ def cut(heads: tuple[int, int], length: int, width: int, needs: AttentionNeeds) 
         )
         for sequences in _ranges(batch, max(heads_that_fit // count, 1))
         for some_heads in _ranges(count, max(heads_that_fit, 1))
-        for positions in _ranges(length, rows)
+        for positions in spans
     ]
 
 
@@ -145,7 +150,7 @@ class ChosenRows:
 def choose_rows(
     needs: AttentionNeeds,
     block: Block,
-    products: list[tuple[int, WholeMatmul | None]],
+    products: Sequence[tuple[int, WholeMatmul | None]],
     device: torch.device,
 ) -> ChosenRows | None:
     """Choose a block's rows that the handlers will read, or return None to compute all its rows.
@@ -160,12 +165,29 @@ def choose_rows(
     length = block.positions.stop - block.positions.start
     if needs.row_finders is None or length * _MOST_CHOSEN < _ROWS_AT_ONCE:
         return None
-    is_read = np.zeros((block.matrices.stop - block.matrices.start, length), np.bool_)
-    for columns, whole in products:
-        for find_rows in needs.row_finders:
-            matrices, rows = find_rows((len(is_read), length, columns), block.within(whole))
+    shape = block.matrices.stop - block.matrices.start, length
+    parts = tuple((columns, block.within(whole)) for columns, whole in products)
+    choose = _rows_found_lately if block.is_everything else _rows_found
+    return choose(needs.row_finders, shape, parts, device)
+
+
+def _rows_found(
+    row_finders: tuple[RowFinder, ...],
+    shape: tuple[int, int],
+    parts: tuple[tuple[int, Part | None], ...],
+    device: torch.device,
+) -> ChosenRows | None:
+    is_read = np.zeros(shape, np.bool_)
+    for columns, part in parts:
+        for find_rows in row_finders:
+            matrices, rows = find_rows((*shape, columns), part)
             is_read[matrices, rows] = True
     count = math.ceil(max(is_read.sum(1).max(), 1) / _ROWS_AT_ONCE) * _ROWS_AT_ONCE
-    if count > length * _MOST_CHOSEN:
+    if count > shape[1] * _MOST_CHOSEN:
         return None
-    return ChosenRows(np.argsort(~is_read, axis=1, kind="stable")[:, :count], length, device)
+    return ChosenRows(np.argsort(~is_read, axis=1, kind="stable")[:, :count], shape[1], device)
+
+
+# A model's layers make the same choice. That for a `Part` is not cached, because it is never made
+# again, and would keep the call's tensors alive.
+_rows_found_lately = functools.lru_cache(maxsize=8)(_rows_found)

@@ -114,9 +114,10 @@ class Attention(NamedTuple):
             backward_inputs=backward_inputs,
         )
 
-    def widened(self, operand: Tensor) -> Tensor:
-        """Convert to the type of the scores and their gradients, which the kernel never rounds."""
-        return operand.float() if operand.element_size() < 4 else operand
+
+def at_least_fp32(operand: Tensor) -> Tensor:
+    """Convert to the type of the scores and their gradients, which the kernel never rounds."""
+    return operand.float() if operand.element_size() < 4 else operand
 
 
 def overwrite(target: Tensor, values: Tensor, rows: Tensor | None, elements: Indices) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from stuckat.core.trace import FORWARD
 from stuckat.intercept.attention.blocks import Block, ChosenRows, Workspace, cut
-from stuckat.intercept.attention.kernels import Attention
+from stuckat.intercept.attention.kernels import Attention, at_least_fp32
 from stuckat.intercept.devices import sent_to
 from stuckat.intercept.handler import AttentionNeeds
 from stuckat.intercept.matmuls import Indices, Matmul, MatmulOutput, WholeMatmul, operands_of
@@ -118,14 +118,12 @@ class Scores:
         Returns:
             The products, compact if rows are `chosen`, and the block's elements that were changed.
         """
-        wide = self.call.widened
         operands = query, key = block.rows_of(self.call.query), block.matrices_of(self.call.key).mT
         if chosen is None:
-            scores = self.workspace.product("scores", wide(query), wide(key))
+            scores = self.workspace.product("scores", *map(at_least_fp32, operands))
             return scores, self.show(block, self.whole, FORWARD, operands, scores)
-        scores = self.spread(
-            "scores", torch.bmm(wide(chosen.take(query)), wide(key)), block, chosen
-        )
+        compact = torch.bmm(at_least_fp32(chosen.take(query)), at_least_fp32(key))
+        scores = self.spread("scores", compact, block, chosen)
         changed = self.show(block, self.whole, FORWARD, operands, scores, has_gaps=True)
         return chosen.take(scores), changed
 
