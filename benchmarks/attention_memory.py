@@ -7,6 +7,7 @@ the process's peak memory. This needs Linux. The exit code is 1 if a target is m
 import contextlib
 import functools
 import multiprocessing
+import os
 import re
 from pathlib import Path
 
@@ -56,6 +57,10 @@ def added_megabytes(length: int, chip: stuckat.Chip | None) -> float:
 
 def main() -> None:
     """Print the memory for each length and chip, and exit with an error if it misses a target."""
+    # `make bench` tells glibc never to return memory, to steady the timings. A user's process has
+    # the default settings, so the processes that are measured here get those.
+    for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"):
+        os.environ.pop(name, None)
     rows = []
     with (
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,

@@ -5,6 +5,9 @@ and which use none of the code for fused attention. The tensors are FP64, so tha
 order of two sums cannot change a bit that the faulty unit reads.
 """
 
+import gc
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
@@ -16,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stuckat
 from rigs import PHASES, Calling, fault_on
 from stuckat.injector.exact import faulty_chip
-from stuckat.intercept.attention import forward
+from stuckat.intercept.attention import blocks, forward, scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fault")
 
@@ -183,3 +186,21 @@ def test_no_tensor_of_a_long_head_is_larger_than_a_block(monkeypatch):
         monkeypatch.setattr(stuckat.intercept.dispatch, name, watched)
     outcome(fused, FAULTS["sign"], (1, 4, 160, 160), "causal")
     assert largest.size == 160 * 32  # A whole head would have 160 x 160.
+
+
+@pytest.mark.parametrize("fault", ["sign", "scaled FP8"])
+def test_a_calls_memory_is_freed_without_a_collection_of_garbage(fault, monkeypatch):
+    monkeypatch.setattr(faulty_chip, "_MOST_SCORES", 600)
+    workspaces = []
+
+    def noted():
+        workspaces.append(weakref.ref(workspace := blocks.Workspace()))
+        return workspace
+
+    monkeypatch.setattr(scores, "Workspace", noted)
+    gc.disable()
+    try:
+        outcome(fused, FAULTS[fault], (1, 4, 40, 40), "causal")
+        assert {reference() for reference in workspaces} == {None}
+    finally:
+        gc.enable()

@@ -86,6 +86,7 @@ def meta_as_gpu(monkeypatch):
 
 
 @pytest.mark.usefixtures("meta_as_gpu")
+@pytest.mark.filterwarnings("ignore:the fault .* changed nothing")
 @pytest.mark.parametrize("unit", ["fma_bf16", "fma_e4m3"])
 def test_only_the_units_rows_columns_and_outputs_leave_the_device(unit, fetches):
     layer = nn.Linear(100, 64, device="meta")

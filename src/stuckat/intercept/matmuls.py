@@ -171,7 +171,7 @@ class WholeMatmul:
     """
 
     shape: tuple[int, int, int]
-    pieces: Sequence[Callable[[], Iterable[Tensor]]]
+    pieces: list[Callable[[], Iterable[Tensor]]]
     notes: dict[object, Any] = field(default_factory=dict)
     on_end: list[Callable[[], None]] = field(default_factory=list)
 

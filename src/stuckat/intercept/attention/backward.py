@@ -153,9 +153,10 @@ class _Backward:
         return self._scores.rounded(grad_scores.mul_(self._call.scale))
 
     def _all_rounded_grad_scores(self) -> Iterator[Tensor]:
-        again = _Backward(self._scores.repeated())
-        for block in self._scores.blocks:
-            yield again._rounded(again._grad_scores(block, again._weights(block))[0])
+        with self._scores.repeated() as scores:
+            again = _Backward(scores)
+            for block in scores.blocks:
+                yield again._rounded(again._grad_scores(block, again._weights(block))[0])
 
     def _visit_queries(self, block: Block, results: Sequence[Any], head: _LongHead | None) -> None:
         """Compute the gradient of a block's queries. If it holds whole heads, compute all three."""

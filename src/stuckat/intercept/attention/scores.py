@@ -1,6 +1,7 @@
 """The scores and weights of a block of attention, and the queries that their corruption affects."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -63,6 +64,14 @@ class Scores:
         self._wholes: list[WholeMatmul] = []
         self.whole = self.begin_matmul(queries, keys, call.query, call.key)
 
+    def close(self) -> None:
+        """Let the run's tensors be freed at once, and not at the next collection of garbage.
+
+        The functions in a matmul's `pieces` refer back to the run, which makes a cycle.
+        """
+        for whole in self._wholes:
+            whole.pieces.clear()
+
     def begin_matmul(self, m: int, n: int, *operands: WholeOperand) -> WholeMatmul | None:
         """Describe one of the call's matmuls, whose results are m x n, if the call is in blocks."""
         if self.blocks[0].is_everything:
@@ -76,14 +85,15 @@ class Scores:
         return whole
 
     def end_matmuls(self) -> None:
-        """Tell the handlers that the matmuls have ended, in the order in which they were begun."""
+        """Tell the handlers that the matmuls have ended, in the order in which they began."""
         for whole in self._wholes:
             for report in whole.on_end:
                 report()
+        self.close()
 
-    def repeated(self) -> "Scores":
-        """Begin another run through the same call."""
-        return Scores(self.call, self.needs, self._handle)
+    def repeated(self) -> "closing[Scores]":
+        """Begin another run through the same call, for a `with` block."""
+        return closing(Scores(self.call, self.needs, self._handle))
 
     def show(
         self,
@@ -164,9 +174,9 @@ class Scores:
 
     def rounded_weights(self) -> Iterator[Tensor]:
         """Yield the weights of every block in a repeated run, as the next matmul reads them."""
-        again = self.repeated()
-        for block in again.blocks:
-            yield again.rounded(again.weights_of(*again.compute(block), block).values)
+        with self.repeated() as again:
+            for block in again.blocks:
+                yield again.rounded(again.weights_of(*again.compute(block), block).values)
 
     def affected_queries(self, block: Block, changed: Indices, weighted: Tensor) -> Tensor | None:
         """Mark a block's queries that some corrupted scores affect, as `Weights.affected` does.
