@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,6 +41,15 @@ def norm_of(tensor: Tensor) -> Tensor:
     return norm
 
 
+def _finite_elements(tensor: Tensor) -> Tensor:
+    """Copy a tensor's finite elements. NumPy needs far less memory for that than torch does."""
+    if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
+        values = tensor.flatten()
+        return values[values.isfinite()]
+    array = tensor.numpy(force=True)
+    return torch.from_numpy(array[np.isfinite(array)])
+
+
 class Rms(NamedTuple):
     """The root mean square of some finite elements, or 0 if there are none, and their number."""
 
@@ -56,12 +66,11 @@ def finite_rms(tensor: Tensor, norm: Tensor | None = None) -> Rms:
     if 2.0**-40 < size < math.inf:
         return Rms(size / math.sqrt(count), count)
     # Either some element is not finite, or the squares may have overflowed or underflowed.
-    values = _summable(tensor)
-    values = values[values.isfinite()]
-    largest = float(values.abs().max()) if len(values) else 0.0
+    values = _finite_elements(_summable(tensor))
+    largest = max(map(abs, map(float, torch.aminmax(values)))) if len(values) else 0.0
     if not largest:
         return Rms(0.0, len(values))
-    return Rms(largest * float((values / largest).square().mean().sqrt()), len(values))
+    return Rms(largest * float(values.div_(largest).square_().mean().sqrt()), len(values))
 
 
 def rms_of(tensor: Tensor) -> float:

@@ -177,7 +177,8 @@ def multiplied(
     threads = torch.get_num_threads()
     packed = packer.pack(a, b, scales, threads)
     patterns = unit.sums(tiling, packed.buffers.patterns, k, threads, kept.carry if kept else None)
-    packer.release(packed)
+    if part is None:  # Each part may have a plan of its own, and their buffers would pile up.
+        packer.release(packed)
     if not has_outputs:
         return None
     sums = patterns.view(np.float32) if unit.result.name == "fp32" else unit.result.decode(patterns)

@@ -137,9 +137,12 @@ class ChosenRows:
 
     def take(self, tensor: Tensor) -> Tensor:
         """Make a block's (matrices, rows, columns) tensor compact."""
-        if not tensor.is_contiguous():
-            return tensor[self.matrices, self.rows]
-        return tensor.flatten(0, 1).index_select(0, self._numbers).view(*self.rows.shape, -1)
+        return tensor[self.matrices, self.rows]
+
+    def take_into(self, compact: Tensor, tensor: Tensor) -> Tensor:
+        """Do the same for a contiguous tensor, but write into `compact`, and return that."""
+        torch.index_select(tensor.flatten(0, 1), 0, self._numbers, out=compact.flatten(0, 1))
+        return compact
 
     def spread(self, compact: Tensor, tensor: Tensor) -> Tensor:
         """Undo `take`: write the rows into a block's contiguous tensor, and return that."""

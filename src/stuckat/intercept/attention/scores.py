@@ -132,10 +132,10 @@ class Scores:
         if chosen is None:
             scores = self.workspace.product("scores", *map(at_least_fp32, operands))
             return scores, self.show(block, self.whole, FORWARD, operands, scores)
-        compact = torch.bmm(at_least_fp32(chosen.take(query)), at_least_fp32(key))
+        compact = self.workspace.product("compact", *map(at_least_fp32, (chosen.take(query), key)))
         scores = self.spread("scores", compact, block, chosen)
         changed = self.show(block, self.whole, FORWARD, operands, scores, has_gaps=True)
-        return chosen.take(scores), changed
+        return chosen.take_into(compact, scores), changed
 
     def scale_and_mask(
         self, scores: Tensor, block: Block, keys: slice, chosen: ChosenRows | None = None
