@@ -404,7 +404,8 @@ def inject(
         mode: "exact", "replay" or "matched". By default, `chip` or `place` selects exact mode, and
             `density`, `spread`, `profile`, `target` or `layer="norm"` selects replay. Without any
             of those, a fault gets exact mode if it is in a cache, a register file, or a unit that
-            can compute a matmul. Any other fault gets replay.
+            can compute a matmul. Any other fault gets replay, and so does a fault in storage that
+            shows only when a value is overwritten or evicted.
         chip: Exact and matched mode only. The chip that computes the matmuls. The default is
             `Chip.h100()` for a model on a GPU, and `Chip()` for one on the CPU.
         place: Exact and matched mode only. The faulty unit's core, row and column on the chip. The
