@@ -6,16 +6,14 @@ verify a matmul that the model ran, and the probe runs a small extra matmul whos
 known. `schedule.py` decides when the checks run.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stuckat.detect.checks.products import CHECKSUM_COLUMNS, Outcome, Product
 from stuckat.detect.checks.tolerance import norms, rounding_of, worst_ratio
 
-_CHECKSUM_COLUMNS = 32  # One checksum adds up this many columns. More would need a wider tolerance.
-_CHECKSUM_WINDOW = 256  # The checksum covers at most this many rows and columns of a result.
 _RECOMPUTED_SIDE = 128  # The recomputation covers at most this many rows and columns.
 _PROBE_VECTORS = 256  # The probe computes this many dot products,
 _PROBE_LENGTH = 32  # each of this many terms,
@@ -23,51 +21,18 @@ _PROBE_SIDE = 16  # at every position of a square tile with this side.
 _PROBE_ZERO_BELOW = 0.03  # The probe sets normal draws that are smaller than this to zero.
 
 
-class Product(NamedTuple):
-    """A matmul to check, in which `result` should equal `a @ b + bias`.
-
-    Attributes:
-        a: The left operand, of shape (m, k).
-        b: The right operand, of shape (k, n).
-        bias: Anything that broadcasts to (m, n), or None.
-        result: What the device computed, of shape (m, n).
-        from_fp8: Whether the operands were FP8. `a` and `b` then have their scales applied.
-    """
-
-    a: Tensor
-    b: Tensor
-    bias: Tensor | None
-    result: Tensor
-    from_fp8: bool = False
-
-
 def _group_sums(matrix: Tensor) -> Tensor:
-    """Sum each group of `_CHECKSUM_COLUMNS` adjacent columns. The last group may be smaller."""
-    whole = matrix.shape[-1] // _CHECKSUM_COLUMNS * _CHECKSUM_COLUMNS
+    """Sum each group of `CHECKSUM_COLUMNS` adjacent columns. The last group may be smaller."""
+    whole = matrix.shape[-1] // CHECKSUM_COLUMNS * CHECKSUM_COLUMNS
     sums = torch.unflatten(
-        matrix[..., :whole], -1, (whole // _CHECKSUM_COLUMNS, _CHECKSUM_COLUMNS)
+        matrix[..., :whole], -1, (whole // CHECKSUM_COLUMNS, CHECKSUM_COLUMNS)
     ).sum(-1)
     if whole == matrix.shape[-1]:
         return sums
     return torch.cat([sums, matrix[..., whole:].sum(-1, keepdim=True)], -1)
 
 
-def _random_window(product: Product, generator: torch.Generator) -> Product:
-    """Cut a random window out of a large product, so that the checksum's cost is bounded."""
-    a, b, bias, result, from_fp8 = product
-    picks = torch.randint(2**62, (2,), generator=generator, device="cpu").tolist()
-    spans = []
-    for pick, size in zip(picks, result.shape, strict=True):
-        first = pick % math.ceil(size / _CHECKSUM_WINDOW) * _CHECKSUM_WINDOW
-        spans.append(slice(first, first + _CHECKSUM_WINDOW))
-    rows, columns = spans
-    if bias is not None:
-        bias = bias.expand(result.shape)[rows, columns]
-        bias = bias if bias.stride(0) else bias[0]  # If all its rows are the same, keep one.
-    return Product(a[rows], b[:, columns], bias, result[rows, columns], from_fp8)
-
-
-def checksum(product: Product, generator: torch.Generator) -> Tensor:
+def checksum(product: Product, generator: torch.Generator) -> Outcome:
     """Check a matmul with sums of columns: `sum(result[:, j])` must equal `a @ sum(b[:, j])`.
 
     Each sum is over a group of adjacent columns `j`. This is algorithm-based fault tolerance
@@ -81,8 +46,7 @@ def checksum(product: Product, generator: torch.Generator) -> Tensor:
     Returns:
         The score, as a scalar on the product's device. Above 1 is an alarm.
     """
-    product = _random_window(product, generator)
-    rounding = rounding_of(product.result.dtype, product.result.device, from_fp8=product.from_fp8)
+    rounding = product.rounding
     check_rounding = rounding_of(rounding.accumulator, product.result.device)
     a = product.a.to(rounding.accumulator)
     b = product.b.to(rounding.accumulator)
@@ -90,7 +54,9 @@ def checksum(product: Product, generator: torch.Generator) -> Tensor:
     length = a.shape[1] + 1
     row_norms, column_norms = norms(a, 1)[:, None], norms(b, 0)
 
-    error = _group_sums(result) - a @ _group_sums(b)
+    sums = _group_sums(b)
+    expected = a @ sums
+    error = _group_sums(result) - expected
     size = row_norms * _group_sums(column_norms)  # This bounds sum(|a * b|) over each group.
     largest_output = row_norms * column_norms.max()
     magnitudes = _group_sums(result.abs())
@@ -106,17 +72,18 @@ def checksum(product: Product, generator: torch.Generator) -> Tensor:
     relative = (
         length * rounding.per_step
         + rounding.once
-        + (length + 2 * _CHECKSUM_COLUMNS) * check_rounding.per_step
+        + (length + 2 * CHECKSUM_COLUMNS) * check_rounding.per_step
         + check_rounding.once
     )
     tolerance = relative * size + rounding.of_result * magnitudes
-    tolerance += 2 * _CHECKSUM_COLUMNS * (length + 1) * rounding.underflow
-    limit = min(rounding.overflow_limit, check_rounding.overflow_limit / _CHECKSUM_COLUMNS)
+    tolerance += 2 * CHECKSUM_COLUMNS * (length + 1) * rounding.underflow
+    limit = min(rounding.overflow_limit, check_rounding.overflow_limit / CHECKSUM_COLUMNS)
     may_overflow = ~(largest_output < limit)  # Unlike `>=`, this is also true for a NaN operand.
-    return worst_ratio(error, tolerance, may_overflow)
+    own = Product(a, sums, None, expected, check_rounding, (1, *expected.shape))
+    return Outcome(worst_ratio(error, tolerance, may_overflow), [product, own])
 
 
-def recompute(product: Product, generator: torch.Generator) -> Tensor:
+def recompute(product: Product, generator: torch.Generator) -> Outcome:
     """Check a matmul by computing some of its outputs again, and comparing the two results.
 
     The rows and columns are drawn in a random order, so that nearly every output is computed by a
@@ -130,8 +97,7 @@ def recompute(product: Product, generator: torch.Generator) -> Tensor:
     Returns:
         The score, as a scalar on the product's device. Above 1 is an alarm.
     """
-    a, b, bias, result, from_fp8 = product
-    rounding = rounding_of(result.dtype, result.device, from_fp8=from_fp8)
+    a, b, bias, result, rounding = product[:5]
     rows, columns = (
         torch.randperm(count, generator=generator, device="cpu")[:_RECOMPUTED_SIDE].to(
             result.device
@@ -140,7 +106,9 @@ def recompute(product: Product, generator: torch.Generator) -> Tensor:
     )
     a, b = a.index_select(0, rows), b.mT.index_select(0, columns).mT
     wide = rounding.accumulator
-    again = (a @ b).to(wide)
+    second = a @ b
+    own = Product(a, b, None, second, rounding, (1, *second.shape))
+    again = second.to(wide)
     first = result[rows[:, None], columns].to(wide)
     size = norms(a.to(wide), 1)[:, None] * norms(b.to(wide), 0)
     magnitudes = first.abs() + 2 * again.abs()
@@ -152,7 +120,7 @@ def recompute(product: Product, generator: torch.Generator) -> Tensor:
     relative = 2 * (length * rounding.per_step + rounding.once)
     tolerance = relative * size + rounding.of_result * magnitudes + 2 * length * rounding.underflow
     may_overflow = ~(size < rounding.overflow_limit)
-    return worst_ratio(first - again, tolerance, may_overflow)
+    return Outcome(worst_ratio(first - again, tolerance, may_overflow), [product, own])
 
 
 def probe(dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:

@@ -22,7 +22,8 @@ from torch import Tensor, nn
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words
 from stuckat.core.trace import FORWARD
-from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, Product, probe
+from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, probe
+from stuckat.detect.checks.products import random_window
 from stuckat.intercept.dispatch import running_check
 from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
@@ -61,25 +62,6 @@ def _has_checkable_matmul(module: nn.Module) -> bool:
     if (weight := own_parameter(module, "weight")) is not None:
         return not nn.parameter.is_lazy(weight) and weight.dim() == 2
     return any(matrix.dim() == 3 for matrix in bare_matrices(module))
-
-
-def _product_of(matmul: Matmul) -> Product | None:
-    """Convert a matmul, or the first of a batch, to a `Product`, if the checks can take it."""
-    a, b, out = matmul.a, matmul.b, matmul.out
-    result = out.tensor
-    is_plain = a.view.dim() == b.view.dim() == 3 and result.dim() in (2, 3) and not out.folded
-    if not is_plain or out.why_no_formula or (out.alpha, out.beta) != (1, 1):
-        return None
-    if result.dtype not in _CHECKED_DTYPES or result.shape[-2:] != (a.rows, b.rows):
-        return None
-    rows, columns, bias = a.view[0], b.view[0].T, out.bias
-    if result.dim() == 3:
-        if bias is not None:
-            bias = bias.expand(result.shape)[0]
-        result = result[0]
-    if out.scales:
-        rows, columns = rows.float() * out.scales[0], columns.float() * out.scales[1]
-    return Product(rows, columns, bias, result, from_fp8=bool(out.scales))
 
 
 class Checks(Handler):
@@ -225,15 +207,16 @@ class Checks(Handler):
         # One forward matmul has `siblings` gradient matmuls, and `order` is the index among them.
         if not is_forward and label.order != -self._turn % label.siblings:
             return
-        with running_check(label.phase):
-            product = _product_of(max(matmuls, key=lambda matmul: matmul.macs))
-        if product is None:
+        try:
+            with running_check(label.phase):
+                product = random_window(matmuls, self._generator, 10**6)
+        except UnreachableError:
             self.why_unchecked = f"the checks cannot read {name} as a plain matmul"
             return
         self._layers_due = set()
         for check_name, check in self._product_checks.items():
             with self._running_check(check_name, label.phase):
-                score = check(product, self._generator)
+                score = check(product, self._generator).score
             self._findings.append(Finding(check_name, label.layer, score))
 
     def _probe(self, dtype: torch.dtype, device: torch.device) -> None:

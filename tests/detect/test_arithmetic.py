@@ -12,7 +12,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, Product, checksum, probe
+from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, probe
+from stuckat.detect.checks.products import Product
+from stuckat.detect.checks.tolerance import rounding_of
 
 TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 CPU = torch.device("cpu")
@@ -21,7 +23,9 @@ for_each_dtype = pytest.mark.parametrize("dtype", TYPES, ids=str)
 
 
 def score(check, a, b, result, bias=None):
-    return float(check(Product(a, b, bias, result), torch.Generator().manual_seed(0)))
+    rounding = rounding_of(result.dtype, result.device)
+    product = Product(a, b, bias, result, rounding, (1, *result.shape))
+    return float(check(product, torch.Generator().manual_seed(0)).score)
 
 
 def operands(dtype, m=40, k=64, n=70, seed=0):
@@ -82,16 +86,6 @@ def test_one_output_that_is_off_by_a_fraction_of_the_rms_is_found(check, dtype, 
     result = torch.addmm(bias, a, b)
     result[where] += error * 8  # The outputs' RMS is about 8, the root of their 64 terms.
     assert score(check, a, b, result, bias) > 1
-
-
-def test_repeated_checksums_cover_every_part_of_a_large_product():
-    a, b, bias = operands(torch.float32, 300, 8, 520)
-    result, generator = torch.addmm(bias, a, b), torch.Generator().manual_seed(0)
-    for corner in [(0, 0), (0, 519), (299, 300)]:
-        wrong = result.clone()
-        wrong[corner] += 1
-        alarms = [checksum(Product(a, b, bias, wrong), generator) > 1 for _ in range(120)]
-        assert 8 < sum(alarms) < 35  # A checksum covers one of six windows, so expect about 20.
 
 
 @for_each_check
