@@ -8,6 +8,7 @@ In the order in which a value flows:
   that could not be predicted.
 - `scores.py`: the statistics, which turn residuals into a score. A new statistic goes here.
 - `published.py`: three statistics from a paper, which work on the raw value, for comparison.
+- `scoring.py`: the compiled loop that runs a statistic, written with the numbers of `compiled.py`.
 - `detector.py`: `Detector`, which joins these parts and compares the score with a threshold.
 - `calibration.py`: `calibrate`, which sets the threshold from clean runs.
 """

@@ -6,7 +6,6 @@ autocorrelation. `calibrate` fits one when it has more clean runs than the thres
 alarm and no warm-up is needed.
 """
 
-import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,19 +43,9 @@ class Baseline:
     noises: Sequence[float]
     autocorrelation: float
 
-    def at(self, step: int) -> tuple[float, float]:
-        """Return the level and the noise at a step."""
-        right = bisect.bisect(self.knots, step)
-        if right == 0:
-            return self.levels[0], self.noises[0]
-        if right == len(self.knots):
-            return self.levels[-1], self.noises[-1]
-        left = right - 1
-        share = (step - self.knots[left]) / (self.knots[right] - self.knots[left])
-        return (
-            self.levels[left] + share * (self.levels[right] - self.levels[left]),
-            self.noises[left] + share * (self.noises[right] - self.noises[left]),
-        )
+    def at(self, steps: Floats) -> tuple[Floats, Floats]:
+        """Return the level and the noise at each of some steps."""
+        return np.interp(steps, self.knots, self.levels), np.interp(steps, self.knots, self.noises)
 
 
 def _bins_of(steps: NDArray[np.int64]) -> list[NDArray[np.intp]]:

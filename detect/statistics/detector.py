@@ -15,7 +15,7 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,7 +28,8 @@ from stuckat.core.files.text import decode_text
 from stuckat.detect.statistics.baseline import Baseline, Floats, Run
 from stuckat.detect.statistics.published import PUBLISHED, REFERENCE_STEPS
 from stuckat.detect.statistics.scores import RESIDUAL_RULES
-from stuckat.detect.statistics.whitening import WARM_UP, Follower, Whitener
+from stuckat.detect.statistics.scoring import RunState
+from stuckat.detect.statistics.whitening import WARM_UP
 
 KIND, VERSION = "stuckat detector", 1  # These identify a saved detector.
 NAMES = (*RESIDUAL_RULES, "nan", *PUBLISHED)
@@ -48,7 +49,6 @@ SIGNAL_OF = {
 # that has none does not judge this many values at the start.
 _UNCALIBRATED_WARM_UP = 50
 _MAX_FILE_BYTES = 1 << 20
-_HUGE = 1e100  # Values are clipped to this for the published statistics, to keep sums finite.
 
 
 def check_rate(false_alarm: object) -> float:
@@ -180,10 +180,13 @@ class Detector:
 
     def reset(self) -> None:
         """Forget the values seen so far, ready for a new run. The calibration is kept."""
-        rule = RESIDUAL_RULES.get(self.name) or PUBLISHED.get(self.name)
         self.score = 0.0
-        self._sums = [0.0] * (rule.state_size if rule else 0)
-        self._whitener = Whitener()
+        self._run = RunState.at_start(self.name)
+
+    def _advance(self, value: float, missing: int) -> float:
+        """Take one value, which follows `missing` steps that have none, and return its score."""
+        values, counts = np.array([value]), np.array([missing], np.float64)
+        return float(self._run.advance(values, counts, self.baseline, self.warm_up)[0])
 
     def update(self, x: float) -> bool:
         """Take the next step's value, and tell whether it is an alarm.
@@ -196,18 +199,7 @@ class Detector:
         Returns:
             True if the new `score` is above `threshold`.
         """
-        x = float(x)
-        if not math.isfinite(x):
-            self.skip()
-            self.score = 0.0 if self.name in PUBLISHED and math.isnan(x) else math.inf
-        elif rule := RESIDUAL_RULES.get(self.name):
-            whitened = self._whitener.residual(x, self.baseline)
-            judged = self._whitener.seen > self.warm_up
-            self.score = rule.update(self._sums, *whitened) if whitened and judged else 0.0
-        elif published := PUBLISHED.get(self.name):
-            self.score = published.update(self._sums, max(-_HUGE, min(x, _HUGE)))
-        else:
-            self.score = 0.0
+        self.score = self._advance(float(x), 0)
         return self.score > self.threshold
 
     def skip(self, count: int = 1) -> None:
@@ -221,18 +213,8 @@ class Detector:
         """
         if not isinstance(count, numbers.Integral) or count < 0:
             raise OptionError(f"count must be a whole number, 0 or more, not {count!r}")
-        self._whitener.skip(int(count))
-
-    def _scores_of_run(self, run: Run) -> Iterator[float]:
-        """Yield the score of each value of a run, from a fresh copy of this detector."""
-        fresh, next_step = copy.copy(self), 0
-        fresh.reset()
-        for step, value in zip(run[0].tolist(), run[1].tolist(), strict=True):
-            if step > next_step:
-                fresh.skip(step - next_step)
-            fresh.update(value)
-            next_step = step + 1
-            yield fresh.score
+        if count:
+            self._advance(math.nan, int(count) - 1)  # The NaN is the last of the missing steps.
 
     def scores(self, series: ArrayLike, steps: ArrayLike | None = None) -> Floats:
         """Score a whole run from its start. The state that `update` uses is not changed.
@@ -248,7 +230,9 @@ class Detector:
         Raises:
             StuckatError: `series` is not a 1-D array of numbers, or `steps` does not fit it.
         """
-        return np.fromiter(self._scores_of_run(as_run(series, steps)), np.float64)
+        step_numbers, values = as_run(series, steps)
+        missing = np.diff(step_numbers, prepend=-1) - 1.0
+        return RunState.at_start(self.name).advance(values, missing, self.baseline, self.warm_up)
 
     def first_alarm(self, series: ArrayLike, steps: ArrayLike | None = None) -> int | None:
         """Find the first alarm in a whole run. The state that `update` uses is not changed.
@@ -264,11 +248,8 @@ class Detector:
         Raises:
             StuckatError: `series` is not a 1-D array of numbers, or `steps` does not fit it.
         """
-        scores = enumerate(self._scores_of_run(as_run(series, steps)))
-        return next((index for index, score in scores if score > self.threshold), None)
-
-    def _run_state(self) -> dict[str, Any]:
-        return {"sums": list(self._sums), "whitener": dataclasses.asdict(self._whitener)}
+        alarms = np.flatnonzero(self.scores(series, steps) > self.threshold)
+        return int(alarms[0]) if len(alarms) else None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the calibration and the state of the run so far, for a checkpoint.
@@ -287,7 +268,7 @@ class Detector:
             "threshold": repr(float(self.threshold)),
             "score": repr(self.score),
             "baseline": dataclasses.asdict(self.baseline) if self.baseline else {},
-            "run": self._run_state(),
+            "run": self._run.as_dict(),
         }
 
     @classmethod
@@ -305,7 +286,7 @@ class Detector:
             new.clean_runs = int(state["clean_runs"])
             new.threshold, new.score = float(state["threshold"]), float(state["score"])
             run = state["run"]
-            is_intact = _has_form_of(run, new._run_state()) and not math.isnan(new.threshold)
+            is_intact = _has_form_of(run, new._run.as_dict()) and not math.isnan(new.threshold)
             if fitted := state["baseline"]:
                 curve = [0.0] * max(len(fitted["knots"]), 1)
                 template = {
@@ -318,9 +299,7 @@ class Detector:
                     is_intact and _has_form_of(fitted, template) and min(fitted["noises"]) > 0
                 )
                 new.baseline = Baseline(**copy.deepcopy(fitted))
-            followers = [Follower(**fields) for fields in run["whitener"]["followers"]]
-            new._whitener = Whitener(**{**run["whitener"], "followers": followers})
-            new._sums = list(run["sums"])
+            new._run = RunState.from_dict(new.name, run)
         except (LookupError, TypeError, ValueError, OverflowError):
             is_intact = False
         if not is_intact:

@@ -4,7 +4,8 @@ The input is a signal with one value in each step, such as the loss. `whitening.
 step's residual, which is the part of the value that was not predicted, in standard deviations. It
 also gives the residual's `size`. That is its magnitude, with a lower limit if the signal was
 rounded when it was logged. A score is evidence of a change, in nats, and `Detector` compares it
-with a threshold. Each statistic keeps its state in a list, `sums`, which it changes in place.
+with a threshold. Each statistic keeps its state in an array, `sums`, which it changes in place.
+This is a kernel's code, as `compiled.py` explains.
 
 To add a statistic, list it in `RESIDUAL_RULES`, and give it a signal in `detector.SIGNAL_OF`.
 """
@@ -12,6 +13,19 @@ To add a statistic, list it in `RESIDUAL_RULES`, and give it a signal in `detect
 import math
 from collections.abc import Callable
 from typing import NamedTuple
+
+from stuckat.detect.statistics.compiled import (
+    Number,
+    Numbers,
+    clip,
+    erfc,
+    hypot,
+    least,
+    log,
+    most,
+    pick,
+    sqrt,
+)
 
 # Healthy residuals may have tails as heavy as Student's t with this many degrees of freedom.
 _DEGREES = 4
@@ -30,27 +44,27 @@ class Rule(NamedTuple):
             chance of about `tests * exp(-s)` or less. An uncalibrated threshold follows from this.
     """
 
-    update: Callable[[list[float], float, float], float]
+    update: Callable[[Numbers, Number, Number], Number]
     state_size: int
     tests: float
 
 
-def _surprise(size: float) -> float:
+def _surprise(size: Number) -> Number:
     """Return how unlikely a size is under Student's t, as -log(density at `size` / density at 0).
 
     This grows slowly. So the outliers of a heavy-tailed but healthy signal count for little, while
     the huge value from a corrupted exponent still counts for much.
     """
-    return (_DEGREES + 1) * math.log(math.hypot(1, size / math.sqrt(_DEGREES - 1)))
+    return (_DEGREES + 1) * log(hypot(size / math.sqrt(_DEGREES - 1), 1))
 
 
-def _evidence(residual: float, size: float, shift: float) -> tuple[float, float, float, float]:
+def _evidence(residual: Number, size: Number, shift: float) -> tuple[Number, ...]:
     """Return one step's log-likelihood ratios for four kinds of change, against no change.
 
     They are a shift up by `shift` standard deviations, the same shift down, a wider spread, and a
     narrower spread.
     """
-    clipped, surprise = max(-_CLIP, min(residual, _CLIP)), _surprise(size)
+    clipped, surprise = clip(residual, _CLIP), _surprise(size)
     wider = surprise - _surprise(size / _WIDER) - math.log(_WIDER)
     narrower = surprise - _surprise(size / _NARROWER) - math.log(_NARROWER)
     allowance = shift * shift / 2
@@ -58,16 +72,16 @@ def _evidence(residual: float, size: float, shift: float) -> tuple[float, float,
         shift * clipped - allowance,
         -shift * clipped - allowance,
         wider,
-        max(narrower, -_CLIP) / 2,
+        most(narrower, -_CLIP) / 2,
     )
 
 
-def _outlier(size: float) -> float:
+def _outlier(size: Number) -> Number:
     """Return -log of the chance of a residual this large, if that chance falls as 1 / size**3."""
-    return 3 * math.log(math.hypot(1, size / 1.15))
+    return 3 * log(hypot(size / 1.15, 1))
 
 
-def cusum(sums: list[float], residual: float, size: float) -> float:
+def cusum(sums: Numbers, residual: Number, size: Number) -> Number:
     """Score the evidence that the signal's level or spread has changed, with Page's CUSUM.
 
     Four sums add up the evidence for a shift up, a shift down, a wider spread and a narrower one.
@@ -75,11 +89,11 @@ def cusum(sums: list[float], residual: float, size: float) -> float:
     when a change lasts for some steps. One very large residual alarms at once.
     """
     for index, evidence in enumerate(_evidence(residual, size, 1.0)):
-        sums[index] = max(sums[index] + evidence, 0.0)
-    return max(*sums, _outlier(size) - 3)
+        sums[index] = most(sums[index] + evidence, 0.0)
+    return most(_outlier(size) - 3, *(sums[index] for index in range(4)))
 
 
-def bandit(sums: list[float], residual: float, size: float) -> float:
+def bandit(sums: Numbers, residual: Number, size: Number) -> Number:
     """Score the same four kinds of evidence as `cusum`, in two-armed-bandit sums.
 
     A step's evidence is added to a sum that is 0 or more, and subtracted from a negative one. So
@@ -89,11 +103,11 @@ def bandit(sums: list[float], residual: float, size: float) -> float:
     allowance that `_evidence` subtracts in each step. One very large residual alarms at once.
     """
     for index, evidence in enumerate(_evidence(residual, size, 0.75)):
-        sums[index] += evidence if sums[index] >= 0 else -evidence
-    return max(*map(abs, sums), _outlier(size) - 3)
+        sums[index] += pick(sums[index] >= 0, evidence, -evidence)
+    return most(_outlier(size) - 3, *(abs(sums[index]) for index in range(4)))
 
 
-def probabilistic_cusum(sums: list[float], residual: float, size: float) -> float:
+def probabilistic_cusum(sums: Numbers, residual: Number, size: Number) -> Number:
     """Score how unlikely the recent residuals' mean or spread would be in a clean run.
 
     Exponentially weighted sums follow the residuals and their sizes, over about 8 and 32 steps, and
@@ -101,28 +115,29 @@ def probabilistic_cusum(sums: list[float], residual: float, size: float) -> floa
     alarms when the last few dozen steps are shifted, noisier or quieter. One very large residual
     alarms at once.
     """
-    clipped = max(-_CLIP, min(residual, _CLIP))
+    clipped = clip(residual, _CLIP)
     # The square root of a size is nearly normal, and this standardises it.
-    spread = (max(0.02, min(size, 3.0)) ** 0.5 - 0.8) / 0.4
+    spread = (sqrt(most(least(size, 3.0), 0.02)) - 0.8) / 0.4
     for index, memory in enumerate(_MEMORIES):
         retained = 1 - 1 / memory
         added = math.sqrt(1 - retained * retained)
         sums[2 * index] = retained * sums[2 * index] + added * clipped
         sums[2 * index + 1] = retained * sums[2 * index + 1] + added * spread
-    return max(-math.log(math.erfc(max(map(abs, sums)) / math.sqrt(2))), _outlier(size) - 3)
+    largest = most(*(abs(sums[index]) for index in range(2 * len(_MEMORIES))))
+    return most(-log(erfc(largest / math.sqrt(2))), _outlier(size) - 3)
 
 
-def bound(sums: list[float], residual: float, size: float) -> float:
+def bound(sums: Numbers, residual: Number, size: Number) -> Number:
     """Score one step by itself. It alarms when a value is far above or below its prediction."""
     return _outlier(size)
 
 
-def spike(sums: list[float], residual: float, size: float) -> float:
+def spike(sums: Numbers, residual: Number, size: Number) -> Number:
     """Score one step by itself. It alarms only when a value is far above its prediction.
 
     This suits a loss, where a sudden fall is no cause for alarm.
     """
-    return _outlier(max(residual, 0.0))
+    return _outlier(most(residual, 0.0))
 
 
 RESIDUAL_RULES = {

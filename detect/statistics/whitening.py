@@ -11,18 +11,34 @@ lines that adapt ever more quickly. Each learns the autocorrelation of its own e
 Adam's moment is beta1. A quick follower would soon absorb a fault, so the residual comes from the
 slowest one that predicts about as well as any.
 
-The fields of `Follower` and `Whitener` are the keys of a saved detector, and must keep their names.
+This is a kernel's code, as `compiled.py` explains. The fields of `Follower` and `Whitener` are the
+keys of a saved detector, and must keep their names.
 """
 
 import math
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from stuckat.detect.statistics.baseline import Baseline
+from stuckat.detect.statistics.compiled import (
+    Field,
+    Number,
+    Numbers,
+    State,
+    clip,
+    floor,
+    hypot,
+    least,
+    log1p,
+    most,
+    pick,
+    power,
+    sqrt,
+)
+from stuckat.gates.jit.language import Flow
 
 WARM_UP = 20  # Without a baseline, this many values at the start give no residual.
 
 # A memory is roughly the number of recent steps that a running estimate is based on.
-_MEMORIES = (200, 64, 20, 6)  # The memories of the four followers, from slowest to quickest.
+MEMORIES = (200, 64, 20, 6)  # The memories of the four followers, from slowest to quickest.
 _RECORD_MEMORY = 100  # The memory of a follower's `record`, which measures how well it predicts.
 _NOISE_MEMORY = 64
 _CORRELATION_MEMORY = 1000
@@ -45,7 +61,15 @@ _TINY, _HUGE = 1e-100, 1e100  # Noises and values stay within these, so that not
 _MEAN_SIZE = math.sqrt(2 / math.pi)  # The mean magnitude of a standard normal number.
 
 
-def _autocorrelation_to_remove(estimate: float, count: int) -> float:
+class Usual(NamedTuple):
+    """What a `Baseline` says of one step: the signal's level, noise and autocorrelation."""
+
+    level: Number
+    noise: Number
+    autocorrelation: Number
+
+
+def _autocorrelation_to_remove(estimate: Number, count: Number) -> Number:
     """Return the autocorrelation to remove, given an estimate from `count` values.
 
     Removing too little leaves streaks of residuals with one sign, which look like a shift. Removing
@@ -54,15 +78,14 @@ def _autocorrelation_to_remove(estimate: float, count: int) -> float:
     agree with it.
     """
     # An autocorrelation estimated from few values is too low, and Kendall's correction mends that.
-    unbiased = max(-0.9, min(estimate + (1 + 3 * estimate) / count, 1.0))
-    standard_errors = (unbiased - _BETA1) / math.sqrt((1 - _BETA1**2) / count)
-    if -5 < standard_errors < 1.3 and unbiased > 0.5:
-        return _BETA1
-    return min(unbiased + _CORRELATION_MARGIN * math.sqrt((1 - unbiased**2) / count), 1.0)
+    unbiased = most(least(estimate + (1 + 3 * estimate) / count, 1.0), -0.9)
+    standard_errors = (unbiased - _BETA1) * sqrt(count / (1 - _BETA1**2))
+    agrees = (standard_errors > -5) & (standard_errors < 1.3) & (unbiased > 0.5)
+    raised = unbiased + _CORRELATION_MARGIN * sqrt((1 - unbiased * unbiased) / count)
+    return pick(agrees, _BETA1, least(raised, 1.0))
 
 
-@dataclass(slots=True)
-class Follower:
+class Follower(State):
     """One predictor of the signal: a running line, plus a share of its own last error.
 
     Attributes:
@@ -78,65 +101,64 @@ class Follower:
         next_autocorrelation: A newer estimate, which takes effect at the next choice of follower.
     """
 
-    level: float = 0.0
-    slope: float = 0.0
-    error: float = 0.0
-    spread: float = 1.0
-    products: float = 0.0
-    squares: float = 1.0
-    record: float = 0.0
-    autocorrelation: float = 0.0
-    next_autocorrelation: float = 0.0
+    level = Field(0.0)
+    slope = Field(0.0)
+    error = Field(0.0)
+    spread = Field(1.0)
+    products = Field(0.0)
+    squares = Field(1.0)
+    record = Field(0.0)
+    autocorrelation = Field(0.0)
+    next_autocorrelation = Field(0.0)
 
-    def follow(self, value: float, noise: float, gain: float, trend: float, weight: float) -> float:
+    def follow(
+        self, value: Number, noise: Number, gain: Number, trend: Number | None, weight: Number
+    ) -> Number:
         """Return a value's residual in units of `noise`, and then learn from the value.
 
         Args:
             value: The signal, minus the baseline's level if there is one.
             noise: The mean size that a residual is expected to have in this step.
             gain: The share of the error by which the level moves.
-            trend: The share of the error by which the slope moves. It is 0 for a mean.
+            trend: The share of the error by which the slope moves. It is None for a mean.
             weight: The weight of this step in the track record.
         """
         level = self.level + self.slope
         now, last = (value - level) / noise, self.error / noise
         residual = now - self.autocorrelation * last
-        self.record += weight * (math.log1p(abs(residual)) - self.record)
+        self.record += weight * (log1p(abs(residual)) - self.record)
         limit = _OUTLIER * self.spread
 
         # Update the estimate of the autocorrelation. While the signal bends, a line's errors are
         # large and correlated, so a line must forget them much sooner than the mean does.
-        if trend:
-            fading, largest_pair = weight, _OUTLIER
-        else:
-            fading, largest_pair = 1 / _CORRELATION_MEMORY, 2 * limit
+        fading, largest_pair = (
+            (1 / _CORRELATION_MEMORY, 2 * limit) if trend is None else (weight, _OUTLIER)
+        )
         # A pair of errors beyond `largest_pair` counts only as much as a pair of that size.
-        excess = math.hypot(now, last) / largest_pair
-        weighted_last = last / excess / excess if excess > 1 else last
+        excess = most(hypot(now, last) / largest_pair, 1)
+        weighted_last = last / excess / excess
         self.products += weighted_last * now - self.products * fading
         self.squares += weighted_last * last - (self.squares - 1) * fading
 
-        # Move the line, by a clipped error so that one outlier cannot drag it away. Comparisons
-        # are used here because they are faster than `min` and `max`.
-        clipped = limit if now > limit else -limit if now < -limit else now
-        spread = self.spread + 0.1 * (abs(clipped) - self.spread)
-        self.spread = spread if spread > 1 else 1.0
+        # Move the line, by a clipped error so that one outlier cannot drag it away.
+        clipped = clip(now, limit)
+        self.spread = most(self.spread + 0.1 * (abs(clipped) - self.spread), 1)
         self.error = value - level
         self.level = level + gain * clipped * noise
-        self.slope += trend * clipped * noise
+        if trend is not None:
+            self.slope += trend * clipped * noise
         return residual
 
-    def update_autocorrelation(self, count: int) -> None:
+    def update_autocorrelation(self, count: Number) -> None:
         """Start to use `next_autocorrelation`, and then estimate it anew from `count` values."""
-        if count <= WARM_UP:
+        with self.flow.when(count <= WARM_UP):
             # The earliest errors were scaled by a mere guess at the noise, so they fade faster.
             self.products, self.squares = 0.75 * self.products, 0.75 * self.squares + 0.25
         self.autocorrelation = self.next_autocorrelation
         self.next_autocorrelation = _autocorrelation_to_remove(self.products / self.squares, count)
 
 
-@dataclass(slots=True)
-class Whitener:
+class Whitener(State):
     """Turns one run's values into residuals, a step at a time.
 
     Attributes:
@@ -150,105 +172,121 @@ class Whitener:
         chosen: The index of the follower whose residuals are used.
         next_chosen: The follower that takes over at the next choice.
         next_choice: The value of `seen` at which that choice is made.
-        followers: The predictors, from the slowest to the quickest.
+        followers: The predictors, from the slowest to the quickest. Their fields are stored after
+            the whitener's own.
     """
 
-    step: int = 0
-    seen: int = 0
-    last: float = 0.0
-    noise: float = 0.0
-    resolution: float = 0.0
-    widening: float = 1.0
-    chosen: int = 0
-    next_chosen: int = 0
-    next_choice: int = 0
-    followers: list[Follower] = field(default_factory=lambda: [Follower() for _ in _MEMORIES])
+    step = Field(0)
+    seen = Field(0)
+    last = Field(0.0)
+    noise = Field(0.0)
+    resolution = Field(0.0)
+    widening = Field(1.0)
+    chosen = Field(0)
+    next_chosen = Field(0)
+    next_choice = Field(0)
 
-    def skip(self, count: int) -> None:
+    def __init__(self, flow: Flow, numbers: Numbers) -> None:
+        super().__init__(flow, numbers)
+        first, size = len(Whitener.fields()), len(Follower.fields())
+        self.followers = [
+            Follower(flow, numbers + (first + index * size)) for index in range(len(MEMORIES))
+        ]
+
+    def _of_chosen(self, numbers: list[Number]) -> Number:
+        """Return the chosen follower's entry, from a list with one for each follower."""
+        result = numbers[0]
+        for index, number in enumerate(numbers[1:], 1):
+            result = pick(self.chosen.equals(index), number, result)
+        return result
+
+    def skip(self, count: Number) -> None:
         """Move the predictions on by `count` steps that have no value, and widen the next error."""
         self.step += count
-        retained = self.followers[self.chosen].autocorrelation ** 2
-        added = count if retained == 1 else (1 - retained**count) / (1 - retained)
-        self.widening = added + retained**count * self.widening
+        correlation = self._of_chosen([follower.autocorrelation for follower in self.followers])
+        retained = correlation * correlation
+        left = power(retained, count)
+        added = pick(retained.equals(1), count, (1 - left) / (1 - retained))
+        self.widening = added + left * self.widening
         for follower in self.followers:
             follower.level += follower.slope * count
-            follower.error *= follower.autocorrelation**count
+            follower.error *= power(follower.autocorrelation, count)
 
-    def _begin(self, value: float, baseline: Baseline | None) -> None:
+    def _begin(self, value: Number, usual: Usual | None) -> None:
         """Set the starting estimates, from the baseline or else from the first value alone."""
-        self.last, self.resolution = value, 0.1 * abs(value) or _HUGE
-        self.noise = 1.0 if baseline else max(0.1 * abs(value), _TINY)
+        self.last, self.resolution = value, pick(value.equals(0), _HUGE, 0.1 * abs(value))
+        self.noise = 1.0 if usual else most(0.1 * abs(value), _TINY)
         for follower in self.followers:
-            if baseline:
-                follower.spread = max(1 - baseline.autocorrelation**2, 0.05) ** -0.5
-                follower.squares = _CORRELATION_MEMORY * follower.spread**2
-                follower.products = follower.squares * baseline.autocorrelation
-                follower.autocorrelation = follower.next_autocorrelation = baseline.autocorrelation
-                if self.step:  # The run is joined late, with no previous value to predict from.
-                    self.widening = follower.spread**2
+            if usual:
+                variance = 1 / most(1 - usual.autocorrelation * usual.autocorrelation, 0.05)
+                follower.spread, follower.squares = sqrt(variance), _CORRELATION_MEMORY * variance
+                follower.products = follower.squares * usual.autocorrelation
+                follower.autocorrelation = follower.next_autocorrelation = usual.autocorrelation
+                # A run that is joined late has no previous value to predict from.
+                self.widening = pick(self.step > 0, variance, self.widening)
             else:
                 follower.level = value
 
-    def _choose_follower(self, count: int, weight: float) -> None:
+    def _choose_follower(self, count: Number, weight: Number) -> None:
         """Switch to the follower that was chosen last time, and choose the one to use next."""
         records = [
-            follower.record + handicap * math.sqrt(weight)
+            follower.record + handicap * sqrt(weight)
             for follower, handicap in zip(self.followers, _HANDICAPS, strict=True)
         ]
-        self.chosen, self.next_chosen = self.next_chosen, records.index(min(records))
+        self.chosen, best = self.next_chosen, least(*records)
+        for index in reversed(range(len(records))):  # Of equal records, the slowest wins.
+            self.next_chosen = pick(records[index].equals(best), index, self.next_chosen)
         for follower in self.followers:
             follower.update_autocorrelation(count)
-        self.next_choice = self.seen + min(self.seen // 8, _MAX_CHOICE_INTERVAL)
+        self.next_choice = self.seen + least(floor(self.seen / 8), _MAX_CHOICE_INTERVAL)
 
-    def residual(self, value: float, baseline: Baseline | None) -> tuple[float, float] | None:
+    def residual(self, value: Number, usual: Usual | None) -> tuple[Number, Number]:
         """Take the next step's value, and return its residual and that residual's size.
 
         Args:
             value: The signal, which must be finite.
-            baseline: What clean runs have in common, if the detector was calibrated with one.
+            usual: What clean runs have in common in this step, if the detector has a baseline.
 
         Returns:
-            The residual and its size, or None during the warm-up. Both are in standard deviations
-            if the noise is normal. The size is the residual's magnitude, but at least half of
-            `resolution` on the same scale. Otherwise a signal that was logged with few digits would
-            seem to have too little noise.
+            The residual and its size, which mean nothing during the warm-up. Both are in standard
+            deviations if the noise is normal. The size is the residual's magnitude, but at least
+            half of `resolution` on the same scale. Otherwise a signal that was logged with few
+            digits would seem to have too little noise.
         """
-        value = max(-_HUGE, min(value, _HUGE))
-        if not self.seen:
-            self._begin(value, baseline)
+        value = clip(value, _HUGE)
+        with self.flow.when(self.seen.equals(0)):
+            self._begin(value, usual)
         change = abs(value - self.last)
-        if change > _ROUNDING * abs(value):
-            self.resolution = min(self.resolution, change)
-        level, usual_noise = baseline.at(self.step) if baseline else (0.0, 1.0)
+        with self.flow.when(change > _ROUNDING * abs(value)):
+            self.resolution = least(self.resolution, change)
+        level, usual_noise = (usual.level, usual.noise) if usual else (0.0, 1.0)
         self.last, self.step, self.seen = value, self.step + 1, self.seen + 1
-        age = self.seen + (_HEAD_START if baseline else 0)
-        noise = max(self.noise * usual_noise, _TINY) * math.sqrt(self.widening)
+        age = self.seen + (_HEAD_START if usual else 0)
+        noise = most(self.noise * usual_noise, _TINY) * sqrt(self.widening)
         self.widening = 1.0
 
-        weight, residuals = max(3 / (age + 2), 1 / _RECORD_MEMORY), []
-        for memory, follower in zip(_MEMORIES, self.followers, strict=True):
-            if memory == _MEMORIES[0]:
-                gain, trend = 1 / min(age, memory), 0.0
+        weight, residuals = most(3 / (age + 2), 1 / _RECORD_MEMORY), []
+        for memory, follower in zip(MEMORIES, self.followers, strict=True):
+            if memory == MEMORIES[0]:
+                gain, trend = 1 / least(age, memory), None
             else:  # These gains give the least-squares line through the last `span` values.
-                span = min(age, 2 * memory)
+                span = least(age, 2 * memory)
                 gain, trend = (4 * span - 2) / (span * (span + 1)), 6 / (span * (span + 1))
             residuals.append(follower.follow(value - level, noise, gain, trend, weight))
-        residual = residuals[self.chosen]
+        residual = self._of_chosen(residuals)
         # A signal that has only ever been 0 has no resolution. It gets the ordinary size, 1, so
         # that it does not seem to be growing quieter.
-        hidden = self.resolution / 2 / noise if self.resolution < _HUGE else 1.0
-        size = max(abs(residual), hidden)
-        if self.seen >= self.next_choice:
-            count = _CORRELATION_MEMORY if baseline else min(age, _CORRELATION_MEMORY)
+        hidden = pick(self.resolution < _HUGE, self.resolution / 2 / noise, 1.0)
+        size = most(abs(residual), hidden)
+        with self.flow.when(self.seen >= self.next_choice):
+            count = least(age + (_CORRELATION_MEMORY if usual else 0), _CORRELATION_MEMORY)
             self._choose_follower(count, weight)
 
         # Update the noise. The guess from the first value is so poor that the errors of the second
         # and third values simply replace it.
-        warming = age <= WARM_UP
-        if warming and not baseline and self.seen <= 3:
-            self.noise = size * noise if self.seen > 1 and size else self.noise
-        else:
-            gain = max(3 / (age + 3), 1 / _NOISE_MEMORY)
-            self.noise = max(self.noise * (1 + gain * (min(size, _OUTLIER) - 1)), _TINY)
+        gain = most(3 / (age + 3), 1 / _NOISE_MEMORY)
+        updated = most(self.noise * (1 + gain * (least(size, _OUTLIER) - 1)), _TINY)
+        replaced = pick((age > 1) & (size > 0), size * noise, self.noise)
+        self.noise = pick(age <= 3, replaced, updated)
         scale = _MEAN_SIZE / (1 + _NOISE_MARGIN / age)
-        return None if warming else (residual * scale, size * scale)
+        return residual * scale, size * scale
