@@ -10,6 +10,7 @@ There are two kinds of detector. A *check* verifies a matmul's arithmetic or the
 - `integrations/`: callbacks that call `watch` from a training library.
 - `logs/`: `stuckat detect`, which runs the statistics on an existing training log.
 - `screening/`: `stuckat screen`, which tests a device with chosen operands.
+- `evidence/`: saves what a device computed for an alarm, which `stuckat screen` then examines.
 """
 
 from typing import TYPE_CHECKING
