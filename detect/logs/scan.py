@@ -116,6 +116,7 @@ def _notes(series: Series, detector: Detector, clean_end: int | None) -> Iterato
     if not len(series.values):
         yield "no values"
         return
+    yield from series.notes
     broken = series.steps[~np.isfinite(series.values)]
     if len(broken) and broken[0] != series.empty_from:
         yield f"not finite at step {broken[0]}"

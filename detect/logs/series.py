@@ -65,6 +65,7 @@ class Series:
         last_step: The last step of the whole log, in any column.
         step_column: The column that gave the steps, or None if the rows were counted instead.
         empty_from: The step from which empty cells were taken for NaN, if any were.
+        notes: Remarks for the user from reading the column, such as where the run was resumed.
     """
 
     name: str
@@ -73,6 +74,7 @@ class Series:
     last_step: int
     step_column: str | None
     empty_from: int | None = None
+    notes: Sequence[str] = ()
 
 
 def _words_of(name: str) -> str:
