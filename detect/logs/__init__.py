@@ -2,8 +2,12 @@
 
 In the order in which data flows:
 
-- `files.py`: opens a CSV, JSON or Parquet log, and yields its cells.
-- `series.py`: picks the columns to watch, and turns their cells into numbers by step.
+- `folders.py`: finds the files that hold one run's log.
+- `files.py`: checks their size, and hands them to the reader for their format. The readers are
+  `csv_logs.py`, `json_logs.py`, `console.py` and `events.py`.
+- `cells.py`: holds what a reader returns, and turns its cells into numbers.
+- `series.py`: picks the columns to watch, and puts their values in the order of the steps.
+- `resumes.py`: decides which value counts if a step has several.
 - `empty_cells.py`: decides whether empty cells at the end of a column stand for NaN.
 - `scan.py`: runs the detectors on each column, and summarises what they found.
 - `plot.py`: draws the columns, their scores and their alarms.

@@ -1,26 +1,32 @@
 """Turn a log's cells into a series of numbers, by step, for each column to watch.
 
-`read_log` finds the column of steps and the columns to watch by their names, and parses numbers as
-a spreadsheet may have written them. Where a log could be read in two ways, it raises an error that
-names the option to give, and does not guess. `scan.py` then runs detectors on each `Series`.
+`read_log` finds the column of steps and the columns to watch by their names, and keeps one value
+for each step. Where a log could be read in two ways, it raises an error that names the option to
+give, and does not guess. `scan.py` then runs detectors on each `Series`.
 """
 
 import functools
-import itertools
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.errors import TableError, join_names, unknown_name_error
-from stuckat.core.files.numerals import decimal_marks, parse_number
-from stuckat.detect.logs.empty_cells import final_nans, layouts_at, steps_left_empty
-from stuckat.detect.logs.files import Layout, LogFile, check_rows, is_empty, open_log
+from stuckat.detect.logs.cells import (
+    STEP_LIMIT,
+    Indices,
+    LogFile,
+    Mask,
+    find_decimal_mark,
+    parse_column,
+)
+from stuckat.detect.logs.empty_cells import final_nans, rows_left_empty
+from stuckat.detect.logs.files import open_log
+from stuckat.detect.logs.folders import RunLog, find_log
+from stuckat.detect.logs.resumes import Resumes, find_resumes
 from stuckat.detect.statistics.baseline import Floats
 
 # These patterns match a column's name after `_words_of` has made it plain lower-case words.
@@ -32,9 +38,9 @@ _EXCLUDED_NAME = re.compile(
 )
 _TOTAL_LOSS_NAME = re.compile(r"((train(ing)?|total|lm) )*loss( step)?")
 _LEARNING_RATE_NAME = re.compile(r"\b(lr|learning rate)\b")
+_CLOCK_NAME = re.compile(r"wall time|relative( time)?|time ?stamp")
+_WRITER_NAME = re.compile(r"((global|local) )?rank|run( name)?|seed|trial")
 _MAX_CLOSING_ROWS = 2  # A log may end with a summary and a last evaluation.
-_SPREADSHEET_NANS = ("#num!", "#div/0!")
-_STEP_LIMIT = 2**53  # Steps are read as floats, which are exact only below this.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,8 +98,10 @@ def metric_of(name: str) -> str:
 
 def _find_column(file: LogFile, name: str) -> str:
     """Return the column called `name`, ignoring case and punctuation if there is no exact match."""
-    if name in file.names:
-        return name
+    # The `Trainer` calls a column `loss` in its state, and `train/loss` in its event files.
+    for spelling in (name, name.removeprefix("train/"), f"train/{name}"):
+        if spelling in file.names:
+            return spelling
     alike = [column for column in file.names if _words_of(column) == _words_of(name)]
     if len(alike) != 1:
         raise TableError(f"{file.path}: {unknown_name_error('column', name, file.names)}")
@@ -101,7 +109,9 @@ def _find_column(file: LogFile, name: str) -> str:
 
 
 def _step_column(file: LogFile, requested: str | None) -> str | None:
-    """Return the column that numbers the steps, or None if the log has none."""
+    """Return the column that numbers the steps, or None if none does or the format fixes them."""
+    if file.steps is not None and requested in (None, file.step_name):
+        return None
     if requested is not None:
         return _find_column(file, requested)
     matches = [name for name in file.names if _STEP_NAME.fullmatch(_words_of(name))]
@@ -121,11 +131,14 @@ def _step_column(file: LogFile, requested: str | None) -> str | None:
 def _watched_columns(file: LogFile, requested: Sequence[str], step: str | None) -> list[str]:
     """Return the requested columns, or else those named like a loss, a gradient norm or a moment.
 
-    If none is named like that, and the log has only one column besides `step`, return that one.
+    If none is named like that, and the log has only one column besides `step` and a clock, as
+    TensorBoard's export has, return that one.
     """
     if requested:
         return list(dict.fromkeys(_find_column(file, name) for name in requested))
-    others = [name for name in file.names if name != step]
+    others = [
+        name for name in file.names if name != step and not _CLOCK_NAME.fullmatch(_words_of(name))
+    ]
     signals = [
         name
         for name in others
@@ -139,56 +152,7 @@ def _watched_columns(file: LogFile, requested: Sequence[str], step: str | None) 
     return signals or others
 
 
-def _decimal_mark(file: LogFile, columns: Sequence[Sequence[Any]]) -> str:
-    """Work out the decimal mark from the cells, or raise an error if they leave it in doubt."""
-    cells = [cell for cell in itertools.chain(*columns) if isinstance(cell, str)]
-    marks = decimal_marks(cells)
-    if len(marks) == 1:
-        return next(iter(marks))
-    if marks:
-        raise TableError(
-            f"{file.path} has both decimal marks, in {marks['.']!r} and {marks[',']!r}; use one"
-        )
-    # `1,234` could be a decimal or a thousand. With `;` between cells, so could `1.234`.
-    doubtful_marks = ",." if file.separator == ";" else ","
-    grouped = re.compile(rf"[+-]?\d+[{doubtful_marks}]\d{{3}}")
-    if unclear := next(filter(grouped.fullmatch, cells), None):
-        raise TableError(
-            f"{file.path}: the mark in {unclear!r} may be for decimals or for thousands; say "
-            "which mark is the decimal one with --decimal"
-        )
-    return "."
-
-
-def _parse_cell(cell: Any, decimal_mark: str) -> float | None:
-    """Return a cell's number, or None if the cell is empty."""
-    if is_empty(cell):
-        return None
-    if not isinstance(cell, str):
-        return float(cell)
-    text = cell.strip().casefold()
-    return math.nan if text in _SPREADSHEET_NANS else parse_number(text, decimal_mark)
-
-
-def _parse_column(
-    file: LogFile, name: str, row_numbers: Sequence[int], cells: Sequence[Any], decimal_mark: str
-) -> tuple[Floats, NDArray[np.bool_]]:
-    """Return a column's values, and a mask of the rows that have one."""
-    values, present = np.zeros(len(cells)), np.zeros(len(cells), np.bool_)
-    for row, cell in enumerate(cells):
-        try:
-            value = _parse_cell(cell, decimal_mark)
-            if value is not None:
-                values[row], present[row] = value, True
-        except (ValueError, TypeError, OverflowError):
-            raise TableError(
-                f"{file.locate(row_numbers[row])}: {name} is {str(cell)[:40]!r}, "
-                "which is not a number"
-            ) from None
-    return values, present
-
-
-def _without_filler(file: LogFile, name: str, values: Floats, nan_is_gap: bool | None) -> Any:
+def _without_filler(file: LogFile, name: str, values: Floats, nan_is_gap: bool | None) -> Mask:
     """Return a mask of the values to keep. If `nan_is_gap`, NaN means "not logged" and is dropped.
 
     In a column that is mostly NaN, with numbers in between, the NaNs could be gaps or real values.
@@ -204,34 +168,26 @@ def _without_filler(file: LogFile, name: str, values: Floats, nan_is_gap: bool |
     return ~(nans & bool(nan_is_gap))
 
 
-def _sorted_by_step(
-    file: LogFile, name: str, row_numbers: NDArray[Any], steps: Floats, values: Floats
-) -> tuple[NDArray[np.int64], Floats]:
-    """Return the steps and values in order, without the rows that merely repeat another.
-
-    Raises:
-        TableError: A value has no valid step, or one step has two different values.
-    """
-    is_valid = (steps >= 0) & (steps < _STEP_LIMIT) & (steps == steps.round())
-    bad = np.flatnonzero(~is_valid)
-    if len(bad):
+def _check_steps(file: LogFile, name: str, rows: Indices, steps: Floats) -> None:
+    """Refuse a column if one of `rows`, in which it has a value, has no valid step."""
+    is_valid = (steps >= 0) & (steps < STEP_LIMIT) & (steps == steps.round())
+    if not is_valid.all():
         raise TableError(
-            f"{file.locate(row_numbers[bad[0]])}: {name} has no step that is a whole number, "
+            f"{file.locate(rows[is_valid.argmin()])}: {name} has no step that is a whole number, "
             "0 or more"
         )
-    order = np.argsort(steps, kind="stable")
-    row_numbers, steps, values = row_numbers[order], steps[order], values[order]
-    repeats = np.flatnonzero(steps[1:] == steps[:-1]) + 1
-    same_value = np.isclose(values[repeats], values[repeats - 1], rtol=0, atol=0, equal_nan=True)
-    clashes = repeats[~same_value]
-    if len(clashes):
-        clash = clashes[0]
-        raise TableError(
-            f"{file.locate(row_numbers[clash])}: step {steps[clash]:.0f} has another {name} in "
-            f"{file.row_word} {row_numbers[clash - 1]}. The log holds several runs or ranks, or a "
-            "run that was resumed; keep one value for each step"
-        )
-    return np.delete(steps, repeats).astype(np.int64), np.delete(values, repeats)
+
+
+def _check_one_writer(file: LogFile, name: str) -> None:
+    """Refuse a log that repeats steps, if one of its columns names several ranks or runs."""
+    for other in file.distinct_names():
+        if _WRITER_NAME.fullmatch(_words_of(other)):
+            column = file.column(other)
+            if len(column.cells.filter(column.filled()).unique()) > 1:
+                raise TableError(
+                    f"{file.path} has several values of {name} for one step, and its column "
+                    f"{other!r} names several ranks or runs; keep only one run and one rank"
+                )
 
 
 def _is_total_loss(name: str) -> bool:
@@ -250,37 +206,99 @@ def _continues_alone(name: str, other: str) -> bool:
     return "loss" in metric_of(name) and not _is_total_loss(name) and _is_total_loss(other)
 
 
-def _nans_at_the_end(
-    name: str, logged: NDArray[np.int64], layouts: Sequence[Layout], steps: Floats, has_steps: bool
-) -> NDArray[np.int64]:
-    """Return the steps at the end of a log at which a column's empty cells stand for NaN.
+def _may_end_in_a_summary(file: LogFile, last_with_value: int) -> bool:
+    """Tell whether the last row lacks a learning rate, which the row `last_with_value` has.
+
+    A closing summary row has empty cells that are not NaN. If a log was cut down to a few columns,
+    that row may have lost the columns that mark it as a summary. It can still be recognised so.
+    """
+    for name in file.distinct_names():
+        if _LEARNING_RATE_NAME.search(metric_of(name)):
+            column = file.column(name)
+            filled = column.filled()
+            last_row = len(file.row_numbers) - 1
+            if last_with_value in column.rows[filled] and last_row in column.rows[~filled]:
+                return True
+    return False
+
+
+def _resume_notes(resumes: Resumes, steps: Floats, values: Floats, empty: Floats) -> list[str]:
+    """Say where a run was resumed, given its abandoned steps and values, and those left empty."""
+    places = join_names([str(step) for step in np.unique(resumes.steps)], 3)
+    notes = [f"resumed at step {places}, which replaces {len(np.unique(steps)):,} earlier values"]
+    broken = steps[~np.isfinite(values)]
+    if len(broken):
+        notes.append(f"an abandoned attempt was not finite at step {broken.min():.0f}")
+    elif len(empty):
+        notes.append(f"an abandoned attempt was empty, perhaps NaN, at step {empty.min():.0f}")
+    return notes
+
+
+def _series(
+    file: LogFile,
+    name: str,
+    rows: Indices,
+    values: Floats,
+    steps: Floats,
+    step_column: str | None,
+    nan_is_gap: bool | None,
+) -> Series:
+    """Keep one of a column's values for each step, and add the NaNs that were left empty.
 
     Args:
+        file: The log.
         name: The column.
-        logged: The steps at which it has a value.
-        layouts: Which columns each row fills.
-        steps: The step of each row.
-        has_steps: Whether the log has a column of steps.
+        rows: The rows in which it has a value.
+        values: Those values.
+        steps: The step of every row of the log, or NaN for a row without one.
+        step_column: Where the steps come from, or None if the rows were counted.
+        nan_is_gap: As in `LogOptions`.
     """
-    empty = steps_left_empty(name, layouts, steps, functools.partial(_continues_alone, name))
-    nans = final_nans(logged, empty)
-    # A closing summary row also has empty cells, which are not NaN. If a log was cut down to a few
-    # columns, that row may have lost the columns that mark it as a summary. It can still be
-    # recognised by having no learning rate.
-    last_with_value = next(row for row in reversed(layouts) if name in row.filled)
-    lost = last_with_value.filled & layouts[-1].empty
-    may_be_summary = not has_steps or any(
-        _LEARNING_RATE_NAME.search(metric_of(other)) for other in lost
+    keep = _without_filler(file, name, values, nan_is_gap)
+    rows, values = rows[keep], values[keep]
+    _check_steps(file, name, rows, steps[rows])
+    # This reads every column of the log, so it is done only if needed.
+    left_empty = functools.cache(
+        lambda: rows_left_empty(file, name, steps, functools.partial(_continues_alone, name))
     )
-    return nans[:0] if may_be_summary and len(nans) <= _MAX_CLOSING_ROWS else nans
+    counts, notes = np.isfinite(steps), []
+    if resumes := find_resumes(file, name, rows, values, steps):
+        _check_one_writer(file, name)
+        counts &= ~resumes.abandoned
+        # Empty cells hint at a NaN only in a column that is otherwise full.
+        empty = steps[left_empty()] if not (left_empty() & counts).any() else steps[:0]
+        keep = counts[rows]
+        notes = _resume_notes(resumes, steps[rows[~keep]], values[~keep], empty)
+        rows, values = rows[keep], values[keep]
+    logged, first = np.unique(steps[rows].astype(np.int64), return_index=True)
+    last_step = int(steps[counts].max(initial=0))
+    nans = logged[:0]
+    # A lone value is usually a summary. But if the total loss has a value only in the first row,
+    # that means that the run diverged in its first update.
+    is_series = len(logged) > 1 or (rows[:2].tolist() == [0] and _is_total_loss(name))
+    if is_series and logged[-1] < last_step and not nan_is_gap:
+        nans = final_nans(logged, np.unique(steps[left_empty() & counts]).astype(np.int64))
+        if 0 < len(nans) <= _MAX_CLOSING_ROWS and (
+            step_column is None or _may_end_in_a_summary(file, rows[-1])
+        ):
+            nans = nans[:0]
+    return Series(
+        name=name,
+        steps=np.append(logged, nans),
+        values=np.append(values[first], np.full(len(nans), np.nan)),
+        last_step=last_step,
+        step_column=step_column,
+        empty_from=int(nans[0]) if len(nans) else None,
+        notes=notes,
+    )
 
 
-def read_log(path: Path, options: LogOptions) -> list[Series]:
+def read_log(log: Path | RunLog, options: LogOptions) -> list[Series]:
     """Read the columns to watch from a log.
 
     Args:
-        path: A CSV, JSON, JSON Lines or Parquet file. If it has no column of steps, its rows are
-            taken as steps 0, 1, 2 and so on.
+        log: The file or the folder of one run, in any format that `docs/reference/logs.md` lists.
+            If it has no steps, its rows are taken as steps 0, 1, 2 and so on.
         options: Which columns to read, and how.
 
     Returns:
@@ -289,58 +307,35 @@ def read_log(path: Path, options: LogOptions) -> list[Series]:
     Raises:
         TableError: The log cannot be read, or could be read in more than one way.
     """
-    file = open_log(path)
+    file = open_log(*(find_log(log) if isinstance(log, Path) else log))
     step_column = _step_column(file, options.step_column)
     watched = _watched_columns(file, options.columns, step_column)
-    names = list(dict.fromkeys([*watched, step_column] if step_column else watched))
-    row_numbers: list[int] = []
-    columns: list[list[Any]] = [[] for _ in names]
-    for number, cells in file.rows(names):
-        check_rows(path, len(row_numbers) + 1)
-        if cells != names:  # A log that was appended to may repeat its header.
-            row_numbers.append(number)
-            for column, cell in zip(columns, cells, strict=True):
-                column.append(cell)
-    mark = options.decimal_mark or _decimal_mark(file, columns)
-    parsed = {
-        name: _parse_column(file, name, row_numbers, cells, mark)
-        for name, cells in zip(names, columns, strict=True)
-    }
-    steps = np.arange(float(len(row_numbers)))
+    columns = {name: file.column(name) for name in [*watched, step_column] if name is not None}
+    mark = options.decimal_mark or find_decimal_mark(file, columns.values())
+    parsed = {name: parse_column(file, name, column, mark) for name, column in columns.items()}
+    count = len(file.row_numbers)
+    steps = np.arange(float(count)) if file.steps is None else file.steps
     if step_column is not None:
-        step_values, has_step = parsed[step_column]
-        steps = np.where(has_step, step_values, np.nan)
-    last_step = int(steps[np.isfinite(steps)].max(initial=0))
-    # Finding the layouts takes another pass over the file, so it is done only if needed.
-    layouts = functools.cache(lambda: layouts_at(file, row_numbers))
-    all_series = []
-    for name in watched:
-        values, present = parsed[name]
-        rows = np.flatnonzero(present)
-        rows = rows[_without_filler(file, name, values[rows], options.nan_is_gap)]
-        logged, values = _sorted_by_step(
-            file, name, np.array(row_numbers)[rows], steps[rows], values[rows]
+        steps = np.full(count, np.nan)
+        rows, values = parsed[step_column]
+        steps[rows] = values
+        # A row that is still being written may have its values and not yet its step.
+        count -= file.separator is not None and count - 1 not in columns[step_column].rows[-1:]
+    all_series = [
+        _series(
+            file,
+            name,
+            rows[rows < count],
+            values[rows < count],
+            steps,
+            step_column or file.step_name,
+            options.nan_is_gap,
         )
-        nans = logged[:0]
-        # A lone value is usually a summary. But if the total loss has a value only in the first
-        # row, that means that the run diverged in its first update.
-        is_series = len(logged) > 1 or (rows.tolist() == [0] and _is_total_loss(name))
-        if is_series and logged[-1] < last_step and not options.nan_is_gap:
-            nans = _nans_at_the_end(
-                name, logged, layouts(), steps, has_steps=step_column is not None
-            )
-        all_series.append(
-            Series(
-                name=name,
-                steps=np.append(logged, nans),
-                values=np.append(values, np.full(len(nans), np.nan)),
-                last_step=last_step,
-                step_column=step_column,
-                empty_from=int(nans[0]) if len(nans) else None,
-            )
-        )
+        for name in watched
+        for rows, values in [parsed[name]]
+    ]
     if not any(len(series.values) for series in all_series):
-        raise TableError(f"{path} has no values of {join_names(watched)}")
+        raise TableError(f"{file.path} has no values of {join_names(watched)}")
     if options.columns:
         return all_series
     # Leave out a column with one value, such as `train_loss` in the Trainer's closing summary.

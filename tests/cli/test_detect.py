@@ -179,7 +179,7 @@ def test_the_plot_marks_the_alarm_and_does_not_read_a_column_name_as_maths(tmp_p
         (csv_of(), ["--false-alarm", 5], "between 0 and 1"),
         (csv_of(), ["--out", "plot.doc"], "must end in .png"),
         (csv_of([1, "oops"]), [], "line 3: grad_norm is 'oops'"),
-        (csv_of([1, 2, 3], [0, 1, 1]), [], "line 4: step 1 has another grad_norm in line 3"),
+        (csv_of([1, 2, 3, 4], [0, 0, 1, 1]), [], "line 3: step 0 has another grad_norm in line 2"),
         (csv_of([1, 2], [0, 0.5]), [], "line 3: grad_norm has no step that is a whole number"),
         ("step;loss\n1;1,234\n", [], "--decimal"),
         ("step;loss\n1;900\n2;5.000\n", [], "--decimal"),

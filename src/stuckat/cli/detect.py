@@ -11,39 +11,17 @@ import click
 
 from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
-from stuckat.core.errors import OptionError
+from stuckat.core.errors import OptionError, join_names
 from stuckat.core.extras import require_extra
 from stuckat.core.files.outputs import FileKind, OutputFile
 from stuckat.core.reports.plots import PICTURE_FORMATS, save_picture, was_drawn_by
 
-_LOG_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _COMMAND = "stuckat detect"
 _PLOT = FileKind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _COMMAND))
 
 
-def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
-    """List each log that `--clean` names once, leaving out `watched`, the log being checked."""
-    logs: dict[Path, Path] = {}  # Keyed by the resolved path.
-    for path in paths:
-        files = [path]
-        if path.is_dir():
-            files = sorted(file for file in path.rglob("*") if file.suffix.lower() in _LOG_SUFFIXES)
-        if not files:
-            raise OptionError(f"{path} holds no file that ends in {', '.join(_LOG_SUFFIXES)}")
-        # If several files have the watched log's name, each run has a folder of its own. The other
-        # files there, such as a config.json, are then not logs.
-        same_name = [file for file in files if file.name == watched.name]
-        if len(same_name) > 1:
-            files = same_name
-        logs |= {file.resolve(): file for file in files}
-    logs.pop(watched.resolve(), None)
-    if paths and not logs:
-        raise OptionError("--clean needs logs of other runs than the one being checked")
-    return list(logs.values())
-
-
 @click.command()
-@click.argument("log", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("log", type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--column",
     "columns",
@@ -68,8 +46,8 @@ def _clean_logs(paths: tuple[Path, ...], watched: Path) -> list[Path]:
     multiple=True,
     type=click.Path(exists=True, path_type=Path),
     metavar="PATH",
-    help="The log of a fault-free run, or a folder of such logs, from which to set the thresholds; "
-    "may be repeated. A false-alarm rate of 0.05 needs 19 logs.",
+    help="The log or the folder of a fault-free run, or a folder of such runs, from which to set "
+    "the thresholds; may be repeated. A false-alarm rate of 0.05 needs 19 logs.",
 )
 @click.option(
     "--false-alarm",
@@ -118,8 +96,10 @@ def detect(
 ) -> None:
     """Look for signs of corruption in a training log.
 
-    LOG is a CSV, JSON Lines or Parquet file, or a trainer_state.json. The command prints the first
-    alarm of each detector on each column, and exits with 1 if there is any.
+    LOG is a CSV, JSON Lines or Parquet file; a TensorBoard event file, or a folder of them; a
+    Hugging Face Trainer's output folder or trainer_state.json; or the text that Megatron-LM,
+    torchtitan or Trainer printed. The command prints the first alarm of each detector on each
+    column, and exits with 1 if there is any.
 
     Without --clean, the detectors set their own thresholds from the log. They then aim at the
     false-alarm rate, but cannot guarantee it.
@@ -127,9 +107,11 @@ def detect(
     \b
     Examples:
       stuckat detect run/log.csv --out alarms.png
+      stuckat detect slurm-1234.out
       stuckat detect log.jsonl --column grad_norm --detector bandit --clean healthy_runs/
     """
-    from stuckat.core.workers.progress import print_status
+    from stuckat.core.workers.progress import print_status, progress, without_bars
+    from stuckat.detect.logs.folders import find_clean_logs, find_log
     from stuckat.detect.logs.scan import scan_log
     from stuckat.detect.logs.series import LogOptions, read_log
     from stuckat.detect.statistics.detector import Detector
@@ -146,12 +128,24 @@ def detect(
     log_options = LogOptions(
         columns=columns, step_column=step_column, decimal_mark=decimal, nan_is_gap=nan_is_gap
     )
-    watched = read_log(log, log_options)
+    run = find_log(log)
+    clean_runs = find_clean_logs(clean, run)
+    if log.is_dir():
+        print_status(f"reading {join_names([str(file) for file in run.files], 5)}")
+        if run.files[0].parent.name.startswith("checkpoint-") and (run.path / "runs").is_dir():
+            print_status(f"any steps after that checkpoint are only in {run.path / 'runs'}")
+    watched = read_log(run, log_options)
     same_columns = replace(log_options, columns=[series.name for series in watched])
-    clean_series = {path: read_log(path, same_columns) for path in _clean_logs(clean, log)}
+    clean_series = {}
+    if clean_runs:
+        title = f"reading {len(clean_runs):,} clean logs"
+        with progress(title, len(clean_runs)) as advance, without_bars():
+            for clean_run in clean_runs:
+                clean_series[clean_run.path] = read_log(clean_run, same_columns)
+                advance(1)
     scans = scan_log(watched, detectors, clean_series, false_alarm)
     if watched[0].step_column:
-        print_status(f"steps are numbered by the column {watched[0].step_column!r}")
+        print_status(f"steps are numbered by the log's {watched[0].step_column!r}")
     else:
         print_status("the log has no column of steps, so its rows are numbered from 0")
     rows = [scan.row() for scan in scans]

@@ -1,0 +1,447 @@
+"""`stuckat detect` on event files, folders, printed logs, resumed runs and unfinished files.
+
+The values are known, since each log is written here. Event files come from torch's `SummaryWriter`,
+and one test runs a real `Trainer`. The lines of Megatron-LM and torchtitan follow the format
+strings in their source.
+"""
+
+import contextlib
+import importlib.util
+import io
+import json
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stuckat.core.errors import TableError
+from stuckat.core.files.tables import all_rows_under, guess_header
+from stuckat.detect.logs import console, files
+from stuckat.detect.logs.folders import find_clean_logs, find_log
+from stuckat.detect.logs.series import LogOptions, read_log
+from support import run
+
+NAN = math.nan
+
+
+def loss_at(step, attempt=0):
+    """A loss that differs between steps and attempts, and that every tool prints exactly."""
+    return round(2 + step * 37 % 101 / 100 + attempt / 1000, 3)
+
+
+def history(steps, attempt=0):
+    return {step: loss_at(step, attempt) for step in steps}
+
+
+def series_of(path, name=None):
+    (series, *_) = read_log(path, LogOptions(columns=[name] if name else ()))
+    return series
+
+
+def assert_holds(series, expected):
+    assert series.steps.tolist() == list(expected)
+    np.testing.assert_allclose(series.values, list(expected.values()), rtol=1e-6)
+
+
+def saved(folder, text, name="log.txt"):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return path
+
+
+def csv_of(*attempts):
+    rows = (f"{step},{loss}\n" for attempt in attempts for step, loss in attempt.items())
+    return "step,loss\n" + "".join(rows)
+
+
+# Resumed runs
+
+
+@given(st.lists(st.tuples(st.floats(0.3, 0.99), st.integers(30, 90)), max_size=2), st.booleans())
+@settings(max_examples=40, derandomize=True, deadline=None)
+def test_a_resumed_run_holds_what_a_replay_of_its_rows_leaves(tmp_path_factory, resumes, reverse):
+    attempts = [history(range(100))]
+    expected = dict(attempts[0])
+    for number, (share, length) in enumerate(resumes, 1):
+        start = int(share * max(expected))
+        attempts.append(history(range(start, start + length), number))
+        expected = {step: loss for step, loss in expected.items() if step < start} | attempts[-1]
+    header, *lines = csv_of(*attempts).splitlines(keepends=True)
+    text = header + "".join(lines[::-1] if reverse else lines)
+    series = series_of(saved(tmp_path_factory.getbasetemp(), text, "resumed.csv"))
+    assert_holds(series, expected)
+    assert (series.last_step, bool(series.notes)) == (max(expected), bool(resumes))
+
+
+@pytest.mark.parametrize(("cell", "words"), [("nan", "not finite"), ("", "empty, perhaps NaN,")])
+def test_a_nan_in_an_abandoned_attempt_is_a_note_and_no_alarm(tmp_path, cell, words):
+    diverged = history(range(120)) | dict.fromkeys(range(120, 130), cell)
+    path = saved(tmp_path, csv_of(diverged, history(range(100, 110), 1)), "log.csv")
+    result = run("detect", path, "--json", "--detector", "nan")
+    (row,) = json.loads(result.stdout)
+    assert (result.exit_code, row["values"]) == (0, 110)
+    assert row["note"].startswith("resumed at step 100")
+    assert row["note"].endswith(f"an abandoned attempt was {words} at step 120")
+
+
+def test_a_job_that_failed_before_its_first_checkpoint_is_one_run(tmp_path):
+    path = saved(tmp_path, csv_of(history(range(20)), history(range(100), 1)))
+    assert_holds(series_of(path), history(range(100), 1))
+
+
+def in_turns(block, steps=range(120), other=1):
+    blocks = [steps[start : start + block] for start in range(0, len(steps), block)]
+    return [history(part, rank) for part in blocks for rank in (0, other)]
+
+
+MIXED_LOGS = {
+    "ranks by line": csv_of(*in_turns(1)),
+    "ranks by block": csv_of(*in_turns(25)),
+    "a second rank joins late": csv_of(history(range(100)), *in_turns(1, range(100, 120))),
+    "ranks differ once": csv_of(*in_turns(1, other=0)).replace(f"\n70,{loss_at(70)}", "\n70,9", 1),
+    "two runs": csv_of(history(range(100)), history(range(100), 1)),
+    "a shorter second run": csv_of(history(range(100)), history(range(60), 1)),
+    "a second run logged less often": csv_of(history(range(1, 99)), history(range(5, 99, 5), 1)),
+    "a column of runs": "step,loss,run\n0,1,a\n1,2,a\n" + "".join(f"{s},3,b\n" for s in range(50)),
+}
+
+
+@pytest.mark.parametrize("name", MIXED_LOGS)
+def test_a_log_of_several_ranks_or_runs_is_refused(tmp_path, name):
+    with pytest.raises(TableError, match=r"several (ranks or runs|runs or ranks)"):
+        series_of(saved(tmp_path, MIXED_LOGS[name]))
+
+
+def test_ranks_that_agree_may_be_resumed(tmp_path):
+    again = [history(range(start, start + 5), 1) for start in range(100, 150, 5) for _ in "ab"]
+    path = saved(tmp_path, csv_of(*in_turns(5, other=0), *again))
+    assert_holds(series_of(path), history(range(100)) | history(range(100, 150), 1))
+
+
+# CSV files
+
+
+@pytest.mark.parametrize("template", ["{0},{1:.4e}", "{1:.4e},{0}", '"{0}","{1:.4e}"'])
+def test_a_csv_file_that_is_cut_anywhere_in_its_last_row_gives_no_wrong_value(tmp_path, template):
+    expected = {step: loss_at(step) * 1e-5 for step in range(101)}
+    header = "step,loss" if template.index("0") < template.index("1") else "loss,step"
+    *lines, last = [header, *(template.format(*item) for item in expected.items())]
+    for end in range(1, len(last) + 1):
+        series = series_of(saved(tmp_path, "\n".join([*lines, last[:end]]), "log.csv"))
+        is_known_whole = end == len(last) and not last.endswith(",100")
+        assert_holds(series, {step: expected[step] for step in range(100 + is_known_whole)})
+
+
+def test_a_nan_without_a_line_end_is_kept(tmp_path):
+    path = saved(tmp_path, csv_of(history(range(9))) + "9,nan", "log.csv")
+    assert_holds(series_of(path), history(range(9)) | {9: NAN})
+
+
+def test_the_export_of_tensorboard_has_one_column_to_watch(tmp_path):
+    rows = "".join(f"{1.7e9 + step},{step},{loss_at(step)}\n" for step in range(9))
+    series = series_of(saved(tmp_path, "Wall time,Step,Value\n" + rows, "run.csv"))
+    assert series.name == "Value"
+    assert_holds(series, history(range(9)))
+
+
+CELLS = st.sampled_from(["1", " 2.5 ", "", '""', '"3"', ' "x y" ', '"4,5"', '"a\nb"', "# c", ";"])
+
+
+@given(st.lists(st.lists(CELLS, max_size=3), max_size=6))
+@settings(max_examples=150, derandomize=True, deadline=None)
+def test_splitting_with_arrow_gives_the_cells_of_the_full_parser(tmp_path_factory, rows):
+    text = "a,b,c\n" + "1,2,3\n" * 9 + "".join(",".join(row) + "\n" for row in rows)
+    path = saved(tmp_path_factory.getbasetemp(), text, "cells.csv")
+    try:
+        expected = list(all_rows_under(path, guess_header(path), ["a", "b", "c"]))
+    except TableError:
+        return
+    file = files.open_log(path)
+    columns = [file.column(name).cells.fill_null("").to_pylist() for name in "abc"]
+    cells = map(list, zip(*columns, strict=True))
+    assert list(zip(file.row_numbers.tolist(), cells, strict=True)) == expected
+
+
+# Printed logs
+
+
+def megatron(step, loss, skipped=0, nans=0, stamp=" [2026-01-02 03:04:05.678901]"):
+    """Return a line of Megatron-LM's `training_log`. A loss of None is left out."""
+    return (
+        f"{stamp} iteration {step:8d}/{500:8d} | consumed samples: {4 * step:12d} |"
+        " elapsed time per iteration (ms): 100.1 | learning rate: 1.000000E-03 |"
+        f" global batch size: {4:5d} |{'' if loss is None else f' lm loss: {loss:.6E} |'}"
+        f" loss scale: 1.0 |{'' if skipped else ' grad norm: 0.942 |'}"
+        f" number of skipped iterations: {skipped:3d} | number of nan iterations: {nans:3d} |\n"
+    )
+
+
+def torchtitan(step, loss, rank=0, colours=True):
+    """Return a line of torchtitan's `MetricsProcessor.log`, as torchrun passes it on."""
+    red, green, orange, blue, reset = (
+        f"\x1b[{code}m" if colours else "" for code in (31, 32, "38;2;180;60;0", 34, 39)
+    )
+    return (
+        f"[rank{rank}]:[titan] 2026-01-02 03:04:05,678 - root - INFO - {red}step: {step:2}  "
+        f"{green}loss: {loss:8.5f}  {orange}grad_norm:  0.9420  memory:  1.20GiB(1.50%)  "
+        f"{blue}tps: 12,345  tflops: 1,234.56  mfu: N/A{reset}\n"
+    )
+
+
+def trainer(step, loss, spell=float):
+    logs = {"loss": loss, "grad_norm": 0.942, "learning_rate": 1e-3 - step * 1e-6}
+    logs["epoch"] = round(step / 400, 2)
+    return f"{ {name: spell(value) for name, value in logs.items()} }\n"
+
+
+def bar(step):
+    return f"\r{step // 5:3}%|\u2588\u258c   | {step}/500 [00:01<00:04, 17.90it/s]"
+
+
+LOSSES = history(range(10, 400, 10)) | {400: math.inf}
+COUNTED = dict(enumerate(LOSSES.values()))
+OTHER_OUTPUT = (
+    " validation loss at iteration 10 | lm loss value: 9.0E+00 | lm loss PPL: 8.1E+03 | \n"
+    "[titan] - INFO - \x1b[33mvalidate step: 10  \x1b[32mloss:  9.0000  memory: 1.2GiB(1.5%)\n"
+    "{'eval_loss': 9.0, 'epoch': 0.1}\n{'train_runtime': 1.5, 'train_loss': 9.0, 'epoch': 1.0}\n"
+)
+# For each kind of log: what it prints in a step, and the losses that must be read from it.
+PRINTED = {
+    "megatron": (megatron, LOSSES),
+    "megatron 2.5 under slurm": (lambda *row: megatron(*row, stamp="63: "), LOSSES),
+    "torchtitan": (torchtitan, LOSSES),
+    "torchtitan without colours": (lambda *row: torchtitan(*row, colours=False), LOSSES),
+    "torchtitan on two ranks": (lambda *row: torchtitan(*row) + torchtitan(*row, 1), LOSSES),
+    "torchtitan's pipeline": (lambda *row: torchtitan(row[0], -1) + torchtitan(*row, 1), LOSSES),
+    "trainer 4": (trainer, COUNTED),
+    "trainer 5": (lambda *row: trainer(*row, "{:.4g}".format), COUNTED),
+    "trainer with numpy": (lambda *row: trainer(*row, np.float64), COUNTED),
+    "trainer on two nodes": (lambda *row: f"0: {trainer(*row)}8: {trainer(*row)}", COUNTED),
+    "trainer with a bar": (lambda *row: f"\r  \r{trainer(*row)}{bar(row[0])}\n", LOSSES),
+    "trainer with a late bar": (lambda *row: f"{trainer(*row)}{bar(row[0] // 90)}\n", COUNTED),
+}
+
+
+@pytest.mark.parametrize("name", PRINTED)
+def test_a_printed_log_gives_its_training_losses_and_nothing_else(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(console, "_CHUNK_BYTES", 701)  # Lines then straddle the blocks.
+    line, expected = PRINTED[name]
+    text = "".join(OTHER_OUTPUT + line(*row) for row in LOSSES.items())
+    loss, norm = read_log(saved(tmp_path, b"\xe2\x96 \0\n" + text.encode()), LogOptions())
+    assert_holds(loss, expected)
+    assert_holds(norm, dict.fromkeys(expected, 0.942))
+
+
+@pytest.mark.parametrize("line", [megatron, torchtitan, trainer])
+def test_a_printed_line_that_is_cut_anywhere_gives_no_wrong_value(tmp_path, line):
+    expected = history(range(12))
+    *lines, last = (line(*row) for row in expected.items())
+    for end in range(0, len(last), 2):
+        series = series_of(saved(tmp_path, "".join(lines) + last[:end]))
+        assert_holds(series, history(range(max(len(series.steps), 11))))
+
+
+def test_a_thousands_separator_in_torchtitan_is_no_decimal_mark(tmp_path):
+    path = saved(tmp_path, torchtitan(1, 2.0))
+    assert [series_of(path, name).values[0] for name in ("tps", "tflops")] == [12345, 1234.56]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"loss": None}, {20: NAN}),
+        ({"loss": None, "skipped": 1}, {20: NAN}),
+        ({"loss": 2.5, "skipped": 1, "nans": 1}, {20: NAN}),
+        ({"loss": 2.5, "skipped": 1}, {20: 2.5}),
+        ({"loss": None, "skipped": 10}, {}),
+        ({"loss": 0.0, "skipped": 10}, {}),
+    ],
+)
+def test_a_loss_that_megatron_omits_is_nan_unless_every_step_was_skipped(
+    tmp_path, fields, expected
+):
+    path = saved(tmp_path, megatron(10, 3.0) + megatron(20, **fields) + megatron(30, 2.0))
+    assert_holds(series_of(path), {10: 3.0, **expected, 30: 2.0})
+
+
+def test_a_resumed_trainer_without_steps_is_joined_by_its_epoch_and_learning_rate(tmp_path):
+    first, second = history(range(130)), history(range(101, 160), 1)
+    text = "".join(trainer(*row) for attempt in (first, second) for row in attempt.items())
+    assert_holds(series_of(saved(tmp_path, text)), first | second)
+
+
+def test_text_without_training_lines_is_refused_with_the_names_of_the_tools(tmp_path):
+    with pytest.raises(TableError, match="Megatron-LM, torchtitan or Trainer"):
+        series_of(saved(tmp_path, "1 2\n3 4\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("log.csv", '"\n' * 10),
+        ("log.jsonl", '{"broken\n' * 10),
+        ("trainer_state.json", '{\n"log_history": [' + "{" * 10),
+        ("slurm.out", megatron(1, 2.0) * 10),
+    ],
+)
+def test_too_many_rows_are_refused_before_they_are_parsed(tmp_path, monkeypatch, name, text):
+    monkeypatch.setattr(files, "MAX_ROWS", 9)
+    with pytest.raises(TableError, match="over 9 rows"):
+        series_of(saved(tmp_path, text, name))
+
+
+# Event files and folders
+
+
+def write_events(folder, losses, tag="loss", **options):
+    from torch.utils.tensorboard import SummaryWriter
+
+    before = set(folder.glob("*"))
+    with SummaryWriter(folder) as writer:
+        writer.add_text("args", "{}")
+        for step, loss in losses.items():
+            writer.add_scalar(tag, loss, step, **options)
+            writer.add_scalar(f"{tag} vs samples", loss, 64 * step, **options)
+    (file,) = set(folder.glob("*")) - before
+    return file
+
+
+@pytest.mark.parametrize("new_style", [False, True], ids=["simple values", "tensors"])
+def test_an_event_file_gives_each_scalar_by_step_and_keeps_nan(tmp_path, new_style):
+    losses = history(range(50)) | {50: NAN}
+    file = write_events(tmp_path, losses, "lm loss", new_style=new_style)
+    for path in (file, tmp_path):
+        (series,) = read_log(path, LogOptions())
+        assert_holds(series, losses)
+        assert series.last_step == 50
+
+
+@pytest.mark.slow
+def test_a_long_event_file_is_not_sampled(tmp_path):
+    losses = history(range(10_500))  # TensorBoard's `EventAccumulator` keeps 10,000.
+    assert_holds(series_of(write_events(tmp_path, losses)), losses)
+
+
+def test_a_cut_event_file_is_read_and_a_damaged_one_is_refused(tmp_path):
+    file = write_events(tmp_path, history(range(50)))
+    data = file.read_bytes()
+    for cut in (1, 20, 45):
+        file.write_bytes(data[:-cut])
+        assert_holds(series_of(file), history(range(50)))
+    for place in range(2000, 2100, 7):
+        file.write_bytes(data[:place] + bytes([data[place] ^ 16]) + data[place + 1 :])
+        with pytest.raises(TableError, match="is damaged from byte"):
+            series_of(file)
+
+
+@pytest.mark.parametrize("folders", [("a", "a"), ("20260102-0304", "20260102-0405")])
+def test_the_event_files_of_a_resumed_run_are_joined(tmp_path, folders):
+    first, second = history(range(1, 80)), history(range(50, 99), 1)
+    write_events(tmp_path / folders[0], first)
+    write_events(tmp_path / folders[1], second)
+    assert_holds(series_of(tmp_path), first | second)
+
+
+@pytest.mark.parametrize(
+    ("folders", "steps"),
+    [
+        (("rank_0", "rank_1"), range(1, 50)),
+        (("base", "branch"), range(30, 50)),
+        (("20260102-0304", "20260102-0405"), range(1, 50)),
+        (("20260102-0304", "20260102-0405"), range(10, 50, 10)),
+    ],
+)
+def test_a_folder_of_several_runs_is_refused_with_their_names(tmp_path, folders, steps):
+    write_events(tmp_path / folders[0], history(range(1, 50)))
+    write_events(tmp_path / folders[1], history(steps, 1))
+    with pytest.raises(TableError, match=f"holds 2 runs or ranks: {', '.join(folders)};"):
+        series_of(tmp_path)
+
+
+def test_a_missing_tensorboard_is_named_with_its_extra(tmp_path, monkeypatch):
+    write_events(tmp_path, history(range(9)))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    result = run("detect", tmp_path)
+    assert (result.exit_code, "[tensorboard]" in result.stderr) == (2, True)
+
+
+def write_state(folder, last_step):
+    records = [{"step": step, "loss": loss} for step, loss in history(range(last_step + 1)).items()]
+    state = {"best_global_step": 999, "global_step": last_step, "log_history": records}
+    return saved(folder, json.dumps(state, indent=2), "trainer_state.json")
+
+
+@pytest.mark.parametrize(("own_step", "newest"), [(None, 100), (95, 100), (104, 104)])
+def test_the_newest_state_in_a_trainer_folder_is_read(tmp_path, own_step, newest):
+    write_state(tmp_path / "checkpoint-90", 90)
+    write_state(tmp_path / "checkpoint-100", 100)
+    (tmp_path / "checkpoint-110").mkdir()
+    if own_step:
+        write_state(tmp_path, own_step)
+    assert series_of(tmp_path).last_step == newest
+
+
+def test_clean_folders_give_one_log_for_each_run(tmp_path):
+    for name in "abc":
+        write_state(tmp_path / name / "checkpoint-5", 5)
+        write_state(tmp_path / name / "checkpoint-10", 10)
+        saved(tmp_path / name, "{}", "config.json")
+        saved(tmp_path / name, trainer(1, 2.0), f"slurm-{name}.out")
+    write_events(tmp_path / "d" / "runs" / "Jan02_03-04-05_host", history(range(9)), "train/loss")
+
+    def found(watched):
+        logs = find_clean_logs([tmp_path], find_log(watched))
+        return [str(log.files[0].parent.relative_to(tmp_path)) for log in logs]
+
+    others = ["b/checkpoint-10", "c/checkpoint-10", "d/runs/Jan02_03-04-05_host"]
+    assert found(tmp_path / "a") == found(tmp_path / "a/checkpoint-5/trainer_state.json") == others
+    assert found(tmp_path / "a" / "slurm-a.out") == ["b", "c"]
+    assert series_of(tmp_path / "d", "loss").name == "train/loss"
+    assert series_of(tmp_path / "a", "train/loss").name == "loss"
+
+
+@pytest.mark.slow
+def test_the_output_events_and_folder_of_a_real_resumed_trainer_agree_with_its_history(tmp_path):
+    import torch
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x)[:, 0] - labels).square().mean()}
+
+    class Crash(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 31:
+                raise InterruptedError
+
+    torch.manual_seed(0)
+    data = [{"x": torch.randn(4), "labels": torch.randn(())} for _ in range(80)]
+    arguments = TrainingArguments(
+        tmp_path / "out",
+        max_steps=50,
+        logging_steps=2,
+        save_steps=20,
+        eval_strategy="steps",
+        eval_steps=15,
+        report_to="tensorboard",
+        use_cpu=True,
+        disable_tqdm=False,
+    )
+
+    def start(*callbacks):
+        datasets = {"train_dataset": data, "eval_dataset": data}
+        return Trainer(Model(4, 1), arguments, callbacks=list(callbacks), **datasets)
+
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
+        with pytest.raises(InterruptedError):
+            start(Crash()).train()
+        resumed = start()
+        resumed.train(resume_from_checkpoint=True)
+    losses = {row["step"]: row["loss"] for row in resumed.state.log_history if "loss" in row}
+    assert_holds(series_of(tmp_path / "out", "loss"), losses)
+    assert_holds(series_of(tmp_path / "out" / "runs", "loss"), losses)
+    printed = {step: float(f"{loss:.4g}") for step, loss in losses.items()}
+    assert_holds(series_of(saved(tmp_path, output.getvalue())), printed)
