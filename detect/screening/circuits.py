@@ -16,20 +16,20 @@ that the fault would carry over from one tile of a matmul to the next is left ou
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.core.formats import FORMATS
-from stuckat.detect.screening.vectors import ROTATION_ROWS, Arithmetic, Patterns, Vectors
+from stuckat.detect.screening.vectors import ROTATION_ROWS, Arithmetic, Indices, Patterns, Vectors
 from stuckat.gates.exact.multiplier import check_multiply_add_ports
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.schedule import depth_first
 from stuckat.gates.exact.systolic import ArrayParts, Position, array_parts
-from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words
 from stuckat.gates.simulate.lanes import LaneSimulator
@@ -40,6 +40,11 @@ from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, 
 Faults = Sequence[Fault | None]  # None stands for a run without a fault.
 
 
+def lanes_per_fault(vectors: int) -> int:
+    """Count the lanes that one fault takes for this many vectors: a power of two, from 8 up."""
+    return max(8, 1 << (vectors - 1).bit_length())
+
+
 class _Subcircuit:
     """The logic between some nets of a netlist, in which each flip-flop has become a wire.
 
@@ -48,6 +53,9 @@ class _Subcircuit:
         inputs: The nets at which the logic begins. None is an input that nothing reads.
         outputs: The nets at which it ends.
         tied: Other nets that are held constant, each with its value, 0 or 1.
+
+    Attributes:
+        gates: How many gates it has.
     """
 
     def __init__(
@@ -74,7 +82,7 @@ class _Subcircuit:
                 Port(name="y", nets=tuple(map(self._number.__getitem__, outputs)), role="result"),
             ),
         )
-        self._inputs, self._outputs = len(inputs), len(outputs)
+        self._inputs, self._outputs, self.gates = len(inputs), len(outputs), len(gates)
         self._lanes = LaneSimulator(cut, reuse_rows(cut))
 
     def renumbered(self, fault: Fault) -> Fault | None:
@@ -95,11 +103,13 @@ class _Subcircuit:
             The outputs, of shape (faults, lanes, 32-bit words).
         """
         # If the vectors fill only some of the lanes, repeat them, with another fault in each copy.
-        words = 1 << ((lanes - 1) // 64).bit_length()
-        faults_per_pass = WORDS // words
+        copy_bytes = lanes_per_fault(lanes) // 8
+        faults_per_pass = BLOCK // lanes_per_fault(lanes)
         inputs = new_rows(*planes.shape[:2])
-        inputs[:] = np.tile(planes[..., :words], faults_per_pass)
-        masks = np.eye(faults_per_pass, dtype=np.uint64).repeat(words, axis=1) * ALL_LANES
+        copies = inputs.view(np.uint8).reshape(*planes.shape[:2], faults_per_pass, copy_bytes)
+        copies[:] = np.ascontiguousarray(planes).view(np.uint8)[..., np.newaxis, :copy_bytes]
+        masks = (np.eye(faults_per_pass, dtype=np.uint8) * 0xFF).repeat(copy_bytes, axis=1)
+        masks = masks.view(np.uint64)
         feedback, output_words = range(planes.shape[1], self._inputs), -(-self._outputs // 32)
         outputs, last = new_rows(len(planes), self._outputs), []
         for start in range(0, len(faults), faults_per_pass):
@@ -107,7 +117,7 @@ class _Subcircuit:
             self._lanes.machine(group, masks[: len(group)], feedback).run(inputs, outputs)
             last.append(outputs[-1].copy())
         packed = planes_to_packed(np.hstack(last), 4 * output_words).view(np.uint32)
-        return packed.reshape(-1, 64 * words, output_words)[: len(faults), :lanes]
+        return packed.reshape(-1, 8 * copy_bytes, output_words)[: len(faults), :lanes]
 
 
 def _planes(patterns: Patterns, width: int) -> Words:
@@ -172,6 +182,22 @@ class Circuit:
         """Tell whether a fault is on a wire that serves several units, and so corrupts them all."""
         return False
 
+    def may_spread(self, fault: Fault) -> bool:
+        """Tell whether a fault can corrupt neighbouring outputs of a matmul."""
+        return False
+
+    def unlike_faults(self, fault_list: FaultList) -> tuple[Indices, Indices]:
+        """List one of each set of the unit's faults that give the same sums.
+
+        Returns:
+            Their numbers in `fault_list`, and how many of all the faults each stands for.
+        """
+        return fault_list.collapsed, fault_list.weights
+
+    def cost(self, length: int) -> int:
+        """Count the gates that one pass evaluates, for vectors of this length."""
+        return self._healthy.gates * -(-length // self.arithmetic.products)
+
     def _input_planes(self, a: Patterns, b: Patterns) -> Words:
         """Turn operands of shape (lanes, steps * products) into each step's input planes."""
         shape, width = (len(a), -1, self.arithmetic.products), self.arithmetic.operand.width
@@ -230,7 +256,6 @@ class _SystolicCircuit(Circuit):
         self._parts: ArrayParts = array_parts(netlist)
         self._state = functools.cache(self._parts.state)
         self._element = functools.cache(self._element_subcircuit)
-        self._readout_outputs = functools.cache(self._simulate_readout)
 
     def _element_subcircuit(self, position: Position) -> _Subcircuit:
         """Cut out one element's logic, from its registers to the next value of its sum."""
@@ -247,6 +272,20 @@ class _SystolicCircuit(Circuit):
 
     def spreads(self, fault: Fault) -> bool:
         return fault.pin != OUTPUT_PORT and fault.gate in self._parts.signals
+
+    def may_spread(self, fault: Fault) -> bool:
+        return self.spreads(fault) or self._locate(fault)[0] is None
+
+    def unlike_faults(self, fault_list: FaultList) -> tuple[Indices, Indices]:
+        # All elements have the same gates, so the first stands for the others.
+        numbers, weights = super().unlike_faults(fault_list)
+        gate_of_stage = dict(zip(self._netlist.stage_of, range(len(self._netlist)), strict=True))
+        copies = np.zeros(len(self._netlist.stages), np.int64)
+        for stage, gate in gate_of_stage.items():
+            position = self._parts.position(gate)
+            copies[stage] = math.prod(self._netlist.grid) * (position == (0, 0)) if position else 1
+        weights = weights * copies[fault_list.stages(numbers)]
+        return numbers[weights > 0], weights[weights > 0]
 
     def _locate(self, fault: Fault) -> tuple[_Subcircuit | None, Fault | None]:
         parts = self._parts
@@ -281,11 +320,12 @@ class _SystolicCircuit(Circuit):
         cut = _Subcircuit(self._netlist, [*totals, *select.nets], self._netlist.output_nets, {})
         return cut, packed_to_planes(packed, len(bits[0]))[np.newaxis]
 
-    def _simulate_readout(self, fault: Fault) -> Patterns:
-        """Return the readout's outputs under a fault, of shape (row read, case, column)."""
+    def _readout_outputs(self, faults: Sequence[Fault]) -> Patterns:
+        """Return the readout's outputs, of shape (case, faults, row read, column)."""
         (cut, planes), rows = self._readout, self._netlist.grid[0]
-        local_fault = fault if fault.pin == OUTPUT_PORT else cut.renumbered(fault)
-        return cut.run([local_fault], planes, rows << rows).reshape(rows, 1 << rows, -1)
+        local = [fault if fault.pin == OUTPUT_PORT else cut.renumbered(fault) for fault in faults]
+        outputs = cut.run(local, planes, rows << rows).reshape(len(faults), rows, 1 << rows, -1)
+        return np.moveaxis(outputs, 2, 0)
 
     def _read_out(self, faults: Sequence[Fault], vectors: Vectors) -> Patterns:
         """Return the results at the position where each readout fault corrupts the most vectors."""
@@ -294,16 +334,16 @@ class _SystolicCircuit(Circuit):
         # other row), and `totals` has the shape (other row, row read, 1, vectors).
         below = (np.arange(rows) - np.arange(rows)[:, np.newaxis]) % ROTATION_ROWS
         totals = healthy[vectors.below[:, below]].T[:, :, np.newaxis]
-        sums = []
-        for fault in faults:
-            cases = list(self._readout_outputs(fault).swapaxes(0, 1)[..., np.newaxis])
+        outputs, sums = self._readout_outputs(faults), []
+        at_once = max(1, BLOCK // len(vectors))  # More faults would leave the CPU's cache.
+        for start in range(0, len(faults), at_once):
+            cases = outputs[:, start : start + at_once, ..., np.newaxis]
             # Each row's real sum picks, bit by bit, between the cases in which that row is 0 and 1.
             for total in totals:
-                pairs = zip(cases[::2], cases[1::2], strict=True)
-                cases = [low & ~total | high & total for low, high in pairs]
-            read: NDArray[np.uint32] = np.concatenate(list(cases[0]))
-            sums.append(read[(read != healthy).sum(axis=1).argmax()])
-        return np.array(sums)
+                cases = cases[::2] & ~total | cases[1::2] & total
+            read = cases[0].reshape(cases.shape[1], -1, len(vectors))  # (faults, position, vectors)
+            sums.append(read[np.arange(len(read)), (read != healthy).sum(axis=2).argmax(axis=1)])
+        return np.concatenate(sums)
 
 
 def why_not_screenable(record: UnitRecord) -> str | None:
