@@ -95,7 +95,7 @@ def _measure_unit(record: UnitRecord, rows: pa.Table) -> Counter[str]:
     unexposed = [faults[row] for row in np.flatnonzero(~exposed).tolist()]
     missed = int(_visible_on_fresh_candidates(circuit, unexposed).sum())
     counts = Counter(faults=len(faults), exposed=int(exposed.sum()), missed=missed)
-    diagnoser = Diagnoser(dictionary, healthy.usual, healthy.judged)
+    diagnoser = Diagnoser.of_dictionary(dictionary, healthy.usual, healthy.judged)
     for row in np.flatnonzero(exposed).tolist():
         values = unit.on_device(sums[row], dictionary.healthy, healthy.usual)
         _, stages = diagnoser.ranked(values, spread=circuit.spreads(faults[row]), most=3)

@@ -6,4 +6,10 @@ which data flows:
 - `judging.py`: finds the outputs that are wrong, by computing them again in FP64.
 - `saving.py`: `save_evidence`, which a monitor calls for an alarm.
 - `files.py`: the stored format, which is written and read only here.
+- `operands.py`: finds the narrow formats, such as FP8, that stored operands really have.
+- `replay.py`: runs a recorded matmul again on a device of this machine.
+- `positions.py`: says what the wrong outputs' positions have in common.
+- `dot_products.py`: picks the outputs to simulate, and predicts their values under a fault.
+- `stages.py`: tries a unit's faults on those, and ranks the RTL stages.
+- `verdict.py`: puts the result for each recorded device together.
 """

@@ -37,6 +37,7 @@ MAX_TEXT_CHARS = 4096
 _VERSION = 1
 _MAX_BYTES = 1 << 30  # of all the tensors of one file, before compression
 _MAX_WINDOWS = 64
+_MAX_FILES = 1000  # that one command examines
 _SCHEMA = pa.schema([("data", pa.large_binary())])
 _DTYPES = DTYPES | {"int64": torch.int64, "bool": torch.bool}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -324,3 +325,26 @@ def read_evidence(path: Path) -> Evidence:
         windows.append(_window_of(window, tensors))
         positions.append(tensors["wrong"])
     return Evidence(recording=header.recording, windows=windows, positions=positions)
+
+
+def evidence_files(paths: Sequence[Path]) -> list[Path]:
+    """List some files, and the evidence in some folders, each file once.
+
+    Raises:
+        EvidenceError: A folder holds no evidence, or there are too many files.
+    """
+    files: dict[Path, Path] = {}
+    for path in paths:
+        # A hidden file may be a draft that another process is still writing.
+        found = sorted(path.glob(f"[!.]*{SUFFIX}")) if path.is_dir() else [path]
+        if not found:
+            raise EvidenceError(
+                f"{printable(path)} holds no evidence (*{SUFFIX}); watch(evidence=FOLDER) saves it "
+                "when a check raises an alarm"
+            )
+        files |= {file.resolve(): file for file in found}
+    if len(files) > _MAX_FILES:
+        raise EvidenceError(
+            f"{len(files):,} files are too many; give at most {_MAX_FILES:,}, such as one rank's"
+        )
+    return list(files.values())

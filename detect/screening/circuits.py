@@ -366,10 +366,15 @@ def why_not_screenable(record: UnitRecord) -> str | None:
     return why_not_pipeline(netlist) if record.info["family"] == USER_FAMILY else None
 
 
-def circuit_of(record: UnitRecord) -> Circuit:
-    """Return a simulator for the unit in `record`. Raise `OptionError` if it cannot be screened."""
+def check_screenable(record: UnitRecord) -> None:
+    """Raise `OptionError` if the unit in `record` cannot be screened."""
     if reason := why_not_screenable(record):
         raise OptionError(f"{record.info['unit']} cannot be screened: {reason}")
+
+
+def circuit_of(record: UnitRecord) -> Circuit:
+    """Return a simulator for the unit in `record`. Raise `OptionError` if it cannot be screened."""
+    check_screenable(record)
     if record.info["family"] == "systolic":
         return _SystolicCircuit(record.netlist)
     return Circuit(record.netlist, len(record.netlist.ports_with("a")))

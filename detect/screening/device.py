@@ -10,6 +10,7 @@ differs from the known result, or from the majority of positions where none is k
 interprets the `Readings`.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stuckat.core.dtypes import DTYPES, INT_DTYPE_OF_SIZE
-from stuckat.core.errors import OptionError
+from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.core.workers.parallel import Advance
 from stuckat.detect.screening.dictionary import FaultDictionary
 from stuckat.detect.screening.vectors import ROTATION_ROWS, Marks, Patterns, Values
@@ -31,6 +32,8 @@ _MAX_RECORDED = 1024  # The values of at most this many wrong positions are kept
 # The majority is taken from this many positions. The number is prime so that they do not line up
 # with a kernel's tiles.
 _VOTERS = 1021
+# Torch's errors for a format that a device lacks have no common type, so we match their text.
+_UNSUPPORTED = re.compile(r"(not|only|un) ?(supported|implemented)|not.support|primitive", re.I)
 
 
 class Matmul(nn.Module):
@@ -84,6 +87,18 @@ def use_full_precision() -> None:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+
+def why_unsupported(error: Exception, device: torch.device, fmt: str) -> str:
+    """Explain an error which means that a device has no matmul for the format `fmt`.
+
+    Raises:
+        CheckFailedError: The error means anything else, which a healthy device would not raise.
+    """
+    reason = str(error).partition("\n")[0][:160]
+    if isinstance(error, NotImplementedError) or _UNSUPPORTED.search(reason):
+        return f"{device} has no {fmt} matmul: {reason}"
+    raise CheckFailedError(f"{device} raised an error in a {fmt} matmul: {reason}") from None
 
 
 def _operands(patterns: Patterns, fmt: str, device: torch.device) -> Tensor:

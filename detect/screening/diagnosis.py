@@ -1,18 +1,25 @@
-"""Rank the faults, and the RTL stages, that best explain the wrong values at one position.
+"""Rank the faults, and the RTL stages, that best explain the wrong values of one unit.
 
 Screening makes every position of a matmul's output compute the same test dot products, which are
 called vectors. The fault dictionary (`dictionary.py`) predicts each fault's result on each vector.
 A fault matches a position well if both get the same vectors wrong, and with the same values.
 `verdict.py` reports the best matches.
+
+An alarm's evidence is ranked in the same way (`evidence/stages.py`). Its vectors are the dot
+products that the faulty unit computed for the model or for a check.
 """
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from stuckat.detect.screening.dictionary import FaultDictionary
 from stuckat.detect.screening.vectors import Indices, Marks, Values, differ
+
+Predicted = NDArray[np.floating[Any]]  # Results, of shape (vectors, faults).
 
 _FAULTS_AT_ONCE = 4096
 
@@ -32,46 +39,109 @@ class Suspect:
     match: float
 
 
-class Diagnoser:
-    """Compares a device's wrong values with those that each fault of a dictionary would give.
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Criteria:
+    """When a vector's result counts as wrong, and when two wrong results count as the same.
 
-    Args:
-        dictionary: Each fault's sums on the vectors.
-        usual: Each vector's result at the device's healthy positions.
+    Each attribute has the shape (vectors,).
+
+    Attributes:
+        usual: The result on a healthy unit.
         judged: Marks the vectors to take into account.
+        tolerance: A result is wrong only if it is further than this from `usual`.
+        precision: Two results are the same if they are no further apart than this.
     """
 
-    def __init__(self, dictionary: FaultDictionary, usual: Values, judged: Marks) -> None:
-        self._dictionary, self._usual, self._judged = dictionary, usual, judged
-        shape = dictionary.sums.shape[::-1]  # (vectors, faults)
-        self._predicted: NDArray[np.float32] = np.empty(shape, np.float32)
+    usual: Values
+    judged: Marks
+    tolerance: Values
+    precision: Values
+
+
+def _apart(left: Predicted, right: Values, distance: Values) -> Marks:
+    """Mark the (vectors, faults) results that are further than `distance` from `right`."""
+    marks = differ(left, right[:, np.newaxis])
+    if distance.any():
+        with np.errstate(invalid="ignore"):
+            marks &= ~(np.abs(left - right[:, np.newaxis]) <= distance[:, np.newaxis])
+    return marks
+
+
+class Matcher:
+    """Compares a unit's results with those that each of many faults would give.
+
+    Args:
+        predicted: Each fault's results, of shape (vectors, faults).
+        criteria: Says which results are wrong.
+    """
+
+    def __init__(self, predicted: Predicted, criteria: Criteria) -> None:
+        self._predicted, self._criteria = predicted, criteria
+        self._wrong = self._wrong_among(predicted)
+        self._wrong_counts = self._wrong.sum(axis=0)
+
+    def _wrong_among(self, results: Predicted) -> Marks:
+        criteria = self._criteria
+        return _apart(results, criteria.usual, criteria.tolerance) & criteria.judged[:, np.newaxis]
+
+    def matches(self, values: Values) -> Values:
+        """Return how well each fault matches one unit's `values`, from 0 to 1.
+
+        Of the vectors that the fault or the unit gets wrong, the match is the share that both get
+        wrong. A vector counts only half if the two wrong values differ.
+        """
+        (wrong,) = self._wrong_among(values[:, np.newaxis])[:, 0].nonzero()
+        both = self._wrong[wrong]
+        differs = _apart(self._predicted[wrong], values[wrong], self._criteria.precision[wrong])
+        shared, same_value = both.sum(axis=0), (both & ~differs).sum(axis=0)
+        matches: Values = (
+            (shared + same_value) / 2 / np.maximum(self._wrong_counts + len(wrong) - shared, 1)
+        )
+        return matches
+
+
+class Diagnoser:
+    """Ranks faults by how well they match a unit's results.
+
+    Args:
+        faults: Each fault's `id`, `stage` and `weight`.
+        spreads: Marks the faults that corrupt neighbouring positions.
+        matcher: Holds the results that they would give.
+    """
+
+    def __init__(self, faults: pa.Table, spreads: Marks, matcher: Matcher) -> None:
+        self._faults, self._spreads, self._matcher = faults, spreads, matcher
+        self._weights = faults["weight"].to_numpy()
+        self._stages, self._stage_of = np.unique(faults["stage"].to_numpy(), return_inverse=True)
+
+    @classmethod
+    def of_dictionary(cls, dictionary: FaultDictionary, usual: Values, judged: Marks) -> Self:
+        """Prepare to rank the faults of a dictionary, by results that must agree exactly.
+
+        Args:
+            dictionary: Each fault's sums on the vectors.
+            usual: Each vector's result at the device's healthy positions.
+            judged: Marks the vectors to take into account.
+        """
+        predicted = np.empty(dictionary.sums.shape[::-1], np.float32)
         for start in range(0, len(dictionary.sums), _FAULTS_AT_ONCE):
             batch = slice(start, start + _FAULTS_AT_ONCE)
             sums = dictionary.sums[batch]
-            self._predicted[:, batch] = dictionary.arithmetic.on_device(
-                sums, dictionary.healthy, usual
-            ).T
-        self._wrong = differ(self._predicted, usual[:, np.newaxis]) & judged[:, np.newaxis]
-        self._wrong_counts = self._wrong.sum(axis=0)
-        self._weights = dictionary.faults["weight"].to_numpy()
-        stages = dictionary.faults["stage"].to_numpy()
-        self._stage_of = np.unique(stages, return_inverse=True)[1]
+            predicted[:, batch] = dictionary.arithmetic.on_device(sums, dictionary.healthy, usual).T
+        zeros = np.zeros(len(usual))
+        criteria = Criteria(usual=usual, judged=judged, tolerance=zeros, precision=zeros)
+        return cls(dictionary.faults, dictionary.spreads, Matcher(predicted, criteria))
 
-    def _matches(self, values: Values) -> NDArray[np.float64]:
-        """Return how well each fault matches one position's `values`, from 0 to 1.
+    def stage_shares(self, values: Values, sharpness: float) -> dict[str, float]:
+        """Say what share of the faults that explain a unit's `values` lies in each stage.
 
-        Of the vectors that the fault or the position gets wrong, the match is the share that both
-        get wrong. A vector counts only half if the two wrong values differ.
+        If there are few vectors, faults of several stages match equally well, and only their number
+        tells the stages apart. A fault counts with its weight, times `exp(sharpness * match)`.
         """
-        (wrong_vectors,) = (differ(values, self._usual) & self._judged).nonzero()
-        both = self._wrong[wrong_vectors].sum(axis=0)
-        same_value = (
-            ~differ(self._predicted[wrong_vectors], values[wrong_vectors, np.newaxis])
-        ).sum(axis=0)
-        matches: NDArray[np.float64] = (
-            (both + same_value) / 2 / np.maximum(self._wrong_counts + len(wrong_vectors) - both, 1)
-        )
-        return matches
+        matches = self._matcher.matches(values)
+        support = self._weights * np.exp(sharpness * (matches - matches.max()))
+        totals = np.bincount(self._stage_of, support)
+        return dict(zip(self._stages.tolist(), (totals / totals.sum()).tolist(), strict=True))
 
     def ranked(
         self, values: Values, *, spread: bool, most: int
@@ -90,8 +160,8 @@ class Diagnoser:
         Returns:
             The likeliest faults, and the likeliest fault of each stage. Both have the best first.
         """
-        matches, faults = self._matches(values), self._dictionary.faults
-        order = np.lexsort((-self._weights, self._dictionary.spreads != spread, -matches))
+        matches, faults = self._matcher.matches(values), self._faults
+        order = np.lexsort((-self._weights, self._spreads != spread, -matches))
         order = order[matches[order] > 0]
         first_of_each_stage = np.sort(np.unique(self._stage_of[order], return_index=True)[1])
 

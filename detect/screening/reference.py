@@ -26,7 +26,7 @@ from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import Matmul
 
 
-def _distinct_rows(matrix: Tensor) -> tuple[Patterns, Indices]:
+def distinct_rows(matrix: Tensor) -> tuple[Patterns, Indices]:
     """Return the bit patterns of a matrix's distinct rows, and each row's index among them."""
     size = matrix.dtype.itemsize
     bits = matrix.view(INT_DTYPE_OF_SIZE[size]).cpu().contiguous().numpy().view(f"u{size}")
@@ -42,7 +42,7 @@ def _product_in_order(a: Tensor, b: Tensor) -> Tensor:
     A screening matmul repeats a few rows and columns, so only the distinct pairs are computed.
     """
     arithmetic = Arithmetic(FORMATS[FORMAT_OF[a.dtype]], FORMATS["fp32"], products=1)
-    (rows, row_of), (columns, column_of) = _distinct_rows(a), _distinct_rows(b.T)
+    (rows, row_of), (columns, column_of) = distinct_rows(a), distinct_rows(b.T)
     pairs = Vectors.independent(rows.repeat(len(columns), axis=0), np.tile(columns, (len(rows), 1)))
     sums = torch.from_numpy(arithmetic.in_order(pairs).reshape(len(rows), len(columns)))
     sums = sums.to(DTYPES[arithmetic.result.name]).to(a.device)

@@ -8,23 +8,20 @@ worst position. `stuckat screen` prints the returned `dict`, as a table or as JS
 """
 
 import dataclasses
-import re
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from stuckat.core.errors import CheckFailedError, OptionError
+from stuckat.core.errors import OptionError
 from stuckat.core.workers.parallel import Advance
-from stuckat.detect.screening.device import Readings, run_vectors
+from stuckat.detect.screening.device import Readings, run_vectors, why_unsupported
 from stuckat.detect.screening.diagnosis import Diagnoser
 from stuckat.detect.screening.dictionary import FaultDictionary
 
 PASSED, FAILED, DIFFERS, SKIPPED = "passed", "failed", "differs", "skipped"
 _MAX_LISTED = 64  # A verdict lists at most this many of the wrong positions.
-# Torch's errors for a format that a device lacks have no common type, so we match their text.
-_UNSUPPORTED = re.compile(r"(not|only|un) ?(supported|implemented)|not.support|primitive", re.I)
 
 
 def _suspects(dictionary: FaultDictionary, readings: Readings, most: int) -> dict[str, Any]:
@@ -32,7 +29,7 @@ def _suspects(dictionary: FaultDictionary, readings: Readings, most: int) -> dic
     position = max(readings.values, key=lambda candidate: readings.counts[candidate])
     wrong = readings.counts > 0
     neighbours = bool((wrong[1:] & wrong[:-1]).any() or (wrong[:, 1:] & wrong[:, :-1]).any())
-    diagnoser = Diagnoser(dictionary, readings.usual, readings.judged)
+    diagnoser = Diagnoser.of_dictionary(dictionary, readings.usual, readings.judged)
     faults, stages = diagnoser.ranked(readings.values[position], spread=neighbours, most=most)
     return {
         "diagnosed": list(position),
@@ -86,10 +83,9 @@ def screened(
     except torch.OutOfMemoryError:
         raise OptionError(f"{device} is out of memory; give a smaller --size") from None
     except (RuntimeError, ValueError) as error:
-        reason, fmt = str(error).partition("\n")[0][:160], dictionary.arithmetic.operand.name
-        if isinstance(error, NotImplementedError) or _UNSUPPORTED.search(reason):
-            return verdict | {"note": f"{device} has no {fmt} matmul: {reason}"}
-        raise CheckFailedError(f"{device} raised an error in a {fmt} matmul: {reason}") from None
+        return verdict | {
+            "note": why_unsupported(error, device, dictionary.arithmetic.operand.name)
+        }
     wrong, notes = np.flatnonzero(readings.counts), []
     if unjudged := int((~readings.judged).sum()):
         notes.append(f"{unjudged} vectors had no majority")

@@ -1,22 +1,24 @@
-"""`stuckat screen`: test a device with operands that are chosen to expose the database's faults.
+"""`stuckat screen`: test a device with chosen operands, or examine the evidence of alarms.
 
 This module parses the options, sets up a simulated chip if one is asked for, and prints the
-verdicts. `detect/screening/` does the work.
+verdicts. `detect/screening/` does the testing, and `detect/evidence/` the examining.
 """
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from stuckat.cli import options
-from stuckat.cli.output import print_json, print_table
+from stuckat.cli.output import print_json, print_table, spell
 from stuckat.core.chip import Chip, count_tiles
-from stuckat.core.errors import CheckFailedError, OptionError, unknown_name_error
+from stuckat.core.errors import CheckFailedError, OptionError, join_names, unknown_name_error
 
 if TYPE_CHECKING:
+    import torch
+
     from stuckat.injector.site import FaultSite
     from stuckat.signatures_db.database import Database
     from stuckat.signatures_db.storage.record import UnitRecord
@@ -49,22 +51,23 @@ def _records_to_screen(
     return [record for record in current if not why_not_screenable(record)] or current
 
 
-def _simulated_site(
-    db: "Database", fault: str, chip: str | None, place: str | None, size: int
-) -> "FaultSite":
-    """Place `--fault` on a simulated chip, and check that a `size` matmul uses the faulty unit."""
+def _simulated_site(db: "Database", fault: str, chip: str | None, place: str | None) -> "FaultSite":
+    """Place `--fault` on a simulated chip."""
     from stuckat.study.spec.settings import CONDITION_CHECKS, Conditions, site_of
 
     settings = {"chip": chip, "place": place}
     checked = {key: CONDITION_CHECKS[key](key, value) for key, value in settings.items() if value}
-    site = site_of(Conditions(fault=fault, **checked), db)
+    return site_of(Conditions(fault=fault, **checked), db)
+
+
+def _check_reach(site: "FaultSite", size: int) -> None:
+    """Check that a matmul of this size uses the faulty unit."""
     core, row, column = site.place or (0, 0, 0)
     tiles = math.prod(count_tiles(site.chip or Chip(), (1, size, size)))
     if max(row, column) >= size or core >= tiles:
         raise OptionError(
             f"a matmul of size {size} does not reach that place; give a larger --size"
         )
-    return site
 
 
 def _print_details(verdict: dict[str, Any]) -> None:
@@ -87,20 +90,152 @@ def _print_details(verdict: dict[str, Any]) -> None:
     print_table(verdict["signatures"], ["id", "stage", "match"])
 
 
+def _test_device(
+    db: "Database",
+    records: list["UnitRecord"],
+    device: "torch.device",
+    size: int,
+    site: "FaultSite | None",
+    *,
+    as_json: bool,
+) -> None:
+    """Run each unit's vectors on a device, or on a chip with the fault `site`, and report."""
+    from stuckat.core.workers.progress import progress
+    from stuckat.detect.screening.device import Matmul
+    from stuckat.detect.screening.dictionary import dictionary_of
+    from stuckat.detect.screening.reference import reference_kernel
+    from stuckat.detect.screening.verdict import PASSED, SKIPPED, screened
+    from stuckat.injector.injection import inject
+
+    matmul, verdicts = Matmul(), []
+    with ExitStack() as stack:
+        if site:
+            _check_reach(site, size)
+            stack.enter_context(reference_kernel(matmul))
+            stack.enter_context(inject(matmul, site, db=db))
+        for record in records:
+            dictionary = dictionary_of(record)
+            with progress(f"{dictionary.unit}: on {device}", len(dictionary.vectors)) as advance:
+                verdicts.append(screened(dictionary, matmul, device, size, advance=advance))
+    if as_json:
+        print_json(verdicts)
+    else:
+        print_table(verdicts, ["unit", "result", "vectors", "wrong_positions", "note"])
+        for verdict in verdicts:
+            if verdict["positions"]:
+                _print_details(verdict)
+    if all(verdict["result"] == SKIPPED for verdict in verdicts):
+        raise OptionError(f"nothing was screened: {verdicts[0]['note']}")
+    if failed_units := [
+        verdict["unit"] for verdict in verdicts if verdict["result"] not in (PASSED, SKIPPED)
+    ]:
+        raise CheckFailedError(
+            f"positions on {device} disagree on the vectors of {', '.join(failed_units)}"
+        )
+
+
+def _print_ranking(ranking: dict[str, Any]) -> None:
+    if ranking["confidence"] != "not ranked":
+        click.echo(
+            f"\nTried the faults of {', '.join(ranking['units'])} on "
+            f"{ranking['wrong_dot_products']} wrong and {ranking['right_dot_products']} right dot "
+            "products."
+        )
+    click.echo(f"Stage: {ranking['confidence']}. {ranking['note']}".rstrip())
+    if ranking["stages"]:
+        click.echo("\nThe likeliest stages:")
+        print_table(ranking["stages"], ["stage", "share", "match"], share="{:.0%}".format)
+        click.echo("\nThe likeliest faults:")
+        print_table(ranking["signatures"], ["id", "stage", "match"])
+
+
+def _print_recorded_device(verdict: dict[str, Any]) -> None:
+    """Print the verdict on one device's evidence. All text that came from a file is escaped."""
+    from stuckat.detect.evidence.files import printable
+
+    def text(value: object) -> str:
+        return printable(spell(value))
+
+    heading = "Rank {rank}, {device} ({device_name}) on {host}:\n".format_map(
+        {key: text(verdict[key]) for key in ("rank", "device", "device_name", "host")}
+    )
+    click.echo(heading)
+    columns = ["step", "check", "layer", "outputs", "wrong_outputs", "replay", "path"]
+    print_table(verdict["files"], columns, check=text, layer=text, path=text)
+    click.echo(f"\n{verdict['conclusion']}")
+    if unjudged := sum(file["unjudged_outputs"] for file in verdict["files"]):
+        click.echo(
+            f"Outputs that cannot be judged, since an operand is not finite or a sum may overflow: "
+            f"{unjudged:,}"
+        )
+    notes = (window["note"] for file in verdict["files"] for window in file["windows"])
+    for note in filter(None, dict.fromkeys(notes)):
+        click.echo(f"Not replayed: {note}")
+    if verdict["pattern"]:
+        click.echo(f"Wrong outputs: {verdict['pattern']['summary']}.")
+    if verdict["ranking"]:
+        _print_ranking(verdict["ranking"])
+
+
+def _examine_evidence(
+    paths: tuple[Path, ...],
+    db: "Database",
+    units: tuple[str, ...],
+    device: "torch.device",
+    site: "FaultSite | None",
+    *,
+    as_json: bool,
+) -> None:
+    """Judge evidence, replay it on a device or on a chip with the fault `site`, and report."""
+    from stuckat.core.workers.progress import progress
+    from stuckat.detect.evidence.files import evidence_files
+    from stuckat.detect.evidence.replay import OTHER_ERRORS, Kernel
+    from stuckat.detect.evidence.verdict import WRONG, examined, verdicts_on
+    from stuckat.detect.screening.circuits import check_screenable
+    from stuckat.injector.injection import inject
+
+    files, kernel, examinations = evidence_files(paths), Kernel(), []
+    records = _records_to_screen(db, units, None)
+    for record in records if units else ():
+        check_screenable(record)
+    with (
+        inject(kernel, site, db=db) if site else nullcontext(),
+        progress(f"judging, and replaying on {device}", len(files)) as advance,
+    ):
+        for path in files:
+            examinations.append(examined(path, kernel, device))
+            advance(1)
+    verdicts = verdicts_on(examinations, records, None if site else device, named=bool(units))
+    if as_json:
+        print_json(verdicts)
+    else:
+        for index, verdict in enumerate(verdicts):
+            click.echo("\n" if index else "", nl=False)
+            _print_recorded_device(verdict)
+    if wrong := [verdict for verdict in verdicts if verdict["result"] == WRONG]:
+        ranks = sorted({verdict["rank"] for verdict in wrong})
+        raise CheckFailedError(
+            f"the evidence of rank {join_names(list(map(str, ranks)))} has wrong outputs"
+        )
+    if any(verdict["replay"] == OTHER_ERRORS for verdict in verdicts):
+        raise CheckFailedError(f"the replay on {device} has wrong outputs")
+
+
 @click.command()
+@click.argument("evidence", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--unit",
     "units",
     multiple=True,
     metavar="UNIT",
-    help="Test with the operands that were chosen for this unit; may be repeated.  "
-    "[default: every arithmetic unit]",
+    help="Test with the operands that were chosen for this unit, or try its faults on EVIDENCE; "
+    "may be repeated.  [default: every arithmetic unit, or those that fit the evidence]",
 )
 @click.option(
     "--device",
     default="auto",
     metavar="NAME",
-    help="The torch device to test, such as cpu or cuda:3.  "
+    help="The torch device to test or to replay on, such as cpu or cuda:3.  "
     "[default: auto, which is cuda if it is available, and otherwise cpu]",
 )
 @click.option(
@@ -113,7 +248,7 @@ def _print_details(verdict: dict[str, Any]) -> None:
 @click.option(
     "--fault",
     metavar="ID",
-    help="Test a simulated chip that has this fault, instead of real hardware.",
+    help="Use a simulated chip that has this fault, instead of real hardware.",
 )
 @click.option(
     "--chip",
@@ -130,6 +265,7 @@ def _print_details(verdict: dict[str, Any]) -> None:
 @options.databases
 @options.as_json
 def screen(
+    evidence: tuple[Path, ...],
     units: tuple[str, ...],
     device: str,
     size: int | None,
@@ -139,7 +275,7 @@ def screen(
     databases: tuple[Path, ...],
     as_json: bool,
 ) -> None:
-    """Test a device's matmuls, and name the likeliest fault.
+    """Test a device's matmuls or examine an alarm's evidence, and name the likeliest fault.
 
     For each hardware unit in the database, up to 256 dot products are chosen to expose its faults.
     Each becomes a matmul in which every output element is that same dot product. A faulty unit then
@@ -148,51 +284,31 @@ def screen(
 
     Choosing the dot products takes some seconds for each unit, and is cached for later runs.
 
+    EVIDENCE is files that watch(evidence=FOLDER) saved, or folders of them. With it, the command
+    judges the recorded results in FP64, replays their matmuls on the device, and ranks the RTL
+    stages whose faults give the same wrong values. The exit status is 1 if a device was wrong.
+
     \b
     Examples:
       stuckat screen --device cuda:3 --unit tensor_h100_bf16
       stuckat screen --fault fma_bf16.9ee4f1.n1246.sa1 --place 0,3,5
+      stuckat screen evidence/ --device cuda:1
     """
     if size and size % _SIZE_STEP:
         raise OptionError(f"--size must be a multiple of {_SIZE_STEP}, not {size}")
     if not fault and (chip or place):
         raise OptionError("--chip and --place describe a simulated fault; give --fault too")
-    from stuckat.core.workers.progress import progress
-    from stuckat.detect.screening.device import Matmul, device_named, use_full_precision
-    from stuckat.detect.screening.dictionary import dictionary_of
-    from stuckat.detect.screening.reference import reference_kernel
-    from stuckat.detect.screening.verdict import PASSED, SKIPPED, screened
-    from stuckat.injector.injection import inject
+    if evidence and size:
+        raise OptionError("evidence is replayed at its own size; leave out --size")
+    from stuckat.detect.screening.device import device_named, use_full_precision
     from stuckat.signatures_db.database import open_all
 
-    db, torch_device, matmul = open_all(databases), device_named(device), Matmul()
-    records, verdicts = _records_to_screen(db, units, fault), []
-    size = size or (_CPU_SIZE if torch_device.type == "cpu" else _OTHER_SIZE)
+    db, torch_device = open_all(databases), device_named(device)
+    site = _simulated_site(db, fault, chip, place) if fault else None
     use_full_precision()
-    with ExitStack() as stack:
-        if fault:
-            stack.enter_context(reference_kernel(matmul))
-            stack.enter_context(
-                inject(matmul, _simulated_site(db, fault, chip, place, size), db=db)
-            )
-        for record in records:
-            dictionary = dictionary_of(record)
-            with progress(
-                f"{dictionary.unit}: on {torch_device}", len(dictionary.vectors)
-            ) as advance:
-                verdicts.append(screened(dictionary, matmul, torch_device, size, advance=advance))
-    if as_json:
-        print_json(verdicts)
+    if evidence:
+        _examine_evidence(evidence, db, units, torch_device, site, as_json=as_json)
     else:
-        print_table(verdicts, ["unit", "result", "vectors", "wrong_positions", "note"])
-        for verdict in verdicts:
-            if verdict["positions"]:
-                _print_details(verdict)
-    if all(verdict["result"] == SKIPPED for verdict in verdicts):
-        raise OptionError(f"nothing was screened: {verdicts[0]['note']}")
-    if failed_units := [
-        verdict["unit"] for verdict in verdicts if verdict["result"] not in (PASSED, SKIPPED)
-    ]:
-        raise CheckFailedError(
-            f"positions on {torch_device} disagree on the vectors of {', '.join(failed_units)}"
-        )
+        size = size or (_CPU_SIZE if torch_device.type == "cpu" else _OTHER_SIZE)
+        records = _records_to_screen(db, units, fault)
+        _test_device(db, records, torch_device, size, site, as_json=as_json)

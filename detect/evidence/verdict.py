@@ -1,0 +1,277 @@
+"""Examine files of evidence, and put together a verdict on each device that recorded some.
+
+The files of one device pool their evidence. `stuckat screen` prints the returned data, as text or
+as JSON.
+"""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stuckat.core.dtypes import FORMAT_OF
+from stuckat.core.workers.progress import progress
+from stuckat.detect.checks.products import Product
+from stuckat.detect.evidence.dot_products import MAX_LENGTH, DotProduct, dot_products_of, grouped
+from stuckat.detect.evidence.files import Recording, read_evidence
+from stuckat.detect.evidence.judging import Judgement, expected_at, judged, wrong_positions
+from stuckat.detect.evidence.positions import pattern_of
+from stuckat.detect.evidence.replay import (
+    OTHER_ERRORS,
+    REPLAY_RESULTS,
+    RIGHT,
+    SAME_ERRORS,
+    Kernel,
+    replayed,
+)
+from stuckat.detect.evidence.saving import identity_of
+from stuckat.detect.evidence.stages import ROUNDS, Groups, candidates_for, ranking_of
+from stuckat.detect.screening.circuits import why_not_screenable
+from stuckat.detect.screening.vectors import Indices
+from stuckat.signatures_db.storage.record import UnitRecord
+
+WRONG, NOT_WRONG, NOT_RANKED = "wrong", "not wrong", "not ranked"
+_MAX_LISTED = 16  # A verdict lists at most this many of a window's wrong outputs.
+_MAX_KEPT_POSITIONS = 4096
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class WrongWindow:
+    """Where to find a matmul with wrong outputs again, so that its tensors need not be kept.
+
+    Attributes:
+        path: Its file.
+        index: Its index among the file's windows.
+        length: The length of its dot products.
+        shape: The whole matmul's (batch, m, n).
+        positions: The (matrix, row, column) of its wrong outputs, or of a sample of them.
+    """
+
+    path: Path
+    index: int
+    length: int
+    shape: tuple[int, int, int]
+    positions: Indices
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Examination:
+    """What one file showed.
+
+    Attributes:
+        recording: Its alarm and its device.
+        summary: Its entry in the verdict.
+        wrong_windows: Its matmuls with wrong outputs.
+    """
+
+    recording: Recording
+    summary: dict[str, Any]
+    wrong_windows: list[WrongWindow]
+
+
+def _sample_of(positions: Indices) -> Indices:
+    """Keep the first positions, which show neighbours, and a few from all over the window."""
+    half = _MAX_KEPT_POSITIONS // 2
+    return np.concatenate([positions[:half], positions[half :: len(positions) // half + 1]])
+
+
+def _listed_outputs(window: Product, judgement: Judgement) -> list[dict[str, Any]]:
+    rows, columns = judgement.wrong.nonzero()[:_MAX_LISTED].T
+    expected, (matrix, first_row, first_column) = expected_at(window, rows, columns), window.origin
+    return [
+        {
+            "matrix": matrix,
+            "row": first_row + row,
+            "column": first_column + column,
+            "value": float(window.result[row, column]),
+            "expected": right_value,
+        }
+        for row, column, right_value in zip(
+            rows.tolist(), columns.tolist(), expected.values.tolist(), strict=True
+        )
+    ]
+
+
+def _most_telling(replays: Sequence[str]) -> str:
+    return max(replays, key=REPLAY_RESULTS.index)
+
+
+def examined(path: Path, kernel: Kernel, device: torch.device) -> Examination:
+    """Judge one file's windows in FP64, and replay them with `kernel` on `device`."""
+    evidence, windows, wrong_windows = read_evidence(path), [], []
+    for index, window in enumerate(evidence.windows):
+        judgement = judged(window)
+        replay = replayed(window, judgement, kernel, device)
+        positions = wrong_positions(window, judgement).numpy()
+        windows.append(
+            {
+                "kind": "matmul",
+                "dtype": FORMAT_OF[window.result.dtype],
+                "outputs": judgement.wrong.numel(),
+                "wrong_outputs": len(positions),
+                "unjudged_outputs": judgement.unjudged,
+                "worst": judgement.worst,
+                "positions": _listed_outputs(window, judgement),
+                "replay": replay.result,
+                "wrong_in_replay": replay.wrong_outputs,
+                "note": replay.note,
+            }
+        )
+        if len(positions):
+            wrong_windows.append(
+                WrongWindow(
+                    path=path,
+                    index=index,
+                    length=window.a.shape[1],
+                    shape=window.shape,
+                    positions=_sample_of(positions),
+                )
+            )
+    recording = evidence.recording
+    counts = ("outputs", "wrong_outputs", "unjudged_outputs")
+    alarm = ("step", "rank", "check", "layer", "phase", "score", "torch")
+    summary = {
+        "path": str(path),
+        **{key: getattr(recording, key) for key in alarm},
+        **{key: sum(window[key] for window in windows) for key in counts},
+        "replay": _most_telling([window["replay"] for window in windows]),
+        "windows": windows,
+    }
+    return Examination(recording=recording, summary=summary, wrong_windows=wrong_windows)
+
+
+def dot_products_in(windows: Sequence[WrongWindow]) -> Groups:
+    """Choose the dot products to simulate for one device, by reading its wrong windows again."""
+    read = functools.lru_cache(maxsize=1)(read_evidence)
+
+    def dot_products(window: WrongWindow) -> Iterator[DotProduct]:
+        alike = np.concatenate(
+            [other.positions for other in windows if other.shape == window.shape]
+        )
+        in_matrix = _sample_of(alike[alike[:, 0] == window.positions[0, 0], 1:])
+        return dot_products_of(read(window.path).windows[window.index], in_matrix)
+
+    short = [window for window in windows if window.length <= MAX_LENGTH]
+    return grouped(map(dot_products, sorted(short, key=lambda window: window.length)))
+
+
+def fitting_units(records: Sequence[UnitRecord], groups: Groups) -> list[UnitRecord]:
+    """Keep the arithmetic units whose operands have a format that these dot products fit."""
+    formats = {fmt for group in groups for item in group for fmt in item.formats}
+    return [
+        record
+        for record in records
+        if record.info["format"] in formats and not why_not_screenable(record)
+    ]
+
+
+def _ranking(
+    windows: Sequence[WrongWindow], records: Sequence[UnitRecord], *, named: bool, neighbours: bool
+) -> dict[str, Any]:
+    groups = dot_products_in(windows)
+    records = records if named else fitting_units(records, groups)
+    kinds = [item.is_wrong for group in groups for item in group]
+    ranking = {
+        "units": [record.info["unit"] for record in records],
+        "wrong_dot_products": kinds.count(True),
+        "right_dot_products": kinds.count(False),
+        "confidence": NOT_RANKED,
+        "note": "",
+        "stages": [],
+        "signatures": [],
+    }
+    if not windows:
+        return ranking | {"note": "Only a matmul's wrong outputs can be traced to a stage."}
+    if not groups:
+        return ranking | {"note": f"Dot products of over {MAX_LENGTH:,} terms are not simulated."}
+    if not records:
+        return ranking | {"note": "No unit has the operands' format; name one with --unit."}
+    with progress("simulating faults", ROUNDS * len(records)) as advance:
+        candidates = candidates_for(records, groups, advance)
+    return ranking | ranking_of(candidates, groups, neighbours=neighbours)
+
+
+def _conclusion(is_wrong: bool, replay: str, replayer: str, *, is_same_device: bool) -> str:
+    """Say what the recorded results and the replay on the device `replayer` mean together."""
+    if not is_wrong:
+        first = "The recorded device was not wrong: no output is further off than rounding allows."
+        return (
+            f"{first} But {replayer} is wrong in the replay." if replay == OTHER_ERRORS else first
+        )
+    if is_same_device:
+        meanings = {
+            RIGHT: "It is right in the replay, so the fault acts only sometimes, or in a unit or a "
+            "kernel that the replay did not use.",
+            SAME_ERRORS: "It makes the same errors in the replay. Replay on another device to tell "
+            "hardware from software.",
+            OTHER_ERRORS: "It is wrong in the replay too, with other errors.",
+        }
+    else:
+        meanings = {
+            RIGHT: f"In the replay {replayer} is right, which points at the recorded hardware.",
+            SAME_ERRORS: f"In the replay {replayer} makes the same errors, which points at a cause "
+            "that both share, such as their software.",
+            OTHER_ERRORS: f"In the replay {replayer} is wrong too, with other errors.",
+        }
+    return f"The recorded device was wrong. {meanings.get(replay, 'Nothing was replayed.')}"
+
+
+def _device_key(recording: Recording) -> tuple[object, ...]:
+    # Ranks on one machine may each call another device "cpu".
+    if recording.device_id:
+        return (recording.device_id,)
+    return recording.host, recording.device, recording.device_name, recording.rank
+
+
+def verdicts_on(
+    examinations: Sequence[Examination],
+    records: Sequence[UnitRecord],
+    replay_device: torch.device | None,
+    *,
+    named: bool,
+) -> list[dict[str, Any]]:
+    """Pool the files of each recorded device, and return a verdict on each, as data for JSON.
+
+    Args:
+        examinations: The files.
+        records: The units whose faults may be the cause.
+        replay_device: The device of the replay, or None if that was a simulated chip.
+        named: Whether the user named the units. If not, only those that fit the operands are tried.
+    """
+    by_device = defaultdict(list)
+    for examination in examinations:
+        by_device[_device_key(examination.recording)].append(examination)
+    verdicts, here = [], replay_device and identity_of(replay_device)
+    for files in by_device.values():
+        recording, summaries = files[0].recording, [file.summary for file in files]
+        names = ("host", "device", "device_name", "device_id")
+        identity = {key: getattr(recording, key) for key in names}
+        compared = ("device_id",) if recording.device_id else names
+        is_same = here is not None and all(here[key] == identity[key] for key in compared)
+        is_wrong = any(summary["wrong_outputs"] for summary in summaries)
+        replay = _most_telling([summary["replay"] for summary in summaries])
+        replayer = str(replay_device or "the simulated chip")
+        windows = [window for file in files for window in file.wrong_windows]
+        pattern = pattern_of([window.positions for window in windows]) if windows else None
+        neighbours = pattern is not None and pattern.neighbours
+        verdicts.append(
+            {
+                **identity,
+                "rank": recording.rank,
+                "result": WRONG if is_wrong else NOT_WRONG,
+                "replay": replay,
+                "conclusion": _conclusion(is_wrong, replay, replayer, is_same_device=is_same),
+                "files": summaries,
+                "pattern": pattern and dataclasses.asdict(pattern) | {"summary": str(pattern)},
+                "ranking": _ranking(windows, records, named=named, neighbours=neighbours)
+                if is_wrong
+                else None,
+            }
+        )
+    return verdicts
