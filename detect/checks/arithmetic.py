@@ -6,15 +6,17 @@ verify a matmul that the model ran, and the probe runs a small extra matmul whos
 known. `schedule.py` decides when the checks run.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stuckat.detect.checks.products import CHECKSUM_COLUMNS, Outcome, Product
+from stuckat.detect.checks.products import CHECKSUM_COLUMNS, Outcome, Product, checksum_macs
 from stuckat.detect.checks.tolerance import norms, rounding_of, worst_ratio
+from stuckat.intercept.devices import sent_to
 
-_RECOMPUTED_SIDE = 128  # The recomputation covers at most this many rows and columns.
+_RECOMPUTED_OUTPUTS = 128 * 128  # The recomputation covers at least so many outputs of a window.
 _PROBE_VECTORS = 256  # The probe computes this many dot products,
 _PROBE_LENGTH = 32  # each of this many terms,
 _PROBE_SIDE = 16  # at every position of a square tile with this side.
@@ -23,64 +25,81 @@ _PROBE_ZERO_BELOW = 0.03  # The probe sets normal draws that are smaller than th
 
 def _group_sums(matrix: Tensor) -> Tensor:
     """Sum each group of `CHECKSUM_COLUMNS` adjacent columns. The last group may be smaller."""
-    whole = matrix.shape[-1] // CHECKSUM_COLUMNS * CHECKSUM_COLUMNS
-    sums = torch.unflatten(
-        matrix[..., :whole], -1, (whole // CHECKSUM_COLUMNS, CHECKSUM_COLUMNS)
-    ).sum(-1)
-    if whole == matrix.shape[-1]:
-        return sums
-    return torch.cat([sums, matrix[..., whole:].sum(-1, keepdim=True)], -1)
+    # Summing in the order of the memory is several times faster.
+    is_transposed = matrix.dim() == 2 and matrix.stride(0) == 1
+    values, axis = (matrix.T, 0) if is_transposed else (matrix, matrix.dim() - 1)
+    groups, rest = divmod(values.shape[axis], CHECKSUM_COLUMNS)
+    if not groups:
+        return matrix.sum(-1, keepdim=True)
+    whole = values.narrow(axis, 0, groups * CHECKSUM_COLUMNS) if rest else values
+    sums = torch.unflatten(whole, axis, (groups, CHECKSUM_COLUMNS)).sum(axis + 1)
+    if rest:
+        sums = torch.cat([sums, values.narrow(axis, -rest, rest).sum(axis, keepdim=True)], axis)
+    return sums.T if is_transposed else sums
 
 
 def checksum(product: Product, generator: torch.Generator) -> Outcome:
     """Check a matmul with sums of columns: `sum(result[:, j])` must equal `a @ sum(b[:, j])`.
 
     Each sum is over a group of adjacent columns `j`. This is algorithm-based fault tolerance
-    (ABFT), on a random window of the result. It alarms when a sum is further off than rounding
-    allows, and misses errors that are small compared with the sums.
+    (ABFT). It alarms when a sum is further off than rounding allows, and misses errors that are
+    small compared with the sums.
 
     Args:
-        product: The matmul to check.
-        generator: Chooses the window.
-
-    Returns:
-        The score, as a scalar on the product's device. Above 1 is an alarm.
+        product: The window to check, all of which is covered.
+        generator: Is not used.
     """
     rounding = product.rounding
-    check_rounding = rounding_of(rounding.accumulator, product.result.device)
-    a = product.a.to(rounding.accumulator)
-    b = product.b.to(rounding.accumulator)
-    result = product.result.to(rounding.accumulator)
-    length = a.shape[1] + 1
+    wide = rounding.accumulator
+    own_rounding = rounding_of(wide, product.result.device)
+    a, b, result = product.a.to(wide), product.b.to(wide), product.result.to(wide)
+    length, width = a.shape[1] + 1, min(CHECKSUM_COLUMNS, b.shape[1])
     row_norms, column_norms = norms(a, 1)[:, None], norms(b, 0)
 
     sums = _group_sums(b)
     expected = a @ sums
-    error = _group_sums(result) - expected
+    error = _group_sums(result).sub_(expected)
     size = row_norms * _group_sums(column_norms)  # This bounds sum(|a * b|) over each group.
     largest_output = row_norms * column_norms.max()
     magnitudes = _group_sums(result.abs())
     if product.bias is not None:
-        bias = product.bias.to(rounding.accumulator)
-        error = error - _group_sums(bias)
+        bias = product.bias.to(wide)
+        bias = bias.expand(*bias.shape[:-1], b.shape[1])
         bias_sizes = _group_sums(bias.abs())
-        size = size + bias_sizes
-        largest_output = largest_output + bias.abs().max()
-        magnitudes = magnitudes + bias_sizes  # Some kernels round before they add the bias.
+        error -= _group_sums(bias)
+        size += bias_sizes
+        largest_output += bias.abs().max()
+        magnitudes += bias_sizes  # Some kernels round before they add the bias.
 
     # The tolerance covers the rounding in the model's matmul, and that in the check's own sums.
     relative = (
         length * rounding.per_step
         + rounding.once
-        + (length + 2 * CHECKSUM_COLUMNS) * check_rounding.per_step
-        + check_rounding.once
+        + (length + 2 * CHECKSUM_COLUMNS) * own_rounding.per_step
+        + own_rounding.once
     )
-    tolerance = relative * size + rounding.of_result * magnitudes
-    tolerance += 2 * CHECKSUM_COLUMNS * (length + 1) * rounding.underflow
-    limit = min(rounding.overflow_limit, check_rounding.overflow_limit / CHECKSUM_COLUMNS)
+    tolerance = size.mul_(relative).add_(magnitudes, alpha=rounding.of_result)
+    tolerance += 2 * width * (length + 1) * rounding.underflow
+    if product.slack is not None:
+        slack = product.slack.max()
+        tolerance.add_(slack, alpha=width)
+        largest_output += slack
+    limit = min(rounding.overflow_limit, own_rounding.overflow_limit / CHECKSUM_COLUMNS)
     may_overflow = ~(largest_output < limit)  # Unlike `>=`, this is also true for a NaN operand.
-    own = Product(a, sums, None, expected, check_rounding, (1, *expected.shape))
+    own = Product(a, sums, None, expected, own_rounding, (1, len(a), sums.shape[1]))
     return Outcome(worst_ratio(error, tolerance, may_overflow), [product, own])
+
+
+def _random_outputs(product: Product, generator: torch.Generator) -> list[Tensor]:
+    """Draw as many rows and columns as can be recomputed for about the cost of the checksum."""
+    (m, n), k = product.result.shape, product.a.shape[1]
+    outputs = max(_RECOMPUTED_OUTPUTS, int(checksum_macs(m, n, k) / k))
+    rows = min(m, max(math.isqrt(outputs), outputs // n))
+    orders = (torch.randperm(size, generator=generator, device="cpu") for size in (m, n))
+    return [
+        sent_to(product.result.device, order[:count])
+        for order, count in zip(orders, (rows, outputs // rows), strict=True)
+    ]
 
 
 def recompute(product: Product, generator: torch.Generator) -> Outcome:
@@ -91,34 +110,37 @@ def recompute(product: Product, generator: torch.Generator) -> Outcome:
     that every unit shares.
 
     Args:
-        product: The matmul to check.
+        product: The window to check.
         generator: Chooses the rows and columns.
-
-    Returns:
-        The score, as a scalar on the product's device. Above 1 is an alarm.
     """
     a, b, bias, result, rounding = product[:5]
-    rows, columns = (
-        torch.randperm(count, generator=generator, device="cpu")[:_RECOMPUTED_SIDE].to(
-            result.device
-        )
-        for count in result.shape
-    )
-    a, b = a.index_select(0, rows), b.mT.index_select(0, columns).mT
+    rows, columns = _random_outputs(product, generator)
     wide = rounding.accumulator
-    second = a @ b
-    own = Product(a, b, None, second, rounding, (1, *second.shape))
-    again = second.to(wide)
-    first = result[rows[:, None], columns].to(wide)
+
+    def chosen(outputs: Tensor) -> Tensor:
+        return outputs.expand(result.shape).index_select(0, rows).index_select(1, columns).to(wide)
+
+    # The model's own type exercises the same units, but operands with scales need a wider one.
+    dtype = result.dtype if a.dtype == b.dtype == result.dtype else wide
+    a, b = a.index_select(0, rows).to(dtype), b.T.index_select(0, columns).to(dtype).T
+    second, own_rounding = a @ b, rounding_of(dtype, result.device)
+    own = Product(a, b, None, second, own_rounding, (1, len(rows), len(columns)))
+    first, again = chosen(result), second.to(wide)
     size = norms(a.to(wide), 1)[:, None] * norms(b.to(wide), 0)
-    magnitudes = first.abs() + 2 * again.abs()
+    # Some kernels round before they add the bias, so the product counts as a result too.
+    magnitudes = first.abs().add_(again.abs(), alpha=2)
     if bias is not None:
-        added = bias.expand(result.shape)[rows[:, None], columns].to(wide)
-        again, size = again + added, size + added.abs()
+        added = chosen(bias)
+        again, size = again + added, size.add_(added.abs())
     length = a.shape[1] + 2
-    # Both results were rounded, so the tolerance is twice that of one matmul.
-    relative = 2 * (length * rounding.per_step + rounding.once)
-    tolerance = relative * size + rounding.of_result * magnitudes + 2 * length * rounding.underflow
+    # Both results were rounded, so the tolerance is the sum of theirs.
+    relative = sum(length * each.per_step + each.once for each in (rounding, own_rounding))
+    tolerance = (size * relative).add_(magnitudes, alpha=rounding.of_result)
+    tolerance += length * (rounding.underflow + own_rounding.underflow)
+    if product.slack is not None:
+        slack = product.slack.max()
+        tolerance += slack
+        size += slack
     may_overflow = ~(size < rounding.overflow_limit)
     return Outcome(worst_ratio(first - again, tolerance, may_overflow), [product, own])
 

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Indices = NDArray[np.int64]
+# Takes the number of a matrix and some of its rows, and gives their values as (rows, k).
+RowReader = Callable[[int, slice], Tensor]
 
 
 class UnreachableError(Exception):
@@ -124,6 +126,23 @@ def operands_of(a: Tensor, b: Tensor) -> tuple[Operand, Operand]:
     return Operand(a, a), Operand(b, b, 1, b.ndim > 1)
 
 
+class Decoders(NamedTuple):
+    """Reads the values that a quantised matmul's operands stand for, with their scales applied.
+
+    Attributes:
+        a: Reads rows of A.
+        b: Reads rows of B transposed.
+        b_macs: The multiply-adds that it takes to read one element of B, if that is many.
+        fp8_sums: For FP8 operands, "fast" if the kernel may keep whole sums in the tensor core's
+            own short accumulator, and otherwise "promoted".
+    """
+
+    a: RowReader
+    b: RowReader
+    b_macs: int = 0
+    fp8_sums: Literal["fast", "promoted"] | None = None
+
+
 class MatmulOutput(NamedTuple):
     """The tensor that holds a matmul's product, as `product * alpha * scales + bias * beta`.
 
@@ -143,6 +162,11 @@ class MatmulOutput(NamedTuple):
             indices of the changed elements.
         has_gaps: Only the rows that a handler's `AttentionNeeds` asked for have been computed. The
             rest of `tensor` is uninitialised.
+        decoders: Set if an operand is quantised, and its scales can be read. `tensor` is then the
+            product of the decoded operands plus the bias, whatever `why_no_formula` says.
+        convolution: The convolution that this matmul belongs to, if any.
+        roundings: How many more times than a plain matmul the kernel may round a term or a partial
+            sum to the type of `tensor`.
     """
 
     tensor: Tensor
@@ -155,6 +179,9 @@ class MatmulOutput(NamedTuple):
     why_no_formula: str | None = None
     changes: list[Indices] | None = None
     has_gaps: bool = False
+    decoders: Decoders | None = None
+    convolution: "Convolution | None" = None
+    roundings: int = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -235,10 +262,17 @@ class Convolution:
     output_padding: Sequence[int]
     groups: int
 
+    def settings(self) -> list[list[int]]:
+        """Give the stride, the padding and the dilation, each with a number for every axis."""
+        return [
+            list(setting) * ((self.kernel.ndim - 2) // len(setting))  # One may stand for them all.
+            for setting in (self.stride, self.padding, self.dilation)
+        ]
+
     def forward(self, inputs: Tensor) -> tuple[Operand, Operand]:
         """Give the operands A and B of the forward pass on these inputs."""
         if self.is_transposed:
-            return self._pixels(inputs), self._filters().transposed()
+            return self.pixels(inputs), self._filters().transposed()
         return self._patches(inputs), self._filters()
 
     def gradients(self, gradient: Tensor, inputs: Tensor) -> list[tuple[Operand, Operand]]:
@@ -251,11 +285,11 @@ class Convolution:
         if self.is_transposed:
             output_side, input_side = (
                 self._patches(gradient, inputs.shape[2:]),
-                self._pixels(inputs),
+                self.pixels(inputs),
             )
             filters = self._filters()
         else:
-            output_side, input_side = self._pixels(gradient), self._patches(inputs)
+            output_side, input_side = self.pixels(gradient), self._patches(inputs)
             filters = self._filters().transposed()
         return [(output_side, filters), (output_side.transposed(), input_side.transposed())]
 
@@ -265,12 +299,12 @@ class Convolution:
         For a transposed convolution these are overlapping patches, which may be a copy.
         """
         return (
-            self._patches(result, inputs.shape[2:]) if self.is_transposed else self._pixels(result)
+            self._patches(result, inputs.shape[2:]) if self.is_transposed else self.pixels(result)
         )
 
     def input_gradient(self, result: Tensor) -> Operand:
         """View the gradient of the input as its matmul's products."""
-        return self._pixels(result) if self.is_transposed else self._patches(result)
+        return self.pixels(result) if self.is_transposed else self._patches(result)
 
     def kernel_gradient(self, result: Tensor) -> Operand:
         """View the gradient of the kernel as its matmul's products."""
@@ -290,7 +324,8 @@ class Convolution:
         view = torch.unflatten(values, 1, (self.groups, -1)).transpose(0, 1).movedim(2, 2 + spatial)
         return Operand(source, view, row_axes=1 + spatial)
 
-    def _pixels(self, images: Tensor) -> Operand:
+    def pixels(self, images: Tensor) -> Operand:
+        """View images with a row for each pixel, and a matrix for each group of channels."""
         return self._by_position(images, images)
 
     def _patches(self, images: Tensor, patch_counts: Sequence[int] = ()) -> Operand:
@@ -299,10 +334,7 @@ class Convolution:
         If `patch_counts` is given, it says how many patches to keep along each spatial axis.
         """
         taps = self.kernel.shape[2:]
-        stride, padding, dilation = (
-            list(setting) * (len(taps) // len(setting))  # One number may stand for every axis.
-            for setting in (self.stride, self.padding, self.dilation)
-        )
+        stride, padding, dilation = self.settings()
         margins = [margin for margin in reversed(padding) for _ in range(2)]
         values = torch.constant_pad_nd(images, margins) if any(margins) else images
         for axis, size in enumerate(taps):

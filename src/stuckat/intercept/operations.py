@@ -18,12 +18,21 @@ from torch import Tensor
 
 from stuckat.intercept.matmuls import (
     Convolution,
+    Decoders,
     IntegerMatmulError,
     Matmul,
     MatmulOutput,
     Operand,
+    RowReader,
     UnreachableError,
     operands_of,
+)
+from stuckat.intercept.quantised import (
+    PackedWeight,
+    int4_rows,
+    plain_rows,
+    scaled_by_block,
+    scaled_by_row,
 )
 from stuckat.intercept.torch_internals import Operation, argument_names
 
@@ -46,6 +55,7 @@ _KNOWN_LIBRARIES = re.compile(r"aten|mkl(dnn)?|inductor|quantized_decomposed")
 _LIBRARIES_WITHOUT_MATMULS = re.compile(r"(rng)?prims?|profiler|fsdp|_?c10d.*|_dtensor|streams")
 # These operations' kernels may call plain matmuls, which are then intercepted one by one.
 _BUILT_ON_MATMULS = ("_trilinear", "_euclidean_dist", "_foreach_mm", "linear")
+_SWIZZLE_32_4_4 = 1  # the number of `F.SwizzleType.SWIZZLE_32_4_4` in an operation's arguments
 
 
 @functools.cache
@@ -168,11 +178,13 @@ def _read_with_bias(
     operation: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
     name, beta = base_name(operation), arguments.get("beta", 1)
+    roundings = 0
     if name == "addr":
+        roundings = 1
         operands = (Operand(a, a[None, :, None]), Operand(b, b[None, :, None]))
     elif name == "addbmm":  # one sum runs through the whole batch
         rows, columns = a.permute(1, 0, 2)[None], b.permute(2, 0, 1)[None]
-        operands = Operand(a, rows), Operand(b, columns)
+        operands, roundings = (Operand(a, rows), Operand(b, columns)), len(a)
     else:
         operands = operands_of(a, b)
     out = MatmulOutput(
@@ -181,34 +193,76 @@ def _read_with_bias(
         bias=arguments["self"] if beta else None,
         beta=beta,
         why_no_formula="its matmul is fused with other work" if "activation" in name else None,
+        roundings=roundings,
     )
     return [[Matmul(*operands, out)]]
+
+
+def _scales_of(arguments: Arguments) -> list[Tensor]:
+    """List A's scales and then B's. `F.scaled_mm` gives each a list, and older names one tensor."""
+    return [
+        scale
+        for argument in (arguments["scale_a"], arguments["scale_b"])
+        for scale in ([argument] if isinstance(argument, Tensor) else argument)
+    ]
+
+
+def _fp8_decoders(readers: Sequence[RowReader | None], arguments: Arguments) -> Decoders | None:
+    if len(readers) != 2 or readers[0] is None or readers[1] is None:
+        return None
+    is_fast = arguments.get("use_fast_accum")
+    return Decoders(readers[0], readers[1], fp8_sums="fast" if is_fast else "promoted")
 
 
 def _read_scaled(
     _: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
-    """Read an FP8 matmul.
-
-    `F.scaled_mm` gives each operand a list of scales, and `torch._scaled_mm` gives it one tensor.
-    """
-    scales = [
-        scale
-        for argument in (arguments["scale_a"], arguments["scale_b"])
-        for scale in ([argument] if isinstance(argument, Tensor) else argument)
-    ]
+    """Read an FP8 matmul."""
+    scales, operands = _scales_of(arguments), operands_of(a, b)
     is_per_tensor_or_per_row = len(scales) == 2 and all(
         scale.dtype == torch.float32
         and scale.numel() in (1, size)
         and 1 in (*scale.shape, scale.numel())
         for scale, size in zip(scales, result.shape, strict=True)
     )
+    readers: list[RowReader | None] = []
+    if is_per_tensor_or_per_row:
+        readers += map(scaled_by_row, operands, scales)
+    elif len(scales) == 2:
+        # `torch._scaled_mm` does not say how its scales lie, and only NVIDIA's kernels tile them.
+        usual = [a.is_cuda and torch.version.hip is None]
+        for operand, scale, name in zip(operands, scales, ("swizzle_a", "swizzle_b"), strict=True):
+            is_tiled = list(arguments.get(name, usual)) == [_SWIZZLE_32_4_4]
+            readers.append(scaled_by_block(operand, scale, is_tiled=is_tiled))
+    out = MatmulOutput(
+        tensor=result, bias=arguments.get("bias"), decoders=_fp8_decoders(readers, arguments)
+    )
     if is_per_tensor_or_per_row and result.dtype.itemsize > 1:
-        scales = [scales[0].reshape(-1, 1), scales[1].reshape(1, -1)]
-        out = MatmulOutput(tensor=result, scales=scales, bias=arguments.get("bias"))
+        out = out._replace(scales=[scales[0].reshape(-1, 1), scales[1].reshape(1, -1)])
     else:
-        out = MatmulOutput(tensor=result, why_no_formula="scales for blocks, or an FP8 result")
-    return [[Matmul(*operands_of(a, b), out)]]
+        out = out._replace(why_no_formula="scales for blocks, or an FP8 result")
+    return [[Matmul(*operands, out)]]
+
+
+def _group_scales(
+    operand: Operand, scales: Tensor, group: int, span: slice | None
+) -> RowReader | None:
+    """Read one group's part of an operand of a grouped matmul, if it has a scale for each row.
+
+    Args:
+        operand: The part.
+        scales: The scales of the whole operand.
+        group: The group's number. Without offsets, the part holds every group.
+        span: The part's rows, if the offsets cut the rows of this operand.
+    """
+    if scales.dtype != torch.float32:
+        return None
+    if span is not None:
+        return scaled_by_row(operand, scales[span]) if scales.dim() == 1 else None
+    if scales.numel() % operand.rows:
+        return None
+    by_group = scales.reshape(-1, operand.rows)
+    return scaled_by_row(operand, by_group if operand.stored.dim() == 3 else by_group[group])
 
 
 def _read_grouped(
@@ -220,7 +274,7 @@ def _read_grouped(
     If A has a matrix for each group, they cut the columns of B. Otherwise they cut the inner
     dimension.
     """
-    parts = [(a, b, result)]
+    parts, spans = [(a, b, result)], [slice(None)]
     if (offsets := arguments.get("offs")) is not None:
         spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
         if b.dim() == 3:
@@ -229,13 +283,22 @@ def _read_grouped(
             parts = [(a[group], b[:, span], result[:, span]) for group, span in enumerate(spans)]
         else:
             parts = [(a[:, span], b[span], result[group]) for group, span in enumerate(spans)]
-    scaled = "scale_a" in arguments or arguments.get("bias") is not None
-    why = "scales or a bias for each group" if scaled else None
-    matmuls = [
-        Matmul(*operands_of(rows, columns), MatmulOutput(tensor=part, why_no_formula=why))
-        for rows, columns, part in parts
-        if rows.numel() and columns.numel()
-    ]
+    has_bias = arguments.get("bias") is not None
+    scales = _scales_of(arguments) if "scale_a" in arguments else []
+    why = "scales or a bias for each group" if scales or has_bias else None
+    matmuls = []
+    for group, (rows, columns, part) in enumerate(parts):
+        if not rows.numel() or not columns.numel():
+            continue
+        operands, readers = operands_of(rows, columns), []
+        if len(scales) == 2 and not has_bias:
+            cuts = a.dim() < b.dim(), b.dim() < a.dim()
+            readers = [
+                _group_scales(operand, scale, group, spans[group] if is_cut else None)
+                for operand, scale, is_cut in zip(operands, scales, cuts, strict=True)
+            ]
+        out = MatmulOutput(part, why_no_formula=why, decoders=_fp8_decoders(readers, arguments))
+        matmuls.append(Matmul(*operands, out))
     return [matmuls] if matmuls else []
 
 
@@ -243,14 +306,15 @@ def _read_packed_weight(
     operation: Operation, a: Tensor, b: Tensor, arguments: Arguments, result: Tensor
 ) -> Matmuls:
     """Read a weight-only kernel, which widens its integer weight to floating point."""
+    inputs, (n, k) = Operand(a, a), (result.shape[-1], a.shape[-1])
     if "scales" in arguments:  # INT8, with one scale for each output
-        weight = (b.to(a.dtype) * arguments["scales"][:, None]).T
-    else:  # INT4's packing differs between devices, so get the weight as `identity @ weight`.
-        identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
-        weight = operation(
-            identity, b, *(arguments[name] for name in _cached_argument_names(operation)[2:])
-        )
-    return [[Matmul(*operands_of(a, weight), MatmulOutput(tensor=result))]]
+        decoders = Decoders(plain_rows(inputs), scaled_by_row(Operand(b, b), arguments["scales"]))
+    else:
+        packed = [arguments[name] for name in _cached_argument_names(operation)[1:]]
+        decoders = Decoders(plain_rows(inputs), int4_rows(operation, a, n, packed), b_macs=k)
+    # The kernel and the decoder may each round the widened weight, or keep it in FP32.
+    out = MatmulOutput(tensor=result, decoders=decoders, roundings=2)
+    return [[Matmul(inputs, PackedWeight(decoders.b, (n, k), a.dtype), out)]]
 
 
 def _geometry(arguments: Arguments) -> Convolution:
@@ -267,6 +331,7 @@ def _read_convolution(
         matrices=functools.partial(convolution.output, inputs=inputs),
         bias=None if bias is None else bias.view(-1, *[1] * (inputs.dim() - 2)),
         folded=convolution.is_transposed,
+        convolution=convolution,
     )
     return [[Matmul(*convolution.forward(inputs), out)]]
 
@@ -275,10 +340,10 @@ def _read_convolution_backward(
     _: Operation, gradient: Tensor, inputs: Tensor, arguments: Arguments, results: Sequence[Tensor]
 ) -> Matmuls:
     convolution = _geometry(arguments)
-    overlapping = not convolution.is_transposed
+    output = functools.partial(MatmulOutput, convolution=convolution)
     outputs = (
-        MatmulOutput(tensor=results[0], matrices=convolution.input_gradient, folded=overlapping),
-        MatmulOutput(tensor=results[1], matrices=convolution.kernel_gradient),
+        output(results[0], convolution.input_gradient, folded=not convolution.is_transposed),
+        output(results[1], convolution.kernel_gradient),
     )
     gradients = zip(
         convolution.gradients(gradient, inputs), outputs, arguments["output_mask"], strict=False

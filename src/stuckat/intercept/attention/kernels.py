@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -48,28 +49,26 @@ def _shared_heads(query_heads: int, key_heads: int, device: torch.device) -> Ten
     return sent_to(device, torch.from_numpy(np.arange(query_heads) // (query_heads // key_heads)))
 
 
-class Attention(NamedTuple):
-    """One call of a fused attention kernel. Its tensors are (matrices, positions, features).
+@dataclass(eq=False)
+class Attention:
+    """One call of a fused attention kernel.
+
+    Its properties are (matrices, positions, features), with a matrix for each query head of each
+    sequence. They may be copies, so they are made only on demand.
 
     Attributes:
+        arguments: The kernel's arguments by name, where a tensor is (batch, heads, positions, ...).
         heads: The pair (batch size, number of query heads).
-        query: The queries.
-        key: The keys, repeated for each query head that shares them.
-        value: The values, repeated likewise.
         scale: The factor on the scores, before the softmax.
         bias: The mask or bias that is added to the scores, as (batch, heads, queries, keys).
         last_visible: With causal masking, the index of the last key that the first query sees.
-        backward_inputs: In a backward call: the forward output, its gradient, and the logsumexp.
     """
 
+    arguments: dict[str, Any]
     heads: tuple[int, int]
-    query: Tensor
-    key: Tensor
-    value: Tensor
     scale: float
     bias: Tensor | None
     last_visible: int | None
-    backward_inputs: tuple[Tensor, Tensor, Tensor] | None
 
     @classmethod
     def of(cls, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
@@ -84,35 +83,49 @@ class Attention(NamedTuple):
         if query.is_nested or query.dim() != 4 or not query.numel() or not key.numel():
             raise UnreachableError("operands that are not dense")
 
-        heads = query.shape[0], query.shape[1]
-
-        def flat(name: str) -> Tensor:
-            tensor: Tensor = named[name]
-            if tensor.shape[1] < heads[1]:
-                shared = _shared_heads(heads[1], tensor.shape[1], tensor.device)
-                tensor = tensor.index_select(1, shared)
-            return tensor.flatten(0, 1)
-
         last_visible = None
         if named.get("is_causal"):
             # The GPU's flash kernel lines the last query up with the last key. The others line the
             # first query up with the first key.
             is_flash = base_name(operation).removesuffix("_backward").endswith("flash_attention")
             last_visible = key.shape[2] - query.shape[2] if is_flash else 0
-        backward_inputs = None
-        if "out" in named:
-            backward_inputs = flat("out"), flat("grad_out"), named["logsumexp"]
         scale, bias = named.get("scale"), named.get("attn_mask", named.get("attn_bias"))
         return cls(
-            heads=heads,
-            query=flat("query"),
-            key=flat("key"),
-            value=flat("value"),
+            arguments=named,
+            heads=(query.shape[0], query.shape[1]),
             scale=query.shape[3] ** -0.5 if scale is None else scale,
             bias=None if bias is None else bias.expand(*query.shape[:3], key.shape[2]),
             last_visible=last_visible,
-            backward_inputs=backward_inputs,
         )
+
+    def _flat(self, name: str) -> Tensor:
+        tensor: Tensor = self.arguments[name]
+        if tensor.shape[1] < self.heads[1]:
+            shared = _shared_heads(self.heads[1], tensor.shape[1], tensor.device)
+            tensor = tensor.index_select(1, shared)
+        return tensor.flatten(0, 1)
+
+    @functools.cached_property
+    def query(self) -> Tensor:
+        """The queries."""
+        return self._flat("query")
+
+    @functools.cached_property
+    def key(self) -> Tensor:
+        """The keys, repeated for each query head that shares them."""
+        return self._flat("key")
+
+    @functools.cached_property
+    def value(self) -> Tensor:
+        """The values, repeated as the keys are."""
+        return self._flat("value")
+
+    @functools.cached_property
+    def backward_inputs(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """In a backward call: the forward output, its gradient, and the logsumexp."""
+        if "out" not in self.arguments:
+            return None
+        return self._flat("out"), self._flat("grad_out"), self.arguments["logsumexp"]
 
 
 def at_least_fp32(operand: Tensor) -> Tensor:
