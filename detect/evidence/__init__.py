@@ -5,7 +5,8 @@ which data flows:
 
 - `judging.py`: finds the outputs that are wrong, by computing them again in FP64.
 - `saving.py`: `save_evidence`, which a monitor calls for an alarm.
-- `files.py`: the stored format, which is written and read only here.
+- `header.py`: what a file says about its contents, and the limits on them.
+- `files.py`: writes and reads the files.
 - `operands.py`: finds the narrow formats, such as FP8, that stored operands really have.
 - `replay.py`: runs a recorded matmul again on a device of this machine.
 - `positions.py`: says what the wrong outputs' positions have in common.

@@ -1,86 +1,42 @@
 """The file format of an alarm's evidence: operands, results and wrong positions, bit for bit.
 
 A file is one zstd-compressed Arrow IPC file. Its metadata holds the kind, the version, a SHA-256
-digest, and a header in JSON that describes the alarm, the device and each *window*, which is a part
-of one operation that the device computed. Its one column, `data`, has a row for each tensor, in the
-order in which the header lists them. A row holds the tensor's little-endian bytes, row by row.
-
-docs/reference/evidence.md describes the header's keys and the limits.
+digest, and a header in JSON, which `header.py` defines. Its one column, `data`, has a row for each
+tensor, in the order in which the header lists them. A row holds the tensor's little-endian bytes.
 """
 
 import dataclasses
-import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
 
 import pyarrow as pa
 import torch
-from pydantic import Field
 from torch import Tensor
 
-from stuckat.core.dtypes import DTYPES, FORMAT_OF
 from stuckat.core.errors import StuckatError
 from stuckat.core.files.atomic import digest, new_file
-from stuckat.core.validation import Number, OneOf, WholeNumber, validated
-from stuckat.detect.checks.products import Product
-from stuckat.detect.checks.tolerance import Rounding
+from stuckat.detect.evidence.header import (
+    MAX_BYTES,
+    STORED_DTYPES,
+    Header,
+    Recording,
+    TensorHeader,
+    checked_header,
+    described,
+)
+from stuckat.detect.evidence.judging import Window
 from stuckat.signatures_db.export.tables import as_json
 
 SUFFIX = ".arrow"
-MAX_VALUES = 1 << 24  # in one tensor
-MAX_MACS = 1 << 34  # in one window, which bounds the time that FP64 takes
-MAX_TEXT_CHARS = 4096
 
 _VERSION = 1
-_MAX_BYTES = 1 << 30  # of all the tensors of one file, before compression
-_MAX_WINDOWS = 64
 _MAX_FILES = 1000  # that one command examines
 _SCHEMA = pa.schema([("data", pa.large_binary())])
-_DTYPES = DTYPES | {"int64": torch.int64, "bool": torch.bool}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-
-_Text = Annotated[str, Field(max_length=MAX_TEXT_CHARS, strict=True)]
-_Count = Annotated[int, WholeNumber(0, 2**62, from_float=False)]
-_Index = Annotated[int, WholeNumber(0, 2**31, from_float=False)]
-_Error = Annotated[float, Number(0, 1)]
 
 
 class EvidenceError(StuckatError):
     """An alarm's evidence cannot be read or saved."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recording:
-    """Which alarm a file belongs to, and which device raised it.
-
-    Attributes:
-        step: The step of the alarm.
-        rank: The rank of the process.
-        check: The check that raised it.
-        layer: The layer whose operation was checked, if any.
-        phase: That operation's phase, if any.
-        score: The check's score.
-        host: The machine's name.
-        device: The torch device, such as "cuda:3".
-        device_name: The device's make, such as "NVIDIA H100".
-        device_id: A GPU's UUID, which stays the same when its number changes. A CPU has "".
-        torch: The version of torch.
-    """
-
-    step: _Count
-    rank: _Count
-    check: _Text
-    layer: _Text | None
-    phase: _Text | None
-    score: float
-    host: _Text
-    device: _Text
-    device_name: _Text
-    device_id: _Text
-    torch: _Text
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -96,43 +52,8 @@ class Evidence:
     """
 
     recording: Recording
-    windows: Sequence[Product]
+    windows: Sequence[Window]
     positions: Sequence[Tensor]
-
-
-@dataclass(frozen=True)
-class _TensorHeader:
-    dtype: Annotated[str, OneOf(tuple(_DTYPES), any_case=False)]
-    shape: Annotated[tuple[_Index, ...], Field(max_length=8)]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
-
-
-@dataclass(frozen=True)
-class _RoundingHeader:
-    accumulator: Annotated[str, OneOf(("fp32", "fp64"), any_case=False)]
-    per_step: _Error
-    once: _Error
-    of_result: _Error
-    underflow: Annotated[float, Field(gt=0, le=1)]
-    overflow_limit: Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-@dataclass(frozen=True)
-class _WindowHeader:
-    kind: Annotated[str, OneOf(("matmul",), any_case=False)]
-    rounding: _RoundingHeader
-    shape: tuple[_Index, _Index, _Index]
-    origin: tuple[_Index, _Index, _Index]
-    tensors: dict[str, _TensorHeader]
-
-
-@dataclass(frozen=True)
-class _Header:
-    recording: Recording
-    windows: Annotated[list[_WindowHeader], Field(min_length=1, max_length=_MAX_WINDOWS)]
 
 
 def printable(text: object) -> str:
@@ -140,18 +61,11 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """Undo `expand`, by keeping one index of each dimension along which a tensor only repeats."""
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-
-
-def _tensors_of(window: Product) -> dict[str, Tensor]:
-    # B is stored transposed, so that a column which repeats is a run of bytes that repeats.
-    tensors = {"a": window.a, "b_transposed": window.b.T, "result": window.result}
-    optional = {"bias": window.bias, "slack": window.slack}
-    return tensors | {
-        name: _without_repeats(tensor) for name, tensor in optional.items() if tensor is not None
-    }
+def _checked_header(path: Path, text: str) -> Header:
+    try:
+        return checked_header(text)
+    except StuckatError as error:
+        raise EvidenceError(printable(f"{path} is not valid evidence: {error!s:.300}")) from None
 
 
 def _bytes_of(tensor: Tensor) -> bytes:
@@ -170,21 +84,9 @@ def write_evidence(path: Path, evidence: Evidence) -> None:
     """
     windows, rows = [], []
     for window, positions in zip(evidence.windows, evidence.positions, strict=True):
-        tensors = _tensors_of(window) | {"wrong": positions}
-        rounding = window.rounding._asdict()
-        windows.append(
-            {
-                "kind": "matmul",
-                "rounding": rounding | {"accumulator": FORMAT_OF[window.rounding.accumulator]},
-                "shape": window.shape,
-                "origin": window.origin,
-                "tensors": {
-                    name: {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape}
-                    for name, tensor in tensors.items()
-                },
-            }
-        )
-        rows += map(_bytes_of, tensors.values())
+        entry, tensors = described(window, positions)
+        windows.append(entry)
+        rows += map(_bytes_of, tensors)
     header = as_json({"recording": dataclasses.asdict(evidence.recording), "windows": windows})
     _checked_header(path, header)
     metadata = {
@@ -203,66 +105,8 @@ def write_evidence(path: Path, evidence: Evidence) -> None:
         writer.write_table(table)
 
 
-def _flaws_of(window: _WindowHeader) -> Iterator[str]:
-    """Yield what is wrong with a window's header. Only the first flaw may be asked for."""
-    tensors, required = window.tensors, {"a", "b_transposed", "result", "wrong"}
-    if not required <= set(tensors) <= required | {"bias", "slack"}:
-        yield "a matmul does not have the tensors of one"
-    if any(len(tensors[name].shape) != 2 for name in required):
-        yield "a matmul's tensors are not matrices"
-    (rows, k), (columns, b_length) = tensors["a"].shape, tensors["b_transposed"].shape
-    if k != b_length or tensors["result"].shape != (rows, columns) or not rows * columns * k:
-        yield "the shapes of a matmul's tensors do not fit together"
-    for name in set(tensors) - required:
-        shape = tensors[name].shape
-        sizes = zip(reversed(shape), (columns, rows), strict=False)
-        if len(shape) > 2 or any(size not in (1, wanted) for size, wanted in sizes):
-            yield f"a matmul's {name} does not fit its result"
-    if any(tensors[name].dtype not in DTYPES for name in set(tensors) - {"wrong"}) or any(
-        _DTYPES[tensors[name].dtype].itemsize == 1 for name in set(tensors) & {"result", "slack"}
-    ):
-        yield "a matmul's tensors have the wrong types"
-    ends = zip(window.origin, (1, rows, columns), window.shape, strict=True)
-    if any(start + size > end for start, size, end in ends):
-        yield "a window lies outside its matmul"
-    if max(rows * k, columns * k, rows * columns) > MAX_VALUES or rows * columns * k > MAX_MACS:
-        yield (
-            f"a window may have {MAX_VALUES:,} values in a tensor and {MAX_MACS:,} multiply-adds, "
-            "and one has more"
-        )
-
-
-def _checked_header(path: Path, text: str) -> _Header:
-    try:
-        header: _Header = validated(_Header, json.loads(text))
-    except (StuckatError, ValueError, RecursionError) as error:
-        flaw = str(error)
-    else:
-        total = sum(item.bytes for window in header.windows for item in window.tensors.values())
-        flaw = next((flaw for window in header.windows for flaw in _flaws_of(window)), "")
-        if not flaw and total > _MAX_BYTES:
-            flaw = f"its tensors take {total:,} bytes, and the limit is {_MAX_BYTES:,}"
-    if flaw:
-        raise EvidenceError(printable(f"{path} is not valid evidence: {flaw[:300]}"))
-    return header
-
-
-def _window_of(header: _WindowHeader, tensors: Mapping[str, Tensor]) -> Product:
-    terms: dict[str, Any] = dataclasses.asdict(header.rounding)
-    return Product(
-        a=tensors["a"],
-        b=tensors["b_transposed"].T,
-        bias=tensors.get("bias"),
-        result=tensors["result"],
-        rounding=Rounding(**terms | {"accumulator": DTYPES[header.rounding.accumulator]}),
-        shape=header.shape,
-        origin=header.origin,
-        slack=tensors.get("slack"),
-    )
-
-
-def _tensor_of(header: _TensorHeader, data: bytes) -> Tensor:
-    dtype = _DTYPES[header.dtype]
+def _tensor_of(header: TensorHeader, data: bytes) -> Tensor:
+    dtype = STORED_DTYPES[header.dtype]
     if not data:
         return torch.empty(header.shape, dtype=dtype, device="cpu")
     return torch.frombuffer(bytearray(data), dtype=dtype).view(header.shape)
@@ -297,8 +141,8 @@ def read_evidence(path: Path) -> Evidence:
             raise EvidenceError(
                 f"{name} is not an alarm's evidence; watch(evidence=FOLDER) saves that"
             )
-        if path.stat().st_size > 2 * _MAX_BYTES:
-            raise EvidenceError(f"{name} is too large, since evidence holds {_MAX_BYTES:,} bytes")
+        if path.stat().st_size > 2 * MAX_BYTES:
+            raise EvidenceError(f"{name} is too large, since evidence holds {MAX_BYTES:,} bytes")
         data = file.read()
     try:
         reader = pa.ipc.open_file(data)
@@ -312,7 +156,7 @@ def read_evidence(path: Path) -> Evidence:
         batch.validate(full=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError):
         raise damaged from None
-    sizes = [item.bytes for window in header.windows for item in window.tensors.values()]
+    sizes = [tensor.bytes for tensor in header.tensors]
     if len(batch) != len(sizes) or batch[0].null_count:
         raise damaged
     rows = batch[0].to_pylist()
@@ -322,7 +166,7 @@ def read_evidence(path: Path) -> Evidence:
     windows, positions, remaining = [], [], iter(rows)
     for window in header.windows:
         tensors = {key: _tensor_of(item, next(remaining)) for key, item in window.tensors.items()}
-        windows.append(_window_of(window, tensors))
+        windows.append(window.window(tensors))
         positions.append(tensors["wrong"])
     return Evidence(recording=header.recording, windows=windows, positions=positions)
 

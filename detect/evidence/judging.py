@@ -1,8 +1,8 @@
 """Find the outputs that a device got wrong, by computing them again in FP64.
 
 An output is wrong if it is further from the FP64 value than rounding can explain. The bound is the
-one in `checks/tolerance.py`, with the terms that applied when the matmul ran. It is a worst case,
-so a healthy device is never judged wrong.
+one that the checks use, with the terms that applied when the operation ran. It is a worst case, so
+a healthy device is never judged wrong.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stuckat.detect.checks.attention_window import AttentionWindow, expected_values
 from stuckat.detect.checks.products import Product
+
+Window = Product | AttentionWindow  # A part of one operation's result, with its operands.
 
 _OUTPUTS_AT_ONCE = 1 << 18  # FP64 copies of a whole large result would take gigabytes.
 _FP64_ULP = torch.finfo(torch.float64).eps
@@ -82,17 +85,23 @@ def _bounded(
     return Expected(sums, tolerance.masked_fill_(~can_judge, torch.inf))
 
 
-def expected_at(product: Product, rows: Tensor, columns: Tensor) -> Expected:
+def _expected_of_attention(window: AttentionWindow) -> Expected:
+    return Expected(*expected_values(window, torch.float64, window.result.device))
+
+
+def expected_at(window: Window, rows: Tensor, columns: Tensor) -> Expected:
     """Compute a few outputs of a window, each given by its row and its column within the window."""
-    terms = product.a.double()[rows] * product.b.double().T[columns]
+    if isinstance(window, AttentionWindow):
+        return Expected(*(whole[rows, columns] for whole in _expected_of_attention(window)))
+    terms = window.a.double()[rows] * window.b.double().T[columns]
     bias, slack = (
-        None if tensor is None else tensor.expand(product.result.shape)[rows, columns]
-        for tensor in (product.bias, product.slack)
+        None if tensor is None else tensor.expand(window.result.shape)[rows, columns]
+        for tensor in (window.bias, window.slack)
     )
-    return _bounded(product, terms.sum(1), terms.abs().sum(1), bias, slack)
+    return _bounded(window, terms.sum(1), terms.abs().sum(1), bias, slack)
 
 
-def compared(result: Tensor, expected: Expected) -> Judgement:
+def _compared(result: Tensor, expected: Expected) -> Judgement:
     """Judge some outputs against what they should be. One that is not finite is wrong."""
     ratios = (result - expected.values).abs_().div_(expected.tolerance)
     unjudged = expected.tolerance.isinf()
@@ -100,16 +109,18 @@ def compared(result: Tensor, expected: Expected) -> Judgement:
     return Judgement(ratios > 1, int(unjudged.sum()), float(ratios.max()))
 
 
-def judged(product: Product) -> Judgement:
-    """Judge every output of a window, on the device that holds its tensors."""
-    height, width = product.result.shape
-    b = product.b.double()
+def judged(window: Window) -> Judgement:
+    """Judge every output of a window whose tensors are on the CPU."""
+    if isinstance(window, AttentionWindow):
+        return _compared(window.result, _expected_of_attention(window))
+    height, width = window.result.shape
+    b = window.b.double()
     b_sizes, step, parts = b.abs(), max(1, _OUTPUTS_AT_ONCE // width), []
     for start in range(0, height, step):
-        part = part_of(product, slice(start, start + step), slice(0, width))
+        part = part_of(window, slice(start, start + step), slice(0, width))
         a = part.a.double()
         expected = _bounded(part, a @ b, a.abs() @ b_sizes, part.bias, part.slack)
-        parts.append(compared(part.result, expected))
+        parts.append(_compared(part.result, expected))
     return Judgement(
         wrong=torch.cat([part.wrong for part in parts]),
         unjudged=sum(part.unjudged for part in parts),
@@ -117,7 +128,10 @@ def judged(product: Product) -> Judgement:
     )
 
 
-def wrong_positions(product: Product, judgement: Judgement) -> Tensor:
-    """Return the (matrix, row, column) of each wrong output within the whole matmul."""
-    within_window = judgement.wrong[None].nonzero()
-    return within_window + torch.tensor(product.origin, device=within_window.device)
+def wrong_positions(window: Window, judgement: Judgement) -> Tensor:
+    """Return the (matrix, row, column) of each wrong output within the whole operation.
+
+    For attention, the matrix is the window's first query head.
+    """
+    origin = window.origin if isinstance(window, Product) else (*window.origin[1:], 0)
+    return judgement.wrong[None].nonzero() + torch.tensor(origin, device="cpu")

@@ -14,7 +14,7 @@ from stuckat.core.dtypes import DTYPES, FORMAT_OF
 from stuckat.core.errors import OptionError
 from stuckat.detect.checks.products import Product
 from stuckat.detect.checks.tolerance import Rounding, rounding_of
-from stuckat.detect.evidence.judging import Judgement, expected_at, judged
+from stuckat.detect.evidence.judging import Judgement, Window, expected_at, judged
 from stuckat.detect.evidence.operands import FP8_FORMATS, fp8_scales
 from stuckat.detect.screening.device import why_unsupported
 from stuckat.intercept.torch_internals import scaled_mm
@@ -141,7 +141,7 @@ def _repeats_errors(window: Product, wrong: Tensor, again: Product, wrong_again:
     return 2 * int((is_same & wrong_again[rows, columns]).sum()) > count
 
 
-def replayed(window: Product, recorded: Judgement, kernel: Kernel, device: torch.device) -> Replay:
+def replayed(window: Window, recorded: Judgement, kernel: Kernel, device: torch.device) -> Replay:
     """Run a window on a device, and compare its errors with the recorded ones.
 
     Args:
@@ -154,6 +154,8 @@ def replayed(window: Product, recorded: Judgement, kernel: Kernel, device: torch
         OptionError: The device ran out of memory.
         CheckFailedError: The matmul raised an error that does not mean an unsupported format.
     """
+    if not isinstance(window, Product):
+        return Replay(result=SKIPPED, note="attention is only judged in FP64")
     try:
         again = _computed_again(window, kernel, device)
     except torch.OutOfMemoryError:

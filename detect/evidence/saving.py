@@ -15,16 +15,9 @@ import torch
 from torch import Tensor
 
 from stuckat.detect.checks.products import Product
-from stuckat.detect.evidence.files import (
-    MAX_MACS,
-    MAX_TEXT_CHARS,
-    MAX_VALUES,
-    SUFFIX,
-    Evidence,
-    Recording,
-    write_evidence,
-)
-from stuckat.detect.evidence.judging import judged, part_of, wrong_positions
+from stuckat.detect.evidence.files import SUFFIX, Evidence, write_evidence
+from stuckat.detect.evidence.header import MAX_TEXT_CHARS, Recording, is_too_large
+from stuckat.detect.evidence.judging import Window, judged, part_of, wrong_positions
 
 _MAX_POSITIONS = 1 << 16  # A file lists at most this many wrong outputs of each window.
 
@@ -41,24 +34,21 @@ def identity_of(device: torch.device) -> dict[str, str]:
     return {"host": platform.node(), "device": str(device), "device_name": name, "device_id": uuid}
 
 
-def _on_cpu(window: Product) -> Product:
+def _on_cpu(window: Window) -> Window:
     return window._make(
         item.detach().cpu() if isinstance(item, Tensor) else item for item in window
     )
 
 
-def _within_limits(window: Product) -> Product:
-    """Cut a window that is too large for a file down to its part with the most wrong outputs."""
-    k = window.a.shape[1]
+def _within_limits(window: Window) -> Window:
+    """Cut a matmul that is too large for a file down to its part with the most wrong outputs."""
+    if not isinstance(window, Product):
+        return window
     rows, columns = height, width = window.result.shape
-    while rows * columns > 1 and (
-        max(rows * k, columns * k, rows * columns) > MAX_VALUES or rows * columns * k > MAX_MACS
-    ):
+    while rows * columns > 1 and is_too_large(rows, columns, window.a.shape[1]):
         rows, columns = (-(-rows // 2), columns) if rows > columns else (rows, -(-columns // 2))
     if (rows, columns) == (height, width):
         return window
-    # Only a GPU's budget gives so large a window, and the CPU would need minutes to search it.
-    window = window if window.result.is_cuda else _on_cpu(window)
     parts = (
         part_of(window, slice(row, row + rows), slice(column, column + columns))
         for row, column in itertools.product(range(0, height, rows), range(0, width, columns))
@@ -68,7 +58,7 @@ def _within_limits(window: Product) -> Product:
 
 def save_evidence(
     folder: Path,
-    computed: Sequence[Product],
+    computed: Sequence[Window],
     *,
     step: int,
     rank: int,
@@ -106,7 +96,7 @@ def save_evidence(
         **identity_of(computed[0].result.device),
     )
     with torch.no_grad():
-        windows = [_on_cpu(_within_limits(window)) for window in computed]
+        windows = [_within_limits(_on_cpu(window)) for window in computed]
         positions = [wrong_positions(window, judged(window))[:_MAX_POSITIONS] for window in windows]
     # The random part keeps apart the files of restarted runs, and of several alarms in one step.
     name = f"step{step:08d}-rank{rank}-{re.sub(r'[^a-z]', '_', check)}-{secrets.token_hex(6)}"

@@ -19,8 +19,9 @@ from stuckat.core.dtypes import FORMAT_OF
 from stuckat.core.workers.progress import progress
 from stuckat.detect.checks.products import Product
 from stuckat.detect.evidence.dot_products import MAX_LENGTH, DotProduct, dot_products_of, grouped
-from stuckat.detect.evidence.files import Recording, read_evidence
-from stuckat.detect.evidence.judging import Judgement, expected_at, judged, wrong_positions
+from stuckat.detect.evidence.files import read_evidence
+from stuckat.detect.evidence.header import Recording
+from stuckat.detect.evidence.judging import Judgement, Window, expected_at, judged, wrong_positions
 from stuckat.detect.evidence.positions import pattern_of
 from stuckat.detect.evidence.replay import (
     OTHER_ERRORS,
@@ -81,19 +82,15 @@ def _sample_of(positions: Indices) -> Indices:
     return np.concatenate([positions[:half], positions[half :: len(positions) // half + 1]])
 
 
-def _listed_outputs(window: Product, judgement: Judgement) -> list[dict[str, Any]]:
+def _listed_outputs(
+    window: Window, judgement: Judgement, positions: Indices
+) -> list[dict[str, Any]]:
     rows, columns = judgement.wrong.nonzero()[:_MAX_LISTED].T
-    expected, (matrix, first_row, first_column) = expected_at(window, rows, columns), window.origin
+    values, expected = window.result[rows, columns], expected_at(window, rows, columns).values
     return [
-        {
-            "matrix": matrix,
-            "row": first_row + row,
-            "column": first_column + column,
-            "value": float(window.result[row, column]),
-            "expected": right_value,
-        }
-        for row, column, right_value in zip(
-            rows.tolist(), columns.tolist(), expected.values.tolist(), strict=True
+        {"matrix": matrix, "row": row, "column": column, "value": value, "expected": right_value}
+        for (matrix, row, column), value, right_value in zip(
+            positions[:_MAX_LISTED].tolist(), values.tolist(), expected.tolist(), strict=True
         )
     ]
 
@@ -111,19 +108,19 @@ def examined(path: Path, kernel: Kernel, device: torch.device) -> Examination:
         positions = wrong_positions(window, judgement).numpy()
         windows.append(
             {
-                "kind": "matmul",
+                "kind": "matmul" if isinstance(window, Product) else f"attention {window.target}",
                 "dtype": FORMAT_OF[window.result.dtype],
                 "outputs": judgement.wrong.numel(),
                 "wrong_outputs": len(positions),
                 "unjudged_outputs": judgement.unjudged,
                 "worst": judgement.worst,
-                "positions": _listed_outputs(window, judgement),
+                "positions": _listed_outputs(window, judgement, positions),
                 "replay": replay.result,
                 "wrong_in_replay": replay.wrong_outputs,
                 "note": replay.note,
             }
         )
-        if len(positions):
+        if len(positions) and isinstance(window, Product):
             wrong_windows.append(
                 WrongWindow(
                     path=path,
@@ -155,7 +152,9 @@ def dot_products_in(windows: Sequence[WrongWindow]) -> Groups:
             [other.positions for other in windows if other.shape == window.shape]
         )
         in_matrix = _sample_of(alike[alike[:, 0] == window.positions[0, 0], 1:])
-        return dot_products_of(read(window.path).windows[window.index], in_matrix)
+        product = read(window.path).windows[window.index]
+        assert isinstance(product, Product)
+        return dot_products_of(product, in_matrix)
 
     short = [window for window in windows if window.length <= MAX_LENGTH]
     return grouped(map(dot_products, sorted(short, key=lambda window: window.length)))

@@ -11,12 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from evidence_rigs import DTYPES, product_of, saved
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evidence_rigs import DTYPES, product_of, saved
 from stuckat.core.files.atomic import digest
-from stuckat.detect.evidence import saving
 from stuckat.detect.evidence.files import EvidenceError, read_evidence
 from stuckat.detect.evidence.judging import expected_at, judged
 
@@ -111,7 +110,7 @@ def test_repeated_rows_and_columns_take_little_room(tmp_path):
 
 
 def test_a_window_past_the_limit_is_cut_down_to_its_wrong_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "MAX_MACS", 12 * 12 * 32)
+    monkeypatch.setattr("stuckat.detect.evidence.header.MAX_MACS", 12 * 12 * 32)
     product = product_of(torch.float32, has_bias=True)
     product.result[30, 40] = 1e9
     evidence = read_evidence(saved(tmp_path, product))
@@ -162,10 +161,10 @@ def enlarge(header):
         (lambda path: rewritten(path, header="[" * 100_000), "not valid evidence"),
         (lambda path: rewritten(path, enlarge), "values in a tensor"),
         (set_in_window("origin", to=[0, 1, 0]), "outside its matmul"),
-        (set_in_window("rounding", "once", to=-1), "once must be a number from 0 to 1"),
+        (set_in_window("rounding", "once", to=-1), "once must be greater than or equal to 0"),
         (set_in_window("tensors", "a", "shape", to=[32, 40]), "do not fit together"),
         (set_in_window("tensors", "a", "dtype", to="fp16"), "damaged or edited"),
-        (set_in_window("tensors", "a", "dtype", to="bool"), "wrong types"),
+        (set_in_window("tensors", "a", "dtype", to="int64"), "wrong type"),
         (set_in_window("tensors", to={}), "does not have the tensors"),
         (set_in_window("tensors", "\x1b[2J", to=1), r"\\x1b\[2J"),
     ],

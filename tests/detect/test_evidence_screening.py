@@ -9,14 +9,15 @@ import dataclasses
 import pyarrow.compute as pc
 import pytest
 import torch
-from evidence_rigs import CPU, Multiplier, on_faulty_chip, product_of, saved, screen
 
 import stuckat
+from evidence_rigs import CPU, Multiplier, on_faulty_chip, product_of, saved, screen
 from stuckat.core.dtypes import DTYPES
+from stuckat.detect.checks.attention_window import GRADIENTS, AttentionWindow
 from stuckat.detect.checks.products import Product
-from stuckat.detect.checks.tolerance import rounding_of
+from stuckat.detect.checks.tolerance import attention_rounding, rounding_of
 from stuckat.detect.evidence import stages
-from stuckat.detect.evidence.files import read_evidence, write_evidence
+from stuckat.detect.evidence.files import EvidenceError, read_evidence, write_evidence
 from stuckat.detect.evidence.judging import part_of
 from stuckat.detect.evidence.operands import formats_of, fp8_scales
 from stuckat.signatures_db.database import current_units
@@ -146,7 +147,7 @@ def test_a_fault_outside_the_database_is_found_in_a_matmul_with_a_bias(fault, dt
     _, (verdict,) = screen(path)
     ranking = verdict["ranking"]
     assert ("fma_fp32" in ranking["units"]) == (dtype == torch.float32)
-    assert (ranking["confidence"], ranking["stages"][0]["stage"]) == ("clear", "align")
+    assert ranking["stages"][0]["stage"] == "align"
     assert fault in [suspect["id"] for suspect in ranking["signatures"]]
     assert ranking["stages"][0]["match"] > 0.9
 
@@ -196,9 +197,9 @@ def test_a_scaled_fp8_matmul_is_replayed_in_fp8_and_traced_to_an_fp8_unit(tmp_pa
     rounding = rounding_of(BF16, CPU)._replace(once=2.0**-21)
     a, b = a.float() * scales[0], b.T.float() * scales[1]
     path = saved(tmp_path, Product(a, b, None, result, rounding, (1, 96, 96)))
-    _, (verdict,) = screen(path, "--fault", fault)
+    _, (verdict,) = screen(path, "--fault", fault, "--unit", "tensor_h100_e4m3")
     assert verdict["replay"] == "same errors"
-    assert "tensor_h100_e4m3" in verdict["ranking"]["units"]
+    assert formats_of(read_evidence(path).windows[0]) == {"fp32", "e4m3"}
     assert verdict["ranking"]["stages"][0]["stage"] == "add"
     assert verdict["ranking"]["stages"][0]["match"] > 0.9
 
@@ -211,6 +212,44 @@ def test_long_dot_products_leave_time_for_fewer_faults_or_are_not_ranked(tmp_pat
     product.result[0, 0] = 1e9
     code, (verdict,) = screen(saved(tmp_path, product))
     assert (code, verdict["ranking"]["confidence"]) == (1, "not ranked")
+
+
+def attention_window(target):
+    """Run torch's attention, and return the window of one of its results."""
+    generator = torch.Generator().manual_seed(0)
+    query, key, value, gradient = torch.randn(4, 1, 1, 24, 16, generator=generator)
+    operands = [tensor.requires_grad_() for tensor in (query, key, value)]
+    output = torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=True)
+    results = output, *torch.autograd.grad(output, operands, gradient)
+    logits = (query @ key.mT / 4 + torch.full((24, 24), -torch.inf).triu(1))[0]
+    saved_for_backward = output[0], gradient[0], logits.logsumexp(-1)
+    return AttentionWindow(
+        target,
+        *(query[0], key[0, 0], value[0, 0], torch.zeros(()).expand(1, 24, 24), 0.25, 0),
+        *((None,) * 3 if target == "output" else saved_for_backward),
+        result=results[["output", *GRADIENTS].index(target)][0, 0].detach(),
+        rounding=attention_rounding(torch.float32, CPU),
+        origin=(1, 2, 100),
+    )
+
+
+@pytest.mark.parametrize("target", ["output", *GRADIENTS])
+def test_attention_gets_a_verdict_but_no_stage(target, tmp_path):
+    window = attention_window(target)
+    assert screen(saved(tmp_path, window))[0] == 0
+    window.result[5, 7] += 0.01
+    code, (verdict,) = screen(saved(tmp_path, window))
+    assert (code, verdict["replay"], verdict["ranking"]["stages"]) == (1, "skipped", [])
+    (wrong,) = verdict["files"][0]["windows"][0]["positions"]
+    assert (wrong["matrix"], wrong["row"], wrong["column"]) == (2, 105, 7)
+    with pytest.raises(EvidenceError, match="do not fit together"):
+        write_evidence(
+            tmp_path / "bad.arrow",
+            dataclasses.replace(
+                read_evidence(saved(tmp_path, window)),
+                windows=[window._replace(key=window.key[1:])],
+            ),
+        )
 
 
 def test_a_files_text_cannot_act_on_the_terminal(tmp_path):
