@@ -88,7 +88,7 @@ def write_lines(template: str, table: Any, path: Path) -> None:
 
 
 def write_quoted(table: Any, path: Path) -> None:
-    """Write a CSV file whose quoted cells hold commas, so that it needs the full parser."""
+    """Write a CSV file whose quoted cells hold commas."""
     pyarrow.csv.write_csv(table.append_column("tags", pa.repeat("a, b", len(table))), path)
 
 

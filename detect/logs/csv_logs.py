@@ -1,8 +1,8 @@
 """Read a log that is a CSV file.
 
 `core/files/tables.py` finds the header, and defines how the rows below it are read. Its parser
-takes one row at a time, so it is used only if quotes make that necessary. In most logs every line
-is a row and every separator ends a cell, and Arrow splits those lines many times faster.
+takes one row at a time, so it is used only if a quoted cell spans lines or a quote is astray. In
+most logs every line is a row, and Arrow splits those lines several times faster.
 """
 
 import functools
@@ -49,24 +49,35 @@ class _Rows(NamedTuple):
         )
 
 
+def _split_quoted(lines: Any, separator: str) -> Any:
+    """Split lines at the separators that are outside quotes. Each line must close its quotes."""
+    _, offsets, text = lines.buffers()
+    data = np.array(text).view(np.uint8)
+    is_quoted = np.logical_xor.accumulate(data == ord('"'))
+    data[(data == ord(separator)) & ~is_quoted] = 0  # `text_lines` lets no NUL of its own through.
+    marked = pa.Array.from_buffers(TEXT, len(lines), [None, offsets, pa.py_buffer(data)])
+    cells = pc.split_pattern(marked, "\0")
+    return pa.ListArray.from_arrays(cells.offsets, pc.ascii_trim(cells.values, '" '))
+
+
 def _split(batch: list[str], first_number: int, header: Header) -> _Rows | None:
-    """Split lines at every separator. Return None if they need the full parser."""
+    """Split lines into cells. Return None if they need the full parser."""
     separator, width = re.escape(header.separator), len(header.names)
     lines = pc.ascii_rtrim(pa.array(batch, TEXT), "\n")
     # Blank lines and comments are skipped, but a row of empty cells, such as `,,`, is kept.
     is_row = ~matches(lines, r'^\s*# |^("[,;\t| ]*"|[,;\t| ])*$')
-    is_row |= matches(lines, rf'^ *({separator}|"")({separator}|""| )*$') & (separator != r"\ ")
+    if header.separator != " " and not is_row.all():
+        is_row |= matches(lines, rf'^ *({separator}|"")({separator}|""| )*$')
     numbers, lines = first_number + np.flatnonzero(is_row), lines.filter(is_row)
+    cell = rf'([^"{separator}]*| *("[^"]*")+ *)'
     if header.separator == " ":
         cells = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(lines))
-    else:
-        quoted = lines.filter(pc.match_substring_regex(lines, '"'))
-        if len(quoted):
-            cell = rf'([^"{separator}]*| *"[^"{separator}]*" *)'
-            if not matches(quoted, f"^{cell}({separator}{cell})*$").all():
-                return None
-            lines = pc.replace_substring(lines, '"', "")
+    elif not matches(lines, '"').any():
         cells = pc.split_pattern(lines, header.separator)
+    elif matches(lines, f"^{cell}({separator}{cell})*$").all():
+        cells = _split_quoted(lines, header.separator)
+    else:
+        return None
     too_long = cells.filter(pc.greater(pc.list_value_length(cells), width))
     if len(too_long) and matches(pc.list_slice(too_long, width).flatten(), r"\S").any():
         return None
