@@ -226,7 +226,10 @@ def _blocks(path: Path) -> Iterator[Any]:
         unfinished = ""
         for piece in pieces:
             text = unfinished + piece
-            *lines, unfinished = text.split("\n" if "\n" in text else "\r")
+            line_end = "\n" if "\n" in text else "\r"
+            if line_end == "\n" and "}\r" in text:  # Two dictionaries must not share a line.
+                text = text.replace("}\r\n", "}\n").replace("}\r", "}\n")
+            *lines, unfinished = text.split(line_end)
             unfinished = unfinished[-_CHUNK_BYTES:]
             yield pa.array(lines, TEXT)
         yield pa.array([unfinished], TEXT)

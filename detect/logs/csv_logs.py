@@ -8,6 +8,7 @@ most logs every line is a row, and Arrow splits those lines several times faster
 import functools
 import itertools
 import re
+import statistics
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +33,9 @@ from stuckat.detect.logs.cells import (
     reading,
 )
 
-_ALIKE_ROWS = 20  # A column has a fixed format if this many cells in a row end alike.
+_ALIKE_ROWS = 20  # This many cells show how a column's numbers are written.
+_FAR_FROM_AN_EXPONENT = re.compile(r"-?(?!0[.,]00)\d+[.,]\d+")
+_SUMMARY_WORDS = ("total", "totals", "sum", "mean", "average")
 
 
 class _Rows(NamedTuple):
@@ -117,15 +120,19 @@ def _parsed_rows(path: Path, header: Header, advance: Advance) -> list[_Rows]:
 
 
 def _is_whole(cells: Any) -> bool:
-    """Tell whether the last of a column's cells, at which the file ends, cannot have been cut.
+    """Tell whether the last of a column's cells, at which the file ends, has all its digits.
 
-    `7.16` may be the start of `7.16e-05`. It is whole if the cells above it all have two decimals.
+    `7.16` may be the start of `7.16e-05`, so it counts only if it ends as the cells above it do.
     """
     *above, last = (cell or "" for cell in cells[-_ALIKE_ROWS - 1 :].to_pylist())
     if last.casefold().lstrip("+-") in ("nan", "inf", "infinity", "#num!", "#div/0!"):
         return True
-    endings = {re.sub(r"\d", "0", cell.lstrip("+-0123456789")) for cell in (*above, last)}
-    return len(above) == _ALIKE_ROWS and len(endings) == 1 and endings != {""}
+    if len(above) < _ALIKE_ROWS:
+        return False
+    *endings, ending = (re.sub(r"\d", "0", cell.lstrip("+-0123456789")) for cell in (*above, last))
+    if all(map(_FAR_FROM_AN_EXPONENT.fullmatch, (*above, last))):
+        return len(ending) >= statistics.median(map(len, endings))
+    return bool(ending) and set(endings) == {ending}
 
 
 def open_csv(path: Path) -> LogFile:
@@ -147,14 +154,18 @@ def open_csv(path: Path) -> LogFile:
         return pc.utf8_trim_whitespace(cells.combine_chunks())
 
     # A log that was appended to may repeat its header.
-    is_header = np.ones(len(numbers), np.bool_)
+    is_skipped = np.ones(len(numbers), np.bool_)
     for index, name in enumerate(header.names):
-        if name and is_header.any():
-            is_header &= as_mask(pc.equal(cells_at(index), name))
-    rows = np.arange((~is_header).sum())
+        if name and is_skipped.any():
+            is_skipped &= as_mask(pc.equal(cells_at(index), name))
+    labels = [str(cell).casefold() for cell in cells_at(0)[-2:].to_pylist()]
+    if len(set(labels)) == 2 and labels[1] in _SUMMARY_WORDS:
+        is_skipped[-1] = True
+        print_status(f"{path}, line {numbers[-1]}: this row sums up the others, and is left out")
+    rows = np.arange((~is_skipped).sum())
 
     written = len(header.names)  # how many cells of the last row are known to be whole
-    if len(rows) and not is_header[-1] and re.fullmatch(r"(?!\s*# ).*\S.*", last_line):
+    if len(rows) and not is_skipped[-1] and re.fullmatch(r"(?!\s*# ).*\S.*", last_line):
         last_row = [cell.strip() for cell in parts[-1].cells[-1].as_py()]
         written = max((index + 1 for index, cell in enumerate(last_row) if cell), default=0)
         last_cell = last_line.rpartition(header.separator)[2]
@@ -171,13 +182,13 @@ def open_csv(path: Path) -> LogFile:
             raise TableError(f"{path}, line {header.line}: two columns are named {name!r}")
         index = header.names.index(name)
         count = len(rows) - (index >= written)
-        return Column(rows[:count], cells_at(index).filter(~is_header)[:count])
+        return Column(rows[:count], cells_at(index).filter(~is_skipped)[:count])
 
     return LogFile(
         path=path,
         names=list(filter(None, header.names)),
         column=column,
-        row_numbers=numbers[~is_header],
+        row_numbers=numbers[~is_skipped],
         row_word="line",
         separator=header.separator,
     )

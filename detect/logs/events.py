@@ -8,7 +8,7 @@ import itertools
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,10 +72,14 @@ def _check_the_rest(path: Path, offset: int, size: int) -> None:
             f"{path} is damaged from byte {offset:,} of {size:,}; copy it again, or cut it there "
             "to read what comes before"
         )
-    print_status(f"{path}: the last record is cut short, and is left out")
 
 
-def _scalars(path: Path, advance: Advance) -> Iterator[Scalar]:
+def _scalars(
+    path: Path,
+    advance: Advance = lambda amount: None,
+    report: Callable[[str], None] = lambda message: None,
+) -> Iterator[Scalar]:
+    """Yield a file's scalars. `advance` is told of the bytes read, and `report` of a cut end."""
     require_extra("tensorboard", "tensorboard")
     from google.protobuf.message import DecodeError
     from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
@@ -103,14 +107,13 @@ def _scalars(path: Path, advance: Advance) -> Iterator[Scalar]:
             reported = offset
     if offset < size:
         _check_the_rest(path, offset, size)
+        report(f"{path}: the last record is cut short, and is left out")
 
 
 def start_of(path: Path) -> Start | None:
     """Say how an event file begins, or return None if it holds no scalars."""
     # Lightning begins every file with a placeholder for its table of hyperparameters, at step 0.
-    scalars = (
-        scalar for scalar in _scalars(path, lambda amount: None) if scalar.tag != "hp_metric"
-    )
+    scalars = (scalar for scalar in _scalars(path) if scalar.tag != "hp_metric")
     if (first := next(scalars, None)) is None:
         return None
     following = itertools.islice(scalars, _START_SCALARS)
@@ -133,7 +136,7 @@ def open_events(path: Path, files: Sequence[Path]) -> LogFile:
     values, steps = array("d"), array("d")
     with reading(path, sum(file.stat().st_size for file in files), _QUICK_BYTES) as advance:
         for file in files:
-            for tag, step, value, _ in _scalars(file, advance):
+            for tag, step, value, _ in _scalars(file, advance, print_status):
                 rows[tag].append(len(values))
                 values.append(value)
                 steps.append(step)

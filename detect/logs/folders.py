@@ -46,8 +46,8 @@ def _newest_state(folder: Path) -> Path | None:
     if (folder / _STATE).is_file():
         # The folder's own state may be from before a resume. Its step comes before its history.
         with (folder / _STATE).open("rb") as file:
-            match = re.search(rb'"global_step": *(\d+)', file.read(_STATE_HEAD_BYTES))
-        states[int(match[1]) if match else max(states, default=0)] = folder / _STATE
+            step = re.search(rb'"global_step": *(\d+)', file.read(_STATE_HEAD_BYTES))
+        states[int(step[1]) if step else max(states, default=0)] = folder / _STATE
     return states[max(states)] if states else None
 
 

@@ -38,7 +38,6 @@ _EXCLUDED_NAME = re.compile(
 )
 _TOTAL_LOSS_NAME = re.compile(r"((train(ing)?|total|lm) )*loss( step)?")
 _LEARNING_RATE_NAME = re.compile(r"\b(lr|learning rate)\b")
-_CLOCK_NAME = re.compile(r"wall time|relative( time)?|time ?stamp")
 _WRITER_NAME = re.compile(r"((global|local) )?rank|run( name)?|seed|trial")
 _MAX_CLOSING_ROWS = 2  # A log may end with a summary and a last evaluation.
 
@@ -131,19 +130,19 @@ def _step_column(file: LogFile, requested: str | None) -> str | None:
 def _watched_columns(file: LogFile, requested: Sequence[str], step: str | None) -> list[str]:
     """Return the requested columns, or else those named like a loss, a gradient norm or a moment.
 
-    If none is named like that, and the log has only one column besides `step` and a clock, as
-    TensorBoard's export has, return that one.
+    If none is named like that, and the log has only one column besides `step`, return that one.
+    TensorBoard's export calls its one column `Value`.
     """
     if requested:
         return list(dict.fromkeys(_find_column(file, name) for name in requested))
-    others = [
-        name for name in file.names if name != step and not _CLOCK_NAME.fullmatch(_words_of(name))
-    ]
+    others = [name for name in file.names if name != step]
     signals = [
         name
         for name in others
         if _SIGNAL_NAME.search(metric_of(name)) and not _EXCLUDED_NAME.search(metric_of(name))
     ]
+    if not signals and {"wall time", "value"} <= set(map(_words_of, others)):
+        return [_find_column(file, "value")]
     if not signals and len(others) != 1:
         raise TableError(
             f"{file.path} has no column that is named as a training loss, a gradient norm or a "

@@ -135,14 +135,17 @@ def test_a_csv_file_that_is_cut_anywhere_in_its_last_row_gives_no_wrong_value(tm
         assert_holds(series, {step: expected[step] for step in range(100 + is_known_whole)})
 
 
-def test_a_nan_without_a_line_end_is_kept(tmp_path):
-    path = saved(tmp_path, csv_of(history(range(9))) + "9,nan", "log.csv")
-    assert_holds(series_of(path), history(range(9)) | {9: NAN})
+@pytest.mark.parametrize(("cell", "kept"), [("nan", {29: NAN}), ("25.12", {29: 25.12}), ("2.", {})])
+def test_a_last_cell_without_a_line_end_counts_if_it_has_its_digits(tmp_path, cell, kept):
+    losses = history(range(29))
+    assert_holds(
+        series_of(saved(tmp_path, csv_of(losses) + f"29,{cell}", "log.csv")), losses | kept
+    )
 
 
 def test_the_export_of_tensorboard_has_one_column_to_watch(tmp_path):
     rows = "".join(f"{1.7e9 + step},{step},{loss_at(step)}\n" for step in range(9))
-    series = series_of(saved(tmp_path, "Wall time,Step,Value\n" + rows, "run.csv"))
+    series = series_of(saved(tmp_path, f"Wall time,Step,Value\n{rows}Total,36,20\n", "run.csv"))
     assert series.name == "Value"
     assert_holds(series, history(range(9)))
 
@@ -218,6 +221,7 @@ PRINTED = {
     "torchtitan's pipeline": (lambda *row: torchtitan(row[0], -1) + torchtitan(*row, 1), LOSSES),
     "trainer 4": (trainer, COUNTED),
     "trainer 5": (lambda *row: trainer(*row, "{:.4g}".format), COUNTED),
+    "trainer with mixed line ends": (lambda *row: trainer(*row).replace("\n", "\r"), COUNTED),
     "trainer with numpy": (lambda *row: trainer(*row, np.float64), COUNTED),
     "trainer on two nodes": (lambda *row: f"0: {trainer(*row)}8: {trainer(*row)}", COUNTED),
     "trainer with a bar": (lambda *row: f"\r  \r{trainer(*row)}{bar(row[0])}\n", LOSSES),
@@ -321,7 +325,7 @@ def test_an_event_file_gives_each_scalar_by_step_and_keeps_nan(tmp_path, new_sty
 
 @pytest.mark.slow
 def test_a_long_event_file_is_not_sampled(tmp_path):
-    losses = history(range(10_500))  # TensorBoard's `EventAccumulator` keeps 10,000.
+    losses = history(range(10_050))  # TensorBoard's `EventAccumulator` keeps 10,000.
     assert_holds(series_of(write_events(tmp_path, losses)), losses)
 
 

@@ -20,6 +20,11 @@ _COMMAND = "stuckat detect"
 _PLOT = FileKind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _COMMAND))
 
 
+def _printable(name: str) -> str:
+    """Escape the control characters in a column's name, which a terminal would obey."""
+    return name if name.isprintable() else ascii(name)
+
+
 @click.command()
 @click.argument("log", type=click.Path(exists=True, path_type=Path))
 @click.option(
@@ -152,7 +157,7 @@ def detect(
     if as_json:
         print_json(rows)
     else:
-        print_table(rows, list(rows[0]))
+        print_table(rows, list(rows[0]), column=_printable)
     if out:
         from stuckat.detect.logs.plot import alarms_figure
 
