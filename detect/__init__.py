@@ -6,11 +6,12 @@ There are two kinds of detector. A *check* verifies a matmul's arithmetic or the
 
 - `checks/`: checks on matmuls, with tolerances that rounding cannot exceed.
 - `statistics/`: `Detector`, its statistics, and `calibrate`.
-- `monitor.py`: `watch`, which runs checks and statistics on a model and raises `Alarm`s.
+- `watching.py`, `monitor.py` and `alarm.py`: `watch`, whose `Monitor` runs checks and statistics on
+  a model and raises `Alarm`s.
+- `evidence/`: the file in which an alarm saves what the device computed.
 - `integrations/`: callbacks that call `watch` from a training library.
 - `logs/`: `stuckat detect`, which runs the statistics on an existing training log.
-- `screening/`: `stuckat screen`, which tests a device with chosen operands.
-- `evidence/`: saves what a device computed for an alarm, which `stuckat screen` then examines.
+- `screening/`: `stuckat screen`, which tests a device with chosen operands, or replays evidence.
 """
 
 from typing import TYPE_CHECKING
@@ -18,11 +19,13 @@ from typing import TYPE_CHECKING
 from stuckat.core.lazy import import_public_name
 
 if TYPE_CHECKING:
+    from stuckat.detect.alarm import Alarm
     from stuckat.detect.integrations.huggingface import WatchCallback
     from stuckat.detect.integrations.lightning import LightningWatchCallback
-    from stuckat.detect.monitor import Alarm, Monitor, watch
+    from stuckat.detect.monitor import Monitor
     from stuckat.detect.statistics.calibration import calibrate
     from stuckat.detect.statistics.detector import Detector
+    from stuckat.detect.watching import watch
 
 __all__ = [
     "Alarm",
@@ -37,13 +40,13 @@ __all__ = [
 # The module that defines each public name. It is imported on first use, so that importing this
 # package loads neither torch nor a training library.
 _MODULE_OF = {
-    "Alarm": "monitor",
+    "Alarm": "alarm",
     "Detector": "statistics.detector",
     "LightningWatchCallback": "integrations.lightning",
     "Monitor": "monitor",
     "WatchCallback": "integrations.huggingface",
     "calibrate": "statistics.calibration",
-    "watch": "monitor",
+    "watch": "watching",
 }
 
 

@@ -1,13 +1,10 @@
-"""The three checks on a device's matmuls: the checksum, the recomputation and the probe.
+"""The two checks on a window of one of the model's matmuls: the checksum and the recomputation.
 
-Each returns a score, which is its largest error divided by the tolerance for rounding. A score
-above 1 is an alarm, and healthy hardware cannot reach it. The checksum and the recomputation
-verify a matmul that the model ran, and the probe runs a small extra matmul whose right answer is
-known. `schedule.py` decides when the checks run.
+Each gives a score, which is its largest error divided by the tolerance for rounding. A score above
+1 is an alarm, and healthy hardware cannot reach it. `schedule.py` decides when the checks run.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +14,6 @@ from stuckat.detect.checks.tolerance import norms, rounding_of, worst_ratio
 from stuckat.intercept.devices import sent_to
 
 _RECOMPUTED_OUTPUTS = 128 * 128  # The recomputation covers at least so many outputs of a window.
-_PROBE_VECTORS = 256  # The probe computes this many dot products,
-_PROBE_LENGTH = 32  # each of this many terms,
-_PROBE_SIDE = 16  # at every position of a square tile with this side.
-_PROBE_ZERO_BELOW = 0.03  # The probe sets normal draws that are smaller than this to zero.
 
 
 def _group_sums(matrix: Tensor) -> Tensor:
@@ -143,44 +136,6 @@ def recompute(product: Product, generator: torch.Generator) -> Outcome:
         size += slack
     may_overflow = ~(size < rounding.overflow_limit)
     return Outcome(worst_ratio(first - again, tolerance, may_overflow), [product, own])
-
-
-def probe(dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
-    """Check a device by having every position of a tile compute dot products with known results.
-
-    A tile is the rectangle of a matmul's output that one core computes at once. The operands are
-    drawn afresh for each call. They span the scales of weights, activations and gradients, and BF16
-    holds them exactly. The probe cannot see a fault that shows only with the model's own operands
-    or kernels.
-
-    Args:
-        dtype: The type in which to multiply.
-        device: The device to test.
-        generator: Draws the operands.
-
-    Returns:
-        The score, as a scalar on the CPU. Above 1 is an alarm.
-    """
-    rounding = rounding_of(dtype, device)
-    draw_options: dict[str, Any] = {"generator": generator, "device": "cpu", "dtype": torch.float32}
-    min_exponent = -10 if dtype == torch.float16 else -20
-    scales = torch.exp2(
-        min_exponent + (3 - min_exponent) * torch.rand(2, _PROBE_VECTORS, 1, **draw_options)
-    )
-    values = torch.randn(2, _PROBE_VECTORS, _PROBE_LENGTH, **draw_options)
-    values = (values * (values.abs() > _PROBE_ZERO_BELOW) * scales).bfloat16().to(dtype)
-    terms = values[0].double() * values[1].double()
-    expected = terms.sum(1)
-    tolerance = ((_PROBE_LENGTH + 1) * rounding.per_step + rounding.once) * terms.abs().sum(1)
-    tolerance += rounding.of_result * expected.abs() + (_PROBE_LENGTH + 1) * rounding.underflow
-
-    # Repeating a vector in every row and column makes each output of a tile the same dot product.
-    a, b = values.to(device)
-    rows, columns = (side[:, None].expand(-1, _PROBE_SIDE, -1).contiguous() for side in (a, b))
-    outputs = torch.bmm(rows, columns.mT).flatten(1).to(rounding.accumulator)
-    # The worst output of a tile is its minimum or its maximum, so only those leave the device.
-    extremes = torch.stack([outputs.amin(1), outputs.amax(1)]).cpu().double()
-    return worst_ratio(extremes - expected, tolerance, torch.tensor(False, device="cpu"))
 
 
 # The checks that take one of the model's own matmuls, by name.

@@ -66,8 +66,16 @@ class AttentionWindow(NamedTuple):
     origin: tuple[int, int, int] = (0, 0, 0)
 
 
+def _product_elsewhere(a: Tensor, b: Tensor) -> Tensor:
+    """Compute `a @ b`, with every output moved by a row and a column while it is computed.
+
+    Otherwise a faulty unit could get the same outputs as in the kernel, and repeat its errors.
+    """
+    return (a.roll(1, -2) @ b.roll(1, -1)).roll((-1, -1), (-2, -1))
+
+
 def _logits(window: AttentionWindow, query: Tensor, key: Tensor) -> Tensor:
-    logits = (query @ key.T).mul_(window.scale)
+    logits = _product_elsewhere(query, key.T).mul_(window.scale)
     if window.bias is not None:
         logits += window.bias.to(logits)
     if window.last_visible is not None:
@@ -127,7 +135,7 @@ def expected_values(
         operand = value if is_forward else widened(window.grad_output)
     else:
         output, gradient = widened(window.output), widened(window.grad_output)
-        grad_weights, offsets = gradient @ value.T, gradient * output
+        grad_weights, offsets = _product_elsewhere(gradient, value.T), gradient * output
         sizes = grad_weights.abs().add_(offsets.abs().sum(-1, keepdim=True))
         terms = grad_weights.sub_(offsets.sum(-1, keepdim=True)).mul_(weights)
         inner = (norms(gradient, 2) * (norms(output, 2) + norms(value, 1).max()))[..., None]
@@ -143,7 +151,7 @@ def expected_values(
     terms, errors, operand = terms.flatten(0, 1), errors.flatten(0, 1), operand.flatten(0, -2)
     if not by_query:
         terms, errors = terms.T, errors.T
-    expected, tolerance = (terms @ operand).mul_(factor), errors @ operand.abs()
+    expected, tolerance = _product_elsewhere(terms, operand).mul_(factor), errors @ operand.abs()
     # Each error is at least `of_sum` times its term, so the tolerance bounds the partial sums too.
     # The operand's norm is infinite long before a sum of unnormalised terms could overflow.
     is_safe = tolerance < rounding.overflow_limit * min(of_sum, 1) / max(factor, 1)

@@ -4,9 +4,12 @@ They have a module to themselves so that studies and the command line can list t
 importing torch.
 """
 
-# The checks on the arithmetic. "probe" runs a small matmul whose right answer is known. "checksum"
-# verifies sums of the outputs of one of the model's matmuls, and "recompute" runs part of it again.
+# The checks on the arithmetic that can find a permanent fault. "probe" runs an extra matmul whose
+# right answer is known. "checksum" verifies sums of the outputs of one of the model's matmuls, and
+# "recompute" runs part of it again.
 CHECKS = ("probe", "checksum", "recompute")
+CHECKPOINTING = "checkpointing"  # This compares the two passes of activation checkpointing.
 WEIGHTS = "weights"  # The check that every trained weight is finite.
-RECOMMENDED = ("probe", "checksum")  # The checks on the arithmetic that run by default.
-DEFAULT = (*RECOMMENDED, WEIGHTS)  # What `watch` runs unless it is given other detectors.
+ALL_CHECKS = (*CHECKS, CHECKPOINTING, WEIGHTS)
+RECOMMENDED = ("probe", "checksum")  # Those of `CHECKS` that run by default.
+DEFAULT = (*RECOMMENDED, CHECKPOINTING, WEIGHTS)  # What `watch` runs unless it is given others.

@@ -1,67 +1,53 @@
-"""Decide which matmul to check in each step, and run the checks on it.
+"""Decide what to check in each step, and run the checks.
 
-Checking every matmul would cost too much. So each step gives just one of the model's matmuls to the
-checksum and the recomputation. Each step also runs the probe, a small extra matmul whose right
-answer is known. `arithmetic.py` holds these three checks.
+A step's checks are a *round*. It runs the probe, an extra matmul whose right answer is known, and
+gives one of the model's own operations to the checksum and the recomputation. Checking all of them
+would cost too much, so they take turns. `budget.py` says how large the checks are.
 
 `Checks` is a `Handler`: a listener that the `stuckat.intercept` package calls for the model's
 matmuls. Each matmul comes with a `Label`, which gives its layer and its pass (forward or backward).
 `Monitor` and a study's detector log collect the scores of the checks.
 """
 
+import functools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words
 from stuckat.core.trace import FORWARD
-from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, probe
-from stuckat.detect.checks.products import random_window
+from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS
+from stuckat.detect.checks.attention import check_attention
+from stuckat.detect.checks.budget import Budget
+from stuckat.detect.checks.findings import Finding, snapshot
+from stuckat.detect.checks.probe import ResultMemory, probe
+from stuckat.detect.checks.products import CHECKED_DTYPES, Outcome, random_window
+from stuckat.detect.checks.survey import Survey
+from stuckat.intercept.attention.kernels import Attention
 from stuckat.intercept.dispatch import running_check
 from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import Label
-from stuckat.intercept.layers import bare_matrices, is_linear
 from stuckat.intercept.matmuls import Matmul, UnreachableError
-from stuckat.intercept.torch_internals import own_parameter
 
-_CHECKED_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# If no matmul has been checked after this many steps, check the next forward matmul of any layer.
-_STEPS_BEFORE_ANY_LAYER = 2
+_PASSES = 3  # In training, each forward matmul is followed by two for its gradients.
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
-    """The result of running one check once.
-
-    Attributes:
-        check: The check's name.
-        layer: The name of the layer whose matmul was checked. The probe has none.
-        score: The largest error divided by its tolerance, so above 1 is an alarm. This scalar is
-            left on its device, so that training need not wait for it.
-    """
-
-    check: str
-    layer: str | None
-    score: Tensor
+def is_training_call(module: nn.Module) -> bool:
+    """Tell whether a call of this module, which is about to begin, is part of training."""
+    # Reentrant activation checkpointing runs the forward pass of training with gradients off. So a
+    # module that is in training mode also counts as training.
+    return torch.is_grad_enabled() or module.training
 
 
-def _has_checkable_matmul(module: nn.Module) -> bool:
-    """Tell whether a module is a linear layer, or holds the experts of a mixture of experts."""
-    # A linear layer counts even if its weight is hidden by pruning, a parametrization or ZeRO-3.
-    if is_linear(module):
-        return True
-    if "Embedding" in type(module).__name__ or isinstance(module, nn.Embedding):
-        return False
-    if (weight := own_parameter(module, "weight")) is not None:
-        return not nn.parameter.is_lazy(weight) and weight.dim() == 2
-    return any(matrix.dim() == 3 for matrix in bare_matrices(module))
+@functools.lru_cache(maxsize=8)
+def _shuffled(seed: int, cycle: int, count: int) -> list[int]:
+    order: list[int] = random_words(seed, f"layers {cycle}", count).argsort().tolist()
+    return order
 
 
 class Checks(Handler):
@@ -73,15 +59,19 @@ class Checks(Handler):
     Args:
         model: The model, without its wrappers.
         names: The checks to run, from `names.CHECKS`.
-        seed: Chooses the order of the layers, and which part of a matmul is checked.
+        seed: Chooses the probe's operands, the order of the layers, and the part that is checked.
+        budget: How much the checks may compute.
         after_call: Is called whenever an outermost call of the model has returned.
         in_inference: If True, check every call of the model, but only its forward matmuls. If
             False, check gradient matmuls too, and skip the calls that only evaluate the model.
+        keeps_evidence: Whether each `Finding` keeps a copy of what the device computed.
 
     Attributes:
-        done: How many times each check has run.
+        done: In how many steps each check has run.
         seconds: The time that each check has taken in all.
         why_unchecked: The latest reason why a matmul could not be checked, for use in a warning.
+        rounds: How many steps have had checks due.
+        step_work: About how many multiply-adds the model has done in this step so far.
     """
 
     stage, reads_matmuls = HandlerOrder.OBSERVE, True
@@ -91,65 +81,74 @@ class Checks(Handler):
         model: nn.Module,
         names: Sequence[str],
         seed: int,
-        after_call: Callable[[], None],
+        budget: Budget,
+        after_call: Callable[[], None] = lambda: None,
         *,
         in_inference: bool = False,
+        keeps_evidence: bool = False,
     ) -> None:
-        self._model, self._seed, self._after_call = model, seed, after_call
+        self._model, self._seed, self._budget, self._after_call = model, seed, budget, after_call
         self._has_probe, self._in_inference = "probe" in names, in_inference
-        self._product_checks = {
-            name: PRODUCT_CHECKS[name] for name in names if name in PRODUCT_CHECKS
-        }
-        self.on_new_modules()
-        if self._product_checks and not self._layers and not self._has_probe:
-            raise OptionError(
-                f"{next(iter(self._product_checks))} needs a linear layer; use the probe alone"
-            )
+        self._keeps_evidence, self._passes = keeps_evidence, 1 if in_inference else _PASSES
+        self._product_checks = [name for name in names if name in PRODUCT_CHECKS]
+        self._survey, self._probe_memory = Survey(), ResultMemory()
         self._generator = torch.Generator()
         self._findings: list[Finding] = []
-        self._dtype: torch.dtype | None = None  # The type of the last linear layer's result.
+        self._round: int | None = None  # It is None in a step that has no checks.
         self._is_checked_call = self._probe_is_due = False
-        self._layers_due: set[int] = set()  # The ids of the layers that this step may check.
-        # Which of the layer's matmuls this step checks: 0 is the forward one, 1 the last of its
-        # gradient matmuls, and 2 the one before that.
+        self._any_layer_is_due = False
+        self._layer_due: int | None = None  # the `id` of the layer whose turn it is
+        self._operations_to_skip = 0  # A layer may run several operations, which take turns too.
+        # Which matmul of the operation is checked: 0 is the forward one, 1 the last of its gradient
+        # matmuls, and 2 the one before that.
         self._turn = 0
-        self._steps_begun = 0
         self.done: Counter[str] = Counter()
         self.seconds: dict[str, float] = defaultdict(float)
         self.why_unchecked: str | None = None
-        if not self._layers:
-            self.why_unchecked = (
-                "the model has no linear layer with floating-point weights; convolutions and "
-                "integer matmuls are not checked"
-            )
+        self.rounds = self.step_work = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self._round is None
+
+    @property
+    def focus(self) -> Collection[int] | None:
+        if self._any_layer_is_due or self._survey.calls:
+            return None
+        return () if (layer := self._layer_due) is None else (layer,)
 
     def on_new_modules(self) -> None:
-        self._layers = [module for module in self._model.modules() if _has_checkable_matmul(module)]
-        self._layer_ids = set(map(id, self._layers))
+        self._survey = Survey()
 
     def begin(self, step: int) -> None:
-        """Start the step with this number, and choose the matmul that it will check.
+        """Start the step with this number, and choose the operation that it will check.
 
-        Each round of steps visits every layer once, in a shuffled order. A layer's forward matmul
-        and its two gradient matmuls take turns from one round to the next.
+        Each cycle of rounds visits every operation once, in a shuffled order. An operation's
+        forward matmul and its two gradient matmuls take turns from one cycle to the next.
         """
-        self._generator.manual_seed(int(random_words(self._seed, "checks", 1, step)[0]))
-        self._probe_is_due = self._has_probe
-        self._steps_begun += 1
-        if not self._product_checks or not self._layers:
+        self.end()
+        self._round, self.step_work = self._budget.round_of(step), 0
+        if self._round is None:
             return
-        round_number, position = divmod(step, len(self._layers))
-        order = random_words(self._seed, f"layers {round_number}", len(self._layers)).argsort()
-        self._layers_due = {id(self._layers[order[position]])}
-        self._turn = 0 if self._in_inference else int(round_number + order[position]) % 3
-        has_checked = self.done[next(iter(self._product_checks))] > 0
-        if self._steps_begun > _STEPS_BEFORE_ANY_LAYER and not has_checked:
-            # Most layers may be frozen or never run, so accept any layer's forward matmul.
-            self._layers_due, self._turn = self._layer_ids, 0
+        self.rounds += 1
+        self._probe_is_due = self._has_probe
+        if not self._product_checks:
+            return
+        self._generator.manual_seed(int(random_words(self._seed, "checks", 1, step)[0]))
+        sites = self._survey.sites
+        if not sites or not self.done[self._product_checks[0]]:
+            # The layers are not known yet, or none could be checked. Take the first that can be.
+            self._any_layer_is_due, self._turn, self._operations_to_skip = True, 0, 0
+            return
+        cycle, position = divmod(self._round, len(sites))
+        index = _shuffled(self._seed, cycle, len(sites))[position]
+        self._layer_due, self._operations_to_skip = sites[index]
+        self._turn = (cycle + index) % self._passes
 
     def end(self) -> None:
         """Check nothing more until the next step begins."""
-        self._probe_is_due, self._layers_due = False, set()
+        self._round, self._layer_due = None, None
+        self._probe_is_due = self._any_layer_is_due = False
 
     def take(self) -> list[tuple[Finding, float]]:
         """Remove and return the findings so far, each with its score. This waits for the device."""
@@ -157,78 +156,144 @@ class Checks(Handler):
         return [(finding, float(finding.score)) for finding in findings]
 
     def begin_call(self, module: nn.Module | None) -> None:
-        # Reentrant activation checkpointing runs the forward pass of training with gradients off.
-        # So a module that is in training mode also counts as training.
-        is_training = (
-            torch.is_grad_enabled() or (self._model if module is None else module).training
+        is_watched = self._in_inference or is_training_call(
+            self._model if module is None else module
         )
-        self._is_checked_call = is_training or self._in_inference
+        # A check would be captured into the user's CUDA graph, and could not wait for its score.
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+        self._is_checked_call = is_watched and self._round is not None and not is_captured
+        self._survey.begin_call(counts=self._is_checked_call)
 
     def end_call(self, output: Any) -> None:
-        if self._probe_is_due and self._is_checked_call:
-            # No linear layer ran in this call, so the probe's type and device must be guessed.
-            weights = (
-                weight for weight in self._model.parameters() if weight.dtype in _CHECKED_DTYPES
-            )
-            weight = next(weights, torch.empty(0))
-            device, dtype = weight.device, self._dtype or weight.dtype
-            if torch.is_autocast_enabled(device.type):
-                dtype = torch.get_autocast_dtype(device.type)
-            self._probe(dtype, device)
+        self._survey.end_call()
+        if self._is_checked_call:
+            self.step_work += self._survey.work.total() * self._passes
+            if self._probe_is_due:
+                self._probe_is_due = False
+                self._probe_each_device()
         self._after_call()
 
     def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
         self.why_unchecked = why_opaque or self.why_unchecked
 
     def wants(self, module: nn.Module | None) -> bool:
-        # The probe takes its type and device from the first linear layer that runs.
-        for_probe = self._probe_is_due and self._is_checked_call
-        return id(module) in (self._layer_ids if for_probe else self._layers_due)
+        if module is None:
+            return False
+        is_due = id(module) == self._layer_due or self._any_layer_is_due
+        return is_due or self._survey.is_running
 
     def wants_gradients(self, module: nn.Module | None) -> bool:
-        return self._turn > 0 and id(module) in self._layers_due
+        return self._turn > 0 and id(module) == self._layer_due
 
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
     ) -> None:
-        if id(label.module) in self._layer_ids:
+        if label.module is not None:
             self.why_unchecked = f"{name} is out of reach: {reason}"
 
     def on_matmuls(self, name: str, matmuls: Sequence[Matmul], label: Label) -> None:
-        is_forward = label.phase == FORWARD
-        if id(label.module) not in self._layer_ids or (is_forward and not self._is_checked_call):
-            return
-        result = matmuls[0].out.tensor
-        if self._probe_is_due and result.dtype in _CHECKED_DTYPES:
-            self._dtype = result.dtype
-            self._probe(result.dtype, result.device)
-        if id(label.module) not in self._layers_due or is_forward != (self._turn == 0):
-            return
-        # One forward matmul has `siblings` gradient matmuls, and `order` is the index among them.
-        if not is_forward and label.order != -self._turn % label.siblings:
+        if self._is_surveyed(label):
+            macs = sum(matmul.macs for matmul in matmuls)
+            self._survey.add(id(label.module), matmuls[0].out.tensor, macs)
+        if not self._has_its_turn(label):
             return
         try:
-            with running_check(label.phase):
-                product = random_window(matmuls, self._generator, 10**6)
-        except UnreachableError:
-            self.why_unchecked = f"the checks cannot read {name} as a plain matmul"
+            with self._running(self._product_checks[0], label.phase):
+                product = random_window(matmuls, self._generator, self._window_macs())
+        except UnreachableError as reason:
+            self.on_unreachable(name, reason, label, None)
             return
-        self._layers_due = set()
-        for check_name, check in self._product_checks.items():
-            with self._running_check(check_name, label.phase):
-                score = check(product, self._generator).score
-            self._findings.append(Finding(check_name, label.layer, score))
+        for check in self._product_checks:
+            with self._running(check, label.phase):
+                self._keep(check, label, PRODUCT_CHECKS[check](product, self._generator))
 
-    def _probe(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._probe_is_due = False
-        with self._running_check("probe", None):
-            self._findings.append(Finding("probe", None, probe(dtype, device, self._generator)))
+    def on_attention(
+        self, results: Sequence[Tensor | None], label: Label, read_call: Callable[[], Attention]
+    ) -> None:
+        if self._is_surveyed(label) and results[0] is not None:
+            # This counts too little work, but reading the call's inputs would take time.
+            self._survey.add(id(label.module), results[0], results[0].numel())
+        if not self._has_its_turn(label):
+            return
+        assert label.phase
+        try:
+            with self._running(self._product_checks[0], label.phase):
+                macs = self._window_macs()
+                outcome = check_attention(read_call(), results, label.phase, self._generator, macs)
+                for check in self._product_checks:
+                    self._keep(check, label, outcome)
+        except UnreachableError as reason:
+            self.on_unreachable("attention", reason, label, None)
+
+    def _is_surveyed(self, label: Label) -> bool:
+        is_forward = label.phase == FORWARD and not label.is_recomputed
+        return is_forward and label.module is not None and self._survey.is_running
+
+    def _has_its_turn(self, label: Label) -> bool:
+        """Tell whether this step checks the operation with this label. Ask once for each."""
+        if label.module is None or label.is_recomputed:
+            return False
+        if id(label.module) != self._layer_due and not self._any_layer_is_due:
+            return False
+        if label.phase == FORWARD:
+            is_right_pass = self._turn == 0 and self._is_checked_call
+        else:
+            # One forward matmul has `siblings` gradient matmuls, and `order` is the index of this.
+            is_right_pass = self._turn > 0 and label.order == -self._turn % label.siblings
+        if is_right_pass and self._operations_to_skip:
+            self._operations_to_skip -= 1
+            return False
+        return is_right_pass
+
+    def _window_macs(self) -> int:
+        return self._budget.window_macs(self._survey.work.total() * self._passes)
+
+    def _keep(self, check: str, label: Label, outcome: Outcome) -> None:
+        """Keep the outcome of checking one of the model's operations, and end its turn."""
+        self._layer_due, self._any_layer_is_due = None, False
+        computed = list(map(snapshot, outcome.computed)) if self._keeps_evidence else ()
+        self._findings.append(Finding(check, label.layer, outcome.score, label.phase, computed))
+        self.done[check] += 1
+
+    def _devices_in_use(self) -> dict[torch.device, tuple[torch.dtype, int]]:
+        """Give each device's most used type of result, and all its forward multiply-adds."""
+        devices: dict[torch.device, tuple[torch.dtype, int]] = {}
+        for (device, dtype), macs in self._survey.work.most_common():
+            if dtype in CHECKED_DTYPES:
+                most_used, total = devices.get(device, (dtype, 0))
+                devices[device] = most_used, total + macs
+        if devices:
+            return devices
+        # No matmul could be seen, so go by the weights.
+        weights = (weight for weight in self._model.parameters() if weight.dtype in CHECKED_DTYPES)
+        weight = next(weights, torch.empty(0))
+        device, dtype = weight.device, weight.dtype
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+        return {} if weight.is_meta else {device: (dtype, 0)}
+
+    def _probe_each_device(self) -> None:
+        """Run this round's probes, and keep one finding for each device."""
+        assert self._round is not None
+        for device, (dtype, macs) in self._devices_in_use().items():
+            shapes = self._budget.probe_shapes(self._round, macs * self._passes)
+            scores, computed = [], []
+            with self._running("probe", None):
+                for index, shape in enumerate(shapes):
+                    number = self._round, index
+                    outcome = probe(dtype, device, shape, self._seed, number, self._probe_memory)
+                    scores.append(outcome.score)
+                    # The result is too large to copy each time, so wait for its score.
+                    if self._keeps_evidence and not computed and float(outcome.score) > 1:
+                        computed = list(map(snapshot, outcome.computed))
+                score = functools.reduce(torch.maximum, scores)
+            self._findings.append(Finding("probe", None, score, None, computed))
+        self.done["probe"] += 1
 
     @contextmanager
-    def _running_check(self, name: str, phase: str | None) -> Iterator[None]:
-        """Mark the matmuls in the `with` block as a check's, and count the check and its time."""
+    def _running(self, check: str, phase: str | None) -> Iterator[None]:
+        """Mark the matmuls in the `with` block as a check's, and add up that check's time."""
         started = time.perf_counter()
         with running_check(phase):
             yield
-        self.done[name] += 1
-        self.seconds[name] += time.perf_counter() - started
+        self.seconds[check] += time.perf_counter() - started

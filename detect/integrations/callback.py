@@ -4,12 +4,17 @@ A callback is made before the trainer has a model and an optimizer. So this clas
 and calls `watch` when a subclass reports that training has begun.
 """
 
+import functools
+import os
 from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from stuckat.detect.alarm import Alarm
+from stuckat.detect.checks.budget import DEFAULT_UNITS
 from stuckat.detect.checks.names import DEFAULT
-from stuckat.detect.monitor import Alarm, Choice, Monitor, watch
+from stuckat.detect.monitor import Choice, Monitor
+from stuckat.detect.watching import watch
 from stuckat.intercept.steps import Optimizers
 
 
@@ -22,8 +27,19 @@ class WatchDuringTraining:
         *,
         on_alarm: Callable[[Alarm], object] | None = None,
         seed: int = 0,
+        budget: int | None = None,
+        units: int = DEFAULT_UNITS,
+        evidence: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._detectors, self._on_alarm, self._seed = detectors, on_alarm, seed
+        self._watch = functools.partial(
+            watch,
+            detectors=detectors,
+            on_alarm=on_alarm,
+            seed=seed,
+            budget=budget,
+            units=units,
+            evidence=evidence,
+        )
         self.monitor: Monitor | None = None  # This is set when training begins.
 
     def close(self) -> None:
@@ -34,12 +50,5 @@ class WatchDuringTraining:
     def _begin(self, model: nn.Module, optimizer: Optimizers, step: int) -> Monitor:
         """Start watching from `step`, after closing the monitor of any earlier run."""
         self.close()
-        self.monitor = watch(
-            model,
-            optimizer,
-            self._detectors,
-            on_alarm=self._on_alarm,
-            seed=self._seed,
-            first_step=step,
-        )
+        self.monitor = self._watch(model, optimizer, first_step=step)
         return self.monitor

@@ -41,10 +41,12 @@ class WatchCallback(WatchDuringTraining, TrainerCallback):
     raises an error, call `close`.
 
     Args:
-        detectors: The checks and statistics to run, as for `watch`. By default, `"probe"` and
-            `"checksum"`, which test matmuls, and `"weights"`, which tests for NaN and infinity.
+        detectors: The checks and statistics to run. The choices and the default are `watch`'s.
         on_alarm: Is called with each `Alarm`. Without it, each detector warns once.
         seed: Chooses which matmuls are checked. Torch's generators are not used.
+        budget: The multiply-adds that the checks may use in a step, as for `watch`.
+        units: The most multiply-add units that the device may have, as for `watch`.
+        evidence: A folder in which alarms save their evidence, as for `watch`.
 
     Attributes:
         monitor: The `Monitor`, which holds the alarms. It is None until training begins.

@@ -254,7 +254,9 @@ class ReplayHandler(Handler):
             else:
                 target.report_unreachable("matmul", f"a {tensor.dtype} result", label.call)
 
-    def on_attention(self, results: Sequence[Tensor | None], label: Label) -> None:
+    def on_attention(
+        self, results: Sequence[Tensor | None], label: Label, read_call: object
+    ) -> None:
         # This method corrupts only compiled attention. `AttentionProductHook` handles eager calls.
         for target in self._targets_for(label):
             if _is_attention(target) and not target.is_hooked:

@@ -38,7 +38,7 @@ from stuckat.study.training.text import write_windows
 
 # The recipe is a version number for the way in which stuckat computes results. Raise it when a
 # release would give other results for the same spec, so that a resumed study never mixes the two.
-RECIPE = 3
+RECIPE = 4
 
 
 def _revisions_of(faults: Iterable[str], db: Database) -> list[UnitRecord]:
@@ -54,12 +54,14 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
 
     A study that no change has affected thus keeps its identity, and can still be resumed.
 
+    Recipe 4 differs from recipe 3 only in a study that scores the detectors. The probe reaches
+    every unit of a large chip, and the checksum covers every kind of matmul.
+
     Recipe 3 differs from recipe 2 only where the gates of a cache or a register file are simulated.
     Such a fault meets the share of the operands that the chip's capacities give it.
 
     Recipe 2 differs from recipe 1 in these ways:
 
-    - The detectors' checks see replayed faults.
     - The cast to FP8 turns Inf into the largest finite value.
     - Faults also act in an optimizer's matmuls and in a mixture of experts. Only a user's training
       function has those.
@@ -67,14 +69,15 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
       This holds both in exact mode and when errors of whole dot products are replayed.
     - Exact mode does not count the rounding of a unit's operands as an error.
     """
+    if spec.detect:
+        return RECIPE
     storage = {
         record.info["unit"] for record in revisions if record.info["family"] in STORAGE_FAMILIES
     }
     for run in planned.select(["unit", "mode"]).to_pylist():
         if run["unit"] in storage and not run["mode"].startswith("replay"):
-            return RECIPE
+            return 3
     modes = planned["mode"].drop_null().to_pylist()
-    replays = any(mode.startswith("replay") for mode in modes)
     runs_gates = not all(mode.startswith("replay") for mode in modes)
     for info in (record.info for record in revisions):
         rounds_operands = info["result_format"] == "fp32" and info["format"] != "fp32"
@@ -82,7 +85,7 @@ def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -
             return 2
     formats = {*planned["format"].to_pylist(), *(record.info["format"] for record in revisions)}
     casts_to_fp8 = bool(formats & {"fp8", "e4m3", "e5m2"})
-    return 2 if spec.training.function or (spec.detect and replays) or casts_to_fp8 else 1
+    return 2 if spec.training.function or casts_to_fp8 else 1
 
 
 def _manifest_of(

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from stuckat.core.errors import OptionError
+from stuckat.detect.checks.budget import budget_of
 from stuckat.detect.checks.names import CHECKS
 from stuckat.detect.checks.schedule import Checks
 from stuckat.detect.statistics.signals import SIGNALS
@@ -32,15 +33,16 @@ class DetectorLog:
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, seed: int) -> None:
-        self._checks, self._optimizer = Checks(model, CHECKS, seed, lambda: None), optimizer
+        self._checks, self._optimizer = Checks(model, CHECKS, seed, budget_of()), optimizer
         self._seconds: dict[str, float] = defaultdict(float)
         self._step_began = 0.0
         self._exits = contextlib.ExitStack()
-        self._exits.enter_context(attach(model, self._checks))
+        self._attachment = self._exits.enter_context(attach(model, self._checks))
 
     def begin(self, step: int) -> None:
         """Start the checks and the clock for a step."""
         self._checks.begin(step)
+        self._attachment.review_handlers()
         self._step_began = time.perf_counter()
 
     def end(self, *, updated: bool) -> dict[str, float]:

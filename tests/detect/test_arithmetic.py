@@ -1,7 +1,7 @@
 """The checks' tolerances: rounding never exceeds them, and small errors do.
 
 A check's score is its largest error divided by its tolerance, so above 1 is an alarm. The checksum
-and the recomputation verify a given matmul, and the probe runs an extra one with a known answer.
+and the recomputation verify a given matmul.
 
 Healthy results come from torch's own matmuls, and from a worst-case accumulator that always
 truncates. Faulty results are healthy ones with an error of a known size added.
@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS, probe
+from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS
 from stuckat.detect.checks.products import Product
 from stuckat.detect.checks.tolerance import rounding_of
 
@@ -112,24 +112,9 @@ def test_the_tolerance_widens_when_torch_may_multiply_fp32_in_bf16(check):
         torch.set_float32_matmul_precision("highest")
 
 
-@for_each_dtype
-def test_a_healthy_cpu_passes_the_probe_and_one_wrong_output_does_not(dtype, monkeypatch):
-    generator, bmm = torch.Generator().manual_seed(0), torch.bmm
-    assert max(float(probe(dtype, CPU, generator)) for _ in range(50)) <= 1
-
-    def wrong(a, b):
-        result = bmm(a, b)
-        result[:, 15, 7] *= 1.05
-        return result
-
-    monkeypatch.setattr(torch, "bmm", wrong)
-    assert probe(dtype, CPU, generator) > 1
-
-
 @pytest.mark.cuda
 @for_each_check
 @for_each_dtype
 def test_a_healthy_gpu_passes(check, dtype):
     a, b, bias = (tensor.cuda() for tensor in operands(dtype, 64, 8192, 96))
     assert score(check, a, b, torch.addmm(bias, a, b), bias) <= 1
-    assert probe(dtype, a.device, torch.Generator()) <= 1

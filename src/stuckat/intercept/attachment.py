@@ -62,6 +62,8 @@ class Attachment:
         needs_kernels: Whether our kernels must be installed, to intercept matmuls for this model.
         idle_thread: The ID of a thread that is in an outermost call while every handler is idle.
             To save time, the calls nested in that outermost call are not tracked.
+        focus: The `id`s of the only layers that any handler wants, or None. To save time, a nested
+            call is then tracked only if it is such a layer's, or is made by one.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -73,6 +75,8 @@ class Attachment:
         self._children = children_of(model.modules())
         self.idle_thread: int | None = None
         self._idle_steps = 0
+        self.focus: set[int] | None = None
+        self.may_focus = self._has_graphs = False
 
     def set_handlers(self, handlers: Sequence[Handler]) -> None:
         """Replace the model's handlers, and start or stop intercepting matmuls to suit them."""
@@ -84,7 +88,32 @@ class Attachment:
             if type(handler).around_call is not Handler.around_call
         ]
         self.idle_thread = None
+        self.may_focus = not (self._call_wrapping_handlers or self._has_graphs) and all(
+            type(handler).focus is not Handler.focus for handler in self.readers
+        )
         self.review_handlers()
+
+    def review_focus(self) -> None:
+        """Ask the handlers which layers they want."""
+        if not self.may_focus or not self.readers:
+            self.focus = None
+            return
+        layers: set[int] = set()
+        for handler in self.readers:
+            if (focus := handler.focus) is None:
+                self.focus = None
+                return
+            layers.update(focus)
+        self.focus = layers
+
+    def is_out_of_focus(self) -> bool:
+        """Tell quickly that no handler wants the running operation. False means that one may."""
+        focus, calls, node = self.focus, self.labeller.thread.calls, running_node()
+        if focus is None:
+            return False
+        if calls:
+            return calls[-1].backward_node is node and id(calls[-1].module) not in focus
+        return node is None or not node.metadata  # A wanted layer has marked its autograd nodes.
 
     def review_handlers(self, *, may_lag: bool = True) -> None:
         """Start intercepting matmuls if a handler needs them, or stop once all have long been idle.
@@ -93,6 +122,7 @@ class Attachment:
             may_lag: A backward pass may still come for an earlier step, so do not count this step
                 as idle.
         """
+        self.review_focus()
         is_reading = any(not handler.is_idle for handler in self.readers)
         self._idle_steps = 0 if is_reading or may_lag else self._idle_steps + 1
         was_recently_reading = bool(self.readers) and self._idle_steps < _MOST_IDLE_STEPS
@@ -165,6 +195,7 @@ class Attachment:
         self.labeller.outermost_calls += 1
         for handler in self.handlers:
             handler.begin_call(module)
+        self.review_focus()
         return True
 
     def enter_module(self, module: nn.Module, is_compiled: bool, opened: OpenCalls) -> None:
@@ -196,6 +227,8 @@ class Attachment:
             opened: The call is appended to this list, so that `_leave` can end it.
         """
         labeller, node = self.labeller, running_node()
+        # A graph's layers are found through the module that calls it, so every call is needed.
+        self._has_graphs, self.may_focus, self.focus = True, False, None
         trace_inputs = not labeller.thread.calls and self.wants(None)
         run = labeller.graph_run(graph, inputs, trace_inputs=trace_inputs)
         if graph.why_opaque and not run.has_layers:
@@ -239,6 +272,8 @@ def _leave(opened: OpenCalls, output: Any, *, returned: bool) -> None:
             if contexts := attachment.labeller.thread.calls[-1].contexts:
                 contexts.close()
             attachment.labeller.leave(output)
+            if attachment.may_focus and attachment.focus is None:
+                attachment.review_focus()
 
 
 class _CallWrapper:
@@ -263,8 +298,14 @@ class _CallWrapper:
         if torch.compiler.is_dynamo_compiling():
             return call_without_override(self.module, *args, **kwargs)
         attachments = self.attachments
-        if len(attachments) == 1 and attachments[0].idle_thread == threading.get_ident():
-            return self.run(*args, **kwargs)
+        if len(attachments) == 1:
+            attachment = attachments[0]
+            if attachment.idle_thread == threading.get_ident():
+                return self.run(*args, **kwargs)
+            if (focus := attachment.focus) is not None and id(self.module) not in focus:
+                calls = attachment.labeller.thread.calls
+                if calls and id(calls[-1].module) not in focus:
+                    return self.run(*args, **kwargs)
         opened: OpenCalls = []
         output, returned = None, False
         try:

@@ -55,6 +55,9 @@ class Attached(Protocol):
     handlers: Sequence[Handler]
     readers: Sequence[Handler]  # the handlers that read matmuls
     needs_kernels: bool
+    focus: set[int] | None
+
+    def is_out_of_focus(self) -> bool: ...
 
     def wants(self, module: nn.Module | None) -> bool: ...
 
@@ -144,6 +147,8 @@ def _locate(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
     sightings, check = [], _state.check
     for attachment in attachments:
         if not attachment.needs_kernels:
+            continue
+        if attachment.focus is not None and attachment.is_out_of_focus():
             continue
         labeller, wants_outside = attachment.labeller, attachment.wants(None)
         position = labeller.find(needs_reason=wants_outside)
@@ -271,17 +276,18 @@ def _run_attention(
                 label = sightings[number].with_phase(phase)
                 handler.on_matmuls(reader.name, [matmul], label)
 
+    read_call = functools.partial(Attention.of, operation, args, kwargs)
     try:
         if interested:
             visit = visit_forward if kernel_phase == FORWARD else visit_backward
             needs = functools.reduce(AttentionNeeds.joined, [needs for *_, needs in interested])
-            visit(Attention.of(operation, args, kwargs), results, needs, handle)
+            visit(read_call(), results, needs, handle)
     except UnreachableError as reason:
         for handler, number, _ in interested:
             handler.on_unreachable(reader.full_name, reason, labels[number], None)
     tensors = results[: 1 if kernel_phase == FORWARD else 3]
     for handler, number in handlers:
-        handler.on_attention(tensors, labels[number])
+        handler.on_attention(tensors, labels[number], read_call)
     return results
 
 

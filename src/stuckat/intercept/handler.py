@@ -7,12 +7,13 @@ with a `Label`, which gives its layer and its phase, such as the forward pass.
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from stuckat.intercept.attention.kernels import Attention
 from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import Indices, Matmul, Part, UnreachableError
 
@@ -70,6 +71,15 @@ class Handler:
     def is_idle(self) -> bool:
         """Whether, until the next step, this handler needs no matmuls and no nested calls."""
         return False
+
+    @property
+    def focus(self) -> Collection[int] | None:
+        """The `id`s of the only layers whose matmuls it may want for now, or None for any layer.
+
+        If all of a model's handlers have a focus, its other layers run almost at full speed. A
+        focus may grow only when a step or an outermost call begins.
+        """
+        return None
 
     @property
     def in_update(self) -> bool:
@@ -144,13 +154,16 @@ class Handler:
             label: Their layer and phase.
         """
 
-    def on_attention(self, results: Sequence[Tensor | None], label: Label) -> None:
+    def on_attention(
+        self, results: Sequence[Tensor | None], label: Label, read_call: Callable[[], Attention]
+    ) -> None:
         """Receive what a fused attention kernel has computed.
 
         Args:
             results: Its output in the forward pass. In the backward pass, the gradients of its
                 query, key and value.
             label: Its layer and phase.
+            read_call: Gives the kernel's inputs, or raises `UnreachableError`.
         """
 
     def on_unreachable(
