@@ -33,6 +33,8 @@ class Captured(TorchDispatchMode):
             self.attention.append((call, result, attention_phase(operation)))
         elif operand_names(operation):
             self.matmuls += reader.matmuls_of(arguments, result)
+            if reader.name == "_scaled_mm":  # torchao goes on to scale this result in place.
+                return result.clone()
         return result
 
 

@@ -8,6 +8,7 @@ algorithm ran, and the bounds here allow for every one that could have.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ def _gain(convolution: Convolution, result: Tensor) -> int | None:
     taps = tuple(convolution.kernel.shape[2:])
     if result.device.type == "cpu":
         # NNPACK and ARM's depthwise kernel are in FP32. On x86, oneDNN is chosen before NNPACK.
-        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        onednn: Any = torch.backends.mkldnn
+        has_onednn = onednn.is_available() and onednn.enabled
         is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if result.dtype != torch.float32 or (has_onednn and is_x86):
             return None

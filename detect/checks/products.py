@@ -121,6 +121,17 @@ def _random_box(sizes: Sequence[int], count: int, pick: int) -> tuple[list[slice
     return box, first
 
 
+def _as_matrix(values: Tensor, row_axes: int) -> Tensor:
+    """Merge the axes of (*row axes, *inner axes) into (rows, k), which copies only patches."""
+    if values.dim() == 2:
+        return values
+    rows = values.shape[:row_axes].numel()
+    if values.shape[-1] >= values.shape[row_axes - 1]:
+        return values.reshape(rows, -1)
+    # A copy is several times faster if its innermost axis is a line of pixels, and not a few taps.
+    return values.permute(*range(row_axes, values.dim()), *range(row_axes)).reshape(-1, rows).T
+
+
 def random_window(matmuls: Sequence[Matmul], generator: torch.Generator, macs: int) -> Product:
     """Cut a random window out of the matmuls that have computed one result of an operation.
 
@@ -167,15 +178,15 @@ def random_window(matmuls: Sequence[Matmul], generator: torch.Generator, macs: i
     elif out.folded:
         left, right = gathered_patches(matmul, matrix, row_box, column_box[0])
     else:
-        left, right = a.view[matrix, *row_box], b.view[matrix, *column_box]
-    left, right = left.reshape(-1, k), right.reshape(-1, k)
+        left, right = a.view[matrix][tuple(row_box)], b.view[matrix][tuple(column_box)]
+    left, right = _as_matrix(left, len(row_box)), _as_matrix(right, len(column_box))
 
     def window_of(tensor: Tensor) -> Tensor:
         if out.convolution is None:
             view = tensor.view(1, m, n) if tensor.dim() < 2 else tensor.expand(batch, m, n)
         else:
             view = (out.convolution.pixels if out.folded else out.matrices)(tensor).view
-        return view[matrix, *row_box, *column_box].reshape(len(left), len(right))
+        return view[matrix][*row_box, *column_box].reshape(len(left), len(right))
 
     result, wide = window_of(out.tensor), accumulator_of(out.tensor.dtype)
     bias = None if out.bias is None else window_of(out.bias.expand(out.tensor.shape))
