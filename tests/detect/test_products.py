@@ -106,6 +106,12 @@ def test_an_error_is_found_in_every_operation(name):
     assert min(scores_of(matmuls)) > 1
 
 
+@pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
+def test_a_sum_over_a_batch_may_be_rounded_after_each_matrix(dtype):
+    a, b = torch.full((600, 2, 3), 1.01, dtype=dtype), torch.full((600, 3, 2), 0.37, dtype=dtype)
+    assert max(scores_of(matmuls_of(torch.addbmm, a.new_zeros(2, 2), a, b))) <= 1
+
+
 def test_windows_cover_every_output_of_every_matrix_about_equally():
     matmuls = matmuls_of(torch.bmm, torch.randn(2, 300, 8), torch.randn(2, 8, 520))
     visits = torch.zeros(2, 300, 520)
