@@ -202,7 +202,7 @@ _TOOLS = (
         line=r"step: +[\d,]+ +(?:\S*\[[\d;]*m)?loss: ",
         other_line=r"validate step: ",
         name=r"(?:\s|\dm)([a-z_]+): +(?:-?\d|nan|inf)",
-        field=rf"(?:^|[^a-z_]|\dm)NAME: +(?P<value>{_GROUPED_NUMBER})[^\d,.e]",
+        field=rf"NAME: +(?P<value>{_GROUPED_NUMBER})[^\d,.e]",
         finish=_finish_torchtitan,
     ),
     _Tool(  # `{'loss': 5.5628, 'grad_norm': tensor(0.94), ...}`, with quoted numbers since 5.0
