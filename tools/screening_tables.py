@@ -7,8 +7,11 @@ of each kind are also injected into a simulated chip, and screened as `stuckat s
 
 Healthy results come from `reference_kernel` and not from torch's matmul, so that the tables are the
 same on every host.
+
+`evidence_trials.py` computes the page's tables about an alarm's evidence.
 """
 
+import argparse
 import functools
 import sys
 from collections import Counter
@@ -20,6 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+import evidence_trials
 import stuckat
 from page_tables import Rows, with_tables
 from stuckat.core.seeds import choose
@@ -38,6 +42,7 @@ from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.storage.record import UnitRecord
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "results" / "screening.md"
+EVIDENCE_HEADING = "\n## From an alarm's evidence\n"
 FAULTS_OUTSIDE = 1000  # For each unit, the most faults to draw from outside the database.
 FAULTS_ON_A_CHIP = 20  # For each unit and kind of fault, how many to screen on a simulated chip.
 FRESH_SEED, FRESH_BLOCKS = 1, 48  # For fresh candidates, which played no part in the choice.
@@ -155,10 +160,25 @@ def _chips_table() -> Rows:
 
 
 if __name__ == "__main__":
-    tables = {
-        "inside": lambda: _units_table(in_database=True),
-        "outside": lambda: _units_table(in_database=False),
-        "chips": _chips_table,
-    }
-    PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8"), tables), encoding="utf-8")
+    parser = argparse.ArgumentParser(description=f"Rewrite the tables of {PAGE.name}.")
+    parser.add_argument("part", nargs="?", choices=("vectors", "evidence"), help="default: both")
+    part = parser.parse_args().part
+    of_vectors, of_evidence = PAGE.read_text(encoding="utf-8").split(EVIDENCE_HEADING)
+    if part != "evidence":
+        tables = {
+            "inside": lambda: _units_table(in_database=True),
+            "outside": lambda: _units_table(in_database=False),
+            "chips": _chips_table,
+        }
+        of_vectors = with_tables(of_vectors, tables)
+    if part != "vectors":
+        tables = {
+            "default": evidence_trials.default_table,
+            "units": evidence_trials.units_table,
+            "checksum": evidence_trials.checksum_table,
+            "storage": evidence_trials.storage_table,
+            "verdicts": evidence_trials.verdicts_table,
+        }
+        of_evidence = with_tables(of_evidence, tables)
+    PAGE.write_text(of_vectors + EVIDENCE_HEADING + of_evidence, encoding="utf-8")
     print(f"rewrote {PAGE}", file=sys.stderr)

@@ -71,7 +71,7 @@ def _telling_positions(window: Product, wrong_in_matrix: Indices) -> tuple[Indic
         keys.append(distinct)
     # One unit with a stuck gate cannot get a dot product both right and wrong. So either the device
     # deals its tiles in another way, or the fault acts only sometimes.
-    is_consistent = not len(np.intersect1d(*keys))
+    is_consistent = not len(np.intersect1d(keys[0], keys[1]))
     return picked[0], picked[1] if is_consistent else picked[1][:0]
 
 

@@ -82,7 +82,8 @@ def write_evidence(path: Path, evidence: Evidence) -> None:
         EvidenceError: It is past a limit, so that `read_evidence` would refuse it.
         OSError: The file cannot be written.
     """
-    windows, rows = [], []
+    windows = []
+    rows: list[bytes] = []
     for window, positions in zip(evidence.windows, evidence.positions, strict=True):
         entry, tensors = described(window, positions)
         windows.append(entry)

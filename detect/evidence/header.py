@@ -93,8 +93,8 @@ class _RoundingHeader:
     overflow_limit: _Size
 
     def rounding(self) -> Rounding:
-        terms: dict[str, Any] = dataclasses.asdict(self)
-        return Rounding(**terms | {"accumulator": DTYPES[self.accumulator]})
+        _, *terms = dataclasses.astuple(self)
+        return Rounding(DTYPES[self.accumulator], *terms)
 
 
 def _flaws_in_tensors(

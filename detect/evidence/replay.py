@@ -90,7 +90,7 @@ def _in_place(
     a[matrix, at_rows, :k], b[matrix, at_columns, :k] = rows, columns
     bias = None
     if window.bias is not None and not is_fp8:
-        if torch.atleast_2d(window.bias).shape[0] == 1:  # A layer's bias has a kernel of its own.
+        if window.bias.shape[:-1] in ((), (1,)):  # A layer's bias has a kernel of its own.
             bias = rows.new_zeros(n, device=device)
             bias[at_columns] = window.bias.flatten()
         else:

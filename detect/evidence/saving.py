@@ -10,6 +10,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,9 +36,11 @@ def identity_of(device: torch.device) -> dict[str, str]:
 
 
 def _on_cpu(window: Window) -> Window:
-    return window._make(
-        item.detach().cpu() if isinstance(item, Tensor) else item for item in window
-    )
+    fields = window._asdict().items()
+    moved: dict[str, Any] = {
+        name: value.detach().cpu() for name, value in fields if isinstance(value, Tensor)
+    }
+    return window._replace(**moved)
 
 
 def _within_limits(window: Window) -> Window:

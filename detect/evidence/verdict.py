@@ -95,13 +95,21 @@ def _listed_outputs(
     ]
 
 
-def _most_telling(replays: Sequence[str]) -> str:
-    return max(replays, key=REPLAY_RESULTS.index)
+def _most_telling_replay(windows: Sequence[dict[str, Any]]) -> str:
+    """Sum up some windows' replays. Being right where the recorded device was right says little."""
+    wrong = any(window["wrong_outputs"] for window in windows)
+    results: list[str] = [
+        window["replay"]
+        for window in windows
+        if window["wrong_outputs"] or window["replay"] != RIGHT or not wrong
+    ]
+    return max(results, key=REPLAY_RESULTS.index)
 
 
 def examined(path: Path, kernel: Kernel, device: torch.device) -> Examination:
     """Judge one file's windows in FP64, and replay them with `kernel` on `device`."""
-    evidence, windows, wrong_windows = read_evidence(path), [], []
+    evidence, wrong_windows = read_evidence(path), []
+    windows: list[dict[str, Any]] = []
     for index, window in enumerate(evidence.windows):
         judgement = judged(window)
         replay = replayed(window, judgement, kernel, device)
@@ -137,7 +145,7 @@ def examined(path: Path, kernel: Kernel, device: torch.device) -> Examination:
         "path": str(path),
         **{key: getattr(recording, key) for key in alarm},
         **{key: sum(window[key] for window in windows) for key in counts},
-        "replay": _most_telling([window["replay"] for window in windows]),
+        "replay": _most_telling_replay(windows),
         "windows": windows,
     }
     return Examination(recording=recording, summary=summary, wrong_windows=wrong_windows)
@@ -246,7 +254,7 @@ def verdicts_on(
     by_device = defaultdict(list)
     for examination in examinations:
         by_device[_device_key(examination.recording)].append(examination)
-    verdicts, here = [], replay_device and identity_of(replay_device)
+    verdicts, here = [], identity_of(replay_device) if replay_device else None
     for files in by_device.values():
         recording, summaries = files[0].recording, [file.summary for file in files]
         names = ("host", "device", "device_name", "device_id")
@@ -254,7 +262,7 @@ def verdicts_on(
         compared = ("device_id",) if recording.device_id else names
         is_same = here is not None and all(here[key] == identity[key] for key in compared)
         is_wrong = any(summary["wrong_outputs"] for summary in summaries)
-        replay = _most_telling([summary["replay"] for summary in summaries])
+        replay = _most_telling_replay([entry for file in summaries for entry in file["windows"]])
         replayer = str(replay_device or "the simulated chip")
         windows = [window for file in files for window in file.wrong_windows]
         pattern = pattern_of([window.positions for window in windows]) if windows else None

@@ -108,8 +108,8 @@ class _Subcircuit:
         inputs = new_rows(*planes.shape[:2])
         copies = inputs.view(np.uint8).reshape(*planes.shape[:2], faults_per_pass, copy_bytes)
         copies[:] = np.ascontiguousarray(planes).view(np.uint8)[..., np.newaxis, :copy_bytes]
-        masks = (np.eye(faults_per_pass, dtype=np.uint8) * 0xFF).repeat(copy_bytes, axis=1)
-        masks = masks.view(np.uint64)
+        copy_of_fault = np.eye(faults_per_pass, dtype=np.uint8) * 0xFF
+        masks = copy_of_fault.repeat(copy_bytes, axis=1).view(np.uint64)
         feedback, output_words = range(planes.shape[1], self._inputs), -(-self._outputs // 32)
         outputs, last = new_rows(len(planes), self._outputs), []
         for start in range(0, len(faults), faults_per_pass):

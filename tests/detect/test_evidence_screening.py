@@ -5,6 +5,7 @@ than the ranking does.
 """
 
 import dataclasses
+from contextlib import nullcontext
 
 import pyarrow.compute as pc
 import pytest
@@ -13,6 +14,7 @@ import torch
 import stuckat
 from evidence_rigs import CPU, Multiplier, on_faulty_chip, product_of, saved, screen
 from stuckat.core.dtypes import DTYPES
+from stuckat.detect.checks import schedule
 from stuckat.detect.checks.attention_window import GRADIENTS, AttentionWindow
 from stuckat.detect.checks.products import Product
 from stuckat.detect.checks.tolerance import attention_rounding, rounding_of
@@ -51,6 +53,47 @@ def test_healthy_evidence_is_not_wrong(tmp_path):
     code, (verdict,) = screen(tmp_path)
     assert (code, verdict["result"], verdict["replay"]) == (0, "not wrong", "right")
     assert (len(verdict["files"]), verdict["pattern"], verdict["ranking"]) == (4, None, None)
+
+
+def train(folder, detectors, **options):
+    """Train a small model with attention for a few steps under `watch`, and return the alarms."""
+    torch.manual_seed(0)
+    model = torch.nn.TransformerEncoderLayer(32, 2, 32, dropout=0, batch_first=True).bfloat16()
+    optimizer, alarms = torch.optim.SGD(model.parameters(), lr=0.01), []
+    watching = {"evidence": folder, "on_alarm": alarms.append, "units": 1024}
+    with (
+        stuckat.inject(model, optimizer=optimizer, **options) if options else nullcontext(),
+        stuckat.detect.watch(model, optimizer, detectors, **watching),
+    ):
+        for _ in range(6):
+            model(torch.randn(2, 32, 32).bfloat16()).square().mean().backward()
+            optimizer.step()
+    return alarms
+
+
+@pytest.mark.slow
+def test_the_evidence_of_forced_false_alarms_is_not_wrong(tmp_path, monkeypatch):
+    take, probe = schedule.Checks.take, schedule.probe
+    monkeypatch.setattr(schedule, "probe", lambda *of: probe(*of)._replace(score=torch.tensor(2)))
+    monkeypatch.setattr(
+        schedule.Checks, "take", lambda self: [(found, 2.0) for found, _ in take(self)]
+    )
+    train(tmp_path, ["probe", "checksum", "recompute"])
+    code, (verdict,) = screen(tmp_path)
+    assert (code, verdict["result"], verdict["replay"]) == (0, "not wrong", "right")
+    assert {file["check"] for file in verdict["files"]} == {"probe", "checksum", "recompute"}
+    kinds = {window["kind"].split()[0] for file in verdict["files"] for window in file["windows"]}
+    assert kinds == {"matmul", "attention"}
+
+
+@pytest.mark.slow
+def test_every_alarm_of_a_faulty_run_is_confirmed_and_together_they_name_the_fault(tmp_path):
+    alarms = train(tmp_path, ["probe", "checksum", "recompute"], fault=FAULT, place=(0, 3, 5))
+    code, (verdict,) = screen(tmp_path, "--unit", "fma_bf16")
+    assert {file["path"] for file in verdict["files"]} == {alarm.evidence for alarm in alarms}
+    assert len({file["check"] for file in verdict["files"]}) == 3
+    assert all(file["wrong_outputs"] for file in verdict["files"])
+    assert (code, verdict["ranking"]["signatures"][0]["id"]) == (1, FAULT)
 
 
 def test_the_verdict_does_not_trust_the_stored_positions(tmp_path):
@@ -238,7 +281,8 @@ def test_attention_gets_a_verdict_but_no_stage(target, tmp_path):
     window = attention_window(target)
     assert screen(saved(tmp_path, window))[0] == 0
     window.result[5, 7] += 0.01
-    code, (verdict,) = screen(saved(tmp_path, window))
+    # A right replay of the healthy matmul must not be taken for a replay of the wrong outputs.
+    code, (verdict,) = screen(saved(tmp_path, window, product_of(BF16)))
     assert (code, verdict["replay"], verdict["ranking"]["stages"]) == (1, "skipped", [])
     (wrong,) = verdict["files"][0]["windows"][0]["positions"]
     assert (wrong["matrix"], wrong["row"], wrong["column"]) == (2, 105, 7)
