@@ -142,30 +142,13 @@ def _notes(series: Series, detector: Detector, clean_end: int | None) -> Iterato
         yield f"the false-alarm rate holds only up to step {clean_end}, where the clean runs end"
 
 
-def scan_log(
+def _detectors(
     log: Sequence[Series],
     names: Sequence[str],
     clean: Mapping[Path, Sequence[Series]],
     false_alarm: float,
-) -> list[ColumnScan]:
-    """Run detectors on every column of a log.
-
-    Args:
-        log: The watched columns.
-        names: The statistics to run on each column. If there are none, a loss gets `spike`, and any
-            other column gets `cusum` and `bound`.
-        clean: For each log of a fault-free run, the columns of `log` in the same order. If there
-            are no clean logs, the detectors calibrate themselves.
-        false_alarm: The chance of any alarm in a clean run, from all the detectors together. The
-            exceptions are `nan` and the `published_` statistics, which keep their fixed thresholds.
-
-    Returns:
-        A result for each pair of a column and a statistic.
-
-    Raises:
-        StuckatError: The clean logs cannot calibrate the detectors, or the log is so short that
-            nothing was judged.
-    """
+) -> dict[tuple[int, str], Detector]:
+    """Make a detector for each pair of a column's index and a statistic, as `scan_log` says."""
     pairs: list[tuple[int, str]] = []  # Each is a column's index and a statistic's name.
     for column, series in enumerate(log):
         defaults = ["spike"] if _is_loss(series) else ["cusum", "bound"]
@@ -194,16 +177,56 @@ def scan_log(
             detectors[column, name] = Detector(
                 name, false_alarm / len(sharing_rate), len(log[column].values)
             )
+    return detectors
+
+
+def _scores(series: Series, detector: Detector) -> Floats:
+    due, values = _as_run(series, _stride(series))
+    return detector.scores(np.where(_zeros_for_nan(series), np.nan, values), due)
+
+
+def default_alarms(log: Sequence[Series], false_alarm: float) -> list[NDArray[np.bool_]]:
+    """Mark the values of each column at which `stuckat detect` alarms, without clean logs."""
+    alarms = [np.zeros(len(series.values), np.bool_) for series in log]
+    for (column, _), detector in _detectors(log, (), {}, false_alarm).items():
+        alarms[column] |= _scores(log[column], detector) > detector.threshold
+    return alarms
+
+
+def scan_log(
+    log: Sequence[Series],
+    names: Sequence[str],
+    clean: Mapping[Path, Sequence[Series]],
+    false_alarm: float,
+) -> list[ColumnScan]:
+    """Run detectors on every column of a log.
+
+    Args:
+        log: The watched columns.
+        names: The statistics to run on each column. If there are none, a loss gets `spike`, and any
+            other column gets `cusum` and `bound`.
+        clean: For each log of a fault-free run, the columns of `log` in the same order. If there
+            are no clean logs, the detectors calibrate themselves.
+        false_alarm: The chance of any alarm in a clean run, from all the detectors together. The
+            exceptions are `nan` and the `published_` statistics, which keep their fixed thresholds.
+
+    Returns:
+        A result for each pair of a column and a statistic.
+
+    Raises:
+        StuckatError: The clean logs cannot calibrate the detectors, or the log is so short that
+            nothing was judged.
+    """
+    detectors = _detectors(log, names, clean, false_alarm)
     scans = []
-    with progress("scoring", len(pairs)) as advance:
+    with progress("scoring", len(detectors)) as advance:
         for (column, _), detector in detectors.items():
             series = log[column]
-            due, values = _as_run(series, _stride(series))
             clean_end = None
             if detector.clean_runs:
                 clean_end = max(int(clean_log[column].steps[-1]) for clean_log in clean.values())
             notes = list(_notes(series, detector, clean_end))
-            scores = detector.scores(np.where(_zeros_for_nan(series), np.nan, values), due)
+            scores = _scores(series, detector)
             scans.append(ColumnScan(series=series, detector=detector, scores=scores, notes=notes))
             advance(1)
     if all(scan.judged_from is None and not scan.alarming.any() for scan in scans):

@@ -24,7 +24,8 @@ from numpy.typing import NDArray
 
 from stuckat.core.study_tables import DETECTIONS
 from stuckat.detect.checks.names import CHECKS, RECOMMENDED
-from stuckat.detect.statistics.baseline import Floats
+from stuckat.detect.logs.scan import default_alarms
+from stuckat.detect.logs.series import Series
 from stuckat.detect.statistics.baseline import Run as LoggedSeries
 from stuckat.detect.statistics.calibration import calibrate_together
 from stuckat.detect.statistics.detector import NAMES, SIGNAL_OF, Detector
@@ -35,9 +36,9 @@ from stuckat.study.storage.folder import Folder, Manifest
 from stuckat.study.training.results import STEP_TIME, Result, read_result
 
 COMBINED = "recommended"  # the name under which the recommended checks are scored together
+COMMAND = "stuckat detect"  # the name of that command's default, on a run's loss and grad_norm
 # These statistics are scored a second time without calibration, as for a user who has no clean
-# runs. Each entry is (statistic, signal), where None means the statistic's usual signal. The
-# entries with "grad_norm" match what `stuckat detect` does with a training log.
+# runs. Each entry is (statistic, signal), where None means the statistic's usual signal.
 _SELF_CALIBRATING = (
     ("cusum", None),
     ("bandit", None),
@@ -62,20 +63,21 @@ class LogDetector:
     Attributes:
         name: Its name in the tables.
         columns: The columns of the log that it reads.
-        is_alarm: Takes one column's values and their steps, and tells which raise an alarm.
+        find: Takes the steps and values of each of those columns, and tells for each column which
+            of its values raise an alarm.
     """
 
     name: str
     columns: tuple[str, ...]
-    is_alarm: Callable[[Floats, NDArray[np.intp]], NDArray[np.bool_]]
+    find: Callable[[Sequence[LoggedSeries]], Sequence[NDArray[np.bool_]]]
 
     def alarms(self, run: Result) -> dict[str, Alarms]:
         """Return each column's alarms in a run. A step that did not log the column raises none."""
+        logged = [_logged_series(run, column) for column in self.columns]
         by_column = {}
-        for column in self.columns:
-            steps, values = _logged_series(run, column)
+        for column, (steps, _), found in zip(self.columns, logged, self.find(logged), strict=True):
             by_column[column] = np.zeros(len(run.curves), np.bool_)
-            by_column[column][steps] = self.is_alarm(values, steps)
+            by_column[column][steps] = found
         return by_column
 
 
@@ -84,14 +86,30 @@ def _from_checks(name: str, checks: tuple[str, ...]) -> LogDetector:
 
     A check logs its error divided by the bound on rounding error, so a score above 1 is a failure.
     """
-    return LogDetector(name=name, columns=checks, is_alarm=lambda scores, _: scores > 1)
+    return LogDetector(
+        name=name, columns=checks, find=lambda log: [scores > 1 for _, scores in log]
+    )
 
 
 def _from_statistic(name: str, detector: Detector, signal: str | None = None) -> LogDetector:
-    def is_alarm(series: Floats, steps: NDArray[np.intp]) -> NDArray[np.bool_]:
-        return detector.scores(series, steps) > detector.threshold
+    def find(log: Sequence[LoggedSeries]) -> list[NDArray[np.bool_]]:
+        return [detector.scores(values, steps) > detector.threshold for steps, values in log]
 
-    return LogDetector(name=name, columns=(signal or SIGNAL_OF[detector.name],), is_alarm=is_alarm)
+    return LogDetector(name=name, columns=(signal or SIGNAL_OF[detector.name],), find=find)
+
+
+def _from_command(columns: tuple[str, ...], false_alarm: float) -> LogDetector:
+    """Make the detector that does what `stuckat detect` does with a log of these columns."""
+
+    def find(log: Sequence[LoggedSeries]) -> list[NDArray[np.bool_]]:
+        last = max(int(steps.max(initial=0)) for steps, _ in log)
+        series = [
+            Series(name=name, steps=steps, values=values, last_step=last, step_column="step")
+            for name, (steps, values) in zip(columns, log, strict=True)
+        ]
+        return default_alarms(series, false_alarm)
+
+    return LogDetector(name=COMMAND, columns=columns, find=find)
 
 
 def _all_detectors(calibration_runs: Sequence[Result], false_alarm: float) -> Iterator[LogDetector]:
@@ -123,6 +141,8 @@ def _all_detectors(calibration_runs: Sequence[Result], false_alarm: float) -> It
         detector = Detector(name, false_alarm=false_alarm, steps=len(calibration_runs[0].curves))
         label = f"{name}, self-calibrating on {signal}" if signal else f"{name}, self-calibrating"
         yield _from_statistic(label, detector, signal)
+    if columns := tuple(filter(is_logged, ("loss", "grad_norm"))):
+        yield _from_command(columns, false_alarm)
 
 
 def _first_useful_alarm(

@@ -5,6 +5,7 @@ alarms. The *clean twin* is a faulty run's own training without the fault. The *
 detector that runs a small matmul with a known answer, before the model runs.
 """
 
+import json
 import re
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stuckat.detect import calibrate
-from stuckat.study.analysis.scorecard import LogDetector, _first_useful_alarm
+from stuckat.study.analysis.scorecard import _first_useful_alarm, _from_checks, _from_command
 from stuckat.study.training.results import read_result
 from studies import EXPLODING, GRID, NEGATING, in_process, own_spec, result_of, rows_of
 from support import run
@@ -84,13 +85,28 @@ def test_the_coverage_table_gives_recall_by_unit_and_the_report_counts_the_finds
 
 def test_an_alarm_before_the_fault_or_in_the_clean_twin_too_does_not_count():
     """The fault starts at step 2, the loss is NaN from step 6, and a score of 9 is an alarm."""
-    detector = LogDetector(name="", columns=("checksum",), is_alarm=lambda scores, _: scores > 1)
+    detector = _from_checks("", ("checksum",))
     whole = result_of([2.0] * 6 + [np.nan] * 2, checksum=[9, 0, 0, 9, 9, 0, 9, 9])
 
     def first(twin_alarms):
         return _first_useful_alarm(detector, whole, {"checksum": np.isin(range(8), twin_alarms)}, 2)
 
     assert (first([]), first([3]), first([3, 4])) == (3, 4, None)
+
+
+def test_the_row_for_stuckat_detect_has_the_alarms_that_the_command_prints(scored, tmp_path):
+    assert len(detections(scored, "stuckat detect")) == 9 + 2
+    losses, norms = np.random.default_rng(0).lognormal(0, 0.05, (2, 120))
+    losses[70], norms[90:] = 1e3, 1e4 * norms[90:]
+    table = np.column_stack([range(120), losses, norms])
+    np.savetxt(
+        tmp_path / "log.csv", table, delimiter=",", header="step,loss,grad_norm", comments=""
+    )
+    printed = json.loads(run("detect", tmp_path / "log.csv", "--json").stdout)
+    found = _from_command(("loss", "grad_norm"), 0.05).alarms(result_of(losses, grad_norm=norms))
+    for column, step in (("loss", 70), ("grad_norm", 90)):
+        rows = [row for row in printed if row["column"] == column and row["alarms"]]
+        assert found[column].argmax() == min(row["first_alarm"] for row in rows) == step
 
 
 def test_too_few_clean_runs_are_refused_with_the_number_needed(tmp_path):
