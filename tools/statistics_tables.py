@@ -1,10 +1,12 @@
-"""Rewrite the table of false alarms and delays in docs/results/statistics.md.
+"""Rewrite the tables of false alarms and delays in docs/results/statistics.md.
 
-The table compares statistical detectors, which look for a shift in a training signal. The signal
-comes from the function `moment`, which makes a synthetic first moment of Adam. The tests of the
-detectors use the same signal.
+The tables compare statistical detectors, which look for a shift in a training signal. The first
+uses the function `moment`, which makes a synthetic first moment of Adam. The tests of the detectors
+use the same signal. The others count the alarms in real runs, which `healthy_logs.py` has recorded.
 """
 
+import csv
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -16,8 +18,12 @@ from scipy.signal import lfilter
 from page_tables import Rows, with_tables
 from stuckat.detect import Detector, calibrate
 from stuckat.detect.statistics.baseline import Floats
+from stuckat.detect.statistics.scores import RESIDUAL_RULES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "results" / "statistics.md"
+HEALTHY_RUNS = PAGE.with_name("healthy_runs.csv")
+DEFAULT = "stuckat detect"  # That file's column for the command's default.
+WATCHED = ("loss", "grad_norm", "moment_mean", "moment_max")  # The signals that `watch` offers.
 STEPS, START = 1000, 240  # The length of a run, and the step at which a fault begins.
 CALIBRATION_SEEDS, CLEAN_SEEDS, FAULTY_SEEDS = range(200), range(1000, 1400), range(2000, 2100)
 # Each fault's label in the table, with the `shift` and the `scale` that it gives the gradients.
@@ -78,7 +84,37 @@ def _synthetic_table() -> Rows:
         yield name, f"{alarms / len(CLEAN_SEEDS):.1%}", *delays
 
 
+def _healthy_runs() -> list[dict[str, str]]:
+    with HEALTHY_RUNS.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def _alarms(runs: list[dict[str, str]], detector: str) -> str:
+    return f"{sum(bool(run[detector]) for run in runs)} of {len(runs)}"
+
+
+def _default_table() -> Rows:
+    runs = _healthy_runs()
+    yield "Kind of run", "Steps", "Logs with an alarm"
+    kinds = itertools.groupby(runs, lambda run: f"`{run['kind']}`")
+    for label, group in [*((kind, list(group)) for kind, group in kinds), ("**all**", runs)]:
+        steps = [int(run["steps"]) for run in group]
+        yield label, f"{min(steps):,} to {max(steps):,}", _alarms(group, DEFAULT)
+
+
+def _watch_table() -> Rows:
+    runs = _healthy_runs()
+    yield "Statistic", *(f"On `{signal}`" for signal in WATCHED)
+    for name in RESIDUAL_RULES:
+        yield f"`{name}`", *(_alarms(runs, f"{name} on {signal}") for signal in WATCHED)
+
+
+def with_current_tables(page: str) -> str:
+    """Return the text of the `page` with each of its marked tables computed afresh."""
+    tables = {"synthetic": _synthetic_table, "default": _default_table, "watch": _watch_table}
+    return with_tables(page, tables)
+
+
 if __name__ == "__main__":
-    text = PAGE.read_text(encoding="utf-8")
-    PAGE.write_text(with_tables(text, {"synthetic": _synthetic_table}), encoding="utf-8")
+    PAGE.write_text(with_current_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     print(f"rewrote {PAGE}")

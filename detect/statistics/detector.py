@@ -2,8 +2,8 @@
 
 A statistic looks for a change in a signal, such as the loss. A detector takes the signal's value in
 each step. `whitening.py` removes the part of the value that could be predicted, `scores.py` turns
-the rest into a score, and the detector compares that score with a threshold. The statistics in
-`published.py` score the raw value instead.
+the rest into a score, and the detector compares that score with a threshold. Without clean
+runs, `envelope.py` puts a limit on the score. The statistics in `published.py` score the raw value.
 
 A detector runs in constant memory, and its state can be saved as JSON. `watch`, `stuckat detect`
 and the scorecard (a study that compares detectors) all use this class.
@@ -26,12 +26,13 @@ from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.files.atomic import new_file
 from stuckat.core.files.text import decode_text
 from stuckat.detect.statistics.baseline import Baseline, Floats, Run
+from stuckat.detect.statistics.envelope import UNCALIBRATED_WARM_UP, envelope_from_whitener
 from stuckat.detect.statistics.published import PUBLISHED, REFERENCE_STEPS
 from stuckat.detect.statistics.scores import RESIDUAL_RULES
 from stuckat.detect.statistics.scoring import RunState
 from stuckat.detect.statistics.whitening import WARM_UP
 
-KIND, VERSION = "stuckat detector", 1  # These identify a saved detector.
+KIND, VERSION = "stuckat detector", 2  # These identify a saved detector.
 NAMES = (*RESIDUAL_RULES, "nan", *PUBLISHED)
 # The signal that each statistic watches in `watch`, unless it is paired with another.
 SIGNAL_OF = {
@@ -45,9 +46,6 @@ SIGNAL_OF = {
     "published_cusum": "moment_mean",
     "published_bandit": "moment_mean",
 }
-# The start of healthy training is erratic, and only clean runs can show how much. So a detector
-# that has none does not judge this many values at the start.
-_UNCALIBRATED_WARM_UP = 50
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -124,8 +122,11 @@ class Detector:
     runs.
 
     A detector that you construct by name calibrates itself, by learning the signal from the run. It
-    judges nothing but NaN and infinity in the first 50 values, and `false_alarm` is only an aim.
-    For a guaranteed rate, get the detector from `calibrate` instead.
+    judges nothing but NaN and infinity in the first 50 values. Healthy training changes too, so it
+    alarms only if the signal also leaves the range of magnitudes that it has had: by a factor of
+    about 3 for some steps, or of 30 or more in one step (1.1 for `spike`). `false_alarm` is then
+    an aim, which held on the real runs that we measured. For a guaranteed rate, and to find smaller
+    changes, get the detector from `calibrate` instead.
 
     Args:
         name: The statistic, from the list above.
@@ -174,7 +175,7 @@ class Detector:
         if self.name in RESIDUAL_RULES:
             if self.baseline:
                 return 0
-            return WARM_UP if self.clean_runs else _UNCALIBRATED_WARM_UP
+            return WARM_UP if self.clean_runs else UNCALIBRATED_WARM_UP
         needs_reference = self.name in PUBLISHED and PUBLISHED[self.name].state_size > 0
         return REFERENCE_STEPS if needs_reference else 0
 
@@ -183,10 +184,15 @@ class Detector:
         self.score = 0.0
         self._run = RunState.at_start(self.name)
 
-    def _advance(self, value: float, missing: int) -> float:
-        """Take one value, which follows `missing` steps that have none, and return its score."""
-        values, counts = np.array([value]), np.array([missing], np.float64)
-        return float(self._run.advance(values, counts, self.baseline, self.warm_up)[0])
+    def _advance(self, run: RunState, values: ArrayLike, missing: ArrayLike) -> Floats:
+        """Give `run` some values, each after `missing` steps with none, and return their scores."""
+        return run.advance(
+            np.ascontiguousarray(values, np.float64),
+            np.ascontiguousarray(missing, np.float64),
+            self.baseline,
+            self.warm_up,
+            is_calibrated=self.clean_runs > 0,
+        )
 
     def update(self, x: float) -> bool:
         """Take the next step's value, and tell whether it is an alarm.
@@ -199,7 +205,7 @@ class Detector:
         Returns:
             True if the new `score` is above `threshold`.
         """
-        self.score = self._advance(float(x), 0)
+        self.score = float(self._advance(self._run, [float(x)], [0])[0])
         return self.score > self.threshold
 
     def skip(self, count: int = 1) -> None:
@@ -213,8 +219,8 @@ class Detector:
         """
         if not isinstance(count, numbers.Integral) or count < 0:
             raise OptionError(f"count must be a whole number, 0 or more, not {count!r}")
-        if count:
-            self._advance(math.nan, int(count) - 1)  # The NaN is the last of the missing steps.
+        if count:  # A NaN counts as the last of the missing steps.
+            self._advance(self._run, [math.nan], [count - 1])
 
     def scores(self, series: ArrayLike, steps: ArrayLike | None = None) -> Floats:
         """Score a whole run from its start. The state that `update` uses is not changed.
@@ -231,8 +237,8 @@ class Detector:
             StuckatError: `series` is not a 1-D array of numbers, or `steps` does not fit it.
         """
         step_numbers, values = as_run(series, steps)
-        missing = np.diff(step_numbers, prepend=-1) - 1.0
-        return RunState.at_start(self.name).advance(values, missing, self.baseline, self.warm_up)
+        missing = np.diff(step_numbers, prepend=-1) - 1
+        return self._advance(RunState.at_start(self.name), values, missing)
 
     def first_alarm(self, series: ArrayLike, steps: ArrayLike | None = None) -> int | None:
         """Find the first alarm in a whole run. The state that `update` uses is not changed.
@@ -276,16 +282,18 @@ class Detector:
         """Check a `state_dict` and build a detector from it. Errors refer to it as `source`."""
         if not isinstance(state, Mapping) or state.get("kind") != KIND:
             raise OptionError(f"{source} is not a saved detector")
-        if state.get("version") != VERSION:
+        if state.get("version") not in (1, VERSION):
             raise OptionError(
                 f"{source} has format version {state.get('version')!r}, and this release reads "
-                f"version {VERSION}; upgrade stuckat, or calibrate again"
+                f"versions 1 and {VERSION}; upgrade stuckat, or calibrate again"
             )
         try:
             new = cls(state["name"], state["false_alarm"], state["steps"])
             new.clean_runs = int(state["clean_runs"])
             new.threshold, new.score = float(state["threshold"]), float(state["score"])
             run = state["run"]
+            if state["version"] == 1:
+                run = {**run, "envelope": envelope_from_whitener(run["whitener"])}
             is_intact = _has_form_of(run, new._run.as_dict()) and not math.isnan(new.threshold)
             if fitted := state["baseline"]:
                 curve = [0.0] * max(len(fitted["knots"]), 1)

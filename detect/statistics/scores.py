@@ -42,11 +42,15 @@ class Rule(NamedTuple):
         state_size: How many numbers the state has.
         tests: How many tests a step amounts to. In a clean run, one step's score exceeds `s` with a
             chance of about `tests * exp(-s)` or less. An uncalibrated threshold follows from this.
+        tail: For a self-calibrating detector, how rare a single healthy value far above the
+            signal's usual range is, as `Envelope.limit` defines it. A gradient norm has healthy
+            spikes of ten times its range and more.
     """
 
     update: Callable[[Numbers, Number, Number], Number]
     state_size: int
     tests: float
+    tail: float = 3.0
 
 
 def _surprise(size: Number) -> Number:
@@ -145,5 +149,6 @@ RESIDUAL_RULES = {
     "bandit": Rule(bandit, 4, 3.0),
     "bound": Rule(bound, 0, 1.0),
     "probabilistic_cusum": Rule(probabilistic_cusum, 2 * len(_MEMORIES), 4.0),
-    "spike": Rule(spike, 0, 0.5),
+    # `spike` is meant for a loss, which seldom leaps far above its range in healthy training.
+    "spike": Rule(spike, 0, 0.5, tail=100.0),
 }

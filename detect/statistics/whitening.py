@@ -33,7 +33,7 @@ from stuckat.detect.statistics.compiled import (
     power,
     sqrt,
 )
-from stuckat.gates.jit.language import Flow
+from stuckat.gates.jit.language import Flow, Value
 
 WARM_UP = 20  # Without a baseline, this many values at the start give no residual.
 
@@ -57,7 +57,7 @@ _CORRELATION_MARGIN = 0.3  # An estimated autocorrelation is raised by this many
 _HEAD_START = 20  # A baseline counts as this many steps of experience.
 _OUTLIER = 4.0  # An error is clipped to this many times the mean size before it is learnt from.
 _ROUNDING = 1e-6  # A relative change that is smaller than this may be only FP32's rounding.
-_TINY, _HUGE = 1e-100, 1e100  # Noises and values stay within these, so that nothing overflows.
+_TINY, HUGE = 1e-100, 1e100  # Noises and values stay within these, so that nothing overflows.
 _MEAN_SIZE = math.sqrt(2 / math.pi)  # The mean magnitude of a standard normal number.
 
 
@@ -200,6 +200,11 @@ class Whitener(State):
             result = pick(self.chosen.equals(index), number, result)
         return result
 
+    @property
+    def has_resolution(self) -> Value:
+        """Whether the signal has had any value but 0."""
+        return self.resolution < HUGE
+
     def skip(self, count: Number) -> None:
         """Move the predictions on by `count` steps that have no value, and widen the next error."""
         self.step += count
@@ -214,7 +219,7 @@ class Whitener(State):
 
     def _begin(self, value: Number, usual: Usual | None) -> None:
         """Set the starting estimates, from the baseline or else from the first value alone."""
-        self.last, self.resolution = value, pick(value.equals(0), _HUGE, 0.1 * abs(value))
+        self.last, self.resolution = value, pick(value.equals(0), HUGE, 0.1 * abs(value))
         self.noise = 1.0 if usual else most(0.1 * abs(value), _TINY)
         for follower in self.followers:
             if usual:
@@ -244,7 +249,7 @@ class Whitener(State):
         """Take the next step's value, and return its residual and that residual's size.
 
         Args:
-            value: The signal, which must be finite.
+            value: The signal, whose magnitude must be at most `HUGE`.
             usual: What clean runs have in common in this step, if the detector has a baseline.
 
         Returns:
@@ -253,7 +258,6 @@ class Whitener(State):
             half of `resolution` on the same scale. Otherwise a signal that was logged with few
             digits would seem to have too little noise.
         """
-        value = clip(value, _HUGE)
         with self.flow.when(self.seen.equals(0)):
             self._begin(value, usual)
         change = abs(value - self.last)
@@ -276,7 +280,7 @@ class Whitener(State):
         residual = self._of_chosen(residuals)
         # A signal that has only ever been 0 has no resolution. It gets the ordinary size, 1, so
         # that it does not seem to be growing quieter.
-        hidden = pick(self.resolution < _HUGE, self.resolution / 2 / noise, 1.0)
+        hidden = pick(self.has_resolution, self.resolution / 2 / noise, 1.0)
         size = most(abs(residual), hidden)
         with self.flow.when(self.seen >= self.next_choice):
             count = least(age + (_CORRELATION_MEMORY if usual else 0), _CORRELATION_MEMORY)

@@ -137,7 +137,7 @@ def test_the_defaults_find_a_spike_in_a_trainer_state_with_and_without_clean_run
         (folder / "config.json").write_text("{}")
     for clean in ([], ["--clean", tmp_path / "clean"]):
         result = detect(
-            tmp_path, state(99, 7), *clean, name="trainer_state.json", default_detectors=True
+            tmp_path, state(99, 70), *clean, name="trainer_state.json", default_detectors=True
         )
         rows = json.loads(result.stdout)
         first_alarms = {(row["column"], row["detector"]): row["first_alarm"] for row in rows}

@@ -156,7 +156,7 @@ def test_a_saved_detector_keeps_its_calibration_and_its_state_does_not_grow(tmp_
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2"), ({"run": {}}, "damaged"), ({"kind": ""}, "not a saved")],
+    [({"version": 3}, "version 3"), ({"run": {}}, "damaged"), ({"kind": ""}, "not a saved")],
 )
 def test_a_file_that_is_not_a_valid_saved_detector_is_refused(tmp_path, change, message):
     path = tmp_path / "d.json"

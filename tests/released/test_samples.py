@@ -95,13 +95,17 @@ def test_a_saved_detector_resumes_with_its_threshold_and_score():
     assert detector.score == pytest.approx(12.445163)
 
 
-def test_a_monitor_loads_a_saved_state_and_gives_it_back_unchanged():
+def test_a_monitor_loads_a_saved_state_and_keeps_all_of_it():
     state, model = json.loads((FIRST_RELEASE / "monitor.json").read_text()), torch.nn.Linear(4, 4)
     optimizer, detectors = torch.optim.Adam(model.parameters()), [("cusum", "grad_norm")]
     with stuckat.detect.watch(model, optimizer, detectors=["bandit", *detectors]) as monitor:
         monitor.load_state_dict(state)
         assert monitor.step == 5
-        assert json.loads(json.dumps(monitor.state_dict())) == state
+        saved = json.loads(json.dumps(monitor.state_dict()))
+    for detector in saved["states"]:  # Version 2 of a detector's state adds only its envelope.
+        del detector["run"]["envelope"]
+        detector["version"] = 1
+    assert saved == state
 
 
 def test_a_studys_spec_keeps_its_settings():
