@@ -26,7 +26,7 @@ from stuckat.detect.statistics.signals import SIGNALS
 
 Row = dict[str, float | None]
 _VOCABULARY, _MASK, _CONTEXT = 128, 1, 32  # The tokens are ASCII characters.
-_BERT = {
+_BERT: dict[str, Any] = {
     "vocab_size": _VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -214,7 +214,7 @@ def bert_classifier(rng: np.random.Generator) -> Record:
 
 def _batches(count: int, batch: int, steps: int) -> Iterator[Tensor]:
     """Yield the indices of `steps` batches, from shuffled epochs that keep their short batch."""
-    epochs = (torch.randperm(count).split(batch) for _ in itertools.count())
+    epochs = (torch.split(torch.randperm(count), batch) for _ in itertools.count())
     return itertools.islice(itertools.chain.from_iterable(epochs), steps)
 
 
