@@ -9,6 +9,7 @@ In the order in which data flows:
 - `series.py`: picks the columns to watch, and puts their values in the order of the steps.
 - `resumes.py`: decides which value counts if a step has several.
 - `empty_cells.py`: decides whether empty cells at the end of a column stand for NaN.
+- `skipped_steps.py`: decides whether a gradient norm that is not finite is a loss scaler's doing.
 - `scan.py`: runs the detectors on each column, and summarises what they found.
 - `plot.py`: draws the columns, their scores and their alarms.
 """

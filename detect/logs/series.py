@@ -7,8 +7,9 @@ give, and does not guess. `scan.py` then runs detectors on each `Series`.
 
 import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ from stuckat.detect.logs.empty_cells import final_nans, rows_left_empty
 from stuckat.detect.logs.files import open_log
 from stuckat.detect.logs.folders import RunLog, find_log
 from stuckat.detect.logs.resumes import Resumes, find_resumes
+from stuckat.detect.logs.skipped_steps import skipped_by_scaler
 from stuckat.detect.statistics.baseline import Floats
 
 # These patterns match a column's name after `_words_of` has made it plain lower-case words.
@@ -38,6 +40,8 @@ _EXCLUDED_NAME = re.compile(
 )
 _TOTAL_LOSS_NAME = re.compile(r"((train(ing)?|total|lm) )*loss( step)?")
 _LEARNING_RATE_NAME = re.compile(r"\b(lr|learning rate)\b")
+_NORM_NAME = re.compile(r"\b(grad(ient)? ?norm|gnorm)\b")
+_SCALE_NAME = re.compile(r"(\w+ )?(loss|grad|amp) scaler?( scale)?")
 _WRITER_NAME = re.compile(r"((global|local) )?rank|run( name)?|seed|trial")
 _MAX_CLOSING_ROWS = 2  # A log may end with a summary and a last evaluation.
 
@@ -292,6 +296,34 @@ def _series(
     )
 
 
+def _without_skipped_steps(file: LogFile, series: Series, steps: Floats, mark: str) -> Series:
+    """Leave out of a gradient norm the steps that a loss scaler skipped.
+
+    `steps` holds the step of every row of the log, and `mark` is its decimal mark.
+    """
+    if not _NORM_NAME.search(metric_of(series.name)) or np.isfinite(series.values).all():
+        return series
+
+    def columns_named(matches: Callable[[str], object]) -> Iterator[Floats]:
+        for name in filter(lambda name: matches(metric_of(name)), file.distinct_names()):
+            with suppress(TableError):  # The column may hold text, such as a schedule's name.
+                rows, values = parse_column(file, name, file.column(name), mark)
+                has_norm = np.isin(steps[rows], series.steps)
+                aligned = np.full(len(series.steps), np.nan)
+                aligned[np.searchsorted(series.steps, steps[rows][has_norm])] = values[has_norm]
+                yield aligned
+
+    scales, rates = map(columns_named, (_SCALE_NAME.fullmatch, _LEARNING_RATE_NAME.search))
+    skipped = skipped_by_scaler(series.steps, series.values, list(scales), list(rates))
+    if not skipped.any():
+        return series
+    places = join_names([str(step) for step in series.steps[skipped]], 3)
+    notes = [*series.notes, f"a loss scaler skipped step {places} (--nan alarm counts those too)"]
+    return replace(
+        series, steps=series.steps[~skipped], values=series.values[~skipped], notes=notes
+    )
+
+
 def read_log(log: Path | RunLog, options: LogOptions) -> list[Series]:
     """Read the columns to watch from a log.
 
@@ -333,6 +365,8 @@ def read_log(log: Path | RunLog, options: LogOptions) -> list[Series]:
         for name in watched
         for rows, values in [parsed[name]]
     ]
+    if options.nan_is_gap is not False:
+        all_series = [_without_skipped_steps(file, series, steps, mark) for series in all_series]
     if not any(len(series.values) for series in all_series):
         raise TableError(f"{file.path} has no values of {join_names(watched)}")
     if options.columns:

@@ -77,7 +77,8 @@ def _printable(name: str) -> str:
     "--nan",
     type=click.Choice(["alarm", "gap"]),
     help="Whether a NaN, or a column that stays empty to the end, is an alarm or only a gap in "
-    "the log.  [default: alarm; but you must choose if most rows are NaN]",
+    "the log.  [default: alarm, except in a step that a loss scaler skipped; you must choose if "
+    "most rows are NaN]",
 )
 @click.option(
     "--out",
