@@ -293,6 +293,12 @@ class Monitor:
             evidence=evidence,
         )
 
+    def _has_had_a_round(self) -> bool:
+        """Tell whether the checks on the arithmetic, if there are any, have had a chance to run."""
+        # In a server, the first calls may all be running still.
+        has_returned = bool(self._steps.optimizers) or self._calls >= _STEPS_BEFORE_WARNING
+        return not self._check_names or (self._checks.rounds > 0 and has_returned)
+
     def _restart_checks(self) -> None:
         """Begin the running step's checks at a time when the step counter has not advanced."""
         self._begin_checks()
@@ -412,5 +418,5 @@ class Monitor:
             self._loss, self._step_is_scored = None, False
         self._begin_checks()
         self._report(alarms)
-        if steps_ended >= _STEPS_BEFORE_WARNING and self._checks.rounds > 1:
+        if steps_ended >= _STEPS_BEFORE_WARNING and self._has_had_a_round():
             self._warn_of_idle_detectors()

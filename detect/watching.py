@@ -80,7 +80,7 @@ def watch(
             not used.
         first_step: The number of the first step, for a resumed run.
         budget: The multiply-adds that the checks may use in a step, on each device. The default is
-            a thousandth of the model's own, but from 52 to 292 million for the default `units`. A
+            1/2000 of the model's own, but from 53 to 292 million for the default `units`. A
             budget below that floor is kept by checking only some of the steps.
         units: The most multiply-add units that the device may have. The probe tests every unit of
             such a device, and the floor of the budget grows in proportion.

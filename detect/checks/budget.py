@@ -9,13 +9,14 @@ import statistics
 from dataclasses import dataclass
 from typing import Annotated
 
+from stuckat.core.seeds import uniform_list
 from stuckat.core.validation import WholeNumber, validated
 from stuckat.detect.checks.probe import DEPTH
 from stuckat.detect.checks.reach import Shape, shapes_that_reach
 
 DEFAULT_UNITS = 1 << 18
 _MAX_UNITS, _MAX_MACS = 1 << 24, 10**12
-_SHARE_OF_WORK = 1 / 1000
+_SHARE_OF_WORK = 1 / 2000
 # The main probe grows to this many outputs, which gives each multiprocessor of today's GPUs a block
 # of 128 x 256. The default budget stops there, and a user's larger one pays for more probes.
 _LARGEST_AREA = 1 << 23
@@ -43,14 +44,17 @@ class Budget:
     others: tuple[Shape, ...]
     floor: int
 
-    def round_of(self, step: int) -> int | None:
+    def round_of(self, step: int, seed: int) -> int | None:
         """Number a step among those that have checks, or return None if it has none.
 
         A smaller probe would never reach the last cores. So a budget below the floor is kept by
-        leaving out steps.
+        leaving out steps. Which step of each period has the checks is drawn from the seed, so that
+        they do not always fall on the same one of several alternating calls.
         """
         period = math.ceil(self.floor / self.macs) if self.macs else 1
-        return None if step % period else step // period
+        number, position = divmod(step, period)
+        share = uniform_list(seed, "checked step", 1, number)[0] if number and period > 1 else 0
+        return number if position == int(share * period) else None
 
     def probe_shapes(self, round_number: int, work: int) -> list[Shape]:
         """Return the shape of each probe in a round."""

@@ -28,7 +28,7 @@ COLUMN_PERIOD = 11 * _ALIGNMENT
 def shapes_that_reach(units: int) -> tuple[Shape, ...]:
     """Return shapes that together use every unit of any chip of up to `units` units.
 
-    The first shape is enough for a chip whose tiles' width is a power of two, and for most others.
+    If `units` and the width of a chip's tiles are powers of two, the first shape is enough.
     """
     longest_side = min(_MAX_TILE_SIDE, units)
     tile_widths = np.arange(1, longest_side + 1)

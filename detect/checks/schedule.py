@@ -11,15 +11,15 @@ matmuls. Each matmul comes with a `Label`, which gives its layer and its pass (f
 
 import functools
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stuckat.core.seeds import random_words
+from stuckat.core.seeds import random_words, uniform_list
 from stuckat.core.trace import FORWARD
 from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS
 from stuckat.detect.checks.attention import check_attention
@@ -35,6 +35,13 @@ from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import Matmul, UnreachableError
 
 _PASSES = 3  # In training, each forward matmul is followed by two for its gradients.
+# The chance that a round surveys the model again, to find layers that run only in some calls.
+_SURVEY_CHANCE = 1 / 32
+
+
+def is_being_captured() -> bool:
+    """Tell whether a check that ran now would become part of the user's CUDA graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
 
 
 def is_training_call(module: nn.Module) -> bool:
@@ -70,7 +77,7 @@ class Checks(Handler):
         done: In how many steps each check has run.
         seconds: The time that each check has taken in all.
         why_unchecked: The latest reason why a matmul could not be checked, for use in a warning.
-        rounds: How many steps have had checks due.
+        rounds: How many steps that had checks due have ended.
         step_work: About how many multiply-adds the model has done in this step so far.
     """
 
@@ -95,8 +102,10 @@ class Checks(Handler):
         self._generator = torch.Generator()
         self._findings: list[Finding] = []
         self._round: int | None = None  # It is None in a step that has no checks.
-        self._is_checked_call = self._probe_is_due = False
-        self._any_layer_is_due = False
+        # The rounds whose probe has yet to run. A server's threads may have begun several.
+        self._probes_due: deque[int] = deque()
+        self._step: int | None = None
+        self._is_checked_call = self._any_layer_is_due = False
         self._layer_due: int | None = None  # the `id` of the layer whose turn it is
         self._operations_to_skip = 0  # A layer may run several operations, which take turns too.
         # Which matmul of the operation is checked: 0 is the forward one, 1 the last of its gradient
@@ -126,12 +135,18 @@ class Checks(Handler):
         Each cycle of rounds visits every operation once, in a shuffled order. An operation's
         forward matmul and its two gradient matmuls take turns from one cycle to the next.
         """
-        self.end()
-        self._round, self.step_work = self._budget.round_of(step), 0
-        if self._round is None:
+        if not self._in_inference:
+            self.rounds += self._round is not None and self._step == step - 1
+            self._probes_due.clear()
+        self._layer_due, self._any_layer_is_due = None, False
+        self._round = number = self._budget.round_of(step, self._seed)
+        self._step, self.step_work = step, 0
+        if number is None:
             return
-        self.rounds += 1
-        self._probe_is_due = self._has_probe
+        if self._has_probe:
+            self._probes_due.append(number)
+        if uniform_list(self._seed, "surveys", 1, number)[0] < _SURVEY_CHANCE:
+            self._survey.forget_calls()
         if not self._product_checks:
             return
         self._generator.manual_seed(int(random_words(self._seed, "checks", 1, step)[0]))
@@ -140,15 +155,15 @@ class Checks(Handler):
             # The layers are not known yet, or none could be checked. Take the first that can be.
             self._any_layer_is_due, self._turn, self._operations_to_skip = True, 0, 0
             return
-        cycle, position = divmod(self._round, len(sites))
+        cycle, position = divmod(number, len(sites))
         index = _shuffled(self._seed, cycle, len(sites))[position]
         self._layer_due, self._operations_to_skip = sites[index]
         self._turn = (cycle + index) % self._passes
 
     def end(self) -> None:
         """Check nothing more until the next step begins."""
-        self._round, self._layer_due = None, None
-        self._probe_is_due = self._any_layer_is_due = False
+        self._round, self._layer_due, self._any_layer_is_due = None, None, False
+        self._probes_due.clear()
 
     def take(self) -> list[tuple[Finding, float]]:
         """Remove and return the findings so far, each with its score. This waits for the device."""
@@ -156,21 +171,20 @@ class Checks(Handler):
         return [(finding, float(finding.score)) for finding in findings]
 
     def begin_call(self, module: nn.Module | None) -> None:
-        is_watched = self._in_inference or is_training_call(
+        self._is_checked_call = self._in_inference or is_training_call(
             self._model if module is None else module
         )
-        # A check would be captured into the user's CUDA graph, and could not wait for its score.
-        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
-        self._is_checked_call = is_watched and self._round is not None and not is_captured
-        self._survey.begin_call(counts=self._is_checked_call)
+        self._survey.begin_call(counts=self._is_checked_call and self._round is not None)
 
     def end_call(self, output: Any) -> None:
         self._survey.end_call()
-        if self._is_checked_call:
+        if self._is_checked_call and not is_being_captured():
             self.step_work += self._survey.work.total() * self._passes
-            if self._probe_is_due:
-                self._probe_is_due = False
-                self._probe_each_device()
+            self.rounds += self._in_inference and (
+                self._round is not None or bool(self._probes_due)
+            )
+            while (number := self._next_probe()) is not None:
+                self._probe_each_device(number)
         self._after_call()
 
     def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
@@ -211,7 +225,7 @@ class Checks(Handler):
         self, results: Sequence[Tensor | None], label: Label, read_call: Callable[[], Attention]
     ) -> None:
         if self._is_surveyed(label) and results[0] is not None:
-            # This counts too little work, but reading the call's inputs would take time.
+            # The budget leaves out attention's work, which changes with each decoded token.
             self._survey.add(id(label.module), results[0], results[0].numel())
         if not self._has_its_turn(label):
             return
@@ -234,6 +248,8 @@ class Checks(Handler):
         if label.module is None or label.is_recomputed:
             return False
         if id(label.module) != self._layer_due and not self._any_layer_is_due:
+            return False
+        if is_being_captured():
             return False
         if label.phase == FORWARD:
             is_right_pass = self._turn == 0 and self._is_checked_call
@@ -272,15 +288,21 @@ class Checks(Handler):
             dtype = torch.get_autocast_dtype(device.type)
         return {} if weight.is_meta else {device: (dtype, 0)}
 
-    def _probe_each_device(self) -> None:
-        """Run this round's probes, and keep one finding for each device."""
-        assert self._round is not None
+    def _next_probe(self) -> int | None:
+        """Take a round whose probe is due. No two threads get the same one."""
+        with suppress(IndexError):
+            return self._probes_due.popleft()
+        return None
+
+    def _probe_each_device(self, round_number: int) -> None:
+        """Run a round's probes, and keep one finding for each device."""
         for device, (dtype, macs) in self._devices_in_use().items():
-            shapes = self._budget.probe_shapes(self._round, macs * self._passes)
-            scores, computed = [], []
+            shapes = self._budget.probe_shapes(round_number, macs * self._passes)
+            scores = []
+            computed: list[Any] = []
             with self._running("probe", None):
                 for index, shape in enumerate(shapes):
-                    number = self._round, index
+                    number = round_number, index
                     outcome = probe(dtype, device, shape, self._seed, number, self._probe_memory)
                     scores.append(outcome.score)
                     # The result is too large to copy each time, so wait for its score.

@@ -16,9 +16,6 @@ Site = tuple[int, int]  # a layer's `id`, and an operation's number among those 
 Work = Counter[tuple[torch.device, torch.dtype]]  # the multiply-adds with each type of result
 
 _MAX_KINDS_OF_CALL = 1024
-# Calls that look alike may differ, as where tokens choose their experts. So all is surveyed again
-# after this many calls.
-_CALLS_BETWEEN_SURVEYS = 256
 
 
 @dataclass(slots=True)
@@ -44,7 +41,6 @@ class Survey:
         self.sites: list[Site] = []
         self.work: Work = Counter()
         self._work_by_kind: dict[Hashable, Work] = {}
-        self._calls_begun = 0
 
     @property
     def is_running(self) -> bool:
@@ -57,10 +53,12 @@ class Survey:
             self.calls.pop(threading.get_ident(), None)  # An error may have cut the last one short.
             return
         self.calls[threading.get_ident()] = _Call()
-        self._calls_begun += 1
-        is_due = self._calls_begun % _CALLS_BETWEEN_SURVEYS == 0
-        if is_due or len(self._work_by_kind) > _MAX_KINDS_OF_CALL:
-            self._work_by_kind = {}
+        if len(self._work_by_kind) > _MAX_KINDS_OF_CALL:
+            self.forget_calls()
+
+    def forget_calls(self) -> None:
+        """Survey each kind of call once more. Calls that look alike may run different layers."""
+        self._work_by_kind = {}
 
     def add(self, layer: int, result: torch.Tensor, macs: int) -> None:
         """Count one forward operation of the layer with this `id`."""

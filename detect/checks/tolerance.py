@@ -19,6 +19,7 @@ _TF32_ULP, _BF16_ULP = 2.0**-10, 2.0**-7  # The unit in the last place (ulp) of 
 _FP8_STEP_ULP = 2.0**-13 * 34 / 32
 # Without fast accumulation, kernels move that sum into FP32 after 128 products. Allow twice that.
 _FP8_PROMOTED_AFTER = 256
+FP8_SUM_ERROR = _FP8_STEP_ULP * _FP8_PROMOTED_AFTER
 # A GPU's FP32 attention splits each operand into two TF32 numbers, and drops the smallest product.
 _SPLIT_TF32_ERROR = 2.0**-18
 
@@ -145,7 +146,7 @@ def matmul_rounding(out: MatmulOutput) -> Rounding:
         elif out.decoders.fp8_sums == "fast":
             per_step += _FP8_STEP_ULP
         else:
-            once += _FP8_STEP_ULP * _FP8_PROMOTED_AFTER
+            once += FP8_SUM_ERROR
     rounding = rounding._replace(
         per_step=per_step, once=once, underflow=underflow, overflow_limit=overflow_limit
     )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stuckat.core.dtypes import DTYPES, FORMAT_OF
 from stuckat.core.errors import OptionError
 from stuckat.detect.checks.products import Product
-from stuckat.detect.checks.tolerance import Rounding, rounding_of
+from stuckat.detect.checks.tolerance import FP8_SUM_ERROR, Rounding, rounding_of
 from stuckat.detect.evidence.judging import Judgement, Window, expected_at, judged
 from stuckat.detect.evidence.operands import FP8_FORMATS, fp8_scales
 from stuckat.detect.screening.device import why_unsupported
@@ -29,8 +29,6 @@ SKIPPED, RIGHT, OTHER_ERRORS, SAME_ERRORS = REPLAY_RESULTS = (
 # A window is replayed at its place in a matmul of the original shape, up to these sizes.
 _MAX_WHOLE_MACS, _MAX_WHOLE_VALUES = 1 << 32, 1 << 26
 _FP8_MULTIPLE = 16  # CUDA multiplies FP8 matrices only if their sizes are multiples of this.
-# A tensor core keeps 13 fraction bits of each term of an FP8 sum, for up to 256 terms in a row.
-_FP8_SUM_ERROR = 2.0**-13 * 34 / 32 * 256
 _MAX_COMPARED_TERMS = 1 << 20
 
 
@@ -116,7 +114,7 @@ def _computed_again(window: Product, kernel: Kernel, device: torch.device) -> Pr
         result = _in_place(window, sides[0].to(wide), sides[1].to(wide), kernel, device)
     recorded, here = window.rounding, rounding_of(dtype, device)
     if left and right and device.type == "cuda":
-        here = here._replace(once=here.once + _FP8_SUM_ERROR)
+        here = here._replace(once=here.once + FP8_SUM_ERROR)
     looser = Rounding(
         accumulator=recorded.accumulator,
         per_step=max(recorded.per_step, here.per_step),

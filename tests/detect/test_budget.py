@@ -14,11 +14,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import stuckat
-from rigs import gpt2, loss_of
+from rigs import checkpointed, gpt2, loss_of
 from stuckat.detect import watch
-from stuckat.detect.checks import schedule
+from stuckat.detect.checks import checkpointing, schedule
 from stuckat.detect.checks.budget import budget_of
 from stuckat.detect.checks.probe import DEPTH
+from stuckat.intercept.attachment import attach
+from stuckat.intercept.handler import Handler, HandlerOrder
 from studies import NEGATING
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:stuckat")
@@ -43,16 +45,16 @@ def test_a_users_budget_is_kept_and_at_least_half_of_it_is_used(macs, units):
     budget = budget_of(macs, units)
     period = math.ceil(budget.floor / macs)
     steps = period * 2 * max(len(budget.others), 1)
-    rounds = [budget.round_of(step) for step in range(0, steps, period)]
-    assert period == 1 or budget.round_of(period - 1) is None
+    rounds = [number for step in range(steps) if (number := budget.round_of(step, 0)) is not None]
+    assert rounds == list(range(steps // period))
     areas = sum(math.prod(shape) for number in rounds for shape in budget.probe_shapes(number, 0))
     spent = areas * DEPTH + len(rounds) * budget.window_macs(0)
     assert macs / 2 <= spent / steps <= macs
 
 
-def test_the_default_is_a_thousandth_of_the_work_between_a_floor_and_a_ceiling():
+def test_the_default_is_a_share_of_the_work_between_a_floor_and_a_ceiling():
     budget = budget_of()
-    areas = [math.prod(budget.probe_shapes(0, work)[0]) for work in (0, 10**9, 2 * 10**11, 10**15)]
+    areas = [math.prod(budget.probe_shapes(0, work)[0]) for work in (0, 10**9, 4 * 10**11, 10**15)]
     assert areas == [2**20, 2**20, 5 * 2**20, 2**23]
     assert 52e6 < budget.floor < 53e6
 
@@ -60,11 +62,11 @@ def test_the_default_is_a_thousandth_of_the_work_between_a_floor_and_a_ceiling()
 def test_the_probe_grows_with_a_long_prompt_and_shrinks_again_for_one_token(probes):
     model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
     with watch(model, None, "probe", units=16), torch.no_grad():
-        for tokens in (1, 4096, 1, 4096):
+        for tokens in (1, 8192, 1, 8192):
             model(torch.ones(tokens, 512))
     macs = [math.prod(shape) * DEPTH for _, shape in probes]
     assert macs[0] == macs[2] < macs[1] == macs[3]
-    assert 0.4 < macs[1] / (4096 * 512 * 512 * 2 / 1000) <= 1
+    assert 0.4 < macs[1] / (8192 * 512 * 512 * 2 / 2000) <= 1
 
 
 def test_the_probe_takes_the_type_in_which_most_of_the_work_is_done(probes):
@@ -89,9 +91,50 @@ def test_a_budget_below_the_floor_leaves_out_steps_and_still_reaches_the_whole_c
         watch(model, on_alarm=id, budget=FLOOR // 4 + 1) as monitor,
         stuckat.inject(model, NEGATING, **chip),
     ):
-        for _ in range(10):
+        for _ in range(24):
             model(torch.ones(4))
-    assert [alarm.step for alarm in monitor.alarms] == [0, 4, 8]
+    assert [alarm.step // 4 for alarm in monitor.alarms] == list(range(6))
+    assert len({alarm.step % 4 for alarm in monitor.alarms}) > 1
+
+
+def test_a_resumed_run_with_a_low_budget_gets_no_warning_before_its_first_checks():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer, units=64, budget=100_000) as monitor:
+        monitor.load_state_dict(monitor.state_dict() | {"step": 1001})
+        for _ in range(30):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    assert 0 < monitor._checks.done["probe"] <= 3
+
+
+def test_heads_that_alternate_behind_one_trunk_all_get_turns():
+    class Tasks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.heads = nn.Linear(4, 4), nn.ModuleList(nn.Linear(4, 2) for _ in "abcd")
+
+        def forward(self, task):
+            return self.heads[task](self.trunk(torch.ones(4)))
+
+    with watch(model := Tasks(), None, "checksum") as monitor:
+        for step in range(600):
+            model(step % 4)
+    assert len(monitor._checks._survey.sites) == 5
+
+
+def test_nothing_is_checked_while_a_cuda_graph_is_being_captured(monkeypatch):
+    model = checkpointed(gpt2())
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer, units=64) as monitor:
+        for step in range(10):
+            if step == 4:
+                done, compared = monitor._checks.done.copy(), monitor._comparison._exact_steps
+                for module in (schedule, checkpointing):
+                    monkeypatch.setattr(module, "is_being_captured", lambda: True)
+            loss_of(model, step).backward()
+            optimizer.step()
+    assert (monitor._checks.done, monitor._comparison._exact_steps) == (done, compared)
 
 
 def test_alarms_follow_from_the_seed_and_not_from_the_clock(monkeypatch):
@@ -162,6 +205,29 @@ def test_every_kind_of_layer_has_its_turn_in_both_passes(layer, phase):
             model(torch.randn(2, 4, 8, 8, requires_grad=True)).square().sum().backward()
             optimizer.step()
     assert {alarm.layer for alarm in monitor.alarms} == {layer}
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, checkpointed], ids=["plain", "checkpointed"])
+def test_skipping_the_layers_that_no_check_wants_changes_no_score(wrap, monkeypatch):
+    def findings(*other_handlers):
+        model, found, tracked = wrap(gpt2(attn_pdrop=0.0)), [], []
+        optimizer = torch.optim.SGD(model.parameters())
+        with watch(model, optimizer, units=64) as monitor, attach(model, *other_handlers) as shared:
+            take, leave = monitor._checks.take, shared.labeller.leave
+            monkeypatch.setattr(monitor._checks, "take", lambda: found.extend(take()) or [])
+            monkeypatch.setattr(shared.labeller, "leave", lambda out: tracked.append(leave(out)))
+            for step in range(34):  # The 11 operations have three turns each.
+                loss_of(model, step).backward()
+                optimizer.step()
+        return [(item.check, item.layer, item.phase, score) for item, score in found], len(tracked)
+
+    class WithoutFocus(Handler):
+        stage, reads_matmuls = HandlerOrder.OBSERVE, True
+
+    (quick, few_calls), (whole, all_calls) = findings(), findings(WithoutFocus())
+    assert quick == whole
+    assert len({finding[1:3] for finding in quick if finding[0] == "checksum"}) > 24
+    assert few_calls < all_calls * 0.6
 
 
 @pytest.mark.parametrize("broken", [0, 1, 2])

@@ -4,6 +4,8 @@ A transient error is imitated by a hook that changes one value in only one of th
 `NEGATING` is a stuck gate, which makes the same error in both.
 """
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -101,6 +103,39 @@ def test_a_model_that_does_not_repeat_itself_gets_one_warning_and_no_alarm():
             output.sum().backward()
             optimizer.step()
     assert (len(warned), monitor.alarms) == (1, ())
+
+
+def test_an_observer_that_is_turned_on_later_gives_warnings_and_no_alarm():
+    torch.manual_seed(0)
+    quantise = torch.ao.quantization.FakeQuantize()
+    model = nn.Sequential(nn.Linear(16, 16), quantise, nn.Linear(16, 16), nn.Tanh())
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.warns(UserWarning, match="recomputed") as warned:  # noqa: PT031, SIM117
+        with watch(model, optimizer, units=64) as monitor:
+            for step in range(12):
+                quantise.enable_fake_quant(step >= 8)
+                checkpoint(model, torch.randn(32, 16), use_reentrant=False).sum().backward()
+                optimizer.step()
+    assert ["is off" in str(warning.message) for warning in warned] == [False, True]
+    assert monitor.alarms == ()
+
+
+@pytest.mark.parametrize("layer", ["gate_proj", "up_proj"])
+def test_an_error_in_either_half_of_a_gated_mlp_is_found(layer):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 50}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, use_cache=False))
+    for block in model.model.layers:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    name, mlp = f"model.layers.0.mlp.{layer}", model.model.layers[0].mlp
+    # The error goes into this layer's own copy of the input, so that it spoils only this matmul.
+    copying = nn.Identity()
+    copying.forward = torch.clone
+    setattr(mlp, layer, nn.Sequential(copying, getattr(mlp, layer)))
+    alarms = alarms_of(model, (f"{name}.0", 1, 5.0))
+    assert alarms == [("checkpointing", TRANSIENT_STEP, f"{name}.1")]
 
 
 def test_a_model_without_checkpointing_is_warned_of_only_if_the_check_was_asked_for():

@@ -68,14 +68,15 @@ def test_the_checksum_finds_a_fault_in_attention_over_a_cache_of_keys():
     assert layer in {alarm.layer for alarm in monitor.alarms}
 
 
-def test_threads_that_share_a_watched_model_raise_no_alarm():
+@pytest.mark.parametrize(("budget", "probes"), [(None, 200), (1_000_000, 40)])
+def test_threads_that_share_a_watched_model_raise_no_alarm_and_lose_no_probe(budget, probes):
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8))
     inputs = [torch.randn(1 + number % 7, 32) for number in range(200)]
-    with watch(model, units=4096) as monitor, ThreadPoolExecutor(4) as pool:
+    with watch(model, units=4096, budget=budget) as monitor, ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(torch.inference_mode()(model), inputs))
     assert all(map(torch.equal, outputs, map(model, inputs)))
     assert monitor.alarms == ()
-    assert monitor._checks.done["probe"] > 20
+    assert monitor._checks.done["probe"] >= 0.9 * probes
 
 
 def test_only_the_first_alarms_save_evidence_and_a_lost_folder_costs_no_alarm(tmp_path):
