@@ -89,10 +89,13 @@ class _Watching(ExitStack):
         self.monitors: list[stuckat.detect.Monitor] = []
 
     def __enter__(self) -> "_Watching":
-        model, optimizer, _ = self._workload
+        model, optimizer, run = self._workload
         first_step = DECODED_TOKENS * len(self.monitors)  # Each step checks another layer.
         monitor = stuckat.detect.watch(model, optimizer, on_alarm=id, first_step=first_step)
         self.monitors.append(self.enter_context(monitor))
+        run()  # A monitor's first step surveys the model, and is not timed.
+        if next(model.parameters()).is_cuda:
+            torch.cuda.synchronize()
         return self
 
 
