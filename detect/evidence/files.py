@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stuckat.core.errors import StuckatError
 from stuckat.core.files.atomic import digest, new_file
+from stuckat.core.terminal import printable
 from stuckat.detect.evidence.header import (
     MAX_BYTES,
     STORED_DTYPES,
@@ -54,11 +55,6 @@ class Evidence:
     recording: Recording
     windows: Sequence[Window]
     positions: Sequence[Tensor]
-
-
-def printable(text: object) -> str:
-    """Escape the characters of a file's text that a terminal would act on, such as ESC."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def _checked_header(path: Path, text: str) -> Header:
@@ -173,7 +169,7 @@ def read_evidence(path: Path) -> Evidence:
 
 
 def evidence_files(paths: Sequence[Path]) -> list[Path]:
-    """List some files, and the evidence in some folders, each file once.
+    """List some files, and the evidence at any depth in some folders, each file once.
 
     Raises:
         EvidenceError: A folder holds no evidence, or there are too many files.
@@ -181,7 +177,7 @@ def evidence_files(paths: Sequence[Path]) -> list[Path]:
     files: dict[Path, Path] = {}
     for path in paths:
         # A hidden file may be a draft that another process is still writing.
-        found = sorted(path.glob(f"[!.]*{SUFFIX}")) if path.is_dir() else [path]
+        found = sorted(path.rglob(f"[!.]*{SUFFIX}")) if path.is_dir() else [path]
         if not found:
             raise EvidenceError(
                 f"{printable(path)} holds no evidence (*{SUFFIX}); watch(evidence=FOLDER) saves it "

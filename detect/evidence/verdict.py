@@ -37,7 +37,7 @@ from stuckat.detect.screening.circuits import why_not_screenable
 from stuckat.detect.screening.vectors import Indices
 from stuckat.signatures_db.storage.record import UnitRecord
 
-WRONG, NOT_WRONG, NOT_RANKED = "wrong", "not wrong", "not ranked"
+WRONG, NOT_WRONG, NOT_JUDGED, NOT_RANKED = "wrong", "not wrong", "not judged", "not ranked"
 _MAX_LISTED = 16  # A verdict lists at most this many of a window's wrong outputs.
 _MAX_KEPT_POSITIONS = 4096
 
@@ -204,10 +204,20 @@ def _ranking(
     return ranking | ranking_of(candidates, groups, neighbours=neighbours)
 
 
-def _conclusion(is_wrong: bool, replay: str, replayer: str, *, is_same_device: bool) -> str:
+def _result_of(windows: Sequence[dict[str, Any]]) -> str:
+    """Sum up a device's windows. One in which nothing was judged may be the one that was wrong."""
+    if any(window["wrong_outputs"] for window in windows):
+        return WRONG
+    is_blind = any(window["unjudged_outputs"] == window["outputs"] for window in windows)
+    return NOT_JUDGED if is_blind else NOT_WRONG
+
+
+def _conclusion(result: str, replay: str, replayer: str, *, is_same_device: bool) -> str:
     """Say what the recorded results and the replay on the device `replayer` mean together."""
-    if not is_wrong:
+    if result != WRONG:
         first = "The recorded device was not wrong: no output is further off than rounding allows."
+        if result == NOT_JUDGED:
+            first = "The recorded device may have been wrong: a whole window cannot be judged."
         return (
             f"{first} But {replayer} is wrong in the replay." if replay == OTHER_ERRORS else first
         )
@@ -261,8 +271,8 @@ def verdicts_on(
         identity = {key: getattr(recording, key) for key in names}
         compared = ("device_id",) if recording.device_id else names
         is_same = here is not None and all(here[key] == identity[key] for key in compared)
-        is_wrong = any(summary["wrong_outputs"] for summary in summaries)
-        replay = _most_telling_replay([entry for file in summaries for entry in file["windows"]])
+        entries = [entry for file in summaries for entry in file["windows"]]
+        result, replay = _result_of(entries), _most_telling_replay(entries)
         replayer = str(replay_device or "the simulated chip")
         windows = [window for file in files for window in file.wrong_windows]
         pattern = pattern_of([window.positions for window in windows]) if windows else None
@@ -271,13 +281,13 @@ def verdicts_on(
             {
                 **identity,
                 "rank": recording.rank,
-                "result": WRONG if is_wrong else NOT_WRONG,
+                "result": result,
                 "replay": replay,
-                "conclusion": _conclusion(is_wrong, replay, replayer, is_same_device=is_same),
+                "conclusion": _conclusion(result, replay, replayer, is_same_device=is_same),
                 "files": summaries,
                 "pattern": pattern and dataclasses.asdict(pattern) | {"summary": str(pattern)},
                 "ranking": _ranking(windows, records, named=named, neighbours=neighbours)
-                if is_wrong
+                if result == WRONG
                 else None,
             }
         )

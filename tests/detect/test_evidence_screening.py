@@ -55,6 +55,22 @@ def test_healthy_evidence_is_not_wrong(tmp_path):
     assert (len(verdict["files"]), verdict["pattern"], verdict["ranking"]) == (4, None, None)
 
 
+def test_evidence_that_cannot_be_judged_does_not_pass(tmp_path):
+    product = product_of(torch.float32)
+    saved(tmp_path, product._replace(a=product.a * torch.nan), product)
+    code, (verdict,) = screen(tmp_path)
+    assert (code, verdict["result"]) == (2, "not judged")
+
+
+def test_evidence_in_subfolders_is_examined(tmp_path):
+    product = product_of(torch.float64)
+    saved(tmp_path, product)
+    saved(tmp_path / "node1", product._replace(result=product.result + 1), rank=1)
+    code, verdicts = screen(tmp_path)
+    assert code == 1
+    assert {(item["rank"], item["result"]) for item in verdicts} == {(0, "not wrong"), (1, "wrong")}
+
+
 def train(folder, detectors, **options):
     """Train a small model with attention for a few steps under `watch`, and return the alarms."""
     torch.manual_seed(0)

@@ -19,6 +19,7 @@ import click
 
 from stuckat.cli.startup import claim_process
 from stuckat.core.errors import CheckFailedError, StuckatError, WriteError
+from stuckat.core.terminal import printable
 
 # The module of this package that defines each command.
 _MODULE_OF = {
@@ -45,6 +46,12 @@ def _describe_os_error(error: OSError) -> str:
     return f"{reason}: {error.filename}" if error.filename else reason
 
 
+def _print_error(message: str) -> None:
+    """Print an error, which may quote a user's file. Only line breaks are left unescaped."""
+    lines = map(printable, message.expandtabs().split("\n"))
+    click.echo("Error: " + "\n".join(lines), err=True)
+
+
 def _drop_broken_stdout() -> None:
     """Point stdout at the null device if it cannot be written.
 
@@ -62,13 +69,13 @@ def _errors_as_messages() -> Iterator[None]:
     try:
         yield
     except StuckatError as error:
-        click.echo(f"Error: {error}", err=True)
+        _print_error(str(error))
         sys.exit(1 if isinstance(error, CheckFailedError) else 2)
     except BrokenPipeError:  # The reader of the pipe, such as `head`, has stopped reading.
         _drop_broken_stdout()
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
-        click.echo(f"Error: {_describe_os_error(error)}", err=True)
+        _print_error(_describe_os_error(error))
         _drop_broken_stdout()
         sys.exit(2)
     except KeyboardInterrupt:

@@ -15,6 +15,7 @@ from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table, spell
 from stuckat.core.chip import Chip, count_tiles
 from stuckat.core.errors import CheckFailedError, OptionError, join_names, unknown_name_error
+from stuckat.core.terminal import printable
 
 if TYPE_CHECKING:
     import torch
@@ -151,7 +152,6 @@ def _print_ranking(ranking: dict[str, Any]) -> None:
 
 def _print_recorded_device(verdict: dict[str, Any]) -> None:
     """Print the verdict on one device's evidence. All text that came from a file is escaped."""
-    from stuckat.detect.evidence.files import printable
 
     def text(value: object) -> str:
         return printable(spell(value))
@@ -190,7 +190,7 @@ def _examine_evidence(
     from stuckat.core.workers.progress import progress
     from stuckat.detect.evidence.files import evidence_files
     from stuckat.detect.evidence.replay import OTHER_ERRORS, Kernel
-    from stuckat.detect.evidence.verdict import WRONG, examined, verdicts_on
+    from stuckat.detect.evidence.verdict import NOT_JUDGED, WRONG, examined, verdicts_on
     from stuckat.detect.screening.circuits import check_screenable
     from stuckat.injector.injection import inject
 
@@ -219,6 +219,11 @@ def _examine_evidence(
         )
     if any(verdict["replay"] == OTHER_ERRORS for verdict in verdicts):
         raise CheckFailedError(f"the replay on {device} has wrong outputs")
+    if unjudged := {verdict["rank"] for verdict in verdicts if verdict["result"] == NOT_JUDGED}:
+        raise OptionError(
+            f"the evidence of rank {join_names(list(map(str, sorted(unjudged))))} cannot be "
+            "judged; examine an earlier alarm, or test the device with `stuckat screen --device`"
+        )
 
 
 @click.command()
@@ -284,9 +289,10 @@ def screen(
 
     Choosing the dot products takes some seconds for each unit, and is cached for later runs.
 
-    EVIDENCE is files that watch(evidence=FOLDER) saved, or folders of them. With it, the command
-    judges the recorded results in FP64, replays their matmuls on the device, and ranks the RTL
-    stages whose faults give the same wrong values. The exit status is 1 if a device was wrong.
+    EVIDENCE is files that watch(evidence=FOLDER) saved, or folders with them at any depth. With it,
+    the command judges the recorded results in FP64, replays their matmuls on the device, and ranks
+    the RTL stages whose faults give the same wrong values. The exit status is 1 if a device was
+    wrong, and 2 if its evidence cannot be judged.
 
     \b
     Examples:

@@ -1,6 +1,7 @@
 """The basics that the rest of stuckat shares. Nothing here imports from the rest.
 
 - `errors.py`: the errors that users see. `validation.py` checks the values that users give.
+- `terminal.py`: escapes a file's text before it is printed.
 - `formats.py`: number formats and their bit patterns. `dtypes.py` names torch's type for each.
 - `chip.py`: the layout of a chip's arithmetic units.
 - `seeds.py`: reproducible random numbers.
