@@ -33,8 +33,11 @@ from stuckat.detect.statistics.scores import RESIDUAL_RULES
 
 # The kind and the seed of each run. The last three kinds are never used for tuning.
 SETS = {
-    "tuning": [*product(list(KINDS)[:6], range(20)), *product(list(KINDS)[:9], range(100, 112))],
-    "held_out": [*product(KINDS, range(200, 208))],
+    "tuning": [
+        *product(list(KINDS)[:6], range(20)),
+        *product(list(KINDS)[:9], [*range(100, 112), *range(200, 208)]),
+    ],
+    "held_out": [*product(KINDS, range(300, 305))],
 }
 _FALSE_ALARM = 0.05
 

@@ -29,13 +29,15 @@ from stuckat.detect.logs.cells import (
     matches,
     reading,
 )
+from stuckat.detect.logs.skipped_steps import most_skips
 from stuckat.detect.statistics.baseline import Floats
 
 _CHUNK_BYTES = 1 << 22
 _LINES_FOR_NAMES = 1000  # The fields' names come from this many first lines, and as many others.
 _MAX_DISTINCT_SHARE = 0.6  # If two nodes print every line, half of the lines are distinct.
-_NUMBER = r"-?(?:\d+\.?\d*(?:[eE][+-]?\d+)?|nan|NAN|inf|INF)"
-_GROUPED_NUMBER = r"-?(?:\d[\d,]*\.?\d*(?:e[+-]?\d+)?|nan|inf)"  # such as 1,234.56
+_NUMBER = r"-?(?:\d+\.?\d*(?:[eE][+-]?\d+)?|(?i:nan|inf))"
+_GROUPED_NUMBER = r"-?(?:\d[\d,]*\.?\d*(?:[eE][+-]?\d+)?|(?i:nan|inf))"  # such as 1,234.56
+_CUT = "\x00"  # This is put after a last line that has no end, so that its number has none either.
 _BAR = r"\| (?P<value>\d+)/\d+ \["  # as in ` 70%|###  | 168/240 [00:09<00:04, 17.9it/s]`
 
 
@@ -94,6 +96,24 @@ def _with_column(file: LogFile, name: str, column: Column) -> LogFile:
     )
 
 
+def _stalled(steps: Floats, lines: Indices, skips: Floats) -> Mask:
+    """Mark the lines of skipped iterations that a healthy loss scaler does not explain.
+
+    Those are the ones past the limit of `most_skips`, and those after which no update comes.
+
+    Args:
+        steps: The iteration of every training line.
+        lines: The lines in which every iteration was skipped.
+        skips: How many iterations that is in each of them.
+    """
+    # Several ranks or attempts may print an iteration, which counts once.
+    _, first, inverse = np.unique(steps[lines], return_index=True, return_inverse=True)
+    too_many = np.cumsum(skips[first])[inverse] > most_skips(np.ptp(steps))
+    last_update = np.delete(np.arange(len(steps)), lines).max(initial=-1)
+    stalled: Mask = too_many | (lines > last_update)
+    return stalled
+
+
 def _finish_megatron(file: LogFile, lines: _Lines) -> LogFile:
     """Put back the NaNs that Megatron-LM does not print.
 
@@ -119,7 +139,14 @@ def _finish_megatron(file: LogFile, lines: _Lines) -> LogFile:
     all_skipped = skipped >= np.maximum(np.diff(steps, prepend=steps[0])[amiss], 1)
     is_nan = (nans > 0) | (np.isfinite(nans) & ~has_loss[amiss] & ~all_skipped)
     has_loss[amiss[all_skipped & (loss[amiss] == 0)]] = False
-    has_loss[amiss[is_nan]], loss[amiss[is_nan]] = True, np.nan
+    stalled = amiss[all_skipped][_stalled(steps, amiss[all_skipped], skipped[all_skipped])]
+    broken = np.union1d(amiss[is_nan], stalled)
+    has_loss[broken], loss[broken] = True, np.nan
+    if len(stalled):
+        print_status(
+            f"{file.locate(stalled[0])}: Megatron-LM skips more updates than a healthy loss "
+            f"scaler, or makes none after this, so {name} is read as NaN"
+        )
     if is_nan.any():
         print_status(
             f"{file.locate(amiss[is_nan][0])}: Megatron-LM counted a NaN iteration or printed no "
@@ -201,8 +228,8 @@ _TOOLS = (
     _Tool(  # `step: 10  loss:  5.5628  grad_norm:  0.9417  ...  tps: 1,234`, in colours
         line=r"step: +[\d,]+ +(?:\S*\[[\d;]*m)?loss: ",
         other_line=r"validate step: ",
-        name=r"(?:\s|\dm)([a-z_]+): +(?:-?\d|nan|inf)",
-        field=rf"NAME: +(?P<value>{_GROUPED_NUMBER})[^\d,.e]",
+        name=r"(?:\s|\dm)([a-z_]+): +-?(?:\d|(?i:nan|inf))",
+        field=rf"NAME: +(?P<value>{_GROUPED_NUMBER})(?:[,.]?(?:\s|$)|[^\d,.eE{_CUT}])",
         finish=_finish_torchtitan,
     ),
     _Tool(  # `{'loss': 5.5628, 'grad_norm': tensor(0.94), ...}`, with quoted numbers since 5.0
@@ -232,7 +259,7 @@ def _blocks(path: Path) -> Iterator[Any]:
             *lines, unfinished = text.split(line_end)
             unfinished = unfinished[-_CHUNK_BYTES:]
             yield pa.array(lines, TEXT)
-        yield pa.array([unfinished], TEXT)
+        yield pa.array([unfinished + _CUT], TEXT)
 
 
 def _find_lines(path: Path) -> tuple[_Tool, Indices, _Lines] | None:

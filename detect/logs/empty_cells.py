@@ -19,6 +19,9 @@ Steps = NDArray[np.int64]
 # A column may begin late in the log. So it also counts as usually filled if it has a value in most
 # of the latest rows, of which we look at this many.
 _RECENT_ROWS = 10
+# A column that has stopped may still have this many stray values, if it had so many before.
+_MAX_STRAYS, _VALUES_BEFORE_STRAYS = 3, 20
+_EMPTY_ROWS_PER_STRAY = 10  # It must be empty for this many times as long for each of them.
 
 
 def rows_left_empty(
@@ -56,7 +59,34 @@ def rows_left_empty(
     return lacking
 
 
+def may_have_stopped(logged: Steps, last_step: int) -> bool:
+    """Tell quickly whether `final_nans` could find any, given the steps that have a value."""
+    return logged[-1] < last_step or len(set(np.diff(logged[-_MAX_STRAYS - 2 :]))) > 1
+
+
 def final_nans(logged: Steps, empty: Steps) -> Steps:
+    """Return the steps that should count as NaN, because a column has stopped for good.
+
+    A few stray values after the stop do not undo it, unless they are evenly spaced, as when the
+    column is logged more seldom from some step on.
+
+    Args:
+        logged: The steps that have a value, in rising order. There must be at least one.
+        empty: The steps of the rows from `rows_left_empty`.
+    """
+    empty = np.setdiff1d(empty, logged)
+    for count in range(min(_MAX_STRAYS, len(logged) - _VALUES_BEFORE_STRAYS), 0, -1):
+        before, strays = logged[:-count], logged[-count:]
+        nans = _nans_after(before, empty)
+        is_even = count > 1 and np.ptp(np.diff(strays)) == 0
+        if len(nans) > _EMPTY_ROWS_PER_STRAY * count and nans[0] < strays[0] and not is_even:
+            return nans
+        if is_even and len(nans) and nans[0] < strays[0]:
+            break
+    return _nans_after(logged, empty)
+
+
+def _nans_after(logged: Steps, empty: Steps) -> Steps:
     """Return the steps after a column's last value that should count as NaN.
 
     There are none unless the column has stopped for good, which means that it stays empty for more
@@ -66,9 +96,8 @@ def final_nans(logged: Steps, empty: Steps) -> Steps:
 
     Args:
         logged: The steps that have a value, in rising order. There must be at least one.
-        empty: The steps of the rows from `rows_left_empty`.
+        empty: The steps that were left empty, in rising order.
     """
-    empty = np.setdiff1d(empty, logged)
     gaps = np.diff(np.searchsorted(empty, logged))  # The number of empty rows between two values.
     after: Steps = empty[empty > logged[-1]]
     if not len(gaps):

@@ -121,6 +121,13 @@ def start_of(path: Path) -> Start | None:
     return Start(first.time, first.step, 2 * first.step <= next(steps, 0))
 
 
+def goes_past(path: Path, step: int) -> bool:
+    """Tell whether an event file has a scalar from after a step."""
+    return any(
+        scalar.step > step and not _NOT_BY_STEP.search(scalar.tag) for scalar in _scalars(path)
+    )
+
+
 def open_events(path: Path, files: Sequence[Path]) -> LogFile:
     """Open the event files of one run.
 

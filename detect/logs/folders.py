@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stuckat.core.errors import OptionError, TableError, join_names
-from stuckat.detect.logs.events import Start, is_event_file, start_of
+from stuckat.core.errors import OptionError, TableError, ToolError, join_names
+from stuckat.detect.logs.events import Start, goes_past, is_event_file, start_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _TEXT_SUFFIXES = (".log", ".out", ".txt")
@@ -17,7 +17,7 @@ _STATE = "trainer_state.json"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 # The `Trainer` and torchtitan begin a new folder, named after the time, whenever a job starts.
 _ATTEMPT_FOLDER = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*|\d{8}-\d{4}")
-_STATE_HEAD_BYTES = 1 << 16
+_STATE_END_BYTES = 1 << 16  # A state has its own step before its history, and its settings after.
 
 
 class RunLog(NamedTuple):
@@ -36,6 +36,15 @@ class RunLog(NamedTuple):
         return file.resolve().is_relative_to(self.path.resolve())
 
 
+def _number_in(state: Path, key: str) -> int | None:
+    """Return a whole number from outside the history in a `trainer_state.json`, if it is there."""
+    with state.open("rb") as file:
+        head = file.read(_STATE_END_BYTES)
+        file.seek(max(state.stat().st_size - _STATE_END_BYTES, 0))
+        found = re.search(rf'"{key}": *(\d+)'.encode(), head + file.read())
+    return int(found[1]) if found else None
+
+
 def _newest_state(folder: Path) -> Path | None:
     """Return the `trainer_state.json` with the highest step in a `Trainer`'s output folder."""
     states = {
@@ -44,10 +53,9 @@ def _newest_state(folder: Path) -> Path | None:
         if (match := _CHECKPOINT.fullmatch(state.parent.name))
     }
     if (folder / _STATE).is_file():
-        # The folder's own state may be from before a resume. Its step comes before its history.
-        with (folder / _STATE).open("rb") as file:
-            step = re.search(rb'"global_step": *(\d+)', file.read(_STATE_HEAD_BYTES))
-        states[int(step[1]) if step else max(states, default=0)] = folder / _STATE
+        # The folder's own state may be from before a resume.
+        step = _number_in(folder / _STATE, "global_step")
+        states[max(states, default=0) if step is None else step] = folder / _STATE
     return states[max(states)] if states else None
 
 
@@ -96,11 +104,35 @@ def _runs_in(folder: Path) -> Iterator[RunLog]:
             yield from _joined_attempts(attempts)
 
 
+def _with_last_steps(run: RunLog) -> RunLog:
+    """Swap a `Trainer`'s state for the event files in `runs/`, if those go further.
+
+    A state ends at its checkpoint, so the steps in which a run crashed are only in the events.
+    """
+    state, events = run.files[0], run.path / "runs"
+    if state.name != _STATE or not any(map(is_event_file, events.rglob("*"))):
+        return run
+    step = _number_in(state, "global_step") or 0
+    if 0 < (_number_in(state, "max_steps") or 0) <= step:
+        return run
+    try:
+        attempts = list(_runs_in(events))
+    except ToolError as error:
+        raise ToolError(
+            f"{events} may have steps after the last checkpoint, and {error}. To scan only up to "
+            f"step {step}, give {state}"
+        ) from None
+    starts = {start.time: log for log in attempts if (start := start_of(log.files[-1]))}
+    files = starts[max(starts)].files if starts else []
+    return RunLog(run.path, files) if any(goes_past(file, step) for file in files[::-1]) else run
+
+
 def find_log(path: Path) -> RunLog:
     """Return the log of the one run in a file or a folder.
 
     Raises:
         TableError: The folder holds no run, or several.
+        ToolError: Event files have to be read, and TensorBoard is not installed.
     """
     if not path.is_dir():
         return RunLog(path, [path])
@@ -116,7 +148,7 @@ def find_log(path: Path) -> RunLog:
             f"{path} holds {len(runs)} runs or ranks: {join_names(names, 10)}; "
             "give the folder of one"
         )
-    return runs[0]
+    return _with_last_steps(runs[0])
 
 
 def _logs_like(watched: RunLog, folder: Path) -> list[RunLog]:

@@ -25,10 +25,14 @@ class Resumes(NamedTuple):
 
     Attributes:
         steps: The first step of each new attempt, in the order of time.
+        first_rows: The row in which each of them begins.
+        rows_before: The row with the column's last value before each.
         abandoned: For each row of the log, whether a later attempt went back to or before its step.
     """
 
     steps: Indices
+    first_rows: Indices
+    rows_before: Indices
     abandoned: Mask
 
 
@@ -86,6 +90,8 @@ def find_resumes(
     restarts = starts[steps[starts] <= np.maximum(steps[0], intervals)]
     reached = steps[: restarts[-1]].max() if len(restarts) else -np.inf
     starts_again = 2 * (reached - steps[0]) > steps[-1] - steps[0]
+    # Two values in a row for one step may as well be from two ranks, one of which is faulty.
+    ranks_differ |= later == earlier + 1
     if takes_turns or ranks_differ.any() or starts_again:
         clash = int(ranks_differ.argmax())
         cause = (
@@ -104,4 +110,29 @@ def find_resumes(
     limits[len(all_steps) - 1 - rows[starts] if newest_first else rows[starts]] = steps[starts]
     limits = np.minimum.accumulate(limits[::-1])[::-1][1:]
     abandoned = all_steps >= (limits[::-1] if newest_first else limits)
-    return Resumes(steps[starts].astype(np.int64), abandoned)
+    return Resumes(steps[starts].astype(np.int64), rows[starts], rows[starts - 1], abandoned)
+
+
+def unanswered_nan(steps: Floats, values: Floats, reached: float, may_recover: bool) -> Indices:
+    """Return the step at which an abandoned attempt broke, if the run has not got there again.
+
+    Until it has, nothing shows that the resume cured the fault.
+
+    Args:
+        steps: The steps of a column's abandoned values.
+        values: Those values.
+        reached: The last step of the values that count.
+        may_recover: Whether to excuse a NaN or an infinity that has finite values after it.
+
+    Returns:
+        An array with that step, or an empty one.
+    """
+    is_broken = ~np.isfinite(values)
+    if may_recover:
+        is_broken &= steps > steps[~is_broken].max(initial=-1)
+    broken = steps[is_broken]
+    # An attempt that stays broken broke only once: at the step that follows a finite value.
+    known = np.unique(steps)
+    previous = known[np.maximum(np.searchsorted(known, broken) - 1, 0)]
+    onsets = broken[(previous == broken) | np.isin(previous, steps[~is_broken])]
+    return np.sort(onsets[onsets > reached])[:1].astype(np.int64)

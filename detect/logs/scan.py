@@ -2,7 +2,7 @@
 
 `stuckat detect` passes the series from `read_log` to `scan_log`. It prints a row for each
 `ColumnScan` that comes back, and may hand them to `plot.py`. `statistics/detector.py` describes the
-statistics that are named here, such as `cusum` and `spike`.
+statistics that are named here, such as `cusum` and `spike`, and `rise.py` describes `rise`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.errors import TableError
+from stuckat.core.errors import TableError, unknown_name_error
 from stuckat.core.workers.progress import progress
-from stuckat.detect.logs.series import Series, metric_of
+from stuckat.detect.logs.names import is_loss, is_total_loss
+from stuckat.detect.logs.rise import RISE, Rise
+from stuckat.detect.logs.series import Series
 from stuckat.detect.statistics.baseline import Floats, Run
 from stuckat.detect.statistics.calibration import calibrate_together
-from stuckat.detect.statistics.detector import Detector
+from stuckat.detect.statistics.detector import NAMES, Detector, check_rate
 from stuckat.detect.statistics.scores import RESIDUAL_RULES
 
 # A loss that drops to 0 counts as NaN only if it was above this. A smaller one may simply have been
@@ -38,7 +40,7 @@ class ColumnScan:
     """
 
     series: Series
-    detector: Detector
+    detector: Detector | Rise
     scores: Floats
     notes: Sequence[str]
 
@@ -81,14 +83,10 @@ def _as_run(series: Series, stride: int) -> Run:
     return np.cumsum(np.concatenate([series.steps[:1] // stride, due])), series.values
 
 
-def _is_loss(series: Series) -> bool:
-    return "loss" in metric_of(series.name)
-
-
 def _zeros_for_nan(series: Series) -> NDArray[np.bool_]:
     """Mark a loss's final run of exact zeros, which is how Hugging Face's `Trainer` logs NaN."""
     before = np.trim_zeros(series.values, "b")
-    jumped = _is_loss(series) and len(before) > 0 and before[-1] > _MIN_JUMP
+    jumped = is_loss(series.name) and len(before) > 0 and before[-1] > _MIN_JUMP
     return (np.arange(len(series.values)) >= len(before)) & jumped
 
 
@@ -110,7 +108,7 @@ def _clean_run(path: Path, clean: Series, watched: Series) -> Run:
     return _as_run(clean, stride)
 
 
-def _notes(series: Series, detector: Detector, clean_end: int | None) -> Iterator[str]:
+def _notes(series: Series, detector: Detector | Rise, clean_end: int | None) -> Iterator[str]:
     """Yield remarks on a column. `clean_end` is the last step of any clean runs that were used."""
     finite = series.values[np.isfinite(series.values)]
     if not len(series.values):
@@ -142,23 +140,36 @@ def _notes(series: Series, detector: Detector, clean_end: int | None) -> Iterato
         yield f"the false-alarm rate holds only up to step {clean_end}, where the clean runs end"
 
 
+def detector_named(name: str, false_alarm: float) -> Detector | Rise:
+    """Return an uncalibrated detector, or raise `StuckatError` for a bad name or rate."""
+    if name not in (names := (*NAMES, RISE.name)):
+        raise unknown_name_error("detector", name, names)
+    check_rate(false_alarm)
+    return RISE if name == RISE.name else Detector(name, false_alarm)
+
+
 def _detectors(
     log: Sequence[Series],
     names: Sequence[str],
     clean: Mapping[Path, Sequence[Series]],
     false_alarm: float,
-) -> dict[tuple[int, str], Detector]:
+) -> dict[tuple[int, str], Detector | Rise]:
     """Make a detector for each pair of a column's index and a statistic, as `scan_log` says."""
     pairs: list[tuple[int, str]] = []  # Each is a column's index and a statistic's name.
+    losses = [series.name for series in log if is_loss(series.name)]
     for column, series in enumerate(log):
-        defaults = ["spike"] if _is_loss(series) else ["cusum", "bound"]
+        defaults = ["spike"] if series.name in losses else ["cusum", "bound"]
+        # One part of a loss may rise in healthy training. And the fixed threshold of `rise` would
+        # void the guarantee that clean runs give.
+        if not clean and (is_total_loss(series.name) or losses == [series.name]):
+            defaults.append(RISE.name)
         pairs += [(column, name) for name in dict.fromkeys(names or defaults)]
     sharing_rate = [
         (column, name)
         for column, name in pairs
         if name in RESIDUAL_RULES and len(log[column].values) > 1
     ]
-    detectors = {pair: Detector(pair[1], false_alarm) for pair in pairs}
+    detectors = {pair: detector_named(pair[1], false_alarm) for pair in pairs}
     if clean and sharing_rate:
         watched = [
             (
@@ -180,7 +191,7 @@ def _detectors(
     return detectors
 
 
-def _scores(series: Series, detector: Detector) -> Floats:
+def _scores(series: Series, detector: Detector | Rise) -> Floats:
     due, values = _as_run(series, _stride(series))
     return detector.scores(np.where(_zeros_for_nan(series), np.nan, values), due)
 
@@ -204,11 +215,12 @@ def scan_log(
     Args:
         log: The watched columns.
         names: The statistics to run on each column. If there are none, a loss gets `spike`, and any
-            other column gets `cusum` and `bound`.
+            other column gets `cusum` and `bound`. Without clean logs, the main loss also gets
+            `rise`.
         clean: For each log of a fault-free run, the columns of `log` in the same order. If there
             are no clean logs, the detectors calibrate themselves.
         false_alarm: The chance of any alarm in a clean run, from all the detectors together. The
-            exceptions are `nan` and the `published_` statistics, which keep their fixed thresholds.
+            exceptions are `nan`, `rise` and the `published_` ones, whose thresholds are fixed.
 
     Returns:
         A result for each pair of a column and a statistic.

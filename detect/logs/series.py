@@ -1,12 +1,11 @@
 """Turn a log's cells into a series of numbers, by step, for each column to watch.
 
-`read_log` finds the column of steps and the columns to watch by their names, and keeps one value
+`read_log` takes the column of steps and the columns to watch from `names.py`, and keeps one value
 for each step. Where a log could be read in two ways, it raises an error that names the option to
 give, and does not guess. `scan.py` then runs detectors on each `Series`.
 """
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.core.errors import TableError, join_names, unknown_name_error
+from stuckat.core.errors import TableError, join_names
 from stuckat.detect.logs.cells import (
     STEP_LIMIT,
     Indices,
@@ -24,25 +23,27 @@ from stuckat.detect.logs.cells import (
     find_decimal_mark,
     parse_column,
 )
-from stuckat.detect.logs.empty_cells import final_nans, rows_left_empty
+from stuckat.detect.logs.empty_cells import final_nans, may_have_stopped, rows_left_empty
 from stuckat.detect.logs.files import open_log
 from stuckat.detect.logs.folders import RunLog, find_log
-from stuckat.detect.logs.resumes import Resumes, find_resumes
+from stuckat.detect.logs.names import (
+    EPOCH_NAME,
+    LEARNING_RATE_NAME,
+    NORM_NAME,
+    SCALE_NAME,
+    WRITER_NAME,
+    continues_alone,
+    find_step_column,
+    is_loss,
+    is_total_loss,
+    metric_of,
+    watched_columns,
+    words_of,
+)
+from stuckat.detect.logs.resumes import Resumes, find_resumes, unanswered_nan
 from stuckat.detect.logs.skipped_steps import skipped_by_scaler
 from stuckat.detect.statistics.baseline import Floats
 
-# These patterns match a column's name after `_words_of` has made it plain lower-case words.
-_STEP_NAME = re.compile(r"(\w+ )?(global )?(steps?|iter|iteration)( num(ber)?)?|num updates")
-_SIGNAL_NAME = re.compile(r"\b(loss|grad(ient)? ?norm|gnorm|moment|exp avg|m (mean|max))\b")
-# A name that looks like a signal is still not watched if it matches this, as `eval_loss` does.
-_EXCLUDED_NAME = re.compile(
-    r"\b(scaler?|clean|eval|val|valid|validation|test|time|epoch)\b|(loss|norm) m(in|ax)$"
-)
-_TOTAL_LOSS_NAME = re.compile(r"((train(ing)?|total|lm) )*loss( step)?")
-_LEARNING_RATE_NAME = re.compile(r"\b(lr|learning rate)\b")
-_NORM_NAME = re.compile(r"\b(grad(ient)? ?norm|gnorm)\b")
-_SCALE_NAME = re.compile(r"(\w+ )?(loss|grad|amp) scaler?( scale)?")
-_WRITER_NAME = re.compile(r"((global|local) )?rank|run( name)?|seed|trial")
 _MAX_CLOSING_ROWS = 2  # A log may end with a summary and a last evaluation.
 
 
@@ -86,75 +87,6 @@ class Series:
     notes: Sequence[str] = ()
 
 
-def _words_of(name: str) -> str:
-    """Split a name such as `train/gradNorm` into lower-case words: `train grad norm`."""
-    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
-
-
-def metric_of(name: str) -> str:
-    """Return a column's name as lower-case words, without the name of its run.
-
-    Weights & Biases exports a column as `RUN - METRIC`.
-    """
-    return _words_of(name.rpartition(" - ")[2])
-
-
-def _find_column(file: LogFile, name: str) -> str:
-    """Return the column called `name`, ignoring case and punctuation if there is no exact match."""
-    # The `Trainer` calls a column `loss` in its state, and `train/loss` in its event files.
-    for spelling in (name, name.removeprefix("train/"), f"train/{name}"):
-        if spelling in file.names:
-            return spelling
-    alike = [column for column in file.names if _words_of(column) == _words_of(name)]
-    if len(alike) != 1:
-        raise TableError(f"{file.path}: {unknown_name_error('column', name, file.names)}")
-    return alike[0]
-
-
-def _step_column(file: LogFile, requested: str | None) -> str | None:
-    """Return the column that numbers the steps, or None if none does or the format fixes them."""
-    if file.steps is not None and requested in (None, file.step_name):
-        return None
-    if requested is not None:
-        return _find_column(file, requested)
-    matches = [name for name in file.names if _STEP_NAME.fullmatch(_words_of(name))]
-    # Prefer a global step. In a log that has one, a plain `step` column counts the logger's calls,
-    # or the steps within an epoch.
-    global_steps = [name for name in matches if _words_of(name).endswith("global step")]
-    plain_steps = [name for name in matches if _words_of(name) == "step"]
-    matches = global_steps or plain_steps or matches
-    if len(set(matches)) > 1:
-        raise TableError(
-            f"{file.path}: {join_names(matches)} may each count the steps; "
-            "name one with --step-column"
-        )
-    return matches[0] if matches else None
-
-
-def _watched_columns(file: LogFile, requested: Sequence[str], step: str | None) -> list[str]:
-    """Return the requested columns, or else those named like a loss, a gradient norm or a moment.
-
-    If none is named like that, and the log has only one column besides `step`, return that one.
-    TensorBoard's export calls its one column `Value`.
-    """
-    if requested:
-        return list(dict.fromkeys(_find_column(file, name) for name in requested))
-    others = [name for name in file.names if name != step]
-    signals = [
-        name
-        for name in others
-        if _SIGNAL_NAME.search(metric_of(name)) and not _EXCLUDED_NAME.search(metric_of(name))
-    ]
-    if not signals and {"wall time", "value"} <= set(map(_words_of, others)):
-        return [_find_column(file, "value")]
-    if not signals and len(others) != 1:
-        raise TableError(
-            f"{file.path} has no column that is named as a training loss, a gradient norm or a "
-            f"moment; choose from {join_names(file.names)} with --column"
-        )
-    return signals or others
-
-
 def _without_filler(file: LogFile, name: str, values: Floats, nan_is_gap: bool | None) -> Mask:
     """Return a mask of the values to keep. If `nan_is_gap`, NaN means "not logged" and is dropped.
 
@@ -184,7 +116,7 @@ def _check_steps(file: LogFile, name: str, rows: Indices, steps: Floats) -> None
 def _check_one_writer(file: LogFile, name: str) -> None:
     """Refuse a log that repeats steps, if one of its columns names several ranks or runs."""
     for other in file.distinct_names():
-        if _WRITER_NAME.fullmatch(_words_of(other)):
+        if WRITER_NAME.fullmatch(words_of(other)):
             column = file.column(other)
             if len(column.cells.filter(column.filled()).unique()) > 1:
                 raise TableError(
@@ -193,20 +125,27 @@ def _check_one_writer(file: LogFile, name: str) -> None:
                 )
 
 
-def _is_total_loss(name: str) -> bool:
-    return bool(_TOTAL_LOSS_NAME.fullmatch(metric_of(name)))
+def _columns_named(
+    file: LogFile, matches: Callable[[str], object], mark: str
+) -> Iterator[tuple[Indices, Floats]]:
+    """Yield the rows and values of each numeric column whose name matches, given a decimal mark."""
+    for name in filter(lambda name: matches(metric_of(name)), file.distinct_names()):
+        with suppress(TableError):  # The column may hold text, such as a schedule's name.
+            yield parse_column(file, name, file.column(name), mark)
 
 
-def _continues_alone(name: str, other: str) -> bool:
-    """Tell whether a healthy log may go on with the column `other` after `name` has ended.
-
-    That is so if `other` belongs to another training run, or is the total loss of which `name` is a
-    part.
-    """
-    run, other_run = name.rpartition(" - ")[0], other.rpartition(" - ")[0]
-    if run and other_run and run != other_run:
-        return True
-    return "loss" in metric_of(name) and not _is_total_loss(name) and _is_total_loss(other)
+def _check_epochs(file: LogFile, resumes: Resumes, mark: str) -> None:
+    """Refuse a log whose steps go back where its epoch rises, which no resumed run does."""
+    for rows, values in _columns_named(file, EPOCH_NAME.fullmatch, mark):
+        epochs = np.full(len(file.row_numbers), np.nan)
+        epochs[rows] = values
+        rises = epochs[resumes.first_rows] > epochs[resumes.rows_before]
+        if rises.any():
+            raise TableError(
+                f"{file.locate(resumes.first_rows[rises][0])}: the steps start again in a new "
+                "epoch; give --step-column with a column that counts through the whole run, or "
+                "remove the column of steps"
+            )
 
 
 def _may_end_in_a_summary(file: LogFile, last_with_value: int) -> bool:
@@ -216,7 +155,7 @@ def _may_end_in_a_summary(file: LogFile, last_with_value: int) -> bool:
     that row may have lost the columns that mark it as a summary. It can still be recognised so.
     """
     for name in file.distinct_names():
-        if _LEARNING_RATE_NAME.search(metric_of(name)):
+        if LEARNING_RATE_NAME.search(metric_of(name)):
             column = file.column(name)
             filled = column.filled()
             last_row = len(file.row_numbers) - 1
@@ -245,6 +184,7 @@ def _series(
     steps: Floats,
     step_column: str | None,
     nan_is_gap: bool | None,
+    mark: str,
 ) -> Series:
     """Keep one of a column's values for each step, and add the NaNs that were left empty.
 
@@ -256,39 +196,52 @@ def _series(
         steps: The step of every row of the log, or NaN for a row without one.
         step_column: Where the steps come from, or None if the rows were counted.
         nan_is_gap: As in `LogOptions`.
+        mark: The log's decimal mark.
     """
     keep = _without_filler(file, name, values, nan_is_gap)
     rows, values = rows[keep], values[keep]
     _check_steps(file, name, rows, steps[rows])
     # This reads every column of the log, so it is done only if needed.
     left_empty = functools.cache(
-        lambda: rows_left_empty(file, name, steps, functools.partial(_continues_alone, name))
+        lambda: rows_left_empty(file, name, steps, functools.partial(continues_alone, name))
     )
-    counts, notes = np.isfinite(steps), []
+    counts, notes, unanswered = np.isfinite(steps), [], np.zeros(0, np.int64)
     if resumes := find_resumes(file, name, rows, values, steps):
         _check_one_writer(file, name)
+        _check_epochs(file, resumes, mark)
         counts &= ~resumes.abandoned
         # Empty cells hint at a NaN only in a column that is otherwise full.
         empty = steps[left_empty()] if not (left_empty() & counts).any() else steps[:0]
         keep = counts[rows]
-        notes = _resume_notes(resumes, steps[rows[~keep]], values[~keep], empty)
+        lost_steps, lost_values = steps[rows[~keep]], values[~keep]
+        notes = _resume_notes(resumes, lost_steps, lost_values, empty)
+        if len(empty) > _MAX_CLOSING_ROWS and not nan_is_gap:
+            lost_steps = np.append(lost_steps, empty)
+            lost_values = np.append(lost_values, np.full(len(empty), np.nan))
         rows, values = rows[keep], values[keep]
+        # A loss scaler makes a gradient norm overflow now and then.
+        may_recover = bool(NORM_NAME.search(metric_of(name)))
+        unanswered = unanswered_nan(lost_steps, lost_values, steps[rows].max(), may_recover)
+        if len(unanswered):
+            notes.append(f"that is an alarm until the run reaches step {unanswered[0]} again")
     logged, first = np.unique(steps[rows].astype(np.int64), return_index=True)
     last_step = int(steps[counts].max(initial=0))
     nans = logged[:0]
     # A lone value is usually a summary. But if the total loss has a value only in the first row,
     # that means that the run diverged in its first update.
-    is_series = len(logged) > 1 or (rows[:2].tolist() == [0] and _is_total_loss(name))
-    if is_series and logged[-1] < last_step and not nan_is_gap:
+    is_series = len(logged) > 1 or (rows[:2].tolist() == [0] and is_total_loss(name))
+    if is_series and not nan_is_gap and may_have_stopped(logged, last_step):
         nans = final_nans(logged, np.unique(steps[left_empty() & counts]).astype(np.int64))
         if 0 < len(nans) <= _MAX_CLOSING_ROWS and (
             step_column is None or _may_end_in_a_summary(file, rows[-1])
         ):
             nans = nans[:0]
+    added = np.union1d(nans, unanswered)
+    places = np.searchsorted(logged, added)
     return Series(
         name=name,
-        steps=np.append(logged, nans),
-        values=np.append(values[first], np.full(len(nans), np.nan)),
+        steps=np.insert(logged, places, added),
+        values=np.insert(values[first], places, np.nan),
         last_step=last_step,
         step_column=step_column,
         empty_from=int(nans[0]) if len(nans) else None,
@@ -301,19 +254,17 @@ def _without_skipped_steps(file: LogFile, series: Series, steps: Floats, mark: s
 
     `steps` holds the step of every row of the log, and `mark` is its decimal mark.
     """
-    if not _NORM_NAME.search(metric_of(series.name)) or np.isfinite(series.values).all():
+    if not NORM_NAME.search(metric_of(series.name)) or np.isfinite(series.values).all():
         return series
 
     def columns_named(matches: Callable[[str], object]) -> Iterator[Floats]:
-        for name in filter(lambda name: matches(metric_of(name)), file.distinct_names()):
-            with suppress(TableError):  # The column may hold text, such as a schedule's name.
-                rows, values = parse_column(file, name, file.column(name), mark)
-                has_norm = np.isin(steps[rows], series.steps)
-                aligned = np.full(len(series.steps), np.nan)
-                aligned[np.searchsorted(series.steps, steps[rows][has_norm])] = values[has_norm]
-                yield aligned
+        for rows, values in _columns_named(file, matches, mark):
+            has_norm = np.isin(steps[rows], series.steps)
+            aligned = np.full(len(series.steps), np.nan)
+            aligned[np.searchsorted(series.steps, steps[rows][has_norm])] = values[has_norm]
+            yield aligned
 
-    scales, rates = map(columns_named, (_SCALE_NAME.fullmatch, _LEARNING_RATE_NAME.search))
+    scales, rates = map(columns_named, (SCALE_NAME.fullmatch, LEARNING_RATE_NAME.search))
     skipped = skipped_by_scaler(series.steps, series.values, list(scales), list(rates))
     if not skipped.any():
         return series
@@ -322,6 +273,19 @@ def _without_skipped_steps(file: LogFile, series: Series, steps: Floats, mark: s
     return replace(
         series, steps=series.steps[~skipped], values=series.values[~skipped], notes=notes
     )
+
+
+def _check_has_loss(file: LogFile, log: Sequence[Series]) -> None:
+    """Refuse a log whose total loss is empty in every row, unless it has another loss."""
+    if any(is_loss(series.name) and len(series.values) > 1 for series in log):
+        return
+    for series in log:
+        name = series.name
+        if is_total_loss(name) and not len(series.values) and len(file.column(name).rows):
+            raise TableError(
+                f"{file.path}: {name} is empty in every row, which is how many tools log NaN; if "
+                "it was simply not logged, give --nan gap"
+            )
 
 
 def read_log(log: Path | RunLog, options: LogOptions) -> list[Series]:
@@ -339,8 +303,8 @@ def read_log(log: Path | RunLog, options: LogOptions) -> list[Series]:
         TableError: The log cannot be read, or could be read in more than one way.
     """
     file = open_log(*(find_log(log) if isinstance(log, Path) else log))
-    step_column = _step_column(file, options.step_column)
-    watched = _watched_columns(file, options.columns, step_column)
+    step_column = find_step_column(file, options.step_column)
+    watched = watched_columns(file, options.columns, step_column)
     columns = {name: file.column(name) for name in [*watched, step_column] if name is not None}
     mark = options.decimal_mark or find_decimal_mark(file, columns.values())
     parsed = {name: parse_column(file, name, column, mark) for name, column in columns.items()}
@@ -361,6 +325,7 @@ def read_log(log: Path | RunLog, options: LogOptions) -> list[Series]:
             steps,
             step_column or file.step_name,
             options.nan_is_gap,
+            mark,
         )
         for name in watched
         for rows, values in [parsed[name]]
@@ -369,6 +334,8 @@ def read_log(log: Path | RunLog, options: LogOptions) -> list[Series]:
         all_series = [_without_skipped_steps(file, series, steps, mark) for series in all_series]
     if not any(len(series.values) for series in all_series):
         raise TableError(f"{file.path} has no values of {join_names(watched)}")
+    if not options.nan_is_gap:
+        _check_has_loss(file, all_series)
     if options.columns:
         return all_series
     # Leave out a column with one value, such as `train_loss` in the Trainer's closing summary.

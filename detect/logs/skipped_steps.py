@@ -17,6 +17,11 @@ _SKIPS_WHILE_SETTLING, _LEAST_STEPS_PER_SKIP = 24, 200
 _NEIGHBOURS = 5  # A pause counts only if the rate moved in this many rows on each side.
 
 
+def most_skips(steps: float) -> float:
+    """Return how many updates a healthy loss scaler may skip in a run of so many steps."""
+    return _SKIPS_WHILE_SETTLING + steps / _LEAST_STEPS_PER_SKIP
+
+
 def _pauses_at(rates: Floats, is_broken: Mask, index: int) -> bool:
     """Tell whether a rate that otherwise moves in every row stood still beside this one."""
     start = max(index - _NEIGHBOURS, 0)
@@ -41,8 +46,7 @@ def skipped_by_scaler(
         rates: The same for each column that holds a learning rate.
     """
     is_broken, skipped = ~np.isfinite(norms), np.zeros(len(norms), np.bool_)
-    most = _SKIPS_WHILE_SETTLING + (steps[-1] - steps[0]) / _LEAST_STEPS_PER_SKIP
-    if is_broken.sum() > most:
+    if is_broken.sum() > most_skips(steps[-1] - steps[0]):
         return skipped
     # A norm that stays broken to the end of the log may belong to a run that has diverged.
     recovered = len(np.trim_zeros(~is_broken, "b"))

@@ -141,7 +141,7 @@ def test_the_defaults_find_a_spike_in_a_trainer_state_with_and_without_clean_run
         )
         rows = json.loads(result.stdout)
         first_alarms = {(row["column"], row["detector"]): row["first_alarm"] for row in rows}
-        assert len(first_alarms) == 3
+        assert len(first_alarms) == (3 if clean else 4)
         assert first_alarms["grad_norm", "bound"] == 610
         assert first_alarms["loss", "spike"] is None
 

@@ -111,7 +111,7 @@ def test_an_empty_loss_alarms_by_default_and_its_log_is_refused_as_a_clean_run(t
     diverged, healthy = tmp_path / "diverged.csv", tmp_path / "healthy.csv"
     diverged.write_text(csv_of(DIVERGED))
     result = run("detect", diverged, "--json")
-    (row,) = json.loads(result.stdout)
+    row, _ = json.loads(result.stdout)
     assert (result.exit_code, row["first_alarm"]) == (1, 120)
     assert row["note"].startswith("empty from step 120")
     healthy.write_text(csv_of(training()))

@@ -77,12 +77,14 @@ def test_a_resumed_run_holds_what_a_replay_of_its_rows_leaves(tmp_path_factory, 
 
 
 @pytest.mark.parametrize(("cell", "words"), [("nan", "not finite"), ("", "empty, perhaps NaN,")])
-def test_a_nan_in_an_abandoned_attempt_is_a_note_and_no_alarm(tmp_path, cell, words):
+def test_an_abandoned_nan_that_the_run_has_passed_is_only_a_note(tmp_path, cell, words):
     diverged = history(range(120)) | dict.fromkeys(range(120, 130), cell)
     path = saved(tmp_path, csv_of(diverged, history(range(100, 110), 1)), "log.csv")
+    assert run("detect", path).exit_code == 1
+    path = saved(tmp_path, csv_of(diverged, history(range(100, 125), 1)), "log.csv")
     result = run("detect", path, "--json", "--detector", "nan")
     (row,) = json.loads(result.stdout)
-    assert (result.exit_code, row["values"]) == (0, 110)
+    assert (result.exit_code, row["values"]) == (0, 125)
     assert row["note"].startswith("resumed at step 100")
     assert row["note"].endswith(f"an abandoned attempt was {words} at step 120")
 
@@ -297,6 +299,75 @@ def test_too_many_rows_are_refused_before_they_are_parsed(tmp_path, monkeypatch,
         series_of(saved(tmp_path, text, name))
 
 
+@pytest.mark.parametrize(
+    ("skipped", "first_nan"),
+    [(range(1, 20), None), (range(290, 301), 290), (range(100, 200), 125), (range(3, 300, 3), 78)],
+)
+def test_megatron_may_skip_only_as_a_healthy_scaler_does(tmp_path, skipped, first_nan):
+    lines = (
+        megatron(step, None, skipped=1) if step in skipped else megatron(step, loss_at(step))
+        for step in range(1, 301)
+    )
+    series = series_of(saved(tmp_path, "".join(2 * line for line in lines)))
+    assert next(iter(series.steps[np.isnan(series.values)]), None) == first_nan
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", ", lr: 0.1\n", " lr: 0.1\n"])
+def test_lines_like_torchtitans_may_spell_numbers_in_other_ways(tmp_path, end):
+    cells = ["2.1E+06", "NaN", "-Inf", "nan", "1,234.5", "3e-05", "7"]
+    text = "".join(f"step: {i} loss: {cell} grad_norm: {cell}{end}" for i, cell in enumerate(cells))
+    expected = {step: float(cell.replace(",", "")) for step, cell in enumerate(cells)}
+    path = saved(tmp_path, text + "step: 7 loss: 2.1E")
+    assert_holds(series_of(path, "loss"), expected)
+    assert_holds(series_of(path, "grad_norm"), expected)
+
+
+def test_two_values_in_a_row_for_one_step_are_refused(tmp_path):
+    text = csv_of(history(range(200)), {200: NAN}, history(range(200, 300)))
+    with pytest.raises(TableError, match="step 200 has another loss"):
+        series_of(saved(tmp_path, text, "log.csv"))
+
+
+def test_steps_that_start_again_in_a_new_epoch_are_refused(tmp_path):
+    rows = [(0, step) for step in range(100)] + [(1, step) for step in range(250)]
+    text = "".join(f"{epoch},{step},{loss_at(step, epoch)}\n" for epoch, step in rows)
+    with pytest.raises(TableError, match="line 102: the steps start again in a new epoch"):
+        series_of(saved(tmp_path, "epoch,step,loss\n" + text, "log.csv"))
+
+
+@pytest.mark.parametrize(("reached", "nans"), [(100, [200]), (199, [200]), (200, []), (210, [])])
+def test_an_abandoned_nan_counts_until_the_run_gets_there_again(tmp_path, reached, nans):
+    first = history(range(200)) | dict.fromkeys(range(200, 230), NAN)
+    series = series_of(saved(tmp_path, csv_of(first, history(range(100, reached + 1), 1)), "l.csv"))
+    assert series.steps[np.isnan(series.values)].tolist() == nans
+
+
+@pytest.mark.parametrize(
+    ("later", "empty_from"), [([260], 200), ([230, 245, 299], 200), ([225, 250, 275], None)]
+)
+def test_stray_values_do_not_excuse_a_loss_that_turned_empty(tmp_path, later, empty_from):
+    losses = history([*range(200), *later])
+    text = "".join(f"{step},{losses.get(step, '')},0.1\n" for step in range(300))
+    series = series_of(saved(tmp_path, "step,loss,lr\n" + text, "log.csv"))
+    assert series.empty_from == empty_from
+    assert series.steps[np.isfinite(series.values)].tolist() == list(losses)
+
+
+def test_a_loss_that_is_empty_in_every_row_does_not_pass(tmp_path):
+    text = "".join(f"{step},,{loss_at(step)}\n" for step in range(100))
+    path = saved(tmp_path, "step,loss,grad_norm\n" + text, "log.csv")
+    result = run("detect", path)
+    assert (result.exit_code, "loss is empty in every row" in result.stderr) == (2, True)
+    assert run("detect", path, "--nan", "gap").exit_code == 0
+
+
+@pytest.mark.parametrize("text", ["step,loss{}\n1,zz\n2,3\n", "a{},b\n1,2\n"])
+def test_an_error_escapes_a_columns_name(tmp_path, text):
+    result = run("detect", saved(tmp_path, text.format("\x1b]0;x\x07"), "log.csv"))
+    assert r"\x1b]0;x\x07" in result.stderr
+    assert "\x1b" not in result.stderr
+
+
 # Event files and folders
 
 
@@ -386,6 +457,26 @@ def test_the_newest_state_in_a_trainer_folder_is_read(tmp_path, own_step, newest
     if own_step:
         write_state(tmp_path, own_step)
     assert series_of(tmp_path).last_step == newest
+
+
+@pytest.mark.parametrize("last_step", [100, 130])
+def test_a_trainers_events_are_read_if_they_go_past_its_state(tmp_path, last_step):
+    state = write_state(tmp_path / "checkpoint-100", 100)
+    losses = history(range(last_step + 1)) | dict.fromkeys(range(120, last_step + 1), NAN)
+    write_events(tmp_path / "runs" / "Jan02_03-04-05_host", losses, "train/loss")
+    assert (find_log(tmp_path).files == [state]) == (last_step == 100)
+    assert_holds(series_of(tmp_path), losses)
+
+
+def test_only_an_unfinished_trainer_run_needs_tensorboard(tmp_path, monkeypatch):
+    state = write_state(tmp_path / "checkpoint-100", 100)
+    saved(tmp_path / "runs" / "Jan02_03-04-05_host", "", "events.out.tfevents.1")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    result = run("detect", tmp_path)
+    assert (result.exit_code, "[tensorboard]" in result.stderr) == (2, True)
+    assert str(state) in result.stderr
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"max_steps": 100}))
+    assert find_log(tmp_path).files == [state]
 
 
 def test_clean_folders_give_one_log_for_each_run(tmp_path):

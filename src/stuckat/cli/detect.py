@@ -15,14 +15,10 @@ from stuckat.core.errors import OptionError, join_names
 from stuckat.core.extras import require_extra
 from stuckat.core.files.outputs import FileKind, OutputFile
 from stuckat.core.reports.plots import PICTURE_FORMATS, save_picture, was_drawn_by
+from stuckat.core.terminal import printable
 
 _COMMAND = "stuckat detect"
 _PLOT = FileKind(f"a plot from `{_COMMAND}`", functools.partial(was_drawn_by, _COMMAND))
-
-
-def _printable(name: str) -> str:
-    """Escape the control characters in a column's name, which a terminal would obey."""
-    return name if name.isprintable() else ascii(name)
 
 
 @click.command()
@@ -42,9 +38,10 @@ def _printable(name: str) -> str:
     metavar="NAME",
     help="A statistic to run on each column; may be repeated. cusum, bandit and "
     "probabilistic_cusum find a lasting change; bound finds one value that is far off; spike finds "
-    "one that is far too high; nan finds only NaN and Inf. published_cusum, published_bandit and "
-    "published_bound are from Zhang, Zhang and Yan (2025), for comparison.  "
-    "[default: spike on a loss; cusum and bound on other columns]",
+    "one that is far too high; rise finds a loss that goes up and stays; nan finds only NaN and "
+    "Inf. published_cusum, published_bandit and published_bound are from Zhang, Zhang and Yan "
+    "(2025), for comparison.  "
+    "[default: spike on a loss, and without --clean rise too; cusum and bound on other columns]",
 )
 @click.option(
     "--clean",
@@ -118,13 +115,12 @@ def detect(
     """
     from stuckat.core.workers.progress import print_status, progress, without_bars
     from stuckat.detect.logs.folders import find_clean_logs, find_log
-    from stuckat.detect.logs.scan import scan_log
+    from stuckat.detect.logs.scan import detector_named, scan_log
     from stuckat.detect.logs.series import LogOptions, read_log
-    from stuckat.detect.statistics.detector import Detector
 
-    # The constructor checks the name and the false-alarm rate, so call it before any log is read.
+    # Check the names and the false-alarm rate before any log is read.
     for name in detectors or ["nan"]:
-        Detector(name, false_alarm)
+        detector_named(name, false_alarm)
     if out:
         if out.suffix[1:].lower() not in PICTURE_FORMATS:
             raise OptionError(f"--out must end in .png, .svg or .pdf, which {out.name} does not")
@@ -138,8 +134,6 @@ def detect(
     clean_runs = find_clean_logs(clean, run)
     if log.is_dir():
         print_status(f"reading {join_names([str(file) for file in run.files], 5)}")
-        if run.files[0].parent.name.startswith("checkpoint-") and (run.path / "runs").is_dir():
-            print_status(f"any steps after that checkpoint are only in {run.path / 'runs'}")
     watched = read_log(run, log_options)
     same_columns = replace(log_options, columns=[series.name for series in watched])
     clean_series = {}
@@ -158,7 +152,7 @@ def detect(
     if as_json:
         print_json(rows)
     else:
-        print_table(rows, list(rows[0]), column=_printable)
+        print_table(rows, list(rows[0]), column=printable)
     if out:
         from stuckat.detect.logs.plot import alarms_figure
 
