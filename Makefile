@@ -4,8 +4,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 BENCHMARKS := fault_simulation clocked_designs confirmation exact_language_model exact_mode \
-  exact_gates attention_memory storage_faults injection event_log detectors study_scale \
-  design_space replay_fidelity
+  exact_gates attention_memory storage_faults injection event_log detectors detector_peers \
+  log_scan study_scale design_space replay_fidelity
 
 .PHONY: help setup demo test test-all lint docs rtl bench gpu-check figures study scorecard comparison clean
 
@@ -15,11 +15,11 @@ help:
 	@echo 'make test-all    do that, and then run the slow tests'
 	@echo 'make docs        build the manual as a site, in build/docs'
 	@echo 'make rtl         verify the built-in units, and regenerate the bundled database'
-	@echo 'make bench       measure speed against other tools, and replay against exact mode (90 minutes)'
+	@echo 'make bench       measure speed against other tools, and replay against exact mode (two hours)'
 	@echo 'make gpu-check   run the CUDA tests and measure costs on a GPU, with the Python that is there'
 	@echo 'make figures     update the pictures and tables of the manual (an hour)'
 	@echo 'make study       run the published training study again (an hour on two cores)'
-	@echo 'make scorecard   score the detectors on the published runs again (half an hour)'
+	@echo 'make scorecard   score the detectors on the published runs again (40 minutes on two cores)'
 	@echo 'make comparison  compare the methods of design search again (four hours on two cores)'
 	@echo 'make setup       only install stuckat into .venv, with every extra'
 	@echo 'make clean       delete build/'
@@ -97,9 +97,8 @@ study: $(READY)
 
 scorecard: $(READY)
 	$(BIN)/stuckat study run examples/published/scorecard.toml --out build/scorecard
-	for name in runs detections coverage; do cp build/scorecard/$$name.csv examples/published/scorecard/ || exit; done
+	for name in runs detections; do cp build/scorecard/$$name.csv examples/published/scorecard/ || exit; done
 	$(BIN)/python tools/scorecard_tables.py
-	$(BIN)/python tools/dse_tables.py
 
 comparison: $(READY)
 	$(BIN)/python tools/comparison_tables.py

@@ -8,7 +8,6 @@ import dataclasses
 import json
 from pathlib import Path
 
-import scorecard_tables
 import study_tables
 from page_tables import Rows, rows_of, with_tables
 from stuckat import open_db
@@ -21,6 +20,10 @@ from stuckat.dse.reliability.risk import Reliability
 
 ROOT = Path(__file__).resolve().parent.parent
 EVIDENCE = ROOT / "dse" / "reliability" / "published.json"
+# These are the tables of the scorecard of release 0.1.0. A stored search can be resumed only with
+# the figures that it began with, so they do not follow today's scorecard.
+SCORECARD = ROOT / "examples" / "published" / "explorer"
+ONE_CORE = "1x16x16"
 PAGE = ROOT / "docs" / "reference" / "reliability.md"
 
 
@@ -30,9 +33,9 @@ def current_evidence() -> Evidence:
     Harm is counted only on the simulated chip with one core, so that all the runs are comparable.
     The share of faults that the checks find comes from the chip with the most cores.
     """
-    runs = [*study_tables.published_rows(), *rows_of(scorecard_tables.FOLDER / "runs.csv", RUNS)]
-    runs = [run for run in runs if run["chip"] == scorecard_tables.ONE_CORE]
-    return evidence_of(runs, rows_of(scorecard_tables.FOLDER / "coverage.csv", COVERAGE), open_db())
+    runs = [*study_tables.published_rows(), *rows_of(SCORECARD / "runs.csv", RUNS)]
+    runs = [run for run in runs if run["chip"] == ONE_CORE]
+    return evidence_of(runs, rows_of(SCORECARD / "coverage.csv", COVERAGE), open_db())
 
 
 def _harm_table() -> Rows:

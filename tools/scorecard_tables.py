@@ -11,14 +11,15 @@ from pathlib import Path
 from page_tables import Rows, rows_of, with_tables
 from stuckat.core.study_tables import DETECTIONS, RUNS
 from stuckat.study.analysis import scores
-from stuckat.study.analysis.estimates import Row, grouped
+from stuckat.study.analysis.estimates import Row, grouped, harmed
 from stuckat.study.analysis.scorecard import COMBINED
 from study_tables import spell_estimate
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "examples" / "published" / "scorecard"
 PAGE = ROOT / "docs" / "results" / "scorecard.md"
-ONE_CORE, MANY_CORES = "1x16x16", "32x8x4"  # Simulated chips, as cores x rows x columns of units.
+ONE_CORE = "1x16x16"  # a simulated chip, as cores x rows x columns of units
+SOON = 10  # steps
 
 
 @functools.cache
@@ -67,15 +68,37 @@ def _recall_table(sweep: str, chip: str, only: tuple[str, ...] | None = None) ->
             )
 
 
-def _starts_table() -> Rows:
-    """Yield the recommended checks' recall on each chip, by the fault's first step and its unit."""
-    chips = {chip: _rows_by_detector("compute", chip)[COMBINED] for chip in (ONE_CORE, MANY_CORES)}
-    yield "Harmful faults found", "On one core", "On 32 cores"
-    for key, label in (("start", "from step {}"), ("unit", "in `{}`")):
-        for value in sorted(grouped(chips[ONE_CORE], key)):
-            parts = [grouped(rows, key)[value] for rows in chips.values()]
-            counts = [_count(scores.recall_by_outcome(part)["harmful"]) for part in parts]
-            yield label.format(value), *counts
+def _chips_table() -> Rows:
+    """Yield what the checks found on each chip, among the faults that were harmful on one core."""
+    runs = [run for run in rows_of(FOLDER / "runs.csv", RUNS) if run["sweep"] == "compute"]
+    harmful = {run["draw"] for run in runs if run["chip"] == ONE_CORE and harmed(run)}
+    delays = {(row["detector"], row["run"]): row["delay"] for row in _detections()}
+
+    def found(detector: str, among: list[Row], steps: int = SOON) -> str:
+        # A run without a row, in which the model never used the faulty unit, counts as a miss.
+        waits = [delays.get((detector, run["run"])) for run in among]
+        return f"{sum(wait is not None and wait < steps for wait in waits)} of {len(among)}"
+
+    yield (
+        "Chip",
+        "Found by the default",
+        "In the first step",
+        "By the probe",
+        "By the checksum",
+        "Still harmful on this chip",
+        "Other faults found by the default",
+    )
+    for chip, on_chip in grouped(runs, "chip").items():
+        chosen = [run for run in on_chip if run["draw"] in harmful]
+        yield (
+            f"`{chip}`",
+            f"**{found(COMBINED, chosen)}**",
+            found(COMBINED, chosen, 1),
+            found("probe", chosen),
+            found("checksum", chosen),
+            f"{sum(map(harmed, chosen))} of {len(chosen)}",
+            found(COMBINED, [run for run in on_chip if run["draw"] not in harmful]),
+        )
 
 
 def _false_alarms_table() -> Rows:
@@ -90,9 +113,8 @@ def with_current_tables(page: str) -> str:
     main_detectors = (COMBINED, "probe", "checksum", "recompute", "cusum", "bound", "spike")
     tables = {
         "one_core": lambda: _recall_table("compute", ONE_CORE),
-        "many_cores": lambda: _recall_table("compute", MANY_CORES, main_detectors),
         "storage": lambda: _recall_table("storage", ONE_CORE, main_detectors),
-        "starts": _starts_table,
+        "chips": _chips_table,
         "clean": _false_alarms_table,
     }
     return with_tables(page, tables)

@@ -153,7 +153,7 @@ def _first_useful_alarm(
     The alarm must come at or after step `first_active`, where the fault first acted, and the
     clean twin must not raise it too. It must also come before the first NaN or Inf, which anyone
     would notice. In the step of that NaN or Inf, only the probe's alarm counts. The probe is the
-    check that runs a small matmul with a known answer, and it runs before the model.
+    check that runs an extra matmul with a known answer, so it needs none of the model's values.
     """
     non_finite = np.flatnonzero(non_finite_steps(run)[first_active:])
     first_non_finite = first_active + int(non_finite[0]) if len(non_finite) else len(run.curves)

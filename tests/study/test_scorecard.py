@@ -2,7 +2,7 @@
 
 *Clean runs* have no fault and other seeds, and serve to calibrate the detectors and count false
 alarms. The *clean twin* is a faulty run's own training without the fault. The *probe* is the
-detector that runs a small matmul with a known answer, before the model runs.
+detector that runs an extra matmul with a known answer.
 """
 
 import json
