@@ -28,7 +28,7 @@ from stuckat.core.workers.progress import progress
 from stuckat.intercept import attachment, dispatch, steps
 from timing import seconds
 
-SECONDS_FOR_PAIRS, LEAST_PAIRS = 90, 5
+LEAST_PAIRS = 8
 # A block's first step surveys the model, and is not timed. Even and odd steps have different
 # probes, so an even number of steps is timed.
 TIMED_STEPS = 2
@@ -40,10 +40,18 @@ Watcher = Callable[[int], AbstractContextManager[object]]  # attaches detectors 
 
 
 class Case(NamedTuple):
-    """A workload to time, and the largest share of it that the detectors may add."""
+    """A workload to time.
+
+    Attributes:
+        build: Makes the workload.
+        target: The largest share of its time that the detectors may add, if there is one.
+        seconds_for_pairs: How long to time pairs for.
+        options: For `watch`.
+    """
 
     build: Callable[[], Workload]
     target: float | None
+    seconds_for_pairs: int = 80
     options: dict[str, Any] = {}  # noqa: RUF012, since it is never changed
 
 
@@ -72,15 +80,18 @@ def serving(work: str) -> Workload:
 
 CASES = {
     "width-256-fp32": Case(functools.partial(narrow_gpt2, autocast=False), 0.02),
+    "width-256-fp32-low-budget": Case(
+        functools.partial(narrow_gpt2, autocast=False), None, options={"budget": 14 * 10**6}
+    ),
     "width-256-bf16": Case(functools.partial(narrow_gpt2, autocast=True), 0.02),
-    "gpt2-small-fp32": Case(functools.partial(gpt2_small, torch.float32), 0.01),
+    "gpt2-small-fp32": Case(functools.partial(gpt2_small, torch.float32), 0.01, 300),
     "gpt2-small-bf16": Case(functools.partial(gpt2_small, torch.bfloat16), 0.01),
-    "smollm2-fp32": Case(functools.partial(smollm2, torch.float32), 0.01),
+    "smollm2-fp32": Case(functools.partial(smollm2, torch.float32), 0.01, 300),
     "smollm2-bf16": Case(functools.partial(smollm2, torch.bfloat16), 0.01),
-    "prefill": Case(functools.partial(serving, "prefill"), None),
-    "decoding": Case(functools.partial(serving, "decoding"), None),
+    "prefill": Case(functools.partial(serving, "prefill"), None, 70),
+    "decoding": Case(functools.partial(serving, "decoding"), None, 40),
     "decoding-low-budget": Case(
-        functools.partial(serving, "decoding"), None, {"budget": 7 * 10**6}
+        functools.partial(serving, "decoding"), None, 40, {"budget": 7 * 10**6}
     ),
 }
 
@@ -153,7 +164,7 @@ def measure(case: Case) -> tuple[dict[str, str], bool]:
     step = (total - stopwatch.seconds) / count
     cost = stopwatch.seconds / count / step
     cells = {"seconds": f"{step:.3g}", "stopwatch": f"{cost:.2%}", "pairs": "-"}
-    if (pairs := int(SECONDS_FOR_PAIRS / (2 * (TIMED_STEPS + 1) * step))) >= LEAST_PAIRS:
+    if (pairs := int(case.seconds_for_pairs / (2 * (TIMED_STEPS + 1) * step))) >= LEAST_PAIRS:
         paired, error = paired_overhead(workload.run, watcher, pairs)
         cells["pairs"] = f"{paired:.2%} ± {error:.2%}"
         cost = max(cost, paired - error)  # Noise alone must not fail a case, nor hide a true cost.
