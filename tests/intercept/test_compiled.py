@@ -43,7 +43,7 @@ from rigs import (
 from studies import NEGATING
 
 FORWARD, GRAD_INPUTS, GRAD_WEIGHTS = PHASES
-# The detectors that test arithmetic. The probe runs a small matmul whose right answer is known.
+# The detectors that test arithmetic. The probe runs an extra matmul whose right answer is known.
 CHECKS = ["probe", "checksum", "recompute"]
 
 

@@ -4,7 +4,7 @@ The oracles are each library's own count of steps, and a fault-free run. A fault
 fault-free one until the step in which the fault starts. DeepSpeed and Megatron run in processes of
 their own, from `under_deepspeed.py` and `under_megatron.py`.
 
-The probe is the detector that runs a small matmul whose right answer is known. `on_alarm=id` makes
+The probe is the detector that runs an extra matmul whose right answer is known. `on_alarm=id` makes
 an alarm do nothing, apart from being listed in `monitor.alarms`.
 """
 

@@ -3,7 +3,7 @@
 The oracles are the trainer's `global_step`, and a `twin`: a second, identical run that has no fault
 or was never interrupted.
 
-The probe is the detector that runs a small matmul whose right answer is known. `on_alarm=id` makes
+The probe is the detector that runs an extra matmul whose right answer is known. `on_alarm=id` makes
 an alarm do nothing, apart from being listed in `monitor.alarms`.
 """
 

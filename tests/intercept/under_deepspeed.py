@@ -75,7 +75,7 @@ def distinct(table, column):
 
 
 def probed_steps(monitor):
-    """List the steps in which the probe, a small matmul with a known answer, raised an alarm."""
+    """List the steps in which the probe, an extra matmul with a known answer, raised an alarm."""
     return [alarm.step for alarm in monitor.alarms if alarm.detector == "probe"]
 
 

@@ -106,7 +106,7 @@ def _print_designs(rows: Sequence[Mapping[str, Any]]) -> None:
         "\nEach figure is a share of the A100's, and lower is better. ttft is the time to first\n"
         "token, and tpot the time per output token. sdc is the risk of harmful silent corruption,\n"
         "with its 95% interval; it is extrapolated from far smaller RTL. The protection\n"
-        '"checksums" means a small matmul with a known answer, and checksums on a sample of\n'
+        '"checksums" means an extra matmul with a known answer, and checksums on a sample of\n'
         "the real matmuls. These find only permanent faults."
     )
 
