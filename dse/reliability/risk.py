@@ -48,8 +48,8 @@ Draws = NDArray[np.float64]
 
 # The units that the arithmetic parts are made of, unless the user names others with `--unit`.
 DEFAULT_UNITS = {"arrays": "systolic_fp16", "alus": "fma_fp32"}
-# The share that checksums add to a time. This estimates only the checks' arithmetic. The overhead
-# that benchmarks/detectors.py measures is larger, because each matmul also passes through Python.
+# The share that checksums add to a time. This is a fixed estimate. The overhead that
+# benchmarks/detectors.py measures on a CPU is smaller for large models, and larger for tiny ones.
 CHECKSUM_OVERHEAD = 0.02
 
 _STORAGE_UNITS = ("regfile", "cache", "cache_parity", "cache_secded")

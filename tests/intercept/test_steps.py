@@ -5,7 +5,7 @@ optimizer at all. The oracles are the loop's own counter, the optimizer's state,
 identical model that is trained without a fault.
 
 An alarm handler is the `on_alarm` function of `watch`. With `on_alarm=id`, an alarm is only listed
-in `monitor.alarms`. The probe is the detector that runs an extra matmul whose right answer is known.
+in `monitor.alarms`. The probe is the detector that runs an extra matmul whose answer is known.
 """
 
 import contextlib

@@ -77,7 +77,7 @@ def train(model, optimizer):
 def with_a_fault(fault):
     """Train with a fault in step 3, and give what each tool counted.
 
-    "probed_steps" are the steps in which the probe, an extra matmul with a known answer, went wrong.
+    "probed_steps" are the steps in which the probe, a matmul with a known answer, went wrong.
     """
     healthy, _ = train(*build_model_and_optimizer())
     model, optimizer = build_model_and_optimizer()
