@@ -10,6 +10,7 @@ matmuls. Each matmul comes with a `Label`, which gives its layer and its pass (f
 """
 
 import functools
+import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -111,6 +112,7 @@ class Checks(Handler):
         # Which matmul of the operation is checked: 0 is the forward one, 1 the last of its gradient
         # matmuls, and 2 the one before that.
         self._turn = 0
+        self._turn_thread: int | None = None  # the thread whose step began the turn
         self.done: Counter[str] = Counter()
         self.seconds: dict[str, float] = defaultdict(float)
         self.why_unchecked: str | None = None
@@ -118,7 +120,7 @@ class Checks(Handler):
 
     @property
     def is_idle(self) -> bool:
-        return self._round is None
+        return self._round is None and self._layer_due is None and not self._any_layer_is_due
 
     @property
     def focus(self) -> Collection[int] | None:
@@ -138,10 +140,12 @@ class Checks(Handler):
         if not self._in_inference:
             self.rounds += self._round is not None and self._step == step - 1
             self._probes_due.clear()
-        self._layer_due, self._any_layer_is_due = None, False
         self._round = number = self._budget.round_of(step, self._seed)
         self._step, self.step_work = step, 0
         if number is None:
+            # In a server, the call that has the turn may still be running in another thread.
+            if not self._in_inference or self._turn_thread == threading.get_ident():
+                self._end_turn()
             return
         if self._has_probe:
             self._probes_due.append(number)
@@ -150,7 +154,7 @@ class Checks(Handler):
         if not self._product_checks:
             return
         self._generator.manual_seed(int(random_words(self._seed, "checks", 1, step)[0]))
-        sites = self._survey.sites
+        sites, self._turn_thread = self._survey.sites, threading.get_ident()
         if not sites or not self.done[self._product_checks[0]]:
             # The layers are not known yet, or none could be checked. Take the first that can be.
             self._any_layer_is_due, self._turn, self._operations_to_skip = True, 0, 0
@@ -158,12 +162,16 @@ class Checks(Handler):
         cycle, position = divmod(number, len(sites))
         index = _shuffled(self._seed, cycle, len(sites))[position]
         self._layer_due, self._operations_to_skip = sites[index]
-        self._turn = (cycle + index) % self._passes
+        self._any_layer_is_due, self._turn = False, (cycle + index) % self._passes
 
     def end(self) -> None:
         """Check nothing more until the next step begins."""
-        self._round, self._layer_due, self._any_layer_is_due = None, None, False
+        self._round = None
+        self._end_turn()
         self._probes_due.clear()
+
+    def _end_turn(self) -> None:
+        self._layer_due, self._any_layer_is_due = None, False
 
     def take(self) -> list[tuple[Finding, float]]:
         """Remove and return the findings so far, each with its score. This waits for the device."""
@@ -178,6 +186,8 @@ class Checks(Handler):
 
     def end_call(self, output: Any) -> None:
         self._survey.end_call()
+        if self._in_inference and self._turn_thread == threading.get_ident():
+            self._end_turn()
         if self._is_checked_call and not is_being_captured():
             self.step_work += self._survey.work.total() * self._passes
             self.rounds += self._in_inference and (
@@ -266,7 +276,7 @@ class Checks(Handler):
 
     def _keep(self, check: str, label: Label, outcome: Outcome) -> None:
         """Keep the outcome of checking one of the model's operations, and end its turn."""
-        self._layer_due, self._any_layer_is_due = None, False
+        self._end_turn()
         computed = list(map(snapshot, outcome.computed)) if self._keeps_evidence else ()
         self._findings.append(Finding(check, label.layer, outcome.score, label.phase, computed))
         self.done[check] += 1

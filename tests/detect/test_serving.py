@@ -79,6 +79,23 @@ def test_threads_that_share_a_watched_model_raise_no_alarm_and_lose_no_probe(bud
     assert monitor._checks.done["probe"] >= 0.9 * probes
 
 
+def test_a_call_keeps_its_checksum_if_a_call_without_checks_begins_in_another_thread():
+    """The second thread's call begins before the first one's matmul, and has no matmul itself."""
+
+    class Overtaken(nn.Linear):
+        def forward(self, x):
+            if x is None:
+                return None
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(self, None).result()
+            return super().forward(x)
+
+    model = Overtaken(32, 8)
+    with watch(model, units=4096, budget=1_000_000) as monitor:
+        model(torch.ones(32))
+    assert (monitor.step, monitor._checks.done) == (1, {"probe": 1, "checksum": 1})
+
+
 def test_only_the_first_alarms_save_evidence_and_a_lost_folder_costs_no_alarm(tmp_path):
     model, folder = nn.Linear(4, 4), tmp_path / "new" / "evidence"
     with (
