@@ -8,8 +8,6 @@ the output's shape, and `budget.py` how many probes a step runs.
 import functools
 import math
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stuckat.core.seeds import uniform
+from stuckat.detect.checks.precision import full_precision_sums
 from stuckat.detect.checks.products import Outcome, Product
 from stuckat.detect.checks.reach import COLUMN_PERIOD, Shape
 from stuckat.detect.checks.tolerance import Rounding
@@ -35,12 +34,6 @@ _ZERO_SHARES = np.array([0, 1 / 16, 1 / 4])
 _HALF = DEPTH // 2
 _ORDER, _FACTORS = np.roll(np.arange(_HALF), 5), np.exp2(np.arange(_HALF) // 2 - 3)
 _DRAWN_AT_ONCE = 16
-_CUDA_SHORTCUTS = (
-    "allow_bf16_reduced_precision_reduction",
-    "allow_fp16_reduced_precision_reduction",
-    "allow_fp16_accumulation",
-)
-_settings_lock = threading.Lock()
 
 
 def _draw_vectors(dtype: torch.dtype, seed: int, purpose: str) -> NDArray[np.float64]:
@@ -113,24 +106,6 @@ def _rounding(dtype: torch.dtype) -> Rounding:
     )
 
 
-@contextmanager
-def _full_precision_sums(device: torch.device) -> Iterator[None]:
-    """Within the block, forbid a GPU to round partial sums to 16 bits."""
-    if device.type != "cuda":
-        yield
-        return
-    settings = torch.backends.cuda.matmul
-    with _settings_lock:  # The settings belong to the process, and another thread may probe too.
-        allowed = [name for name in _CUDA_SHORTCUTS if getattr(settings, name)]
-        try:
-            for name in allowed:
-                setattr(settings, name, False)
-            yield
-        finally:
-            for name in allowed:
-                setattr(settings, name, True)
-
-
 def _repeated(periods: Tensor, length: int) -> Tensor:
     """Repeat a tensor along its last axis, and cut it off at this length."""
     count = math.ceil(length / periods.shape[-1])
@@ -179,7 +154,7 @@ def probe(
         # A tensor core wants the aligned rows of a linear layer. On a CPU that has no hardware for
         # 16-bit matmuls, that layout would be seven times as slow.
         a, b = a.contiguous(), b.T.contiguous().T
-    with _full_precision_sums(device):
+    with full_precision_sums(device):
         result = torch.mm(a, b, out=memory.empty(height, width, a))
     # The worst of the outputs that should be equal is the least or the greatest. Both keep a NaN.
     repeats = result.view(-1, _ROWS, width)

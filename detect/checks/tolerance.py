@@ -2,7 +2,7 @@
 
 The checks in `arithmetic.py` divide the errors that they measure by these bounds. The bounds are
 worst cases and not estimates, so healthy hardware cannot raise an alarm. They widen when torch is
-allowed a lower precision, such as TF32. docs/reference/checks.md gives the formula.
+allowed a lower precision, such as TF32. docs/reference/tolerances.md gives the formula.
 """
 
 import os

@@ -82,13 +82,6 @@ def device_named(name: str) -> torch.device:
     return device
 
 
-def use_full_precision() -> None:
-    """Forbid TF32 operands and 16-bit partial sums, for the rest of the process."""
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-
-
 def why_unsupported(error: Exception, device: torch.device, fmt: str) -> str:
     """Explain an error which means that a device has no matmul for the format `fmt`.
 

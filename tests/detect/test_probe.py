@@ -153,20 +153,6 @@ def test_cancelling_terms_reveal_an_error_far_below_the_precision_of_bf16(monkey
     assert min(score(torch.bfloat16, seed=seed) for seed in range(10)) > 10
 
 
-def test_a_gpu_sums_in_full_precision_during_the_probe_and_gets_its_settings_back():
-    settings = torch.backends.cuda.matmul
-
-    def allowed():
-        return [getattr(settings, name) for name in probing._CUDA_SHORTCUTS]
-
-    before = allowed()
-    assert any(before)
-    with pytest.raises(LookupError), probing._full_precision_sums(torch.device("cuda")):  # noqa: PT012
-        assert not any(allowed())
-        raise LookupError
-    assert allowed() == before
-
-
 @pytest.mark.cuda
 @for_each_dtype
 @pytest.mark.parametrize("precision", ["highest", "medium"])

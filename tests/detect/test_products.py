@@ -158,6 +158,8 @@ def scales(*shape, device="cpu"):
 @pytest.mark.parametrize("is_fast", [False, True])
 @pytest.mark.parametrize("per_row", [False, True])
 def test_a_scaled_matmul_is_checked_with_its_scales(per_row, is_fast, device):
+    if per_row and device == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("an older torch may have only one scale for each tensor on the CPU")
     a, b = fp8_operands(96, 128, 112, device)
     shapes = ((96, 1), (1, 112)) if per_row else ((), ())
     scale_a, scale_b = (scales(*shape, device=device) for shape in shapes)

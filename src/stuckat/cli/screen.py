@@ -306,12 +306,13 @@ def screen(
         raise OptionError("--chip and --place describe a simulated fault; give --fault too")
     if evidence and size:
         raise OptionError("evidence is replayed at its own size; leave out --size")
-    from stuckat.detect.screening.device import device_named, use_full_precision
+    from stuckat.detect.checks.precision import full_precision
+    from stuckat.detect.screening.device import device_named
     from stuckat.signatures_db.database import open_all
 
     db, torch_device = open_all(databases), device_named(device)
     site = _simulated_site(db, fault, chip, place) if fault else None
-    use_full_precision()
+    click.get_current_context().with_resource(full_precision(torch_device))
     if evidence:
         _examine_evidence(evidence, db, units, torch_device, site, as_json=as_json)
     else:
