@@ -80,7 +80,8 @@ def test_the_readmes_links_lead_to_files_and_headings_that_exist():
         assert (ROOT / path).is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in slugs
 
 
 def api_reference():

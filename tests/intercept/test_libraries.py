@@ -110,7 +110,7 @@ def test_under_accelerates_bf16_the_probe_multiplies_bf16(
         recording,
     ):
         train_accelerated(accelerator, model, optimizer, 4)
-    assert probed == [torch.bfloat16] * 4
+    assert probed == [torch.bfloat16] * 6  # Every second step has two probes.
     assert set(run.events["tensor_format"].to_pylist()) == {"bf16"}
     assert "bfloat16" in recording.trace.table["dtype"].to_pylist()
     assert {alarm.step for alarm in monitor.alarms} <= {3}

@@ -26,7 +26,9 @@ def workers(monkeypatch):
 
 
 @pytest.fixture
-def out(tmp_path):
+def out(tmp_path, monkeypatch):
+    """The sample, as if the detectors that it scores had not changed since it was written."""
+    monkeypatch.setattr("stuckat.study.run.campaign.RECIPE", 1)
     return shutil.copytree(SAMPLE / "study", tmp_path / "out")
 
 
@@ -34,6 +36,14 @@ def resume(out):
     result = run("study", "run", SAMPLE / "study.toml", "--out", out)
     assert result.exit_code == 0, result.stderr
     return [row["outcome"] for row in rows_of(out)]
+
+
+def test_a_study_of_earlier_detectors_is_not_resumed_and_keeps_its_runs(tmp_path):
+    out = shutil.copytree(SAMPLE / "study", tmp_path / "out")
+    result = run("study", "run", SAMPLE / "study.toml", "--out", out)
+    assert result.exit_code == 2
+    assert "finish it with that release" in result.stderr
+    assert rows_of(out) == rows_of(SAMPLE / "study")
 
 
 def test_a_finished_study_trains_nothing_and_keeps_its_table(out, workers):
