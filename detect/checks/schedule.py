@@ -112,7 +112,7 @@ class Checks(Handler):
         # Which matmul of the operation is checked: 0 is the forward one, 1 the last of its gradient
         # matmuls, and 2 the one before that.
         self._turn = 0
-        self._turn_thread: int | None = None  # the thread whose step began the turn
+        self._round_thread: int | None = None  # the thread that began the latest round
         self.done: Counter[str] = Counter()
         self.seconds: dict[str, float] = defaultdict(float)
         self.why_unchecked: str | None = None
@@ -144,9 +144,10 @@ class Checks(Handler):
         self._step, self.step_work = step, 0
         if number is None:
             # In a server, the call that has the turn may still be running in another thread.
-            if not self._in_inference or self._turn_thread == threading.get_ident():
+            if not self._in_inference or self._round_thread == threading.get_ident():
                 self._end_turn()
             return
+        self._round_thread = threading.get_ident()
         if self._has_probe:
             self._probes_due.append(number)
         if uniform_list(self._seed, "surveys", 1, number)[0] < _SURVEY_CHANCE:
@@ -154,7 +155,7 @@ class Checks(Handler):
         if not self._product_checks:
             return
         self._generator.manual_seed(int(random_words(self._seed, "checks", 1, step)[0]))
-        sites, self._turn_thread = self._survey.sites, threading.get_ident()
+        sites = self._survey.sites
         if not sites or not self.done[self._product_checks[0]]:
             # The layers are not known yet, or none could be checked. Take the first that can be.
             self._any_layer_is_due, self._turn, self._operations_to_skip = True, 0, 0
@@ -186,15 +187,15 @@ class Checks(Handler):
 
     def end_call(self, output: Any) -> None:
         self._survey.end_call()
-        if self._in_inference and self._turn_thread == threading.get_ident():
+        if ends_round := self._in_inference and self._round_thread == threading.get_ident():
+            self._round_thread = None
             self._end_turn()
         if self._is_checked_call and not is_being_captured():
             self.step_work += self._survey.work.total() * self._passes
-            self.rounds += self._in_inference and (
-                self._round is not None or bool(self._probes_due)
-            )
             while (number := self._next_probe()) is not None:
+                self.done["probe"] += 1  # Other threads must not think it idle while it runs.
                 self._probe_each_device(number)
+            self.rounds += ends_round
         self._after_call()
 
     def on_graph(self, modules: Sequence[nn.Module], why_opaque: str | None) -> None:
@@ -320,7 +321,6 @@ class Checks(Handler):
                         computed = list(map(snapshot, outcome.computed))
                 score = functools.reduce(torch.maximum, scores)
             self._findings.append(Finding("probe", None, score, None, computed))
-        self.done["probe"] += 1
 
     @contextmanager
     def _running(self, check: str, phase: str | None) -> Iterator[None]:

@@ -130,11 +130,13 @@ class Attachment:
         if needs_kernels == self.needs_kernels:
             return
         with _attachments_lock:
-            self.needs_kernels = needs_kernels
             if not any(other.needs_kernels for other in _attachments if other is not self):
-                _interception.close()
-                if needs_kernels:
+                if not needs_kernels:
+                    _interception.close()
+                elif not self.needs_kernels:
                     _interception.enter_context(intercept_matmuls(_attachments))
+            # This comes last, so that another thread's call waits here until the kernels are in.
+            self.needs_kernels = needs_kernels
 
     def wants(self, module: nn.Module | None) -> bool:
         """Tell whether any handler wants a layer's matmuls now. None means outside the model."""
