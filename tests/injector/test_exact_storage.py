@@ -340,15 +340,20 @@ def test_a_recomputed_forward_pass_meets_the_same_cells():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*REACHED NOTHING")  # The model's own matmul is too small.
 def test_the_probe_finds_a_cell_of_an_h100_in_some_steps_and_not_in_others():
-    """The probe gives a core 1,536 values, so it reaches one of 16,384 registers in 9% of steps."""
+    """A probe gives a core 62 tiles of 384 values, so each of 16,384 registers holds one or two.
+
+    The fault changes a negative value, which 45% are. Every second step has a second probe.
+    """
+    held = 62 * 384 / 16384
+    missed = (2 - held) * 0.55 + (held - 1) * 0.55**2
     model, alarms = nn.Linear(2, 2), []
     with (
         stuckat.detect.watch(model, detectors=["probe"], on_alarm=alarms.append),
         stuckat.inject(model, NEGATING_CELL, chip=stuckat.Chip.h100(), place=(300, 0, 0)),
     ):
-        for _ in range(600):
+        for _ in range(200):
             model(torch.ones(1, 2))
-    assert len(alarms) == pytest.approx(600 * 1536 / 16384 / 2, abs=15)  # Half are negative.
+    assert len(alarms) == pytest.approx(200 * (1 - (missed + missed**2) / 2), abs=20)
 
 
 def test_the_events_tell_chips_with_different_capacities_apart():

@@ -128,9 +128,9 @@ def test_mixtrals_experts_are_injected_watched_and_recorded(experts, compiled, d
         stuckat.detect.watch(model, detectors="recompute", on_alarm=id) as monitor,
         stuckat.inject(model, NEGATING, layer="experts", chip=stuckat.Chip(1, 2, 2)),
     ):
-        for step in range(7):  # The check takes the seven layers in turn, one in each step.
+        for step in range(16):  # The model has at most 15 operations, which take turns.
             loss_of(model, step)
-    assert [alarm.layer for alarm in monitor.alarms] == [name]
+    assert {alarm.layer for alarm in monitor.alarms} == {name}
 
 
 @pytest.mark.slow
