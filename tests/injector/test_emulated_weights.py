@@ -74,6 +74,8 @@ def test_mixtrals_experts_are_rounded_as_linears_and_its_router_stays_out_of_fp8
     form, precision, monkeypatch
 ):
     if form == "fallback":
+        if not hasattr(pytest.importorskip("transformers.integrations.moe"), "_can_use_grouped_mm"):
+            pytest.skip("this transformers has no fallback for its experts")
         monkeypatch.setattr("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False)
     block, x = mixtral_block(form.replace("fallback", "grouped_mm")), torch.randn(1, 24, 16)
     twin = ExpertsAsLinears(block, rounds_router=precision != "fp8")
