@@ -1,4 +1,4 @@
-"""What a library cell does: its pins, the Boolean function of each output, and its flip-flop.
+"""What a library cell does: its pins, the Boolean function of each output, and its state.
 
 `liberty.py` and `primitives.py` read cells into this form, and `flatten.py` puts them into the
 design wherever they are instantiated.
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 Function = str | tuple["Function", ...]
 TRUE: Function = ("and",)  # An AND of no operands is 1, and an OR of none is 0.
 FALSE: Function = ("or",)
-# The name by which a `Function` reads the cell's flip-flop. It has a space, so no pin can have it.
+# The name by which a `Function` reads the cell's flip-flop or latch. No pin's name has a space.
 STATE = " state"
 _WIDEST_GATE = 10  # `single_gate` builds a truth table for at most this many variables
 
@@ -40,6 +40,23 @@ class FlipFlop:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Latch:
+    """The latch in a library cell, described by functions of the cell's pins.
+
+    A set or a reset of the latch is part of both functions: it opens the latch, and gives its data.
+
+    Attributes:
+        enable: The latch is open while this is 1.
+        data: The value that it then takes.
+        initial: Its value at time 0.
+    """
+
+    enable: Function
+    data: Function
+    initial: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class LibraryCell:
     """A cell of a Liberty file, or a user-defined primitive.
 
@@ -47,6 +64,8 @@ class LibraryCell:
         pins: The direction of each pin, "input" or "output", by name.
         outputs: The function of each output pin that we can simulate.
         flip_flop: The cell's flip-flop, if it has one. Functions read its value as `STATE`.
+        latch: The cell's latch, if it has one and no flip-flop. Its value too is `STATE`. A clock
+            gate is such a latch, with an output that reads both it and the clock.
         flaw: Why an output is missing from `outputs`, as a phrase that follows the cell's name in
             the error message.
     """
@@ -54,6 +73,7 @@ class LibraryCell:
     pins: Mapping[str, str]
     outputs: Mapping[str, Function] = field(default_factory=dict)
     flip_flop: FlipFlop | None = None
+    latch: Latch | None = None
     flaw: str = "has no function in its library"
 
 
