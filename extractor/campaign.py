@@ -117,9 +117,9 @@ def run_campaign(
             tables.append(schema.conform(pa.table({**labels, **columns}), schema.SIGNATURES))
     exposed_rows = np.array([row for rows, _ in measured for row in rows], np.int64)
     unexposed = np.setdiff1d(np.arange(len(faults)), exposed_rows)
-    masked = [identity[name].take(unexposed) for name in schema.MASKED.names]
+    masked = pa.table({name: identity[name].take(unexposed) for name in ("id", "stage", "weight")})
     signatures = pa.concat_tables(tables).take(np.argsort(exposed_rows))
-    return signatures, pa.table(masked, schema.MASKED.names).cast(schema.MASKED)
+    return signatures, schema.conform(masked, schema.MASKED)
 
 
 def _run_part(
