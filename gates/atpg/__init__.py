@@ -1,0 +1,14 @@
+"""Automatic test pattern generation (ATPG): a vector for each fault, or a proof that it has none.
+
+A vector *detects* a fault if the fault changes an observed output on that vector. A fault that no
+vector detects is *untestable*, and one on which the search gave up is *aborted*.
+
+- `scan.py`: cuts a clocked netlist at its flip-flops, so that it can be tested without a clock.
+- `circuit.py`: a netlist as two-input nodes, and each fault as conditions that invert one node.
+- `detection.py`: a simulator that follows each fault's effect only for as long as it lasts.
+- `patterns.py`: random vectors, and mutations of vectors that were useful.
+- `miter.py`: asks the SAT solver for a vector, in a window around the fault or in all the circuit.
+- `search.py`: decides the faults, with the cheapest of those means first.
+- `compaction.py`: replaces the vectors that were found with fewer that detect the same faults.
+- `generation.py`: `generate_tests`, which runs all that and checks it with `gates/simulate/`.
+"""

@@ -1,0 +1,147 @@
+"""`generate_tests`: a verdict for every fault, and vectors that detect all the testable ones."""
+
+import enum
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stuckat.core.errors import CheckFailedError, OptionError
+from stuckat.core.workers.parallel import Advance, map_threads
+from stuckat.core.workers.progress import progress
+from stuckat.gates.atpg.circuit import Circuit, Indices, Sites
+from stuckat.gates.atpg.patterns import Patterns
+from stuckat.gates.atpg.search import Search
+from stuckat.gates.netlist.faults import Fault, fault_id
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.bits import BLOCK, Bits
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.stimulus import Stimulus
+
+DEFAULT_CONFLICTS = 100_000
+
+
+class Verdict(enum.StrEnum):
+    """What is known about a fault."""
+
+    DETECTED = "detected"  # a vector makes it change an observed output
+    UNTESTABLE = "untestable"  # the solver has proved that no vector does
+    ABORTED = "aborted"  # the search gave up, so it may be either
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tests:
+    """The result of test generation.
+
+    Attributes:
+        vectors: The test vectors, as (vectors, input bits) bits.
+        verdicts: The verdict on each fault, in the order in which the faults were given.
+        vector_of: For each fault, the index of a vector that detects it, or -1.
+    """
+
+    __test__ = False  # Its name would make pytest collect it.
+
+    vectors: Bits
+    verdicts: tuple[Verdict, ...]
+    vector_of: NDArray[np.int64]
+
+
+def _confirm(
+    netlist: Netlist, faults: Sequence[Fault], tests: Tests, observed: Sequence[int], jobs: int
+) -> None:
+    """Check with the extractor's simulator that each detected fault's own vector detects it."""
+    engine, is_observed = FastEngine(netlist), np.zeros(len(netlist.output_nets), np.uint8)
+    is_observed[list(observed)] = 1
+
+    def check(work: tuple[list[Fault], Stimulus, dict[Fault, int]], _: Advance) -> None:
+        batch, stimulus, lane_of = work
+        (responses,) = engine.responses(batch, stimulus)
+        group = np.arange(len(responses.first_fault) - 1)
+        seen = np.zeros((len(group), responses.flips.shape[1]), np.uint64)
+        flips = responses.flips * is_observed[responses.bit_of, np.newaxis]
+        has_flips = np.diff(responses.first_flip) > 0
+        seen[has_flips] = np.bitwise_or.reduceat(flips, responses.first_flip[:-1][has_flips])
+        word, bit = np.divmod([lane_of[fault] for fault in batch], 64)
+        lanes = seen[group.repeat(np.diff(responses.first_fault)), word]
+        lanes &= responses.active[np.arange(len(batch)), word]
+        for index in np.flatnonzero(lanes >> bit.astype(np.uint64) & 1 == 0):
+            raise CheckFailedError(
+                f"the vector that was generated for {fault_id(netlist.name, batch[index])} does "
+                "not detect it in simulation; this is a bug in stuckat, so please report it"
+            )
+
+    block_of, lanes = np.divmod(tests.vector_of, BLOCK)
+    for block, start in enumerate(range(0, len(tests.vectors), BLOCK)):
+        vectors = tests.vectors[start : start + BLOCK]
+        stimulus = Stimulus([vectors], width=netlist.input_bits, origin="the generated vectors")
+        lane_of = {faults[index]: int(lanes[index]) for index in np.flatnonzero(block_of == block)}
+        batches = engine.batches(list(lane_of), jobs)
+        map_threads(check, [(batch, stimulus, lane_of) for batch in batches], lambda _: None, jobs)
+
+
+def generate_tests(
+    netlist: Netlist,
+    faults: Sequence[Fault],
+    *,
+    seed: int,
+    jobs: int,
+    conflicts: int = DEFAULT_CONFLICTS,
+    time_limit: float | None = None,
+    compact: bool = True,
+    known: Stimulus | None = None,
+    observed: Sequence[int] | None = None,
+    held: Mapping[int, int] | None = None,
+) -> Tests:
+    """Find a vector that detects each fault, or prove that there is none.
+
+    Args:
+        netlist: A netlist without flip-flops. For a clocked one, see `scan.py`.
+        faults: Any of its faults, collapsed or not.
+        seed: Chooses the random vectors. Unless the time limit is reached, the result depends only
+            on the seed and the solver's version, and not on `jobs` or the machine's speed.
+        jobs: How many cores to use.
+        conflicts: A fault is aborted when one call of the solver on it reaches this many conflicts.
+        time_limit: After this many seconds the search stops, and the faults left are aborted.
+        compact: Whether to spend time on making the vectors few.
+        known: Vectors to try first.
+        observed: The positions of the output bits at which a fault counts as detected. By default
+            these are all of them.
+        held: The value, 0 or 1, of each input bit that is constant in every vector. "Untestable"
+            then means that there is no test with these values.
+
+    Raises:
+        OptionError: The netlist has flip-flops.
+        ToolError: The solver is needed, and is not installed.
+    """
+    if netlist.flip_flops:
+        raise OptionError(
+            f"{netlist.unit} has {len(netlist.flip_flops):,} flip-flops, and tests are generated "
+            "only for logic without a clock; give --scan to treat them as inputs and outputs"
+        )
+    deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
+    observed = range(len(netlist.output_nets)) if observed is None else observed
+    held = held or {}
+    circuit = Circuit(netlist, observed, held)
+    sites = circuit.sites(faults)
+    order = np.argsort(circuit.nodes.stem[sites.node], kind="stable")
+    sites = Sites(*(field[order] for field in sites))
+    with progress(f"{netlist.unit}: generating tests", len(faults)) as advance:
+        search = Search(circuit, sites, Patterns(netlist, seed), advance, deadline)
+        if known is not None:
+            search.try_vectors(known.chunks())
+        search.try_random()
+        search.solve(conflicts)
+    vectors = np.array(search.vectors, np.uint8).reshape(-1, netlist.input_bits)
+    vectors[:, list(held)] = list(held.values())
+    given_order: Indices = np.argsort(order)
+    vector_of, untestable = search.vector_of[given_order], search.untestable[given_order]
+    verdicts = tuple(
+        Verdict.DETECTED if vector >= 0 else Verdict.UNTESTABLE if proved else Verdict.ABORTED
+        for vector, proved in zip(vector_of.tolist(), untestable.tolist(), strict=True)
+    )
+    tests = Tests(vectors=vectors, verdicts=verdicts, vector_of=vector_of)
+    _confirm(netlist, faults, tests, observed, jobs)
+    return tests

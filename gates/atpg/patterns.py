@@ -1,0 +1,110 @@
+"""Cheap vectors to try before the solver: random ones, and mutations of useful ones.
+
+Uniform bits never make a long word all zeros, or two exponents equal, and most hard faults of a
+datapath need such things. So the inputs are divided into *fields*: the sign, exponent and fraction
+of each number, and the other ports. A field is then set, cleared or copied as a whole.
+
+All vectors are made as planes (see `detection.py`), with a separate random choice in every lane.
+"""
+
+import numpy as np
+
+from stuckat.core.formats import Format, number_format
+from stuckat.core.seeds import random_words
+from stuckat.gates.atpg.detection import WORDS
+from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.bits import Words
+
+_POOL_ROWS = 1 << 12  # spare rows of random planes, among which each draw starts anywhere
+_SPARSEST = 10  # the rarest event has the chance 2 ** -_SPARSEST
+_FIELD_BITS = 16  # a wide port without a format is divided into fields of this size
+
+
+class Patterns:
+    """An endless, seeded source of vectors for one netlist.
+
+    Args:
+        netlist: The netlist, whose ports and formats define the fields.
+        seed: Chooses the vectors.
+    """
+
+    def __init__(self, netlist: Netlist, seed: int) -> None:
+        self._seed, self._width = seed, netlist.input_bits
+        self.restart("start")
+        # Each of these names a group for every input bit. Bits in one place of a like number, such
+        # as bit 3 of every BF16 operand, have the same `_place`.
+        self._number, self._field, self._place = np.zeros((3, self._width), np.int64)
+        for port in netlist.inputs:
+            for bit, net in enumerate(port.nets):
+                self._number[net] = port.nets[0]
+                self._field[net] = net - bit % _FIELD_BITS
+                self._place[net] = net
+        firsts: dict[str | None, int] = {}
+        for port in netlist.operands:
+            form, start = number_format(str(port.format)), port.nets[0]
+            fraction = form.man_bits if isinstance(form, Format) else 0
+            for bit, net in enumerate(port.nets):
+                self._number[net] = start
+                self._field[net] = start + max(
+                    low for low in (0, fraction, port.width - 1) if low <= bit
+                )
+                self._place[net] = firsts.setdefault(port.format, start) + bit
+        # Entry `k` holds planes whose bits are set with the chance 2 ** -(k + 1).
+        rows = self._width + _POOL_ROWS
+        uniform = random_words(seed, "atpg planes", _SPARSEST * rows * WORDS)
+        self._pool = np.bitwise_and.accumulate(uniform.reshape(_SPARSEST, rows, WORDS))
+
+    def restart(self, purpose: str) -> None:
+        """Go to a place in the stream that depends only on the seed and on `purpose`."""
+        self._purpose, self._drawn = purpose, 0
+        self._numbers: list[int] = []
+
+    def below(self, limit: int) -> int:
+        """Draw a whole number in `range(limit)`."""
+        if not self._numbers:
+            self._numbers = random_words(self._seed, self._purpose, 256, self._drawn).tolist()
+            self._drawn += 256
+        return self._numbers.pop() % limit
+
+    def _sparse(self, rarity: int) -> Words:
+        """Draw a plane for each input, whose bits are set with the chance 2 ** -rarity."""
+        first, second = self.below(_POOL_ROWS), self.below(_POOL_ROWS)
+        if rarity == 1:
+            return self._pool[0, first:][: self._width] ^ self._pool[1, second:][: self._width]
+        half = min(rarity // 2, _SPARSEST)
+        rest = min(rarity - half, _SPARSEST)
+        planes: Words = self._pool[half - 1, first:][: self._width]
+        return planes & self._pool[rest - 1, second:][: self._width]
+
+    def uniform(self) -> Words:
+        """Draw vectors in which every bit is 0 or 1 with equal chance."""
+        return self._sparse(1)
+
+    def biased(self) -> Words:
+        """Draw vectors with like numbers, and with fields that are nearly all zeros or all ones."""
+        planes = self.uniform()
+        if self.below(2):
+            planes ^= (planes ^ planes[self._place]) & ~self._sparse(1 + self.below(4))[self._field]
+        for groups in (self._field, self._number):
+            chosen = self._sparse(1 + self.below(3))[groups]
+            chosen = ~chosen if self.below(2) else chosen
+            level = self._sparse(1 + self.below(4))[groups]
+            planes ^= (planes ^ level ^ self._sparse(2 + self.below(7))) & chosen
+        return planes
+
+    def mutated(self, planes: Words) -> Words:
+        """Change a few bits, fields or numbers of each vector."""
+        few = max(1, self._width.bit_length() - 1 - self.below(4))
+        planes = planes ^ self._sparse(few)
+        style = self.below(6)
+        if style < 2:
+            return planes
+        groups = self._field if self.below(3) else self._number
+        chosen = self._sparse(max(1, few - 1 - self.below(3)))[groups]
+        if style == 2:
+            replacement = self.uniform()
+        elif style == 3:
+            replacement = planes[self._place]
+        else:
+            replacement = self._sparse(1 + self.below(3))[groups]
+        return planes ^ (planes ^ replacement) & chosen
