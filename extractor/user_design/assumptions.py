@@ -52,15 +52,15 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
 
 
 def false_alarms(netlist: Netlist, stimulus: Stimulus) -> list[str]:
-    """Return a note if the healthy unit often raises its alarm, since that looks like a detection.
+    """Return a note if the healthy unit often raises its alarm, since that hides its detections.
 
     Args:
         netlist: The unit, with its alarm outputs marked.
         stimulus: The input vectors, of which the first chunk is simulated.
 
     Raises:
-        OptionError: A bit of the alarm is nearly always raised. Nearly every error would then count
-            as detected, and the alarm's active level is probably mistaken.
+        OptionError: A bit of the alarm is nearly always raised. Nearly every error would then be
+            undecided, and the alarm's active level is probably mistaken.
     """
     if not netlist.alarms:
         return []
@@ -77,7 +77,7 @@ def false_alarms(netlist: Netlist, stimulus: Stimulus) -> list[str]:
         )
     if share > _ALARM_SHARE_TO_NOTE:
         return [
-            f"the design {finding}, and every error in those counts as detected; if the inputs "
-            "must be valid, give a --stimulus"
+            f"the design {finding}, and an error in those counts as undecided, not as detected or "
+            "silent; if the inputs must be valid, give a --stimulus"
         ]
     return []

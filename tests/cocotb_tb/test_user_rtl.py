@@ -101,7 +101,7 @@ def test_fpnews_fma_agrees_and_is_near_the_size_that_yosys_gives_it():
             files=(*files, common / "src/lzc.sv", common / "src/cf_math_pkg.sv"),
             include_dirs=(common / "include",),
             parameters=("FpFormat=fpnew_pkg::FP16ALT",),
-            clock="clk_i",
+            clocks=("clk_i",),
         )
     )
     # Yosys's `synth` and `abc` give 2,043 gates, when they map each instance by itself.

@@ -160,8 +160,6 @@ def test_library_cells_keep_their_gates_on_the_line_that_instantiates_them(cells
 @pytest.mark.parametrize(
     ("cell", "cells", "message"),
     [
-        ("LATCH held (.D(a), .G(a), .Q(y))", LIBERTY, "'held', a LATCH, is a latch"),
-        ("LATCH held (.D(a), .G(a), .Q(y))", MODELS, "'held', a udp_latch, is a latch"),
         ("ODD odd (.A(a), .Y(y))", LIBERTY, "'odd', a ODD, has a function that we cannot read"),
         ("INV open (.Y(y))", LIBERTY, "pin A of 'open' is not connected"),
     ],
@@ -235,7 +233,7 @@ def test_the_level_of_a_reset_comes_from_the_option_the_logic_or_the_name(
     [
         ({"resets": ("go",)}, "write go=0 or go=1"),
         ({"resets": ("gone",)}, "unknown input port 'gone'; choose from go, mask"),
-        ({"clock": "go"}, "clocked by 'clk', not by 'go'"),
+        ({"clocks": ("go",)}, "clocked by 'clk', not by 'go'"),
         ({"top": "tip"}, "'tip' is not a module.*could be top"),
         ({"parameters": ("Width=3",)}, "'Width' does not exist"),
     ],

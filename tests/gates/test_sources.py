@@ -85,7 +85,7 @@ def test_a_bad_list_is_refused_with_its_line(text, message):
         ({"parameters": ("W=1; x",)}, "not a constant"),
         ({"resets": ("rst=low",)}, "PORT=0"),
         ({"resets": ("rst=0", "rst=1")}, "given twice"),
-        ({"resets": ("clk",), "clock": "clk"}, "both the clock and a reset"),
+        ({"resets": ("clk",), "clocks": ("clk",)}, "both the clock and a reset"),
     ],
 )
 def test_bad_options_are_refused_on_creation(options, message):

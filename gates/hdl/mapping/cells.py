@@ -7,7 +7,7 @@ design wherever they are instantiated.
 import functools
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 # A Boolean expression: either a pin's name, or a tuple of "not", "and", "or" or "xor" and its
@@ -22,7 +22,7 @@ _WIDEST_GATE = 10  # `single_gate` builds a truth table for at most this many va
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FlipFlop:
-    """The flip-flop in a library cell, described by functions of the cell's pins.
+    """The flip-flop or latch in a library cell, described by functions of the cell's pins.
 
     Attributes:
         clock: The flip-flop is clocked when this rises.
@@ -30,6 +30,7 @@ class FlipFlop:
         load: While this is 1, the flip-flop is set or reset asynchronously.
         loaded: The value that it then takes.
         initial: Its value at time 0.
+        transparent: It is a latch, which passes `next_state` for as long as `clock` is 1.
     """
 
     clock: Function
@@ -37,23 +38,7 @@ class FlipFlop:
     load: Function = FALSE
     loaded: Function = FALSE
     initial: int = 0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Latch:
-    """The latch in a library cell, described by functions of the cell's pins.
-
-    A set or a reset of the latch is part of both functions: it opens the latch, and gives its data.
-
-    Attributes:
-        enable: The latch is open while this is 1.
-        data: The value that it then takes.
-        initial: Its value at time 0.
-    """
-
-    enable: Function
-    data: Function
-    initial: int = 0
+    transparent: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,9 +48,8 @@ class LibraryCell:
     Attributes:
         pins: The direction of each pin, "input" or "output", by name.
         outputs: The function of each output pin that we can simulate.
-        flip_flop: The cell's flip-flop, if it has one. Functions read its value as `STATE`.
-        latch: The cell's latch, if it has one and no flip-flop. Its value too is `STATE`. A clock
-            gate is such a latch, with an output that reads both it and the clock.
+        flip_flop: The cell's flip-flop or latch, if it has one. Functions read its value as
+            `STATE`. A clock gate is a latch, with an output that reads both it and the clock.
         flaw: Why an output is missing from `outputs`, as a phrase that follows the cell's name in
             the error message.
     """
@@ -73,8 +57,12 @@ class LibraryCell:
     pins: Mapping[str, str]
     outputs: Mapping[str, Function] = field(default_factory=dict)
     flip_flop: FlipFlop | None = None
-    latch: Latch | None = None
     flaw: str = "has no function in its library"
+
+
+def joined(kind: str, operands: Sequence[Function]) -> Function:
+    """Join operands by "and", "or" or "xor". A single operand is returned as it is."""
+    return operands[0] if len(operands) == 1 else (kind, *operands)
 
 
 def variables(function: Function) -> list[str]:

@@ -338,7 +338,7 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
     order, with_x = _checked_order(lowered)
 
     inputs, outputs = _port_nodes(flat, lowered)
-    clock, falling_edge = _choose_clock(lowered, order, inputs, sources.clock)
+    clock, falling_edge = _choose_clock(lowered, order, inputs, next(iter(sources.clocks), None))
     inputs = {name: nodes for name, nodes in inputs.items() if name != clock}
     if not inputs:
         raise NetlistError(f"{flat.top_location}: {top} needs an input besides its clock")

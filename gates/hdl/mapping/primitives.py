@@ -2,16 +2,24 @@
 
 Vendors' cell models describe their flip-flops and multiplexers as UDPs: truth tables that our
 SystemVerilog compiler, slang, leaves as black boxes. This module turns each table into a
-`LibraryCell`, which `flatten.py` uses instead of the black box. A table may describe logic or a
-plain flip-flop. We cannot simulate any other UDP, but that is an error only if an output of the
-design depends on it.
+`LibraryCell`, which `flatten.py` uses instead of the black box. A table may describe logic, a
+latch or a plain flip-flop. We cannot simulate any other UDP, but that is an error only if an output
+of the design depends on it.
 """
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from stuckat.gates.hdl.mapping.cells import STATE, TRUE, FlipFlop, Function, LibraryCell, variables
+from stuckat.gates.hdl.mapping.cells import (
+    STATE,
+    TRUE,
+    FlipFlop,
+    Function,
+    LibraryCell,
+    variables,
+)
+from stuckat.gates.hdl.mapping.state_tables import latch_of
 from stuckat.gates.hdl.source.files import unescaped
 from stuckat.gates.hdl.source.text import NAME
 
@@ -74,6 +82,38 @@ def _output_function(rows: Iterable[_Row]) -> Function:
     )
 
 
+class _NotALatchError(Exception):
+    """A table's next state depends on which input has just changed."""
+
+
+def _latch(inputs: Sequence[str], rows: Sequence[_Row], initial: int) -> FlipFlop | None:
+    """Return the latch that a table describes, if it does. Such a table may still list edges."""
+    # A notifier, which only reports a failed timing check, is not among these.
+    read = {pin for row in rows for pin in row.levels}
+    read |= {variables(edge)[0] for row in rows if not row.keeps_state for edge in row.edges}
+
+    def next_state(values: Mapping[str, bool]) -> bool | None:
+        just_risen = {pin if level else ("not", pin) for pin, level in values.items()}
+        met = [
+            row
+            for row in rows
+            if all(values[pin] == (level == "1") for pin, level in row.levels.items())
+        ]
+        # Verilog gives a level-sensitive row priority over an edge-sensitive one.
+        deciding = [row for row in met if not row.edges] or [
+            row for row in met if just_risen.intersection(row.edges)
+        ]
+        results = {values[STATE] if row.result == "-" else row.result == "1" for row in deciding}
+        if len(results) > 1:
+            raise _NotALatchError
+        return results.pop() if results else None
+
+    try:
+        return latch_of([pin for pin in inputs if pin in read], next_state, initial)
+    except _NotALatchError:
+        return None
+
+
 def _parse_primitive(header: str, body: str, table: str) -> LibraryCell:
     """Turn a UDP into a cell, from its port list, its declarations and its table."""
     ports = [re.findall(NAME, port.partition("=")[0])[-1] for port in header.split(",")]
@@ -88,11 +128,12 @@ def _parse_primitive(header: str, body: str, table: str) -> LibraryCell:
     changes = [row for row in rows if not row.keeps_state]
     clocks = {edge for row in changes for edge in row.edges}
     loads = [row for row in changes if not row.edges]
-    if not clocks:
-        return LibraryCell(pins=pins, flaw="is a latch; use a flip-flop instead")
-    clock = clocks.pop()
-    if clocks or any({STATE, *variables(clock)} & set(row.levels) for row in loads):
-        flaw = "is a primitive that is not a plain flip-flop; give a Liberty file for its cell"
+    initial = bool(re.search(r"=\s*(?:1'b)?1\s*[;,]", header + body, re.I))
+    clock = clocks.pop() if len(clocks) == 1 else None
+    if clock is None or any({STATE, *variables(clock)} & set(row.levels) for row in loads):
+        if latch := _latch(inputs, rows, initial):
+            return LibraryCell(pins=pins, outputs={output: STATE}, flip_flop=latch)
+        flaw = "is neither a latch nor a plain flip-flop; give a Liberty file for its cell"
         return LibraryCell(pins=pins, flaw=flaw)
     (clock_pin,) = variables(clock)
     clocked_rows = [row for row in rows if clock in row.edges]
@@ -110,7 +151,7 @@ def _parse_primitive(header: str, body: str, table: str) -> LibraryCell:
         ),
         load=("or", *(row.cube for row in loads)),
         loaded=TRUE if {row.result for row in loads} == {"1"} else _output_function(loads),
-        initial=bool(re.search(r"=\s*(?:1'b)?1\s*[;,]", header + body, re.I)),
+        initial=initial,
     )
     return LibraryCell(pins=pins, outputs={output: STATE}, flip_flop=flip_flop)
 

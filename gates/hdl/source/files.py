@@ -5,10 +5,15 @@ name. The options are checked here, because their values end up in text that the
 `staging.py` then reads the files.
 """
 
+import bz2
 import dataclasses
+import gzip
+import io
+import lzma
 import os
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +27,13 @@ STRING = r'"(?:[^"\\\n]|\\[\s\S])*"'
 _PARAMETER_VALUE = re.compile(
     rf"{STRING}|(?!.*(?://|/\*|\.\s*[A-Za-z_]\w*\s*\())[\w '.:,+*/%<>~(){{}}-]+", re.A
 )
+# How to open a compressed file, by the bytes with which it starts.
+_OPENERS: dict[bytes, Callable[[Path], io.BufferedIOBase]] = {
+    rb"\x1f\x8b": gzip.GzipFile,
+    rb"BZh\d1AY&SY": bz2.BZ2File,
+    rb"\xfd7zXZ": lzma.LZMAFile,
+}
+MAX_EXPANDED_BYTES = 1 << 30
 _RESET = re.compile(r"([^=\s]+)(?:=([01]))?")
 
 
@@ -37,7 +49,7 @@ class Sources:
         parameters: Values for the top's parameters, each as NAME=VALUE.
         liberty: Liberty files that describe library cells.
         cell_models: Verilog files that model library cells.
-        clock: The clock's port, or None to infer it.
+        clocks: The ports that carry the clock. With none, the clock is inferred.
         resets: The resets, each as PORT or as PORT=LEVEL with its active level, or None to infer
             them.
 
@@ -52,7 +64,7 @@ class Sources:
     parameters: tuple[str, ...] = ()
     liberty: tuple[Path, ...] = ()
     cell_models: tuple[Path, ...] = ()
-    clock: str | None = None
+    clocks: tuple[str, ...] = ()
     resets: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -63,7 +75,7 @@ class Sources:
         for path in self.include_dirs:
             if not path.is_dir():
                 raise OptionError(f"{path}: no such include folder")
-        for what, name in (("top module", self.top), ("clock", self.clock)):
+        for what, name in [("top module", self.top), *(("clock", name) for name in self.clocks)]:
             if name is not None and not re.fullmatch(r"[!-~]+ ?", name):
                 raise OptionError(f"{name!r} cannot be the name of a {what}")
         for define in self.defines:
@@ -78,8 +90,9 @@ class Sources:
         levels = self.reset_levels
         if len(levels) < len(set(self.resets or ())):
             raise OptionError(f"a reset is given twice in {', '.join(self.resets or ())}")
-        if self.clock and unescaped(self.clock) in levels:
-            raise OptionError(f"{self.clock!r} cannot be both the clock and a reset")
+        for clock in self.clocks:
+            if unescaped(clock) in levels:
+                raise OptionError(f"{clock!r} cannot be both the clock and a reset")
 
     @property
     def reset_levels(self) -> dict[str, int | None]:
@@ -124,12 +137,37 @@ def _check_parameter(parameter: str) -> None:
         )
 
 
+def _expanded(path: Path) -> bytes | None:
+    """Return the contents of a compressed file, or None if the file is not compressed."""
+    with path.open("rb") as file:
+        start = file.read(10)
+    opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, start)), None)
+    if opener is None:
+        return None
+    try:
+        with opener(path) as expanding:
+            # Seeking keeps nothing in memory, so a file that is too large takes none.
+            if expanding.seek(MAX_EXPANDED_BYTES + 1) > MAX_EXPANDED_BYTES:
+                raise NetlistError(
+                    f"{path} expands to over {MAX_EXPANDED_BYTES >> 20:,} MiB, which is the limit "
+                    "for a compressed file; expand it yourself, or give a library's smaller "
+                    "NLDM version, which has the same functions"
+                )
+            expanding.seek(0)
+            return expanding.read()
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise NetlistError(f"{path} is damaged or cut short ({error}); copy it again") from None
+
+
 def read_source(path: Path) -> str:
-    """Read a Verilog or Liberty file, with Unix line ends.
+    """Read a Verilog or Liberty file, with Unix line ends. It may be compressed.
 
     Vendors' comments are often Latin-1, so bytes that are not UTF-8 are kept and not refused.
     """
-    text = read_text(path, NetlistError, keep_bytes=True)
+    if (contents := _expanded(path)) is not None:
+        text = contents.decode("utf-8-sig", errors="surrogateescape")
+    else:
+        text = read_text(path, NetlistError, keep_bytes=True)
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 

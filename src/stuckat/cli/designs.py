@@ -62,10 +62,12 @@ _VERILOG_OPTIONS = [
         type=_FILE,
         help="Read the cells of a structural netlist from these Verilog models.",
     ),
-    click.option(
+    _repeatable(
         "--clock",
+        "clocks",
         metavar="PORT",
-        help="Name the clock.  [default: the input that clocks the flip-flops]",
+        help="Name the clock. If several ports carry the same clock, repeat it for each.  "
+        "[default: the input that clocks the flip-flops]",
     ),
     _repeatable(
         "--reset",
@@ -86,7 +88,8 @@ _PORT_OPTIONS = [
         metavar="PORT=ROLE",
         help="Say what a port is for. A multiply-add's inputs have the roles a, b and addend. An "
         "output is data (it must be right), alarm or alarm_n (it reports errors, at 1 or at 0), "
-        "status (it may change without harm) or ignore (it is left out).",
+        "valid or valid_n (data counts only while it is 1, or 0; write valid:PORT,PORT to name "
+        "that data), status (it may change without harm) or ignore (it is left out).",
     ),
     _repeatable(
         "--tie",
