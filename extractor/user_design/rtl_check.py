@@ -35,7 +35,7 @@ MOST_VECTORS = 32_768  # the most vectors that are compared; a default stimulus 
 _SHOWN_INPUTS = 12
 
 
-def _with_ties(design: "UserDesign", bits: Bits) -> Bits:
+def with_ties(design: "UserDesign", bits: Bits) -> Bits:
     """Turn the netlist's input vectors into the RTL's, by adding the tied inputs."""
     assert design.mapped is not None
     columns = {
@@ -49,7 +49,7 @@ def _with_ties(design: "UserDesign", bits: Bits) -> Bits:
     return np.hstack([columns[port.name] for port in design.mapped.netlist.inputs])
 
 
-def _without_ignored(design: "UserDesign", bits: Bits) -> Bits:
+def without_ignored(design: "UserDesign", bits: Bits) -> Bits:
     """Turn the RTL's outputs into the netlist's, by dropping the ignored outputs."""
     assert design.mapped is not None
     columns = {
@@ -66,8 +66,8 @@ def run_rtl(design: "UserDesign", chunks: Iterable[Bits]) -> Iterator[Bits]:
     from stuckat.cocotb_tb.user_rtl.simulation import simulate_user_rtl
 
     assert design.mapped is not None
-    for bits in simulate_user_rtl(design.mapped, (_with_ties(design, bits) for bits in chunks)):
-        yield _without_ignored(design, bits)
+    for bits in simulate_user_rtl(design.mapped, (with_ties(design, bits) for bits in chunks)):
+        yield without_ignored(design, bits)
 
 
 def _checked_chunks(stimulus: Stimulus) -> Iterator[Bits]:
@@ -96,9 +96,9 @@ def _unknown_outputs(design: "UserDesign", stimulus: Stimulus) -> Iterator[Bits]
 
     def simulate(*, from_any_state: bool) -> Iterator[Bits]:
         netlist = mapped.with_x.unknown_outputs(mapped.input_nodes, from_any_state=from_any_state)
-        vectors = (_with_ties(design, bits) for bits in _checked_chunks(stimulus))
+        vectors = (with_ties(design, bits) for bits in _checked_chunks(stimulus))
         for unknown in FastEngine(netlist).simulate(vectors):
-            yield _without_ignored(design, unknown)
+            yield without_ignored(design, unknown)
 
     before_reset = _vectors_until_reset(design.revision.netlist, stimulus)
     from_any_state = simulate(from_any_state=True)
@@ -109,7 +109,7 @@ def _unknown_outputs(design: "UserDesign", stimulus: Stimulus) -> Iterator[Bits]
         yield unknown
 
 
-def _hex_values(ports: Iterable[Port], row: Bits) -> dict[str, str]:
+def hex_values(ports: Iterable[Port], row: Bits) -> dict[str, str]:
     """Split one row of bits into its ports' values, in hex."""
     return {
         port.name: f"{to_ints(port_bits)[0]:#x}"
@@ -121,13 +121,13 @@ def _failure(
     netlist: Netlist, number: int, vector: Bits, from_netlist: Bits, from_rtl: Bits, wrong: Bits
 ) -> CheckFailedError:
     """Describe the vector at index `number`, on which the output bits in `wrong` differ."""
-    port = next(name for name, bits in _hex_values(netlist.outputs, wrong).items() if bits != "0x0")
-    inputs = [f"{name} = {value}" for name, value in _hex_values(netlist.inputs, vector).items()]
+    port = next(name for name, bits in hex_values(netlist.outputs, wrong).items() if bits != "0x0")
+    inputs = [f"{name} = {value}" for name, value in hex_values(netlist.inputs, vector).items()]
     return CheckFailedError(
         f"the netlist of {netlist.unit} differs from its RTL, so nothing is written. On vector "
         f"{number} ({join_names(inputs, _SHOWN_INPUTS)}), {port} is "
-        f"{_hex_values(netlist.outputs, from_netlist)[port]} in the netlist and "
-        f"{_hex_values(netlist.outputs, from_rtl)[port]} in Verilator, and no X explains that. "
+        f"{hex_values(netlist.outputs, from_netlist)[port]} in the netlist and "
+        f"{hex_values(netlist.outputs, from_rtl)[port]} in Verilator, and no X explains that. "
         "Look for RTL that behaves differently in simulation and in synthesis: an incomplete "
         "sensitivity list, blocking assignments that race between clocked blocks, or a glitch on "
         "an asynchronous reset. "

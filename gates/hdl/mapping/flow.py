@@ -79,6 +79,7 @@ class MappedDesign:
         initialised: The names of the flip-flops that have an initial value.
         with_x: The circuit from before each X (unknown value) of the RTL became 0.
         input_nodes: The nodes of `with_x` that are the netlist's input bits.
+        port_bit_names: For each port, the names of its bits, such as `rows[2].valid`, lowest first.
     """
 
     netlist: Netlist
@@ -95,6 +96,7 @@ class MappedDesign:
     initialised: frozenset[str]
     with_x: CircuitWithX
     input_nodes: Word
+    port_bit_names: Mapping[str, Sequence[str]]
 
 
 def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, LibraryCell], list[str]]:
@@ -377,6 +379,10 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
         initialised=frozenset(circuit.names[node] for node in lowered.initialised),
         with_x=with_x,
         input_nodes=[node for nodes in inputs.values() for node in nodes],
+        port_bit_names={
+            wire.name: [wire.bit_name(position) for position in range(len(wire.bits))]
+            for wire in flat.ports
+        },
     )
 
 
