@@ -6,10 +6,12 @@ So a fresh simulation must give the same rows, and any difference is reported.
 
 import pyarrow as pa
 
+from stuckat.core.errors import CheckFailedError
 from stuckat.extractor.campaign import run_campaign
 from stuckat.extractor.extract import sample_faults
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.storage.record import UnitRecord
+from stuckat.signatures_db.storage.schema import PROOFS
 
 
 def first_difference(stored: pa.Table, fresh: pa.Table) -> str | None:
@@ -26,6 +28,20 @@ def first_difference(stored: pa.Table, fresh: pa.Table) -> str | None:
             if value != simulated:
                 return f"{row['id']} stores {column} = {value}, but simulation gives {simulated}"
     return f"{next(iter(fresh_rows))} is missing" if fresh_rows else "the rows are out of order"
+
+
+def _wrong_proofs(record: UnitRecord) -> str | None:
+    """Say where a unit's proofs contradict its signatures, its masked faults or its counts."""
+    try:
+        rebuilt = record.with_proofs(record.proofs)
+    except CheckFailedError as error:
+        return str(error)
+    for name in PROOFS:
+        if record.info[name] != rebuilt.info[name]:
+            return (
+                f"it stores {name} = {record.info[name]}, but has {rebuilt.info[name]} such faults"
+            )
+    return first_difference(record.masked, rebuilt.masked)
 
 
 def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
@@ -50,6 +66,8 @@ def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
         if record.info[name] != count:
             return f"it stores {name} = {record.info[name]}, but its netlist has {count}"
     stimulus = record.load_stimulus()
+    if record.is_proved and (problem := _wrong_proofs(record)):
+        return problem
     if not simulate:
         return None
     chosen = sample_faults(netlist, fault_list, record.info["sampled"], seed)
@@ -57,4 +75,5 @@ def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
         FastEngine(netlist), fault_list, chosen, stimulus, seed=seed, jobs=jobs
     )
     stored, fresh = (table.drop_columns("confirmed") for table in (record.signatures, signatures))
-    return first_difference(stored, fresh) or first_difference(record.masked, masked)
+    stored_masked, fresh_masked = (table.drop_columns("proof") for table in (record.masked, masked))
+    return first_difference(stored, fresh) or first_difference(stored_masked, fresh_masked)

@@ -100,6 +100,12 @@ def regenerate(designs: Iterable[BuiltInDesign], bundle: Path, work: Path, *, jo
     """
     frozen = read_records(bundle) if bundle.exists() else []
     records = _extract_all([design for design in designs if design.bundled], frozen, work, jobs)
+    # Proofs depend only on the netlist, so they last for as long as their revision does.
+    proved = {record.name: record for record in frozen if record.is_proved}
+    records = [
+        record.with_proofs(proved[record.name].proofs) if record.name in proved else record
+        for record in records
+    ]
     current = {record.name for record in records}
     records += [
         dataclasses.replace(record, info={**record.info, "current": False})

@@ -81,6 +81,9 @@ class Database:
         unit itself), `"masked"` (no input vector exposed the fault) or `"unsampled"` (not
         simulated).
 
+        `proof` is `"testable"` (some input exposes the fault), `"untestable"` (it is proved that
+        none does), `"aborted"` (the search gave up) or null (no test was sought).
+
         Raises:
             StuckatError: The database was written by `stuckat db export --replay-only`. It then
                 lacks the netlists from which this table is derived.

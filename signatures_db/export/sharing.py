@@ -32,7 +32,7 @@ from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 _UNIT_COLUMNS = (
     "unit", "revision", "current", "family", "format", "result_format",
-    "gates", "flip_flops", "faults", "collapsed", "sampled", "vectors",
+    "gates", "flip_flops", "faults", "collapsed", "sampled", *schema.PROOFS, "vectors",
     "grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by", "rtl_check",
 )  # fmt: skip
 _SIGNATURE_COLUMNS = (
@@ -42,7 +42,7 @@ _SIGNATURE_COLUMNS = (
     "shape", "shape_rows", "shape_columns", "density", "subsample",
     "error_median", "error_max", "severity",
 )  # fmt: skip
-_MASKED_COLUMNS = ("id", "stage", "weight")
+_MASKED_COLUMNS = ("id", "stage", "weight", "proof")
 
 
 def _shared_signatures(record: UnitRecord) -> pa.Table:
@@ -100,6 +100,7 @@ def _shared_record(record: UnitRecord) -> UnitRecord:
         masked=schema.conform(record.masked.select(_MASKED_COLUMNS), schema.MASKED),
         has_netlist=False,
         load_masks=lambda: masks,
+        load_proofs=None,
     )
 
 

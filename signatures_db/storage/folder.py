@@ -6,8 +6,9 @@ and SHA-256, so a truncated, altered or mixed folder is refused rather than misr
 builds a new folder beside the old one and then swaps them, so a reader never sees half of each.
 
 Each record is for one revision (netlist) of one hardware unit, and is named `unit.revision`. It has
-a file for its netlist and one for its stimulus (the input vectors). A database that was exported
-for sharing has neither, and holds a sample of each fault's bit flips (masks) instead.
+a file for its netlist and one for its stimulus (the input vectors), and may have one that says
+which of its faults are testable. A database that was exported for sharing has none of those, and
+holds a sample of each fault's bit flips (masks) instead.
 """
 
 import functools
@@ -201,6 +202,15 @@ class StoredDatabase:
                 raise ValueError("it is not the stimulus that the signatures came from")
         return stimulus
 
+    def proofs(self, name: str) -> pa.Array:
+        """Read the verdict on each collapsed fault of the `unit.revision` called `name`."""
+        return self.table(schema.proofs_file(name), schema.VERDICTS)["proof"].combine_chunks()
+
+    def files_of(self, name: str) -> list[str]:
+        """Name the files that the `unit.revision` called `name` has in a full database."""
+        has_proofs = schema.proofs_file(name) in self.files
+        return unit_files(name, has_netlist=True, has_proofs=has_proofs)
+
     def records(self) -> list[UnitRecord]:
         """Return a record for each revision. Its netlist and stimulus are read when needed."""
         signatures = self.table(schema.SIGNATURES_FILE, schema.SIGNATURES)
@@ -212,6 +222,11 @@ class StoredDatabase:
                 masked=_rows_of_unit(name, masked),
                 has_netlist=self.has_netlist(name),
                 load_masks=functools.partial(self.table, schema.masks_file(name), schema.MASKS),
+                load_proofs=(
+                    functools.partial(self.proofs, name)
+                    if schema.proofs_file(name) in self.files
+                    else None
+                ),
                 load_netlist=functools.partial(self.netlist, info, name),
                 load_stimulus=functools.partial(self.stimulus, info, name),
             )
@@ -258,14 +273,16 @@ def read_netlists(path: Path) -> list[StoredNetlist]:
     return [StoredNetlist(database, name, info) for name, info in rows]
 
 
-def unit_files(name: str, *, has_netlist: bool) -> list[str]:
+def unit_files(name: str, *, has_netlist: bool, has_proofs: bool = False) -> list[str]:
     """Name the files of the `unit.revision` called `name`.
 
-    These are its netlist and stimulus if it `has_netlist`, and its sampled masks otherwise.
+    If it `has_netlist`, they are its netlist, its stimulus and any proofs. Otherwise it has only a
+    file of sampled masks.
     """
-    if has_netlist:
-        return [schema.gates_file(name), schema.stimulus_file(name)]
-    return [schema.masks_file(name)]
+    if not has_netlist:
+        return [schema.masks_file(name)]
+    proofs = [schema.proofs_file(name)] if has_proofs else []
+    return [schema.gates_file(name), schema.stimulus_file(name), *proofs]
 
 
 def cause_of(error: DatabaseError) -> str:
@@ -327,6 +344,9 @@ def _write_unit(folder: Path, record: UnitRecord, level: int) -> None:
     if not record.has_netlist:
         _write_table(folder / schema.masks_file(record.name), record.load_masks(), level)
         return
+    if record.load_proofs:
+        verdicts = pa.table([record.proofs], schema=schema.VERDICTS)
+        _write_table(folder / schema.proofs_file(record.name), verdicts, level)
     ports = record.netlist.inputs
     _write_table(
         folder / schema.gates_file(record.name), encoding.gates_table(record.netlist), level
@@ -390,9 +410,7 @@ def write_database(
         DatabaseError: Another process changed the database meanwhile. Nothing is written.
     """
     old_files = old.files if old else {}
-    carried = {
-        file: old_files[file] for name in unchanged for file in unit_files(name, has_netlist=True)
-    }
+    carried = {file: old_files[file] for name in unchanged if old for file in old.files_of(name)}
     with new_folder(path, dropped=old_files) as draft:
         new_records = [record for record in records if record.name not in unchanged]
         _write_tables(draft, records, new_records, level)

@@ -5,9 +5,11 @@ faults of one revision.
 
 `stuckat extract` calls `check_addition` before it simulates, so that a refusal comes before the
 slow work, and `add_records` afterwards. A unit that was extracted again replaces its old revisions.
-Losing any other data needs `--force`.
+If its netlist is unchanged, it keeps its proofs, which do not depend on the stimulus. Losing any
+other data needs `--force`.
 """
 
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +69,7 @@ def _records_to_keep(old: StoredDatabase | None, units: Collection[str]) -> list
     except DatabaseError as error:
         require_force(folder.cause_of(error), "drop all the units that are there")
         return []
-    known = [file for name in old.names for file in folder.unit_files(name, has_netlist=True)]
+    known = [file for name in old.names for file in old.files_of(name)]
     unknown_files = set(old.files) - {*known, *folder.SHARED_FILES}
     if unknown := old.unknown_columns | unknown_files:
         require_force(
@@ -77,11 +79,21 @@ def _records_to_keep(old: StoredDatabase | None, units: Collection[str]) -> list
     intact = []
     for record in others:
         try:
-            old.check_sizes(folder.unit_files(record.name, has_netlist=True))
+            old.check_sizes(old.files_of(record.name))
             intact.append(record)
         except DatabaseError as error:
             require_force(folder.cause_of(error), f"drop {record.name}")
     return intact
+
+
+def _with_old_proofs(record: UnitRecord, old: StoredDatabase | None) -> UnitRecord:
+    """Add to a new record the proofs that `old` has for the very same netlist."""
+    if old and record.info["netlist_digest"] in old.units["netlist_digest"].to_pylist():
+        # The unit is being replaced, which is also how a damaged one is repaired.
+        with contextlib.suppress(DatabaseError):
+            if schema.proofs_file(record.name) in old.files:
+                return record.with_proofs(old.proofs(record.name))
+    return record
 
 
 def check_addition(path: Path, names: Sequence[str] | None = None) -> None:
@@ -119,6 +131,7 @@ def add_records(path: Path, records: Sequence[UnitRecord]) -> Changes:
         kept_names = [record.name for record in kept]
         # Units keep their order, so that running a command again writes the same bytes.
         order = [*map(_unit_of, old_names), *(record.info["unit"] for record in records)]
+        records = [_with_old_proofs(record, old) for record in records]
         merged = sorted([*kept, *records], key=lambda record: order.index(record.info["unit"]))
         folder.write_database(path, merged, old, unchanged=kept_names)
     return Changes(

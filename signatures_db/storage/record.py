@@ -8,6 +8,7 @@ The extractor makes records, `folder.py` stores them and reads them back, and a 
 of them. Code that works on one unit at a time takes a record.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,10 +19,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from stuckat.core.errors import CheckFailedError, DatabaseError
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList, fault_id
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
-from stuckat.signatures_db.storage.schema import MASKS
+from stuckat.signatures_db.storage.schema import MASKS, PROOFS
 
 STORAGE_FAMILIES = ("cache", "regfile")  # The units that hold data rather than compute.
 USER_FAMILY = "user"  # The family of every design that is not built in.
@@ -61,12 +63,13 @@ class UnitRecord:
     Attributes:
         info: Its row of the units table.
         signatures: Its rows of the signatures table.
-        masked: The ID, RTL stage and weight of each masked fault. A fault's weight is the size of
-            its class of equivalent faults.
+        masked: The ID, RTL stage, weight and proof of each masked fault. A fault's weight is the
+            size of its class of equivalent faults, and its proof is as in `proofs`.
         load_netlist: Reads the netlist. The `netlist` property caches the result.
         load_stimulus: Reads the input vectors on which the signatures were measured.
         load_masks: Reads a sample of each fault's bit flips, as XOR masks. Only a database that was
             exported for sharing has these.
+        load_proofs: Reads `proofs`. It is None if the record has none, as an export never has.
         has_netlist: False in an export for sharing. Once such an export is stored, its
             `load_netlist` and `load_stimulus` raise `DatabaseError`.
     """
@@ -77,6 +80,7 @@ class UnitRecord:
     load_netlist: Callable[[], Netlist]
     load_stimulus: Callable[[], Stimulus]
     load_masks: Callable[[], pa.Table] = MASKS.empty_table
+    load_proofs: Callable[[], pa.Array] | None = None
     has_netlist: bool = True
 
     @property
@@ -98,10 +102,54 @@ class UnitRecord:
 
     @functools.cached_property
     def sampled(self) -> pa.Table:
-        """A table of each sampled fault's ID, stage, weight and status. It needs no netlist."""
-        exposed = self.signatures.select([*self.masked.column_names, "outcome"])
+        """Each sampled fault's ID, stage, weight, proof and status. It needs no netlist."""
+        exposed = self.signatures.select(["id", "stage", "weight"])
+        exposed = exposed.append_column("proof", pa.repeat("testable", len(exposed)))
+        exposed = exposed.append_column("status", self.signatures["outcome"])
         masked = self.masked.append_column("status", pa.repeat("masked", len(self.masked)))
-        return pa.concat_tables([exposed.rename_columns(masked.column_names), masked])
+        return pa.concat_tables([exposed, masked])
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether tests were sought for the unit's faults, as `stuckat extract --prove` does."""
+        return self.info.get("untestable") is not None
+
+    @functools.cached_property
+    def proofs(self) -> pa.Array:
+        """For each collapsed fault, one of `schema.PROOFS`, or null if no test was sought."""
+        count = self.info["collapsed"]
+        proofs = self.load_proofs() if self.load_proofs else pa.nulls(count, pa.string())
+        if len(proofs) != count or not set(proofs.unique().to_pylist()) <= {*PROOFS, None}:
+            raise DatabaseError(f"the proofs that are stored for {self.name} are not of its faults")
+        return proofs
+
+    def with_proofs(self, proofs: pa.Array) -> "UnitRecord":
+        """Return this record with more verdicts, given as in `proofs`.
+
+        A verdict that the record has already is replaced only if it is "aborted". A fault that has
+        a signature is testable, whatever the search found.
+
+        Raises:
+            CheckFailedError: A fault is said to be untestable, but is known to have a test.
+        """
+        ids = self.faults["id"]
+        exposed = pc.is_in(ids, self.signatures["id"].combine_chunks()).to_numpy()
+        old, new = (side.to_numpy(zero_copy_only=False) for side in (self.proofs, proofs))
+        testable = exposed | (old == "testable") | (new == "testable")
+        untestable = (old == "untestable") | (new == "untestable")
+        if (both := np.flatnonzero(testable & untestable)).size:
+            raise CheckFailedError(f"{ids[both[0]]} was proved untestable, but it has a test")
+        aborted = ~testable & ~untestable & ((old == "aborted") | (new == "aborted"))
+        marks = (testable, untestable, aborted)
+        merged = pa.array([*PROOFS, None]).take(np.select(marks, range(3), 3))
+        of_masked = merged.take(pc.index_in(self.masked["id"], ids.combine_chunks()))
+        return dataclasses.replace(
+            self,
+            info={**self.info, **{p: int(m.sum()) for p, m in zip(PROOFS, marks, strict=True)}},
+            masked=self.masked.drop_columns("proof").append_column("proof", of_masked),
+            load_netlist=lambda: self.netlist,
+            load_proofs=lambda: merged,
+        )
 
     @functools.cached_property
     def netlist(self) -> Netlist:
@@ -123,7 +171,7 @@ class UnitRecord:
         fault_list, numbers = self.fault_list, self.fault_list.collapsed
         labels = fault_labels(self.netlist, fault_list, numbers)
         ids = labels["id"]
-        status = self.sampled["status"].take(pc.index_in(ids, self.sampled["id"]))
+        sampled = self.sampled.take(pc.index_in(ids, self.sampled["id"]))
         names = pa.array(
             [name or None for name in self.netlist.names or [""] * len(self.netlist)], pa.string()
         )
@@ -137,6 +185,7 @@ class UnitRecord:
                 "stuck_at": (numbers % 2).astype(np.int8),
                 "weight": fault_list.weights.astype(np.int32),
                 "probability": np.full(len(ids), self.probability),
-                "status": status.fill_null("unsampled"),
+                "status": sampled["status"].fill_null("unsampled"),
+                "proof": pc.coalesce(sampled["proof"], self.proofs),
             }
         )

@@ -14,6 +14,8 @@ KIND = "database"
 VERSION = 1
 
 OUTCOMES = ("corrected", "detected", "silent")  # from harmless to worst
+# What a search for a fault's test found: a vector, a proof that there is none, or neither in time.
+PROOFS = ("testable", "untestable", "aborted")
 
 _COUNTS = pa.list_(pa.int64())
 # The rows, or the columns, of a unit's results that a fault corrupts. See `Span` in `shape.py`.
@@ -43,6 +45,7 @@ UNITS = pa.schema(
         ("faults", pa.int64()),
         ("collapsed", pa.int64()),
         ("sampled", pa.int64()),
+        *((proof, pa.int64()) for proof in PROOFS),
         ("vectors", pa.int64()),
         ("seed", pa.int64()),
         ("grid_rows", pa.int32()),
@@ -109,7 +112,13 @@ SIGNATURES = pa.schema(
 )
 
 # One row for each sampled fault that no vector exposed.
-MASKED = pa.schema([SIGNATURES.field(name) for name in ("id", "stage", "weight")])
+MASKED = pa.schema(
+    [*(SIGNATURES.field(name) for name in ("id", "stage", "weight")), ("proof", pa.string())]
+)
+
+# One row for each collapsed fault of a netlist, in the order of `FaultList.collapsed`. It holds one
+# of `PROOFS`, or null if no test was sought.
+VERDICTS = pa.schema([MASKED.field("proof")])
 
 # An export for sharing has this table in place of a netlist. A row holds a sample of one fault's
 # bit flips, with the fields of `Errors` in `masks.py`.
@@ -150,6 +159,7 @@ CATEGORIES = {
     "outcome",
     "shape",
     "kind",
+    "proof",
 }
 
 UNITS_FILE = "units.arrow"
@@ -174,6 +184,11 @@ def gates_file(netlist_name: str) -> str:
 def masks_file(netlist_name: str) -> str:
     """Name the file that holds the sampled masks of a `unit.revision`, in an export for sharing."""
     return f"masks.{netlist_name}.arrow"
+
+
+def proofs_file(netlist_name: str) -> str:
+    """Name the file that says which faults of a `unit.revision` are testable."""
+    return f"proofs.{netlist_name}.arrow"
 
 
 def stimulus_file(netlist_name: str) -> str:
