@@ -23,6 +23,12 @@ class _PandasHider:
             raise ModuleNotFoundError(name=fullname)
 
 
+def _skip_last_collection() -> None:
+    # pyslang reports its objects on stderr as leaks, unless the last collection frees them.
+    if "pyslang" not in sys.modules:
+        gc.freeze()
+
+
 def claim_process() -> None:
     """Note that stuckat is the program, and spare it the search for garbage when it exits.
 
@@ -30,7 +36,7 @@ def claim_process() -> None:
     """
     global _is_the_program
     _is_the_program = True
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
 
 
 def prepare_for_tables() -> None:
