@@ -78,8 +78,8 @@ class Database:
         `weight / probability`.
 
         `status` is `"silent"` (a wrong result with no alarm), `"detected"` or `"corrected"` (by the
-        unit itself), `"masked"` (no input vector exposed the fault) or `"unsampled"` (not
-        simulated).
+        unit itself), `"undecided"` (the stimulus cannot tell whether an alarm came), `"masked"` (no
+        input vector exposed the fault) or `"unsampled"` (not simulated).
 
         `proof` is `"testable"` (some input exposes the fault), `"untestable"` (it is proved that
         none does), `"aborted"` (the search gave up) or null (no test was sought).

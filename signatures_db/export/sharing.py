@@ -33,13 +33,14 @@ from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 _UNIT_COLUMNS = (
     "unit", "revision", "current", "family", "format", "result_format",
     "gates", "flip_flops", "faults", "collapsed", "sampled", *schema.PROOFS, "vectors",
-    "grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by", "rtl_check",
+    "alarm_window", "grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by",
+    "rtl_check",
 )  # fmt: skip
 _SIGNATURE_COLUMNS = (
     "id", "unit", "revision", "format", "result_format", "stage", "instance", "source", "site",
     "stuck_at", "weight", "probability", "confirmed", "outcome", "activation", *schema.OUTCOMES,
-    "wrong", "zeroed", "nans", "infs", "bits", "rises", "falls", "multiplicity", "footprint",
-    "shape", "shape_rows", "shape_columns", "density", "subsample",
+    "undecided", "wrong_valid", "wrong", "zeroed", "nans", "infs", "bits", "rises", "falls",
+    "multiplicity", "footprint", "shape", "shape_rows", "shape_columns", "density", "subsample",
     "error_median", "error_max", "severity",
 )  # fmt: skip
 _MASKED_COLUMNS = ("id", "stage", "weight", "proof")

@@ -48,6 +48,7 @@ UNITS = pa.schema(
         *((proof, pa.int64()) for proof in PROOFS),
         ("vectors", pa.int64()),
         ("seed", pa.int64()),
+        ("alarm_window", pa.int64()),
         ("grid_rows", pa.int32()),
         ("grid_columns", pa.int32()),
         ("stimulus", pa.string()),
@@ -85,6 +86,8 @@ SIGNATURES = pa.schema(
         ("outcome", pa.string()),
         ("activation", pa.float64()),
         *((outcome, pa.int64()) for outcome in OUTCOMES),
+        ("undecided", pa.int64()),
+        ("wrong_valid", pa.int64()),
         ("behaviour", pa.string()),
         # These columns are exact, and cover all wrong results.
         ("wrong", pa.int64()),
