@@ -8,7 +8,12 @@ The simulators come from `gates/exact/`. Exact mode runs a model's own matmuls o
 import functools
 
 from stuckat.core.errors import NetlistError
-from stuckat.gates.exact.multiplier import FeedbackUnit, MultiplyAddUnit, feedback_chains
+from stuckat.gates.exact.multiplier import (
+    FeedbackUnit,
+    MultiplyAddUnit,
+    feedback_chains,
+    remembers_operands,
+)
 from stuckat.gates.exact.pipeline import why_not_pipeline
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.systolic import systolic_unit
@@ -18,8 +23,8 @@ from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, 
 Unit = MultiplyAddUnit | Storage
 
 
-def why_not_exact(record: UnitRecord) -> str | None:
-    """Return the reason why exact mode cannot run a matmul on a unit, or None if it can."""
+def why_not_exact(record: UnitRecord, identifier: str) -> str | None:
+    """Say why exact mode cannot run a matmul on a unit with this fault, or return None."""
     if not record.has_netlist:
         return "its database is for replay only, and has no netlist"
     try:
@@ -27,7 +32,15 @@ def why_not_exact(record: UnitRecord) -> str | None:
             feedback_chains(record.netlist)  # raises unless the result can feed back as the addend
     except NetlistError as error:
         return str(error)
-    return why_not_pipeline(record.netlist) if record.info["family"] == USER_FAMILY else None
+    if record.info["family"] != USER_FAMILY:
+        return None
+    reason = why_not_pipeline(record.netlist)
+    if not reason and remembers_operands(record.netlist, fault_of(identifier)):
+        return (
+            "this fault makes a register keep earlier values, so that each result depends on all "
+            "the operands before it"
+        )
+    return reason
 
 
 def is_hidden_from_exact_mode(record: UnitRecord, identifier: str) -> bool:
@@ -44,8 +57,8 @@ def unit_of(record: UnitRecord, identifier: str) -> Unit:
     """Compile a unit with one fault in it.
 
     Args:
-        record: The unit, for which `why_not_exact` must return None.
-        identifier: The ID of one of its faults.
+        record: The unit.
+        identifier: The ID of one of its faults, for which `why_not_exact` must return None.
     """
     family, fault = record.info["family"], fault_of(identifier)
     if family in STORAGE_FAMILIES:

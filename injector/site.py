@@ -128,7 +128,7 @@ def mode_implied_by(options: Mapping[str, Any]) -> str | None:
 def _default_mode(fault: FaultModel) -> str:
     """Choose exact mode if it can show what the fault does in a matmul, and otherwise replay."""
     if isinstance(fault, Signature):
-        if why_not_exact(record_of(fault)):
+        if why_not_exact(*source_of(fault)):
             return "replay"
         is_hidden = fault["wrong"] and is_hidden_from_exact_mode(*source_of(fault))
         return "replay" if is_hidden else DefaultMode("exact")
@@ -357,8 +357,8 @@ class FaultSite:
                 f"in {self.mode} mode the chip and the operands decide what changes; "
                 f"leave out {names} and target, or use mode='replay' without chip and place"
             )
-        record, _ = source_of(self.fault)
-        if reason := why_not_exact(record):
+        record, identifier = source_of(self.fault)
+        if reason := why_not_exact(record, identifier):
             raise OptionError(f"exact mode cannot run a matmul on {record.name}: {reason}")
 
     def _settle_chip_and_place(self) -> None:
@@ -414,7 +414,7 @@ class FaultSite:
         record = record_of(self.fault)
         if record.info["family"] in STORAGE_FAMILIES:
             return "mask"
-        reason = why_not_exact(record)
+        reason = why_not_exact(record, self.fault.id)
         if reason and self.profile == "chain":
             raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
         if not record.has_netlist:

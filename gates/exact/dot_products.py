@@ -56,13 +56,14 @@ class FaultyGates:
 
     Args:
         code: The gates, from `step_code`.
-        faulty: A program that was compiled from `code`.
+        faulty: The same gates with the fault, which have the same rows of inputs and outputs.
         layout: How to drive the gates.
     """
 
     def __init__(self, code: StraightCode, faulty: Program, layout: Layout) -> None:
         self._code, self._faulty, self._layout = code, faulty, layout
         self._tables = faulty.table.address, code.fault_free.table.address
+        self._rows = max(code.rows, faulty.rows)
         self._products = layout.arithmetic.products
         self._needs_subnormals = layout.needs_subnormals
         self._may_speculate = layout.lanes // _LEAST_WINDOW
@@ -110,7 +111,7 @@ class FaultyGates:
         """Try each set of trigger bits on random operands, and keep the one that is fastest."""
         layout = self._layout
         kernel, rows = speculation_kernel(layout)
-        rows += self._code.rows
+        rows += self._rows
         steps = -(-_TRIAL_LENGTH // self._products)
         length = steps * self._products
         shape = 2, _TRIAL_OUTPUTS, length + -length % CHUNK_BYTES
@@ -151,8 +152,8 @@ class FaultyGates:
         by_blocks = starts is not None or block_passes <= _COST_BY_OUTPUTS * output_passes
         passes = block_passes if by_blocks else output_passes
         kernel, rows = chain_kernel(layout, by_blocks=by_blocks)
-        rows += self._code.rows
-        together = max(1, _DATA_CACHE_BYTES // (8 * layout.words * self._code.rows))
+        rows += self._rows
+        together = max(1, _DATA_CACHE_BYTES // (8 * layout.words * self._rows))
         # Each thread gets equally many groups.
         groups = min(passes, -(-passes // (together * threads)) * threads)
         if starts is None:

@@ -22,10 +22,13 @@ from stuckat.core.formats import FORMATS, Format
 from stuckat.gates.exact.arithmetic import Arithmetic, Fused
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.dot_products import FaultyGates, Sums
+from stuckat.gates.exact.schedule import has_feedback
+from stuckat.gates.exact.steady_state import steady_nets, without_steady_gates
 from stuckat.gates.exact.step import Layout, step_code
-from stuckat.gates.exact.straight_line import StraightCode
+from stuckat.gates.exact.straight_line import Program, StraightCode
 from stuckat.gates.exact.tensor_core import TensorCore
 from stuckat.gates.exact.tiling import Cells, Tiling
+from stuckat.gates.netlist.constant_propagation import NetValues
 from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
 
@@ -149,13 +152,24 @@ def arithmetic_of(netlist: Netlist) -> Arithmetic:
 
 
 @functools.lru_cache(maxsize=32)
-def feedback_chains(netlist: Netlist) -> StraightCode:
-    """Prepare a netlist's gates to sum dot products, with its result as its next addend.
+def _has_loops(netlist: Netlist) -> bool:
+    return bool(netlist.flip_flops) and has_feedback(netlist, netlist.result_nets)
 
-    Raises:
-        NetlistError: The netlist lacks a multiply-add's ports, or it has a feedback loop.
-    """
-    check_multiply_add_ports(netlist)
+
+def _cut_nets(netlist: Netlist, fault: Fault | None = None) -> NetValues:
+    """Return the constant nets that cut a unit's loops, such as those of a tied handshake."""
+    return steady_nets(netlist, fault) if _has_loops(netlist) else {}
+
+
+def remembers_operands(netlist: Netlist, fault: Fault) -> bool:
+    """Tell whether a fault makes a pipeline's result depend on state that feeds back."""
+    if not _has_loops(netlist):
+        return False
+    cut = without_steady_gates(netlist, steady_nets(netlist, fault))
+    return has_feedback(cut, netlist.result_nets)
+
+
+def _step_code(netlist: Netlist, cut_nets: NetValues) -> StraightCode:
     ports = netlist.ports_with("a") + netlist.ports_with("b")
     bits = max(port.width for port in ports)
     operands: list[int | None] = []
@@ -163,30 +177,53 @@ def feedback_chains(netlist: Netlist) -> StraightCode:
         operands += port.nets
         operands += [None] * (bits - port.width)  # pad a narrower operand to the common width
     total, outputs = netlist.ports_with("addend")[0].nets, netlist.result_nets
+    cut = without_steady_gates(netlist, cut_nets) if cut_nets else netlist
     try:
-        return step_code(netlist, operands, total, outputs)
+        return step_code(cut, operands, total, outputs)
     except NetlistError as error:
         raise NetlistError(f"it is more than a pipeline: {error}") from None
+
+
+@functools.lru_cache(maxsize=32)
+def feedback_chains(netlist: Netlist) -> StraightCode:
+    """Prepare a netlist's gates to sum dot products, with its result as its next addend.
+
+    Raises:
+        NetlistError: The netlist lacks a multiply-add's ports, or its state feeds back.
+    """
+    check_multiply_add_ports(netlist)
+    return _step_code(netlist, _cut_nets(netlist))
+
+
+def _faulty_program(netlist: Netlist, fault: Fault) -> Program:
+    """Compile a multiply-add unit with a fault, for which `remembers_operands` is false."""
+    code, cut_nets = feedback_chains(netlist), _cut_nets(netlist)
+    if fault.pin == OUTPUT_PORT:  # For a fault on an output, `gate` is the output bit's number.
+        bits = netlist.output_bits("result")
+        if fault.gate not in bits:
+            return code.fault_free
+        return code.with_stuck_output(bits.index(fault.gate), fault.stuck_at)
+    faulty_nets = _cut_nets(netlist, fault)
+    # Most faults leave the constants as they were, and can share the fault-free machine code.
+    if not cut_nets.items() <= faulty_nets.items():
+        code, cut_nets = _step_code(netlist, faulty_nets), faulty_nets
+    is_replaced = fault.gate in cut_nets and fault.gate >= netlist.input_bits
+    return code.fault_free if is_replaced else code.with_fault(fault)
 
 
 class FeedbackUnit:
     """An FMA or a dot-product unit with one fault, whose result is its next addend.
 
     A pipelined unit is given each step's operands until it settles, because the next step must wait
-    for the sum in any case. Its flip-flops can therefore be treated as wires.
+    for the sum in any case. Its flip-flops can therefore be treated as wires, and a tied
+    handshake as constants.
     """
 
     def __init__(self, netlist: Netlist, fault: Fault) -> None:
-        code, bits = feedback_chains(netlist), netlist.output_bits("result")
+        code, faulty = feedback_chains(netlist), _faulty_program(netlist, fault)
         arithmetic = arithmetic_of(netlist)
         self.formats, self.result = _operand_formats(netlist), netlist.result_format
         self.products = arithmetic.products
-        if fault.pin != OUTPUT_PORT:
-            faulty = code.with_fault(fault)
-        elif fault.gate in bits:  # For a fault on an output, `gate` is the output bit's number.
-            faulty = code.with_stuck_output(bits.index(fault.gate), fault.stuck_at)
-        else:
-            faulty = code.fault_free
         number_bits = max(fmt.width for fmt in self.formats)
         layout = Layout(arithmetic, netlist.name in EXACT_NETLISTS, code.words, number_bits, idle=0)
         self._gates = FaultyGates(code, faulty, layout)

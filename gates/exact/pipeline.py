@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
-from stuckat.gates.netlist.constant_propagation import ConstantPropagator
+from stuckat.gates.exact.steady_state import start_up, steady_nets
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.netlist.ordering import LoopError, topological_order
 from stuckat.gates.simulate.bits import Bits, from_words, to_words
@@ -33,8 +33,7 @@ def latencies(netlist: Netlist) -> Latencies | None:
     Returns:
         The latencies, or None if the result depends on a feedback loop.
     """
-    propagator = ConstantPropagator.of(netlist)
-    fixed = propagator.forced_nets(netlist.idle_resets).keys() | propagator.constants.keys()
+    fixed = steady_nets(netlist)
 
     def reads(net: int) -> list[int]:
         return [pin for pin in netlist.fanin[net] if pin not in fixed]
@@ -56,18 +55,17 @@ def latencies(netlist: Netlist) -> Latencies | None:
 def _settled_outputs(netlist: Netlist, bits: Bits) -> Bits:
     """Return the outputs for each vector, once a unit without feedback has settled on it.
 
-    A clocked unit is given each vector for its longest latency, with its resets idle.
+    A clocked unit is reset, and is then given each vector for its longest latency.
     """
     engine = FastEngine(netlist)
     if not netlist.flip_flops:
         return next(engine.simulate([bits]))
     cycles = 1 + max((most for _, most in (latencies(netlist) or {}).values()), default=0)
-    # The first vector is held for longer, so that constants such as the output of a reset's
-    # synchroniser can settle.
-    warm_up = min(len(netlist.flip_flops), _TEST_VECTORS)
-    repeated = np.repeat(bits, [warm_up + cycles, *[cycles] * (len(bits) - 1)], axis=0)
+    before, repeated = start_up(netlist), np.repeat(bits, cycles, axis=0)
     repeated[:, list(netlist.idle_resets)] = list(netlist.idle_resets.values())
-    return next(engine.simulate([repeated]))[warm_up + cycles - 1 :: cycles]
+    return next(engine.simulate([np.vstack([before, repeated])]))[
+        len(before) + cycles - 1 :: cycles
+    ]
 
 
 def _operand_values(netlist: Netlist, role: str, bits: Bits) -> NDArray[np.float64]:

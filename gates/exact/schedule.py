@@ -41,6 +41,15 @@ def depth_first(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) 
     return order
 
 
+def has_feedback(netlist: Netlist, outputs: Sequence[int]) -> bool:
+    """Tell whether any of `outputs` depends on a loop through a flip-flop."""
+    try:
+        depth_first(netlist, outputs, ())
+    except NetlistError:
+        return True
+    return False
+
+
 def by_stage(netlist: Netlist, outputs: Sequence[int], known: Sequence[int]) -> list[int]:
     """List the same gates as `depth_first`, but finish one RTL stage before starting the next.
 

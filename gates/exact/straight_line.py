@@ -58,11 +58,14 @@ class Program:
         pieces: The functions' addresses. Call each in turn with the rows' address.
         early: How many of them are early.
         libraries: These keep the machine code in memory.
+        rows: How many rows of memory the code needs.
         table: For a kernel to read: `early`, the number of pieces, and then their addresses.
     """
 
-    def __init__(self, pieces: Sequence[int], early: int, libraries: Sequence[Library]) -> None:
-        self.pieces, self.early, self.libraries = pieces, early, libraries
+    def __init__(
+        self, pieces: Sequence[int], early: int, libraries: Sequence[Library], rows: int
+    ) -> None:
+        self.pieces, self.early, self.libraries, self.rows = pieces, early, libraries, rows
         self.table = Memory.of(np.array([early, len(pieces), *pieces], np.uint64))
 
 
@@ -201,7 +204,7 @@ class StraightCode:
         pieces = [self._piece(index) for index in range(len(self._nets_in_piece))]
         title = f"{self._netlist.unit}: compiling its gates, once"
         library, addresses = _compile_pieces(pieces, self.words, title)
-        return Program(addresses, self._early, [library])
+        return Program(addresses, self._early, [library], self.rows)
 
     def _spliced(self, piece: Piece, start: int, stop: int) -> Program:
         """Return the fault-free program with `piece` in place of the pieces `start:stop`."""
@@ -209,7 +212,7 @@ class StraightCode:
         pieces = list(self.fault_free.pieces)
         pieces[start:stop] = addresses
         early = self._early + (start == stop < self._early)
-        return Program(pieces, early, [*self.fault_free.libraries, library])
+        return Program(pieces, early, [*self.fault_free.libraries, library], self.rows)
 
     def with_fault(self, fault: Fault) -> Program:
         """Compile the program with a fault on a gate's output or pin, or on an input net.

@@ -25,6 +25,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words, uniform, uniform_list
 from stuckat.injector.site import GateFault, look_up
 from stuckat.signatures_db.database import Database, find_fault
+from stuckat.signatures_db.storage.record import USER_FAMILY
 from stuckat.study.spec.population import FaultInfo, fault_info, population_of
 from stuckat.study.spec.reading import MAX_RUNS, Spec, Sweep, errors_located_at
 from stuckat.study.spec.settings import (
@@ -175,14 +176,17 @@ def plan(spec: Spec, db: Database) -> list[Run]:
         StudyError: A fault or a unit is unknown, or cannot run in a mode that the spec asks for.
     """
     runs: list[Run] = []
+    units = db.units.select(["unit", "family", "flip_flops"]).to_pylist()
+    clocked = {row["unit"] for row in units if row["family"] == USER_FAMILY and row["flip_flops"]}
     for number, sweep in enumerate(spec.sweeps, start=1):
         with errors_located_at(f"{spec.path}, [[sweep]] {number}"):
             sweep_runs = list(_runs_of(sweep, db, spec.seed, len(runs)))
             # `site_of` raises if a fault cannot run under its conditions. For a sample, it is
-            # enough to try one run of each unit and mode.
+            # enough to try one run of each unit and mode, unless the unit has a user's flip-flops.
             examples = {}
             for run in sweep_runs:
-                source = run.fault_info.unit if sweep.sample else run.fault_info.fault
+                are_alike = sweep.sample and run.fault_info.unit not in clocked
+                source = run.fault_info.unit if are_alike else run.fault_info.fault
                 examples[source, run.conditions.mode] = run.conditions
             for conditions in examples.values():
                 site_of(conditions, db)

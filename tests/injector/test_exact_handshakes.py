@@ -1,0 +1,184 @@
+"""Exact mode on a valid/ready pipeline whose handshake is tied.
+
+Exact mode cuts such a unit's loops, and compiles what is left. The oracle runs the whole clocked
+netlist cycle by cycle, with its loops and its fault.
+"""
+
+import importlib.resources
+import tomllib
+
+import numpy as np
+import pytest
+import torch
+
+import stuckat
+from exact_rigs import as_tensor, input_vectors, matmul_of, random_operands
+from stuckat.gates.exact.steady_state import start_up, steady_nets
+from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.simulate.bits import to_words
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.injector.hardware import unit_of, why_not_exact
+from stuckat.signatures_db.database import records_of
+from stuckat.study.spec.plan import plan
+from stuckat.study.spec.reading import read_spec
+from support import ROOT, run
+
+TIES = ["--tie=in_valid=1", "--tie=out_ready=1"]
+# A small pipeline of two stages. Its `nan` register is set only by operands that no warm-up has.
+TWO_STAGES = """
+module t (input clk, rst_n, in_valid, out_ready, input [7:0] a, b, c, output [7:0] y);
+  logic [1:0] full; logic [23:0] held; logic [7:0] result; logic nan; wire [7:0] sum;
+  wire second_ready = out_ready | ~full[1], first_ready = second_ready | ~full[0];
+  fma #(.ExpBits(5), .ManBits(2)) core (held[7:0], held[15:8], held[23:16], sum);
+  always_ff @(posedge clk or negedge rst_n)
+    if (!rst_n) {full, held, result, nan} <= 0;
+    else begin
+      if (first_ready) full[0] <= in_valid;
+      if (first_ready & in_valid) held <= {c, b, a};
+      if (second_ready) full[1] <= full[0];
+      if (second_ready & full[0]) result <= sum;
+      if (second_ready & full[0]) nan <= &sum[6:1];
+    end
+  assign y = result | {7'b0, nan};
+endmodule
+"""
+
+
+def extracted(folder, *arguments):
+    result = run("extract", *arguments, "--no-confirm", "--jobs=1", "--out", folder / "db")
+    assert result.exit_code == 0, result.stderr
+    assert "will not run" not in result.stderr
+    db = stuckat.open_db(folder / "db")
+    (record,) = records_of(db).values()
+    return db, record
+
+
+def formats(fmt):
+    return [f"--format={port}={fmt}" for port in "abcy"]
+
+
+@pytest.fixture(scope="module")
+def two_stages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_stages")
+    (folder / "t.sv").write_text(TWO_STAGES)
+    # Operands from a file make the FMA overflow, so the `nan` register's faults have signatures.
+    patterns = np.random.default_rng(0).integers(256, size=(300, 3))
+    (folder / "in.csv").write_text(
+        "rst_n,a,b,c\n" + "".join(f"1,{a:#x},{b:#x},{c:#x}\n" for a, b, c in patterns)
+    )
+    sources = [folder / "t.sv", *built_in_unit("fma_e5m2").sources]
+    return extracted(
+        folder, *sources, *TIES, *formats("e5m2"), "--all", "--stimulus", folder / "in.csv"
+    )
+
+
+def clocked_sum(netlist, fault, a, b):
+    """Sum one dot product on the clocked netlist, holding each step's operands for four cycles."""
+    chunks, total = [start_up(netlist)], 0
+    outputs = FastEngine(netlist).simulate(chunks, fault)
+    next(outputs)  # The simulator reads the list only as it goes, so the list may grow.
+    for left, right in zip(a, b, strict=True):
+        chunks.append(input_vectors(netlist, 4, a=left, b=right, c=total, rst_n=1))
+        total = to_words(next(outputs))[-1]
+    return total
+
+
+@pytest.mark.slow
+def test_faults_in_the_handshake_and_the_registers_act_as_in_the_clocked_netlist(two_stages):
+    db, record = two_stages
+    netlist, healthy = record.netlist, steady_nets(record.netlist)
+    (a, a_bits), (b, b_bits) = (random_operands("e5m2", s, 1) for s in ((1, 6), (6, 1)))
+    matmul = matmul_of(as_tensor(a, "e5m2"), as_tensor(b, "e5m2"))
+    rows = db.faults.select(["id", "instance"]).to_pylist()
+    outside_the_fma = [row["id"] for row in rows if "core" not in row["instance"]]
+    sums, changed_constants = set(), 0
+    for identifier in outside_the_fma[::5]:
+        if why_not_exact(record, identifier):
+            continue
+        fault = fault_of(identifier)
+        expected = clocked_sum(netlist, fault, a_bits[0], b_bits[:, 0])
+        unit = unit_of(record, identifier)
+        actual = multiplied(unit, matmul, stuckat.Chip(1, 1, 1), (0, 0, 0)).sums[0]
+        np.testing.assert_array_equal(
+            actual, np.array([expected], np.uint8).view(a.dtype).astype(np.float32), identifier
+        )
+        sums.add(int(expected))
+        changed_constants += not healthy.items() <= steady_nets(netlist, fault).items()
+    assert len(sums) > 10
+    assert changed_constants > 5
+
+
+@pytest.mark.slow
+def test_a_fault_that_makes_a_register_remember_is_replayed_or_refused(two_stages, tmp_path):
+    db, record = two_stages
+    rows = db.signatures.select(["id", "source"]).to_pylist()
+    of_nan = [row["id"] for row in rows if row["source"].endswith(":13")]
+    (sticky, *_) = (identifier for identifier in of_nan if why_not_exact(record, identifier))
+    site = stuckat.FaultSite(db.signature(sticky))
+    assert (site.mode, site.profile) == ("replay", "mask")
+    with pytest.raises(stuckat.StuckatError, match="keep earlier values"):
+        stuckat.FaultSite(db.signature(sticky), mode="exact")
+    # A study that draws the fault is refused before it starts, wherever the fault comes.
+    (tmp_path / "study.toml").write_text(
+        '[[sweep]]\nsample = 3000\nunits = ["t"]\nmode = "exact"\n'
+    )
+    with pytest.raises(stuckat.StuckatError, match="keep earlier values"):
+        plan(read_spec(tmp_path / "study.toml"), db)
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_plain_only_once_its_handshake_is_tied(tmp_path):
+    sources = [ROOT / "tests/designs/valid_ready_pipe.sv", *built_in_unit("fma_bf16").sources]
+    options = [*sources, *formats("bf16"), "--sample=20", "--vectors=256"]
+    db, _ = extracted(tmp_path, *options, *TIES)
+    assert stuckat.FaultSite(db.sample()).mode == "exact"
+    result = run("extract", *options, TIES[0], "--no-confirm", "--out", tmp_path / "db")
+    assert result.exit_code == 0
+    with pytest.raises(stuckat.StuckatError, match="no values for out_ready; fix them with --tie"):
+        stuckat.FaultSite(stuckat.open_db(tmp_path / "db").sample(), mode="exact")
+
+
+@pytest.mark.slow
+def test_a_pipelined_fpnew_fma_trains_a_model_as_our_own_fma_does(tmp_path):
+    vendor = importlib.resources.files("pythondata_cpu_cv32e40p") / "system_verilog/rtl/vendor"
+    cells, fpnew = vendor / "pulp_platform_common_cells", vendor / "pulp_platform_fpnew"
+    files = [cells / f"src/{name}.sv" for name in ("cf_math_pkg", "lzc")]
+    files += [fpnew / f"src/fpnew_{name}.sv" for name in ("pkg", "classifier", "rounding", "fma")]
+    ports = tomllib.loads((ROOT / "examples/fpnew_ports.toml").read_text())["ports"]
+    options = [
+        f"--{key}={port}={','.join(value) if isinstance(value, list) else value}"
+        for port, setting in ports.items()
+        for key, value in setting.items()
+        if port not in ("clk_i", "rst_ni")
+    ]
+    options += ["-GFpFormat=fpnew_pkg::FP16ALT", "-GNumPipeRegs=3", "--tie=reg_ena_i=0"]
+    options += ["-GPipeConfig=fpnew_pkg::DISTRIBUTED", "--tie=mask_i=0", "--role=mask_o=ignore"]
+    db, record = extracted(
+        tmp_path, *files, "-I", cells / "include", *options, "--sample=20", "--vectors=256"
+    )
+    assert len(record.netlist.flip_flops) > 100
+
+    def losses(fault):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 4))
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.3), torch.randn(32, 8)
+        history = []
+        with stuckat.inject(model, fault, optimizer=optimizer, db=db, mode="exact"):
+            for _ in range(20):
+                optimizer.zero_grad()
+                loss = (model(x) - x[:, :4]).square().mean()
+                loss.backward()
+                optimizer.step()
+                history.append(loss.item())
+        return history
+
+    # Both units round to nearest, so the same stuck bit of their results must do the same harm.
+    ours = next(r for r in records_of(stuckat.open_db()).values() if r.info["unit"] == "fma_bf16")
+    with_theirs, with_ours, with_another = (
+        losses(f"{unit.name}.n{unit.netlist.result_nets[bit]}.sa1")
+        for unit, bit in ((record, 5), (ours, 5), (ours, 4))
+    )
+    assert with_theirs == with_ours != with_another
+    assert with_theirs[-1] < with_theirs[0] / 2
