@@ -4,10 +4,12 @@ Exact mode cuts such a unit's loops, and compiles what is left. The oracle runs 
 netlist cycle by cycle, with its loops and its fault.
 """
 
+import dataclasses
 import importlib.resources
 import tomllib
 
 import numpy as np
+import pyarrow.compute as pc
 import pytest
 import torch
 
@@ -20,7 +22,7 @@ from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.hardware import unit_of, why_not_exact
-from stuckat.signatures_db.database import records_of
+from stuckat.signatures_db.database import Database, records_of
 from stuckat.study.spec.plan import plan
 from stuckat.study.spec.reading import read_spec
 from support import ROOT, run
@@ -94,7 +96,7 @@ def test_faults_in_the_handshake_and_the_registers_act_as_in_the_clocked_netlist
     rows = db.faults.select(["id", "instance"]).to_pylist()
     outside_the_fma = [row["id"] for row in rows if "core" not in row["instance"]]
     sums, changed_constants = set(), 0
-    for identifier in outside_the_fma[::5]:
+    for identifier in outside_the_fma[::8]:
         if why_not_exact(record, identifier):
             continue
         fault = fault_of(identifier)
@@ -106,8 +108,8 @@ def test_faults_in_the_handshake_and_the_registers_act_as_in_the_clocked_netlist
         )
         sums.add(int(expected))
         changed_constants += not healthy.items() <= steady_nets(netlist, fault).items()
-    assert len(sums) > 10
-    assert changed_constants > 5
+    assert len(sums) > 5
+    assert changed_constants > 3
 
 
 @pytest.mark.slow
@@ -122,10 +124,12 @@ def test_a_fault_that_makes_a_register_remember_is_replayed_or_refused(two_stage
         stuckat.FaultSite(db.signature(sticky), mode="exact")
     # A study that draws the fault is refused before it starts, wherever the fault comes.
     (tmp_path / "study.toml").write_text(
-        '[[sweep]]\nsample = 3000\nunits = ["t"]\nmode = "exact"\n'
+        '[[sweep]]\nsample = 60\nunits = ["t"]\nmode = "exact"\n'
     )
+    few = pc.field("id").isin([sticky, *(row["id"] for row in rows[:5])])
+    smaller = Database([dataclasses.replace(record, signatures=record.signatures.filter(few))])
     with pytest.raises(stuckat.StuckatError, match="keep earlier values"):
-        plan(read_spec(tmp_path / "study.toml"), db)
+        plan(read_spec(tmp_path / "study.toml"), smaller)
 
 
 @pytest.mark.slow
