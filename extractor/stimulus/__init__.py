@@ -4,4 +4,5 @@
   format.
 - `workloads.py`: turns those tiles into the values that each family of units sees on its ports.
 - `selection.py`: takes the vectors from those values, from a CSV file or from random bits.
+- `waveform/`: takes them from a VCD or FST recording of the user's own testbench instead.
 """

@@ -1,7 +1,8 @@
 """Choose and build a design's stimulus, from a CSV file, a trace's operands or random values.
 
 A *stimulus* is a sequence of input vectors, and a *trace* is a recorded sample of the operands of a
-model's matmuls. `make_stimulus` carries out the options `--stimulus` and `--vectors`.
+model's matmuls. `make_stimulus` carries out the options `--stimulus` and `--vectors`, for any file
+but a waveform (see `waveform/`).
 
 Floating-point inputs get matmul operands, in the order in which the unit would meet them during a
 matmul. That order is the unit's *workload* (see `workloads.py`). Inputs that the workload does not
@@ -35,6 +36,7 @@ RANDOM_VECTORS, RANDOM_CYCLES = 32_768, 8_192  # default lengths, without a cloc
 _PULSE_CYCLES = (4, 8, 16, 32, 64, 128)  # the lengths of reset pulse to try
 _FIRST_RUN = 256  # the cycles from the start of the first reset pulse to the start of the second
 _CSV_ORIGIN = "file "  # how the origin of a stimulus from a CSV file begins
+WAVEFORM_ORIGIN = "waveform "  # and that of one from a waveform
 
 
 @functools.lru_cache(maxsize=4)
@@ -66,7 +68,7 @@ def _pulse_cycles(netlist: Netlist) -> int:
                 break
     raise OptionError(
         f"the reset of {netlist.unit} must last more than {_PULSE_CYCLES[-1]} cycles to act; "
-        "give a CSV with --stimulus"
+        "give a waveform or a CSV with --stimulus"
     )
 
 
@@ -146,8 +148,8 @@ def _describe_trace(path: Path, trace: Trace) -> str:
 
 
 def is_generated(stimulus: Stimulus) -> bool:
-    """Tell whether stuckat generated a stimulus, and did not read it from a user's CSV file."""
-    return not stimulus.origin.startswith(_CSV_ORIGIN)
+    """Tell whether stuckat generated a stimulus, and did not read it from a CSV or a waveform."""
+    return not stimulus.origin.startswith((_CSV_ORIGIN, WAVEFORM_ORIGIN))
 
 
 def make_stimulus(

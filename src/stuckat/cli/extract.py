@@ -23,9 +23,14 @@ from stuckat.core.errors import OptionError, join_names
 if TYPE_CHECKING:
     from stuckat.core.workers.cluster import Workers
     from stuckat.extractor.extract import EngineName
+    from stuckat.extractor.user_design.loading import UserDesign
+    from stuckat.gates.hdl.built_in_units import BuiltInDesign
+    from stuckat.gates.netlist.graph import Netlist
+    from stuckat.gates.simulate.stimulus import Stimulus
     from stuckat.signatures_db.storage.merging import Changes
 
 DEFAULT_SAMPLE = 2000
+LOW_COVERAGE = 0.7  # Random inputs expose more of a plain datapath's faults than this.
 
 
 def _describe_changes(changes: "Changes") -> str:
@@ -43,6 +48,28 @@ def _open_cluster(
     from stuckat.core.workers.cluster import open_workers
 
     return open_workers(jobs, scheduler)
+
+
+def _checked_waveform(
+    design: "UserDesign | BuiltInDesign",
+    netlist: "Netlist",
+    file: Path,
+    scope: str | None,
+    vectors: int | None,
+) -> tuple["Stimulus", list[str]]:
+    """Read a waveform's inputs and check its outputs. Return the stimulus, and notes on it."""
+    from stuckat.extractor.stimulus.waveform.recording import checked_notes, read_recording
+
+    recording = read_recording(design, netlist, file, scope=scope, vectors=vectors)
+    return recording.stimulus, checked_notes(design, netlist, recording)
+
+
+def _low_coverage_advice(unit: str, coverage: float) -> str:
+    return (
+        f"Random inputs exposed only {coverage:.1%} of the faults of {unit}, so the figures say "
+        "little about the rest. To drive it as your own testbench does, record a waveform and give "
+        "--stimulus RUN.vcd. To find the faults that no input can expose, give --prove."
+    )
 
 
 @click.command()
@@ -78,10 +105,11 @@ def _open_cluster(
     "--stimulus",
     "file",
     type=options.stimulus_file,
-    help="Take the inputs from this file, which holds a model's operands from stuckat.record, or "
-    "is a CSV of vectors.  [default: operands from GPT-2's training for floating-point inputs, and "
-    "random bits for the others]",
+    help="Take the inputs from this file: a VCD or FST waveform of your testbench, a model's "
+    "operands from stuckat.record, or a CSV of vectors.  [default: operands from GPT-2's training "
+    "for floating-point inputs, and random bits for the others]",
 )
+@options.scope
 @options.engine
 @click.option(
     "--no-confirm",
@@ -105,6 +133,7 @@ def extract(
     sample: int | None,
     vectors: int | None,
     file: Path | None,
+    scope: str | None,
     engine: "EngineName",
     no_confirm: bool,
     remap: bool,
@@ -127,13 +156,14 @@ def extract(
     Examples:
       stuckat extract fma_bf16 --all --out my_db
       stuckat extract alu.sv adder.sv -G Width=16 --tie test_i=0 --out my_db
+      stuckat extract cpu.v --stimulus run.vcd --scope tb.dut --out my_db
     """
     prepare_for_tables()
     from stuckat.cli.report import design_report, print_report
     from stuckat.core.workers.progress import print_status
     from stuckat.extractor import extract as extractor
     from stuckat.extractor.revisions import bundled_netlists, revision_of
-    from stuckat.extractor.stimulus.selection import make_stimulus
+    from stuckat.extractor.stimulus.selection import is_generated, make_stimulus
     from stuckat.extractor.user_design.loading import check_design
     from stuckat.signatures_db.storage import folder, merging
 
@@ -143,6 +173,7 @@ def extract(
         raise OptionError("a cluster runs only the fast engine; leave out --engine or --scheduler")
     if out.resolve() == folder.BUNDLED:
         raise OptionError(f"{out} is the bundled database; `make rtl` regenerates it")
+    from_waveform = options.names_waveform(file, scope)
     merging.check_addition(out)
     units, user_designs = load_designs(names, design_settings)
     revisions = [design.revision for design in user_designs]
@@ -153,11 +184,20 @@ def extract(
         if unit_names.count(name) > 1:
             raise OptionError(f"two designs are named {name}; extract them into separate databases")
     merging.check_addition(out, [revision.netlist.name for revision in revisions])
-    stimuli = [
-        make_stimulus(revision, file=file, vectors=vectors, seed=seed) for revision in revisions
-    ]
+    stimuli, stimulus_notes = [], []
+    for source, revision in zip([*user_designs, *units], revisions, strict=True):
+        if file and from_waveform:
+            stimulus, notes = _checked_waveform(source, revision.netlist, file, scope, vectors)
+        else:
+            stimulus, notes = make_stimulus(revision, file=file, vectors=vectors, seed=seed), []
+        stimuli.append(stimulus)
+        stimulus_notes.append(notes)
     for index, design in enumerate(user_designs):
         revisions[index] = check_design(design, stimuli[index], against_rtl=not no_confirm)
+    revisions = [
+        dataclasses.replace(revision, notes=[*revision.notes, *notes])
+        for revision, notes in zip(revisions, stimulus_notes, strict=True)
+    ]
     with _open_cluster(jobs, scheduler) as cluster:
         records = [
             extractor.extract(
@@ -189,6 +229,9 @@ def extract(
                 f"The signatures of {record.name} are confirmed on its netlist, but that netlist "
                 "was not compared with the RTL."
             )
+    for report, stimulus in zip(reports[: len(user_designs)], stimuli, strict=False):
+        if is_generated(stimulus) and report["coverage"] < LOW_COVERAGE:
+            print_status(_low_coverage_advice(report["unit"], report["coverage"]))
     if changes.replaced or changes.kept or changes.removed:
         print_status(f"In {out}: {_describe_changes(changes)}.")
     if user_designs:

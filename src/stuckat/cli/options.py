@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from stuckat.core.errors import OptionError
 from stuckat.core.files.outputs import overwrite_policy
 from stuckat.core.workers.parallel import available_cores
 
@@ -46,6 +47,12 @@ scheduler = click.option(
     metavar="ADDRESS",
     help="Run on the Dask cluster at this address, such as tcp://HOST:8786, not on local cores.",
 )
+scope = click.option(
+    "--scope",
+    metavar="PATH",
+    help="Name the design's instance in the waveform, as in --scope tb.dut.  [default: the scope "
+    "that has the design's ports]",
+)
 seed = click.option(
     "--seed",
     type=click.IntRange(0, 2**63 - 1),
@@ -54,6 +61,17 @@ seed = click.option(
     help="Seed every random choice with this number.  [default: 0]",
 )
 stimulus_file = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def names_waveform(file: Path | None, scope: str | None) -> bool:
+    """Tell whether `--stimulus` names a waveform, and refuse `--scope` if it does not."""
+    from stuckat.extractor.stimulus.waveform.pieces import is_waveform
+
+    if file is not None and is_waveform(file):
+        return True
+    if scope is not None:
+        raise OptionError("--scope names an instance in a waveform; give one with --stimulus")
+    return False
 
 
 def combine(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -69,9 +69,10 @@ def _resolve_fault(
     "file",
     required=True,
     type=options.stimulus_file,
-    help="Read the inputs from this CSV file. It has a column for each input and a row for each "
-    "vector or clock cycle, and its values are bit patterns in hex.",
+    help="Read the inputs from this VCD or FST waveform, or from this CSV file. A CSV has a column "
+    "for each input and a row for each vector or clock cycle, and holds bit patterns in hex.",
 )
+@options.scope
 @click.option(
     "--signature",
     "--fault",
@@ -84,16 +85,20 @@ def _resolve_fault(
 def simulate(
     names: tuple[str, ...],
     file: Path,
+    scope: str | None,
     signature: str | None,
     databases: tuple[Path, ...],
     engine: "EngineName",
     **design_settings: Any,
 ) -> None:
-    """Print a design's outputs for each row of a stimulus, as CSV.
+    """Print a design's outputs for each vector of a stimulus, as CSV.
 
     DESIGN is a built-in unit, a .bench circuit, or one or more Verilog files. Normally the
     design's gate netlist is simulated. With --engine verilator and no fault, its RTL is simulated
     instead.
+
+    If a waveform records other outputs than the fault-free netlist gives, the outputs are still
+    printed, and the exit status is 1.
 
     \b
     Example, which computes 1.5 * 2 + 1 in BF16:
@@ -102,6 +107,7 @@ def simulate(
     """
     prepare_for_tables()
     from stuckat.cocotb_tb.verilator.rtl_ports import simulate_rtl
+    from stuckat.core.workers.progress import print_status
     from stuckat.extractor.extract import open_engine
     from stuckat.extractor.revisions import revision_of
     from stuckat.extractor.stimulus.selection import make_stimulus
@@ -110,6 +116,7 @@ def simulate(
     from stuckat.gates.simulate.vector_csv import write_chunks
     from stuckat.signatures_db.database import bundled_records, open_all
 
+    from_waveform = options.names_waveform(file, scope)
     database = open_all(databases)
     units, user_designs = load_designs(names, design_settings)
     if len(units) + len(user_designs) > 1:
@@ -121,7 +128,13 @@ def simulate(
     if signature is not None:
         netlist, fault = _resolve_fault(revision, database, signature)
         faults.append(fault)
-    stimulus = make_stimulus(dataclasses.replace(revision, netlist=netlist), file=file)
+    if from_waveform:
+        from stuckat.extractor.stimulus.waveform.recording import checked_notes, read_recording
+
+        recording = read_recording((user_designs or units)[0], netlist, file, scope=scope)
+        stimulus = recording.stimulus
+    else:
+        stimulus = make_stimulus(dataclasses.replace(revision, netlist=netlist), file=file)
     for design in user_designs:
         check_resets(design, stimulus)
     if engine == "verilator" and not faults and units:
@@ -132,3 +145,7 @@ def simulate(
         with open_engine(engine, netlist, faults) as simulator:
             outputs = simulator.simulate(stimulus.chunks(), *faults)
             write_chunks(sys.stdout, netlist.outputs, outputs)
+    if from_waveform:
+        sys.stdout.flush()
+        for note in checked_notes((user_designs or units)[0], netlist, recording):
+            print_status(f"{netlist.unit}: {note}")
