@@ -7,7 +7,7 @@ BENCHMARKS := fault_simulation clocked_designs confirmation exact_language_model
   exact_gates attention_memory storage_faults injection event_log detectors detector_peers \
   log_scan study_scale design_space replay_fidelity
 
-.PHONY: help setup demo test test-all lint docs rtl bench gpu-check figures study scorecard comparison clean
+.PHONY: help setup demo test test-all lint docs rtl prove bench gpu-check figures study scorecard comparison clean
 
 help:
 	@echo 'make demo        go from RTL to a study of faulty runs, and write two web pages about it'
@@ -15,6 +15,7 @@ help:
 	@echo 'make test-all    do that, and then run the slow tests'
 	@echo 'make docs        build the manual as a site, in build/docs'
 	@echo 'make rtl         verify the built-in units, and regenerate the bundled database'
+	@echo 'make prove       find a test for each bundled fault, or prove that it has none'
 	@echo 'make bench       measure speed against other tools, and replay against exact mode (two hours)'
 	@echo 'make gpu-check   run the CUDA tests and measure costs on a GPU, with the Python that is there'
 	@echo 'make figures     update the pictures and tables of the manual (an hour)'
@@ -69,6 +70,9 @@ docs: $(READY)
 
 rtl: $(READY)
 	$(BIN)/stuckat bundle build/rtl
+
+prove: $(READY)
+	$(BIN)/stuckat bundle build/prove --prove $(UNITS)
 
 # The two MALLOC settings stop glibc from returning memory to the system in some timed passes and
 # not in others, which would move a ratio by several percent. MRFI is installed without its

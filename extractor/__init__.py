@@ -9,6 +9,7 @@ takes netlists and simulators from `gates/`, and makes the records that `signatu
 - `distil/`: reduces their responses to the columns of a signature.
 - `confirm.py`: checks each signature in Verilator.
 - `extract.py`: simulates, distils and confirms one unit's faults, as `stuckat extract` does.
-- `bundle.py`: regenerates the bundled database.
+- `proofs.py`: decides which of the faults that the vectors left masked are testable at all.
+- `bundle.py`: regenerates the bundled database, and its proofs.
 - `audit.py`: checks a stored unit by simulating it again.
 """

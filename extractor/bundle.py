@@ -3,25 +3,28 @@
 The bundled database is the one that is installed with stuckat. Each unit's RTL and netlist must
 pass their regression tests before its faults are simulated. All this is slow, so each finished unit
 is kept in a work folder, and is reused until its RTL, its input vectors or the extractor's code
-changes.
+changes. `make prove` adds the proofs of which faults are testable, and resumes in the same way.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from stuckat import core
 from stuckat.cocotb_tb.regression import check_netlist, check_rtl
-from stuckat.core.errors import CheckFailedError
+from stuckat.core.errors import CheckFailedError, unknown_name_error
 from stuckat.core.files.atomic import digest
 from stuckat.core.workers.parallel import Advance, map_processes
 from stuckat.core.workers.progress import print_status, without_bars
 from stuckat.extractor.extract import extract
+from stuckat.extractor.proofs import prove
 from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.signatures_db.storage.folder import read_records, write_records
 from stuckat.signatures_db.storage.record import UnitRecord
+from stuckat.signatures_db.storage.schema import PROOFS
 
 _PACKAGES = ("core", "gates", "cocotb_tb", "signatures_db", "extractor")
 
@@ -119,3 +122,43 @@ def regenerate(designs: Iterable[BuiltInDesign], bundle: Path, work: Path, *, jo
         )
     write_records(bundle, records, smallest=True)
     print_status(f"wrote {len(_signature_ids(records)):,} signatures to {bundle}")
+
+
+def prove_bundle(bundle: Path, work: Path, *, jobs: int, units: Collection[str] = ()) -> None:
+    """Seek a test for every fault of the database at `bundle`, and store the verdicts in it.
+
+    Args:
+        bundle: The database's folder.
+        work: The folder in which finished revisions are kept for later runs.
+        jobs: How many cores to use. Each works on one revision at a time.
+        units: The units to prove, in all their revisions. By default, every unit.
+
+    Raises:
+        UnknownNameError: The database lacks one of `units`.
+        CheckFailedError: A verdict contradicts a signature, or a verdict that is stored.
+    """
+    records, code = read_records(bundle), _code_digest()
+    known = {record.info["unit"] for record in records}
+    for unit in set(units) - known:
+        raise unknown_name_error("unit", unit, known)
+
+    def run(record: UnitRecord, _: Advance) -> Path:
+        done = work / f"{record.name}-{digest(code, record.info['stimulus_digest'])[:16]}"
+        if not done.exists():
+            start = time.process_time()
+            proved = prove(record, unsampled=True, jobs=1)
+            write_records(done, [proved])
+            counts = ", ".join(f"{proved.info[proof]:,} {proof}" for proof in PROOFS)
+            print_status(f"{record.name}: {counts}, in {time.process_time() - start:.0f} CPU s")
+        return done
+
+    chosen = [record for record in records if record.info["unit"] in (units or known)]
+    chosen.sort(key=lambda record: record.info["collapsed"], reverse=True)
+    with without_bars():
+        folders = dict(zip(chosen, map_processes(run, chosen, lambda _: None, jobs), strict=True))
+    records = [
+        record.with_proofs(read_records(folders[record])[0].proofs) if record in folders else record
+        for record in records
+    ]
+    write_records(bundle, records, smallest=True)
+    print_status(f"wrote the proofs of {len(chosen)} revisions to {bundle}")

@@ -123,9 +123,7 @@ def test_a_fault_that_makes_a_register_remember_is_replayed_or_refused(two_stage
     with pytest.raises(stuckat.StuckatError, match="keep earlier values"):
         stuckat.FaultSite(db.signature(sticky), mode="exact")
     # A study that draws the fault is refused before it starts, wherever the fault comes.
-    (tmp_path / "study.toml").write_text(
-        '[[sweep]]\nsample = 60\nunits = ["t"]\nmode = "exact"\n'
-    )
+    (tmp_path / "study.toml").write_text('[[sweep]]\nsample = 60\nunits = ["t"]\nmode = "exact"\n')
     few = pc.field("id").isin([sticky, *(row["id"] for row in rows[:5])])
     smaller = Database([dataclasses.replace(record, signatures=record.signatures.filter(few))])
     with pytest.raises(stuckat.StuckatError, match="keep earlier values"):

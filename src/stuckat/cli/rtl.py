@@ -2,7 +2,8 @@
 
 `stuckat units` lists them, and `stuckat verify` tests them with the benches in `cocotb_tb/`. The
 hidden `stuckat bundle`, which `make rtl` runs, simulates their faults again, to regenerate the
-signature database that is installed with stuckat.
+signature database that is installed with stuckat. With `--prove`, as `make prove` runs it, it finds
+out which of that database's faults are testable.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ import click
 
 from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
-from stuckat.core.errors import CheckFailedError
+from stuckat.core.errors import CheckFailedError, OptionError
 
 
 @click.command()
@@ -93,14 +94,21 @@ def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
 
 @click.command(hidden=True)
 @click.argument("work", type=click.Path(path_type=Path))
+@click.argument("names", metavar="[UNIT]...", nargs=-1)
+@click.option("--prove", is_flag=True, help="Only add the proofs, of every unit or of each UNIT.")
 @options.jobs
-def bundle(work: Path, jobs: int) -> None:
-    """Regenerate the bundled database. Run this through `make rtl`.
+def bundle(work: Path, names: tuple[str, ...], prove: bool, jobs: int) -> None:
+    """Regenerate the bundled database. Run this through `make rtl` or `make prove`.
 
     Each finished unit is kept in the folder WORK, so that an interrupted run can resume.
     """
-    from stuckat.extractor.bundle import regenerate
+    from stuckat.extractor.bundle import prove_bundle, regenerate
     from stuckat.gates.hdl.built_in_units import built_in_units
     from stuckat.signatures_db.storage.folder import BUNDLED
 
-    regenerate(built_in_units().values(), BUNDLED, work, jobs=jobs)
+    if prove:
+        prove_bundle(BUNDLED, work, jobs=jobs, units=names)
+    elif names:
+        raise OptionError("the signatures of all units are regenerated together; name none")
+    else:
+        regenerate(built_in_units().values(), BUNDLED, work, jobs=jobs)
