@@ -8,7 +8,7 @@ A user's *settings* give a port a number format, a role (such as "reset"), or a 
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING
 from stuckat.core.errors import OptionError
 from stuckat.core.extras import require_extra
 from stuckat.core.files.atomic import digest
+from stuckat.core.workers.progress import print_status
 from stuckat.extractor.revisions import Revision
 from stuckat.extractor.stimulus.selection import is_generated
 from stuckat.extractor.user_design.assumptions import false_alarms, unreset_state
 from stuckat.extractor.user_design.multiply_add import check_arithmetic
 from stuckat.gates.hdl.resets.detection import ResetFinding, with_bench_resets
 from stuckat.gates.hdl.resets.doubts import confirm_resets
+from stuckat.gates.hdl.source.supplies import supply_level
 from stuckat.gates.netlist.bench import read_bench
 from stuckat.gates.netlist.graph import CLOCK_NAMES, Netlist
 from stuckat.gates.netlist.port_settings import PortSetting
@@ -62,6 +64,20 @@ def _ties_for_unused_clocks(netlist: Netlist) -> dict[str, PortSetting]:
     }
 
 
+def _ties_for_supplies(netlist: Netlist, settings: Collection[str]) -> dict[str, PortSetting]:
+    """Tie each input that is named like a power supply or a ground, unless it has a setting."""
+    levels = {
+        port.name: level
+        for port in netlist.inputs
+        if port.width == 1
+        and port.name not in settings
+        and (level := supply_level(port.name)) is not None
+    }
+    for name, level in levels.items():
+        print_status(f"{netlist.unit}: {name} is a power pin, and is tied to {level}")
+    return {name: PortSetting(tie=level) for name, level in levels.items()}
+
+
 def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -> UserDesign:
     """Read a design, and apply the port settings to its netlist.
 
@@ -90,6 +106,8 @@ def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -
         if clock in settings:
             raise OptionError(f"port {clock} is the clock, so it can have no format, role or tie")
         settings = _ties_for_unused_clocks(netlist) | dict(settings)
+        if source.liberty or source.cell_models:
+            settings |= _ties_for_supplies(netlist, settings)
     ties = {name: setting.tie for name, setting in settings.items() if setting.tie is not None}
     revision = Revision(
         netlist=apply_port_settings(netlist, settings),

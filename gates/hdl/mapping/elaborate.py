@@ -21,6 +21,8 @@ from stuckat.gates.hdl.source.declarations import Declarations, read_declaration
 from stuckat.gates.hdl.source.diagnostics import design_error
 from stuckat.gates.hdl.source.files import unescaped
 from stuckat.gates.hdl.source.memory_files import memory_file_edits
+from stuckat.gates.hdl.source.netlist_forms import in_plain_form
+from stuckat.gates.hdl.source.repairs.selection import repair_edits
 from stuckat.gates.hdl.source.rewrites import VERILOG_2005_KEYWORDS, synthesis_edits
 from stuckat.gates.hdl.source.slang import ParsedDesign, tokenise, write_command_file
 from stuckat.gates.hdl.source.staging import Staged
@@ -33,6 +35,7 @@ FLAT_RTLIL = "flat.il"
 LOAD_WIRE = "stuckat_load_"  # starts the name of a wire that merges a register's sets and resets
 _STUBS = "cells.sv"  # declares each Liberty cell as a black box
 _PROBE = "stuckat_probe"
+_MAX_REPAIR_ROUNDS = 4  # One repair can uncover the need for another.
 _NETS_WITHOUT_GATES = ("tri0", "tri1", "trireg", "supply0", "supply1")
 _YOSYS_OPTIONS = (
     "--ignore-timing",
@@ -95,7 +98,7 @@ def _write_rewritten(staged: Staged, arguments: Sequence[str], folder: Path) -> 
     directives = ("`celldefine", "`endcelldefine")
     staged.write(folder, lambda text: replace_words(encode_names(text), directives, ""))
     parsed = ParsedDesign(folder, arguments)
-    parsed.apply(synthesis_edits(parsed, staged.cell_files, LOAD_WIRE))
+    parsed.apply(synthesis_edits(parsed, LOAD_WIRE))
     # An error may lie in code that has just been removed, such as a vendor's `specify` block.
     return not (parsed.has_syntax_errors() and ParsedDesign(folder, arguments).has_syntax_errors())
 
@@ -173,6 +176,32 @@ def _failure(staged: Staged, log: str, folder: Path) -> NetlistError:
     return design_error(staged, _errors_in(log))
 
 
+def _read_with_repairs(staged: Staged, arguments: Sequence[str], folder: Path) -> tuple[bool, str]:
+    """Have Yosys write `RTLIL`, and repair the blocks that it refuses. Return (succeeded, log)."""
+
+    def read() -> tuple[bool, str]:
+        return _read_slang(folder, [*arguments, "--best-effort-hierarchy"], f"write_rtlil {RTLIL}")
+
+    passed, log = read()
+    for _ in range(_MAX_REPAIR_ROUNDS):
+        if passed:
+            break
+        parsed = ParsedDesign(folder, arguments)
+        try:
+            edits = repair_edits(parsed, staged, _errors_in(log), LOAD_WIRE)
+        except NetlistError as error:
+            raise NetlistError(staged.in_users_terms(decode_names(str(error)))) from None
+        if not edits:
+            break
+        parsed.apply(edits)
+        passed, new_log = read()
+        # An error in our own code would mean nothing to the user, who gets the earlier one.
+        if not passed and any("stuckat_" in cause for cause in _errors_in(new_log)):
+            break
+        log = new_log
+    return passed, log
+
+
 def _check_parameters(staged: Staged, top: str, files: Sequence[str], folder: Path) -> None:
     """Refuse a -G option that names a `localparam`, or a parameter that the top does not have.
 
@@ -206,13 +235,13 @@ def elaborate(
         NetlistError: The design has an error, or a construct that Yosys cannot read.
         OptionError: The top is ambiguous or unknown, or a -G option names no parameter of it.
     """
+    pins = {name: cell.pins for name, cell in library.items()}
+    staged = in_plain_form(staged, file_arguments(staged), pins, folder / "forms")
     (folder / _STUBS).write_text(_stubs(library))
     files = ["-v", _STUBS, *file_arguments(staged)]
     arguments = [*files, *top_arguments(staged, top)]
     staged = _write_for_yosys(staged, arguments, folder)
-    passed, log = _read_slang(
-        folder, [*arguments, "--best-effort-hierarchy"], f"write_rtlil {RTLIL}"
-    )
+    passed, log = _read_with_repairs(staged, arguments, folder)
     tops = _tops_in(log)
     if len(tops) > 1:
         raise OptionError(f"several modules could be the top: {', '.join(tops)}; choose with --top")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from stuckat.core.errors import NetlistError
 from stuckat.gates.hdl.source.staging import Staged
 
+_RESET_ADVICE = "name each asynchronous signal in the block itself, as in `if (reset) ... else ...`"
 # The advice to add to an error, by a phrase in slang's message. The first match is used.
 _ADVICE = {
     "unknown module": "give the file that defines it, or its library with --liberty or as a "
@@ -20,15 +21,31 @@ _ADVICE = {
     "unknown class or package": "give the file that defines it",
     "interface port": "a top module needs plain ports, so take one that holds the interface",
     "hierarchical reference": "bring the signal out through a port",
-    "unsupported language feature": "`disable`, and a task's `inout` argument, are two such",
-    "if-else pattern": "write the block as `if (reset) ... else ...`",
-    "matched to any signal": "test the asynchronous reset by itself, and the rest under `else`",
+    "`force`": "drive the signal through a multiplexer instead",
+    "`release`": "drive the signal through a multiplexer instead",
+    "`disable`": "leave a loop with `break` or `continue`, and a task with `return`",
+    "unsupported language feature": "a task's `inout` argument is one such",
+    "if-else pattern": _RESET_ADVICE,
+    "matched to any signal": _RESET_ADVICE,
+    "reading net state": "an initial value must be constant, so for logic use `wire` or `assign`",
+    "supported after previous": "use `<=` for every assignment to it",
+    "non-blocking assignments unsupported": "use `=` in an initial block",
     "unroll limit": "the loop never ends, or the design is far too large",
     "multiple asynchronous": "test each set and reset signal by itself, in one if-else chain",
 }
 _SHOWN_ERRORS = 5
 # slang ends some messages by suggesting one of its own options, which our users cannot give.
 _OPTION_HINT = re.compile(r" [(\[](?:[^(\[]*--\w|-W).*")
+
+
+def _with_statement_named(staged: Staged, cause: str) -> str:
+    """Say which statement is meant, where slang says only that a feature is not supported."""
+    match = re.fullmatch(r"(\S+?):(\d+)(?::\d+)?: unsupported language feature", cause)
+    if not match or match[1] not in staged.texts:
+        return cause
+    line = "".join(staged.texts[match[1]].split("\n")[int(match[2]) - 1 : int(match[2])])
+    keyword = re.search(r"\b(?:force|release|disable|deassign|fork)\b", line)
+    return f"{match[1]}:{match[2]}: `{keyword[0]}` cannot be mapped to gates" if keyword else cause
 
 
 def design_error(staged: Staged, causes: Sequence[str]) -> NetlistError:
@@ -39,7 +56,7 @@ def design_error(staged: Staged, causes: Sequence[str]) -> NetlistError:
         causes: slang's messages, each of which starts with its file and line.
     """
     lines = []
-    for cause in causes[:_SHOWN_ERRORS]:
+    for cause in (_with_statement_named(staged, cause) for cause in causes[:_SHOWN_ERRORS]):
         advice = [f"; {advice}" for phrase, advice in _ADVICE.items() if phrase in cause]
         lines.append(_OPTION_HINT.sub("", cause) + "".join(advice[:1]))
     if len(causes) > len(lines):

@@ -33,6 +33,7 @@ KEPT_DIRECTIVES = {
     "nounconnected_drive": SyntaxKind.NoUnconnectedDriveDirective,
 }
 _NEEDS_EXPANDING = re.compile(rf"`(?!(?:{'|'.join(KEPT_DIRECTIVES)})\b)")
+_MACRO_TEST = r"(`(?:ifn?def|elsif)\s+)"
 
 
 @dataclasses.dataclass(slots=True)
@@ -146,6 +147,29 @@ def _raise_preprocessor_errors(parsed: ParsedDesign, staged: Staged) -> None:
         raise design_error(staged, causes)
 
 
+def _with_plain_models(staged: Staged) -> Staged:
+    """Choose the plain functional version of cell models that have several, as SkyWater's do.
+
+    Their default version leaves its inputs to be driven by timing checks, which are shipped in
+    other files. Their version with power pins has gates that only test the supplies.
+    """
+    models = {
+        name: text
+        for name, text in staged.texts.items()
+        if name in staged.cell_files or "`celldefine" in text
+    }
+    has_timing_checks = any("$setuphold" in text for text in models.values())
+    for name, text in models.items():
+        # `SYNTHESIS` is always defined, and `stuckat_undefined` never is.
+        if not has_timing_checks:
+            text = re.sub(rf"{_MACRO_TEST}FUNCTIONAL\b", r"\1SYNTHESIS", text)
+        if name in staged.cell_files:
+            text = re.sub(rf"{_MACRO_TEST}USE_POWER_PINS\b", r"\1stuckat_undefined", text)
+        # The user is meant to define this delay, but we ignore delays.
+        models[name] = re.sub(r"(?<!#)(\s)`UNIT_DELAY(?=\s+\w+\s*\()", r"\1", text)
+    return dataclasses.replace(staged, texts={**staged.texts, **models})
+
+
 def expand_macros(staged: Staged, folder: Path) -> Staged:
     """Return the sources in ASCII, with no directives left but `include and `KEPT_DIRECTIVES`.
 
@@ -156,6 +180,7 @@ def expand_macros(staged: Staged, folder: Path) -> Staged:
     Raises:
         NetlistError: A macro is unknown, an included file is missing, or the like.
     """
+    staged = _with_plain_models(staged)
     code = {name: as_ascii(text) for name, text in staged.texts.items() if name not in staged.data}
     staged = dataclasses.replace(staged, texts={**staged.texts, **code})
     listed = [*staged.files, *staged.cell_models]

@@ -105,7 +105,7 @@ def _assignments(parsed: ParsedDesign, call: Node, load: _Load, text: str) -> st
 
 
 def _rewrite(
-    parsed: ParsedDesign, staged: Staged, statements: list[Node], *, with_ranges: bool
+    parsed: ParsedDesign, staged: Staged, statements: list[Node], *, with_ranges: bool, always: bool
 ) -> list[Edit]:
     """Return the edit that replaces one call, or none if the tool gets it right in every instance.
 
@@ -123,12 +123,13 @@ def _rewrite(
         for load in readable
         for indices, _ in _indexed_words(load, staged.texts[load.file])
     )
-    if not (has_rows or is_too_long or (with_ranges and any(load.limits for load in readable))):
+    has_ranges = with_ranges and any(load.limits for load in readable)
+    if not (always or has_rows or is_too_long or has_ranges):
         return []
     if None in loads or calls[0].arguments[1].left.kind == ast.ExpressionKind.RangeSelect:
         # With `with_ranges`, the edits are for Verilator, and Yosys has accepted the call already.
         # Comparing the netlist with the RTL will show whether the two tools agree.
-        if with_ranges:
+        if with_ranges or always:
             return []
         raise ValueError("give it a whole array, and a file's name and addresses that are constant")
     span = statements[0].sourceRange
@@ -143,7 +144,7 @@ def _rewrite(
 
 
 def memory_file_edits(
-    parsed: ParsedDesign, staged: Staged, *, with_ranges: bool = False
+    parsed: ParsedDesign, staged: Staged, *, with_ranges: bool = False, always: bool = False
 ) -> list[Edit]:
     """Return the edits that replace each `$readmemh` or `$readmemb` that a tool would get wrong.
 
@@ -152,6 +153,7 @@ def memory_file_edits(
         staged: Its sources, with the memory files.
         with_ranges: Also replace the calls that give start or finish addresses, since some of
             those stop Verilator.
+        always: Replace every call whose arguments are constant.
 
     Raises:
         NetlistError: A file does not suit its array, or a call cannot be replaced.
@@ -170,7 +172,7 @@ def memory_file_edits(
     edits = []
     for position, statements in statements_at.items():
         try:
-            edits += _rewrite(parsed, staged, statements, with_ranges=with_ranges)
+            edits += _rewrite(parsed, staged, statements, with_ranges=with_ranges, always=always)
         except ValueError as error:
             where, task = position.rpartition(".")[0], statements[0].expr.subroutineName
             raise NetlistError(staged.in_users_terms(f"{where}: {task}: {error}")) from None

@@ -10,7 +10,6 @@ compared with Verilator's simulation of the RTL.
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
 
 from pyslang import SourceRange
 from pyslang.syntax import SyntaxKind
@@ -25,7 +24,6 @@ VERILOG_2005_KEYWORDS = '`begin_keywords "1364-2005"'
 _SIMULATOR_TASK = re.compile(
     r"\$(?:f?(?:display|write|strobe|monitor)[bho]?|dump\w+|timeformat|finish|stop|fflush)"
 )
-_POWER_PIN = re.compile(r"V(?:DD|SS|CC|PWR|GND|[PN][BW])\w*|GND", re.IGNORECASE)
 
 _SEVERITY_TASKS = ("$fatal", "$error", "$warning", "$info")
 _PLUSARG_QUERIES = ("$test$plusargs", "$value$plusargs")
@@ -61,11 +59,11 @@ def _pin_of(timing_check_argument: Node) -> str:
 class _Rewriter:
     """Collects edits. Each public method visits one kind of syntax node."""
 
-    def __init__(self, parsed: ParsedDesign, cell_files: Collection[str], load_prefix: str) -> None:
+    def __init__(self, parsed: ParsedDesign, load_prefix: str) -> None:
         self.edits: list[Edit] = []
         self.load_edits: dict[str, list[Edit]] = defaultdict(list)  # by file
         self.severity_calls: list[Node] = []
-        self._parsed, self._cell_files, self._load_prefix = parsed, cell_files, load_prefix
+        self._parsed, self._load_prefix = parsed, load_prefix
 
     def _replace(self, span: SourceRange, text: str) -> None:
         self.edits += self._parsed.replacement(span, text)
@@ -163,31 +161,6 @@ class _Rewriter:
         for net in nets:
             self._replace(net.name.range, f"{self._parsed.text(net.name.range)}= {value}")
 
-    def port_declaration(self, declaration: Node) -> None:
-        """Look for power pins in a declaration such as `inout VDD, VSS;`."""
-        self._make_power_pins_inputs(declaration.header, without_commas(declaration.declarators))
-
-    def port_list(self, port_list: Node) -> None:
-        """Look for power pins in a module's header, where a bare name continues a declaration."""
-        groups: list[tuple[Node, list[Node]]] = []
-        for port in without_commas(port_list.ports):
-            if port.kind != SyntaxKind.ImplicitAnsiPort:
-                return
-            if str(port.header).strip() or not groups:
-                groups.append((port.header, []))
-            groups[-1][1].append(port.declarator)
-        for header, pins in groups:
-            self._make_power_pins_inputs(header, pins)
-
-    def _make_power_pins_inputs(self, header: Node, pins: Sequence[Node]) -> None:
-        """Turn a library cell's `inout` power pins into inputs, or slang would inline the cell."""
-        if (
-            str(header).split() in (["inout"], ["inout", "wire"])
-            and self._parsed.file(header.direction.location) in self._cell_files
-            and all(_POWER_PIN.fullmatch(str(pin).strip()) for pin in pins)
-        ):
-            self._replace(header.direction.range, "input")
-
     def always_block(self, procedure: Node) -> None:
         """Merge the asynchronous sets and resets of a register, if it has several."""
         file = self._parsed.file(procedure.keyword.location)
@@ -195,17 +168,14 @@ class _Rewriter:
         self.load_edits[file] += single_load_edits(self._parsed, procedure, wire)
 
 
-def synthesis_edits(
-    parsed: ParsedDesign, cell_files: Collection[str], load_prefix: str
-) -> list[Edit]:
+def synthesis_edits(parsed: ParsedDesign, load_prefix: str) -> list[Edit]:
     """Return the edits after which Yosys can read a design.
 
     Args:
         parsed: The design, with its macros expanded and its escaped names encoded.
-        cell_files: The names of our copies of the files that hold library cells.
         load_prefix: The prefix for the name of each wire that merges a register's sets and resets.
     """
-    rewriter = _Rewriter(parsed, cell_files, load_prefix)
+    rewriter = _Rewriter(parsed, load_prefix)
     parsed.visit_syntax(
         {
             SyntaxKind.SystemName: rewriter.system_name,
@@ -213,8 +183,6 @@ def synthesis_edits(
             SyntaxKind.LoopStatement: rewriter.loop,
             SyntaxKind.SpecifyBlock: rewriter.specify_block,
             SyntaxKind.NetDeclaration: rewriter.net_declaration,
-            SyntaxKind.PortDeclaration: rewriter.port_declaration,
-            SyntaxKind.AnsiPortList: rewriter.port_list,
             SyntaxKind.AlwaysBlock: rewriter.always_block,
             SyntaxKind.AlwaysFFBlock: rewriter.always_block,
         }

@@ -15,24 +15,18 @@ into
 from pyslang import SourceRange
 from pyslang.syntax import SyntaxKind
 
-from stuckat.gates.hdl.source.slang import Edit, Node, ParsedDesign, edge_events
+from stuckat.gates.hdl.source.slang import (
+    Edit,
+    Node,
+    ParsedDesign,
+    edge_events,
+    is_generate_branch,
+    spelling,
+)
 
 _INVERSIONS = (SyntaxKind.UnaryLogicalNotExpression, SyntaxKind.UnaryBitwiseNotExpression)
 _ZEROS = ("0", "1'b0", "1'd0", "1'h0")
 _ONES = ("1", "1'b1", "1'd1", "1'h1")
-# A block with one of these as its parent is a whole branch of a `generate`, without `begin`.
-_GENERATE_BRANCHES = (
-    SyntaxKind.IfGenerate,
-    SyntaxKind.ElseClause,
-    SyntaxKind.LoopGenerate,
-    SyntaxKind.StandardCaseItem,
-    SyntaxKind.DefaultCaseItem,
-)
-
-
-def _spelling(node: Node) -> str:
-    """Return a node's text without white space, for comparing it with another's."""
-    return "".join(str(node).split())
 
 
 def _if_chain(body: Node, length: int) -> list[Node]:
@@ -60,11 +54,11 @@ def _event_tested_by(if_statement: Node) -> str | None:
     if len(if_statement.predicate.conditions) != 1:
         return None
     signal, is_active_low = if_statement.predicate.conditions[0].expr, False
-    if signal.kind == SyntaxKind.EqualityExpression and _spelling(signal.right) in _ZEROS + _ONES:
-        signal, is_active_low = signal.left, _spelling(signal.right) in _ZEROS
+    if signal.kind == SyntaxKind.EqualityExpression and spelling(signal.right) in _ZEROS + _ONES:
+        signal, is_active_low = signal.left, spelling(signal.right) in _ZEROS
     if signal.kind in _INVERSIONS:
         signal, is_active_low = signal.operand, not is_active_low
-    return ("negedge" if is_active_low else "posedge") + _spelling(signal)
+    return ("negedge" if is_active_low else "posedge") + spelling(signal)
 
 
 def single_load_edits(parsed: ParsedDesign, procedure: Node, wire: str) -> list[Edit]:
@@ -85,8 +79,8 @@ def single_load_edits(parsed: ParsedDesign, procedure: Node, wire: str) -> list[
     # Each `if` of the chain must test a different event. The one event that is left over is the
     # clock.
     tested = {_event_tested_by(link) for link in chain}
-    untested = [event for event in events if _spelling(event) not in tested]
-    if len(untested) != 1 or len(tested & set(map(_spelling, events))) != len(chain):
+    untested = [event for event in events if spelling(event) not in tested]
+    if len(untested) != 1 or len(tested & set(map(spelling, events))) != len(chain):
         return []
 
     first, last = chain[0], chain[-1]
@@ -94,7 +88,7 @@ def single_load_edits(parsed: ParsedDesign, procedure: Node, wire: str) -> list[
     any_active = " || ".join(f"({parsed.text(link.predicate.sourceRange)})" for link in chain)
     header = f"wire {wire} = {any_active}; {procedure.keyword.rawText} @({clock}or posedge {wire})"
     edits = []
-    if procedure.parent.kind in _GENERATE_BRANCHES:  # The branch must now hold the wire too.
+    if is_generate_branch(procedure):  # The branch must now hold the wire too.
         header = f"begin {header}"
         final_token = procedure.getLastToken()
         edits += parsed.replacement(final_token.range, f"{parsed.text(final_token.range)}end ")

@@ -32,7 +32,9 @@ from stuckat.core.errors import ToolError
 _LANGUAGE_OPTIONS = (
     "--single-unit --libraries-inherit-macros --allow-lib-module-redef --timescale 1ns/1ns",
     "--allow-use-before-declare --relax-enum-conversions --allow-merging-ansi-ports",
-    "--threads 1",
+    # A constant index may be out of range in logic that a parameter turns off. It reads an X.
+    "-Wno-index-oob -Wno-range-oob -Wno-range-width-oob",
+    "--error-limit 0 --threads 1",
 )
 SKIP = ast.VisitAction.Skip  # A visitor returns this to skip a node's children.
 SELECTS = (  # the expressions that select a part of their `value`
@@ -80,6 +82,22 @@ def tokenise(text: str) -> list[Lexeme]:
 def without_commas(separated_list: Iterable[Node]) -> list[Node]:
     """Return the nodes of a comma-separated list, which pyslang gives with its commas."""
     return [node for node in separated_list if not isinstance(node, Token)]
+
+
+def spelling(node: Node) -> str:
+    """Return a node's text without white space, for comparing it with another's."""
+    return "".join(str(node).split())
+
+
+def is_generate_branch(member: Node) -> bool:
+    """Tell whether an item of a module is a whole branch of a `generate`, without `begin`."""
+    return member.parent.kind in (
+        SyntaxKind.IfGenerate,
+        SyntaxKind.ElseClause,
+        SyntaxKind.LoopGenerate,
+        SyntaxKind.StandardCaseItem,
+        SyntaxKind.DefaultCaseItem,
+    )
 
 
 def events_of(timing_control: Node) -> list[Node]:
