@@ -203,6 +203,8 @@ def find_scopes(path: Path, waveform: Any, interface: Interface, wanted: str | N
         scopes = _named_scopes(path, scopes, wanted)
     matcher = _Matcher(interface)
     matches = [matcher.match(name, scope) for name, scope in scopes.items()]
+    # The sort is stable, so the design comes before the `$rootio` that Verilator declares first.
+    matches.reverse()
     matches.sort(key=lambda match: (-len(match.recorded_bits), -match.scope.count(".")))
     fitting = [
         match
