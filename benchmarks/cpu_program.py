@@ -59,6 +59,7 @@ def extract(folder: Path, *options: str) -> Any:
 
 
 def main() -> int:
+    """Print the coverages, and return the exit code."""
     if shutil.which(f"{TOOLS}gcc") is None:
         print_status(f"leaving out picorv32: {TOOLS}gcc is not on PATH")
         return 0

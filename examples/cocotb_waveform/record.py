@@ -29,6 +29,7 @@ def use_stuckats_verilator() -> None:
 
 
 def main(simulator: str = "verilator") -> int:
+    """Build the design and run its tests. Return 0 if they all pass."""
     if simulator == "verilator":
         use_stuckats_verilator()
     runner = get_runner(simulator)

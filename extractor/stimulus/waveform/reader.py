@@ -8,6 +8,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Generator
@@ -48,8 +49,8 @@ class Header:
 
 def _first_line(text: str) -> str:
     """Shorten what the library says, which may quote any amount of the file."""
-    line = text.strip().partition("\n")[0]
-    return ascii(line.removeprefix("WARN: ").removesuffix(" Skipping!")[:120])
+    line = re.sub(r"^failed to load \w+:\s*(\[vcd\] )?", "", text).strip().partition("\n")[0]
+    return ascii(line.removesuffix(" Skipping!")[:120])
 
 
 def _read(
@@ -104,8 +105,9 @@ def _serve(
     outcome: BaseException | None = None
     try:
         read(folder, parent.send)
-        if text := (folder / _PRINTED).read_text(errors="replace"):
-            outcome = damaged_error(path, _first_line(text))
+        # The library also prints remarks that do no harm, but each warning means lost changes.
+        if warning := (folder / _PRINTED).read_text(errors="replace").partition("WARN: ")[2]:
+            outcome = damaged_error(path, _first_line(warning))
     except (StuckatError, OSError) as error:
         outcome = error
     except BaseException as error:  # A Rust panic arrives as a BaseException of a hidden class.

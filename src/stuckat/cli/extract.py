@@ -1,9 +1,9 @@
 """`stuckat extract`, which simulates the faults of designs and stores their signatures.
 
-A signature records the errors that one fault causes. The command loads the designs, makes input
-vectors (a stimulus) for each, and hands both to `extractor/extract.py`. It then adds the results to
-a database, and prints a report on each design. It checks its options and its destination first,
-because the simulation can take minutes.
+A signature records the errors that one fault causes. The command loads the designs, has
+`extractor/preparation.py` make input vectors (a stimulus) for each, and hands both to
+`extractor/extract.py`. It then adds the results to a database, and prints a report on each design.
+It checks its options and its destination first, because the simulation can take minutes.
 """
 
 import contextlib
@@ -23,10 +23,6 @@ from stuckat.core.errors import OptionError, join_names
 if TYPE_CHECKING:
     from stuckat.core.workers.cluster import Workers
     from stuckat.extractor.extract import EngineName
-    from stuckat.extractor.user_design.loading import UserDesign
-    from stuckat.gates.hdl.built_in_units import BuiltInDesign
-    from stuckat.gates.netlist.graph import Netlist
-    from stuckat.gates.simulate.stimulus import Stimulus
     from stuckat.signatures_db.storage.merging import Changes
 
 DEFAULT_SAMPLE = 2000
@@ -50,26 +46,13 @@ def _open_cluster(
     return open_workers(jobs, scheduler)
 
 
-def _checked_waveform(
-    design: "UserDesign | BuiltInDesign",
-    netlist: "Netlist",
-    file: Path,
-    scope: str | None,
-    vectors: int | None,
-) -> tuple["Stimulus", list[str]]:
-    """Read a waveform's inputs and check its outputs. Return the stimulus, and notes on it."""
-    from stuckat.extractor.stimulus.waveform.recording import checked_notes, read_recording
-
-    recording = read_recording(design, netlist, file, scope=scope, vectors=vectors)
-    return recording.stimulus, checked_notes(design, netlist, recording)
-
-
-def _low_coverage_advice(unit: str, coverage: float) -> str:
-    return (
+def _low_coverage_advice(unit: str, coverage: float, *, proved: bool) -> str:
+    advice = (
         f"Random inputs exposed only {coverage:.1%} of the faults of {unit}, so the figures say "
         "little about the rest. To drive it as your own testbench does, record a waveform and give "
-        "--stimulus RUN.vcd. To find the faults that no input can expose, give --prove."
+        "--stimulus RUN.vcd."
     )
+    return advice if proved else f"{advice} To find the faults that no input exposes, give --prove."
 
 
 @click.command()
@@ -110,6 +93,13 @@ def _low_coverage_advice(unit: str, coverage: float) -> str:
     "for floating-point inputs, and random bits for the others]",
 )
 @options.scope
+@options.scan
+@click.option(
+    "--prove",
+    is_flag=True,
+    help="Seek a test for each fault that the stimulus left masked, with a SAT solver, and mark "
+    "those that no input can expose as untestable.",
+)
 @options.engine
 @click.option(
     "--no-confirm",
@@ -134,6 +124,8 @@ def extract(
     vectors: int | None,
     file: Path | None,
     scope: str | None,
+    scan: bool,
+    prove: bool,
     engine: "EngineName",
     no_confirm: bool,
     remap: bool,
@@ -160,11 +152,12 @@ def extract(
     """
     prepare_for_tables()
     from stuckat.cli.report import design_report, print_report
+    from stuckat.core.extras import require_extra
     from stuckat.core.workers.progress import print_status
     from stuckat.extractor import extract as extractor
+    from stuckat.extractor.preparation import StimulusOptions, drive
     from stuckat.extractor.revisions import bundled_netlists, revision_of
-    from stuckat.extractor.stimulus.selection import is_generated, make_stimulus
-    from stuckat.extractor.user_design.loading import check_design
+    from stuckat.extractor.stimulus.selection import is_generated
     from stuckat.signatures_db.storage import folder, merging
 
     if all_faults and sample is not None:
@@ -173,31 +166,26 @@ def extract(
         raise OptionError("a cluster runs only the fast engine; leave out --engine or --scheduler")
     if out.resolve() == folder.BUNDLED:
         raise OptionError(f"{out} is the bundled database; `make rtl` regenerates it")
-    from_waveform = options.names_waveform(file, scope)
+    if prove:
+        require_extra("rtl", "pysat")
+    inputs = StimulusOptions(file=file, scope=scope, vectors=vectors, seed=seed, scan=scan)
     merging.check_addition(out)
     units, user_designs = load_designs(names, design_settings)
     revisions = [design.revision for design in user_designs]
     frozen = bundled_netlists() if units and not remap else []
     revisions += [revision_of(unit, frozen) for unit in units]
+    revisions = [inputs.simulated(revision) for revision in revisions]
     unit_names = [revision.netlist.unit for revision in revisions]
     for name in unit_names:
         if unit_names.count(name) > 1:
             raise OptionError(f"two designs are named {name}; extract them into separate databases")
     merging.check_addition(out, [revision.netlist.name for revision in revisions])
-    stimuli, stimulus_notes = [], []
-    for source, revision in zip([*user_designs, *units], revisions, strict=True):
-        if file and from_waveform:
-            stimulus, notes = _checked_waveform(source, revision.netlist, file, scope, vectors)
-        else:
-            stimulus, notes = make_stimulus(revision, file=file, vectors=vectors, seed=seed), []
-        stimuli.append(stimulus)
-        stimulus_notes.append(notes)
-    for index, design in enumerate(user_designs):
-        revisions[index] = check_design(design, stimuli[index], against_rtl=not no_confirm)
-    revisions = [
-        dataclasses.replace(revision, notes=[*revision.notes, *notes])
-        for revision, notes in zip(revisions, stimulus_notes, strict=True)
+    designs = [
+        drive(source, revision, inputs)
+        for source, revision in zip([*user_designs, *units], revisions, strict=True)
     ]
+    stimuli = [design.stimulus for design in designs]
+    revisions = [design.checked(against_rtl=not no_confirm) for design in designs]
     with _open_cluster(jobs, scheduler) as cluster:
         records = [
             extractor.extract(
@@ -212,6 +200,10 @@ def extract(
             )
             for revision, stimulus in zip(revisions, stimuli, strict=True)
         ]
+    if prove:
+        from stuckat.extractor import proofs
+
+        records = [proofs.prove(record, unsampled=False, jobs=jobs) for record in records]
     changes = merging.add_records(out, records)
     reports = [design_report(record) for record in records]
     if as_json:
@@ -230,8 +222,8 @@ def extract(
                 "was not compared with the RTL."
             )
     for report, stimulus in zip(reports[: len(user_designs)], stimuli, strict=False):
-        if is_generated(stimulus) and report["coverage"] < LOW_COVERAGE:
-            print_status(_low_coverage_advice(report["unit"], report["coverage"]))
+        if is_generated(stimulus) and not scan and report["coverage"] < LOW_COVERAGE:
+            print_status(_low_coverage_advice(report["unit"], report["coverage"], proved=prove))
     if changes.replaced or changes.kept or changes.removed:
         print_status(f"In {out}: {_describe_changes(changes)}.")
     if user_designs:

@@ -12,7 +12,6 @@ from typing import Any
 
 import click
 
-from stuckat.core.errors import OptionError
 from stuckat.core.files.outputs import overwrite_policy
 from stuckat.core.workers.parallel import available_cores
 
@@ -47,6 +46,12 @@ scheduler = click.option(
     metavar="ADDRESS",
     help="Run on the Dask cluster at this address, such as tcp://HOST:8786, not on local cores.",
 )
+scan = click.option(
+    "--scan",
+    is_flag=True,
+    help="Treat flip-flops as inputs and outputs, as a scan chain does. The unit is then named "
+    "UNIT_scan, and takes the vectors of `stuckat atpg --scan`.",
+)
 scope = click.option(
     "--scope",
     metavar="PATH",
@@ -61,17 +66,6 @@ seed = click.option(
     help="Seed every random choice with this number.  [default: 0]",
 )
 stimulus_file = click.Path(exists=True, dir_okay=False, path_type=Path)
-
-
-def names_waveform(file: Path | None, scope: str | None) -> bool:
-    """Tell whether `--stimulus` names a waveform, and refuse `--scope` if it does not."""
-    from stuckat.extractor.stimulus.waveform.pieces import is_waveform
-
-    if file is not None and is_waveform(file):
-        return True
-    if scope is not None:
-        raise OptionError("--scope names an instance in a waveform; give one with --stimulus")
-    return False
 
 
 def combine(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -73,6 +73,7 @@ def _resolve_fault(
     "for each input and a row for each vector or clock cycle, and holds bit patterns in hex.",
 )
 @options.scope
+@options.scan
 @click.option(
     "--signature",
     "--fault",
@@ -86,6 +87,7 @@ def simulate(
     names: tuple[str, ...],
     file: Path,
     scope: str | None,
+    scan: bool,
     signature: str | None,
     databases: tuple[Path, ...],
     engine: "EngineName",
@@ -109,43 +111,40 @@ def simulate(
     from stuckat.cocotb_tb.verilator.rtl_ports import simulate_rtl
     from stuckat.core.workers.progress import print_status
     from stuckat.extractor.extract import open_engine
+    from stuckat.extractor.preparation import StimulusOptions, drive
     from stuckat.extractor.revisions import revision_of
-    from stuckat.extractor.stimulus.selection import make_stimulus
     from stuckat.extractor.user_design.loading import check_resets
     from stuckat.extractor.user_design.rtl_check import run_rtl
     from stuckat.gates.simulate.vector_csv import write_chunks
     from stuckat.signatures_db.database import bundled_records, open_all
 
-    from_waveform = options.names_waveform(file, scope)
+    inputs = StimulusOptions(file=file, scope=scope, scan=scan)
     database = open_all(databases)
     units, user_designs = load_designs(names, design_settings)
     if len(units) + len(user_designs) > 1:
         raise OptionError("simulate takes one design: a unit, a .bench file, or Verilog files")
-    revision = (
+    revision = inputs.simulated(
         user_designs[0].revision if user_designs else revision_of(units[0], bundled_records())
     )
     netlist, faults = revision.netlist, []
     if signature is not None:
         netlist, fault = _resolve_fault(revision, database, signature)
         faults.append(fault)
-    if from_waveform:
-        from stuckat.extractor.stimulus.waveform.recording import checked_notes, read_recording
-
-        recording = read_recording((user_designs or units)[0], netlist, file, scope=scope)
-        stimulus = recording.stimulus
-    else:
-        stimulus = make_stimulus(dataclasses.replace(revision, netlist=netlist), file=file)
+    driven = drive(
+        (user_designs or units)[0], dataclasses.replace(revision, netlist=netlist), inputs
+    )
+    stimulus = driven.stimulus
     for design in user_designs:
         check_resets(design, stimulus)
-    if engine == "verilator" and not faults and units:
+    runs_rtl = engine == "verilator" and not faults and not scan  # The RTL has no scan chain.
+    if runs_rtl and units:
         write_chunks(sys.stdout, netlist.outputs, simulate_rtl(units[0], netlist, stimulus))
-    elif engine == "verilator" and not faults and user_designs[0].mapped:
+    elif runs_rtl and user_designs[0].mapped:
         write_chunks(sys.stdout, netlist.outputs, run_rtl(user_designs[0], stimulus.chunks()))
     else:
         with open_engine(engine, netlist, faults) as simulator:
             outputs = simulator.simulate(stimulus.chunks(), *faults)
             write_chunks(sys.stdout, netlist.outputs, outputs)
-    if from_waveform:
-        sys.stdout.flush()
-        for note in checked_notes((user_designs or units)[0], netlist, recording):
-            print_status(f"{netlist.unit}: {note}")
+    sys.stdout.flush()
+    for note in driven.check_recording():
+        print_status(f"{netlist.unit}: {note}")
