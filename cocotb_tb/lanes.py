@@ -23,10 +23,10 @@ from stuckat.cocotb_tb.statements import OUTPUT_BITS, WORD, to_tasks
 from stuckat.cocotb_tb.verilator.build import Simulator, build_simulator
 from stuckat.core.extras import require_extra
 from stuckat.core.files.atomic import digest
-from stuckat.gates.netlist import verilog
+from stuckat.gates.netlist import clocking, verilog
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.netlist.verilog import INPUTS, KEEP_STATE, Wires
+from stuckat.gates.netlist.verilog import CLOCK, CYCLE_ENDS, INPUTS, KEEP_STATE, Wires
 
 _WIDTH = 64
 LANES = _WIDTH - 1  # how many lanes can have a fault
@@ -83,11 +83,32 @@ def _instrumented(netlist: Netlist, faults: Sequence[Fault]) -> Wires:
     return instrument(verilog.to_wires(netlist, _WIDTH), list(slots_at), switch)
 
 
+def _cycle(netlist: Netlist, tasks: Sequence[str]) -> tuple[str, str]:
+    """Write the statements that run one cycle, and name the array that then holds its outputs.
+
+    Where the clock is a net, it is toggled, and the gates run once for each of the short steps of
+    `clocking.py`. The fast engine works from an unrolled netlist instead, so this checks that too.
+    """
+    gates = "\n".join(f"    if (run_i) {task}();" for task in tasks)
+    if netlist.clock is None:
+        return gates, OUTPUT_BITS
+    steps, active = clocking.steps_per_phase(netlist), clocking.active_level(netlist)
+    loop = f"""\
+    for (int tick = 1; run_i && tick <= {2 * steps}; tick++) begin
+      {CLOCK} = {{{_WIDTH}{{(tick / {steps} == 1) ^ 1'b{active}}}}};
+      {CYCLE_ENDS} = {{{_WIDTH}{{tick == {2 * steps}}}}};
+      if (tick == {2 * steps}) before_edge = {OUTPUT_BITS};
+{gates}
+      {KEEP_STATE} = ~{_WIDTH}'d0;
+    end"""
+    return loop, "before_edge"
+
+
 def to_module(netlist: Netlist, faults: Sequence[Fault]) -> str:
     """Write the Verilog module that simulates `netlist`, with `faults[0]` in slot 1, and so on."""
     width = len(netlist.output_nets)
     declarations, tasks = to_tasks(_instrumented(netlist, faults))
-    gates = "\n".join(f"    if (run_i) {task}();" for task in tasks)
+    cycle, outputs = _cycle(netlist, tasks)
     return f"""\
 module {_MODULE} (
   input {STEP}, input [5:0] lane_i, input [31:0] slot_i, input clear_i, input run_i,
@@ -99,7 +120,8 @@ module {_MODULE} (
   {WORD} stuck [0:{len(faults)}];
   {WORD} {INPUTS} [0:{netlist.input_bits - 1}];
   {WORD} {OUTPUT_BITS} [0:{width - 1}];
-  {WORD} {KEEP_STATE};
+  {WORD} before_edge [0:{width - 1}];
+  {WORD} {KEEP_STATE}, {CLOCK}, {CYCLE_ENDS};
 {declarations}
   always @(posedge {STEP} or negedge {STEP}) begin
     stuck[slot_in_lane[lane_i]][lane_i] = 1'b0;
@@ -110,10 +132,10 @@ module {_MODULE} (
       for (int index = 0; index < {netlist.input_bits}; index++)
         {INPUTS}[index] = vector_i[index] ? ~{_WIDTH}'d0 : {_WIDTH}'d0;
     last_vector = vector_i;
-{gates}
+{cycle}
     for (int index = 0; index < {width}; index++) begin
-      faulty_o[index] = {OUTPUT_BITS}[index][lane_i];
-      healthy_o[index] = {OUTPUT_BITS}[index][{LANES}];
+      faulty_o[index] = {outputs}[index][lane_i];
+      healthy_o[index] = {outputs}[index][{LANES}];
     end
   end
 endmodule
@@ -135,7 +157,7 @@ def build_lanes(netlist: Netlist, faults: Sequence[Fault], jobs: int) -> Simulat
 
     here = Path(__file__)
     code = [here.with_name(name) for name in ("instrument.py", "statements.py", here.name)]
-    code.append(Path(inspect.getfile(verilog)))
+    code += [Path(inspect.getfile(module)) for module in (clocking, verilog)]
     return build_simulator(
         title=build_title(netlist),
         key=digest(netlist.digest, json.dumps(faults), *(file.read_bytes() for file in code)),

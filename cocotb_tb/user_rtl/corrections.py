@@ -9,6 +9,7 @@ The edits are found in the design as slang, a SystemVerilog compiler, has parsed
 something is to return its Verilog text.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from pyslang import SourceRange, ast
@@ -169,11 +170,15 @@ def _trigger_on_levels(parsed: ParsedDesign, procedure: Node, reading: str) -> l
     events = edge_events(procedure)
     if len(events) < 2 or any(event.iffClause for event in events):
         return []
-    # The clock is idle while the outputs are read, so the clock's term in `levels` is never true.
-    levels = []
-    for event in events:
-        inversion = "!" if event.edge.rawText == "negedge" else ""
-        levels.append(f"{inversion}({parsed.text(event.expr.sourceRange)})")
+    # The clock is the one signal that the block does not read. It may be at either level.
+    body = parsed.text(procedure.statement.statement.sourceRange)
+    signals = [parsed.text(event.expr.sourceRange).strip() for event in events]
+    unread = [name for name in signals if not re.search(rf"(?<!\w){re.escape(name)}(?!\w)", body)]
+    levels = [
+        f"{'!' if event.edge.rawText == 'negedge' else ''}({signal} )"
+        for event, signal in zip(events, signals, strict=True)
+        if [signal] != unread
+    ]
     closing_parenthesis = procedure.statement.timingControl.getLastToken()
     extra_event = f"posedge ({reading} && ({' || '.join(levels)}))"
     return parsed.replacement(closing_parenthesis.range, f" or {extra_event})")

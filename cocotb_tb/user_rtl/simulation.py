@@ -25,7 +25,7 @@ from stuckat.gates.simulate.bits import Bits, from_ints, to_ints
 
 _WRAPPER = "stuckat_wrapper"
 _INPUTS, _CLOCK, _OUTPUTS = "vector_i", "clock_i", "response_o"
-_READING = "reading_i"  # high in the half of a cycle in which the outputs are read
+_READING = "reading_i"  # high in the part of a cycle in which the outputs are read
 # `--bbox-sys` makes Verilator skip the system tasks that `disarmed` has renamed.
 _IGNORE_NON_HARDWARE = ("--bbox-sys", "--no-timing", "--no-assert", "--timescale", "1ns/1ns")
 _X_IS_ZERO = ("--x-assign", "0", "--x-initial", "0")
@@ -46,6 +46,18 @@ def _idle_vector(mapped: MappedDesign) -> int:
     return sum(1 << port.nets[0] for port in ports if mapped.asynchronous.get(port.name) == 0)
 
 
+def _phases(mapped: MappedDesign) -> list[tuple[int, int]]:
+    """List the parts of a cycle: the clock's level in each, and whether the outputs are read in it.
+
+    The inputs change as the first part begins. Where gates or latches read the clock, that must be
+    just after the active edge, as it is in the netlist.
+    """
+    idle = int(mapped.falling_edge)
+    if mapped.netlist.clock is not None:
+        return [(1 - idle, 0), (idle, 0), (idle, 1), (1 - idle, 0)]
+    return [(idle, 1), (1 - idle, 0)] if mapped.clock else [(idle, 1)]
+
+
 def _wrapper(mapped: MappedDesign, *, streamed: bool) -> str:
     """Write a module that gives the design one input vector and one output vector.
 
@@ -64,14 +76,13 @@ def _wrapper(mapped: MappedDesign, *, streamed: bool) -> str:
                 stream = f"{{>>{{{variable}}}}}"
                 target, value = (stream, bits) if vector == _INPUTS else (bits, stream)
                 lines.append(f"  var type(dut.{name}) {variable}; assign {target} = {value};")
-    if mapped.clock:
-        pins.append(f".{escaped(mapped.clock)}({_CLOCK})")
+    pins += [f".{escaped(port)}({_CLOCK})" for port in mapped.clocks]
     settings = ", ".join(f".{name}({value})" for name, value in mapped.staged.parameters.items())
     return "\n".join(
         [
             f"module {_WRAPPER};",
             f"  logic [{inputs - 1}:0] {_INPUTS} = {inputs}'h{_idle_vector(mapped):x};",
-            f"  logic {_CLOCK} = 1'b{mapped.falling_edge:d};",
+            f"  logic {_CLOCK} = 1'b{_phases(mapped)[0][0]};",
             f"  logic {_READING} = 1'b0;",
             f"  logic [{outputs - 1}:0] {_OUTPUTS};",
             *lines,
@@ -123,16 +134,14 @@ def simulate_user_rtl(mapped: MappedDesign, chunks: Iterable[Bits]) -> Iterator[
     Raises:
         ToolError: Verilator cannot build the design. The message gives its reason.
     """
-    idle = int(mapped.falling_edge)
-    # A phase is half of a clock cycle, given as the clock's level and whether the outputs are being
-    # read.
-    phases = [(idle, 1), (1 - idle, 0)] if mapped.clock else [(idle, 1)]
+    phases = _phases(mapped)
+    read = [is_read for _, is_read in phases].index(1)
     with (
         Remote(_build(mapped), [_INPUTS, _CLOCK, _READING], [_OUTPUTS]) as remote,
         remote.connect() as apply,
     ):
-        apply([(_idle_vector(mapped), idle, 0)])
+        apply([(_idle_vector(mapped), phases[0][0], 0)])
         for bits in chunks:
             rows: list[Row] = [(vector, *phase) for vector in to_ints(bits) for phase in phases]
-            readings = apply(rows)[:: len(phases)]
+            readings = apply(rows)[read :: len(phases)]
             yield from_ints([value for (value,) in readings], len(mapped.netlist.output_nets))

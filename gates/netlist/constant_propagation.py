@@ -7,11 +7,14 @@ that a unit is a plain pipeline.
 The method is simulation with the values 0, 1 and unknown. Values are kept in a mapping by net, and
 an unknown net has no entry. Every constant that is found is right, but one that depends on
 reconverging paths, such as `a & ~a`, can be missed.
+
+A latch, or a flip-flop behind a clock gate, is taken for a plain flip-flop. So it counts as forced
+once its data is, although it gets that value only when its clock next runs.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.netlist.graph import STATE_KINDS, Netlist
 
 NetValues = Mapping[int, int]  # the value, 0 or 1, of each net that is known
 
@@ -44,7 +47,7 @@ class ConstantPropagator:
         for net in self.readers:
             for pin in pins[net]:
                 self.readers[pin].append(net)
-        self.flip_flops = {net for net in self.readers if kinds[net] == "dff"}
+        self.flip_flops = {net for net in self.readers if kinds[net] in STATE_KINDS}
         ties = {
             net: int(kinds[net] == "one") for net in self.readers if kinds[net] in ("zero", "one")
         }
@@ -60,6 +63,8 @@ class ConstantPropagator:
         """Return a gate's value or a flip-flop's next value, or None if it is unknown."""
         kind = self.kinds[gate]
         values = [known.get(pin, self.constants.get(pin)) for pin in self.pins[gate]]
+        if kind in STATE_KINDS:
+            return values[0]
         controlling = _CONTROLLING.get(kind)
         if controlling is not None and controlling in values:
             value = controlling

@@ -11,6 +11,10 @@ too. A net has the same number as the gate that drives it. Sites are written lik
     n40p1    the branch into pin 1 of gate 40
     o3       the branch into output bit 3
 
+The clock's own stem is no site, and neither is the pin by which a clock reaches a flip-flop. That
+holds whether or not the clock is a net, so a flip-flop has the same faults behind a clock gate as
+without one. The pins of the clock gate itself are sites, and so is the enable pin of a latch.
+
 An ID is `unit.revision.site.saV`, where V is the stuck value: `fma_bf16.3fa9c1.n40p1.sa0`.
 """
 
@@ -21,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.netlist.graph import EDGE_KINDS, Netlist
 
 # The values of `Fault.pin` for the sites that are not on a gate's input pin.
 GATE_OUTPUT = -1
@@ -106,6 +110,8 @@ class FaultList:
     def __init__(self, netlist: Netlist) -> None:
         self._netlist = netlist
         branching = np.array(netlist.fanout) > 1
+        if netlist.clock is not None:
+            branching[netlist.clock] = True
         pin_counts = np.array([len(pins) for pins in netlist.fanin])
         # Each of the `pin_` arrays has one entry for every input pin in the netlist.
         pin_net = np.fromiter(itertools.chain.from_iterable(netlist.fanin), np.int64)
@@ -140,10 +146,25 @@ class FaultList:
                 parent[2 * pin_site[has_kind] + on_pin] = 2 * pin_gate[has_kind] + on_output
         while not np.array_equal(parent, parent[parent]):
             parent = parent[parent]
+        if netlist.clock is not None:
+            parent = self._drop_clock_sites(parent)
         self._representative = parent
         self.collapsed, self.classes, self.weights = np.unique(
             parent, return_inverse=True, return_counts=True
         )
+
+    def _drop_clock_sites(self, parent: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Drop the clock's stem and the flip-flops' clock pins, and renumber `parent` to match."""
+        netlist = self._netlist
+        dropped = (self.pins == GATE_OUTPUT) & (self.gates == netlist.clock)
+        later_pins = np.flatnonzero(self.pins > 0)
+        has_edge = np.isin(netlist.kinds, list(EDGE_KINDS))
+        dropped[later_pins] = has_edge[self.gates[later_pins]]
+        self.gates, self.pins, self._nets = (
+            column[~dropped] for column in (self.gates, self.pins, self._nets)
+        )
+        kept = ~dropped.repeat(2)
+        return (np.cumsum(kept) - 1)[parent[kept]]
 
     def __len__(self) -> int:
         """Count all faults, before collapsing."""

@@ -6,8 +6,17 @@ a *stage* is a named part of that design's RTL, such as `multiply` or `round`.
 
 Gate `n` drives net `n`, so one number names both. The input bits come first, as gates of kind
 "input", in port order and least significant bit first. A logic gate comes after every net that it
-reads, but a flip-flop ("dff") may read any net. All flip-flops start at 0 and share one clock,
-which is not a net.
+reads, but a flip-flop or a latch may read any net. All of those start at 0.
+
+A plain flip-flop ("dff") stores its pin at the end of each cycle, and in most netlists the clock is
+not a net at all. It is one only in a design with clock gates, latches or both clock edges, which
+has these further kinds. `clocking.py` says how time passes in such a netlist.
+
+    clock, clock_n      the clock. A cycle ends when it rises, or for "clock_n" when it falls
+    latch               passes pin 0 while pin 1 is 1, and holds its value otherwise
+    dff_rise, dff_fall  stores pin 0 at that edge of pin 1. If it has a pin 2, its asynchronous
+                        reset, it also stores pin 0 at the end of a cycle in which that pin is 1
+    dff_rise_n, ...     the same, with a pin 2 that is active at 0
 
 A *vector* is one value for all input bits, in the order of their nets. Output bits are likewise
 numbered in port order, least significant bit first.
@@ -23,9 +32,16 @@ from stuckat.core.files.atomic import digest
 from stuckat.core.formats import Format, IntegerFormat, number_format
 
 _MANY = 1 << 16
+CLOCK_KINDS = ("clock_n", "clock")  # by the level that the clock takes at the end of a cycle
+# The flip-flops with a clock pin: the level that the pin takes at their edge, and the active level
+# of their asynchronous reset.
+EDGE_KINDS = {"dff_rise": (1, 1), "dff_fall": (0, 1), "dff_rise_n": (1, 0), "dff_fall_n": (0, 0)}
+STATE_KINDS = frozenset({"dff", "latch", *EDGE_KINDS})
 # The kinds of gate, each with the least and the greatest number of input pins that it may have.
 PINS = {
-    **dict.fromkeys(("input", "zero", "one"), (0, 0)),
+    **dict.fromkeys(("input", "zero", "one", *CLOCK_KINDS), (0, 0)),
+    **dict.fromkeys(EDGE_KINDS, (2, 3)),
+    "latch": (2, 2),
     **dict.fromkeys(("buf", "not", "dff"), (1, 1)),
     **dict.fromkeys(("and", "nand", "or", "nor", "xor", "xnor"), (2, _MANY)),
 }
@@ -148,9 +164,13 @@ class Netlist:
         for net, (kind, pins) in enumerate(zip(self.kinds, self.fanin, strict=True)):
             if kind not in PINS or not PINS[kind][0] <= len(pins) <= PINS[kind][1]:
                 raise NetlistError(f"{self.unit}: n{net} is a {kind!r} gate with {len(pins)} pins")
-            limit = len(self) if kind == "dff" else net
+            limit = len(self) if kind in STATE_KINDS else net
             if not all(0 <= pin < limit for pin in pins):
                 raise NetlistError(f"{self.unit}: n{net} reads a net that does not precede it")
+        if sum(map(self.kinds.count, CLOCK_KINDS)) > 1:
+            raise NetlistError(f"{self.unit}: it has several clocks")
+        if self.clock is None and not STATE_KINDS.intersection(self.kinds) <= {"dff"}:
+            raise NetlistError(f"{self.unit}: it has latches or clock pins, but no clock")
         port_nets = [net for port in self.inputs for net in port.nets]
         input_gates = [net for net, kind in enumerate(self.kinds) if kind == "input"]
         if not port_nets or not port_nets == input_gates == list(range(len(input_gates))):
@@ -179,8 +199,13 @@ class Netlist:
 
     @functools.cached_property
     def flip_flops(self) -> tuple[int, ...]:
-        """The nets that flip-flops drive, in rising order."""
-        return tuple(net for net, kind in enumerate(self.kinds) if kind == "dff")
+        """The nets that flip-flops and latches drive, in rising order."""
+        return tuple(net for net, kind in enumerate(self.kinds) if kind in STATE_KINDS)
+
+    @functools.cached_property
+    def clock(self) -> int | None:
+        """The clock's net, or None if the netlist has only logic and plain flip-flops."""
+        return next((self.kinds.index(kind) for kind in CLOCK_KINDS if kind in self.kinds), None)
 
     @functools.cached_property
     def operands(self) -> list[Port]:
@@ -285,11 +310,12 @@ class Netlist:
     @functools.cached_property
     def feeds_state(self) -> list[bool]:
         """For each gate, whether it is a flip-flop or has a path to one."""
-        feeds = [kind == "dff" for kind in self.kinds]
+        feeds = [kind in STATE_KINDS for kind in self.kinds]
         # A flip-flop may read a later net, which the backward sweep below would already have
         # passed, so the flip-flops' inputs are marked first.
         for flip_flop in self.flip_flops:
-            feeds[self.fanin[flip_flop][0]] = True
+            for net in self.fanin[flip_flop]:
+                feeds[net] = True
         for gate in reversed(range(len(self))):
             if feeds[gate]:
                 for net in self.fanin[gate]:

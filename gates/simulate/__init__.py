@@ -16,9 +16,11 @@ operations on planes.
 - `machine.py`: the interpreter that runs a program.
 - `lanes.py`: programs for a whole netlist without a clock, in which each fault has its own lanes.
 - `tracing.py`, `activation.py`, `cones.py`: programs that recompute only what a fault can change.
+- `unrolling.py`: turns a netlist with clock gates or latches into one with plain flip-flops.
 - `steps.py`: one cycle of a clocked netlist as a table, and programs for parts of it.
 - `segments.py`: one run of a clocked netlist, such as the fault-free one, many cycles at a time.
 - `grouping.py`: sorts a clocked netlist's faults into batches that disturb the same logic.
 - `clocked.py`: runs only that logic for each batch, against the fault-free run.
 - `fast.py`: the fast engine, which chooses among these.
+- `races.py`: finds the faults in clock gates and latches whose effect depends on delays.
 """

@@ -122,13 +122,12 @@ def _write_flips(
                 target[word] = source[word * 64 * _SLICE] ^ expected
 
 
-def _patches(positions: Indices, changes: Indices, steps: int) -> Words:
+def _patches(lanes: Indices, positions: Indices, changes: Indices, steps: int) -> Words:
     """Build the patches of a program of `steps` steps, as `_Cone.patches` describes them.
 
-    Lane `k` has a fault in step `positions[k]`, whose truth table differs from the healthy one by
-    `changes[k]`. Faults that share a step and a word share a patch.
+    Lane `lanes[k]` has a fault in step `positions[k]`, whose truth table differs from the healthy
+    one by `changes[k]`. Faults that share a step and a word share a patch.
     """
-    lanes = np.arange(len(positions))
     keys = np.append(positions * WORDS + lanes // 64, (steps - 1) * WORDS)
     keys, patch_of = np.unique(keys, return_inverse=True)
     terms = np.zeros((len(keys), 4), np.uint64)
@@ -163,7 +162,8 @@ class ClockedSimulator:
         for_cores = math.ceil(len(faults) / jobs / LANE_STEP)
         for_memory = max(_MAX_RESPONSE_PLANES // len(self.table.outputs) // LANE_STEP, 1)
         most = min(for_cores * LANE_STEP, for_memory * LANE_STEP, BLOCK)
-        batches = group_by_cone(self.table, self.table.faulty_steps(faults)[0], most)
+        owners, steps, _ = self.table.faulty_steps(faults)
+        batches = group_by_cone(self.table, steps[owners.searchsorted(range(len(faults)))], most)
         return [[faults[index] for index in batch.tolist()] for batch in batches]
 
     def _cone(self, batch: Sequence[Fault]) -> tuple[_Cone[Any, int], Indices, Indices]:
@@ -173,7 +173,7 @@ class ClockedSimulator:
             The program, the steps whose fault-free values it reads, and the output bits in it.
         """
         table, slices = self.table, -(-len(batch) // LANE_STEP)
-        faulty, truths = table.faulty_steps(batch)
+        lanes, faulty, truths = table.faulty_steps(batch)
         steps = table.cone(faulty)
         outputs = steps[(steps >= table.outputs[0]) & (steps <= table.outputs[-1])]
         part = table.part(steps, outputs)
@@ -181,7 +181,8 @@ class ClockedSimulator:
         memory[-1] = ALL_LANES
         step, side = np.nonzero(part.program[:, 1:3] < len(part.given))
         operands = 4 * step + 1 + side
-        patches = _patches(steps.searchsorted(faulty), truths ^ table.truths[faulty], len(steps))
+        changes = truths ^ table.truths[faulty]
+        patches = _patches(lanes, steps.searchsorted(faulty), changes, len(steps))
         cone = _Cone(
             program=part.program,
             memory=memory,

@@ -94,7 +94,7 @@ class Engine(Protocol):
         """Yield the output bits for each chunk of input vectors, under one fault or none.
 
         For a clocked netlist, each vector is one cycle. The state starts at 0 and carries over from
-        chunk to chunk, and the outputs are read just before the rising edge.
+        chunk to chunk, and the outputs are read just before the active edge.
         """
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:

@@ -7,6 +7,10 @@ in which every bit (a *lane*) belongs to a separate simulation. The lanes are us
   downstream of a fault are recomputed (`cones.py`).
 - With a clock, each cycle depends on the one before. So each lane holds a fault, and the gates that
   those faults can disturb run cycle by cycle (`clocked.py`).
+
+A netlist with clock gates, latches or both clock edges is first unrolled into one with plain
+flip-flops (`unrolling.py`). The faults that can move a clock edge need a longer unrolling than the
+others, so they run in batches of their own.
 """
 
 import functools
@@ -15,6 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from stuckat.gates.netlist.clocking import clock_faults
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.simulate.bits import (
@@ -35,6 +40,7 @@ from stuckat.gates.simulate.machine import new_rows, reuse_rows
 from stuckat.gates.simulate.segments import SegmentedRun
 from stuckat.gates.simulate.steps import StepTable
 from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.gates.simulate.unrolling import unroll, unroll_by_steps
 
 
 class FastEngine:
@@ -44,6 +50,7 @@ class FastEngine:
 
     def __init__(self, netlist: Netlist) -> None:
         self.netlist = netlist
+        self._has_clock = bool(netlist.flip_flops) or netlist.clock is not None
 
     @functools.cached_property
     def _reused_rows(self) -> NDArray[np.int32]:
@@ -59,16 +66,29 @@ class FastEngine:
 
     @functools.cached_property
     def _clocked(self) -> ClockedSimulator:
-        return ClockedSimulator(StepTable(self.netlist))
+        if self.netlist.clock is None:
+            return ClockedSimulator(StepTable(self.netlist))
+        unrolled = unroll(self.netlist)
+        return ClockedSimulator(StepTable(unrolled.netlist, unrolled.twins))
+
+    @functools.cached_property
+    def _stepped(self) -> ClockedSimulator:
+        unrolled = unroll_by_steps(self.netlist)
+        return ClockedSimulator(StepTable(unrolled.netlist, unrolled.twins))
+
+    def _clocked_for(self, faults: Sequence[Fault]) -> ClockedSimulator:
+        return self._stepped if any(clock_faults(self.netlist, faults)) else self._clocked
 
     def prepare(self, stimulus: Stimulus) -> None:
         """Do the work that all batches share, so that processes forked later do not repeat it."""
-        if self.netlist.flip_flops:
+        if self._has_clock:
             self._clocked.fault_free_run(stimulus)
+        if self.netlist.clock is not None:
+            self._stepped.fault_free_run(stimulus)
 
     def simulate(self, chunks: Iterable[Bits], fault: Fault | None = None) -> Iterator[Bits]:
-        if self.netlist.flip_flops:
-            table = self._clocked.table
+        if self._has_clock:
+            table = self._clocked_for([fault] if fault else []).table
             advance = SegmentedRun(table, table.outputs, fault).advance
         else:
             machine = self._lanes.machine([fault], np.full((1, WORDS), ALL_LANES))
@@ -84,10 +104,17 @@ class FastEngine:
             )
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
-        return (self._clocked if self.netlist.flip_flops else self._cones).batches(faults, jobs)
+        if not self._has_clock:
+            return self._cones.batches(faults, jobs)
+        groups: tuple[list[Fault], list[Fault]] = [], []
+        for fault, moves_edges in zip(faults, clock_faults(self.netlist, faults), strict=True):
+            groups[not moves_edges].append(fault)
+        return [
+            batch for group in groups for batch in self._clocked_for(group).batches(group, jobs)
+        ]
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
-        simulator = self._clocked if self.netlist.flip_flops else self._cones
+        simulator = self._clocked_for(batch) if self._has_clock else self._cones
         return simulator.responses(batch, stimulus)
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:

@@ -49,8 +49,8 @@ class SegmentedRun:
         part = table.part(np.arange(inputs, len(table)), np.append(table.next_states, recorded))
         assert np.array_equal(part.given, table.ports)
         if fault is not None:
-            step, truth = table.faulty_steps([fault])
-            part.program[step - inputs, 3] = truth
+            _, steps, truths = table.faulty_steps([fault])
+            part.program[steps - inputs, 3] = truths
         self._machine = Machine(part.program, part.rows, part.kept_rows, words=1)
         self._state_rows = part.kept_rows[:flip_flops]
         self._state: Words = np.zeros(flip_flops, np.uint64)  # each flip-flop's value, 0 or 1

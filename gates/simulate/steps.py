@@ -13,11 +13,12 @@ A flip-flop's own step, its *state* step, copies its next-state step. That one c
 table, so it still holds what the previous cycle left there.
 
 Every fault site is thus an operand or the result of exactly one step, and a stuck-at fault is just
-another truth table for that step.
+another truth table for that step. In an unrolled netlist (`unrolling.py`), one fault changes
+several steps in this way.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -117,6 +118,10 @@ class Part(NamedTuple):
 class StepTable:
     """The steps of one cycle of a netlist.
 
+    Args:
+        netlist: A circuit of logic and plain flip-flops.
+        twins: If that is an unrolled netlist, this lists the faults in it that a fault stands for.
+
     Attributes:
         operands: (steps, 2): the steps that each one reads, left and then right.
         truths: (steps,) truth tables.
@@ -127,7 +132,10 @@ class StepTable:
         sources: `ports` and then `states`. Their values decide all others in the same cycle.
     """
 
-    def __init__(self, netlist: Netlist) -> None:
+    def __init__(
+        self, netlist: Netlist, twins: Callable[[Fault], list[Fault]] | None = None
+    ) -> None:
+        self._twins = twins
         inputs, flip_flops = netlist.input_bits, np.array(netlist.flip_flops, np.int64)
         pin_counts = np.fromiter(map(len, netlist.fanin), np.int64, len(netlist))
         first_pin = np.cumsum(pin_counts) - pin_counts
@@ -176,7 +184,23 @@ class StepTable:
     def __len__(self) -> int:
         return len(self.operands)
 
-    def faulty_steps(self, faults: Sequence[Fault]) -> tuple[Indices, Indices]:
+    def faulty_steps(self, faults: Sequence[Fault]) -> tuple[Indices, Indices, Indices]:
+        """List the changes that faults make: at least one for each fault, in the faults' order.
+
+        Returns:
+            For each change, its fault's index, the step, and that step's new truth table.
+        """
+        if self._twins is None:
+            return np.arange(len(faults)), *self._changed_steps(faults)
+        twins = list(map(self._twins, faults))
+        # A fault without twins can reach no output. It gets a change that changes nothing.
+        placeholder = [Fault(0, GATE_OUTPUT, 0)]
+        steps, truths = self._changed_steps([twin for own in twins for twin in own or placeholder])
+        counts = np.array([len(own) for own in twins])
+        owners = np.repeat(np.arange(len(faults)), np.maximum(counts, 1))
+        return owners, steps, np.where(counts[owners] > 0, truths, self.truths[steps])
+
+    def _changed_steps(self, faults: Sequence[Fault]) -> tuple[Indices, Indices]:
         """Return the step that each fault changes, and the truth table that it gives that step."""
         fields = np.fromiter(itertools.chain.from_iterable(faults), np.int64, 3 * len(faults))
         gate, pin, stuck_at = fields.reshape(-1, 3).T

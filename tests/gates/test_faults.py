@@ -85,7 +85,7 @@ def test_the_revision_of_a_known_netlist_never_changes():
         ([("and", 0, 2)], [2], "does not precede"),
         ([("and", 0, -1)], [2], "does not precede"),
         ([("dff", 3)], [2], "does not precede"),
-        ([("latch", 0, 1)], [2], "'latch' gate"),
+        ([("mux", 0, 1)], [2], "'mux' gate"),
         ([("not", 0, 1)], [2], "with 2 pins"),
         ([("not", 0)], [3], "needs outputs"),
     ],

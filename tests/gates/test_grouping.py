@@ -12,7 +12,7 @@ from support import every_fault, make_netlist, netlist_of, random_netlist
 
 
 def cone_of(table, faults):
-    return table.cone(table.faulty_steps(faults)[0])
+    return table.cone(table.faulty_steps(faults)[1])
 
 
 def test_a_cone_passes_through_flip_flops_and_leaves_out_what_only_feeds_it():

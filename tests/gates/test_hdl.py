@@ -274,10 +274,8 @@ def test_a_refusal_names_the_signal_and_the_users_file_and_line(name, message):
         ("tri1 w; assign y = w;", "2: `tri1 w` has no gates"),
         ("assign y = a +;", "2: expected expression"),
         ("hollow u (a, y);", "2: 'u' is a black box: give a model of hollow"),
-        ("wire g = c & a; always @(posedge g) y <= b;", "2: the clock of 'y', 'g', is gated"),
         ("always @(posedge c) y <= a ^ c;", "2: the clock 'c' is read as data"),
         ("reg r; always @(posedge c) r <= a; always @(posedge b) y <= r;", "2: .*'c', but .*'b'"),
-        ("reg r; always @(negedge c) r <= a; always @(posedge c) y <= r;", "2: .*falling.*rising"),
         (
             "always @(posedge c, posedge a) if (a) y <= b; else y <= 0;",
             "2: .*asynchronously from 'b'",

@@ -8,9 +8,10 @@
     rtlil       reads the word-level cells from Yosys's RTLIL text
     flatten     joins all instances into one set of operations (`elements.py` describes those, and
                 `scopes.py` recovers what the RTLIL does not say about a module)
-    lowering    turns the operations into gates (`operators.py` and `memory.py` build the gates,
-                and `circuit.py` holds them)
+    lowering    turns the operations into gates (`operators.py`, `memory.py` and `latches.py` build
+                the gates, and `circuit.py` holds them)
     clocking    finds the clock and the asynchronous resets
     abc         optimises the gates, one source line at a time
+    hazards     refuses clock gates and latches whose behaviour would depend on delays
     unknowns    finds where the RTL's values can be X
 """

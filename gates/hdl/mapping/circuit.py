@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stuckat.gates.hdl.mapping.elements import Location
-from stuckat.gates.netlist.graph import MAX_GATES, check_size
+from stuckat.gates.netlist.graph import MAX_GATES, STATE_KINDS, check_size
 from stuckat.gates.netlist.ordering import topological_order
 
 Word = list[int]  # the nodes of a value's bits, least significant first
@@ -182,7 +182,7 @@ class Circuit:
         """
         kinds = self.kinds
         return topological_order(
-            outputs, self.pins.__getitem__, lambda node: kinds[node] == "dff", first=first
+            outputs, self.pins.__getitem__, lambda node: kinds[node] in STATE_KINDS, first=first
         )
 
     def simplify(self, order: Sequence[int]) -> None:
@@ -193,7 +193,7 @@ class Circuit:
         """
         kinds, all_pins = self.kinds, self.pins
         # A flip-flop may come before the node that it reads, so it is visited again at the end.
-        flip_flops = [node for node in order if kinds[node] == "dff"]
+        flip_flops = [node for node in order if kinds[node] in STATE_KINDS]
         for node in [*order, *flip_flops]:
             pins = all_pins[node] = tuple(map(self.skip_wires, all_pins[node]))
             if kinds[node] == "x":

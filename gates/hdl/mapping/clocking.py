@@ -1,113 +1,285 @@
-"""Finding a design's clock and its asynchronous resets, and refusing any other clocking.
+"""Finding a design's clock and its asynchronous resets, and connecting the flip-flops to it.
 
-A netlist's flip-flops all share one implicit clock. So every flip-flop of the RTL must be clocked
-by the same edge of the same input port, through nothing but buffers and inverters. `flow.py` runs
-these checks once `lowering.py` has built the gates, and hands the asynchronous ports on to
-`resets/detection.py`.
+A flip-flop that the clock's active edge reaches through nothing but buffers and inverters is a
+plain one, with no clock pin. If all are, and there is no latch, the clock is not a net of the
+netlist at all. Any other flip-flop gets a clock pin, and the gates before that pin stay in the
+netlist. `flow.py` calls this module once `lowering.py` has built the gates, and hands the
+asynchronous ports on to `resets/detection.py`.
 
 A *node* is the number of a gate or an input bit in the `Circuit`, and nodes 0 and 1 are the
 constants. A *load* is an asynchronous set or reset.
 """
 
+import functools
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from stuckat.core.errors import NetlistError
+from stuckat.core.errors import NetlistError, OptionError, join_names
 from stuckat.gates.hdl.mapping.circuit import Circuit, Word
-from stuckat.gates.hdl.mapping.elements import AsyncLoad
-from stuckat.gates.hdl.mapping.lowering import Clocking, LoweredDesign
+from stuckat.gates.hdl.mapping.elements import AsyncLoad, Location
+from stuckat.gates.hdl.mapping.lowering import LATCH_ADVICE, Clocking, LoweredDesign
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator
+from stuckat.gates.netlist.graph import CLOCK_KINDS, EDGE_KINDS, STATE_KINDS
 from stuckat.gates.netlist.ordering import topological_order
 
-_ONE_CLOCK = "only one edge of one clock can be simulated"
+_KIND_OF_EDGE = {levels: kind for kind, levels in EDGE_KINDS.items()}
+# Matches names such as `clk`, `aclk`, `core_clock_i` and `CK`, but not `clk_en` or `clock_sel`.
+_CLOCK_NAME = re.compile(r"(.*(clk|clock)|(.*_)?(ck|cp))\d*(_?(i|in|n|ni))?", re.IGNORECASE)
 
 
-def _trace_to_port(circuit: Circuit, flip_flop: int, clocking: Clocking) -> Clocking:
-    """Follow a flip-flop's clock back through buffers and inverters to an input port."""
+class Clock(NamedTuple):
+    """A design's clock.
+
+    Attributes:
+        ports: The inputs that carry it. There is none if the design has no clock.
+        falling_edge: Whether a cycle ends at its falling edge.
+        outputs: The indices of the output bits that it reaches through logic alone.
+    """
+
+    ports: tuple[str, ...] = ()
+    falling_edge: bool = False
+    outputs: Sequence[int] = ()
+
+
+class _Clocked(NamedTuple):
+    """A flip-flop or a latch, with the input bits that its clock pin or its enable depends on."""
+
+    node: int
+    location: Location
+    inputs: frozenset[int]
+
+
+def _trace_to_port(circuit: Circuit, clocking: Clocking) -> Clocking | None:
+    """Follow a clock back through buffers and inverters. Return None unless that ends at a port."""
     node, rising, seen = clocking.clock, clocking.rising, set()
     while circuit.kinds[node] in ("wire", "buf", "not") and node not in seen:
         seen.add(node)
         if circuit.kinds[node] == "not":
             rising = not rising
         node = circuit.pins[node][0]
-    if circuit.kinds[node] == "input":
-        return Clocking(node, rising, clocking.location)
-    subject = f"{clocking.location}: the clock of {circuit.names[flip_flop].lstrip('~')!r}"
-    if circuit.kinds[node] in ("zero", "one", "x"):
-        raise NetlistError(f"{subject} is a constant; connect it to the clock port")
-    name = circuit.names.get(clocking.clock) or circuit.names.get(node)
-    if name:
-        subject += f", {name!r},"
-    raise NetlistError(
-        f"{subject} is gated or derived (at {circuit.location(node)}), not a port; clock every "
-        "register from one port, and use enables"
+    return clocking._replace(clock=node, rising=rising) if circuit.kinds[node] == "input" else None
+
+
+def _give_clock_pin(circuit: Circuit, flip_flop: int, clocking: Clocking) -> None:
+    """Turn a plain flip-flop into one with a clock pin, and a pin for its load if it has one."""
+    trigger, level = clocking.load or (0, 1)
+    circuit.kinds[flip_flop] = _KIND_OF_EDGE[int(clocking.rising), level]
+    load = () if trigger == 1 - level else (trigger,)
+    circuit.pins[flip_flop] = (circuit.pins[flip_flop][0], clocking.clock, *load)
+
+
+def _name(circuit: Circuit, node: int) -> str:
+    return repr(circuit.names[node].lstrip("~"))
+
+
+def _two_clocks_error(circuit: Circuit, flip_flop: int, location: Location) -> str:
+    return (
+        f"{location}: {_name(circuit, flip_flop)} is written on several clocks or edges; give each "
+        "word of a memory one clock"
     )
 
 
-def find_clock(lowered: LoweredDesign, order: Sequence[int]) -> Clocking | None:
-    """Find the one input and edge that clock the design's flip-flops.
+def connect_gated_clocks(lowered: LoweredDesign) -> None:
+    """Give a clock pin to each flip-flop whose clock comes through logic, and not from a port."""
+    circuit = lowered.circuit
+    trace = functools.cache(functools.partial(_trace_to_port, circuit))
+    for node, clockings in lowered.clocks.items():
+        if not all(map(trace, clockings)):
+            first = clockings[0]
+            if any(other[:2] != first[:2] for other in clockings):
+                first = first._replace(clock=circuit.add("refused"))
+                lowered.refusals[first.clock] = _two_clocks_error(circuit, node, first.location)
+            _give_clock_pin(circuit, node, first)
+
+
+def _clocked_state(lowered: LoweredDesign, order: Sequence[int]) -> list[_Clocked]:
+    """List the flip-flops and latches in `order`, and refuse one that no input can clock."""
+    circuit, state = lowered.circuit, list[_Clocked]()
+
+    @functools.cache
+    def inputs_before(node: int) -> frozenset[int]:
+        leaves = _cone_inputs(circuit, [node])
+        return frozenset(leaf for leaf in leaves if circuit.kinds[leaf] == "input")
+
+    for node in order:
+        if circuit.kinds[node] == "dff":
+            clockings = lowered.clocks[node]
+            state += [_Clocked(node, own.location, inputs_before(own.clock)) for own in clockings]
+        elif circuit.kinds[node] in STATE_KINDS:
+            location = lowered.clocks[node][0].location if node in lowered.clocks else None
+            inputs = inputs_before(circuit.pins[node][1])
+            state.append(_Clocked(node, location or circuit.location(node), inputs))
+            if not inputs:
+                raise _unclocked_error(circuit, state[-1])
+    return state
+
+
+def _unclocked_error(circuit: Circuit, clocked: _Clocked) -> NetlistError:
+    """Describe a flip-flop or a latch that the clock does not reach."""
+    name, pin = _name(circuit, clocked.node), circuit.pins[clocked.node][1]
+    if circuit.kinds[clocked.node] == "latch":
+        return NetlistError(
+            f"{clocked.location}: {name} is a latch that no clock opens; {LATCH_ADVICE}. If an "
+            "input that opens it is the clock, name that with --clock"
+        )
+    subject = f"{clocked.location}: the clock of {name}"
+    if pin < 2 or circuit.kinds[pin] in ("zero", "one"):
+        return NetlistError(f"{subject} is a constant; connect it to the clock port")
+    if pin in circuit.names:
+        subject += f", {_name(circuit, pin)},"
+    return NetlistError(
+        f"{subject} is divided or derived (at {circuit.location(pin)}), and does not follow the "
+        "clock port; use a clock gate or an enable instead"
+    )
+
+
+def _clocked_by(circuit: Circuit, clocked: _Clocked) -> str:
+    ports = join_names([repr(circuit.names[node]) for node in sorted(clocked.inputs)], 4)
+    return f"{clocked.location}: {_name(circuit, clocked.node)} is clocked by {ports}"
+
+
+def _infer_clock(circuit: Circuit, state: Sequence[_Clocked]) -> int:
+    """Return the input that every flip-flop's clock depends on. Its name settles a doubt."""
+    flip_flops = [clocked for clocked in state if circuit.kinds[clocked.node] != "latch"]
+    first = (flip_flops or state)[0]
+    common = first.inputs
+    for clocked in flip_flops:
+        if common.isdisjoint(clocked.inputs):
+            raise NetlistError(
+                f"{_clocked_by(circuit, clocked)}, but {_clocked_by(circuit, first)}. If those are "
+                "one clock, name each port with --clock; unrelated clocks cannot be simulated"
+            )
+        common &= clocked.inputs
+    for clocked in state:
+        common = common & clocked.inputs or common
+    if len(common) > 1 or not flip_flops:
+        common = frozenset(node for node in common if _CLOCK_NAME.fullmatch(circuit.names[node]))
+    if not common and not flip_flops:
+        raise _unclocked_error(circuit, first)
+    if len(common) != 1:
+        raise OptionError(f"{_clocked_by(circuit, first)}; say which is the clock with --clock")
+    return min(common)
+
+
+def _reached_by(circuit: Circuit, clock: int, order: Sequence[int]) -> set[int]:
+    """Return the clock, and the gates that depend on it through logic alone."""
+    reached = {clock}
+    for node in order:
+        if circuit.kinds[node] not in STATE_KINDS and not reached.isdisjoint(circuit.pins[node]):
+            reached.add(node)
+    return reached
+
+
+def _check_not_data(
+    circuit: Circuit, clock: int, reached: set[int], state: Sequence[_Clocked], outputs: Word
+) -> None:
+    """Refuse a clock that a flip-flop stores, or that is mere data in a design without state."""
+    subject = f"the clock {circuit.names[clock]!r} is read as data"
+    for node, location, _ in state:
+        if circuit.kinds[node] != "latch" and circuit.pins[node][0] in reached:
+            raise NetlistError(
+                f"{location}: {subject} by {_name(circuit, node)}, which would store it just as it "
+                "changes; it may only clock flip-flops, open latches and drive outputs"
+            )
+    if not state and (shown := [node for node in outputs if node in reached]):
+        raise NetlistError(
+            f"{circuit.location(shown[0])}: {subject}, and clocks nothing; leave out --clock"
+        )
+
+
+def _ends_at_falling_edge(
+    circuit: Circuit, clock: int, order: Sequence[int], direct: Mapping[int, Clocking], shown: Word
+) -> bool:
+    """Whether cycles end at the falling edge, which they do if no flip-flop takes the rising one.
+
+    Without flip-flops, they do if that lets the outputs in `shown` show a gated clock's pulses.
+    `direct` has the clocking of the flip-flops that have no clock pin.
+    """
+    gated = [node for node in order if circuit.kinds[node] in EDGE_KINDS]
+    if any(clocking.rising for clocking in direct.values()) or (direct and not gated):
+        return not any(clocking.rising for clocking in direct.values())
+    pins = [
+        () if kind in STATE_KINDS else own
+        for kind, own in zip(circuit.kinds, circuit.pins, strict=True)
+    ]
+    propagator = ConstantPropagator(circuit.kinds, pins, order)
+    low, high = ({**propagator.constants, **propagator.forced_at_once({clock: n})} for n in (0, 1))
+    if not gated:
+        return bool(shown) and all(node in low for node in shown)
+    edges = ((circuit.pins[node][1], EDGE_KINDS[circuit.kinds[node]][0]) for node in gated)
+    return all(low.get(pin) == level or high.get(pin) == 1 - level for pin, level in edges)
+
+
+def connect_clock(
+    lowered: LoweredDesign, order: Sequence[int], inputs: Mapping[str, Word], named: Sequence[str]
+) -> Clock:
+    """Find the clock, and connect all that it clocks. This changes the circuit and its order.
 
     Args:
-        lowered: The design.
+        lowered: The design, already simplified.
         order: The nodes that its outputs depend on. Other flip-flops do not count.
-
-    Returns:
-        The clock's input node and edge, or None if there are no flip-flops.
+        inputs: The nodes of each input port.
+        named: The one-bit ports that the user named as the clock.
 
     Raises:
-        NetlistError: A clock is gated or constant, or there are several clocks or edges.
+        NetlistError: There are several clocks, or one that is derived, constant or used as data.
+        OptionError: The clock is not the one that was named, or must be named.
     """
-    circuit = lowered.circuit
-    checked: set[Clocking] = set()
-    first: Clocking | None = None
-    first_text = ""
-    for node in order:
-        for clocking in lowered.clocks.get(node, ()):
-            if clocking in checked:
-                continue
-            checked.add(clocking)
-            if circuit.kinds[circuit.skip_wires(clocking.clock)] == "refused":
-                why = lowered.refusals[circuit.skip_wires(clocking.clock)]
-                raise NetlistError(f"{why} (it clocks {circuit.names[node]!r})")
-            at_port = _trace_to_port(circuit, node, clocking)
-            text = (
-                f"{at_port.location}: {circuit.names[node].lstrip('~')!r} is clocked on the "
-                f"{at_port.edge} edge of {circuit.names[at_port.clock]!r}"
+    circuit, state = lowered.circuit, _clocked_state(lowered, order)
+    if not state and not named:
+        return Clock()
+    nodes = [inputs[name][0] for name in named] or [_infer_clock(circuit, state)]
+    clock = nodes[0]
+    ports = tuple(named or [name for name, bits in inputs.items() if clock in bits])
+    if len(inputs[ports[0]]) > 1:
+        raise NetlistError(
+            f"{state[0].location}: the clock {circuit.names[clock]!r} is part of a wider port; "
+            "give it a port of its own"
+        )
+    for clocked in state:
+        if clocked.inputs.isdisjoint(nodes):
+            if circuit.kinds[clocked.node] == "latch":
+                raise _unclocked_error(circuit, clocked)
+            raise OptionError(
+                f"{_clocked_by(circuit, clocked)}, not by {' or '.join(map(repr, ports))}; name "
+                "every port of the clock with --clock"
             )
-            if first is None:
-                first, first_text = at_port, text
-            elif (at_port.clock, at_port.rising) != (first.clock, first.rising):
-                raise NetlistError(f"{text}, but {first_text}; {_ONE_CLOCK}")
-    return first
+    for node in nodes[1:]:
+        circuit.kinds[node], circuit.pins[node] = "wire", (clock,)
+    if len(nodes) > 1:
+        circuit.simplify(order)
+        lowered.outputs = [circuit.skip_wires(node) for node in lowered.outputs]
+        order = circuit.in_order(lowered.outputs)
 
-
-def check_not_data(circuit: Circuit, clock: int, order: Sequence[int], outputs: Word) -> None:
-    """Refuse a design in which the node `clock` is among the `outputs`, or is read as data.
-
-    Only the readers in `order` count, which lists the nodes that the outputs depend on.
-    """
-    readers = [node for node in order if clock in circuit.pins[node]]
-    if readers:
-        location, misuse = circuit.location(readers[0]), "read as data"
-        if readers[0] in circuit.names:
-            misuse += f" by {circuit.names[readers[0]]!r}"
-    elif clock in outputs:
-        location, misuse = circuit.location(clock), "an output"
-    else:
-        return
-    raise NetlistError(
-        f"{location}: the clock {circuit.names[clock]!r} is {misuse}; it has no value within a "
-        "cycle, so it may only clock flip-flops"
-    )
+    trace = functools.cache(functools.partial(_trace_to_port, circuit))
+    direct: dict[int, Clocking] = {}
+    for node in (node for node in order if circuit.kinds[node] == "dff"):
+        first, *others = filter(None, map(trace, lowered.clocks[node]))
+        if any(other.rising != first.rising for other in others):
+            raise NetlistError(_two_clocks_error(circuit, node, first.location))
+        direct[node] = first
+    reached = _reached_by(circuit, clock, order)
+    _check_not_data(circuit, clock, reached, state, lowered.outputs)
+    bits = [bit for bit, node in enumerate(lowered.outputs) if node in reached]
+    shown = [lowered.outputs[bit] for bit in bits]
+    falling = _ends_at_falling_edge(circuit, clock, order, direct, shown)
+    for node, clocking in direct.items():
+        if clocking.rising == falling:
+            load = clocking.load and (circuit.skip_wires(clocking.load[0]), clocking.load[1])
+            _give_clock_pin(circuit, node, clocking._replace(load=load))
+    circuit.kinds[clock] = CLOCK_KINDS[not falling]
+    return Clock(ports, falling, bits)
 
 
 def _cone_inputs(circuit: Circuit, nodes: Word) -> set[int]:
-    """Return the inputs and flip-flops that some nodes depend on within one cycle."""
+    """Return the inputs, flip-flops and latches that some nodes depend on through logic alone."""
 
     def reads(node: int) -> Sequence[int]:
-        return () if circuit.kinds[node] == "dff" else circuit.pins[node]
+        return () if circuit.kinds[node] in STATE_KINDS else circuit.pins[node]
 
     cone = topological_order(nodes, reads, lambda _: False)
-    return {node for node in cone if circuit.kinds[node] in ("input", "dff")}
+    return {node for node in cone if circuit.kinds[node] in {"input", *STATE_KINDS}}
 
 
 def _load_triggers(

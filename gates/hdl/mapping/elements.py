@@ -41,6 +41,7 @@ class Operation:
             $gate      one gate, which stays exactly as it was written
             $function  a library cell's `Function`, with an input for each of its variables
             $dff       plain flip-flops, with no enable and no asynchronous load
+            $dlatch    latches, as Yosys has them
             $read      a read port of a memory
             $write     a write port of a memory
             $refused   something that we cannot simulate; an error only if an output depends on it

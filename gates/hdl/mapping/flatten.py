@@ -18,6 +18,7 @@ from stuckat.gates.hdl.mapping.cells import (
     FALSE,
     STATE,
     TRUE,
+    FlipFlop,
     Function,
     LibraryCell,
     single_gate,
@@ -47,6 +48,18 @@ _GATE_OF_CELL = {"$not": "not", "$buf": "buf"} | {
 _INVERSE = {"and": "nand", "or": "nor", "xor": "xnor"}
 
 
+def _latch_functions(latch: FlipFlop) -> tuple[Function, Function]:
+    """Return the enable and the data of a library's latch. A set or a reset opens it too."""
+    if latch.load == FALSE:
+        return latch.clock, latch.next_state
+    data: Function = ("and", ("not", latch.load), latch.next_state)
+    if latch.loaded == TRUE:
+        data = ("or", latch.load, latch.next_state)
+    elif latch.loaded != FALSE:
+        data = ("or", ("and", latch.load, latch.loaded), data)
+    return ("or", latch.clock, latch.load), data
+
+
 class FlatDesign:
     """A whole design, in which each bit is driven by an operation, copies a bit, or is undriven.
 
@@ -60,7 +73,7 @@ class FlatDesign:
         copies: For each bit that an assignment or a port connection drives, the bit that it copies.
         conflicts: For each bit with several drivers, the locations of the drivers, where known.
         wires: The wires that the user named, each with the location of its declaration.
-        state_names: The name of each bit that a flip-flop drives.
+        state_names: The name of each bit that a flip-flop or a latch drives.
         initial: The value of each bit that has one at time 0.
         loads: The asynchronous sets and resets.
         top_location: Where the top module is declared.
@@ -174,7 +187,7 @@ class FlatDesign:
         `ports` and `parameters` are those of one of Yosys's register cells.
         """
         data, state = ports["D"], ports["Q"]
-        width = len(state)
+        width, load = len(state), None
         if "EN" in ports:
             level = parameters["EN_POLARITY"]
             data = self._mux(state, data, ports["EN"], level, self._design.new_bits(width))
@@ -186,8 +199,10 @@ class FlatDesign:
             self._mux(state, values, trigger, level, ports["Q"])
             data = self._mux(data, values, trigger, level, self._design.new_bits(width))
             self.loads.append(AsyncLoad(trigger[0], level, values, state, self._location))
+            load = trigger[0], level
         inputs = {"D": data, "CLK": ports["CLK"]}
-        self._add("$dff", inputs, state, rising=parameters["CLK_POLARITY"], q_bits=ports["Q"])
+        rising = parameters["CLK_POLARITY"]
+        self._add("$dff", inputs, state, rising=rising, q_bits=ports["Q"], load=load)
         return state
 
     def _add_library_cell(self, cell: Cell, model: LibraryCell, name: str) -> None:
@@ -214,7 +229,14 @@ class FlatDesign:
                 return pins[variables(function)[0]]
             return compute(function, self._design.new_bits(1))
 
-        if flip_flop := model.flip_flop:
+        flip_flop = model.flip_flop
+        if flip_flop and flip_flop.transparent:
+            pins[STATE] = self._design.new_bits(1)
+            enable, data = _latch_functions(flip_flop)
+            ports = {"EN": internal(enable), "D": internal(data)}
+            self._add("$dlatch", ports, pins[STATE], EN_POLARITY=1)
+            self.state_names[pins[STATE][0]] = name
+        elif flip_flop:
             pins[STATE] = self._design.new_bits(1)
             ports = {"CLK": internal(flip_flop.clock), "D": internal(flip_flop.next_state)}
             level = 1
@@ -225,7 +247,8 @@ class FlatDesign:
             parameters = {"CLK_POLARITY": 1, "ALOAD_POLARITY": level}
             (state,) = self._add_register(ports | {"Q": pins[STATE]}, parameters)
             self.state_names[state] = name
-            self._set_initial(pins[STATE], [ONE] if flip_flop.initial else [])
+        if flip_flop and flip_flop.initial:
+            self._set_initial(pins[STATE], [ONE])
         output_pins = [pin for pin in pins if model.pins.get(pin) == "output"]
         # A primitive whose definition we could not read has no pins, but its output comes first.
         for pin in output_pins or list(cell.ports)[:1]:
@@ -299,6 +322,8 @@ class FlatDesign:
         elif cell.kind in ("$buf", "$connect"):
             self._copy(inputs["Y"], inputs["A"])
         elif cell.kind not in ("$print", "$check"):
+            if cell.kind == "$dlatch":
+                self.state_names.update(zip(inputs["Q"], names.of_register(cell), strict=True))
             output = inputs.pop("Q" if "Q" in inputs else "Y", ())
             self._add(cell.kind, inputs, output, **cell.parameters)
 

@@ -33,6 +33,7 @@ from stuckat.gates.hdl.mapping.cells import LibraryCell
 from stuckat.gates.hdl.mapping.circuit import Circuit, Word
 from stuckat.gates.hdl.mapping.elaborate import FLAT_RTLIL, RTLIL, Elaborated, elaborate
 from stuckat.gates.hdl.mapping.flatten import FlatDesign
+from stuckat.gates.hdl.mapping.hazards import check_latch_loops
 from stuckat.gates.hdl.mapping.liberty import read_liberty
 from stuckat.gates.hdl.mapping.lowering import LoweredDesign
 from stuckat.gates.hdl.mapping.primitives import read_primitives
@@ -66,7 +67,7 @@ class MappedDesign:
             the user's settings for the ports later.
         sources: The files and options that the user gave.
         top: The name of the top module.
-        clock: The clock's name, or None. It is a port of the RTL, but not of the netlist.
+        clocks: The ports that carry the clock. They are ports of the RTL, but not of the netlist.
         mapped_by: The name and version of the tool that mapped it.
         source_digest: A hash of everything that was read, apart from paths and line endings.
         falling_edge: Whether a cycle ends at the clock's falling edge, instead of its rising one.
@@ -85,7 +86,7 @@ class MappedDesign:
     netlist: Netlist
     sources: Sources
     top: str
-    clock: str | None
+    clocks: tuple[str, ...]
     mapped_by: str
     source_digest: str
     falling_edge: bool
@@ -97,6 +98,11 @@ class MappedDesign:
     with_x: CircuitWithX
     input_nodes: Word
     port_bit_names: Mapping[str, Sequence[str]]
+
+    @property
+    def clock(self) -> str | None:
+        """The first of `clocks`, or None if the design has no clock."""
+        return self.clocks[0] if self.clocks else None
 
 
 def _read_libraries(sources: Sources, staged: Staged) -> tuple[dict[str, LibraryCell], list[str]]:
@@ -153,6 +159,7 @@ def _checked_order(lowered: LoweredDesign) -> tuple[list[int], CircuitWithX]:
         was simplified.
     """
     circuit = lowered.circuit
+    clocking.connect_gated_clocks(lowered)
     try:
         order = circuit.in_order(lowered.outputs)
     except LoopError as loop:
@@ -201,35 +208,27 @@ def _one_bit_input(name: str, inputs: Mapping[str, Word], purpose: str) -> int:
     return inputs[name][0]
 
 
-def _choose_clock(
-    lowered: LoweredDesign, order: Sequence[int], inputs: Mapping[str, Word], named: str | None
-) -> tuple[str | None, bool]:
-    """Find the clock, and check it against the one that the user `named`, if any.
+def _connect_clock(
+    lowered: LoweredDesign, order: Sequence[int], inputs: Mapping[str, Word], named: Sequence[str]
+) -> clocking.Clock:
+    """Find and connect the clock, which must be the one that the user `named`, if any."""
+    names = list(dict.fromkeys(map(unescaped, named)))
+    for name in names:
+        _one_bit_input(name, inputs, "clock")
+    clock = clocking.connect_clock(lowered, order, inputs, names)
+    if clock.ports and (clock.falling_edge or not names):
+        edge = "falling" if clock.falling_edge else "rising"
+        print_status(f"{lowered.circuit.unit}: the clock is {clock.ports[0]} ({edge} edge)")
+    return clock
 
-    Returns:
-        The name of the clock's port or None, and whether the falling edge is the active one.
-    """
-    circuit = lowered.circuit
-    name = unescaped(named) if named else None
-    named_node = _one_bit_input(name, inputs, "clock") if name else None
-    actual = clocking.find_clock(lowered, order)
-    if actual and actual.clock != named_node:
-        actual_name = circuit.names[actual.clock]
-        if name:
-            raise OptionError(
-                f"{actual.location}: the flip-flops are clocked by {actual_name!r}, not by {name!r}"
-            )
-        name = next(port for port, nodes in inputs.items() if actual.clock in nodes)
-        if len(inputs[name]) > 1:
-            raise NetlistError(
-                f"{actual.location}: the clock {actual_name!r} is part of a wider port; "
-                "give it a port of its own"
-            )
-    if name:
-        clocking.check_not_data(circuit, inputs[name][0], order, lowered.outputs)
-    if actual and not (named and actual.rising):
-        print_status(f"{circuit.unit}: the clock is {name} ({actual.edge} edge)")
-    return name, bool(actual and not actual.rising)
+
+def _clock_notes(clock: clocking.Clock, outputs: Mapping[str, Word]) -> list[str]:
+    """Write the note that says how the outputs that carry the clock are read, if there are any."""
+    ports = [name for name, nodes in outputs.items() for _ in nodes]
+    names = list(dict.fromkeys(ports[bit] for bit in clock.outputs))
+    level = "high" if clock.falling_edge else "low"
+    note = f"an output that the clock reaches is read once a cycle, while the clock is {level}"
+    return [f"{note}: {join_names(names, _MAX_LISTED)}"] if names else []
 
 
 def _file_labels(files: Iterable[Path]) -> dict[Path, str]:
@@ -339,9 +338,12 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
     circuit = lowered.circuit
     order, with_x = _checked_order(lowered)
 
-    inputs, outputs = _port_nodes(flat, lowered)
-    clock, falling_edge = _choose_clock(lowered, order, inputs, next(iter(sources.clocks), None))
-    inputs = {name: nodes for name, nodes in inputs.items() if name != clock}
+    inputs, _ = _port_nodes(flat, lowered)
+    clock = _connect_clock(lowered, order, inputs, sources.clocks)
+    order = circuit.in_order(lowered.outputs)
+    with_x = with_x.with_clock(circuit, set(order))
+    _, outputs = _port_nodes(flat, lowered)
+    inputs = {name: nodes for name, nodes in inputs.items() if name not in clock.ports}
     if not inputs:
         raise NetlistError(f"{flat.top_location}: {top} needs an input besides its clock")
     for name in sources.reset_levels:
@@ -352,7 +354,7 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
     findings = finder.findings(None if sources.resets is None else sources.reset_levels)
     resets = reset_levels(findings)
     announce_resets(top, findings)
-    if clock and not findings and sources.resets is None:
+    if clock.ports and not findings and sources.resets is None:
         print_status(f"{top}: no reset was found; if there is one, name it with --reset")
 
     input_bits = sum(map(len, inputs.values()))
@@ -360,18 +362,19 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
     optimise(circuit, lowered.outputs, scratch)
     netlist = _build_netlist(circuit, top, inputs, outputs, resets)
     check_size(top, gates=netlist.gate_count)
-    notes = _notes(flat, elaborated, with_x, scratch)
+    check_latch_loops(netlist)
+    notes = _notes(flat, elaborated, with_x, scratch) + _clock_notes(clock, outputs)
     for note in notes:
         print_status(f"{top}: {note}")
-    choices = json.dumps([top, clock, sorted(resets.items())])
+    choices = json.dumps([top, " ".join(clock.ports) or None, sorted(resets.items())])
     return MappedDesign(
         netlist=netlist,
         sources=sources,
         top=top,
-        clock=clock,
+        clocks=clock.ports,
         mapped_by=f"Yosys {yosys_version()}",
         source_digest=digest(staged.digest, choices, *library_digests),
-        falling_edge=falling_edge,
+        falling_edge=clock.falling_edge,
         asynchronous=asynchronous,
         reset_findings=findings,
         staged=staged,
@@ -402,7 +405,7 @@ def _garbage_collection_off() -> Iterator[None]:
 
 
 def map_design(sources: Sources) -> MappedDesign:
-    """Map a user's design to gates and plain flip-flops.
+    """Map a user's design to gates, flip-flops and latches.
 
     What is inferred or changed on the way, such as the clock and the resets, is reported on stderr.
 

@@ -20,11 +20,13 @@ from stuckat.gates.hdl.mapping import memory
 from stuckat.gates.hdl.mapping.circuit import Circuit, Part, Word
 from stuckat.gates.hdl.mapping.elements import Location, Operation, Storage
 from stuckat.gates.hdl.mapping.flatten import FlatDesign
+from stuckat.gates.hdl.mapping.latches import LatchInputs
 from stuckat.gates.hdl.mapping.operators import WILDCARD, UnsupportedError, build
 from stuckat.gates.hdl.mapping.rtlil import ANY, FIRST_BIT, ONE, ZERO, Signal, X, Z
 from stuckat.gates.hdl.source.bit_names import selector
 from stuckat.gates.netlist.ordering import topological_order
 
+LATCH_ADVICE = "assign it on every path, or use a flip-flop"
 _STATE_KINDS = ("$dff", "$write")
 # An operation of one of these kinds always has a part to itself.
 _UNMERGED_KINDS = (*_STATE_KINDS, "$gate", "$read", "$refused", "$dlatch")
@@ -37,16 +39,13 @@ class Clocking(NamedTuple):
         clock: The node of the clock signal.
         rising: Whether the rising edge is the active one.
         location: The source line of the register, or of the write to a memory.
+        load: The node that triggers its asynchronous set or reset, if any, and its active level.
     """
 
     clock: int
     rising: bool
     location: Location
-
-    @property
-    def edge(self) -> str:
-        """The word for the active edge, for messages."""
-        return "rising" if self.rising else "falling"
+    load: tuple[int, int] | None = None
 
 
 class LoweredDesign:
@@ -61,12 +60,12 @@ class LoweredDesign:
         outputs: The nodes of all the output bits, in port order.
         nodes: The node of each source bit that has been built (see `source`).
         refusals: The error message for each node of kind "refused".
-        clocks: How each flip-flop is clocked. A memory's bit is clocked by every write port.
+        clocks: How each flip-flop is clocked. For a memory's bit, each port that writes it counts.
         memory_bits: The flip-flops that belong to memories.
         initialised: The flip-flops to which the RTL gives an initial value.
         unknown_at_start: The flip-flops that a simulator may change before the first clock edge.
-            They are those with an asynchronous load, and those of library cells, whose Verilog
-            model may store the inverse.
+            They are those with an asynchronous load, and the flip-flops and latches of library
+            cells, whose Verilog model may store the inverse.
 
     Raises:
         NetlistError: The design is too large.
@@ -88,6 +87,12 @@ class LoweredDesign:
         self._wires = sorted(flat.wires, key=lambda entry: entry[0].bits.start)
         self._wire_starts = [wire.bits.start for wire, _ in self._wires]
         self._named_bit = self._choose_names()
+        self._latch_inputs = LatchInputs(
+            self.circuit,
+            self.source,
+            self._node,
+            lambda bit: None if bit in self._named_bit else flat.drivers.get(bit),
+        )
         self._initial = {self.source(bit): value for bit, value in flat.initial.items()}
 
         for wire in flat.ports:
@@ -273,7 +278,7 @@ class LoweredDesign:
         net = self._name_and_location(bit) if register.in_library_cell else None
         return net[0] if net else self._flat.state_names[bit]
 
-    def _connect_flip_flop(self, output: int, value: int, clocks: list[Clocking]) -> int:
+    def _connect_flip_flop(self, output: int, value: int) -> int:
         """Make a flip-flop store `value`, and return the flip-flop's own node.
 
         `output` is the node that `_add_flip_flop` returned for it.
@@ -283,7 +288,7 @@ class LoweredDesign:
         if circuit.kinds[output] != "dff":
             # The flip-flop stores the inverse, and `output` is the inverter right after it.
             node, value = output - 1, circuit.not_(value)
-        circuit.pins[node], self.clocks[node] = (value,), clocks
+        circuit.pins[node] = (value,)
         return node
 
     def _words_of(self, storage: Storage) -> memory.Words:
@@ -324,8 +329,19 @@ class LoweredDesign:
         return result in reached
 
     def _latch(self, location: Location, bit: int) -> int:
-        advice = "assign it on every path, or use a flip-flop"
-        return self._refuse(location, f"{self._quoted_name(bit)} is a latch; {advice}")
+        return self._refuse(location, f"{self._quoted_name(bit)} is a latch; {LATCH_ADVICE}")
+
+    def _add_latch(self, latch: Operation, index: int) -> int:
+        """Add the latch for one bit of an operation, and return the node that holds its value."""
+        circuit, bit = self.circuit, latch.output[index]
+        assert latch.parameters["EN_POLARITY"], "slang's latches are open at 1"
+        data, enable = self._latch_inputs.of(latch.inputs["D"][index], latch.inputs["EN"][0], bit)
+        output = self._add_flip_flop(self._state_name(latch, bit), self._initial.get(bit))
+        node = self._connect_flip_flop(output, data)
+        circuit.kinds[node], circuit.pins[node] = "latch", (*circuit.pins[node], enable)
+        if latch.in_library_cell:
+            self.unknown_at_start.add(node)
+        return output
 
     def _branch_values(self, select: Operation) -> Word:
         """Return the nodes among which a `$select` chooses.
@@ -386,7 +402,7 @@ class LoweredDesign:
         if kind == "$dlatch":
             if pins["EN"] == [parameters["EN_POLARITY"]]:
                 return pins["D"]  # A latch that is always open is only a wire.
-            return [self._latch(location, bit) for bit in output]
+            return [self._add_latch(operation, index) for index in range(len(output))]
         if kind == "$read":
             storage = parameters["storage"]
             if storage.refusal:
@@ -414,7 +430,9 @@ class LoweredDesign:
 
     def _clocking(self, operation: Operation) -> Clocking:
         (clock,) = self.word(operation.inputs["CLK"])
-        return Clocking(clock, bool(operation.parameters["rising"]), operation.location)
+        load = operation.parameters.get("load")
+        load = load and (self._node(load[0]), int(load[1]))
+        return Clocking(clock, bool(operation.parameters["rising"]), operation.location, load)
 
     def _connect_state(self, order: Sequence[Operation], parts: dict[Operation, int]) -> None:
         """Connect the input of every flip-flop, now that the logic before it is built."""
@@ -425,7 +443,8 @@ class LoweredDesign:
                 clocks = [self._clocking(operation)]
                 for bit, value in zip(operation.output, operation.inputs["D"], strict=True):
                     if self._flat.drivers.get(bit) is operation:
-                        node = self._connect_flip_flop(self.nodes[bit], self._node(value), clocks)
+                        node = self._connect_flip_flop(self.nodes[bit], self._node(value))
+                        self.clocks[node] = clocks
                         if operation.in_library_cell or bit in loaded:
                             self.unknown_at_start.add(node)
         for storage, words in self._memory_words.items():
@@ -435,11 +454,17 @@ class LoweredDesign:
             # A loop over bytes or bits gives many write ports on one line. They share a part, so
             # that they share one address decoder.
             part_of_line: dict[Location, int] = {}
+            writers: dict[tuple[int, int], dict[Clocking, None]] = {}  # by address and bit
             for port in storage.writes:
                 self.circuit.part = part_of_line.setdefault(port.location, parts[port])
                 pins = (self.word(port.inputs[pin]) for pin in ("ADDR", "EN", "DATA"))
-                memory.write(self.circuit, next_words, *pins)
-            clocks = list(dict.fromkeys(map(self._clocking, storage.writes)))
+                written = memory.write(self.circuit, next_words, *pins)
+                clocking = self._clocking(port)
+                for place in written:
+                    writers.setdefault(place, {})[clocking] = None
+            unwritten = [self._clocking(storage.writes[0])]
             for index, word in words.items():
-                for output, value in zip(word, next_words[index], strict=True):
-                    self.memory_bits.add(self._connect_flip_flop(output, value, clocks))
+                for bit, (output, value) in enumerate(zip(word, next_words[index], strict=True)):
+                    node = self._connect_flip_flop(output, value)
+                    self.clocks[node] = list(writers.get((index, bit), unwritten))
+                    self.memory_bits.add(node)

@@ -64,8 +64,10 @@ def read(circuit: Circuit, words: Words, address: Word, width: int) -> Word:
     return words.get(0, absent)
 
 
-def write(circuit: Circuit, words: Words, address: Word, enables: Word, data: Word) -> None:
-    """Build a write port.
+def write(
+    circuit: Circuit, words: Words, address: Word, enables: Word, data: Word
+) -> list[tuple[int, int]]:
+    """Build a write port, and return the (address, bit) of each bit that it can write.
 
     Args:
         circuit: Receives the gates.
@@ -75,7 +77,10 @@ def write(circuit: Circuit, words: Words, address: Word, enables: Word, data: Wo
         data: The word to write.
     """
     enabled = [(bit, enable) for bit, enable in enumerate(enables) if enable]
+    written = []
     for index, word in words.items():
-        is_addressed = decode(circuit, address, index)
-        for bit, enable in enabled:
-            word[bit] = circuit.mux(circuit.and_(is_addressed, enable), word[bit], data[bit])
+        if is_addressed := decode(circuit, address, index):
+            for bit, enable in enabled:
+                word[bit] = circuit.mux(circuit.and_(is_addressed, enable), word[bit], data[bit])
+                written.append((index, bit))
+    return written

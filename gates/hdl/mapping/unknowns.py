@@ -11,23 +11,26 @@ A *node* is a gate of the design's `Circuit`, and a *net* is a gate's output in 
 module builds.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from stuckat.gates.hdl.mapping.abc import Gate, can_be_one
-from stuckat.gates.hdl.mapping.circuit import Word
+from stuckat.gates.hdl.mapping.circuit import Circuit, Word
 from stuckat.gates.hdl.mapping.lowering import LoweredDesign
-from stuckat.gates.netlist.graph import Netlist, Port, Stage
+from stuckat.gates.netlist.graph import CLOCK_KINDS, STATE_KINDS, Netlist, Port, Stage
+from stuckat.gates.netlist.ordering import topological_order
+from stuckat.gates.simulate.unrolling import unroll
 
-_ZERO, _ONE = 0, 1  # the first two nets of every `_GateList` are the constants
+ZERO_NET, ONE_NET = 0, 1  # the first two nets of every `GateList` are the constants
 _WITHOUT_INVERSION = {"nand": "and", "nor": "or", "xnor": "xor", "not": "buf"}
 # The SAT solver is asked about at most `_PROOF_BUDGET / gates` source lines, to bound its time.
 _PROOF_BUDGET = 2_000_000
 
 
-class _GateList:
+class GateList:
     """A growing list of gates, in which gate `n` drives net `n` and constants are folded."""
 
     def __init__(self) -> None:
@@ -38,11 +41,11 @@ class _GateList:
         return len(self.gates) - 1
 
     def invert(self, net: int) -> int:
-        return 1 - net if net <= _ONE else self.add("not", net)
+        return 1 - net if net <= ONE_NET else self.add("not", net)
 
     def combine(self, kind: str, nets: Iterable[int]) -> int:
         """Join any number of nets in a chain of two-input "and", "or" or "xor" gates."""
-        neutral = _ONE if kind == "and" else _ZERO
+        neutral = ONE_NET if kind == "and" else ZERO_NET
         operands = [net for net in nets if net != neutral]
         if kind != "xor" and 1 - neutral in operands:
             return 1 - neutral
@@ -67,7 +70,7 @@ class _GateList:
             unknowns: For each pin, the net that is 1 while it is X.
         """
         any_unknown, plain = self.combine("or", unknowns), _WITHOUT_INVERSION.get(kind, kind)
-        if any_unknown == _ZERO or plain not in ("and", "or"):
+        if any_unknown == ZERO_NET or plain not in ("and", "or"):
             return any_unknown
         passing = values if plain == "and" else [self.invert(net) for net in values]
         undecided = (self.combine("or", pair) for pair in zip(passing, unknowns, strict=True))
@@ -112,15 +115,70 @@ class CircuitWithX:
             unknown_at_start=lowered.unknown_at_start - lowered.initialised,
         )
 
+    def with_clock(self, circuit: Circuit, live: Collection[int]) -> "CircuitWithX":
+        """Take over the clock and the clock pins that `circuit` got after this copy was made.
+
+        `live` are the nodes that the circuit's outputs still depend on.
+        """
+        kinds, pins = list(self.kinds), list(self.pins)
+        for node, kind in enumerate(self.kinds):
+            if kind == "input":
+                kinds[node], pins[node] = circuit.kinds[node], circuit.pins[node]
+            elif kind == "dff" and node in live:
+                kinds[node], pins[node] = (
+                    circuit.kinds[node],
+                    (*pins[node], *circuit.pins[node][1:]),
+                )
+            elif kind in STATE_KINDS - {"dff"} and node not in live:
+                kinds[node], pins[node] = "zero", ()
+        order = topological_order(self.outputs, pins.__getitem__, lambda n: kinds[n] in STATE_KINDS)
+        kept = set(order)
+        x_nodes_by_line = {
+            line: reached
+            for line, nodes in self.x_nodes_by_line.items()
+            if (reached := nodes & kept)
+        }
+        return dataclasses.replace(
+            self, kinds=kinds, pins=pins, order=order, x_nodes_by_line=x_nodes_by_line
+        )
+
+    def _unrolled(self, inputs: Word) -> "CircuitWithX":
+        """Write out a cycle of clock gates and latches as logic. `inputs` become nodes 0, 1, ..."""
+        # Each X passes through the unrolling as one more input.
+        leaves = [*inputs, *(node for node in self.order if self.kinds[node] == "x")]
+        net_of = {node: net for net, node in enumerate(dict.fromkeys([*leaves, *self.order]))}
+        gate_kinds = {"wire": "buf", "refused": "zero", "x": "input"}
+        unrolled = unroll(
+            Netlist(
+                unit="unknowns",
+                kinds=tuple(gate_kinds.get(self.kinds[node], self.kinds[node]) for node in net_of),
+                fanin=tuple(tuple(net_of[pin] for pin in self.pins[node]) for node in net_of),
+                stage_of=(0,) * len(net_of),
+                stages=(Stage(name="all"),),
+                inputs=(Port(name="inputs", nets=tuple(range(len(leaves)))),),
+                outputs=(Port(name="outputs", nets=tuple(net_of[node] for node in self.outputs)),),
+            )
+        )
+        plain, x_nodes = unrolled.netlist, range(len(inputs), len(leaves))
+        unknown = {net_of.get(node) for node in self.unknown_at_start}
+        return CircuitWithX(
+            kinds=["x" if net in x_nodes else kind for net, kind in enumerate(plain.kinds)],
+            pins=plain.fanin,
+            order=range(len(plain)),
+            outputs=list(plain.output_nets),
+            x_nodes_by_line={(Path(), 0): set(x_nodes)},
+            unknown_at_start={net for gate, net in unrolled.registers.items() if gate in unknown},
+        )
+
     @property
     def flip_flops(self) -> list[int]:
-        """The nodes of the flip-flops that the outputs depend on."""
-        return [node for node in self.order if self.kinds[node] == "dff"]
+        """The nodes of the flip-flops and latches that the outputs depend on."""
+        return [node for node in self.order if self.kinds[node] in STATE_KINDS]
 
     def _is_gate(self, node: int) -> bool:
-        return bool(self.pins[node]) and self.kinds[node] != "dff"
+        return bool(self.pins[node]) and self.kinds[node] not in STATE_KINDS
 
-    def _copy_values(self, builder: _GateList, leaf: Callable[[int], int]) -> dict[int, int]:
+    def _copy_values(self, builder: GateList, leaf: Callable[[int], int]) -> dict[int, int]:
         """Copy the logic into `builder`, and return the net that holds each node's value.
 
         `leaf` is called for each input, flip-flop and X, and returns the net to use for it.
@@ -135,7 +193,7 @@ class CircuitWithX:
         return nets
 
     def _propagate_x(
-        self, builder: _GateList, values: Mapping[int, int], sources: Mapping[int, int]
+        self, builder: GateList, values: Mapping[int, int], sources: Mapping[int, int]
     ) -> dict[int, int]:
         """Build, for each node that an X can reach, the net that is 1 while the node is X.
 
@@ -148,7 +206,7 @@ class CircuitWithX:
         for node in self.order:
             pins = self.pins[node]
             if not nets.keys().isdisjoint(pins) and self._is_gate(node):
-                unknowns = [nets.get(pin, _ZERO) for pin in pins]
+                unknowns = [nets.get(pin, ZERO_NET) for pin in pins]
                 pin_values = [values[pin] for pin in pins]
                 nets[node] = builder.unknown(self.kinds[node], pin_values, unknowns)
         return nets
@@ -166,16 +224,16 @@ class CircuitWithX:
         tried = lines[: _PROOF_BUDGET // len(self.order)]
         if not tried:
             return lines
-        builder = _GateList()
+        builder = GateList()
         values = self._copy_values(builder, lambda _: builder.add("input"))
-        observed = [*self.outputs, *(self.pins[node][0] for node in self.flip_flops)]
+        observed = [*self.outputs, *(pin for node in self.flip_flops for pin in self.pins[node])]
         questions = []
         for line in tried:
             unknowns = self._propagate_x(
-                builder, values, dict.fromkeys(self.x_nodes_by_line[line], _ONE)
+                builder, values, dict.fromkeys(self.x_nodes_by_line[line], ONE_NET)
             )
             questions.append(
-                builder.combine("or", (unknowns.get(node, _ZERO) for node in observed))
+                builder.combine("or", (unknowns.get(node, ZERO_NET) for node in observed))
             )
         answers = can_be_one(builder.gates, questions, folder)
         unproved = [line for line, is_possible in zip(tried, answers, strict=True) if is_possible]
@@ -192,29 +250,34 @@ class CircuitWithX:
         Returns:
             A netlist whose output bit `i` is 1 while the design's output bit `i` is X.
         """
-        builder = _GateList()
+        if any(self.kinds[node] in CLOCK_KINDS for node in self.order):
+            plain, plain_inputs = self._unrolled(inputs), list(range(len(inputs)))
+            return plain.unknown_outputs(plain_inputs, from_any_state=from_any_state)
+        builder = GateList()
         leaves = {node: builder.add("input") for node in inputs}
         leaves |= {node: builder.add("dff") for node in self.flip_flops}
-        values = self._copy_values(builder, lambda node: leaves.get(node, _ZERO))
-        sources = dict.fromkeys(set[int]().union(*self.x_nodes_by_line.values()), _ONE)
+        values = self._copy_values(builder, lambda node: leaves.get(node, ZERO_NET))
+        sources = dict.fromkeys(set[int]().union(*self.x_nodes_by_line.values()), ONE_NET)
         # Each flip-flop gets a companion, which is 1 while the flip-flop holds an X. One further
         # flip-flop marks the first cycle: it starts at 0, and then always stores 1.
         was_unknown = {node: builder.add("dff") for node in self.flip_flops}
-        is_first_cycle = builder.invert(builder.add("dff", _ONE)) if was_unknown else _ZERO
+        is_first_cycle = builder.invert(builder.add("dff", ONE_NET)) if was_unknown else ZERO_NET
         for node, net in was_unknown.items():
             starts_at_x = from_any_state or node in self.unknown_at_start
-            sources[node] = builder.combine("or", [net, is_first_cycle if starts_at_x else _ZERO])
+            sources[node] = builder.combine(
+                "or", [net, is_first_cycle if starts_at_x else ZERO_NET]
+            )
         unknowns = self._propagate_x(builder, values, sources)
         for node, net in was_unknown.items():
             (stored,) = self.pins[node]
             builder.gates[leaves[node]] = ("dff", (values[stored],))
-            builder.gates[net] = ("dff", (unknowns.get(stored, _ZERO),))
+            builder.gates[net] = ("dff", (unknowns.get(stored, ZERO_NET),))
 
         # A netlist's inputs must be its first nets, so they swap positions with the two constants.
         width = len(inputs)
         new_net = [width, width + 1, *range(width), *range(width + 2, len(builder.gates))]
         gates = [*builder.gates[2 : width + 2], *builder.gates[:2], *builder.gates[width + 2 :]]
-        outputs = tuple(new_net[unknowns.get(node, _ZERO)] for node in self.outputs)
+        outputs = tuple(new_net[unknowns.get(node, ZERO_NET)] for node in self.outputs)
         return Netlist(
             unit="unknowns",
             kinds=tuple(kind for kind, _ in gates),

@@ -1,0 +1,196 @@
+"""How time passes in a netlist whose clock is a net, and which of its gates make its clocks.
+
+Such a netlist has clock gates, latches or both clock edges (`graph.py` lists the kinds of gate). A
+vector is still one cycle. The cycle has two *phases*, one for each level of the clock, and a phase
+is a row of short *steps*. Gates take no time, and a flip-flop or a latch takes one step, as if it
+were written with a non-blocking assignment:
+
+- In step 0 of a phase, the clock takes its new level.
+- In every step, the gates settle. Each open latch then stores its data, and so does each flip-flop
+  whose clock pin has had its edge since the step before. The next step sees what they stored.
+- The inputs change in step 1 after the active edge, as if flip-flops drove them. The outputs are
+  read in the last step before the next active edge.
+
+The first cycle begins in step 1, with all state at 0 and with no edge on any clock pin.
+
+In a healthy design, `hdl/mapping/hazards.py` has proved that flip-flops get edges only in step 0,
+and that latches neither open nor close after step 1. The proof covers the gates of the *clock
+network*, whatever data reaches them. So only a fault within that network, a *clock fault*, can move
+an edge to another step.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
+from stuckat.gates.netlist.graph import CLOCK_KINDS, EDGE_KINDS, STATE_KINDS, Netlist
+from stuckat.gates.netlist.ordering import topological_order
+
+# The steps of a phase, beyond one for each latch in a row: the clock's edge, an edge that a fault
+# makes late, what follows from that, and a last step in which nothing should change any more.
+_SPARE_STEPS = 4
+
+
+def active_level(netlist: Netlist) -> int:
+    """Return the level that the clock takes at the end of a cycle."""
+    assert netlist.clock is not None
+    return CLOCK_KINDS.index(netlist.kinds[netlist.clock])
+
+
+def clocked_gates(netlist: Netlist) -> list[int]:
+    """List the latches, and the flip-flops that have a clock pin. Pin 1 clocks each of them."""
+    return [gate for gate in netlist.flip_flops if netlist.kinds[gate] != "dff"]
+
+
+def _logic_before(netlist: Netlist, nets: Iterable[int]) -> list[int]:
+    """List some nets and, in order, all that they depend on without passing through state."""
+
+    def reads(net: int) -> Sequence[int]:
+        return () if netlist.kinds[net] in STATE_KINDS else netlist.fanin[net]
+
+    return topological_order(nets, reads, lambda _: False)
+
+
+@functools.lru_cache(maxsize=4)
+def clock_network(netlist: Netlist) -> frozenset[int]:
+    """Return the nets that clock pins and latch enables depend on within one step.
+
+    If the latch of a clock gate has a reset, the gates between that reset and the latch's data
+    count too. They are what keeps the clock off while the reset holds the latch open.
+    """
+    network = set(_logic_before(netlist, (netlist.fanin[g][1] for g in clocked_gates(netlist))))
+    latches = [net for net in network if netlist.kinds[net] == "latch"]
+    controls = set(_logic_before(netlist, (netlist.fanin[latch][1] for latch in latches)))
+    for net in _logic_before(netlist, (netlist.fanin[latch][0] for latch in latches)):
+        if netlist.kinds[net] not in STATE_KINDS and not controls.isdisjoint(netlist.fanin[net]):
+            controls.add(net)
+    return frozenset(network | controls)
+
+
+def clock_faults(netlist: Netlist, faults: Sequence[Fault]) -> list[bool]:
+    """Say for each fault whether it lies in the clock network, where it can move a clock edge."""
+    if netlist.clock is None:
+        return [False] * len(faults)
+    network = clock_network(netlist)
+
+    def is_inside(gate: int, pin: int) -> bool:
+        if pin == OUTPUT_PORT:
+            return False
+        if pin == GATE_OUTPUT or netlist.kinds[gate] not in STATE_KINDS:
+            return gate in network
+        is_gating_latch = netlist.kinds[gate] == "latch" and gate in network
+        return pin == 1 or (is_gating_latch and netlist.fanin[gate][0] in network)
+
+    return [is_inside(fault.gate, fault.pin) for fault in faults]
+
+
+@functools.lru_cache(maxsize=8)
+def fixed_levels(netlist: Netlist, level: int) -> dict[int, int]:
+    """Return the nets of the clock network that have one value while the clock is at `level`."""
+    network = clock_network(netlist)
+    # State and the logic outside the network may have any value, as inputs do.
+    nets = network.union(*(netlist.fanin[net] for net in network))
+    is_free = [net not in network or kind in STATE_KINDS for net, kind in enumerate(netlist.kinds)]
+    kinds = ["input" if free else kind for free, kind in zip(is_free, netlist.kinds, strict=True)]
+    pins = [() if free else pins for free, pins in zip(is_free, netlist.fanin, strict=True)]
+    propagator = ConstantPropagator(kinds, pins, nets)
+    assert netlist.clock is not None
+    return {**propagator.constants, **propagator.forced_at_once({netlist.clock: level})}
+
+
+def _reads_in_phase(netlist: Netlist, level: int) -> list[Sequence[int]]:
+    """For each gate, list the nets that pass through it while the clock stays at `level`."""
+    fixed, reads = fixed_levels(netlist, level), list[Sequence[int]](netlist.fanin)
+    for net in fixed:
+        reads[net] = ()
+    for gate in netlist.flip_flops:
+        may_be_open = netlist.kinds[gate] == "latch" and fixed.get(netlist.fanin[gate][1]) != 0
+        reads[gate] = netlist.fanin[gate][:1] if may_be_open else ()
+    return reads
+
+
+def settling_order(netlist: Netlist, level: int) -> list[int]:
+    """List all nets so that each follows those that pass into it while the clock is at `level`.
+
+    Raises:
+        LoopError: Latches that may be open together at that level form a loop.
+    """
+    reads = _reads_in_phase(netlist, level)
+    return topological_order(range(len(netlist)), reads.__getitem__, lambda _: False)
+
+
+@functools.lru_cache(maxsize=4)
+def steps_per_phase(netlist: Netlist) -> int:
+    """Return how many steps each phase has.
+
+    A fault can hold a latch open in the wrong phase. So there is time for data to pass through the
+    longest row of open latches of both phases, one after the other.
+    """
+    steps = _SPARE_STEPS
+    for level in (0, 1):
+        reads, depths = _reads_in_phase(netlist, level), [0] * len(netlist)
+        for net in settling_order(netlist, level):
+            if reads[net]:
+                deepest = max(depths[pin] for pin in reads[net])
+                depths[net] = deepest + (netlist.kinds[net] == "latch")
+        steps += max(depths)
+    return steps
+
+
+def without_gating(netlist: Netlist) -> Netlist | None:
+    """Return a plain netlist that acts like this one, if all its clock gates are tied on.
+
+    The nets keep their numbers, and the gated flip-flops become plain ones. The clock and the
+    latches become constants that nothing depends on, so the result cannot show a fault in a clock
+    gate or in the logic that enables it: `gating_nets` lists those.
+
+    Returns:
+        None if a clock can stop, if a flip-flop takes the other edge, or if a latch holds data.
+    """
+    if netlist.clock is None:
+        return netlist
+    active, state = active_level(netlist), set(netlist.flip_flops)
+    pins = [() if net in state else pins for net, pins in enumerate(netlist.fanin)]
+    propagator = ConstantPropagator(netlist.kinds, pins, range(len(netlist)))
+    # A latch holds a constant at the active edge if that is its data, and it is open just before.
+    held: dict[int, int] = {}
+    while True:
+        before, after = (
+            {**propagator.constants, **propagator.forced_at_once(held | {netlist.clock: level})}
+            for level in (1 - active, active)
+        )
+        latches = ((net, *netlist.fanin[net]) for net in state if netlist.kinds[net] == "latch")
+        found = {
+            net: propagator.constants[data]
+            for net, data, enable in latches
+            if data in propagator.constants and before.get(enable) == 1
+        }
+        if found == held:
+            break
+        held = found
+    kinds, fanin = list(netlist.kinds), list(netlist.fanin)
+    data = [*netlist.output_nets, *(fanin[net][0] for net in state if kinds[net] != "latch")]
+    for net in (netlist.clock, *clocked_gates(netlist)):
+        if kinds[net] in EDGE_KINDS:
+            level, clock = EDGE_KINDS[kinds[net]][0], fanin[net][1]
+            if (before.get(clock), after.get(clock)) != (1 - level, level):
+                return None
+            kinds[net], fanin[net] = "dff", fanin[net][:1]
+        else:
+            kinds[net], fanin[net] = "zero", ()
+    if any(kinds[net] == "zero" != netlist.kinds[net] for net in _logic_before(netlist, data)):
+        return None
+    return dataclasses.replace(netlist, kinds=tuple(kinds), fanin=tuple(fanin))
+
+
+def gating_nets(netlist: Netlist) -> set[int]:
+    """Return the nets that a clock pin or a latch's enable depends on, through state too.
+
+    A fault on one of these gates, or on one of their pins, may change when something is stored.
+    """
+    pins = [netlist.fanin[gate][1] for gate in clocked_gates(netlist)]
+    return set(
+        topological_order(pins, netlist.fanin.__getitem__, lambda _: False, allow_loops=True)
+    )
