@@ -46,6 +46,7 @@ def run_campaign(
     seed: int,
     jobs: int,
     sampled: int | None = None,
+    alarm_window: int = 0,
 ) -> tuple[pa.Table, pa.Table]:
     """Simulate the chosen faults on every vector, and distil their signatures.
 
@@ -62,6 +63,7 @@ def run_campaign(
             in which the size of its errors (its severity) is measured.
         jobs: How many cores to use.
         sampled: How many faults the whole campaign has, if `chosen` is only a part of them.
+        alarm_window: How many cycles after an error an alarm still counts as its detection.
 
     Returns:
         The table of signatures, not yet confirmed, and the table of masked faults.
@@ -74,12 +76,12 @@ def run_campaign(
 
     def measure(batch: list[Fault], advance: Advance) -> tuple[list[int], dict[str, object]]:
         """Return the faults that changed an output, as indices into `faults`, and their columns."""
-        tally = Tally(netlist, len(batch), seed)
+        tally = Tally(netlist, len(batch), seed, alarm_window)
         worst = np.full(len(batch), np.nan)
         for responses in engine.responses(batch, stimulus):
-            tally.add(responses)
-            worst = np.fmax(worst, severity.errors_in(responses))
+            worst = np.fmax(worst, severity.errors_in(tally.add(responses)))
             advance(len(batch) * responses.block.vectors)
+        tally.finish()
         exposed = np.flatnonzero(tally.outcomes.any(axis=1))
         if len(exposed) == 0:
             return [], {}
@@ -123,11 +125,11 @@ def run_campaign(
 
 
 def _run_part(
-    netlist: Netlist, stimulus: Stimulus, seed: int, sampled: int, chosen: NDArray[np.int64]
+    netlist: Netlist, stimulus: Stimulus, chosen: NDArray[np.int64], **options: int
 ) -> tuple[pa.Table, pa.Table]:
-    """Run one part of a campaign, on a cluster's worker."""
+    """Run one part of a campaign, on a cluster's worker, with `run_campaign`'s `options`."""
     engine, fault_list = FastEngine(netlist), FaultList(netlist)
-    return run_campaign(engine, fault_list, chosen, stimulus, seed=seed, jobs=1, sampled=sampled)
+    return run_campaign(engine, fault_list, chosen, stimulus, jobs=1, **options)
 
 
 def _parts(
@@ -159,6 +161,7 @@ def run_on_cluster(
     stimulus: Stimulus,
     *,
     seed: int,
+    alarm_window: int = 0,
 ) -> tuple[pa.Table, pa.Table]:
     """Run a campaign on a cluster's `workers`, with the fast engine.
 
@@ -178,7 +181,9 @@ def run_on_cluster(
     done = {}
     title = f"{netlist.unit}: simulating {len(chosen):,} faults on the cluster"
     with progress(title, len(chosen)) as advance:
-        work = functools.partial(_run_part, netlist, stimulus, seed, len(chosen))
+        work = functools.partial(
+            _run_part, netlist, stimulus, seed=seed, sampled=len(chosen), alarm_window=alarm_window
+        )
         for index, tables in workers.run(work, parts):
             if isinstance(tables, LostTask):
                 raise ToolError(f"a part of {netlist.unit} was not simulated: {tables.reason}")

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import choose
 from stuckat.extractor.campaign import run_campaign, run_on_cluster
+from stuckat.extractor.observation import check_alarm_window, valid_notes
 from stuckat.extractor.revisions import Revision
 from stuckat.gates.netlist.faults import Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist
@@ -69,6 +70,7 @@ def extract(
     engine: EngineName = "fast",
     confirmed: bool = True,
     cluster: "Workers | None" = None,
+    alarm_window: int = 0,
 ) -> UnitRecord:
     """Simulate a sample of a unit's faults, and return the unit's record for a database.
 
@@ -82,12 +84,15 @@ def extract(
             reference.
         confirmed: Whether to confirm the signatures in Verilator.
         cluster: Workers to simulate the faults on instead. They always use the fast engine.
+        alarm_window: How many cycles after an error an alarm still counts as its detection.
 
     Raises:
-        OptionError: The signatures of so many faults would not fit in memory.
+        OptionError: The signatures of so many faults would not fit in memory, or `alarm_window`
+            does not suit the unit or the stimulus.
         CheckFailedError: Verilator does not confirm a signature.
     """
     netlist = revision.netlist
+    check_alarm_window(netlist, stimulus, alarm_window)
     confirmed_by = None
     if confirmed:
         from stuckat.cocotb_tb.verilator.toolchain import find_verilator
@@ -104,14 +109,22 @@ def extract(
         )
     faults = fault_list.faults(fault_list.collapsed[chosen])
     if cluster:
-        signatures, masked = run_on_cluster(cluster, netlist, chosen, stimulus, seed=seed)
+        signatures, masked = run_on_cluster(
+            cluster, netlist, chosen, stimulus, seed=seed, alarm_window=alarm_window
+        )
     else:
         with (
             compiled_meanwhile(netlist, faults, jobs) if confirmed else contextlib.nullcontext(),
             open_engine(engine, netlist, faults) as simulator,
         ):
             signatures, masked = run_campaign(
-                simulator, fault_list, chosen, stimulus, seed=seed, jobs=jobs
+                simulator,
+                fault_list,
+                chosen,
+                stimulus,
+                seed=seed,
+                jobs=jobs,
+                alarm_window=alarm_window,
             )
     if confirmed:
         signatures = confirm(netlist, stimulus, signatures, faults, jobs=jobs)
@@ -127,6 +140,7 @@ def extract(
         "sampled": len(chosen),
         "vectors": stimulus.vectors,
         "seed": seed,
+        "alarm_window": alarm_window or None,
         "stimulus": stimulus.origin,
         "stimulus_digest": stimulus.digest,
         "source_digest": revision.source_digest,
@@ -134,7 +148,7 @@ def extract(
         "extracted_by": f"stuckat {importlib.metadata.version('stuckat')}",
         "confirmed_by": confirmed_by,
         "rtl_check": revision.rtl_check,
-        "notes": list(revision.notes) or None,
+        "notes": [*revision.notes, *valid_notes(netlist, stimulus)] or None,
     }
     return UnitRecord(
         info=info,

@@ -28,6 +28,7 @@ from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import BLOCK, Words, from_planes, to_words
 from stuckat.gates.simulate.engine import Responses
 from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.reading import OutputReader
 from stuckat.gates.simulate.transpose import planes_to_packed
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
@@ -191,13 +192,13 @@ def _collect(
 ) -> Iterator[_Collector]:
     """Simulate signatures again, and keep up to about `max_results` wrong results of each."""
     netlist, stimulus = record.netlist, record.load_stimulus()
-    engine, words = FastEngine(netlist), netlist.result_words
+    engine, reader, words = FastEngine(netlist), OutputReader(netlist), netlist.result_words
     row_nets = [net for port in netlist.ports_with("row") for net in port.nets]
     row_of = {fault_of(row["id"]): row for row in rows}
     for batch in engine.batches(list(row_of), 1):
         batch_rows = [row_of[fault] for fault in batch]
         collectors = [_Collector(record, row, max_results / row["wrong"]) for row in batch_rows]
-        for responses in engine.responses(batch, stimulus):
+        for responses in map(reader.as_read, engine.responses(batch, stimulus)):
             block, size = responses.block, BLOCK * len(words)
             healthy = _unpack_results(responses.golden, words, block.vectors)
             grid_rows = to_words(block.bits()[:, row_nets])

@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 
 from stuckat.core.formats import Format, IntegerFormat
 from stuckat.extractor.distil.commonest import commonest_masks
+from stuckat.extractor.distil.reduction import OUTCOME_NAMES
 from stuckat.extractor.distil.tally import Tally
 from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.netlist.valid import valid_flags
 from stuckat.gates.simulate.bits import Bits, Words, from_bytes, from_words, hex_digits, to_bytes
 from stuckat.signatures_db.shape import fit_span, name_shape
-from stuckat.signatures_db.storage.schema import OUTCOMES, SIGNATURES
+from stuckat.signatures_db.storage.schema import SIGNATURES
 
 
 def _hex(bits: Bits) -> pa.Array:
@@ -102,13 +104,13 @@ def _shapes(
     netlist: Netlist,
     faults: Sequence[Fault],
     footprints: NDArray[np.int64],
-    vectors_by_row: NDArray[np.int64],
+    reads: NDArray[np.int64],
 ) -> dict[str, Any]:
     """Find the shape of each fault's errors, such as one row, and the share of it that is wrong.
 
     An array or a memory has a grid of results, and `footprints` counts each fault's wrong results
-    at each position: (faults, grid rows, grid columns). `vectors_by_row` counts the vectors on
-    which the outputs showed each row. A shape is a range of rows and a range of columns.
+    at each position: (faults, grid rows, grid columns). `reads` counts the vectors on which the
+    result at each position was read. A shape is a range of rows and a range of columns.
     """
     storage = not netlist.ports_with("a")
     # An error *travels* if it can be passed on to neighbouring positions, which only a systolic
@@ -132,8 +134,7 @@ def _shapes(
             covered.append(1)
             continue
         rows, columns = (
-            fit_span(hit, travels=pattern_travels)
-            for hit in np.split(pattern, [len(vectors_by_row)])
+            fit_span(hit, travels=pattern_travels) for hit in np.split(pattern, [len(reads)])
         )
         fitted.append(
             {
@@ -142,8 +143,7 @@ def _shapes(
                 "shape_columns": dataclasses.asdict(columns),
             }
         )
-        vectors = vectors_by_row[rows.cover(len(vectors_by_row))].sum()
-        covered.append(vectors * columns.cover(footprints.shape[2]).sum())
+        covered.append(reads[rows.cover(len(reads))][:, columns.cover(reads.shape[1])].sum())
     # Without the types, Arrow would infer them, and the stored bytes would depend on the batches.
     types = pa.schema(map(SIGNATURES.field, fitted[0]))
     table = pa.Table.from_pylist(fitted, types).take(pattern_of.ravel())
@@ -166,34 +166,38 @@ def distil(
         faults: Those faults, in the same order.
 
     Returns:
-        The columns by name. If the results have no number format, the columns that need one are
-        left out.
+        The columns by name. Those that do not apply to the unit, such as the ones that need a
+        number format, are left out.
     """
     numbers, outcomes = netlist.result_numbers, tally.outcomes[exposed]
     # The outcomes run from mildest to worst, so take the last one that occurred.
-    worst = len(OUTCOMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
+    worst = len(OUTCOME_NAMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
     footprints = tally.footprint[exposed]
-    vectors = tally.witness_vectors[exposed, worst]
+    vectors = tally.witnesses.vectors[exposed, worst]
     is_witness = vectors >= 0
     fields = [
         pa.array(vectors[is_witness]),
-        _hex(tally.witness_outputs[exposed, worst][is_witness]),
+        _hex(tally.witnesses.outputs[exposed, worst][is_witness]),
     ]
     columns = {
-        "outcome": pa.array(OUTCOMES).take(worst),
-        "activation": outcomes.sum(axis=1) / tally.vectors_by_row.sum(),
-        **dict(zip(OUTCOMES, outcomes.T.copy(), strict=True)),
+        "outcome": pa.array(OUTCOME_NAMES).take(worst),
+        "activation": outcomes.sum(axis=1) / tally.vectors,
+        **dict(zip(OUTCOME_NAMES, outcomes.T.copy(), strict=True)),
         "behaviour": _hex(from_words(tally.hashes[exposed], 64)),
         "wrong": footprints.sum(axis=1),
         **_by_bit(tally, exposed, sparse=numbers is None),
         "footprint": _rows_as_lists(footprints),
-        **_shapes(netlist, faults, footprints.reshape(-1, *netlist.grid), tally.vectors_by_row),
+        **_shapes(netlist, faults, footprints.reshape(-1, *netlist.grid), tally.reads),
         "subsample": tally.sample.sizes[exposed],
         "masks": _commonest_masks(tally, exposed),
         "witnesses": _lists(
             is_witness.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])
         ),
     }
+    if not tally.can_be_undecided:
+        del columns["undecided"]
+    if valid_flags(netlist.outputs):
+        columns["wrong_valid"] = tally.wrong_valid[exposed]
     if numbers is not None:
         columns |= dict(
             zip(("zeroed", "nans", "infs"), tally.classes[exposed].T.copy(), strict=True)

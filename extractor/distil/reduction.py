@@ -18,26 +18,31 @@ A *result* is one number among the outputs. An array or a memory has a *grid* of
 outputs show one row of it at a time, with one result for each column. In order, each fault's
 counters are:
 
-- the vectors with each *outcome*: corrected (the data is right and there is no alarm), detected
-  (there is an alarm) and silent (the data is wrong and there is no alarm);
+- the vectors with each *outcome*: detected (the fault raises an alarm), or else corrected (the data
+  is right), undecided (the data is wrong under an alarm that the fault-free design raises too) or
+  silent (the data is wrong and there is no alarm);
+- the vectors on which a valid flag is wrong;
 - the results that became zero, NaN and infinite;
 - for each bit of a result, its flips from 0 to 1 (*rises*);
 - for each bit of a result, its flips from 1 to 0 (*falls*);
 - the results with 1, 2, ... flipped bits;
 - the wrong results at each position of the grid.
+
+The kernel judges each vector by itself. If alarms may come late, `window.py` revises the outcomes.
 """
 
 from typing import Generic, NamedTuple, TypeVar
 
 from stuckat.extractor.distil.subsample import Sample, add_to_sample
+from stuckat.extractor.distil.witnesses import WITNESSES
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.simulate.bits import BLOCK, WORDS
 
-WITNESSES = 3  # how many example vectors are kept for each outcome of each fault
 LEVELS = 48  # `subsample.py` gives each result a random level below this
-# Indices into a fault's counters.
-CORRECTED, DETECTED, SILENT, ZEROED, NANS, INFS, RISES = range(7)
+# Indices into a fault's counters. The outcomes come first, from the mildest to the worst.
+CORRECTED, UNDECIDED, DETECTED, SILENT, WRONG_VALID, ZEROED, NANS, INFS, RISES = range(9)
+OUTCOME_NAMES = ("corrected", "undecided", "detected", "silent")
 _LOW_HALF = 2**32 - 1
 
 A = TypeVar("A")  # a NumPy array in the caller, and an `Array` within the kernel
@@ -47,8 +52,8 @@ V = TypeVar("V")  # an integer in the caller, and a `Value` within the kernel
 class Layout(NamedTuple, Generic[A, V]):
     """What a netlist's outputs mean."""
 
-    outputs: V  # the number of output bits
-    is_data: A  # for each output bit, 1 if it is data, and 0 if it is an alarm or a status flag
+    is_data: A  # for each output bit, 1 if it must be right, and 0 for an alarm or a status flag
+    is_valid: A  # for each output bit, 1 if it is part of a valid flag
     column_of: A  # for each output bit, the result that it is in, or `columns` if it is in none
     position_of: A  # for each output bit, its position within that result
     alarm_count: V
@@ -90,7 +95,10 @@ class Totals(NamedTuple, Generic[A, V]):
     counts: A  # (faults, counters)
     hashes: A  # (faults,): a hash of all of each fault's flips
     witness_vectors: A  # (faults, outcomes, WITNESSES): the first vectors with each outcome
-    witness_outputs: A  # (faults, outcomes, WITNESSES, output bits): the outputs on those
+    has_window: V  # whether to fill in `events`
+    # (faults, 3) planes for this block, which the caller clears: the fault's errors, the alarms
+    # that only it raises, and the lanes in which it changes whether any alarm is raised.
+    events: A
     sample: Sample[A, V]  # the subsample of wrong results
 
 
@@ -141,10 +149,10 @@ class _KernelWriter:
                 scratch.classes.vectors(WORDS)[column * 3 + index] = plane
         with flow.each(self.block.groups) as group:
             self.group[0] = group
-            exposed, wrong = self._find_live_rows()
+            exposed, wrong, wrong_valid = self._find_live_rows()
             with flow.when(self.live_count[0] > 0):
                 self._toggle_flips()
-                self._count_outcomes(exposed, wrong)
+                self._count_outcomes(exposed, wrong, wrong_valid)
                 self._hash()
                 self._count_results()
                 self._toggle_flips()
@@ -174,13 +182,14 @@ class _KernelWriter:
     def _flip_at(self, index: Value) -> Value:
         return self.flips[self.scratch.live[index]]
 
-    def _find_live_rows(self) -> tuple[Value, Value]:
-        """List the group's live rows, and return two planes of lanes.
+    def _find_live_rows(self) -> tuple[Value, Value, Value]:
+        """List the group's live rows, and return three planes of lanes.
 
-        The first marks where any output flips, and the second where a data bit does.
+        They mark where any output flips, where one that must be right does, and where a valid flag
+        does.
         """
         flow, has_vector = self.flow, self.block.has_vector.vectors(WORDS)
-        exposed, wrong = flow.variable(0, WORDS), flow.variable(0, WORDS)
+        exposed, wrong, wrong_valid = (flow.variable(0, WORDS) for _ in range(3))
         live, others = self.scratch.live, flow.variable(0)
         self.live_count[0] = 0
         with flow.each_in_group(self.block.first_flip, self.group[0]) as row:
@@ -189,6 +198,8 @@ class _KernelWriter:
                 exposed[0] |= self.flips[row]
                 with flow.when(self.layout.is_data[bit] > 0):
                     wrong[0] |= self.flips[row]
+                with flow.when(self.layout.is_valid[bit] > 0):
+                    wrong_valid[0] |= self.flips[row]
                 # Rows for bits that are in no result are collected in `positions`, and appended
                 # afterwards. To avoid a branch, each row is written to both lists and only one
                 # list grows.
@@ -200,7 +211,7 @@ class _KernelWriter:
         with flow.each(others[0]) as index:
             live[self.live_count[0]] = self.scratch.positions[index]
             self.live_count[0] += 1
-        return exposed[0] & has_vector[0], wrong[0] & has_vector[0]
+        return exposed[0] & has_vector[0], wrong[0] & has_vector[0], wrong_valid[0] & has_vector[0]
 
     def _toggle_flips(self) -> None:
         """Apply the group's flips to the outputs in `faulty`. A second call undoes them."""
@@ -219,40 +230,57 @@ class _KernelWriter:
         with self.flow.each(self.queued[0]) as index:
             counts[self.scratch.counter_of[index]] += (self.planes[index] & lanes).ones()
 
-    def _count_outcomes(self, exposed: Value, wrong: Value) -> None:
+    def _alarms(self) -> tuple[Value, Value, Value]:
+        """Return the lanes with any alarm, with a fault-free alarm, and with the group's own alarm.
+
+        An alarm bit is the group's own if the fault-free design leaves that bit quiet.
+        """
+        flow = self.flow
+        raised, expected, own = (flow.variable(0, WORDS) for _ in range(3))
+        with flow.each(self.layout.alarm_count) as index:
+            bit, level = (self.layout.alarms[index * 2 + field] for field in range(2))
+            quiet = (flow.word(0) - level).broadcast(WORDS)
+            with_fault, without_fault = self.faulty[bit] ^ quiet, self.golden[bit] ^ quiet
+            raised[0] |= with_fault
+            expected[0] |= without_fault
+            own[0] |= with_fault & ~without_fault
+        return raised[0], expected[0], own[0]
+
+    def _count_outcomes(self, exposed: Value, wrong: Value, wrong_valid: Value) -> None:
         """Count each fault's vectors by outcome, and keep the first ones as witnesses."""
         flow, totals = self.flow, self.totals
-        alarm = flow.variable(0, WORDS)
-        with flow.each(self.layout.alarm_count) as index:
-            bit, quiet = (self.layout.alarms[index * 2 + field] for field in range(2))
-            alarm[0] |= self.faulty[bit] ^ (flow.word(0) - quiet).broadcast(WORDS)
+        raised, expected, own = self._alarms()
         self.queued[0] = 0
-        self._queue(exposed & ~wrong & ~alarm[0], CORRECTED)
-        self._queue(exposed & alarm[0], DETECTED)
-        self._queue(wrong & ~alarm[0], SILENT)
+        self._queue(exposed & ~wrong & ~own, CORRECTED)
+        self._queue(wrong & raised & ~own, UNDECIDED)
+        self._queue(exposed & own, DETECTED)
+        self._queue(wrong & ~raised, SILENT)
+        outcomes = self.queued[0]
+        self._queue(wrong_valid, WRONG_VALID)
         with flow.each_in_group(self.block.first_fault, self.group[0]) as fault:
-            with flow.each(self.queued[0]) as index:
+            with flow.each(outcomes) as index:
                 outcome = self.scratch.counter_of[index]
                 witness_count = flow.variable(totals.counts[fault * totals.counters + outcome])
                 with flow.when(~(witness_count[0] >= WITNESSES)):
                     self._add_witnesses(fault, index, outcome, witness_count)
             self._count(fault, self.active[fault])
+            with flow.when(totals.has_window > 0):
+                for kind, plane in enumerate((wrong, own, raised ^ expected)):
+                    events = plane & exposed & self.active[fault]
+                    totals.events.vectors(WORDS)[fault * 3 + kind] = events
 
     def _add_witnesses(
         self, fault: Value, index: Value, outcome: Value, witness_count: Array
     ) -> None:
         """Record a fault's vectors in queued plane `index`, until `outcome` has enough."""
-        flow, outputs = self.flow, self.layout.outputs
+        flow = self.flow
         with flow.each_set_bit((self.planes[index] & self.active[fault]).nonzero_words()) as word:
             lanes = (
                 self.scratch.planes[index * WORDS + word] & self.block.active[fault * WORDS + word]
             )
             with flow.each_set_bit(lanes) as lane, flow.when(~(witness_count[0] >= WITNESSES)):
-                slot = (fault * 3 + outcome) * WITNESSES + witness_count[0]
+                slot = (fault * len(OUTCOME_NAMES) + outcome) * WITNESSES + witness_count[0]
                 self.totals.witness_vectors[slot] = self.block.start + word * 64 + lane
-                with flow.each(outputs) as bit:
-                    value = self.scratch.faulty[bit * WORDS + word] >> lane & 1
-                    self.totals.witness_outputs[slot * outputs + bit] = value
                 witness_count[0] += 1
 
     def _hash(self) -> None:

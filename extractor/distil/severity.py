@@ -16,14 +16,17 @@ from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
 from stuckat.extractor.distil.wrong_results import wrong_results
 from stuckat.gates.netlist.faults import Fault
-from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.simulate.bits import BLOCK, Words, to_words
+from stuckat.gates.netlist.graph import Netlist, Port
+from stuckat.gates.netlist.valid import valid_bits
+from stuckat.gates.simulate.bits import BLOCK, Words, to_bytes, to_words
 from stuckat.gates.simulate.engine import Engine, Responses
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.transpose import planes_to_packed
 
 DOT_PRODUCTS = 64  # the most that are measured; for an array, the most tiles
 PRODUCTS = 64  # the length of a dot product, for a unit whose sum is fed back from outside
+
+_MAX_READ_VECTORS = 1 << 20  # With valid flags, dot products are drawn from this many read vectors.
 
 Floats = NDArray[np.float64]
 
@@ -44,6 +47,26 @@ def _worst_relative_error(fmt: Format, faulty: Floats, golden: Floats, scale: Fl
     errors = np.abs(faulty[:, usable] - golden[usable]) / scale
     worst: Floats = np.where(np.isnan(errors), np.inf, errors).max(axis=1)
     return worst
+
+
+def _valid_inputs(netlist: Netlist) -> list[Port]:
+    """List the inputs that mark an array's operands. An output can have the same role."""
+    return [port for port in netlist.inputs if port.role == "valid"]
+
+
+def _vectors_read(engine: Engine, stimulus: Stimulus) -> Stimulus | None:
+    """Keep the vectors on which an unclocked unit's result is read, or give None if it never is."""
+    result = engine.netlist.output_bits("result")[0]
+    flags = [flag for flag in valid_bits(engine.netlist) if result in flag.data_bits]
+    if not flags:
+        return stimulus
+    bits, active = [flag.bit for flag in flags], [flag.active for flag in flags]
+    kept, count = [], 0
+    for inputs, outputs in zip(stimulus.chunks(), engine.simulate(stimulus.chunks()), strict=True):
+        if count < _MAX_READ_VECTORS:
+            kept.append(to_bytes(inputs[(outputs[:, bits] == active).all(axis=1)]))
+            count += len(kept[-1])
+    return Stimulus(kept, width=stimulus.width, origin="reads", packed=True) if count else None
 
 
 class Severity:
@@ -113,7 +136,7 @@ class _ArraySeverity(Severity):
     def __init__(self, netlist: Netlist, stimulus: Stimulus) -> None:
         self._netlist, self._result_bits = netlist, np.array(netlist.result_words)
         self._references: dict[int, tuple[Words, Floats]] = {}  # by a block's first cycle
-        (valid,) = netlist.ports_with("valid")
+        (valid,) = _valid_inputs(netlist)
         latency = len(netlist.ports_with("a")) + len(netlist.ports_with("b"))
         flags = itertools.chain.from_iterable(bits[:, valid.nets[0]] for bits in stimulus.chunks())
         self._pauses: list[range] = []  # for each pause, the cycles that show finished sums
@@ -169,7 +192,8 @@ def severity_for(engine: Engine, stimulus: Stimulus, seed: int) -> Severity:
     netlist = engine.netlist
     addend_formats = [port.format for port in netlist.ports_with("addend")]
     if addend_formats and not netlist.flip_flops and addend_formats == [netlist.result_format.name]:
-        return _FeedbackSeverity(engine, stimulus, seed)
-    if netlist.ports_with("valid") and netlist.flip_flops:
+        read = _vectors_read(engine, stimulus)
+        return _FeedbackSeverity(engine, read, seed) if read else Severity()
+    if _valid_inputs(netlist) and netlist.flip_flops:
         return _ArraySeverity(netlist, stimulus)
     return Severity()

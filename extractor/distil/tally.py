@@ -17,9 +17,14 @@ from numpy.typing import NDArray
 from stuckat.core.formats import Format
 from stuckat.core.seeds import random_words
 from stuckat.extractor.distil.reduction import (
+    DETECTED,
     LEVELS,
+    OUTCOME_NAMES,
     RISES,
-    WITNESSES,
+    SILENT,
+    UNDECIDED,
+    WRONG_VALID,
+    ZEROED,
     BlockInputs,
     Layout,
     Scratch,
@@ -27,12 +32,15 @@ from stuckat.extractor.distil.reduction import (
     reduce_block,
 )
 from stuckat.extractor.distil.subsample import SUBSAMPLE, Sample
+from stuckat.extractor.distil.window import AlarmWindow
+from stuckat.extractor.distil.witnesses import WITNESSES, Witnesses
 from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.netlist.valid import valid_bits
 from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words, to_planes
 from stuckat.gates.simulate.engine import Responses
 from stuckat.gates.simulate.machine import new_rows
+from stuckat.gates.simulate.reading import OutputReader
 from stuckat.gates.simulate.transpose import planes_to_packed
-from stuckat.signatures_db.storage.schema import OUTCOMES
 
 Counts = NDArray[np.int64]
 
@@ -42,7 +50,8 @@ def _layout(netlist: Netlist) -> Layout[Counts, int]:
     outputs, numbers = len(netlist.output_nets), netlist.result_numbers
     bits, alarms = np.array(netlist.result_words), netlist.alarms
     (rows, columns), width = netlist.grid, bits.shape[1]
-    is_data, position_of = np.zeros((2, outputs), np.int64)
+    is_data, is_valid, position_of = np.zeros((3, outputs), np.int64)
+    is_valid[[flag.bit for flag in valid_bits(netlist)]] = 1
     is_data[netlist.output_bits("result") + netlist.output_bits("data")] = 1
     column_of = np.full(outputs, columns)
     column_of[bits], position_of[bits] = np.indices(bits.shape)
@@ -51,8 +60,8 @@ def _layout(netlist: Netlist) -> Layout[Counts, int]:
     else:
         man_bits, exp_bits, has_inf = width if numbers else 0, 0, False
     return Layout(
-        outputs=outputs,
-        is_data=is_data,
+        is_data=is_data | is_valid,
+        is_valid=is_valid,
         column_of=column_of,
         position_of=position_of,
         alarm_count=len(alarms),
@@ -76,56 +85,72 @@ def _lane_levels(level_planes: Words) -> NDArray[np.uint8]:
 
 
 class Tally:
-    """What a batch of faults has done so far. `add` updates the attributes in place.
+    """What a batch of faults has done so far.
+
+    `add` updates the attributes in place, and `finish` completes them after the last block. Data
+    that the unit's valid flags mark as not read is in none of the totals.
 
     Args:
         netlist: The unit.
         faults: The number of faults in the batch.
         seed: Chooses each fault's *subsample*: the wrong results that are kept in full.
+        alarm_window: How many cycles after an error an alarm still counts as its detection.
 
     Attributes:
-        outcomes: (faults, 3) counts of the vectors on which an output changed. In order, they are
-            corrected (right data, no alarm), detected (an alarm) and silent (wrong data, no alarm).
+        outcomes: (faults, 4) counts of the vectors on which an output changed, in the order of
+            `OUTCOME_NAMES`.
+        can_be_undecided: Whether there is a window, or an alarm that the fault-free design raised.
+        wrong_valid: (faults,) counts of the vectors on which a valid flag was wrong.
         classes: (faults, 3) counts of results that became zero, NaN and infinite.
         rises: (faults, result bits) counts of results in which each bit flipped from 0 to 1.
         falls: The same for flips from 1 to 0.
         multiplicity: (faults, result bits) counts of results with 1, 2, ... flipped bits.
         footprint: (faults, cells) counts of wrong results at each position of the grid, row by row.
-        vectors_by_row: (rows,) counts of the vectors that showed each row of the grid.
+        vectors: The number of vectors.
+        reads: (rows, columns) counts of the vectors on which each result of the grid was read.
         hashes: (faults,) hashes, which are equal for faults that give the same outputs.
-        witness_vectors: (faults, 3, WITNESSES) indices of the first vectors with each outcome, or
-            -1 where there have been too few.
-        witness_outputs: (faults, 3, WITNESSES, output bits) faulty outputs on those vectors.
+        witnesses: For each fault and outcome, the first vectors with that outcome. For "detected",
+            they are the first on which the fault raises an alarm.
         sample: The subsamples.
     """
 
-    def __init__(self, netlist: Netlist, faults: int, seed: int) -> None:
+    def __init__(self, netlist: Netlist, faults: int, seed: int, alarm_window: int = 0) -> None:
         self._netlist, self._seed = netlist, seed
         self._layout = layout = _layout(netlist)
         self._row_nets = [net for port in netlist.ports_with("row") for net in port.nets]
+        self._reader, outputs = OutputReader(netlist), len(netlist.output_nets)
+        self._window = AlarmWindow(faults, outputs, alarm_window) if alarm_window else None
+        self._events = new_rows(faults if alarm_window else 0, 3)
         grid, width = layout.rows * layout.columns, layout.width
         counts = np.zeros((faults, RISES + 3 * width + grid), np.int64)
-        self.outcomes, self.classes, self.rises, self.falls, self.multiplicity, self.footprint = (
-            np.split(counts, [len(OUTCOMES), *(RISES + part * width for part in range(4))], axis=1)
+        self.outcomes, self.wrong_valid = counts[:, : len(OUTCOME_NAMES)], counts[:, WRONG_VALID]
+        self.classes = counts[:, ZEROED:RISES]
+        self.rises, self.falls, self.multiplicity, self.footprint = np.split(
+            counts[:, RISES:], [width, 2 * width, 3 * width], axis=1
         )
-        self.vectors_by_row = np.zeros(layout.rows, np.int64)
+        self.can_be_undecided = alarm_window > 0
+        self.vectors, self.reads = 0, np.zeros(netlist.grid, np.int64)
         self.hashes = np.zeros(faults, np.uint64)
-        witnesses = (faults, len(OUTCOMES), WITNESSES)
-        self.witness_vectors = np.full(witnesses, -1, np.int64)
-        self.witness_outputs = np.zeros((*witnesses, layout.outputs), np.uint8)
+        self.witnesses = Witnesses((faults, len(OUTCOME_NAMES)), outputs)
         fields = 2 + -(-width // 64)
         levels, sizes = np.zeros((2, faults), np.int64)
         entries = np.zeros((faults, SUBSAMPLE, fields), np.uint64)
         sample: Sample[Any, int] = Sample(fields, levels, sizes, entries)
         self.sample = sample
         self._totals: Totals[Any, int] = Totals(
-            counts.shape[1], counts, self.hashes, self.witness_vectors, self.witness_outputs, sample
+            counters=counts.shape[1],
+            counts=counts,
+            hashes=self.hashes,
+            witness_vectors=self.witnesses.vectors,
+            has_window=int(alarm_window > 0),
+            events=self._events,
+            sample=sample,
         )
         queue_size = RISES + 3 * width + layout.rows
         self._scratch = Scratch(
-            faulty=new_rows(layout.outputs),
-            live=np.zeros(layout.outputs + 1, np.uint64),
-            positions=np.zeros(layout.outputs, np.uint64),
+            faulty=new_rows(outputs),
+            live=np.zeros(outputs + 1, np.uint64),
+            positions=np.zeros(outputs, np.uint64),
             planes=new_rows(queue_size),
             counter_of=np.zeros(queue_size, np.uint64),
             digits=new_rows(width.bit_length() + 1),
@@ -163,13 +188,21 @@ class Tally:
             np.uint64
         )
 
-    def add(self, responses: Responses) -> None:
-        """Add one block of responses to the totals. Blocks must arrive in order."""
+    def add(self, simulated: Responses) -> Responses:
+        """Add one block of responses to the totals. Blocks must arrive in order.
+
+        Returns:
+            The responses without the flips of data that is not read.
+        """
+        responses = self._reader.as_read(simulated)
         block, index = responses.block, responses.block.start // BLOCK
         in_row = has_vector = to_planes(np.ones((block.vectors, 1), np.uint8))
         for net in self._row_nets:  # each bit of the row's number splits every plane in two
             in_row = np.vstack([in_row & ~block.planes[net], in_row & block.planes[net]])
-        self.vectors_by_row += np.bitwise_count(in_row).sum(axis=1, dtype=np.int64)
+        read = np.bitwise_or.reduce(self._reader.lanes_read(responses.golden)[self._layout.bits], 1)
+        self.reads += np.bitwise_count(in_row[:, np.newaxis] & read).sum(axis=2, dtype=np.int64)
+        self.vectors += block.vectors
+        self._events[:] = 0
         self._scratch.faulty[:] = responses.golden
         size, level_planes = responses.golden.size, self._level_planes(index)
         inputs: BlockInputs[NDArray[np.integer], int] = BlockInputs(
@@ -189,3 +222,38 @@ class Tally:
             active=responses.active,
         )
         reduce_block(self._layout, inputs, self._totals, self._scratch)
+        self.witnesses.store_outputs(simulated)
+
+        false_alarms = np.zeros(WORDS, np.uint64)
+        for bit, quiet in self._netlist.alarms:
+            false_alarms |= (
+                ~responses.golden[bit] if quiet else responses.golden[bit]
+            ) & has_vector[0]
+        self.can_be_undecided |= bool(false_alarms.any())
+        if self._window:
+            errors, own_alarms, changed_alarms = self._events.swapaxes(0, 1)
+            self._window.add(simulated, errors, own_alarms, changed_alarms ^ false_alarms)
+        return responses
+
+    def finish(self) -> None:
+        """Revise the outcomes and their witnesses by the alarms that came late, if any may."""
+        if not self._window:
+            return
+        silent, undecided = self._window.finish()
+        outcomes, vectors, outputs = self.outcomes, self.witnesses.vectors, self.witnesses.outputs
+        outcomes[:, DETECTED] += outcomes[:, SILENT] + outcomes[:, UNDECIDED] - silent - undecided
+        outcomes[:, SILENT], outcomes[:, UNDECIDED] = silent, undecided
+        # Undecided witnesses are stored only if all of a fault's errors are undecided. So they are
+        # the first of the errors that the kernel found, whichever way it judged them.
+        found = np.hstack([vectors[:, UNDECIDED], vectors[:, SILENT]])
+        found_outputs = np.hstack([outputs[:, UNDECIDED], outputs[:, SILENT]])
+        first = found.view(np.uint64).argsort(axis=1)[:, :WITNESSES]  # As unsigned, -1 sorts last.
+        faults = np.arange(len(found))[:, np.newaxis]
+        vectors[:, UNDECIDED], outputs[:, UNDECIDED] = (
+            found[faults, first],
+            found_outputs[faults, first],
+        )
+        vectors[:, SILENT], outputs[:, SILENT] = (
+            self._window.witnesses.vectors,
+            self._window.witnesses.outputs,
+        )

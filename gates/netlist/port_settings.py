@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 from stuckat.core.errors import OptionError, StuckatError, unknown_name_error
 from stuckat.core.files.text import read_text
 from stuckat.core.formats import number_format
+from stuckat.gates.netlist.valid import VALID_ROLES
 
 OPERAND_ROLES = ("a", "b", "addend")
 INPUT_ROLES = (*OPERAND_ROLES, "reset", "reset_n", "data")
-OUTPUT_ROLES = ("result", "data", "alarm", "alarm_n", "status", "ignore")
+OUTPUT_ROLES = ("result", "data", *VALID_ROLES, "alarm", "alarm_n", "status", "ignore")
 
 _MAX_FILE_BYTES = 1 << 20
 _VERILOG_NUMBER = re.compile(r"\d*'([bodh])([0-9a-f_]+)")
@@ -34,7 +35,16 @@ def _parse_format(value: object) -> str:
 
 
 def _parse_role(value: object) -> str:
-    """Accept one role, or several operand roles as a list or with commas between them."""
+    """Accept one role, or several operand roles as a list or with commas between them.
+
+    The role of a valid flag may go on to name outputs, as in "valid:sum,tag".
+    """
+    if isinstance(value, str) and ":" in value:
+        role, _, listed = value.partition(":")
+        names = [name.strip().removeprefix("\\") for name in listed.split(",")]
+        if role.strip().lower() not in VALID_ROLES or not all(names):
+            raise OptionError("only a valid flag's role names outputs, as in valid:PORT,PORT")
+        return f"{role.strip().lower()}:{','.join(sorted(set(names)))}"
     parts = value if isinstance(value, list) else str(value).split(",")
     roles = [str(part).strip().lower() for part in parts] or [""]
     allowed = OPERAND_ROLES if len(roles) > 1 else (*INPUT_ROLES, *OUTPUT_ROLES)
@@ -66,7 +76,8 @@ class PortSetting:
     Attributes:
         format: The name of the number format of the port's values, such as "bf16" or "int8".
         role: One of `INPUT_ROLES` or `OUTPUT_ROLES`. Several operand roles, joined by commas,
-            divide the port's bits equally, and the first role gets the lowest bits.
+            divide the port's bits equally, and the first role gets the lowest bits. A valid flag's
+            role may name the outputs that it qualifies, as `valid.py` describes.
         tie: The constant at which an input is held.
     """
 

@@ -24,6 +24,7 @@ from stuckat.gates.netlist.port_settings import (
     OUTPUT_ROLES,
     PortSetting,
 )
+from stuckat.gates.netlist.valid import plain_role, settle_valid_flags
 
 # Matches the usual names of an FMA's operands, such as `a`, `i_b` and `operand_c_i`.
 _OPERAND_NAME = re.compile(r"(?:i_|in_|io_)?(?:op_?|operand_)?([abc])(?:_i|_in)?", re.IGNORECASE)
@@ -32,7 +33,7 @@ _OPERAND_NAME = re.compile(r"(?:i_|in_|io_)?(?:op_?|operand_)?([abc])(?:_i|_in)?
 def _apply_setting(port: Port, setting: PortSetting, *, is_input: bool) -> Port:
     """Return a port with its setting's role and format, or refuse a setting that does not fit."""
     fmt, role = setting.format, setting.role or port.role
-    roles = role.split(",") if role else []
+    roles = plain_role(role).split(",") if role else []
     side, allowed = ("input", INPUT_ROLES) if is_input else ("output", OUTPUT_ROLES)
     problem = None
     if roles and roles[0] not in allowed:
@@ -185,7 +186,7 @@ def apply_port_settings(netlist: Netlist, settings: Mapping[str, PortSetting]) -
         # In a .bench circuit, an input and an output can share a name. A setting then applies to
         # the output if its role is one that outputs can have, and otherwise to the input.
         is_on_both_sides = port.name in input_names and port.name in output_names
-        if is_on_both_sides and is_input == (setting.role in OUTPUT_ROLES):
+        if is_on_both_sides and is_input == (plain_role(setting.role) in OUTPUT_ROLES):
             setting = PortSetting()
         return _apply_setting(port, setting, is_input=is_input)
 
@@ -199,7 +200,7 @@ def apply_port_settings(netlist: Netlist, settings: Mapping[str, PortSetting]) -
         for bit, net in enumerate(port.nets)
     }
     inputs = [port for port in inputs if port.name not in ties]
-    outputs = [port for port in outputs if port.role != "ignore"]
+    outputs = [port for port in settle_valid_flags(outputs) if port.role != "ignore"]
     if not inputs:
         raise OptionError(f"every input of {netlist.unit} is tied; leave one for the stimulus")
     if not any(port.role in ("result", "data") for port in outputs):

@@ -30,6 +30,7 @@ from support import (
     stimulus_of,
 )
 
+WORST_FIRST = ["silent", "detected", "undecided", "corrected"]
 NUMPY_TYPES = {
     "e5m2": ml_dtypes.float8_e5m2,
     "e4m3": ml_dtypes.float8_e4m3fn,
@@ -57,11 +58,13 @@ def check_outcomes(row, netlist, golden, faulty):
     data_bits = netlist.output_bits("result") + netlist.output_bits("data")
     wrong = (golden != faulty)[:, data_bits].any(axis=1)
     alarm = faulty[:, netlist.output_bits("alarm")].any(axis=1)
-    names = np.where(alarm, "detected", np.where(wrong, "silent", "corrected"))
+    expected = golden[:, netlist.output_bits("alarm")].any(axis=1)
+    names = np.select([wrong & ~alarm, alarm & ~expected, wrong], WORST_FIRST[:3], "corrected")
     counts = Counter(names[exposed].tolist())
     assert row["activation"] == exposed.mean()
     assert all(row[name] == counts[name] for name in ("silent", "detected", "corrected"))
-    assert row["outcome"] == max(counts)  # the worst outcome is also the last in the alphabet
+    assert row["undecided"] == (counts["undecided"] if expected.any() else None)
+    assert row["outcome"] == min(counts, key=WORST_FIRST.index)
     first = np.flatnonzero(exposed & (names == row["outcome"]))[:3]
     stored = [(witness["vector"], int(witness["output"], 16)) for witness in row["witnesses"]]
     assert stored == list(zip(first, numbers(faulty[first]), strict=True))
