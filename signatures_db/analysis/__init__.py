@@ -4,5 +4,7 @@
 - `statistics.py`: what a group of faults does, estimated from the sampled ones.
 - `blocks.py`: fault coverage, and a ranking of a design's instances or source lines by their silent
   errors.
+- `fault_classes.py`: sorts faults into the classes of ISO 26262, such as safe and latent.
+- `safety.py`: that standard's metrics, for a design and for each of its blocks.
 - `queries.py`: the summary and the filters of the `stuckat db` commands.
 """

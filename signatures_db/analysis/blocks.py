@@ -8,7 +8,8 @@ A sample of the faults is simulated on a set of input vectors. A fault that some
 a *signature*, the record of what it did. A fault that no vector exposes is *masked*.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +34,24 @@ ORDERS = {
 _MIN_SAMPLED = 10  # A block's means are trusted if this many of its faults, or all, were sampled.
 
 
+def _share_with_interval(name: str, count: int, total: int, probability: float) -> dict[str, Any]:
+    """Return `count / total` as `name`, with a 95% interval, or None for each if `total` is 0.
+
+    The interval is Wilson's, with a finite-population correction for the `probability` with which
+    each fault was sampled. So it has no width if every fault was.
+    """
+    if total == 0:
+        return dict.fromkeys([name, f"{name}_low", f"{name}_high"])
+    share, spread = count / total, 1.96**2 * (1 - probability) / total
+    middle = (share + spread / 2) / (1 + spread)
+    half_width = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return {
+        name: share,
+        f"{name}_low": float(min(middle - half_width, share)),
+        f"{name}_high": float(max(middle + half_width, share)),
+    }
+
+
 def coverage(record: UnitRecord) -> dict[str, Any]:
     """Return a record's fault coverage: the share of its collapsed faults that some vector exposes.
 
@@ -40,18 +59,22 @@ def coverage(record: UnitRecord) -> dict[str, Any]:
 
     Returns:
         `coverage`; its 95% interval, `coverage_low` to `coverage_high`; and `undetected`, the
-        number of sampled faults that no vector exposed. The interval is Wilson's, with a
-        finite-population correction, so it has no width if every fault was sampled.
+        number of sampled faults that no vector exposed. `undetected_testable`,
+        `undetected_untestable` and `undetected_aborted` divide those by the verdict of test
+        generation, and `testable_coverage`, with its interval, leaves the untestable ones out. All
+        of these are None if the record has no proofs.
     """
     sampled, exposed = record.info["sampled"], len(record.signatures)
-    share, spread = exposed / sampled, 1.96**2 * (1 - record.probability) / sampled
-    middle = (share + spread / 2) / (1 + spread)
-    half_width = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    verdicts = Counter(record.masked["proof"].to_pylist())
+    not_untestable = sampled - verdicts["untestable"] if record.is_proved else 0
     return {
-        "coverage": share,
-        "coverage_low": float(min(middle - half_width, share)),
-        "coverage_high": float(max(middle + half_width, share)),
+        **_share_with_interval("coverage", exposed, sampled, record.probability),
         "undetected": sampled - exposed,
+        **{
+            f"undetected_{verdict}": verdicts[verdict] if record.is_proved else None
+            for verdict in ("testable", "untestable", "aborted")
+        },
+        **_share_with_interval("testable_coverage", exposed, not_untestable, record.probability),
     }
 
 
@@ -73,6 +96,38 @@ def _instance_label(stages: list[Stage]) -> str:
     names = list(dict.fromkeys(stage.name for stage in stages))
     first, *others = [name for name in names if name != PORT_STAGE] or names
     return f"{first} and {len(others)} more" if others else first
+
+
+class Blocks:
+    """A unit's blocks, which are its instances or its source lines.
+
+    Attributes:
+        of_fault: For each of the unit's faults, before collapsing, the number of its block.
+    """
+
+    def __init__(self, record: UnitRecord, by: Grouping) -> None:
+        fault_list, stages = record.fault_list, record.netlist.stages
+        keys = [stage.name if by == "instance" else stage.source for stage in stages]
+        stages_by_block = defaultdict(list)
+        for key, stage in zip(keys, stages, strict=True):
+            stages_by_block[key].append(stage)
+        index = {key: block for block, key in enumerate(stages_by_block)}
+        block_of_stage = np.array([index[key] for key in keys])
+        self.of_fault: NDArray[np.int64] = block_of_stage[
+            fault_list.stages(np.arange(len(fault_list)))
+        ]
+        self._stages = list(stages_by_block.values())
+
+    def __len__(self) -> int:
+        return len(self._stages)
+
+    def labels(self, numbers: Iterable[int]) -> dict[str, list[str]]:
+        """Return the columns `instance` and `source` for the blocks with these numbers."""
+        groups = [self._stages[number] for number in numbers]
+        return {
+            "instance": [_instance_label(group) for group in groups],
+            "source": [_source_lines(group) for group in groups],
+        }
 
 
 def _block_medians(blocks: NDArray[np.int64], values: Floats, count: int) -> Floats:
@@ -133,49 +188,47 @@ def rank_blocks(
     Returns:
         A table with a row for each block. `faults` and `sampled` count the block's faults, and
         `share` is its part of all the unit's silent errors. The other figures are taken over its
-        sampled faults: `coverage` is the share that some vector exposed, `silent_rate` the mean
-        share of vectors with a silent error, and `catastrophic` the share that are silent and
-        caused an error of at least 100 times a dot product's typical size. Over the silent faults
-        alone, `bits` is the mean number of bits flipped in a wrong result, and `error_median` is
-        the median relative error.
+        sampled faults: `coverage` is the share that some vector exposed, `testable_coverage` the
+        same without the faults that are proved untestable (null if there are no proofs),
+        `silent_rate` the mean share of vectors with a silent error, and `catastrophic` the share
+        that are silent and caused an error of at least 100 times a dot product's typical size. Over
+        the silent faults alone, `bits` is the mean number of bits flipped in a wrong result, and
+        `error_median` is the median relative error.
     """
-    fault_list, stages = record.fault_list, record.netlist.stages
-    keys = [stage.name if by == "instance" else stage.source for stage in stages]
-    stages_by_block = defaultdict(list)
-    for key, stage in zip(keys, stages, strict=True):
-        stages_by_block[key].append(stage)
-    index = {key: block for block, key in enumerate(stages_by_block)}
-    block_of_stage = np.array([index[key] for key in keys])
-    block_of_fault = block_of_stage[fault_list.stages(np.arange(len(fault_list)))]
-    fault_counts = np.bincount(block_of_fault, minlength=len(stages_by_block))
+    fault_list, all_blocks = record.fault_list, Blocks(record, by)
+    fault_counts = np.bincount(all_blocks.of_fault, minlength=len(all_blocks))
 
     # Find each sampled fault's block, and its row of the signatures. A masked fault gets row -1.
     faults = record.faults
     rows = pc.index_in(faults["id"], record.signatures["id"]).fill_null(-1).to_numpy()
     was_sampled = pc.not_equal(faults["status"], "unsampled").to_numpy()[fault_list.classes]
-    blocks, rows = block_of_fault[was_sampled], rows[fault_list.classes[was_sampled]]
+    blocks, rows = all_blocks.of_fault[was_sampled], rows[fault_list.classes[was_sampled]]
     measures = _signature_measures(record.signatures, record.info["vectors"])
     values = {name: measure[rows] for name, measure in measures.items()}
+    untestable = pc.equal(faults["proof"], "untestable").fill_null(False).to_numpy()
+    is_counted = ~untestable[fault_list.classes[was_sampled]] & record.is_proved
+    values["testable_coverage"] = np.where(is_counted, values["coverage"], np.nan)
 
     def mean(name: str) -> Floats:
         known = ~np.isnan(values[name])
-        totals = np.bincount(blocks[known], values[name][known], len(stages_by_block))
-        counts = np.bincount(blocks[known], minlength=len(stages_by_block))
+        totals = np.bincount(blocks[known], values[name][known], len(all_blocks))
+        counts = np.bincount(blocks[known], minlength=len(all_blocks))
         means: Floats = totals / np.where(counts > 0, counts, np.nan)
         return means
 
     # A block's share comes from the sum over its sampled faults. Multiplying their mean by the
     # block's size would let one sampled fault decide the share of a large block.
-    errors = np.bincount(blocks, values["silent_rate"], len(stages_by_block))
+    errors = np.bincount(blocks, values["silent_rate"], len(all_blocks))
     columns = {
-        "block": np.arange(len(stages_by_block)),
+        "block": np.arange(len(all_blocks)),
         "faults": fault_counts,
-        "sampled": np.bincount(blocks, minlength=len(stages_by_block)),
+        "sampled": np.bincount(blocks, minlength=len(all_blocks)),
         "coverage": mean("coverage"),
+        "testable_coverage": mean("testable_coverage"),
         "silent_rate": mean("silent_rate"),
         "share": errors / (errors.sum() or 1),
         "bits": mean("bits"),
-        "error_median": _block_medians(blocks, values["error_median"], len(stages_by_block)),
+        "error_median": _block_medians(blocks, values["error_median"], len(all_blocks)),
         "catastrophic": mean("catastrophic"),
     }
     table = pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()})
@@ -186,11 +239,9 @@ def rank_blocks(
     if order != "share":
         table = table.take(np.argsort(too_few, kind="stable"))
     # Naming thousands of blocks is slow, so only those that are returned get names.
-    table, groups = table.slice(0, most), list(stages_by_block.values())
-    shown = [groups[block] for block in table["block"].to_pylist()]
+    table = table.slice(0, most)
     labels = {
-        "unit": pa.repeat(record.info["unit"], len(shown)),
-        "instance": [_instance_label(group) for group in shown],
-        "source": [_source_lines(group) for group in shown],
+        "unit": pa.repeat(record.info["unit"], len(table)),
+        **all_blocks.labels(table["block"].to_pylist()),
     }
     return pa.table(labels | {name: table[name] for name in columns if name != "block"})

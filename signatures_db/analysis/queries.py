@@ -5,7 +5,7 @@
 
 A signature is the record of what one fault did. A revision is one netlist of a unit, and a
 `UnitRecord` holds all the data on one revision. A fault's status is "masked" if no input vector
-exposed it, and otherwise "corrected", "detected" or "silent".
+exposed it, and otherwise "corrected", "detected", "silent" or "undecided".
 """
 
 from collections import defaultdict
@@ -17,14 +17,13 @@ import pyarrow.compute as pc
 
 from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.signatures_db.analysis.blocks import coverage
-from stuckat.signatures_db.analysis.statistics import STATUSES, status_shares
+from stuckat.signatures_db.analysis.statistics import SIGNATURE_OUTCOMES, STATUSES, status_shares
 from stuckat.signatures_db.shape import SHAPES
 from stuckat.signatures_db.signature import severity_class
-from stuckat.signatures_db.storage import schema
 from stuckat.signatures_db.storage.record import UnitRecord
 
 # These columns have a fixed set of values, each a valid filter even if no row has it.
-_FIXED_VALUES = {"outcome": schema.OUTCOMES, "shape": SHAPES, "status": STATUSES}
+_FIXED_VALUES = {"outcome": SIGNATURE_OUTCOMES, "shape": SHAPES, "status": STATUSES}
 
 
 def summarise(record: UnitRecord) -> dict[str, Any]:
@@ -46,6 +45,8 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
     return {
         **{name: record.info[name] for name in copied_columns},
         "notes": record.info["notes"] or [],
+        "alarm_window": record.info["alarm_window"] or 0,
+        "undecided_errors": pc.sum(signatures["undecided"], min_count=0).as_py(),
         "signatures": len(signatures),
         "confirmed": pc.sum(signatures["confirmed"], min_count=0).as_py(),
         "behaviours": len(signatures["behaviour"].unique()),

@@ -4,7 +4,8 @@ A signature is the record of what one simulated fault did. All the faults in its
 faults do the same, so every share here weights a signature by the size of its class.
 
 A fault's status is "masked" if no input vector exposed it. Otherwise the hardware "corrected" or
-"detected" the error, or the fault was "silent": it gave a wrong result with no alarm.
+"detected" the error, or the fault was "silent": it gave a wrong result with no alarm. It is
+"undecided" if the stimulus cannot tell whether its errors are detected.
 
 `stuckat db summary` prints the shares of each status, and the tables and figures in
 docs/results/faults.md come from `effects`.
@@ -20,7 +21,8 @@ from numpy.typing import NDArray
 from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.schema import OUTCOMES
 
-STATUSES = ("masked", *OUTCOMES)
+SIGNATURE_OUTCOMES = (*OUTCOMES, "undecided")  # the values of the column `outcome`
+STATUSES = ("masked", *SIGNATURE_OUTCOMES)
 # Groups of wrong results by how many bits flipped, as slices of the `multiplicity` histogram.
 BITS_AT_ONCE = {
     "1": slice(0, 1),

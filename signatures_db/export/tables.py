@@ -20,9 +20,10 @@ from stuckat.signatures_db.storage import schema
 
 _FAULT_COLUMNS = [
     "id", "unit", "revision", "stage", "instance", "source", "site", "net", "stuck_at",
-    "weight", "probability", "status",
+    "weight", "probability", "status", "proof",
 ]  # fmt: skip
-_OPTIONAL_COLUMNS = {"notes"}  # A table that an earlier release exported lacks these.
+# A table that an earlier release exported lacks these.
+_OPTIONAL_COLUMNS = {"notes", "proof", *schema.PROOFS, "alarm_window", "undecided", "wrong_valid"}
 _MAX_ROW_BYTES = 1024 * HEAD_BYTES  # A unit's row lists all its stages and ports.
 
 
@@ -114,6 +115,15 @@ def _is_export(path: Path) -> bool:
 
 
 EXPORTED_TABLE = FileKind("a table from `stuckat db export`", _is_export)
+
+
+def _is_safety_table(path: Path) -> bool:
+    from stuckat.signatures_db.analysis.safety import COLUMNS  # Studies never need this module.
+
+    return csv_header(path) == COLUMNS
+
+
+SAFETY_TABLE = FileKind("a table from `stuckat db safety`", _is_safety_table)
 
 
 def study_csv(columns: Sequence[str]) -> FileKind:

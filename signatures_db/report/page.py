@@ -8,7 +8,7 @@ shows the rows that match the reader's filters.
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,10 @@ import pyarrow.compute as pc
 from stuckat.core.files.outputs import OutputFile
 from stuckat.core.formats import FORMATS
 from stuckat.core.reports.pages import Report, write_page
+from stuckat.gates.netlist.graph import PORT_STAGE
 from stuckat.signatures_db.analysis.queries import summarise
+from stuckat.signatures_db.analysis.safety import safety_metrics
+from stuckat.signatures_db.report import safety
 from stuckat.signatures_db.report.stages import field_of_bit, flip_rates, rank_stages
 from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
@@ -113,6 +116,27 @@ def _indexed(values: Sequence[str | None]) -> dict[str, Any]:
     return {"values": [value or "" for value in index_of], "rows": [index_of[v] for v in values]}
 
 
+def _safety_section(record: UnitRecord) -> dict[str, Any] | None:
+    """Give a unit's safety metrics, or None if it was exported without the netlist they need."""
+    if not record.has_netlist:
+        return None
+    table, place = safety_metrics(record, "instance"), "instance"
+    # A design with one module is better divided by its source lines.
+    blocks = set(table["instance"].drop_null().to_pylist()) - {PORT_STAGE}
+    if len(blocks) == 1 and record.info["family"] == USER_FAMILY:
+        table, place = safety_metrics(record, "line"), "source"
+    design, *shown = table.slice(0, 1 + MAX_STAGES).to_pylist()
+    return {
+        "conditions": safety.conditions(record),
+        "has_alarm": bool(safety.alarm_names(record)),
+        "groups": safety.groups_shown(design),
+        "design": design,
+        "place": place,
+        "blocks": shown,
+        "other_blocks": len(table) - 1 - len(shown),
+    }
+
+
 def _unit_section(record: UnitRecord) -> dict[str, Any]:
     stages = rank_stages(record)
     shown = stages[:MAX_STAGES]
@@ -123,6 +147,7 @@ def _unit_section(record: UnitRecord) -> dict[str, Any]:
         "stages": shown,
         "other_stages": stages[MAX_STAGES:],
         "heat_map": _heat_map(record, [stage.name for stage in shown]),
+        "safety": _safety_section(record),
     }
 
 
@@ -141,5 +166,11 @@ def write_report(units: Sequence[ReportedUnit], output: OutputFile) -> None:
         "signatures_json": lists.replace("<", "\\u003c"),
         "max_signatures": MAX_SIGNATURES,
         "few_faults": FEW_FAULTS,
+        "metric_names": safety.METRIC_NAMES,
+        "assumptions": safety.ASSUMPTIONS,
     }
-    write_page(output, REPORT, {}, contents)
+    filters: dict[str, Callable[..., str]] = {
+        "metric": safety.metric_percent,
+        "interval": safety.metric_interval,
+    }
+    write_page(output, REPORT, filters, contents)

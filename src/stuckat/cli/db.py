@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stuckat.cli import db_report, options
+from stuckat.cli import db_report, db_safety, options
 from stuckat.cli.output import print_json, print_table
 from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import CheckFailedError, OptionError
@@ -32,6 +32,15 @@ _SIGNATURE_COLUMNS = [
 ]
 _SORT_COLUMNS = ["activation", "severity", "weight", "error_median", "error_max", "density"]
 _UNDETECTED_COLUMNS = ["id", "instance", "source", "net", "stuck_at", "weight"]
+_SHARE_COLUMNS = [
+    "coverage",
+    "testable_coverage",
+    "masked",
+    "corrected",
+    "detected",
+    "undecided",
+    "silent",
+]
 _FILE_FORMATS = ["csv", "json", "parquet"]
 
 _filters = options.combine(
@@ -51,7 +60,8 @@ _filters = options.combine(
         "--outcome",
         multiple=True,
         help="Keep only faults with this outcome: silent (a wrong result with no alarm), detected "
-        "(the unit raises its alarm) or corrected (the unit repairs the error).",
+        "(the unit raises its alarm), corrected (the unit repairs the error) or undecided (the "
+        "stimulus cannot tell whether the alarm reports it).",
     ),
     click.option(
         "--shape",
@@ -105,11 +115,13 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     counts those of them that were simulated. A sampled fault has a signature if some input vector
     exposes it, and "coverage" is the share that have one. "confirmed" counts the signatures that
     Verilator reproduced. "behaviours" counts the signatures again, but counts those that respond
-    alike to every vector only once.
+    alike to every vector only once. If a unit has proofs, "testable_coverage" is the coverage of
+    the faults that are not proved untestable.
 
-    The last four columns are shares of all the unit's faults, estimated from the sample. A fault is
+    The last columns are shares of all the unit's faults, estimated from the sample. A fault is
     masked if no vector exposed it, corrected if the unit repaired its errors, detected if the unit
-    raised its alarm, and silent if it gave a wrong result without an alarm.
+    raised its alarm, and silent if it gave a wrong result without an alarm. It is undecided if
+    the stimulus cannot tell whether the alarm reports its errors.
 
     \b
     Example:
@@ -125,7 +137,10 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
         print_json(rows)
         return
     counts = ["gates", "collapsed", "sampled", "vectors", "signatures", "confirmed", "behaviours"]
-    shares = dict.fromkeys(["coverage", "masked", "corrected", "detected", "silent"], percent)
+    shares = dict.fromkeys(_SHARE_COLUMNS, percent)
+    for optional in ("testable_coverage", "undecided"):
+        if not any(row[optional] for row in rows):
+            del shares[optional]
     for row in rows:
         if not row["current"]:
             row["revision"] += " (replaced)"
@@ -146,6 +161,7 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
 
 
 db.add_command(db_report.report)
+db.add_command(db_safety.safety)
 
 
 @db.command("list")
@@ -162,7 +178,9 @@ db.add_command(db_report.report)
 @click.option(
     "--undetected",
     is_flag=True,
-    help="List the sampled faults that no vector exposed, instead of the signatures.",
+    help="List the sampled faults that no vector exposed, instead of the signatures. If the "
+    "unit has proofs, the column proof says whether each is testable or untestable, or that the "
+    "solver aborted.",
 )
 @options.as_json
 def list_signatures(
@@ -207,6 +225,8 @@ def list_signatures(
         columns = _UNDETECTED_COLUMNS if undetected else _SIGNATURE_COLUMNS
         if sort and sort not in columns:
             columns = [*columns, sort]
+        if undetected and table["proof"].null_count < len(table):
+            columns = [*columns, "proof"]
         print_table(table.select(columns).to_pylist(), columns, activation=percent)
 
 
@@ -249,7 +269,8 @@ def blocks(
     wrong result without an alarm. "share" is the block's part of all the unit's silent errors, so
     it also grows with the block's size. "bits" is the mean number of flipped bits in a wrong
     result, and "catastrophic" is the share of the block's faults that are silent and can put a dot
-    product off by at least 100 times its typical size.
+    product off by at least 100 times its typical size. "testable_coverage" is the coverage of the
+    faults that are not proved untestable, and is shown if the unit has proofs.
 
     \b
     Example:

@@ -26,8 +26,9 @@ def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> Non
     """Write a web page on which to browse a database.
 
     For the current netlist of each unit, the page ranks the RTL stages by the silent errors that
-    they cause, and shows which bits each stage flips. It ends with a list of the faults, which you
-    can filter, and gives the line of Python that injects each. The page is one file, and needs no
+    they cause, and shows which bits each stage flips. It estimates the safety metrics of ISO 26262,
+    which `stuckat db safety` also writes as CSV. It ends with a list of the faults, which you can
+    filter, and gives the line of Python that injects each. The page is one file, and needs no
     server and no network.
 
     \b
@@ -39,6 +40,11 @@ def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> Non
 
     if out.suffix == ".arrow":
         raise OptionError(f"{out} is named like a database's own file; choose another name")
+    if out.suffix.lower() == ".csv":
+        raise OptionError(
+            f"the report is a web page, and {out} is named like a table; for the safety metrics as "
+            "CSV, use `stuckat db safety --out`"
+        )
     output = REPORT.output(out, named_by_user=True)
     output.check()
 

@@ -15,10 +15,12 @@ from stuckat.core.reports.spelling import percent
 from stuckat.gates.netlist.graph import PORT_STAGE
 from stuckat.signatures_db.analysis.blocks import rank_blocks
 from stuckat.signatures_db.analysis.queries import summarise
+from stuckat.signatures_db.analysis.safety import safety_metrics
+from stuckat.signatures_db.report.safety import METRIC_NAMES, metric_interval, metric_percent
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 _BLOCKS_SHOWN = 10
-_PERCENT_COLUMNS = ("coverage", "silent_rate", "share", "catastrophic")
+_PERCENT_COLUMNS = ("coverage", "testable_coverage", "silent_rate", "share", "catastrophic")
 _LEGEND = (
     "silent_rate is the share of the vectors that a fault in the block corrupts, on average, with\n"
     "no alarm. share is the block's part of all silent errors. For the other columns, see\n"
@@ -40,11 +42,16 @@ def print_blocks(rows: Sequence[Row]) -> None:
 
 
 def design_report(record: UnitRecord) -> dict[str, Any]:
-    """Give a unit's summary, with its top ten `instances` and source `lines` by silent errors."""
+    """Give a unit's summary, with its top ten `instances` and source `lines` by silent errors.
+
+    If the unit has an alarm, `safety` holds its safety metrics. Otherwise that is None.
+    """
+    safety = safety_metrics(record, "instance", most=0) if record.netlist.alarms else None
     return {
         **summarise(record),
         "instances": rank_blocks(record, "instance", most=_BLOCKS_SHOWN).to_pylist(),
         "lines": rank_blocks(record, "line", most=_BLOCKS_SHOWN).to_pylist(),
+        "safety": safety.to_pylist()[0] if safety else None,
     }
 
 
@@ -55,6 +62,30 @@ def print_caveats(summary: Row) -> None:
         click.echo(f"Netlist of {summary['unit']}: {verdict}")
     for note in summary["notes"]:
         click.echo(f"Note on {summary['unit']}: {note}")
+    if summary["undecided_errors"]:
+        click.echo(
+            f"Note on {summary['unit']}: {summary['undecided_errors']:,} errors count as neither "
+            "silent nor detected, because their alarm window runs past the stimulus or the "
+            "fault-free design raises its alarm too"
+        )
+
+
+def print_safety(design: Row) -> None:
+    """Print the three metrics of one row from `safety_metrics`, each in its worst and best case."""
+
+    def figure(metric: str) -> str:
+        interval = metric_interval(design, metric)
+        return metric_percent(design[metric]) + (f" ({interval})" if interval else "")
+
+    cases = {"worst case": "", "best case": "_best"}
+    rows = [
+        {"metric": f"{name} ({metric})"}
+        | {case: figure(metric + end) for case, end in cases.items()}
+        for metric, name in METRIC_NAMES.items()
+    ]
+    print_table(rows, ["metric", *cases])
+    if design["sampled"] < design["faults"]:
+        click.echo("The ranges are 95% intervals. Extract with --all to simulate every fault.")
 
 
 def _print_coverage(report: Row) -> None:
@@ -66,6 +97,18 @@ def _print_coverage(report: Row) -> None:
         click.echo(f"Its 95% interval is {low} to {high}. Use --all to simulate every fault.")
     else:
         click.echo(f"Fault coverage: {coverage} ({counts})")
+    if report["testable_coverage"] is not None:
+        line = f"Coverage of testable faults: {percent(report['testable_coverage'], 2)}"
+        if sampled < report["collapsed"]:
+            low, high = (percent(report[f"testable_coverage_{end}"], 2) for end in ("low", "high"))
+            line += f" (95% interval: {low} to {high})"
+        click.echo(line)
+        click.echo(
+            f"Of the {report['undetected']:,} undetected faults, "
+            f"{report['undetected_untestable']:,} are proved untestable, "
+            f"{report['undetected_testable']:,} have a test, and the solver gave up on "
+            f"{report['undetected_aborted']:,}."
+        )
 
 
 def print_report(report: Row) -> None:
@@ -76,6 +119,11 @@ def print_report(report: Row) -> None:
     )
     _print_coverage(report)
     print_caveats(report)
+    if report["safety"]:
+        click.echo(
+            "\nEstimates of ISO 26262's metrics (`stuckat db safety` has their assumptions):"
+        )
+        print_safety(report["safety"])
     rankings = {}
     # A ranking of one instance would say nothing.
     if sum(row["instance"] != PORT_STAGE for row in report["instances"]) > 1:

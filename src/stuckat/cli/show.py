@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from stuckat.cli.output import spell
 from stuckat.core.formats import number_format
 from stuckat.core.reports.spelling import percent
+from stuckat.signatures_db.analysis.statistics import SIGNATURE_OUTCOMES
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of, severity_class
-from stuckat.signatures_db.storage.schema import OUTCOMES
 
 _BAR_WIDTH = 24  # The characters in a bar of 100%.
 
@@ -65,8 +65,12 @@ def _fault_facts(signature: Signature) -> Iterator[_Fact]:
     yield "stimulus", textwrap.shorten(info["stimulus"], 80, placeholder=" ...")
     activation = percent(signature["activation"])
     yield "activation", f"an output is wrong on {activation} of {info['vectors']:,} vectors"
-    counts = (f"{signature[name]:,} {name}" for name in OUTCOMES if signature[name])
+    counts = (f"{signature[name]:,} {name}" for name in SIGNATURE_OUTCOMES if signature[name])
     yield "outcome", f"{signature['outcome']} (of those vectors: {', '.join(counts)})"
+    if info["alarm_window"]:
+        yield "alarm window", f"{info['alarm_window']:,} (the cycles by which an alarm may be late)"
+    if signature["wrong_valid"]:
+        yield "valid flags", f"one is wrong on {signature['wrong_valid']:,} vectors"
     yield "confirmed", f"by {info['confirmed_by']}" if signature["confirmed"] else "no"
     witnesses = [
         f"vector {witness['vector']} gives {witness['output']}"
