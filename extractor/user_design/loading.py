@@ -103,8 +103,11 @@ def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -
         source_digest = mapped.source_digest
         findings = [finding for finding in mapped.reset_findings if finding.port not in settings]
         parameters = dict(parameter.split("=", 1) for parameter in source.parameters)
-        if clock in settings:
-            raise OptionError(f"port {clock} is the clock, so it can have no format, role or tie")
+        for name in mapped.clocks:
+            if name in settings:
+                raise OptionError(
+                    f"port {name} is the clock, so it can have no format, role or tie"
+                )
         settings = _ties_for_unused_clocks(netlist) | dict(settings)
         if source.liberty or source.cell_models:
             settings |= _ties_for_supplies(netlist, settings)
@@ -117,6 +120,10 @@ def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -
         source_digest=source_digest,
         mapped_by=mapped_by,
     )
+    if revision.netlist.clock is not None:
+        from stuckat.gates.hdl.mapping.hazards import check_clock_hazards
+
+        check_clock_hazards(revision.netlist)
     return UserDesign(revision=revision, settings=settings, mapped=mapped, reset_findings=findings)
 
 
