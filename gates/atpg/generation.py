@@ -133,7 +133,7 @@ def generate_tests(
         if known is not None:
             search.try_vectors(known.chunks())
         search.try_random()
-        search.solve(conflicts)
+        search.solve(seed=seed, jobs=jobs, conflicts=conflicts)
     vectors = np.array(search.vectors, np.uint8).reshape(-1, netlist.input_bits)
     vectors[:, list(held)] = list(held.values())
     given_order: Indices = np.argsort(order)

@@ -19,11 +19,8 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Self
 
-import numpy as np
-
 from stuckat.core.extras import require_extra
 from stuckat.gates.atpg.circuit import TRUE, Circuit, Indices, Nodes, Sites
-from stuckat.gates.simulate.bits import Bits
 
 
 class Encoder:
@@ -162,10 +159,20 @@ class Miter:
         answer: bool | None = self._solver.solve_limited(assumptions)
         return answer
 
-    def solution(self, filler: Bits) -> Bits:
-        """Return the last solution's vector, with the bits of `filler` outside the window."""
-        model, vector = self._solver.get_model(), np.array(filler)
-        for node, variable in self._good.items():
-            if 0 < node <= self._encoder.inputs and variable <= len(model):
-                vector[node - 1] = model[variable - 1] > 0
-        return vector
+    @property
+    def is_whole(self) -> bool:
+        """Whether the window leaves nothing out, so that a solution is a test."""
+        return not self._waiting and not self._free
+
+    def input_variables(self) -> dict[int, int]:
+        """Return the solver's variable for each input bit in the window."""
+        inputs = range(self._encoder.inputs)
+        return {bit: self._good[1 + bit] for bit in inputs if 1 + bit in self._good}
+
+    def model(self) -> set[int]:
+        """Return the solver's literals that are true in the solution that it has just found."""
+        return set(self._solver.get_model())
+
+    def core(self) -> set[int]:
+        """Return assumptions that were enough to rule out a solution in the last call."""
+        return set(self._solver.get_core() or ())

@@ -26,18 +26,22 @@ class Patterns:
     Args:
         netlist: The netlist, whose ports and formats define the fields.
         seed: Chooses the vectors.
+
+    Attributes:
+        numbers: For each input bit, the first bit of the number, or else the port, that it is in.
     """
 
     def __init__(self, netlist: Netlist, seed: int) -> None:
         self._seed, self._width = seed, netlist.input_bits
-        self.restart("start")
+        self._drawn = 0
+        self._spare: list[int] = []
         # Each of these names a group for every input bit. Bits in one place of a like number, such
         # as bit 3 of every BF16 operand, have the same `_place`.
-        self._number, self._field, self._place = np.zeros((3, self._width), np.int64)
+        self._number, self.fields, self._place = np.zeros((3, self._width), np.int64)
         for port in netlist.inputs:
             for bit, net in enumerate(port.nets):
                 self._number[net] = port.nets[0]
-                self._field[net] = net - bit % _FIELD_BITS
+                self.fields[net] = net - bit % _FIELD_BITS
                 self._place[net] = net
         firsts: dict[str | None, int] = {}
         for port in netlist.operands:
@@ -45,7 +49,7 @@ class Patterns:
             fraction = form.man_bits if isinstance(form, Format) else 0
             for bit, net in enumerate(port.nets):
                 self._number[net] = start
-                self._field[net] = start + max(
+                self.fields[net] = start + max(
                     low for low in (0, fraction, port.width - 1) if low <= bit
                 )
                 self._place[net] = firsts.setdefault(port.format, start) + bit
@@ -54,17 +58,12 @@ class Patterns:
         uniform = random_words(seed, "atpg planes", _SPARSEST * rows * WORDS)
         self._pool = np.bitwise_and.accumulate(uniform.reshape(_SPARSEST, rows, WORDS))
 
-    def restart(self, purpose: str) -> None:
-        """Go to a place in the stream that depends only on the seed and on `purpose`."""
-        self._purpose, self._drawn = purpose, 0
-        self._numbers: list[int] = []
-
     def below(self, limit: int) -> int:
         """Draw a whole number in `range(limit)`."""
-        if not self._numbers:
-            self._numbers = random_words(self._seed, self._purpose, 256, self._drawn).tolist()
+        if not self._spare:
+            self._spare = random_words(self._seed, "atpg choices", 256, self._drawn).tolist()
             self._drawn += 256
-        return self._numbers.pop() % limit
+        return self._spare.pop() % limit
 
     def _sparse(self, rarity: int) -> Words:
         """Draw a plane for each input, whose bits are set with the chance 2 ** -rarity."""
@@ -84,8 +83,8 @@ class Patterns:
         """Draw vectors with like numbers, and with fields that are nearly all zeros or all ones."""
         planes = self.uniform()
         if self.below(2):
-            planes ^= (planes ^ planes[self._place]) & ~self._sparse(1 + self.below(4))[self._field]
-        for groups in (self._field, self._number):
+            planes ^= (planes ^ planes[self._place]) & ~self._sparse(1 + self.below(4))[self.fields]
+        for groups in (self.fields, self._number):
             chosen = self._sparse(1 + self.below(3))[groups]
             chosen = ~chosen if self.below(2) else chosen
             level = self._sparse(1 + self.below(4))[groups]
@@ -99,7 +98,7 @@ class Patterns:
         style = self.below(6)
         if style < 2:
             return planes
-        groups = self._field if self.below(3) else self._number
+        groups = self.fields if self.below(3) else self._number
         chosen = self._sparse(max(1, few - 1 - self.below(3)))[groups]
         if style == 2:
             replacement = self.uniform()

@@ -1,20 +1,53 @@
-"""The search for a verdict on every fault, with the cheapest means first."""
+"""The search for a verdict on every fault, with the cheapest means first.
 
+Simulating a block of vectors costs about a hundredth of one call of the solver. So the search
+simulates random vectors, and mutations of those that detected hard faults, until that stops paying.
+The solver then takes the faults that are left, in rounds with a growing budget. Each vector that it
+finds is mutated too, since the faults next to a hard one need nearly the same vector.
+"""
+
+import itertools
 import time
 from collections.abc import Iterable
 
 import numpy as np
 
-from stuckat.core.workers.parallel import Advance
+from stuckat.core.seeds import random_words
+from stuckat.core.workers.parallel import Advance, map_processes
 from stuckat.gates.atpg.circuit import Circuit, Indices, Sites
 from stuckat.gates.atpg.detection import LANES, Detector, as_planes, first_lanes, vectors_in
-from stuckat.gates.atpg.miter import Encoder, Miter
+from stuckat.gates.atpg.miter import Encoder
 from stuckat.gates.atpg.patterns import Patterns
+from stuckat.gates.atpg.solving import Answer, Question, Solver
 from stuckat.gates.simulate.bits import Bits, Words
+
+_PATIENCE = 100  # Random search ends after this many turns in a row that detect nothing.
+_PATIENCE_PER_VECTOR = 8  # the same, for the blocks of mutations of one vector from the solver
+_PARENTS = 16  # the vectors that are mutated in one block
+_FIRST_CONFLICTS = 3_000  # at most, in the first round
+_CONFLICTS_GROWTH = 7  # from one round to the next
+# The stems that are solved side by side, before their vectors are simulated. The result depends on
+# this number, which therefore cannot follow the number of cores.
+_STEMS_AT_ONCE = 16
+_SECONDS_WORTH_FORKING = 0.1
 
 
 class Search:
-    """The verdicts and vectors found so far, with the means to find more."""
+    """The verdicts and vectors found so far, with the means to find more.
+
+    Args:
+        circuit: The circuit.
+        sites: Its faults, sorted by their stems.
+        patterns: The source of random vectors.
+        advance: Is told how many more faults have been decided.
+        deadline: The `time.monotonic()` at which to stop.
+
+    Attributes:
+        detector: The simulator.
+        vectors: Each vector that was the first to detect some fault.
+        vector_of: For each fault, the index of a vector that detects it, or -1.
+        untestable: For each fault, whether it has been proved untestable.
+    """
 
     def __init__(
         self,
@@ -24,81 +57,138 @@ class Search:
         advance: Advance,
         deadline: float,
     ) -> None:
-        self.circuit, self.sites, self.patterns = circuit, sites, patterns
-        self.detector = Detector(circuit, sites)
-        self.advance, self.deadline = advance, deadline
+        self._circuit, self._sites, self._patterns = circuit, sites, patterns
+        self._advance, self._deadline = advance, deadline
         count = len(sites.node)
-        self.open = np.arange(count)
-        self.stems = circuit.nodes.stem[sites.node]
+        self._undecided = np.arange(count)
+        self._reach = np.zeros(count, np.int64)  # the greatest `Outcome.reach` of each fault
+        self.detector = Detector(circuit, sites)
+        self.vectors: list[Bits] = []
         self.vector_of = np.full(count, -1)
         self.untestable = np.zeros(count, np.bool_)
-        self.reach = np.zeros(count, np.int64)
-        self.vectors: list[Bits] = []
 
-    def simulate(self, planes: Words) -> int:
-        reach, lanes = self.detector.run(planes, self.open)
-        self.reach[self.open] = np.maximum(self.reach[self.open], reach)
-        detected = reach == len(self.circuit)
+    def _is_running(self) -> bool:
+        return len(self._undecided) > 0 and time.monotonic() < self._deadline
+
+    def _simulate(self, planes: Words) -> int:
+        """Keep those of some vectors that detect undecided faults, and count these faults."""
+        faults = self._undecided
+        reach, lanes = self.detector.run(planes, faults)
+        self._reach[faults] = np.maximum(self._reach[faults], reach)
+        detected = reach == len(self._circuit)
         if not detected.any():
             return 0
         useful, index = np.unique(first_lanes(lanes[detected]), return_inverse=True)
-        self.vector_of[self.open[detected]] = len(self.vectors) + index
+        self.vector_of[faults[detected]] = len(self.vectors) + index
         self.vectors += list(vectors_in(planes, useful))
-        self.open = self.open[~detected]
-        self.advance(len(index))
+        self._undecided = faults[~detected]
+        self._advance(len(index))
         return len(index)
 
-    def running(self) -> bool:
-        return len(self.open) > 0 and time.monotonic() < self.deadline
-
     def try_vectors(self, chunks: Iterable[Bits]) -> None:
+        """Simulate given vectors."""
         for chunk in chunks:
             for start in range(0, len(chunk), LANES):
-                if not self.running():
+                if not self._is_running():
                     return
-                self.simulate(as_planes(chunk[start : start + LANES]))
+                self._simulate(as_planes(chunk[start : start + LANES]))
+
+    def _recent_vectors(self) -> Words:
+        """Draw some of the vectors, and mostly late ones, which detected the hardest faults."""
+        below, vectors = self._patterns.below, self.vectors
+        if not vectors:
+            return self._patterns.uniform()
+        return as_planes(
+            np.array([vectors[-1 - below(1 + below(len(vectors)))] for _ in range(_PARENTS)])
+        )
 
     def try_random(self) -> None:
-        while self.running():
-            found = self.simulate(self.patterns.uniform())
-            for _ in range(8):
-                found += self.simulate(self.patterns.biased())
-                if self.vectors:
-                    parents = [
-                        self.vectors[
-                            -1 - self.patterns.below(1 + self.patterns.below(len(self.vectors)))
-                        ]
-                        for _ in range(64)
-                    ]
-                    found += self.simulate(self.patterns.mutated(as_planes(np.array(parents))))
-            if found < 2:
+        """Simulate random vectors until they stop detecting faults."""
+        patterns, idle = self._patterns, 0
+        for turn in itertools.count():
+            if idle == _PATIENCE or not self._is_running():
                 return
+            found = self._simulate(patterns.biased() if turn % 8 else patterns.uniform())
+            found += self._simulate(patterns.mutated(self._recent_vectors()))
+            idle = 0 if found else idle + 1
 
-    def solve(self, conflicts: int) -> None:
-        if not self.running():
+    def _try_solution(self, vector: Bits) -> None:
+        """Simulate a vector from the solver, and then mutations of it and of their successors."""
+        planes, start, idle = as_planes(vector[np.newaxis]), len(self.vectors), 0
+        if not self._simulate(planes):
             return
-        encoder = Encoder(self.circuit, self.sites)
-        for fault in self.open.tolist():
-            if not self.running():
-                return
-            if self.vector_of[fault] >= 0:
-                continue
-            with Miter(encoder, int(self.stems[fault])) as miter:
-                assumptions = miter.require(encoder.conditions(fault))
-                for forward, backward in ((10, 100), (100, 1000), (1 << 30, 1 << 30)):
-                    miter.extend_forward(0, forward)
-                    miter.extend_backward(backward)
-                    answer = miter.solve(assumptions, conflicts)
-                    if answer is False:
-                        break
-                if answer is False:
-                    self.untestable[fault] = True
-                    self.open = self.open[self.open != fault]
-                    self.advance(1)
-                elif answer:
-                    vector = miter.solution(vectors_in(self.patterns.uniform(), np.array([0]))[0])
-                    planes = as_planes(vector[np.newaxis])
-                    self.simulate(planes)
-                    assert self.vector_of[fault] >= 0
-                    while self.simulate(self.patterns.mutated(planes)):
-                        pass
+        while idle < _PATIENCE_PER_VECTOR and self._is_running():
+            idle += 1
+            if self._simulate(self._patterns.mutated(planes)):
+                planes, idle = as_planes(np.array(self.vectors[start:][-_PARENTS:])), 0
+
+    def _questions(self, faults: Indices) -> list[Question]:
+        """Group faults by their stems, and find the near miss of each."""
+        reach = np.zeros(len(faults), np.int64)
+        near_misses = vectors_in(self._patterns.biased(), np.arange(len(faults)) % LANES)
+        for turn in range(4):
+            planes = self._recent_vectors() if turn % 2 else self._patterns.biased()
+            planes = self._patterns.mutated(planes)
+            now, lanes = self.detector.run(planes, faults)
+            if (better := now > reach).any():
+                near_misses[better] = vectors_in(planes, first_lanes(lanes[better]))
+                reach[better] = now[better]
+        stems = self._circuit.nodes.stem[self._sites.node[faults]]
+        return [
+            Question(
+                stem=stem,
+                faults=faults[stems == stem].tolist(),
+                reach=int(self._reach[faults[stems == stem]].max()),
+                near_misses=near_misses[stems == stem],
+            )
+            for stem in np.unique(stems).tolist()
+        ]
+
+    def _solve_round(self, solver: Solver, jobs: int) -> None:
+        """Ask the solver once about every stem that still has an undecided fault at its turn."""
+
+        def work(question: Question, _: Advance) -> Answer:
+            return solver.answer(question)
+
+        stem_of = self._circuit.nodes.stem[self._sites.node]
+        # Neighbouring stems often need the same vector, so they should not be solved side by side.
+        priority = random_words(solver.seed, "atpg stems", len(self._circuit))
+        waiting, worth_forking = (
+            np.unique(stem_of[self._undecided]),
+            solver.conflicts > _FIRST_CONFLICTS,
+        )
+        waiting = waiting[np.argsort(priority[waiting], kind="stable")]
+        while len(waiting) and self._is_running():
+            stems, waiting = waiting[:_STEMS_AT_ONCE], waiting[_STEMS_AT_ONCE:]
+            questions = self._questions(self._undecided[np.isin(stem_of[self._undecided], stems)])
+            started = time.monotonic()
+            answers = map_processes(work, questions, self._advance, jobs if worth_forking else 1)
+            worth_forking = time.monotonic() - started > _SECONDS_WORTH_FORKING
+            proved = [fault for answer in answers for fault in answer.untestable]
+            self.untestable[proved] = True
+            self._undecided = self._undecided[~self.untestable[self._undecided]]
+            self._advance(len(proved))
+            for answer in answers:
+                for vector in answer.vectors:
+                    self._try_solution(vector)
+            waiting = waiting[np.isin(waiting, stem_of[self._undecided])]
+
+    def solve(self, *, seed: int, jobs: int, conflicts: int) -> None:
+        """Give the undecided faults to the solver. `generate_tests` documents the arguments."""
+        if not self._is_running():
+            return
+        encoder, budgets = Encoder(self._circuit, self._sites), [conflicts]
+        while budgets[0] > _FIRST_CONFLICTS:
+            budgets.insert(0, budgets[0] // _CONFLICTS_GROWTH)
+        for budget in budgets:
+            solver = Solver(
+                encoder=encoder,
+                fields=self._patterns.fields,
+                seed=seed,
+                conflicts=budget,
+                deadline=self._deadline,
+            )
+            before = len(self.vectors)
+            self._solve_round(solver, jobs)
+            if len(self.vectors) > before:
+                self.try_random()
