@@ -100,6 +100,15 @@ def _low_coverage_advice(unit: str, coverage: float, *, proved: bool) -> str:
     help="Seek a test for each fault that the stimulus left masked, with a SAT solver, and mark "
     "those that no input can expose as untestable.",
 )
+@click.option(
+    "--alarm-window",
+    type=click.IntRange(0),
+    default=0,
+    metavar="CYCLES",
+    help="Count an error as detected if the design raises its alarm at most this many cycles "
+    "later. An error whose window runs past the stimulus is undecided, and not silent.  "
+    "[default: 0]",
+)
 @options.engine
 @click.option(
     "--no-confirm",
@@ -126,6 +135,7 @@ def extract(
     scope: str | None,
     scan: bool,
     prove: bool,
+    alarm_window: int,
     engine: "EngineName",
     no_confirm: bool,
     remap: bool,
@@ -197,6 +207,7 @@ def extract(
                 engine=engine,
                 confirmed=not no_confirm,
                 cluster=cluster,
+                alarm_window=alarm_window,
             )
             for revision, stimulus in zip(revisions, stimuli, strict=True)
         ]
