@@ -10,6 +10,8 @@ order in which data flows:
 - `circuits.py`: simulates a unit's dot products under thousands of faults at once.
 - `candidates.py`: generates random vectors that reach the corner cases of the arithmetic.
 - `selection.py`: chooses a few of those that together expose the most faults.
+- `proofs.py`: finds a vector for each fault that those leave, or proves that there is none. It asks
+  the test generator about one step of a sum, which `step_logic.py` prepares.
 - `dictionary.py`: records each fault's results on the chosen vectors, and caches them.
 - `reference.py`: a healthy matmul for simulated chips, which is the same on every host.
 - `device.py`: runs the vectors on a torch device, and finds the positions that are wrong.

@@ -286,6 +286,62 @@ def candidates(circuit: Circuit, seed: int, block: int, *, exact: bool = False) 
     return Vectors.independent(a.T, b.T)
 
 
+def _steer(circuit: Circuit, sums: Patterns, goals: Values, a: Patterns, b: Patterns) -> Patterns:
+    """Fill `a` and `b`, of shape (vectors, products), so that `sums` end as near `goals` as they can.
+
+    Returns:
+        The healthy unit's sums after those products.
+    """
+    unit, fmt = circuit.arithmetic, circuit.arithmetic.operand
+    ones, zeros = np.ones(len(sums)), np.zeros(len(sums), np.int64)
+    for start in range(0, a.shape[1], unit.products):
+        running, step = unit.accumulator.decode(sums), slice(start, start + unit.products)
+        with np.errstate(invalid="ignore"):
+            missing = np.nan_to_num(goals - running, nan=0, posinf=0, neginf=0)
+        for k in range(start, step.stop):
+            a[:, k], b[:, k] = _factors(fmt, missing, ones, zeros + (1 << 31), zeros)
+            missing = missing - fmt.decode(a[:, k]) * fmt.decode(b[:, k])
+        sums = circuit.step(a[:, step], b[:, step], sums)
+    return sums
+
+
+def vectors_around(circuit: Circuit, a: Patterns, b: Patterns, old_sums: Patterns) -> Vectors:
+    """Build vectors that each contain one given step, in the hope of showing its error.
+
+    The products before the step steer the sum to the old sum that is wanted, if they can. Each step
+    then gets several endings: none, one that cancels the sum, and some that end on a rounding tie.
+
+    Args:
+        circuit: The unit.
+        a: The steps' left operands, of shape (steps, products).
+        b: Their right operands, of the same shape.
+        old_sums: The sum to which each step should add its products.
+    """
+    unit, fmt, parts = circuit.arithmetic, circuit.arithmetic.operand, []
+    before = slice(0, unit.length // unit.products // 2 * unit.products)
+    step = slice(before.stop, before.stop + unit.products)
+    least_tie = unit.result.smallest_normal * 2.0 ** -(unit.result.man_bits + 1)
+    for start in range(0, len(old_sums), BLOCK):
+        rows = slice(start, start + BLOCK)
+        wanted = unit.accumulator.decode(old_sums[rows])
+        left, right = np.zeros((2, len(wanted), unit.length), np.uint32)
+        sums = np.zeros(len(wanted), np.uint32)
+        sums = _steer(circuit, sums, wanted, left[:, before], right[:, before])
+        special = ~np.isfinite(wanted)
+        left[special, 0] = fmt.encode_keeping_inf(wanted[special])
+        right[special, 0] = fmt.encode(np.ones(1))
+        left[:, step], right[:, step] = a[rows], b[rows]
+        sums = circuit.step(a[rows], b[rows], np.where(special, old_sums[rows], sums))
+        total = np.nan_to_num(unit.accumulator.decode(sums), nan=0, posinf=0, neginf=0)
+        zeros = np.zeros(len(total))
+        ties = _near_tie(total, unit.result, zeros), zeros + least_tie, zeros - least_tie
+        for goals in (total, zeros, *ties):
+            ended = left.copy(), right.copy()
+            _steer(circuit, sums, goals, *(side[:, step.stop :] for side in ended))
+            parts.append(Vectors.independent(*ended))
+    return Vectors.concatenate(parts)
+
+
 def _rotation(unit: Arithmetic, terms: Values) -> Vectors:
     """Return a rotation: vectors that share `b`, and take turns in neighbouring rows of a matmul.
 

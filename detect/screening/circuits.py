@@ -55,6 +55,7 @@ class _Subcircuit:
         tied: Other nets that are held constant, each with its value, 0 or 1.
 
     Attributes:
+        netlist: The logic, with one input port and one output port.
         gates: How many gates it has.
     """
 
@@ -71,7 +72,7 @@ class _Subcircuit:
         kinds = ["input"] * len(inputs) + [("zero", "one")[value] for value in tied.values()]
         kinds += [netlist.kinds[net].replace("dff", "buf") for net in gates[len(tied) :]]
         pins = [tuple(self._number[pin] for pin in netlist.fanin[net]) for net in gates]
-        cut = Netlist(
+        self.netlist = Netlist(
             unit=netlist.unit,
             kinds=tuple(kinds),
             fanin=((),) * len(inputs) + tuple(pins),
@@ -83,7 +84,7 @@ class _Subcircuit:
             ),
         )
         self._inputs, self._outputs, self.gates = len(inputs), len(outputs), len(gates)
-        self._lanes = LaneSimulator(cut, reuse_rows(cut))
+        self._lanes = LaneSimulator(self.netlist, reuse_rows(self.netlist))
 
     def renumbered(self, fault: Fault) -> Fault | None:
         """Translate a fault on a gate to this circuit's numbering, or to None if it is outside."""
@@ -220,15 +221,28 @@ class Circuit:
         addend = _planes(sums.reshape(-1, 1, 1), self.arithmetic.accumulator.width)
         return self._healthy.run([None], np.hstack([operands, addend]), len(a))[0, :, 0]
 
+    def _by_subcircuit(self, faults: Faults) -> dict[_Subcircuit | None, dict[int, Fault | None]]:
+        """Group what `_locate` returns for each fault, under the fault's index."""
+        groups: dict[_Subcircuit | None, dict[int, Fault | None]] = defaultdict(dict)
+        for index, fault in enumerate(faults):
+            cut, local_fault = (self._healthy, None) if fault is None else self._locate(fault)
+            groups[cut][index] = local_fault
+        return groups
+
+    def steps(self, faults: Sequence[Fault]) -> list[tuple[Netlist, dict[int, Fault | None]]]:
+        """Return each copy of a step's logic that some of `faults` belong to, with those faults.
+
+        A fault is listed under its index, in the logic's numbering, or as None if it is outside the
+        logic. Faults in a systolic array's readout belong to no step, and are left out.
+        """
+        return [(cut.netlist, local) for cut, local in self._by_subcircuit(faults).items() if cut]
+
     def sums(self, faults: Faults, vectors: Vectors) -> Patterns:
         """Return the sum of each of `vectors` under each of `faults`, of shape (faults, vectors).
 
         The sums are bit patterns in the accumulator's format. A fault of None gives healthy sums.
         """
-        groups: dict[_Subcircuit | None, dict[int, Fault | None]] = defaultdict(dict)
-        for index, fault in enumerate(faults):
-            cut, local_fault = (self._healthy, None) if fault is None else self._locate(fault)
-            groups[cut][index] = local_fault
+        groups = self._by_subcircuit(faults)
         sums = np.empty((len(faults), len(vectors)), np.uint32)
         if in_readout := groups.pop(None, None):
             sums[list(in_readout)] = self._read_out(

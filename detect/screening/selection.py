@@ -86,6 +86,12 @@ def _greedy_cover(
     return np.array(picked, np.int64)
 
 
+def fewest_that_expose(marks: Marks) -> Indices:
+    """Pick few vectors that expose every fault that any does, from (faults, vectors) marks."""
+    ones = np.ones(len(marks), np.int64)
+    return _greedy_cover(marks, 0 * ones, ones, np.array([1, 0]), marks.shape[1])
+
+
 def _search(
     circuit: Circuit,
     faults: Sequence[Fault],

@@ -1,0 +1,95 @@
+"""Settle the faults that the chosen vectors leave: find each a vector, or prove that it has none.
+
+A vector is the pair of operands of one dot product, which a unit sums in several steps. The test
+generator is asked for a single step in which a fault changes the sum (see `step_logic.py`).
+
+- If there is none, then by induction the fault changes no vector's sum.
+- If there is one, it is put into the middle of a vector. The products before it build the old sum
+  that it needs, and those after it bring the error out. Simulation decides whether that worked.
+
+A fault for which neither succeeds is *undecided*.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stuckat.core.workers.progress import without_bars
+from stuckat.detect.screening.candidates import vectors_around
+from stuckat.detect.screening.circuits import Circuit
+from stuckat.detect.screening.selection import exposure, fewest_that_expose
+from stuckat.detect.screening.step_logic import constrained_step
+from stuckat.detect.screening.vectors import Marks, Vectors
+from stuckat.gates.atpg.generation import Verdict, generate_tests
+from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.simulate.bits import Bits, to_words
+
+_CONFLICTS = 20_000  # the solver's limit for each fault in each round
+_ROUNDS = 6  # The first seeks proofs too. Each of the others draws new steps for what is left.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settlement:
+    """What became of some faults. Those that are neither `shown` nor `proved` are undecided.
+
+    Attributes:
+        vectors: New vectors.
+        shown: Marks the faults that one of them exposes.
+        proved: Marks the faults that no vector can expose.
+    """
+
+    vectors: Vectors
+    shown: Marks
+    proved: Marks
+
+
+def _vectors_with(circuit: Circuit, steps: Bits) -> Vectors:
+    """Build vectors around some steps, which are given as the input bits of a step's logic."""
+    unit = circuit.arithmetic
+    width, count = unit.operand.width, 2 * unit.products
+    operands = to_words(steps[:, : count * width].reshape(-1, width)).reshape(-1, 2, unit.products)
+    old_sums = to_words(steps[:, -unit.accumulator.width :])
+    a, b = operands.astype(np.uint32).transpose(1, 0, 2)
+    return vectors_around(circuit, a, b, old_sums.astype(np.uint32))
+
+
+def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settlement:
+    """Seek a vector for each fault, or a proof that no vector of the usual length exposes it.
+
+    Args:
+        circuit: The unit.
+        faults: Some of its faults.
+        is_ieee: Whether the healthy unit is known to round its sums, and to treat NaNs and zeros, as
+            ours do. If not, a proof must hold for every bit of the sum, whatever the old sum is.
+
+    Raises:
+        ToolError: The SAT solver is not installed.
+    """
+    unit = circuit.arithmetic
+    shown, proved = np.zeros((2, len(faults)), np.bool_)
+    found = [Vectors.independent(*np.zeros((2, 0, unit.length), np.uint32))]
+    for turn in range(_ROUNDS):
+        left = np.flatnonzero(~shown & ~proved)
+        tried = []
+        for step, local in circuit.steps([faults[index] for index in left]):
+            # A fault that lies outside the step's logic cannot change a sum.
+            proved[left[[row for row, fault in local.items() if fault is None]]] = True
+            inside = {row: fault for row, fault in local.items() if fault}
+            netlist, sought = step, list(inside.values())
+            if turn or is_ieee:
+                netlist, sought = constrained_step(step, unit, sought, "simple" if turn else "any")
+            with without_bars():
+                tests = generate_tests(
+                    netlist, sought, seed=turn, jobs=1, conflicts=_CONFLICTS, compact=False
+                )
+            if turn == 0:
+                proved[left[list(inside)]] = [v == Verdict.UNTESTABLE for v in tests.verdicts]
+            tried.append(tests.vectors)
+        if sum(map(len, tried)):
+            pool = _vectors_with(circuit, np.vstack(tried))
+            marks = exposure(circuit, [faults[index] for index in left], pool)
+            shown[left] = marks.any(axis=1)
+            found.append(pool.take(fewest_that_expose(marks)))
+    assert not (shown & proved).any()
+    return Settlement(vectors=Vectors.concatenate(found), shown=shown, proved=proved)
