@@ -71,8 +71,9 @@ def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
     if not simulate:
         return None
     chosen = sample_faults(netlist, fault_list, record.info["sampled"], seed)
+    window = record.info["alarm_window"] or 0
     signatures, masked = run_campaign(
-        FastEngine(netlist), fault_list, chosen, stimulus, seed=seed, jobs=jobs
+        FastEngine(netlist), fault_list, chosen, stimulus, seed=seed, jobs=jobs, alarm_window=window
     )
     stored, fresh = (table.drop_columns("confirmed") for table in (record.signatures, signatures))
     stored_masked, fresh_masked = (table.drop_columns("proof") for table in (record.masked, masked))

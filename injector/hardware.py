@@ -14,10 +14,11 @@ from stuckat.gates.exact.multiplier import (
     feedback_chains,
     remembers_operands,
 )
-from stuckat.gates.exact.pipeline import why_not_pipeline
+from stuckat.gates.exact.pipeline import why_not_pipeline, with_one_clock
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.systolic import systolic_unit
-from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.netlist.clocking import gating_nets
+from stuckat.gates.netlist.faults import OUTPUT_PORT, fault_of
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 
 Unit = MultiplyAddUnit | Storage
@@ -29,18 +30,23 @@ def why_not_exact(record: UnitRecord, identifier: str) -> str | None:
         return "its database is for replay only, and has no netlist"
     try:
         if record.info["family"] not in ("systolic", *STORAGE_FAMILIES):
-            feedback_chains(record.netlist)  # raises unless the result can feed back as the addend
+            netlist = with_one_clock(record.netlist)
+            feedback_chains(netlist)  # raises unless the result can feed back as the addend
     except NetlistError as error:
         return str(error)
     if record.info["family"] != USER_FAMILY:
         return None
-    reason = why_not_pipeline(record.netlist)
-    if not reason and remembers_operands(record.netlist, fault_of(identifier)):
+    if reason := why_not_pipeline(netlist):
+        return reason
+    fault = fault_of(identifier)
+    if fault.pin != OUTPUT_PORT and fault.gate in gating_nets(record.netlist):
+        return "this fault lies in a clock gate, or in the logic that enables one"
+    if remembers_operands(netlist, fault):
         return (
             "this fault makes a register keep earlier values, so that each result depends on all "
             "the operands before it"
         )
-    return reason
+    return None
 
 
 def is_hidden_from_exact_mode(record: UnitRecord, identifier: str) -> bool:
@@ -65,4 +71,4 @@ def unit_of(record: UnitRecord, identifier: str) -> Unit:
         return Storage(record.netlist, fault)
     if family == "systolic":
         return systolic_unit(record.netlist, fault)
-    return FeedbackUnit(record.netlist, fault)
+    return FeedbackUnit(with_one_clock(record.netlist), fault)

@@ -28,6 +28,12 @@ from stuckat.signatures_db.storage import schema
 from stuckat.signatures_db.storage.folder import BUNDLED, read_records
 from stuckat.signatures_db.storage.record import UnitRecord
 
+_VERDICTS = {
+    "testable": ", although it is testable",
+    "untestable": ", and it is proved untestable",
+    "aborted": ", and the search for a test was aborted",
+}
+
 
 class Database:
     """Fault signatures, with the netlists and input vectors (stimuli) on which they were measured.
@@ -132,6 +138,8 @@ class Database:
                 return signature
             if class_id in source.masked["id"].to_pylist():
                 reason = "no vector of the stimulus exposed it"
+                (proof,) = source.masked.filter(pc.field("id") == class_id)["proof"].to_pylist()
+                reason += _VERDICTS.get(proof, "")
                 break
         suggestion = _suggest_ids(identifier, [record])
         raise UnknownNameError(f"the fault {identifier} has no signature: {reason}{suggestion}")

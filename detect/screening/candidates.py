@@ -287,7 +287,7 @@ def candidates(circuit: Circuit, seed: int, block: int, *, exact: bool = False) 
 
 
 def _steer(circuit: Circuit, sums: Patterns, goals: Values, a: Patterns, b: Patterns) -> Patterns:
-    """Fill `a` and `b`, of shape (vectors, products), so that `sums` end as near `goals` as they can.
+    """Fill `a` and `b`, of shape (vectors, products), so as to bring `sums` near to `goals`.
 
     Returns:
         The healthy unit's sums after those products.

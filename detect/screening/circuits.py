@@ -369,6 +369,8 @@ def why_not_screenable(record: UnitRecord) -> str | None:
     if record.info["family"] == "systolic":
         return None
     netlist = record.netlist
+    if netlist.clock is not None:
+        return "it has clock gates or latches, or uses both edges of its clock"
     formats = {port.format for role in "ab" for port in netlist.ports_with(role)}
     if len(formats) != 1 or not {*formats, record.info["result_format"]} <= set(FORMATS):
         return "a and b must share a floating-point format, and the result must have one"

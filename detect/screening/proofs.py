@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stuckat.core.workers.progress import without_bars
+from stuckat.core.workers.progress import without_progress
 from stuckat.detect.screening.candidates import vectors_around
 from stuckat.detect.screening.circuits import Circuit
 from stuckat.detect.screening.selection import exposure, fewest_that_expose
@@ -60,8 +60,8 @@ def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settl
     Args:
         circuit: The unit.
         faults: Some of its faults.
-        is_ieee: Whether the healthy unit is known to round its sums, and to treat NaNs and zeros, as
-            ours do. If not, a proof must hold for every bit of the sum, whatever the old sum is.
+        is_ieee: Whether the healthy unit is known to round its sums, and to treat NaNs and zeros,
+            as ours do. If not, a proof must hold for every bit of the sum, whatever the old sum.
 
     Raises:
         ToolError: The SAT solver is not installed.
@@ -79,7 +79,7 @@ def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settl
             netlist, sought = step, list(inside.values())
             if turn or is_ieee:
                 netlist, sought = constrained_step(step, unit, sought, "simple" if turn else "any")
-            with without_bars():
+            with without_progress():
                 tests = generate_tests(
                     netlist, sought, seed=turn, jobs=1, conflicts=_CONFLICTS, compact=False
                 )

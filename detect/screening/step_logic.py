@@ -87,7 +87,7 @@ def _is_reachable(gates: _Gates, step: Netlist, unit: Arithmetic, steps: Steps) 
 
 
 def _is_driven_rightly(gates: _Gates, step: Netlist, unit: Arithmetic, steps: Steps) -> int:
-    """Add gates that are true if the controls `valid` and `first` are as `circuits.py` sets them."""
+    """Add gates that are true if the controls `valid` and `first` are set as in a vector."""
     valid = 2 * unit.products * unit.operand.width
     first, magnitude = valid + 1, range(valid + 2, step.input_bits - 1)
     cases = [gates.all_of(valid, gates.none_of(first))]

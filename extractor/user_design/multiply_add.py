@@ -6,9 +6,14 @@ is its largest error in a dot product. A wrong role would give plausible but wro
 `loading.py` runs this check before any fault is simulated.
 """
 
-from stuckat.core.errors import OptionError
+from stuckat.core.errors import NetlistError, OptionError
 from stuckat.core.workers.progress import print_status
-from stuckat.gates.exact.pipeline import latencies, why_not_multiply_add, why_not_pipeline
+from stuckat.gates.exact.pipeline import (
+    latencies,
+    why_not_multiply_add,
+    why_not_pipeline,
+    with_one_clock,
+)
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
 
@@ -24,8 +29,9 @@ def _follows_operands_alone(netlist: Netlist) -> bool:
 def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
     """Refuse a unit whose ports have operand roles, if it does not compute `a * b + addend`.
 
-    A clocked unit with inner state or a handshake has no single right result for its operands. It
-    is neither checked nor refused, since it gets no severity and exact mode does not run it.
+    A clocked unit with inner state, or a handshake or clock gate that is not tied, has no single
+    right result for its operands. It is neither checked nor refused, since it gets no severity and
+    exact mode does not run it.
 
     Args:
         netlist: The unit, with its ports' roles and formats.
@@ -35,6 +41,10 @@ def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
         OptionError: The unit computes something else.
     """
     if not netlist.ports_with("a"):
+        return
+    try:
+        netlist = with_one_clock(netlist)
+    except NetlistError:
         return
     if netlist.flip_flops and not _follows_operands_alone(netlist):
         return

@@ -12,9 +12,11 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
+from stuckat.core.errors import NetlistError
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
 from stuckat.gates.exact.steady_state import start_up, steady_nets
+from stuckat.gates.netlist.clocking import without_gating
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.netlist.ordering import LoopError, topological_order
 from stuckat.gates.simulate.bits import Bits, from_words, to_words
@@ -25,6 +27,22 @@ _TEST_VECTORS = 256
 
 # For each net, the fewest and the most flip-flops on a path from it to the result.
 Latencies = dict[int, tuple[int, int]]
+
+
+@functools.lru_cache(maxsize=32)
+def with_one_clock(netlist: Netlist) -> Netlist:
+    """Return a unit as plain flip-flops on one clock. Every net keeps its number.
+
+    Raises:
+        NetlistError: It has no such form. The message is the end of a sentence.
+    """
+    plain = without_gating(netlist)
+    if plain is None:
+        raise NetlistError(
+            "it keeps data in latches, uses both edges of its clock, or has a clock gate that is "
+            "not tied on"
+        )
+    return plain
 
 
 def latencies(netlist: Netlist) -> Latencies | None:

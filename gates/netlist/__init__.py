@@ -7,8 +7,10 @@ The modules, in the order in which data flows:
 - `bench.py` reads a netlist from an ISCAS `.bench` file. `gates.hdl` makes one from RTL.
 - `port_settings.py` reads what a user says about each port: its number format, its role (such as
   "reset"), or a constant to tie it to.
+- `valid.py` says which data each valid flag, an output, qualifies.
 - `wiring.py` applies those settings to a netlist.
 - `constant_propagation.py` finds the nets that become constant while some inputs are held.
+- `clocking.py` says how time passes where there are clock gates or latches.
 - `faults.py` lists the stuck-at faults, merges the equivalent ones, and formats their IDs.
 - `verilog.py` writes a netlist as Verilog, so that Verilator can simulate it.
 """

@@ -46,6 +46,15 @@ module t (input clk, rst_n, in_valid, out_ready, input [7:0] a, b, c, output [7:
   assign y = result | {7'b0, nan};
 endmodule
 """
+GATED = """
+module t (input clk, enable, input [7:0] a, b, c, output logic [7:0] y);
+  logic enabled; wire [7:0] sum;
+  always_latch if (!clk) enabled = enable;
+  wire gated = clk & enabled;
+  fma #(.ExpBits(5), .ManBits(2)) core (a, b, c, sum);
+  always_ff @(posedge gated) y <= sum;
+endmodule
+"""
 
 
 def extracted(folder, *arguments):
@@ -140,6 +149,25 @@ def test_a_pipeline_is_plain_only_once_its_handshake_is_tied(tmp_path):
     assert result.exit_code == 0
     with pytest.raises(stuckat.StuckatError, match="no values for out_ready; fix them with --tie"):
         stuckat.FaultSite(stuckat.open_db(tmp_path / "db").sample(), mode="exact")
+
+
+@pytest.mark.slow
+def test_a_pipeline_behind_a_clock_gate_runs_if_the_gate_is_tied_on(tmp_path):
+    (tmp_path / "t.sv").write_text(GATED)
+    sources = [tmp_path / "t.sv", *built_in_unit("fma_e5m2").sources, *formats("e5m2")]
+    db, record = extracted(tmp_path, *sources, "--tie=enable=1", "--all", "--vectors=256")
+    (a, a_bits), (b, b_bits) = (random_operands("e5m2", s, 1) for s in ((1, 6), (6, 1)))
+    matmul = matmul_of(as_tensor(a, "e5m2"), as_tensor(b, "e5m2"))
+    rows = db.signatures.select(["id", "source"]).to_pylist()
+    for row in [row for row in rows if row["source"] == "t.sv:7"][:4]:
+        expected = clocked_sum(record.netlist, fault_of(row["id"]), a_bits[0], b_bits[:, 0])
+        sums = multiplied(unit_of(record, row["id"]), matmul, stuckat.Chip(1, 1, 1), (0, 0, 0)).sums
+        assert sums[0] == np.array([expected], np.uint8).view(a.dtype).astype(np.float32)
+    stopped = next(row["id"] for row in rows if row["source"] == "t.sv:5")
+    assert "in a clock gate" in why_not_exact(record, stopped)
+
+    db, record = extracted(tmp_path, *sources, "--sample=20", "--vectors=256")
+    assert "not tied on" in why_not_exact(record, db.sample().id)
 
 
 @pytest.mark.slow

@@ -10,12 +10,13 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Literal
 
 from stuckat.core.workers.parallel import Advance
 
 _LOG_EVERY_S = 10.0
-_bars_allowed = True
+_style: Literal["bars", "lines", "nothing"] = "bars"
 
 
 def print_status(message: str) -> None:
@@ -24,14 +25,23 @@ def print_status(message: str) -> None:
 
 
 @contextmanager
-def without_bars() -> Iterator[None]:
-    """Show progress as lines during the block, since several workers' bars would clash."""
-    global _bars_allowed
-    before, _bars_allowed = _bars_allowed, False
+def _showing(style: Literal["lines", "nothing"]) -> Iterator[None]:
+    global _style
+    before, _style = _style, style
     try:
         yield
     finally:
-        _bars_allowed = before
+        _style = before
+
+
+def without_bars() -> AbstractContextManager[None]:
+    """Show progress as lines during the block, since several workers' bars would clash."""
+    return _showing("lines")
+
+
+def without_progress() -> AbstractContextManager[None]:
+    """Hide the progress of work that begins in the block, since it is part of a larger task."""
+    return _showing("nothing")
 
 
 @contextmanager
@@ -89,7 +99,10 @@ def progress(title: str, total: int | None = None) -> Iterator[Advance]:
         A function that any thread may call with an amount of finished work. Once the block has
         ended, the function raises `CancelledError`, which is how Ctrl-C reaches worker threads.
     """
-    show = _bar if _bars_allowed and sys.stderr.isatty() else _log_lines
+    if _style == "nothing":
+        yield lambda _: None
+        return
+    show = _bar if _style == "bars" and sys.stderr.isatty() else _log_lines
     started, running = time.monotonic(), True
     with show(title, total) as add:
 
