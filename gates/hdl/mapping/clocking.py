@@ -1,10 +1,10 @@
 """Finding a design's clock and its asynchronous resets, and connecting the flip-flops to it.
 
-A flip-flop that the clock's active edge reaches through nothing but buffers and inverters is a
-plain one, with no clock pin. If all are, and there is no latch, the clock is not a net of the
-netlist at all. Any other flip-flop gets a clock pin, and the gates before that pin stay in the
-netlist. `flow.py` calls this module once `lowering.py` has built the gates, and hands the
-asynchronous ports on to `resets/detection.py`.
+If the same edge of the clock reaches every flip-flop through nothing but buffers and inverters, and
+nothing else reads the clock, the flip-flops are plain ones and the clock is not a net. In any other
+design it is, and so are the gates that it passes. Only the flip-flops that are wired straight to
+its active edge then stay plain, and the others get a clock pin. `flow.py` calls this module once
+`lowering.py` has built the gates, and hands the asynchronous ports on to `resets/detection.py`.
 
 A *node* is the number of a gate or an input bit in the `Circuit`, and nodes 0 and 1 are the
 constants. A *load* is an asynchronous set or reset.
@@ -264,10 +264,15 @@ def connect_clock(
     bits = [bit for bit, node in enumerate(lowered.outputs) if node in reached]
     shown = [lowered.outputs[bit] for bit in bits]
     falling = _ends_at_falling_edge(circuit, clock, order, direct, shown)
-    for node, clocking in direct.items():
-        if clocking.rising == falling:
-            load = clocking.load and (circuit.skip_wires(clocking.load[0]), clocking.load[1])
-            _give_clock_pin(circuit, node, clocking._replace(load=load))
+    is_a_net = clock in order or any(own.rising == falling for own in direct.values())
+    for node, at_port in direct.items() if is_a_net else ():
+        # The clock's buffers and inverters are now gates, and a fault in one must reach all that
+        # it clocks.
+        own = lowered.clocks[node][0]
+        if at_port.rising == falling or circuit.skip_wires(own.clock) != clock:
+            _give_clock_pin(circuit, node, own)
+    if is_a_net:
+        circuit.simplify(circuit.in_order(lowered.outputs))
     circuit.kinds[clock] = CLOCK_KINDS[not falling]
     return Clock(ports, falling, bits)
 
