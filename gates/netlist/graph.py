@@ -63,7 +63,8 @@ class Port:
             fault may change it without making the unit's answer wrong. The roles are:
 
             a, b, addend    a multiplier's operands, and the sum that it adds to
-            valid           says that the operands count in this cycle
+            valid           an input that says that the operands count in this cycle
+            valid, valid_n  an output that says when data is read; `valid.py` has the details
             row             selects the row of an array or a memory that the outputs show
             reset, reset_n  a reset, active high or active low
             result          an output that holds one number, or several side by side

@@ -162,17 +162,23 @@ def _infer_clock(circuit: Circuit, state: Sequence[_Clocked]) -> int:
     return min(common)
 
 
-def _reached_by(circuit: Circuit, clock: int, order: Sequence[int]) -> set[int]:
-    """Return the clock, and the gates that depend on it through logic alone."""
-    reached = {clock}
+def _polarities(circuit: Circuit, clock: int, order: Sequence[int]) -> dict[int, set[bool]]:
+    """For each node that the clock reaches through logic, say whether it may rise as that does.
+
+    The set holds True if it may rise, and False if it may fall.
+    """
+    reached = {clock: {True}}
     for node in order:
-        if circuit.kinds[node] not in STATE_KINDS and not reached.isdisjoint(circuit.pins[node]):
-            reached.add(node)
+        kind, pins = circuit.kinds[node], circuit.pins[node]
+        if kind not in STATE_KINDS and not reached.keys().isdisjoint(pins):
+            inverts = kind in ("not", "nand", "nor")
+            own = {rises != inverts for pin in pins for rises in reached.get(pin, ())}
+            reached[node] = {False, True} if kind in ("xor", "xnor") else own
     return reached
 
 
 def _check_not_data(
-    circuit: Circuit, clock: int, reached: set[int], state: Sequence[_Clocked], outputs: Word
+    circuit: Circuit, clock: int, reached: Collection[int], state: Sequence[_Clocked], outputs: Word
 ) -> None:
     """Refuse a clock that a flip-flop stores, or that is mere data in a design without state."""
     subject = f"the clock {circuit.names[clock]!r} is read as data"
@@ -188,27 +194,14 @@ def _check_not_data(
         )
 
 
-def _ends_at_falling_edge(
-    circuit: Circuit, clock: int, order: Sequence[int], direct: Mapping[int, Clocking], shown: Word
-) -> bool:
-    """Whether cycles end at the falling edge, which they do if no flip-flop takes the rising one.
-
-    Without flip-flops, they do if that lets the outputs in `shown` show a gated clock's pulses.
-    `direct` has the clocking of the flip-flops that have no clock pin.
-    """
-    gated = [node for node in order if circuit.kinds[node] in EDGE_KINDS]
-    if any(clocking.rising for clocking in direct.values()) or (direct and not gated):
-        return not any(clocking.rising for clocking in direct.values())
+def _is_hidden_while_low(circuit: Circuit, clock: int, order: Sequence[int], nodes: Word) -> bool:
+    """Whether some nodes are constant while the clock is low, as the output of an AND gate is."""
     pins = [
         () if kind in STATE_KINDS else own
         for kind, own in zip(circuit.kinds, circuit.pins, strict=True)
     ]
-    propagator = ConstantPropagator(circuit.kinds, pins, order)
-    low, high = ({**propagator.constants, **propagator.forced_at_once({clock: n})} for n in (0, 1))
-    if not gated:
-        return bool(shown) and all(node in low for node in shown)
-    edges = ((circuit.pins[node][1], EDGE_KINDS[circuit.kinds[node]][0]) for node in gated)
-    return all(low.get(pin) == level or high.get(pin) == 1 - level for pin, level in edges)
+    known = ConstantPropagator(circuit.kinds, pins, order).forced_at_once({clock: 0})
+    return bool(nodes) and all(node in known for node in nodes)
 
 
 def connect_clock(
@@ -259,11 +252,17 @@ def connect_clock(
         if any(other.rising != first.rising for other in others):
             raise NetlistError(_two_clocks_error(circuit, node, first.location))
         direct[node] = first
-    reached = _reached_by(circuit, clock, order)
+    reached = _polarities(circuit, clock, order)
     _check_not_data(circuit, clock, reached, state, lowered.outputs)
     bits = [bit for bit, node in enumerate(lowered.outputs) if node in reached]
+    # A cycle ends at the rising edge, unless every flip-flop takes the falling one. Without any
+    # flip-flop, the falling edge is chosen if only that lets the outputs show a gated clock.
+    edges = {own.rising for own in direct.values()}
+    for node in (node for node in order if circuit.kinds[node] in EDGE_KINDS):
+        level, _ = EDGE_KINDS[circuit.kinds[node]]
+        edges |= {rises == level for rises in reached[circuit.pins[node][1]]}
     shown = [lowered.outputs[bit] for bit in bits]
-    falling = _ends_at_falling_edge(circuit, clock, order, direct, shown)
+    falling = edges == {False} if edges else _is_hidden_while_low(circuit, clock, order, shown)
     is_a_net = clock in order or any(own.rising == falling for own in direct.values())
     for node, at_port in direct.items() if is_a_net else ():
         # The clock's buffers and inverters are now gates, and a fault in one must reach all that

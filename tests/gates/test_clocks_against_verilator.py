@@ -1,0 +1,275 @@
+"""Random designs with clock gates, latches and both edges, compared with Verilator fault by fault.
+
+Each design is written twice. One text is ordinary RTL, which stuckat maps and simulates. The other
+has a switch at every net and pin, and Verilator runs it with a clock that toggles: its flip-flops
+wake on their own edges, and its own scheduler decides what happens when. So the oracle knows
+nothing of stuckat's netlist, phases or steps. Faults are matched by the names in the RTL.
+"""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.cocotb_tb.verilator.build import build_simulator
+from stuckat.cocotb_tb.verilator.remote import Remote
+from stuckat.core.files.atomic import digest
+from stuckat.extractor.user_design.loading import load_design
+from stuckat.gates.hdl.source.files import Sources
+from stuckat.gates.netlist.clocking import clock_faults
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, FaultList
+from stuckat.gates.simulate.bits import from_ints, from_planes, to_ints
+from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.races import racing_faults
+from stuckat.gates.simulate.stimulus import Stimulus
+
+pytestmark = pytest.mark.slow
+
+INPUTS = ["rst_n", "i0", "i1", "i2", "i3"]
+OUTPUTS, CYCLES, SEEDS = 4, 40, range(16)
+STATE = ("latch", "posedge", "negedge")
+OPERATORS = {"and": "&", "nand": "&", "or": "|", "nor": "|", "xor": "^", "buf": "", "not": ""}
+
+
+class Element(NamedTuple):
+    """A gate, a latch or a flip-flop. The last two read their data, and then their clock."""
+
+    name: str
+    kind: str
+    pins: tuple[str, ...]
+    has_reset: bool = False
+
+
+class Design(NamedTuple):
+    elements: list[Element]
+    outputs: list[str]
+    has_latch_loop: bool
+
+
+def random_design(seed):
+    """Draw a sound design, in which any state may feed back to any clock gate."""
+    rng, elements = random.Random(seed), []
+
+    def add(kind, *pins, name=None, has_reset=False):
+        elements.append(Element(name or f"w{len(elements)}", kind, pins, has_reset))
+        return elements[-1].name
+
+    # The clock gates come first, and read enables that are defined last.
+    clocks, enables = ["clk"], [f"e{number}" for number in range(rng.randint(1, 3))]
+    for enable in enables:
+        parent = rng.choice(clocks[-2:])
+        match rng.choice(["and", "and", "or", "flip-flop"]):
+            case "and":
+                clocks.append(add("and", parent, add("latch", enable, add("not", parent))))
+            case "or":
+                clocks.append(add("or", parent, add("not", add("latch", enable, parent))))
+            case "flip-flop":
+                clocks.append(add("and", parent, add("negedge", enable, parent)))
+    clocks.append(add("buf" if seed % 4 == 1 else "not", rng.choice(clocks)))
+    registers, has_latch_loop = [f"q{number}" for number in range(5)], seed % 4 == 3
+    data = [*INPUTS[1:], *registers, *["slave"] * has_latch_loop]
+    for _ in range(10):
+        if rng.random() < 0.25:
+            data.append(add("latch", rng.choice(data), rng.choice(clocks)))
+        else:
+            kind = rng.choice(["and", "nand", "or", "nor", "xor", "xor", "xor"])
+            data.append(add(kind, *rng.sample(data, 2)))
+    edges = ["negedge"] if seed % 4 == 1 else ["posedge", "posedge", "negedge"]
+    for name in registers:
+        pins = add("xor", *rng.sample(data, 2)), rng.choice(clocks)
+        add(rng.choice(edges), *pins, name=name, has_reset=rng.random() < 0.3)
+    if has_latch_loop:
+        master = add("latch", add("xor", "slave", rng.choice(data[:9])), add("not", "clk"))
+        add("latch", master, "clk", name="slave")
+    for enable in enables:  # The second pin plays the part of a test enable.
+        add("or", rng.choice(data), add("and", *rng.sample(INPUTS[1:], 2)), name=enable)
+    outputs = [*rng.sample(registers, 2), data[-1], "slave" if has_latch_loop else data[-2]]
+    return Design(elements, outputs, has_latch_loop)
+
+
+def as_rtl(design):
+    lines = [f"module top(input clk, {', '.join(INPUTS)}, output [{OUTPUTS - 1}:0] y);"]
+    lines += [f"{'reg' if kind in STATE else 'wire'} {name};" for name, kind, *_ in design.elements]
+    for name, kind, pins, has_reset in design.elements:
+        if kind == "latch":
+            lines.append(f"always_latch if ({pins[1]}) {name} = {pins[0]};")
+        elif has_reset:
+            header = f"always @({kind} {pins[1]} or negedge rst_n)"
+            lines.append(f"{header} if (!rst_n) {name} <= 0; else {name} <= {pins[0]};")
+        elif kind in STATE:
+            lines.append(f"always @({kind} {pins[1]}) {name} <= {pins[0]};")
+        else:
+            lines.append(f"{kind} ({name}, {', '.join(pins)});")
+    return "\n".join([*lines, f"assign y = {{{', '.join(design.outputs[::-1])}}};", "endmodule\n"])
+
+
+def with_switches(design, module, slots):
+    """Write the design with a fault in each slot. `slots` is keyed by (name, pin, stuck value)."""
+
+    def switched(name, pin, value):
+        for stuck_at in (0, 1):
+            if slot := slots.get((name, pin, stuck_at)):
+                value = f"(slot == {slot} ? 1'b{stuck_at} : {value})"
+        return value
+
+    lines = [f"module {module}(input clk, run, input [15:0] slot, input [4:0] vector, output [3:0] y);"]
+    lines += [f"wire {element.name};" for element in design.elements]
+    for bit, name in enumerate(INPUTS):
+        lines.append(f"wire {name} = {switched(name, GATE_OUTPUT, f'vector[{bit}]')};")
+    for name, kind, nets, has_reset in design.elements:
+        pins = [f"{name}_{pin}" for pin in range(len(nets))]
+        lines += [f"wire {pins[pin]} = {switched(name, pin, net)};" for pin, net in enumerate(nets)]
+        value = f"{name}_stored"
+        if kind == "latch":
+            # Verilator would treat `always @*` as logic, and ignore the non-blocking assignment.
+            # A loop that would never settle is stopped, since Verilator would give up on it.
+            events = " or ".join(f"posedge {pin} or negedge {pin}" for pin in [*pins, "run"])
+            lines.append(
+                f"reg {value}; int {name}_changes; always @({events}) if (!run) begin {value} <= 0; "
+                f"{name}_changes <= 0; end else if ({pins[1]} && {name}_changes < 500) begin "
+                f"{value} <= {pins[0]}; {name}_changes <= {name}_changes + 1; end"
+            )
+        elif kind in STATE:
+            live = "run && rst_n" if has_reset else "run"
+            lines.append(
+                f"wire {name}_live = {live}; reg {value}; always @({kind} {pins[1]} or negedge "
+                f"{name}_live) if (!{name}_live) {value} <= 0; else {value} <= {pins[0]};"
+            )
+        else:
+            value = f"{'~' if kind[0] == 'n' else ''}({f' {OPERATORS[kind]} '.join(pins)})"
+        lines.append(f"assign {name} = {switched(name, GATE_OUTPUT, value)};")
+    for bit, net in enumerate(design.outputs):
+        lines.append(f"assign y[{bit}] = {switched(bit, OUTPUT_PORT, net)};")
+    return "\n".join([*lines, "endmodule\n"])
+
+
+class Case:
+    """A random design, its netlist, and the name in the RTL of each of its faults."""
+
+    def __init__(self, seed, folder):
+        self.seed, self.design = seed, random_design(seed)
+        path = folder / f"design{seed}.sv"
+        path.write_text(as_rtl(self.design))
+        loaded = load_design(Sources(files=(path,), clocks=("clk",), resets=("rst_n=0",)), {})
+        self.netlist, self.falling_edge = loaded.revision.netlist, loaded.mapped.falling_edge
+        self.fault_list = FaultList(self.netlist)
+        # The RTL does not name the gates of an asynchronous reset, but only the last one's output.
+        net_of = {name: net for net, name in enumerate(self.netlist.names) if name}
+        with_reset = {element.name for element in self.design.elements if element.has_reset}
+        self.sites = {}
+        for fault in self.fault_list.faults(np.arange(len(self.fault_list))):
+            name = fault.gate if fault.pin == OUTPUT_PORT else self.netlist.names[fault.gate]
+            is_named = net_of.get(name) == fault.gate and (fault.pin < 0 or name not in with_reset)
+            if fault.pin == OUTPUT_PORT or is_named:
+                self.sites[fault] = name, fault.pin, fault.stuck_at
+        assert len(set(self.sites.values())) == len(self.sites)
+
+
+def make_vectors(seed):
+    bits = np.random.default_rng(seed).integers(0, 2, (CYCLES, len(INPUTS)), np.uint8)
+    bits[:, 0] = [cycle not in (0, 25) for cycle in range(CYCLES)]
+    return bits
+
+
+def run_in_verilator(cases, bits):
+    """Return the outputs as (cases, slots, cycles) numbers. Slot 0 has no fault."""
+    texts, width = [], OUTPUTS * len(cases)
+    top = [
+        f"module bench(input clk, run, input [15:0] slot, input [4:0] next, output [{width - 1}:0] y);",
+        "reg [4:0] vector; always @(posedge clk) vector <= next;",
+    ]
+    for number, case in enumerate(cases):
+        slots = {site: slot for slot, site in enumerate(case.sites.values(), start=1)}
+        texts.append(with_switches(case.design, f"design{number}", slots))
+        clock = "~clk" if case.falling_edge else "clk"
+        top.append(f"design{number} d{number}({clock}, run, slot, vector, y[{4 * number} +: 4]);")
+    text = "\n".join([*texts, *top, "endmodule\n"])
+
+    def write(folder):
+        (folder / "bench.sv").write_text(text)
+        return ["-Wno-fatal", "--x-initial", "0", "--converge-limit", "10000", "bench.sv"]
+
+    ports = ["clk", "run", "slot", "next"]
+    simulator = build_simulator(
+        title="oracle", key=digest(text), top="bench", ports=[*ports, "y"], write=write, jobs=1
+    )
+    vectors, results = to_ints(bits), []
+    with Remote(simulator, ports, ["y"]) as remote, remote.connect() as apply:
+        for slot in range(1 + max(len(case.sites) for case in cases)):
+            # With all state held at 0, the fault is switched on and the first vector is clocked in.
+            apply([(0, 0, 0, 0), (0, 0, slot, vectors[0]), (1, 0, slot, vectors[0])])
+            apply([(1, 1, slot, vectors[0])])
+            rows = [(level, 1, slot, vector) for vector in [*vectors[1:], 0] for level in (0, 1)]
+            results.append([y for (y,) in apply(rows)[::2]])
+    return [[[y >> 4 * n & 15 for y in run] for run in results] for n in range(len(cases))]
+
+
+def run_fast(netlist, faults, stimulus):
+    """Return the outputs under each fault, and under None, in the batches of a campaign."""
+    engine, outputs = FastEngine(netlist), {}
+    for batch in engine.batches(faults, 1):
+        (responses,) = engine.responses(batch, stimulus)
+        outputs[None] = to_ints(from_planes(responses.golden, CYCLES))
+        for index, fault in enumerate(batch):
+            rows = slice(*responses.first_flip[index : index + 2])
+            planes = responses.golden.copy()
+            planes[responses.bit_of[rows]] ^= responses.flips[rows]
+            outputs[fault] = to_ints(from_planes(planes, CYCLES))
+    return outputs
+
+
+def compare(cases, bits):
+    """Check every fault of each case, and count (faults, clock faults seen, unsettled faults)."""
+    stimulus, counts = Stimulus([bits], width=len(INPUTS), origin="test"), np.zeros(3, int)
+    for case, expected in zip(cases, run_in_verilator(cases, bits), strict=True):
+        listed, faults = case.fault_list, list(case.sites)
+        # Only one fault of each class is simulated, so the collapsing is checked too.
+        actual = run_fast(case.netlist, listed.faults(listed.collapsed), stimulus)
+        assert actual[None] == expected[0], f"seed {case.seed}"
+        pairs = list(zip(faults, expected[1:], strict=False))
+        differing = [fault for fault, run in pairs if actual[listed.representative(fault)] != run]
+        # A fault can make a loop of latches oscillate. That has no right answer, and is counted.
+        assert differing == racing_faults(case.netlist, differing, stimulus), (
+            f"seed {case.seed}: {[case.sites[fault] for fault in differing]}"
+        )
+        assert case.design.has_latch_loop or not differing, f"seed {case.seed}: {differing}"
+        seen = [fault for fault, run in pairs if run != expected[0]]
+        counts += len(faults), sum(clock_faults(case.netlist, seen)), len(differing)
+    return counts
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("designs")
+    return [Case(seed, folder) for seed in SEEDS]
+
+
+def test_every_fault_acts_as_it_does_in_verilator_with_a_toggling_clock(cases):
+    faults, clock_faults_seen, unsettled = compare(cases, make_vectors(0))
+    assert {case.falling_edge for case in cases} == {False, True}
+    assert clock_faults_seen > 10 * len(cases)
+    assert 0 < unsettled < faults / 50
+
+
+def test_the_two_engines_agree_on_every_fault_even_where_a_loop_never_settles(cases):
+    bits = make_vectors(1)
+    stimulus = Stimulus([bits], width=len(INPUTS), origin="test")
+    for case in (cases[1], cases[3]):
+        faults = case.fault_list.faults(case.fault_list.collapsed)
+        fast = run_fast(case.netlist, faults, stimulus)
+        with verilator_engine(case.netlist, faults) as engine:
+            for fault in [None, *faults]:
+                (outputs,) = engine.simulate([bits], fault)
+                assert np.array_equal(outputs, from_ints(fast[fault], OUTPUTS)), fault
+
+
+def test_a_run_with_one_fault_equals_that_faults_lane_in_a_batch(cases):
+    bits = make_vectors(2)
+    for case in cases[:4]:
+        faults, engine = list(case.sites)[::3], FastEngine(case.netlist)
+        batched = run_fast(case.netlist, faults, Stimulus([bits], width=len(INPUTS), origin="test"))
+        for fault in [None, *faults]:
+            alone = np.vstack(list(engine.simulate([bits[:7], bits[7:]], fault)))
+            assert to_ints(alone) == batched[fault], (case.seed, fault)
