@@ -47,14 +47,16 @@ def _idle_vector(mapped: MappedDesign) -> int:
 
 
 def _phases(mapped: MappedDesign) -> list[tuple[int, int]]:
-    """List the parts of a cycle: the clock's level in each, and whether the outputs are read in it.
+    """List the parts of a cycle: the clock's level in each, and the level of `_READING`.
 
     The inputs change as the first part begins. Where gates or latches read the clock, that must be
-    just after the active edge, as it is in the netlist.
+    just after the active edge, as it is in the netlist. `_READING` is then high in both phases of
+    the clock, once the edge has passed. The outputs are always those of the last but one part, or
+    of the only one.
     """
     idle = int(mapped.falling_edge)
     if mapped.netlist.clock is not None:
-        return [(1 - idle, 0), (idle, 0), (idle, 1), (1 - idle, 0)]
+        return [(1 - idle, 1), (idle, 0), (idle, 1), (1 - idle, 0)]
     return [(idle, 1), (1 - idle, 0)] if mapped.clock else [(idle, 1)]
 
 
@@ -135,7 +137,7 @@ def simulate_user_rtl(mapped: MappedDesign, chunks: Iterable[Bits]) -> Iterator[
         ToolError: Verilator cannot build the design. The message gives its reason.
     """
     phases = _phases(mapped)
-    read = [is_read for _, is_read in phases].index(1)
+    read = max(len(phases) - 2, 0)
     with (
         Remote(_build(mapped), [_INPUTS, _CLOCK, _READING], [_OUTPUTS]) as remote,
         remote.connect() as apply,

@@ -286,6 +286,16 @@ def _cone_inputs(circuit: Circuit, nodes: Word) -> set[int]:
     return {node for node in cone if circuit.kinds[node] in {"input", *STATE_KINDS}}
 
 
+def sampled_latch_blocks(lowered: LoweredDesign, order: Sequence[int]) -> frozenset[str]:
+    """Return the `always` blocks of the latches that a flip-flop in `order` reads as data."""
+    if not lowered.latch_blocks:
+        return frozenset()
+    circuit = lowered.circuit
+    data = [circuit.pins[node][0] for node in order if node in lowered.clocks]
+    latches = _cone_inputs(circuit, data) & lowered.latch_blocks.keys()
+    return frozenset(lowered.latch_blocks[latch] for latch in latches)
+
+
 def _load_triggers(
     lowered: LoweredDesign, loads: Sequence[AsyncLoad], live: Collection[int]
 ) -> Iterator[tuple[int, int]]:

@@ -323,6 +323,7 @@ class FlatDesign:
             self._copy(inputs["Y"], inputs["A"])
         elif cell.kind not in ("$print", "$check"):
             if cell.kind == "$dlatch":
+                cell.parameters["block"] = cell.source.partition("-")[0].rpartition(".")[0]
                 self.state_names.update(zip(inputs["Q"], names.of_register(cell), strict=True))
             output = inputs.pop("Q" if "Q" in inputs else "Y", ())
             self._add(cell.kind, inputs, output, **cell.parameters)

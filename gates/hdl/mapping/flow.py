@@ -78,6 +78,7 @@ class MappedDesign:
             files change afterwards.
         notes: Sentences that tell the user what was assumed.
         initialised: The names of the flip-flops that have an initial value.
+        latch_blocks: The file:line, in `staged`, of each block with a latch that a flip-flop reads.
         with_x: The circuit from before each X (unknown value) of the RTL became 0.
         input_nodes: The nodes of `with_x` that are the netlist's input bits.
         port_bit_names: For each port, the names of its bits, such as `rows[2].valid`, lowest first.
@@ -95,6 +96,7 @@ class MappedDesign:
     staged: Staged
     notes: Sequence[str]
     initialised: frozenset[str]
+    latch_blocks: frozenset[str]
     with_x: CircuitWithX
     input_nodes: Word
     port_bit_names: Mapping[str, Sequence[str]]
@@ -342,6 +344,7 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
     clock = _connect_clock(lowered, order, inputs, sources.clocks)
     order = circuit.in_order(lowered.outputs)
     with_x = with_x.with_clock(circuit, set(order))
+    latch_blocks = clocking.sampled_latch_blocks(lowered, order)
     _, outputs = _port_nodes(flat, lowered)
     inputs = {name: nodes for name, nodes in inputs.items() if name not in clock.ports}
     if not inputs:
@@ -380,6 +383,7 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
         staged=staged,
         notes=notes,
         initialised=frozenset(circuit.names[node] for node in lowered.initialised),
+        latch_blocks=latch_blocks,
         with_x=with_x,
         input_nodes=[node for nodes in inputs.values() for node in nodes],
         port_bit_names={

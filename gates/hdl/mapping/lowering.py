@@ -61,6 +61,7 @@ class LoweredDesign:
         nodes: The node of each source bit that has been built (see `source`).
         refusals: The error message for each node of kind "refused".
         clocks: How each flip-flop is clocked. For a memory's bit, each port that writes it counts.
+        latch_blocks: For a latch, the file:line in our copies at which its `always` block starts.
         memory_bits: The flip-flops that belong to memories.
         initialised: The flip-flops to which the RTL gives an initial value.
         unknown_at_start: The flip-flops that a simulator may change before the first clock edge.
@@ -75,6 +76,7 @@ class LoweredDesign:
         self.circuit = Circuit(unit, flat.top_location)
         self.refusals: dict[int, str] = {}
         self.clocks: dict[int, list[Clocking]] = {}
+        self.latch_blocks: dict[int, str] = {}
         self.memory_bits: set[int] = set()
         self.initialised: set[int] = set()
         self.unknown_at_start: set[int] = set()
@@ -339,6 +341,8 @@ class LoweredDesign:
         output = self._add_flip_flop(self._state_name(latch, bit), self._initial.get(bit))
         node = self._connect_flip_flop(output, data)
         circuit.kinds[node], circuit.pins[node] = "latch", (*circuit.pins[node], enable)
+        if "block" in latch.parameters:
+            self.latch_blocks[node] = latch.parameters["block"]
         if latch.in_library_cell:
             self.unknown_at_start.add(node)
         return output
