@@ -16,7 +16,7 @@ from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
 from stuckat.extractor.distil.wrong_results import wrong_results
 from stuckat.gates.netlist.faults import Fault
-from stuckat.gates.netlist.graph import Netlist, Port
+from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.netlist.valid import valid_bits
 from stuckat.gates.simulate.bits import BLOCK, Words, to_bytes, to_words
 from stuckat.gates.simulate.engine import Engine, Responses
@@ -47,11 +47,6 @@ def _worst_relative_error(fmt: Format, faulty: Floats, golden: Floats, scale: Fl
     errors = np.abs(faulty[:, usable] - golden[usable]) / scale
     worst: Floats = np.where(np.isnan(errors), np.inf, errors).max(axis=1)
     return worst
-
-
-def _valid_inputs(netlist: Netlist) -> list[Port]:
-    """List the inputs that mark an array's operands. An output can have the same role."""
-    return [port for port in netlist.inputs if port.role == "valid"]
 
 
 def _vectors_read(engine: Engine, stimulus: Stimulus) -> Stimulus | None:
@@ -136,7 +131,7 @@ class _ArraySeverity(Severity):
     def __init__(self, netlist: Netlist, stimulus: Stimulus) -> None:
         self._netlist, self._result_bits = netlist, np.array(netlist.result_words)
         self._references: dict[int, tuple[Words, Floats]] = {}  # by a block's first cycle
-        (valid,) = _valid_inputs(netlist)
+        (valid,) = netlist.ports_with("valid")
         latency = len(netlist.ports_with("a")) + len(netlist.ports_with("b"))
         flags = itertools.chain.from_iterable(bits[:, valid.nets[0]] for bits in stimulus.chunks())
         self._pauses: list[range] = []  # for each pause, the cycles that show finished sums
@@ -194,6 +189,6 @@ def severity_for(engine: Engine, stimulus: Stimulus, seed: int) -> Severity:
     if addend_formats and not netlist.flip_flops and addend_formats == [netlist.result_format.name]:
         read = _vectors_read(engine, stimulus)
         return _FeedbackSeverity(engine, read, seed) if read else Severity()
-    if _valid_inputs(netlist) and netlist.flip_flops:
+    if netlist.ports_with("valid") and netlist.flip_flops:
         return _ArraySeverity(netlist, stimulus)
     return Severity()

@@ -1,12 +1,12 @@
 """Valid flags: the outputs that say in which cycles a design's data outputs are read.
 
-A flag has the role "valid", or "valid_n" if it is active low. It *qualifies* every output that is a
-result or data, unless its role names some of them, as in "valid:sum,tag". A flag of several bits
-divides each of those outputs into as many equal *lanes*, with one bit for each. An output that
-several flags qualify is read only while all of them are active.
+A flag has the role "valid", or "valid_n" if it is active low. In a netlist, the role goes on to
+name the outputs that the flag *qualifies*, as in "valid:sum,tag". A flag of several bits divides
+each of those outputs into as many equal *lanes*, with one bit for each. An output that several
+flags qualify is read only while all of them are active.
 
-`wiring.py` checks a user's flags with `settle_valid_flags`, and `gates/simulate/reading.py` applies
-them to the results of a simulation.
+A user may leave the names out, and `wiring.py` then fills them in with `settle_valid_flags`.
+`gates/simulate/reading.py` applies the flags to the results of a simulation.
 """
 
 import dataclasses
@@ -53,10 +53,8 @@ def valid_flags(outputs: Sequence[Port]) -> list[Port]:
 
 def qualified_by(flag: Port, outputs: Sequence[Port]) -> list[Port]:
     """List the outputs that a valid flag qualifies."""
-    names = _named_by(flag)
-    return [
-        port for port in outputs if port.role in DATA_ROLES and port.name in (names or [port.name])
-    ]
+    listed = f",{str(flag.role).partition(':')[2]},"  # An escaped name may hold a comma itself.
+    return [port for port in outputs if port.role in DATA_ROLES and f",{port.name}," in listed]
 
 
 def valid_bits(netlist: Netlist) -> list[ValidBit]:
@@ -78,8 +76,8 @@ def valid_bits(netlist: Netlist) -> list[ValidBit]:
     return bits
 
 
-def _check_flag(flag: Port, outputs: Sequence[Port]) -> None:
-    """Refuse a flag that names anything but data, or whose bits do not divide that data evenly."""
+def _check_names(flag: Port, outputs: Sequence[Port]) -> None:
+    """Refuse a flag that names anything but data."""
     role_of = {port.name: port.role for port in outputs}
     for name in _named_by(flag):
         if name not in role_of:
@@ -90,6 +88,10 @@ def _check_flag(flag: Port, outputs: Sequence[Port]) -> None:
                 f"port {flag.name} cannot qualify {name}, which has the role "
                 f"{plain_role(role_of[name]) or 'status'}; name only results and data"
             )
+
+
+def _check_lanes(flag: Port, outputs: Sequence[Port]) -> None:
+    """Refuse a flag whose bits do not divide its data evenly."""
     for port in qualified_by(flag, outputs):
         parts = port.width // number_format(port.format).width if port.format else port.width
         if parts % flag.width:
@@ -101,12 +103,14 @@ def _check_flag(flag: Port, outputs: Sequence[Port]) -> None:
             )
 
 
-def _without_handshakes(flag: Port, outputs: Sequence[Port]) -> Port:
-    """Make a flag that names no outputs name all but the handshakes, if there are any of those."""
-    ports = qualified_by(flag, outputs)
-    names = sorted(port.name for port in ports if port.format or not _HANDSHAKE.search(port.name))
-    if _named_by(flag) or len(names) in (0, len(ports)):
+def _with_names(flag: Port, outputs: Sequence[Port]) -> Port:
+    """Check the outputs that a flag names. If there are none, name all data but the handshakes."""
+    if _named_by(flag):
+        _check_names(flag, outputs)
         return flag
+    data = [port for port in outputs if port.role in DATA_ROLES]
+    payload = [port for port in data if port.format or not _HANDSHAKE.search(port.name)]
+    names = sorted(port.name for port in payload or data)
     return dataclasses.replace(flag, role=f"{flag.role}:{','.join(names)}")
 
 
@@ -123,7 +127,7 @@ def settle_valid_flags(outputs: Sequence[Port]) -> list[Port]:
             f"{join_names([flag.name for flag in flags])} are all valid flags, so each must name "
             f"the outputs that it qualifies, as in --role {vague[0].name}={vague[0].role}:PORT,PORT"
         )
-    settled = {flag.name: _without_handshakes(flag, outputs) for flag in flags}
+    settled = {flag.name: _with_names(flag, outputs) for flag in flags}
     for flag in settled.values():
-        _check_flag(flag, outputs)
+        _check_lanes(flag, outputs)
     return [settled.get(port.name, port) for port in outputs]

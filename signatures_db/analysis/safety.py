@@ -56,12 +56,12 @@ def _ratio(parts: Floats, wholes: Floats) -> Floats:
     return ratios
 
 
-def _wilson(share: Floats, inverse_size: Floats) -> tuple[Floats, Floats]:
-    """Return Wilson's 95% interval, with a continuity correction, for 1 / the sample's size."""
+def _wilson(share: Floats, inverse_size: Floats, correction: Floats) -> tuple[Floats, Floats]:
+    """Return Wilson's 95% interval for 1 / the sample's size, with a correction for continuity."""
     spread = _Z**2 * inverse_size
 
     def bound(sign: int) -> Floats:
-        edge = (share + sign * inverse_size / 2).clip(0, 1)
+        edge = (share + sign * correction).clip(0, 1)
         half_width = np.sqrt(spread * edge * (1 - edge) + spread**2 / 4)
         return np.where(
             edge == (sign > 0), edge, (edge + spread / 2 + sign * half_width) / (1 + spread)
@@ -80,10 +80,12 @@ class Sample:
     Attributes:
         moments: (3, blocks, classes): the sums of the sampled weights to the powers 0, 1 and 2.
         population: (3, blocks): the same sums over all weights, sampled or not.
+        heaviest_unsampled: (blocks,): the largest weight that is not in the sample, or 0.
     """
 
     moments: Floats
     population: Floats
+    heaviest_unsampled: Floats
 
     def share(self, part: Classes, whole: Classes) -> tuple[Floats, Floats, Floats]:
         """Estimate each block's share of faults in `part` among those in `whole`.
@@ -105,7 +107,10 @@ class Sample:
             _ratio(all_count * all_squares, all_total**2 * count),
         ]
         unsampled = 1 - _ratio(self.moments[0].sum(axis=1), all_count)
-        return share, *_wilson(share, np.fmax.reduce(inverse_sizes) * unsampled)
+        inverse_size = np.fmax.reduce(inverse_sizes) * unsampled
+        # The true share moves in steps, and one heavy weight alone can be a large one.
+        step = _ratio(self.heaviest_unsampled * (1 - unsampled), total)
+        return share, *_wilson(share, inverse_size, np.maximum(inverse_size / 2, step))
 
 
 def summarise_sample(
@@ -129,7 +134,10 @@ def summarise_sample(
     moments = [
         np.bincount(cells, sampled[collapsed] * terms, count * len(_ALL)) for terms in powers
     ]
+    heaviest = np.zeros(count)
+    np.maximum.at(heaviest, blocks, np.where(sampled[collapsed], 0.0, weights))
     return Sample(
+        heaviest_unsampled=heaviest,
         moments=np.reshape(moments, (3, count, len(_ALL))),
         population=np.array([np.bincount(blocks, terms, count) for terms in powers], np.float64),
     )

@@ -38,11 +38,14 @@ def metric_percent(share: float | None) -> str:
 
 
 def metric_interval(row: Mapping[str, Any], metric: str) -> str:
-    """Write a metric's 95% interval, from a row of `safety_metrics`, or "" if it is exact."""
+    """Write a metric's 95% interval, from a row of `safety_metrics`, or "" if it is exact.
+
+    Its ends are rounded outwards.
+    """
     low, high = row[f"{metric}_low"], row[f"{metric}_high"]
     if low == high:
         return ""
-    return f"{metric_percent(low)} to {math.ceil(high * 10_000 - 1e-9) / 100:.2f}%"
+    return f"{math.floor(low * 1000 + 1e-9) / 10:.1f} to {math.ceil(high * 1000 - 1e-9) / 10:.1f}%"
 
 
 def groups_shown(design: Mapping[str, Any]) -> list[str]:

@@ -135,6 +135,7 @@ def tally_rows(golden, faulty_runs, window):
     return [dict(zip(exposed.tolist(), rows, strict=True)).get(n) for n in range(len(faulty_runs))]
 
 
+@pytest.mark.slow
 @given(
     seed=st.integers(0, 2**32),
     cycles=st.sampled_from([70, BLOCK, BLOCK + 1, 3 * BLOCK - 5, 5 * BLOCK + 64]),
@@ -237,7 +238,7 @@ def test_replay_gets_only_the_masks_of_results_that_are_read():
 
 def test_severity_is_measured_on_the_vectors_that_are_read():
     plain = netlist_of("fma_e5m2")
-    flag = Port(name="read", nets=(0,), role="valid")  # the lowest bit of the operand a
+    flag = Port(name="read", nets=(0,), role="valid:y")  # the lowest bit of operand a
     flagged = dataclasses.replace(plain, outputs=(*plain.outputs, flag))
     bits = random_bits(0, 400, plain.input_bits)
     bits[:, [6, 14]] = 0  # This keeps the factors finite.
