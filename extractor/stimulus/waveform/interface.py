@@ -91,7 +91,7 @@ def interface_of(design: UserDesign | BuiltInDesign, netlist: Netlist) -> Interf
             for port in mapped.netlist.inputs
             if port.name not in inputs and any(mapped.netlist.fanout[net] for net in port.nets)
         },
-        clocks=[mapped.clock] if mapped.clock else [],
+        clocks=mapped.clocks,
         falling_edge=mapped.falling_edge,
         asynchronous={name: level for name, level in mapped.asynchronous.items() if name in inputs},
     )

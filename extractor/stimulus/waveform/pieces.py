@@ -165,7 +165,7 @@ def _fst_pieces(path: Path, file: BinaryIO, piece: Path) -> Iterator[None]:
         file.seek(position)
         return file.read(size)
 
-    header, *blocks = _fst_blocks(path, file)
+    blocks = list(_fst_blocks(path, file))
     places = {kind: place for kind, *place in blocks}
     names = places.keys() & {_NAMES_GZIP, _NAMES_LZ4, _NAMES_LZ4_TWICE}
     if not names or _GEOMETRY not in places:  # The writer adds these two last.
@@ -174,15 +174,16 @@ def _fst_pieces(path: Path, file: BinaryIO, piece: Path) -> Iterator[None]:
     for kind, position, size in blocks:
         if kind in _CHANGES:
             with piece.open("wb") as output:
-                output.write(read(*header[1:]))
+                output.write(read(*blocks[0][1:]))
                 output.write(read(position, size))
                 output.write(ending)
             yield
 
 
-def _unwrapped(file: BinaryIO, copy: BinaryIO) -> BinaryIO:
+def _unwrapped(path: Path, file: BinaryIO, copy: BinaryIO) -> BinaryIO:
     """Decompress an FST file that was compressed as a whole into `copy`, and return that."""
-    file.seek(17)
+    next(_fst_blocks(path, file))  # This checks that the one block is whole.
+    file.seek(_BLOCK_START.size + 8)
     shutil.copyfileobj(gzip.GzipFile(fileobj=file), copy)
     return copy
 
@@ -206,7 +207,7 @@ def pieces(path: Path, folder: Path) -> Iterator[tuple[Path, int]]:
         file.seek(0)
         try:
             if start.startswith(_WRAPPED_FST_START):
-                file = _unwrapped(file, stack.enter_context((folder / "whole").open("w+b")))
+                file = _unwrapped(path, file, stack.enter_context((folder / "whole").open("w+b")))
                 written = _fst_pieces(path, file, piece)
             elif start and _FST_START.startswith(start):
                 written = _fst_pieces(path, file, piece)

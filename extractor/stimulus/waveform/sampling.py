@@ -233,7 +233,9 @@ class Sampler:
         for other in others:
             if ((levels != other) & (levels != ABSENT) & (other != ABSENT)).any():
                 raise ambiguous_error(self._path, self._interface.unit, self._matches)
-        levels[self._uncompared, sum(map(len, self._interface.inputs.values())) :] = ABSENT
+        start = sum(map(len, self._interface.inputs.values()))
+        end = start + sum(map(len, self._interface.outputs.values()))
+        levels[self._uncompared, start:end] = ABSENT
         times = np.array(self._times, np.uint64)
         self._emit(Samples(levels=levels, times=times, added=self._added))
         self._rows, self._times, self._uncompared, self._added = [], [], [], 0
