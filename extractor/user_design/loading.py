@@ -24,8 +24,11 @@ from stuckat.extractor.user_design.multiply_add import check_arithmetic
 from stuckat.gates.hdl.resets.detection import ResetFinding, with_bench_resets
 from stuckat.gates.hdl.resets.doubts import confirm_resets
 from stuckat.gates.hdl.source.supplies import supply_level
+from stuckat.gates.netlist.aiger import read_aiger
 from stuckat.gates.netlist.bench import read_bench
+from stuckat.gates.netlist.blif import read_blif
 from stuckat.gates.netlist.graph import CLOCK_NAMES, Netlist
+from stuckat.gates.netlist.named_gates import GateCircuit
 from stuckat.gates.netlist.port_settings import PortSetting
 from stuckat.gates.netlist.wiring import apply_port_settings
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -43,16 +46,18 @@ class UserDesign:
     Attributes:
         revision: The netlist with the port settings applied, and where it came from.
         settings: The format, role or tie of each port that has one, by the port's name.
-        mapped: The result of mapping the RTL, before the port settings. It is None for a `.bench`
-            circuit, which has no RTL.
+        mapped: The result of mapping the RTL, before the port settings. It is None for a file of
+            gates, such as a `.bench` circuit, which has no RTL.
         reset_findings: The ports that were inferred to be resets, or that look like resets. Ports
             for which the user gave a setting are left out.
+        initialised: The names of the flip-flops that have an initial value.
     """
 
     revision: Revision
     settings: Mapping[str, PortSetting]
     mapped: "MappedDesign | None"
     reset_findings: Sequence[ResetFinding]
+    initialised: frozenset[str]
 
 
 def _ties_for_unused_clocks(netlist: Netlist) -> dict[str, PortSetting]:
@@ -78,11 +83,19 @@ def _ties_for_supplies(netlist: Netlist, settings: Collection[str]) -> dict[str,
     return {name: PortSetting(tie=level) for name, level in levels.items()}
 
 
+def _read_gates(path: Path) -> GateCircuit:
+    """Read a file of gates, in the format that its suffix names."""
+    suffix = path.suffix.lower()
+    if suffix == ".bench":
+        return GateCircuit(read_bench(path))
+    return read_aiger(path) if suffix in (".aig", ".aag") else read_blif(path)
+
+
 def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -> UserDesign:
     """Read a design, and apply the port settings to its netlist.
 
     Args:
-        source: The path of a `.bench` file, or the Verilog to map to gates.
+        source: The path of a `.bench`, BLIF or AIGER file, or the Verilog to map to gates.
         settings: The format, role or tie of each port that has one, by the port's name.
 
     Raises:
@@ -91,26 +104,28 @@ def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -
     """
     mapped, parameters = None, {}
     if isinstance(source, Path):
-        netlist, mapped_by, clock = read_bench(source), "as written", None
+        netlist, clock, initialised = _read_gates(source)
+        mapped_by, clocks = "as written", [clock] if clock else []
         source_digest = digest(source.read_bytes().replace(b"\r\n", b"\n"))
         netlist, findings = with_bench_resets(netlist, settings)
+        if source.suffix.lower() != ".bench":  # Published fault counts include every input's.
+            settings = _ties_for_unused_clocks(netlist) | dict(settings)
     else:
         require_extra("rtl", "pyosys", "pyslang")
         from stuckat.gates.hdl.mapping.flow import map_design
 
         mapped = map_design(source)
         netlist, mapped_by, clock = mapped.netlist, mapped.mapped_by, mapped.clock
+        clocks, initialised = list(mapped.clocks), mapped.initialised
         source_digest = mapped.source_digest
         findings = [finding for finding in mapped.reset_findings if finding.port not in settings]
         parameters = dict(parameter.split("=", 1) for parameter in source.parameters)
-        for name in mapped.clocks:
-            if name in settings:
-                raise OptionError(
-                    f"port {name} is the clock, so it can have no format, role or tie"
-                )
         settings = _ties_for_unused_clocks(netlist) | dict(settings)
         if source.liberty or source.cell_models:
             settings |= _ties_for_supplies(netlist, settings)
+    for name in clocks:
+        if name in settings:
+            raise OptionError(f"port {name} is the clock, so it can have no format, role or tie")
     ties = {name: setting.tie for name, setting in settings.items() if setting.tie is not None}
     revision = Revision(
         netlist=apply_port_settings(netlist, settings),
@@ -124,7 +139,13 @@ def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -
         from stuckat.gates.hdl.mapping.hazards import check_clock_hazards
 
         check_clock_hazards(revision.netlist)
-    return UserDesign(revision=revision, settings=settings, mapped=mapped, reset_findings=findings)
+    return UserDesign(
+        revision=revision,
+        settings=settings,
+        mapped=mapped,
+        reset_findings=findings,
+        initialised=initialised,
+    )
 
 
 def check_resets(design: UserDesign, stimulus: Stimulus) -> None:
@@ -150,7 +171,7 @@ def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -
     check_arithmetic(design.revision.netlist, stimulus)
     netlist, mapped = design.revision.netlist, design.mapped
     notes = false_alarms(netlist, stimulus)
-    notes += unreset_state(netlist, mapped.initialised if mapped else ())
+    notes += unreset_state(netlist, design.initialised)
     if mapped is None:
         return dataclasses.replace(design.revision, notes=notes)
     from stuckat.extractor.user_design.rtl_check import compare_with_rtl

@@ -1,6 +1,6 @@
 """The DESIGN arguments of `stuckat simulate` and `stuckat extract`, and their options.
 
-A design is a built-in unit, a circuit in the ISCAS `.bench` format, or a set of Verilog files.
+A design is a built-in unit, a file of gates (`.bench`, BLIF or AIGER), or a set of Verilog files.
 `design_options` adds the options that describe a user's design to a command, and `load_designs`
 turns the arguments and those options into designs that the extractor can take.
 """
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from stuckat.gates.hdl.source.files import Sources
 
 _VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh", ".vg", ".gv")
+_GATE_SUFFIXES = (".bench", ".blif", ".eblif", ".aig", ".aag")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 # A file with one of these suffixes belongs after an option, and the error message says which.
 _OPTION_FOR_SUFFIX = {".f": "-f", ".lib": "--liberty", ".toml": "--ports"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -54,7 +56,8 @@ _VERILOG_OPTIONS = [
     _repeatable(
         "--liberty",
         type=_FILE,
-        help="Read the cells of a structural netlist from this Liberty library.",
+        help="Read the cells of a structural netlist from this Liberty library, which may "
+        "be compressed.",
     ),
     _repeatable(
         "--cells",
@@ -106,29 +109,35 @@ design_options = combine(*_VERILOG_OPTIONS, *_PORT_OPTIONS)
 
 
 def _classify(names: Sequence[str]) -> tuple[list["BuiltInDesign"], list[Path], list[Path]]:
-    """Split the DESIGN arguments into built-in units, `.bench` files and Verilog files."""
+    """Split the DESIGN arguments into built-in units, files of gates and Verilog files."""
     from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
 
     units: list[BuiltInDesign] = []
-    bench_files: list[Path] = []
+    gate_files: list[Path] = []
     verilog_files: list[Path] = []
     for name in dict.fromkeys(names):
         path = Path(name)
         suffix = path.suffix.lower()
+        inner_suffix = Path(path.stem).suffix.lower() if suffix in _COMPRESSED_SUFFIXES else suffix
         looks_like_path = bool(suffix) or "/" in name or path.exists()
         if not looks_like_path or (not suffix and name in built_in_units()):
             units.append(built_in_unit(name))
         elif not path.is_file():
             raise OptionError(f"{name} {'is not a file' if path.exists() else 'does not exist'}")
-        elif suffix == ".bench":
-            bench_files.append(path)
-        elif suffix in _VERILOG_SUFFIXES:
+        elif suffix in _GATE_SUFFIXES:
+            gate_files.append(path)
+        elif inner_suffix in _GATE_SUFFIXES:
+            raise OptionError(f"{name} is compressed; expand it first")
+        elif inner_suffix in _VERILOG_SUFFIXES:
             verilog_files.append(path)
-        elif suffix in _OPTION_FOR_SUFFIX:
-            raise OptionError(f"{name} is not a design; give it with {_OPTION_FOR_SUFFIX[suffix]}")
+        elif option := _OPTION_FOR_SUFFIX.get(inner_suffix):
+            raise OptionError(f"{name} is not a design; give it with {option}")
         else:
-            raise OptionError(f"{name} is not a design; a design's files end in .v, .sv or .bench")
-    return units, bench_files, verilog_files
+            raise OptionError(
+                f"{name} is not a design; a design's files end in .v, .sv, .bench, .blif, .aig "
+                "or .aag"
+            )
+    return units, gate_files, verilog_files
 
 
 def load_designs(
@@ -136,7 +145,7 @@ def load_designs(
 ) -> tuple[list["BuiltInDesign"], list["UserDesign"]]:
     """Load the designs that a command line names.
 
-    All Verilog files together are one design, and each `.bench` file is another.
+    All Verilog files together are one design, and each file of gates is another.
 
     Args:
         names: The DESIGN arguments: names of built-in units, and paths of files.
@@ -152,11 +161,11 @@ def load_designs(
     from stuckat.extractor.user_design.loading import load_design
     from stuckat.gates.netlist.port_settings import read_settings
 
-    units, bench_files, verilog_files = _classify(names)
+    units, gate_files, verilog_files = _classify(names)
     port_options = {key: options.pop(key) for key in ("format", "role", "tie")}
     port_settings = read_settings(options.pop("ports"), **port_options)
     file_lists = options.pop("lists")
-    sources: list[Path | Sources] = list(bench_files)
+    sources: list[Path | Sources] = list(gate_files)
     if verilog_files or file_lists:
         from stuckat.gates.hdl.source import files
 
@@ -170,13 +179,16 @@ def load_designs(
     elif any(options.values()):
         raise OptionError(
             "--top, -I, -D, -G, --liberty, --cells, --clock and --reset describe Verilog files, "
-            "but no Verilog file is named. In a .bench circuit, name a reset with --role PORT=reset"
+            "but no Verilog file is named. In a .bench, BLIF or AIGER circuit, name a reset "
+            "with --role PORT=reset"
         )
     if not units and not sources:
-        raise OptionError("name a design: a unit from `stuckat units`, or .v, .sv or .bench files")
+        raise OptionError(
+            "name a design: a unit from `stuckat units`, or files such as .v, .sv or .bench"
+        )
     if port_settings and len(sources) != 1:
         raise OptionError(
             "--format, --role, --tie and --ports describe one design of your own, so name exactly "
-            "one .bench file or one set of Verilog files"
+            "one file of gates or one set of Verilog files"
         )
     return units, [load_design(source, port_settings) for source in sources]
