@@ -33,6 +33,7 @@ from stuckat.detect.screening.circuits import Circuit, circuit_of, why_not_scree
 from stuckat.detect.screening.device import Matmul, run_vectors
 from stuckat.detect.screening.diagnosis import Diagnoser
 from stuckat.detect.screening.dictionary import dictionary_of
+from stuckat.detect.screening.proofs import settle
 from stuckat.detect.screening.reference import reference_kernel
 from stuckat.detect.screening.selection import exposure
 from stuckat.detect.screening.vectors import Marks
@@ -85,9 +86,10 @@ def _measure_unit(record: UnitRecord, rows: pa.Table) -> Counter[str]:
     """Simulate the faults in `rows` on one unit's vectors.
 
     Returns:
-        The number of `faults`; how many were `exposed`; how many were `missed` although a fresh
-        candidate shows them; and how many had their stage ranked `first`, or in the `top_three`.
-        The counts of `_screen_on_chips` are added to these.
+        The number of `faults`; how many were `exposed`; how many were `missed` although another
+        vector shows them, and how many of those only the SAT solver `solved`; how many were
+        `proved` invisible; and how many had their stage ranked `first`, or in the `top_three`. The
+        counts of `_screen_on_chips` are added to these.
     """
     circuit, dictionary = circuit_of(record), dictionary_of(record)
     unit, faults = circuit.arithmetic, list(map(fault_of, rows["id"].to_pylist()))
@@ -98,8 +100,20 @@ def _measure_unit(record: UnitRecord, rows: pa.Table) -> Counter[str]:
     sums = circuit.sums(faults, dictionary.vectors)
     exposed = unit.shown(sums, dictionary.healthy, healthy.usual).sum(axis=1) > 0
     unexposed = [faults[row] for row in np.flatnonzero(~exposed).tolist()]
-    missed = int(_visible_on_fresh_candidates(circuit, unexposed).sum())
-    counts = Counter(faults=len(faults), exposed=int(exposed.sum()), missed=missed)
+    missed = _visible_on_fresh_candidates(circuit, unexposed)
+    settlement = settle(circuit, unexposed, is_ieee=True)
+    ids = pa.array(rows["id"].filter(~exposed).to_pylist(), pa.string())
+    stored = record.faults["proof"].take(pc.index_in(ids, record.faults["id"].combine_chunks()))
+    proved = settlement.proved | (stored.to_numpy() == "untestable")
+    if (proved & (missed | settlement.shown)).any():
+        raise SystemExit(f"a vector exposes a fault of {dictionary.unit} that was proved invisible")
+    counts = Counter(
+        faults=len(faults),
+        exposed=int(exposed.sum()),
+        missed=int((missed | settlement.shown).sum()),
+        solved=int((settlement.shown & ~missed).sum()),
+        proved=int(proved.sum()),
+    )
     diagnoser = Diagnoser.of_dictionary(dictionary, healthy.usual, healthy.judged)
     for row in np.flatnonzero(exposed).tolist():
         values = unit.on_device(sums[row], dictionary.healthy, healthy.usual)
@@ -135,18 +149,22 @@ def _units_table(*, in_database: bool) -> Rows:
     yield (
         "Unit",
         "Faults",
-        "Never visible",
+        "Proved invisible",
+        "Undecided",
+        "Shown only by the solver",
         "Exposed",
         "Right stage first",
         "Right stage in top three",
     )
     for name, counts in _counts_by_unit(in_database=in_database).items():
-        visible = counts["exposed"] + counts["missed"]
+        possible = counts["faults"] - counts["proved"]
         yield (
             name,
             f"{counts['faults']:,}",
-            f"{counts['faults'] - visible:,}",
-            _percent(counts["exposed"], visible),
+            f"{counts['proved']:,}",
+            f"{possible - counts['exposed'] - counts['missed']:,}",
+            f"{counts['solved']:,}",
+            _percent(counts["exposed"], possible),
             _percent(counts["first"], counts["exposed"]),
             _percent(counts["top_three"], counts["exposed"]),
         )

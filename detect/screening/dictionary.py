@@ -4,19 +4,23 @@ A unit is a hardware design, such as `fma_bf16`. A screening vector is the pair 
 dot product, and its sum is what the unit's accumulator holds at the end.
 
 `dictionary_of` chooses the vectors with `selection.py`, and then simulates each fault on them. That
-takes seconds, so the result is cached on disk. `device.py` runs the vectors, and `diagnosis.py`
-looks wrong values up among the sums.
+takes seconds, so the result is cached on disk. `completed` adds vectors for the faults that those
+leave, with `proofs.py`. `device.py` runs the vectors, and `diagnosis.py` looks wrong values up
+among the sums.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from stuckat.core.errors import ToolError
+from stuckat.core.extras import require_extra
 from stuckat.core.files.atomic import digest
 from stuckat.core.files.cache import cache_root, cached_folder
 from stuckat.core.seeds import choose
@@ -25,13 +29,15 @@ from stuckat.detect.screening.circuits import circuit_of
 from stuckat.detect.screening.selection import BLOCKS, choose_vectors
 from stuckat.detect.screening.vectors import Arithmetic, Marks, Patterns, Values, Vectors
 from stuckat.gates.netlist.faults import Fault, fault_of
-from stuckat.signatures_db.storage.record import UnitRecord
+from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 # This is part of the cache's key. Raise it when the candidates, search or simulation change.
-_VERSION = "1"
+_VERSION = "2"
 _FILE = "vectors.npz"
 # Vectors are chosen for at most this many faults. The dictionary still lists all the others.
 _MAX_SEARCHED_FAULTS = 8_000
+
+_Data = TypeVar("_Data", Patterns, Marks)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -63,12 +69,19 @@ class FaultDictionary:
         return self.arithmetic.as_result(self.healthy)
 
     @property
+    def exposed(self) -> Marks:
+        """A mask of the faults that change a matmul's result on some vector."""
+        usual = self.arithmetic.in_order(self.vectors)
+        exposed: Marks = self.arithmetic.shown(self.sums, self.healthy, usual).any(axis=1)
+        return exposed
+
+    @property
     def known(self) -> Marks:
         """A mask of the vectors for which every other healthy device returns `expected` too."""
         return self.arithmetic.known(self.vectors, self.healthy)
 
 
-def _cached(name: str, search: Callable[[], tuple[Vectors, Patterns]]) -> tuple[Vectors, Patterns]:
+def _cached(name: str, search: Callable[[], tuple[Vectors, _Data]]) -> tuple[Vectors, _Data]:
     """Return the result of `search`, from the cache if that has an undamaged copy.
 
     If the cache cannot be written, this says so, and still returns the result.
@@ -76,12 +89,12 @@ def _cached(name: str, search: Callable[[], tuple[Vectors, Patterns]]) -> tuple[
     search = functools.cache(search)
 
     def fill(folder: Path) -> None:
-        vectors, sums = search()
-        np.savez(folder / _FILE, a=vectors.a, b=vectors.b, below=vectors.below, sums=sums)
+        vectors, data = search()
+        np.savez(folder / _FILE, a=vectors.a, b=vectors.b, below=vectors.below, data=data)
 
     try:
         with np.load(cached_folder(name, fill) / _FILE, allow_pickle=False) as stored:
-            return Vectors(a=stored["a"], b=stored["b"], below=stored["below"]), stored["sums"]
+            return Vectors(a=stored["a"], b=stored["b"], below=stored["below"]), stored["data"]
     except (OSError, ToolError):
         print_status(
             f"cannot cache the vectors in {cache_root()}; set STUCKAT_CACHE to another folder"
@@ -131,3 +144,44 @@ def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> FaultDictionary:
         sums=sums[1:],
         spreads=np.array([circuit.spreads(fault) for fault in faults], np.bool_),
     )
+
+
+def completed(
+    dictionary: FaultDictionary, record: UnitRecord
+) -> tuple[FaultDictionary, dict[str, int]]:
+    """Add vectors from the SAT solver to a unit's dictionary, for the faults that it leaves.
+
+    Returns:
+        The larger dictionary, and counts of its `faults`: those that were `exposed` already, those
+        `found` by the solver, those proved `invisible`, and those left `undecided`.
+
+    Raises:
+        ToolError: The SAT solver is not installed.
+    """
+    require_extra("rtl", "pysat")
+    from stuckat.detect.screening.proofs import settle  # Only this needs the test generator.
+
+    circuit, identifiers = circuit_of(record), dictionary.faults["id"].to_pylist()
+    faults = [fault_of(identifier) for identifier in identifiers]
+    exposed = dictionary.exposed
+    untestable = dictionary.faults["proof"].to_numpy() == "untestable"
+    left = np.flatnonzero(~exposed & ~untestable).tolist()
+    key = digest(_VERSION, record.netlist.digest, *(identifiers[row] for row in left))
+
+    def search() -> tuple[Vectors, Marks]:
+        is_ieee = record.info["family"] != USER_FAMILY
+        with progress(f"{dictionary.unit}: solving for {len(left):,} faults (first run only)"):
+            settlement = settle(circuit, [faults[row] for row in left], is_ieee=is_ieee)
+        return settlement.vectors, settlement.proved
+
+    extra, proved = _cached(f"screening/{key[:32]}", search)
+    vectors = Vectors.concatenate([dictionary.vectors, extra])
+    sums = circuit.sums([None, *faults], vectors)
+    dictionary = dataclasses.replace(dictionary, vectors=vectors, healthy=sums[0], sums=sums[1:])
+    counts = {
+        "exposed": int(exposed.sum()),
+        "found": int(dictionary.exposed.sum() - exposed.sum()),
+        "invisible": int(untestable.sum() + proved.sum()),
+    }
+    undecided = len(faults) - sum(counts.values())
+    return dictionary, {"faults": len(faults), **counts, "undecided": undecided}

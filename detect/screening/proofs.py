@@ -19,14 +19,15 @@ from stuckat.core.workers.progress import without_progress
 from stuckat.detect.screening.candidates import vectors_around
 from stuckat.detect.screening.circuits import Circuit
 from stuckat.detect.screening.selection import exposure, fewest_that_expose
-from stuckat.detect.screening.step_logic import constrained_step
+from stuckat.detect.screening.step_logic import Steps, constrained_step
 from stuckat.detect.screening.vectors import Marks, Vectors
 from stuckat.gates.atpg.generation import Verdict, generate_tests
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.simulate.bits import Bits, to_words
 
 _CONFLICTS = 20_000  # the solver's limit for each fault in each round
-_ROUNDS = 6  # The first seeks proofs too. Each of the others draws new steps for what is left.
+# Each round draws new steps for the faults that are left.
+_ROUNDS: tuple[Steps, ...] = ("any_nan", "one_nan", "simple", "simple", "simple", "simple")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,7 +70,7 @@ def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settl
     unit = circuit.arithmetic
     shown, proved = np.zeros((2, len(faults)), np.bool_)
     found = [Vectors.independent(*np.zeros((2, 0, unit.length), np.uint32))]
-    for turn in range(_ROUNDS):
+    for turn, steps in enumerate(_ROUNDS):
         left = np.flatnonzero(~shown & ~proved)
         tried = []
         for step, local in circuit.steps([faults[index] for index in left]):
@@ -78,12 +79,12 @@ def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settl
             inside = {row: fault for row, fault in local.items() if fault}
             netlist, sought = step, list(inside.values())
             if turn or is_ieee:
-                netlist, sought = constrained_step(step, unit, sought, "simple" if turn else "any")
+                netlist, sought = constrained_step(step, unit, sought, steps)
             with without_progress():
                 tests = generate_tests(
                     netlist, sought, seed=turn, jobs=1, conflicts=_CONFLICTS, compact=False
                 )
-            if turn == 0:
+            if turn == 0 or (is_ieee and steps != "simple"):
                 proved[left[list(inside)]] = [v == Verdict.UNTESTABLE for v in tests.verdicts]
             tried.append(tests.vectors)
         if sum(map(len, tried)):

@@ -12,15 +12,21 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+import numpy as np
+
 from stuckat.core.formats import Format
 from stuckat.detect.screening.vectors import Arithmetic
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 
-# "any" is every step that a screening vector can contain. "simple" is those that are easy to build
-# a vector around: they add their products to a finite sum.
-Steps = Literal["any", "simple"]
+# The sets of steps in which a fault may be detected. The first two each hold every step of a vector
+# up to a fault's first error, so a fault that is untestable in either shows in no vector.
+#
+#   any_nan   The old sum may be any NaN, and a change from one NaN to another is no error.
+#   one_nan   The old sum may be only the healthy unit's NaN, and a change to another is an error.
+#   simple    The step adds its products to a finite sum, so a vector is easily built around it.
+Steps = Literal["any_nan", "one_nan", "simple"]
 
 
 class _Gates:
@@ -80,10 +86,13 @@ def _is_reachable(gates: _Gates, step: Netlist, unit: Arithmetic, steps: Steps) 
             low_bits = gates.none_of(*mantissa[: max(zeros, 0)], *cleared)
             finite.append(gates.all_of(gates.equals(exponent, field), low_bits))
     is_nan = gates.is_nan(old_sum, fmt)
-    if steps == "simple":
-        return gates.all_of(gates.any_of(*finite), gates.none_of(is_nan))
-    may_be_inf = fmt.has_inf and (operand.has_inf or bound > fmt.largest)
-    return gates.any_of(*finite, gates.all_of(*exponent) if may_be_inf else is_nan, is_nan)
+    cases = [gates.all_of(gates.any_of(*finite), gates.none_of(is_nan))]
+    if steps != "simple":
+        (own_nan,) = fmt.encode_keeping_inf(np.array([np.nan])).tolist()
+        cases.append(is_nan if steps == "any_nan" else gates.equals(old_sum, own_nan))
+        if fmt.has_inf and (operand.has_inf or bound > fmt.largest):
+            cases.append(gates.all_of(*exponent, gates.none_of(*mantissa)))
+    return gates.any_of(*cases)
 
 
 def _is_driven_rightly(gates: _Gates, step: Netlist, unit: Arithmetic, steps: Steps) -> int:
@@ -91,7 +100,7 @@ def _is_driven_rightly(gates: _Gates, step: Netlist, unit: Arithmetic, steps: St
     valid = 2 * unit.products * unit.operand.width
     first, magnitude = valid + 1, range(valid + 2, step.input_bits - 1)
     cases = [gates.all_of(valid, gates.none_of(first))]
-    if steps == "any":
+    if steps != "simple":
         idle = gates.none_of(*range(first + 1))
         cases += [idle, gates.all_of(valid, first, gates.none_of(*magnitude))]
     return gates.any_of(*cases)
@@ -116,7 +125,7 @@ def constrained_step(
         _is_reachable(gates, step, unit, steps), _is_driven_rightly(gates, step, unit, steps)
     )
     *magnitude, sign = gates.outputs
-    is_nan = gates.is_nan(gates.outputs, fmt)
+    is_nan = gates.add("zero") if steps == "one_nan" else gates.is_nan(gates.outputs, fmt)
     is_number = gates.none_of(is_nan)
     value = [gates.all_of(net, is_number) for net in magnitude]
     value += [gates.all_of(sign, is_number, gates.any_of(*magnitude)), is_nan]

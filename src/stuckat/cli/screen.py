@@ -98,12 +98,13 @@ def _test_device(
     size: int,
     site: "FaultSite | None",
     *,
+    prove: bool,
     as_json: bool,
 ) -> None:
     """Run each unit's vectors on a device, or on a chip with the fault `site`, and report."""
     from stuckat.core.workers.progress import progress
     from stuckat.detect.screening.device import Matmul
-    from stuckat.detect.screening.dictionary import dictionary_of
+    from stuckat.detect.screening.dictionary import completed, dictionary_of
     from stuckat.detect.screening.reference import reference_kernel
     from stuckat.detect.screening.verdict import PASSED, SKIPPED, screened
     from stuckat.injector.injection import inject
@@ -115,13 +116,20 @@ def _test_device(
             stack.enter_context(reference_kernel(matmul))
             stack.enter_context(inject(matmul, site, db=db))
         for record in records:
-            dictionary = dictionary_of(record)
+            dictionary, proofs = dictionary_of(record), None
+            if prove:
+                dictionary, proofs = completed(dictionary, record)
             with progress(f"{dictionary.unit}: on {device}", len(dictionary.vectors)) as advance:
-                verdicts.append(screened(dictionary, matmul, device, size, advance=advance))
+                verdict = screened(dictionary, matmul, device, size, advance=advance)
+            verdicts.append(verdict | {"proofs": proofs} if prove else verdict)
     if as_json:
         print_json(verdicts)
     else:
         print_table(verdicts, ["unit", "result", "vectors", "wrong_positions", "note"])
+        if prove:
+            click.echo("\nWhat the vectors do with the faults that the database sampled:")
+            rows = [{"unit": verdict["unit"], **verdict["proofs"]} for verdict in verdicts]
+            print_table(rows, list(rows[0]))
         for verdict in verdicts:
             if verdict["positions"]:
                 _print_details(verdict)
@@ -267,6 +275,12 @@ def _examine_evidence(
     metavar="CORE,ROW,COL",
     help="With --fault, the faulty unit's core, row and column.  [default: 0,0,0]",
 )
+@click.option(
+    "--prove",
+    is_flag=True,
+    help="For each sampled fault that the usual dot products miss, have a SAT solver add one that "
+    "exposes it, or prove that none can.",
+)
 @options.databases
 @options.as_json
 def screen(
@@ -277,6 +291,7 @@ def screen(
     fault: str | None,
     chip: str | None,
     place: str | None,
+    prove: bool,
     databases: tuple[Path, ...],
     as_json: bool,
 ) -> None:
@@ -306,6 +321,8 @@ def screen(
         raise OptionError("--chip and --place describe a simulated fault; give --fault too")
     if evidence and size:
         raise OptionError("evidence is replayed at its own size; leave out --size")
+    if evidence and prove:
+        raise OptionError("evidence brings its own operands; leave out --prove")
     from stuckat.detect.checks.precision import full_precision
     from stuckat.detect.screening.device import device_named
     from stuckat.signatures_db.database import open_all
@@ -318,4 +335,4 @@ def screen(
     else:
         size = size or (_CPU_SIZE if torch_device.type == "cpu" else _OTHER_SIZE)
         records = _records_to_screen(db, units, fault)
-        _test_device(db, records, torch_device, size, site, as_json=as_json)
+        _test_device(db, records, torch_device, size, site, prove=prove, as_json=as_json)
