@@ -16,9 +16,10 @@ import numpy as np
 
 from stuckat.core.formats import Format
 from stuckat.detect.screening.vectors import Arithmetic
-from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
+from stuckat.gates.simulate.bits import to_words
+from stuckat.gates.simulate.fast import FastEngine
 
 # The sets of steps in which a fault may be detected. The first two each hold every step of a vector
 # up to a fault's first error, so a fault that is untestable in either shows in no vector.
@@ -65,11 +66,17 @@ class _Gates:
         return self.all_of(*exponent, (self.any_of if fmt.has_inf else self.all_of)(*mantissa))
 
 
+def _own_nan(step: Netlist) -> int:
+    """Return the bits of a unit's NaN. An input of all ones is a NaN in every format."""
+    outputs = next(FastEngine(step).simulate([np.ones((1, step.input_bits), np.uint8)]))
+    return int(to_words(outputs)[0])
+
+
 def _is_reachable(gates: _Gates, step: Netlist, unit: Arithmetic, steps: Steps) -> int:
     """Add gates that are true for every old sum that a screening vector can give, and a few more.
 
     A finite sum is a multiple of the smallest product, since rounding only clears its low bits, and
-    it is less than twice `unit.length` of the largest. An output bit that is constant stays so.
+    it is less than twice `unit.length` of the largest.
     """
     operand, fmt = unit.operand, unit.accumulator
     old_sum = range(step.input_bits - fmt.width, step.input_bits)
@@ -77,19 +84,16 @@ def _is_reachable(gates: _Gates, step: Netlist, unit: Arithmetic, steps: Steps) 
     quantum = 2 * (1 - operand.bias - operand.man_bits)  # log2 of the smallest product
     bound = 2 * unit.length * operand.largest**2
     top = int(math.log2(min(bound, fmt.largest))) + fmt.bias
-    constants = ConstantPropagator.of(step).constants
-    cleared = [old_sum[bit] for bit, net in enumerate(step.output_nets) if constants.get(net) == 0]
     finite = []
     for field in range(top + 1):
         zeros = quantum - (max(field, 1) - fmt.bias - fmt.man_bits)
         if zeros <= fmt.man_bits or field == 0:
-            low_bits = gates.none_of(*mantissa[: max(zeros, 0)], *cleared)
+            low_bits = gates.none_of(*mantissa[: max(zeros, 0)])
             finite.append(gates.all_of(gates.equals(exponent, field), low_bits))
     is_nan = gates.is_nan(old_sum, fmt)
     cases = [gates.all_of(gates.any_of(*finite), gates.none_of(is_nan))]
     if steps != "simple":
-        (own_nan,) = fmt.encode_keeping_inf(np.array([np.nan])).tolist()
-        cases.append(is_nan if steps == "any_nan" else gates.equals(old_sum, own_nan))
+        cases.append(is_nan if steps == "any_nan" else gates.equals(old_sum, _own_nan(step)))
         if fmt.has_inf and (operand.has_inf or bound > fmt.largest):
             cases.append(gates.all_of(*exponent, gates.none_of(*mantissa)))
     return gates.any_of(*cases)
