@@ -35,7 +35,7 @@ FLAT_RTLIL = "flat.il"
 LOAD_WIRE = "stuckat_load_"  # starts the name of a wire that merges a register's sets and resets
 _STUBS = "cells.sv"  # declares each Liberty cell as a black box
 _PROBE = "stuckat_probe"
-_MAX_REPAIR_ROUNDS = 4  # One repair can uncover the need for another.
+_MAX_REPAIR_ROUNDS = 20  # Yosys stops at some errors, so one repair can uncover the next.
 _NETS_WITHOUT_GATES = ("tri0", "tri1", "trireg", "supply0", "supply1")
 _YOSYS_OPTIONS = (
     "--ignore-timing",
@@ -142,6 +142,13 @@ def _read_slang(folder: Path, arguments: Sequence[str], *then: str) -> tuple[boo
 
 def _errors_in(log: str) -> list[str]:
     """Return the distinct errors in Yosys's log, or its last lines if it names none."""
+    # When slang gives up on an expression, it prints the position some lines before the error.
+    log = re.sub(
+        r"^Source line (\S+?:\d+):.*\n(?:<suppressed .*\n)?ERROR: Feature unimplemented.*",
+        r"\1: ERROR: an expression here cannot be mapped to gates",
+        log,
+        flags=re.M,
+    )
     errors = re.findall(r"^(\S+?:\d+(?::\d+)?: |<.*?>\S* )?(?:ERROR|error): (.*)", log, re.M)
     causes = [position + text for position, text in errors if "see full log" not in text]
     return list(dict.fromkeys(causes)) or log.splitlines()[-3:]
@@ -196,7 +203,8 @@ def _read_with_repairs(staged: Staged, arguments: Sequence[str], folder: Path) -
         parsed.apply(edits)
         passed, new_log = read()
         # An error in our own code would mean nothing to the user, who gets the earlier one.
-        if not passed and any("stuckat_" in cause for cause in _errors_in(new_log)):
+        causes = [] if passed else _errors_in(new_log)
+        if causes == _errors_in(log) or any("stuckat_" in cause for cause in causes):
             break
         log = new_log
     return passed, log

@@ -25,6 +25,7 @@ _ADVICE = {
     "`release`": "drive the signal through a multiplexer instead",
     "`disable`": "leave a loop with `break` or `continue`, and a task with `return`",
     "unsupported language feature": "a task's `inout` argument is one such",
+    "an expression here": "it may use a real number, or another type that has no bits",
     "if-else pattern": _RESET_ADVICE,
     "matched to any signal": _RESET_ADVICE,
     "reading net state": "an initial value must be constant, so for logic use `wire` or `assign`",

@@ -56,7 +56,8 @@ def all_non_blocking(parsed: ParsedDesign, procedure: Node) -> list[Edit]:
                 return []
             if other.assignment is None and _may_follow(write, other):
                 return []
-        if write.assignment.left.kind == SyntaxKind.ConcatenationExpression:
+        is_plain = write.assignment.kind == SyntaxKind.AssignmentExpression
+        if not is_plain or write.assignment.left.kind == SyntaxKind.ConcatenationExpression:
             return []
         edits += parsed.replacement(write.assignment.operatorToken.range, "<=")
     return edits

@@ -20,6 +20,7 @@ from stuckat.gates.hdl.source.repairs.syntax import (
 )
 from stuckat.gates.hdl.source.slang import Edit, Node, ParsedDesign, is_generate_branch, spelling
 
+_PREFIX = "stuckat_initial"  # starts each name that we make up
 _REAL_TYPES = ("real", "realtime", "shortreal")
 _DECLARATIONS = (
     SyntaxKind.DataDeclaration,
@@ -90,6 +91,39 @@ def _written_in(uses: list[Use]) -> set[str]:
     return written - {use.name for use in uses if _is_loop_counter(use)}
 
 
+def _is_real(declaration: Node) -> bool:
+    is_variable = declaration.kind == SyntaxKind.DataDeclaration
+    return is_variable and spelling(declaration.type) in _REAL_TYPES
+
+
+def reals_as_parameters(parsed: ParsedDesign, declaration: Node) -> list[Edit]:
+    """Return the edits that turn real variables, which Yosys refuses, into parameters.
+
+    There are none if one of them is written, other than as a local of `as_constant_functions`.
+    """
+
+    def is_local(use: Use) -> bool:
+        functions = (f for f in ancestors(use.node) if f.kind == SyntaxKind.FunctionDeclaration)
+        return any(spelling(function.prototype.name).startswith(_PREFIX) for function in functions)
+
+    variables = find_all(declaration, [SyntaxKind.Declarator])
+    written = _written_in(
+        [use for use in uses_in(enclosing_module(declaration)) if not is_local(use)]
+    )
+    if not _is_real(declaration) or any(
+        variable.name.valueText in written for variable in variables
+    ):
+        return []
+    text = ""
+    for variable in variables:
+        zero = "= '{default: 0}" if len(variable.dimensions) else "= 0"
+        value = "" if variable.initializer else zero
+        text += (
+            f"localparam {spelling(declaration.type)} {parsed.text(variable.sourceRange)}{value}; "
+        )
+    return parsed.replacement(declaration.sourceRange, text)
+
+
 def as_constant_functions(parsed: ParsedDesign, procedure: Node, loads: list[Edit]) -> list[Edit]:
     """Return the edit that has slang compute what an `initial` block writes.
 
@@ -104,15 +138,17 @@ def as_constant_functions(parsed: ParsedDesign, procedure: Node, loads: list[Edi
     uses, visible = uses_in(procedure), _visible_variables(procedure)
     variables = {name: visible[name] for name in visible if any(use.name == name for use in uses)}
     counters = {use.name for use in uses if _is_loop_counter(use)}
-    for other in find_all(enclosing_module(procedure), [SyntaxKind.InitialBlock]):
-        if (
-            not encloses(other, procedure)
-            and _written_in(uses_in(other)) & variables.keys() - counters
-        ):
+    module, written = enclosing_module(procedure), _written_in(uses) & variables.keys()
+    for other in find_all(module, [SyntaxKind.InitialBlock]):
+        shared = _written_in(uses_in(other)) & (variables.keys() - counters)
+        if shared and not encloses(other, procedure):
             return []
-    if any(use.is_non_blocking for use in uses):
+    # A real number cannot be handed on, so it must be of no use outside the block.
+    reals = {name for name in written if _is_real(variables[name].parent)}
+    used_outside = {use.name for use in uses_in(module) if not encloses(procedure, use.node)}
+    if reals & used_outside or any(use.is_non_blocking for use in uses):
         return []
-    prefix = f"stuckat_initial{procedure.sourceRange.start.offset}_"
+    prefix = f"{_PREFIX}{procedure.sourceRange.start.offset}_"
     types, local_variables = "", ""
     for name, variable in variables.items():
         start = parsed.text(variable.initializer.sourceRange) if variable.initializer else ""
@@ -120,13 +156,7 @@ def as_constant_functions(parsed: ParsedDesign, procedure: Node, loads: list[Edi
         local_variables += f"{prefix}type_{name} {name} {start}; "
     body = edited_copy(parsed, procedure.statement.sourceRange, loads)
     text = types
-    for name in sorted(_written_in(uses) & variables.keys()):
-        declaration = variables[name].parent
-        if (
-            declaration.kind == SyntaxKind.DataDeclaration
-            and spelling(declaration.type) in _REAL_TYPES
-        ):
-            continue
+    for name in sorted(written - reals):
         kind, function, value = (f"{prefix}{part}_{name}" for part in ("type", "function", "value"))
         # An array is copied word by word, so that Yosys still takes it for a memory.
         indices = [f"{prefix}index{axis}" for axis in range(len(variables[name].dimensions))]

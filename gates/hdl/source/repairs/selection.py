@@ -16,6 +16,7 @@ from stuckat.gates.hdl.source.repairs.asynchronous import reset_first
 from stuckat.gates.hdl.source.repairs.initial_values import (
     all_blocking,
     as_constant_functions,
+    reals_as_parameters,
     without_unused_initialiser,
 )
 from stuckat.gates.hdl.source.set_reset import single_load_edits
@@ -64,7 +65,14 @@ def _repairs(parsed: ParsedDesign, staged: Staged, load_prefix: str) -> list[_Re
             "non-blocking .* initialization", _INITIAL, lambda block: all_blocking(parsed, block)
         ),
         _Repair(
-            "constant in design initialization|unsupported system task|real", _INITIAL, evaluate
+            "constant in design initialization|unsupported system task|an expression here",
+            _INITIAL,
+            evaluate,
+        ),
+        _Repair(
+            "value of type '.*real",
+            (SyntaxKind.DataDeclaration,),
+            lambda declaration: reals_as_parameters(parsed, declaration),
         ),
         _Repair(
             "reading net state",

@@ -10,6 +10,12 @@ from stuckat.gates.hdl.source.slang import Edit, Node, ParsedDesign
 
 NAMES = (SyntaxKind.IdentifierName, SyntaxKind.IdentifierSelectName)
 _ASSIGNMENTS = (SyntaxKind.AssignmentExpression, SyntaxKind.NonblockingAssignmentExpression)
+_INCREMENTS = (
+    SyntaxKind.PostincrementExpression,
+    SyntaxKind.PostdecrementExpression,
+    SyntaxKind.UnaryPreincrementExpression,
+    SyntaxKind.UnaryPredecrementExpression,
+)
 
 
 class Use(NamedTuple):
@@ -18,7 +24,7 @@ class Use(NamedTuple):
     Attributes:
         name: The variable, without any index or member.
         node: The syntax of the name, with its indices.
-        assignment: The `=` or `<=` expression that writes it here, or None if it is read.
+        assignment: The expression that writes it here, or None if it is read.
     """
 
     name: str
@@ -67,8 +73,14 @@ def uses_in(root: Node) -> list[Use]:
         target = name
         while target.parent.kind in (SyntaxKind.ScopedName, SyntaxKind.ConcatenationExpression):
             target = target.parent
-        is_written = target.parent.kind in _ASSIGNMENTS and encloses(target.parent.left, name)
-        uses.append(Use(name.identifier.valueText, name, target.parent if is_written else None))
+        outer, variable = target.parent, name.identifier.valueText
+        is_written = outer.kind in _INCREMENTS or (
+            outer.kind.name.endswith("AssignmentExpression") and encloses(outer.left, name)
+        )
+        if is_written:
+            uses.append(Use(variable, name, outer))
+        if not is_written or outer.kind not in _ASSIGNMENTS:  # `+=` and `++` read it too.
+            uses.append(Use(variable, name, None))
     return uses
 
 
