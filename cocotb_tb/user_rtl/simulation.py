@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from stuckat.cocotb_tb.user_rtl.clock_edits import STARTED
 from stuckat.cocotb_tb.user_rtl.preparation import disarmed, write_for_verilator
 from stuckat.cocotb_tb.verilator.build import Simulator, build_simulator
 from stuckat.cocotb_tb.verilator.remote import Remote, Row
@@ -86,6 +87,8 @@ def _wrapper(mapped: MappedDesign, *, streamed: bool) -> str:
             f"  logic [{inputs - 1}:0] {_INPUTS} = {inputs}'h{_idle_vector(mapped):x};",
             f"  logic {_CLOCK} = 1'b{_phases(mapped)[0][0]};",
             f"  logic {_READING} = 1'b0;",
+            f"  logic has_read = 1'b0; always @(posedge {_READING}) has_read <= 1'b1;",
+            f"  wire {STARTED} = has_read | {_READING};",
             f"  logic [{outputs - 1}:0] {_OUTPUTS};",
             *lines,
             f"  {escaped(mapped.top)} #({settings}) dut (",

@@ -114,7 +114,9 @@ def with_switches(design, module, slots):
                 value = f"(slot == {slot} ? 1'b{stuck_at} : {value})"
         return value
 
-    lines = [f"module {module}(input clk, run, input [15:0] slot, input [4:0] vector, output [3:0] y);"]
+    lines = [
+        f"module {module}(input clk, run, input [15:0] slot, input [4:0] vector, output [3:0] y);"
+    ]
     lines += [f"wire {element.name};" for element in design.elements]
     for bit, name in enumerate(INPUTS):
         lines.append(f"wire {name} = {switched(name, GATE_OUTPUT, f'vector[{bit}]')};")
