@@ -9,6 +9,7 @@ run a command or write a file. Line numbers are kept.
 import re
 from pathlib import Path
 
+from stuckat.cocotb_tb.user_rtl.clock_edits import clock_edits
 from stuckat.cocotb_tb.user_rtl.corrections import corrections
 from stuckat.gates.hdl.mapping.elaborate import file_arguments, top_arguments
 from stuckat.gates.hdl.mapping.flow import MappedDesign
@@ -81,7 +82,8 @@ def write_for_verilator(mapped: MappedDesign, folder: Path, reading: str) -> Non
     staged.write(folder, encode_names)
     parsed = ParsedDesign(folder, [*file_arguments(staged), *top_arguments(staged, mapped.top)])
     loads = memory_file_edits(parsed, staged, with_ranges=True)
-    parsed.apply([*loads, *corrections(parsed, staged.cell_files, reading)])
+    clocks = clock_edits(parsed, mapped, reading)
+    parsed.apply([*loads, *clocks, *corrections(parsed, staged.cell_files, reading)])
     for name in staged.texts.keys() - staged.data:
         path = folder / name
         path.write_text(disarmed(path.read_text(encoding="ascii")), encoding="ascii")
