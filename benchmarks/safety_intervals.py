@@ -6,6 +6,9 @@ each block. Random samples of those faults then give the intervals that `--sampl
     python benchmarks/safety_intervals.py
 """
 
+import sys
+from typing import Any
+
 import numpy as np
 
 from stuckat.cli.output import print_table
@@ -22,6 +25,7 @@ UNITS = ("cache_parity", "cache_secded", "fma_bf16")
 VECTORS = 2048
 SAMPLE_SIZES = (200, 2000)
 DRAWS = 400
+LEAST_MEAN = 0.95  # the least share of all intervals that must hold the true value
 
 
 def shares_held(
@@ -45,9 +49,9 @@ def shares_held(
     return held[counted] / given[counted]
 
 
-def main() -> None:
-    """Print a row for each unit, size of sample and scope."""
-    rows = []
+def main() -> int:
+    """Print a row for each unit, size of sample and scope. Return 1 if one misses `LEAST_MEAN`."""
+    rows: list[dict[str, Any]] = []
     for unit in UNITS:
         revision = revision_of(built_in_unit(unit), bundled_netlists())
         stimulus = make_stimulus(revision, vectors=VECTORS)
@@ -60,7 +64,8 @@ def main() -> None:
                 figures = {"metrics": len(held), "mean": held.mean(), "lowest": held.min()}
                 rows.append({"unit": unit, "sample": size, "scope": scope, **figures})
     print_table(rows, list(rows[0]), mean=percent, lowest=percent)
+    return int(any(row["mean"] < LEAST_MEAN for row in rows))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

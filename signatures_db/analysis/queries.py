@@ -35,6 +35,7 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
         "current",
         "family",
         "gates",
+        "flip_flops",
         "faults",
         "collapsed",
         "sampled",

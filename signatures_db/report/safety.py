@@ -19,7 +19,7 @@ METRIC_NAMES = {
 }
 ASSUMPTIONS = (
     "Faults are single, permanent stuck-at faults, and every site has the same failure rate. The "
-    "clock's wiring has no sites.",
+    "clock itself is never stuck.",
     "Any wrong data that is read, with no alarm in time, violates the safety goal. One such error "
     "makes a fault violating (single-point or residual).",
     "A fault is safe only if it has no path to data or to an alarm. It is detected if it raised an "
@@ -70,7 +70,7 @@ def conditions(record: UnitRecord) -> str:
         detection = "No output is marked as an alarm"
     elif window:
         cycles = "1 cycle" if window == 1 else f"{window:,} cycles"
-        detection = f"An alarm on {join_names(alarms, 5)} may come up to {cycles} after an error"
+        detection = f"The alarm ({join_names(alarms, 5)}) may come up to {cycles} after wrong data"
     else:
-        detection = f"An alarm on {join_names(alarms, 5)} must come together with the error"
+        detection = f"The alarm ({join_names(alarms, 5)}) must come together with wrong data"
     return f"{faults} collapsed faults were simulated on {info['vectors']:,} vectors. {detection}."

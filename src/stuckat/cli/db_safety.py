@@ -34,7 +34,7 @@ def _print_unit(record: "UnitRecord", rows: Sequence[Row]) -> None:
     )
 
     design, *blocks = rows
-    click.echo(f"{record.name}: {conditions(record)}")
+    click.echo(textwrap.fill(f"{record.name}: {conditions(record)}", 100))
     print_caveats(summarise(record))
     groups = groups_shown(design)
     click.echo(f"Faults: {', '.join(f'{percent(design[name])} {name}' for name in groups)}\n")

@@ -103,10 +103,11 @@ def _print_coverage(report: Row) -> None:
             low, high = (percent(report[f"testable_coverage_{end}"], 2) for end in ("low", "high"))
             line += f" (95% interval: {low} to {high})"
         click.echo(line)
+        test = "a scan test" if report["flip_flops"] else "a test"
         click.echo(
             f"Of the {report['undetected']:,} undetected faults, "
             f"{report['undetected_untestable']:,} are proved untestable, "
-            f"{report['undetected_testable']:,} have a test, and the solver gave up on "
+            f"{report['undetected_testable']:,} have {test}, and the solver gave up on "
             f"{report['undetected_aborted']:,}."
         )
 
