@@ -5,6 +5,7 @@ out from the Verilog standard. A *wait* is a delay, an event control or a `wait`
 block, such as `#5` or a second `@(posedge clk)`.
 """
 
+import contextlib
 import itertools
 import re
 
@@ -13,9 +14,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fuzzing import bad_files
 from stuckat.core.errors import NetlistError
 from stuckat.gates.hdl.mapping.flow import map_design
 from stuckat.gates.hdl.source.files import Sources
+from stuckat.gates.hdl.source.memory_files import memory_file_edits
+from stuckat.gates.hdl.source.slang import ParsedDesign
+from stuckat.gates.hdl.source.staging import stage
 from stuckat.gates.simulate.bits import from_ints, split_ports
 from support import ROOT, naive_outputs, numbers
 
@@ -129,6 +134,24 @@ def test_a_bad_memory_file_is_refused_with_the_line_that_loads_it(tmp_path, call
         initial $readmemh({call}); assign y = m[a][0]; endmodule"""
     with pytest.raises(NetlistError, match=rf"top\.sv:2:.* {message}"):
         map_text(tmp_path, text, w_hex=content)
+
+
+@settings(max_examples=100)
+@given(
+    bad_files("@1 a_b 0x // two\n@0 /* first */ 12 3", [*"@_xzg?-\n;", "@ffffffffff", "/*", "//"])
+)
+def test_any_memory_file_gives_only_assignments_of_numbers_or_an_error(tmp_path_factory, content):
+    folder = tmp_path_factory.mktemp("memory")
+    (folder / "w.hex").write_bytes(content)
+    (folder / "t.sv").write_text(
+        'module t; reg [7:0] m [2][2]; initial $readmemh("w.hex", m); endmodule'
+    )
+    with contextlib.suppress(NetlistError):
+        staged = stage(Sources(files=(folder / "t.sv",)))
+        staged.write(folder)
+        (edit,) = memory_file_edits(ParsedDesign(folder, staged.files), staged)
+        assignments = edit.text.rpartition("begin")[2]
+        assert re.fullmatch(r"(?: m \[[01]\]\[[01]\] = 8'h[0-9a-fxz]+;)* +end end", assignments)
 
 
 @pytest.mark.parametrize(

@@ -173,10 +173,14 @@ def read_source(path: Path) -> str:
 
 # Matches a comment, a continued line or a word of a file list. Only a word is captured, and it may
 # hold quoted text.
-_WORD = re.compile(r"""(?:#|//).*|/\*[\s\S]*?\*/|\\\n|((?:"[^"\n]*"|(?<!\w)'[^'\n]*'|\S)+)""")
+_WORD = re.compile(
+    r"""(?:#|//).*|/\*[\s\S]*?(?:\*/|\Z)|\\\n|((?:"[^"\n]*"|(?<!\w)'[^'\n]*'|\S)+)"""
+)
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|\((\w+)\)|(\w+))")
 _OPTION = re.compile(r"(-[IDG])(.*)|(\+incdir|\+define|\+libext)\+(.*)|(--top(?:-module)?)=(.*)")
 _TAKES_A_VALUE = ("-I", "-D", "-G", "-f", "-F", "-v", "-y", "--top", "--top-module", "-top")
+_MAX_LISTS = 10_000
+_MAX_LIST_DEPTH = 100
 _IGNORED_OPTIONS = ("-sv", "-sverilog", "+v2k")  # Every file is read as SystemVerilog anyway.
 
 
@@ -187,6 +191,7 @@ class _ListContents:
     Attributes:
         library_dirs: The `-y` folders, in which a file is named after the module that it holds.
         extensions: The suffixes of those files, from `+libext+`.
+        lists_read: How many lists have been read. One that is named twice counts twice.
     """
 
     files: list[Path] = field(default_factory=list)
@@ -197,6 +202,7 @@ class _ListContents:
     defines: list[str] = field(default_factory=list)
     parameters: list[str] = field(default_factory=list)
     top: str | None = None
+    lists_read: int = 0
 
 
 def _words(path: Path) -> Iterator[tuple[str, str]]:
@@ -209,6 +215,8 @@ def _words(path: Path) -> Iterator[tuple[str, str]]:
         line, counted = line + text.count("\n", counted, match.start()), match.start()
         if match[1]:
             yield f"{path}:{line}", match[1]
+        elif match[0].startswith("/*") and not match[0].endswith("*/", 2):
+            raise OptionError(f"{path}:{line}: this comment is never ended")
 
 
 def _expand(position: str, word: str) -> str:
@@ -276,9 +284,14 @@ def _read_list(
         parent_lists: The lists that led to this one, for finding a loop.
         list_folder_first: Look for files beside the list before the working folder, as `-F` asks.
     """
-    if path.resolve() in map(Path.resolve, parent_lists):
+    if any(map(path.samefile, parent_lists)):
         chain = " -> ".join(map(str, (*parent_lists, path)))
         raise OptionError(f"file lists include each other: {chain}")
+    contents.lists_read += 1
+    if contents.lists_read > _MAX_LISTS or len(parent_lists) >= _MAX_LIST_DEPTH:
+        raise OptionError(
+            f"{path}: file lists may name {_MAX_LISTS:,} lists in all, and nest {_MAX_LIST_DEPTH} deep"
+        )
     folders = [path.parent, Path()] if list_folder_first else [Path(), path.parent]
     options = list(_options(path))
     if not options and not parent_lists:
@@ -328,7 +341,7 @@ def _from_libraries(files: Sequence[Path], contents: _ListContents) -> list[Path
     if not available:
         return needed
     for path in needed:  # The list grows, so the library files are searched in their turn.
-        code = re.sub(rf"{STRING}|//.*|/\*[\s\S]*?\*/", " ", read_source(path))
+        code = re.sub(rf"{STRING}|//.*|/\*[\s\S]*?(?:\*/|\Z)", " ", read_source(path))
         for declared in re.findall(rf"\b(?:module|package|interface)\s+({IDENTIFIER})", code):
             available.pop(declared, None)
         used = re.findall(rf"({IDENTIFIER})(?=\s*(?:#|::|\.\w+\s+\w)|\s+[\\\w])", code)

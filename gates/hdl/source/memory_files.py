@@ -48,7 +48,8 @@ def _indexed_words(load: _Load, text: str) -> Iterator[tuple[tuple[int, ...] | N
             raise ValueError(f"the address {max(row, finish):#x} is outside the array")
         if not min(start, finish) <= row <= max(start, finish):
             raise ValueError(f"the address {row:#x} is outside the range that is loaded")
-        return itertools.product(range(row, finish + step, step), *inner)
+        rows = range(row, finish + step, step)
+        return ((each, *rest) for each in rows for rest in itertools.product(*inner))
 
     remaining = indices_from(start)
     for word in text.lower().replace("_", "").split():

@@ -17,9 +17,9 @@ NAME = rf"\\\S+|{IDENTIFIER}"  # an escaped name or a plain one
 # Text inside a string or an escaped name is never a comment or a keyword, so scans skip both.
 _STRING_OR_ESCAPED_NAME = rf"{STRING}|\\\S+"
 _COMMENT = re.compile(
-    rf"{_STRING_OR_ESCAPED_NAME}|(?P<comment>//.*|/\*[\s\S]*?\*/|`line\b.*)|`define\b"
+    rf"{_STRING_OR_ESCAPED_NAME}|(?P<comment>//.*|/\*[\s\S]*?(?:\*/|\Z)|`line\b.*)|`define\b"
 )
-_REST_OF_MACRO = re.compile(r"(?:/\*[\s\S]*?\*/|//(?:.*\\\n|.*)|\\\n|.)*")
+_REST_OF_MACRO = re.compile(r"(?:/\*[\s\S]*?(?:\*/|\Z)|//(?:.*\\\n|.*)|\\\n|.)*")
 _TRANSLATE_PRAGMA = re.compile(
     r"(?:pragma|synopsys|synthesis|xilinx)\s+(?:translate|synthesis)_(on|off)\b"
 )
@@ -66,7 +66,7 @@ def without_comments(text: str) -> str:
     A `full_case` comment changes what its `case` means, so it becomes the attribute of that name.
 
     Raises:
-        ValueError: A `translate_off` is never ended. The message starts with its line number.
+        ValueError: A comment or a `translate_off` is never ended. The message starts with a line.
     """
     pieces: list[str] = []
     full_case_offsets: list[int] = []  # where those comments were, in the new text
@@ -79,6 +79,9 @@ def without_comments(text: str) -> str:
         comment = match["comment"]
         if comment is None:
             continue
+        if comment.startswith("/*") and not comment.endswith("*/", 2):
+            line = text.count("\n", 0, match.start()) + 1
+            raise ValueError(f"{line}: this comment is never ended")
         words = comment[2:].strip()
         pragma = _TRANSLATE_PRAGMA.match(words)
         switch = pragma[1] if pragma else None
