@@ -290,7 +290,8 @@ def _read_list(
     contents.lists_read += 1
     if contents.lists_read > _MAX_LISTS or len(parent_lists) >= _MAX_LIST_DEPTH:
         raise OptionError(
-            f"{path}: file lists may name {_MAX_LISTS:,} lists in all, and nest {_MAX_LIST_DEPTH} deep"
+            f"{path}: file lists may name {_MAX_LISTS:,} lists in all, and nest "
+            f"{_MAX_LIST_DEPTH} deep"
         )
     folders = [path.parent, Path()] if list_folder_first else [Path(), path.parent]
     options = list(_options(path))
