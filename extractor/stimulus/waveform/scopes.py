@@ -45,6 +45,8 @@ class Match:
 
 def _plain(name: str) -> str:
     """Remove from a name our mark, and the spaces and the backslash of an escaped identifier."""
+    if not name.isprintable():  # Names go into messages, which must not steer a terminal.
+        name = "".join(letter if letter.isprintable() else "?" for letter in name)
     return name.replace(f"]{MARK}", "]").replace(" ", "").removeprefix("\\")
 
 
@@ -133,7 +135,7 @@ class _Matcher:
             is_whole = all((port, position) in match.sources for position in range(len(names)))
             if not recorded:
                 missing += [] if port in optional else [port]
-            elif port in match.misfits or not is_whole:
+            elif port in match.misfits or not is_whole or recorded != len(names):
                 problems.append(
                     f"{port} has a width of {recorded:,} there, and of {len(names):,} in the design"
                     if recorded != len(names)

@@ -218,6 +218,8 @@ def test_a_gap_is_refused_unless_no_cycle_comes_before_it_or_is_wanted_after_it(
         ({"tb.clk": 1, Y: 1, "tb.a [1:0]": 2}, "a has a width of 2 there, and of 4 in the design"),
         ({"tb.clk": 1, Y: 1} | {f"tb.a [{at}]": 1 for at in range(5)}, "a has a width of 5 there"),
         ({"tb.clk": 1, Y: 1} | {f"tb.a [{at}]": 1 for at in range(1, 5)}, "a have other names"),
+        (SIGNALS | {"tb.a [7:4]": 4}, "a has a width of 8 there"),
+        ({"\x1b[2J.clk": 1}, r"The nearest scope is \?\[2J:"),
         (SIGNALS, "records no rising edge of clk"),
     ],
 )
