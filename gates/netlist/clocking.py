@@ -23,7 +23,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
-from stuckat.gates.netlist.constant_propagation import ConstantPropagator
+from stuckat.gates.netlist.constant_propagation import ConstantPropagator, NetValues
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import CLOCK_KINDS, EDGE_KINDS, STATE_KINDS, Netlist
 from stuckat.gates.netlist.ordering import topological_order
@@ -137,6 +137,35 @@ def steps_per_phase(netlist: Netlist) -> int:
                 depths[net] = deepest + (netlist.kinds[net] == "latch")
         steps += max(depths)
     return steps
+
+
+def unset_state(netlist: Netlist, forced: NetValues) -> list[int]:
+    """List the flip-flops and latches whose first values outlast a reset.
+
+    Args:
+        netlist: The circuit.
+        forced: The nets that `ConstantPropagator` finds forced during the reset. It takes every
+            clock to be running, which a clock gate may prevent.
+    """
+    if netlist.clock is None:
+        return [net for net in netlist.flip_flops if net not in forced]
+    propagator, active = ConstantPropagator.of(netlist), active_level(netlist)
+    before, after = (
+        propagator.forced_at_once({**forced, netlist.clock: level})
+        for level in (1 - active, active)
+    )
+
+    def is_set(net: int) -> bool:
+        kind, (_, *controls) = netlist.kinds[net], netlist.fanin[net]
+        if kind == "dff":
+            return net in forced
+        levels = {before.get(controls[0]), after.get(controls[0])}
+        if kind == "latch":  # That of a clock gate is open before the first active edge.
+            return before.get(controls[0]) == 1 or (net in forced and 1 in levels)
+        is_reset = len(controls) > 1 and forced.get(controls[1]) == EDGE_KINDS[kind][1]
+        return net in forced and (is_reset or levels == {0, 1})
+
+    return [net for net in netlist.flip_flops if not is_set(net)]
 
 
 def without_gating(netlist: Netlist) -> Netlist | None:

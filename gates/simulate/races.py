@@ -1,6 +1,6 @@
 """Finding the faults whose effect depends on delays, in a netlist with clock gates or latches.
 
-A fault in a clock gate can make an edge come just as the data changes, and a latch that is stuck
+A fault in a clock gate can make an edge come while the data is changing, and a latch that is stuck
 open can close a loop. What real hardware then does depends on its timing. The engines follow the
 rule of `netlist/clocking.py`, and the extractor counts such faults in a note.
 """
@@ -31,7 +31,7 @@ def racing_faults(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus)
     racing: set[Fault] = set()
     for batch in simulator.batches(suspects, 1):
         for responses in simulator.responses(batch, stimulus):
-            # A healthy latch closes as its data changes when its reset ends, and that is no race.
+            # A healthy latch closes late when its reset ends, and that is no race.
             raised = from_planes(responses.flips & ~responses.golden, responses.block.vectors)
             racing.update(batch[index] for index in np.flatnonzero(raised.any(axis=0)))
     return [fault for fault in suspects if fault in racing]

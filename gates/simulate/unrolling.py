@@ -240,7 +240,8 @@ def unroll_by_steps(netlist: Netlist, *, show_races: bool = False) -> Unrolled:
         netlist: The circuit.
         show_races: Replace the outputs by one bit, which is 1 in a cycle whose outcome rests on
             the delays that we assume. That is so if a flip-flop's edge comes, or a latch closes,
-            in the step in which its data changes, or if a phase ends before all state has settled.
+            after step 0 of a phase in which its data has changed, or if a phase ends before all
+            state has settled.
     """
     assert netlist.clock is not None
     cycle, steps = _Unroller(netlist), clocking.steps_per_phase(netlist)
@@ -265,6 +266,7 @@ def unroll_by_steps(netlist: Netlist, *, show_races: bool = False) -> Unrolled:
         return cycle.invert(carriers[key][0]) if inverted else carriers[key][0]
 
     before = {gate: (carried(gate, 0), carried(gate, 1)) for gate in cycle.state}
+    first_data = {gate: data for gate, (data, _) in before.items()}  # in step 0 of the phase
     for tick in range(1, 2 * steps + 1):
         cycle.settle_gates({netlist.clock: cycle.active ^ (tick // steps == 1)})
         if tick == 2 * steps - 1:
@@ -280,10 +282,12 @@ def unroll_by_steps(netlist: Netlist, *, show_races: bool = False) -> Unrolled:
                 edge = cycle.edge(gate, old_control, control)
                 cycle.store(gate, cycle.or_reset(gate, edge) if tick == 2 * steps else edge)
             before[gate] = data, control
-            if show_races and tick % steps and control != old_control:
+            if tick % steps == 0:
+                first_data[gate] = data
+            elif show_races and control != old_control:
                 if gate in latches:
                     edge = cycle.join("and", old_control, cycle.invert(control))
-                races.append(cycle.join("and", edge, cycle.differ(old_data, data)))
+                races.append(cycle.join("and", edge, cycle.differ(first_data[gate], data)))
             if show_races and tick % steps == steps - 1:
                 races.append(cycle.differ(old_state, cycle.state[gate]))
 

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 
 INPUTS = ["rst_n", "i0", "i1", "i2", "i3"]
 OUTPUTS, CYCLES, SEEDS = 4, 40, range(16)
+PORTS = "input clk, run, input [15:0] slot, input [4:0]"
 STATE = ("latch", "posedge", "negedge")
 OPERATORS = {"and": "&", "nand": "&", "or": "|", "nor": "|", "xor": "^", "buf": "", "not": ""}
 
@@ -114,9 +115,7 @@ def with_switches(design, module, slots):
                 value = f"(slot == {slot} ? 1'b{stuck_at} : {value})"
         return value
 
-    lines = [
-        f"module {module}(input clk, run, input [15:0] slot, input [4:0] vector, output [3:0] y);"
-    ]
+    lines = [f"module {module}({PORTS} vector, output [3:0] y);"]
     lines += [f"wire {element.name};" for element in design.elements]
     for bit, name in enumerate(INPUTS):
         lines.append(f"wire {name} = {switched(name, GATE_OUTPUT, f'vector[{bit}]')};")
@@ -179,7 +178,7 @@ def run_in_verilator(cases, bits):
     """Return the outputs as (cases, slots, cycles) numbers. Slot 0 has no fault."""
     texts, width = [], OUTPUTS * len(cases)
     top = [
-        f"module bench(input clk, run, input [15:0] slot, input [4:0] next, output [{width - 1}:0] y);",
+        f"module bench({PORTS} next, output [{width - 1}:0] y);",
         "reg [4:0] vector; always @(posedge clk) vector <= next;",
     ]
     for number, case in enumerate(cases):
