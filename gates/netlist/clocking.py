@@ -100,14 +100,51 @@ def fixed_levels(netlist: Netlist, level: int) -> dict[int, int]:
     return {**propagator.constants, **propagator.forced_at_once({netlist.clock: level})}
 
 
+def _literal(netlist: Netlist, net: int) -> tuple[int, bool]:
+    """Follow a net back through buffers and inverters, and say whether they invert it."""
+    inverted = False
+    while netlist.kinds[net] in ("buf", "not"):
+        net, inverted = netlist.fanin[net][0], inverted ^ (netlist.kinds[net] == "not")
+    return net, inverted
+
+
+def _open_latches(netlist: Netlist, level: int) -> list[int]:
+    """List the latches that may be open while the clock is at `level`."""
+    fixed, latches = fixed_levels(netlist, level), clocked_gates(netlist)
+    return [
+        n for n in latches if netlist.kinds[n] == "latch" and fixed.get(netlist.fanin[n][1]) != 0
+    ]
+
+
+@functools.lru_cache(maxsize=8)
+def following_latches(netlist: Netlist, level: int) -> frozenset[int]:
+    """Return the latches whose data may come through another open latch, at a level of the clock.
+
+    Two latches with opposite enables are never open together, even behind a clock gate.
+    """
+    enables = {n: _literal(netlist, netlist.fanin[n][1]) for n in _open_latches(netlist, level)}
+    # For each net, the enables of the latches that it reads. Two are as good as any larger number.
+    behind = [{enables[net]} if net in enables else set() for net in range(len(netlist))]
+    fixed = fixed_levels(netlist, level)
+    for net, (kind, pins) in enumerate(zip(netlist.kinds, netlist.fanin, strict=True)):
+        if kind not in STATE_KINDS and net not in fixed:
+            for pin in pins:
+                if len(behind[net]) < 2:
+                    behind[net] |= behind[pin]
+    return frozenset(
+        latch
+        for latch, (net, inverted) in enables.items()
+        if behind[netlist.fanin[latch][0]] - {(net, not inverted)}
+    )
+
+
 def _reads_in_phase(netlist: Netlist, level: int) -> list[Sequence[int]]:
-    """For each gate, list the nets that pass through it while the clock stays at `level`."""
-    fixed, reads = fixed_levels(netlist, level), list[Sequence[int]](netlist.fanin)
-    for net in fixed:
+    """For each gate, list the nets that must settle before it, while the clock is at `level`."""
+    reads = list[Sequence[int]](netlist.fanin)
+    for net in (*fixed_levels(netlist, level), *netlist.flip_flops):
         reads[net] = ()
-    for gate in netlist.flip_flops:
-        may_be_open = netlist.kinds[gate] == "latch" and fixed.get(netlist.fanin[gate][1]) != 0
-        reads[gate] = netlist.fanin[gate][:1] if may_be_open else ()
+    for latch in following_latches(netlist, level):
+        reads[latch] = netlist.fanin[latch][:1]
     return reads
 
 
@@ -131,10 +168,9 @@ def steps_per_phase(netlist: Netlist) -> int:
     steps = _SPARE_STEPS
     for level in (0, 1):
         reads, depths = _reads_in_phase(netlist, level), [0] * len(netlist)
+        latches = set(_open_latches(netlist, level))
         for net in settling_order(netlist, level):
-            if reads[net]:
-                deepest = max(depths[pin] for pin in reads[net])
-                depths[net] = deepest + (netlist.kinds[net] == "latch")
+            depths[net] = max((depths[pin] for pin in reads[net]), default=0) + (net in latches)
         steps += max(depths)
     return steps
 

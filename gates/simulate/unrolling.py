@@ -212,9 +212,11 @@ def unroll(netlist: Netlist) -> Unrolled:
         """Run a phase from step 1 on. The latches' enables no longer change then."""
         fixed = clocking.fixed_levels(netlist, level)
         cycle.settle_gates(fixed)
-        enables = cycle.controls()
+        enables, following = cycle.controls(), clocking.following_latches(netlist, level)
+        for gate in sorted(latches - following):
+            cycle.store(gate, enables[gate])
         for gate in clocking.settling_order(netlist, level):
-            if gate in latches:
+            if gate in following:
                 cycle.store(gate, enables[gate])
             cycle.evaluate([gate], fixed)
 

@@ -252,6 +252,8 @@ def test_a_gated_design_is_confirmed_and_its_stored_faults_run_again(tmp_path):
     assert "wrote 24 confirmed signatures" in result.stderr
     (row, *_) = open_db(tmp_path / "db").signatures.select(["id", "witnesses"]).to_pylist()
     (record,) = records_of(open_db(tmp_path / "db")).values()
-    (bits,) = FastEngine(record.netlist).simulate(record.stimulus.chunks(), fault_of(row["id"]))
+    (bits,) = FastEngine(record.netlist).simulate(
+        record.load_stimulus().chunks(), fault_of(row["id"])
+    )
     witness = row["witnesses"][0]
     assert to_ints(bits)[witness["vector"]] == int(witness["output"], 16)

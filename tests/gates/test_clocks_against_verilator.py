@@ -82,8 +82,9 @@ def random_design(seed):
         pins = add("xor", *rng.sample(data, 2)), rng.choice(clocks)
         add(rng.choice(edges), *pins, name=name, has_reset=rng.random() < 0.3)
     if has_latch_loop:
-        master = add("latch", add("xor", "slave", rng.choice(data[:9])), add("not", "clk"))
-        add("latch", master, "clk", name="slave")
+        clock = rng.choice(clocks)
+        master = add("latch", add("xor", "slave", rng.choice(data[:9])), add("not", clock))
+        add("latch", add("xor", master, rng.choice(registers)), clock, name="slave")
     for enable in enables:  # The second pin plays the part of a test enable.
         add("or", rng.choice(data), add("and", *rng.sample(INPUTS[1:], 2)), name=enable)
     outputs = [*rng.sample(registers, 2), data[-1], "slave" if has_latch_loop else data[-2]]
@@ -107,7 +108,7 @@ def as_rtl(design):
 
 
 def with_switches(design, module, slots):
-    """Write the design with a fault in each slot. `slots` is keyed by (name, pin, stuck value)."""
+    """Write the design with a fault in each of `slots`, whose keys are (name, pin, value)."""
 
     def switched(name, pin, value):
         for stuck_at in (0, 1):
@@ -128,9 +129,9 @@ def with_switches(design, module, slots):
             # A loop that would never settle is stopped, since Verilator would give up on it.
             events = " or ".join(f"posedge {pin} or negedge {pin}" for pin in [*pins, "run"])
             lines.append(
-                f"reg {value}; int {name}_changes; always @({events}) if (!run) begin {value} <= 0; "
-                f"{name}_changes <= 0; end else if ({pins[1]} && {name}_changes < 500) begin "
-                f"{value} <= {pins[0]}; {name}_changes <= {name}_changes + 1; end"
+                f"reg {value}; int {name}_runs; always @({events}) if (!run) begin {value} <= 0; "
+                f"{name}_runs <= 0; end else if ({pins[1]} && {name}_runs < 500) begin "
+                f"{value} <= {pins[0]}; {name}_runs <= {name}_runs + 1; end"
             )
         elif kind in STATE:
             live = "run && rst_n" if has_reset else "run"
