@@ -23,6 +23,7 @@ from stuckat.gates.netlist.faults import Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.engine import Engine
 from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.races import race_notes
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.signatures_db.storage.encoding import describe_netlist
 from stuckat.signatures_db.storage.record import UnitRecord
@@ -128,6 +129,7 @@ def extract(
             )
     if confirmed:
         signatures = confirm(netlist, stimulus, signatures, faults, jobs=jobs)
+    notes = valid_notes(netlist, stimulus) + race_notes(netlist, faults, stimulus)
     info = {
         **describe_netlist(netlist),
         "current": True,
@@ -148,7 +150,7 @@ def extract(
         "extracted_by": f"stuckat {importlib.metadata.version('stuckat')}",
         "confirmed_by": confirmed_by,
         "rtl_check": revision.rtl_check,
-        "notes": [*revision.notes, *valid_notes(netlist, stimulus)] or None,
+        "notes": [*revision.notes, *notes] or None,
     }
     return UnitRecord(
         info=info,
