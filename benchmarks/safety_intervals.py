@@ -46,7 +46,7 @@ def shares_held(
         held += (low <= truth) & (truth <= high)
         given += ~np.isnan(low)
     counted = (truth > 0) & (truth < 1) & (given >= DRAWS / 4)
-    return held[counted] / given[counted]
+    return np.asarray(held[counted] / given[counted])
 
 
 def main() -> int:
