@@ -3,6 +3,7 @@
 The modules, in the order in which the RTL passes through them:
 
     corrections  edits the places where Verilator would depart from the standard
+    clock_edits  does the same for a design with clock gates or latches
     preparation  writes Verilator's copy of the RTL, which cannot run commands or write files
     simulation   wraps the design, builds it, and runs it on the netlist's input vectors
 """

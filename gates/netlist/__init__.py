@@ -4,7 +4,8 @@ The modules, in the order in which data flows:
 
 - `graph.py` defines `Netlist`, with its ports and its stages (named parts of the RTL).
 - `ordering.py` puts gates in order, and so gives them their numbers.
-- `bench.py` reads a netlist from an ISCAS `.bench` file. `gates.hdl` makes one from RTL.
+- `bench.py`, `blif.py` (with `covers.py`) and `aiger.py` read a netlist from a file of gates, and
+  share `named_gates.py`. `gates.hdl` makes one from RTL.
 - `port_settings.py` reads what a user says about each port: its number format, its role (such as
   "reset"), or a constant to tie it to.
 - `valid.py` says which data each valid flag, an output, qualifies.
