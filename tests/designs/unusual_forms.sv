@@ -5,11 +5,12 @@ module table_of #(parameter int Scale = 1) (input [2:0] a, output [7:0] y);
   real step = 0.4;
   real angle;
   logic [7:0] wave [2][4];
+  function real scaled(input real x); scaled = Scale * $sin(x); endfunction
   initial
     for (int row = 0; row < 2; row++)
       for (int column = 0; column < 4; column++) begin
         angle = step * (4 * row + column);
-        wave[row][column] = $rtoi(Scale * $sin(angle)) + $clog2(column + 1);
+        wave[row][column] = $rtoi(scaled(angle)) + $clog2(column + 1);
       end
   assign y = wave[a[2]][a[1:0]];
 endmodule
@@ -33,6 +34,7 @@ module unusual_forms #(parameter logic Active = 1'b0) (
 );
   logic [3:0] last, either, choice, swapped, by_case, by_level, masked, kept, both, only, looped;
   logic [3:0] through, member, counter, word;
+  logic [3:0] partly = 4'd4;
   control bus ();
   assign bus.rst_n = rst_n;
 
@@ -69,6 +71,7 @@ module unusual_forms #(parameter logic Active = 1'b0) (
     through <= next;
   end
   always @(posedge clk or negedge bus.rst_n) member <= bus.rst_n ? d : 4'd11;
+  always @(posedge clk or posedge rst) if (rst) partly <= 4'd9; else partly[1:0] <= d[1:0];
 
   logic [3:0] words [4];
   logic unused = &{d, clear};
@@ -86,5 +89,5 @@ module unusual_forms #(parameter logic Active = 1'b0) (
   joined ports (.x(d), .e(clear), .z(z));
 
   assign q = '{last, either, choice, swapped, by_case, by_level, masked, kept, both, only, looped,
-               through, member, counter, word, 4'd0};
+               through, member, counter, word, partly};
 endmodule

@@ -108,3 +108,12 @@ def test_a_block_that_no_repair_would_keep_the_meaning_of_is_refused(tmp_path, b
 def test_a_statement_without_gates_is_refused_by_its_name(name, message):
     with pytest.raises(NetlistError, match=message):
         map_design(Sources(files=(DESIGNS / name,)))
+
+
+@pytest.mark.parametrize(("value", "flip_flops"), [(0, 2), (12, 4)])
+def test_bits_that_only_a_reset_writes_are_stored_unless_they_stay_at_zero(
+    tmp_path, value, flip_flops
+):
+    block = f"always @(posedge clk or posedge rst) if (rst) q <= {value}; else q[1:0] <= d[1:0];"
+    netlist = map_body(tmp_path, f"initial q = 0; assign r = d; {block}").netlist
+    assert len(netlist.flip_flops) == flip_flops

@@ -22,7 +22,7 @@ from stuckat.gates.hdl.source.diagnostics import design_error
 from stuckat.gates.hdl.source.files import unescaped
 from stuckat.gates.hdl.source.memory_files import memory_file_edits
 from stuckat.gates.hdl.source.netlist_forms import in_plain_form
-from stuckat.gates.hdl.source.repairs.selection import repair_edits
+from stuckat.gates.hdl.source.repairs.selection import overlooked_register_edits, repair_edits
 from stuckat.gates.hdl.source.rewrites import VERILOG_2005_KEYWORDS, synthesis_edits
 from stuckat.gates.hdl.source.slang import ParsedDesign, tokenise, write_command_file
 from stuckat.gates.hdl.source.staging import Staged
@@ -207,6 +207,12 @@ def _read_with_repairs(staged: Staged, arguments: Sequence[str], folder: Path) -
         if causes == _errors_in(log) or any("stuckat_" in cause for cause in causes):
             break
         log = new_log
+    if passed:
+        parsed = ParsedDesign(folder, arguments)
+        rtlil = (folder / RTLIL).read_text(encoding="utf-8", errors="replace")
+        if edits := overlooked_register_edits(parsed, rtlil):
+            parsed.apply(edits)
+            passed, log = read()
     return passed, log
 
 

@@ -1,9 +1,9 @@
-"""Rewriting the blocks that Yosys has refused, into forms that mean the same and that it can read.
+"""Rewriting the blocks that Yosys has refused or misread, into forms that mean the same and that it can read.
 
 `mapping/elaborate.py` runs Yosys, and hands its errors to `selection.py`. That module picks a
 repair for each error from one of the others:
 
-    asynchronous    resets that are not the first `if` of their block
+    asynchronous    resets that are not the first `if` of their block, or alone write a register
     initial_values  initial values that are non-blocking, computed with real numbers, or unused
     assignments     variables with both blocking and non-blocking assignments
 

@@ -1,4 +1,4 @@
-"""Rewriting a block whose asynchronous reset is not its first `if`.
+"""Rewriting the blocks with an asynchronous reset that Yosys refuses or misreads.
 
 Yosys reads an asynchronous reset only in the form `if (reset) ... else ...`. Any other block that
 wakes at a reset's edge gets that form by being written twice: once with the reset replaced by its
@@ -14,6 +14,7 @@ becomes the following, in which Yosys then folds the constants:
 This does not depend on how the block tests its reset, whether by `if`, `case` or `?:`.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 
 from pyslang import SourceRange
@@ -21,6 +22,7 @@ from pyslang.syntax import SyntaxKind
 
 from stuckat.core.errors import NetlistError
 from stuckat.gates.hdl.source.repairs.syntax import (
+    ASSIGNMENTS,
     NAMES,
     edited_copy,
     encloses,
@@ -29,6 +31,8 @@ from stuckat.gates.hdl.source.repairs.syntax import (
     uses_in,
 )
 from stuckat.gates.hdl.source.slang import Edit, Node, ParsedDesign, edge_events, spelling
+
+_ZERO = re.compile(r"(?:\d*'[bdho]?)?[0_]+", re.IGNORECASE)
 
 
 def _statements_of(procedure: Node) -> list[Node]:
@@ -46,31 +50,37 @@ def _may_hold_state(declaration: Node) -> bool:
 
 
 def _check_all_are_reset(
-    parsed: ParsedDesign, statements: Sequence[Node], resets: list[Node]
+    parsed: ParsedDesign, statements: Sequence[Node], resets: Sequence[Node]
 ) -> None:
     """Refuse a register that is written only by statements in which no reset appears."""
     reset_names: set[str] = set()
     others = []
     for statement in statements:
         writes = [use for use in uses_in(statement) if use.assignment]
-        if any(encloses(statement, reset) for reset in resets):
+        if not any(encloses(statement, reset) for reset in resets):
+            others += [use for use in writes if use.is_non_blocking]
+        elif writes and all(use.is_non_blocking for use in writes):
             reset_names.update(use.name for use in writes)
-        else:
-            others += writes
-    has_reset_in_variable = any(
-        use.name in reset_names
-        for statement in statements
-        for use in uses_in(statement)
-        if use.assignment and not use.is_non_blocking
-    )
+        else:  # The reset may act through a task or a variable, which the mapping will follow.
+            return
     for use in others:
-        if use.is_non_blocking and use.name not in reset_names and not has_reset_in_variable:
+        if use.name not in reset_names:
             line = parsed.position(use.node.sourceRange.start).rpartition(".")[0]
             raise NetlistError(
                 f"{line}: {use.name!r} is not reset, yet is also written at each edge of "
                 f"{spelling(resets[0])!r}, which no flip-flop does; reset it too, or move it to a "
                 "block that has only the clock"
             )
+
+
+def _new_labels(parsed: ParsedDesign, statements: Sequence[Node], prefix: str) -> list[Edit]:
+    """Return the edits that give the named blocks in a copy of some statements names of their own."""
+    return [
+        edit
+        for statement in statements
+        for label in find_all(statement, [SyntaxKind.NamedBlockClause])
+        for edit in parsed.replacement(label.name.range, f"{prefix}_{label.name.valueText}")
+    ]
 
 
 def reset_first(parsed: ParsedDesign, procedure: Node) -> list[Edit]:
@@ -107,15 +117,11 @@ def reset_first(parsed: ParsedDesign, procedure: Node) -> list[Edit]:
             for edit in parsed.replacement(name.sourceRange, f" 1'b{levels[spelling(name)]:d} ")
         ]
 
-    # A copy of a named block needs a name of its own.
-    labels = [node for each in statements for node in find_all(each, [SyntaxKind.NamedBlockClause])]
     branches = ""
     idle: dict[str, bool] = {}
     for signal, text in signals.items():
         edits = constants(idle | {signal: active_level[signal]})
-        for label in labels:
-            name = f"stuckat_{len(idle)}_{label.name.valueText}"
-            edits += parsed.replacement(label.name.range, name)
+        edits += _new_labels(parsed, statements, f"stuckat_reset{len(idle)}")
         test = text if active_level[signal] else f"!{text}"
         branches += f"if ({test}) begin {edited_copy(parsed, span, edits)} end else "
         idle[signal] = not active_level[signal]
@@ -123,4 +129,51 @@ def reset_first(parsed: ParsedDesign, procedure: Node) -> list[Edit]:
         *parsed.replacement(SourceRange(span.start, span.start), f" {branches} begin "),
         *constants(idle),
         *parsed.replacement(SourceRange(span.end, span.end), " end "),
+    ]
+
+
+def hold_reset_values(
+    parsed: ParsedDesign, procedure: Node, is_zero: Mapping[str, bool]
+) -> list[Edit]:
+    """Return the edits that make flip-flops of the bits that a block writes only while it is reset.
+
+    Yosys overlooks such bits, and gives them their initial value for ever. So the clocked branch
+    gets a copy of the reset branch at its start, in which each `q <= value` has become `q <= q`.
+
+    Args:
+        parsed: The design.
+        procedure: An `always` block that Yosys has accepted.
+        is_zero: For each variable of which Yosys has made some bits constant, whether they are all
+            0. That is right for bits that are also reset to 0, so those are left alone.
+    """
+    if len(edge_events(procedure)) < 2:
+        return []
+    test = procedure.statement.statement
+    while test.kind == SyntaxKind.SequentialBlockStatement and len(test.items):
+        test = test.items[len(test.items) - 1]
+    if test.kind != SyntaxKind.ConditionalStatement or test.elseClause is None:
+        return []
+    # Holding a variable would undo what the block has written to it before the `if`.
+    earlier = {
+        use.name for use in uses_in(procedure) if not encloses(test, use.node) and use.assignment
+    }
+    edits, is_needed = _new_labels(parsed, [test.statement], "stuckat_hold"), False
+    for statement in find_all(test.statement, [SyntaxKind.ExpressionStatement]):
+        written, text = {use.name for use in uses_in(statement) if use.assignment}, ";"
+        constant = [is_zero[name] for name in written if name in is_zero]
+        is_overlooked = (
+            constant and written.isdisjoint(earlier) and statement.expr.kind in ASSIGNMENTS
+        )
+        if is_overlooked and not (
+            all(constant) and _ZERO.fullmatch(spelling(statement.expr.right))
+        ):
+            target = parsed.text(statement.expr.left.sourceRange)
+            text, is_needed = f"{target}{statement.expr.operatorToken.rawText} {target};", True
+        edits += parsed.replacement(statement.sourceRange, text)
+    if not is_needed or "`include" in parsed.text(procedure.sourceRange):
+        return []
+    hold, end = edited_copy(parsed, test.statement.sourceRange, edits), test.sourceRange.end
+    return [
+        *parsed.replacement(test.elseClause.elseKeyword.range, f"else begin {hold}"),
+        *parsed.replacement(SourceRange(end, end), " end "),
     ]

@@ -124,6 +124,13 @@ def reals_as_parameters(parsed: ParsedDesign, declaration: Node) -> list[Edit]:
     return parsed.replacement(declaration.sourceRange, text)
 
 
+def as_automatic(parsed: ParsedDesign, function: Node) -> list[Edit]:
+    """Return the edit after which Yosys makes no wires for a function's real variables."""
+    if function.prototype.lifetime.rawText:
+        return []
+    return parsed.replacement(function.prototype.keyword.range, "function automatic")
+
+
 def as_constant_functions(parsed: ParsedDesign, procedure: Node, loads: list[Edit]) -> list[Edit]:
     """Return the edit that has slang compute what an `initial` block writes.
 
@@ -146,7 +153,8 @@ def as_constant_functions(parsed: ParsedDesign, procedure: Node, loads: list[Edi
     # A real number cannot be handed on, so it must be of no use outside the block.
     reals = {name for name in written if _is_real(variables[name].parent)}
     used_outside = {use.name for use in uses_in(module) if not encloses(procedure, use.node)}
-    if reals & used_outside or any(use.is_non_blocking for use in uses):
+    blocking = all_blocking(parsed, procedure)
+    if reals & used_outside or (any(use.is_non_blocking for use in uses) and not blocking):
         return []
     prefix = f"{_PREFIX}{procedure.sourceRange.start.offset}_"
     types, local_variables = "", ""
@@ -154,7 +162,7 @@ def as_constant_functions(parsed: ParsedDesign, procedure: Node, loads: list[Edi
         start = parsed.text(variable.initializer.sourceRange) if variable.initializer else ""
         types += f"localparam type {prefix}type_{name} = type({name}); "
         local_variables += f"{prefix}type_{name} {name} {start}; "
-    body = edited_copy(parsed, procedure.statement.sourceRange, loads)
+    body = edited_copy(parsed, procedure.statement.sourceRange, {*loads, *blocking})
     text = types
     for name in sorted(written - reals):
         kind, function, value = (f"{prefix}{part}_{name}" for part in ("type", "function", "value"))

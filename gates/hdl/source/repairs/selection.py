@@ -12,9 +12,10 @@ from pyslang.syntax import SyntaxKind
 
 from stuckat.gates.hdl.source.memory_files import memory_file_edits
 from stuckat.gates.hdl.source.repairs.assignments import all_non_blocking
-from stuckat.gates.hdl.source.repairs.asynchronous import reset_first
+from stuckat.gates.hdl.source.repairs.asynchronous import hold_reset_values, reset_first
 from stuckat.gates.hdl.source.repairs.initial_values import (
     all_blocking,
+    as_automatic,
     as_constant_functions,
     reals_as_parameters,
     without_unused_initialiser,
@@ -26,6 +27,10 @@ from stuckat.gates.hdl.source.staging import Staged
 _ALWAYS = (SyntaxKind.AlwaysBlock, SyntaxKind.AlwaysFFBlock)
 _INITIAL = (SyntaxKind.InitialBlock,)
 _CAUSE = re.compile(r"(\S+?):(\d+)(?::\d+)?: (.*)")
+# In RTLIL, Yosys's output, this is a constant and the wires that it drives.
+_CONSTANT_DRIVER = re.compile(
+    r"cell \$buf .*\n(?: +parameter .*\n)* +connect \\A (\d.*)\n +connect \\Y (.*)"
+)
 
 
 class _Repair(NamedTuple):
@@ -75,6 +80,11 @@ def _repairs(parsed: ParsedDesign, staged: Staged, load_prefix: str) -> list[_Re
             lambda declaration: reals_as_parameters(parsed, declaration),
         ),
         _Repair(
+            "value of type '.*real",
+            (SyntaxKind.FunctionDeclaration,),
+            lambda function: as_automatic(parsed, function),
+        ),
+        _Repair(
             "reading net state",
             (SyntaxKind.DataDeclaration,),
             lambda declaration: without_unused_initialiser(parsed, declaration),
@@ -121,4 +131,25 @@ def repair_edits(
 
     if repairs and not parsed.has_syntax_errors():
         parsed.visit_syntax({kind: visit for repair in repairs for kind in repair.kinds})
+    return edits
+
+
+def overlooked_register_edits(parsed: ParsedDesign, rtlil: str) -> list[Edit]:
+    """Return the edits for the registers that Yosys took for constants, without any error.
+
+    Args:
+        parsed: The design, which Yosys has accepted.
+        rtlil: What Yosys has made of it.
+    """
+    is_zero: dict[str, bool] = {}
+    for constant, wires in _CONSTANT_DRIVER.findall(rtlil):
+        for name in re.findall(r"[\\.]([A-Za-z_][\w$]*)(?!\S)", wires):
+            is_zero[name] = is_zero.get(name, True) and not constant.rpartition("'")[2].strip("0")
+    edits: list[Edit] = []
+
+    def visit(block: Node) -> None:
+        edits.extend(hold_reset_values(parsed, block, is_zero))
+
+    if is_zero:
+        parsed.visit_syntax(dict.fromkeys(_ALWAYS, visit))
     return edits

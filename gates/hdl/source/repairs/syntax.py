@@ -9,7 +9,7 @@ from pyslang.syntax import SyntaxKind
 from stuckat.gates.hdl.source.slang import Edit, Node, ParsedDesign
 
 NAMES = (SyntaxKind.IdentifierName, SyntaxKind.IdentifierSelectName)
-_ASSIGNMENTS = (SyntaxKind.AssignmentExpression, SyntaxKind.NonblockingAssignmentExpression)
+ASSIGNMENTS = (SyntaxKind.AssignmentExpression, SyntaxKind.NonblockingAssignmentExpression)
 _INCREMENTS = (
     SyntaxKind.PostincrementExpression,
     SyntaxKind.PostdecrementExpression,
@@ -79,7 +79,7 @@ def uses_in(root: Node) -> list[Use]:
         )
         if is_written:
             uses.append(Use(variable, name, outer))
-        if not is_written or outer.kind not in _ASSIGNMENTS:  # `+=` and `++` read it too.
+        if not is_written or outer.kind not in ASSIGNMENTS:  # `+=` and `++` read it too.
             uses.append(Use(variable, name, None))
     return uses
 
