@@ -53,6 +53,12 @@ def test_no_id_is_lost_when_the_rtl_or_the_sample_changes(monkeypatch, tmp_path)
         bundle.regenerate([DESIGN], db, work, jobs=2)
     assert contents(db) == first_contents
 
+    # A revision keeps its proofs.
+    bundle.prove_bundle(db, work, jobs=1)
+    proved_contents = contents(db)
+    bundle.regenerate([DESIGN], db, work, jobs=2)
+    assert contents(db) == proved_contents != first_contents
+
     # A smaller sample and broken RTL are both refused, and leave the database as it was.
     with monkeypatch.context() as patch:
         patch.setattr(bundle, "check_netlist", lambda *_, **__: [])
@@ -63,7 +69,7 @@ def test_no_id_is_lost_when_the_rtl_or_the_sample_changes(monkeypatch, tmp_path)
         )
         with pytest.raises(CheckFailedError, match="fma_e5m2 fails"):
             bundle.regenerate([broken], db, work, jobs=2)
-    assert contents(db) == first_contents
+    assert contents(db) == proved_contents
 
     # Equivalent RTL with other gates adds a revision, and the old IDs still work.
     rewritten = edited(
