@@ -233,13 +233,7 @@ def list_signatures(
 @db.command()
 @options.databases
 @click.option("--unit", multiple=True, help="Rank only this unit. Repeat it for several units.")
-@click.option(
-    "--by",
-    type=click.Choice(["instance", "line"]),
-    default="instance",
-    show_default=True,
-    help="Choose whether a block is a module instance or a line of the source.",
-)
+@db_safety.block_option
 @click.option(
     "--sort",
     type=click.Choice(["share", "rate", "severity"]),

@@ -21,6 +21,14 @@ if TYPE_CHECKING:
     from stuckat.signatures_db.analysis.blocks import Grouping
     from stuckat.signatures_db.storage.record import UnitRecord
 
+block_option = click.option(
+    "--by",
+    type=click.Choice(["instance", "line"]),
+    default="instance",
+    show_default=True,
+    help="Choose whether a block is a module instance or a line of the source.",
+)
+
 
 def _print_unit(record: "UnitRecord", rows: Sequence[Row]) -> None:
     """Print a unit's rows from `safety_metrics`: first the whole design, and then its blocks."""
@@ -50,13 +58,7 @@ def _print_unit(record: "UnitRecord", rows: Sequence[Row]) -> None:
 @click.command()
 @options.databases
 @click.option("--unit", multiple=True, help="Measure only this unit. Repeat it for several units.")
-@click.option(
-    "--by",
-    type=click.Choice(["instance", "line"]),
-    default="instance",
-    show_default=True,
-    help="Choose whether a block is a module instance or a line of the source.",
-)
+@block_option
 @click.option(
     "--limit",
     type=click.IntRange(0, 2**31),
