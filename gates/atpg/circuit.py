@@ -70,7 +70,7 @@ class Circuit:
     Attributes:
         inputs: The number of input bits, with the held ones.
         nodes: The graph.
-        levels: Each node's level.
+        gate_order: For each node, its place if the nodes were in the order of their gates.
     """
 
     def __init__(self, netlist: Netlist, observed: Iterable[int], held: Mapping[int, int]) -> None:
@@ -103,7 +103,7 @@ class Circuit:
         self._first_nodes, self._pins_inverted = np.array(first_nodes), np.array(pins_inverted)
         self._net_literals = self._ranked(np.array(literals))
         self._output_literals = self._ranked(np.array(outputs))
-        self.levels: Indices = levels[order]
+        self.gate_order: Indices = order
         is_observed = np.zeros(len(rows), np.int64)
         is_observed[self._output_literals[list(observed)] >> 1] = 1
         self.nodes = _link(
@@ -112,7 +112,7 @@ class Circuit:
 
     def __len__(self) -> int:
         """Count the nodes."""
-        return len(self.levels)
+        return len(self.gate_order)
 
     def _ranked(self, literals: Indices) -> Indices:
         ranked: Indices = 2 * self._rank[literals >> 1] + (literals & 1)

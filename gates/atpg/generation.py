@@ -116,7 +116,7 @@ def generate_tests(
         OptionError: The netlist has flip-flops.
         ToolError: The solver is needed, and is not installed.
     """
-    if netlist.flip_flops:
+    if netlist.flip_flops or netlist.clock is not None:
         raise OptionError(
             f"{netlist.unit} has {len(netlist.flip_flops):,} flip-flops, and tests are generated "
             "only for logic without a clock; give --scan to treat them as inputs and outputs"

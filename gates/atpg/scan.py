@@ -5,24 +5,47 @@ view models that: it has no clock, and one vector is one such test. Bit `i` of t
 is the present value of the netlist's `i`-th flip-flop, and bit `i` of the output `scan_out` is its
 next value.
 
-A fault that is untestable in the view changes neither an output nor the next state, in any state,
-so no sequence of vectors exposes it in the clocked netlist. The reverse does not hold: a test in
-the view may need a state that the design never reaches by itself.
+In a netlist with clock gates, latches or both clock edges, a latch is cut as a flip-flop is. The
+clock's level becomes the input `scan_clock`, and the nets on the clock, enable and reset pins
+become the output `scan_control`.
+
+A fault that is untestable in the view changes neither an output nor any pin of a flip-flop or a
+latch, in any state, so no sequence of vectors exposes it in the clocked netlist. The reverse does
+not hold: a test in the view may need a state that the design never reaches by itself.
 """
 
 import dataclasses
 from collections.abc import Iterable
 
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
-from stuckat.gates.netlist.graph import Netlist, Port
+from stuckat.gates.netlist.graph import STATE_KINDS, Netlist, Port
 
 _RESET_ROLES = ("reset", "reset_n")
 
 
-def _view_order(netlist: Netlist) -> list[int]:
-    """List the netlist's nets in the order of the view: inputs, flip-flops, and then gates."""
-    gates = (net for net, kind in enumerate(netlist.kinds) if kind not in ("input", "dff"))
-    return [*range(netlist.input_bits), *netlist.flip_flops, *gates]
+def _view_inputs(netlist: Netlist) -> list[int]:
+    """List the nets that are inputs in the view."""
+    clock = [] if netlist.clock is None else [netlist.clock]
+    return [*range(netlist.input_bits), *netlist.flip_flops, *clock]
+
+
+def _view_nets(netlist: Netlist) -> dict[int, int]:
+    """Map each net to its number in the view. The keys are in the view's order."""
+    order = dict.fromkeys([*_view_inputs(netlist), *range(len(netlist))])
+    return {net: index for index, net in enumerate(order)}
+
+
+def _state_pins(netlist: Netlist) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """List the (gate, pin) of each bit of `scan_out`, and of each bit of `scan_control`.
+
+    A latch's enable pin is a fault site, so it has a bit of its own. A flip-flop's clock and reset
+    pins are not, so one bit serves all those on one net.
+    """
+    controls: dict[object, tuple[int, int]] = {}
+    for gate in netlist.flip_flops:
+        for pin, net in enumerate(netlist.fanin[gate][1:], 1):
+            controls.setdefault((gate, pin) if netlist.kinds[gate] == "latch" else net, (gate, pin))
+    return [(gate, 0) for gate in netlist.flip_flops], list(controls.values())
 
 
 def _unused_name(netlist: Netlist, name: str) -> str:
@@ -36,13 +59,12 @@ def scan_view(netlist: Netlist) -> Netlist:
     """Cut a netlist at its flip-flops. One that has none is returned as it is.
 
     The view is a unit of its own, whose name ends in `_scan`. Its ports are the netlist's, followed
-    by `scan_in` and `scan_out`. A reset is an ordinary input there.
+    by the scan ports. A reset is an ordinary input there.
     """
-    if not netlist.flip_flops:
+    if not netlist.flip_flops and netlist.clock is None:
         return netlist
-    order = _view_order(netlist)
-    new_net = {net: index for index, net in enumerate(order)}
-    sources = netlist.input_bits + len(netlist.flip_flops)
+    new_net = _view_nets(netlist)
+    order, sources = list(new_net), len(_view_inputs(netlist))
 
     def renumber(nets: Iterable[int]) -> tuple[int, ...]:
         return tuple(new_net[net] for net in nets)
@@ -52,36 +74,37 @@ def scan_view(netlist: Netlist) -> Netlist:
         for port in netlist.inputs
     ]
     outputs = [dataclasses.replace(port, nets=renumber(port.nets)) for port in netlist.outputs]
-    state = Port(name=_unused_name(netlist, "scan_in"), nets=renumber(netlist.flip_flops))
-    next_state = Port(
-        name=_unused_name(netlist, "scan_out"),
-        nets=renumber(netlist.fanin[net][0] for net in netlist.flip_flops),
-        role="data",
-    )
+    if state := renumber(netlist.flip_flops):
+        inputs.append(Port(name=_unused_name(netlist, "scan_in"), nets=state))
+    if netlist.clock is not None:
+        inputs.append(Port(name=_unused_name(netlist, "scan_clock"), nets=(sources - 1,)))
+    for name, pins in zip(("scan_out", "scan_control"), _state_pins(netlist), strict=True):
+        if nets := renumber(netlist.fanin[gate][pin] for gate, pin in pins):
+            outputs.append(Port(name=_unused_name(netlist, name), nets=nets, role="data"))
     return Netlist(
         unit=f"{netlist.unit}_scan",
         kinds=("input",) * sources + tuple(netlist.kinds[net] for net in order[sources:]),
         fanin=((),) * sources + tuple(renumber(netlist.fanin[net]) for net in order[sources:]),
         stage_of=tuple(netlist.stage_of[net] for net in order),
         stages=netlist.stages,
-        inputs=(*inputs, state),
-        outputs=(*outputs, next_state),
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
         names=tuple(netlist.names[net] for net in order) if netlist.names else (),
     )
 
 
 def scan_faults(netlist: Netlist, faults: Iterable[Fault]) -> list[Fault]:
     """For each fault of a netlist, return the same fault in `scan_view(netlist)`."""
-    new_net = {net: index for index, net in enumerate(_view_order(netlist))}
-    next_state_bit = {
-        net: bit for bit, net in enumerate(netlist.flip_flops, len(netlist.output_nets))
+    new_net, (data_pins, control_pins) = _view_nets(netlist), _state_pins(netlist)
+    bits = {
+        site: bit for bit, site in enumerate(data_pins + control_pins, len(netlist.output_nets))
     }
 
     def in_view(fault: Fault) -> Fault:
         if fault.pin == OUTPUT_PORT:
             return fault
-        if fault.pin != GATE_OUTPUT and fault.gate in next_state_bit:
-            return Fault(next_state_bit[fault.gate], OUTPUT_PORT, fault.stuck_at)
+        if fault.pin != GATE_OUTPUT and netlist.kinds[fault.gate] in STATE_KINDS:
+            return Fault(bits[fault.gate, fault.pin], OUTPUT_PORT, fault.stuck_at)
         return fault._replace(gate=new_net[fault.gate])
 
     return list(map(in_view, faults))

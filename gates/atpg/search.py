@@ -6,7 +6,6 @@ The solver then takes the faults that are left, in rounds with a growing budget.
 finds is mutated too, since the faults next to a hard one need nearly the same vector.
 """
 
-import itertools
 import time
 from collections.abc import Iterable
 
@@ -21,9 +20,14 @@ from stuckat.gates.atpg.patterns import Patterns
 from stuckat.gates.atpg.solving import Answer, Question, Solver
 from stuckat.gates.simulate.bits import Bits, Words
 
-_PATIENCE = 100  # Random search ends after this many turns in a row that detect nothing.
-_PATIENCE_PER_VECTOR = 8  # the same, for the blocks of mutations of one vector from the solver
+# Random search ends when so many turns detect no more than this share of the undecided faults.
+_TURNS, _LEAST_YIELD = 64, 0.01
+_PATIENCE = 8  # the fruitless blocks of mutations after which a vector from the solver is left
 _PARENTS = 16  # the vectors that are mutated in one block
+_NEIGHBOURS, _HINTS = (
+    16,
+    6,
+)  # the faults on each side of a hard one, and the vectors taken of theirs
 _FIRST_CONFLICTS = 3_000  # at most, in the first round
 _CONFLICTS_GROWTH = 7  # from one round to the next
 # The stems that are solved side by side, before their vectors are simulated. The result depends on
@@ -62,6 +66,10 @@ class Search:
         count = len(sites.node)
         self._undecided = np.arange(count)
         self._reach = np.zeros(count, np.int64)  # the greatest `Outcome.reach` of each fault
+        self._stems = circuit.nodes.stem[sites.node]
+        # Gates that are close in the netlist's order are mostly close in the circuit too.
+        self._by_gate = np.argsort(circuit.gate_order[sites.node], kind="stable")
+        self._position = np.argsort(self._by_gate)
         self.detector = Detector(circuit, sites)
         self.vectors: list[Bits] = []
         self.vector_of = np.full(count, -1)
@@ -103,46 +111,40 @@ class Search:
         )
 
     def try_random(self) -> None:
-        """Simulate random vectors until they stop detecting faults."""
-        patterns, idle = self._patterns, 0
-        for turn in itertools.count():
-            if idle == _PATIENCE or not self._is_running():
+        """Simulate random vectors until they detect too few faults to be worth their time."""
+        patterns = self._patterns
+        while True:
+            found = 0
+            for turn in range(_TURNS):
+                if not self._is_running():
+                    return
+                found += self._simulate(patterns.biased() if turn % 8 else patterns.uniform())
+                found += self._simulate(patterns.mutated(self._recent_vectors()))
+            if found <= _LEAST_YIELD * len(self._undecided):
                 return
-            found = self._simulate(patterns.biased() if turn % 8 else patterns.uniform())
-            found += self._simulate(patterns.mutated(self._recent_vectors()))
-            idle = 0 if found else idle + 1
 
     def _try_solution(self, vector: Bits) -> None:
         """Simulate a vector from the solver, and then mutations of it and of their successors."""
         planes, start, idle = as_planes(vector[np.newaxis]), len(self.vectors), 0
         if not self._simulate(planes):
             return
-        while idle < _PATIENCE_PER_VECTOR and self._is_running():
+        while idle < _PATIENCE and self._is_running():
             idle += 1
             if self._simulate(self._patterns.mutated(planes)):
                 planes, idle = as_planes(np.array(self.vectors[start:][-_PARENTS:])), 0
 
-    def _questions(self, faults: Indices) -> list[Question]:
-        """Group faults by their stems, and find the near miss of each."""
-        reach = np.zeros(len(faults), np.int64)
-        near_misses = vectors_in(self._patterns.biased(), np.arange(len(faults)) % LANES)
-        for turn in range(4):
-            planes = self._recent_vectors() if turn % 2 else self._patterns.biased()
-            planes = self._patterns.mutated(planes)
-            now, lanes = self.detector.run(planes, faults)
-            if (better := now > reach).any():
-                near_misses[better] = vectors_in(planes, first_lanes(lanes[better]))
-                reach[better] = now[better]
-        stems = self._circuit.nodes.stem[self._sites.node[faults]]
-        return [
-            Question(
-                stem=stem,
-                faults=faults[stems == stem].tolist(),
-                reach=int(self._reach[faults[stems == stem]].max()),
-                near_misses=near_misses[stems == stem],
-            )
-            for stem in np.unique(stems).tolist()
-        ]
+    def _hints(self, fault: int) -> list[Bits]:
+        """List vectors that detect faults close to this one, with the latest found first."""
+        position = self._position[fault]
+        close = self._by_gate[max(0, position - _NEIGHBOURS) : position + _NEIGHBOURS]
+        indices = np.unique(self.vector_of[close])[::-1][:_HINTS]
+        random = vectors_in(self._patterns.uniform(), np.zeros(1, np.int64))
+        return [*(self.vectors[index] for index in indices if index >= 0), *random]
+
+    def _question(self, stem: int) -> Question:
+        faults = self._undecided[self._stems[self._undecided] == stem]
+        hints = {fault: self._hints(fault) for fault in faults.tolist()}
+        return Question(stem=stem, reach=int(self._reach[faults].max()), hints=hints)
 
     def _solve_round(self, solver: Solver, jobs: int) -> None:
         """Ask the solver once about every stem that still has an undecided fault at its turn."""
@@ -150,17 +152,16 @@ class Search:
         def work(question: Question, _: Advance) -> Answer:
             return solver.answer(question)
 
-        stem_of = self._circuit.nodes.stem[self._sites.node]
         # Neighbouring stems often need the same vector, so they should not be solved side by side.
         priority = random_words(solver.seed, "atpg stems", len(self._circuit))
         waiting, worth_forking = (
-            np.unique(stem_of[self._undecided]),
+            np.unique(self._stems[self._undecided]),
             solver.conflicts > _FIRST_CONFLICTS,
         )
         waiting = waiting[np.argsort(priority[waiting], kind="stable")]
         while len(waiting) and self._is_running():
             stems, waiting = waiting[:_STEMS_AT_ONCE], waiting[_STEMS_AT_ONCE:]
-            questions = self._questions(self._undecided[np.isin(stem_of[self._undecided], stems)])
+            questions = [self._question(stem) for stem in stems.tolist()]
             started = time.monotonic()
             answers = map_processes(work, questions, self._advance, jobs if worth_forking else 1)
             worth_forking = time.monotonic() - started > _SECONDS_WORTH_FORKING
@@ -171,7 +172,7 @@ class Search:
             for answer in answers:
                 for vector in answer.vectors:
                     self._try_solution(vector)
-            waiting = waiting[np.isin(waiting, stem_of[self._undecided])]
+            waiting = waiting[np.isin(waiting, self._stems[self._undecided])]
 
     def solve(self, *, seed: int, jobs: int, conflicts: int) -> None:
         """Give the undecided faults to the solver. `generate_tests` documents the arguments."""

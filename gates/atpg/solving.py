@@ -36,15 +36,13 @@ class Question:
 
     Attributes:
         stem: The node that they lead to.
-        faults: Their indices.
         reach: The last node that any of them has changed in simulation, or 0 if there is none.
-        near_misses: For each fault, a vector on which its effect went far.
+        hints: For the index of each fault, vectors that may be close to a test for it.
     """
 
     stem: int
-    faults: list[int]
     reach: int
-    near_misses: Bits
+    hints: dict[int, list[Bits]]
 
 
 @dataclass(slots=True)
@@ -78,7 +76,7 @@ class Solver:
         answer = Answer()
         with Miter(self.encoder, question.stem) as miter:
             undecided = {
-                fault: miter.require(self.encoder.conditions(fault)) for fault in question.faults
+                fault: miter.require(self.encoder.conditions(fault)) for fault in question.hints
             }
             for _ in self._grow(miter, question.reach):
                 for fault, conditions in list(undecided.items()):
@@ -87,17 +85,15 @@ class Solver:
                         del undecided[fault]
                 if not undecided:
                     return answer
-            for fault, near_miss in zip(question.faults, question.near_misses, strict=True):
+            for fault, hints in question.hints.items():
                 if fault not in undecided:
                     continue
                 conditions = undecided.pop(fault)
-                testable = self._decide(
-                    miter, fault, conditions, [*answer.vectors[::-1], near_miss]
-                )
+                testable = self._decide(miter, fault, conditions, [*answer.vectors[-1:], *hints])
                 if testable is False:
                     answer.untestable.append(fault)
                 elif testable:
-                    model, vector = miter.model(), near_miss.copy()
+                    model, vector = miter.model(), hints[-1].copy()
                     for bit, variable in miter.input_variables().items():
                         vector[bit] = variable in model
                     answer.vectors.append(vector)
@@ -160,8 +156,9 @@ class Solver:
         self, miter: Miter, fault: int, conditions: list[int], starts: list[Bits]
     ) -> bool | None:
         """Tell whether a fault has a test, with a whole miter and some vectors to start from."""
+        starts = [starts[0], np.zeros_like(starts[0]), *starts[1:]]
         for attempt in range(max(2, self.conflicts // _CONFLICTS_PER_ATTEMPT)):
-            vector = starts[attempt // 2 % len(starts)] if attempt % 2 else np.zeros_like(starts[0])
+            vector = starts[attempt % len(starts)]
             purpose = f"atpg {fault} {self.conflicts} {attempt}"
             if (testable := self._solve_near(miter, conditions, vector, purpose)) is not None:
                 return testable
