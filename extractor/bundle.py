@@ -21,12 +21,15 @@ from stuckat.extractor.extract import extract
 from stuckat.extractor.proofs import prove
 from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
+from stuckat.gates.atpg.generation import DEFAULT_CONFLICTS
 from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.signatures_db.storage.folder import read_records, write_records
 from stuckat.signatures_db.storage.record import UnitRecord
 from stuckat.signatures_db.storage.schema import PROOFS
 
 _PACKAGES = ("core", "gates", "cocotb_tb", "signatures_db", "extractor")
+# In a large unit, the solver's default limit would double the time, for a handful of faults.
+_LARGE_GATES, _CONFLICTS_IF_LARGE = 10_000, 14_000
 
 
 def _code_digest() -> str:
@@ -146,7 +149,9 @@ def prove_bundle(bundle: Path, work: Path, *, jobs: int, units: Collection[str] 
         done = work / f"{record.name}-{digest(code, record.info['stimulus_digest'])[:16]}"
         if not done.exists():
             start = time.process_time()
-            proved = prove(record, unsampled=True, jobs=1)
+            is_large = record.info["gates"] > _LARGE_GATES
+            conflicts = _CONFLICTS_IF_LARGE if is_large else DEFAULT_CONFLICTS
+            proved = prove(record, unsampled=True, jobs=1, conflicts=conflicts)
             write_records(done, [proved])
             counts = ", ".join(f"{proved.info[proof]:,} {proof}" for proof in PROOFS)
             print_status(f"{record.name}: {counts}, in {time.process_time() - start:.0f} CPU s")

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stuckat.extractor.revisions import Revision
-from stuckat.gates.atpg.generation import Verdict, generate_tests
+from stuckat.gates.atpg.generation import DEFAULT_CONFLICTS, Verdict, generate_tests
 from stuckat.gates.atpg.scan import scan_faults, scan_view
 from stuckat.gates.netlist.graph import Port
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
@@ -43,13 +43,16 @@ def scan_revision(revision: Revision) -> Revision:
     return dataclasses.replace(revision, netlist=plain, family=USER_FAMILY, clock=None)
 
 
-def prove(record: UnitRecord, *, unsampled: bool, jobs: int) -> UnitRecord:
+def prove(
+    record: UnitRecord, *, unsampled: bool, jobs: int, conflicts: int = DEFAULT_CONFLICTS
+) -> UnitRecord:
     """Seek a test for each masked fault of a unit, and return its record with the verdicts.
 
     Args:
         record: The unit.
         unsampled: Whether to decide the faults that the extraction did not sample, too.
         jobs: How many cores to use.
+        conflicts: The solver gives up on a fault after this many conflicts.
 
     Raises:
         ToolError: The SAT solver is not installed.
@@ -62,6 +65,7 @@ def prove(record: UnitRecord, *, unsampled: bool, jobs: int) -> UnitRecord:
         scan_faults(netlist, fault_list.faults(fault_list.collapsed[rows])),
         seed=record.info["seed"],
         jobs=jobs,
+        conflicts=conflicts,
         compact=False,
         # The stimulus exposes most of the unsampled faults, and by definition no masked one.
         known=record.load_stimulus() if unsampled and not netlist.flip_flops else None,
