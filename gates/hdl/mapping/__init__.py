@@ -2,7 +2,8 @@
 
 `map_design`, in `flow.py`, runs the whole process. It uses the other modules in this order:
 
-    liberty     reads library cells from Liberty files (`cells.py` describes a cell)
+    liberty     reads library cells from Liberty files (`cells.py` describes a cell, and
+                `state_tables.py` finds the latch in a table)
     elaborate   runs the compiler slang within Yosys, to get word-level cells such as adders
     primitives  reads user-defined primitives, which slang leaves as black boxes
     rtlil       reads the word-level cells from Yosys's RTLIL text
