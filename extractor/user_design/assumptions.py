@@ -12,6 +12,7 @@ from collections.abc import Collection
 import numpy as np
 
 from stuckat.core.errors import OptionError, join_names
+from stuckat.gates.netlist.clocking import unset_state
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.fast import FastEngine
@@ -41,8 +42,8 @@ def unreset_state(netlist: Netlist, initialised: Collection[str]) -> list[str]:
         if port.role in ("reset", "reset_n")
     }
     propagator = ConstantPropagator.of(netlist)
-    known = propagator.forced_nets(resets).keys() | propagator.constants.keys()
-    names = [netlist.names[net] for net in netlist.flip_flops if net not in known]
+    forced = {**propagator.constants, **propagator.forced_nets(resets)}
+    names = [netlist.names[net] for net in unset_state(netlist, forced)]
     names = [name for name in names if name not in initialised]
     if not names:
         return []

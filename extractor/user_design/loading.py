@@ -149,8 +149,8 @@ def load_design(source: "Path | Sources", settings: Mapping[str, PortSetting]) -
 
 
 def check_resets(design: UserDesign, stimulus: Stimulus) -> None:
-    """Raise an error if a reset of `design` is in doubt, unless `stimulus` is a user's CSV file."""
-    if is_generated(stimulus):  # A user's CSV gives the value of each reset in every cycle.
+    """Raise an error if a reset of `design` is in doubt, unless `stimulus` is a user's file."""
+    if is_generated(stimulus):  # A CSV or a waveform gives each reset's value in every cycle.
         is_bench = design.mapped is None
         confirm_resets(design.revision.netlist, design.reset_findings, is_bench=is_bench)
 

@@ -1,4 +1,4 @@
-"""Rewriting the blocks that Yosys has refused or misread, into forms that mean the same and that it can read.
+"""Rewriting the blocks that Yosys refuses or misreads, into forms that mean the same.
 
 `mapping/elaborate.py` runs Yosys, and hands its errors to `selection.py`. That module picks a
 repair for each error from one of the others:

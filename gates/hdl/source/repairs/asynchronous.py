@@ -74,7 +74,7 @@ def _check_all_are_reset(
 
 
 def _new_labels(parsed: ParsedDesign, statements: Sequence[Node], prefix: str) -> list[Edit]:
-    """Return the edits that give the named blocks in a copy of some statements names of their own."""
+    """Return the edits that rename the named blocks, for a copy of some statements."""
     return [
         edit
         for statement in statements
