@@ -23,6 +23,8 @@ from stuckat.core.errors import OptionError, join_names
 if TYPE_CHECKING:
     from stuckat.core.workers.cluster import Workers
     from stuckat.extractor.extract import EngineName
+    from stuckat.extractor.user_design.loading import UserDesign
+    from stuckat.gates.hdl.built_in_units import BuiltInDesign
     from stuckat.signatures_db.storage.merging import Changes
 
 DEFAULT_SAMPLE = 2000
@@ -190,9 +192,9 @@ def extract(
         if unit_names.count(name) > 1:
             raise OptionError(f"two designs are named {name}; extract them into separate databases")
     merging.check_addition(out, [revision.netlist.name for revision in revisions])
+    sources: list[UserDesign | BuiltInDesign] = [*user_designs, *units]
     designs = [
-        drive(source, revision, inputs)
-        for source, revision in zip([*user_designs, *units], revisions, strict=True)
+        drive(source, revision, inputs) for source, revision in zip(sources, revisions, strict=True)
     ]
     stimuli = [design.stimulus for design in designs]
     revisions = [design.checked(against_rtl=not no_confirm) for design in designs]
