@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from stuckat.gates.atpg.circuit import A, Circuit, Indices, Nodes, Sites
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
-from stuckat.gates.simulate.bits import Bits, Words
+from stuckat.gates.simulate.bits import Bits, Words, to_bytes
 from stuckat.gates.simulate.machine import new_rows
+from stuckat.gates.simulate.transpose import packed_to_planes
 
 WORDS = 8  # in a plane
 LANES = 64 * WORDS
@@ -191,8 +192,8 @@ class Detector:
 
 def as_planes(vectors: Bits) -> Words:
     """Convert up to LANES vectors to planes. If there are fewer, they repeat to fill the lanes."""
-    lanes = vectors[np.arange(LANES) % len(vectors)].T
-    return np.ascontiguousarray(np.packbits(lanes, axis=1, bitorder="little")).view(np.uint64)
+    packed = to_bytes(vectors)[np.arange(LANES) % len(vectors)]
+    return packed_to_planes(packed, vectors.shape[1])[:, :WORDS]
 
 
 def vectors_in(planes: Words, lanes: Indices) -> Bits:

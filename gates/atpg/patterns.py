@@ -7,6 +7,8 @@ of each number, and the other ports. A field is then set, cleared or copied as a
 All vectors are made as planes (see `detection.py`), with a separate random choice in every lane.
 """
 
+import math
+
 import numpy as np
 
 from stuckat.core.formats import Format, number_format
@@ -18,6 +20,38 @@ from stuckat.gates.simulate.bits import Words
 _POOL_ROWS = 1 << 12  # spare rows of random planes, among which each draw starts anywhere
 _SPARSEST = 10  # the rarest event has the chance 2 ** -_SPARSEST
 _FIELD_BITS = 16  # a wide port without a format is divided into fields of this size
+# The widths of a significand for which `product_corners` factorises. The solver does that itself for
+# narrower ones, and trial division is too slow for wider ones.
+_FACTORISED_BITS = range(16, 27)
+_CORNER_POWERS = 8  # how many of the greatest powers of two it takes
+
+
+def product_corners(netlist: Netlist) -> list[dict[int, int]]:
+    """List fractions for a multiplier's operands whose product is a power of two, plus or minus 1.
+
+    Only such a product tests the lowest bits of a sticky bit's logic. To find one, the solver would
+    have to factorise it, which takes it minutes for FP32.
+
+    Returns:
+        For each pair of fractions, the value of each of their input bits.
+    """
+    operands = [port for role in "ab" for port in netlist.ports_with(role)[:1] if port.format]
+    formats = [number_format(str(port.format)) for port in operands]
+    if len(formats) < 2 or formats[0] != formats[1] or not isinstance(formats[0], Format):
+        return []
+    if (bits := formats[0].man_bits + 1) not in _FACTORISED_BITS:
+        return []
+    corners = []
+    for power in range(2 * bits, 2 * bits - _CORNER_POWERS, -1):
+        for product in (2**power - 1, 2**power + 1):
+            factors = np.arange((product >> bits) + 1 | 1, math.isqrt(product) + 1, 2)
+            for factor in factors[product % factors == 0][:1].tolist():
+                corner = {}
+                for port, number in zip(operands, (factor, product // factor), strict=True):
+                    significand = number << bits - number.bit_length()
+                    corner |= {port.nets[bit]: significand >> bit & 1 for bit in range(bits - 1)}
+                corners.append(corner)
+    return corners
 
 
 class Patterns:
@@ -28,15 +62,16 @@ class Patterns:
         seed: Chooses the vectors.
 
     Attributes:
-        numbers: For each input bit, the first bit of the number, or else the port, that it is in.
+        netlist: The netlist.
+        fields: For each input bit, the first bit of its field.
     """
 
     def __init__(self, netlist: Netlist, seed: int) -> None:
         self._seed, self._width = seed, netlist.input_bits
-        self._drawn = 0
+        self.netlist, self._drawn = netlist, 0
         self._spare: list[int] = []
-        # Each of these names a group for every input bit. Bits in one place of a like number, such
-        # as bit 3 of every BF16 operand, have the same `_place`.
+        # `_number` is like `fields`, for whole numbers and ports. The bits in one place of like
+        # numbers, such as bit 3 of every BF16 operand, have the same `_place`.
         self._number, self.fields, self._place = np.zeros((3, self._width), np.int64)
         for port in netlist.inputs:
             for bit, net in enumerate(port.nets):

@@ -16,7 +16,7 @@ from stuckat.core.workers.parallel import Advance, map_processes
 from stuckat.gates.atpg.circuit import Circuit, Indices, Sites
 from stuckat.gates.atpg.detection import LANES, Detector, as_planes, first_lanes, vectors_in
 from stuckat.gates.atpg.miter import Encoder
-from stuckat.gates.atpg.patterns import Patterns
+from stuckat.gates.atpg.patterns import Patterns, product_corners
 from stuckat.gates.atpg.solving import Answer, Question, Solver
 from stuckat.gates.simulate.bits import Bits, Words
 
@@ -181,10 +181,12 @@ class Search:
         encoder, budgets = Encoder(self._circuit, self._sites), [conflicts]
         while budgets[0] > _FIRST_CONFLICTS:
             budgets.insert(0, budgets[0] // _CONFLICTS_GROWTH)
+        corners = product_corners(self._patterns.netlist)
         for budget in budgets:
             solver = Solver(
                 encoder=encoder,
                 fields=self._patterns.fields,
+                corners=corners,
                 seed=seed,
                 conflicts=budget,
                 deadline=self._deadline,

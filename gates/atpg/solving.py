@@ -4,13 +4,14 @@ Proofs and tests are found fastest by opposite means, and it is not known which 
 
 - Most untestable faults are so for a local reason. So the window of the miter (see `miter.py`)
   starts small, and grows until it has no solution or covers everything.
-- A test is hard to find when the solver has to run multipliers backwards. So it first keeps the
-  vector that came nearest in simulation, and may change only a few of that vector's numbers.
+- A test is hard to find when the solver has to run a multiplier backwards. So it first starts from
+  a *hint*, such as the test of a neighbouring fault, and may change only a few of its fields.
+
+A fault is called untestable only when its own conditions, with no input fixed, have no solution.
 """
 
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,9 +25,9 @@ _ALL = 1 << 62
 # How many more nodes each local window takes in, after the stem and before it.
 _LOCAL_WINDOWS = ((8, 60), (40, 400), (200, 2000))
 _PAST_REACH = 100  # the nodes that the next window has beyond where simulation lost the effect
-_LOCAL_SHARE = 4  # A call that cannot settle the matter both ways gets this share of the conflicts.
-_NEAR_CONFLICTS = 500
-_CONFLICTS_PER_ATTEMPT = 2000
+_WINDOW_SHARE = 4  # A window, which can only give a proof, gets the conflicts divided by this.
+_HINT_CONFLICTS = 500  # at most, for a call in which some inputs are fixed
+_CONFLICTS_PER_HINT = 2_000  # One more hint is tried for each so many conflicts of the budget.
 _CONFLICTS_AT_ONCE = 20_000  # The solver cannot be interrupted, so the clock is read this often.
 
 
@@ -37,7 +38,8 @@ class Question:
     Attributes:
         stem: The node that they lead to.
         reach: The last node that any of them has changed in simulation, or 0 if there is none.
-        hints: For the index of each fault, vectors that may be close to a test for it.
+        hints: For the index of each fault, vectors that may be close to a test for it. The last of
+            them supplies the bits that a test leaves open.
     """
 
     stem: int
@@ -59,37 +61,42 @@ class Solver:
 
     Attributes:
         encoder: The circuit and its faults.
-        numbers: For each input bit, a label that the bits of one number or port share.
-        seed: Chooses which numbers of a near miss may change.
+        fields: For each input bit, a label that the bits of one field share (see `patterns.py`).
+        corners: Values for some input bits, which are worth trying on any hard fault.
+        seed: Chooses which fields of a hint may change.
         conflicts: The most conflicts in one call of the solver.
         deadline: The `time.monotonic()` after which no more calls are made.
     """
 
     encoder: Encoder
     fields: Indices
+    corners: list[dict[int, int]]
     seed: int
     conflicts: int
-    deadline: float = math.inf
+    deadline: float
 
     def answer(self, question: Question) -> Answer:
         """Decide as many of a stem's faults as the budget allows."""
         answer = Answer()
+        if time.monotonic() >= self.deadline:
+            return answer
         with Miter(self.encoder, question.stem) as miter:
             undecided = {
                 fault: miter.require(self.encoder.conditions(fault)) for fault in question.hints
             }
-            for _ in self._grow(miter, question.reach):
+            for _ in _grow(miter, question.reach):
                 for fault, conditions in list(undecided.items()):
-                    if self._solve(miter, conditions, self.conflicts // _LOCAL_SHARE) is False:
+                    if self._solve(miter, conditions, self.conflicts // _WINDOW_SHARE) is False:
                         answer.untestable.append(fault)
                         del undecided[fault]
                 if not undecided:
                     return answer
-            for fault, hints in question.hints.items():
-                if fault not in undecided:
-                    continue
-                conditions = undecided.pop(fault)
-                testable = self._decide(miter, fault, conditions, [*answer.vectors[-1:], *hints])
+            while undecided:
+                fault = min(undecided)
+                conditions, hints = undecided.pop(fault), question.hints[fault]
+                testable = self._try_hints(
+                    miter, fault, conditions, [*answer.vectors[-1:], *hints]
+                ) or self._solve(miter, conditions, self.conflicts)
                 if testable is False:
                     answer.untestable.append(fault)
                 elif testable:
@@ -104,17 +111,6 @@ class Solver:
                     }
         return answer
 
-    def _grow(self, miter: Miter, reach: int) -> Iterator[None]:
-        """Grow the window until it is whole, and pause at each size on the way."""
-        windows = [(0, forward, backward) for forward, backward in _LOCAL_WINDOWS]
-        for last_node, forward, backward in [*windows, (reach, _PAST_REACH, _ALL), (0, _ALL, _ALL)]:
-            # Faults that have never inverted their stem are probably unable to.
-            miter.extend_forward(last_node, forward if reach or forward == _ALL else 0)
-            miter.extend_backward(backward)
-            if miter.is_whole:
-                return
-            yield
-
     def _solve(self, miter: Miter, assumptions: list[int], conflicts: int) -> bool | None:
         conflicts = max(conflicts, 1)
         while conflicts > 0 and time.monotonic() < self.deadline:
@@ -124,42 +120,46 @@ class Solver:
             conflicts -= _CONFLICTS_AT_ONCE
         return None
 
-    def _solve_near(
-        self, miter: Miter, conditions: list[int], vector: Bits, purpose: str
-    ) -> bool | None:
-        """Look for a test that shares most of its fields with a vector.
-
-        The fields start fixed. Whenever that leaves no solution, some of those that the solver
-        blames are set free. `purpose` seeds the choice among them.
-        """
-        fixed = {
-            variable if vector[bit] else -variable: int(self.fields[bit])
-            for bit, variable in miter.input_variables().items()
-        }
-        rank = dict(zip(fixed.values(), uniform_list(self.seed, purpose, len(fixed)), strict=True))
-        step = 0
-        while fixed:
-            solvable = self._solve(
-                miter, [*conditions, *fixed], min(self.conflicts, _NEAR_CONFLICTS)
-            )
-            if solvable is not False:
-                return solvable
-            blamed = {fixed[literal] for literal in miter.core() if literal in fixed}
-            if not blamed:
-                return False
-            freed = set(sorted(blamed, key=rank.__getitem__)[: 1 << step // 4])
-            fixed = {literal: label for literal, label in fixed.items() if label not in freed}
-            step += 1
-        return None
-
-    def _decide(
-        self, miter: Miter, fault: int, conditions: list[int], starts: list[Bits]
-    ) -> bool | None:
-        """Tell whether a fault has a test, with a whole miter and some vectors to start from."""
-        starts = [starts[0], np.zeros_like(starts[0]), *starts[1:]]
-        for attempt in range(max(2, self.conflicts // _CONFLICTS_PER_ATTEMPT)):
-            vector = starts[attempt % len(starts)]
+    def _try_hints(
+        self, miter: Miter, fault: int, conditions: list[int], hints: list[Bits]
+    ) -> bool:
+        """Look for a test with some inputs fixed, and tell whether the solver now holds one."""
+        hints = [hints[0], np.zeros_like(hints[0]), *hints[1:]]
+        budget = min(self.conflicts, _HINT_CONFLICTS)
+        for attempt in range(max(2, self.conflicts // _CONFLICTS_PER_HINT)):
+            fixed = _fix(miter, dict(enumerate(hints[attempt % len(hints)].tolist())))
+            # The fields start fixed. Whenever that leaves no solution, some of those that the
+            # solver blames are set free, in a random order and more of them each time.
             purpose = f"atpg {fault} {self.conflicts} {attempt}"
-            if (testable := self._solve_near(miter, conditions, vector, purpose)) is not None:
-                return testable
-        return self._solve(miter, conditions, self.conflicts)
+            rank, step = uniform_list(self.seed, purpose, len(self.fields)), 0
+            while (solvable := self._solve(miter, [*conditions, *fixed], budget)) is False:
+                blamed = {self.fields[fixed[literal]] for literal in miter.core() & fixed.keys()}
+                if not blamed:
+                    return False
+                freed = set(sorted(blamed, key=rank.__getitem__)[: 1 << step // 4])
+                fixed = {key: bit for key, bit in fixed.items() if self.fields[bit] not in freed}
+                step += 1
+            if solvable:
+                return True
+        return any(
+            self._solve(miter, [*conditions, *_fix(miter, corner)], budget)
+            for corner in self.corners
+        )
+
+
+def _fix(miter: Miter, values: Mapping[int, int]) -> dict[int, int]:
+    """Return the assumptions that give some input bits their values, each with its bit."""
+    variables = miter.input_variables().items()
+    return {var if values[bit] else -var: bit for bit, var in variables if bit in values}
+
+
+def _grow(miter: Miter, reach: int) -> Iterator[None]:
+    """Grow the window until it is whole, and pause at each size on the way."""
+    windows = [(0, forward, backward) for forward, backward in _LOCAL_WINDOWS]
+    for last_node, forward, backward in [*windows, (reach, _PAST_REACH, _ALL), (0, _ALL, _ALL)]:
+        # Faults that have never inverted their stem are probably unable to.
+        miter.extend_forward(last_node, forward if reach or forward == _ALL else 0)
+        miter.extend_backward(backward)
+        if miter.is_whole:
+            return
+        yield
