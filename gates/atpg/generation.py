@@ -13,6 +13,7 @@ from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.core.workers.parallel import Advance, map_threads
 from stuckat.core.workers.progress import progress
 from stuckat.gates.atpg.circuit import Circuit, Indices, Sites
+from stuckat.gates.atpg.compaction import compacted
 from stuckat.gates.atpg.patterns import Patterns
 from stuckat.gates.atpg.search import Search
 from stuckat.gates.netlist.faults import Fault, fault_id
@@ -128,16 +129,23 @@ def generate_tests(
     sites = circuit.sites(faults)
     order = np.argsort(circuit.nodes.stem[sites.node], kind="stable")
     sites = Sites(*(field[order] for field in sites))
+    patterns = Patterns(netlist, seed)
     with progress(f"{netlist.unit}: generating tests", len(faults)) as advance:
-        search = Search(circuit, sites, Patterns(netlist, seed), advance, deadline)
+        search = Search(circuit, sites, patterns, advance, deadline)
         if known is not None:
             search.try_vectors(known.chunks())
         search.try_random()
         search.solve(seed=seed, jobs=jobs, conflicts=conflicts)
     vectors = np.array(search.vectors, np.uint8).reshape(-1, netlist.input_bits)
+    vector_of = search.vector_of
+    if compact and len(vectors):
+        with progress(f"{netlist.unit}: compacting", int((vector_of >= 0).sum())) as advance:
+            vectors, vector_of = compacted(
+                search.detector, patterns, vectors, vector_of, advance=advance, deadline=deadline
+            )
     vectors[:, list(held)] = list(held.values())
     given_order: Indices = np.argsort(order)
-    vector_of, untestable = search.vector_of[given_order], search.untestable[given_order]
+    vector_of, untestable = vector_of[given_order], search.untestable[given_order]
     verdicts = tuple(
         Verdict.DETECTED if vector >= 0 else Verdict.UNTESTABLE if proved else Verdict.ABORTED
         for vector, proved in zip(vector_of.tolist(), untestable.tolist(), strict=True)

@@ -20,8 +20,8 @@ from stuckat.gates.simulate.bits import Words
 _POOL_ROWS = 1 << 12  # spare rows of random planes, among which each draw starts anywhere
 _SPARSEST = 10  # the rarest event has the chance 2 ** -_SPARSEST
 _FIELD_BITS = 16  # a wide port without a format is divided into fields of this size
-# The widths of a significand for which `product_corners` factorises. The solver does that itself for
-# narrower ones, and trial division is too slow for wider ones.
+# The widths of a significand for which `product_corners` factorises. The solver does that itself
+# for narrower ones, and trial division is too slow for wider ones.
 _FACTORISED_BITS = range(16, 27)
 _CORNER_POWERS = 8  # how many of the greatest powers of two it takes
 
@@ -142,3 +142,10 @@ class Patterns:
         else:
             replacement = self._sparse(1 + self.below(3))[groups]
         return planes ^ (planes ^ replacement) & chosen
+
+    def mixed(self, planes: Words, others: Words) -> Words:
+        """Replace some bits or fields of each vector with those of another vector."""
+        chosen = self._sparse(1 + self.below(4))
+        if self.below(2):
+            chosen = chosen[self.fields]
+        return planes ^ (planes ^ others) & chosen
