@@ -106,8 +106,8 @@ def _unexplained_error(netlist: Netlist, recording: Recording, finding: str) -> 
     advice = ["Check that the waveform comes from these sources, parameters and macros"]
     if netlist.flip_flops:
         advice.append(
-            "An input that changes at the same time as the clock's edge counts for the next cycle, "
-            "so the testbench must not race with that edge"
+            "stuckat applies each input from just after one active clock edge to the next, so the "
+            "design must not take an input at the very time that it changes"
         )
     return CheckFailedError(". ".join([finding, *recording.suspects, *advice]))
 
