@@ -113,10 +113,12 @@ def read_chunks(path: Path, netlist: Netlist, clock: str | None = None) -> Itera
         yield np.hstack(parts)
 
 
-def write_chunks(stream: TextIO, ports: Sequence[Port], chunks: Iterable[Bits]) -> None:
+def write_chunks(
+    stream: TextIO, ports: Sequence[Port], chunks: Iterable[Bits], *, prefix: str = ""
+) -> None:
     """Write chunks of bits to `stream` as CSV, with a column for each of `ports`.
 
-    `read_chunks` reads the same form.
+    `read_chunks` reads the same form. `prefix`, such as "0x", goes before each value.
     """
     writer = csv.writer(stream, lineterminator="\n")
     for index, bits in enumerate(chunks):
@@ -125,7 +127,7 @@ def write_chunks(stream: TextIO, ports: Sequence[Port], chunks: Iterable[Bits]) 
         if index == 0:
             writer.writerow(escape_formula(port.name) for port in ports)
         columns = [
-            [f"{value:0{hex_digits(port.width)}x}" for value in to_ints(port_bits)]
+            [f"{prefix}{value:0{hex_digits(port.width)}x}" for value in to_ints(port_bits)]
             for port, port_bits in split_ports(ports, bits)
         ]
         writer.writerows(zip(*columns, strict=True))
