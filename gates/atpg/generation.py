@@ -14,6 +14,7 @@ from stuckat.core.workers.parallel import Advance, map_threads
 from stuckat.core.workers.progress import progress
 from stuckat.gates.atpg.circuit import Circuit, Indices, Sites
 from stuckat.gates.atpg.compaction import compacted
+from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
 from stuckat.gates.atpg.patterns import Patterns
 from stuckat.gates.atpg.search import Search
 from stuckat.gates.netlist.faults import Fault, fault_id
@@ -21,8 +22,6 @@ from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import BLOCK, Bits
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.stimulus import Stimulus
-
-DEFAULT_CONFLICTS = 100_000
 
 
 class Verdict(enum.StrEnum):
@@ -41,6 +40,7 @@ class Tests:
         vectors: The test vectors, as (vectors, input bits) bits.
         verdicts: The verdict on each fault, in the order in which the faults were given.
         vector_of: For each fault, the index of a vector that detects it, or -1.
+        timed_out: Whether the time limit cut the search or the compaction short.
     """
 
     __test__ = False  # Its name would make pytest collect it.
@@ -48,6 +48,16 @@ class Tests:
     vectors: Bits
     verdicts: tuple[Verdict, ...]
     vector_of: NDArray[np.int64]
+    timed_out: bool
+
+
+def check_unclocked(netlist: Netlist) -> None:
+    """Raise `OptionError` if a netlist has a clock, and so can only be tested in its scan view."""
+    if netlist.flip_flops or netlist.clock is not None:
+        raise OptionError(
+            f"{netlist.unit} has flip-flops or latches, and tests are generated only for logic "
+            "without a clock; give --scan to treat them as inputs and outputs"
+        )
 
 
 def _confirm(
@@ -117,11 +127,7 @@ def generate_tests(
         OptionError: The netlist has flip-flops.
         ToolError: The solver is needed, and is not installed.
     """
-    if netlist.flip_flops or netlist.clock is not None:
-        raise OptionError(
-            f"{netlist.unit} has {len(netlist.flip_flops):,} flip-flops, and tests are generated "
-            "only for logic without a clock; give --scan to treat them as inputs and outputs"
-        )
+    check_unclocked(netlist)
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
     observed = range(len(netlist.output_nets)) if observed is None else observed
     held = held or {}
@@ -143,6 +149,7 @@ def generate_tests(
             vectors, vector_of = compacted(
                 search.detector, patterns, vectors, vector_of, advance=advance, deadline=deadline
             )
+    timed_out = time.monotonic() >= deadline
     vectors[:, list(held)] = list(held.values())
     given_order: Indices = np.argsort(order)
     vector_of, untestable = vector_of[given_order], search.untestable[given_order]
@@ -150,6 +157,6 @@ def generate_tests(
         Verdict.DETECTED if vector >= 0 else Verdict.UNTESTABLE if proved else Verdict.ABORTED
         for vector, proved in zip(vector_of.tolist(), untestable.tolist(), strict=True)
     )
-    tests = Tests(vectors=vectors, verdicts=verdicts, vector_of=vector_of)
+    tests = Tests(vectors=vectors, verdicts=verdicts, vector_of=vector_of, timed_out=timed_out)
     _confirm(netlist, faults, tests, observed, jobs)
     return tests

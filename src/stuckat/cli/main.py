@@ -27,6 +27,7 @@ _MODULE_OF = {
     "verify": "rtl",
     "simulate": "simulate",
     "extract": "extract",
+    "atpg": "atpg",
     "db": "db",
     "train": "train",
     "study": "study",
