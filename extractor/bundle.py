@@ -21,7 +21,7 @@ from stuckat.extractor.extract import extract
 from stuckat.extractor.proofs import prove
 from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
-from stuckat.gates.atpg.generation import DEFAULT_CONFLICTS
+from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
 from stuckat.gates.hdl.built_in_units import BuiltInDesign
 from stuckat.signatures_db.storage.folder import read_records, write_records
 from stuckat.signatures_db.storage.record import UnitRecord

@@ -16,7 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stuckat.extractor.revisions import Revision
-from stuckat.gates.atpg.generation import DEFAULT_CONFLICTS, Verdict, generate_tests
+from stuckat.gates.atpg.generation import Verdict, generate_tests
+from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
 from stuckat.gates.atpg.scan import scan_faults, scan_view
 from stuckat.gates.netlist.graph import Port
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord

@@ -21,6 +21,7 @@ from stuckat.signatures_db.analysis.area import area_of, gpu_shares, sites_of
 from stuckat.signatures_db.analysis.statistics import Effects, effects, status_margin, status_shares
 from stuckat.signatures_db.database import bundled_records
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
+from stuckat.signatures_db.storage.schema import PROOFS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PAGE = DOCS / "results" / "faults.md"
@@ -176,6 +177,14 @@ def _area_table() -> Rows:
         yield f"`{unit}`", percent(share)
 
 
+def _proofs_table() -> Rows:
+    yield "Unit", "Collapsed faults", "Testable", "Untestable", "Aborted", "Masked but testable"
+    for record in current_records():
+        info, proofs = record.info, record.masked["proof"].to_pylist()
+        counts = (f"{info[name]:,}" for name in ("collapsed", *PROOFS))
+        yield f"`{info['unit']}`", *counts, f"{proofs.count('testable'):,} of {len(proofs):,}"
+
+
 def with_current_tables(page: str) -> str:
     """Return the page with all its generated tables computed afresh.
 
@@ -184,6 +193,7 @@ def with_current_tables(page: str) -> str:
     """
     tables = {
         "units": _units_table,
+        "proofs": _proofs_table,
         "effects": _effects_table,
         "storage": _storage_table,
         "secded": _secded_table,
