@@ -153,7 +153,7 @@ def _check_ports(flat: FlatDesign, top: str) -> None:
         )
 
 
-def _checked_order(lowered: LoweredDesign) -> tuple[list[int], CircuitWithX]:
+def _checked_order(flat: FlatDesign, lowered: LoweredDesign) -> tuple[list[int], CircuitWithX]:
     """Simplify the circuit, and refuse it if an output depends on what we cannot simulate.
 
     Returns:
@@ -167,6 +167,13 @@ def _checked_order(lowered: LoweredDesign) -> tuple[list[int], CircuitWithX]:
     except LoopError as loop:
         named = [node for node in loop.path if node in circuit.names] or loop.path
         names = list(dict.fromkeys(circuit.names.get(node, "a net") for node in named))
+        on_loop = set(loop.path)
+        for load in flat.loads:
+            if any(lowered.nodes.get(lowered.source(bit)) in on_loop for bit in load.values):
+                raise NetlistError(
+                    f"{load.location}: {names[0]!r} depends on itself during an asynchronous set "
+                    "or reset; give it a constant for each of them, or move it to another block"
+                ) from None
         path = " -> ".join([*names[:40], names[0]])
         raise NetlistError(
             f"{circuit.location(named[0])}: combinational loop: {path}; break it with a flip-flop"
@@ -338,7 +345,7 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
         print_status(f"{top}: delays are ignored")
     lowered = LoweredDesign(flat, top)
     circuit = lowered.circuit
-    order, with_x = _checked_order(lowered)
+    order, with_x = _checked_order(flat, lowered)
 
     inputs, _ = _port_nodes(flat, lowered)
     clock = _connect_clock(lowered, order, inputs, sources.clocks)
