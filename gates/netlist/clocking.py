@@ -208,43 +208,47 @@ def without_gating(netlist: Netlist) -> Netlist | None:
     """Return a plain netlist that acts like this one, if all its clock gates are tied on.
 
     The nets keep their numbers, and the gated flip-flops become plain ones. The clock and the
-    latches become constants that nothing depends on, so the result cannot show a fault in a clock
-    gate or in the logic that enables it: `gating_nets` lists those.
+    gates' state become constants that nothing depends on, so the result cannot show a fault in a
+    clock gate or in the logic that enables it: `gating_nets` lists those.
 
     Returns:
         None if a clock can stop, if a flip-flop takes the other edge, or if a latch holds data.
     """
-    if netlist.clock is None:
+    if (clock := netlist.clock) is None:
         return netlist
     active, state = active_level(netlist), set(netlist.flip_flops)
     pins = [() if net in state else pins for net, pins in enumerate(netlist.fanin)]
     propagator = ConstantPropagator(netlist.kinds, pins, range(len(netlist)))
-    # A latch holds a constant at the active edge if that is its data, and it is open just before.
-    held: dict[int, int] = {}
-    while True:
-        before, after = (
-            {**propagator.constants, **propagator.forced_at_once(held | {netlist.clock: level})}
-            for level in (1 - active, active)
-        )
-        latches = ((net, *netlist.fanin[net]) for net in state if netlist.kinds[net] == "latch")
-        found = {
-            net: propagator.constants[data]
-            for net, data, enable in latches
-            if data in propagator.constants and before.get(enable) == 1
-        }
-        if found == held:
-            break
-        held = found
+    held: dict[int, int] = {}  # the gates' state, where it is constant by the first active edge
+
+    def known_at(level: int) -> NetValues:
+        return {**propagator.constants, **propagator.forced_at_once(held | {clock: level})}
+
+    def stores(gate: int, start: NetValues, end: NetValues) -> bool:
+        """Whether a latch or a flip-flop surely stores its data between two moments."""
+        pin = netlist.fanin[gate][1]
+        if netlist.kinds[gate] == "latch":
+            return end.get(pin) == 1
+        level, _ = EDGE_KINDS[netlist.kinds[gate]]
+        return (start.get(pin), end.get(pin)) == (1 - level, level)
+
+    # Follow the first cycle, since the flip-flops must get its edge too.
+    for level in (active, 1 - active):
+        start, count = known_at(active), -1
+        while count < len(held):
+            now, count = known_at(level), len(held)
+            for gate in clocked_gates(netlist):
+                value = propagator.constants.get(netlist.fanin[gate][0])
+                if value is not None and stores(gate, start, now):
+                    held[gate] = value
+    before, after = known_at(1 - active), known_at(active)
     kinds, fanin = list(netlist.kinds), list(netlist.fanin)
-    data = [*netlist.output_nets, *(fanin[net][0] for net in state if kinds[net] != "latch")]
-    for net in (netlist.clock, *clocked_gates(netlist)):
-        if kinds[net] in EDGE_KINDS:
-            level, clock = EDGE_KINDS[kinds[net]][0], fanin[net][1]
-            if (before.get(clock), after.get(clock)) != (1 - level, level):
-                return None
+    for net in (clock, *clocked_gates(netlist)):
+        if kinds[net] in EDGE_KINDS and stores(net, before, after):
             kinds[net], fanin[net] = "dff", fanin[net][:1]
         else:
             kinds[net], fanin[net] = "zero", ()
+    data = [*netlist.output_nets, *(fanin[net][0] for net in state if kinds[net] == "dff")]
     if any(kinds[net] == "zero" != netlist.kinds[net] for net in _logic_before(netlist, data)):
         return None
     return dataclasses.replace(netlist, kinds=tuple(kinds), fanin=tuple(fanin))

@@ -164,7 +164,8 @@ class FaultList:
             column[~dropped] for column in (self.gates, self.pins, self._nets)
         )
         kept = ~dropped.repeat(2)
-        return (np.cumsum(kept) - 1)[parent[kept]]
+        renumbered: NDArray[np.int64] = (np.cumsum(kept) - 1)[parent[kept]]
+        return renumbered
 
     def __len__(self) -> int:
         """Count all faults, before collapsing."""

@@ -216,9 +216,16 @@ def test_a_design_too_large_to_unroll_is_refused(icg, monkeypatch):
         simulate(icg, en=[0], d=[0])
 
 
-def test_gates_that_are_tied_on_leave_a_plain_netlist_with_the_same_faults(load):
-    body = f"""{GATE} reg k, r; always @* if (!g) k = en; wire h = g & k;
-        always @(posedge h) r <= d; always @(posedge g) y <= r ^ d;"""
+@pytest.mark.parametrize(
+    "inner",
+    [
+        "always @* if (!g) k = en; wire h = g & k;",
+        "always @* if (clk) k = en; wire h = clk | ~k;",
+        "always @(negedge clk) k <= en; wire h = g & k;",
+    ],
+)
+def test_gates_that_are_tied_on_leave_a_plain_netlist_with_the_same_faults(load, inner):
+    body = f"{GATE} reg k, r; {inner} always @(posedge h) r <= d; always @(posedge g) y <= r ^ d;"
     assert without_gating(load(body)) is None
     assert without_gating(load(body, ties={"en": 0})) is None
     netlist = load(body, ties={"en": 1})
@@ -230,6 +237,13 @@ def test_gates_that_are_tied_on_leave_a_plain_netlist_with_the_same_faults(load)
     for fault in [None, *faults]:
         (expected,) = FastEngine(netlist).simulate([bits], fault)
         assert np.array_equal(naive_outputs(plain, bits, fault), expected), fault
+
+
+def test_a_tied_gate_that_misses_the_first_edge_does_not_count_as_tied_on(load):
+    body = f"{GATE} reg k; always @* if (g) k = en; wire h = g | ~k; always @(posedge h) y <= d;"
+    netlist = load(body, ties={"en": 1})
+    assert simulate(netlist, d=[1, 1, 1]) == [0, 0, 1]
+    assert without_gating(netlist) is None
 
 
 @pytest.mark.slow

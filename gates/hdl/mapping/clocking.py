@@ -230,7 +230,7 @@ def connect_clock(
             f"{state[0].location}: the clock {circuit.names[clock]!r} is part of a wider port; "
             "give it a port of its own"
         )
-    for clocked in state:
+    for clocked in sorted(state, key=lambda clocked: circuit.kinds[clocked.node] == "latch"):
         if clocked.inputs.isdisjoint(nodes):
             if circuit.kinds[clocked.node] == "latch":
                 raise _unclocked_error(circuit, clocked)
