@@ -5,6 +5,7 @@ to stderr, or abort its process. In a process of its own, each of those becomes 
 """
 
 import contextlib
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -99,6 +100,7 @@ def _serve(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
     parents_end.close()  # Otherwise sending would block for ever if the parent were killed.
     os.environ["RUST_BACKTRACE"] = "0"
+    faulthandler.disable()  # If it is on, it reports an abort on a copy of stderr of its own.
     printed = os.open(folder / _PRINTED, os.O_WRONLY | os.O_CREAT)
     os.dup2(printed, 1)
     os.dup2(printed, 2)

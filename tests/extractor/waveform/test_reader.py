@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from waveform_rigs import cycles, fst, vcd
 
+from fuzzing import bad_files
 from stuckat.extractor.stimulus.waveform import pieces, reader
 from stuckat.extractor.stimulus.waveform.interface import Interface
 from stuckat.extractor.stimulus.waveform.pieces import WaveformError, is_waveform
@@ -277,20 +278,12 @@ def test_a_vcd_file_cut_between_lines_gives_only_true_samples(read):
     assert counts == {11, 12}
 
 
-EDITS = st.tuples(
-    st.floats(0, 1),
-    st.integers(0, 3),
-    st.binary(max_size=3) | st.sampled_from([b"$end ", b"\n#", b"[", b"]", b":", b"9" * 12, b"."]),
-)
+FRAGMENTS = ["$end ", "$var wire ", "\n#", "\nb", "[", "]", ":", "9" * 12, ".", "x", "!\n"]
 
 
-@settings(max_examples=int(os.environ.get("STUCKAT_FUZZ", "100")))
-@given(st.sampled_from(sorted(WRITERS)), st.lists(EDITS, min_size=1, max_size=3))
-def test_any_damage_gives_samples_or_one_line_of_our_own_error(read, kind, edits):
-    content = WRITERS[kind](SIGNALS, STEPS)
-    for place, removed, added in edits:
-        at = int(place * len(content))
-        content = content[:at] + added + content[at + removed :]
+@settings(max_examples=100)
+@given(st.one_of([bad_files(write(SIGNALS, STEPS), FRAGMENTS) for write in WRITERS.values()]))
+def test_any_damage_gives_samples_or_one_line_of_our_own_error(read, content):
     try:
         outcome = read(content)
     except WaveformError as error:
@@ -298,7 +291,7 @@ def test_any_damage_gives_samples_or_one_line_of_our_own_error(read, kind, edits
     if isinstance(outcome, str):
         assert outcome.isprintable()
     else:
-        assert 0 < len(outcome) <= len(SAMPLES) + len(edits)
+        assert 0 < len(outcome) <= len(SAMPLES) + 3
 
 
 def test_a_waveform_is_known_by_its_name_or_by_its_start(tmp_path):
