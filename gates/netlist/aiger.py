@@ -77,7 +77,7 @@ class _Parser:
         text = self._file.readline(_LONGEST_LINE)
         # A last line without its end may have lost digits too.
         if not text.endswith(b"\n") and len(text) < _LONGEST_LINE:
-            raise self._error(f"the file is cut short, within or before the line of {what}")
+            raise self._error(f"the file is cut short: the line of {what}, or its end, is missing")
         words = text.split()
         if not least <= len(words) <= most or not all(map(_NUMBER.fullmatch, words)):
             count = least if least == most else f"{least} or {most}"
