@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pythondata_cpu_picorv32
+import pythondata_cpu_picorv32  # type: ignore[import-untyped]
 
 from stuckat.cli.output import print_table
 from stuckat.cocotb_tb.verilator.compiler import PROGRAM, make, verilate

@@ -59,7 +59,7 @@ def measure_format(folder: Path, kind: str) -> list[dict[str, str]]:
     rows = []
     for megabytes in MEGABYTES:
         cycles = megabytes * 10**6 // bytes_per_cycle
-        recording = [folder / PROGRAM, f"+cycles={cycles}"]
+        recording = [str(folder / PROGRAM), f"+cycles={cycles}"]
         subprocess.run(recording, cwd=folder, check=True, stdout=sys.stderr)
         cost = measure_command([*command, "--no-confirm", "--out", str(folder / "db")], cores=1)
         rows.append(

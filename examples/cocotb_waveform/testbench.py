@@ -1,17 +1,17 @@
 """An ordinary cocotb testbench for `mac_peripheral.sv`. It knows nothing of stuckat."""
 
 import random
+from typing import Any
 
 import cocotb
 from cocotb.clock import Clock
-from cocotb.handle import HierarchyObject
 from cocotb.triggers import ClockCycles, RisingEdge
 
 OPERANDS, SUM = 0x4000, 0x4004
 MASK = 2**24 - 1
 
 
-async def access(dut: HierarchyObject, address: int, data: int | None = None) -> None:
+async def access(dut: Any, address: int, data: int | None = None) -> None:
     """Write `data` to an address, or start a read if there is none."""
     dut.request_i.value = 1
     dut.write_i.value = data is not None
@@ -22,7 +22,7 @@ async def access(dut: HierarchyObject, address: int, data: int | None = None) ->
 
 
 @cocotb.test()
-async def dot_products(dut: HierarchyObject) -> None:
+async def dot_products(dut: Any) -> None:
     """Compute 50 dot products, each on top of a bias, and check their sums."""
     rng = random.Random(0)
     Clock(dut.clk_i, 10, "ns").start()

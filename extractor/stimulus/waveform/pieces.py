@@ -2,10 +2,9 @@
 
 pywellen streams a file's changes, but it maps a whole VCD file into memory and loads all the times
 of an FST file. So it is given one *piece* at a time: a temporary file with all the declarations and
-a short stretch of the changes. Making the pieces also guards against three habits of the library:
+a short stretch of the changes. Making the pieces also guards against two habits of the library:
 
 - It accepts a truncated file.
-- It takes `$dumpall` for time 0, and then drops the changes that follow.
 - It joins `a[0]` and `a[1]` into one vector with `a[1]` on top, whatever range `a` was declared
   with, and it hides the indices. A name that ends in `MARK` is passed on as it was written.
 """
@@ -99,7 +98,7 @@ def _vcd_pieces(path: Path, file: BinaryIO, piece: Path) -> Iterator[None]:
         if not more:
             _check_last_line(path, waiting)
         if cut or not more:
-            piece.write_bytes(declarations + waiting[:cut].replace(b"$dumpall", b"$dumpvars"))
+            piece.write_bytes(declarations + waiting[:cut])
             waiting = waiting[cut:]
             yield
         elif len(waiting) > MAX_BYTES_AT_ONCE:
