@@ -5,6 +5,7 @@ takes netlists and simulators from `gates/`, and makes the records that `signatu
 
 - `revisions.py`: finds the netlist for a built-in unit. `user_design/` does so for a user's RTL.
 - `stimulus/`: makes the input vectors.
+- `preparation.py`: gives a design its stimulus, and checks the two together.
 - `observation.py`: checks the alarm window, and writes notes on the valid flags.
 - `campaign.py`: simulates the faults, on this machine or on a cluster.
 - `distil/`: reduces their responses to the columns of a signature.
