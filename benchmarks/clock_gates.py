@@ -42,6 +42,7 @@ endmodule
 
 
 def load(*, gated: bool) -> Revision:
+    """Map the design with clock gates, or with enables."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "row.sv"
         path.write_text(RTL)
@@ -58,6 +59,7 @@ def campaign_seconds(revision: Revision, vectors: int, every: int = 1) -> float:
 
 
 def main() -> None:
+    """Print the ratios."""
     plain, gated = load(gated=False), load(gated=True)
     campaign_seconds(plain, 64, every=10)  # This compiles the kernels.
     before, ours, after = (campaign_seconds(design, VECTORS) for design in (plain, gated, plain))

@@ -160,6 +160,11 @@ def _delay_primitive_output(parsed: ParsedDesign, primitive: Node, reading: str)
     return [*parsed.replacement(before, relay), *parsed.replacement(output, now)]
 
 
+def _spaced_words(text: str) -> str:
+    """Respell Verilog without its parentheses, and with one space around each word and symbol."""
+    return " ".join(["", *re.findall(r"\w+|[^\s()]", text), ""])
+
+
 def _trigger_on_levels(parsed: ParsedDesign, procedure: Node, reading: str) -> list[Edit]:
     """Also run an `always` block when the outputs are read, if an asynchronous signal is active.
 
@@ -170,15 +175,18 @@ def _trigger_on_levels(parsed: ParsedDesign, procedure: Node, reading: str) -> l
     events = edge_events(procedure)
     if len(events) < 2 or any(event.iffClause for event in events):
         return []
-    # The clock is the one signal that the block does not read. It may be at either level.
-    body = parsed.text(procedure.statement.statement.sourceRange)
-    signals = [parsed.text(event.expr.sourceRange).strip() for event in events]
-    unread = [name for name in signals if not re.search(rf"(?<!\w){re.escape(name)}(?!\w)", body)]
+    # The clock may be at either level, so it is left out. It is the signal that the block does not
+    # read or, if a `$display` reads it, the one that it reads last.
+    body = _spaced_words(parsed.text(procedure.statement.statement.sourceRange))
+    signals = [parsed.text(event.expr.sourceRange) for event in events]
+    first_reads = [len(body.partition(_spaced_words(signal))[0]) for signal in signals]
     levels = [
-        f"{'!' if event.edge.rawText == 'negedge' else ''}({signal} )"
-        for event, signal in zip(events, signals, strict=True)
-        if [signal] != unread
+        f"{'!' if event.edge.rawText == 'negedge' else ''}({signal})"
+        for event, signal, first_read in zip(events, signals, first_reads, strict=True)
+        if first_read < max(first_reads)
     ]
+    if not levels:
+        return []
     closing_parenthesis = procedure.statement.timingControl.getLastToken()
     extra_event = f"posedge ({reading} && ({' || '.join(levels)}))"
     return parsed.replacement(closing_parenthesis.range, f" or {extra_event})")

@@ -23,7 +23,7 @@ module clocking_forms (
   gate_high u_inner (outer_clk, inner_en, test, inner_clk);
   gate_low u_low (clk, en, low_clk);
 
-  always_ff @(posedge inner_clk or negedge rst_n)
+  always_ff @(posedge (inner_clk) or negedge (rst_n))
     if (!rst_n) nested <= 4'd9; else nested <= nested + d;
   initial started = 4'd5;
   always @(posedge low_clk) started <= started + d + 4'd1;
