@@ -16,6 +16,7 @@ only a vector to simulate.
 
 import heapq
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Self
 
@@ -59,6 +60,9 @@ class Miter:
 
         self._encoder, self._stem = encoder, stem
         self._solver = Cadical195()
+        # On the main thread, PySAT answers Ctrl-C by jumping out of the solver, which leaves it and
+        # the signal's handler broken. On another, Python raises KeyboardInterrupt after the call.
+        self._thread = ThreadPoolExecutor(1)
         self._add = self._solver.add_clause
         self._variables = 0
         self._good: dict[int, int] = {}  # the variable of each node's fault-free value
@@ -78,6 +82,7 @@ class Miter:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._thread.shutdown()
         self._solver.delete()
 
     def _new_variable(self) -> int:
@@ -156,7 +161,7 @@ class Miter:
     def solve(self, assumptions: list[int], conflicts: int) -> bool | None:
         """Tell whether the window has a solution, or return None after so many conflicts."""
         self._solver.conf_budget(conflicts)
-        answer: bool | None = self._solver.solve_limited(assumptions)
+        answer: bool | None = self._thread.submit(self._solver.solve_limited, assumptions).result()
         return answer
 
     @property

@@ -53,6 +53,7 @@ def test_extraction_with_the_vectors_exposes_exactly_the_detected_faults(design,
     assert run("extract", *design, *options).exit_code == 0
     faults = stuckat.open_db("db").faults.to_pylist()
     assert {fault["id"] for fault in faults if fault["status"] != "masked"} == detected
+    assert {(row["id"], row["net"]) for row in verdicts} == {(f["id"], f["net"]) for f in faults}
 
     row = next(row for row in reversed(verdicts) if row["vector"])
     healthy, faulty = (

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # stimulus that the user wrote, which has the same columns and must not be replaced.
 _PREFIX = "0X"
 _LABELS = ["id", "instance", "source"]
-_VERDICT_COLUMNS = [*_LABELS, "verdict", "vector"]
+_VERDICT_COLUMNS = [*_LABELS, "net", "verdict", "vector"]
 
 
 def _holds_our_vectors(path: Path) -> bool:
@@ -46,6 +46,8 @@ def _write_verdicts(path: Path, netlist: "Netlist", faults: "FaultList", tests: 
 
     labels = fault_labels(netlist, faults, faults.collapsed)
     columns = [map(escape_formula, labels[name].to_pylist()) for name in _LABELS]
+    names = netlist.names or ("",) * len(netlist)
+    columns.append(map(escape_formula, (names[net] for net in faults.nets(faults.collapsed))))
     vectors = ["" if index < 0 else index for index in tests.vector_of.tolist()]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
@@ -91,7 +93,7 @@ def _load_netlist(
     type=click.Path(dir_okay=False, path_type=Path),
     callback=lambda _context, _option, path: path and OutputFile(path, _VERDICTS, True),
     metavar="VERDICTS.csv",
-    help="Also write each fault's ID, source line, verdict and vector to this file.",
+    help="Also write each fault's ID, source line, net, verdict and vector to this file.",
 )
 @click.option(
     "--scan",
