@@ -98,11 +98,11 @@ class DrivenDesign:
         """Run every check, and return the revision with the findings. See `check_design`."""
         notes, revision = self.check_recording(), self.revision
         if isinstance(self.source, UserDesign):
-            stimulus = self.stimulus
-            if revision.netlist is not self.source.revision.netlist:
+            stimulus, scan = self.stimulus, revision.netlist is not self.source.revision.netlist
+            if scan:
                 # The RTL has no scan chain, so it is checked on clocked inputs of its own.
                 stimulus = make_stimulus(self.source.revision, seed=self.options.seed)
-            checked = check_design(self.source, stimulus, against_rtl=against_rtl)
+            checked = check_design(self.source, stimulus, against_rtl=against_rtl, scan=scan)
             revision = self.options.simulated(checked)
         return dataclasses.replace(revision, notes=[*revision.notes, *notes])
 

@@ -155,13 +155,17 @@ def check_resets(design: UserDesign, stimulus: Stimulus) -> None:
         confirm_resets(design.revision.netlist, design.reset_findings, is_bench=is_bench)
 
 
-def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -> Revision:
+def check_design(
+    design: UserDesign, stimulus: Stimulus, *, against_rtl: bool, scan: bool = False
+) -> Revision:
     """Run every check of a user's design, and return its revision with the checks' findings.
 
     Args:
         design: The design.
         stimulus: The vectors from which its signatures will be extracted.
         against_rtl: Also compare the netlist with the RTL in Verilator, if there is RTL.
+        scan: Whether its scan view will be extracted. That has no alarms and no starting state, so
+            there are no notes on those.
 
     Raises:
         OptionError: A reset is in doubt, or a port's role does not fit what the design does.
@@ -170,8 +174,9 @@ def check_design(design: UserDesign, stimulus: Stimulus, *, against_rtl: bool) -
     check_resets(design, stimulus)
     check_arithmetic(design.revision.netlist, stimulus)
     netlist, mapped = design.revision.netlist, design.mapped
-    notes = false_alarms(netlist, stimulus)
-    notes += unreset_state(netlist, design.initialised)
+    notes = []
+    if not scan:
+        notes = false_alarms(netlist, stimulus) + unreset_state(netlist, design.initialised)
     if mapped is None:
         return dataclasses.replace(design.revision, notes=notes)
     from stuckat.extractor.user_design.rtl_check import compare_with_rtl
