@@ -72,7 +72,7 @@ class FaultDictionary:
     def exposed(self) -> Marks:
         """A mask of the faults that change a matmul's result on some vector."""
         usual = self.arithmetic.in_order(self.vectors)
-        exposed: Marks = self.arithmetic.shown(self.sums, self.healthy, usual).any(axis=1)
+        exposed: Marks = self.arithmetic.shown(self.sums, self.healthy, usual).sum(axis=1) > 0
         return exposed
 
     @property

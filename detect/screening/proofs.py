@@ -72,8 +72,8 @@ def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settl
     found = [Vectors.independent(*np.zeros((2, 0, unit.length), np.uint32))]
     for turn, steps in enumerate(_ROUNDS):
         left = np.flatnonzero(~shown & ~proved)
-        tried = []
-        for step, local in circuit.steps([faults[index] for index in left]):
+        open_faults, tried = [faults[index] for index in left.tolist()], []
+        for step, local in circuit.steps(open_faults):
             # A fault that lies outside the step's logic cannot change a sum.
             proved[left[[row for row, fault in local.items() if fault is None]]] = True
             inside = {row: fault for row, fault in local.items() if fault}
@@ -89,7 +89,7 @@ def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settl
             tried.append(tests.vectors)
         if sum(map(len, tried)):
             pool = _vectors_with(circuit, np.vstack(tried))
-            marks = exposure(circuit, [faults[index] for index in left], pool)
+            marks = exposure(circuit, open_faults, pool)
             shown[left] = marks.any(axis=1)
             found.append(pool.take(fewest_that_expose(marks)))
     assert not (shown & proved).any()

@@ -81,7 +81,7 @@ def interface_of(design: UserDesign | BuiltInDesign, netlist: Netlist) -> Interf
             other_clock_names=frozenset(clock_names if netlist.flip_flops else ()),
         )
     names = mapped.port_bit_names
-    inputs = {port.name: names[port.name] for port in netlist.inputs}
+    inputs = {port.name: list(names[port.name]) for port in netlist.inputs}
     return Interface(
         unit=netlist.unit,
         inputs=inputs,

@@ -13,6 +13,7 @@
                 the gates, and `circuit.py` holds them)
     clocking    finds the clock and the asynchronous resets
     abc         optimises the gates, one source line at a time
+    numbering   makes a `Netlist` of the gates
     hazards     refuses clock gates and latches whose behaviour would depend on delays
     unknowns    finds where the RTL's values can be X
 """

@@ -18,7 +18,7 @@ merge logic that was duplicated on purpose.
 import gc
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,17 +30,17 @@ from stuckat.gates.hdl.built_in_synthesis import yosys_version
 from stuckat.gates.hdl.mapping import clocking
 from stuckat.gates.hdl.mapping.abc import optimise
 from stuckat.gates.hdl.mapping.cells import LibraryCell
-from stuckat.gates.hdl.mapping.circuit import Circuit, Word
+from stuckat.gates.hdl.mapping.circuit import Word
 from stuckat.gates.hdl.mapping.elaborate import FLAT_RTLIL, RTLIL, Elaborated, elaborate
 from stuckat.gates.hdl.mapping.flatten import FlatDesign
 from stuckat.gates.hdl.mapping.hazards import check_latch_loops
 from stuckat.gates.hdl.mapping.liberty import read_liberty
 from stuckat.gates.hdl.mapping.lowering import LoweredDesign
+from stuckat.gates.hdl.mapping.numbering import build_netlist
 from stuckat.gates.hdl.mapping.primitives import read_primitives
 from stuckat.gates.hdl.mapping.rtlil import RtlilDesign
 from stuckat.gates.hdl.mapping.unknowns import CircuitWithX
 from stuckat.gates.hdl.resets.detection import (
-    ROLE_BY_LEVEL,
     ResetFinder,
     ResetFinding,
     announce_resets,
@@ -51,7 +51,7 @@ from stuckat.gates.hdl.source.macros import expand_macros
 from stuckat.gates.hdl.source.staging import Staged, stage
 from stuckat.gates.hdl.source.text import NAME
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator
-from stuckat.gates.netlist.graph import PORT_STAGE, Netlist, Port, Stage, check_size, unit_name
+from stuckat.gates.netlist.graph import Netlist, check_size
 from stuckat.gates.netlist.ordering import LoopError
 
 _MIN_SHARE_KEPT = 0.6  # a low estimate of the share of gates that are left after ABC
@@ -240,80 +240,6 @@ def _clock_notes(clock: clocking.Clock, outputs: Mapping[str, Word]) -> list[str
     return [f"{note}: {join_names(names, _MAX_LISTED)}"] if names else []
 
 
-def _file_labels(files: Iterable[Path]) -> dict[Path, str]:
-    """Label each file with its name, and enough parent folders to make the label unique."""
-    paths = {file: file.absolute().parts for file in set(files)}
-    labels = {}
-    for file, own_parts in paths.items():
-        others = [
-            parts for parts in paths.values() if parts != own_parts and parts[-1] == own_parts[-1]
-        ]
-        depth = 1
-        while any(parts[-depth:] == own_parts[-depth:] for parts in others):
-            depth += 1
-        labels[file] = str(Path(*own_parts[-depth:]))
-    return labels
-
-
-def _stage_name(instance: str, top: str) -> str:
-    """Return the name of the stage under which the faults of an instance's gates are reported.
-
-    That is the instance's path or, for the top module's own logic, the module's name. The input
-    ports have a stage called "ports". An instance with either of those two names gets a prefix, so
-    that its faults are counted separately.
-    """
-    if instance in (top, PORT_STAGE):
-        return f"{top}.{instance}"
-    return instance or top
-
-
-def _build_netlist(
-    circuit: Circuit,
-    top: str,
-    inputs: Mapping[str, Word],
-    outputs: Mapping[str, Word],
-    resets: Mapping[str, int],
-) -> Netlist:
-    """Number the nodes that the outputs depend on, and make a netlist of them.
-
-    `inputs` and `outputs` give each port's nodes, and `resets` each reset's active level.
-    """
-    outputs = {
-        name: [circuit.skip_wires(node) for node in nodes] for name, nodes in outputs.items()
-    }
-    output_nodes = [node for nodes in outputs.values() for node in nodes]
-    order = circuit.in_order(
-        output_nodes, first=[node for nodes in inputs.values() for node in nodes]
-    )
-    net_of = {node: net for net, node in enumerate(order)}
-    locations = {node: circuit.location(node) for node in order}
-    for node in reversed(order):  # A constant gate belongs to the stage of its first reader.
-        locations |= {pin: locations[node] for pin in circuit.pins[node] if pin < 2}
-    stages: dict[tuple[str, str], int] = {}
-    stage_of = []
-    labels = _file_labels(part.location.file for part in circuit.parts)
-    for node, location in locations.items():
-        name = PORT_STAGE if circuit.kinds[node] == "input" else _stage_name(location.instance, top)
-        source = f"{labels[location.file]}:{location.line}"
-        stage_of.append(stages.setdefault((name, source), len(stages)))
-
-    def ports(side: Mapping[str, Word]) -> Iterator[Port]:
-        for name, nodes in side.items():
-            role = ROLE_BY_LEVEL[resets[name]] if name in resets else None
-            yield Port(name=name, nets=tuple(net_of[node] for node in nodes), role=role)
-
-    return Netlist(
-        unit=unit_name(top),
-        kinds=tuple(circuit.kinds[node] for node in order),
-        fanin=tuple(tuple(net_of[pin] for pin in circuit.pins[node]) for node in order),
-        stage_of=tuple(stage_of),
-        stages=tuple(Stage(name=name, source=source) for name, source in stages),
-        inputs=tuple(ports(inputs)),
-        outputs=tuple(ports(outputs)),
-        names=tuple(circuit.names.get(node, "") for node in order),
-    )
-
-
 def _port_nodes(
     flat: FlatDesign, lowered: LoweredDesign
 ) -> tuple[dict[str, Word], dict[str, Word]]:
@@ -370,7 +296,7 @@ def _map(sources: Sources, scratch: Path) -> MappedDesign:
     input_bits = sum(map(len, inputs.values()))
     check_size(top, gates=int((len(order) - input_bits) * _MIN_SHARE_KEPT), inputs=input_bits)
     optimise(circuit, lowered.outputs, scratch)
-    netlist = _build_netlist(circuit, top, inputs, outputs, resets)
+    netlist = build_netlist(circuit, top, inputs, outputs, resets)
     check_size(top, gates=netlist.gate_count)
     check_latch_loops(netlist)
     notes = _notes(flat, elaborated, with_x, scratch) + _clock_notes(clock, outputs)

@@ -121,7 +121,9 @@ def _test_device(
                 dictionary, proofs = completed(dictionary, record)
             with progress(f"{dictionary.unit}: on {device}", len(dictionary.vectors)) as advance:
                 verdict = screened(dictionary, matmul, device, size, advance=advance)
-            verdicts.append(verdict | {"proofs": proofs} if prove else verdict)
+            if proofs:
+                verdict["proofs"] = proofs
+            verdicts.append(verdict)
     if as_json:
         print_json(verdicts)
     else:
