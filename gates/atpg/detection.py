@@ -198,8 +198,8 @@ def as_planes(vectors: Bits) -> Words:
 
 def vectors_in(planes: Words, lanes: Indices) -> Bits:
     """Return the (lanes, width) bits that some lanes of (width, WORDS) planes hold."""
-    bits: Bits = (planes.view(np.uint8)[:, lanes >> 3] >> (lanes & 7).astype(np.uint8) & 1).T
-    return bits
+    shifted = planes.view(np.uint8)[:, lanes >> 3] >> (lanes & 7).astype(np.uint8)
+    return (shifted & 1).T.astype(np.uint8)
 
 
 def first_lanes(planes: Words) -> Indices:

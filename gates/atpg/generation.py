@@ -88,7 +88,8 @@ def _confirm(
     for block, start in enumerate(range(0, len(tests.vectors), BLOCK)):
         vectors = tests.vectors[start : start + BLOCK]
         stimulus = Stimulus([vectors], width=netlist.input_bits, origin="the generated vectors")
-        lane_of = {faults[index]: int(lanes[index]) for index in np.flatnonzero(block_of == block)}
+        members = np.flatnonzero(block_of == block).tolist()
+        lane_of = {faults[index]: int(lanes[index]) for index in members}
         batches = engine.batches(list(lane_of), jobs)
         map_threads(check, [(batch, stimulus, lane_of) for batch in batches], lambda _: None, jobs)
 

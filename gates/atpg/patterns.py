@@ -46,7 +46,7 @@ def product_corners(netlist: Netlist) -> list[dict[int, int]]:
         for product in (2**power - 1, 2**power + 1):
             factors = np.arange((product >> bits) + 1 | 1, math.isqrt(product) + 1, 2)
             for factor in factors[product % factors == 0][:1].tolist():
-                corner = {}
+                corner: dict[int, int] = {}
                 for port, number in zip(operands, (factor, product // factor), strict=True):
                     significand = number << bits - number.bit_length()
                     corner |= {port.nets[bit]: significand >> bit & 1 for bit in range(bits - 1)}
@@ -91,7 +91,7 @@ class Patterns:
         # Entry `k` holds planes whose bits are set with the chance 2 ** -(k + 1).
         rows = self._width + _POOL_ROWS
         uniform = random_words(seed, "atpg planes", _SPARSEST * rows * WORDS)
-        self._pool = np.bitwise_and.accumulate(uniform.reshape(_SPARSEST, rows, WORDS))
+        self._pool: Words = np.bitwise_and.accumulate(uniform.reshape(_SPARSEST, rows, WORDS))
 
     def below(self, limit: int) -> int:
         """Draw a whole number in `range(limit)`."""
@@ -103,11 +103,13 @@ class Patterns:
     def _sparse(self, rarity: int) -> Words:
         """Draw a plane for each input, whose bits are set with the chance 2 ** -rarity."""
         first, second = self.below(_POOL_ROWS), self.below(_POOL_ROWS)
+        planes: Words
         if rarity == 1:
-            return self._pool[0, first:][: self._width] ^ self._pool[1, second:][: self._width]
+            planes = self._pool[0, first:][: self._width] ^ self._pool[1, second:][: self._width]
+            return planes
         half = min(rarity // 2, _SPARSEST)
         rest = min(rarity - half, _SPARSEST)
-        planes: Words = self._pool[half - 1, first:][: self._width]
+        planes = self._pool[half - 1, first:][: self._width]
         return planes & self._pool[rest - 1, second:][: self._width]
 
     def uniform(self) -> Words:

@@ -2,8 +2,8 @@
 
 A scan chain lets a tester load every flip-flop, run one cycle and read every flip-flop back. The
 view models that: it has no clock, and one vector is one such test. Bit `i` of the input `scan_in`
-is the present value of the netlist's `i`-th flip-flop, and bit `i` of the output `scan_out` is its
-next value.
+is the present value of the `i`-th flip-flop in order of name, and bit `i` of the output `scan_out`
+is its next value.
 
 In a netlist with clock gates, latches or both clock edges, a latch is cut as a flip-flop is. The
 clock's level becomes the input `scan_clock`, and the nets on the clock, enable and reset pins
@@ -15,6 +15,7 @@ not hold: a test in the view may need a state that the design never reaches by i
 """
 
 import dataclasses
+import re
 from collections.abc import Iterable
 
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
@@ -23,10 +24,20 @@ from stuckat.gates.netlist.graph import STATE_KINDS, Netlist, Port
 _RESET_ROLES = ("reset", "reset_n")
 
 
+def _chain(netlist: Netlist) -> list[int]:
+    """List the flip-flops and latches by name, so that a register's bits lie together, in order."""
+
+    def key(net: int) -> str:
+        name = netlist.names[net].removeprefix("~") if netlist.names else ""
+        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
+
+    return sorted(netlist.flip_flops, key=key)
+
+
 def _view_inputs(netlist: Netlist) -> list[int]:
     """List the nets that are inputs in the view."""
     clock = [] if netlist.clock is None else [netlist.clock]
-    return [*range(netlist.input_bits), *netlist.flip_flops, *clock]
+    return [*range(netlist.input_bits), *_chain(netlist), *clock]
 
 
 def _view_nets(netlist: Netlist) -> dict[int, int]:
@@ -42,10 +53,11 @@ def _state_pins(netlist: Netlist) -> tuple[list[tuple[int, int]], list[tuple[int
     pins are not, so one bit serves all those on one net.
     """
     controls: dict[object, tuple[int, int]] = {}
-    for gate in netlist.flip_flops:
+    chain = _chain(netlist)
+    for gate in chain:
         for pin, net in enumerate(netlist.fanin[gate][1:], 1):
             controls.setdefault((gate, pin) if netlist.kinds[gate] == "latch" else net, (gate, pin))
-    return [(gate, 0) for gate in netlist.flip_flops], list(controls.values())
+    return [(gate, 0) for gate in chain], list(controls.values())
 
 
 def _unused_name(netlist: Netlist, name: str) -> str:
@@ -74,7 +86,7 @@ def scan_view(netlist: Netlist) -> Netlist:
         for port in netlist.inputs
     ]
     outputs = [dataclasses.replace(port, nets=renumber(port.nets)) for port in netlist.outputs]
-    if state := renumber(netlist.flip_flops):
+    if state := renumber(_chain(netlist)):
         inputs.append(Port(name=_unused_name(netlist, "scan_in"), nets=state))
     if netlist.clock is not None:
         inputs.append(Port(name=_unused_name(netlist, "scan_clock"), nets=(sources - 1,)))

@@ -1,5 +1,7 @@
 """The scan view, against simulation of the clocked netlist itself."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -32,6 +34,8 @@ def _run_with_state_fed_back(view, cycles, fault):
 @given(seed=SEEDS)
 def test_a_view_with_its_state_fed_back_acts_as_the_netlist_under_every_fault(seed):
     netlist, cycles = random_netlist(seed, clocked=True, size=15), random_bits(seed, 8, 6)
+    names = tuple(f"w{-net % 7}" for net in range(len(netlist)))  # which reorder the flip-flops
+    netlist = dataclasses.replace(netlist, names=names)
     view, faults = scan_view(netlist), every_fault(netlist)
     for fault, twin in zip(faults, scan_faults(netlist, faults), strict=True):
         expected = naive_outputs(netlist, cycles, fault).tolist()
@@ -78,6 +82,13 @@ def test_no_fault_that_shows_behind_a_clock_gate_or_a_latch_is_called_untestable
     assert Fault(7, GATE_OUTPUT, 1) in shown
     assert Fault(5, GATE_OUTPUT, 0) in untestable
     assert not shown & untestable
+
+
+def test_the_bits_of_a_register_are_in_order_in_the_scan_ports():
+    netlist = make_netlist(1, [("dff", 0), ("dff", 1), ("dff", 2), ("dff", 3)], [4])
+    view = scan_view(dataclasses.replace(netlist, names=("x", "q[10]", "r", "~q[9]", "q[0]")))
+    assert [view.names[net] for net in view.inputs[-1].nets] == ["q[0]", "~q[9]", "q[10]", "r"]
+    assert [view.names[net] for net in view.outputs[-1].nets] == ["~q[9]", "r", "x", "q[10]"]
 
 
 def test_the_scan_ports_do_not_take_the_name_of_another_port():
