@@ -17,7 +17,7 @@ from stuckat.gates.exact.multiplier import (
 from stuckat.gates.exact.pipeline import why_not_pipeline, with_one_clock
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.systolic import systolic_unit
-from stuckat.gates.netlist.clocking import gating_nets
+from stuckat.gates.exact.ungating import gating_nets
 from stuckat.gates.netlist.faults import OUTPUT_PORT, fault_of
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
 

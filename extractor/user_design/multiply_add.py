@@ -44,9 +44,14 @@ def check_arithmetic(netlist: Netlist, stimulus: Stimulus) -> None:
         return
     try:
         netlist = with_one_clock(netlist)
-    except NetlistError:
+    except NetlistError as error:
+        print_status(f"{netlist.unit}: exact mode will not run it, since {error}")
         return
     if netlist.flip_flops and not _follows_operands_alone(netlist):
+        print_status(
+            f"{netlist.unit}: exact mode will not run it, since its result depends on state that "
+            "feeds back, or on inputs that are not tied"
+        )
         return
     if reason := why_not_multiply_add(netlist, next(stimulus.chunks())):
         raise OptionError(

@@ -29,7 +29,8 @@ Together they compute dot products:
 Each family of units has its own model:
 
 - `multiplier.py`: FMAs, tensor cores and users' multiply-add units. `pipeline.py` checks that a
-  user's unit is fit for this model, once `steady_state.py` has cut the loops of a tied handshake.
+  user's unit is fit for this model, once `steady_state.py` has cut the loops of a tied handshake,
+  and `ungating.py` has removed clock gates that are tied on.
 - `systolic.py`: systolic arrays. `carry.py` handles faults that carry a sum from tile to tile.
 - `storage.py`: caches and register files.
 """

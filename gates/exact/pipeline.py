@@ -16,7 +16,7 @@ from stuckat.core.errors import NetlistError
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
 from stuckat.gates.exact.steady_state import start_up, steady_nets
-from stuckat.gates.netlist.clocking import without_gating
+from stuckat.gates.exact.ungating import without_gating
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.netlist.ordering import LoopError, topological_order
 from stuckat.gates.simulate.bits import Bits, from_words, to_words

@@ -19,7 +19,6 @@ network*, whatever data reaches them. So only a fault within that network, a *cl
 an edge to another step.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
@@ -44,7 +43,7 @@ def clocked_gates(netlist: Netlist) -> list[int]:
     return [gate for gate in netlist.flip_flops if netlist.kinds[gate] != "dff"]
 
 
-def _logic_before(netlist: Netlist, nets: Iterable[int]) -> list[int]:
+def logic_before(netlist: Netlist, nets: Iterable[int]) -> list[int]:
     """List some nets and, in order, all that they depend on without passing through state."""
 
     def reads(net: int) -> Sequence[int]:
@@ -60,10 +59,10 @@ def clock_network(netlist: Netlist) -> frozenset[int]:
     If the latch of a clock gate has a reset, the gates between that reset and the latch's data
     count too. They are what keeps the clock off while the reset holds the latch open.
     """
-    network = set(_logic_before(netlist, (netlist.fanin[g][1] for g in clocked_gates(netlist))))
+    network = set(logic_before(netlist, (netlist.fanin[g][1] for g in clocked_gates(netlist))))
     latches = [net for net in network if netlist.kinds[net] == "latch"]
-    controls = set(_logic_before(netlist, (netlist.fanin[latch][1] for latch in latches)))
-    for net in _logic_before(netlist, (netlist.fanin[latch][0] for latch in latches)):
+    controls = set(logic_before(netlist, (netlist.fanin[latch][1] for latch in latches)))
+    for net in logic_before(netlist, (netlist.fanin[latch][0] for latch in latches)):
         if netlist.kinds[net] not in STATE_KINDS and not controls.isdisjoint(netlist.fanin[net]):
             controls.add(net)
     return frozenset(network | controls)
@@ -202,64 +201,3 @@ def unset_state(netlist: Netlist, forced: NetValues) -> list[int]:
         return net in forced and (is_reset or levels == {0, 1})
 
     return [net for net in netlist.flip_flops if not is_set(net)]
-
-
-def without_gating(netlist: Netlist) -> Netlist | None:
-    """Return a plain netlist that acts like this one, if all its clock gates are tied on.
-
-    The nets keep their numbers, and the gated flip-flops become plain ones. The clock and the
-    gates' state become constants that nothing depends on, so the result cannot show a fault in a
-    clock gate or in the logic that enables it: `gating_nets` lists those.
-
-    Returns:
-        None if a clock can stop, if a flip-flop takes the other edge, or if a latch holds data.
-    """
-    if (clock := netlist.clock) is None:
-        return netlist
-    active, state = active_level(netlist), set(netlist.flip_flops)
-    pins = [() if net in state else pins for net, pins in enumerate(netlist.fanin)]
-    propagator = ConstantPropagator(netlist.kinds, pins, range(len(netlist)))
-    held: dict[int, int] = {}  # the gates' state, where it is constant by the first active edge
-
-    def known_at(level: int) -> NetValues:
-        return {**propagator.constants, **propagator.forced_at_once(held | {clock: level})}
-
-    def stores(gate: int, start: NetValues, end: NetValues) -> bool:
-        """Whether a latch or a flip-flop surely stores its data between two moments."""
-        pin = netlist.fanin[gate][1]
-        if netlist.kinds[gate] == "latch":
-            return end.get(pin) == 1
-        level, _ = EDGE_KINDS[netlist.kinds[gate]]
-        return (start.get(pin), end.get(pin)) == (1 - level, level)
-
-    # Follow the first cycle, since the flip-flops must get its edge too.
-    for level in (active, 1 - active):
-        start, count = known_at(active), -1
-        while count < len(held):
-            now, count = known_at(level), len(held)
-            for gate in clocked_gates(netlist):
-                value = propagator.constants.get(netlist.fanin[gate][0])
-                if value is not None and stores(gate, start, now):
-                    held[gate] = value
-    before, after = known_at(1 - active), known_at(active)
-    kinds, fanin = list(netlist.kinds), list(netlist.fanin)
-    for net in (clock, *clocked_gates(netlist)):
-        if kinds[net] in EDGE_KINDS and stores(net, before, after):
-            kinds[net], fanin[net] = "dff", fanin[net][:1]
-        else:
-            kinds[net], fanin[net] = "zero", ()
-    data = [*netlist.output_nets, *(fanin[net][0] for net in state if kinds[net] == "dff")]
-    if any(kinds[net] == "zero" != netlist.kinds[net] for net in _logic_before(netlist, data)):
-        return None
-    return dataclasses.replace(netlist, kinds=tuple(kinds), fanin=tuple(fanin))
-
-
-def gating_nets(netlist: Netlist) -> set[int]:
-    """Return the nets that a clock pin or a latch's enable depends on, through state too.
-
-    A fault on one of these gates, or on one of their pins, may change when something is stored.
-    """
-    pins = [netlist.fanin[gate][1] for gate in clocked_gates(netlist)]
-    return set(
-        topological_order(pins, netlist.fanin.__getitem__, lambda _: False, allow_loops=True)
-    )

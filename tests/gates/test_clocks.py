@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.extractor.user_design.loading import load_design
 from stuckat.extractor.user_design.rtl_check import compare_with_rtl
+from stuckat.gates.exact.ungating import gating_nets, without_gating
 from stuckat.gates.hdl.source.files import Sources
-from stuckat.gates.netlist.clocking import gating_nets, unset_state, without_gating
+from stuckat.gates.netlist.clocking import unset_state
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList, fault_of
 from stuckat.gates.netlist.port_settings import PortSetting
@@ -239,11 +240,11 @@ def test_gates_that_are_tied_on_leave_a_plain_netlist_with_the_same_faults(load,
         assert np.array_equal(naive_outputs(plain, bits, fault), expected), fault
 
 
-def test_a_tied_gate_that_misses_the_first_edge_does_not_count_as_tied_on(load):
+def test_a_tied_gate_that_misses_the_first_edge_counts_as_tied_on_after_it(load):
     body = f"{GATE} reg k; always @* if (g) k = en; wire h = g | ~k; always @(posedge h) y <= d;"
     netlist = load(body, ties={"en": 1})
     assert simulate(netlist, d=[1, 1, 1]) == [0, 0, 1]
-    assert without_gating(netlist) is None
+    assert simulate(without_gating(netlist), d=[1, 1, 1]) == [0, 1, 1]
 
 
 @pytest.mark.slow

@@ -48,8 +48,8 @@ endmodule
 """
 GATED = """
 module t (input clk, enable, input [7:0] a, b, c, output logic [7:0] y);
-  logic enabled; wire [7:0] sum;
-  always_latch if (!clk) enabled = enable;
+  logic valid, enabled; wire [7:0] sum; always_ff @(posedge clk) valid <= enable;
+  always_latch if (!clk) enabled = valid;
   wire gated = clk & enabled;
   fma #(.ExpBits(5), .ManBits(2)) core (a, b, c, sum);
   always_ff @(posedge gated) y <= sum;
@@ -166,8 +166,10 @@ def test_a_pipeline_behind_a_clock_gate_runs_if_the_gate_is_tied_on(tmp_path):
     stopped = next(row["id"] for row in rows if row["source"] == "t.sv:5")
     assert "in a clock gate" in why_not_exact(record, stopped)
 
-    db, record = extracted(tmp_path, *sources, "--sample=20", "--vectors=256")
-    assert "not tied on" in why_not_exact(record, db.sample().id)
+    result = run("extract", *sources, "--vectors=256", "--no-confirm", "--out", tmp_path / "db")
+    assert "exact mode will not run it" in result.stderr
+    with pytest.raises(stuckat.StuckatError, match="not tied on"):
+        stuckat.FaultSite(stuckat.open_db(tmp_path / "db").sample(), mode="exact")
 
 
 @pytest.mark.slow
