@@ -20,7 +20,7 @@ from stuckat.gates.atpg.generation import Verdict, generate_tests
 from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
 from stuckat.gates.atpg.scan import scan_faults, scan_view
 from stuckat.gates.netlist.graph import Port
-from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
+from stuckat.signatures_db.storage.record import SCAN_VIEW, USER_FAMILY, UnitRecord
 
 _PROOF_OF = {
     Verdict.DETECTED: "testable",
@@ -35,13 +35,16 @@ def scan_revision(revision: Revision) -> Revision:
     One vector is then a test of one cycle from any state, and no longer an operation. So the view
     has no operands, results or alarms: a fault is exposed if it changes any output or flip-flop.
     """
-    if not revision.netlist.flip_flops:
-        return revision
     view = scan_view(revision.netlist)
+    if view is revision.netlist:
+        return revision
     inputs = tuple(Port(name=port.name, nets=port.nets) for port in view.inputs)
     outputs = tuple(Port(name=port.name, nets=port.nets, role="data") for port in view.outputs)
     plain = dataclasses.replace(view, inputs=inputs, outputs=outputs)
-    return dataclasses.replace(revision, netlist=plain, family=USER_FAMILY, clock=None)
+    parameters = {**revision.parameters, SCAN_VIEW: 1}
+    return dataclasses.replace(
+        revision, netlist=plain, family=USER_FAMILY, parameters=parameters, clock=None
+    )
 
 
 def prove(

@@ -27,7 +27,7 @@ from stuckat.core.formats import FORMATS
 from stuckat.detect.screening.vectors import ROTATION_ROWS, Arithmetic, Indices, Patterns, Vectors
 from stuckat.gates.exact.multiplier import check_multiply_add_ports
 from stuckat.gates.exact.pipeline import why_not_pipeline
-from stuckat.gates.exact.schedule import depth_first
+from stuckat.gates.exact.schedule import depth_first, has_feedback
 from stuckat.gates.exact.systolic import ArrayParts, Position, array_parts
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
@@ -376,9 +376,10 @@ def why_not_screenable(record: UnitRecord) -> str | None:
         return "a and b must share a floating-point format, and the result must have one"
     try:
         check_multiply_add_ports(netlist)
-        depth_first(netlist, netlist.result_nets, range(netlist.input_bits))
     except NetlistError as error:
         return str(error)
+    if has_feedback(netlist, netlist.result_nets):
+        return "its registers feed back, as those with an enable or a handshake do"
     return why_not_pipeline(netlist) if record.info["family"] == USER_FAMILY else None
 
 

@@ -164,18 +164,18 @@ def check_design(
         design: The design.
         stimulus: The vectors from which its signatures will be extracted.
         against_rtl: Also compare the netlist with the RTL in Verilator, if there is RTL.
-        scan: Whether its scan view will be extracted. That has no alarms and no starting state, so
-            there are no notes on those.
+        scan: Whether its scan view will be extracted. That has no resets, operands, alarms or
+            starting state, so the checks of those are left out.
 
     Raises:
         OptionError: A reset is in doubt, or a port's role does not fit what the design does.
         CheckFailedError: The netlist differs from the RTL.
     """
-    check_resets(design, stimulus)
-    check_arithmetic(design.revision.netlist, stimulus)
     netlist, mapped = design.revision.netlist, design.mapped
     notes = []
     if not scan:
+        check_resets(design, stimulus)
+        check_arithmetic(netlist, stimulus)
         notes = false_alarms(netlist, stimulus) + unreset_state(netlist, design.initialised)
     if mapped is None:
         return dataclasses.replace(design.revision, notes=notes)

@@ -4,7 +4,7 @@ A *node* is the AND or the XOR of two *literals*. A literal is `2 * node` for a 
 `2 * node + 1` for its inverse. Node 0 is the constant 0, and node `1 + i` is bit `i` of the vector.
 The other nodes follow in order of their *level*: the length of the longest path from an input.
 
-Every gate, input and observed output has a node of its own, even a buffer, so every fault site is
+Every gate, input and output has a node of its own, even a buffer, so every fault site is
 a node or one of its two operands. A gate with more than two pins is a chain of nodes.
 
 A node that feeds just one operand passes a fault's effect on to that node alone. Any other node is
@@ -12,7 +12,7 @@ a *stem*. So on each vector a fault either inverts its stem or does nothing, and
 exactly when some fault-free literals, its *conditions*, are all true.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -64,16 +64,14 @@ class Circuit:
 
     Args:
         netlist: The netlist.
-        observed: The output bits at which a fault counts as detected.
-        held: The value, 0 or 1, of each input bit that is constant.
 
     Attributes:
-        inputs: The number of input bits, with the held ones.
+        inputs: The number of input bits.
         nodes: The graph.
         gate_order: For each node, its place if the nodes were in the order of their gates.
     """
 
-    def __init__(self, netlist: Netlist, observed: Iterable[int], held: Mapping[int, int]) -> None:
+    def __init__(self, netlist: Netlist) -> None:
         self.inputs = netlist.input_bits
         rows = [(FALSE, FALSE, 0, 0)] * (1 + self.inputs)  # left, right, is_xor, level
 
@@ -86,7 +84,7 @@ class Circuit:
         for net, (kind, pins) in enumerate(zip(netlist.kinds, netlist.fanin, strict=True)):
             is_xor, invert_pins, invert = _FORMS[kind]
             if kind == "input":
-                operands = [held.get(net, 2 + 2 * net)]
+                operands = [2 + 2 * net]
             else:
                 operands = [literals[pin] ^ invert_pins for pin in pins] or [int(kind == "one")]
             first_nodes.append(len(rows))
@@ -105,7 +103,7 @@ class Circuit:
         self._output_literals = self._ranked(np.array(outputs))
         self.gate_order: Indices = order
         is_observed = np.zeros(len(rows), np.int64)
-        is_observed[self._output_literals[list(observed)] >> 1] = 1
+        is_observed[self._output_literals >> 1] = 1
         self.nodes = _link(
             self._ranked(left[order]), self._ranked(right[order]), is_xors[order], is_observed
         )

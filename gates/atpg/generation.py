@@ -3,7 +3,7 @@
 import enum
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from stuckat.gates.atpg.circuit import Circuit, Indices, Sites
 from stuckat.gates.atpg.compaction import compacted
 from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
 from stuckat.gates.atpg.patterns import Patterns
+from stuckat.gates.atpg.reading import with_unread_data_cleared
 from stuckat.gates.atpg.search import Search
 from stuckat.gates.netlist.faults import Fault, fault_id
 from stuckat.gates.netlist.graph import Netlist
@@ -27,7 +28,7 @@ from stuckat.gates.simulate.stimulus import Stimulus
 class Verdict(enum.StrEnum):
     """What is known about a fault."""
 
-    DETECTED = "detected"  # a vector makes it change an observed output
+    DETECTED = "detected"  # a vector makes it change an output that is read
     UNTESTABLE = "untestable"  # the solver has proved that no vector does
     ABORTED = "aborted"  # the search gave up, so it may be either
 
@@ -60,19 +61,16 @@ def check_unclocked(netlist: Netlist) -> None:
         )
 
 
-def _confirm(
-    netlist: Netlist, faults: Sequence[Fault], tests: Tests, observed: Sequence[int], jobs: int
-) -> None:
+def _confirm(netlist: Netlist, faults: Sequence[Fault], tests: Tests, jobs: int) -> None:
     """Check with the extractor's simulator that each detected fault's own vector detects it."""
-    engine, is_observed = FastEngine(netlist), np.zeros(len(netlist.output_nets), np.uint8)
-    is_observed[list(observed)] = 1
+    engine = FastEngine(netlist)
 
     def check(work: tuple[list[Fault], Stimulus, dict[Fault, int]], _: Advance) -> None:
         batch, stimulus, lane_of = work
         (responses,) = engine.responses(batch, stimulus)
         group = np.arange(len(responses.first_fault) - 1)
         seen = np.zeros((len(group), responses.flips.shape[1]), np.uint64)
-        flips = responses.flips * is_observed[responses.bit_of, np.newaxis]
+        flips = responses.flips
         has_flips = np.diff(responses.first_flip) > 0
         seen[has_flips] = np.bitwise_or.reduceat(flips, responses.first_flip[:-1][has_flips])
         word, bit = np.divmod([lane_of[fault] for fault in batch], 64)
@@ -104,10 +102,10 @@ def generate_tests(
     time_limit: float | None = None,
     compact: bool = True,
     known: Stimulus | None = None,
-    observed: Sequence[int] | None = None,
-    held: Mapping[int, int] | None = None,
 ) -> Tests:
     """Find a vector that detects each fault, or prove that there is none.
+
+    Data that a valid flag qualifies detects a fault only while the flag is active.
 
     Args:
         netlist: A netlist without flip-flops. For a clocked one, see `scan.py`.
@@ -119,10 +117,6 @@ def generate_tests(
         time_limit: After this many seconds the search stops, and the faults left are aborted.
         compact: Whether to spend time on making the vectors few.
         known: Vectors to try first.
-        observed: The positions of the output bits at which a fault counts as detected. By default
-            these are all of them.
-        held: The value, 0 or 1, of each input bit that is constant in every vector. "Untestable"
-            then means that there is no test with these values.
 
     Raises:
         OptionError: The netlist has flip-flops.
@@ -130,9 +124,8 @@ def generate_tests(
     """
     check_unclocked(netlist)
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
-    observed = range(len(netlist.output_nets)) if observed is None else observed
-    held = held or {}
-    circuit = Circuit(netlist, observed, held)
+    netlist, faults = with_unread_data_cleared(netlist, faults)
+    circuit = Circuit(netlist)
     sites = circuit.sites(faults)
     order = np.argsort(circuit.nodes.stem[sites.node], kind="stable")
     sites = Sites(*(field[order] for field in sites))
@@ -151,7 +144,6 @@ def generate_tests(
                 search.detector, patterns, vectors, vector_of, advance=advance, deadline=deadline
             )
     timed_out = time.monotonic() >= deadline
-    vectors[:, list(held)] = list(held.values())
     given_order: Indices = np.argsort(order)
     vector_of, untestable = vector_of[given_order], search.untestable[given_order]
     verdicts = tuple(
@@ -159,5 +151,5 @@ def generate_tests(
         for vector, proved in zip(vector_of.tolist(), untestable.tolist(), strict=True)
     )
     tests = Tests(vectors=vectors, verdicts=verdicts, vector_of=vector_of, timed_out=timed_out)
-    _confirm(netlist, faults, tests, observed, jobs)
+    _confirm(netlist, faults, tests, jobs)
     return tests

@@ -69,6 +69,7 @@ class Port:
             reset, reset_n  a reset, active high or active low
             result          an output that holds one number, or several side by side
             data            any other output that must be right
+            corrected       the unit has corrected an error; like a status flag, it may change
             alarm, alarm_n  the unit reports an error, with a 1 or with a 0
         format: The name of the number format of its values, or None for plain bits.
     """
@@ -240,7 +241,7 @@ class Netlist:
         plain = [port for port in self.inputs if not port.format]
         return [port for port in (*self.operands, *plain, *self.outputs) if port.role == role]
 
-    def output_bits(self, role: str) -> list[int]:
+    def output_bits(self, role: str | None) -> list[int]:
         """List the positions, among all output bits, of those whose port has this role."""
         roles = [port.role for port in self.outputs for _ in port.nets]
         return [bit for bit, bit_role in enumerate(roles) if bit_role == role]

@@ -23,7 +23,7 @@ from stuckat.gates.netlist.valid import VALID_ROLES
 
 OPERAND_ROLES = ("a", "b", "addend")
 INPUT_ROLES = (*OPERAND_ROLES, "reset", "reset_n", "data")
-OUTPUT_ROLES = ("result", "data", *VALID_ROLES, "alarm", "alarm_n", "status", "ignore")
+OUTPUT_ROLES = ("result", "data", *VALID_ROLES, "alarm", "alarm_n", "corrected", "status", "ignore")
 
 _MAX_FILE_BYTES = 1 << 20
 _VERILOG_NUMBER = re.compile(r"\d*'([bodh])([0-9a-f_]+)")

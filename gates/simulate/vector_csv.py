@@ -97,6 +97,11 @@ def read_chunks(path: Path, netlist: Netlist, clock: str | None = None) -> Itera
                 f"{path} has a column {column!r}, which {netlist.unit} does not take; give it "
                 f"one row for each vector or clock cycle, with {join_names(inputs)}"
             )
+        if column.lower() == "scan_in":
+            raise TableError(
+                f"{path} has a column {column!r}, so its rows are scan tests and not clock cycles; "
+                "give --scan"
+            )
         print_status(f"{path}: ignoring the column {column!r}")
 
     rows = read_columns(path, inputs, outputs, on_unknown_column)

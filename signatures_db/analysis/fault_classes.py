@@ -16,7 +16,7 @@ from stuckat.gates.netlist.faults import OUTPUT_PORT, FaultList
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.netlist.ordering import topological_order
 from stuckat.gates.netlist.valid import DATA_ROLES, valid_bits
-from stuckat.signatures_db.storage.record import UnitRecord
+from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 
 class FaultClass(enum.IntEnum):
@@ -25,7 +25,7 @@ class FaultClass(enum.IntEnum):
     SAFE = 0  # It has no path to data or to an alarm.
     DETECTED = 1  # It has a path to data, it raised an alarm, and it caused no silent error.
     DETECTED_IN_CHECKER = 2  # It raised an alarm, and has no path to data.
-    CORRECTED = 3  # It has paths to data and to an alarm, but changed only other outputs.
+    CORRECTED = 3  # It has paths to data and to an alarm, and the unit corrected its errors.
     LATENT = 4  # It is untestable, or it is in a checker and showed without raising an alarm.
     VIOLATING = 5  # It caused a silent error.
     UNDECIDED = (
@@ -59,6 +59,21 @@ def _has_path(netlist: Netlist, fault_list: FaultList, bits: Sequence[int]) -> N
     return np.where(on_output, np.isin(gates, bits), np.isin(gates, cone))
 
 
+def _can_only_report_corrections(record: UnitRecord) -> NDArray[np.bool_]:
+    """Tell for each collapsed fault whether a flag that it changes must mean a correction.
+
+    A signature does not say which flag changed. So a fault that has a path to a user's plain status
+    flag may have been no more than visible there. Every flag of a built-in unit counts.
+    """
+    netlist, fault_list = record.netlist, record.fault_list
+    if record.info["family"] != USER_FAMILY:
+        return np.ones(len(fault_list.collapsed), np.bool_)
+    to_corrected, to_status = (
+        _has_path(netlist, fault_list, netlist.output_bits(role)) for role in ("corrected", None)
+    )
+    return to_corrected & ~to_status
+
+
 def classify(record: UnitRecord) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Classify each of a unit's collapsed faults, in the order of `record.faults`.
 
@@ -75,6 +90,7 @@ def classify(record: UnitRecord) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         marks: NDArray[np.bool_] = pc.equal(faults[column], value).fill_null(False).to_numpy()
         return marks
 
+    changed_a_flag = has("status", "corrected")
     rules = [  # The first that applies decides.
         (~to_data & ~to_alarm, FaultClass.SAFE),
         (has("status", "silent"), FaultClass.VIOLATING),
@@ -82,10 +98,10 @@ def classify(record: UnitRecord) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         (has("status", "detected"), FaultClass.DETECTED_IN_CHECKER),
         (has("status", "undecided"), FaultClass.UNDECIDED),
         (has("proof", "untestable"), FaultClass.LATENT),
-        # A changed status flag is evidence of a correction only where there is a checker.
+        # A changed flag is evidence of a correction only where there is a checker.
         (~to_alarm, FaultClass.UNEXPOSED_UNCHECKED),
-        (has("status", "corrected") & to_data, FaultClass.CORRECTED),
-        (has("status", "corrected"), FaultClass.LATENT),
+        (changed_a_flag & to_data & _can_only_report_corrections(record), FaultClass.CORRECTED),
+        (changed_a_flag & ~to_data, FaultClass.LATENT),
         (~to_data, FaultClass.UNEXPOSED_IN_CHECKER),
     ]
     applies, classes = zip(*rules, strict=True)

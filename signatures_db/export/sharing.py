@@ -139,7 +139,9 @@ def export_for_replay(databases: Sequence[Path], units: Sequence[str], path: Pat
     with folder.exclusive(path):
         folder.write_database(path, shared, _export_to_replace(path))
     if any(
-        record.info["family"] == USER_FAMILY and record.info["parameters"] for record in records
+        record.info["family"] == USER_FAMILY
+        and len(record.info["parameters"]) > record.is_scan_view
+        for record in records
     ):
         print_status(
             "The values of -G and --tie are left out, but signatures describe the gates that those "

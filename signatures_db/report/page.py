@@ -117,8 +117,8 @@ def _indexed(values: Sequence[str | None]) -> dict[str, Any]:
 
 
 def _safety_section(record: UnitRecord) -> dict[str, Any] | None:
-    """Give a unit's safety metrics, or None if it was exported without the netlist they need."""
-    if not record.has_netlist:
+    """Give a unit's safety metrics, or None if it is a scan view or lacks its netlist."""
+    if not record.has_netlist or record.is_scan_view:
         return None
     table, place = safety_metrics(record, "instance"), "instance"
     # A design with one module is better divided by its source lines.

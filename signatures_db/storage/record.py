@@ -27,6 +27,7 @@ from stuckat.signatures_db.storage.schema import MASKS, PROOFS
 
 STORAGE_FAMILIES = ("cache", "regfile")  # The units that hold data rather than compute.
 USER_FAMILY = "user"  # The family of every design that is not built in.
+SCAN_VIEW = "scan view"  # The parameter that marks a unit which was cut at its flip-flops.
 
 
 def fault_labels(
@@ -108,6 +109,11 @@ class UnitRecord:
         exposed = exposed.append_column("status", self.signatures["outcome"])
         masked = self.masked.append_column("status", pa.repeat("masked", len(self.masked)))
         return pa.concat_tables([exposed, masked])
+
+    @property
+    def is_scan_view(self) -> bool:
+        """Whether the unit is a clocked design with its flip-flops as inputs and outputs."""
+        return any(parameter["name"] == SCAN_VIEW for parameter in self.info["parameters"])
 
     @property
     def is_proved(self) -> bool:

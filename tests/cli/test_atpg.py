@@ -37,15 +37,26 @@ def _rows(text):
     return list(csv.DictReader(text.splitlines()))
 
 
-@pytest.mark.parametrize("design", [["redundant.bench"], ["clocked.bench", "--scan"]])
-def test_extraction_with_the_vectors_exposes_exactly_the_detected_faults(design, tmp_path):
+@pytest.mark.parametrize(
+    ("design", "untestable"),
+    [
+        (["redundant.bench"], 2),
+        (["clocked.bench", "--scan"], 0),
+        # `z` is read only while `c` is 1, so its pin from `c` cannot be seen to be stuck at 1.
+        (["redundant.bench", "--role=c=valid:z"], 3),
+        (["redundant.bench", "--role=c=valid_n:z,y"], 3),
+    ],
+)
+def test_extraction_with_the_vectors_exposes_exactly_the_detected_faults(
+    design, untestable, tmp_path
+):
     counts = json.loads(_atpg(*design, "--out", "v.csv", "--verdicts", "f.csv", "--json").stdout)
     verdicts = _rows((tmp_path / "f.csv").read_text())
     detected = {row["id"] for row in verdicts if row["verdict"] == "detected"}
     assert counts == {
         "faults": len(verdicts),
         "detected": len(detected),
-        "untestable": 0 if "--scan" in design else 2,
+        "untestable": untestable,
         "aborted": 0,
         "vectors": len(_rows((tmp_path / "v.csv").read_text())),
     }
@@ -102,3 +113,13 @@ def test_aborted_faults_are_counted_and_come_with_advice(tmp_path):
     result = _atpg("parity.bench", "--conflicts", 1, "--out", "v.csv", "--json")
     assert json.loads(result.stdout)["aborted"] > 0
     assert "Raise --conflicts" in result.stderr
+
+
+def test_scan_vectors_are_not_taken_for_cycles_nor_a_scan_view_for_a_design_at_work():
+    assert _atpg("clocked.bench", "--scan", "--out", "v.csv").exit_code == 0
+    command = ["extract", "clocked.bench", "--stimulus=v.csv", "--no-confirm", "--out=db"]
+    assert "give --scan" in run(*command).stderr
+    assert run(*command, "--scan").exit_code == 0
+    result = run("db", "safety", "--db=db")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "without --scan" in result.stderr

@@ -1,6 +1,7 @@
 """Test generation, against exhaustive gate-by-gate simulation and the known ISCAS-85 counts."""
 
 import csv
+import dataclasses
 import math
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from stuckat.gates.atpg.miter import Encoder
 from stuckat.gates.atpg.patterns import product_corners
 from stuckat.gates.netlist.bench import read_bench
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault, FaultList
+from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.bits import from_ints, from_planes
 from support import (
     every_fault,
@@ -32,7 +34,6 @@ from support import (
 
 SEEDS = st.integers(0, 10**6)
 OBSERVED = st.lists(st.integers(0, 17), unique=True, min_size=1)
-HELD = st.dictionaries(st.integers(0, 5), st.integers(0, 1), max_size=2)
 # The vectors that Atalanta, with its defaults, needs for all detectable faults.
 ATALANTA = {"c432": 63, "c499": 56, "c880": 151, "c1355": 100, "c1908": 128, "c2670": 444}
 ATALANTA |= {"c3540": 268, "c5315": 599, "c6288": 34, "c7552": 454}
@@ -48,17 +49,27 @@ NEEDLE = make_netlist(
 )
 
 
-def _detections(netlist, vectors, faults, observed=slice(None)):
-    """Mark, for each fault, the vectors on which it changes an observed output."""
+def _detections(netlist, vectors, faults):
+    """Mark, for each fault, the vectors on which it changes an output that is read."""
     golden = naive_outputs(netlist, vectors)
     wrong = np.array([naive_outputs(netlist, vectors, fault) != golden for fault in faults])
-    return wrong[:, :, observed].any(axis=2)
+    if (role := netlist.outputs[-1].role or "").startswith("valid"):
+        wrong[:, golden[:, -1] == role.startswith("valid_n"), :-1] = False
+    return wrong.any(axis=2)
 
 
-def _all_vectors(netlist, held):
-    vectors = from_ints(range(2**netlist.input_bits), netlist.input_bits)
-    vectors[:, list(held)] = list(held.values())
-    return vectors
+def _all_vectors(netlist):
+    return from_ints(range(2**netlist.input_bits), netlist.input_bits)
+
+
+def _random_netlist(seed, observed, flag=None):
+    """Keep only some outputs of a random netlist. With a role `flag`, the last one is a flag."""
+    netlist = random_netlist(seed, clocked=False)
+    nets = tuple(netlist.output_nets[bit] for bit in observed)
+    ports = [Port(name="y", nets=nets, role="data")]
+    if flag:
+        ports.append(Port(name="ok", nets=netlist.output_nets[-1:], role=f"{flag}:y"))
+    return dataclasses.replace(netlist, outputs=tuple(ports))
 
 
 def _collapsed(netlist):
@@ -67,17 +78,14 @@ def _collapsed(netlist):
 
 
 @pytest.mark.slow
-@given(seed=SEEDS, observed=OBSERVED, held=HELD)
-def test_the_simulator_finds_exactly_the_vectors_that_detect_a_fault(seed, observed, held):
-    netlist = random_netlist(seed, clocked=False)
-    faults, circuit = every_fault(netlist), Circuit(netlist, observed, held)
-    # The held inputs vary in these vectors, and the simulator must ignore that.
-    planes = as_planes(_all_vectors(netlist, {}))
+@given(seed=SEEDS, observed=OBSERVED)
+def test_the_simulator_finds_exactly_the_vectors_that_detect_a_fault(seed, observed):
+    netlist = _random_netlist(seed, observed)
+    faults, circuit = every_fault(netlist), Circuit(netlist)
+    planes = as_planes(_all_vectors(netlist))
     reach, lanes = Detector(circuit, circuit.sites(faults)).run(planes, np.arange(len(faults)))
     found = from_planes(lanes, 64).T * (reach == len(circuit))[:, np.newaxis]
-    assert np.array_equal(
-        found, _detections(netlist, _all_vectors(netlist, held), faults, observed)
-    )
+    assert np.array_equal(found, _detections(netlist, _all_vectors(netlist), faults))
 
 
 @pytest.mark.slow
@@ -85,14 +93,13 @@ def test_the_simulator_finds_exactly_the_vectors_that_detect_a_fault(seed, obser
 @given(
     seed=SEEDS,
     observed=OBSERVED,
-    held=HELD,
     windows=st.lists(st.tuples(st.integers(0, 6), st.integers(0, 12)), max_size=4),
     reach=st.integers(0, 60),
 )
-def test_the_solver_alone_agrees_with_exhaustive_simulation(seed, observed, held, windows, reach):
+def test_the_solver_alone_agrees_with_exhaustive_simulation(seed, observed, windows, reach):
     """In a whole search, simulation leaves the solver no testable fault of so small a netlist."""
-    netlist = random_netlist(seed, clocked=False)
-    faults, circuit = every_fault(netlist), Circuit(netlist, observed, held)
+    netlist = _random_netlist(seed, observed)
+    faults, circuit = every_fault(netlist), Circuit(netlist)
     sites = circuit.sites(faults)
     solver = solving.Solver(
         encoder=Encoder(circuit, sites),
@@ -112,25 +119,27 @@ def test_the_solver_alone_agrees_with_exhaustive_simulation(seed, observed, held
             answer = solver.answer(solving.Question(stem=stem, reach=reach, hints=hints))
             untestable += answer.untestable
             vectors += answer.vectors
-    detections = _detections(netlist, _all_vectors(netlist, held), faults, observed)
+    detections = _detections(netlist, _all_vectors(netlist), faults)
     assert sorted(untestable) == np.flatnonzero(~detections.any(axis=1)).tolist()
     found = np.array(vectors) @ (1 << np.arange(6))
     assert np.array_equal(detections[:, found].any(axis=1), detections.any(axis=1))
 
 
 @pytest.mark.slow
-@given(seed=SEEDS, observed=OBSERVED, held=HELD, compact=st.booleans())
-def test_verdicts_agree_with_exhaustive_simulation(seed, observed, held, compact):
-    netlist = random_netlist(seed, clocked=False)
+@given(
+    seed=SEEDS,
+    observed=OBSERVED,
+    compact=st.booleans(),
+    flag=st.sampled_from([None, "valid", "valid_n"]),
+)
+def test_verdicts_agree_with_exhaustive_simulation(seed, observed, compact, flag):
+    netlist = _random_netlist(seed, observed, flag)
     faults = every_fault(netlist)
-    tests = generate_tests(
-        netlist, faults, seed=seed, jobs=1, observed=observed, held=held, compact=compact
-    )
-    detections = _detections(netlist, _all_vectors(netlist, held), faults, observed)
+    tests = generate_tests(netlist, faults, seed=seed, jobs=1, compact=compact)
+    detections = _detections(netlist, _all_vectors(netlist), faults)
     testable = detections.any(axis=1)
     assert list(tests.verdicts) == np.where(testable, "detected", "untestable").tolist()
     assert np.array_equal(tests.vector_of >= 0, testable)
-    assert np.all(tests.vectors[:, list(held)] == list(held.values()))
     numbers = tests.vectors @ (1 << np.arange(6))
     assert detections[testable, numbers[tests.vector_of[testable]]].all()
 

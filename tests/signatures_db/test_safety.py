@@ -88,6 +88,15 @@ def test_only_a_fault_with_no_path_to_data_is_safe():
     check(row, 16, {"safe": 6, "violating": 10}, spfm=(6 / 16, 6 / 16), lfm=(1, 1), dc=(0, 0))
 
 
+@pytest.mark.parametrize(("role", "is_credited"), [(None, False), ("corrected", True)])
+def test_a_changed_flag_earns_credit_only_if_it_reports_corrections(role, is_credited):
+    # The data is gate 2 while input 1 is high, which it never is here. The flag shows gate 2.
+    gates = [("not", 0), ("and", 2, 1), ("xor", 3, 3)]
+    outputs = {"data": 3, "alarm": 4, role: 2}
+    row = design_row(record_of(gates, outputs, vectors=[(0, 0), (1, 0)]))
+    assert (row["latent"] > 0) == is_credited
+
+
 def test_lockstep_detects_both_copies_and_its_stuck_alarm_is_latent():
     groups, same = {"violating": 6, "detected": 15}, {"spfm": (16 / 22,) * 2, "dc": (1 / 2,) * 2}
     check(design_row(lockstep()), 22, groups | {"unexposed": 1}, lfm=(15 / 16, 1), **same)

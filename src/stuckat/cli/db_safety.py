@@ -14,7 +14,7 @@ import click
 from stuckat.cli import options
 from stuckat.cli.output import Row, print_table
 from stuckat.cli.startup import prepare_for_tables
-from stuckat.core.errors import OptionError
+from stuckat.core.errors import OptionError, join_names
 from stuckat.core.reports.spelling import percent
 
 if TYPE_CHECKING:
@@ -118,11 +118,21 @@ def safety(
         output.check()
     database = open_all(databases)
     names = select(database.units, unit=unit)["unit"].to_pylist()
-    tables = {
-        record: safety_metrics(record, by, most=limit)
+    records = [
+        record
         for record in records_of(database).values()
         if record.info["unit"] in names and record.info["current"]
+    ]
+    tables = {
+        record: safety_metrics(record, by, most=limit)
+        for record in records
+        if not record.is_scan_view
     }
+    if scanned := [record.info["unit"] for record in records if record.is_scan_view]:
+        problem = f"a scan view has no safety metrics, and that rules out {join_names(scanned)}"
+        if unit or not tables:
+            raise OptionError(f"{problem}; extract the design without --scan")
+        click.echo(problem, err=True)
     joined = pa.concat_tables(tables.values())
     if output:
         with output.draft() as draft:

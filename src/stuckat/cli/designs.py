@@ -92,7 +92,8 @@ _PORT_OPTIONS = [
         help="Say what a port is for. A multiply-add's inputs have the roles a, b and addend. An "
         "output is data (it must be right), alarm or alarm_n (it reports errors, at 1 or at 0), "
         "valid or valid_n (data counts only while it is 1, or 0; write valid:PORT,PORT to name "
-        "that data), status (it may change without harm) or ignore (it is left out).",
+        "that data), corrected (it reports a corrected error), status (it may change without harm) "
+        "or ignore (it is left out).",
     ),
     _repeatable(
         "--tie",

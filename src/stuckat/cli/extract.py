@@ -180,6 +180,10 @@ def extract(
         raise OptionError(f"{out} is the bundled database; `make rtl` regenerates it")
     if prove:
         require_extra("rtl", "pysat")
+    if scan and alarm_window:
+        raise OptionError(
+            "a scan view has no alarm and no clock; leave out --scan or --alarm-window"
+        )
     inputs = StimulusOptions(file=file, scope=scope, vectors=vectors, seed=seed, scan=scan)
     merging.check_addition(out)
     units, user_designs = load_designs(names, design_settings)
