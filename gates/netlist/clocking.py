@@ -16,16 +16,18 @@ The first cycle begins in step 1, with all state at 0 and with no edge on any cl
 In a healthy design, `hdl/mapping/hazards.py` has proved that flip-flops get edges only in step 0,
 and that latches neither open nor close after step 1. The proof covers the gates of the *clock
 network*, whatever data reaches them. So only a fault within that network, a *clock fault*, can move
-an edge to another step.
+an edge to another step. Where a reset cuts a loop of open latches, the faults that could undo the
+cut count as clock faults too.
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator, NetValues
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import CLOCK_KINDS, EDGE_KINDS, STATE_KINDS, Netlist
-from stuckat.gates.netlist.ordering import topological_order
+from stuckat.gates.netlist.ordering import LoopError, topological_order
 
 # The steps of a phase, beyond one for each latch in a row: the clock's edge, an edge that a fault
 # makes late, what follows from that, and a last step in which nothing should change any more.
@@ -52,35 +54,43 @@ def logic_before(netlist: Netlist, nets: Iterable[int]) -> list[int]:
     return topological_order(nets, reads, lambda _: False)
 
 
+def _may_have_reset(netlist: Netlist, gate: int) -> bool:
+    kind = netlist.kinds[gate]
+    return kind == "latch" or (kind in EDGE_KINDS and len(netlist.fanin[gate]) == 3)
+
+
 @functools.lru_cache(maxsize=4)
 def clock_network(netlist: Netlist) -> frozenset[int]:
     """Return the nets that clock pins and latch enables depend on within one step.
 
-    If the latch of a clock gate has a reset, the gates between that reset and the latch's data
-    count too. They are what keeps the clock off while the reset holds the latch open.
+    If the latch or flip-flop of a clock gate has a reset, the gates between that reset and its data
+    count too. They are what keeps the clock off when the reset ends.
     """
-    network = set(logic_before(netlist, (netlist.fanin[g][1] for g in clocked_gates(netlist))))
-    latches = [net for net in network if netlist.kinds[net] == "latch"]
-    controls = set(logic_before(netlist, (netlist.fanin[latch][1] for latch in latches)))
-    for net in logic_before(netlist, (netlist.fanin[latch][0] for latch in latches)):
-        if netlist.kinds[net] not in STATE_KINDS and not controls.isdisjoint(netlist.fanin[net]):
+    fanin, gates = netlist.fanin, clocked_gates(netlist)
+    network = set(logic_before(netlist, (fanin[gate][1] for gate in gates)))
+    # A reset reaches a latch through its enable, and a flip-flop through pin 2.
+    gating = [gate for gate in network if _may_have_reset(netlist, gate)]
+    controls = set(logic_before(netlist, (fanin[gate][-1] for gate in gating)))
+    for net in logic_before(netlist, (fanin[gate][0] for gate in gating)):
+        if netlist.kinds[net] not in STATE_KINDS and not controls.isdisjoint(fanin[net]):
             controls.add(net)
     return frozenset(network | controls)
 
 
 def clock_faults(netlist: Netlist, faults: Sequence[Fault]) -> list[bool]:
-    """Say for each fault whether it lies in the clock network, where it can move a clock edge."""
+    """Say for each fault whether it can move a clock edge, or close a loop of open latches."""
     if netlist.clock is None:
         return [False] * len(faults)
     network = clock_network(netlist)
+    cutting = {net for level in (0, 1) for nets in _cuts(netlist, level).values() for net in nets}
 
     def is_inside(gate: int, pin: int) -> bool:
         if pin == OUTPUT_PORT:
             return False
         if pin == GATE_OUTPUT or netlist.kinds[gate] not in STATE_KINDS:
-            return gate in network
-        is_gating_latch = netlist.kinds[gate] == "latch" and gate in network
-        return pin == 1 or (is_gating_latch and netlist.fanin[gate][0] in network)
+            return gate in network or gate in cutting
+        is_gating = gate in network and _may_have_reset(netlist, gate)
+        return pin == 1 or (is_gating and netlist.fanin[gate][pin] in network)
 
     return [is_inside(fault.gate, fault.pin) for fault in faults]
 
@@ -116,7 +126,7 @@ def _open_latches(netlist: Netlist, level: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=8)
-def following_latches(netlist: Netlist, level: int) -> frozenset[int]:
+def _latches_behind_open_ones(netlist: Netlist, level: int) -> frozenset[int]:
     """Return the latches whose data may come through another open latch, at a level of the clock.
 
     Two latches with opposite enables are never open together, even behind a clock gate.
@@ -137,14 +147,64 @@ def following_latches(netlist: Netlist, level: int) -> frozenset[int]:
     )
 
 
-def _reads_in_phase(netlist: Netlist, level: int) -> list[Sequence[int]]:
+def _reads_in_phase(netlist: Netlist, level: int, following: Iterable[int]) -> list[Sequence[int]]:
     """For each gate, list the nets that must settle before it, while the clock is at `level`."""
     reads = list[Sequence[int]](netlist.fanin)
     for net in (*fixed_levels(netlist, level), *netlist.flip_flops):
         reads[net] = ()
-    for latch in following_latches(netlist, level):
+    for latch in following:
         reads[latch] = netlist.fanin[latch][:1]
     return reads
+
+
+@functools.lru_cache(maxsize=8)
+def _cuts(netlist: Netlist, level: int) -> dict[int, list[int]]:
+    """If the latches that may be open at `level` form a loop, find those that cut it.
+
+    Such a latch is opened at that level only by a set or a reset, which also fixes its data.
+
+    Returns:
+        For each such latch, the gates through which the set or reset fixes its data.
+    """
+    latches, fanin = _latches_behind_open_ones(netlist, level), netlist.fanin
+    try:
+        topological_order(
+            latches, _reads_in_phase(netlist, level, latches).__getitem__, lambda _: False
+        )
+    except LoopError:
+        pass
+    else:
+        return {}
+    pins = [
+        () if kind in STATE_KINDS else own for kind, own in zip(netlist.kinds, fanin, strict=True)
+    ]
+    propagator = ConstantPropagator(netlist.kinds, pins, range(len(netlist)))
+    propagator.constants = fixed = {**propagator.constants, **fixed_levels(netlist, level)}
+
+    @functools.cache
+    def forced_by(net: int, value: int) -> NetValues:
+        return propagator.forced_at_once({net: value})
+
+    def forcing_gates(data: int, reset: int, known: NetValues) -> list[int]:
+        def reads(net: int) -> list[int]:
+            return [] if net == reset else [n for n in pins[net] if n in known or n in fixed]
+
+        return topological_order([data], reads, lambda _: False)
+
+    cuts = {}
+    for latch in latches:
+        data, enable = fanin[latch]
+        for reset, value in itertools.product(logic_before(netlist, [enable]), (0, 1)):
+            is_needed = reset not in fixed and forced_by(reset, 1 - value).get(enable) == 0
+            if is_needed and data in forced_by(reset, value):
+                cuts[latch] = forcing_gates(data, reset, forced_by(reset, value))
+                break
+    return cuts
+
+
+def following_latches(netlist: Netlist, level: int) -> frozenset[int]:
+    """Return the latches that must wait for another open latch, at a level of the clock."""
+    return _latches_behind_open_ones(netlist, level).difference(_cuts(netlist, level))
 
 
 def settling_order(netlist: Netlist, level: int) -> list[int]:
@@ -153,7 +213,7 @@ def settling_order(netlist: Netlist, level: int) -> list[int]:
     Raises:
         LoopError: Latches that may be open together at that level form a loop.
     """
-    reads = _reads_in_phase(netlist, level)
+    reads = _reads_in_phase(netlist, level, following_latches(netlist, level))
     return topological_order(range(len(netlist)), reads.__getitem__, lambda _: False)
 
 
@@ -166,8 +226,8 @@ def steps_per_phase(netlist: Netlist) -> int:
     """
     steps = _SPARE_STEPS
     for level in (0, 1):
-        reads, depths = _reads_in_phase(netlist, level), [0] * len(netlist)
-        latches = set(_open_latches(netlist, level))
+        reads = _reads_in_phase(netlist, level, following_latches(netlist, level))
+        latches, depths = set(_open_latches(netlist, level)), [0] * len(netlist)
         for net in settling_order(netlist, level):
             depths[net] = max((depths[pin] for pin in reads[net]), default=0) + (net in latches)
         steps += max(depths)

@@ -203,8 +203,14 @@ class _Unroller:
         )
 
 
-def unroll(netlist: Netlist) -> Unrolled:
-    """Unroll a netlist whose clock is a net, for all faults but its `clocking.clock_faults`."""
+def unroll(netlist: Netlist, *, probes: Sequence[int] = ()) -> Unrolled:
+    """Unroll a netlist whose clock is a net, for all faults but its `clocking.clock_faults`.
+
+    Args:
+        netlist: The circuit.
+        probes: Gates whose values replace the outputs. All are shown three times: just before the
+            clock's other edge, just as that comes, and where the outputs are read.
+    """
     cycle = _Unroller(netlist)
     latches = {gate for gate in cycle.state if netlist.kinds[gate] == "latch"}
 
@@ -220,6 +226,9 @@ def unroll(netlist: Netlist) -> Unrolled:
                 cycle.store(gate, enables[gate])
             cycle.evaluate([gate], fixed)
 
+    def probe() -> list[int]:
+        return [cycle.values[gate] for gate in probes]
+
     def change_clock(level: int) -> None:
         before = cycle.controls()
         cycle.settle_gates(clocking.fixed_levels(netlist, level))
@@ -228,9 +237,11 @@ def unroll(netlist: Netlist) -> Unrolled:
             cycle.store(gate, cycle.or_reset(gate, when) if level == cycle.active else when)
 
     settle(cycle.active)
+    outputs = probe()
     change_clock(1 - cycle.active)
+    outputs += probe()
     settle(1 - cycle.active)
-    outputs = cycle.read_outputs()
+    outputs += probe() or cycle.read_outputs()
     change_clock(cycle.active)
     return cycle.finish(outputs)
 

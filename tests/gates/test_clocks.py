@@ -28,6 +28,7 @@ from support import ROOT, naive_outputs, run
 
 DESIGNS = ROOT / "tests" / "designs"
 GATE = "reg l; always @* if (!clk) l = en; wire g = clk & l;"
+BOTH_EDGES = "reg p, n; always @(posedge clk) p <= en; always @(negedge clk) n <= p;"
 
 
 def load_file(name, settings=None, **options):
@@ -150,10 +151,47 @@ def test_a_latch_that_is_stuck_open_in_a_loop_is_counted_as_a_race(load):
     }
 
 
+def test_a_fault_can_close_a_loop_of_latches_that_a_reset_cuts(load):
+    body = (
+        "reg m; always_latch if (!clk) m = y ^ d; wire cut = m & ~rst; "
+        "always_latch if (clk | rst) y = cut;"
+    )
+    netlist, rows = load(body, "clk, rst, d"), {"rst": [0, 0, 1, 0, 0], "d": [1, 0, 1, 1, 0]}
+    assert simulate(netlist, **rows) == [0, 1, 0, 1, 0]
+    cut = netlist.names.index("cut")
+    fault = Fault(cut, 1 - netlist.fanin[cut].index(netlist.names.index("m")), 1)
+    stimulus = Stimulus([vectors(netlist, **rows)], width=2, origin="test")
+    assert racing_faults(netlist, [fault], stimulus) == [fault]
+
+
 def test_an_asynchronous_reset_is_kept_although_the_clock_is_stopped(load):
     body = f"{GATE} always @(posedge g or negedge rst_n) if (!rst_n) y <= 0; else y <= d;"
     netlist = load(body, "clk, rst_n, en, d")
     assert simulate(netlist, rst_n=[1, 1, 0, 1], en=[1, 0, 0, 0], d=[1] * 4) == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("reset", "edge", "expected"),
+    [
+        ("n", "posedge", [0, 1, 0, 0, 1, 1]),  # It is stored when the cycle ends.
+        ("p & ~n", "negedge", [1, 1, 0, 1, 1, 1]),  # The flip-flop's own edge stores it.
+    ],
+)
+def test_a_reset_may_end_within_a_cycle_once_it_is_stored(load, reset, edge, expected):
+    register = f"always @({edge} clk or posedge r) if (r) y <= 0; else y <= d;"
+    netlist = load(f"{BOTH_EDGES} wire r = {reset}; {register}")
+    assert simulate(netlist, en=[0, 1, 0, 0, 0, 0], d=[1] * 6) == expected
+
+
+def test_a_test_input_that_bypasses_a_reset_synchroniser_must_be_tied(load):
+    body = (
+        "reg s; always @(negedge clk or posedge rst) if (rst) s <= 0; else s <= en; "
+        "wire r = t ? rst : ~s; always @(posedge clk or posedge r) if (r) y <= 0; else y <= d;"
+    )
+    with pytest.raises(NetlistError, match=r"can start and end within one cycle .* --tie"):
+        load(body, "clk, rst, en, t, d")
+    netlist = load(body, "clk, rst, en, t, d", {"t": 0})
+    assert simulate(netlist, rst=[1, 0, 0, 1, 0, 0], en=[1] * 6, d=[1] * 6) == [0, 0, 1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(("enable", "unset"), [("en", ["y"]), ("en | rst", [])])
@@ -198,6 +236,25 @@ def test_a_test_input_behind_the_latch_must_be_tied(load):
         ("always_latch if (clk & en) y = d;", "enable of 'y'.* can change while the clock stays"),
         ("always_latch if (en) y = d;", "'y' is a latch that no clock opens"),
         ("always_latch if (clk) y = y ^ d;", "loop runs through .* clock is high: 'y' -> 'y'"),
+        (
+            "reg m; always @* if (en) m = y; else if (!clk) m = d; always @* if (clk) y = ~m;",
+            "loop runs through .* clock is high",
+        ),
+        (
+            "reg n; always @(negedge clk or posedge en) if (en) n <= 1; else n <= d; "
+            "wire g = clk & n; always @(posedge g) y <= d;",
+            "edge while the clock stays high",
+        ),
+        (
+            f"{BOTH_EDGES} wire r = p & ~n; "
+            "always @(posedge clk or posedge r) if (r) y <= 0; else y <= d;",
+            "reset of 'y', 'r', can start and end within one cycle",
+        ),
+        (
+            f"{BOTH_EDGES} always @(posedge clk or posedge d or posedge n) "
+            "if (d) y <= 0; else if (n) y <= 1; else y <= en;",
+            "set or reset of 'y' can start and end within one cycle",
+        ),
         (
             "reg h; always @(posedge clk) h <= ~h; always @(posedge h) y <= d;",
             "clock of 'y', 'h', is divided or derived",

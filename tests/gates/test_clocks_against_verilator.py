@@ -91,6 +91,28 @@ def random_design(seed):
     return Design(elements, outputs, has_latch_loop)
 
 
+def written_design(text, outputs, *, has_latch_loop=False):
+    """Read elements as "name kind pins", where a "!" after the kind gives a flip-flop a reset."""
+    rows = [element.split() for element in text.split(",")]
+    elements = [Element(name, k.rstrip("!"), tuple(pins), "!" in k) for name, k, *pins in rows]
+    return Design(elements, outputs.split(), has_latch_loop)
+
+
+WITH_RESETS = {
+    "gate": written_design(
+        "x xor i0 q0, e negedge! x clk, g and clk e, d0 xor q0 i1, q0 posedge! d0 g, "
+        "d1 xor q1 i2, q1 posedge d1 g",
+        "q0 q1 d0 e",
+    ),
+    "master_and_slave": written_design(
+        "r not rst_n, low not clk, open_m or r low, open_s or r clk, x xor s i0, "
+        "to_m and x rst_n, m latch to_m open_m, w xor m i1, to_s or w r, s latch to_s open_s",
+        "m s x w",
+        has_latch_loop=True,
+    ),
+}
+
+
 def as_rtl(design):
     lines = [f"module top(input clk, {', '.join(INPUTS)}, output [{OUTPUTS - 1}:0] y);"]
     lines += [f"{'reg' if kind in STATE else 'wire'} {name};" for name, kind, *_ in design.elements]
@@ -148,10 +170,10 @@ def with_switches(design, module, slots):
 
 
 class Case:
-    """A random design, its netlist, and the name in the RTL of each of its faults."""
+    """A design, its netlist, and the name in the RTL of each of its faults."""
 
-    def __init__(self, seed, folder):
-        self.seed, self.design = seed, random_design(seed)
+    def __init__(self, seed, design, folder):
+        self.seed, self.design = seed, design
         path = folder / f"design{seed}.sv"
         path.write_text(as_rtl(self.design))
         loaded = load_design(Sources(files=(path,), clocks=("clk",), resets=("rst_n=0",)), {})
@@ -245,7 +267,8 @@ def compare(cases, bits):
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("designs")
-    return [Case(seed, folder) for seed in SEEDS]
+    designs = {seed: random_design(seed) for seed in SEEDS} | WITH_RESETS
+    return [Case(seed, design, folder) for seed, design in designs.items()]
 
 
 def test_every_fault_acts_as_it_does_in_verilator_with_a_toggling_clock(cases):

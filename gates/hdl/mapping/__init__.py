@@ -14,6 +14,7 @@
     clocking    finds the clock and the asynchronous resets
     abc         optimises the gates, one source line at a time
     numbering   makes a `Netlist` of the gates
-    hazards     refuses clock gates and latches whose behaviour would depend on delays
+    hazards     refuses clock gates and latches whose behaviour would depend on delays, and
+                the pulses of resets that `reset_pulses.py` finds
     unknowns    finds where the RTL's values can be X
 """

@@ -3,8 +3,9 @@
 If the same edge of the clock reaches every flip-flop through nothing but buffers and inverters, and
 nothing else reads the clock, the flip-flops are plain ones and the clock is not a net. In any other
 design it is, and so are the gates that it passes. Only the flip-flops that are wired straight to
-its active edge then stay plain, and the others get a clock pin. `flow.py` calls this module once
-`lowering.py` has built the gates, and hands the asynchronous ports on to `resets/detection.py`.
+its active edge, with no reset that may change within a cycle, then stay plain. The others get a
+clock pin. `flow.py` calls this module once `lowering.py` has built the gates, and hands the
+asynchronous ports on to `resets/detection.py`.
 
 A *node* is the number of a gate or an input bit in the `Circuit`, and nodes 0 and 1 are the
 constants. A *load* is an asynchronous set or reset.
@@ -12,7 +13,7 @@ constants. A *load* is an asynchronous set or reset.
 
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stuckat.core.errors import NetlistError, OptionError, join_names
@@ -204,6 +205,24 @@ def _is_hidden_while_low(circuit: Circuit, clock: int, order: Sequence[int], nod
     return bool(nodes) and all(node in known for node in nodes)
 
 
+def _expose_mid_cycle_loads(lowered: LoweredDesign, flip_flops: Iterable[int]) -> None:
+    """Give pins to each plain flip-flop whose load may change within a cycle.
+
+    `reset_pulses.py` can then find the load in the netlist.
+    """
+    circuit = lowered.circuit
+    plain = {node: lowered.clocks[node][0] for node in flip_flops if circuit.kinds[node] == "dff"}
+    changing = {
+        load
+        for load in {own.load for own in plain.values()}
+        if load
+        and any(circuit.kinds[n] not in ("input", "dff") for n in _cone_inputs(circuit, [load[0]]))
+    }
+    for node, own in plain.items():
+        if own.load in changing:
+            _give_clock_pin(circuit, node, own)
+
+
 def connect_clock(
     lowered: LoweredDesign, order: Sequence[int], inputs: Mapping[str, Word], named: Sequence[str]
 ) -> Clock:
@@ -271,6 +290,7 @@ def connect_clock(
         if at_port.rising == falling or circuit.skip_wires(own.clock) != clock:
             _give_clock_pin(circuit, node, own)
     if is_a_net:
+        _expose_mid_cycle_loads(lowered, direct)
         circuit.simplify(circuit.in_order(lowered.outputs))
     circuit.kinds[clock] = CLOCK_KINDS[not falling]
     return Clock(ports, falling, bits)

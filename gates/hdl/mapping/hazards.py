@@ -1,24 +1,26 @@
 """Refusing a design with clock gates or latches whose behaviour would depend on its delays.
 
 `netlist/clocking.py` divides each phase of the clock into steps. A sound design does not depend on
-them, because it keeps three rules:
+them, because it keeps four rules:
 
-1. Latches that can be open together form no loop.
+1. Latches that can be open together form no loop, unless a reset cuts it whenever they are.
 2. A flip-flop gets its edge when the clock changes, and never later in the phase.
 3. A latch opens and closes only when the clock changes, or when an asynchronous set or reset starts
    or ends.
+4. A flip-flop's asynchronous set or reset does not start and end within one cycle, unless the
+   flip-flop has an edge meanwhile. `reset_pulses.py` has that rule.
 
-The SAT solver proves the last two for any state and any data. They are checked once the user's ties
-are applied, since tying a test input can be what makes a clock safe. `simulate/unrolling.py` relies
-on all three.
+The SAT solver proves the last three for any state and any data. They are checked once the user's
+ties are applied, since tying a test input can be what makes a clock safe. `simulate/unrolling.py`
+relies on all four.
 """
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from stuckat.core.errors import NetlistError
 from stuckat.core.files.atomic import scratch_folder
 from stuckat.gates.hdl.mapping.abc import can_be_one
+from stuckat.gates.hdl.mapping.reset_pulses import lost_pulses
 from stuckat.gates.hdl.mapping.unknowns import ONE_NET, ZERO_NET, GateList
 from stuckat.gates.netlist import clocking
 from stuckat.gates.netlist.graph import EDGE_KINDS, STATE_KINDS, Netlist
@@ -90,10 +92,15 @@ class _Prover:
             kind, pins, data = netlist.kinds[net], netlist.fanin[net], self.free()
             if kind == "latch":
                 stores, data = now[pins[1]], now.get(pins[0], data)
-            elif cycle_ends and len(pins) != 2:  # an input, or what no clock gate can stop
-                stores = ONE_NET
+            elif kind not in EDGE_KINDS:  # an input or a plain flip-flop
+                stores = ONE_NET if cycle_ends else ZERO_NET
             else:
-                stores = self.edge(net, before, now) if before and kind in EDGE_KINDS else ZERO_NET
+                stores = self.edge(net, before, now) if before else ZERO_NET
+                if len(pins) == 3:
+                    data, reset = now.get(pins[0], data), now.get(pins[2], self.free())
+                    if cycle_ends:
+                        reset = reset if EDGE_KINDS[kind][1] else builder.invert(reset)
+                        stores = builder.combine("or", [stores, reset])
             kept = builder.combine("and", [builder.invert(stores), now[net]])
             leaves[net] = builder.combine("or", [kept, builder.combine("and", [stores, data])])
         return leaves
@@ -140,8 +147,35 @@ def _hazard_error(netlist: Netlist, gate: int, level: int) -> NetlistError:
     )
 
 
+def _pulse_error(netlist: Netlist, gate: int) -> NetlistError:
+    reset = netlist.fanin[gate][2]
+    named = f", {_name(netlist, reset)}," if netlist.names[reset] else ""
+    return NetlistError(
+        f"{_source(netlist, gate)}: the asynchronous set or reset of {_name(netlist, gate)}{named} "
+        f"can start and end within one cycle (see {_source(netlist, reset)}), and such a pulse "
+        "cannot be simulated. Drive it from one flip-flop, or use --tie if an input that never "
+        "changes selects it"
+    )
+
+
+def _first_possible(builder: GateList, nets: Sequence[int]) -> int | None:
+    """Return the index of the first net that the solver cannot prove to be 0, if there is one."""
+    suspects = [index for index, net in enumerate(nets) if net != ZERO_NET]
+    with scratch_folder() as scratch:
+        # All are asked about at once, and only a group that fails is split.
+        groups = [suspects] if suspects else []
+        while groups:
+            group = groups.pop()
+            question = builder.combine("or", [nets[index] for index in group])
+            if can_be_one(builder.gates, [question], scratch)[0]:
+                if len(group) == 1:
+                    return group[0]
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+    return None
+
+
 def check_clock_hazards(netlist: Netlist) -> None:
-    """Refuse a netlist in which a clock pin or a latch's enable can change at the wrong time.
+    """Refuse a netlist in which a clock pin, an enable or a reset can change at the wrong time.
 
     Raises:
         NetlistError: One can, or the solver could not prove that none can.
@@ -157,16 +191,10 @@ def check_clock_hazards(netlist: Netlist) -> None:
         (gate, level, net)
         for level in (0, 1)
         for gate, net in prover.violations(sorted(one_of_each.values()), level)
-        if net != ZERO_NET
     ]
-    any_of = functools.partial(prover.builder.combine, "or")
-    with scratch_folder() as scratch:
-        # All are asked about at once, and only a group that fails is split.
-        groups = [suspects] if suspects else []
-        while groups:
-            group = groups.pop()
-            question = any_of([net for _, _, net in group])
-            if can_be_one(prover.builder.gates, [question], scratch)[0]:
-                if len(group) == 1:
-                    raise _hazard_error(netlist, *group[0][:2])
-                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+    if (index := _first_possible(prover.builder, [net for _, _, net in suspects])) is not None:
+        raise _hazard_error(netlist, *suspects[index][:2])
+    builder = GateList()
+    pulses = lost_pulses(netlist, builder)
+    if (index := _first_possible(builder, list(pulses.values()))) is not None:
+        raise _pulse_error(netlist, list(pulses)[index])
