@@ -16,7 +16,7 @@ help:
 	@echo 'make test-all    do that, and then run the slow tests'
 	@echo 'make docs        build the manual as a site, in build/docs'
 	@echo 'make rtl         verify the built-in units, and regenerate the bundled database'
-	@echo 'make prove       find a test for each bundled fault, or prove that it has none'
+	@echo 'make prove       find a test for each bundled fault, or prove that it has none (half an hour on two cores)'
 	@echo 'make bench       measure speed against other tools, and replay against exact mode (two hours)'
 	@echo 'make gpu-check   run the CUDA tests and measure costs on a GPU, with the Python that is there'
 	@echo 'make figures     update the pictures and tables of the manual (an hour)'

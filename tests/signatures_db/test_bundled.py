@@ -43,6 +43,13 @@ def test_the_database_is_large_confirmed_and_varied_and_under_ten_megabytes():
     assert sum(file.stat().st_size for file in BUNDLED.iterdir()) < 10**7
 
 
+def test_every_revision_has_a_verdict_on_every_fault():
+    for record in bundled_records():
+        assert record.proofs.null_count == 0, "run `make prove`"
+        most_aborted = 0.005 * record.info["collapsed"] if record.info["family"] == "tensor" else 0
+        assert record.proofs.to_pylist().count("aborted") <= most_aborted
+
+
 @pytest.mark.parametrize(
     "unit", [name for name, design in built_in_units().items() if design.bundled]
 )
