@@ -26,7 +26,7 @@ from support import ROOT
 
 def test_the_tables_of_fault_statistics_are_current():
     page = PAGE.read_text()
-    assert page.count("<!-- table") == 6
+    assert page.count("<!-- table") == 7
     assert page == with_current_tables(page), "run `make figures`"
 
 

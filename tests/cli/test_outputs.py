@@ -36,6 +36,8 @@ FILES = {
     "db export --db db --table units --out out.json": "out.json",
     "db export --db db --table faults --out out.parquet": "out.parquet",
     "db report --db db --out out.html": "out.html",
+    "db safety --db db --out out.csv": "out.csv",
+    "atpg fma_e5m2 --no-compact --jobs 1 --out out.csv": "out.csv",
     "detect losses.csv --out out.png": "out.png",
     "detect losses.csv --out out.svg": "out.svg",
     "detect losses.csv --out out.pdf": "out.pdf",
