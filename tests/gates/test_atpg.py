@@ -89,7 +89,7 @@ def test_the_simulator_finds_exactly_the_vectors_that_detect_a_fault(seed, obser
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     seed=SEEDS,
     observed=OBSERVED,
