@@ -21,6 +21,7 @@ from stuckat.cli.main import main
 from stuckat.extractor.revisions import Revision, revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.gates.hdl.built_in_units import built_in_unit
+from stuckat.gates.netlist.fault_models import FAULT_TYPES, STUCK_AT
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, FaultList
 from stuckat.gates.netlist.graph import Netlist, Port, Stage
 from stuckat.gates.simulate.stimulus import Stimulus
@@ -172,17 +173,16 @@ def stimulus_of(bits):
     return Stimulus([bits], width=bits.shape[1], origin="test")
 
 
-def every_fault(netlist):
-    listed = FaultList(netlist)
+def every_fault(netlist, model=STUCK_AT):
+    listed = FaultList(netlist, model)
     return listed.faults(np.arange(len(listed)))
 
 
-def _settle(netlist, inputs, state, fault):
+def _settle(netlist, inputs, state, fault, at_site):
     """Evaluate every gate once, and give the outputs and the flip-flops' next state."""
 
     def seen(gate, pin, value):
-        stuck = fault is not None and (fault.gate, fault.pin) == (gate, pin)
-        return value * 0 + fault.stuck_at if stuck else value
+        return at_site(value) if fault and (fault.gate, fault.pin) == (gate, pin) else value
 
     values = []
     for net, (kind, nets) in enumerate(zip(netlist.kinds, netlist.fanin, strict=True)):
@@ -201,15 +201,50 @@ def _settle(netlist, inputs, state, fault):
     return outputs, {net: seen(net, 0, values[netlist.fanin[net][0]]) for net in netlist.flip_flops}
 
 
-def naive_outputs(netlist, bits, fault=None):
-    """Simulate a netlist gate by gate. Each row of `bits` is one vector, or one clock cycle."""
+# What a faulty site shows. These are the textbook's formulas, and not the product's truth tables.
+_SHOWS = {
+    "sa0": lambda now, before: now & 0,
+    "sa1": lambda now, before: now | 1,
+    "str": lambda now, before: now & before,
+    "stf": lambda now, before: now | before,
+    "flip": lambda now, before: now ^ 1,
+}
+
+
+def naive_run(netlist, bits, fault=None, acts=None):
+    """Simulate a netlist with plain flip-flops, gate by gate. Each row of `bits` is one cycle.
+
+    `acts` marks the cycles in which the fault acts. By default that is its own cycle if it has one,
+    and otherwise all. Returns each cycle's outputs, and the state that each cycle leaves.
+    """
+    shows = fault and _SHOWS[FAULT_TYPES[fault.type].suffix]
+    if acts is None:
+        acts = np.full(len(bits), True)
+        if fault and fault.cycle >= 0:
+            acts = np.arange(len(bits)) == fault.cycle
     if not netlist.flip_flops:
-        return np.array(_settle(netlist, bits.T, {}, fault)[0], np.uint8).T
-    rows, state = [], {}
+
+        def in_all_vectors(now):
+            return np.where(acts, shows(now, np.concatenate([now[:1], now[:-1]])), now)
+
+        outputs, _ = _settle(netlist, bits.T, {}, fault, in_all_vectors)
+        return np.array(outputs, np.uint8).T, [{}] * len(bits)
+    rows, states, driven = [], [{}], []
+
+    def in_this_cycle(now):
+        driven.append(now)
+        return shows(now, driven[-2:][0]) if acts[len(rows)] else now
+
     for vector in bits.tolist():
-        outputs, state = _settle(netlist, vector, state, fault)
+        outputs, state = _settle(netlist, vector, states[-1], fault, in_this_cycle)
         rows.append(outputs)
-    return np.array(rows, np.uint8)
+        states.append(state)
+    return np.array(rows, np.uint8), states[1:]
+
+
+def naive_outputs(netlist, bits, fault=None, acts=None):
+    """Return only the outputs of `naive_run`."""
+    return naive_run(netlist, bits, fault, acts)[0]
 
 
 def numbers(bits):

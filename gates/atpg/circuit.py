@@ -18,7 +18,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, fault_fields
 from stuckat.gates.netlist.graph import Netlist
 
 A = TypeVar("A")  # a NumPy array in the caller, and an `Array` within a kernel
@@ -118,7 +118,7 @@ class Circuit:
 
     def sites(self, faults: Sequence[Fault]) -> Sites[Indices]:
         """Say which node each fault inverts, and when."""
-        gate, pin, stuck_at = np.array(faults, np.int64).reshape(-1, 3).T
+        gate, pin, stuck_at, _ = fault_fields(faults)
         literal, passed = np.zeros(len(gate), np.int64), np.full(len(gate), TRUE)
         for kind, literals in (
             (GATE_OUTPUT, self._net_literals),

@@ -20,6 +20,7 @@ Together they compute dot products:
 
 - `tiling.py`: finds the outputs that the faulty unit computes, and gives each a *lane*: one bit
   position in the SIMD registers.
+- `acting.py`: says in which operations a marginal or a transient fault acts.
 - `step.py`: lays the gates out as one step of a dot product.
 - `chains.py`: sums many dot products, one in each lane.
 - `speculation.py`: sums a few dot products, with one step in each lane.

@@ -12,6 +12,7 @@ The modules, in the order in which data flows:
 - `wiring.py` applies those settings to a netlist.
 - `constant_propagation.py` finds the nets that become constant while some inputs are held.
 - `clocking.py` says how time passes where there are clock gates or latches.
-- `faults.py` lists the stuck-at faults, merges the equivalent ones, and formats their IDs.
+- `fault_models.py` says what stuck-at, transition and transient faults do.
+- `faults.py` lists a model's faults, merges the equivalent ones, and formats their IDs.
 - `verilog.py` writes a netlist as Verilog, so that Verilator can simulate it.
 """

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
+from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault, fault_fields
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.machine import AND, AND_NOT, Program
 
@@ -85,8 +85,7 @@ class PathsToStems:
             first_target: The row for the first fault's lanes. The other faults' rows follow it.
             ones: A row in which every lane is 1. The rows after it are free to use.
         """
-        fields = np.fromiter(itertools.chain.from_iterable(faults), np.int64)
-        gates, pins, stuck_at = fields.reshape(-1, 3).T
+        gates, pins, stuck_at, _ = fault_fields(faults)
         nets, first_blocking = self._locate(gates, pins)
         blocking = self._pins_after(first_blocking)
         # Every stem uses the same spare rows, which therefore stay in the CPU's cache.

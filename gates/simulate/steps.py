@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
-from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, fault_fields
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.machine import COPY, ONE, OPERATIONS, Program
 
@@ -202,8 +202,7 @@ class StepTable:
 
     def _changed_steps(self, faults: Sequence[Fault]) -> tuple[Indices, Indices]:
         """Return the step that each fault changes, and the truth table that it gives that step."""
-        fields = np.fromiter(itertools.chain.from_iterable(faults), np.int64, 3 * len(faults))
-        gate, pin, stuck_at = fields.reshape(-1, 3).T
+        gate, pin, stuck_at, _ = fault_fields(faults)
         steps = self.outputs[0] + gate  # for a fault on an output, `gate` is the output bit
         on_stem, on_pin = pin == GATE_OUTPUT, (pin != GATE_OUTPUT) & (pin != OUTPUT_PORT)
         steps[on_stem] = self._last_step[gate[on_stem]]

@@ -47,7 +47,7 @@ class Unrolled:
 
     def twins(self, fault: Fault) -> list[Fault]:
         """List the faults that, all together, act as one fault of the original netlist does."""
-        gate, pin, stuck_at = fault
+        gate, pin, stuck_at, _ = fault
         if pin == OUTPUT_PORT:
             return [fault]
         if (gate, pin) in self.pin_copies:

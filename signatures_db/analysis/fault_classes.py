@@ -54,7 +54,7 @@ def _has_path(netlist: Netlist, fault_list: FaultList, bits: Sequence[int]) -> N
     """Tell for each collapsed fault whether wires lead from it to one of these output bits."""
     nets = [netlist.output_nets[bit] for bit in bits]
     cone = topological_order(nets, netlist.fanin.__getitem__, lambda _: False, allow_loops=True)
-    sites = fault_list.collapsed // 2
+    sites = fault_list.sites(fault_list.collapsed)
     gates, on_output = fault_list.gates[sites], fault_list.pins[sites] == OUTPUT_PORT
     return np.where(on_output, np.isin(gates, bits), np.isin(gates, cone))
 

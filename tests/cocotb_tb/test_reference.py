@@ -84,7 +84,7 @@ def test_the_statements_mean_what_the_gates_do_however_they_are_cut(seed, clocke
 
 def test_a_pin_of_a_very_wide_gate_can_be_stuck():
     netlist = make_netlist(1024, [("xnor", *range(1024))], [1024])
-    fault, bits = Fault(gate=1024, pin=700, stuck_at=1), random_bits(0, 8, 1024)
+    fault, bits = Fault(gate=1024, pin=700, type=1), random_bits(0, 8, 1024)
     outputs = list(run_in_python(to_module(netlist, [fault]), bits, 1, 1))
     assert outputs == naive_outputs(netlist, bits, fault).tolist()
 

@@ -14,6 +14,7 @@ import click
 
 from stuckat.core.files.outputs import overwrite_policy
 from stuckat.core.workers.parallel import available_cores
+from stuckat.gates.netlist.fault_models import FAULT_MODELS, STUCK_AT
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 databases = click.option(
@@ -24,6 +25,16 @@ databases = click.option(
     metavar="DB",
     help="Use this signature database instead of the bundled one. Repeat it for several. "
     "A fault's ID that none of them holds is still looked up in the bundled database.",
+)
+fault_model = click.option(
+    "--fault-model",
+    "model",
+    type=click.Choice(list(FAULT_MODELS), case_sensitive=False),
+    default=STUCK_AT.name,
+    show_default=True,
+    callback=lambda _context, _option, name: FAULT_MODELS[name],
+    help="The kind of defect. A stuck-at fault holds a net at 0 or 1. A transition fault makes it "
+    "rise or fall a cycle late. A transient fault inverts it for one cycle.",
 )
 engine = click.option(
     "--engine",
