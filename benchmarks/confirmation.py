@@ -24,7 +24,7 @@ from stuckat.core.files.cache import cache_root
 from stuckat.core.workers.parallel import available_cores
 from stuckat.core.workers.progress import print_status
 from stuckat.signatures_db.database import bundled_records
-from stuckat.signatures_db.storage.folder import write_records
+from stuckat.signatures_db.storage.writing import write_records
 from timing import measure_command, seconds
 
 ROUNDS = 3

@@ -23,9 +23,10 @@ from stuckat.extractor.revisions import revision_of
 from stuckat.extractor.stimulus.selection import make_stimulus
 from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
 from stuckat.gates.hdl.built_in_units import BuiltInDesign
-from stuckat.signatures_db.storage.folder import read_records, write_records
+from stuckat.signatures_db.storage.folder import read_records
 from stuckat.signatures_db.storage.record import UnitRecord
 from stuckat.signatures_db.storage.schema import PROOFS
+from stuckat.signatures_db.storage.writing import write_records
 
 _PACKAGES = ("core", "gates", "cocotb_tb", "signatures_db", "extractor")
 # In a large unit, the solver's default limit would double the time, for a handful of faults.

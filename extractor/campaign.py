@@ -100,7 +100,6 @@ def run_campaign(
     }
     identity = {
         **fault_labels(netlist, fault_list, numbers),
-        "stuck_at": pa.array(numbers % 2),
         "weight": pa.array(fault_list.weights[chosen]),
         **{name: pa.repeat(value, len(faults)) for name, value in same_for_all.items()},
     }

@@ -132,6 +132,7 @@ def extract(
     notes = valid_notes(netlist, stimulus) + race_notes(netlist, faults, stimulus)
     info = {
         **describe_netlist(netlist),
+        "fault_model": fault_list.model.name,
         "current": True,
         "family": revision.family,
         "parameters": [

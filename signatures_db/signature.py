@@ -34,9 +34,9 @@ class Signature:
     `str(signature)` is its ID. Two signatures are equal if their IDs and all their columns are.
 
     Attributes:
-        id: The fault's ID, `unit.revision.site.saV`, where the site is a net or a gate's pin, and
-            `V` is the stuck value. The revision is a hash of the netlist, so an ID means the same
-            gate in every database.
+        id: The fault's ID, `unit.revision.site.type`, where the site is a net or a gate's pin, and
+            the type is `sa0`, `sa1`, `str`, `stf` or `flip`. The revision is a hash of the netlist,
+            so an ID means the same gate in every database.
     """
 
     id: str

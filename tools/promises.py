@@ -23,7 +23,7 @@ import stuckat
 from stuckat.cli.main import main
 from stuckat.core.files.atomic import digest
 from stuckat.gates.netlist.faults import fault_of
-from stuckat.signatures_db.database import bundled_records
+from stuckat.signatures_db.database import all_records
 from stuckat.signatures_db.storage.record import UnitRecord
 
 RELEASED = Path(__file__).resolve().parent.parent / "tests" / "released"
@@ -97,7 +97,7 @@ def faults_digest(record: UnitRecord, faults: Sequence[str]) -> str:
     ports = [
         [(port.name, port.nets) for port in side] for side in (netlist.inputs, netlist.outputs)
     ]
-    sites = [fault_of(f"{record.name}.{fault}") for fault in faults]
+    sites = [fault_of(f"{record.name}.{fault}")[:3] for fault in faults]
     return digest(json.dumps([netlist.kinds, netlist.fanin, ports, sites]))[:16]
 
 
@@ -106,7 +106,7 @@ def _new_id_lines(old_lines: Sequence[str]) -> Iterator[str]:
     known = {
         f"{name}.{fault}" for name, _, *faults in map(str.split, old_lines) for fault in faults
     }
-    for record in bundled_records():
+    for record in all_records(stuckat.open_db()):
         new_faults = [
             identifier.removeprefix(f"{record.name}.")
             for identifier in record.signatures["id"].to_pylist()

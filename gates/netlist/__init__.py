@@ -14,5 +14,6 @@ The modules, in the order in which data flows:
 - `clocking.py` says how time passes where there are clock gates or latches.
 - `fault_models.py` says what stuck-at, transition and transient faults do.
 - `faults.py` lists a model's faults, merges the equivalent ones, and formats their IDs.
+- `depth.py` measures the longest path through each fault site.
 - `verilog.py` writes a netlist as Verilog, so that Verilator can simulate it.
 """

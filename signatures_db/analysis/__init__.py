@@ -1,6 +1,7 @@
 """Filters, summaries and estimates over many signatures.
 
 - `area.py`: how much of a GPU's area belongs to each unit, and to the faults behind each signature.
+- `paths.py`: which signatures lie on near-critical paths.
 - `statistics.py`: what a group of faults does, estimated from the sampled ones.
 - `blocks.py`: fault coverage, and a ranking of a design's instances or source lines by their silent
   errors.

@@ -23,27 +23,29 @@ from stuckat.core.files.atomic import digest
 from stuckat.core.files.outputs import require_force
 from stuckat.core.formats import FORMATS
 from stuckat.core.workers.progress import print_status
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 from stuckat.signatures_db.analysis.queries import select
-from stuckat.signatures_db.database import open_all, records_of
+from stuckat.signatures_db.database import open_all, records_of, required_records
 from stuckat.signatures_db.masks import sample_masks
-from stuckat.signatures_db.storage import folder, schema
+from stuckat.signatures_db.storage import folder, schema, writing
 from stuckat.signatures_db.storage.folder import StoredDatabase
+from stuckat.signatures_db.storage.layout import RecordFiles
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 _UNIT_COLUMNS = (
     "unit", "revision", "current", "family", "format", "result_format",
     "gates", "flip_flops", "faults", "collapsed", "sampled", *schema.PROOFS, "vectors",
     "alarm_window", "grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by",
-    "rtl_check",
+    "rtl_check", "fault_model", "depth", "horizon",
 )  # fmt: skip
 _SIGNATURE_COLUMNS = (
     "id", "unit", "revision", "format", "result_format", "stage", "instance", "source", "site",
     "stuck_at", "weight", "probability", "confirmed", "outcome", "activation", *schema.OUTCOMES,
     "undecided", "wrong_valid", "wrong", "zeroed", "nans", "infs", "bits", "rises", "falls",
     "multiplicity", "footprint", "shape", "shape_rows", "shape_columns", "density", "subsample",
-    "error_median", "error_max", "severity",
+    "error_median", "error_max", "severity", "fault_model", "depth", *schema.STRIKE_COLUMNS,
 )  # fmt: skip
-_MASKED_COLUMNS = ("id", "stage", "weight", "proof")
+_MASKED_COLUMNS = ("id", "stage", "weight", "proof", *schema.STRIKE_COLUMNS)
 
 
 def _shared_signatures(record: UnitRecord) -> pa.Table:
@@ -107,37 +109,39 @@ def _shared_record(record: UnitRecord) -> UnitRecord:
 
 def _export_to_replace(path: Path) -> StoredDatabase | None:
     """Return the database at `path`, if any. Replacing a full one needs `--force`."""
-    old = folder.database_to_replace(path)
-    if old and any(map(old.has_netlist, old.names)):
+    old = writing.database_to_replace(path)
+    if old and any(map(old.has_netlist, old.infos)):
         require_force(f"{path} is a full database, and would lose its netlists")
     return old
 
 
-def export_for_replay(databases: Sequence[Path], units: Sequence[str], path: Path) -> None:
+def export_for_replay(
+    databases: Sequence[Path], units: Sequence[str], path: Path, model: FaultModel = STUCK_AT
+) -> None:
     """Write a database in which a sample of each signature's masks takes the place of the netlist.
 
     Args:
         databases: The folders to export from. If there are none, the bundled database is used.
         units: The names of the units to export. If there are none, all are exported.
         path: The folder to write. An earlier export there is replaced.
+        model: The fault model to export.
 
     Raises:
         StuckatError: `path` is one of the sources, or holds files that need `--force` to replace.
     """
     if path.resolve() in {source.resolve() for source in (*databases, folder.BUNDLED)}:
         raise OptionError(f"{path} would lose its netlists; export into another folder")
-    folder.check_destination(path)
+    writing.check_destination(path)
     old = _export_to_replace(path)
-    database = open_all(databases)
+    database = open_all(databases, model)
+    required_records(database)
     chosen = select(database.units, unit=units)["unit"].to_pylist()
     records = [record for record in records_of(database).values() if record.info["unit"] in chosen]
-    files = [
-        file for record in records for file in folder.unit_files(record.name, has_netlist=False)
-    ]
-    folder.check_in_the_way(path, old, files)
+    files = [RecordFiles.named(record.key).masks for record in records]
+    writing.check_in_the_way(path, old, files)
     shared = [_shared_record(record) for record in records]
-    with folder.exclusive(path):
-        folder.write_database(path, shared, _export_to_replace(path))
+    with writing.exclusive(path):
+        writing.write_database(path, shared, _export_to_replace(path))
     if any(
         record.info["family"] == USER_FAMILY
         and len(record.info["parameters"]) > record.is_scan_view

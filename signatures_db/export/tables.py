@@ -19,11 +19,14 @@ from stuckat.core.files.tables import escape_formula
 from stuckat.signatures_db.storage import schema
 
 _FAULT_COLUMNS = [
-    "id", "unit", "revision", "stage", "instance", "source", "site", "net", "stuck_at",
-    "weight", "probability", "status", "proof",
+    "id", "unit", "revision", "stage", "instance", "source", "site", "net", "fault_model",
+    "stuck_at", "depth", "weight", "probability", "status", "proof",
 ]  # fmt: skip
 # A table that an earlier release exported lacks these.
-_OPTIONAL_COLUMNS = {"notes", "proof", *schema.PROOFS, "alarm_window", "undecided", "wrong_valid"}
+_OPTIONAL_COLUMNS = {
+    "notes", "proof", *schema.PROOFS, "alarm_window", "undecided", "wrong_valid",
+    "fault_model", "depth", "horizon", *schema.STRIKE_COLUMNS,
+}  # fmt: skip
 _MAX_ROW_BYTES = 1024 * HEAD_BYTES  # A unit's row lists all its stages and ports.
 
 

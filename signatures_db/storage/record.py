@@ -1,4 +1,4 @@
-"""`UnitRecord`, which holds all that a database knows about one revision of one unit.
+"""`UnitRecord`, which holds one fault model's faults in one revision of one unit.
 
 A unit is a hardware design, and a revision is one netlist of it. A sample of its faults is
 simulated on a set of input vectors, the stimulus. Each fault that some vector exposes gets a
@@ -20,10 +20,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stuckat.core.errors import CheckFailedError, DatabaseError
+from stuckat.gates.netlist.depth import site_depths
+from stuckat.gates.netlist.fault_models import FAULT_MODELS, FAULT_TYPES, STUCK_AT, FaultModel
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList, fault_id
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
-from stuckat.signatures_db.storage.schema import MASKS, PROOFS
+from stuckat.signatures_db.storage.layout import key_of
+from stuckat.signatures_db.storage.schema import MASKED, MASKS, PROOFS
 
 STORAGE_FAMILIES = ("cache", "regfile")  # The units that hold data rather than compute.
 USER_FAMILY = "user"  # The family of every design that is not built in.
@@ -33,12 +36,13 @@ SCAN_VIEW = "scan view"  # The parameter that marks a unit which was cut at its 
 def fault_labels(
     netlist: Netlist, fault_list: FaultList, numbers: NDArray[np.int64]
 ) -> dict[str, pa.Array]:
-    """Build the columns `id`, `stage`, `instance`, `source` and `site` for some fault numbers.
+    """Build the columns that say which fault each of some numbers in `fault_list` stands for.
 
-    A fault's number is twice the index of its site (a net or a pin), plus its stuck value. The IDs
-    are those that `fault_id` gives, built a column at a time for speed.
+    They are `id`, `stage`, `instance`, `source`, `site`, `fault_model` and `stuck_at`. The IDs are
+    those that `fault_id` gives, built a column at a time for speed.
     """
-    gates, pins = fault_list.gates[numbers // 2], fault_list.pins[numbers // 2]
+    indices, types = fault_list.sites(numbers), fault_list.types(numbers)
+    gates, pins = fault_list.gates[indices], fault_list.pins[indices]
     branch = pc.binary_join_element_wise("p", pa.array(pins).cast(pa.string()), "")
     sites = pc.binary_join_element_wise(
         pc.if_else(pins == OUTPUT_PORT, "o", "n"),
@@ -46,20 +50,22 @@ def fault_labels(
         pc.if_else(pins > GATE_OUTPUT, branch, ""),
         "",
     )
-    stuck = pc.if_else(numbers % 2 == 1, "sa1", "sa0")
+    suffixes = pa.array([fault_type.suffix for fault_type in FAULT_TYPES]).take(types)
     stages, stage_of = netlist.stages, fault_list.stages(numbers)
     return {
-        "id": pc.binary_join_element_wise(netlist.name, sites, stuck, "."),
+        "id": pc.binary_join_element_wise(netlist.name, sites, suffixes, "."),
         "stage": pa.array([stage.kind for stage in stages]).take(stage_of),
         "instance": pa.array([stage.name for stage in stages]).take(stage_of),
         "source": pa.array([stage.source for stage in stages]).take(stage_of),
         "site": sites,
+        "fault_model": pa.repeat(fault_list.model.name, len(numbers)),
+        "stuck_at": pa.array(types, pa.int8(), mask=~np.isin(types, STUCK_AT.types)),
     }
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UnitRecord:
-    """One revision of one unit, with its signatures and the means to simulate it again.
+    """One fault model's signatures in one revision of a unit, and the means to simulate it again.
 
     Attributes:
         info: Its row of the units table.
@@ -90,6 +96,16 @@ class UnitRecord:
         return f"{self.info['unit']}.{self.info['revision']}"
 
     @property
+    def model(self) -> FaultModel:
+        """The fault model of the record's faults."""
+        return FAULT_MODELS[self.info["fault_model"]]
+
+    @property
+    def key(self) -> str:
+        """The record's name, followed by its model unless that is stuck-at. It is unique."""
+        return key_of(self.info)
+
+    @property
     def probability(self) -> float:
         """The chance that any one collapsed fault (a class of equivalent faults) was sampled."""
         return float(self.info["sampled"] / self.info["collapsed"])
@@ -107,7 +123,8 @@ class UnitRecord:
         exposed = self.signatures.select(["id", "stage", "weight"])
         exposed = exposed.append_column("proof", pa.repeat("testable", len(exposed)))
         exposed = exposed.append_column("status", self.signatures["outcome"])
-        masked = self.masked.append_column("status", pa.repeat("masked", len(self.masked)))
+        masked = self.masked.select(["id", "stage", "weight", "proof"])
+        masked = masked.append_column("status", pa.repeat("masked", len(masked)))
         return pa.concat_tables([exposed, masked])
 
     @property
@@ -152,7 +169,7 @@ class UnitRecord:
         return dataclasses.replace(
             self,
             info={**self.info, **{p: int(m.sum()) for p, m in zip(PROOFS, marks, strict=True)}},
-            masked=self.masked.drop_columns("proof").append_column("proof", of_masked),
+            masked=self.masked.set_column(MASKED.get_field_index("proof"), "proof", of_masked),
             load_netlist=lambda: self.netlist,
             load_proofs=lambda: merged,
         )
@@ -164,12 +181,18 @@ class UnitRecord:
 
     @functools.cached_property
     def fault_list(self) -> FaultList:
-        """Every stuck-at fault of the netlist, grouped into equivalence classes."""
-        return FaultList(self.netlist)
+        """Every fault of the record's model in the netlist, grouped into equivalence classes."""
+        return FaultList(self.netlist, self.model)
 
-    def class_id(self, fault: Fault) -> str:
-        """Return the ID under which the tables list a fault's equivalence class."""
-        return fault_id(self.name, self.fault_list.representative(fault) or fault)
+    def class_id(self, fault: Fault) -> str | None:
+        """Return the ID of a fault's equivalence class, or None if the netlist has no such fault.
+
+        The fault may be of any model.
+        """
+        is_listed = fault.model == self.model
+        fault_list = self.fault_list if is_listed else FaultList(self.netlist, fault.model)
+        representative = fault_list.representative(fault)
+        return representative and fault_id(self.name, representative)
 
     @functools.cached_property
     def faults(self) -> pa.Table:
@@ -177,6 +200,7 @@ class UnitRecord:
         fault_list, numbers = self.fault_list, self.fault_list.collapsed
         labels = fault_labels(self.netlist, fault_list, numbers)
         ids = labels["id"]
+        depths = site_depths(self.netlist, fault_list)[fault_list.sites(numbers)]
         sampled = self.sampled.take(pc.index_in(ids, self.sampled["id"]))
         names = pa.array(
             [name or None for name in self.netlist.names or [""] * len(self.netlist)], pa.string()
@@ -188,7 +212,8 @@ class UnitRecord:
                 "revision": pa.repeat(self.info["revision"], len(ids)),
                 **{name: labels[name] for name in ("stage", "instance", "source", "site")},
                 "net": names.take(fault_list.nets(numbers)),
-                "stuck_at": (numbers % 2).astype(np.int8),
+                **{name: labels[name] for name in ("fault_model", "stuck_at")},
+                "depth": depths.astype(np.int32),
                 "weight": fault_list.weights.astype(np.int32),
                 "probability": np.full(len(ids), self.probability),
                 "status": sampled["status"].fill_null("unsampled"),

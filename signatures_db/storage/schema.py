@@ -1,17 +1,17 @@
-"""The stored format of a database: the Arrow schema of each table, and the names of its files.
+"""The stored format of a database: the Arrow schema of each table.
 
 A unit is a hardware design, and a revision is one netlist of it. A sample of its faults is
 simulated on a set of input vectors.
 
-`folder.py` reads and writes files in this format, and docs/reference/database.md says what each
-column means. Within one `VERSION`, a release may add files and nullable columns, and change nothing
-else.
+`folder.py` reads files in this format, `layout.py` names them, and docs/reference/database.md says
+what each column means. Within one `VERSION`, a release may add files and nullable columns, and
+change nothing else. Version 1 has only stuck-at faults, and no column `fault_model`.
 """
 
 import pyarrow as pa
 
 KIND = "database"
-VERSION = 1
+VERSION = 2
 
 OUTCOMES = ("corrected", "detected", "silent")  # from harmless to worst
 # What a search for a fault's test found: a vector, a proof that there is none, or neither in time.
@@ -30,11 +30,25 @@ _PORT = pa.struct(
 )
 _STAGE = pa.struct([("name", pa.string()), ("source", pa.string()), ("gates", pa.int64())])
 
-# One row for each revision of each unit.
+# What became of a site's strikes. Only transient faults have these columns.
+_STRIKES = [
+    ("strikes", pa.int64()),
+    ("strikes_seen", pa.int64()),
+    ("strikes_silent", pa.int64()),
+    ("strikes_latent", pa.int64()),
+    ("latency_mean", pa.float32()),
+    ("latency_max", pa.int32()),
+    ("lifetime_mean", pa.float32()),
+    ("lifetime_max", pa.int32()),
+]
+STRIKE_COLUMNS = [name for name, _ in _STRIKES]
+
+# One row for each fault model of each revision of each unit.
 UNITS = pa.schema(
     [
         ("unit", pa.string()),
         ("revision", pa.string()),
+        ("fault_model", pa.string()),
         ("current", pa.bool_()),
         ("family", pa.string()),
         ("format", pa.string()),
@@ -42,6 +56,7 @@ UNITS = pa.schema(
         ("parameters", pa.list_(pa.struct([("name", pa.string()), ("value", pa.string())]))),
         ("gates", pa.int64()),
         ("flip_flops", pa.int64()),
+        ("depth", pa.int32()),
         ("faults", pa.int64()),
         ("collapsed", pa.int64()),
         ("sampled", pa.int64()),
@@ -49,6 +64,7 @@ UNITS = pa.schema(
         ("vectors", pa.int64()),
         ("seed", pa.int64()),
         ("alarm_window", pa.int64()),
+        ("horizon", pa.int64()),
         ("grid_rows", pa.int32()),
         ("grid_columns", pa.int32()),
         ("stimulus", pa.string()),
@@ -78,7 +94,9 @@ SIGNATURES = pa.schema(
         ("instance", pa.string()),
         ("source", pa.string()),
         ("site", pa.string()),
+        ("fault_model", pa.string()),
         ("stuck_at", pa.int8()),
+        ("depth", pa.int32()),
         ("weight", pa.int32()),
         ("probability", pa.float64()),
         ("confirmed", pa.bool_()),
@@ -89,6 +107,7 @@ SIGNATURES = pa.schema(
         ("undecided", pa.int64()),
         ("wrong_valid", pa.int64()),
         ("behaviour", pa.string()),
+        *_STRIKES,
         # These columns are exact, and cover all wrong results.
         ("wrong", pa.int64()),
         ("zeroed", pa.int64()),
@@ -116,7 +135,11 @@ SIGNATURES = pa.schema(
 
 # One row for each sampled fault that no vector exposed.
 MASKED = pa.schema(
-    [*(SIGNATURES.field(name) for name in ("id", "stage", "weight")), ("proof", pa.string())]
+    [
+        *(SIGNATURES.field(name) for name in ("id", "stage", "weight")),
+        ("proof", pa.string()),
+        *_STRIKES,
+    ]
 )
 
 # One row for each collapsed fault of a netlist, in the order of `FaultList.collapsed`. It holds one
@@ -154,6 +177,7 @@ GATES = pa.schema(
 CATEGORIES = {
     "unit",
     "revision",
+    "fault_model",
     "format",
     "result_format",
     "stage",
@@ -165,10 +189,6 @@ CATEGORIES = {
     "proof",
 }
 
-UNITS_FILE = "units.arrow"
-SIGNATURES_FILE = "signatures.arrow"
-MASKED_FILE = "masked.arrow"
-
 
 def conform(table: pa.Table, layout: pa.Schema) -> pa.Table:
     """Return `table` with exactly the columns and types of `layout`. Missing columns are null."""
@@ -177,23 +197,3 @@ def conform(table: pa.Table, layout: pa.Schema) -> pa.Table:
         for field in layout
     ]
     return pa.table(columns, layout.names).cast(layout)
-
-
-def gates_file(netlist_name: str) -> str:
-    """Name the file that holds the netlist of a `unit.revision`."""
-    return f"gates.{netlist_name}.arrow"
-
-
-def masks_file(netlist_name: str) -> str:
-    """Name the file that holds the sampled masks of a `unit.revision`, in an export for sharing."""
-    return f"masks.{netlist_name}.arrow"
-
-
-def proofs_file(netlist_name: str) -> str:
-    """Name the file that says which faults of a `unit.revision` are testable."""
-    return f"proofs.{netlist_name}.arrow"
-
-
-def stimulus_file(netlist_name: str) -> str:
-    """Name the file that holds the input vectors of a `unit.revision`."""
-    return f"stimulus.{netlist_name}.arrow"

@@ -24,7 +24,8 @@ from stuckat.cli.main import main
 from stuckat.core.extras import install_command
 from stuckat.gates.hdl.built_in_units import built_in_unit, built_in_units
 from stuckat.signatures_db.export.tables import write_text
-from stuckat.signatures_db.storage.folder import read_records, write_records
+from stuckat.signatures_db.storage.folder import read_records
+from stuckat.signatures_db.storage.writing import write_records
 from support import edited, run
 
 

@@ -15,7 +15,8 @@ from stuckat.core.errors import CheckFailedError
 from stuckat.extractor import bundle
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import from_words
-from stuckat.signatures_db.storage.folder import read_records, write_records
+from stuckat.signatures_db.storage.folder import read_records
+from stuckat.signatures_db.storage.writing import write_records
 from support import naive_outputs, run
 
 # `y` equals `a`, so `both` is redundant, and `z` is 1 for only one of the 64 inputs.

@@ -7,9 +7,9 @@ new must be added to them, so that nothing becomes public by accident.
 import pytest
 
 import promises
-from stuckat.signatures_db.database import bundled_records
+from stuckat.signatures_db.database import all_records, open_db
 
-RECORDS = {record.name: record for record in bundled_records()}
+RECORDS = all_records(open_db())
 ID_LINES = [line.split() for line in promises.promised("ids.txt")]
 
 
@@ -21,8 +21,11 @@ def test_every_released_name_argument_and_option_is_still_there():
 
 @pytest.mark.parametrize("netlist", sorted({name for name, *_ in ID_LINES}))
 def test_every_released_id_has_a_signature_and_names_the_same_fault(netlist):
-    record = RECORDS[netlist]
-    present = set(record.signatures["id"].to_pylist())
+    records = [record for record in RECORDS if record.name == netlist]
+    record, present = (
+        records[0],
+        {name for one in records for name in one.signatures["id"].to_pylist()},
+    )
     for _, digest, *faults in (line for line in ID_LINES if line[0] == netlist):
         assert [fault for fault in faults if f"{netlist}.{fault}" not in present] == []
         assert promises.faults_digest(record, faults) == digest

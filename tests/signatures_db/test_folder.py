@@ -21,7 +21,8 @@ from stuckat.core.errors import DatabaseError
 from stuckat.core.files import atomic as files
 from stuckat.gates.netlist.graph import Port
 from stuckat.signatures_db.storage import encoding
-from stuckat.signatures_db.storage.folder import read_netlists, read_records, write_records
+from stuckat.signatures_db.storage.folder import read_netlists, read_records
+from stuckat.signatures_db.storage.writing import write_records
 from support import random_bits, random_netlist, run, stimulus_of
 
 EXTRACT = ["extract", "fma_e5m2", "--sample", "5", "--vectors", "9", "--no-confirm", "--out"]
@@ -108,7 +109,7 @@ def test_one_changed_byte_is_noticed(own_db, pattern):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": "2"}, "format 2.*upgrade stuckat"),
+        ({"version": "3"}, "format 3.*upgrade stuckat"),
         ({"kind": "other"}, "not a stuckat database"),
         ({"rows": "0"}, "does not match its checksum"),
         ({"files": '{"../x": {}}'}, "outside the folder"),
@@ -154,18 +155,18 @@ def test_writing_records_replaces_every_unit_and_removes_their_files(own_db):
     assert not list(own_db.glob("*bf16*"))
 
 
-@pytest.mark.parametrize("killed_in", ["folder._fingerprint", "files._exchange"])
+@pytest.mark.parametrize("killed_in", ["writing.fingerprint", "files._exchange"])
 def test_a_writer_that_is_killed_leaves_the_old_database_whole(own_db, killed_in):
     before = contents(own_db)
     script = f"""
 import os, sys
 from pathlib import Path
 from stuckat.core.files import atomic as files
-from stuckat.signatures_db.storage import folder
+from stuckat.signatures_db.storage import folder, writing
 records = folder.read_records(Path(sys.argv[1]))[:1]
 real = {killed_in}
 {killed_in} = lambda path, *more: os.kill(os.getpid(), 9) if "stuckat-" in str(path) else real(path)
-folder.write_records(Path(sys.argv[1]), records)
+writing.write_records(Path(sys.argv[1]), records)
 """
     assert subprocess.run([sys.executable, "-c", script, own_db]).returncode == -signal.SIGKILL
     assert contents(own_db) == before

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pytest
 
 import stuckat
-from stuckat.signatures_db.storage import folder
+from stuckat.signatures_db.storage import folder, writing
 from support import ROOT, run
 
 RELEASED = ROOT / "tests" / "released" / "samples" / "1"
@@ -75,15 +75,15 @@ def test_a_released_database_gains_a_unit_and_its_files_are_not_rewritten(tmp_pa
 RACING_WRITER = """
 import sys, time
 from stuckat.cli.main import main
-from stuckat.signatures_db.storage import folder
+from stuckat.signatures_db.storage import folder, writing
 from stuckat.signatures_db.storage import merging
-add, write = merging.add_records, folder._write_arrow
+add, write = merging.add_records, writing._write_arrow
 def together(*arguments):
     print("ready", flush=True)
     sys.stdin.read()
     return add(*arguments)
 merging.add_records = together
-folder._write_arrow = lambda *arguments: time.sleep(0.05) or write(*arguments)
+writing._write_arrow = lambda *arguments: time.sleep(0.05) or write(*arguments)
 main()
 """
 
@@ -115,13 +115,13 @@ def test_without_locks_the_later_writer_stops_and_the_earlier_loses_nothing(own_
 
     def overtaken(*arguments):
         """Let a second writer run from start to finish in the middle of the first one's write."""
-        monkeypatch.setattr(folder, "_write_root", write_root)
+        monkeypatch.setattr(writing, "_write_root", write_root)
         assert extract(own_db, "regfile").exit_code == 0
         write_root(*arguments)
 
-    write_root = folder._write_root
+    write_root = writing._write_root
     monkeypatch.setattr("fcntl.flock", no_locks)
-    monkeypatch.setattr(folder, "_write_root", overtaken)
+    monkeypatch.setattr(writing, "_write_root", overtaken)
     assert "another process changed" in extract(own_db, "fma_e5m2").stderr
     assert units_in(own_db) == ["fma_e4m3", "fma_bf16", "regfile"]
 
@@ -157,7 +157,7 @@ def test_a_changed_byte_in_a_kept_file_is_still_noticed_afterwards(own_db):
 def test_a_column_from_a_later_release_is_not_dropped_without_force(own_db):
     units = pa.ipc.open_file((own_db / "units.arrow").read_bytes()).read_all()
     units = units.append_column("later", pa.array([1, 2]))
-    metadata = units.schema.metadata | {b"stuckat.rows": folder._rows_digest(units)}
+    metadata = units.schema.metadata | {b"stuckat.rows": folder.rows_digest(units)}
     units = units.replace_schema_metadata(metadata)
     with pa.ipc.new_file(own_db / "units.arrow", units.schema) as writer:
         writer.write(units)

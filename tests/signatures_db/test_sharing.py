@@ -16,7 +16,8 @@ import pytest
 
 import stuckat
 from stuckat.signatures_db.storage import schema
-from stuckat.signatures_db.storage.folder import read_records, write_records
+from stuckat.signatures_db.storage.folder import read_records
+from stuckat.signatures_db.storage.writing import write_records
 from support import ROOT, run
 
 RELEASED = ROOT / "tests" / "released" / "samples" / "1"
