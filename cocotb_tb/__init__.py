@@ -8,6 +8,7 @@ engine). These are the folders and modules, starting with those that the others 
     regression        checks a built-in unit's RTL and its netlist against its model
     bench_regression  is the cocotb bench that `regression.py` runs inside the simulator
     instrument        rewrites a netlist's Verilog, so that a fault can be switched on as it runs
+    switches          writes the switch of each type of fault
     statements        puts that Verilog into a form that is quick to compile
     lanes             builds a simulator from it, which runs many faults side by side
     reference         is the reference engine: a second fault simulator, which drives that one

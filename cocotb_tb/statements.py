@@ -77,6 +77,8 @@ def _task_body(
                 free.append(held_in.pop(net))
         if wire.startswith("o"):
             target = f"{OUTPUT_BITS}[{wire[1:]}]"
+        elif wire.endswith("]"):  # an element of one of the module's arrays
+            target = wire
         elif last_read.get(wire, -1) in numbers:
             if not free:
                 variables.append(f"t{len(variables)}")

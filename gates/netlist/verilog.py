@@ -25,6 +25,19 @@ _INVERTING = ("not", "nand", "nor", "xnor")
 _LONGEST_CHAIN = 16
 
 
+def held_wire(gate: int) -> str:
+    """Name the wire of what a flip-flop or a latch holds as a step begins, if the clock is a net.
+
+    A fault on the gate's output hides that value from its readers, but does not change it.
+    """
+    return f"held{gate}"
+
+
+def stored_wire(netlist: Netlist, gate: int) -> str:
+    """Name the wire that carries the value of a flip-flop or a latch into the next step."""
+    return f"n{gate}p0" if netlist.clock is None else f"stored{gate}"
+
+
 def _joined(operator: str, nets: Sequence[int]) -> str:
     """Join nets with an operator. Many are split into halves, since pyverilog recurses on each."""
     if len(nets) <= _LONGEST_CHAIN:
@@ -43,8 +56,7 @@ def _expression(netlist: Netlist, gate: int, lanes: int) -> str:
     if kind in CLOCK_KINDS:
         return CLOCK
     if kind in STATE_KINDS:
-        stored = f"n{gate}p0" if netlist.clock is None else f"stored{gate}"
-        return f"{stored} & {KEEP_STATE}"
+        return f"n{gate}p0 & {KEEP_STATE}" if netlist.clock is None else held_wire(gate)
     joined = _joined(_OPERATORS.get(kind, ""), netlist.fanin[gate])
     return f"~({joined})" if kind in _INVERTING else joined
 
@@ -63,7 +75,8 @@ def _storing_wires(netlist: Netlist, gate: int) -> Wires:
         after[f"waiting{gate}"] = f"{'~' if level else ''}n{pins[1]}"
         if len(pins) > 2:
             stores += f" | {CYCLE_ENDS} & {'' if reset_level else '~'}n{pins[2]}"
-    wires[f"stored{gate}"] = f"n{gate} ^ (n{gate} ^ n{gate}p0) & ({stores})"
+    held = held_wire(gate)
+    wires[stored_wire(netlist, gate)] = f"{held} ^ ({held} ^ n{gate}p0) & ({stores})"
     return wires | after
 
 
@@ -81,7 +94,9 @@ def to_wires(netlist: Netlist, lanes: int) -> Wires:
         netlist: The circuit.
         lanes: The width of each wire. Each bit belongs to another copy of the circuit.
     """
-    wires = {f"n{gate}": _expression(netlist, gate, lanes) for gate in range(len(netlist))}
+    holding = () if netlist.clock is None else netlist.flip_flops
+    wires = {held_wire(gate): f"{stored_wire(netlist, gate)} & {KEEP_STATE}" for gate in holding}
+    wires |= {f"n{gate}": _expression(netlist, gate, lanes) for gate in range(len(netlist))}
     wires |= {f"n{gate}p0": f"n{netlist.fanin[gate][0]}" for gate in netlist.flip_flops}
     if netlist.clock is not None:
         for gate in netlist.flip_flops:

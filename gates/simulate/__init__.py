@@ -14,6 +14,7 @@ operations on planes.
 - `stimulus.py`: a stored sequence of input vectors, which is read in blocks.
 - `engine.py`: the interface of a fault simulator, and the responses that it gives.
 - `reading.py`: drops from those responses the errors in data that is not read.
+- `effects.py`: the types of fault, in the form in which the programs apply them.
 - `machine.py`: the interpreter that runs a program.
 - `lanes.py`: programs for a whole netlist without a clock, in which each fault has its own lanes.
 - `tracing.py`, `activation.py`, `cones.py`: programs that recompute only what a fault can change.

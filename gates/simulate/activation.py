@@ -1,12 +1,15 @@
 """Write the steps that find each fault's *active* lanes, in a netlist that has no clock.
 
 A fault has a single path to the next *stem*, which is a net that does not feed exactly one gate pin
-(see `cones.py`). The fault is active where it inverts that stem: where its net has the opposite of
-the stuck value, and every gate on the path passes the change on.
+(see `cones.py`). The fault is active where it inverts that stem: where it inverts its own site, and
+every gate on the path passes the change on.
 
 AND and OR gates can block a change, so their pins are called *blocking* here. Each blocking pin on
 some fault's path gets a row of memory, which marks the lanes in which a change on the pin reaches
 the stem. That row follows from the row of the next blocking pin, so faults share most of the work.
+
+The steps take every fault to be armed (see `effects.py`). `Timing` then clears the lanes in which a
+transition fault is not, and those that are not a strike's own.
 """
 
 import itertools
@@ -15,8 +18,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault, fault_fields
+from stuckat.gates.jit.compiler import Kernel
+from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.netlist.faults import EVERY_CYCLE, OUTPUT_PORT, Fault, fault_fields
 from stuckat.gates.netlist.graph import Netlist
+from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words
+from stuckat.gates.simulate.effects import ARMED_BY, HAS_MEMORY, INVERTS
 from stuckat.gates.simulate.machine import AND, AND_NOT, Program
 
 Numbers = NDArray[np.int64]
@@ -26,6 +33,8 @@ Numbers = NDArray[np.int64]
 # which the change passes.
 _SENSITISING = {"and": AND, "nand": AND, "or": AND_NOT, "nor": AND_NOT}
 _NO_PIN = -1
+# For each type of fault, the truth table that keeps the lanes in which it inverts a net's value.
+_INVERTING = INVERTS @ [AND_NOT, AND]
 
 
 def _ranks(groups: Numbers) -> Numbers:
@@ -77,6 +86,11 @@ class PathsToStems:
         pins = np.flatnonzero(listed[:_NO_PIN])
         return pins[np.lexsort([-pins, self._stems[self._gate_of_pin[pins]]])]
 
+    def timing(self, faults: Sequence[Fault]) -> "Timing":
+        """Prepare to keep some faults to the vectors in which they act."""
+        gates, pins, types, cycles = fault_fields(faults)
+        return Timing(self._locate(gates, pins)[0], types, cycles)
+
     def activation_steps(self, faults: Sequence[Fault], first_target: int, ones: int) -> Program:
         """Write the steps that find the faults' active lanes. Net `n` must be in row `n`.
 
@@ -85,7 +99,7 @@ class PathsToStems:
             first_target: The row for the first fault's lanes. The other faults' rows follow it.
             ones: A row in which every lane is 1. The rows after it are free to use.
         """
-        gates, pins, stuck_at, _ = fault_fields(faults)
+        gates, pins, types, _ = fault_fields(faults)
         nets, first_blocking = self._locate(gates, pins)
         blocking = self._pins_after(first_blocking)
         # Every stem uses the same spare rows, which therefore stay in the CPU's cache.
@@ -103,9 +117,54 @@ class PathsToStems:
         source = np.where(turn == 0, row_of[self._next_pin[gate]], row_of[pin])
         for_pins = [row_of[pin], source, self._net_of_pin[other], self._truths[gate]]
         targets = first_target + np.arange(len(faults))
-        for_faults = [targets, row_of[first_blocking], nets, np.where(stuck_at, AND_NOT, AND)]
+        for_faults = [targets, row_of[first_blocking], nets, _INVERTING[types]]
 
         # A fault's step must run after those of its stem's pins, and before another stem's.
         fault_stems = self._stems[np.where(pins == OUTPUT_PORT, nets, gates)]
         order = np.argsort(np.concatenate([self._stems[gate], fault_stems]), kind="stable")
         return np.hstack([for_pins, for_faults]).T[order].astype(np.int32)
+
+
+@Kernel
+def _keep_armed(flow: Flow, rows: Array, count: Value, nets: Array, active: Array) -> None:
+    """Clear the active lanes that do not follow the arming value. `Timing` describes `rows`."""
+    with flow.each(count) as index:
+        row = rows + index * 4
+        lanes, values, invert = active + row[0] * WORDS, nets + row[1] * WORDS, row[2]
+        lanes[0] &= (values[0] ^ invert) << 1 | row[3]
+        with flow.each(WORDS, start=1) as word:
+            lanes[word] &= (values[word] << 1 | values[word - 1] >> 63) ^ invert
+        row[3] = (values[WORDS - 1] ^ invert) >> 63
+
+
+class Timing:
+    """Keeps the active lanes of a batch's faults to the vectors in which each is armed and acts.
+
+    It must be given every block of a stimulus, in order.
+
+    Args:
+        nets: The net of each fault's site.
+        types: Each fault's type.
+        cycles: Each fault's cycle.
+    """
+
+    def __init__(self, nets: Numbers, types: Numbers, cycles: Numbers) -> None:
+        # A row for each fault with memory: its index, its net, all ones if a 0 arms it, and 1 if
+        # the last vector of the block before armed it.
+        faults = np.flatnonzero(HAS_MEMORY[types])
+        self._rows = np.zeros((len(faults), 4), np.uint64)
+        self._rows[:, 0], self._rows[:, 1] = faults, nets[faults]
+        self._rows[ARMED_BY[types[faults]] == 0, 2] = ALL_LANES
+        self._strikes = np.flatnonzero(cycles != EVERY_CYCLE)
+        self._cycles = cycles[self._strikes]
+
+    def restrict(self, active: Words, nets: Words, start: int) -> None:
+        """Clear lanes of `active`, given the fault-free `nets` of the block that has this start."""
+        if len(self._rows):
+            _keep_armed(self._rows, len(self._rows), nets, active)
+        if len(self._strikes):
+            own = np.zeros((len(self._strikes), WORDS), np.uint64)
+            inside = np.flatnonzero(self._cycles // BLOCK == start // BLOCK)
+            word, bit = np.divmod(self._cycles[inside] - start, 64)
+            own[inside, word] = 1 << bit.astype(np.uint64)
+            active[self._strikes] &= own

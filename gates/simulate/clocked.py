@@ -22,6 +22,7 @@ import numpy as np
 
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.netlist.fault_models import STUCK_AT
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words
 from stuckat.gates.simulate.engine import Responses
@@ -162,7 +163,7 @@ class ClockedSimulator:
         for_cores = math.ceil(len(faults) / jobs / LANE_STEP)
         for_memory = max(_MAX_RESPONSE_PLANES // len(self.table.outputs) // LANE_STEP, 1)
         most = min(for_cores * LANE_STEP, for_memory * LANE_STEP, BLOCK)
-        owners, steps, _ = self.table.faulty_steps(faults)
+        owners, steps, *_ = self.table.faulty_steps(faults)
         batches = group_by_cone(self.table, steps[owners.searchsorted(range(len(faults)))], most)
         return [[faults[index] for index in batch.tolist()] for batch in batches]
 
@@ -173,7 +174,8 @@ class ClockedSimulator:
             The program, the steps whose fault-free values it reads, and the output bits in it.
         """
         table, slices = self.table, -(-len(batch) // LANE_STEP)
-        lanes, faulty, truths = table.faulty_steps(batch)
+        assert all(fault.model is STUCK_AT for fault in batch)
+        lanes, faulty, changes, _ = table.faulty_steps(batch)
         steps = table.cone(faulty)
         outputs = steps[(steps >= table.outputs[0]) & (steps <= table.outputs[-1])]
         part = table.part(steps, outputs)
@@ -181,7 +183,6 @@ class ClockedSimulator:
         memory[-1] = ALL_LANES
         step, side = np.nonzero(part.program[:, 1:3] < len(part.given))
         operands = 4 * step + 1 + side
-        changes = truths ^ table.truths[faulty]
         patches = _patches(lanes, steps.searchsorted(faulty), changes, len(steps))
         cone = _Cone(
             program=part.program,

@@ -177,10 +177,13 @@ class ConeSimulator:
         # flips. So fill all rows of flips with ones here, and the row of ones that follows them.
         simulator.memory[flips.start : flips.stop + 1] = ALL_LANES
         bit_of = np.concatenate([bit_of, stems[stems >= nets] - nets])
+        timing = self._paths.timing(batch)
         for block in stimulus.blocks():
+            (golden,) = simulator.run(block.planes[np.newaxis])
+            timing.restrict(simulator.memory[active], simulator.memory, block.start)
             yield Responses(
                 block=block,
-                golden=simulator.run(block.planes[np.newaxis])[0],
+                golden=golden,
                 first_flip=first_flip,
                 flips=simulator.memory[flips],
                 bit_of=bit_of,

@@ -8,17 +8,36 @@ A *vector* is one value for all of a netlist's inputs, and vectors are simulated
 *plane* holds one signal for a whole block, with one bit (a *lane*) for each vector (see `bits.py`).
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.netlist.faults import EVERY_CYCLE, Fault
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.simulate.bits import ALL_LANES, WORDS, Bits, Words
 from stuckat.gates.simulate.stimulus import Block, Stimulus
+
+# Takes a first cycle and a count, and marks those of the cycles in which a fault acts.
+Acts = Callable[[int, int], NDArray[np.bool_]]
+
+
+def acting_cycles(
+    fault: Fault | None, first: int, count: int, acts: Acts | None = None
+) -> NDArray[np.bool_]:
+    """Mark the cycles in which a fault acts, among `count` cycles from `first` on.
+
+    They are those that `acts` gives. Without it, they are the fault's own cycle if it has one, and
+    otherwise all.
+    """
+    if fault is not None and acts is not None:
+        return np.array(acts(first, count), np.bool_)
+    if fault is None or fault.cycle == EVERY_CYCLE:
+        return np.full(count, fault is not None)
+    cycles: NDArray[np.bool_] = np.arange(first, first + count) == fault.cycle
+    return cycles
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +64,8 @@ class Responses:
         bit_of: (rows,) the output bit of each row of `flips`. These ascend within a group.
         first_fault: (groups + 1,) offsets into the batch's faults.
         active: (faults, WORDS) planes, which mark where each fault causes its group's pattern.
+        in_state: For strikes in a netlist with flip-flops or latches, (faults, WORDS) planes that
+            mark the cycles at whose end one of those holds a wrong value. Otherwise it is None.
     """
 
     block: Block
@@ -54,6 +75,7 @@ class Responses:
     bit_of: NDArray[np.int64]
     first_fault: NDArray[np.int64]
     active: Words
+    in_state: Words | None = None
 
     @classmethod
     def ungrouped(
@@ -90,23 +112,33 @@ class Engine(Protocol):
     netlist: Netlist
     forkable: bool
 
-    def simulate(self, chunks: Iterable[Bits], fault: Fault | None = None) -> Iterator[Bits]:
+    def simulate(
+        self, chunks: Iterable[Bits], fault: Fault | None = None, acts: Acts | None = None
+    ) -> Iterator[Bits]:
         """Yield the output bits for each chunk of input vectors, under one fault or none.
 
         For a clocked netlist, each vector is one cycle. The state starts at 0 and carries over from
         chunk to chunk, and the outputs are read just before the active edge.
+
+        If `acts` is given, the fault acts only in the cycles that it marks. A transition fault
+        remembers the cycle before, whether or not it acted then.
         """
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
         """Split faults into the batches that `responses` takes, to keep `jobs` cores busy."""
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
-        """Simulate every vector under every fault of a batch, block by block."""
+        """Simulate every vector under every fault of a batch, block by block.
+
+        If the faults are strikes, blocks in which none of them changes an output or the state may
+        be left out.
+        """
 
     def accumulate(self, faults: Sequence[Fault | None], vectors: Bits, feedback: Port) -> Bits:
         """Run *chains*: sequences of steps, in which each step's result is an input of the next.
 
-        This is how a multiply-add unit sums a dot product. The netlist must have no clock.
+        This is how a multiply-add unit sums a dot product. The netlist must have no clock. A step
+        is a fault's cycle, and before the first step every input was 0.
 
         Args:
             faults: Every chain is run under each of these. None stands for no fault.

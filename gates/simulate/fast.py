@@ -14,7 +14,7 @@ others, so they run in batches of their own.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,7 @@ from stuckat.gates.simulate.bits import (
 )
 from stuckat.gates.simulate.clocked import ClockedSimulator
 from stuckat.gates.simulate.cones import ConeSimulator
-from stuckat.gates.simulate.engine import Responses
+from stuckat.gates.simulate.engine import Acts, Responses, acting_cycles
 from stuckat.gates.simulate.lanes import LaneSimulator
 from stuckat.gates.simulate.machine import new_rows, reuse_rows
 from stuckat.gates.simulate.segments import SegmentedRun
@@ -86,22 +86,25 @@ class FastEngine:
         if self.netlist.clock is not None:
             self._stepped.fault_free_run(stimulus)
 
-    def simulate(self, chunks: Iterable[Bits], fault: Fault | None = None) -> Iterator[Bits]:
+    def simulate(
+        self, chunks: Iterable[Bits], fault: Fault | None = None, acts: Acts | None = None
+    ) -> Iterator[Bits]:
+        advance: Callable[[Words, Words, int], Words]
         if self._has_clock:
             table = self._clocked_for([fault] if fault else []).table
             advance = SegmentedRun(table, table.outputs, fault).advance
         else:
-            machine = self._lanes.machine([fault], np.full((1, WORDS), ALL_LANES))
-
-            def advance(planes: Words, cycles: int) -> Words:
-                outputs: Words = machine.run(planes[np.newaxis])[0]
-                return outputs
-
+            advance = self._lanes.vector_run(fault)
+        cycle = 0
         for chunk in chunks:
-            blocks = (chunk[start : start + BLOCK] for start in range(0, len(chunk), BLOCK))
-            yield np.concatenate(
-                [from_planes(advance(to_planes(bits), len(bits)), len(bits)) for bits in blocks]
-            )
+            outputs = []
+            for start in range(0, len(chunk), BLOCK):
+                bits = chunk[start : start + BLOCK]
+                acting = acting_cycles(fault, cycle, len(bits), acts).view(np.uint8)
+                planes = advance(to_planes(bits), to_planes(acting[:, np.newaxis]), len(bits))
+                outputs.append(from_planes(planes, len(bits)))
+                cycle += len(bits)
+            yield np.concatenate(outputs)
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
         if not self._has_clock:
@@ -124,12 +127,11 @@ class FastEngine:
         inputs = new_rows(steps, width)
         inputs[:] = to_words(vectors.transpose(0, 2, 1).reshape(-1, chains)).reshape(steps, -1, 1)
         masks = np.eye(WORDS, dtype=np.uint64) * ALL_LANES
-        outputs = new_rows(steps, len(self.netlist.output_nets))
         result_bits = self.netlist.output_bits("result")
         results = []
         for start in range(0, len(faults), WORDS):
             group = faults[start : start + WORDS]
-            self._lanes.machine(group, masks[: len(group)], feedback.nets).run(inputs, outputs)
-            by_fault = from_planes(outputs[-1, result_bits]).reshape(WORDS, 64, -1)
+            outputs = self._lanes.run_chains(group, masks[: len(group)], feedback.nets, inputs)
+            by_fault = from_planes(outputs[result_bits]).reshape(WORDS, 64, -1)
             results.append(by_fault[: len(group), :chains])
         return np.concatenate(results)

@@ -12,9 +12,9 @@ A *step* computes a two-input function, given as a truth table, from the results
 A flip-flop's own step, its *state* step, copies its next-state step. That one comes later in the
 table, so it still holds what the previous cycle left there.
 
-Every fault site is thus an operand or the result of exactly one step, and a stuck-at fault is just
-another truth table for that step. In an unrolled netlist (`unrolling.py`), one fault changes
-several steps in this way.
+Every fault site is thus an operand or the result of exactly one step, and while a fault is armed
+(see `effects.py`) it is just another truth table for that step. In an unrolled netlist
+(`unrolling.py`), one fault changes several steps in this way.
 """
 
 import itertools
@@ -28,11 +28,13 @@ from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, fault_fields
 from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.simulate.machine import COPY, ONE, OPERATIONS, Program
+from stuckat.gates.simulate.effects import ARMED_BY, HAS_MEMORY, INVERTS
+from stuckat.gates.simulate.machine import COPY, ONE, OPERATIONS, ZERO, Program
 
 Indices = NDArray[np.int64]
 
 _OPERATIONS = OPERATIONS | {"input": (COPY, 0), "dff": (COPY, 0)}
+_RIGHT = 0b1010  # the truth table that copies the right operand
 
 
 @Kernel
@@ -115,6 +117,24 @@ class Part(NamedTuple):
     kept_rows: Indices
 
 
+class Changes(NamedTuple):
+    """What some faults do to a table's steps. Each array has one entry for each change.
+
+    Attributes:
+        owners: The index of the fault.
+        steps: The step that it changes.
+        inverting: A truth table of that step's operands, which is 1 where the fault inverts the
+            step's result if it is armed.
+        arming: A truth table of the same operands, which is 1 where this change is armed for the
+            next cycle.
+    """
+
+    owners: Indices
+    steps: Indices
+    inverting: Indices
+    arming: Indices
+
+
 class StepTable:
     """The steps of one cycle of a netlist.
 
@@ -184,33 +204,37 @@ class StepTable:
     def __len__(self) -> int:
         return len(self.operands)
 
-    def faulty_steps(self, faults: Sequence[Fault]) -> tuple[Indices, Indices, Indices]:
-        """List the changes that faults make: at least one for each fault, in the faults' order.
-
-        Returns:
-            For each change, its fault's index, the step, and that step's new truth table.
-        """
+    def faulty_steps(self, faults: Sequence[Fault]) -> Changes:
+        """List the changes that faults make: at least one for each fault, in the faults' order."""
         if self._twins is None:
-            return np.arange(len(faults)), *self._changed_steps(faults)
+            return Changes(np.arange(len(faults)), *self._changed_steps(faults))
         twins = list(map(self._twins, faults))
         # A fault without twins can reach no output. It gets a change that changes nothing.
         placeholder = [Fault(0, GATE_OUTPUT, 0)]
-        steps, truths = self._changed_steps([twin for own in twins for twin in own or placeholder])
+        steps, inverting, arming = self._changed_steps(
+            [twin for own in twins for twin in own or placeholder]
+        )
         counts = np.array([len(own) for own in twins])
         owners = np.repeat(np.arange(len(faults)), np.maximum(counts, 1))
-        return owners, steps, np.where(counts[owners] > 0, truths, self.truths[steps])
+        return Changes(owners, steps, np.where(counts[owners] > 0, inverting, ZERO), arming)
 
-    def _changed_steps(self, faults: Sequence[Fault]) -> tuple[Indices, Indices]:
-        """Return the step that each fault changes, and the truth table that it gives that step."""
-        gate, pin, stuck_at, _ = fault_fields(faults)
+    def _changed_steps(self, faults: Sequence[Fault]) -> tuple[Indices, Indices, Indices]:
+        """Return the last three fields of `Changes`, for faults of the table's own netlist."""
+        gate, pin, types, _ = fault_fields(faults)
         steps = self.outputs[0] + gate  # for a fault on an output, `gate` is the output bit
         on_stem, on_pin = pin == GATE_OUTPUT, (pin != GATE_OUTPUT) & (pin != OUTPUT_PORT)
         steps[on_stem] = self._last_step[gate[on_stem]]
         steps[on_pin] = self._first_step[gate[on_pin]] + np.maximum(pin[on_pin] - 1, 0)
-        # Keep the half of the truth table in which the operand has the stuck value, and repeat it.
-        left_stuck = (self.truths[steps] >> 2 * stuck_at & 0b0011) * 0b0101
-        right_stuck = (self.truths[steps] >> stuck_at & 0b0101) * 0b0011
-        return steps, np.select([pin == 0, on_pin], [left_stuck, right_stuck], ONE * stuck_at)
+        # These are truth tables of the step's operands: the value that drives the site, whether
+        # the armed fault inverts it, and whether the step's result follows the site.
+        truths, sides = self.truths[steps], [pin == 0, on_pin]
+        driver = np.select(sides, [COPY, _RIGHT], truths)
+        inverted = (driver ^ ONE) * INVERTS[types, 0] | driver * INVERTS[types, 1]
+        follows_left = ((truths ^ truths >> 2) & 0b0011) * 0b0101
+        follows_right = ((truths ^ truths >> 1) & 0b0101) * 0b0011
+        follows = np.select(sides, [follows_left, follows_right], ONE)
+        arming = np.where(HAS_MEMORY[types], driver ^ ONE * (1 - ARMED_BY[types]), ONE)
+        return steps, inverted & follows, arming
 
     def cone(self, steps: Indices) -> Indices:
         """List the steps that a change in these can disturb, in this cycle or in any later one."""

@@ -47,12 +47,14 @@ class Unrolled:
 
     def twins(self, fault: Fault) -> list[Fault]:
         """List the faults that, all together, act as one fault of the original netlist does."""
-        gate, pin, stuck_at, _ = fault
+        gate, pin, *effect = fault
         if pin == OUTPUT_PORT:
             return [fault]
+        if pin == GATE_OUTPUT and gate in self.registers and not fault.model.is_permanent:
+            return [Fault(self.registers[gate], pin, *effect)]  # A strike changes what is stored.
         if (gate, pin) in self.pin_copies:
-            return [Fault(net, GATE_OUTPUT, stuck_at) for net in self.pin_copies[gate, pin]]
-        return [Fault(net, pin, stuck_at) for net in self.copies.get(gate, ())]
+            return [Fault(net, GATE_OUTPUT, *effect) for net in self.pin_copies[gate, pin]]
+        return [Fault(net, pin, *effect) for net in self.copies.get(gate, ())]
 
 
 class _Unroller:

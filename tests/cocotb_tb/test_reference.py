@@ -61,7 +61,7 @@ def run_in_python(module, bits, slot, width):
         lines = [line.strip().replace("64'd", "") for line in body.splitlines() if " = " in line]
         tasks.append(compile("\n".join(lines), "task", "exec"))
     values = dict.fromkeys(re.findall(r"longint unsigned (n\w+);", module), 0)
-    values |= {"stuck": Counter({slot: 1}), "keep_state": 1, "outputs": [0] * width}
+    values |= {"acting": Counter({slot: 1}), "keep_state": 1, "outputs": [0] * width}
     for values["inputs"] in bits.tolist():
         for task in tasks:
             exec(task, {}, values)

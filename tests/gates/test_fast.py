@@ -13,6 +13,7 @@ import sys
 
 import numpy as np
 import pytest
+from engine_rigs import campaign_runs
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -31,19 +32,7 @@ from support import (
 
 
 def campaign_outputs(engine, faults, bits, jobs=1):
-    """Simulate faults in batches, and rebuild each fault's output bits from the responses."""
-    outputs = {fault: [] for fault in faults}
-    for batch in engine.batches(faults, jobs):
-        for responses in engine.responses(batch, stimulus_of(bits)):
-            for index, fault in enumerate(batch):
-                group = np.searchsorted(responses.first_fault, index, side="right") - 1
-                rows, planes = (
-                    slice(*responses.first_flip[group : group + 2]),
-                    responses.golden.copy(),
-                )
-                planes[responses.bit_of[rows]] ^= responses.flips[rows] & responses.active[index]
-                outputs[fault].append(from_planes(planes, responses.block.vectors))
-    return {fault: np.vstack(blocks) for fault, blocks in outputs.items()}
+    return {fault: run.outputs for fault, run in campaign_runs(engine, faults, bits, jobs).items()}
 
 
 @given(st.integers(0, 10**6), st.sampled_from([1, 63, 65, 2049]), st.sampled_from([10, 25]))
