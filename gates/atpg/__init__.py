@@ -1,12 +1,14 @@
 """Automatic test pattern generation (ATPG): a vector for each fault, or a proof that it has none.
 
 A vector *detects* a fault if the fault changes an output on that vector. A fault that no
-vector detects is *untestable*, and one on which the search gave up is *aborted*.
+vector detects is *untestable*, and one on which the search gave up is *aborted*. A transition
+fault needs two vectors in a row.
 
 - `limits.py`: the default budget of the search.
 - `scan.py`: cuts a clocked netlist at its flip-flops, so that it can be tested without a clock.
 - `reading.py`: clears the data that a valid flag marks as not read.
 - `circuit.py`: a netlist as two-input nodes, and each fault as conditions that invert one node.
+- `pairs.py`: the launch and capture vectors of a transition fault, and launch-on-capture.
 - `detection.py`: a simulator that follows each fault's effect only for as long as it lasts.
 - `patterns.py`: random vectors, and mutations of vectors that were useful.
 - `miter.py`: asks the SAT solver for a vector, in a window around the fault or in all the circuit.

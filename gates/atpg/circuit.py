@@ -10,6 +10,9 @@ a node or one of its two operands. A gate with more than two pins is a chain of 
 A node that feeds just one operand passes a fault's effect on to that node alone. Any other node is
 a *stem*. So on each vector a fault either inverts its stem or does nothing, and it inverts the stem
 exactly when some fault-free literals, its *conditions*, are all true.
+
+A transition fault also needs its site to have had the other value in the vector before. That is its
+*launch* condition, which `pairs.py` deals with.
 """
 
 from collections.abc import Sequence
@@ -18,6 +21,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stuckat.gates.netlist.fault_models import FAULT_TYPES
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, fault_fields
 from stuckat.gates.netlist.graph import Netlist
 
@@ -36,6 +40,10 @@ _FORMS = {
     "xor": (1, 0, 0),
     "xnor": (1, 0, 1),
 }
+# For each type of fault and each value that drives its site, whether it can show the other value.
+_CAN_CHANGE = np.array(
+    [[any(row[now] != now for row in kind.shows) for now in (0, 1)] for kind in FAULT_TYPES]
+)
 
 
 class Nodes(NamedTuple, Generic[A]):
@@ -52,11 +60,16 @@ class Nodes(NamedTuple, Generic[A]):
 
 
 class Sites(NamedTuple, Generic[A]):
-    """Faults as flat arrays. A fault inverts its node when both of its literals are true."""
+    """Faults as flat arrays. A fault inverts its node when all three of its literals are true."""
 
     node: A
-    excited: A  # true when the site's fault-free value differs from the stuck one
+    excited: A  # true when the site's fault-free value is one that the fault changes
     passed: A  # true when the node's other operand lets that difference through
+    launched: A  # true when the launch condition holds, in a circuit that has both vectors
+
+    def take(self: "Sites[Indices]", indices: Indices) -> "Sites[Indices]":
+        """Return the faults that have these indices."""
+        return Sites(*(field[indices] for field in self))
 
 
 class Circuit:
@@ -117,8 +130,8 @@ class Circuit:
         return ranked
 
     def sites(self, faults: Sequence[Fault]) -> Sites[Indices]:
-        """Say which node each fault inverts, and when."""
-        gate, pin, stuck_at, _ = fault_fields(faults)
+        """Say which node each fault inverts, and when. Each is taken to have been launched."""
+        gate, pin, types, _ = fault_fields(faults)
         literal, passed = np.zeros(len(gate), np.int64), np.full(len(gate), TRUE)
         for kind, literals in (
             (GATE_OUTPUT, self._net_literals),
@@ -133,7 +146,21 @@ class Circuit:
         left, right = self.nodes.left[reader], self.nodes.right[reader]
         literal[on_pin] = np.where(pin == 0, left, right) ^ self._pins_inverted[gate]
         passed[on_pin] = np.where(self.nodes.is_xor[reader], TRUE, np.where(pin == 0, right, left))
-        return Sites(node, literal ^ stuck_at, passed)
+        changes_0, changes_1 = _CAN_CHANGE[types].T
+        excited = np.where(changes_0 & changes_1, TRUE, literal ^ changes_0)
+        return Sites(node, excited, passed, np.full(len(node), TRUE))
+
+    def literals(self, nets: Indices, values: Indices) -> Indices:
+        """For each net, return the literal that is true when it has its value."""
+        literals: Indices = self._net_literals[nets] ^ values ^ 1
+        return literals
+
+    def goals(self, literals: Indices) -> Sites[Indices]:
+        """Pose literals as faults of an output, each detected exactly when its literal is true."""
+        always = np.full(len(literals), TRUE)
+        return Sites(
+            np.full(len(literals), self._output_literals.min() >> 1), literals, always, always
+        )
 
 
 def _link(left: Indices, right: Indices, is_xor: Indices, observed: Indices) -> Nodes[Indices]:

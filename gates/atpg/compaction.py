@@ -4,6 +4,10 @@ Vectors are built one at a time, by hill climbing in the fault simulator. Each s
 the hardest fault that is not yet covered. A step simulates a block of variations, some of which mix
 in the tests of other uncovered faults. Of those that still detect that first fault, it takes the
 one that covers most of the others. At the end, vectors that the others make needless are dropped.
+
+Transition faults get a *chain*, in which each vector both captures the faults that the one before
+it launched and launches others. So the climb is scored on the captures of the faults that are
+launched, and with less weight on the launches of all that are uncovered (see `pairs.py`).
 """
 
 import time
@@ -13,6 +17,7 @@ import numpy as np
 from stuckat.core.workers.parallel import Advance
 from stuckat.gates.atpg.circuit import Indices
 from stuckat.gates.atpg.detection import LANES, Detector, as_planes, first_lanes, vectors_in
+from stuckat.gates.atpg.pairs import as_pairs
 from stuckat.gates.atpg.patterns import Patterns
 from stuckat.gates.simulate.bits import Bits, Words, from_planes
 
@@ -20,6 +25,7 @@ _SCORED_FAULTS = 600  # A step is scored on this many of the hardest uncovered f
 _PATIENCE = 4  # the steps without a gain after which a vector is finished
 _MOST_STEPS = 40
 _DONORS = 64  # the hardest uncovered faults, whose tests are mixed in
+_LAUNCH_DISCOUNT = 16  # A capture is worth this many launches.
 
 
 def _detections(detector: Detector, planes: Words, faults: Indices) -> Words:
@@ -27,6 +33,13 @@ def _detections(detector: Detector, planes: Words, faults: Indices) -> Words:
     reach, lanes = detector.run(planes, faults)
     lanes[reach < len(detector.circuit)] = 0
     return lanes
+
+
+def _detected_by(detector: Detector, vector: Bits, faults: Indices) -> Indices:
+    """List, in rising order, those of some faults that one vector detects."""
+    by_stem = np.sort(faults)
+    detected: Indices = by_stem[_detections(detector, as_planes(vector), by_stem).any(axis=1)]
+    return detected
 
 
 def _rarity(detector: Detector, vectors: Bits, faults: Indices) -> Indices:
@@ -71,21 +84,34 @@ def _climb(
     return vector
 
 
+def _last_detections(
+    detector: Detector, vectors: Bits, faults: Indices, launches: Indices | None = None
+) -> Indices:
+    """Return the index of the last vector that detects each fault. Each fault must have one.
+
+    With `launches`, a vector detects a fault only if the one before it meets the fault's launch.
+    """
+    count = len(vectors) - (launches is not None)
+    vectors, first = vectors[::-1], np.full(len(faults), -1)
+    for start in range(0, count, LANES):
+        left, end = np.flatnonzero(first < 0), min(start + LANES, count)
+        lanes = _detections(detector, as_planes(vectors[start:end]), faults[left])
+        if launches is not None:
+            lanes &= _detections(detector, as_planes(vectors[start + 1 : end + 1]), launches[left])
+        seen = lanes.any(axis=1)
+        first[left[seen]] = start + first_lanes(lanes[seen])
+    assert np.all(first >= 0)
+    return len(vectors) - 1 - first
+
+
 def _drop_needless(detector: Detector, vectors: Bits, faults: Indices) -> tuple[Bits, Indices]:
     """Keep, in reverse order, each vector that detects a fault which no later one does.
 
     Returns:
         Those vectors, and the index of one that detects each fault.
     """
-    vectors, first = vectors[::-1], np.full(len(faults), -1)
-    for start in range(0, len(vectors), LANES):
-        left = np.flatnonzero(first < 0)
-        lanes = _detections(detector, as_planes(vectors[start : start + LANES]), faults[left])
-        seen = lanes.any(axis=1)
-        first[left[seen]] = start + first_lanes(lanes[seen])
-    assert np.all(first >= 0)
-    kept, vector_of = np.unique(first, return_inverse=True)
-    return vectors[kept], vector_of
+    kept, vector_of = np.unique(-_last_detections(detector, vectors, faults), return_inverse=True)
+    return vectors[-kept], vector_of
 
 
 def compacted(
@@ -118,8 +144,7 @@ def compacted(
         scored = uncovered[:_SCORED_FAULTS]
         tests = vectors[vector_of[scored[:_DONORS]]]
         built.append(_climb(detector, patterns, tests, scored, weights[scored]))
-        by_stem = np.sort(uncovered)
-        covered = by_stem[_detections(detector, as_planes(built[-1]), by_stem).any(axis=1)]
+        covered = _detected_by(detector, built[-1], uncovered)
         uncovered = uncovered[~np.isin(uncovered, covered)]
         advance(len(covered))
     fewer, index = np.concatenate([*built, vectors[np.unique(vector_of[uncovered])]]), faults
@@ -128,3 +153,44 @@ def compacted(
     vector_of = vector_of.copy()
     vector_of[faults] = index
     return fewer, vector_of
+
+
+def chained(
+    detector: Detector,
+    patterns: Patterns,
+    vectors: Bits,
+    vector_of: Indices,
+    *,
+    advance: Advance,
+    deadline: float,
+) -> tuple[Bits, Indices]:
+    """Find a short sequence of vectors that detects the same transition faults as some pairs.
+
+    The arguments are those of `compacted`, but each of `n` faults has two entries in `detector` and
+    in `vector_of`: entry `f` is its capture, and entry `n + f` is its launch.
+
+    Returns:
+        The sequence, and for each fault the index of its capture vector, or -1. Its launch vector
+        is the one before.
+    """
+    count = len(vector_of) // 2
+    faults = np.flatnonzero(vector_of[:count] >= 0)
+    weights = np.zeros(2 * count, np.int64)
+    rarity = np.maximum(*(_rarity(detector, vectors, faults + start) for start in (0, count)))
+    weights[faults], weights[faults + count] = _LAUNCH_DISCOUNT * rarity, rarity
+    uncovered, launched, built = faults[np.argsort(-rarity, kind="stable")], faults[:0], []
+    while len(uncovered) and time.monotonic() < deadline:
+        goals = np.concatenate([launched[:_SCORED_FAULTS], uncovered[:_SCORED_FAULTS] + count])
+        tests = vectors[vector_of[goals[:_DONORS]]]
+        built.append(_climb(detector, patterns, tests, goals, weights[goals]))
+        covered = _detected_by(detector, built[-1], launched)
+        uncovered = uncovered[~np.isin(uncovered, covered)]
+        met = _detected_by(detector, built[-1], uncovered + count)
+        launched = uncovered[np.isin(uncovered + count, met)]
+        advance(len(covered))
+    rest, _ = as_pairs(vectors, vector_of[uncovered + count], vector_of[uncovered])
+    chain = np.concatenate([*built, rest])
+    captures = _last_detections(detector, chain, faults, faults + count)
+    kept, capture_of = np.union1d(captures - 1, captures), np.full(count, -1)
+    capture_of[faults] = np.searchsorted(kept, captures)
+    return chain[kept], capture_of

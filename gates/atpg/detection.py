@@ -97,7 +97,8 @@ def _simulate(
         inverted[0] = 0
         with flow.repeat_while(lambda: (fault_count > end[0]) & stem_at(end[0]).equals(stem)):
             fault = faults[end[0]]
-            active = flow.variable(value(sites.excited[fault]) & value(sites.passed[fault]), WORDS)
+            excited = value(sites.excited[fault]) & value(sites.launched[fault])
+            active = flow.variable(excited & value(sites.passed[fault]), WORDS)
             node = flow.variable(sites.node[fault])
             with flow.repeat_while(lambda: stem > node[0]):
                 active[0] &= value(nodes.side[node[0]])

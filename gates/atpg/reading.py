@@ -43,7 +43,7 @@ def with_unread_data_cleared(
         ),
     )
     return cleared, [
-        Fault(nets[fault.gate], 0, fault.stuck_at)
+        Fault(nets[fault.gate], 0, fault.type)
         if fault.pin == OUTPUT_PORT and fault.gate in pins_of
         else fault
         for fault in faults

@@ -12,6 +12,11 @@ become the output `scan_control`.
 A fault that is untestable in the view changes neither an output nor any pin of a flip-flop or a
 latch, in any state, so no sequence of vectors exposes it in the clocked netlist. The reverse does
 not hold: a test in the view may need a state that the design never reaches by itself.
+
+That is so for every fault model. Each moment of the clocked netlist is some vector of the view, and
+a fault can only invert its site then. A stored bit that is flipped may stay wrong for many cycles,
+but if the flip is untestable, nothing depends on that bit in any of them. A transition fault may
+also be untestable because its site has one value on all vectors, and so never has a transition.
 """
 
 import dataclasses
@@ -116,7 +121,7 @@ def scan_faults(netlist: Netlist, faults: Iterable[Fault]) -> list[Fault]:
         if fault.pin == OUTPUT_PORT:
             return fault
         if fault.pin != GATE_OUTPUT and netlist.kinds[fault.gate] in STATE_KINDS:
-            return Fault(bits[fault.gate, fault.pin], OUTPUT_PORT, fault.stuck_at)
+            return Fault(bits[fault.gate, fault.pin], OUTPUT_PORT, fault.type)
         return fault._replace(gate=new_net[fault.gate])
 
     return list(map(in_view, faults))

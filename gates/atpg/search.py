@@ -8,8 +8,10 @@ finds is mutated too, since the faults next to a hard one need nearly the same v
 
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stuckat.core.seeds import random_words
 from stuckat.core.workers.parallel import Advance, map_processes
@@ -36,6 +38,20 @@ _STEMS_AT_ONCE = 16
 _SECONDS_WORTH_FORKING = 0.1
 
 
+class Findings(NamedTuple):
+    """What is known about some faults.
+
+    Attributes:
+        vectors: (vectors, input bits) bits.
+        vector_of: For each fault, the index of a vector that detects it, or -1.
+        untestable: For each fault, whether it has been proved untestable.
+    """
+
+    vectors: Bits
+    vector_of: Indices
+    untestable: NDArray[np.bool_]
+
+
 class Search:
     """The verdicts and vectors found so far, with the means to find more.
 
@@ -47,7 +63,6 @@ class Search:
         deadline: The `time.monotonic()` at which to stop.
 
     Attributes:
-        detector: The simulator.
         vectors: Each vector that was the first to detect some fault.
         vector_of: For each fault, the index of a vector that detects it, or -1.
         untestable: For each fault, whether it has been proved untestable.
@@ -70,10 +85,15 @@ class Search:
         # Gates that are close in the netlist's order are mostly close in the circuit too.
         self._by_gate = np.argsort(circuit.gate_order[sites.node], kind="stable")
         self._position = np.argsort(self._by_gate)
-        self.detector = Detector(circuit, sites)
+        self._detector = Detector(circuit, sites)
         self.vectors: list[Bits] = []
         self.vector_of = np.full(count, -1)
         self.untestable = np.zeros(count, np.bool_)
+
+    def findings(self) -> Findings:
+        """Return what has been found so far."""
+        vectors = np.array(self.vectors, np.uint8).reshape(-1, self._circuit.inputs)
+        return Findings(vectors, self.vector_of, self.untestable)
 
     def _is_running(self) -> bool:
         return len(self._undecided) > 0 and time.monotonic() < self._deadline
@@ -81,7 +101,7 @@ class Search:
     def _simulate(self, planes: Words) -> int:
         """Keep those of some vectors that detect undecided faults, and count these faults."""
         faults = self._undecided
-        reach, lanes = self.detector.run(planes, faults)
+        reach, lanes = self._detector.run(planes, faults)
         self._reach[faults] = np.maximum(self._reach[faults], reach)
         detected = reach == len(self._circuit)
         if not detected.any():
@@ -94,10 +114,10 @@ class Search:
         return len(index)
 
     def try_vectors(self, chunks: Iterable[Bits]) -> None:
-        """Simulate given vectors."""
+        """Simulate given vectors, even after the deadline."""
         for chunk in chunks:
             for start in range(0, len(chunk), LANES):
-                if not self._is_running():
+                if not len(self._undecided):
                     return
                 self._simulate(as_planes(chunk[start : start + LANES]))
 
