@@ -28,27 +28,21 @@ from stuckat.core.workers.ranks import rank_and_world
 from stuckat.injector.events import ALL_STEPS, EventLog
 from stuckat.injector.exact.handler import ExactHandler
 from stuckat.injector.exact.site import ExactSite
+from stuckat.injector.faults import AnyFault, look_up
+from stuckat.injector.modes import DefaultMode, mode_implied_by
 from stuckat.injector.parallel import refuse_unreachable
 from stuckat.injector.replay.draws import DrawLog
 from stuckat.injector.replay.handler import ReplayHandler
 from stuckat.injector.replay.site import ReplaySite
 from stuckat.injector.replay.stored_weights import check_weights
-from stuckat.injector.site import (
-    OPTIONS,
-    Count,
-    DefaultMode,
-    FaultModel,
-    FaultSite,
-    look_up,
-    mode_implied_by,
-)
+from stuckat.injector.site import OPTIONS, Count, FaultSite
 from stuckat.intercept.handler import Handler, HandlerOrder
 from stuckat.intercept.labels import OUTSIDE
 from stuckat.intercept.layers import find_layers, without_fast_path
 from stuckat.intercept.steps import Optimizers, StepCounter
 from stuckat.signatures_db.database import Database
 
-Fault = str | os.PathLike[str] | FaultModel | FaultSite
+Fault = str | os.PathLike[str] | AnyFault | FaultSite
 
 
 def _ends_before(first: FaultSite, second: FaultSite) -> bool:
@@ -339,6 +333,7 @@ def inject(
     stop: int | None = None,
     first_step: int = 0,
     rate: float = 1.0,
+    duty: float = 1.0,
     density: float | None = None,
     spread: float | None = None,
     profile: str | None = None,
@@ -387,7 +382,12 @@ def inject(
         start: The first step in which the fault can act.
         stop: The first step in which it no longer acts. None means that it never stops.
         first_step: The number of the block's first step, for a resumed run.
-        rate: The chance, from 0 to 1, that the fault acts in a step.
+        rate: The chance, from 0 to 1, that the fault acts in a step. A transient fault strikes
+            one operation in such a step.
+        duty: The chance, above 0 and at most 1, that a permanent fault acts in one operation of an
+            active step. An operation is one step of one dot product. Below 1, the fault is a
+            marginal defect: each execution of a matmul has its own draws, so a rerun differs. It
+            does not go with `density`, `target="weights"`, a `BitFlip` or a `GradientBias`.
         density: Replay only. A fault reaches only a part of a tile, such as one row, and its
             signature records which part. This is the chance that each element of that part is
             corrupted. The default is the fault's own error rate, or one element for a `BitFlip`.

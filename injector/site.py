@@ -3,20 +3,15 @@
 `inject` turns its arguments into such *sites*, and studies build them directly. A site checks its
 options when it is made, and fills in the defaults of `mode`, `chip` and `profile`. So the code in
 `exact/` and `replay/` gets only complete and valid sites. `site_file.py` defines the JSON that a
-site is saved as.
-
-The mode says how the fault is injected. Exact mode sends the model's own operands through the
-faulty gates. Replay copies errors from the fault's signature, which is the record of what it did in
-simulation. In matched mode the gates decide which outputs are wrong, and replay supplies the
-errors. The *profile* says which kind of error replay uses.
+site is saved as. `modes.py` explains the modes and the profiles.
 """
 
 import contextlib
 import dataclasses
+import math
 import numbers
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -24,115 +19,39 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, GetPydanticSchema, InstanceOf
 
 from stuckat.core.chip import Chip, Place, checked_place
-from stuckat.core.errors import OptionError, StuckatError, UnknownNameError, unknown_name_error
+from stuckat.core.errors import OptionError, StuckatError, unknown_name_error
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import check_seed, uniform_list
 from stuckat.core.trace import ALL_PHASES, GRAD_WEIGHTS, OPTIMIZER
 from stuckat.core.validation import Number, OneOf, OneOrMore, Wanted, WholeNumber, validate_fields
 from stuckat.injector.baselines import BitFlip, GradientBias
-from stuckat.injector.hardware import is_hidden_from_exact_mode, why_not_exact
+from stuckat.injector.faults import AnyFault, GateFault, is_transient, look_up, source_of
+from stuckat.injector.hardware import why_not_exact
+from stuckat.injector.modes import (
+    MODES,
+    OUTPUTS,
+    PROFILES,
+    TARGETS,
+    WEIGHTS,
+    DefaultMode,
+    choose_profile,
+    default_mode,
+    mode_implied_by,
+)
 from stuckat.injector.site_file import (
     DEFAULT_CHIP_NAME,
-    StoredBitFlip,
     StoredChip,
-    StoredFault,
-    StoredFaultId,
-    StoredGradientBias,
-    StoredSignature,
     read_site_file,
+    restore_fault,
+    stored_form,
     write_site_file,
 )
-from stuckat.signatures_db.database import Database, find_fault
-from stuckat.signatures_db.signature import Signature, record_of
-from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
-
-MODES = ("replay", "exact", "matched")
-PROFILES = ("chain", "mask", "flip")
-TARGETS = OUTPUTS, WEIGHTS = "outputs", "weights"
-REPLAY_ONLY = ("density", "spread", "profile", "target")  # options that imply mode="replay"
+from stuckat.signatures_db.database import Database
+from stuckat.signatures_db.signature import Signature
 
 # A site that was given no chip holds this object, so `is` can tell it from a `Chip()` that the user
 # passed. `inject` swaps it for the real default once it knows the model's device.
 _DEFAULT_CHIP = Chip()
-
-
-class DefaultMode(str):
-    """Marks a mode as chosen by default. A copy made by `dataclasses.replace` chooses afresh."""
-
-    __slots__ = ()
-
-
-@dataclass(frozen=True, slots=True)
-class GateFault:
-    """A fault that has no signature, because it was not simulated or no input vector exposed it.
-
-    Exact mode can still run it.
-
-    Attributes:
-        id: The fault's ID.
-        record: The unit that it is in.
-    """
-
-    id: str
-    record: UnitRecord = dataclasses.field(repr=False, compare=False)
-
-    def __str__(self) -> str:
-        return self.id
-
-
-FaultModel = Signature | GateFault | BitFlip | GradientBias
-
-
-def look_up(identifier: str, db: Database | None, mode: object) -> Signature | GateFault:
-    """Find a fault by its ID.
-
-    Args:
-        identifier: The ID.
-        db: A database to search before the bundled one.
-        mode: The mode that the fault will run in, or None if that is not decided yet. A fault
-            without a signature is accepted only if this is "exact" or None.
-
-    Raises:
-        UnknownNameError: If there is no such fault, or the mode needs a signature that it lacks.
-    """
-    db = db or Database([])
-    try:
-        return db.signature(identifier)
-    except UnknownNameError as error:
-        if mode not in ("exact", None):
-            hint = "; mode='exact' needs none" if "has no signature" in str(error) else ""
-            raise UnknownNameError(f"{error}{hint}") from None
-    return GateFault(identifier, find_fault(db, identifier)[0])
-
-
-def source_of(fault: FaultModel) -> tuple[UnitRecord, str]:
-    """Return the unit that a fault is in, and the fault's ID.
-
-    The fault must not be a `BitFlip` or a `GradientBias`, which have no unit.
-    """
-    assert isinstance(fault, Signature | GateFault)
-    return (record_of(fault) if isinstance(fault, Signature) else fault.record), fault.id
-
-
-def mode_implied_by(options: Mapping[str, Any]) -> str | None:
-    """Return the mode that a site's options name or imply, or None if it depends on the fault."""
-    if options["mode"] is not None:
-        return str(options["mode"])
-    if options["chip"] is not None or options["place"] is not None:
-        return "exact"
-    layers = options["layer"] if isinstance(options["layer"], list | tuple) else [options["layer"]]
-    has_norms = any(str(name).lower() == "norm" for name in layers)
-    return "replay" if has_norms or any(options[name] is not None for name in REPLAY_ONLY) else None
-
-
-def _default_mode(fault: FaultModel) -> str:
-    """Choose exact mode if it can show what the fault does in a matmul, and otherwise replay."""
-    if isinstance(fault, Signature):
-        if why_not_exact(*source_of(fault)):
-            return "replay"
-        is_hidden = fault["wrong"] and is_hidden_from_exact_mode(*source_of(fault))
-        return "replay" if is_hidden else DefaultMode("exact")
-    return DefaultMode("exact") if isinstance(fault, GateFault) else "replay"
 
 
 def _seed_as_int(seed: Any) -> int:
@@ -158,6 +77,12 @@ Count = Annotated[
     int, WholeNumber(0, 2**62 - 1, from_float=False), Wanted("a whole number, 0 or more")
 ]
 _Share = Annotated[float, Number(0, 1), BeforeValidator(_share_as_float), Wanted("between 0 and 1")]
+_Duty = Annotated[
+    float,
+    Number(math.ulp(0), 1),
+    BeforeValidator(_share_as_float),
+    Wanted("above 0 and at most 1"),
+]
 _NameTuple = Annotated[
     tuple[Annotated[InstanceOf[str], Wanted("a name or a list of names")], ...],
     OneOrMore(distinct=False, if_empty="pass None to choose all"),
@@ -186,7 +111,10 @@ class FaultSite:
             these. None means the mode's default.
         start: The first step in which the fault can act.
         stop: The first step in which it no longer acts. None means that it never stops.
-        rate: The chance, from 0 to 1, that the fault acts in a step.
+        rate: The chance, from 0 to 1, that the fault acts in a step. For a transient fault,
+            that is the chance of one strike.
+        duty: The chance, above 0 and at most 1, that a permanent fault acts in one operation of an
+            active step. Below 1, the fault is a marginal defect.
         density: Replay only. The chance that an element is corrupted, among those that the fault
             can reach within a tile.
         spread: Replay only. The share of the tiles of every chosen layer to corrupt, instead of one
@@ -213,7 +141,7 @@ class FaultSite:
             unknown.
     """
 
-    fault: FaultModel
+    fault: AnyFault
     _: KW_ONLY
     seed: Annotated[int, BeforeValidator(_seed_as_int)] = 0
     rank: Count = 0
@@ -222,6 +150,7 @@ class FaultSite:
     start: Count = 0
     stop: Count | None = None
     rate: _Share = 1.0
+    duty: _Duty = 1.0
     density: _Share | None = None
     spread: _Share | None = None
     profile: Annotated[str, OneOf(PROFILES, any_case=False)] | None = None
@@ -239,6 +168,7 @@ class FaultSite:
         self._settle_fault_and_mode()
         if self.profile == "flip" and self.mode != "matched":
             raise OptionError("profile='flip' needs mode='matched'; to replay flips, use BitFlip()")
+        self._check_timing()
         # Matched mode both runs the gates and replays errors, so it takes both sets of checks.
         if self.mode != "replay":
             self._check_gates_can_run()
@@ -249,7 +179,9 @@ class FaultSite:
             self._check_can_replay()
         if isinstance(self.fault, GradientBias):
             self._set("phase", (GRAD_WEIGHTS,))
-        self._set("profile", None if self.mode == "exact" else self._choose_profile())
+        self._set(
+            "profile", None if self.mode == "exact" else choose_profile(self.fault, self.profile)
+        )
 
     def draws(self, step: int) -> tuple[float, float] | None:
         """Draw whether the fault acts in a step. The draw does not depend on earlier steps.
@@ -288,7 +220,7 @@ class FaultSite:
             options["chip"] = DEFAULT_CHIP_NAME
         elif self.chip is not None:
             options["chip"] = dataclasses.asdict(self.chip)
-        write_site_file(Path(path), _stored_form(self.fault), options)
+        write_site_file(Path(path), stored_form(self.fault), options)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], db: Database | None = None) -> Self:
@@ -310,7 +242,7 @@ class FaultSite:
         options = dict(stored.model_extra or {})
         options["mode"] = options.get("mode") or "replay"
         try:
-            fault = _restore_fault(stored.fault, db or Database([]))
+            fault = restore_fault(stored.fault, db or Database([]))
             options["chip"] = _restore_chip(stored.chip, options["mode"])
             return cls(fault, standard_layers_only=stored.standard_layers_only, **options)
         except StuckatError as error:
@@ -333,15 +265,44 @@ class FaultSite:
         mode = mode_implied_by({name: getattr(self, name) for name in OPTIONS})
         if isinstance(self.fault, str):
             self._set("fault", look_up(self.fault, None, mode))
-        if not isinstance(self.fault, FaultModel):
+        if not isinstance(self.fault, AnyFault):
             raise OptionError(
                 "a fault is a Signature or its ID, a BitFlip or a GradientBias, "
                 f"not {type(self.fault).__name__}"
             )
-        self._set("mode", mode or _default_mode(self.fault))
+        self._set("mode", mode or default_mode(self.fault))
 
     def _has_density_spread_or_target(self) -> bool:
         return any(option is not None for option in (self.density, self.spread, self.target))
+
+    def _check_timing(self) -> None:
+        """Refuse options that contradict how often a marginal or a transient fault acts."""
+        if is_transient(self.fault):
+            if self.duty < 1:
+                raise OptionError(
+                    f"{self.fault} is transient, and acts once in an active step; duty is for "
+                    "permanent faults, so use rate, the chance of a strike in a step"
+                )
+            if self.density is not None or self.spread is not None:
+                raise OptionError(
+                    f"{self.fault} is transient, and corrupts one operation in an active step; "
+                    "leave out density and spread"
+                )
+        if self.duty == 1:
+            return
+        if isinstance(self.fault, BitFlip | GradientBias):
+            instead = "rate or density" if isinstance(self.fault, BitFlip) else "rate"
+            raise OptionError(
+                f"duty is a share of a faulty unit's operations, and {self.fault} is in no unit; "
+                f"use {instead}"
+            )
+        if self.target == WEIGHTS:
+            raise OptionError(
+                "duty is a share of operations, and a stored weight is wrong in all that read it; "
+                "use rate or density"
+            )
+        if self.density is not None:
+            raise OptionError("duty and density both set the share of wrong elements; give one")
 
     def _check_gates_can_run(self) -> None:
         """Refuse a fault or an option that does not work in exact or matched mode."""
@@ -396,76 +357,15 @@ class FaultSite:
             fix = f"its result is {fmt}" if fmt else "extract it with a --format for its result"
             raise OptionError(f"{fault} has no floating-point result to meet a tensor with; {fix}")
         elif isinstance(fault, Signature) and fault["wrong"] == 0:
+            hint = "" if why_not_exact(*source_of(fault)) else ", and mode='exact' can run this one"
             raise OptionError(
                 f"{fault} is {fault['outcome']}, and never changed a result, so there is nothing "
-                "to replay; `Database.sample` draws faults that do, and mode='exact' takes any"
+                f"to replay; `Database.sample` draws faults that do{hint}"
             )
-
-    def _choose_profile(self) -> str:
-        """Choose the profile. The default is "chain" if the fault's unit can compute dot products.
-
-        Caches, register files, `BitFlip` and `GradientBias` compute no dot products. They get
-        "mask" even if "chain" was asked for, so that one option can serve a list of mixed faults.
-        """
-        if self.profile == "flip":
-            return "flip"
-        if self.profile == "mask" or not isinstance(self.fault, Signature):
-            return "mask"
-        record = record_of(self.fault)
-        if record.info["family"] in STORAGE_FAMILIES:
-            return "mask"
-        reason = why_not_exact(record, self.fault.id)
-        if reason and self.profile == "chain":
-            raise OptionError(f"{self.fault} has no chains, since {reason}; use profile='mask'")
-        if not record.has_netlist:
-            # This database was exported without its netlist. The original would default to "chain"
-            # and give other results, so the user is told.
-            warnings.warn(
-                f"{self.fault} replays its bit masks, since {reason}; pass profile='mask'",
-                stacklevel=4,
-            )
-        return "mask" if reason else "chain"
 
 
 # The names of the options that `FaultSite` and `inject` share.
 OPTIONS = [field.name for field in dataclasses.fields(FaultSite) if field.kw_only and field.compare]
-
-
-def _origin_of(signature: Signature) -> dict[str, Any]:
-    """Return the facts about its database that decide which errors a signature replays."""
-    record = record_of(signature)
-    return {
-        "stimulus_digest": record.info["stimulus_digest"],
-        "replay_only": not record.has_netlist,
-    }
-
-
-def _stored_form(fault: FaultModel) -> StoredFault:
-    if isinstance(fault, BitFlip):
-        return StoredBitFlip(bit_flip=fault.bits)
-    if isinstance(fault, GradientBias):
-        return StoredGradientBias(gradient_bias=fault.size)
-    if isinstance(fault, GateFault):
-        return StoredFaultId(id=fault.id)
-    return StoredSignature(signature=fault.id, **_origin_of(fault))
-
-
-def _restore_fault(stored: StoredFault, db: Database) -> FaultModel:
-    if isinstance(stored, StoredBitFlip):
-        return BitFlip(stored.bit_flip)
-    if isinstance(stored, StoredGradientBias):
-        return GradientBias(stored.gradient_bias)
-    if isinstance(stored, StoredFaultId):
-        return look_up(stored.id, db, "exact")
-    signature = db.signature(stored.signature)
-    origin = _origin_of(signature)
-    for key, value in (stored.model_extra or {}).items():
-        if origin.get(key) != value:
-            raise OptionError(
-                f"{stored.signature} has another {key} in this database, so it would not replay "
-                "exactly; pass the db that the site was saved from"
-            )
-    return signature
 
 
 def _restore_chip(stored: StoredChip | str | None, mode: object) -> Chip | None:

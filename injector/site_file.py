@@ -16,12 +16,17 @@ from stuckat.core.errors import OptionError, StuckatError, unknown_name_error
 from stuckat.core.files.atomic import new_file
 from stuckat.core.files.text import read_text
 from stuckat.core.validation import Wanted, validated
+from stuckat.injector.baselines import BitFlip, GradientBias
+from stuckat.injector.faults import AnyFault, GateFault, look_up
+from stuckat.signatures_db.database import Database
+from stuckat.signatures_db.signature import Signature, record_of
 
-KIND, VERSION = "fault site", 1
+# Version 2 added `duty`. A site that does not use it is written as version 1.
+KIND, VERSION = "fault site", 2
 DEFAULT_CHIP_NAME: Final = "default"  # means the default chip of the device that loads the file
 _MAX_FILE_BYTES = 1 << 20
 
-_Version = Annotated[int, Field(strict=True, ge=1), Wanted(f"a number, such as {VERSION}")]
+_Version = Annotated[int, Field(strict=True, ge=1), Wanted("a number, such as 1")]
 
 
 # In the next five classes the values are typed `Any`, because the class that each one is handed to
@@ -98,6 +103,9 @@ class SiteFile(BaseModel, extra="allow"):
 def write_site_file(path: Path, fault: StoredFault, options: Mapping[str, Any]) -> None:
     """Write a fault and its options to `path` atomically. The options must be JSON values."""
     stored = {"kind": KIND, "version": VERSION, "fault": fault.model_dump(), **options}
+    if stored["duty"] == 1:
+        del stored["duty"]
+        stored["version"] = 1
     with new_file(path) as draft:
         draft.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 
@@ -143,3 +151,42 @@ def _read_json(path: Path) -> object:
         raise
     except (ValueError, RecursionError) as error:
         raise OptionError(f"{path} is not valid JSON: {error}") from None
+
+
+def _origin_of(signature: Signature) -> dict[str, Any]:
+    """Return the facts about its database that decide which errors a signature replays."""
+    record = record_of(signature)
+    return {
+        "stimulus_digest": record.info["stimulus_digest"],
+        "replay_only": not record.has_netlist,
+    }
+
+
+def stored_form(fault: AnyFault) -> StoredFault:
+    """Return what a file holds of a fault."""
+    if isinstance(fault, BitFlip):
+        return StoredBitFlip(bit_flip=fault.bits)
+    if isinstance(fault, GradientBias):
+        return StoredGradientBias(gradient_bias=fault.size)
+    if isinstance(fault, GateFault):
+        return StoredFaultId(id=fault.id)
+    return StoredSignature(signature=fault.id, **_origin_of(fault))
+
+
+def restore_fault(stored: StoredFault, db: Database) -> AnyFault:
+    """Undo `stored_form`, or raise `StuckatError` if `db` lacks the very same fault."""
+    if isinstance(stored, StoredBitFlip):
+        return BitFlip(stored.bit_flip)
+    if isinstance(stored, StoredGradientBias):
+        return GradientBias(stored.gradient_bias)
+    if isinstance(stored, StoredFaultId):
+        return look_up(stored.id, db, "exact")
+    signature = db.signature(stored.signature)
+    origin = _origin_of(signature)
+    for key, value in (stored.model_extra or {}).items():
+        if origin.get(key) != value:
+            raise OptionError(
+                f"{stored.signature} has another {key} in this database, so it would not replay "
+                "exactly; pass the db that the site was saved from"
+            )
+    return signature

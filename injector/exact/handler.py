@@ -26,8 +26,8 @@ from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.severity import healthy_rms
 from stuckat.injector.exact.site import ExactSite
 from stuckat.injector.exact.writing import WRITABLE_DTYPES, Effect, write
+from stuckat.injector.faults import source_of
 from stuckat.injector.rounding import Rms, pooled_rms
-from stuckat.injector.site import source_of
 from stuckat.intercept.handler import AttentionNeeds, Handler, HandlerOrder
 from stuckat.intercept.labels import Label
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, Part, UnreachableError
@@ -235,7 +235,7 @@ class ExactHandler(Handler):
         If the unit had no share in the matmul, `effect` is None. Only then is `shape` needed.
         """
         # Log neither a detector's own matmul, nor one that activation checkpointing repeats.
-        if label.is_check or label.is_recomputed:
+        if label.is_check or label.is_rerun or label.is_recomputed:
             return
         if effect is None:
             outcome, effect = "not_reached", _NO_EFFECT
@@ -248,7 +248,7 @@ class ExactHandler(Handler):
     def on_unreachable(
         self, name: str, reason: UnreachableError, label: Label, result: Any
     ) -> None:
-        if label.is_check or label.is_recomputed:
+        if label.is_check or label.is_rerun or label.is_recomputed:
             return
         for site in self._sites_for(label):
             covered = site.covers_layer(label.module) and site.covers_phase(label.phase)

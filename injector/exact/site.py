@@ -15,8 +15,9 @@ from torch import nn
 from stuckat.core.trace import FORWARD
 from stuckat.injector.events import NEVER_ACTIVE, STALLED, unreachable_message
 from stuckat.injector.exact.matched import MatchedErrors
+from stuckat.injector.faults import source_of
 from stuckat.injector.hardware import Unit, is_hidden_from_exact_mode, unit_of
-from stuckat.injector.site import FaultSite, source_of
+from stuckat.injector.site import FaultSite
 from stuckat.intercept.labels import OUTSIDE, Label
 from stuckat.intercept.layers import find_layers
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES

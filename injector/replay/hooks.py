@@ -25,6 +25,7 @@ from stuckat.injector.parallel import on_local_part
 from stuckat.injector.replay.corruption import is_dense_float
 from stuckat.injector.replay.layer_graph import LayerGraph, hook_gradient
 from stuckat.injector.replay.site import Target
+from stuckat.intercept.dispatch import is_running_again
 from stuckat.intercept.torch_internals import (
     in_backward,
     map_tensors,
@@ -170,7 +171,9 @@ class GradientBiasHooks(ExitStack):
         def add_bias(gradient: Tensor) -> None:
             before = gradient.clone()
             after = gradient.add_(fault.size).clone()
-            log.add_corruption(target.draw, before, after, tensor_format=FORMAT_OF[gradient.dtype])
+            if not is_running_again():
+                fmt = FORMAT_OF[gradient.dtype]
+                log.add_corruption(target.draw, before, after, tensor_format=fmt)
 
         @never_compiled
         def hook(gradient: Tensor) -> Tensor:

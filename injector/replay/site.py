@@ -20,12 +20,14 @@ from stuckat.core.seeds import uniform_list
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS, OPTIMIZER, PHASES
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.emulation.handler import emulated_format
+from stuckat.injector.modes import OUTPUTS, WEIGHTS
 from stuckat.injector.replay.chain_profile import MatmulStats, guess_matmul_stats
 from stuckat.injector.replay.corruption import Change, ColumnAxes, corrupt_tiles
 from stuckat.injector.replay.draws import DrawLog
 from stuckat.injector.replay.patterns import ErrorPattern
 from stuckat.injector.replay.summary import Draw
-from stuckat.injector.site import OUTPUTS, WEIGHTS, FaultSite
+from stuckat.injector.site import FaultSite
+from stuckat.intercept.dispatch import is_running_again
 from stuckat.intercept.labels import OUTSIDE
 from stuckat.intercept.layers import Layer, LayerSet, find_layers
 from stuckat.intercept.steps import StepCounter
@@ -219,7 +221,7 @@ class Target:
             purpose=self.purpose,
             measure=measure or functools.partial(guess_matmul_stats, tensor),
         )
-        if is_logged:
+        if is_logged and not is_running_again():
             self.site.log.add_corruption(self.draw, change.before, change.after, **change.details)
         return change
 
@@ -231,6 +233,6 @@ class Target:
             reason: Why it is out of reach, for the warning.
             call: The number of the model's call in which the layer ran. Each call is reported once.
         """
-        if call is None or call != self.reported_call:
+        if not is_running_again() and (call is None or call != self.reported_call):
             self.reported_call = call
             self.draw.unreachable.append((name, reason))

@@ -15,8 +15,8 @@ from torch import nn
 import stuckat
 from rigs import DB, MILD, SIGN, UNSIGNED, filled, find, train, whole_numbers
 from stuckat.injector.exact import device_check
+from stuckat.injector.faults import source_of
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.site import source_of
 
 STORAGE = find("cache", pc.field("wrong") > 0)
 

@@ -18,8 +18,8 @@ import stuckat
 from exact_rigs import matmul_of
 from rigs import DB, fault_on, on_chip, whole_numbers
 from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.injector.faults import look_up, source_of
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.site import look_up, source_of
 
 
 @pytest.mark.slow

@@ -28,9 +28,9 @@ from rigs import (
     train_replayed,
 )
 from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.injector.faults import look_up, source_of
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.rounding import cast_operand, scale_and_round
-from stuckat.injector.site import look_up, source_of
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 
 TYPES = {

@@ -59,7 +59,7 @@ def test_a_site_is_refused_by_a_database_whose_signature_has_another_stimulus(tm
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "upgrade stuckat"),
+        ({"version": 3}, "upgrade stuckat"),
         ({"kind": "trace"}, "not a fault site"),
         ({"rte": 1}, "unknown key 'rte'; the nearest are rate"),
         ({"rate": "0,5"}, "site.json: rate must be between 0 and 1"),

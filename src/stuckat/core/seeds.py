@@ -27,7 +27,7 @@ def _key(seed: int, purpose: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:8], "little")
 
 
-def _split_mix(positions: Any, key: int, wrap: Callable[[Any], Any] = lambda words: words) -> Any:
+def split_mix(positions: Any, key: int, wrap: Callable[[Any], Any] = lambda words: words) -> Any:
     """Compute SplitMix64's word at each position, for a uint64 array or for one Python integer.
 
     An array wraps around at 64 bits by itself. For a Python integer, pass a `wrap` that reduces it
@@ -49,7 +49,7 @@ def random_words(seed: int, purpose: str, count: int, start: int = 0) -> NDArray
         start: The position of the first of them in the stream.
     """
     positions = np.arange(start + 1, start + count + 1, dtype=np.uint64)
-    words: NDArray[np.uint64] = _split_mix(positions, _key(seed, purpose))
+    words: NDArray[np.uint64] = split_mix(positions, _key(seed, purpose))
     return words
 
 
@@ -57,7 +57,7 @@ def uniform_list(seed: int, purpose: str, count: int, start: int = 0) -> list[fl
     """Give the numbers of `uniform` as a list. For a few numbers, this is quicker than NumPy."""
     key, positions = _key(seed, purpose), range(start + 1, start + count + 1)
     return [
-        ((_split_mix(position, key, lambda word: word % 2**64) >> 12) + 0.5) / 2.0**52
+        ((split_mix(position, key, lambda word: word % 2**64) >> 12) + 0.5) / 2.0**52
         for position in positions
     ]
 

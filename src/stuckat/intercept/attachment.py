@@ -20,7 +20,12 @@ from torch import nn
 
 from stuckat.core.errors import OptionError
 from stuckat.intercept.compiled import CompiledGraph, announce, graphs_followed
-from stuckat.intercept.dispatch import bypass_interception, intercept_matmuls, report_announced
+from stuckat.intercept.dispatch import (
+    bypass_interception,
+    intercept_matmuls,
+    is_running_again,
+    report_announced,
+)
 from stuckat.intercept.handler import Handler
 from stuckat.intercept.labels import Call, Labeller
 from stuckat.intercept.torch_internals import (
@@ -182,6 +187,8 @@ class Attachment:
                 and only repeats earlier work.
         """
         calls = self.labeller.thread.calls
+        if is_running_again():
+            return False
         if node is not None:
             if not calls or calls[-1].backward_node is not node:
                 for handler in self.handlers:

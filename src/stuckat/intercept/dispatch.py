@@ -77,6 +77,7 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
+_reruns: list[object] = []  # an entry for each open block of `running_again`
 
 
 @contextmanager
@@ -114,6 +115,26 @@ def running_check(phase: str | None) -> Iterator[None]:
             yield
     finally:
         _state.bypassed, _state.check = before
+
+
+@contextmanager
+def running_again() -> Iterator[None]:
+    """Mark the passes within the block as a detector's second run of the model's own work.
+
+    Their matmuls keep their layers and phases, and an injected fault corrupts them. But they are
+    not logged, recorded or checked, and no handler hears of them as calls of the model. The mark
+    holds for all threads, since a GPU's backward pass runs in a thread of its own.
+    """
+    _reruns.append(block := object())
+    try:
+        yield
+    finally:
+        _reruns.remove(block)
+
+
+def is_running_again() -> bool:
+    """Tell whether a block of `running_again` is open."""
+    return bool(_reruns)
 
 
 class _Sighting(NamedTuple):
@@ -168,6 +189,8 @@ def _locate(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
             label = label._replace(phase=check.phase, is_check=True)
         elif label.phase == FORWARD and module is None and _in_update(attachment):
             label = label._replace(phase=OPTIMIZER, is_foreign=False)
+        if _reruns:
+            label = label._replace(is_rerun=True)
         sightings.append(_Sighting(attachment, position, label))
     return sightings
 
@@ -185,7 +208,7 @@ def _handlers_in_order(sightings: Sequence[_Sighting]) -> list[tuple[Handler, in
         (handler, number)
         for number, sighting in enumerate(sightings)
         for handler in sighting.attachment.readers
-        if not sighting.label.is_check or handler.stage < HandlerOrder.OBSERVE
+        if not (sighting.label.is_check or _reruns) or handler.stage < HandlerOrder.OBSERVE
     ]
     return sorted(pairs, key=lambda pair: pair[0].stage) if len(sightings) > 1 else pairs
 
@@ -196,7 +219,7 @@ def _report_unreachable(
     for sighting in sightings:
         if not sighting.label.is_check:
             sighting.remember([], result)
-            for handler in sighting.attachment.readers:
+            for handler, _ in _handlers_in_order([sighting]):
                 handler.on_unreachable(name, reason, _marked_if_recomputed(sighting.label), result)
 
 

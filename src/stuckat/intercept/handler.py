@@ -40,11 +40,14 @@ class AttentionNeeds(NamedTuple):
         row_finders: Each takes a matmul's (batch, m, n) and its `Matmul.part`. It returns the rows
             of A and of the product that the handler will read, as a (2, count) array of matrices
             and rows. The other rows may then be left uninitialised. None asks for all rows.
+        is_repeatable: The handler changes a matmul in the same way each time, so the backward pass
+            may reuse the forward pass's scores, instead of computing them again as a kernel does.
     """
 
     max_scores: int | None = None
     row_multiple: int = 1
     row_finders: tuple[RowFinder, ...] | None = None
+    is_repeatable: bool = True
 
     def joined(self, other: "AttentionNeeds") -> "AttentionNeeds":
         """Return needs that meet both these and `other`."""
@@ -52,6 +55,7 @@ class AttentionNeeds(NamedTuple):
             self.max_scores and other.max_scores and min(self.max_scores, other.max_scores),
             math.lcm(self.row_multiple, other.row_multiple),
             self.row_finders and other.row_finders and (*self.row_finders, *other.row_finders),
+            self.is_repeatable and other.is_repeatable,
         )
 
 

@@ -67,6 +67,7 @@ class Label(NamedTuple):
         is_recomputed: It is a forward matmul that the backward pass runs again.
         is_foreign: It uses nothing from the model, as in a teacher model or a data loader.
         is_check: A detector runs it to check the hardware, so it is no part of the model's work.
+        is_rerun: A detector runs the model's own work a second time, within `running_again`.
     """
 
     module: nn.Module | None
@@ -78,6 +79,7 @@ class Label(NamedTuple):
     is_recomputed: bool = False
     is_foreign: bool = False
     is_check: bool = False
+    is_rerun: bool = False
 
 
 class Origin(NamedTuple):

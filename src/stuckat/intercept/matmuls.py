@@ -192,13 +192,16 @@ class WholeMatmul:
         shape: Its (batch, m, n).
         pieces: For A and for B, a function that yields tensors which together hold the operand's
             values. It may have to compute them, so call it only if the values are needed.
+        is_repeat: It is only being repeated for another matmul's `pieces`, so the model never uses
+            its result.
         notes: What each handler keeps from one part to the next, under a key of its own.
         on_end: The functions to call after the last part. A handler must log the matmul from one of
-            these. They are not called for a matmul that is only being repeated for `pieces`.
+            these. They are not called for a repeat.
     """
 
     shape: tuple[int, int, int]
     pieces: list[Callable[[], Iterable[Tensor]]]
+    is_repeat: bool = False
     notes: dict[object, Any] = field(default_factory=dict)
     on_end: list[Callable[[], None]] = field(default_factory=list)
 

@@ -36,6 +36,7 @@ def visit_forward(
     whole = scores.begin_matmul(queries, features, scores.rounded_weights, call.value)
     saves_weights = (
         torch.is_grad_enabled()
+        and needs.is_repeatable
         and results[1] is not None
         and whole is None
         and matrices * queries * keys <= _MAX_SAVED_WEIGHTS

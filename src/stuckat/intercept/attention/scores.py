@@ -49,6 +49,7 @@ class Scores:
         call: The kernel's call.
         needs: What the handlers need of its matmuls.
         handle: Is given each matmul, or each part of one.
+        is_repeat: As in `WholeMatmul`.
 
     Attributes:
         blocks: The call's queries, in blocks.
@@ -56,8 +57,10 @@ class Scores:
         whole: The matmul that computes the scores, if it is in parts.
     """
 
-    def __init__(self, call: Attention, needs: AttentionNeeds, handle: Handle) -> None:
-        self.call, self.needs, self._handle = call, needs, handle
+    def __init__(
+        self, call: Attention, needs: AttentionNeeds, handle: Handle, *, is_repeat: bool = False
+    ) -> None:
+        self.call, self.needs, self._handle, self._is_repeat = call, needs, handle, is_repeat
         queries, keys = call.query.shape[1], call.key.shape[1]
         self.blocks = cut(call.heads, queries, keys, needs)
         self.workspace = Workspace()
@@ -80,7 +83,8 @@ class Scores:
         def pieces_of(operand: WholeOperand) -> Callable[[], Iterable[Tensor]]:
             return (lambda: [operand]) if isinstance(operand, Tensor) else operand
 
-        whole = WholeMatmul((len(self.call.query), m, n), list(map(pieces_of, operands)))
+        pieces = list(map(pieces_of, operands))
+        whole = WholeMatmul((len(self.call.query), m, n), pieces, self._is_repeat)
         self._wholes.append(whole)
         return whole
 
@@ -93,7 +97,7 @@ class Scores:
 
     def repeated(self) -> "closing[Scores]":
         """Begin another run through the same call, for a `with` block."""
-        return closing(Scores(self.call, self.needs, self._handle))
+        return closing(Scores(self.call, self.needs, self._handle, is_repeat=True))
 
     def show(
         self,
