@@ -14,6 +14,7 @@ from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import OptionError
 from stuckat.core.files.outputs import FileKind, OutputFile, csv_header
 from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
+from stuckat.gates.netlist.fault_models import FaultModel
 
 if TYPE_CHECKING:
     from stuckat.gates.atpg.generation import Tests
@@ -25,6 +26,13 @@ if TYPE_CHECKING:
 _PREFIX = "0X"
 _LABELS = ["id", "instance", "source"]
 _VERDICT_COLUMNS = [*_LABELS, "net", "verdict", "vector"]
+_ON_CAPTURE = "launch-on-capture"
+# How a scan chain applies a pair of vectors, with what a user should know about the result.
+_SCHEMES = {
+    "enhanced-scan": "The tests need enhanced scan, which loads any two states in a row.",
+    _ON_CAPTURE: "The tests are for launch-on-capture. Each takes two rows, and the second row's "
+    "scan_in is the state that the first row leaves.",
+}
 
 
 def _holds_our_vectors(path: Path) -> bool:
@@ -55,10 +63,39 @@ def _write_verdicts(path: Path, netlist: "Netlist", faults: "FaultList", tests: 
         writer.writerows(zip(*columns, tests.verdicts, vectors, strict=True))
 
 
+def _scheme_for(design: "Netlist", model: FaultModel, scheme: str | None) -> str | None:
+    """Check the value of --scheme against a design, and return the scheme to use, if any."""
+    has_state = bool(design.flip_flops)
+    if scheme and not model.has_memory:
+        raise OptionError(
+            f"--scheme says how a pair of vectors is applied, and a {model} fault needs only one; "
+            "leave it out, or give --fault-model transition"
+        )
+    if scheme and not has_state:
+        raise OptionError(f"{design.unit} has no flip-flops to scan; leave out --scheme")
+    if scheme == _ON_CAPTURE and design.clock is not None:
+        raise OptionError(
+            f"{design.unit} has clock gates, latches or both clock edges, and {_ON_CAPTURE} takes "
+            "only plain flip-flops; leave out --scheme to use enhanced scan"
+        )
+    return scheme or next(iter(_SCHEMES)) if has_state and model.has_memory else None
+
+
 def _load_netlist(
-    names: tuple[str, ...], settings: dict[str, Any], *, scan: bool, seed: int, confirm: bool
-) -> "Netlist":
-    """Load the netlist that `stuckat extract` would simulate, and check it as that command does."""
+    names: tuple[str, ...],
+    settings: dict[str, Any],
+    *,
+    model: FaultModel,
+    scan: bool,
+    scheme: str | None,
+    seed: int,
+    confirm: bool,
+) -> tuple["Netlist", str | None]:
+    """Load the netlist that `stuckat extract` would simulate, and check it as that command does.
+
+    Returns:
+        The netlist, and the scheme by which pairs of vectors are scanned into it, if they are.
+    """
     from stuckat.core.workers.progress import print_status
     from stuckat.extractor.preparation import StimulusOptions, drive
     from stuckat.extractor.revisions import bundled_netlists, revision_of
@@ -68,15 +105,14 @@ def _load_netlist(
     if len(units) + len(user_designs) > 1:
         raise OptionError("atpg takes one design: a unit, a file of gates, or Verilog files")
     inputs = StimulusOptions(scan=scan, seed=seed)
-    revision = inputs.simulated(
-        user_designs[0].revision if user_designs else revision_of(units[0], bundled_netlists())
-    )
+    design = user_designs[0].revision if user_designs else revision_of(units[0], bundled_netlists())
+    scheme, revision = _scheme_for(design.netlist, model, scheme), inputs.simulated(design)
     check_unclocked(revision.netlist)
     if user_designs and user_designs[0].mapped:
         revision = drive(user_designs[0], revision, inputs).checked(against_rtl=confirm)
         for note in revision.notes:
             print_status(f"{revision.netlist.unit}: {note}")
-    return revision.netlist
+    return revision.netlist, scheme
 
 
 @click.command()
@@ -95,10 +131,18 @@ def _load_netlist(
     metavar="VERDICTS.csv",
     help="Also write each fault's ID, source line, net, verdict and vector to this file.",
 )
+@options.fault_model
 @click.option(
     "--scan",
     is_flag=True,
     help="Treat flip-flops as inputs and outputs, as a scan chain does. A clocked design needs it.",
+)
+@click.option(
+    "--scheme",
+    type=click.Choice(list(_SCHEMES), case_sensitive=False),
+    help="With --scan, how the two vectors of a transition test get their states. Enhanced scan "
+    "loads both. Launch-on-capture loads the first, and a clock edge makes the second.  "
+    "[default: enhanced-scan]",
 )
 @click.option(
     "--conflicts",
@@ -134,7 +178,9 @@ def atpg(
     names: tuple[str, ...],
     out: Path,
     verdicts: OutputFile | None,
+    model: FaultModel,
     scan: bool,
+    scheme: str | None,
     conflicts: int,
     time_limit: int,
     compact: bool,
@@ -144,16 +190,20 @@ def atpg(
     as_json: bool,
     **design_settings: Any,
 ) -> None:
-    """Find a test vector for each stuck-at fault, or prove that it has none.
+    """Find a test for each fault, or prove that it has none.
 
     DESIGN is a built-in unit, a file of gates such as a .bench circuit, or one or more Verilog
     files. The command counts the collapsed faults that its vectors detect at any output, those
     that a SAT solver has proved untestable, and those on which it gave up (aborted).
 
+    A stuck-at or transient fault needs one vector. A transition fault needs two in a row, so keep
+    those vectors in their order.
+
     \b
     Examples:
       stuckat atpg fma_bf16 --out tests.csv
       stuckat atpg cpu.v --scan --out tests.csv --verdicts faults.csv
+      stuckat atpg fma_bf16 --fault-model transition --out pairs.csv
     """
     prepare_for_tables()
     from stuckat.core.extras import require_extra
@@ -169,8 +219,16 @@ def atpg(
         if verdicts.path.resolve() == out.resolve():
             raise OptionError(f"--out and --verdicts both name {out}; give two files")
         verdicts.check()
-    netlist = _load_netlist(names, design_settings, scan=scan, seed=seed, confirm=not no_confirm)
-    faults = FaultList(netlist)
+    netlist, scheme = _load_netlist(
+        names,
+        design_settings,
+        model=model,
+        scan=scan,
+        scheme=scheme,
+        seed=seed,
+        confirm=not no_confirm,
+    )
+    faults = FaultList(netlist, model)
     tests = generate_tests(
         netlist,
         faults.faults(faults.collapsed),
@@ -179,6 +237,7 @@ def atpg(
         conflicts=conflicts,
         time_limit=time_limit,
         compact=compact,
+        launch_on_capture=scheme == _ON_CAPTURE,
     )
     with vectors.draft() as draft:
         with draft.open("w", encoding="utf-8", newline="") as file:
@@ -194,6 +253,8 @@ def atpg(
     else:
         print_table([{"unit": netlist.name, **report}], ["unit", *report])
     print_status(f"wrote the vectors to {out}")
+    if scheme:
+        print_status(_SCHEMES[scheme])
     if tests.timed_out:
         print_status(
             f"The time limit of {time_limit:,} s was reached, so another run may give another "
