@@ -18,6 +18,9 @@ The lanes are filled in one of two ways:
 - *By outputs*. Each lane has two slots of its own. That is eight times as much to transpose, but no
   lane is wasted when the outputs share few rows, as on a chip with many cores.
 
+The steps in which an intermittent fault acts are drawn for 64 steps at a time, as a word for each
+lane. Those words make one more square, whose rows are the steps once it is transposed.
+
 A unit's code is longer than the CPU's cache of decoded instructions, and decoding it takes longer
 than running it. So a thread runs a few passes together, and calls each piece of the code for all of
 them before it goes on to the next.
@@ -32,8 +35,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stuckat.gates.exact.acting import ALWAYS, WORD_STEPS, Draw, draw_marks
 from stuckat.gates.exact.arithmetic import sum_block
-from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
+from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, header_of, transpose_bits
+from stuckat.gates.exact.straight_line import ACTS, BEFORE, NOW
 from stuckat.gates.exact.tiling import SIDE
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
@@ -59,7 +64,6 @@ class Tasks(NamedTuple):
     # there is one for each block, and otherwise one for each group.
     fault_free: Any
     pass_rows: Any  # the rows of a thread's scratch memory that one pass takes
-    has_starts: Any  # if true, `sums` arrives with each lane's initial sum, which is otherwise 0
 
 
 class _Loader:
@@ -129,7 +133,9 @@ class _Pass(NamedTuple):
 
     first: Value  # its first block or output
     size: Value  # how many of those it has
-    squares: Array
+    numbers: Array  # a square of the numbers of its lanes' dot products
+    marks: Array  # a square of the steps in which the fault acts
+    squares: Array  # the operands' squares
     rows: Array  # the gates' memory
 
 
@@ -139,7 +145,8 @@ class _Group:
     Args:
         flow: The kernel that is being written.
         job: Its arguments.
-        tasks: Its other arguments.
+        tasks: More of them.
+        draw: In which operations the fault acts.
         layout: The unit.
         by_blocks: Whether the lanes are filled by blocks or by outputs.
         memory: The thread's scratch memory.
@@ -151,6 +158,7 @@ class _Group:
         flow: Flow,
         job: Job,
         tasks: Tasks,
+        draw: Draw,
         layout: Layout,
         *,
         by_blocks: bool,
@@ -158,7 +166,7 @@ class _Group:
         number: Value,
     ) -> None:
         self._flow, self._job, self._tasks, self._layout = flow, job, tasks, layout
-        self._by_blocks, self._memory = by_blocks, memory
+        self._draw, self._by_blocks, self._memory = draw, by_blocks, memory
         self._loader = _Loader(layout, by_blocks=by_blocks)
         self._first = number * tasks.passes // tasks.groups
         self._count = (number + 1) * tasks.passes // tasks.groups - self._first
@@ -168,69 +176,93 @@ class _Group:
         most = self._layout.words if self._by_blocks else self._layout.lanes
         in_all = self._tasks.blocks if self._by_blocks else self._job.outputs
         with self._flow.each(self._count) as index:
-            first, squares = (
-                (self._first + index) * most,
-                self._memory + index * self._tasks.pass_rows,
-            )
-            yield _Pass(first, (in_all - first).at_most(most), squares, squares + self._loader.rows)
+            first = (self._first + index) * most
+            numbers = self._memory + index * self._tasks.pass_rows
+            marks, squares = numbers + _SQUARE, numbers + 2 * _SQUARE
+            size = (in_all - first).at_most(most)
+            yield _Pass(first, size, numbers, marks, squares, squares + self._loader.rows)
+
+    @contextlib.contextmanager
+    def _each_lane(self, part: _Pass) -> Iterator[tuple[Value, Value]]:
+        """Loop over a pass's lanes that are in use, with the number that a `Tiling` gives each."""
+        block = SIDE * SIDE
+        with self._flow.each(part.size * block if self._by_blocks else part.size) as lane:
+            if self._by_blocks:
+                yield lane, part.first * block + lane
+            else:
+                yield lane, self._job.output_lanes[part.first + lane]
 
     @contextlib.contextmanager
     def _each_sum(self, part: _Pass, sums: Array) -> Iterator[tuple[Array, Array]]:
         """Find each lane's sum in `sums`, and in the sum's rows while they are transposed."""
-        layout, block = self._layout, SIDE * SIDE
-        with self._flow.each(part.size * block if self._by_blocks else part.size) as lane:
-            if self._by_blocks:
-                index = part.first * block + lane
-            else:
-                index = self._job.output_lanes[part.first + lane]
-            numbers = (part.rows + layout.sum_row).numbers(32)
-            yield sums + index, numbers + (lane % 32 * (2 * layout.words) + lane // 32)
+        with self._each_lane(part) as (lane, index):
+            numbers = (part.rows + self._layout.sum_row).numbers(32)
+            yield sums + index, numbers + (lane % 32 * (2 * self._layout.words) + lane // 32)
 
-    def start(self, sums: Array) -> None:
-        """Give each lane its initial sum."""
-        flow = self._flow
+    def start(self, program: Array, sums: Array) -> None:
+        """Give each lane its initial sum, its site's history and its dot product's number."""
+        flow, layout = self._flow, self._layout
         with self._each_pass() as part:
-            total = part.rows + self._layout.sum_row
+            total, site = part.rows + layout.sum_row, part.rows + layout.output_row
             with flow.each(SUM_ROWS) as row:
                 total[row] = 0
-            with flow.when(self._tasks.has_starts > 0):
+            with flow.when(self._job.has_starts > 0):
                 with self._each_sum(part, sums) as (outside, inside):
                     inside[0] = outside[0]
                 transpose_bits(flow, total, total, SUM_ROWS)
+            site[NOW] = (flow.word(0) - header_of(program).idle).broadcast(layout.words)
+            with flow.when(self._draw.is_intermittent), self._each_lane(part) as (lane, index):
+                (part.numbers + lane % _SQUARE).words()[lane // _SQUARE] = self._job.numbers[index]
 
-    def _step(self, program: Array, valid: int, first: Value) -> None:
-        """Set the control inputs, run the gates, and feed the next sum back as the sum."""
-        flow, layout = self._flow, self._layout
-        with self._each_pass() as part:
-            part.rows[layout.control_row] = valid
-            part.rows[layout.control_row + 1] = first.broadcast(layout.words)
-        with each_piece(flow, program, early=True, late=True) as piece, self._each_pass() as part:
-            flow.call(piece, part.rows)
-        with self._each_pass() as part:
-            for bit in range(layout.arithmetic.result.width):
-                part.rows[layout.sum_row + bit] = part.rows[layout.output_row + bit]
-
-    def _idle(self, program: Array) -> None:
-        for _ in range(self._layout.idle):
-            with self._each_pass() as part, self._flow.each(self._layout.sum_row) as row:
+    def _load_operands(self, part: _Pass, step: Value) -> None:
+        """Fill the operands' rows for a step. One before the first product has wrapped around."""
+        flow, job, layout, loader = self._flow, self._job, self._layout, self._loader
+        with flow.when((job.steps > step) & (step % loader.steps).equals(0)):
+            loader.transpose(flow, job, part.first, part.size, step // loader.steps, part.squares)
+        has_operands = (job.steps + int(layout.holds_operands) > step) & (job.steps > 0)
+        with flow.when(has_operands):
+            loader.load_step(
+                flow, part.squares, step.at_most(job.steps - 1) % loader.steps, part.rows
+            )
+        if layout.idle:
+            with flow.when(~has_operands), flow.each(layout.sum_row) as row:
                 part.rows[row] = 0
-            self._step(program, 0, self._flow.word(0))
+
+    def _load_site(self, part: _Pass, program: Array, step: Value, steps: Value) -> None:
+        """Fill the input rows of the fault's site, for one of `steps`, idle ones included."""
+        flow, site = self._flow, part.rows + self._layout.output_row
+        site[BEFORE], site[ACTS] = site[NOW], _ALL_LANES
+        with flow.when(self._draw.is_intermittent):
+            with flow.when((step % WORD_STEPS).equals(0)):
+                with flow.each(_SQUARE) as row:
+                    numbers, word = part.numbers[row], step // WORD_STEPS
+                    part.marks[row] = draw_marks(flow, self._draw, numbers, word, steps)
+                transpose_bits(flow, part.marks, part.marks, _SQUARE)
+            site[ACTS] = part.marks[step % WORD_STEPS]
+        if self._layout.idle:
+            # The cycle before had the same inputs, so there is no transition from it.
+            with flow.when(step.equals(0) & (header_of(program).probe > 0)):
+                site[ACTS] = 0
 
     def run(self, program: Array) -> None:
         """Run every lane's chain."""
-        flow, job, loader = self._flow, self._job, self._loader
-        self._idle(program)
-        with flow.each((job.steps + loader.steps - 1) // loader.steps) as segment:
+        flow, layout = self._flow, self._layout
+        steps = self._job.steps + layout.extra_steps
+        with flow.each(steps) as step:
             with self._each_pass() as part:
-                loader.transpose(flow, job, part.first, part.size, segment, part.squares)
-            done = segment * loader.steps
-            with flow.each((job.steps - done).at_most(loader.steps)) as index:
-                with self._each_pass() as part:
-                    loader.load_step(flow, part.squares, index, part.rows)
-                self._step(program, _ALL_LANES, (done + index).equals(0).choose(_ALL_LANES, 0))
-        if self._layout.holds_operands:
-            self._step(program, 0, flow.word(0))
-        self._idle(program)
+                added = step - layout.idle
+                self._load_operands(part, added)
+                self._load_site(part, program, step, steps)
+                is_valid = self._job.steps > added
+                for row, is_set in enumerate((is_valid, is_valid & added.equals(0))):
+                    bits = is_set.choose(_ALL_LANES, 0)
+                    part.rows[layout.control_row + row] = bits.broadcast(layout.words)
+            pieces = each_piece(flow, program, early=True, late=True)
+            with pieces as (_, piece), self._each_pass() as part:
+                flow.call(piece, part.rows)
+            with self._each_pass() as part:
+                for bit in range(layout.arithmetic.result.width):
+                    part.rows[layout.sum_row + bit] = part.rows[layout.output_row + bit]
 
     def finish(self, sums: Array) -> None:
         """Write out each lane's sum."""
@@ -241,7 +273,9 @@ class _Group:
                 outside[0] = inside[0]
 
 
-def _sum_chains(flow: Flow, job: Job, tasks: Tasks, *, layout: Layout, by_blocks: bool) -> None:
+def _sum_chains(
+    flow: Flow, job: Job, draw: Draw, tasks: Tasks, *, layout: Layout, by_blocks: bool
+) -> None:
     """The kernel. A task is a group of passes, or one block of the CPU's own arithmetic."""
     memory = job.own_scratch(layout.words)
     with job.each_task(flow, layout, tasks.groups + tasks.fault_free) as task:
@@ -254,11 +288,13 @@ def _sum_chains(flow: Flow, job: Job, tasks: Tasks, *, layout: Layout, by_blocks
                 rows = job.operand_row(lane, 0), job.operand_row(lane, 1)
                 sum_block(flow, layout.arithmetic, rows, job.stride, job.steps, sums + lane)
         with flow.when(is_faulty | (not layout.is_exact)):
+            program = job.faulty.either(is_faulty, job.fault_free)
+            ours = draw._replace(kind=is_faulty.choose(draw.kind, ALWAYS.kind))
             group = _Group(
-                flow, job, tasks, layout, by_blocks=by_blocks, memory=memory, number=number
+                flow, job, tasks, ours, layout, by_blocks=by_blocks, memory=memory, number=number
             )
-            group.start(sums)
-            group.run(job.faulty.either(is_faulty, job.fault_free))
+            group.start(program, sums)
+            group.run(program)
             group.finish(sums)
 
 
@@ -266,8 +302,8 @@ def _sum_chains(flow: Flow, job: Job, tasks: Tasks, *, layout: Layout, by_blocks
 def chain_kernel(layout: Layout, *, by_blocks: bool) -> tuple[Callable[..., None], int]:
     """Return the prepared kernel, and the rows of memory that a pass needs besides the gates' own.
 
-    The kernel takes a `Job` and its `Tasks`.
+    The kernel takes a `Job`, a `Draw` and its `Tasks`.
     """
     body = functools.partial(_sum_chains, layout=layout, by_blocks=by_blocks)
-    kernel = Kernel(body).prepared(Job.example(layout), Tasks(*[0] * len(Tasks._fields)))
-    return kernel, _Loader(layout, by_blocks=by_blocks).rows
+    kernel = Kernel(body).prepared(Job.example(layout), ALWAYS, Tasks(*[0] * len(Tasks._fields)))
+    return kernel, 2 * _SQUARE + _Loader(layout, by_blocks=by_blocks).rows

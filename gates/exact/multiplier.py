@@ -19,11 +19,13 @@ from numpy.typing import NDArray
 from stuckat.core.chip import Chip, Place
 from stuckat.core.errors import NetlistError, join_names
 from stuckat.core.formats import FORMATS, Format
+from stuckat.gates.exact.acting import Acting, Duty
 from stuckat.gates.exact.arithmetic import Arithmetic, Fused
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.dot_products import FaultyGates, Sums
+from stuckat.gates.exact.pipeline import mixes_operations
 from stuckat.gates.exact.schedule import has_feedback
-from stuckat.gates.exact.steady_state import steady_nets, without_steady_gates
+from stuckat.gates.exact.steady_state import steady_despite, steady_nets, without_steady_gates
 from stuckat.gates.exact.step import Layout, step_code
 from stuckat.gates.exact.straight_line import Program, StraightCode
 from stuckat.gates.exact.tensor_core import TensorCore
@@ -65,9 +67,12 @@ class Carry:
     Attributes:
         totals: The (rows, columns) bit patterns that the last tile left in the cells. It is None
             before the first tile, and stays None if the fault keeps nothing between tiles.
+        dot_products: How many dot products have been numbered, so that a `Duty` with one key can go
+            on drawing where it left off.
     """
 
     totals: NDArray[np.uint32] | None = None
+    dot_products: int = 0
 
 
 class MultiplyAddUnit(Protocol):
@@ -90,6 +95,9 @@ class MultiplyAddUnit(Protocol):
     def cells(self, chip: Chip, place: Place) -> Cells:
         """Return the cells of the faulty core whose results may change, for a fault at `place`."""
 
+    def operations(self, tiling: Tiling, length: int) -> int:
+        """Count the operations of a tiling in which the fault can act, for `length` products."""
+
     def sums(
         self,
         tiling: Tiling,
@@ -97,8 +105,11 @@ class MultiplyAddUnit(Protocol):
         length: int,
         threads: int,
         carry: Carry | None = None,
+        acting: Acting = None,
     ) -> Sums:
         """Compute a tiling's outputs, with the fault and without.
+
+        An output in which the fault never acts may be left out, and then both its sums are 0.
 
         Args:
             tiling: The outputs of the cells that the fault may change.
@@ -107,6 +118,7 @@ class MultiplyAddUnit(Protocol):
             threads: The most threads to use.
             carry: What the matmul's earlier tiles left, which this call updates. Without it, the
                 tiling's first tile is the matmul's first.
+            acting: The operations in which the fault acts. A `Once` counts those of this call.
         """
 
 
@@ -156,17 +168,49 @@ def _has_loops(netlist: Netlist) -> bool:
     return bool(netlist.flip_flops) and has_feedback(netlist, netlist.result_nets)
 
 
-def _cut_nets(netlist: Netlist, fault: Fault | None = None) -> NetValues:
+def _cut_nets(netlist: Netlist) -> NetValues:
     """Return the constant nets that cut a unit's loops, such as those of a tied handshake."""
-    return steady_nets(netlist, fault) if _has_loops(netlist) else {}
+    return steady_nets(netlist) if _has_loops(netlist) else {}
+
+
+def _steady_with(netlist: Netlist, fault: Fault, *, is_marginal: bool) -> NetValues:
+    """Return the nets of a clocked unit that are constant in spite of a fault."""
+    if is_marginal or not fault.model.is_permanent:
+        return steady_despite(netlist, fault)
+    return steady_nets(netlist, fault)
+
+
+def why_fault_cannot_run(netlist: Netlist, fault: Fault, *, is_marginal: bool) -> str | None:
+    """Say why a fault keeps a pipeline from computing each operation by itself, or return None.
+
+    Args:
+        netlist: A unit that is a plain pipeline while it is healthy.
+        fault: One of its faults.
+        is_marginal: Whether the fault acts in only some operations.
+    """
+    # A fault that is the same in every cycle treats all the operations in the pipeline alike.
+    is_constant = fault.model.is_permanent and not (is_marginal or fault.model.has_memory)
+    if not netlist.flip_flops or (is_constant and not _has_loops(netlist)):
+        return None
+    steady = _steady_with(netlist, fault, is_marginal=is_marginal)
+    if steady == steady_nets(netlist):
+        return None
+    if has_feedback(without_steady_gates(netlist, steady), netlist.result_nets):
+        return (
+            "this fault makes a register keep earlier values, so that a result depends on the "
+            "operands before it"
+        )
+    if not is_constant and mixes_operations(netlist, steady, fault.gate):
+        return (
+            "this fault is in a reset or a control signal, where one wrong cycle affects several "
+            "of the operations in the pipeline"
+        )
+    return None
 
 
 def remembers_operands(netlist: Netlist, fault: Fault) -> bool:
     """Tell whether a fault makes a pipeline's result depend on state that feeds back."""
-    if not _has_loops(netlist):
-        return False
-    cut = without_steady_gates(netlist, steady_nets(netlist, fault))
-    return has_feedback(cut, netlist.result_nets)
+    return why_fault_cannot_run(netlist, fault, is_marginal=False) is not None
 
 
 def _step_code(netlist: Netlist, cut_nets: NetValues) -> StraightCode:
@@ -195,15 +239,15 @@ def feedback_chains(netlist: Netlist) -> StraightCode:
     return _step_code(netlist, _cut_nets(netlist))
 
 
-def _faulty_program(netlist: Netlist, fault: Fault) -> Program:
-    """Compile a multiply-add unit with a fault, for which `remembers_operands` is false."""
+def _faulty_program(netlist: Netlist, fault: Fault, *, is_marginal: bool) -> Program:
+    """Compile a multiply-add unit with a fault, for which `why_fault_cannot_run` gives None."""
     code, cut_nets = feedback_chains(netlist), _cut_nets(netlist)
     if fault.pin == OUTPUT_PORT:  # For a fault on an output, `gate` is the output bit's number.
         bits = netlist.output_bits("result")
         if fault.gate not in bits:
             return code.fault_free
-        return code.with_stuck_output(bits.index(fault.gate), fault.stuck_at)
-    faulty_nets = _cut_nets(netlist, fault)
+        return code.with_faulty_output(bits.index(fault.gate), fault.type)
+    faulty_nets = _steady_with(netlist, fault, is_marginal=is_marginal) if cut_nets else {}
     # Most faults leave the constants as they were, and can share the fault-free machine code.
     if not cut_nets.items() <= faulty_nets.items():
         code, cut_nets = _step_code(netlist, faulty_nets), faulty_nets
@@ -216,17 +260,33 @@ class FeedbackUnit:
 
     A pipelined unit is given each step's operands until it settles, because the next step must wait
     for the sum in any case. Its flip-flops can therefore be treated as wires, and a tied
-    handshake as constants.
+    handshake as constants. For a transition fault, the cycle before is the step before, as it is
+    in a pipeline that takes an operation in every cycle.
     """
 
     def __init__(self, netlist: Netlist, fault: Fault) -> None:
-        code, faulty = feedback_chains(netlist), _faulty_program(netlist, fault)
+        self._netlist, self._fault, self._code = netlist, fault, feedback_chains(netlist)
         arithmetic = arithmetic_of(netlist)
         self.formats, self.result = _operand_formats(netlist), netlist.result_format
         self.products = arithmetic.products
-        number_bits = max(fmt.width for fmt in self.formats)
-        layout = Layout(arithmetic, netlist.name in EXACT_NETLISTS, code.words, number_bits, idle=0)
-        self._gates = FaultyGates(code, faulty, layout)
+        number_bits, is_exact = max(f.width for f in self.formats), netlist.name in EXACT_NETLISTS
+        self._layout = Layout(arithmetic, is_exact, self._code.words, number_bits, idle=0)
+
+    def _compiled(self, *, is_marginal: bool) -> FaultyGates:
+        faulty = _faulty_program(self._netlist, self._fault, is_marginal=is_marginal)
+        return FaultyGates(self._code, faulty, self._layout)
+
+    @functools.cached_property
+    def _gates(self) -> FaultyGates:
+        return self._compiled(is_marginal=False)
+
+    @functools.cached_property
+    def _marginal_gates(self) -> FaultyGates:
+        """The gates for a `Duty`. They differ only where a fault changes how loops are cut."""
+        return self._compiled(is_marginal=True) if _has_loops(self._netlist) else self._gates
+
+    def operations(self, tiling: Tiling, length: int) -> int:
+        return len(tiling.output_lanes) * -(-length // self.products)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
@@ -239,5 +299,12 @@ class FeedbackUnit:
         length: int,
         threads: int,
         carry: Carry | None = None,
+        acting: Acting = None,
     ) -> Sums:
-        return self._gates.sums(tiling, operands, length, threads)
+        if not isinstance(acting, Duty) or acting.chance == 1:
+            return self._gates.sums(tiling, operands, length, threads, acting)
+        numbers = None
+        if carry:
+            numbers = np.arange(carry.dot_products, carry.dot_products + len(tiling.output_lanes))
+            carry.dot_products += len(numbers)
+        return self._marginal_gates.sums(tiling, operands, length, threads, acting, numbers)

@@ -17,6 +17,7 @@ from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
 from stuckat.gates.exact.steady_state import start_up, steady_nets
 from stuckat.gates.exact.ungating import without_gating
+from stuckat.gates.netlist.constant_propagation import NetValues
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.netlist.ordering import LoopError, topological_order
 from stuckat.gates.simulate.bits import Bits, from_words, to_words
@@ -45,18 +46,22 @@ def with_one_clock(netlist: Netlist) -> Netlist:
     return plain
 
 
-def latencies(netlist: Netlist) -> Latencies | None:
+def latencies(netlist: Netlist, fixed: NetValues | None = None) -> Latencies | None:
     """Find each net's latency to the result, if the result depends on it while resets are idle.
+
+    Args:
+        netlist: The unit.
+        fixed: Its constant nets, if a fault makes them other than its `steady_nets`.
 
     Returns:
         The latencies, or None if the result depends on a feedback loop.
     """
-    fixed = steady_nets(netlist)
+    constants = steady_nets(netlist) if fixed is None else fixed
 
     def reads(net: int) -> list[int]:
-        return [pin for pin in netlist.fanin[net] if pin not in fixed]
+        return [pin for pin in netlist.fanin[net] if pin not in constants]
 
-    results = [net for net in netlist.result_nets if net not in fixed]
+    results = [net for net in netlist.result_nets if net not in constants]
     try:
         order = topological_order(results, reads, lambda _: False)
     except LoopError:
@@ -164,6 +169,18 @@ def _why_not_aligned(netlist: Netlist, latency_of: Latencies) -> str | None:
     if max(cycles(*addends), default=0) > longest:
         return f"it takes {addends[0].name} from an earlier cycle than the factors"
     return None
+
+
+def mixes_operations(netlist: Netlist, fixed: NetValues, gate: int) -> bool:
+    """Tell whether one cycle's error at a gate can reach several of the operations in a pipeline.
+
+    That includes an error that gives one operation the operands of another. `fixed` holds the nets
+    that are constant in spite of the error, and must cut every loop that the result depends on.
+    """
+    latency_of = latencies(netlist, fixed)
+    assert latency_of is not None
+    least, most = latency_of.get(gate, (0, 0))
+    return least != most or _why_not_aligned(netlist, latency_of) is not None
 
 
 @functools.lru_cache(maxsize=32)

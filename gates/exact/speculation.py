@@ -21,14 +21,20 @@ A fault in a shifter or an adder is different: whether it errs in a step depends
 at or just below the error's own leading bit. Those are its *trigger* bits. If they are known, a
 round adds a step's error only if they are as they were when that error was seen.
 `dot_products.py` finds a fault's trigger bits by trying each of `TRIGGERS` once.
+
+A transition fault also needs the value that drove its site in the step before. That is not guessed:
+the gates are run up to the site, and each lane takes the value from the lane before it. It is right
+if that lane's guess was, so the argument above still holds.
 """
 
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from stuckat.gates.exact.acting import ALWAYS, WORD_STEPS, Draw, draw_marks
 from stuckat.gates.exact.arithmetic import Factors, as_patterns, as_singles
-from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, transpose_bits
+from stuckat.gates.exact.step import SUM_ROWS, Job, Layout, each_piece, header_of, transpose_bits
+from stuckat.gates.exact.straight_line import ACTS, BEFORE, NOW
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.vectors import Vector, VectorVariable
@@ -36,7 +42,9 @@ from stuckat.gates.jit.vectors import Vector, VectorVariable
 # A round guesses at most this many steps ahead, plus a multiple of the steps that the last round
 # settled. A fault whose errors cannot be guessed then wastes little time on guessing.
 _LEAST_LOOKAHEAD, _LOOKAHEAD_PER_STEP = 6, 8
-_VALID, _FIRST = 1, 2  # the control bits
+# The bits of a lane's entry in `_Memory.controls`. After the unit's two control inputs, they say
+# whether the fault acts, whether the lane opens a window, and if so what drove the site before it.
+_VALID, _FIRST, _ACTS, _OPENS, _HISTORY = range(5)
 # Masks of trigger bits, in which bit _ERROR_BIT has the weight of the error. They are no bit at
 # all, that bit alone, and that bit with those that can carry into it.
 _ERROR_BIT = 4
@@ -58,6 +66,7 @@ class _Memory(NamedTuple):
     healthy: Array  # for each output, its fault-free sum so far
     settled: Array  # for each output, how many of the window's steps are known to be right
     lookahead: Array  # for each output, how many steps the next round guesses
+    history: Array  # for each output, what drove the fault's site in the step before the window
 
 
 def _numbers_per_lane(layout: Layout) -> list[int]:
@@ -84,6 +93,7 @@ class _Windows:
             arrays.append(start)
             start += size * layout.lanes
         self.memory, self.rows = _Memory(*arrays), start.vectors(layout.words)
+        self._site = self.rows + layout.output_row
 
     def _field(self, lane: Value, side: int, field: int) -> Array:
         """Find one field of a lane's decoded numbers from A (side 0) or B (side 1)."""
@@ -136,7 +146,8 @@ class _Windows:
             is_valid, has_operands = job.steps > step, job.steps + int(layout.holds_operands) > step
             k = step.at_most(job.steps - 1) * products
             self._load_lane(lane, [(row + k).either(has_operands, zeros) for row in rows])
-            memory.controls[lane] = step.equals(0).choose(_FIRST, 0) | is_valid.choose(_VALID, 0)
+            first = (is_valid & step.equals(0)).choose(1 << _FIRST, 0)
+            memory.controls[lane] = first | is_valid.choose(1 << _VALID, 0)
             # No error is known yet.
             memory.fault_free[lane] = memory.results[lane] = memory.errors[lane] = 0
             if layout.is_exact:
@@ -144,29 +155,68 @@ class _Windows:
                     healthy.value = self._arithmetic.add(flow, self._factors(lane), healthy.value)
         healthy.value.store(memory.healthy + output)
         memory.settled[output], memory.lookahead[output] = 0, count
+        memory.controls[output * self._width] |= memory.history[output] << _HISTORY | 1 << _OPENS
+
+    def mark(self, output: Value, draw: Draw, number: Value, start: Value, count: Value) -> None:
+        """Mark the lanes of a loaded window in which an intermittent fault acts."""
+        flow, stop = self._flow, start + count
+        with flow.each((stop + WORD_STEPS - 1) // WORD_STEPS, start=start // WORD_STEPS) as word:
+            marks = draw_marks(flow, draw, number.broadcast(1), word, stop).total()
+            with flow.each_set_bit(marks) as bit:
+                index = word * WORD_STEPS + bit - start  # An earlier step wraps around.
+                with flow.when(count > index):
+                    self.memory.controls[output * self._width + index] |= 1 << _ACTS
 
     def _transpose(self, source: Array, target: Array) -> None:
         """Turn a 32-bit number for each lane into 32 rows of memory, or the reverse."""
         words = self._layout.words
         transpose_bits(self._flow, source.vectors(words), target.vectors(words), 32)
 
-    def run_early_gates(self, program: Array) -> None:
-        """Run the gates that do not depend on the sums."""
+    def _run_gates(self, program: Array, *, late: bool) -> None:
+        """Run the early or the late gates, and fill the row BEFORE when they come to the site."""
+        flow, header, words = self._flow, header_of(program), self._layout.words
+        with each_piece(flow, program, early=not late, late=late) as (index, piece):
+            with flow.when(index.equals(header.probed)):
+                flow.call(header.probe, self.rows)
+                # Lane `i` is bit `i // size` of 32-bit number `i % size` in a row.
+                size, controls = 2 * words, self.memory.controls.vectors(words)
+                now = Vector.load((self._site + NOW).numbers(32), size)
+                moved = now.picked([2 * size - 1, *range(size - 1)], now << 1)
+                moved.store((self._site + BEFORE).numbers(32))
+                self._site[BEFORE] = self._site[BEFORE] & ~controls[_OPENS] | controls[_HISTORY]
+            flow.call(piece, self.rows)
+
+    def run_early_gates(self, program: Array, is_intermittent: Value, start: Value) -> None:
+        """Run the gates that do not depend on the sums, for the windows from step `start` on."""
         flow, layout, memory = self._flow, self._layout, self.memory
         with flow.each(layout.sum_row // 32) as part:
             self._transpose(memory.operands + part * layout.lanes, self.rows + part * 32)
-        if layout.idle:  # Only such units have control inputs.
+        self._site[ACTS] = 2**64 - 1
+        has_memory = header_of(program).probe > 0
+        # Only a unit with idle steps has control inputs.
+        with flow.when(is_intermittent | has_memory | bool(layout.idle)):
             self._transpose(memory.controls, memory.controls)
-            for bit in (0, 1):
-                self.rows[layout.control_row + bit] = memory.controls.vectors(layout.words)[bit]
-        with each_piece(flow, program, early=True, late=False) as piece:
-            flow.call(piece, self.rows)
+            controls = memory.controls.vectors(layout.words)
+            for bit in (_VALID, _FIRST):
+                self.rows[layout.control_row + bit] = controls[bit]
+            with flow.when(is_intermittent):
+                self._site[ACTS] = controls[_ACTS]
+            if layout.idle:
+                # The cycle before had the same inputs, so there is no transition from it.
+                with flow.when(has_memory & start.equals(0)):
+                    self._site[ACTS] &= ~controls[_OPENS]
+        self._run_gates(program, late=False)
+
+    def remember(self, output: Value, count: Value) -> None:
+        """Keep what drove the fault's site in the last step of an output's settled window."""
+        lane, size = output * self._width + count - 1, 2 * self._layout.words
+        now = (self._site + NOW).numbers(32)
+        self.memory.history[output] = now[lane % size] >> lane // size & 1
 
     def run_late_gates(self, program: Array) -> None:
         """Turn the guesses into results."""
         self._transpose(self.memory.guesses, self.rows + self._layout.sum_row)
-        with each_piece(self._flow, program, early=False, late=True) as piece:
-            self._flow.call(piece, self.rows)
+        self._run_gates(program, late=True)
         self._transpose(self.rows + self._layout.output_row, self.memory.results)
 
     def _result(self, lane: Value) -> Value:
@@ -185,7 +235,7 @@ class _Windows:
         changed = ((now ^ cause) & bits).equals(0).choose(known, 0)
         return Vector.of(((now ^ before) & bits).equals(0).choose(error.word(), changed))
 
-    def guess(self, output: Value, count: Value, trigger: Value | None) -> None:
+    def guess(self, output: Value, start: Value, count: Value, trigger: Value | None) -> None:
         """Guess the sums before an output's next steps, starting from its last right sum."""
         flow, memory, arithmetic = self._flow, self.memory, self._arithmetic
         settled, fmt, window = memory.settled[output], arithmetic.result, output * self._width
@@ -198,6 +248,9 @@ class _Windows:
             if trigger is not None:
                 predicted = self._triggered(lane, error, total.value, trigger)
             as_patterns(total.value, fmt).store(memory.guesses + lane)
+            if self._layout.idle:
+                with flow.when((lane - window + start).equals(self._layout.idle)):
+                    total.value = Vector.of(flow.word(0))  # `first` is 1 in this step.
             fault_free = arithmetic.add(flow, self._factors(lane), total.value)
             fault_free.store(memory.fault_free + lane)
             total.value = arithmetic.rounded(fault_free.minus_single(predicted))
@@ -229,32 +282,44 @@ class _Windows:
             is_open[0] |= (count > step[0]).choose(1, 0)
 
 
-def _speculate(flow: Flow, job: Job, share: Value, trigger: Value, *, layout: Layout) -> None:
+def _speculate(
+    flow: Flow, job: Job, draw: Draw, share: Value, trigger: Value, *, layout: Layout
+) -> None:
     """The kernel. A task sums `share` outputs, on the faulty gates or on the fault-free ones."""
     width, groups = flow.word(layout.lanes) // share, (job.outputs + share - 1) // share
     windows = _Windows(flow, job, layout, width)
-    memory, steps = windows.memory, job.steps + (2 * layout.idle + layout.holds_operands)
-    with job.each_task(flow, layout, groups * (1 if layout.is_exact else 2)) as task:
+    memory, steps = windows.memory, job.steps + layout.extra_steps
+    tasks = groups if layout.is_exact else (job.has_starts > 0).choose(groups, groups * 2)
+    with job.each_task(flow, layout, tasks) as task:
         is_faulty, first = groups > task, task % groups * share
         program = job.faulty.either(is_faulty, job.fault_free)
         outputs = (job.outputs - first).at_most(share)
         has_trigger, rounds = (is_faulty & (trigger > 0)).choose(1, 0), flow.variable(0)
+        is_intermittent = is_faulty & draw.is_intermittent
         with flow.each(outputs) as output:
             memory.totals[output] = memory.healthy[output] = 0
+            with flow.when(job.has_starts > 0):
+                memory.totals[output] = job.sums[first + output]
+            memory.history[output] = header_of(program).idle
         with flow.each((steps + width - 1) // width) as window:
-            count = (steps - window * width).at_most(width)
+            start = window * width
+            count = (steps - start).at_most(width)
             with flow.each(outputs) as output:
-                windows.load(output, job.output_lanes[first + output], window * width, count)
-            windows.run_early_gates(program)
+                windows.load(output, job.output_lanes[first + output], start, count)
+                with flow.when(is_intermittent):
+                    windows.mark(output, draw, job.numbers[first + output], start, count)
+            windows.run_early_gates(program, is_intermittent, start)
             is_open = flow.variable(1)
             with flow.repeat_while(lambda: is_open[0] > 0):
                 for case in flow.cases(has_trigger, (0, 1)):
                     with flow.each(outputs) as output:
-                        windows.guess(output, count, trigger if case else None)
+                        windows.guess(output, start, count, trigger if case else None)
                 windows.run_late_gates(program)
                 is_open[0], rounds[0] = 0, rounds[0] + 1
                 with flow.each(outputs) as output:
                     windows.check(output, count, is_open)
+            with flow.each(outputs) as output:
+                windows.remember(output, count)
         with flow.when(is_faulty):
             job.scratch[2] = rounds[0]
         with flow.each(outputs) as output:
@@ -268,10 +333,10 @@ def _speculate(flow: Flow, job: Job, share: Value, trigger: Value, *, layout: La
 def speculation_kernel(layout: Layout) -> tuple[Callable[..., None], int]:
     """Return the prepared kernel, and the rows of memory that a thread needs besides the gates'.
 
-    The kernel takes a `Job`, the number of outputs in a task, and one of `TRIGGERS`. It writes
-    (2, outputs) sums, and reports how many rounds one of the faulty tasks took.
+    The kernel takes a `Job`, a `Draw`, the number of outputs in a task, and one of `TRIGGERS`. It
+    writes (2, outputs) sums, and reports how many rounds one of the faulty tasks took.
     """
     # The results are transposed from SUM_ROWS rows, which may reach beyond the gates' memory.
     rows = 32 * sum(_numbers_per_lane(layout)) + SUM_ROWS
     kernel = Kernel(functools.partial(_speculate, layout=layout))
-    return kernel.prepared(Job.example(layout), 0, 0), rows
+    return kernel.prepared(Job.example(layout), ALWAYS, 0, 0), rows

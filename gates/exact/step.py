@@ -8,6 +8,7 @@ adds one or more products to each lane's sum. The first rows of memory are:
     the bits of the sum so far
     the control bit `valid`, which is 1 if this step's products are to be added
     the control bit `first`, which is 1 in the step that starts a new sum
+    the three rows of the fault's site
     the bits of the next sum, which are the code's outputs
 
 The operands and the sum are each padded to a multiple of 32 rows.
@@ -22,7 +23,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from stuckat.gates.exact.arithmetic import Arithmetic, each_task
-from stuckat.gates.exact.straight_line import StraightCode
+from stuckat.gates.exact.straight_line import SITE_ROWS, Header, StraightCode
 from stuckat.gates.exact.tiling import SIDE
 from stuckat.gates.jit.compiler import Memory, address_of
 from stuckat.gates.jit.language import Array, Flow, Value
@@ -77,7 +78,12 @@ class Layout(NamedTuple):
 
     @property
     def output_row(self) -> int:
-        return self.control_row + 2
+        return self.control_row + 2 + SITE_ROWS
+
+    @property
+    def extra_steps(self) -> int:
+        """The steps of a dot product that add no product."""
+        return 2 * self.idle + self.holds_operands
 
 
 def step_code(
@@ -126,12 +132,16 @@ class Job(NamedTuple):
     scratch: Any
     scratch_rows: Any
     sums: Any  # receives the faulty sums, and then the fault-free ones
+    # The number of each dot product, in the order of `sums`. Only an intermittent fault needs them.
+    numbers: Any
+    # If true, the faulty sums start from what `sums` holds, and no fault-free ones are wanted.
+    has_starts: Any
 
     @classmethod
     def example(cls, layout: Layout) -> "Job":
         """Return a job with the right types, to compile a kernel for."""
         words, numbers, sums = (Memory(0, size, None) for size in (8, layout.number_bits // 8, 4))
-        return cls(words, words, words, words, 0, numbers, numbers, 0, 0, words, 0, sums)
+        return cls(words, words, words, words, 0, numbers, numbers, 0, 0, words, 0, sums, words, 0)
 
     def own_scratch(self, words: int) -> Array:
         """Emit the code by which a thread claims its rows of `scratch`."""
@@ -156,11 +166,20 @@ def operand_row(
     return operands[side] + (group * SIDE + (lane if side else lane // SIDE) % SIDE) * stride
 
 
+def header_of(program: Array) -> Any:
+    """Emit the code that reads the `Header` of a `Program.table`."""
+    return Header._make(program[index] for index in range(len(Header._fields)))
+
+
 @contextmanager
-def each_piece(flow: Flow, program: Array, *, early: bool, late: bool) -> Iterator[Value]:
-    """Loop over the addresses of a `Program.table`'s early pieces, its late pieces, or both."""
-    with flow.each(program[1 if late else 0], start=0 if early else program[0]) as piece:
-        yield program[piece + 2]
+def each_piece(
+    flow: Flow, program: Array, *, early: bool, late: bool
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over the index and address of a `Program.table`'s early pieces, late pieces, or both."""
+    header = header_of(program)
+    stop = header.pieces if late else header.early
+    with flow.each(stop, start=0 if early else header.early) as index:
+        yield index, program[index + len(Header._fields)]
 
 
 def transpose_bits(flow: Flow, source: Array, target: Array, side: int) -> None:

@@ -5,8 +5,15 @@ through a unit runs the same few gates billions of times, so this module turns e
 instruction instead. `step.py` says how the compiled code is used for a dot product.
 
 The code works on rows of memory as wide as the CPU's SIMD registers. Each holds one net's value in
-256 or 512 separate simulations. The rows of the inputs come first, then those of the outputs, and
-then those of the nets that one piece passes to a later one.
+256 or 512 separate simulations. The rows of the inputs come first, then three for the fault's site,
+then those of the outputs, and then those of the nets that one piece passes to a later one. The
+site's rows are:
+
+    ACTS     an input, which is 1 in the simulations in which the fault acts
+    BEFORE   an input: the value that drove the site in the cycle before
+    NOW      an output: the value that drives the site
+
+Only a fault with a memory, which is a transition fault, uses the last two.
 
 A *piece* is a function of about 500 instructions. The code is cut into pieces because LLVM is slow
 on longer functions, and so that a new fault needs only one piece to be compiled again.
@@ -16,8 +23,10 @@ the rest. If only those inputs change, only the late pieces need to run again.
 """
 
 import functools
+import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +35,12 @@ from stuckat.gates.exact.instructions import TERNARY_WORDS, Piece, declarations,
 from stuckat.gates.exact.logic import FORMS, Logic
 from stuckat.gates.exact.schedule import by_stage, free_values_early
 from stuckat.gates.jit.compiler import Library, Memory, target_cpu
+from stuckat.gates.netlist.fault_models import FAULT_TYPES
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
 from stuckat.gates.netlist.graph import Netlist
+
+SITE_ROWS = 3
+ACTS, BEFORE, NOW = range(-SITE_ROWS, 0)  # counted from the first output row
 
 _INSTRUCTIONS_IN_A_PIECE = 500
 _VERSION = "5"  # part of the cache's key: change it whenever a piece would compile to other code
@@ -51,22 +64,85 @@ def _compile_pieces(
     return library, [library.address(f"piece{number}") for number in range(len(pieces))]
 
 
+class Header(NamedTuple):
+    """What a `Program.table` holds before the addresses of its pieces.
+
+    Attributes:
+        early: How many of the pieces are early.
+        pieces: How many there are in all.
+        probe: If the fault has a memory, the address of a function that sets only the row NOW, and
+            otherwise 0. It serves a kernel that needs that row to fill the row BEFORE.
+        probed: The piece just before which the probe can be called, if there is a probe.
+        idle: For a fault with a memory, the value that drives its site while all input rows are 0.
+    """
+
+    early: int
+    pieces: int
+    probe: int = 0
+    probed: int = 2**64 - 1
+    idle: int = 0
+
+
 class Program:
     """Compiled code that computes the output rows from the input rows.
 
     Attributes:
         pieces: The functions' addresses. Call each in turn with the rows' address.
-        early: How many of them are early.
         libraries: These keep the machine code in memory.
         rows: How many rows of memory the code needs.
-        table: For a kernel to read: `early`, the number of pieces, and then their addresses.
+        table: For a kernel to read: a `Header`, and then `pieces`.
     """
 
     def __init__(
-        self, pieces: Sequence[int], early: int, libraries: Sequence[Library], rows: int
+        self, header: Header, pieces: Sequence[int], libraries: Sequence[Library], rows: int
     ) -> None:
-        self.pieces, self.early, self.libraries, self.rows = pieces, early, libraries, rows
-        self.table = Memory.of(np.array([early, len(pieces), *pieces], np.uint64))
+        self.pieces, self.libraries, self.rows = pieces, libraries, rows
+        self.table = Memory.of(np.array([*header, *pieces], np.uint64))
+
+
+class _Draft:
+    """A piece that is being described, whose values are numbered as `Piece` says.
+
+    Args:
+        loads: The rows that its gates read, as in `Piece`.
+        first_output: The first output row.
+        fault_type: The type of the fault in it, if it has one.
+    """
+
+    def __init__(
+        self, loads: Sequence[tuple[int, int]], first_output: int, fault_type: int | None
+    ) -> None:
+        self._first_output, self._acts = first_output, 2 + len(loads)
+        self._type = None if fault_type is None else FAULT_TYPES[fault_type]
+        site_rows = (first_output + ACTS, 0), (first_output + BEFORE, 0)
+        self._loads = [*loads, *(site_rows if self._type else ())]
+        self._gates: list[tuple[str, Sequence[int]]] = []
+        self._driver_stores: list[tuple[int, int, int]] = []
+
+    def add(self, kind: str, pins: Sequence[int]) -> int:
+        """Add a gate, and return its value."""
+        self._gates.append((kind, pins))
+        return 1 + len(self._loads) + len(self._gates)
+
+    def shown(self, now: int) -> int:
+        """Add the fault's site, which the value `now` drives, and return what its readers see."""
+        assert self._type
+        has_memory, before, errors = self._type.has_memory, self._acts + 1, []
+        if has_memory:
+            self._driver_stores.append((self._first_output + NOW, now, 0))
+        for old, new in itertools.product(range(1 + has_memory), range(2)):
+            if self._type.shows[old][new] != new:
+                case = [(now, new), (before, old)][: 1 + has_memory]
+                pins = [value if level else self.add("not", [value]) for value, level in case]
+                errors.append(self.add("and", [self._acts, *pins]))
+        return self.add("xor", [now, *errors])
+
+    def finished(self, stores: Sequence[tuple[int, int, int]]) -> list[Piece]:
+        """Return the piece, and then its probe if it has a fault with a memory."""
+        piece = Piece(self._loads, self._gates, [*self._driver_stores, *stores])
+        if self._driver_stores:
+            return [piece, piece._replace(stores=self._driver_stores)]
+        return [piece]
 
 
 class StraightCode:
@@ -102,7 +178,7 @@ class StraightCode:
         self._netlist, self._outputs, self._tied = netlist, outputs, tied
         self._input_rows = {net: row for row, net in enumerate(inputs) if net is not None}
         self.words = TERNARY_WORDS if "+avx512f" in target_cpu()[1] else TERNARY_WORDS // 2
-        self.first_output = len(inputs)
+        self.first_output = len(inputs) + SITE_ROWS
         self._folded, order = dict(folded), list(tied)
         for net in by_stage(netlist, outputs, [*self._input_rows, *tied, *folded]):
             pins = netlist.fanin[net]
@@ -172,64 +248,95 @@ class StraightCode:
             free += freed[index]
         return row_of, used
 
-    def _piece(self, index: int, fault: Fault | None = None) -> Piece:
-        """Describe one piece. `fault` must be on one of its gates."""
-        nets = self._nets_in_piece[index]
+    def _piece(self, index: int, fault: Fault | None = None) -> list[Piece]:
+        """Describe one piece, as `_Draft.finished` does. `fault` must be on one of its gates."""
+        nets, row_of, inverted = self._nets_in_piece[index], self._row_of, self._inverted
         # An output that is also an input belongs to no piece, so the last piece copies it.
         last = len(self._nets_in_piece) - 1
         outputs = [net for net in self._outputs if self._piece_of.get(net, last) == index]
         read = [*(pin for net in nets for pin in self._pins(net)), *outputs]
         outside = dict.fromkeys(net for net in read if self._piece_of.get(net) != index)
         loaded = [net for net in outside if net not in self._folded]
-        value = self._folded | {net: number for number, net in enumerate([*loaded, *nets], start=2)}
-        gates = []
+        loads = [(row_of[net], int(net in inverted)) for net in loaded]
+        draft = _Draft(loads, self.first_output, fault.type if fault else None)
+        value = self._folded | {net: number for number, net in enumerate(loaded, start=2)}
         for net in nets:
             kind, pins = self._netlist.kinds[net], [value[pin] for pin in self._pins(net)]
-            if fault and fault.gate == net and fault.pin == GATE_OUTPUT:
-                kind, pins = "buf", [fault.stuck_at]
-            elif net in self._tied:
+            if net in self._tied:
                 kind, pins = "buf", [self._tied[net]]
-            elif fault and fault.gate == net:
-                pins[fault.pin] = fault.stuck_at
-            gates.append((kind, pins))
-        row_of, inverted = self._row_of, self._inverted
+            faulty_pin = fault.pin if fault and fault.gate == net else None
+            if faulty_pin is not None and faulty_pin != GATE_OUTPUT:
+                pins[faulty_pin] = draft.shown(pins[faulty_pin])
+            value[net] = draft.add(kind, pins)
+            if faulty_pin == GATE_OUTPUT:
+                value[net] = draft.shown(value[net])
         stores = [(row_of[net], value[net], int(net in inverted)) for net in nets if net in row_of]
         rows = enumerate(self._outputs, self.first_output)
         stores += [(row, value[net], 0) for row, net in rows if net in outputs]
-        return Piece([(row_of[net], int(net in inverted)) for net in loaded], gates, stores)
+        return draft.finished(stores)
+
+    def _overwriting(self, row: int, fault_type: int) -> list[Piece]:
+        """Describe a piece that replaces a row by what it shows under a fault."""
+        draft = _Draft([(row, 0)], self.first_output, fault_type)
+        return draft.finished([(row, draft.shown(2), 0)])
+
+    @functools.cached_property
+    def _idle_values(self) -> dict[int, int]:
+        """The value of every net while all input rows are 0."""
+        values, logic = dict.fromkeys(self._input_rows, 0) | self._folded | {**self._tied}, Logic(0)
+        for net in itertools.chain.from_iterable(self._nets_in_piece):
+            if net not in self._tied:
+                pins = (values[pin] for pin in self._netlist.fanin[net])
+                values[net] = logic.gate(self._netlist.kinds[net], pins)
+        return values
 
     @functools.cached_property
     def fault_free(self) -> Program:
         """The program without a fault, compiled on first use."""
-        pieces = [self._piece(index) for index in range(len(self._nets_in_piece))]
+        pieces = [self._piece(index)[0] for index in range(len(self._nets_in_piece))]
         title = f"{self._netlist.unit}: compiling its gates, once"
         library, addresses = _compile_pieces(pieces, self.words, title)
-        return Program(addresses, self._early, [library], self.rows)
+        return Program(Header(self._early, len(pieces)), addresses, [library], self.rows)
 
-    def _spliced(self, piece: Piece, start: int, stop: int) -> Program:
-        """Return the fault-free program with `piece` in place of the pieces `start:stop`."""
-        library, addresses = _compile_pieces([piece], self.words)
+    def _spliced(self, faulty: Sequence[Piece], start: int, stop: int, net: int) -> Program:
+        """Return the fault-free program with a faulty piece in place of the pieces `start:stop`.
+
+        `faulty` is what `_Draft.finished` returned, for a site that `net` drives. A piece that
+        replaces none is early unless that net is late.
+        """
+        library, (address, *probe) = _compile_pieces(faulty, self.words)
         pieces = list(self.fault_free.pieces)
-        pieces[start:stop] = addresses
-        early = self._early + (start == stop < self._early)
-        return Program(pieces, early, [*self.fault_free.libraries, library], self.rows)
+        pieces[start:stop] = [address]
+        is_early = start == stop and start <= self._early and net not in self._late
+        header = Header(self._early + is_early, len(pieces))
+        if probe:
+            header = header._replace(probe=probe[0], probed=start, idle=self._idle_values[net])
+        return Program(header, pieces, [*self.fault_free.libraries, library], self.rows)
 
     def with_fault(self, fault: Fault) -> Program:
         """Compile the program with a fault on a gate's output or pin, or on an input net.
 
-        A fault that lies outside this logic gives the fault-free program.
+        A fault that lies outside this logic gives the fault-free program. One on an input net
+        overwrites that net's row, which must therefore be filled again before the next run.
         """
-        assert fault.gate not in self._folded
-        if fault.gate in self._piece_of:
-            index = self._piece_of[fault.gate]
-            return self._spliced(self._piece(index, fault), index, index + 1)
-        if fault.gate in self._input_rows and fault.pin == GATE_OUTPUT:
-            force_input = Piece([], [], [(self._input_rows[fault.gate], fault.stuck_at, 0)])
-            index = self._early if fault.gate in self._late else 0
-            return self._spliced(force_input, index, index)
+        gate = fault.gate
+        assert gate not in self._folded
+        if gate in self._piece_of:
+            index = self._piece_of[gate]
+            net = gate if fault.pin == GATE_OUTPUT else self._netlist.fanin[gate][fault.pin]
+            return self._spliced(self._piece(index, fault), index, index + 1, net)
+        if gate in self._input_rows and fault.pin == GATE_OUTPUT:
+            index = self._early if gate in self._late else 0
+            faulty = self._overwriting(self._input_rows[gate], fault.type)
+            return self._spliced(faulty, index, index, gate)
         return self.fault_free
 
-    def with_stuck_output(self, bit: int, stuck_at: int) -> Program:
-        """Compile the program with `outputs[bit]` overwritten by `stuck_at` at the end."""
-        end = len(self._nets_in_piece)
-        return self._spliced(Piece([], [], [(self.first_output + bit, stuck_at, 0)]), end, end)
+    def with_faulty_output(self, bit: int, fault_type: int) -> Program:
+        """Compile the program with a fault on the branch into `outputs[bit]`."""
+        net, end = self._outputs[bit], len(self._nets_in_piece)
+        # The row must be overwritten just once for each time that it is written.
+        index = self._early if self._piece_of.get(net, end) < self._early else end
+        faulty = self._overwriting(self.first_output + bit, fault_type)
+        return self._spliced(faulty, index, index, net)
+
+    with_stuck_output = with_faulty_output

@@ -1,0 +1,209 @@
+"""Transition faults, transient faults and marginal defects in exact mode's multiply-add units.
+
+The oracles are the naive simulator and Verilator. Each is given every operation as two vectors: the
+operation before it, in which the fault is idle, and then the operation itself.
+"""
+
+import functools
+import random
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import stuckat
+import support
+from exact_rigs import UNITS, input_vectors, packed
+from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.gates.exact import dot_products
+from stuckat.gates.exact.acting import Duty, Once, marks
+from stuckat.gates.exact.multiplier import Carry, FeedbackUnit
+from stuckat.gates.exact.tiling import Cells, tiling_of
+from stuckat.gates.netlist.fault_models import FAULT_MODELS, FLIP, TRANSIENT, TRANSITION
+from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
+from stuckat.gates.netlist.graph import Port
+from stuckat.gates.simulate.bits import to_words
+from support import every_fault, make_netlist, naive_outputs
+
+netlist_of = functools.cache(support.netlist_of)
+
+# These (cores, m, n) give the faulty unit 1, 3, 7, 100 and 289 outputs. The first three speculate,
+# the next fills the lanes by outputs, and the last fills them by blocks.
+SHAPES = [(1, 1, 1), (1, 1, 3), (1, 7, 1), (101, 100, 100), (1, 17, 17)]
+CHANCES = [1, 0.9, 0.5, 0.1, 0.003]
+
+
+class Matmul:
+    """A matmul of Gaussian operands on a chip of one-cell cores, for a unit with a fault."""
+
+    def __init__(self, netlist, fault, shape, k, seed=0):
+        (cores, m, n), rng = shape, np.random.default_rng(seed)
+        self.netlist, self.fault, self.k = netlist, fault, k
+        self.unit = FeedbackUnit(netlist, fault)
+        self.tiling = tiling_of(stuckat.Chip(cores, 1, 1), 0, Cells((0,), (0,)), (1, m, n))
+        a, b = (
+            fmt.encode(rng.normal(size=(1, rows, k)))
+            for fmt, rows in zip(self.unit.formats, (m, n), strict=True)
+        )
+        self.operands = packed(self.unit, self.tiling, a, b)
+        self.factors = a[0, self.tiling.elements[1]], b[0, self.tiling.elements[2]]
+        self.outputs, self.steps = len(self.factors[0]), -(-k // self.unit.products)
+
+    def sums(self, acting, threads=1, carry=None):
+        return self.unit.sums(self.tiling, self.operands, self.k, threads, carry, acting)
+
+    def expected(self, simulate, acts):
+        """Sum with `simulate(bits, fault, acts)`. Here `acts` is (outputs, steps)."""
+        netlist, count, products = self.netlist, self.outputs, self.unit.products
+        factors = [np.pad(rows, ((0, 0), (0, -self.k % products))) for rows in self.factors]
+        before, sums = input_vectors(netlist, count), np.zeros(count, np.uint64)
+        for step in range(self.steps):
+            ports = {netlist.ports_with("addend")[0].name: sums}
+            for role, rows in zip("ab", factors, strict=True):
+                for k, port in enumerate(netlist.ports_with(role), step * products):
+                    ports[port.name] = rows[:, k]
+            now = input_vectors(netlist, count, **ports)
+            pairs = np.stack([before, now], axis=1).reshape(2 * count, -1)
+            in_pairs = np.column_stack([np.zeros(count, bool), acts[:, step]]).ravel()
+            outputs = simulate(pairs, self.fault, in_pairs)[1::2]
+            before, sums = now, to_words(outputs[:, netlist.output_bits("result")])
+        return sums
+
+    def assert_equals_naive(self, acting, threads):
+        acts = marks(acting, np.arange(self.outputs), self.steps)
+        naive = functools.partial(naive_outputs, self.netlist)
+        expected = np.array([self.expected(naive, which) for which in (acts, acts & False)])
+        actual = self.sums(acting, threads)
+        is_left_out = ~acts.any(axis=1) & ~actual.any(axis=0)
+        assert np.array_equal(actual, np.where(is_left_out, 0, expected))
+
+
+def random_unit(seed):
+    """Build random logic with a multiply-add's ports. An output or two ignore the addend."""
+    rng, gates = random.Random(seed), []
+    for net in range(24, 60):
+        kind = rng.choice(["and", "nand", "or", "nor", "xor", "xnor", "xor", "not"])
+        sources = [*range(16), *range(24, net)] if net < 36 else range(net)
+        gates.append((kind, *rng.choices(sources, k=1 if kind == "not" else rng.choice([2, 3]))))
+    inputs = tuple(
+        Port(name=role, nets=tuple(range(8 * index, 8 * index + 8)), role=role, format="e5m2")
+        for index, role in enumerate(["a", "b", "addend"])
+    )
+    nets = (rng.randrange(24), rng.randrange(24, 36), *rng.choices(range(44, 60), k=6))
+    result = Port(name="y", nets=nets, role="result", format="e5m2")
+    return make_netlist(24, gates, nets, input_ports=inputs, output_ports=(result,))
+
+
+def acting_of(matmul, chance, key):
+    if matmul.fault.model is TRANSIENT and chance > 0.5:
+        return Once(key % matmul.unit.operations(matmul.tiling, matmul.k))
+    return None if chance == 1 else Duty(chance, key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", FAULT_MODELS.values(), ids=str)
+@given(
+    seed=st.integers(0, 3),
+    pick=st.integers(0, 10_000),
+    shape=st.sampled_from(SHAPES),
+    k=st.integers(1, 90),
+    chance=st.sampled_from(CHANCES),
+    key=st.integers(0, 2**64 - 1),
+    threads=st.integers(1, 3),
+)
+def test_any_fault_of_random_logic_gives_the_naive_sums(
+    model, seed, pick, shape, k, chance, key, threads
+):
+    netlist = functools.cache(random_unit)(seed)
+    faults = every_fault(netlist, model)
+    matmul = Matmul(netlist, faults[pick % len(faults)], shape, k, seed)
+    matmul.assert_equals_naive(acting_of(matmul, chance, key), threads)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault_type", [*TRANSITION.types, FLIP])
+def test_faults_on_the_ports_act_once_in_a_step_however_often_its_gates_are_run(fault_type):
+    netlist = random_unit(0)
+    nets = [0, 17, *netlist.result_nets[:2]]
+    faults = [Fault(net, GATE_OUTPUT, fault_type) for net in nets]
+    branches = [f for f in every_fault(netlist, TRANSITION) if f.site.startswith("o")]
+    faults += [fault._replace(type=fault_type) for fault in branches[::2]]
+    for fault in faults:
+        Matmul(netlist, fault, SHAPES[2], 40).assert_equals_naive(Duty(0.7, 1), threads=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", FAULT_MODELS.values(), ids=str)
+def test_a_tensor_core_gives_the_naive_sums_in_both_kernels(model):
+    netlist = netlist_of("tensor_h100_bf16")
+    fault = Fault(netlist.result_nets[12], GATE_OUTPUT, model.types[0])
+    for shape, chance in ((SHAPES[1], 0.6), (SHAPES[4], 0.1)):
+        matmul = Matmul(netlist, fault, shape, 40)
+        matmul.assert_equals_naive(Duty(chance, 5), threads=2)
+        assert np.not_equal(*matmul.sums(Duty(chance, 5))).any()
+
+
+@pytest.mark.slow
+@given(
+    pick=st.integers(0, 11),
+    chance=st.sampled_from(CHANCES),
+    shape=st.sampled_from(SHAPES[:3]),
+    k=st.integers(1, 700),
+)
+@example(pick=0, chance=0.5, shape=SHAPES[0], k=700)
+def test_speculation_gives_the_sums_of_chains_in_long_dot_products(pick, chance, shape, k):
+    netlist = netlist_of("fma_bf16")
+    fault = random.Random(pick).choice(faults_of(netlist, TRANSITION))
+    acting = Duty(chance, pick)
+    sums = []
+    for most_outputs in (0, 64):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dot_products, "_most_speculated", lambda *_, most=most_outputs: most)
+            sums.append(Matmul(netlist, fault, shape, k).sums(acting))
+    assert np.array_equal(*sums)
+
+
+faults_of = functools.cache(every_fault)
+
+
+@pytest.mark.slow
+def test_a_duty_of_one_is_a_permanent_fault_and_a_carry_goes_on_drawing():
+    netlist = netlist_of("fma_bf16")
+    fault = Fault(netlist.result_nets[3], GATE_OUTPUT, TRANSITION.types[0])
+    matmul, carry, duty = Matmul(netlist, fault, SHAPES[4], 9), Carry(), Duty(0.4, 7)
+    assert np.array_equal(matmul.sums(Duty(1.0, 7)), matmul.sums(None))
+    first, second = (matmul.sums(duty, carry=carry)[0] for _ in range(2))
+    acts = marks(duty, np.arange(2 * matmul.outputs), matmul.steps)[matmul.outputs :]
+    assert np.array_equal(first, matmul.sums(duty)[0])
+    assert np.array_equal(second, matmul.expected(functools.partial(naive_outputs, netlist), acts))
+    assert not np.array_equal(first, second)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "unit", ["fma_bf16"] if len(UNITS) < 5 else [unit for unit in UNITS if "systolic" not in unit]
+)
+def test_100_transition_faults_and_100_transient_ones_equal_verilators_bit_for_bit(unit):
+    netlist, rng = netlist_of(unit), random.Random(0)
+    slow, flips = (rng.sample(faults_of(netlist, model), 100) for model in (TRANSITION, TRANSIENT))
+    k, changed = 6 * len(netlist.ports_with("a")), {TRANSITION: 0, TRANSIENT: 0}
+    with verilator_engine(netlist, slow + flips) as engine:
+
+        def simulate(bits, fault, acts):
+            return next(engine.simulate([bits], fault, lambda at, count: acts[at : at + count]))
+
+        for fault in slow + flips:
+            matmul = Matmul(netlist, fault, (1, 4, 4), k)
+            acts = np.full((matmul.outputs, matmul.steps), fault.model is TRANSITION)
+            if fault.model is TRANSITION:
+                actual = matmul.sums(None)
+            else:  # Each output is struck in a matmul of its own.
+                actual = np.zeros((2, matmul.outputs), np.uint32)
+                for output in range(matmul.outputs):
+                    step = rng.randrange(matmul.steps)
+                    actual += matmul.sums(Once(output * matmul.steps + step))
+                    acts[output, step] = True
+            assert np.array_equal(actual[0], matmul.expected(simulate, acts)), fault
+            changed[fault.model] += np.not_equal(*actual).any()
+    assert min(changed.values()) > 50, changed
