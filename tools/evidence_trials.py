@@ -28,9 +28,10 @@ from stuckat.core.workers.progress import progress
 from stuckat.detect.checks.names import DEFAULT
 from stuckat.detect.evidence.positions import pattern_of
 from stuckat.detect.evidence.replay import RIGHT, Kernel
-from stuckat.detect.evidence.stages import CLEAR, NO_MATCH, UNCLEAR, candidates_for, ranking_of
+from stuckat.detect.evidence.stages import candidates_for, ranking_of
 from stuckat.detect.evidence.verdict import Examination, dot_products_in, examined, fitting_units
 from stuckat.detect.screening.circuits import circuit_of, why_not_screenable
+from stuckat.detect.screening.confidence import CLEAR, NO_MATCH, UNCLEAR
 from stuckat.signatures_db.database import current_units
 from stuckat.signatures_db.storage.record import UnitRecord, fault_labels
 
@@ -97,8 +98,14 @@ def _largest_stages(unit: str) -> list[str]:
     return [stage for stage, _ in sizes.most_common()]
 
 
-def _train(
-    fault: str, chip: Chip, place: Place, detectors: Sequence[str], seed: int, folder: Path
+def train(
+    fault: str,
+    chip: Chip,
+    place: Place,
+    detectors: Sequence[str],
+    seed: int,
+    folder: Path,
+    duty: float = 1,
 ) -> list[Path]:
     """Train on the faulty chip, and return the files of evidence in the order of their alarms."""
     torch.manual_seed(seed)
@@ -106,7 +113,9 @@ def _train(
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with (
         warnings.catch_warnings(action="ignore"),  # Many faults change nothing, and say so.
-        stuckat.inject(model, fault, optimizer=optimizer, mode="exact", chip=chip, place=place),
+        stuckat.inject(
+            model, fault, optimizer=optimizer, mode="exact", chip=chip, place=place, duty=duty
+        ),
         stuckat.detect.watch(model, optimizer, detectors, seed=seed, evidence=folder) as monitor,
     ):
         for _ in range(STEPS):
@@ -148,7 +157,7 @@ def _trials_of(
         core, row, column = (draws[1:] * (chip.cores, chip.rows, chip.cols)).astype(int).tolist()
         tries += 1
         with scratch_folder() as folder:
-            paths = _train(names[index], chip, (core, row, column), detectors, number, folder)
+            paths = train(names[index], chip, (core, row, column), detectors, number, folder)
             files = [examined(path, Kernel(), torch.device("cpu")) for path in paths]
             if not files:
                 continue

@@ -16,8 +16,9 @@ from stuckat.detect.checks.products import Product
 from stuckat.detect.evidence.judging import expected_at, judged
 from stuckat.detect.evidence.operands import FP8_FORMATS, formats_of, scales_on_a_unit
 from stuckat.detect.evidence.positions import on_the_same_unit
-from stuckat.detect.screening.circuits import Circuit, Faults
+from stuckat.detect.screening.circuits import Circuit
 from stuckat.detect.screening.reference import distinct_rows
+from stuckat.detect.screening.subcircuit import Faults
 from stuckat.detect.screening.vectors import Arithmetic, Indices, Marks, Values, Vectors, differ
 
 MAX_LENGTH = 8192  # Simulating longer dot products would leave time for only a few faults.
@@ -39,6 +40,8 @@ class DotProduct:
         exact: The right value, in FP64.
         tolerance: How far from `exact` rounding alone can take a result.
         is_wrong: Whether `value` is further off than that.
+        varies: Whether the unit seems to have given different results for the same operands,
+            anywhere in this output's window.
         dtype: The type of the result.
         formats: The formats of the units that can have computed it.
         scales: For each FP8 format, what `a` and `b` are divided by before such a unit reads them.
@@ -51,13 +54,17 @@ class DotProduct:
     exact: float
     tolerance: float
     is_wrong: bool
+    varies: bool
     dtype: torch.dtype
     formats: set[str]
     scales: dict[str, tuple[float, float]]
 
 
-def _telling_positions(window: Product, wrong_in_matrix: Indices) -> tuple[Indices, Indices]:
-    """Pick wrong outputs, and right ones of the same unit, that are all different dot products."""
+def _telling_positions(window: Product, wrong_in_matrix: Indices) -> tuple[Indices, Indices, bool]:
+    """Pick wrong outputs, and right ones of the same unit, that are all different dot products.
+
+    The third result is `DotProduct.varies`.
+    """
     is_wrong = judged(window).wrong.numpy()
     (_, first_row, first_column), (height, width) = window.origin, is_wrong.shape
     rows, columns = range(first_row, first_row + height), range(first_column, first_column + width)
@@ -72,7 +79,7 @@ def _telling_positions(window: Product, wrong_in_matrix: Indices) -> tuple[Indic
     # One unit with a stuck gate cannot get a dot product both right and wrong. So either the device
     # deals its tiles in another way, or the fault acts only sometimes.
     is_consistent = not len(np.intersect1d(keys[0], keys[1]))
-    return picked[0], picked[1] if is_consistent else picked[1][:0]
+    return picked[0], picked[1] if is_consistent else picked[1][:0], not is_consistent
 
 
 def dot_products_of(window: Product, wrong_in_matrix: Indices) -> Iterator[DotProduct]:
@@ -83,7 +90,7 @@ def dot_products_of(window: Product, wrong_in_matrix: Indices) -> Iterator[DotPr
         wrong_in_matrix: The (row, column) of the device's wrong outputs in that matrix of any
             matmul of the same shape. They show which outputs the faulty unit computes.
     """
-    wrong, right = _telling_positions(window, wrong_in_matrix)
+    wrong, right, varies = _telling_positions(window, wrong_in_matrix)
     rows, columns = torch.from_numpy(np.concatenate([wrong, right])).T
     expected, formats = expected_at(window, rows, columns), formats_of(window)
     bias = torch.zeros(()) if window.bias is None else window.bias
@@ -102,6 +109,7 @@ def dot_products_of(window: Product, wrong_in_matrix: Indices) -> Iterator[DotPr
                 exact=float(expected.values[index]),
                 tolerance=float(expected.tolerance[index]),
                 is_wrong=index < len(wrong),
+                varies=varies,
                 dtype=window.result.dtype,
                 formats=formats,
                 scales={

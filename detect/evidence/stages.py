@@ -3,12 +3,15 @@
 The candidates are all the faults of a unit's netlist, and not only those that its database sampled.
 That is affordable in two rounds. The first tries every fault on a few dot products, and the second
 tries the best of them on all. `screening/diagnosis.py` does the matching.
+
+A ranking keeps to one fault model, and assumes that the fault acts every time. A real defect need
+do neither, so `cross_checked` looks for signs of that before a stage is called clear.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,13 +21,16 @@ import pyarrow as pa
 from stuckat.core.seeds import random_words
 from stuckat.core.workers.parallel import Advance
 from stuckat.detect.evidence.dot_products import DotProduct, predicted
-from stuckat.detect.screening.circuits import Circuit, circuit_of, lanes_per_fault
+from stuckat.detect.screening.circuits import Circuit
+from stuckat.detect.screening.confidence import CLEAR, NO_MATCH, UNCLEAR, all_faults
 from stuckat.detect.screening.diagnosis import Criteria, Diagnoser, Matcher
+from stuckat.detect.screening.subcircuit import lanes_per_fault
 from stuckat.detect.screening.vectors import Indices, Marks, Values
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
+from stuckat.gates.netlist.faults import FaultList
 from stuckat.gates.simulate.bits import BLOCK
 from stuckat.signatures_db.storage.record import UnitRecord, fault_labels
 
-CLEAR, UNCLEAR, NO_MATCH = "clear", "unclear", "no match"
 ROUNDS = 2
 
 Groups = Sequence[Sequence[DotProduct]]  # The dot products of one group have one length.
@@ -72,13 +78,12 @@ class Candidates:
         )
 
 
-@functools.lru_cache(maxsize=16)
-def _faults_of(record: UnitRecord) -> tuple[Circuit, Indices, Values]:
-    """Return a unit's simulator, and the numbers and weights of its faults in a random order."""
-    circuit = circuit_of(record)
-    numbers, weights = circuit.unlike_faults(record.fault_list)
+@functools.lru_cache(maxsize=32)
+def _faults_of(record: UnitRecord, model: FaultModel) -> tuple[Circuit, FaultList, Indices, Values]:
+    """Return what `all_faults` does, in a random order, and with weights that add up to 1."""
+    circuit, fault_list, numbers, weights = all_faults(record, model)
     order = random_words(0, "evidence faults", len(numbers)).argsort()
-    return circuit, numbers[order], weights[order] / weights.sum()
+    return circuit, fault_list, numbers[order], weights[order] / weights.sum()
 
 
 def _criteria(dot_products: Sequence[DotProduct]) -> Criteria:
@@ -103,25 +108,24 @@ def _affordable_faults(circuit: Circuit, groups: Groups) -> int:
     return max(1, _MOST_GATES * BLOCK // lane_gates)
 
 
-def _candidates_in(record: UnitRecord, groups: Groups, advance: Advance) -> Candidates:
-    circuit, numbers, weights = _faults_of(record)
+def _candidates_in(
+    record: UnitRecord, groups: Groups, advance: Advance, model: FaultModel
+) -> Candidates:
+    circuit, fault_list, numbers, weights = _faults_of(record, model)
     first = groups[0][:_FIRST_ROUND_DOT_PRODUCTS]
     tried = min(len(numbers), _MOST_FAULTS[0], _affordable_faults(circuit, [first]))
     # The faults are sorted by number because those on one gate are then simulated together.
     order = numbers[:tried].argsort()
-    results = predicted(circuit, record.fault_list.faults(numbers[order]), first)
+    results = predicted(circuit, fault_list.faults(numbers[order]), first)
     matches = Matcher(results, _criteria(first)).matches(_values(first))
     advance(1)
     # Ties are broken in the random order, so that they favour no stage.
     best = order[np.lexsort((order, -matches))]
     best = best[: min(_MOST_FAULTS[1], _affordable_faults(circuit, groups))]
-    faults = record.fault_list.faults(numbers[best])
+    faults = fault_list.faults(numbers[best])
     results = np.vstack([predicted(circuit, faults, group) for group in groups])
     advance(1)
-    labels, share = (
-        fault_labels(record.netlist, record.fault_list, numbers[best]),
-        tried / len(numbers),
-    )
+    labels, share = fault_labels(record.netlist, fault_list, numbers[best]), tried / len(numbers)
     return Candidates(
         faults=pa.table(
             {"id": labels["id"], "stage": labels["stage"], "weight": weights[best] / share}
@@ -133,15 +137,18 @@ def _candidates_in(record: UnitRecord, groups: Groups, advance: Advance) -> Cand
     )
 
 
-def candidates_for(records: Sequence[UnitRecord], groups: Groups, advance: Advance) -> Candidates:
+def candidates_for(
+    records: Sequence[UnitRecord], groups: Groups, advance: Advance, model: FaultModel = STUCK_AT
+) -> Candidates:
     """Simulate the faults of some units, and keep those that come nearest to the recorded values.
 
     Args:
         records: The units.
         groups: The dot products, from `dot_products.grouped`.
         advance: Is called with 1 after each of a unit's `ROUNDS`, to show progress.
+        model: The model of the faults.
     """
-    parts = [_candidates_in(record, groups, advance) for record in records]
+    parts = [_candidates_in(record, groups, advance, model) for record in records]
     return Candidates(
         faults=pa.concat_tables([part.faults for part in parts]),
         spreads=np.concatenate([part.spreads for part in parts]),
@@ -211,4 +218,38 @@ def ranking_of(
             dataclasses.asdict(item) | {"share": shares[item.stage]} for item in stages[:most]
         ],
         "signatures": list(map(dataclasses.asdict, faults[:most])),
+    }
+
+
+def best_match(ranking: Mapping[str, Any]) -> float:
+    """Return the match of a ranking's best fault, or 0 if it names none."""
+    return float(ranking["signatures"][0]["match"]) if ranking["signatures"] else 0
+
+
+def cross_checked(
+    ranking: Mapping[str, Any], rivals: Mapping[FaultModel, Mapping[str, Any]], groups: Groups
+) -> dict[str, Any]:
+    """Add to a ranking that leaves values unexplained any signs of another kind of defect.
+
+    Args:
+        ranking: What `ranking_of` returned. Its best match is below 1.
+        rivals: The rankings among the faults of the other permanent models.
+        groups: The dot products.
+    """
+    notes, is_doubtful = [], False
+    for model, rival in rivals.items():
+        if best_match(rival) > best_match(ranking):
+            notes.append(f"A {model} fault fits better; try --fault-model {model}.")
+            first_stages = [
+                [row["stage"] for row in side["stages"][:1]] for side in (ranking, rival)
+            ]
+            is_doubtful |= first_stages[0] != first_stages[1]
+    if not notes and any(item.varies for group in groups for item in group):
+        notes.append("The same operands gave right and wrong results, as with a marginal defect.")
+        is_doubtful = True
+    is_lowered = is_doubtful and ranking["confidence"] == CLEAR
+    return {
+        **ranking,
+        "confidence": UNCLEAR if is_lowered else ranking["confidence"],
+        "note": " ".join([ranking["note"], *notes]).strip(),
     }

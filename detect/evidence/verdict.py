@@ -32,9 +32,18 @@ from stuckat.detect.evidence.replay import (
     replayed,
 )
 from stuckat.detect.evidence.saving import identity_of
-from stuckat.detect.evidence.stages import ROUNDS, Groups, candidates_for, ranking_of
+from stuckat.detect.evidence.stages import (
+    ROUNDS,
+    Groups,
+    best_match,
+    candidates_for,
+    cross_checked,
+    ranking_of,
+)
 from stuckat.detect.screening.circuits import why_not_screenable
+from stuckat.detect.screening.confidence import PERMANENT_MODELS
 from stuckat.detect.screening.vectors import Indices
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 from stuckat.signatures_db.storage.record import UnitRecord
 
 WRONG, NOT_WRONG, NOT_JUDGED, NOT_RANKED = "wrong", "not wrong", "not judged", "not ranked"
@@ -179,12 +188,18 @@ def fitting_units(records: Sequence[UnitRecord], groups: Groups) -> list[UnitRec
 
 
 def _ranking(
-    windows: Sequence[WrongWindow], records: Sequence[UnitRecord], *, named: bool, neighbours: bool
+    windows: Sequence[WrongWindow],
+    records: Sequence[UnitRecord],
+    model: FaultModel,
+    *,
+    named: bool,
+    neighbours: bool,
 ) -> dict[str, Any]:
     groups = dot_products_in(windows)
     records = records if named else fitting_units(records, groups)
     kinds = [item.is_wrong for group in groups for item in group]
     ranking = {
+        "fault_model": model.name,
         "units": [record.info["unit"] for record in records],
         "wrong_dot_products": kinds.count(True),
         "right_dot_products": kinds.count(False),
@@ -199,9 +214,17 @@ def _ranking(
         return ranking | {"note": f"Dot products of over {MAX_LENGTH:,} terms are not simulated."}
     if not records:
         return ranking | {"note": "No unit has the operands' format; name one with --unit."}
-    with progress("simulating faults", ROUNDS * len(records)) as advance:
-        candidates = candidates_for(records, groups, advance)
-    return ranking | ranking_of(candidates, groups, neighbours=neighbours)
+
+    def ranked(among: FaultModel) -> dict[str, Any]:
+        with progress(f"simulating {among} faults", ROUNDS * len(records)) as advance:
+            candidates = candidates_for(records, groups, advance, among)
+        return ranking_of(candidates, groups, neighbours=neighbours)
+
+    ranking |= ranked(model)
+    if best_match(ranking) == 1:
+        return ranking
+    rivals = {other: ranked(other) for other in PERMANENT_MODELS if other != model}
+    return cross_checked(ranking, rivals, groups)
 
 
 def _result_of(windows: Sequence[dict[str, Any]]) -> str:
@@ -215,7 +238,11 @@ def _result_of(windows: Sequence[dict[str, Any]]) -> str:
 def _conclusion(result: str, replay: str, replayer: str, *, is_same_device: bool) -> str:
     """Say what the recorded results and the replay on the device `replayer` mean together."""
     if result != WRONG:
-        first = "The recorded device was not wrong: no output is further off than rounding allows."
+        first = (
+            "The recorded device was not wrong: no output is further off than rounding allows. "
+            "That does not clear it, since a marginal or transient fault may have struck the "
+            "check's own arithmetic."
+        )
         if result == NOT_JUDGED:
             first = "The recorded device may have been wrong: a whole window cannot be judged."
         return (
@@ -223,15 +250,17 @@ def _conclusion(result: str, replay: str, replayer: str, *, is_same_device: bool
         )
     if is_same_device:
         meanings = {
-            RIGHT: "It is right in the replay, so the fault acts only sometimes, or in a unit or a "
-            "kernel that the replay did not use.",
+            RIGHT: "It is right in the replay, but that does not clear it. This fits a marginal or "
+            "transient fault, or one in a unit or a kernel that the replay did not use.",
             SAME_ERRORS: "It makes the same errors in the replay. Replay on another device to tell "
             "hardware from software.",
-            OTHER_ERRORS: "It is wrong in the replay too, with other errors.",
+            OTHER_ERRORS: "It is wrong in the replay too, with other errors. This fits a marginal "
+            "defect, or a replay that used its units in another way.",
         }
     else:
         meanings = {
-            RIGHT: f"In the replay {replayer} is right, which points at the recorded hardware.",
+            RIGHT: f"In the replay {replayer} is right, which points at the recorded hardware. "
+            "Its fault may be permanent, marginal or transient.",
             SAME_ERRORS: f"In the replay {replayer} makes the same errors, which points at a cause "
             "that both share, such as their software.",
             OTHER_ERRORS: f"In the replay {replayer} is wrong too, with other errors.",
@@ -252,6 +281,7 @@ def verdicts_on(
     replay_device: torch.device | None,
     *,
     named: bool,
+    model: FaultModel = STUCK_AT,
 ) -> list[dict[str, Any]]:
     """Pool the files of each recorded device, and return a verdict on each, as data for JSON.
 
@@ -260,6 +290,7 @@ def verdicts_on(
         records: The units whose faults may be the cause.
         replay_device: The device of the replay, or None if that was a simulated chip.
         named: Whether the user named the units. If not, only those that fit the operands are tried.
+        model: The faults among which to rank the stages.
     """
     by_device = defaultdict(list)
     for examination in examinations:
@@ -286,7 +317,7 @@ def verdicts_on(
                 "conclusion": _conclusion(result, replay, replayer, is_same_device=is_same),
                 "files": summaries,
                 "pattern": pattern and dataclasses.asdict(pattern) | {"summary": str(pattern)},
-                "ranking": _ranking(windows, records, named=named, neighbours=neighbours)
+                "ranking": _ranking(windows, records, model, named=named, neighbours=neighbours)
                 if result == WRONG
                 else None,
             }

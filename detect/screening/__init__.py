@@ -7,7 +7,8 @@ for each vector. A unit is a hardware design that computes dot products, such as
 order in which data flows:
 
 - `vectors.py`: `Vectors`, and what a matmul returns for them.
-- `circuits.py`: simulates a unit's dot products under thousands of faults at once.
+- `circuits.py`: simulates a unit's dot products under thousands of faults at once, on logic that
+  `subcircuit.py` cuts out of the netlist.
 - `candidates.py`: generates random vectors that reach the corner cases of the arithmetic.
 - `selection.py`: chooses a few of those that together expose the most faults.
 - `proofs.py`: finds a vector for each fault that those leave, or proves that there is none. It asks
@@ -15,6 +16,8 @@ order in which data flows:
 - `dictionary.py`: records each fault's results on the chosen vectors, and caches them.
 - `reference.py`: a healthy matmul for simulated chips, which is the same on every host.
 - `device.py`: runs the vectors on a torch device, and finds the positions that are wrong.
+- `repeats.py`: combines several runs, and says whether their errors repeat.
 - `diagnosis.py`: ranks the faults and stages that best explain a position's wrong values.
+- `confidence.py`: tries every permanent fault, to see whether the first stage can be trusted.
 - `verdict.py`: puts the result of screening one unit together.
 """

@@ -8,117 +8,32 @@ So this module cuts the same gates out of the netlist, as a circuit without a cl
 The circuit's inputs are, in order: `a`, `b`, `valid` (the operands are to be used), `first` (a new
 sum begins) and the old sum. Its output is the new sum, which is fed back after each step.
 
-The simulator packs many vectors into each machine word. A *lane* is the bit position that holds one
-vector. A *plane* holds one net's bit for all lanes, in `WORDS` 64-bit words.
+`subcircuit.py` runs such a circuit, and defines lanes and planes.
 
 A fault has the same effect as in `gates/exact/` on a dot product that starts from zero. Any error
-that the fault would carry over from one tile of a matmul to the next is left out.
+that a stuck-at fault would carry over from one tile of a matmul to the next is left out.
 """
 
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from stuckat.core.errors import NetlistError, OptionError
 from stuckat.core.formats import FORMATS
+from stuckat.detect.screening.subcircuit import Faults, Subcircuit
 from stuckat.detect.screening.vectors import ROTATION_ROWS, Arithmetic, Indices, Patterns, Vectors
 from stuckat.gates.exact.multiplier import check_multiply_add_ports
 from stuckat.gates.exact.pipeline import why_not_pipeline
-from stuckat.gates.exact.schedule import depth_first, has_feedback
+from stuckat.gates.exact.schedule import has_feedback
 from stuckat.gates.exact.systolic import ArrayParts, Position, array_parts
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList
-from stuckat.gates.netlist.graph import Netlist, Port, Stage
+from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import ALL_LANES, BLOCK, WORDS, Words
-from stuckat.gates.simulate.lanes import LaneSimulator
-from stuckat.gates.simulate.machine import new_rows, reuse_rows
-from stuckat.gates.simulate.transpose import packed_to_planes, planes_to_packed
+from stuckat.gates.simulate.transpose import packed_to_planes
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, UnitRecord
-
-Faults = Sequence[Fault | None]  # None stands for a run without a fault.
-
-
-def lanes_per_fault(vectors: int) -> int:
-    """Count the lanes that one fault takes for this many vectors: a power of two, from 8 up."""
-    return max(8, 1 << (vectors - 1).bit_length())
-
-
-class _Subcircuit:
-    """The logic between some nets of a netlist, in which each flip-flop has become a wire.
-
-    Args:
-        netlist: The whole unit.
-        inputs: The nets at which the logic begins. None is an input that nothing reads.
-        outputs: The nets at which it ends.
-        tied: Other nets that are held constant, each with its value, 0 or 1.
-
-    Attributes:
-        netlist: The logic, with one input port and one output port.
-        gates: How many gates it has.
-    """
-
-    def __init__(
-        self,
-        netlist: Netlist,
-        inputs: Sequence[int | None],
-        outputs: Sequence[int],
-        tied: Mapping[int, int],
-    ) -> None:
-        self._number = {net: number for number, net in enumerate(inputs) if net is not None}
-        gates = [*tied, *depth_first(netlist, outputs, [*self._number, *tied])]
-        self._number |= {net: number for number, net in enumerate(gates, len(inputs))}
-        kinds = ["input"] * len(inputs) + [("zero", "one")[value] for value in tied.values()]
-        kinds += [netlist.kinds[net].replace("dff", "buf") for net in gates[len(tied) :]]
-        pins = [tuple(self._number[pin] for pin in netlist.fanin[net]) for net in gates]
-        self.netlist = Netlist(
-            unit=netlist.unit,
-            kinds=tuple(kinds),
-            fanin=((),) * len(inputs) + tuple(pins),
-            stage_of=(0,) * len(kinds),
-            stages=(Stage(name="cut"),),
-            inputs=(Port(name="x", nets=tuple(range(len(inputs)))),),
-            outputs=(
-                Port(name="y", nets=tuple(map(self._number.__getitem__, outputs)), role="result"),
-            ),
-        )
-        self._inputs, self._outputs, self.gates = len(inputs), len(outputs), len(gates)
-        self._lanes = LaneSimulator(self.netlist, reuse_rows(self.netlist))
-
-    def renumbered(self, fault: Fault) -> Fault | None:
-        """Translate a fault on a gate to this circuit's numbering, or to None if it is outside."""
-        gate = self._number.get(fault.gate)
-        return None if gate is None else fault._replace(gate=gate)
-
-    def run(self, faults: Faults, planes: Words, lanes: int) -> Patterns:
-        """Run several steps under each fault, and return the outputs of the last step.
-
-        Args:
-            faults: The faults, in this circuit's numbering.
-            planes: The values of the circuit's first few inputs, of shape (steps, inputs, WORDS).
-                Each of the remaining inputs is fed by an output of the previous step.
-            lanes: How many lanes of the planes hold a vector.
-
-        Returns:
-            The outputs, of shape (faults, lanes, 32-bit words).
-        """
-        # If the vectors fill only some of the lanes, repeat them, with another fault in each copy.
-        copy_bytes = lanes_per_fault(lanes) // 8
-        faults_per_pass = BLOCK // lanes_per_fault(lanes)
-        inputs = new_rows(*planes.shape[:2])
-        copies = inputs.view(np.uint8).reshape(*planes.shape[:2], faults_per_pass, copy_bytes)
-        copies[:] = np.ascontiguousarray(planes).view(np.uint8)[..., np.newaxis, :copy_bytes]
-        copy_of_fault = np.eye(faults_per_pass, dtype=np.uint8) * 0xFF
-        masks = copy_of_fault.repeat(copy_bytes, axis=1).view(np.uint64)
-        feedback, output_words = range(planes.shape[1], self._inputs), -(-self._outputs // 32)
-        outputs, last = new_rows(len(planes), self._outputs), []
-        for start in range(0, len(faults), faults_per_pass):
-            group = faults[start : start + faults_per_pass]
-            self._lanes.machine(group, masks[: len(group)], feedback).run(inputs, outputs)
-            last.append(outputs[-1].copy())
-        packed = planes_to_packed(np.hstack(last), 4 * output_words).view(np.uint32)
-        return packed.reshape(-1, 8 * copy_bytes, output_words)[: len(faults), :lanes]
 
 
 def _planes(patterns: Patterns, width: int) -> Words:
@@ -142,9 +57,6 @@ class Circuit:
         arithmetic: The unit's number formats.
     """
 
-    # How many steps run before and after each vector, with zero operands and `valid` low.
-    _idle_steps = 0
-
     def __init__(self, netlist: Netlist, products: int) -> None:
         self._netlist = netlist
         self.arithmetic = Arithmetic(
@@ -152,18 +64,18 @@ class Circuit:
         )
 
     @functools.cached_property
-    def _healthy(self) -> _Subcircuit:
+    def _healthy(self) -> Subcircuit:
         """The logic of one step, from the operands and the old sum to the new sum."""
         netlist = self._netlist
         a, b, addend = (
             [net for port in netlist.ports_with(role) for net in port.nets]
             for role in ("a", "b", "addend")
         )
-        return _Subcircuit(
+        return Subcircuit(
             netlist, [*a, *b, None, None, *addend], netlist.result_nets, netlist.idle_resets
         )
 
-    def _locate(self, fault: Fault) -> tuple[_Subcircuit | None, Fault | None]:
+    def _locate(self, fault: Fault) -> tuple[Subcircuit | None, Fault | None]:
         """Return the subcircuit that holds a fault, and the fault in that subcircuit's numbering.
 
         The subcircuit is None for a fault in a systolic array's readout, the logic that selects one
@@ -185,6 +97,10 @@ class Circuit:
 
     def may_spread(self, fault: Fault) -> bool:
         """Tell whether a fault can corrupt neighbouring outputs of a matmul."""
+        return self.spreads(fault) or self.in_readout(fault)
+
+    def in_readout(self, fault: Fault) -> bool:
+        """Tell whether a fault is in the logic that selects a row of a systolic array's sums."""
         return False
 
     def unlike_faults(self, fault_list: FaultList) -> tuple[Indices, Indices]:
@@ -208,6 +124,10 @@ class Circuit:
         controls[0, 1] = ALL_LANES  # and `first` only in the first.
         return np.concatenate([*sides, controls], axis=1)
 
+    def _cycles(self, steps: Words, *, has_memory: bool) -> Words:
+        """Add to the input planes of a vector's steps those of the cycles around them."""
+        return steps
+
     def step(self, a: Patterns, b: Patterns, sums: Patterns) -> Patterns:
         """Run one fault-free step, and return the new sums.
 
@@ -221,9 +141,9 @@ class Circuit:
         addend = _planes(sums.reshape(-1, 1, 1), self.arithmetic.accumulator.width)
         return self._healthy.run([None], np.hstack([operands, addend]), len(a))[0, :, 0]
 
-    def _by_subcircuit(self, faults: Faults) -> dict[_Subcircuit | None, dict[int, Fault | None]]:
+    def _by_subcircuit(self, faults: Faults) -> dict[Subcircuit | None, dict[int, Fault | None]]:
         """Group what `_locate` returns for each fault, under the fault's index."""
-        groups: dict[_Subcircuit | None, dict[int, Fault | None]] = defaultdict(dict)
+        groups: dict[Subcircuit | None, dict[int, Fault | None]] = defaultdict(dict)
         for index, fault in enumerate(faults):
             cut, local_fault = (self._healthy, None) if fault is None else self._locate(fault)
             groups[cut][index] = local_fault
@@ -241,7 +161,11 @@ class Circuit:
         """Return the sum of each of `vectors` under each of `faults`, of shape (faults, vectors).
 
         The sums are bit patterns in the accumulator's format. A fault of None gives healthy sums.
+        The other faults must be of one model.
         """
+        models = {fault.model for fault in faults if fault}
+        assert len(models) <= 1, models
+        has_memory = any(model.has_memory for model in models)
         groups = self._by_subcircuit(faults)
         sums = np.empty((len(faults), len(vectors)), np.uint32)
         if in_readout := groups.pop(None, None):
@@ -251,9 +175,7 @@ class Circuit:
         for start in range(0, len(vectors), BLOCK):
             lanes = slice(start, start + BLOCK)
             a, b = vectors.a[lanes], vectors.b[lanes]
-            planes = np.pad(
-                self._input_planes(a, b), [(self._idle_steps, self._idle_steps), (0, 0), (0, 0)]
-            )
+            planes = self._cycles(self._input_planes(a, b), has_memory=has_memory)
             for cut, group in groups.items():
                 assert cut is not None
                 sums[list(group), lanes] = cut.run(list(group.values()), planes, len(a))[..., 0]
@@ -263,32 +185,37 @@ class Circuit:
 class _SystolicCircuit(Circuit):
     """Simulates dot products on a systolic array, by running only the element that is faulty."""
 
-    _idle_steps = 1
-
     def __init__(self, netlist: Netlist) -> None:
         super().__init__(netlist, products=1)
         self._parts: ArrayParts = array_parts(netlist)
         self._state = functools.cache(self._parts.state)
         self._element = functools.cache(self._element_subcircuit)
 
-    def _element_subcircuit(self, position: Position) -> _Subcircuit:
+    def _element_subcircuit(self, position: Position) -> Subcircuit:
         """Cut out one element's logic, from its registers to the next value of its sum."""
         registers, total = self._state(position)
         inputs = [net for (name, _), net in sorted(registers.items()) if name in ("a", "b")]
         inputs += [registers["valid", 0], registers["first", 0], *total]
-        return _Subcircuit(
-            self._netlist, inputs, [self._netlist.fanin[net][0] for net in total], {}
-        )
+        return Subcircuit(self._netlist, inputs, [self._netlist.fanin[net][0] for net in total], {})
 
     @functools.cached_property
-    def _healthy(self) -> _Subcircuit:
+    def _healthy(self) -> Subcircuit:
         return self._element((0, 0))
+
+    def _cycles(self, steps: Words, *, has_memory: bool) -> Words:
+        idle, held = np.zeros_like(steps[:1]), steps[-1:].copy()
+        if not has_memory:
+            return np.concatenate([idle, steps, idle])
+        held[:, -2:] = 0  # The last operands stay for a cycle, with the controls low.
+        # The idle cycle before a tile still sees the last tile's sum, which a fault may remember.
+        # In screening, that tile computed the same vector.
+        return np.concatenate([idle, steps, held, idle] * 2)
 
     def spreads(self, fault: Fault) -> bool:
         return fault.pin != OUTPUT_PORT and fault.gate in self._parts.signals
 
-    def may_spread(self, fault: Fault) -> bool:
-        return self.spreads(fault) or self._locate(fault)[0] is None
+    def in_readout(self, fault: Fault) -> bool:
+        return self._locate(fault)[0] is None
 
     def unlike_faults(self, fault_list: FaultList) -> tuple[Indices, Indices]:
         # All elements have the same gates, so the first stands for the others.
@@ -301,38 +228,38 @@ class _SystolicCircuit(Circuit):
         weights = weights * copies[fault_list.stages(numbers)]
         return numbers[weights > 0], weights[weights > 0]
 
-    def _locate(self, fault: Fault) -> tuple[_Subcircuit | None, Fault | None]:
+    def _locate(self, fault: Fault) -> tuple[Subcircuit | None, Fault | None]:
         parts = self._parts
-        # A stuck wire that feeds several elements acts like a stuck register in each of them.
+        # A faulty wire that feeds several elements acts like a faulty register in each of them.
         if self.spreads(fault) and (signal := parts.signals[fault.gate])[0] != "row":
             register = self._state((0, 0))[0][signal]
-            return self._healthy, self._healthy.renumbered(
-                Fault(register, GATE_OUTPUT, fault.stuck_at)
-            )
+            return self._healthy, self._healthy.renumbered(Fault(register, GATE_OUTPUT, fault.type))
         if fault.pin == OUTPUT_PORT or (position := parts.position(fault.gate)) is None:
             return None, fault
         element = self._element(position)
         if fault.gate in parts.totals:
-            return element, Fault(parts.totals[fault.gate][1], OUTPUT_PORT, fault.stuck_at)
+            return element, Fault(parts.totals[fault.gate][1], OUTPUT_PORT, fault.type)
         return element, element.renumbered(fault)
 
     @functools.cached_property
-    def _readout(self) -> tuple[_Subcircuit, Words]:
+    def _readout(self) -> tuple[Subcircuit, Words]:
         """The logic that reads a row of sums out, and input planes for every case of it.
 
         In a case, each row's sums are either all ones or all zeros. The planes hold every such
-        case, for every row that can be read. `ArrayParts.readout` explains why that is enough.
+        case, for every row that can be read. That is enough, since each bit of a result depends
+        only on the same bit of the sums in its column. A first step reads the row before, as the
+        array does, which matters to a transition fault.
         """
         rows, totals = self._netlist.grid[0], self._parts.totals
         (select,) = self._netlist.ports_with("row")
         bits = [
             [case >> total_row & 1 for total_row, _ in totals.values()]
-            + [row >> bit & 1 for bit in range(select.width)]
-            for row, case in np.ndindex(rows, 1 << rows)
+            + [(row + step - 1) % rows >> bit & 1 for bit in range(select.width)]
+            for step, row, case in np.ndindex(2, rows, 1 << rows)
         ]
         packed = np.packbits(np.array(bits, np.uint8), axis=1, bitorder="little")
-        cut = _Subcircuit(self._netlist, [*totals, *select.nets], self._netlist.output_nets, {})
-        return cut, packed_to_planes(packed, len(bits[0]))[np.newaxis]
+        cut = Subcircuit(self._netlist, [*totals, *select.nets], self._netlist.output_nets, {})
+        return cut, np.stack([packed_to_planes(step, len(bits[0])) for step in np.split(packed, 2)])
 
     def _readout_outputs(self, faults: Sequence[Fault]) -> Patterns:
         """Return the readout's outputs, of shape (case, faults, row read, column)."""

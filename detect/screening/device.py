@@ -13,6 +13,7 @@ interprets the `Readings`.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,12 +24,13 @@ from stuckat.core.dtypes import DTYPES, INT_DTYPE_OF_SIZE
 from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.core.workers.parallel import Advance
 from stuckat.detect.screening.dictionary import FaultDictionary
-from stuckat.detect.screening.vectors import ROTATION_ROWS, Marks, Patterns, Values
+from stuckat.detect.screening.vectors import ROTATION_ROWS, Indices, Marks, Patterns, Values
 from stuckat.intercept.torch_internals import scaled_mm
 
 Position = tuple[int, int]  # A row and a column of the matmul's output.
 
 _MAX_RECORDED = 1024  # The values of at most this many wrong positions are kept for diagnosis.
+_MAX_COMPARED = 4096  # At most this many errors of one vector are compared between runs.
 # The majority is taken from this many positions. The number is prime so that they do not line up
 # with a kernel's tiles.
 _VOTERS = 1021
@@ -47,9 +49,16 @@ class Matmul(nn.Module):
         return scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
 
 
+class Errors(NamedTuple):
+    """The first wrong outputs of one vector: their flat positions, and their values' FP32 bits."""
+
+    positions: Indices
+    bits: NDArray[np.int32]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Readings:
-    """What a device returned for one unit's vectors.
+    """What a device returned in one run of a unit's vectors.
 
     Attributes:
         usual: Each vector's known result, or else its commonest result. Shape (vectors,).
@@ -57,6 +66,7 @@ class Readings:
         known_wrong: Marks the vectors with a known result that some position got wrong.
         counts: How many vectors each position got wrong. Shape (size, size).
         values: For each wrong position, up to `_MAX_RECORDED` of them, its result for every vector.
+        errors: The errors of each vector that had any.
     """
 
     usual: Values
@@ -64,6 +74,7 @@ class Readings:
     known_wrong: Marks
     counts: NDArray[np.int16]
     values: dict[Position, Values]
+    errors: dict[int, Errors]
 
 
 def device_named(name: str) -> torch.device:
@@ -159,6 +170,7 @@ def run_vectors(
     recorded = torch.zeros(0, dtype=torch.int64, device=device)  # The wrong positions so far.
     # For each vector with an error, its results at the positions that were recorded by then.
     recorded_results: dict[int, Values] = {}
+    errors: dict[int, Errors] = {}
     for vector, outputs in _results_by_vector(dictionary, matmul, device, size):
         if not known[vector]:
             usual[vector] = _majority_value(outputs)
@@ -174,6 +186,9 @@ def run_vectors(
                 ]
             counts += wrong
             recorded_results[vector] = flat[recorded].cpu().double().numpy()
+            positions = wrong.nonzero()[:_MAX_COMPARED, 0]
+            bits = flat[positions].float().view(torch.int32)
+            errors[vector] = Errors(positions.cpu().numpy().copy(), bits.cpu().numpy())
         advance(1)
     # A position gave the usual result for every vector that ran before it was first wrong.
     values = np.tile(usual, (len(recorded), 1))
@@ -188,4 +203,5 @@ def run_vectors(
             divmod(index, size): position_values
             for index, position_values in zip(recorded.tolist(), values, strict=True)
         },
+        errors=errors,
     )

@@ -7,6 +7,9 @@ dot product, and its sum is what the unit's accumulator holds at the end.
 takes seconds, so the result is cached on disk. `completed` adds vectors for the faults that those
 leave, with `proofs.py`. `device.py` runs the vectors, and `diagnosis.py` looks wrong values up
 among the sums.
+
+A dictionary keeps to one fault model. Its stuck-at faults are those that the database sampled.
+Those of another model are drawn from the netlist, so that screening needs no signatures of them.
 """
 
 import dataclasses
@@ -19,7 +22,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from stuckat.core.errors import ToolError
+from stuckat.core.errors import OptionError, ToolError
 from stuckat.core.extras import require_extra
 from stuckat.core.files.atomic import digest
 from stuckat.core.files.cache import cache_root, cached_folder
@@ -28,14 +31,16 @@ from stuckat.core.workers.progress import print_status, progress
 from stuckat.detect.screening.circuits import circuit_of
 from stuckat.detect.screening.selection import BLOCKS, choose_vectors
 from stuckat.detect.screening.vectors import Arithmetic, Marks, Patterns, Values, Vectors
-from stuckat.gates.netlist.faults import Fault, fault_of
-from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
+from stuckat.gates.netlist.faults import Fault, FaultList, fault_of
+from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord, fault_labels
 
 # This is part of the cache's key. Raise it when the candidates, search or simulation change.
 _VERSION = "2"
 _FILE = "vectors.npz"
 # Vectors are chosen for at most this many faults. The dictionary still lists all the others.
 _MAX_SEARCHED_FAULTS = 8_000
+_DRAWN_FAULTS = 3_000  # The size of a sample that is drawn from the netlist.
 
 _Data = TypeVar("_Data", Patterns, Marks)
 
@@ -45,23 +50,30 @@ class FaultDictionary:
     """A unit's screening vectors, and the sum that each fault gives for each of them.
 
     Attributes:
-        unit: The unit's name.
+        record: The unit.
+        model: The model of the faults.
         arithmetic: Its number formats.
         vectors: The chosen vectors.
         healthy: The fault-free sums, of shape (vectors,).
-        faults: The faults that the signature database sampled, each with its ID, its RTL stage, its
-            weight (the size of its class of equivalent faults) and its status.
+        faults: The sampled faults, each with its ID, its RTL stage, its weight (the size of its
+            class of equivalent faults) and its proof.
         sums: The sums under each of those faults, of shape (faults, vectors).
         spreads: Marks the faults that lie on a wire which serves several units.
     """
 
-    unit: str
+    record: UnitRecord
+    model: FaultModel
     arithmetic: Arithmetic
     vectors: Vectors
     healthy: Patterns
     faults: pa.Table
     sums: Patterns
     spreads: Marks
+
+    @property
+    def unit(self) -> str:
+        """The unit's name."""
+        return str(self.record.info["unit"])
 
     @property
     def expected(self) -> Values:
@@ -102,22 +114,47 @@ def _cached(name: str, search: Callable[[], tuple[Vectors, _Data]]) -> tuple[Vec
         return search()
 
 
-def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> FaultDictionary:
+def check_model(model: FaultModel) -> None:
+    """Raise `OptionError` if a device cannot be screened for the faults of a model."""
+    if not model.is_permanent:
+        raise OptionError(
+            f"a {model} fault leaves no defect behind, so it can be neither screened for nor "
+            "traced to a stage; leave out --fault-model, and use stuckat.detect.watch to catch one "
+            "as it happens"
+        )
+
+
+def _sample_of(record: UnitRecord, model: FaultModel) -> tuple[pa.Table, int]:
+    """Return a dictionary's `faults`, and how many of the first are likely to be testable."""
+    if model == STUCK_AT == record.model:
+        # `record.sampled` lists the faults that have a signature first, and then the masked ones.
+        return record.sampled, len(record.signatures)
+    fault_list = FaultList(record.netlist, model)
+    rows = np.sort(choose(0, "screening sample", len(fault_list.collapsed), _DRAWN_FAULTS))
+    labels = fault_labels(record.netlist, fault_list, fault_list.collapsed[rows])
+    columns = {"weight": fault_list.weights[rows], "proof": pa.nulls(len(rows), pa.string())}
+    return pa.table({"id": labels["id"], "stage": labels["stage"], **columns}), len(rows)
+
+
+def dictionary_of(
+    record: UnitRecord, blocks: int = BLOCKS, model: FaultModel = STUCK_AT
+) -> FaultDictionary:
     """Build a unit's fault dictionary, or load it from the cache.
 
     Args:
-        record: The unit. Only the faults that its database sampled are used.
+        record: The unit.
         blocks: How many blocks of random candidate vectors to search. Fewer are faster, and expose
             fewer faults.
+        model: The faults to choose the vectors for.
 
     Raises:
-        OptionError: The unit cannot be screened.
+        OptionError: The unit cannot be screened, or not for that model.
     """
+    check_model(model)
     circuit, unit = circuit_of(record), str(record.info["unit"])
-    identifiers: Sequence[str] = record.sampled["id"].to_pylist()
+    sample, signature_count = _sample_of(record, model)
+    identifiers: Sequence[str] = sample["id"].to_pylist()
     faults: list[Fault] = [fault_of(identifier) for identifier in identifiers]
-    # `record.sampled` lists the faults that have a signature first, and then the masked ones.
-    signature_count = len(record.signatures)
     key = digest(
         _VERSION, record.netlist.digest, f"{blocks} {signature_count}", " ".join(identifiers)
     )
@@ -136,11 +173,12 @@ def dictionary_of(record: UnitRecord, blocks: int = BLOCKS) -> FaultDictionary:
 
     vectors, sums = _cached(f"screening/{key[:32]}", search)
     return FaultDictionary(
-        unit=unit,
+        record=record,
+        model=model,
         arithmetic=circuit.arithmetic,
         vectors=vectors,
         healthy=sums[0],
-        faults=record.sampled,
+        faults=sample,
         sums=sums[1:],
         spreads=np.array([circuit.spreads(fault) for fault in faults], np.bool_),
     )

@@ -8,6 +8,10 @@ generator is asked for a single step in which a fault changes the sum (see `step
   that it needs, and those after it bring the error out. Simulation decides whether that worked.
 
 A fault for which neither succeeds is *undecided*.
+
+In any one step, a transition fault either does nothing or acts as a stuck-at fault at its site. So
+the generator is asked about that stuck-at fault, and a proof for it holds for the transition fault.
+The step before is left to chance, so more transition faults stay undecided.
 """
 
 from collections.abc import Sequence
@@ -22,6 +26,7 @@ from stuckat.detect.screening.selection import exposure, fewest_that_expose
 from stuckat.detect.screening.step_logic import Steps, constrained_step
 from stuckat.detect.screening.vectors import Marks, Vectors
 from stuckat.gates.atpg.generation import Verdict, generate_tests
+from stuckat.gates.netlist.fault_models import FAULT_TYPES, STUCK_AT
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.simulate.bits import Bits, to_words
 
@@ -55,6 +60,13 @@ def _vectors_with(circuit: Circuit, steps: Bits) -> Vectors:
     return vectors_around(circuit, a, b, old_sums.astype(np.uint32))
 
 
+def _as_stuck_at(fault: Fault) -> Fault:
+    """Return the stuck-at fault that a fault acts as, in the steps where it changes its site."""
+    shows = FAULT_TYPES[fault.type].shows
+    (value,) = {row[now] for row in shows for now in (0, 1) if row[now] != now}
+    return fault._replace(type=STUCK_AT.types[value])
+
+
 def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settlement:
     """Seek a vector for each fault, or a proof that no vector of the usual length exposes it.
 
@@ -77,7 +89,7 @@ def settle(circuit: Circuit, faults: Sequence[Fault], *, is_ieee: bool) -> Settl
             # A fault that lies outside the step's logic cannot change a sum.
             proved[left[[row for row, fault in local.items() if fault is None]]] = True
             inside = {row: fault for row, fault in local.items() if fault}
-            netlist, sought = step, list(inside.values())
+            netlist, sought = step, list(map(_as_stuck_at, inside.values()))
             if turn or is_ieee:
                 netlist, sought = constrained_step(step, unit, sought, steps)
             with without_progress():

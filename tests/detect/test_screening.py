@@ -198,7 +198,9 @@ def test_the_command_names_the_positions_the_stage_and_the_fault():
     assert verdict["signatures"][0] == {"id": FAULT, "stage": "normalise", "match": 1}
     healthy = run("screen", "--unit", "fma_bf16", "--device", "cpu")
     # The row ends with the result, the number of vectors and the number of wrong positions.
-    assert (healthy.exit_code, healthy.stdout.split()[-3:]) == (0, ["passed", "256", "0"])
+    row = healthy.stdout.splitlines()[1]
+    assert (healthy.exit_code, row.split()[-3:]) == (0, ["passed", "256", "0"])
+    assert (verdict["errors"], verdict["confidence"]) == ("repeat", "clear")
 
 
 @pytest.mark.parametrize("fmt", ["fp32", "fp16", "bf16", "e4m3", "e5m2"])

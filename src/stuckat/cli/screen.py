@@ -1,21 +1,24 @@
 """`stuckat screen`: test a device with chosen operands, or examine the evidence of alarms.
 
-This module parses the options, sets up a simulated chip if one is asked for, and prints the
-verdicts. `detect/screening/` does the testing, and `detect/evidence/` the examining.
+This module parses the options, and sets up a simulated chip if one is asked for.
+`detect/screening/` does the testing, `detect/evidence/` the examining, and `screen_output.py` the
+printing.
 """
 
+import dataclasses
 import math
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from stuckat.cli import options
-from stuckat.cli.output import print_json, print_table, spell
-from stuckat.core.chip import Chip, count_tiles
+from stuckat.cli.output import print_json
+from stuckat.cli.screen_output import print_recorded_device, print_screening
+from stuckat.core.chip import Chip, count_tiles, parse_chip
 from stuckat.core.errors import CheckFailedError, OptionError, join_names, unknown_name_error
-from stuckat.core.terminal import printable
+from stuckat.gates.netlist.fault_models import FAULT_MODELS, FaultModel
 
 if TYPE_CHECKING:
     import torch
@@ -26,19 +29,34 @@ if TYPE_CHECKING:
 
 # `--size` must be a multiple of 16. Its default is 256 on a CPU, and 4096 on other devices.
 _SIZE_STEP, _CPU_SIZE, _OTHER_SIZE = 16, 256, 4096
-_POSITIONS_SHOWN = 8
+_RUNS, _MOST_RUNS = 2, 1_000_000
 
 
 def _records_to_screen(
-    db: "Database", units: tuple[str, ...], fault: str | None
+    db: "Database", model: FaultModel, units: tuple[str, ...], fault: str | None
 ) -> list["UnitRecord"]:
-    """Return the named units, or else the fault's unit, or else all that can be screened."""
-    from stuckat.detect.screening.circuits import why_not_screenable
-    from stuckat.signatures_db.database import current_units, find_fault, records_of
+    """Return the named units, or else the fault's unit, or else all that can be screened.
 
-    known = current_units(db)
+    Screening needs only a unit's netlist, so a record of another model will do.
+    """
+    from stuckat.detect.screening.circuits import why_not_screenable
+    from stuckat.signatures_db.database import (
+        bundled_records,
+        current_units,
+        find_fault,
+        records_of,
+    )
+
+    own: dict[str, UnitRecord] = {}
+    for preferred in (model, *FAULT_MODELS.values()):
+        for record in records_of(db, preferred).values():
+            if record.info["current"]:
+                own.setdefault(record.info["unit"], record)
+    known = current_units(db) | own
     if fault:  # Use the netlist that the fault's ID names, even if the unit has a newer one.
         faulty = find_fault(db, fault)[0]
+        sampled = (*records_of(db).values(), *bundled_records())
+        faulty = next((record for record in sampled if record.name == faulty.name), faulty)
         known[faulty.info["unit"]] = faulty
     for unit in units:
         if unit not in known:
@@ -47,18 +65,20 @@ def _records_to_screen(
         return [known[unit] for unit in dict.fromkeys(units)]
     if fault:
         return [faulty]
-    current = [record for record in records_of(db).values() if record.info["current"]]
     # If none can be screened, return them all, so that the first one's reason is reported.
-    return [record for record in current if not why_not_screenable(record)] or current
+    return [record for record in own.values() if not why_not_screenable(record)] or [*own.values()]
 
 
-def _simulated_site(db: "Database", fault: str, chip: str | None, place: str | None) -> "FaultSite":
+def _simulated_site(
+    db: "Database", fault: str, chip: str | None, place: str | None, duty: float | None
+) -> "FaultSite":
     """Place `--fault` on a simulated chip."""
     from stuckat.study.spec.settings import CONDITION_CHECKS, Conditions, site_of
 
     settings = {"chip": chip, "place": place}
     checked = {key: CONDITION_CHECKS[key](key, value) for key, value in settings.items() if value}
-    return site_of(Conditions(fault=fault, **checked), db)
+    site = site_of(Conditions(fault=fault, **checked), db)
+    return site if duty is None else dataclasses.replace(site, duty=duty)
 
 
 def _check_reach(site: "FaultSite", size: int) -> None:
@@ -71,26 +91,6 @@ def _check_reach(site: "FaultSite", size: int) -> None:
         )
 
 
-def _print_details(verdict: dict[str, Any]) -> None:
-    """Print one unit's wrong positions, and the stages and faults that best explain them."""
-    positions = [
-        f"({position['row']}, {position['column']})"
-        for position in verdict["positions"][:_POSITIONS_SHOWN]
-    ]
-    more = verdict["wrong_positions"] - len(positions)
-    listing = ", ".join(positions)
-    if more:
-        listing += f" and {more:,} more"
-    click.echo(f"\n{verdict['unit']}: wrong at {listing}")
-    if not verdict["signatures"]:
-        click.echo("None of this unit's faults gets the same vectors wrong.")
-        return
-    click.echo(f"\nThe likeliest stages, from the values at {tuple(verdict['diagnosed'])}:")
-    print_table(verdict["stages"], ["stage", "match"])
-    click.echo("\nThe likeliest faults:")
-    print_table(verdict["signatures"], ["id", "stage", "match"])
-
-
 def _test_device(
     db: "Database",
     records: list["UnitRecord"],
@@ -98,6 +98,9 @@ def _test_device(
     size: int,
     site: "FaultSite | None",
     *,
+    model: FaultModel,
+    runs: int,
+    chip: Chip,
     prove: bool,
     as_json: bool,
 ) -> None:
@@ -116,25 +119,21 @@ def _test_device(
             stack.enter_context(reference_kernel(matmul))
             stack.enter_context(inject(matmul, site, db=db))
         for record in records:
-            dictionary, proofs = dictionary_of(record), None
+            dictionary, proofs = dictionary_of(record, model=model), None
             if prove:
                 dictionary, proofs = completed(dictionary, record)
-            with progress(f"{dictionary.unit}: on {device}", len(dictionary.vectors)) as advance:
-                verdict = screened(dictionary, matmul, device, size, advance=advance)
+            matmuls = runs * len(dictionary.vectors)
+            with progress(f"{dictionary.unit}: on {device}", matmuls) as advance:
+                verdict = screened(
+                    dictionary, matmul, device, size, advance=advance, runs=runs, chip=chip
+                )
             if proofs:
                 verdict["proofs"] = proofs
             verdicts.append(verdict)
     if as_json:
         print_json(verdicts)
     else:
-        print_table(verdicts, ["unit", "result", "vectors", "wrong_positions", "note"])
-        if prove:
-            click.echo("\nWhat the vectors do with the faults that the database sampled:")
-            rows = [{"unit": verdict["unit"], **verdict["proofs"]} for verdict in verdicts]
-            print_table(rows, list(rows[0]))
-        for verdict in verdicts:
-            if verdict["positions"]:
-                _print_details(verdict)
+        print_screening(verdicts)
     if all(verdict["result"] == SKIPPED for verdict in verdicts):
         raise OptionError(f"nothing was screened: {verdicts[0]['note']}")
     if failed_units := [
@@ -145,48 +144,6 @@ def _test_device(
         )
 
 
-def _print_ranking(ranking: dict[str, Any]) -> None:
-    if ranking["confidence"] != "not ranked":
-        click.echo(
-            f"\nTried the faults of {', '.join(ranking['units'])} on "
-            f"{ranking['wrong_dot_products']} wrong and {ranking['right_dot_products']} right dot "
-            "products."
-        )
-    click.echo(f"Stage: {ranking['confidence']}. {ranking['note']}".rstrip())
-    if ranking["stages"]:
-        click.echo("\nThe likeliest stages:")
-        print_table(ranking["stages"], ["stage", "share", "match"], share="{:.0%}".format)
-        click.echo("\nThe likeliest faults:")
-        print_table(ranking["signatures"], ["id", "stage", "match"])
-
-
-def _print_recorded_device(verdict: dict[str, Any]) -> None:
-    """Print the verdict on one device's evidence. All text that came from a file is escaped."""
-
-    def text(value: object) -> str:
-        return printable(spell(value))
-
-    heading = "Rank {rank}, {device} ({device_name}) on {host}:\n".format_map(
-        {key: text(verdict[key]) for key in ("rank", "device", "device_name", "host")}
-    )
-    click.echo(heading)
-    columns = ["step", "check", "layer", "outputs", "wrong_outputs", "replay", "path"]
-    print_table(verdict["files"], columns, check=text, layer=text, path=text)
-    click.echo(f"\n{verdict['conclusion']}")
-    if unjudged := sum(file["unjudged_outputs"] for file in verdict["files"]):
-        click.echo(
-            f"Outputs that cannot be judged, since an operand is not finite or a sum may overflow: "
-            f"{unjudged:,}"
-        )
-    notes = (window["note"] for file in verdict["files"] for window in file["windows"])
-    for note in filter(None, dict.fromkeys(notes)):
-        click.echo(f"Not replayed: {note}")
-    if verdict["pattern"]:
-        click.echo(f"Wrong outputs: {verdict['pattern']['summary']}.")
-    if verdict["ranking"]:
-        _print_ranking(verdict["ranking"])
-
-
 def _examine_evidence(
     paths: tuple[Path, ...],
     db: "Database",
@@ -194,6 +151,7 @@ def _examine_evidence(
     device: "torch.device",
     site: "FaultSite | None",
     *,
+    model: FaultModel,
     as_json: bool,
 ) -> None:
     """Judge evidence, replay it on a device or on a chip with the fault `site`, and report."""
@@ -205,7 +163,7 @@ def _examine_evidence(
     from stuckat.injector.injection import inject
 
     files, kernel, examinations = evidence_files(paths), Kernel(), []
-    records = _records_to_screen(db, units, None)
+    records = _records_to_screen(db, model, units, None)
     for record in records if units else ():
         check_screenable(record)
     with (
@@ -215,13 +173,15 @@ def _examine_evidence(
         for path in files:
             examinations.append(examined(path, kernel, device))
             advance(1)
-    verdicts = verdicts_on(examinations, records, None if site else device, named=bool(units))
+    verdicts = verdicts_on(
+        examinations, records, None if site else device, named=bool(units), model=model
+    )
     if as_json:
         print_json(verdicts)
     else:
         for index, verdict in enumerate(verdicts):
             click.echo("\n" if index else "", nl=False)
-            _print_recorded_device(verdict)
+            print_recorded_device(verdict)
     if wrong := [verdict for verdict in verdicts if verdict["result"] == WRONG]:
         ranks = sorted({verdict["rank"] for verdict in wrong})
         raise CheckFailedError(
@@ -261,16 +221,32 @@ def _examine_evidence(
     f"[default: {_CPU_SIZE} on a CPU, and otherwise {_OTHER_SIZE}]",
 )
 @click.option(
+    "--runs",
+    type=click.IntRange(1, _MOST_RUNS),
+    metavar="N",
+    help="How many times to run each dot product. Two runs show whether errors repeat, and more "
+    f"catch rarer marginal defects.  [default: {_RUNS}]",
+)
+@options.fault_model
+@click.option(
     "--fault",
     metavar="ID",
-    help="Use a simulated chip that has this fault, instead of real hardware.",
+    help="Use a simulated chip that has this fault, of any model, instead of real hardware.",
+)
+@click.option(
+    "--duty",
+    type=click.FloatRange(0, 1, min_open=True),
+    metavar="P",
+    help="With --fault, make it a marginal defect, which acts in this share of its unit's "
+    "operations.  [default: 1]",
 )
 @click.option(
     "--chip",
     metavar="CHIP",
-    help="With --fault, the chip's layout: a100, h100, or CORESxROWSxCOLS for that many cores "
-    "with a grid of units in each. Each core's capacities may follow, as in "
-    "h100,register_file_bytes=4096,cache_bytes=8192.  [default: 1x16x16]",
+    help="The layout of the simulated chip, or of the device, for the limits of a pass: a100, "
+    "h100, or CORESxROWSxCOLS for that many cores with a grid of units in each. Each core's "
+    "capacities may follow, as in h100,register_file_bytes=4096,cache_bytes=8192.  "
+    "[default: 1x16x16 on a CPU, and otherwise h100]",
 )
 @click.option(
     "--place",
@@ -290,7 +266,10 @@ def screen(
     units: tuple[str, ...],
     device: str,
     size: int | None,
+    runs: int | None,
+    model: FaultModel,
     fault: str | None,
+    duty: float | None,
     chip: str | None,
     place: str | None,
     prove: bool,
@@ -302,7 +281,11 @@ def screen(
     For each hardware unit in the database, up to 256 dot products are chosen to expose its faults.
     Each becomes a matmul in which every output element is that same dot product. A faulty unit then
     shows as elements that differ from the known result, or from the other elements. The exit status
-    is 1 if any differ.
+    is 1 if any differ. The verdict says whether the errors repeat from run to run, or else how rare
+    a marginal defect could have passed.
+
+    --fault-model says which faults the dot products are chosen for, and the stages are ranked
+    among. A transient fault leaves no defect, so it cannot be screened for.
 
     Choosing the dot products takes some seconds for each unit, and is cached for later runs.
 
@@ -314,27 +297,47 @@ def screen(
     \b
     Examples:
       stuckat screen --device cuda:3 --unit tensor_h100_bf16
+      stuckat screen --fault-model transition --runs 100
       stuckat screen --fault fma_bf16.9ee4f1.n1246.sa1 --place 0,3,5
       stuckat screen evidence/ --device cuda:1
     """
     if size and size % _SIZE_STEP:
         raise OptionError(f"--size must be a multiple of {_SIZE_STEP}, not {size}")
-    if not fault and (chip or place):
-        raise OptionError("--chip and --place describe a simulated fault; give --fault too")
+    if not fault and (place or duty or (chip and evidence)):
+        option = "--place" if place else "--duty" if duty else "--chip"
+        raise OptionError(f"{option} describes a simulated fault here; give --fault too")
+    if evidence and runs:
+        raise OptionError("evidence is replayed once; leave out --runs")
     if evidence and size:
         raise OptionError("evidence is replayed at its own size; leave out --size")
     if evidence and prove:
         raise OptionError("evidence brings its own operands; leave out --prove")
     from stuckat.detect.checks.precision import full_precision
     from stuckat.detect.screening.device import device_named
+    from stuckat.detect.screening.dictionary import check_model
     from stuckat.signatures_db.database import open_all
 
+    check_model(model)
     db, torch_device = open_all(databases), device_named(device)
-    site = _simulated_site(db, fault, chip, place) if fault else None
+    site = _simulated_site(db, fault, chip, place, duty) if fault else None
     click.get_current_context().with_resource(full_precision(torch_device))
     if evidence:
-        _examine_evidence(evidence, db, units, torch_device, site, as_json=as_json)
+        _examine_evidence(evidence, db, units, torch_device, site, model=model, as_json=as_json)
+        return
+    on_cpu = torch_device.type == "cpu"
+    if site:
+        layout = site.for_device(is_accelerator=not on_cpu).chip or Chip()
     else:
-        size = size or (_CPU_SIZE if torch_device.type == "cpu" else _OTHER_SIZE)
-        records = _records_to_screen(db, units, fault)
-        _test_device(db, records, torch_device, size, site, prove=prove, as_json=as_json)
+        layout = parse_chip(chip) if chip else Chip() if on_cpu else Chip.h100()
+    _test_device(
+        db,
+        _records_to_screen(db, model, units, fault),
+        torch_device,
+        size or (_CPU_SIZE if on_cpu else _OTHER_SIZE),
+        site,
+        model=model,
+        runs=runs or _RUNS,
+        chip=layout,
+        prove=prove,
+        as_json=as_json,
+    )
