@@ -11,7 +11,6 @@ target.
 """
 
 import dataclasses
-import functools
 import json
 import math
 import os
@@ -35,6 +34,7 @@ from stuckat.extractor.user_design.loading import load_design
 from stuckat.gates.hdl.built_in_synthesis import synthesise, yosys_version
 from stuckat.gates.hdl.built_in_units import Bus, built_in_unit
 from stuckat.gates.netlist.faults import Fault, FaultList
+from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import BLOCK
 from stuckat.gates.simulate.clocked import ClockedSimulator
 from stuckat.gates.simulate.fast import FastEngine
@@ -68,9 +68,9 @@ class _EverythingDisturbed(StepTable):
 class WholeNetlistEngine(FastEngine):
     """The baseline: full batches of faults, in the order given, that each run every gate."""
 
-    @functools.cached_property
-    def _clocked(self) -> ClockedSimulator:
-        return ClockedSimulator(_EverythingDisturbed(self.netlist))
+    def __init__(self, netlist: Netlist) -> None:
+        super().__init__(netlist)
+        self._simulators[None] = ClockedSimulator(_EverythingDisturbed(netlist))
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
         return [list(faults[start : start + BLOCK]) for start in range(0, len(faults), BLOCK)]

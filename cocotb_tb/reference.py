@@ -207,7 +207,8 @@ class VerilatorEngine:
         return [list(faults[start : start + _FAULTS_PER_BATCH]) for start in starts]
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
-        width, is_strike = len(self.netlist.output_nets), compares_state(self.netlist, batch)
+        width = len(self.netlist.output_nets)
+        is_strike = bool(self.netlist.flip_flops) and any(f.cycle != EVERY_CYCLE for f in batch)
 
         # A simulator holds the state of only one fault. So each fault runs through the whole
         # stimulus in turn, and a `Stimulus` keeps its outputs in a file. One more bit after them

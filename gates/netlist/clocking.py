@@ -13,6 +13,10 @@ were written with a non-blocking assignment:
 
 The first cycle begins in step 1, with all state at 0 and with no edge on any clock pin.
 
+A fault that acts in only some cycles is switched in step 1 too, and that is also when a strike
+inverts what a flip-flop or a latch has stored. For a transition fault, the value before is the one
+that drove its site in the same step of the cycle before.
+
 In a healthy design, `hdl/mapping/hazards.py` has proved that flip-flops get edges only in step 0,
 and that latches neither open nor close after step 1. The proof covers the gates of the *clock
 network*, whatever data reaches them. So only a fault within that network, a *clock fault*, can move
@@ -25,6 +29,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator, NetValues
+from stuckat.gates.netlist.fault_models import FAULT_TYPES
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import CLOCK_KINDS, EDGE_KINDS, STATE_KINDS, Netlist
 from stuckat.gates.netlist.ordering import LoopError, topological_order
@@ -205,6 +210,40 @@ def _cuts(netlist: Netlist, level: int) -> dict[int, list[int]]:
 def following_latches(netlist: Netlist, level: int) -> frozenset[int]:
     """Return the latches that must wait for another open latch, at a level of the clock."""
     return _latches_behind_open_ones(netlist, level).difference(_cuts(netlist, level))
+
+
+@functools.lru_cache(maxsize=4)
+def _between_opposite_latches(netlist: Netlist) -> frozenset[int]:
+    """Return the nets between two latches that may be open at one level, but not in one cycle.
+
+    Such a net may change in any step of a phase, but never while the second latch is open.
+    """
+    between: set[int] = set()
+    for level in (0, 1):
+        moving = set(_open_latches(netlist, level))
+        data = (netlist.fanin[latch][0] for latch in moving - following_latches(netlist, level))
+        for net in logic_before(netlist, list(data)):
+            is_logic = netlist.kinds[net] not in STATE_KINDS
+            if net in moving or (is_logic and not moving.isdisjoint(netlist.fanin[net])):
+                moving.add(net)
+                between.add(net)
+    return frozenset(between)
+
+
+def needs_every_step(netlist: Netlist, faults: Sequence[Fault]) -> list[bool]:
+    """Say for each fault whether it can change what is stored in a step in which nothing should.
+
+    The clock faults can. So can a transition fault between latches with opposite enables, because
+    it repeats the last cycle's changes while the second latch is open.
+    """
+    needed = clock_faults(netlist, faults)
+    if netlist.clock is None:
+        return needed
+    for index, (gate, pin, fault_type, _) in enumerate(faults):
+        if FAULT_TYPES[fault_type].has_memory and pin != OUTPUT_PORT:
+            net = gate if pin == GATE_OUTPUT else netlist.fanin[gate][pin]
+            needed[index] |= net in _between_opposite_latches(netlist)
+    return needed
 
 
 def settling_order(netlist: Netlist, level: int) -> list[int]:

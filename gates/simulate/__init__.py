@@ -22,7 +22,10 @@ operations on planes.
 - `steps.py`: one cycle of a clocked netlist as a table, and programs for parts of it.
 - `segments.py`: one run of a clocked netlist, such as the fault-free one, many cycles at a time.
 - `grouping.py`: sorts a clocked netlist's faults into batches that disturb the same logic.
-- `clocked.py`: runs only that logic for each batch, against the fault-free run.
+- `batch.py`: the program that runs one cycle of only that logic, for one batch.
+- `clocked.py`, `strikes.py`: run it against the fault-free run, for permanent faults and strikes.
+- `marks.py`: makes and measures planes that mark some lanes.
+- `strike_plan.py`: chooses the cycles in which each site is struck by a transient fault.
 - `fast.py`: the fast engine, which chooses among these.
 - `races.py`: finds the faults in clock gates and latches whose effect depends on delays.
 """

@@ -10,17 +10,20 @@ in which every bit (a *lane*) belongs to a separate simulation. The lanes are us
 
 A netlist with clock gates, latches or both clock edges is first unrolled into one with plain
 flip-flops (`unrolling.py`). The faults that can move a clock edge need a longer unrolling than the
-others, so they run in batches of their own.
+others, so they run in batches of their own. Strikes need unrollings that keep all of the state, and
+not only what can reach an output.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.netlist.clocking import clock_faults
-from stuckat.gates.netlist.faults import Fault
+from stuckat.gates.netlist.clocking import needs_every_step
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
+from stuckat.gates.netlist.faults import EVERY_CYCLE, Fault
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.gates.simulate.bits import (
     ALL_LANES,
@@ -51,6 +54,7 @@ class FastEngine:
     def __init__(self, netlist: Netlist) -> None:
         self.netlist = netlist
         self._has_clock = bool(netlist.flip_flops) or netlist.clock is not None
+        self._simulators: dict[tuple[bool, bool] | None, ClockedSimulator] = {}
 
     @functools.cached_property
     def _reused_rows(self) -> NDArray[np.int32]:
@@ -64,27 +68,29 @@ class FastEngine:
     def _cones(self) -> ConeSimulator:
         return ConeSimulator(self.netlist, int(self._reused_rows.max()) + 1)
 
-    @functools.cached_property
-    def _clocked(self) -> ClockedSimulator:
-        if self.netlist.clock is None:
-            return ClockedSimulator(StepTable(self.netlist))
-        unrolled = unroll(self.netlist)
-        return ClockedSimulator(StepTable(unrolled.netlist, unrolled.twins))
-
-    @functools.cached_property
-    def _stepped(self) -> ClockedSimulator:
-        unrolled = unroll_by_steps(self.netlist)
-        return ClockedSimulator(StepTable(unrolled.netlist, unrolled.twins))
+    def _clocked(self, *, by_steps: bool = False, all_state: bool = False) -> ClockedSimulator:
+        """Return the simulator of one unrolling, or of the netlist itself if it needs none."""
+        key = None if self.netlist.clock is None else (by_steps, all_state)
+        if key is None and key not in self._simulators:
+            self._simulators[key] = ClockedSimulator(StepTable(self.netlist))
+        elif key not in self._simulators:
+            unrolled = (unroll_by_steps if by_steps else unroll)(self.netlist, all_state=all_state)
+            self._simulators[key] = ClockedSimulator.of_unrolled(unrolled)
+        return self._simulators[key]
 
     def _clocked_for(self, faults: Sequence[Fault]) -> ClockedSimulator:
-        return self._stepped if any(clock_faults(self.netlist, faults)) else self._clocked
+        if self.netlist.clock is None:
+            return self._clocked()
+        return self._clocked(
+            by_steps=any(needs_every_step(self.netlist, faults)),
+            all_state=not all(fault.model.is_permanent for fault in faults),
+        )
 
-    def prepare(self, stimulus: Stimulus) -> None:
+    def prepare(self, stimulus: Stimulus, model: FaultModel = STUCK_AT) -> None:
         """Do the work that all batches share, so that processes forked later do not repeat it."""
-        if self._has_clock:
-            self._clocked.fault_free_run(stimulus)
-        if self.netlist.clock is not None:
-            self._stepped.fault_free_run(stimulus)
+        for by_steps in (False, True) if self._has_clock else ():
+            simulator = self._clocked(by_steps=by_steps, all_state=not model.is_permanent)
+            simulator.fault_free_run(stimulus)
 
     def simulate(
         self, chunks: Iterable[Bits], fault: Fault | None = None, acts: Acts | None = None
@@ -109,11 +115,13 @@ class FastEngine:
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
         if not self._has_clock:
             return self._cones.batches(faults, jobs)
-        groups: tuple[list[Fault], list[Fault]] = [], []
-        for fault, moves_edges in zip(faults, clock_faults(self.netlist, faults), strict=True):
-            groups[not moves_edges].append(fault)
+        groups = defaultdict(list)
+        for fault, by_steps in zip(faults, needs_every_step(self.netlist, faults), strict=True):
+            groups[not by_steps, fault.cycle == EVERY_CYCLE].append(fault)
         return [
-            batch for group in groups for batch in self._clocked_for(group).batches(group, jobs)
+            batch
+            for _, group in sorted(groups.items())
+            for batch in self._clocked_for(group).batches(group, jobs)
         ]
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:

@@ -16,7 +16,6 @@ from stuckat.gates.netlist.faults import Fault, fault_id
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import from_planes
 from stuckat.gates.simulate.clocked import ClockedSimulator
-from stuckat.gates.simulate.steps import StepTable
 from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.unrolling import unroll_by_steps
 
@@ -26,14 +25,15 @@ def racing_faults(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus)
     suspects = list(itertools.compress(faults, clock_faults(netlist, faults)))
     if not suspects:
         return []
-    unrolled = unroll_by_steps(netlist, show_races=True)
-    simulator = ClockedSimulator(StepTable(unrolled.netlist, unrolled.twins))
-    racing: set[Fault] = set()
+    all_state = not all(fault.model.is_permanent for fault in suspects)
+    unrolled = unroll_by_steps(netlist, show_races=True, all_state=all_state)
+    simulator, racing = ClockedSimulator.of_unrolled(unrolled), set[Fault]()
     for batch in simulator.batches(suspects, 1):
         for responses in simulator.responses(batch, stimulus):
             # A healthy latch closes late when its reset ends, and that is no race.
             raised = from_planes(responses.flips & ~responses.golden, responses.block.vectors)
-            racing.update(batch[index] for index in np.flatnonzero(raised.any(axis=0)))
+            rows = np.flatnonzero(raised.any(axis=0))
+            racing.update(batch[n - 1] for n in responses.first_flip.searchsorted(rows, "right"))
     return [fault for fault in suspects if fault in racing]
 
 

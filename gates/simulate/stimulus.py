@@ -114,10 +114,14 @@ class Stimulus:
         )
         return np.frombuffer(data, np.uint8).reshape(-1, self._vector_bytes)
 
+    def block(self, start: int, size: int = BLOCK) -> Block:
+        """Return the `size` vectors from `start` on, or as many of them as there are."""
+        return Block(start=start, width=self.width, packed=self._read(start, size))
+
     def blocks(self, size: int = BLOCK) -> Iterator[Block]:
         """Yield the vectors in blocks of `size`. The last block may be shorter."""
         for start in range(0, self.vectors, size):
-            yield Block(start=start, width=self.width, packed=self._read(start, size))
+            yield self.block(start, size)
 
     def chunks(self) -> Iterator[Bits]:
         """Yield each block's vectors as (vectors, width) bits."""

@@ -3,13 +3,14 @@
 `netlist/clocking.py` says how one cycle of such a netlist passes, in two phases of several steps.
 Here the whole cycle is written out as logic, between plain flip-flops that hold the state from one
 cycle to the next. A gate gets a copy, a *twin*, for each different set of nets that it reads during
-the cycle, and a fault on the gate is a fault on all its twins at once. The logic that only chooses
-between old and new state has no faults.
+the cycle, and a fault on the gate is a fault on all its twins at once. Under a transition fault,
+each twin remembers its own value from the cycle before. The logic that only chooses between old and
+new state has no faults.
 
 There are two unrollings:
 
 - `unroll` relies on the edges coming when they should, so most gates have a single twin. It is
-  right for the healthy design, and for every fault but the clock faults.
+  right for the healthy design, and for every fault but those of `clocking.needs_every_step`.
 - `unroll_by_steps` writes out every step, and is right for all faults.
 
 A *gate* is one of the original netlist, and a *net* is one of the unrolled netlist.
@@ -172,12 +173,16 @@ class _Unroller:
     def read_outputs(self) -> list[int]:
         return [self.values[net] for net in self.netlist.output_nets]
 
-    def finish(self, outputs: Sequence[int]) -> Unrolled:
-        """Connect the flip-flops, and make a netlist of all that the `outputs` depend on."""
+    def finish(self, outputs: Sequence[int], all_state: bool) -> Unrolled:
+        """Connect the flip-flops, and make a netlist of all that the `outputs` depend on.
+
+        With `all_state`, it also has all that the flip-flops and latches depend on.
+        """
         netlist, gates = self.netlist, self.gates
         for gate, register in self._registers.items():
             self.connect(register, self.state.get(gate, self.values[netlist.fanin[gate][0]]))
         needed = {*range(netlist.input_bits), *outputs}
+        needed.update(self._registers.values() if all_state else ())
         reached = list(needed)
         for net in reached:
             for pin in gates[net][1]:
@@ -205,13 +210,14 @@ class _Unroller:
         )
 
 
-def unroll(netlist: Netlist, *, probes: Sequence[int] = ()) -> Unrolled:
-    """Unroll a netlist whose clock is a net, for all faults but its `clocking.clock_faults`.
+def unroll(netlist: Netlist, *, probes: Sequence[int] = (), all_state: bool = False) -> Unrolled:
+    """Unroll a netlist whose clock is a net, for all faults but those that need every step.
 
     Args:
         netlist: The circuit.
         probes: Gates whose values replace the outputs. All are shown three times: just before the
             clock's other edge, just as that comes, and where the outputs are read.
+        all_state: Keep the state that no output depends on. A strike needs that.
     """
     cycle = _Unroller(netlist)
     latches = {gate for gate in cycle.state if netlist.kinds[gate] == "latch"}
@@ -245,10 +251,12 @@ def unroll(netlist: Netlist, *, probes: Sequence[int] = ()) -> Unrolled:
     settle(1 - cycle.active)
     outputs += probe() or cycle.read_outputs()
     change_clock(cycle.active)
-    return cycle.finish(outputs)
+    return cycle.finish(outputs, all_state)
 
 
-def unroll_by_steps(netlist: Netlist, *, show_races: bool = False) -> Unrolled:
+def unroll_by_steps(
+    netlist: Netlist, *, show_races: bool = False, all_state: bool = False
+) -> Unrolled:
     """Unroll a netlist whose clock is a net, so that any fault acts as it should.
 
     Args:
@@ -257,6 +265,7 @@ def unroll_by_steps(netlist: Netlist, *, show_races: bool = False) -> Unrolled:
             the delays that we assume. That is so if a flip-flop's edge comes, or a latch closes,
             after step 0 of a phase in which its data has changed, or if a phase ends before all
             state has settled.
+        all_state: As in `unroll`.
     """
     assert netlist.clock is not None
     cycle, steps = _Unroller(netlist), clocking.steps_per_phase(netlist)
@@ -310,4 +319,4 @@ def unroll_by_steps(netlist: Netlist, *, show_races: bool = False) -> Unrolled:
         cycle.connect(register, cycle.invert(before[gate][pin]) if inverted else before[gate][pin])
     while len(races) > 1:
         races = [cycle.join("or", *races[start : start + 8]) for start in range(0, len(races), 8)]
-    return cycle.finish(races or [cycle.constants[0]] if show_races else outputs)
+    return cycle.finish(races or [cycle.constants[0]] if show_races else outputs, all_state)

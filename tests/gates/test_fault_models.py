@@ -14,8 +14,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from stuckat.cocotb_tb.reference import verilator_engine
-from stuckat.gates.netlist.fault_models import FAULT_MODELS, TRANSIENT, TRANSITION
+from stuckat.gates.netlist.fault_models import FAULT_MODELS, FLIP, STUCK_AT, TRANSIENT, TRANSITION
+from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Port
+from stuckat.gates.simulate.bits import BLOCK
 from stuckat.gates.simulate.fast import FastEngine
 from support import (
     every_fault,
@@ -66,6 +68,53 @@ def test_a_campaign_without_a_clock_matches_a_naive_simulator(seed, vectors):
     netlist = random_netlist(seed, clocked=False, size=15)
     faults = faults_of_all_models(netlist, vectors, seed)
     check_campaign(FastEngine(netlist), faults, random_bits(seed, vectors, netlist.input_bits))
+
+
+@settings(max_examples=8)
+@given(SEEDS, st.sampled_from([1, 20, 70]))
+def test_a_campaign_with_a_clock_matches_a_naive_simulator(seed, cycles):
+    netlist = random_netlist(seed, clocked=True, size=14)
+    faults = faults_of_all_models(netlist, cycles, seed)
+    checked = [fault for fault in faults if fault.model is not STUCK_AT or fault.gate % 4 == 0]
+    check_campaign(FastEngine(netlist), faults, random_bits(seed, cycles, 6), checked)
+
+
+@settings(max_examples=25)
+@given(SEEDS, st.sampled_from([3, 65, 130]))
+@example(8, 2200)
+def test_a_few_clocked_faults_read_the_rest_from_the_fault_free_run(seed, cycles):
+    netlist, rng = random_netlist(seed, clocked=True, size=40), random.Random(seed)
+    faults = rng.sample(every_fault(netlist, TRANSITION), 2)
+    faults += rng.sample(strikes_on(netlist, range(cycles), seed), 3)
+    check_campaign(FastEngine(netlist), faults, random_bits(seed, cycles, 6))
+
+
+@pytest.mark.parametrize("size", [513, 2048])
+def test_every_lane_of_a_wide_batch_holds_its_own_strike_or_transition_fault(size):
+    netlist = random_netlist(5, clocked=True, size=400)
+    strikes = {fault for seed in range(7) for fault in strikes_on(netlist, range(20), seed)}
+    for listed in (every_fault(netlist, TRANSITION), sorted(strikes)):
+        faults, engine = random.Random(size).sample(listed, size), FastEngine(netlist)
+        engine.batches = lambda faults, jobs: [faults]
+        check_campaign(engine, faults, random_bits(0, 20, 6), faults[:: -size // 12])
+
+
+def test_strikes_run_only_the_blocks_in_which_an_error_lives():
+    # Net 2 follows the input by a cycle. Net 3 keeps its value for as long as the input is 1.
+    netlist = make_netlist(1, [("dff", 0), ("dff", 1), ("dff", 4), ("and", 0, 3)], [2, 3])
+    bits = np.ones((6 * BLOCK + 5, 1), np.uint8)
+    bits[4 * BLOCK + 70] = 0
+    engine, stimulus = FastEngine(netlist), stimulus_of(bits)
+    strikes = [
+        Fault(0, -1, FLIP, BLOCK - 1),
+        Fault(3, -1, FLIP, 3 * BLOCK),
+        Fault(1, -1, FLIP, 10**6),
+    ]
+    blocks = [responses.block.start // BLOCK for responses in engine.responses(strikes, stimulus)]
+    assert blocks == [0, 1, 3, 4]
+    check_campaign(engine, strikes, bits)
+    # The same sites, struck at other times, use the program again.
+    check_campaign(engine, [strike._replace(cycle=6 * BLOCK + 3) for strike in strikes], bits)
 
 
 @settings(max_examples=12)
