@@ -9,7 +9,9 @@ import pyarrow as pa
 from stuckat.core.errors import CheckFailedError
 from stuckat.extractor.campaign import run_campaign
 from stuckat.extractor.extract import sample_faults
+from stuckat.gates.netlist.depth import critical_depth
 from stuckat.gates.simulate.fast import FastEngine
+from stuckat.signatures_db.masks import stored_plan
 from stuckat.signatures_db.storage.record import UnitRecord
 from stuckat.signatures_db.storage.schema import PROOFS
 
@@ -62,6 +64,8 @@ def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
         return None
     netlist, fault_list, seed = record.netlist, record.fault_list, record.info["seed"]
     counts = {"faults": len(fault_list), "collapsed": len(fault_list.collapsed)}
+    if record.model.has_memory:
+        counts["depth"] = critical_depth(netlist)
     for name, count in counts.items():
         if record.info[name] != count:
             return f"it stores {name} = {record.info[name]}, but its netlist has {count}"
@@ -73,7 +77,14 @@ def audit(record: UnitRecord, *, simulate: bool, jobs: int) -> str | None:
     chosen = sample_faults(netlist, fault_list, record.info["sampled"], seed)
     window = record.info["alarm_window"] or 0
     signatures, masked = run_campaign(
-        FastEngine(netlist), fault_list, chosen, stimulus, seed=seed, jobs=jobs, alarm_window=window
+        FastEngine(netlist),
+        fault_list,
+        chosen,
+        stimulus,
+        seed=seed,
+        jobs=jobs,
+        alarm_window=window,
+        plan=stored_plan(record, stimulus),
     )
     stored, fresh = (table.drop_columns("confirmed") for table in (record.signatures, signatures))
     stored_masked, fresh_masked = (table.drop_columns("proof") for table in (record.masked, masked))

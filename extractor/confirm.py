@@ -7,6 +7,7 @@ runs this check after the faults are simulated, and before anything is written.
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -17,9 +18,10 @@ from stuckat.core.errors import CheckFailedError
 from stuckat.core.workers.background import prepared_meanwhile
 from stuckat.core.workers.parallel import Advance, map_threads
 from stuckat.core.workers.progress import progress
-from stuckat.gates.netlist.faults import Fault, fault_id, fault_of
+from stuckat.gates.netlist.faults import EVERY_CYCLE, Fault, fault_id, fault_of
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.gates.simulate.strike_plan import has_timed_strikes
 
 FAULTS_PER_BUILD = 32_000  # This limits the memory that Verilator and g++ need for one build.
 
@@ -34,16 +36,23 @@ def compiled_meanwhile(netlist: Netlist, sampled: Sequence[Fault], jobs: int) ->
         yield
 
 
+def _witnesses(netlist: Netlist, rows: pa.Table) -> dict[Fault, list[tuple[int, int]]]:
+    """List the (vector's index, faulty outputs) pairs of each fault, or of each of its strikes."""
+    witnesses = defaultdict(list)
+    for row in rows.to_pylist():
+        fault = fault_of(row["id"])
+        is_timed = has_timed_strikes(netlist, fault.model)
+        for index, witness in enumerate(row["witnesses"]):
+            strike = fault._replace(cycle=row["witness_strikes"][index]) if is_timed else fault
+            witnesses[strike].append((witness["vector"], int(witness["output"], 16)))
+    return witnesses
+
+
 def _replay(
     engine: VerilatorEngine, stimulus: Stimulus, rows: pa.Table, title: str, jobs: int
 ) -> None:
     """Replay some signatures' witnesses, and raise if any disagrees."""
-    witnesses = {  # for each fault, its (vector's index, faulty outputs) pairs
-        fault_of(row["id"]): [
-            (witness["vector"], int(witness["output"], 16)) for witness in row["witnesses"]
-        ]
-        for row in rows.to_pylist()
-    }
+    witnesses = _witnesses(engine.netlist, rows)
     # A clocked unit must be replayed from its first cycle. A group of faults shares one replay,
     # which runs until the group's last witness. Sorting puts the faults with late witnesses
     # together, so that the other groups' replays are short.
@@ -56,8 +65,11 @@ def _replay(
         for (fault, vector, recorded), (output, golden) in zip(claims, readings, strict=True):
             if output != recorded or output == golden:
                 effect = "has no effect" if output == golden else f"gives {output:x}"
+                name = fault_id(engine.netlist.name, fault)
+                if fault.cycle != EVERY_CYCLE:
+                    name += f", struck in cycle {fault.cycle},"
                 raise CheckFailedError(
-                    f"{fault_id(engine.netlist.name, fault)} is not confirmed: on vector {vector} "
+                    f"{name} is not confirmed: on vector {vector} "
                     f"its signature records {recorded:x}, but in Verilator the fault {effect} "
                     f"(fault-free: {golden:x})"
                 )
@@ -93,7 +105,9 @@ def confirm(
     """
     starts = range(0, len(signatures), FAULTS_PER_BUILD)
     for part, start in enumerate(starts, start=1):
-        rows = signatures.select(["id", "witnesses"]).slice(start, FAULTS_PER_BUILD)
+        rows = signatures.select(["id", "witnesses", "witness_strikes"]).slice(
+            start, FAULTS_PER_BUILD
+        )
         title = f"{netlist.unit}: confirming {len(rows):,} signatures in Verilator"
         if len(starts) > 1:
             title += f" ({part} of {len(starts)})"

@@ -17,14 +17,16 @@ from numpy.typing import NDArray
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import choose
 from stuckat.extractor.campaign import run_campaign, run_on_cluster
-from stuckat.extractor.observation import check_alarm_window, valid_notes
+from stuckat.extractor.observation import check_alarm_window, race_notes, valid_notes
 from stuckat.extractor.revisions import Revision
+from stuckat.gates.netlist.depth import critical_depth
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 from stuckat.gates.netlist.faults import Fault, FaultList
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.engine import Engine
 from stuckat.gates.simulate.fast import FastEngine
-from stuckat.gates.simulate.races import race_notes
 from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.gates.simulate.strike_plan import has_timed_strikes, plan_strikes
 from stuckat.signatures_db.storage.encoding import describe_netlist
 from stuckat.signatures_db.storage.record import UnitRecord
 
@@ -72,6 +74,9 @@ def extract(
     confirmed: bool = True,
     cluster: "Workers | None" = None,
     alarm_window: int = 0,
+    model: FaultModel = STUCK_AT,
+    strikes: int | None = None,
+    horizon: int | None = None,
 ) -> UnitRecord:
     """Simulate a sample of a unit's faults, and return the unit's record for a database.
 
@@ -86,21 +91,30 @@ def extract(
         confirmed: Whether to confirm the signatures in Verilator.
         cluster: Workers to simulate the faults on instead. They always use the fast engine.
         alarm_window: How many cycles after an error an alarm still counts as its detection.
+        model: The fault model.
+        strikes: For transient faults in a clocked unit, how often each site is struck.
+        horizon: For how many cycles each of those strikes is followed. `plan_strikes` has the
+            defaults of both.
 
     Raises:
-        OptionError: The signatures of so many faults would not fit in memory, or `alarm_window`
-            does not suit the unit or the stimulus.
+        OptionError: The signatures of so many faults would not fit in memory, or `alarm_window` or
+            `horizon` does not suit the unit or the stimulus.
         CheckFailedError: Verilator does not confirm a signature.
     """
     netlist = revision.netlist
     check_alarm_window(netlist, stimulus, alarm_window)
+    plan = None
+    if has_timed_strikes(netlist, model):
+        plan = plan_strikes(
+            netlist, stimulus, seed, strikes=strikes, horizon=horizon, alarm_window=alarm_window
+        )
     confirmed_by = None
     if confirmed:
         from stuckat.cocotb_tb.verilator.toolchain import find_verilator
         from stuckat.extractor.confirm import compiled_meanwhile, confirm
 
         confirmed_by = f"Verilator {find_verilator().version}"
-    fault_list = FaultList(netlist)
+    fault_list = FaultList(netlist, model)
     chosen = sample_faults(netlist, fault_list, sample, seed)
     most = MAX_RESPONSE_BITS // len(netlist.output_nets)
     if len(chosen) > most:
@@ -111,7 +125,14 @@ def extract(
     faults = fault_list.faults(fault_list.collapsed[chosen])
     if cluster:
         signatures, masked = run_on_cluster(
-            cluster, netlist, chosen, stimulus, seed=seed, alarm_window=alarm_window
+            cluster,
+            netlist,
+            chosen,
+            stimulus,
+            seed=seed,
+            model=model,
+            alarm_window=alarm_window,
+            plan=plan,
         )
     else:
         with (
@@ -126,13 +147,16 @@ def extract(
                 seed=seed,
                 jobs=jobs,
                 alarm_window=alarm_window,
+                plan=plan,
             )
     if confirmed:
         signatures = confirm(netlist, stimulus, signatures, faults, jobs=jobs)
-    notes = valid_notes(netlist, stimulus) + race_notes(netlist, faults, stimulus)
+    notes = valid_notes(netlist, stimulus) + race_notes(netlist, faults, stimulus, plan)
+    strikes = plan.strikes if plan else None if model.is_permanent else stimulus.vectors
     info = {
         **describe_netlist(netlist),
-        "fault_model": fault_list.model.name,
+        "fault_model": model.name,
+        "depth": critical_depth(netlist) if model.has_memory else None,
         "current": True,
         "family": revision.family,
         "parameters": [
@@ -144,6 +168,8 @@ def extract(
         "vectors": stimulus.vectors,
         "seed": seed,
         "alarm_window": alarm_window or None,
+        "strikes": strikes,
+        "horizon": plan.horizon if plan else None,
         "stimulus": stimulus.origin,
         "stimulus_digest": stimulus.digest,
         "source_digest": revision.source_digest,

@@ -2,16 +2,24 @@
 
 The *alarm window* is the number of cycles by which an alarm may follow an error. A *valid flag* is
 an output that says when data is read. Both decide which errors count, so `extract.py` refuses a
-window that can mean nothing, and stores notes on what the flags hide.
+window that can mean nothing, and stores notes on what the flags hide. It also stores a note on
+the faults that cause races, whose effect on a chip depends on its delays.
 """
+
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from stuckat.core.errors import OptionError, join_names
+from stuckat.gates.netlist.clocking import clock_faults
+from stuckat.gates.netlist.faults import Fault, fault_id
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.netlist.valid import DATA_ROLES, qualified_by, valid_bits, valid_flags
 from stuckat.gates.simulate.fast import FastEngine
+from stuckat.gates.simulate.races import racing_faults
 from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.gates.simulate.strike_plan import StrikePlan
 
 MAX_ALARM_WINDOW = 250_000  # A batch keeps two bits for each fault and each cycle of the window.
 _LISTED = 8  # the most ports that a note names
@@ -68,3 +76,26 @@ def valid_notes(netlist: Netlist, stimulus: Stimulus) -> list[str]:
             "give a --stimulus"
         )
     return notes
+
+
+def race_notes(
+    netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus, plan: StrikePlan | None = None
+) -> list[str]:
+    """Return a note that counts the `racing_faults` among `faults`, if there are any.
+
+    With a `plan`, a transient fault counts if any of its strikes races.
+    """
+    trials = list(itertools.compress(faults, clock_faults(netlist, faults)))
+    if plan and trials:
+        trials = [strike for turn in range(plan.strikes) for strike in plan.round(turn, trials)]
+    racing = dict.fromkeys(
+        fault_id(netlist.name, fault) for fault in racing_faults(netlist, trials, stimulus)
+    )
+    if not racing:
+        return []
+    return [
+        f"{len(racing):,} of the {len(faults):,} simulated faults can move a clock edge onto a "
+        "change of data, or open a loop of latches, so their effect on a chip depends on its "
+        "delays; gates were given none, and flip-flops and latches equal ones: "
+        + join_names(list(racing), 3)
+    ]

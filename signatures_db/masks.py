@@ -8,9 +8,11 @@ A signature, the database's record of a fault, stores only its six commonest mas
 ones do the most harm. So `errors_of` recovers them all by simulating the fault again on the stored
 netlist and input vectors. A database that was exported for sharing has no netlist. It holds a
 sample of each signature's masks instead, which `sample_masks` makes.
+
+For a transient fault in a clocked unit, the masks are those of all its strikes together.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,11 +26,13 @@ from stuckat.core.errors import DatabaseError
 from stuckat.core.formats import FORMATS
 from stuckat.core.seeds import uniform
 from stuckat.core.workers.progress import progress
-from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.netlist.faults import Fault, fault_of
 from stuckat.gates.simulate.bits import BLOCK, Words, from_planes, to_words
 from stuckat.gates.simulate.engine import Responses
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.reading import OutputReader
+from stuckat.gates.simulate.stimulus import Stimulus
+from stuckat.gates.simulate.strike_plan import StrikePlan, has_timed_strikes, plan_strikes
 from stuckat.gates.simulate.transpose import planes_to_packed
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
@@ -48,7 +52,8 @@ class Errors:
     """The errors of one fault. Replay XORs each value that it corrupts with one of `masks`.
 
     In a cache or a register file, a bit that was only ever seen to flip one way keeps to that
-    direction. So a stuck cell changes only the values that hold the opposite bit.
+    direction. So a stuck cell changes only the values that hold the opposite bit. A transient
+    fault inverts whatever it finds, so it has no direction.
 
     Attributes:
         masks: The distinct XOR masks, in ascending order.
@@ -77,17 +82,24 @@ def _unpack_results(planes: Words, words: Sequence[list[int]], vectors: int) -> 
     ]
 
 
-def _masks_by_fault(responses: Responses, words: Sequence[list[int]]) -> Iterator[Words]:
-    """Yield each fault's XOR masks, of shape (vectors, results). A correct result's mask is 0."""
+def _masks_by_fault(
+    responses: Responses, words: Sequence[list[int]], *, skip_quiet: bool
+) -> Iterator[tuple[int, Words]]:
+    """Yield each fault's index and its XOR masks, of shape (vectors, results).
+
+    A correct result's mask is 0. With `skip_quiet`, faults that flip nothing may be left out.
+    """
     vectors = responses.block.vectors
     for group in range(len(responses.first_fault) - 1):
         # The faults of a group flip the same bits, and differ only in the vectors that they affect.
         rows = slice(*responses.first_flip[group : group + 2])
+        if skip_quiet and not responses.flips[rows].any():
+            continue
         flips = np.zeros_like(responses.golden)
         flips[responses.bit_of[rows]] = responses.flips[rows]
         masks = _unpack_results(flips, words, vectors)
-        for active in responses.active[slice(*responses.first_fault[group : group + 2])]:
-            yield masks * from_planes(active[np.newaxis], vectors)
+        for fault in range(*responses.first_fault[group : group + 2]):
+            yield fault, masks * from_planes(responses.active[fault, np.newaxis], vectors)
 
 
 def _storage_errors(
@@ -142,7 +154,9 @@ class _Collector:
 
     def __init__(self, record: UnitRecord, row: Mapping[str, Any], keep_chance: float) -> None:
         self.id, self._row, self._keep_chance = row["id"], row, keep_chance
-        self._is_storage = record.info["family"] in STORAGE_FAMILIES
+        self._has_directions = (
+            record.info["family"] in STORAGE_FAMILIES and record.model.is_permanent
+        )
         self._wrong = 0
         self._flips: Counter[int] = Counter()
         self._reads: list[tuple[Words, Words, Words]] = []
@@ -161,7 +175,7 @@ class _Collector:
         """
         self._wrong += int(np.count_nonzero(masks))
         sampled = (masks != 0) & (draws < self._keep_chance)
-        if self._is_storage:
+        if self._has_directions:
             self._reads.append(
                 (healthy[sampled], masks[sampled], healthy[self._in_shape[grid_rows]])
             )
@@ -175,7 +189,7 @@ class _Collector:
                 f"{self.id} records {self._row['wrong']} wrong results, but simulating it gives "
                 f"{self._wrong}; run `stuckat db check` on its database"
             )
-        if self._is_storage:
+        if self._has_directions:
             return _storage_errors(self._row, *map(np.concatenate, zip(*self._reads, strict=True)))
         masks, counts = zip(*sorted(self._flips.items()), strict=True)
         return Errors(
@@ -187,6 +201,14 @@ class _Collector:
         )
 
 
+def stored_plan(record: UnitRecord, stimulus: Stimulus) -> StrikePlan | None:
+    """Return the plan of a record's strikes, or None if its faults need none."""
+    if not has_timed_strikes(record.netlist, record.model):
+        return None
+    seed, strikes, horizon = (record.info[name] for name in ("seed", "strikes", "horizon"))
+    return plan_strikes(record.netlist, stimulus, seed, strikes=strikes, horizon=horizon)
+
+
 def _collect(
     record: UnitRecord, rows: Sequence[Mapping[str, Any]], max_results: float
 ) -> Iterator[_Collector]:
@@ -194,18 +216,34 @@ def _collect(
     netlist, stimulus = record.netlist, record.load_stimulus()
     engine, reader, words = FastEngine(netlist), OutputReader(netlist), netlist.result_words
     row_nets = [net for port in netlist.ports_with("row") for net in port.nets]
-    row_of = {fault_of(row["id"]): row for row in rows}
-    for batch in engine.batches(list(row_of), 1):
-        batch_rows = [row_of[fault] for fault in batch]
-        collectors = [_Collector(record, row, max_results / row["wrong"]) for row in batch_rows]
-        for responses in map(reader.as_read, engine.responses(batch, stimulus)):
+    plan, faults = stored_plan(record, stimulus), [fault_of(row["id"]) for row in rows]
+    # What is simulated is a fault, or else each of its strikes. Two rounds may draw the same one.
+    rounds = [plan.round(turn, faults) for turn in range(plan.strikes)] if plan else [faults]
+    rows_of: dict[Fault, list[int]] = defaultdict(list)
+    for trials in rounds:
+        for row, trial in enumerate(trials):
+            rows_of[trial].append(row)
+    waiting = np.full(len(rows), len(rounds))
+    collectors: dict[int, _Collector] = {}
+    for batch in engine.batches(list(rows_of), 1):
+        batch_rows = [row for trial in batch for row in rows_of[trial]]
+        for row in batch_rows:
+            if row not in collectors:
+                collectors[row] = _Collector(record, rows[row], max_results / rows[row]["wrong"])
+        cycles = np.array([trial.cycle for trial in batch])
+        for simulated in engine.responses(batch, stimulus):
+            responses = reader.as_read(
+                plan.within_horizon(simulated, cycles) if plan else simulated
+            )
             block, size = responses.block, BLOCK * len(words)
             healthy = _unpack_results(responses.golden, words, block.vectors)
             grid_rows = to_words(block.bits()[:, row_nets])
             draws = uniform(0, "masks", size, block.start * len(words)).reshape(BLOCK, -1)
-            for collector, masks in zip(collectors, _masks_by_fault(responses, words), strict=True):
-                collector.add(healthy, masks, grid_rows, draws[: block.vectors])
-        yield from collectors
+            for index, masks in _masks_by_fault(responses, words, skip_quiet=plan is not None):
+                for row in rows_of[batch[index]]:
+                    collectors[row].add(healthy, masks, grid_rows, draws[: block.vectors])
+        np.subtract.at(waiting, batch_rows, 1)
+        yield from (collectors.pop(row) for row in dict.fromkeys(batch_rows) if not waiting[row])
 
 
 def sample_masks(record: UnitRecord) -> pa.Table:

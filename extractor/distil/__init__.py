@@ -13,4 +13,5 @@ running totals are kept, so memory does not grow with the number of vectors.
 - `wrong_results.py`: lists the wrong results on chosen vectors, for `severity.py`.
 - `severity.py`: measures each fault's error in whole dot products.
 - `columns.py`: turns the finished totals into Arrow columns.
+- `strikes.py`: merges the strikes on each site of a transient fault, and counts their fates.
 """

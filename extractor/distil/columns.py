@@ -35,13 +35,13 @@ def _hex(bits: Bits) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(digits), len(bits), [None, data]).cast(pa.string())
 
 
-def _lists(sizes: NDArray[np.int64], values: Any) -> pa.Array:
+def as_lists(sizes: NDArray[np.int64], values: Any) -> pa.Array:
     """Cut a flat array of values into consecutive Arrow lists of these sizes."""
     return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), values)
 
 
 def _rows_as_lists(counts: NDArray[np.int64]) -> pa.Array:
-    return _lists(np.full(len(counts), counts.shape[1]), counts.ravel())
+    return as_lists(np.full(len(counts), counts.shape[1]), counts.ravel())
 
 
 def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[str, pa.Array]:
@@ -62,10 +62,10 @@ def _by_bit(tally: Tally, exposed: NDArray[np.int64], *, sparse: bool) -> dict[s
     most_bits = np.where(occurs.any(axis=1), width - occurs[:, ::-1].argmax(axis=1), 0)
     listed = np.arange(width) < most_bits[:, np.newaxis]
     return {
-        "bits": _lists(sizes, bits),
-        "rises": _lists(sizes, counts["rises"].take(flipped)),
-        "falls": _lists(sizes, counts["falls"].take(flipped)),
-        "multiplicity": _lists(most_bits, counts["multiplicity"][listed]),
+        "bits": as_lists(sizes, bits),
+        "rises": as_lists(sizes, counts["rises"].take(flipped)),
+        "falls": as_lists(sizes, counts["falls"].take(flipped)),
+        "multiplicity": as_lists(most_bits, counts["multiplicity"][listed]),
     }
 
 
@@ -74,7 +74,7 @@ def _commonest_masks(tally: Tally, exposed: NDArray[np.int64]) -> pa.Array:
     values, counts = commonest_masks(tally.sample, exposed)
     used, width = counts > 0, tally.rises.shape[1]
     fields = [_hex(from_bytes(values[used].view(np.uint8), width)), pa.array(counts[used])]
-    return _lists(used.sum(axis=1), pa.StructArray.from_arrays(fields, ["mask", "count"]))
+    return as_lists(used.sum(axis=1), pa.StructArray.from_arrays(fields, ["mask", "count"]))
 
 
 def as_float32(values: NDArray[np.floating]) -> pa.Array:
@@ -100,7 +100,7 @@ def _error_sizes(fmt: Format | IntegerFormat, golden: Words, masks: Words) -> di
     return {"error_median": as_float32(median), "error_max": as_float32(ordered[rows, last])}
 
 
-def _shapes(
+def shapes(
     netlist: Netlist,
     faults: Sequence[Fault],
     footprints: NDArray[np.int64],
@@ -154,6 +154,13 @@ def _shapes(
     }
 
 
+def worst_outcomes(outcomes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return each fault's worst outcome, from its (faults, outcomes) counts of vectors."""
+    # The outcomes run from mildest to worst, so take the last one that occurred.
+    worst: NDArray[np.int64] = len(OUTCOME_NAMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
+    return worst
+
+
 def distil(
     netlist: Netlist, tally: Tally, exposed: NDArray[np.int64], faults: Sequence[Fault]
 ) -> dict[str, Any]:
@@ -170,8 +177,7 @@ def distil(
         number format, are left out.
     """
     numbers, outcomes = netlist.result_numbers, tally.outcomes[exposed]
-    # The outcomes run from mildest to worst, so take the last one that occurred.
-    worst = len(OUTCOME_NAMES) - 1 - (outcomes[:, ::-1] > 0).argmax(axis=1)
+    worst = worst_outcomes(outcomes)
     footprints = tally.footprint[exposed]
     vectors = tally.witnesses.vectors[exposed, worst]
     is_witness = vectors >= 0
@@ -187,10 +193,10 @@ def distil(
         "wrong": footprints.sum(axis=1),
         **_by_bit(tally, exposed, sparse=numbers is None),
         "footprint": _rows_as_lists(footprints),
-        **_shapes(netlist, faults, footprints.reshape(-1, *netlist.grid), tally.reads),
+        **shapes(netlist, faults, footprints.reshape(-1, *netlist.grid), tally.reads),
         "subsample": tally.sample.sizes[exposed],
         "masks": _commonest_masks(tally, exposed),
-        "witnesses": _lists(
+        "witnesses": as_lists(
             is_witness.sum(axis=1), pa.StructArray.from_arrays(fields, ["vector", "output"])
         ),
     }

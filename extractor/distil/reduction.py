@@ -43,6 +43,7 @@ LEVELS = 48  # `subsample.py` gives each result a random level below this
 # Indices into a fault's counters. The outcomes come first, from the mildest to the worst.
 CORRECTED, UNDECIDED, DETECTED, SILENT, WRONG_VALID, ZEROED, NANS, INFS, RISES = range(9)
 OUTCOME_NAMES = ("corrected", "undecided", "detected", "silent")
+EVENTS = 4  # the planes that each fault has in `Totals.events`
 _LOW_HALF = 2**32 - 1
 
 A = TypeVar("A")  # a NumPy array in the caller, and an `Array` within the kernel
@@ -95,9 +96,10 @@ class Totals(NamedTuple, Generic[A, V]):
     counts: A  # (faults, counters)
     hashes: A  # (faults,): a hash of all of each fault's flips
     witness_vectors: A  # (faults, outcomes, WITNESSES): the first vectors with each outcome
-    has_window: V  # whether to fill in `events`
-    # (faults, 3) planes for this block, which the caller clears: the fault's errors, the alarms
-    # that only it raises, and the lanes in which it changes whether any alarm is raised.
+    has_events: V  # whether to fill in `events`
+    # (faults, EVENTS) planes for this block, which the caller clears: the lanes in which the fault
+    # changes any output, its errors, the alarms that only it raises, and the lanes in which it
+    # changes whether any alarm is raised.
     events: A
     sample: Sample[A, V]  # the subsample of wrong results
 
@@ -264,10 +266,10 @@ class _KernelWriter:
                 with flow.when(~(witness_count[0] >= WITNESSES)):
                     self._add_witnesses(fault, index, outcome, witness_count)
             self._count(fault, self.active[fault])
-            with flow.when(totals.has_window > 0):
-                for kind, plane in enumerate((wrong, own, raised ^ expected)):
+            with flow.when(totals.has_events > 0):
+                for kind, plane in enumerate((exposed, wrong, own, raised ^ expected)):
                     events = plane & exposed & self.active[fault]
-                    totals.events.vectors(WORDS)[fault * 3 + kind] = events
+                    totals.events.vectors(WORDS)[fault * EVENTS + kind] = events
 
     def _add_witnesses(
         self, fault: Value, index: Value, outcome: Value, witness_count: Array

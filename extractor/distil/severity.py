@@ -2,8 +2,9 @@
 
 One wrong result says little about a matmul, because later additions may repeat the error or swamp
 it. So severity is measured on finished sums, and is relative to their typical size. It is infinite
-if a sum stops being finite, and NaN if the input vectors hold no dot product. `campaign.py` picks
-the measure for its unit with `severity_for`, and stores the result in the `severity` column.
+if a sum stops being finite, and NaN if the input vectors hold no dot product. A transient fault
+strikes each dot product only once. `campaign.py` picks the measure for its unit with
+`severity_for`, and stores the result in the `severity` column.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from stuckat.core.formats import FORMATS, Format
 from stuckat.core.seeds import random_words
 from stuckat.extractor.distil.wrong_results import wrong_results
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.netlist.valid import valid_bits
@@ -24,6 +26,9 @@ from stuckat.gates.simulate.stimulus import Stimulus
 from stuckat.gates.simulate.transpose import planes_to_packed
 
 DOT_PRODUCTS = 64  # the most that are measured; for an array, the most tiles
+STRUCK_STEPS = (
+    4  # A transient fault is tried in this many steps of each dot product, one at a time.
+)
 PRODUCTS = 64  # the length of a dot product, for a unit whose sum is fed back from outside
 
 _MAX_READ_VECTORS = 1 << 20  # With valid flags, dot products are drawn from this many read vectors.
@@ -120,27 +125,57 @@ class _FeedbackSeverity(Severity):
         return _worst_relative_error(fmt, self._sums(faults), self._golden, self._scale)
 
 
+class _StrikeSeverity(_FeedbackSeverity):
+    """Severity for a transient fault in such a unit: that of one strike in a dot product.
+
+    The steps are cut into equal stretches, and each site draws the step of a strike from each.
+    """
+
+    def __init__(self, engine: Engine, stimulus: Stimulus, seed: int) -> None:
+        super().__init__(engine, stimulus, seed)
+        steps = len(self._vectors)
+        count = min(STRUCK_STEPS, steps)
+        draws = random_words(seed, "struck steps", len(engine.netlist) * count) % np.uint64(steps)
+        offsets = draws.astype(np.int64).reshape(-1, count)
+        self._struck_steps = (np.arange(count) * steps + offsets) // count  # (nets, count)
+
+    def errors_of(self, faults: Sequence[Fault]) -> Floats:
+        steps = self._struck_steps[[fault.gate for fault in faults]].tolist()
+        strikes = [
+            fault._replace(cycle=step)
+            for fault, own_steps in zip(faults, steps, strict=True)
+            for step in own_steps
+        ]
+        worst: Floats = super().errors_of(strikes).reshape(len(faults), -1).max(axis=1)
+        return worst
+
+
 class _ArraySeverity(Severity):
     """Severity for a systolic array, from the finished sums that it shows between tiles.
 
     The sums appear in each pause, in which the input `valid` is 0, once the last operands have
     passed through the array. Their typical size is the root mean square of the fault-free sums in
     the same pause. A pause is left out if its sums are split between two blocks of vectors.
+
+    Only the first `most_tiles` pauses are measured, or all if that is None.
     """
 
-    def __init__(self, netlist: Netlist, stimulus: Stimulus) -> None:
+    def __init__(self, netlist: Netlist, stimulus: Stimulus, most_tiles: int | None) -> None:
         self._netlist, self._result_bits = netlist, np.array(netlist.result_words)
         self._references: dict[int, tuple[Words, Floats]] = {}  # by a block's first cycle
         (valid,) = netlist.ports_with("valid")
         latency = len(netlist.ports_with("a")) + len(netlist.ports_with("b"))
         flags = itertools.chain.from_iterable(bits[:, valid.nets[0]] for bits in stimulus.chunks())
-        self._pauses: list[range] = []  # for each pause, the cycles that show finished sums
-        cycle = 0
+        # By a block's first cycle: for each of its pauses, the cycles that show finished sums.
+        self._pauses: dict[int, list[range]] = {}
+        cycle, tiles = 0, 0
         for busy, run in itertools.groupby(flags):
             start, cycle = cycle, cycle + sum(1 for _ in run)
             if not busy and start > 0 and cycle >= start + latency:
-                self._pauses.append(range(start + latency - 1, cycle)[: netlist.grid[0]])
-            if len(self._pauses) == DOT_PRODUCTS:
+                pause = range(start + latency - 1, cycle)[: netlist.grid[0]]
+                self._pauses.setdefault(pause.start // BLOCK * BLOCK, []).append(pause)
+                tiles += 1
+            if tiles == most_tiles:
                 break
 
     def _reference(self, responses: Responses) -> tuple[Words, Floats]:
@@ -151,21 +186,23 @@ class _ArraySeverity(Severity):
             in each cycle, (BLOCK,). That size is 0 in the cycles that are not measured.
         """
         block, fmt = responses.block, self._netlist.result_format
-        if block.start not in self._references:
-            words = [planes_to_packed(responses.golden[bits], 8) for bits in self._result_bits]
-            patterns, scales = np.stack(words).view(np.uint64)[..., 0], np.zeros(BLOCK)
-            for pause in self._pauses:
-                if block.start <= pause.start and pause.stop <= block.start + block.vectors:
-                    lanes = slice(pause.start - block.start, pause.stop - block.start)
-                    scale = np.sqrt(np.mean(fmt.decode(patterns[:, lanes].ravel()) ** 2))
-                    if 0 < scale < np.inf:
-                        scales[lanes] = max(scale, fmt.smallest_normal)
+        if block.start in self._references:
+            return self._references[block.start]
+        words = [planes_to_packed(responses.golden[bits], 8) for bits in self._result_bits]
+        patterns, scales = np.stack(words).view(np.uint64)[..., 0], np.zeros(BLOCK)
+        for pause in self._pauses[block.start]:
+            if pause.stop <= block.start + block.vectors:
+                lanes = slice(pause.start - block.start, pause.stop - block.start)
+                scale = np.sqrt(np.mean(fmt.decode(patterns[:, lanes].ravel()) ** 2))
+                if 0 < scale < np.inf:
+                    scales[lanes] = max(scale, fmt.smallest_normal)
+        if len(self._references) < DOT_PRODUCTS:  # Memory must not grow with the stimulus.
             self._references[block.start] = patterns, scales
-        return self._references[block.start]
+        return patterns, scales
 
     def errors_in(self, responses: Responses) -> Floats:
         block = responses.block
-        if not any(0 <= pause.start - block.start < block.vectors for pause in self._pauses):
+        if block.start not in self._pauses:
             return super().errors_in(responses)
         patterns, scales = self._reference(responses)
         if not scales.any():
@@ -179,8 +216,10 @@ class _ArraySeverity(Severity):
         return worst
 
 
-def severity_for(engine: Engine, stimulus: Stimulus, seed: int) -> Severity:
-    """Choose the measure that fits the ports of the engine's netlist.
+def severity_for(
+    engine: Engine, stimulus: Stimulus, seed: int, model: FaultModel = STUCK_AT
+) -> Severity:
+    """Choose the measure that fits a fault model, and the ports of the engine's netlist.
 
     `seed` chooses which runs of the stimulus become dot products.
     """
@@ -188,7 +227,9 @@ def severity_for(engine: Engine, stimulus: Stimulus, seed: int) -> Severity:
     addend_formats = [port.format for port in netlist.ports_with("addend")]
     if addend_formats and not netlist.flip_flops and addend_formats == [netlist.result_format.name]:
         read = _vectors_read(engine, stimulus)
-        return _FeedbackSeverity(engine, read, seed) if read else Severity()
+        measure = _FeedbackSeverity if model.is_permanent else _StrikeSeverity
+        return measure(engine, read, seed) if read else Severity()
     if netlist.ports_with("valid") and netlist.flip_flops:
-        return _ArraySeverity(netlist, stimulus)
+        # A strike may fall in any tile, and spoils only that one.
+        return _ArraySeverity(netlist, stimulus, DOT_PRODUCTS if model.is_permanent else None)
     return Severity()

@@ -18,6 +18,7 @@ from stuckat.core.formats import Format
 from stuckat.core.seeds import random_words
 from stuckat.extractor.distil.reduction import (
     DETECTED,
+    EVENTS,
     LEVELS,
     OUTCOME_NAMES,
     RISES,
@@ -95,8 +96,10 @@ class Tally:
         faults: The number of faults in the batch.
         seed: Chooses each fault's *subsample*: the wrong results that are kept in full.
         alarm_window: How many cycles after an error an alarm still counts as its detection.
+        timed: Whether to fill in `changed`.
 
     Attributes:
+        changed: (faults, WORDS) planes of the latest block's vectors on which an output changed.
         outcomes: (faults, 4) counts of the vectors on which an output changed, in the order of
             `OUTCOME_NAMES`.
         can_be_undecided: Whether there is a window, or an alarm that the fault-free design raised.
@@ -114,13 +117,23 @@ class Tally:
         sample: The subsamples.
     """
 
-    def __init__(self, netlist: Netlist, faults: int, seed: int, alarm_window: int = 0) -> None:
+    def __init__(
+        self,
+        netlist: Netlist,
+        faults: int,
+        seed: int,
+        alarm_window: int = 0,
+        *,
+        timed: bool = False,
+    ) -> None:
         self._netlist, self._seed = netlist, seed
         self._layout = layout = _layout(netlist)
         self._row_nets = [net for port in netlist.ports_with("row") for net in port.nets]
         self._reader, outputs = OutputReader(netlist), len(netlist.output_nets)
         self._window = AlarmWindow(faults, outputs, alarm_window) if alarm_window else None
-        self._events = new_rows(faults if alarm_window else 0, 3)
+        has_events = timed or alarm_window > 0
+        self._events = new_rows(faults if has_events else 0, EVENTS)
+        self.changed = self._events[:, 0]
         grid, width = layout.rows * layout.columns, layout.width
         counts = np.zeros((faults, RISES + 3 * width + grid), np.int64)
         self.outcomes, self.wrong_valid = counts[:, : len(OUTCOME_NAMES)], counts[:, WRONG_VALID]
@@ -142,7 +155,7 @@ class Tally:
             counts=counts,
             hashes=self.hashes,
             witness_vectors=self.witnesses.vectors,
-            has_window=int(alarm_window > 0),
+            has_events=int(has_events),
             events=self._events,
             sample=sample,
         )
@@ -188,8 +201,13 @@ class Tally:
             np.uint64
         )
 
-    def add(self, simulated: Responses) -> Responses:
+    def add(self, simulated: Responses, ends: Counts | None = None) -> Responses:
         """Add one block of responses to the totals. Blocks must arrive in order.
+
+        Args:
+            simulated: The engine's responses.
+            ends: For each fault, the vector before which its run ends, if the stimulus goes on.
+                An error whose alarm window passes that end is not found silent.
 
         Returns:
             The responses without the flips of data that is not read.
@@ -231,9 +249,13 @@ class Tally:
             ) & has_vector[0]
         self.can_be_undecided |= bool(false_alarms.any())
         if self._window:
-            errors, own_alarms, changed_alarms = self._events.swapaxes(0, 1)
-            self._window.add(simulated, errors, own_alarms, changed_alarms ^ false_alarms)
+            _, errors, own_alarms, changed_alarms = self._events.swapaxes(0, 1)
+            self._window.add(simulated, errors, own_alarms, changed_alarms ^ false_alarms, ends)
         return responses
+
+    def silent(self) -> Counts:
+        """Count each fault's silent errors so far, without those whose alarm may still come."""
+        return self._window.silent() if self._window else self.outcomes[:, SILENT].copy()
 
     def finish(self) -> None:
         """Revise the outcomes and their witnesses by the alarms that came late, if any may."""

@@ -14,35 +14,11 @@ blocks, so the errors that are still waiting for an alarm are kept until their w
 from collections import deque
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stuckat.extractor.distil.witnesses import WITNESSES, Witnesses
 from stuckat.gates.simulate.bits import BLOCK, WORDS, Words
 from stuckat.gates.simulate.engine import Responses
-
-Counts = NDArray[np.int64]
-
-_NEVER = 1 << 60  # later than any cycle
-_ONE = np.uint64(1)
-
-
-def _ones(planes: Words) -> Counts:
-    counts: Counts = np.bitwise_count(planes).sum(axis=-1, dtype=np.int64)
-    return counts
-
-
-def _lanes_below(limits: Counts | int) -> Words:
-    """Return a plane for each limit, which marks the lanes below it."""
-    bits = (np.asarray(limits)[..., np.newaxis] - 64 * np.arange(WORDS)).clip(0, 64)
-    planes: Words = (_ONE << bits.astype(np.uint64)) - _ONE  # NumPy's shift by 64 gives 0.
-    return planes
-
-
-def _first_lanes(planes: Words) -> Counts:
-    """Return the lowest marked lane of each of (faults, WORDS) planes, or `_NEVER`."""
-    index = (planes != 0).argmax(axis=1)
-    word = planes[np.arange(len(planes)), index]
-    return np.where(word != 0, 64 * index + np.bitwise_count(~word & (word - _ONE)), _NEVER)
+from stuckat.gates.simulate.marks import Counts, count_lanes, first_lanes, lanes_below
 
 
 def _followed_by(planes: Words, cycles: int) -> Words:
@@ -70,11 +46,11 @@ class _ErrorsWithoutAlarm:
     def add(self, start: int, errors: Words, alarms: Words) -> Words:
         """Add the block that begins in cycle `start`. Return its errors with no alarm so far."""
         while self._open and self._open[0][0] + BLOCK + self._window <= start:
-            self._closed += _ones(self._open.popleft()[1])
+            self._closed += count_lanes(self._open.popleft()[1])
         # Whatever earlier error an alarm of this block can answer, its first alarm answers too.
-        earliest_answered = start + _first_lanes(alarms) - self._window
+        earliest_answered = start + first_lanes(alarms) - self._window
         for earlier_start, earlier_errors in self._open:
-            earlier_errors &= _lanes_below(earliest_answered - earlier_start)
+            earlier_errors &= lanes_below(earliest_answered - earlier_start)
         waiting = errors & ~_followed_by(alarms, self._window)
         self._open.append((start, waiting))
         return waiting
@@ -83,7 +59,7 @@ class _ErrorsWithoutAlarm:
         """Count those before `cycle`, which is at most one window before the last block's end."""
         counts = self._closed.copy()
         for start, errors in self._open:
-            counts += _ones(errors & _lanes_below(cycle - start))
+            counts += count_lanes(errors & lanes_below(cycle - start))
         return counts
 
 
@@ -106,7 +82,14 @@ class AlarmWindow:
         self._silent = _ErrorsWithoutAlarm(faults, window)
         self.witnesses = Witnesses((faults,), outputs)
 
-    def add(self, responses: Responses, errors: Words, own_alarms: Words, alarms: Words) -> None:
+    def add(
+        self,
+        responses: Responses,
+        errors: Words,
+        own_alarms: Words,
+        alarms: Words,
+        ends: Counts | None = None,
+    ) -> None:
         """Add the next block. Each of the planes has the shape (faults, WORDS).
 
         Args:
@@ -114,25 +97,32 @@ class AlarmWindow:
             errors: The cycles in which data is wrong.
             own_alarms: The cycles with an alarm that the fault-free design does not raise.
             alarms: The cycles in which any alarm is raised.
+            ends: For each fault, the cycle before which its run ends, if the stimulus goes on.
         """
         start = responses.block.start
         self._cycles = start + responses.block.vectors
         self._undetected.add(start, errors, own_alarms)
+        if ends is not None:
+            errors = errors & lanes_below(ends - self._window - start)
         waiting = self._silent.add(start, errors, alarms).copy()
         # An alarm that answers a witness answers all the errors between the two as well. So the
         # witnesses that replace it are in this block, whose outputs are still at hand.
         vectors = self.witnesses.vectors
-        vectors[vectors >= (start + _first_lanes(alarms) - self._window)[:, np.newaxis]] = -1
+        vectors[vectors >= (start + first_lanes(alarms) - self._window)[:, np.newaxis]] = -1
         for slot in range(WITNESSES):
-            lanes = _first_lanes(waiting)
+            lanes = first_lanes(waiting)
             (faults,) = np.nonzero((vectors[:, slot] < 0) & (lanes < BLOCK))
             vectors[faults, slot] = start + lanes[faults]
-            waiting[faults] &= ~_lanes_below(lanes[faults] + 1)
+            waiting[faults] &= ~lanes_below(lanes[faults] + 1)
         self.witnesses.store_outputs(responses)
+
+    def silent(self) -> Counts:
+        """Count each fault's errors whose whole window has passed so far with no alarm."""
+        return self._silent.before(self._cycles - self._window)
 
     def finish(self) -> tuple[Counts, Counts]:
         """Return each fault's counts of silent and of undecided errors, after the last block."""
         first_cut_short = self._cycles - self._window
         self.witnesses.vectors[self.witnesses.vectors >= first_cut_short] = -1
-        silent = self._silent.before(first_cut_short)
+        silent = self.silent()
         return silent, self._undetected.before(self._cycles) - silent

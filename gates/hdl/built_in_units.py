@@ -54,8 +54,8 @@ class BuiltInDesign:
         inputs: The input ports, without the clock.
         outputs: The output ports.
         clock: The clock's port, or None for a unit without a clock.
-        bundled: How many of its faults are sampled for the database that is installed with stuckat.
-            With 0, the unit is left out of that database.
+        bundled: By the name of a fault model, how many of its faults are sampled for the database
+            that is installed with stuckat. That database lacks the models that are left out.
     """
 
     name: str
@@ -67,7 +67,7 @@ class BuiltInDesign:
     inputs: tuple[Bus, ...]
     outputs: tuple[Bus, ...]
     clock: str | None = None
-    bundled: int = 0
+    bundled: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def driven_ports(self) -> list[str]:
@@ -125,7 +125,7 @@ def built_in_units() -> dict[str, BuiltInDesign]:
             inputs=tuple(bus for bus in buses if bus.port.endswith("_i")),
             outputs=tuple(bus for bus in buses if bus.port.endswith("_o")),
             clock=family.get("clock"),
-            bundled=unit.get("bundled", 0),
+            bundled=unit.get("bundled", {}),
         )
     return designs
 

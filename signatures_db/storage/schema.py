@@ -35,7 +35,9 @@ _STRIKES = [
     ("strikes", pa.int64()),
     ("strikes_seen", pa.int64()),
     ("strikes_silent", pa.int64()),
+    ("strikes_detected", pa.int64()),
     ("strikes_latent", pa.int64()),
+    ("strikes_cut_off", pa.int64()),
     ("latency_mean", pa.float32()),
     ("latency_max", pa.int32()),
     ("lifetime_mean", pa.float32()),
@@ -64,6 +66,7 @@ UNITS = pa.schema(
         ("vectors", pa.int64()),
         ("seed", pa.int64()),
         ("alarm_window", pa.int64()),
+        ("strikes", pa.int64()),
         ("horizon", pa.int64()),
         ("grid_rows", pa.int32()),
         ("grid_columns", pa.int32()),
@@ -130,6 +133,7 @@ SIGNATURES = pa.schema(
         ("error_max", pa.float32()),
         ("severity", pa.float32()),
         ("witnesses", pa.list_(pa.struct([("vector", pa.int64()), ("output", pa.string())]))),
+        ("witness_strikes", pa.list_(pa.int64())),
     ]
 )
 

@@ -1,6 +1,5 @@
 """The outcomes of errors under valid flags and an alarm window, against a plain Python oracle.
 
-The oracle, `judge`, looks at one cycle at a time, and searches each error's window for an alarm.
 Most tests hand a tally made-up outputs, so that errors and alarms can be rare, and can fall on the
 edges of the blocks of 2,048 cycles in which faults are simulated.
 """
@@ -13,6 +12,20 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from outcome_oracle import (
+    ERROR,
+    FLAG,
+    GO_N,
+    LANES,
+    OK,
+    READY,
+    WIDTH,
+    WORST_FIRST,
+    flagged_netlist,
+    flips_read,
+    judge,
+    output_ports,
+)
 
 from stuckat.extractor.campaign import run_campaign, run_on_cluster
 from stuckat.extractor.distil.columns import distil
@@ -31,62 +44,9 @@ from support import (
     netlist_of,
     numbers,
     random_bits,
-    random_netlist,
     stimulus_of,
     user_revision,
 )
-
-# Two results with a valid bit each. The tag is read while `go_n` is low and its lane is valid.
-PORTS = [
-    ("y", 16, "result", "e5m2"),
-    ("lanes", 2, "valid:tag,y", None),
-    ("tag", 2, "data", None),
-    ("go_n", 1, "valid_n:tag", None),
-    ("ready", 1, "data", None),
-    ("flag", 1, None, None),
-    ("error", 1, "alarm", None),
-    ("ok", 1, "alarm_n", None),
-]
-LANES, TAG, GO_N, READY, FLAG, ERROR, OK = 16, 18, 20, 21, 22, 23, 24
-WIDTH = 25
-WORST_FIRST = ["silent", "detected", "undecided", "corrected"]
-
-
-def output_ports(nets):
-    nets = iter(nets)
-    return tuple(
-        Port(name=name, nets=tuple(next(nets) for _ in range(width)), role=role, format=fmt)
-        for name, width, role, fmt in PORTS
-    )
-
-
-def flips_read(golden, faulty):
-    """Mark the output bits that differ, but for data that either run does not read."""
-    flips = golden != faulty
-    for outputs in (golden, faulty):
-        for lane in range(2):
-            flips[:, 8 * lane : 8 * lane + 8] &= outputs[:, [LANES + lane]] == 1
-            flips[:, TAG + lane] &= (outputs[:, LANES + lane] == 1) & (outputs[:, GO_N] == 0)
-    return flips
-
-
-def judge(golden, faulty, window):
-    """Give the outcome of each cycle that has one, and the cycles with the fault's own alarm."""
-    flips = flips_read(golden, faulty)
-    raised, expected = (outputs[:, [ERROR, OK]] == [1, 0] for outputs in (faulty, golden))
-    alarm, own = raised.any(axis=1).tolist(), (raised & ~expected).any(axis=1).tolist()
-    wrong, outcomes = flips[:, :FLAG].any(axis=1).tolist(), {}
-    for cycle in np.flatnonzero(flips.any(axis=1)).tolist():
-        stop = cycle + window + 1
-        if not wrong[cycle]:
-            outcomes[cycle] = "detected" if own[cycle] else "corrected"
-        elif True in own[cycle:stop]:
-            outcomes[cycle] = "detected"
-        elif True in alarm[cycle:stop] or stop > len(golden):
-            outcomes[cycle] = "undecided"
-        else:
-            outcomes[cycle] = "silent"
-    return outcomes, np.flatnonzero(own).tolist()
 
 
 def check_row(row, golden, faulty, window):
@@ -174,13 +134,6 @@ def test_an_alarm_counts_up_to_the_last_cycle_of_the_window_and_no_later(window)
             runs[-1][alarm, ERROR] = 1
         expected.append(outcome)
     assert [row["outcome"] for row in tally_rows(golden, runs, window)] == expected
-
-
-def flagged_netlist(seed, *, clocked, size=25):
-    netlist = random_netlist(seed, clocked=clocked, size=size)
-    nets = np.random.default_rng(seed).integers(0, len(netlist), WIDTH).tolist()
-    inputs = (Port(name="x", nets=tuple(range(netlist.input_bits))),)
-    return dataclasses.replace(netlist, inputs=inputs, outputs=output_ports(nets))
 
 
 def campaign(netlist, bits, window, jobs=1):

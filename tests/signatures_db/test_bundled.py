@@ -56,7 +56,7 @@ def test_every_revision_has_a_verdict_on_every_fault():
 def test_the_database_was_made_from_the_current_rtl_and_trace(unit):
     design, record = built_in_units()[unit], CURRENT[unit]
     assert record.info["source_digest"] == design.source_digest(), "run `make rtl`"
-    assert record.info["sampled"] == design.bundled
+    assert record.info["sampled"] == design.bundled["stuck-at"]
     stimulus = stimulus_for(unit)
     assert (record.info["stimulus"], record.info["stimulus_digest"]) == (
         stimulus.origin,

@@ -19,6 +19,7 @@ from stuckat.cli.designs import design_options, load_designs
 from stuckat.cli.output import print_json
 from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import OptionError, join_names
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 
 if TYPE_CHECKING:
     from stuckat.core.workers.cluster import Workers
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from stuckat.signatures_db.storage.merging import Changes
 
 DEFAULT_SAMPLE = 2000
+MAX_STRIKES = 100_000
 LOW_COVERAGE = 0.7  # Random inputs expose more of a plain datapath's faults than this.
 
 
@@ -65,9 +67,10 @@ def _low_coverage_advice(unit: str, coverage: float, *, proved: bool) -> str:
     type=click.Path(path_type=Path),
     metavar="DB",
     help="Write to this new folder, or add to this database. If the database already has a unit of "
-    "the same name, that unit is replaced.",
+    "the same name, its faults of the same model are replaced.",
 )
 @options.force
+@options.fault_model
 @click.option(
     "--all",
     "all_faults",
@@ -111,6 +114,21 @@ def _low_coverage_advice(unit: str, coverage: float, *, proved: bool) -> str:
     "later. An error whose window runs past the stimulus is undecided, and not silent.  "
     "[default: 0]",
 )
+@click.option(
+    "--strikes",
+    type=click.IntRange(1, MAX_STRIKES),
+    metavar="N",
+    help="For transient faults in a clocked design: strike each site in N cycles, one at a time. "
+    "Without a clock, every vector is a strike.  [default: 32]",
+)
+@click.option(
+    "--horizon",
+    type=click.IntRange(1),
+    metavar="CYCLES",
+    help="Follow each of those strikes for this many cycles. An error that is still hidden in the "
+    "state then counts as latent.  [default: 1,024 plus the alarm window, and at most half of the "
+    "stimulus]",
+)
 @options.engine
 @click.option(
     "--no-confirm",
@@ -130,6 +148,7 @@ def _low_coverage_advice(unit: str, coverage: float, *, proved: bool) -> str:
 def extract(
     names: tuple[str, ...],
     out: Path,
+    model: FaultModel,
     all_faults: bool,
     sample: int | None,
     vectors: int | None,
@@ -138,6 +157,8 @@ def extract(
     scan: bool,
     prove: bool,
     alarm_window: int,
+    strikes: int | None,
+    horizon: int | None,
     engine: "EngineName",
     no_confirm: bool,
     remap: bool,
@@ -147,7 +168,7 @@ def extract(
     as_json: bool,
     **design_settings: Any,
 ) -> None:
-    """Simulate stuck-at faults, and write their signatures to a database.
+    """Simulate the faults of designs, and write their signatures to a database.
 
     A DESIGN is a built-in unit, a .bench circuit, or a set of Verilog and SystemVerilog files. The
     command prints each design's fault coverage, and the blocks that cause most silent errors.
@@ -159,6 +180,7 @@ def extract(
     \b
     Examples:
       stuckat extract fma_bf16 --all --out my_db
+      stuckat extract cache_secded --fault-model transient --out my_db
       stuckat extract alu.sv adder.sv -G Width=16 --tie test_i=0 --out my_db
       stuckat extract cpu.v --stimulus run.vcd --scope tb.dut --out my_db
     """
@@ -178,6 +200,8 @@ def extract(
         raise OptionError("a cluster runs only the fast engine; leave out --engine or --scheduler")
     if out.resolve() == folder.BUNDLED:
         raise OptionError(f"{out} is the bundled database; `make rtl` regenerates it")
+    if (strikes or horizon) and model.is_permanent:
+        raise OptionError("--strikes and --horizon are for --fault-model transient; add that")
     if prove:
         require_extra("rtl", "pysat")
     if scan and alarm_window:
@@ -195,7 +219,12 @@ def extract(
     for name in unit_names:
         if unit_names.count(name) > 1:
             raise OptionError(f"two designs are named {name}; extract them into separate databases")
-    merging.check_addition(out, [revision.netlist.name for revision in revisions])
+    if (strikes or horizon) and not any(revision.netlist.flip_flops for revision in revisions):
+        raise OptionError(
+            f"without a clock, as in {unit_names[0]}, every vector is a strike that lasts one "
+            "cycle; leave out --strikes and --horizon"
+        )
+    merging.check_addition(out, [revision.netlist.name for revision in revisions], model)
     sources: list[UserDesign | BuiltInDesign] = [*user_designs, *units]
     designs = [
         drive(source, revision, inputs) for source, revision in zip(sources, revisions, strict=True)
@@ -214,6 +243,9 @@ def extract(
                 confirmed=not no_confirm,
                 cluster=cluster,
                 alarm_window=alarm_window,
+                model=model,
+                strikes=strikes,
+                horizon=horizon,
             )
             for revision, stimulus in zip(revisions, stimuli, strict=True)
         ]
@@ -238,17 +270,18 @@ def extract(
                 f"The signatures of {record.name} are confirmed on its netlist, but that netlist "
                 "was not compared with the RTL."
             )
+    # Most strikes are masked on any stimulus, so their coverage says nothing about this one.
+    judges_stimulus = model.is_permanent and not scan
     for report, stimulus in zip(reports[: len(user_designs)], stimuli, strict=False):
-        if is_generated(stimulus) and not scan and report["coverage"] < LOW_COVERAGE:
+        if judges_stimulus and is_generated(stimulus) and report["coverage"] < LOW_COVERAGE:
             print_status(_low_coverage_advice(report["unit"], report["coverage"], proved=prove))
     if changes.replaced or changes.kept or changes.removed:
         print_status(f"In {out}: {_describe_changes(changes)}.")
     if user_designs:
         db_option = f"--db {shlex.quote(str(out))}"
-        print_status(f"To rank all the blocks, run `stuckat db blocks {db_option}`.")
-        print_status(
-            f"To list the undetected faults, run `stuckat db list --undetected {db_option}`."
-        )
+        view = db_option if model is STUCK_AT else f"--fault-model {model} {db_option}"
+        print_status(f"To rank all the blocks, run `stuckat db blocks {view}`.")
+        print_status(f"To list the undetected faults, run `stuckat db list --undetected {view}`.")
         print_status(
             "The database holds your netlist and your stimulus. To share its signatures without "
             f"them, run `stuckat db export --replay-only {db_option} --out DIR`."

@@ -14,6 +14,7 @@ import click
 from stuckat.cli import options
 from stuckat.cli.output import print_json, print_table
 from stuckat.core.errors import CheckFailedError, OptionError
+from stuckat.gates.netlist.fault_models import FAULT_MODELS
 
 
 @click.command()
@@ -96,8 +97,17 @@ def verify(names: tuple[str, ...], seed: int, as_json: bool) -> None:
 @click.argument("work", type=click.Path(path_type=Path))
 @click.argument("names", metavar="[UNIT]...", nargs=-1)
 @click.option("--prove", is_flag=True, help="Only add the proofs, of every unit or of each UNIT.")
+@click.option(
+    "--fault-model",
+    "models",
+    multiple=True,
+    type=click.Choice(list(FAULT_MODELS)),
+    help="Work on only this model, and keep the others. Repeat it for several.  [default: all]",
+)
 @options.jobs
-def bundle(work: Path, names: tuple[str, ...], prove: bool, jobs: int) -> None:
+def bundle(
+    work: Path, names: tuple[str, ...], prove: bool, models: tuple[str, ...], jobs: int
+) -> None:
     """Regenerate the bundled database. Run this through `make rtl` or `make prove`.
 
     Each finished unit is kept in the folder WORK, so that an interrupted run can resume.
@@ -106,9 +116,10 @@ def bundle(work: Path, names: tuple[str, ...], prove: bool, jobs: int) -> None:
     from stuckat.gates.hdl.built_in_units import built_in_units
     from stuckat.signatures_db.storage.folder import BUNDLED
 
+    chosen = [FAULT_MODELS[name] for name in models]
     if prove:
-        prove_bundle(BUNDLED, work, jobs=jobs, units=names)
+        prove_bundle(BUNDLED, work, jobs=jobs, units=names, models=chosen)
     elif names:
         raise OptionError("the signatures of all units are regenerated together; name none")
     else:
-        regenerate(built_in_units().values(), BUNDLED, work, jobs=jobs)
+        regenerate(built_in_units().values(), BUNDLED, work, jobs=jobs, models=chosen)
