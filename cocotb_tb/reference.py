@@ -203,8 +203,13 @@ class VerilatorEngine:
         return [Reading(faulty, healthy) for faulty, healthy, *_ in ports]
 
     def batches(self, faults: Sequence[Fault], jobs: int = 1) -> list[list[Fault]]:
-        starts = range(0, len(faults), _FAULTS_PER_BATCH)
-        return [list(faults[start : start + _FAULTS_PER_BATCH]) for start in starts]
+        strikes = [fault for fault in faults if fault.cycle != EVERY_CYCLE]
+        others = [fault for fault in faults if fault.cycle == EVERY_CYCLE]
+        return [
+            group[start : start + _FAULTS_PER_BATCH]
+            for group in (strikes, others)
+            for start in range(0, len(group), _FAULTS_PER_BATCH)
+        ]
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
         width = len(self.netlist.output_nets)

@@ -125,7 +125,10 @@ class Engine(Protocol):
         """
 
     def batches(self, faults: Sequence[Fault], jobs: int) -> list[list[Fault]]:
-        """Split faults into the batches that `responses` takes, to keep `jobs` cores busy."""
+        """Split faults into the batches that `responses` takes, to keep `jobs` cores busy.
+
+        Strikes get batches of their own. Such a batch may be run again with other cycles.
+        """
 
     def responses(self, batch: Sequence[Fault], stimulus: Stimulus) -> Iterator[Responses]:
         """Simulate every vector under every fault of a batch, block by block.

@@ -6,11 +6,14 @@ wake on their own edges, and its own scheduler decides what happens when. So the
 nothing of stuckat's netlist, phases or steps. Faults are matched by the names in the RTL.
 """
 
+import itertools
 import random
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from engine_rigs import campaign_runs, marked, strikes_on
 
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.cocotb_tb.verilator.build import build_simulator
@@ -19,19 +22,23 @@ from stuckat.core.files.atomic import digest
 from stuckat.extractor.user_design.loading import load_design
 from stuckat.gates.hdl.source.files import Sources
 from stuckat.gates.netlist.clocking import clock_faults
+from stuckat.gates.netlist.fault_models import FAULT_TYPES, STUCK_AT, TRANSIENT, TRANSITION
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, FaultList
-from stuckat.gates.simulate.bits import from_ints, from_planes, to_ints
+from stuckat.gates.simulate import fast
+from stuckat.gates.simulate.bits import from_ints, to_ints
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.gates.simulate.races import racing_faults
 from stuckat.gates.simulate.stimulus import Stimulus
+from support import every_fault, stimulus_of
 
 pytestmark = pytest.mark.slow
 
 INPUTS = ["rst_n", "i0", "i1", "i2", "i3"]
 OUTPUTS, CYCLES, SEEDS = 4, 40, range(16)
-PORTS = "input clk, run, input [15:0] slot, input [4:0]"
+PORTS = "input clk, run, input [15:0] slot, input [5:0]"
 STATE = ("latch", "posedge", "negedge")
 OPERATORS = {"and": "&", "nand": "&", "or": "|", "nor": "|", "xor": "^", "buf": "", "not": ""}
+SHOWN = {"sa0": "1'b0", "sa1": "1'b1", "str": "{} & earlier", "stf": "{} | earlier", "flip": "~{}"}
 
 
 class Element(NamedTuple):
@@ -129,43 +136,65 @@ def as_rtl(design):
     return "\n".join([*lines, f"assign y = {{{', '.join(design.outputs[::-1])}}};", "endmodule\n"])
 
 
-def with_switches(design, module, slots):
-    """Write the design with a fault in each of `slots`, whose keys are (name, pin, value)."""
+def with_switches(design, module, slots, active_edge):
+    """Write the design with a fault in each of `slots`, whose keys are (name, pin, suffix).
+
+    Bit 5 of `vector` says whether the fault acts, and `strike` is that bit of the next vector.
+    """
+    drivers = []
 
     def switched(name, pin, value):
-        for stuck_at in (0, 1):
-            if slot := slots.get((name, pin, stuck_at)):
-                value = f"(slot == {slot} ? 1'b{stuck_at} : {value})"
+        for suffix, shown in SHOWN.items():
+            if slot := slots.get((name, pin, suffix)):
+                if "earlier" in shown:
+                    drivers.append(f"slot == {slot} && {value}")
+                value = f"(slot == {slot} && vector[5] ? {shown.format(value)} : {value})"
         return value
 
-    lines = [f"module {module}({PORTS} vector, output [3:0] y);"]
+    lines = [f"module {module}({PORTS} vector, input strike, output [3:0] y);"]
+    lines.append("reg between, earlier;")
     lines += [f"wire {element.name};" for element in design.elements]
     for bit, name in enumerate(INPUTS):
         lines.append(f"wire {name} = {switched(name, GATE_OUTPUT, f'vector[{bit}]')};")
     for name, kind, nets, has_reset in design.elements:
         pins = [f"{name}_{pin}" for pin in range(len(nets))]
         lines += [f"wire {pins[pin]} = {switched(name, pin, net)};" for pin, net in enumerate(nets)]
-        value = f"{name}_stored"
+        value, data, flipped = f"{name}_stored", pins[0], []
+        if slot := slots.get((name, GATE_OUTPUT, "stored")):
+            # What is stored is the XOR of two variables, so that each has a single writer.
+            flipped, data = [f"{name}_flipped"], f"{data} ^ {name}_flipped"
+            lines.append(
+                f"reg {name}_flipped; always @({active_edge} clk) {name}_flipped <= "
+                f"(run && {name}_flipped) ^ (run && strike && slot == {slot});"
+            )
         if kind == "latch":
             # Verilator would treat `always @*` as logic, and ignore the non-blocking assignment.
             # A loop that would never settle is stopped, since Verilator would give up on it.
-            events = " or ".join(f"posedge {pin} or negedge {pin}" for pin in [*pins, "run"])
+            events = " or ".join(
+                f"posedge {pin} or negedge {pin}" for pin in [*pins, *flipped, "run"]
+            )
             lines.append(
                 f"reg {value}; int {name}_runs; always @({events}) if (!run) begin {value} <= 0; "
                 f"{name}_runs <= 0; end else if ({pins[1]} && {name}_runs < 500) begin "
-                f"{value} <= {pins[0]}; {name}_runs <= {name}_runs + 1; end"
+                f"{value} <= {data}; {name}_runs <= {name}_runs + 1; end"
             )
         elif kind in STATE:
             live = "run && rst_n" if has_reset else "run"
             lines.append(
                 f"wire {name}_live = {live}; reg {value}; always @({kind} {pins[1]} or negedge "
-                f"{name}_live) if (!{name}_live) {value} <= 0; else {value} <= {pins[0]};"
+                f"{name}_live) if (!{name}_live) {value} <= 0; else {value} <= {data};"
             )
         else:
             value = f"{'~' if kind[0] == 'n' else ''}({f' {OPERATORS[kind]} '.join(pins)})"
+        value = f"({' ^ '.join([value, *flipped])})"
         lines.append(f"assign {name} = {switched(name, GATE_OUTPUT, value)};")
     for bit, net in enumerate(design.outputs):
         lines.append(f"assign y[{bit}] = {switched(bit, OUTPUT_PORT, net)};")
+    # The faulty site's driver is sampled at each edge, and is delayed by two halves of a cycle.
+    lines.append(
+        "always @(posedge clk or negedge clk) begin earlier <= between; "
+        f"between <= {' || '.join(['0', *drivers])}; end"
+    )
     return "\n".join([*lines, "endmodule\n"])
 
 
@@ -179,16 +208,23 @@ class Case:
         loaded = load_design(Sources(files=(path,), clocks=("clk",), resets=("rst_n=0",)), {})
         self.netlist, self.falling_edge = loaded.revision.netlist, loaded.mapped.falling_edge
         self.fault_list = FaultList(self.netlist)
+        self.sites = self.sites_of(STUCK_AT)
+
+    def sites_of(self, model):
+        """Map each fault of a model that the RTL has a name for to its key in `with_switches`."""
         # The RTL does not name the gates of an asynchronous reset, but only the last one's output.
         net_of = {name: net for net, name in enumerate(self.netlist.names) if name}
         with_reset = {element.name for element in self.design.elements if element.has_reset}
-        self.sites = {}
-        for fault in self.fault_list.faults(np.arange(len(self.fault_list))):
+        sites = {}
+        for fault in every_fault(self.netlist, model):
             name = fault.gate if fault.pin == OUTPUT_PORT else self.netlist.names[fault.gate]
             is_named = net_of.get(name) == fault.gate and (fault.pin < 0 or name not in with_reset)
+            is_stored = model is TRANSIENT and fault.gate in self.netlist.flip_flops
             if fault.pin == OUTPUT_PORT or is_named:
-                self.sites[fault] = name, fault.pin, fault.stuck_at
-        assert len(set(self.sites.values())) == len(self.sites)
+                suffix = "stored" if is_stored else FAULT_TYPES[fault.type].suffix
+                sites[fault] = name, fault.pin, suffix
+        assert len(set(sites.values())) == len(sites)
+        return sites
 
 
 def make_vectors(seed):
@@ -197,18 +233,22 @@ def make_vectors(seed):
     return bits
 
 
-def run_in_verilator(cases, bits):
-    """Return the outputs as (cases, slots, cycles) numbers. Slot 0 has no fault."""
+def run_in_verilator(cases, bits, sites, acts):
+    """Return the outputs as (cases, slots, cycles) numbers. Slot 0 has no fault.
+
+    `sites` lists the keys of each case's slots, and `acts` marks the cycles of each slot.
+    """
     texts, width = [], OUTPUTS * len(cases)
     top = [
         f"module bench({PORTS} next, output [{width - 1}:0] y);",
-        "reg [4:0] vector; always @(posedge clk) vector <= next;",
+        "reg [5:0] vector; always @(posedge clk) vector <= next;",
     ]
-    for number, case in enumerate(cases):
-        slots = {site: slot for slot, site in enumerate(case.sites.values(), start=1)}
-        texts.append(with_switches(case.design, f"design{number}", slots))
-        clock = "~clk" if case.falling_edge else "clk"
-        top.append(f"design{number} d{number}({clock}, run, slot, vector, y[{4 * number} +: 4]);")
+    for number, (case, keys) in enumerate(zip(cases, sites, strict=True)):
+        slots = {site: slot for slot, site in enumerate(keys, start=1) if site}
+        clock, edge = ("~clk", "negedge") if case.falling_edge else ("clk", "posedge")
+        texts.append(with_switches(case.design, f"design{number}", slots, edge))
+        ports = f"{clock}, run, slot, vector, next[5], y[{4 * number} +: 4]"
+        top.append(f"design{number} d{number}({ports});")
     text = "\n".join([*texts, *top, "endmodule\n"])
 
     def write(folder):
@@ -219,9 +259,10 @@ def run_in_verilator(cases, bits):
     simulator = build_simulator(
         title="oracle", key=digest(text), top="bench", ports=[*ports, "y"], write=write, jobs=1
     )
-    vectors, results = to_ints(bits), []
+    results = []
     with Remote(simulator, ports, ["y"]) as remote, remote.connect() as apply:
-        for slot in range(1 + max(len(case.sites) for case in cases)):
+        for slot, acting in enumerate([np.zeros(CYCLES, bool), *acts]):
+            vectors = to_ints(np.column_stack([bits, acting]))
             # With all state held at 0, the fault is switched on and the first vector is clocked in.
             apply([(0, 0, 0, 0), (0, 0, slot, vectors[0]), (1, 0, slot, vectors[0])])
             apply([(1, 1, slot, vectors[0])])
@@ -232,22 +273,17 @@ def run_in_verilator(cases, bits):
 
 def run_fast(netlist, faults, stimulus):
     """Return the outputs under each fault, and under None, in the batches of a campaign."""
-    engine, outputs = FastEngine(netlist), {}
-    for batch in engine.batches(faults, 1):
-        (responses,) = engine.responses(batch, stimulus)
-        outputs[None] = to_ints(from_planes(responses.golden, CYCLES))
-        for index, fault in enumerate(batch):
-            rows = slice(*responses.first_flip[index : index + 2])
-            planes = responses.golden.copy()
-            planes[responses.bit_of[rows]] ^= responses.flips[rows]
-            outputs[fault] = to_ints(from_planes(planes, CYCLES))
-    return outputs
+    engine, (bits,) = FastEngine(netlist), stimulus.chunks()
+    outputs = {fault: run.outputs for fault, run in campaign_runs(engine, faults, bits).items()}
+    return {None: to_ints(*engine.simulate([bits]))} | {f: to_ints(y) for f, y in outputs.items()}
 
 
 def compare(cases, bits):
     """Check every fault of each case, and count (faults, clock faults seen, unsettled faults)."""
     stimulus, counts = Stimulus([bits], width=len(INPUTS), origin="test"), np.zeros(3, int)
-    for case, expected in zip(cases, run_in_verilator(cases, bits), strict=True):
+    sites = [list(case.sites.values()) for case in cases]
+    always = np.ones((max(map(len, sites)), CYCLES), bool)
+    for case, expected in zip(cases, run_in_verilator(cases, bits, sites, always), strict=True):
         listed, faults = case.fault_list, list(case.sites)
         # Only one fault of each class is simulated, so the collapsing is checked too.
         actual = run_fast(case.netlist, listed.faults(listed.collapsed), stimulus)
@@ -283,11 +319,11 @@ def test_the_two_engines_agree_on_every_fault_even_where_a_loop_never_settles(ca
     stimulus = Stimulus([bits], width=len(INPUTS), origin="test")
     for case in (cases[1], cases[3]):
         faults = case.fault_list.faults(case.fault_list.collapsed)
-        fast = run_fast(case.netlist, faults, stimulus)
+        ours = run_fast(case.netlist, faults, stimulus)
         with verilator_engine(case.netlist, faults) as engine:
             for fault in [None, *faults]:
                 (outputs,) = engine.simulate([bits], fault)
-                assert np.array_equal(outputs, from_ints(fast[fault], OUTPUTS)), fault
+                assert np.array_equal(outputs, from_ints(ours[fault], OUTPUTS)), fault
 
 
 def test_a_run_with_one_fault_equals_that_faults_lane_in_a_batch(cases):
@@ -298,3 +334,67 @@ def test_a_run_with_one_fault_equals_that_faults_lane_in_a_batch(cases):
         for fault in [None, *faults]:
             alone = np.vstack(list(engine.simulate([bits[:7], bits[7:]], fault)))
             assert to_ints(alone) == batched[fault], (case.seed, fault)
+
+
+def test_transition_faults_and_strikes_act_as_they_do_with_a_toggling_clock(cases):
+    cases, bits = [*cases[:8], cases[-1]], make_vectors(3)
+    # Odd slots hold transition faults, and even ones strikes. The first cycle has no transition.
+    faults, sites, cycles = [], [], np.arange(CYCLES)
+    for case in cases:
+        named = case.sites_of(TRANSITION), case.sites_of(TRANSIENT)
+        slots = [*itertools.chain(*itertools.zip_longest(*named))]
+        sites.append([fault and named[slot % 2][fault] for slot, fault in enumerate(slots)])
+        slots[1::2] = [f and f._replace(cycle=1 + n % 30) for n, f in enumerate(slots[1::2])]
+        faults.append(slots)
+    count = max(map(len, sites))
+    acts = [cycles == 1 + slot // 2 % 30 if slot % 2 else cycles > 0 for slot in range(count)]
+    seen, raced = Counter(), 0
+    for case, slots, (healthy, *runs) in zip(
+        cases, faults, run_in_verilator(cases, bits, sites, acts), strict=True
+    ):
+        expected = {fault: run for fault, run in zip(slots, runs, strict=False) if fault}
+        actual = run_fast(case.netlist, expected, stimulus_of(bits))
+        differing = [fault for fault, run in expected.items() if actual[fault] != run]
+        assert differing == racing_faults(case.netlist, differing, stimulus_of(bits)), case.seed
+        raced += len(differing)
+        visible = [fault for fault, run in expected.items() if run != healthy]
+        seen.update(
+            zip((f.model for f in visible), clock_faults(case.netlist, visible), strict=True)
+        )
+    assert len(seen) == 4  # Both models were seen, in the clock network and outside it.
+    assert raced < seen.total() / 50
+
+
+def new_faults(netlist):
+    """List the transition faults, and a few strikes on each net."""
+    strikes = {fault for seed in range(3) for fault in strikes_on(netlist, range(CYCLES), seed)}
+    return every_fault(netlist, TRANSITION) + sorted(strikes)
+
+
+def assert_same_runs(ours, theirs):
+    for fault, run in theirs.items():
+        assert np.array_equal(ours[fault].outputs, run.outputs), fault
+        assert np.array_equal(ours[fault].in_state, run.in_state), fault
+
+
+def test_the_short_unrolling_is_used_only_where_it_equals_that_of_every_step(cases, monkeypatch):
+    bits, netlists = make_vectors(4), [case.netlist for case in cases]
+    short = [campaign_runs(FastEngine(netlist), new_faults(netlist), bits) for netlist in netlists]
+    monkeypatch.setattr(fast, "needs_every_step", lambda _, faults: [True] * len(faults))
+    for netlist, runs in zip(netlists, short, strict=True):
+        assert_same_runs(runs, campaign_runs(FastEngine(netlist), runs, bits))
+
+
+@pytest.mark.parametrize("index", [3, -2])
+def test_the_two_engines_agree_on_every_model_whenever_its_faults_act(cases, index):
+    netlist, bits, rng = cases[index].netlist, make_vectors(5), np.random.default_rng(0)
+    engine, faults = FastEngine(netlist), new_faults(netlist)
+    every = [*every_fault(netlist), *faults]
+    with verilator_engine(netlist, every) as reference:
+        assert_same_runs(
+            campaign_runs(engine, faults, bits), campaign_runs(reference, faults, bits)
+        )
+        for fault in every[::5]:
+            run = np.split(bits, [1, 8]), fault, marked(rng.random(CYCLES) < 0.5)
+            ours, theirs = (np.vstack(list(one.simulate(*run))) for one in (engine, reference))
+            assert np.array_equal(ours, theirs), fault
