@@ -282,6 +282,14 @@ def unknown_unit_error(database: Database, unit: str, model: FaultModel) -> Unkn
     )
 
 
+def check_has_model(database: Database, model: FaultModel, units: Iterable[str] = ()) -> None:
+    """Raise `UnknownNameError` if a database, or one of its `units`, has only other models."""
+    of_model = {record.info["unit"] for record in required_records(database, model)}
+    for unit in set(units) - of_model:
+        if any(record.info["unit"] == unit for record in all_records(database)):
+            raise unknown_unit_error(database, unit, model)
+
+
 @functools.cache
 def _all_bundled() -> list[UnitRecord]:
     return read_records(BUNDLED) if BUNDLED.exists() else []

@@ -54,6 +54,7 @@ class FaultModel:
 
     Attributes:
         name: The model's name in options, in tables and in the names of files.
+        description: What a fault does, as the end of a sentence that begins with the fault.
         types: The types of the faults at each site.
         is_permanent: Whether a fault is there in every cycle, and not in just one.
         has_branches: Whether each branch of a net is a site, besides its stem.
@@ -64,6 +65,7 @@ class FaultModel:
     """
 
     name: str
+    description: str
     types: tuple[int, ...]
     is_permanent: bool = True
     has_branches: bool = True
@@ -83,6 +85,7 @@ class FaultModel:
 
 STUCK_AT = FaultModel(
     name="stuck-at",
+    description="holds one net or pin at 0 or 1",
     types=(SA0, SA1),
     has_clock_sites=True,
     equivalent={
@@ -96,6 +99,7 @@ STUCK_AT = FaultModel(
 )
 TRANSITION = FaultModel(
     name="transition",
+    description="makes one net or pin rise, or fall, a cycle late",
     types=(SLOW_TO_RISE, SLOW_TO_FALL),
     equivalent={
         "buf": ((SLOW_TO_RISE, SLOW_TO_RISE), (SLOW_TO_FALL, SLOW_TO_FALL)),
@@ -104,7 +108,13 @@ TRANSITION = FaultModel(
 )
 # Nothing is merged here. A flip in a flip-flop or a latch changes what it stores, and so can
 # outlast a flip of the inverter that reads it.
-TRANSIENT = FaultModel(name="transient", types=(FLIP,), is_permanent=False, has_branches=False)
+TRANSIENT = FaultModel(
+    name="transient",
+    description="inverts one net, flip-flop or storage cell in one cycle",
+    types=(FLIP,),
+    is_permanent=False,
+    has_branches=False,
+)
 
 FAULT_MODELS = {model.name: model for model in (STUCK_AT, TRANSITION, TRANSIENT)}
 MODEL_OF_TYPE = {kind: model for model in FAULT_MODELS.values() for kind in model.types}

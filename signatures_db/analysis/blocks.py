@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stuckat.gates.netlist.graph import PORT_STAGE, Stage
+from stuckat.signatures_db.analysis.vulnerability import silent_rates, strike_figures, struck_sites
 from stuckat.signatures_db.signature import SEVERITY_CLASSES
 from stuckat.signatures_db.storage.record import UnitRecord
 
@@ -141,12 +142,13 @@ def _block_medians(blocks: NDArray[np.int64], values: Floats, count: int) -> Flo
     return ordered[np.where(sizes > 0, np.cumsum(sizes) - sizes + (sizes - 1) // 2, -1)]
 
 
-def _signature_measures(signatures: pa.Table, vectors: int) -> dict[str, Floats]:
+def _signature_measures(record: UnitRecord) -> dict[str, Floats]:
     """Return, for each measure that the ranking uses, an array with a value for each signature.
 
     Each array ends with one extra entry, so that index -1 gives the value for a masked fault. NaN
     means that the measure does not apply.
     """
+    signatures = record.signatures
     silent = signatures["silent"].to_numpy()
     histograms = signatures["multiplicity"].combine_chunks()
     # Once the histograms are flattened, signature `owners[i]` had `counts[i]` wrong results in
@@ -164,7 +166,7 @@ def _signature_measures(signatures: pa.Table, vectors: int) -> dict[str, Floats]
         catastrophic[:] = np.nan
     return {
         "coverage": np.append(np.ones(len(silent)), 0),
-        "silent_rate": np.append(silent / vectors, 0),
+        "silent_rate": np.append(silent_rates(record), 0),
         "catastrophic": catastrophic,
         "bits": np.append(np.where(silent, mean_bits, np.nan), np.nan),
         "error_median": np.append(np.where(silent, error_median, np.nan), np.nan),
@@ -193,7 +195,8 @@ def rank_blocks(
         `silent_rate` the mean share of vectors with a silent error, and `catastrophic` the share
         that are silent and caused an error of at least 100 times a dot product's typical size. Over
         the silent faults alone, `bits` is the mean number of bits flipped in a wrong result, and
-        `error_median` is the median relative error.
+        `error_median` is the median relative error. For transient faults, `silent_rate` is a share
+        of the strikes, and the table also has the columns of `strike_figures`.
     """
     fault_list, all_blocks = record.fault_list, Blocks(record, by)
     fault_counts = np.bincount(all_blocks.of_fault, minlength=len(all_blocks))
@@ -203,7 +206,7 @@ def rank_blocks(
     rows = pc.index_in(faults["id"], record.signatures["id"]).fill_null(-1).to_numpy()
     was_sampled = pc.not_equal(faults["status"], "unsampled").to_numpy()[fault_list.classes]
     blocks, rows = all_blocks.of_fault[was_sampled], rows[fault_list.classes[was_sampled]]
-    measures = _signature_measures(record.signatures, record.info["vectors"])
+    measures = _signature_measures(record)
     values = {name: measure[rows] for name, measure in measures.items()}
     untestable = pc.equal(faults["proof"], "untestable").fill_null(False).to_numpy()
     is_counted = ~untestable[fault_list.classes[was_sampled]] & record.is_proved
@@ -231,6 +234,11 @@ def rank_blocks(
         "error_median": _block_medians(blocks, values["error_median"], len(all_blocks)),
         "catastrophic": mean("catastrophic"),
     }
+    if not record.model.is_permanent:
+        sites = struck_sites(record)
+        sampled_ids = faults["id"].take(fault_list.classes[was_sampled])
+        sites = sites.take(pc.index_in(sampled_ids, sites["id"].combine_chunks()))
+        columns |= strike_figures(sites, blocks, len(all_blocks))
     table = pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()})
     table = table.sort_by([(name, "descending") for name in ORDERS[order]])
     # The other orders sort by means. A mean of a few faults says little, so a block with few

@@ -5,8 +5,10 @@ which spoils a result only on a path that was nearly too slow already.
 """
 
 import numbers
+from collections.abc import Iterable
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -28,7 +30,20 @@ def is_near_critical(record: UnitRecord, share: float) -> NDArray[np.bool_]:
         faults, longest = record.faults, critical_depth(record.netlist)
         depths = faults["depth"].take(pc.index_in(record.signatures["id"], faults["id"]))
     # Dividing, unlike multiplying, is exact where a depth is just that share of the longest.
-    marks: NDArray[np.bool_] = (depths.to_numpy() / longest if longest else 1.0) >= np.full(
-        len(depths), share
-    )
+    shares = depths.to_numpy() / longest if longest else np.ones(len(depths))
+    marks: NDArray[np.bool_] = shares >= share
     return marks
+
+
+def near_critical_rows(table: pa.Table, records: Iterable[UnitRecord], share: float) -> pa.Table:
+    """Keep the near-critical rows of a table of signatures, which come from `records`."""
+    revisions = set(table["revision"].to_pylist())
+    ids = [
+        identifier
+        for record in records
+        if record.info["revision"] in revisions
+        for identifier in record.signatures["id"]
+        .filter(is_near_critical(record, share))
+        .to_pylist()
+    ]
+    return table.filter(pc.is_in(table["id"], pa.array(ids, pa.string())))

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.signatures_db.analysis.blocks import coverage
 from stuckat.signatures_db.analysis.statistics import SIGNATURE_OUTCOMES, STATUSES, status_shares
+from stuckat.signatures_db.analysis.vulnerability import strike_summary
 from stuckat.signatures_db.shape import SHAPES
 from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.record import UnitRecord
@@ -27,11 +28,15 @@ _FIXED_VALUES = {"outcome": SIGNATURE_OUTCOMES, "shape": SHAPES, "status": STATU
 
 
 def summarise(record: UnitRecord) -> dict[str, Any]:
-    """Return a record's counts, its fault coverage, and each status's share of its faults."""
+    """Return a record's counts, its fault coverage, and each status's share of its faults.
+
+    For transient faults, it adds the figures of `strike_summary`.
+    """
     signatures = record.signatures
     copied_columns = (
         "unit",
         "revision",
+        "fault_model",
         "current",
         "family",
         "gates",
@@ -53,6 +58,7 @@ def summarise(record: UnitRecord) -> dict[str, Any]:
         "behaviours": len(signatures["behaviour"].unique()),
         **coverage(record),
         **status_shares(record.sampled),
+        **({} if record.model.is_permanent else strike_summary(record)),
     }
 
 

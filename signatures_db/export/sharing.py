@@ -25,7 +25,7 @@ from stuckat.core.formats import FORMATS
 from stuckat.core.workers.progress import print_status
 from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 from stuckat.signatures_db.analysis.queries import select
-from stuckat.signatures_db.database import open_all, records_of, required_records
+from stuckat.signatures_db.database import check_has_model, open_all, records_of
 from stuckat.signatures_db.masks import sample_masks
 from stuckat.signatures_db.storage import folder, schema, writing
 from stuckat.signatures_db.storage.folder import StoredDatabase
@@ -134,7 +134,7 @@ def export_for_replay(
     writing.check_destination(path)
     old = _export_to_replace(path)
     database = open_all(databases, model)
-    required_records(database)
+    check_has_model(database, model, units)
     chosen = select(database.units, unit=units)["unit"].to_pylist()
     records = [record for record in records_of(database).values() if record.info["unit"] in chosen]
     files = [RecordFiles.named(record.key).masks for record in records]

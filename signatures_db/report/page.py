@@ -18,7 +18,9 @@ import pyarrow.compute as pc
 from stuckat.core.files.outputs import OutputFile
 from stuckat.core.formats import FORMATS
 from stuckat.core.reports.pages import Report, write_page
+from stuckat.gates.netlist.fault_models import STUCK_AT
 from stuckat.gates.netlist.graph import PORT_STAGE
+from stuckat.signatures_db.analysis.paths import is_near_critical
 from stuckat.signatures_db.analysis.queries import summarise
 from stuckat.signatures_db.analysis.safety import safety_metrics
 from stuckat.signatures_db.report import safety
@@ -36,6 +38,7 @@ MAX_SIGNATURES = 50_000
 MAX_STAGES = 40
 MAX_HEAT_MAP_COLUMNS = 64
 
+NEAR_CRITICAL = 0.9  # the share of the longest path from which the page calls a path near-critical
 FEW_FAULTS = 10  # the page marks a stage with a smaller sample as uncertain
 
 
@@ -117,8 +120,8 @@ def _indexed(values: Sequence[str | None]) -> dict[str, Any]:
 
 
 def _safety_section(record: UnitRecord) -> dict[str, Any] | None:
-    """Give a unit's safety metrics, or None if it is a scan view or lacks its netlist."""
-    if not record.has_netlist or record.is_scan_view:
+    """Give a unit's safety metrics, which need stuck-at faults, a netlist and no scan view."""
+    if record.model != STUCK_AT or not record.has_netlist or record.is_scan_view:
         return None
     table, place = safety_metrics(record, "instance"), "instance"
     # A design with one module is better divided by its source lines.
@@ -137,6 +140,17 @@ def _safety_section(record: UnitRecord) -> dict[str, Any] | None:
     }
 
 
+def _near_critical(record: UnitRecord) -> dict[str, Any] | None:
+    """Say how many of a unit's delay faults lie on near-critical paths. Other models get None."""
+    if not record.model.has_memory:
+        return None
+    return {
+        "depth": record.info["depth"],
+        "share": NEAR_CRITICAL,
+        "signatures": int(is_near_critical(record, NEAR_CRITICAL).sum()),
+    }
+
+
 def _unit_section(record: UnitRecord) -> dict[str, Any]:
     stages = rank_stages(record)
     shown = stages[:MAX_STAGES]
@@ -144,6 +158,7 @@ def _unit_section(record: UnitRecord) -> dict[str, Any]:
         **summarise(record),
         "is_user_design": record.info["family"] == USER_FAMILY,
         "result_format": record.info["result_format"],
+        "near_critical": _near_critical(record),
         "stages": shown,
         "other_stages": stages[MAX_STAGES:],
         "heat_map": _heat_map(record, [stage.name for stage in shown]),
@@ -155,11 +170,14 @@ def write_report(units: Sequence[ReportedUnit], output: OutputFile) -> None:
     """Write the page for some units.
 
     Args:
-        units: The units, in the order in which the page lists them.
+        units: The units, in the order in which the page lists them. They have one fault model.
         output: The HTML file.
     """
     lists = json.dumps([_signature_list(unit) for unit in units], separators=(",", ":"))
+    model = units[0].record.model
     contents = {
+        "model": model,
+        "has_safety": model == STUCK_AT,
         "units": [_unit_section(unit.record) for unit in units],
         "folders": list(dict.fromkeys(unit.folder for unit in units if unit.folder is not None)),
         # The JSON stands inside a <script> element, which a "</script>" in a user's name would end.

@@ -10,6 +10,7 @@ follows each member to its own gate, which needs the netlist.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stuckat.core.formats import FORMATS
+from stuckat.signatures_db.analysis.vulnerability import silent_rates, strike_figures, struck_sites
 from stuckat.signatures_db.signature import SEVERITY_CLASSES
 from stuckat.signatures_db.storage.record import UnitRecord
 
@@ -35,6 +37,9 @@ class StageSummary:
         catastrophic: The share of its faults that are silent and caused an error of at least 100
             times a dot product's typical size. It is None for a unit whose severity is not
             measured, such as a cache.
+        silent_rate: The share of the vectors, or of the strikes of transient faults, in which one
+            of its faults corrupted a result with no alarm.
+        strikes: The figures of `strike_figures`, with None for NaN. A permanent fault has none.
     """
 
     name: str
@@ -43,13 +48,25 @@ class StageSummary:
     masked: float
     silent: float
     catastrophic: float | None
+    silent_rate: float
+    strikes: Mapping[str, float | None]
+
+
+def _strikes_by_stage(record: UnitRecord) -> dict[str, dict[str, float | None]]:
+    if record.model.is_permanent:
+        return {}
+    sites = struck_sites(record)
+    stages, groups = np.unique(sites["stage"].to_pylist(), return_inverse=True)
+    figures = strike_figures(sites, groups, len(stages))
+    rows = pa.table({name: pa.array(values, from_pandas=True) for name, values in figures.items()})
+    return dict(zip(stages.tolist(), rows.to_pylist(), strict=True))
 
 
 def rank_stages(record: UnitRecord) -> list[StageSummary]:
     """Summarise each stage of a unit, with the largest share of silent errors first."""
     signatures = record.signatures
     weights = signatures["weight"].to_numpy().astype(np.float64)
-    silent_vectors = signatures["silent"].to_numpy()
+    silent_rate = silent_rates(record)
     is_catastrophic = signatures["severity"].to_numpy() >= SEVERITY_CLASSES["catastrophic"]
     has_severity = signatures["severity"].null_count < len(signatures)
 
@@ -62,10 +79,11 @@ def rank_stages(record: UnitRecord) -> list[StageSummary]:
     sampled = total_by_stage(record.sampled, np.ones(len(record.sampled)))
     faults = total_by_stage(record.sampled, record.sampled["weight"].to_numpy())
     masked = total_by_stage(record.masked, record.masked["weight"].to_numpy())
-    errors = total_by_stage(signatures, weights * silent_vectors)
-    silent = total_by_stage(signatures, weights * (silent_vectors > 0))
-    catastrophic = total_by_stage(signatures, weights * (silent_vectors > 0) * is_catastrophic)
+    errors = total_by_stage(signatures, weights * silent_rate)
+    silent = total_by_stage(signatures, weights * (silent_rate > 0))
+    catastrophic = total_by_stage(signatures, weights * (silent_rate > 0) * is_catastrophic)
     all_errors = sum(errors.values()) or 1.0
+    strikes = _strikes_by_stage(record)
     summaries = [
         StageSummary(
             name=stage,
@@ -74,6 +92,8 @@ def rank_stages(record: UnitRecord) -> list[StageSummary]:
             masked=masked[stage] / count,
             silent=silent[stage] / count,
             catastrophic=catastrophic[stage] / count if has_severity else None,
+            silent_rate=errors[stage] / count,
+            strikes=strikes.get(stage, {}),
         )
         for stage, count in faults.items()
     ]

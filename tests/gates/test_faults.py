@@ -14,6 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stuckat.core.errors import NetlistError
+from stuckat.gates.netlist.fault_models import (
+    FLIP,
+    SLOW_TO_FALL,
+    SLOW_TO_RISE,
+    STUCK_AT,
+    TRANSIENT,
+    TRANSITION,
+)
 from stuckat.gates.netlist.faults import (
     GATE_OUTPUT,
     OUTPUT_PORT,
@@ -49,11 +57,24 @@ def test_an_output_that_also_feeds_a_gate_is_a_branch():
     assert sites == {"n0", "n1", "n2", "n2p0", "o0"}
 
 
-@given(st.integers(0, 10**6), st.booleans())
-def test_a_fault_behaves_as_its_representative_does(seed, clocked):
+def test_only_buffers_and_inverters_merge_transition_faults():
+    fault_list = FaultList(make_netlist(2, [("and", 0, 1), ("not", 2)], [3]), TRANSITION)
+    assert (len(fault_list), len(fault_list.collapsed)) == (8, 6)
+    slow_and = Fault(2, GATE_OUTPUT, SLOW_TO_RISE)
+    assert fault_list.representative(slow_and) == Fault(3, GATE_OUTPUT, SLOW_TO_FALL)
+    assert fault_list.representative(Fault(2, GATE_OUTPUT, 0)) is None
+
+
+def test_every_net_has_one_transient_fault_and_no_branch_has_any():
+    fault_list = FaultList(make_netlist(1, [("not", 0), ("not", 1)], [1, 2]), TRANSIENT)
+    assert [fault.site for fault in fault_list.faults(fault_list.collapsed)] == ["n0", "n1", "n2"]
+
+
+@given(st.integers(0, 10**6), st.booleans(), st.sampled_from([STUCK_AT, TRANSITION]))
+def test_a_fault_behaves_as_its_representative_does(seed, clocked, model):
     netlist = random_netlist(seed, clocked=clocked, size=12)
-    fault_list, bits = FaultList(netlist), random_bits(seed, 24, netlist.input_bits)
-    for fault in every_fault(netlist):
+    fault_list, bits = FaultList(netlist, model), random_bits(seed, 24, netlist.input_bits)
+    for fault in every_fault(netlist, model):
         representative = fault_list.representative(fault)
         if representative != fault:
             expected = naive_outputs(netlist, bits, representative)
@@ -67,6 +88,9 @@ def test_a_fault_behaves_as_its_representative_does(seed, clocked):
         (Fault(12, GATE_OUTPUT, 0), "n12.sa0"),
         (Fault(4, 1, 1), "n4p1.sa1"),
         (Fault(0, OUTPUT_PORT, 1), "o0.sa1"),
+        (Fault(4, 1, SLOW_TO_RISE), "n4p1.str"),
+        (Fault(0, OUTPUT_PORT, SLOW_TO_FALL), "o0.stf"),
+        (Fault(12, GATE_OUTPUT, FLIP), "n12.flip"),
     ],
 )
 def test_an_id_spells_its_fault_and_reads_back(fault, text):

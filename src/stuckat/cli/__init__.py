@@ -10,12 +10,12 @@ through the project:
 - `rtl.py`: `stuckat units` and `stuckat verify`, for the built-in hardware units.
 - `simulate.py`, `extract.py`: run a design, and record each fault's errors as a signature.
 - `atpg.py`: generate test vectors for a design.
-- `db.py`, `db_report.py`, `db_safety.py`: look into a signature database.
+- `db.py`, `db_export.py`, `db_report.py`, `db_safety.py`: look into a signature database.
 - `train.py`, `study.py`: train a model with one fault, or with many.
 - `detect.py`, `screen.py`: look for a fault in a training log, or in a device.
 - `dse.py`, `dse_research.py`: explore GPU designs, and compare the methods of search.
 
-Options that several commands share are in `options.py`, `designs.py` and `dse_options.py`. Results
-become text in `output.py` (tables and JSON), `report.py` (a design's coverage) and `show.py` (one
-signature).
+Options that several commands share are in `options.py`, `designs.py`, `db_selection.py` and
+`dse_options.py`. Results become text in `output.py` (tables and JSON), `report.py` (a design's
+coverage) and `show.py` (one signature).
 """

@@ -1,8 +1,7 @@
-"""The `stuckat db` commands, which summarise, list, show, export and check a signature database.
+"""The `stuckat db` commands, which summarise, list, show and check a signature database.
 
-The commands only read their options and print. The queries are in `signatures_db/analysis/`, and
-the writers are in `signatures_db/export/`. A command imports these when it runs, so that `--help`
-loads neither PyArrow nor NumPy.
+The commands only read their options and print. The queries are in `signatures_db/analysis/`. A
+command imports them when it runs, so that `--help` loads neither PyArrow nor NumPy.
 """
 
 import sys
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stuckat.cli import db_report, db_safety, options
+from stuckat.cli import db_export, db_report, db_safety, db_selection, options
 from stuckat.cli.output import print_json, print_table
 from stuckat.cli.startup import prepare_for_tables
-from stuckat.core.errors import CheckFailedError, OptionError
+from stuckat.core.errors import CheckFailedError, OptionError, join_names
 from stuckat.core.reports.spelling import percent
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 
 if TYPE_CHECKING:
     from stuckat.signatures_db.analysis.blocks import Grouping
@@ -30,7 +30,16 @@ _SIGNATURE_COLUMNS = [
     "severity",
     "confirmed",
 ]
-_SORT_COLUMNS = ["activation", "severity", "weight", "error_median", "error_max", "density"]
+_SORTS_OF_SOME_MODELS = ["depth", "latency_mean", "lifetime_mean"]
+_SORT_COLUMNS = [
+    "activation",
+    "severity",
+    "weight",
+    "error_median",
+    "error_max",
+    "density",
+    *_SORTS_OF_SOME_MODELS,
+]
 _UNDETECTED_COLUMNS = ["id", "instance", "source", "net", "stuck_at", "weight"]
 _SHARE_COLUMNS = [
     "coverage",
@@ -41,55 +50,8 @@ _SHARE_COLUMNS = [
     "undecided",
     "silent",
 ]
-_FILE_FORMATS = ["csv", "json", "parquet"]
-
-_filters = options.combine(
-    click.option(
-        "--unit",
-        multiple=True,
-        help="Keep only this unit, such as fma_bf16. For an earlier netlist of the unit, write "
-        "UNIT.REVISION, as in a fault's ID.",
-    ),
-    click.option(
-        "--format", multiple=True, help="Keep only units with this operand format, such as bf16."
-    ),
-    click.option(
-        "--stage", multiple=True, help="Keep only faults in this RTL stage, such as multiply."
-    ),
-    click.option(
-        "--outcome",
-        multiple=True,
-        help="Keep only faults with this outcome: silent (a wrong result with no alarm), detected "
-        "(the unit raises its alarm), corrected (the unit repairs the error) or undecided (the "
-        "stimulus cannot tell whether the alarm reports it).",
-    ),
-    click.option(
-        "--shape",
-        multiple=True,
-        help="Keep only faults whose wrong results form this shape in the unit's grid of results, "
-        "such as element or row.",
-    ),
-    click.option(
-        "--severity",
-        multiple=True,
-        type=click.Choice(["unseen", "minor", "major", "catastrophic"]),
-        help="Keep only faults in this class. The class is set by the largest error in a dot "
-        "product, relative to its typical size: 0 is unseen, under 0.01 is minor, under 100 is "
-        "major, and the rest is catastrophic.",
-    ),
-    click.option(
-        "--min-activation",
-        type=click.FloatRange(0, 1),
-        metavar="SHARE",
-        help="Keep only faults that give a wrong output on at least this share of the vectors.",
-    ),
-    click.option(
-        "--max-activation",
-        type=click.FloatRange(0, 1),
-        metavar="SHARE",
-        help="Keep only faults that give a wrong output on at most this share of the vectors.",
-    ),
-)
+_STRIKE_SHARES = ["masked_rate", "latent_rate", "silent_rate", "state_silent_rate"]
+_CUT_OFF = "Some errors lasted for as long as they were followed, so lifetimes are lower bounds."
 
 
 @click.group()
@@ -97,7 +59,8 @@ def db() -> None:
     """Look into a signature database.
 
     A signature is the measured record of what one fault does to a unit's outputs. These commands
-    read the bundled database, unless you name another with --db.
+    read the bundled database, unless you name another with --db. They keep to its stuck-at faults,
+    unless you ask for others with --fault-model.
 
     \b
     Example:
@@ -107,8 +70,9 @@ def db() -> None:
 
 @db.command()
 @options.databases
+@options.fault_model
 @options.as_json
-def summary(databases: tuple[Path, ...], as_json: bool) -> None:
+def summary(databases: tuple[Path, ...], model: FaultModel, as_json: bool) -> None:
     """Count each unit's faults and signatures, and show the faults' outcomes.
 
     "collapsed" counts the faults that are left when equivalent ones are merged, and "sampled"
@@ -123,6 +87,10 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     raised its alarm, and silent if it gave a wrong result without an alarm. It is undecided if
     the stimulus cannot tell whether the alarm reports its errors.
 
+    For transient faults, the last columns describe single strikes instead: the shares that are
+    masked, latent and silent, and the mean latency and lifetime in cycles.
+    `stuckat db blocks --help` defines them. "state_silent_rate" is for the flip-flops alone.
+
     \b
     Example:
       stuckat db summary --db my_db
@@ -130,9 +98,10 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     prepare_for_tables()
     from stuckat.cli.report import print_caveats
     from stuckat.signatures_db.analysis.queries import summarise
-    from stuckat.signatures_db.database import open_all, records_of
+    from stuckat.signatures_db.database import all_records, records_of
 
-    rows = [summarise(record) for record in records_of(open_all(databases)).values()]
+    database = db_selection.open_model(databases, model)
+    rows = [summarise(record) for record in records_of(database).values()]
     if as_json:
         print_json(rows)
         return
@@ -144,7 +113,10 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
     for row in rows:
         if not row["current"]:
             row["revision"] += " (replaced)"
-    print_table(rows, ["unit", "revision", *counts, *shares], **shares)
+    means = []
+    if not model.is_permanent:
+        shares, means = dict.fromkeys(_STRIKE_SHARES, percent), ["latency", "lifetime"]
+    print_table(rows, ["unit", "revision", *counts, *shares, *means], **shares)
     current = [row for row in rows if row["current"]]
     signatures, confirmed, behaviours = (
         sum(row[column] for row in current) for column in ("signatures", "confirmed", "behaviours")
@@ -158,21 +130,34 @@ def summary(databases: tuple[Path, ...], as_json: bool) -> None:
         click.echo(f"Stimulus: {stimulus}")
     for row in rows:
         print_caveats(row)
+    if any(row.get("cut_off_rate") for row in rows):
+        click.echo(_CUT_OFF)
+    if others := sorted({record.model.name for record in all_records(database)} - {model.name}):
+        click.echo(f"These are {model} faults. --fault-model shows the {join_names(others)} ones.")
 
 
+db.add_command(db_export.export)
 db.add_command(db_report.report)
 db.add_command(db_safety.safety)
 
 
 @db.command("list")
 @options.databases
-@_filters
+@options.fault_model
+@db_selection.filters
 @click.option(
     "--sort",
     type=click.Choice(_SORT_COLUMNS),
     help="Sort by this column, largest first. error_median and error_max are relative errors of "
     "the wrong results. density is the share of the results within the fault's shape that are "
-    "wrong.",
+    "wrong. depth is for transition faults, and the last two are for transient ones.",
+)
+@click.option(
+    "--near-critical",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="Keep only signatures whose site lies on a path that is at least this share of its "
+    "unit's longest, such as 0.9. A small delay matters only there.",
 )
 @click.option("--limit", type=click.IntRange(0, 2**31), metavar="N", help="Show at most N rows.")
 @click.option(
@@ -185,7 +170,9 @@ db.add_command(db_safety.safety)
 @options.as_json
 def list_signatures(
     databases: tuple[Path, ...],
+    model: FaultModel,
     sort: str | None,
+    near_critical: float | None,
     limit: int | None,
     undetected: bool,
     as_json: bool,
@@ -195,7 +182,9 @@ def list_signatures(
 
     "shape" says which results go wrong together. "weight" is the number of equivalent faults that
     share the signature. "activation" is the share of the input vectors on which an output is wrong.
-    "severity" is the largest error in a dot product, relative to the product's typical size.
+    For a transient fault, it is the share of the strikes after which one is. "severity" is the
+    largest error in a dot product, relative to the product's typical size. "depth" is the number of
+    gates on the longest path through the fault's site.
 
     Repeat a filter to accept several values, as in --stage add --stage round.
 
@@ -204,18 +193,28 @@ def list_signatures(
       stuckat db list --unit fma_bf16 --stage multiply --sort activation --limit 10
     """
     prepare_for_tables()
+    from stuckat.signatures_db.analysis.paths import near_critical_rows
     from stuckat.signatures_db.analysis.queries import of_units, select
-    from stuckat.signatures_db.database import open_all
+    from stuckat.signatures_db.database import records_of
     from stuckat.signatures_db.export.tables import write_text
 
     if undetected and sort:
         raise OptionError(f"an undetected fault has no {sort} to sort by")
-    database, units = open_all(databases), filters.pop("unit")
+    if undetected and near_critical is not None:
+        raise OptionError("--near-critical chooses among signatures, so leave out --undetected")
+    units = filters.pop("unit")
+    database = db_selection.open_model(databases, model, units)
     if undetected:
         table = select(select(database.faults, **filters), status=["masked"])
     else:
         table = select(database.signatures, **filters)
     table = of_units(table, database.units, units)
+    if near_critical is not None:
+        table = near_critical_rows(table, records_of(database).values(), near_critical)
+    if sort in _SORTS_OF_SOME_MODELS and database.signatures[sort].null_count == len(
+        database.signatures
+    ):
+        raise OptionError(f"these {model} signatures have no {sort} to sort by")
     if sort:
         table = table.sort_by([(sort, "descending")])
     table = table.slice(0, limit)
@@ -223,6 +222,10 @@ def list_signatures(
         write_text(table, "json", sys.stdout)
     else:
         columns = _UNDETECTED_COLUMNS if undetected else _SIGNATURE_COLUMNS
+        if undetected and model != STUCK_AT:
+            columns = [name for name in columns if name != "stuck_at"]
+        if model.has_memory:
+            columns = [*columns, "depth"]
         if sort and sort not in columns:
             columns = [*columns, sort]
         if undetected and table["proof"].null_count < len(table):
@@ -232,6 +235,7 @@ def list_signatures(
 
 @db.command()
 @options.databases
+@options.fault_model
 @click.option("--unit", multiple=True, help="Rank only this unit. Repeat it for several units.")
 @db_safety.block_option
 @click.option(
@@ -251,6 +255,7 @@ def list_signatures(
 @options.as_json
 def blocks(
     databases: tuple[Path, ...],
+    model: FaultModel,
     unit: tuple[str, ...],
     by: "Grouping",
     sort: str,
@@ -266,6 +271,13 @@ def blocks(
     product off by at least 100 times its typical size. "testable_coverage" is the coverage of the
     faults that are not proved untestable, and is shown if the unit has proofs.
 
+    A transient fault is tried in many strikes, each of which inverts its site in one cycle.
+    "silent_rate" is then the share of the strikes that corrupt data with no alarm, which is the
+    block's vulnerability. "masked_rate" is the share that leave no trace, and "latent_rate" the
+    share that never show but stay in the state. "latency" is the mean number of cycles until an
+    output is wrong, and "lifetime" the mean number of clock edges that an error survives. That is a
+    lower bound if "cut_off_rate", the share that lasted as long as they were followed, is above 0.
+
     \b
     Example:
       stuckat db blocks --unit fma_bf16 --sort severity
@@ -274,9 +286,9 @@ def blocks(
     from stuckat.cli.report import print_blocks
     from stuckat.signatures_db.analysis.blocks import rank_blocks
     from stuckat.signatures_db.analysis.queries import select
-    from stuckat.signatures_db.database import open_all, records_of
+    from stuckat.signatures_db.database import records_of
 
-    database = open_all(databases)
+    database = db_selection.open_model(databases, model, unit)
     unit_names = select(database.units, unit=unit)["unit"].to_pylist()
     rows = [
         row
@@ -321,106 +333,6 @@ def show(identifier: str, databases: tuple[Path, ...], as_json: bool) -> None:
 @db.command()
 @options.databases
 @click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    help="Write to this file, or with --replay-only to this folder.  [default: stdout]",
-)
-@options.force
-@click.option(
-    "--replay-only",
-    is_flag=True,
-    help="Write a database for sharing instead of a table. It holds no netlists, stimuli or "
-    "settings, so its faults can be injected only by replay, which copies their recorded errors.",
-)
-@click.option(
-    "--to",
-    "file_format",
-    type=click.Choice(_FILE_FORMATS),
-    help="Write this file format.  [default: the suffix of --out, or csv]",
-)
-@click.option(
-    "--table",
-    "table_name",
-    type=click.Choice(["signatures", "units", "faults"]),
-    default="signatures",
-    show_default=True,
-    help="Write this table. signatures has a row for each fault that was exposed, units for each "
-    "netlist, and faults for each collapsed fault.",
-)
-@_filters
-@options.as_json
-def export(
-    databases: tuple[Path, ...],
-    out: Path | None,
-    replay_only: bool,
-    file_format: str | None,
-    table_name: str,
-    as_json: bool,
-    **filters: Any,
-) -> None:
-    """Write a table as CSV, JSON or Parquet, or write a database for sharing.
-
-    The filters are those of `stuckat db list`. Repeat a filter to accept several values.
-
-    \b
-    Examples:
-      stuckat db export --unit fma_bf16 --out fma_bf16.parquet
-      stuckat db export --db my_db --replay-only --out shared_db
-    """
-    prepare_for_tables()
-    from stuckat.core.files.outputs import OutputFile
-    from stuckat.signatures_db.analysis.queries import of_units, select
-    from stuckat.signatures_db.database import open_all
-    from stuckat.signatures_db.export.sharing import export_for_replay
-    from stuckat.signatures_db.export.tables import EXPORTED_TABLE, write_table, write_text
-
-    out = None if out == Path("-") else out
-    if replay_only:
-        units = filters.pop("unit")
-        if (
-            out is None
-            or file_format
-            or as_json
-            or table_name != "signatures"
-            or any(filters.values())
-        ):
-            raise OptionError(
-                "--replay-only needs a folder as --out. It cannot be combined with --to, --json or "
-                "--table, or with any filter but --unit"
-            )
-        export_for_replay(databases, units, out)
-        click.echo(f"wrote {out}, without netlists, stimuli, parameters or ties", err=True)
-        return
-    if as_json:
-        file_format = "json"
-    elif file_format is None:
-        file_format = out.suffix.lower().lstrip(".") if out else "csv"
-    if out and out.suffix == ".arrow":
-        raise OptionError(f"{out} is named like a database's own file; choose another name")
-    if out:
-        output = OutputFile(out, EXPORTED_TABLE, named_by_user=True)
-        output.check()
-    if file_format not in _FILE_FORMATS:
-        raise OptionError(f"{out} does not end in .csv, .json or .parquet; say which with --to")
-    if file_format == "parquet" and out is None:
-        raise OptionError("Parquet is not text; give a file with --out")
-    database = open_all(databases)
-    if table_name == "units":  # This table lists every revision, not only the current ones.
-        table = select(database.units, **filters)
-    else:
-        units = filters.pop("unit")
-        table = of_units(select(getattr(database, table_name), **filters), database.units, units)
-    if out is None:
-        write_text(table, file_format, sys.stdout)
-    else:
-        with output.draft() as draft:
-            write_table(table, file_format, draft)
-        click.echo(f"wrote {len(table):,} rows to {out}", err=True)
-
-
-@db.command()
-@options.databases
-@click.option(
     "--quick",
     is_flag=True,
     help="Check the files' checksums and fault counts, but do not simulate.",
@@ -430,8 +342,9 @@ def export(
 def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) -> None:
     """Check that a database is intact, and that simulation gives the same rows.
 
-    Every sampled fault is simulated again from the stored netlist and stimulus, which does not
-    need Verilator. The exit status is 1 if a row differs, and 2 if a file is damaged.
+    Every sampled fault of every model is simulated again from the stored netlist and stimulus,
+    which does not need Verilator.
+    The exit status is 1 if a row differs, and 2 if a file is damaged.
 
     \b
     Example:
@@ -449,6 +362,7 @@ def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) ->
         rows.append(
             {
                 "unit": record.name,
+                "fault_model": record.model.name,
                 "signatures": signatures,
                 "passed": not problem,
                 "problem": problem,
@@ -457,6 +371,10 @@ def check(databases: tuple[Path, ...], quick: bool, jobs: int, as_json: bool) ->
     if as_json:
         print_json(rows)
     else:
-        print_table(rows, ["unit", "signatures", "passed"])
-    if problems := [f"{row['unit']}: {row['problem']}" for row in rows if row["problem"]]:
+        print_table(rows, ["unit", "fault_model", "signatures", "passed"])
+    if problems := [
+        f"{record.key}: {row['problem']}"
+        for record, row in zip(records, rows, strict=True)
+        if row["problem"]
+    ]:
         raise CheckFailedError("\n".join(problems))

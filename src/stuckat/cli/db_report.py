@@ -9,10 +9,12 @@ import click
 
 from stuckat.cli import options
 from stuckat.core.errors import OptionError, unknown_name_error
+from stuckat.gates.netlist.fault_models import FaultModel
 
 
 @click.command()
 @options.databases
+@options.fault_model
 @click.option("--unit", multiple=True, help="Report only on this unit. It may be repeated.")
 @click.option(
     "--out",
@@ -22,20 +24,29 @@ from stuckat.core.errors import OptionError, unknown_name_error
     help="The HTML file to write.",
 )
 @options.force
-def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> None:
+def report(
+    databases: tuple[Path, ...], model: FaultModel, unit: tuple[str, ...], out: Path
+) -> None:
     """Write a web page on which to browse a database.
 
     For the current netlist of each unit, the page ranks the RTL stages by the silent errors that
-    they cause, and shows which bits each stage flips. It estimates the safety metrics of ISO 26262,
-    which `stuckat db safety` also writes as CSV. It ends with a list of the faults, which you can
-    filter, and gives the line of Python that injects each. The page is one file, and needs no
-    server and no network.
+    they cause, and shows which bits each stage flips. For stuck-at faults it estimates the safety
+    metrics of ISO 26262, which `stuckat db safety` also writes as CSV. For transient faults it
+    gives each stage's vulnerability. It ends with a list of the faults, which you can filter, and
+    gives the line of Python that injects each. The page is one file, and needs no server and no
+    network.
 
     \b
     Example:
       stuckat db report --out signatures.html
     """
-    from stuckat.signatures_db.database import open_db, records_of
+    from stuckat.signatures_db.database import (
+        Database,
+        all_records,
+        check_has_model,
+        open_db,
+        records_of,
+    )
     from stuckat.signatures_db.report.page import REPORT, ReportedUnit, write_report
 
     if out.suffix == ".arrow":
@@ -50,10 +61,13 @@ def report(databases: tuple[Path, ...], unit: tuple[str, ...], out: Path) -> Non
 
     # The Python on the page names each unit's database, so the databases are opened one by one. If
     # two of them hold the same revision (netlist) of a unit, the later database wins.
+    opened = {folder: open_db(folder) for folder in databases or [None]}
+    records = [record for database in opened.values() for record in all_records(database)]
+    check_has_model(Database(records), model, unit)
     revisions = {
         name: ReportedUnit(record, folder)
-        for folder in databases or [None]
-        for name, record in records_of(open_db(folder)).items()
+        for folder, database in opened.items()
+        for name, record in records_of(database, model).items()
     }
     current = [revision for revision in revisions.values() if revision.record.info["current"]]
     known = [revision.record.info["unit"] for revision in current]

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stuckat.cli import options
+from stuckat.cli import db_selection, options
 from stuckat.cli.output import Row, print_table
 from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import OptionError, join_names
 from stuckat.core.reports.spelling import percent
+from stuckat.gates.netlist.fault_models import STUCK_AT
 
 if TYPE_CHECKING:
     from stuckat.signatures_db.analysis.blocks import Grouping
@@ -102,7 +103,7 @@ def safety(
     from stuckat.core.files.outputs import OutputFile
     from stuckat.signatures_db.analysis.queries import select
     from stuckat.signatures_db.analysis.safety import safety_metrics
-    from stuckat.signatures_db.database import open_all, records_of
+    from stuckat.signatures_db.database import records_of
     from stuckat.signatures_db.export.tables import SAFETY_TABLE, write_table, write_text
     from stuckat.signatures_db.report.safety import ASSUMPTIONS
 
@@ -116,7 +117,7 @@ def safety(
             )
         output = OutputFile(out, SAFETY_TABLE, named_by_user=True)
         output.check()
-    database = open_all(databases)
+    database = db_selection.open_model(databases, STUCK_AT, unit)
     names = select(database.units, unit=unit)["unit"].to_pylist()
     records = [
         record

@@ -33,8 +33,8 @@ fault_model = click.option(
     default=STUCK_AT.name,
     show_default=True,
     callback=lambda _context, _option, name: FAULT_MODELS[name],
-    help="The kind of defect. A stuck-at fault holds a net at 0 or 1. A transition fault makes it "
-    "rise or fall a cycle late. A transient fault inverts it for one cycle.",
+    help="The kind of defect."
+    + "".join(f" A {model} fault {model.description}." for model in FAULT_MODELS.values()),
 )
 engine = click.option(
     "--engine",

@@ -12,6 +12,7 @@ import click
 
 from stuckat.cli.output import Row, print_table
 from stuckat.core.reports.spelling import percent
+from stuckat.gates.netlist.fault_models import STUCK_AT
 from stuckat.gates.netlist.graph import PORT_STAGE
 from stuckat.signatures_db.analysis.blocks import rank_blocks
 from stuckat.signatures_db.analysis.queries import summarise
@@ -20,9 +21,18 @@ from stuckat.signatures_db.report.safety import METRIC_NAMES, metric_interval, m
 from stuckat.signatures_db.storage.record import USER_FAMILY, UnitRecord
 
 _BLOCKS_SHOWN = 10
-_PERCENT_COLUMNS = ("coverage", "testable_coverage", "silent_rate", "share", "catastrophic")
+_PERCENT_COLUMNS = (
+    "coverage",
+    "testable_coverage",
+    "silent_rate",
+    "share",
+    "catastrophic",
+    "masked_rate",
+    "latent_rate",
+    "cut_off_rate",
+)
 _LEGEND = (
-    "silent_rate is the share of the vectors that a fault in the block corrupts, on average, with\n"
+    "silent_rate is the share of {trials}, with\n"
     "no alarm. share is the block's part of all silent errors. For the other columns, see\n"
     "`stuckat db blocks --help`."
 )
@@ -44,9 +54,11 @@ def print_blocks(rows: Sequence[Row]) -> None:
 def design_report(record: UnitRecord) -> dict[str, Any]:
     """Give a unit's summary, with its top ten `instances` and source `lines` by silent errors.
 
-    If the unit has an alarm, `safety` holds its safety metrics. Otherwise that is None.
+    If the unit has an alarm and stuck-at faults, `safety` holds its safety metrics. Otherwise that
+    is None.
     """
-    safety = safety_metrics(record, "instance", most=0) if record.netlist.alarms else None
+    has_metrics = record.netlist.alarms and record.model == STUCK_AT
+    safety = safety_metrics(record, "instance", most=0) if has_metrics else None
     return {
         **summarise(record),
         "instances": rank_blocks(record, "instance", most=_BLOCKS_SHOWN).to_pylist(),
@@ -112,13 +124,37 @@ def _print_coverage(report: Row) -> None:
         )
 
 
+def _print_strikes(report: Row) -> None:
+    def vulnerability(name: str) -> str:
+        low, high = (percent(report[f"{name}_{end}"]) for end in ("low", "high"))
+        return f"{percent(report[name])} (95% interval: {low} to {high})"
+
+    click.echo(
+        f"Of {report['strikes']:,} strikes, {percent(report['masked_rate'])} were masked, and "
+        f"{vulnerability('silent_rate')} corrupted data with no alarm."
+    )
+    if report["state_silent_rate"] is not None:
+        click.echo(f"Of those on flip-flops and latches, {vulnerability('state_silent_rate')} did.")
+    if report["cut_off_rate"]:
+        click.echo(
+            f"After the {report['horizon']:,} cycles for which they were followed, "
+            f"{percent(report['cut_off_rate'])} of the errors were still in the state, and "
+            f"{percent(report['latent_rate'])} were there without having shown."
+        )
+
+
 def print_report(report: Row) -> None:
     """Print a report from `design_report`."""
+    faults = (
+        "faults" if report["fault_model"] == STUCK_AT.name else f"{report['fault_model']} faults"
+    )
     click.echo(
         f"{report['unit']}.{report['revision']}: {report['gates']:,} gates, {report['faults']:,} "
-        f"faults, {report['collapsed']:,} after collapsing, {report['vectors']:,} vectors"
+        f"{faults}, {report['collapsed']:,} after collapsing, {report['vectors']:,} vectors"
     )
     _print_coverage(report)
+    if "strikes" in report:
+        _print_strikes(report)
     print_caveats(report)
     if report["safety"]:
         click.echo(
@@ -135,5 +171,8 @@ def print_report(report: Row) -> None:
         click.echo(f"\nThe {title} with the largest share of silent errors:")
         print_blocks(rows)
     if rankings:
-        click.echo(f"\n{_LEGEND}")
+        trials = "the vectors that a fault in the block corrupts, on average"
+        if "strikes" in report:
+            trials = "the block's strikes that corrupt data"
+        click.echo(f"\n{_LEGEND.format(trials=trials)}")
     click.echo()

@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 from stuckat.cli.output import spell
 from stuckat.core.formats import number_format
 from stuckat.core.reports.spelling import percent
+from stuckat.gates.netlist.fault_models import FAULT_TYPES
+from stuckat.gates.netlist.faults import fault_of
 from stuckat.signatures_db.analysis.statistics import SIGNATURE_OUTCOMES
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of, severity_class
@@ -53,20 +55,54 @@ def _net_name(signature: Signature) -> str | None:
     return name
 
 
+def _strike_facts(signature: Signature) -> Iterator[_Fact]:
+    """Say what became of a transient fault's strikes, each of which inverts it in one cycle."""
+    strikes, seen, latent = (signature[f"strikes{end}"] for end in ("", "_seen", "_latent"))
+    silent, detected = signature["strikes_silent"], signature["strikes_detected"]
+    counts = {
+        "masked": strikes - seen - latent,
+        "latent": latent,
+        "silent": silent,
+        "detected": detected,
+        "corrected or undecided": seen - silent - detected,
+    }
+    parts = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    yield "strikes", f"{strikes:,} ({parts})"
+    if (horizon := record_of(signature).info["horizon"]) is None:
+        return
+    latency, lifetime = (
+        f"mean {spell(signature[f'{name}_mean'])}, longest {signature[f'{name}_max']:,}"
+        for name in ("latency", "lifetime")
+    )
+    yield "latency", f"{latency} (the cycles until an output is first wrong)"
+    yield "lifetime", f"{lifetime} (the clock edges that the error survives in the state)"
+    if cut_off := signature["strikes_cut_off"]:
+        yield "", f"{cut_off:,} outlived the {horizon:,} cycles for which they were followed"
+
+
 def _fault_facts(signature: Signature) -> Iterator[_Fact]:
     """Say where the fault is, how it was measured, and how often it makes an output wrong."""
     info = record_of(signature).info
     site = signature["site"]
     if net := _net_name(signature):
         site += f" (on {net})"
-    yield "fault", f"{site} stuck at {signature['stuck_at']}"
+    yield "fault", f"{site} {FAULT_TYPES[fault_of(signature.id).type].description}"
     yield "stage", f"{signature['instance']} ({signature['source']})"
     yield "weight", f"{signature['weight']} (the number of equivalent faults that it stands for)"
+    if signature["depth"] is not None:
+        longest = f"the unit's longest has {info['depth']:,}"
+        yield "depth", f"its longest path has {signature['depth']:,} gates ({longest})"
     yield "stimulus", textwrap.shorten(info["stimulus"], 80, placeholder=" ...")
     activation = percent(signature["activation"])
-    yield "activation", f"an output is wrong on {activation} of {info['vectors']:,} vectors"
+    if record_of(signature).model.is_permanent:
+        yield "activation", f"an output is wrong on {activation} of {info['vectors']:,} vectors"
+        counted = "of those vectors"
+    else:
+        yield "activation", f"an output is wrong after {activation} of the strikes"
+        yield from _strike_facts(signature)
+        counted = "wrong vectors, in all strikes together"
     counts = (f"{signature[name]:,} {name}" for name in SIGNATURE_OUTCOMES if signature[name])
-    yield "outcome", f"{signature['outcome']} (of those vectors: {', '.join(counts)})"
+    yield "outcome", f"{signature['outcome']} ({counted}: {', '.join(counts)})"
     if info["alarm_window"]:
         yield "alarm window", f"{info['alarm_window']:,} (the cycles by which an alarm may be late)"
     if signature["wrong_valid"]:
@@ -76,6 +112,8 @@ def _fault_facts(signature: Signature) -> Iterator[_Fact]:
         f"vector {witness['vector']} gives {witness['output']}"
         for witness in signature["witnesses"]
     ]
+    for index, cycle in enumerate(signature["witness_strikes"] or ()):
+        witnesses[index] += f" (struck in {cycle})"
     if witnesses:
         yield "witnesses", ", ".join(witnesses)
     severity = signature["severity"]
