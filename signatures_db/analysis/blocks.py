@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stuckat.gates.netlist.graph import PORT_STAGE, Stage
+from stuckat.signatures_db.analysis.statistics import share_with_interval
 from stuckat.signatures_db.analysis.vulnerability import silent_rates, strike_figures, struck_sites
 from stuckat.signatures_db.signature import SEVERITY_CLASSES
 from stuckat.signatures_db.storage.record import UnitRecord
@@ -33,24 +34,6 @@ ORDERS = {
     "severity": ["catastrophic", "error_median", "bits"],
 }
 _MIN_SAMPLED = 10  # A block's means are trusted if this many of its faults, or all, were sampled.
-
-
-def _share_with_interval(name: str, count: int, total: int, probability: float) -> dict[str, Any]:
-    """Return `count / total` as `name`, with a 95% interval, or None for each if `total` is 0.
-
-    The interval is Wilson's, with a finite-population correction for the `probability` with which
-    each fault was sampled. So it has no width if every fault was.
-    """
-    if total == 0:
-        return dict.fromkeys([name, f"{name}_low", f"{name}_high"])
-    share, spread = count / total, 1.96**2 * (1 - probability) / total
-    middle = (share + spread / 2) / (1 + spread)
-    half_width = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
-    return {
-        name: share,
-        f"{name}_low": float(min(middle - half_width, share)),
-        f"{name}_high": float(max(middle + half_width, share)),
-    }
 
 
 def coverage(record: UnitRecord) -> dict[str, Any]:
@@ -69,13 +52,13 @@ def coverage(record: UnitRecord) -> dict[str, Any]:
     verdicts = Counter(record.masked["proof"].to_pylist())
     not_untestable = sampled - verdicts["untestable"] if record.is_proved else 0
     return {
-        **_share_with_interval("coverage", exposed, sampled, record.probability),
+        **share_with_interval("coverage", exposed, sampled, record.probability),
         "undetected": sampled - exposed,
         **{
             f"undetected_{verdict}": verdicts[verdict] if record.is_proved else None
             for verdict in ("testable", "untestable", "aborted")
         },
-        **_share_with_interval("testable_coverage", exposed, not_untestable, record.probability),
+        **share_with_interval("testable_coverage", exposed, not_untestable, record.probability),
     }
 
 

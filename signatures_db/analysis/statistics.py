@@ -12,6 +12,7 @@ docs/results/faults.md come from `effects`.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,24 @@ def _margin(parts: Floats, wholes: Floats) -> float:
 def _effective_size(weights: Floats) -> float:
     """Return Kish's effective sample size: how many equal weights would be as precise as these."""
     return float(weights.sum() ** 2 / np.sum(weights**2)) if weights.any() else 0.0
+
+
+def share_with_interval(name: str, count: float, total: int, probability: float) -> dict[str, Any]:
+    """Return `count / total` as `name`, with a 95% interval, or None for each if `total` is 0.
+
+    The interval is Wilson's, with a finite-population correction for the `probability` with which
+    each fault was sampled. So it has no width if every fault was.
+    """
+    if total == 0:
+        return dict.fromkeys([name, f"{name}_low", f"{name}_high"])
+    share, spread = count / total, 1.96**2 * (1 - probability) / total
+    middle = (share + spread / 2) / (1 + spread)
+    half_width = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return {
+        name: share,
+        f"{name}_low": float(min(middle - half_width, share)),
+        f"{name}_high": float(max(middle + half_width, share)),
+    }
 
 
 def status_shares(sampled: pa.Table) -> dict[str, float]:
