@@ -38,10 +38,15 @@ def main() -> int:
     """Train for a few steps with the fault and the detectors, and return the exit code."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--fault", metavar="ID", default=FAULT, help="default: %(default)s")
-    fault = parser.parse_args().fault
+    parser.add_argument("--layers", type=int, help="keep only the first LAYERS, to compile sooner")
+    options = parser.parse_args()
+    fault = options.fault
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    size = {"num_hidden_layers": options.layers} if options.layers else {}
+    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32, **size
+    )
     model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     compiled = torch.compile(model, fullgraph=True)
