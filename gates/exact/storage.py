@@ -2,35 +2,35 @@
 
 In exact mode, the injector passes some of a matmul's own operands through the faulty storage. It
 does so one *load* at a time: the storage starts with all flip-flops at 0, is filled, and is read
-back in full.
+back in full. Each *access*, which fills or reads one line, takes a cycle and is one operation.
 
 Every load uses the same addresses, so the netlist is simulated only once. The data in that run is
-symbolic: each bit is a *literal*, which names a node of the graph in `logic.py`. All of the control
-logic folds away, and leaves a small circuit from the written values to the few that can be read
-wrongly. One kernel runs that circuit on many loads at a time, each in its own bit (*lane*) of a
-word. Many matmuls have only a few loads, for which the 2,048 lanes of `gates/simulate/machine.py`
-would cost more than the matmul itself.
+symbolic: each bit is a *literal*, which names a node of the graph in `logic.py`. So is the bit that
+says whether the fault acts in an access, unless it always does. Nearly all of the control logic
+folds away, and leaves a small circuit from the written values to the few that can be read wrongly.
+`circuit.py` runs it on many loads at a time. Many matmuls have only a few loads, for which the
+2,048 lanes of `gates/simulate/machine.py` would cost more than the matmul itself.
+
+A transition fault acts on a change, so for it the past matters. Its load follows another one, with
+other data, and in a cache also a flush. If that earlier load can show, the fault is refused.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.gates.exact.chains import Patterns
-from stuckat.gates.exact.logic import FORMS, Logic
-from stuckat.gates.jit.compiler import Kernel, Memory
-from stuckat.gates.jit.language import Array, Flow, Value
+from stuckat.gates.exact.circuit import Circuit, shown_literal
+from stuckat.gates.exact.logic import FALSE, FORMS, TRUE, Logic
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist
-from stuckat.gates.simulate.transpose import transpose_square
 
 Literals = NDArray[np.int64]
 Access = Mapping[str, int]  # the value of each control input in one cycle; the rest are 0
-
-_WIDE_WORDS = 4  # With enough loads to fill them, a signal takes this many words, and not one.
 
 
 def _is_cache(netlist: Netlist) -> bool:
@@ -50,10 +50,25 @@ def _accesses(netlist: Netlist) -> Iterator[tuple[Access, Access]]:
         yield read, read
 
 
+class _Cycle(NamedTuple):
+    """One access, with the literals of the data on the write port, and of whether a fault acts."""
+
+    access: Access
+    written: Literals
+    acts: int
+
+
+def _load(netlist: Netlist, data: Literals, acts: Iterable[int]) -> list[_Cycle]:
+    """List the cycles that fill the storage with `data`, and then those that read it back."""
+    fills, reads = zip(*_accesses(netlist), strict=True)
+    lines = list(data.reshape(len(fills), -1))
+    return list(map(_Cycle, fills + reads, lines * 2, acts))
+
+
 class _SymbolicSimulator:
     """Runs a clocked netlist of two-input gates on literals, one level of gates at a time.
 
-    The constants 0 and 1 are held in two extra nets, numbered after the netlist's last net.
+    Three extra nets follow the netlist's last. They hold 0, 1, and what the faulty site shows.
     """
 
     def __init__(self, netlist: Netlist) -> None:
@@ -68,38 +83,45 @@ class _SymbolicSimulator:
         for gate in range(netlist.input_bits, len(netlist)):
             if netlist.kinds[gate] != "dff":
                 depth[gate] = 1 + max((depth[pin] for pin in netlist.fanin[gate]), default=0)
-        depths = np.array(depth)
+        depths = self._depths = np.array(depth)
         self._levels = [np.flatnonzero(depths == level) for level in range(1, depths.max() + 1)]
 
-    def read_back(self, logic: Logic, fault: Fault | None) -> Literals:
-        """Fill the storage with the inputs of `logic`, and return each read bit's literal."""
-        netlist, pins = self._netlist, self._pins.copy()
-        # A fault is injected by connecting the readers of the faulty wire to a constant net.
-        outputs = np.array(netlist.output_nets)
-        stuck = len(netlist) + (fault.stuck_at if fault else 0)
+    def read(self, logic: Logic, fault: Fault | None, cycles: Sequence[_Cycle]) -> list[Literals]:
+        """Run some cycles from the zero state, and return the literals that each of them reads."""
+        netlist, pins, outputs = (
+            self._netlist,
+            self._pins.copy(),
+            np.array(self._netlist.output_nets),
+        )
+        # A fault is injected by connecting the readers of the faulty wire to the last extra net.
+        shown, driver = len(netlist) + 2, 0
         if fault and fault.pin == OUTPUT_PORT:
-            outputs[fault.gate] = stuck
+            driver, outputs[fault.gate] = outputs[fault.gate], shown
         elif fault and fault.pin == GATE_OUTPUT:
-            pins[pins == fault.gate] = outputs[outputs == fault.gate] = stuck
+            driver = fault.gate
+            pins[pins == driver] = outputs[outputs == driver] = shown
         elif fault:
-            pins[fault.gate, fault.pin] = stuck
+            driver, pins[fault.gate, fault.pin] = pins[fault.gate, fault.pin], shown
         levels = [(gates, *pins[gates].T, *self._forms[gates].T) for gates in self._levels]
-        values = np.zeros(len(netlist) + 2, np.int64)
-        values[-1] = 1
+        values = np.zeros(len(netlist) + 3, np.int64)
+        values[len(netlist) + 1] = TRUE
         flip_flops, results = np.array(netlist.flip_flops), outputs[netlist.output_bits("result")]
-        accesses = list(_accesses(netlist))
-        data = np.arange(2, 2 * logic.first, 2).reshape(len(accesses), -1)
-        read = []
-        for phase in zip(*accesses, strict=True):  # all the fills, and then all the reads
-            for access, written in zip(phase, data, strict=True):
-                for port in netlist.inputs:
-                    bits = access.get(port.name, 0) >> np.arange(port.width) & 1
-                    values[list(port.nets)] = written if port.format else bits
-                for level in levels:
-                    _evaluate_level(logic, values, *level)
-                read.append(values[results])
-                values[flip_flops] = values[pins[flip_flops, 0]]
-        return np.concatenate(read[len(accesses) :])
+        read, before, depth = [], None, self._depths[driver]
+        for access, written, acts in cycles:
+            for port in netlist.inputs:
+                bits = access.get(port.name, 0) >> np.arange(port.width) & 1
+                values[list(port.nets)] = written if port.format else bits
+            for level in levels[:depth]:
+                _evaluate_level(logic, values, *level)
+            if fault:
+                now = int(values[driver])
+                before = now if before is None else before
+                values[shown], before = shown_literal(logic, fault.type, before, now, acts), now
+            for level in levels[depth:]:
+                _evaluate_level(logic, values, *level)
+            read.append(values[results])
+            values[flip_flops] = values[pins[flip_flops, 0]]
+        return read
 
 
 def _evaluate_level(logic: Logic, values: Literals, *level: Literals) -> None:
@@ -119,144 +141,112 @@ def _evaluate_level(logic: Logic, values: Literals, *level: Literals) -> None:
 _symbolic_simulator = functools.lru_cache(maxsize=4)(_SymbolicSimulator)
 
 
-class _Circuit(NamedTuple):
-    """The logic from a load's written values to those that are read back, as a kernel's argument.
+class _ReadBack(NamedTuple):
+    """What a load reads back under one fault. See `Storage` for the names."""
 
-    The kernel keeps its signals in an array. The bits of the sources come first, padded
-    to a multiple of 64. Then come the constant 0, the gates, and the bits that are read back. A
-    literal is twice a signal's address, plus 1 if the signal is inverted.
-    """
-
-    sources: Any  # the number of values that go in
-    reached: Any  # the number of values that come out
-    gates: Any  # (gate_count, 3): whether the gate is an XOR or an AND, and its two literals
-    gate_count: Any
-    outputs: Any  # (reached * width,): the literal of each bit that is read back
-    signal_count: Any
+    reached: NDArray[np.int64]
+    sources: NDArray[np.int64]
+    circuit: Circuit | None  # None if the result depends on the load before
 
 
-@Kernel
-def _read_back(
-    flow: Flow,
-    circuit: _Circuit,
-    written: Array,
-    read: Array,
-    loads: Value,
-    scratch: Array,
-    counters: Array,
-    *,
-    width: int,
-    words: int,
-) -> None:
-    """Run the circuit on each load. `counters` number the threads and the groups of loads."""
-    signals = scratch.vectors(words) + counters.atomic_fetch_increment() * circuit.signal_count
-    per_word, lanes = 64 // width, 64 * words
-    input_squares = (circuit.sources + per_word - 1) // per_word
-    gates = signals + input_squares * 64 + 1
-    outputs = gates + circuit.gate_count
-    signals[input_squares * 64] = flow.word(0).broadcast(words)
+@functools.lru_cache(maxsize=32)
+def _read_back(netlist: Netlist, fault: Fault, *, is_intermittent: bool) -> _ReadBack:
+    """Derive the circuit from a load's values, and the accesses in which the fault acts."""
+    width, lines = netlist.result_format.width, sum(1 for _ in _accesses(netlist))
+    data_bits, act_bits = lines * netlist.grid[1] * width, 2 * lines + -2 * lines % width
+    # The inputs are the load's data and its bits for acting. For a fault with memory, as many
+    # follow for the load before, and one for the flush.
+    own = data_bits + act_bits
+    logic = Logic(2 * own + 1 if fault.model.has_memory else own)
+    inputs = np.arange(2, 2 * logic.first, 2)
 
-    def signal(literal: Value) -> Value:
-        value: Value = signals[literal >> 1] ^ (flow.word(0) - (literal & 1)).broadcast(words)
-        return value
+    def load_from(first: int) -> list[_Cycle]:
+        acts = inputs[first + data_bits :].tolist() if is_intermittent else itertools.repeat(TRUE)
+        return _load(netlist, inputs[first : first + data_bits], acts)
 
-    def word_of(square: Array, lane: Value) -> Array:
-        """Locate a lane's values in a square that is not transposed into signals."""
-        return (square + (lane & 63)).words() + (lane >> 6)
+    load, earlier = load_from(0), load_from(own) if fault.model.has_memory else []
+    if earlier and _is_cache(netlist):
+        zeros = np.full_like(load[0].written, FALSE)
+        earlier.append(_Cycle({"flush": 1}, zeros, int(inputs[-1]) if is_intermittent else TRUE))
+    simulator = _symbolic_simulator(netlist)
+    healthy = np.reshape(simulator.read(logic, None, load)[-lines:], (-1, width))
+    faulty = np.reshape(simulator.read(logic, fault, earlier + load)[-lines:], (-1, width))
+    reached = np.flatnonzero((healthy != faulty).any(axis=1))
+    literals = faulty[reached].ravel().tolist()
+    used = np.array([node - 1 for node in logic.needed(literals) if node < logic.first], np.int64)
+    sources = np.union1d(used[used < data_bits] // width, reached)
+    if (used >= own).any():
+        return _ReadBack(reached, sources, None)
+    nodes = (1 + sources[:, np.newaxis] * width + np.arange(width)).ravel().tolist()
+    if is_intermittent:
+        nodes += range(1 + data_bits, 1 + own)
+    return _ReadBack(reached, sources, Circuit(logic, nodes, literals, width))
 
-    with flow.each_shared(counters + 1, (loads + lanes - 1) // lanes) as group:
-        first = group * lanes
-        used_lanes = (loads - first).at_most(lanes)
-        with flow.each(input_squares) as number:
-            square = signals + number * 64
-            indices = [
-                (number * per_word + part).at_most(circuit.sources - 1) for part in range(per_word)
-            ]
-            with flow.each(used_lanes) as lane:
-                values, packed = written + (first + lane) * circuit.sources, flow.word(0)
-                for part, index in enumerate(indices):
-                    packed |= values[index] << part * width
-                word_of(square, lane)[0] = packed
-            transpose_square(flow, square, 1)
-        with flow.each(circuit.gate_count) as index:
-            gate = circuit.gates + index * 3
-            left, right = signal(gate[1]), signal(gate[2])
-            gates[index] = (gate[0] > 0).choose(left ^ right, left & right)
-        with flow.each(circuit.reached * width) as bit:
-            outputs[bit] = signal(circuit.outputs[bit])
-        with flow.each((circuit.reached + per_word - 1) // per_word) as number:
-            square = outputs + number * 64
-            transpose_square(flow, square, 1)
-            for part in range(per_word):
-                index = number * per_word + part
-                with flow.when(circuit.reached > index), flow.each(used_lanes) as lane:
-                    pattern = word_of(square, lane)[0] >> part * width
-                    read[(first + lane) * circuit.reached + index] = pattern
+
+def why_inexact(netlist: Netlist, fault: Fault, *, is_marginal: bool = False) -> str | None:
+    """Say why exact mode cannot tell what storage with this fault reads back, or return None."""
+    if (
+        fault.model.has_memory
+        and not _read_back(netlist, fault, is_intermittent=is_marginal).circuit
+    ):
+        return (
+            "what this fault does depends on the values that the storage held before, which a "
+            "matmul's operands do not tell"
+        )
+    return None
 
 
 class Storage:
-    """A cache or a register file with one fault.
+    """A cache or a register file with one fault, which `why_inexact` must accept.
+
+    Args:
+        netlist: The storage.
+        fault: The fault.
+        is_intermittent: Whether the fault acts in only some accesses. A transient fault always is.
 
     Attributes:
         is_cache: Whether it is a cache, and not a register file.
         format: The number format of the values that it stores.
         capacity: The number of values in a load.
+        accesses: The number of accesses in a load.
+        is_intermittent: Whether `read_back` must be told the accesses in which the fault acts.
         reached: The sorted indices, within a load, of the values that the fault may change.
         sources: The sorted indices of the values that those depend on, themselves included.
     """
 
-    def __init__(self, netlist: Netlist, fault: Fault) -> None:
+    def __init__(self, netlist: Netlist, fault: Fault, *, is_intermittent: bool = False) -> None:
+        self._netlist, self._fault = netlist, fault
         self.is_cache, self.format = _is_cache(netlist), netlist.result_format
-        width = self.format.width
-        self.capacity = sum(1 for _ in _accesses(netlist)) * netlist.grid[1]
-        logic = Logic(self.capacity * width)
-        simulator = _symbolic_simulator(netlist)
-        healthy = simulator.read_back(logic, None).reshape(-1, width)
-        faulty = simulator.read_back(logic, fault).reshape(-1, width)
-        self.reached = np.flatnonzero((healthy != faulty).any(axis=1))
-        literals = faulty[self.reached].ravel().tolist()
-        needed = logic.needed(literals)
-        written = np.array([node - 1 for node in needed if node < logic.first], np.int64)
-        self.sources = np.union1d(written // width, self.reached)
-
-        inputs = (1 + self.sources[:, np.newaxis] * width + np.arange(width)).ravel().tolist()
-        computed = [node for node in needed if node >= logic.first]
-        zero = len(inputs) + -len(inputs) % 64
-        address_of = {node: address for address, node in enumerate(inputs)}
-        address_of |= {node: address for address, node in enumerate([0, *computed], start=zero)}
-
-        def moved(literal: int) -> int:
-            return 2 * address_of[literal >> 1] + (literal & 1)
-
-        nodes = (logic.nodes[node] for node in computed)
-        gates = [(is_xor, moved(left), moved(right)) for is_xor, left, right in nodes]
-        self._circuit = _Circuit(
-            sources=len(self.sources),
-            reached=len(self.reached),
-            gates=Memory.of(np.array(gates, np.uint32)),
-            gate_count=len(gates),
-            outputs=Memory.of(np.array(list(map(moved, literals)), np.uint32)),
-            signal_count=zero + 1 + len(gates) + len(literals) + -len(literals) % 64,
+        lines = sum(1 for _ in _accesses(netlist))
+        self.capacity, self.accesses = lines * netlist.grid[1], 2 * lines
+        self.is_intermittent = is_intermittent or not fault.model.is_permanent
+        self.reached, self.sources, circuit = _read_back(
+            netlist, fault, is_intermittent=self.is_intermittent
         )
+        assert circuit, fault
+        self._circuit = circuit
 
-    def read_back(self, written: Patterns, threads: int = 1) -> Patterns:
+    @functools.cached_property
+    def intermittent(self) -> "Storage":
+        """The same storage, with a fault that acts in only some accesses. It may reach more."""
+        if self.is_intermittent:
+            return self
+        return Storage(self._netlist, self._fault, is_intermittent=True)
+
+    def read_back(
+        self, written: Patterns, threads: int = 1, acts: NDArray[np.bool_] | None = None
+    ) -> Patterns:
         """Return the bit patterns that are read back, with the shape (loads, len(reached)).
 
-        `written` has the shape (loads, len(sources)). Each load starts with all flip-flops at 0, so
-        loads do not affect each other.
+        Args:
+            written: (loads, len(sources)) bit patterns. Loads do not affect each other.
+            threads: The most threads to use.
+            acts: For an intermittent fault, the (loads, accesses) in which it acts.
         """
-        assert written.shape[1] == len(self.sources)
-        read = np.empty((len(written), len(self.reached)), written.dtype)
-        words = _WIDE_WORDS if len(written) > 32 * _WIDE_WORDS else 1
-        _read_back.on_threads(
-            threads,
-            self._circuit,
-            np.ascontiguousarray(written),
-            read,
-            len(written),
-            np.empty((threads, self._circuit.signal_count, words), np.uint64),
-            np.zeros(2, np.uint64),
-            width=self.format.width,
-            words=words,
-        )
-        return read
+        assert (acts is not None) == self.is_intermittent
+        if acts is not None:
+            if padding := -self.accesses % self.format.width:
+                acts = np.pad(acts, ((0, 0), (0, padding)))
+            packed = np.packbits(acts, axis=1, bitorder="little")
+            written = np.hstack([written, packed.view(written.dtype)])
+        return self._circuit.evaluate(written, threads)

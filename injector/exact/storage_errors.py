@@ -17,6 +17,7 @@ from stuckat.gates.jit.reals import REAL_FORMATS, Real, decoded, encoded
 from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.storage_loads import (
     GATHERED,
+    Acts,
     Geometry,
     Loads,
     Operands,
@@ -298,7 +299,7 @@ NO_ERRORS = Results(elements=np.zeros((3, 0), np.int64), sums=np.zeros((2, 0)), 
 
 
 def errors_of(
-    unit: Storage, geometry: Geometry, loads: Loads, operands: Operands, threads: int
+    unit: Storage, geometry: Geometry, loads: Loads, operands: Operands, threads: int, acts: Acts
 ) -> Results:
     """Pass the loads through the faulty array, and return the outputs whose operands changed.
 
@@ -310,7 +311,7 @@ def errors_of(
         loads,
         slots_of(unit),
         operands.written,
-        read=unit.read_back(operands.written, threads),
+        read=unit.read_back(operands.written, threads, acts),
         spoiled=np.zeros((loads.tile_count, geometry.rows + geometry.cols), np.uint8),
         bounds=np.zeros(loads.tile_count + 1, np.int64),
     )

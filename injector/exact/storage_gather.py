@@ -19,7 +19,7 @@ from stuckat.injector.exact.memory import indices_of
 from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.severity import healthy_norm
 from stuckat.injector.exact.storage_errors import errors_of
-from stuckat.injector.exact.storage_loads import GATHERED, Geometry, Loads, Operands
+from stuckat.injector.exact.storage_loads import GATHERED, Acts, Geometry, Loads, Operands
 from stuckat.injector.exact.writing import values_needed
 from stuckat.injector.rounding import bits_of, cast_operand
 from stuckat.intercept.matmuls import Matmul, Operand
@@ -99,7 +99,13 @@ class _Picker:
 
 
 def gathered_errors(
-    unit: Storage, matmul: Matmul, geometry: Geometry, loads: Loads, threads: int, is_whole: bool
+    unit: Storage,
+    matmul: Matmul,
+    geometry: Geometry,
+    loads: Loads,
+    threads: int,
+    acts: Acts,
+    is_whole: bool,
 ) -> Results:
     """Give the results of `errors_of`, for operands on any device and in any format.
 
@@ -109,14 +115,14 @@ def gathered_errors(
     picker, shape = _Picker(unit, geometry, loads), matmul.shape[:3]
     picked = [picker.pick(0, matmul.a), picker.pick(1, matmul.b)]
     if transfer.is_local(matmul.a.view):
-        return errors_of(unit, geometry, loads, picker.operands(picked), threads)
+        return errors_of(unit, geometry, loads, picker.operands(picked), threads, acts)
     extras = [healthy_norm(matmul)] if is_whole else []
     # Where outputs are added together, the elements that `write` needs depend on which are wrong.
     if is_whole and not matmul.out.folded:
         outputs = picker.outputs(shape)
         extras += values_needed(matmul.out, np.array(np.unravel_index(outputs, shape)), None)
     copies = transfer.fetch([*picked, *extras])
-    results = errors_of(unit, geometry, loads, picker.operands(copies[:2]), threads)
+    results = errors_of(unit, geometry, loads, picker.operands(copies[:2]), threads, acts)
     if len(extras) > 1:
         wrong = np.searchsorted(outputs, np.ravel_multi_index(tuple(results.elements), shape))
         results = results._replace(fetched=[copy[torch.from_numpy(wrong)] for copy in copies[3:]])

@@ -32,6 +32,8 @@ from stuckat.injector.exact import transfer
 from stuckat.injector.exact.memory import Selection, memory_of
 from stuckat.intercept.matmuls import Layout, Matmul, Operand, axes_of, sizes_of
 
+Acts = NDArray[np.bool_] | None  # the (loads, accesses) in which a fault acts, or None for all
+
 GATHERED = len(REAL_FORMATS)  # stands for a format if torch has picked out the values
 _TILES_IN_A_TASK = 32
 
@@ -238,6 +240,17 @@ def _list_loads(
     tiles[counts[0] * 4 + 3] = counts[1]
 
 
+def passes_of(geometry: Geometry, tile_count: int, address: int) -> range:
+    """Return the numbers of the passes that some tiles make through the faulty array.
+
+    The first value goes to `address`. Addresses are counted on past the storage's end, and pass `i`
+    begins at `i` times the capacity.
+    """
+    end = address + tile_count * geometry.tile_length
+    first = (address - geometry.array_size) // geometry.capacity + 1
+    return range(first, -(-end // geometry.capacity))
+
+
 def find_loads(unit: Storage, geometry: Geometry, tiles: range, address: int) -> Loads | None:
     """List the loads that put an element of a matrix into a slot that a fault can change.
 
@@ -251,10 +264,10 @@ def find_loads(unit: Storage, geometry: Geometry, tiles: range, address: int) ->
         The loads, or None if there is none.
     """
     size, length = geometry.array_size, len(tiles) * geometry.tile_length
-    first_end = (size - address - 1) % geometry.capacity + 1
-    passes = len(range(first_end, length + size, geometry.capacity))
+    passes = len(numbers := passes_of(geometry, len(tiles), address))
     if not passes:
         return None
+    first_end = numbers.start * geometry.capacity + size - address
     # A pass has one load, and another for each tile that begins during it.
     most = passes + min(len(tiles), passes * (size // geometry.tile_length + 1))
     table, ends = np.empty((most + 1, 4), np.int64), np.empty(most, np.int64)
