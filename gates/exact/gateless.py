@@ -1,6 +1,6 @@
 """Sum dot products with the CPU's own fused multiply-add alone.
 
-A healthy element of a systolic array gives exactly the same bits. So `systolic.py` uses these
+A healthy element of a systolic array gives exactly the same bits. So `systolic/` uses these
 kernels in place of the gates for the faults that lie outside an element's arithmetic. It
 first checks `keeps_subnormals`.
 
@@ -15,15 +15,33 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stuckat.gates.exact.acting import Acting, hit, marks
 from stuckat.gates.exact.arithmetic import Fused, each_task, sum_block
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.step import operand_row
-from stuckat.gates.exact.tiling import SIDE, Tiling
+from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.language import Array, Flow, Value
 from stuckat.gates.jit.vectors import Vector, VectorVariable
 
 Singles = NDArray[np.uint32]  # FP32 bit patterns
+
+IDLE_CYCLES = 3  # A tile has one before its products, and two after them.
+_MARKS_AT_ONCE = 1 << 22  # This bounds the memory.
+
+
+class Wire(NamedTuple):
+    """A fault on one of the bits that an element is given.
+
+    Attributes:
+        signal: "a", "b", "valid" or "first".
+        bit: Which bit of that signal it is.
+        shows: The fault's truth table, as in `FaultType`.
+    """
+
+    signal: str
+    bit: int
+    shows: tuple[tuple[int, int], tuple[int, int]]
 
 
 class _Job(NamedTuple):
@@ -48,25 +66,57 @@ def _sum_blocks(flow: Flow, job: _Job, count: Value, *, fused: Fused) -> None:
         sum_block(flow, fused, job.rows(lane), job.stride, job.length, job.sums + lane)
 
 
-def _sum_across_tiles(
-    flow: Flow, job: _Job, lanes: Array, tiles: Value, cells: Value, before: Array, *, fused: Fused
-) -> None:
-    """Sum each cell's products through all of its tiles, recording the total after each tile."""
-    with each_task(flow, job.counter, cells, needs_subnormals=True) as cell:
-        total = VectorVariable(flow, Vector.load(before + cell, 1), singles=True)
-        with flow.each(tiles) as tile:
-            rows = job.rows(lanes[tile * cells + cell])
-            with flow.each(job.length) as k:
-                a, b = (fused.decode(Vector.load(rows[side] + k, 1), side) for side in (0, 1))
-                total.value = fused.add(flow, [(a, b)], total.value)
-            fused.finished(total.value).store(job.sums + (tile * cells + cell))
+class _Drive(NamedTuple):
+    """The tiles in which a `Wire` is faulty, as a kernel's argument."""
+
+    lanes: Any  # (all tiles, cells), as in `Tiling`
+    cells: Any
+    tiles: Any  # in rising order
+    tile_count: Any
+    acts: Any  # (tile_count, cycles): 1 for each cycle in which the fault acts
+    acts_stride: Any  # 0 if all tiles share one row of `acts`
+    bit: Any
+    inverts: Any  # its bit `2 * before + now` is 1 if the fault then inverts the wire
+
+
+def _sum_across_tiles(flow: Flow, job: _Job, drive: _Drive, *, fused: Fused, signal: str) -> None:
+    """Run each cell through its tiles, cycle by cycle. `job.sums` is `running_sums`' `totals`."""
+    with (
+        each_task(flow, job.counter, drive.cells, needs_subnormals=True) as cell,
+        flow.each(drive.tile_count) as index,
+    ):
+        place, acts = (
+            drive.tiles[index] * drive.cells + cell,
+            drive.acts + index * drive.acts_stride,
+        )
+        total = VectorVariable(flow, Vector.load(job.sums + place, 1), singles=True)
+        (a, b), before, zero = job.rows(drive.lanes[place]), flow.variable(0), flow.word(0)
+
+        def run_cycle(cycle: Value, **inputs: Value) -> None:
+            now = inputs[signal] >> drive.bit & 1
+            inputs[signal] ^= (drive.inverts >> before[0] * 2 + now & acts[cycle]) << drive.bit
+            before[0] = now
+            with flow.when(inputs["valid"] > 0):
+                left, right = (fused.decode(Vector.of(inputs["ab"[i]]), i) for i in (0, 1))
+                with flow.when(inputs["first"] > 0):
+                    total.value = Vector.of(zero)
+                total.value = fused.add(flow, [(left, right)], total.value)
+
+        run_cycle(zero, a=zero, b=zero, valid=zero, first=zero)
+        run_cycle(zero + 1, a=a[0], b=b[0], valid=zero + 1, first=zero + 1)
+        with flow.each(job.length, start=1) as k:
+            run_cycle(k + 1, a=a[k], b=b[k], valid=zero + 1, first=zero)
+        last = job.length - 1
+        run_cycle(last + 2, a=a[last], b=b[last], valid=zero, first=zero)
+        run_cycle(last + 3, a=zero, b=zero, valid=zero, first=zero)
+        fused.finished(total.value).store(job.sums + (place + drive.cells))
 
 
 @functools.cache
-def _kernels(fused: Fused) -> list[Kernel]:
-    return [
-        Kernel(functools.partial(body, fused=fused)) for body in (_sum_blocks, _sum_across_tiles)
-    ]
+def _kernel(fused: Fused, signal: str | None = None) -> Kernel:
+    if signal is None:
+        return Kernel(functools.partial(_sum_blocks, fused=fused))
+    return Kernel(functools.partial(_sum_across_tiles, fused=fused, signal=signal))
 
 
 def _job(tiling: Tiling, operands: tuple[Patterns, Patterns], length: int, sums: Singles) -> _Job:
@@ -87,28 +137,43 @@ def fused_sums(
     """
     blocks = len(tiling.blocks)
     sums = np.empty(blocks * SIDE * SIDE, np.uint32)
-    _kernels(fused)[0].on_threads(
-        min(threads, blocks), _job(tiling, operands, length, sums), blocks
-    )
+    _kernel(fused).on_threads(min(threads, blocks), _job(tiling, operands, length, sums), blocks)
     return sums
 
 
 def running_sums(
     fused: Fused,
+    wire: Wire,
     tiling: Tiling,
     operands: tuple[Patterns, Patterns],
     length: int,
     threads: int,
-    before: Singles,
-) -> Singles:
-    """Sum like `fused_sums`, but let each cell add on to its sum from the tile before.
+    totals: Singles,
+    acting: Acting = None,
+    numbers: Indices | None = None,
+) -> None:
+    """Sum a core's tiles one after another, on healthy cells that are given one faulty bit.
 
-    `before` holds the (rows, columns) totals before the first tile.
-
-    Returns:
-        The FP32 patterns, in the tiling's shape of (tiles, rows, columns).
+    Args:
+        fused: The cells' arithmetic.
+        wire: The faulty bit.
+        tiling: As for `fused_sums`.
+        operands: As for `fused_sums`.
+        length: As for `fused_sums`.
+        threads: As for `fused_sums`.
+        totals: (tiles + 1, rows, columns): what the cells hold before the first tile, and their
+            healthy totals after each. The faulty totals take the place of those.
+        acting: The cycles in which the fault acts.
+        numbers: Each tile's number for `acting`. By default they count from 0.
     """
-    sums, lanes = np.empty(tiling.lanes.shape, np.uint32), np.ascontiguousarray(tiling.lanes)
-    job, cells = _job(tiling, operands, length, sums), before.size
-    _kernels(fused)[1].on_threads(min(threads, cells), job, lanes, len(sums), cells, before)
-    return sums
+    numbers = np.arange(len(tiling.lanes)) if numbers is None else numbers
+    cycles, cells = length + IDLE_CYCLES, totals[0].size
+    inverts = sum((wire.shows[was][now] ^ now) << 2 * was + now for was, now in np.ndindex(2, 2))
+    acted_in, run = hit(acting, numbers, cycles, threads), 1 + _MARKS_AT_ONCE // cycles
+    for start in range(0, len(acted_in) if length else 0, run):
+        tiles = acted_in[start : start + run]
+        acts = marks(acting, numbers[tiles if acting else tiles[:1]], cycles).view(np.uint8)
+        lanes, stride = np.ascontiguousarray(tiling.lanes), cycles if acting else 0
+        drive = _Drive(lanes, cells, tiles, len(tiles), acts, stride, wire.bit, inverts)
+        job = _job(tiling, operands, length, totals)
+        _kernel(fused, wire.signal).on_threads(min(threads, cells), job, drive)

@@ -185,9 +185,8 @@ def _read_back(netlist: Netlist, fault: Fault, *, is_intermittent: bool) -> _Rea
 
 def why_inexact(netlist: Netlist, fault: Fault, *, is_marginal: bool = False) -> str | None:
     """Say why exact mode cannot tell what storage with this fault reads back, or return None."""
-    if (
-        fault.model.has_memory
-        and not _read_back(netlist, fault, is_intermittent=is_marginal).circuit
+    if fault.model.has_memory and not all(
+        _read_back(netlist, fault, is_intermittent=flag).circuit for flag in {False, is_marginal}
     ):
         return (
             "what this fault does depends on the values that the storage held before, which a "

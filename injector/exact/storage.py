@@ -107,7 +107,7 @@ def _acting_loads(
     kept_loads, table = np.flatnonzero(is_kept[tile_of_load]), loads.tiles[is_kept]
     table[:, 3] = np.searchsorted(kept_loads, table[:, 3])
     kept = Loads(len(table) - 1, table, loads.ends[kept_loads])
-    return kept, marks(acting, passes[kept_loads], unit.accesses)
+    return kept, marks(acting, passes[kept_loads], unit.accesses) if len(kept_loads) else None
 
 
 def simulate_storage(

@@ -25,7 +25,6 @@ from exact_rigs import (
     as_tensor,
     assert_matches_reference,
     exact_mode_sums,
-    input_vectors,
     packed,
     random_operands,
 )
@@ -34,47 +33,12 @@ from stuckat.gates.exact.multiplier import Carry
 from stuckat.gates.exact.systolic import array_parts, systolic_unit
 from stuckat.gates.exact.tiling import tiling_of
 from stuckat.gates.netlist.faults import fault_of
-from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.database import current_units
 from support import netlist_of
+from systolic_oracle import places_in_rtl, sum_tile_by_tile
 
 SYSTOLIC_UNITS = [unit for unit in UNITS if "systolic" in unit]
-
-
-def sum_tile_by_tile(engine, fault, a, b):
-    """Compute `a @ b` on the whole array. Each tile starts in the state that the last one left."""
-    # Each tile has one idle cycle before its products and twelve after. The last four read it out.
-    a, b = np.pad(a, ((0, -M % 4), (1, 12))), np.pad(b, ((1, 12), (0, -N % 4)))
-    a[:, K + 1], b[K + 1] = a[:, K], b[K]  # the last operands stay for a cycle after `valid` falls
-    cycle, sums = np.arange(len(b)), np.zeros((len(a), b.shape[1]), np.uint64)
-    control = {
-        "valid": (cycle >= 1) & (cycle <= K),
-        "first": cycle == 1,
-        "row": (cycle - len(b)) % 4,
-    }
-    tiles, cycles = list(np.ndindex(len(a) // 4, b.shape[1] // 4)), []
-    for top, left in tiles:
-        a_ports = {f"a{i}": a[4 * top + i] for i in range(4)}
-        b_ports = {f"b{i}": b[:, 4 * left + i] for i in range(4)}
-        cycles.append(input_vectors(engine.netlist, len(b), **control, **a_ports, **b_ports))
-    (all_outputs,) = engine.simulate([np.concatenate(cycles)], fault)
-    for (top, left), outputs in zip(tiles, np.split(all_outputs, len(tiles)), strict=True):
-        sums[4 * top :, 4 * left :][:4, :4] = to_words(outputs[-4:].reshape(16, 32)).reshape(4, 4)
-    return sums[:M, :N]
-
-
-def places_in_rtl(netlist, row):
-    """List where a fault may lie in the RTL's array: one place, or all 16 for the readout."""
-    fault = fault_of(row["id"])
-    name = row["instance"]
-    if name == "ports":
-        name = next(port.name for port in netlist.inputs if fault.gate in port.nets)
-    if name in ("readout", "row"):
-        return [(0, *position) for position in np.ndindex(4, 4)]
-    down = re.search(r"(?:g_row\[|g_left\[|^a)(\d)", name)
-    across = re.search(r"(?:g_col\[|g_top\[|^b)(\d)", name)
-    return [(0, int(down[1]) if down else 0, int(across[1]) if across else 0)]
 
 
 @pytest.mark.slow
@@ -83,7 +47,9 @@ def test_a_matmul_of_awkward_sizes_equals_verilators_bit_for_bit(unit):
     def simulate(engine, faults, a, b):
         return [sum_tile_by_tile(engine, fault, a, b) for fault in faults]
 
-    assert_matches_reference(unit, 64, simulate, places_in_rtl)
+    assert_matches_reference(
+        unit, 64, simulate, lambda netlist, row: places_in_rtl(netlist, fault_of(row["id"]))
+    )
 
 
 def faults_that_may_carry(netlist):
@@ -133,7 +99,7 @@ def test_a_total_that_a_fault_carries_into_the_next_tile_matches_the_whole_netli
     usual_threads = torch.get_num_threads()
     for row in faults_that_may_carry(netlist):
         faulty = sum_tile_by_tile(engine, fault_of(row["id"]), a_bits, b_bits)
-        (place,) = places_in_rtl(netlist, row)
+        (place,) = places_in_rtl(netlist, fault_of(row["id"]))
         for threads, flushing in ((1, False), (3, False), (1, True)):
             torch.set_num_threads(threads)
             torch.set_flush_denormal(flushing)

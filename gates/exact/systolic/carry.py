@@ -1,8 +1,8 @@
-"""Faults that make a systolic element carry part of its total from one tile into the next.
+"""Stuck-at faults that make a systolic element carry part of its total into the next tile.
 
 An *element* is one multiply-add of a systolic array, and its *total* is the sum in its accumulator.
 The array computes a matmul's output one rectangle (a *tile*) at a time. A healthy element discards
-its total when the control bit `first` is 1, so `systolic.py` can compute all tiles independently.
+its total when the control bit `first` is 1, so all tiles can be computed independently.
 
 Under some faults, each tile instead starts from what the tile before it left. `between_tiles` finds
 out whether a fault is of that kind, or of the related kind that goes on adding after the control
@@ -17,9 +17,9 @@ import numpy as np
 
 from stuckat.gates.exact.gateless import Singles
 from stuckat.gates.exact.logic import FALSE, TRUE, Logic
-from stuckat.gates.exact.schedule import depth_first
+from stuckat.gates.exact.systolic.parts import Element, ElementNets
 from stuckat.gates.exact.tiling import SIDE, Indices, Tiling
-from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
+from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Netlist
 
 _LANES = SIDE * SIDE  # the lanes (dot products) in a block
@@ -28,15 +28,6 @@ _LANES = SIDE * SIDE  # the lanes (dot products) in a block
 # more, nearly every tile has a new starting value, and computing all tiles from each would be
 # wasted work.
 _MOST_STATES = 33
-
-
-class ElementNets(NamedTuple):
-    """The flip-flops that an element's next total is computed from."""
-
-    operands: Sequence[int]  # the bits of a, then those of b
-    total: Sequence[int]  # the accumulator, lowest bit first
-    valid: int  # 1 in a cycle whose product is to be added
-    first: int  # 1 in the cycle that starts a new sum
 
 
 class BetweenTiles(NamedTuple):
@@ -57,25 +48,12 @@ def between_tiles(netlist: Netlist, nets: ElementNets, fault: Fault) -> BetweenT
     logic = Logic(len(nets.total) + len(nets.operands))
     literals = range(2, 2 * logic.first, 2)
     old_total, operands = literals[: len(nets.total)], literals[len(nets.total) :]
-    inputs = [*nets.operands, *nets.total, nets.valid, nets.first]
-    outputs = [netlist.fanin[net][0] for net in nets.total]
-    order = depth_first(netlist, outputs, inputs)
+    element = Element(netlist, nets)
 
     def step(total: Sequence[int], valid: int, first: int, *, faulty: bool = True) -> list[int]:
         """Return the total after one cycle with these control bits, as literals of `logic`."""
-        values = dict(zip(inputs, [*operands, *total, valid, first], strict=True))
-        site = fault.gate if faulty else None
-        if site in values:
-            values[fault.gate] = fault.stuck_at
-        for gate in order:
-            pins = [values[pin] for pin in netlist.fanin[gate]]
-            if gate == site and fault.pin == GATE_OUTPUT:
-                values[gate] = fault.stuck_at
-                continue
-            if gate == site:
-                pins[fault.pin] = fault.stuck_at
-            values[gate] = logic.gate(netlist.kinds[gate], pins)
-        return [values[net] for net in outputs]
+        inputs = [*operands, *total, valid, first]
+        return element.step(logic, inputs, fault if faulty else None, lambda _: fault.stuck_at)
 
     idled = step(old_total, FALSE, FALSE)
     adds_while_idle = any(2 * node in operands for node in logic.needed(idled))
