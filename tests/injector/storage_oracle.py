@@ -1,7 +1,8 @@
 """A naive model of a core with faulty storage, which pushes every operand through, one at a time.
 
 It shares no code with exact mode. An *array* here is a function from the bit patterns that fill the
-RTL's array to the patterns that are read back.
+RTL's array to the patterns that are read back. For a fault that acts in only some accesses, it is a
+dict of such functions, with one for each pass through the array.
 """
 
 import itertools
@@ -39,7 +40,7 @@ def _read_back(values, address, capacity, unit, array):
     size, dtype, _ = SHAPES[unit]
     result, held = values.copy(), {}  # `held` maps a slot of the faulty array to a value's index
 
-    def empty_the_array():
+    def empty_the_array(array):
         stored = np.zeros(size, dtype)
         for slot, index in held.items():
             stored[slot] = np.float32(values[index])
@@ -56,7 +57,9 @@ def _read_back(values, address, capacity, unit, array):
         if slot < size:
             held[slot] = index
         if held and (slot == size - 1 or index == len(values) - 1):
-            empty_the_array()
+            empty_the_array(
+                array[(address + index) // capacity] if isinstance(array, dict) else array
+            )
     return result
 
 
