@@ -10,11 +10,11 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+from engine_rigs import marked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stuckat
-from engine_rigs import marked
 from exact_rigs import input_vectors, matmul_of
 from storage_oracle import faulty_product
 from stuckat.gates.exact.acting import Duty, Once, marks
@@ -23,7 +23,7 @@ from stuckat.gates.netlist.fault_models import FLIP, SA0, SA1, SLOW_TO_FALL, SLO
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault, FaultList
 from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
-from stuckat.injector.exact import storage, transfer
+from stuckat.injector.exact import storage
 from stuckat.injector.exact.storage import (
     capacity_of,
     first_address,
@@ -217,7 +217,7 @@ def test_a_matmul_has_the_errors_of_the_accesses_in_which_the_fault_acts(data):
         if data.draw(st.booleans()):
             patch.setattr(storage, "_VALUES_AT_ONCE", 500)
         if data.draw(st.booleans()):
-            patch.setattr(transfer, "is_local", lambda tensor: False)
+            patch.setattr(storage, "is_readable", lambda matmul: False)
         results = simulate_storage(unit, matmul_of(a, b), chip, place, acting=acting)
     healthy = (a.double() @ b.double()).numpy()
     np.testing.assert_allclose(healthy + errors_in(healthy.shape, results), expected, atol=1e-11)

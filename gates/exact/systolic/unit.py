@@ -64,8 +64,8 @@ class SystolicFault:
         return length + IDLE_CYCLES
 
     def operations(self, tiling: Tiling, length: int) -> int:
-        has_work = length and len(tiling.output_lanes)
-        return len(tiling.lanes) * self._cycles(tiling, length) if has_work else 0
+        # The cells also work on the zeros beyond a matrix's edge.
+        return len(tiling.lanes) * self._cycles(tiling, length) if length else 0
 
     def _compiled(
         self,
