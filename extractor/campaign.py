@@ -109,7 +109,7 @@ def run_campaign(
 
     with progress(title, len(faults) * measurement.trials) as advance:
         if isinstance(engine, FastEngine):
-            engine.prepare(stimulus)
+            engine.prepare(stimulus, model)
         map_batches = map_processes if engine.forkable else map_threads
         batches = _batches(engine, faults, jobs)
         measured = map_batches(measurement.measure, batches, advance, jobs)

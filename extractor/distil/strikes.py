@@ -22,7 +22,7 @@ from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import BLOCK
 from stuckat.gates.simulate.engine import Responses
-from stuckat.gates.simulate.marks import NEVER, Counts, count_lanes, first_lanes
+from stuckat.gates.simulate.marks import NEVER, Counts, first_lanes, last_lanes
 from stuckat.gates.simulate.strike_plan import StrikePlan
 
 _FATES = ("seen", "silent", "detected", "latent", "cut_off")
@@ -112,18 +112,18 @@ class StrikeTally:
         tally, horizon, offset = self.tally, self._plan.horizon, turn * self._spacing
         silent, alarms = tally.silent(), tally.outcomes[:, DETECTED].copy()
         cycles, footprint = self._plan.cycles(turn, self._sites), tally.footprint.copy()
-        first_wrong, lifetime = np.full(len(cycles), NEVER), np.zeros(len(cycles), np.int64)
+        first_wrong, last_alive = np.full(len(cycles), NEVER), cycles - 1
         for simulated in blocks:
             responses, block = self._plan.within_horizon(simulated, cycles), simulated.block
             moved = dataclasses.replace(block, start=offset + block.start)
             read = tally.add(dataclasses.replace(responses, block=moved), offset + cycles + horizon)
             first_wrong = np.minimum(first_wrong, block.start + first_lanes(tally.changed))
             assert responses.in_state is not None
-            lifetime += count_lanes(responses.in_state)
+            last_alive = np.maximum(last_alive, block.start + last_lanes(responses.in_state))
             yield dataclasses.replace(read, block=block)
 
-        # A state that is right again stays right. So an error that is in the state at the end of
-        # the horizon was there in all its cycles.
+        # The cycles with a wrong state need not start at once: a gated clock's edge comes later.
+        lifetime = last_alive + 1 - cycles
         is_seen, is_cut_off = first_wrong < NEVER, lifetime == horizon
         is_silent = tally.silent() > silent
         is_detected = (tally.outcomes[:, DETECTED] > alarms) & ~is_silent

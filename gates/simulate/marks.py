@@ -32,3 +32,12 @@ def first_lanes(planes: Words) -> Counts:
     index = (planes != 0).argmax(axis=1)
     word = planes[np.arange(len(planes)), index]
     return np.where(word != 0, 64 * index + np.bitwise_count(~word & (word - _ONE)), NEVER)
+
+
+def last_lanes(planes: Words) -> Counts:
+    """Return the highest marked lane of each of (faults, WORDS) planes, or `-NEVER`."""
+    index = WORDS - 1 - (planes[:, ::-1] != 0).argmax(axis=1)
+    word = planes[np.arange(len(planes)), index]
+    for shift in (1, 2, 4, 8, 16, 32):  # Set every bit below the highest.
+        word |= word >> np.uint64(shift)
+    return np.where(word != 0, 64 * index + np.bitwise_count(word) - 1, -NEVER)

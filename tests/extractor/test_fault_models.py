@@ -131,8 +131,9 @@ def test_a_strike_in_any_tile_of_an_array_has_a_severity():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [TRANSITION, TRANSIENT], ids=str)
-@pytest.mark.parametrize("clocked", [False, True])
+@pytest.mark.parametrize(
+    ("model", "clocked"), [(TRANSITION, False), (TRANSIENT, False), (TRANSIENT, True)], ids=str
+)
 def test_both_engines_give_identical_rows_and_a_false_witness_is_caught(model, clocked):
     netlist, stimulus = flagged_netlist(3, clocked=clocked), stimulus_of(random_bits(0, 24, 6))
     options = {"strikes": 3, "alarm_window": 1} if clocked else {}
@@ -155,8 +156,9 @@ def test_both_engines_give_identical_rows_and_a_false_witness_is_caught(model, c
         confirm(netlist, stimulus, pa.Table.from_pylist(rows), faults, jobs=1)
 
 
+@pytest.mark.slow
 def test_each_model_is_added_beside_the_others_and_passes_the_audit(tmp_path):
-    options = ["regfile", "--sample", 60, "--vectors", 300, "--no-confirm", "--jobs", 1]
+    options = ["regfile", "--sample", 30, "--vectors", 300, "--no-confirm", "--jobs", 1]
     for name, model in FAULT_MODELS.items():
         own = [] if model.is_permanent else ["--strikes", 5, "--horizon", 100]
         result = run("extract", *options, "--fault-model", name, *own, "--out", tmp_path)

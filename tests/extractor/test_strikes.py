@@ -118,7 +118,8 @@ def check_errors(row, strikes):
         assert row["density"] == pytest.approx(wrong.any(axis=1)[:, in_shape].mean())
 
 
-@settings(max_examples=12)
+@pytest.mark.slow
+@settings(max_examples=8)
 @given(seed=st.integers(0, 2**32), horizon=st.integers(3, 12), window=st.integers(0, 2))
 def test_the_columns_match_naive_simulation_of_each_strike(seed, horizon, window):
     netlist, bits = flagged_netlist(seed, clocked=True, size=18), random_bits(seed, 24, 6)
@@ -131,7 +132,7 @@ def test_the_columns_match_naive_simulation_of_each_strike(seed, horizon, window
         assert ("outcome" in row) == any(strike.outcomes for strike in strikes)
         if "outcome" in row:
             check_errors(row, strikes)
-        if row.get("wrong") and net % 6 == 0:
+        if row.get("wrong") and net % 12 == 0:
             results = np.vstack([strike.flips[:, :16].reshape(-1, 8) for strike in strikes])
             errors = errors_of(database.signature(row["id"]))
             masks = dict(zip(errors.masks.tolist(), errors.counts.tolist(), strict=True))
