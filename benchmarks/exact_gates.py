@@ -6,9 +6,10 @@ of one block of SmolLM2-135M, on one core. Each figure is that time divided by t
 FP32 matmuls for the same layers. The exit code is 1 if the median fault misses a target.
 """
 
+import functools
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,14 @@ import torch
 
 import stuckat
 from stuckat.cli.output import print_table
+from stuckat.core.formats import Format
 from stuckat.core.workers.progress import progress
+from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.multiplier import MultiplyAddUnit
 from stuckat.gates.exact.storage import Storage
-from stuckat.gates.exact.tiling import tiling_of
+from stuckat.gates.exact.tiling import Tiling, tiling_of
+from stuckat.injector.faults import source_of
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.site import source_of
 from timing import median_ratio, seconds
 
 UNITS = ("tensor_h100_bf16", "systolic_bf16")
@@ -37,16 +40,26 @@ CASES = {
 }
 
 
+@functools.cache
+def _random_rows(fmt: Format, rows: int, k: int, side: int) -> Patterns:
+    return fmt.encode(np.random.default_rng([rows, k, side]).normal(size=(rows, k))).astype("u2")
+
+
+def calls_for(
+    unit: MultiplyAddUnit, chip: stuckat.Chip, shapes: Sequence[tuple[int, ...]]
+) -> list[tuple[Tiling, tuple[Patterns, Patterns], int]]:
+    """Return the first arguments of `unit.sums` for matmuls of the shapes (batch, m, n, k)."""
+    calls = []
+    for batch, m, n, k in shapes:
+        tiling = tiling_of(chip, 0, unit.cells(chip, (0, 0, 0)), (batch, m, n))
+        a, b = (_random_rows(unit.formats[i], tiling.padded_rows(i), k, i) for i in (0, 1))
+        calls.append((tiling, (a, b), k))
+    return calls
+
+
 def gates_of_a_block(unit: MultiplyAddUnit, chip: stuckat.Chip, tokens: int) -> Callable[[], None]:
     """Return a function that sums the faulty unit's outputs in each layer, on random operands."""
-    rng, calls = np.random.default_rng(0), []
-    for k, n in LAYERS:
-        tiling = tiling_of(chip, 0, unit.cells(chip, (0, 0, 0)), (1, tokens, n))
-        a, b = (
-            fmt.encode(rng.normal(size=(tiling.padded_rows(side), k))).astype(np.uint16)
-            for side, fmt in enumerate(unit.formats)
-        )
-        calls.append((tiling, (a, b), k))
+    calls = calls_for(unit, chip, [(1, tokens, n, k) for k, n in LAYERS])
 
     def run() -> None:
         for tiling, operands, k in calls:

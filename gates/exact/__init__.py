@@ -10,6 +10,7 @@ A unit's gates are first compiled to machine code:
 - `ternary.py`: maps the graph of AND and XOR nodes to AVX-512's three-input instructions.
 - `instructions.py`: writes the instructions for a few hundred gates.
 - `straight_line.py`: cuts the gates into such pieces and compiles them, with one fault or none.
+- `circuit.py`: interprets a small circuit that is particular to one fault, on many cases at once.
 
 The CPU's own arithmetic stands in for gates that have no fault:
 
@@ -32,6 +33,6 @@ Each family of units has its own model:
 - `multiplier.py`: FMAs, tensor cores and users' multiply-add units. `pipeline.py` checks that a
   user's unit is fit for this model, once `steady_state.py` has cut the loops of a tied handshake,
   and `ungating.py` has removed clock gates that are tied on.
-- `systolic.py`: systolic arrays. `carry.py` handles faults that carry a sum from tile to tile.
+- `systolic/`: systolic arrays.
 - `storage.py`: caches and register files.
 """

@@ -41,7 +41,7 @@ class Duty(NamedTuple):
 
 
 class Once(NamedTuple):
-    """A fault that acts in one operation, whose number is below the unit's count of them."""
+    """A fault that acts in one operation, numbered from 0, or in none if the number is -1."""
 
     operation: int
 
@@ -60,7 +60,8 @@ class Draw(NamedTuple):
     def of(cls, acting: Acting, steps: int) -> "Draw":
         """Describe how a fault acts in dot products of `steps` steps."""
         if isinstance(acting, Once):
-            return cls(_ONCE, *divmod(acting.operation, max(steps, 1)))
+            number, step = divmod(acting.operation, max(steps, 1))
+            return cls(_ONCE, number % 2**63, step)
         if acting is None or acting.chance == 1:
             return ALWAYS
         assert 0 < acting.chance < 1, acting

@@ -6,7 +6,7 @@ asks a unit which cells its fault can affect, and then for those cells' dot prod
 and without.
 
 `FeedbackUnit` implements this for FMAs, tensor cores and users' units, whose result is fed back
-from outside as the next addend. `systolic.py` implements it for systolic arrays.
+from outside as the next addend. `systolic/` implements it for systolic arrays.
 """
 
 import functools

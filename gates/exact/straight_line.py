@@ -338,5 +338,3 @@ class StraightCode:
         index = self._early if self._piece_of.get(net, end) < self._early else end
         faulty = self._overwriting(self.first_output + bit, fault_type)
         return self._spliced(faulty, index, index, net)
-
-    with_stuck_output = with_faulty_output

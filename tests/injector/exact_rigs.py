@@ -18,8 +18,8 @@ from stuckat.gates.exact.chains import CHUNK_BYTES
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import from_words
 from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.injector.faults import look_up, source_of
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.site import look_up, source_of
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 from stuckat.signatures_db.database import current_units
 from support import netlist_of

@@ -1,7 +1,7 @@
 """Transition faults, transient faults and marginal defects in exact mode's multiply-add units.
 
-The oracles are the naive simulator and Verilator. Each is given every operation as two vectors: the
-operation before it, in which the fault is idle, and then the operation itself.
+The oracles are Verilator and the naive simulator. The latter is given every operation as two
+vectors: the operation before it, in which the fault is idle, and then the operation itself.
 """
 
 import functools
@@ -53,27 +53,34 @@ class Matmul:
     def sums(self, acting, threads=1, carry=None):
         return self.unit.sums(self.tiling, self.operands, self.k, threads, carry, acting)
 
-    def expected(self, simulate, acts):
-        """Sum with `simulate(bits, fault, acts)`. Here `acts` is (outputs, steps)."""
-        netlist, count, products = self.netlist, self.outputs, self.unit.products
+    def vectors(self):
+        """Return the (steps, outputs, bits) inputs of every operation, with addends of zero."""
+        netlist, products, steps = self.netlist, self.unit.products, []
         factors = [np.pad(rows, ((0, 0), (0, -self.k % products))) for rows in self.factors]
-        before, sums = input_vectors(netlist, count), np.zeros(count, np.uint64)
         for step in range(self.steps):
-            ports = {netlist.ports_with("addend")[0].name: sums}
-            for role, rows in zip("ab", factors, strict=True):
-                for k, port in enumerate(netlist.ports_with(role), step * products):
-                    ports[port.name] = rows[:, k]
-            now = input_vectors(netlist, count, **ports)
-            pairs = np.stack([before, now], axis=1).reshape(2 * count, -1)
-            in_pairs = np.column_stack([np.zeros(count, bool), acts[:, step]]).ravel()
-            outputs = simulate(pairs, self.fault, in_pairs)[1::2]
-            before, sums = now, to_words(outputs[:, netlist.output_bits("result")])
-        return sums
+            ports = {
+                port.name: rows[:, k]
+                for role, rows in zip("ab", factors, strict=True)
+                for k, port in enumerate(netlist.ports_with(role), step * products)
+            }
+            steps.append(input_vectors(netlist, self.outputs, **ports))
+        return np.array(steps)
+
+    def naive_sums(self, acts):
+        """Sum with the fault in the operations that the (outputs, steps) `acts` mark."""
+        netlist, vectors = self.netlist, self.vectors()
+        addend, result = netlist.ports_with("addend")[0].nets, netlist.output_bits("result")
+        before, sums = np.zeros_like(vectors[0]), 0
+        for now, acts_now in zip(vectors, acts.T, strict=True):
+            now[:, addend] = sums
+            pairs = np.stack([before, now], axis=1).reshape(2 * self.outputs, -1)
+            in_pairs = np.column_stack([acts_now & False, acts_now]).ravel()
+            before, sums = now, naive_outputs(netlist, pairs, self.fault, in_pairs)[1::2, result]
+        return to_words(sums)
 
     def assert_equals_naive(self, acting, threads):
         acts = marks(acting, np.arange(self.outputs), self.steps)
-        naive = functools.partial(naive_outputs, self.netlist)
-        expected = np.array([self.expected(naive, which) for which in (acts, acts & False)])
+        expected = np.array([self.naive_sums(acts), self.naive_sums(acts & False)])
         actual = self.sums(acting, threads)
         is_left_out = ~acts.any(axis=1) & ~actual.any(axis=0)
         assert np.array_equal(actual, np.where(is_left_out, 0, expected))
@@ -176,7 +183,7 @@ def test_a_duty_of_one_is_a_permanent_fault_and_a_carry_goes_on_drawing():
     first, second = (matmul.sums(duty, carry=carry)[0] for _ in range(2))
     acts = marks(duty, np.arange(2 * matmul.outputs), matmul.steps)[matmul.outputs :]
     assert np.array_equal(first, matmul.sums(duty)[0])
-    assert np.array_equal(second, matmul.expected(functools.partial(naive_outputs, netlist), acts))
+    assert np.array_equal(second, matmul.naive_sums(acts))
     assert not np.array_equal(first, second)
 
 
@@ -187,23 +194,19 @@ def test_a_duty_of_one_is_a_permanent_fault_and_a_carry_goes_on_drawing():
 def test_100_transition_faults_and_100_transient_ones_equal_verilators_bit_for_bit(unit):
     netlist, rng = netlist_of(unit), random.Random(0)
     slow, flips = (rng.sample(faults_of(netlist, model), 100) for model in (TRANSITION, TRANSIENT))
-    k, changed = 6 * len(netlist.ports_with("a")), {TRANSITION: 0, TRANSIENT: 0}
+    k, steps = 6 * len(netlist.ports_with("a")), range(6)
+    matmuls = {fault: Matmul(netlist, fault, (1, 3, 3), k) for fault in slow + flips}
+    actual = {fault: matmuls[fault].sums(None) for fault in slow}
+    for fault in flips:
+        # Each output is struck in a matmul of its own, which leaves the other outputs out.
+        for step in rng.sample(steps, 2):
+            strikes = (Once(output * len(steps) + step) for output in range(9))
+            actual[fault._replace(cycle=step)] = sum(map(matmuls[fault].sums, strikes))
     with verilator_engine(netlist, slow + flips) as engine:
-
-        def simulate(bits, fault, acts):
-            return next(engine.simulate([bits], fault, lambda at, count: acts[at : at + count]))
-
-        for fault in slow + flips:
-            matmul = Matmul(netlist, fault, (1, 4, 4), k)
-            acts = np.full((matmul.outputs, matmul.steps), fault.model is TRANSITION)
-            if fault.model is TRANSITION:
-                actual = matmul.sums(None)
-            else:  # Each output is struck in a matmul of its own.
-                actual = np.zeros((2, matmul.outputs), np.uint32)
-                for output in range(matmul.outputs):
-                    step = rng.randrange(matmul.steps)
-                    actual += matmul.sums(Once(output * matmul.steps + step))
-                    acts[output, step] = True
-            assert np.array_equal(actual[0], matmul.expected(simulate, acts)), fault
-            changed[fault.model] += np.not_equal(*actual).any()
-    assert min(changed.values()) > 50, changed
+        vectors, addend = matmuls[slow[0]].vectors(), netlist.ports_with("addend")[0]
+        healthy, *expected = map(to_words, engine.accumulate([None, *actual], vectors, addend))
+    for (fault, sums), faulty in zip(actual.items(), expected, strict=True):
+        assert np.array_equal(sums, [faulty, healthy]), fault
+    changing = {fault[:3] for fault, sums in actual.items() if np.not_equal(*sums).any()}
+    counts = [sum(fault[:3] in changing for fault in faults) for faults in (slow, flips)]
+    assert min(counts) > 50, counts
