@@ -28,8 +28,8 @@ from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.injector.exact import storage, transfer
 from stuckat.injector.exact.storage import capacity_of, first_address, simulate_storage
+from stuckat.injector.faults import look_up, source_of
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.site import look_up, source_of
 from support import netlist_of
 
 SMALLEST = {"register_file_bytes": 128, "cache_bytes": 512}  # Every value meets the faulty array.
