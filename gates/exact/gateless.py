@@ -10,6 +10,7 @@ one output in each tile of the matmul.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,37 +80,60 @@ class _Drive(NamedTuple):
     inverts: Any  # its bit `2 * before + now` is 1 if the fault then inverts the wire
 
 
-def _sum_across_tiles(flow: Flow, job: _Job, drive: _Drive, *, fused: Fused, signal: str) -> None:
-    """Run each cell through its tiles, cycle by cycle. `job.sums` is `running_sums`' `totals`."""
+def _joined(words: Sequence[Value]) -> Vector:
+    """Make a vector of some words, whose number is a power of two."""
+    if len(words) == 1:
+        return Vector.of(words[0])
+    half = len(words) // 2
+    return _joined(words[:half]).picked(range(len(words)), _joined(words[half:]))
+
+
+def _sum_across_tiles(
+    flow: Flow, job: _Job, drive: _Drive, *, fused: Fused, signal: str, together: int
+) -> None:
+    """Run `together` cells at a time through their tiles. `job.sums` is `running_sums`' totals."""
+    groups = (drive.cells + together - 1) // together
     with (
-        each_task(flow, job.counter, drive.cells, needs_subnormals=True) as cell,
+        each_task(flow, job.counter, groups, needs_subnormals=True) as group,
         flow.each(drive.tile_count) as index,
     ):
-        place, acts = (
-            drive.tiles[index] * drive.cells + cell,
-            drive.acts + index * drive.acts_stride,
-        )
-        total = VectorVariable(flow, Vector.load(job.sums + place, 1), singles=True)
-        (a, b), before, zero = job.rows(drive.lanes[place]), flow.variable(0), flow.word(0)
+        cells = [(group * together + offset).at_most(drive.cells - 1) for offset in range(together)]
+        places = [drive.tiles[index] * drive.cells + cell for cell in cells]
+        rows = list(zip(*(job.rows(drive.lanes[place]) for place in places), strict=True))
+        total = VectorVariable(flow, _joined([job.sums[place] for place in places]), singles=True)
+        acts, before, zero = drive.acts + index * drive.acts_stride, flow.variable(0), flow.word(0)
 
-        def run_cycle(cycle: Value, **inputs: Value) -> None:
-            now = inputs[signal] >> drive.bit & 1
-            inputs[signal] ^= (drive.inverts >> before[0] * 2 + now & acts[cycle]) << drive.bit
-            before[0] = now
-            with flow.when(inputs["valid"] > 0):
-                left, right = (fused.decode(Vector.of(inputs["ab"[i]]), i) for i in (0, 1))
-                with flow.when(inputs["first"] > 0):
-                    total.value = Vector.of(zero)
-                total.value = fused.add(flow, [(left, right)], total.value)
+        def run_cycle(cycle: Value, k: Value | None, **controls: Value) -> None:
+            """Emit one cycle, whose operands are the rows' numbers `k`, or else zeros."""
 
-        run_cycle(zero, a=zero, b=zero, valid=zero, first=zero)
-        run_cycle(zero + 1, a=a[0], b=b[0], valid=zero + 1, first=zero + 1)
+            def shown(name: str, word: Value) -> Value:
+                if name != signal:
+                    return word
+                now = word >> drive.bit & 1
+                is_inverted, before[0] = drive.inverts >> before[0] * 2 + now & acts[cycle], now
+                return word ^ is_inverted << drive.bit
+
+            def operand(side: int) -> Vector:
+                words = [zero if k is None else row[k] for row in rows[side]]
+                if signal == "ab"[side]:  # All the cells that it feeds have the same row.
+                    return Vector.of(shown(signal, words[0])).repeated(together)
+                return _joined(words)
+
+            a, b = (fused.decode(operand(side), side) for side in (0, 1))
+            valid, first = (shown(name, controls.get(name, zero)) for name in ("valid", "first"))
+            with flow.when(valid > 0):
+                with flow.when(first > 0):
+                    total.value = Vector.of(zero).repeated(together)
+                total.value = fused.add(flow, [(a, b)], total.value)
+
+        run_cycle(zero, None)
+        run_cycle(zero + 1, zero, valid=zero + 1, first=zero + 1)
         with flow.each(job.length, start=1) as k:
-            run_cycle(k + 1, a=a[k], b=b[k], valid=zero + 1, first=zero)
-        last = job.length - 1
-        run_cycle(last + 2, a=a[last], b=b[last], valid=zero, first=zero)
-        run_cycle(last + 3, a=zero, b=zero, valid=zero, first=zero)
-        fused.finished(total.value).store(job.sums + (place + drive.cells))
+            run_cycle(k + 1, k, valid=zero + 1)
+        run_cycle(job.length + 1, job.length - 1)
+        run_cycle(job.length + 2, None)
+        for offset, place in enumerate(places):
+            job.sums[place + drive.cells] = fused.finished(total.value).picked([offset]).word()
 
 
 @functools.cache
@@ -170,10 +194,11 @@ def running_sums(
     cycles, cells = length + IDLE_CYCLES, totals[0].size
     inverts = sum((wire.shows[was][now] ^ now) << 2 * was + now for was, now in np.ndindex(2, 2))
     acted_in, run = hit(acting, numbers, cycles, threads), 1 + _MARKS_AT_ONCE // cycles
+    kernel, together = _kernel(fused, wire.signal), SIDE if cells > 1 else 1
     for start in range(0, len(acted_in) if length else 0, run):
         tiles = acted_in[start : start + run]
         acts = marks(acting, numbers[tiles if acting else tiles[:1]], cycles).view(np.uint8)
         lanes, stride = np.ascontiguousarray(tiling.lanes), cycles if acting else 0
         drive = _Drive(lanes, cells, tiles, len(tiles), acts, stride, wire.bit, inverts)
         job = _job(tiling, operands, length, totals)
-        _kernel(fused, wire.signal).on_threads(min(threads, cells), job, drive)
+        kernel.on_threads(min(threads, -(-cells // together)), job, drive, together=together)

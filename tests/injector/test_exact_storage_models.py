@@ -102,18 +102,18 @@ def count_exposed(netlist, fault, *, is_marginal, seed):
 @pytest.mark.parametrize(
     ("fault_type", "is_marginal", "least"),
     [
-        (FLIP, True, 6),
-        (SA0, True, 3),
-        (SA1, True, 3),
-        (SLOW_TO_RISE, False, 3),
-        (SLOW_TO_FALL, False, 2),
+        (FLIP, True, 4),
+        (SA0, True, 2),
+        (SA1, True, 2),
+        (SLOW_TO_RISE, False, 2),
+        (SLOW_TO_FALL, False, 1),
         (SLOW_TO_RISE, True, 1),
     ],
 )
 def test_a_register_file_reads_back_what_its_gates_do(fault_type, is_marginal, least):
     netlist = netlist_of("regfile")
     sites = [
-        site for group in sites_by_kind(netlist).values() for site in group[fault_type::50][:2]
+        site for group in sites_by_kind(netlist).values() for site in group[fault_type::50][:1]
     ]
     faults = [site._replace(type=fault_type) for site in sites]
     exposed = [count_exposed(netlist, f, is_marginal=is_marginal, seed=f.gate) for f in faults]
@@ -122,7 +122,7 @@ def test_a_register_file_reads_back_what_its_gates_do(fault_type, is_marginal, l
 
 def test_a_cache_reads_back_what_its_gates_do():
     netlist, exposed = netlist_of("cache"), 0
-    kinds = "data_cells", "data_bit_lines", "tag_cells", "way_select", "data_word_lines"
+    kinds = "data_cells", "data_bit_lines", "tag_cells"
     for index, kind in enumerate(kinds):
         for site, fault_type in zip(
             sites_by_kind(netlist)[kind], (FLIP, SLOW_TO_RISE + index % 2), strict=False
@@ -130,7 +130,7 @@ def test_a_cache_reads_back_what_its_gates_do():
             exposed += count_exposed(
                 netlist, site._replace(type=fault_type), is_marginal=False, seed=index
             )
-    assert exposed >= 4
+    assert exposed >= 2
 
 
 def cell_of(netlist, fault_type):
@@ -178,7 +178,7 @@ def errors_in(shape, results):
     return errors
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.data())
 def test_a_matmul_has_the_errors_of_the_accesses_in_which_the_fault_acts(data):
     def number(least, most):

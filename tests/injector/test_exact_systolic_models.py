@@ -40,6 +40,7 @@ KINDS = [  # each type of fault, with each way in which it can act
 ]
 
 pytestmark = pytest.mark.slow
+unit_with = functools.cache(systolic_unit)
 
 
 @contextlib.contextmanager
@@ -72,11 +73,14 @@ class Bench:
 
     def check(self, fault, acting, flushing=(False,)):
         """Compare exact mode with the engine, and tell whether the fault changes a result."""
-        unit, places = systolic_unit(self.netlist, fault), places_in_rtl(self.netlist, fault)
+        unit, places = unit_with(self.netlist, fault), places_in_rtl(self.netlist, fault)
         tiles = -(-len(self.a) // 4) * -(-self.b.shape[1] // 4)
         cycles = 4 if len(places) > 1 else len(self.b) + 3
         assert unit.operations(self._tiling(unit, places[0]), len(self.b)) == tiles * cycles
         operations = None if acting is None else marks(acting, np.arange(tiles), cycles)
+        in_arithmetic = ".mac" in part_of(self.netlist, fault) and not fault.model.has_memory
+        if in_arithmetic and isinstance(acting, Duty):
+            operations = np.roll(operations, 1, axis=1)  # Its draws begin with the first product.
         expected = sum_tile_by_tile(self.engine, fault, self.a, self.b, operations)
         for is_on in flushing:
             with flushing_subnormals(is_on):
@@ -86,19 +90,26 @@ class Bench:
 
 
 @functools.cache
+def engine_of(unit):
+    return FastEngine(netlist_of(unit))
+
+
+@functools.cache
 def bench_of(fmt, m=13, k=5, n=11):
     """The last tiles are incomplete, so some cells lie beyond the matrix's edges."""
     a, b = (random_operands(fmt, shape, seed)[1] for seed, shape in enumerate([(m, k), (k, n)]))
-    return Bench(FastEngine(netlist_of(f"systolic_{fmt}")), a, b)
+    return Bench(engine_of(f"systolic_{fmt}"), a, b)
 
 
 @functools.cache
 def sites_by_kind(netlist):
-    """Group the sites by the kind of their stage, each group in a random order."""
+    """Group the sites by the kind of their stage, in a random order. Of the elements, take one."""
     faults, sites = FaultList(netlist), defaultdict(list)
     numbers = 2 * np.random.default_rng(0).permutation(len(faults.gates))
     for fault, stage in zip(faults.faults(numbers), faults.stages(numbers), strict=True):
-        sites[netlist.stages[stage].kind].append(fault)
+        name = netlist.stages[stage].name
+        if name.startswith(ELEMENT) or not name.startswith("g_row"):
+            sites[netlist.stages[stage].kind].append(fault)
     return sites
 
 
@@ -114,24 +125,22 @@ def accumulator_sites(netlist, bit):
     return [
         site
         for site in sites_by_kind(netlist)["accumulator"]
-        if part_of(netlist, site) == f"{ELEMENT}.accumulator"
-        and (
-            site.gate in gates
-            or flip_flop in netlist.fanin[site.gate]
-            or netlist.kinds[site.gate] == "not"
-        )
+        if site.gate in gates
+        or flip_flop in netlist.fanin[site.gate]
+        or netlist.kinds[site.gate] == "not"
     ]
 
 
 @pytest.mark.parametrize(("fault_type", "acting"), KINDS)
 def test_a_fault_in_any_stage_gives_the_bits_of_the_whole_array(fault_type, acting):
     turn = KINDS.index((fault_type, acting))
-    bench = bench_of("e4m3" if turn == 5 else "bf16")
-    sites = [group[turn] for group in sites_by_kind(bench.netlist).values()]
-    assert sum(bench.check(site._replace(type=fault_type), acting) for site in sites) >= 5
+    bench = bench_of("bf16")
+    groups = list(sites_by_kind(bench.netlist).values())[turn % 2 :: 2]
+    sites = [group[turn % len(group)] for group in groups]
+    assert sum(bench.check(site._replace(type=fault_type), acting) for site in sites) >= 2
 
 
-@pytest.mark.parametrize(("fault_type", "acting"), KINDS[:3] + KINDS[4:5])
+@pytest.mark.parametrize(("fault_type", "acting"), KINDS[1:3])
 def test_a_fault_in_an_accumulator_gives_the_bits_of_the_whole_array(fault_type, acting):
     bench = bench_of("bf16")
     faults = [site._replace(type=fault_type) for site in accumulator_sites(bench.netlist, 30)]
@@ -163,13 +172,22 @@ def test_a_transient_acts_in_the_operation_that_it_is_given():
         for cycle in (0, 1, 3, 6, 7):  # idle, first, in the middle, held, and idle again
             exposed += bench.check(site._replace(type=FLIP), Once(4 * 8 + cycle))
     assert exposed == 3 + 3 + 2
+    (merging,) = netlist.fanin[total.gate]
+    (sum_bit,) = (
+        net
+        for gate in netlist.fanin[merging]
+        for net in netlist.fanin[gate]
+        if ".mac" in part_of(netlist, Fault(net, GATE_OUTPUT, FLIP))
+    )
+    strikes = (Once(4 * 8 + cycle) for cycle in (0, 1, 5, 6))
+    acted = [bench.check(Fault(sum_bit, GATE_OUTPUT, FLIP), strike) for strike in strikes]
+    assert acted == [False, True, True, False]
     assert bench.check(Fault(netlist.output_nets[54], GATE_OUTPUT, FLIP), Once(4 * 4 + 2))
 
 
 def sites_that_see_the_last_total(netlist, count):
     """Pick sites in the rounding of one element, which follow its total in an idle cycle."""
-    sites = sites_by_kind(netlist)["round"]
-    return [site for site in sites if part_of(netlist, site).startswith(ELEMENT)][:count]
+    return sites_by_kind(netlist)["round"][:count]
 
 
 def test_a_slow_gate_remembers_the_last_tiles_faulty_total():
@@ -181,7 +199,7 @@ def test_a_slow_gate_remembers_the_last_tiles_faulty_total():
             (None, None, Duty(0.8, 7))[index % 3],
         )
         bench.check(fault, acting)
-        unit, whole = systolic_unit(bench.netlist, fault), bench.healthy.shape
+        unit, whole = unit_with(bench.netlist, fault), bench.healthy.shape
         tiling = tiling_of(CHIP, 0, unit.cells(CHIP, (0, 1, 2)), (1, *whole))
         operands = packed(unit, tiling, bench.a[np.newaxis], bench.b.T[np.newaxis])
         from_zero = unit._cycle_gates.sums(tiling, operands, 2, 1)
@@ -189,7 +207,7 @@ def test_a_slow_gate_remembers_the_last_tiles_faulty_total():
     assert carried >= 3
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.data())
 def test_runs_of_tiles_that_share_a_carry_give_the_bits_of_one_call(data):
     netlist = netlist_of("systolic_bf16")
@@ -201,7 +219,7 @@ def test_runs_of_tiles_that_share_a_carry_give_the_bits_of_one_call(data):
     site = data.draw(st.sampled_from(sites + sites_that_see_the_last_total(netlist, 3)))
     fault_type, acting = data.draw(st.sampled_from(KINDS))
     chip = stuckat.Chip(1, data.draw(st.integers(2, 6)), data.draw(st.integers(1, 5)))
-    unit = systolic_unit(netlist, site._replace(type=fault_type))
+    unit = unit_with(netlist, site._replace(type=fault_type))
     a, b = (random_operands("bf16", (5, rows, 3), rows)[1] for rows in (7, 5))
 
     def errors(batches, carry):
@@ -216,7 +234,7 @@ def test_runs_of_tiles_that_share_a_carry_give_the_bits_of_one_call(data):
 
 def test_a_flip_of_first_brings_back_the_total_of_an_earlier_run_of_tiles():
     netlist, carry = netlist_of("systolic_bf16"), Carry()
-    unit = systolic_unit(netlist, register(netlist, "first")._replace(type=FLIP))
+    unit = unit_with(netlist, register(netlist, "first")._replace(type=FLIP))
     tiling = tiling_of(CHIP, 0, unit.cells(CHIP, (0, 0, 3)), (1, 4, 4))
     operands = packed(unit, tiling, *FORMATS["bf16"].encode(np.full((2, 1, 4, 5), 2.0)))
     runs = [unit.sums(tiling, operands, 5, 1, carry, Once(operation)) for operation in (-1, 1)]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from stuckat.core.chip import Chip, Place
-from stuckat.gates.exact.acting import Acting, hit
+from stuckat.gates.exact.acting import Acting, Once
 from stuckat.gates.exact.arithmetic import keeps_subnormals
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.dot_products import FaultyGates, Sums
@@ -26,8 +26,8 @@ _NEVER_FIRST = Wire("first", 0, FAULT_TYPES[SA0].shows)
 class ElementFault(SystolicFault):
     """A fault on an element's gates or flip-flops. It changes only that element's sums.
 
-    A stuck-at fault that always acts is the same in every cycle, and is run with as few of the idle
-    cycles as it needs. Any other fault is run through all of a tile's operations.
+    The gates are run through all of a tile's cycles only if the fault needs that. A stuck-at fault
+    that always acts needs fewer, and most faults in the arithmetic need no idle cycles at all.
     """
 
     def __init__(self, array: ArrayParts, fault: Fault, position: Position) -> None:
@@ -39,11 +39,15 @@ class ElementFault(SystolicFault):
             fault.gate in (self._nets.valid, self._nets.first)
             or netlist.stages[netlist.stage_of[fault.gate]].kind == "accumulator"
         )
+        # A fault on a wire gets them too, so that a `Duty` draws as it does in `running_sums`.
+        is_on_wire = fault.gate in array.signals
+        self._needs_idle_cycles = self._in_control or is_on_wire or fault.model.has_memory
         self._between = BetweenTiles(bits=0, never_restarts=False, adds_while_idle=False)
         if self._is_stuck and self._in_control and fault.gate not in array.totals:
             self._between = between_tiles(netlist, self._nets, fault)
         # Compile now, so that no matmul has to wait.
-        _ = self._stuck_gates if self._is_stuck else (self._cycle_gates, self._opening)
+        is_simple = self._is_stuck or not self._needs_idle_cycles
+        _ = self._gates if is_simple else (self._cycle_gates, self._opening)
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
@@ -58,7 +62,8 @@ class ElementFault(SystolicFault):
         return code.with_fault(fault)
 
     @functools.cached_property
-    def _stuck_gates(self) -> FaultyGates:
+    def _gates(self) -> FaultyGates:
+        """The gates for a constant fault, and for any that needs no idle cycles."""
         return self._compiled(
             functools.partial(self._program, is_constant=True),
             has_controls=self._in_control,
@@ -67,12 +72,13 @@ class ElementFault(SystolicFault):
 
     @functools.cached_property
     def _cycle_gates(self) -> FaultyGates:
+        """The gates that run through all of a tile's operations."""
         program = functools.partial(self._program, is_constant=False)
         return self._compiled(program, has_controls=True, holds_operands=True)
 
     @functools.cached_property
     def _opening(self) -> Opening | None:
-        if not (self._in_control or self._fault.model.has_memory):
+        if not self._needs_idle_cycles:
             return None
         return opening_of(self._array.netlist, self._nets, self._fault)
 
@@ -108,10 +114,27 @@ class ElementFault(SystolicFault):
             return
 
         def run(blocks: Indices, starts: Singles | None) -> Singles:
-            return self._stuck_gates.lane_sums(blocks, operands, length, threads, starts)
+            return self._gates.lane_sums(blocks, operands, length, threads, starts)
 
         from_zero = run(tiling.blocks, None)[tiling.lanes]
         totals[1:] = carried_sums(from_zero, totals[0], self._between.bits, tiling, run)
+
+    def _independent_sums(
+        self,
+        tiling: Tiling,
+        operands: tuple[Patterns, Patterns],
+        length: int,
+        threads: int,
+        acting: Acting,
+        numbers: Indices,
+    ) -> Sums:
+        """Sum tiles that do not affect each other. `numbers` has each tile's number."""
+        gates = self._cycle_gates if self._needs_idle_cycles else self._gates
+        if isinstance(acting, Once) and not self._needs_idle_cycles:
+            tile, cycle = divmod(acting.operation, self._cycles(tiling, length))
+            acting = Once(tile * length + cycle - 1 if 0 < cycle <= length else -1)
+        of_outputs = numbers[tiling.inside.nonzero()[0]]
+        return gates.sums(tiling, operands, length, threads, acting, of_outputs)
 
     def sums(
         self,
@@ -127,13 +150,12 @@ class ElementFault(SystolicFault):
         # A matmul's only output has nothing to take over from another tile, or to pass on.
         is_alone = carry is None and tiling.lanes.size == 1
         if is_constant and (is_alone or not self._between.bits):
-            return self._stuck_gates.sums(tiling, operands, length, threads)
+            return self._gates.sums(tiling, operands, length, threads)
         numbers = tile_numbers(tiling, carry, acting)
         wire = self._wire if not is_constant and keeps_subnormals() else None
         opening = None if is_constant or is_alone or wire or not length else self._opening
         if not (is_constant or wire or opening):
-            of_outputs = numbers[tiling.inside.nonzero()[0]]
-            return self._cycle_gates.sums(tiling, operands, length, threads, acting, of_outputs)
+            return self._independent_sums(tiling, operands, length, threads, acting, numbers)
 
         # `totals[t]` is what the cells hold before tile `t`. They start out as the healthy ones.
         totals = np.zeros((len(numbers) + 1, *tiling.lanes.shape[1:]), np.uint32)
@@ -146,9 +168,7 @@ class ElementFault(SystolicFault):
             running_sums(self._fused, wire, *job, acting, numbers)
         elif opening:
             tiles = Tiles(self._cycle_gates, tiling, operands, length, threads, acting, numbers)
-            opening.settle(
-                tiles, hit(acting, numbers, self._cycles(tiling, length), threads), totals
-            )
+            opening.settle(tiles, totals)
         else:
             self._stuck_totals(tiling, operands, length, threads, totals)
         if carry:

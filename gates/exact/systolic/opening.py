@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stuckat.gates.exact.acting import Acting, Once, marks
+from stuckat.gates.exact.acting import Acting, Once, hit, marks
 from stuckat.gates.exact.chains import Patterns
 from stuckat.gates.exact.circuit import Circuit, shown_literal
 from stuckat.gates.exact.dot_products import FaultyGates
@@ -35,8 +35,8 @@ Flags = NDArray[np.bool_]
 _WIDTH = 32  # the bits of a total, and of each value that the circuits take and give
 _LANES = SIDE * SIDE  # the lanes (dot products) in a block
 # A new total may give the next tile another key in turn. After this many rounds of following that,
-# all the remaining tiles are summed from their other key at once.
-_MOST_ROUNDS = 3
+# or if a round has more than this share of the tiles, all the rest are summed from their other key.
+_MOST_ROUNDS, _MOST_SHARE = 3, 1 / 8
 
 
 @functools.lru_cache(maxsize=128)
@@ -122,14 +122,14 @@ class Opening(NamedTuple):
         differs: Flags = (states[0] != states[1]).any(axis=1)
         return differs
 
-    def settle(self, tiles: Tiles, acted_in: Indices, totals: Singles) -> None:
+    def settle(self, tiles: Tiles, totals: Singles) -> None:
         """Turn the healthy totals after each tile into the faulty ones.
 
         Args:
-            tiles: The tiles.
-            acted_in: In rising order, those in which the fault acts. The rest stay healthy.
+            tiles: The tiles. Those in which the fault does not act stay healthy.
             totals: (tiles + 1, rows, columns): the totals before the first tile, and after each.
         """
+        acted_in = hit(tiles.acting, tiles.numbers, tiles.gates.steps(tiles.length), tiles.threads)
         if not len(acted_in):
             return
         if not self.key or totals[0].size > 1:
@@ -148,18 +148,21 @@ class Opening(NamedTuple):
         examples = np.array([assumed[where], totals[where, 0, 0]])[:: -1 if keys[0, where] else 1]
         leads_to, is_untried = np.tile(is_other[1:], (2, 1)), np.zeros(ends.shape[1], bool)
         is_untried[acted_in] = True
-        for round_number in itertools.count():
-            chosen = np.flatnonzero(is_untried & is_other[:-1])
-            if not len(chosen):
+
+        def worth_summing(are_wanted: Flags) -> Indices:
+            """Mark some tiles as tried, and list those whose other key changes their opening."""
+            wanted = np.flatnonzero(are_wanted)
+            is_untried[wanted] = False
+            return wanted[self._depends_on_key(tiles, wanted, examples)] if len(wanted) else wanted
+
+        for rounds in itertools.count():
+            if not len(chosen := worth_summing(is_untried & is_other[:-1])):
                 break
-            if round_number >= _MOST_ROUNDS:
-                chosen = np.flatnonzero(is_untried)
-            is_untried[chosen] = False
-            chosen = chosen[self._depends_on_key(tiles, chosen, examples)]
-            if len(chosen):
-                ends[1, chosen] = tiles.sums(chosen, examples[1 - keys[0, chosen]])
-                leads_to[1, chosen] = self._keys(ends[1, chosen]) != keys[0, chosen + 1]
-                is_other = _followed(leads_to)
+            if rounds >= _MOST_ROUNDS or len(chosen) > max(_MOST_SHARE * len(acted_in), SIDE):
+                chosen = np.append(chosen, worth_summing(is_untried))
+            ends[1, chosen] = tiles.sums(chosen, examples[1 - keys[0, chosen]])
+            leads_to[1, chosen] = self._keys(ends[1, chosen]) != keys[0, chosen + 1]
+            is_other = _followed(leads_to)
         totals[1:, 0, 0] = np.where(is_other[:-1], ends[1], ends[0])
 
 

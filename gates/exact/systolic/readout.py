@@ -65,19 +65,32 @@ def _tabulate(array: ArrayParts, fault: Fault, value: int) -> tuple[Singles, Sin
     return results.reshape(rows, 1 << rows, columns), driven[..., np.newaxis] * _ONES
 
 
-def _looked_up(table: Singles, totals: Singles) -> Singles:
-    """Look up every bit of some (groups, rows, columns) totals, for each row that is selected.
+class _Lookup:
+    """Looks up every bit of some totals in a (selected row, case, column) table."""
 
-    This is a tree of multiplexers. Each row's total selects between pairs of cases, which halves
-    their number until one is left.
-    """
-    cases = list(table[..., np.arange(totals.shape[-1]) % table.shape[-1]].swapaxes(0, 1))
-    for total in totals[:, :, np.newaxis].swapaxes(0, 1):
-        cases = [
-            low & ~total | high & total for low, high in zip(cases[::2], cases[1::2], strict=True)
+    def __init__(self, table: Singles) -> None:
+        cases = np.arange(table.shape[1])
+        # Only the rows whose totals make a difference are kept.
+        self._rows = [
+            row
+            for row in range(len(table))
+            if not np.array_equal(table, table[:, cases ^ 1 << row])
         ]
-    results: Singles = cases[0]
-    return results
+        self._table = table[:, cases & ~sum(1 << row for row in self._rows) == 0]
+
+    def __call__(self, totals: Singles) -> Singles:
+        """Return what each selected row gives, for some (groups, rows, columns) totals.
+
+        This is a tree of multiplexers. Each row's total selects between pairs of cases, which
+        halves their number until one is left. The result may need broadcasting to all the groups.
+        """
+        columns = np.arange(totals.shape[-1]) % self._table.shape[-1]
+        cases = list(self._table[np.newaxis, ..., columns].transpose(2, 0, 1, 3))
+        for total in (totals[:, row, np.newaxis] for row in self._rows):
+            pairs = zip(cases[::2], cases[1::2], strict=True)
+            cases = [low ^ (low ^ high) & total for low, high in pairs]
+        results: Singles = cases[0]
+        return results
 
 
 class ReadoutFault(SystolicFault):
@@ -92,7 +105,7 @@ class ReadoutFault(SystolicFault):
         shows = FAULT_TYPES[fault.type].shows
         forced = {row[now] for row in shows for now in (0, 1) if row[now] != now}
         tables, driven = zip(*(_tabulate(array, fault, value) for value in forced), strict=True)
-        self._driven, (self._group_size, cases, _) = driven[0], tables[0].shape
+        self._driven, (self._group_size, cases, _) = _Lookup(driven[0]), tables[0].shape
         selected = np.arange(cases) >> np.arange(self._group_size)[:, np.newaxis] & 1
         healthy = selected[..., np.newaxis].astype(np.uint32) * _ONES
         # These are the bits that change if the site takes a value that the fault can force.
@@ -101,7 +114,7 @@ class ReadoutFault(SystolicFault):
         # These are the rows and columns of the netlist's array that can be read wrongly.
         self._rows = np.flatnonzero(wrong.any(axis=1))
         self._columns = np.flatnonzero(wrong.any(axis=0))
-        self._errors = errors if len(self._columns) != 1 else errors[..., self._columns]
+        self._errors = _Lookup(errors if len(self._columns) != 1 else errors[..., self._columns])
 
     def cells(self, chip: Chip, place: Place) -> Cells:
         _, row, column = place
@@ -119,13 +132,13 @@ class ReadoutFault(SystolicFault):
     def _errors_in(self, tiles: Singles) -> Singles:
         """Mark the bits of some tiles' totals that are read wrongly if the fault acts."""
         totals = tiles.reshape(-1, self._group_size, tiles.shape[-1])
-        errors, fault_type = _looked_up(self._errors, totals), FAULT_TYPES[self._fault.type]
+        errors, fault_type = self._errors(totals), FAULT_TYPES[self._fault.type]
         if fault_type.has_memory:
             # If the site depends on the totals, it serves only one bit. The lookup is right for
             # that bit, and the others have no errors.
-            now = _looked_up(self._driven, totals)
-            errors &= inverted_bits(fault_type, np.roll(now, 1, axis=1), now)
-        return errors.reshape(tiles.shape)
+            now = self._driven(totals)
+            errors = errors & inverted_bits(fault_type, np.roll(now, 1, axis=1), now)
+        return np.broadcast_to(errors, totals.shape).reshape(tiles.shape)
 
     def sums(
         self,
