@@ -23,11 +23,13 @@ from stuckat.gates.simulate.unrolling import unroll, unroll_by_steps
 
 VECTORS = 2048
 RTL = """
-module row #(parameter Gated = 1) (input clk, en, input [15:0] a, b, output [31:0] y);
-  logic [31:0] sum [17];
-  logic [15:0] weight [17];
-  assign sum[0] = 0, weight[0] = b, y = sum[16];
-  for (genvar i = 0; i < 16; i++) begin : g_stage
+module row #(parameter Gated = 1, Stages = 16) (
+  input clk, en, input [15:0] a, b, output [31:0] y
+);
+  logic [31:0] sum [Stages + 1];
+  logic [15:0] weight [Stages + 1];
+  assign sum[0] = 0, weight[0] = b, y = sum[Stages];
+  for (genvar i = 0; i < Stages; i++) begin : g_stage
     wire wanted = en | weight[i][0];
     logic latched;
     always_latch if (!clk) latched = wanted;
@@ -41,12 +43,13 @@ endmodule
 """
 
 
-def load(*, gated: bool) -> Revision:
+def load(*, gated: bool, stages: int = 16) -> Revision:
     """Map the design with clock gates, or with enables."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "row.sv"
         path.write_text(RTL)
-        return load_design(Sources(files=(path,), parameters=(f"Gated={gated:d}",)), {}).revision
+        parameters = f"Gated={gated:d}", f"Stages={stages}"
+        return load_design(Sources(files=(path,), parameters=parameters), {}).revision
 
 
 def campaign_seconds(revision: Revision, vectors: int, every: int = 1) -> float:

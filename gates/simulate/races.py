@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stuckat.core.errors import join_names
 from stuckat.gates.netlist.clocking import clock_faults
-from stuckat.gates.netlist.faults import Fault, fault_id
+from stuckat.gates.netlist.faults import Fault
 from stuckat.gates.netlist.graph import Netlist
 from stuckat.gates.simulate.bits import from_planes
 from stuckat.gates.simulate.clocked import ClockedSimulator
@@ -35,16 +34,3 @@ def racing_faults(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus)
             rows = np.flatnonzero(raised.any(axis=0))
             racing.update(batch[n - 1] for n in responses.first_flip.searchsorted(rows, "right"))
     return [fault for fault in suspects if fault in racing]
-
-
-def race_notes(netlist: Netlist, faults: Sequence[Fault], stimulus: Stimulus) -> list[str]:
-    """Return a note that counts the `racing_faults` among `faults`, if there are any."""
-    racing = [fault_id(netlist.name, fault) for fault in racing_faults(netlist, faults, stimulus)]
-    if not racing:
-        return []
-    return [
-        f"{len(racing):,} of the {len(faults):,} simulated faults can move a clock edge onto a "
-        "change of data, or open a loop of latches, so their effect on a chip depends on its "
-        "delays; gates were given none, and flip-flops and latches equal ones: "
-        + join_names(racing, 3)
-    ]

@@ -16,6 +16,7 @@ from stuckat.gates.exact.ungating import gating_nets, without_gating
 from stuckat.gates.hdl.source.files import Sources
 from stuckat.gates.netlist.clocking import unset_state
 from stuckat.gates.netlist.constant_propagation import ConstantPropagator
+from stuckat.gates.netlist.fault_models import FLIP, SLOW_TO_FALL, SLOW_TO_RISE
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, FaultList, fault_of
 from stuckat.gates.netlist.port_settings import PortSetting
 from stuckat.gates.simulate import unrolling
@@ -112,6 +113,32 @@ def test_each_fault_of_a_clock_gate_acts_as_it_would_on_a_chip(icg, rows):
         Fault(icg.fanin[latch][1], GATE_OUTPUT, 1): stuck_open,
     }.items():
         assert simulate(icg, fault, en=en, d=d) == expected, fault
+
+
+def test_a_late_or_inverted_enable_loses_or_adds_a_pulse(icg):
+    en, d = [0, 0, 1, 1, 0, 0, 0, 0], [1, 2, 3, 4, 5, 6, 7, 8]
+    latch, first_bit = icg.names.index("l"), icg.output_nets[0]
+    enable = icg.fanin[latch][0]
+    for fault, expected in {
+        None: [0, 0, 0, 3, 4, 4, 4, 4],
+        Fault(enable, GATE_OUTPUT, SLOW_TO_RISE): [0, 0, 0, 0, 4, 4, 4, 4],
+        Fault(latch, GATE_OUTPUT, SLOW_TO_RISE): [0, 0, 0, 0, 4, 4, 4, 4],
+        Fault(enable, GATE_OUTPUT, SLOW_TO_FALL): [0, 0, 0, 3, 4, 5, 5, 5],
+        Fault(enable, GATE_OUTPUT, FLIP, cycle=3): [0, 0, 0, 3, 3, 3, 3, 3],
+        Fault(enable, GATE_OUTPUT, FLIP, cycle=5): [0, 0, 0, 3, 4, 4, 6, 6],
+        Fault(latch, GATE_OUTPUT, FLIP, cycle=5): [0, 0, 0, 3, 4, 6, 6, 6],
+        Fault(first_bit, GATE_OUTPUT, FLIP, cycle=1): [0, 1, 1, 3, 4, 4, 4, 4],
+    }.items():
+        assert simulate(icg, fault, en=en, d=d) == expected, fault
+
+
+@pytest.mark.parametrize("enable", ["clk", "g"])
+def test_a_transition_between_two_latches_is_a_whole_cycle_late(load, enable):
+    body = f"{GATE} reg m; always @* if (!{enable}) m = d; always @* if ({enable}) y = m;"
+    netlist, d = load(body), [0, 1, 1, 1, 0, 1, 0, 0]
+    fault = Fault(netlist.names.index("m"), GATE_OUTPUT, SLOW_TO_RISE)
+    assert simulate(netlist, en=[1] * 8, d=d) == [0, 0, 1, 1, 1, 0, 1, 0]
+    assert simulate(netlist, fault, en=[1] * 8, d=d) == [0, 0, 0, 1, 1, 0, 0, 0]
 
 
 def test_a_clock_gate_adds_the_faults_of_its_own_gates_and_no_others(icg):

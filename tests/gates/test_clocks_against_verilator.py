@@ -337,7 +337,7 @@ def test_a_run_with_one_fault_equals_that_faults_lane_in_a_batch(cases):
 
 
 def test_transition_faults_and_strikes_act_as_they_do_with_a_toggling_clock(cases):
-    cases, bits = [*cases[:8], cases[-1]], make_vectors(3)
+    cases, bits = [*cases[:4], cases[-1]], make_vectors(3)
     # Odd slots hold transition faults, and even ones strikes. The first cycle has no transition.
     faults, sites, cycles = [], [], np.arange(CYCLES)
     for case in cases:

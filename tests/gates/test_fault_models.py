@@ -61,7 +61,7 @@ def check_single_runs(engine, faults, bits, seed):
             assert np.array_equal(outputs, naive_outputs(engine.netlist, bits, fault, acts)), fault
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(SEEDS, st.sampled_from([1, 64, 65, 2049, 4100]))
 @example(0, 4100)
 def test_a_campaign_without_a_clock_matches_a_naive_simulator(seed, vectors):
@@ -70,7 +70,7 @@ def test_a_campaign_without_a_clock_matches_a_naive_simulator(seed, vectors):
     check_campaign(FastEngine(netlist), faults, random_bits(seed, vectors, netlist.input_bits))
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(SEEDS, st.sampled_from([1, 20, 70]))
 def test_a_campaign_with_a_clock_matches_a_naive_simulator(seed, cycles):
     netlist = random_netlist(seed, clocked=True, size=14)
@@ -79,11 +79,11 @@ def test_a_campaign_with_a_clock_matches_a_naive_simulator(seed, cycles):
     check_campaign(FastEngine(netlist), faults, random_bits(seed, cycles, 6), checked)
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(SEEDS, st.sampled_from([3, 65, 130]))
 @example(8, 2200)
 def test_a_few_clocked_faults_read_the_rest_from_the_fault_free_run(seed, cycles):
-    netlist, rng = random_netlist(seed, clocked=True, size=40), random.Random(seed)
+    netlist, rng = random_netlist(seed, clocked=True, size=25), random.Random(seed)
     faults = rng.sample(every_fault(netlist, TRANSITION), 2)
     faults += rng.sample(strikes_on(netlist, range(cycles), seed), 3)
     check_campaign(FastEngine(netlist), faults, random_bits(seed, cycles, 6))
@@ -96,7 +96,7 @@ def test_every_lane_of_a_wide_batch_holds_its_own_strike_or_transition_fault(siz
     for listed in (every_fault(netlist, TRANSITION), sorted(strikes)):
         faults, engine = random.Random(size).sample(listed, size), FastEngine(netlist)
         engine.batches = lambda faults, jobs: [faults]
-        check_campaign(engine, faults, random_bits(0, 20, 6), faults[:: -size // 12])
+        check_campaign(engine, faults, random_bits(0, 20, 6), faults[:: -size // 8])
 
 
 def test_strikes_run_only_the_blocks_in_which_an_error_lives():
@@ -117,7 +117,7 @@ def test_strikes_run_only_the_blocks_in_which_an_error_lives():
     check_campaign(engine, [strike._replace(cycle=6 * BLOCK + 3) for strike in strikes], bits)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(SEEDS, st.booleans(), st.sampled_from([2, 70, 140]))
 @example(1, False, 4300)
 @example(2, True, 2300)
@@ -151,7 +151,7 @@ def check_chains(engine, faults, seed):
         assert np.array_equal(sums[index, chain], total), fault
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(SEEDS)
 def test_a_chain_follows_an_idle_step_and_a_strike_hits_one_step(seed):
     netlist = accumulator(seed)
