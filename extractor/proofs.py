@@ -26,7 +26,7 @@ from stuckat.gates.atpg.generation import Verdict, generate_tests
 from stuckat.gates.atpg.limits import DEFAULT_CONFLICTS
 from stuckat.gates.atpg.pairs import launch_conditions
 from stuckat.gates.atpg.scan import scan_faults, scan_view
-from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
+from stuckat.gates.netlist.faults import OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Netlist, Port
 from stuckat.signatures_db.storage.record import SCAN_VIEW, USER_FAMILY, UnitRecord
 from stuckat.signatures_db.storage.schema import PROOFS
@@ -81,14 +81,16 @@ def _deduced(view: Netlist, faults: Sequence[Fault], stuck: Proofs, search: _Sea
         return np.select([*known, is_decided], np.array(PROOFS, object), np.array(None))
     nets, old = launch_conditions(view, faults)
     proofs: Proofs = stuck[np.arange(len(faults)), old]
-    # A test for the site stuck at the new value gives it the old one. If there is none, a test for
-    # the same fault is sought with the net as an output.
-    in_doubt = (proofs == "testable") & (stuck[np.arange(len(faults)), 1 - old] != "testable")
+    # A test for any site of the net, stuck at the new value, gives the net the old one. If there is
+    # none, such a test is sought with the net as an output.
+    takes = np.zeros((len(view), 2), np.bool_)
+    np.logical_or.at(takes, nets, stuck[:, ::-1] == "testable")
+    in_doubt = (proofs == "testable") & ~takes[nets, old]
     if in_doubt.any():
-        probe = Port(name="probe", nets=tuple(np.unique(nets[in_doubt]).tolist()))
-        gates, values = nets[in_doubt].tolist(), (1 - old[in_doubt]).tolist()
-        sought = [Fault(gate, GATE_OUTPUT, new) for gate, new in zip(gates, values, strict=True)]
-        proofs[in_doubt] = search(dataclasses.replace(view, outputs=(probe,)), sought)
+        goals, goal_of = np.unique(np.stack([nets, old])[:, in_doubt], axis=1, return_inverse=True)
+        probed = dataclasses.replace(view, outputs=(Port(name="y", nets=tuple(goals[0].tolist())),))
+        sought = [Fault(bit, OUTPUT_PORT, 1 - value) for bit, value in enumerate(goals[1].tolist())]
+        proofs[in_doubt] = np.array(search(probed, sought), object)[goal_of.ravel()]
     return proofs
 
 

@@ -20,6 +20,9 @@ y = OR(a, t)
 z = XOR(b, c)
 """
 CLOCKED = "INPUT(a)\nOUTPUT(y)\nq = DFF(d)\nd = XOR(a, q)\ny = AND(a, q)\n"
+# After a cycle in which `d` is 1, `q` and `d` stay 1. So launch-on-capture sees no fall of `d`, of
+# its pin from `a`, or of the stem and the two branches of `q`.
+STICKY = "INPUT(a)\nOUTPUT(y)\nq = DFF(d)\nd = OR(a, q)\ny = AND(a, q)\n"
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +30,7 @@ def _designs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "redundant.bench").write_text(REDUNDANT)
     (tmp_path / "clocked.bench").write_text(CLOCKED)
+    (tmp_path / "sticky.bench").write_text(STICKY)
 
 
 def _atpg(*arguments):
@@ -74,6 +78,38 @@ def test_extraction_with_the_vectors_exposes_exactly_the_detected_faults(
     assert healthy != faulty
 
 
+@pytest.mark.parametrize(
+    ("design", "model", "scheme", "untestable"),
+    [
+        # `t` and its pin from `a` are slow to rise unseen, and its pin from `b` is never seen.
+        (["redundant.bench"], "transition", [], 4),
+        (["clocked.bench", "--scan"], "transient", [], 0),
+        (["sticky.bench", "--scan"], "transition", [], 0),
+        (["sticky.bench", "--scan"], "transition", ["--scheme=launch-on-capture"], 5),
+    ],
+)
+def test_the_tests_of_the_other_models_expose_every_fault_that_is_claimed(
+    design, model, scheme, untestable, tmp_path
+):
+    files = ["--fault-model", model, "--out=v.csv", "--verdicts=f.csv"]
+    counts = json.loads(_atpg(*design, *files, *scheme, "--json").stdout)
+    assert list(counts) == ["faults", "detected", "untestable", "aborted", "vectors"]
+    assert (counts["untestable"], counts["aborted"]) == (untestable, 0)
+    detected = [row for row in _rows((tmp_path / "f.csv").read_text()) if row["vector"]]
+    options = ["--stimulus=v.csv", "--fault-model", model, "--all", "--no-confirm", "--jobs=1"]
+    assert run("extract", *design, *options, "--out=db").exit_code == 0
+    exposed = stuckat.open_db("db", fault_model=model).signatures["id"].to_pylist()
+    assert len(detected) == counts["detected"]
+    assert {row["id"] for row in detected} <= set(exposed)
+    assert scheme or len(exposed) == len(detected)
+
+    healthy, faulty = (
+        _rows(run("simulate", *design, "--stimulus=v.csv", *fault).stdout)
+        for fault in ([], ["--fault", detected[-1]["id"]])
+    )
+    assert healthy[int(detected[-1]["vector"])] != faulty[int(detected[-1]["vector"])]
+
+
 def test_a_tied_input_makes_more_faults_untestable():
     result = _atpg("redundant.bench", "--tie", "a=0", "--out", "v.csv", "--json")
     assert json.loads(result.stdout)["untestable"] > 2
@@ -83,6 +119,12 @@ def test_a_tied_input_makes_more_faults_untestable():
     ("arguments", "message"),
     [
         (["clocked.bench"], "give --scan"),
+        (["clocked.bench", "--fault-model=transition"], "give --scan"),
+        (["clocked.bench", "--scan", "--scheme=enhanced-scan"], "give --fault-model transition"),
+        (
+            ["redundant.bench", "--fault-model=transition", "--scheme=enhanced-scan"],
+            "no flip-flops",
+        ),
         (["clocked.bench", "redundant.bench"], "takes one design"),
         (["redundant.bench", "--verdicts", "./v.csv"], "give two files"),
         (["redundant.bench", "--verdicts", "redundant.bench", "--force"], "which it reads"),

@@ -12,7 +12,7 @@ import pytest
 
 import stuckat
 from stuckat.core.errors import CheckFailedError
-from stuckat.extractor import bundle
+from stuckat.extractor import bundle, proofs
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import from_words
 from stuckat.signatures_db.storage.folder import read_records
@@ -43,7 +43,8 @@ def stored_proofs(folder="db"):
 
 
 def true_proofs(record):
-    bits = from_words(np.arange(64, dtype=np.uint64), 6)
+    every_pair = np.indices((64, 64), np.uint64).T.ravel()
+    bits = from_words(every_pair, 6)
     healthy = naive_outputs(record.netlist, bits)
     return {
         identifier: "untestable"
@@ -64,13 +65,34 @@ def test_the_verdicts_are_those_of_exhaustive_simulation(tmp_path):
     assert run("db", "check", "--db=db").exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("model", "stuck_at_faults"),
+    [("transition", "--all"), ("transition", "--sample=9"), ("transient", "--sample=20")],
+)
+def test_the_other_models_get_the_same_verdicts_from_a_search_and_from_stuck_at_ones(
+    model, stuck_at_faults, tmp_path
+):
+    # `w` is always 1, so it never rises. `both` can rise, but nothing shows it. Nothing reads `u`.
+    more = "OUTPUT(w)\nnot_c = NOT(c)\nw = OR(c, not_c)\nv = AND(d, c, not_c)\nu = XOR(v, e)\n"
+    (tmp_path / "logic.bench").write_text(LOGIC + more)
+    extract(stuck_at_faults, "--prove")
+    extract("--all", "--fault-model", model)
+    records = {str(record.model): record for record in read_records(tmp_path / "db")}
+    truth = list(true_proofs(records[model]).values())
+    deduced = proofs.prove(records[model], unsampled=True, jobs=1, stuck_at=records["stuck-at"])
+    assert deduced.proofs.to_pylist() == truth
+    assert "untestable" in truth
+    extract("--all", "--prove", "--fault-model", model)
+    assert stuckat.open_db("db", fault_model=model).faults["proof"].to_pylist() == truth
+
+
 def test_a_revision_keeps_its_verdicts_when_it_or_another_unit_is_extracted(tmp_path):
     extract("--all", "--prove")
-    proofs = stored_proofs()
+    before = stored_proofs()
     extract("--sample=5", "--seed=1")
     (tmp_path / "other.bench").write_text(LOGIC)
     extract("--all", design="other.bench")
-    assert stored_proofs().items() > proofs.items()
+    assert stored_proofs().items() > before.items()
     assert [record.is_proved for record in read_records(tmp_path / "db")] == [True, False]
     assert run("db", "check", "--db=db").exit_code == 0
 

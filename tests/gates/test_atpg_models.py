@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stuckat.core.errors import CheckFailedError
+from stuckat.cli.atpg import _scheme_for
+from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.gates.atpg import generation, search
 from stuckat.gates.atpg.generation import generate_tests
 from stuckat.gates.atpg.scan import scan_faults, scan_view
@@ -160,6 +161,13 @@ def test_no_fault_that_shows_behind_a_clock_gate_or_a_latch_is_called_untestable
     assert shown
     assert untestable
     assert not shown & untestable
+
+
+def test_launch_on_capture_is_refused_behind_a_clock_gate():
+    netlist = make_netlist(1, [("clock",), ("and", 0, 1), ("dff_rise", 0, 2)], [3])
+    assert _scheme_for(netlist, TRANSITION, None) == "enhanced-scan"
+    with pytest.raises(OptionError, match="only plain flip-flops"):
+        _scheme_for(netlist, TRANSITION, "launch-on-capture")
 
 
 def test_a_fault_that_can_be_captured_but_never_launched_is_untestable():

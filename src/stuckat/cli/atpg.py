@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 _PREFIX = "0X"
 _LABELS = ["id", "instance", "source"]
 _VERDICT_COLUMNS = [*_LABELS, "net", "verdict", "vector"]
-_ON_CAPTURE = "launch-on-capture"
+_ENHANCED, _ON_CAPTURE = "enhanced-scan", "launch-on-capture"
 # How a scan chain applies a pair of vectors, with what a user should know about the result.
 _SCHEMES = {
-    "enhanced-scan": "The tests need enhanced scan, which loads any two states in a row.",
+    _ENHANCED: "The tests need enhanced scan, which loads any two states in a row.",
     _ON_CAPTURE: "The tests are for launch-on-capture. Each takes two rows, and the second row's "
     "scan_in is the state that the first row leaves.",
 }
@@ -78,7 +78,7 @@ def _scheme_for(design: "Netlist", model: FaultModel, scheme: str | None) -> str
             f"{design.unit} has clock gates, latches or both clock edges, and {_ON_CAPTURE} takes "
             "only plain flip-flops; leave out --scheme to use enhanced scan"
         )
-    return scheme or next(iter(_SCHEMES)) if has_state and model.has_memory else None
+    return (scheme or _ENHANCED) if has_state and model.has_memory else None
 
 
 def _load_netlist(
@@ -142,7 +142,7 @@ def _load_netlist(
     type=click.Choice(list(_SCHEMES), case_sensitive=False),
     help="With --scan, how the two vectors of a transition test get their states. Enhanced scan "
     "loads both. Launch-on-capture loads the first, and a clock edge makes the second.  "
-    "[default: enhanced-scan]",
+    f"[default: {_ENHANCED}]",
 )
 @click.option(
     "--conflicts",
