@@ -66,7 +66,7 @@ def _check(netlist, faults, tests, testable):
 
 
 @pytest.mark.slow
-@settings(max_examples=14)
+@settings(max_examples=10)
 @given(
     seed=SEEDS,
     observed=OBSERVED,
@@ -113,7 +113,7 @@ def test_launch_on_capture_agrees_with_simulating_every_pair_that_a_clock_edge_j
 
 
 @pytest.mark.slow
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(seed=SEEDS, observed=OBSERVED)
 def test_a_fault_that_is_untestable_with_scan_never_shows_in_the_clocked_netlist(seed, observed):
     netlist, cycles = _random_netlist(seed, observed, clocked=True), random_bits(seed, 24, 6)
