@@ -4,10 +4,13 @@ A fault comes from `signatures_db/`, and `stuckat.intercept` supplies the model'
 order in which data flows:
 
 - `baselines.py`: `BitFlip` and `GradientBias`, two software fault models to compare real ones with.
+- `faults.py`: the faults that can be injected, and how one is found by its ID.
 - `hardware.py`: compiles a unit's gates with one fault in them.
+- `modes.py`: the modes and profiles of injection, and their defaults.
 - `site.py`: `FaultSite`, a fault with the options that say where and when it acts.
 - `site_file.py`: the JSON file in which a `FaultSite` is saved.
 - `injection.py`: `inject`, which hands each `FaultSite` to one of the next two folders.
+- `executions.py`: names each execution of a matmul, so that a marginal fault differs in a rerun.
 - `exact/`: runs every matmul's real operands through the faulty gates.
 - `replay/`: copies errors from a fault's signature (the record of what it did in simulation) into
   one tile of one layer, in each step in which the fault is active.

@@ -3,7 +3,7 @@
 Each event is one row. Exact mode, which runs matmuls through the faulty gates, adds hundreds in a
 step. Replay, which copies recorded errors into tensors, adds its rows through `replay/draws.py`.
 
-A row is packed at once into a *record* of 64 bytes. Its names, such as those of its layer and its
+A row is packed at once into a *record* of 72 bytes. Its names, such as those of its layer and its
 phase, recur in every step. So each combination of them, a *kind* of event, is stored only once, and
 a record holds the kind's number. Records are compressed in blocks, which `spill.py` keeps in a
 temporary file. A pyarrow Table is built only when someone reads the log.
@@ -47,20 +47,24 @@ EVENT_SCHEMA = pa.schema(
         ("severity", pa.float64()),
         ("mode", pa.string()),
         ("chip", pa.string()),
+        ("strike", pa.int64()),
+        ("recomputed", pa.bool_()),
     ]
 )
 # Each of these warnings continues a sentence that begins "the fault NAME".
 NEVER_ACTIVE = "REACHED NOTHING: it was active in no step; check start, stop, rate and optimizer"
 STALLED = "acted again and again in one step, since its optimizer never stepped"
+STALLED_STRIKE = "had only one step to strike, since its optimizer never stepped"
 
 ALL_STEPS = range(2**63 - 1)
 
 # The fields of a record, and those of a kind, in the order in which `add_row` lists them.
-_INTEGERS = ("step", "kind", "elements", "non_finite", "tile_row", "tile_column")
+_NULLABLE = ("tile_row", "tile_column", "strike")
+_INTEGERS = ("step", "kind", "elements", "non_finite", *_NULLABLE)
 _FLOATS = ("max_error", "severity")
 _RECORD = np.dtype([(name, "i8") for name in _INTEGERS] + [(name, "f8") for name in _FLOATS])
 _pack_record = struct.Struct(f"={len(_INTEGERS)}q{len(_FLOATS)}d").pack
-_NO_TILE = -1  # stands for null in a record's `tile_row` and `tile_column`
+_NULL = -1  # stands for null in a record's `_NULLABLE` fields
 # A severity may be any float, even NaN, so the kind says whether it is null.
 _KIND = pa.schema(
     [field for field in EVENT_SCHEMA if field.name not in _INTEGERS + _FLOATS]
@@ -124,7 +128,7 @@ class _Kinds(dict[tuple[Any, ...], int]):
 def _unpack(records: Records, kinds: pa.Table) -> pa.Table:
     """Turn records into a table of events."""
     named = kinds.take(records["kind"])
-    is_null = {name: records[name] == _NO_TILE for name in ("tile_row", "tile_column")}
+    is_null = {name: records[name] == _NULL for name in _NULLABLE}
     is_null["severity"] = named["lacks_severity"].to_numpy()
     columns = [
         named[name] if name in _KIND.names else pa.array(records[name], mask=is_null.get(name))
@@ -169,6 +173,8 @@ class EventLog:
         operation: str | None = None,
         severity: float | None = None,
         chip: str | None = None,
+        strike: int | None = None,
+        recomputed: bool = False,
     ) -> None:
         """Log an event, given by its columns. This runs for every matmul, so it must be quick."""
         kind = (
@@ -183,6 +189,7 @@ class EventLog:
             operation,
             mode,
             chip,
+            recomputed,
             severity is None,
         )
         self._latest.extend(
@@ -191,8 +198,9 @@ class EventLog:
                 self._kinds[kind],
                 elements,
                 non_finite,
-                _NO_TILE if tile_row is None else tile_row,
-                _NO_TILE if tile_column is None else tile_column,
+                _NULL if tile_row is None else tile_row,
+                _NULL if tile_column is None else tile_column,
+                _NULL if strike is None else strike,
                 max_error,
                 0.0 if severity is None else severity,
             )

@@ -9,10 +9,14 @@ matmuls, when an evaluation runs between two steps, or when a run is resumed.
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import torch
+from torch import nn
 
 from stuckat.core.trace import FORWARD
 from stuckat.intercept.labels import Label
+from stuckat.intercept.steps import StepCounter
 
 # The kinds of execution. `NO_GRADIENTS` is a forward pass with gradients off.
 OWN, NO_GRADIENTS, RECOMPUTED, CHECK, RERUN = "own", "no gradients", "recomputed", "check", "rerun"
@@ -40,15 +44,38 @@ class Execution(NamedTuple):
         return f"{self.kind} {self.layer} {self.phase} {self.number}"
 
 
-def kind_of(label: Label, *, has_gradients: bool) -> str:
-    """Give a matmul's kind. `has_gradients` is whether the model's latest call had them on."""
+class ModelCall(NamedTuple):
+    """A call of the model, or of a part of it, from outside the model.
+
+    Attributes:
+        module: What was called. None stands for a compiled graph.
+        has_gradients: Whether gradients were on.
+        is_evaluation: It is an evaluation between an optimizer's steps, which no transient fault
+            strikes.
+    """
+
+    module: nn.Module | None = None
+    has_gradients: bool = True
+    is_evaluation: bool = False
+
+    @classmethod
+    def of(cls, module: nn.Module | None, steps: StepCounter) -> Self:
+        """Describe the call that is about to begin."""
+        has_gradients = torch.is_grad_enabled()
+        # Reentrant checkpointing turns gradients off in training too, so the mode counts as well.
+        is_training = has_gradients or (steps.model if module is None else module).training
+        return cls(module, has_gradients, bool(steps.optimizers) and not is_training)
+
+
+def kind_of(label: Label, call: ModelCall) -> str:
+    """Give the kind of a matmul's execution, where `call` is the model's latest."""
     if label.is_check:
         return CHECK
     if label.is_rerun:
         return RERUN
     if label.is_recomputed:
         return RECOMPUTED
-    return OWN if has_gradients or label.phase != FORWARD else NO_GRADIENTS
+    return OWN if call.has_gradients or label.phase != FORWARD else NO_GRADIENTS
 
 
 class ExecutionCounter:

@@ -12,10 +12,10 @@ from stuckat.gates.exact.multiplier import (
     FeedbackUnit,
     MultiplyAddUnit,
     feedback_chains,
-    remembers_operands,
+    why_fault_cannot_run,
 )
 from stuckat.gates.exact.pipeline import why_not_pipeline, with_one_clock
-from stuckat.gates.exact.storage import Storage
+from stuckat.gates.exact.storage import Storage, why_inexact
 from stuckat.gates.exact.systolic import systolic_unit
 from stuckat.gates.exact.ungating import gating_nets
 from stuckat.gates.netlist.faults import OUTPUT_PORT, fault_of
@@ -24,8 +24,8 @@ from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, USER_FAMILY, 
 Unit = MultiplyAddUnit | Storage
 
 
-def why_not_exact(record: UnitRecord, identifier: str) -> str | None:
-    """Say why exact mode cannot run a matmul on a unit with this fault, or return None."""
+def why_not_exact(record: UnitRecord, identifier: str, duty: float = 1.0) -> str | None:
+    """Say why exact mode cannot run a matmul on a unit with this fault and duty, or return None."""
     if not record.has_netlist:
         return "its database is for replay only, and has no netlist"
     try:
@@ -34,6 +34,8 @@ def why_not_exact(record: UnitRecord, identifier: str) -> str | None:
             feedback_chains(netlist)  # raises unless the result can feed back as the addend
     except NetlistError as error:
         return str(error)
+    if record.info["family"] in STORAGE_FAMILIES:
+        return why_inexact(record.netlist, fault_of(identifier), is_marginal=duty < 1)
     if record.info["family"] != USER_FAMILY:
         return None
     if reason := why_not_pipeline(netlist):
@@ -41,12 +43,7 @@ def why_not_exact(record: UnitRecord, identifier: str) -> str | None:
     fault = fault_of(identifier)
     if fault.pin != OUTPUT_PORT and fault.gate in gating_nets(record.netlist):
         return "this fault lies in a clock gate, or in the logic that enables one"
-    if remembers_operands(netlist, fault):
-        return (
-            "this fault makes a register keep earlier values, so that each result depends on all "
-            "the operands before it"
-        )
-    return None
+    return why_fault_cannot_run(netlist, fault, is_marginal=duty < 1)
 
 
 def is_hidden_from_exact_mode(record: UnitRecord, identifier: str) -> bool:

@@ -119,7 +119,7 @@ class Injection:
         self._steps, self._sites, self._draws = steps, tuple(sites), DrawLog(log)
         # Every rank checks every site against its model, so that a bad site stops all the ranks.
         exact = [
-            ExactSite(site, index, steps.model)
+            ExactSite(site, index, steps)
             for index, site in enumerate(sites)
             if site.mode != "replay"
         ]
@@ -163,8 +163,8 @@ class Injection:
         """What the faults did on this rank, as a pyarrow Table that is sorted by step.
 
         Exact and matched mode log a row for each matmul, and replay logs one for each corrupted
-        tensor. The matmuls that a detector runs for its own checks are left out. On a GPU, reading
-        this property waits for the device.
+        tensor. A transient fault logs one row in an active step. The matmuls that a detector runs
+        for its own checks are left out. On a GPU, reading this property waits for the device.
 
         A long log is kept in a temporary file. Each reading of this property builds the whole table
         in memory, so read a long log in pieces, with `events_between`.
@@ -188,6 +188,10 @@ class Injection:
         - `operation`: in exact mode, the name of torch's operation, such as "addmm". In an
           "unreachable" row of any mode, what could not be reached.
         - `severity`: in exact mode, the largest error divided by the RMS of the healthy tensor.
+        - `strike`: for a transient fault in exact or matched mode, the number of the operation that
+          it struck, among those of the faulty unit in that matmul.
+        - `recomputed`: whether the backward pass was computing a forward result again. Only a
+          marginal or a transient fault logs such rows, since any other repeats its first errors.
         """
         return self._events_in(ALL_STEPS)
 
@@ -210,6 +214,12 @@ class Injection:
         Steps that `GradScaler`, DeepSpeed or Megatron skip are counted without this.
         """
         self._steps.advance()
+
+    def _expect_micro_batches(self, count: int) -> None:
+        """Hear from a trainer how many passes a step has, so a first strike may fall in any."""
+        for site in self._exact.sites:
+            if site.strikes:
+                site.strikes.passes_per_step = count
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
@@ -250,7 +260,8 @@ class Injection:
         """Yield each way in which a site did not act as asked."""
         no_step_ended = self._steps.count == 0 and max(self._guard.calls.values(), default=0) > 1
         for replayed in self._replay.sites:
-            for problem in self._draws.problems(replayed.index, no_step_ended=no_step_ended):
+            cause = replayed.why_no_change
+            for problem in self._draws.problems(replayed.index, cause, no_step_ended=no_step_ended):
                 yield replayed.config, problem
         for exact in self._exact.sites:
             for problem in exact.problems(no_step_ended=no_step_ended):
@@ -258,6 +269,7 @@ class Injection:
 
     def _end_step(self) -> None:
         self._step_exits.close()
+        self._exact.end_step()
         self._replay.end_step()
         self._draws.end_step()
 
@@ -267,7 +279,7 @@ class Injection:
         if not self._is_open:
             return
         has_replay_targets = self._replay.begin_step()
-        if self._exact.active_in(self.step) or has_replay_targets:
+        if self._exact.timing.active_in(self.step) or has_replay_targets:
             # The fused inference path of torch's Transformer layers would hide their matmuls.
             self._step_exits.enter_context(without_fast_path())
 

@@ -39,17 +39,17 @@ def mode_implied_by(options: Mapping[str, Any]) -> str | None:
     return "replay" if has_norms or any(options[name] is not None for name in REPLAY_ONLY) else None
 
 
-def default_mode(fault: AnyFault) -> str:
+def default_mode(fault: AnyFault, duty: float) -> str:
     """Choose exact mode if it can show what the fault does in a matmul, and otherwise replay."""
     if isinstance(fault, Signature):
-        if why_not_exact(*source_of(fault)):
+        if why_not_exact(*source_of(fault), duty):
             return "replay"
         is_hidden = fault["wrong"] and is_hidden_from_exact_mode(*source_of(fault))
         return "replay" if is_hidden else DefaultMode("exact")
     return DefaultMode("exact") if isinstance(fault, GateFault) else "replay"
 
 
-def choose_profile(fault: AnyFault, asked: str | None) -> str:
+def choose_profile(fault: AnyFault, asked: str | None, duty: float) -> str:
     """Choose the profile. The default is "chain" if the fault's unit can compute dot products.
 
     Caches, register files, `BitFlip` and `GradientBias` compute no dot products. They get
@@ -62,7 +62,7 @@ def choose_profile(fault: AnyFault, asked: str | None) -> str:
     record = record_of(fault)
     if record.info["family"] in STORAGE_FAMILIES:
         return "mask"
-    reason = why_not_exact(record, fault.id)
+    reason = why_not_exact(record, fault.id, duty)
     if reason and asked == "chain":
         raise OptionError(f"{fault} has no chains, since {reason}; use profile='mask'")
     if not record.has_netlist:

@@ -179,9 +179,10 @@ class FaultSite:
             self._check_can_replay()
         if isinstance(self.fault, GradientBias):
             self._set("phase", (GRAD_WEIGHTS,))
-        self._set(
-            "profile", None if self.mode == "exact" else choose_profile(self.fault, self.profile)
-        )
+        if self.mode == "exact":
+            self._set("profile", None)
+        else:
+            self._set("profile", choose_profile(self.fault, self.profile, self.duty))
 
     def draws(self, step: int) -> tuple[float, float] | None:
         """Draw whether the fault acts in a step. The draw does not depend on earlier steps.
@@ -270,7 +271,7 @@ class FaultSite:
                 "a fault is a Signature or its ID, a BitFlip or a GradientBias, "
                 f"not {type(self.fault).__name__}"
             )
-        self._set("mode", mode or default_mode(self.fault))
+        self._set("mode", mode or default_mode(self.fault, self.duty))
 
     def _has_density_spread_or_target(self) -> bool:
         return any(option is not None for option in (self.density, self.spread, self.target))
@@ -319,7 +320,7 @@ class FaultSite:
                 f"leave out {names} and target, or use mode='replay' without chip and place"
             )
         record, identifier = source_of(self.fault)
-        if reason := why_not_exact(record, identifier):
+        if reason := why_not_exact(record, identifier, self.duty):
             raise OptionError(f"exact mode cannot run a matmul on {record.name}: {reason}")
 
     def _settle_chip_and_place(self) -> None:
@@ -357,7 +358,8 @@ class FaultSite:
             fix = f"its result is {fmt}" if fmt else "extract it with a --format for its result"
             raise OptionError(f"{fault} has no floating-point result to meet a tensor with; {fix}")
         elif isinstance(fault, Signature) and fault["wrong"] == 0:
-            hint = "" if why_not_exact(*source_of(fault)) else ", and mode='exact' can run this one"
+            is_refused = why_not_exact(*source_of(fault), self.duty)
+            hint = "" if is_refused else ", and mode='exact' can run this one"
             raise OptionError(
                 f"{fault} is {fault['outcome']}, and never changed a result, so there is nothing "
                 f"to replay; `Database.sample` draws faults that do{hint}"

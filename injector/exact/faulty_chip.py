@@ -6,6 +6,7 @@ cache or a register file. `ExactHandler` hands the `Results` on to `writing.py`.
 """
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from stuckat.core.chip import Chip, Place, count_tiles
+from stuckat.gates.exact.acting import Acting
 from stuckat.gates.exact.multiplier import Carry, MultiplyAddUnit
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.tiling import Indices, Tiling, tiling_of
@@ -22,7 +24,7 @@ from stuckat.injector.exact.operands import Packer
 from stuckat.injector.exact.results import Results
 from stuckat.injector.exact.scaling import is_scaled, scale_of, size_of
 from stuckat.injector.exact.severity import healthy_norm
-from stuckat.injector.exact.storage import capacity_of, simulate_storage
+from stuckat.injector.exact.storage import capacity_of, simulate_storage, storage_operations
 from stuckat.injector.exact.writing import values_needed
 from stuckat.injector.hardware import Unit
 from stuckat.intercept.handler import AttentionNeeds
@@ -46,7 +48,7 @@ class Continuation:
     scales: dict[int, float] = field(default_factory=dict)
 
 
-def _first_tile(chip: Chip, part: Part | None) -> int:
+def first_tile_of(chip: Chip, part: Part | None) -> int:
     """Return the number that a part's first tile has in the whole matmul."""
     if part is None:
         return 0
@@ -64,7 +66,41 @@ def _tiling_for(
 def _rows_of_a(
     unit: MultiplyAddUnit, chip: Chip, place: Place, shape: tuple[int, int, int], part: Part | None
 ) -> Indices:
-    return _tiling_for(unit, chip, place, shape, _first_tile(chip, part)).operand_rows[0]
+    return _tiling_for(unit, chip, place, shape, first_tile_of(chip, part)).operand_rows[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _arithmetic_operations(
+    unit: MultiplyAddUnit, chip: Chip, place: Place, shape: tuple[int, ...], first_tile: int
+) -> int:
+    """Count without the matmul's `Tiling`, which is large: its tiles have at most four shapes."""
+    _, m, n, k = shape
+    grid = _, down, across = count_tiles(chip, shape)
+    tiles = np.arange((place[0] - first_tile) % chip.cores, math.prod(grid), chip.cores)
+    if not len(tiles):
+        return 0
+    is_at_bottom, is_at_right = tiles // across % down == down - 1, tiles % across == across - 1
+    heights = chip.rows, m - (down - 1) * chip.rows
+    widths = chip.cols, n - (across - 1) * chip.cols
+    cells, total = unit.cells(chip, place), 0
+    for edges, count in enumerate(np.bincount(2 * is_at_bottom + is_at_right).tolist()):
+        tile = tiling_of(chip, 0, cells, (1, heights[edges // 2], widths[edges % 2]))
+        total += count * unit.operations(tile, k)
+    return total
+
+
+def count_operations(
+    unit: Unit,
+    chip: Chip,
+    place: Place,
+    shape: tuple[int, int, int, int],
+    first_tile: int = 0,
+    key: str = "",
+) -> int:
+    """Count a faulty unit's operations in a matmul of this shape, as `simulate_matmul` runs it."""
+    if isinstance(unit, Storage):
+        return storage_operations(unit, shape, chip, place, first_tile, key=key)
+    return _arithmetic_operations(unit, chip, place, shape, first_tile % chip.cores)
 
 
 def attention_needs_of(unit: Unit, chip: Chip, place: Place) -> AttentionNeeds:
@@ -141,6 +177,7 @@ def multiplied(
     chip: Chip,
     place: Place,
     kept: Continuation | None = None,
+    acting: Acting = None,
 ) -> Results | None:
     """Run a faulty arithmetic unit on its share of a matmul's dot products.
 
@@ -150,12 +187,13 @@ def multiplied(
         chip: Decides which outputs each unit computes.
         place: The faulty unit's core, row and column.
         kept: For a part of a matmul, what the earlier parts have left.
+        acting: The operations in which the fault acts.
 
     Returns:
         Every output that the fault can reach, wrong or not, or None if there is none.
     """
     a, b, out, part = matmul
-    is_local, first_tile = transfer.is_local(a.stored), _first_tile(chip, part) % chip.cores
+    is_local, first_tile = transfer.is_local(a.stored), first_tile_of(chip, part) % chip.cores
     plan = _plan_for(unit, chip, place, first_tile, (a.layout, b.layout), is_local)
     tiling, has_outputs, k, scaled_sides, packer = plan
     # A tile whose faulty cells lie beyond the matrix's edge can still change what they carry.
@@ -176,7 +214,8 @@ def multiplied(
     scales = _scales_of(unit, matmul, sizes, kept) if sizes else (1.0, 1.0)
     threads = torch.get_num_threads()
     packed = packer.pack(a, b, scales, threads)
-    patterns = unit.sums(tiling, packed.buffers.patterns, k, threads, kept.carry if kept else None)
+    carry = kept.carry if kept else None
+    patterns = unit.sums(tiling, packed.buffers.patterns, k, threads, carry, acting)
     if part is None:  # Each part may have a plan of its own, and their buffers would pile up.
         packer.release(packed)
     if not has_outputs:
@@ -193,15 +232,18 @@ def simulate_matmul(
     place: Place,
     kept: Continuation | None = None,
     key: str = "",
+    acting: Acting = None,
 ) -> Results | None:
     """Simulate a matmul on a chip that has a faulty unit, of any family, at `place`.
 
     If the matmul comes in parts, all of them must share one `kept`. For a fault in storage, they
-    must also share one `key`, which `simulate_storage` describes.
+    must also share one `key`, which `simulate_storage` describes. `acting` says in which of this
+    call's operations the fault acts.
 
     Returns:
         The outputs that may be wrong, or None if the faulty unit has no part in the matmul.
     """
     if isinstance(unit, Storage):
-        return simulate_storage(unit, matmul, chip, place, _first_tile(chip, matmul.part), key=key)
-    return multiplied(unit, matmul, chip, place, kept)
+        first_tile = first_tile_of(chip, matmul.part)
+        return simulate_storage(unit, matmul, chip, place, first_tile, key=key, acting=acting)
+    return multiplied(unit, matmul, chip, place, kept, acting)

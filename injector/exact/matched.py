@@ -33,7 +33,7 @@ class MatchedErrors:
         if site.profile == "flip":
             replayed = FaultSite(BitFlip())
         else:
-            replayed = FaultSite(site.fault, profile=site.profile)
+            replayed = FaultSite(site.fault, profile=site.profile, duty=site.duty)
         self._pattern, self._seed = ErrorPattern(replayed), site.seed
 
     def substitute(

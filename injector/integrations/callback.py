@@ -39,8 +39,11 @@ class InjectionDuringTraining:
         """Take the faults out of the model. It is safe to call this more than once."""
         self._exits.close()
 
-    def _begin(self, model: nn.Module, optimizer: Optimizers, step: int) -> None:
+    def _begin(
+        self, model: nn.Module, optimizer: Optimizers, step: int, micro_batches: int
+    ) -> None:
         """Put the faults into a model, whose next step has the number `step`."""
         self.close()
         self.run = inject(model, self._fault, optimizer=optimizer, first_step=step, **self._options)
+        self.run._expect_micro_batches(micro_batches)
         self._exits.enter_context(self.run)

@@ -17,8 +17,9 @@ class InjectionCallback(InjectionDuringTraining, TrainerCallback):
     """Keeps faults in the model during `trainer.train()`. Pass it in the `Trainer`'s `callbacks`.
 
     Steps are the trainer's, but they count from 0, whereas the trainer's log counts from 1. A
-    resumed run carries on from its checkpoint's step. An evaluation that runs while a fault is
-    active is corrupted too. If training raises an error, call `close` to take the faults out.
+    resumed run carries on from its checkpoint's step. An evaluation that runs while a permanent
+    fault is active is corrupted too. If training raises an error, call `close` to take the faults
+    out.
 
     Args:
         fault: One fault or a list of them, as for `inject`.
@@ -33,7 +34,8 @@ class InjectionCallback(InjectionDuringTraining, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._begin(kwargs["model"], kwargs["optimizer"], state.global_step)
+        micro_batches = args.gradient_accumulation_steps
+        self._begin(kwargs["model"], kwargs["optimizer"], state.global_step, micro_batches)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The trainer also counts steps in which it did not call the optimizer.

@@ -19,8 +19,8 @@ class LightningInjectionCallback(InjectionDuringTraining, LightningSteps, Callba
 
     Steps count from 0, and one ends when every optimizer has stepped. A resumed run carries on from
     its checkpoint's step, which is saved under the key `stuckat_steps`. An evaluation that runs
-    while a fault is active is corrupted too. The faults are taken out when training ends or raises
-    an error.
+    while a permanent fault is active is corrupted too. The faults are taken out when training ends
+    or raises an error.
 
     Args:
         fault: One fault or a list of them, as for `inject`.
@@ -35,7 +35,8 @@ class LightningInjectionCallback(InjectionDuringTraining, LightningSteps, Callba
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._begin(pl_module, trainer.optimizers or None, self._step_of(trainer))
+        step, micro_batches = self._step_of(trainer), trainer.accumulate_grad_batches
+        self._begin(pl_module, trainer.optimizers or None, step, micro_batches)
 
     def on_train_batch_end(self, trainer: Any, *_: object, **__: object) -> None:
         if self.run:

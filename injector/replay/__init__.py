@@ -11,6 +11,7 @@ corrupted. The modules, in the order in which a step uses them:
 - `stored_weights.py`: corrupts weights in memory, and restores them. `checkpoints.py` keeps that
   corruption out of saved models.
 - `patterns.py`: draws the tile, the elements within it, and an error for each.
+- `strikes.py`: draws the elements that one strike of a transient fault corrupts.
 - `chain_profile.py`: for `profile="chain"`, gets errors by simulating whole dot products.
 - `corruption.py`: applies the errors to the tensor.
 - `draws.py`: holds what was drawn and what it did, until it can be logged. `changes.py` counts the

@@ -4,6 +4,10 @@ A *chain* is the run of multiply-adds that makes one dot product. This module ru
 the faulty unit's gates. Their operands are random, but have the length and the scales (the RMS) of
 the matmul that is being corrupted. `corruption.py` then adds those errors to elements of the real
 tensor. Results are cached, so a training run soon stops simulating.
+
+A marginal fault's chains are run with its duty. Where that would leave too few of them wrong, they
+are run with a higher one, at which a wrong chain still has mostly a single error, and the share of
+wrong chains is scaled down. A transient fault gets a chain of its own for each strike.
 """
 
 import functools
@@ -15,10 +19,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stuckat.core.chip import Chip
-from stuckat.core.seeds import normal, uniform
+from stuckat.core.chip import Chip, Place
+from stuckat.core.seeds import normal, stream_key, uniform, uniform_list
+from stuckat.gates.exact.acting import Acting, Duty, Once
+from stuckat.gates.exact.multiplier import MultiplyAddUnit
 from stuckat.gates.exact.storage import Storage
-from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.gates.exact.tiling import Indices
+from stuckat.gates.netlist.faults import fault_of
+from stuckat.injector.exact.faulty_chip import count_operations, multiplied
 from stuckat.injector.hardware import unit_of
 from stuckat.injector.rounding import rms_of
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
@@ -36,6 +44,12 @@ _TILES_PER_SIDE = 32
 _ELEMENT_SIGMA, _ROW_SIGMA = 0.65, 0.35
 _SHARE_OF_ZEROS = 0.02
 _SCALES_PER_BINADE = 2  # the number of simulated scales for each factor of two
+# A lower duty is extrapolated from one at which at most this share of the chains is wrong. Errors
+# in neighbouring operations interact, so that duty is at most _DUTY_STEP, and falls by that factor.
+_MOST_WRONG, _DUTY_STEP = 1 / 4, 1 / 4
+# For a marginal fault, the chains are run again with other draws until this many were wrong.
+_ENOUGH_WRONG, _MOST_RUNS = 256, 8
+_MOST_STRIKES = 256  # A transient fault's list of errors, for matched mode, comes from this many.
 
 
 class MatmulStats(NamedTuple):
@@ -79,17 +93,31 @@ class ChainFault(NamedTuple):
         record: The unit.
         identifier: The fault's ID.
         shape: The rows and the columns of the unit's grid that the fault reaches.
+        duty: The chance that the fault acts in an operation.
     """
 
     record: UnitRecord
     identifier: str
     shape: tuple[Span, Span]
+    duty: float
 
     @classmethod
-    def of(cls, signature: Signature) -> "ChainFault":
+    def of(cls, signature: Signature, duty: float) -> "ChainFault":
         """Build one from a signature, and compile the unit now, so that no step has to wait."""
         unit_of(record_of(signature), signature.id)
-        return cls(record_of(signature), signature.id, spans_of(signature))
+        return cls(record_of(signature), signature.id, spans_of(signature), duty)
+
+    @property
+    def unit(self) -> MultiplyAddUnit:
+        """The faulty unit."""
+        unit = unit_of(self.record, self.identifier)
+        assert not isinstance(unit, Storage)
+        return unit
+
+    @property
+    def chip_and_place(self) -> tuple[Chip, Place]:
+        """A chip that is just the faulty unit, and the fault's place on it."""
+        return Chip(1, *self.record.netlist.grid), (0, self.shape[0].start, self.shape[1].start)
 
 
 class ChainErrors(NamedTuple):
@@ -118,24 +146,85 @@ def _random_operand(side: str, rows: int, length: int) -> Tensor:
     return torch.from_numpy(values.astype(np.float32).reshape(rows, length))
 
 
+def _random_operands(fault: ChainFault, length: int) -> tuple[Tensor, Tensor]:
+    height, width = fault.record.netlist.grid
+    return (
+        _random_operand("a", _TILES_PER_SIDE * height, length),
+        _random_operand("b", _TILES_PER_SIDE * width, length),
+    )
+
+
+def _run_chains(
+    fault: ChainFault, a: Tensor, b: Tensor, acting: Acting
+) -> tuple[Indices, NDArray[np.float64]]:
+    """Multiply `a` by `b.T` on the unit.
+
+    Returns:
+        For the dot products within the fault's shape, their (2, count) cells of the unit's grid,
+        and their errors.
+    """
+    # `multiplied` reads only the operands, so the output is left empty.
+    matmul = Matmul(*operands_of(a, b.T), MatmulOutput(tensor=a.new_empty(0)))
+    results = multiplied(fault.unit, matmul, *fault.chip_and_place, acting=acting)
+    assert results is not None
+    (height, width), (row_span, column_span) = fault.record.netlist.grid, fault.shape
+    cells = results.elements[1:] % np.array([[height], [width]])
+    is_kept = row_span.cover(height)[cells[0]] & column_span.cover(width)[cells[1]]
+    is_kept &= np.isfinite(results.sums[1])
+    return cells[:, is_kept], results.errors()[is_kept]
+
+
+def _collected(errors: NDArray[np.float64]) -> ChainErrors:
+    return ChainErrors(errors[errors != 0], np.count_nonzero(errors) / max(len(errors), 1))
+
+
+def _with_more_chances(wrong_share: float, factor: float) -> float:
+    """Give the share of wrong chains if each has `factor` times as many chances to go wrong."""
+    return -math.expm1(factor * math.log1p(-wrong_share)) if wrong_share < 1 else 1.0
+
+
+def _marginal_chains(fault: ChainFault, a: Tensor, b: Tensor) -> ChainErrors:
+    def run(duty: float, number: int) -> NDArray[np.float64]:
+        return _run_chains(fault, a, b, Duty(duty, stream_key(number, "chains")))[1]
+
+    duty = max(_DUTY_STEP, fault.duty)
+    errors = run(duty, 0)
+    while duty > fault.duty and np.count_nonzero(errors) > _MOST_WRONG * len(errors):
+        duty = max(duty * _DUTY_STEP, fault.duty)
+        errors = run(duty, 0)
+    for number in range(1, _MOST_RUNS):
+        if np.count_nonzero(errors) < _ENOUGH_WRONG:
+            errors = np.append(errors, run(duty, number))
+    errors, wrong_share, _ = _collected(errors)
+    return ChainErrors(errors, _with_more_chances(wrong_share, fault.duty / duty))
+
+
+def _strike(
+    fault: ChainFault, stats: MatmulStats, seed: int, purpose: str
+) -> tuple[Indices, NDArray[np.float64]]:
+    """Strike a drawn operation of a random tile, and return what `_run_chains` does."""
+    (height, width), (a, b) = fault.record.netlist.grid, _random_operands(fault, stats.length)
+    tiles = 1 if height * width == 1 else 2  # An array can carry a total into its next tile.
+    down, across, when = uniform_list(seed, f"{purpose} chain", 3)
+    top = int(down * (_TILES_PER_SIDE - tiles + 1)) * height
+    left = int(across * _TILES_PER_SIDE) * width
+    a, b = a[top : top + tiles * height] * stats.a_rms, b[left : left + width] * stats.b_rms
+    shape = 1, len(a), len(b), stats.length
+    operations = count_operations(fault.unit, *fault.chip_and_place, shape)
+    return _run_chains(fault, a, b, Once(int(when * operations)))
+
+
 @functools.lru_cache(maxsize=4096)
 def _simulate_chains(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
     """Run a random matmul on a chip that is just the faulty unit, and collect the errors."""
-    unit = unit_of(fault.record, fault.identifier)
-    assert not isinstance(unit, Storage)
-    height, width = fault.record.netlist.grid
-    row_span, column_span = fault.shape
-    a = _random_operand("a", _TILES_PER_SIDE * height, stats.length) * stats.a_rms
-    b = _random_operand("b", _TILES_PER_SIDE * width, stats.length) * stats.b_rms
-    # `multiplied` reads only the operands, so the output is left empty.
-    matmul = Matmul(*operands_of(a, b.T), MatmulOutput(tensor=a.new_empty(0)))
-    place = (0, row_span.start, column_span.start)
-    results = multiplied(unit, matmul, Chip(1, height, width), place)
-    assert results is not None
-    _, row, column = results.elements
-    in_shape = row_span.cover(height)[row % height] & column_span.cover(width)[column % width]
-    errors = results.errors()[in_shape & np.isfinite(results.sums[1])]
-    return ChainErrors(errors[errors != 0], np.count_nonzero(errors) / max(len(errors), 1))
+    if not fault_of(fault.identifier).model.is_permanent:
+        strikes = [_strike(fault, stats, number, "list")[1] for number in range(_MOST_STRIKES)]
+        return _collected(np.concatenate(strikes))
+    a, b = _random_operands(fault, stats.length)
+    a, b = a * stats.a_rms, b * stats.b_rms
+    if fault.duty < 1:
+        return _marginal_chains(fault, a, b)
+    return _collected(_run_chains(fault, a, b, None)[1])
 
 
 def _nearest_scale(rms: float) -> float:
@@ -144,15 +233,35 @@ def _nearest_scale(rms: float) -> float:
     return float(2.0 ** (steps / _SCALES_PER_BINADE)) if rms else 0.0
 
 
+def _nearest_length(length: int) -> int:
+    """Round a length to three significant bits, and to at most `MAX_LENGTH`."""
+    step = 1 << max(length.bit_length() - 3, 0)
+    return min(max(round(length / step) * step, 1), MAX_LENGTH)
+
+
+def strike_errors(
+    fault: ChainFault, stats: MatmulStats, seed: int, purpose: str
+) -> tuple[Indices, ChainErrors]:
+    """Simulate one strike of a transient fault, in dot products like those that `stats` describes.
+
+    Returns:
+        The (2, count) cells of the unit's grid that came out wrong, and the error of each.
+    """
+    length = _nearest_length(stats.length)
+    cells, errors = _strike(fault, stats._replace(length=length), seed, purpose)
+    return cells[:, errors != 0], _collected(errors)
+
+
 def chain_errors(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
     """Return a fault's errors in dot products like those that `stats` describes.
 
     The length is rounded to three significant bits and the scales to powers of sqrt(2), so that few
     cases need simulating. The result's `factor` makes up for that rounding.
     """
-    step = 1 << max(stats.length.bit_length() - 3, 0)
-    length = min(max(round(stats.length / step) * step, 1), MAX_LENGTH)
+    length = _nearest_length(stats.length)
     a_rms, b_rms = _nearest_scale(stats.a_rms), _nearest_scale(stats.b_rms)
     errors, wrong_share, _ = _simulate_chains(fault, MatmulStats(length, a_rms, b_rms))
+    if fault.duty < 1:
+        wrong_share = _with_more_chances(wrong_share, stats.length / length)
     scale_ratio = stats.a_rms * stats.b_rms / (a_rms * b_rms) if a_rms and b_rms else 1.0
     return ChainErrors(errors, wrong_share, scale_ratio * math.sqrt(stats.length / length))

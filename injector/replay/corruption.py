@@ -130,6 +130,7 @@ def corrupt_tiles(
     emulated: str | None,
     seed: int,
     purpose: str,
+    execution: str,
     measure: Callable[[], MatmulStats],
 ) -> Change:
     """Corrupt a tensor in place, in the tiles that a pattern draws.
@@ -142,12 +143,17 @@ def corrupt_tiles(
         seed: The `seed` option that the user gave with the fault.
         purpose: A name for this tensor in this step. Together with `seed`, it selects the stream of
             random numbers.
+        execution: Is added to `purpose` for the draws that differ each time the tensor is computed.
         measure: Returns the length and the operands' RMS of the matmul that gave the tensor. It is
             called only if dot products must be simulated.
     """
     view, rows, columns = _as_matrix(tensor, column_axes)
-    chains = pattern.chain_errors(measure()) if pattern.has_chains else None
-    drawn = pattern.draw_elements(rows, columns, seed, purpose, chains)
+    stats = measure() if pattern.has_chains else None
+    if pattern.is_transient:
+        drawn, chains = pattern.draw_strike(rows, columns, seed, purpose, execution, stats)
+    else:
+        chains = pattern.chain_errors(stats) if stats else None
+        drawn = pattern.draw_elements(rows, columns, seed, purpose, chains, execution)
     tensor_format = emulated or FORMAT_OF[tensor.dtype]
     fault_format = pattern.format_for(tensor_format)
 

@@ -173,11 +173,12 @@ class DrawLog:
             ]
             return self._events.table(steps, provisional)
 
-    def problems(self, site: int, *, no_step_ended: bool) -> Iterator[str]:
+    def problems(self, site: int, cause: str, *, no_step_ended: bool) -> Iterator[str]:
         """Yield the text of a warning for each way in which a replayed site did less than asked.
 
         Args:
             site: The site's position in `Injection.sites`.
+            cause: Why it may have changed nothing in the tensors that it reached.
             no_step_ended: The model was called several times, but the optimizer never ended a step.
         """
         with self._lock:
@@ -185,4 +186,4 @@ class DrawLog:
             summary = copy.deepcopy(self._summaries[site])
             for step in self._open_steps.values():
                 summary.add_step(step.draws, site)
-        return summary.problems(no_step_ended=no_step_ended)
+        return summary.problems(cause, no_step_ended=no_step_ended)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from stuckat.core.trace import FORWARD, GRAD_INPUTS, GRAD_WEIGHTS, OPTIMIZER
+from stuckat.injector.executions import ModelCall
 from stuckat.injector.replay.chain_profile import measure_matmul
 from stuckat.injector.replay.corruption import ColumnAxes, is_dense_float
 from stuckat.injector.replay.hooks import AttentionProductHook, GradientBiasHooks, output_hook
@@ -153,6 +154,7 @@ class ReplayHandler(Handler):
 
     def begin_call(self, module: nn.Module | None) -> None:
         for target in self._all_targets():
+            target.call = ModelCall.of(module, self._steps)
             if target.site.corrupts_weights:
                 self._weights.corrupt(target)
 

@@ -7,8 +7,9 @@ error from the fault's list of errors. That list holds bit masks or, with `profi
 errors of whole simulated dot products (*chains*).
 
 Two of `inject`'s options matter here. `density` is the chance that an element within the shape is
-corrupted. `spread` corrupts that share of all tiles, instead of a single one. This module works on
-indices alone, and `corruption.py` applies the result to a tensor.
+corrupted. `spread` corrupts that share of all tiles, instead of a single one. A `duty` below 1
+lowers the default density. This module works on indices alone, and `corruption.py` applies the
+result to a tensor.
 """
 
 import functools
@@ -24,12 +25,15 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words, uniform, uniform_list
 from stuckat.gates.simulate.bits import Words
 from stuckat.injector.baselines import BitFlip
+from stuckat.injector.faults import is_transient
 from stuckat.injector.replay.chain_profile import (
     ChainErrors,
     ChainFault,
     MatmulStats,
     chain_errors,
+    strike_errors,
 )
+from stuckat.injector.replay.strikes import grid_of, struck_cells
 from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.shape import spans_of
@@ -127,8 +131,7 @@ def _bernoulli_indices(count: int, chance: float, seed: int, purpose: str) -> tu
 
 def _shape_mask(signature: Signature) -> NDArray[np.bool_]:
     """Mark the elements of a tile that a signature's shape covers."""
-    info = record_of(signature).info
-    grid = info["grid_rows"], info["grid_columns"]
+    grid = grid_of(signature)
     height, width = (max(TILE_SIDE, size) for size in grid)
     rows, columns = spans_of(signature)
     if grid[0] == 1:  # A unit with a single row computes the whole tile, so its shape repeats.
@@ -141,6 +144,7 @@ class ErrorPattern:
 
     Attributes:
         has_chains: If true, the errors come from `chain_errors`. If false, they come from `flips`.
+        is_transient: Its elements come from `draw_strike`, and not from `draw_elements`.
     """
 
     def __init__(self, site: FaultSite) -> None:
@@ -150,17 +154,18 @@ class ErrorPattern:
         self._result_format: str | None = None  # A `BitFlip` has none, and uses the tensor's.
         self._one_way, self._is_storage = (0, 0), False
         self._flips_by_width: dict[int, Flips] = {}
-        self.has_chains = site.profile == "chain"
+        self.has_chains, self.is_transient = site.profile == "chain", is_transient(fault)
         covered = np.ones((TILE_SIDE, TILE_SIDE), np.bool_)
         if isinstance(fault, Signature):
             self._result_format, covered = fault["result_format"], _shape_mask(fault)
             self._is_storage = record_of(fault).info["family"] in STORAGE_FAMILIES
             if self.has_chains:
-                self._chain_fault = ChainFault.of(fault)
+                self._chain_fault = ChainFault.of(fault, site.duty)
             else:
                 errors = _cached_errors_of(fault)
                 self._one_way = errors.only_rise, errors.only_fall
-                self._density = errors.exposure if site.density is None else site.density
+                exposure = errors.exposure * site.duty
+                self._density = exposure if site.density is None else site.density
                 self._masks = np.repeat(errors.masks, errors.counts)
         self._tile_shape = covered.shape
         self._covered_rows, self._covered_columns = np.nonzero(covered)
@@ -186,7 +191,13 @@ class ErrorPattern:
         return tiles // tiles_across * height, tiles % tiles_across * width
 
     def draw_elements(
-        self, rows: int, columns: int, seed: int, purpose: str, chains: ChainErrors | None = None
+        self,
+        rows: int,
+        columns: int,
+        seed: int,
+        purpose: str,
+        chains: ChainErrors | None = None,
+        execution: str = "",
     ) -> DrawnElements:
         """Draw the tiles of a matrix, and the elements within them that the fault corrupts.
 
@@ -199,12 +210,13 @@ class ErrorPattern:
             chains: The errors of the simulated dot products, if there are any. The share of them
                 that came out wrong is the default density. If none was wrong, nothing is drawn,
                 whatever the density.
+            execution: Is added to `purpose` for the elements, but not for the tiles.
         """
         density = self._density
         if chains is not None and (density is None or not chains.wrong_share):
             density = chains.wrong_share
         if self._covers_whole_matrix and density is not None:  # Tiles make no difference then.
-            chosen, picks = _bernoulli_indices(rows * columns, density, seed, purpose)
+            chosen, picks = _bernoulli_indices(rows * columns, density, seed, purpose + execution)
             return DrawnElements(corner=None, elements=chosen, picks=picks)
         tops, lefts = self._draw_tiles(rows, columns, seed, f"{purpose} tiles")
         corner = (int(tops[0]), int(lefts[0])) if self._spread is None else None
@@ -215,7 +227,8 @@ class ErrorPattern:
             picks = draw_picks(seed, purpose, len(tops))
         else:
             per_tile = len(self._covered_rows)
-            chosen, picks = _bernoulli_indices(len(tops) * per_tile, density, seed, purpose)
+            count = len(tops) * per_tile
+            chosen, picks = _bernoulli_indices(count, density, seed, purpose + execution)
             tile, cell = np.divmod(chosen, per_tile)
             row = tops[tile] + self._covered_rows[cell]
             column = lefts[tile] + self._covered_columns[cell]
@@ -223,6 +236,41 @@ class ErrorPattern:
         return DrawnElements(
             corner=corner, elements=(row * columns + column)[inside], picks=picks[inside]
         )
+
+    def draw_strike(
+        self,
+        rows: int,
+        columns: int,
+        seed: int,
+        purpose: str,
+        execution: str,
+        stats: MatmulStats | None,
+    ) -> tuple[DrawnElements, ChainErrors | None]:
+        """Draw the elements that one strike corrupts, within a tile as large as the unit's grid.
+
+        `stats` describes the matmul if the pattern has chains, and the other arguments are as for
+        `draw_elements`. With chains, the strike's own errors are returned too.
+        """
+        assert isinstance(self._fault, Signature)
+        chains, strike = None, purpose + execution
+        if stats:
+            cells, chains = strike_errors(self._chain_fault, stats, seed, strike)
+            count = len(chains.errors)  # Each element's pick selects the error in the same place.
+            picks = ((np.arange(count) + 0.5) * 2**32 / max(count, 1)).astype(np.uint64)
+        else:
+            cells = struck_cells(self._fault, seed, strike)
+            picks = draw_picks(seed, strike, cells.shape[1])
+        height, width = grid_of(self._fault)
+        row_pick, column_pick = uniform_list(seed, f"{purpose} tiles", 2)
+        top, left = int(row_pick * rows), int(column_pick * columns)
+        if not self._is_storage:
+            top, left = top // height * height, left // width * width
+        elif cells.size:  # Any value may be stored in the struck word.
+            cells = cells - cells[:, :1]
+        row, column = top + cells[0], left + cells[1]
+        inside = (row < rows) & (column >= 0) & (column < columns)
+        elements = (row * columns + column)[inside]
+        return DrawnElements(corner=(top, left), elements=elements, picks=picks[inside]), chains
 
     def format_for(self, tensor_format: str) -> str:
         """Return the format in which the values of a tensor in `tensor_format` are corrupted.

@@ -10,8 +10,9 @@ at "outputs" or "weights".
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
@@ -20,6 +21,8 @@ from stuckat.core.seeds import uniform_list
 from stuckat.core.trace import FORWARD, GRAD_WEIGHTS, OPTIMIZER, PHASES
 from stuckat.injector.baselines import GradientBias
 from stuckat.injector.emulation.handler import emulated_format
+from stuckat.injector.executions import NO_GRADIENTS, OWN, RECOMPUTED, RERUN, ModelCall
+from stuckat.injector.faults import is_transient
 from stuckat.injector.modes import OUTPUTS, WEIGHTS
 from stuckat.injector.replay.chain_profile import MatmulStats, guess_matmul_stats
 from stuckat.injector.replay.corruption import Change, ColumnAxes, corrupt_tiles
@@ -54,6 +57,7 @@ class ReplaySite:
         log: Receives its draws and corruptions.
         layers: The layers that it draws from.
         adds_bias: The fault is a `GradientBias`.
+        is_transient: The fault strikes once in an active step.
         corrupts_weights: The site has `target="weights"`.
         corrupts_computation: The usual case, in which the fault is in a layer's arithmetic. It is
             neither a `GradientBias` nor aimed elsewhere with `target`.
@@ -62,6 +66,7 @@ class ReplaySite:
     def __init__(self, config: FaultSite, index: int, steps: StepCounter, log: DrawLog) -> None:
         self.config, self.index, self.log = config, index, log
         self.adds_bias = isinstance(config.fault, GradientBias)
+        self.is_transient = is_transient(config.fault)
         self.corrupts_weights = config.target == WEIGHTS
         self.corrupts_computation = not self.adds_bias and not config.target
         self.choose_layers(steps.model)
@@ -80,6 +85,16 @@ class ReplaySite:
     def pattern(self) -> ErrorPattern:
         """The fault's errors, which are prepared on first use. A `GradientBias` has none."""
         return ErrorPattern(self.config)
+
+    @property
+    def why_no_change(self) -> str:
+        """The likely causes, for a warning, if the fault changed nothing where it was applied."""
+        if self.is_transient:
+            return "its strikes were masked, or rounded away"
+        duty = self.config.duty
+        too_low = "its density" if duty == 1 else f"duty={duty:g}"
+        enough = "" if duty == 1 else " for so few elements (spread=1 reaches more)"
+        return f"{too_low} is too low{enough}, or its errors were masked or rounded away"
 
     def _layers_in(self, phase: str) -> Sequence[Layer]:
         """Return the layers that can be corrupted in a phase. Freezing a weight changes this."""
@@ -149,7 +164,8 @@ class Target:
     """One layer and phase that a site corrupts in one step.
 
     Every call of the layer in that step is corrupted alike. So a recomputation under activation
-    checkpointing gives what the first pass did.
+    checkpointing gives what the first pass did. But a marginal fault draws other elements of the
+    same tile each time, and a transient one strikes only the first call.
 
     Attributes:
         site: The site that drew it.
@@ -162,6 +178,8 @@ class Target:
         matmuls_seen: How many of the layer's matmuls have been corrupted or found unreachable.
         reported_call: The number of the latest call of the model in which the target was reported
             as unreachable.
+        call: The model's latest call.
+        executions: For a marginal or a transient fault, the count of each kind of execution so far.
     """
 
     site: ReplaySite
@@ -171,6 +189,8 @@ class Target:
     is_hooked: bool = False
     matmuls_seen: int = 0
     reported_call: int | None = None
+    call: ModelCall = field(default_factory=ModelCall)
+    executions: Counter[str] = field(default_factory=Counter)
 
     @property
     def phase(self) -> str:
@@ -188,6 +208,23 @@ class Target:
             return "rest"
         return "channels" if self.layer.channels_second else "last"
 
+    def _next_execution(self, *, is_recomputed: bool) -> str | None:
+        """Name the next execution for the fault's draws, or give None if it does not act there."""
+        site = self.site
+        if site.corrupts_weights:  # What is stored stays wrong for the whole step.
+            return f" step {self.draw.step}" if site.is_transient else ""
+        if site.config.duty == 1 and not site.is_transient:
+            return ""
+        is_forward = self.phase == FORWARD
+        kind = NO_GRADIENTS if is_forward and not self.call.has_gradients else OWN
+        kind = RERUN if is_running_again() else RECOMPUTED if is_recomputed else kind
+        if site.is_transient:
+            is_evaluation = is_forward and self.call.is_evaluation
+            if self.executions or kind in (RERUN, RECOMPUTED) or is_evaluation:
+                return None
+        self.executions[kind] += 1
+        return f" {kind} {self.executions[kind]}"
+
     def corrupt(
         self,
         tensor: Tensor,
@@ -201,15 +238,17 @@ class Target:
         Args:
             tensor: It must pass `is_dense_float`.
             is_logged: Whether to log an event. Pass False when a call that was logged is
-                recomputed.
+                recomputed. A marginal fault logs that too, since its errors differ.
             column_axes: Overrides the property of that name.
             measure: Returns the length and the operands' RMS of the matmul that gave the tensor.
                 Without it, those are guessed from the tensor.
 
         Returns:
-            What changed, or None for an empty tensor.
+            What changed, or None for an empty tensor or one that the fault does not act in.
         """
         if not tensor.numel():
+            return None
+        if (execution := self._next_execution(is_recomputed=not is_logged)) is None:
             return None
         emulated = emulated_format(self.layer.module, backward=self.phase != FORWARD)
         change = corrupt_tiles(
@@ -219,10 +258,12 @@ class Target:
             emulated=None if self.site.corrupts_weights else emulated,
             seed=self.site.config.seed,
             purpose=self.purpose,
+            execution=execution,
             measure=measure or functools.partial(guess_matmul_stats, tensor),
         )
-        if is_logged and not is_running_again():
-            self.site.log.add_corruption(self.draw, change.before, change.after, **change.details)
+        if (is_logged or self.site.config.duty < 1) and not is_running_again():
+            details = change.details | {"recomputed": not is_logged}
+            self.site.log.add_corruption(self.draw, change.before, change.after, **details)
         return change
 
     def report_unreachable(self, name: str, reason: str, call: int | None = None) -> None:

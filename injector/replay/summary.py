@@ -99,22 +99,23 @@ class DrawSummary:
             if not draw.layer_ran or draw.phase == FORWARD:
                 self._unexpected_misses.add(draw.layer, position)
 
-    def problems(self, *, no_step_ended: bool) -> Iterator[str]:
+    def problems(self, cause: str, *, no_step_ended: bool) -> Iterator[str]:
         """Yield the text of a warning for each way in which the site did less than was asked.
 
         Each continues a sentence that begins "the fault NAME".
 
         Args:
+            cause: Why it may have changed nothing in the tensors that it reached.
             no_step_ended: The model was called several times, but the optimizer never ended a step.
         """
         if unreachable := self._unreachable.counts():
             yield unreachable_message(unreachable)
         elif not self._draws:
             yield NEVER_ACTIVE
-        if self._draws and (problem := self._shortfall(no_step_ended=no_step_ended)):
+        if self._draws and (problem := self._shortfall(cause, no_step_ended=no_step_ended)):
             yield problem
 
-    def _shortfall(self, *, no_step_ended: bool) -> str | None:
+    def _shortfall(self, cause: str, *, no_step_ended: bool) -> str | None:
         """Write a warning about the most serious way in which the site did too little, if any."""
         if not self._corruptions:
             return (
@@ -122,10 +123,7 @@ class DrawSummary:
                 "not compute that phase; check layer and phase, and call this very model"
             )
         if not self._changed_something:
-            return (
-                f"changed nothing in {self._corruptions:,} tensors: its density is too low, or its "
-                "errors were masked or rounded away"
-            )
+            return f"changed nothing in {self._corruptions:,} tensors: {cause}"
         if no_step_ended and self._corruptions > self._draws:
             return STALLED
         layers = self._unexpected_misses.counts()

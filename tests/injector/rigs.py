@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stuckat
+from stuckat.injector.faults import look_up
 from stuckat.signatures_db.database import current_units
 
 DB = stuckat.open_db()
@@ -57,6 +58,9 @@ UNSIGNED = {
     "mode": "exact",
     "chip": stuckat.Chip(1, 1, 1),
 }
+
+# The same, but the sign bit is inverted for one operation, which negates one product.
+ONE_NEGATED = UNSIGNED | {"fault": look_up(UNSIGNED["fault"].replace(".sa0", ".flip"), DB, None)}
 
 
 class Calling(nn.Module):

@@ -36,7 +36,8 @@ rows = st.fixed_dictionaries(
     | dict.fromkeys(["fault", "layer", "phase", "outcome", "operation", "chip"], names)
     | dict.fromkeys(["fault_format", "tensor_format"], names)
     | dict.fromkeys(["elements", "non_finite"], counts)
-    | dict.fromkeys(["tile_row", "tile_column"], st.none() | counts)
+    | dict.fromkeys(["tile_row", "tile_column", "strike"], st.none() | counts)
+    | {"recomputed": st.booleans()}
     | {"max_error": st.floats(), "severity": st.none() | st.floats()}
     | {"step": st.integers(0, 5), "mode": st.sampled_from(["exact", "matched", "replay"])}
 )

@@ -23,7 +23,8 @@ def check_seed(seed: object) -> None:
         raise OptionError(f"seed must be a whole number, not {seed!r}")
 
 
-def _key(seed: int, purpose: str) -> int:
+def stream_key(seed: int, purpose: str) -> int:
+    """Give the 64 random bits that select the stream of a seed and a purpose."""
     return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:8], "little")
 
 
@@ -49,13 +50,13 @@ def random_words(seed: int, purpose: str, count: int, start: int = 0) -> NDArray
         start: The position of the first of them in the stream.
     """
     positions = np.arange(start + 1, start + count + 1, dtype=np.uint64)
-    words: NDArray[np.uint64] = split_mix(positions, _key(seed, purpose))
+    words: NDArray[np.uint64] = split_mix(positions, stream_key(seed, purpose))
     return words
 
 
 def uniform_list(seed: int, purpose: str, count: int, start: int = 0) -> list[float]:
     """Give the numbers of `uniform` as a list. For a few numbers, this is quicker than NumPy."""
-    key, positions = _key(seed, purpose), range(start + 1, start + count + 1)
+    key, positions = stream_key(seed, purpose), range(start + 1, start + count + 1)
     return [
         ((split_mix(position, key, lambda word: word % 2**64) >> 12) + 0.5) / 2.0**52
         for position in positions

@@ -67,6 +67,7 @@ class _Check(NamedTuple):
 
     phase: str
     of_whole_model: bool  # they belong to the model as a whole, and not to the running layer
+    model: nn.Module | None  # as in `running_check`
 
 
 class _ThreadState(threading.local):
@@ -91,7 +92,7 @@ def bypass_interception() -> Iterator[None]:
 
 
 @contextmanager
-def running_check(phase: str | None) -> Iterator[None]:
+def running_check(phase: str | None, model: nn.Module | None = None) -> Iterator[None]:
     """Mark the matmuls within the block as ones that a detector runs to check the hardware.
 
     An injected fault corrupts them, as a real fault would. But they are never logged, recorded or
@@ -101,9 +102,11 @@ def running_check(phase: str | None) -> Iterator[None]:
         phase: The phase of the model's matmul that is being checked. The detector's matmuls get
             that matmul's phase and layer. With None, they belong to the forward pass of the model
             as a whole.
+        model: With no phase, the model whose hardware is checked, in case none of its calls is
+            running.
     """
     before = _state.bypassed, _state.check
-    _state.bypassed, _state.check = False, _Check(phase or FORWARD, of_whole_model=phase is None)
+    _state.bypassed, _state.check = False, _Check(phase or FORWARD, phase is None, model)
     try:
         # Selective checkpointing is a dispatch mode, and would keep our results as the model's.
         with (
@@ -173,7 +176,11 @@ def _locate(attachments: Sequence[Attached], args: Any) -> list[_Sighting]:
             continue
         labeller, wants_outside = attachment.labeller, attachment.wants(None)
         position = labeller.find(needs_reason=wants_outside)
-        if check and check.of_whole_model and (labeller.thread.calls or position.module):
+        if (
+            check
+            and check.of_whole_model
+            and (labeller.thread.calls or position.module or attachment.model is check.model)
+        ):
             position = Position(attachment.model)
         module = position.module
         # A gradient matmul may be needed although no handler wants its layer in this step, because
