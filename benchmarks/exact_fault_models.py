@@ -24,8 +24,7 @@ from stuckat.core.workers.progress import progress
 from stuckat.gates.exact.acting import Acting, Duty, Once
 from stuckat.gates.exact.storage import Storage
 from stuckat.gates.netlist.fault_models import STUCK_AT, TRANSIENT, TRANSITION, FaultModel
-from stuckat.gates.netlist.faults import FaultList, fault_id, fault_of
-from stuckat.injector.faults import look_up, source_of
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, fault_id, fault_of
 from stuckat.injector.hardware import unit_of
 from stuckat.signatures_db.signature import record_of
 
@@ -67,15 +66,17 @@ VARIANTS = {
 }
 Timer = Callable[[], float]  # does some work once, and returns its CPU seconds
 
+compiled = functools.cache(unit_of)
 
-@functools.cache
+
 def id_in(model: FaultModel, stuck: stuckat.Signature) -> str:
     """Name the fault of a model that is most like a stuck-at fault, at its site or on its net."""
     fault, netlist = fault_of(stuck.id), record_of(stuck).netlist
     if model is TRANSIENT:
-        listed = FaultList(netlist)
-        (site,) = np.flatnonzero((listed.gates == fault.gate) & (listed.pins == fault.pin))
-        fault = fault._replace(gate=int(listed.nets(np.array([2 * site]))[0]), pin=-1, type=0)
+        net = fault.gate
+        if fault.pin != GATE_OUTPUT:
+            net = (netlist.output_nets[net] if fault.pin == OUTPUT_PORT else netlist.fanin[net][fault.pin])
+        fault = Fault(net, GATE_OUTPUT, 0)
     return fault_id(netlist.name, fault._replace(type=model.types[fault.type]))
 
 
@@ -86,9 +87,9 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def whole_run(workload: Workload, chip: stuckat.Chip, identifier: str, variant: Variant) -> Timer:
+def whole_run(workload: Workload, chip: stuckat.Chip, site: stuckat.Signature, variant: Variant) -> Timer:
     """Prepare to time a workload with a fault."""
-    model, optimizer, work = workload
+    (model, optimizer, work), identifier = workload, id_in(variant.model, site)
     duty = {"duty": variant.duty} if variant.duty < 1 else {}
     run = stuckat.inject(model, identifier, optimizer=optimizer, chip=chip, mode="exact", **duty)
 
@@ -99,9 +100,9 @@ def whole_run(workload: Workload, chip: stuckat.Chip, identifier: str, variant: 
     return timer
 
 
-def sums_alone(kind: str, chip: stuckat.Chip, identifier: str, variant: Variant) -> Timer:
+def sums_alone(kind: str, chip: stuckat.Chip, site: stuckat.Signature, variant: Variant) -> Timer:
     """Prepare to time a faulty unit's sums. A transient fault acts once in every matmul."""
-    unit = unit_of(*source_of(look_up(identifier, stuckat.open_db(), "exact")))
+    unit = compiled(record_of(site), id_in(variant.model, site))
     assert not isinstance(unit, Storage)
     calls = calls_for(unit, chip, MATMULS[kind])
     actings: list[Acting] = [None] * len(calls)
@@ -118,7 +119,7 @@ def sums_alone(kind: str, chip: stuckat.Chip, identifier: str, variant: Variant)
 
 
 def ratios(
-    faults: Sequence[stuckat.Signature], prepare: Callable[[str, Variant], Timer]
+    faults: Sequence[stuckat.Signature], prepare: Callable[[stuckat.Signature, Variant], Timer]
 ) -> dict[str, float]:
     """Time each variant at each site, and divide its total by that of the stuck-at faults.
 
@@ -126,7 +127,7 @@ def ratios(
     """
     totals = dict.fromkeys(VARIANTS, 0.0)
     for fault in faults:
-        timers = [prepare(id_in(variant.model, fault), variant) for variant in VARIANTS.values()]
+        timers = [prepare(fault, variant) for variant in VARIANTS.values()]
         rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
         for name, best in zip(VARIANTS, np.min(rounds, axis=0), strict=True):
             totals[name] += best

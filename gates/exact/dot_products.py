@@ -45,6 +45,7 @@ class _Work(NamedTuple):
     draw: Draw
     numbers: Indices
     starts: NDArray[np.uint32] | None = None
+    is_part: bool = False  # whether many of the blocks may hold no output
 
 
 class _Speculation(NamedTuple):
@@ -136,7 +137,7 @@ class FaultyGates:
         *more: int,
     ) -> None:
         """Call a kernel with a `Job`, a `Draw` and `more`, and `rows` rows for each thread."""
-        blocks, output_lanes, (a, b), length, draw, numbers, starts = work
+        blocks, output_lanes, (a, b), length, draw, numbers, starts, _ = work
         stride, steps = a.shape[1], -(-length // self._products)
         assert b.shape[1] == stride >= steps * self._products
         assert 8 * a.itemsize == 8 * b.itemsize == self._layout.number_bits
@@ -189,7 +190,7 @@ class FaultyGates:
 
     def _chains(self, work: _Work, threads: int) -> Sums:
         """Do as `_output_sums`, with the kernel of `chains.py`."""
-        if work.starts is not None or work.draw.is_intermittent:
+        if work.is_part:
             work = _without_unused_blocks(work)
         layout, count, lanes = self._layout, len(work.blocks), work.output_lanes
         block_passes, output_passes = -(-count // layout.words), -(-len(lanes) // layout.lanes)
@@ -273,7 +274,7 @@ class FaultyGates:
                 sums = np.zeros((2, len(lanes)), np.uint32)
                 if len(outputs):
                     picked = work._replace(
-                        output_lanes=lanes[outputs], numbers=work.numbers[outputs]
+                        output_lanes=lanes[outputs], numbers=work.numbers[outputs], is_part=True
                     )
                     sums[:, outputs] = self._output_sums(picked, threads, _rarity(acting))
                 return sums
@@ -305,7 +306,7 @@ class FaultyGates:
         draw = Draw.of(acting, self.steps(length))
         starts = np.zeros(len(lanes), np.uint32) if starts is None else starts
         lanes, numbers = np.ascontiguousarray(lanes, np.int64), _numbered(draw, numbers, len(lanes))
-        work = _Work(blocks, lanes, operands, length, draw, numbers, starts)
+        work = _Work(blocks, lanes, operands, length, draw, numbers, starts, len(lanes) < len(blocks))
         sums: NDArray[np.uint32] = self._output_sums(work, threads, _rarity(acting))[0]
         return sums
 

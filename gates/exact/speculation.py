@@ -151,7 +151,7 @@ class _Windows:
             # No error is known yet.
             memory.fault_free[lane] = memory.results[lane] = memory.errors[lane] = 0
             if layout.is_exact:
-                with flow.when(is_valid):
+                with flow.when(is_valid & job.has_starts.equals(0)):
                     healthy.value = self._arithmetic.add(flow, self._factors(lane), healthy.value)
         healthy.value.store(memory.healthy + output)
         memory.settled[output], memory.lookahead[output] = 0, count
