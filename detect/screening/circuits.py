@@ -55,7 +55,10 @@ class Circuit:
 
     Attributes:
         arithmetic: The unit's number formats.
+        keeps_sum: Whether the unit still holds one tile's sum when it begins the next.
     """
+
+    keeps_sum = False
 
     def __init__(self, netlist: Netlist, products: int) -> None:
         self._netlist = netlist
@@ -157,11 +160,14 @@ class Circuit:
         """
         return [(cut.netlist, local) for cut, local in self._by_subcircuit(faults).items() if cut]
 
-    def sums(self, faults: Faults, vectors: Vectors) -> Patterns:
+    def sums(self, faults: Faults, vectors: Vectors, *, first_tile: bool = False) -> Patterns:
         """Return the sum of each of `vectors` under each of `faults`, of shape (faults, vectors).
 
         The sums are bit patterns in the accumulator's format. A fault of None gives healthy sums.
         The other faults must be of one model.
+
+        If the unit `keeps_sum`, a fault with memory may depend on the tile before. That tile is
+        taken to have computed the same vector, as in screening, unless this is the `first_tile`.
         """
         models = {fault.model for fault in faults if fault}
         assert len(models) <= 1, models
@@ -176,6 +182,8 @@ class Circuit:
             lanes = slice(start, start + BLOCK)
             a, b = vectors.a[lanes], vectors.b[lanes]
             planes = self._cycles(self._input_planes(a, b), has_memory=has_memory)
+            if has_memory and self.keeps_sum and not first_tile:
+                planes = np.concatenate([planes, planes])
             for cut, group in groups.items():
                 assert cut is not None
                 sums[list(group), lanes] = cut.run(list(group.values()), planes, len(a))[..., 0]
@@ -184,6 +192,8 @@ class Circuit:
 
 class _SystolicCircuit(Circuit):
     """Simulates dot products on a systolic array, by running only the element that is faulty."""
+
+    keeps_sum = True
 
     def __init__(self, netlist: Netlist) -> None:
         super().__init__(netlist, products=1)
@@ -207,9 +217,7 @@ class _SystolicCircuit(Circuit):
         if not has_memory:
             return np.concatenate([idle, steps, idle])
         held[:, -2:] = 0  # The last operands stay for a cycle, with the controls low.
-        # The idle cycle before a tile still sees the last tile's sum, which a fault may remember.
-        # In screening, that tile computed the same vector.
-        return np.concatenate([idle, steps, held, idle] * 2)
+        return np.concatenate([idle, steps, held, idle])
 
     def spreads(self, fault: Fault) -> bool:
         return fault.pin != OUTPUT_PORT and fault.gate in self._parts.signals

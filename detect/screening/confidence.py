@@ -31,6 +31,10 @@ _FAULTS_AT_ONCE = 8192
 _MOST_GATES = 2_000_000_000  # A round that would evaluate more gates than this is not begun.
 
 
+class _TooManyFaultsError(Exception):
+    """A round of the search would take too long."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExactMatch:
     """The faults of one model and one stage that give exactly a position's values.
@@ -57,33 +61,58 @@ def all_faults(
     return circuit, fault_list, *circuit.unlike_faults(fault_list)
 
 
-def _telling_order(dictionary: FaultDictionary, readings: Readings, values: Values) -> Indices:
-    """Order the vectors outside rotations so that the first few rule out the most faults."""
-    usable = readings.judged & (np.ptp(dictionary.vectors.below, axis=1) == 0)
-    wrong = differ(values, readings.usual)
-    # Many faults give an infinity or a NaN, and most leave a given vector right.
-    (indices,) = usable.nonzero()
-    return indices[np.lexsort((~np.isfinite(values[indices]), ~wrong[indices]))]
+@dataclass(frozen=True, slots=True, eq=False)
+class _Search:
+    """Rules out the faults that do not give one position's `values`."""
 
+    dictionary: FaultDictionary
+    readings: Readings
+    values: Values
 
-def _gives_values(
-    circuit: Circuit,
-    faults: list[Fault],
-    dictionary: FaultDictionary,
-    readings: Readings,
-    values: Values,
-    rows: Indices | None,
-) -> Marks:
-    """Mark the faults that give `values` on the vectors `rows`, or on all if that is None."""
-    vectors = dictionary.vectors if rows is None else dictionary.vectors.take(rows)
-    at = slice(None) if rows is None else rows
-    marks = np.zeros(len(faults), np.bool_)
-    for start in range(0, len(faults), _FAULTS_AT_ONCE):
-        batch = slice(start, start + _FAULTS_AT_ONCE)
-        sums = circuit.sums(faults[batch], vectors)
-        results = circuit.arithmetic.on_device(sums, dictionary.healthy[at], readings.usual[at])
-        marks[batch] = ~(differ(results, values[at]) & readings.judged[at]).any(axis=1)
-    return marks
+    def _telling_order(self) -> Indices:
+        """Order the vectors outside rotations so that the first few rule out the most faults."""
+        usable = self.readings.judged & (np.ptp(self.dictionary.vectors.below, axis=1) == 0)
+        (rows,) = usable.nonzero()
+        values = self.values[rows]
+        # Most faults leave a given vector right, and many give an infinity or a NaN.
+        return rows[np.lexsort((~np.isfinite(values), ~differ(values, self.readings.usual[rows])))]
+
+    def _agree(
+        self, circuit: Circuit, faults: list[Fault], rows: Indices | None, *, first_tile: bool
+    ) -> Marks:
+        """Mark the faults that give the values on the vectors `rows`, or on all if that is None."""
+        dictionary, at = self.dictionary, slice(None) if rows is None else rows
+        vectors = dictionary.vectors if rows is None else dictionary.vectors.take(rows)
+        lane_gates = lanes_per_fault(len(vectors)) * circuit.cost(circuit.arithmetic.length)
+        if len(faults) * lane_gates > _MOST_GATES * BLOCK:
+            raise _TooManyFaultsError
+        usual, judged = self.readings.usual[at], self.readings.judged[at]
+        marks = np.zeros(len(faults), np.bool_)
+        for start in range(0, len(faults), _FAULTS_AT_ONCE):
+            batch = slice(start, start + _FAULTS_AT_ONCE)
+            sums = circuit.sums(faults[batch], vectors, first_tile=first_tile)
+            results = circuit.arithmetic.on_device(sums, dictionary.healthy[at], usual)
+            marks[batch] = ~(differ(results, self.values[at]) & judged).any(axis=1)
+        return marks
+
+    def survivors(self, model: FaultModel) -> Indices:
+        """Return the numbers of a model's faults that give the values, in any tile of a matmul."""
+        circuit, fault_list, numbers, _ = all_faults(self.dictionary.record, model)
+        order = self._telling_order()
+
+        def agreeing(numbers: Indices, rows: Indices | None, *, first_tile: bool) -> Indices:
+            faults = fault_list.faults(numbers)
+            return numbers[self._agree(circuit, faults, rows, first_tile=first_tile)]
+
+        # What a fault in an array's readout is predicted to give depends on all the vectors.
+        in_readout = np.array(list(map(circuit.in_readout, fault_list.faults(numbers))))
+        found = [agreeing(numbers[in_readout], None, first_tile=True)]
+        for first_tile in (True, False) if circuit.keeps_sum and model.has_memory else (True,):
+            left = numbers[~in_readout]
+            for rows in (*(order[:count] for count in _EARLY_ROUNDS), None):
+                left = agreeing(left, rows, first_tile=first_tile)
+            found.append(left)
+        return np.unique(np.concatenate(found))
 
 
 def exact_matches(
@@ -94,19 +123,12 @@ def exact_matches(
     Returns:
         Those faults, by model and stage, or None if the unit is too large to try them all.
     """
-    record, order, matches = dictionary.record, _telling_order(dictionary, readings, values), []
+    record, search, matches = dictionary.record, _Search(dictionary, readings, values), []
     for model in PERMANENT_MODELS:
-        circuit, fault_list, numbers, _ = all_faults(record, model)
-        for rows in (*(order[:count] for count in _EARLY_ROUNDS), None):
-            lanes = lanes_per_fault(len(values if rows is None else rows))
-            if len(numbers) * lanes * circuit.cost(circuit.arithmetic.length) > _MOST_GATES * BLOCK:
-                return None
-            faults = fault_list.faults(numbers)
-            # What a fault in an array's readout is predicted to give depends on all the vectors.
-            kept = np.array([rows is not None and circuit.in_readout(f) for f in faults], np.bool_)
-            tried = [faults[index] for index in np.flatnonzero(~kept).tolist()]
-            kept[~kept] = _gives_values(circuit, tried, dictionary, readings, values, rows)
-            numbers = numbers[kept]
+        try:
+            fault_list, numbers = all_faults(record, model)[1], search.survivors(model)
+        except _TooManyFaultsError:
+            return None
         labels = fault_labels(record.netlist, fault_list, numbers)
         stages = np.unique(labels["stage"].to_pylist(), return_index=True, return_counts=True)
         matches += [
