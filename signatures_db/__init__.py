@@ -9,6 +9,7 @@ In the order in which data flows:
 - `storage/`: the stored format, and reading and writing a database's folder.
 - `bundled/`: the database that ships with the package.
 - `database.py`: `open_db` and `Database`, which look signatures up and draw them at random.
+- `suggestions.py`: the nearest signatures to an ID that has none.
 - `signature.py`: `Signature`, one row of the database, and the classes of severity.
 - `shape.py`: which rows and columns of a unit's results a fault corrupts.
 - `masks.py`: the bit flips that a fault causes, which the injector's replay mode copies into

@@ -8,7 +8,6 @@ into one `UnitRecord` for each fault model of each revision, and a `Database` jo
 The other functions here give the rest of the package direct access to the records.
 """
 
-import difflib
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,6 +28,7 @@ from stuckat.signatures_db.signature import Signature
 from stuckat.signatures_db.storage import schema
 from stuckat.signatures_db.storage.folder import BUNDLED, read_records
 from stuckat.signatures_db.storage.record import UnitRecord
+from stuckat.signatures_db.suggestions import suggest_ids, suggest_neighbours
 
 _VERDICTS = {
     "testable": ", although it is testable",
@@ -137,7 +137,7 @@ class Database:
                 return signature
             if not record.has_netlist:
                 raise UnknownNameError(
-                    f"unknown signature {identifier!r}{_suggest_ids(identifier, [record])}"
+                    f"unknown signature {identifier!r}{suggest_ids(identifier, [record])}"
                 )
         record, fault = find_fault(self, identifier)
         class_id = record.class_id(fault) or identifier
@@ -156,7 +156,7 @@ class Database:
                 (proof,) = source.masked.filter(pc.field("id") == class_id)["proof"].to_pylist()
                 reason += _VERDICTS.get(proof, "")
                 break
-        suggestion = _suggest_ids(identifier, [record])
+        suggestion = suggest_neighbours(record, fault) if record.model == fault.model else ""
         raise UnknownNameError(f"the fault {identifier} has no signature: {reason}{suggestion}")
 
     def sample(
@@ -344,20 +344,6 @@ def open_all(paths: Sequence[Path], model: FaultModel = STUCK_AT) -> Database:
     return Database((record for path in paths or [BUNDLED] for record in read_records(path)), model)
 
 
-def _suggest_ids(identifier: str, records: Iterable[UnitRecord]) -> str:
-    """Return the end of an error message, which suggests up to three IDs like `identifier`.
-
-    Comparing strings is slow, so only the 3,000 IDs that share the most dot-separated fields with
-    `identifier` are compared.
-    """
-    ids = [known for record in records for known in record.signatures["id"].to_pylist()]
-    typed = identifier.strip().lower()[:100]
-    fields = set(typed.split("."))
-    ids.sort(key=lambda known: -len(fields.intersection(known.split("."))))
-    near = difflib.get_close_matches(typed, ids[:3000], n=3, cutoff=0)
-    return f"; the nearest signatures are {', '.join(near)}" if near else ""
-
-
 def find_fault(database: Database, identifier: str) -> tuple[UnitRecord, Fault]:
     """Find the fault that an ID names, whether or not it has a signature.
 
@@ -383,7 +369,7 @@ def find_fault(database: Database, identifier: str) -> tuple[UnitRecord, Fault]:
     if same_netlist and fault and same_netlist[0].class_id(fault):
         return same_netlist[0], fault
     of_model = [record for record in records if record.model == model]
-    suggestion = _suggest_ids(identifier, same_netlist or {r.name: r for r in of_model}.values())
+    suggestion = suggest_ids(identifier, same_netlist or {r.name: r for r in of_model}.values())
     absent = name and not same_netlist
     hint = f" (no open database has {name}; for your own, give --db, or db=)" if absent else ""
     raise UnknownNameError(f"unknown signature {identifier!r}{hint}{suggestion}")
