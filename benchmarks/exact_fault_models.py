@@ -75,7 +75,11 @@ def id_in(model: FaultModel, stuck: stuckat.Signature) -> str:
     if model is TRANSIENT:
         net = fault.gate
         if fault.pin != GATE_OUTPUT:
-            net = (netlist.output_nets[net] if fault.pin == OUTPUT_PORT else netlist.fanin[net][fault.pin])
+            net = (
+                netlist.output_nets[net]
+                if fault.pin == OUTPUT_PORT
+                else netlist.fanin[net][fault.pin]
+            )
         fault = Fault(net, GATE_OUTPUT, 0)
     return fault_id(netlist.name, fault._replace(type=model.types[fault.type]))
 
@@ -87,7 +91,9 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def whole_run(workload: Workload, chip: stuckat.Chip, site: stuckat.Signature, variant: Variant) -> Timer:
+def whole_run(
+    workload: Workload, chip: stuckat.Chip, site: stuckat.Signature, variant: Variant
+) -> Timer:
     """Prepare to time a workload with a fault."""
     (model, optimizer, work), identifier = workload, id_in(variant.model, site)
     duty = {"duty": variant.duty} if variant.duty < 1 else {}
@@ -172,7 +178,9 @@ def main() -> None:
         if options.only not in (None, key):
             continue
         rows = []
-        with progress(f"timing: {title.lower()}", len(MATMULS) * len(CHIPS) * len(units)) as advance:
+        with progress(
+            f"timing: {title.lower()}", len(MATMULS) * len(CHIPS) * len(units)
+        ) as advance:
             for row in measure(units, options.sites or sites):
                 rows.append(row)
                 advance(1)

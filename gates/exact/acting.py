@@ -10,6 +10,7 @@ go, through `draw_marks`, and `marks` gives the same draws to other code.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,26 @@ class Draw(NamedTuple):
 ALWAYS = Draw(_EVERY, 0, 0)
 
 
+def _generator(flow: Flow, key: Value, numbers: Value, word: Value) -> Callable[[], Value]:
+    """Seed xoroshiro128+ for one word of each dot product, and return what emits its next output.
+
+    It takes half the time of SplitMix64, whose 64-bit multiplications AVX2 lacks.
+    """
+    size = numbers.ir.type.count
+    keys = (split_mix(word * 2 + half, key).broadcast(size) for half in (1, 2))
+    left, right = (flow.variable(split_mix(numbers, key), size) for key in keys)
+
+    def rotated(words: Value, places: int) -> Value:
+        return words << places | words >> 64 - places
+
+    def next_output() -> Value:
+        output, mixed = left[0] + right[0], left[0] ^ right[0]
+        left[0], right[0] = rotated(left[0], 24) ^ mixed ^ mixed << 16, rotated(mixed, 37)
+        return output
+
+    return next_output
+
+
 def draw_marks(flow: Flow, draw: Draw, numbers: Value, word: Value, steps: Value) -> Value:
     """Emit code that marks the steps in which an intermittent fault acts, for some dot products.
 
@@ -101,17 +122,17 @@ def draw_marks(flow: Flow, draw: Draw, numbers: Value, word: Value, steps: Value
         # Each step has a random 64-bit fraction, and is marked if that is below the chance. The
         # steps are compared all at once, from the highest place down. Each place decides half of
         # those that are left, so only about nine places have to be drawn, whatever the chance.
-        streams = split_mix(numbers, split_mix(flow.word(1), draw.key).broadcast(size))
+        next_place = _generator(flow, draw.key, numbers, word)
         count = (steps - word * WORD_STEPS).at_most(WORD_STEPS)
         wanted = flow.word(2**WORD_STEPS - 1) >> flow.word(WORD_STEPS) - count
         undecided = flow.variable(wanted.broadcast(size), size)
-        places, position = flow.variable(draw.value), flow.variable(word * 64)
+        places = flow.variable(draw.value)
         with flow.repeat_while(lambda: undecided[0].any() & (places[0] > 0)):  # noqa: B023
-            ours = split_mix(position[0].broadcast(size), streams)
+            ours = next_place()
             theirs = (flow.word(0) - (places[0] >> 63)).broadcast(size)
             marked[0] |= undecided[0] & theirs & ~ours
             undecided[0] &= ~(ours ^ theirs)
-            places[0], position[0] = places[0] << 1, position[0] + 1
+            places[0] <<= 1
     return marked[0]
 
 

@@ -306,7 +306,9 @@ class FaultyGates:
         draw = Draw.of(acting, self.steps(length))
         starts = np.zeros(len(lanes), np.uint32) if starts is None else starts
         lanes, numbers = np.ascontiguousarray(lanes, np.int64), _numbered(draw, numbers, len(lanes))
-        work = _Work(blocks, lanes, operands, length, draw, numbers, starts, len(lanes) < len(blocks))
+        work = _Work(
+            blocks, lanes, operands, length, draw, numbers, starts, len(lanes) < len(blocks)
+        )
         sums: NDArray[np.uint32] = self._output_sums(work, threads, _rarity(acting))[0]
         return sums
 

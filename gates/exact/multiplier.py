@@ -208,11 +208,6 @@ def why_fault_cannot_run(netlist: Netlist, fault: Fault, *, is_marginal: bool) -
     return None
 
 
-def remembers_operands(netlist: Netlist, fault: Fault) -> bool:
-    """Tell whether a fault makes a pipeline's result depend on state that feeds back."""
-    return why_fault_cannot_run(netlist, fault, is_marginal=False) is not None
-
-
 def _step_code(netlist: Netlist, cut_nets: NetValues) -> StraightCode:
     ports = netlist.ports_with("a") + netlist.ports_with("b")
     bits = max(port.width for port in ports)

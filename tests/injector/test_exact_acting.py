@@ -23,11 +23,22 @@ def split_mix(position, key):
     return word ^ word >> 31
 
 
+def xoroshiro(left, right):
+    """List the first 64 outputs of xoroshiro128+."""
+    words = []
+    for _ in range(64):
+        words.append((left + right) % 2**64)
+        right ^= left
+        left = (left << 24 ^ left >> 40 ^ right ^ right << 16) % 2**64
+        right = (right << 37 ^ right >> 27) % 2**64
+    return words
+
+
 @given(chance=st.floats(1e-9, 1, exclude_max=True), key=keys, number=st.integers(0, 2**40))
 def test_an_operation_is_marked_if_its_own_64_bit_fraction_is_below_the_chance(chance, key, number):
-    stream, fractions = split_mix(number, split_mix(1, key)), []
-    for first in (0, 64):
-        words = [split_mix(first + place, stream) for place in range(64)]
+    fractions = []
+    for first in (1, 3):
+        words = xoroshiro(*(split_mix(number, split_mix(at, key)) for at in (first, first + 1)))
         fractions += [int("".join(str(word >> bit & 1) for word in words), 2) for bit in range(64)]
     # The second chance is the nearest to the least fraction, so that many places must be compared.
     for limit in (chance, min(fractions) / 2**64):
