@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from exact_gates import LAYERS, calls_for
 
 import stuckat
-from exact_gates import LAYERS, calls_for
 from language_model import WORKLOADS, Workload, build_model
 from stuckat.cli.output import print_table
 from stuckat.core.workers.progress import progress
@@ -36,7 +36,9 @@ TOKENS, HEADS, CONTEXT, FEATURES = 256, 9, 128, 64
 # The (batch, m, n, k) of one block's matmuls. Training has each layer's two gradients too.
 MATMULS = {
     "training": [
-        *((1, *sizes) for k, n in LAYERS for sizes in ((TOKENS, n, k), (TOKENS, k, n), (n, k, TOKENS))),
+        *((1, TOKENS, n, k) for k, n in LAYERS),
+        *((1, TOKENS, k, n) for k, n in LAYERS),
+        *((1, n, k, TOKENS) for k, n in LAYERS),
         *[(HEADS * TOKENS // CONTEXT, CONTEXT, CONTEXT, FEATURES)] * 2,
         *[(HEADS * TOKENS // CONTEXT, CONTEXT, FEATURES, CONTEXT)] * 4,
     ],
@@ -45,7 +47,7 @@ MATMULS = {
         (HEADS, 1, CONTEXT, FEATURES),
         (HEADS, 1, FEATURES, CONTEXT),
     ],
-}  # fmt: skip
+}
 
 
 class Variant(NamedTuple):
@@ -96,8 +98,9 @@ def whole_run(
 ) -> Timer:
     """Prepare to time a workload with a fault."""
     (model, optimizer, work), identifier = workload, id_in(variant.model, site)
-    duty = {"duty": variant.duty} if variant.duty < 1 else {}
-    run = stuckat.inject(model, identifier, optimizer=optimizer, chip=chip, mode="exact", **duty)
+    run = stuckat.inject(
+        model, identifier, optimizer=optimizer, chip=chip, mode="exact", duty=variant.duty
+    )
 
     def timer() -> float:
         with run:

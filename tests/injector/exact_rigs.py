@@ -14,15 +14,18 @@ import torch
 import stuckat
 from rigs import DB
 from stuckat.cocotb_tb.reference import verilator_engine
+from stuckat.gates.exact.acting import marks
 from stuckat.gates.exact.chains import CHUNK_BYTES
+from stuckat.gates.exact.multiplier import FeedbackUnit
+from stuckat.gates.exact.tiling import Cells, tiling_of
 from stuckat.gates.netlist.faults import fault_of
-from stuckat.gates.simulate.bits import from_words
+from stuckat.gates.simulate.bits import from_words, to_words
 from stuckat.injector.exact.faulty_chip import multiplied
 from stuckat.injector.faults import look_up, source_of
 from stuckat.injector.hardware import unit_of
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 from stuckat.signatures_db.database import current_units
-from support import netlist_of
+from support import naive_outputs, netlist_of
 
 M, K, N = 17, 33, 5  # (M, K) @ (K, N); the odd sizes make the last tiles incomplete
 NUMPY_TYPES = {
@@ -109,6 +112,58 @@ def packed(unit, tiling, a, b):
         rows.flags.writeable = False
         operands.append(rows)
     return tuple(operands)
+
+
+class GaussianMatmul:
+    """A matmul of Gaussian operands on a chip of one-cell cores, for a unit with a fault."""
+
+    def __init__(self, netlist, fault, shape, k, seed=0):
+        (cores, m, n), rng = shape, np.random.default_rng(seed)
+        self.netlist, self.fault, self.k = netlist, fault, k
+        self.unit = FeedbackUnit(netlist, fault)
+        self.tiling = tiling_of(stuckat.Chip(cores, 1, 1), 0, Cells((0,), (0,)), (1, m, n))
+        a, b = (
+            fmt.encode(rng.normal(size=(1, rows, k)))
+            for fmt, rows in zip(self.unit.formats, (m, n), strict=True)
+        )
+        self.operands = packed(self.unit, self.tiling, a, b)
+        self.factors = a[0, self.tiling.elements[1]], b[0, self.tiling.elements[2]]
+        self.outputs, self.steps = len(self.factors[0]), -(-k // self.unit.products)
+
+    def sums(self, acting, threads=1, carry=None):
+        return self.unit.sums(self.tiling, self.operands, self.k, threads, carry, acting)
+
+    def vectors(self):
+        """Return the (steps, outputs, bits) inputs of every operation, with addends of zero."""
+        netlist, products, steps = self.netlist, self.unit.products, []
+        factors = [np.pad(rows, ((0, 0), (0, -self.k % products))) for rows in self.factors]
+        for step in range(self.steps):
+            ports = {
+                port.name: rows[:, k]
+                for role, rows in zip("ab", factors, strict=True)
+                for k, port in enumerate(netlist.ports_with(role), step * products)
+            }
+            steps.append(input_vectors(netlist, self.outputs, **ports))
+        return np.array(steps)
+
+    def naive_sums(self, acts):
+        """Sum with the fault in the operations that the (outputs, steps) `acts` mark."""
+        netlist, vectors = self.netlist, self.vectors()
+        addend, result = netlist.ports_with("addend")[0].nets, netlist.output_bits("result")
+        before, sums = np.zeros_like(vectors[0]), 0
+        for now, acts_now in zip(vectors, acts.T, strict=True):
+            now[:, addend] = sums
+            pairs = np.stack([before, now], axis=1).reshape(2 * self.outputs, -1)
+            in_pairs = np.column_stack([acts_now & False, acts_now]).ravel()
+            before, sums = now, naive_outputs(netlist, pairs, self.fault, in_pairs)[1::2, result]
+        return to_words(sums)
+
+    def assert_equals_naive(self, acting, threads):
+        acts = marks(acting, np.arange(self.outputs), self.steps)
+        expected = np.array([self.naive_sums(acts), self.naive_sums(acts & False)])
+        actual = self.sums(acting, threads)
+        is_left_out = ~acts.any(axis=1) & ~actual.any(axis=0)
+        assert np.array_equal(actual, np.where(is_left_out, 0, expected))
 
 
 def _merge_nans(patterns, fmt):

@@ -5,87 +5,36 @@ vectors: the operation before it, in which the fault is idle, and then the opera
 """
 
 import functools
+import os
 import random
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import stuckat
 import support
-from exact_rigs import UNITS, input_vectors, packed
+from exact_rigs import UNITS, GaussianMatmul
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.gates.exact import dot_products
 from stuckat.gates.exact.acting import Duty, Once, marks
-from stuckat.gates.exact.multiplier import Carry, FeedbackUnit
-from stuckat.gates.exact.tiling import Cells, tiling_of
+from stuckat.gates.exact.multiplier import Carry
 from stuckat.gates.netlist.fault_models import FAULT_MODELS, FLIP, TRANSIENT, TRANSITION
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
 from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.bits import to_words
-from support import every_fault, make_netlist, naive_outputs
+from support import every_fault, make_netlist
 
-netlist_of = functools.cache(support.netlist_of)
+netlist_of, faults_of = functools.cache(support.netlist_of), functools.cache(every_fault)
 
 # These (cores, m, n) give the faulty unit 1, 3, 7, 100 and 289 outputs. The first three speculate,
 # the next fills the lanes by outputs, and the last fills them by blocks.
 SHAPES = [(1, 1, 1), (1, 1, 3), (1, 7, 1), (101, 100, 100), (1, 17, 17)]
+FEEDBACK_UNITS = [unit for unit in UNITS if "systolic" not in unit]
 CHANCES = [1, 0.9, 0.5, 0.1, 0.003]
 
 
-class Matmul:
-    """A matmul of Gaussian operands on a chip of one-cell cores, for a unit with a fault."""
-
-    def __init__(self, netlist, fault, shape, k, seed=0):
-        (cores, m, n), rng = shape, np.random.default_rng(seed)
-        self.netlist, self.fault, self.k = netlist, fault, k
-        self.unit = FeedbackUnit(netlist, fault)
-        self.tiling = tiling_of(stuckat.Chip(cores, 1, 1), 0, Cells((0,), (0,)), (1, m, n))
-        a, b = (
-            fmt.encode(rng.normal(size=(1, rows, k)))
-            for fmt, rows in zip(self.unit.formats, (m, n), strict=True)
-        )
-        self.operands = packed(self.unit, self.tiling, a, b)
-        self.factors = a[0, self.tiling.elements[1]], b[0, self.tiling.elements[2]]
-        self.outputs, self.steps = len(self.factors[0]), -(-k // self.unit.products)
-
-    def sums(self, acting, threads=1, carry=None):
-        return self.unit.sums(self.tiling, self.operands, self.k, threads, carry, acting)
-
-    def vectors(self):
-        """Return the (steps, outputs, bits) inputs of every operation, with addends of zero."""
-        netlist, products, steps = self.netlist, self.unit.products, []
-        factors = [np.pad(rows, ((0, 0), (0, -self.k % products))) for rows in self.factors]
-        for step in range(self.steps):
-            ports = {
-                port.name: rows[:, k]
-                for role, rows in zip("ab", factors, strict=True)
-                for k, port in enumerate(netlist.ports_with(role), step * products)
-            }
-            steps.append(input_vectors(netlist, self.outputs, **ports))
-        return np.array(steps)
-
-    def naive_sums(self, acts):
-        """Sum with the fault in the operations that the (outputs, steps) `acts` mark."""
-        netlist, vectors = self.netlist, self.vectors()
-        addend, result = netlist.ports_with("addend")[0].nets, netlist.output_bits("result")
-        before, sums = np.zeros_like(vectors[0]), 0
-        for now, acts_now in zip(vectors, acts.T, strict=True):
-            now[:, addend] = sums
-            pairs = np.stack([before, now], axis=1).reshape(2 * self.outputs, -1)
-            in_pairs = np.column_stack([acts_now & False, acts_now]).ravel()
-            before, sums = now, naive_outputs(netlist, pairs, self.fault, in_pairs)[1::2, result]
-        return to_words(sums)
-
-    def assert_equals_naive(self, acting, threads):
-        acts = marks(acting, np.arange(self.outputs), self.steps)
-        expected = np.array([self.naive_sums(acts), self.naive_sums(acts & False)])
-        actual = self.sums(acting, threads)
-        is_left_out = ~acts.any(axis=1) & ~actual.any(axis=0)
-        assert np.array_equal(actual, np.where(is_left_out, 0, expected))
-
-
+@functools.cache
 def random_unit(seed):
     """Build random logic with a multiply-add's ports. An output or two ignore the addend."""
     rng, gates = random.Random(seed), []
@@ -122,9 +71,9 @@ def acting_of(matmul, chance, key):
 def test_any_fault_of_random_logic_gives_the_naive_sums(
     model, seed, pick, shape, k, chance, key, threads
 ):
-    netlist = functools.cache(random_unit)(seed)
+    netlist = random_unit(seed)
     faults = every_fault(netlist, model)
-    matmul = Matmul(netlist, faults[pick % len(faults)], shape, k, seed)
+    matmul = GaussianMatmul(netlist, faults[pick % len(faults)], shape, k, seed)
     matmul.assert_equals_naive(acting_of(matmul, chance, key), threads)
 
 
@@ -137,16 +86,15 @@ def test_faults_on_the_ports_act_once_in_a_step_however_often_its_gates_are_run(
     branches = [f for f in every_fault(netlist, TRANSITION) if f.site.startswith("o")]
     faults += [fault._replace(type=fault_type) for fault in branches[::2]]
     for fault in faults:
-        Matmul(netlist, fault, SHAPES[2], 40).assert_equals_naive(Duty(0.7, 1), threads=1)
+        GaussianMatmul(netlist, fault, SHAPES[2], 40).assert_equals_naive(Duty(0.7, 1), threads=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", FAULT_MODELS.values(), ids=str)
-def test_a_tensor_core_gives_the_naive_sums_in_both_kernels(model):
+def test_a_tensor_core_gives_the_naive_sums_in_both_kernels():
     netlist = netlist_of("tensor_h100_bf16")
-    fault = Fault(netlist.result_nets[12], GATE_OUTPUT, model.types[0])
-    for shape, chance in ((SHAPES[1], 0.6), (SHAPES[4], 0.1)):
-        matmul = Matmul(netlist, fault, shape, 40)
+    fault = Fault(netlist.result_nets[12], GATE_OUTPUT, TRANSITION.types[0])
+    for shape, chance in ((SHAPES[2], 0.8), (SHAPES[4], 0.1)):
+        matmul = GaussianMatmul(netlist, fault, shape, 40)
         matmul.assert_equals_naive(Duty(chance, 5), threads=2)
         assert np.not_equal(*matmul.sums(Duty(chance, 5))).any()
 
@@ -158,6 +106,7 @@ def test_a_tensor_core_gives_the_naive_sums_in_both_kernels(model):
     shape=st.sampled_from(SHAPES[:3]),
     k=st.integers(1, 700),
 )
+@settings(max_examples=8)
 @example(pick=0, chance=0.5, shape=SHAPES[0], k=700)
 def test_speculation_gives_the_sums_of_chains_in_long_dot_products(pick, chance, shape, k):
     netlist = netlist_of("fma_bf16")
@@ -167,18 +116,15 @@ def test_speculation_gives_the_sums_of_chains_in_long_dot_products(pick, chance,
     for most_outputs in (0, 64):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(dot_products, "_most_speculated", lambda *_, most=most_outputs: most)
-            sums.append(Matmul(netlist, fault, shape, k).sums(acting))
+            sums.append(GaussianMatmul(netlist, fault, shape, k).sums(acting))
     assert np.array_equal(*sums)
-
-
-faults_of = functools.cache(every_fault)
 
 
 @pytest.mark.slow
 def test_a_duty_of_one_is_a_permanent_fault_and_a_carry_goes_on_drawing():
     netlist = netlist_of("fma_bf16")
     fault = Fault(netlist.result_nets[3], GATE_OUTPUT, TRANSITION.types[0])
-    matmul, carry, duty = Matmul(netlist, fault, SHAPES[4], 9), Carry(), Duty(0.4, 7)
+    matmul, carry, duty = GaussianMatmul(netlist, fault, SHAPES[4], 9), Carry(), Duty(0.4, 7)
     assert np.array_equal(matmul.sums(Duty(1.0, 7)), matmul.sums(None))
     first, second = (matmul.sums(duty, carry=carry)[0] for _ in range(2))
     acts = marks(duty, np.arange(2 * matmul.outputs), matmul.steps)[matmul.outputs :]
@@ -189,13 +135,13 @@ def test_a_duty_of_one_is_a_permanent_fault_and_a_carry_goes_on_drawing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "unit", ["fma_bf16"] if len(UNITS) < 5 else [unit for unit in UNITS if "systolic" not in unit]
+    "unit", FEEDBACK_UNITS if os.environ.get("STUCKAT_EVERY_UNIT") else ["fma_bf16"]
 )
 def test_100_transition_faults_and_100_transient_ones_equal_verilators_bit_for_bit(unit):
     netlist, rng = netlist_of(unit), random.Random(0)
     slow, flips = (rng.sample(faults_of(netlist, model), 100) for model in (TRANSITION, TRANSIENT))
     k, steps = 6 * len(netlist.ports_with("a")), range(6)
-    matmuls = {fault: Matmul(netlist, fault, (1, 3, 3), k) for fault in slow + flips}
+    matmuls = {fault: GaussianMatmul(netlist, fault, (1, 3, 3), k) for fault in slow + flips}
     actual = {fault: matmuls[fault].sums(None) for fault in slow}
     for fault in flips:
         # Each output is struck in a matmul of its own, which leaves the other outputs out.

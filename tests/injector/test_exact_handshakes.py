@@ -12,12 +12,18 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
+from engine_rigs import marked
 
 import stuckat
-from exact_rigs import as_tensor, input_vectors, matmul_of, random_operands
+from exact_rigs import as_tensor, input_vectors, matmul_of, packed, random_operands
+from stuckat.gates.exact.acting import Duty, Once, marks
+from stuckat.gates.exact.multiplier import FeedbackUnit, why_fault_cannot_run
 from stuckat.gates.exact.steady_state import start_up, steady_nets
+from stuckat.gates.exact.tiling import Cells, tiling_of
 from stuckat.gates.hdl.built_in_units import built_in_unit
-from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.netlist.fault_models import FLIP, SA0, SA1, STUCK_AT, TRANSIENT, TRANSITION
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault, fault_of
+from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.injector.exact.faulty_chip import multiplied
@@ -25,7 +31,7 @@ from stuckat.injector.hardware import unit_of, why_not_exact
 from stuckat.signatures_db.database import Database, records_of
 from stuckat.study.spec.plan import plan
 from stuckat.study.spec.reading import read_spec
-from support import ROOT, run
+from support import ROOT, every_fault, make_netlist, run
 
 TIES = ["--tie=in_valid=1", "--tie=out_ready=1"]
 # A small pipeline of two stages. Its `nan` register is set only by operands that no warm-up has.
@@ -119,6 +125,83 @@ def test_faults_in_the_handshake_and_the_registers_act_as_in_the_clocked_netlist
         changed_constants += not healthy.items() <= steady_nets(netlist, fault).items()
     assert len(sums) > 5
     assert changed_constants > 3
+
+
+def back_to_back_sums(engine, fault, a, b, acts):
+    """Sum a dot product on a pipeline of two stages that takes an operation in every cycle.
+
+    The fault may lie in any stage, so there is a sum for each delay of the operations' `acts`.
+    """
+    netlist, first, sums = engine.netlist, 8, set()
+    for delay in range(3):
+        cycles = first + len(a) + 2
+        ports = {name: np.zeros(cycles, np.uint64) for name in "abc"}
+        ports["a"][first:-2], ports["b"][first:-2] = a, b
+        in_cycles = np.pad(acts, (first + delay, 2 - delay))
+        for cycle in range(first, first + len(a)):
+            bits = input_vectors(netlist, cycles, rst_n=np.arange(cycles) > 1, **ports)
+            (outputs,) = engine.simulate([bits], fault, marked(in_cycles))
+            ports["c"][cycle + 1] = to_words(outputs)[cycle + 2]
+        sums.add(ports["c"][-2])
+    return sums
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "acting"),
+    [(TRANSITION, None), (STUCK_AT, Duty(0.6, 1)), (TRANSIENT, Once(4))],
+    ids=str,
+)
+def test_a_fault_that_comes_and_goes_acts_as_in_a_full_pipeline_or_is_refused(
+    two_stages, model, acting
+):
+    netlist = two_stages[1].netlist
+    engine, healthy = FastEngine(netlist), steady_nets(netlist)
+    a, b = (random_operands("e5m2", (1, 6), seed)[1] for seed in (3, 4))
+    tiling = tiling_of(stuckat.Chip(1, 1, 1), 0, Cells((0,), (0,)), (1, 1, 1))
+    (acts,) = marks(acting, np.arange(1), 6)
+    faults = [
+        fault
+        for fault in every_fault(netlist, model)
+        if fault.pin == OUTPUT_PORT
+        or "core" not in netlist.stages[netlist.stage_of[fault.gate]].name
+    ]
+    sums, refused = set(), 0
+    for fault in faults[:: len(faults) // 20]:
+        if why_fault_cannot_run(netlist, fault, is_marginal=isinstance(acting, Duty)):
+            pins = netlist.fanin[fault.gate]
+            assert (fault.gate if fault.pin == GATE_OUTPUT else pins[fault.pin]) in healthy
+            refused += 1
+            continue
+        unit = FeedbackUnit(netlist, fault)
+        actual = unit.sums(tiling, packed(unit, tiling, a[None], b[None]), 6, 1, None, acting)[0, 0]
+        assert actual in back_to_back_sums(engine, fault, a[0], b[0], acts), fault
+        sums.add(actual)
+    assert len(sums) > 2
+    assert bool(refused) == (model is not TRANSITION)
+
+
+def test_a_glitch_on_the_reset_of_several_stages_is_refused():
+    gates = [("xor", bit, 8 + bit, 16 + bit) for bit in range(8)]
+    for _ in range(2):
+        gates += [("and", 25 + len(gates) - 8 + bit, 24) for bit in range(8)]
+        gates += [("dff", 25 + len(gates) - 8 + bit) for bit in range(8)]
+    inputs = [
+        Port(name=role, nets=tuple(range(8 * index, 8 * index + 8)), role=role, format="e5m2")
+        for index, role in enumerate(["a", "b", "addend"])
+    ]
+    inputs.append(Port(name="rst_n", nets=(24,), role="reset_n"))
+    result = Port(name="y", nets=tuple(range(57, 65)), role="result", format="e5m2")
+    netlist = make_netlist(25, gates, (), input_ports=tuple(inputs), output_ports=(result,))
+
+    def reason(*fault, is_marginal=False):
+        return why_fault_cannot_run(netlist, Fault(*fault), is_marginal=is_marginal)
+
+    assert "several of the operations" in reason(24, GATE_OUTPUT, FLIP)
+    assert "several of the operations" in reason(24, GATE_OUTPUT, SA0, is_marginal=True)
+    assert not reason(24, GATE_OUTPUT, SA0)
+    assert not reason(24, GATE_OUTPUT, SA1, is_marginal=True)
+    assert not reason(33, 1, SA0, is_marginal=True)  # The reset of one bit in one stage.
 
 
 @pytest.mark.slow

@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 
 import stuckat
 import support
-from exact_rigs import faults_from_every_stage, input_vectors, packed
+from exact_rigs import GaussianMatmul, faults_from_every_stage, input_vectors, packed
 from rigs import DB, fault_on
 from stuckat.core.formats import FORMATS
 from stuckat.gates.exact import instructions, multiplier, straight_line
+from stuckat.gates.exact.acting import Duty
 from stuckat.gates.exact.arithmetic import as_patterns, as_singles
 from stuckat.gates.exact.multiplier import EXACT_NETLISTS, Carry, FeedbackUnit, arithmetic_of
 from stuckat.gates.exact.step import scratch
@@ -27,7 +28,8 @@ from stuckat.gates.exact.systolic import systolic_unit
 from stuckat.gates.exact.tiling import Cells, tiling_of
 from stuckat.gates.jit.compiler import Kernel
 from stuckat.gates.jit.vectors import Vector
-from stuckat.gates.netlist.faults import fault_of
+from stuckat.gates.netlist.fault_models import SLOW_TO_RISE
+from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault, fault_of
 from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.bits import to_words
 from stuckat.gates.simulate.fast import FastEngine
@@ -312,3 +314,7 @@ def test_the_code_for_avx512_gives_the_simulators_sums(monkeypatch, tmp_path):
     for seed, (fault, shape) in enumerate(zip(faults_of("fma_e5m2"), SHAPES, strict=False)):
         k = 70 if seed else 600
         assert_sums_equal_the_simulators(netlist_of("fma_e5m2"), fault, shape, k, seed, threads=2)
+    late = Fault(netlist_of("fma_e5m2").result_nets[1], GATE_OUTPUT, SLOW_TO_RISE)
+    for shape in SHAPES[2::2]:
+        matmul = GaussianMatmul(netlist_of("fma_e5m2"), late, shape, 80 if shape[2] == 1 else 9)
+        matmul.assert_equals_naive(Duty(0.3, 1), threads=2)
