@@ -7,7 +7,7 @@ the order in which they are used:
 - `site.py`: the layers and phases that one fault covers, and counts for its warnings.
 - `handler.py`: receives each matmul, runs the steps below, and logs an event.
 - `timing.py`: draws the operations in which a marginal or a transient fault acts. For the second,
-  `strikes.py` picks one in a step, whose size `forecast.py` predicts.
+  `strikes.py` picks one in a step, whose size `forecast.py` or `model_forecast.py` predicts.
 - `device_check.py`: tests those steps once on each GPU, against the CPU.
 - `faulty_chip.py`: computes an arithmetic unit's sums, with the fault and without. `scaling.py`
   finds the scales of FP8 operands for it, and `operands.py` packs the rows that the unit reads.

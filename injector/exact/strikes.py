@@ -10,6 +10,7 @@ Each matmul has its own random numbers. So two forecasts that are close nearly a
 same strike, as a resumed run needs: its first step has no earlier one to go by.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -18,11 +19,11 @@ from stuckat.core.trace import FORWARD, OPTIMIZER
 from stuckat.injector.exact.forecast import (
     CountedForecast,
     Forecast,
-    ModelForecast,
     Name,
     Work,
     is_first_pass,
 )
+from stuckat.injector.exact.model_forecast import ModelForecast
 from stuckat.injector.executions import ExecutionCounter, ModelCall
 from stuckat.injector.site import FaultSite
 from stuckat.intercept.layers import Layer, find_layers
@@ -84,6 +85,7 @@ class Strikes:
         self._earlier: _Step | None = None
         self._active_steps = self._missed_steps = 0
         self._resumed_differently = False
+        self._lock = threading.Lock()  # Autograd has a thread for each GPU.
 
     def _enter(self, call: ModelCall) -> _Step:
         """Return the running step, and begin it if need be."""
@@ -136,7 +138,10 @@ class Strikes:
         Returns:
             If it is struck, the number of the operation among those of the faulty unit in it.
         """
-        step = self._enter(call)
+        with self._lock:
+            return self._see(self._enter(call), kind, work, matmul)
+
+    def _see(self, step: _Step, kind: str, work: Work, matmul: Matmul) -> int | None:
         execution = step.executions.next(step.passes, kind, work.layer, work.phase)
         if step.in_backward and is_first_pass(execution):
             step.passes += 1

@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import stuckat
-from rigs import MILD, ONE_NEGATED, UNSIGNED, Calling, on_chip
+from rigs import MILD, ONE_NEGATED, UNSIGNED, Calling, labels_of, on_chip
 from stuckat.injector.exact import faulty_chip
 from stuckat.intercept.dispatch import running_again, running_check
 
@@ -205,11 +205,12 @@ def test_each_block_of_attention_has_its_own_draws(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [MARGINAL, ONE_NEGATED])
-def test_a_compiled_model_meets_the_same_draws(options):
-    eager = gradients_by_step(options, range(8))[0]
-    compiled, _ = gradients_by_step(options, range(8), wrap=torch.compile)
+def test_a_compiled_model_meets_the_same_draws():
+    options = {"fault": [stuckat.FaultSite(**MARGINAL), stuckat.FaultSite(**ONE_NEGATED)]}
+    eager, eager_events = gradients_by_step(options, range(8))
+    compiled, events = gradients_by_step(options, range(8), wrap=torch.compile)
     assert torch.allclose(torch.tensor(compiled), torch.tensor(eager), atol=1e-6)
+    assert labels_of(events, "site", "strike") == labels_of(eager_events, "site", "strike")
 
 
 @pytest.mark.parametrize(("duty", "expected"), [(1e-9, "2e-06"), (1e-300, "2e-297")])

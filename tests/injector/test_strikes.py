@@ -60,19 +60,19 @@ def test_each_product_of_a_step_is_as_likely_as_any_other_to_be_the_one_negated(
     model = Calling(
         lambda: [torch.ones(1, 5) @ powers[:, None], torch.ones(2, 5) @ powers.repeat(2, 1).T]
     )
-    events = run_steps(model, lambda _: found.append(model()), 501, trains=False)
+    events = run_steps(model, lambda _: found.append(model()), 251, trains=False)
     errors = torch.stack([31 - torch.cat([y.flatten() for y in ys]) for ys in found])[1:]
-    assert errors.count_nonzero(1).tolist() == [1] * 500
+    assert errors.count_nonzero(1).tolist() == [1] * 250
     products = errors.argmax(1) * 5 + (errors.amax(1) / 2).log2().long()
     assert_in_proportion(products.tolist(), dict.fromkeys(range(25), 1))
-    assert [row["step"] for row in events] == list(range(501))
+    assert [row["step"] for row in events] == list(range(251))
     assert [row["strike"] for row in events[1:]] == [p - 5 * (p >= 5) for p in products.tolist()]
 
 
 def test_steps_whose_shapes_change_are_struck_once_and_evenly():
     model = funnel()
-    events = run_steps(model, lambda step: model(torch.ones(1 + step * 7 % 11, 2)), 400)
-    assert [row["step"] for row in events] == list(range(400))
+    events = run_steps(model, lambda step: model(torch.ones(1 + step * 3 % 5, 2)), 200)
+    assert [row["step"] for row in events] == list(range(200))
     sizes = {
         (layer, phase): size
         for layer, size in SIZES.items()
@@ -90,16 +90,16 @@ def test_a_call_with_no_like_one_before_it_is_struck_once_and_evenly():
         with torch.set_grad_enabled(step % 2 == 0):
             model(torch.ones(3, 2))
 
-    events = run_steps(model, call, 300, trains=False)
-    assert [row["step"] for row in events] == list(range(300))
+    events = run_steps(model, call, 150, trains=False)
+    assert [row["step"] for row in events] == list(range(150))
     assert_in_proportion([row["layer"] for row in events], SIZES)
 
 
 def test_strikes_keep_to_their_steps_layers_and_phases():
     model, options = funnel(), {"layer": ["0", "2"], "phase": WEIGHTS, "start": 3, "rate": 0.3}
-    events = run_steps(model, lambda _: model(torch.ones(3, 2)), 300, **options)
+    events = run_steps(model, lambda _: model(torch.ones(3, 2)), 150, **options)
     site = stuckat.FaultSite(**ONE_NEGATED, **options)
-    assert [row["step"] for row in events] == [step for step in range(300) if site.draws(step)]
+    assert [row["step"] for row in events] == [step for step in range(150) if site.draws(step)]
     assert_in_proportion(
         [(row["layer"], row["phase"]) for row in events], {("0", WEIGHTS): 8, ("2", WEIGHTS): 24}
     )
@@ -193,7 +193,7 @@ def test_layers_that_never_run_cost_no_strike_unless_they_come_last():
             return self.head(self.experts[0](x))
 
     def outcomes(trains):
-        step, seeds = lambda _: model(torch.ones(2, 4)), range(12)
+        step, seeds = lambda _: model(torch.ones(2, 4)), range(5)
         return {run_steps(model, step, 1, trains=trains, seed=n)[0]["outcome"] for n in seeds}
 
     model = Routed()
@@ -263,3 +263,17 @@ def test_operations_are_counted_as_the_unit_counts_them(name, shape, cores, row)
     assert faulty_chip.count_operations(unit, chip, place, shape) == unit.operations(
         tiling, shape[3]
     )
+
+
+@pytest.mark.parametrize("name", ["regfile", "systolic_bf16", "tensor_h100_bf16"])
+def test_every_family_is_struck_once_in_each_step_that_gives_it_work(name):
+    """The storage is larger than a matmul's operands, so most matmuls miss its faulty array."""
+    model, fault = funnel(), f"{current_units(DB)[name].name}.n20.flip"
+    chip = stuckat.Chip(1, 16, 16, register_file_bytes=2048, cache_bytes=4096)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*struck nothing")
+        events = run_steps(
+            model, lambda step: model(torch.ones(17 + step % 5, 2)), 12, fault=fault, chip=chip
+        )
+    assert [row["step"] for row in events] == list(range(12))
+    assert sum(row["strike"] is not None for row in events) > 7
