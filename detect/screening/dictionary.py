@@ -124,7 +124,7 @@ def check_model(model: FaultModel) -> None:
         )
 
 
-def _sample_of(record: UnitRecord, model: FaultModel) -> tuple[pa.Table, int]:
+def sample_of(record: UnitRecord, model: FaultModel) -> tuple[pa.Table, int]:
     """Return a dictionary's `faults`, and how many of the first are likely to be testable."""
     if model == STUCK_AT == record.model:
         # `record.sampled` lists the faults that have a signature first, and then the masked ones.
@@ -152,7 +152,7 @@ def dictionary_of(
     """
     check_model(model)
     circuit, unit = circuit_of(record), str(record.info["unit"])
-    sample, signature_count = _sample_of(record, model)
+    sample, signature_count = sample_of(record, model)
     identifiers: Sequence[str] = sample["id"].to_pylist()
     faults: list[Fault] = [fault_of(identifier) for identifier in identifiers]
     key = digest(
