@@ -70,10 +70,10 @@ docs: $(READY)
 	@echo 'The manual is at build/docs/index.html'
 
 rtl: $(READY)
-	$(BIN)/stuckat bundle build/rtl
+	$(BIN)/stuckat bundle build/rtl $(addprefix --fault-model ,$(MODELS))
 
 prove: $(READY)
-	$(BIN)/stuckat bundle build/prove --prove $(UNITS)
+	$(BIN)/stuckat bundle build/prove $(addprefix --fault-model ,$(MODELS)) --prove $(UNITS)
 
 # The two MALLOC settings stop glibc from returning memory to the system in some timed passes and
 # not in others, which would move a ratio by several percent. MRFI is installed without its

@@ -36,7 +36,7 @@ _UNIT_COLUMNS = (
     "unit", "revision", "current", "family", "format", "result_format",
     "gates", "flip_flops", "faults", "collapsed", "sampled", *schema.PROOFS, "vectors",
     "alarm_window", "grid_rows", "grid_columns", "stages", "extracted_by", "confirmed_by",
-    "rtl_check", "fault_model", "depth", "horizon",
+    "rtl_check", "fault_model", "depth", "horizon", "strikes",
 )  # fmt: skip
 _SIGNATURE_COLUMNS = (
     "id", "unit", "revision", "format", "result_format", "stage", "instance", "source", "site",

@@ -109,7 +109,7 @@ class StoredDatabase:
                 "upgrade stuckat"
             )
         self.infos = {key_of(info): info for info in infos}
-        self.record_files = files_by_key(infos)
+        self.record_files = files_by_key(infos, version)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:

@@ -2,14 +2,15 @@
 
 A *record* holds the faults of one model in one revision of a unit, and has one row in the units
 table. Its *key* is `unit.revision` for stuck-at faults, and `unit.revision.model` for the others.
-A record's files are named by its key. Records that have the same netlist, or the same input
-vectors, share one file for it, which is named by the first of them.
+A record's files are named by its key. Records of one unit that have the same netlist, or the same
+input vectors, share one file for it, which is named by the first of them. Version 1 shares no files.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stuckat.gates.netlist.fault_models import STUCK_AT
+from stuckat.signatures_db.storage.schema import VERSION
 
 UNITS_FILE = "units.arrow"
 SIGNATURES_FILE = "signatures.arrow"
@@ -20,7 +21,7 @@ SHARED_FILES = UNITS_FILE, SIGNATURES_FILE, MASKED_FILE
 Info = Mapping[str, Any]  # a row of the units table
 
 _SAME_GATES = ("unit", "revision", "netlist_digest", "source_digest", "mapped_by", "stages")
-_SAME_STIMULUS = ("unit", "revision", "stimulus_digest", "inputs")
+_SAME_STIMULUS = ("unit", "stimulus_digest", "inputs")
 
 
 class RecordFiles(NamedTuple):
@@ -60,9 +61,11 @@ def key_of(info: Info) -> str:
     return record_key(f"{info['unit']}.{info['revision']}", info["fault_model"])
 
 
-def files_by_key(infos: Sequence[Info]) -> dict[str, RecordFiles]:
+def files_by_key(infos: Sequence[Info], version: int = VERSION) -> dict[str, RecordFiles]:
     """Name the files of each record of a database, from the rows of its units table."""
     own = [RecordFiles.named(key_of(info)) for info in infos]
+    if version == 1:
+        return dict(zip(map(key_of, infos), own, strict=True))
 
     def first_like(info: Info, columns: Sequence[str]) -> RecordFiles:
         return next(
