@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stuckat.core.errors import OptionError, UnknownNameError, join_names, unknown_name_error
+from stuckat.core.errors import OptionError, UnknownNameError, unknown_name_error
 from stuckat.core.seeds import check_seed, uniform
 from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel, fault_model_named
 from stuckat.gates.netlist.faults import Fault, split_id
@@ -265,8 +265,8 @@ def required_records(database: Database, model: FaultModel | None = None) -> lis
         return list(records.values())
     others = sorted({record.model.name for record in database._all_records})
     raise UnknownNameError(
-        f"the database has no {model} faults, only {join_names(others)} ones; ask for those with "
-        "--fault-model, or fault_model="
+        f"the database has no {model} faults, only {' and '.join(others)} ones; ask for those "
+        "with --fault-model, or fault_model="
     )
 
 
@@ -277,7 +277,7 @@ def unknown_unit_error(database: Database, unit: str, model: FaultModel) -> Unkn
     if not others or unit in known:
         return unknown_name_error("unit", unit, known)
     return UnknownNameError(
-        f"the database has no {model} faults of {unit}, only {join_names(sorted(others))} ones; "
+        f"the database has no {model} faults of {unit}, only {' and '.join(sorted(others))} ones; "
         f"`stuckat extract --fault-model {model}` simulates them"
     )
 

@@ -3,7 +3,8 @@
 A *record* holds the faults of one model in one revision of a unit, and has one row in the units
 table. Its *key* is `unit.revision` for stuck-at faults, and `unit.revision.model` for the others.
 A record's files are named by its key. Records of one unit that have the same netlist, or the same
-input vectors, share one file for it, which is named by the first of them. Version 1 shares no files.
+input vectors, share one file for it, which is named by the first of them. In version 1 of the
+format, no files are shared.
 """
 
 from collections.abc import Mapping, Sequence

@@ -13,7 +13,7 @@ import click
 from stuckat.cli import db_export, db_report, db_safety, db_selection, options
 from stuckat.cli.output import print_json, print_table
 from stuckat.cli.startup import prepare_for_tables
-from stuckat.core.errors import CheckFailedError, OptionError, join_names
+from stuckat.core.errors import CheckFailedError, OptionError
 from stuckat.core.reports.spelling import percent
 from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 
@@ -133,7 +133,8 @@ def summary(databases: tuple[Path, ...], model: FaultModel, as_json: bool) -> No
     if any(row.get("cut_off_rate") for row in rows):
         click.echo(_CUT_OFF)
     if others := sorted({record.model.name for record in all_records(database)} - {model.name}):
-        click.echo(f"These are {model} faults. --fault-model shows the {join_names(others)} ones.")
+        also = " and ".join(others)
+        click.echo(f"These are {model} faults. The option --fault-model shows the {also} ones.")
 
 
 db.add_command(db_export.export)
