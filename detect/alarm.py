@@ -14,14 +14,16 @@ class Alarm:
         step: The number of the step.
         rank: The process that raised the alarm, or 0 outside distributed training. A check on the
             arithmetic alarms only on the faulty rank. The check of the weights and the statistics
-            alarm on every rank that shares the gradients.
+            alarm on every rank that shares the gradients, and so does `"rerun"`.
         detector: The name of the check or statistic, such as `"checksum"` or `"cusum"`.
         layer: For `"checksum"` and `"recompute"`, the layer whose matmul was being checked. A stuck
             gate errs in every layer, so this only says where it was seen. For `"checkpointing"`,
-            the last layer of the block whose two passes differed. For `"weights"`, the first layer
-            that holds a NaN or an infinity. For `"probe"` and the statistics, None.
+            the last layer of the block whose two passes differed. For `"rerun"`, the last layer
+            whose gradient differed, or None if the loss did. For `"weights"`, the first layer that
+            holds a NaN or an infinity. For `"probe"` and the statistics, None.
         score: For a check on the arithmetic, the largest error divided by its tolerance. For
-            `"weights"`, infinity. For a statistic, its `Detector.score`.
+            `"weights"`, and where no difference is tolerated, infinity. For a statistic, its
+            `Detector.score`.
         threshold: The value that `score` exceeded. It is 1 for every check.
         evidence: The path of the file that holds the operands and the wrong values, for
             `stuckat screen`. It is None if no file was written; see `watch`'s option `evidence`.

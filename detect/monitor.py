@@ -10,12 +10,13 @@ score above its threshold becomes an `Alarm`.
 """
 
 import copy
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, SupportsFloat
+from typing import Any, ParamSpec, Self, SupportsFloat
 
 from torch import Tensor
 
@@ -25,7 +26,8 @@ from stuckat.detect.alarm import Alarm
 from stuckat.detect.checks.budget import Budget
 from stuckat.detect.checks.checkpointing import CheckpointComparison
 from stuckat.detect.checks.findings import Finding
-from stuckat.detect.checks.names import ALL_CHECKS, CHECKPOINTING, CHECKS, DEFAULT, WEIGHTS
+from stuckat.detect.checks.names import ALL_CHECKS, CHECKPOINTING, CHECKS, DEFAULT, RERUN, WEIGHTS
+from stuckat.detect.checks.rerun import Loss, Rerun
 from stuckat.detect.checks.schedule import Checks
 from stuckat.detect.checks.weights import WeightsCheck
 from stuckat.detect.evidence.saving import save_evidence
@@ -47,6 +49,7 @@ _STEPS_BEFORE_WARNING = 3
 
 # One entry of `watch`'s `detectors`: a name, a `Detector`, or a pair of either and a signal's name.
 Choice = str | Detector | tuple[str | Detector, str]
+_Arguments = ParamSpec("_Arguments")
 
 
 def _prepare_statistic(choice: object, first_step: int) -> tuple[Detector, str]:
@@ -82,15 +85,18 @@ class Monitor:
         seed: int,
         budget: Budget,
         evidence: Path | None,
+        rerun_every: int | None,
     ) -> None:
         self._steps, self._on_alarm, self._budget = steps, on_alarm, budget
         self._evidence, self._evidence_files = evidence, 0
         self._check_names = [name for name in CHECKS if name in choices]
-        self._weights = self._comparison = None
+        self._weights = self._comparison = self._rerun = None
         if WEIGHTS in choices and steps.optimizers:
             self._weights = WeightsCheck(steps.model, steps.optimizers)
         if CHECKPOINTING in choices and steps.optimizers:
             self._comparison = CheckpointComparison(steps.model)
+        if RERUN in choices and steps.optimizers:
+            self._rerun = Rerun(steps.model, steps.optimizers, rerun_every, seed)
         # The default is for models with and without activation checkpointing.
         self._expects_recomputation = tuple(choices) != DEFAULT
         self._statistics = [
@@ -112,6 +118,7 @@ class Monitor:
         )
         self._alarms: list[Alarm] = []
         self._calls = 0
+        self._probe_has_failed = False  # in this step
         self._warned: set[str] = set()  # The detectors that have shown an alarm as a warning.
         self._loss: Tensor | float | None = None
         self._seen: set[str] = set()  # The signals that had a value.
@@ -121,7 +128,7 @@ class Monitor:
         steps.on_step = self._end_step
         # Alarms come before the update. So if `on_alarm` raises an error, the wrong gradients never
         # reach the weights.
-        steps.before_update = self._report_check_alarms
+        steps.before_update = self._before_update
         self._exits: ExitStack | None = ExitStack()
         handlers: list[Handler] = [self._checks] if self._check_names else []
         handlers += [self._comparison] if self._comparison else []
@@ -138,6 +145,50 @@ class Monitor:
     def alarms(self) -> tuple[Alarm, ...]:
         """The first 1,000 alarms, in order. `on_alarm` also gets all the later ones."""
         return tuple(self._alarms)
+
+    def forward_backward(
+        self,
+        function: Callable[_Arguments, Loss],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> Loss:
+        """Run a forward and backward pass, and let the check `"rerun"` run it a second time.
+
+        The gradients, the model's buffers and the global random generators of torch, Python and
+        NumPy end as the first pass left them. In distributed training, every rank must make the
+        same calls, since the ranks agree in each on whether to run the pass again.
+
+        Args:
+            function: Computes the loss, calls `backward` and returns the loss. It may be called
+                twice, so it must not fetch data, log, or step the optimizer. With gradient
+                accumulation, it may run one micro-batch or all of them.
+            *args: Its arguments, such as the batch.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            What the first call of `function` returned.
+
+        Raises:
+            StuckatError: The function stepped the optimizer, or left no gradient.
+
+        For example::
+
+            def backward(batch):
+                loss = model(batch).loss
+                loss.backward()
+                return loss
+
+            optimizer.zero_grad()
+            loss = monitor.forward_backward(backward, batch)
+            optimizer.step()
+        """
+        one_pass = functools.partial(function, *args, **kwargs)
+        if self._rerun is None or self._exits is None:
+            return one_pass()
+        loss = self._rerun.run(one_pass, lambda: self.step)
+        self._report_check_alarms()
+        return loss
 
     def observe(self, loss: SupportsFloat) -> None:
         """Give this step's loss to the statistics that watch the loss.
@@ -245,6 +296,8 @@ class Monitor:
             yield name, f"never ran: {why}"
         if self._expects_recomputation and self._comparison and not self._comparison.has_recomputed:
             yield CHECKPOINTING, "never ran: no matmul was recomputed in a backward pass"
+        if self._rerun and not self._rerun.calls:
+            yield RERUN, "never ran: give each forward and backward pass to forward_backward"
         if self._weights and self._has_updated and not self._weights.has_run:
             yield WEIGHTS, "never ran: no trainable weight was found in the optimizer"
         for detector, signal in self._statistics:
@@ -305,19 +358,22 @@ class Monitor:
         self._steps.wake_handlers()
 
     def _begin_checks(self) -> None:
+        self._probe_has_failed = False
         self._checks.begin(self.step)
         if self._comparison:
             self._comparison.begin()
 
     def _findings(self) -> list[tuple[Finding, float]]:
         """Remove and return what the checks on the arithmetic have found, with the scores."""
-        return self._checks.take() + (self._comparison.take() if self._comparison else [])
+        checks = (self._checks, self._comparison, self._rerun)
+        return [finding for check in checks if check for finding in check.take()]
 
     def _check_alarms(self, step: int) -> list[Alarm]:
         """Collect the arithmetic checks' scores, and return an alarm for each score above 1."""
         alarms = []
         for finding, score in self._findings():
             if score > 1:
+                self._probe_has_failed |= finding.check == "probe"
                 path = self._save_evidence(finding, step, score)
                 alarms.append(self._new_alarm(step, finding.check, finding.layer, score, 1.0, path))
         return alarms
@@ -360,6 +416,12 @@ class Monitor:
             "never stepped; give watch the optimizer that you use, or none for inference",
             stacklevel=3,
         )
+
+    def _before_update(self) -> None:
+        self._report_check_alarms()
+        if not self._probe_has_failed:
+            self._checks.probe_at_nan(self._steps.optimizers)
+            self._report_check_alarms()
 
     def _report_check_alarms(self) -> None:
         try:

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from torch import nn
 
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import check_seed
+from stuckat.core.validation import WholeNumber, validated
 from stuckat.detect.alarm import Alarm
 from stuckat.detect.checks.budget import DEFAULT_UNITS, budget_of
-from stuckat.detect.checks.names import CHECKPOINTING, DEFAULT, WEIGHTS
+from stuckat.detect.checks.names import CHECKPOINTING, DEFAULT, RERUN, WEIGHTS
 from stuckat.detect.monitor import LOSS, Choice, Monitor
 from stuckat.detect.statistics.detector import Detector
 from stuckat.detect.statistics.signals import SIGNALS
@@ -45,18 +46,23 @@ def watch(
     budget: int | None = None,
     units: int = DEFAULT_UNITS,
     evidence: str | os.PathLike[str] | None = None,
+    rerun_every: int | None = None,
 ) -> Monitor:
     """Attach detectors to a model, and raise an alarm when its computation goes wrong.
 
     The default detectors are checks, which need no calibration. They change no bit of the model's
-    results. In distributed training, call this on every rank; it adds no communication.
+    results. In distributed training, call this on every rank. Only `"rerun"` communicates.
 
-    These are the checks, and what each does in every step. All but `"recompute"` run by default.
+    These are the checks, and what each does in every step. All but `"recompute"` and `"rerun"` run
+    by default.
 
-    - `"probe"` runs an extra matmul whose right answer is known, on every unit of the device.
+    - `"probe"` runs an extra matmul whose right answer is known, on every unit of the device. It
+      is repeated many times before an update whose gradients are not finite.
     - `"checksum"` verifies part of one of the model's matmuls, convolutions or attention kernels.
     - `"recompute"` computes part of that operation again, on other units of the device.
     - `"checkpointing"` compares the two passes of a model that uses activation checkpointing.
+    - `"rerun"` repeats a pass that you give to `Monitor.forward_backward`, if its loss or gradients
+      are suspicious, and compares the two. It finds faults that act only now and then.
     - `"weights"` makes sure, after the update, that the trained weights are finite.
 
     An alarm about the arithmetic comes before the step's update, so if `on_alarm` raises an error,
@@ -87,6 +93,7 @@ def watch(
         evidence: A folder in which the first 20 alarms of `"probe"`, `"checksum"` and `"recompute"`
             each save a file for `stuckat screen`. The file may hold some of the model's weights and
             activations, so by default none is saved.
+        rerun_every: Makes `"rerun"` also repeat the passes of one step in this many.
 
     Returns:
         A `Monitor`, which is already attached. Call its `close`, or use it in a `with` block.
@@ -112,7 +119,11 @@ def watch(
     )
     if not choices:
         raise OptionError("detectors is empty; give at least one")
-    if optimizer is None and all(choice in (CHECKPOINTING, WEIGHTS) for choice in choices):
+    if optimizer is None and all(choice in (CHECKPOINTING, RERUN, WEIGHTS) for choice in choices):
         raise OptionError(f"the check {choices[0]!r} is for training, so it needs the optimizer")
+    if rerun_every is not None:
+        rerun_every = validated(Annotated[int, WholeNumber(1, 10**9)], rerun_every, "rerun_every")
+        if RERUN not in choices or optimizer is None:
+            raise OptionError(f"rerun_every needs the optimizer, and {RERUN!r} among the detectors")
     steps, limits = StepCounter(model, optimizer, first_step), budget_of(budget, units)
-    return Monitor(steps, choices, on_alarm, seed, limits, _evidence_folder(evidence))
+    return Monitor(steps, choices, on_alarm, seed, limits, _evidence_folder(evidence), rerun_every)

@@ -11,5 +11,6 @@
 - `attention.py` and `attention_window.py` check some rows of a fused attention kernel.
 - `tolerance.py`: a bound on the error that rounding alone can cause.
 - `checkpointing.py` compares the two passes of activation checkpointing.
+- `rerun.py` runs a forward and backward pass again, from a state that `snapshot.py` has saved.
 - `weights.py` looks for a NaN or an infinity in the weights.
 """

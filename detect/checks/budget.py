@@ -24,6 +24,8 @@ _LARGEST_AREA = 1 << 23
 _WINDOW_MACS, _WINDOW_SHARE = 1 << 20, 1 / 50
 _MACS_PER_WEIGHT = 8  # the price, in the budget, of reading one weight
 _MIN_WEIGHTS = 1 << 20  # A model with no more weights than this always has all of them read.
+# At a NaN, further probes do this many times the model's own work, within these numbers of rounds.
+_STEPS_AT_NAN, _LEAST_ROUNDS_AT_NAN, MOST_ROUNDS_AT_NAN = 16, 16, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,11 @@ class Budget:
         if self.others and round_number % 2:
             shapes.append(self.others[round_number // 2 % len(self.others)])
         return shapes
+
+    def rounds_at_nan(self, work: int) -> int:
+        """Return how many more rounds of the probe may run in a step with non-finite gradients."""
+        rounds = _STEPS_AT_NAN * work // (self.floor + self._above_floor(work))
+        return min(max(rounds, _LEAST_ROUNDS_AT_NAN), MOST_ROUNDS_AT_NAN)
 
     def window_macs(self, work: int) -> int:
         """Return the multiply-adds for checking one of the model's matmuls."""

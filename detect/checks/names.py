@@ -10,6 +10,8 @@ importing torch.
 CHECKS = ("probe", "checksum", "recompute")
 CHECKPOINTING = "checkpointing"  # This compares the two passes of activation checkpointing.
 WEIGHTS = "weights"  # The check that every trained weight is finite.
-ALL_CHECKS = (*CHECKS, CHECKPOINTING, WEIGHTS)
+RERUN = "rerun"  # This runs a forward and backward pass again, and compares the two.
+SCHEDULED, SUSPICIOUS = "rerun_scheduled", "rerun_suspicious"  # the two reasons for a rerun
+ALL_CHECKS = (*CHECKS, CHECKPOINTING, RERUN, WEIGHTS)
 RECOMMENDED = ("probe", "checksum")  # Those of `CHECKS` that run by default.
 DEFAULT = (*RECOMMENDED, CHECKPOINTING, WEIGHTS)  # What `watch` runs unless it is given others.

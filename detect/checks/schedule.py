@@ -19,16 +19,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from stuckat.core.seeds import random_words, uniform_list
 from stuckat.core.trace import FORWARD
 from stuckat.detect.checks.arithmetic import PRODUCT_CHECKS
 from stuckat.detect.checks.attention import check_attention
-from stuckat.detect.checks.budget import Budget
+from stuckat.detect.checks.budget import MOST_ROUNDS_AT_NAN, Budget
 from stuckat.detect.checks.findings import Finding, snapshot
 from stuckat.detect.checks.probe import ResultMemory, probe
 from stuckat.detect.checks.products import CHECKED_DTYPES, Outcome, random_window
 from stuckat.detect.checks.survey import Survey
+from stuckat.detect.checks.weights import has_non_finite_gradient
 from stuckat.intercept.attention.kernels import Attention
 from stuckat.intercept.dispatch import running_check
 from stuckat.intercept.handler import Handler, HandlerOrder
@@ -38,6 +40,10 @@ from stuckat.intercept.matmuls import Matmul, UnreachableError
 _PASSES = 3  # In training, each forward matmul is followed by two for its gradients.
 # The chance that a round surveys the model again, to find layers that run only in some calls.
 _SURVEY_CHANCE = 1 / 32
+# If the further probes at a NaN find nothing, there are none in this many steps. That bounds their
+# cost in a run whose NaNs come from its software.
+_STEPS_AFTER_A_NAN = 1000
+_FIRST_ROUND_AT_NAN = 1 << 48  # Their rounds are numbered from here, so their operands are new.
 
 
 def is_being_captured() -> bool:
@@ -113,6 +119,7 @@ class Checks(Handler):
         # matmuls, and 2 the one before that.
         self._turn = 0
         self._round_thread: int | None = None  # the thread that began the latest round
+        self._cleared_step: int | None = None  # the latest step whose further probes all passed
         self.done: Counter[str] = Counter()
         self.seconds: dict[str, float] = defaultdict(float)
         self.why_unchecked: str | None = None
@@ -178,6 +185,28 @@ class Checks(Handler):
         """Remove and return the findings so far, each with its score. This waits for the device."""
         findings, self._findings = self._findings, []
         return [(finding, float(finding.score)) for finding in findings]
+
+    def probe_at_nan(self, optimizers: Sequence[Optimizer]) -> None:
+        """If the gradients are not finite, run more probes until one fails. Call before an update.
+
+        A marginal defect can spoil a run before it happens to act in a probe, since the model gives
+        it far more operations. The NaN is then the last chance to find it.
+        """
+        step, cleared = self._step or 0, self._cleared_step
+        is_resting = cleared is not None and 0 <= step - cleared < _STEPS_AFTER_A_NAN
+        if not self._has_probe or is_resting or is_being_captured():
+            return
+        work = self._survey.work.total() * self._passes
+        if not has_non_finite_gradient(optimizers, self._budget.weights_to_read(work)):
+            return
+        first = _FIRST_ROUND_AT_NAN + step * MOST_ROUNDS_AT_NAN
+        for number in range(first, first + self._budget.rounds_at_nan(work)):
+            count = len(self._findings)
+            self._probe_each_device(number)
+            if any(float(finding.score) > 1 for finding in self._findings[count:]):
+                return
+            del self._findings[count:]
+        self._cleared_step = step
 
     def begin_call(self, module: nn.Module | None) -> None:
         self._is_checked_call = self._in_inference or is_training_call(
@@ -326,6 +355,6 @@ class Checks(Handler):
     def _running(self, check: str, phase: str | None) -> Iterator[None]:
         """Mark the matmuls in the `with` block as a check's, and add up that check's time."""
         started = time.perf_counter()
-        with running_check(phase):
+        with running_check(phase, self._model):
             yield
         self.seconds[check] += time.perf_counter() - started

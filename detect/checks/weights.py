@@ -1,4 +1,4 @@
-"""The check that the trained weights are finite.
+"""The check that the trained weights are finite, and the same test of their gradients.
 
 Reading every weight would cost about 1% of a step with a small batch. So where the budget does not
 allow it, the matrices take turns. The vectors, such as biases and norms, are read in every step.
@@ -14,6 +14,18 @@ from torch.optim import Optimizer
 from stuckat.detect.statistics.signals import first_non_finite, infinite_among, parameters_of
 from stuckat.intercept.layers import name_without_wrappers
 from stuckat.intercept.torch_internals import shard_of
+
+
+def has_non_finite_gradient(optimizers: Sequence[Optimizer], most_weights: int) -> bool:
+    """Tell whether an update would spoil the weights. Past `most_weights`, read only vectors."""
+    # A loss scaler gives a fused optimizer this attribute, with which it skips such an update.
+    unguarded = [one for one in optimizers if getattr(one, "found_inf", None) is None]
+    gradients = [weight.grad for weight in parameters_of(unguarded)]
+    dense = [grad for grad in gradients if grad is not None and not grad.is_sparse]
+    if sum(shard_of(grad).numel() for grad in dense) > most_weights:
+        # A model without trained vectors, such as one with only adapters, has one matrix read.
+        dense = [grad for grad in dense if grad.dim() <= 1] or dense[:1]
+    return first_non_finite(dense) is not None
 
 
 class WeightsCheck:

@@ -4,6 +4,9 @@ Its reach is compared with a plain count of the units that dealing out the tiles
 stuck gates on simulated chips. `NEGATING` is a stuck gate that makes a unit's sums negative.
 """
 
+import warnings
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +19,7 @@ from stuckat.detect import watch
 from stuckat.detect.checks import probe as probing
 from stuckat.detect.checks.budget import DEFAULT_UNITS
 from stuckat.detect.checks.reach import shapes_that_reach
-from studies import NEGATING
+from studies import EXPLODING, NEGATING
 
 TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 for_each_dtype = pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -163,3 +166,44 @@ def test_a_healthy_gpu_passes(dtype, precision):
             assert score(dtype, shape, seed, "cuda") <= 1
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def probed_at_a_nan(duty, nan_steps, *, scaler=None, seed=0):
+    """Train with NaN gradients in some steps. Return the alarms, and the probes in each step."""
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=bool(scaler))
+    scaler, counts = scaler or torch.amp.GradScaler("cpu", enabled=False), []
+    fault = {"chip": stuckat.Chip(1, 1, 1), "duty": duty or 1, "rate": float(bool(duty))}
+    with (
+        warnings.catch_warnings(action="ignore"),  # The model's own matmuls are never hit.
+        mock.patch("stuckat.detect.checks.schedule.probe", wraps=probing.probe) as counted,
+        watch(model, optimizer, "probe", on_alarm=id, units=64) as monitor,
+        stuckat.inject(model, EXPLODING, optimizer=optimizer, seed=seed, **fault),
+    ):
+        for step in range(3):
+            counted.reset_mock()
+            optimizer.zero_grad()
+            loss = model(torch.ones(1, 4)).sum() * (torch.nan if step in nan_steps else 1)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            counts.append(counted.call_count)
+    return [(alarm.detector, alarm.step) for alarm in monitor.alarms], counts
+
+
+def test_a_marginal_fault_that_the_usual_probes_miss_is_found_at_a_nan():
+    def found(nan_steps):
+        runs = (probed_at_a_nan(5e-6, nan_steps, seed=seed)[0] for seed in range(6))
+        return sum(("probe", 2) in alarms for alarms in runs)
+
+    assert found([]) < 3 < found([2])
+
+
+def test_a_nan_on_healthy_hardware_is_no_alarm_and_repeats_the_probe_only_once():
+    alarms, counts = probed_at_a_nan(None, [1, 2])
+    assert alarms == []
+    assert max(counts[0], counts[2]) <= 2 < 16 < counts[1]
+
+
+def test_an_overflow_that_a_loss_scaler_skips_does_not_repeat_the_probe():
+    assert max(probed_at_a_nan(None, [1], scaler=torch.amp.GradScaler("cpu"))[1]) <= 2
