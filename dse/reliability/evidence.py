@@ -23,7 +23,7 @@ from scipy.special import betaincinv
 
 from stuckat.core.chip import parse_chip
 from stuckat.core.errors import StudyError
-from stuckat.core.study_tables import COVERAGE, ERROR, UNCHANGED, read_runs
+from stuckat.core.study_tables import COVERAGE, ERROR, UNCHANGED, is_permanent_stuck_at, read_runs
 from stuckat.signatures_db.database import Database, find_fault
 from stuckat.signatures_db.signature import severity_class
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
@@ -213,7 +213,8 @@ def _found_by_unit(coverage: Sequence[Row]) -> dict[str, Tally]:
     rows_by_unit = defaultdict(list)
     for row in coverage:
         settings = row["detector"], row["mode"], row["nan_check"]
-        if settings == ("recommended", "exact", False) and row["harmful_runs"] and row["unit"]:
+        is_usable = settings == ("recommended", "exact", False) and is_permanent_stuck_at(row)
+        if is_usable and row["harmful_runs"] and row["unit"]:
             rows_by_unit[row["unit"]].append(row)
     tallies = {}
     for unit, unit_rows in sorted(rows_by_unit.items()):
@@ -225,9 +226,9 @@ def _found_by_unit(coverage: Sequence[Row]) -> dict[str, Tally]:
 
 
 def _is_usable(run: Row) -> bool:
-    """Tell whether a run had a permanent fault that corrupted some result, and has an outcome."""
+    """Tell whether a run had a permanent stuck gate that corrupted a result, and an outcome."""
     is_permanent = all(run[key] == value for key, value in _PERMANENT_FAULT.items())
-    if not is_permanent or run["stop"]:
+    if not is_permanent or run["stop"] or not is_permanent_stuck_at(run):
         return False
     # Only a fault from the signature database has a stage.
     return bool(run["stage"] and run["outcome"] != ERROR and run["activations"])
@@ -238,7 +239,8 @@ def _usable_runs(runs: Sequence[Row]) -> list[Row]:
     if not usable:
         raise StudyError(
             "no run of these studies has a permanent signature in exact mode. Harm is measured "
-            "only on such runs, with the fault in all phases and layers, and the NaN check off"
+            "only on such runs, with a stuck-at fault at a duty of 1 in all phases and layers, and "
+            "the NaN check off"
         )
     return usable
 

@@ -22,8 +22,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stuckat.core.study_tables import DETECTIONS
-from stuckat.detect.checks.names import CHECKS, RECOMMENDED
+from stuckat.core.study_tables import DETECTIONS, has_other_defects
+from stuckat.detect.checks.names import CHECKS, RECOMMENDED, RERUN, SCHEDULED, SUSPICIOUS
 from stuckat.detect.logs.scan import default_alarms
 from stuckat.detect.logs.series import Series
 from stuckat.detect.statistics.baseline import Run as LoggedSeries
@@ -32,8 +32,15 @@ from stuckat.detect.statistics.detector import NAMES, SIGNAL_OF, Detector
 from stuckat.detect.statistics.published import PUBLISHED
 from stuckat.study.analysis.estimates import Row, counted_runs, grouped
 from stuckat.study.analysis.outcomes import non_finite_steps
+from stuckat.study.spec.settings import Detect
 from stuckat.study.storage.folder import Folder, Manifest
-from stuckat.study.training.results import STEP_TIME, Result, read_result
+from stuckat.study.training.results import (
+    PROBE_AT_NAN,
+    STEP_TIME,
+    WIDER_CHECKS,
+    Result,
+    read_result,
+)
 
 COMBINED = "recommended"  # the name under which the recommended checks are scored together
 COMMAND = "stuckat detect"  # the name of that command's default, on a run's loss and grad_norm
@@ -47,6 +54,9 @@ _SELF_CALIBRATING = (
     ("cusum", "grad_norm"),
     ("bound", "grad_norm"),
 )
+# An alarm in these columns counts even in the first step with a NaN, because it is no echo of that
+# NaN. The probe needs none of the model's values, and a healthy device would repeat the NaN.
+_COUNTED_AT_A_NAN = ("probe", PROBE_AT_NAN, SCHEDULED, SUSPICIOUS)
 Alarms = NDArray[np.bool_]  # whether there is an alarm, for each step of a run from step 0
 
 
@@ -112,16 +122,34 @@ def _from_command(columns: tuple[str, ...], false_alarm: float) -> LogDetector:
     return LogDetector(name=COMMAND, columns=columns, find=find)
 
 
-def _all_detectors(calibration_runs: Sequence[Result], false_alarm: float) -> Iterator[LogDetector]:
-    """Yield every detector whose signal was logged.
+def _all_checks(detect: Detect, runs: pa.Table) -> Iterator[LogDetector]:
+    """Yield the checks that a study with these settings and runs has logged."""
+    # A study of only permanent stuck-at faults may hold runs that were logged before the probe was
+    # repeated at a NaN. Such faults hardly need that, so it is left out for all of its runs.
+    at_nan = (PROBE_AT_NAN,) if has_other_defects(runs) else ()
+    yield _from_checks(COMBINED, (*RECOMMENDED, *at_nan))
+    for check in CHECKS:
+        yield _from_checks(check, (check,))
+    if at_nan:
+        yield _from_checks("probe, repeated at a NaN", ("probe", *at_nan))
+    for column, check in WIDER_CHECKS.items():
+        if count := getattr(detect, column):
+            yield _from_checks(f"{check}, {count} matmuls a step", (column,))
+    if detect.rerun_every:
+        yield _from_checks(f"{RERUN}, 1 step in {detect.rerun_every}", (SCHEDULED,))
+        yield _from_checks(f"{RERUN}, if suspicious", (SUSPICIOUS,))
+        yield _from_checks(RERUN, (SCHEDULED, SUSPICIOUS))
+
+
+def _all_statistics(
+    calibration_runs: Sequence[Result], false_alarm: float
+) -> Iterator[LogDetector]:
+    """Yield every statistic whose signal was logged.
 
     Args:
         calibration_runs: The clean runs on which the statistics are calibrated.
         false_alarm: The chance of a false alarm in one run, which calibration aims for.
     """
-    yield _from_checks(COMBINED, RECOMMENDED)
-    for check in CHECKS:
-        yield _from_checks(check, (check,))
 
     # An optimizer may keep no moments, and a user's function may log no gradient norm.
     def is_logged(column: str) -> bool:
@@ -152,15 +180,14 @@ def _first_useful_alarm(
 
     The alarm must come at or after step `first_active`, where the fault first acted, and the
     clean twin must not raise it too. It must also come before the first NaN or Inf, which anyone
-    would notice. In the step of that NaN or Inf, only the probe's alarm counts. The probe is the
-    check that runs an extra matmul with a known answer, so it needs none of the model's values.
+    would notice. In the step of that NaN or Inf, only the columns in `_COUNTED_AT_A_NAN` count.
     """
     non_finite = np.flatnonzero(non_finite_steps(run)[first_active:])
     first_non_finite = first_active + int(non_finite[0]) if len(non_finite) else len(run.curves)
     steps = []
     for column, alarms in detector.alarms(run).items():
         new_alarms = alarms & ~twin_alarms[column][: len(alarms)]
-        end = first_non_finite + 1 if column == "probe" else first_non_finite
+        end = first_non_finite + 1 if column in _COUNTED_AT_A_NAN else first_non_finite
         steps += (first_active + np.flatnonzero(new_alarms[first_active:end])).tolist()
     return min(steps, default=None)
 
@@ -172,7 +199,12 @@ def _overhead(detector: LogDetector, runs: Sequence[Result]) -> float:
 
 
 def _detections_in_set(
-    folder: Folder, manifest: Manifest, fmt: str, rows: Sequence[Row], held_out_part: slice
+    folder: Folder,
+    manifest: Manifest,
+    fmt: str,
+    rows: Sequence[Row],
+    held_out_part: slice,
+    checks: Sequence[LogDetector],
 ) -> Iterator[dict[str, Any]]:
     """Yield the rows of `DETECTIONS` for one set of twins: first clean runs, then faulty runs.
 
@@ -182,13 +214,14 @@ def _detections_in_set(
         fmt: The runs' number format.
         rows: The faulty runs that belong to the set, as rows of the study's table.
         held_out_part: Selects the held-out clean runs whose false alarms are counted in this set.
+        checks: The checks to score, besides the statistics.
     """
     assert manifest.detect
     count = manifest.detect.clean_runs
     clean_runs = [read_result(folder.clean_run(fmt, number)) for number in range(count)]
     calibration_runs, held_out = clean_runs[: count // 2], clean_runs[count // 2 :]
     twin = read_result(folder.clean_twin(fmt))
-    detectors = list(_all_detectors(calibration_runs, manifest.detect.false_alarm))
+    detectors = [*checks, *_all_statistics(calibration_runs, manifest.detect.false_alarm)]
     for detector in detectors:
         overhead = _overhead(detector, held_out)
         for run in held_out[held_out_part]:
@@ -227,10 +260,13 @@ def detections_table(folder: Folder, manifest: Manifest, runs: pa.Table) -> pa.T
     Returns:
         A table with the schema `DETECTIONS`.
     """
+    assert manifest.detect
+    checks = list(_all_checks(manifest.detect, runs))
     detections: list[dict[str, Any]] = []
     for fmt, format_rows in grouped(counted_runs(runs.to_pylist()), "format").items():
         sets = grouped(format_rows, "twins")
         for index, (name, rows) in enumerate(sets.items()):
             part = slice(index, None, len(sets))
-            detections += _detections_in_set(folder.for_twin_set(name), manifest, fmt, rows, part)
+            twin_set = folder.for_twin_set(name)
+            detections += _detections_in_set(twin_set, manifest, fmt, rows, part, checks)
     return pa.Table.from_pylist(detections, DETECTIONS)

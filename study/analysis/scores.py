@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from stuckat.core.study_tables import COVERAGE
+from stuckat.core.study_tables import COVERAGE, DEFECT_COLUMNS
 from stuckat.study.analysis.estimates import (
     Estimate,
     Row,
@@ -25,7 +25,7 @@ from stuckat.study.analysis.estimates import (
 )
 
 # Runs that differ in any of these columns are never pooled in a detector's score.
-GROUP_COLUMNS = ("sweep", "mode", "chip", "nan_check")
+GROUP_COLUMNS = ("sweep", "mode", "chip", "nan_check", *DEFECT_COLUMNS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -28,6 +28,7 @@ def planned_table(runs: Sequence[Run], training: Training) -> pa.Table:
         active_steps = len(run.conditions.active_span(training.steps))
         row = dataclasses.asdict(run.fault_info) | dataclasses.asdict(run.conditions)
         row |= {"run": run.number, "sweep": run.sweep, "draw": run.draw}
+        row |= {"fault_model": run.fault_info.model.name, "near_critical": run.near_critical}
         # A study is resumed only if a digest of this table is unchanged. So round off the last
         # bits of each figure, which may differ between machines.
         row["weight"] = float(f"{run.weight:.9g}")

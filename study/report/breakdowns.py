@@ -1,17 +1,17 @@
 """Count the outcomes in groups of runs, and decide which groups are large enough to show.
 
-A *group* is the runs of one sweep that have the same injection mode and the same setting of the NaN
-check. Shares are never pooled across groups. A *breakdown* splits a group by one column, such as
-the number format. A share uses each run's sampling *weight*, which corrects for faults that were
-sampled more often than they occur. `findings.py`, `page.py` and the tables in the docs all build on
-this module.
+A *group* is the runs of one sweep that have the same injection mode, setting of the NaN check,
+fault model and duty. Shares are never pooled across groups. A *breakdown* splits a group by one
+column, such as the number format. A share uses each run's sampling *weight*, which corrects for
+faults that were sampled more often than they occur. `findings.py`, `page.py` and the tables in the
+docs all build on this module.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from stuckat.core.study_tables import ERROR, OUTCOMES
+from stuckat.core.study_tables import DEFECT_COLUMNS, ERROR, OUTCOMES, is_permanent_stuck_at
 from stuckat.core.trace import PHASES
 from stuckat.study.analysis.estimates import (
     Estimate,
@@ -28,6 +28,7 @@ from stuckat.study.spec.population import SEVERITIES
 from stuckat.study.spec.settings import ALL, AXES, CHIP_AXES, FORMATS, REPLAY_AXES
 from stuckat.study.storage.folder import RECIPE_KEY, Manifest
 
+GROUP_COLUMNS = ("sweep", "mode", "nan_check", *DEFECT_COLUMNS)
 _MAIN_COLUMNS = ("format", "phase", "rate", "start", "unit", "stage", "severity")
 # Few studies vary these columns, so a report mentions one only if it has several values.
 _RARE_COLUMNS = ("layer", "stop", "density", "spread", "chip")
@@ -264,8 +265,20 @@ def nan_check_was_applied(rows: Sequence[Row], manifest: Manifest) -> bool:
     )
 
 
-def group_label(mode: str, nan_check: bool, *, check_was_applied: bool) -> str:
-    """Name a group by its `mode` and `nan_check`. Say "on" or "off" only if that is certain."""
+def with_defect(label: str, row: Row) -> str:
+    """Add a run's kind of defect to a label, unless it is a permanent stuck-at fault."""
+    if is_permanent_stuck_at(row):
+        return label
+    paths = "" if row["near_critical"] is None else "near-critical "
+    duty = "" if row["duty"] == 1 else f" at duty {row['duty']:g}"
+    return f"{label}, {paths}{row['fault_model']} faults{duty}"
+
+
+def group_label(row: Row, *, check_was_applied: bool) -> str:
+    """Name the group of a run. Say that the NaN check is "on" or "off" only if that is certain."""
+    label = f"{row['mode']} mode"
     if check_was_applied:
-        return f"{mode} mode, NaN check {'on' if nan_check else 'off'}"
-    return f"{mode} mode, NaN check asked for" if nan_check else f"{mode} mode"
+        label += f", NaN check {'on' if row['nan_check'] else 'off'}"
+    elif row["nan_check"]:
+        label += ", NaN check asked for"
+    return with_defect(label, row)

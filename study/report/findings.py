@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from stuckat.core.reports.spelling import percent
+from stuckat.core.study_tables import DEFECT_COLUMNS
 from stuckat.study.analysis.estimates import Estimate, Row, counted_runs, crashed, grouped
 from stuckat.study.report import breakdowns
 from stuckat.study.report.breakdowns import Tally, join_words
@@ -69,7 +70,10 @@ def _why_nothing_counts(total: Tally) -> str:
 
 def _what_happened(total: Tally, counted: Sequence[Row]) -> str:
     runs = count_of(total.counted, "run")
-    sentence = f"Of the {runs} in which a fault acted, {spell_outcomes(total)}"
+    pooled = ""
+    if len(grouped(counted, *DEFECT_COLUMNS)) > 1:
+        pooled = ", over all the fault models and duties together"
+    sentence = f"Of the {runs} in which a fault acted{pooled}, {spell_outcomes(total)}"
     if any(not math.isclose(row["weight"], 1) for row in counted):
         return f"{sentence}; some faults were oversampled, so these counts are not typical."
     return f"{sentence}."
@@ -85,8 +89,8 @@ def _how_often(rows: Sequence[Row], manifest: Manifest) -> str:
             "often faults do harm in general."
         )
     applied = breakdowns.nan_check_was_applied(rows, manifest)
-    for (sweep, mode, nan_check), group in grouped(sampled, "sweep", "mode", "nan_check").items():
-        label = breakdowns.group_label(mode, nan_check, check_was_applied=applied)
+    for (sweep, *_), group in grouped(sampled, *breakdowns.GROUP_COLUMNS).items():
+        label = breakdowns.group_label(group[0], check_was_applied=applied)
         tally = breakdowns.tally(label, group)
         if tally.harmed_share and tally.has_enough_runs:
             return (

@@ -18,7 +18,7 @@ from typing import Any
 from pyarrow.parquet import read_schema
 
 from stuckat.core.reports.pages import Report, embedded, write_page
-from stuckat.core.study_tables import CRASHED, DETECTIONS, ERROR, PLANNED, read_runs
+from stuckat.core.study_tables import CRASHED, DEFECT_COLUMNS, DETECTIONS, ERROR, PLANNED, read_runs
 from stuckat.study.analysis import outcomes, scores
 from stuckat.study.analysis.estimates import MIN_DRAWS, Row, counted_runs, crashed, grouped
 from stuckat.study.analysis.table import judged_table
@@ -106,8 +106,8 @@ def _curves(folder: Folder, manifest: Manifest, counted: Sequence[Row]) -> list[
 def _sweep_section(rows: Sequence[Row], steps: int, *, check_was_applied: bool) -> dict[str, Any]:
     """Describe one sweep: its groups, the effect of the NaN check, and how its modes compare."""
     groups = []
-    for (mode, nan_check), group in grouped(rows, "mode", "nan_check").items():
-        label = breakdowns.group_label(mode, nan_check, check_was_applied=check_was_applied)
+    for group in grouped(rows, *breakdowns.GROUP_COLUMNS).values():
+        label = breakdowns.group_label(group[0], check_was_applied=check_was_applied)
         shown, left_out = breakdowns.useful_breakdowns(group)
         groups.append(
             {
@@ -118,18 +118,20 @@ def _sweep_section(rows: Sequence[Row], steps: int, *, check_was_applied: bool) 
             }
         )
     nan_check_effects, comparisons = {}, {}
-    for mode, mode_rows in grouped(rows, "mode").items():
+    by_defect = grouped(rows, *DEFECT_COLUMNS)
+    for (mode, *defect), mode_rows in grouped(rows, "mode", *DEFECT_COLUMNS).items():
         pairs = breakdowns.matched_pairs(mode_rows, "nan_check", False, True)
         if check_was_applied and pairs:
-            nan_check_effects[mode] = {
+            nan_check_effects[breakdowns.with_defect(f"{mode} mode", mode_rows[0])] = {
                 "matrix": breakdowns.outcome_matrix(pairs),
                 "stalled": sum(breakdowns.stalled(checked, steps) for _, checked in pairs),
             }
         if mode == "exact":
             continue
-        for nan_check, check_rows in grouped(rows, "nan_check").items():
+        for nan_check, check_rows in grouped(by_defect[tuple(defect)], "nan_check").items():
             if pairs := breakdowns.matched_pairs(check_rows, "mode", "exact", mode):
-                comparisons[f"{mode}, NaN check on" if nan_check else mode] = {
+                label = f"{mode}, NaN check on" if nan_check else mode
+                comparisons[breakdowns.with_defect(label, mode_rows[0])] = {
                     "agreement": breakdowns.agreement(pairs),
                     "pairs": len(pairs),
                     "agreeing": sum(one["outcome"] == other["outcome"] for one, other in pairs),
@@ -175,13 +177,14 @@ def _detectors_section(folder: Folder, runs: Sequence[Row]) -> dict[str, Any] | 
     if not detections:
         return None
     joined, groups = scores.join_with_runs(detections, runs), {}
-    for (sweep, mode, chip, nan_check), rows in grouped(joined, *scores.GROUP_COLUMNS).items():
+    for key, rows in grouped(joined, *scores.GROUP_COLUMNS).items():
+        sweep, mode, chip, nan_check, *_ = key
         label = f'the sweep "{sweep}": {mode} mode'
         if chip:
             label += f", chip {chip}"
         if nan_check:
             label += ", NaN check on"
-        groups[label] = _detector_group(rows)
+        groups[breakdowns.with_defect(label, rows[0])] = _detector_group(rows)
     return {"clean_runs": scores.false_alarms_and_overhead(detections), "groups": groups}
 
 

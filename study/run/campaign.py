@@ -20,10 +20,23 @@ from typing import Any
 import pyarrow as pa
 
 from stuckat.core.files.atomic import digest
-from stuckat.core.study_tables import PLANNED, read_runs, write_runs
+from stuckat.core.study_tables import (
+    DEFECT_COLUMNS,
+    PLANNED,
+    has_other_defects,
+    read_runs,
+    write_runs,
+)
 from stuckat.core.workers.cluster import open_workers
 from stuckat.core.workers.progress import print_status
-from stuckat.signatures_db.database import Database, bundled_records, open_all, records_of
+from stuckat.gates.netlist.faults import split_id
+from stuckat.signatures_db.database import (
+    Database,
+    all_records,
+    bundled_records,
+    open_all,
+    records_of,
+)
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES, UnitRecord
 from stuckat.study.analysis.table import planned_table, write_tables
 from stuckat.study.run.dispatch import Dispatcher
@@ -42,11 +55,14 @@ RECIPE = 4
 
 
 def _revisions_of(faults: Iterable[str], db: Database) -> list[UnitRecord]:
-    """Return the unit revisions that the IDs in `faults` name, if a database has them."""
-    records = {record.name: record for record in bundled_records()} | dict(records_of(db))
-    names = {fault.strip().lower().rsplit(".", 2)[0] for fault in faults}  # UNIT.REVISION.SITE.saN
-    revisions = [record for name, record in records.items() if name.lower() in names]
-    return sorted(revisions, key=lambda record: (record.info["unit"], record.name))
+    """Return the records of the revisions and models that these IDs name, where there are any."""
+    named = {(parts[0].lower(), parts[1].model) for parts in map(split_id, faults) if parts}
+    revisions = []
+    for model in {model for _, model in named}:
+        records = {record.name: record for record in bundled_records(model)}
+        records |= records_of(db, model)
+        revisions += [record for name, record in records.items() if (name.lower(), model) in named]
+    return sorted(revisions, key=lambda record: (record.info["unit"], record.key))
 
 
 def _recipe_of(spec: Spec, planned: pa.Table, revisions: Sequence[UnitRecord]) -> int:
@@ -92,11 +108,13 @@ def _manifest_of(
     spec: Spec, planned: pa.Table, db: Database, databases: Sequence[Path]
 ) -> Manifest:
     training, revisions = spec.training, _revisions_of(planned["fault"].to_pylist(), db)
+    # A study of permanent stuck-at faults has the identity that it had before there were others.
+    hashed = planned if has_other_defects(planned) else planned.drop_columns(list(DEFECT_COLUMNS))
     identity: dict[str, Any] = training.in_use() | {
         "function" if training.function else "text": source_digest(training),
-        "sweeps": digest(*(json.dumps(column.to_pylist()) for column in planned.columns)),
+        "sweeps": digest(*(json.dumps(column.to_pylist()) for column in hashed.columns)),
         "database": digest(*(str(record.info["stimulus_digest"]) for record in revisions)),
-        "[detect]": spec.detect and dataclasses.asdict(spec.detect),
+        "[detect]": spec.detect and spec.detect.in_use(),
         RECIPE_KEY: _recipe_of(spec, planned, revisions),
     }
     # The number of nudged twins may change: no faulty run's training depends on it, and outcomes
@@ -124,7 +142,7 @@ def _with_original_revisions(db: Database, spec: Spec, folder: Folder) -> Databa
     rows = read_runs(folder.plan, PLANNED).select(["sweep", "fault"]).to_pylist()
     drawn = _revisions_of((row["fault"] for row in rows if row["sweep"] in sampled), db)
     earlier = {
-        record.name: dataclasses.replace(record, info={**record.info, "current": True})
+        record.key: dataclasses.replace(record, info={**record.info, "current": True})
         for record in drawn
         if not record.info["current"]
     }
@@ -132,7 +150,7 @@ def _with_original_revisions(db: Database, spec: Spec, folder: Folder) -> Databa
         print_status(
             f"This study drew its faults from {name}, and keeps them; a newer revision exists."
         )
-    others = [record for name, record in records_of(db).items() if name not in earlier]
+    others = [record for record in all_records(db) if record.key not in earlier]
     return Database([*others, *earlier.values()])
 
 
@@ -164,6 +182,7 @@ def _twin_jobs(folder: Folder, manifest: Manifest, runs: Sequence[Run]) -> dict[
             text=folder.text,
             checkpoint_folder=folder.drafts,  # a placeholder, which each worker replaces
             checkpoint_steps=tuple(sorted({run.conditions.start for run in format_runs})),
+            detect=manifest.detect,
             logs_detectors=manifest.detect is not None,
             databases=tuple(map(Path, manifest.databases)),
             function_digest=manifest.identity.get("function"),

@@ -23,8 +23,9 @@ import pyarrow.compute as pc
 from stuckat.core.chip import parse_chip
 from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words, uniform, uniform_list
-from stuckat.injector.site import GateFault, look_up
-from stuckat.signatures_db.database import Database, find_fault
+from stuckat.gates.netlist.fault_models import fault_model_named
+from stuckat.injector.faults import GateFault, look_up
+from stuckat.signatures_db.database import Database, all_records, find_fault
 from stuckat.signatures_db.storage.record import USER_FAMILY
 from stuckat.study.spec.population import FaultInfo, fault_info, population_of
 from stuckat.study.spec.reading import MAX_RUNS, Spec, Sweep, errors_located_at
@@ -55,6 +56,7 @@ class Run:
         weight: How much the run counts in an estimated share of faults. This is 1 unless the sweep
             draws some severity classes more often than they occur.
         fault_info: The fault's unit, stage and severity.
+        near_critical: The sweep's bound on the paths that its faults lie on, if it has one.
         conditions: The fault, and where and when it acts.
     """
 
@@ -63,6 +65,7 @@ class Run:
     draw: int
     weight: float
     fault_info: FaultInfo
+    near_critical: float | None
     conditions: Conditions
 
 
@@ -95,8 +98,9 @@ def _named_fault(identifier: str, db: Database) -> FaultInfo:
     if not isinstance(fault, GateFault):
         return fault_info({key: fault[key] for key in ("id", "unit", "stage", "severity")})
     record, gate_fault = find_fault(db, identifier)
+    # The record is of another model if no fault of this one was simulated. It then has no such row.
     row = pc.index(record.faults["id"], record.class_id(gate_fault)).as_py()
-    stage = record.faults["stage"][row].as_py()
+    stage = record.faults["stage"][row].as_py() if row >= 0 else None
     return FaultInfo(fault=identifier, unit=record.info["unit"], stage=stage)
 
 
@@ -123,9 +127,11 @@ def _sample(sweep: Sweep, db: Database, seed: int) -> Iterator[_Draw]:
         combination = combinations[index]
         formats = (combination["format"],) if "format" in combination else all_formats
         by_formats[formats].append(combination)
+    model = fault_model_named(sweep.fault_model)
     for formats, group in by_formats.items():
         population, *others = (
-            population_of(db, sweep.units, fmt, sweep.oversample) for fmt in formats
+            population_of(db, sweep.units, fmt, sweep.oversample, model, sweep.near_critical)
+            for fmt in formats
         )
         if any(other.faults != population.faults for other in others):
             raise OptionError(
@@ -165,6 +171,7 @@ def _runs_of(sweep: Sweep, db: Database, seed: int, first_number: int) -> Iterat
                 draw=draw,
                 weight=weight,
                 fault_info=info,
+                near_critical=sweep.near_critical,
                 conditions=conditions,
             )
 
@@ -176,18 +183,18 @@ def plan(spec: Spec, db: Database) -> list[Run]:
         StudyError: A fault or a unit is unknown, or cannot run in a mode that the spec asks for.
     """
     runs: list[Run] = []
-    units = db.units.select(["unit", "family", "flip_flops"]).to_pylist()
+    units = [record.info for record in all_records(db)]
     clocked = {row["unit"] for row in units if row["family"] == USER_FAMILY and row["flip_flops"]}
     for number, sweep in enumerate(spec.sweeps, start=1):
         with errors_located_at(f"{spec.path}, [[sweep]] {number}"):
             sweep_runs = list(_runs_of(sweep, db, spec.seed, len(runs)))
             # `site_of` raises if a fault cannot run under its conditions. For a sample, it is
-            # enough to try one run of each unit and mode, unless the unit has a user's flip-flops.
+            # enough to try one run of each unit, mode and duty, unless a user's unit is clocked.
             examples = {}
             for run in sweep_runs:
                 are_alike = sweep.sample and run.fault_info.unit not in clocked
                 source = run.fault_info.unit if are_alike else run.fault_info.fault
-                examples[source, run.conditions.mode] = run.conditions
+                examples[source, run.conditions.mode, run.conditions.duty] = run.conditions
             for conditions in examples.values():
                 site_of(conditions, db)
         runs += sweep_runs

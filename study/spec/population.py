@@ -14,7 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.errors import OptionError, unknown_name_error
+from stuckat.gates.netlist.fault_models import FAULT_MODELS, STUCK_AT, FaultModel
+from stuckat.gates.netlist.faults import split_id
 from stuckat.signatures_db.analysis.area import area_of
+from stuckat.signatures_db.analysis.paths import is_near_critical
 from stuckat.signatures_db.database import Database, current_units
 from stuckat.signatures_db.signature import SEVERITY_CLASSES, severity_class
 from stuckat.signatures_db.storage.record import UnitRecord
@@ -38,6 +41,12 @@ class FaultInfo:
     unit: str | None = None
     stage: str | None = None
     severity: str | None = None
+
+    @property
+    def model(self) -> FaultModel:
+        """The fault's model. A bit flip is listed with the default one."""
+        parts = split_id(self.fault)
+        return parts[1].model if parts else STUCK_AT
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,10 +92,29 @@ def _units_named(name: str, fmt: str, units: Mapping[str, UnitRecord]) -> list[s
     raise unknown_name_error("unit", name, [*families, *units])
 
 
+def _records_named(name: str, fmt: str, db: Database, model: FaultModel) -> list[UnitRecord]:
+    """Return one model's records of the units that a name means. Each must have that model."""
+    known: dict[str, UnitRecord] = {}
+    for other in FAULT_MODELS.values():
+        known |= current_units(db, other)
+    units, records = _units_named(name, fmt, known), current_units(db, model)
+    for unit in units:
+        if unit not in records:
+            raise OptionError(
+                f"no database has {model} faults of {unit}; set another fault_model, or simulate "
+                f"them with `stuckat extract --fault-model {model}` and give --db"
+            )
+    return [records[unit] for unit in units]
+
+
 @functools.lru_cache(maxsize=64)
-def _silent_faults(record: UnitRecord) -> list[tuple[FaultInfo, float]]:
+def _silent_faults(
+    record: UnitRecord, near_critical: float | None
+) -> list[tuple[FaultInfo, float]]:
     """List a unit's faults that silently corrupt results, each with its share of the area."""
     table, eligible = record.signatures, record.corrupting
+    if near_critical is not None:
+        eligible = eligible & is_near_critical(record, near_critical)
     rows = table.select(["id", "unit", "stage", "severity"]).filter(eligible).to_pylist()
     areas = area_of(record)[eligible]
     return [(fault_info(row), area) for row, area in zip(rows, areas, strict=True)]
@@ -104,7 +132,12 @@ def fault_info(signature: Mapping[str, object]) -> FaultInfo:
 
 
 def population_of(
-    db: Database, areas: Mapping[str, float], fmt: str, oversample: Mapping[str, float]
+    db: Database,
+    areas: Mapping[str, float],
+    fmt: str,
+    oversample: Mapping[str, float],
+    model: FaultModel,
+    near_critical: float | None,
 ) -> Population:
     """Gather the faults that silently corrupt results, from the units that `areas` names.
 
@@ -114,14 +147,20 @@ def population_of(
             units share its area equally.
         fmt: The training's number format, which chooses a family's units.
         oversample: By severity class, a factor on a fault's chance of being drawn.
+        model: The model of the faults.
+        near_critical: If set, keep only the sites on a path that is at least this share of its
+            unit's longest.
     """
-    records, faults_and_areas = current_units(db), []
+    faults_and_areas = []
     for name, area in areas.items():
-        units = _units_named(name, fmt, records)
-        for unit in units:
-            if not (silent := _silent_faults(records[unit])):
-                raise OptionError(f"{unit} has no fault that silently corrupts a result")
-            faults_and_areas += [(info, share * area / len(units)) for info, share in silent]
+        records = _records_named(name, fmt, db, model)
+        for record in records:
+            if not (silent := _silent_faults(record, near_critical)):
+                where = " on so long a path; lower near_critical" if near_critical else ""
+                raise OptionError(
+                    f"{record.info['unit']} has no fault that silently corrupts a result{where}"
+                )
+            faults_and_areas += [(info, share * area / len(records)) for info, share in silent]
     faults_and_areas.sort(key=lambda pair: SEVERITIES.index(str(pair[0].severity)))
     faults = [info for info, _ in faults_and_areas]
     fault_areas = np.array([area for _, area in faults_and_areas])

@@ -29,6 +29,7 @@ from stuckat.core.validation import (
     validated,
 )
 from stuckat.detect.statistics.whitening import WARM_UP
+from stuckat.gates.netlist.fault_models import FAULT_MODELS, STUCK_AT
 from stuckat.study.spec.population import SEVERITIES
 from stuckat.study.spec.settings import (
     AXES,
@@ -88,6 +89,9 @@ class Sweep:
         faults: A grid's fault IDs.
         sample: The number of faults that a sample draws, or 0 for a grid.
         units: The units or families that a sample draws from, each with its relative area.
+        fault_model: The one model whose faults a sample draws.
+        near_critical: If set, a sample draws only from sites on a path that is at least this share
+            of its unit's longest.
         oversample: By severity class, a factor on a fault's chance of being drawn.
         paired: The axes for which each sampled fault runs under every value, not just one.
     """
@@ -99,6 +103,8 @@ class Sweep:
     units: Annotated[dict[str, _Area], BeforeValidator(_with_areas)] = dataclasses.field(
         default_factory=dict
     )
+    fault_model: Annotated[str, OneOf(tuple(FAULT_MODELS), noun="fault model")] = STUCK_AT.name
+    near_critical: Annotated[float | None, Number(0, 1)] = None
     oversample: dict[_Severity, _Factor] = dataclasses.field(default_factory=dict)
     paired: tuple[str, ...] = ()
 
@@ -113,10 +119,17 @@ class Sweep:
         total = sum(self.units.values())
         areas = [f"{name} ({area / total:.0%} of the area)" for name, area in self.units.items()]
         units = f"{', '.join(areas[:-1])} and {areas[-1]}" if areas[1:] else next(iter(self.units))
+        faults = "faults" if self.fault_model == STUCK_AT.name else f"{self.fault_model} faults"
         text = (
-            f"A random sample of {self.sample:,} of the faults that silently corrupt results in "
-            f"{units}. A fault's chance of being drawn follows its area."
+            f"A random sample of {self.sample:,} of the {faults} that silently corrupt results in "
+            f"{units}. "
         )
+        if self.near_critical is not None:
+            text += (
+                f"Each lies on a path that is at least {100 * self.near_critical:g}% as long as "
+                "its unit's longest. "
+            )
+        text += "A fault's chance of being drawn follows its area."
         if self.oversample:
             factors = (f"{factor:g} for {name} faults" for name, factor in self.oversample.items())
             text += (
@@ -158,7 +171,7 @@ class Spec:
 
 _HEADER_KEYS = tuple(annotated_fields(_Header))
 _TOP_KEYS = (*_HEADER_KEYS, "training", "detect", "sweep")
-_SAMPLE_KEYS = ("sample", "units", "oversample", "paired")
+_SAMPLE_KEYS = ("sample", "units", "fault_model", "near_critical", "oversample", "paired")
 _SWEEP_KEYS = ("name", "faults", *_SAMPLE_KEYS, *AXES)
 _KEYS_BY_SECTION = {
     "[training]": TRAINING_KEYS,
@@ -242,6 +255,8 @@ def _sweep_from(table: dict[str, Any], steps: int) -> Sweep:
         raise OptionError('give faults = ["ID", ...] for a grid, or both sample = N and units')
     elif "site_seed" in axes:
         raise OptionError("a sample draws each site_seed; change the seed at the top instead")
+    elif isinstance(fields.get("fault_model"), list):
+        raise OptionError("a sample keeps to one fault_model; give each model a sweep of its own")
     if fields.get("paired", []) != []:
         axis_name = Annotated[str, OneOf(tuple(axes))]
         fields["paired"] = _one_or_more(axis_name, fields["paired"], "paired axis")

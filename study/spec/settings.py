@@ -28,7 +28,8 @@ from stuckat.core.validation import (
 )
 from stuckat.detect.statistics.calibration import runs_needed
 from stuckat.injector.baselines import BitFlip
-from stuckat.injector.site import FaultSite, look_up
+from stuckat.injector.faults import look_up
+from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.database import Database
 
 MAX_STEPS = 10_000_000
@@ -159,10 +160,22 @@ class Detect:
         clean_runs: The number of fault-free runs with other seeds, in each format. The detectors
             are calibrated on half of them, and false alarms are counted on the other half.
         false_alarm: The chance of a false alarm in one run, which calibration aims for.
+        rerun_every: If set, the check "rerun" is scored too. It repeats the passes of one step in
+            this many, and the suspicious ones.
+        checksums: If set, a checksum of this many of the model's matmuls in each step is scored
+            too. `watch` takes one.
+        recomputations: The same for the check "recompute".
     """
 
     clean_runs: Annotated[int, WholeNumber(2, 100_000)] = 40
     false_alarm: Annotated[float, Number(1e-4, 0.5)] = 0.05
+    rerun_every: Annotated[int | None, WholeNumber(1, MAX_STEPS)] = None
+    checksums: Annotated[int | None, WholeNumber(2, 100)] = None
+    recomputations: Annotated[int | None, WholeNumber(2, 100)] = None
+
+    def in_use(self) -> dict[str, Any]:
+        """Return the fields that are set."""
+        return {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
 
 
 def detect_from(settings: dict[str, Any]) -> Detect:
@@ -206,6 +219,8 @@ class Conditions:
         phase: The pass in which the fault acts, or `ALL`.
         layer: The name, glob or kind of the layers in which it acts, or `ALL`.
         rate: The chance that it acts in a step.
+        duty: The chance that it acts in one operation of such a step. Below 1, it is a marginal
+            defect.
         start: The first step in which it may act.
         stop: The step after the last in which it may act, or None to go on to the end.
         density: In replay, the chance that it corrupts an element. None takes the chance from the
@@ -226,6 +241,7 @@ class Conditions:
     phase: Annotated[str, OneOf((ALL, *PHASES))] = ALL
     layer: Annotated[str, Text()] = ALL
     rate: Annotated[float, Number(0, 1)] = 1.0
+    duty: Annotated[float, Number(1e-9, 1)] = 1.0
     start: Annotated[int, WholeNumber(0, MAX_STEPS)] = 0
     stop: Annotated[int | None, WholeNumber(1, MAX_STEPS)] = None
     density: Annotated[float | None, Number(0, 1)] = None
@@ -287,6 +303,7 @@ def site_of(conditions: Conditions, db: Database, rank: int = 0) -> FaultSite:
         start=conditions.start,
         stop=conditions.stop,
         rate=conditions.rate,
+        duty=conditions.duty,
         density=conditions.density,
         spread=conditions.spread,
         profile=profile or None,

@@ -16,7 +16,6 @@ own set of twins, and SET is the name of that set.
 """
 
 import contextlib
-import dataclasses
 import json
 import re
 import shutil
@@ -203,7 +202,7 @@ def write_manifest(folder: Folder, manifest: Manifest) -> None:
         name: getattr(manifest, name) for name in Manifest.__slots__
     }
     stored["training"] = manifest.training.in_use()
-    stored["detect"] = manifest.detect and dataclasses.asdict(manifest.detect)
+    stored["detect"] = manifest.detect and manifest.detect.in_use()
     with new_file(folder.manifest) as draft:
         draft.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 

@@ -4,6 +4,7 @@ A worker calls `train` unless the spec names a function of the user's. It uses `
 as such a function would, so it also serves as an example of one.
 """
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -115,13 +116,17 @@ def train(run: TrainingRun, training: Training, text: Path) -> None:
         losses = torch.stack([_loss(model, batch, run.device) for batch in batches])
         return float(losses.cpu().double().mean().exp())
 
+    def backward(batch: Windows) -> Tensor:
+        loss = _loss(replica, batch, run.device)
+        (loss * scale.value).backward()  # type: ignore[no-untyped-call]
+        return loss
+
     for step in run.steps(model, optimizer, perplexity, state=[scale]):
         # A batch depends only on the step and the rank, so resuming does not change the batches.
         first = (step * world + rank) * training.batch
         picks = random_words(run.seed, "batches", training.batch, first) % len(windows)
-        loss = _loss(replica, windows[picks], run.device)
         optimizer.zero_grad()
-        (loss * scale.value).backward()  # type: ignore[no-untyped-call]
+        loss = run.forward_backward(functools.partial(backward, windows[picks]))
         if scale.value != 1:
             foreach_divide([parameter.grad for parameter in parameters], scale.value)
         gradients: list[Any] = [parameter.grad for parameter in parameters]

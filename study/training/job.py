@@ -8,7 +8,7 @@ other jobs from that one. `TrainingRun` carries a job out.
 from dataclasses import dataclass
 from pathlib import Path
 
-from stuckat.study.spec.settings import Conditions, Training
+from stuckat.study.spec.settings import Conditions, Detect, Training
 
 BRIEF_STEPS = 3
 
@@ -26,6 +26,7 @@ class Job:
             but the clean twin's.
         nudge_seed: If set, every weight is first moved up or down by one ulp, in directions that
             this seed draws. Such a run, a *nudged twin*, measures rounding noise.
+        detect: How the study scores the detectors, if it does.
         logs_detectors: Whether to log the detectors' signals in each step.
         standalone: Whether the run starts from step 0 and is not compared with the clean twin. The
             runs that calibrate the detectors are standalone.
@@ -44,6 +45,7 @@ class Job:
     checkpoint_folder: Path
     checkpoint_steps: tuple[int, ...] | None = None
     nudge_seed: int | None = None
+    detect: Detect | None = None
     logs_detectors: bool = False
     standalone: bool = False
     brief: bool = False

@@ -17,10 +17,14 @@ from numpy.typing import NDArray
 
 from stuckat.core.errors import StudyError
 from stuckat.core.files.atomic import new_file
-from stuckat.detect.checks.names import CHECKS
+from stuckat.detect.checks.names import CHECKS, SCHEDULED, SUSPICIOUS
 
 MOMENTS = ("moment_mean", "moment_max")  # the signals that are read from the optimizer
-DETECTOR_COLUMNS = (*MOMENTS, *CHECKS)  # These are null unless the study scores detectors.
+# The checks that a study can also run on several matmuls in each step, by their key in `[detect]`.
+WIDER_CHECKS = {"checksums": "checksum", "recomputations": "recompute"}
+PROBE_AT_NAN = "probe_at_nan"  # the further probes in a step whose gradients are not finite
+# These are null unless the study scores detectors.
+DETECTOR_COLUMNS = (*MOMENTS, *CHECKS, PROBE_AT_NAN, *WIDER_CHECKS, SCHEDULED, SUSPICIOUS)
 STEP_TIME = "step"  # the key in `Result.seconds` for the training itself
 CURVES = pa.schema(
     [

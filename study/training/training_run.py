@@ -21,6 +21,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.seeds import random_words
 from stuckat.core.workers.parallel import Advance
 from stuckat.core.workers.ranks import rank_and_world
+from stuckat.detect.checks.rerun import History, Loss
 from stuckat.detect.statistics.signals import first_non_finite
 from stuckat.injector.emulation.handler import emulate
 from stuckat.injector.injection import Injection, inject
@@ -154,6 +155,14 @@ class TrainingRun:
             self._rows[-1][name] = None if number is None else float(number)
         self._rows[-1]["skipped"] = bool(skipped)
 
+    def forward_backward(self, function: Callable[[], Loss]) -> Loss:
+        """Call a `function` that runs a forward and backward pass, and return its loss.
+
+        You need this only in a study that scores the check "rerun", which may call the function a
+        second time. It is otherwise like `stuckat.detect.Monitor.forward_backward`.
+        """
+        return self._detector_log.forward_backward(function) if self._detector_log else function()
+
     def steps(
         self,
         model: nn.Module,
@@ -218,14 +227,17 @@ class TrainingRun:
         perplexity: Callable[[], SupportsFloat],
         holders: Sequence[checkpoints.Stateful],
     ) -> Generator[int, None, None]:
-        job, (rank, _) = self._job, rank_and_world()
+        job, (rank, _), history = self._job, rank_and_world(), History()
+        if job.detect and job.detect.rerun_every:
+            holders = [*holders, history]
         if job.checkpoint_steps is None and not job.standalone:
             checkpoints.restore_state(job.checkpoint(self._start), holders)
         weights = [weight.detach() for weight in model.parameters() if weight.requires_grad]
         if job.nudge_seed is not None:
             _nudge(weights, job.nudge_seed)
-        if job.logs_detectors:
-            self._detector_log = DetectorLog(model, optimizer, job.conditions.site_seed + self.seed)
+        if job.detect and job.logs_detectors:
+            seed = job.conditions.site_seed + self.seed
+            self._detector_log = DetectorLog(model, optimizer, seed, job.detect, history)
             self._exits.callback(self._detector_log.close)
         with emulate(model, self.format), ExitStack() as fault_scope:
             injection = None

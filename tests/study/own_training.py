@@ -4,6 +4,7 @@
 must repeat.
 """
 
+import functools
 import math
 import os
 import signal
@@ -25,7 +26,15 @@ def loss_on(model, x):
     return torch.nn.functional.cross_entropy(model(x), x[:, :4].argmax(1))
 
 
-def train(run, *, rate=0.03, clip=1.0, keeps_state=True, on_step=lambda step, loss: None):
+def backward(model, x):
+    loss = loss_on(model, x)
+    loss.backward()
+    return loss
+
+
+def train(
+    run, *, rate=0.03, clip=1.0, keeps_state=True, on_step=lambda step, loss: None, reruns=False
+):
     held_out = torch.randn(64, 8)
     model, optimizer, schedule = parts(rate)
 
@@ -34,9 +43,9 @@ def train(run, *, rate=0.03, clip=1.0, keeps_state=True, on_step=lambda step, lo
 
     state = [schedule] if keeps_state else []
     for step in run.steps(model, optimizer, perplexity, state=state):
-        loss = loss_on(model, torch.randn(16, 8))
+        one_pass = functools.partial(backward, model, torch.randn(16, 8))
         optimizer.zero_grad()
-        loss.backward()
+        loss = run.forward_backward(one_pass) if reruns else one_pass()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         skipped = run.nan_check and not (loss + norm).isfinite()
         run.log(loss=loss, grad_norm=norm, skipped=skipped)
@@ -89,3 +98,7 @@ def pausing(run):
             time.sleep(0.02)
 
     train(run, on_step=on_step)
+
+
+def train_with_reruns(run):
+    train(run, reruns=True)

@@ -11,6 +11,7 @@ import shutil
 import pytest
 
 from stuckat import open_db
+from stuckat.core.study_tables import ADDED_COLUMNS
 from stuckat.signatures_db.database import Database, current_units, records_of
 from stuckat.study.training.results import read_result, write_result
 from studies import NEGATING, changing_spec, in_process, rows_of
@@ -49,7 +50,7 @@ def test_a_study_of_earlier_detectors_is_not_resumed_and_keeps_its_runs(tmp_path
 def test_a_finished_study_trains_nothing_and_keeps_its_table(out, workers):
     resume(out)
     assert workers.jobs == []
-    assert rows_of(out) == [row | {"twins": None} for row in rows_of(SAMPLE / "study")]
+    assert rows_of(out) == [row | ADDED_COLUMNS for row in rows_of(SAMPLE / "study")]
 
 
 @pytest.mark.slow

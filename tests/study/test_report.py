@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from scipy.stats import binomtest
 
-from stuckat.core.study_tables import DETECTIONS, RUNS, read_runs, write_runs
+from stuckat.core.study_tables import DETECTIONS, PERMANENT_STUCK_AT, RUNS, read_runs, write_runs
 from stuckat.study.report.page import write_report
 from stuckat.study.report.plots import example_figure
 from stuckat.study.spec.reading import Sweep
@@ -33,6 +33,7 @@ UNCHANGED = (
     | {"expected_activations": 200, "activations": 200, "elements": 1, "unreachable": 0}
     | {"outcome": "unchanged", "failure_mode": "none", "identical": False, "change": 0.001}
     | {"tolerance": 0.01, "drift_limit": 0.01, "skipped_steps": 0, "same_machine": True}
+    | PERMANENT_STUCK_AT
 )
 CHANGED = UNCHANGED | {"outcome": "changed", "failure_mode": "silent degradation", "change": 0.25}
 CRASHED = UNCHANGED | {"outcome": "crashed", "change": float("nan"), "activations": 3}
@@ -157,6 +158,12 @@ def test_a_breakdown_needs_two_values_that_have_enough_runs(tmp_path):
 def test_a_small_part_of_a_breakdown_gets_counts_in_place_of_shares(tmp_path):
     runs = [UNCHANGED] * 10 + [UNCHANGED | {"format": "fp16"}] * 10 + [CRASHED | {"format": "fp8"}]
     assert "fp8 1 Too few runs for a share: 1 crashed." in words_of(report_on(tmp_path, runs))
+
+
+def test_a_chance_of_harm_is_for_one_duty_and_a_runs_command_has_its_duty(tmp_path):
+    page = report_on(tmp_path, [CRASHED | {"duty": 1e-3}] * 12 + [UNCHANGED] * 12)
+    assert "stuck-at faults at duty 0.001), a fault that acts has an estimated 100%" in page
+    assert "<span>--duty</span> <span>0.001</span>" in page
 
 
 def test_a_rare_outcome_is_not_rounded_to_never(tmp_path):

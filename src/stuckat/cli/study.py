@@ -37,10 +37,17 @@ def study() -> None:
 
 
 def _counts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Count the runs of each sweep and mode. If they have been trained, count each outcome too."""
-    counters: dict[tuple[str, str], Counter[str]] = {}
+    """Count the runs of each sweep, mode and defect, and their outcomes if they have been trained.
+
+    The fault model and the duty are left out if every run has a permanent stuck-at fault.
+    """
+    from stuckat.core.study_tables import is_permanent_stuck_at
+
+    names = ["sweep", "mode"]
+    names += [] if all(map(is_permanent_stuck_at, rows)) else ["fault_model", "duty"]
+    counters: dict[tuple[object, ...], Counter[str]] = {}
     for row in rows:
-        counter = counters.setdefault((row["sweep"], row["mode"]), Counter())
+        counter = counters.setdefault(tuple(row[name] for name in names), Counter())
         counter["runs"] += 1
         if "outcome" not in row:
             continue
@@ -52,8 +59,8 @@ def _counts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
             counter[row["outcome"]] += 1
     keys = ("runs", *_HEADINGS) if "outcome" in rows[0] else ("runs",)
     return [
-        {"sweep": sweep, "mode": mode} | {key: counter[key] for key in keys}
-        for (sweep, mode), counter in counters.items()
+        dict(zip(names, values, strict=True)) | {key: counter[key] for key in keys}
+        for values, counter in counters.items()
     ]
 
 

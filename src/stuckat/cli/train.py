@@ -75,6 +75,12 @@ _FAULT_OPTIONS = {
         "norm and linear.  [default: all]",
     ),
     "rate": (float, "X", "The chance that the fault acts in a step.  [default: 1]"),
+    "duty": (
+        float,
+        "X",
+        "The chance that the fault acts in one operation of such a step. Below 1, it is a marginal "
+        "defect.  [default: 1]",
+    ),
     "start": (int, "N", "The first step in which the fault may act.  [default: 0]"),
     "stop": (int, "N", "The step from which the fault no longer acts."),
     "density": (float, "X", "In replay: the chance that the fault corrupts an element."),
@@ -151,8 +157,8 @@ def _print_verdict(verdict: dict[str, Any], as_json: bool) -> None:
 @click.option(
     "--fault",
     metavar="ID",
-    help="A fault's ID, bit_flip for a random bit flip, or a .json file from FaultSite.save, "
-    "which holds a fault and its options.",
+    help="A fault's ID, of any fault model; bit_flip for a random bit flip; or a .json file from "
+    "FaultSite.save, which holds a fault and its options.",
 )
 @click.option(
     "--format",

@@ -4,9 +4,14 @@ A study is many training runs, each with a fault. It writes these tables, and it
 explorer of GPU designs read them. docs/reference/outcomes.md and docs/how-to/score-detectors.md say
 what each column means. A release that keeps `VERSION` may add nullable columns, and may change
 nothing else.
+
+A table is stamped with version 2 only if it has runs of other defects than permanent stuck-at
+faults. A release that knows only version 1 would take them for such faults, and so must refuse it.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,12 +19,24 @@ import pyarrow.parquet as pq
 from stuckat.core.errors import StudyError
 from stuckat.core.files.outputs import FileKind, OutputFile
 
-VERSION = 1
+VERSION = 2
 
 # A run has "crashed" if its final perplexity is not finite, and has "changed" if that perplexity
 # moved further than rounding explains.
 OUTCOMES = UNCHANGED, CHANGED, CRASHED = ("unchanged", "changed", "crashed")
 ERROR = "error"  # the outcome of a run that could not be completed
+
+# The columns that say what kind of defect a run had, with their values for a permanent stuck-at
+# fault. Runs that differ in these are never pooled.
+PERMANENT_STUCK_AT: dict[str, Any] = {"fault_model": "stuck-at", "near_critical": None, "duty": 1.0}
+DEFECT_COLUMNS = tuple(PERMANENT_STUCK_AT)
+# Some files of version 1 lack these columns, and are read as if they had these values.
+ADDED_COLUMNS = PERMANENT_STUCK_AT | {"twins": None}
+_DEFECT = [
+    ("fault_model", pa.string()),  # A random bit flip, which has no model, has the default.
+    ("near_critical", pa.float64()),  # the sweep's bound on the depth of its faults' paths
+    ("duty", pa.float64()),
+]
 
 # What is known of each run before it starts.
 PLANNED = pa.schema(
@@ -46,12 +63,13 @@ PLANNED = pa.schema(
         ("place", pa.string()),
         ("site_seed", pa.int64()),
         ("expected_activations", pa.float64()),
+        *_DEFECT,
     ]
 )
 # Each run's plan, followed by its result.
 RUNS = pa.schema(
     [
-        *PLANNED,
+        *(field for field in PLANNED if field.name not in DEFECT_COLUMNS),
         ("outcome", pa.string()),
         ("failure_mode", pa.string()),
         ("activations", pa.int64()),  # the number of steps in which the fault acted
@@ -69,6 +87,7 @@ RUNS = pa.schema(
         ("same_machine", pa.bool_()),
         ("error", pa.string()),
         ("twins", pa.string()),  # names the fault-free runs that it was compared with
+        *_DEFECT,
     ]
 )
 
@@ -102,8 +121,20 @@ COVERAGE = pa.schema(
         ("delay", pa.float64()),
         ("false_alarm", pa.float64()),
         ("overhead", pa.float64()),
+        *_DEFECT,
     ]
 )
+
+
+def is_permanent_stuck_at(row: Mapping[str, Any]) -> bool:
+    """Tell whether a row is of stuck-at faults, on any path, that act in every operation."""
+    return all(row.get(name, value) == value for name, value in PERMANENT_STUCK_AT.items())
+
+
+def has_other_defects(table: pa.Table) -> bool:
+    """Tell whether any row of a table is not of permanent stuck-at faults."""
+    defects = table.select([name for name in DEFECT_COLUMNS if name in table.column_names])
+    return not all(map(is_permanent_stuck_at, defects.to_pylist()))
 
 
 def _is_study_table(path: Path) -> bool:
@@ -116,7 +147,8 @@ STUDY_TABLE = FileKind("this table of a study", _is_study_table)
 
 def write_runs(path: Path, table: pa.Table) -> None:
     """Write any of a study's tables atomically, stamped with the version and the file's stem."""
-    stamped = table.replace_schema_metadata({"kind": path.stem, "version": str(VERSION)})
+    version = VERSION if has_other_defects(table) else 1
+    stamped = table.replace_schema_metadata({"kind": path.stem, "version": str(version)})
     with OutputFile(path, STUDY_TABLE).draft() as draft:
         pq.write_table(stamped, draft, compression="zstd")
 
@@ -133,8 +165,9 @@ def read_runs(path: Path, schema: pa.Schema = RUNS) -> pa.Table:
         metadata = table.schema.metadata or {}
         if int(metadata.get(b"version", VERSION)) > VERSION:
             raise StudyError(f"{path} has a later format than this release reads; upgrade stuckat")
-        if "twins" not in table.column_names:  # Some files of version 1 lack this column.
-            table = table.append_column("twins", pa.nulls(len(table), pa.string()))
+        for name in ADDED_COLUMNS.keys() - set(table.column_names):
+            value = pa.scalar(ADDED_COLUMNS[name], RUNS.field(name).type)
+            table = table.append_column(name, pa.repeat(value, len(table)))
         return table.select(schema.names).cast(schema)
     except (pa.ArrowException, OSError, KeyError, ValueError):
         raise StudyError(
