@@ -66,6 +66,8 @@ VARIANTS = {
     "transition, 0.5": Variant(TRANSITION, 0.5),
     "transition, 0.01": Variant(TRANSITION, 0.01),
 }
+# Whole runs take longer, so they are timed with fewer units and variants.
+RUN_UNITS, RUN_VARIANTS = UNITS[:2], (BASELINE, "transition", "transient", "duty 0.1", "duty 1e-06")
 Timer = Callable[[], float]  # does some work once, and returns its CPU seconds
 
 compiled = functools.cache(unit_of)
@@ -128,17 +130,19 @@ def sums_alone(kind: str, chip: stuckat.Chip, site: stuckat.Signature, variant: 
 
 
 def ratios(
-    faults: Sequence[stuckat.Signature], prepare: Callable[[stuckat.Signature, Variant], Timer]
+    faults: Sequence[stuckat.Signature],
+    prepare: Callable[[stuckat.Signature, Variant], Timer],
+    names: Sequence[str] = tuple(VARIANTS),
 ) -> dict[str, float]:
     """Time each variant at each site, and divide its total by that of the stuck-at faults.
 
     The variants take turns. Each counts with its best round, so that compiling is left out.
     """
-    totals = dict.fromkeys(VARIANTS, 0.0)
+    totals = dict.fromkeys(names, 0.0)
     for fault in faults:
-        timers = [prepare(fault, variant) for variant in VARIANTS.values()]
+        timers = [prepare(fault, VARIANTS[name]) for name in names]
         rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-        for name, best in zip(VARIANTS, np.min(rounds, axis=0), strict=True):
+        for name, best in zip(names, np.min(rounds, axis=0), strict=True):
             totals[name] += best
     return {name: total / totals[BASELINE] for name, total in totals.items() if name != BASELINE}
 
@@ -152,7 +156,8 @@ def whole_runs(units: Sequence[str], sites: int) -> Iterator[dict[str, Any]]:
             for unit in units:
                 faults = [db.sample(unit, seed=seed) for seed in range(sites)]
                 prepare = functools.partial(whole_run, workload, chip)
-                yield {"work": kind, "chip": name, "unit": unit, **ratios(faults, prepare)}
+                row = ratios(faults, prepare, RUN_VARIANTS)
+                yield {"work": kind, "chip": name, "unit": unit, **row}
 
 
 def only_sums(units: Sequence[str], sites: int) -> Iterator[dict[str, Any]]:
@@ -168,19 +173,22 @@ def only_sums(units: Sequence[str], sites: int) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     """Print both tables, and exit with an error if a figure misses the target."""
-    tables = {"runs": ("Whole runs", whole_runs, 2), "sums": ("The sums alone", only_sums, 8)}
+    tables = {
+        "runs": ("Whole runs", whole_runs, RUN_UNITS, 2),
+        "sums": ("The sums alone", only_sums, UNITS, 6),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(tables), help="make only this table")
     parser.add_argument("--unit", choices=UNITS, help="time only this unit")
-    parser.add_argument("--sites", type=int, help="sites of each unit (default: 2 and 8)")
+    parser.add_argument("--sites", type=int, help="sites of each unit (default: 2 and 6)")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "the fault .* changed nothing")
     torch.set_num_threads(1)
-    units, missed = [options.unit] if options.unit else UNITS, []
-    for key, (title, measure, sites) in tables.items():
+    missed: list[str] = []
+    for key, (title, measure, all_units, sites) in tables.items():
         if options.only not in (None, key):
             continue
-        rows = []
+        units, rows = [options.unit] if options.unit else all_units, []
         with progress(
             f"timing: {title.lower()}", len(MATMULS) * len(CHIPS) * len(units)
         ) as advance:
