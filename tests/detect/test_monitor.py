@@ -338,6 +338,10 @@ def test_only_the_faulty_rank_fails_the_arithmetic_checks_though_both_ranks_dive
     # Step 7 checks the first layer's forward matmul, the last one whose operands are finite.
     first = {(alarm["detector"], alarm["rank"]) for alarm in faulty["alarms"] if alarm["step"] <= 7}
     assert first - {("weights", 1)} == {("probe", 1), ("checksum", 1)}
+    # A pass that only one rank suspects is run again by both, and changes neither's training.
+    for report, alarms in ((healthy, []), (faulty, [6])):
+        assert (report["reruns"]["alarms"], report["reruns"]["passes"].count(6)) == (alarms, 2)
+        assert report["reruns"]["state"] == report["no reruns"]["state"]
 
 
 def test_the_example_rolls_back_and_ends_as_a_clean_run_does(capsys):
