@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stuckat.core.seeds import uniform
-from stuckat.gates.exact.acting import Acting, Draw, Duty, Once, hit
+from stuckat.gates.exact.acting import ALWAYS, Acting, Draw, Duty, Once, hit
 from stuckat.gates.exact.arithmetic import keeps_subnormals
 from stuckat.gates.exact.chains import CHUNK_BYTES, Patterns, Tasks, chain_kernel
 from stuckat.gates.exact.speculation import TRIGGERS, speculation_kernel
@@ -261,12 +261,14 @@ class FaultyGates:
             acting: The operations in which the fault acts: see `acting.marks`, with `self.steps`.
             numbers: The number of each output's dot product. By default they count from 0.
         """
-        lanes, steps = tiling.output_lanes, self.steps(length)
-        draw = Draw.of(acting, steps)
-        work = _Work(
-            tiling.blocks, lanes, operands, length, draw, _numbered(draw, numbers, len(lanes))
-        )
+        blocks, lanes = tiling.blocks, tiling.output_lanes
         if acting is None:
+            work = _Work(blocks, lanes, operands, length, ALWAYS, _NO_NUMBERS)
+            return self._output_sums(work, threads, 0)
+        steps = self.steps(length)
+        draw = Draw.of(acting, steps)
+        work = _Work(blocks, lanes, operands, length, draw, _numbered(draw, numbers, len(lanes)))
+        if not draw.is_intermittent:
             return self._output_sums(work, threads, 0)
         if isinstance(acting, Once) or 1 - (1 - acting.chance) ** steps <= _MOST_SHARE_HIT:
             outputs = hit(acting, work.numbers, steps, threads)
