@@ -192,7 +192,7 @@ def running_sums(
     """
     numbers = np.arange(len(tiling.lanes)) if numbers is None else numbers
     cycles, cells = length + IDLE_CYCLES, totals[0].size
-    inverts = sum((wire.shows[was][now] ^ now) << 2 * was + now for was, now in np.ndindex(2, 2))
+    inverts = sum((wire.shows[was][now] ^ now) << 2 * was + now for was in (0, 1) for now in (0, 1))
     acted_in, run = hit(acting, numbers, cycles, threads), 1 + _MARKS_AT_ONCE // cycles
     kernel, together = _kernel(fused, wire.signal), SIDE if cells > 1 else 1
     for start in range(0, len(acted_in) if length else 0, run):

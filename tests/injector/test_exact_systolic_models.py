@@ -6,6 +6,7 @@ cycle. An element's *total* is the sum in its accumulator.
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -20,8 +21,7 @@ from exact_rigs import packed, random_operands
 from stuckat.core.formats import FORMATS
 from stuckat.gates.exact.acting import Duty, Once, marks
 from stuckat.gates.exact.multiplier import Carry
-from stuckat.gates.exact.systolic import array_parts, systolic_unit
-from stuckat.gates.exact.systolic.opening import _followed
+from stuckat.gates.exact.systolic import array_parts, opening, systolic_unit
 from stuckat.gates.exact.tiling import tiling_of
 from stuckat.gates.netlist.fault_models import FLIP, SA0, SA1, SLOW_TO_FALL, SLOW_TO_RISE
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault, FaultList
@@ -190,21 +190,35 @@ def sites_that_see_the_last_total(netlist, count):
     return sites_by_kind(netlist)["round"][:count]
 
 
-def test_a_slow_gate_remembers_the_last_tiles_faulty_total():
+def test_a_slow_gate_remembers_the_last_tiles_faulty_total(monkeypatch):
     # With two products in a tile, its first has a large say in what the next tile is left.
     bench, carried = bench_of("bf16", 40, 2, 23), 0
     for index, site in enumerate(sites_that_see_the_last_total(bench.netlist, 12)):
-        fault, acting = (
-            site._replace(type=KINDS[index % 2][0]),
-            (None, None, Duty(0.8, 7))[index % 3],
-        )
-        bench.check(fault, acting)
-        unit, whole = unit_with(bench.netlist, fault), bench.healthy.shape
-        tiling = tiling_of(CHIP, 0, unit.cells(CHIP, (0, 1, 2)), (1, *whole))
-        operands = packed(unit, tiling, bench.a[np.newaxis], bench.b.T[np.newaxis])
-        from_zero = unit._cycle_gates.sums(tiling, operands, 2, 1)
-        carried += not np.array_equal(from_zero, unit.sums(tiling, operands, 2, 1))
+        fault = site._replace(type=KINDS[index % 2][0])
+        unit = unit_with(bench.netlist, fault)
+        with monkeypatch.context() as patch:
+            patch.setattr(unit, "_opening", None)
+            from_zero = bench.exact(unit, (0, 1, 2), None)
+        if not np.array_equal(from_zero, bench.exact(unit, (0, 1, 2), None)):
+            carried += bench.check(fault, None) and bench.check(fault, Duty(0.8, 7))
     assert carried >= 3
+
+
+@pytest.mark.parametrize("most_rounds", [0, 3, 1000])
+def test_summing_tiles_again_equals_summing_them_one_at_a_time(monkeypatch, most_rounds):
+    netlist = netlist_of("systolic_bf16")
+    monkeypatch.setattr(opening, "_MOST_ROUNDS", most_rounds)
+    monkeypatch.setattr(opening, "_MOST_SHARE", most_rounds / 24)
+    a, b = (random_operands("bf16", (3, rows, 2), rows)[1] for rows in (33, 22))
+    sites = sites_that_see_the_last_total(netlist, 12)[1::2] + accumulator_sites(netlist, 30)
+    for site, acting in itertools.product(sites, (None, Duty(0.7, 1))):
+        unit = unit_with(netlist, site._replace(type=SLOW_TO_FALL))
+        tiling = tiling_of(CHIP, 0, unit.cells(CHIP, (0, 1, 2)), (3, 33, 22))
+        job = tiling, packed(unit, tiling, a, b), 2, 1, None, acting
+        at_once = unit.sums(*job)
+        with monkeypatch.context() as patch:
+            patch.setattr(unit, "_opening", unit._opening and unit._opening._replace(key=None))
+            assert np.array_equal(at_once, unit.sums(*job)), (site, acting)
 
 
 @settings(max_examples=15)
@@ -246,4 +260,4 @@ def test_following_all_keys_at_once_equals_following_them_in_turn(steps):
     states = [False]
     for step in steps:
         states.append(step[states[-1]])
-    assert _followed(np.array(steps).T).tolist() == states
+    assert opening._followed(np.array(steps).T).tolist() == states
