@@ -111,7 +111,8 @@ def _sum_across_tiles(
                     return word
                 now = word >> drive.bit & 1
                 is_inverted, before[0] = drive.inverts >> before[0] * 2 + now & acts[cycle], now
-                return word ^ is_inverted << drive.bit
+                faulty: Value = word ^ is_inverted << drive.bit
+                return faulty
 
             def operand(side: int) -> Vector:
                 words = [zero if k is None else row[k] for row in rows[side]]

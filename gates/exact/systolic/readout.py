@@ -7,6 +7,7 @@ otherwise all zeros.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,9 @@ def _tabulate(array: ArrayParts, fault: Fault, value: int) -> tuple[Singles, Sin
     """
     netlist, (rows, columns) = array.netlist, array.netlist.grid
     row, case = np.indices((rows, 1 << rows), np.uint8)
-    values = {net: case >> its_row & 1 for net, (its_row, _) in array.totals.items()}
+    values: dict[int, Any] = {
+        net: case >> its_row & 1 for net, (its_row, _) in array.totals.items()
+    }
     values |= {
         net: row >> bit & 1
         for port in netlist.ports_with("row")
@@ -44,7 +47,7 @@ def _tabulate(array: ArrayParts, fault: Fault, value: int) -> tuple[Singles, Sin
     }
     driven = np.zeros_like(row)
 
-    def seen(gate: int, pin: int, net: int) -> Patterns:
+    def seen(gate: int, pin: int, net: int) -> Any:
         if fault[:2] not in ((gate, pin), (net, GATE_OUTPUT)):
             return values[net]
         driven[:] = values[net]
