@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 BENCHMARKS := fault_simulation clocked_designs confirmation exact_language_model exact_mode \
   exact_gates attention_memory storage_faults injection event_log detectors detector_peers \
   log_scan study_scale design_space replay_fidelity safety_intervals atpg cpu_program \
-  waveform_memory clock_gates
+  waveform_memory clock_gates fault_models exact_fault_models
 
 .PHONY: help setup demo test test-all lint docs rtl prove bench gpu-check figures study scorecard comparison clean
 

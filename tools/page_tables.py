@@ -13,6 +13,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.csv
 
+from stuckat.core.study_tables import ADDED_COLUMNS
+
 Rows = Iterator[Sequence[object]]  # The rows of a table, beginning with its header.
 
 # A cell that begins like this holds words, and not a figure.
@@ -24,12 +26,13 @@ def rows_of(path: Path, schema: pa.Schema) -> list[Mapping[str, Any]]:
 
     Args:
         path: The file.
-        schema: The types of its columns.
+        schema: The types of its columns. A column that is newer than the file gets its default.
     """
     options = pyarrow.csv.ConvertOptions(
         column_types=schema, null_values=[""], strings_can_be_null=True
     )
-    return list(pyarrow.csv.read_csv(path, convert_options=options).to_pylist())
+    added = {name: value for name, value in ADDED_COLUMNS.items() if name in schema.names}
+    return [added | row for row in pyarrow.csv.read_csv(path, convert_options=options).to_pylist()]
 
 
 def _markdown(rows: Iterable[Sequence[object]]) -> str:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from engine_rigs import campaign_runs, marked, strikes_on
 
+from engine_rigs import campaign_runs, marked, strikes_on
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.cocotb_tb.verilator.build import build_simulator
 from stuckat.cocotb_tb.verilator.remote import Remote

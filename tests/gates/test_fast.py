@@ -13,10 +13,10 @@ import sys
 
 import numpy as np
 import pytest
-from engine_rigs import campaign_runs
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from engine_rigs import campaign_runs
 from stuckat.gates.simulate.bits import from_planes
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.storage.folder import read_records

@@ -9,10 +9,10 @@ import random
 
 import numpy as np
 import pytest
-from engine_rigs import campaign_runs, marked, strikes_on
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from engine_rigs import campaign_runs, marked, strikes_on
 from stuckat.cocotb_tb.reference import verilator_engine
 from stuckat.gates.netlist.fault_models import FAULT_MODELS, FLIP, STUCK_AT, TRANSIENT, TRANSITION
 from stuckat.gates.netlist.faults import Fault

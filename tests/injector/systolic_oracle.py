@@ -6,8 +6,8 @@ It shares no code with exact mode. The *engine* is stuckat's own simulator, or V
 import re
 
 import numpy as np
-from engine_rigs import marked
 
+from engine_rigs import marked
 from exact_rigs import input_vectors
 from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT
 from stuckat.gates.simulate.bits import to_words

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
-from engine_rigs import marked
 
 import stuckat
+from engine_rigs import marked
 from exact_rigs import as_tensor, input_vectors, matmul_of, packed, random_operands
 from stuckat.gates.exact.acting import Duty, Once, marks
 from stuckat.gates.exact.multiplier import FeedbackUnit, why_fault_cannot_run

@@ -10,11 +10,11 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from engine_rigs import marked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stuckat
+from engine_rigs import marked
 from exact_rigs import input_vectors, matmul_of
 from storage_oracle import faulty_product
 from stuckat.gates.exact.acting import Duty, Once, marks

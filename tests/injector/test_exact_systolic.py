@@ -15,7 +15,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from systolic_oracle import places_in_rtl, sum_tile_by_tile
 
 import stuckat
 from exact_rigs import (
@@ -37,6 +36,7 @@ from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.fast import FastEngine
 from stuckat.signatures_db.database import current_units
 from support import netlist_of
+from systolic_oracle import places_in_rtl, sum_tile_by_tile
 
 SYSTOLIC_UNITS = [unit for unit in UNITS if "systolic" in unit]
 

@@ -14,7 +14,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from systolic_oracle import part_of, places_in_rtl, sum_tile_by_tile
 
 import stuckat
 from exact_rigs import packed, random_operands
@@ -27,6 +26,7 @@ from stuckat.gates.netlist.fault_models import FLIP, SA0, SA1, SLOW_TO_FALL, SLO
 from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault, FaultList
 from stuckat.gates.simulate.fast import FastEngine
 from support import netlist_of
+from systolic_oracle import part_of, places_in_rtl, sum_tile_by_tile
 
 CHIP, ELEMENT = stuckat.Chip(1, 4, 4), "g_row[1].g_col[2].pe"
 KINDS = [  # each type of fault, with each way in which it can act

@@ -17,5 +17,5 @@ through the project:
 
 Options that several commands share are in `options.py`, `designs.py`, `db_selection.py` and
 `dse_options.py`. Results become text in `output.py` (tables and JSON), `report.py` (a design's
-coverage) and `show.py` (one signature).
+coverage), `show.py` (one signature) and `screen_output.py` (a screening's verdict).
 """
