@@ -27,7 +27,9 @@ from stuckat.gates.exact.storage import Storage
 from stuckat.gates.exact.tiling import Indices
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.injector.exact.faulty_chip import count_operations, multiplied
+from stuckat.injector.exact.results import Results
 from stuckat.injector.hardware import unit_of
+from stuckat.injector.replay.strikes import strike_tile
 from stuckat.injector.rounding import rms_of
 from stuckat.intercept.matmuls import Matmul, MatmulOutput, operands_of
 from stuckat.signatures_db.shape import Span, spans_of
@@ -115,9 +117,9 @@ class ChainFault(NamedTuple):
         return unit
 
     @property
-    def chip_and_place(self) -> tuple[Chip, Place]:
-        """A chip that is just the faulty unit, and the fault's place on it."""
-        return Chip(1, *self.record.netlist.grid), (0, self.shape[0].start, self.shape[1].start)
+    def place(self) -> Place:
+        """The fault's place on a chip that is just the faulty unit."""
+        return 0, self.shape[0].start, self.shape[1].start
 
 
 class ChainErrors(NamedTuple):
@@ -154,24 +156,23 @@ def _random_operands(fault: ChainFault, length: int) -> tuple[Tensor, Tensor]:
     )
 
 
-def _run_chains(
-    fault: ChainFault, a: Tensor, b: Tensor, acting: Acting
-) -> tuple[Indices, NDArray[np.float64]]:
-    """Multiply `a` by `b.T` on the unit.
-
-    Returns:
-        For the dot products within the fault's shape, their (2, count) cells of the unit's grid,
-        and their errors.
-    """
+def _multiply(fault: ChainFault, chip: Chip, a: Tensor, b: Tensor, acting: Acting) -> Results:
+    """Multiply `a` by `b.T` on a chip that is just the faulty unit."""
     # `multiplied` reads only the operands, so the output is left empty.
     matmul = Matmul(*operands_of(a, b.T), MatmulOutput(tensor=a.new_empty(0)))
-    results = multiplied(fault.unit, matmul, *fault.chip_and_place, acting=acting)
+    results = multiplied(fault.unit, matmul, chip, fault.place, acting=acting)
     assert results is not None
+    return results
+
+
+def _run_chains(fault: ChainFault, a: Tensor, b: Tensor, acting: Acting) -> NDArray[np.float64]:
+    """Return the error, which may be 0, of each dot product within the fault's shape."""
     (height, width), (row_span, column_span) = fault.record.netlist.grid, fault.shape
-    cells = results.elements[1:] % np.array([[height], [width]])
-    is_kept = row_span.cover(height)[cells[0]] & column_span.cover(width)[cells[1]]
-    is_kept &= np.isfinite(results.sums[1])
-    return cells[:, is_kept], results.errors()[is_kept]
+    results = _multiply(fault, Chip(1, height, width), a, b, acting)
+    _, row, column = results.elements
+    in_shape = row_span.cover(height)[row % height] & column_span.cover(width)[column % width]
+    errors: NDArray[np.float64] = results.errors()[in_shape & np.isfinite(results.sums[1])]
+    return errors
 
 
 def _collected(errors: NDArray[np.float64]) -> ChainErrors:
@@ -185,7 +186,7 @@ def _with_more_chances(wrong_share: float, factor: float) -> float:
 
 def _marginal_chains(fault: ChainFault, a: Tensor, b: Tensor) -> ChainErrors:
     def run(duty: float, number: int) -> NDArray[np.float64]:
-        return _run_chains(fault, a, b, Duty(duty, stream_key(number, "chains")))[1]
+        return _run_chains(fault, a, b, Duty(duty, stream_key(number, "chains")))
 
     duty = max(_DUTY_STEP, fault.duty)
     errors = run(duty, 0)
@@ -202,16 +203,22 @@ def _marginal_chains(fault: ChainFault, a: Tensor, b: Tensor) -> ChainErrors:
 def _strike(
     fault: ChainFault, stats: MatmulStats, seed: int, purpose: str
 ) -> tuple[Indices, NDArray[np.float64]]:
-    """Strike a drawn operation of a random tile, and return what `_run_chains` does."""
-    (height, width), (a, b) = fault.record.netlist.grid, _random_operands(fault, stats.length)
-    tiles = 1 if height * width == 1 else 2  # An array can carry a total into its next tile.
+    """Strike a drawn operation of a random tile.
+
+    Returns:
+        The (2, count) cells of the tile that the fault can reach, and the error of each.
+    """
+    (height, width), (a, b) = strike_tile(fault.record), _random_operands(fault, stats.length)
+    rows = height if height * width == 1 else 2 * height  # An array may carry a total onward.
     down, across, when = uniform_list(seed, f"{purpose} chain", 3)
-    top = int(down * (_TILES_PER_SIDE - tiles + 1)) * height
-    left = int(across * _TILES_PER_SIDE) * width
-    a, b = a[top : top + tiles * height] * stats.a_rms, b[left : left + width] * stats.b_rms
-    shape = 1, len(a), len(b), stats.length
-    operations = count_operations(fault.unit, *fault.chip_and_place, shape)
-    return _run_chains(fault, a, b, Once(int(when * operations)))
+    top, left = int(down * (len(a) - rows + 1)), int(across * (len(b) - width + 1))
+    a, b = a[top : top + rows] * stats.a_rms, b[left : left + width] * stats.b_rms
+    chip = Chip(1, height, width)
+    operations = count_operations(fault.unit, chip, fault.place, (1, rows, width, stats.length))
+    results = _multiply(fault, chip, a, b, Once(int(when * operations)))
+    is_finite = np.isfinite(results.sums[1])
+    cells = results.elements[1:, is_finite] % np.array([[height], [width]])
+    return cells, results.errors()[is_finite]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -224,7 +231,7 @@ def _simulate_chains(fault: ChainFault, stats: MatmulStats) -> ChainErrors:
     a, b = a * stats.a_rms, b * stats.b_rms
     if fault.duty < 1:
         return _marginal_chains(fault, a, b)
-    return _collected(_run_chains(fault, a, b, None)[1])
+    return _collected(_run_chains(fault, a, b, None))
 
 
 def _nearest_scale(rms: float) -> float:
@@ -245,7 +252,7 @@ def strike_errors(
     """Simulate one strike of a transient fault, in dot products like those that `stats` describes.
 
     Returns:
-        The (2, count) cells of the unit's grid that came out wrong, and the error of each.
+        The (2, count) cells of `strike_tile` that came out wrong, and the error of each.
     """
     length = _nearest_length(stats.length)
     cells, errors = _strike(fault, stats._replace(length=length), seed, purpose)

@@ -33,14 +33,13 @@ from stuckat.injector.replay.chain_profile import (
     chain_errors,
     strike_errors,
 )
-from stuckat.injector.replay.strikes import grid_of, struck_cells
+from stuckat.injector.replay.strikes import TILE_SIDE, strike_tile, struck_cells
 from stuckat.injector.site import FaultSite
 from stuckat.signatures_db.masks import errors_of
 from stuckat.signatures_db.shape import spans_of
 from stuckat.signatures_db.signature import Signature, record_of
 from stuckat.signatures_db.storage.record import STORAGE_FAMILIES
 
-TILE_SIDE = 16
 _LOW_32_BITS = np.uint64(2**32 - 1)
 # `_bernoulli_indices` takes a smaller chance as 0, since the gaps that it adds up could overflow.
 _MIN_CHANCE = 1e-15
@@ -131,7 +130,8 @@ def _bernoulli_indices(count: int, chance: float, seed: int, purpose: str) -> tu
 
 def _shape_mask(signature: Signature) -> NDArray[np.bool_]:
     """Mark the elements of a tile that a signature's shape covers."""
-    grid = grid_of(signature)
+    info = record_of(signature).info
+    grid = info["grid_rows"], info["grid_columns"]
     height, width = (max(TILE_SIDE, size) for size in grid)
     rows, columns = spans_of(signature)
     if grid[0] == 1:  # A unit with a single row computes the whole tile, so its shape repeats.
@@ -246,7 +246,7 @@ class ErrorPattern:
         execution: str,
         stats: MatmulStats | None,
     ) -> tuple[DrawnElements, ChainErrors | None]:
-        """Draw the elements that one strike corrupts, within a tile as large as the unit's grid.
+        """Draw the elements that one strike corrupts, within a tile of the size `strike_tile`.
 
         `stats` describes the matmul if the pattern has chains, and the other arguments are as for
         `draw_elements`. With chains, the strike's own errors are returned too.
@@ -260,7 +260,7 @@ class ErrorPattern:
         else:
             cells = struck_cells(self._fault, seed, strike)
             picks = draw_picks(seed, strike, cells.shape[1])
-        height, width = grid_of(self._fault)
+        height, width = strike_tile(record_of(self._fault))
         row_pick, column_pick = uniform_list(seed, f"{purpose} tiles", 2)
         top, left = int(row_pick * rows), int(column_pick * columns)
         if not self._is_storage:

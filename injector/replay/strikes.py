@@ -10,21 +10,30 @@ from stuckat.core.seeds import choose, uniform_list
 from stuckat.gates.exact.tiling import Indices
 from stuckat.signatures_db.shape import Span, spans_of
 from stuckat.signatures_db.signature import Signature, record_of
+from stuckat.signatures_db.storage.record import UnitRecord
+
+TILE_SIDE = 16
 
 
-def grid_of(signature: Signature) -> tuple[int, int]:
-    """Return the rows and the columns of results that a signature's unit has."""
-    info = record_of(signature).info
-    return info["grid_rows"], info["grid_columns"]
+def strike_tile(record: UnitRecord) -> tuple[int, int]:
+    """Return the rows and the columns of results that one strike in a unit can reach.
+
+    A systolic array is taken to be as large as a tile, as it is for a permanent fault.
+    """
+    grid = record.info["grid_rows"], record.info["grid_columns"]
+    if record.info["family"] == "systolic":
+        return max(grid[0], TILE_SIDE), max(grid[1], TILE_SIDE)
+    return grid
 
 
 def struck_cells(signature: Signature, seed: int, purpose: str) -> Indices:
-    """Draw the (2, count) cells of the unit's grid that one strike corrupts, as its signature says.
+    """Draw the (2, count) cells of `strike_tile` that a strike corrupts, as its signature says.
 
     A strike is seen with the signature's `activation`. It then corrupts a whole number of the cells
     of the shape, chosen so that each is wrong in the share `density` of all strikes.
     """
-    cells = np.argwhere(np.outer(*map(Span.cover, spans_of(signature), grid_of(signature))))
+    tile = strike_tile(record_of(signature))
+    cells = np.argwhere(np.outer(*map(Span.cover, spans_of(signature), tile)))
     chance = max(signature["activation"], signature["density"])
     is_seen, rounding = uniform_list(seed, f"{purpose} masking", 2)
     count = int(signature["density"] * len(cells) / chance + rounding) if is_seen < chance else 0

@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
 
 import stuckat
-from rigs import EVERYWHERE
+from rigs import EVERYWHERE, ONE_NEGATED
 from stuckat.detect.checks import schedule as checks
 from studies import NEGATING
 
@@ -277,3 +277,15 @@ def test_a_fit_can_be_recorded_if_its_optimizer_is_made_beforehand(tmp_path):
         "bwd_grad_weights": 2 * layer_macs,
     }
     assert set(recording.trace.table["layer"].to_pylist()) == {"encoder", "decoder"}
+
+
+def test_a_transient_fault_strikes_each_step_once_and_spares_validation():
+    def strikes(module, **options):
+        injecting = stuckat.LightningInjectionCallback(**ONE_NEGATED)
+        fit(module, injecting, max_steps=6, accumulate_grad_batches=2, **options)
+        return injecting.events
+
+    events = strikes(Autoencoder())
+    assert events["step"].to_pylist() == list(range(6))
+    assert events["strike"].null_count == 0
+    assert strikes(Validated(), val_check_interval=4) == events
