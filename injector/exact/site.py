@@ -189,11 +189,13 @@ class ExactSite:
                 "REACHED NOTHING: no matmul ran in its layers and phases; check layer and phase, "
                 "or use mode='replay' for a layer without matmuls, such as a norm"
             )
+        elif self.outcomes["hit"]:
+            return
         elif computed and is_hidden_from_exact_mode(*source_of(self.config.fault)):
             yield (
                 "changed nothing: it cannot change a value that is written to empty storage and "
                 "read back, which is all that exact mode does; if its signature has errors, they "
                 "need other accesses, such as overwriting, so use mode='replay'"
             )
-        elif computed and not self.outcomes["hit"]:
+        elif computed:
             yield f"changed nothing: {self._why_no_change(computed)}"

@@ -7,6 +7,7 @@ an output by 2, so the outputs count those operations.
 import contextlib
 import dataclasses
 import json
+import operator
 
 import pytest
 import torch
@@ -38,7 +39,9 @@ def mlp():
 
 def backward(model, step):
     inputs = torch.randn(4, 8, generator=torch.Generator().manual_seed(step))
-    model(inputs).square().mean().backward()
+    loss = model(inputs).square().mean()
+    loss.backward()
+    return loss
 
 
 def gradients(model):
@@ -140,11 +143,17 @@ def test_watch_does_not_change_the_models_own_draws(options):
     def train(is_watched):
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        watch = stuckat.detect.watch(model, optimizer, on_alarm=lambda _: None)
-        watched = watch if is_watched else contextlib.nullcontext()
+        watch, watched = None, contextlib.nullcontext()
+        if is_watched:
+            checks = ["probe", "checksum", "recompute", "rerun"]
+            watch = watched = stuckat.detect.watch(
+                model, optimizer, checks, on_alarm=id, rerun_every=1
+            )
         with stuckat.inject(model, optimizer=optimizer, **options) as run, watched:
             for step in range(4):
-                backward(model, step)
+                optimizer.zero_grad()
+                for _ in range(2):
+                    (watch.forward_backward if watch else operator.call)(backward, model, step)
                 optimizer.step()
         return gradients(model).tolist(), run.events
 

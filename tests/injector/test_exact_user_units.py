@@ -13,8 +13,8 @@ from stuckat.gates.hdl.built_in_units import built_in_unit
 from stuckat.gates.netlist.faults import fault_of
 from stuckat.gates.simulate.bits import to_words
 from stuckat.injector.exact.faulty_chip import multiplied
+from stuckat.injector.faults import look_up, source_of
 from stuckat.injector.hardware import unit_of
-from stuckat.injector.site import look_up, source_of
 from support import naive_outputs, run
 
 # An FMA between two stages of registers. Tests may add ports to it, or change its addend.
