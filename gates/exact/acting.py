@@ -77,7 +77,7 @@ class Draw(NamedTuple):
 ALWAYS = Draw(_EVERY, 0, 0)
 
 
-def _generator(flow: Flow, key: Value, numbers: Value, word: Value) -> Callable[[], Value]:
+def _generator(flow: Flow, key: Any, numbers: Value, word: Value) -> Callable[[], Value]:
     """Seed xoroshiro128+ for one word of each dot product, and return what emits its next output.
 
     It takes half the time of SplitMix64, whose 64-bit multiplications AVX2 lacks.
@@ -176,7 +176,7 @@ def hit(acting: Acting, numbers: Indices, steps: int, threads: int = 1) -> Indic
     if not (draw.is_intermittent and steps):
         return np.arange(count if steps else 0)
     if draw.kind == _ONCE:
-        return (numbers == draw.key).nonzero()[0]
+        return np.asarray(numbers == draw.key).nonzero()[0]
     words, team = np.zeros(count + _AT_ONCE, np.uint64), min(threads, count // _IN_A_TASK)
     _mark.on_threads(team, draw, np.ascontiguousarray(numbers, np.int64), count, steps, 0, words)
     return words[1 : count + 1].nonzero()[0]

@@ -32,6 +32,7 @@ _COST_BY_OUTPUTS = 1.3  # the time of a pass that is filled by outputs, if one b
 _COST_OF_A_TRIGGER = 1.4  # the time of a round with trigger bits, if one without takes 1
 _TRIAL_OUTPUTS, _TRIAL_LENGTH = 4, 512  # the dot products on which speculation is tried out
 _MOST_SHARE_HIT = 0.7  # if a fault acts in more of the dot products, picking those saves no time
+_FEW_OUTPUTS = 2  # nor does picking one from this many
 _NO_NUMBERS = np.zeros(0, np.int64)
 
 
@@ -78,13 +79,22 @@ def _numbered(draw: Draw, numbers: Indices | None, count: int) -> Indices:
     return np.ascontiguousarray(numbers, np.int64)
 
 
+@functools.lru_cache(maxsize=64)
+def _rarity_at(chance: float) -> int:
+    # A dot product in which the fault never acts is left out, so a trial needs no lower chance.
+    return round(-math.log2(max(chance, 1 / _TRIAL_LENGTH)))
+
+
 def _rarity(acting: Acting) -> int:
     """Return about -log2 of the share of a trial's steps in which a fault is to act."""
-    if acting is None:
-        return 0
-    # A dot product in which the fault never acts is left out.
-    chance = max(acting.chance if isinstance(acting, Duty) else 0, 1 / _TRIAL_LENGTH)
-    return round(-math.log2(chance))
+    return _rarity_at(acting.chance if isinstance(acting, Duty) else float(acting is None))
+
+
+def _is_worth_picking(acting: Duty | Once, outputs: int, steps: int) -> bool:
+    """Tell whether it saves time to find the outputs in which a fault acts, and sum only those."""
+    if isinstance(acting, Once):
+        return outputs > _FEW_OUTPUTS or acting.operation < 0
+    return 1 - (1 - acting.chance) ** steps <= _MOST_SHARE_HIT
 
 
 def _without_unused_blocks(work: _Work) -> _Work:
@@ -270,14 +280,13 @@ class FaultyGates:
         work = _Work(blocks, lanes, operands, length, draw, _numbered(draw, numbers, len(lanes)))
         if not draw.is_intermittent:
             return self._output_sums(work, threads, 0)
-        if isinstance(acting, Once) or 1 - (1 - acting.chance) ** steps <= _MOST_SHARE_HIT:
+        if _is_worth_picking(acting, len(lanes), steps):
             outputs = hit(acting, work.numbers, steps, threads)
             if len(outputs) < len(lanes):
                 sums = np.zeros((2, len(lanes)), np.uint32)
                 if len(outputs):
-                    picked = work._replace(
-                        output_lanes=lanes[outputs], numbers=work.numbers[outputs], is_part=True
-                    )
+                    some = lanes[outputs], operands, length, draw, work.numbers[outputs]
+                    picked = _Work(blocks, *some, is_part=True)
                     sums[:, outputs] = self._output_sums(picked, threads, _rarity(acting))
                 return sums
         return self._output_sums(work, threads, _rarity(acting))
