@@ -8,16 +8,19 @@ of each kind are also injected into a simulated chip, and screened as `stuckat s
 Healthy results come from `reference_kernel` and not from torch's matmul, so that the tables are the
 same on every host.
 
-`evidence_trials.py` computes the page's tables about an alarm's evidence.
+`evidence_trials.py` computes the page's tables about an alarm's evidence, and
+`defect_trials.py` those about transition, marginal and transient faults.
 """
 
 import argparse
 import functools
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import defect_trials
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -44,6 +47,7 @@ from stuckat.signatures_db.storage.record import UnitRecord
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "results" / "screening.md"
 EVIDENCE_HEADING = "\n## From an alarm's evidence\n"
+MODELS_HEADING = "\n## Transition, marginal and transient faults\n"
 FAULTS_OUTSIDE = 1000  # For each unit, the most faults to draw from outside the database.
 FAULTS_ON_A_CHIP = 20  # For each unit and kind of fault, how many to screen on a simulated chip.
 FRESH_SEED, FRESH_BLOCKS = 1, 48  # For fresh candidates, which played no part in the choice.
@@ -179,17 +183,20 @@ def _chips_table() -> Rows:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=f"Rewrite the tables of {PAGE.name}.")
-    parser.add_argument("part", nargs="?", choices=("vectors", "evidence"), help="default: both")
+    parser.add_argument(
+        "part", nargs="?", choices=("vectors", "evidence", "models"), help="default: all"
+    )
     part = parser.parse_args().part
     of_vectors, of_evidence = PAGE.read_text(encoding="utf-8").split(EVIDENCE_HEADING)
-    if part != "evidence":
+    of_evidence, of_models = of_evidence.split(MODELS_HEADING)
+    if part in (None, "vectors"):
         tables = {
             "inside": lambda: _units_table(in_database=True),
             "outside": lambda: _units_table(in_database=False),
             "chips": _chips_table,
         }
         of_vectors = with_tables(of_vectors, tables)
-    if part != "vectors":
+    if part in (None, "evidence"):
         tables = {
             "default": evidence_trials.default_table,
             "units": evidence_trials.units_table,
@@ -198,5 +205,16 @@ if __name__ == "__main__":
             "verdicts": evidence_trials.verdicts_table,
         }
         of_evidence = with_tables(of_evidence, tables)
-    PAGE.write_text(of_vectors + EVIDENCE_HEADING + of_evidence, encoding="utf-8")
+    if part in (None, "models"):
+        tables = {
+            "transition": defect_trials.transition_table,
+            "limits": defect_trials.limits_table,
+            "duty": defect_trials.duty_table,
+            "defects": defect_trials.verdicts_table,
+            "alarms": defect_trials.evidence_table,
+        }
+        with warnings.catch_warnings(action="ignore"):  # Many faults change nothing, and say so.
+            of_models = with_tables(of_models, tables)
+    page = of_vectors + EVIDENCE_HEADING + of_evidence + MODELS_HEADING + of_models
+    PAGE.write_text(page, encoding="utf-8")
     print(f"rewrote {PAGE}", file=sys.stderr)

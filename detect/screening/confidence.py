@@ -75,7 +75,9 @@ class _Search:
         (rows,) = usable.nonzero()
         values = self.values[rows]
         # Most faults leave a given vector right, and many give an infinity or a NaN.
-        return rows[np.lexsort((~np.isfinite(values), ~differ(values, self.readings.usual[rows])))]
+        keys = ~np.isfinite(values), ~differ(values, self.readings.usual[rows])
+        order: Indices = rows[np.lexsort(keys)]
+        return order
 
     def _agree(
         self, circuit: Circuit, faults: list[Fault], rows: Indices | None, *, first_tile: bool
