@@ -156,10 +156,14 @@ class TrainingRun:
         self._rows[-1]["skipped"] = bool(skipped)
 
     def forward_backward(self, function: Callable[[], Loss]) -> Loss:
-        """Call a `function` that runs a forward and backward pass, and return its loss.
+        """Run a forward and backward pass, and return its loss.
 
         You need this only in a study that scores the check "rerun", which may call the function a
         second time. It is otherwise like `stuckat.detect.Monitor.forward_backward`.
+
+        Args:
+            function: Computes the loss, calls `backward` and returns the loss. It takes no
+                arguments, and must not fetch data, log, or step the optimizer.
         """
         return self._detector_log.forward_backward(function) if self._detector_log else function()
 
