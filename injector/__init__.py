@@ -9,7 +9,8 @@ order in which data flows:
 - `modes.py`: the modes and profiles of injection, and their defaults.
 - `site.py`: `FaultSite`, a fault with the options that say where and when it acts.
 - `site_file.py`: the JSON file in which a `FaultSite` is saved.
-- `injection.py`: `inject`, which hands each `FaultSite` to one of the next two folders.
+- `entry.py`: `inject`, which turns its arguments into sites.
+- `injection.py`: `Injection`, which hands each `FaultSite` to `exact/` or `replay/`.
 - `executions.py`: names each execution of a matmul, so that a marginal fault differs in a rerun.
 - `exact/`: runs every matmul's real operands through the faulty gates.
 - `replay/`: copies errors from a fault's signature (the record of what it did in simulation) into

@@ -12,8 +12,9 @@ import pyarrow as pa
 from torch import nn
 
 from stuckat.core.errors import OptionError
+from stuckat.injector.entry import Fault, inject
 from stuckat.injector.events import EVENT_SCHEMA
-from stuckat.injector.injection import Fault, Injection, inject
+from stuckat.injector.injection import Injection
 from stuckat.intercept.steps import Optimizers
 
 

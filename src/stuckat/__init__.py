@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from stuckat.core.errors import StuckatError
     from stuckat.injector.baselines import BitFlip, GradientBias
     from stuckat.injector.emulation.handler import emulate
-    from stuckat.injector.injection import Injection, inject
+    from stuckat.injector.entry import inject
+    from stuckat.injector.injection import Injection
     from stuckat.injector.integrations.huggingface import InjectionCallback
     from stuckat.injector.integrations.lightning import LightningInjectionCallback
     from stuckat.injector.recording.recorder import record
@@ -63,7 +64,7 @@ _MODULE_OF = {
     "TrainingRun": "study.training.training_run",
     "detect": "detect",
     "emulate": "injector.emulation.handler",
-    "inject": "injector.injection",
+    "inject": "injector.entry",
     "open_db": "signatures_db.database",
     "record": "injector.recording.recorder",
 }

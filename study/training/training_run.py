@@ -24,7 +24,8 @@ from stuckat.core.workers.ranks import rank_and_world
 from stuckat.detect.checks.rerun import History, Loss
 from stuckat.detect.statistics.signals import first_non_finite
 from stuckat.injector.emulation.handler import emulate
-from stuckat.injector.injection import Injection, inject
+from stuckat.injector.entry import inject
+from stuckat.injector.injection import Injection
 from stuckat.injector.rounding import bits_of
 from stuckat.injector.site import FaultSite
 from stuckat.intercept.layers import unwrapped

@@ -106,7 +106,8 @@ def test_two_places_and_two_ranks_have_their_own_draws(monkeypatch):
     )
     assert not torch.equal(upper, lower)
     first = on_chip(times_acted, **MARGINAL)[0]
-    monkeypatch.setattr("stuckat.injector.injection.rank_and_world", lambda: (1, 2))
+    for module in ("entry", "injection"):
+        monkeypatch.setattr(f"stuckat.injector.{module}.rank_and_world", lambda: (1, 2))
     second = on_chip(times_acted, **MARGINAL, rank=1)[0]
     assert second.any()
     assert not torch.equal(first, second)

@@ -110,7 +110,7 @@ def _test_device(
     from stuckat.detect.screening.dictionary import completed, dictionary_of
     from stuckat.detect.screening.reference import reference_kernel
     from stuckat.detect.screening.verdict import PASSED, SKIPPED, screened
-    from stuckat.injector.injection import inject
+    from stuckat.injector.entry import inject
 
     matmul, verdicts = Matmul(), []
     with ExitStack() as stack:
@@ -160,7 +160,7 @@ def _examine_evidence(
     from stuckat.detect.evidence.replay import OTHER_ERRORS, Kernel
     from stuckat.detect.evidence.verdict import NOT_JUDGED, WRONG, examined, verdicts_on
     from stuckat.detect.screening.circuits import check_screenable
-    from stuckat.injector.injection import inject
+    from stuckat.injector.entry import inject
 
     files, kernel, examinations = evidence_files(paths), Kernel(), []
     records = _records_to_screen(db, model, units, None)
