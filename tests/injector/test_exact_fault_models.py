@@ -20,7 +20,7 @@ from stuckat.gates.exact import dot_products
 from stuckat.gates.exact.acting import Duty, Once, marks
 from stuckat.gates.exact.multiplier import Carry
 from stuckat.gates.netlist.fault_models import FAULT_MODELS, FLIP, TRANSIENT, TRANSITION
-from stuckat.gates.netlist.faults import GATE_OUTPUT, Fault
+from stuckat.gates.netlist.faults import GATE_OUTPUT, OUTPUT_PORT, Fault
 from stuckat.gates.netlist.graph import Port
 from stuckat.gates.simulate.bits import to_words
 from support import every_fault, make_netlist
@@ -36,17 +36,22 @@ CHANCES = [1, 0.9, 0.5, 0.1, 0.003]
 
 @functools.cache
 def random_unit(seed):
-    """Build random logic with a multiply-add's ports. An output or two ignore the addend."""
+    """Build random logic with a multiply-add's ports.
+
+    Output 0 is an input, and output 1 ignores the addend. Each of the others is XORed with its own
+    bit of the addend and with one of those two, so that an early error lasts to the end of a sum.
+    """
     rng, gates = random.Random(seed), []
     for net in range(24, 60):
         kind = rng.choice(["and", "nand", "or", "nor", "xor", "xnor", "xor", "not"])
         sources = [*range(16), *range(24, net)] if net < 36 else range(net)
         gates.append((kind, *rng.choices(sources, k=1 if kind == "not" else rng.choice([2, 3]))))
+    gates += [("xnor", 16 + bit, 16 + bit % 2, rng.randrange(24, 60)) for bit in range(2, 8)]
     inputs = tuple(
         Port(name=role, nets=tuple(range(8 * index, 8 * index + 8)), role=role, format="e5m2")
         for index, role in enumerate(["a", "b", "addend"])
     )
-    nets = (rng.randrange(24), rng.randrange(24, 36), *rng.choices(range(44, 60), k=6))
+    nets = (rng.randrange(24), rng.randrange(24, 36), *range(60, 66))
     result = Port(name="y", nets=nets, role="result", format="e5m2")
     return make_netlist(24, gates, nets, input_ports=inputs, output_ports=(result,))
 
@@ -81,10 +86,9 @@ def test_any_fault_of_random_logic_gives_the_naive_sums(
 @pytest.mark.parametrize("fault_type", [*TRANSITION.types, FLIP])
 def test_faults_on_the_ports_act_once_in_a_step_however_often_its_gates_are_run(fault_type):
     netlist = random_unit(0)
-    nets = [0, 17, *netlist.result_nets[:2]]
+    nets = [0, 17, *netlist.result_nets[:4]]
     faults = [Fault(net, GATE_OUTPUT, fault_type) for net in nets]
-    branches = [f for f in every_fault(netlist, TRANSITION) if f.site.startswith("o")]
-    faults += [fault._replace(type=fault_type) for fault in branches[::2]]
+    faults += [Fault(bit, OUTPUT_PORT, fault_type) for bit in range(3)]
     for fault in faults:
         GaussianMatmul(netlist, fault, SHAPES[2], 40).assert_equals_naive(Duty(0.7, 1), threads=1)
 
