@@ -34,6 +34,7 @@ def test_the_records_have_the_samples_of_the_manifest_and_the_stimulus_of_stuck_
     for unit, record in records.items():
         for column in ("revision", "source_digest", "stimulus_digest"):
             assert record.info[column] == stuck_at[unit].info[column], "run `make rtl`"
+        assert record.proofs.null_count == 0, "run `make prove`"
 
 
 def test_a_flipped_storage_cell_is_silent_unless_a_code_protects_it():
