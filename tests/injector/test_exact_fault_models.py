@@ -27,8 +27,8 @@ from support import every_fault, make_netlist
 
 netlist_of, faults_of = functools.cache(support.netlist_of), functools.cache(every_fault)
 
-# These (cores, m, n) give the faulty unit 1, 3, 7, 100 and 289 outputs. The first three speculate,
-# the next fills the lanes by outputs, and the last fills them by blocks.
+# These (cores, m, n) give the faulty unit 1, 3, 7, 100 and 289 outputs. The first two speculate,
+# and the third may. The next fills the lanes by outputs, and the last fills them by blocks.
 SHAPES = [(1, 1, 1), (1, 1, 3), (1, 7, 1), (101, 100, 100), (1, 17, 17)]
 FEEDBACK_UNITS = [unit for unit in UNITS if "systolic" not in unit]
 CHANCES = [1, 0.9, 0.5, 0.1, 0.003]
@@ -90,7 +90,7 @@ def test_faults_on_the_ports_act_once_in_a_step_however_often_its_gates_are_run(
     faults = [Fault(net, GATE_OUTPUT, fault_type) for net in nets]
     faults += [Fault(bit, OUTPUT_PORT, fault_type) for bit in range(3)]
     for fault in faults:
-        GaussianMatmul(netlist, fault, SHAPES[2], 40).assert_equals_naive(Duty(0.7, 1), threads=1)
+        GaussianMatmul(netlist, fault, SHAPES[1], 100).assert_equals_naive(Duty(0.7, 1), threads=1)
 
 
 @pytest.mark.slow
