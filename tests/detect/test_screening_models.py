@@ -75,6 +75,7 @@ def test_exact_mode_gives_the_values_that_are_predicted_for_a_transition_fault(u
     first, later = (circuit.sums(faults, vectors, first_tile=flag) for flag in (True, False))
     # Prefer a fault that depends on the tile before, and then one that shows often.
     row = np.lexsort(((later != dictionary.healthy).sum(1), (first != later).any(1)))[-1]
+    assert stage != "accumulator" or (first[row] != later[row]).any()
     identifier = fault_id(dictionary.record.name, faults[row])
     with reference_kernel(matmul), stuckat.inject(matmul, identifier, place=(0, 4, 4)):
         readings = run_vectors(dictionary, matmul, CPU, 32, lambda _: None)

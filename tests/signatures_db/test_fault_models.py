@@ -168,6 +168,29 @@ def test_the_interval_of_a_units_vulnerability_covers_the_true_one(tmp_path):
     assert np.isclose(whole["silent_rate"], silent / (64 * whole["faults"]))
 
 
+def transient_summary(folder, netlist, *options):
+    (folder / "design.bench").write_text(netlist)
+    extract(folder / "db", "transient", *options, unit=folder / "design.bench")
+    return rows_of("summary", "--db", folder / "db", "--fault-model", "transient")[0]
+
+
+def test_one_strike_on_each_site_does_not_make_the_vulnerability_exact(tmp_path):
+    gated = "INPUT(x)\nINPUT(on)\nOUTPUT(y)\nq = DFF(x)\ny = AND(q, on)\n"
+    truth = transient_summary(tmp_path, gated, "--strikes", 1000)["silent_rate"]
+    for seed in range(3):
+        summary = transient_summary(tmp_path, gated, "--strikes", 1, "--seed", seed)
+        assert summary["silent_rate_low"] < truth < summary["silent_rate_high"]
+
+
+def test_strikes_whose_alarm_window_passes_the_horizon_are_not_taken_for_harmless(tmp_path):
+    checked = PIPELINE + "OUTPUT(alarm)\nalarm = XOR(x, x)\n"
+    options = ["--role", "alarm=alarm", "--alarm-window", 3, "--horizon"]
+    short, long = (transient_summary(tmp_path, checked, *options, cycles) for cycles in (4, 40))
+    assert short["silent_rate"] < long["silent_rate"] <= short["silent_rate_high"]
+    assert short["silent_rate"] + short["undecided_rate"] == pytest.approx(long["silent_rate"])
+    assert long["undecided_rate"] == 0
+
+
 @pytest.mark.parametrize(
     ("model", "shown", "reported", "absent"),
     [

@@ -116,6 +116,8 @@ def summary(databases: tuple[Path, ...], model: FaultModel, as_json: bool) -> No
     means = []
     if not model.is_permanent:
         shares, means = dict.fromkeys(_STRIKE_SHARES, percent), ["latency", "lifetime"]
+        if any(row["undecided_rate"] for row in rows):
+            shares["undecided_rate"] = percent
     print_table(rows, ["unit", "revision", *counts, *shares, *means], **shares)
     current = [row for row in rows if row["current"]]
     signatures, confirmed, behaviours = (
@@ -278,6 +280,8 @@ def blocks(
     share that never show but stay in the state. "latency" is the mean number of cycles until an
     output is wrong, and "lifetime" the mean number of clock edges that an error survives. That is a
     lower bound if "cut_off_rate", the share that lasted as long as they were followed, is above 0.
+    "undecided_rate", if it is shown, is the most by which "silent_rate" can be too low, because an
+    alarm window ran past the horizon.
 
     \b
     Example:

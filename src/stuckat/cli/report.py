@@ -29,6 +29,7 @@ _PERCENT_COLUMNS = (
     "catastrophic",
     "masked_rate",
     "latent_rate",
+    "undecided_rate",
     "cut_off_rate",
 )
 _LEGEND = (
@@ -46,6 +47,8 @@ def print_blocks(rows: Sequence[Row]) -> None:
     columns = []
     if rows:
         columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    if not any(row.get("undecided_rate") for row in rows):
+        columns = [name for name in columns if name != "undecided_rate"]
     if len({row["unit"] for row in rows}) == 1:
         columns.remove("unit")
     print_table(rows, columns, **dict.fromkeys(_PERCENT_COLUMNS, percent))
@@ -75,9 +78,10 @@ def print_caveats(summary: Row) -> None:
     for note in summary["notes"]:
         click.echo(f"Note on {summary['unit']}: {note}")
     if summary["undecided_errors"]:
+        end = "a strike's --horizon" if summary.get("horizon") else "the stimulus"
         click.echo(
             f"Note on {summary['unit']}: {summary['undecided_errors']:,} errors count as neither "
-            "silent nor detected, because their alarm window runs past the stimulus or the "
+            f"silent nor detected, because their alarm window runs past {end} or the "
             "fault-free design raises its alarm too"
         )
 
@@ -135,6 +139,11 @@ def _print_strikes(report: Row) -> None:
     )
     if report["state_silent_rate"] is not None:
         click.echo(f"Of those on flip-flops and latches, {vulnerability('state_silent_rate')} did.")
+    if report["undecided_rate"]:
+        click.echo(
+            f"Up to {percent(report['undecided_rate'])} more may have done so, and the intervals "
+            "allow for them. If their alarm windows ran past the horizon, give a longer --horizon."
+        )
     if report["cut_off_rate"]:
         click.echo(
             f"After the {report['horizon']:,} cycles for which they were followed, "
