@@ -98,6 +98,7 @@ class StrikeTally:
         self._spacing = -(-(vectors + alarm_window) // BLOCK) * BLOCK
         # For each position of the grid, the strikes that made a result there wrong.
         self._hits = np.zeros_like(self.tally.footprint)
+        self._strikes_wrong = np.zeros(len(sites), np.int64)  # those that did so anywhere
 
     def add_round(self, turn: int, blocks: Iterable[Responses]) -> Iterator[Responses]:
         """Add the next round to the totals.
@@ -134,6 +135,7 @@ class StrikeTally:
         for totals, values in ((self.fates.latency, latency), (self.fates.lifetime, lifetime)):
             totals[:] = totals[0] + values, np.maximum(totals[1], values)
         self._hits += tally.footprint > footprint
+        self._strikes_wrong += (tally.footprint > footprint).any(axis=1)
 
     def distil(self, exposed: Counts) -> dict[str, Any]:
         """Build the measured columns for the sites at these indices, once the tally is finished."""
@@ -156,6 +158,7 @@ class StrikeTally:
         return columns | {
             "activation": self.fates.counts["seen"][exposed] / strikes,
             "density": shapes(netlist, sites, hits, np.full(netlist.grid, strikes))["density"],
+            "strikes_wrong": pa.array(self._strikes_wrong[exposed]),
             "witnesses": as_lists(sizes, witnesses),
             "witness_strikes": as_lists(sizes, struck[is_witness]),
         }

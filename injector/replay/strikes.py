@@ -26,15 +26,24 @@ def strike_tile(record: UnitRecord) -> tuple[int, int]:
     return grid
 
 
+def _strikes_with_wrong_results(signature: Signature) -> int:
+    if signature["strikes_wrong"] is not None:
+        return int(signature["strikes_wrong"])
+    # Without a clock a strike is one vector, which has at least one wrong result if it has any.
+    return int(min(signature["wrong"], signature["strikes_seen"] - signature["corrected"]))
+
+
 def struck_cells(signature: Signature, seed: int, purpose: str) -> Indices:
     """Draw the (2, count) cells of `strike_tile` that a strike corrupts, as its signature says.
 
-    A strike is seen with the signature's `activation`. It then corrupts a whole number of the cells
-    of the shape, chosen so that each is wrong in the share `density` of all strikes.
+    A strike makes results wrong as often as the simulated ones did. It then corrupts a whole number
+    of the cells of the shape, chosen so that each is wrong in the share `density` of all strikes.
     """
     tile = strike_tile(record_of(signature))
     cells = np.argwhere(np.outer(*map(Span.cover, spans_of(signature), tile)))
-    chance = max(signature["activation"], signature["density"])
-    is_seen, rounding = uniform_list(seed, f"{purpose} masking", 2)
-    count = int(signature["density"] * len(cells) / chance + rounding) if is_seen < chance else 0
+    chance = max(
+        _strikes_with_wrong_results(signature) / signature["strikes"], signature["density"]
+    )
+    draw, rounding = uniform_list(seed, f"{purpose} masking", 2)
+    count = int(signature["density"] * len(cells) / chance + rounding) if draw < chance else 0
     return cells[choose(seed, f"{purpose} cells", len(cells), count)].T

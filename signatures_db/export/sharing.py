@@ -44,6 +44,7 @@ _SIGNATURE_COLUMNS = (
     "undecided", "wrong_valid", "wrong", "zeroed", "nans", "infs", "bits", "rises", "falls",
     "multiplicity", "footprint", "shape", "shape_rows", "shape_columns", "density", "subsample",
     "error_median", "error_max", "severity", "fault_model", "depth", *schema.STRIKE_COLUMNS,
+    "strikes_wrong",
 )  # fmt: skip
 _MASKED_COLUMNS = ("id", "stage", "weight", "proof", *schema.STRIKE_COLUMNS)
 
@@ -107,11 +108,13 @@ def _shared_record(record: UnitRecord) -> UnitRecord:
     )
 
 
-def _export_to_replace(path: Path) -> StoredDatabase | None:
-    """Return the database at `path`, if any. Replacing a full one needs `--force`."""
+def _export_to_replace(path: Path, model: FaultModel) -> StoredDatabase | None:
+    """Return the database at `path`, if any. Only an export of `model` needs no `--force`."""
     old = writing.database_to_replace(path)
     if old and any(map(old.has_netlist, old.infos)):
         require_force(f"{path} is a full database, and would lose its netlists")
+    elif old and (others := {info["fault_model"] for info in old.infos.values()} - {model.name}):
+        require_force(f"{path} is an export of {min(others)} faults, and can hold only one model")
     return old
 
 
@@ -132,7 +135,7 @@ def export_for_replay(
     if path.resolve() in {source.resolve() for source in (*databases, folder.BUNDLED)}:
         raise OptionError(f"{path} would lose its netlists; export into another folder")
     writing.check_destination(path)
-    old = _export_to_replace(path)
+    old = _export_to_replace(path, model)
     database = open_all(databases, model)
     check_has_model(database, model, units)
     chosen = select(database.units, unit=units)["unit"].to_pylist()
@@ -141,7 +144,7 @@ def export_for_replay(
     writing.check_in_the_way(path, old, files)
     shared = [_shared_record(record) for record in records]
     with writing.exclusive(path):
-        writing.write_database(path, shared, _export_to_replace(path))
+        writing.write_database(path, shared, _export_to_replace(path, model))
     if any(
         record.info["family"] == USER_FAMILY
         and len(record.info["parameters"]) > record.is_scan_view

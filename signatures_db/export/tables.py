@@ -26,6 +26,7 @@ _FAULT_COLUMNS = [
 _OPTIONAL_COLUMNS = {
     "notes", "proof", *schema.PROOFS, "alarm_window", "undecided", "wrong_valid",
     "fault_model", "depth", "horizon", *schema.STRIKE_COLUMNS,
+    "strikes_wrong", "witness_strikes",
 }  # fmt: skip
 _MAX_ROW_BYTES = 1024 * HEAD_BYTES  # A unit's row lists all its stages and ports.
 

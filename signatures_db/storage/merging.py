@@ -40,12 +40,14 @@ class Changes:
         kept: The units that stay as they were.
         removed: The units that `--force` dropped, because they were damaged or were part of an
             export for sharing.
+        outdated: Those of `kept` that are of an extracted unit, but of another netlist of it.
     """
 
     added: list[str]
     replaced: list[str]
     kept: list[str]
     removed: list[str]
+    outdated: list[str]
 
 
 _Slot = tuple[str, str]  # A unit and a fault model. A new record replaces all that have its slot.
@@ -151,11 +153,17 @@ def add_records(path: Path, records: Sequence[UnitRecord]) -> Changes:
         records = [_with_old_proofs(record, old) for record in records]
         merged = sorted([*kept, *records], key=lambda record: order.index(_slot_of(record.info)))
         writing.write_database(path, merged, old, unchanged=kept_keys)
+    names = {record.info["unit"]: record.name for record in records}
     return Changes(
         added=[record.key for record in records if order.count(_slot_of(record.info)) == 1],
         replaced=[key for key, slot in old_slots.items() if slot in slots],
         kept=kept_keys,
         removed=[
             key for key, slot in old_slots.items() if slot not in slots and key not in kept_keys
+        ],
+        outdated=[
+            record.key
+            for record in kept
+            if names.get(record.info["unit"], record.name) != record.name
         ],
     )

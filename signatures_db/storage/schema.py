@@ -111,6 +111,7 @@ SIGNATURES = pa.schema(
         ("wrong_valid", pa.int64()),
         ("behaviour", pa.string()),
         *_STRIKES,
+        ("strikes_wrong", pa.int64()),
         # These columns are exact, and cover all wrong results.
         ("wrong", pa.int64()),
         ("zeroed", pa.int64()),

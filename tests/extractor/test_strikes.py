@@ -132,6 +132,7 @@ def test_the_columns_match_naive_simulation_of_each_strike(seed, horizon, window
         assert ("outcome" in row) == any(strike.outcomes for strike in strikes)
         if "outcome" in row:
             check_errors(row, strikes)
+            assert row["strikes_wrong"] == sum(strike.flips[:, :16].any() for strike in strikes)
         if row.get("wrong") and net % 12 == 0:
             results = np.vstack([strike.flips[:, :16].reshape(-1, 8) for strike in strikes])
             errors = errors_of(database.signature(row["id"]))

@@ -107,6 +107,13 @@ def test_a_strike_from_masks_is_masked_as_often_as_its_signature_says(unit):
     assert stats.binomtest(counts.sum(), 150, fault["density"]).pvalue > 1e-3
 
 
+def test_a_strike_that_only_changed_a_flag_corrupts_nothing_in_replay():
+    fault = stuckat.open_db().signature("cache.5b597c.n15052.flip")
+    assert fault["strikes_seen"] > 4 * fault["strikes_silent"]  # Most only turn a hit into a miss.
+    hits = np.count_nonzero(wrong_elements(fault, 16, 150, 16))
+    assert stats.binomtest(hits, 150, fault["strikes_silent"] / fault["strikes"]).pvalue > 1e-3
+
+
 def test_a_replayed_strike_comes_once_in_a_step_and_not_in_a_rerun():
     fault = signature_of("transient", "fma_bf16", pc.field("activation") > 0.99)
     layer, x = passthrough(8), torch.ones(8, 8, requires_grad=True)

@@ -106,11 +106,32 @@ def test_a_released_database_gains_a_model_and_keeps_its_own(tmp_path):
     assert run("db", "check", "--db", path, "--jobs", 1).exit_code == 0
 
 
-@pytest.mark.parametrize("command", ["summary", "list", "blocks", "export", "safety"])
+@pytest.mark.parametrize("command", ["summary", "list", "blocks", "export"])
 def test_asking_for_a_model_that_is_not_there_names_those_that_are(pipeline, command):
     result = run("db", command, "--db", pipeline)
     assert result.exit_code == 2
     assert "no stuck-at faults, only transient ones" in result.stderr
+
+
+@pytest.mark.parametrize("command", [("db", "safety"), ("dse", "evaluate")])
+def test_what_covers_only_stuck_at_faults_refuses_a_database_without_them(pipeline, mixed, command):
+    result = run(*command, "--db", mixed, "--db", pipeline)
+    assert (result.exit_code, "has no stuck-at faults, and" in result.stderr) == (2, True)
+
+
+def test_an_export_of_one_model_does_not_replace_that_of_another(mixed, tmp_path):
+    export = ["db", "export", "--db", mixed, "--replay-only", "--out", tmp_path / "shared"]
+    assert run(*export, "--fault-model", "transient").exit_code == 0
+    assert "is an export of transient faults" in run(*export).stderr
+    assert [record.model.name for record in read_records(tmp_path / "shared")] == ["transient"]
+
+
+def test_extraction_names_the_models_that_an_edit_of_the_design_left_behind(pipeline, tmp_path):
+    path, design = shutil.copytree(pipeline, tmp_path / "db"), tmp_path / "pipe.bench"
+    design.write_text(PIPELINE)
+    assert "another netlist" not in extract(path, "stuck-at", unit=design).stderr
+    design.write_text(PIPELINE.replace("NOT", "BUFF"))
+    assert ".transient is of another netlist" in extract(path, "stuck-at", unit=design).stderr
 
 
 def test_an_id_of_a_model_that_was_not_extracted_says_how_to_extract_it(pipeline):

@@ -16,7 +16,6 @@ from stuckat.cli.output import Row, print_table
 from stuckat.cli.startup import prepare_for_tables
 from stuckat.core.errors import OptionError, join_names
 from stuckat.core.reports.spelling import percent
-from stuckat.gates.netlist.fault_models import STUCK_AT
 
 if TYPE_CHECKING:
     from stuckat.signatures_db.analysis.blocks import Grouping
@@ -117,7 +116,7 @@ def safety(
             )
         output = OutputFile(out, SAFETY_TABLE, named_by_user=True)
         output.check()
-    database = db_selection.open_model(databases, STUCK_AT, unit)
+    database = db_selection.open_stuck_at(databases, "the safety metrics", unit)
     names = select(database.units, unit=unit)["unit"].to_pylist()
     records = [
         record

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from stuckat.cli import options
-from stuckat.gates.netlist.fault_models import FaultModel
+from stuckat.core.errors import OptionError
+from stuckat.gates.netlist.fault_models import STUCK_AT, FaultModel
 
 if TYPE_CHECKING:
     from stuckat.signatures_db.database import Database
@@ -61,6 +62,29 @@ filters = options.combine(
         "or of the strikes.",
     ),
 )
+
+
+def open_stuck_at(paths: Sequence[Path], purpose: str, units: Sequence[str] = ()) -> "Database":
+    """Open databases for something that covers only stuck-at faults, and refuse one that has none.
+
+    Args:
+        paths: The databases. If there are none, the bundled one is opened.
+        purpose: What needs the faults, such as "the safety metrics".
+        units: The units that were asked for.
+    """
+    from stuckat.signatures_db.database import Database, all_records, check_has_model, open_db
+
+    records = []
+    for path in paths or [None]:
+        records += (own := all_records(open_db(path)))
+        if all(record.model != STUCK_AT for record in own):
+            raise OptionError(
+                f"{path} has no stuck-at faults, and {purpose} cover only those; extract into it "
+                "again, without --fault-model"
+            )
+    database = Database(records)
+    check_has_model(database, STUCK_AT, units)
+    return database
 
 
 def open_model(paths: Sequence[Path], model: FaultModel, units: Sequence[str] = ()) -> "Database":

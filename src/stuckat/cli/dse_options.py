@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from stuckat.cli import options
+from stuckat.cli.db_selection import open_stuck_at
 from stuckat.core.errors import OptionError, unknown_name_error
 from stuckat.core.extras import require_extra
 
@@ -178,7 +179,7 @@ def with_evaluator(command: Command) -> Command:
 
         if simulator is not None and not model.tiled:
             raise OptionError("--simulator takes the place of --gpu-model; give only one of them")
-        db = open_all(databases)
+        db = open_stuck_at(databases, "the explorer's risks")
         evidence = read_evidence(studies, db)
         reliability = Reliability(db, evidence, parse_pairs(units, "part", list(DEFAULT_UNITS)))
         if databases and (unused := reliability.units_if_unused(db)):

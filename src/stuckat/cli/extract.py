@@ -277,6 +277,11 @@ def extract(
             print_status(_low_coverage_advice(report["unit"], report["coverage"], proved=prove))
     if changes.replaced or changes.kept or changes.removed:
         print_status(f"In {out}: {_describe_changes(changes)}.")
+    for key in changes.outdated:
+        print_status(
+            f"{key} is of another netlist than the one that was just extracted. To compare the "
+            "fault models, extract it again."
+        )
     if user_designs:
         db_option = f"--db {shlex.quote(str(out))}"
         view = db_option if model is STUCK_AT else f"--fault-model {model} {db_option}"

@@ -179,7 +179,11 @@ def _shape_drawing(signature: Signature) -> Iterator[str]:
     row_span, column_span = spans_of(signature)
     extent = f"{_describe_span('row', row_span)}; {_describe_span('column', column_span)}"
     yield f"Shape: {signature['shape']} ({extent})"
-    yield f"  Within this shape, {percent(signature['density'])} of the results are wrong."
+    density = percent(signature["density"])
+    if record_of(signature).model.is_permanent:
+        yield f"  Within this shape, {density} of the results are wrong."
+    else:
+        yield f"  Each position within this shape is corrupted by {density} of the strikes."
     yield "  In the unit's grid of results, # marks each position that had a wrong one:"
     counts = np.reshape(signature["footprint"], (info["grid_rows"], info["grid_columns"]))
     for row, row_counts in enumerate(counts):
