@@ -197,8 +197,16 @@ def run_on_cluster(
     done = {}
     title = f"{netlist.unit}: simulating {len(chosen):,} faults on the cluster"
     with progress(title, len(chosen)) as advance:
-        options = {"seed": seed, "sampled": len(chosen), "alarm_window": alarm_window, "plan": plan}
-        work = functools.partial(_run_part, netlist, model, stimulus, **options)
+        work = functools.partial(
+            _run_part,
+            netlist,
+            model,
+            stimulus,
+            seed=seed,
+            sampled=len(chosen),
+            alarm_window=alarm_window,
+            plan=plan,
+        )
         for index, tables in workers.run(work, parts):
             if isinstance(tables, LostTask):
                 raise ToolError(f"a part of {netlist.unit} was not simulated: {tables.reason}")

@@ -166,7 +166,12 @@ def duty_table() -> Rows:
             healthy = module().float().numpy()
             for seed, fault in enumerate(_unseen_faults(unit, model)[:DUTY_FAULTS]):
                 for duty in DUTIES:
-                    options = {"mode": "exact", "chip": Chip(1, 1, 1), "duty": duty, "seed": seed}
+                    options: dict[str, Any] = {
+                        "mode": "exact",
+                        "chip": Chip(1, 1, 1),
+                        "duty": duty,
+                        "seed": seed,
+                    }
                     with stuckat.inject(module, fault.id, **options):
                         caught[model, duty] += bool(differ(module().float().numpy(), healthy).any())
                 advance(1)
@@ -209,7 +214,11 @@ def verdicts_table() -> Rows:
         with progress(f"screening: {defect}", len(CHIP_UNITS) * CHIP_FAULTS) as advance:
             for unit, number in itertools.product(CHIP_UNITS, range(CHIP_FAULTS)):
                 fault = _unseen_faults(unit, defect.model)[number]
-                options = {"mode": "exact", "place": _place(number), "duty": defect.duty}
+                options: dict[str, Any] = {
+                    "mode": "exact",
+                    "place": _place(number),
+                    "duty": defect.duty,
+                }
                 with reference_kernel(matmul), stuckat.inject(matmul, fault.id, **options):
                     verdict = screened(
                         _dictionary(unit, STUCK_AT), matmul, CPU, 32, runs=DEFAULT_RUNS

@@ -16,7 +16,7 @@ A transition fault also needs its site to have had the other value in the vector
 """
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,7 @@ class Sites(NamedTuple, Generic[A]):
     passed: A  # true when the node's other operand lets that difference through
     launched: A  # true when the launch condition holds, in a circuit that has both vectors
 
-    def take(self: "Sites[Indices]", indices: Indices) -> "Sites[Indices]":
+    def take(self: "Sites[Any]", indices: Indices) -> "Sites[Indices]":
         """Return the faults that have these indices."""
         return Sites(*(field[indices] for field in self))
 

@@ -101,7 +101,8 @@ def _last_detections(
         seen = lanes.any(axis=1)
         first[left[seen]] = start + first_lanes(lanes[seen])
     assert np.all(first >= 0)
-    return len(vectors) - 1 - first
+    last: Indices = len(vectors) - 1 - first
+    return last
 
 
 def _drop_needless(detector: Detector, vectors: Bits, faults: Indices) -> tuple[Bits, Indices]:

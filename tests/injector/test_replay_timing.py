@@ -110,7 +110,7 @@ def test_a_strike_from_masks_is_masked_as_often_as_its_signature_says(unit):
 def test_a_strike_that_only_changed_a_flag_corrupts_nothing_in_replay():
     fault = stuckat.open_db().signature("cache.5b597c.n15052.flip")
     assert fault["strikes_seen"] > 4 * fault["strikes_silent"]  # Most only turn a hit into a miss.
-    hits = np.count_nonzero(wrong_elements(fault, 16, 150, 16))
+    hits = np.count_nonzero(wrong_elements(fault, 16, 150, 16, mode="replay"))
     assert stats.binomtest(hits, 150, fault["strikes_silent"] / fault["strikes"]).pvalue > 1e-3
 
 

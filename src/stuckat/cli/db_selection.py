@@ -72,17 +72,17 @@ def open_stuck_at(paths: Sequence[Path], purpose: str, units: Sequence[str] = ()
         purpose: What needs the faults, such as "the safety metrics".
         units: The units that were asked for.
     """
-    from stuckat.signatures_db.database import Database, all_records, check_has_model, open_db
+    from stuckat.signatures_db.database import Database, check_has_model
+    from stuckat.signatures_db.storage.folder import BUNDLED, read_records
 
-    records = []
-    for path in paths or [None]:
-        records += (own := all_records(open_db(path)))
+    opened = {path: read_records(path) for path in paths or [BUNDLED]}
+    for path, own in opened.items():
         if all(record.model != STUCK_AT for record in own):
             raise OptionError(
                 f"{path} has no stuck-at faults, and {purpose} cover only those; extract into it "
                 "again, without --fault-model"
             )
-    database = Database(records)
+    database = Database(record for path in paths or [BUNDLED] for record in opened[path])
     check_has_model(database, STUCK_AT, units)
     return database
 
