@@ -73,7 +73,8 @@ def _what_happened(total: Tally, counted: Sequence[Row]) -> str:
     pooled = ""
     if len(grouped(counted, *DEFECT_COLUMNS)) > 1:
         pooled = ", over all the fault models and duties together"
-    sentence = f"Of the {runs} in which a fault acted{pooled}, {spell_outcomes(total)}"
+    acted = "acted" if all(row["duty"] == 1 for row in counted) else "could act"
+    sentence = f"Of the {runs} in which a fault {acted}{pooled}, {spell_outcomes(total)}"
     if any(not math.isclose(row["weight"], 1) for row in counted):
         return f"{sentence}; some faults were oversampled, so these counts are not typical."
     return f"{sentence}."

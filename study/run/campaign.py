@@ -182,6 +182,7 @@ def _twin_jobs(folder: Folder, manifest: Manifest, runs: Sequence[Run]) -> dict[
             text=folder.text,
             checkpoint_folder=folder.drafts,  # a placeholder, which each worker replaces
             checkpoint_steps=tuple(sorted({run.conditions.start for run in format_runs})),
+            has_transients=not all(run.fault_info.model.is_permanent for run in format_runs),
             detect=manifest.detect,
             logs_detectors=manifest.detect is not None,
             databases=tuple(map(Path, manifest.databases)),

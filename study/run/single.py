@@ -20,6 +20,7 @@ from stuckat.core.errors import OptionError
 from stuckat.core.files.atomic import scratch_folder
 from stuckat.core.workers.progress import progress
 from stuckat.core.workers.ranks import rank_and_world, start_process_group
+from stuckat.injector.faults import is_transient
 from stuckat.injector.site import FaultSite
 from stuckat.study.analysis.outcomes import judge, noise_thresholds
 from stuckat.study.run import twins
@@ -125,6 +126,7 @@ def train_once(training: Training, fmt: str, nan_check: bool, site: FaultSite | 
             text=scratch / "text.npy",
             checkpoint_folder=scratch,
             checkpoint_steps=(site.start,) if site else (),
+            has_transients=site is not None and is_transient(site.fault),
         )
         if not training.function:
             write_windows(training, job.text)

@@ -24,6 +24,9 @@ class Job:
         checkpoint_folder: Where the clean twin's checkpoints and evaluated weights are.
         checkpoint_steps: The steps before which to save a checkpoint. It is None for every job
             but the clean twin's.
+        has_transients: Whether any run that shares the clean twin has a transient fault. Such a
+            run resumes one step early, so that the injector can count a whole step's operations
+            before it draws one. The clean twin then saves those checkpoints too.
         nudge_seed: If set, every weight is first moved up or down by one ulp, in directions that
             this seed draws. Such a run, a *nudged twin*, measures rounding noise.
         detect: How the study scores the detectors, if it does.
@@ -44,6 +47,7 @@ class Job:
     text: Path
     checkpoint_folder: Path
     checkpoint_steps: tuple[int, ...] | None = None
+    has_transients: bool = False
     nudge_seed: int | None = None
     detect: Detect | None = None
     logs_detectors: bool = False
@@ -53,6 +57,12 @@ class Job:
     databases: tuple[Path, ...] = ()
     function_digest: str | None = None
     launch_id: str = ""
+
+    @property
+    def saved_steps(self) -> list[int]:
+        """The steps before which this job saves a checkpoint."""
+        starts = set(self.checkpoint_steps or ())
+        return sorted(starts | {start - 1 for start in starts if start and self.has_transients})
 
     def checkpoint(self, step: int) -> Path:
         """Return the file of the clean twin's whole state before a step."""
@@ -64,5 +74,5 @@ class Job:
 
     def saved_files(self) -> list[Path]:
         """List the files that the clean twin saves for the other runs."""
-        checkpoints = [self.checkpoint(step) for step in self.checkpoint_steps or ()]
+        checkpoints = [self.checkpoint(step) for step in self.saved_steps]
         return checkpoints + [self.weights(step) for step in self.training.evaluated_steps]

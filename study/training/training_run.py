@@ -9,7 +9,7 @@ without the fault. A worker calls `run_function`, and gets back a `Result`.
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, SupportsFloat
 
 import pyarrow as pa
@@ -25,9 +25,11 @@ from stuckat.detect.checks.rerun import History, Loss
 from stuckat.detect.statistics.signals import first_non_finite
 from stuckat.injector.emulation.handler import emulate
 from stuckat.injector.entry import inject
+from stuckat.injector.faults import is_transient
 from stuckat.injector.injection import Injection
 from stuckat.injector.rounding import bits_of
 from stuckat.injector.site import FaultSite
+from stuckat.intercept.dispatch import bypass_interception
 from stuckat.intercept.layers import unwrapped
 from stuckat.study.training import checkpoints
 from stuckat.study.training.detector_log import DetectorLog
@@ -235,8 +237,12 @@ class TrainingRun:
         job, (rank, _), history = self._job, rank_and_world(), History()
         if job.detect and job.detect.rerun_every:
             holders = [*holders, history]
+        # A strike is drawn from the operations that the injector has counted in the step before.
+        site = self._site
+        counts_steps = site is not None and is_transient(site.fault) and site.mode != "replay"
+        first = max(self._start - 1, 0) if counts_steps else self._start
         if job.checkpoint_steps is None and not job.standalone:
-            checkpoints.restore_state(job.checkpoint(self._start), holders)
+            checkpoints.restore_state(job.checkpoint(first), holders)
         weights = [weight.detach() for weight in model.parameters() if weight.requires_grad]
         if job.nudge_seed is not None:
             _nudge(weights, job.nudge_seed)
@@ -246,11 +252,11 @@ class TrainingRun:
             self._exits.callback(self._detector_log.close)
         with emulate(model, self.format), ExitStack() as fault_scope:
             injection = None
-            for step in range(self._start, self._end):
+            for step in range(first, self._end):
                 if job.forces_nan and step == self._end - 1 and not self._nan_check_was_read:
                     for weight in weights:
                         weight.fill_(math.nan)
-                if step in (job.checkpoint_steps or ()):
+                if step in job.saved_steps:
                     checkpoints.save_state(job.checkpoint(step), holders)
                 if self._site and injection is None:
                     injection = fault_scope.enter_context(self._injected(model, optimizer, step))
@@ -263,11 +269,19 @@ class TrainingRun:
                 if self._detector_log:
                     row |= self._detector_log.end(updated=not row.get("skipped"))
                 _check_step(row, injection)
+                if step < self._start:  # That step was the clean twin's, so it is not logged.
+                    self._rows.clear()
+                    continue
                 self._advance(1)
                 finite = first_non_finite(weights) is None
                 if not finite or step in self._evaluated_steps:
-                    fault_scope.close()  # Evaluation runs on healthy hardware.
-                    injection, row["perplexity"] = None, _evaluate(model, perplexity)
+                    # Evaluation runs on healthy hardware. An injection that has counted a step
+                    # would lose that count if it were closed, so it is bypassed instead.
+                    if not counts_steps:
+                        fault_scope.close()
+                        injection = None
+                    with bypass_interception() if counts_steps else nullcontext():
+                        row["perplexity"] = _evaluate(model, perplexity)
                     if not finite and not math.isfinite(row["perplexity"]):
                         self._advance(self.length - 1 - step)
                         self._identical = False
@@ -289,9 +303,9 @@ class TrainingRun:
     def _injected(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, step: int
     ) -> Iterator[Injection]:
-        """Inject the fault from `step` until the next evaluation, and then keep its events.
+        """Inject the fault from `step` until it is removed, and then keep its events.
 
-        An injection warns on leaving if, say, its fault never acted. This injection covers only a
+        An injection warns on leaving if, say, its fault never acted. This one may cover only a
         few of the run's steps, so its warnings are silenced. The result has the whole run's counts.
         """
         assert self._site

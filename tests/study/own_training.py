@@ -102,3 +102,19 @@ def pausing(run):
 
 def train_with_reruns(run):
     train(run, reruns=True)
+
+
+def train_in_parts(run):
+    """Accumulate four micro-batches, whose sums are all 2, and note which come out otherwise."""
+    model = torch.nn.Linear(2, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for step in run.steps(model, optimizer, lambda: model(torch.ones(1, 2))):
+        for part in range(4):
+            output = model(torch.ones(1, 2))
+            output.backward()
+            if output.item() != 2:
+                with Path(__file__).with_name("struck.txt").open("a") as file:
+                    print(step, part, file=file)
+        run.log(loss=1.0)
+        optimizer.step()

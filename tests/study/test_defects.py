@@ -149,3 +149,23 @@ def test_the_design_explorer_counts_only_the_permanent_stuck_at_run(finished, tm
     assert evidence(bool) == evidence(lambda row: permanent.items() <= row.items())
     with pytest.raises(StudyError, match="stuck-at fault at a duty of 1"):
         evidence(lambda row: not permanent.items() <= row.items())
+
+
+@pytest.mark.slow
+def test_a_transient_strikes_any_micro_batch_in_its_first_step_and_after_an_evaluation(tmp_path):
+    sweep = f"""[[sweep]]
+    faults = ["{NEGATING.replace(".sa1", ".flip")}"]
+    format = "fp32"
+    phase = "fwd_outputs"
+    start = 7
+    stop = 9
+    site_seed = {list(range(16))}"""
+    spec = own_spec(tmp_path, "train_in_parts", sweep)  # It evaluates after steps 3, 7 and 11.
+    with in_process(pytest.MonkeyPatch()):
+        result = run("study", "run", spec, "--out", tmp_path / "out")
+    assert result.exit_code == 0, result.stderr
+    struck = (tmp_path / "struck.txt").read_text().splitlines()
+    assert set(struck) == {f"{step} {part}" for step in (7, 8) for part in range(4)}
+    assert {(row["activations"], row["perplexity"]) for row in rows_of(tmp_path / "out")} == {
+        (2, 2)
+    }
