@@ -1,8 +1,8 @@
 """Measure what each check adds to a step of the tiny GPT-2, to compare the checks at equal cost.
 
 docs/results/fault-models.md gives each rival of the default about the default's cost. The settings
-are read from examples/published/marginal.toml. Each monitor has its own copy of the model, and they
-take turns, block by block. Times are CPU times on one thread, and include stuckat's hooks.
+are read from that page's first study. Each monitor has its own copy of the model, and they take
+turns, block by block. Times are CPU times on one thread, and include stuckat's hooks.
 """
 
 import copy
@@ -21,7 +21,8 @@ from stuckat.cli.output import print_table
 from stuckat.study.spec.reading import read_spec
 from stuckat.study.training.gpt2 import build_model
 
-SPEC = read_spec(Path(__file__).resolve().parent.parent / "examples/published/marginal.toml")
+ROOT = Path(__file__).resolve().parent.parent
+SPEC = read_spec(ROOT / "examples" / "published" / "fault_models" / "marginal.toml")
 BLOCKS, WARM_UP = 12, 4
 
 

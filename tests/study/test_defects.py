@@ -3,6 +3,7 @@
 import json
 import re
 
+import fault_model_tables
 import pyarrow.parquet as pq
 import pytest
 
@@ -169,3 +170,15 @@ def test_a_transient_strikes_any_micro_batch_in_its_first_step_and_after_an_eval
     assert {(row["activations"], row["perplexity"]) for row in rows_of(tmp_path / "out")} == {
         (2, 2)
     }
+
+
+@pytest.mark.slow
+def test_the_published_page_has_the_figures_of_the_published_specs_runs():
+    for name in fault_model_tables.STUDIES:
+        runs = plan(read_spec(fault_model_tables.PUBLISHED / f"{name}.toml"), open_db())
+        rows = [row for row in fault_model_tables.published(name) if row["run"] is not None]
+        assert [(row["fault"], row["duty"], row["site_seed"]) for row in rows] == [
+            (run.conditions.fault, run.conditions.duty, run.conditions.site_seed) for run in runs
+        ]
+    page = fault_model_tables.PAGE.read_text()
+    assert page == fault_model_tables.with_current_tables(page), "run `make figures`"
