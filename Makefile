@@ -6,9 +6,9 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 BENCHMARKS := fault_simulation clocked_designs confirmation exact_language_model exact_mode \
   exact_gates attention_memory storage_faults injection event_log detectors detector_peers \
   log_scan study_scale design_space replay_fidelity safety_intervals atpg cpu_program \
-  waveform_memory clock_gates fault_models exact_fault_models
+  waveform_memory clock_gates fault_models exact_fault_models detector_costs
 
-.PHONY: help setup demo test test-all lint docs rtl prove bench gpu-check figures study scorecard comparison clean
+.PHONY: help setup demo test test-all lint docs rtl prove bench gpu-check figures study scorecard fault-models comparison clean
 
 help:
 	@echo 'make demo        go from RTL to a study of faulty runs, and write two web pages about it'
@@ -22,6 +22,7 @@ help:
 	@echo 'make figures     update the pictures and tables of the manual (an hour)'
 	@echo 'make study       run the published training study again (an hour on two cores)'
 	@echo 'make scorecard   score the detectors on the published runs again (40 minutes on two cores)'
+	@echo 'make fault-models  compare the fault models, and the detectors as a duty falls (an hour of CPU)'
 	@echo 'make comparison  compare the methods of design search again (four hours on two cores)'
 	@echo 'make setup       only install stuckat into .venv, with every extra'
 	@echo 'make clean       delete build/'
@@ -92,7 +93,7 @@ gpu-check:
 figures: $(READY)
 	$(BIN)/python tools/fault_figures.py
 	$(BIN)/python tools/concept_figure.py
-	for name in study scorecard dse statistics screening; do $(BIN)/python tools/$${name}_tables.py || exit; done
+	for name in study scorecard fault_model dse statistics screening; do $(BIN)/python tools/$${name}_tables.py || exit; done
 
 study: $(READY)
 	$(BIN)/stuckat study run examples/published/study.toml --out build/published
@@ -104,6 +105,12 @@ scorecard: $(READY)
 	$(BIN)/stuckat study run examples/published/scorecard.toml --out build/scorecard
 	for name in runs detections; do cp build/scorecard/$$name.csv examples/published/scorecard/ || exit; done
 	$(BIN)/python tools/scorecard_tables.py
+
+fault-models: $(READY)
+	for name in marginal confirming other_models larger_batch; do \
+	  $(BIN)/stuckat study run examples/published/fault_models/$$name.toml \
+	    --out build/fault_models/$$name || exit; done
+	$(BIN)/python tools/fault_model_tables.py build/fault_models
 
 comparison: $(READY)
 	$(BIN)/python tools/comparison_tables.py

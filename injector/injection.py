@@ -201,12 +201,6 @@ class Injection:
         """
         self._steps.advance()
 
-    def _expect_micro_batches(self, count: int) -> None:
-        """Hear from a trainer how many passes a step has, so a first strike may fall in any."""
-        for site in self._exact.sites:
-            if site.strikes:
-                site.strikes.passes_per_step = count
-
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             for site in self._sites:
@@ -268,6 +262,13 @@ class Injection:
         if self._exact.timing.active_in(self.step) or has_replay_targets:
             # The fused inference path of torch's Transformer layers would hide their matmuls.
             self._step_exits.enter_context(without_fast_path())
+
+
+def expect_micro_batches(injection: Injection, count: int) -> None:
+    """Say how many passes a trainer's step has, so that a first strike may fall in any of them."""
+    for site in injection._exact.sites:
+        if site.strikes:
+            site.strikes.passes_per_step = count
 
 
 def _check_replayed_layers(site: ReplaySite) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from stuckat.core.errors import OptionError
 from stuckat.injector.entry import Fault, inject
 from stuckat.injector.events import EVENT_SCHEMA
-from stuckat.injector.injection import Injection
+from stuckat.injector.injection import Injection, expect_micro_batches
 from stuckat.intercept.steps import Optimizers
 
 
@@ -46,5 +46,5 @@ class InjectionDuringTraining:
         """Put the faults into a model, whose next step has the number `step`."""
         self.close()
         self.run = inject(model, self._fault, optimizer=optimizer, first_step=step, **self._options)
-        self.run._expect_micro_batches(micro_batches)
+        expect_micro_batches(self.run, micro_batches)
         self._exits.enter_context(self.run)

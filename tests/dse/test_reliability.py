@@ -150,6 +150,7 @@ def write_study(folder, outcome, found=None, faults=None, scored=999, **conditio
     """
     db = open_db()
     common = {"mode": "exact", "nan_check": False, "rate": 1.0, "phase": "all", "layer": "all"}
+    common |= {"fault_model": "stuck-at", "duty": 1.0}
     common |= {"chip": "1x16x16", "stage": "any", "outcome": outcome, "activations": 1} | conditions
     faults = faults or [db.sample(unit="fma_bf16", seed=seed).id for seed in range(60)]
     rows = [common | {"fault": fault} for fault in faults]
