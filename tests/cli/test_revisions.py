@@ -11,6 +11,7 @@ import pytest
 
 import stuckat
 from stuckat.cli.screen import _records_to_screen
+from stuckat.gates.netlist.fault_models import STUCK_AT
 from stuckat.signatures_db.database import current_units
 from support import run
 
@@ -43,5 +44,5 @@ def test_the_exported_table_of_units_has_every_revision():
 
 @pytest.mark.slow
 def test_a_faulty_unit_is_screened_with_the_vectors_of_the_faults_own_revision():
-    [record] = _records_to_screen(DB, (UNIT,), f"{UNIT}.{EARLIER}.n18040.sa1")
+    [record] = _records_to_screen(DB, STUCK_AT, (UNIT,), f"{UNIT}.{EARLIER}.n18040.sa1")
     assert record.info["revision"] == EARLIER

@@ -56,7 +56,8 @@ def test_both_engines_give_identical_rows_for_a_clocked_unit(unit):
 
 @pytest.mark.slow
 def test_an_injection_that_does_not_take_effect_fails_confirmation(monkeypatch, tmp_path):
-    monkeypatch.setattr(lanes, "_switch", lambda value, slot, stuck_at: value)
+    switched_wires = lanes.switched_wires
+    monkeypatch.setattr(lanes, "switched_wires", lambda netlist, _: switched_wires(netlist, []))
     monkeypatch.setattr(lanes, "digest", lambda *parts: f"without injection {parts}")
     result = run("extract", "fma_e5m2", "--sample", 20, "--vectors", 64, "--out", tmp_path / "db")
     assert result.exit_code == 1
