@@ -75,7 +75,7 @@ def test_the_installed_wheel_extracts_injects_detects_and_explores(tmp_path):
 
     venv.create(installed, symlinks=True)
     python, stuckat = (installed / "bin" / name for name in ("python", "stuckat"))
-    pip("--python", python, "install", "--no-deps", "--no-index", wheel, check=True)
+    pip("--python", python, "install", "--compile", "--no-deps", "--no-index", wheel, check=True)
     # The new environment borrows our dependencies. Python does not follow the .pth files among
     # them, so it cannot reach the checkout.
     borrowed = next(installed.glob("lib/*/site-packages")) / "dependencies.pth"
